@@ -1,0 +1,173 @@
+//! One product, described fully but without its data.
+
+use crate::{DType, Epilogue};
+
+/// One of a matrix's two axes.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub enum Axis {
+    /// The first index: along it the row changes.
+    Row = 0,
+    /// The second index: along it the column changes.
+    Column = 1,
+}
+
+impl Axis {
+    /// The other axis.
+    pub fn other(self) -> Axis {
+        match self {
+            Self::Row => Self::Column,
+            Self::Column => Self::Row,
+        }
+    }
+}
+
+/// Where a batch of matrices lies around its first element. The [`Problem`] holds the sizes.
+///
+/// Strides count elements and may be zero or negative. The stride of an axis of size 1 means nothing.
+#[derive(Clone, Debug, PartialEq, Eq, Hash)]
+pub struct Matrix {
+    /// The stored type.
+    pub dtype: DType,
+    /// From one row to the next, and from one column to the next.
+    pub strides: [i64; 2],
+    /// One stride for each size in [`Problem::batch`].
+    pub batch_strides: Vec<i64>,
+    /// A power of two that divides the first element's address: at least the element's size, at most
+    /// [`Matrix::MAX_ALIGNMENT`].
+    pub alignment: u32,
+}
+
+impl Matrix {
+    /// No plan gains from a larger alignment, so problems do not tell larger ones apart.
+    pub const MAX_ALIGNMENT: u32 = 128;
+
+    /// A fresh allocation of `[batch.., rows, columns]` in row-major order.
+    pub fn dense(dtype: DType, batch: &[u64], [rows, columns]: [u64; 2]) -> Self {
+        let stride =
+            |axis: usize| batch[axis + 1..].iter().fold(rows * columns, |all, size| all * size) as i64;
+        Self {
+            dtype,
+            strides: [columns as i64, 1],
+            batch_strides: (0..batch.len()).map(stride).collect(),
+            alignment: Self::MAX_ALIGNMENT,
+        }
+    }
+
+    /// The same elements with rows and columns exchanged.
+    #[must_use]
+    pub fn transposed(&self) -> Self {
+        Self { strides: [self.strides[1], self.strides[0]], ..self.clone() }
+    }
+
+    /// The stride along one axis.
+    pub fn stride(&self, axis: Axis) -> i64 {
+        self.strides[axis as usize]
+    }
+
+    /// How many elements lie between the first of all and the first of one matrix. The last batch axis
+    /// changes fastest as `index` grows.
+    pub fn batch_offset(&self, batch: &[u64], mut index: u64) -> i64 {
+        let mut offset = 0;
+        for (size, stride) in batch.iter().zip(&self.batch_strides).rev() {
+            offset += (index % size) as i64 * stride;
+            index /= size;
+        }
+        offset
+    }
+}
+
+/// What a caller may promise or demand beside the product itself.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash)]
+pub struct Options {
+    /// No earlier kernel in the stream is still writing B, so a kernel may start to load it early.
+    pub constant_b: bool,
+    /// A row's bits must not depend on M or on the other rows.
+    pub batch_invariant: bool,
+    /// The most cores (streaming multiprocessors) that a persistent kernel may occupy.
+    pub core_limit: Option<u32>,
+}
+
+/// `output[b, i, j] = epilogue(Σₖ a[b, i, k] · b[b, k, j])`, for every batch index `b`.
+#[derive(Clone, Debug, PartialEq, Eq, Hash)]
+pub struct Problem {
+    /// The batch's sizes, outermost first. Empty for a single product.
+    pub batch: Vec<u64>,
+    /// The output's rows.
+    pub m: u64,
+    /// The output's columns.
+    pub n: u64,
+    /// The length of each sum.
+    pub k: u64,
+    /// The type in which A and B are multiplied. It holds every value of both, except that
+    /// [`DType::TF32`] may stand over f32 operands.
+    pub compute: DType,
+    /// The left operand, M x K.
+    pub a: Matrix,
+    /// The right operand, K x N.
+    pub b: Matrix,
+    /// The result, M x N. No two of its elements share an address.
+    pub output: Matrix,
+    /// The epilogue's operands, each M x N, with a stride of zero where it is broadcast. One may be the
+    /// output itself, element for element.
+    pub operands: Vec<Matrix>,
+    /// What is done to each sum.
+    pub epilogue: Epilogue,
+    /// The caller's promises and demands.
+    pub options: Options,
+}
+
+impl Problem {
+    /// A plain product of fresh row-major matrices of one type.
+    pub fn dense(dtype: DType, batch: &[u64], [m, n, k]: [u64; 3]) -> Self {
+        Self {
+            batch: batch.to_vec(),
+            m,
+            n,
+            k,
+            compute: dtype,
+            a: Matrix::dense(dtype, batch, [m, k]),
+            b: Matrix::dense(dtype, batch, [k, n]),
+            output: Matrix::dense(dtype.output_type(), batch, [m, n]),
+            operands: Vec::new(),
+            epilogue: Epilogue::default(),
+            options: Options::default(),
+        }
+    }
+
+    /// How many products the batch holds.
+    pub fn batch_count(&self) -> u64 {
+        self.batch.iter().product()
+    }
+
+    /// Whether the output has no elements.
+    pub fn is_empty(&self) -> bool {
+        self.m == 0 || self.n == 0 || self.batch.contains(&0)
+    }
+
+    /// The type in which the sums are kept. Integer sums wrap.
+    pub fn sum_type(&self) -> DType {
+        self.compute.sum_type()
+    }
+
+    /// The type in which the epilogue runs: that of the sums, or f32 where integer sums meet a floating
+    /// operand, scalar or function. Integer operands of an integer epilogue wrap into it.
+    pub fn epilogue_type(&self) -> DType {
+        let meets_floats =
+            self.epilogue.needs_floats() || self.operands.iter().any(|operand| operand.dtype.is_float());
+        if meets_floats && !self.compute.is_float() { DType::F32 } else { self.sum_type() }
+    }
+
+    /// The same product as `outputᵀ = Bᵀ Aᵀ`. A and B change places, and so do M and N.
+    #[must_use]
+    pub fn transposed(&self) -> Self {
+        Self {
+            m: self.n,
+            n: self.m,
+            a: self.b.transposed(),
+            b: self.a.transposed(),
+            output: self.output.transposed(),
+            operands: self.operands.iter().map(Matrix::transposed).collect(),
+            ..self.clone()
+        }
+    }
+}
