@@ -67,7 +67,25 @@ pub enum Scalar {
     Float(f64),
 }
 
+impl fmt::Display for Scalar {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        match self {
+            Self::Integer(value) => value.fmt(f),
+            Self::Float(value) => fmt::Debug::fmt(value, f),
+        }
+    }
+}
+
 impl Scalar {
+    /// The nearest f64.
+    #[inline]
+    pub fn to_f64(self) -> f64 {
+        match self {
+            Self::Integer(value) => value as f64,
+            Self::Float(value) => value,
+        }
+    }
+
     /// The bits of this scalar in an epilogue that runs in `dtype`. Integers wrap.
     pub fn bits(self, dtype: DType) -> u64 {
         let (integer, float) = match self {

@@ -5,10 +5,13 @@
 #![forbid(unsafe_code)]
 
 mod dtype;
+pub mod element;
 mod epilogue;
 mod error;
 mod host;
 mod problem;
+pub mod random;
+pub mod reference;
 
 pub use dtype::DType;
 pub use epilogue::{Activation, Epilogue, Node, NodeId, Scalar};
