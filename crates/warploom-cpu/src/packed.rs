@@ -1,0 +1,225 @@
+//! The general kernel: operands are converted and packed for the caches, and a tile of sums stays in registers.
+//!
+//! For each slice of K, a block of B is packed to stay in the second-level cache, and a few rows of A at a time
+//! sweep across it from the first. Each element is summed in the order of K, one slice after another.
+
+use std::marker::PhantomData;
+
+use warploom_core::DType;
+
+use crate::copy::{self, Stage};
+use crate::number::Number;
+use crate::schedule::Kernel;
+use crate::scratch::{CACHE_LINE, Scratch};
+use crate::simd::{MAX_LANES, Simd, exact_i32};
+use crate::view::{View, pieces};
+
+/// The length of a slice of K.
+const DEPTH: usize = 256;
+/// The size of a packed block of B.
+const BLOCK_BYTES: usize = 512 << 10;
+/// No instruction set has a larger register tile.
+const MAX_TILE: [usize; 2] = [12, 4];
+
+/// A packed row of A. The padding keeps neighbouring rows in different sets of the cache.
+type Row<T> = [T; DEPTH + MAX_LANES];
+
+/// A running total, to which each slice's sum of type `T` is added.
+pub(crate) trait Total<T>: Number {
+    fn from_slice_sum(sum: T) -> Self;
+}
+
+impl<T: Number> Total<T> for T {
+    #[inline(always)]
+    fn from_slice_sum(sum: T) -> T {
+        sum
+    }
+}
+
+/// Bytes are multiplied as f32, which processors do faster than i32, and which is exact for one slice.
+impl Total<f32> for i32 {
+    #[inline(always)]
+    fn from_slice_sum(sum: f32) -> i32 {
+        const { assert!(DEPTH * 255 * 255 <= 1 << f32::MANTISSA_DIGITS) };
+        exact_i32(sum)
+    }
+}
+
+/// Multiplies in `T` and keeps totals in `S`, whose bits are those of `dtype`.
+pub(crate) struct Packed<I, T, S> {
+    isa: I,
+    dtype: DType,
+    types: PhantomData<(T, S)>,
+}
+
+/// How a tile's scratch is divided, in rows or elements.
+struct Sizes {
+    a_rows: usize,
+    b_elements: usize,
+    total_rows: usize,
+    total_pitch: usize,
+}
+
+impl<I: Simd<T>, T: Number, S: Total<T>> Packed<I, T, S> {
+    /// The width of the register tile, and so of each panel of packed B.
+    const WIDTH: usize = I::TILE_VECTORS * I::LANES;
+    const BLOCK_COLUMNS: usize = BLOCK_BYTES / (DEPTH * size_of::<T>()) / Self::WIDTH * Self::WIDTH;
+
+    pub(crate) fn new(isa: I, dtype: DType) -> Self {
+        Self { isa, dtype, types: PhantomData }
+    }
+
+    fn sizes([m, n]: [usize; 2], k: usize) -> Sizes {
+        let (m, n) = (m.next_multiple_of(I::TILE_ROWS), n.next_multiple_of(Self::WIDTH));
+        let block_columns = n.min(Self::BLOCK_COLUMNS);
+        // A single slice's sums are finished at once, so every strip of rows can use the same memory.
+        let [total_rows, total_columns] = if k > DEPTH { [m, n] } else { [I::TILE_ROWS, block_columns] };
+        Sizes {
+            a_rows: m,
+            b_elements: k.min(DEPTH) * block_columns,
+            total_rows,
+            total_pitch: total_columns + CACHE_LINE / size_of::<S>(),
+        }
+    }
+
+    /// Packs a block of B as panels, each [`Self::WIDTH`] columns of every row.
+    fn pack_b(&self, b: View, panels: &mut [T], stage: &mut Stage<T>) {
+        let [depth, width] = b.shape();
+        // Memory is read along its dense axis: a few long rows at a time, or whole columns.
+        for rows in pieces(depth, if b.has_dense_rows() { 8 } else { DEPTH }) {
+            for columns in pieces(width, Self::WIDTH) {
+                let panel = &mut panels[columns.start * depth + rows.start * Self::WIDTH..]
+                    [..rows.len() * Self::WIDTH];
+                if columns.len() < Self::WIDTH {
+                    // Sums beyond the edge are dropped, but stale subnormals there would slow them down.
+                    panel.fill(T::default());
+                    stage.as_flattened_mut().fill(T::default());
+                }
+                copy::load_any_order(self.isa, b.part(rows.clone(), columns), panel, Self::WIDTH, stage);
+            }
+        }
+    }
+
+    /// Adds the product of up to a register tile's rows of A and every panel to `totals`.
+    fn sweep(&self, a: &[Row<T>], panels: &[T], [depth, width]: [usize; 2], totals: Totals<S>) {
+        let Totals { elements, pitch, fresh } = totals;
+        self.isa.vectorize(
+            #[inline(always)]
+            || {
+                for column in (0..width).step_by(Self::WIDTH) {
+                    let panel = bytemuck::cast_slice(&panels[column * depth..][..depth * Self::WIDTH]);
+                    if a.len() == I::TILE_ROWS {
+                        self.tile(
+                            I::TILE_ROWS,
+                            a,
+                            panel,
+                            Totals { elements: &mut elements[column..], pitch, fresh },
+                        );
+                        continue;
+                    }
+                    for row in (0..a.len() - a.len() % 2).step_by(2) {
+                        self.tile(
+                            2,
+                            &a[row..],
+                            panel,
+                            Totals { elements: &mut elements[row * pitch + column..], pitch, fresh },
+                        );
+                    }
+                    if a.len() % 2 == 1 {
+                        let row = a.len() - 1;
+                        self.tile(
+                            1,
+                            &a[row..],
+                            panel,
+                            Totals { elements: &mut elements[row * pitch + column..], pitch, fresh },
+                        );
+                    }
+                }
+            },
+        );
+    }
+
+    /// The inner loop. `rows` is a constant once this is inlined, so the loops unroll and `sums` is registers.
+    #[inline(always)]
+    fn tile(&self, rows: usize, a: &[Row<T>], panel: &[I::Vector], totals: Totals<S>) {
+        let (isa, a) = (self.isa, &a[..rows]);
+        for row in 0..rows {
+            for column in (0..Self::WIDTH).step_by(CACHE_LINE / size_of::<S>()) {
+                isa.prefetch(totals.elements.as_ptr().wrapping_add(row * totals.pitch + column));
+            }
+        }
+        let mut sums = [[isa.splat(T::default()); MAX_TILE[1]]; MAX_TILE[0]];
+        for (k, b) in (0..DEPTH).zip(panel.chunks_exact(I::TILE_VECTORS)) {
+            for row in 0..rows {
+                let a = isa.splat(a[row][k]);
+                for vector in 0..I::TILE_VECTORS {
+                    sums[row][vector] = isa.mul_add(a, b[vector], sums[row][vector]);
+                }
+            }
+        }
+        for (row, sums) in sums[..rows].iter().enumerate() {
+            let sums = bytemuck::cast_slice::<_, T>(&sums[..I::TILE_VECTORS]);
+            let row = &mut totals.elements[row * totals.pitch..][..Self::WIDTH];
+            for (total, &sum) in row.iter_mut().zip(sums) {
+                *total = if totals.fresh { S::default() } else { *total }.plus(S::from_slice_sum(sum));
+            }
+        }
+    }
+}
+
+/// Rows of running totals.
+struct Totals<'a, S> {
+    elements: &'a mut [S],
+    pitch: usize,
+    /// Whether they hold nothing yet.
+    fresh: bool,
+}
+
+impl<I: Simd<T>, T: Number, S: Total<T>> Kernel for Packed<I, T, S> {
+    fn granule(&self) -> [usize; 2] {
+        [I::TILE_ROWS, Self::WIDTH]
+    }
+
+    fn scratch_bytes(&self, tile: [usize; 2], k: usize) -> usize {
+        let sizes = Self::sizes(tile, k);
+        Scratch::bytes::<Stage<T>>(1)
+            + Scratch::bytes::<Row<T>>(sizes.a_rows)
+            + Scratch::bytes::<T>(sizes.b_elements)
+            + Scratch::bytes::<S>(sizes.total_rows * sizes.total_pitch)
+    }
+
+    fn multiply(&self, a: View, b: View, mut scratch: Scratch, finish: &mut dyn FnMut([usize; 2], View)) {
+        let ([m, k], [_, n]) = (a.shape(), b.shape());
+        let Sizes { a_rows, b_elements, total_rows, total_pitch: pitch } = Self::sizes([m, n], k);
+        let stage = &mut scratch.take::<Stage<T>>(1)[0];
+        let packed_a = scratch.take::<Row<T>>(a_rows);
+        let panels = scratch.take::<T>(b_elements);
+        let totals = scratch.take::<S>(total_rows * pitch);
+
+        // With K = 0 there is still one slice, whose sums are zero.
+        for slice in pieces(k.max(1), DEPTH).map(|slice| slice.start..slice.end.min(k)) {
+            if k > 0 {
+                copy::load_any_order(
+                    self.isa,
+                    a.part(0..m, slice.clone()),
+                    packed_a.as_flattened_mut(),
+                    DEPTH + MAX_LANES,
+                    stage,
+                );
+            }
+            for columns in pieces(n, Self::BLOCK_COLUMNS) {
+                self.pack_b(b.part(slice.clone(), columns.clone()), panels, stage);
+                for rows in pieces(m, I::TILE_ROWS) {
+                    let elements =
+                        &mut totals[if k > DEPTH { rows.start * pitch + columns.start } else { 0 }..];
+                    let totals = Totals { elements, pitch, fresh: slice.start == 0 };
+                    self.sweep(&packed_a[rows.clone()], panels, [slice.len(), columns.len()], totals);
+                    if slice.end == k {
+                        let sums = View::of_rows(self.dtype, elements, [rows.len(), columns.len()], pitch);
+                        finish([rows.start, columns.start], sums);
+                    }
+                }
+            }
+        }
+    }
+}

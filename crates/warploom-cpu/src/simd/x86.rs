@@ -1,0 +1,68 @@
+//! AVX2 with FMA, and AVX-512.
+
+use std::arch::x86_64::*;
+
+use super::portable::array_vectors;
+use super::{Processor, vectors};
+
+/// Declares an instruction set from the features that it needs.
+macro_rules! processor {
+    ($name:ident, [$($feature:tt),+], tile: $rows:literal x $vectors:literal) => {
+        #[derive(Clone, Copy, Debug)]
+        pub(crate) struct $name(());
+
+        impl $name {
+            pub(super) fn detect() -> Option<Self> {
+                ($(is_x86_feature_detected!($feature))&&+).then_some(Self(()))
+            }
+        }
+
+        impl Processor for $name {
+            const TILE_ROWS: usize = $rows;
+            const TILE_VECTORS: usize = $vectors;
+
+            #[inline(always)]
+            fn vectorize<R>(self, body: impl FnOnce() -> R) -> R {
+                $(#[target_feature(enable = $feature)])+
+                fn enabled<R>(body: impl FnOnce() -> R) -> R {
+                    body()
+                }
+                // SAFETY: `detect` found these features.
+                unsafe { enabled(body) }
+            }
+
+            #[inline(always)]
+            fn prefetch<T>(self, address: *const T) {
+                // SAFETY: every x86-64 processor has SSE, and a prefetch never faults.
+                unsafe { _mm_prefetch::<_MM_HINT_T0>(address.cast()) }
+            }
+        }
+    };
+}
+
+// A tile takes three quarters of the registers, which leaves room for one step of B and an element of A.
+processor!(Avx2, ["avx2", "fma"], tile: 6 x 2);
+processor!(Avx512, ["avx512f", "avx512bw", "avx512dq", "avx512vl"], tile: 6 x 4);
+
+// AVX2 unpacks within each half of a vector, so the halves are then exchanged.
+vectors!(Avx2, f32, __m256, _mm256_set1_ps, _mm256_fmadd_ps, |a, b| {
+    let (low, high) = (_mm256_unpacklo_ps(a, b), _mm256_unpackhi_ps(a, b));
+    [_mm256_permute2f128_ps::<0x20>(low, high), _mm256_permute2f128_ps::<0x31>(low, high)]
+});
+vectors!(Avx2, f64, __m256d, _mm256_set1_pd, _mm256_fmadd_pd, |a, b| {
+    let (low, high) = (_mm256_unpacklo_pd(a, b), _mm256_unpackhi_pd(a, b));
+    [_mm256_permute2f128_pd::<0x20>(low, high), _mm256_permute2f128_pd::<0x31>(low, high)]
+});
+array_vectors!(Avx2: [i32; 8], [i64; 2]);
+
+vectors!(Avx512, f32, __m512, _mm512_set1_ps, _mm512_fmadd_ps, |a, b| {
+    let low = _mm512_setr_epi32(0, 16, 1, 17, 2, 18, 3, 19, 4, 20, 5, 21, 6, 22, 7, 23);
+    let high = _mm512_add_epi32(low, _mm512_set1_epi32(8));
+    [_mm512_permutex2var_ps(a, low, b), _mm512_permutex2var_ps(a, high, b)]
+});
+vectors!(Avx512, f64, __m512d, _mm512_set1_pd, _mm512_fmadd_pd, |a, b| {
+    let low = _mm512_setr_epi64(0, 8, 1, 9, 2, 10, 3, 11);
+    let high = _mm512_add_epi64(low, _mm512_set1_epi64(4));
+    [_mm512_permutex2var_pd(a, low, b), _mm512_permutex2var_pd(a, high, b)]
+});
+array_vectors!(Avx512: [i32; 16], [i64; 8]);
