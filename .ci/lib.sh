@@ -1,0 +1,39 @@
+# What the topic scripts share. Each starts with: source "$(dirname "$0")/lib.sh"
+set -euo pipefail
+cd "$(dirname "${BASH_SOURCE[0]}")/.."
+
+# Toolchains are installed here, once.
+tools=${WARPLOOM_CI_TOOLS:-${XDG_CACHE_HOME:-$HOME/.cache}/warploom-ci}
+# Test data that is not the project's own.
+test_data=${WARPLOOM_TEST_DATA:-$PWD/../shared}
+
+# conda_env NAME PACKAGE...: installs conda-forge packages into $tools/NAME and prints that folder.
+conda_env() {
+  local prefix=$tools/$1
+  shift
+  if ! is_installed "$prefix" "$@"; then
+    rm -rf "$prefix"
+    micromamba create --quiet --yes --prefix "$prefix" --channel conda-forge "$@" >&2 || return
+    echo "$*" >"$prefix/.installed"
+  fi
+  echo "$prefix"
+}
+
+# python_env NAME REQUIREMENT...: the same for a virtual environment with packages from PyPI.
+# It also sees the packages of the interpreter $PYTHON, if that is set.
+python_env() {
+  local prefix=$tools/$1
+  shift
+  if ! is_installed "$prefix" "$@"; then
+    "${PYTHON:-python3}" -m venv --clear ${PYTHON:+--system-site-packages} "$prefix" >&2 || return
+    "$prefix/bin/pip" install --quiet "$@" >&2 || return
+    echo "$*" >"$prefix/.installed"
+  fi
+  echo "$prefix"
+}
+
+is_installed() {
+  local record=$1/.installed
+  shift
+  [ -f "$record" ] && [ "$(<"$record")" = "$*" ]
+}
