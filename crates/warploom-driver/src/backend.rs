@@ -1,0 +1,133 @@
+//! What every back end implements.
+//!
+//! All work is ordered by its [`Stream`], allocation and release included. That one rule makes it sound to drop
+//! a tensor while a kernel reads it, keeps scratch memory private to one launch, and lets a graph capture it.
+
+use std::time::Duration;
+
+use warploom_core::Result;
+
+/// A queue of work: the driver's own handle, or zero for the default. Back ends with one queue ignore it.
+///
+/// Never key anything by it: CUDA's per-thread stream has the same handle on every thread.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub struct Stream(pub usize);
+
+/// What can be said of a device without opening it.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct Description {
+    /// The maker's name for it.
+    pub model: String,
+    /// The name of the target for which its kernels are planned.
+    pub target: String,
+    /// The size of its memory.
+    pub memory_bytes: u64,
+    /// Whether the host's processor stands in for a GPU.
+    pub is_software: bool,
+    /// Whether it shares the host's memory, which makes it the second choice.
+    pub is_integrated: bool,
+    /// Whether Warploom's tests have passed on real hardware of this target, through this interface.
+    pub has_run_on_hardware: bool,
+}
+
+/// One open device. Any thread may call any method, whatever the driver's state on that thread.
+pub trait Backend: Send + Sync {
+    /// What the device is.
+    fn description(&self) -> &Description;
+
+    /// The address of `bytes` (more than zero) uninitialised bytes, aligned to 256, for work queued on `stream`
+    /// from now on. When warm it must not synchronise, and it must work while the stream is captured.
+    fn allocate(&self, bytes: u64, stream: Stream) -> Result<u64>;
+
+    /// Releases an allocation once the work queued on `stream` so far is done, without waiting for that.
+    ///
+    /// # Safety
+    ///
+    /// `address` came from [`allocate`](Self::allocate), and no later work uses it.
+    unsafe fn free(&self, address: u64, stream: Stream);
+
+    /// Copies to the device, after the work queued so far. `bytes` may be reused as soon as this returns.
+    ///
+    /// # Safety
+    ///
+    /// The range, which may start at any byte and is not empty, lies within one live allocation.
+    unsafe fn upload(&self, address: u64, bytes: &[u8], stream: Stream) -> Result<()>;
+
+    /// Waits for the work queued so far, and copies from the device.
+    ///
+    /// # Safety
+    ///
+    /// As for [`upload`](Self::upload).
+    unsafe fn download(&self, address: u64, bytes: &mut [u8], stream: Stream) -> Result<()>;
+
+    /// Zeroes the first `bytes` of an allocation.
+    ///
+    /// # Safety
+    ///
+    /// `address` is that of a live allocation of `bytes` bytes.
+    unsafe fn clear(&self, address: u64, bytes: u64, stream: Stream) -> Result<()> {
+        let zeros = vec![0; bytes.min(1 << 24) as usize];
+        (0..bytes).step_by(zeros.len()).try_for_each(|done| {
+            let piece = &zeros[..zeros.len().min((bytes - done) as usize)];
+            // SAFETY: each piece lies within the caller's allocation.
+            unsafe { self.upload(address + done, piece, stream) }
+        })
+    }
+
+    /// Waits for the work queued so far, and reports its failure.
+    fn synchronize(&self, stream: Stream) -> Result<()>;
+
+    /// Calls `work`, waits, and says how long the device took over what it queued on `stream`.
+    fn time(&self, stream: Stream, work: &mut dyn FnMut() -> Result<()>) -> Result<Duration>;
+}
+
+/// A program that is loaded on a device, with its arguments packed.
+///
+/// It may be dropped while its launches still run, or while a captured graph refers to its kernels.
+pub trait Executable: Send {
+    /// Queues the program's launches in order. It neither synchronises nor allocates device memory, and it
+    /// encodes a tensor map again only if its address differs from the last launch's.
+    ///
+    /// # Safety
+    ///
+    /// `bindings` holds every buffer and scalar that the program names, and each buffer is live and as large and
+    /// aligned as the program assumes until the launches end.
+    unsafe fn launch(&mut self, bindings: &Bindings, stream: Stream) -> Result<()>;
+}
+
+/// What changes from one launch of a program to the next.
+#[derive(Clone, Copy, Debug)]
+pub struct Bindings<'a> {
+    /// The address of each bound buffer. That of a buffer without elements means nothing.
+    pub buffers: &'a [u64],
+    /// The bits of each scalar.
+    pub scalars: &'a [u64],
+    /// The address of scratch memory that this launch has to itself, or zero if the program asks for none.
+    pub scratch: u64,
+}
+
+/// Device memory, released in its stream's order when dropped.
+pub struct Allocation<'a> {
+    backend: &'a dyn Backend,
+    address: u64,
+    stream: Stream,
+}
+
+impl<'a> Allocation<'a> {
+    /// Allocates uninitialised bytes. Asking for none is allowed.
+    pub fn new(backend: &'a dyn Backend, bytes: u64, stream: Stream) -> Result<Self> {
+        Ok(Self { backend, address: backend.allocate(bytes.max(1), stream)?, stream })
+    }
+
+    /// Where the memory starts.
+    pub fn address(&self) -> u64 {
+        self.address
+    }
+}
+
+impl Drop for Allocation<'_> {
+    fn drop(&mut self) {
+        // SAFETY: the address came from this back end, and whoever uses it holds this value.
+        unsafe { self.backend.free(self.address, self.stream) }
+    }
+}

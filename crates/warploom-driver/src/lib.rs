@@ -1,0 +1,64 @@
+//! Devices that run programs, all behind one trait: [`Backend`].
+//!
+//! A back end only allocates, copies, loads and launches. What to launch is decided elsewhere.
+//!
+//! This crate is internal. Only what the `warploom` crate re-exports keeps working across releases.
+
+mod backend;
+mod cache;
+
+use std::fmt;
+
+use warploom_core::{Result, error};
+
+pub use backend::{Allocation, Backend, Bindings, Description, Executable, Stream};
+pub use cache::Cache;
+
+/// An interface through which GPUs are reached.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub enum Api {
+    /// NVIDIA's driver.
+    Cuda,
+    /// Any vendor's Vulkan driver.
+    Vulkan,
+    /// AMD's ROCm runtime.
+    Hip,
+}
+
+impl Api {
+    /// Every interface, the preferred one first.
+    pub const ALL: [Api; 3] = [Self::Cuda, Self::Vulkan, Self::Hip];
+
+    /// Its devices, in the order of their indices. There are none without a driver.
+    pub fn list(self) -> Vec<Description> {
+        match self {
+            Self::Cuda => Vec::new(),
+            Self::Vulkan => Vec::new(),
+            Self::Hip => Vec::new(),
+        }
+    }
+
+    /// Opens a device, or says why it is absent. A process does so once for each, and never closes it.
+    pub fn open(self, index: usize) -> Result<Box<dyn Backend>> {
+        match self {
+            Self::Cuda => Err(error!(Device, "this build cannot open cuda:{index}")),
+            Self::Vulkan => Err(error!(Device, "this build cannot open vulkan:{index}")),
+            Self::Hip => Err(error!(Device, "this build cannot open hip:{index}")),
+        }
+    }
+}
+
+impl fmt::Display for Api {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.pad(match self {
+            Self::Cuda => "cuda",
+            Self::Vulkan => "vulkan",
+            Self::Hip => "hip",
+        })
+    }
+}
+
+/// Opens a simulated device of the named target.
+pub fn simulate(target: &str) -> Result<Box<dyn Backend>> {
+    Err(error!(Device, "this build cannot simulate {target}"))
+}

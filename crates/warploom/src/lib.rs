@@ -1,0 +1,40 @@
+//! Matrix products with their bias, activation and conversion fused in, on any GPU or on the CPU.
+//!
+//! Warploom generates a kernel for each kind of product and hands it to the GPU's driver, so it needs no
+//! toolkit, neither to build nor to run.
+//!
+//! ```
+//! use warploom::{Activation, Device, Matmul, Tensor};
+//!
+//! let device = Device::best()?;
+//! let x = Tensor::from_slice(&device, &[1.0_f32, 2.0, 3.0], [1, 3])?;
+//! let w = Tensor::from_slice(&device, &[1.0_f32, 0.0, 1.0, 0.0, -1.0, 0.0], [2, 3])?;
+//! let bias = Tensor::from_slice(&device, &[0.5_f32, 0.5], [2])?;
+//!
+//! let y = Matmul::new(&x, w.t()).bias(&bias).activation(Activation::Relu).run()?;
+//! assert_eq!(y.to_vec::<f32>()?, [4.5, 0.0]);
+//! # Ok::<(), warploom::Error>(())
+//! ```
+//!
+//! | To | Use |
+//! |---|---|
+//! | Choose where to run | [`Device`] |
+//! | Own data, or borrow it | [`Tensor`], [`TensorView`], [`TensorViewMut`] |
+//! | Work on another library's buffers and stream | [`TensorView::from_raw_parts`], [`Device::with_stream`] |
+//! | Multiply | [`Matmul`]; [`Prepared`] to launch often |
+//! | See what would run on a GPU that you do not have | [`Target`], [`TensorView::placeholder`] |
+
+mod device;
+mod gpu;
+mod matmul;
+mod plan;
+mod tensor;
+
+pub use float8::{F8E4M3, F8E5M2};
+pub use half::{bf16, f16};
+pub use warploom_core::{Activation, DType, Error, ErrorKind, Result};
+
+pub use device::{Device, DeviceInfo};
+pub use matmul::{Accuracy, Matmul, Prepared};
+pub use plan::{Candidate, EmittedKernel, Plan, Target};
+pub use tensor::{Element, Tensor, TensorView, TensorViewMut};

@@ -1,0 +1,53 @@
+//! Comparing a result with the reference.
+
+use warploom_core::reference::{self, Coverage};
+use warploom_core::{HostInputs, ensure};
+
+use super::Matmul;
+use crate::device::CPU;
+use crate::tensor::Region;
+use crate::{Result, TensorView};
+
+/// How close a result that passed [`Matmul::check`] came to the reference.
+#[derive(Clone, Copy, Debug, PartialEq)]
+#[non_exhaustive]
+pub struct Accuracy {
+    /// How many elements were compared.
+    pub checked: u64,
+    /// The largest distance from the reference, the output's rounding included.
+    pub max_error: f64,
+    /// The largest fraction of its bound that an element used: at most 1.
+    pub max_fraction_of_bound: f64,
+}
+
+impl Matmul<'_> {
+    /// Compares `output` with a naive evaluation in f64 or exact integers. A large product is sampled, its edges
+    /// always. The error names the first element outside its bound, which scales with its sum of |a||b|.
+    pub fn check<'o>(&self, output: impl Into<TensorView<'o>>) -> Result<Accuracy> {
+        self.check_covering(output.into(), Coverage::Sampled)
+    }
+
+    pub(crate) fn check_covering(&self, output: TensorView, coverage: Coverage) -> Result<Accuracy> {
+        ensure!(!self.adds_in_place, Invalid, "an addend in place is gone; check with a copy of it as add");
+        let download = |(_, region): (_, &Region)| {
+            (!region.device()?.is_cpu()).then(|| TensorView(*region).to_device(&CPU)).transpose()
+        };
+        let copies = self.tensors(&output.0).named().map(download).collect::<Result<Vec<_>>>()?;
+
+        let (mut host, mut output): (Matmul, Region) = (self.clone(), output.0);
+        let operands = host.operands.iter_mut().map(|(_, region)| region);
+        for (region, copy) in [&mut host.a, &mut host.b, &mut output].into_iter().chain(operands).zip(&copies)
+        {
+            *region = copy.as_ref().map_or(*region, |copy| copy.view().0);
+        }
+        let (call, tensors) = (host.lower(&output)?, host.tensors(&output));
+        let operands = call.sources.iter().map(|&source| Some(tensors.operand(source).1.host())).collect();
+        let inputs = HostInputs { a: host.a.host(), b: host.b.host(), operands, scalars: &call.scalars };
+        let report = reference::check(&call.problem, &inputs, output.host(), coverage)?;
+        Ok(Accuracy {
+            checked: report.checked,
+            max_error: report.max_error,
+            max_fraction_of_bound: report.max_fraction_of_bound,
+        })
+    }
+}

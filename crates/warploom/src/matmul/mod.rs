@@ -1,0 +1,214 @@
+//! The product: its builder here, and what is done with it in the submodules.
+
+mod call;
+mod check;
+mod lower;
+mod offline;
+mod prepared;
+
+use std::ffi::c_void;
+
+use warploom_core::Options;
+
+use crate::tensor::Region;
+use crate::{Activation, DType, Plan, Result, Tensor, TensorView, TensorViewMut};
+pub use check::Accuracy;
+pub use prepared::Prepared;
+
+/// `activation(alpha * A @ B + beta * add + bias)`, computed in one pass and rounded once.
+///
+/// Shapes follow NumPy's `matmul`: the last two axes are the matrices, the others broadcast, and a vector
+/// stands for a row on the left or a column on the right. Operands of different types are multiplied in the
+/// smallest type that holds both. On a GPU, a call returns once its work is queued.
+///
+/// ```
+/// use warploom::{Matmul, TensorView, TensorViewMut};
+///
+/// let a = TensorView::from_slice(&[1.0_f32, 2.0, 3.0, 4.0], [2, 2])?;
+/// let x = TensorView::from_slice(&[1.0_f32, -1.0], [2])?;
+/// let mut y = [10.0_f32, 20.0];
+/// Matmul::new(a, x).alpha(2.0).add_in_place().run_into(TensorViewMut::from_slice(&mut y, [2])?)?;
+/// assert_eq!(y, [8.0, 18.0]);
+/// # Ok::<(), warploom::Error>(())
+/// ```
+#[derive(Clone)]
+#[must_use = "a product does nothing until it is run"]
+pub struct Matmul<'a> {
+    a: Region<'a>,
+    b: Region<'a>,
+    /// The epilogue's tensors, in the order in which they were given.
+    operands: Vec<(Role, Region<'a>)>,
+    adds_in_place: bool,
+    alpha: f64,
+    beta: f64,
+    activation: Option<Activation>,
+    out_dtype: Option<DType>,
+    tf32: bool,
+    options: Options,
+    plan: Plan,
+    allocator: Option<Allocator<'a>>,
+}
+
+/// Gives the address of so many bytes of scratch memory.
+type Allocator<'a> = &'a (dyn Fn(usize) -> Result<*mut c_void> + Sync);
+
+/// What a tensor is to the epilogue.
+#[derive(Clone, Debug, PartialEq, Eq)]
+enum Role {
+    Bias,
+    Addend,
+}
+
+impl Role {
+    fn name(&self) -> &str {
+        match self {
+            Self::Bias => "bias",
+            Self::Addend => "add",
+        }
+    }
+}
+
+impl<'a> Matmul<'a> {
+    /// The product of `a`, which is `[.., M, K]`, and `b`, which is `[.., K, N]`.
+    pub fn new(a: impl Into<TensorView<'a>>, b: impl Into<TensorView<'a>>) -> Self {
+        Self {
+            a: a.into().0,
+            b: b.into().0,
+            operands: Vec::new(),
+            adds_in_place: false,
+            alpha: 1.0,
+            beta: 1.0,
+            activation: None,
+            out_dtype: None,
+            tf32: false,
+            options: Options::default(),
+            plan: Plan::default(),
+            allocator: None,
+        }
+    }
+
+    /// Adds a tensor of any type that broadcasts to the output, usually `[N]`.
+    pub fn bias(self, bias: impl Into<TensorView<'a>>) -> Self {
+        self.with_operand(Role::Bias, bias.into())
+    }
+
+    /// Adds `beta` times a tensor of any type that broadcasts to the output.
+    #[expect(clippy::should_implement_trait, reason = "it is the option's name in the command and in Python")]
+    pub fn add(self, addend: impl Into<TensorView<'a>>) -> Self {
+        Self { adds_in_place: false, ..self }.with_operand(Role::Addend, addend.into())
+    }
+
+    /// Takes what the output of [`run_into`](Self::run_into) already holds as the addend.
+    pub fn add_in_place(mut self) -> Self {
+        self.operands.retain(|(role, _)| *role != Role::Addend);
+        Self { adds_in_place: true, ..self }
+    }
+
+    fn with_operand(mut self, role: Role, view: TensorView<'a>) -> Self {
+        self.operands.retain(|(given, _)| *given != role);
+        self.operands.push((role, view.0));
+        self
+    }
+
+    /// Scales the product. At zero, A and B are not read. A whole number keeps an integer product exact.
+    pub fn alpha(self, alpha: f64) -> Self {
+        Self { alpha, ..self }
+    }
+
+    /// Scales the addend. At zero, it is not read.
+    pub fn beta(self, beta: f64) -> Self {
+        Self { beta, ..self }
+    }
+
+    /// Applies a function to each element, last of all.
+    pub fn activation(self, activation: Activation) -> Self {
+        Self { activation: Some(activation), ..self }
+    }
+
+    /// Sets the output's type, which is otherwise the [`DType::output_type`] of the operands.
+    pub fn out_dtype(self, dtype: DType) -> Self {
+        Self { out_dtype: Some(dtype), ..self }
+    }
+
+    /// Allows f32 operands to be rounded to TF32, which matrix units multiply several times as fast.
+    pub fn tf32(self, tf32: bool) -> Self {
+        Self { tf32, ..self }
+    }
+
+    /// Demands that a row's bits depend neither on M nor on the other rows.
+    pub fn batch_invariant(mut self, batch_invariant: bool) -> Self {
+        self.options.batch_invariant = batch_invariant;
+        self
+    }
+
+    /// Promises that no earlier kernel in the stream is still writing B, so that loading it may start early.
+    pub fn constant_weight(mut self, constant_weight: bool) -> Self {
+        self.options.constant_b = constant_weight;
+        self
+    }
+
+    /// Keeps a persistent kernel to this many of a GPU's cores (streaming multiprocessors), which leaves room
+    /// for communication kernels beside it.
+    pub fn core_limit(mut self, cores: u32) -> Self {
+        self.options.core_limit = Some(cores);
+        self
+    }
+
+    /// Fixes some or all of the planner's choices. An illegal plan is refused, and so is any on the CPU.
+    pub fn plan(self, plan: Plan) -> Self {
+        Self { plan, ..self }
+    }
+
+    /// Takes a GPU's scratch memory from a framework's allocator. `allocate` is given a size in bytes, at most
+    /// once a launch, and only if the plan needs any.
+    ///
+    /// # Safety
+    ///
+    /// `allocate` returns that much memory on the product's device, aligned to 256 bytes, which nothing else
+    /// uses until the launch has ended.
+    pub unsafe fn scratch_from(self, allocate: &'a (dyn Fn(usize) -> Result<*mut c_void> + Sync)) -> Self {
+        Self { allocator: Some(allocate), ..self }
+    }
+
+    /// The shape of the result, or why the shapes do not fit.
+    pub fn output_shape(&self) -> Result<Vec<usize>> {
+        Ok(self.fresh_output()?.layout.shape().to_vec())
+    }
+
+    /// The type of the result.
+    pub fn output_dtype(&self) -> DType {
+        self.out_dtype.unwrap_or(self.compute_type().output_type())
+    }
+
+    /// Computes the product into a new tensor on the operands' device.
+    pub fn run(&self) -> Result<Tensor> {
+        warploom_core::ensure!(!self.adds_in_place, Invalid, "add_in_place needs an output; use run_into");
+        let output = self.fresh_output()?;
+        let mut output = Tensor::uninitialised(self.tensors(&output).device()?, output.layout)?;
+        self.run_into(&mut output)?;
+        Ok(output)
+    }
+
+    /// Computes the product into `output`, which may have any type and strides. It must not overlap an input,
+    /// unless that is the addend, element for element.
+    pub fn run_into<'o>(&self, output: impl Into<TensorViewMut<'o>>) -> Result<()> {
+        let output = output.into().0;
+        let tensors = self.tensors(&output);
+        // SAFETY: the call was lowered from these tensors, and the output came from a mutable view.
+        unsafe { self.lower(&output)?.run(&tensors, self.allocator) }
+    }
+
+    fn tensors<'t>(&'t self, output: &'t Region<'t>) -> call::Tensors<'t> {
+        let operands = self.operands.iter().map(|(role, region)| (role.name(), region)).collect();
+        call::Tensors { a: &self.a, b: &self.b, operands, output }
+    }
+}
+
+impl std::fmt::Debug for Matmul<'_> {
+    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        f.debug_struct("Matmul")
+            .field("a", &TensorView(self.a))
+            .field("b", &TensorView(self.b))
+            .finish_non_exhaustive()
+    }
+}

@@ -1,0 +1,29 @@
+//! Planning for a target, with no device and no data.
+
+use warploom_core::{Problem, error};
+
+use super::Matmul;
+use crate::{Candidate, EmittedKernel, Result, Target};
+
+impl Matmul<'_> {
+    /// The problem that [`run`](Self::run) would solve.
+    pub(crate) fn problem(&self) -> Result<Problem> {
+        Ok(self.lower(&self.fresh_output()?)?.problem)
+    }
+
+    /// The legal plans on `target` that agree with [`plan`](Self::plan), best first.
+    pub fn plans(&self, target: &Target) -> Result<Vec<Candidate>> {
+        self.problem()?;
+        Err(error!(Unsupported, "this build has no plans for {target}"))
+    }
+
+    /// The plan that would run on `target`, its resources, its bound and the runners-up, as text for people.
+    pub fn explain(&self, target: &Target) -> Result<String> {
+        Err(error!(Unsupported, "this build has no plans for {target}"))
+    }
+
+    /// The kernels that would run on `target`, in order.
+    pub fn emit(&self, target: &Target) -> Result<Vec<EmittedKernel>> {
+        Err(error!(Unsupported, "this build has no plans for {target}"))
+    }
+}

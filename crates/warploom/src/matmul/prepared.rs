@@ -1,0 +1,105 @@
+//! A product that is planned and compiled once, and launched often.
+
+use warploom_core::ensure;
+
+use super::call::{Call, Tensors};
+use super::{Matmul, Role};
+use crate::tensor::{Layout, Region};
+use crate::{Device, Plan, Result, TensorView, TensorViewMut};
+
+/// A product with its kernels compiled and its arguments packed. It borrows no tensor: each launch takes new
+/// ones, with the same types, shapes and strides.
+///
+/// ```
+/// use warploom::{DType, Device, Matmul, Tensor};
+///
+/// let device = Device::best()?;
+/// let w = Tensor::from_slice(&device, &[0.0_f32, 1.0, 1.0, 1.0], [2, 2])?;
+/// let mut x = Tensor::from_slice(&device, &[0.0_f32, 1.0], [2])?;
+/// let mut y = Tensor::zeros(&device, DType::F32, [2])?;
+///
+/// let step = Matmul::new(&x, &w).prepare()?;
+/// for _ in 0..10 {
+///     step.launch(&x, &w, &[], &mut y)?;
+///     std::mem::swap(&mut x, &mut y);
+/// }
+/// assert_eq!(x.to_vec::<f32>()?, [55.0, 89.0]);
+/// # Ok::<(), warploom::Error>(())
+/// ```
+#[derive(Debug)]
+pub struct Prepared {
+    call: Call,
+    device: Device,
+    roles: Vec<Role>,
+    /// In the order of [`Tensors::named`].
+    layouts: Vec<Layout>,
+}
+
+impl Matmul<'_> {
+    /// Plans and compiles the product for a contiguous output. It also makes later calls of
+    /// [`run`](Self::run) warm.
+    pub fn prepare(&self) -> Result<Prepared> {
+        self.prepare_region(&self.fresh_output()?)
+    }
+
+    /// As [`prepare`](Self::prepare), for outputs with the type and strides of this one.
+    pub fn prepare_for<'o>(&self, output: impl Into<TensorView<'o>>) -> Result<Prepared> {
+        self.prepare_region(&output.into().0)
+    }
+
+    fn prepare_region(&self, output: &Region) -> Result<Prepared> {
+        let (call, tensors) = (self.lower(output)?, self.tensors(output));
+        let device = tensors.device()?.clone();
+        call.refuse_plan_on_cpu()?;
+        let roles = self.operands.iter().map(|(role, _)| role.clone()).collect();
+        Ok(Prepared {
+            call,
+            device,
+            roles,
+            layouts: tensors.named().map(|(_, region)| region.layout).collect(),
+        })
+    }
+}
+
+impl Prepared {
+    /// The plan that runs, with every choice fixed. The CPU has none.
+    pub fn plan(&self) -> Option<Plan> {
+        None
+    }
+
+    /// Computes the product of these tensors. `operands` are the epilogue's, such as the bias and the addend,
+    /// in the order in which [`Matmul`] was given them.
+    pub fn launch<'t>(
+        &self,
+        a: impl Into<TensorView<'t>>,
+        b: impl Into<TensorView<'t>>,
+        operands: &[TensorView<'t>],
+        output: impl Into<TensorViewMut<'t>>,
+    ) -> Result<()> {
+        let (given, wanted) = (operands.len(), self.roles.len());
+        ensure!(
+            given == wanted,
+            Invalid,
+            "the product was prepared with {wanted} epilogue operands, not {given}"
+        );
+        let operands = self.roles.iter().zip(operands).map(|(role, view)| (role.name(), &view.0)).collect();
+        let tensors = Tensors { a: &a.into().0, b: &b.into().0, operands, output: &output.into().0 };
+        let device = tensors.device()?;
+        ensure!(
+            *device == self.device,
+            Invalid,
+            "the product was prepared for {}, not {device}",
+            self.device
+        );
+        for ((name, region), layout) in tensors.named().zip(&self.layouts) {
+            ensure!(
+                region.layout == *layout,
+                Invalid,
+                "{name} is {}, but was prepared as {layout}",
+                region.layout
+            );
+        }
+        // SAFETY: the layouts are those of the call, and the output came from a mutable view.
+        unsafe { self.call.run(&tensors, None) }
+    }
+}

@@ -1,0 +1,67 @@
+//! Plans and targets: what a product's kernels are made of, and what they are made for.
+
+use std::fmt;
+use std::str::FromStr;
+use std::time::Duration;
+
+use crate::{Error, Result};
+
+/// A choice of parts for a GPU kernel, written as one word such as `atom=wgmma,tile=128x256x64,stages=4`.
+///
+/// A plan may fix only some choices, and leave the rest to the planner. The default fixes none.
+#[derive(Clone, Debug, Default, PartialEq, Eq, Hash)]
+pub struct Plan(pub(crate) String);
+
+impl FromStr for Plan {
+    type Err = Error;
+
+    fn from_str(text: &str) -> Result<Self> {
+        Ok(Self(text.to_owned()))
+    }
+}
+
+impl fmt::Display for Plan {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        self.0.fmt(f)
+    }
+}
+
+/// A kind of GPU, such as `sm_90a`, `gfx942` or `vulkan`. Planning for one needs no such device.
+#[derive(Clone, Debug)]
+pub struct Target(pub(crate) String);
+
+impl FromStr for Target {
+    type Err = Error;
+
+    fn from_str(name: &str) -> Result<Self> {
+        Ok(Self(name.to_owned()))
+    }
+}
+
+impl fmt::Display for Target {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        self.0.fmt(f)
+    }
+}
+
+/// A legal plan for a product.
+#[derive(Clone, Debug)]
+#[non_exhaustive]
+pub struct Candidate {
+    /// The plan, with every choice fixed.
+    pub plan: Plan,
+    /// How long the planner's model of the hardware expects it to take.
+    pub estimate: Duration,
+}
+
+/// One of a product's kernels, as the driver would receive it.
+#[derive(Clone, Debug)]
+#[non_exhaustive]
+pub struct EmittedKernel {
+    /// The entry point's name.
+    pub name: String,
+    /// PTX text, LLVM IR text or a SPIR-V binary, according to the target.
+    pub code: Vec<u8>,
+    /// The same kernel in Warploom's own IR, for reading. Its form may change between releases.
+    pub ir: String,
+}

@@ -1,0 +1,299 @@
+//! Borrowed tensors.
+
+use std::ffi::c_void;
+use std::fmt;
+use std::ops::Range;
+
+use warploom_core::{Matrix, ensure, error};
+
+use super::element::{self, Element};
+use super::layout::Layout;
+use super::region::{Region, zeroed};
+use crate::device::CPU;
+use crate::{DType, Device, Result, Tensor};
+
+/// Borrowed elements with any shape of up to 8 axes and any strides, zero and negative ones too.
+///
+/// ```
+/// use warploom::TensorView;
+///
+/// let stored = [1, 2, 3, 4, 5, 6];
+/// let matrix = TensorView::from_slice(&stored, [2, 3])?;
+/// assert_eq!(matrix.t().to_vec::<i32>()?, [1, 4, 2, 5, 3, 6]);
+/// assert_eq!(matrix.narrow(1, 1..3)?.to_vec::<i32>()?, [2, 3, 5, 6]);
+/// assert_eq!(matrix.as_strided([2, 2], [0, -1], 5)?.to_vec::<i32>()?, [6, 5, 6, 5]);
+/// # Ok::<(), warploom::Error>(())
+/// ```
+#[derive(Clone, Copy)]
+pub struct TensorView<'a>(pub(crate) Region<'a>);
+
+/// Borrowed elements that may be written, such as a product's output.
+pub struct TensorViewMut<'a>(pub(crate) Region<'a>);
+
+/// The methods that both kinds of view have.
+macro_rules! view_methods {
+    ($view:ident) => {
+        impl $view<'_> {
+            /// The elements' type.
+            pub fn dtype(&self) -> DType {
+                self.0.layout.dtype
+            }
+
+            /// The size of each axis, outermost first.
+            pub fn shape(&self) -> &[usize] {
+                self.0.layout.shape()
+            }
+
+            /// How many elements lie between neighbours along each axis.
+            pub fn strides(&self) -> &[isize] {
+                self.0.layout.strides()
+            }
+
+            /// Whether the elements lie in row-major order with no gaps.
+            pub fn is_contiguous(&self) -> bool {
+                self.0.layout.is_contiguous()
+            }
+
+            /// Exchanges the last two axes. A vector stays as it is.
+            #[must_use]
+            pub fn t(self) -> Self {
+                Self(self.0.moved(self.0.layout.transposed(), 0))
+            }
+
+            /// Keeps a range of one axis.
+            pub fn narrow(self, axis: usize, range: Range<usize>) -> Result<Self> {
+                let (layout, offset) = self.0.layout.narrowed(axis, range)?;
+                Ok(Self(self.0.moved(layout, offset)))
+            }
+
+            /// Gives a contiguous view another shape.
+            pub fn reshape(self, shape: impl AsRef<[usize]>) -> Result<Self> {
+                Ok(Self(self.0.moved(self.0.layout.reshaped(shape.as_ref())?, 0)))
+            }
+
+            /// Selects from a contiguous view by any strides, starting `offset` elements into it.
+            pub fn as_strided(
+                self,
+                shape: impl AsRef<[usize]>,
+                strides: impl AsRef<[isize]>,
+                offset: usize,
+            ) -> Result<Self> {
+                let layout = self.0.layout.restrided(shape.as_ref(), strides.as_ref(), offset)?;
+                Ok(Self(self.0.moved(layout, offset as isize)))
+            }
+        }
+
+        impl fmt::Debug for $view<'_> {
+            fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+                self.0.debug(stringify!($view), f)
+            }
+        }
+    };
+}
+
+view_methods!(TensorView);
+view_methods!(TensorViewMut);
+
+impl<'a> TensorView<'a> {
+    /// Borrows row-major elements on the CPU, without a copy.
+    pub fn from_slice<T: Element>(elements: &'a [T], shape: impl AsRef<[usize]>) -> Result<Self> {
+        Self::from_bytes(bytemuck::cast_slice(elements), T::DTYPE, shape)
+    }
+
+    /// Borrows row-major elements on the CPU, without a copy. They are native-endian and need no alignment.
+    pub fn from_bytes(bytes: &'a [u8], dtype: DType, shape: impl AsRef<[usize]>) -> Result<Self> {
+        host_region(bytes, dtype, shape.as_ref()).map(Self)
+    }
+
+    /// Borrows another library's memory. `first` points to the element whose indices are all zero, and strides
+    /// count elements. To work on that library's stream, take `device` from [`Device::with_stream`].
+    ///
+    /// # Safety
+    ///
+    /// All the elements lie within one initialised allocation on `device`. It stays live, and is not written by
+    /// others, for `'a` and until the work queued on the view has ended.
+    pub unsafe fn from_raw_parts(
+        device: &'a Device,
+        first: *const c_void,
+        dtype: DType,
+        shape: &[usize],
+        strides: &[isize],
+    ) -> Result<Self> {
+        foreign_region(device, first, Layout::new(dtype, shape, strides)?).map(Self)
+    }
+
+    /// A row-major tensor with no data and no device, for which a product can be planned but not run.
+    pub fn placeholder(dtype: DType, shape: impl AsRef<[usize]>) -> Result<Self> {
+        Ok(Self(Region::placeholder(Layout::dense(dtype, shape.as_ref())?)))
+    }
+
+    /// Where the elements are. A placeholder is nowhere.
+    pub fn device(&self) -> Option<&'a Device> {
+        self.0.device
+    }
+
+    /// The address of the first element on its device.
+    pub fn as_ptr(&self) -> *const c_void {
+        std::ptr::with_exposed_provenance(self.0.address as usize)
+    }
+
+    /// The elements of a contiguous view on the CPU.
+    pub fn as_slice<T: Element>(&self) -> Result<&'a [T]> {
+        element::expect::<T>(self.dtype())?;
+        bytemuck::try_cast_slice(self.as_bytes()?).map_err(|_| {
+            error!(Invalid, "the elements are not aligned for {}; copy them with to_vec", T::DTYPE)
+        })
+    }
+
+    /// The bytes of a contiguous view on the CPU.
+    pub fn as_bytes(&self) -> Result<&'a [u8]> {
+        self.0.expect_host_and_contiguous()?;
+        Ok(self.0.host().bytes)
+    }
+
+    /// Copies the elements to the host in row-major order, once the work queued on them has ended.
+    pub fn to_vec<T: Element>(&self) -> Result<Vec<T>> {
+        element::expect::<T>(self.dtype())?;
+        let mut elements = zeroed(self.0.layout.count())?;
+        self.0.read(bytemuck::cast_slice_mut(&mut elements))?;
+        Ok(elements)
+    }
+
+    /// As [`to_vec`](Self::to_vec), for elements of any type.
+    pub fn to_bytes(&self) -> Result<Vec<u8>> {
+        let mut bytes = zeroed(self.0.layout.bytes())?;
+        self.0.read(&mut bytes)?;
+        Ok(bytes)
+    }
+
+    /// A contiguous copy on any device, this one included.
+    pub fn to_device(&self, device: &Device) -> Result<Tensor> {
+        if device.is_cpu() {
+            let mut copy = Tensor::uninitialised(device, self.0.layout.packed())?;
+            self.0.read(copy.as_bytes_mut()?)?;
+            return Ok(copy);
+        }
+        self.with_host_bytes(|bytes| Tensor::from_bytes(device, bytes, self.dtype(), self.shape()))
+    }
+
+    /// A contiguous copy of another type on the same device, converted by the host.
+    ///
+    /// Each element is rounded once, to nearest even. The fp8 types and the integers saturate.
+    pub fn to_dtype(&self, dtype: DType) -> Result<Tensor> {
+        let device = self.0.device()?;
+        let mut converted = Tensor::zeros(&CPU, dtype, self.shape())?;
+        let target = converted.as_bytes_mut()?;
+        self.with_host_bytes(|source| {
+            warploom_core::element::convert(self.dtype(), source, dtype, target);
+            Ok(())
+        })?;
+        if device.is_cpu() { Ok(converted) } else { converted.to_device(device) }
+    }
+
+    fn with_host_bytes<R>(&self, work: impl FnOnce(&[u8]) -> Result<R>) -> Result<R> {
+        if self.0.device()?.is_cpu() && self.is_contiguous() {
+            work(self.as_bytes()?)
+        } else {
+            work(&self.to_bytes()?)
+        }
+    }
+}
+
+impl<'a> TensorViewMut<'a> {
+    /// Borrows row-major elements on the CPU, without a copy.
+    pub fn from_slice<T: Element>(elements: &'a mut [T], shape: impl AsRef<[usize]>) -> Result<Self> {
+        Self::from_bytes(bytemuck::cast_slice_mut(elements), T::DTYPE, shape)
+    }
+
+    /// Borrows row-major elements on the CPU, without a copy. They are native-endian and need no alignment.
+    pub fn from_bytes(bytes: &'a mut [u8], dtype: DType, shape: impl AsRef<[usize]>) -> Result<Self> {
+        host_region(std::ptr::from_mut(bytes), dtype, shape.as_ref()).map(Self)
+    }
+
+    /// Borrows another library's memory, to write to.
+    ///
+    /// # Safety
+    ///
+    /// As for [`TensorView::from_raw_parts`], and the elements are writable and not read by others meanwhile.
+    /// A product's inputs may alias them: it refuses any overlap, except that of an addend in place.
+    pub unsafe fn from_raw_parts(
+        device: &'a Device,
+        first: *mut c_void,
+        dtype: DType,
+        shape: &[usize],
+        strides: &[isize],
+    ) -> Result<Self> {
+        foreign_region(device, first, Layout::new(dtype, shape, strides)?).map(Self)
+    }
+
+    /// The same elements, to read.
+    pub fn view(&self) -> TensorView<'_> {
+        TensorView(self.0)
+    }
+
+    /// Overwrites the elements with those given in row-major order.
+    pub fn copy_from_slice<T: Element>(&mut self, elements: &[T]) -> Result<()> {
+        element::expect::<T>(self.dtype())?;
+        self.copy_from_bytes(bytemuck::cast_slice(elements))
+    }
+
+    /// As [`copy_from_slice`](Self::copy_from_slice), for elements of any type.
+    pub fn copy_from_bytes(&mut self, bytes: &[u8]) -> Result<()> {
+        // SAFETY: this view is the only way to its elements.
+        unsafe { self.0.write(bytes) }
+    }
+
+    /// The bytes of a contiguous view on the CPU.
+    pub fn into_bytes(self) -> Result<&'a mut [u8]> {
+        self.0.expect_host_and_contiguous()?;
+        // SAFETY: this view was the only way to its elements, which fill their span.
+        Ok(unsafe { self.0.host_mut() }.bytes)
+    }
+}
+
+impl Region<'_> {
+    /// As aligned as a fresh allocation.
+    pub(crate) fn placeholder(layout: Layout) -> Self {
+        Self { device: None, address: Matrix::MAX_ALIGNMENT.into(), layout }
+    }
+}
+
+fn host_region(bytes: *const [u8], dtype: DType, shape: &[usize]) -> Result<Region<'static>> {
+    let layout = Layout::dense(dtype, shape)?;
+    layout.expect_bytes(bytes.len())?;
+    Ok(Region { device: Some(&CPU), address: bytes.expose_provenance() as u64, layout })
+}
+
+fn foreign_region(device: &Device, first: *const c_void, layout: Layout) -> Result<Region<'_>> {
+    let (address, dtype) = (first.expose_provenance() as u64, layout.dtype);
+    if layout.count() > 0 {
+        ensure!(address != 0, Invalid, "a tensor of shape {:?} has a null pointer", layout.shape());
+        let is_aligned = device.is_cpu() || address.is_multiple_of(dtype.bytes().into());
+        ensure!(is_aligned, Invalid, "the address {address:#x} on {device} is not aligned for {dtype}");
+    }
+    Ok(Region { device: Some(device), address, layout })
+}
+
+impl<'a> From<&'a Tensor> for TensorView<'a> {
+    fn from(tensor: &'a Tensor) -> Self {
+        tensor.view()
+    }
+}
+
+impl<'a> From<&TensorView<'a>> for TensorView<'a> {
+    fn from(view: &TensorView<'a>) -> Self {
+        *view
+    }
+}
+
+impl<'a> From<&'a mut Tensor> for TensorViewMut<'a> {
+    fn from(tensor: &'a mut Tensor) -> Self {
+        tensor.view_mut()
+    }
+}
+
+impl<'a> From<&'a mut TensorViewMut<'_>> for TensorViewMut<'a> {
+    fn from(view: &'a mut TensorViewMut<'_>) -> Self {
+        Self(view.0)
+    }
+}
