@@ -1,0 +1,117 @@
+//! Branches, loops, and the variables that carry state through them. To unroll, use a Rust loop.
+
+use super::{Builder, Operand, Value};
+use crate::Type;
+use crate::ir::{Block, Op, VariableId};
+
+/// A mutable register of each thread.
+#[derive(Clone, Copy)]
+pub struct Variable<'k> {
+    builder: &'k Builder,
+    id: VariableId,
+    ty: Type,
+}
+
+impl<'k> Variable<'k> {
+    /// Its value now.
+    #[track_caller]
+    pub fn get(self) -> Value<'k> {
+        self.builder.produce(Op::Get(self.id), self.ty, 1)[0]
+    }
+
+    /// Gives it a new value.
+    #[track_caller]
+    pub fn set(self, value: impl Operand<'k>) {
+        self.builder.effect(Op::Set(self.id, self.builder.typed(self.ty, value).id));
+    }
+}
+
+impl Builder {
+    /// A variable with its first value.
+    #[track_caller]
+    pub fn variable<'k>(&'k self, ty: Type, initial: impl Operand<'k>) -> Variable<'k> {
+        let id = {
+            let variables = &mut self.state.borrow_mut().kernel.variables;
+            variables.push(ty);
+            VariableId(variables.len() as u32 - 1)
+        };
+        let variable = Variable { builder: self, id, ty };
+        variable.set(initial);
+        variable
+    }
+
+    /// Runs the body in the threads where the condition holds.
+    #[track_caller]
+    pub fn when<'k>(&'k self, condition: Value<'k>, body: impl FnOnce()) {
+        self.if_else(condition, body, || {});
+    }
+
+    /// Runs one body or the other.
+    #[track_caller]
+    pub fn if_else<'k>(&'k self, condition: Value<'k>, then: impl FnOnce(), otherwise: impl FnOnce()) {
+        let condition = self.typed(Type::Bool, condition);
+        match condition.as_constant() {
+            Some(0) => otherwise(),
+            Some(_) => then(),
+            None => {
+                let (then, otherwise) = (self.nested(then).0, self.nested(otherwise).0);
+                self.effect(Op::If { condition: condition.id, then, otherwise });
+            }
+        }
+    }
+
+    /// Names the threads in the current branch, for the printed IR and for reports.
+    pub fn name_role(&self, role: &'static str) {
+        if let Some(block) = self.state.borrow_mut().open.last_mut() {
+            block.role = Some(role);
+        }
+    }
+
+    /// Runs the body for each `u32` from `start` up to `end`.
+    #[track_caller]
+    pub fn for_range<'k>(
+        &'k self,
+        start: impl Operand<'k>,
+        end: impl Operand<'k>,
+        body: impl FnOnce(Value<'k>),
+    ) {
+        self.for_step(start, end, 1, body);
+    }
+
+    /// Runs the body for `start`, `start + step` and so on while that is below `end`. The sum must not wrap.
+    #[track_caller]
+    pub fn for_step<'k>(
+        &'k self,
+        start: impl Operand<'k>,
+        end: impl Operand<'k>,
+        step: impl Operand<'k>,
+        body: impl FnOnce(Value<'k>),
+    ) {
+        let (start, end, step) = (self.word(start), self.word(end), self.word(step));
+        let index = self.state.borrow_mut().unknown(Type::U32);
+        let (body, ()) = self.nested(|| body(Value { builder: self, id: index }));
+        self.effect(Op::For { index, start, end, step, body });
+    }
+
+    /// Runs the body while the test gives true.
+    #[track_caller]
+    pub fn while_loop<'k>(&'k self, test: impl FnOnce() -> Value<'k>, body: impl FnOnce()) {
+        let (test, condition) = self.nested(test);
+        let condition = self.typed(Type::Bool, condition).id;
+        self.effect(Op::While { test, condition, body: self.nested(body).0 });
+    }
+
+    fn nested<T>(&self, build: impl FnOnce() -> T) -> (Block, T) {
+        self.state.borrow_mut().open.push(Block::default());
+        let result = build();
+        let mut state = self.state.borrow_mut();
+        let block = state.open.pop().expect("pushed above");
+        for instruction in &block.instructions {
+            if let Op::Pure(expr) = instruction.op {
+                let ty = state.kernel.type_of(instruction.results[0]);
+                state.computed.remove(&(ty, expr));
+            }
+        }
+        (block, result)
+    }
+}

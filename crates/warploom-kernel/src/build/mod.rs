@@ -1,0 +1,275 @@
+//! The builder: ordinary Rust that runs once and leaves a kernel behind.
+//!
+//! Misuse never panics. The first mistake is kept with its source line, and [`Builder::finish`] returns it.
+
+mod control;
+mod fold;
+mod math;
+mod matrix;
+mod memory;
+mod narrow;
+mod sync;
+mod value;
+
+use std::cell::RefCell;
+use std::collections::HashMap;
+use std::fmt::Display;
+use std::panic::Location;
+use std::sync::{Arc, OnceLock};
+
+use warploom_core::{Error, Result, ensure, error};
+
+pub use control::Variable;
+pub use math::Precision;
+pub use matrix::{Descriptor, Factor, Fragment};
+pub use memory::TensorMapHandle;
+pub use sync::Barrier;
+pub use value::{Operand, Value};
+
+use crate::ir::{self, Block, Expr, Instruction, Op, Special, ValueId, ValueInfo};
+use crate::{Address, Argument, Kernel, Launch, Parameter, Target, Type};
+
+/// Builds one kernel for one target, with the arguments of one launch.
+pub struct Builder {
+    target: Target,
+    state: RefCell<State>,
+}
+
+struct State {
+    kernel: Kernel,
+    arguments: Vec<Argument>,
+    /// The blocks that are being built, outermost first.
+    open: Vec<Block>,
+    /// What folding knows of each value.
+    facts: Vec<Facts>,
+    constants: HashMap<(Type, u64), ValueId>,
+    /// The pure expressions that the open blocks have computed.
+    computed: HashMap<(Type, Expr), ValueId>,
+    mistake: Option<Error>,
+}
+
+#[derive(Clone, Copy)]
+struct Facts {
+    definition: Option<Expr>,
+    /// The bits that may be set, and so also an upper bound.
+    ones: u64,
+}
+
+impl State {
+    fn define(&mut self, info: ValueInfo, facts: Facts) -> ValueId {
+        self.kernel.values.push(info);
+        self.facts.push(facts);
+        ValueId(self.facts.len() as u32 - 1)
+    }
+
+    fn unknown(&mut self, ty: Type) -> ValueId {
+        self.define(ValueInfo { ty, constant: None }, Facts { definition: None, ones: ty.mask() })
+    }
+
+    #[track_caller]
+    fn push(&mut self, op: Op, results: Vec<ValueId>) {
+        let block = self.open.last_mut().expect("the kernel's body is open until it is finished");
+        block.instructions.push(Instruction { op, results, at: Location::caller() });
+    }
+}
+
+impl Builder {
+    /// Starts a kernel whose blocks have so many threads.
+    pub fn new(name: &str, target: &Target, threads: u32) -> Self {
+        let kernel = Kernel {
+            name: name.into(),
+            threads,
+            warp_size: target.hardware.warp_size,
+            cluster: 1,
+            blocks_per_core: 1,
+            parameters: Vec::new(),
+            shared: Vec::new(),
+            values: Vec::new(),
+            variables: Vec::new(),
+            fragments: Vec::new(),
+            body: Block::default(),
+            fingerprint: OnceLock::new(),
+        };
+        let state = State {
+            kernel,
+            arguments: Vec::new(),
+            open: vec![Block::default()],
+            facts: Vec::new(),
+            constants: HashMap::new(),
+            computed: HashMap::new(),
+            mistake: None,
+        };
+        Self { target: target.clone(), state: RefCell::new(state) }
+    }
+
+    /// What the kernel is for.
+    pub fn target(&self) -> &Target {
+        &self.target
+    }
+
+    /// Groups the grid into clusters of so many blocks.
+    pub fn set_cluster(&self, blocks: u32) {
+        self.state.borrow_mut().kernel.cluster = blocks;
+    }
+
+    /// Asks the target's compiler to leave registers for so many blocks on a core.
+    pub fn set_blocks_per_core(&self, blocks: u32) {
+        self.state.borrow_mut().kernel.blocks_per_core = blocks.max(1);
+    }
+
+    /// Drops dead code, verifies the kernel, and gives its launch on so many blocks.
+    pub fn finish(self, blocks: u32) -> Result<Launch> {
+        let State { mut kernel, arguments, mut open, mistake, .. } = self.state.into_inner();
+        mistake.map_or(Ok(()), Err)?;
+        kernel.body = open.remove(0);
+        ir::remove_dead_code(&mut kernel);
+        ir::verify(&kernel, &self.target)?;
+        let most = self.target.hardware.max_blocks;
+        ensure!(
+            (1..=most).contains(&blocks) && blocks.is_multiple_of(kernel.cluster),
+            Unsupported,
+            "a grid has 1 to {most} blocks in whole clusters of {}, not {blocks}",
+            kernel.cluster
+        );
+        Ok(Launch { kernel: Arc::new(kernel), blocks, arguments })
+    }
+
+    /// A parameter that this launch binds to a `u32`. Unlike a constant, it is no part of the kernel.
+    #[track_caller]
+    pub fn argument(&self, number: u32) -> Value<'_> {
+        self.parameter(Type::U32, Argument::Bits(number.into()))
+    }
+
+    /// The same for an `i64`.
+    #[track_caller]
+    pub fn wide_argument(&self, number: i64) -> Value<'_> {
+        self.parameter(Type::I64, Argument::Bits(number as u64))
+    }
+
+    /// A parameter that is bound to the caller's scalar of that index at each run.
+    #[track_caller]
+    pub fn scalar(&self, index: usize, ty: Type) -> Value<'_> {
+        self.require(ty != Type::Bool, "a scalar must be a number");
+        self.parameter(ty, Argument::Scalar(index))
+    }
+
+    /// A parameter that is bound to a global address at each run.
+    #[track_caller]
+    pub fn pointer(&self, address: impl Into<Address>) -> Value<'_> {
+        self.parameter(Type::I64, Argument::Address(address.into()))
+    }
+
+    #[track_caller]
+    fn parameter(&self, ty: Type, argument: Argument) -> Value<'_> {
+        let index = self.declare(Parameter::Value(ty), argument);
+        self.pure(ty, Expr::Parameter(index))
+    }
+
+    fn declare(&self, parameter: Parameter, argument: Argument) -> usize {
+        let mut state = self.state.borrow_mut();
+        state.kernel.parameters.push(parameter);
+        state.arguments.push(argument);
+        state.arguments.len() - 1
+    }
+
+    /// The thread's index in its block.
+    #[track_caller]
+    pub fn thread(&self) -> Value<'_> {
+        self.special(Special::Thread)
+    }
+
+    /// The thread's index in its warp.
+    #[track_caller]
+    pub fn lane(&self) -> Value<'_> {
+        self.thread() % self.target.hardware.warp_size
+    }
+
+    /// The warp's index in its block. Ask for it where all of the warp's lanes are running.
+    #[track_caller]
+    pub fn warp(&self) -> Value<'_> {
+        self.special(Special::Warp)
+    }
+
+    /// The block's index in the grid.
+    #[track_caller]
+    pub fn block(&self) -> Value<'_> {
+        self.special(Special::Block)
+    }
+
+    /// The number of blocks in the grid.
+    #[track_caller]
+    pub fn blocks(&self) -> Value<'_> {
+        self.special(Special::Blocks)
+    }
+
+    #[track_caller]
+    fn special(&self, special: Special) -> Value<'_> {
+        self.pure(Type::U32, Expr::Special(special))
+    }
+
+    /// A number or a `bool` as a value of that type.
+    #[track_caller]
+    pub fn constant<'k>(&'k self, ty: Type, number: impl Operand<'k>) -> Value<'k> {
+        self.typed(ty, number)
+    }
+
+    /// The operand as a value, which must have that type.
+    #[track_caller]
+    fn typed<'k>(&'k self, ty: Type, operand: impl Operand<'k>) -> Value<'k> {
+        let value = operand.to_value(self, ty);
+        let ours = std::ptr::eq(value.builder, self);
+        self.require(ours, "a value of another kernel is used");
+        if ours && self.require(value.ty() == ty, format_args!("expected {ty}, found {}", value.ty())) {
+            return value;
+        }
+        self.bits(ty, 0)
+    }
+
+    #[track_caller]
+    fn word<'k>(&'k self, operand: impl Operand<'k>) -> ValueId {
+        self.typed(Type::U32, operand).id
+    }
+
+    #[track_caller]
+    fn words<'k>(&'k self, words: &[Value<'k>]) -> Vec<ValueId> {
+        let mut ids = Vec::with_capacity(words.len());
+        for &word in words {
+            ids.push(self.word(word));
+        }
+        ids
+    }
+
+    fn bits(&self, ty: Type, bits: u64) -> Value<'_> {
+        Value { builder: self, id: self.state.borrow_mut().constant(ty, bits) }
+    }
+
+    #[track_caller]
+    fn pure(&self, ty: Type, expr: Expr) -> Value<'_> {
+        Value { builder: self, id: self.state.borrow_mut().fold(ty, expr) }
+    }
+
+    /// Appends an operation that has no result.
+    #[track_caller]
+    fn effect(&self, op: Op) {
+        self.state.borrow_mut().push(op, Vec::new());
+    }
+
+    /// Appends an operation with `count` results of one type.
+    #[track_caller]
+    fn produce(&self, op: Op, ty: Type, count: u32) -> Vec<Value<'_>> {
+        let mut state = self.state.borrow_mut();
+        let results: Vec<_> = (0..count).map(|_| state.unknown(ty)).collect();
+        state.push(op, results.clone());
+        results.into_iter().map(|id| Value { builder: self, id }).collect()
+    }
+
+    /// Notes a mistake unless the condition holds, and returns the condition.
+    #[track_caller]
+    fn require(&self, condition: bool, mistake: impl Display) -> bool {
+        if !condition {
+            let error = error!(Invalid, "{}: {mistake}", Location::caller());
+            self.state.borrow_mut().mistake.get_or_insert(error);
+        }
+        condition
+    }
+}

@@ -1,0 +1,177 @@
+//! Barriers, fences, and the other ways in which threads and kernels agree.
+
+use super::{Builder, Operand, Value};
+use crate::Type;
+use crate::ir::Op;
+
+/// A transaction barrier: 8 aligned bytes of shared memory that count arrivals and bytes, phase after phase.
+#[derive(Clone, Copy)]
+pub struct Barrier<'k> {
+    pub(super) address: Value<'k>,
+    remote: bool,
+}
+
+impl<'k> Barrier<'k> {
+    /// Its size and alignment.
+    pub const BYTES: u32 = 8;
+
+    /// The barrier at a shared address.
+    pub fn at(address: Value<'k>) -> Self {
+        Self { address, remote: false }
+    }
+
+    /// The barrier that lies so many barriers further on.
+    #[track_caller]
+    pub fn nth(self, index: impl Operand<'k>) -> Self {
+        Self { address: self.address + self.address.builder.typed(Type::U32, index) * Self::BYTES, ..self }
+    }
+
+    /// The same barrier in the cluster's block of that rank.
+    #[track_caller]
+    pub fn in_block(self, rank: impl Operand<'k>) -> Self {
+        Self { address: self.address.builder.in_block(self.address, rank), remote: true }
+    }
+
+    /// Starts phase 0. Each phase ends when so many threads have arrived and all expected bytes have come.
+    #[track_caller]
+    pub fn init(self, arrivals: u32) {
+        let k = self.local();
+        k.require(
+            (1..1 << 20).contains(&arrivals),
+            format_args!("a barrier cannot count {arrivals} arrivals"),
+        );
+        k.effect(Op::InitBarrier { barrier: k.word(self.address), arrivals });
+    }
+
+    /// Arrives.
+    #[track_caller]
+    pub fn arrive(self) {
+        let k = self.address.builder;
+        k.effect(Op::Arrive { barrier: k.word(self.address), bytes: None, remote: self.remote });
+    }
+
+    /// Arrives, and makes this phase wait for so many more bytes.
+    #[track_caller]
+    pub fn arrive_expecting(self, bytes: impl Operand<'k>) {
+        let k = self.local();
+        k.effect(Op::Arrive { barrier: k.word(self.address), bytes: Some(k.word(bytes)), remote: false });
+    }
+
+    /// Waits for the end of the phase of that parity. On a fresh barrier, parity 1 passes at once.
+    #[track_caller]
+    pub fn wait(self, parity: impl Operand<'k>) {
+        let k = self.local();
+        k.effect(Op::WaitBarrier { barrier: k.word(self.address), parity: k.word(parity) });
+    }
+
+    #[track_caller]
+    fn local(self) -> &'k Builder {
+        self.address.builder.require(!self.remote, "a thread can only arrive at another block's barrier");
+        self.address.builder
+    }
+}
+
+impl Builder {
+    /// Waits for every thread of the block, and orders their accesses to memory.
+    #[track_caller]
+    pub fn barrier(&self) {
+        self.effect(Op::BlockBarrier);
+    }
+
+    /// The same for the lanes of a warp.
+    #[track_caller]
+    pub fn warp_barrier(&self) {
+        self.effect(Op::WarpBarrier);
+    }
+
+    /// The same for the so many threads, in whole warps, that use barrier `id`, from 1 to 15.
+    #[track_caller]
+    pub fn named_barrier<'k>(&'k self, id: impl Operand<'k>, threads: u32) {
+        self.named(id, threads, true);
+    }
+
+    /// Counts towards a [`Self::named_barrier`] without waiting.
+    #[track_caller]
+    pub fn named_arrive<'k>(&'k self, id: impl Operand<'k>, threads: u32) {
+        self.named(id, threads, false);
+    }
+
+    #[track_caller]
+    fn named<'k>(&'k self, id: impl Operand<'k>, threads: u32, wait: bool) {
+        let id = self.typed(Type::U32, id);
+        self.require(id.as_constant().is_none_or(|id| (1..16).contains(&id)), "named barriers are 1 to 15");
+        let whole = threads > 0 && threads.is_multiple_of(self.target.hardware.warp_size);
+        self.require(whole, format_args!("{threads} threads are not whole warps"));
+        self.effect(Op::NamedBarrier { id: id.id, threads, wait });
+    }
+
+    /// Arrives at the cluster's barrier, and orders earlier accesses before those that follow the others' waits.
+    #[track_caller]
+    pub fn cluster_arrive(&self) {
+        self.effect(Op::ClusterArrive { release: true });
+    }
+
+    /// Arrives at the cluster's barrier, ordering nothing but what [`Self::fence_barrier_init`] has.
+    #[track_caller]
+    pub fn cluster_arrive_relaxed(&self) {
+        self.effect(Op::ClusterArrive { release: false });
+    }
+
+    /// Waits until all threads of the cluster have arrived.
+    #[track_caller]
+    pub fn cluster_wait(&self) {
+        self.effect(Op::ClusterWait);
+    }
+
+    /// Makes the barriers that this thread has initialised visible to copies and to the cluster.
+    #[track_caller]
+    pub fn fence_barrier_init(&self) {
+        self.effect(Op::FenceBarrierInit);
+    }
+
+    /// Orders this thread's accesses to shared memory before later tensor copies and reads through descriptors.
+    #[track_caller]
+    pub fn fence_proxy(&self) {
+        self.effect(Op::FenceProxy);
+    }
+
+    /// Lets the stream's next kernel start.
+    #[track_caller]
+    pub fn launch_dependents(&self) {
+        self.effect(Op::LaunchDependents);
+    }
+
+    /// Waits for the stream's earlier kernels. Until here, this one may run beside them.
+    #[track_caller]
+    pub fn wait_for_previous(&self) {
+        self.effect(Op::WaitForPrevious);
+    }
+
+    /// Gives up this warpgroup's registers beyond so many a thread. It must come first in its branch.
+    #[track_caller]
+    pub fn lower_registers(&self, registers: u32) {
+        self.effect(Op::RegisterBudget { registers, increase: false });
+    }
+
+    /// Waits until this warpgroup has so many registers a thread. It must come first in its branch.
+    #[track_caller]
+    pub fn raise_registers(&self, registers: u32) {
+        self.effect(Op::RegisterBudget { registers, increase: true });
+    }
+
+    /// True in one lane of the warp, the same each time.
+    #[track_caller]
+    pub fn elect(&self) -> Value<'_> {
+        self.produce(Op::Elect, Type::Bool, 1)[0]
+    }
+
+    /// The value that another lane holds.
+    #[track_caller]
+    pub fn shuffle<'k>(&'k self, value: Value<'k>, lane: impl Operand<'k>) -> Value<'k> {
+        let (lane, mut words) = (self.word(lane), value.to_words());
+        for word in &mut words {
+            *word = self.produce(Op::Shuffle { value: self.word(*word), lane }, Type::U32, 1)[0];
+        }
+        if let [low, high] = words[..] { low.join(high, value.ty()) } else { words[0].bitcast(value.ty()) }
+    }
+}

@@ -1,0 +1,271 @@
+//! Values, with Rust's operators.
+
+use std::ops;
+
+use super::Builder;
+use crate::ir::{Binary, Comparison, Expr, Unary, ValueId, eval};
+use crate::{Capability, Type};
+
+/// An immutable value in each thread of a kernel. A Rust number beside it takes its type.
+#[derive(Clone, Copy)]
+pub struct Value<'k> {
+    pub(super) builder: &'k Builder,
+    pub(super) id: ValueId,
+}
+
+/// A [`Value`], or a Rust number or `bool` that stands for a constant.
+pub trait Operand<'k>: Copy {
+    /// The value. A number takes the type that its place wants.
+    #[doc(hidden)]
+    #[track_caller]
+    fn to_value(self, builder: &'k Builder, wanted: Type) -> Value<'k>;
+}
+
+impl<'k> Operand<'k> for Value<'k> {
+    fn to_value(self, _: &'k Builder, _: Type) -> Value<'k> {
+        self
+    }
+}
+
+impl<'k> Operand<'k> for bool {
+    fn to_value(self, builder: &'k Builder, _: Type) -> Value<'k> {
+        builder.bits(Type::Bool, self.into())
+    }
+}
+
+impl<'k> Operand<'k> for f64 {
+    fn to_value(self, builder: &'k Builder, wanted: Type) -> Value<'k> {
+        let ty = if wanted.is_float() { wanted } else { Type::F64 };
+        builder.bits(ty, eval::from_float(ty, self))
+    }
+}
+
+macro_rules! integer_operands {
+    ($($integer:ty),*) => {$(
+        impl<'k> Operand<'k> for $integer {
+            fn to_value(self, builder: &'k Builder, wanted: Type) -> Value<'k> {
+                if wanted.is_float() {
+                    return (self as f64).to_value(builder, wanted);
+                }
+                let fits = wanted.is_integer() && eval::to_integer(wanted, self as u64 & wanted.mask()) == self as i128;
+                builder.require(fits, format_args!("{self} is no {wanted}"));
+                builder.bits(wanted, self as u64)
+            }
+        }
+    )*};
+}
+integer_operands!(i32, u32, i64, u64);
+
+impl<'k> Value<'k> {
+    /// Its type.
+    pub fn ty(self) -> Type {
+        self.builder.state.borrow().kernel.type_of(self.id)
+    }
+
+    /// The builder that made it.
+    pub fn builder(self) -> &'k Builder {
+        self.builder
+    }
+
+    /// Its bits, if it is a constant.
+    pub fn as_constant(self) -> Option<u64> {
+        self.builder.state.borrow().kernel.constant(self.id)
+    }
+
+    /// The nearest number of another type. Integers wrap; a float becomes a 32-bit integer by saturating.
+    #[track_caller]
+    pub fn to(self, ty: Type) -> Self {
+        let (k, from) = (self.builder, self.ty());
+        if from == Type::Bool && ty != Type::Bool {
+            return self.select(k.constant(ty, 1), 0);
+        }
+        let possible = ty != Type::Bool && !(from.is_float() && ty.is_integer() && ty.bits() == 64);
+        k.require(possible || from == ty, format_args!("{from} does not convert to {ty}"));
+        k.pure(ty, Expr::Convert(self.id))
+    }
+
+    /// The same bits as another type of that width.
+    #[track_caller]
+    pub fn bitcast(self, ty: Type) -> Self {
+        self.builder
+            .require(self.ty().bits() == ty.bits(), format_args!("{} is not as wide as {ty}", self.ty()));
+        self.builder.pure(ty, Expr::Bitcast(self.id))
+    }
+
+    /// Its bits as one word, or as the low and the high one.
+    #[track_caller]
+    pub fn to_words(self) -> Vec<Self> {
+        if self.ty().bits() != 64 {
+            return vec![self.bitcast(Type::U32)];
+        }
+        let k = self.builder;
+        vec![k.pure(Type::U32, Expr::Split(self.id, 0)), k.pure(Type::U32, Expr::Split(self.id, 1))]
+    }
+
+    /// The 64-bit value that has this low word and that high one.
+    #[track_caller]
+    pub fn join(self, high: impl Operand<'k>, ty: Type) -> Self {
+        let k = self.builder;
+        k.require(ty.bits() == 64, format_args!("two words do not make a {ty}"));
+        k.pure(ty, Expr::Join(k.word(self), k.word(high)))
+    }
+
+    /// `then` where this `bool` holds, else `otherwise`.
+    #[track_caller]
+    pub fn select(self, then: Self, otherwise: impl Operand<'k>) -> Self {
+        let (k, ty) = (self.builder, then.ty());
+        k.pure(
+            ty,
+            Expr::Select(k.typed(Type::Bool, self).id, k.typed(ty, then).id, k.typed(ty, otherwise).id),
+        )
+    }
+
+    /// `self * factor + addend`, rounded once if they are floats.
+    #[track_caller]
+    pub fn mul_add(self, factor: impl Operand<'k>, addend: impl Operand<'k>) -> Self {
+        let (k, ty) = (self.builder, self.ty());
+        if !ty.is_float() {
+            return self * factor + addend;
+        }
+        k.pure(ty, Expr::Fma(self.id, k.typed(ty, factor).id, k.typed(ty, addend).id))
+    }
+
+    /// This sum plus the four products of the bytes of two words, which are signed if the sum is `i32`.
+    #[track_caller]
+    pub fn add_dot4(self, a: Self, b: Self) -> Self {
+        let (k, ty) = (self.builder, self.ty());
+        k.require(matches!(ty, Type::I32 | Type::U32), format_args!("bytes are not summed in {ty}"));
+        if k.target.has(Capability::Dot4) {
+            return k.pure(ty, Expr::Dot4(k.word(a), k.word(b), self.id));
+        }
+        let byte = |word: Self, index: u32| (word.bitcast(ty) << (24 - 8 * index)) >> 24;
+        (0..4).fold(self, |sum, index| byte(a, index).mul_add(byte(b, index), sum))
+    }
+
+    /// The word that starts `shift % 32` bits into this one and runs on into `high`.
+    #[track_caller]
+    pub fn funnel_shift(self, high: Self, shift: impl Operand<'k>) -> Self {
+        let k = self.builder;
+        k.pure(Type::U32, Expr::FunnelShift(k.word(self), k.word(high), k.word(shift)))
+    }
+
+    /// The smaller. A NaN loses to a number.
+    #[track_caller]
+    pub fn min(self, other: impl Operand<'k>) -> Self {
+        self.binary(Binary::Min, other)
+    }
+
+    /// The larger. A NaN loses to a number.
+    #[track_caller]
+    pub fn max(self, other: impl Operand<'k>) -> Self {
+        self.binary(Binary::Max, other)
+    }
+
+    /// `self == other`.
+    #[track_caller]
+    pub fn eq(self, other: impl Operand<'k>) -> Self {
+        self.compare(Comparison::Equal, other)
+    }
+
+    /// `self != other`.
+    #[track_caller]
+    pub fn ne(self, other: impl Operand<'k>) -> Self {
+        self.compare(Comparison::NotEqual, other)
+    }
+
+    /// `self < other`.
+    #[track_caller]
+    pub fn lt(self, other: impl Operand<'k>) -> Self {
+        self.compare(Comparison::Less, other)
+    }
+
+    /// `self <= other`.
+    #[track_caller]
+    pub fn le(self, other: impl Operand<'k>) -> Self {
+        self.compare(Comparison::LessOrEqual, other)
+    }
+
+    /// `self > other`.
+    #[track_caller]
+    pub fn gt(self, other: impl Operand<'k>) -> Self {
+        self.builder.typed(self.ty(), other).lt(self)
+    }
+
+    /// `self >= other`.
+    #[track_caller]
+    pub fn ge(self, other: impl Operand<'k>) -> Self {
+        self.builder.typed(self.ty(), other).le(self)
+    }
+
+    #[track_caller]
+    fn compare(self, how: Comparison, other: impl Operand<'k>) -> Self {
+        let k = self.builder;
+        k.require(self.ty() != Type::Bool, "only numbers are compared");
+        k.pure(Type::Bool, Expr::Compare(how, self.id, k.typed(self.ty(), other).id))
+    }
+
+    #[track_caller]
+    pub(super) fn unary(self, op: Unary) -> Self {
+        let ty = self.ty();
+        let defined = match op {
+            Unary::Negate => ty != Type::Bool,
+            Unary::Not => !ty.is_float(),
+            Unary::Abs | Unary::Sqrt => ty.is_float(),
+            Unary::Exp2 | Unary::Log2 | Unary::Reciprocal | Unary::FastTanh => ty == Type::F32,
+        };
+        self.builder.require(defined, format_args!("{op:?} is not defined for {ty}"));
+        self.builder.pure(ty, Expr::Unary(op, self.id))
+    }
+
+    #[track_caller]
+    fn binary(self, op: Binary, other: impl Operand<'k>) -> Self {
+        use Binary::*;
+        let (k, ty) = (self.builder, self.ty());
+        let (defined, other_type) = match op {
+            Add | Subtract | Multiply | Divide | Min | Max => (ty != Type::Bool, ty),
+            Remainder => (ty.is_integer(), ty),
+            And | Or | Xor => (!ty.is_float(), ty),
+            ShiftLeft | ShiftRight => (ty.is_integer(), Type::U32),
+        };
+        let other = k.typed(other_type, other);
+        if !k.require(defined, format_args!("{op:?} is not defined for {ty}")) {
+            return self;
+        }
+        k.pure(ty, Expr::Binary(op, self.id, other.id))
+    }
+}
+
+macro_rules! operators {
+    ($($trait:ident $method:ident $op:ident,)*) => {$(
+        impl<'k, T: Operand<'k>> ops::$trait<T> for Value<'k> {
+            type Output = Self;
+
+            #[track_caller]
+            fn $method(self, other: T) -> Self {
+                self.binary(Binary::$op, other)
+            }
+        }
+    )*};
+}
+operators! {
+    Add add Add, Sub sub Subtract, Mul mul Multiply, Div div Divide, Rem rem Remainder,
+    BitAnd bitand And, BitOr bitor Or, BitXor bitxor Xor, Shl shl ShiftLeft, Shr shr ShiftRight,
+}
+
+impl ops::Neg for Value<'_> {
+    type Output = Self;
+
+    #[track_caller]
+    fn neg(self) -> Self {
+        self.unary(Unary::Negate)
+    }
+}
+
+impl ops::Not for Value<'_> {
+    type Output = Self;
+
+    #[track_caller]
+    fn not(self) -> Self {
+        self.unary(Unary::Not)
+    }
+}

@@ -1,0 +1,58 @@
+//! Proves that no sum is read or written while a multiply that completes later may still be writing it.
+//!
+//! Besides being a race, such an access makes ptxas wait after every multiply of the kernel.
+
+use std::collections::BTreeMap;
+
+use warploom_core::{Result, ensure};
+
+use super::{Block, FragmentId, Kernel, Op};
+
+/// For each sum that may be in flight, the fewest groups that have been closed since its latest multiply.
+type InFlight = BTreeMap<FragmentId, u32>;
+
+pub(super) fn check(kernel: &Kernel) -> Result<()> {
+    let left = follow(kernel, &kernel.body, InFlight::new())?;
+    ensure!(left.is_empty(), Invalid, "the kernel may end with a multiply in flight. Commit it and wait.");
+    Ok(())
+}
+
+fn follow(kernel: &Kernel, block: &Block, mut state: InFlight) -> Result<InFlight> {
+    for instruction in &block.instructions {
+        match &instruction.op {
+            Op::Multiply { sum, .. } if kernel.fragments[sum.index()].atom.completes_later() => {
+                state.insert(*sum, 0);
+            }
+            Op::CommitMultiplies => state.values_mut().for_each(|closed| *closed += 1),
+            Op::WaitMultiplies(pending) => state.retain(|_, closed| *closed <= *pending),
+            Op::Fill(sum, _) | Op::GetSlot(sum, _) | Op::SetSlot(sum, ..) => ensure!(
+                !state.contains_key(sum),
+                Invalid,
+                "{}: a sum is used while a multiply into it may be in flight. Commit it and wait first.",
+                instruction.at
+            ),
+            Op::If { then, otherwise, .. } => {
+                state = either(follow(kernel, then, state.clone())?, follow(kernel, otherwise, state)?);
+            }
+            op @ (Op::For { .. } | Op::While { .. }) => loop {
+                let mut next = state.clone();
+                for inner in op.blocks() {
+                    next = either(follow(kernel, inner, next.clone())?, next);
+                }
+                if next == state {
+                    break;
+                }
+                state = next;
+            },
+            _ => {}
+        }
+    }
+    Ok(state)
+}
+
+fn either(mut one: InFlight, other: InFlight) -> InFlight {
+    for (sum, closed) in other {
+        one.entry(sum).and_modify(|least| *least = closed.min(*least)).or_insert(closed);
+    }
+    one
+}

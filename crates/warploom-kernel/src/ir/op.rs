@@ -1,0 +1,410 @@
+//! Every operation, with its meaning.
+
+use warploom_core::DType;
+
+use super::{Block, Expr, FragmentId, Unary, ValueId, VariableId};
+use crate::Capability;
+
+/// Where an address points.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+#[non_exhaustive]
+pub enum Space {
+    /// Device memory.
+    Global,
+    /// Device memory that nothing writes while the kernel runs.
+    ReadOnly,
+    /// The block's shared memory.
+    Shared,
+    /// The shared memory of any block of the cluster.
+    Cluster,
+}
+
+/// The axis of a matrix operand along which its elements are contiguous.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub enum Major {
+    /// The second axis of its [`Role`](crate::Role): K for the factors, N for the sum.
+    Inner,
+    /// The first axis: M for A and for the sum, N for B.
+    Outer,
+}
+
+/// How soon the last-level cache should give up the lines of a copy.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash)]
+pub enum Eviction {
+    /// No hint.
+    #[default]
+    Normal,
+    /// They will not be read again.
+    First,
+}
+
+/// 1, 2, 4, 8 or 16 bytes at `address + offset`, which is a multiple of that size. The sum wraps.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub(crate) struct Access {
+    pub space: Space,
+    pub address: ValueId,
+    pub offset: i32,
+    pub bytes: u32,
+    /// Where this is false, memory is not touched and the address may be anything.
+    pub mask: Option<ValueId>,
+}
+
+/// A whole opaque fragment in memory. Address and pitch are uniform over the warp and multiples of 16 bytes, or
+/// of one line's bytes if those are fewer.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub(crate) struct FragmentAccess {
+    pub fragment: FragmentId,
+    pub space: Space,
+    pub address: ValueId,
+    /// Bytes from one line to the next, a `u32`.
+    pub pitch: ValueId,
+    pub major: Major,
+}
+
+/// One box of a [`TensorMap`](crate::TensorMap), moved by the copy engine at one thread's request.
+#[derive(Clone, Debug, PartialEq, Eq, Hash)]
+pub(crate) struct TensorCopy {
+    /// The index of the parameter.
+    pub map: usize,
+    /// The box's first element, innermost axis first, as 32-bit integers read as signed. A store's are not
+    /// negative.
+    pub coordinates: Vec<ValueId>,
+    /// A multiple of 128. The swizzle follows the address's own bits.
+    pub shared: ValueId,
+    pub eviction: Eviction,
+}
+
+/// Where a matrix atom finds A or B.
+#[derive(Clone, Debug, PartialEq, Eq, Hash)]
+pub(crate) enum FactorSource {
+    /// This thread's slots of the atom's layout, packed in words; an f64 takes two.
+    Words(Vec<ValueId>),
+    /// Shared memory, by a `u64` matrix descriptor as the PTX ISA defines it for `wgmma`.
+    Shared { descriptor: ValueId, major: Major },
+    /// An opaque fragment.
+    Fragment(FragmentId),
+}
+
+/// What a matrix atom adds its product to.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub(crate) enum Addend {
+    /// The fragment that it writes.
+    Own,
+    /// That fragment where this uniform `bool` holds, else zero. Only for atoms that complete later.
+    OwnIf(ValueId),
+    /// Another fragment. Only for atoms that complete at once.
+    Other(FragmentId),
+}
+
+/// An operation. One that is *collective* must be reached by all lanes of a warp together.
+#[derive(Clone, Debug, Hash)]
+pub(crate) enum Op {
+    Pure(Expr),
+    /// Gives the variable's value.
+    Get(VariableId),
+    Set(VariableId, ValueId),
+
+    If {
+        condition: ValueId,
+        then: Block,
+        otherwise: Block,
+    },
+    /// Runs the body for `index = start, start + step, ..` while `index < end`. All are `u32`, and the sum does
+    /// not wrap. The target's compiler should not unroll it.
+    For {
+        index: ValueId,
+        start: ValueId,
+        end: ValueId,
+        step: ValueId,
+        body: Block,
+    },
+    /// Runs `test`, which defines `condition`, and while that holds, the body and `test` again.
+    While {
+        test: Block,
+        condition: ValueId,
+        body: Block,
+    },
+
+    /// Gives the words, or one word extended by zeros if it is narrower. Where masked, zeros.
+    Load(Access),
+    /// Writes the words, or the low bytes of one.
+    Store(Access, Vec<ValueId>),
+    /// Adds to a word with no ordering, and gives what it held.
+    AtomicAdd(Access, ValueId),
+    /// A store at `base + offset` that is dropped unless `offset + bytes <= size`. The address `base` and the
+    /// `u32` `size` are uniform over the warp.
+    BufferStore {
+        base: ValueId,
+        size: ValueId,
+        offset: ValueId,
+        bytes: u32,
+        words: Vec<ValueId>,
+    },
+    /// Collective `ldmatrix`. Gives one word of each of 1, 2 or 4 matrices of 8 lines by 16 bytes. Lane
+    /// `8i + r` names line `r` of matrix `i`. Lane `l` gets halves `2(l % 4)` and the next of line `l / 4`, or if
+    /// transposed, half `l / 4` of lines `2(l % 4)` and the next.
+    LoadMatrices {
+        address: ValueId,
+        offset: i32,
+        transposed: bool,
+    },
+    /// Collective `stmatrix`, the reverse of `LoadMatrices`.
+    StoreMatrices {
+        address: ValueId,
+        offset: i32,
+        transposed: bool,
+        words: Vec<ValueId>,
+    },
+    /// Collective. Gives the 32-bit `value` of that lane.
+    Shuffle {
+        value: ValueId,
+        lane: ValueId,
+    },
+    /// Collective. Gives true in one lane, the same one each time.
+    Elect,
+
+    /// Starts to copy 4, 8 or 16 bytes to shared memory: the first `valid` (a `u32`) from `global`, the rest
+    /// zeros. If `valid` is 0, `global` may be anything. Neither access has a mask.
+    CopyAsync {
+        shared: Access,
+        global: Access,
+        valid: ValueId,
+    },
+    /// Closes this thread's group of `CopyAsync`s, even an empty one.
+    CommitCopies,
+    /// Waits until at most so many of this thread's latest groups are incomplete.
+    WaitCopies(u32),
+
+    /// A hint to fetch the tensor map that is this parameter.
+    PrefetchTensorMap(usize),
+    /// Starts a load that counts its bytes off the transaction barrier. With a `u32` mask of ranks it writes to
+    /// the same address, and signals the same barrier, in each of those blocks.
+    TensorLoad {
+        copy: TensorCopy,
+        barrier: ValueId,
+        multicast: Option<ValueId>,
+    },
+    TensorStore(TensorCopy),
+    /// Closes this thread's group of `TensorStore`s, even an empty one.
+    CommitStores,
+    /// Waits until at most so many of this thread's latest groups still read shared memory.
+    WaitStores(u32),
+    /// Orders this thread's earlier accesses to shared memory before later ones by tensor copies and by atoms
+    /// that read through descriptors.
+    FenceProxy,
+
+    /// Collective. Orders the memory accesses of a warp's lanes.
+    WarpBarrier,
+    /// Waits for every thread of the block, and orders their memory accesses.
+    BlockBarrier,
+    /// Collective. Arrives at barrier `id` (a `u32`, 1 to 15), which opens when so many threads have; and may wait
+    /// for that. Accesses before arriving are ordered before those after waiting.
+    NamedBarrier {
+        id: ValueId,
+        threads: u32,
+        wait: bool,
+    },
+    /// Collective. Arrives at the cluster's barrier, ordering earlier accesses only if `release`.
+    ClusterArrive {
+        release: bool,
+    },
+    /// Collective. Waits until every thread of the cluster has arrived or ended.
+    ClusterWait,
+
+    /// Makes 8 bytes of shared memory a transaction barrier in phase 0. A phase ends when `arrivals` threads have
+    /// arrived and every expected byte has come.
+    InitBarrier {
+        barrier: ValueId,
+        arrivals: u32,
+    },
+    /// Makes this thread's `InitBarrier`s visible to copies and to the cluster, after a relaxed arrival too.
+    FenceBarrierInit,
+    /// Adds `bytes` to those expected, then arrives. A `remote` barrier has a cluster address and no `bytes`.
+    Arrive {
+        barrier: ValueId,
+        bytes: Option<ValueId>,
+        remote: bool,
+    },
+    /// Waits until the current phase's parity is not `parity`, a `u32` that is 0 or 1.
+    WaitBarrier {
+        barrier: ValueId,
+        parity: ValueId,
+    },
+    /// Starts to store 1, 2 or 4 words at a cluster address, counting their bytes off a barrier of that block.
+    StoreAsync {
+        address: ValueId,
+        barrier: ValueId,
+        words: Vec<ValueId>,
+    },
+
+    /// Lets the stream's next kernel start once every block has got here or ended.
+    LaunchDependents,
+    /// Waits until the stream's earlier kernels have ended and their writes are visible. A kernel that has this
+    /// operation may be started before then.
+    WaitForPrevious,
+    /// Sets the registers of each thread of a warpgroup, which runs this together.
+    RegisterBudget {
+        registers: u32,
+        increase: bool,
+    },
+
+    /// Sets every element to a uniform value of the type that holds the fragment's elements, rounding it to theirs.
+    Fill(FragmentId, ValueId),
+    /// Gives this thread's slot of a sum whose layout is known.
+    GetSlot(FragmentId, u32),
+    SetSlot(FragmentId, u32, ValueId),
+    /// Collective.
+    LoadFragment(FragmentAccess),
+    /// Collective.
+    StoreFragment(FragmentAccess),
+    /// `sum = a * b + addend` by the sum's atom, whose threads run this together.
+    Multiply {
+        sum: FragmentId,
+        a: FactorSource,
+        b: FactorSource,
+        addend: Addend,
+    },
+    /// Orders earlier accesses to registers before the multiplies that follow and complete later.
+    FenceMultiplies,
+    /// Closes the group of such multiplies.
+    CommitMultiplies,
+    /// Waits until at most so many of the latest groups are incomplete.
+    WaitMultiplies(u32),
+}
+
+impl Op {
+    /// Visits the values that it reads, but not those that its blocks read.
+    pub(crate) fn for_each_operand(&self, mut visit: impl FnMut(ValueId)) {
+        let mut all = |values: &[ValueId]| values.iter().copied().for_each(&mut visit);
+        match self {
+            Self::Pure(expr) => expr.for_each_operand(|value| all(&[value])),
+            Self::Set(_, value) | Self::Fill(_, value) | Self::SetSlot(_, _, value) => all(&[*value]),
+            Self::If { condition, .. } | Self::While { condition, .. } => all(&[*condition]),
+            Self::For { start, end, step, .. } => all(&[*start, *end, *step]),
+            Self::Load(access) => [&[access.address], access.mask.as_slice()].into_iter().for_each(all),
+            Self::Store(access, words) => {
+                [&[access.address], access.mask.as_slice(), words].into_iter().for_each(all);
+            }
+            Self::AtomicAdd(access, value) => all(&[access.address, *value]),
+            Self::BufferStore { base, size, offset, words, .. } => {
+                all(&[*base, *size, *offset]);
+                all(words);
+            }
+            Self::LoadMatrices { address, .. } => all(&[*address]),
+            Self::StoreMatrices { address, words, .. } => {
+                all(&[*address]);
+                all(words);
+            }
+            Self::Shuffle { value, lane } => all(&[*value, *lane]),
+            Self::CopyAsync { shared, global, valid } => all(&[shared.address, global.address, *valid]),
+            Self::TensorLoad { copy, barrier, multicast } => {
+                [&[copy.shared, *barrier], multicast.as_slice(), &copy.coordinates].into_iter().for_each(all);
+            }
+            Self::TensorStore(copy) => {
+                all(&[copy.shared]);
+                all(&copy.coordinates);
+            }
+            Self::NamedBarrier { id, .. } => all(&[*id]),
+            Self::InitBarrier { barrier, .. } => all(&[*barrier]),
+            Self::Arrive { barrier, bytes, .. } => [&[*barrier], bytes.as_slice()].into_iter().for_each(all),
+            Self::WaitBarrier { barrier, parity } => all(&[*barrier, *parity]),
+            Self::StoreAsync { address, barrier, words } => {
+                all(&[*address, *barrier]);
+                all(words);
+            }
+            Self::LoadFragment(access) | Self::StoreFragment(access) => all(&[access.address, access.pitch]),
+            Self::Multiply { a, b, addend, .. } => {
+                for factor in [a, b] {
+                    match factor {
+                        FactorSource::Words(words) => all(words),
+                        FactorSource::Shared { descriptor, .. } => all(&[*descriptor]),
+                        FactorSource::Fragment(_) => {}
+                    }
+                }
+                if let Addend::OwnIf(condition) = addend {
+                    all(&[*condition]);
+                }
+            }
+            Self::Get(_)
+            | Self::Elect
+            | Self::CommitCopies
+            | Self::WaitCopies(_)
+            | Self::PrefetchTensorMap(_)
+            | Self::CommitStores
+            | Self::WaitStores(_)
+            | Self::FenceProxy
+            | Self::WarpBarrier
+            | Self::BlockBarrier
+            | Self::ClusterArrive { .. }
+            | Self::ClusterWait
+            | Self::FenceBarrierInit
+            | Self::LaunchDependents
+            | Self::WaitForPrevious
+            | Self::RegisterBudget { .. }
+            | Self::GetSlot(..)
+            | Self::FenceMultiplies
+            | Self::CommitMultiplies
+            | Self::WaitMultiplies(_) => {}
+        }
+    }
+
+    /// The blocks that it holds, in the order in which they first run.
+    pub(crate) fn blocks(&self) -> impl DoubleEndedIterator<Item = &Block> {
+        let blocks = match self {
+            Self::If { then: first, otherwise: second, .. }
+            | Self::While { test: first, body: second, .. } => [Some(first), Some(second)],
+            Self::For { body, .. } => [Some(body), None],
+            _ => [None, None],
+        };
+        blocks.into_iter().flatten()
+    }
+
+    /// Like [`Self::blocks`].
+    pub(crate) fn blocks_mut(&mut self) -> impl DoubleEndedIterator<Item = &mut Block> {
+        let blocks = match self {
+            Self::If { then: first, otherwise: second, .. }
+            | Self::While { test: first, body: second, .. } => [Some(first), Some(second)],
+            Self::For { body, .. } => [Some(body), None],
+            _ => [None, None],
+        };
+        blocks.into_iter().flatten()
+    }
+
+    /// What a target needs for it, beside its types and its atom. Operations that need nothing are portable.
+    pub(crate) fn capability(&self) -> Option<Capability> {
+        Some(match self {
+            Self::Pure(Expr::Dot4(..)) => Capability::Dot4,
+            Self::Pure(Expr::Narrow(DType::BF16, ..)) => Capability::NarrowBf16,
+            Self::Pure(Expr::Unary(Unary::FastTanh, _)) => Capability::FastTanh,
+            Self::Pure(Expr::InBlock(..))
+            | Self::Load(Access { space: Space::Cluster, .. })
+            | Self::Store(Access { space: Space::Cluster, .. }, _)
+            | Self::ClusterArrive { .. }
+            | Self::ClusterWait
+            | Self::StoreAsync { .. } => Capability::Clusters,
+            Self::BufferStore { .. } => Capability::BufferStores,
+            Self::LoadMatrices { .. } => Capability::LoadMatrices,
+            Self::StoreMatrices { .. } => Capability::StoreMatrices,
+            Self::Shuffle { .. } => Capability::Shuffles,
+            Self::CopyAsync { .. } | Self::CommitCopies | Self::WaitCopies(_) => Capability::AsyncCopies,
+            Self::Elect
+            | Self::PrefetchTensorMap(_)
+            | Self::TensorLoad { .. }
+            | Self::TensorStore(_)
+            | Self::CommitStores
+            | Self::WaitStores(_)
+            | Self::FenceProxy => Capability::TensorCopies,
+            Self::NamedBarrier { .. } => Capability::NamedBarriers,
+            Self::InitBarrier { .. }
+            | Self::FenceBarrierInit
+            | Self::Arrive { .. }
+            | Self::WaitBarrier { .. } => Capability::TransactionBarriers,
+            Self::LaunchDependents | Self::WaitForPrevious => Capability::DependentLaunch,
+            Self::RegisterBudget { .. } => Capability::RegisterBudgets,
+            Self::FenceMultiplies | Self::CommitMultiplies | Self::WaitMultiplies(_) => {
+                Capability::AsyncMultiplies
+            }
+            _ => return None,
+        })
+    }
+}

@@ -1,0 +1,163 @@
+//! Devices described as data, so that kernels can be planned and checked without them.
+
+mod atom;
+mod layout;
+mod nvidia;
+mod shared;
+
+use std::collections::BTreeSet;
+use std::sync::Arc;
+
+use warploom_core::{Result, error};
+
+pub use atom::{Atom, Family, Role};
+pub use layout::{Digit, Layout};
+pub use shared::{SharedLayout, Swizzle};
+
+/// A kind of device.
+#[derive(Clone, Debug, PartialEq, Eq, Hash)]
+pub struct Target {
+    /// What users call it.
+    pub name: String,
+    /// The code that it takes.
+    pub isa: Isa,
+    /// Its limits and speeds.
+    pub hardware: Hardware,
+    /// What it can do beyond the portable operations.
+    pub capabilities: BTreeSet<Capability>,
+    /// Its matrix instructions.
+    pub atoms: Arc<[Atom]>,
+}
+
+/// A form of code.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub enum Isa {
+    /// PTX text.
+    Ptx {
+        /// The compute capability, times ten. 90 stands for `sm_90a`.
+        sm: u32,
+    },
+}
+
+/// A device's limits, and the speeds from which a planner estimates. A core is a streaming multiprocessor or a
+/// compute unit.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub struct Hardware {
+    /// Cores.
+    pub cores: u32,
+    /// Lanes in a warp, wave or subgroup: a power of two.
+    pub warp_size: u32,
+    /// The most threads in a block.
+    pub max_threads: u32,
+    /// The most blocks in a cluster; 1 without clusters.
+    pub max_cluster: u32,
+    /// The most blocks in a grid.
+    pub max_blocks: u32,
+    /// The most threads on a core at once.
+    pub threads_per_core: u32,
+    /// The most bytes of shared memory for a block.
+    pub shared_per_block: u32,
+    /// Bytes of shared memory on a core. Each block also takes the difference from `shared_per_block`, up to 1 KiB.
+    pub shared_per_core: u32,
+    /// The most 32-bit registers for a thread.
+    pub registers_per_thread: u32,
+    /// 32-bit registers on a core.
+    pub registers_per_core: u32,
+    /// The clock under load.
+    pub megahertz: u32,
+    /// Gigabytes a second from device memory.
+    pub bandwidth: u32,
+    /// Bytes of the last-level cache.
+    pub cache_bytes: u32,
+    /// f32 multiply-adds by one core in one cycle, without its matrix unit.
+    pub f32_rate: u32,
+    /// The same for f64.
+    pub f64_rate: u32,
+}
+
+/// A group of operations that not every target has.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, PartialOrd, Ord)]
+#[non_exhaustive]
+pub enum Capability {
+    /// Double precision.
+    F64,
+    /// The dot product of four bytes.
+    Dot4,
+    /// Rounding to bf16 in one instruction.
+    NarrowBf16,
+    /// A coarse hyperbolic tangent in one instruction.
+    FastTanh,
+    /// Reading another lane's value.
+    Shuffles,
+    /// Stores that the hardware checks against a range.
+    BufferStores,
+    /// `ldmatrix`.
+    LoadMatrices,
+    /// `stmatrix`.
+    StoreMatrices,
+    /// Copies from global to shared memory that bypass the registers.
+    AsyncCopies,
+    /// Copies of boxes by tensor maps (TMA), with the proxy fence and the election of a lane.
+    TensorCopies,
+    /// Barriers among some warps of a block.
+    NamedBarriers,
+    /// Barriers in shared memory that count arrivals and bytes.
+    TransactionBarriers,
+    /// Blocks that reach each other's shared memory.
+    Clusters,
+    /// Kernels that start before the previous one ends.
+    DependentLaunch,
+    /// Moving registers between the warpgroups of a block.
+    RegisterBudgets,
+    /// Atoms that complete later.
+    AsyncMultiplies,
+}
+
+impl Target {
+    /// The names that [`Target::named`] takes.
+    pub fn names() -> impl Iterator<Item = &'static str> {
+        nvidia::names()
+    }
+
+    /// A typical device of that name, in any letter case.
+    pub fn named(name: &str) -> Result<Self> {
+        let wanted = name.trim().to_ascii_lowercase();
+        nvidia::named(&wanted).ok_or_else(|| {
+            let names: Vec<_> = Self::names().collect();
+            error!(Invalid, "unknown target {name:?}; the targets are {}", names.join(", "))
+        })
+    }
+
+    /// Whether it has that capability.
+    pub fn has(&self, capability: Capability) -> bool {
+        self.capabilities.contains(&capability)
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn every_known_layout_covers_its_operand_evenly() {
+        for name in Target::names() {
+            for atom in Target::named(name).unwrap().atoms.iter() {
+                for role in [Role::A, Role::B, Role::Sum] {
+                    let Some(layout) = atom.layout(role) else { continue };
+                    assert_eq!(layout.thread_count(), atom.threads, "{name} {atom} {role:?}");
+                    let copies = layout.copies(atom.extent(role));
+                    assert!(
+                        copies.is_some_and(|copies| copies == 1 || role != Role::Sum),
+                        "{name} {atom} {role:?}"
+                    );
+                }
+            }
+        }
+    }
+
+    #[test]
+    fn an_unknown_name_lists_the_known_ones() {
+        assert_eq!(Target::named(" SM_90a").unwrap().name, "sm_90a");
+        assert!(Target::named("sm_70").unwrap_err().to_string().contains("sm_75"));
+    }
+}

@@ -1,0 +1,142 @@
+//! NVIDIA's architectures. Layouts follow the PTX ISA's sections on matrix fragments.
+
+use warploom_core::DType::{self, BF16, E4M3, E5M2, F16, F64, I8, TF32, U8};
+
+use super::{Atom, Capability, Digit, Family, Hardware, Isa, Layout, Target};
+
+/// A typical card of an architecture.
+struct Card {
+    name: &'static str,
+    sm: u32,
+    cores: u32,
+    threads_per_core: u32,
+    shared_kib: u32,
+    megahertz: u32,
+    bandwidth: u32,
+    cache_mib: u32,
+    /// Multiply-adds by one core in one cycle: f32, f64, and f16 by `mma.sync` with f32 sums.
+    rates: [u32; 3],
+}
+
+#[rustfmt::skip]
+const CARDS: [Card; 7] = [
+    // T4, A100, RTX 3090, RTX 4090, H100, B200, RTX 5090.
+    Card { name: "sm_75",  sm: 75,  cores: 40,  threads_per_core: 1024, shared_kib: 64,  megahertz: 1400, bandwidth: 320,  cache_mib: 4,   rates: [64, 2, 512] },
+    Card { name: "sm_80",  sm: 80,  cores: 108, threads_per_core: 2048, shared_kib: 164, megahertz: 1410, bandwidth: 2039, cache_mib: 40,  rates: [64, 32, 1024] },
+    Card { name: "sm_86",  sm: 86,  cores: 82,  threads_per_core: 1536, shared_kib: 100, megahertz: 1700, bandwidth: 936,  cache_mib: 6,   rates: [128, 2, 256] },
+    Card { name: "sm_89",  sm: 89,  cores: 128, threads_per_core: 1536, shared_kib: 100, megahertz: 2520, bandwidth: 1008, cache_mib: 72,  rates: [128, 2, 256] },
+    Card { name: "sm_90a", sm: 90,  cores: 132, threads_per_core: 2048, shared_kib: 228, megahertz: 1750, bandwidth: 3350, cache_mib: 50,  rates: [128, 64, 1280] },
+    Card { name: "sm_100", sm: 100, cores: 148, threads_per_core: 2048, shared_kib: 228, megahertz: 1750, bandwidth: 8000, cache_mib: 126, rates: [128, 64, 1024] },
+    Card { name: "sm_120", sm: 120, cores: 170, threads_per_core: 1536, shared_kib: 100, megahertz: 2400, bandwidth: 1792, cache_mib: 96,  rates: [128, 2, 256] },
+];
+
+/// The first architecture with each capability that every later one keeps.
+const SINCE: [(u32, Capability); 13] = [
+    (75, Capability::F64),
+    (75, Capability::Dot4),
+    (75, Capability::FastTanh),
+    (75, Capability::Shuffles),
+    (75, Capability::LoadMatrices),
+    (75, Capability::NamedBarriers),
+    (80, Capability::NarrowBf16),
+    (80, Capability::AsyncCopies),
+    (90, Capability::StoreMatrices),
+    (90, Capability::TensorCopies),
+    (90, Capability::TransactionBarriers),
+    (90, Capability::Clusters),
+    (90, Capability::DependentLaunch),
+];
+
+pub(super) fn names() -> impl Iterator<Item = &'static str> {
+    CARDS.iter().map(|card| card.name)
+}
+
+pub(super) fn named(name: &str) -> Option<Target> {
+    let card = CARDS.iter().find(|card| card.name == name)?;
+    let sm = card.sm;
+    let mut capabilities: Vec<_> =
+        SINCE.iter().filter(|(first, _)| sm >= *first).map(|entry| entry.1).collect();
+    let mut atoms = mma_atoms(card);
+    if sm == 90 {
+        capabilities.extend([Capability::RegisterBudgets, Capability::AsyncMultiplies]);
+        for input in [F16, BF16, TF32, E4M3, E5M2, I8, U8] {
+            // Integers skip every other width past 32.
+            let widths = (8..=256).step_by(8).filter(|n| input.is_float() || *n <= 32 || n % 16 == 0);
+            atoms.extend(widths.map(|n| wgmma(input, n)));
+        }
+    }
+    let hardware = Hardware {
+        cores: card.cores,
+        warp_size: 32,
+        max_threads: 1024,
+        max_cluster: if sm >= 90 { 8 } else { 1 },
+        max_blocks: i32::MAX as u32,
+        threads_per_core: card.threads_per_core,
+        shared_per_block: (card.shared_kib - u32::from(sm >= 80)) << 10,
+        shared_per_core: card.shared_kib << 10,
+        registers_per_thread: 255,
+        registers_per_core: 65536,
+        megahertz: card.megahertz,
+        bandwidth: card.bandwidth,
+        cache_bytes: card.cache_mib << 20,
+        f32_rate: card.rates[0],
+        f64_rate: card.rates[1],
+    };
+    let capabilities = capabilities.into_iter().collect();
+    Some(Target { name: name.into(), isa: Isa::Ptx { sm }, hardware, capabilities, atoms: atoms.into() })
+}
+
+fn mma_atoms(&Card { sm, rates: [_, f64_rate, half_rate], .. }: &Card) -> Vec<Atom> {
+    let shapes: &[(DType, [u32; 3])] = match sm {
+        75 => &[(F16, [16, 8, 8]), (I8, [8, 8, 16]), (U8, [8, 8, 16])],
+        _ => &[
+            (F16, [16, 8, 16]),
+            (BF16, [16, 8, 16]),
+            (TF32, [16, 8, 8]),
+            (I8, [16, 8, 32]),
+            (U8, [16, 8, 32]),
+            (F64, if sm >= 90 { [16, 8, 8] } else { [8, 8, 4] }),
+        ],
+    };
+    let rate = |input: DType| match input {
+        F64 if f64_rate >= 32 => 2 * f64_rate,
+        F64 => f64_rate,
+        _ => 2 * half_rate / input.bytes(),
+    };
+    let atom = |&(input, [m, n, k]): &(DType, [u32; 3])| {
+        let layouts = [factor(input, m, k), factor(input, n, k), sum(m, n)].map(Some);
+        Atom { family: Family::Mma, shape: [m, n, k], input, threads: 32, layouts, rate: rate(input) }
+    };
+    shapes.iter().map(atom).collect()
+}
+
+/// Four warps, each holding 16 rows as `mma.sync` would. One instruction covers 32 bytes of K.
+fn wgmma(input: DType, n: u32) -> Atom {
+    let k = 32 / input.bytes();
+    let warps = |layout: Layout| Some(layout.tiled([Digit::rows(4, 16)], []));
+    let layouts = [warps(factor(input, 16, k)), None, warps(sum(16, n))];
+    Atom {
+        family: Family::Wgmma,
+        shape: [64, n, k],
+        input,
+        threads: 128,
+        layouts,
+        rate: 4096 / input.bytes(),
+    }
+}
+
+/// Four lanes share a row, each with a word's worth of K; further words go down 8 rows first, then along K.
+fn factor(input: DType, rows: u32, k: u32) -> Layout {
+    let run = (4 / input.bytes()).max(1);
+    Layout::new(
+        [Digit::columns(4, run), Digit::rows(8, 1)],
+        [Digit::columns(run, 1), Digit::rows(rows / 8, 8), Digit::columns(k / (4 * run), 4 * run)],
+    )
+}
+
+fn sum(m: u32, n: u32) -> Layout {
+    Layout::new(
+        [Digit::columns(4, 2), Digit::rows(8, 1)],
+        [Digit::columns(2, 1), Digit::rows(m / 8, 8), Digit::columns(n / 8, 8)],
+    )
+}
