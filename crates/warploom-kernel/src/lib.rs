@@ -15,5 +15,6 @@ pub use build::{
 pub use ir::{Eviction, Kernel, Major, Parameter, Space, Type};
 pub use program::{Address, Argument, Buffer, Launch, Program, TensorMap};
 pub use target::{
-    Atom, Capability, Digit, Family, Hardware, Isa, Layout, Role, SharedLayout, Swizzle, Target,
+    Atom, Capability, Digit, Family, Hardware, Isa, Layout, Role, SharedLayout, SpirvFeatures, Swizzle,
+    Target,
 };

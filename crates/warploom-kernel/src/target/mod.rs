@@ -4,6 +4,7 @@ mod atom;
 mod layout;
 mod nvidia;
 mod shared;
+mod vulkan;
 
 use std::collections::BTreeSet;
 use std::sync::Arc;
@@ -13,6 +14,7 @@ use warploom_core::{Result, error};
 pub use atom::{Atom, Family, Role};
 pub use layout::{Digit, Layout};
 pub use shared::{SharedLayout, Swizzle};
+pub use vulkan::SpirvFeatures;
 
 /// A kind of device.
 #[derive(Clone, Debug, PartialEq, Eq, Hash)]
@@ -37,6 +39,8 @@ pub enum Isa {
         /// The compute capability, times ten. 90 stands for `sm_90a`.
         sm: u32,
     },
+    /// A SPIR-V 1.6 module for Vulkan.
+    Spirv(SpirvFeatures),
 }
 
 /// A device's limits, and the speeds from which a planner estimates. A core is a streaming multiprocessor or a
@@ -116,13 +120,13 @@ pub enum Capability {
 impl Target {
     /// The names that [`Target::named`] takes.
     pub fn names() -> impl Iterator<Item = &'static str> {
-        nvidia::names()
+        nvidia::names().chain([vulkan::NAME])
     }
 
     /// A typical device of that name, in any letter case.
     pub fn named(name: &str) -> Result<Self> {
         let wanted = name.trim().to_ascii_lowercase();
-        nvidia::named(&wanted).ok_or_else(|| {
+        nvidia::named(&wanted).or_else(|| vulkan::named(&wanted)).ok_or_else(|| {
             let names: Vec<_> = Self::names().collect();
             error!(Invalid, "unknown target {name:?}; the targets are {}", names.join(", "))
         })
