@@ -5,23 +5,30 @@ use crate::simd::{MAX_LANES, Processor, Simd};
 use crate::stored::{Stored, with_stored};
 use crate::view::{View, ViewMut, pieces};
 
+/// A block's rows are too short for the processor's own prefetcher, so a later row is asked for with each.
+const ROWS_AHEAD: usize = 8;
+
 /// Converts `source` into rows that start `pitch` elements apart.
 pub(crate) fn load<P: Processor, T: Number>(processor: P, source: View, target: &mut [T], pitch: usize) {
     with_stored!(source.dtype(), |S| processor.vectorize(
         #[inline(always)]
-        || load_as::<S, T>(source, target, pitch)
+        || load_as::<S, T>(processor, source, target, pitch)
     ));
 }
 
 #[inline(always)]
-fn load_as<S: Stored, T: Number>(source: View, target: &mut [T], pitch: usize) {
+fn load_as<S: Stored, T: Number>(processor: impl Processor, source: View, target: &mut [T], pitch: usize) {
     let [rows, columns] = source.shape();
     for row in 0..rows {
         let target = &mut target[row * pitch..][..columns];
         if source.has_dense_rows() {
             let (vectors, rest) = target.as_chunks_mut::<MAX_LANES>();
             let (whole, tail) = source.run(row, 0, columns).split_at(vectors.len() * MAX_LANES * S::BYTES);
-            for (vector, bytes) in vectors.iter_mut().zip(whole.chunks_exact(MAX_LANES * S::BYTES)) {
+            let ahead = source.address(row + ROWS_AHEAD, 0);
+            for (index, (vector, bytes)) in
+                vectors.iter_mut().zip(whole.chunks_exact(MAX_LANES * S::BYTES)).enumerate()
+            {
+                processor.prefetch(ahead.wrapping_add(index * MAX_LANES * S::BYTES));
                 *vector = read_vector::<S, T>(bytes);
             }
             for (target, bytes) in rest.iter_mut().zip(tail.chunks_exact(S::BYTES)) {
@@ -39,7 +46,7 @@ fn load_as<S: Stored, T: Number>(source: View, target: &mut [T], pitch: usize) {
 
 /// Converts adjacent elements. A fixed count becomes straight vector code, which suits short rows too.
 #[inline(always)]
-pub(crate) fn read_vector<S: Stored, T: Number>(bytes: &[u8]) -> [T; MAX_LANES] {
+fn read_vector<S: Stored, T: Number>(bytes: &[u8]) -> [T; MAX_LANES] {
     let (bytes, mut vector) = (&bytes[..MAX_LANES * S::BYTES], [T::default(); MAX_LANES]);
     for (lane, element) in vector.iter_mut().enumerate() {
         *element = S::read(&bytes[lane * S::BYTES..][..S::BYTES]);

@@ -18,8 +18,10 @@ use crate::view::{View, pieces};
 const DEPTH: usize = 256;
 /// The size of a packed block of B.
 const BLOCK_BYTES: usize = 512 << 10;
+/// How many rows of A are packed at a time: a multiple of every register tile's rows and vector's lanes.
+const BAND: usize = 48;
 /// No instruction set has a larger register tile.
-const MAX_TILE: [usize; 2] = [12, 4];
+const MAX_TILE: [usize; 2] = [6, 4];
 
 /// A packed row of A. The padding keeps neighbouring rows in different sets of the cache.
 type Row<T> = [T; DEPTH + MAX_LANES];
@@ -108,40 +110,23 @@ impl<I: Simd<T>, T: Number, S: Total<T>> Packed<I, T, S> {
             || {
                 for column in (0..width).step_by(Self::WIDTH) {
                     let panel = bytemuck::cast_slice(&panels[column * depth..][..depth * Self::WIDTH]);
-                    if a.len() == I::TILE_ROWS {
-                        self.tile(
-                            I::TILE_ROWS,
-                            a,
-                            panel,
-                            Totals { elements: &mut elements[column..], pitch, fresh },
-                        );
-                        continue;
-                    }
-                    for row in (0..a.len() - a.len() % 2).step_by(2) {
-                        self.tile(
-                            2,
-                            &a[row..],
-                            panel,
-                            Totals { elements: &mut elements[row * pitch + column..], pitch, fresh },
-                        );
-                    }
-                    if a.len() % 2 == 1 {
-                        let row = a.len() - 1;
-                        self.tile(
-                            1,
-                            &a[row..],
-                            panel,
-                            Totals { elements: &mut elements[row * pitch + column..], pitch, fresh },
-                        );
+                    let mut row = 0;
+                    while row < a.len() {
+                        let totals = Totals { elements: &mut elements[row * pitch + column..], pitch, fresh };
+                        row += match a.len() - row {
+                            left if left == I::TILE_ROWS => self.tile(I::TILE_ROWS, a, panel, totals),
+                            1 => self.tile(1, &a[row..], panel, totals),
+                            _ => self.tile(2, &a[row..], panel, totals),
+                        };
                     }
                 }
             },
         );
     }
 
-    /// The inner loop. `rows` is a constant once this is inlined, so the loops unroll and `sums` is registers.
+    /// The inner loop. `rows`, which it returns, is a constant once this is inlined, so the loops unroll.
     #[inline(always)]
-    fn tile(&self, rows: usize, a: &[Row<T>], panel: &[I::Vector], totals: Totals<S>) {
+    fn tile(&self, rows: usize, a: &[Row<T>], panel: &[I::Vector], totals: Totals<S>) -> usize {
         let (isa, a) = (self.isa, &a[..rows]);
         for row in 0..rows {
             for column in (0..Self::WIDTH).step_by(CACHE_LINE / size_of::<S>()) {
@@ -157,12 +142,35 @@ impl<I: Simd<T>, T: Number, S: Total<T>> Packed<I, T, S> {
                 }
             }
         }
-        for (row, sums) in sums[..rows].iter().enumerate() {
-            let sums = bytemuck::cast_slice::<_, T>(&sums[..I::TILE_VECTORS]);
-            let row = &mut totals.elements[row * totals.pitch..][..Self::WIDTH];
-            for (total, &sum) in row.iter_mut().zip(sums) {
-                *total = if totals.fresh { S::default() } else { *total }.plus(S::from_slice_sum(sum));
+        // Loops here would be too long to unroll, and an index that is not constant puts `sums` in memory.
+        let [first, second, third, fourth, fifth, sixth] = sums;
+        let mut totals = totals;
+        self.add_row(first, 0, rows, &mut totals);
+        self.add_row(second, 1, rows, &mut totals);
+        self.add_row(third, 2, rows, &mut totals);
+        self.add_row(fourth, 3, rows, &mut totals);
+        self.add_row(fifth, 4, rows, &mut totals);
+        self.add_row(sixth, 5, rows, &mut totals);
+        rows
+    }
+
+    #[inline(always)]
+    fn add_row(&self, sums: [I::Vector; MAX_TILE[1]], row: usize, rows: usize, totals: &mut Totals<S>) {
+        if row >= rows {
+            return;
+        }
+        let row = &mut totals.elements[row * totals.pitch..][..Self::WIDTH];
+        for (vector, sums) in sums.into_iter().enumerate().take(I::TILE_VECTORS) {
+            let sums = bytemuck::cast_slice::<_, T>(std::slice::from_ref(&sums));
+            let row = &mut row[vector * I::LANES..][..I::LANES];
+            let mut lanes = [S::default(); MAX_LANES];
+            if !totals.fresh {
+                lanes[..I::LANES].copy_from_slice(row);
             }
+            for lane in 0..I::LANES {
+                lanes[lane] = lanes[lane].plus(S::from_slice_sum(sums[lane]));
+            }
+            row.copy_from_slice(&lanes[..I::LANES]);
         }
     }
 }
@@ -178,6 +186,10 @@ struct Totals<'a, S> {
 impl<I: Simd<T>, T: Number, S: Total<T>> Kernel for Packed<I, T, S> {
     fn granule(&self) -> [usize; 2] {
         [I::TILE_ROWS, Self::WIDTH]
+    }
+
+    fn tiles_per_thread(&self) -> usize {
+        1
     }
 
     fn scratch_bytes(&self, tile: [usize; 2], k: usize) -> usize {
@@ -198,18 +210,15 @@ impl<I: Simd<T>, T: Number, S: Total<T>> Kernel for Packed<I, T, S> {
 
         // With K = 0 there is still one slice, whose sums are zero.
         for slice in pieces(k.max(1), DEPTH).map(|slice| slice.start..slice.end.min(k)) {
-            if k > 0 {
-                copy::load_any_order(
-                    self.isa,
-                    a.part(0..m, slice.clone()),
-                    packed_a.as_flattened_mut(),
-                    DEPTH + MAX_LANES,
-                    stage,
-                );
-            }
             for columns in pieces(n, Self::BLOCK_COLUMNS) {
                 self.pack_b(b.part(slice.clone(), columns.clone()), panels, stage);
                 for rows in pieces(m, I::TILE_ROWS) {
+                    // Packed just before their first use, these rows are still in the cache for it.
+                    if columns.start == 0 && rows.start % BAND == 0 && k > 0 {
+                        let band = a.part(rows.start..m.min(rows.start + BAND), slice.clone());
+                        let target = packed_a[rows.start..].as_flattened_mut();
+                        copy::load_any_order(self.isa, band, target, DEPTH + MAX_LANES, stage);
+                    }
                     let elements =
                         &mut totals[if k > DEPTH { rows.start * pitch + columns.start } else { 0 }..];
                     let totals = Totals { elements, pitch, fresh: slice.start == 0 };

@@ -16,6 +16,9 @@ pub(crate) trait Kernel: Sync {
     /// Tiles are best a multiple of this shape.
     fn granule(&self) -> [usize; 2];
 
+    /// How many tiles each thread should get at least. More even out the threads' pace, but reuse less.
+    fn tiles_per_thread(&self) -> usize;
+
     fn scratch_bytes(&self, tile: [usize; 2], k: usize) -> usize;
 
     /// Multiplies, and gives each block of full sums to `finish` with the position of its first element.
@@ -91,7 +94,7 @@ fn cut(problem: &Problem, kernel: &dyn Kernel) -> ((Threads, usize), [usize; 2])
     };
     let shape = |parts: [usize; 2]| [side(0, parts[0]), side(1, parts[1])];
     // The fewest tiles that fit, found by cutting the longer side.
-    let mut parts = [1, 1];
+    let mut parts = [1, ((count - 1) * (kernel.tiles_per_thread() - 1)).div_ceil(batch) + 1];
     while kernel.scratch_bytes(shape(parts), k) > budget {
         let tile = shape(parts);
         let Some(axis) = (0..2).filter(|&axis| tile[axis] > granule[axis]).max_by_key(|&axis| tile[axis])

@@ -4,11 +4,11 @@ use std::marker::PhantomData;
 
 use warploom_core::{DType, Problem};
 
-use crate::copy::{self, read_vector};
+use crate::copy;
 use crate::number::Number;
 use crate::schedule::Kernel;
 use crate::scratch::Scratch;
-use crate::simd::{MAX_LANES, Processor};
+use crate::simd::{MAX_LANES, Simd};
 use crate::stored::{Stored, with_stored};
 use crate::view::{View, pieces};
 
@@ -20,6 +20,8 @@ const DEPTH: usize = 8192;
 const COLUMNS: usize = 4096;
 /// How many rows or columns of B are read side by side, to keep many cache misses in flight.
 const STREAMS: usize = 4;
+/// How many bytes ahead each of them is prefetched.
+const AHEAD: usize = 2048;
 
 /// Whether this kernel can and should take the problem. It sums in another order than the packed one.
 pub(crate) fn suits(problem: &Problem, b: View) -> bool {
@@ -40,9 +42,13 @@ impl<P, T> Thin<P, T> {
     }
 }
 
-impl<P: Processor, T: Number> Kernel for Thin<P, T> {
+impl<P: Simd<T>, T: Number> Kernel for Thin<P, T> {
     fn granule(&self) -> [usize; 2] {
         [MAX_ROWS, MAX_LANES]
+    }
+
+    fn tiles_per_thread(&self) -> usize {
+        6
     }
 
     fn scratch_bytes(&self, [m, n]: [usize; 2], k: usize) -> usize {
@@ -67,7 +73,7 @@ impl<P: Processor, T: Number> Kernel for Thin<P, T> {
     }
 }
 
-impl<P: Processor, T: Number> Thin<P, T> {
+impl<P: Simd<T>, T: Number> Thin<P, T> {
     /// Adds the product of `rows` and `b` to `sums`.
     fn accumulate<S: Stored>(&self, rows: &[T], b: View, sums: &mut [T]) {
         if const { S::DTYPE.is_float() && !T::DTYPE.is_float() } {
@@ -75,7 +81,7 @@ impl<P: Processor, T: Number> Thin<P, T> {
         } else if b.transposed().has_dense_rows() {
             self.processor.vectorize(
                 #[inline(always)]
-                || by_columns::<S, T>(rows, b.transposed(), sums),
+                || by_columns::<P, S, T>(self.processor, rows, b.transposed(), sums),
             );
         } else {
             self.processor.vectorize(
@@ -88,30 +94,43 @@ impl<P: Processor, T: Number> Thin<P, T> {
 
 /// Takes dot products with the dense rows of `columns`, which is B transposed.
 #[inline(always)]
-fn by_columns<S: Stored, T: Number>(a: &[T], columns: View, sums: &mut [T]) {
+fn by_columns<I: Simd<T>, S: Stored, T: Number>(isa: I, a: &[T], columns: View, sums: &mut [T]) {
     let [width, depth] = columns.shape();
-    for group in pieces(width, STREAMS) {
-        // A short group repeats its last column.
+    // Each stream takes a stretch of adjacent columns, so that in a dense B it never jumps.
+    let stretch = width.div_ceil(STREAMS);
+    for first in 0..stretch {
+        // A stream that has run out repeats the last column.
         let streams: [_; STREAMS] =
-            std::array::from_fn(|i| columns.run((group.start + i).min(width - 1), 0, depth));
+            std::array::from_fn(|i| columns.run((first + i * stretch).min(width - 1), 0, depth));
         for (a, sums) in a.chunks_exact(depth).zip(sums.chunks_exact_mut(width)) {
-            let (vectors, rest) = a.as_chunks::<MAX_LANES>();
-            let mut lanes = [[T::default(); MAX_LANES]; STREAMS];
-            for (step, a) in vectors.iter().enumerate() {
+            let rest = &a[depth - depth % I::LANES..];
+            let mut lanes = [isa.splat(T::default()); STREAMS];
+            for (step, a) in a.chunks_exact(I::LANES).enumerate() {
+                let a = bytemuck::pod_read_unaligned(bytemuck::cast_slice(a));
                 for (lanes, stream) in lanes.iter_mut().zip(&streams) {
-                    let b = read_vector::<S, T>(&stream[step * MAX_LANES * S::BYTES..]);
-                    for lane in 0..MAX_LANES {
-                        lanes[lane] = lanes[lane].plus(a[lane].times(b[lane]));
-                    }
+                    let bytes = &stream[step * I::LANES * S::BYTES..];
+                    isa.prefetch(bytes.as_ptr().wrapping_add(AHEAD));
+                    *lanes = isa.mul_add(a, read_lanes::<I, S, T>(isa, bytes), *lanes);
                 }
             }
-            for ((sum, lanes), stream) in sums[group.clone()].iter_mut().zip(&lanes).zip(streams) {
+            for ((sum, lanes), stream) in sums[first..].iter_mut().step_by(stretch).zip(lanes).zip(streams) {
+                let lanes = bytemuck::cast_slice::<_, T>(std::slice::from_ref(&lanes));
                 let tail = stream[(depth - rest.len()) * S::BYTES..].chunks_exact(S::BYTES);
                 let products = rest.iter().zip(tail).map(|(a, b)| a.times(S::read(b)));
                 *sum = sum.plus(lanes.iter().copied().chain(products).fold(T::default(), T::plus));
             }
         }
     }
+}
+
+#[inline(always)]
+fn read_lanes<I: Simd<T>, S: Stored, T: Number>(isa: I, bytes: &[u8]) -> I::Vector {
+    let (bytes, mut vector) = (&bytes[..I::LANES * S::BYTES], isa.splat(T::default()));
+    let lanes = bytemuck::cast_slice_mut::<_, T>(std::slice::from_mut(&mut vector));
+    for (lane, element) in lanes.iter_mut().enumerate() {
+        *element = S::read(&bytes[lane * S::BYTES..][..S::BYTES]);
+    }
+    vector
 }
 
 /// Adds multiples of B's dense rows.
