@@ -1,5 +1,6 @@
 //! Devices described as data, so that kernels can be planned and checked without them.
 
+mod amd;
 mod atom;
 mod layout;
 mod nvidia;
@@ -41,6 +42,11 @@ pub enum Isa {
     },
     /// A SPIR-V 1.6 module for Vulkan.
     Spirv(SpirvFeatures),
+    /// LLVM IR text for an AMD GPU.
+    AmdGpu {
+        /// The digits of the processor's name, read as hexadecimal: `0x90a` for gfx90a.
+        gfx: u32,
+    },
 }
 
 /// A device's limits, and the speeds from which a planner estimates. A core is a streaming multiprocessor or a
@@ -120,13 +126,13 @@ pub enum Capability {
 impl Target {
     /// The names that [`Target::named`] takes.
     pub fn names() -> impl Iterator<Item = &'static str> {
-        nvidia::names().chain([vulkan::NAME])
+        nvidia::names().chain(amd::names()).chain([vulkan::NAME])
     }
 
     /// A typical device of that name, in any letter case.
     pub fn named(name: &str) -> Result<Self> {
         let wanted = name.trim().to_ascii_lowercase();
-        nvidia::named(&wanted).or_else(|| vulkan::named(&wanted)).ok_or_else(|| {
+        [nvidia::named, amd::named, vulkan::named].iter().find_map(|named| named(&wanted)).ok_or_else(|| {
             let names: Vec<_> = Self::names().collect();
             error!(Invalid, "unknown target {name:?}; the targets are {}", names.join(", "))
         })
