@@ -9,7 +9,7 @@ use warploom_core::error;
 use warploom_driver::{Api, Description, Stream};
 
 use crate::gpu::Gpu;
-use crate::{Error, Result};
+use crate::{Error, Result, Target};
 
 /// The CPU, a GPU or a simulated GPU, and the stream on which work for it is queued.
 ///
@@ -104,6 +104,11 @@ impl Device {
                 has_run_on_hardware: true,
             },
         }
+    }
+
+    /// What a GPU's kernels are planned for, with the limits that its driver reports.
+    pub fn target(&self) -> Option<Target> {
+        self.gpu.map(|gpu| Target(gpu.backend.description().target.clone()))
     }
 
     /// Whether this is the host's processor.

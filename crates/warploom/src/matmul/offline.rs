@@ -3,7 +3,7 @@
 use warploom_core::{Problem, error};
 
 use super::Matmul;
-use crate::{Candidate, EmittedKernel, Result, Target};
+use crate::{Candidate, EmittedKernel, Result, Target, TensorView};
 
 impl Matmul<'_> {
     /// The problem that [`run`](Self::run) would solve.
@@ -14,6 +14,16 @@ impl Matmul<'_> {
     /// The legal plans on `target` that agree with [`plan`](Self::plan), best first.
     pub fn plans(&self, target: &Target) -> Result<Vec<Candidate>> {
         self.problem()?;
+        self.plans_for(target, TensorView(self.fresh_output()?))
+    }
+
+    /// As [`plans`](Self::plans), for an output with the type, strides and alignment of this one.
+    pub fn plans_for<'o>(
+        &self,
+        target: &Target,
+        output: impl Into<TensorView<'o>>,
+    ) -> Result<Vec<Candidate>> {
+        self.lower(&output.into().0)?;
         Err(error!(Unsupported, "this build has no plans for {target}"))
     }
 

@@ -1,0 +1,130 @@
+//! The tests that every device must pass, written against Warploom's public API.
+//!
+//! There are two kinds: [`Suite::pitfalls`], the faults that users of GEMM libraries have met, each with its
+//! known answer, and [`Suite::random`], seeded products under forced plans. In both, every tensor lies among
+//! NaNs, and no byte around the output may change.
+//!
+//! This crate is internal. `cargo test` runs it on the CPU and in the simulator, and `warploom selftest` on a GPU.
+
+mod case;
+mod generate;
+mod operand;
+mod pairs;
+mod pitfalls;
+
+use std::fmt;
+use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
+use std::sync::{Mutex, PoisonError};
+use std::time::{Duration, Instant};
+
+use warploom::{Device, Error, Plan, Result};
+
+pub use pairs::Coverage;
+
+/// How large the products may be.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Scale {
+    /// For the simulator and software drivers.
+    Small,
+    /// For real GPUs. A few products need 9 GiB.
+    Full,
+}
+
+/// The verdict on one test.
+#[derive(Clone, Debug)]
+pub struct Outcome {
+    /// What was tested.
+    pub name: String,
+    /// If it failed: the product, its plan and what was wrong.
+    pub failure: Option<Error>,
+}
+
+impl fmt::Display for Outcome {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        match &self.failure {
+            None => write!(f, "ok      {}", self.name),
+            Some(failure) => write!(f, "FAILED  {}: {failure}", self.name),
+        }
+    }
+}
+
+/// A run of the tests on one device.
+#[derive(Clone, Debug)]
+pub struct Suite {
+    /// Where the products run.
+    pub device: Device,
+    /// How large they may be.
+    pub scale: Scale,
+    /// How many tests compile and check at once.
+    pub threads: usize,
+    /// Only plans that agree with this one are drawn for random products.
+    pub plan: Plan,
+    /// No test starts later than this after the first.
+    pub time_limit: Option<Duration>,
+}
+
+impl Suite {
+    /// At full scale and on all the host's cores for a real GPU; otherwise small, on one thread.
+    pub fn new(device: &Device) -> Self {
+        let is_real = !device.is_cpu() && !device.info().is_software;
+        Self {
+            device: device.clone(),
+            scale: if is_real { Scale::Full } else { Scale::Small },
+            threads: if is_real { std::thread::available_parallelism().map_or(1, usize::from) } else { 1 },
+            plan: Plan::default(),
+            time_limit: None,
+        }
+    }
+
+    /// Runs the known faults whose names contain `filter`, and reports each as it ends.
+    pub fn pitfalls(&self, filter: &str, report: impl FnMut(Outcome) + Send) {
+        let rows = pitfalls::applicable(self).filter(|(name, _)| name.contains(filter));
+        self.run_all(rows.map(|(name, row)| (name.to_owned(), move || row(self))), report);
+    }
+
+    /// Runs one random product for each seed, under the plan that brings the most choices together for the
+    /// first time.
+    pub fn random(
+        &self,
+        seeds: impl Iterator<Item = u64> + Send,
+        report: impl FnMut(Outcome) + Send,
+    ) -> Coverage {
+        let mut pairs = pairs::Pairs::default();
+        let tests = seeds.filter_map(|seed| {
+            let case = pairs.assign(generate::case(self, seed), self, seed).transpose()?;
+            Some((format!("seed {seed}"), move || case?.verify(self).map(drop)))
+        });
+        self.run_all(tests, report);
+        pairs.coverage()
+    }
+
+    fn run_all<T: FnOnce() -> Result<()>>(
+        &self,
+        tests: impl Iterator<Item = (String, T)> + Send,
+        report: impl FnMut(Outcome) + Send,
+    ) {
+        let (tests, report) = (Mutex::new(tests), Mutex::new(report));
+        let (start, is_lost) = (Instant::now(), AtomicBool::new(false));
+        let next = || {
+            let may_start =
+                !is_lost.load(Relaxed) && self.time_limit.is_none_or(|limit| start.elapsed() < limit);
+            may_start.then(|| lock(&tests).next()).flatten()
+        };
+        let work = || {
+            while let Some((name, test)) = next() {
+                let failure = test().err();
+                // After a fault, a GPU fails everything that is asked of it.
+                is_lost.fetch_or(failure.is_some() && self.device.synchronize().is_err(), Relaxed);
+                lock(&report)(Outcome { name, failure });
+            }
+        };
+        std::thread::scope(|scope| {
+            (1..self.threads).for_each(|_| drop(scope.spawn(work)));
+            work();
+        });
+    }
+}
+
+fn lock<T>(mutex: &Mutex<T>) -> std::sync::MutexGuard<'_, T> {
+    mutex.lock().unwrap_or_else(PoisonError::into_inner)
+}

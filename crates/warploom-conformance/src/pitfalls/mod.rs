@@ -1,0 +1,43 @@
+//! Faults that users of GEMM libraries have met, most of them as silently wrong answers. Each is named by what
+//! must hold. Operands are row-major ones unless a row says otherwise.
+
+mod large;
+mod layouts;
+mod numbers;
+
+use std::collections::HashSet;
+
+use warploom::Result;
+
+use crate::case::Case;
+use crate::pairs::choice;
+use crate::{Scale, Suite};
+
+type Row = (&'static str, fn(&Suite) -> Result<()>);
+
+macro_rules! rows {
+    ($($row:ident),* $(,)?) => {
+        pub(super) const ROWS: &[super::Row] = &[$((stringify!($row), $row)),*];
+    };
+}
+use rows;
+
+pub(crate) fn applicable(suite: &Suite) -> impl Iterator<Item = Row> {
+    let large = if suite.scale == Scale::Full { large::ROWS } else { &[] };
+    [layouts::ROWS, numbers::ROWS, large].into_iter().flatten().copied()
+}
+
+impl Case {
+    /// This product under the best plan for each combination of values of `keys`, the planner's choice first.
+    fn under_each(&self, suite: &Suite, keys: &[&str]) -> Result<Vec<Case>> {
+        let mut seen = HashSet::new();
+        let mut plans = self.plans(&suite.device)?;
+        plans.retain(|plan| seen.insert(keys.iter().map(|key| choice(plan, key)).collect::<Vec<_>>()));
+        Ok(plans.into_iter().map(|plan| Case { plan, ..self.clone() }).collect())
+    }
+
+    /// [`expect`](Self::expect), on every atom that can compute this product.
+    fn expect_of_each_atom(&self, suite: &Suite, want: impl Fn(usize) -> f64) -> Result<()> {
+        self.under_each(suite, &["atom"])?.iter().try_for_each(|case| case.expect(suite, &want))
+    }
+}

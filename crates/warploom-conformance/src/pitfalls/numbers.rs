@@ -1,0 +1,106 @@
+//! Arithmetic and the epilogue.
+
+use warploom::DType::{BF16, E4M3, F16, F32, I8, I32};
+use warploom::{Activation, Result};
+use warploom_core::ensure;
+
+use crate::case::Case;
+use crate::operand::{Operand, Values, numbers};
+use crate::{Scale, Suite};
+
+super::rows![
+    an_empty_sum_still_meets_the_epilogue,
+    beta_zero_ignores_nan_in_the_addend,
+    alpha_zero_ignores_nan_in_the_operands,
+    sums_of_f16_are_kept_in_f32,
+    signed_bytes_multiply_as_signed,
+    integer_sums_wrap,
+    f32_is_not_rounded_to_tf32,
+    fp8_sums_keep_their_small_terms,
+    each_gelu_is_the_one_named,
+    a_batch_invariant_row_ignores_its_neighbours,
+];
+
+fn an_empty_sum_still_meets_the_epilogue(suite: &Suite) -> Result<()> {
+    let mut case = Case::ones(F16, &[], [2, 2, 0]);
+    (case.addend, case.beta) = (Some(Operand::dense(F16, &[2, 2], Values::All(1.0))), 2.0);
+    case.expect(suite, |_| 2.0)?;
+    case.bias = Some(Operand::dense(F32, &[2], Values::Each(|column| [-5.0, 1.0][column])));
+    case.activation = Some(Activation::Relu);
+    case.expect(suite, |index| [0.0, 3.0][index % 2])
+}
+
+fn beta_zero_ignores_nan_in_the_addend(suite: &Suite) -> Result<()> {
+    let case = Case { beta: 0.0, ..Case::ones(BF16, &[], [5, 8, 16]) };
+    Case { adds_in_place: true, ..case.clone() }.expect(suite, |_| 16.0)?;
+    Case { addend: Some(Operand::dense(BF16, &[5, 8], Values::Poison)), ..case }.expect(suite, |_| 16.0)
+}
+
+fn alpha_zero_ignores_nan_in_the_operands(suite: &Suite) -> Result<()> {
+    let mut case = Case { alpha: 0.0, ..Case::ones(BF16, &[], [5, 8, 16]) };
+    case.a.values = Values::Poison;
+    case.addend = Some(Operand::dense(BF16, &[5, 8], Values::Each(|index| index as f64)));
+    case.expect_of_each_atom(suite, |index| index as f64)
+}
+
+fn sums_of_f16_are_kept_in_f32(suite: &Suite) -> Result<()> {
+    let mut case = Case::ones(F16, &[], [8, 8, 1024]);
+    (case.a.values, case.b.values) =
+        (Values::All(16.0), Values::Each(|index| if index < 512 * 8 { 16.0 } else { -16.0 }));
+    case.expect_of_each_atom(suite, |_| 0.0)?;
+    (case.b.values, case.output.dtype) = (Values::All(16.0), F32);
+    case.expect_of_each_atom(suite, |_| 262_144.0)
+}
+
+fn signed_bytes_multiply_as_signed(suite: &Suite) -> Result<()> {
+    let mut case = Case::ones(I8, &[], [16, 16, 32]);
+    (case.a.values, case.b.values, case.b.strides) = (Values::All(-1.0), Values::All(2.0), vec![1, 32]);
+    case.expect_of_each_atom(suite, |_| -64.0)
+}
+
+fn integer_sums_wrap(suite: &Suite) -> Result<()> {
+    let case = Case::ones(I32, &[], [3, 5, 3]).with(|case| case.a.values = Values::All(f64::from(1 << 30)));
+    case.expect(suite, |_| -f64::from(1 << 30))
+}
+
+fn f32_is_not_rounded_to_tf32(suite: &Suite) -> Result<()> {
+    let case = Case::ones(F32, &[], [16, 16, 16]).with(|case| case.a.values = Values::All(65537.0));
+    case.expect_of_each_atom(suite, |_| 16.0 * 65537.0)
+}
+
+fn fp8_sums_keep_their_small_terms(suite: &Suite) -> Result<()> {
+    let mut case = Case::ones(E4M3, &[], [8, 8, 4096]);
+    case.a.values = Values::Each(|index| if index % 4096 == 0 { 256.0 } else { 0.25 });
+    case.b.values = Values::Each(|index| if index < 8 { 256.0 } else { 0.25 });
+    (case.b.strides, case.output.dtype) = (vec![1, 4096], F32);
+    for case in case.under_each(suite, &["atom"])? {
+        // The sum is 65791.94. A matrix unit may lose the 127 small terms that share the large one's block.
+        let lowest = numbers(case.verify(suite)?.view())?.into_iter().fold(f64::INFINITY, f64::min);
+        ensure!(lowest >= 65784.0, Internal, "got {lowest} under {}, want 65784 to 65792", case.plan);
+    }
+    Ok(())
+}
+
+fn each_gelu_is_the_one_named(suite: &Suite) -> Result<()> {
+    for (activation, want) in [(Activation::Gelu, -0.004_049_69), (Activation::GeluTanh, -0.003_637_39)] {
+        let case = Case { activation: Some(activation), ..Case::ones(F32, &[], [1, 1, 1]) };
+        let got = numbers(case.with(|case| case.b.values = Values::All(-3.0)).verify(suite)?.view())?[0];
+        ensure!((got - want).abs() < 2e-6, Internal, "{activation}(-3) is {want}, not {got}");
+    }
+    Ok(())
+}
+
+fn a_batch_invariant_row_ignores_its_neighbours(suite: &Suite) -> Result<()> {
+    let (n, k) = if suite.scale == Scale::Full { (3072, 4096) } else { (16, 512) };
+    // One seed gives every A the same first row. An f32 output shows differences that bf16 would round away.
+    let first_row = |m: usize| {
+        let mut case = Case { batch_invariant: true, ..Case::ones(BF16, &[], [m, n, k]) };
+        (case.a.values, case.b.values, case.output.dtype) = (Values::Normals(1), Values::Normals(2), F32);
+        case.verify(suite)?.view().narrow(0, 0..1)?.to_bytes()
+    };
+    let alone = first_row(1)?;
+    for m in [4, 16, 64, 257] {
+        ensure!(first_row(m)? == alone, Internal, "a row has other bits among {m} rows than alone");
+    }
+    Ok(())
+}
