@@ -6,6 +6,7 @@
 use std::time::Duration;
 
 use warploom_core::Result;
+use warploom_kernel::{Address, Argument, Buffer, Program, Target};
 
 /// A queue of work: the driver's own handle, or zero for the default. Back ends with one queue ignore it.
 ///
@@ -34,6 +35,14 @@ pub struct Description {
 pub trait Backend: Send + Sync {
     /// What the device is.
     fn description(&self) -> &Description;
+
+    /// What its kernels are planned for, with the limits that its driver reports.
+    fn target(&self) -> &Target;
+
+    /// Compiles a program's kernels and packs its arguments. It must work while a stream is captured.
+    ///
+    /// Programs share kernels, so keep compiled ones in a [`Cache`](crate::Cache) by their fingerprints.
+    fn prepare(&self, program: &Program) -> Result<Box<dyn Executable>>;
 
     /// The address of `bytes` (more than zero) uninitialised bytes, aligned to 256, for work queued on `stream`
     /// from now on. When warm it must not synchronise, and it must work while the stream is captured.
@@ -104,6 +113,27 @@ pub struct Bindings<'a> {
     pub scalars: &'a [u64],
     /// The address of scratch memory that this launch has to itself, or zero if the program asks for none.
     pub scratch: u64,
+}
+
+impl Bindings<'_> {
+    /// Where `address` lies in this launch.
+    pub fn address(&self, address: &Address) -> u64 {
+        let base = match address.buffer {
+            Buffer::Bound(index) => self.buffers[index],
+            Buffer::Scratch => self.scratch,
+        };
+        base.wrapping_add_signed(address.offset)
+    }
+
+    /// The argument's bits in this launch. For a tensor map, they are the address of its base.
+    pub fn bits(&self, argument: &Argument) -> u64 {
+        match argument {
+            Argument::Bits(bits) => *bits,
+            Argument::Scalar(index) => self.scalars[*index],
+            Argument::Address(address) => self.address(address),
+            Argument::TensorMap(map) => self.address(&map.base),
+        }
+    }
 }
 
 /// Device memory, released in its stream's order when dropped.

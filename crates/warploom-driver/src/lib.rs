@@ -6,6 +6,7 @@
 
 mod backend;
 mod cache;
+mod loaded;
 
 use std::fmt;
 
@@ -13,6 +14,7 @@ use warploom_core::{Result, error};
 
 pub use backend::{Allocation, Backend, Bindings, Description, Executable, Stream};
 pub use cache::Cache;
+pub use loaded::Loaded;
 
 /// An interface through which GPUs are reached.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]

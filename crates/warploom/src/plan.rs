@@ -28,19 +28,26 @@ impl fmt::Display for Plan {
 
 /// A kind of GPU, such as `sm_90a`, `gfx942` or `vulkan`. Planning for one needs no such device.
 #[derive(Clone, Debug)]
-pub struct Target(pub(crate) String);
+pub struct Target(pub(crate) warploom_kernel::Target);
+
+impl Target {
+    /// The names that parse.
+    pub fn names() -> impl Iterator<Item = &'static str> {
+        warploom_kernel::Target::names()
+    }
+}
 
 impl FromStr for Target {
     type Err = Error;
 
     fn from_str(name: &str) -> Result<Self> {
-        Ok(Self(name.to_owned()))
+        warploom_kernel::Target::named(name).map(Self)
     }
 }
 
 impl fmt::Display for Target {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        self.0.fmt(f)
+        f.pad(&self.0.name)
     }
 }
 
