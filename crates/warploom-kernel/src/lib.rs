@@ -5,6 +5,7 @@
 #![forbid(unsafe_code)]
 
 mod build;
+pub mod emit;
 mod ir;
 mod program;
 mod target;

@@ -1,0 +1,15 @@
+//! Printers of a kernel as the code that a target's driver takes.
+
+mod ptx;
+
+use warploom_core::Result;
+
+use crate::{Isa, Kernel, Target};
+
+/// The code of a kernel, in the form that [`Target::isa`] names. The kernel must have been built for that target.
+pub fn emit(kernel: &Kernel, target: &Target) -> Result<Vec<u8>> {
+    match target.isa {
+        Isa::Ptx { sm } => ptx::emit(kernel, sm).map(String::into_bytes),
+        _ => Err(warploom_core::error!(Unsupported, "this build cannot emit code for {}", target.name)),
+    }
+}

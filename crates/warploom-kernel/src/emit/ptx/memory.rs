@@ -1,0 +1,139 @@
+//! Loads, stores and copies.
+
+use super::register::{Class, Register, list, vector};
+use super::{Guard, Writer};
+use crate::ir::{Access, TensorCopy, ValueId};
+use crate::{Eviction, Space};
+
+fn space(space: Space) -> &'static str {
+    match space {
+        Space::Global => "global",
+        Space::ReadOnly => "global.nc",
+        Space::Shared => "shared",
+        Space::Cluster => "shared::cluster",
+    }
+}
+
+/// The suffix and the operand that move so many bytes in these registers.
+fn data(bytes: u32, registers: &[Register]) -> (String, String) {
+    match registers {
+        [word] => (format!("u{}", 8 * bytes), word.to_string()),
+        words => (format!("v{}.b32", words.len()), vector(words)),
+    }
+}
+
+fn matrices(count: usize, transposed: bool) -> String {
+    format!("sync.aligned.m8n8.x{count}{}.shared.b16", if transposed { ".trans" } else { "" })
+}
+
+impl Writer<'_> {
+    pub(super) fn address(&mut self, base: ValueId, offset: i32) -> String {
+        match (self.register(base), offset) {
+            (base, 0) => format!("[{base}]"),
+            (base, _) => format!("[{base}+{offset}]"),
+        }
+    }
+
+    fn words(&mut self, words: &[ValueId]) -> Vec<Register> {
+        words.iter().map(|&word| self.register(word)).collect()
+    }
+
+    fn define_all(&mut self, words: &[ValueId]) -> Vec<Register> {
+        words.iter().map(|&word| self.define(word)).collect()
+    }
+
+    pub(super) fn load(&mut self, access: &Access, results: &[ValueId]) {
+        let (address, results) = (self.address(access.address, access.offset), self.define_all(results));
+        let guard = Guard(access.mask.map(|mask| self.register(mask)));
+        if access.mask.is_some() {
+            results.iter().for_each(|word| ptx!(self, "mov.b32 {word}, 0"));
+        }
+        let (width, words) = data(access.bytes, &results);
+        ptx!(self, "{guard}ld.{}.{width} {words}, {address}", space(access.space));
+    }
+
+    /// A store with a mask has no other guard.
+    pub(super) fn store(&mut self, guard: Guard, access: &Access, words: &[ValueId]) {
+        let address = self.address(access.address, access.offset);
+        let guard = access.mask.map_or(guard, |mask| Guard(Some(self.register(mask))));
+        let (width, words) = data(access.bytes, &self.words(words));
+        ptx!(self, "{guard}st.{}.{width} {address}, {words}", space(access.space));
+    }
+
+    pub(super) fn atomic_add(&mut self, access: &Access, addend: ValueId, result: ValueId) {
+        let (address, addend) = (self.address(access.address, access.offset), self.operand(addend));
+        ptx!(self, "atom.{}.add.u32 {}, {address}, {addend}", space(access.space), self.define(result));
+    }
+
+    pub(super) fn load_matrices(
+        &mut self,
+        base: ValueId,
+        offset: i32,
+        transposed: bool,
+        results: &[ValueId],
+    ) {
+        let (address, words) = (self.address(base, offset), vector(&self.define_all(results)));
+        ptx!(self, "ldmatrix.{} {words}, {address}", matrices(results.len(), transposed));
+    }
+
+    pub(super) fn store_matrices(&mut self, base: ValueId, offset: i32, transposed: bool, words: &[ValueId]) {
+        let address = self.address(base, offset);
+        ptx!(self, "stmatrix.{} {address}, {}", matrices(words.len(), transposed), self.vector(words));
+    }
+
+    pub(super) fn copy_async(&mut self, guard: Guard, shared: &Access, global: &Access, valid: ValueId) {
+        let [to, from] = [shared, global].map(|access| self.address(access.address, access.offset));
+        let bytes = shared.bytes;
+        // Only whole 16-byte copies can bypass the first-level cache.
+        let caching = if bytes == 16 { "cg" } else { "ca" };
+        let whole = self.kernel.constant(valid) == Some(bytes.into());
+        let valid = if whole { String::new() } else { format!(", {}", self.register(valid)) };
+        ptx!(self, "{guard}cp.async.{caching}.shared.global {to}, {from}, {bytes}{valid}");
+    }
+
+    pub(super) fn store_async(&mut self, address: ValueId, barrier: ValueId, words: &[ValueId]) {
+        self.require_version(81);
+        let [address, barrier] = [address, barrier].map(|address| self.address(address, 0));
+        let (width, words) = data(4, &self.words(words));
+        ptx!(
+            self,
+            "st.async.weak.shared::cluster.mbarrier::complete_tx::bytes.{width} {address}, {words}, {barrier}"
+        );
+    }
+
+    pub(super) fn map(&self, parameter: usize) -> Register {
+        self.maps[parameter].expect("the builder makes handles only to tensor maps")
+    }
+
+    pub(super) fn tensor_load(&mut self, copy: &TensorCopy, barrier: ValueId, multicast: Option<ValueId>) {
+        // Where PTX can say that the destination is this block's, saying so spares a check at run time.
+        let space = if self.sm >= 100 && multicast.is_none() { "cta" } else { "cluster" };
+        let mut form = format!("shared::{space}.global.mbarrier::complete_tx::bytes");
+        let mut operands =
+            vec![self.address(copy.shared, 0), self.tensor_box(copy), self.address(barrier, 0)];
+        if let Some(ranks) = multicast {
+            let ranks = self.register(ranks);
+            form += ".multicast::cluster";
+            operands.push(self.compute(Class::B16, "cvt.u16.u32", &[&ranks]).to_string());
+        }
+        self.tensor_copy(copy, &form, &operands);
+    }
+
+    pub(super) fn tensor_store(&mut self, copy: &TensorCopy) {
+        let operands = [self.tensor_box(copy), self.address(copy.shared, 0)];
+        self.tensor_copy(copy, "global.shared::cta.bulk_group", &operands);
+    }
+
+    fn tensor_box(&mut self, copy: &TensorCopy) -> String {
+        format!("[{}, {}]", self.map(copy.map), self.vector(&copy.coordinates))
+    }
+
+    fn tensor_copy(&mut self, copy: &TensorCopy, form: &str, operands: &[String]) {
+        let (opcode, operands) =
+            (format!("cp.async.bulk.tensor.{}d.{form}", copy.coordinates.len()), list(operands));
+        match self.evict_first.filter(|_| copy.eviction == Eviction::First) {
+            Some(policy) => ptx!(self, "{opcode}.L2::cache_hint {operands}, {policy}"),
+            None => ptx!(self, "{opcode} {operands}"),
+        }
+    }
+}

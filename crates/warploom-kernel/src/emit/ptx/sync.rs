@@ -1,0 +1,40 @@
+//! Barriers, and exchanges between lanes.
+
+use super::register::Class;
+use super::{Guard, Writer};
+use crate::ir::ValueId;
+
+impl Writer<'_> {
+    pub(super) fn shuffle(&mut self, value: ValueId, lane: ValueId, result: ValueId) {
+        let (value, lane) = (self.register(value), self.operand(lane));
+        ptx!(self, "shfl.sync.idx.b32 {}, {value}, {lane}, 31, -1", self.define(result));
+    }
+
+    pub(super) fn named_barrier(&mut self, id: ValueId, threads: u32, wait: bool) {
+        ptx!(self, "bar.{} {}, {threads}", if wait { "sync" } else { "arrive" }, self.operand(id));
+    }
+
+    pub(super) fn init_barrier(&mut self, barrier: ValueId, arrivals: u32) {
+        ptx!(self, "mbarrier.init.shared::cta.b64 {}, {arrivals}", self.address(barrier, 0));
+    }
+
+    /// A remote arrival keeps the default scope of one block. `.release.cluster` would add a fence that costs a
+    /// pipelined loop a third of its speed, and giving back a buffer that has been read needs none.
+    pub(super) fn arrive(&mut self, guard: Guard, barrier: ValueId, bytes: Option<ValueId>, remote: bool) {
+        let (barrier, space) = (self.address(barrier, 0), if remote { "cluster" } else { "cta" });
+        match bytes.map(|bytes| self.operand(bytes)) {
+            Some(bytes) => {
+                ptx!(self, "{guard}mbarrier.arrive.expect_tx.shared::{space}.b64 _, {barrier}, {bytes}")
+            }
+            None => ptx!(self, "{guard}mbarrier.arrive.shared::{space}.b64 _, {barrier}"),
+        }
+    }
+
+    pub(super) fn wait_barrier(&mut self, barrier: ValueId, parity: ValueId) {
+        let (barrier, parity, retry) = (self.address(barrier, 0), self.operand(parity), self.label());
+        self.place(retry);
+        let over =
+            self.compute(Class::Pred, "mbarrier.try_wait.parity.shared::cta.b64", &[&barrier, &parity]);
+        ptx!(self, "@!{over} bra {retry}");
+    }
+}
