@@ -25,6 +25,8 @@
 //! | See what would run on a GPU that you do not have | [`Target`], [`TensorView::placeholder`] |
 
 mod device;
+#[cfg(feature = "files")]
+pub mod files;
 mod gpu;
 mod matmul;
 mod plan;

@@ -190,7 +190,7 @@ impl<'a> TensorView<'a> {
         if device.is_cpu() { Ok(converted) } else { converted.to_device(device) }
     }
 
-    fn with_host_bytes<R>(&self, work: impl FnOnce(&[u8]) -> Result<R>) -> Result<R> {
+    pub(crate) fn with_host_bytes<R>(&self, work: impl FnOnce(&[u8]) -> Result<R>) -> Result<R> {
         if self.0.device()?.is_cpu() && self.is_contiguous() {
             work(self.as_bytes()?)
         } else {

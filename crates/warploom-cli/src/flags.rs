@@ -1,0 +1,156 @@
+//! The flags that describe a product, which `matmul` shares with the commands that only plan one.
+
+use clap::Args;
+use warploom::{Activation, DType, Device, Matmul, Plan, Result, Target, TensorView};
+
+use crate::failure::{Failure, Outcome};
+use crate::operand::{Operand, Shape, Source};
+
+/// Everything about a product but A and B.
+#[derive(Args, Clone)]
+#[command(next_help_heading = "Product")]
+pub(crate) struct ProductFlags {
+    /// A is stored as KxM
+    #[arg(long)]
+    transpose_a: bool,
+    /// B is stored as NxK, as a linear layer's weight is
+    #[arg(long)]
+    transpose_b: bool,
+    /// Added to the product, usually one value for each column
+    #[arg(long, value_name = "FILE")]
+    bias: Option<Source>,
+    /// relu, gelu, gelu-tanh, silu, sigmoid or tanh
+    #[arg(long, value_name = "NAME")]
+    activation: Option<Activation>,
+    /// Multiplied by beta and added to the product
+    #[arg(long, value_name = "FILE")]
+    add: Option<Source>,
+    /// Scales the product [default: 1]
+    #[arg(long, value_name = "X", allow_hyphen_values = true)]
+    alpha: Option<f64>,
+    /// Scales --add [default: 1]
+    #[arg(long, value_name = "X", allow_hyphen_values = true, requires = "add")]
+    beta: Option<f64>,
+    /// Converts A and B first: f64, f32, tf32, f16, bf16, e4m3, e5m2, i8, u8, i32, u32 or i64
+    #[arg(long, value_name = "T")]
+    dtype: Option<DType>,
+    /// The result's type [default: the operands'; bf16 for fp8, i32 for i8, u32 for u8]
+    #[arg(long, value_name = "T")]
+    out_dtype: Option<DType>,
+    /// Fixes some or all of the kernel's choices, as in atom=wgmma,stages=4
+    #[arg(long, value_name = "P")]
+    plan: Option<Plan>,
+    /// Makes a row's bits independent of the other rows and of their number
+    #[arg(long)]
+    batch_invariant: bool,
+    /// Lets a kernel load B while the kernel before it still runs
+    #[arg(long)]
+    constant_weight: bool,
+}
+
+impl ProductFlags {
+    /// Reads the operands' headers.
+    pub(crate) fn open(&self, a: &Source, b: &Source) -> Result<Product<'_>> {
+        let random = self.dtype.filter(|dtype| !dtype.is_float()).map_or(DType::F32, DType::sum_type);
+        let open = |source: &Source| Operand::open(source, random, self.dtype);
+        Ok(Product {
+            flags: self,
+            a: open(a)?.converted(self.dtype),
+            b: open(b)?.converted(self.dtype),
+            bias: self.bias.as_ref().map(open).transpose()?,
+            add: self.add.as_ref().map(open).transpose()?,
+        })
+    }
+}
+
+/// A product that is given by its sizes, for a GPU that need not be there.
+#[derive(Args, Clone)]
+pub(crate) struct ProblemFlags {
+    /// The sizes: A is MxK and B is KxN. Any sizes before them are a batch
+    #[arg(value_name = "MxNxK")]
+    sizes: Shape,
+    /// sm_75, sm_80, sm_86, sm_89, sm_90a, sm_100, sm_120, gfx90a, gfx942, gfx950, gfx1100, gfx1201 or vulkan
+    #[arg(long)]
+    pub(crate) target: Target,
+    #[command(flatten)]
+    product: ProductFlags,
+}
+
+impl ProblemFlags {
+    /// The product of random operands of these sizes.
+    pub(crate) fn open(&self) -> Outcome<Product<'_>> {
+        let [ref batch @ .., m, n, k] = self.sizes.0[..] else {
+            return Err(Failure::Usage("a product has three sizes, MxNxK, as in 4096x3072x768".into()));
+        };
+        let stored = |[rows, columns]: [usize; 2], is_transposed: bool| {
+            let matrix = if is_transposed { [columns, rows] } else { [rows, columns] };
+            Source::Random(Shape([batch, &matrix].concat()))
+        };
+        let ProductFlags { transpose_a, transpose_b, .. } = self.product;
+        Ok(self.product.open(&stored([m, k], transpose_a), &stored([k, n], transpose_b))?)
+    }
+}
+
+/// A product's flags with its operands.
+pub(crate) struct Product<'f> {
+    flags: &'f ProductFlags,
+    a: Operand,
+    b: Operand,
+    bias: Option<Operand>,
+    add: Option<Operand>,
+}
+
+impl Product<'_> {
+    /// The product with no elements, which can be planned.
+    pub(crate) fn planned(&self) -> Result<Matmul<'_>> {
+        self.build(Operand::placeholder)
+    }
+
+    /// Makes, converts and uploads the operands, and gives the product of them.
+    pub(crate) fn load(&mut self, device: &Device, seed: u64) -> Result<Matmul<'_>> {
+        let operands = [&mut self.a, &mut self.b].into_iter().chain(&mut self.bias).chain(&mut self.add);
+        for (index, operand) in (0..).zip(operands) {
+            operand.load(device, seed.rotate_left(16) ^ index)?;
+        }
+        self.build(Operand::view)
+    }
+
+    /// The type in which A and B are multiplied.
+    pub(crate) fn dtype(&self) -> DType {
+        self.a.dtype().promote(self.b.dtype())
+    }
+
+    /// The length of each sum.
+    pub(crate) fn k(&self) -> Result<usize> {
+        Ok(oriented(self.a.placeholder()?, self.flags.transpose_a).shape().last().copied().unwrap_or(1))
+    }
+
+    fn build<'a>(&'a self, view: impl Fn(&'a Operand) -> Result<TensorView<'a>>) -> Result<Matmul<'a>> {
+        let flags = self.flags;
+        let (a, b) =
+            (oriented(view(&self.a)?, flags.transpose_a), oriented(view(&self.b)?, flags.transpose_b));
+        let mut matmul = Matmul::new(a, b)
+            .alpha(flags.alpha.unwrap_or(1.0))
+            .beta(flags.beta.unwrap_or(1.0))
+            .plan(flags.plan.clone().unwrap_or_default())
+            .batch_invariant(flags.batch_invariant)
+            .constant_weight(flags.constant_weight);
+        if let Some(bias) = &self.bias {
+            matmul = matmul.bias(view(bias)?);
+        }
+        if let Some(addend) = &self.add {
+            matmul = matmul.add(view(addend)?);
+        }
+        if let Some(activation) = flags.activation {
+            matmul = matmul.activation(activation);
+        }
+        if let Some(dtype) = flags.out_dtype {
+            matmul = matmul.out_dtype(dtype);
+        }
+        Ok(matmul)
+    }
+}
+
+fn oriented(view: TensorView, is_transposed: bool) -> TensorView {
+    if is_transposed { view.t() } else { view }
+}

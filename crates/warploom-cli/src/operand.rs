@@ -1,0 +1,155 @@
+//! Operands: how they are named on the command line, and how they reach a device.
+
+use std::path::{Path, PathBuf};
+use std::str::FromStr;
+
+use warploom::files::{Array, ArrayFile};
+use warploom::{DType, Device, Result, Tensor, TensorView};
+
+use crate::failure::tell;
+
+/// Sizes such as `4096x768`.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub(crate) struct Shape(pub(crate) Vec<usize>);
+
+impl FromStr for Shape {
+    type Err = String;
+
+    fn from_str(text: &str) -> Result<Self, String> {
+        let size = |size: &str| {
+            let refusal =
+                |_| format!("{size:?} is not a size; write whole numbers with x between, as in 4096x768");
+            size.trim().parse().map_err(refusal)
+        };
+        text.split(['x', 'X', '×', '*']).map(size).collect::<Result<_, _>>().map(Self)
+    }
+}
+
+/// Where an operand comes from.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub(crate) enum Source {
+    Random(Shape),
+    File { path: PathBuf, name: Option<String> },
+}
+
+impl FromStr for Source {
+    type Err = String;
+
+    fn from_str(text: &str) -> Result<Self, String> {
+        if let Some((_, shape)) = text.split_once(':').filter(|(kind, _)| kind.eq_ignore_ascii_case("random"))
+        {
+            return shape.parse().map(Self::Random);
+        }
+        // Both a path and an array's name may hold colons, so the longest path that exists is meant.
+        let splits = text.rmatch_indices(':').map(|(at, _)| (&text[..at], Some(&text[at + 1..])));
+        let mut readings = std::iter::once((text, None)).chain(splits);
+        let exists = |(path, _): &(&str, _)| Path::new(path).exists();
+        let missing = readings.clone().rfind(|(path, _)| Path::new(path).extension().is_some());
+        let (path, name) = readings.find(exists).or(missing).unwrap_or((text, None));
+        Ok(Self::File { path: path.into(), name: name.filter(|name| !name.is_empty()).map(str::to_owned) })
+    }
+}
+
+/// An operand whose type, shape and strides are settled. Its elements are made only by [`load`](Self::load).
+pub(crate) struct Operand {
+    dtype: DType,
+    shape: Vec<usize>,
+    strides: Vec<isize>,
+    file: Option<Array>,
+    /// The elements in their stored order, once loaded, unless the file's own serve.
+    copy: Option<Tensor>,
+}
+
+impl Operand {
+    /// Reads a file's header. `random` is the type of a random operand, and `bytes` that of untyped bytes.
+    pub(crate) fn open(source: &Source, random: DType, bytes: Option<DType>) -> Result<Self> {
+        let file = match source {
+            Source::Random(Shape(shape)) => return Ok(Self::like(TensorView::placeholder(random, shape)?)),
+            Source::File { path, name } => {
+                #[expect(unsafe_code, reason = "checkpoints can be larger than memory")]
+                // SAFETY: as with any program that maps its input, the user leaves the file alone meanwhile.
+                // This program's own output replaces a file, and never writes into one.
+                let file = unsafe { ArrayFile::map(path) }?;
+                let array =
+                    bytes.into_iter().fold(file, ArrayFile::untyped_bytes_as).array(name.as_deref())?;
+                if array.is_untyped() && array.view()?.dtype() == DType::BF16 {
+                    tell(format_args!(
+                        "note: {}: its untyped two-byte elements are read as bf16",
+                        path.display()
+                    ));
+                }
+                array
+            }
+        };
+        let operand = Self::like(file.view()?);
+        Ok(Self { file: Some(file), ..operand })
+    }
+
+    fn like(view: TensorView) -> Self {
+        let (shape, strides) = (view.shape().to_vec(), view.strides().to_vec());
+        Self { dtype: view.dtype(), shape, strides, file: None, copy: None }
+    }
+
+    /// The operand that [`load`](Self::load) will convert to `dtype`, if there is one.
+    pub(crate) fn converted(self, dtype: Option<DType>) -> Self {
+        Self { dtype: dtype.unwrap_or(self.dtype), ..self }
+    }
+
+    pub(crate) fn dtype(&self) -> DType {
+        self.dtype
+    }
+
+    /// Puts the elements on `device`, keeping their order. Random floats are drawn as f32 whatever their type.
+    pub(crate) fn load(&mut self, device: &Device, seed: u64) -> Result<()> {
+        let drawn = if self.dtype.is_float() { DType::F32 } else { self.dtype };
+        let mut copy = None;
+        let stored = match &self.file {
+            Some(file) => file.stored()?,
+            None => copy.insert(Tensor::random(&Device::cpu(), drawn, &self.shape, seed)?).view(),
+        };
+        self.copy = match (stored.dtype() == self.dtype, device.is_cpu()) {
+            (true, true) => copy,
+            (true, false) => Some(stored.to_device(device)?),
+            (false, true) => Some(stored.to_dtype(self.dtype)?),
+            (false, false) => Some(stored.to_dtype(self.dtype)?.to_device(device)?),
+        };
+        Ok(())
+    }
+
+    /// The operand with no elements, to plan with.
+    pub(crate) fn placeholder(&self) -> Result<TensorView<'_>> {
+        TensorView::placeholder(self.dtype, &self.shape)?.as_strided(&self.shape, &self.strides, 0)
+    }
+
+    /// The loaded operand.
+    pub(crate) fn view(&self) -> Result<TensorView<'_>> {
+        match (&self.copy, &self.file) {
+            (Some(copy), _) => copy.view().as_strided(&self.shape, &self.strides, 0),
+            (None, Some(file)) => file.view(),
+            (None, None) => self.placeholder(),
+        }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn shapes_parse_as_people_type_them() {
+        for text in ["2x30", "2X30", " 2 x 30 ", "2×30", "2*30"] {
+            assert_eq!(text.parse(), Ok(Shape(vec![2, 30])), "{text}");
+        }
+        for text in ["", "2x", "2x-3", "4,096x2", "1.5x2", "99999999999999999999"] {
+            assert!(text.parse::<Shape>().unwrap_err().contains("is not a size"), "{text}");
+        }
+    }
+
+    #[test]
+    fn a_missing_file_is_told_from_its_array_s_name() {
+        let file =
+            |path: &str, name: Option<&str>| Source::File { path: path.into(), name: name.map(Into::into) };
+        assert_eq!("absent.npz:h.0.w:0".parse(), Ok(file("absent.npz", Some("h.0.w:0"))));
+        assert_eq!(r"C:\absent.npy".parse(), Ok(file(r"C:\absent.npy", None)));
+    }
+}

@@ -1,0 +1,205 @@
+//! Arrays in `.npy`, `.npz` and safetensors files. Needs the `files` feature.
+//!
+//! ```
+//! use warploom::TensorView;
+//! use warploom::files::{ArrayFile, Destination};
+//!
+//! let folder = tempfile::tempdir()?;
+//! let path = folder.path().join("x.npy");
+//! Destination::create(&path)?.write(TensorView::from_slice(&[1_u8, 2, 3, 4, 5, 6], [2, 3])?)?;
+//!
+//! let x = ArrayFile::read(&path)?.array(None)?;
+//! assert_eq!(x.view()?.t().to_vec::<u8>()?, [1, 4, 2, 5, 3, 6]);
+//! # Ok::<(), Box<dyn std::error::Error>>(())
+//! ```
+
+mod bytes;
+mod destination;
+mod npy;
+mod npz;
+mod safetensors;
+
+use std::path::{Path, PathBuf};
+
+use warploom_core::{DType, Error, Result, ensure, error};
+
+use crate::TensorView;
+use crate::tensor::Layout;
+use bytes::Bytes;
+pub use destination::{Destination, replace};
+
+const FORMATS: &str = ".npy, .npz, .safetensors and .safetensors.index.json";
+
+/// An opened `.npy`, `.npz` or safetensors file, or the index of a sharded safetensors checkpoint.
+#[derive(Clone, Debug)]
+pub struct ArrayFile {
+    path: PathBuf,
+    contents: Bytes,
+    /// Opens a shard as this file was opened.
+    load: fn(&Path) -> Result<Bytes>,
+    untyped_bytes: Option<DType>,
+}
+
+impl ArrayFile {
+    /// Reads the whole file into memory.
+    pub fn read(path: impl AsRef<Path>) -> Result<Self> {
+        Self::open(path.as_ref(), Bytes::read)
+    }
+
+    /// Maps the file into memory, so that only the arrays in use are read and none is copied. A compressed
+    /// or byte-swapped array is still decoded into memory.
+    ///
+    /// # Safety
+    ///
+    /// Nothing may write to the file, or to an index's shards, while this value or an [`Array`] from it lives.
+    /// Replacing the file by renaming another over it, as [`Destination`] does, is fine.
+    pub unsafe fn map(path: impl AsRef<Path>) -> Result<Self> {
+        // SAFETY: only this file and its shards are given to the closure, and the caller keeps them unchanged.
+        Self::open(path.as_ref(), |path| unsafe { Bytes::map(path) })
+    }
+
+    fn open(path: &Path, load: fn(&Path) -> Result<Bytes>) -> Result<Self> {
+        let contents = load(path).map_err(|error| about(path, &error))?;
+        Ok(Self { path: path.to_owned(), contents, load, untyped_bytes: None })
+    }
+
+    /// Says what untyped single bytes are. NumPy saves fp8 so, and without this such an array is an error.
+    #[must_use]
+    pub fn untyped_bytes_as(self, dtype: DType) -> Self {
+        Self { untyped_bytes: Some(dtype), ..self }
+    }
+
+    /// The array of that name, or the file's only array.
+    ///
+    /// # Errors
+    ///
+    /// If the file is damaged or of another format, if its elements are of no [`DType`], or if `name` does
+    /// not pick one array. The message then lists the names.
+    pub fn array(&self, name: Option<&str>) -> Result<Array> {
+        self.decode(name).map_err(|error| about(&self.path, &error))
+    }
+
+    fn decode(&self, name: Option<&str>) -> Result<Array> {
+        let contents = &self.contents;
+        ensure!(!contents.is_empty(), Io, "the file is empty");
+        ensure!(
+            !contents.starts_with(b"version https://git-lfs"),
+            Io,
+            "this is a Git LFS pointer, not the data; fetch that with `git lfs pull`"
+        );
+        if contents.starts_with(npy::MAGIC) {
+            if let Some(name) = name {
+                return Err(error!(Invalid, "a .npy file holds one array, with no name; leave out {name:?}"));
+            }
+            npy::decode(contents, self.untyped_bytes)
+        } else if contents.starts_with(npz::MAGIC) {
+            npy::decode(&npz::member(contents, name)?, self.untyped_bytes)
+        } else if has_extension(&self.path, "json") {
+            let (name, shard) = safetensors::find_shard(contents, name)?;
+            Self::open(&self.path.with_file_name(shard), self.load)?.shard(&name)
+        } else if has_extension(&self.path, "safetensors") || safetensors::has_header(contents) {
+            safetensors::decode(contents, name)
+        } else {
+            Err(error!(Io, "this is not an array file; the formats that are read are {FORMATS}"))
+        }
+    }
+
+    /// An index may name only files that hold arrays, so no chain of indices can loop.
+    fn shard(&self, name: &str) -> Result<Array> {
+        ensure!(!has_extension(&self.path, "json"), Io, "the shard {} is an index", self.path.display());
+        self.array(Some(name))
+    }
+}
+
+/// An array from a file: densely packed, native-endian elements, which need not be aligned.
+#[derive(Clone, Debug)]
+pub struct Array {
+    dtype: DType,
+    shape: Vec<usize>,
+    is_column_major: bool,
+    is_untyped: bool,
+    bytes: Bytes,
+}
+
+impl Array {
+    /// Borrows the elements. Those of a column-major `.npy` file have transposed strides, and booleans are
+    /// [`DType::U8`].
+    pub fn view(&self) -> Result<TensorView<'_>> {
+        let view = TensorView::from_bytes(&self.bytes, self.dtype, &self.shape)?;
+        if !self.is_column_major {
+            return Ok(view);
+        }
+        let stride = |axis: usize| self.shape[..axis].iter().product::<usize>().cast_signed();
+        view.as_strided(&self.shape, (0..self.shape.len()).map(stride).collect::<Vec<_>>(), 0)
+    }
+
+    /// The elements as one axis, in the file's order. Uploading these keeps [`view`](Self::view)'s strides valid.
+    pub fn stored(&self) -> Result<TensorView<'_>> {
+        TensorView::from_bytes(&self.bytes, self.dtype, [self.shape.iter().product()])
+    }
+
+    /// Whether the file gives only the elements' size, as NumPy's do for bf16 and fp8. Two bytes are taken
+    /// as bf16, and one as [`ArrayFile::untyped_bytes_as`] says.
+    pub fn is_untyped(&self) -> bool {
+        self.is_untyped
+    }
+
+    /// Takes a row-major array from the start of `data`.
+    fn new(dtype: DType, shape: Vec<usize>, data: &Bytes, is_big_endian: bool) -> Result<Self> {
+        let (wanted, present) = (Layout::dense(dtype, &shape)?.bytes(), data.len());
+        ensure!(
+            wanted <= present,
+            Io,
+            "the file is cut short: {dtype} {shape:?} takes {wanted} bytes, and {present} are there"
+        );
+        let mut bytes = data.slice(0..wanted);
+        if is_big_endian != cfg!(target_endian = "big") {
+            bytes = bytes::swapped(&bytes, dtype)?;
+        }
+        Ok(Self { dtype, shape, is_column_major: false, is_untyped: false, bytes })
+    }
+}
+
+/// The name that is wanted, or the only one. A refusal lists the names, those most like `wanted` first.
+fn choose<'a>(names: impl IntoIterator<Item = &'a str>, wanted: Option<&str>) -> Result<&'a str> {
+    const MOST_LISTED: usize = 24;
+    let mut names: Vec<_> = names.into_iter().collect();
+    let mut matches = names.iter().filter(|&&name| wanted.is_none_or(|wanted| wanted == name));
+    if let (Some(name), None) = (matches.next(), matches.next()) {
+        return Ok(name);
+    }
+    ensure!(!names.is_empty(), Io, "the file holds no arrays");
+
+    let likeness = |name: &str| {
+        let (name, wanted) = (name.as_bytes(), wanted.unwrap_or_default().as_bytes());
+        let same = |(a, b): &(&u8, &u8)| a.eq_ignore_ascii_case(b);
+        name.iter().zip(wanted).take_while(same).count()
+            + name.iter().rev().zip(wanted.iter().rev()).take_while(same).count()
+    };
+    names.sort_by_cached_key(|&name| (std::cmp::Reverse(likeness(name)), name));
+    let listed: Vec<_> = names.iter().take(MOST_LISTED).map(|name| name.escape_debug().to_string()).collect();
+    let mut list = listed.join(", ");
+    if names.len() > MOST_LISTED {
+        list += &format!(" and {} more", names.len() - MOST_LISTED);
+    }
+    Err(match wanted {
+        Some(wanted) => error!(Invalid, "no array is named {wanted:?}; the arrays are {list}"),
+        None => error!(Invalid, "the file holds {} arrays, so name one of {list}", names.len()),
+    })
+}
+
+fn has_extension(path: &Path, extension: &str) -> bool {
+    path.extension().is_some_and(|found| found.eq_ignore_ascii_case(extension))
+}
+
+/// Puts the file's path in front of the message.
+fn about(path: &Path, error: &Error) -> Error {
+    Error::new(error.kind(), format!("{}: {error}", path.display()))
+}
+
+fn io_error(error: std::io::Error) -> Error {
+    match error.kind() {
+        std::io::ErrorKind::OutOfMemory => error!(OutOfMemory, "{error}"),
+        _ => error!(Io, "{error}"),
+    }
+}
