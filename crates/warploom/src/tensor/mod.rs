@@ -2,6 +2,8 @@
 
 mod element;
 mod layout;
+#[cfg(feature = "ndarray")]
+mod ndarray;
 mod region;
 mod view;
 

@@ -1,0 +1,17 @@
+//! The public API as a user meets it. Whether products are right is the conformance suite's question.
+
+mod devices;
+mod products;
+mod tensors;
+
+use std::fmt::Debug;
+
+use warploom::{ErrorKind, Result};
+
+/// Asserts that `result` is an error of this kind, on one line that holds `words`.
+#[track_caller]
+fn refuses<T: Debug>(result: Result<T>, kind: ErrorKind, words: &str) {
+    let error = result.unwrap_err();
+    let message = error.to_string();
+    assert!(error.kind() == kind && message.contains(words) && !message.contains('\n'), "{error:?}");
+}
