@@ -6,6 +6,7 @@
 
 mod backend;
 mod cache;
+mod hip;
 mod loaded;
 
 use std::fmt;
@@ -36,7 +37,7 @@ impl Api {
         match self {
             Self::Cuda => Vec::new(),
             Self::Vulkan => Vec::new(),
-            Self::Hip => Vec::new(),
+            Self::Hip => hip::list(),
         }
     }
 
@@ -45,7 +46,7 @@ impl Api {
         match self {
             Self::Cuda => Err(error!(Device, "this build cannot open cuda:{index}")),
             Self::Vulkan => Err(error!(Device, "this build cannot open vulkan:{index}")),
-            Self::Hip => Err(error!(Device, "this build cannot open hip:{index}")),
+            Self::Hip => hip::open(index),
         }
     }
 }

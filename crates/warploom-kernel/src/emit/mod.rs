@@ -1,5 +1,6 @@
 //! Printers of a kernel as the code that a target's driver takes.
 
+mod amdgpu;
 mod ptx;
 
 use warploom_core::Result;
@@ -10,6 +11,7 @@ use crate::{Isa, Kernel, Target};
 pub fn emit(kernel: &Kernel, target: &Target) -> Result<Vec<u8>> {
     match target.isa {
         Isa::Ptx { sm } => ptx::emit(kernel, sm).map(String::into_bytes),
+        Isa::AmdGpu { gfx } => amdgpu::emit(kernel, target, gfx).map(String::into_bytes),
         _ => Err(warploom_core::error!(Unsupported, "this build cannot emit code for {}", target.name)),
     }
 }

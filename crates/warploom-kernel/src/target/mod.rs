@@ -12,6 +12,7 @@ use std::sync::Arc;
 
 use warploom_core::{Result, error};
 
+pub(crate) use amd::Generation;
 pub use atom::{Atom, Family, Role};
 pub use layout::{Digit, Layout};
 pub use shared::{SharedLayout, Swizzle};

@@ -1,0 +1,142 @@
+//! The part of HIP's C interface that is used. It is the same in HIP 6 and 7.
+
+use std::ffi::{CStr, c_char, c_int, c_uint, c_void};
+use std::mem::offset_of;
+use std::sync::LazyLock;
+
+use warploom_core::{Error, ErrorKind, Result};
+
+use super::library::{self, functions};
+
+/// A stream, an event, a pool, a module or a function.
+pub(super) type Handle = usize;
+type Status = c_int;
+
+const OUT_OF_MEMORY: Status = 2;
+const NO_DEVICE: Status = 100;
+pub(super) const HOST_TO_DEVICE: c_uint = 1;
+pub(super) const DEVICE_TO_HOST: c_uint = 2;
+pub(super) const POOL_RELEASE_THRESHOLD: c_uint = 4;
+pub(super) const CAPTURE_MODE_RELAXED: c_uint = 2;
+
+functions! {
+    /// HIP's functions, by their names after `hip`.
+    #[expect(non_snake_case)]
+    Hip, "hip" {
+        Init(c_uint) -> Status;
+        GetErrorString(Status) -> *const c_char;
+        GetDeviceCount(*mut c_int) -> Status;
+        GetDevicePropertiesR0600(*mut Properties, c_int) -> Status;
+        GetDevice(*mut c_int) -> Status;
+        SetDevice(c_int) -> Status;
+        DeviceGetDefaultMemPool(*mut Handle, c_int) -> Status;
+        MemPoolSetAttribute(Handle, c_uint, *mut c_void) -> Status;
+        MallocAsync(*mut *mut c_void, usize, Handle) -> Status;
+        FreeAsync(*mut c_void, Handle) -> Status;
+        MemcpyWithStream(*mut c_void, *const c_void, usize, c_uint, Handle) -> Status;
+        MemsetAsync(*mut c_void, c_int, usize, Handle) -> Status;
+        StreamSynchronize(Handle) -> Status;
+        ThreadExchangeStreamCaptureMode(*mut c_uint) -> Status;
+        EventCreate(*mut Handle) -> Status;
+        EventDestroy(Handle) -> Status;
+        EventRecord(Handle, Handle) -> Status;
+        EventSynchronize(Handle) -> Status;
+        EventElapsedTime(*mut f32, Handle, Handle) -> Status;
+        ModuleLoadData(*mut Handle, *const c_void) -> Status;
+        ModuleGetFunction(*mut Handle, Handle, *const c_char) -> Status;
+        // The grid, the block, dynamic shared memory, the stream, and the two ways to pass arguments.
+        ModuleLaunchKernel(
+            Handle, c_uint, c_uint, c_uint, c_uint, c_uint, c_uint, c_uint, Handle, *mut *mut c_void, *mut *mut c_void
+        ) -> Status;
+    }
+}
+
+/// Calls one of HIP's functions, and makes its status a `Result`.
+macro_rules! call {
+    ($hip:expr, $name:ident($($argument:expr),*)) => {
+        $hip.check(concat!("hip", stringify!($name)), ($hip.$name)($($argument),*))
+    };
+}
+pub(super) use call;
+
+impl Hip {
+    /// The initialised runtime, or why there is none.
+    pub(super) fn get() -> Result<&'static Self> {
+        const NAMES: [&str; 2] = if cfg!(windows) {
+            ["amdhip64_7.dll", "amdhip64_6.dll"]
+        } else {
+            ["libamdhip64.so.7", "libamdhip64.so.6"]
+        };
+        static HIP: LazyLock<Result<Hip>> = LazyLock::new(|| {
+            let hip = Hip::load(library::open(&NAMES)?)?;
+            // SAFETY: the flags must be zero.
+            unsafe { call!(hip, Init(0)) }?;
+            Ok(hip)
+        });
+        HIP.as_ref().map_err(Error::clone)
+    }
+
+    pub(super) fn check(&self, function: &str, status: Status) -> Result<()> {
+        let (kind, advice) = match status {
+            0 => return Ok(()),
+            OUT_OF_MEMORY => (ErrorKind::OutOfMemory, ""),
+            NO_DEVICE => {
+                (ErrorKind::Device, ". Check that there is an AMD GPU and that this user may open it.")
+            }
+            _ => (ErrorKind::Device, ""),
+        };
+        // SAFETY: HIP has a static string for any status.
+        let cause = unsafe { CStr::from_ptr((self.GetErrorString)(status)) }.to_string_lossy();
+        Err(Error::new(kind, format!("{function} failed with status {status}: {cause}{advice}")))
+    }
+
+    pub(super) fn device_count(&self) -> Result<c_int> {
+        let mut count = 0;
+        // SAFETY: the pointer is to a local.
+        unsafe { call!(self, GetDeviceCount(&mut count)) }?;
+        Ok(count)
+    }
+
+    pub(super) fn properties(&self, device: c_int) -> Result<Properties> {
+        // SAFETY: the record is plain numbers, and as large as HIP's.
+        unsafe {
+            let mut properties = std::mem::zeroed();
+            call!(self, GetDevicePropertiesR0600(&mut properties, device))?;
+            Ok(properties)
+        }
+    }
+}
+
+/// `hipDeviceProp_tR0600`, without the names of the fields that are not read.
+#[repr(C)]
+pub(super) struct Properties {
+    name: [u8; 256],
+    _identity: [u8; 32],
+    pub memory_bytes: u64,
+    _block_limits: [u8; 92],
+    /// Compute units, or on RDNA pairs of them.
+    pub multiprocessors: c_int,
+    _has_timeout: c_int,
+    pub is_integrated: c_int,
+    _features: [u8; 760],
+    architecture: [u8; 256],
+    _rest: [u8; 56],
+}
+
+const _: () = assert!(offset_of!(Properties, multiprocessors) == 388);
+const _: () = assert!(offset_of!(Properties, architecture) == 1160 && size_of::<Properties>() == 1472);
+
+impl Properties {
+    pub(super) fn model(&self) -> String {
+        text(&self.name)
+    }
+
+    /// The processor with its settings, such as `gfx942:sramecc+:xnack-`.
+    pub(super) fn architecture(&self) -> String {
+        text(&self.architecture)
+    }
+}
+
+fn text(bytes: &[u8]) -> String {
+    CStr::from_bytes_until_nul(bytes).unwrap_or_default().to_string_lossy().into()
+}

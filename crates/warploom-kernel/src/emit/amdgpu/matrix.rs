@@ -1,0 +1,115 @@
+//! Sums, each one vector, and the MFMA and WMMA intrinsics.
+
+use warploom_core::{DType, Result};
+
+use super::text::{Operand, scalar, suffix, vector};
+use super::{Emitter, unsupported};
+use crate::ir::{Addend, FactorSource, FragmentId, ValueId};
+use crate::target::Generation;
+use crate::{Atom, Family, Layout, Role, Type};
+
+impl Emitter<'_> {
+    /// The slots of a sum, and their type.
+    fn slots(&self, sum: FragmentId) -> (u32, &'static str) {
+        let atom = &self.kernel.fragments[sum.index()].atom;
+        (slot_count(atom, Role::Sum), scalar(Type::holding(atom.input)))
+    }
+
+    pub(super) fn sum_type(&self, sum: FragmentId) -> String {
+        let (count, ty) = self.slots(sum);
+        vector(count, ty)
+    }
+
+    pub(super) fn fill(&mut self, sum: FragmentId, value: ValueId) {
+        let filled = match self.kernel.constant(value) {
+            Some(0) => Operand::zero(self.sum_type(sum)),
+            _ => self.function.gather(&vec![self.value(value); self.slots(sum).0 as usize]),
+        };
+        self.set(sum, filled);
+    }
+
+    pub(super) fn get_slot(&mut self, sum: FragmentId, slot: u32) -> Operand {
+        self.function.extract(&self.get(sum), slot, self.slots(sum).1)
+    }
+
+    pub(super) fn set_slot(&mut self, sum: FragmentId, slot: u32, value: ValueId) {
+        let changed = self.function.insert(&self.get(sum), slot, &self.value(value));
+        self.set(sum, changed);
+    }
+
+    pub(super) fn multiply(
+        &mut self,
+        sum: FragmentId,
+        factors: [&FactorSource; 2],
+        addend: Addend,
+    ) -> Result<()> {
+        let atom = &self.kernel.fragments[sum.index()].atom;
+        let addend = match addend {
+            Addend::Own => self.get(sum),
+            Addend::Other(other) => self.get(other),
+            Addend::OwnIf(_) => return Err(unsupported(addend)),
+        };
+        let [FactorSource::Words(a), FactorSource::Words(b)] = factors else {
+            return Err(unsupported(factors));
+        };
+        // The atoms' layouts assume this order.
+        let factors = if self.generation == Some(Generation::Rdna3) { [a, b] } else { [b, a] };
+        let ty = factor_type(atom);
+        let factors = factors.map(|words| {
+            let words = self.data(words, 4 * words.len() as u32);
+            self.function.cast("bitcast", &words, &ty)
+        });
+        let product = match atom.family {
+            Family::Mfma => self.mfma(atom, &factors, &addend),
+            _ => self.wmma(atom, &factors, &addend),
+        };
+        self.set(sum, product);
+        Ok(())
+    }
+
+    fn mfma(&mut self, atom: &Atom, [first, second]: &[Operand; 2], addend: &Operand) -> Operand {
+        // The batched instruction is named for one of its blocks, so every name is square.
+        let [side, _, k] = atom.shape;
+        // Each generation's new instructions were named differently from the last one's.
+        let (sum, input) = match (atom.input, slot_count(atom, Role::A)) {
+            (DType::F16, 4) => ("f32", "f16"),
+            (DType::F16, _) => ("f32", ".f16"),
+            (DType::BF16, 4) => ("f32", "bf16.1k"),
+            (DType::BF16, _) => ("f32", ".bf16"),
+            (DType::I8, 4) => ("i32", "i8"),
+            (DType::I8, _) => ("i32", ".i8"),
+            _ => ("f32", "f32"),
+        };
+        let name = format!("amdgcn.mfma.{sum}.{side}x{side}x{k}{input}");
+        // No broadcast among blocks, and no permutation of lanes.
+        let plain = &Operand::word(0);
+        self.function.call(&addend.ty, &name, &[first, second, addend, plain, plain, plain])
+    }
+
+    fn wmma(&mut self, atom: &Atom, [first, second]: &[Operand; 2], addend: &Operand) -> Operand {
+        let types = format!("{}.{}", suffix(&addend.ty), suffix(&first.ty));
+        if atom.input.is_float() {
+            let name = format!("amdgcn.wmma.f32.16x16x16.{}.{types}", atom.input);
+            return self.function.call(&addend.ty, &name, &[first, second, addend]);
+        }
+        let (signed, clamp) = (&Operand::new("i1", atom.input == DType::I8), &Operand::new("i1", false));
+        let name = format!("amdgcn.wmma.i32.16x16x16.iu8.{types}");
+        self.function.call(&addend.ty, &name, &[signed, first, signed, second, addend, clamp])
+    }
+}
+
+fn slot_count(atom: &Atom, role: Role) -> u32 {
+    atom.layout(role).map_or(0, Layout::slot_count)
+}
+
+/// The type in which an atom's intrinsic takes a lane's part of a factor.
+fn factor_type(atom: &Atom) -> String {
+    match (atom.input, atom.family, slot_count(atom, Role::A)) {
+        (DType::F32, _, slots) => vector(slots, "float"),
+        (DType::F16, _, slots) => vector(slots, "half"),
+        (DType::BF16, Family::Mfma, 8) => vector(8, "bfloat"),
+        (DType::BF16, _, slots) => vector(slots, "i16"),
+        (_, Family::Mfma, 8) => "i64".into(),
+        (_, _, bytes) => vector(bytes / 4, "i32"),
+    }
+}
