@@ -117,6 +117,11 @@ impl Writer<'_> {
         {
             return self.divide(op, a, divisor);
         }
+        if let (Binary::Multiply, Type::I64 | Type::U64) = (op, ty)
+            && let Some(product) = self.widening_product(a, b)
+        {
+            return product;
+        }
         let (name, class) = (suffix(ty), Class::from(ty));
         // An explicit rounding keeps ptxas from contracting a product and a sum.
         let rounding = if ty.is_float() { ".rn" } else { "" };
@@ -135,6 +140,22 @@ impl Writer<'_> {
             Binary::ShiftRight => format!("shr.{name}"),
         };
         self.apply(ty, &opcode, &[a, b])
+    }
+
+    /// A 64-bit product in one instruction, if both factors are words of one type. Most offsets are.
+    fn widening_product(&mut self, a: ValueId, b: ValueId) -> Option<Register> {
+        let word = |value| match self.registers.definition(value)? {
+            Expr::Convert(word) => Some((word, self.kernel.type_of(word))).filter(|(_, ty)| ty.bits() == 32),
+            _ => None,
+        };
+        let (a, ty) = word(a)?;
+        let opcode = format!("mul.wide.{}", suffix(ty));
+        if let Some(small @ ..=0x7FFF_FFFF) = self.kernel.constant(b) {
+            let a = self.register(a);
+            return Some(self.compute(Class::B64, &opcode, &[&a, &small]));
+        }
+        let (b, _) = word(b).filter(|&(_, other)| other == ty)?;
+        Some(self.apply(Type::U64, &opcode, &[a, b]))
     }
 
     /// ptxas would spend some twenty instructions on this, as if it did not know the divisor.

@@ -7,8 +7,7 @@ use crate::{Eviction, Space};
 
 fn space(space: Space) -> &'static str {
     match space {
-        Space::Global => "global",
-        Space::ReadOnly => "global.nc",
+        Space::Global | Space::ReadOnly => "global",
         Space::Shared => "shared",
         Space::Cluster => "shared::cluster",
     }
@@ -49,7 +48,9 @@ impl Writer<'_> {
             results.iter().for_each(|word| ptx!(self, "mov.b32 {word}, 0"));
         }
         let (width, words) = data(access.bytes, &results);
-        ptx!(self, "{guard}ld.{}.{width} {words}, {address}", space(access.space));
+        // ptxas moves a non-coherent load above `griddepcontrol.wait`, where it would race with the previous kernel.
+        let path = if access.space == Space::ReadOnly && !self.is_dependent { ".nc" } else { "" };
+        ptx!(self, "{guard}ld.{}{path}.{width} {words}, {address}", space(access.space));
     }
 
     /// A store with a mask has no other guard.

@@ -44,6 +44,7 @@ pub(super) fn emit(kernel: &Kernel, sm: u32) -> Result<String> {
 struct Writer<'a> {
     kernel: &'a Kernel,
     sm: u32,
+    is_dependent: bool,
     version: Version,
     body: String,
     labels: u32,
@@ -70,6 +71,7 @@ impl<'a> Writer<'a> {
         Self {
             kernel,
             sm,
+            is_dependent: kernel.is_dependent(),
             version: FIRST_VERSIONS.iter().rfind(|(first, _)| sm >= *first).map_or(0, |entry| entry.1),
             body: String::new(),
             labels: 0,

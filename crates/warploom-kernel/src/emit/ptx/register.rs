@@ -76,22 +76,26 @@ impl Display for Operand {
 pub(super) struct Registers {
     counts: [u32; 4],
     homes: Vec<Option<Register>>,
-    /// For each value that is a parameter, its index. It is read where a block first uses it, so that it holds no
-    /// register through the loops that come before.
-    parameters: Vec<Option<usize>>,
-    /// The parameters that the open blocks have read.
+    /// The expression behind each pure value.
+    definitions: Vec<Option<Expr>>,
+    /// The parameters that the open blocks have read. Each is read where a block first uses it, so that it holds
+    /// no register through the loops that come before.
     read: Vec<ValueId>,
 }
 
 impl Registers {
     pub(super) fn new(kernel: &Kernel) -> Self {
-        let mut parameters = vec![None; kernel.values.len()];
+        let mut definitions = vec![None; kernel.values.len()];
         kernel.body.walk(&mut |instruction| {
-            if let Op::Pure(Expr::Parameter(index)) = instruction.op {
-                parameters[instruction.results[0].index()] = Some(index);
+            if let Op::Pure(expr) = instruction.op {
+                definitions[instruction.results[0].index()] = Some(expr);
             }
         });
-        Self { counts: [0; 4], homes: vec![None; kernel.values.len()], parameters, read: Vec::new() }
+        Self { counts: [0; 4], homes: vec![None; kernel.values.len()], definitions, read: Vec::new() }
+    }
+
+    pub(super) fn definition(&self, value: ValueId) -> Option<Expr> {
+        self.definitions[value.index()]
     }
 
     pub(super) fn fresh(&mut self, class: Class) -> Register {
@@ -165,7 +169,9 @@ impl Writer<'_> {
         if let Some(home) = self.registers.homes[value.index()] {
             return home;
         }
-        let index = self.registers.parameters[value.index()].expect("the verifier saw the value defined");
+        let Some(Expr::Parameter(index)) = self.registers.definition(value) else {
+            unreachable!("the verifier saw {value:?} defined before its use")
+        };
         let home = self.define(value);
         self.registers.read.push(value);
         ptx!(self, "ld.param.{class} {home}, [$parameter{index}]");

@@ -237,6 +237,26 @@ fn a_parameter_is_read_in_each_branch_that_uses_it() {
 }
 
 #[test]
+fn a_kernel_that_overlaps_the_previous_one_has_no_load_that_ptxas_may_hoist() {
+    let read = |k: &Builder| keep(k.load(Space::ReadOnly, DType::F32, k.pointer(Buffer::Bound(0)), true));
+    let dependent = hopper(|k| {
+        k.wait_for_previous();
+        read(k);
+    });
+    assert!(hopper(read).contains("ld.global.nc") && !dependent.contains(".nc"), "{dependent}");
+}
+
+#[test]
+fn only_words_of_one_sign_multiply_in_one_widening_instruction() {
+    let text = hopper(|k| {
+        let [unsigned, signed] = [Type::U32, Type::I32].map(|ty| k.scalar(0, ty).to(Type::I64));
+        [unsigned * unsigned, signed * 12, unsigned * signed, unsigned * -4].into_iter().for_each(keep);
+    });
+    let count = |opcode| text.matches(opcode).count();
+    assert_eq!(["mul.wide.u32", "mul.wide.s32", "mul.lo.s64"].map(count), [1, 1, 2], "{text}");
+}
+
+#[test]
 fn the_version_is_the_oldest_that_has_what_the_kernel_uses() {
     assert!(ptx(&Target::named("sm_80").unwrap(), memory).starts_with(".version 7.0\n.target sm_80\n"));
     assert!(hopper(memory).starts_with(".version 8.0\n.target sm_90a\n"));
