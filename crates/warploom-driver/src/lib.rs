@@ -6,7 +6,9 @@
 
 mod backend;
 mod cache;
+mod cuda;
 mod hip;
+mod library;
 mod loaded;
 
 use std::fmt;
@@ -15,6 +17,7 @@ use warploom_core::{Result, error};
 
 pub use backend::{Allocation, Backend, Bindings, Description, Executable, Stream};
 pub use cache::Cache;
+pub use cuda::precompile_ptx;
 pub use loaded::Loaded;
 
 /// An interface through which GPUs are reached.
@@ -35,7 +38,7 @@ impl Api {
     /// Its devices, in the order of their indices. There are none without a driver.
     pub fn list(self) -> Vec<Description> {
         match self {
-            Self::Cuda => Vec::new(),
+            Self::Cuda => cuda::list(),
             Self::Vulkan => Vec::new(),
             Self::Hip => hip::list(),
         }
@@ -44,7 +47,7 @@ impl Api {
     /// Opens a device, or says why it is absent. A process does so once for each, and never closes it.
     pub fn open(self, index: usize) -> Result<Box<dyn Backend>> {
         match self {
-            Self::Cuda => Err(error!(Device, "this build cannot open cuda:{index}")),
+            Self::Cuda => cuda::open(index),
             Self::Vulkan => Err(error!(Device, "this build cannot open vulkan:{index}")),
             Self::Hip => hip::open(index),
         }
