@@ -1,0 +1,181 @@
+//! Another library's array, seen through DLPack.
+
+use std::ffi::c_void;
+use std::fmt;
+
+use dlpark::ffi::{DLDataType, DLDataTypeCode as Code, DLDeviceType};
+use dlpark::python::consumer::exchange::ExchangeApi;
+use dlpark::python::{ImportedDlpack, from_dlpack};
+use dlpark::{DlpackFlags, TensorRef};
+use pyo3::exceptions::{PyBufferError, PyTypeError, PyValueError};
+use pyo3::prelude::*;
+use pyo3::sync::PyOnceLock;
+use warploom::{DType, Device, TensorView, TensorViewMut};
+
+use crate::OrRaise;
+
+/// Each type with DLPack's code and NumPy's name. The first row of a type names it.
+const TYPES: [(DType, Code, &str); 13] = [
+    (DType::BF16, Code::BFLOAT, "bfloat16"),
+    (DType::F16, Code::FLOAT, "float16"),
+    (DType::F32, Code::FLOAT, "float32"),
+    (DType::TF32, Code::FLOAT, "float32"),
+    (DType::F64, Code::FLOAT, "float64"),
+    (DType::E4M3, Code::FLOAT8_E4M3FN, "float8_e4m3fn"),
+    (DType::E5M2, Code::FLOAT8_E5M2, "float8_e5m2"),
+    (DType::I8, Code::INT, "int8"),
+    (DType::U8, Code::UINT, "uint8"),
+    (DType::U8, Code::BOOL, "bool"),
+    (DType::I32, Code::INT, "int32"),
+    (DType::U32, Code::UINT, "uint32"),
+    (DType::I64, Code::INT, "int64"),
+];
+
+pub(crate) fn name_of(dtype: DType) -> PyResult<&'static str> {
+    let row = TYPES.iter().find(|(known, ..)| *known == dtype);
+    row.map(|&(.., name)| name).ok_or_else(|| PyTypeError::new_err(format!("Python has no type for {dtype}")))
+}
+
+/// The type called `name`, which belongs to `argument`. TF32 is no way of storing, so it gives f32.
+pub(crate) fn parse_type(name: &str, argument: &str) -> PyResult<DType> {
+    match name.parse() {
+        Ok(DType::TF32) => Ok(DType::F32),
+        Ok(dtype) => Ok(dtype),
+        Err(error) => Err(PyTypeError::new_err(format!("{argument}: {error}"))),
+    }
+}
+
+fn unsupported(DLDataType { code, bits, .. }: DLDataType, argument: &str) -> PyErr {
+    let name = match code {
+        Code::INT => format!("int{bits}"),
+        Code::UINT => format!("uint{bits}"),
+        Code::COMPLEX => format!("complex{bits}"),
+        Code(code) => format!("{code} in DLPack's numbering, with {bits} bits"),
+    };
+    PyTypeError::new_err(format!("{argument} has elements of type {name}, which is not supported"))
+}
+
+/// The device that holds an array, by Warploom's name for its kind.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub(crate) struct Place(Option<(&'static str, i32)>);
+
+impl Place {
+    fn of(tensor: &TensorRef, argument: &str) -> PyResult<Self> {
+        let index = tensor.device().device_id;
+        match tensor.device().device_type {
+            DLDeviceType::CPU | DLDeviceType::CUDAHOST | DLDeviceType::ROCMHOST => Ok(Self(None)),
+            DLDeviceType::CUDA | DLDeviceType::CUDAMANAGED => Ok(Self(Some(("cuda", index)))),
+            DLDeviceType::ROCM => Ok(Self(Some(("hip", index)))),
+            DLDeviceType(kind) => Err(PyValueError::new_err(format!(
+                "{argument} is on a device of DLPack's kind {kind}; the kinds supported are CPU, CUDA and ROCm"
+            ))),
+        }
+    }
+
+    pub(crate) fn open(self) -> PyResult<Device> {
+        self.0.map_or(Ok(Device::cpu()), |_| Device::open(&self.to_string())).or_raise()
+    }
+}
+
+impl fmt::Display for Place {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        match self.0 {
+            Some((kind, index)) => write!(f, "{kind}:{index}"),
+            None => f.write_str("cpu"),
+        }
+    }
+}
+
+/// An array's description, which keeps the array alive.
+pub(crate) struct Array<'py> {
+    pub(crate) place: Place,
+    pub(crate) dtype: DType,
+    pub(crate) first: *mut c_void,
+    pub(crate) is_read_only: bool,
+    pub(crate) is_boolean: bool,
+    pub(crate) object: Bound<'py, PyAny>,
+    shape: Vec<usize>,
+    strides: Vec<isize>,
+    _export: Option<ImportedDlpack>,
+}
+
+impl<'py> Array<'py> {
+    /// Takes the array and its library's current stream through DLPack's C interface, if the library has it.
+    /// That runs no Python, and so costs a small fraction of `__dlpack__`.
+    pub(crate) fn exchanged(object: &Bound<'py, PyAny>, argument: &str) -> PyResult<Option<(Self, usize)>> {
+        let Some(api) = ExchangeApi::from_object(object.as_borrowed())? else { return Ok(None) };
+        let described = api.with_tensor_view_no_sync(object.as_borrowed(), |tensor, stream| {
+            // SAFETY: the library keeps the description valid during this closure.
+            let tensor = unsafe { TensorRef::from_raw(tensor) }.map_err(malformed)?;
+            Ok(Some((Self::new(object, &tensor, None, argument)?, stream.expose_provenance())))
+        });
+        described.map_err(|error| PyTypeError::new_err(format!("{argument} is no strided array: {error}")))?
+    }
+
+    /// Takes the array through `__dlpack__`, which makes it ready for use on `stream`.
+    pub(crate) fn exported(object: &Bound<'py, PyAny>, argument: &str, stream: usize) -> PyResult<Self> {
+        static EXPORT: PyOnceLock<Py<PyAny>> = PyOnceLock::new();
+        let export = EXPORT.import(object.py(), "warploom._frameworks", "export")?;
+        let (capsule, dtype): (Bound<PyAny>, Option<String>) =
+            export.call1((object, argument, stream))?.extract()?;
+        let dtype = dtype.map(|name| parse_type(&name, argument)).transpose()?;
+        let export = from_dlpack(capsule.as_borrowed(), None, None)?;
+        let array = Self::new(object, &export.validate().map_err(malformed)?, dtype, argument)?;
+        let is_read_only = export.flags().intersects(DlpackFlags::READ_ONLY | DlpackFlags::IS_COPIED);
+        Ok(Self { is_read_only, _export: Some(export), ..array })
+    }
+
+    /// Takes the array in the cheapest way that makes it ready for use on `stream`.
+    pub(crate) fn on_stream(object: &Bound<'py, PyAny>, argument: &str, stream: usize) -> PyResult<Self> {
+        match Self::exchanged(object, argument)? {
+            Some((array, theirs)) if theirs == stream || array.place == Place(None) => Ok(array),
+            _ => Self::exported(object, argument, stream),
+        }
+    }
+
+    fn new(
+        object: &Bound<'py, PyAny>,
+        tensor: &TensorRef,
+        dtype: Option<DType>,
+        argument: &str,
+    ) -> PyResult<Self> {
+        let DLDataType { code, bits, lanes } = tensor.dtype();
+        let row = TYPES
+            .iter()
+            .find(|(dtype, known, _)| (*known, 8 * dtype.bytes(), 1) == (code, bits.into(), lanes));
+        let dtype =
+            dtype.or(row.map(|&(dtype, ..)| dtype)).ok_or_else(|| unsupported(tensor.dtype(), argument))?;
+        let strides = tensor.strides_or_compact().map_err(malformed)?;
+        Ok(Self {
+            place: Place::of(tensor, argument)?,
+            dtype,
+            first: tensor.data_ptr().cast_mut().wrapping_byte_add(tensor.byte_offset() as usize),
+            is_read_only: false,
+            is_boolean: code == Code::BOOL,
+            object: object.clone(),
+            shape: tensor.shape().iter().map(|&size| size as usize).collect(),
+            strides: strides.iter().map(|&stride| stride as isize).collect(),
+            _export: None,
+        })
+    }
+
+    /// The elements. `device` must be the one that [`place`](Self::place) opens.
+    pub(crate) fn view<'a>(&'a self, device: &'a Device) -> PyResult<TensorView<'a>> {
+        // SAFETY: DLPack's description is of live memory, and `self` holds the array. After the call its library
+        // releases it in the stream's order, or the call has waited. As with the library's own functions, the
+        // user does not write to it from another thread meanwhile.
+        unsafe { TensorView::from_raw_parts(device, self.first, self.dtype, &self.shape, &self.strides) }
+            .or_raise()
+    }
+
+    /// As [`view`](Self::view), for an array that is not read-only.
+    pub(crate) fn view_mut<'a>(&'a self, device: &'a Device) -> PyResult<TensorViewMut<'a>> {
+        // SAFETY: as in `view`. A product refuses an output that overlaps its inputs.
+        unsafe { TensorViewMut::from_raw_parts(device, self.first, self.dtype, &self.shape, &self.strides) }
+            .or_raise()
+    }
+}
+
+fn malformed(error: dlpark::tensor::Error) -> PyErr {
+    PyBufferError::new_err(error.to_string())
+}

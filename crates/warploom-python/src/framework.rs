@@ -1,0 +1,70 @@
+//! The library that a call's first argument belongs to, which lends its device, stream and allocator.
+
+use pyo3::exceptions::{PyTypeError, PyValueError};
+use pyo3::intern;
+use pyo3::prelude::*;
+use pyo3::types::PyTuple;
+use warploom::DType;
+
+use crate::array::{Array, Place, name_of};
+
+/// A `warploom._frameworks.Framework`, with the first argument and its stream.
+pub(crate) struct Caller<'a> {
+    framework: &'a Py<PyAny>,
+    first: &'a Py<PyAny>,
+    first_name: &'a str,
+    place: Place,
+    pub(crate) stream: usize,
+}
+
+impl<'a> Caller<'a> {
+    /// Also returns the first argument as an array.
+    pub(crate) fn new<'py>(
+        framework: &'a Bound<'py, PyAny>,
+        first: &'a Bound<'py, PyAny>,
+        first_name: &'a str,
+    ) -> PyResult<(Self, Array<'py>)> {
+        let (array, stream) = match Array::exchanged(first, first_name)? {
+            Some(exchanged) => exchanged,
+            None => {
+                let stream = framework.call_method1(intern!(first.py(), "stream"), (first,))?.extract()?;
+                (Array::exported(first, first_name, stream)?, stream)
+            }
+        };
+        let (framework, first) = (framework.as_unbound(), first.as_unbound());
+        Ok((Self { framework, first, first_name, place: array.place, stream }, array))
+    }
+
+    /// Another argument, which must be on the first one's device.
+    pub(crate) fn argument<'py>(&self, object: &Bound<'py, PyAny>, name: &str) -> PyResult<Array<'py>> {
+        let array = Array::on_stream(object, name, self.stream)?;
+        let Self { first_name, place, .. } = *self;
+        if array.place != place {
+            return Err(PyValueError::new_err(format!(
+                "{name} is on {}, but {first_name} is on {place}",
+                array.place
+            )));
+        }
+        Ok(array)
+    }
+
+    /// A new contiguous array from the library's allocator.
+    pub(crate) fn empty<'py>(&self, py: Python<'py>, dtype: DType, shape: &[usize]) -> PyResult<Array<'py>> {
+        let name = name_of(dtype)?;
+        let arguments = (self.first, PyTuple::new(py, shape)?, name);
+        let array = self.argument(
+            &self.framework.bind(py).call_method1(intern!(py, "empty"), arguments)?,
+            "the result",
+        )?;
+        if array.dtype != dtype {
+            let refusal = format!("the result is {name}, which {}'s library does not allow", self.first_name);
+            return Err(PyTypeError::new_err(refusal));
+        }
+        Ok(array)
+    }
+
+    /// Whether the library orders its later work after ours.
+    pub(crate) fn follows_stream(&self, py: Python) -> PyResult<bool> {
+        self.framework.bind(py).getattr(intern!(py, "follows_stream"))?.is_truthy()
+    }
+}

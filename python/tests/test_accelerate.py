@@ -1,0 +1,140 @@
+import copy
+import pickle
+
+import pytest
+import torch
+import transformers
+from torch import nn
+from torch.testing import assert_close
+from torch.utils._python_dispatch import TorchDispatchMode
+
+from warploom.torch import accelerate
+
+SIZES = {"vocab_size": 50, "hidden_size": 32, "num_hidden_layers": 2, "num_attention_heads": 2}
+CONFIGS = {
+    "gelu-tanh(c_fc) -> c_proj -> dropout": transformers.GPT2Config(**SIZES, bos_token_id=0, eos_token_id=0),
+    "silu(gate_proj) * up_proj -> down_proj": transformers.LlamaConfig(
+        **SIZES, intermediate_size=48, mlp_bias=True, tie_word_embeddings=True
+    ),
+}
+
+
+@pytest.fixture(params=CONFIGS, ids=["gpt2", "llama"])
+def models(request, device):
+    """A stock model, an accelerated copy with its report, the MLP that it should find, and an input."""
+    torch.manual_seed(0)
+    stock = transformers.AutoModelForCausalLM.from_config(CONFIGS[request.param]).to(device).eval()
+    for parameter in stock.parameters():
+        nn.init.normal_(parameter, std=0.3)
+    model = copy.deepcopy(stock)
+    return stock, model, accelerate(model), request.param, torch.randint(50, (2, 7), device=device)
+
+
+class Operators(TorchDispatchMode):
+    """Records the operators that run."""
+
+    def __init__(self):
+        super().__init__()
+        self.names = set()
+
+    def __torch_dispatch__(self, operator, types, args=(), kwargs=None):
+        self.names.add(operator.overloadpacket.__name__)
+        return operator(*args, **(kwargs or {}))
+
+
+def test_logits_match_with_no_stock_product_or_activation_left(models):
+    stock, model, report, mlp, tokens = models
+    assert list(report.fused.values()) == [mlp] * 2 and not report.skipped
+    assert "lm_head" in report.replaced and "MLPs fused: 2" in str(report)
+    with torch.no_grad():
+        assert_close(model(tokens).logits, stock(tokens).logits)
+        with Operators() as operators:
+            model(tokens)
+    assert "matmul" in operators.names
+    assert not operators.names & {"mm", "addmm", "silu", "tanh"}
+
+
+def test_training_gives_the_stock_gradients(models):
+    stock, model, *_, tokens = models
+    for each in (stock, model):
+        each(tokens, labels=tokens).loss.backward()
+    assert_close([p.grad for p in model.parameters()], [p.grad for p in stock.parameters()])
+
+
+def test_the_state_dict_its_memory_and_its_ties_stay(models):
+    stock, *_ = models
+    before = {name: (value.data_ptr(), value.clone()) for name, value in stock.state_dict().items()}
+    assert accelerate(stock) == accelerate(stock)
+    assert_close({name: (value.data_ptr(), value) for name, value in stock.state_dict().items()}, before)
+    assert stock.lm_head.weight is stock.get_input_embeddings().weight
+
+
+def test_an_accelerated_model_can_be_copied_pickled_and_compiled(models):
+    stock, model, *_, tokens = models
+    compiled = torch.compile(model, fullgraph=True, backend="aot_eager")
+    with torch.no_grad():
+        for other in [copy.deepcopy(model), pickle.loads(pickle.dumps(model)), compiled]:
+            assert "WarploomLinear" in repr(other)
+            assert_close(other(tokens).logits, stock(tokens).logits)
+
+
+class Lookalike(nn.Module):
+    """Has the children of Llama's MLP, and any `forward`."""
+
+    def __init__(self, forward):
+        super().__init__()
+        self.gate_proj, self.up_proj, self.down_proj = (nn.Linear(4, 4) for _ in range(3))
+        self.act_fn = nn.SiLU()
+        self.compute = forward
+
+    def forward(self, x):
+        return self.compute(self, x)
+
+
+def keeps_its_input(m, x):
+    m.last_input = x
+    return m.act_fn(m.gate_proj(x))
+
+
+@pytest.mark.parametrize(
+    ("forward", "fused"),
+    [
+        (
+            lambda m, x: m.down_proj(m.gate_proj(x) * m.act_fn(m.up_proj(x))),
+            "silu(up_proj) * gate_proj -> down_proj",
+        ),
+        (lambda m, x: m.down_proj(m.act_fn(m.gate_proj(x).clamp(max=0.1)) * m.up_proj(x)), None),
+        (lambda m, x: m.act_fn(m.gate_proj(x)) * m.up_proj(m.down_proj(x)), None),
+        (lambda m, x: m.down_proj(m.act_fn(m.gate_proj(x))) + x, None),
+        (lambda m, x: m.act_fn(m.gate_proj(x)) * 2, None),
+        (lambda m, x: (m.act_fn(m.gate_proj(x)), x), None),
+        (lambda m, x: m.act_fn(m.gate_proj(x if m.training else m.up_proj(x))), None),
+        (lambda m, x: m.act_fn(m.gate_proj(x if x.sum() > 0 else -x)), None),
+        (keeps_its_input, None),
+    ],
+)
+def test_an_mlp_is_fused_by_what_it_computes_and_not_by_its_names(forward, fused):
+    module, x = Lookalike(forward), torch.randn(3, 4)
+    want = module(x)
+    assert accelerate(module).fused.get("") == fused
+    assert getattr(module, "last_input", x) is x
+    with torch.no_grad():
+        assert_close(module(x), want)
+
+
+def test_later_hooks_and_new_children_see_the_stock_computation():
+    mlp, x, seen = nn.Sequential(nn.Linear(4, 6), nn.ReLU(), nn.Linear(6, 2)), torch.randn(5, 4), []
+    first = mlp[0](x)
+    assert accelerate(mlp).fused == {"": "relu(0) -> 2"}
+    with mlp[0].register_forward_hook(lambda module, inputs, output: seen.append(output)):
+        mlp(x)
+    assert_close(seen, [first])
+    assert_close(mlp[:2](x), first.relu())
+    mlp[1] = nn.Tanh()
+    assert_close(mlp(x), mlp[2](first.tanh()))
+
+
+def test_subclasses_of_linear_are_reported_and_left_alone():
+    attention = nn.MultiheadAttention(4, 2)
+    report = accelerate(attention)
+    assert not report.replaced and "subclass" in report.skipped["out_proj"]

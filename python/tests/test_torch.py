@@ -1,0 +1,146 @@
+import numpy as np
+import pytest
+import torch
+import torch.nn.functional as F
+from torch.testing import assert_close
+
+import warploom
+import warploom.torch
+
+ACTIVATIONS = {
+    None: lambda z: z,
+    "relu": F.relu,
+    "gelu": F.gelu,
+    "gelu-tanh": lambda z: F.gelu(z, approximate="tanh"),
+    "silu": F.silu,
+    "sigmoid": torch.sigmoid,
+    "tanh": torch.tanh,
+}
+
+
+@pytest.fixture
+def normal(device):
+    torch.manual_seed(0)
+    return lambda *shape, **options: torch.randn(shape, device=device, **options)
+
+
+@pytest.mark.parametrize("dtype", [torch.float64, torch.float32, torch.float16, torch.bfloat16])
+@pytest.mark.parametrize("rows", [1, 37, 300])
+def test_linear_matches_pytorch_in_f64(normal, dtype, rows):
+    x, weight, bias = (normal(*shape).div(4).to(dtype) for shape in [(2, rows, 136), (200, 136), (200,)])
+    result = warploom.linear(x, weight, bias, activation="gelu")
+    assert_close(result, F.gelu(F.linear(x.double(), weight.double(), bias.double())).to(dtype))
+    assert result.is_contiguous()
+
+
+def test_views_and_other_libraries_arrays_are_taken():
+    stored = torch.arange(60.0).reshape(6, 10)
+    a, b = stored[1:4, 2::2], stored[:2, 3:7].T
+    negated = torch.complex(a, a).conj().imag
+    assert_close(warploom.matmul(a, b.numpy()), a @ b)
+    assert_close(warploom.matmul(negated, b), -a @ b)
+    assert_close(warploom.matmul(a[:1].expand(5, 4), b), a[:1].expand(5, 4) @ b)
+    np.testing.assert_array_equal(warploom.matmul(a.numpy(), b), (a @ b).numpy(), strict=True)
+
+
+def test_versions_of_pytorch_without_dlpack_s_c_interface_work(normal, monkeypatch):
+    monkeypatch.delattr(torch.Tensor, "__dlpack_c_exchange_api__", raising=False)
+    x, weight = normal(3, 4), normal(5, 4, requires_grad=True)
+    assert_close(warploom.linear(x, weight), x @ weight.T)
+
+
+def test_writing_out_is_noticed_by_autograd(normal):
+    a, out = normal(3, 3), normal(3, 3)
+    loss = (normal(3, 3, requires_grad=True) * out).sum()
+    assert warploom.matmul(a, a, out=out) is out
+    with pytest.raises(RuntimeError, match="modified by an inplace operation"):
+        loss.backward()
+
+
+def test_bad_tensors_are_named(normal):
+    a = normal(3, 3)
+    with pytest.raises(TypeError, match="weight is no strided array"):
+        warploom.linear(a, a.to_sparse())
+    for requires_grad in [False, True]:
+        with pytest.raises(TypeError, match="b has elements of type int16"):
+            warploom.matmul(a.requires_grad_(requires_grad), a.short())
+        with pytest.raises(ValueError, match="out"):
+            warploom.matmul(a, a, out=normal(2, 3, 3))
+        with pytest.raises(ValueError, match="bias is on meta"):
+            warploom.matmul(a, a, bias=torch.empty(3, device="meta"))
+
+
+@pytest.mark.parametrize("activation", ACTIVATIONS)
+def test_gradcheck_passes_twice_over_for_each_activation(normal, activation):
+    def layer(x, weight, bias, add):
+        return warploom.linear(x, weight, bias, add=add, alpha=0.5, beta=-2, activation=activation)
+
+    shapes = [(2, 3, 5), (4, 5), (4,), (3, 1)]
+    x, weight, bias, add = inputs = [normal(*shape, dtype=float, requires_grad=True) for shape in shapes]
+    assert_close(layer(*inputs), ACTIVATIONS[activation](0.5 * x @ weight.T - 2 * add + bias))
+    assert torch.autograd.gradcheck(layer, inputs, fast_mode=True)
+    assert torch.autograd.gradgradcheck(layer, inputs, fast_mode=True)
+
+
+@pytest.mark.parametrize(
+    "shapes",
+    [
+        [(3,), (3,)],
+        [(3,), (2, 3, 4)],
+        [(2, 4, 3), (3,)],
+        [(2, 1, 4, 3), (5, 3, 2)],
+        [(4, 3), (2, 3, 1)],
+        [(0, 3), (3, 2)],
+    ],
+)
+def test_gradcheck_passes_for_vectors_and_broadcast_batches(normal, shapes):
+    inputs = [normal(*shape, dtype=float, requires_grad=True) for shape in shapes]
+    assert torch.autograd.gradcheck(warploom.matmul, inputs, fast_mode=True)
+
+
+def test_forward_mode_gradients_are_refused_and_not_dropped(normal):
+    a = normal(3, 3)
+    with torch.autograd.forward_ad.dual_level(), pytest.raises(NotImplementedError, match="forward-mode"):
+        warploom.matmul(torch.autograd.forward_ad.make_dual(a, normal(3, 3)), a)
+
+
+@pytest.mark.parametrize("activation", [None, "gelu"])
+def test_opcheck_passes(normal, activation):
+    a, b, bias = (normal(*shape, requires_grad=True) for shape in [(2, 3, 5), (5, 4), (4,)])
+    arguments = (a, b, bias, None, None, activation, 0.5, 1, False, False, False, None)
+    assert set(torch.library.opcheck(torch.ops.warploom.matmul.default, arguments).values()) == {"SUCCESS"}
+
+
+def test_one_compiled_graph_serves_every_number_of_rows_with_gradients(normal):
+    def mlp(x, up, bias, down):
+        hidden = warploom.linear(x, up, bias, activation="gelu-tanh")
+        return warploom.matmul(hidden, down, add=x, out_dtype=torch.float32)
+
+    compiled = torch.compile(mlp, fullgraph=True, dynamic=True)
+    weights = [normal(*shape, requires_grad=True) for shape in [(24, 16), (24,), (24, 16)]]
+    for rows, stance in [(5, "default"), (9, "fail_on_recompile"), (70, "fail_on_recompile")]:
+        x = normal(rows, 16)
+        with torch.compiler.set_stance(stance):
+            got, want = compiled(x, *weights), mlp(x, *weights)
+        assert_close(got, want)
+        assert_close(*(torch.autograd.grad(each.mean(), weights) for each in (got, want)))
+
+
+def test_autocast_narrows_the_operands_and_gradients_come_back_wide(normal, device):
+    x, weight, bias = (normal(*shape, requires_grad=True) for shape in [(3, 8), (5, 8), (5,)])
+    with torch.autocast(torch.device(device).type, torch.bfloat16):
+        result = warploom.linear(x, weight, bias)
+        assert warploom.linear(x.double(), weight.double()).dtype == torch.float64
+    assert_close(result, warploom.linear(x.bfloat16(), weight.bfloat16(), bias))
+    result.sum().backward()
+    assert_close(weight.grad, x.sum(0).expand(5, 8), atol=0.05, rtol=0.02)
+    assert_close(bias.grad, torch.full_like(bias, 3))
+
+
+def test_meta_tensors_give_a_shape_and_a_type():
+    a, b = (
+        torch.empty(2, 3, 4, dtype=torch.int8, device="meta"),
+        torch.empty(4, dtype=torch.int8, device="meta"),
+    )
+    result = warploom.matmul(a, b)
+    assert (result.shape, result.dtype, result.is_meta) == ((2, 3), torch.int32, True)

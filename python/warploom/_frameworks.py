@@ -1,0 +1,100 @@
+"""What DLPack leaves to each array library: allocating, and naming the current stream.
+
+No library is imported until one of its arrays is seen. Types go by NumPy's names, which all four share.
+"""
+
+import sys
+from typing import Any
+
+# NumPy gets these from `ml_dtypes` and cannot export them, so they travel as integers of the same size.
+_CARRIERS = {"bfloat16": "uint16", "float8_e4m3fn": "uint8", "float8_e5m2": "uint8"}
+_HOST_DEVICES = (1, 3)  # DLPack's codes for ordinary and pinned host memory.
+_CUDA_DEVICES = (2, 13)
+_LEGACY_STREAM = 1
+
+
+class Framework:
+    """An array library."""
+
+    #: Whether the library orders its later work after ours on `stream`. If not, a call waits for its result.
+    follows_stream = True
+
+    def empty(self, like: Any, shape: tuple[int, ...], dtype: str) -> Any:
+        """A new contiguous array on `like`'s device."""
+        raise NotImplementedError
+
+    def stream(self, like: Any) -> int:
+        """The handle of the stream on which the library would work on `like`."""
+        return 0
+
+
+class NumPy(Framework):
+    def empty(self, like: Any, shape: tuple[int, ...], dtype: str) -> Any:
+        if dtype in _CARRIERS:
+            __import__("ml_dtypes")
+        return sys.modules["numpy"].empty(shape, dtype)
+
+
+class CuPy(Framework):
+    def empty(self, like: Any, shape: tuple[int, ...], dtype: str) -> Any:
+        with like.device:
+            return sys.modules["cupy"].empty(shape, dtype)
+
+    def stream(self, like: Any) -> int:
+        with like.device:
+            return int(sys.modules["cupy"].cuda.get_current_stream().ptr)
+
+
+class Jax(Framework):
+    follows_stream = False
+
+    def empty(self, like: Any, shape: tuple[int, ...], dtype: str) -> Any:
+        # JAX has no uninitialised arrays. Nothing else knows of this one yet, so it can still be written.
+        return sys.modules["jax"].numpy.zeros(shape, dtype, device=next(iter(like.devices()))).copy()
+
+
+_BY_PACKAGE = {"numpy": NumPy(), "cupy": CuPy(), "jax": Jax(), "jaxlib": Jax()}
+
+
+def of(array: Any, name: str) -> Framework:
+    """The library that `array`, the argument called `name`, belongs to."""
+    for kind in type(array).__mro__:
+        if framework := _BY_PACKAGE.get(kind.__module__.partition(".")[0]):
+            return framework
+    raise TypeError(f"{name} is a {type(array).__name__}, not a NumPy, PyTorch, JAX or CuPy array")
+
+
+def export(array: Any, name: str, stream: int) -> tuple[Any, str | None]:
+    """A DLPack capsule that is ready for use on `stream`, and the true type if the capsule has another."""
+    if not hasattr(array, "__dlpack_device__"):
+        raise TypeError(f"{name} is a {type(array).__name__}, not an array that supports DLPack")
+    dtype = None
+    if hasattr(array, "__torch_function__"):
+        array = array.detach()
+    elif hasattr(array, "mask") and hasattr(array, "filled"):
+        raise TypeError(f"{name} is a masked array, and its mask would be ignored; use its .filled()")
+    elif hasattr(array, "__array_interface__") and array.dtype.isbuiltin == 2:
+        dtype = array.dtype.name
+        if dtype not in _CARRIERS:
+            raise TypeError(f"{name} has elements of type {dtype}, which is not supported")
+        array = array.view(_CARRIERS[dtype])
+    elif hasattr(array, "is_deleted") and name == "out":
+        raise ValueError("out is a JAX array, which is read-only")
+
+    device, _ = array.__dlpack_device__()
+    # DLPack forbids 0 on CUDA, where it could mean either of two default streams.
+    consumer = (
+        None if device in _HOST_DEVICES else stream or (_LEGACY_STREAM if device in _CUDA_DEVICES else 0)
+    )
+    try:
+        try:
+            return array.__dlpack__(stream=consumer, max_version=(1, 0)), dtype
+        except TypeError:  # The protocol's way to meet a library from before its version 1.
+            return array.__dlpack__(stream=consumer), dtype
+    except BufferError as refusal:
+        raise TypeError(f"{name}, of type {array.dtype}, cannot be used without a copy: {refusal}") from None
+
+
+def type_name(dtype: Any) -> str:
+    """The name of a type that is given as text, as a scalar class or as a library's own object."""
+    return str(getattr(dtype, "__name__", dtype)).removeprefix("torch.")

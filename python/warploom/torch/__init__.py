@@ -1,0 +1,9 @@
+"""Warploom in PyTorch: `accelerate`, and the operators behind `warploom.matmul` and `warploom.linear`.
+
+Importing this module registers the operators, which a saved graph needs before it is loaded.
+"""
+
+from warploom.torch import _operators as _operators
+from warploom.torch._accelerate import Report, accelerate
+
+__all__ = ["Report", "accelerate"]

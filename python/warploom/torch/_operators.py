@@ -1,0 +1,170 @@
+"""`torch.ops.warploom`: the products as operators, for autograd, `torch.compile` and tensor subclasses."""
+
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from warploom import _native
+from warploom._frameworks import type_name
+from warploom._pytorch import FRAMEWORK
+from warploom.torch import _gradients, _sharding
+
+# DTensor caches a sharding by the arguments from the first integer on, and a ScalarType counts as one. So
+# `out_dtype` must come before `activation`.
+_OPTIONS = "bool tf32, bool batch_invariant, bool constant_b, str? plan"
+_LIBRARY = torch.library.Library("warploom", "DEF")
+_LIBRARY.define(
+    "matmul(Tensor a, Tensor b, Tensor? bias, Tensor? add, ScalarType? out_dtype, str? activation, "
+    f"Scalar alpha, Scalar beta, {_OPTIONS}) -> Tensor",
+    tags=[torch.Tag.pt2_compliant_tag],
+)
+_LIBRARY.define(
+    "matmul_epilogue(Tensor a, Tensor b, Tensor[] tensors, ScalarType? out_dtype, str epilogue, str[] names, "
+    f"Scalar[] scalars, {_OPTIONS}) -> Tensor",
+    tags=[torch.Tag.pt2_compliant_tag],
+)
+
+
+def product(
+    a: Tensor,
+    b: Any,
+    is_linear: bool,
+    bias: Any,
+    add: Any,
+    operands: Mapping[str, Any] | None,
+    out: Tensor | None,
+    out_dtype: str | None,
+    options: "_native.Options",
+) -> Tensor:
+    """Makes a call through the operators. `torch.compile` traces this function."""
+    activation, alpha, beta, epilogue, *hints = options
+    if torch.autograd.forward_ad._current_level >= 0:
+        raise NotImplementedError("Warploom's products have no forward-mode gradient")
+    b = _tensor(b, "weight" if is_linear else "b")
+    a, b = _autocast(a), _autocast(b.mT if is_linear and b.dim() > 1 else b)
+    dtype = None if out_dtype is None else _torch_type(out_dtype)
+    if out is not None and dtype is None:
+        dtype = out.dtype
+
+    if epilogue is None and not operands:
+        bias, add = (None if x is None else _tensor(x, name) for x, name in [(bias, "bias"), (add, "add")])
+        result = torch.ops.warploom.matmul(a, b, bias, add, dtype, activation, alpha, beta, *hints)
+    elif epilogue is None:
+        raise ValueError("operands are for an epilogue, and none is given")
+    elif bias is not None or add is not None or activation is not None or alpha != 1 or beta != 1:
+        raise ValueError("epilogue takes the place of bias, activation, add, alpha and beta")
+    else:
+        scalars = {name: x for name, x in (operands or {}).items() if isinstance(x, int | float)}
+        tensors = {name: _tensor(x, name) for name, x in (operands or {}).items() if name not in scalars}
+        result = torch.ops.warploom.matmul_epilogue(
+            a, b, [*tensors.values()], dtype, epilogue, [*tensors, *scalars], [*scalars.values()], *hints
+        )
+    if out is None:
+        return result
+    if (out.shape, out.dtype, out.device) != (result.shape, result.dtype, result.device):
+        raise ValueError(f"out is {_describe(out)}, but the result is {_describe(result)}")
+    return out.copy_(result)
+
+
+def _tensor(array: Any, name: str) -> Tensor:
+    if isinstance(array, Tensor):
+        return array
+    if not hasattr(array, "__dlpack__"):
+        raise TypeError(f"{name} is a {type(array).__name__}, not an array that supports DLPack")
+    return torch.from_dlpack(array)  # type: ignore[attr-defined]
+
+
+def _autocast(operand: Tensor) -> Tensor:
+    """Casts as autocast does for `torch.matmul`. The epilogue's operands keep their precision."""
+    device = operand.device.type
+    is_eligible = operand.dtype in (torch.float32, torch.float16, torch.bfloat16) and device != "meta"
+    if is_eligible and torch.is_autocast_enabled(device):
+        return operand.to(torch.get_autocast_dtype(device))
+    return operand
+
+
+def _torch_type(name: str) -> torch.dtype:
+    return getattr(torch, _standard_name(name))
+
+
+@torch.compiler.assume_constant_result
+def _standard_name(name: str) -> str:
+    return _native.standard_name(name)
+
+
+def _describe(tensor: Tensor) -> str:
+    return f"{type_name(tensor.dtype)} {list(tensor.shape)} on {tensor.device}"
+
+
+def _run(a: Tensor, b: Tensor, bias: Any, add: Any, operands: Any, dtype: Any, options: Any) -> Tensor:
+    out_dtype = None if dtype is None else type_name(dtype)
+    return _native.product(FRAMEWORK, a, b, False, bias, add, operands, None, out_dtype, options)
+
+
+def _matmul(
+    a: Tensor,
+    b: Tensor,
+    bias: Tensor | None,
+    add: Tensor | None,
+    out_dtype: torch.dtype | None,
+    activation: str | None,
+    alpha: float,
+    beta: float,
+    *hints: Any,
+) -> Tensor:
+    return _run(a, b, bias, add, None, out_dtype, (activation, alpha, beta, None, *hints))
+
+
+def _matmul_epilogue(
+    a: Tensor,
+    b: Tensor,
+    tensors: Sequence[Tensor],
+    out_dtype: torch.dtype | None,
+    epilogue: str,
+    names: Sequence[str],
+    scalars: Sequence[float],
+    *hints: Any,
+) -> Tensor:
+    operands = dict(zip(names, [*tensors, *scalars], strict=True))
+    return _run(a, b, None, None, operands, out_dtype, (None, 1, 1, epilogue, *hints))
+
+
+def _fake_result(
+    a: Tensor, b: Tensor, operands: Mapping[str, Tensor | None], out_dtype: torch.dtype | None, is_gated: bool
+) -> Tensor:
+    """An empty result, from sizes that may be symbols."""
+    # One meta tensor is enough to bring a call here, and the others may be real.
+    for name, tensor in {"b": b, **operands}.items():
+        if tensor is not None and tensor.device != a.device:
+            raise ValueError(f"{name} is on {tensor.device}, but a is on {a.device}")
+    torch._check(a.dim() > 0 and b.dim() > 0, lambda: "a scalar cannot be an operand")
+    inner = b.shape[-2 if b.dim() > 1 else 0]
+    torch._check(a.shape[-1] == inner, lambda: f"cannot multiply {list(a.shape)} by {list(b.shape)}")
+    batch = torch.broadcast_shapes(a.shape[:-2], b.shape[:-2])
+    columns = [b.shape[-1] // 2 if is_gated else b.shape[-1]] if b.dim() > 1 else []
+    dtype = out_dtype or _torch_type(_native.output_type(type_name(a.dtype), type_name(b.dtype)))
+    return a.new_empty([*batch, *a.shape[-2:-1], *columns], dtype=dtype)
+
+
+def _fake_matmul(
+    a: Tensor, b: Tensor, bias: Any, add: Any, out_dtype: Any, activation: str | None, *_: Any
+) -> Tensor:
+    return _fake_result(a, b, {"bias": bias, "add": add}, out_dtype, _native.is_gated(activation, None))
+
+
+def _fake_matmul_epilogue(
+    a: Tensor, b: Tensor, tensors: Any, out_dtype: Any, epilogue: str, names: Any, *_: Any
+) -> Tensor:
+    return _fake_result(
+        a, b, dict(zip(names, tensors, strict=False)), out_dtype, _native.is_gated(None, epilogue)
+    )
+
+
+_LIBRARY.impl("matmul", _matmul, "CompositeExplicitAutograd")
+_LIBRARY.impl("matmul_epilogue", _matmul_epilogue, "CompositeExplicitAutograd")
+torch.library.register_fake("warploom::matmul", _fake_matmul, lib=_LIBRARY)
+torch.library.register_fake("warploom::matmul_epilogue", _fake_matmul_epilogue, lib=_LIBRARY)
+_gradients.register(_LIBRARY)
+_sharding.register()

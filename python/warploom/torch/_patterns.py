@@ -1,0 +1,111 @@
+"""Recognises MLPs by tracing what their `forward` does. Names of classes and children prove nothing."""
+
+import operator
+from dataclasses import dataclass
+
+import torch
+import torch.fx
+from torch import nn
+
+_ACTIVATIONS: dict[type, str] = {nn.ReLU: "relu", nn.SiLU: "silu", nn.Sigmoid: "sigmoid", nn.Tanh: "tanh"}
+_TRANSFORMERS_ACTIVATIONS = {
+    "GELUActivation": "gelu",
+    "GELUTanh": "gelu-tanh",
+    "NewGELUActivation": "gelu-tanh",
+    "PytorchGELUTanh": "gelu-tanh",
+    "SiLUActivation": "silu",
+}
+
+
+@dataclass(frozen=True)
+class Step:
+    """`activation(child(x)) * up(x)`, where `child` and `up` name children, and the last two may be absent."""
+
+    child: str
+    activation: str | None = None
+    up: str | None = None
+
+    def __str__(self) -> str:
+        activated = f"{self.activation}({self.child})" if self.activation else self.child
+        return f"{activated} * {self.up}" if self.up else activated
+
+
+def activation_of(module: nn.Module) -> str | None:
+    """Warploom's name for what `module` computes, if it is an activation."""
+    kind = type(module)
+    if kind is nn.GELU:
+        return "gelu-tanh" if module.approximate == "tanh" else "gelu"
+    if kind.__module__ == "transformers.activations":
+        return _TRANSFORMERS_ACTIVATIONS.get(kind.__name__)
+    return _ACTIVATIONS.get(kind)
+
+
+def steps_of(module: nn.Module, linears: set[str]) -> tuple[Step, ...] | None:
+    """`module` as a chain of steps in which an activation follows one of the children `linears`, if it is one."""
+    if not linears or not any(activation_of(child) for child in module.children()):
+        return None
+    was_training = module.training
+    try:
+        module.training = True
+        in_training = _chain(module, linears)
+        module.training = False
+        steps = _chain(module, linears)
+    finally:
+        module.training = was_training
+    return steps if steps and steps == in_training and any(step.activation for step in steps) else None
+
+
+class _Tracer(torch.fx.Tracer):
+    def is_leaf_module(self, m: nn.Module, module_qualified_name: str) -> bool:
+        return True
+
+
+def _chain(module: nn.Module, linears: set[str]) -> tuple[Step, ...] | None:
+    attributes = dict(vars(module))
+    try:
+        nodes = list(_Tracer().trace(module).nodes)
+    except Exception:  # noqa: BLE001
+        # Whatever stops a trace, such as a branch on the data, also rules out a plain chain.
+        return None
+    finally:
+        # A `forward` that keeps anything has just kept one of the tracer's stand-ins.
+        keeps_state = attributes.keys() != vars(module).keys() or any(
+            vars(module)[name] is not value for name, value in attributes.items()
+        )
+        vars(module).clear()
+        vars(module).update(attributes)
+    if keeps_state:
+        return None
+
+    def child(node: object) -> str | None:
+        """The child that `node` calls with one argument."""
+        if not isinstance(node, torch.fx.Node) or node.op != "call_module" or node.kwargs:
+            return None
+        return str(node.target) if len(node.args) == 1 and node.target in module._modules else None
+
+    def activated(node: torch.fx.Node) -> tuple[str, str] | None:
+        """The linear child and the activation that give `node`."""
+        name = child(node)
+        activation = name and activation_of(module.get_submodule(name))
+        linear = activation and child(node.args[0])
+        return (linear, activation) if activation and linear and linear in linears else None
+
+    # Walk back from the result. Every node must be passed, or `forward` does something more.
+    steps, passed = [], 2
+    node = nodes[-1].args[0]
+    while node is not nodes[0]:
+        if getattr(node, "target", None) is operator.mul:
+            gate, up = node.args if activated(node.args[0]) else reversed(node.args)
+            pair = activated(gate)
+            if not pair or child(up) not in linears or up.args[0] is not gate.args[0].args[0]:
+                return None
+            step, node, count = Step(*pair, child(up)), up.args[0], 4
+        elif pair := activated(node):
+            step, node, count = Step(*pair), node.args[0].args[0], 2
+        elif name := child(node):
+            step, node, count = Step(name), node.args[0], 1
+        else:
+            return None
+        steps.append(step)
+        passed += count
+    return tuple(reversed(steps)) if passed == len(nodes) else None
