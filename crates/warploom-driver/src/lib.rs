@@ -10,6 +10,7 @@ mod cuda;
 mod hip;
 mod library;
 mod loaded;
+mod vulkan;
 
 use std::fmt;
 
@@ -39,7 +40,7 @@ impl Api {
     pub fn list(self) -> Vec<Description> {
         match self {
             Self::Cuda => cuda::list(),
-            Self::Vulkan => Vec::new(),
+            Self::Vulkan => vulkan::list(),
             Self::Hip => hip::list(),
         }
     }
@@ -48,7 +49,7 @@ impl Api {
     pub fn open(self, index: usize) -> Result<Box<dyn Backend>> {
         match self {
             Self::Cuda => cuda::open(index),
-            Self::Vulkan => Err(error!(Device, "this build cannot open vulkan:{index}")),
+            Self::Vulkan => vulkan::open(index),
             Self::Hip => hip::open(index),
         }
     }

@@ -2,8 +2,11 @@
 
 mod amdgpu;
 mod ptx;
+mod spirv;
 
 use warploom_core::Result;
+
+pub use spirv::ArgumentLayout;
 
 use crate::{Isa, Kernel, Target};
 
@@ -11,7 +14,7 @@ use crate::{Isa, Kernel, Target};
 pub fn emit(kernel: &Kernel, target: &Target) -> Result<Vec<u8>> {
     match target.isa {
         Isa::Ptx { sm } => ptx::emit(kernel, sm).map(String::into_bytes),
+        Isa::Spirv(features) => spirv::emit(kernel, &features),
         Isa::AmdGpu { gfx } => amdgpu::emit(kernel, target, gfx).map(String::into_bytes),
-        _ => Err(warploom_core::error!(Unsupported, "this build cannot emit code for {}", target.name)),
     }
 }

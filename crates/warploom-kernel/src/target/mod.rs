@@ -41,7 +41,7 @@ pub enum Isa {
         /// The compute capability, times ten. 90 stands for `sm_90a`.
         sm: u32,
     },
-    /// A SPIR-V 1.6 module for Vulkan.
+    /// A SPIR-V module for Vulkan.
     Spirv(SpirvFeatures),
     /// LLVM IR text for an AMD GPU.
     AmdGpu {

@@ -13,6 +13,8 @@ pub struct SpirvFeatures {
     pub aliased_shared: bool,
     /// Whether a module may ask to keep subnormal f16, f32 and f64. Otherwise the driver chooses.
     pub subnormals: [bool; 3],
+    /// Bytes of push constants. Arguments that need more are read from memory.
+    pub push_bytes: u32,
 }
 
 impl Atom {
@@ -43,7 +45,11 @@ pub(super) fn named(name: &str) -> Option<Target> {
     let atom = |input: DType| Atom::cooperative(input, [16, 16, 32 / input.bytes()], 32, 512 / input.bytes());
     (name == NAME).then(|| Target {
         name: NAME.into(),
-        isa: Isa::Spirv(SpirvFeatures { aliased_shared: true, subnormals: [true, false, false] }),
+        isa: Isa::Spirv(SpirvFeatures {
+            aliased_shared: true,
+            subnormals: [true, false, false],
+            push_bytes: 128,
+        }),
         hardware,
         capabilities: [Capability::F64, Capability::Dot4, Capability::Shuffles].into(),
         atoms: [F16, BF16, I8, U8].map(atom).into(),
