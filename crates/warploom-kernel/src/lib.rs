@@ -8,6 +8,7 @@ mod build;
 pub mod emit;
 mod ir;
 mod program;
+pub mod sim;
 mod target;
 
 pub use build::{

@@ -1,0 +1,143 @@
+//! What each line of source moves, and how well it uses the banks and sectors of memory.
+
+use std::collections::BTreeMap;
+use std::panic::Location;
+
+use super::access::{Home, Place};
+use super::cluster::Cluster;
+use super::code::Code;
+use super::describe::operation_name;
+use super::warp::{Lanes, Warp};
+use crate::ir::Op;
+
+/// Shared memory serves one word from each of so many banks at a time.
+const BANKS: usize = 32;
+/// Global memory moves in aligned pieces of so many bytes.
+const SECTOR: i64 = 32;
+
+/// What one kind of operation on one line of source has moved.
+#[derive(Clone, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub struct Traffic {
+    /// The line of Rust that built the operations.
+    pub at: &'static Location<'static>,
+    /// What they are, for people.
+    pub operation: &'static str,
+    /// How often a warp, or the copy engine, has gone to shared memory.
+    pub shared_requests: u64,
+    /// The bytes read or written there.
+    pub shared_bytes: u64,
+    /// The extra passes that were needed because lanes wanted different words of one bank.
+    pub bank_conflicts: u64,
+    /// How often a warp, or the copy engine, has gone to global memory.
+    pub global_requests: u64,
+    /// The bytes read or written there.
+    pub global_bytes: u64,
+    /// The 32-byte sectors that the requests touched.
+    pub sectors: u64,
+}
+
+/// The traffic of each step.
+pub(super) struct Counters(Vec<Traffic>);
+
+impl Counters {
+    pub(super) fn new(code: &Code) -> Self {
+        let none = |step: &super::code::Step| Traffic {
+            at: step.instruction.at,
+            operation: operation_name(&step.instruction.op),
+            shared_requests: 0,
+            shared_bytes: 0,
+            bank_conflicts: 0,
+            global_requests: 0,
+            global_bytes: 0,
+            sectors: 0,
+        };
+        Self(code.steps.iter().map(none).collect())
+    }
+
+    pub(super) fn by_line(self) -> impl Iterator<Item = Traffic> {
+        let mut lines = BTreeMap::<_, Traffic>::new();
+        for step in self.0.into_iter().filter(|step| step.shared_requests + step.global_requests > 0) {
+            let add = |line: &mut Traffic| {
+                line.shared_requests += step.shared_requests;
+                line.shared_bytes += step.shared_bytes;
+                line.bank_conflicts += step.bank_conflicts;
+                line.global_requests += step.global_requests;
+                line.global_bytes += step.global_bytes;
+                line.sectors += step.sectors;
+            };
+            lines
+                .entry((step.at.file(), step.at.line(), step.operation))
+                .and_modify(add)
+                .or_insert(step.clone());
+        }
+        lines.into_values()
+    }
+}
+
+impl Cluster<'_> {
+    /// Counts a request in which each of the lanes moves so many bytes.
+    #[inline]
+    pub(super) fn count_request(
+        &mut self,
+        warp: &Warp,
+        lanes: Lanes,
+        bytes: u32,
+        place: impl Fn(usize) -> Place,
+    ) {
+        let Some(Counters(steps)) = self.counters.as_mut().filter(|_| !lanes.is_empty()) else { return };
+        if let Home::Global(_) = place(lanes.first()).home {
+            return self.count_bulk(warp, 0, lanes.iter().map(|lane| (place(lane), bytes)));
+        }
+        let offsets: Vec<_> =
+            (0..warp.size).map(|lane| lanes.has(lane).then(|| place(lane).offset)).collect();
+        let traffic = &mut steps[warp.step];
+        traffic.shared_requests += 1;
+        traffic.shared_bytes += u64::from(lanes.0.count_ones() * bytes);
+        traffic.bank_conflicts +=
+            bank_conflicts(&offsets, bytes, matches!(warp.instruction().op, Op::Load(_)));
+    }
+
+    /// Counts a request that moves so many bytes of shared memory in a way that is the hardware's own affair, and
+    /// those pieces of global memory.
+    pub(super) fn count_bulk(
+        &mut self,
+        warp: &Warp,
+        shared_bytes: u64,
+        global: impl Iterator<Item = (Place, u32)>,
+    ) {
+        let Some(Counters(steps)) = self.counters else { return };
+        let (traffic, mut sectors) = (&mut steps[warp.step], Vec::new());
+        for (place, bytes) in global {
+            traffic.global_bytes += u64::from(bytes);
+            sectors.push(place.offset.div_euclid(SECTOR));
+        }
+        sectors.sort_unstable();
+        sectors.dedup();
+        traffic.sectors += sectors.len() as u64;
+        traffic.global_requests += u64::from(!sectors.is_empty());
+        traffic.shared_requests += u64::from(shared_bytes > 0);
+        traffic.shared_bytes += shared_bytes;
+    }
+}
+
+/// Lanes are served in groups that move 128 bytes at most. A wide load serves twice as many at once if neighbours,
+/// or next neighbours, read the same bytes throughout.
+fn bank_conflicts(offsets: &[Option<i64>], bytes: u32, is_load: bool) -> u64 {
+    let words = bytes.div_ceil(4) as usize;
+    let pairs_up = |distance: usize| {
+        let partner = |lane: usize| offsets.get(lane ^ distance).copied().flatten();
+        offsets.iter().enumerate().all(|(lane, offset)| offset.zip(partner(lane)).is_none_or(|(a, b)| a == b))
+    };
+    let group = BANKS / words * if is_load && words > 1 && (pairs_up(1) || pairs_up(2)) { 2 } else { 1 };
+    let passes = |lanes: &[Option<i64>]| {
+        // Accesses are aligned, so two that differ meet in all of their banks or in none.
+        let mut firsts: Vec<_> = lanes.iter().flatten().map(|offset| (offset / 4) as usize).collect();
+        firsts.sort_unstable();
+        firsts.dedup();
+        let mut depths = [0_u64; BANKS];
+        firsts.iter().for_each(|word| depths[word % BANKS] += 1);
+        depths.into_iter().max().unwrap_or(0)
+    };
+    offsets.chunks(group).map(|lanes| passes(lanes).saturating_sub(1)).sum()
+}

@@ -1,0 +1,144 @@
+//! The accesses to one chunk of memory that a later access could still race with.
+
+use super::order::{Knowledge, Stamp};
+
+/// What an access does.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+pub(super) enum Effect {
+    Read,
+    Write,
+    Atomic,
+}
+
+/// One access.
+#[derive(Clone, Copy, Debug)]
+pub(super) struct Record {
+    /// The first block of its cluster. Nothing orders the accesses of different clusters.
+    pub cluster: u32,
+    pub stamp: Stamp,
+    /// The step of the code.
+    pub step: u32,
+    /// The index in the cluster.
+    pub thread: u16,
+    /// A bit for each byte of the chunk.
+    pub bytes: u16,
+    pub effect: Effect,
+    /// Whether it reaches shared memory through the asynchronous proxy, as tensor copies and descriptors do.
+    pub by_proxy: bool,
+}
+
+/// An earlier access that a new one is not ordered after.
+pub(super) struct Conflict {
+    pub earlier: Record,
+    /// Whether a proxy fence is all that is missing.
+    pub lacks_only_fence: bool,
+}
+
+#[derive(Clone)]
+pub(super) struct History {
+    launch: u32,
+    /// How many records, at the front, are not reads. A read need look no further.
+    writes: u32,
+    records: Vec<Record>,
+}
+
+impl History {
+    pub(super) const EMPTY: Self = Self { launch: 0, writes: 0, records: Vec::new() };
+    /// Below this length, reads are not worth thinning out.
+    const SHORT: usize = 16;
+
+    /// Adds an access by a thread that knows so much.
+    #[inline]
+    pub(super) fn add(&mut self, launch: u32, new: Record, knowledge: &Knowledge) -> Option<Conflict> {
+        if self.launch != launch {
+            (self.launch, self.writes) = (launch, 0);
+            self.records.clear();
+        }
+        let rivals =
+            if new.effect == Effect::Read { &self.records[..self.writes as usize] } else { &self.records };
+        let conflict = rivals.iter().find_map(|old| conflict(old, &new, knowledge));
+        match new.effect {
+            Effect::Read => self.add_read(new),
+            Effect::Write => self.add_write(new),
+            Effect::Atomic => self.add_atomic(new),
+        }
+        conflict
+    }
+
+    #[inline]
+    fn add_read(&mut self, new: Record) {
+        let reads = &mut self.records[self.writes as usize..];
+        // Whatever would race with the new read also races with one that nothing can come after.
+        if reads.first().is_some_and(|old| is_out_of_reach(old, &new) && new.bytes & !old.bytes == 0) {
+            return;
+        }
+        if let Some(last) = reads.last_mut()
+            && (last.stamp, last.step, last.cluster) == (new.stamp, new.step, new.cluster)
+        {
+            last.bytes |= new.bytes;
+            return;
+        }
+        if self.records.len() == self.records.capacity() && self.records.len() >= Self::SHORT {
+            self.thin_out(&new);
+        }
+        self.records.push(new);
+    }
+
+    /// Drops the reads that others stand for: whatever follows an agent's later epoch follows its earlier ones.
+    fn thin_out(&mut self, new: &Record) {
+        let mut reads = self.records.split_off(self.writes as usize);
+        let owner = |read: &Record| (!is_out_of_reach(read, new)).then_some(read.stamp.agent);
+        reads.sort_unstable_by_key(|read| (owner(read), std::cmp::Reverse(read.stamp.epoch)));
+        let (mut current, mut covered, mut unreachable) = (None, 0, 0);
+        for read in reads {
+            if owner(&read) != current {
+                (current, covered) = (owner(&read), unreachable);
+            }
+            if read.bytes & !covered != 0 {
+                covered |= read.bytes;
+                unreachable = if current.is_none() { covered } else { unreachable };
+                self.records.push(read);
+            }
+        }
+        self.records.reserve(self.records.len());
+    }
+
+    /// Whatever is ordered after this write is ordered after the accesses that it was checked against.
+    fn add_write(&mut self, new: Record) {
+        self.records.retain_mut(|old| {
+            old.bytes &= !new.bytes;
+            old.bytes != 0
+        });
+        self.insert_write(new);
+    }
+
+    fn add_atomic(&mut self, new: Record) {
+        let is_alike = |old: &Record| (old.effect, old.bytes) == (new.effect, new.bytes);
+        if !self.records.iter().any(|old| is_alike(old) && is_out_of_reach(old, &new)) {
+            self.records.retain(|old| !is_alike(old) || old.stamp.agent != new.stamp.agent);
+            self.insert_write(new);
+        }
+    }
+
+    fn insert_write(&mut self, new: Record) {
+        self.records.insert(0, new);
+        self.writes = self.records.partition_point(|record| record.effect != Effect::Read) as u32;
+    }
+}
+
+#[inline]
+fn is_out_of_reach(old: &Record, new: &Record) -> bool {
+    old.cluster != new.cluster || old.stamp == Stamp::NEVER
+}
+
+#[inline]
+fn conflict(old: &Record, new: &Record, knowledge: &Knowledge) -> Option<Conflict> {
+    if old.bytes & new.bytes == 0 || (old.effect == Effect::Atomic && new.effect == Effect::Atomic) {
+        return None;
+    }
+    let is_ordered = old.cluster == new.cluster && knowledge.knows(old.stamp);
+    // A thread's read has its value before the thread signals, so only its writes need the fence.
+    let crosses_proxies = new.by_proxy && !old.by_proxy && old.effect != Effect::Read;
+    let is_safe = is_ordered && (!crosses_proxies || knowledge.knows_fenced(old.stamp));
+    (!is_safe).then_some(Conflict { earlier: *old, lacks_only_fence: is_ordered })
+}

@@ -1,0 +1,132 @@
+//! Each kind of finding, in portable kernels.
+
+use super::*;
+
+#[test]
+fn a_race_names_both_threads_with_their_roles_the_element_and_the_lines() {
+    let line = line!();
+    let case = Case::new("sm_80", 1, 64, |k| {
+        let tile = k.shared_at("tile", 16, 128);
+        k.when(k.warp().eq(0), || {
+            k.name_role("writer");
+            poke(tile + k.lane() * 4, k.lane());
+        });
+        k.when(k.thread().eq(39), || give(64, peek(tile + k.lane() * 4)));
+    });
+    let finding = case.finding(Fault::Race);
+    let events = finding.events.iter().map(|event| {
+        (event.thread, event.role, event.buffer.as_deref().unwrap(), event.element, event.at.line() - line)
+    });
+    assert_eq!(events.collect::<Vec<_>>(), [(7, Some("writer"), "tile", 7, 5), (39, None, "tile", 7, 7)]);
+}
+
+#[test]
+fn lanes_of_one_warp_race_without_a_warp_barrier() {
+    let case = Case::new("sm_80", 1, 32, |k| {
+        let tile = k.shared("tile", 128, 4);
+        k.for_range(0, 40, |round| {
+            poke(tile + k.lane() * 4, k.lane() + round);
+            k.warp_barrier();
+            give(32, peek(tile + (k.lane() ^ 1) * 4));
+            k.warp_barrier();
+        });
+    });
+    assert_eq!(case.output()[..2], [40, 39]);
+    assert_eq!(case.mutants(), [("warp barrier", Some(Fault::Race)); 2]);
+}
+
+#[test]
+fn one_unordered_read_is_found_among_many_ordered_ones() {
+    let build = |threads| {
+        Case::new("sm_80", 1, 128, |k| {
+            let cell = k.shared("cell", 4, 4);
+            k.when(k.thread().eq(127), || poke(cell, k.thread()));
+            k.barrier();
+            k.for_range(0, 8, |_| {
+                give(128, peek(cell));
+                k.warp_barrier();
+            });
+            k.when(k.thread().ge(128 - threads), || k.named_barrier(1, threads));
+            k.when(k.thread().eq(127), || poke(cell, k.thread()));
+        })
+    };
+    assert_eq!(build(128).output(), [127; 128]);
+    assert!(build(96).finding(Fault::Race).events[0].thread < 32);
+}
+
+#[test]
+fn neighbouring_bytes_do_not_race() {
+    let case = Case::new("sm_80", 2, 64, |k| {
+        let index = k.block() * 64 + k.thread();
+        k.store(Space::Global, DType::U8, k.pointer(Buffer::Bound(1)) + index.to(Type::I64), index, true);
+    });
+    assert_eq!(case.output()[31], 0x7F7E_7D7C);
+}
+
+#[test]
+fn blocks_race_in_global_memory() {
+    let case = Case::new("sm_80", 3, 32, |k| {
+        let value = k.load(Space::Global, DType::U32, word(0, k.thread()), true);
+        k.barrier();
+        k.store(Space::Global, DType::U32, word(0, k.thread()), value, k.block().eq(2));
+    });
+    let events = case.finding(Fault::Race).events;
+    assert_eq!((events[0].block, events[1].block, events[1].buffer.as_deref()), (0, 2, Some("input")));
+}
+
+#[test]
+fn read_only_memory_may_not_be_written_even_by_its_reader() {
+    let case = Case::new("sm_80", 1, 32, |k| {
+        let place = word(0, k.thread());
+        k.store(Space::Global, DType::U32, place, k.load(Space::ReadOnly, DType::U32, place, true), true);
+    });
+    assert!(case.finding(Fault::Race).message.contains("read-only"));
+}
+
+#[test]
+fn only_the_words_that_are_used_must_be_initialised() {
+    let build = |used: usize| {
+        Case::new("sm_80", 1, 32, |k| {
+            let own = k.shared("tile", 256, 8) + k.lane() * 8;
+            poke(own, k.lane());
+            give(32, k.load_words(Space::Shared, own, 8, true)[used]);
+        })
+    };
+    assert_eq!(build(0).output()[5], 5);
+    assert_eq!(build(1).finding(Fault::Uninitialised).events[0].byte, 4);
+    let scratch = Case::new("sm_80", 1, 32, |k| {
+        give(32, k.load(Space::Global, DType::U32, k.pointer(Buffer::Scratch), true));
+    });
+    assert_eq!(scratch.finding(Fault::Uninitialised).events[0].buffer.as_deref(), Some("scratch"));
+}
+
+#[test]
+fn stray_addresses_stop_the_run() {
+    let load = |offset: i64| {
+        Case::new("sm_80", 1, 32, |k| {
+            give(32, k.load(Space::Global, DType::U32, word(0, k.lane()) + offset, true))
+        })
+    };
+    assert_eq!(load(4 * 4090).finding(Fault::OutOfBounds).events[0].thread, 6);
+    assert_eq!(load(-4).finding(Fault::OutOfBounds).events[0].element, -1);
+    load(i64::MIN).finding(Fault::OutOfBounds);
+    load(2).finding(Fault::Misaligned);
+    assert!(!load(2).report().is_complete);
+    Case::new("sm_80", 1, 32, |k| poke(k.shared("tile", 124, 4) + k.lane() * 4, k.lane()))
+        .finding(Fault::OutOfBounds);
+}
+
+#[test]
+fn a_barrier_that_not_all_threads_reach_is_found() {
+    Case::new("sm_80", 1, 64, |k| k.when(k.thread().lt(40), || k.barrier())).finding(Fault::Divergence);
+    let stuck = Case::new("sm_80", 1, 64, |k| k.when(k.thread().lt(32), || k.barrier()));
+    assert!(stuck.finding(Fault::Deadlock).to_string().contains("32 of 64 threads"));
+    let split = Case::new("vulkan", 1, 64, |k| k.if_else(k.thread().lt(32), || k.barrier(), || k.barrier()));
+    split.finding(Fault::Divergence);
+}
+
+#[test]
+fn an_endless_loop_stops_at_the_stated_limit() {
+    let case = Case::new("sm_80", 1, 32, |k| k.while_loop(|| k.thread().lt(3), || {}));
+    assert!(case.finding(Fault::StepLimit).message.contains("500000 steps"));
+}
