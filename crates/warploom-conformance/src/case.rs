@@ -1,13 +1,12 @@
 //! One product with its tensors, and what makes its result right.
 
 use std::fmt;
-use std::sync::Mutex;
 
 use warploom::{Activation, DType, Device, Error, Matmul, Plan, Result, Tensor, TensorView};
 use warploom_core::{ensure, error};
 
 use crate::operand::{Operand, Values, numbers};
-use crate::{Scale, Suite, lock};
+use crate::{Scale, Suite};
 
 #[derive(Clone, Debug)]
 pub(crate) struct Case {
@@ -25,9 +24,6 @@ pub(crate) struct Case {
     pub(crate) core_limit: Option<u32>,
     pub(crate) plan: Plan,
 }
-
-/// Held while a product runs, so that a fault of the device is blamed on the right one.
-static RUNNING: Mutex<()> = Mutex::new(());
 
 impl Case {
     pub(crate) fn new(a: Operand, b: Operand, output: Operand) -> Self {
@@ -145,7 +141,6 @@ impl Case {
         let mut target = output.to_device(&suite.device)?;
         *plan = matmul.prepare_for(self.output.view(&target)?)?.plan().unwrap_or_default();
 
-        let _alone = (suite.threads > 1).then(|| lock(&RUNNING));
         matmul.run_into(self.output.view_mut(&mut target)?)?;
         let first = target.to_device(&Device::cpu())?;
         // On hardware a race shows only now and then.

@@ -13,8 +13,6 @@ mod pairs;
 mod pitfalls;
 
 use std::fmt;
-use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
-use std::sync::{Mutex, PoisonError};
 use std::time::{Duration, Instant};
 
 use warploom::{Device, Error, Plan, Result};
@@ -55,8 +53,9 @@ pub struct Suite {
     pub device: Device,
     /// How large they may be.
     pub scale: Scale,
-    /// How many tests compile and check at once.
-    pub threads: usize,
+    /// Which of so many runs this is. Each takes its share of the same tests, which is the way to use many cores:
+    /// CUDA's driver compiles one kernel at a time in each process.
+    pub share: (usize, usize),
     /// Only plans that agree with this one are drawn for random products.
     pub plan: Plan,
     /// No test starts later than this after the first.
@@ -64,31 +63,27 @@ pub struct Suite {
 }
 
 impl Suite {
-    /// At full scale and on all the host's cores for a real GPU; otherwise small, on one thread.
+    /// All the tests, at full scale for a real GPU.
     pub fn new(device: &Device) -> Self {
         let is_real = !device.is_cpu() && !device.info().is_software;
         Self {
             device: device.clone(),
             scale: if is_real { Scale::Full } else { Scale::Small },
-            threads: if is_real { std::thread::available_parallelism().map_or(1, usize::from) } else { 1 },
+            share: (0, 1),
             plan: Plan::default(),
             time_limit: None,
         }
     }
 
     /// Runs the known faults whose names contain `filter`, and reports each as it ends.
-    pub fn pitfalls(&self, filter: &str, report: impl FnMut(Outcome) + Send) {
+    pub fn pitfalls(&self, filter: &str, report: impl FnMut(Outcome)) {
         let rows = pitfalls::applicable(self).filter(|(name, _)| name.contains(filter));
         self.run_all(rows.map(|(name, row)| (name.to_owned(), move || row(self))), report);
     }
 
     /// Runs one random product for each seed, under the plan that brings the most choices together for the
     /// first time.
-    pub fn random(
-        &self,
-        seeds: impl Iterator<Item = u64> + Send,
-        report: impl FnMut(Outcome) + Send,
-    ) -> Coverage {
+    pub fn random(&self, seeds: impl Iterator<Item = u64>, report: impl FnMut(Outcome)) -> Coverage {
         let mut pairs = pairs::Pairs::default();
         let tests = seeds.filter_map(|seed| {
             let case = pairs.assign(generate::case(self, seed), self, seed).transpose()?;
@@ -100,31 +95,18 @@ impl Suite {
 
     fn run_all<T: FnOnce() -> Result<()>>(
         &self,
-        tests: impl Iterator<Item = (String, T)> + Send,
-        report: impl FnMut(Outcome) + Send,
+        tests: impl Iterator<Item = (String, T)>,
+        mut report: impl FnMut(Outcome),
     ) {
-        let (tests, report) = (Mutex::new(tests), Mutex::new(report));
-        let (start, is_lost) = (Instant::now(), AtomicBool::new(false));
-        let next = || {
-            let may_start =
-                !is_lost.load(Relaxed) && self.time_limit.is_none_or(|limit| start.elapsed() < limit);
-            may_start.then(|| lock(&tests).next()).flatten()
-        };
-        let work = || {
-            while let Some((name, test)) = next() {
-                let failure = test().err();
-                // After a fault, a GPU fails everything that is asked of it.
-                is_lost.fetch_or(failure.is_some() && self.device.synchronize().is_err(), Relaxed);
-                lock(&report)(Outcome { name, failure });
+        let start = Instant::now();
+        for (name, test) in tests.skip(self.share.0).step_by(self.share.1) {
+            let failure = test().err();
+            // After a fault, a GPU fails everything that is asked of it.
+            let is_lost = failure.is_some() && self.device.synchronize().is_err();
+            report(Outcome { name, failure });
+            if is_lost || self.time_limit.is_some_and(|limit| start.elapsed() > limit) {
+                break;
             }
-        };
-        std::thread::scope(|scope| {
-            (1..self.threads).for_each(|_| drop(scope.spawn(work)));
-            work();
-        });
+        }
     }
-}
-
-fn lock<T>(mutex: &Mutex<T>) -> std::sync::MutexGuard<'_, T> {
-    mutex.lock().unwrap_or_else(PoisonError::into_inner)
 }

@@ -10,16 +10,18 @@ mod cuda;
 mod hip;
 mod library;
 mod loaded;
+mod simulator;
 mod vulkan;
 
 use std::fmt;
 
-use warploom_core::{Result, error};
+use warploom_core::Result;
 
 pub use backend::{Allocation, Backend, Bindings, Description, Executable, Stream};
 pub use cache::Cache;
 pub use cuda::precompile_ptx;
 pub use loaded::Loaded;
+pub use simulator::simulate;
 
 /// An interface through which GPUs are reached.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
@@ -63,9 +65,4 @@ impl fmt::Display for Api {
             Self::Hip => "hip",
         })
     }
-}
-
-/// Opens a simulated device of the named target.
-pub fn simulate(target: &str) -> Result<Box<dyn Backend>> {
-    Err(error!(Device, "this build cannot simulate {target}"))
 }

@@ -187,7 +187,7 @@ pub struct DeviceInfo {
     pub model: String,
     /// The target for which a GPU's kernels are planned.
     pub target: Option<String>,
-    /// The size of a GPU's memory.
+    /// The size of a GPU's memory. The simulator has no fixed size.
     pub memory_bytes: Option<u64>,
     /// Whether the host's processor stands in for a GPU.
     pub is_software: bool,
@@ -202,7 +202,7 @@ impl DeviceInfo {
             name,
             model: gpu.model,
             target: Some(gpu.target),
-            memory_bytes: Some(gpu.memory_bytes),
+            memory_bytes: Some(gpu.memory_bytes).filter(|&bytes| bytes > 0),
             is_software: gpu.is_software,
             has_run_on_hardware: gpu.has_run_on_hardware,
         }

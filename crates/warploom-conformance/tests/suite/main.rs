@@ -1,57 +1,70 @@
-//! The conformance suite on the CPU, in the simulator, and on a real device.
-//!
-//! The tests of a real device are ignored unless asked for, and take their settings from the environment:
-//!
-//! | Variable | Meaning | Default |
-//! |---|---|---|
-//! | `WARPLOOM_TEST_DEVICE` | The device | `cuda` |
-//! | `WARPLOOM_TEST_CASES` | How many random products | 200 |
-//! | `WARPLOOM_TEST_SEED` | The first one's seed | 0 |
-//! | `WARPLOOM_TEST_PLAN` | A partial plan that they must follow; those that cannot are left out | |
-//! | `WARPLOOM_TEST_SECONDS` | When to stop starting more of them | no limit |
-//! | `WARPLOOM_TEST_PITFALL` | Part of the name of the pitfalls to run | |
-//! | `WARPLOOM_TEST_THREADS` | How many compile at once | every core |
-//!
-//! To repeat a failure, set its seed and its plan, and one case.
+//! The conformance suite on the CPU, in the simulator, and on real devices, which `device.rs` explains.
 
+mod cuda;
+mod device;
+
+use std::ffi::OsStr;
 use std::fmt::Debug;
+use std::process::Command;
 use std::str::FromStr;
-use std::time::Duration;
+use std::sync::{Mutex, MutexGuard, PoisonError};
 
-use warploom_conformance::{Coverage, Outcome, Suite};
+use warploom_conformance::{Outcome, Suite};
 
 fn setting<T: FromStr<Err: Debug>>(name: &str) -> Option<T> {
     std::env::var(format!("WARPLOOM_TEST_{name}")).ok().map(|text| text.parse().expect(name))
 }
 
-fn suite(device: &str) -> Suite {
-    Suite::new(&device.parse().unwrap())
+/// Gives a test the real device to itself. A graph's capture would be spoilt by other threads' work.
+fn alone() -> MutexGuard<'static, ()> {
+    static DEVICE: Mutex<()> = Mutex::new(());
+    DEVICE.lock().unwrap_or_else(PoisonError::into_inner)
 }
 
-fn real_suite() -> Suite {
-    let mut suite = suite(&setting("DEVICE").unwrap_or("cuda".to_owned()));
-    suite.plan = setting("PLAN").unwrap_or_default();
-    suite.threads = setting("THREADS").unwrap_or(suite.threads);
-    suite
+/// Runs the calling test again in `count` processes at once, which find their number in the setting `SHARE`.
+fn in_processes(count: usize, variables: &[(&str, &OsStr)]) {
+    let this_test = std::thread::current().name().expect("a test's thread has its name").to_owned();
+    let start = |index: usize| {
+        let mut command = Command::new(std::env::current_exe().unwrap());
+        command
+            .args([&this_test, "--exact", "--include-ignored", "--nocapture"])
+            .envs(variables.iter().copied());
+        command
+            .env("WARPLOOM_TEST_SHARE", index.to_string())
+            .stdout(std::process::Stdio::piped())
+            .spawn()
+            .unwrap()
+    };
+    let children: Vec<_> = (0..count).map(start).collect();
+    let outputs: Vec<_> = children.into_iter().map(|child| child.wait_with_output().unwrap()).collect();
+    let failed =
+        outputs.iter().filter(|output| !String::from_utf8_lossy(&output.stdout).contains("ok. 1 passed"));
+    assert_eq!(failed.count(), 0, "of {count} processes, some failed");
 }
 
 /// Prints each failure as it comes, and fails at the end.
-fn passes<R>(run: impl FnOnce(&mut (dyn FnMut(Outcome) + Send)) -> R) -> R {
+fn passes<R>(run: impl FnOnce(&mut dyn FnMut(Outcome)) -> R) -> R {
     let (mut ran, mut failed) = (0, 0);
     let result = run(&mut |outcome| {
         ran += 1;
         if outcome.failure.is_some() {
             failed += 1;
-            println!("{outcome}");
+            report(outcome);
         }
     });
-    println!("{} of {ran} passed", ran - failed);
+    report(format_args!("{} of {ran} passed", ran - failed));
     assert!(ran > 0 && failed == 0, "{failed} of {ran} failed");
     result
 }
 
-fn random(suite: &Suite, first: u64, cases: u64) -> Coverage {
-    passes(|report| suite.random(first..first + cases, report))
+/// In one piece, so that processes do not mix their lines.
+fn report(what: impl std::fmt::Display) {
+    let line = format!("{what}\n");
+    eprint!("{line}");
+}
+
+fn suite(device: &str) -> Suite {
+    Suite::new(&device.parse().unwrap())
 }
 
 #[test]
@@ -61,20 +74,5 @@ fn the_cpu_avoids_the_pitfalls() {
 
 #[test]
 fn the_cpu_computes_random_products() {
-    random(&suite("cpu"), 0, 1000);
-}
-
-#[test]
-#[ignore = "needs a GPU"]
-fn the_device_avoids_the_pitfalls() {
-    passes(|report| real_suite().pitfalls(&setting::<String>("PITFALL").unwrap_or_default(), report));
-}
-
-#[test]
-#[ignore = "needs a GPU"]
-fn the_device_computes_random_products() {
-    let suite = Suite { time_limit: setting("SECONDS").map(Duration::from_secs), ..real_suite() };
-    let Coverage { met, missed } =
-        random(&suite, setting("SEED").unwrap_or(0), setting("CASES").unwrap_or(200));
-    println!("{met} of {} pairs of parts met", met + missed.len());
+    passes(|report| suite("cpu").random(0..1000, report));
 }

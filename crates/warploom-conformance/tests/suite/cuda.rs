@@ -1,0 +1,174 @@
+//! Streams and graphs, on a CUDA device whose streams another library owns.
+
+use std::ffi::c_void;
+use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
+use std::sync::{Arc, MutexGuard};
+
+use cudarc::driver::sys::{CUgraphInstantiate_flags, CUstreamCaptureMode};
+use cudarc::driver::{CudaContext, CudaGraph, CudaStream};
+use warploom::{DType, Device, Matmul, Tensor, TensorView, bf16};
+
+/// The handle of each thread's own stream.
+const PER_THREAD: *mut c_void = std::ptr::without_provenance_mut(2);
+
+struct Cuda {
+    context: Arc<CudaContext>,
+    device: Device,
+    _alone: MutexGuard<'static, ()>,
+}
+
+impl Cuda {
+    fn open() -> Self {
+        let (_alone, device) = (crate::alone(), Device::open("cuda:0").unwrap());
+        Self { context: CudaContext::new(0).unwrap(), device, _alone }
+    }
+
+    fn side_stream(&self) -> Side {
+        let stream = self.context.new_stream().unwrap();
+        // SAFETY: each test declares its streams before their tensors, and waits before it changes stream.
+        Side { device: unsafe { self.device.with_stream(stream.cu_stream().cast()) }, stream }
+    }
+}
+
+struct Side {
+    device: Device,
+    stream: Arc<CudaStream>,
+}
+
+impl Side {
+    /// Capturing in the strictest mode fails on any synchronisation, and any work on the default stream.
+    fn capture(&self, work: impl FnOnce() -> warploom::Result<()>) -> CudaGraph {
+        self.device.synchronize().unwrap();
+        self.stream.begin_capture(CUstreamCaptureMode::CU_STREAM_CAPTURE_MODE_GLOBAL).unwrap();
+        let result = work();
+        let graph =
+            self.stream.end_capture(CUgraphInstantiate_flags::CUDA_GRAPH_INSTANTIATE_FLAG_USE_NODE_PRIORITY);
+        result.unwrap();
+        graph.unwrap().expect("the stream was given work")
+    }
+}
+
+fn filled(device: &Device, value: f32, [rows, columns]: [usize; 2]) -> Tensor {
+    Tensor::from_slice(device, &vec![bf16::from_f32(value); rows * columns], [rows, columns]).unwrap()
+}
+
+fn refill(tensor: &mut Tensor, value: f32) {
+    let count = tensor.shape().iter().product();
+    tensor.view_mut().copy_from_slice(&vec![bf16::from_f32(value); count]).unwrap();
+}
+
+fn zeros(device: &Device, shape: [usize; 2]) -> Tensor {
+    Tensor::zeros(device, DType::F32, shape).unwrap()
+}
+
+#[track_caller]
+fn assert_all(tensor: &Tensor, want: f32) {
+    assert_eq!(tensor.to_vec::<f32>().unwrap().into_iter().find(|&got| got != want), None, "want {want}");
+}
+
+/// A product whose partial sums meet in scratch memory.
+fn split<'a>(a: impl Into<TensorView<'a>>, b: &'a Tensor) -> Matmul<'a> {
+    Matmul::new(a, b).out_dtype(DType::F32).plan("atom=mma,split=4".parse().unwrap())
+}
+
+fn usual<'a>(a: impl Into<TensorView<'a>>, b: &'a Tensor) -> Matmul<'a> {
+    Matmul::new(a, b).out_dtype(DType::F32)
+}
+
+#[test]
+#[ignore = "needs a CUDA device"]
+fn a_cold_launch_is_captured_from_the_callers_stream() {
+    let cuda = Cuda::open();
+    let side = cuda.side_stream();
+    // The odd sizes are repacked in scratch memory.
+    for [m, n, k] in [[64, 64, 64], [1, 128, 16384], [1023, 1025, 1027]] {
+        let (mut a, b) = (filled(&side.device, 1.0, [m, k]), filled(&side.device, 1.0, [k, n]));
+        let mut output = zeros(&side.device, [m, n]);
+        // No other test has this epilogue, so the kernel is compiled during the capture.
+        let graph = side.capture(|| {
+            usual(&a, &b).alpha(-1.0).add(a.view().narrow(1, 0..1)?).beta(2.0).run_into(&mut output)
+        });
+        assert_all(&output, 0.0);
+        refill(&mut a, 2.0);
+        graph.launch().unwrap();
+        assert_all(&output, 4.0 - 2.0 * k as f32);
+    }
+}
+
+#[test]
+#[ignore = "needs a CUDA device"]
+fn a_graph_keeps_its_scratch_memory() {
+    let cuda = Cuda::open();
+    let (warm, side) = (cuda.side_stream(), cuda.side_stream());
+    let operands = |device, value, m| (filled(device, value, [m, 16384]), filled(device, 1.0, [16384, 128]));
+    let (a, b) = operands(&warm.device, 3.0, 1);
+    assert_all(&split(&a, &b).run().unwrap(), 3.0 * 16384.0);
+
+    let ((a, b), mut output) = (operands(&side.device, 1.0, 1), zeros(&side.device, [1, 128]));
+    let graph = side.capture(|| split(&a, &b).run_into(&mut output));
+    let (large, weight) = operands(&warm.device, 2.0, 512);
+    for _ in 0..20 {
+        let larger = split(&large, &weight).run().unwrap();
+        output.view_mut().copy_from_slice(&[0.0_f32; 128]).unwrap();
+        graph.launch().unwrap();
+        assert_all(&output, 16384.0);
+        assert_all(&larger, 32768.0);
+    }
+}
+
+#[test]
+#[ignore = "needs a CUDA device"]
+fn streams_share_no_scratch_memory() {
+    let cuda = Cuda::open();
+    let sides = [cuda.side_stream(), cuda.side_stream()];
+    // SAFETY: the per-thread stream always exists, and each tensor stays on the thread that made it.
+    let per_thread = unsafe { cuda.device.with_stream(PER_THREAD) };
+    let repeat = |device: &Device, value: f32| {
+        let (a, b) = (filled(device, value, [1, 16384]), filled(device, 1.0, [16384, 128]));
+        let products: Vec<_> = (0..1000)
+            .flat_map(|_| [split(&a, &b), usual(&a, &b)])
+            .map(|matmul| matmul.run().unwrap())
+            .collect();
+        products.iter().for_each(|product| assert_all(product, 16384.0 * value));
+    };
+    for [one, other] in [[&sides[0].device, &sides[1].device], [&per_thread, &per_thread]] {
+        std::thread::scope(|scope| {
+            scope.spawn(|| repeat(one, 1.0));
+            scope.spawn(|| repeat(other, 2.0));
+        });
+    }
+}
+
+#[test]
+#[ignore = "needs a CUDA device"]
+fn scratch_memory_may_come_from_the_caller() {
+    let cuda = Cuda::open();
+    let (a, b) = (filled(&cuda.device, 1.0, [1, 16384]), filled(&cuda.device, 1.0, [16384, 128]));
+    let (scratch, asked) = (zeros(&cuda.device, [1024, 1024]), AtomicUsize::new(0));
+    let allocate = |bytes| {
+        assert!(bytes <= 4 << 20 && asked.swap(bytes, Relaxed) == 0);
+        Ok(scratch.view().as_ptr().cast_mut())
+    };
+    // SAFETY: the allocation is large enough, and serves this one launch.
+    assert_all(&unsafe { split(&a, &b).scratch_from(&allocate) }.run().unwrap(), 16384.0);
+    let used = scratch.to_bytes().unwrap().iter().rposition(|&byte| byte != 0);
+    assert!(used.is_some_and(|last| last < asked.load(Relaxed)), "{used:?} of {asked:?} bytes");
+}
+
+#[test]
+#[ignore = "needs a CUDA device"]
+fn a_chain_of_products_on_one_stream_runs_in_order() {
+    let cuda = Cuda::open();
+    let side = cuda.side_stream();
+    // Each step doubles or halves what the last one wrote, while its own kernel may already have started.
+    let weights = [2.0, 0.5].map(|factor| filled(&side.device, factor / 2048.0, [2048, 2048]));
+    for m in [1, 256] {
+        let (mut x, mut y) =
+            (filled(&side.device, 1.0, [m, 2048]), filled(&side.device, f32::NAN, [m, 2048]));
+        for step in 0..201 {
+            Matmul::new(&x, weights[step % 2].t()).constant_weight(true).run_into(&mut y).unwrap();
+            std::mem::swap(&mut x, &mut y);
+        }
+        assert_all(&x.to_dtype(DType::F32).unwrap(), 2.0);
+    }
+}

@@ -1,0 +1,92 @@
+//! The simulator as a device. Each launch runs to its end at once, and fails at the checker's first finding.
+
+use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
+use std::time::{Duration, Instant};
+
+use warploom_core::Result;
+use warploom_kernel::sim::{self, Memory, Setup};
+use warploom_kernel::{Program, Target};
+
+use crate::{Backend, Bindings, Description, Executable, Stream};
+
+/// Opens a simulated device of the named target.
+pub fn simulate(target: &str) -> Result<Box<dyn Backend>> {
+    let target = Target::named(target)?;
+    let description = Description {
+        model: "Warploom's simulator".to_owned(),
+        target: target.name.clone(),
+        memory_bytes: 0,
+        is_software: true,
+        is_integrated: true,
+        has_run_on_hardware: false,
+    };
+    Ok(Box::new(Simulator(Arc::new(Machine { description, target, memory: Mutex::default() }))))
+}
+
+struct Simulator(Arc<Machine>);
+
+struct Machine {
+    description: Description,
+    target: Target,
+    memory: Mutex<Memory>,
+}
+
+impl Machine {
+    fn memory(&self) -> MutexGuard<'_, Memory> {
+        self.memory.lock().unwrap_or_else(PoisonError::into_inner)
+    }
+}
+
+impl Backend for Simulator {
+    fn description(&self) -> &Description {
+        &self.0.description
+    }
+
+    fn target(&self) -> &Target {
+        &self.0.target
+    }
+
+    fn prepare(&self, program: &Program) -> Result<Box<dyn Executable>> {
+        Ok(Box::new(Simulation { machine: Arc::clone(&self.0), program: program.clone() }))
+    }
+
+    fn allocate(&self, bytes: u64, _: Stream) -> Result<u64> {
+        self.0.memory().allocate(bytes)
+    }
+
+    unsafe fn free(&self, address: u64, _: Stream) {
+        self.0.memory().free(address);
+    }
+
+    unsafe fn upload(&self, address: u64, bytes: &[u8], _: Stream) -> Result<()> {
+        self.0.memory().write(address, bytes)
+    }
+
+    unsafe fn download(&self, address: u64, bytes: &mut [u8], _: Stream) -> Result<()> {
+        self.0.memory().read(address, bytes)
+    }
+
+    fn synchronize(&self, _: Stream) -> Result<()> {
+        Ok(())
+    }
+
+    fn time(&self, _: Stream, work: &mut dyn FnMut() -> Result<()>) -> Result<Duration> {
+        let start = Instant::now();
+        work().map(|()| start.elapsed())
+    }
+}
+
+struct Simulation {
+    machine: Arc<Machine>,
+    program: Program,
+}
+
+impl Executable for Simulation {
+    /// The simulator brings its own scratch memory, so as to know that it starts uninitialised.
+    unsafe fn launch(&mut self, bindings: &Bindings, _: Stream) -> Result<()> {
+        let setup = Setup { stops_early: true, ..Setup::new(bindings.buffers, bindings.scalars) };
+        sim::run(&self.program, &self.machine.target, &mut self.machine.memory(), &setup)?
+            .into_result()
+            .map(drop)
+    }
+}
