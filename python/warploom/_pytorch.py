@@ -1,11 +1,11 @@
 """Calls on PyTorch tensors.
 
 PyTorch's dispatcher costs more host time than a small product takes. So a call goes straight to the library
-unless autograd, autocast, a compiler or a tensor subclass has to see it, and to an operator if one does.
+unless autograd, autocast, a compiler or a tensor subclass has to see it.
 """
 
 from collections.abc import Mapping
-from typing import Any
+from typing import Any, Literal
 
 import torch
 
@@ -37,31 +37,35 @@ def product(
     out_dtype: str | None,
     options: "_native.Options",
 ) -> Any:
-    if _needs_dispatcher(a, b, bias, add, out, *(operands.values() if operands else ())):
+    watcher = _watcher(a, b, bias, add, out, *(operands.values() if operands else ()))
+    if watcher is not None:
         import warploom.torch._operators as operators
 
-        return operators.product(a, b, is_linear, bias, add, operands, out, out_dtype, options)
+        is_eager = watcher == "autograd"
+        return operators.product(a, b, is_linear, bias, add, operands, out, out_dtype, options, is_eager)
     result = _native.product(FRAMEWORK, a, b, is_linear, bias, add, operands, out, out_dtype, options)
-    if isinstance(out, torch.Tensor):
+    if out is not None and isinstance(out, torch.Tensor):
         torch.autograd.graph.increment_version(out)
     return result
 
 
-def _needs_dispatcher(*arguments: Any) -> bool:
+def _watcher(*arguments: Any) -> Literal["dispatcher", "autograd"] | None:
+    """The part of PyTorch that must see a call with these arguments."""
     if (
         torch.compiler.is_compiling()
-        or torch._C._is_any_autocast_enabled()
         or torch._C._len_torch_dispatch_stack()
         or torch._C._are_functorch_transforms_active()
         or torch._C._is_tracing()
         or torch.autograd.forward_ad._current_level >= 0
     ):
-        return True
-    records_gradients = torch.is_grad_enabled()
+        return "dispatcher"
+    requires_grad = False
     for argument in arguments:
-        if type(argument) in _PLAIN:
-            if (records_gradients and argument.requires_grad) or argument.is_neg() or argument.is_meta:
-                return True
-        elif argument is not None and isinstance(argument, torch.Tensor):
-            return True
-    return False
+        if argument is None:
+            continue
+        if type(argument) in _PLAIN and not argument.is_neg() and not argument.is_meta:
+            requires_grad |= argument.requires_grad
+        elif isinstance(argument, torch.Tensor):
+            return "dispatcher"
+    is_recorded = requires_grad and torch.is_grad_enabled()
+    return "autograd" if is_recorded or torch._C._is_any_autocast_enabled() else None

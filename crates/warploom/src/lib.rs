@@ -40,3 +40,7 @@ pub use device::{Device, DeviceInfo};
 pub use matmul::{Accuracy, Matmul, Prepared};
 pub use plan::{Candidate, EmittedKernel, Plan, Target};
 pub use tensor::{Element, Tensor, TensorView, TensorViewMut};
+
+#[cfg(doctest)]
+#[doc = include_str!("../../../README.md")]
+struct Readme;

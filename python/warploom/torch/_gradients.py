@@ -36,13 +36,13 @@ _THROUGH: dict[str, Callable[[Tensor, Tensor], Tensor]] = {
 }
 
 
-def _save(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
+def save(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
     a, b, bias, add, _, ctx.activation, ctx.alpha, ctx.beta, ctx.tf32, ctx.batch_invariant, *_ = inputs
     ctx.addends = [None if x is None else (x.shape, x.dtype) for x in (bias, add)]
     ctx.save_for_backward(a, b, *((bias, add) if ctx.activation else ()))
 
 
-def _backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
+def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
     a, b, *addends = ctx.saved_tensors
     # A forced plan may not suit the gradients' shapes.
     hints = (ctx.tf32, ctx.batch_invariant, False, None)
@@ -90,5 +90,5 @@ def _refuse(ctx: Any, grad: Tensor) -> None:
 
 
 def register(library: torch.library.Library) -> None:
-    torch.library.register_autograd("warploom::matmul", _backward, setup_context=_save, lib=library)
+    torch.library.register_autograd("warploom::matmul", backward, setup_context=save, lib=library)
     torch.library.register_autograd("warploom::matmul_epilogue", _refuse, lib=library)

@@ -37,8 +37,9 @@ def product(
     out: Tensor | None,
     out_dtype: str | None,
     options: "_native.Options",
+    is_eager: bool,
 ) -> Tensor:
-    """Makes a call through the operators. `torch.compile` traces this function."""
+    """Makes a call that PyTorch can follow. `is_eager` says that only autograd and autocast do."""
     activation, alpha, beta, epilogue, *hints = options
     if torch.autograd.forward_ad._current_level >= 0:
         raise NotImplementedError("Warploom's products have no forward-mode gradient")
@@ -50,7 +51,8 @@ def product(
 
     if epilogue is None and not operands:
         bias, add = (None if x is None else _tensor(x, name) for x, name in [(bias, "bias"), (add, "add")])
-        result = torch.ops.warploom.matmul(a, b, bias, add, dtype, activation, alpha, beta, *hints)
+        matmul = _EagerMatmul.apply if is_eager else torch.ops.warploom.matmul
+        result = matmul(a, b, bias, add, dtype, activation, alpha, beta, *hints)
     elif epilogue is None:
         raise ValueError("operands are for an epilogue, and none is given")
     elif bias is not None or add is not None or activation is not None or alpha != 1 or beta != 1:
@@ -115,6 +117,18 @@ def _matmul(
     *hints: Any,
 ) -> Tensor:
     return _run(a, b, bias, add, None, out_dtype, (activation, alpha, beta, None, *hints))
+
+
+class _EagerMatmul(torch.autograd.Function):
+    """`warploom::matmul` without its two trips through the dispatcher."""
+
+    @staticmethod
+    def forward(ctx: Any, *arguments: Any) -> Tensor:
+        result = _matmul(*arguments)
+        _gradients.save(ctx, arguments, result)
+        return result
+
+    backward = staticmethod(_gradients.backward)
 
 
 def _matmul_epilogue(

@@ -1,0 +1,110 @@
+"""Times one decoder layer of Llama-3-8B's sizes in bf16 under CUDA graphs: stock, accelerated and compiled.
+
+Each contender is checked against the same layer in f32 first. They then take turns in shuffled order, and a
+speed-up is the median over the rounds of the stock layer's time divided by the contender's.
+"""
+
+import argparse
+import copy
+import random
+import statistics
+from collections.abc import Callable
+
+import torch
+from torch import Tensor, nn
+from transformers import LlamaConfig
+from transformers.models.llama.modeling_llama import LlamaDecoderLayer, LlamaRotaryEmbedding
+
+from warploom.torch import accelerate
+
+CONFIG = LlamaConfig.from_dict(
+    {"hidden_size": 4096, "intermediate_size": 14336, "num_attention_heads": 32, "num_key_value_heads": 8},
+    attn_implementation="sdpa",
+)
+ROUNDS = 40
+ROUND_MILLISECONDS = 2.0
+
+
+def contenders(stock: nn.Module, compiles: bool) -> dict[str, Callable[..., Tensor]]:
+    plain, constant = copy.deepcopy(stock), copy.deepcopy(stock)
+    accelerate(plain)
+    accelerate(constant, constant_weights=True)
+    layers: dict[str, Callable[..., Tensor]] = {
+        "stock": stock,
+        "accelerate": plain,
+        "constant_weights": constant,
+    }
+    if compiles:
+        layers["torch.compile"] = torch.compile(stock, fullgraph=True, dynamic=False)
+        layers["both"] = torch.compile(constant, fullgraph=True, dynamic=False)
+    return layers
+
+
+def capture(layer: Callable[..., Tensor], x: Tensor, rotation: object) -> tuple[torch.cuda.CUDAGraph, Tensor]:
+    for _ in range(3):
+        layer(x, position_embeddings=rotation)
+    graph = torch.cuda.CUDAGraph()
+    with torch.cuda.graph(graph):
+        result = layer(x, position_embeddings=rotation)
+    graph.replay()
+    return graph, result
+
+
+def milliseconds(graph: torch.cuda.CUDAGraph, replays: int) -> float:
+    start, end = torch.cuda.Event(enable_timing=True), torch.cuda.Event(enable_timing=True)
+    # The first replay keeps the GPU busy while the timed ones are queued.
+    graph.replay()
+    start.record()
+    for _ in range(replays):
+        graph.replay()
+    end.record()
+    end.synchronize()
+    return start.elapsed_time(end) / replays
+
+
+def compare(layers: dict[str, Callable[..., Tensor]], reference: nn.Module, tokens: int) -> None:
+    x = torch.randn(1, tokens, CONFIG.hidden_size, dtype=torch.bfloat16, device="cuda")
+    rotary, positions = LlamaRotaryEmbedding(CONFIG).to(x.device), torch.arange(tokens, device=x.device)[None]
+    want = reference(x.float(), position_embeddings=rotary(x.float(), positions))
+    rotation = rotary(x, positions)
+    captured = {name: capture(layer, x, rotation) for name, layer in layers.items()}
+    errors = {name: float((got - want).norm() / (want - x).norm()) for name, (_, got) in captured.items()}
+    for name, error in errors.items():
+        if not error <= 1.5 * errors["stock"]:
+            raise SystemExit(
+                f"{name} is off by {error:.1e}, and the stock layer by only {errors['stock']:.1e}"
+            )
+
+    replays = max(1, round(ROUND_MILLISECONDS / milliseconds(captured["stock"][0], 1)))
+    rounds = [
+        {name: milliseconds(captured[name][0], replays) for name in random.sample([*layers], len(layers))}
+        for _ in range(ROUNDS)
+    ]
+    for name in layers:
+        time = 1000 * statistics.median(times[name] for times in rounds)
+        speed_up = statistics.median(times["stock"] / times[name] for times in rounds)
+        print(f"{tokens:>6}  {name:<18}{time:>9.1f}{speed_up:>10.3f}{errors[name]:>9.1e}", flush=True)
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--tokens", type=int, nargs="+", default=[1, 16, 4096])
+    parser.add_argument(
+        "--no-compile", action="store_true", help="leave out torch.compile, which takes minutes"
+    )
+    arguments = parser.parse_args()
+
+    torch.manual_seed(0)
+    with torch.device("cuda"):
+        stock = LlamaDecoderLayer(CONFIG, layer_idx=0).to(torch.bfloat16).eval()
+        reference = copy.deepcopy(stock).float()
+    layers = contenders(stock, compiles=not arguments.no_compile)
+    print(f"{torch.cuda.get_device_name()}, PyTorch {torch.__version__}")
+    print(f"tokens  {'layer':<18}{'µs':>9}{'speed-up':>10}{'error':>9}")
+    with torch.no_grad():
+        for tokens in arguments.tokens:
+            compare(layers, reference, tokens)
+
+
+if __name__ == "__main__":
+    main()
