@@ -1,12 +1,13 @@
 //! The tests that every device must pass, written against Warploom's public API.
 //!
-//! There are two kinds: [`Suite::pitfalls`], the faults that users of GEMM libraries have met, each with its
-//! known answer, and [`Suite::random`], seeded products under forced plans. In both, every tensor lies among
-//! NaNs, and no byte around the output may change.
+//! There are three kinds: [`Suite::pitfalls`], the faults that users of GEMM libraries have met, each with its
+//! known answer; [`Suite::random`], seeded products under forced plans; and [`Suite::epilogues`], the same for
+//! users' expressions. In all, every tensor lies among NaNs, and no byte around the output may change.
 //!
 //! This crate is internal. `cargo test` runs it on the CPU and in the simulator, and `warploom selftest` on a GPU.
 
 mod case;
+mod epilogues;
 mod generate;
 mod operand;
 mod pairs;
@@ -91,6 +92,13 @@ impl Suite {
         });
         self.run_all(tests, report);
         pairs.coverage()
+    }
+
+    /// Runs one product with a random expression of a user's own for each seed, under a random legal plan.
+    pub fn epilogues(&self, seeds: impl Iterator<Item = u64>, report: impl FnMut(Outcome)) {
+        let test =
+            |seed| (format!("epilogue {seed}"), move || epilogues::Fused::new(self.scale, seed).verify(self));
+        self.run_all(seeds.map(test), report);
     }
 
     fn run_all<T: FnOnce() -> Result<()>>(

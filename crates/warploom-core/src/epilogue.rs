@@ -1,105 +1,8 @@
-//! The expression that turns each full sum into an output element.
+//! The graph that turns each full sum into output elements: what back ends are given.
+//!
+//! Users write an [`Expr`](crate::expression::Expr), which is compiled to this.
 
-use std::fmt;
-use std::str::FromStr;
-
-use crate::{DType, Error, error};
-
-/// A function applied to each element of the output.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
-#[non_exhaustive]
-pub enum Activation {
-    /// `max(x, 0)`. A NaN stays a NaN.
-    Relu,
-    /// `x/2 * (1 + erf(x/√2))`.
-    Gelu,
-    /// GELU's tanh approximation, as in GPT-2: `x/2 * (1 + tanh(√(2/π) * (x + 0.044715 x³)))`.
-    GeluTanh,
-    /// `x * sigmoid(x)`.
-    Silu,
-    /// `1 / (1 + exp(-x))`.
-    Sigmoid,
-    /// The hyperbolic tangent.
-    Tanh,
-}
-
-impl Activation {
-    /// Every activation.
-    pub const ALL: &[Activation] =
-        &[Self::Relu, Self::Gelu, Self::GeluTanh, Self::Silu, Self::Sigmoid, Self::Tanh];
-
-    const fn name(self) -> &'static str {
-        match self {
-            Self::Relu => "relu",
-            Self::Gelu => "gelu",
-            Self::GeluTanh => "gelu-tanh",
-            Self::Silu => "silu",
-            Self::Sigmoid => "sigmoid",
-            Self::Tanh => "tanh",
-        }
-    }
-}
-
-impl fmt::Display for Activation {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.pad(self.name())
-    }
-}
-
-impl FromStr for Activation {
-    type Err = Error;
-
-    fn from_str(text: &str) -> Result<Self, Error> {
-        let wanted = text.trim().to_ascii_lowercase().replace('_', "-");
-        Self::ALL.iter().copied().find(|activation| activation.name() == wanted).ok_or_else(|| {
-            let names: Vec<_> = Self::ALL.iter().map(|activation| activation.name()).collect();
-            error!(Invalid, "unknown activation {text:?}; the activations are {}", names.join(", "))
-        })
-    }
-}
-
-/// The value of a run-time scalar such as alpha. Only its variant is part of a problem.
-#[derive(Clone, Copy, Debug, PartialEq)]
-pub enum Scalar {
-    /// Leaves an integer epilogue in integers.
-    Integer(i64),
-    /// Makes an integer epilogue run in f32.
-    Float(f64),
-}
-
-impl fmt::Display for Scalar {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        match self {
-            Self::Integer(value) => value.fmt(f),
-            Self::Float(value) => fmt::Debug::fmt(value, f),
-        }
-    }
-}
-
-impl Scalar {
-    /// The nearest f64.
-    #[inline]
-    pub fn to_f64(self) -> f64 {
-        match self {
-            Self::Integer(value) => value as f64,
-            Self::Float(value) => value,
-        }
-    }
-
-    /// The bits of this scalar in an epilogue that runs in `dtype`. Integers wrap.
-    pub fn bits(self, dtype: DType) -> u64 {
-        let (integer, float) = match self {
-            Self::Integer(value) => (value, value as f64),
-            Self::Float(value) => (value as i64, value),
-        };
-        match dtype.sum_type() {
-            DType::F64 => float.to_bits(),
-            DType::F32 => (float as f32).to_bits().into(),
-            DType::I64 => integer as u64,
-            _ => (integer as u32).into(),
-        }
-    }
-}
+use crate::{Activation, DType, Matrix};
 
 /// A node's place in its [`Epilogue`].
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
@@ -112,49 +15,216 @@ impl NodeId {
     }
 }
 
-/// One step of an [`Epilogue`].
+/// One of an element's coordinates in the output.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub enum Position {
+    /// Its matrix's index in the flattened batch.
+    Batch,
+    /// Its row.
+    Row,
+    /// Its column.
+    Column,
+}
+
+/// A function of one number.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub enum Unary {
+    /// `-x`. Integers wrap.
+    Negate,
+    /// The magnitude. Integers wrap.
+    Abs,
+    /// `eˣ`, of a float, as are the rest.
+    Exp,
+    /// The natural logarithm.
+    Log,
+    /// The square root.
+    Sqrt,
+    /// The error function.
+    Erf,
+}
+
+/// A function of two numbers. Integers wrap.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub enum Binary {
+    /// `x + y`.
+    Add,
+    /// `x - y`.
+    Subtract,
+    /// `x * y`.
+    Multiply,
+    /// `x / y`, of floats.
+    Divide,
+    /// The quotient of integers, rounded down, or 0 if `y` is 0.
+    FloorDivide,
+    /// What that leaves, with the sign of `y`, or 0 if `y` is 0.
+    Remainder,
+    /// The smaller, or NaN if either is.
+    Min,
+    /// The larger, or NaN if either is.
+    Max,
+    /// 1 if `x < y`, else 0.
+    Less,
+    /// 1 if `x <= y`, else 0.
+    LessOrEqual,
+    /// 1 if `x == y`, else 0.
+    Equal,
+    /// 1 if `x != y`, as it is for a NaN, else 0.
+    NotEqual,
+}
+
+/// One step of an [`Epilogue`]. Its inputs have its own type, except that of [`Node::FromIndex`].
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub enum Node {
-    /// The full sum over K.
+    /// The full sum over K. In a gated product, that is the gate.
     Sum,
+    /// The full sum with the second weight, [`Problem::up`](crate::Problem::up).
+    Up,
     /// This element of [`Problem::operands`](crate::Problem::operands)`[index]`.
     Operand(usize),
     /// A scalar that is bound at each launch.
     Scalar {
         /// Its place among the launch's scalars.
         index: usize,
-        /// Whether it is a [`Scalar::Float`].
+        /// Whether it is a [`Scalar::Float`](crate::Scalar::Float).
         float: bool,
     },
-    /// The sum of two nodes.
-    Add(NodeId, NodeId),
-    /// The product of two nodes.
-    Multiply(NodeId, NodeId),
-    /// An activation of a node.
+    /// A whole constant.
+    Integer(i64),
+    /// The bits of an f64 constant.
+    Float(u64),
+    /// A coordinate. Always an index.
+    Position(Position),
+    /// An index as a number of the epilogue's type.
+    FromIndex(NodeId),
+    /// A function of one node.
+    Unary(Unary, NodeId),
+    /// A function of two nodes.
+    Binary(Binary, NodeId, NodeId),
+    /// The second node where the first is not zero, else the third.
+    Select(NodeId, NodeId, NodeId),
+    /// One of [`Activation::ALL`].
     Activate(Activation, NodeId),
+    /// The value that an output of this type would hold. The type is neither i64 nor TF32.
+    Round(DType, NodeId),
 }
 
-/// An expression graph. Each node refers to earlier ones only, and the last is the result.
+impl Node {
+    /// Whether it has no meaning in integers.
+    pub(crate) fn needs_floats(self) -> bool {
+        match self {
+            Self::Scalar { float, .. } => float,
+            Self::Float(_) | Self::Binary(Binary::Divide, ..) => true,
+            Self::Unary(function, _) => !matches!(function, Unary::Negate | Unary::Abs),
+            Self::Activate(activation, _) => activation != Activation::Relu,
+            Self::Round(dtype, _) => dtype.is_float(),
+            _ => false,
+        }
+    }
+}
+
+/// What a reduction gives one number for.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub enum Per {
+    /// Each row: the result is `[.., M]`.
+    Row,
+    /// Each column: the result is `[.., N]`.
+    Column,
+    /// Each matrix of the batch: the result is `[..]`.
+    Matrix,
+}
+
+/// How a reduction joins two numbers.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub enum Fold {
+    /// By [`Binary::Add`], starting from zero.
+    Sum,
+    /// By [`Binary::Max`], starting from the least number of the type.
+    Max,
+    /// By [`Binary::Max`], starting from zero. The node is already a magnitude.
+    AbsMax,
+}
+
+/// Many elements joined into one, in the epilogue's type and in an order that the plan fixes.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub struct Reduction {
+    /// How they are joined.
+    pub fold: Fold,
+    /// Which of them are.
+    pub per: Per,
+}
+
+impl Reduction {
+    /// The shape of the result, with 1 for an axis that is reduced.
+    pub fn shape(self, [m, n]: [u64; 2]) -> [u64; 2] {
+        [if self.per == Per::Row { m } else { 1 }, if self.per == Per::Column { n } else { 1 }]
+    }
+}
+
+/// An output beside the first. It shares no memory with anything else.
+#[derive(Clone, Debug, PartialEq, Eq, Hash)]
+pub struct Extra {
+    /// What is stored, or reduced.
+    pub node: NodeId,
+    /// M x N, or of its reduction's [shape](Reduction::shape).
+    pub matrix: Matrix,
+    /// How the node's values are joined first.
+    pub reduction: Option<Reduction>,
+}
+
+/// An address map, which takes the place of the first output's strides.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub struct Scatter {
+    /// The index that says how many elements past the output's first this one goes.
+    pub offset: NodeId,
+    /// The index that is zero where an element is not to be stored.
+    pub valid: NodeId,
+    /// How many elements the output has. Nothing is stored at an offset outside them.
+    pub extent: u64,
+}
+
+/// An expression graph, in which each node refers to earlier ones only, and what is stored of it.
 ///
-/// Every node is evaluated in [`Problem::epilogue_type`](crate::Problem::epilogue_type), and the result is
-/// rounded once to the output's type: to nearest even, saturating for fp8 and integers, with NaN as integer 0.
+/// A node is an *index*, which is evaluated in i64, or else is evaluated in
+/// [`Problem::epilogue_type`](crate::Problem::epilogue_type). What is stored is no index, and is rounded once to
+/// its output's type: to nearest even, saturating for fp8 and integers, with NaN as integer 0.
 #[derive(Clone, Debug, PartialEq, Eq, Hash)]
 pub struct Epilogue {
     nodes: Vec<Node>,
+    is_index: Vec<bool>,
+    result: NodeId,
+    /// The outputs after the first.
+    pub extras: Vec<Extra>,
+    /// Where the first output's elements go, if not to their own row and column.
+    pub scatter: Option<Scatter>,
 }
 
 impl Default for Epilogue {
     /// The bare sum.
     fn default() -> Self {
-        Self { nodes: vec![Node::Sum] }
+        let (nodes, is_index) = (vec![Node::Sum], vec![false]);
+        Self { nodes, is_index, result: NodeId(0), extras: Vec::new(), scatter: None }
     }
 }
 
 impl Epilogue {
-    /// Appends a node, which becomes the result.
+    /// Adds a node that is no index, and makes it the result.
     pub fn push(&mut self, node: Node) -> NodeId {
-        self.nodes.push(node);
-        self.result()
+        self.result = self.intern(node, false);
+        self.result
+    }
+
+    /// Finds a node, or appends it.
+    pub(crate) fn intern(&mut self, node: Node, is_index: bool) -> NodeId {
+        let found = self.steps().find(|&(id, known)| known == node && self.is_index(id) == is_index);
+        found.map(|(id, _)| id).unwrap_or_else(|| {
+            self.nodes.push(node);
+            self.is_index.push(is_index);
+            NodeId(self.nodes.len() as u32 - 1)
+        })
+    }
+
+    pub(crate) fn set_result(&mut self, result: NodeId) {
+        self.result = result;
     }
 
     /// The nodes, each after its inputs.
@@ -162,22 +232,49 @@ impl Epilogue {
         &self.nodes
     }
 
-    /// The node that is stored.
-    pub fn result(&self) -> NodeId {
-        NodeId(self.nodes.len() as u32 - 1)
+    /// The same with their places.
+    pub fn steps(&self) -> impl Iterator<Item = (NodeId, Node)> {
+        (0..).map(NodeId).zip(self.nodes.iter().copied())
     }
 
-    /// Whether the result is the sum itself.
+    /// Whether a node is evaluated in i64.
+    pub fn is_index(&self, id: NodeId) -> bool {
+        self.is_index[id.index()]
+    }
+
+    /// The node that the first output stores.
+    pub fn result(&self) -> NodeId {
+        self.result
+    }
+
+    /// Whether the sum itself is stored in its own place, and nothing else is.
     pub fn is_identity(&self) -> bool {
-        self.nodes.last() == Some(&Node::Sum)
+        self.nodes.len() == 1 && self.extras.is_empty() && self.scatter.is_none()
     }
 
     /// Whether a scalar or a function of the graph has no meaning in integers.
     pub(crate) fn needs_floats(&self) -> bool {
-        self.nodes.iter().any(|node| match *node {
-            Node::Scalar { float, .. } => float,
-            Node::Activate(activation, _) => activation != Activation::Relu,
-            Node::Sum | Node::Operand(_) | Node::Add(..) | Node::Multiply(..) => false,
-        })
+        self.nodes.iter().any(|node| node.needs_floats())
+    }
+
+    /// The same with rows and columns exchanged.
+    pub(crate) fn transposed(&self) -> Self {
+        let mut graph = self.clone();
+        for node in &mut graph.nodes {
+            match node {
+                Node::Position(position @ Position::Row) => *position = Position::Column,
+                Node::Position(position @ Position::Column) => *position = Position::Row,
+                _ => {}
+            }
+        }
+        for Extra { matrix, reduction, .. } in &mut graph.extras {
+            *matrix = matrix.transposed();
+            match reduction.as_mut().map(|reduction| &mut reduction.per) {
+                Some(per @ Per::Row) => *per = Per::Column,
+                Some(per @ Per::Column) => *per = Per::Row,
+                _ => {}
+            }
+        }
+        graph
     }
 }

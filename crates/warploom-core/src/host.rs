@@ -27,7 +27,8 @@ pub struct HostInputs<'a> {
     pub a: HostMatrix<'a>,
     /// The right operand.
     pub b: HostMatrix<'a>,
-    /// The epilogue's operands. `None` stands for the output itself, as it was before the call.
+    /// One for each of [`Problem::side_inputs`](crate::Problem::side_inputs). Among the epilogue's operands,
+    /// `None` stands for the output itself, as it was before the call.
     pub operands: Vec<Option<HostMatrix<'a>>>,
     /// The epilogue's scalars.
     pub scalars: &'a [Scalar],

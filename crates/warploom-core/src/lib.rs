@@ -4,17 +4,22 @@
 
 #![forbid(unsafe_code)]
 
+mod activation;
 mod dtype;
 pub mod element;
 mod epilogue;
 mod error;
+pub mod expression;
 mod host;
 mod problem;
 pub mod random;
 pub mod reference;
+mod scalar;
 
+pub use activation::Activation;
 pub use dtype::DType;
-pub use epilogue::{Activation, Epilogue, Node, NodeId, Scalar};
+pub use epilogue::{Binary, Epilogue, Extra, Fold, Node, NodeId, Per, Position, Reduction, Scatter, Unary};
 pub use error::{Error, ErrorKind, Result};
 pub use host::{HostInputs, HostMatrix, HostMatrixMut};
-pub use problem::{Axis, Matrix, Options, Problem};
+pub use problem::{Axis, Gather, Matrix, Options, Problem, Up};
+pub use scalar::Scalar;

@@ -1,6 +1,6 @@
 //! One product, described fully but without its data.
 
-use crate::{DType, Epilogue};
+use crate::{DType, Epilogue, Node, Per, Position, Scalar};
 
 /// One of a matrix's two axes.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
@@ -87,6 +87,24 @@ pub struct Options {
     pub core_limit: Option<u32>,
 }
 
+/// The second weight of a gated product. [`Node::Up`] is the sum with it in the first one's place.
+#[derive(Clone, Debug, PartialEq, Eq, Hash)]
+pub struct Up {
+    /// Has the type and the shape of the factor that it stands in for.
+    pub matrix: Matrix,
+    /// [`Axis::Column`] if that is B, and [`Axis::Row`] if it is A, as after [`Problem::transposed`].
+    pub axis: Axis,
+}
+
+/// Row `i` of the product's left operand is row `indices[i]` of A, or zeros if A has no such row.
+#[derive(Clone, Debug, PartialEq, Eq, Hash)]
+pub struct Gather {
+    /// M x 1 integers.
+    pub indices: Matrix,
+    /// How many rows A has.
+    pub rows: u64,
+}
+
 /// `output[b, i, j] = epilogue(Σₖ a[b, i, k] · b[b, k, j])`, for every batch index `b`.
 #[derive(Clone, Debug, PartialEq, Eq, Hash)]
 pub struct Problem {
@@ -110,6 +128,10 @@ pub struct Problem {
     /// The epilogue's operands, each M x N, with a stride of zero where it is broadcast. One may be the
     /// output itself, element for element.
     pub operands: Vec<Matrix>,
+    /// The second weight, if the product is gated. It has as many sums again, but no more columns.
+    pub up: Option<Up>,
+    /// Which rows of A are multiplied, if not the first M.
+    pub gather: Option<Gather>,
     /// What is done to each sum.
     pub epilogue: Epilogue,
     /// The caller's promises and demands.
@@ -129,6 +151,8 @@ impl Problem {
             b: Matrix::dense(dtype, batch, [k, n]),
             output: Matrix::dense(dtype.output_type(), batch, [m, n]),
             operands: Vec::new(),
+            up: None,
+            gather: None,
             epilogue: Epilogue::default(),
             options: Options::default(),
         }
@@ -157,9 +181,59 @@ impl Problem {
         if meets_floats && !self.compute.is_float() { DType::F32 } else { self.sum_type() }
     }
 
+    /// Whether functions may use a target's coarser approximations, because no output could show them.
+    pub fn allows_coarse_functions(&self) -> bool {
+        let mut outputs = self.epilogue.extras.iter().map(|extra| &extra.matrix).chain([&self.output]);
+        self.epilogue_type() == DType::F32 && outputs.all(|output| output.dtype.bytes() <= 2)
+    }
+
+    /// The bits of each scalar, in the type of the node that reads it.
+    pub fn scalar_bits(&self, scalars: &[Scalar]) -> Vec<u64> {
+        let dtype = self.epilogue_type();
+        let mut bits: Vec<_> = scalars.iter().map(|scalar| scalar.bits(dtype)).collect();
+        for (id, node) in self.epilogue.steps() {
+            if let (Node::Scalar { index, .. }, true) = (node, self.epilogue.is_index(id)) {
+                bits[index] = scalars[index].bits(DType::I64);
+            }
+        }
+        bits
+    }
+
+    /// What is read beside A and B: the epilogue's operands, the second weight, and the gathered indices. A
+    /// launch binds A, B, the output, these, and then the epilogue's extra outputs.
+    pub fn side_inputs(&self) -> impl Iterator<Item = &Matrix> {
+        let (up, gather) = (self.up.as_ref(), self.gather.as_ref());
+        self.operands.iter().chain(up.map(|up| &up.matrix)).chain(gather.map(|gather| &gather.indices))
+    }
+
+    /// The place of the second weight among the [`side_inputs`](Self::side_inputs).
+    pub fn up_input(&self) -> usize {
+        self.operands.len()
+    }
+
+    /// The place of the gathered indices among them.
+    pub fn gather_input(&self) -> usize {
+        self.operands.len() + usize::from(self.up.is_some())
+    }
+
+    /// Whether it matters which row of which matrix a row is, so that a batch cannot be taken as more rows.
+    pub fn tells_rows_apart(&self) -> bool {
+        let Epilogue { extras, scatter, .. } = &self.epilogue;
+        let counts_rows = |node: &Node| matches!(node, Node::Position(Position::Row | Position::Batch));
+        self.gather.is_some()
+            || scatter.is_some()
+            || self.epilogue.nodes().iter().any(counts_rows)
+            || extras.iter().any(|extra| extra.reduction.is_some_and(|reduction| reduction.per != Per::Row))
+    }
+
     /// The same product as `outputᵀ = Bᵀ Aᵀ`. A and B change places, and so do M and N.
+    ///
+    /// # Panics
+    ///
+    /// If rows are still to be gathered.
     #[must_use]
     pub fn transposed(&self) -> Self {
+        assert!(self.gather.is_none(), "rows are gathered before a product is transposed");
         Self {
             m: self.n,
             n: self.m,
@@ -167,6 +241,8 @@ impl Problem {
             b: self.a.transposed(),
             output: self.output.transposed(),
             operands: self.operands.iter().map(Matrix::transposed).collect(),
+            up: self.up.as_ref().map(|up| Up { matrix: up.matrix.transposed(), axis: up.axis.other() }),
+            epilogue: self.epilogue.transposed(),
             ..self.clone()
         }
     }

@@ -2,54 +2,74 @@
 
 use std::ops::Range;
 
-use warploom_core::{DType, Node, NodeId};
+use warploom_core::{DType, Node, NodeId, Position, Scatter};
 
+use crate::arithmetic::{self, Arithmetic};
 use crate::copy;
 use crate::job::Job;
-use crate::number::Number;
-use crate::scratch::Scratch;
+use crate::reduction::Partial;
 use crate::simd::Processor;
-use crate::view::{Tile, View, pieces};
+use crate::view::{Tile, View, ViewMut, pieces};
 
 /// The elements in a block. Every node's values then stay in the first-level cache.
 const BLOCK: usize = 512;
 
-/// Finishes one block: the sums, their rows and columns within the tile, and room for every node's values.
-type Evaluate<'a> = dyn Fn(&mut Tile, [Range<usize>; 2], View, &mut [u8]) + Sync + 'a;
+/// Room for one node's values, of whatever type.
+pub(crate) type Slot = [u64; BLOCK];
+
+/// Where one tile's results go.
+pub(crate) struct Results<'a> {
+    pub tile: Tile<'a>,
+    /// One for each reduction.
+    pub partials: Vec<Partial>,
+}
+
+/// Some full sums, and their rows and columns within the tile.
+pub(crate) struct Sums<'a> {
+    pub place: [Range<usize>; 2],
+    pub sums: View<'a>,
+    /// Those with the second weight, if there is one.
+    pub up: Option<View<'a>>,
+}
+
+type Finish<'a> = dyn Fn(&Sums, &mut Results, &mut [Slot]) + Sync + 'a;
 
 pub(crate) struct Epilogue<'a> {
-    evaluate: Box<Evaluate<'a>>,
+    finish: Box<Finish<'a>>,
     nodes: usize,
 }
 
 impl<'a> Epilogue<'a> {
     pub(crate) fn new<P: Processor + 'a>(processor: P, job: &'a Job) -> Self {
-        let evaluate = match job.problem.epilogue_type() {
-            DType::F32 => evaluate::<P, f32>,
-            DType::F64 => evaluate::<P, f64>,
-            DType::I32 => evaluate::<P, i32>,
-            DType::U32 => evaluate::<P, u32>,
-            _ => evaluate::<P, i64>,
+        let finish = match job.problem.epilogue_type() {
+            DType::F32 => finish::<P, f32>,
+            DType::F64 => finish::<P, f64>,
+            DType::I32 => finish::<P, i32>,
+            DType::U32 => finish::<P, u32>,
+            _ => finish::<P, i64>,
         };
         Self {
-            evaluate: Box::new(move |tile, block, sums, values| {
-                evaluate(processor, job, tile, block, sums, values)
-            }),
+            finish: Box::new(move |sums, results, slots| finish(processor, job, sums, results, slots)),
             nodes: job.problem.epilogue.nodes().len(),
         }
     }
 
-    pub(crate) fn scratch_bytes(&self) -> usize {
-        Scratch::bytes::<u64>(self.nodes * BLOCK)
+    /// One for each node, and a spare.
+    pub(crate) fn slots(&self) -> usize {
+        self.nodes + 1
     }
 
-    /// Turns `sums` into the output's elements, starting at `[top, left]` within the tile.
-    pub(crate) fn apply(&self, tile: &mut Tile, [top, left]: [usize; 2], sums: View, scratch: &mut [u8]) {
-        let [height, width] = sums.shape();
+    /// Turns any number of sums into results.
+    pub(crate) fn apply(&self, all: &Sums, results: &mut Results, slots: &mut [Slot]) {
+        let [height, width] = all.sums.shape();
         for rows in pieces(height, BLOCK / width.min(BLOCK)) {
             for columns in pieces(width, BLOCK) {
-                let block = [shifted(&rows, top), shifted(&columns, left)];
-                (self.evaluate)(tile, block, sums.part(rows.clone(), columns), scratch);
+                let block = Sums {
+                    place: [shifted(&rows, all.place[0].start), shifted(&columns, all.place[1].start)],
+                    sums: all.sums.part(rows.clone(), columns.clone()),
+                    up: all.up.map(|up| up.part(rows.clone(), columns)),
+                };
+                (self.finish)(&block, results, slots);
             }
         }
     }
@@ -59,56 +79,113 @@ fn shifted(range: &Range<usize>, by: usize) -> Range<usize> {
     range.start + by..range.end + by
 }
 
-fn evaluate<P: Processor, T: Number>(
-    processor: P,
-    job: &Job,
-    tile: &mut Tile,
-    [rows, columns]: [Range<usize>; 2],
-    sums: View,
-    scratch: &mut [u8],
-) {
-    let values = bytemuck::cast_slice_mut::<u8, T>(scratch).as_chunks_mut::<BLOCK>().0;
-    let (graph, width, count) = (&job.problem.epilogue, columns.len(), rows.len() * columns.len());
-    let within = [shifted(&rows, tile.rows.start), shifted(&columns, tile.columns.start)];
-    let output = tile.output.part(rows, columns);
-    for (index, node) in graph.nodes().iter().enumerate() {
-        let (earlier, later) = values.split_at_mut(index);
-        let (input, result) = (|id: NodeId| &earlier[id.index()][..count], &mut later[0][..count]);
-        match *node {
-            Node::Sum => copy::load(processor, sums, result, width),
-            Node::Operand(index) => {
-                let operand = job.operands[index].as_ref().map(|operand| operand.matrix(tile.batch));
-                let block =
-                    operand.map_or(output.as_view(), |view| view.part(within[0].clone(), within[1].clone()));
-                copy::load(processor, block, result, width);
-            }
-            Node::Scalar { index, .. } => result.fill(T::from_scalar(job.scalars[index])),
-            Node::Add(x, y) => combine(processor, input(x), input(y), result, T::plus),
-            Node::Multiply(x, y) => combine(processor, input(x), input(y), result, T::times),
-            Node::Activate(activation, x) => {
-                processor.vectorize(
-                    #[inline(always)]
-                    || T::activate(activation, input(x), result),
-                );
-            }
-        }
-    }
-    copy::store(processor, &values[graph.result().index()][..count], output);
+fn values<T: Arithmetic>(slots: &[Slot], id: NodeId, count: usize) -> &[T] {
+    &bytemuck::cast_slice(&slots[id.index()])[..count]
 }
 
-fn combine<P: Processor, T: Number>(
+fn finish<P: Processor, T: Arithmetic>(
     processor: P,
-    x: &[T],
-    y: &[T],
-    result: &mut [T],
-    function: impl Fn(T, T) -> T,
+    job: &Job,
+    block: &Sums,
+    results: &mut Results,
+    slots: &mut [Slot],
 ) {
-    processor.vectorize(
-        #[inline(always)]
-        || {
-            for (result, (&x, &y)) in result.iter_mut().zip(x.iter().zip(y)) {
-                *result = function(x, y);
+    let (graph, Results { tile, partials }) = (&job.problem.epilogue, results);
+    let (spare, slots) = slots.split_last_mut().expect("there is a spare");
+    for (id, node) in graph.steps() {
+        let step = if graph.is_index(id) { step::<P, i64> } else { step::<P, T> };
+        step(processor, job, node, block, tile, &mut slots[..=id.index()], spare);
+    }
+
+    let count = block.place[0].len() * block.place[1].len();
+    let result = values::<T>(slots, graph.result(), count);
+    let mut written = 0..;
+    let mut store = |values| {
+        let output = written.next().expect("the range is endless");
+        copy::store(processor, values, tile.block(output, block.place.clone()));
+    };
+    if let (Some(Scatter { offset, valid, .. }), Some(output)) = (graph.scatter, &job.scattered) {
+        let dtype = job.problem.output.dtype;
+        copy::store(processor, result, ViewMut::of_row(dtype, spare, count));
+        let elements = bytemuck::bytes_of(spare).chunks_exact(dtype.bytes() as usize);
+        let [offsets, valid] = [offset, valid].map(|id| values::<i64>(slots, id, count));
+        for ((element, &offset), _) in elements.zip(offsets).zip(valid).filter(|&(_, &valid)| valid != 0) {
+            output.write(offset, element);
+        }
+    } else {
+        store(result);
+    }
+    let mut partials = partials.iter_mut();
+    for extra in &graph.extras {
+        let values = values::<T>(slots, extra.node, count);
+        match extra.reduction.and_then(|_| partials.next()) {
+            Some(partial) => partial.add(processor, values, &block.place),
+            None => store(values),
+        }
+    }
+}
+
+/// Evaluates a node into the last slot.
+fn step<P: Processor, T: Arithmetic>(
+    processor: P,
+    job: &Job,
+    node: Node,
+    block: &Sums,
+    tile: &mut Tile,
+    slots: &mut [Slot],
+    spare: &mut Slot,
+) {
+    let [rows, columns] =
+        [shifted(&block.place[0], tile.rows.start), shifted(&block.place[1], tile.columns.start)];
+    let (width, count) = (columns.len(), rows.len() * columns.len());
+    let (result, earlier) = slots.split_last_mut().expect("the node has a slot");
+    let result = &mut bytemuck::cast_slice_mut::<_, T>(result)[..count];
+    let input = |id| values::<T>(earlier, id, count);
+    macro_rules! vectorized {
+        ($work:expr) => {
+            processor.vectorize(
+                #[inline(always)]
+                || $work,
+            )
+        };
+    }
+    match node {
+        Node::Sum => copy::load(processor, block.sums, result, width),
+        Node::Up => copy::load(processor, block.up.expect("the product is gated"), result, width),
+        Node::Operand(index) => match &job.operands[index] {
+            Some(operand) => {
+                copy::load(processor, operand.matrix(tile.batch).part(rows, columns), result, width)
             }
+            None => copy::load(processor, tile.block(0, block.place.clone()).as_view(), result, width),
         },
-    );
+        Node::Scalar { index, .. } => result.fill(T::from_scalar(job.scalars[index])),
+        Node::Integer(value) => result.fill(T::from_i64(value)),
+        Node::Float(bits) => result.fill(T::from_f64(f64::from_bits(bits))),
+        Node::Position(position) => {
+            for (row, values) in rows.zip(result.chunks_exact_mut(width)) {
+                match position {
+                    Position::Batch => values.fill(T::from_i64(tile.batch as i64)),
+                    Position::Row => values.fill(T::from_i64(row as i64)),
+                    Position::Column => values
+                        .iter_mut()
+                        .zip(columns.clone())
+                        .for_each(|(value, column)| *value = T::from_i64(column as i64)),
+                }
+            }
+        }
+        Node::FromIndex(x) => {
+            let indices = View::of_rows(DType::I64, &earlier[x.index()], [1, count], count);
+            copy::load(processor, indices, result, count);
+        }
+        Node::Unary(function, x) => vectorized!(T::unary(function, input(x), result)),
+        Node::Binary(function, x, y) => vectorized!(arithmetic::binary(function, input(x), input(y), result)),
+        Node::Select(condition, x, y) => {
+            vectorized!(arithmetic::select([condition, x, y].map(input), result))
+        }
+        Node::Activate(activation, x) => vectorized!(T::activate(activation, input(x), result)),
+        Node::Round(dtype, x) => {
+            copy::store(processor, input(x), ViewMut::of_row(dtype, spare, count));
+            copy::load(processor, ViewMut::of_row(dtype, spare, count).as_view(), result, count);
+        }
+    }
 }

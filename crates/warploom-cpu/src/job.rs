@@ -2,52 +2,86 @@
 
 use std::borrow::Cow;
 
-use warploom_core::{HostInputs, HostMatrixMut, Matrix, Node, Problem, Result, Scalar, ensure};
+use warploom_core::{Axis, HostInputs, HostMatrixMut, Node, Problem, Reduction, Result, Scalar, ensure};
 
-use crate::view::{Batch, Output};
+use crate::gather::side_input;
+use crate::view::{Batch, Output, Scattered};
 
-/// Everything that a product reads.
+/// Everything that the threads share.
 pub(crate) struct Job<'a> {
     pub problem: Cow<'a, Problem>,
     pub a: Batch<'a>,
     pub b: Batch<'a>,
+    /// The second weight, beside B.
+    pub up: Option<Batch<'a>>,
     /// `None` stands for the output.
     pub operands: Vec<Option<Batch<'a>>>,
     pub scalars: &'a [Scalar],
+    /// The first output, if it has an address map.
+    pub scattered: Option<Scattered<'a>>,
+}
+
+/// What is written by row and column.
+pub(crate) struct Outputs<'a> {
+    /// Those of M x N, in order.
+    pub tiled: Output<'a>,
+    pub reduced: Vec<(Reduction, Output<'a>)>,
 }
 
 impl<'a> Job<'a> {
     pub(crate) fn new(
         problem: &'a Problem,
         inputs: &HostInputs<'a>,
-        output: HostMatrixMut<'a>,
-    ) -> Result<(Self, Output<'a>)> {
-        check_bindings(problem, inputs)?;
+        outputs: Vec<HostMatrixMut<'a>>,
+    ) -> Result<(Self, Outputs<'a>)> {
+        check_bindings(problem, inputs, outputs.len())?;
         let mut problem = Cow::Borrowed(problem);
-        while can_fold_batch(&problem) {
-            fold_batch(problem.to_mut());
-        }
         let (mut a, mut b) = (("A", inputs.a), ("B", inputs.b));
         if is_better_transposed(&problem) {
             (problem, a, b) = (Cow::Owned(problem.transposed()), b, a);
         }
-        let Problem { m, n, k, ref batch, .. } = *problem;
+        let Problem { m, n, k, ref batch, ref epilogue, .. } = *problem;
+
+        let (mut tiled, mut reduced, mut scattered) = (Vec::new(), Vec::new(), None);
+        for (index, data) in outputs.into_iter().enumerate() {
+            let extra = index.checked_sub(1).map(|index| &epilogue.extras[index]);
+            match (extra.map(|extra| (&extra.matrix, extra.reduction)), epilogue.scatter) {
+                (None, None) => tiled.push((&problem.output, data)),
+                (None, Some(scatter)) => {
+                    scattered = Some(Scattered::new(problem.output.dtype, scatter.extent, data)?)
+                }
+                (Some((matrix, None)), _) => tiled.push((matrix, data)),
+                (Some((matrix, Some(reduction))), _) => {
+                    reduced.push((
+                        reduction,
+                        Output::new(batch, reduction.shape([m, n]), vec![(matrix, data)])?,
+                    ));
+                }
+            }
+        }
+        let tiled = Output::new(batch, [m, n], tiled)?;
+
         let operand = |(matrix, data): (_, &Option<_>)| {
             data.map(|data| Batch::new("an operand", matrix, batch, [m, n], data)).transpose()
         };
-        let output = Output::new(&problem.output, batch, [m, n], output)?;
+        let up = problem
+            .up
+            .as_ref()
+            .map(|up| Batch::new("up", &up.matrix, batch, [k, n], side_input(inputs, problem.up_input())?));
         let job = Self {
             a: Batch::new(a.0, &problem.a, batch, [m, k], a.1)?,
             b: Batch::new(b.0, &problem.b, batch, [k, n], b.1)?,
+            up: up.transpose()?,
             operands: problem.operands.iter().zip(&inputs.operands).map(operand).collect::<Result<_>>()?,
             scalars: inputs.scalars,
+            scattered,
             problem,
         };
-        Ok((job, output))
+        Ok((job, Outputs { tiled, reduced }))
     }
 }
 
-fn check_bindings(problem: &Problem, inputs: &HostInputs) -> Result<()> {
+fn check_bindings(problem: &Problem, inputs: &HostInputs, outputs: usize) -> Result<()> {
     let (operands, scalars) = (inputs.operands.len().min(problem.operands.len()), inputs.scalars.len());
     for node in problem.epilogue.nodes() {
         match *node {
@@ -60,34 +94,25 @@ fn check_bindings(problem: &Problem, inputs: &HostInputs) -> Result<()> {
             _ => {}
         }
     }
+    let wanted = 1 + problem.epilogue.extras.len();
+    ensure!(
+        outputs == wanted,
+        Invalid,
+        "the epilogue has {wanted} results, but {outputs} outputs were given"
+    );
     Ok(())
-}
-
-/// Whether the last batch axis only continues the rows against one B, which is then packed once for all.
-fn can_fold_batch(problem: &Problem) -> bool {
-    let Some(&size) = problem.batch.last() else { return false };
-    let continues = |matrix: &Matrix| {
-        let after_rows = i128::from(matrix.strides[0]) * i128::from(problem.m);
-        matrix.batch_strides.last().is_some_and(|&stride| problem.m == 1 || i128::from(stride) == after_rows)
-    };
-    problem.b.batch_strides.last() == Some(&0)
-        && problem.m.checked_mul(size).is_some()
-        && [&problem.a, &problem.output].into_iter().chain(&problem.operands).all(continues)
-}
-
-fn fold_batch(problem: &mut Problem) {
-    for matrix in [&mut problem.a, &mut problem.output].into_iter().chain(&mut problem.operands) {
-        if let Some(stride) = matrix.batch_strides.pop().filter(|_| problem.m == 1) {
-            matrix.strides[0] = stride;
-        }
-    }
-    problem.b.batch_strides.pop();
-    problem.m *= problem.batch.pop().unwrap_or(1);
 }
 
 /// Vectors run along N, so N should be long enough to fill them, and then the output's dense axis.
 fn is_better_transposed(problem: &Problem) -> bool {
     const SHORT: u64 = 16;
+    if let Some(up) = &problem.up {
+        return up.axis == Axis::Row;
+    }
+    // Turning would change the order of a row's reduction with M.
+    if problem.epilogue.extras.iter().any(|extra| extra.reduction.is_some()) {
+        return false;
+    }
     let [down, across] = problem.output.strides.map(i64::unsigned_abs);
     if problem.m.min(problem.n) <= SHORT { problem.n < problem.m } else { down < across }
 }

@@ -8,12 +8,15 @@
 
 #![deny(unsafe_code)]
 
-mod activation;
+mod arithmetic;
 mod copy;
 mod epilogue;
+mod functions;
+mod gather;
 mod job;
 mod number;
 mod packed;
+mod reduction;
 mod schedule;
 mod scratch;
 #[expect(unsafe_code, reason = "intrinsics need their instruction set")]
@@ -26,12 +29,12 @@ mod threads;
 #[expect(unsafe_code, reason = "threads write interleaved parts of one buffer")]
 mod view;
 
-use warploom_core::{HostInputs, HostMatrixMut, Problem, Result};
+use warploom_core::{HostInputs, HostMatrix, HostMatrixMut, Problem, Result};
 
 use job::Job;
 use simd::InstructionSet;
 
-/// Computes `problem` into `output`.
+/// Computes `problem` into the first output and then each of the epilogue's extra ones.
 ///
 /// Called from a rayon pool, it uses that pool's threads; otherwise one for each core, or
 /// `RAYON_NUM_THREADS`.
@@ -40,8 +43,8 @@ use simd::InstructionSet;
 ///
 /// If a buffer does not cover its matrix, or an operand or scalar of the epilogue is missing. The output is
 /// then untouched.
-pub fn run(problem: &Problem, inputs: &HostInputs, output: HostMatrixMut) -> Result<()> {
-    run_with(InstructionSet::best(), problem, inputs, output)
+pub fn run(problem: &Problem, inputs: &HostInputs, outputs: Vec<HostMatrixMut>) -> Result<()> {
+    run_with(InstructionSet::best(), problem, inputs, outputs)
 }
 
 /// The name of the vector instructions that [`run`] uses on this machine.
@@ -58,11 +61,18 @@ fn run_with(
     set: InstructionSet,
     problem: &Problem,
     inputs: &HostInputs,
-    output: HostMatrixMut,
+    outputs: Vec<HostMatrixMut>,
 ) -> Result<()> {
-    if !problem.is_empty() {
-        let (job, output) = Job::new(problem, inputs, output)?;
-        simd::with_isa!(set, |isa| schedule::run(isa, &job, output));
+    // A reduction of no elements still has a result.
+    if problem.batch.contains(&0) || (problem.is_empty() && problem.epilogue.extras.is_empty()) {
+        return Ok(());
     }
+    if let Some(rows) = &problem.gather {
+        let (problem, bytes) = gather::gather(problem, rows, inputs)?;
+        let inputs = HostInputs { a: HostMatrix { bytes: &bytes, origin: 0 }, ..inputs.clone() };
+        return run_with(set, &problem, &inputs, outputs);
+    }
+    let (job, outputs) = Job::new(problem, inputs, outputs)?;
+    simd::with_isa!(set, |isa| schedule::run(isa, &job, outputs));
     Ok(())
 }

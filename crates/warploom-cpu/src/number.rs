@@ -1,9 +1,7 @@
 //! The types in which sums and epilogues are computed.
 
 use bytemuck::Pod;
-use warploom_core::{Activation, DType, Scalar};
-
-use crate::activation;
+use warploom_core::{DType, Scalar};
 
 /// Conversions into a number are those of `as`, and integer arithmetic wraps.
 pub(crate) trait Number: Pod + Default + Send + Sync {
@@ -15,7 +13,6 @@ pub(crate) trait Number: Pod + Default + Send + Sync {
     fn to_scalar(self) -> Scalar;
     fn plus(self, other: Self) -> Self;
     fn times(self, other: Self) -> Self;
-    fn activate(activation: Activation, input: &[Self], output: &mut [Self]);
 
     fn from_scalar(value: Scalar) -> Self {
         match value {
@@ -26,7 +23,7 @@ pub(crate) trait Number: Pod + Default + Send + Sync {
 }
 
 macro_rules! number {
-    ($type:ty, $dtype:ident, $scalar:ident, $plus:path, $times:path, $activate:path) => {
+    ($type:ty, $dtype:ident, $scalar:ident, $plus:path, $times:path) => {
         impl Number for $type {
             const DTYPE: DType = DType::$dtype;
 
@@ -59,17 +56,12 @@ macro_rules! number {
             fn times(self, other: Self) -> Self {
                 $times(self, other)
             }
-
-            #[inline(always)]
-            fn activate(activation: Activation, input: &[Self], output: &mut [Self]) {
-                $activate(activation, input, output);
-            }
         }
     };
 }
 
-number!(f32, F32, Float, std::ops::Add::add, std::ops::Mul::mul, activation::floats);
-number!(f64, F64, Float, std::ops::Add::add, std::ops::Mul::mul, activation::floats);
-number!(i32, I32, Integer, i32::wrapping_add, i32::wrapping_mul, activation::integers);
-number!(u32, U32, Integer, u32::wrapping_add, u32::wrapping_mul, activation::integers);
-number!(i64, I64, Integer, i64::wrapping_add, i64::wrapping_mul, activation::integers);
+number!(f32, F32, Float, std::ops::Add::add, std::ops::Mul::mul);
+number!(f64, F64, Float, std::ops::Add::add, std::ops::Mul::mul);
+number!(i32, I32, Integer, i32::wrapping_add, i32::wrapping_mul);
+number!(u32, U32, Integer, u32::wrapping_add, u32::wrapping_mul);
+number!(i64, I64, Integer, i64::wrapping_add, i64::wrapping_mul);

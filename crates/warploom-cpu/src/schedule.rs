@@ -1,10 +1,13 @@
 //! Picks the kernel, cuts the output into tiles, and sets the threads to them.
 
-use warploom_core::{DType, Problem};
+use std::sync::{Mutex, PoisonError};
 
-use crate::epilogue::Epilogue;
-use crate::job::Job;
+use warploom_core::{DType, Problem, Reduction};
+
+use crate::epilogue::{Epilogue, Results, Slot, Sums};
+use crate::job::{Job, Outputs};
 use crate::packed::Packed;
+use crate::reduction::{self, Partial};
 use crate::scratch::Scratch;
 use crate::simd::Isa;
 use crate::thin::{self, Thin};
@@ -34,9 +37,9 @@ const THREAD_WORK: usize = 1 << 21;
 /// Fetching and packing an element, or finishing one, takes about as long as this many multiply-adds.
 const ELEMENT_WORK: usize = 24;
 
-pub(crate) fn run<I: Isa>(isa: I, job: &Job, output: Output) {
+pub(crate) fn run<I: Isa>(isa: I, job: &Job, outputs: Outputs) {
     let problem = &*job.problem;
-    let is_thin = thin::suits(problem, job.b.matrix(0));
+    let is_thin = [&job.b].into_iter().chain(&job.up).all(|b| thin::suits(problem, b.matrix(0)));
     let bytes = problem.a.dtype.bytes() == 1 && problem.b.dtype.bytes() == 1;
     let sums = problem.sum_type();
     let kernel: &dyn Kernel = match sums {
@@ -50,27 +53,88 @@ pub(crate) fn run<I: Isa>(isa: I, job: &Job, output: Output) {
         _ if bytes => &Packed::<I, f32, i32>::new(isa, sums),
         _ => &Packed::<I, i32, i32>::new(isa, sums),
     };
-    run_tiles(job, output, kernel, &Epilogue::new(isa, job));
+    let Outputs { tiled, reduced } = outputs;
+    let reductions: Vec<_> = reduced.iter().map(|&(reduction, _)| reduction).collect();
+    let partials = run_tiles(job, tiled, &reductions, kernel, &Epilogue::new(isa, job));
+    for ((reduction, mut output), partials) in reduced.into_iter().zip(partials) {
+        if !output.shape().contains(&0) {
+            reduction::finish(isa, problem.epilogue_type(), reduction.fold, partials, &mut output);
+        }
+    }
 }
 
-fn run_tiles(job: &Job, mut output: Output, kernel: &dyn Kernel, epilogue: &Epilogue) {
-    let k = job.problem.k as usize;
-    let (threads, shape) = cut(&job.problem, kernel);
-    let tiles = output.tiles(shape);
-    let scratch_bytes = epilogue.scratch_bytes() + kernel.scratch_bytes(shape, k);
+/// Gives every tile's share of each reduction.
+fn run_tiles(
+    job: &Job,
+    mut output: Output,
+    reductions: &[Reduction],
+    kernel: &dyn Kernel,
+    epilogue: &Epilogue,
+) -> Vec<Vec<Partial>> {
+    let (problem, k) = (&*job.problem, job.problem.k as usize);
+    let mut partials = reductions.iter().map(|_| Vec::new()).collect::<Vec<_>>();
+    if problem.is_empty() {
+        return partials;
+    }
+    let ((threads, count), best) = cut(problem, kernel);
+    let shape = if reductions.is_empty() {
+        best
+    } else {
+        [0, 1].map(|axis| reduction::TILE[axis].min(output.shape()[axis]))
+    };
+    let (tiles, shared_partials) = (output.tiles(shape), Mutex::new(&mut partials));
+    let scratch_bytes = Scratch::bytes::<Slot>(epilogue.slots()) + tile_scratch(problem, kernel, shape);
     let work = || {
         Scratch::with(scratch_bytes, |mut scratch| {
-            let values = scratch.take(epilogue.scratch_bytes());
-            tiles.drain(|mut tile| {
+            let slots = scratch.take(epilogue.slots());
+            let kept = scratch.take(kept_bytes(problem, shape));
+            tiles.drain(|tile| {
                 let a = job.a.matrix(tile.batch).part(tile.rows.clone(), 0..k);
                 let b = job.b.matrix(tile.batch).part(0..k, tile.columns.clone());
-                kernel.multiply(a, b, scratch.reborrow(), &mut |at, sums| {
-                    epilogue.apply(&mut tile, at, sums, values)
+                let up = job.up.as_ref().map(|up| up.matrix(tile.batch).part(0..k, tile.columns.clone()));
+                let up = up.map(|up| keep(kernel, problem.sum_type(), a, up, scratch.reborrow(), kept));
+                let partials = reductions.iter().map(|&reduction| Partial::new(reduction, &tile)).collect();
+                let mut results = Results { tile, partials };
+                kernel.multiply(a, b, scratch.reborrow(), &mut |[top, left], sums| {
+                    let place = [top..top + sums.shape()[0], left..left + sums.shape()[1]];
+                    let up = up.map(|up| up.part(place[0].clone(), place[1].clone()));
+                    epilogue.apply(&Sums { place, sums, up }, &mut results, slots);
                 });
+                for (index, partial) in results.partials.into_iter().enumerate() {
+                    shared_partials.lock().unwrap_or_else(PoisonError::into_inner)[index].push(partial);
+                }
             });
         });
     };
-    threads.0.run(threads.1.min(tiles.count()), &work);
+    threads.run(count.min(tiles.count()), &work);
+    partials
+}
+
+/// Multiplies into `kept`, where the sums with a second weight wait for those with the first.
+fn keep<'a>(
+    kernel: &dyn Kernel,
+    dtype: DType,
+    a: View,
+    b: View,
+    scratch: Scratch,
+    kept: &'a mut [u8],
+) -> View<'a> {
+    let (shape, size) = ([a.shape()[0], b.shape()[1]], dtype.bytes() as usize);
+    kernel.multiply(a, b, scratch, &mut |[top, left], sums| {
+        for row in 0..sums.shape()[0] {
+            let bytes = sums.run(row, 0, sums.shape()[1]);
+            kept[((top + row) * shape[1] + left) * size..][..bytes.len()].copy_from_slice(bytes);
+        }
+    });
+    View::of_rows(dtype, kept, shape, shape[1])
+}
+
+fn kept_bytes(problem: &Problem, [rows, columns]: [usize; 2]) -> usize {
+    if problem.up.is_some() { rows * columns * problem.sum_type().bytes() as usize } else { 0 }
+}
+
+fn tile_scratch(problem: &Problem, kernel: &dyn Kernel, tile: [usize; 2]) -> usize {
+    Scratch::bytes::<u8>(kept_bytes(problem, tile)) + kernel.scratch_bytes(tile, problem.k as usize)
 }
 
 /// The work of one tile, in multiply-adds.
@@ -95,7 +159,7 @@ fn cut(problem: &Problem, kernel: &dyn Kernel) -> ((Threads, usize), [usize; 2])
     let shape = |parts: [usize; 2]| [side(0, parts[0]), side(1, parts[1])];
     // The fewest tiles that fit, found by cutting the longer side.
     let mut parts = [1, ((count - 1) * (kernel.tiles_per_thread() - 1)).div_ceil(batch) + 1];
-    while kernel.scratch_bytes(shape(parts), k) > budget {
+    while tile_scratch(problem, kernel, shape(parts)) > budget {
         let tile = shape(parts);
         let Some(axis) = (0..2).filter(|&axis| tile[axis] > granule[axis]).max_by_key(|&axis| tile[axis])
         else {

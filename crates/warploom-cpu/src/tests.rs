@@ -3,7 +3,7 @@
 use warploom_core::DType::*;
 use warploom_core::random::{self, Random};
 use warploom_core::reference::{self, Coverage};
-use warploom_core::{Activation, DType, ErrorKind, HostMatrix, Matrix, Node, Scalar, element};
+use warploom_core::{Activation, Binary, DType, ErrorKind, Matrix, Node, Scalar, Unary, element};
 
 use super::*;
 
@@ -85,7 +85,7 @@ impl Case {
     fn run(&self, set: InstructionSet) -> Result<Buffer> {
         let mut output = self.output.clone();
         let target = HostMatrixMut { bytes: &mut output.bytes, origin: output.origin };
-        run_with(set, &self.problem, &self.inputs(), target).map(|()| output)
+        run_with(set, &self.problem, &self.inputs(), vec![target]).map(|()| output)
     }
 
     fn check(&self) {
@@ -121,18 +121,14 @@ fn strided(random: &mut Random, dtype: DType, batch: &[u64], shape: [u64; 2], in
     Matrix { dtype, strides, batch_strides, alignment: dtype.bytes() }
 }
 
-fn push_binary(
-    problem: &mut Problem,
-    leaf: Node,
-    node: fn(warploom_core::NodeId, warploom_core::NodeId) -> Node,
-) {
+fn push_binary(problem: &mut Problem, leaf: Node, function: Binary) {
     let result = problem.epilogue.result();
     let leaf = problem.epilogue.push(leaf);
-    problem.epilogue.push(node(result, leaf));
+    problem.epilogue.push(Node::Binary(function, result, leaf));
 }
 
 fn add_operand(problem: &mut Problem, matrix: Matrix) {
-    push_binary(problem, Node::Operand(problem.operands.len()), Node::Add);
+    push_binary(problem, Node::Operand(problem.operands.len()), Binary::Add);
     problem.operands.push(matrix);
 }
 
@@ -158,7 +154,7 @@ fn arbitrary(random: &mut Random) -> Problem {
     for _ in 0..random.below(4) {
         let (dtype, index, output) = (random.pick(DType::ALL), random.pick(&[0, 1]), problem.output.clone());
         match random.below(4) {
-            0 => push_binary(&mut problem, Node::Scalar { index, float: index == 1 }, Node::Multiply),
+            0 => push_binary(&mut problem, Node::Scalar { index, float: index == 1 }, Binary::Multiply),
             1 => add_operand(&mut problem, strided(random, dtype, batch, [m, n], true)),
             2 => add_operand(&mut problem, output),
             _ => activate(&mut problem, random.pick(Activation::ALL)),
@@ -227,13 +223,16 @@ fn extreme_integers_are_exact_and_wrap() {
 }
 
 #[test]
-fn activations_are_accurate_everywhere() {
+fn functions_are_accurate_everywhere() {
     let extremes = [f64::NAN, f64::INFINITY, 1e300, 3e38, 1e13, 710.0, 709.5, 88.5, 87.5, 1e-9, 1e-42, 0.0];
     let values = extremes.into_iter().chain((0..2000).map(|i| f64::from(i) * 0.0123)).flat_map(|x| [x, -x]);
     for dtype in [F32, F64] {
-        for &activation in Activation::ALL {
+        let sum = Problem::dense(dtype, &[], [1; 3]).epilogue.result();
+        let functions = [Unary::Negate, Unary::Abs, Unary::Exp, Unary::Log, Unary::Sqrt, Unary::Erf];
+        let activations = Activation::ALL.iter().map(|&activation| Node::Activate(activation, sum));
+        for node in activations.chain(functions.map(|function| Node::Unary(function, sum))) {
             let mut problem = Problem::dense(dtype, &[], [1, values.clone().count() as u64, 1]);
-            activate(&mut problem, activation);
+            problem.epilogue.push(node);
             let mut case = Case::new(problem, random::fill);
             case.a.set(dtype, [1.0]);
             case.b.set(dtype, values.clone());

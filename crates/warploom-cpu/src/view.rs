@@ -2,7 +2,7 @@
 
 use std::marker::PhantomData;
 use std::ops::Range;
-use std::sync::atomic::{AtomicUsize, Ordering};
+use std::sync::atomic::{AtomicU8, AtomicUsize, Ordering};
 
 use warploom_core::{DType, HostMatrix, HostMatrixMut, Matrix, Result, ensure};
 
@@ -25,10 +25,9 @@ impl<'a> View<'a> {
         shape: [usize; 2],
         pitch: usize,
     ) -> Self {
-        assert!(
-            size_of::<T>() == dtype.bytes() as usize && (shape[0] - 1) * pitch + shape[1] <= elements.len()
-        );
-        let strides = [pitch, 1].map(|stride| (stride * size_of::<T>()).cast_signed());
+        let size = dtype.bytes() as usize;
+        assert!(((shape[0] - 1) * pitch + shape[1]) * size <= size_of_val(elements));
+        let strides = [pitch, 1].map(|stride| (stride * size).cast_signed());
         Self { first: elements.as_ptr().cast(), dtype, shape, strides, borrow: PhantomData }
     }
 
@@ -92,14 +91,18 @@ impl<'a> View<'a> {
 /// A matrix whose elements only this thread may touch during `'a`.
 pub(crate) struct ViewMut<'a>(View<'a>);
 
-impl ViewMut<'_> {
+impl<'a> ViewMut<'a> {
+    /// One row of `count` elements at the start of `words`.
+    pub(crate) fn of_row(dtype: DType, words: &'a mut [u64], count: usize) -> Self {
+        let size = dtype.bytes() as usize;
+        assert!(count * size <= size_of_val(words));
+        let (first, strides) = (words.as_mut_ptr().cast_const().cast(), [size.cast_signed(); 2]);
+        Self(View { first, dtype, shape: [1, count], strides, borrow: PhantomData })
+    }
+
     #[inline(always)]
     pub(crate) fn as_view(&self) -> View<'_> {
         self.0
-    }
-
-    pub(crate) fn part(&mut self, rows: Range<usize>, columns: Range<usize>) -> ViewMut<'_> {
-        ViewMut(self.0.part(rows, columns))
     }
 
     /// As [`View::run`].
@@ -184,59 +187,74 @@ impl<'a> Batch<'a> {
     }
 }
 
-/// The batch of matrices to write, which hands out each of its tiles once.
+/// Batches of one shape to write, which hand out each of their tiles once.
 pub(crate) struct Output<'a> {
-    matrices: Batch<'a>,
+    batches: Vec<Batch<'a>>,
+    shape: [usize; 2],
     count: usize,
 }
 
-/// One tile of the output, and where it lies.
+/// One tile of every batch of an [`Output`], and where it lies.
 pub(crate) struct Tile<'a> {
     pub batch: usize,
     pub rows: Range<usize>,
     pub columns: Range<usize>,
-    pub output: ViewMut<'a>,
+    outputs: &'a [Batch<'a>],
+}
+
+impl Tile<'_> {
+    /// Some of the tile's rows and columns in one of the batches.
+    pub(crate) fn block(&mut self, output: usize, [rows, columns]: [Range<usize>; 2]) -> ViewMut<'_> {
+        let matrix = self.outputs[output].matrix(self.batch);
+        ViewMut(matrix.part(self.rows.clone(), self.columns.clone()).part(rows, columns))
+    }
 }
 
 impl<'a> Output<'a> {
     pub(crate) fn new(
-        matrix: &Matrix,
         batch: &[u64],
         shape: [u64; 2],
-        data: HostMatrixMut<'a>,
+        outputs: Vec<(&Matrix, HostMatrixMut<'a>)>,
     ) -> Result<Self> {
-        let bytes = std::ptr::from_mut(data.bytes);
-        let matrices = Batch::over("the output", matrix, batch, shape, bytes, data.origin)?;
         let elements = batch.iter().chain(&shape).try_fold(1_u64, |all, &size| all.checked_mul(size));
-        let fits =
-            elements.is_some_and(|elements| elements <= bytes.len() as u64 / u64::from(matrix.dtype.bytes()));
-        ensure!(
-            fits,
-            Invalid,
-            "elements of the output share an address; give it strides that keep them apart"
-        );
-        Ok(Self { matrices, count: batch.iter().product::<u64>() as usize })
+        let borrow = |(matrix, data): (&Matrix, HostMatrixMut)| {
+            let bytes = std::ptr::from_mut(data.bytes);
+            let matrices = Batch::over("the output", matrix, batch, shape, bytes, data.origin)?;
+            let fits = elements
+                .is_some_and(|elements| elements <= bytes.len() as u64 / u64::from(matrix.dtype.bytes()));
+            ensure!(
+                fits,
+                Invalid,
+                "elements of the output share an address; give it strides that keep them apart"
+            );
+            Ok(matrices)
+        };
+        let batches = outputs.into_iter().map(borrow).collect::<Result<_>>()?;
+        Ok(Self {
+            batches,
+            shape: shape.map(|size| size as usize),
+            count: batch.iter().product::<u64>() as usize,
+        })
+    }
+
+    pub(crate) fn shape(&self) -> [usize; 2] {
+        self.shape
     }
 
     /// Cuts each matrix into tiles of at most `shape`.
     pub(crate) fn tiles(&mut self, shape: [usize; 2]) -> Tiles<'_> {
-        let grid = [0, 1].map(|axis| self.matrices.first.shape[axis].div_ceil(shape[axis]));
+        let grid = [0, 1].map(|axis| self.shape[axis].div_ceil(shape[axis]));
         let count = self.count * grid[0] * grid[1];
         // Where the strides do not show that elements are distinct, one taker gets every tile.
-        let takers = if self.is_nested() { MAX_TAKES } else { 1 };
-        Tiles {
-            matrices: &self.matrices,
-            shape,
-            grid,
-            count,
-            share: count.div_ceil(takers),
-            next: AtomicUsize::new(0),
-        }
+        let takers = if self.batches.iter().all(Batch::is_nested) { MAX_TAKES } else { 1 };
+        Tiles { output: self, shape, grid, count, share: count.div_ceil(takers), next: AtomicUsize::new(0) }
     }
+}
 
+impl Batch<'_> {
     /// Whether each axis steps over all that the axes with shorter strides span.
     fn is_nested(&self) -> bool {
-        let Batch { first, axes } = &self.matrices;
+        let Batch { first, axes } = self;
         let axes = axes.iter().copied().chain(first.shape.into_iter().zip(first.strides));
         let mut axes: Vec<_> =
             axes.filter(|&(size, _)| size > 1).map(|(size, stride)| (stride.unsigned_abs(), size)).collect();
@@ -252,7 +270,7 @@ const MAX_TAKES: usize = 1024;
 
 /// The tiles that no thread has taken yet.
 pub(crate) struct Tiles<'a> {
-    matrices: &'a Batch<'a>,
+    output: &'a Output<'a>,
     shape: [usize; 2],
     grid: [usize; 2],
     count: usize,
@@ -271,15 +289,41 @@ impl Tiles<'_> {
         while let Ok(first) = self.next.fetch_update(Ordering::Relaxed, Ordering::Relaxed, take) {
             for index in first..self.count.min(first + self.share) {
                 let batch = index / (self.grid[0] * self.grid[1]);
-                let matrix = self.matrices.matrix(batch);
                 let [rows, columns] = [(0, index / self.grid[1]), (1, index)].map(|(axis, index)| {
                     let start = index % self.grid[axis] * self.shape[axis];
-                    start..matrix.shape[axis].min(start + self.shape[axis])
+                    start..self.output.shape[axis].min(start + self.shape[axis])
                 });
                 // The counter gives each tile to one thread, and `visit` cannot keep it.
-                let output = ViewMut(matrix.part(rows.clone(), columns.clone()));
-                visit(Tile { batch, rows, columns, output });
+                visit(Tile { batch, rows, columns, outputs: &self.output.batches });
             }
+        }
+    }
+}
+
+/// An output that any thread may write anywhere in, so that a map with collisions does no harm.
+pub(crate) struct Scattered<'a>(&'a [AtomicU8]);
+
+impl<'a> Scattered<'a> {
+    pub(crate) fn new(dtype: DType, extent: u64, data: HostMatrixMut<'a>) -> Result<Self> {
+        let (wanted, length) = (extent.saturating_mul(dtype.bytes().into()), data.bytes.len());
+        let fits = length.checked_sub(data.origin).is_some_and(|room| wanted <= room as u64);
+        ensure!(
+            fits,
+            Invalid,
+            "the output has {wanted} bytes from byte {}, but its buffer holds {length}",
+            data.origin
+        );
+        let bytes = std::ptr::from_mut(&mut data.bytes[data.origin..][..wanted as usize]);
+        // SAFETY: the two types have one layout, and the borrow is exclusive.
+        Ok(Self(unsafe { &*(bytes as *const [AtomicU8]) }))
+    }
+
+    /// Stores an element, unless the offset lies outside the output.
+    pub(crate) fn write(&self, offset: i64, element: &[u8]) {
+        let place =
+            usize::try_from(offset).ok().and_then(|offset| self.0.chunks_exact(element.len()).nth(offset));
+        for (target, &byte) in place.unwrap_or_default().iter().zip(element) {
+            target.store(byte, Ordering::Relaxed);
         }
     }
 }

@@ -22,6 +22,7 @@
 //! | Own data, or borrow it | [`Tensor`], [`TensorView`], [`TensorViewMut`] |
 //! | Work on another library's buffers and stream | [`TensorView::from_raw_parts`], [`Device::with_stream`] |
 //! | Multiply | [`Matmul`]; [`Prepared`] to launch often |
+//! | Fuse your own expression, gating, reductions or a scatter | [`Expr`], [`Matmul::epilogue`] |
 //! | See what would run on a GPU that you do not have | [`Target`], [`TensorView::placeholder`] |
 
 mod device;
@@ -34,7 +35,8 @@ mod tensor;
 
 pub use float8::{F8E4M3, F8E5M2};
 pub use half::{bf16, f16};
-pub use warploom_core::{Activation, DType, Error, ErrorKind, Result};
+pub use warploom_core::expression::Expr;
+pub use warploom_core::{Activation, DType, Error, ErrorKind, Per, Result};
 
 pub use device::{Device, DeviceInfo};
 pub use matmul::{Accuracy, Matmul, Prepared};

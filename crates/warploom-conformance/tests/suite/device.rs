@@ -57,3 +57,14 @@ fn the_device_computes_random_products() {
         }
     });
 }
+
+#[test]
+#[ignore = "needs a GPU"]
+fn the_device_computes_random_epilogues() {
+    in_shares(|suite| {
+        let (plan, time_limit) =
+            (setting("PLAN").unwrap_or_default(), setting("SECONDS").map(Duration::from_secs));
+        let (first, cases) = (setting("SEED").unwrap_or(0), setting("CASES").unwrap_or(400));
+        passes(|report| Suite { plan, time_limit, ..suite }.epilogues(first..first + cases, report));
+    });
+}

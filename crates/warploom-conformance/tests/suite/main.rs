@@ -76,3 +76,8 @@ fn the_cpu_avoids_the_pitfalls() {
 fn the_cpu_computes_random_products() {
     passes(|report| suite("cpu").random(0..1000, report));
 }
+
+#[test]
+fn the_cpu_computes_random_epilogues() {
+    passes(|report| suite("cpu").epilogues(0..1000, report));
+}

@@ -1,93 +1,91 @@
 //! The epilogue of one element, with the sum's interval carried through each node.
 
-use std::f64::consts::{FRAC_1_SQRT_2, FRAC_2_PI};
-
 use super::sum::wrap;
-use super::{Interval, Value};
-use crate::element::power_of_two;
-use crate::{Activation, DType, Node, NodeId, Problem, Scalar};
+use super::{Interval, Value, functions};
+use crate::{Binary, DType, Node, NodeId, Problem, Scalar, Unary, element};
 
-pub(super) fn evaluate(
-    problem: &Problem,
-    sum: Value,
-    operand: impl Fn(usize) -> Scalar,
-    scalars: &[Scalar],
-) -> Value {
-    if problem.epilogue.is_identity() {
-        return sum;
-    }
-    let dtype = problem.epilogue_type();
-    let leaf = |scalar| match scalar {
-        Scalar::Integer(integer) if !dtype.is_float() => Value::Exact(wrap(dtype, integer)),
-        _ => Value::Within(Interval::exact(scalar.to_f64()).rounded(dtype)),
-    };
-    let binary = |x, y, integers: fn(i64, i64) -> i64, floats| match (x, y) {
-        (Value::Exact(x), Value::Exact(y)) => Value::Exact(wrap(dtype, integers(x, y))),
-        (Value::Within(x), Value::Within(y)) => Value::Within(x.combine(y, floats).rounded(dtype)),
-        _ => unreachable!("every node has the epilogue's type"),
-    };
-    let mut values: Vec<Value> = Vec::with_capacity(problem.epilogue.nodes().len());
-    for node in problem.epilogue.nodes() {
+/// What the leaves of the graph stand for at one element.
+pub(super) struct Leaves<'a> {
+    pub sum: Value,
+    pub up: Option<Value>,
+    /// In the order of [`Position`](crate::Position).
+    pub position: [u64; 3],
+    pub operand: &'a dyn Fn(usize) -> Scalar,
+    pub scalars: &'a [Scalar],
+}
+
+/// The value of every node.
+pub(super) fn evaluate(problem: &Problem, leaves: &Leaves, values: &mut Vec<Value>) {
+    use Value::{Exact, Within};
+    let epilogue_type = problem.epilogue_type();
+    values.clear();
+    for (id, node) in problem.epilogue.steps() {
+        let dtype = if problem.epilogue.is_index(id) { DType::I64 } else { epilogue_type };
         let at = |id: NodeId| values[id.index()];
-        let value = match *node {
-            Node::Sum => match sum {
-                Value::Exact(integer) => leaf(Scalar::Integer(integer)),
-                Value::Within(_) => sum,
+        let number = |scalar| match scalar {
+            Scalar::Integer(integer) if !dtype.is_float() => Exact(wrap(dtype, integer)),
+            Scalar::Float(float) if dtype == DType::F64 => Within(Interval::exact(float)),
+            _ => Within(Interval::exact(scalar.to_f64()).rounded(dtype)),
+        };
+        let converted =
+            |value| if let Exact(integer) = value { number(Scalar::Integer(integer)) } else { value };
+        let value = match node {
+            Node::Sum => converted(leaves.sum),
+            Node::Up => converted(leaves.up.expect("the product is gated")),
+            Node::Operand(index) => number((leaves.operand)(index)),
+            Node::Scalar { index, .. } => number(leaves.scalars[index]),
+            Node::Integer(value) => number(Scalar::Integer(value)),
+            Node::Float(bits) => number(Scalar::Float(f64::from_bits(bits))),
+            Node::Position(position) => Exact(leaves.position[position as usize] as i64),
+            Node::FromIndex(x) => converted(at(x)),
+            Node::Unary(function, x) => match at(x) {
+                Exact(x) if function == Unary::Negate || x < 0 => Exact(wrap(dtype, x.wrapping_neg())),
+                Exact(x) => Exact(x),
+                Within(x) => Within(functions::unary(dtype, function, x)),
             },
-            Node::Operand(index) => leaf(operand(index)),
-            Node::Scalar { index, .. } => leaf(scalars[index]),
-            Node::Add(x, y) => binary(at(x), at(y), i64::wrapping_add, |x, y| x + y),
-            Node::Multiply(x, y) => binary(at(x), at(y), i64::wrapping_mul, |x, y| x * y),
+            Node::Binary(function, x, y) => binary(dtype, function, at(x), at(y)),
+            Node::Select(condition, x, y) => match [condition, x, y].map(at) {
+                [Within(condition), Within(x), Within(y)] => Within(functions::select(condition, x, y)),
+                [Exact(0), _, y] => y,
+                [_, x, _] => x,
+            },
             Node::Activate(activation, x) => match at(x) {
                 // Any other activation makes the epilogue run in floats.
-                Value::Exact(x) => Value::Exact(x.max(0)),
-                Value::Within(x) => Value::Within(activate(problem, activation, x)),
+                Exact(x) => Exact(x.max(0)),
+                Within(x) => Within(functions::activate(problem, activation, x)),
+            },
+            Node::Round(to, x) => match at(x) {
+                Exact(x) => number(element::round(to, Scalar::Integer(x))),
+                Within(x) => Within(functions::round(dtype, to, x)),
             },
         };
         values.push(value);
     }
-    values[problem.epilogue.result().index()]
 }
 
-fn activate(problem: &Problem, activation: Activation, x: Interval) -> Interval {
-    if x.want.is_nan() {
-        return x;
-    }
-    let function = |x| exact(activation, x);
-    let reach = x.low.abs().max(x.high.abs());
-    // Where the function is least, and by how much it multiplies an error in its inner tanh or erf.
-    let (trough, gain) = match activation {
-        Activation::Relu => (0.0, 0.0),
-        Activation::Gelu => (-0.751_791_524_693_564_5, reach / 2.0),
-        Activation::GeluTanh => (-0.752_461_422_071_016_3, reach / 2.0),
-        Activation::Silu => (-1.278_464_542_761_074, reach / 2.0),
-        Activation::Sigmoid => (0.0, 0.5),
-        Activation::Tanh => (0.0, 1.0),
+pub(super) fn binary(dtype: DType, function: Binary, x: Value, y: Value) -> Value {
+    let (x, y) = match (x, y) {
+        (Value::Exact(x), Value::Exact(y)) => (i128::from(x), i128::from(y)),
+        (Value::Within(x), Value::Within(y)) => {
+            return Value::Within(functions::binary(dtype, function, x, y));
+        }
+        _ => unreachable!("a node's inputs have one type"),
     };
-    let want = function(x.want);
-    // The product of -∞ and a vanishing gate is NaN as written, and 0 in the limit.
-    if x.is_unbounded() || want.is_nan() {
-        return Interval::unbounded(want);
-    }
-    let dtype = problem.epilogue_type();
-    let accuracy = match dtype {
-        DType::F64 => 2e-13,
-        // `tanh.approx` errs by 2⁻¹¹ of its result, which is below both 1 and its argument.
-        _ if problem.output.dtype.bytes() <= 2 => 2e-6 + power_of_two(-11) * reach.min(1.0),
-        _ => 2e-6,
+    let quotient = || (x * y.signum()).div_euclid(y.abs());
+    let exact = match function {
+        Binary::Add => x + y,
+        Binary::Subtract => x - y,
+        Binary::Multiply => x * y,
+        Binary::Divide => unreachable!("it makes the epilogue run in floats"),
+        Binary::FloorDivide | Binary::Remainder if y == 0 => 0,
+        Binary::FloorDivide => quotient(),
+        Binary::Remainder => x - quotient() * y,
+        Binary::Min => x.min(y),
+        Binary::Max => x.max(y),
+        Binary::Less => (x < y).into(),
+        Binary::LessOrEqual => (x <= y).into(),
+        Binary::Equal => (x == y).into(),
+        Binary::NotEqual => (x != y).into(),
     };
-    let extremes = [x.low, x.high, x.low.max(trough).min(x.high)].map(function);
-    Interval::spanning(want, extremes).widen(gain * accuracy).rounded(dtype)
-}
-
-fn exact(activation: Activation, x: f64) -> f64 {
-    match activation {
-        Activation::Relu if x < 0.0 => 0.0,
-        Activation::Relu => x,
-        Activation::Gelu => x / 2.0 * libm::erfc(-x * FRAC_1_SQRT_2),
-        Activation::GeluTanh => x / 2.0 * (1.0 + (FRAC_2_PI.sqrt() * (x + 0.044715 * x.powi(3))).tanh()),
-        Activation::Silu => x / (1.0 + (-x).exp()),
-        Activation::Sigmoid => 1.0 / (1.0 + (-x).exp()),
-        Activation::Tanh => x.tanh(),
-    }
+    Value::Exact(wrap(dtype, exact as i64))
 }

@@ -34,7 +34,7 @@ impl Interval {
     }
 
     /// The range of a function that is monotonic in each argument while the other is fixed.
-    pub(super) fn combine(self, other: Self, function: fn(f64, f64) -> f64) -> Self {
+    pub(super) fn combine(self, other: Self, function: impl Fn(f64, f64) -> f64) -> Self {
         let want = function(self.want, other.want);
         if self.is_unbounded() || other.is_unbounded() {
             return Self::unbounded(want);
@@ -42,6 +42,27 @@ impl Interval {
         let corners =
             [(self.low, other.low), (self.low, other.high), (self.high, other.low), (self.high, other.high)];
         Self::spanning(want, corners.map(|(x, y)| function(x, y)))
+    }
+
+    /// The range of a monotonic function.
+    pub(super) fn map(self, function: impl Fn(f64) -> f64) -> Self {
+        self.combine(Self::exact(0.0), |x, _| function(x))
+    }
+
+    pub(super) fn holds_zero(self) -> bool {
+        self.low <= 0.0 && 0.0 <= self.high
+    }
+
+    /// Allows a number below `tiny` to count as zero.
+    pub(super) fn flushed(self, tiny: f64) -> Self {
+        let flush = |end: f64| if end.abs() < tiny { 0.0 } else { end };
+        Self { low: self.low.min(flush(self.low)), high: self.high.max(flush(self.high)), ..self }
+    }
+
+    /// Allows a further relative error.
+    pub(super) fn scale(self, error: f64) -> Self {
+        let Self { want, low, high } = self;
+        Self { want, low: low * (1.0 - error.copysign(low)), high: high * (1.0 + error.copysign(high)) }
     }
 
     /// Allows a further absolute error. Infinities and NaN are exact.

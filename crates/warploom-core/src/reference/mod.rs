@@ -4,17 +4,24 @@
 //! passes if it lies between the interval's two ends, each rounded to the output's type. `docs/numerics.md`
 //! derives the bound. No back end shares this arithmetic.
 
+mod functions;
 mod graph;
 mod interval;
+mod reduction;
 mod sum;
 #[cfg(test)]
 mod tests;
 
+use std::collections::HashMap;
 use std::fmt;
 
 use crate::random::Random;
-use crate::{Error, HostInputs, HostMatrix, Matrix, Problem, Scalar, element, error};
+use crate::{
+    Axis, DType, Error, HostInputs, HostMatrix, Matrix, Per, Problem, Scalar, Scatter, element, error,
+};
+use graph::Leaves;
 use interval::Interval;
+use reduction::Folded;
 use sum::Line;
 
 /// Which elements [`check`] compares.
@@ -23,7 +30,7 @@ pub enum Coverage {
     /// Every one.
     All,
     /// Every one of a small product. Of a large one, the four edges and a grid of scattered rows and columns,
-    /// in the first and last matrices of the batch and a few between.
+    /// in the first and last matrices of the batch and a few between. Reducing a whole matrix takes all of it.
     Sampled,
 }
 
@@ -41,6 +48,8 @@ pub struct Report {
 /// An element outside its bound.
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub struct Mismatch {
+    /// Which output it is in, counting from 0.
+    pub output: usize,
     /// The matrix's index in the flattened batch.
     pub batch: u64,
     /// The element's row.
@@ -57,7 +66,10 @@ pub struct Mismatch {
 
 impl fmt::Display for Mismatch {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        let Self { batch, row, column, got, want, bound } = self;
+        let Self { output, batch, row, column, got, want, bound } = self;
+        if *output > 0 {
+            write!(f, "output {output}, ")?;
+        }
         write!(f, "batch {batch}, row {row}, column {column}: got {got}, want {want} within {bound:.3e}")
     }
 }
@@ -88,7 +100,17 @@ pub fn check(
     output: HostMatrix,
     coverage: Coverage,
 ) -> Result<Report, Mismatch> {
-    let mut checker = Checker { problem, inputs, output, report: Report::default() };
+    check_all(problem, inputs, &[output], coverage)
+}
+
+/// As [`check`], for the first output and then each extra one.
+pub fn check_all(
+    problem: &Problem,
+    inputs: &HostInputs,
+    outputs: &[HostMatrix],
+    coverage: Coverage,
+) -> Result<Report, Mismatch> {
+    let mut checker = Checker { problem, inputs, outputs, folds: HashMap::new(), report: Report::default() };
     if problem.is_empty() {
         return Ok(checker.report);
     }
@@ -101,7 +123,13 @@ pub fn check(
         return Ok(checker.report);
     }
     let mut random = Random::new(work);
+    let mut reductions = problem.epilogue.extras.iter().filter_map(|extra| extra.reduction);
+    let needs_all = reductions.any(|reduction| reduction.per == Per::Matrix);
     for batch in ends(problem.batch_count()).chain(between(problem.batch_count(), MATRICES, &mut random)) {
+        if needs_all {
+            checker.grid(batch, 0..m, 0..n)?;
+            continue;
+        }
         checker.grid(batch, ends(m), 0..n)?;
         checker.grid(batch, 1..m - 1, ends(n))?;
         checker.grid(batch, between(m, LINES, &mut random), between(n, LINES, &mut random))?;
@@ -133,7 +161,9 @@ enum Value {
 struct Checker<'a> {
     problem: &'a Problem,
     inputs: &'a HostInputs<'a>,
-    output: HostMatrix<'a>,
+    outputs: &'a [HostMatrix<'a>],
+    /// The reductions that are under way, by output and by position in it.
+    folds: HashMap<(usize, [u64; 3]), Folded>,
     report: Report,
 }
 
@@ -148,26 +178,107 @@ impl<'a> Checker<'a> {
         let Self { problem, inputs, .. } = *self;
         let a = self.reader(&problem.a, inputs.a, batch);
         let b = self.reader(&problem.b, inputs.b, batch);
-        let output = self.reader(&problem.output, self.output, batch);
-        let operands: Vec<_> = std::iter::zip(&problem.operands, &inputs.operands)
+        let sides: Vec<_> = std::iter::zip(problem.side_inputs(), &inputs.operands)
             .map(|(matrix, data)| self.reader(matrix, data.expect("a copy of the old output"), batch))
             .collect();
+        let left = |row| {
+            let source = problem.gather.as_ref().map_or(Some(row), |gather| {
+                Some(sides[problem.gather_input()](row, 0).bits(DType::I64)).filter(|&row| row < gather.rows)
+            });
+            Line::new(problem, |k| source.map_or(Scalar::Integer(0), |row| a(row, k)))
+        };
+        let up_along =
+            |axis| problem.up.as_ref().filter(|up| up.axis == axis).map(|_| &sides[problem.up_input()]);
+        let left_up = |row| up_along(Axis::Row).map(|up| Line::new(problem, |k| up(row, k)));
 
-        let mut rows = rows.map(|row| (row, Line::new(problem, |k| a(row, k)))).peekable();
+        let mut values = Vec::new();
+        let mut rows = rows.map(|row| (row, left(row), left_up(row))).peekable();
         while rows.peek().is_some() {
             let block: Vec<_> = rows.by_ref().take(LINES as usize).collect();
             for column in columns.clone() {
                 let b_line = Line::new(problem, |k| b(k, column));
-                for &(row, ref a_line) in &block {
-                    let sum = sum::dot(problem, a_line, &b_line);
-                    let value = graph::evaluate(problem, sum, |i| operands[i](row, column), inputs.scalars);
-                    let got = output(row, column);
-                    let mismatch = |(want, bound)| Mismatch { batch, row, column, got, want, bound };
-                    self.compare(got, value).map_err(mismatch)?;
+                let b_up = up_along(Axis::Column).map(|up| Line::new(problem, |k| up(k, column)));
+                for &(row, ref a_line, ref a_up) in &block {
+                    let up = || {
+                        sum::dot(problem, a_up.as_ref().unwrap_or(a_line), b_up.as_ref().unwrap_or(&b_line))
+                    };
+                    let leaves = Leaves {
+                        sum: sum::dot(problem, a_line, &b_line),
+                        up: problem.up.is_some().then(up),
+                        position: [batch, row, column],
+                        operand: &|index| sides[index](row, column),
+                        scalars: inputs.scalars,
+                    };
+                    graph::evaluate(problem, &leaves, &mut values);
+                    self.first_output(leaves.position, &values)?;
+                    self.extra_outputs(leaves.position, &values)?;
                 }
             }
         }
         Ok(())
+    }
+
+    fn first_output(
+        &mut self,
+        position @ [batch, row, column]: [u64; 3],
+        values: &[Value],
+    ) -> Result<(), Mismatch> {
+        let Problem { output, epilogue, .. } = self.problem;
+        let got = match epilogue.scatter {
+            None => self.reader(output, self.outputs[0], batch)(row, column),
+            Some(Scatter { offset, valid, extent }) => match [offset, valid].map(|id| values[id.index()]) {
+                [Value::Exact(offset), Value::Exact(valid)] if valid != 0 && (offset as u64) < extent => {
+                    let HostMatrix { bytes, origin } = self.outputs[0];
+                    element::read(
+                        output.dtype,
+                        &bytes[origin + offset as usize * output.dtype.bytes() as usize..],
+                    )
+                }
+                _ => return Ok(()),
+            },
+        };
+        self.expect(0, output.dtype, position, got, values[epilogue.result().index()])
+    }
+
+    /// Checks an element of each extra output, and each reduction that this element completes.
+    fn extra_outputs(&mut self, [batch, row, column]: [u64; 3], values: &[Value]) -> Result<(), Mismatch> {
+        let problem @ &Problem { m, n, .. } = self.problem;
+        for (output, extra) in (1..).zip(&problem.epilogue.extras) {
+            let (mut position, mut value) = ([batch, row, column], values[extra.node.index()]);
+            if let Some(reduction) = extra.reduction {
+                let ([rows, columns], dtype) = (reduction.shape([m, n]), problem.epilogue_type());
+                position = [batch, row % rows, column % columns];
+                let join = |earlier: Folded| earlier.join(Folded::of(value), reduction.fold, dtype);
+                let folded = self.folds.remove(&(output, position)).map_or(Folded::of(value), join);
+                if folded.count < (m / rows) * (n / columns) {
+                    self.folds.insert((output, position), folded);
+                    continue;
+                }
+                value = folded.finish(reduction.fold, dtype);
+            }
+            let got = self.reader(&extra.matrix, self.outputs[output], batch)(position[1], position[2]);
+            self.expect(output, extra.matrix.dtype, position, got, value)?;
+        }
+        Ok(())
+    }
+
+    fn expect(
+        &mut self,
+        output: usize,
+        dtype: DType,
+        [batch, row, column]: [u64; 3],
+        got: Scalar,
+        value: Value,
+    ) -> Result<(), Mismatch> {
+        self.compare(dtype, got, value).map_err(|(want, bound)| Mismatch {
+            output,
+            batch,
+            row,
+            column,
+            got,
+            want,
+            bound,
+        })
     }
 
     /// Reads one matrix of the batch by row and column.
@@ -186,8 +297,8 @@ impl<'a> Checker<'a> {
     }
 
     /// Counts `got` in the report, or returns what was wanted and its bound.
-    fn compare(&mut self, got: Scalar, value: Value) -> Result<(), (Scalar, f64)> {
-        let stored = |value| element::round(self.problem.output.dtype, value);
+    fn compare(&mut self, dtype: DType, got: Scalar, value: Value) -> Result<(), (Scalar, f64)> {
+        let stored = |value| element::round(dtype, value);
         self.report.checked += 1;
         let interval = match value {
             Value::Exact(integer) => {

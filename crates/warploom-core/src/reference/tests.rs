@@ -1,7 +1,7 @@
 use super::*;
 use crate::DType::{self, *};
 use crate::element::power_of_two;
-use crate::{Activation, Node, random};
+use crate::{Activation, Binary, Node, random};
 
 /// A dense product whose output the test computes for itself.
 struct Case {
@@ -108,7 +108,7 @@ fn rounding_before_the_epilogue_is_caught() {
     let mut case = Case::filled(BF16, [15, 17, 768], random::fill);
     let sum = case.problem.epilogue.result();
     let shift = case.problem.epilogue.push(Node::Scalar { index: 0, float: true });
-    case.problem.epilogue.push(Node::Add(sum, shift));
+    case.problem.epilogue.push(Node::Binary(Binary::Add, sum, shift));
     case.scalars.push(Scalar::Float(0.3));
     assert!(case.check(|products| f32_sum(products) + 0.3).is_ok());
     assert!(case.check(|products| rounded(BF16, f32_sum(products)) + 0.3).is_err());

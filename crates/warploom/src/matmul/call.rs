@@ -3,6 +3,7 @@
 use warploom_core::{HostInputs, HostMatrix, Matrix, Problem, Scalar, ensure, error};
 
 use super::Allocator;
+use super::epilogue::Columns;
 use crate::tensor::{Region, zeroed};
 use crate::{Device, Plan, Result};
 
@@ -11,16 +12,19 @@ use crate::{Device, Plan, Result};
 pub(super) struct Call {
     pub(super) problem: Problem,
     pub(super) plan: Plan,
-    /// One for each of the problem's operands. A tensor that the epilogue does not read has none.
+    /// One for each of the problem's side inputs. A tensor that the epilogue does not read has none.
     pub(super) sources: Vec<Source>,
     pub(super) scalars: Vec<Scalar>,
 }
 
-/// Where an operand of the epilogue comes from.
+/// Where a side input comes from.
 #[derive(Clone, Copy, Debug)]
 pub(super) enum Source {
     /// An index into [`Tensors::operands`].
     Given(usize),
+    /// The gate's or up's share of such a tensor.
+    HalfOf(usize, Columns),
+    HalfOfB(Columns),
     Output,
 }
 
@@ -30,17 +34,29 @@ pub(super) struct Tensors<'a> {
     pub(super) b: &'a Region<'a>,
     pub(super) operands: Vec<(&'a str, &'a Region<'a>)>,
     pub(super) output: &'a Region<'a>,
+    /// The outputs after the first.
+    pub(super) extras: &'a [Region<'a>],
 }
 
 impl<'a> Tensors<'a> {
     pub(super) fn named(&self) -> impl Iterator<Item = (&'a str, &'a Region<'a>)> {
-        [("a", self.a), ("b", self.b), ("out", self.output)].into_iter().chain(self.operands.iter().copied())
+        let first = [("a", self.a), ("b", self.b), ("out", self.output)];
+        first
+            .into_iter()
+            .chain(self.operands.iter().copied())
+            .chain(self.extras.iter().map(|extra| ("out", extra)))
     }
 
-    pub(super) fn operand(&self, source: Source) -> (&'a str, &'a Region<'a>) {
+    pub(super) fn outputs(&self) -> impl Iterator<Item = &'a Region<'a>> {
+        [self.output].into_iter().chain(self.extras)
+    }
+
+    pub(super) fn operand(&self, source: Source) -> (&'a str, Region<'a>) {
         match source {
-            Source::Given(index) => self.operands[index],
-            Source::Output => ("out", self.output),
+            Source::Given(index) => (self.operands[index].0, *self.operands[index].1),
+            Source::HalfOf(index, columns) => (self.operands[index].0, columns.of(self.operands[index].1)),
+            Source::HalfOfB(columns) => ("b", columns.of(self.b)),
+            Source::Output => ("out", *self.output),
         }
     }
 
@@ -70,8 +86,8 @@ impl Call {
     ///
     /// # Safety
     ///
-    /// The tensors have the layouts and at least the alignments that the call was lowered from, and the output
-    /// is writable.
+    /// The tensors have the layouts and at least the alignments that the call was lowered from, and the
+    /// outputs are writable.
     pub(super) unsafe fn run(&self, tensors: &Tensors, _allocator: Option<Allocator>) -> Result<()> {
         let device = tensors.device()?;
         self.refuse_overlap(tensors)?;
@@ -95,25 +111,31 @@ impl Call {
     fn refuse_overlap(&self, tensors: &Tensors) -> Result<()> {
         let operands = (0..self.sources.len()).filter(|&index| !self.is_output(index, tensors));
         let operands = operands.map(|index| tensors.operand(self.sources[index]));
-        for (name, input) in [("a", tensors.a), ("b", tensors.b)].into_iter().chain(operands) {
+        for (name, input) in [("a", *tensors.a), ("b", *tensors.b)].into_iter().chain(operands) {
             ensure!(
-                !input.overlaps(tensors.output),
+                !tensors.outputs().any(|output| input.overlaps(output)),
                 Invalid,
                 "out overlaps {name}; only an addend may share the output's memory, element for element"
             );
+        }
+        for (index, extra) in (1..).zip(tensors.extras) {
+            let is_apart = !tensors.outputs().take(index).any(|earlier| earlier.spans_meet(extra));
+            ensure!(is_apart, Invalid, "output {index} lies amid an earlier one; give each its own memory");
         }
         Ok(())
     }
 
     /// Whether an operand of the epilogue is the output, element for element.
     fn is_output(&self, index: usize, tensors: &Tensors) -> bool {
-        let Problem { batch, m, n, output, operands, .. } = &self.problem;
+        let Problem { batch, m, n, output, operands, epilogue, .. } = &self.problem;
         let agrees = |operand: &Matrix| {
             let same = |axis: usize, size: u64| size == 1 || operand.strides[axis] == output.strides[axis];
             let same_batches = batch.is_empty() || operand.batch_strides == output.batch_strides;
             operand.dtype == output.dtype && same(0, *m) && same(1, *n) && same_batches
         };
-        tensors.operand(self.sources[index]).1.address == tensors.output.address && agrees(&operands[index])
+        tensors.operand(self.sources[index]).1.address == tensors.output.address
+            && epilogue.scatter.is_none()
+            && operands.get(index).is_some_and(agrees)
     }
 
     /// # Safety
@@ -121,13 +143,13 @@ impl Call {
     /// As for [`run`](Self::run).
     unsafe fn run_on_cpu(&self, tensors: &Tensors) -> Result<()> {
         self.refuse_plan_on_cpu()?;
-        let input = |region| Input::new(region, tensors.output);
+        let input = |region| Input::new(region, tensors);
         let operand = |index| {
             (!self.is_output(index, tensors))
                 .then(|| input(tensors.operand(self.sources[index]).1))
                 .transpose()
         };
-        let (a, b) = (input(tensors.a)?, input(tensors.b)?);
+        let (a, b) = (input(*tensors.a)?, input(*tensors.b)?);
         let operands = (0..self.sources.len()).map(operand).collect::<Result<Vec<_>>>()?;
         let inputs = HostInputs {
             a: a.matrix(),
@@ -135,21 +157,22 @@ impl Call {
             operands: operands.iter().map(|operand| operand.as_ref().map(Input::matrix)).collect(),
             scalars: &self.scalars,
         };
-        // SAFETY: the output is writable, and no input borrows any of its span.
-        warploom_cpu::run(&self.problem, &inputs, unsafe { tensors.output.host_mut() })
+        // SAFETY: the outputs are writable, and nothing else borrows any of their spans.
+        let outputs = tensors.outputs().map(|output| unsafe { output.host_mut() });
+        warploom_cpu::run(&self.problem, &inputs, outputs.collect())
     }
 }
 
-/// An input on the CPU. One that interleaves with the output is copied, since both are borrowed as slices.
+/// An input on the CPU. One that interleaves with an output is copied, since both are borrowed as slices.
 enum Input<'a> {
     Borrowed(HostMatrix<'a>),
     Copied { bytes: Vec<u8>, origin: usize },
 }
 
 impl<'a> Input<'a> {
-    fn new(region: &Region<'a>, output: &Region) -> Result<Self> {
+    fn new(region: Region<'a>, tensors: &Tensors) -> Result<Self> {
         let matrix = region.host();
-        if !region.spans_meet(output) {
+        if !tensors.outputs().any(|output| region.spans_meet(output)) {
             return Ok(Self::Borrowed(matrix));
         }
         let mut bytes = zeroed(matrix.bytes.len())?;

@@ -4,6 +4,7 @@ use warploom_core::reference::{self, Coverage};
 use warploom_core::{HostInputs, ensure};
 
 use super::Matmul;
+use super::outputs::split;
 use crate::device::CPU;
 use crate::tensor::Region;
 use crate::{Result, TensorView};
@@ -24,26 +25,42 @@ impl Matmul<'_> {
     /// Compares `output` with a naive evaluation in f64 or exact integers. A large product is sampled, its edges
     /// always. The error names the first element outside its bound, which scales with its sum of |a||b|.
     pub fn check<'o>(&self, output: impl Into<TensorView<'o>>) -> Result<Accuracy> {
-        self.check_covering(output.into(), Coverage::Sampled)
+        self.check_all([output])
     }
 
-    pub(crate) fn check_covering(&self, output: TensorView, coverage: Coverage) -> Result<Accuracy> {
+    /// As [`check`](Self::check), with an output for each of the epilogue's results.
+    pub fn check_all<'o>(
+        &self,
+        outputs: impl IntoIterator<Item = impl Into<TensorView<'o>>>,
+    ) -> Result<Accuracy> {
+        let outputs: Vec<_> = outputs.into_iter().map(|output| output.into().0).collect();
+        self.check_covering(&outputs, Coverage::Sampled)
+    }
+
+    pub(crate) fn check_covering(&self, outputs: &[Region], coverage: Coverage) -> Result<Accuracy> {
         ensure!(!self.adds_in_place, Invalid, "an addend in place is gone; check with a copy of it as add");
         let download = |(_, region): (_, &Region)| {
             (!region.device()?.is_cpu()).then(|| TensorView(*region).to_device(&CPU)).transpose()
         };
-        let copies = self.tensors(&output.0).named().map(download).collect::<Result<Vec<_>>>()?;
+        let (output, extras) = split(outputs)?;
+        let copies = self.tensors(output, extras).named().map(download).collect::<Result<Vec<_>>>()?;
 
-        let (mut host, mut output): (Matmul, Region) = (self.clone(), output.0);
+        let (mut host, mut output, mut extras): (Matmul, Region, Vec<Region>) =
+            (self.clone(), *output, extras.to_vec());
         let operands = host.operands.iter_mut().map(|(_, region)| region);
-        for (region, copy) in [&mut host.a, &mut host.b, &mut output].into_iter().chain(operands).zip(&copies)
+        for (region, copy) in [&mut host.a, &mut host.b, &mut output]
+            .into_iter()
+            .chain(operands)
+            .chain(&mut extras)
+            .zip(&copies)
         {
             *region = copy.as_ref().map_or(*region, |copy| copy.view().0);
         }
-        let (call, tensors) = (host.lower(&output)?, host.tensors(&output));
+        let (call, tensors) = (host.lower_all(&output, &extras)?, host.tensors(&output, &extras));
         let operands = call.sources.iter().map(|&source| Some(tensors.operand(source).1.host())).collect();
         let inputs = HostInputs { a: host.a.host(), b: host.b.host(), operands, scalars: &call.scalars };
-        let report = reference::check(&call.problem, &inputs, output.host(), coverage)?;
+        let outputs: Vec<_> = tensors.outputs().map(Region::host).collect();
+        let report = reference::check_all(&call.problem, &inputs, &outputs, coverage)?;
         Ok(Accuracy {
             checked: report.checked,
             max_error: report.max_error,

@@ -1,83 +1,13 @@
 //! From NumPy's shapes to a [`Problem`].
 
-use warploom_core::{Epilogue, Matrix, Node, Problem, Scalar, ensure, error};
+use warploom_core::expression::{Compiled, Half, Output};
+use warploom_core::{Axis, Extra, Gather, Matrix, Problem, Scatter, Up, ensure};
 
 use super::call::{Call, Source};
+use super::sizes::{Sizes, alignment, expect_broadcast};
 use super::{Matmul, Role};
-use crate::tensor::{Layout, MAX_RANK, Region};
+use crate::tensor::Region;
 use crate::{DType, Result};
-
-/// The sizes of a product, and which of M and N its output has an axis for.
-struct Sizes {
-    batch: Vec<u64>,
-    m: Option<usize>,
-    n: Option<usize>,
-    k: usize,
-}
-
-impl Sizes {
-    fn of(a: &[usize], b: &[usize]) -> Result<Self> {
-        let refusal = |why: &str| error!(Invalid, "cannot multiply shapes {a:?} and {b:?}: {why}");
-        let (a_batch, m, k) = match *a {
-            [] => return Err(refusal("A has no axes")),
-            [k] => (&[][..], None, k),
-            [ref batch @ .., m, k] => (batch, Some(m), k),
-        };
-        let (b_batch, rows, n) = match *b {
-            [] => return Err(refusal("B has no axes")),
-            [k] => (&[][..], k, None),
-            [ref batch @ .., k, n] => (batch, k, Some(n)),
-        };
-        if k != rows {
-            let hint = if n == Some(k) { "; B would fit if transposed" } else { "" };
-            return Err(refusal(&format!("A has {k} columns and B has {rows} rows{hint}")));
-        }
-        let size = |batch: &[usize], from_end: usize| {
-            batch.iter().rev().nth(from_end).map_or(1, |&size| size as u64)
-        };
-        let broadcast = |axis| match (size(a_batch, axis), size(b_batch, axis)) {
-            (1, size) | (size, 1) => Ok(size),
-            (left, right) if left == right => Ok(left),
-            (left, right) => Err(refusal(&format!("batches of {left} and {right} do not broadcast"))),
-        };
-        let batch = (0..a_batch.len().max(b_batch.len())).rev().map(broadcast).collect::<Result<_>>()?;
-        Ok(Self { batch, m, n, k })
-    }
-
-    fn output(&self, dtype: DType) -> Result<Layout> {
-        let (mut shape, mut rank) = ([0; MAX_RANK], 0);
-        for size in self.batch.iter().map(|&size| size as usize).chain(self.m).chain(self.n) {
-            shape[rank] = size;
-            rank += 1;
-        }
-        Layout::dense(dtype, &shape[..rank])
-    }
-
-    /// `region` as a batch of matrices. `sizes` has `None` for an axis that a vector lacks, and any other axis
-    /// that is missing or of size 1 is broadcast.
-    fn matrix(&self, region: &Region, sizes: [Option<usize>; 2]) -> Matrix {
-        let mut axes = region.layout.axes().rev();
-        let mut stride = |wanted: usize| {
-            axes.next().filter(|&(size, _)| size == wanted).map_or(0, |(_, stride)| stride as i64)
-        };
-        let column = sizes[1].map(&mut stride);
-        let row = sizes[0].map(&mut stride);
-        let mut batch_strides: Vec<_> = self.batch.iter().rev().map(|&size| stride(size as usize)).collect();
-        batch_strides.reverse();
-        // A vector is planned as the one line of a matrix that holds more.
-        let across = |size: Option<usize>, stride: Option<i64>| {
-            stride.map_or(1, |stride| stride.wrapping_mul(size.unwrap_or(1) as i64))
-        };
-        let strides = [row.unwrap_or(across(sizes[1], column)), column.unwrap_or(across(sizes[0], row))];
-        Matrix { dtype: region.layout.dtype, strides, batch_strides, alignment: alignment(region) }
-    }
-}
-
-/// As [`Matrix::alignment`] has it. Only the CPU, which does not mind, ever sees less than an element's.
-pub(super) fn alignment(region: &Region) -> u32 {
-    (1 << (region.address | u64::from(Matrix::MAX_ALIGNMENT)).trailing_zeros())
-        .max(region.layout.dtype.bytes())
-}
 
 impl Matmul<'_> {
     pub(super) fn compute_type(&self) -> DType {
@@ -89,30 +19,73 @@ impl Matmul<'_> {
 
     /// A placeholder for the output that [`run`](Self::run) would allocate.
     pub(super) fn fresh_output(&self) -> Result<Region<'static>> {
-        Sizes::of(self.a.layout.shape(), self.b.layout.shape())?
-            .output(self.output_dtype())
-            .map(Region::placeholder)
+        Ok(self.fresh_outputs()?[0])
     }
 
+    /// The call for this first output, and fresh ones for any further results.
     pub(super) fn lower(&self, output: &Region) -> Result<Call> {
-        let sizes = Sizes::of(self.a.layout.shape(), self.b.layout.shape())?;
-        self.validate(&sizes.output(output.layout.dtype)?, &output.layout)?;
-        let Sizes { m, n, k, .. } = sizes;
-        let (epilogue, sources, scalars) = self.epilogue();
-        let operand = |source: &Source| match *source {
-            Source::Given(index) => sizes.matrix(&self.operands[index].1, [m, n]),
-            Source::Output => sizes.matrix(output, [m, n]),
+        self.lower_all(output, &self.fresh_outputs()?[1..])
+    }
+
+    pub(super) fn lower_all(&self, output: &Region, extras: &[Region]) -> Result<Call> {
+        let expression = self.expression()?;
+        let sizes = Sizes::of(self, expression.is_gated())?;
+        let (compiled, mut sources) = self.compile(&expression, output.layout.dtype)?;
+        self.validate_outputs(&sizes, &compiled, output, extras)?;
+        self.validate_operands(&sizes, expression.is_gated(), &sources)?;
+        ensure!(
+            self.options.core_limit != Some(0),
+            Invalid,
+            "the core limit is 0; a product needs at least 1"
+        );
+
+        let (Sizes { m, n, k, .. }, tensors) = (&sizes, self.tensors(output, extras));
+        let (m, n, k) = (*m, *n, *k);
+        let operands =
+            sources.iter().map(|&source| sizes.matrix(&tensors.operand(source).1, [m, n])).collect();
+        let (mut b, mut up) = (self.b, None);
+        if expression.is_gated() {
+            let separate = self.given(&Role::Up).map(|(index, _)| Source::Given(index));
+            if separate.is_none() {
+                b = self.columns(Half::Gate).of(&b);
+            }
+            let source = separate.unwrap_or(Source::HalfOfB(self.columns(Half::Up)));
+            up = Some(Up {
+                matrix: sizes.matrix(&tensors.operand(source).1, [Some(k), n]),
+                axis: Axis::Column,
+            });
+            sources.push(source);
+        }
+        let rows_of_a = self.a.layout.shape().iter().copied().rev().nth(1);
+        let gather = self.given(&Role::Rows).map(|(index, rows)| {
+            sources.push(Source::Given(index));
+            Gather { indices: sizes.matrix(rows, [m, None]), rows: rows_of_a.unwrap_or(1) as u64 }
+        });
+
+        let Compiled { mut graph, scalars, extras: results, scatter, .. } = compiled;
+        let extent = output.layout.count() as u64;
+        graph.scatter = scatter.map(|[offset, valid]| Scatter { offset, valid, extent });
+        for (&(node, Output { reduction, .. }), region) in results.iter().zip(extras) {
+            graph.extras.push(Extra { node, matrix: sizes.matrix(region, sizes.axes(reduction)), reduction });
+        }
+        let flat = |_| Matrix {
+            dtype: output.layout.dtype,
+            strides: [0; 2],
+            batch_strides: vec![0; sizes.batch.len()],
+            alignment: alignment(output),
         };
         let mut problem = Problem {
             m: m.unwrap_or(1) as u64,
             n: n.unwrap_or(1) as u64,
             k: if self.alpha == 0.0 { 0 } else { k as u64 },
             compute: self.compute_type(),
-            a: sizes.matrix(&self.a, [m, Some(k)]),
-            b: sizes.matrix(&self.b, [Some(k), n]),
-            output: sizes.matrix(output, [m, n]),
-            operands: sources.iter().map(operand).collect(),
-            epilogue,
+            a: sizes.matrix(&self.a, [rows_of_a, Some(k)]),
+            b: sizes.matrix(&b, [Some(k), n]),
+            output: scatter.map_or_else(|| sizes.matrix(output, [m, n]), flat),
+            operands,
+            up,
+            gather,
+            epilogue: graph,
             options: self.options,
             batch: sizes.batch,
         };
@@ -120,70 +93,85 @@ impl Matmul<'_> {
         Ok(Call { problem, plan: self.plan.clone(), sources, scalars })
     }
 
-    fn validate(&self, wanted: &Layout, output: &Layout) -> Result<()> {
-        let (shape, dtype) = (wanted.shape(), output.dtype);
+    fn validate_outputs(
+        &self,
+        sizes: &Sizes,
+        compiled: &Compiled,
+        output: &Region,
+        extras: &[Region],
+    ) -> Result<()> {
+        let (wanted, given) = (1 + compiled.extras.len(), 1 + extras.len());
         ensure!(
-            output.shape() == shape,
+            given == wanted,
             Invalid,
-            "out has shape {:?}, but the product has {shape:?}",
-            output.shape()
+            "the product has {wanted} results, and needs an output for each, not {given}"
         );
         if let Some(asked) = self.out_dtype {
+            let dtype = output.layout.dtype;
             ensure!(asked == dtype, Invalid, "out holds {dtype}, but out_dtype is {asked}");
         }
-        ensure!(
-            output.is_one_to_one(),
-            Invalid,
-            "out overlaps itself: it has shape {shape:?} and strides {:?}",
-            output.strides()
-        );
-        for (role, operand) in &self.operands {
-            let given = operand.layout.shape();
-            let fits =
-                given.iter().rev().zip(shape.iter().rev()).all(|(given, size)| given == size || *given == 1);
+        let first = (self.first_result().and_then(|result| result.dtype), None);
+        let results =
+            [first].into_iter().chain(compiled.extras.iter().map(|(_, it)| (it.dtype, it.reduction)));
+        for (index, ((cast, reduction), Region { layout, .. })) in
+            results.zip([output].into_iter().chain(extras)).enumerate()
+        {
+            let name = || if index == 0 { "out".into() } else { format!("output {index}") };
+            let (dtype, shape) = (layout.dtype, layout.shape());
+            if let Some(cast) = cast {
+                ensure!(
+                    cast == dtype,
+                    Invalid,
+                    "{} holds {dtype}, but the epilogue casts it to {cast}",
+                    name()
+                );
+            }
+            if index == 0 && compiled.scatter.is_some() {
+                layout.expect_contiguous()?;
+                continue;
+            }
+            let wanted = sizes.output(dtype, reduction)?;
             ensure!(
-                fits && given.len() <= shape.len(),
+                shape == wanted.shape(),
                 Invalid,
-                "{} has shape {given:?}, which does not broadcast to the output's {shape:?}",
-                role.name()
+                "{} has shape {shape:?}, but the product has {:?}",
+                name(),
+                wanted.shape()
+            );
+            ensure!(
+                layout.is_one_to_one(),
+                Invalid,
+                "{} overlaps itself: it has shape {shape:?} and strides {:?}",
+                name(),
+                layout.strides()
             );
         }
-        ensure!(
-            self.options.core_limit != Some(0),
-            Invalid,
-            "the core limit is 0; a product needs at least 1"
-        );
         Ok(())
     }
 
-    /// The options as a graph, with where its operands come from and the values of its scalars.
-    fn epilogue(&self) -> (Epilogue, Vec<Source>, Vec<Scalar>) {
-        let (mut graph, mut sources, mut scalars) = (Epilogue::default(), Vec::new(), Vec::new());
-        let mut scale = |graph: &mut Epilogue, factor: f64| {
-            if factor != 1.0 && factor != 0.0 {
-                let float = self.compute_type().is_float() || factor as i64 as f64 != factor;
-                let value = graph.result();
-                let scalar = graph.push(Node::Scalar { index: scalars.len(), float });
-                graph.push(Node::Multiply(scalar, value));
-                scalars.push(if float { Scalar::Float(factor) } else { Scalar::Integer(factor as i64) });
-            }
-        };
-        scale(&mut graph, self.alpha);
-        let given = |wanted| self.operands.iter().position(|(role, _)| *role == wanted).map(Source::Given);
-        let addend = if self.adds_in_place { Some(Source::Output) } else { given(Role::Addend) };
-        for (source, factor) in [(addend, self.beta), (given(Role::Bias), 1.0)] {
-            if let Some(source) = source.filter(|_| factor != 0.0) {
-                let sum = graph.result();
-                graph.push(Node::Operand(sources.len()));
-                sources.push(source);
-                scale(&mut graph, factor);
-                graph.push(Node::Add(sum, graph.result()));
+    /// The built-in operands must fit even if they are not read. A named one fits wherever it is used.
+    fn validate_operands(&self, sizes: &Sizes, is_gated: bool, sources: &[Source]) -> Result<()> {
+        let built_in =
+            [Role::Bias, Role::Addend].map(|role| self.given(&role).map(|(index, _)| (index, is_gated)));
+        let used = sources.iter().map(|&source| match source {
+            Source::Given(index) => Some((index, false)),
+            Source::HalfOf(index, _) => Some((index, true)),
+            Source::HalfOfB(_) | Source::Output => None,
+        });
+        for (index, is_halved) in built_in.into_iter().chain(used).flatten() {
+            let (role, operand) = &self.operands[index];
+            if is_halved {
+                expect_broadcast(role.name(), operand, "gate and up together,", &sizes.both_halves())?;
+            } else {
+                expect_broadcast(
+                    role.name(),
+                    operand,
+                    "the output's",
+                    sizes.output(DType::U8, None)?.shape(),
+                )?;
             }
         }
-        if let Some(activation) = self.activation {
-            graph.push(Node::Activate(activation, graph.result()));
-        }
-        (graph, sources, scalars)
+        Ok(())
     }
 }
 
@@ -193,8 +181,12 @@ fn fold_batch(problem: &mut Problem) {
     if problem.batch.is_empty() || problem.is_empty() {
         return;
     }
-    let Problem { batch, m, a, b, output, operands, .. } = problem;
-    let mut matrices: Vec<_> = [b, a, output].into_iter().chain(operands).collect();
+    let (may_merge_rows, weights) = (!problem.tells_rows_apart(), 1 + usize::from(problem.up.is_some()));
+    let Problem { batch, m, a, b, output, operands, up, gather, epilogue, .. } = problem;
+    let mut matrices: Vec<_> =
+        up.iter_mut().map(|up| &mut up.matrix).chain([b, a, output]).chain(operands).collect();
+    matrices.extend(gather.iter_mut().map(|gather| &mut gather.indices));
+    matrices.extend(epilogue.extras.iter_mut().map(|extra| &mut extra.matrix));
     let follows = |outer: i64, size: u64, inner: i64| inner.checked_mul(size as i64) == Some(outer);
     for axis in (0..batch.len()).rev() {
         let joins = |size: u64| {
@@ -208,16 +200,16 @@ fn fold_batch(problem: &mut Problem) {
             matrices.iter_mut().for_each(|matrix| _ = matrix.batch_strides.remove(axis));
         }
     }
-    let (b, rows) = matrices.split_first_mut().expect("B is first");
+    let (weights, rows) = matrices.split_at_mut(weights);
     let Some(last) = batch.len().checked_sub(1) else { return };
     let continues =
         |matrix: &&mut Matrix| *m == 1 || follows(matrix.batch_strides[last], *m, matrix.strides[0]);
-    if b.batch_strides[last] == 0 && rows.iter().all(continues) {
+    if may_merge_rows && weights.iter().all(|b| b.batch_strides[last] == 0) && rows.iter().all(continues) {
         for matrix in rows {
             let stride = matrix.batch_strides.remove(last);
             matrix.strides[0] = if *m == 1 { stride } else { matrix.strides[0] };
         }
-        b.batch_strides.remove(last);
+        weights.iter_mut().for_each(|b| _ = b.batch_strides.remove(last));
         *m *= batch.remove(last);
     }
 }

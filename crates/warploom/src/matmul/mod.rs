@@ -2,16 +2,19 @@
 
 mod call;
 mod check;
+mod epilogue;
 mod lower;
 mod offline;
+mod outputs;
 mod prepared;
+mod sizes;
 
 use std::ffi::c_void;
 
-use warploom_core::Options;
+use warploom_core::{Options, Scalar};
 
 use crate::tensor::Region;
-use crate::{Activation, DType, Plan, Result, Tensor, TensorView, TensorViewMut};
+use crate::{Activation, DType, Expr, Plan, Result, Tensor, TensorView, TensorViewMut};
 pub use check::Accuracy;
 pub use prepared::Prepared;
 
@@ -36,8 +39,11 @@ pub use prepared::Prepared;
 pub struct Matmul<'a> {
     a: Region<'a>,
     b: Region<'a>,
-    /// The epilogue's tensors, in the order in which they were given.
+    /// Every other tensor that is read, in the order in which they were given.
     operands: Vec<(Role, Region<'a>)>,
+    epilogue: Option<Expr>,
+    scalars: Vec<(String, Scalar)>,
+    interleaved: bool,
     adds_in_place: bool,
     alpha: f64,
     beta: f64,
@@ -52,11 +58,14 @@ pub struct Matmul<'a> {
 /// Gives the address of so many bytes of scratch memory.
 type Allocator<'a> = &'a (dyn Fn(usize) -> Result<*mut c_void> + Sync);
 
-/// What a tensor is to the epilogue.
+/// What a tensor is to the product.
 #[derive(Clone, Debug, PartialEq, Eq)]
 enum Role {
     Bias,
     Addend,
+    Named(String),
+    Up,
+    Rows,
 }
 
 impl Role {
@@ -64,6 +73,9 @@ impl Role {
         match self {
             Self::Bias => "bias",
             Self::Addend => "add",
+            Self::Named(name) => name,
+            Self::Up => "up",
+            Self::Rows => "rows",
         }
     }
 }
@@ -75,6 +87,9 @@ impl<'a> Matmul<'a> {
             a: a.into().0,
             b: b.into().0,
             operands: Vec::new(),
+            epilogue: None,
+            scalars: Vec::new(),
+            interleaved: false,
             adds_in_place: false,
             alpha: 1.0,
             beta: 1.0,
@@ -110,6 +125,12 @@ impl<'a> Matmul<'a> {
         self
     }
 
+    /// The tensor that has this role, with its place among the operands.
+    fn given(&self, role: &Role) -> Option<(usize, &Region<'a>)> {
+        let index = self.operands.iter().position(|(given, _)| given == role)?;
+        Some((index, &self.operands[index].1))
+    }
+
     /// Scales the product. At zero, A and B are not read. A whole number keeps an integer product exact.
     pub fn alpha(self, alpha: f64) -> Self {
         Self { alpha, ..self }
@@ -120,7 +141,7 @@ impl<'a> Matmul<'a> {
         Self { beta, ..self }
     }
 
-    /// Applies a function to each element, last of all.
+    /// Applies a function to each element, last of all. A gated one halves the columns.
     pub fn activation(self, activation: Activation) -> Self {
         Self { activation: Some(activation), ..self }
     }
@@ -177,30 +198,35 @@ impl<'a> Matmul<'a> {
 
     /// The type of the result.
     pub fn output_dtype(&self) -> DType {
-        self.out_dtype.unwrap_or(self.compute_type().output_type())
+        self.out_dtype.or_else(|| self.first_result()?.dtype).unwrap_or(self.compute_type().output_type())
     }
 
     /// Computes the product into a new tensor on the operands' device.
     pub fn run(&self) -> Result<Tensor> {
-        warploom_core::ensure!(!self.adds_in_place, Invalid, "add_in_place needs an output; use run_into");
-        let output = self.fresh_output()?;
-        let mut output = Tensor::uninitialised(self.tensors(&output).device()?, output.layout)?;
-        self.run_into(&mut output)?;
-        Ok(output)
+        let count =
+            self.epilogue.as_ref().map_or(Ok(1), |epilogue| epilogue.outputs().map(|all| all.len()))?;
+        warploom_core::ensure!(count == 1, Invalid, "the epilogue has {count} results; use run_all");
+        Ok(self.run_all()?.remove(0))
     }
 
     /// Computes the product into `output`, which may have any type and strides. It must not overlap an input,
     /// unless that is the addend, element for element.
     pub fn run_into<'o>(&self, output: impl Into<TensorViewMut<'o>>) -> Result<()> {
-        let output = output.into().0;
-        let tensors = self.tensors(&output);
-        // SAFETY: the call was lowered from these tensors, and the output came from a mutable view.
-        unsafe { self.lower(&output)?.run(&tensors, self.allocator) }
+        // SAFETY: the output came from a mutable view.
+        unsafe { self.run_regions(&output.into().0, &[]) }
     }
 
-    fn tensors<'t>(&'t self, output: &'t Region<'t>) -> call::Tensors<'t> {
+    /// # Safety
+    ///
+    /// The outputs are writable.
+    unsafe fn run_regions(&self, output: &Region, extras: &[Region]) -> Result<()> {
+        // SAFETY: the call is lowered from these tensors.
+        unsafe { self.lower_all(output, extras)?.run(&self.tensors(output, extras), self.allocator) }
+    }
+
+    fn tensors<'t>(&'t self, output: &'t Region<'t>, extras: &'t [Region<'t>]) -> call::Tensors<'t> {
         let operands = self.operands.iter().map(|(role, region)| (role.name(), region)).collect();
-        call::Tensors { a: &self.a, b: &self.b, operands, output }
+        call::Tensors { a: &self.a, b: &self.b, operands, output, extras }
     }
 }
 

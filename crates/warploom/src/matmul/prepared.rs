@@ -48,7 +48,8 @@ impl Matmul<'_> {
     }
 
     fn prepare_region(&self, output: &Region) -> Result<Prepared> {
-        let (call, tensors) = (self.lower(output)?, self.tensors(output));
+        let extras = &self.fresh_outputs()?[1..];
+        let (call, tensors) = (self.lower_all(output, extras)?, self.tensors(output, extras));
         let device = tensors.device()?.clone();
         call.refuse_plan_on_cpu()?;
         let roles = self.operands.iter().map(|(role, _)| role.clone()).collect();
@@ -67,8 +68,8 @@ impl Prepared {
         None
     }
 
-    /// Computes the product of these tensors. `operands` are the epilogue's, such as the bias and the addend,
-    /// in the order in which [`Matmul`] was given them.
+    /// Computes the product of these tensors. `operands` are all the others that it reads, such as the
+    /// bias, in the order in which [`Matmul`] was given them.
     pub fn launch<'t>(
         &self,
         a: impl Into<TensorView<'t>>,
@@ -76,6 +77,21 @@ impl Prepared {
         operands: &[TensorView<'t>],
         output: impl Into<TensorViewMut<'t>>,
     ) -> Result<()> {
+        self.launch_all(a, b, operands, [output])
+    }
+
+    /// As [`launch`](Self::launch), with an output for each of the epilogue's results. All but the first are
+    /// contiguous.
+    pub fn launch_all<'t>(
+        &self,
+        a: impl Into<TensorView<'t>>,
+        b: impl Into<TensorView<'t>>,
+        operands: &[TensorView<'t>],
+        outputs: impl IntoIterator<Item = impl Into<TensorViewMut<'t>>>,
+    ) -> Result<()> {
+        let outputs: Vec<_> = outputs.into_iter().map(|output| output.into().0).collect();
+        let (given, wanted) = (outputs.len(), 1 + self.call.problem.epilogue.extras.len());
+        ensure!(given == wanted, Invalid, "the product was prepared with {wanted} outputs, not {given}");
         let (given, wanted) = (operands.len(), self.roles.len());
         ensure!(
             given == wanted,
@@ -83,7 +99,8 @@ impl Prepared {
             "the product was prepared with {wanted} epilogue operands, not {given}"
         );
         let operands = self.roles.iter().zip(operands).map(|(role, view)| (role.name(), &view.0)).collect();
-        let tensors = Tensors { a: &a.into().0, b: &b.into().0, operands, output: &output.into().0 };
+        let tensors =
+            Tensors { a: &a.into().0, b: &b.into().0, operands, output: &outputs[0], extras: &outputs[1..] };
         let device = tensors.device()?;
         ensure!(
             *device == self.device,

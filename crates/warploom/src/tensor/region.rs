@@ -27,7 +27,7 @@ impl<'a> Region<'a> {
     }
 
     /// Other elements of the same memory, the first of them `offset` elements on.
-    pub(super) fn moved(self, layout: Layout, offset: isize) -> Self {
+    pub(crate) fn moved(self, layout: Layout, offset: isize) -> Self {
         Self { address: self.at(offset * layout.element_bytes() as isize), layout, ..self }
     }
 

@@ -1,6 +1,7 @@
 //! The public API as a user meets it. Whether products are right is the conformance suite's question.
 
 mod devices;
+mod epilogues;
 mod products;
 mod tensors;
 

@@ -1,42 +1,9 @@
-//! The activations, without branches or library calls, so that loops over them vectorise.
+//! Functions of floats, without branches or library calls, so that loops over them vectorise.
 
-use std::f64::consts::{FRAC_2_PI, LN_2, LOG2_E};
+use std::f64::consts::{FRAC_2_PI, FRAC_2_SQRT_PI, LN_2, LOG2_E, SQRT_2};
 use std::ops::{Add, Div, Mul, Neg, Sub};
 
-use warploom_core::Activation;
-
 use crate::number::Number;
-
-#[inline(always)]
-pub(crate) fn floats<T: Float>(activation: Activation, input: &[T], output: &mut [T]) {
-    macro_rules! map {
-        (|$x:ident| $value:expr) => {
-            for (output, &$x) in output.iter_mut().zip(input) {
-                *output = $value;
-            }
-        };
-    }
-    match activation {
-        Activation::Relu => map!(|x| at_least(x, 0.0)),
-        Activation::Gelu => map!(|x| x * normal_distribution(x)),
-        Activation::GeluTanh => {
-            let [linear, cubic] = [2.0, 2.0 * 0.044715].map(|c| T::from_f64(c * FRAC_2_PI.sqrt()));
-            map!(|x| x * sigmoid(x * (linear + cubic * x * x)));
-        }
-        Activation::Silu => map!(|x| x * sigmoid(x)),
-        Activation::Sigmoid => map!(|x| sigmoid(x)),
-        Activation::Tanh => map!(|x| tanh(x)),
-        _ => unreachable!("every activation has a case"),
-    }
-}
-
-#[inline(always)]
-pub(crate) fn integers<T: Number + Ord>(activation: Activation, input: &[T], output: &mut [T]) {
-    assert_eq!(activation, Activation::Relu, "any other activation makes the epilogue run in floats");
-    for (output, &x) in output.iter_mut().zip(input) {
-        *output = x.max(T::default());
-    }
-}
 
 pub(crate) trait Float:
     Number
@@ -118,7 +85,7 @@ impl Float for f64 {
 
 /// Unlike `max`, this keeps a NaN.
 #[inline(always)]
-fn at_least<T: Float>(x: T, limit: f64) -> T {
+pub(crate) fn at_least<T: Float>(x: T, limit: f64) -> T {
     if x < T::from_f64(limit) { T::from_f64(limit) } else { x }
 }
 
@@ -157,6 +124,7 @@ const INVERSE_FACTORIALS: [f64; 14] = {
     table
 };
 
+/// Overflows and underflows a little early.
 #[inline(always)]
 fn exp<T: Float>(x: T) -> T {
     let (power, rest) = split_exp(x);
@@ -164,12 +132,34 @@ fn exp<T: Float>(x: T) -> T {
 }
 
 #[inline(always)]
-fn sigmoid<T: Float>(x: T) -> T {
+pub(crate) fn full_range_exp<T: Float>(x: T) -> T {
+    let root = exp(x * T::from_f64(0.5));
+    root * root
+}
+
+#[inline(always)]
+pub(crate) fn gelu_tanh<T: Float>(x: T) -> T {
+    let scale = 2.0 * FRAC_2_PI.sqrt();
+    x * sigmoid(x * (T::from_f64(scale) + T::from_f64(scale * 0.044715) * x * x))
+}
+
+#[inline(always)]
+pub(crate) fn erf<T: Float>(x: T) -> T {
+    let (number, square) = (T::from_f64, x * x);
+    // Near zero the closed form cancels, and the series is short.
+    let series =
+        number(1.0) + square * (number(-1.0 / 3.0) + square * (number(0.1) - square * number(1.0 / 42.0)));
+    let closed = number(2.0) * normal_distribution(x * number(SQRT_2)) - number(1.0);
+    if square < number(1e-3) { x * number(FRAC_2_SQRT_PI) * series } else { closed }
+}
+
+#[inline(always)]
+pub(crate) fn sigmoid<T: Float>(x: T) -> T {
     T::from_f64(1.0) / (T::from_f64(1.0) + exp(-x))
 }
 
 #[inline(always)]
-fn tanh<T: Float>(x: T) -> T {
+pub(crate) fn tanh<T: Float>(x: T) -> T {
     // Beyond 20 the result is 1 in either type. Forming `exp(2x) - 1` directly keeps small results accurate.
     let (power, rest) = split_exp(at_most(x + x, 40.0));
     let grown = power * rest + (power - T::from_f64(1.0));
@@ -178,7 +168,7 @@ fn tanh<T: Float>(x: T) -> T {
 
 /// Φ(x), the probability that a standard normal is below `x`.
 #[inline(always)]
-fn normal_distribution<T: Float>(x: T) -> T {
+pub(crate) fn normal_distribution<T: Float>(x: T) -> T {
     let (number, negative) = (T::from_f64, x < T::default());
     let inverse = number(1.0) / (number(4.0) + if negative { -x } else { x });
     let variable = number(1.0) - number(8.0) * inverse;

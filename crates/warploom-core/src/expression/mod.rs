@@ -1,0 +1,294 @@
+//! Epilogues as users write them: built with operators or parsed from text, and compiled to a graph.
+
+mod compile;
+mod functions;
+mod lex;
+mod operators;
+mod parse;
+pub mod random;
+#[cfg(test)]
+mod tests;
+
+use std::borrow::Cow;
+
+use crate::{Activation, Binary, DType, Fold, Per, Position, Reduction, Unary};
+pub use compile::{Binding, Compiled, Output};
+
+/// The most distinct names, numbers and operations in an expression.
+const MAX_TERMS: usize = 256;
+
+/// What a product does with each of its sums, fused into its kernel. `docs/epilogues.md` is the reference.
+///
+/// Build one with operators and methods, or parse it from text; the two spell the same expressions. An
+/// expression has at most 256 distinct names, numbers and operations, and a product refuses a larger one.
+#[derive(Clone, Debug, PartialEq, Eq, Hash)]
+#[must_use]
+pub struct Expr {
+    /// Distinct, each after its inputs, and the whole expression last. Empty once there are too many.
+    terms: Vec<Term>,
+}
+
+#[derive(Clone, Debug, PartialEq, Eq, Hash)]
+struct Term {
+    operation: Operation,
+    /// The places of earlier terms, as many as the operation takes.
+    inputs: [Option<u8>; 3],
+}
+
+#[derive(Clone, Debug, PartialEq, Eq, Hash)]
+enum Operation {
+    Acc,
+    Position(Position),
+    Name(Cow<'static, str>),
+    Integer(i64),
+    Float(u64),
+    Unary(Unary),
+    Binary(Binary),
+    Select,
+    Activate(Activation),
+    Cast(DType),
+    Half(Half),
+    Reduce(Reduction),
+    Scatter,
+    /// Some results, and more after them.
+    Also,
+}
+
+/// One of the two sets of columns of a gated product.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub enum Half {
+    /// Those that the activation is usually applied to.
+    Gate,
+    /// The others.
+    Up,
+}
+
+impl Expr {
+    fn leaf(operation: Operation) -> Self {
+        Self { terms: vec![Term { operation, inputs: [None; 3] }] }
+    }
+
+    /// `operation` of this expression and the others. What they have in common is kept once.
+    fn apply<const N: usize>(mut self, operation: Operation, others: [Expr; N]) -> Self {
+        let mut inputs = [None; 3];
+        let merged = (|| {
+            inputs[0] = Some(self.terms.len().checked_sub(1)? as u8);
+            for (input, other) in inputs[1..].iter_mut().zip(others) {
+                *input = Some(self.merge(other)?);
+            }
+            self.intern(Term { operation, inputs })
+        })();
+        if merged.is_none() {
+            self.terms.clear();
+        }
+        self
+    }
+
+    /// Takes in the terms of `other`, and gives the place of its last.
+    fn merge(&mut self, other: Expr) -> Option<u8> {
+        let mut places = Vec::with_capacity(other.terms.len());
+        for Term { operation, inputs } in other.terms {
+            let inputs = inputs.map(|input| input.map(|input| places[usize::from(input)]));
+            places.push(self.intern(Term { operation, inputs })?);
+        }
+        places.pop()
+    }
+
+    fn intern(&mut self, term: Term) -> Option<u8> {
+        let place = self.terms.iter().position(|known| *known == term).unwrap_or_else(|| {
+            self.terms.push(term);
+            self.terms.len() - 1
+        });
+        (place < MAX_TERMS).then_some(place as u8)
+    }
+
+    fn unary(self, function: Unary) -> Self {
+        self.apply(Operation::Unary(function), [])
+    }
+
+    fn binary(self, function: Binary, other: impl Into<Expr>) -> Self {
+        self.apply(Operation::Binary(function), [other.into()])
+    }
+
+    fn reduce(self, fold: Fold, per: Per) -> Self {
+        self.apply(Operation::Reduce(Reduction { fold, per }), [])
+    }
+
+    /// The bare product.
+    pub fn acc() -> Self {
+        Self::leaf(Operation::Acc)
+    }
+
+    /// The tensor or the scalar that the product is given under this name.
+    pub fn named(name: impl Into<Cow<'static, str>>) -> Self {
+        Self::leaf(Operation::Name(name.into()))
+    }
+
+    /// The element's row in the output.
+    pub fn row() -> Self {
+        Self::leaf(Operation::Position(Position::Row))
+    }
+
+    /// The element's column in the output.
+    pub fn column() -> Self {
+        Self::leaf(Operation::Position(Position::Column))
+    }
+
+    /// The index of the element's matrix in the flattened batch.
+    pub fn batch() -> Self {
+        Self::leaf(Operation::Position(Position::Batch))
+    }
+
+    /// The magnitude.
+    pub fn abs(self) -> Self {
+        self.unary(Unary::Abs)
+    }
+
+    /// `e` to this power.
+    pub fn exp(self) -> Self {
+        self.unary(Unary::Exp)
+    }
+
+    /// The natural logarithm.
+    pub fn log(self) -> Self {
+        self.unary(Unary::Log)
+    }
+
+    /// The square root.
+    pub fn sqrt(self) -> Self {
+        self.unary(Unary::Sqrt)
+    }
+
+    /// The error function.
+    pub fn erf(self) -> Self {
+        self.unary(Unary::Erf)
+    }
+
+    /// The hyperbolic tangent.
+    pub fn tanh(self) -> Self {
+        self.activate(Activation::Tanh)
+    }
+
+    /// Any activation.
+    pub fn activate(self, activation: Activation) -> Self {
+        match activation {
+            Activation::Swiglu => self.clone().gate().activate(Activation::Silu) * self.up(),
+            Activation::Geglu => self.clone().gate().activate(Activation::Gelu) * self.up(),
+            _ => self.apply(Operation::Activate(activation), []),
+        }
+    }
+
+    /// The smaller, or NaN if either is.
+    pub fn min(self, other: impl Into<Expr>) -> Self {
+        self.binary(Binary::Min, other)
+    }
+
+    /// The larger, or NaN if either is.
+    pub fn max(self, other: impl Into<Expr>) -> Self {
+        self.binary(Binary::Max, other)
+    }
+
+    /// `self.max(low).min(high)`.
+    pub fn clamp(self, low: impl Into<Expr>, high: impl Into<Expr>) -> Self {
+        self.max(low).min(high)
+    }
+
+    /// The quotient of two integers, rounded down as `%` has it, or 0 if `divisor` is 0.
+    pub fn floor_div(self, divisor: impl Into<Expr>) -> Self {
+        self.binary(Binary::FloorDivide, divisor)
+    }
+
+    /// 1 where `self < other`, else 0.
+    pub fn lt(self, other: impl Into<Expr>) -> Self {
+        self.binary(Binary::Less, other)
+    }
+
+    /// 1 where `self <= other`, else 0.
+    pub fn le(self, other: impl Into<Expr>) -> Self {
+        self.binary(Binary::LessOrEqual, other)
+    }
+
+    /// 1 where `self > other`, else 0.
+    pub fn gt(self, other: impl Into<Expr>) -> Self {
+        other.into().lt(self)
+    }
+
+    /// 1 where `self >= other`, else 0.
+    pub fn ge(self, other: impl Into<Expr>) -> Self {
+        other.into().le(self)
+    }
+
+    /// 1 where `self == other`, else 0.
+    pub fn equals(self, other: impl Into<Expr>) -> Self {
+        self.binary(Binary::Equal, other)
+    }
+
+    /// 1 where `self != other`, else 0.
+    pub fn differs(self, other: impl Into<Expr>) -> Self {
+        self.binary(Binary::NotEqual, other)
+    }
+
+    /// 1 where neither is zero, else 0.
+    pub fn and(self, other: impl Into<Expr>) -> Self {
+        self.select(other.into().differs(0), 0)
+    }
+
+    /// 0 where both are zero, else 1.
+    pub fn or(self, other: impl Into<Expr>) -> Self {
+        self.select(1, other.into().differs(0))
+    }
+
+    /// `then` where this is not zero, else `otherwise`. In text it is `where`.
+    pub fn select(self, then: impl Into<Expr>, otherwise: impl Into<Expr>) -> Self {
+        self.apply(Operation::Select, [then.into(), otherwise.into()])
+    }
+
+    /// Rounds to a type other than i64 and TF32. Around a whole result, it sets that output's type.
+    pub fn cast(self, dtype: DType) -> Self {
+        self.apply(Operation::Cast(dtype), [])
+    }
+
+    /// This expression in the gate's columns. Using it makes the product gated, which halves its columns.
+    pub fn gate(self) -> Self {
+        self.apply(Operation::Half(Half::Gate), [])
+    }
+
+    /// This expression in the columns that are paired with the gate's.
+    pub fn up(self) -> Self {
+        self.apply(Operation::Half(Half::Up), [])
+    }
+
+    /// These results, and then `other` as a further output.
+    pub fn also(self, other: impl Into<Expr>) -> Self {
+        self.apply(Operation::Also, [other.into()])
+    }
+
+    /// The sums of this expression, as a result after the first.
+    pub fn sum(self, per: Per) -> Self {
+        self.reduce(Fold::Sum, per)
+    }
+
+    /// Its largest values, likewise.
+    pub fn largest(self, per: Per) -> Self {
+        self.reduce(Fold::Max, per)
+    }
+
+    /// Its largest magnitudes, likewise.
+    pub fn absmax(self, per: Per) -> Self {
+        self.abs().reduce(Fold::AbsMax, per)
+    }
+
+    /// Stores the first result `offset` elements into a contiguous output, where `valid` is not zero and the
+    /// output reaches that far. Both are integers, and no two stored elements may have the same offset.
+    pub fn scatter(self, offset: impl Into<Expr>, valid: impl Into<Expr>) -> Self {
+        self.apply(Operation::Scatter, [offset.into(), valid.into()])
+    }
+}
+
+/// `; did you mean ..?` if one of the candidates is close to `name`.
+fn suggestion<S: AsRef<str>>(name: &str, candidates: impl IntoIterator<Item = S>) -> Option<String> {
+    let distance = |other: &S| strsim::osa_distance(&name.to_lowercase(), &other.as_ref().to_lowercase());
+    let nearest = candidates.into_iter().min_by_key(distance)?;
+    (distance(&nearest) <= name.chars().count().div_ceil(3))
+        .then(|| format!("; did you mean {:?}?", nearest.as_ref()))
+}

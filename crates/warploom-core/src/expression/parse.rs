@@ -1,0 +1,252 @@
+//! The text form, which has Python's operators and their precedence.
+//!
+//! ```text
+//! epilogue := { name "=" expression (";" | line break) } expression { "," expression }
+//! ```
+
+use std::str::FromStr;
+
+use super::functions::{self, Function, WORDS};
+use super::lex::{self, Kind, Token};
+use super::{Expr, MAX_TERMS, suggestion};
+use crate::{Error, Result, ensure};
+
+/// The longest text, in bytes.
+const MAX_TEXT: usize = 16 << 10;
+/// How deeply parentheses and operators may nest, which bounds the parser's stack.
+const MAX_DEPTH: usize = 64;
+/// The largest exponent of `**`.
+const MAX_EXPONENT: usize = 8;
+
+/// How tightly `not`, the comparisons and a sign bind, among the infix operators.
+const NOT: u8 = 3;
+const COMPARISON: u8 = 4;
+const SIGN: u8 = 7;
+
+type Infix = fn(Expr, Expr) -> Expr;
+
+fn infix(text: &str) -> Option<(u8, Infix)> {
+    Some(match text {
+        "or" => (1, Expr::or),
+        "and" => (2, Expr::and),
+        "<" => (COMPARISON, Expr::lt),
+        "<=" => (COMPARISON, Expr::le),
+        ">" => (COMPARISON, Expr::gt),
+        ">=" => (COMPARISON, Expr::ge),
+        "==" => (COMPARISON, Expr::equals),
+        "!=" => (COMPARISON, Expr::differs),
+        "+" => (5, |x, y| x + y),
+        "-" => (5, |x, y| x - y),
+        "*" => (6, |x, y| x * y),
+        "/" => (6, |x, y| x / y),
+        "//" => (6, Expr::floor_div),
+        "%" => (6, |x, y| x % y),
+        _ => return None,
+    })
+}
+
+impl FromStr for Expr {
+    type Err = Error;
+
+    fn from_str(source: &str) -> Result<Self> {
+        let bytes = source.len();
+        ensure!(
+            bytes <= MAX_TEXT,
+            Invalid,
+            "the epilogue has {bytes} bytes of text; the limit is {MAX_TEXT}"
+        );
+        let mut tokens = lex::tokens(source)?;
+        tokens.reverse();
+        Parser { source, tokens, definitions: Vec::new(), depth: 0 }.epilogue()
+    }
+}
+
+struct Parser<'a> {
+    source: &'a str,
+    /// Those still to be read, the next one last. The end is never taken.
+    tokens: Vec<Token<'a>>,
+    definitions: Vec<(&'a str, Expr)>,
+    depth: usize,
+}
+
+impl<'a> Parser<'a> {
+    fn epilogue(mut self) -> Result<Expr> {
+        self.separators();
+        while let [.., Token { text: "=", .. }, name @ Token { kind: Kind::Name, .. }] = self.tokens[..] {
+            if WORDS.contains(&name.text) {
+                return Err(
+                    self.mistake(name, &format!("{:?} is built in, and cannot be defined", name.text))
+                );
+            }
+            self.tokens.truncate(self.tokens.len() - 2);
+            let value = self.expression(0)?;
+            self.definitions.push((name.text, value));
+            if !self.separators() && self.peek().kind != Kind::End {
+                return Err(self.expected("an operator or \";\""));
+            }
+        }
+        if self.peek().kind == Kind::End {
+            return Err(self.expected("a result"));
+        }
+        let mut results = self.expression(0)?;
+        while self.eat(",") {
+            let (at, more) = (self.peek(), self.expression(0)?);
+            results = self.within_limit(at, results.also(more))?;
+        }
+        let separated = self.separators();
+        match self.peek().kind {
+            Kind::End => Ok(results),
+            _ if separated => Err(self.expected("nothing after the result")),
+            _ => Err(self.expected("an operator")),
+        }
+    }
+
+    /// An expression whose operators all bind at least so tightly.
+    fn expression(&mut self, tightness: u8) -> Result<Expr> {
+        if self.depth == MAX_DEPTH {
+            return Err(self.mistake(self.peek(), &format!("this is nested more than {MAX_DEPTH} deep")));
+        }
+        self.depth += 1;
+        let (first, value) = (self.peek(), self.prefixed()?);
+        let (mut value, mut compared) = (self.within_limit(first, value)?, false);
+        while let Some((binding, apply)) =
+            infix(self.peek().text).filter(|&(binding, _)| binding >= tightness)
+        {
+            let operator = self.take();
+            if compared && binding == COMPARISON {
+                return Err(self.mistake(operator, "comparisons do not chain; join two with and"));
+            }
+            compared = binding == COMPARISON;
+            let right = self.expression(binding + 1)?;
+            value = self.within_limit(operator, apply(value, right))?;
+        }
+        self.depth -= 1;
+        Ok(value)
+    }
+
+    fn prefixed(&mut self) -> Result<Expr> {
+        // A line that ends with an operator or a comma goes on.
+        while self.peek().kind == Kind::LineBreak {
+            self.take();
+        }
+        if self.eat("not") {
+            Ok(!self.expression(NOT)?)
+        } else if self.eat("-") {
+            Ok(-self.expression(SIGN)?)
+        } else if self.eat("+") {
+            self.expression(SIGN)
+        } else {
+            self.power()
+        }
+    }
+
+    fn power(&mut self) -> Result<Expr> {
+        let base = self.atom()?;
+        if !self.eat("**") {
+            return Ok(base);
+        }
+        let Some(exponent) = self.peek().text.parse().ok().filter(|it| (1..=MAX_EXPONENT).contains(it))
+        else {
+            return Err(self.expected(&format!("a whole exponent from 1 to {MAX_EXPONENT}")));
+        };
+        self.take();
+        Ok((1..exponent).fold(base.clone(), |power, _| power * &base))
+    }
+
+    fn atom(&mut self) -> Result<Expr> {
+        let token = self.peek();
+        match token.kind {
+            Kind::Number => {
+                self.take();
+                let digits = token.text.replace('_', "");
+                let number =
+                    digits.parse::<i64>().map(Expr::from).or_else(|_| digits.parse::<f64>().map(Expr::from));
+                number.map_err(|_| self.mistake(token, &format!("{:?} is not a number", token.text)))
+            }
+            Kind::Name if infix(token.text).is_none() => {
+                self.take();
+                if self.eat("(") { self.call(token) } else { self.name(token) }
+            }
+            _ if self.eat("(") => {
+                let value = self.expression(0)?;
+                self.close("\")\"").map(|()| value)
+            }
+            _ => Err(self.expected("a value")),
+        }
+    }
+
+    fn name(&self, token: Token) -> Result<Expr> {
+        if token.text == "gelu"
+            && matches!(self.tokens[..], [.., Token { text: "tanh", .. }, Token { text: "-", .. }])
+        {
+            return Err(self.mistake(token, "in an epilogue, gelu-tanh is written gelu_tanh"));
+        }
+        let defined = self.definitions.iter().rfind(|(name, _)| *name == token.text);
+        let known = defined.map(|(_, value)| value.clone()).or_else(|| functions::value(token.text));
+        Ok(known.unwrap_or_else(|| Expr::named(token.text.to_owned())))
+    }
+
+    /// What follows a function's name and its opening parenthesis.
+    fn call(&mut self, token: Token) -> Result<Expr> {
+        let name = token.text;
+        let Some(function) = Function::named(name) else {
+            let names: Vec<_> = Function::all().map(|(name, _)| name).collect();
+            let hint = suggestion(name, &names)
+                .unwrap_or_else(|| format!("; the functions are {}", names.join(", ")));
+            return Err(self.mistake(token, &format!("unknown function {name:?}{hint}")));
+        };
+        let mut arguments = vec![self.expression(0)?];
+        while self.eat(",") {
+            arguments.push(self.expression(0)?);
+        }
+        self.close("\",\" or \")\"")?;
+        let wanted = match function.arity().into_inner() {
+            (least, most) if (least..=most).contains(&arguments.len()) => return Ok(function.call(arguments)),
+            (1, 1) => "1 argument".into(),
+            (least, most) if least == most => format!("{least} arguments"),
+            (least, most) => format!("{least} or {most} arguments"),
+        };
+        Err(self.mistake(token, &format!("{name} takes {wanted}, not {}", arguments.len())))
+    }
+
+    fn peek(&self) -> Token<'a> {
+        self.tokens[self.tokens.len() - 1]
+    }
+
+    fn take(&mut self) -> Token<'a> {
+        self.tokens.pop().expect("the end is never taken")
+    }
+
+    fn eat(&mut self, text: &str) -> bool {
+        self.tokens.pop_if(|token| token.text == text).is_some()
+    }
+
+    fn close(&mut self, expected: &str) -> Result<()> {
+        if self.eat(")") { Ok(()) } else { Err(self.expected(expected)) }
+    }
+
+    /// Skips what parts statements, and says whether there was any.
+    fn separators(&mut self) -> bool {
+        let separates = |token: &mut Token| token.kind == Kind::LineBreak || token.text == ";";
+        std::iter::from_fn(|| self.tokens.pop_if(separates)).count() > 0
+    }
+
+    fn within_limit(&self, at: Token, value: Expr) -> Result<Expr> {
+        if value.terms.is_empty() {
+            return Err(
+                self.mistake(at, &format!("there are more than {MAX_TERMS} names, numbers and operations"))
+            );
+        }
+        Ok(value)
+    }
+
+    fn expected(&self, what: &str) -> Error {
+        let token = self.peek();
+        let found = if token.kind == Kind::End { "the end".into() } else { format!("{:?}", token.text) };
+        self.mistake(token, &format!("expected {what}, found {found}"))
+    }
+
+    fn mistake(&self, at: Token, what: &str) -> Error {
+        lex::mistake(self.source, at.start, what)
+    }
+}

@@ -1,0 +1,143 @@
+use super::random::Vocabulary;
+use super::*;
+use crate::random::Random;
+use crate::{Node, Result, Scalar};
+
+const NAMES: [(&str, Binding); 4] = [
+    ("bias", Binding::Tensor(DType::F32)),
+    ("row_scale", Binding::Tensor(DType::BF16)),
+    ("rows", Binding::Tensor(DType::I32)),
+    ("width", Binding::Scalar(Scalar::Integer(7))),
+];
+
+fn parse(text: &str) -> Expr {
+    text.parse().unwrap_or_else(|error| panic!("{text}: {error}"))
+}
+
+fn compile(text: &str, compute: DType) -> Result<Compiled> {
+    text.parse::<Expr>()?.compile(&NAMES, compute)
+}
+
+fn refusal(text: &str) -> String {
+    compile(text, DType::F32).expect_err(text).to_string()
+}
+
+#[test]
+fn text_and_operators_spell_the_same_expression() {
+    let scaled = Expr::acc() * Expr::named("row_scale") + Expr::named("bias");
+    assert_eq!(parse("30 * tanh((acc * row_scale + bias) / 30)"), 30 * (scaled / 30).tanh());
+    assert_eq!(
+        parse("where(column <= row, acc, -inf)"),
+        Expr::column().le(Expr::row()).select(Expr::acc(), f64::NEG_INFINITY)
+    );
+    assert_eq!(
+        parse("acc, f32(row_absmax(acc))"),
+        Expr::acc().also(Expr::acc().absmax(Per::Row).cast(DType::F32))
+    );
+}
+
+#[test]
+fn operators_bind_as_in_python() {
+    for (text, meaning) in [
+        ("a - b - c * d / e", "(a - b) - ((c * d) / e)"),
+        ("-a ** 2 * -b", "(-(a * a)) * (-b)"),
+        ("not a < b + 1 or c and d", "(not (a < (b + 1))) or (c and d)"),
+        ("a // 2 % 3", "(a // 2) % 3"),
+        ("1e-3-.5+1_000", "0.001 - 0.5 + 1000"),
+        ("swiglu(acc + b)", "silu(gate(acc + b)) * up(acc + b)"),
+        ("b = b + 1; b = b * b; b", "(b + 1) * (b + 1)"),
+    ] {
+        assert_eq!(parse(text), parse(meaning), "{text}");
+    }
+}
+
+#[test]
+fn line_ends_marks_and_comments_do_not_matter() {
+    for end in ["\n", "\r\n", "\r"] {
+        let text = "\u{feff}\nh = acc +\n\tbias\u{a0} # the sum\n\nmax(h,\n0),\nh;\n".replace('\n', end);
+        assert_eq!(parse(&text), parse("max(acc + bias, 0), acc + bias"));
+        assert!(refusal(&format!("é = acc{end}é + $")).starts_with("epilogue, line 2, column 5: "));
+    }
+}
+
+#[test]
+fn mistakes_are_named_and_placed() {
+    for (text, message) in [
+        ("", "epilogue, column 1: expected a result, found the end"),
+        ("acc + * 2", "epilogue, column 7: expected a value, found \"*\""),
+        ("tanh(acc", "epilogue, column 9: expected \",\" or \")\", found the end"),
+        ("acc bias", "epilogue, column 5: expected an operator, found \"bias\""),
+        ("2acc", "epilogue, column 1: \"2acc\" is not a number"),
+        ("acc − 1", "epilogue, column 5: unexpected '−'; a minus is written -"),
+        ("0 < acc < 1", "epilogue, column 9: comparisons do not chain; join two with and"),
+        ("clamp(acc, 1)", "epilogue, column 1: clamp takes 3 arguments, not 2"),
+        ("1 + tahn(acc)", "epilogue, column 5: unknown function \"tahn\"; did you mean \"tanh\"?"),
+        ("gelu-tanh(acc)", "epilogue, column 1: in an epilogue, gelu-tanh is written gelu_tanh"),
+        ("acc * rowscale", "unknown name \"rowscale\" in the epilogue; did you mean \"row_scale\"?"),
+        ("acc % 2", "// and % are for integers, such as row and column, but here they meet f32"),
+        ("gate + acc", "in a gated epilogue, acc has twice the output's columns; write gate or up"),
+    ] {
+        assert_eq!(refusal(text), message);
+    }
+    assert!(refusal("row_sum(acc)").contains("first result"));
+    assert!(refusal("acc / row_sum(acc)").contains("whole result"));
+    assert!(refusal("scatter(acc, row / 2)").contains("divide with //"));
+    assert!(refusal("swiglu(gate)").contains("inside each other"));
+}
+
+#[test]
+fn every_limit_is_refused() {
+    assert!(refusal(&"(".repeat(16_000)).ends_with("nested more than 64 deep"));
+    assert!(refusal(&"-".repeat(16_000)).ends_with("nested more than 64 deep"));
+    assert!(refusal(&" ".repeat(20_000)).ends_with("the limit is 16384"));
+    assert!(refusal(&("h = acc;".to_owned() + &"h = h * h;".repeat(300) + "h")).contains("more than 256"));
+    assert!(refusal(&["acc"; 9].join(",")).contains("more than 8 results"));
+    let endless = (0..100_000).fold(Expr::acc(), |sum, _| &sum + &sum);
+    assert!(endless.compile(&[], DType::F32).unwrap_err().to_string().contains("more than 256"));
+    let largest = (0..255).fold(Expr::acc(), |sum, _| &sum + &sum);
+    assert_eq!(largest.compile(&[], DType::F32).unwrap().graph.nodes().len(), 256);
+}
+
+#[test]
+fn integers_stay_integers_until_they_meet_a_float() {
+    let dtype = |text| compile(text, DType::I8).unwrap().dtype;
+    assert_eq!(["clamp(acc // width, -8, 7) + rows", "f32(acc)"].map(dtype), [DType::I32; 2]);
+    assert_eq!(["acc / 2", "acc * 2.0", "acc + bias", "exp(acc)"].map(dtype), [DType::F32; 4]);
+    let graph = compile("acc * (column // width)", DType::BF16).unwrap().graph;
+    let indices: Vec<_> = graph.steps().map(|(id, _)| graph.is_index(id)).collect();
+    assert_eq!(indices, [false, true, true, true, false, false]);
+}
+
+#[test]
+fn a_gated_operand_is_read_as_its_two_halves() {
+    let compiled = compile("swiglu(acc + bias) * row_scale", DType::F32).unwrap();
+    assert_eq!(compiled.operands, [(0, Some(Half::Gate)), (0, Some(Half::Up)), (1, None)]);
+    assert!(compiled.graph.nodes().contains(&Node::Up));
+}
+
+/// Set `WARPLOOM_FUZZ_ROUNDS` for a longer run.
+#[test]
+fn damaged_text_is_compiled_or_refused_in_one_line() {
+    let rounds = std::env::var("WARPLOOM_FUZZ_ROUNDS").map_or(3000, |rounds| rounds.parse().unwrap());
+    let splinters: Vec<_> = "( ) , ; = ** // - . e 9e999 \n \r # \0 é 𝑥 \u{feff} not h= gate( row_sum( scatter( i64( 99999999999999999999"
+        .split(' ')
+        .collect();
+    let (mut random, mut compiled) = (Random::new(7), 0);
+    for _ in 0..rounds {
+        let vocabulary =
+            Vocabulary { sums: &["acc"], names: &["rows", "width"], integers: random.below(2) == 0 };
+        let whole = vocabulary.expression(&mut random, 3);
+        compile(&whole, DType::I8).expect(&whole);
+        let mut text: Vec<_> = whole.chars().collect();
+        for _ in 0..1 + random.below(3) {
+            let start = random.below(text.len() as u64 + 1) as usize;
+            let end = text.len().min(start + random.below(4) as usize);
+            text.splice(start..end, random.pick(&splinters).chars());
+        }
+        match compile(&String::from_iter(text), DType::I8) {
+            Ok(_) => compiled += 1,
+            Err(error) => assert!(!error.to_string().contains(char::is_control), "{error}"),
+        }
+    }
+    assert!(compiled > 0);
+}

@@ -1,0 +1,123 @@
+//! Each function of floats, over the whole of its arguments' intervals and with its own error allowed for.
+
+use std::f64::consts::{FRAC_1_SQRT_2, FRAC_2_PI};
+
+use super::Interval;
+use crate::element::{self, power_of_two};
+use crate::{Activation, Binary, DType, Problem, Scalar, Unary};
+
+/// How far a function may err.
+fn accuracy(dtype: DType) -> f64 {
+    if dtype == DType::F64 { 2e-13 } else { 2e-6 }
+}
+
+/// One unit in the last place of 1, and the size below which a function may take or give zero.
+fn resolution(dtype: DType) -> (f64, f64) {
+    match dtype {
+        DType::F64 => (f64::EPSILON, 2.0 * f64::MIN_POSITIVE),
+        _ => (f32::EPSILON.into(), (2.0 * f32::MIN_POSITIVE).into()),
+    }
+}
+
+pub(super) fn unary(dtype: DType, function: Unary, x: Interval) -> Interval {
+    let ((unit, tiny), accuracy) = (resolution(dtype), accuracy(dtype));
+    match function {
+        Unary::Negate => x.map(|x| -x),
+        Unary::Abs if x.holds_zero() && !x.is_unbounded() => Interval { low: 0.0, ..x.map(f64::abs) },
+        Unary::Abs => x.map(f64::abs),
+        // The argument is first scaled to base 2, which rounds.
+        Unary::Exp => x.scale(2.0 * unit).map(libm::exp).scale(accuracy).widen(tiny),
+        Unary::Log => x.flushed(tiny).map(libm::log).scale(accuracy).widen(accuracy),
+        Unary::Sqrt => x.flushed(tiny).map(f64::sqrt).scale(4.0 * unit),
+        Unary::Erf => x.map(libm::erf).widen(accuracy),
+    }
+    .rounded(dtype)
+}
+
+pub(super) fn binary(dtype: DType, function: Binary, x: Interval, y: Interval) -> Interval {
+    let (unit, tiny) = resolution(dtype);
+    let unless_nan = |pick: fn(f64, f64) -> f64| {
+        x.combine(y, |x, y| if x.is_nan() || y.is_nan() { f64::NAN } else { pick(x, y) })
+    };
+    let test = |holds: fn(&f64, &f64) -> bool| x.combine(y, |x, y| holds(&x, &y).into());
+    let truth = |value: Interval| {
+        if value.is_unbounded() { Interval { low: 0.0, high: 1.0, ..value } } else { value }
+    };
+    let may_meet = x.low <= y.high && y.low <= x.high;
+    match function {
+        Binary::Add => x.combine(y, |x, y| x + y).rounded(dtype),
+        Binary::Subtract => x.combine(y, |x, y| x - y).rounded(dtype),
+        Binary::Multiply => x.combine(y, |x, y| x * y).rounded(dtype),
+        // The sign of a zero is not kept track of.
+        Binary::Divide if y.flushed(tiny).holds_zero() => Interval::unbounded(x.want / y.want),
+        Binary::Divide => x.combine(y, |x, y| x / y).scale(4.0 * unit).widen(tiny).rounded(dtype),
+        Binary::Min => unless_nan(f64::min),
+        Binary::Max => unless_nan(f64::max),
+        Binary::Less => truth(test(f64::lt)),
+        Binary::LessOrEqual => truth(test(f64::le)),
+        Binary::Equal if may_meet => Interval { high: 1.0, ..truth(test(f64::eq)) },
+        Binary::Equal => truth(test(f64::eq)),
+        Binary::NotEqual if may_meet => Interval { low: 0.0, ..truth(test(f64::ne)) },
+        Binary::NotEqual => truth(test(f64::ne)),
+        Binary::FloorDivide | Binary::Remainder => unreachable!("only integers are divided so"),
+    }
+}
+
+pub(super) fn select(condition: Interval, then: Interval, otherwise: Interval) -> Interval {
+    let want = if condition.want == 0.0 { otherwise.want } else { then.want };
+    if !condition.holds_zero() {
+        then
+    } else if condition.low == condition.high {
+        otherwise
+    } else if then.is_unbounded() || otherwise.is_unbounded() {
+        Interval::unbounded(want)
+    } else {
+        Interval::spanning(want, [then.low, then.high, otherwise.low, otherwise.high])
+    }
+}
+
+pub(super) fn round(dtype: DType, to: DType, x: Interval) -> Interval {
+    x.map(|x| element::round(to, Scalar::Float(x)).to_f64()).rounded(dtype)
+}
+
+pub(super) fn activate(problem: &Problem, activation: Activation, x: Interval) -> Interval {
+    if x.want.is_nan() {
+        return x;
+    }
+    let function = |x| exact(activation, x);
+    let reach = x.low.abs().max(x.high.abs());
+    // Where the function is least, and by how much it multiplies an error in its inner tanh or erf.
+    let (trough, gain) = match activation {
+        Activation::Relu => (0.0, 0.0),
+        Activation::Gelu => (-0.751_791_524_693_564_5, reach / 2.0),
+        Activation::GeluTanh => (-0.752_461_422_071_016_3, reach / 2.0),
+        Activation::Silu => (-1.278_464_542_761_074, reach / 2.0),
+        Activation::Sigmoid => (0.0, 0.5),
+        Activation::Tanh => (0.0, 1.0),
+        Activation::Swiglu | Activation::Geglu => unreachable!("a graph spells these out"),
+    };
+    let want = function(x.want);
+    // The product of -∞ and a vanishing gate is NaN as written, and 0 in the limit.
+    if x.is_unbounded() || want.is_nan() {
+        return Interval::unbounded(want);
+    }
+    let dtype = problem.epilogue_type();
+    // `tanh.approx` errs by 2⁻¹¹ of its result, which is below both 1 and its argument.
+    let coarseness = if problem.allows_coarse_functions() { power_of_two(-11) * reach.min(1.0) } else { 0.0 };
+    let accuracy = accuracy(dtype) + coarseness;
+    let extremes = [x.low, x.high, x.low.max(trough).min(x.high)].map(function);
+    Interval::spanning(want, extremes).widen(gain * accuracy).rounded(dtype)
+}
+
+fn exact(activation: Activation, x: f64) -> f64 {
+    match activation {
+        Activation::Relu if x < 0.0 => 0.0,
+        Activation::Relu => x,
+        Activation::Gelu => x / 2.0 * libm::erfc(-x * FRAC_1_SQRT_2),
+        Activation::GeluTanh => x / 2.0 * (1.0 + (FRAC_2_PI.sqrt() * (x + 0.044715 * x.powi(3))).tanh()),
+        Activation::Silu => x / (1.0 + (-x).exp()),
+        Activation::Sigmoid => 1.0 / (1.0 + (-x).exp()),
+        Activation::Tanh => x.tanh(),
+        Activation::Swiglu | Activation::Geglu => unreachable!("a graph spells these out"),
+    }
+}

@@ -1,0 +1,48 @@
+//! A reduction's value so far, and how far a back end's may lie from it in any order.
+
+use super::{Interval, Value, graph};
+use crate::element::power_of_two;
+use crate::{Binary, DType, Fold};
+
+#[derive(Clone, Copy)]
+pub(super) struct Folded {
+    value: Value,
+    pub count: u64,
+    /// No partial sum is larger.
+    magnitude: f64,
+}
+
+impl Folded {
+    pub(super) fn of(value: Value) -> Self {
+        let magnitude = if let Value::Within(x) = value { x.low.abs().max(x.high.abs()) } else { 0.0 };
+        Self { value, count: 1, magnitude }
+    }
+
+    pub(super) fn join(self, other: Self, fold: Fold, dtype: DType) -> Self {
+        let function = if fold == Fold::Sum { Binary::Add } else { Binary::Max };
+        // The back end's own roundings are allowed for at the end, since their order is its own.
+        let dtype = if dtype.is_float() { DType::F64 } else { dtype };
+        Self {
+            value: graph::binary(dtype, function, self.value, other.value),
+            count: self.count + other.count,
+            magnitude: self.magnitude + other.magnitude,
+        }
+    }
+
+    pub(super) fn finish(self, fold: Fold, dtype: DType) -> Value {
+        let (step, largest) = match dtype {
+            DType::F64 => (power_of_two(-53), f64::MAX),
+            _ => (power_of_two(-24), f32::MAX.into()),
+        };
+        match (self.value, fold) {
+            (Value::Exact(x), Fold::AbsMax) => Value::Exact(x.max(0)),
+            (Value::Within(x), Fold::Sum) if self.magnitude > largest => {
+                Value::Within(Interval::unbounded(x.want))
+            }
+            (Value::Within(x), Fold::Sum) => {
+                Value::Within(x.widen(self.count as f64 * step * self.magnitude))
+            }
+            (value, _) => value,
+        }
+    }
+}

@@ -1,0 +1,185 @@
+//! Users' own epilogues and gating, and the built-in options as the expression that they stand for.
+
+use std::borrow::Cow;
+
+use warploom_core::expression::{Binding, Compiled, Half};
+use warploom_core::{Scalar, ensure};
+
+use super::call::Source;
+use super::{Matmul, Role};
+use crate::tensor::{Layout, Region};
+use crate::{DType, Expr, Result, TensorView};
+
+impl<'a> Matmul<'a> {
+    /// Replaces the bias, addend, alpha and activation with an expression of your own, fused like them.
+    ///
+    /// ```
+    /// use warploom::{Expr, Matmul, TensorView};
+    ///
+    /// let x = TensorView::from_slice(&[1.0_f32, 2.0], [1, 2])?;
+    /// let w = TensorView::from_slice(&[1.0_f32, -4.0, 3.0, 1.0], [2, 2])?;
+    /// let bias = TensorView::from_slice(&[0.0_f32, -1.0], [2])?;
+    /// let product = Matmul::new(x, w).operand("bias", bias).scalar("cap", 5.0);
+    ///
+    /// let built = (Expr::acc() + Expr::named("bias")).min(Expr::named("cap"));
+    /// assert_eq!(built, "min(acc + bias, cap)".parse()?);
+    /// assert_eq!(product.epilogue(built).run()?.to_vec::<f32>()?, [5.0, -3.0]);
+    /// # Ok::<(), warploom::Error>(())
+    /// ```
+    pub fn epilogue(self, epilogue: impl Into<Expr>) -> Self {
+        Self { epilogue: Some(epilogue.into()), ..self }
+    }
+
+    /// Names a tensor for the [`epilogue`](Self::epilogue). It has any type, and broadcasts to the output.
+    pub fn operand(mut self, name: &str, operand: impl Into<TensorView<'a>>) -> Self {
+        self.scalars.retain(|(given, _)| given != name);
+        self.with_operand(Role::Named(name.into()), operand.into())
+    }
+
+    /// Names a number for the [`epilogue`](Self::epilogue). Unlike one written into the expression, it can
+    /// change without a kernel being compiled.
+    pub fn scalar(self, name: &str, value: f64) -> Self {
+        self.with_scalar(name, Scalar::Float(value))
+    }
+
+    /// As [`scalar`](Self::scalar), for a number that keeps integers and indices exact.
+    pub fn integer(self, name: &str, value: i64) -> Self {
+        self.with_scalar(name, Scalar::Integer(value))
+    }
+
+    fn with_scalar(mut self, name: &str, value: Scalar) -> Self {
+        self.operands.retain(|(role, _)| !matches!(role, Role::Named(given) if given == name));
+        self.scalars.retain(|(given, _)| given != name);
+        self.scalars.push((name.into(), value));
+        self
+    }
+
+    /// In a gated product, takes the even columns as the gate and the odd ones as up, in place of the first
+    /// half and the second.
+    pub fn interleaved(self, interleaved: bool) -> Self {
+        Self { interleaved, ..self }
+    }
+
+    /// In a gated product, takes B as the gate's weight alone, and this one of the same type and shape as up's.
+    ///
+    /// ```
+    /// use warploom::{Activation, Matmul, TensorView};
+    ///
+    /// let x = TensorView::from_slice(&[1.0_f32, 2.0], [1, 2])?;
+    /// let gate_proj = TensorView::from_slice(&[10.0_f32, 20.0], [1, 2])?;
+    /// let up_proj = TensorView::from_slice(&[1.0_f32, 1.0], [1, 2])?;
+    /// let y = Matmul::new(x, gate_proj.t()).up(up_proj.t()).activation(Activation::Swiglu).run()?;
+    /// assert_eq!(y.to_vec::<f32>()?, [150.0]);
+    /// # Ok::<(), warploom::Error>(())
+    /// ```
+    pub fn up(self, weight: impl Into<TensorView<'a>>) -> Self {
+        self.with_operand(Role::Up, weight.into())
+    }
+
+    /// Multiplies `a[.., rows, :]` in place of A. `rows` holds `[.., M]` integers, and one that is negative or
+    /// past A's last row stands for zeros.
+    pub fn gather_rows(self, rows: impl Into<TensorView<'a>>) -> Self {
+        self.with_operand(Role::Rows, rows.into())
+    }
+
+    /// The caller's expression, or else the one that the options stand for.
+    pub(super) fn expression(&self) -> Result<Cow<'_, Expr>> {
+        let has_addend = self.adds_in_place || self.given(&Role::Addend).is_some();
+        let has_bias = self.given(&Role::Bias).is_some();
+        if let Some(epilogue) = &self.epilogue {
+            let options = [
+                ("bias", has_bias),
+                ("add", has_addend),
+                ("alpha", self.alpha != 1.0),
+                ("beta", self.beta != 1.0),
+                ("activation", self.activation.is_some()),
+            ];
+            for (option, given) in options {
+                ensure!(
+                    !given,
+                    Invalid,
+                    "{option} cannot be combined with an epilogue; write it into the expression"
+                );
+            }
+            return Ok(Cow::Borrowed(epilogue));
+        }
+        let has_names = self.operands.iter().any(|(role, _)| matches!(role, Role::Named(_)));
+        ensure!(
+            !has_names && self.scalars.is_empty(),
+            Invalid,
+            "operands are named, but there is no epilogue to use them"
+        );
+        let scaled = |value, name, factor| {
+            if factor == 1.0 || factor == 0.0 { value } else { Expr::named(name) * value }
+        };
+        let mut value = scaled(Expr::acc(), "alpha", self.alpha);
+        if has_addend && self.beta != 0.0 {
+            value = value + scaled(Expr::named("add"), "beta", self.beta);
+        }
+        if has_bias {
+            value = value + Expr::named("bias");
+        }
+        Ok(Cow::Owned(self.activation.into_iter().fold(value, Expr::activate)))
+    }
+
+    /// The graph of `expression` for an output of that type, and where each of its operands comes from.
+    pub(super) fn compile(&self, expression: &Expr, output: DType) -> Result<(Compiled, Vec<Source>)> {
+        let (mut names, mut sources) = (Vec::new(), Vec::new());
+        for (index, (role, region)) in self.operands.iter().enumerate() {
+            if !matches!(role, Role::Up | Role::Rows) {
+                names.push((role.name(), Binding::Tensor(region.layout.dtype)));
+                sources.push(Source::Given(index));
+            }
+        }
+        if self.adds_in_place {
+            names.push(("add", Binding::Tensor(output)));
+            sources.push(Source::Output);
+        }
+        names.extend(self.scalars.iter().map(|(name, value)| (name.as_str(), Binding::Scalar(*value))));
+        let compute = self.compute_type();
+        for (name, factor) in [("alpha", self.alpha), ("beta", self.beta)] {
+            let is_whole = !compute.is_float() && factor as i64 as f64 == factor;
+            let value = if is_whole { Scalar::Integer(factor as i64) } else { Scalar::Float(factor) };
+            names.extend((factor != 1.0).then_some((name, Binding::Scalar(value))));
+        }
+        let compiled = expression.compile(&names, compute)?;
+        let source = |&(name, half): &(usize, Option<Half>)| match (sources[name], half) {
+            (Source::Given(index), Some(half)) => Ok(Source::HalfOf(index, self.columns(half))),
+            (Source::Output, Some(_)) => Err(warploom_core::error!(
+                Invalid,
+                "the addend of a gated product is wider than its output, so it cannot be in place"
+            )),
+            (source, _) => Ok(source),
+        };
+        let sources = compiled.operands.iter().map(source).collect::<Result<_>>()?;
+        Ok((compiled, sources))
+    }
+
+    pub(super) fn columns(&self, half: Half) -> Columns {
+        Columns { half, interleaved: self.interleaved }
+    }
+}
+
+/// Half the columns of a gated product's tensor.
+#[derive(Clone, Copy, Debug)]
+pub(super) struct Columns {
+    half: Half,
+    interleaved: bool,
+}
+
+impl Columns {
+    /// Those columns of `whole`, or all of it if it is broadcast across them.
+    pub(super) fn of<'a>(self, whole: &Region<'a>) -> Region<'a> {
+        let (mut shape, mut strides) = (whole.layout.shape().to_vec(), whole.layout.strides().to_vec());
+        let (Some(size @ (0 | 2..)), Some(stride)) = (shape.last_mut(), strides.last_mut()) else {
+            return *whole;
+        };
+        *size /= 2;
+        let first =
+            self.half as isize * if self.interleaved { (*size).min(1) } else { *size } as isize * *stride;
+        *stride = stride.wrapping_mul(1 + isize::from(self.interleaved));
+        let layout =
+            Layout::new(whole.layout.dtype, &shape, &strides).expect("a part spans less than the whole");
+        whole.moved(layout, first)
+    }
+}

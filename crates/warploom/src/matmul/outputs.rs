@@ -1,0 +1,80 @@
+//! Products whose epilogue has several results.
+
+use warploom_core::ensure;
+
+use super::Matmul;
+use super::sizes::Sizes;
+use crate::tensor::Region;
+use crate::{Result, Tensor, TensorView, TensorViewMut};
+
+impl Matmul<'_> {
+    /// A placeholder with the type and shape of each result, or why the shapes do not fit.
+    pub fn outputs(&self) -> Result<Vec<TensorView<'static>>> {
+        Ok(self.fresh_outputs()?.into_iter().map(TensorView).collect())
+    }
+
+    /// Computes every result of the [`epilogue`](Self::epilogue) into a new tensor.
+    ///
+    /// ```
+    /// use warploom::{Expr, Matmul, TensorView};
+    ///
+    /// let a = TensorView::from_slice(&[1.0_f32, -2.0], [2, 1])?;
+    /// let b = TensorView::from_slice(&[3.0_f32, 4.0], [1, 2])?;
+    /// let results = Matmul::new(a, b).epilogue("relu(acc), row_sum(acc)".parse::<Expr>()?).run_all()?;
+    /// assert_eq!(results[0].to_vec::<f32>()?, [3.0, 4.0, 0.0, 0.0]);
+    /// assert_eq!(results[1].to_vec::<f32>()?, [7.0, -14.0]);
+    /// # Ok::<(), warploom::Error>(())
+    /// ```
+    pub fn run_all(&self) -> Result<Vec<Tensor>> {
+        ensure!(!self.adds_in_place, Invalid, "add_in_place needs an output; use run_into");
+        let fresh = self.fresh_outputs()?;
+        let device = self.tensors(&fresh[0], &[]).device()?;
+        // An address map need not reach every element.
+        let is_scattered = self.first_result().is_some_and(|result| result.is_scattered());
+        let allocate = |Region { layout, .. }: &Region| match is_scattered {
+            true => Tensor::zeros(device, layout.dtype, layout.shape()),
+            false => Tensor::uninitialised(device, *layout),
+        };
+        let mut outputs = fresh.iter().map(allocate).collect::<Result<Vec<_>>>()?;
+        self.run_all_into(&mut outputs)?;
+        Ok(outputs)
+    }
+
+    /// As [`run_into`](Self::run_into), with an output for each result. Only the first may be an operand too.
+    pub fn run_all_into<'o>(
+        &self,
+        outputs: impl IntoIterator<Item = impl Into<TensorViewMut<'o>>>,
+    ) -> Result<()> {
+        let outputs: Vec<_> = outputs.into_iter().map(|output| output.into().0).collect();
+        let (output, extras) = split(&outputs)?;
+        // SAFETY: the outputs came from mutable views.
+        unsafe { self.run_regions(output, extras) }
+    }
+
+    /// Placeholders for the outputs that [`run_all`](Self::run_all) would allocate.
+    pub(super) fn fresh_outputs(&self) -> Result<Vec<Region<'static>>> {
+        let expression = self.expression()?;
+        let sizes = Sizes::of(self, expression.is_gated())?;
+        let mut outputs = vec![Region::placeholder(sizes.output(self.output_dtype(), None)?)];
+        for result in
+            self.epilogue.as_ref().map(|epilogue| epilogue.outputs()).transpose()?.iter().flatten().skip(1)
+        {
+            let dtype = match (result.dtype, result.reduction) {
+                (Some(dtype), _) => dtype,
+                (None, None) => self.compute_type().output_type(),
+                (None, Some(_)) => self.compile(&expression, self.output_dtype())?.0.dtype,
+            };
+            outputs.push(Region::placeholder(sizes.output(dtype, result.reduction)?));
+        }
+        Ok(outputs)
+    }
+
+    pub(super) fn first_result(&self) -> Option<warploom_core::expression::Output> {
+        Some(self.epilogue.as_ref()?.outputs().ok()?[0])
+    }
+}
+
+/// The first output and the rest.
+pub(super) fn split<'o, 'r>(outputs: &'o [Region<'r>]) -> Result<(&'o Region<'r>, &'o [Region<'r>])> {
+    outputs.split_first().ok_or_else(|| warploom_core::error!(Invalid, "no output was given"))
+}

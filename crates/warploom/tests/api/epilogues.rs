@@ -1,0 +1,168 @@
+//! Users' own epilogues, against answers worked out by hand.
+
+use warploom::{Activation, DType, Device, Expr, Matmul, Tensor, TensorView, TensorViewMut};
+
+const ONE: [f32; 1] = [1.0];
+
+fn view<T: warploom::Element>(elements: &[T], shape: impl AsRef<[usize]>) -> TensorView<'_> {
+    TensorView::from_slice(elements, shape).unwrap()
+}
+
+fn parsed(text: &str) -> Expr {
+    text.parse().unwrap()
+}
+
+/// A product whose sums are these, in one row.
+fn sums(values: &[f32]) -> Matmul<'_> {
+    Matmul::new(view(&ONE, [1, 1]), view(values, [1, values.len()]))
+}
+
+/// A product whose sums are `[[1, 2, 3], [-10, -20, -30]]`.
+fn two_rows() -> Matmul<'static> {
+    Matmul::new(view(&[1.0_f32, -10.0], [2, 1]), view(&[1.0_f32, 2.0, 3.0], [1, 3]))
+}
+
+fn numbers(tensor: &Tensor) -> Vec<f64> {
+    tensor.to_dtype(DType::F64).unwrap().to_vec().unwrap()
+}
+
+fn result(matmul: Matmul) -> Vec<f64> {
+    numbers(&matmul.run().unwrap())
+}
+
+fn refusal(matmul: Matmul) -> String {
+    matmul.run_all().unwrap_err().to_string()
+}
+
+#[test]
+fn expressions_follow_ieee_and_numpy() {
+    let infinity = f64::INFINITY;
+    for (text, want) in [
+        ("1 / acc", [-0.5, infinity, 0.25]),
+        ("max(sqrt(acc), 1)", [f64::NAN, 1.0, 2.0]),
+        ("where(sqrt(acc), 7, log(acc))", [7.0, -infinity, 7.0]),
+        ("(column - 2) // 2 + (column - 1) % -3 * 10 + column // 0", [-11.0, -1.0, -20.0]),
+        ("i8(acc * 50 + 0.5) + bf16(257 + acc * 0)", [156.0, 256.0, 383.0]),
+        ("(16777217 + column) % 2", [1.0, 0.0, 1.0]),
+    ] {
+        let got = result(sums(&[-2.0, 0.0, 4.0]).epilogue(parsed(text)));
+        assert_eq!(format!("{got:?}"), format!("{want:?}"), "{text}");
+    }
+}
+
+#[test]
+fn the_three_layouts_of_a_gated_weight_agree() {
+    let halves = sums(&[19.0, 38.0, 2.0, 3.0]).bias(view(&[1.0_f32, 2.0, 3.0, 4.0], [4]));
+    let interleaved =
+        sums(&[19.0, 2.0, 38.0, 3.0]).bias(view(&[1.0_f32, 3.0, 2.0, 4.0], [4])).interleaved(true);
+    let separate =
+        sums(&[19.0, 38.0]).up(view(&[2.0_f32, 3.0], [1, 2])).bias(view(&[1.0_f32, 2.0, 3.0, 4.0], [4]));
+    for matmul in [halves, interleaved, separate] {
+        for activation in [Activation::Swiglu, Activation::Geglu] {
+            assert_eq!(result(matmul.clone().activation(activation)), [100.0, 280.0]);
+        }
+    }
+    let clamped = parsed("min(gate, 7) * (clamp(up, -7, 7) + 1)");
+    assert_eq!(result(sums(&[9.0, -8.0, 2.0, 3.0]).interleaved(true).epilogue(clamped)), [-42.0, 8.0]);
+}
+
+#[test]
+fn each_result_has_its_own_type_and_shape() {
+    let text = "h = acc / 4; i8(h), h, row_sum(acc), f16(column_max(acc)), total_absmax(acc)";
+    let results = two_rows().epilogue(parsed(text)).run_all().unwrap();
+    let got: Vec<_> = results.iter().map(|it| (it.dtype(), it.shape().to_vec(), numbers(it))).collect();
+    let want = [
+        (DType::I8, vec![2, 3], vec![0.0, 0.0, 1.0, -2.0, -5.0, -8.0]),
+        (DType::F32, vec![2, 3], vec![0.25, 0.5, 0.75, -2.5, -5.0, -7.5]),
+        (DType::F32, vec![2], vec![6.0, -60.0]),
+        (DType::F16, vec![3], vec![1.0, 2.0, 3.0]),
+        (DType::F32, vec![], vec![30.0]),
+    ];
+    assert_eq!(got, want);
+}
+
+#[test]
+fn a_reduction_of_nothing_is_its_identity() {
+    let empty = Matmul::new(view(&ONE[..0], [0, 1]), view(&ONE, [1, 1]));
+    let text = "acc, row_sum(acc), column_sum(acc), column_max(acc), total_absmax(acc)";
+    let got: Vec<_> = empty.epilogue(parsed(text)).run_all().unwrap().iter().map(numbers).collect();
+    assert_eq!(got, [vec![], vec![], vec![0.0], vec![f64::NEG_INFINITY], vec![0.0]]);
+}
+
+#[test]
+fn a_batch_against_one_weight_keeps_its_rows_and_matrices_apart() {
+    let product = Matmul::new(view(&[1.0_f32, 2.0, 3.0, 4.0], [2, 2, 1]), view(&ONE, [1, 1]));
+    assert_eq!(
+        result(product.clone().epilogue(parsed("acc + 10 * row + 100 * batch"))),
+        [1.0, 12.0, 103.0, 114.0]
+    );
+    assert_eq!(numbers(&product.epilogue(parsed("acc, total_sum(acc)")).run_all().unwrap()[1]), [3.0, 7.0]);
+}
+
+#[test]
+fn reductions_over_many_tiles_pass_the_check_and_a_wrong_one_does_not() {
+    let [a, b] =
+        [[500, 8], [8, 1100]].map(|shape| Tensor::random(&Device::cpu(), DType::I8, shape, 1).unwrap());
+    let product = Matmul::new(&a, &b).epilogue(parsed("acc, row_sum(acc), column_sum(acc), total_sum(acc)"));
+    let mut results = product.run_all().unwrap();
+    product.check_all(&results).unwrap();
+    results[2].as_bytes_mut().unwrap()[4 * 1099] ^= 1;
+    assert!(
+        product
+            .check_all(&results)
+            .unwrap_err()
+            .to_string()
+            .contains("output 2, batch 0, row 0, column 1099")
+    );
+}
+
+#[test]
+fn an_address_map_writes_only_what_is_valid_and_in_range() {
+    assert_eq!(
+        result(two_rows().epilogue(parsed("scatter(acc, 2 * column + row, column >= row)"))),
+        [1.0, 0.0, 2.0, -20.0, 3.0, -30.0]
+    );
+    let mut output = [9.0_f32; 7];
+    let scatter = two_rows()
+        .epilogue(parsed("scatter(acc, start + column)"))
+        .operand("start", view(&[-1_i64, 3], [2, 1]));
+    scatter.run_into(TensorViewMut::from_slice(&mut output[1..6], [5]).unwrap()).unwrap();
+    assert_eq!(output, [9.0, 2.0, 3.0, 9.0, -10.0, -20.0, 9.0]);
+}
+
+#[test]
+fn a_gathered_row_that_does_not_exist_is_zeros() {
+    let product = two_rows().gather_rows(view(&[1_i64, -1, 2, 1 << 32], [4])).bias(view(&ONE, [1]));
+    assert_eq!(result(product)[..], [[-9.0, -19.0, -29.0], [1.0; 3], [1.0; 3], [1.0; 3]].concat());
+}
+
+#[test]
+fn what_does_not_fit_is_refused_with_the_numbers() {
+    let pair = view(&[1.0_f32, 2.0], [2]);
+    for (matmul, message) in [
+        (
+            two_rows().epilogue(parsed("acc * s")).operand("s", pair),
+            "s has shape [2], which does not broadcast to the output's [2, 3]",
+        ),
+        (two_rows().activation(Activation::Swiglu), "a gated product pairs B's columns, but B has 3"),
+        (
+            sums(&[0.0; 4]).activation(Activation::Geglu).bias(pair),
+            "bias has shape [2], which does not broadcast to gate and up together, [1, 4]",
+        ),
+        (
+            two_rows().epilogue(Expr::acc()).alpha(2.0),
+            "alpha cannot be combined with an epilogue; write it into the expression",
+        ),
+        (
+            two_rows().epilogue(Expr::acc()).scalar("row", 1.0),
+            "\"row\" is built into epilogues; give the operand another name",
+        ),
+        (two_rows().gather_rows(pair), "rows holds f32, but indices are integers"),
+        (
+            two_rows().epilogue(parsed("f16(acc)")).out_dtype(DType::F32),
+            "out holds f32, but the epilogue casts it to f16",
+        ),
+    ] {
+        assert_eq!(refusal(matmul), message);
+    }
+}
