@@ -67,6 +67,11 @@ impl<'k> Value<'k> {
         self.builder
     }
 
+    /// Whether the two are one and the same value, not merely equal when the kernel runs.
+    pub fn is(self, other: Self) -> bool {
+        self.id == other.id
+    }
+
     /// Its bits, if it is a constant.
     pub fn as_constant(self) -> Option<u64> {
         self.builder.state.borrow().kernel.constant(self.id)

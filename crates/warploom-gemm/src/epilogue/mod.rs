@@ -1,0 +1,147 @@
+//! Epilogues: from a warp's sums to the output.
+//!
+//! A warp cuts its bands into equal *chunks*. Each chunk may be restaged into a layout that suits the output, may
+//! meet the partial sums of other warps or blocks, goes through the expression, is rounded once, and is stored.
+
+mod deferred;
+mod expression;
+mod meeting;
+mod outlet;
+mod shifted;
+mod store;
+
+use warploom_kernel::{Builder, Space, Type, Value};
+
+pub(crate) use deferred::Deferred;
+pub(crate) use expression::Expression;
+pub(crate) use meeting::Meeting;
+pub(crate) use outlet::Outlet;
+use store::Sink;
+
+use crate::design::Design;
+use crate::kernel::Context;
+use crate::mainloop::CREW_BARRIER;
+use crate::product::{Product, Seat, Sums};
+use crate::scheduler::Work;
+use crate::tile::{Cells, Element};
+
+pub(crate) struct Epilogue<'k> {
+    k: &'k Builder,
+    design: &'k Design,
+    seat: Seat<'k>,
+    /// This warp's own shared memory.
+    staging: Value<'k>,
+    meeting: Option<Meeting<'k>>,
+    expression: Expression<'k>,
+    sink: Sink<'k>,
+}
+
+impl<'k> Epilogue<'k> {
+    /// The epilogue of the multiplying warp of that index.
+    pub(crate) fn new(context: &Context<'k>, seat: Seat<'k>, warp: Value<'k>) -> Self {
+        let Context { k, design, shared, .. } = *context;
+        let staging = shared.epilogue + warp * design.outlet.bytes_a_warp();
+        Self {
+            k,
+            design,
+            seat,
+            staging,
+            meeting: Meeting::new(context, seat),
+            expression: Expression::new(k, &design.job),
+            sink: Sink::new(design, staging),
+        }
+    }
+
+    /// Finishes and stores a tile.
+    pub(crate) fn run(&self, product: &dyn Product<'k>, work: &Work<'k>) {
+        let (k, chunks) = (self.k, 0..self.design.outlet.chunks);
+        if self.design.plan.alias {
+            // The epilogue reuses the stages' bytes, which a slower warp may still be reading.
+            crew_barrier(k, self.design);
+        }
+        let store = |index: u32, cells: &Cells<'k>, words: &[Value<'k>]| {
+            (0..self.sink.tasks()).for_each(|task| self.sink.run(index, task, work, cells, words));
+        };
+        if let Some(meeting) = &self.meeting {
+            meeting.gather(
+                |chunk| self.sums(product, chunk),
+                |turn, chunk, sums| {
+                    let cells = self.cells(chunk);
+                    store(turn, &cells, &self.expression.apply(work, &cells, sums));
+                },
+            );
+        } else if self.design.outlet.restaged.is_some() {
+            chunks
+                .for_each(|chunk| store(chunk, &self.fixed_cells(chunk), &self.round(product, work, chunk)));
+        } else {
+            // All of the operands' loads come before the first store, which they could not be moved past.
+            let rounded: Vec<_> = chunks.clone().map(|chunk| self.round(product, work, chunk)).collect();
+            chunks.zip(rounded).for_each(|(chunk, words)| store(chunk, &self.fixed_cells(chunk), &words));
+        }
+    }
+
+    /// Waits until the stores have finished with shared memory.
+    pub(crate) fn drain(&self) {
+        self.sink.drain();
+    }
+
+    /// A chunk's output elements, packed in the order of its cells.
+    fn round(&self, product: &dyn Product<'k>, work: &Work<'k>, chunk: u32) -> Vec<Value<'k>> {
+        self.expression.apply(work, &self.fixed_cells(chunk), self.sums(product, chunk))
+    }
+
+    fn fixed_cells(&self, chunk: u32) -> Cells<'k> {
+        self.cells(self.k.constant(Type::U32, chunk))
+    }
+
+    /// This lane's cells of a chunk, within the tile.
+    fn cells(&self, chunk: Value<'k>) -> Cells<'k> {
+        let (outlet, [top, left]) = (&self.design.outlet, self.seat.corner);
+        let (band, place) = (chunk / outlet.chunks_a_band, chunk % outlet.chunks_a_band);
+        let corner = [top + band * self.design.geometry.bands.step, left + place * outlet.extent[1]];
+        Cells::new(&outlet.layout, self.k.lane(), corner)
+    }
+
+    /// This lane's sums at those cells.
+    fn sums(&self, product: &dyn Product<'k>, chunk: u32) -> Vec<Value<'k>> {
+        let (k, outlet, bands) = (self.k, &self.design.outlet, &self.design.geometry.bands);
+        let grains = outlet.extent[1] / bands.grain;
+        let first = chunk % outlet.chunks_a_band * grains;
+        let sums = product.sums(chunk / outlet.chunks_a_band, first..first + grains);
+        let (format, corner) = match (&outlet.restaged, &sums) {
+            (Some(format), _) => (format, [k.constant(Type::U32, 0); 2]),
+            (None, Sums::Values(values)) => return values.clone(),
+            (None, Sums::Fragments(_)) => unreachable!("an outlet restages opaque sums"),
+        };
+        match (sums, bands.cells(grains, corner)) {
+            (Sums::Values(values), Some(cells)) => {
+                let elements = Element::split(format.dtype, &k.pack(format.dtype, &values), values.len());
+                format.write(self.staging, &cells, &elements);
+            }
+            (Sums::Values(_), None) => unreachable!("sums in values have a layout"),
+            (Sums::Fragments(fragments), _) => {
+                for (fragment, grain) in fragments.into_iter().zip(0..) {
+                    let address = self.staging + format.offset(corner, [0, grain * bands.grain]);
+                    fragment.store(Space::Shared, address, format.layout.pitch, format.major());
+                }
+            }
+        }
+        k.warp_barrier();
+        let elements = format.read(self.staging, &Cells::new(&outlet.layout, k.lane(), corner));
+        if outlet.chunks > 1 || self.design.plan.persistent && self.design.plan.has_roles() {
+            // The next chunk overwrites what a slower lane may still be reading.
+            k.warp_barrier();
+        }
+        elements.into_iter().map(|element| element.number(format.dtype)).collect()
+    }
+}
+
+/// Waits for all of the block's multiplying warps.
+#[track_caller]
+fn crew_barrier(k: &Builder, design: &Design) {
+    if design.plan.has_roles() {
+        k.named_barrier(CREW_BARRIER, design.warps.crew * k.target().hardware.warp_size);
+    } else {
+        k.barrier();
+    }
+}

@@ -1,0 +1,130 @@
+//! Stores: from a chunk's rounded elements to the output, as a few tasks that may be run one at a time.
+
+use warploom_kernel::{Builder, Capability, Eviction, Type, Value};
+
+use super::shifted::Shifted;
+use crate::design::Design;
+use crate::plan::Store;
+use crate::scheduler::Work;
+use crate::tile::{BoxView, Cells, Element, Format, View};
+
+/// The bytes that a buffer resource spans. An offset of as many is past its end.
+const BUFFER_RANGE: u32 = 1 << 31;
+
+pub(super) struct Sink<'k> {
+    k: &'k Builder,
+    design: &'k Design,
+    way: Way<'k>,
+}
+
+enum Way<'k> {
+    /// Each lane writes its own cells, masked by a predicate or by the range of a buffer resource.
+    Lanes {
+        view: View<'k>,
+        by_range: bool,
+    },
+    /// Each warp stages a box and hands it to the copy engine, so no warp waits for another.
+    Boxes {
+        view: BoxView<'k>,
+        format: Format,
+        staging: Value<'k>,
+    },
+    Shifted(Shifted<'k>),
+}
+
+impl<'k> Sink<'k> {
+    pub(super) fn new(design: &'k Design, staging: Value<'k>) -> Self {
+        let (k, job, outlet) = (staging.builder(), &design.job, &design.outlet);
+        let way = match (design.plan.store, outlet.rounded) {
+            (Store::Tma, Some(format)) => {
+                let view =
+                    BoxView::new(k, &job.output, &job.batch, &format, format.layout.lines, Eviction::Normal);
+                k.when(k.thread().eq(0), || view.map.prefetch());
+                Way::Boxes { view, format, staging }
+            }
+            (_, Some(format)) => {
+                Way::Shifted(Shifted::new(View::new(k, &job.output), format, staging, outlet.extent))
+            }
+            (_, None) => {
+                // A resource starts at the tile's corner, so only the tile need be within its range.
+                let reach = |axis: usize| {
+                    u64::try_from(job.output.strides[axis]).ok()?.checked_mul(design.plan.tile[axis].into())
+                };
+                let most = u64::from(BUFFER_RANGE / 2 / job.output.dtype.bytes());
+                let in_range = (0..2).all(|axis| reach(axis).is_some_and(|reach| reach < most));
+                Way::Lanes {
+                    view: View::new(k, &job.output),
+                    by_range: in_range && k.target().has(Capability::BufferStores),
+                }
+            }
+        };
+        Self { k, design, way }
+    }
+
+    /// The tasks that store one chunk.
+    pub(super) fn tasks(&self) -> u32 {
+        if let Way::Shifted(shifted) = &self.way { shifted.tasks() } else { 1 }
+    }
+
+    /// Runs a task for the warp's chunk of that number in this tile. Chunks and tasks come in order.
+    pub(super) fn run(
+        &self,
+        number: u32,
+        task: u32,
+        work: &Work<'k>,
+        cells: &Cells<'k>,
+        words: &[Value<'k>],
+    ) {
+        let (k, outlet) = (self.k, &self.design.outlet);
+        let elements = Element::split(self.design.job.output.dtype, words, cells.offsets.len());
+        match &self.way {
+            Way::Lanes { view, by_range: false } => {
+                view.store(view.window(&work.batch, work.corner), cells, &elements)
+            }
+            Way::Lanes { view, by_range: true } => {
+                let (tile, origin) = (view.window(&work.batch, work.corner), cells.origin());
+                view.write(tile, cells, &elements, |offset, bytes, words, inside| {
+                    let along =
+                        |axis: usize| (origin[axis] + offset[axis]) * view.strides[axis].to(Type::U32);
+                    k.buffer_store(
+                        tile.address([0, 0]),
+                        BUFFER_RANGE,
+                        inside.select(along(0) + along(1), BUFFER_RANGE),
+                        bytes,
+                        words,
+                    );
+                });
+            }
+            Way::Boxes { view, format, staging } => {
+                let buffer = *staging + number % outlet.buffers * outlet.buffer_bytes();
+                // The copy engine may still be reading this buffer, and if the last tile ended on it, only just began.
+                let alternates =
+                    number > 0 || outlet.parties == 1 && outlet.chunks.is_multiple_of(outlet.buffers);
+                if self.design.plan.persistent || number >= outlet.buffers {
+                    k.wait_stores(if alternates { outlet.buffers - 1 } else { 0 });
+                    k.warp_barrier();
+                }
+                format.write(
+                    buffer,
+                    &Cells { corner: [k.constant(Type::U32, 0); 2], ..cells.clone() },
+                    &elements,
+                );
+                k.fence_proxy();
+                k.warp_barrier();
+                k.when(k.elect(), || {
+                    let at = [0, 1].map(|axis| work.corner[axis] + cells.corner[axis]);
+                    view.map.store(&view.coordinates(&work.batch, at), buffer);
+                    k.commit_stores();
+                });
+            }
+            Way::Shifted(shifted) => shifted.run(task, work, cells, &elements),
+        }
+    }
+
+    /// Waits until the stores have finished with shared memory.
+    pub(super) fn drain(&self) {
+        if let Way::Boxes { .. } = self.way {
+            self.k.wait_stores(0);
+        }
+    }
+}

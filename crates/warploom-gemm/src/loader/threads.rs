@@ -1,0 +1,230 @@
+//! The loader whose threads move the vectors themselves, through registers or by asynchronous copies.
+//!
+//! Each vector of a thread is a numbered task, which a main loop may deal out between multiplies. The loader
+//! converts and transposes if the stage's format differs from the factor's.
+
+use warploom_core::{Result, ensure};
+use warploom_kernel::{Builder, Layout, Type, Value, Variable};
+
+use super::{same_bits, widest_vector};
+use crate::Plan;
+use crate::job::Job;
+use crate::kernel::Context;
+use crate::plan::Loading;
+use crate::scheduler::Work;
+use crate::tile::{Cells, Element, Format, View, Window, deal, gcd};
+
+/// Which of so many threads loads which vector of one side's tile.
+pub(crate) fn task_layout(
+    job: &Job,
+    plan: &Plan,
+    format: &Format,
+    side: usize,
+    threads: u32,
+) -> Result<Layout> {
+    let (factor, name, vector) = (&job.factors[side], job.name(side), plan.vector.0[side]);
+    let (extent, axis, bytes) = ([plan.tile[side], plan.tile[2]], factor.axis(), factor.dtype.bytes());
+    let widest = widest_vector(job, plan, side, format.axis);
+    ensure!(
+        vector.is_power_of_two() && vector <= widest,
+        Unsupported,
+        "{name} cannot be loaded {vector} elements at a time: its sizes, strides and address allow powers of two \
+         up to {widest}. Use vector={widest}, or a repack."
+    );
+    ensure!(
+        extent[axis].is_multiple_of(vector),
+        Unsupported,
+        "a vector of {vector} would straddle two of the stage's lines of {} elements. Use vector={}.",
+        extent[axis],
+        gcd(extent[axis], vector)
+    );
+    ensure!(
+        plan.loader != Loading::Async || vector * bytes >= 4,
+        Unsupported,
+        "an async copy moves 4 bytes or more, not {}. Use a wider vector, or loader=sync.",
+        vector * bytes
+    );
+    let mut across = gcd(extent[axis] / vector, threads);
+    if format.axis != axis {
+        // Lanes along a line write to different lines of the stage. More than a sector's worth would share banks.
+        across = gcd(across, (32 / (vector * bytes)).max(threads / extent[1 - axis]).next_power_of_two());
+    }
+    Ok(deal(extent, axis, vector, across, threads))
+}
+
+pub(crate) struct ThreadLoader<'k> {
+    k: &'k Builder,
+    side: usize,
+    view: View<'k>,
+    format: Format,
+    /// The tile's address in the first stage.
+    tile: Value<'k>,
+    extent: [u32; 2],
+    cells: Cells<'k>,
+    /// The lines that the threads cover in one pass.
+    lines_a_pass: u32,
+    vector: usize,
+    asynchronous: bool,
+    /// What is written past the edges, if not zero.
+    padding: Option<Value<'k>>,
+}
+
+/// A loader on its way along K.
+pub(crate) struct Stream<'a, 'k> {
+    loader: &'a ThreadLoader<'k>,
+    window: Window<'k>,
+    address: Variable<'k>,
+    /// The K that is left in the slice.
+    left: Variable<'k>,
+    /// Each task's words, between fetch and commit.
+    held: Vec<Vec<Variable<'k>>>,
+}
+
+impl<'k> ThreadLoader<'k> {
+    /// The loader of one side, for the thread of that index among those that load it.
+    pub(crate) fn new(context: &Context<'k>, side: usize, thread: Value<'k>) -> Self {
+        let Context { k, design, shared, step, .. } = *context;
+        let (plan, layout, tile) = (&design.plan, &design.tasks[side], shared.tiles[side]);
+        let padding = step.map(|custom| custom.padding(k, Type::holding(design.job.compute)));
+        let view = View::new(k, &design.job.factors[side]);
+        Self {
+            k,
+            side,
+            format: design.formats[side],
+            tile,
+            extent: [plan.tile[side], plan.tile[2]],
+            cells: Cells::new(layout, thread, [k.constant(Type::U32, 0); 2]),
+            lines_a_pass: layout.origin(layout.thread_count() - 1)[1 - view.axis] + 1,
+            vector: plan.vector.0[side] as usize,
+            asynchronous: plan.loader == Loading::Async,
+            view,
+            padding,
+        }
+    }
+
+    pub(crate) fn tasks(&self) -> usize {
+        self.cells.offsets.len() / self.vector
+    }
+
+    /// Starts at the first tile of a slice of so many steps.
+    pub(crate) fn start<'a>(&'a self, work: &Work<'k>, steps: Value<'k>) -> Stream<'a, 'k> {
+        let k = self.k;
+        let mut window = self.view.window(&work.batch, [work.corner[self.side], work.start]);
+        window.room[1] = window.room[1].min((steps * self.extent[1]).to(Type::I32));
+        let window = window.moved(self.cells.origin());
+        let words = if self.asynchronous { 0 } else { self.bytes().div_ceil(4) };
+        let registers = |_| (0..words).map(|_| k.variable(Type::U32, 0)).collect();
+        Stream {
+            loader: self,
+            window,
+            address: k.variable(Type::I64, window.address([0, 0])),
+            left: k.variable(Type::I32, window.room[1]),
+            held: (0..self.tasks()).map(registers).collect(),
+        }
+    }
+
+    fn bytes(&self) -> u32 {
+        self.vector as u32 * self.view.dtype.bytes()
+    }
+
+    /// Runs the body with a task's cells, in the threads for which they lie in the tile.
+    fn in_task(&self, task: usize, body: impl FnOnce(&Cells<'k>)) {
+        let cells = self.cells.only(task * self.vector..(task + 1) * self.vector);
+        let across = 1 - self.view.axis;
+        match self.extent[across] - cells.offsets[0][across] {
+            lines if lines >= self.lines_a_pass => body(&cells),
+            lines => self.k.when(cells.lane[across].lt(lines), || body(&cells)),
+        }
+    }
+}
+
+impl<'k> Stream<'_, 'k> {
+    pub(crate) fn tasks(&self) -> usize {
+        self.loader.tasks()
+    }
+
+    fn window(&self) -> Window<'k> {
+        self.window.at(self.address.get(), [self.window.room[0], self.left.get()])
+    }
+
+    /// Moves on to the next tile along K.
+    fn advance(&self) {
+        let depth = self.loader.extent[1];
+        self.address.set(self.address.get() + self.loader.view.strides[1] * depth);
+        self.left.set(self.left.get() - depth);
+    }
+
+    /// Starts a task's load of the current tile into registers. An asynchronous loader has nothing to do here.
+    fn fetch(&self, task: usize) {
+        let loader = self.loader;
+        if loader.asynchronous {
+            return;
+        }
+        loader.in_task(task, |cells| {
+            let words = self.window().load(cells.offsets[0], loader.bytes());
+            self.held[task].iter().zip(words).for_each(|(register, word)| register.set(word));
+        });
+    }
+
+    /// Writes a task's vector to the stage so many bytes past the first: the one fetched, or by an asynchronous
+    /// copy the current tile's. `behind` is the number of tiles that the stream has advanced since the fetch.
+    fn commit(&self, task: usize, stage: Value<'k>, behind: u32) {
+        let ThreadLoader { k, view, format, .. } = self.loader;
+        let tile = self.loader.tile + stage;
+        self.loader.in_task(task, |cells| {
+            let (mut window, offset, bytes) = (self.window(), cells.offsets[0], self.loader.bytes());
+            if self.loader.asynchronous {
+                let valid = window.contains(offset).select(k.constant(Type::U32, bytes), 0);
+                return k.copy_async(
+                    tile + format.offset(cells.origin(), offset),
+                    window.address(offset),
+                    bytes,
+                    valid,
+                );
+            }
+            let mut words: Vec<_> = self.held[task].iter().map(|register| register.get()).collect();
+            if !same_bits(view.dtype, format.dtype) || self.loader.padding.is_some() {
+                window.room[1] = window.room[1] + behind * self.loader.extent[1];
+                let convert = |number: Value<'k>| {
+                    let number = number.to(Type::holding(format.dtype));
+                    self.loader
+                        .padding
+                        .map_or(number, |padding| window.contains(offset).select(number, padding))
+                };
+                let numbers: Vec<_> = k
+                    .unpack(view.dtype, &words, cells.offsets.len() as u32)
+                    .into_iter()
+                    .map(convert)
+                    .collect();
+                words = k.pack(format.dtype, &numbers);
+            }
+            format.write(tile, cells, &Element::split(format.dtype, &words, cells.offsets.len()));
+        });
+    }
+
+    /// Brings the current tile to a stage, but for the wait for asynchronous copies, and moves on.
+    pub(crate) fn fill(&self, stage: Value<'k>) {
+        (0..self.tasks()).for_each(|task| self.fetch(task));
+        (0..self.tasks()).for_each(|task| self.commit(task, stage, 0));
+        self.advance();
+    }
+
+    /// Fetches the current tile, for [`Self::refill`] to commit.
+    pub(crate) fn prime(&self) {
+        (0..self.tasks()).for_each(|task| self.fetch(task));
+    }
+
+    /// One task of bringing the next tile to a stage. A register is reloaded as soon as it is stored, so each load
+    /// crosses the loop's back edge, and the compiler cannot sink it towards its store.
+    pub(crate) fn refill(&self, task: usize, stage: Value<'k>) {
+        let asynchronous = self.loader.asynchronous;
+        if !asynchronous && task == 0 {
+            self.advance();
+        }
+        self.commit(task, stage, 1);
+        self.fetch(task);
+        if asynchronous && task + 1 == self.tasks() {
+            self.advance();
+        }
+    }
+}

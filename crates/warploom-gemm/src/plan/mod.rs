@@ -1,0 +1,220 @@
+//! Plans: one choice for each part, written as one word.
+
+mod values;
+
+use std::fmt;
+use std::str::FromStr;
+
+use warploom_core::{Error, Result, ensure, error};
+
+use values::Word;
+pub(crate) use values::{AtomKind, Loading, Order, Pair, Reduce, Schedule, Staging, Store, ThreadMap};
+
+/// The longest text that is parsed as a plan.
+const MAX_TEXT: usize = 1024;
+
+/// Each key has a type, and the value that it has where a whole plan's text leaves it out.
+macro_rules! keys {
+    ($($(#[$doc:meta])* $key:ident: $type:ty $(= $usual:expr)?,)*) => {
+        /// One choice for each part of a kernel. It prints and parses as one word, such as
+        /// `atom=wgmma,tile=128x256x64,..`.
+        #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+        pub struct Plan {
+            $($(#[$doc])* pub(crate) $key: $type,)*
+        }
+
+        /// Some of a plan's choices. The planner makes the rest.
+        #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash)]
+        pub struct PartialPlan {
+            $(pub(crate) $key: Option<$type>,)*
+        }
+
+        const KEYS: &[&str] = &[$(stringify!($key)),*];
+
+        impl From<&Plan> for PartialPlan {
+            fn from(plan: &Plan) -> Self {
+                Self { $($key: Some(plan.$key),)* }
+            }
+        }
+
+        impl PartialPlan {
+            fn set(&mut self, key: &str, text: &str) -> Result<()> {
+                match key {
+                    $(stringify!($key) => {
+                        let value = <$type>::parse(text).ok_or_else(|| {
+                            error!(Invalid, "{key}={text:?} in the plan: {key} takes {}", <$type>::expected())
+                        })?;
+                        let agrees = *self.$key.get_or_insert(value) == value;
+                        ensure!(agrees, Invalid, "the plan gives {key} two different values");
+                    })*
+                    _ => return Err(error!(Invalid, "unknown plan key {key:?}; the keys are {}", KEYS.join(", "))),
+                }
+                Ok(())
+            }
+
+            fn words(&self) -> impl Iterator<Item = (&'static str, String)> {
+                [$(self.$key.map(|value| (stringify!($key), value.text()))),*].into_iter().flatten()
+            }
+
+            /// The plan with these choices, and the usual ones where there are none.
+            fn complete(&self) -> Result<Plan> {
+                let missing = |key| error!(Invalid, "the plan does not say its {key}");
+                Ok(Plan { $($key: self.$key $(.or(Some($usual)))?.ok_or_else(|| missing(stringify!($key)))?,)* })
+            }
+        }
+    };
+}
+
+keys! {
+    /// What multiplies.
+    atom: AtomKind,
+    /// M, N and K of a block's tile.
+    tile: [u32; 3],
+    /// The multiplying warps along M, N and K. Those along K are teams that share each stage's K.
+    warps: [u32; 3],
+    /// The matrix atom's M, N and K.
+    shape: [u32; 3] = [1; 3],
+    /// Which outputs each thread owns, without a matrix atom.
+    threads: ThreadMap = ThreadMap::Interleaved,
+    /// A warp's lanes along M, likewise.
+    lanes: u32 = 1,
+    /// The axis along which lanes are numbered first, likewise.
+    order: Order = Order::Columns,
+    /// K of one inner step.
+    kstep: u32,
+    /// When fragments are read from a stage.
+    schedule: Schedule = Schedule::Simple,
+    /// How tiles reach shared memory.
+    loader: Loading,
+    /// Warps that only load A, and only B, beside the multiplying ones.
+    loaders: Pair = Pair([0; 2]),
+    /// Elements of A and of B in a thread's load.
+    vector: Pair = Pair([1; 2]),
+    /// Whether a stage takes the layout that the product prefers, rather than the operand's own.
+    transpose: bool = false,
+    /// How a stage avoids bank conflicts.
+    stage: Staging,
+    /// The stages in the ring.
+    stages: u32,
+    /// How the output leaves.
+    store: Store,
+    /// Whether the epilogue's shared memory is that of the stages.
+    alias: bool = false,
+    /// Whether a tile is stored during the next one's multiplies.
+    defer: bool = false,
+    /// The slices of K.
+    split: u32 = 1,
+    /// Where the slices' sums meet.
+    reduce: Reduce = Reduce::Global,
+    /// Blocks along M and N that share their loads.
+    multicast: [u32; 2] = [1; 2],
+    /// Whether a block stays for tile after tile.
+    persistent: bool = false,
+    /// Whether two crews of multiplying warps take tiles in turn.
+    pingpong: bool = false,
+    /// The blocks on a core at once.
+    blocks: u32 = 1,
+    /// Whether the kernel computes the transposed product.
+    swap: bool = false,
+    /// Whether the kernel's A, and its B, are first copied to an aligned layout.
+    repack: [bool; 2] = [false; 2],
+}
+
+impl Plan {
+    /// The crews of multiplying warps.
+    pub(crate) fn crews(&self) -> u32 {
+        1 + u32::from(self.pingpong)
+    }
+
+    /// The slices of K whose blocks form one cluster.
+    pub(crate) fn cluster_split(&self) -> u32 {
+        if self.reduce == Reduce::Cluster { self.split } else { 1 }
+    }
+
+    /// The blocks in a cluster.
+    pub(crate) fn cluster(&self) -> u32 {
+        self.cluster_split() * self.multicast[0] * self.multicast[1]
+    }
+
+    /// Whether some warps only load.
+    pub(crate) fn has_roles(&self) -> bool {
+        self.loader == Loading::Tma || self.loaders.0 != [0; 2]
+    }
+
+    /// Whether a key means anything beside the other choices.
+    fn reads(&self, key: &str) -> bool {
+        match key {
+            "shape" => self.atom != AtomKind::Fma,
+            "threads" | "lanes" | "order" => self.atom == AtomKind::Fma,
+            "loaders" | "vector" | "transpose" => self.loader != Loading::Tma,
+            "multicast" => self.loader == Loading::Tma,
+            "pingpong" | "defer" => self.has_roles(),
+            "reduce" => self.split > 1,
+            _ => true,
+        }
+    }
+}
+
+fn write_words(
+    f: &mut fmt::Formatter<'_>,
+    words: impl Iterator<Item = (&'static str, String)>,
+) -> fmt::Result {
+    f.pad(&words.map(|(key, value)| format!("{key}={value}")).collect::<Vec<_>>().join(","))
+}
+
+impl fmt::Display for Plan {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write_words(f, PartialPlan::from(self).words().filter(|(key, _)| self.reads(key)))
+    }
+}
+
+impl fmt::Display for PartialPlan {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write_words(f, self.words())
+    }
+}
+
+impl FromStr for PartialPlan {
+    type Err = Error;
+
+    fn from_str(text: &str) -> Result<Self> {
+        ensure!(text.len() <= MAX_TEXT, Invalid, "a plan has at most {MAX_TEXT} bytes, not {}", text.len());
+        let mut plan = Self::default();
+        for choice in text.to_lowercase().split(',').map(str::trim).filter(|choice| !choice.is_empty()) {
+            let (key, value) = choice
+                .split_once('=')
+                .ok_or_else(|| error!(Invalid, "{choice:?} in the plan is not of the form key=value"))?;
+            plan.set(key.trim(), value.trim())?;
+        }
+        Ok(plan)
+    }
+}
+
+impl FromStr for Plan {
+    type Err = Error;
+
+    fn from_str(text: &str) -> Result<Self> {
+        text.parse::<PartialPlan>()?.complete()
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_plan_parses_as_people_type_it() {
+        let typed: PartialPlan = " Atom=WGMMA, tile = 128 × 256 X 64,alias=true,vector=8+8,".parse().unwrap();
+        assert_eq!(typed.to_string(), "atom=wgmma,tile=128x256x64,vector=8,alias=yes");
+    }
+
+    #[test]
+    fn a_mistake_says_what_was_expected() {
+        let mistake = |text: &str| text.parse::<PartialPlan>().unwrap_err().to_string();
+        assert!(mistake("tiles=1").contains("the keys are atom, tile"));
+        assert!(mistake("loader=dma").contains("sync, async, tma"));
+        assert!(mistake("tile=128x256").contains("3 numbers"));
+        assert!(mistake("stages=0").contains("from 1"));
+        assert!(mistake("stages=2,stages=3").contains("two different"));
+    }
+}

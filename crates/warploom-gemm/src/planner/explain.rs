@@ -1,0 +1,100 @@
+//! Why the planner chose what it did.
+
+use std::fmt;
+use std::time::Duration;
+
+use warploom_core::{Problem, Result};
+use warploom_kernel::Target;
+
+use super::model::{self, Estimate};
+use super::{Candidate, plans};
+use crate::PartialPlan;
+use crate::design::Design;
+use crate::job::Job;
+
+const RUNNERS_UP: usize = 5;
+
+/// The chosen plan with its resources, its bound and its nearest rivals. It prints as a few lines.
+#[derive(Clone, Debug)]
+pub struct Explanation {
+    design: Design,
+    target: Target,
+    estimate: Estimate,
+    /// Seconds for the operations at the product's peak rate, and for the bytes at the nominal bandwidth.
+    bounds: [f64; 2],
+    runners_up: Vec<Candidate>,
+}
+
+/// Explains the plan that [`plan`](super::plan) gives.
+pub fn explain(problem: &Problem, target: &Target, fixed: &PartialPlan) -> Result<Explanation> {
+    let (candidates, job, hardware) =
+        (plans(problem, target, fixed)?, Job::new(problem, target)?, &target.hardware);
+    let design = Design::new(&job, target, &candidates[0].plan, false).map_err(|refusal| refusal.error)?;
+    let terms = job.batch_count() as f64 * job.size.iter().map(|&size| size as f64).product::<f64>();
+    let peak = model::rate(&design, target) * f64::from(hardware.cores) * f64::from(hardware.megahertz) * 1e6;
+    let tensors = job.factors.iter().chain(&job.operands).chain([&job.output]);
+    let bytes: f64 = tensors.map(|tensor| model::footprint(&job, tensor)).sum();
+    Ok(Explanation {
+        estimate: model::estimate(&design, target),
+        bounds: [terms / peak, bytes / (f64::from(hardware.bandwidth) * 1e9)],
+        runners_up: candidates.into_iter().skip(1).take(RUNNERS_UP).collect(),
+        target: target.clone(),
+        design,
+    })
+}
+
+fn time(seconds: f64) -> String {
+    format!("{:.1?}", Duration::from_secs_f64(seconds.min(1e9)))
+}
+
+impl fmt::Display for Explanation {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let Self { design, target, estimate, bounds: [operations, bytes], .. } = self;
+        let (Design { plan, grid, warps, .. }, hardware) = (design, &target.hardware);
+        let before = if design.repacks.is_empty() { "" } else { "a repack, then " };
+        let after = if design.slices.is_some() { ", then the sum of its slices" } else { "" };
+        writeln!(f, "plan       {plan}")?;
+        writeln!(
+            f,
+            "kernels    {before}the product{after}; {} bytes of scratch memory",
+            design.scratch_bytes
+        )?;
+        let (blocks, threads) = (grid.clusters * plan.cluster(), warps.total * hardware.warp_size);
+        writeln!(
+            f,
+            "grid       {blocks} blocks of {threads} threads on {} cores of {}",
+            design.job.cores, target.name
+        )?;
+        writeln!(
+            f,
+            "work       {} tiles of {} steps; the busiest core takes {}",
+            u64::from(grid.items) * u64::from(plan.cluster()),
+            grid.steps,
+            estimate.waves
+        )?;
+        writeln!(
+            f,
+            "shared     {} of {} bytes, in stages of {}",
+            design.memory.total, hardware.shared_per_block, design.memory.stage
+        )?;
+        writeln!(f, "registers  {} for data, of {} a thread", warps.needed, warps.allowed)?;
+        let limit = if operations > bytes { "operations" } else { "bytes" };
+        writeln!(
+            f,
+            "bound      by {limit}: {} at the peak rate, {} at the nominal bandwidth",
+            time(*operations),
+            time(*bytes)
+        )?;
+        let parts = [estimate.cores, estimate.memory, estimate.fixed].map(time);
+        writeln!(
+            f,
+            "estimate   {:.1?}: cores {} beside memory {}, and {} to start and end",
+            estimate.total(),
+            parts[0],
+            parts[1],
+            parts[2]
+        )?;
+        write!(f, "why        it has the lowest estimate of the plans weighed. The runners-up:")?;
+        self.runners_up.iter().try_for_each(|rival| write!(f, "\n  {:>8.1?} {}", rival.estimate, rival.plan))
+    }
+}

@@ -1,0 +1,324 @@
+//! For each key of a plan, the values worth trying, given the choices before it.
+
+use warploom_core::DType;
+use warploom_kernel::{Atom, Capability, Family};
+
+use super::search::{Decision, Options, Search};
+use super::tilings;
+use crate::design::Part;
+use crate::job::Tensor;
+use crate::loader::{Wants, same_bits};
+use crate::plan::{AtomKind, Loading, Order, Pair, Reduce, Schedule, Staging, Store, ThreadMap};
+use crate::product::{atom_input, atoms_of, wants};
+use crate::resources::shared_limit;
+use crate::tile::{check_mappable, gcd};
+use crate::{PartialPlan, Plan};
+
+/// A decision on one key. A fixed choice replaces the usual and the unusual values.
+macro_rules! decide {
+    ($weighs_all:expr, $part:ident, $key:ident, |$search:pat_param, $plan:pat_param| $values:expr) => {
+        Decision {
+            part: Part::$part,
+            weighs_all: $weighs_all,
+            options: |search, plan| {
+                let with = |$key| Plan { $key, ..plan };
+                if let Some(value) = search.fixed.$key {
+                    return Options { usual: vec![with(value)], unusual: Vec::new() };
+                }
+                let ($search, $plan) = (search, &plan);
+                let (usual, unusual) = $values;
+                Options {
+                    usual: usual.into_iter().map(with).collect(),
+                    unusual: unusual.into_iter().map(with).collect(),
+                }
+            },
+        }
+    };
+}
+
+const ALL: bool = true;
+const FIRST: bool = false;
+const EITHER: [bool; 2] = [false, true];
+const REPACKS: [[bool; 2]; 4] = [[false, false], [true, false], [false, true], [true, true]];
+const LOADERS: [Loading; 3] = [Loading::Tma, Loading::Async, Loading::Sync];
+const STAGINGS: [Staging; 3] = [Staging::Swizzled, Staging::Padded, Staging::Plain];
+const SCHEDULES: [Schedule; 3] = [Schedule::Prefetch, Schedule::Simple, Schedule::Interleaved];
+const STORES: [Store; 4] = [Store::Tma, Store::Shifted, Store::Staged, Store::Direct];
+const MAPS: [ThreadMap; 3] = [ThreadMap::Interleaved, ThreadMap::Block, ThreadMap::Single];
+const FAMILIES: [Family; 5] = [Family::Wgmma, Family::Mma, Family::Coopmat, Family::Mfma, Family::Wmma];
+
+pub(super) const DECISIONS: &[Decision] = &[
+    decide!(ALL, Factors, atom, |search, _| (search.atoms(), [])),
+    decide!(ALL, Factors, swap, |search, plan| (search.swaps(plan), EITHER)),
+    decide!(ALL, Factors, loader, |search, plan| (search.loaders(plan), LOADERS)),
+    decide!(ALL, Factors, repack, |search, plan| (search.repacks(plan), REPACKS)),
+    decide!(FIRST, Factors, transpose, |search, plan| ([search.transposes(plan)], EITHER)),
+    decide!(FIRST, Product, threads, |_, _| ([ThreadMap::Interleaved], [])),
+    decide!(FIRST, Product, order, |_, _| ([Order::Columns], [])),
+    decide!(ALL, Product, pingpong, |search, plan| (search.crews(plan), [false])),
+    decide!(ALL, Product, tile, |search, plan| tilings::tiles(search, plan)),
+    decide!(ALL, Product, warps, |search, plan| tilings::warp_grids(search, plan)),
+    decide!(FIRST, Product, shape, |search, plan| (tilings::shapes(search, plan), [])),
+    decide!(FIRST, Product, lanes, |search, plan| (tilings::lanes(search, plan), [])),
+    decide!(FIRST, Product, kstep, |search, plan| ([tilings::kstep(search, plan)], [plan.shape[2], 4])),
+    decide!(FIRST, Product, stage, |search, plan| (search.stagings(plan), STAGINGS)),
+    decide!(FIRST, Product, schedule, |_, plan| (schedules(plan), SCHEDULES)),
+    decide!(FIRST, Loaders, loaders, |_, _| ([Pair([0; 2])], [Pair([2; 2])])),
+    decide!(FIRST, Loaders, vector, |search, plan| ([search.vectors(plan)], [])),
+    decide!(ALL, Loaders, multicast, |search, plan| (search.multicasts(plan), [[1; 2]])),
+    decide!(ALL, Scheduler, split, |search, plan| (search.splits(plan), [1, 2])),
+    decide!(ALL, Scheduler, reduce, |search, plan| (search.reductions(plan), [Reduce::Global])),
+    decide!(FIRST, Scheduler, persistent, |search, plan| (search.persistence(plan), EITHER)),
+    decide!(FIRST, Epilogue, store, |search, plan| (search.stores(plan), STORES)),
+    decide!(FIRST, Epilogue, defer, |search, plan| (search.deferrals(plan), EITHER)),
+    decide!(FIRST, Epilogue, alias, |search, plan| (search.aliasing(plan), EITHER)),
+    decide!(ALL, Resources, blocks, |search, plan| (tilings::blocks(search, plan), [1])),
+    decide!(FIRST, Resources, stages, |search, plan| (search.stages(plan), [2, 1])),
+];
+
+/// The plan from which the decisions start. They replace every choice in it.
+pub(super) fn first_plan() -> Plan {
+    let text = "atom=fma,tile=1x1x1,warps=1x1x1,kstep=1,loader=sync,stage=plain,stages=1,store=direct";
+    text.parse().expect("the text is a whole plan")
+}
+
+/// The fixed choices with one more, for each value of each key that has a list of values.
+pub(super) fn alternatives(fixed: &PartialPlan) -> Vec<PartialPlan> {
+    let mut all = Vec::new();
+    macro_rules! vary {
+        ($($key:ident in $values:expr),*) => {$(
+            all.extend($values.into_iter().filter(|_| fixed.$key.is_none()).map(|value| PartialPlan { $key: Some(value), ..*fixed }));
+        )*};
+    }
+    vary!(
+        atom in FAMILIES.map(AtomKind::Matrix).into_iter().chain([AtomKind::Fma]),
+        loader in LOADERS, stage in STAGINGS, schedule in SCHEDULES, store in STORES, alias in EITHER, swap in EITHER,
+        persistent in EITHER, defer in EITHER, pingpong in EITHER, transpose in EITHER, split in [1, 2, 3], stages in [1, 2, 3],
+        loaders in [Pair([1, 2])], repack in REPACKS
+    );
+    if fixed.atom.is_none_or(|atom| atom == AtomKind::Fma) {
+        vary!(threads in MAPS, order in [Order::Rows]);
+    }
+    all
+}
+
+fn schedules(plan: &Plan) -> Vec<Schedule> {
+    match plan.atom {
+        AtomKind::Matrix(Family::Wgmma | Family::Coopmat) => vec![Schedule::Simple],
+        _ => vec![Schedule::Prefetch, Schedule::Simple],
+    }
+}
+
+impl Search<'_> {
+    fn has(&self, capability: Capability) -> bool {
+        self.target.has(capability)
+    }
+
+    /// M, N and K of the kernel.
+    pub(super) fn size(&self, plan: &Plan) -> [u64; 3] {
+        let [m, n, k] = self.job.size;
+        if plan.swap { [n, m, k] } else { [m, n, k] }
+    }
+
+    fn factor(&self, plan: &Plan, side: usize) -> &Tensor {
+        &self.job.factors[side ^ usize::from(plan.swap)]
+    }
+
+    pub(super) fn family_atoms(&self, plan: &Plan) -> impl Iterator<Item = &Atom> {
+        atoms_of(self.target, plan.atom, self.job.compute)
+    }
+
+    fn wants(&self, plan: &Plan) -> Option<Wants> {
+        wants(plan, self.target, self.job.compute, self.custom).ok()
+    }
+
+    /// The type of a stage's elements, near enough to size it.
+    pub(super) fn staged_type(&self, plan: &Plan) -> DType {
+        let as_stored = plan.atom == AtomKind::Fma && plan.loader != Loading::Sync;
+        self.wants(plan).filter(|_| !as_stored).map_or(atom_input(self.job.compute), |wants| wants.dtype)
+    }
+
+    fn atoms(&self) -> Vec<AtomKind> {
+        let fixed = &self.fixed;
+        if self.custom
+            || fixed.threads.is_some_and(|map| map != ThreadMap::Interleaved)
+            || fixed.lanes.is_some_and(|lanes| lanes > 1)
+            || fixed.order == Some(Order::Rows)
+        {
+            return vec![AtomKind::Fma];
+        }
+        let matrix = FAMILIES.map(AtomKind::Matrix).into_iter();
+        let kinds = matrix.filter(|&kind| atoms_of(self.target, kind, self.job.compute).next().is_some());
+        // Atoms round differently, so a row's bits stay the same only if M has no say in the choice.
+        kinds.chain([AtomKind::Fma]).take(if self.job.batch_invariant { 1 } else { usize::MAX }).collect()
+    }
+
+    /// An atom's N can be smaller than its M, so few rows are better as columns.
+    fn swaps(&self, plan: &Plan) -> Vec<bool> {
+        let [m, n, _] = self.job.size;
+        let narrow = self.family_atoms(plan).any(|atom| atom.shape[1] < atom.shape[0]);
+        if narrow && m < n && m <= 256 && !self.job.batch_invariant { EITHER.into() } else { vec![false] }
+    }
+
+    fn loaders(&self, plan: &Plan) -> Vec<Loading> {
+        let copies = self.has(Capability::AsyncCopies).then_some(Loading::Async);
+        let boxes = self.has(Capability::TensorCopies).then_some(Loading::Tma);
+        match plan.atom {
+            AtomKind::Matrix(Family::Wgmma) if self.job.size[2] > 0 => vec![Loading::Tma],
+            AtomKind::Fma => [Loading::Sync].into_iter().chain(copies).collect(),
+            AtomKind::Matrix(_) => boxes.into_iter().chain(copies).chain([Loading::Sync]).collect(),
+        }
+    }
+
+    /// No repack, or one of each factor that the loader would read slowly or not at all.
+    fn repacks(&self, plan: &Plan) -> Vec<[bool; 2]> {
+        let suits = |side: usize| {
+            let (factor, wants) = (self.factor(plan, side), self.wants(plan)?);
+            let as_it_is = (wants.widens || same_bits(factor.dtype, wants.dtype))
+                && (wants.turns || factor.axis() == wants.axis);
+            Some(match plan.loader {
+                Loading::Tma => as_it_is && check_mappable("", factor, self.target, "").is_ok(),
+                _ => as_it_is && factor.widest_whole_vector() * factor.dtype.bytes() == 16,
+            })
+        };
+        let needed = [0, 1].map(|side| suits(side) == Some(false));
+        if needed == [false; 2] || plan.atom == AtomKind::Fma {
+            vec![[false; 2]]
+        } else {
+            vec![needed, [false; 2]]
+        }
+    }
+
+    /// Matrix loads and opaque fragments turn a tile as they read it; other products read only one way fast.
+    fn transposes(&self, plan: &Plan) -> bool {
+        let turns_freely = self
+            .family_atoms(plan)
+            .any(|atom| atom.is_opaque() || self.has(Capability::LoadMatrices) && atom.input.bytes() > 1);
+        plan.loader != Loading::Tma && !turns_freely
+    }
+
+    fn crews(&self, plan: &Plan) -> Vec<bool> {
+        let [m, n, _] = self.job.size;
+        let many_tiles =
+            self.job.batch_count().saturating_mul(m.div_ceil(64) * n.div_ceil(64)) > self.job.cores.into();
+        if plan.atom == AtomKind::Matrix(Family::Wgmma) && many_tiles { EITHER.into() } else { vec![false] }
+    }
+
+    fn stagings(&self, plan: &Plan) -> Vec<Staging> {
+        let by_matrices = self.has(Capability::LoadMatrices) && self.staged_type(plan).bytes() <= 2;
+        match plan.atom {
+            _ if plan.loader == Loading::Tma => vec![Staging::Swizzled],
+            AtomKind::Matrix(Family::Wgmma) => vec![Staging::Swizzled],
+            AtomKind::Matrix(_) if by_matrices => vec![Staging::Swizzled, Staging::Padded],
+            _ => vec![Staging::Padded],
+        }
+    }
+
+    /// The widest vectors that are legal, and that leave no thread without one.
+    fn vectors(&self, plan: &Plan) -> Pair {
+        let Some(wants) = self.wants(plan).filter(|_| plan.loader != Loading::Tma) else {
+            return Pair([1; 2]);
+        };
+        let threads = plan.warps.iter().product::<u32>().saturating_mul(self.target.hardware.warp_size);
+        Pair([0, 1].map(|side| {
+            let (factor, extent) = (self.factor(plan, side), [plan.tile[side], plan.tile[2]]);
+            let (bytes, axis, widest) = match plan.repack[side] {
+                true => (wants.dtype.bytes(), None, 16 / wants.dtype.bytes()),
+                false => (factor.dtype.bytes(), Some(factor.axis()), factor.widest_whole_vector()),
+            };
+            let turned = plan.transpose
+                && plan.loader == Loading::Async
+                && axis.is_some_and(|axis| axis != wants.axis);
+            let line = axis.map_or(gcd(extent[0], extent[1]), |axis| extent[axis]);
+            let each = (extent[0] * extent[1] / threads).max(4 / bytes).max(1).next_power_of_two();
+            if turned { 1 } else { gcd(gcd(widest, line), each) }
+        }))
+    }
+
+    /// The tiles of a plan, over the whole batch.
+    pub(super) fn tiles(&self, plan: &Plan) -> u64 {
+        let size = self.size(plan);
+        self.job
+            .batch_count()
+            .saturating_mul(size[0].div_ceil(plan.tile[0].into()) * size[1].div_ceil(plan.tile[1].into()))
+    }
+
+    fn multicasts(&self, plan: &Plan) -> Vec<[u32; 2]> {
+        let size = self.size(plan);
+        let pairs =
+            [[2, 1], [1, 2]].into_iter().enumerate().filter(|&(axis, _)| size[axis] > plan.tile[axis].into());
+        let shares =
+            plan.loader == Loading::Tma && plan.atom == AtomKind::Matrix(Family::Wgmma) && size[2] > 256;
+        [[1; 2]].into_iter().chain(pairs.map(|(_, pair)| pair).filter(|_| shares)).collect()
+    }
+
+    /// Slices that bring the blocks up to about the cores.
+    fn splits(&self, plan: &Plan) -> Vec<u32> {
+        let room = u64::from(self.job.cores) * if plan.loader == Loading::Tma { 1 } else { 4 }
+            / self.tiles(plan).max(1);
+        let most = room.min(self.job.size[2] / u64::from(2 * plan.tile[2]));
+        let worthwhile = |&split: &u32| {
+            split == 1
+                || !plan.pingpong && !self.custom && u64::from(split) <= most && u64::from(split) * 4 > most
+        };
+        [1, 2, 3, 4, 6, 8, 16, 32, 64].into_iter().filter(worthwhile).collect()
+    }
+
+    fn reductions(&self, plan: &Plan) -> Vec<Reduce> {
+        let fits = (2..=self.target.hardware.max_cluster).contains(&plan.split) && plan.multicast == [1; 2];
+        if fits { vec![Reduce::Cluster, Reduce::Global] } else { vec![Reduce::Global] }
+    }
+
+    fn persistence(&self, plan: &Plan) -> Vec<bool> {
+        let limited = self.job.cores < self.target.hardware.cores;
+        let waves = plan.loader == Loading::Tma
+            && self.tiles(plan).saturating_mul(plan.split.into()) > self.job.cores.into();
+        if plan.pingpong || plan.cluster_split() == 1 && (limited || waves) {
+            vec![true]
+        } else {
+            EITHER.into()
+        }
+    }
+
+    fn stores(&self, plan: &Plan) -> Vec<Store> {
+        let is_small =
+            plan.tile[0] * plan.tile[1] <= 64 * 32 || plan.swap && self.job.output.widest_vector() == 1;
+        match plan.atom {
+            AtomKind::Fma | AtomKind::Matrix(Family::Wgmma | Family::Mma) if is_small => vec![Store::Direct],
+            AtomKind::Fma => vec![Store::Direct],
+            AtomKind::Matrix(_)
+                if self.job.output.widest_vector() * self.job.output.dtype.bytes() == 16
+                    && plan.loader != Loading::Tma =>
+            {
+                vec![Store::Staged, Store::Direct]
+            }
+            AtomKind::Matrix(_) => STORES.into(),
+        }
+    }
+
+    fn deferrals(&self, plan: &Plan) -> Vec<bool> {
+        let hides = plan.persistent
+            && !plan.pingpong
+            && plan.atom == AtomKind::Matrix(Family::Wgmma)
+            && plan.split == 1;
+        if hides && self.job.output.dtype.bytes() <= 2 { vec![true, false] } else { vec![false] }
+    }
+
+    /// Reusing the stages costs a barrier and frees memory for more of them.
+    fn aliasing(&self, plan: &Plan) -> Vec<bool> {
+        let is_small = plan.tile[0] * plan.tile[1] <= 64 * 64 && plan.has_roles();
+        if is_small || plan.persistent && plan.has_roles() { vec![false] } else { vec![true, false] }
+    }
+
+    /// From the most that can help downwards.
+    fn stages(&self, plan: &Plan) -> Vec<u32> {
+        let bytes = (plan.tile[0] + plan.tile[1]) * plan.tile[2] * self.staged_type(plan).bytes();
+        let (least, useful) = match plan.loader {
+            Loading::Tma => (2, 16),
+            Loading::Async => (2, 4),
+            Loading::Sync => (1, 2),
+        };
+        let most = (shared_limit(self.target, plan.blocks) / bytes).clamp(least, useful);
+        (least.max(most.saturating_sub(3))..=most).rev().collect()
+    }
+}

@@ -1,0 +1,184 @@
+//! The tiles, warp grids and atom shapes worth trying.
+
+use warploom_kernel::Family;
+
+use super::search::Search;
+use crate::Plan;
+use crate::plan::{AtomKind, Loading, ThreadMap};
+use crate::tile::gcd;
+
+const POWERS: [u32; 6] = [256, 128, 64, 32, 16, 8];
+
+fn is_wgmma(plan: &Plan) -> bool {
+    plan.atom == AtomKind::Matrix(Family::Wgmma)
+}
+
+/// The smallest M, N and K that a tile is made of.
+fn unit(search: &Search<'_>, plan: &Plan) -> [u32; 3] {
+    let lanes = search.target.hardware.warp_size;
+    let tall = search.fixed.lanes.unwrap_or(1 << (lanes.ilog2() / 2));
+    let least = |axis: usize| search.family_atoms(plan).map(|atom| atom.shape[axis]).min();
+    let of_threads = [tall, (lanes / tall).max(1), 4];
+    [0, 1, 2]
+        .map(|axis| search.fixed.shape.map(|shape| shape[axis]).or(least(axis)).unwrap_or(of_threads[axis]))
+}
+
+pub(super) fn tiles(search: &Search<'_>, plan: &Plan) -> (Vec<[u32; 3]>, Vec<[u32; 3]>) {
+    let (size, unit, bytes) = (search.size(plan), unit(search, plan), search.staged_type(plan).bytes());
+    let (rows, columns): (&[u32], &[u32]) = match plan.atom {
+        AtomKind::Fma if plan.threads == ThreadMap::Single => (&[16, 8], &[16, 32, 8]),
+        _ if is_wgmma(plan) && plan.pingpong => (&[128, 64], &[256, 208, 192, 128, 64, 32]),
+        _ if is_wgmma(plan) => {
+            (&[256, 192, 128, 64], &[256, 224, 208, 192, 176, 160, 144, 128, 112, 96, 80, 64, 48, 32, 16, 8])
+        }
+        _ => (&POWERS, &POWERS),
+    };
+    // No tile is wider than the narrowest that covers the problem, or needlessly narrow.
+    let worth = |sizes: &[u32], axis: usize| {
+        let sizes: Vec<_> = sizes.iter().copied().filter(|&extent| extent >= unit[axis]).collect();
+        let cover =
+            sizes.iter().copied().filter(|&extent| u64::from(extent) >= size[axis]).min().unwrap_or(256);
+        let crowded = search.job.batch_count().saturating_mul(size[0] * size[1])
+            > 128 * 256 * u64::from(search.job.cores);
+        let least = cover.min(if crowded && plan.threads != ThreadMap::Single { 128 } else { 32 });
+        let within: Vec<_> =
+            sizes.iter().copied().filter(|extent| (least..=cover).contains(extent)).collect();
+        if within.is_empty() { sizes } else { within }
+    };
+    let mut usual = Vec::new();
+    for m in worth(rows, 0) {
+        for n in worth(columns, 1) {
+            // In bytes: a line of 128 suits the widest swizzle, and thin tiles need more to be worth a barrier.
+            let lines: &[u32] = match plan.atom {
+                _ if is_wgmma(plan) && m + n <= 128 && size[2] >= 1024 => &[256],
+                _ if plan.loader == Loading::Tma => &[128],
+                AtomKind::Fma if m * n >= 128 * 128 => &[32, 64],
+                AtomKind::Fma => &[64, 128],
+                AtomKind::Matrix(_) if m + n <= 96 => &[64, 128, 256],
+                AtomKind::Matrix(_) => &[64, 128],
+            };
+            let needed = size[2].next_power_of_two().clamp(u64::from(32 / bytes), 1024) as u32;
+            usual.extend(lines.iter().map(|line| [m, n, (line / bytes).min(needed).max(unit[2])]));
+        }
+    }
+    usual.dedup();
+    // Tiles that are built up from the fixed choices, for when those divide none of the usual ones.
+    let warps = search.fixed.warps.unwrap_or([if is_wgmma(plan) { 4 } else { 2 }, 2, 1]);
+    let groups = if is_wgmma(plan) { warps[0].div_ceil(4) } else { warps[0] };
+    let depth = search.fixed.kstep.unwrap_or(unit[2]) * warps[2];
+    let built = [4, 2, 1].into_iter().flat_map(|times| {
+        [8, 4, 2, 1].map(|steps| [groups * unit[0] * times, warps[1] * unit[1] * times, depth * steps])
+    });
+    (usual, built.filter(|tile| tile.iter().all(|&extent| extent <= 1024)).collect())
+}
+
+pub(super) fn warp_grids(search: &Search<'_>, plan: &Plan) -> (Vec<[u32; 3]>, Vec<[u32; 3]>) {
+    let ([m, n, k], unit, lanes) = (plan.tile, unit(search, plan), search.target.hardware.warp_size);
+    let counts = [1, 2, 4, 8, 16, 32, 64];
+    let grids = counts.into_iter().flat_map(|tall| counts.map(|wide| [tall, wide, 1]));
+    let mut all: Vec<_> = grids
+        .filter(|[tall, wide, _]| tall * wide * lanes <= 1024 && m % tall == 0 && n % wide == 0)
+        .collect();
+    if is_wgmma(plan) {
+        let groups = if plan.pingpong {
+            1
+        } else if m == 256 {
+            2
+        } else {
+            (m / 64).max(1)
+        };
+        return (vec![[4 * groups, 1, 1]], all);
+    }
+    // For each number of sums a thread, the grid with the squarest warps, which read the least.
+    all.sort_by_key(|[tall, wide, _]| m / tall + n / wide);
+    let words = search.job.compute.sum_type().bytes() / 4;
+    let with = |warps: u32| {
+        all.iter().copied().find(|&[tall, wide, _]| {
+            tall * wide == warps && (m / tall) % unit[0] == 0 && (n / wide) % unit[1] == 0
+        })
+    };
+    if plan.threads == ThreadMap::Single {
+        return (with(m * n / lanes).into_iter().collect(), all);
+    }
+    let mut usual = Vec::new();
+    for threads in [256, 128, 64, 32].into_iter().filter(|&threads| threads >= lanes) {
+        let (grid, sums) = (with(threads / lanes), m * n * words / threads);
+        let least = if threads <= 64 || m.min(n) <= 16 { 1 } else { 16 };
+        let Some([tall, wide, _]) = grid.filter(|_| (least..=128).contains(&sums)) else { continue };
+        if threads >= 128 || usual.is_empty() {
+            usual.push([tall, wide, 1]);
+        }
+        // Teams along K give a small tile enough warps without shrinking each one's share.
+        let teams = (256 / threads).min(k / (2 * unit[2]));
+        if teams > 1 && !search.custom && search.tiles(plan) <= 2 * u64::from(search.job.cores) {
+            usual.push([tall, wide, teams]);
+        }
+    }
+    (usual, all)
+}
+
+/// The atoms that divide a warp's share, the largest first.
+pub(super) fn shapes(search: &Search<'_>, plan: &Plan) -> Vec<[u32; 3]> {
+    let lanes = search.target.hardware.warp_size;
+    let mut atoms: Vec<_> = search.family_atoms(plan).collect();
+    if search.job.batch_invariant {
+        let first = atoms.first().map(|atom| (atom.shape[0], atom.shape[2]));
+        atoms.retain(|atom| Some((atom.shape[0], atom.shape[2])) == first);
+    }
+    let shape = |atom: &&warploom_kernel::Atom| {
+        let span = [
+            plan.tile[0] * (atom.threads / lanes) / plan.warps[0],
+            plan.tile[1] / plan.warps[1],
+            plan.tile[2] / plan.warps[2],
+        ];
+        let divides = (0..3).all(|axis| span[axis].is_multiple_of(atom.shape[axis]));
+        (divides, atom.rate, atom.shape[0] * atom.shape[1], atom.shape[2])
+    };
+    vec![atoms.into_iter().max_by_key(shape).map_or([1; 3], |atom| atom.shape)]
+}
+
+/// The lanes along M that give each thread the squarest tile, the taller of two such.
+pub(super) fn lanes(search: &Search<'_>, plan: &Plan) -> Vec<u32> {
+    let (all, [m, n]) =
+        (search.target.hardware.warp_size, [0, 1].map(|axis| plan.tile[axis] / plan.warps[axis]));
+    let divides = |&lanes: &u32| plan.atom == AtomKind::Fma && m % lanes == 0 && n % (all / lanes) == 0;
+    vec![
+        (0..=all.ilog2())
+            .map(|bits| 1 << bits)
+            .filter(divides)
+            .min_by_key(|lanes| m / lanes + n / (all / lanes))
+            .unwrap_or(1),
+    ]
+}
+
+/// One atom, or enough of K to read a stage along K in whole vectors.
+pub(super) fn kstep(search: &Search<'_>, plan: &Plan) -> u32 {
+    let bytes = search.staged_type(plan).bytes();
+    match plan.atom {
+        AtomKind::Matrix(_) => plan.shape[2],
+        AtomKind::Fma if bytes == 1 && search.job.compute.bytes() == 1 && !search.job.compute.is_float() => {
+            gcd(plan.tile[2] / plan.warps[2], 8).max(4)
+        }
+        AtomKind::Fma if plan.transpose => 1,
+        AtomKind::Fma => gcd(plan.tile[2] / plan.warps[2], (8 / bytes).max(1)),
+    }
+}
+
+/// The blocks on a core: as many as the sums leave registers for, while there are tiles for them.
+pub(super) fn blocks(search: &Search<'_>, plan: &Plan) -> Vec<u32> {
+    let hardware = &search.target.hardware;
+    let threads = (plan.warps.iter().product::<u32>() * plan.crews() + u32::from(plan.has_roles()))
+        .saturating_mul(hardware.warp_size);
+    let sums = plan.tile[0]
+        * plan.tile[1]
+        * plan.warps[2].min(16)
+        * plan.crews()
+        * search.job.compute.sum_type().bytes()
+        / 4;
+    let registers = sums.saturating_add(threads.saturating_mul(if is_wgmma(plan) { 48 } else { 64 }));
+    let work = search.tiles(plan).saturating_mul(plan.split.into()).div_ceil(search.job.cores.into());
+    let most = (hardware.registers_per_core / registers).min(work.min(8) as u32).max(1);
+    let mut counts = vec![1, most.min(2), most.div_ceil(2).max(most.min(2)), most];
+    counts.dedup();
+    counts
+}

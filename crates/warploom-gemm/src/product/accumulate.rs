@@ -1,0 +1,43 @@
+//! Products over other operations than plus and times.
+
+use warploom_kernel::{Builder, Type, Value};
+
+/// The step that folds one element of A and one of B into a sum. Every value has the type of the product's sums.
+pub trait Accumulate {
+    /// The sum of no terms.
+    fn identity<'k>(&self, k: &'k Builder, ty: Type) -> Value<'k>;
+
+    /// What stands for both elements past the end of K. A step on two of them must leave any sum as it is.
+    fn padding<'k>(&self, k: &'k Builder, ty: Type) -> Value<'k>;
+
+    /// The sum with one more term.
+    fn step<'k>(&self, sum: Value<'k>, a: Value<'k>, b: Value<'k>) -> Value<'k>;
+}
+
+/// `min(sum, a + b)`, which extends shortest paths. Infinity stands for no path, and among integers the largest.
+#[derive(Clone, Copy, Debug, Default)]
+pub struct MinPlus;
+
+impl Accumulate for MinPlus {
+    fn identity<'k>(&self, k: &'k Builder, ty: Type) -> Value<'k> {
+        match ty {
+            Type::I32 => k.constant(ty, i32::MAX),
+            Type::U32 => k.constant(ty, u32::MAX),
+            _ => k.constant(ty, f64::INFINITY),
+        }
+    }
+
+    fn padding<'k>(&self, k: &'k Builder, ty: Type) -> Value<'k> {
+        self.identity(k, ty)
+    }
+
+    fn step<'k>(&self, sum: Value<'k>, a: Value<'k>, b: Value<'k>) -> Value<'k> {
+        let (ty, none) = (sum.ty(), self.identity(sum.builder(), sum.ty()));
+        if ty.is_float() {
+            return sum.min(a + b);
+        }
+        // Lengths saturate, and no path stays none beside a negative edge.
+        let length = (a.to(Type::I64) + b.to(Type::I64)).min(none.to(Type::I64)).max(i32::MIN).to(ty);
+        (a.eq(none) | b.eq(none)).select(sum, sum.min(length))
+    }
+}

@@ -1,0 +1,43 @@
+//! From a plan to the launches that carry it out.
+
+use warploom_core::{Problem, Result};
+use warploom_kernel::{Program, Target};
+
+use crate::design::Design;
+use crate::job::Job;
+use crate::planner::best_design;
+use crate::{Accumulate, PartialPlan, Plan, kernel, repack};
+
+/// The program for a product. It binds A, B, the output and the epilogue's operands, in that order, and the
+/// epilogue's scalars. A plan that does not suit the problem or the target is refused with the reason.
+pub fn build(problem: &Problem, target: &Target, plan: &Plan) -> Result<Program> {
+    let design =
+        Design::new(&Job::new(problem, target)?, target, plan, false).map_err(|refusal| refusal.error)?;
+    assemble(problem, &design, target, None)
+}
+
+/// Plans and builds a product with an accumulate step of the caller's own.
+pub fn build_with(
+    problem: &Problem,
+    target: &Target,
+    fixed: &PartialPlan,
+    step: &dyn Accumulate,
+) -> Result<(Plan, Program)> {
+    let design = best_design(problem, target, fixed, true)?;
+    Ok((design.plan, assemble(problem, &design, target, Some(step))?))
+}
+
+fn assemble(
+    problem: &Problem,
+    design: &Design,
+    target: &Target,
+    step: Option<&dyn Accumulate>,
+) -> Result<Program> {
+    if problem.is_empty() {
+        return Ok(Program::default());
+    }
+    let before = (!design.repacks.is_empty()).then(|| repack::launch(&design.repacks, target));
+    let after = design.slices.as_ref().map(|slices| slices.launch(target));
+    let launches = before.into_iter().chain([kernel::launch(design, target, step)]).chain(after);
+    Ok(Program { launches: launches.collect::<Result<_>>()?, scratch_bytes: design.scratch_bytes })
+}

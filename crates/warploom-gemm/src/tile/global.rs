@@ -1,0 +1,164 @@
+//! Matrices in global memory, with their edges.
+
+use std::collections::HashMap;
+
+use warploom_core::DType;
+use warploom_kernel::{Builder, Space, Type, Value};
+
+use super::{Cells, Element};
+use crate::job::Tensor;
+
+/// A tensor's parameters. Of its numbers, the kernel itself depends only on which strides are 0 or 1 and on the
+/// width of its vectors.
+#[derive(Clone)]
+pub(crate) struct View<'k> {
+    pub dtype: DType,
+    /// The axis along which its lines run.
+    pub axis: usize,
+    /// The most elements in an aligned access, and in one that also never crosses the end of a line.
+    pub vector: u32,
+    pub whole_vector: u32,
+    /// In bytes.
+    pub strides: [Value<'k>; 2],
+    base: Value<'k>,
+    batch_strides: Vec<Value<'k>>,
+    size: [Value<'k>; 2],
+}
+
+/// A view from some element on, which may lie past its edges.
+#[derive(Clone, Copy)]
+pub(crate) struct Window<'k> {
+    address: Value<'k>,
+    strides: [Value<'k>; 2],
+    /// The elements from here to each edge, as an `i32`.
+    pub room: [Value<'k>; 2],
+}
+
+impl<'k> View<'k> {
+    pub(crate) fn new(k: &'k Builder, tensor: &Tensor) -> Self {
+        let (axis, bytes) = (tensor.axis(), i64::from(tensor.dtype.bytes()));
+        let stride = |along: usize| match along == axis && tensor.is_contiguous() {
+            true => k.constant(Type::I64, bytes),
+            false => k.wide_argument(tensor.strides[along] * bytes),
+        };
+        Self {
+            dtype: tensor.dtype,
+            axis,
+            vector: tensor.widest_vector(),
+            whole_vector: tensor.widest_whole_vector(),
+            base: k.pointer(tensor.address),
+            strides: [stride(0), stride(1)],
+            batch_strides: tensor
+                .batch_strides
+                .iter()
+                .map(|stride| k.wide_argument(stride * bytes))
+                .collect(),
+            size: tensor.size.map(|size| k.argument(size as u32)),
+        }
+    }
+
+    /// The same, but the kernel also depends on which axes are broadcast, and so reads each element once.
+    pub(crate) fn broadcasting(k: &'k Builder, tensor: &Tensor) -> Self {
+        let mut view = Self::new(k, tensor);
+        for axis in (0..2).filter(|&axis| tensor.strides[axis] == 0) {
+            view.strides[axis] = k.constant(Type::I64, 0);
+        }
+        view
+    }
+
+    /// The window at some coordinates of one matrix of the batch.
+    pub(crate) fn window(&self, batch: &[Value<'k>], at: [Value<'k>; 2]) -> Window<'k> {
+        let step =
+            |address, (index, &stride): (&Value<'k>, &Value<'k>)| index.to(Type::I64) * stride + address;
+        let address = batch.iter().zip(&self.batch_strides).fold(self.base, step);
+        Window { address, strides: self.strides, room: self.size.map(|size| size.to(Type::I32)) }.moved(at)
+    }
+
+    /// The numbers at a thread's cells, counted from a window. Past the edges they are zeros or repeats.
+    pub(crate) fn read(&self, window: Window<'k>, cells: &Cells<'k>) -> Vec<Value<'k>> {
+        let (k, window) = (self.base.builder(), window.moved(cells.origin()));
+        let broadcast = self.strides.map(|stride| stride.as_constant() == Some(0));
+        let distinct = |offset: [u32; 2]| [0, 1].map(|axis| if broadcast[axis] { 0 } else { offset[axis] });
+        let mut numbers = HashMap::new();
+        for vector in cells.vectors(self.axis, self.whole_vector) {
+            let first = distinct(cells.offsets[vector[0]]);
+            if !numbers.contains_key(&first) {
+                let count = vector.len() as u32;
+                let words = window.load(first, count * self.dtype.bytes());
+                let offsets = vector.iter().map(|&index| distinct(cells.offsets[index]));
+                numbers.extend(offsets.zip(k.unpack(self.dtype, &words, count)));
+            }
+        }
+        cells.offsets.iter().map(|&offset| numbers[&distinct(offset)]).collect()
+    }
+
+    /// Writes a thread's cells, counted from a window, as far as they are inside the edges.
+    pub(crate) fn store(&self, window: Window<'k>, cells: &Cells<'k>, elements: &[Element<'k>]) {
+        let origin = window.moved(cells.origin());
+        self.write(window, cells, elements, |offset, bytes, words, inside| {
+            inside.builder().store_words(Space::Global, origin.address(offset), bytes, words, inside);
+        });
+    }
+
+    /// Calls `store(offset, bytes, words, mask)` for the widest accesses that write exactly the cells inside.
+    pub(crate) fn write(
+        &self,
+        window: Window<'k>,
+        cells: &Cells<'k>,
+        elements: &[Element<'k>],
+        store: impl Fn([u32; 2], u32, &[Value<'k>], Value<'k>),
+    ) {
+        let (k, window) = (self.base.builder(), window.moved(cells.origin()));
+        let store_vector = |indices: &[usize]| {
+            let elements: Vec<_> = indices.iter().map(|&index| elements[index]).collect();
+            let (first, last) = (cells.offsets[indices[0]], cells.offsets[indices[indices.len() - 1]]);
+            let inside =
+                window.contains(if indices.len() as u32 <= self.whole_vector { first } else { last });
+            store(
+                first,
+                indices.len() as u32 * self.dtype.bytes(),
+                &Element::join(self.dtype, &elements),
+                inside,
+            );
+            (window.contains(first), inside)
+        };
+        for vector in cells.vectors(self.axis, self.vector) {
+            let (starts_inside, ends_inside) = store_vector(&vector);
+            if vector.len() as u32 > self.whole_vector {
+                let pieces = vector.chunks(self.whole_vector as usize);
+                k.when(starts_inside & !ends_inside, || {
+                    pieces.rev().skip(1).for_each(|piece| _ = store_vector(piece))
+                });
+            }
+        }
+    }
+}
+
+impl<'k> Window<'k> {
+    /// The window so many elements further along each axis.
+    pub(crate) fn moved(self, by: [Value<'k>; 2]) -> Self {
+        let step = |axis: usize| by[axis].to(Type::I64) * self.strides[axis];
+        let room = [0, 1].map(|axis| self.room[axis] - by[axis].to(Type::I32));
+        Self { address: self.address + step(0) + step(1), room, ..self }
+    }
+
+    /// The same window at an address and with a room that the caller has stepped on.
+    pub(crate) fn at(self, address: Value<'k>, room: [Value<'k>; 2]) -> Self {
+        Self { address, room, ..self }
+    }
+
+    pub(crate) fn address(self, offset: [u32; 2]) -> Value<'k> {
+        self.address + self.strides[0] * offset[0] + self.strides[1] * offset[1]
+    }
+
+    /// Whether an element is inside the edges.
+    pub(crate) fn contains(self, offset: [u32; 2]) -> Value<'k> {
+        self.room[0].gt(offset[0]) & self.room[1].gt(offset[1])
+    }
+
+    /// The words of a vector, or zeros if it starts past an edge.
+    pub(crate) fn load(self, offset: [u32; 2], bytes: u32) -> Vec<Value<'k>> {
+        // Not the read-only path: under dependent launch, the previous kernel writes while this one runs.
+        self.address.builder().load_words(Space::Global, self.address(offset), bytes, self.contains(offset))
+    }
+}
