@@ -4,7 +4,7 @@ use std::fmt::Display;
 use std::io::{self, Write};
 use std::process::ExitCode;
 
-use clap::error::ErrorKind::{ArgumentConflict, ValueValidation};
+use clap::error::ErrorKind::{ArgumentConflict, MissingRequiredArgument, ValueValidation};
 
 /// What a command, or a step of one, returns.
 pub(crate) type Outcome<T = ()> = Result<T, Failure>;
@@ -35,8 +35,10 @@ impl Failure {
     /// Says what happened, and gives the exit status.
     pub(crate) fn report(self) -> ExitCode {
         let (status, message) = match self {
-            // These name their cause in the first line. The usage that follows would only bury it.
-            Self::Arguments(error) if matches!(error.kind(), ValueValidation | ArgumentConflict) => {
+            // These name their cause in the first paragraph. The usage that follows would only bury it.
+            Self::Arguments(error)
+                if matches!(error.kind(), ValueValidation | ArgumentConflict | MissingRequiredArgument) =>
+            {
                 let text = error.to_string();
                 let words = text.split("\n\n").next().unwrap_or_default().split_whitespace().skip(1);
                 (2, words.collect::<Vec<_>>().join(" "))

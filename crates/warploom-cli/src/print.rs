@@ -1,6 +1,6 @@
 //! Numbers and arrays as text for people.
 
-use warploom::{DType, Device, Result, TensorView};
+use warploom::{DType, Device, Result, TensorView, bf16, f16};
 
 /// As in NumPy: an array of more elements than this shows only [`EDGE`] at each end of each axis.
 const THRESHOLD: usize = 1000;
@@ -59,19 +59,11 @@ fn floats(values: &[f64], dtype: DType) -> Vec<String> {
     let (least, most) = (sizes().fold(f64::INFINITY, f64::min), sizes().fold(0.0, f64::max));
     let is_scientific = most >= 1e8 || least < 1e-4 || most / least > 1e3;
     let parts = |&value: &f64| {
-        let shortest = match (dtype == DType::F64, is_scientific) {
-            (true, true) => format!("{value:e}"),
-            (true, false) => format!("{value}"),
-            (false, true) => format!("{:e}", value as f32),
-            (false, false) => format!("{}", value as f32),
+        let with = |decimals| {
+            if is_scientific { format!("{value:.decimals$e}") } else { format!("{value:.decimals$}") }
         };
-        let decimals =
-            shortest.split(['.', 'e']).nth(1).filter(|_| shortest.contains('.')).map_or(0, str::len);
-        let text = match (decimals > MOST_DECIMALS, is_scientific) {
-            (true, true) => format!("{value:.MOST_DECIMALS$e}"),
-            (true, false) => format!("{value:.MOST_DECIMALS$}"),
-            (false, _) => shortest,
-        };
+        let identifies = |text: &String| text.parse().is_ok_and(|shown| rounded(shown, dtype) == value);
+        let text = (0..MOST_DECIMALS).map(with).find(identifies).unwrap_or_else(|| with(MOST_DECIMALS));
         let (digits, exponent) = text.split_once('e').unwrap_or((&text, "0"));
         let (whole, fraction) = digits.split_once('.').unwrap_or((digits, ""));
         (whole.to_owned(), fraction.trim_end_matches('0').to_owned(), exponent.parse::<i32>().unwrap_or(0))
@@ -84,6 +76,16 @@ fn floats(values: &[f64], dtype: DType) -> Vec<String> {
         false => format!("{whole}.{fraction:<decimals$}"),
     };
     values.iter().zip(parts).map(text).collect()
+}
+
+/// The nearest value of `dtype`. bf16 stands for the fp8 types, whose values it holds.
+fn rounded(value: f64, dtype: DType) -> f64 {
+    match dtype {
+        DType::F64 => value,
+        DType::F32 | DType::TF32 => (value as f32).into(),
+        DType::F16 => f16::from_f64(value).into(),
+        _ => bf16::from_f64(value).into(),
+    }
 }
 
 /// Brackets the next texts along `axes`, where `None` is the gap. `indent` counts the open brackets.
@@ -122,6 +124,7 @@ mod tests {
             printed(&[i64::MAX, -1], &[2, 1, 1]),
             "[[[9223372036854775807]]\n\n [[                 -1]]]"
         );
+        assert_eq!(printed(&[0.3, 258.0].map(bf16::from_f32), &[2]), "[  0.3 258. ]");
         assert_eq!(printed(&[7_u8], &[]), "7");
         assert_eq!(printed::<f32>(&[], &[2, 0]), "[]");
     }

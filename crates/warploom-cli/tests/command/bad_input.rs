@@ -12,7 +12,10 @@ fn wrong_usage_exits_with_2() {
     folder.fails("matmul a.npy b.npy --activation mish", 2, &["mish", "gelu-tanh"]);
     folder.fails("matmul random:2y3 b.npy", 2, &["2y3", "4096x768"]);
     folder.fails("matmul a.npy b.npy -o c.txt", 2, &["c.txt", ".npy or .safetensors"]);
-    assert_eq!(folder.command("matmul a.npy").output().unwrap().status.code(), Some(2));
+    folder.fails("matmul a.npy b.npy --beta 2", 2, &["--add"]);
+    folder.fails("matmul a.npy", 2, &["<B>"]);
+    folder.fails("plans 4x4 --target sm_90a", 2, &["MxNxK"]);
+    folder.fails("plans 4x4x4 --target sm_9", 2, &["sm_9", "sm_90a"]);
 }
 
 #[test]
