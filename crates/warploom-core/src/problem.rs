@@ -1,6 +1,6 @@
 //! One product, described fully but without its data.
 
-use crate::{DType, Epilogue, Node, Per, Position, Scalar};
+use crate::{BlockScales, DType, Epilogue, Node, Packing, Per, Position, Scalar};
 
 /// One of a matrix's two axes.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
@@ -105,6 +105,46 @@ pub struct Gather {
     pub rows: u64,
 }
 
+/// The batch has one axis, of groups that divide the M rows among them. Matrix `g` is computed only for the rows
+/// from the end of group `g - 1` to its own, so A, the outputs and the gathered indices have a batch stride of
+/// zero, while a weight or a bias may have any. Rows in no group are left alone, and nothing is reduced.
+#[derive(Clone, Debug, PartialEq, Eq, Hash)]
+pub struct Groups {
+    /// One i32 for each matrix of the batch. Each counts as no less than the one before it, or 0, and at most M.
+    pub ends: Matrix,
+}
+
+/// A matrix that is read beside A, B and the epilogue's operands.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub enum Side {
+    /// [`Up::matrix`].
+    Up,
+    /// [`Gather::indices`].
+    Rows,
+    /// [`Groups::ends`].
+    Ends,
+    /// [`BlockScales::a`].
+    ScalesOfA,
+    /// B's scales, whether it is block-scaled or packed.
+    ScalesOfB,
+    /// The second weight's.
+    ScalesOfUp,
+    /// B's zero points.
+    ZerosOfB,
+    /// The second weight's.
+    ZerosOfUp,
+    /// [`Packing::order`].
+    Order,
+}
+
+impl Side {
+    /// Every one, in the order in which they are bound.
+    pub const ALL: [Self; 9] = {
+        use Side::*;
+        [Up, Rows, Ends, ScalesOfA, ScalesOfB, ScalesOfUp, ZerosOfB, ZerosOfUp, Order]
+    };
+}
+
 /// `output[b, i, j] = epilogue(Σₖ a[b, i, k] · b[b, k, j])`, for every batch index `b`.
 #[derive(Clone, Debug, PartialEq, Eq, Hash)]
 pub struct Problem {
@@ -132,6 +172,12 @@ pub struct Problem {
     pub up: Option<Up>,
     /// Which rows of A are multiplied, if not the first M.
     pub gather: Option<Gather>,
+    /// Which rows each matrix of the batch has, if not all.
+    pub groups: Option<Groups>,
+    /// The factors' scales, if they have one for each block.
+    pub scales: Option<BlockScales>,
+    /// How B is decoded, if it holds codes. It then has no block scales.
+    pub packing: Option<Packing>,
     /// What is done to each sum.
     pub epilogue: Epilogue,
     /// The caller's promises and demands.
@@ -153,6 +199,9 @@ impl Problem {
             operands: Vec::new(),
             up: None,
             gather: None,
+            groups: None,
+            scales: None,
+            packing: None,
             epilogue: Epilogue::default(),
             options: Options::default(),
         }
@@ -170,7 +219,7 @@ impl Problem {
 
     /// The type in which the sums are kept. Integer sums wrap.
     pub fn sum_type(&self) -> DType {
-        self.compute.sum_type()
+        if self.scales.is_some() { DType::F32 } else { self.compute.sum_type() }
     }
 
     /// The type in which the epilogue runs: that of the sums, or f32 where integer sums meet a floating
@@ -199,11 +248,39 @@ impl Problem {
         bits
     }
 
-    /// What is read beside A and B: the epilogue's operands, the second weight, and the gathered indices. A
+    /// What is read beside A and B: the epilogue's operands, and then each [`Side`] that the problem has. A
     /// launch binds A, B, the output, these, and then the epilogue's extra outputs.
     pub fn side_inputs(&self) -> impl Iterator<Item = &Matrix> {
-        let (up, gather) = (self.up.as_ref(), self.gather.as_ref());
-        self.operands.iter().chain(up.map(|up| &up.matrix)).chain(gather.map(|gather| &gather.indices))
+        self.operands.iter().chain(Side::ALL.into_iter().filter_map(|side| self.side(side)))
+    }
+
+    /// One of the side inputs, if the problem has it.
+    pub fn side(&self, side: Side) -> Option<&Matrix> {
+        let (scales, packing) = (self.scales.as_ref(), self.packing.as_ref());
+        match side {
+            Side::Up => Some(&self.up.as_ref()?.matrix),
+            Side::Rows => Some(&self.gather.as_ref()?.indices),
+            Side::Ends => Some(&self.groups.as_ref()?.ends),
+            Side::ScalesOfA => Some(&scales?.a),
+            Side::ScalesOfB => scales.map(|scales| &scales.b).or_else(|| Some(&packing?.b.scales)),
+            Side::ScalesOfUp => {
+                scales.and_then(|scales| scales.up.as_ref()).or_else(|| Some(&packing?.up.as_ref()?.scales))
+            }
+            Side::ZerosOfB => packing?.b.zeros.as_ref(),
+            Side::ZerosOfUp => packing?.up.as_ref()?.zeros.as_ref(),
+            Side::Order => packing?.order.as_ref(),
+        }
+    }
+
+    /// Its place among the [`side_inputs`](Self::side_inputs).
+    pub fn side_input(&self, side: Side) -> usize {
+        let earlier = Side::ALL.into_iter().take_while(|&other| other != side);
+        self.operands.len() + earlier.filter_map(|other| self.side(other)).count()
+    }
+
+    /// Whether the factors are block-scaled or packed.
+    pub fn is_quantized(&self) -> bool {
+        self.scales.is_some() || self.packing.is_some()
     }
 
     /// The place of the second weight among the [`side_inputs`](Self::side_inputs).
@@ -221,6 +298,7 @@ impl Problem {
         let Epilogue { extras, scatter, .. } = &self.epilogue;
         let counts_rows = |node: &Node| matches!(node, Node::Position(Position::Row | Position::Batch));
         self.gather.is_some()
+            || self.groups.is_some()
             || scatter.is_some()
             || self.epilogue.nodes().iter().any(counts_rows)
             || extras.iter().any(|extra| extra.reduction.is_some_and(|reduction| reduction.per != Per::Row))
@@ -230,10 +308,11 @@ impl Problem {
     ///
     /// # Panics
     ///
-    /// If rows are still to be gathered.
+    /// If rows are still to be gathered, or the product is grouped or quantised.
     #[must_use]
     pub fn transposed(&self) -> Self {
         assert!(self.gather.is_none(), "rows are gathered before a product is transposed");
+        assert!(self.groups.is_none() && !self.is_quantized(), "only a plain product is transposed");
         Self {
             m: self.n,
             n: self.m,

@@ -136,6 +136,8 @@ impl Job {
         let &Problem { m, n, k, compute, .. } = problem;
         check_types(problem, target)?;
         check_epilogue(problem)?;
+        let is_plain = !problem.is_quantized() && problem.groups.is_none();
+        ensure!(is_plain, Unsupported, "block scales, quantised weights and groups run only on the CPU");
         ensure!(
             m.max(n).max(k) < SIZE_LIMIT,
             Unsupported,
