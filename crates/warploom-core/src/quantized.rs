@@ -115,6 +115,8 @@ pub struct Packing {
     pub code: Code,
     /// How many steps of K share a scale: a multiple of [`Code::RUN`]. The last group may be partial.
     pub group: u64,
+    /// Whether every scale is known to be [moderate](Self::is_moderate), which allows a shorter way to decode.
+    pub moderate: bool,
     /// B's scales and zero points.
     pub b: Grid,
     /// Those of the second weight, of the same types.
@@ -122,4 +124,11 @@ pub struct Packing {
     /// K x 1 of i32, for a weight that was quantised in another order than A's: code `k` meets column `order[k]`
     /// of A, or zero if A has no such column.
     pub order: Option<Matrix>,
+}
+
+impl Packing {
+    /// Whether a scale is zero, or its magnitude lies between 2⁻⁹⁰ and 2²⁷.
+    pub fn is_moderate(scale: f64) -> bool {
+        scale == 0.0 || (element::power_of_two(-90)..=element::power_of_two(27)).contains(&scale.abs())
+    }
 }
