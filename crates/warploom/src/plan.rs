@@ -4,19 +4,28 @@ use std::fmt;
 use std::str::FromStr;
 use std::time::Duration;
 
+use warploom_gemm::PartialPlan;
+
 use crate::{Error, Result};
 
 /// A choice of parts for a GPU kernel, written as one word such as `atom=wgmma,tile=128x256x64,stages=4`.
 ///
 /// A plan may fix only some choices, and leave the rest to the planner. The default fixes none.
 #[derive(Clone, Debug, Default, PartialEq, Eq, Hash)]
-pub struct Plan(pub(crate) String);
+pub struct Plan(pub(crate) PartialPlan);
+
+impl Plan {
+    /// The plan that makes all of these choices, as it reads back from its text.
+    pub(crate) fn whole(plan: &warploom_gemm::Plan) -> Self {
+        Self(plan.to_string().parse().expect("a plan's text parses"))
+    }
+}
 
 impl FromStr for Plan {
     type Err = Error;
 
     fn from_str(text: &str) -> Result<Self> {
-        Ok(Self(text.to_owned()))
+        text.parse().map(Self)
     }
 }
 

@@ -1,9 +1,13 @@
 //! Running a lowered product on its tensors.
 
-use warploom_core::{HostInputs, HostMatrix, Matrix, Problem, Scalar, ensure, error};
+use std::sync::Arc;
+
+use warploom_core::{HostInputs, HostMatrix, Matrix, Problem, Scalar, ensure};
 
 use super::Allocator;
 use super::epilogue::Columns;
+use super::sizes::alignment;
+use crate::gpu::Ready;
 use crate::tensor::{Region, zeroed};
 use crate::{Device, Plan, Result};
 
@@ -88,17 +92,67 @@ impl Call {
     ///
     /// The tensors have the layouts and at least the alignments that the call was lowered from, and the
     /// outputs are writable.
-    pub(super) unsafe fn run(&self, tensors: &Tensors, _allocator: Option<Allocator>) -> Result<()> {
+    pub(super) unsafe fn run(&self, tensors: &Tensors, allocator: Option<Allocator>) -> Result<()> {
         let device = tensors.device()?;
         self.refuse_overlap(tensors)?;
-        match device.gpu {
-            // SAFETY: passed on to the caller.
-            None => unsafe { self.run_on_cpu(tensors) },
-            Some(_) => Err(error!(Unsupported, "this build has no kernels for {device}")),
+        // SAFETY: passed on to the caller.
+        unsafe {
+            match self.ready_on(device)? {
+                None => self.run_on_cpu(tensors),
+                Some(ready) => self.launch(&ready, tensors, device, allocator),
+            }
         }
     }
 
-    pub(super) fn refuse_plan_on_cpu(&self) -> Result<()> {
+    /// The same call for tensors that differ only in their addresses.
+    pub(super) fn aligned_as(&self, tensors: &Tensors) -> Self {
+        let mut call = self.clone();
+        let Problem { a, b, output, operands, up, gather, epilogue, .. } = &mut call.problem;
+        let inputs = operands.iter_mut().chain(up.iter_mut().map(|up| &mut up.matrix));
+        let inputs = inputs.chain(gather.iter_mut().map(|gather| &mut gather.indices));
+        let extras = epilogue.extras.iter_mut().map(|extra| &mut extra.matrix);
+        for (matrix, address) in
+            [a, b, output].into_iter().chain(inputs).chain(extras).zip(self.addresses(tensors))
+        {
+            matrix.alignment = alignment(address, matrix.dtype);
+        }
+        call
+    }
+
+    /// The buffers that a program binds, in order.
+    fn addresses(&self, tensors: &Tensors) -> impl Iterator<Item = u64> {
+        let inputs = self.sources.iter().map(|&source| tensors.operand(source).1.address);
+        let extras = tensors.extras.iter().map(|extra| extra.address);
+        [tensors.a.address, tensors.b.address, tensors.output.address].into_iter().chain(inputs).chain(extras)
+    }
+
+    /// The call's program on a GPU. The CPU needs none.
+    pub(super) fn ready_on(&self, device: &Device) -> Result<Option<Arc<Ready>>> {
+        match device.gpu {
+            Some(gpu) => gpu.ready(&self.problem, &self.plan).map(Some),
+            None => self.refuse_plan_on_cpu().map(|()| None),
+        }
+    }
+
+    /// # Safety
+    ///
+    /// As for [`run`](Self::run), and the program is this call's on the tensors' device.
+    unsafe fn launch(
+        &self,
+        Ready { program, .. }: &Ready,
+        tensors: &Tensors,
+        device: &Device,
+        allocator: Option<Allocator>,
+    ) -> Result<()> {
+        let buffers: Vec<_> = self.addresses(tensors).collect();
+        let scratch = allocator.filter(|_| program.scratch_bytes() > 0);
+        let scratch = scratch.map(|allocate| allocate(program.scratch_bytes() as usize)).transpose()?;
+        let scratch = scratch.map(|address| address.addr() as u64);
+        // SAFETY: passed on to the caller, and to whoever gave the allocator.
+        unsafe { program.launch(&buffers, &self.problem.scalar_bits(&self.scalars), scratch, device.stream) }
+    }
+
+    fn refuse_plan_on_cpu(&self) -> Result<()> {
         let plan = &self.plan;
         ensure!(
             *plan == Plan::default(),
@@ -142,7 +196,6 @@ impl Call {
     ///
     /// As for [`run`](Self::run).
     unsafe fn run_on_cpu(&self, tensors: &Tensors) -> Result<()> {
-        self.refuse_plan_on_cpu()?;
         let input = |region| Input::new(region, tensors);
         let operand = |index| {
             (!self.is_output(index, tensors))

@@ -72,7 +72,7 @@ impl Matmul<'_> {
             dtype: output.layout.dtype,
             strides: [0; 2],
             batch_strides: vec![0; sizes.batch.len()],
-            alignment: alignment(output),
+            alignment: alignment(output.address, output.layout.dtype),
         };
         let mut problem = Problem {
             m: m.unwrap_or(1) as u64,

@@ -1,9 +1,10 @@
 //! Planning for a target, with no device and no data.
 
-use warploom_core::{Problem, error};
+use warploom_core::Problem;
+use warploom_kernel::{Launch, Program, emit};
 
 use super::Matmul;
-use crate::{Candidate, EmittedKernel, Result, Target, TensorView};
+use crate::{Candidate, EmittedKernel, Plan, Result, Target, TensorView};
 
 impl Matmul<'_> {
     /// The problem that [`run`](Self::run) would solve.
@@ -13,7 +14,6 @@ impl Matmul<'_> {
 
     /// The legal plans on `target` that agree with [`plan`](Self::plan), best first.
     pub fn plans(&self, target: &Target) -> Result<Vec<Candidate>> {
-        self.problem()?;
         self.plans_for(target, TensorView(self.fresh_output()?))
     }
 
@@ -23,17 +23,27 @@ impl Matmul<'_> {
         target: &Target,
         output: impl Into<TensorView<'o>>,
     ) -> Result<Vec<Candidate>> {
-        self.lower(&output.into().0)?;
-        Err(error!(Unsupported, "this build has no plans for {target}"))
+        let found = warploom_gemm::plans(&self.lower(&output.into().0)?.problem, &target.0, &self.plan.0)?;
+        Ok(found.iter().map(|it| Candidate { plan: Plan::whole(&it.plan), estimate: it.estimate }).collect())
     }
 
     /// The plan that would run on `target`, its resources, its bound and the runners-up, as text for people.
     pub fn explain(&self, target: &Target) -> Result<String> {
-        Err(error!(Unsupported, "this build has no plans for {target}"))
+        Ok(warploom_gemm::explain(&self.problem()?, &target.0, &self.plan.0)?.to_string())
     }
 
     /// The kernels that would run on `target`, in order.
     pub fn emit(&self, target: &Target) -> Result<Vec<EmittedKernel>> {
-        Err(error!(Unsupported, "this build has no plans for {target}"))
+        let emitted = |Launch { kernel, .. }: &Launch| {
+            let code = emit::emit(kernel, &target.0)?;
+            Ok(EmittedKernel { name: kernel.name().to_owned(), code, ir: kernel.to_string() })
+        };
+        self.program(target)?.launches.iter().map(emitted).collect()
+    }
+
+    /// The launches that [`run`](Self::run) would make on `target`.
+    pub(crate) fn program(&self, Target(target): &Target) -> Result<Program> {
+        let problem = self.problem()?;
+        warploom_gemm::build(&problem, target, &warploom_gemm::plan(&problem, target, &self.plan.0)?)
     }
 }

@@ -30,6 +30,7 @@ use crate::{Device, Plan, Result, TensorView, TensorViewMut};
 pub struct Prepared {
     call: Call,
     device: Device,
+    plan: Option<Plan>,
     roles: Vec<Role>,
     /// In the order of [`Tensors::named`].
     layouts: Vec<Layout>,
@@ -51,11 +52,12 @@ impl Matmul<'_> {
         let extras = &self.fresh_outputs()?[1..];
         let (call, tensors) = (self.lower_all(output, extras)?, self.tensors(output, extras));
         let device = tensors.device()?.clone();
-        call.refuse_plan_on_cpu()?;
+        let plan = call.ready_on(&device)?.map(|ready| Plan::whole(&ready.plan));
         let roles = self.operands.iter().map(|(role, _)| role.clone()).collect();
         Ok(Prepared {
             call,
             device,
+            plan,
             roles,
             layouts: tensors.named().map(|(_, region)| region.layout).collect(),
         })
@@ -65,7 +67,7 @@ impl Matmul<'_> {
 impl Prepared {
     /// The plan that runs, with every choice fixed. The CPU has none.
     pub fn plan(&self) -> Option<Plan> {
-        None
+        self.plan.clone()
     }
 
     /// Computes the product of these tensors. `operands` are all the others that it reads, such as the
@@ -117,6 +119,6 @@ impl Prepared {
             );
         }
         // SAFETY: the layouts are those of the call, and the output came from a mutable view.
-        unsafe { self.call.run(&tensors, None) }
+        unsafe { self.call.aligned_as(&tensors).run(&tensors, None) }
     }
 }

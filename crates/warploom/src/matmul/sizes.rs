@@ -121,7 +121,12 @@ impl Sizes {
             stride.map_or(1, |stride| stride.wrapping_mul(size.unwrap_or(1) as i64))
         };
         let strides = [row.unwrap_or(across(sizes[1], column)), column.unwrap_or(across(sizes[0], row))];
-        Matrix { dtype: region.layout.dtype, strides, batch_strides, alignment: alignment(region) }
+        Matrix {
+            dtype: region.layout.dtype,
+            strides,
+            batch_strides,
+            alignment: alignment(region.address, region.layout.dtype),
+        }
     }
 }
 
@@ -137,7 +142,6 @@ pub(super) fn expect_broadcast(name: &str, operand: &Region, to: &str, shape: &[
 }
 
 /// As [`Matrix::alignment`] has it. Only the CPU, which does not mind, ever sees less than an element's.
-pub(super) fn alignment(region: &Region) -> u32 {
-    (1 << (region.address | u64::from(Matrix::MAX_ALIGNMENT)).trailing_zeros())
-        .max(region.layout.dtype.bytes())
+pub(super) fn alignment(address: u64, dtype: DType) -> u32 {
+    (1 << (address | u64::from(Matrix::MAX_ALIGNMENT)).trailing_zeros()).max(dtype.bytes())
 }
