@@ -154,6 +154,17 @@ pub struct Reduction {
 }
 
 impl Reduction {
+    /// The same with rows and columns exchanged.
+    #[must_use]
+    pub fn transposed(self) -> Self {
+        let per = match self.per {
+            Per::Row => Per::Column,
+            Per::Column => Per::Row,
+            Per::Matrix => Per::Matrix,
+        };
+        Self { per, ..self }
+    }
+
     /// The shape of the result, with 1 for an axis that is reduced.
     pub fn shape(self, [m, n]: [u64; 2]) -> [u64; 2] {
         [if self.per == Per::Row { m } else { 1 }, if self.per == Per::Column { n } else { 1 }]
@@ -269,11 +280,7 @@ impl Epilogue {
         }
         for Extra { matrix, reduction, .. } in &mut graph.extras {
             *matrix = matrix.transposed();
-            match reduction.as_mut().map(|reduction| &mut reduction.per) {
-                Some(per @ Per::Row) => *per = Per::Column,
-                Some(per @ Per::Column) => *per = Per::Row,
-                _ => {}
-            }
+            *reduction = reduction.map(Reduction::transposed);
         }
         graph
     }

@@ -5,11 +5,13 @@ use warploom_kernel::{Capability, Layout, Target};
 
 use crate::Plan;
 use crate::epilogue::Outlet;
+use crate::gating::Gating;
 use crate::job::Job;
 use crate::loader::{Wants, box_lines, stage_format, stage_kind, task_layout};
 use crate::mainloop::check_ring;
 use crate::plan::{AtomKind, Loading, Reduce};
 use crate::product::{self, Geometry};
+use crate::reduction::Totals;
 use crate::repack::Repack;
 use crate::resources::{Memory, Warps};
 use crate::scheduler::Grid;
@@ -46,12 +48,14 @@ pub(crate) struct Design {
     /// The kernels before and after the main one, and the scratch memory that joins them.
     pub repacks: Vec<Repack>,
     pub slices: Option<Slices>,
+    pub totals: Vec<Totals>,
     pub scratch_bytes: u64,
     /// What the main kernel computes.
     pub job: Job,
     pub wants: Wants,
     pub formats: [Format; 2],
     pub geometry: Geometry,
+    pub gating: Option<Gating>,
     /// For each side, who loads what if threads load it, and the lines in a box if the copy engine does.
     pub tasks: [Layout; 2],
     pub box_lines: [u32; 2],
@@ -70,35 +74,39 @@ impl Design {
         }
         Part::Factors.check(check_custom(plan, custom))?;
         let wants = Part::Factors.check(product::wants(plan, target, job.compute, custom))?;
-        let mut repacks = Vec::new();
-        for side in (0..2).filter(|&side| plan.repack[side]) {
-            repacks.push(Part::Factors.check(Repack::new(&mut job, side, wants, &mut scratch_bytes))?);
-        }
+        let repacks = Part::Factors.check(Repack::all(&mut job, plan.repack, wants, &mut scratch_bytes))?;
         let kinds = Part::Factors.check(both(|side| stage_kind(&job, plan, target, wants, side)))?;
 
         let atom = Part::Product.check(product::atom_of(plan, target, job.compute))?;
         let formats = Part::Product.check(both(|side| stage_format(plan, atom, side, kinds[side])))?;
         let geometry = Part::Product.check(Geometry::new(plan, target, atom, wants, &formats))?;
+        let gating = Part::Product.check(Gating::new(&job, &geometry))?;
+        let gated = |side: usize| gating.filter(|gating| gating.side == side);
 
         let crew: u32 = plan.warps.iter().product();
         let (mut tasks, mut lines) = (<[Layout; 2]>::default(), [0; 2]);
         Part::Loaders.check(check_loading_warps(plan, target))?;
         if plan.loader == Loading::Tma {
-            lines = Part::Loaders.check(both(|side| box_lines(plan, &formats[side], side)))?;
+            lines = Part::Loaders.check(both(|side| box_lines(plan, &formats[side], side, gated(side))))?;
         } else {
             let threads =
                 plan.loaders.0.map(|warps| if warps == 0 { crew } else { warps } * target.hardware.warp_size);
-            tasks = Part::Loaders
-                .check(both(|side| task_layout(&job, plan, &formats[side], side, threads[side])))?;
+            tasks = Part::Loaders.check(both(|side| {
+                task_layout(&job, plan, &formats[side], side, threads[side], gated(side))
+            }))?;
         }
 
         Part::Scheduler.check(check_scheduling(plan, target, &job))?;
         let in_scratch = plan.split > plan.cluster_split();
         let slices = in_scratch.then(|| Slices::new(&mut job, plan.split, &mut scratch_bytes));
-        let slices = Part::Scheduler.check(slices.transpose())?;
+        let mut slices = Part::Scheduler.check(slices.transpose())?;
         let grid = Part::Scheduler.check(Grid::new(&job, plan, target))?;
 
         let outlet = Part::Epilogue.check(Outlet::new(&job, plan, target, &geometry))?;
+        let totals = Part::Epilogue.check(match &mut slices {
+            Some(slices) => slices.totals(&mut scratch_bytes),
+            None => Totals::of(&mut job, outlet.patch(target), &mut scratch_bytes),
+        })?;
 
         Part::Resources.check(check_ring(plan))?;
         let memory = Part::Resources.check(Memory::new(plan, target, &formats, &outlet))?;
@@ -114,11 +122,13 @@ impl Design {
             plan,
             repacks,
             slices,
+            totals,
             scratch_bytes,
             job,
             wants,
             formats,
             geometry,
+            gating,
             tasks,
             box_lines,
             grid,

@@ -1,7 +1,7 @@
 //! A problem as kernels see it: every matrix with its address, and the batch in as few axes as it takes.
 
-use warploom_core::{Binary, DType, Epilogue, Matrix, Node, Problem, Result, ensure};
-use warploom_kernel::{Address, Buffer, Capability, Target};
+use warploom_core::{Axis, DType, Epilogue, Matrix, NodeId, Problem, Reduction, Result, ensure};
+use warploom_kernel::{Address, Buffer, Capability, Precision, Target};
 
 use crate::tile::oriented;
 
@@ -107,22 +107,39 @@ impl Tensor {
     }
 }
 
+/// An output beside the first.
+#[derive(Clone, Debug)]
+pub(crate) struct Extra {
+    pub node: NodeId,
+    pub tensor: Tensor,
+    /// How values are joined, and the rows and columns of those that make one element of the tensor.
+    pub reduction: Option<Reduction>,
+    pub patch: [u32; 2],
+}
+
 /// `output = epilogue(a · bᵀ)` for each index of the batch.
 #[derive(Clone, Debug)]
 pub(crate) struct Job {
     /// The batch's sizes, outermost first, each above 1.
     pub batch: Vec<u64>,
-    /// M, N and K.
+    /// M, N and K. On a gated side, the size counts the sums with both weights.
     pub size: [u64; 3],
     pub compute: DType,
     /// A as M x K and B as N x K.
     pub factors: [Tensor; 2],
     /// Which of them no earlier kernel is still writing.
     pub constant: [bool; 2],
+    /// The second weight of a gated product, beside the caller's B.
+    pub up: Option<Tensor>,
+    /// Which rows of the caller's A are multiplied, if not all in order.
+    pub gathered: Option<Tensor>,
     pub output: Tensor,
+    pub extras: Vec<Extra>,
     pub operands: Vec<Tensor>,
+    /// Its rows and columns are the caller's.
     pub epilogue: Epilogue,
     pub epilogue_type: DType,
+    pub precision: Precision,
     /// Whether rows and columns are the caller's columns and rows.
     pub swapped: bool,
     /// Whether a row's bits must not depend on M.
@@ -135,39 +152,65 @@ impl Job {
     pub(crate) fn new(problem: &Problem, target: &Target) -> Result<Self> {
         let &Problem { m, n, k, compute, .. } = problem;
         check_types(problem, target)?;
-        check_epilogue(problem)?;
+
         let is_plain = !problem.is_quantized() && problem.groups.is_none();
         ensure!(is_plain, Unsupported, "block scales, quantised weights and groups run only on the CPU");
+        let is_beside_b = problem.up.as_ref().is_none_or(|up| up.axis == Axis::Column);
+        ensure!(is_beside_b, Internal, "on a GPU, a second weight is beside B");
+        let gather = problem.gather.as_ref().filter(|_| m > 0 && k > 0);
+        let (rows, sums) = (gather.map_or(m, |gather| gather.rows), n << u32::from(problem.up.is_some()));
         ensure!(
-            m.max(n).max(k) < SIZE_LIMIT,
+            m.max(rows).max(sums).max(k) < SIZE_LIMIT,
             Unsupported,
-            "{m}x{n}x{k}: on a GPU, sizes are below {SIZE_LIMIT}"
+            "{}x{sums}x{k}: on a GPU, sizes are below {SIZE_LIMIT}",
+            m.max(rows)
         );
+        let side_input = |index: usize, matrix: &Matrix, size| Tensor::bound(3 + index, matrix, size);
+        let extra = |(extra, index): (&warploom_core::Extra, usize)| {
+            let size = extra.reduction.map_or([m, n], |reduction| reduction.shape([m, n]));
+            Extra {
+                node: extra.node,
+                tensor: side_input(index, &extra.matrix, size),
+                reduction: extra.reduction,
+                patch: [1; 2],
+            }
+        };
         let operands = problem.operands.iter().enumerate();
         let cores = target.hardware.cores;
         let mut job = Self {
             batch: problem.batch.clone(),
-            size: [m, n, k],
+            size: [m, sums, k],
             compute,
             factors: [
-                Tensor::bound(0, &problem.a, [m, k]),
+                Tensor::bound(0, &problem.a, [rows, k]),
                 Tensor::bound(1, &problem.b.transposed(), [n, k]),
             ],
             constant: [false, problem.options.constant_b],
+            up: problem.up.as_ref().map(|up| side_input(problem.up_input(), &up.matrix.transposed(), [n, k])),
+            gathered: gather.map(|gather| side_input(problem.gather_input(), &gather.indices, [m, 1])),
             output: Tensor::bound(2, &problem.output, [m, n]),
-            operands: operands.map(|(index, operand)| Tensor::bound(3 + index, operand, [m, n])).collect(),
+            extras: problem.epilogue.extras.iter().zip(problem.side_inputs().count()..).map(extra).collect(),
+            operands: operands.map(|(index, operand)| side_input(index, operand, [m, n])).collect(),
             epilogue: problem.epilogue.clone(),
             epilogue_type: problem.epilogue_type(),
+            precision: if problem.allows_coarse_functions() { Precision::Coarse } else { Precision::Full },
             swapped: false,
             batch_invariant: problem.options.batch_invariant,
             cores: problem.options.core_limit.unwrap_or(cores).clamp(1, cores),
         };
         job.merge_batch_axes();
+        if let Some(up) = &mut job.up {
+            // What a loader may assume of the gate's weight then holds for both.
+            up.alignment = up.alignment.min(job.factors[1].alignment);
+            job.factors[1].alignment = up.alignment;
+        }
         Ok(job)
     }
 
     pub(crate) fn tensors(&mut self) -> impl Iterator<Item = &mut Tensor> {
-        self.factors.iter_mut().chain([&mut self.output]).chain(&mut self.operands)
+        let inputs =
+            self.factors.iter_mut().chain(&mut self.up).chain(&mut self.gathered).chain(&mut self.operands);
+        inputs.chain([&mut self.output]).chain(self.extras.iter_mut().map(|extra| &mut extra.tensor))
     }
 
     /// Drops axes of size 1, and joins neighbours that every tensor steps through evenly.
@@ -193,7 +236,34 @@ impl Job {
         self.factors.reverse();
         self.constant.reverse();
         self.operands.iter_mut().chain([&mut self.output]).for_each(Tensor::transpose);
+        for Extra { tensor, reduction, .. } in &mut self.extras {
+            tensor.transpose();
+            *reduction = reduction.map(Reduction::transposed);
+        }
         self.swapped = !self.swapped;
+    }
+
+    /// The side that has two weights, if one has.
+    pub(crate) fn gated_side(&self) -> Option<usize> {
+        self.up.as_ref().map(|_| usize::from(!self.swapped))
+    }
+
+    /// The sums along one side for each output element.
+    pub(crate) fn halves(&self, side: usize) -> u32 {
+        1 + u32::from(self.gated_side() == Some(side))
+    }
+
+    /// Why no loader can read a factor where it lies, if none can.
+    pub(crate) fn needs_repack(&self, side: usize) -> Option<&'static str> {
+        let factor = &self.factors[side];
+        let differs =
+            |up: &Tensor| (up.strides, &up.batch_strides) != (factor.strides, &factor.batch_strides);
+        if side == usize::from(self.swapped) {
+            self.gathered.as_ref().map(|_| "the rows of A are gathered")
+        } else {
+            let is_read = !factor.size.contains(&0);
+            self.up.as_ref().filter(|up| is_read && differs(up)).map(|_| "gate and up have different strides")
+        }
     }
 
     pub(crate) fn batch_count(&self) -> u64 {
@@ -216,31 +286,12 @@ impl Job {
 }
 
 fn check_types(problem: &Problem, target: &Target) -> Result<()> {
-    let floats_to_i64 = problem.output.dtype == DType::I64 && problem.epilogue_type().is_float();
+    let outputs = || problem.epilogue.extras.iter().map(|extra| &extra.matrix).chain([&problem.output]);
+    let floats_to_i64 =
+        outputs().any(|output| output.dtype == DType::I64) && problem.epilogue_type().is_float();
     ensure!(problem.compute != DType::I64 && !floats_to_i64, Unsupported, "i64 products run only on the CPU");
-    let doubles = problem.operands.iter().chain([&problem.output]).any(|matrix| matrix.dtype == DType::F64);
+    let doubles = problem.operands.iter().chain(outputs()).any(|matrix| matrix.dtype == DType::F64);
     let supported = target.has(Capability::F64) || !(doubles || problem.compute == DType::F64);
     ensure!(supported, Unsupported, "{} has no f64. Use f32, or the CPU.", target.name);
-    Ok(())
-}
-
-fn check_epilogue(problem: &Problem) -> Result<()> {
-    let is_built_in = |node: &Node| {
-        matches!(
-            node,
-            Node::Sum
-                | Node::Operand(_)
-                | Node::Scalar { .. }
-                | Node::Activate(..)
-                | Node::Binary(Binary::Add | Binary::Multiply, ..)
-        )
-    };
-    let graph = &problem.epilogue;
-    let plain = problem.gather.is_none() && graph.extras.is_empty() && graph.scatter.is_none();
-    ensure!(
-        plain && graph.nodes().iter().all(is_built_in),
-        Unsupported,
-        "this epilogue runs only on the CPU"
-    );
     Ok(())
 }

@@ -10,6 +10,7 @@
 mod design;
 mod elementwise;
 mod epilogue;
+mod gating;
 mod job;
 mod kernel;
 mod loader;
@@ -18,6 +19,7 @@ mod plan;
 mod planner;
 mod product;
 mod program;
+mod reduction;
 mod repack;
 mod resources;
 mod scheduler;

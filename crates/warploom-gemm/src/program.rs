@@ -6,10 +6,11 @@ use warploom_kernel::{Program, Target};
 use crate::design::Design;
 use crate::job::Job;
 use crate::planner::best_design;
-use crate::{Accumulate, PartialPlan, Plan, kernel, repack};
+use crate::{Accumulate, PartialPlan, Plan, kernel, reduction, repack};
 
-/// The program for a product. It binds A, B, the output and the epilogue's operands, in that order, and the
-/// epilogue's scalars. A plan that does not suit the problem or the target is refused with the reason.
+/// The program for a product. It binds A, B, the output, the [side inputs](Problem::side_inputs) and any further
+/// outputs, in that order, and the epilogue's scalars. A plan that does not suit the problem or the target is
+/// refused with the reason.
 pub fn build(problem: &Problem, target: &Target, plan: &Plan) -> Result<Program> {
     let design =
         Design::new(&Job::new(problem, target)?, target, plan, false).map_err(|refusal| refusal.error)?;
@@ -33,11 +34,16 @@ fn assemble(
     target: &Target,
     step: Option<&dyn Accumulate>,
 ) -> Result<Program> {
-    if problem.is_empty() {
-        return Ok(Program::default());
+    let mut launches = Vec::new();
+    if !problem.is_empty() {
+        launches.extend((!design.repacks.is_empty()).then(|| repack::launch(&design.repacks, target)));
+        launches.push(kernel::launch(design, target, step));
+        launches.extend(design.slices.as_ref().map(|slices| slices.launch(target)));
     }
-    let before = (!design.repacks.is_empty()).then(|| repack::launch(&design.repacks, target));
-    let after = design.slices.as_ref().map(|slices| slices.launch(target));
-    let launches = before.into_iter().chain([kernel::launch(design, target, step)]).chain(after);
-    Ok(Program { launches: launches.collect::<Result<_>>()?, scratch_bytes: design.scratch_bytes })
+    // A reduction of no elements still has a result.
+    launches.extend((!design.totals.is_empty()).then(|| reduction::launch(&design.totals, target)));
+    Ok(Program {
+        launches: launches.into_iter().collect::<Result<_>>()?,
+        scratch_bytes: design.scratch_bytes,
+    })
 }

@@ -1,7 +1,7 @@
 //! The kernel that copies factors which no fast loader can read to scratch memory: aligned, in the type and along
-//! the axis that the product takes, and with zeros up to the end of each line's last vector.
+//! the axis that the product takes, and with zeros up to the end of each line's last vector. It also gathers rows.
 
-use warploom_core::{Result, ensure};
+use warploom_core::{Result, ensure, error};
 use warploom_kernel::{Builder, Launch, Space, Target, Type, Value};
 
 use crate::elementwise::{Vectors, block_threads};
@@ -15,26 +15,72 @@ use crate::tile::{Cells, Element, View, Window, oriented, shift_down};
 pub(crate) struct Repack {
     pub from: Tensor,
     pub to: Tensor,
+    /// For each row of the copy, its row in the original.
+    gathered: Option<Tensor>,
     vectors: Vectors,
 }
 
 impl Repack {
-    /// Makes the job read one factor from a copy.
-    pub(crate) fn new(job: &mut Job, side: usize, wants: Wants, scratch_bytes: &mut u64) -> Result<Self> {
-        let from = job.factors[side].clone();
+    /// Makes the job read the chosen factors from copies.
+    pub(crate) fn all(
+        job: &mut Job,
+        chosen: [bool; 2],
+        wants: Wants,
+        scratch_bytes: &mut u64,
+    ) -> Result<Vec<Self>> {
+        let mut all = Vec::new();
+        for (side, is_chosen) in chosen.into_iter().enumerate() {
+            if is_chosen {
+                all.extend(Self::of_side(job, side, wants, scratch_bytes)?);
+            } else if let Some(reason) = job.needs_repack(side) {
+                return Err(error!(
+                    Unsupported,
+                    "{reason}, which takes a repack. Leave repack to the planner."
+                ));
+            }
+        }
+        Ok(all)
+    }
+
+    /// The copy of one factor, and that of a second weight beside it in the same layout.
+    fn of_side(job: &mut Job, side: usize, wants: Wants, scratch_bytes: &mut u64) -> Result<Vec<Self>> {
+        let gathered = job.gathered.take_if(|_| side == usize::from(job.swapped));
+        let (first, up) = (&job.factors[side], job.up.as_ref().filter(|_| job.halves(side) == 2));
+        let size = [gathered.as_ref().unwrap_or(first).size[0], first.size[1]];
         ensure!(
-            !from.size.contains(&0),
+            !size.contains(&0),
             Unsupported,
             "{} is empty, so there is nothing to repack",
             job.name(side)
         );
-        let keeps_axis = wants.turns && from.is_contiguous() && from.size[from.axis()] >= 16;
-        let axis = if keeps_axis { from.axis() } else { wants.axis };
-        let (dtype, batch) = (if wants.widens { from.dtype } else { wants.dtype }, job.batch_of(&from));
-        let to = Tensor::scratch(scratch_bytes, dtype, &batch, from.size, axis)?.with_whole_vectors();
-        job.factors[side] = to.clone();
+        let keeps_axis = wants.turns && first.is_contiguous() && size[first.axis()] >= 16;
+        let axis = match gathered {
+            Some(_) => 1,
+            None if keeps_axis => first.axis(),
+            None => wants.axis,
+        };
+        let (dtype, mut batch) = (if wants.widens { first.dtype } else { wants.dtype }, job.batch_of(first));
+        for other in up.into_iter().chain(&gathered) {
+            batch.iter_mut().zip(job.batch_of(other)).for_each(|(size, other)| *size = other.max(*size));
+        }
         job.constant[side] = false;
-        Ok(Self { vectors: Vectors::new(batch, to.size, axis, 16 / dtype.bytes())?, from, to })
+        let up = job.up.as_mut().filter(|_| side != usize::from(job.swapped));
+        let repack = |factor: &mut Tensor| {
+            let to = Tensor::scratch(scratch_bytes, dtype, &batch, size, axis)?.with_whole_vectors();
+            let vectors = Vectors::new(batch.clone(), to.size, axis, 16 / dtype.bytes())?;
+            Ok(Self { from: std::mem::replace(factor, to.clone()), to, gathered: gathered.clone(), vectors })
+        };
+        [&mut job.factors[side]].into_iter().chain(up).map(repack).collect()
+    }
+
+    /// Where a vector of the copy starts in the original. A row that is not there is the one past the last.
+    fn source<'k>(&self, work: &Work<'k>) -> [Value<'k>; 2] {
+        let ([row, column], Some(gathered)) = (work.corner, &self.gathered) else { return work.corner };
+        let k = row.builder();
+        let (indices, rows) = (View::new(k, gathered), k.argument(self.from.size[0] as u32));
+        let address = indices.window(&work.batch, [row, k.constant(Type::U32, 0)]).address([0, 0]);
+        let index = k.load(Space::Global, gathered.dtype, address, true).to(Type::I64).to(Type::U64);
+        [index.min(rows.to(Type::U64)).to(Type::U32), column]
     }
 
     fn copy<'k>(&self, block: Value<'k>) {
@@ -43,7 +89,7 @@ impl Repack {
         let is_plain = from.axis == to.axis && self.from.is_contiguous() && same_bits(from.dtype, to.dtype);
         self.vectors.each(block, from.axis, |work, cells| {
             let (source, target) =
-                (from.window(&work.batch, work.corner), to.window(&work.batch, work.corner));
+                (from.window(&work.batch, self.source(work)), to.window(&work.batch, work.corner));
             let store =
                 |words: &[Value<'k>]| k.store_words(Space::Global, target.address([0, 0]), 16, words, true);
             if !is_plain {

@@ -120,6 +120,8 @@ impl<'k> BatchIndex<'k> {
 pub(crate) struct Scheduler<'k> {
     k: &'k Builder,
     plan: Plan,
+    /// The rows and columns of a tile of the output.
+    extent: [u32; 2],
     pub steps: Value<'k>,
     items: Value<'k>,
     batch: BatchIndex<'k>,
@@ -139,6 +141,7 @@ impl<'k> Scheduler<'k> {
         Self {
             k,
             plan: *plan,
+            extent: [0, 1].map(|axis| plan.tile[axis] / job.halves(axis)),
             steps: k.argument(grid.steps),
             items: k.argument(grid.items),
             batch: BatchIndex::new(k, &job.batch, rows * columns),
@@ -179,7 +182,7 @@ impl<'k> Scheduler<'k> {
         // Slices that meet in scratch memory are the batch's outermost axis.
         let slice = if plan.split > plan.cluster_split() { batch[0] } else { self.rank() % plan.split };
         Work {
-            corner: [0, 1].map(|axis| (tile[axis] * plan.multicast[axis] + place[axis]) * plan.tile[axis]),
+            corner: [0, 1].map(|axis| (tile[axis] * plan.multicast[axis] + place[axis]) * self.extent[axis]),
             start: slice * self.steps * plan.tile[2],
             batch,
         }

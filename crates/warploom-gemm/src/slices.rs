@@ -1,22 +1,23 @@
 //! Split-K through scratch memory. The main kernel stores each slice's sums as one more matrix of the batch. A second
 //! kernel adds them in order, and runs the epilogue once on the full sums.
 
-use warploom_core::{Epilogue, Result};
-use warploom_kernel::{Builder, Launch, Target, Type};
+use warploom_core::{Epilogue, Node, Result};
+use warploom_kernel::{Builder, Launch, Layout, Target, Type};
 
 use crate::elementwise::{Vectors, block_threads};
-use crate::epilogue::Expression;
-use crate::job::{Job, Tensor};
+use crate::epilogue::{Expression, Scattered};
+use crate::job::{Extra, Job, Tensor};
 use crate::kernel::{await_previous_kernel, let_next_kernel_start};
-use crate::tile::{Element, View};
+use crate::reduction::Totals;
+use crate::tile::{Element, View, oriented};
 
 #[derive(Clone, Debug)]
 pub(crate) struct Slices {
     /// The whole job, of which this kernel does the epilogue.
     job: Job,
     count: u32,
-    /// The sums, with the slice as the first axis of their batch.
-    partial: Tensor,
+    /// The sums, and up's in a gated product, with the slice as the first axis of their batch.
+    partials: Vec<Tensor>,
     vectors: Vectors,
 }
 
@@ -25,32 +26,57 @@ impl Slices {
     pub(crate) fn new(job: &mut Job, count: u32, scratch_bytes: &mut u64) -> Result<Self> {
         let (whole, sum_type, axis) = (job.clone(), job.compute.sum_type(), job.output.axis());
         job.batch.insert(0, count.into());
-        job.factors.iter_mut().for_each(|factor| factor.batch_strides.insert(0, 0));
-        let partial = Tensor::scratch(scratch_bytes, sum_type, &job.batch, whole.output.size, axis)?;
-        job.output = partial.clone().with_whole_vectors();
-        (job.operands, job.epilogue, job.epilogue_type) = (Vec::new(), Epilogue::default(), sum_type);
+        job.factors.iter_mut().chain(&mut job.up).for_each(|factor| factor.batch_strides.insert(0, 0));
+        let mut partials = Vec::new();
+        for _ in 0..=usize::from(job.up.is_some()) {
+            partials.push(Tensor::scratch(scratch_bytes, sum_type, &job.batch, whole.output.size, axis)?);
+        }
+        (job.operands, job.extras, job.epilogue_type) = (Vec::new(), Vec::new(), sum_type);
+        (job.output, job.epilogue) = (partials[0].clone().with_whole_vectors(), Epilogue::default());
+        if let Some(up) = partials.get(1) {
+            let gate = std::mem::replace(&mut job.output, up.clone().with_whole_vectors());
+            job.extras.push(Extra {
+                node: job.epilogue.result(),
+                tensor: gate,
+                reduction: None,
+                patch: [1; 2],
+            });
+            job.epilogue.push(Node::Up);
+        }
         let vectors = Vectors::new(whole.batch.clone(), whole.output.size, axis, 16 / sum_type.bytes())?;
-        Ok(Self { job: whole, count, partial, vectors })
+        Ok(Self { job: whole, count, partials, vectors })
+    }
+
+    /// Prepares the whole job's reductions. A patch is one thread's vector.
+    pub(crate) fn totals(&mut self, scratch_bytes: &mut u64) -> Result<Vec<Totals>> {
+        let patch = oriented(self.job.output.axis(), 16 / self.partials[0].dtype.bytes(), 1);
+        Totals::of(&mut self.job, patch, scratch_bytes)
     }
 
     pub(crate) fn launch(&self, target: &Target) -> Result<Launch> {
         let k = Builder::new("add_slices", target, block_threads(target));
-        let (partial, output) = (View::new(&k, &self.partial), View::new(&k, &self.job.output));
-        let expression = Expression::new(&k, &self.job);
+        let partials: Vec<_> = self.partials.iter().map(|partial| View::new(&k, partial)).collect();
+        let (output, expression) =
+            (View::new(&k, &self.job.output), Expression::new(&k, &self.job, &Layout::default()));
+        let scattered = Scattered::new(&k, &self.job, &expression);
         let_next_kernel_start(&k);
         await_previous_kernel(&k);
         self.vectors.each(k.block(), output.axis, |work, cells| {
-            let slice = |slice: u32| {
+            let slice = |slice: u32| -> Vec<_> {
                 let batch = [&[k.constant(Type::U32, slice)], &work.batch[..]].concat();
-                partial.read(partial.window(&batch, work.corner), cells)
+                partials
+                    .iter()
+                    .flat_map(|partial| partial.read(partial.window(&batch, work.corner), cells))
+                    .collect()
             };
-            let mut sums = slice(0);
-            for next in 1..self.count {
-                sums.iter_mut().zip(slice(next)).for_each(|(sum, more)| *sum = *sum + more);
+            let sums = (1..self.count)
+                .fold(slice(0), |sums, next| sums.into_iter().zip(slice(next)).map(|(a, b)| a + b).collect());
+            let elements =
+                Element::split(output.dtype, &expression.apply(work, cells, sums), cells.offsets.len());
+            match &scattered {
+                Some(scattered) => scattered.store(work, cells, &elements),
+                None => output.store(output.window(&work.batch, work.corner), cells, &elements),
             }
-            let words = expression.apply(work, cells, sums);
-            let elements = Element::split(output.dtype, &words, cells.offsets.len());
-            output.store(output.window(&work.batch, work.corner), cells, &elements);
         });
         k.finish(self.vectors.blocks(target))
     }

@@ -1,77 +1,136 @@
-//! The epilogue's expression, and the one rounding that follows it.
+//! The epilogue's expression at a thread's cells, and the one rounding that follows it.
 
-use std::f64::consts::{FRAC_1_SQRT_2, FRAC_2_PI};
+use warploom_core::{Node, NodeId, Position};
+use warploom_kernel::{Builder, Layout, Type, Value};
 
-use warploom_core::{Activation, Binary, Node};
-use warploom_kernel::{Builder, Precision, Type, Value};
-
+use super::extra::ExtraOutput;
+use super::functions;
 use crate::job::Job;
 use crate::scheduler::Work;
-use crate::tile::{Cells, View};
+use crate::tile::{Cells, Element, View};
 
+#[derive(Clone)]
 pub(crate) struct Expression<'k> {
     k: &'k Builder,
     job: &'k Job,
-    ty: Type,
     operands: Vec<View<'k>>,
     /// For each node, its value if it is a scalar.
     scalars: Vec<Option<Value<'k>>>,
+    /// The sizes of the batch's axes but the first, if the expression counts matrices.
+    inner_batch: Vec<Value<'k>>,
+    extras: Vec<ExtraOutput<'k>>,
+}
+
+/// What the graph's leaves stand for at some cells of a tile.
+struct Leaves<'a, 'k> {
+    work: &'a Work<'k>,
+    cells: &'a Cells<'k>,
+    /// One for each cell, and in a gated product as many again for up.
+    sums: &'a [Value<'k>],
+    operands: Vec<Vec<Element<'k>>>,
 }
 
 impl<'k> Expression<'k> {
-    pub(crate) fn new(k: &'k Builder, job: &'k Job) -> Self {
-        let ty = Type::holding(job.epilogue_type);
-        let scalar = |node: &Node| {
-            if let Node::Scalar { index, .. } = *node { Some(k.scalar(index, ty)) } else { None }
+    /// For a kernel whose warps hold their cells in that layout.
+    pub(crate) fn new(k: &'k Builder, job: &'k Job, layout: &Layout) -> Self {
+        let scalar = |(id, node)| match node {
+            Node::Scalar { index, .. } => Some(k.scalar(index, type_of(job, id))),
+            _ => None,
         };
+        let counts_matrices = job.epilogue.nodes().contains(&Node::Position(Position::Batch));
+        let inner_batch = job.batch.iter().skip(1).filter(|_| counts_matrices);
         Self {
             k,
             job,
-            ty,
             operands: job.operands.iter().map(|operand| View::broadcasting(k, operand)).collect(),
-            scalars: job.epilogue.nodes().iter().map(scalar).collect(),
+            scalars: job.epilogue.steps().map(scalar).collect(),
+            inner_batch: inner_batch.map(|&size| k.argument(size as u32)).collect(),
+            extras: job.extras.iter().map(|extra| ExtraOutput::new(k, job, extra, layout)).collect(),
         }
     }
 
-    /// The output's elements for the full sums at some cells of a tile, packed in the cells' order.
+    /// The first output's elements for the full sums at some cells of a tile, packed in the cells' order. Any other
+    /// outputs are stored at once. A whole warp calls it together.
     pub(crate) fn apply(&self, work: &Work<'k>, cells: &Cells<'k>, sums: Vec<Value<'k>>) -> Vec<Value<'k>> {
-        let read = |view: &View<'k>| view.read(view.window(&work.batch, work.corner), cells);
-        let operands: Vec<_> = self.operands.iter().map(read).collect();
-        let result = |(cell, sum)| self.evaluate(sum, |operand| operands[operand][cell]);
-        self.k.pack(self.job.output.dtype, &sums.into_iter().enumerate().map(result).collect::<Vec<_>>())
+        let extras = self.job.extras.iter().map(|extra| extra.node);
+        let nodes: Vec<_> = [self.job.epilogue.result()].into_iter().chain(extras).collect();
+        let results = self.evaluate(work, cells, &sums, &nodes);
+        self.extras.iter().zip(&results[1..]).for_each(|(extra, values)| extra.store(work, cells, values));
+        self.k.pack(self.job.output.dtype, &results[0])
     }
 
-    /// The graph's result for one cell.
-    fn evaluate(&self, sum: Value<'k>, operand: impl Fn(usize) -> Value<'k>) -> Value<'k> {
-        let mut values: Vec<Value<'k>> = Vec::with_capacity(self.scalars.len());
-        for (node, scalar) in self.job.epilogue.nodes().iter().zip(&self.scalars) {
-            values.push(match *node {
-                Node::Sum => sum.to(self.ty),
-                Node::Operand(index) => operand(index).to(self.ty),
-                Node::Scalar { .. } => scalar.expect("every scalar node has its parameter"),
-                Node::Binary(Binary::Add, a, b) => values[a.index()] + values[b.index()],
-                Node::Binary(Binary::Multiply, a, b) => values[a.index()] * values[b.index()],
-                Node::Activate(activation, x) => self.activate(activation, values[x.index()]),
-                _ => unreachable!("a job refuses other nodes"),
-            });
-        }
-        values[self.job.epilogue.result().index()]
-    }
-
-    fn activate(&self, activation: Activation, x: Value<'k>) -> Value<'k> {
-        let precision = if self.job.output.dtype.bytes() <= 2 { Precision::Coarse } else { Precision::Full };
-        let gated = |odd: Value<'k>| (x * 0.5).mul_add(odd, x * 0.5);
-        match activation {
-            Activation::Relu => (!x.lt(0)).select(x, 0),
-            Activation::Gelu => gated((x * FRAC_1_SQRT_2).erf()),
-            Activation::GeluTanh => {
-                let slope = FRAC_2_PI.sqrt();
-                gated((x * (x * x).mul_add(0.044715 * slope, slope)).tanh(precision))
+    /// For each of those nodes, its value at each cell. Indices need no sums.
+    pub(super) fn evaluate(
+        &self,
+        work: &Work<'k>,
+        cells: &Cells<'k>,
+        sums: &[Value<'k>],
+        nodes: &[NodeId],
+    ) -> Vec<Vec<Value<'k>>> {
+        let load = |view: &View<'k>| view.load(view.window(&work.batch, work.corner), cells);
+        let leaves = Leaves { work, cells, sums, operands: self.operands.iter().map(load).collect() };
+        let mut results = vec![Vec::new(); nodes.len()];
+        // Cell by cell, so that few values are alive at once.
+        for cell in 0..cells.offsets.len() {
+            let known = &mut vec![None; self.scalars.len()];
+            for (values, &node) in results.iter_mut().zip(nodes) {
+                values.push(self.value(node, &leaves, cell, known));
             }
-            Activation::Silu => x * x.sigmoid(precision),
-            Activation::Sigmoid => x.sigmoid(precision),
-            Activation::Tanh => x.tanh(precision),
-            _ => unreachable!("{activation} has no formula"),
         }
+        results
     }
+
+    fn value(
+        &self,
+        id: NodeId,
+        leaves: &Leaves<'_, 'k>,
+        cell: usize,
+        known: &mut [Option<Value<'k>>],
+    ) -> Value<'k> {
+        if let Some(value) = known[id.index()] {
+            return value;
+        }
+        let (k, ty) = (self.k, type_of(self.job, id));
+        let mut input = |id| self.value(id, leaves, cell, known);
+        let value = match self.job.epilogue.nodes()[id.index()] {
+            Node::Sum => leaves.sums[cell].to(ty),
+            Node::Up => leaves.sums[leaves.cells.offsets.len() + cell].to(ty),
+            Node::Operand(index) => leaves.operands[index][cell].number(self.operands[index].dtype).to(ty),
+            Node::Scalar { .. } => self.scalars[id.index()].expect("every scalar node has its parameter"),
+            Node::Integer(number) => k.constant(Type::I64, number).to(ty),
+            Node::Float(bits) => k.constant(ty, f64::from_bits(bits)),
+            Node::Position(position) => self.position(position, leaves, cell),
+            Node::FromIndex(x) => input(x).to(ty),
+            Node::Unary(function, x) => functions::unary(function, input(x)),
+            Node::Binary(function, x, y) => functions::binary(function, input(x), input(y)),
+            Node::Select(condition, x, y) => input(condition).ne(0).select(input(x), input(y)),
+            Node::Activate(activation, x) => functions::activate(activation, input(x), self.job.precision),
+            Node::Round(dtype, x) => functions::round(dtype, input(x)),
+        };
+        *known[id.index()].insert(value)
+    }
+
+    fn position(
+        &self,
+        position: Position,
+        Leaves { work, cells, .. }: &Leaves<'_, 'k>,
+        cell: usize,
+    ) -> Value<'k> {
+        let axis = match position {
+            Position::Row => usize::from(self.job.swapped),
+            Position::Column => usize::from(!self.job.swapped),
+            Position::Batch => {
+                let Some((&first, inner)) = work.batch.split_first() else {
+                    return self.k.constant(Type::I64, 0);
+                };
+                let digits = inner.iter().zip(&self.inner_batch);
+                return digits.fold(first, |index, (&digit, &size)| index * size + digit).to(Type::I64);
+            }
+        };
+        (work.corner[axis] + cells.origin()[axis]).to(Type::I64) + cells.offsets[cell][axis]
+    }
+}
+
+fn type_of(job: &Job, id: NodeId) -> Type {
+    if job.epilogue.is_index(id) { Type::I64 } else { Type::holding(job.epilogue_type) }
 }

@@ -104,8 +104,13 @@ impl<'k> Meeting<'k> {
         }
     }
 
+    /// A lane's sums in one chunk.
+    fn sums(&self) -> u32 {
+        self.design.outlet.halves * self.design.outlet.layout.slot_count()
+    }
+
     fn words(&self) -> u32 {
-        self.design.outlet.layout.slot_count() * self.design.job.compute.sum_type().bytes() / 4
+        self.sums() * self.design.job.compute.sum_type().bytes() / 4
     }
 
     fn vector_words(&self) -> u32 {
@@ -127,7 +132,7 @@ impl<'k> Meeting<'k> {
             let load = |address| k.load_words(Space::Shared, address, 4 * self.vector_words(), true);
             let words: Vec<_> =
                 self.vectors(slot, k.constant(Type::U32, party)).into_iter().flat_map(load).collect();
-            k.unpack(self.design.job.compute.sum_type(), &words, outlet.layout.slot_count())
+            k.unpack(self.design.job.compute.sum_type(), &words, self.sums())
         };
         (1..outlet.parties)
             .fold(from(0), |sums, party| sums.into_iter().zip(from(party)).map(|(a, b)| a + b).collect())

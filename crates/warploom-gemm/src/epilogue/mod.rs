@@ -5,8 +5,11 @@
 
 mod deferred;
 mod expression;
+mod extra;
+mod functions;
 mod meeting;
 mod outlet;
+mod scatter;
 mod shifted;
 mod store;
 
@@ -14,11 +17,14 @@ use warploom_kernel::{Builder, Space, Type, Value};
 
 pub(crate) use deferred::Deferred;
 pub(crate) use expression::Expression;
+pub(crate) use functions::{fold, identity};
 pub(crate) use meeting::Meeting;
 pub(crate) use outlet::Outlet;
+pub(crate) use scatter::Scattered;
 use store::Sink;
 
 use crate::design::Design;
+use crate::gating::Gating;
 use crate::kernel::Context;
 use crate::mainloop::CREW_BARRIER;
 use crate::product::{Product, Seat, Sums};
@@ -41,14 +47,15 @@ impl<'k> Epilogue<'k> {
     pub(crate) fn new(context: &Context<'k>, seat: Seat<'k>, warp: Value<'k>) -> Self {
         let Context { k, design, shared, .. } = *context;
         let staging = shared.epilogue + warp * design.outlet.bytes_a_warp();
+        let expression = Expression::new(k, &design.job, &design.outlet.layout);
         Self {
             k,
             design,
             seat,
             staging,
             meeting: Meeting::new(context, seat),
-            expression: Expression::new(k, &design.job),
-            sink: Sink::new(design, staging),
+            sink: Sink::new(design, staging, &expression),
+            expression,
         }
     }
 
@@ -96,18 +103,34 @@ impl<'k> Epilogue<'k> {
 
     /// This lane's cells of a chunk, within the tile.
     fn cells(&self, chunk: Value<'k>) -> Cells<'k> {
-        let (outlet, [top, left]) = (&self.design.outlet, self.seat.corner);
+        let (Design { outlet, job, .. }, Seat { corner, group_corner, .. }) = (self.design, self.seat);
+        let [top, left] = [0, 1].map(|axis| match job.halves(axis) {
+            1 => corner[axis],
+            _ => corner[axis] - group_corner[axis] + group_corner[axis] / 2,
+        });
         let (band, place) = (chunk / outlet.chunks_a_band, chunk % outlet.chunks_a_band);
         let corner = [top + band * self.design.geometry.bands.step, left + place * outlet.extent[1]];
         Cells::new(&outlet.layout, self.k.lane(), corner)
     }
 
-    /// This lane's sums at those cells.
+    /// This lane's sums at those cells, and then up's in a gated product.
     fn sums(&self, product: &dyn Product<'k>, chunk: u32) -> Vec<Value<'k>> {
+        let (outlet, bands) = (&self.design.outlet, &self.design.geometry.bands);
+        let grains = outlet.extent[1] / bands.grain;
+        let gate = [chunk / outlet.chunks_a_band, chunk % outlet.chunks_a_band * grains];
+        let up = self.design.gating.map(|Gating { side, run }| {
+            let mut up = gate;
+            up[side] += run / [bands.step, bands.grain][side];
+            up
+        });
+        let at = |[band, first]: [u32; 2]| self.arrange(product.sums(band, first..first + grains));
+        [gate].into_iter().chain(up).flat_map(at).collect()
+    }
+
+    /// A chunk of sums in the outlet's layout.
+    fn arrange(&self, sums: Sums<'k>) -> Vec<Value<'k>> {
         let (k, outlet, bands) = (self.k, &self.design.outlet, &self.design.geometry.bands);
         let grains = outlet.extent[1] / bands.grain;
-        let first = chunk % outlet.chunks_a_band * grains;
-        let sums = product.sums(chunk / outlet.chunks_a_band, first..first + grains);
         let (format, corner) = match (&outlet.restaged, &sums) {
             (Some(format), _) => (format, [k.constant(Type::U32, 0); 2]),
             (None, Sums::Values(values)) => return values.clone(),
@@ -128,7 +151,7 @@ impl<'k> Epilogue<'k> {
         }
         k.warp_barrier();
         let elements = format.read(self.staging, &Cells::new(&outlet.layout, k.lane(), corner));
-        if outlet.chunks > 1 || self.design.plan.persistent && self.design.plan.has_roles() {
+        if outlet.chunks * outlet.halves > 1 || self.design.plan.persistent && self.design.plan.has_roles() {
             // The next chunk overwrites what a slower lane may still be reading.
             k.warp_barrier();
         }

@@ -1,7 +1,7 @@
 //! The sizes of an epilogue: its chunks, their layout, and the shared memory that they pass through.
 
 use warploom_core::{Result, ensure, error};
-use warploom_kernel::{Digit, Layout, SharedLayout, Swizzle, Target, TensorMap};
+use warploom_kernel::{Capability, Digit, Layout, SharedLayout, Swizzle, Target, TensorMap};
 
 use super::shifted;
 use crate::Plan;
@@ -20,6 +20,8 @@ pub(crate) struct Outlet {
     /// A warp's chunks, and those side by side in a band.
     pub chunks: u32,
     pub chunks_a_band: u32,
+    /// The sums at each cell: two in a gated product.
+    pub halves: u32,
     /// Which lane finishes which cell of a chunk.
     pub layout: Layout,
     /// How a chunk's sums lie in shared memory on their way to that layout, if it is not the product's.
@@ -44,7 +46,8 @@ impl Outlet {
         check_choices(job, plan, target, parties)?;
 
         // The widest chunk that suits the store, of which every party gets as many if that can be.
-        let (all, bytes) = (geometry.span[1] / bands.grain, output.dtype.bytes());
+        let (count, all) = (bands.count / job.halves(0), geometry.span[1] / bands.grain / job.halves(1));
+        let (halves, bytes) = (job.halves(0) * job.halves(1), output.dtype.bytes());
         let suits = |&grains: &u32| match (plan.store, grains * bands.grain) {
             (Store::Direct, _) => true,
             (Store::Staged, width) => grains == 1 || bands.rows * width * sum_type.bytes() <= RESTAGED_BYTES,
@@ -54,9 +57,9 @@ impl Outlet {
             (Store::Shifted, _) => grains == all,
         };
         let widths = || (1..=all).rev().filter(|grains| all.is_multiple_of(*grains)).filter(suits);
-        let is_fair = |grains: &u32| (bands.count * all / grains).is_multiple_of(parties);
+        let is_fair = |grains: &u32| (count * all / grains).is_multiple_of(parties);
         let grains = widths().find(is_fair).or_else(|| widths().next_back()).unwrap_or(1);
-        let (extent, chunks) = ([bands.rows, grains * bands.grain], bands.count * all / grains);
+        let (extent, chunks) = ([bands.rows, grains * bands.grain], count * all / grains);
 
         let (lines, line) = (extent[1 - axis], extent[axis]);
         let restaged = (plan.store == Store::Staged).then(|| Format {
@@ -80,13 +83,14 @@ impl Outlet {
             Store::Shifted => Some(shifted::staging(output, &layout, extent)?),
         };
         let (members, chunk_bytes) =
-            (plan.warps[0] * plan.warps[1], extent[0] * extent[1] * sum_type.bytes());
+            (plan.warps[0] * plan.warps[1], halves * extent[0] * extent[1] * sum_type.bytes());
         let received =
             if parties > 1 { chunks.div_ceil(parties) * plan.warps[2] * parties * members } else { 0 };
         Ok(Self {
             extent,
             chunks,
             chunks_a_band: all / grains,
+            halves,
             restaged,
             rounded: rounded.map(|layout| Format { dtype: output.dtype, axis, layout }),
             buffers: if plan.store == Store::Tma { chunks.div_ceil(parties).min(2) } else { 1 },
@@ -96,6 +100,11 @@ impl Outlet {
             layout,
             warps: members * plan.warps[2] * plan.crews(),
         })
+    }
+
+    /// The largest patch of a chunk that a warp can reduce.
+    pub(crate) fn patch(&self, target: &Target) -> [u32; 2] {
+        if target.has(Capability::Shuffles) { self.extent } else { [0, 1].map(|axis| self.layout.run(axis)) }
     }
 
     /// What must divide the address of its shared memory.
@@ -120,6 +129,11 @@ impl Outlet {
 }
 
 fn check_choices(job: &Job, plan: &Plan, target: &Target, parties: u32) -> Result<()> {
+    ensure!(
+        job.epilogue.scatter.is_none() || matches!(plan.store, Store::Direct | Store::Staged),
+        Unsupported,
+        "an address map places each element by itself. Use store=direct or staged."
+    );
     if plan.store == Store::Tma {
         let (output, way_out) = (&job.output, "Use store=shifted, staged or direct.");
         check_mappable("the output", output, target, way_out)?;

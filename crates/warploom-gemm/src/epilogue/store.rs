@@ -3,6 +3,7 @@
 use warploom_kernel::{Builder, Capability, Eviction, Type, Value};
 
 use super::shifted::Shifted;
+use super::{Expression, Scattered};
 use crate::design::Design;
 use crate::plan::Store;
 use crate::scheduler::Work;
@@ -30,11 +31,15 @@ enum Way<'k> {
         staging: Value<'k>,
     },
     Shifted(Shifted<'k>),
+    Scattered(Scattered<'k>),
 }
 
 impl<'k> Sink<'k> {
-    pub(super) fn new(design: &'k Design, staging: Value<'k>) -> Self {
+    pub(super) fn new(design: &'k Design, staging: Value<'k>, expression: &Expression<'k>) -> Self {
         let (k, job, outlet) = (staging.builder(), &design.job, &design.outlet);
+        if let Some(scattered) = Scattered::new(k, job, expression) {
+            return Self { k, design, way: Way::Scattered(scattered) };
+        }
         let way = match (design.plan.store, outlet.rounded) {
             (Store::Tma, Some(format)) => {
                 let view =
@@ -118,6 +123,7 @@ impl<'k> Sink<'k> {
                 });
             }
             Way::Shifted(shifted) => shifted.run(task, work, cells, &elements),
+            Way::Scattered(scattered) => scattered.store(work, cells, &elements),
         }
     }
 

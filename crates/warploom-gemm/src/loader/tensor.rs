@@ -4,14 +4,22 @@ use warploom_core::{Result, ensure};
 use warploom_kernel::{Barrier, Eviction, Swizzle, TensorMap, Type, Value};
 
 use crate::Plan;
+use crate::gating::Gating;
 use crate::kernel::Context;
 use crate::scheduler::Work;
-use crate::tile::{BoxView, Format, oriented};
+use crate::tile::{BoxView, Format, gcd, oriented};
 
 /// The lines in one box of a side's tile. The blocks that share the tile each load as many boxes.
-pub(crate) fn box_lines(plan: &Plan, format: &Format, side: usize) -> Result<u32> {
+pub(crate) fn box_lines(plan: &Plan, format: &Format, side: usize, gating: Option<Gating>) -> Result<u32> {
     let (layout, sharers) = (&format.layout, plan.multicast[1 - side]);
-    let boxes = layout.lines.div_ceil(TensorMap::MAX_BOX).next_multiple_of(sharers);
+    let mut boxes = layout.lines.div_ceil(TensorMap::MAX_BOX).next_multiple_of(sharers);
+    match gating {
+        Some(gating) if format.axis == 0 => {
+            gating.check_rows(layout.width / format.dtype.bytes(), "Use another tile.")?
+        }
+        Some(gating) => boxes *= layout.lines / gating.run / gcd(boxes, layout.lines / gating.run),
+        None => {}
+    }
     let lines = layout.lines / boxes;
     let period = if layout.swizzle == Swizzle::None { 128 } else { layout.alignment() };
     ensure!(
@@ -33,6 +41,8 @@ pub(crate) fn box_lines(plan: &Plan, format: &Format, side: usize) -> Result<u32
 pub(crate) struct TensorLoader<'k> {
     side: usize,
     view: BoxView<'k>,
+    /// The second weight, if this side has one.
+    up: Option<(Gating, BoxView<'k>)>,
     format: Format,
     /// The tile's address in the first stage.
     tile: Value<'k>,
@@ -56,9 +66,15 @@ impl<'k> TensorLoader<'k> {
         let lines = format.layout.lines / sharers;
         let eviction = if design.streams(side) { Eviction::First } else { Eviction::Normal };
         let box_lines = design.box_lines[side];
+        let view = |tensor| BoxView::new(k, tensor, &job.batch, &format, box_lines, eviction);
         Self {
             side,
-            view: BoxView::new(k, &job.factors[side], &job.batch, &format, box_lines, eviction),
+            view: view(&job.factors[side]),
+            up: design
+                .gating
+                .filter(|gating| gating.side == side)
+                .zip(job.up.as_ref())
+                .map(|(gating, up)| (gating, view(up))),
             format,
             tile,
             box_lines,
@@ -70,31 +86,39 @@ impl<'k> TensorLoader<'k> {
     /// A hint to fetch the tensor map.
     pub(crate) fn prepare(&self) {
         self.view.map.prefetch();
+        self.up.iter().for_each(|(_, up)| up.map.prefetch());
     }
 
     /// Starts to load the tile at so much K into the slice to a stage, counting its bytes off the barrier.
     pub(crate) fn load(&self, work: &Work<'k>, depth: Value<'k>, stage: Value<'k>, barrier: Barrier<'k>) {
-        for (coordinates, offset) in self.boxes(work, depth) {
-            self.view.map.load(&coordinates, self.tile + stage + offset, barrier, self.ranks);
+        for ([row, column], offset) in self.boxes() {
+            let load = |view: &BoxView<'k>, row: Value<'k>| {
+                let at = [work.corner[self.side] + row, work.start + depth + column];
+                view.map.load(
+                    &view.coordinates(&work.batch, at),
+                    self.tile + stage + offset,
+                    barrier,
+                    self.ranks,
+                );
+            };
+            match &self.up {
+                None => load(&self.view, row),
+                Some((gating, up)) => {
+                    let (is_up, row) = gating.source(row);
+                    row.builder().if_else(is_up, || load(up, row), || load(&self.view, row));
+                }
+            }
         }
     }
 
-    /// The coordinates of each of this block's boxes, and its place in the tile.
-    fn boxes(&self, work: &Work<'k>, depth: Value<'k>) -> Vec<(Vec<Value<'k>>, Value<'k>)> {
+    /// The coordinates of each of this block's boxes in the tile, and the bytes to it.
+    fn boxes(&self) -> Vec<([Value<'k>; 2], Value<'k>)> {
         let (Format { dtype, axis, layout }, (lines, first)) = (self.format, self.share);
-        let corner = [work.corner[self.side], work.start + depth];
         let mut boxes = Vec::new();
         for panel in 0..layout.panels {
+            let along = first.builder().constant(Type::U32, panel * layout.width / dtype.bytes());
             for line in (0..lines).step_by(self.box_lines as usize).map(|line| first + line) {
-                let at = oriented(
-                    axis,
-                    corner[axis] + panel * layout.width / dtype.bytes(),
-                    corner[1 - axis] + line,
-                );
-                boxes.push((
-                    self.view.coordinates(&work.batch, at),
-                    line * layout.pitch + panel * layout.panel_bytes(),
-                ));
+                boxes.push((oriented(axis, along, line), line * layout.pitch + panel * layout.panel_bytes()));
             }
         }
         boxes

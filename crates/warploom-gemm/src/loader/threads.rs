@@ -8,7 +8,8 @@ use warploom_kernel::{Builder, Layout, Type, Value, Variable};
 
 use super::{same_bits, widest_vector};
 use crate::Plan;
-use crate::job::Job;
+use crate::gating::Gating;
+use crate::job::{Job, Tensor};
 use crate::kernel::Context;
 use crate::plan::Loading;
 use crate::scheduler::Work;
@@ -21,6 +22,7 @@ pub(crate) fn task_layout(
     format: &Format,
     side: usize,
     threads: u32,
+    gating: Option<Gating>,
 ) -> Result<Layout> {
     let (factor, name, vector) = (&job.factors[side], job.name(side), plan.vector.0[side]);
     let (extent, axis, bytes) = ([plan.tile[side], plan.tile[2]], factor.axis(), factor.dtype.bytes());
@@ -44,6 +46,9 @@ pub(crate) fn task_layout(
         "an async copy moves 4 bytes or more, not {}. Use a wider vector, or loader=sync.",
         vector * bytes
     );
+    if let Some(gating) = gating.filter(|_| axis == 0) {
+        gating.check_rows(vector, "Use a narrower vector.")?;
+    }
     let mut across = gcd(extent[axis] / vector, threads);
     if format.axis != axis {
         // Lanes along a line write to different lines of the stage. More than a sector's worth would share banks.
@@ -56,6 +61,8 @@ pub(crate) struct ThreadLoader<'k> {
     k: &'k Builder,
     side: usize,
     view: View<'k>,
+    /// If this side has a second weight, the bytes from the first to it.
+    up: Option<(Gating, Value<'k>)>,
     format: Format,
     /// The tile's address in the first stage.
     tile: Value<'k>,
@@ -86,7 +93,11 @@ impl<'k> ThreadLoader<'k> {
         let Context { k, design, shared, step, .. } = *context;
         let (plan, layout, tile) = (&design.plan, &design.tasks[side], shared.tiles[side]);
         let padding = step.map(|custom| custom.padding(k, Type::holding(design.job.compute)));
-        let view = View::new(k, &design.job.factors[side]);
+        let (factor, gating) =
+            (&design.job.factors[side], design.gating.filter(|gating| gating.side == side));
+        let view = View::new(k, factor);
+        let distance =
+            |(gating, up): (_, &Tensor)| (gating, k.pointer(up.address) - k.pointer(factor.address));
         Self {
             k,
             side,
@@ -98,6 +109,7 @@ impl<'k> ThreadLoader<'k> {
             vector: plan.vector.0[side] as usize,
             asynchronous: plan.loader == Loading::Async,
             view,
+            up: gating.zip(design.job.up.as_ref()).map(distance),
             padding,
         }
     }
@@ -143,8 +155,14 @@ impl<'k> Stream<'_, 'k> {
         self.loader.tasks()
     }
 
-    fn window(&self) -> Window<'k> {
-        self.window.at(self.address.get(), [self.window.room[0], self.left.get()])
+    /// The window from which a task's offset counts.
+    fn window(&self, cells: &Cells<'k>) -> Window<'k> {
+        let window = |address| self.window.at(address, [self.window.room[0], self.left.get()]);
+        let Some((gating, distance)) = self.loader.up else { return window(self.address.get()) };
+        let row = cells.origin()[0] + cells.offsets[0][0];
+        let (is_up, source) = gating.source(row);
+        let by = [(source - row).to(Type::I32), self.loader.k.constant(Type::I32, 0)];
+        window(self.address.get() + is_up.select(distance, 0)).moved(by)
     }
 
     /// Moves on to the next tile along K.
@@ -161,7 +179,7 @@ impl<'k> Stream<'_, 'k> {
             return;
         }
         loader.in_task(task, |cells| {
-            let words = self.window().load(cells.offsets[0], loader.bytes());
+            let words = self.window(cells).load(cells.offsets[0], loader.bytes());
             self.held[task].iter().zip(words).for_each(|(register, word)| register.set(word));
         });
     }
@@ -172,7 +190,7 @@ impl<'k> Stream<'_, 'k> {
         let ThreadLoader { k, view, format, .. } = self.loader;
         let tile = self.loader.tile + stage;
         self.loader.in_task(task, |cells| {
-            let (mut window, offset, bytes) = (self.window(), cells.offsets[0], self.loader.bytes());
+            let (mut window, offset, bytes) = (self.window(cells), cells.offsets[0], self.loader.bytes());
             if self.loader.asynchronous {
                 let valid = window.contains(offset).select(k.constant(Type::U32, bytes), 0);
                 return k.copy_async(

@@ -90,7 +90,8 @@ pub(super) fn estimate(design: &Design, target: &Target) -> Estimate {
     let before = if design.repacks.is_empty() { 0.0 } else { launch + 1.2e-6 + repacked / bandwidth };
     let written = footprint(job, &job.output);
     let after = if design.slices.is_some() { launch + 1.2e-6 + written / bandwidth } else { 0.0 };
-    let read: f64 = job.factors.iter().chain(&job.operands).map(|tensor| footprint(job, tensor)).sum();
+    let read: f64 =
+        job.factors.iter().chain(&job.up).chain(&job.operands).map(|tensor| footprint(job, tensor)).sum();
     Estimate {
         cores: busiest / clock,
         memory: (read + written) / bandwidth,

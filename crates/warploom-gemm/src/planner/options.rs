@@ -181,12 +181,9 @@ impl Search<'_> {
                 _ => as_it_is && factor.widest_whole_vector() * factor.dtype.bytes() == 16,
             })
         };
-        let needed = [0, 1].map(|side| suits(side) == Some(false));
-        if needed == [false; 2] || plan.atom == AtomKind::Fma {
-            vec![[false; 2]]
-        } else {
-            vec![needed, [false; 2]]
-        }
+        let least = [0, 1].map(|side| self.job.needs_repack(side ^ usize::from(plan.swap)).is_some());
+        let needed = [0, 1].map(|side| least[side] || suits(side) == Some(false));
+        if needed == least || plan.atom == AtomKind::Fma { vec![least] } else { vec![needed, least] }
     }
 
     /// Matrix loads and opaque fragments turn a tile as they read it; other products read only one way fast.

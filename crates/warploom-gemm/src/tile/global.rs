@@ -76,7 +76,12 @@ impl<'k> View<'k> {
 
     /// The numbers at a thread's cells, counted from a window. Past the edges they are zeros or repeats.
     pub(crate) fn read(&self, window: Window<'k>, cells: &Cells<'k>) -> Vec<Value<'k>> {
-        let (k, window) = (self.base.builder(), window.moved(cells.origin()));
+        self.load(window, cells).into_iter().map(|element| element.number(self.dtype)).collect()
+    }
+
+    /// The same as they are stored, so that nothing waits for them yet.
+    pub(crate) fn load(&self, window: Window<'k>, cells: &Cells<'k>) -> Vec<Element<'k>> {
+        let window = window.moved(cells.origin());
         let broadcast = self.strides.map(|stride| stride.as_constant() == Some(0));
         let distinct = |offset: [u32; 2]| [0, 1].map(|axis| if broadcast[axis] { 0 } else { offset[axis] });
         let mut numbers = HashMap::new();
@@ -86,7 +91,7 @@ impl<'k> View<'k> {
                 let count = vector.len() as u32;
                 let words = window.load(first, count * self.dtype.bytes());
                 let offsets = vector.iter().map(|&index| distinct(cells.offsets[index]));
-                numbers.extend(offsets.zip(k.unpack(self.dtype, &words, count)));
+                numbers.extend(offsets.zip(Element::split(self.dtype, &words, vector.len())));
             }
         }
         cells.offsets.iter().map(|&offset| numbers[&distinct(offset)]).collect()

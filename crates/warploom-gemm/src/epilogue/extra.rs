@@ -1,0 +1,73 @@
+//! The outputs after the first, which each lane stores from its own cells.
+//!
+//! For a reduction, a warp first joins each patch of its values: within each lane, and then across lanes.
+
+use std::collections::BTreeMap;
+
+use warploom_core::Fold;
+use warploom_kernel::{Builder, Layout, Type, Value};
+
+use super::functions::{fold, identity};
+use crate::job::{Extra, Job};
+use crate::scheduler::Work;
+use crate::tile::{Cells, Element, View};
+
+#[derive(Clone)]
+pub(super) struct ExtraOutput<'k> {
+    k: &'k Builder,
+    view: View<'k>,
+    /// How values are joined, and the rows and columns of the product.
+    reduction: Option<(Fold, [Value<'k>; 2])>,
+    patch: [u32; 2],
+    /// The bits in which the indices of the lanes that share a patch differ.
+    sharers: u32,
+}
+
+impl<'k> ExtraOutput<'k> {
+    pub(super) fn new(k: &'k Builder, job: &Job, extra: &Extra, layout: &Layout) -> Self {
+        let shares = |bit: &u32| (0..2).all(|axis| layout.origin(*bit)[axis] < extra.patch[axis]);
+        let size = || job.output.size.map(|size| k.argument(size as u32).to(Type::I32));
+        Self {
+            k,
+            view: View::new(k, &extra.tensor),
+            reduction: extra.reduction.map(|reduction| (reduction.fold, size())),
+            patch: extra.patch,
+            sharers: (0..layout.thread_count().ilog2()).map(|place| 1 << place).filter(shares).sum(),
+        }
+    }
+
+    /// Stores the values at some cells of a tile. A whole warp calls it together.
+    pub(super) fn store(&self, work: &Work<'k>, cells: &Cells<'k>, values: &[Value<'k>]) {
+        let Some((how, size)) = self.reduction else {
+            return self.write(work, work.corner, cells, values);
+        };
+        let (k, patch) = (self.k, self.patch);
+        let origin = [0, 1].map(|axis| work.corner[axis] + cells.origin()[axis]);
+        let mut patches = BTreeMap::new();
+        for (offset, &value) in cells.offsets.iter().zip(values) {
+            let inside = |axis: usize| (size[axis] - origin[axis].to(Type::I32)).gt(offset[axis]);
+            let value = (inside(0) & inside(1)).select(value, identity(k, how, value.ty()));
+            patches
+                .entry([0, 1].map(|axis| offset[axis] / patch[axis]))
+                .and_modify(|total| *total = fold(how, *total, value))
+                .or_insert(value);
+        }
+        for bit in (0..u32::BITS).map(|place| 1_u32 << place).filter(|bit| self.sharers & bit != 0) {
+            patches
+                .values_mut()
+                .for_each(|total| *total = fold(how, *total, k.shuffle(*total, k.lane() ^ bit)));
+        }
+        let (offsets, totals): (Vec<_>, Vec<_>) = patches.into_iter().unzip();
+        let (zero, run) =
+            (k.constant(Type::U32, 0), [0, 1].map(|axis| cells.run[axis].div_ceil(patch[axis])));
+        let cells = Cells { corner: [zero; 2], lane: [zero; 2], offsets, run, quad: None };
+        k.when((k.lane() & self.sharers).eq(0), || {
+            self.write(work, [0, 1].map(|axis| origin[axis] / patch[axis]), &cells, &totals);
+        });
+    }
+
+    fn write(&self, work: &Work<'k>, corner: [Value<'k>; 2], cells: &Cells<'k>, values: &[Value<'k>]) {
+        let elements = Element::split(self.view.dtype, &self.k.pack(self.view.dtype, values), values.len());
+        self.view.store(self.view.window(&work.batch, corner), cells, &elements);
+    }
+}

@@ -1,0 +1,65 @@
+//! The store through an address map, which gives each element its own offset in the output.
+
+use warploom_core::Scatter;
+use warploom_kernel::{Builder, Space, Type, Value};
+
+use super::Expression;
+use crate::job::Job;
+use crate::scheduler::Work;
+use crate::tile::{Cells, Element, View};
+
+pub(crate) struct Scattered<'k> {
+    k: &'k Builder,
+    job: &'k Job,
+    expression: Expression<'k>,
+    map: Scatter,
+    /// Has the product's edges, and no strides.
+    view: View<'k>,
+    extent: Value<'k>,
+}
+
+impl<'k> Scattered<'k> {
+    /// The job's address map, if it has one.
+    pub(crate) fn new(k: &'k Builder, job: &'k Job, expression: &Expression<'k>) -> Option<Self> {
+        let map = job.epilogue.scatter?;
+        let (view, extent) = (View::broadcasting(k, &job.output), k.wide_argument(map.extent as i64));
+        Some(Self { k, job, expression: expression.clone(), map, view, extent })
+    }
+
+    /// Stores the elements at some cells of a tile: as vectors wherever the map turns out to keep them together.
+    pub(crate) fn store(&self, work: &Work<'k>, cells: &Cells<'k>, elements: &[Element<'k>]) {
+        let (k, output) = (self.k, &self.job.output);
+        let (window, bytes) = (self.view.window(&work.batch, work.corner), output.dtype.bytes());
+        let (base, window) = (window.address([0, 0]), window.moved(cells.origin()));
+        let map = self.expression.evaluate(work, cells, &[], &[self.map.offset, self.map.valid]);
+        let (offsets, valid) = (&map[0], &map[1]);
+        let store = |run: &[usize], mask: Value<'k>| {
+            let words =
+                Element::join(output.dtype, &run.iter().map(|&cell| elements[cell]).collect::<Vec<_>>());
+            k.store_words(
+                Space::Global,
+                base + offsets[run[0]] * bytes,
+                run.len() as u32 * bytes,
+                &words,
+                mask,
+            );
+        };
+        let is_stored = |cell: usize| {
+            // As an unsigned number, a negative offset is past the end too.
+            let in_range = offsets[cell].to(Type::U64).lt(self.extent.to(Type::U64));
+            window.contains(cells.offsets[cell]) & valid[cell].ne(0) & in_range
+        };
+        for vector in cells.vectors(output.axis(), output.alignment.min(16) / bytes) {
+            let one_by_one = || vector.iter().for_each(|&cell| store(&[cell], is_stored(cell)));
+            if vector.len() == 1 {
+                one_by_one();
+                continue;
+            }
+            let first = offsets[vector[0]];
+            let is_aligned = (first & (vector.len() as u32 - 1)).eq(0);
+            let follows = |(&cell, place): (&usize, u32)| is_stored(cell) & (offsets[cell] - first).eq(place);
+            let is_whole = vector.iter().zip(0..).map(follows).fold(is_aligned, |all, next| all & next);
+            k.if_else(is_whole, || store(&vector, k.constant(Type::Bool, true)), one_by_one);
+        }
+    }
+}
