@@ -2,6 +2,7 @@
 
 #![deny(unsafe_code)]
 
+mod bench;
 mod devices;
 mod failure;
 mod flags;
@@ -9,6 +10,7 @@ mod matmul;
 mod operand;
 mod planner;
 mod print;
+mod suite;
 
 use std::io::{self, Write};
 use std::process::ExitCode;
@@ -31,6 +33,8 @@ enum Command {
     Explain(planner::Explain),
     /// Write a product's kernels as PTX, LLVM IR or SPIR-V
     Emit(planner::Emit),
+    /// Time a suite of products, against cuBLASLt where there is one
+    Bench(bench::Bench),
 }
 
 impl Command {
@@ -42,6 +46,7 @@ impl Command {
             Self::Plans(command) => command.run(out),
             Self::Explain(command) => command.run(out),
             Self::Emit(command) => command.run(out),
+            Self::Bench(command) => command.run(out),
         }?;
         Ok(out.flush()?)
     }

@@ -1,0 +1,159 @@
+//! Checking and timing everything that is entered for one problem.
+
+use std::ffi::c_void;
+use std::sync::OnceLock;
+
+use warploom::{DType, Device, Error, Matmul, Plan, Result, Tensor};
+use warploom_core::error;
+use warploom_kernel::Target;
+
+use super::cuda::Stream;
+use super::data::{Operands, Pool, Sample};
+use super::peer::Peer;
+use super::race::{self, Launch, Regime, Turn};
+use super::report::Figures;
+use super::worker::{Message, Settings};
+use crate::suite::Problem;
+
+/// The seconds that making operands and choosing the peer's kernel may take.
+const SETUP: f64 = 3.0;
+
+/// A problem, and the choices that each call of it is given.
+pub(super) struct Job {
+    pub problem: Problem,
+    pub plans: Vec<Plan>,
+}
+
+/// Where products are timed, and for how long.
+pub(super) struct Track<'a> {
+    pub device: &'a Device,
+    /// The device's stream, if it is CUDA's.
+    pub stream: Option<&'a Stream>,
+    pub peer: Option<Peer<'a>>,
+    pub settings: &'a Settings,
+}
+
+/// The pools on the device, and on the peer's if that is another.
+#[derive(Default)]
+pub(super) struct Pools([Option<Pool>; 2]);
+
+/// Makes a pool that serves the first of the jobs, unless there is one, and if it can, the rest of that type too.
+fn serve<'a>(slot: &'a mut Option<Pool>, device: &Device, jobs: &[Job]) -> Result<Operands<'a>> {
+    let problem = jobs[0].problem;
+    let dtype = problem.stored_type();
+    let pool = match slot.take().filter(|pool| pool.serves(&problem)) {
+        Some(pool) => pool,
+        None => {
+            let alike = jobs.iter().map(|job| &job.problem).filter(|problem| problem.stored_type() == dtype);
+            Pool::new(device, dtype, alike).or_else(|_| Pool::new(device, dtype, [&problem].into_iter()))?
+        }
+    };
+    Ok(slot.insert(pool).operands(problem))
+}
+
+/// The least time in which a card could do the arithmetic or move the bytes.
+fn bound(problem: &Problem, Target { hardware, atoms, .. }: &Target) -> f64 {
+    let plain = if problem.dtype == DType::F64 { hardware.f64_rate } else { hardware.f32_rate };
+    let rate =
+        atoms.iter().filter(|atom| atom.input == problem.dtype).map(|atom| atom.rate).fold(plain, u32::max);
+    let peak = 2e6 * f64::from(rate) * f64::from(hardware.cores) * f64::from(hardware.megahertz);
+    (problem.operations() / peak).max(problem.bytes() as f64 / (1e9 * f64::from(hardware.bandwidth)))
+}
+
+impl Track<'_> {
+    /// Measures each plan of the first job; the other jobs say how large a pool to make. It is an error only if the
+    /// device is of no more use.
+    pub(super) fn measure(
+        &self,
+        Pools([ours, theirs]): &mut Pools,
+        jobs: &[Job],
+        say: &mut dyn FnMut(Message),
+    ) -> Result<Vec<Result<Figures>>> {
+        let Job { problem, plans } = &jobs[0];
+        say(Message::Busy { plan: None, seconds: SETUP });
+        let (operands, sample) = match serve(ours, self.device, jobs).and_then(|it| Ok((it, it.sample()?))) {
+            Ok(served) => served,
+            Err(error) => return self.device.synchronize().map(|()| vec![Err(error); plans.len()]),
+        };
+        let peer = self.peer.as_ref().map(|peer| {
+            peer.enter(if self.stream.is_some() {
+                operands
+            } else {
+                serve(theirs, &peer.stream.device, jobs)?
+            })
+        });
+        let launches: Vec<_> = plans.iter().map(|plan| self.launch(plan, operands)).collect();
+        let mut turns = Vec::new();
+        for (index, launch) in launches.iter().enumerate() {
+            say(Message::Busy { plan: Some(index), seconds: 0.0 });
+            turns.push(self.qualify(launch, &sample, operands));
+            self.device.synchronize()?;
+        }
+
+        let peer_turn = peer.iter().flatten().map(|entry| &entry.turn);
+        let field: Vec<_> = turns.iter().flatten().chain(peer_turn).collect();
+        let mut race = |rounds, regime: Regime| {
+            say(Message::Busy { plan: None, seconds: rounds as f64 * regime.round_seconds(&field) });
+            race::race(&field, rounds, regime)
+        };
+        let interleaved = race(self.settings.rounds, Regime::INTERLEAVED)?;
+        let sustained = race(self.settings.sustained_rounds, Regime::SUSTAINED)?;
+        let bound = self.peer.as_ref().map(|peer| bound(problem, peer.target()));
+        let peer_place = peer.iter().flatten().map(|_| field.len() - 1).next();
+        let peer = peer
+            .as_ref()
+            .map(|entry| entry.as_ref().map_or_else(Error::to_string, |entry| entry.description.clone()));
+        let mut places = 0..;
+        let outcomes = plans.iter().zip(&turns).map(|(plan, turn)| {
+            turn.as_ref().map_err(Error::clone)?;
+            let place = places.next().unwrap_or_default();
+            let ratios = |times: &[Vec<f64>]| {
+                let theirs = Some(&times[peer_place?]).filter(|theirs| !theirs.is_empty())?;
+                Some(race::quartiles(theirs.iter().zip(&times[place]).map(|(theirs, ours)| theirs / ours)))
+            };
+            Ok(Figures {
+                plan: self.product(plan, operands, 0)?.prepare()?.plan().map(|plan| plan.to_string()),
+                seconds: race::median(&interleaved[place]),
+                peer_seconds: peer_place.map(|place| race::median(&interleaved[place])),
+                ratio: ratios(&interleaved),
+                sustained_ratio: ratios(&sustained).map(|[_, median, _]| median),
+                bound,
+                peer: peer.clone(),
+            })
+        });
+        Ok(outcomes.collect())
+    }
+
+    fn product<'a>(&self, plan: &Plan, operands: Operands<'a>, set: usize) -> Result<Matmul<'a>> {
+        let product = operands.problem.product(operands.inputs(set)?)?;
+        Ok(product.constant_weight(self.settings.constant_weight).plan(plan.clone()))
+    }
+
+    /// Warploom's launch. As the peer does, it has its scratch memory before it is timed.
+    fn launch<'a>(&'a self, plan: &'a Plan, operands: Operands<'a>) -> Launch<'a> {
+        let (device, scratch) = (operands.device(), OnceLock::<Result<Tensor>>::new());
+        Box::new(move |set| {
+            let allocate = |bytes| match scratch.get_or_init(|| Tensor::zeros(device, DType::U8, [bytes])) {
+                Ok(tensor) if tensor.shape()[0] >= bytes => Ok(tensor.view().as_ptr().cast_mut()),
+                Ok(_) => Err(error!(Internal, "the product's need of scratch memory grew to {bytes} bytes")),
+                Err(error) => Err::<*mut c_void, _>(error.clone()),
+            };
+            let product = self.product(plan, operands, set)?;
+            // SAFETY: the memory is large enough, and only these launches use it, one after another.
+            operands.with_output(set, |output| unsafe { product.scratch_from(&allocate) }.run_into(output))
+        })
+    }
+
+    fn qualify<'a>(
+        &'a self,
+        launch: &'a Launch<'a>,
+        sample: &Sample,
+        operands: Operands,
+    ) -> Result<Turn<'a>> {
+        sample.check(launch)?;
+        match self.stream {
+            Some(stream) => Turn::graph(stream, launch, operands.sets()),
+            None => Turn::calls(self.device, launch, operands.sets()),
+        }
+    }
+}

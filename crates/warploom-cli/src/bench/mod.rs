@@ -1,0 +1,288 @@
+//! `warploom bench`: Warploom against cuBLASLt, by the method in `docs/benchmark.md`.
+
+#![allow(unsafe_code, reason = "the peer is a C library, and Warploom is lent a stream and scratch memory")]
+
+mod compile;
+mod cublaslt;
+mod cuda;
+mod data;
+mod elementwise;
+mod latency;
+mod lineup;
+mod measure;
+mod peer;
+mod plot;
+mod race;
+mod report;
+mod worker;
+
+use std::ffi::OsStr;
+use std::fmt::Display;
+use std::fs::File;
+use std::io::{self, Write};
+use std::path::{Path, PathBuf};
+use std::process::Command;
+use std::time::Duration;
+
+use clap::Args;
+use clap::builder::RangedU64ValueParser;
+use indicatif::{ProgressBar, ProgressFinish, ProgressStyle};
+use rayon::prelude::*;
+use serde_json::{Value, json};
+use warploom::{Device, Plan};
+
+use self::lineup::{Case, Requests};
+use self::report::{Measurement, Summary};
+use self::worker::{Settings, Worker};
+use crate::failure::{Failure, Outcome, tell};
+use crate::suite::{self, Row};
+
+/// The version of what `--json` and `--log` write.
+const JSON_VERSION: u32 = 1;
+
+/// Groups that are meant for the device of that name.
+const DEVICE_GROUPS: [&str; 3] = ["cpu", "vulkan", "hip"];
+
+fn count() -> RangedU64ValueParser<usize> {
+    (1..=10_000).into()
+}
+
+fn seconds(text: &str) -> Result<Duration, &'static str> {
+    let seconds = text.parse().ok().filter(|seconds| (1e-6..=1e6).contains(seconds));
+    seconds.map(Duration::from_secs_f64).ok_or("give a number of seconds above 0 and up to a million")
+}
+
+fn plan(text: &str) -> warploom::Result<Plan> {
+    if text == "default" { Ok(Plan::default()) } else { text.parse() }
+}
+
+#[derive(Args)]
+pub(crate) struct Bench {
+    /// The problems, with the columns group,batch,m,n,k,dtype,layout,epilogue and optionally plan
+    #[arg(value_name = "SUITE.csv", required_unless_present_any = ["random", "random_any", "compile_for", "first_call", "worker"])]
+    suite: Option<PathBuf>,
+    /// auto, cpu, cuda[:N], vulkan[:N], hip[:N] or sim:TARGET
+    #[arg(long, value_name = "D", default_value = "auto")]
+    device: String,
+    /// Runs only these groups [default: the one named after the device, or else all that are named after none]
+    #[arg(long, value_name = "G", value_delimiter = ',', requires = "suite")]
+    group: Vec<String>,
+    /// Adds so many bf16 problems in any layout, whose sizes are multiples of 8, log-uniform up to 16384
+    #[arg(long, value_name = "N", value_parser = count())]
+    random: Option<usize>,
+    /// The same with any sizes
+    #[arg(long, value_name = "N", value_parser = count())]
+    random_any: Option<usize>,
+    /// Chooses the random problems
+    #[arg(long, value_name = "N", default_value_t = 0)]
+    seed: u64,
+    /// Times this partial plan, or "default", on rows that have none. Repeat it to compare plans
+    #[arg(long, value_name = "P", value_parser = plan)]
+    plan: Vec<Plan>,
+    /// Times the planner's best N under each plan, and not only its first choice
+    #[arg(long, value_name = "N", default_value_t = 1, value_parser = count())]
+    candidates: usize,
+    /// The rounds in which each contender takes one turn
+    #[arg(long, value_name = "N", default_value_t = 40, value_parser = count())]
+    rounds: usize,
+    /// Also times each contender at its own power draw, for 2.1 seconds in each of so many rounds [default: 3]
+    #[arg(long, value_name = "N", num_args = 0..=1, require_equals = true, default_missing_value = "3", value_parser = count())]
+    sustained: Option<usize>,
+    /// Promises that no earlier kernel writes B
+    #[arg(long)]
+    constant_weight: bool,
+    /// Leaves cuBLASLt out
+    #[arg(long)]
+    no_peer: bool,
+    /// Gives up on a product that takes so many seconds longer than it should, and goes on with the rest
+    #[arg(long, value_name = "SECONDS", value_parser = seconds)]
+    timeout: Option<Duration>,
+    /// Instead measures the host's costs, on the first problem of each group
+    #[arg(long, conflicts_with_all = ["plan", "candidates", "rounds", "sustained", "plot", "log"])]
+    latency: bool,
+    /// Prints JSON at the end, and the table on standard error meanwhile
+    #[arg(long)]
+    json: bool,
+    /// Appends each result as a line of JSON, as soon as it is known
+    #[arg(long, value_name = "FILE.jsonl")]
+    log: Option<PathBuf>,
+    /// Draws the ratio to cuBLASLt for every problem
+    #[arg(long, value_name = "FILE.svg")]
+    plot: Option<PathBuf>,
+    #[arg(long, hide = true)]
+    compile_for: Option<usize>,
+    #[arg(long, hide = true)]
+    first_call: Option<String>,
+    #[arg(long, hide = true)]
+    worker: Option<String>,
+}
+
+/// This command again, for one of its hidden jobs.
+fn child(arguments: &[impl AsRef<OsStr>]) -> io::Result<Command> {
+    let mut command = Command::new(std::env::current_exe()?);
+    command.arg("bench").args(arguments);
+    Ok(command)
+}
+
+fn progress(doing: &'static str, steps: usize) -> ProgressBar {
+    let style =
+        ProgressStyle::with_template("{msg} {wide_bar} {pos}/{len}").unwrap_or(ProgressStyle::default_bar());
+    ProgressBar::new(steps as u64).with_style(style).with_message(doing).with_finish(ProgressFinish::AndClear)
+}
+
+/// The file of `--log`.
+struct Log<'a>(&'a Path, File);
+
+impl<'a> Log<'a> {
+    fn open(path: &'a Path) -> Outcome<Self> {
+        let file = File::options().append(true).create(true).open(path);
+        Ok(Self(path, file.map_err(|error| Self::failure(path, error))?))
+    }
+
+    fn append(&mut self, measurement: &Measurement) -> Outcome {
+        let line = format!("{}\n", measurement.json());
+        self.1.write_all(line.as_bytes()).map_err(|error| Self::failure(self.0, error))
+    }
+
+    fn failure(path: &Path, error: io::Error) -> Failure {
+        Failure::Failed(format!("cannot write {}: {error}", path.display()))
+    }
+}
+
+impl Bench {
+    pub(crate) fn run(self, out: &mut dyn Write) -> Outcome {
+        if let Some(device) = self.compile_for {
+            return compile::serve(device, out);
+        }
+        if let Some(settings) = &self.worker {
+            return worker::serve(settings, out);
+        }
+        let suite = self.suite.as_deref().map(suite::read).transpose()?.unwrap_or_default();
+        let device = Device::open(&self.device).map_err(Failure::of_argument)?;
+        if let Some(suite) = &self.first_call {
+            return latency::first_call(&device, suite, self.constant_weight, out);
+        }
+        let rows = self.select(suite, &device)?;
+        if self.latency { self.latencies(&device, rows, out) } else { self.speeds(&device, rows, out) }
+    }
+
+    fn cases(&self, rows: Vec<Row>, device: &Device) -> Vec<Case> {
+        let Self { candidates, constant_weight, .. } = *self;
+        lineup::cases(rows, device, &Requests { plans: &self.plan, candidates, constant_weight })
+    }
+
+    fn select(&self, mut rows: Vec<Row>, device: &Device) -> Outcome<Vec<Row>> {
+        let has = |group: &str| rows.iter().any(|row| row.group == group);
+        if let Some(unknown) = self.group.iter().find(|group| !has(group)) {
+            let mut groups: Vec<_> = rows.iter().map(|row| &row.group).collect();
+            groups.sort_unstable();
+            groups.dedup();
+            return Err(Failure::Usage(format!("the suite has no group {unknown:?}; it has {groups:?}")));
+        }
+        let own = DEVICE_GROUPS.into_iter().find(|group| device.to_string().starts_with(group) && has(group));
+        let all_for_devices = rows.iter().all(|row| DEVICE_GROUPS.contains(&&*row.group));
+        rows.retain(|row| match own {
+            _ if !self.group.is_empty() => self.group.contains(&row.group),
+            Some(own) => row.group == own,
+            None => all_for_devices || !DEVICE_GROUPS.contains(&&*row.group),
+        });
+        rows.extend(suite::random("random", self.random.unwrap_or(0), 8, self.seed));
+        rows.extend(suite::random("random-any", self.random_any.unwrap_or(0), 1, self.seed));
+        Ok(rows)
+    }
+
+    /// Shows a line of the table at once.
+    fn show(&self, out: &mut dyn Write, line: impl Display) -> Outcome {
+        if self.json {
+            tell(line);
+            return Ok(());
+        }
+        Ok(writeln!(out, "{line}").and_then(|()| out.flush())?)
+    }
+
+    fn finish(&self, out: &mut dyn Write, device: &Device, mut document: Value) -> Outcome {
+        if self.json {
+            document["version"] = JSON_VERSION.into();
+            document["device"] = device.to_string().into();
+            document["model"] = device.info().model.into();
+            document["constant_weight"] = self.constant_weight.into();
+            writeln!(out, "{document:#}")?;
+        }
+        Ok(())
+    }
+
+    fn latencies(&self, device: &Device, rows: Vec<Row>, out: &mut dyn Write) -> Outcome {
+        let mut found = Vec::new();
+        for group in self.cases(rows, device).chunk_by(|a, b| a.group == b.group) {
+            match group.iter().find(|case| case.can_run()) {
+                Some(case) => {
+                    let latency = latency::measure(device, case)?;
+                    self.show(out, &latency)?;
+                    found.push(latency.json());
+                }
+                None => {
+                    self.show(out, format_args!("no problem of the group {:?} can run", group[0].group))?
+                }
+            }
+        }
+        self.finish(out, device, json!({ "latencies": found }))
+    }
+
+    fn speeds(&self, device: &Device, rows: Vec<Row>, out: &mut dyn Write) -> Outcome {
+        let mut log = self.log.as_deref().map(Log::open).transpose()?;
+        let settings = Settings {
+            device: device.to_string(),
+            with_peer: !self.no_peer,
+            constant_weight: self.constant_weight,
+            rounds: self.rounds,
+            sustained_rounds: self.sustained.unwrap_or(0),
+        };
+        let mut worker = Worker::start(settings, self.timeout)?;
+        let mut cases = self.cases(rows, device);
+        if let (Some(index), Some(target)) = (cuda::index(&device.to_string()), device.target()) {
+            let kernels = cases.par_iter().flat_map(|case| case.kernels(&target)).collect();
+            compile::ahead(index, kernels, &progress("compiling", 0));
+        }
+        let absent = |why| tell(format_args!("note: there is no peer: {why}"));
+        let peer_name = worker.peer()?.and_then(|peer| peer.map_err(absent).ok());
+        let (model, peer) = (device.info().model, peer_name.as_deref().unwrap_or("no peer"));
+        let title = format!("Warploom on {device} ({model}) against {peer}");
+        self.show(out, format_args!("{title}\n{}", report::heading()))?;
+
+        let (mut measurements, bar) = (Vec::new(), progress("timing", cases.len()));
+        // What was measured before the device was lost for good is still reported.
+        let ended = (0..cases.len()).try_for_each(|index| -> Outcome {
+            for measurement in worker.measure(&mut cases[index..])? {
+                log.iter_mut().try_for_each(|log| log.append(&measurement))?;
+                bar.suspend(|| self.show(out, &measurement))?;
+                measurements.push(measurement);
+            }
+            bar.inc(1);
+            Ok(())
+        });
+        drop((bar, worker));
+
+        let summaries = report::summaries(&measurements, &self.plan);
+        if peer_name.is_some() {
+            self.show(out, "")?;
+            summaries.iter().try_for_each(|summary| self.show(out, summary))?;
+        }
+        let results: Vec<_> = measurements.iter().map(Measurement::json).collect();
+        let groups: Vec<_> = summaries.iter().map(Summary::json).collect();
+        self.finish(
+            out,
+            device,
+            json!({"peer": peer_name, "rounds": self.rounds, "results": results, "groups": groups}),
+        )?;
+        if let Some(path) = &self.plot {
+            let svg = plot::svg(&title, &measurements)
+                .map_err(|why| Failure::Failed(format!("cannot plot: {why}")))?;
+            warploom::files::replace(path, &[svg.as_bytes()])?;
+        }
+        ended?;
+        match measurements.iter().filter(|measurement| measurement.is_fault()).count() {
+            0 => Ok(()),
+            faults => Err(Failure::Failed(format!("{faults} of {} products failed", measurements.len()))),
+        }
+    }
+}
