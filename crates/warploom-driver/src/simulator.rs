@@ -15,7 +15,7 @@ pub fn simulate(target: &str) -> Result<Box<dyn Backend>> {
     let description = Description {
         model: "Warploom's simulator".to_owned(),
         target: target.name.clone(),
-        memory_bytes: 0,
+        memory_bytes: Memory::LARGEST_ALLOCATION,
         is_software: true,
         is_integrated: true,
         has_run_on_hardware: false,
@@ -64,6 +64,11 @@ impl Backend for Simulator {
 
     unsafe fn download(&self, address: u64, bytes: &mut [u8], _: Stream) -> Result<()> {
         self.0.memory().read(address, bytes)
+    }
+
+    unsafe fn clear(&self, address: u64, _: u64, _: Stream) -> Result<()> {
+        self.0.memory().clear(address);
+        Ok(())
     }
 
     fn synchronize(&self, _: Stream) -> Result<()> {

@@ -11,7 +11,6 @@ const PAGE_CHUNKS: usize = 512;
 const WINDOW_BITS: u32 = 42;
 /// Where an allocation starts in its window: aligned no better than promised, and where 32 bits soon overflow.
 const START: u64 = (1 << 40) - 256;
-const MOST_BYTES: u64 = 1 << 38;
 
 /// 16 aligned bytes, and what has been done to them.
 #[derive(Clone)]
@@ -25,6 +24,7 @@ pub(super) struct Chunk {
 impl Chunk {
     /// All ones are a NaN in every floating-point type.
     const POISON: Self = Self { data: u128::MAX, initialised: 0, history: History::EMPTY };
+    const ZERO: Self = Self { data: 0, initialised: u16::MAX, history: History::EMPTY };
 
     /// The bits of so many bytes from that one on, for [`Self::initialised`] and the like.
     #[inline]
@@ -49,11 +49,17 @@ impl Chunk {
 pub(super) struct Region {
     pub bytes: u64,
     pages: Vec<Option<Box<[Chunk]>>>,
+    /// What the pages that are not there hold.
+    blank: Chunk,
 }
 
 impl Region {
     pub(super) fn new(bytes: u64) -> Self {
-        Self { bytes, pages: vec![None; bytes.div_ceil(CHUNK * PAGE_CHUNKS as u64) as usize] }
+        Self {
+            bytes,
+            pages: vec![None; bytes.div_ceil(CHUNK * PAGE_CHUNKS as u64) as usize],
+            blank: Chunk::POISON,
+        }
     }
 
     /// The chunk that holds the byte at an offset within the region.
@@ -61,7 +67,7 @@ impl Region {
     pub(super) fn chunk(&mut self, offset: u64) -> &mut Chunk {
         let index = (offset / CHUNK) as usize;
         let page = &mut self.pages[index / PAGE_CHUNKS];
-        &mut page.get_or_insert_with(|| vec![Chunk::POISON; PAGE_CHUNKS].into())[index % PAGE_CHUNKS]
+        &mut page.get_or_insert_with(|| vec![self.blank.clone(); PAGE_CHUNKS].into())[index % PAGE_CHUNKS]
     }
 }
 
@@ -74,9 +80,16 @@ pub struct Memory {
 }
 
 impl Memory {
+    /// The most bytes that one allocation may have.
+    pub const LARGEST_ALLOCATION: u64 = 1 << 38;
+
     /// The address of so many uninitialised bytes, aligned to 256. Until they are written they read as all ones.
     pub fn allocate(&mut self, bytes: u64) -> Result<u64> {
-        ensure!(bytes <= MOST_BYTES, OutOfMemory, "the simulator allocates up to 256 GiB, not {bytes} bytes");
+        ensure!(
+            bytes <= Self::LARGEST_ALLOCATION,
+            OutOfMemory,
+            "the simulator allocates up to 256 GiB, not {bytes} bytes"
+        );
         let window = self.windows.iter().position(Option::is_none).unwrap_or_else(|| {
             self.windows.push(None);
             self.windows.len() - 1
@@ -95,6 +108,13 @@ impl Memory {
     pub fn free(&mut self, address: u64) {
         if let Some(window) = self.windows.get_mut(Self::split(address).0) {
             *window = None;
+        }
+    }
+
+    /// Zeroes the allocation at that address.
+    pub fn clear(&mut self, address: u64) {
+        if let Some(region) = self.region(Self::split(address).0) {
+            *region = Region { blank: Chunk::ZERO, ..Region::new(region.bytes) };
         }
     }
 
