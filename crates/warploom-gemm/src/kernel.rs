@@ -22,6 +22,9 @@ pub(crate) fn launch(design: &Design, target: &Target, step: Option<&dyn Accumul
     let k = Builder::new("gemm", target, design.warps.total * target.hardware.warp_size);
     k.set_cluster(plan.cluster());
     k.set_blocks_per_core(plan.blocks);
+    for (factor, _) in job.factors.iter().zip(job.constant).filter(|(_, constant)| *constant) {
+        k.promise_settled(factor.address.buffer);
+    }
     let shared = design.memory.allocate(&k, plan, &design.outlet);
     let context = Context { k: &k, design, scheduler: Scheduler::new(&k, job, plan, grid), shared, step };
     if plan.has_roles() {

@@ -24,6 +24,8 @@ pub struct Launch {
     pub blocks: u32,
     /// One for each of the kernel's parameters.
     pub arguments: Vec<Argument>,
+    /// The buffers that no earlier kernel of the stream is still writing, by the caller's promise.
+    pub settled: Vec<Buffer>,
 }
 
 /// What a parameter is bound to.

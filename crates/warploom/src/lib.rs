@@ -24,11 +24,13 @@
 //! | Multiply | [`Matmul`]; [`Prepared`] to launch often |
 //! | Fuse your own expression, gating, reductions or a scatter | [`Expr`], [`Matmul::epilogue`] |
 //! | See what would run on a GPU that you do not have | [`Target`], [`TensorView::placeholder`] |
+//! | Write a kernel of your own, and find its races | [`kernel`] |
 
 mod device;
 #[cfg(feature = "files")]
 pub mod files;
 mod gpu;
+pub mod kernel;
 mod matmul;
 mod plan;
 mod tensor;

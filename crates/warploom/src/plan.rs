@@ -81,3 +81,11 @@ pub struct EmittedKernel {
     /// The same kernel in Warploom's own IR, for reading. Its form may change between releases.
     pub ir: String,
 }
+
+impl EmittedKernel {
+    pub(crate) fn of(launch: &warploom_kernel::Launch, target: &Target) -> Result<Self> {
+        let kernel = &launch.kernel;
+        let code = warploom_kernel::emit::emit(kernel, &target.0)?;
+        Ok(Self { name: kernel.name().to_owned(), code, ir: kernel.to_string() })
+    }
+}

@@ -28,7 +28,7 @@ impl Launches {
         program: &Program,
         function: impl Fn(&Kernel) -> Result<Handle>,
     ) -> Result<Self> {
-        let step = |Launch { kernel, blocks, arguments }: &Launch| {
+        let step = |Launch { kernel, blocks, arguments, .. }: &Launch| {
             let (function, threads) = (function(kernel)?, kernel.threads());
             Ok(Step { function, blocks: *blocks, threads, arguments: arguments.clone() })
         };

@@ -7,8 +7,11 @@ pub trait Accumulate {
     /// The sum of no terms.
     fn identity<'k>(&self, k: &'k Builder, ty: Type) -> Value<'k>;
 
-    /// What stands for both elements past the end of K. A step on two of them must leave any sum as it is.
-    fn padding<'k>(&self, k: &'k Builder, ty: Type) -> Value<'k>;
+    /// What stands for both elements past the end of K. A step on two of them must leave any sum as it is, as
+    /// the identity does in a semiring.
+    fn padding<'k>(&self, k: &'k Builder, ty: Type) -> Value<'k> {
+        self.identity(k, ty)
+    }
 
     /// The sum with one more term.
     fn step<'k>(&self, sum: Value<'k>, a: Value<'k>, b: Value<'k>) -> Value<'k>;
@@ -25,10 +28,6 @@ impl Accumulate for MinPlus {
             Type::U32 => k.constant(ty, u32::MAX),
             _ => k.constant(ty, f64::INFINITY),
         }
-    }
-
-    fn padding<'k>(&self, k: &'k Builder, ty: Type) -> Value<'k> {
-        self.identity(k, ty)
     }
 
     fn step<'k>(&self, sum: Value<'k>, a: Value<'k>, b: Value<'k>) -> Value<'k> {

@@ -88,6 +88,8 @@ impl Builder {
         body: impl FnOnce(Value<'k>),
     ) {
         let (start, end, step) = (self.word(start), self.word(end), self.word(step));
+        let stands_still = self.state.borrow().kernel.constant(step) == Some(0);
+        self.require(!stands_still, "a loop with a step of 0 never ends");
         let index = self.state.borrow_mut().unknown(Type::U32);
         let (body, ()) = self.nested(|| body(Value { builder: self, id: index }));
         self.effect(Op::For { index, start, end, step, body });

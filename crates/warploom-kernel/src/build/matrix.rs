@@ -61,6 +61,7 @@ impl<'k> Descriptor<'k> {
 
 impl Builder {
     /// A fragment whose elements are not yet set. Factors are fragments only if the atom is opaque.
+    #[doc(hidden)]
     #[track_caller]
     pub fn fragment(&self, atom: &Atom, role: Role) -> Fragment<'_> {
         self.require(
@@ -73,18 +74,21 @@ impl Builder {
     }
 
     /// Orders earlier accesses to registers before the multiplies that follow and complete later.
+    #[doc(hidden)]
     #[track_caller]
     pub fn fence_multiplies(&self) {
         self.effect(Op::FenceMultiplies);
     }
 
     /// Closes the group of multiplies that complete later.
+    #[doc(hidden)]
     #[track_caller]
     pub fn commit_multiplies(&self) {
         self.effect(Op::CommitMultiplies);
     }
 
     /// Waits until at most so many groups of multiplies are incomplete.
+    #[doc(hidden)]
     #[track_caller]
     pub fn wait_multiplies(&self, pending: u32) {
         self.effect(Op::WaitMultiplies(pending));

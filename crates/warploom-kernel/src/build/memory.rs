@@ -35,8 +35,8 @@ impl Builder {
     /// The [`Space::Cluster`] address of a shared address in the cluster's block of that rank.
     #[track_caller]
     pub fn in_block<'k>(&'k self, address: Value<'k>, rank: impl Operand<'k>) -> Value<'k> {
-        let (base, offset) = self.state.borrow().split(address.id);
-        self.word(address);
+        let address = self.word(address);
+        let (base, offset) = self.state.borrow().split(address);
         self.pure(Type::U32, Expr::InBlock(base, self.word(rank))) + offset
     }
 
@@ -102,6 +102,7 @@ impl Builder {
     }
 
     /// Writes at `base + offset` unless that reaches past `size` bytes. `base` and `size` are uniform.
+    #[doc(hidden)]
     #[track_caller]
     pub fn buffer_store<'k>(
         &'k self,
@@ -168,6 +169,7 @@ impl Builder {
     }
 
     /// A parameter that this launch binds to a tensor map, whose copies carry that hint.
+    #[doc(hidden)]
     #[track_caller]
     pub fn tensor_map(&self, map: TensorMap, eviction: Eviction) -> TensorMapHandle<'_> {
         if let Err(mistake) = map.validate() {
@@ -179,12 +181,14 @@ impl Builder {
     }
 
     /// Closes this thread's group of tensor stores.
+    #[doc(hidden)]
     #[track_caller]
     pub fn commit_stores(&self) {
         self.effect(Op::CommitStores);
     }
 
     /// Waits until at most so many of this thread's groups of tensor stores still read shared memory.
+    #[doc(hidden)]
     #[track_caller]
     pub fn wait_stores(&self, pending: u32) {
         self.effect(Op::WaitStores(pending));

@@ -1,6 +1,8 @@
 //! The builder: ordinary Rust that runs once and leaves a kernel behind.
 //!
 //! Misuse never panics. The first mistake is kept with its source line, and [`Builder::finish`] returns it.
+//!
+//! The `warploom` crate re-exports these types. Methods that are hidden from its documentation are not promised.
 
 mod control;
 mod fold;
@@ -27,9 +29,12 @@ pub use sync::Barrier;
 pub use value::{Operand, Value};
 
 use crate::ir::{self, Block, Expr, Instruction, Op, Special, ValueId, ValueInfo};
-use crate::{Address, Argument, Kernel, Launch, Parameter, Target, Type};
+use crate::{Address, Argument, Buffer, Kernel, Launch, Parameter, Target, Type};
 
-/// Builds one kernel for one target, with the arguments of one launch.
+/// Records what one thread of a kernel does.
+///
+/// A mistake, such as adding an integer to a float, does not panic. The first one becomes the error of the whole
+/// build, with the line that made it.
 pub struct Builder {
     target: Target,
     state: RefCell<State>,
@@ -38,6 +43,7 @@ pub struct Builder {
 struct State {
     kernel: Kernel,
     arguments: Vec<Argument>,
+    settled: Vec<Buffer>,
     /// The blocks that are being built, outermost first.
     open: Vec<Block>,
     /// What folding knows of each value.
@@ -75,9 +81,12 @@ impl State {
 
 impl Builder {
     /// Starts a kernel whose blocks have so many threads.
+    #[doc(hidden)]
+    #[track_caller]
     pub fn new(name: &str, target: &Target, threads: u32) -> Self {
         let kernel = Kernel {
             name: name.into(),
+            at: Location::caller(),
             threads,
             warp_size: target.hardware.warp_size,
             cluster: 1,
@@ -93,6 +102,7 @@ impl Builder {
         let state = State {
             kernel,
             arguments: Vec::new(),
+            settled: Vec::new(),
             open: vec![Block::default()],
             facts: Vec::new(),
             constants: HashMap::new(),
@@ -103,8 +113,14 @@ impl Builder {
     }
 
     /// What the kernel is for.
+    #[doc(hidden)]
     pub fn target(&self) -> &Target {
         &self.target
+    }
+
+    /// The lanes in a warp: 32 on NVIDIA's GPUs, and any power of two from 4 to 128 on others.
+    pub fn warp_size(&self) -> u32 {
+        self.target.hardware.warp_size
     }
 
     /// Groups the grid into clusters of so many blocks.
@@ -118,8 +134,9 @@ impl Builder {
     }
 
     /// Drops dead code, verifies the kernel, and gives its launch on so many blocks.
+    #[doc(hidden)]
     pub fn finish(self, blocks: u32) -> Result<Launch> {
-        let State { mut kernel, arguments, mut open, mistake, .. } = self.state.into_inner();
+        let State { mut kernel, arguments, settled, mut open, mistake, .. } = self.state.into_inner();
         mistake.map_or(Ok(()), Err)?;
         kernel.body = open.remove(0);
         ir::remove_dead_code(&mut kernel);
@@ -128,10 +145,11 @@ impl Builder {
         ensure!(
             (1..=most).contains(&blocks) && blocks.is_multiple_of(kernel.cluster),
             Unsupported,
-            "a grid has 1 to {most} blocks in whole clusters of {}, not {blocks}",
+            "{}: a grid has 1 to {most} blocks in whole clusters of {}, not {blocks}",
+            kernel.at,
             kernel.cluster
         );
-        Ok(Launch { kernel: Arc::new(kernel), blocks, arguments })
+        Ok(Launch { kernel: Arc::new(kernel), blocks, arguments, settled })
     }
 
     /// A parameter that this launch binds to a `u32`. Unlike a constant, it is no part of the kernel.
@@ -153,7 +171,20 @@ impl Builder {
         self.parameter(ty, Argument::Scalar(index))
     }
 
+    /// The global address of the launch's tensor of that index, as an `i64`.
+    #[track_caller]
+    pub fn tensor(&self, index: usize) -> Value<'_> {
+        self.pointer(Buffer::Bound(index))
+    }
+
+    /// Promises that no earlier kernel is still writing a buffer, which may so be read before waiting for them.
+    #[doc(hidden)]
+    pub fn promise_settled(&self, buffer: Buffer) {
+        self.state.borrow_mut().settled.push(buffer);
+    }
+
     /// A parameter that is bound to a global address at each run.
+    #[doc(hidden)]
     #[track_caller]
     pub fn pointer(&self, address: impl Into<Address>) -> Value<'_> {
         self.parameter(Type::I64, Argument::Address(address.into()))
@@ -223,6 +254,13 @@ impl Builder {
             return value;
         }
         self.bits(ty, 0)
+    }
+
+    /// The value, which must be a number of this kernel.
+    #[track_caller]
+    fn number<'k>(&'k self, value: Value<'k>) -> Value<'k> {
+        let is_number = self.require(value.ty() != Type::Bool, "expected a number, found bool");
+        self.typed(if is_number { value.ty() } else { Type::U32 }, value)
     }
 
     #[track_caller]

@@ -11,12 +11,14 @@ impl Builder {
     #[track_caller]
     pub fn unpack<'k>(&'k self, dtype: DType, words: &[Value<'k>], count: u32) -> Vec<Value<'k>> {
         let (ty, bytes) = (Type::holding(dtype), dtype.bytes());
-        if !self.require(count * bytes <= 4 * words.len() as u32, "there are too few words to unpack") {
-            return vec![self.constant(ty, 0); count as usize];
+        let fits = u64::from(count) * u64::from(bytes) <= 4 * words.len() as u64;
+        if !self.require(fits, format_args!("{} words do not hold {count} elements of {dtype}", words.len())) {
+            return vec![self.constant(ty, 0); count.min(1 << 16) as usize];
         }
+        let words: Vec<_> = self.words(words).into_iter().map(|id| Value { builder: self, id }).collect();
         let element = |index: u32| {
             let (at, shift) = ((index * bytes / 4) as usize, index * bytes % 4 * 8);
-            let word = self.typed(Type::U32, words[at]);
+            let word = words[at];
             let half = |word: Value<'k>, half| self.pure(ty, Expr::Widen(word.id, half));
             match dtype {
                 DType::F64 | DType::I64 => word.join(words[at + 1], ty),
@@ -40,7 +42,12 @@ impl Builder {
     /// integers saturate, and NaN becomes integer 0.
     #[track_caller]
     pub fn pack<'k>(&'k self, dtype: DType, numbers: &[Value<'k>]) -> Vec<Value<'k>> {
-        let zero = self.constant(Type::F32, 0);
+        let (zero, mut numbers) = (self.constant(Type::F32, 0), numbers.to_vec());
+        for number in &mut numbers {
+            *number = self.number(*number);
+            let is_possible = dtype != DType::I64 || !number.ty().is_float();
+            self.require(is_possible, format_args!("{} does not convert to i64", number.ty()));
+        }
         let word = |numbers: &[Value<'k>]| {
             let single = |index: usize| numbers.get(index).map_or(zero, |&number| to_odd_f32(number));
             if dtype == DType::F16 || dtype == DType::BF16 && self.target.has(Capability::NarrowBf16) {

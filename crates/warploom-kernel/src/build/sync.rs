@@ -102,6 +102,8 @@ impl Builder {
         self.require(id.as_constant().is_none_or(|id| (1..16).contains(&id)), "named barriers are 1 to 15");
         let whole = threads > 0 && threads.is_multiple_of(self.target.hardware.warp_size);
         self.require(whole, format_args!("{threads} threads are not whole warps"));
+        let block = self.state.borrow().kernel.threads;
+        self.require(threads <= block, format_args!("a block of {block} threads cannot bring {threads} to a barrier"));
         self.effect(Op::NamedBarrier { id: id.id, threads, wait });
     }
 
@@ -130,30 +132,35 @@ impl Builder {
     }
 
     /// Orders this thread's accesses to shared memory before later tensor copies and reads through descriptors.
+    #[doc(hidden)]
     #[track_caller]
     pub fn fence_proxy(&self) {
         self.effect(Op::FenceProxy);
     }
 
     /// Lets the stream's next kernel start.
+    #[doc(hidden)]
     #[track_caller]
     pub fn launch_dependents(&self) {
         self.effect(Op::LaunchDependents);
     }
 
     /// Waits for the stream's earlier kernels. Until here, this one may run beside them.
+    #[doc(hidden)]
     #[track_caller]
     pub fn wait_for_previous(&self) {
         self.effect(Op::WaitForPrevious);
     }
 
     /// Gives up this warpgroup's registers beyond so many a thread. It must come first in its branch.
+    #[doc(hidden)]
     #[track_caller]
     pub fn lower_registers(&self, registers: u32) {
         self.effect(Op::RegisterBudget { registers, increase: false });
     }
 
     /// Waits until this warpgroup has so many registers a thread. It must come first in its branch.
+    #[doc(hidden)]
     #[track_caller]
     pub fn raise_registers(&self, registers: u32) {
         self.effect(Op::RegisterBudget { registers, increase: true });

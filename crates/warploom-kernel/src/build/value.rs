@@ -140,8 +140,9 @@ impl<'k> Value<'k> {
     pub fn add_dot4(self, a: Self, b: Self) -> Self {
         let (k, ty) = (self.builder, self.ty());
         k.require(matches!(ty, Type::I32 | Type::U32), format_args!("bytes are not summed in {ty}"));
+        let (a, b) = (k.typed(Type::U32, a), k.typed(Type::U32, b));
         if k.target.has(Capability::Dot4) {
-            return k.pure(ty, Expr::Dot4(k.word(a), k.word(b), self.id));
+            return k.pure(ty, Expr::Dot4(a.id, b.id, self.id));
         }
         let byte = |word: Self, index: u32| (word.bitcast(ty) << (24 - 8 * index)) >> 24;
         (0..4).fold(self, |sum, index| byte(a, index).mul_add(byte(b, index), sum))
@@ -235,6 +236,9 @@ impl<'k> Value<'k> {
         let other = k.typed(other_type, other);
         if !k.require(defined, format_args!("{op:?} is not defined for {ty}")) {
             return self;
+        }
+        if let (ShiftLeft | ShiftRight, Some(bits)) = (op, other.as_constant()) {
+            k.require(bits < ty.bits().into(), format_args!("{ty} cannot be shifted by {bits} bits"));
         }
         k.pure(ty, Expr::Binary(op, self.id, other.id))
     }

@@ -98,6 +98,8 @@ pub enum Parameter {
 #[derive(Clone, Debug)]
 pub struct Kernel {
     pub(crate) name: String,
+    /// The line of Rust that started it.
+    pub(crate) at: &'static Location<'static>,
     pub(crate) threads: u32,
     pub(crate) warp_size: u32,
     pub(crate) cluster: u32,

@@ -1,6 +1,6 @@
 //! The verifier. The builder has checked each operation's types; this checks that
 //!
-//! - the block, the cluster and the shared memory fit the target;
+//! - the block, the cluster, the shared memory and the parameters fit the target;
 //! - the target has every capability and atom that is used;
 //! - no value is used outside the block that defines it;
 //! - no register budget is one that the hardware lacks;
@@ -9,7 +9,10 @@
 use warploom_core::{Result, ensure};
 
 use super::{Block, Instruction, Kernel, Op, Type, ValueId, flight};
-use crate::{Capability, Target};
+use crate::{Capability, Parameter, Target};
+
+/// What CUDA and HIP take, padding included.
+const PARAMETER_BYTES: usize = 4096;
 
 pub(crate) fn verify(kernel: &Kernel, target: &Target) -> Result<()> {
     check_limits(kernel, target)?;
@@ -19,19 +22,19 @@ pub(crate) fn verify(kernel: &Kernel, target: &Target) -> Result<()> {
 }
 
 fn check_limits(kernel: &Kernel, target: &Target) -> Result<()> {
-    let (name, hardware) = (&target.name, &target.hardware);
+    let (at, name, hardware) = (kernel.at, &target.name, &target.hardware);
     ensure!(
         kernel.name.starts_with(|c: char| c.is_ascii_alphabetic())
             && kernel.name.chars().all(|c| c.is_ascii_alphanumeric() || c == '_'),
         Invalid,
-        "the kernel's name {:?} must be a letter followed by letters, digits and underscores",
+        "{at}: the kernel's name {:?} must be a letter followed by letters, digits and underscores",
         kernel.name
     );
     ensure!(
         (1..=hardware.max_threads).contains(&kernel.threads)
             && kernel.threads.is_multiple_of(kernel.warp_size),
         Unsupported,
-        "a block of {} threads does not fit {name}, which takes multiples of {} up to {}",
+        "{at}: a block of {} threads does not fit {name}, which takes multiples of {} up to {}",
         kernel.threads,
         kernel.warp_size,
         hardware.max_threads
@@ -39,19 +42,26 @@ fn check_limits(kernel: &Kernel, target: &Target) -> Result<()> {
     ensure!(
         kernel.shared_bytes() <= hardware.shared_per_block,
         Unsupported,
-        "the kernel needs {} bytes of shared memory; {name} has {}",
+        "{at}: the kernel needs {} bytes of shared memory; {name} has {}",
         kernel.shared_bytes(),
         hardware.shared_per_block
     );
     ensure!(
         (1..=hardware.max_cluster).contains(&kernel.cluster),
         Unsupported,
-        "a cluster of {} blocks does not fit {name}, which takes up to {}",
+        "{at}: a cluster of {} blocks does not fit {name}, which takes up to {}",
         kernel.cluster,
         hardware.max_cluster
     );
+    let bytes = |parameter: &Parameter| if *parameter == Parameter::TensorMap { 192 } else { 8 };
+    ensure!(
+        kernel.parameters.iter().map(bytes).sum::<usize>() <= PARAMETER_BYTES,
+        Unsupported,
+        "{at}: {} parameters may not fit in {PARAMETER_BYTES} bytes. Pass the numbers in a tensor.",
+        kernel.parameters.len()
+    );
     for fragment in &kernel.fragments {
-        ensure!(target.atoms.contains(&fragment.atom), Unsupported, "{name} has no atom {}", fragment.atom);
+        ensure!(target.atoms.contains(&fragment.atom), Unsupported, "{at}: {name} has no atom {}", fragment.atom);
     }
     Ok(())
 }

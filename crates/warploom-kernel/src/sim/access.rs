@@ -1,12 +1,12 @@
 //! The one checked way to memory, and the loads and stores that complete at once.
 
-use super::cluster::{Cluster, RANK_SHIFT, SHARED_BASE};
+use super::cluster::{Cluster, Grid, RANK_SHIFT, SHARED_BASE};
 use super::history::{Conflict, Effect, Record};
 use super::memory::{CHUNK, Chunk, Memory, Region};
 use super::order::{self, Clock, Queue, Stamp};
 use super::report::{Fault, Outcome};
 use super::warp::{Lanes, Warp};
-use crate::Space;
+use crate::{Buffer, Space};
 use crate::ir::{Access, ValueId};
 
 /// A byte of memory, or a place outside it.
@@ -194,11 +194,13 @@ impl Cluster<'_> {
     }
 
     fn check_dependent(&mut self, record: Record, place: Place, window: usize) -> Outcome {
-        let setup = self.grid.setup;
-        let is_here =
-            |&index: &usize| setup.buffers.get(index).is_some_and(|&at| Memory::split(at).0 == window);
+        let Grid { setup, launch, .. } = self.grid;
+        let is_here = |buffer: &Buffer| match *buffer {
+            Buffer::Bound(index) => setup.buffers.get(index).is_some_and(|&at| Memory::split(at).0 == window),
+            Buffer::Scratch => false,
+        };
         if self.threads[usize::from(record.thread)].knows(Stamp::EARLIER_KERNELS)
-            || (record.effect == Effect::Read && setup.settled.iter().any(is_here))
+            || (record.effect == Effect::Read && launch.settled.iter().any(is_here))
         {
             return Ok(());
         }

@@ -43,9 +43,6 @@ pub struct Setup<'a> {
     pub scalars: &'a [u64],
     /// What findings call the bound buffers, if not by their indices.
     pub names: &'a [&'a str],
-    /// The bound buffers that no earlier kernel of the stream writes, and that a dependent kernel may so read
-    /// before it has waited.
-    pub settled: &'a [usize],
     /// The only blocks of the last launch to run, with the rest of their clusters.
     pub blocks: Range<u32>,
     /// The most operations that the warps of one cluster may run.
@@ -59,6 +56,8 @@ pub struct Setup<'a> {
 impl<'a> Setup<'a> {
     /// The usual [`Self::step_limit`].
     pub const STEP_LIMIT: u64 = 100_000_000;
+    /// The most threads of one launch that are run.
+    pub const THREAD_LIMIT: u64 = 1 << 25;
 
     /// Runs every block with those bindings.
     pub fn new(buffers: &'a [u64], scalars: &'a [u64]) -> Self {
@@ -66,7 +65,6 @@ impl<'a> Setup<'a> {
             buffers,
             scalars,
             names: &[],
-            settled: &[],
             blocks: 0..u32::MAX,
             step_limit: Self::STEP_LIMIT,
             counts_traffic: false,
@@ -110,6 +108,13 @@ impl Run<'_> {
             kernel.name,
             kernel.warp_size,
             self.target.name
+        );
+        let threads = blocks.end.min(launch.blocks).saturating_sub(blocks.start) as u64 * u64::from(kernel.threads);
+        ensure!(
+            threads <= Setup::THREAD_LIMIT,
+            Unsupported,
+            "{threads} threads are too many to simulate. Use a grid of {} blocks or fewer.",
+            Setup::THREAD_LIMIT / u64::from(kernel.threads)
         );
         match ir::verify(kernel, self.target) {
             // The builder has refused any other mistake, so a wait for multiplies has been dropped.

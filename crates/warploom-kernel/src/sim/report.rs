@@ -21,6 +21,11 @@ pub struct Report {
 }
 
 impl Report {
+    /// The bank conflicts of all lines.
+    pub fn bank_conflicts(&self) -> u64 {
+        self.traffic.iter().map(|line| line.bank_conflicts).sum()
+    }
+
     /// The first finding as an error, if there is one.
     pub fn into_result(self) -> Result<Self> {
         match self.findings.first() {
