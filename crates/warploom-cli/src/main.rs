@@ -3,6 +3,7 @@
 #![deny(unsafe_code)]
 
 mod bench;
+mod check;
 mod devices;
 mod failure;
 mod flags;
@@ -35,6 +36,8 @@ enum Command {
     Emit(planner::Emit),
     /// Time a suite of products, against cuBLASLt where there is one
     Bench(bench::Bench),
+    /// Simulate a product's kernels: compare their values, find their races, and count bank conflicts
+    Check(check::Check),
 }
 
 impl Command {
@@ -47,6 +50,7 @@ impl Command {
             Self::Explain(command) => command.run(out),
             Self::Emit(command) => command.run(out),
             Self::Bench(command) => command.run(out),
+            Self::Check(command) => command.run(out),
         }?;
         Ok(out.flush()?)
     }

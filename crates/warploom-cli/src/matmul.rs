@@ -47,6 +47,9 @@ impl Multiply {
             DType::I64 if self.device.trim().eq_ignore_ascii_case("auto") => Device::cpu(),
             _ => Device::open(&self.device).map_err(Failure::of_argument)?,
         };
+        if device.to_string().starts_with("sim:") {
+            planned.fits_simulator()?;
+        }
         let mut result = Tensor::zeros(&device, out_dtype, &shape)
             .map_err(|error| Failure::Failed(format!("the result is {out_dtype} {shape:?}: {error}")))?;
 

@@ -49,6 +49,9 @@ impl Gpu {
     /// The program for a problem under the `fixed` choices, which is planned and compiled if it is new.
     pub(crate) fn ready(&'static self, problem: &Problem, fixed: &Plan) -> Result<Arc<Ready>> {
         self.programs.get_or_make(&(problem.clone(), fixed.clone()), || {
+            if self.name.starts_with("sim:") {
+                crate::matmul::fits_simulator(problem)?;
+            }
             let target = self.backend.target();
             let plan = warploom_gemm::plan(problem, target, &fixed.0)?;
             let program = Loaded::new(&*self.backend, &warploom_gemm::build(problem, target, &plan)?)?;

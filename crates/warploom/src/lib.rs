@@ -41,7 +41,7 @@ pub use warploom_core::expression::Expr;
 pub use warploom_core::{Activation, DType, Error, ErrorKind, Per, Result};
 
 pub use device::{Device, DeviceInfo};
-pub use matmul::{Accuracy, Matmul, Prepared};
+pub use matmul::{Accuracy, Matmul, Prepared, Simulation};
 pub use plan::{Candidate, EmittedKernel, Plan, Target};
 pub use tensor::{Element, Tensor, TensorView, TensorViewMut};
 

@@ -12,7 +12,8 @@ impl Builder {
     pub fn unpack<'k>(&'k self, dtype: DType, words: &[Value<'k>], count: u32) -> Vec<Value<'k>> {
         let (ty, bytes) = (Type::holding(dtype), dtype.bytes());
         let fits = u64::from(count) * u64::from(bytes) <= 4 * words.len() as u64;
-        if !self.require(fits, format_args!("{} words do not hold {count} elements of {dtype}", words.len())) {
+        if !self.require(fits, format_args!("{} words do not hold {count} elements of {dtype}", words.len()))
+        {
             return vec![self.constant(ty, 0); count.min(1 << 16) as usize];
         }
         let words: Vec<_> = self.words(words).into_iter().map(|id| Value { builder: self, id }).collect();

@@ -103,7 +103,10 @@ impl Builder {
         let whole = threads > 0 && threads.is_multiple_of(self.target.hardware.warp_size);
         self.require(whole, format_args!("{threads} threads are not whole warps"));
         let block = self.state.borrow().kernel.threads;
-        self.require(threads <= block, format_args!("a block of {block} threads cannot bring {threads} to a barrier"));
+        self.require(
+            threads <= block,
+            format_args!("a block of {block} threads cannot bring {threads} to a barrier"),
+        );
         self.effect(Op::NamedBarrier { id: id.id, threads, wait });
     }
 

@@ -61,7 +61,12 @@ fn check_limits(kernel: &Kernel, target: &Target) -> Result<()> {
         kernel.parameters.len()
     );
     for fragment in &kernel.fragments {
-        ensure!(target.atoms.contains(&fragment.atom), Unsupported, "{at}: {name} has no atom {}", fragment.atom);
+        ensure!(
+            target.atoms.contains(&fragment.atom),
+            Unsupported,
+            "{at}: {name} has no atom {}",
+            fragment.atom
+        );
     }
     Ok(())
 }

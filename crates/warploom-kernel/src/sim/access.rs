@@ -6,8 +6,8 @@ use super::memory::{CHUNK, Chunk, Memory, Region};
 use super::order::{self, Clock, Queue, Stamp};
 use super::report::{Fault, Outcome};
 use super::warp::{Lanes, Warp};
-use crate::{Buffer, Space};
 use crate::ir::{Access, ValueId};
+use crate::{Buffer, Space};
 
 /// A byte of memory, or a place outside it.
 #[derive(Clone, Copy)]

@@ -109,7 +109,8 @@ impl Run<'_> {
             kernel.warp_size,
             self.target.name
         );
-        let threads = blocks.end.min(launch.blocks).saturating_sub(blocks.start) as u64 * u64::from(kernel.threads);
+        let threads =
+            blocks.end.min(launch.blocks).saturating_sub(blocks.start) as u64 * u64::from(kernel.threads);
         ensure!(
             threads <= Setup::THREAD_LIMIT,
             Unsupported,

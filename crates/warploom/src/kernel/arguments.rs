@@ -75,7 +75,11 @@ impl<'a> Arguments<'a> {
         for (name, region) in self.names().into_iter().zip(self.regions()) {
             let its = region.device()?;
             ensure!(its == device, Invalid, "{name} is on {its}, but the first tensor is on {device}");
-            ensure!(its.stream == device.stream, Invalid, "{name} is on another stream than the first tensor");
+            ensure!(
+                its.stream == device.stream,
+                Invalid,
+                "{name} is on another stream than the first tensor"
+            );
         }
         Ok(device)
     }

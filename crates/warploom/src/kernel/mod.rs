@@ -97,7 +97,8 @@ impl Kernel {
     pub unsafe fn launch(&self, arguments: Arguments) -> Result<()> {
         arguments.expect_all_of(self.only_launch())?;
         let (device, ours) = (arguments.device()?, &self.target);
-        let gpu = device.gpu.ok_or_else(|| error!(Unsupported, "the CPU runs no kernels; use check instead"))?;
+        let gpu =
+            device.gpu.ok_or_else(|| error!(Unsupported, "the CPU runs no kernels; use check instead"))?;
         ensure!(
             *gpu.backend.target() == ours.0,
             Invalid,

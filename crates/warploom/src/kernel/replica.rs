@@ -32,6 +32,11 @@ impl Replica {
         self.memory.allocate(bytes)
     }
 
+    /// Zeroes the allocation at an address.
+    pub(crate) fn clear(&mut self, address: u64) {
+        self.memory.clear(address);
+    }
+
     /// Copies all the bytes that a tensor spans, and gives the address of its first element.
     pub(crate) fn copy(&mut self, region: &Region) -> Result<u64> {
         let span = region.span();

@@ -120,7 +120,7 @@ impl Call {
     }
 
     /// The buffers that a program binds, in order.
-    fn addresses(&self, tensors: &Tensors) -> impl Iterator<Item = u64> {
+    pub(super) fn addresses(&self, tensors: &Tensors) -> impl Iterator<Item = u64> {
         let inputs = self.sources.iter().map(|&source| tensors.operand(source).1.address);
         let extras = tensors.extras.iter().map(|extra| extra.address);
         [tensors.a.address, tensors.b.address, tensors.output.address].into_iter().chain(inputs).chain(extras)

@@ -7,6 +7,7 @@ mod lower;
 mod offline;
 mod outputs;
 mod prepared;
+mod simulate;
 mod sizes;
 
 use std::ffi::c_void;
@@ -17,6 +18,8 @@ use crate::tensor::Region;
 use crate::{Activation, DType, Expr, Plan, Result, Tensor, TensorView, TensorViewMut};
 pub use check::Accuracy;
 pub use prepared::Prepared;
+pub use simulate::Simulation;
+pub(crate) use simulate::fits_simulator;
 
 /// `activation(alpha * A @ B + beta * add + bias)`, computed in one pass and rounded once.
 ///

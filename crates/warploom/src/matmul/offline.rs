@@ -1,7 +1,7 @@
 //! Planning for a target, with no device and no data.
 
 use warploom_core::Problem;
-use warploom_kernel::{Launch, Program, emit};
+use warploom_kernel::Program;
 
 use super::Matmul;
 use crate::{Candidate, EmittedKernel, Plan, Result, Target, TensorView};
@@ -34,16 +34,17 @@ impl Matmul<'_> {
 
     /// The kernels that would run on `target`, in order.
     pub fn emit(&self, target: &Target) -> Result<Vec<EmittedKernel>> {
-        let emitted = |Launch { kernel, .. }: &Launch| {
-            let code = emit::emit(kernel, &target.0)?;
-            Ok(EmittedKernel { name: kernel.name().to_owned(), code, ir: kernel.to_string() })
-        };
-        self.program(target)?.launches.iter().map(emitted).collect()
+        self.program(target)?.launches.iter().map(|launch| EmittedKernel::of(launch, target)).collect()
     }
 
     /// The launches that [`run`](Self::run) would make on `target`.
-    pub(crate) fn program(&self, Target(target): &Target) -> Result<Program> {
-        let problem = self.problem()?;
-        warploom_gemm::build(&problem, target, &warploom_gemm::plan(&problem, target, &self.plan.0)?)
+    pub(crate) fn program(&self, target: &Target) -> Result<Program> {
+        Ok(self.planned(&self.problem()?, target)?.1)
+    }
+
+    /// The plan and the launches for this product, lowered to that problem.
+    pub(super) fn planned(&self, problem: &Problem, Target(target): &Target) -> Result<(Plan, Program)> {
+        let plan = warploom_gemm::plan(problem, target, &self.plan.0)?;
+        Ok((Plan::whole(&plan), warploom_gemm::build(problem, target, &plan)?))
     }
 }

@@ -1,0 +1,122 @@
+//! Running a product's kernels in the simulator, under its checker.
+
+use warploom_core::{Problem, ensure, error};
+use warploom_kernel::sim;
+
+use super::Matmul;
+use crate::device::CPU;
+use crate::kernel::replica::{MOST_BYTES, Replica};
+use crate::kernel::{Report, SyncPoint};
+use crate::tensor::Region;
+use crate::{Plan, Result, Target, Tensor};
+
+/// The most multiply-adds that are simulated.
+const MOST_TERMS: u64 = 1 << 31;
+
+/// What [`Matmul::simulate`] saw.
+#[derive(Debug)]
+#[non_exhaustive]
+pub struct Simulation {
+    /// The plan that ran, with every choice fixed.
+    pub plan: Plan,
+    /// The kernels' faults and their traffic.
+    pub report: Report,
+    /// The results, on the CPU. An element that no thread wrote has all of its bits set.
+    pub outputs: Vec<Tensor>,
+}
+
+impl Matmul<'_> {
+    /// Runs the kernels that `target` would, on copies of the tensors, and reports their races, their other faults
+    /// and their traffic. `without_sync` first removes one of their [`sync_points`](Self::sync_points).
+    ///
+    /// ```
+    /// use warploom::{DType, Device, Matmul, Tensor};
+    ///
+    /// let a = Tensor::random(&Device::cpu(), DType::F16, [64, 64], 1)?;
+    /// let (product, target) = (Matmul::new(&a, &a), "sm_80".parse()?);
+    /// let simulation = product.simulate(&target, None)?;
+    /// assert!(simulation.report.findings.is_empty());
+    /// product.check_all(&simulation.outputs)?;
+    /// # Ok::<(), warploom::Error>(())
+    /// ```
+    pub fn simulate(&self, target: &Target, without_sync: Option<usize>) -> Result<Simulation> {
+        ensure!(
+            !self.adds_in_place,
+            Invalid,
+            "add_in_place needs an output; simulate with a copy of it as add"
+        );
+        self.fits_simulator()?;
+        let (mut replica, mut copy, mut outputs) = (Replica::default(), self.clone(), self.fresh_outputs()?);
+        let operands = copy.operands.iter_mut().map(|(_, region)| region);
+        for region in [&mut copy.a, &mut copy.b].into_iter().chain(operands) {
+            *region = Region { device: None, address: replica.copy(region)?, ..*region };
+        }
+        for output in &mut outputs {
+            output.address = replica.allocate(output.layout.bytes() as u64)?;
+        }
+        let (call, tensors) =
+            (copy.lower_all(&outputs[0], &outputs[1..])?, copy.tensors(&outputs[0], &outputs[1..]));
+        if call.problem.epilogue.scatter.is_some() || call.problem.groups.is_some() {
+            replica.clear(outputs[0].address);
+        }
+
+        let (plan, mut program) = self.planned(&call.problem, target)?;
+        if let Some(index) = without_sync {
+            program = sim::without_sync(&program, index)?;
+        }
+        let sources = call.sources.iter().map(|&source| tensors.operand(source).0);
+        let extras = tensors.extras.iter().map(|_| "extra out");
+        let names: Vec<_> = ["a", "b", "out"].into_iter().chain(sources).chain(extras).collect();
+        let (buffers, scalars) =
+            (call.addresses(&tensors).collect::<Vec<_>>(), call.problem.scalar_bits(&call.scalars));
+        let report = replica.run(&program, target, &names, &buffers, &scalars)?;
+
+        let download = |output: &Region| {
+            let mut tensor = Tensor::uninitialised(&CPU, output.layout)?;
+            replica.copy_back(output.address, &mut tensor.view_mut()).map(|()| tensor)
+        };
+        Ok(Simulation { plan, report, outputs: outputs.iter().map(download).collect::<Result<_>>()? })
+    }
+
+    /// The barriers, waits and fences of the kernels that would run on `target`, in order.
+    pub fn sync_points(&self, target: &Target) -> Result<Vec<SyncPoint>> {
+        Ok(sim::sync_points(&self.program(target)?))
+    }
+
+    /// Refuses a product that is too large to simulate, and names a size that is not. Placeholders will do.
+    pub fn fits_simulator(&self) -> Result<()> {
+        fits_simulator(&self.problem()?)
+    }
+}
+
+/// As [`Matmul::fits_simulator`].
+pub(crate) fn fits_simulator(problem: &Problem) -> Result<()> {
+    let batch = if problem.groups.is_some() { &[][..] } else { &problem.batch };
+    let batch = batch.iter().fold(1_u64, |count, &size| count.saturating_mul(size));
+    let widths = [&problem.a, &problem.b, &problem.output].map(|matrix| f64::from(matrix.dtype.bytes()));
+    let fits = |sizes: [u64; 4]| {
+        let [batch, m, n, k] = sizes.map(|size| size as f64);
+        // Half of the bytes are left for the epilogue's operands.
+        let bytes = batch * (m * k * widths[0] + k * n * widths[1] + m * n * widths[2]);
+        batch * m * n * k <= MOST_TERMS as f64 && bytes <= (MOST_BYTES / 2) as f64
+    };
+    let given = [batch, problem.m, problem.n, problem.k];
+    let mut smaller = given;
+    while !fits(smaller) {
+        let largest = smaller.iter_mut().max().expect("there are four sizes");
+        *largest = largest.next_power_of_two() / 2;
+    }
+    if smaller == given {
+        return Ok(());
+    }
+    let text = |sizes: [u64; 4]| sizes.map(|size| size.to_string())[usize::from(sizes[0] == 1)..].join("x");
+    Err(error!(
+        Unsupported,
+        "{} is too large to simulate: the limits are 2^{} multiply-adds and {} MiB of matrices. Use {}, with the \
+         larger product's plan.",
+        text(given),
+        MOST_TERMS.ilog2(),
+        MOST_BYTES >> 21,
+        text(smaller)
+    ))
+}
