@@ -1,0 +1,123 @@
+//! Real code objects, made by LLVM and by ROCm's compiler library, and what is in them.
+
+use std::path::Path;
+use std::process::Command;
+
+use warploom::DType;
+use warploom_kernel::{Atom, Buffer, Builder, Family, Launch, Space, Target, Type, emit};
+
+use crate::kernels::{self, Operations};
+use crate::{SUPPORTED, folder, index, open, take_calls};
+
+fn tool(name: &str, options: &[&str], file: &Path) -> String {
+    let mut command = Command::new(folder("LLVM").join(name));
+    let output = command.args(options).arg(file).current_dir(file.parent().unwrap()).output().unwrap();
+    let complaints = String::from_utf8_lossy(&output.stderr);
+    assert!(output.status.success() && complaints.is_empty(), "{name}: {complaints}");
+    String::from_utf8(output.stdout).unwrap()
+}
+
+/// A code object's instructions and its metadata.
+struct Code {
+    assembly: String,
+    notes: String,
+}
+
+impl Code {
+    fn read(file: &Path) -> Self {
+        Self {
+            assembly: tool("llvm-objdump", &["-d"], file),
+            notes: tool("llvm-readelf", &["--notes"], file),
+        }
+    }
+
+    fn by_llvm(text: &[u8], processor: &str) -> Self {
+        let folder = tempfile::tempdir().unwrap();
+        let (file, cpu) = (|name| folder.path().join(name), format!("-mcpu={processor}"));
+        std::fs::write(file("kernel.ll"), text).unwrap();
+        tool("opt", &["-O3", &cpu, "-o", "kernel.bc"], &file("kernel.ll"));
+        tool("llc", &["-O3", &cpu, "-filetype=obj", "-o", "kernel.o"], &file("kernel.bc"));
+        tool("ld.lld", &["-shared", "--no-undefined", "-o", "kernel.co"], &file("kernel.o"));
+        Self::read(&file("kernel.co"))
+    }
+
+    /// Those that this thread has handed to the stand-in for HIP since its calls were last taken.
+    fn loaded() -> Vec<Self> {
+        let read = |call: &String| Some(Self::read(call.strip_prefix("hipModuleLoadData ")?.as_ref()));
+        take_calls().iter().filter_map(read).collect()
+    }
+
+    fn count(&self, instruction: &str) -> usize {
+        self.assembly.lines().filter(|line| line.trim_start().starts_with(instruction)).count()
+    }
+
+    fn number(&self, key: &str) -> u32 {
+        let value = self.notes.lines().find_map(|line| line.split_once(&format!(".{key}:")));
+        value.expect(key).1.trim().parse().unwrap()
+    }
+}
+
+/// How the assembler's name for an atom's instruction starts.
+fn mnemonic(atom: &Atom) -> String {
+    let ([m, _, k], sum) = (atom.shape, if atom.input.is_float() { "f32" } else { "i32" });
+    let family = if atom.family == Family::Mfma { "mfma" } else { "wmma" };
+    format!("v_{family}_{sum}_{m}x{m}x{k}")
+}
+
+/// Every operation and atom compiles, and keeps its meaning.
+fn compiles_everything(target: &Target, compile: impl Fn(Launch) -> Code) {
+    let code = compile(Operations::new(target).launch);
+    assert_eq!(code.number("wavefront_size"), target.hardware.warp_size);
+    assert_eq!(code.number("private_segment_fixed_size"), 0);
+
+    for atom in target.atoms.iter() {
+        let code = compile(kernels::product(target, atom));
+        assert_eq!(code.count(&mnemonic(atom)), 2, "{} {atom}\n{}", target.name, code.assembly);
+    }
+
+    let k = Builder::new("two_roundings", target, 64);
+    let [a, b, c] = [0, 1, 2].map(|index| k.scalar(index, Type::F32));
+    k.store(Space::Global, DType::F32, k.pointer(Buffer::Bound(0)), a * b + c, true);
+    let code = compile(k.finish(1).unwrap());
+    assert!(code.assembly.contains("_mul_f32") && !code.assembly.contains("fma"), "{}", code.assembly);
+}
+
+mod llvm {
+    use super::*;
+
+    #[test]
+    #[ignore = "needs LLVM 22"]
+    fn every_operation_and_atom_compiles() {
+        for name in SUPPORTED {
+            let target = Target::amd(name).unwrap();
+            compiles_everything(&target, |it| Code::by_llvm(&emit::emit(&it.kernel, &target).unwrap(), name));
+        }
+    }
+}
+
+mod comgr {
+    use warploom_driver::Api;
+
+    use super::*;
+
+    /// ROCm 6.3 came before this processor.
+    const TOO_NEW: &str = "gfx950";
+
+    #[test]
+    #[ignore = "needs ROCm 6.3 and the stand-in for HIP"]
+    fn every_operation_and_atom_compiles() {
+        for backend in SUPPORTED.iter().filter(|&&name| name != TOO_NEW).map(|name| open(name)) {
+            compiles_everything(backend.target(), |launch| {
+                backend.prepare(&kernels::program(launch)).unwrap();
+                Code::loaded().remove(0)
+            });
+        }
+    }
+
+    #[test]
+    #[ignore = "needs ROCm 6.3 and the stand-in for HIP"]
+    fn a_processor_that_it_does_not_know_is_refused_by_name() {
+        let refusal = Api::Hip.open(index(TOO_NEW)).err().unwrap().to_string();
+        assert!(refusal.starts_with("comgr 2.8 cannot compile for gfx950"), "{refusal}");
+    }
+}
