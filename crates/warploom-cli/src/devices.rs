@@ -7,6 +7,8 @@ use warploom::{Device, DeviceInfo};
 
 use crate::failure::Outcome;
 
+const AMD_STANDING: &str = "The AMD back end (hip) is compiled and simulated, but has not run on hardware.";
+
 #[derive(Args)]
 pub(crate) struct Devices {
     /// Prints a JSON array, with one object for each device
@@ -24,7 +26,7 @@ impl Devices {
         for device in &devices {
             writeln!(out, "{:<10}{}", device.name, describe(device, device.name == best))?;
         }
-        Ok(())
+        Ok(writeln!(out, "\n{AMD_STANDING}")?)
     }
 }
 
@@ -40,7 +42,7 @@ fn as_json(device: &DeviceInfo, is_auto: bool) -> serde_json::Value {
     })
 }
 
-fn describe(device: &DeviceInfo, is_auto: bool) -> String {
+pub(crate) fn describe(device: &DeviceInfo, is_auto: bool) -> String {
     let memory = device.memory_bytes.map(|bytes| format!("{:.1} GiB", bytes as f64 / f64::from(1 << 30)));
     let standing = match (device.is_software, device.has_run_on_hardware) {
         (true, _) => "software driver",

@@ -11,6 +11,7 @@ mod matmul;
 mod operand;
 mod planner;
 mod print;
+mod selftest;
 mod suite;
 
 use std::io::{self, Write};
@@ -38,6 +39,8 @@ enum Command {
     Bench(bench::Bench),
     /// Simulate a product's kernels: compare their values, find their races, and count bank conflicts
     Check(check::Check),
+    /// Test a device for a minute, and print a report to paste into a bug report
+    Selftest(selftest::Selftest),
 }
 
 impl Command {
@@ -51,6 +54,7 @@ impl Command {
             Self::Emit(command) => command.run(out),
             Self::Bench(command) => command.run(out),
             Self::Check(command) => command.run(out),
+            Self::Selftest(command) => command.run(out),
         }?;
         Ok(out.flush()?)
     }

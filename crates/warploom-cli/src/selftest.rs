@@ -55,7 +55,9 @@ impl Selftest {
             return Ok(writeln!(out, "passed")?);
         }
         let count = failures.len();
-        Err(Failure::Failed(format!("{count} of the tests failed. Please paste the report into a bug report.")))
+        Err(Failure::Failed(format!(
+            "{count} of the tests failed. Please paste the report into a bug report."
+        )))
     }
 }
 

@@ -6,6 +6,7 @@ mod check;
 mod manual;
 mod matmul;
 mod samples;
+mod selftest;
 
 use std::path::Path;
 use std::process::{Command, Output};

@@ -140,6 +140,8 @@ fn a_closed_pipe_ends_the_command_quietly_with_its_file_written() {
 fn devices_lists_the_cpu_and_marks_one_as_auto() {
     let folder = Folder::new();
     let (text, _) = folder.succeeds("devices");
+    let (text, note) = text.split_once("\n\n").unwrap();
+    assert!(note.contains("AMD") && note.contains("has not run on hardware"), "{note}");
     assert!(text.lines().last().unwrap().starts_with("cpu "), "{text}");
     let json: Vec<serde_json::Value> = serde_json::from_str(&folder.succeeds("devices --json").0).unwrap();
     assert_eq!(json.len(), text.lines().count());

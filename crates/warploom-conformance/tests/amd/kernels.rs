@@ -47,8 +47,9 @@ pub(crate) fn product(target: &Target, atom: &Atom) -> Launch {
         (0..layout.slot_count()).map(move |slot| [0, 1].map(|axis| origin[axis] + layout.offset(slot)[axis]))
     };
     let [a, b] = [Role::A, Role::B].map(|role| {
-        let number =
-            |place| (element::<Value>(role, place).to(Type::I32) - centre(atom)).to(Type::holding(atom.input));
+        let number = |place| {
+            (element::<Value>(role, place).to(Type::I32) - centre(atom)).to(Type::holding(atom.input))
+        };
         k.pack(atom.input, &Vec::from_iter(places(role).map(number)))
     });
     let (first, sum) = (k.fragment(atom, Role::Sum), k.fragment(atom, Role::Sum));
