@@ -3,7 +3,7 @@
 use std::fmt;
 
 use warploom::DType::{self, *};
-use warploom::{Device, Error, ErrorKind, Expr, Matmul, Plan, Result, Tensor, TensorView};
+use warploom::{Device, Error, Expr, Matmul, Plan, Result, Tensor, TensorView};
 use warploom_core::expression::random::Vocabulary;
 use warploom_core::random::Random;
 use warploom_core::{ensure, error};
@@ -139,17 +139,8 @@ impl Fused {
         };
         let on_device = copy(&on_host, &suite.device)?;
         let matmul = self.matmul(&on_device)?;
-        if let Some(target) = suite.device.target() {
-            let mut plans = match matmul.clone().plan(plan.clone()).plans(&target) {
-                Err(refusal) if refusal.kind() == ErrorKind::Unsupported && *plan != Plan::default() => {
-                    return Ok(());
-                }
-                plans => plans?,
-            };
-            // Half of the cases take one of the planner's favourites.
-            let count = if self.seed.is_multiple_of(2) { plans.len() } else { plans.len().min(8) };
-            *plan = plans.swap_remove(Random::new(self.seed).below(count as u64) as usize).plan;
-        }
+        let Some(drawn) = suite.draw_plan(&matmul, self.seed)? else { return Ok(()) };
+        *plan = drawn;
         let matmul = matmul.plan(plan.clone());
 
         let dirty = |output: TensorView| Operand::dense(output.dtype(), output.shape(), Values::Poison);

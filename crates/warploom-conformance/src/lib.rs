@@ -1,8 +1,9 @@
 //! The tests that every device must pass, written against Warploom's public API.
 //!
-//! There are three kinds: [`Suite::pitfalls`], the faults that users of GEMM libraries have met, each with its
-//! known answer; [`Suite::random`], seeded products under forced plans; and [`Suite::epilogues`], the same for
-//! users' expressions. In all, every tensor lies among NaNs, and no byte around the output may change.
+//! There are four kinds: [`Suite::pitfalls`], the faults that users of GEMM libraries have met, each with its
+//! known answer; [`Suite::random`], seeded products under forced plans; [`Suite::epilogues`], the same for
+//! users' expressions; and [`Suite::quantized`], for quantised weights, scales and groups.
+//! In all, every tensor lies among NaNs, and no byte around the output may change.
 //!
 //! This crate is internal. `cargo test` runs it on the CPU and in the simulator, and `warploom selftest` on a GPU.
 
@@ -12,11 +13,13 @@ mod generate;
 mod operand;
 mod pairs;
 mod pitfalls;
+mod quantized;
 
 use std::fmt;
 use std::time::{Duration, Instant};
 
-use warploom::{Device, Error, Plan, Result};
+use warploom::{Device, Error, ErrorKind, Matmul, Plan, Result};
+use warploom_core::random::Random;
 
 pub use pairs::Coverage;
 
@@ -99,6 +102,27 @@ impl Suite {
         let test =
             |seed| (format!("epilogue {seed}"), move || epilogues::Fused::new(self.scale, seed).verify(self));
         self.run_all(seeds.map(test), report);
+    }
+
+    /// Runs one product with a quantised weight, with scales or in groups for each seed, under a random legal plan.
+    pub fn quantized(&self, seeds: impl Iterator<Item = u64>, report: impl FnMut(Outcome)) {
+        let verify = |seed| quantized::Quantized::random(self.scale, seed).verify(self).map(drop);
+        self.run_all(seeds.map(|seed| (format!("quantized {seed}"), move || verify(seed))), report);
+    }
+
+    /// One of a product's legal plans, unless the suite's own excludes them all.
+    fn draw_plan(&self, matmul: &Matmul, seed: u64) -> Result<Option<Plan>> {
+        let Some(target) = self.device.target() else { return Ok(Some(self.plan.clone())) };
+        let mut plans = match matmul.clone().plan(self.plan.clone()).plans(&target) {
+            Err(refusal) if refusal.kind() == ErrorKind::Unsupported && self.plan != Plan::default() => {
+                return Ok(None);
+            }
+            plans => plans?,
+        };
+        // Seed 0 takes the planner's choice, and half of the others one of its favourites.
+        let count = if seed.is_multiple_of(2) { plans.len() } else { plans.len().min(8) };
+        let index = if seed == 0 { 0 } else { Random::new(seed).below(count as u64) };
+        Ok(Some(plans.swap_remove(index as usize).plan))
     }
 
     fn run_all<T: FnOnce() -> Result<()>>(

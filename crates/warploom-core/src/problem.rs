@@ -1,6 +1,8 @@
 //! One product, described fully but without its data.
 
-use crate::{BlockScales, DType, Epilogue, Node, Packing, Per, Position, Scalar};
+use std::ops::Range;
+
+use crate::{BlockScales, DType, Epilogue, Grid, Node, Packing, Per, Position, Scalar};
 
 /// One of a matrix's two axes.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
@@ -112,6 +114,16 @@ pub struct Gather {
 pub struct Groups {
     /// One i32 for each matrix of the batch. Each counts as no less than the one before it, or 0, and at most M.
     pub ends: Matrix,
+}
+
+impl Groups {
+    /// Each group's rows, given the ends as they are stored.
+    pub fn rows(ends: impl Iterator<Item = i64>, m: u64) -> impl Iterator<Item = Range<u64>> {
+        ends.scan(0, move |done: &mut u64, end| {
+            let end = u64::try_from(end).unwrap_or(0).clamp(*done, m);
+            Some(std::mem::replace(done, end)..end)
+        })
+    }
 }
 
 /// A matrix that is read beside A, B and the epilogue's operands.
@@ -272,7 +284,31 @@ impl Problem {
         }
     }
 
-    /// Its place among the [`side_inputs`](Self::side_inputs).
+    /// Every matrix, in the order in which a launch binds them.
+    pub fn matrices_mut(&mut self) -> impl Iterator<Item = &mut Matrix> {
+        let mut sides = [const { None }; Side::ALL.len()];
+        sides[Side::Up as usize] = self.up.as_mut().map(|up| &mut up.matrix);
+        sides[Side::Rows as usize] = self.gather.as_mut().map(|gather| &mut gather.indices);
+        sides[Side::Ends as usize] = self.groups.as_mut().map(|groups| &mut groups.ends);
+        if let Some(BlockScales { a, b, up, .. }) = &mut self.scales {
+            (sides[Side::ScalesOfA as usize], sides[Side::ScalesOfB as usize]) = (Some(a), Some(b));
+            sides[Side::ScalesOfUp as usize] = up.as_mut();
+        }
+        if let Some(Packing { b, up, order, .. }) = &mut self.packing {
+            (sides[Side::ScalesOfB as usize], sides[Side::ZerosOfB as usize]) =
+                (Some(&mut b.scales), b.zeros.as_mut());
+            if let Some(Grid { scales, zeros }) = up {
+                (sides[Side::ScalesOfUp as usize], sides[Side::ZerosOfUp as usize]) =
+                    (Some(scales), zeros.as_mut());
+            }
+            sides[Side::Order as usize] = order.as_mut();
+        }
+        let inputs = self.operands.iter_mut().chain(sides.into_iter().flatten());
+        let extras = self.epilogue.extras.iter_mut().map(|extra| &mut extra.matrix);
+        [&mut self.a, &mut self.b, &mut self.output].into_iter().chain(inputs).chain(extras)
+    }
+
+    /// A side input's place among the [`side_inputs`](Self::side_inputs).
     pub fn side_input(&self, side: Side) -> usize {
         let earlier = Side::ALL.into_iter().take_while(|&other| other != side);
         self.operands.len() + earlier.filter_map(|other| self.side(other)).count()
@@ -299,6 +335,7 @@ impl Problem {
         let counts_rows = |node: &Node| matches!(node, Node::Position(Position::Row | Position::Batch));
         self.gather.is_some()
             || self.groups.is_some()
+            || self.scales.as_ref().is_some_and(|scales| scales.span[0] > 1)
             || scatter.is_some()
             || self.epilogue.nodes().iter().any(counts_rows)
             || extras.iter().any(|extra| extra.reduction.is_some_and(|reduction| reduction.per != Per::Row))

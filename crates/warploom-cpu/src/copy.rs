@@ -55,7 +55,7 @@ fn read_vector<S: Stored, T: Number>(bytes: &[u8]) -> [T; MAX_LANES] {
 }
 
 /// The length of the columns that [`load_any_order`] stages.
-const STAGE_LENGTH: usize = 256;
+pub(crate) const STAGE_LENGTH: usize = 256;
 
 /// Where [`load_any_order`] converts columns before it transposes them.
 pub(crate) type Stage<T> = [[T; STAGE_LENGTH]; MAX_LANES];
@@ -91,7 +91,13 @@ pub(crate) fn load_any_order<I: Simd<T>, T: Number>(
 
 /// Turns the first `length` columns of a vector's worth of staged rows into rows of `target`.
 #[inline(always)]
-fn transpose<I: Simd<T>, T: Number>(isa: I, stage: &Stage<T>, length: usize, target: &mut [T], pitch: usize) {
+pub(crate) fn transpose<I: Simd<T>, T: Number>(
+    isa: I,
+    stage: &Stage<T>,
+    length: usize,
+    target: &mut [T],
+    pitch: usize,
+) {
     for rows in pieces(length, I::LANES) {
         let mut square = [isa.splat(T::default()); MAX_LANES];
         for lane in 0..I::LANES {

@@ -1,34 +1,103 @@
-//! Copies the chosen rows of A side by side, which costs little beside multiplying them.
+//! Copies A where it is gathered, scaled or to meet a packed weight, which costs little beside multiplying it.
 
-use warploom_core::{DType, Gather, HostInputs, HostMatrix, Matrix, Problem, Result, element, error};
+use warploom_core::{
+    BlockScales, Code, DType, HostInputs, HostMatrix, Matrix, Problem, Result, Side, element, error,
+};
 
-use crate::view::Batch;
+use crate::copy;
+use crate::decode::{self, RUN};
+use crate::simd::Processor;
+use crate::view::{Batch, View};
 
-/// The same product with no gather, and the bytes of its A.
-pub(crate) fn gather(problem: &Problem, gather: &Gather, inputs: &HostInputs) -> Result<(Problem, Vec<u8>)> {
+/// The same product with no gather, and the bytes of its A. That of a quantised product holds f32, already scaled,
+/// or in the order of a packed weight's decoded runs and padded to whole ones.
+pub(crate) fn copy_a(
+    processor: impl Processor,
+    problem: &Problem,
+    inputs: &HostInputs,
+) -> Result<(Problem, Vec<u8>)> {
     let Problem { m, k, ref batch, .. } = *problem;
-    let indices = side_input(inputs, problem.gather_input())?;
-    let indices = Batch::new("the row indices", &gather.indices, batch, [m, 1], indices)?;
-    let source = Batch::new("A", &problem.a, batch, [gather.rows, k], inputs.a)?;
+    let rows = problem.gather.as_ref().map_or(m, |gather| gather.rows);
+    let span = problem.scales.as_ref().map_or(1, |scales| scales.span[0]);
+    let bind = |name, side, shape| {
+        let bind =
+            |matrix| Batch::new(name, matrix, batch, shape, side_input(inputs, problem.side_input(side))?);
+        problem.side(side).map(bind).transpose()
+    };
+    let source = Batch::new("A", &problem.a, batch, [rows, k], inputs.a)?;
+    let indices = bind("the row indices", Side::Rows, [m, 1])?;
+    let scales = bind("A's scales", Side::ScalesOfA, [rows.div_ceil(span), k.div_ceil(BlockScales::DEPTH)])?;
+    let order = bind("the order of K", Side::Order, [k, 1])?.map(|order| order.matrix(0));
+    let columns = problem.packing.as_ref().map(|packing| columns(packing.code, k as usize, order));
 
-    let size = problem.a.dtype.bytes() as usize;
-    let length = [m, k, size as u64].into_iter().fold(problem.batch_count(), u64::saturating_mul);
+    let dtype = if problem.is_quantized() { DType::F32 } else { problem.a.dtype };
+    let depth = columns.as_ref().map_or(k, |columns| columns.len() as u64);
+    let count = if problem.groups.is_some() { 1 } else { problem.batch_count() };
+    let length = [m, depth, dtype.bytes().into()].into_iter().fold(count, u64::saturating_mul);
     let mut bytes = bytemuck::try_zeroed_vec(length.try_into().unwrap_or(usize::MAX))
-        .map_err(|()| error!(OutOfMemory, "cannot allocate {length} bytes for the gathered rows"))?;
-    for (place, target) in bytes.chunks_exact_mut((k as usize * size).max(1)).enumerate() {
+        .map_err(|()| error!(OutOfMemory, "cannot allocate {length} bytes for a copy of A"))?;
+    // The last element stays zero, for the columns that A lacks.
+    let mut values = vec![0.0_f32; if problem.is_quantized() && length > 0 { k as usize + 1 } else { 0 }];
+    for (place, target) in
+        bytes.chunks_exact_mut((depth as usize * dtype.bytes() as usize).max(1)).enumerate()
+    {
         let (matrix, row) = (place / m as usize, place % m as usize);
-        let index =
-            element::read(gather.indices.dtype, indices.matrix(matrix).run(row, 0, 1)).bits(DType::I64);
-        if index < gather.rows {
-            let source = source.matrix(matrix);
-            let run = if source.has_dense_rows() { k as usize } else { 1 };
-            for (piece, target) in target.chunks_exact_mut(run * size).enumerate() {
-                target.copy_from_slice(source.run(index as usize, piece * run, run));
+        let row = indices.as_ref().map_or(row, |indices| index(indices.matrix(matrix), row));
+        if row as u64 >= rows {
+            continue;
+        }
+        let source = source.matrix(matrix).part(row..row + 1, 0..k as usize);
+        if !problem.is_quantized() {
+            copy_bytes(source, target);
+            continue;
+        }
+        copy::load(processor, source, &mut values, 0);
+        if let Some(scales) = &scales {
+            scale(&mut values[..k as usize], scales.matrix(matrix), row / span as usize);
+        }
+        match &columns {
+            None => target.copy_from_slice(bytemuck::cast_slice(&values[..k as usize])),
+            Some(columns) => {
+                for (target, &column) in target.as_chunks_mut().0.iter_mut().zip(columns) {
+                    *target = values[column].to_ne_bytes();
+                }
             }
         }
     }
-    let a = Matrix::dense(problem.a.dtype, batch, [m, k]);
-    Ok((Problem { a, gather: None, ..problem.clone() }, bytes))
+    let mut a = Matrix::dense(dtype, batch, [m, depth]);
+    if problem.groups.is_some() {
+        a.batch_strides.fill(0);
+    }
+    Ok((Problem { a, k: depth, gather: None, ..problem.clone() }, bytes))
+}
+
+/// One of a list of integers. A negative one comes out too large for anything.
+pub(crate) fn index(list: View, place: usize) -> usize {
+    element::read(list.dtype(), list.run(place, 0, 1)).bits(DType::I64).try_into().unwrap_or(usize::MAX)
+}
+
+fn copy_bytes(row: View, target: &mut [u8]) {
+    let run = if row.has_dense_rows() { row.shape()[1] } else { 1 };
+    for (piece, target) in target.chunks_exact_mut(run * row.dtype().bytes() as usize).enumerate() {
+        target.copy_from_slice(row.run(0, piece * run, run));
+    }
+}
+
+fn scale(values: &mut [f32], scales: View, row: usize) {
+    for (block, values) in values.chunks_mut(BlockScales::DEPTH as usize).enumerate() {
+        let scale = element::read_f64(scales.dtype(), scales.run(row, block, 1)) as f32;
+        values.iter_mut().for_each(|value| *value *= scale);
+    }
+}
+
+/// The column of A that each decoded weight meets, or `k` for none.
+fn columns(code: Code, k: usize, order: Option<View>) -> Vec<usize> {
+    let (mut columns, places) = (vec![k; k.next_multiple_of(RUN)], decode::places(code));
+    for step in 0..k {
+        columns[step - step % RUN + places[step % RUN]] =
+            order.map_or(step, |order| index(order, step).min(k));
+    }
+    columns
 }
 
 /// A side input that cannot be the output.

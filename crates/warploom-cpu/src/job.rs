@@ -1,19 +1,25 @@
 //! A problem turned the way that the kernels like, and bound to its data.
 
 use std::borrow::Cow;
+use std::ops::Range;
 
-use warploom_core::{Axis, HostInputs, HostMatrixMut, Node, Problem, Reduction, Result, Scalar, ensure};
+use warploom_core::{
+    Axis, Groups, HostInputs, HostMatrixMut, Matrix, Node, Problem, Reduction, Result, Scalar, Side, ensure,
+};
 
-use crate::gather::side_input;
+use crate::gather::{index, side_input};
 use crate::view::{Batch, Output, Scattered};
+use crate::weight::Weights;
 
 /// Everything that the threads share.
 pub(crate) struct Job<'a> {
     pub problem: Cow<'a, Problem>,
     pub a: Batch<'a>,
-    pub b: Batch<'a>,
+    pub b: Weights<'a>,
     /// The second weight, beside B.
-    pub up: Option<Batch<'a>>,
+    pub up: Option<Weights<'a>>,
+    /// The rows of each matrix of the batch, if they are groups.
+    pub groups: Option<Vec<Range<usize>>>,
     /// `None` stands for the output.
     pub operands: Vec<Option<Batch<'a>>>,
     pub scalars: &'a [Scalar],
@@ -59,18 +65,22 @@ impl<'a> Job<'a> {
                 }
             }
         }
-        let tiled = Output::new(batch, [m, n], tiled)?;
+        let tiled = match problem.groups {
+            None => Output::new(batch, [m, n], tiled)?,
+            Some(_) => shared_by_groups([m, n], tiled)?,
+        };
 
         let operand = |(matrix, data): (_, &Option<_>)| {
             data.map(|data| Batch::new("an operand", matrix, batch, [m, n], data)).transpose()
         };
-        let up = problem
-            .up
-            .as_ref()
-            .map(|up| Batch::new("up", &up.matrix, batch, [k, n], side_input(inputs, problem.up_input())?));
+        let up = problem.up.as_ref().map(|up| {
+            let data = side_input(inputs, problem.up_input())?;
+            Weights::new(("up", &up.matrix, data), [Side::ScalesOfUp, Side::ZerosOfUp], &problem, inputs)
+        });
         let job = Self {
             a: Batch::new(a.0, &problem.a, batch, [m, k], a.1)?,
-            b: Batch::new(b.0, &problem.b, batch, [k, n], b.1)?,
+            b: Weights::new((b.0, &problem.b, b.1), [Side::ScalesOfB, Side::ZerosOfB], &problem, inputs)?,
+            groups: problem.groups.as_ref().map(|groups| rows_of(groups, &problem, inputs)).transpose()?,
             up: up.transpose()?,
             operands: problem.operands.iter().zip(&inputs.operands).map(operand).collect::<Result<_>>()?,
             scalars: inputs.scalars,
@@ -79,6 +89,21 @@ impl<'a> Job<'a> {
         };
         Ok((job, Outputs { tiled, reduced }))
     }
+}
+
+/// Groups write different rows of one matrix, so the outputs are tiled as if there were no batch.
+fn shared_by_groups<'a>(shape: [u64; 2], outputs: Vec<(&Matrix, HostMatrixMut<'a>)>) -> Result<Output<'a>> {
+    let alone = |(matrix, data): (&Matrix, _)| (Matrix { batch_strides: Vec::new(), ..matrix.clone() }, data);
+    let (matrices, data): (Vec<_>, Vec<_>) = outputs.into_iter().map(alone).unzip();
+    Output::new(&[], shape, matrices.iter().zip(data).collect())
+}
+
+fn rows_of(groups: &Groups, problem: &Problem, inputs: &HostInputs) -> Result<Vec<Range<usize>>> {
+    let data = side_input(inputs, problem.side_input(Side::Ends))?;
+    let ends = Batch::new("the groups' ends", &groups.ends, &problem.batch, [1, 1], data)?;
+    let ends =
+        (0..problem.batch_count() as usize).map(|group| index(ends.matrix(group), 0).cast_signed() as i64);
+    Ok(Groups::rows(ends, problem.m).map(|rows| rows.start as usize..rows.end as usize).collect())
 }
 
 fn check_bindings(problem: &Problem, inputs: &HostInputs, outputs: usize) -> Result<()> {
@@ -106,6 +131,9 @@ fn check_bindings(problem: &Problem, inputs: &HostInputs, outputs: usize) -> Res
 /// Vectors run along N, so N should be long enough to fill them, and then the output's dense axis.
 fn is_better_transposed(problem: &Problem) -> bool {
     const SHORT: u64 = 16;
+    if problem.is_quantized() || problem.groups.is_some() {
+        return false;
+    }
     if let Some(up) = &problem.up {
         return up.axis == Axis::Row;
     }

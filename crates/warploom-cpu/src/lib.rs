@@ -10,12 +10,14 @@
 
 mod arithmetic;
 mod copy;
+mod decode;
 mod epilogue;
 mod functions;
 mod gather;
 mod job;
 mod number;
 mod packed;
+mod quantize;
 mod reduction;
 mod schedule;
 mod scratch;
@@ -25,13 +27,16 @@ mod stored;
 #[cfg(test)]
 mod tests;
 mod thin;
+mod thin_coded;
 mod threads;
 #[expect(unsafe_code, reason = "threads write interleaved parts of one buffer")]
 mod view;
+mod weight;
 
-use warploom_core::{HostInputs, HostMatrix, HostMatrixMut, Problem, Result};
+use warploom_core::{HostInputs, HostMatrix, HostMatrixMut, Problem, Result, Side};
 
 use job::Job;
+pub use quantize::{Quantizer, Row, pack};
 use simd::InstructionSet;
 
 /// Computes `problem` into the first output and then each of the epilogue's extra ones.
@@ -67,11 +72,23 @@ fn run_with(
     if problem.batch.contains(&0) || (problem.is_empty() && problem.epilogue.extras.is_empty()) {
         return Ok(());
     }
-    if let Some(rows) = &problem.gather {
-        let (problem, bytes) = gather::gather(problem, rows, inputs)?;
-        let inputs = HostInputs { a: HostMatrix { bytes: &bytes, origin: 0 }, ..inputs.clone() };
-        return run_with(set, &problem, &inputs, outputs);
+    if problem.gather.is_none() && !problem.is_quantized() {
+        return multiply(set, problem, inputs, outputs);
     }
+    let (copied, bytes) = simd::with_isa!(set, |isa| gather::copy_a(isa, problem, inputs))?;
+    let mut inputs = HostInputs { a: HostMatrix { bytes: &bytes, origin: 0 }, ..inputs.clone() };
+    if problem.gather.is_some() {
+        inputs.operands.remove(problem.side_input(Side::Rows));
+    }
+    multiply(set, &copied, &inputs, outputs)
+}
+
+fn multiply(
+    set: InstructionSet,
+    problem: &Problem,
+    inputs: &HostInputs,
+    outputs: Vec<HostMatrixMut>,
+) -> Result<()> {
     let (job, outputs) = Job::new(problem, inputs, outputs)?;
     simd::with_isa!(set, |isa| schedule::run(isa, &job, outputs));
     Ok(())

@@ -13,6 +13,7 @@ use crate::schedule::Kernel;
 use crate::scratch::{CACHE_LINE, Scratch};
 use crate::simd::{MAX_LANES, Simd, exact_i32};
 use crate::view::{View, pieces};
+use crate::weight::Weight;
 
 /// The length of a slice of K.
 const DEPTH: usize = 256;
@@ -85,7 +86,7 @@ impl<I: Simd<T>, T: Number, S: Total<T>> Packed<I, T, S> {
     }
 
     /// Packs a block of B as panels, each [`Self::WIDTH`] columns of every row.
-    fn pack_b(&self, b: View, panels: &mut [T], stage: &mut Stage<T>) {
+    fn pack_b(&self, b: Weight, panels: &mut [T], stage: &mut Stage<T>) {
         let [depth, width] = b.shape();
         // Memory is read along its dense axis: a few long rows at a time, or whole columns.
         for rows in pieces(depth, if b.has_dense_rows() { 8 } else { DEPTH }) {
@@ -97,7 +98,7 @@ impl<I: Simd<T>, T: Number, S: Total<T>> Packed<I, T, S> {
                     panel.fill(T::default());
                     stage.as_flattened_mut().fill(T::default());
                 }
-                copy::load_any_order(self.isa, b.part(rows.clone(), columns), panel, Self::WIDTH, stage);
+                b.part(rows.clone(), columns).load(self.isa, panel, Self::WIDTH, stage);
             }
         }
     }
@@ -200,7 +201,7 @@ impl<I: Simd<T>, T: Number, S: Total<T>> Kernel for Packed<I, T, S> {
             + Scratch::bytes::<S>(sizes.total_rows * sizes.total_pitch)
     }
 
-    fn multiply(&self, a: View, b: View, mut scratch: Scratch, finish: &mut dyn FnMut([usize; 2], View)) {
+    fn multiply(&self, a: View, b: Weight, mut scratch: Scratch, finish: &mut dyn FnMut([usize; 2], View)) {
         let ([m, k], [_, n]) = (a.shape(), b.shape());
         let Sizes { a_rows, b_elements, total_rows, total_pitch: pitch } = Self::sizes([m, n], k);
         let stage = &mut scratch.take::<Stage<T>>(1)[0];

@@ -11,8 +11,10 @@ use crate::reduction::{self, Partial};
 use crate::scratch::Scratch;
 use crate::simd::Isa;
 use crate::thin::{self, Thin};
+use crate::thin_coded::ThinCoded;
 use crate::threads::Threads;
-use crate::view::{Output, View};
+use crate::view::{Output, Tile, View};
+use crate::weight::Weight;
 
 /// A way to compute one tile's sums. An element's bits do not depend on where its tile starts or ends.
 pub(crate) trait Kernel: Sync {
@@ -25,7 +27,7 @@ pub(crate) trait Kernel: Sync {
     fn scratch_bytes(&self, tile: [usize; 2], k: usize) -> usize;
 
     /// Multiplies, and gives each block of full sums to `finish` with the position of its first element.
-    fn multiply(&self, a: View, b: View, scratch: Scratch, finish: &mut dyn FnMut([usize; 2], View));
+    fn multiply(&self, a: View, b: Weight, scratch: Scratch, finish: &mut dyn FnMut([usize; 2], View));
 }
 
 /// The scratch memory of all threads together.
@@ -37,25 +39,33 @@ const THREAD_WORK: usize = 1 << 21;
 /// Fetching and packing an element, or finishing one, takes about as long as this many multiply-adds.
 const ELEMENT_WORK: usize = 24;
 
-pub(crate) fn run<I: Isa>(isa: I, job: &Job, outputs: Outputs) {
+/// The kernel for matrices or groups of so many rows.
+fn kernel<'a, I: Isa + 'a>(isa: I, job: &Job, rows: usize) -> Box<dyn Kernel + 'a> {
     let problem = &*job.problem;
-    let is_thin = [&job.b].into_iter().chain(&job.up).all(|b| thin::suits(problem, b.matrix(0)));
+    let is_thin = [&job.b].into_iter().chain(&job.up).all(|b| thin::suits(problem, rows, b.matrix(0)));
     let bytes = problem.a.dtype.bytes() == 1 && problem.b.dtype.bytes() == 1;
     let sums = problem.sum_type();
-    let kernel: &dyn Kernel = match sums {
-        DType::F32 if is_thin => &Thin::<I, f32>::new(isa, sums),
-        DType::F64 if is_thin => &Thin::<I, f64>::new(isa, sums),
-        DType::I64 if is_thin => &Thin::<I, i64>::new(isa, sums),
-        _ if is_thin => &Thin::<I, i32>::new(isa, sums),
-        DType::F32 => &Packed::<I, f32, f32>::new(isa, sums),
-        DType::F64 => &Packed::<I, f64, f64>::new(isa, sums),
-        DType::I64 => &Packed::<I, i64, i64>::new(isa, sums),
-        _ if bytes => &Packed::<I, f32, i32>::new(isa, sums),
-        _ => &Packed::<I, i32, i32>::new(isa, sums),
-    };
+    match sums {
+        _ if is_thin && problem.packing.is_some() => Box::new(ThinCoded(isa)),
+        DType::F32 if is_thin => Box::new(Thin::<I, f32>::new(isa, sums)),
+        DType::F64 if is_thin => Box::new(Thin::<I, f64>::new(isa, sums)),
+        DType::I64 if is_thin => Box::new(Thin::<I, i64>::new(isa, sums)),
+        _ if is_thin => Box::new(Thin::<I, i32>::new(isa, sums)),
+        DType::F32 => Box::new(Packed::<I, f32, f32>::new(isa, sums)),
+        DType::F64 => Box::new(Packed::<I, f64, f64>::new(isa, sums)),
+        DType::I64 => Box::new(Packed::<I, i64, i64>::new(isa, sums)),
+        _ if bytes => Box::new(Packed::<I, f32, i32>::new(isa, sums)),
+        _ => Box::new(Packed::<I, i32, i32>::new(isa, sums)),
+    }
+}
+
+pub(crate) fn run<I: Isa>(isa: I, job: &Job, outputs: Outputs) {
+    let problem = &*job.problem;
+    let for_small_groups = job.groups.as_ref().map(|_| kernel(isa, job, thin::MAX_ROWS));
+    let kernels = (&*kernel(isa, job, problem.m as usize), for_small_groups.as_deref());
     let Outputs { tiled, reduced } = outputs;
     let reductions: Vec<_> = reduced.iter().map(|&(reduction, _)| reduction).collect();
-    let partials = run_tiles(job, tiled, &reductions, kernel, &Epilogue::new(isa, job));
+    let partials = run_tiles(job, tiled, &reductions, kernels, &Epilogue::new(isa, job));
     for ((reduction, mut output), partials) in reduced.into_iter().zip(partials) {
         if !output.shape().contains(&0) {
             reduction::finish(isa, problem.epilogue_type(), reduction.fold, partials, &mut output);
@@ -68,7 +78,7 @@ fn run_tiles(
     job: &Job,
     mut output: Output,
     reductions: &[Reduction],
-    kernel: &dyn Kernel,
+    (kernel, for_small_groups): (&dyn Kernel, Option<&dyn Kernel>),
     epilogue: &Epilogue,
 ) -> Vec<Vec<Partial>> {
     let (problem, k) = (&*job.problem, job.problem.k as usize);
@@ -83,12 +93,14 @@ fn run_tiles(
         [0, 1].map(|axis| reduction::TILE[axis].min(output.shape()[axis]))
     };
     let (tiles, shared_partials) = (output.tiles(shape), Mutex::new(&mut partials));
-    let scratch_bytes = Scratch::bytes::<Slot>(epilogue.slots()) + tile_scratch(problem, kernel, shape);
+    let small = for_small_groups.map_or(0, |kernel| kernel.scratch_bytes([thin::MAX_ROWS, shape[1]], k));
+    let scratch_bytes =
+        Scratch::bytes::<Slot>(epilogue.slots()) + tile_scratch(problem, kernel, shape) + small;
     let work = || {
         Scratch::with(scratch_bytes, |mut scratch| {
             let slots = scratch.take(epilogue.slots());
             let kept = scratch.take(kept_bytes(problem, shape));
-            tiles.drain(|tile| {
+            let mut compute = |tile: Tile, kernel: &dyn Kernel| {
                 let a = job.a.matrix(tile.batch).part(tile.rows.clone(), 0..k);
                 let b = job.b.matrix(tile.batch).part(0..k, tile.columns.clone());
                 let up = job.up.as_ref().map(|up| up.matrix(tile.batch).part(0..k, tile.columns.clone()));
@@ -103,6 +115,18 @@ fn run_tiles(
                 for (index, partial) in results.partials.into_iter().enumerate() {
                     shared_partials.lock().unwrap_or_else(PoisonError::into_inner)[index].push(partial);
                 }
+            };
+            tiles.drain(|mut tile| {
+                let Some(groups) = &job.groups else { return compute(tile, kernel) };
+                for (group, rows) in groups.iter().enumerate() {
+                    let part = tile.of_group(group, rows);
+                    if !part.rows.is_empty() {
+                        compute(
+                            part,
+                            for_small_groups.filter(|_| rows.len() <= thin::MAX_ROWS).unwrap_or(kernel),
+                        );
+                    }
+                }
             });
         });
     };
@@ -115,7 +139,7 @@ fn keep<'a>(
     kernel: &dyn Kernel,
     dtype: DType,
     a: View,
-    b: View,
+    b: Weight,
     scratch: Scratch,
     kept: &'a mut [u8],
 ) -> View<'a> {
@@ -145,8 +169,8 @@ fn work([rows, columns]: [usize; 2], k: usize) -> f64 {
 
 /// The threads worth waking, and the shape of tile with which they finish first.
 fn cut(problem: &Problem, kernel: &dyn Kernel) -> ((Threads, usize), [usize; 2]) {
-    let (size, k, batch) =
-        ([problem.m as usize, problem.n as usize], problem.k as usize, problem.batch_count() as usize);
+    let (size, k) = ([problem.m as usize, problem.n as usize], problem.k as usize);
+    let batch = if problem.groups.is_some() { 1 } else { problem.batch_count() as usize };
     let useful = (batch as f64 * work(size, k) / THREAD_WORK as f64) as usize;
     let threads = if useful > 1 { Threads::current() } else { Threads::None };
     let count = useful.clamp(1, threads.count());

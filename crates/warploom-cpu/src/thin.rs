@@ -11,9 +11,10 @@ use crate::scratch::Scratch;
 use crate::simd::{MAX_LANES, Simd};
 use crate::stored::{Stored, with_stored};
 use crate::view::{View, pieces};
+use crate::weight::Weight;
 
 /// With more rows, packing B pays.
-const MAX_ROWS: usize = 3;
+pub(crate) const MAX_ROWS: usize = 3;
 /// The length of a slice of K.
 const DEPTH: usize = 8192;
 /// How many columns are summed before they are finished.
@@ -23,10 +24,11 @@ const STREAMS: usize = 4;
 /// How many bytes ahead each of them is prefetched.
 const AHEAD: usize = 2048;
 
-/// Whether this kernel can and should take the problem. It sums in another order than the packed one.
-pub(crate) fn suits(problem: &Problem, b: View) -> bool {
-    let dense = b.has_dense_rows() || b.transposed().has_dense_rows();
-    problem.m <= MAX_ROWS as u64 && dense && !problem.options.batch_invariant
+/// Whether a thin kernel can and should take so many rows. It sums in another order than the packed one.
+pub(crate) fn suits(problem: &Problem, rows: usize, b: Weight) -> bool {
+    let is_dense = |b: View| b.has_dense_rows() || b.transposed().has_dense_rows();
+    let is_streamed = b.plain().map_or(b.code().is_some() && problem.k > 0, is_dense);
+    rows <= MAX_ROWS && is_streamed && !problem.options.batch_invariant
 }
 
 /// Sums in `T`, whose bits are those of `dtype`.
@@ -55,7 +57,8 @@ impl<P: Simd<T>, T: Number> Kernel for Thin<P, T> {
         Scratch::bytes::<T>(m * k.min(DEPTH)) + Scratch::bytes::<T>(m * n.min(COLUMNS))
     }
 
-    fn multiply(&self, a: View, b: View, mut scratch: Scratch, finish: &mut dyn FnMut([usize; 2], View)) {
+    fn multiply(&self, a: View, b: Weight, mut scratch: Scratch, finish: &mut dyn FnMut([usize; 2], View)) {
+        let b = b.plain().expect("this kernel suits the weight");
         let ([m, k], [_, n]) = (a.shape(), b.shape());
         let rows = scratch.take::<T>(m * k.min(DEPTH));
         let sums = scratch.take::<T>(m * n.min(COLUMNS));

@@ -203,6 +203,12 @@ pub(crate) struct Tile<'a> {
 }
 
 impl Tile<'_> {
+    /// Those of the tile's rows that belong to a group, whose index takes the batch's place.
+    pub(crate) fn of_group(&mut self, group: usize, rows: &Range<usize>) -> Tile<'_> {
+        let rows = self.rows.start.max(rows.start)..self.rows.end.min(rows.end);
+        Tile { batch: group, rows, columns: self.columns.clone(), outputs: self.outputs }
+    }
+
     /// Some of the tile's rows and columns in one of the batches.
     pub(crate) fn block(&mut self, output: usize, [rows, columns]: [Range<usize>; 2]) -> ViewMut<'_> {
         let matrix = self.outputs[output].matrix(self.batch);

@@ -23,6 +23,7 @@
 //! | Work on another library's buffers and stream | [`TensorView::from_raw_parts`], [`Device::with_stream`] |
 //! | Multiply | [`Matmul`]; [`Prepared`] to launch often |
 //! | Fuse your own expression, gating, reductions or a scatter | [`Expr`], [`Matmul::epilogue`] |
+//! | Multiply in 4 or 8 bits, or by groups | [`QuantizedWeight`], [`Matmul::scales`], [`Matmul::groups`] |
 //! | See what would run on a GPU that you do not have | [`Target`], [`TensorView::placeholder`] |
 //! | Write a kernel of your own, and find its races | [`kernel`] |
 
@@ -33,6 +34,7 @@ mod gpu;
 pub mod kernel;
 mod matmul;
 mod plan;
+mod quantized;
 mod tensor;
 
 pub use float8::{F8E4M3, F8E5M2};
@@ -43,6 +45,7 @@ pub use warploom_core::{Activation, DType, Error, ErrorKind, Per, Result};
 pub use device::{Device, DeviceInfo};
 pub use matmul::{Accuracy, Matmul, Prepared, Simulation};
 pub use plan::{Candidate, EmittedKernel, Plan, Target};
+pub use quantized::{Quantization, QuantizedView, QuantizedWeight};
 pub use tensor::{Element, Tensor, TensorView, TensorViewMut};
 
 #[cfg(doctest)]

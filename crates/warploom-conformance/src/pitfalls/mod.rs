@@ -4,6 +4,7 @@
 mod large;
 mod layouts;
 mod numbers;
+mod quantized;
 
 use std::collections::HashSet;
 
@@ -24,7 +25,8 @@ use rows;
 
 pub(crate) fn applicable(suite: &Suite) -> impl Iterator<Item = Row> {
     let large = if suite.scale == Scale::Full { large::ROWS } else { &[] };
-    [layouts::ROWS, numbers::ROWS, large].into_iter().flatten().copied()
+    let quantized = if suite.device.is_cpu() { quantized::ROWS } else { &[] };
+    [layouts::ROWS, numbers::ROWS, quantized, large].into_iter().flatten().copied()
 }
 
 impl Case {

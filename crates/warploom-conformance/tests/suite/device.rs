@@ -58,13 +58,24 @@ fn the_device_computes_random_products() {
     });
 }
 
-#[test]
-#[ignore = "needs a GPU"]
-fn the_device_computes_random_epilogues() {
+/// Runs `test` on each share of the seeds that the settings ask for.
+fn with_seeds(test: impl FnOnce(Suite, std::ops::Range<u64>)) {
     in_shares(|suite| {
         let (plan, time_limit) =
             (setting("PLAN").unwrap_or_default(), setting("SECONDS").map(Duration::from_secs));
         let (first, cases) = (setting("SEED").unwrap_or(0), setting("CASES").unwrap_or(400));
-        passes(|report| Suite { plan, time_limit, ..suite }.epilogues(first..first + cases, report));
+        test(Suite { plan, time_limit, ..suite }, first..first + cases);
     });
+}
+
+#[test]
+#[ignore = "needs a GPU"]
+fn the_device_computes_random_epilogues() {
+    with_seeds(|suite, seeds| passes(|report| suite.epilogues(seeds, report)));
+}
+
+#[test]
+#[ignore = "needs a GPU"]
+fn the_device_computes_random_quantized_products() {
+    with_seeds(|suite, seeds| passes(|report| suite.quantized(seeds, report)));
 }

@@ -81,3 +81,8 @@ fn the_cpu_computes_random_products() {
 fn the_cpu_computes_random_epilogues() {
     passes(|report| suite("cpu").epilogues(0..1000, report));
 }
+
+#[test]
+fn the_cpu_computes_random_quantized_products() {
+    passes(|report| suite("cpu").quantized(0..450, report));
+}

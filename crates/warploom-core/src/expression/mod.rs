@@ -102,6 +102,22 @@ impl Expr {
         (place < MAX_TERMS).then_some(place as u8)
     }
 
+    /// The same expression of `sum` in place of the bare product.
+    #[doc(hidden)]
+    pub fn of_sum(&self, sum: &Expr) -> Self {
+        let (mut result, mut places) = (Self { terms: Vec::new() }, Vec::new());
+        for Term { operation, inputs } in &self.terms {
+            let inputs = inputs.map(|input| input.map(|input| places[usize::from(input)]));
+            let place = match operation {
+                Operation::Acc => result.merge(sum.clone()),
+                _ => result.intern(Term { operation: operation.clone(), inputs }),
+            };
+            let Some(place) = place else { return Self { terms: Vec::new() } };
+            places.push(place);
+        }
+        result
+    }
+
     fn unary(self, function: Unary) -> Self {
         self.apply(Operation::Unary(function), [])
     }

@@ -4,6 +4,7 @@
 //! passes if it lies between the interval's two ends, each rounded to the output's type. `docs/numerics.md`
 //! derives the bound. No back end shares this arithmetic.
 
+mod factors;
 mod functions;
 mod graph;
 mod interval;
@@ -14,15 +15,16 @@ mod tests;
 
 use std::collections::HashMap;
 use std::fmt;
+use std::ops::Range;
 
 use crate::random::Random;
 use crate::{
-    Axis, DType, Error, HostInputs, HostMatrix, Matrix, Per, Problem, Scalar, Scatter, element, error,
+    DType, Error, Groups, HostInputs, HostMatrix, Matrix, Per, Problem, Scalar, Scatter, Side, element, error,
 };
+use factors::Factors;
 use graph::Leaves;
 use interval::Interval;
 use reduction::Folded;
-use sum::Line;
 
 /// Which elements [`check`] compares.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -115,6 +117,9 @@ pub fn check_all(
         return Ok(checker.report);
     }
     let Problem { m, n, k, .. } = *problem;
+    if let Some(groups) = &problem.groups {
+        return checker.groups(groups, coverage).map(|()| checker.report);
+    }
     let work = [m, n, k.max(16)].into_iter().fold(problem.batch_count(), u64::saturating_mul);
     if coverage == Coverage::All || work <= SMALL {
         for batch in 0..problem.batch_count() {
@@ -130,9 +135,7 @@ pub fn check_all(
             checker.grid(batch, 0..m, 0..n)?;
             continue;
         }
-        checker.grid(batch, ends(m), 0..n)?;
-        checker.grid(batch, 1..m - 1, ends(n))?;
-        checker.grid(batch, between(m, LINES, &mut random), between(n, LINES, &mut random))?;
+        checker.sample(batch, 0..m, &mut random)?;
     }
     Ok(checker.report)
 }
@@ -168,6 +171,34 @@ struct Checker<'a> {
 }
 
 impl<'a> Checker<'a> {
+    /// Checks the four edges of some rows, and a grid between.
+    fn sample(&mut self, batch: u64, rows: Range<u64>, random: &mut Random) -> Result<(), Mismatch> {
+        let (count, n, shift) = (rows.end - rows.start, self.problem.n, |row| rows.start + row);
+        self.grid(batch, ends(count).map(shift), 0..n)?;
+        self.grid(batch, rows.start + 1..rows.end - 1, ends(n))?;
+        self.grid(batch, between(count, LINES, random).map(shift), between(n, LINES, random))
+    }
+
+    /// Of a large grouped product, samples the first and last groups that have rows, and the others' corners.
+    fn groups(&mut self, groups: &'a Groups, coverage: Coverage) -> Result<(), Mismatch> {
+        let problem @ &Problem { m, n, k, .. } = self.problem;
+        let stored = self.inputs.operands[problem.side_input(Side::Ends)].expect("the ends are no output");
+        let end = |group| self.reader(&groups.ends, stored, group)(0, 0).bits(DType::I64) as i64;
+        let rows = Groups::rows((0..problem.batch_count()).map(end), m);
+        let groups: Vec<_> = (0..).zip(rows).filter(|(_, rows)| !rows.is_empty()).collect();
+        let work = [n, k.max(16)].into_iter().fold(m, u64::saturating_mul);
+        for (index, (group, rows)) in groups.iter().cloned().enumerate() {
+            if coverage == Coverage::All || work <= SMALL {
+                self.grid(group, rows, 0..n)?;
+            } else if index == 0 || index == groups.len() - 1 {
+                self.sample(group, rows, &mut Random::new(work))?;
+            } else {
+                self.grid(group, ends(rows.end - rows.start).map(|row| rows.start + row), ends(n))?;
+            }
+        }
+        Ok(())
+    }
+
     /// Checks the elements where `rows` cross `columns`.
     fn grid(
         &mut self,
@@ -181,24 +212,15 @@ impl<'a> Checker<'a> {
         let sides: Vec<_> = std::iter::zip(problem.side_inputs(), &inputs.operands)
             .map(|(matrix, data)| self.reader(matrix, data.expect("a copy of the old output"), batch))
             .collect();
-        let left = |row| {
-            let source = problem.gather.as_ref().map_or(Some(row), |gather| {
-                Some(sides[problem.gather_input()](row, 0).bits(DType::I64)).filter(|&row| row < gather.rows)
-            });
-            Line::new(problem, |k| source.map_or(Scalar::Integer(0), |row| a(row, k)))
-        };
-        let up_along =
-            |axis| problem.up.as_ref().filter(|up| up.axis == axis).map(|_| &sides[problem.up_input()]);
-        let left_up = |row| up_along(Axis::Row).map(|up| Line::new(problem, |k| up(row, k)));
+        let factors = Factors { problem, a, b, sides };
 
         let mut values = Vec::new();
-        let mut rows = rows.map(|row| (row, left(row), left_up(row))).peekable();
+        let mut rows = rows.map(|row| (row, factors.row(row))).peekable();
         while rows.peek().is_some() {
             let block: Vec<_> = rows.by_ref().take(LINES as usize).collect();
             for column in columns.clone() {
-                let b_line = Line::new(problem, |k| b(k, column));
-                let b_up = up_along(Axis::Column).map(|up| Line::new(problem, |k| up(k, column)));
-                for &(row, ref a_line, ref a_up) in &block {
+                let (b_line, b_up) = factors.column(column);
+                for &(row, (ref a_line, ref a_up)) in &block {
                     let up = || {
                         sum::dot(problem, a_up.as_ref().unwrap_or(a_line), b_up.as_ref().unwrap_or(&b_line))
                     };
@@ -206,7 +228,7 @@ impl<'a> Checker<'a> {
                         sum: sum::dot(problem, a_line, &b_line),
                         up: problem.up.is_some().then(up),
                         position: [batch, row, column],
-                        operand: &|index| sides[index](row, column),
+                        operand: &|index| factors.sides[index](row, column),
                         scalars: inputs.scalars,
                     };
                     graph::evaluate(problem, &leaves, &mut values);

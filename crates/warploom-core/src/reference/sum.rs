@@ -18,11 +18,15 @@ pub(super) enum Line {
 impl Line {
     pub(super) fn new(problem: &Problem, element: impl Fn(u64) -> Scalar) -> Self {
         let elements = (0..problem.k).map(element);
-        if !problem.compute.is_float() {
+        if !problem.sum_type().is_float() {
             return Self::Integers(elements.map(|x| x.bits(DType::I64) as i64).collect());
         }
         let values: Vec<_> = elements.map(Scalar::to_f64).collect();
-        Self::Floats { whole: values.iter().all(|&x| x == x as i64 as f64), values }
+        // Scaled factors may be whole though the stored ones, which are summed first, are not.
+        Self::Floats {
+            whole: problem.scales.is_none() && values.iter().all(|&x| x == x as i64 as f64),
+            values,
+        }
     }
 }
 
@@ -42,7 +46,9 @@ pub(super) fn dot(problem: &Problem, a: &Line, b: &Line) -> Value {
             Value::Exact(wrap(problem.sum_type(), sum))
         }
         (Line::Floats { values: a, whole: a_whole }, Line::Floats { values: b, whole: b_whole }) => {
-            Value::Within(float_dot(problem.compute, a, b, *a_whole && *b_whole))
+            Value::Within(
+                float_dot(problem.compute, a, b, *a_whole && *b_whole).widen(scaling_error(problem, a, b)),
+            )
         }
         _ => unreachable!("both lines come from one problem"),
     }
@@ -74,6 +80,27 @@ fn float_dot(compute: DType, a: &[f64], b: &[f64], whole: bool) -> Interval {
     let may_overflow =
         if peak.is_finite() { peak + error > largest } else { a.iter().chain(b).all(|x| x.is_finite()) };
     if may_overflow { Interval::unbounded(sum) } else { Interval::exact(sum).widen(error) }
+}
+
+/// What the products lose in being scaled, or in a weight's being rounded to A's type instead of its own.
+fn scaling_error(problem: &Problem, a: &[f64], b: &[f64]) -> f64 {
+    let rounding = |dtype| match dtype {
+        DType::BF16 => power_of_two(-8),
+        DType::F16 => power_of_two(-11),
+        _ => power_of_two(-24),
+    };
+    let (relative, absolute) = match &problem.packing {
+        None if problem.scales.is_some() => (3.0 * rounding(DType::F32), 0.0),
+        Some(packing) if problem.compute.promote(packing.b.scales.dtype) != problem.compute => {
+            let (own, compute) = (packing.b.scales.dtype, problem.compute);
+            // A scale that is subnormal in f16 loses up to 2⁻²⁵, which a code multiplies by less than 2^(bits + 1).
+            let subnormal = power_of_two(packing.code.bits() as i32 - 24);
+            let meets_f16 = own == DType::F16 || compute == DType::F16;
+            (1.01 * (rounding(own) + 2.0 * rounding(compute)), if meets_f16 { subnormal } else { 0.0 })
+        }
+        _ => return 0.0,
+    };
+    zip(a, b).map(|(a, b)| a.abs() * (b.abs() * relative + absolute)).sum()
 }
 
 /// What one product loses if each factor is truncated or rounded to 10 fraction bits.

@@ -35,6 +35,12 @@ pub(crate) trait Processor: Copy + Send + Sync {
     /// Asks for a cache line. The address need not be valid.
     #[inline(always)]
     fn prefetch<T>(self, _address: *const T) {}
+
+    /// The table's entry for the low half of each byte, and for the high half of each.
+    #[inline(always)]
+    fn look_up(self, table: [f32; 16], bytes: [u8; 16]) -> [[f32; 16]; 2] {
+        [0, 4].map(|shift| bytes.map(|byte| table[usize::from(byte >> shift & 15)]))
+    }
 }
 
 /// Vectors of `T`.

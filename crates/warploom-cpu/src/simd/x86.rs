@@ -2,12 +2,14 @@
 
 use std::arch::x86_64::*;
 
+use bytemuck::cast;
+
 use super::portable::array_vectors;
 use super::{Processor, vectors};
 
 /// Declares an instruction set from the features that it needs.
 macro_rules! processor {
-    ($name:ident, [$($feature:tt),+], tile: $rows:literal x $vectors:literal) => {
+    ($name:ident, [$($feature:tt),+], tile: $rows:literal x $vectors:literal, $look_up:ident) => {
         #[derive(Clone, Copy, Debug)]
         pub(crate) struct $name(());
 
@@ -36,13 +38,50 @@ macro_rules! processor {
                 // SAFETY: every x86-64 processor has SSE, and a prefetch never faults.
                 unsafe { _mm_prefetch::<_MM_HINT_T0>(address.cast()) }
             }
+
+            #[inline(always)]
+            fn look_up(self, table: [f32; 16], bytes: [u8; 16]) -> [[f32; 16]; 2] {
+                $look_up(self, table, bytes)
+            }
         }
     };
 }
 
 // A tile takes three quarters of the registers, which leaves room for one step of B and an element of A.
-processor!(Avx2, ["avx2", "fma"], tile: 6 x 2);
-processor!(Avx512, ["avx512f", "avx512bw", "avx512dq", "avx512vl"], tile: 6 x 4);
+processor!(Avx2, ["avx2", "fma"], tile: 6 x 2, look_up_in_halves);
+processor!(Avx512, ["avx512f", "avx512bw", "avx512dq", "avx512vl"], tile: 6 x 4, look_up_at_once);
+
+#[inline(always)]
+fn look_up_in_halves(_: Avx2, table: [f32; 16], bytes: [u8; 16]) -> [[f32; 16]; 2] {
+    let ([low, high], bytes): ([__m256; 2], [i64; 2]) = (cast(table), cast(bytes));
+    let mut entries = [low; 4];
+    // SAFETY: an `Avx2` exists only where the instructions do.
+    unsafe {
+        for (index, entries) in entries.iter_mut().enumerate() {
+            let bytes = _mm256_cvtepu8_epi32(_mm_cvtsi64_si128(bytes[index % 2]));
+            let codes = if index < 2 { bytes } else { _mm256_srli_epi32::<4>(bytes) };
+            let is_high = _mm256_castsi256_ps(_mm256_slli_epi32::<28>(codes));
+            *entries = _mm256_blendv_ps(
+                _mm256_permutevar8x32_ps(low, codes),
+                _mm256_permutevar8x32_ps(high, codes),
+                is_high,
+            );
+        }
+    }
+    cast(entries)
+}
+
+#[inline(always)]
+fn look_up_at_once(_: Avx512, table: [f32; 16], bytes: [u8; 16]) -> [[f32; 16]; 2] {
+    // SAFETY: an `Avx512` exists only where the instructions do.
+    unsafe {
+        let (table, codes) = (cast(table), _mm512_cvtepu8_epi32(cast(bytes)));
+        cast([
+            _mm512_permutexvar_ps(codes, table),
+            _mm512_permutexvar_ps(_mm512_srli_epi32::<4>(codes), table),
+        ])
+    }
+}
 
 // AVX2 unpacks within each half of a vector, so the halves are then exchanged.
 vectors!(Avx2, f32, __m256, _mm256_set1_ps, _mm256_fmadd_ps, |a, b| {

@@ -14,6 +14,7 @@
 //! ```
 
 mod bytes;
+mod checkpoint;
 mod destination;
 mod npy;
 mod npz;
@@ -26,6 +27,7 @@ use warploom_core::{DType, Error, Result, ensure, error};
 use crate::TensorView;
 use crate::tensor::Layout;
 use bytes::Bytes;
+pub use checkpoint::load_quantized;
 pub use destination::{Destination, replace};
 
 const FORMATS: &str = ".npy, .npz, .safetensors and .safetensors.index.json";
@@ -82,11 +84,7 @@ impl ArrayFile {
     fn decode(&self, name: Option<&str>) -> Result<Array> {
         let contents = &self.contents;
         ensure!(!contents.is_empty(), Io, "the file is empty");
-        ensure!(
-            !contents.starts_with(b"version https://git-lfs"),
-            Io,
-            "this is a Git LFS pointer, not the data; fetch that with `git lfs pull`"
-        );
+        refuse_pointer(contents)?;
         if contents.starts_with(npy::MAGIC) {
             if let Some(name) = name {
                 return Err(error!(Invalid, "a .npy file holds one array, with no name; leave out {name:?}"));
@@ -186,6 +184,12 @@ fn choose<'a>(names: impl IntoIterator<Item = &'a str>, wanted: Option<&str>) ->
         Some(wanted) => error!(Invalid, "no array is named {wanted:?}; the arrays are {list}"),
         None => error!(Invalid, "the file holds {} arrays, so name one of {list}", names.len()),
     })
+}
+
+fn refuse_pointer(contents: &[u8]) -> Result<()> {
+    let is_pointer = contents.starts_with(b"version https://git-lfs");
+    ensure!(!is_pointer, Io, "this is a Git LFS pointer, not the data; fetch that with `git lfs pull`");
+    Ok(())
 }
 
 fn has_extension(path: &Path, extension: &str) -> bool {

@@ -107,13 +107,7 @@ impl Call {
     /// The same call for tensors that differ only in their addresses.
     pub(super) fn aligned_as(&self, tensors: &Tensors) -> Self {
         let mut call = self.clone();
-        let Problem { a, b, output, operands, up, gather, epilogue, .. } = &mut call.problem;
-        let inputs = operands.iter_mut().chain(up.iter_mut().map(|up| &mut up.matrix));
-        let inputs = inputs.chain(gather.iter_mut().map(|gather| &mut gather.indices));
-        let extras = epilogue.extras.iter_mut().map(|extra| &mut extra.matrix);
-        for (matrix, address) in
-            [a, b, output].into_iter().chain(inputs).chain(extras).zip(self.addresses(tensors))
-        {
+        for (matrix, address) in call.problem.matrices_mut().zip(self.addresses(tensors)) {
             matrix.alignment = alignment(address, matrix.dtype);
         }
         call

@@ -73,7 +73,7 @@ impl<'a> Matmul<'a> {
     /// # Ok::<(), warploom::Error>(())
     /// ```
     pub fn up(self, weight: impl Into<TensorView<'a>>) -> Self {
-        self.with_operand(Role::Up, weight.into())
+        Self { encodings: [self.encodings[0], None], ..self }.with_operand(Role::Up, weight.into())
     }
 
     /// Multiplies `a[.., rows, :]` in place of A. `rows` holds `[.., M]` integers, and one that is negative or
@@ -82,8 +82,14 @@ impl<'a> Matmul<'a> {
         self.with_operand(Role::Rows, rows.into())
     }
 
-    /// The caller's expression, or else the one that the options stand for.
+    /// All that is done to the sums.
     pub(super) fn expression(&self) -> Result<Cow<'_, Expr>> {
+        let asked = self.asked_expression()?;
+        Ok(if self.scales_in_epilogue() { Cow::Owned(Self::with_scaled_sums(&asked)) } else { asked })
+    }
+
+    /// The caller's expression, or else the one that the options stand for.
+    fn asked_expression(&self) -> Result<Cow<'_, Expr>> {
         let has_addend = self.adds_in_place || self.given(&Role::Addend).is_some();
         let has_bias = self.given(&Role::Bias).is_some();
         if let Some(epilogue) = &self.epilogue {
@@ -126,7 +132,10 @@ impl<'a> Matmul<'a> {
     pub(super) fn compile(&self, expression: &Expr, output: DType) -> Result<(Compiled, Vec<Source>)> {
         let (mut names, mut sources) = (Vec::new(), Vec::new());
         for (index, (role, region)) in self.operands.iter().enumerate() {
-            if !matches!(role, Role::Up | Role::Rows) {
+            let is_scale = matches!(role, Role::ScaleA | Role::ScaleB);
+            if matches!(role, Role::Bias | Role::Addend | Role::Named(_))
+                || (is_scale && self.scales_in_epilogue())
+            {
                 names.push((role.name(), Binding::Tensor(region.layout.dtype)));
                 sources.push(Source::Given(index));
             }
@@ -136,7 +145,8 @@ impl<'a> Matmul<'a> {
             sources.push(Source::Output);
         }
         names.extend(self.scalars.iter().map(|(name, value)| (name.as_str(), Binding::Scalar(*value))));
-        let compute = self.compute_type();
+        // Scaled sums are floats, whatever the factors hold.
+        let compute = if self.given(&Role::ScaleA).is_some() { DType::F32 } else { self.compute_type() };
         for (name, factor) in [("alpha", self.alpha), ("beta", self.beta)] {
             let is_whole = !compute.is_float() && factor as i64 as f64 == factor;
             let value = if is_whole { Scalar::Integer(factor as i64) } else { Scalar::Float(factor) };

@@ -1,7 +1,7 @@
 //! From NumPy's shapes to a [`Problem`].
 
 use warploom_core::expression::{Compiled, Half, Output};
-use warploom_core::{Axis, Extra, Gather, Matrix, Problem, Scatter, Up, ensure};
+use warploom_core::{Axis, Extra, Gather, Groups, Matrix, Problem, Scatter, Side, Up, ensure};
 
 use super::call::{Call, Source};
 use super::sizes::{Sizes, alignment, expect_broadcast};
@@ -11,10 +11,16 @@ use crate::{DType, Result};
 
 impl Matmul<'_> {
     pub(super) fn compute_type(&self) -> DType {
-        match self.a.layout.dtype.promote(self.b.layout.dtype) {
+        let b = if self.encodings[0].is_some() { &self.a } else { &self.b };
+        match self.a.layout.dtype.promote(b.layout.dtype) {
             DType::F32 if self.tf32 => DType::TF32,
             dtype => dtype,
         }
+    }
+
+    /// The type of an output that is given none.
+    pub(super) fn natural_output_type(&self) -> DType {
+        if self.given(&Role::ScaleA).is_some() { DType::BF16 } else { self.compute_type().output_type() }
     }
 
     /// A placeholder for the output that [`run`](Self::run) would allocate.
@@ -43,24 +49,34 @@ impl Matmul<'_> {
         let (m, n, k) = (*m, *n, *k);
         let operands =
             sources.iter().map(|&source| sizes.matrix(&tensors.operand(source).1, [m, n])).collect();
+        let mut sides = [None; Side::ALL.len()];
+        let mut bind = |side: Side, source, shape| {
+            sides[side as usize] = Some(source);
+            sizes.matrix(&tensors.operand(source).1, shape)
+        };
+        // A quantised B has a row for each byte of its lines.
+        let [rows_of_a, rows_of_b] =
+            [&self.a, &self.b].map(|it| it.layout.shape().iter().copied().rev().nth(1));
+        let (is_gated, shape_of_b) = (expression.is_gated(), [rows_of_b.or(Some(k)), n]);
         let (mut b, mut up) = (self.b, None);
-        if expression.is_gated() {
+        if is_gated {
             let separate = self.given(&Role::Up).map(|(index, _)| Source::Given(index));
             if separate.is_none() {
                 b = self.columns(Half::Gate).of(&b);
             }
             let source = separate.unwrap_or(Source::HalfOfB(self.columns(Half::Up)));
-            up = Some(Up {
-                matrix: sizes.matrix(&tensors.operand(source).1, [Some(k), n]),
-                axis: Axis::Column,
-            });
-            sources.push(source);
+            up = Some(Up { matrix: bind(Side::Up, source, shape_of_b), axis: Axis::Column });
         }
-        let rows_of_a = self.a.layout.shape().iter().copied().rev().nth(1);
-        let gather = self.given(&Role::Rows).map(|(index, rows)| {
-            sources.push(Source::Given(index));
-            Gather { indices: sizes.matrix(rows, [m, None]), rows: rows_of_a.unwrap_or(1) as u64 }
+        let gather = self.given(&Role::Rows).map(|(index, _)| Gather {
+            indices: bind(Side::Rows, Source::Given(index), [m, None]),
+            rows: rows_of_a.unwrap_or(1) as u64,
         });
+        let groups = self
+            .given(&Role::Part(Side::Ends))
+            .map(|(index, _)| Groups { ends: bind(Side::Ends, Source::Given(index), [None; 2]) });
+        let scales = self.block_scales(&sizes, is_gated, &mut bind)?;
+        let packing = self.packing(&sizes, is_gated, &mut bind);
+        sources.extend(sides.into_iter().flatten());
 
         let Compiled { mut graph, scalars, extras: results, scatter, .. } = compiled;
         let extent = output.layout.count() as u64;
@@ -80,14 +96,14 @@ impl Matmul<'_> {
             k: if self.alpha == 0.0 { 0 } else { k as u64 },
             compute: self.compute_type(),
             a: sizes.matrix(&self.a, [rows_of_a, Some(k)]),
-            b: sizes.matrix(&b, [Some(k), n]),
+            b: sizes.matrix(&b, shape_of_b),
             output: scatter.map_or_else(|| sizes.matrix(output, [m, n]), flat),
             operands,
             up,
             gather,
-            groups: None,
-            scales: None,
-            packing: None,
+            groups,
+            scales,
+            packing,
             epilogue: graph,
             options: self.options,
             batch: sizes.batch,
@@ -163,16 +179,8 @@ impl Matmul<'_> {
         });
         for (index, is_halved) in built_in.into_iter().chain(used).flatten() {
             let (role, operand) = &self.operands[index];
-            if is_halved {
-                expect_broadcast(role.name(), operand, "gate and up together,", &sizes.both_halves())?;
-            } else {
-                expect_broadcast(
-                    role.name(),
-                    operand,
-                    "the output's",
-                    sizes.output(DType::U8, None)?.shape(),
-                )?;
-            }
+            let to = if is_halved { "gate and up together," } else { "the output's" };
+            expect_broadcast(role.name(), operand, to, &sizes.operand_shape(is_halved))?;
         }
         Ok(())
     }
@@ -181,15 +189,16 @@ impl Matmul<'_> {
 /// Leaves as few batch axes as the strides allow. A batch that shares one B becomes more rows of one product,
 /// which fills tiles that a linear layer's `[batch, 1, K]` input would leave almost empty.
 fn fold_batch(problem: &mut Problem) {
-    if problem.batch.is_empty() || problem.is_empty() {
+    if problem.batch.is_empty() || problem.is_empty() || problem.groups.is_some() {
         return;
     }
-    let (may_merge_rows, weights) = (!problem.tells_rows_apart(), 1 + usize::from(problem.up.is_some()));
-    let Problem { batch, m, a, b, output, operands, up, gather, epilogue, .. } = problem;
-    let mut matrices: Vec<_> =
-        up.iter_mut().map(|up| &mut up.matrix).chain([b, a, output]).chain(operands).collect();
-    matrices.extend(gather.iter_mut().map(|gather| &mut gather.indices));
-    matrices.extend(epilogue.extras.iter_mut().map(|extra| &mut extra.matrix));
+    // Each matrix, in the order of its binding, has either rows of the product or nothing to do with them.
+    let sides = Side::ALL.into_iter().filter(|&side| problem.side(side).is_some());
+    let sides = sides.map(|side| matches!(side, Side::Rows | Side::ScalesOfA));
+    let has_rows: Vec<_> =
+        [true, false, true].into_iter().chain(problem.operands.iter().map(|_| true)).chain(sides).collect();
+    let (may_merge_rows, mut batch, mut m) = (!problem.tells_rows_apart(), problem.batch.clone(), problem.m);
+    let mut matrices: Vec<_> = problem.matrices_mut().collect();
     let follows = |outer: i64, size: u64, inner: i64| inner.checked_mul(size as i64) == Some(outer);
     for axis in (0..batch.len()).rev() {
         let joins = |size: u64| {
@@ -203,18 +212,21 @@ fn fold_batch(problem: &mut Problem) {
             matrices.iter_mut().for_each(|matrix| _ = matrix.batch_strides.remove(axis));
         }
     }
-    let (weights, rows) = matrices.split_at_mut(weights);
-    let Some(last) = batch.len().checked_sub(1) else { return };
-    let continues =
-        |matrix: &&mut Matrix| *m == 1 || follows(matrix.batch_strides[last], *m, matrix.strides[0]);
-    if may_merge_rows && weights.iter().all(|b| b.batch_strides[last] == 0) && rows.iter().all(continues) {
-        for matrix in rows {
-            let stride = matrix.batch_strides.remove(last);
-            matrix.strides[0] = if *m == 1 { stride } else { matrix.strides[0] };
+    if let Some(last) = batch.len().checked_sub(1) {
+        let has_rows = |index| has_rows.get(index) != Some(&false);
+        let continues = |(index, matrix): (usize, &&mut Matrix)| match has_rows(index) {
+            true => m == 1 || follows(matrix.batch_strides[last], m, matrix.strides[0]),
+            false => matrix.batch_strides[last] == 0,
+        };
+        if may_merge_rows && matrices.iter().enumerate().all(continues) {
+            for (index, matrix) in matrices.into_iter().enumerate() {
+                let stride = matrix.batch_strides.remove(last);
+                matrix.strides[0] = if m == 1 && has_rows(index) { stride } else { matrix.strides[0] };
+            }
+            m *= batch.remove(last);
         }
-        weights.iter_mut().for_each(|b| _ = b.batch_strides.remove(last));
-        *m *= batch.remove(last);
     }
+    (problem.batch, problem.m) = (batch, m);
 }
 
 #[cfg(test)]

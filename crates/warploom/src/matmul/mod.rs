@@ -3,17 +3,21 @@
 mod call;
 mod check;
 mod epilogue;
+mod grouped;
 mod lower;
 mod offline;
 mod outputs;
 mod prepared;
+mod quantized;
+mod scaled;
 mod simulate;
 mod sizes;
 
 use std::ffi::c_void;
 
-use warploom_core::{Options, Scalar};
+use warploom_core::{Options, Scalar, Side};
 
+use crate::quantized::Encoding;
 use crate::tensor::Region;
 use crate::{Activation, DType, Expr, Plan, Result, Tensor, TensorView, TensorViewMut};
 pub use check::Accuracy;
@@ -42,6 +46,8 @@ pub(crate) use simulate::fits_simulator;
 pub struct Matmul<'a> {
     a: Region<'a>,
     b: Region<'a>,
+    /// How B and a separate up weight are quantised, if they are. Their regions then hold the codes.
+    encodings: [Option<Encoding>; 2],
     /// Every other tensor that is read, in the order in which they were given.
     operands: Vec<(Role, Region<'a>)>,
     epilogue: Option<Expr>,
@@ -69,6 +75,10 @@ enum Role {
     Named(String),
     Up,
     Rows,
+    ScaleA,
+    ScaleB,
+    /// The groups' ends, or a part of a quantised weight.
+    Part(Side),
 }
 
 impl Role {
@@ -79,6 +89,10 @@ impl Role {
             Self::Named(name) => name,
             Self::Up => "up",
             Self::Rows => "rows",
+            Self::ScaleA => "scale_a",
+            Self::ScaleB => "scale_b",
+            Self::Part(Side::Ends) => "the groups' offsets",
+            Self::Part(_) => "a part of the weight",
         }
     }
 }
@@ -89,6 +103,7 @@ impl<'a> Matmul<'a> {
         Self {
             a: a.into().0,
             b: b.into().0,
+            encodings: [None; 2],
             operands: Vec::new(),
             epilogue: None,
             scalars: Vec::new(),
@@ -201,7 +216,7 @@ impl<'a> Matmul<'a> {
 
     /// The type of the result.
     pub fn output_dtype(&self) -> DType {
-        self.out_dtype.or_else(|| self.first_result()?.dtype).unwrap_or(self.compute_type().output_type())
+        self.out_dtype.or_else(|| self.first_result()?.dtype).unwrap_or(self.natural_output_type())
     }
 
     /// Computes the product into a new tensor on the operands' device.

@@ -1,9 +1,9 @@
 //! Products whose epilogue has several results.
 
-use warploom_core::ensure;
+use warploom_core::{Side, ensure};
 
-use super::Matmul;
 use super::sizes::Sizes;
+use super::{Matmul, Role};
 use crate::tensor::Region;
 use crate::{Result, Tensor, TensorView, TensorViewMut};
 
@@ -29,9 +29,10 @@ impl Matmul<'_> {
         ensure!(!self.adds_in_place, Invalid, "add_in_place needs an output; use run_into");
         let fresh = self.fresh_outputs()?;
         let device = self.tensors(&fresh[0], &[]).device()?;
-        // An address map need not reach every element.
-        let is_scattered = self.first_result().is_some_and(|result| result.is_scattered());
-        let allocate = |Region { layout, .. }: &Region| match is_scattered {
+        // Neither an address map nor groups need reach every element.
+        let has_gaps = self.first_result().is_some_and(|result| result.is_scattered())
+            || self.given(&Role::Part(Side::Ends)).is_some();
+        let allocate = |Region { layout, .. }: &Region| match has_gaps {
             true => Tensor::zeros(device, layout.dtype, layout.shape()),
             false => Tensor::uninitialised(device, *layout),
         };
@@ -61,7 +62,7 @@ impl Matmul<'_> {
         {
             let dtype = match (result.dtype, result.reduction) {
                 (Some(dtype), _) => dtype,
-                (None, None) => self.compute_type().output_type(),
+                (None, None) => self.natural_output_type(),
                 (None, Some(_)) => self.compile(&expression, self.output_dtype())?.0.dtype,
             };
             outputs.push(Region::placeholder(sizes.output(dtype, result.reduction)?));

@@ -13,18 +13,24 @@ pub(super) struct Sizes {
     /// The output's columns, which in a gated product are half the sums'.
     pub(super) n: Option<usize>,
     pub(super) k: usize,
+    /// Whether the batch is one of groups, for which the outputs have no axis.
+    pub(super) is_grouped: bool,
 }
 
 impl Sizes {
     pub(super) fn of(matmul: &Matmul, is_gated: bool) -> Result<Self> {
         let (a, b) = (&matmul.a.layout, &matmul.b.layout);
-        let mut sizes = Self::of_factors(a.shape(), b.shape())?;
+        matmul.validate_encodings()?;
+        let decoded = matmul.encodings[0].map(|encoding| encoding.weight.transposed());
+        let mut sizes = Self::of_factors(a.shape(), decoded.as_ref().unwrap_or(b).shape())?;
+        matmul.group(&mut sizes)?;
+        matmul.validate_scales(&sizes)?;
         if let Some((_, rows)) = matmul.given(&Role::Rows) {
             let Layout { dtype, .. } = rows.layout;
             ensure!(!dtype.is_float(), Invalid, "rows holds {dtype}, but indices are integers");
             ensure!(sizes.m.is_some(), Invalid, "A has shape {:?}, and so no rows to gather", a.shape());
             sizes.m = Some(rows.layout.shape().last().copied().unwrap_or(1));
-            let wanted: Vec<_> = sizes.batch.iter().map(|&size| size as usize).chain(sizes.m).collect();
+            let wanted: Vec<_> = sizes.output_batch().chain(sizes.m).collect();
             expect_broadcast("rows", rows, "the output's rows", &wanted)?;
         }
         let up = matmul.given(&Role::Up).map(|(_, up)| &up.layout);
@@ -79,7 +85,11 @@ impl Sizes {
             (left, right) => Err(refusal(&format!("batches of {left} and {right} do not broadcast"))),
         };
         let batch = (0..a_batch.len().max(b_batch.len())).rev().map(broadcast).collect::<Result<_>>()?;
-        Ok(Self { batch, m, n, k })
+        Ok(Self { batch, m, n, k, is_grouped: false })
+    }
+
+    fn output_batch(&self) -> impl Iterator<Item = usize> {
+        self.batch.iter().skip(self.is_grouped.into()).map(|&size| size as usize)
     }
 
     /// The axes that a result has beside the batch's.
@@ -88,17 +98,16 @@ impl Sizes {
         [self.m.filter(|_| keeps(Per::Row)), self.n.filter(|_| keeps(Per::Column))]
     }
 
-    /// The shape that both halves of a gated product have together.
-    pub(super) fn both_halves(&self) -> Vec<usize> {
-        let columns = self.n.unwrap_or(1).saturating_mul(2);
-        self.batch.iter().map(|&size| size as usize).chain(self.m).chain([columns]).collect()
+    /// The shape to which an operand broadcasts. One that is halved has both halves of a gated product.
+    pub(super) fn operand_shape(&self, is_halved: bool) -> Vec<usize> {
+        let columns = if is_halved { Some(self.n.unwrap_or(1).saturating_mul(2)) } else { self.n };
+        self.batch.iter().map(|&size| size as usize).chain(self.m).chain(columns).collect()
     }
 
     pub(super) fn output(&self, dtype: DType, reduction: Option<Reduction>) -> Result<Layout> {
+        ensure!(!self.is_grouped || reduction.is_none(), Unsupported, "a grouped product has no reductions");
         let (mut shape, mut rank) = ([0; MAX_RANK], 0);
-        for size in
-            self.batch.iter().map(|&size| size as usize).chain(self.axes(reduction).into_iter().flatten())
-        {
+        for size in self.output_batch().chain(self.axes(reduction).into_iter().flatten()) {
             shape[rank] = size;
             rank += 1;
         }

@@ -3,6 +3,7 @@
 mod devices;
 mod epilogues;
 mod products;
+mod quantized;
 mod tensors;
 
 use std::fmt::Debug;

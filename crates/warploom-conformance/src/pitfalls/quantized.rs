@@ -1,0 +1,105 @@
+//! Scales, zero points and groups.
+
+use warploom::DType::{BF16, E4M3, F16, F32};
+use warploom::{Plan, Quantization, Result};
+use warploom_core::ensure;
+
+use crate::Suite;
+use crate::operand::{Operand, Values};
+use crate::quantized::Quantized;
+
+super::rows![
+    each_block_meets_its_own_scales,
+    a_partial_block_has_scales_of_its_own,
+    zero_points_are_subtracted_as_stored,
+    a_group_smaller_than_a_tile_keeps_its_own_weight,
+    empty_groups_are_passed_over,
+    rows_in_no_group_are_left_alone,
+    offsets_that_decrease_or_overrun_stay_in_bounds,
+];
+
+const ONES: Values = Values::All(1.0);
+
+impl Quantized {
+    /// It must compute so many elements, each `want` of its row-major index.
+    fn expect(&self, suite: &Suite, count: usize, want: impl Fn(usize) -> f64) -> Result<()> {
+        let result = self.verify(&Suite { plan: Plan::default(), ..suite.clone() })?;
+        ensure!(
+            result.len() == count,
+            Internal,
+            "{} elements were computed, not {count}: {self}",
+            result.len()
+        );
+        let expect = |(index, got): (usize, f64)| {
+            ensure!(got == want(index), Internal, "element {index}: got {got}, want {}: {self}", want(index));
+            Ok(())
+        };
+        result.into_iter().enumerate().try_for_each(expect)
+    }
+}
+
+/// e4m3 ones with five blocks of K and three of N. Every block's scales differ.
+fn block_scaled([m, n, k]: [usize; 3]) -> Quantized {
+    let scale_a = |index: usize| ((index % 5 + 1) * (1 + index / 5 % 2)) as f64;
+    let scale_b = |index: usize| (1 + index / 3 + 5 * (index % 3)) as f64;
+    Quantized::of(vec![
+        ("a", Operand::dense(E4M3, &[m, k], ONES)),
+        ("b", Operand { strides: vec![1, k as isize], ..Operand::dense(E4M3, &[k, n], ONES) }),
+        ("scale_a", Operand::dense(F32, &[m, 5], Values::Each(scale_a))),
+        ("scale_b", Operand::dense(F32, &[5, 3], Values::Each(scale_b))),
+    ])
+}
+
+fn each_block_meets_its_own_scales(suite: &Suite) -> Result<()> {
+    let want = |index: usize| [7040.0, 16640.0, 26240.0][index % 384 / 128] * (1 + index / 384 % 2) as f64;
+    block_scaled([256, 384, 640]).expect(suite, 256 * 384, want)
+}
+
+fn a_partial_block_has_scales_of_its_own(suite: &Suite) -> Result<()> {
+    let want = |index: usize| [5440.0, 13440.0, 21440.0][index % 320 / 128] * (1 + index / 320 % 2) as f64;
+    block_scaled([6, 320, 576]).expect(suite, 6 * 320, want)
+}
+
+/// Each row holds its 16 whole numbers from `-row` up, eight times over. So its scale is 1 and its zero point `row`.
+fn zero_points_are_subtracted_as_stored(suite: &Suite) -> Result<()> {
+    let weight = Values::Each(|index| (index % 16) as f64 - (index / 128) as f64);
+    [F16, BF16].into_iter().try_for_each(|dtype| {
+        let inputs = vec![
+            ("a", Operand::dense(dtype, &[1, 128], ONES)),
+            ("b", Operand::dense(dtype, &[16, 128], weight)),
+        ];
+        let mut case = Quantized::of(inputs);
+        case.format = Some(Quantization::INT4.zero_points(true));
+        case.expect(suite, 16, |row| 128.0 * (7.5 - row as f64))
+    })
+}
+
+/// Rows of ones, of which group `g` meets a weight of `g + 1`. `rows` is how many each group must get.
+fn expect_groups(suite: &Suite, m: usize, ends: &[i32], rows: &[usize]) -> Result<()> {
+    const N: usize = 24;
+    let weights =
+        Operand::dense(BF16, &[ends.len(), 128, N], Values::Each(|index| (index / (128 * N) + 1) as f64));
+    let weights = Operand { strides: vec![128 * N as isize, 1, 128], ..weights };
+    let mut case = Quantized::of(vec![("a", Operand::dense(BF16, &[m, 128], ONES)), ("b", weights)]);
+    case.ends = Some(ends.to_vec());
+    let groups: Vec<_> = rows.iter().enumerate().flat_map(|(group, &rows)| vec![group; rows]).collect();
+    case.expect(suite, groups.len() * N, |index| 128.0 * (groups[index / N] + 1) as f64)
+}
+
+fn a_group_smaller_than_a_tile_keeps_its_own_weight(suite: &Suite) -> Result<()> {
+    expect_groups(suite, 19, &[16, 19], &[16, 3])
+}
+
+fn empty_groups_are_passed_over(suite: &Suite) -> Result<()> {
+    expect_groups(suite, 3268, &[162, 162, 2739, 3185, 3185, 3268], &[162, 0, 2577, 446, 0, 83])?;
+    expect_groups(suite, 20, &[0; 6], &[0; 6])?;
+    expect_groups(suite, 0, &[0; 6], &[0; 6])
+}
+
+fn rows_in_no_group_are_left_alone(suite: &Suite) -> Result<()> {
+    expect_groups(suite, 48, &[16, 32], &[16, 16])
+}
+
+fn offsets_that_decrease_or_overrun_stay_in_bounds(suite: &Suite) -> Result<()> {
+    expect_groups(suite, 48, &[-7, 20, 5, 30, i32::MAX, 40], &[0, 20, 0, 10, 18, 0])
+}

@@ -1,0 +1,228 @@
+//! B as the kernels read it: plain, with block scales, or packed.
+
+use std::ops::Range;
+
+use warploom_core::{
+    BlockScales, Code, HostInputs, HostMatrix, Matrix, Problem, Result, Side, element, ensure,
+};
+
+use crate::copy::{self, STAGE_LENGTH, Stage};
+use crate::decode::{Decoder, RUN, with_decoder};
+use crate::gather::side_input;
+use crate::number::Number;
+use crate::simd::{MAX_LANES, Processor, Simd};
+use crate::view::{Batch, View, pieces};
+
+/// A batch of weights.
+pub(crate) struct Weights<'a> {
+    stored: Batch<'a>,
+    shape: [usize; 2],
+    code: Option<Code>,
+    scales: Option<Batch<'a>>,
+    zeros: Option<Batch<'a>>,
+    block: [usize; 2],
+}
+
+impl<'a> Weights<'a> {
+    /// Binds B or the second weight, whose scales and zero points are the given side inputs.
+    pub(crate) fn new(
+        (name, matrix, data): (&str, &Matrix, HostMatrix<'a>),
+        [scales, zeros]: [Side; 2],
+        problem: &Problem,
+        inputs: &HostInputs<'a>,
+    ) -> Result<Self> {
+        let Problem { n, k, ref batch, .. } = *problem;
+        let code = problem.packing.as_ref().map(|packing| packing.code);
+        let block = match (&problem.packing, &problem.scales) {
+            (Some(packing), _) => [packing.group, 1],
+            (_, scales) => [BlockScales::DEPTH, scales.as_ref().map_or(1, |scales| scales.span[1])],
+        };
+        ensure!(
+            code.is_none() || matrix.strides[0] == 1,
+            Invalid,
+            "{name}'s lines of codes are not contiguous"
+        );
+        let grid = |name, side| {
+            let shape = [k.div_ceil(block[0]), n.div_ceil(block[1])];
+            let bind = |matrix| {
+                Batch::new(name, matrix, batch, shape, side_input(inputs, problem.side_input(side))?)
+            };
+            problem.side(side).map(bind).transpose()
+        };
+        Ok(Self {
+            stored: Batch::new(name, matrix, batch, [code.map_or(k, |code| code.line_bytes(k)), n], data)?,
+            shape: [k as usize, n as usize],
+            code,
+            scales: grid("the scales", scales)?,
+            zeros: grid("the zero points", zeros)?,
+            block: block.map(|size| size as usize),
+        })
+    }
+
+    pub(crate) fn matrix(&self, index: usize) -> Weight<'a> {
+        let [scales, zeros] = [&self.scales, &self.zeros].map(|grid| Some(grid.as_ref()?.matrix(index)));
+        let Self { shape, code, block, .. } = *self;
+        Weight { stored: self.stored.matrix(index), corner: [0; 2], shape, code, scales, zeros, block }
+    }
+}
+
+/// A part of one weight. If that is packed, the part starts and ends at whole runs of K.
+#[derive(Clone, Copy)]
+pub(crate) struct Weight<'a> {
+    /// The whole weight, as are the scales and the zero points.
+    stored: View<'a>,
+    corner: [usize; 2],
+    shape: [usize; 2],
+    code: Option<Code>,
+    scales: Option<View<'a>>,
+    zeros: Option<View<'a>>,
+    /// The steps of K and the columns that share a scale.
+    block: [usize; 2],
+}
+
+/// The scales and the zero points of up to a vector's worth of columns, for each group of a part of K.
+pub(crate) struct Grid<'a> {
+    pub scales: &'a mut [[f32; MAX_LANES]],
+    pub zeros: &'a mut [[f32; MAX_LANES]],
+}
+
+impl<'a> Weight<'a> {
+    pub(crate) fn shape(&self) -> [usize; 2] {
+        self.shape
+    }
+
+    pub(crate) fn code(&self) -> Option<Code> {
+        self.code
+    }
+
+    pub(crate) fn part(self, rows: Range<usize>, columns: Range<usize>) -> Self {
+        let corner = [self.corner[0] + rows.start, self.corner[1] + columns.start];
+        Self { corner, shape: [rows.len(), columns.len()], ..self }
+    }
+
+    fn range(&self, axis: usize) -> Range<usize> {
+        self.corner[axis]..self.corner[axis] + self.shape[axis]
+    }
+
+    /// The elements, if they are the numbers themselves.
+    pub(crate) fn plain(&self) -> Option<View<'a>> {
+        self.scales.is_none().then(|| self.stored.part(self.range(0), self.range(1)))
+    }
+
+    pub(crate) fn has_dense_rows(&self) -> bool {
+        self.code.is_none() && self.stored.has_dense_rows()
+    }
+
+    /// As [`copy::load_any_order`].
+    pub(crate) fn load<I: Simd<T>, T: Number>(
+        &self,
+        isa: I,
+        target: &mut [T],
+        pitch: usize,
+        stage: &mut Stage<T>,
+    ) {
+        let Some(code) = self.code else {
+            copy::load_any_order(isa, self.stored.part(self.range(0), self.range(1)), target, pitch, stage);
+            return self.scales.into_iter().for_each(|scales| self.scale(isa, scales, target, pitch));
+        };
+        for columns in pieces(self.shape[1], I::LANES) {
+            for rows in pieces(self.shape[0], STAGE_LENGTH) {
+                let (part, lines) = (self.part(rows.clone(), columns.clone()), stage.as_flattened_mut());
+                with_decoder!(code, |D| part.decode::<_, D>(isa, bytemuck::cast_slice_mut(lines)));
+                let target = &mut target[rows.start * pitch + columns.start..];
+                isa.vectorize(
+                    #[inline(always)]
+                    || copy::transpose(isa, stage, rows.len(), target, pitch),
+                );
+            }
+        }
+    }
+
+    /// Multiplies loaded rows by their blocks' scales.
+    fn scale<T: Number>(&self, processor: impl Processor, scales: View, target: &mut [T], pitch: usize) {
+        for columns in pieces(self.shape[1], MAX_LANES) {
+            for (block, rows) in self.groups() {
+                let mut factors = [T::default(); MAX_LANES];
+                for (factor, column) in factors.iter_mut().zip(columns.clone()) {
+                    let bytes = scales.run(block, (self.corner[1] + column) / self.block[1], 1);
+                    *factor = T::from_f64(element::read_f64(scales.dtype(), bytes));
+                }
+                processor.vectorize(
+                    #[inline(always)]
+                    || {
+                        for row in rows {
+                            for (value, factor) in
+                                target[row * pitch..][columns.clone()].iter_mut().zip(factors)
+                            {
+                                *value = value.times(factor);
+                            }
+                        }
+                    },
+                );
+            }
+        }
+    }
+
+    /// Decodes each column into a line of a [`Stage`].
+    fn decode<P: Processor, D: Decoder>(&self, processor: P, lines: &mut [f32]) {
+        let [scales, zeros] = &mut [[[0.0; MAX_LANES]; STAGE_LENGTH / RUN]; 2];
+        let mut grid = Grid { scales, zeros };
+        self.load_grid(processor, &mut grid);
+        processor.vectorize(
+            #[inline(always)]
+            || {
+                for (index, (_, rows)) in self.groups().enumerate() {
+                    for (column, line) in lines.chunks_exact_mut(STAGE_LENGTH).take(self.shape[1]).enumerate()
+                    {
+                        let decoder = self.decoder::<D>(&grid, index, column);
+                        let codes =
+                            self.line::<D>(column)[rows.start / RUN * D::BYTES..].chunks_exact(D::BYTES);
+                        for (run, codes) in line[rows.clone()].chunks_exact_mut(RUN).zip(codes) {
+                            run.copy_from_slice(decoder.decode(processor, codes).as_flattened());
+                        }
+                    }
+                }
+            },
+        );
+    }
+
+    /// Each group or block that the part reaches, with its steps of K counted from the part's first.
+    #[inline(always)]
+    pub(crate) fn groups(&self) -> impl Iterator<Item = (usize, Range<usize>)> + use<> {
+        let (Range { start, end }, length) = (self.range(0), self.block[0]);
+        let groups = start / length..end.div_ceil(length);
+        groups.map(move |group| {
+            (group, start.max(group * length) - start..end.min((group + 1) * length) - start)
+        })
+    }
+
+    /// Fills a row of `grid` for each of the [`groups`](Self::groups).
+    pub(crate) fn load_grid(&self, processor: impl Processor, grid: &mut Grid) {
+        let groups = self.corner[0] / self.block[0]..self.range(0).end.div_ceil(self.block[0]);
+        for (source, target) in [(self.scales, &mut *grid.scales), (self.zeros, &mut *grid.zeros)] {
+            let target = target[..groups.len()].as_flattened_mut();
+            match source {
+                Some(source) => {
+                    copy::load(processor, source.part(groups.clone(), self.range(1)), target, MAX_LANES)
+                }
+                None => target.fill(self.code.map_or(0, Code::default_zero).into()),
+            }
+        }
+    }
+
+    /// The decoder of a packed weight for one entry of its [grid](Self::load_grid).
+    #[inline(always)]
+    pub(crate) fn decoder<D: Decoder>(&self, grid: &Grid, row: usize, column: usize) -> D {
+        let (Some(code), Some(scales)) = (self.code, &self.scales) else {
+            unreachable!("the weight is packed")
+        };
+        D::new(code, grid.scales[row][column], grid.zeros[row][column], scales.dtype())
+    }
+
+    /// The codes of one column.
+    #[inline(always)]
+    pub(crate) fn line<D: Decoder>(&self, column: usize) -> &'a [u8] {
+        let bytes = |steps: usize| steps / RUN * D::BYTES;
+        self.stored.transposed().run(self.corner[1] + column, bytes(self.corner[0]), bytes(self.shape[0]))
+    }
+}

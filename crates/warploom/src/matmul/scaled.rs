@@ -1,0 +1,164 @@
+//! Products of fp8 or i8 factors with scales, whose recipe is told from their shapes.
+
+use warploom_core::expression::Half;
+use warploom_core::{BlockScales, Matrix, Side, ensure, error};
+
+use super::call::Source;
+use super::sizes::{Sizes, expect_broadcast};
+use super::{Matmul, Role};
+use crate::tensor::Region;
+use crate::{DType, Expr, Result, TensorView};
+
+const BLOCK: usize = BlockScales::DEPTH as usize;
+
+impl<'a> Matmul<'a> {
+    /// Multiplies `a * scale_a` by `b * scale_b`, where A and B hold e4m3 or e5m2, or both hold i8. The result is
+    /// bf16 unless another type is asked for. The scales hold f32, with any strides, and may have batch axes.
+    ///
+    /// | One scale for each | `scale_a` | `scale_b` |
+    /// |---|---|---|
+    /// | tensor | one element | one element |
+    /// | row of A, column of B | `[M, 1]` | `[1, N]` |
+    /// | 128 steps of K in those | `[M, ⌈K/128⌉]` | `[⌈K/128⌉, N]` |
+    /// | block of 128 x 128 | `[⌈M/128⌉, ⌈K/128⌉]` | `[⌈K/128⌉, ⌈N/128⌉]` |
+    ///
+    /// ```
+    /// use warploom::{DType, Matmul, TensorView};
+    ///
+    /// let a = TensorView::from_slice(&[1_i8, 2, 3, 4], [2, 2])?;
+    /// let b = TensorView::from_slice(&[10_i8, 1], [2, 1])?;
+    /// let scale_a = TensorView::from_slice(&[0.5_f32, 2.0], [2, 1])?;
+    /// let scale_b = TensorView::from_slice(&[0.25_f32], [])?;
+    /// let y = Matmul::new(a, b).scales(scale_a, scale_b).out_dtype(DType::F32).run()?;
+    /// assert_eq!(y.to_vec::<f32>()?, [1.5, 17.0]);
+    /// # Ok::<(), warploom::Error>(())
+    /// ```
+    pub fn scales(self, scale_a: impl Into<TensorView<'a>>, scale_b: impl Into<TensorView<'a>>) -> Self {
+        self.with_operand(Role::ScaleA, scale_a.into()).with_operand(Role::ScaleB, scale_b.into())
+    }
+
+    /// Both scales, each with its place among the operands.
+    fn given_scales(&self) -> Option<[(usize, &Region<'a>); 2]> {
+        Some([self.given(&Role::ScaleA)?, self.given(&Role::ScaleB)?])
+    }
+
+    /// Whether the scales are those of whole rows and columns of the sums, which the epilogue applies.
+    pub(super) fn scales_in_epilogue(&self) -> bool {
+        let Some([(_, a), (_, b)]) = self.given_scales() else { return false };
+        let ([rows, a_steps], [b_steps, columns]) = (last_two(a), last_two(b));
+        let is_per_row = rows == 1 || (rows == last_two(&self.a)[0] && self.given(&Role::Rows).is_none());
+        a_steps == 1
+            && b_steps == 1
+            && is_per_row
+            && (columns == 1 || columns == last_two(&self.b)[1] * self.weights())
+    }
+
+    /// How many separate weights there are.
+    fn weights(&self) -> usize {
+        1 + usize::from(self.given(&Role::Up).is_some())
+    }
+
+    /// `expression` with the scaled sums as its `acc`.
+    pub(super) fn with_scaled_sums(expression: &Expr) -> Expr {
+        expression
+            .of_sum(&(Expr::acc() * Expr::named(Role::ScaleA.name()) * Expr::named(Role::ScaleB.name())))
+    }
+
+    /// Refuses scales that fit no recipe, and gives the rows of A and the columns of B that share one.
+    fn spans(&self, [a, b]: [&Region; 2], sizes: &Sizes) -> Result<[usize; 2]> {
+        let types = [&self.a, &self.b].map(|factor| factor.layout.dtype);
+        let are_fp8 = types.iter().all(|dtype| matches!(dtype, DType::E4M3 | DType::E5M2));
+        ensure!(
+            are_fp8 || types == [DType::I8; 2],
+            Invalid,
+            "scales are for e4m3 or e5m2 factors, or for two of i8, but these hold {} and {}",
+            types[0],
+            types[1]
+        );
+        ensure!(
+            sizes.m.is_some() && sizes.n.is_some(),
+            Invalid,
+            "scales are for matrices, but A or B is a vector"
+        );
+        let steps = sizes.k.div_ceil(BLOCK);
+        let span = |role: Role, scale: &Region, axis: usize, size: usize, weights: usize| {
+            let (name, dtype, shape) = (role.name(), scale.layout.dtype, scale.layout.shape());
+            ensure!(dtype == DType::F32, Invalid, "{name} holds {dtype}, but scales are f32");
+            let is_taken =
+                self.given(&Role::Named(name.into())).is_some() || self.scalars.iter().any(|it| it.0 == name);
+            ensure!(!is_taken, Invalid, "{name} is the product's own scale; give the operand another name");
+            let oriented = |lines, steps| if axis == 0 { [lines, steps] } else { [steps, lines] };
+            let (lines, blocks) = (size * weights, size.div_ceil(BLOCK) * weights);
+            let wanted = [oriented(lines, 1), oriented(lines, steps), oriented(blocks, steps)];
+            let given = last_two(scale);
+            // Beside groups, [G, N] would pass for blocks of K.
+            let is_clear = axis == 0 || shape.len() > 2 || self.given(&Role::Part(Side::Ends)).is_none();
+            if given != [1, 1] && !(wanted.contains(&given) && is_clear && shape.len() + axis > 1) {
+                let after = if is_clear { "" } else { ", after an axis for the groups" };
+                let [per_line, per_step, per_block] = wanted;
+                return Err(error!(
+                    Invalid,
+                    "{name} has shape {shape:?}; it needs one element, or {per_line:?}, {per_step:?} or {per_block:?}{after}"
+                ));
+            }
+            let batch = sizes
+                .batch
+                .iter()
+                .map(|&size| size as usize)
+                .skip(usize::from(axis == 0 && sizes.is_grouped));
+            expect_broadcast(name, scale, "the batch's", &batch.chain(given).collect::<Vec<_>>())?;
+            Ok(if given[axis] == 1 || given[axis] == lines { 1 } else { BLOCK })
+        };
+        Ok([
+            span(Role::ScaleA, a, 0, last_two(&self.a)[0], 1)?,
+            span(Role::ScaleB, b, 1, last_two(&self.b)[1], self.weights())?,
+        ])
+    }
+
+    pub(super) fn validate_scales(&self, sizes: &Sizes) -> Result<()> {
+        self.given_scales().map_or(Ok(()), |[(_, a), (_, b)]| self.spans([a, b], sizes).map(drop))
+    }
+
+    /// The scales that the epilogue cannot apply. `bind` is given each side input that they take.
+    pub(super) fn block_scales(
+        &self,
+        sizes: &Sizes,
+        is_gated: bool,
+        mut bind: impl FnMut(Side, Source, [Option<usize>; 2]) -> Matrix,
+    ) -> Result<Option<BlockScales>> {
+        let Some([(of_a, a), (of_b, b)]) = self.given_scales().filter(|_| !self.scales_in_epilogue()) else {
+            return Ok(None);
+        };
+        let (mut span, n, steps) =
+            (self.spans([a, b], sizes)?, sizes.n.unwrap_or(1), sizes.k.div_ceil(BLOCK));
+        ensure!(
+            !is_gated || span[1] == 1 || self.weights() == 2 || (n % BLOCK == 0 && !self.interleaved),
+            Unsupported,
+            "a block of scale_b would hold both gate and up columns; give a scale for each column, [{steps}, {}]",
+            2 * n
+        );
+        // A scale that every column shares serves whole blocks, which is the cheaper recipe.
+        if last_two(b)[1] == 1 {
+            span[1] = BLOCK;
+        }
+        let mut of_b = |side, half| {
+            let source =
+                if is_gated { Source::HalfOf(of_b, self.columns(half)) } else { Source::Given(of_b) };
+            bind(side, source, [Some(steps), Some(n.div_ceil(span[1]))])
+        };
+        let (b, up) = (of_b(Side::ScalesOfB, Half::Gate), is_gated.then(|| of_b(Side::ScalesOfUp, Half::Up)));
+        let a = bind(
+            Side::ScalesOfA,
+            Source::Given(of_a),
+            [Some(last_two(&self.a)[0].div_ceil(span[0])), Some(steps)],
+        );
+        Ok(Some(BlockScales { span: span.map(|span| span as u64), a, b, up }))
+    }
+}
+
+/// The sizes of the last two axes, of which a missing one has size 1.
+fn last_two(region: &Region) -> [usize; 2] {
+    let mut sizes = region.layout.shape().iter().rev().copied();
+    let columns = sizes.next().unwrap_or(1);
+    [sizes.next().unwrap_or(1), columns]
+}

@@ -1,0 +1,216 @@
+//! How a weight is to be quantised, and how one was.
+
+use std::fmt;
+use std::str::FromStr;
+
+use warploom_core::{Code, ensure, error};
+
+use crate::tensor::Layout;
+use crate::{DType, Error, Result};
+
+const NAMES: [(Code, &str); 4] =
+    [(Code::Int4, "int4"), (Code::Int8, "int8"), (Code::E2M1, "mxfp4"), (Code::E4M3, "fp8")];
+
+/// A format for [`QuantizedWeight::new`](crate::QuantizedWeight::new). It parses from `int4`, `int8`, `mxfp4` or `fp8`.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+#[must_use]
+pub struct Quantization {
+    code: Code,
+    /// `None` for a whole row.
+    group: Option<usize>,
+    has_zeros: bool,
+}
+
+impl Quantization {
+    /// 4-bit integers in groups of 128.
+    pub const INT4: Self = Self::of(Code::Int4);
+    /// 8-bit integers in groups of 128.
+    pub const INT8: Self = Self::of(Code::Int8);
+    /// 4-bit floats in groups of 32, whose scales are powers of two.
+    pub const MXFP4: Self = Self::of(Code::E2M1);
+    /// [`DType::E4M3`] in groups of 128.
+    pub const FP8: Self = Self::of(Code::E4M3);
+
+    const fn of(code: Code) -> Self {
+        Self { code, group: Some(if matches!(code, Code::E2M1) { 32 } else { 128 }), has_zeros: false }
+    }
+
+    /// Sets how many neighbours in a row share a scale: a multiple of 32. A row's last group may be shorter.
+    pub fn group_size(self, size: usize) -> Self {
+        Self { group: Some(size), ..self }
+    }
+
+    /// Gives each row one scale.
+    pub fn whole_rows(self) -> Self {
+        Self { group: None, ..self }
+    }
+
+    /// Gives each group of integers a zero point, so that its codes need not be centred on zero.
+    pub fn zero_points(self, zero_points: bool) -> Self {
+        Self { has_zeros: zero_points, ..self }
+    }
+}
+
+impl FromStr for Quantization {
+    type Err = Error;
+
+    fn from_str(text: &str) -> Result<Self> {
+        let found = NAMES.iter().find(|(_, name)| name.eq_ignore_ascii_case(text.trim()));
+        let refusal =
+            || error!(Invalid, "unknown weight format {text:?}; the formats are int4, int8, mxfp4 and fp8");
+        found.map(|&(code, _)| Self::of(code)).ok_or_else(refusal)
+    }
+}
+
+/// Everything about a quantised weight but its data.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) struct Encoding {
+    pub(crate) code: Code,
+    pub(crate) group: usize,
+    /// The weight that it stands for, `[.., N, K]`.
+    pub(crate) weight: Layout,
+    pub(crate) scale_type: DType,
+    pub(crate) has_zeros: bool,
+    pub(crate) has_order: bool,
+    pub(crate) moderate: bool,
+}
+
+impl Encoding {
+    /// Changes with the meaning of a description or with the layout of the parts.
+    const VERSION: &str = "v1";
+
+    pub(crate) fn new(format: Quantization, dtype: DType, shape: &[usize]) -> Result<Self> {
+        let Quantization { code, group, has_zeros } = format;
+        let is_float = dtype.is_float() && dtype.bytes() > 1;
+        ensure!(is_float, Invalid, "the weight holds {dtype}, but only f16, bf16, f32 and f64 are quantised");
+        let is_integer = matches!(code, Code::Int4 | Code::Int8);
+        ensure!(is_integer || !has_zeros, Invalid, "only int4 and int8 have zero points");
+        ensure!(code != Code::E2M1 || group == Some(32), Invalid, "mxfp4 always has groups of 32");
+        let scale_type = match dtype {
+            _ if code == Code::E2M1 => DType::BF16,
+            DType::F16 | DType::BF16 => dtype,
+            _ => DType::F32,
+        };
+        Ok(Self { has_zeros, scale_type, ..Self::plain(code, group, dtype, shape)? })
+    }
+
+    /// With scales of the weight's own type, and neither zero points nor an order.
+    pub(crate) fn plain(code: Code, group: Option<usize>, dtype: DType, shape: &[usize]) -> Result<Self> {
+        let weight = Layout::dense(dtype, shape)?;
+        let is_matrix = shape.len() >= 2 && weight.count() > 0;
+        ensure!(
+            is_matrix,
+            Invalid,
+            "a quantised weight is [.., N, K] and not empty, but this has shape {shape:?}"
+        );
+        let (k, run) = (shape[shape.len() - 1], Code::RUN as usize);
+        let group = group.filter(|&group| group < k).unwrap_or(k.next_multiple_of(run));
+        let fits = group > 0 && group.is_multiple_of(run);
+        ensure!(fits, Invalid, "the group size is {group}, but must be a multiple of {run}, or a whole row");
+        Ok(Self {
+            code,
+            group,
+            weight,
+            scale_type: dtype,
+            has_zeros: false,
+            has_order: false,
+            moderate: true,
+        })
+    }
+
+    /// The batch's sizes, N and K.
+    pub(crate) fn sizes(&self) -> (&[usize], usize, usize) {
+        let (batch, &[n, k]) = self.weight.shape().split_last_chunk().expect("a weight has two axes");
+        (batch, n, k)
+    }
+
+    /// How many rows all its matrices have.
+    pub(crate) fn rows(&self) -> usize {
+        self.weight.count() / self.sizes().2
+    }
+
+    /// How many groups a row has.
+    pub(crate) fn groups(&self) -> usize {
+        self.sizes().2.div_ceil(self.group)
+    }
+
+    /// The bytes from one line of codes to the next. Long lines start on whole cache lines of a GPU.
+    pub(crate) fn line_pitch(&self) -> usize {
+        let bytes = self.code.line_bytes(self.sizes().2 as u64) as usize;
+        if bytes > 1024 { bytes.next_multiple_of(128) } else { bytes }
+    }
+
+    /// The elements from one group's scales or zero points to the next's, so that a copy engine can fetch them.
+    pub(crate) fn group_pitch(&self) -> usize {
+        self.sizes().1.next_multiple_of(16)
+    }
+
+    /// The codes, the scales, the zero points and the order.
+    pub(crate) fn parts(&self) -> Result<[Option<Layout>; 4]> {
+        let (batch, n, k) = self.sizes();
+        let matrices = |dtype, last: [usize; 2]| Layout::dense(dtype, &[batch, &last].concat());
+        let grid = |dtype| matrices(dtype, [self.groups(), self.group_pitch()]);
+        Ok([
+            Some(matrices(DType::U8, [n, self.line_pitch()])?),
+            Some(grid(self.scale_type)?),
+            self.has_zeros.then(|| grid(DType::U8)).transpose()?,
+            self.has_order.then(|| Layout::dense(DType::I32, &[k])).transpose()?,
+        ])
+    }
+
+    pub(crate) fn name(&self) -> &'static str {
+        NAMES.iter().find(|(code, _)| *code == self.code).expect("every code has a name").1
+    }
+
+    fn flags(&mut self) -> [(&'static str, &mut bool); 3] {
+        [("zeros", &mut self.has_zeros), ("order", &mut self.has_order), ("moderate", &mut self.moderate)]
+    }
+}
+
+/// As in `v1 int4 bf16 64x256 group=128 scales=bf16 zeros`.
+impl fmt::Display for Encoding {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let mut this @ Self { group, weight, scale_type, .. } = *self;
+        let shape = weight.shape().iter().map(usize::to_string).collect::<Vec<_>>().join("x");
+        write!(
+            f,
+            "{} {} {} {shape} group={group} scales={scale_type}",
+            Self::VERSION,
+            self.name(),
+            weight.dtype
+        )?;
+        this.flags().into_iter().filter(|(_, is_set)| **is_set).try_for_each(|(flag, _)| write!(f, " {flag}"))
+    }
+}
+
+impl FromStr for Encoding {
+    type Err = Error;
+
+    fn from_str(text: &str) -> Result<Self> {
+        let words: Vec<_> = text.split(' ').collect();
+        let read = || {
+            let [Self::VERSION, format, dtype, shape, group, scales, ref flags @ ..] = words[..] else {
+                return None;
+            };
+            let shape = shape.split('x').map(str::parse).collect::<Result<Vec<_>, _>>().ok()?;
+            let format =
+                format.parse::<Quantization>().ok()?.group_size(group.strip_prefix("group=")?.parse().ok()?);
+            let mut encoding = Self::plain(format.code, format.group, dtype.parse().ok()?, &shape).ok()?;
+            encoding.scale_type = scales.strip_prefix("scales=")?.parse().ok()?;
+            encoding.flags().into_iter().for_each(|(flag, is_set)| *is_set = flags.contains(&flag));
+            is_weight_type(encoding.scale_type).then_some(encoding)
+        };
+        read().ok_or_else(|| {
+            error!(
+                Invalid,
+                "{text:?} describes no quantised weight of this release ({}); quantise it again",
+                Self::VERSION
+            )
+        })
+    }
+}
+
+/// Whether a scale, or an activation that meets a quantised weight, may have this type.
+pub(crate) fn is_weight_type(dtype: DType) -> bool {
+    matches!(dtype, DType::F16 | DType::BF16 | DType::F32)
+}

@@ -1,0 +1,143 @@
+//! Making a quantised weight, and undoing it. The host does both.
+
+use warploom_core::{Packing, Scalar, element, ensure, error};
+use warploom_cpu::{Quantizer, Row};
+
+use super::{Encoding, Quantization, QuantizedView, QuantizedWeight};
+use crate::device::CPU;
+use crate::tensor::{Layout, zeroed};
+use crate::{Result, Tensor, TensorView};
+
+impl QuantizedWeight {
+    /// Rounds each element of `weight`, which is `[.., N, K]` and finite, to its nearest code. The work is done
+    /// by the host, and the result lies on the weight's device.
+    pub fn new<'w>(weight: impl Into<TensorView<'w>>, format: Quantization) -> Result<Self> {
+        let weight = weight.into();
+        let (dtype, device) = (weight.dtype(), weight.0.device()?);
+        let mut quantized = Self::zeros(Encoding::new(format, dtype, weight.shape())?)?;
+        let encoding @ Encoding { code, group, has_zeros, scale_type, .. } = quantized.encoding;
+        let (k, mut groups) = (encoding.sizes().2, zeroed::<(f32, u8)>(encoding.rows() * encoding.groups())?);
+        weight.with_host_bytes(|source| {
+            let results = quantized.lines()?.into_iter().zip(groups.chunks_exact_mut(encoding.groups()));
+            let rows = source.chunks_exact(k * dtype.bytes() as usize).zip(results);
+            let rows = rows.map(|(source, (line, groups))| Row { source, line, groups });
+            Quantizer { code, group, has_zeros, scale_type }.run(dtype, k, rows.collect());
+            Ok(())
+        })?;
+        if let Some(index) = groups.iter().position(|(scale, _)| !scale.is_finite()) {
+            let row = index / encoding.groups();
+            return Err(error!(
+                Invalid,
+                "row {row} of the weight holds a NaN or an infinity, which no code stands for"
+            ));
+        }
+        quantized.set_groups(|row, group| groups[row * encoding.groups() + group])?;
+        if device.is_cpu() { Ok(quantized) } else { quantized.to_device(device) }
+    }
+
+    /// Joins weights of one format and shape along a new first axis, as the experts of a grouped product.
+    pub fn stack<'w>(weights: impl IntoIterator<Item = impl Into<QuantizedView<'w>>>) -> Result<Self> {
+        let weights: Vec<QuantizedView> = weights.into_iter().map(Into::into).collect();
+        let first = weights.first().ok_or_else(|| error!(Invalid, "there are no weights to stack"))?;
+        let encoding = Encoding { moderate: weights.iter().all(|it| it.encoding.moderate), ..first.encoding };
+        for (index, QuantizedView { encoding: other, .. }) in weights.iter().enumerate() {
+            ensure!(
+                !other.has_order,
+                Unsupported,
+                "weight {index} has an activation order, so it cannot be stacked"
+            );
+            let is_alike = Encoding { moderate: encoding.moderate, ..*other } == encoding;
+            ensure!(is_alike, Invalid, "weight {index} is {other}, but the first is {}", first.encoding);
+        }
+        let weight = Layout::dense(first.dtype(), &[&[weights.len()], first.shape()].concat())?;
+        let mut stacked = Self::zeros(Encoding { weight, ..encoding })?;
+        for (part, target) in stacked.parts.iter_mut().flatten().enumerate() {
+            let bytes = target.as_bytes_mut()?;
+            for (target, weight) in bytes.chunks_exact_mut(bytes.len() / weights.len()).zip(&weights) {
+                target.copy_from_slice(&weight.parts()[part].to_bytes()?);
+            }
+        }
+        stacked.to_device(first.codes().device()?)
+    }
+
+    /// A weight on the CPU that is still to be filled.
+    pub(crate) fn zeros(encoding: Encoding) -> Result<Self> {
+        let zeros = |layout: Layout| Tensor::zeros(&CPU, layout.dtype, layout.shape());
+        let [codes, scales, zeros, order] = encoding.parts()?.map(|layout| layout.map(zeros).transpose());
+        Ok(Self { encoding, parts: [codes?, scales?, zeros?, order?] })
+    }
+
+    /// The line of codes of each row.
+    pub(crate) fn lines(&mut self) -> Result<Vec<&mut [u8]>> {
+        let codes = self.parts[0].as_mut().expect("every weight has codes").as_bytes_mut()?;
+        Ok(codes.chunks_exact_mut(self.encoding.line_pitch()).collect())
+    }
+
+    /// Stores the scale and the zero point that `of` gives for each row and group.
+    pub(crate) fn set_groups(&mut self, of: impl Fn(usize, usize) -> (f32, u8)) -> Result<()> {
+        let (encoding, [_, Some(scales), zeros, _]) = (&mut self.encoding, &mut self.parts) else {
+            unreachable!("every weight has scales")
+        };
+        let (scales, mut zeros) =
+            (scales.as_bytes_mut()?, zeros.as_mut().map(Tensor::as_bytes_mut).transpose()?);
+        for row in 0..encoding.rows() {
+            for group in 0..encoding.groups() {
+                let ((scale, zero), place, dtype) =
+                    (of(row, group), encoding.place(row, group), encoding.scale_type);
+                element::write_f64(dtype, scale.into(), &mut scales[place * dtype.bytes() as usize..]);
+                zeros.iter_mut().for_each(|zeros| zeros[place] = zero);
+                encoding.moderate &= Packing::is_moderate(scale.into());
+            }
+        }
+        Ok(())
+    }
+
+    /// Says which column each code belongs to, if the encoding has an order.
+    #[cfg(feature = "files")]
+    pub(crate) fn set_order(&mut self, columns: &[i32]) -> Result<()> {
+        self.parts[3].iter_mut().try_for_each(|order| order.view_mut().copy_from_slice(columns))
+    }
+}
+
+impl Encoding {
+    /// Where a group's scale and zero point lie in their parts.
+    fn place(&self, row: usize, group: usize) -> usize {
+        let n = self.sizes().1;
+        (row / n * self.groups() + group) * self.group_pitch() + row % n
+    }
+}
+
+impl QuantizedView<'_> {
+    /// The weight that products see, on the same device: each code's value times its scale, rounded to the
+    /// scale's type.
+    pub fn dequantize(&self) -> Result<Tensor> {
+        let encoding @ Encoding { code, weight, scale_type, .. } = self.encoding;
+        let [codes, scales, zeros, _] =
+            self.parts.map(|part| part.map_or(Ok(Vec::new()), |it| TensorView(it).to_bytes()));
+        let (codes, scales, zeros) = (codes?, scales?, zeros?);
+        let order = self.parts[3].map(|order| TensorView(order).to_vec::<i32>()).transpose()?;
+        let (k, size) = (encoding.sizes().2, weight.element_bytes());
+        let mut result = Tensor::zeros(&CPU, weight.dtype, weight.shape())?;
+        let rows =
+            result.as_bytes_mut()?.chunks_exact_mut(k * size).zip(codes.chunks_exact(encoding.line_pitch()));
+        for (row, (target, line)) in rows.enumerate() {
+            for group in 0..encoding.groups() {
+                let place = encoding.place(row, group);
+                let scale = element::read_f64(scale_type, &scales[place * scale_type.bytes() as usize..]);
+                let zero = zeros.get(place).copied().unwrap_or(code.default_zero());
+                for step in group * encoding.group..k.min((group + 1) * encoding.group) {
+                    let value = element::round(
+                        scale_type,
+                        Scalar::Float(scale * code.value(code.read(line, step), zero)),
+                    );
+                    let column = order.as_ref().map_or(step, |order| order[step].cast_unsigned() as usize);
+                    if column < k {
+                        element::write(weight.dtype, value, &mut target[column * size..]);
+                    }
+                }
+            }
+        }
+        let device = self.codes().device()?;
+        if device.is_cpu() { Ok(result) } else { result.to_device(device) }
+    }
+}

@@ -1,0 +1,187 @@
+//! Quantised weights, scales and groups.
+
+use warploom::DType::*;
+use warploom::ErrorKind::{Invalid, Unsupported};
+use warploom::{
+    Activation, DType, Device, Matmul, Quantization, QuantizedView, QuantizedWeight, Result, Tensor,
+    TensorView,
+};
+
+use crate::refuses;
+
+fn random(dtype: DType, shape: &[usize], seed: u64) -> Tensor {
+    Tensor::random(&Device::cpu(), dtype, shape, seed).unwrap()
+}
+
+fn numbers(tensor: &Tensor) -> Vec<f64> {
+    tensor.to_dtype(F64).unwrap().to_vec().unwrap()
+}
+
+fn placeholder(dtype: DType, shape: &[usize]) -> TensorView<'static> {
+    TensorView::placeholder(dtype, shape).unwrap()
+}
+
+#[test]
+fn a_weight_moves_by_at_most_half_a_step_of_its_group() -> Result<()> {
+    let weight = random(F32, &[2, 9, 300], 1);
+    let formats = [
+        (Quantization::INT4, 128, 1.0 / 15.0),
+        (Quantization::INT4.group_size(32).zero_points(true), 32, 1.0 / 15.0),
+        (Quantization::INT8.whole_rows(), 300, 1.0 / 255.0),
+        (Quantization::FP8, 128, 1.0 / 28.0),
+        // Its largest code is 6, and a group's largest weight may be nearly 8.
+        (Quantization::MXFP4, 32, 1.0 / 4.0),
+    ];
+    for (format, group, share) in formats {
+        let (before, after) =
+            (numbers(&weight), numbers(&QuantizedWeight::new(&weight, format)?.dequantize()?));
+        let rows = before.chunks(300).zip(after.chunks(300));
+        for (before, after) in rows.flat_map(|(before, after)| before.chunks(group).zip(after.chunks(group)))
+        {
+            let largest = before.iter().fold(0.0, |largest, x| x.abs().max(largest));
+            let moved = before.iter().zip(after).fold(0.0, |moved, (x, y)| (x - y).abs().max(moved));
+            assert!(0.0 < moved && moved <= 1.0001 * share * largest, "{format:?}: {moved} of {largest}");
+        }
+    }
+    Ok(())
+}
+
+#[test]
+fn zeros_stay_zeros_and_mxfp4_rounds_ties_to_even() -> Result<()> {
+    let zeros = Tensor::zeros(&Device::cpu(), F16, [2, 40])?;
+    for format in
+        [Quantization::INT4, Quantization::INT8.zero_points(true), Quantization::MXFP4, Quantization::FP8]
+    {
+        assert_eq!(numbers(&QuantizedWeight::new(&zeros, format)?.dequantize()?), [0.0; 80]);
+    }
+    let ties = TensorView::from_slice(&[0.25_f32, 0.75, -1.25, 1.75, 2.5, -3.5, 5.0, 7.0], [1, 8])?;
+    let rounded = QuantizedWeight::new(ties, Quantization::MXFP4)?.dequantize()?;
+    assert_eq!(numbers(&rounded), [0.0, 1.0, -1.0, 2.0, 2.0, -4.0, 4.0, 6.0]);
+    Ok(())
+}
+
+#[test]
+fn a_quantised_product_is_that_of_the_dequantised_weight() -> Result<()> {
+    let formats =
+        [Quantization::INT4.zero_points(true), Quantization::INT8, Quantization::MXFP4, Quantization::FP8];
+    for (format, shape) in
+        formats.into_iter().flat_map(|format| [(format, &[300][..]), (format, &[2, 5, 300])])
+    {
+        let (x, bias) = (random(BF16, shape, 1), random(F32, &[38], 2));
+        let weight = QuantizedWeight::new(&random(BF16, &[38, 300], 3), format)?;
+        let plain = weight.dequantize()?;
+        for interleaved in [false, true] {
+            let [quantized, plain] = [Matmul::quantized(&x, &weight), Matmul::new(&x, plain.t())]
+                .map(|product| product.bias(&bias).activation(Activation::Swiglu).interleaved(interleaved));
+            plain.check(&quantized.run()?)?;
+            quantized.check(&plain.run()?)?;
+        }
+    }
+    Ok(())
+}
+
+#[test]
+fn stacked_experts_each_multiply_their_own_rows() -> Result<()> {
+    let experts = [1, 2, 3]
+        .map(|seed| QuantizedWeight::new(&random(F16, &[20, 70], seed), Quantization::INT4).unwrap());
+    let (x, stacked) = (random(F16, &[12, 70], 4), QuantizedWeight::stack(&experts)?);
+    let y = Matmul::quantized(&x, &stacked).groups(TensorView::from_slice(&[2, 3, 10], [3])?).run()?;
+    for (expert, rows) in experts.iter().zip([0..2, 2..3, 3..10]) {
+        let weight = expert.dequantize()?;
+        Matmul::new(x.view().narrow(0, rows.clone())?, weight.t()).check(y.view().narrow(0, rows)?)?;
+    }
+    assert_eq!(numbers(&y)[10 * 20..], [0.0; 2 * 20]);
+    Ok(())
+}
+
+#[test]
+fn scales_of_gathered_rows_go_with_them() -> Result<()> {
+    let (a, b) = (TensorView::from_slice(&[1_i8, 2], [2, 1])?, TensorView::from_slice(&[3_i8], [1, 1])?);
+    let (scale_a, scale_b) =
+        (TensorView::from_slice(&[10_f32, 20.0], [2, 1])?, TensorView::from_slice(&[0.5_f32], [])?);
+    let y = Matmul::new(a, b)
+        .scales(scale_a, scale_b)
+        .gather_rows(TensorView::from_slice(&[1, 0], [2])?)
+        .run()?;
+    assert_eq!((y.dtype(), numbers(&y)), (BF16, vec![60.0, 15.0]));
+    Ok(())
+}
+
+#[test]
+fn a_weight_is_rebuilt_from_its_parts_and_from_nothing_else() -> Result<()> {
+    let weight = QuantizedWeight::new(&random(BF16, &[5, 200], 1), Quantization::INT4.zero_points(true))?;
+    let (description, parts) = (weight.view().description(), weight.view().parts());
+    assert_eq!(description, "v1 int4 bf16 5x200 group=128 scales=bf16 zeros moderate");
+    let rebuilt = QuantizedView::from_parts(&description, &parts)?;
+    assert_eq!(numbers(&rebuilt.dequantize()?), numbers(&weight.dequantize()?));
+    refuses(
+        QuantizedView::from_parts(&description.replace("v1", "v2"), &parts),
+        Invalid,
+        "quantise it again",
+    );
+    refuses(QuantizedView::from_parts(&description, &parts[..2]), Invalid, "has 3 parts, not 2");
+    refuses(QuantizedView::from_parts(&description.replace("200", "400"), &parts), Invalid, "part 0");
+    Ok(())
+}
+
+#[test]
+fn what_cannot_be_quantised_is_refused() -> Result<()> {
+    let new = |dtype, shape: &[usize], format| QuantizedWeight::new(&random(dtype, shape, 0), format);
+    refuses(new(I8, &[4, 64], Quantization::INT4), Invalid, "holds i8");
+    refuses(new(F32, &[64], Quantization::INT4), Invalid, "[.., N, K]");
+    refuses(new(F32, &[0, 64], Quantization::INT4), Invalid, "not empty");
+    refuses(new(F32, &[4, 64], Quantization::INT4.group_size(48)), Invalid, "multiple of 32");
+    refuses(new(F32, &[4, 64], Quantization::INT4.group_size(0)), Invalid, "multiple of 32");
+    refuses(new(F32, &[4, 64], Quantization::MXFP4.group_size(64)), Invalid, "groups of 32");
+    refuses(new(F32, &[4, 64], Quantization::FP8.zero_points(true)), Invalid, "zero points");
+    refuses("nf4".parse::<Quantization>(), Invalid, "int4, int8, mxfp4 and fp8");
+    for bad in [f32::NAN, -f32::NAN, f32::NEG_INFINITY] {
+        let weight = [1.0, 2.0, bad, 3.0];
+        refuses(
+            QuantizedWeight::new(TensorView::from_slice(&weight, [2, 2])?, Quantization::INT4),
+            Invalid,
+            "row 1",
+        );
+    }
+    Ok(())
+}
+
+#[test]
+fn what_does_not_fit_a_quantised_weight_is_refused() -> Result<()> {
+    let weight = |format| QuantizedView::placeholder(format, BF16, [8, 256]);
+    let (gate, other) = (weight(Quantization::INT4)?, weight(Quantization::INT8)?);
+    let product = |dtype, k| Matmul::quantized(placeholder(dtype, &[2, k]), gate);
+    refuses(product(BF16, 128).output_shape(), Invalid, "[2, 128] and [256, 8]");
+    refuses(product(F64, 256).output_shape(), Invalid, "takes f16, bf16 or f32");
+    let gated = product(BF16, 256).activation(Activation::Swiglu);
+    refuses(gated.clone().up_quantized(other).output_shape(), Invalid, "up is v1 int8");
+    refuses(gated.up(placeholder(U8, &[128, 8])).output_shape(), Invalid, "only one of");
+    refuses(QuantizedWeight::stack([gate, other]), Invalid, "weight 1 is v1 int8");
+    Ok(())
+}
+
+#[test]
+fn scales_and_offsets_of_the_wrong_shape_are_refused_with_the_right_ones() {
+    let product = |dtype, b: &[usize]| Matmul::new(placeholder(dtype, &[5, 300]), placeholder(dtype, b));
+    let scaled = |a: &[usize], b: &[usize]| {
+        product(E4M3, &[300, 200]).scales(placeholder(F32, a), placeholder(F32, b))
+    };
+    assert_eq!(scaled(&[5, 3], &[3, 2]).output_shape(), Ok(vec![5, 200]));
+    refuses(scaled(&[5, 2], &[3, 2]).output_shape(), Invalid, "[5, 1], [5, 3] or [1, 3]");
+    refuses(scaled(&[3], &[3, 2]).output_shape(), Invalid, "scale_a has shape [3]");
+    refuses(scaled(&[5, 3], &[2, 3]).output_shape(), Invalid, "[1, 200], [3, 200] or [3, 2]");
+    refuses(scaled(&[2, 5, 3], &[3, 2]).output_shape(), Invalid, "does not broadcast");
+    refuses(scaled(&[5, 3], &[3, 2]).activation(Activation::Swiglu).prepare(), Unsupported, "[3, 200]");
+    let (one, half) = (placeholder(F32, &[]), placeholder(F16, &[]));
+    refuses(product(BF16, &[300, 8]).scales(one, one).output_shape(), Invalid, "hold bf16");
+    refuses(product(I8, &[300, 8]).scales(one, half).output_shape(), Invalid, "scale_b holds f16");
+
+    let grouped = |dtype, ends: &[usize]| product(E4M3, &[3, 300, 8]).groups(placeholder(dtype, ends));
+    refuses(grouped(I64, &[3]).output_shape(), Invalid, "a vector of i32");
+    refuses(grouped(I32, &[4]).output_shape(), Invalid, "there are 4 offsets");
+    refuses(
+        grouped(I32, &[3]).scales(one, placeholder(F32, &[3, 8])).output_shape(),
+        Invalid,
+        "axis for the groups",
+    );
+}
