@@ -9,6 +9,7 @@ mod extra;
 mod functions;
 mod meeting;
 mod outlet;
+mod ranged;
 mod scatter;
 mod shifted;
 mod store;

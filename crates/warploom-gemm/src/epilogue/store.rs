@@ -1,16 +1,14 @@
 //! Stores: from a chunk's rounded elements to the output, as a few tasks that may be run one at a time.
 
-use warploom_kernel::{Builder, Capability, Eviction, Type, Value};
+use warploom_kernel::{Builder, Eviction, Type, Value};
 
+use super::ranged::Ranged;
 use super::shifted::Shifted;
 use super::{Expression, Scattered};
 use crate::design::Design;
 use crate::plan::Store;
 use crate::scheduler::Work;
 use crate::tile::{BoxView, Cells, Element, Format, View};
-
-/// The bytes that a buffer resource spans. An offset of as many is past its end.
-const BUFFER_RANGE: u32 = 1 << 31;
 
 pub(super) struct Sink<'k> {
     k: &'k Builder,
@@ -19,11 +17,9 @@ pub(super) struct Sink<'k> {
 }
 
 enum Way<'k> {
-    /// Each lane writes its own cells, masked by a predicate or by the range of a buffer resource.
-    Lanes {
-        view: View<'k>,
-        by_range: bool,
-    },
+    /// Each lane writes its own cells, masked by a predicate.
+    Lanes(View<'k>),
+    Ranged(Ranged<'k>),
     /// Each warp stages a box and hands it to the copy engine, so no warp waits for another.
     Boxes {
         view: BoxView<'k>,
@@ -50,18 +46,8 @@ impl<'k> Sink<'k> {
             (_, Some(format)) => {
                 Way::Shifted(Shifted::new(View::new(k, &job.output), format, staging, outlet.extent))
             }
-            (_, None) => {
-                // A resource starts at the tile's corner, so only the tile need be within its range.
-                let reach = |axis: usize| {
-                    u64::try_from(job.output.strides[axis]).ok()?.checked_mul(design.plan.tile[axis].into())
-                };
-                let most = u64::from(BUFFER_RANGE / 2 / job.output.dtype.bytes());
-                let in_range = (0..2).all(|axis| reach(axis).is_some_and(|reach| reach < most));
-                Way::Lanes {
-                    view: View::new(k, &job.output),
-                    by_range: in_range && k.target().has(Capability::BufferStores),
-                }
-            }
+            (_, None) => Ranged::new(k, &job.output, &design.plan)
+                .map_or_else(|| Way::Lanes(View::new(k, &job.output)), Way::Ranged),
         };
         Self { k, design, way }
     }
@@ -83,23 +69,8 @@ impl<'k> Sink<'k> {
         let (k, outlet) = (self.k, &self.design.outlet);
         let elements = Element::split(self.design.job.output.dtype, words, cells.offsets.len());
         match &self.way {
-            Way::Lanes { view, by_range: false } => {
-                view.store(view.window(&work.batch, work.corner), cells, &elements)
-            }
-            Way::Lanes { view, by_range: true } => {
-                let (tile, origin) = (view.window(&work.batch, work.corner), cells.origin());
-                view.write(tile, cells, &elements, |offset, bytes, words, inside| {
-                    let along =
-                        |axis: usize| (origin[axis] + offset[axis]) * view.strides[axis].to(Type::U32);
-                    k.buffer_store(
-                        tile.address([0, 0]),
-                        BUFFER_RANGE,
-                        inside.select(along(0) + along(1), BUFFER_RANGE),
-                        bytes,
-                        words,
-                    );
-                });
-            }
+            Way::Lanes(view) => view.store(view.window(&work.batch, work.corner), cells, &elements),
+            Way::Ranged(ranged) => ranged.store(work, cells, &elements),
             Way::Boxes { view, format, staging } => {
                 let buffer = *staging + number % outlet.buffers * outlet.buffer_bytes();
                 // The copy engine may still be reading this buffer, and if the last tile ended on it, only just began.

@@ -4,14 +4,14 @@
 //! converts and transposes if the stage's format differs from the factor's.
 
 use warploom_core::{Result, ensure};
-use warploom_kernel::{Builder, Layout, Type, Value, Variable};
+use warploom_kernel::{Builder, Digit, Layout, Type, Value, Variable};
 
 use super::{same_bits, widest_vector};
 use crate::Plan;
 use crate::gating::Gating;
 use crate::job::{Job, Tensor};
 use crate::kernel::Context;
-use crate::plan::Loading;
+use crate::plan::{Loading, Staging};
 use crate::scheduler::Work;
 use crate::tile::{Cells, Element, Format, View, Window, deal, gcd};
 
@@ -49,12 +49,38 @@ pub(crate) fn task_layout(
     if let Some(gating) = gating.filter(|_| axis == 0) {
         gating.check_rows(vector, "Use a narrower vector.")?;
     }
+    if turns_in_registers(plan, format, axis) {
+        return Ok(deal_blocks(extent, format, vector, threads));
+    }
     let mut across = gcd(extent[axis] / vector, threads);
     if format.axis != axis {
         // Lanes along a line write to different lines of the stage. More than a sector's worth would share banks.
         across = gcd(across, (32 / (vector * bytes)).max(threads / extent[1 - axis]).next_power_of_two());
     }
     Ok(deal(extent, axis, vector, across, threads))
+}
+
+/// Whether a task is a block of vectors from neighbouring lines, which the thread turns before it writes them.
+fn turns_in_registers(plan: &Plan, format: &Format, factor_axis: usize) -> bool {
+    plan.loader == Loading::Sync && plan.stage == Staging::Swizzled && [factor_axis, format.axis] == [0, 1]
+}
+
+/// Deals out such blocks, as deep as a write to the stage can be. Lanes go along K first: those that write together
+/// then share a line of the stage, whereas lines a vector apart would have the same banks.
+fn deal_blocks([rows, depth]: [u32; 2], format: &Format, vector: u32, threads: u32) -> Layout {
+    let deep = gcd((rows / vector * depth / threads).max(1), format.widest_vector());
+    let along = gcd(format.layout.width / format.dtype.bytes() / deep, gcd(threads, 32));
+    let across = gcd(rows / vector, threads / along);
+    let down = threads / along / across;
+    Layout::new(
+        [Digit::columns(along, deep), Digit::rows(across, vector), Digit::columns(down, along * deep)],
+        [
+            Digit::rows(vector, 1),
+            Digit::columns(deep, 1),
+            Digit::rows(rows / (across * vector), across * vector),
+            Digit::columns(depth.div_ceil(down * along * deep), down * along * deep),
+        ],
+    )
 }
 
 pub(crate) struct ThreadLoader<'k> {
@@ -70,7 +96,9 @@ pub(crate) struct ThreadLoader<'k> {
     cells: Cells<'k>,
     /// The lines that the threads cover in one pass.
     lines_a_pass: u32,
+    /// The elements in a vector, and the vectors in a task.
     vector: usize,
+    deep: usize,
     asynchronous: bool,
     /// What is written past the edges, if not zero.
     padding: Option<Value<'k>>,
@@ -83,7 +111,7 @@ pub(crate) struct Stream<'a, 'k> {
     address: Variable<'k>,
     /// The K that is left in the slice.
     left: Variable<'k>,
-    /// Each task's words, between fetch and commit.
+    /// Each vector's words, between fetch and commit.
     held: Vec<Vec<Variable<'k>>>,
 }
 
@@ -96,6 +124,7 @@ impl<'k> ThreadLoader<'k> {
         let (factor, gating) =
             (&design.job.factors[side], design.gating.filter(|gating| gating.side == side));
         let view = View::new(k, factor);
+        let deep = if turns_in_registers(plan, &design.formats[side], view.axis) { layout.run(1) } else { 1 };
         let distance =
             |(gating, up): (_, &Tensor)| (gating, k.pointer(up.address) - k.pointer(factor.address));
         Self {
@@ -105,8 +134,9 @@ impl<'k> ThreadLoader<'k> {
             tile,
             extent: [plan.tile[side], plan.tile[2]],
             cells: Cells::new(layout, thread, [k.constant(Type::U32, 0); 2]),
-            lines_a_pass: layout.origin(layout.thread_count() - 1)[1 - view.axis] + 1,
+            lines_a_pass: layout.origin(layout.thread_count() - 1)[1 - view.axis] + deep,
             vector: plan.vector.0[side] as usize,
+ deep: deep as usize,
             asynchronous: plan.loader == Loading::Async,
             view,
             up: gating.zip(design.job.up.as_ref()).map(distance),
@@ -115,7 +145,7 @@ impl<'k> ThreadLoader<'k> {
     }
 
     pub(crate) fn tasks(&self) -> usize {
-        self.cells.offsets.len() / self.vector
+        self.cells.offsets.len() / (self.vector * self.deep)
     }
 
     /// Starts at the first tile of a slice of so many steps.
@@ -131,7 +161,7 @@ impl<'k> ThreadLoader<'k> {
             window,
             address: k.variable(Type::I64, window.address([0, 0])),
             left: k.variable(Type::I32, window.room[1]),
-            held: (0..self.tasks()).map(registers).collect(),
+            held: (0..self.tasks() * self.deep).map(registers).collect(),
         }
     }
 
@@ -141,7 +171,8 @@ impl<'k> ThreadLoader<'k> {
 
     /// Runs the body with a task's cells, in the threads for which they lie in the tile.
     fn in_task(&self, task: usize, body: impl FnOnce(&Cells<'k>)) {
-        let cells = self.cells.only(task * self.vector..(task + 1) * self.vector);
+        let count = self.vector * self.deep;
+ let cells = self.cells.only(task * count..(task + 1) * count);
         let across = 1 - self.view.axis;
         match self.extent[across] - cells.offsets[0][across] {
             lines if lines >= self.lines_a_pass => body(&cells),
@@ -179,19 +210,27 @@ impl<'k> Stream<'_, 'k> {
             return;
         }
         loader.in_task(task, |cells| {
-            let words = self.window(cells).load(cells.offsets[0], loader.bytes());
-            self.held[task].iter().zip(words).for_each(|(register, word)| register.set(word));
+            for (offset, registers) in self.vectors(task, cells) {
+                let words = self.window(cells).load(offset, loader.bytes());
+                registers.iter().zip(words).for_each(|(register, word)| register.set(word));
+            }
         });
+    }
+
+    /// Where each of a task's vectors starts, and its registers.
+    fn vectors(&self, task: usize, cells: &Cells<'k>) -> impl Iterator<Item = ([u32; 2], &Vec<Variable<'k>>)> {
+        let starts = cells.offsets.iter().copied().step_by(self.loader.vector);
+        starts.zip(&self.held[task * self.loader.deep..])
     }
 
     /// Writes a task's vector to the stage so many bytes past the first: the one fetched, or by an asynchronous
     /// copy the current tile's. `behind` is the number of tiles that the stream has advanced since the fetch.
     fn commit(&self, task: usize, stage: Value<'k>, behind: u32) {
-        let ThreadLoader { k, view, format, .. } = self.loader;
+        let ThreadLoader { k, format, .. } = self.loader;
         let tile = self.loader.tile + stage;
         self.loader.in_task(task, |cells| {
-            let (mut window, offset, bytes) = (self.window(cells), cells.offsets[0], self.loader.bytes());
             if self.loader.asynchronous {
+let (window, offset, bytes) = (self.window(cells), cells.offsets[0], self.loader.bytes());
                 let valid = window.contains(offset).select(k.constant(Type::U32, bytes), 0);
                 return k.copy_async(
                     tile + format.offset(cells.origin(), offset),
@@ -200,24 +239,25 @@ impl<'k> Stream<'_, 'k> {
                     valid,
                 );
             }
-            let mut words: Vec<_> = self.held[task].iter().map(|register| register.get()).collect();
-            if !same_bits(view.dtype, format.dtype) || self.loader.padding.is_some() {
-                window.room[1] = window.room[1] + behind * self.loader.extent[1];
-                let convert = |number: Value<'k>| {
-                    let number = number.to(Type::holding(format.dtype));
-                    self.loader
-                        .padding
-                        .map_or(number, |padding| window.contains(offset).select(number, padding))
-                };
-                let numbers: Vec<_> = k
-                    .unpack(view.dtype, &words, cells.offsets.len() as u32)
-                    .into_iter()
-                    .map(convert)
-                    .collect();
-                words = k.pack(format.dtype, &numbers);
-            }
-            format.write(tile, cells, &Element::split(format.dtype, &words, cells.offsets.len()));
+            let staged = |(offset, registers): (_, &Vec<_>)| self.staged(self.window(cells), offset, registers, behind);
+            format.write(tile, cells, &Vec::from_iter(self.vectors(task, cells).flat_map(staged)));
         });
+    }
+
+    /// A fetched vector's elements in the stage's type.
+    fn staged(&self, mut window: Window<'k>, offset: [u32; 2], registers: &[Variable<'k>], behind: u32) -> Vec<Element<'k>> {
+        let ThreadLoader { k, view, format, extent, vector, padding, .. } = self.loader;
+        let mut words: Vec<_> = registers.iter().map(|register| register.get()).collect();
+        if !same_bits(view.dtype, format.dtype) || padding.is_some() {
+            window.room[1] = window.room[1] + behind * extent[1];
+            let convert = |number: Value<'k>| {
+                let number = number.to(Type::holding(format.dtype));
+                padding.map_or(number, |padding| window.contains(offset).select(number, padding))
+            };
+            let numbers = k.unpack(view.dtype, &words, *vector as u32).into_iter().map(convert);
+            words = k.pack(format.dtype, &Vec::from_iter(numbers));
+        }
+        Element::split(format.dtype, &words, *vector)
     }
 
     /// Brings the current tile to a stage, but for the wait for asynchronous copies, and moves on.

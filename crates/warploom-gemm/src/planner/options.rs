@@ -203,10 +203,11 @@ impl Search<'_> {
 
     fn stagings(&self, plan: &Plan) -> Vec<Staging> {
         let by_matrices = self.has(Capability::LoadMatrices) && self.staged_type(plan).bytes() <= 2;
+let in_vectors = plan.transpose && tilings::vector_unit(self, plan).is_some();
         match plan.atom {
             _ if plan.loader == Loading::Tma => vec![Staging::Swizzled],
             AtomKind::Matrix(Family::Wgmma) => vec![Staging::Swizzled],
-            AtomKind::Matrix(_) if by_matrices => vec![Staging::Swizzled, Staging::Padded],
+            AtomKind::Matrix(_) if by_matrices || in_vectors => vec![Staging::Swizzled, Staging::Padded],
             _ => vec![Staging::Padded],
         }
     }
@@ -313,7 +314,7 @@ impl Search<'_> {
         let (least, useful) = match plan.loader {
             Loading::Tma => (2, 16),
             Loading::Async => (2, 4),
-            Loading::Sync => (1, 2),
+            Loading::Sync => (2, 2),
         };
         let most = (shared_limit(self.target, plan.blocks) / bytes).clamp(least, useful);
         (least.max(most.saturating_sub(3))..=most).rev().collect()

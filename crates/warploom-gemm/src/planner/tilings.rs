@@ -1,10 +1,11 @@
 //! The tiles, warp grids and atom shapes worth trying.
 
-use warploom_kernel::Family;
+use warploom_kernel::{Atom, Family};
 
 use super::search::Search;
 use crate::Plan;
 use crate::plan::{AtomKind, Loading, ThreadMap};
+use crate::product::vector_depth;
 use crate::tile::gcd;
 
 const POWERS: [u32; 6] = [256, 128, 64, 32, 16, 8];
@@ -13,8 +14,18 @@ fn is_wgmma(plan: &Plan) -> bool {
     plan.atom == AtomKind::Matrix(Family::Wgmma)
 }
 
+/// If lanes read the atom's factors by themselves: its M and N, and the K that they read in whole vectors. Small atoms
+/// then cost no more reads than large ones, so unless a shape is fixed it is the target's first.
+pub(super) fn vector_unit(search: &Search<'_>, plan: &Plan) -> Option<[u32; 3]> {
+    let atom = search.family_atoms(plan).find(|atom| search.fixed.shape.is_none_or(|shape| shape == atom.shape))?;
+    Some([atom.shape[0], atom.shape[1], vector_depth(atom, search.target)?])
+}
+
 /// The smallest M, N and K that a tile is made of.
 fn unit(search: &Search<'_>, plan: &Plan) -> [u32; 3] {
+    if let Some(unit) = vector_unit(search, plan) {
+        return unit;
+    }
     let lanes = search.target.hardware.warp_size;
     let tall = search.fixed.lanes.unwrap_or(1 << (lanes.ilog2() / 2));
     let least = |axis: usize| search.family_atoms(plan).map(|atom| atom.shape[axis]).min();
@@ -45,6 +56,9 @@ pub(super) fn tiles(search: &Search<'_>, plan: &Plan) -> (Vec<[u32; 3]>, Vec<[u3
             sizes.iter().copied().filter(|extent| (least..=cover).contains(extent)).collect();
         if within.is_empty() { sizes } else { within }
     };
+    // A loader turns a factor without bank conflicts only into lines that span all banks.
+    let is_turned = plan.transpose && search.job.factors.iter().any(|factor| factor.axis() == 0);
+    let shortest = if is_turned && vector_unit(search, plan).is_some() { 128 / bytes } else { unit[2] };
     let mut usual = Vec::new();
     for m in worth(rows, 0) {
         for n in worth(columns, 1) {
@@ -58,7 +72,7 @@ pub(super) fn tiles(search: &Search<'_>, plan: &Plan) -> (Vec<[u32; 3]>, Vec<[u3
                 AtomKind::Matrix(_) => &[64, 128],
             };
             let needed = size[2].next_power_of_two().clamp(u64::from(32 / bytes), 1024) as u32;
-            usual.extend(lines.iter().map(|line| [m, n, (line / bytes).min(needed).max(unit[2])]));
+            usual.extend(lines.iter().map(|line| [m, n, (line / bytes).min(needed).max(shortest)]));
         }
     }
     usual.dedup();
@@ -117,7 +131,7 @@ pub(super) fn warp_grids(search: &Search<'_>, plan: &Plan) -> (Vec<[u32; 3]>, Ve
     (usual, all)
 }
 
-/// The atoms that divide a warp's share, the largest first.
+/// The best atom that divides a warp's share: the target's first if lanes read it in vectors, else the largest.
 pub(super) fn shapes(search: &Search<'_>, plan: &Plan) -> Vec<[u32; 3]> {
     let lanes = search.target.hardware.warp_size;
     let mut atoms: Vec<_> = search.family_atoms(plan).collect();
@@ -125,16 +139,17 @@ pub(super) fn shapes(search: &Search<'_>, plan: &Plan) -> Vec<[u32; 3]> {
         let first = atoms.first().map(|atom| (atom.shape[0], atom.shape[2]));
         atoms.retain(|atom| Some((atom.shape[0], atom.shape[2])) == first);
     }
-    let shape = |atom: &&warploom_kernel::Atom| {
+    let divides = |atom: &&Atom| {
         let span = [
             plan.tile[0] * (atom.threads / lanes) / plan.warps[0],
             plan.tile[1] / plan.warps[1],
             plan.tile[2] / plan.warps[2],
         ];
-        let divides = (0..3).all(|axis| span[axis].is_multiple_of(atom.shape[axis]));
-        (divides, atom.rate, atom.shape[0] * atom.shape[1], atom.shape[2])
+        (0..3).all(|axis| span[axis].is_multiple_of(atom.shape[axis]))
     };
-    vec![atoms.into_iter().max_by_key(shape).map_or([1; 3], |atom| atom.shape)]
+    let first = vector_unit(search, plan).and(atoms.iter().copied().find(divides));
+    let merit = |atom: &&Atom| (divides(atom), atom.rate, atom.shape[0] * atom.shape[1], atom.shape[2]);
+    vec![first.or(atoms.into_iter().max_by_key(merit)).map_or([1; 3], |atom| atom.shape)]
 }
 
 /// The lanes along M that give each thread the squarest tile, the taller of two such.
@@ -155,7 +170,11 @@ pub(super) fn lanes(search: &Search<'_>, plan: &Plan) -> Vec<u32> {
 pub(super) fn kstep(search: &Search<'_>, plan: &Plan) -> u32 {
     let bytes = search.staged_type(plan).bytes();
     match plan.atom {
-        AtomKind::Matrix(_) => plan.shape[2],
+        AtomKind::Matrix(_) => {
+            let atom = search.family_atoms(plan).find(|atom| atom.shape == plan.shape);
+            let depth = atom.and_then(|atom| vector_depth(atom, search.target)).unwrap_or(1);
+            gcd(plan.tile[2] / plan.warps[2], depth).max(plan.shape[2])
+        }
         AtomKind::Fma if bytes == 1 && search.job.compute.bytes() == 1 && !search.job.compute.is_float() => {
             gcd(plan.tile[2] / plan.warps[2], 8).max(4)
         }

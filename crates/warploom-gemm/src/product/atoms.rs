@@ -4,14 +4,14 @@ use std::ops::Range;
 
 use warploom_core::{Result, ensure};
 use warploom_kernel::{
-    Atom, Builder, Descriptor, Digit, Factor, Fragment, Layout, Role, Space, Target, Value,
+    Atom, Builder, Capability, Descriptor, Digit, Factor, Fragment, Layout, Role, Space, Target, Value,
 };
 
 use super::{Bands, Geometry, Piece, Pieces, Product, Seat, Sums};
 use crate::Plan;
 use crate::design::Design;
 use crate::plan::Schedule;
-use crate::tile::{Cells, Element, Format};
+use crate::tile::{Cells, Element, Format, gcd};
 
 const ROLES: [Role; 2] = [Role::A, Role::B];
 
@@ -80,6 +80,27 @@ pub(super) fn geometry(
         sum_registers: span[0] * span[1] / atom.threads * atom.dtype(Role::Sum).bytes() / 4,
         piece_registers: (repeats[0] * factor_words[0] + repeats[1] * factor_words[1]) * plan.kstep / k,
     })
+}
+
+/// If each lane reads its part of an atom's factors by itself, from one row: the K at which that is a whole vector.
+pub(crate) fn vector_depth(atom: &Atom, target: &Target) -> Option<u32> {
+    let (a, b) = (atom.layout(Role::A)?, atom.layout(Role::B)?);
+    let in_one_row = a.slots == b.slots && a.slots.iter().all(|digit| digit.step[0] == 0);
+    let atoms = (16 / (a.slot_count() * atom.input.bytes())).max(1);
+    (in_one_row && !target.has(Capability::LoadMatrices)).then_some(atoms * atom.shape[2])
+}
+
+/// Such a factor's layout for so many atoms along K, with K dealt to the lanes afresh in whole vectors. The sum does
+/// not care which term a slot holds, as long as A and B agree.
+fn in_vectors(layout: &Layout, terms: u32, vector: u32) -> Layout {
+    let held = layout.slot_count() * terms;
+    let (run, mut threads) = (gcd(held, vector), layout.threads.clone());
+    let mut dealt = run;
+    for digit in threads.iter_mut().filter(|digit| digit.step[1] > 0) {
+        digit.step[1] = dealt;
+        dealt *= digit.size;
+    }
+    Layout::new(threads, [Digit::columns(run, 1), Digit::columns(held / run, dealt)])
 }
 
 /// The layout of the first warp's lanes.
@@ -186,7 +207,11 @@ impl<'k> Product<'k> for AtomProduct<'k> {
             };
             return Piece::Fragments(offsets.map(load).collect());
         };
-        let cells = Cells::new(&layout.tiled([], repeats), k.lane(), corner);
+        let layout = match vector_depth(atom, k.target()) {
+            Some(_) => in_vectors(layout, terms, 16 / atom.input.bytes()).tiled([], [repeats[1]]),
+            None => layout.tiled([], repeats),
+        };
+        let cells = Cells::new(&layout, k.lane(), corner);
         Piece::Values(Element::join(atom.input, &format.read(tile, &cells)))
     }
 

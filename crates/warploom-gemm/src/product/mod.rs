@@ -13,6 +13,7 @@ use warploom_core::{DType, Result, ensure, error};
 use warploom_kernel::{Atom, Descriptor, Digit, Fragment, Layout, Target, Value};
 
 pub use accumulate::{Accumulate, MinPlus};
+pub(crate) use atoms::vector_depth;
 
 use crate::Plan;
 use crate::design::Design;

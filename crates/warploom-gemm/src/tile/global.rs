@@ -34,6 +34,17 @@ pub(crate) struct Window<'k> {
     pub room: [Value<'k>; 2],
 }
 
+/// One access that stores some of a thread's cells, from the one at `offset` on, where `inside` holds.
+pub(crate) struct Write<'k> {
+    pub offset: [u32; 2],
+    pub bytes: u32,
+    pub words: Vec<Value<'k>>,
+    pub inside: Value<'k>,
+}
+
+/// Whether an edge cuts a vector, and the pieces of it that may then be inside.
+type Cut<'k> = (Value<'k>, Vec<Write<'k>>);
+
 impl<'k> View<'k> {
     pub(crate) fn new(k: &'k Builder, tensor: &Tensor) -> Self {
         let (axis, bytes) = (tensor.axis(), i64::from(tensor.dtype.bytes()));
@@ -99,43 +110,40 @@ impl<'k> View<'k> {
 
     /// Writes a thread's cells, counted from a window, as far as they are inside the edges.
     pub(crate) fn store(&self, window: Window<'k>, cells: &Cells<'k>, elements: &[Element<'k>]) {
-        let origin = window.moved(cells.origin());
-        self.write(window, cells, elements, |offset, bytes, words, inside| {
-            inside.builder().store_words(Space::Global, origin.address(offset), bytes, words, inside);
-        });
+        let (k, origin) = (self.base.builder(), window.moved(cells.origin()));
+        let store = |Write { offset, bytes, words, inside }| {
+            k.store_words(Space::Global, origin.address(offset), bytes, &words, inside);
+        };
+        for (whole, cut) in self.writes(window, cells, elements) {
+            store(whole);
+            cut.into_iter().for_each(|(is_cut, pieces)| k.when(is_cut, || pieces.into_iter().for_each(store)));
+        }
     }
 
-    /// Calls `store(offset, bytes, words, mask)` for the widest accesses that write exactly the cells inside.
-    pub(crate) fn write(
+    /// The widest accesses that write exactly the cells inside: each vector, and its pieces if an edge may cut it.
+    pub(crate) fn writes(
         &self,
         window: Window<'k>,
         cells: &Cells<'k>,
         elements: &[Element<'k>],
-        store: impl Fn([u32; 2], u32, &[Value<'k>], Value<'k>),
-    ) {
-        let (k, window) = (self.base.builder(), window.moved(cells.origin()));
-        let store_vector = |indices: &[usize]| {
+    ) -> impl Iterator<Item = (Write<'k>, Option<Cut<'k>>)> {
+        let window = window.moved(cells.origin());
+        let write = move |indices: &[usize]| {
             let elements: Vec<_> = indices.iter().map(|&index| elements[index]).collect();
-            let (first, last) = (cells.offsets[indices[0]], cells.offsets[indices[indices.len() - 1]]);
-            let inside =
-                window.contains(if indices.len() as u32 <= self.whole_vector { first } else { last });
-            store(
-                first,
-                indices.len() as u32 * self.dtype.bytes(),
-                &Element::join(self.dtype, &elements),
-                inside,
-            );
-            (window.contains(first), inside)
-        };
-        for vector in cells.vectors(self.axis, self.vector) {
-            let (starts_inside, ends_inside) = store_vector(&vector);
-            if vector.len() as u32 > self.whole_vector {
-                let pieces = vector.chunks(self.whole_vector as usize);
-                k.when(starts_inside & !ends_inside, || {
-                    pieces.rev().skip(1).for_each(|piece| _ = store_vector(piece))
-                });
+            let (offset, last) = (cells.offsets[indices[0]], cells.offsets[indices[indices.len() - 1]]);
+            Write {
+                offset,
+                bytes: indices.len() as u32 * self.dtype.bytes(),
+                words: Element::join(self.dtype, &elements),
+                inside: window.contains(if indices.len() as u32 <= self.whole_vector { offset } else { last }),
             }
-        }
+        };
+        cells.vectors(self.axis, self.vector).into_iter().map(move |vector| {
+            let (whole, pieces) = (write(&vector), vector.chunks(self.whole_vector as usize).rev().skip(1));
+            let cut = (pieces.len() > 0)
+                .then(|| (window.contains(whole.offset) & !whole.inside, pieces.map(write).collect()));
+            (whole, cut)
+        })
     }
 }
 

@@ -8,7 +8,7 @@ mod tensor_map;
 
 pub(crate) use cells::{Cells, deal};
 pub(crate) use element::{Element, shift_down};
-pub(crate) use global::{View, Window};
+pub(crate) use global::{View, Window, Write};
 pub(crate) use shared::Format;
 pub(crate) use tensor_map::{BoxView, check_mappable};
 

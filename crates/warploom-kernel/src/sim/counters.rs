@@ -8,10 +8,14 @@ use super::cluster::Cluster;
 use super::code::Code;
 use super::describe::operation_name;
 use super::warp::{Lanes, Warp};
+use crate::Isa;
 use crate::ir::Op;
+use crate::target::Generation;
 
-/// Shared memory serves one word from each of so many banks at a time.
+/// Shared memory serves one word from each of so many banks at a time. CDNA 4 has twice as many for wide loads.
 const BANKS: usize = 32;
+/// The order in which CDNA serves the 16-byte loads of 32 lanes, four lanes at a time.
+const CDNA_QUADS: [usize; 8] = [0, 5, 3, 6, 1, 4, 2, 7];
 /// Global memory moves in aligned pieces of so many bytes.
 const SECTOR: i64 = 32;
 
@@ -94,8 +98,8 @@ impl Cluster<'_> {
         let traffic = &mut steps[warp.step];
         traffic.shared_requests += 1;
         traffic.shared_bytes += u64::from(lanes.0.count_ones() * bytes);
-        traffic.bank_conflicts +=
-            bank_conflicts(&offsets, bytes, matches!(warp.instruction().op, Op::Load(_)));
+        let is_load = matches!(warp.instruction().op, Op::Load(_));
+traffic.bank_conflicts += bank_conflicts(offsets, bytes, is_load, self.grid.target.isa);
     }
 
     /// Counts a request that moves so many bytes of shared memory in a way that is the hardware's own affair, and
@@ -121,23 +125,39 @@ impl Cluster<'_> {
     }
 }
 
-/// Lanes are served in groups that move 128 bytes at most. A wide load serves twice as many at once if neighbours,
-/// or next neighbours, read the same bytes throughout.
-fn bank_conflicts(offsets: &[Option<i64>], bytes: u32, is_load: bool) -> u64 {
+/// Lanes are served in groups that move a word from each bank at most.
+fn bank_conflicts(mut offsets: Vec<Option<i64>>, bytes: u32, is_load: bool, isa: Isa) -> u64 {
     let words = bytes.div_ceil(4) as usize;
-    let pairs_up = |distance: usize| {
-        let partner = |lane: usize| offsets.get(lane ^ distance).copied().flatten();
-        offsets.iter().enumerate().all(|(lane, offset)| offset.zip(partner(lane)).is_none_or(|(a, b)| a == b))
-    };
-    let group = BANKS / words * if is_load && words > 1 && (pairs_up(1) || pairs_up(2)) { 2 } else { 1 };
+    let (mut banks, mut group) = (BANKS, BANKS / words);
+    match isa {
+        _ if !is_load || words == 1 => {}
+        Isa::AmdGpu { gfx } => {
+            let generation = Generation::of(gfx);
+            if generation == Some(Generation::Cdna4) {
+                (banks, group) = (2 * banks, 2 * group);
+            }
+            if words == 4 && generation.is_some_and(|generation| generation <= Generation::Cdna4) {
+                let lane = |turn: usize| turn / 32 * 32 + CDNA_QUADS[turn / 4 % 8] * 4 + turn % 4;
+                offsets = (0..offsets.len()).map(|turn| offsets[lane(turn)]).collect();
+            }
+        }
+        _ if pairs_up(&offsets, 1) || pairs_up(&offsets, 2) => group *= 2,
+        _ => {}
+    }
     let passes = |lanes: &[Option<i64>]| {
         // Accesses are aligned, so two that differ meet in all of their banks or in none.
         let mut firsts: Vec<_> = lanes.iter().flatten().map(|offset| (offset / 4) as usize).collect();
         firsts.sort_unstable();
         firsts.dedup();
-        let mut depths = [0_u64; BANKS];
-        firsts.iter().for_each(|word| depths[word % BANKS] += 1);
+        let mut depths = [0_u64; 2 * BANKS];
+        firsts.iter().for_each(|word| depths[word % banks] += 1);
         depths.into_iter().max().unwrap_or(0)
     };
     offsets.chunks(group).map(|lanes| passes(lanes).saturating_sub(1)).sum()
+}
+
+/// Whether lanes that far apart read the same bytes throughout. A wide load then serves twice as many at once.
+fn pairs_up(offsets: &[Option<i64>], distance: usize) -> bool {
+    let partner = |lane: usize| offsets.get(lane ^ distance).copied().flatten();
+    offsets.iter().enumerate().all(|(lane, offset)| offset.zip(partner(lane)).is_none_or(|(a, b)| a == b))
 }
