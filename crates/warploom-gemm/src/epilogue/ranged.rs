@@ -24,10 +24,12 @@ pub(super) struct Ranged<'k> {
 impl<'k> Ranged<'k> {
     /// The store, if the target has buffer resources and one of them can span a tile.
     pub(super) fn new(k: &'k Builder, output: &Tensor, plan: &Plan) -> Option<Self> {
-        let span = |axis: usize| u128::from(output.strides[axis].unsigned_abs()) * u128::from(plan.tile[axis]);
+        let span =
+            |axis: usize| u128::from(output.strides[axis].unsigned_abs()) * u128::from(plan.tile[axis]);
         let fits = span(0) + span(1) < u128::from(REACH / output.dtype.bytes());
         let corner = if output.strides.iter().any(|&stride| stride < 0) { REACH } else { 0 };
-        (fits && k.target().has(Capability::BufferStores)).then(|| Self { view: View::new(k, output), corner })
+        (fits && k.target().has(Capability::BufferStores))
+            .then(|| Self { view: View::new(k, output), corner })
     }
 
     /// Writes a thread's cells of a tile, as far as they are inside the edges.

@@ -54,10 +54,28 @@ pub(crate) fn task_layout(
     }
     let mut across = gcd(extent[axis] / vector, threads);
     if format.axis != axis {
-        // Lanes along a line write to different lines of the stage. More than a sector's worth would share banks.
+        // Lanes along a line write to different lines of the stage, so they take no more than a sector if they can.
         across = gcd(across, (32 / (vector * bytes)).max(threads / extent[1 - axis]).next_power_of_two());
+        let slots = deal(extent, axis, vector, across, threads).slots;
+        return Ok(Layout::new(turning_lanes(format, vector, [across, threads / across]), slots));
     }
     Ok(deal(extent, axis, vector, across, threads))
+}
+
+/// Numbers a grid of threads, `across` the stage's lines and `along` them, so that those which write together do
+/// so in different banks.
+fn turning_lanes(format: &Format, vector: u32, [across, along]: [u32; 2]) -> [Digit; 4] {
+    // Lines a vector apart start at multiples of this in the 128 bytes of the banks.
+    let (spacing, bytes) = (gcd(vector * format.layout.pitch, 128), format.dtype.bytes());
+    let interleaves = across.is_multiple_of(128 / spacing) && along.is_multiple_of(spacing / bytes);
+    let [lines, cells] =
+        if interleaves { [128 / spacing, spacing / bytes] } else { [1, gcd(along, 32.min(128 / bytes))] };
+    [
+        Digit::along(1 - format.axis, lines, vector),
+        Digit::along(format.axis, cells, 1),
+        Digit::along(1 - format.axis, across / lines, lines * vector),
+        Digit::along(format.axis, along / cells, cells),
+    ]
 }
 
 /// Whether a task is a block of vectors from neighbouring lines, which the thread turns before it writes them.
@@ -136,7 +154,7 @@ impl<'k> ThreadLoader<'k> {
             cells: Cells::new(layout, thread, [k.constant(Type::U32, 0); 2]),
             lines_a_pass: layout.origin(layout.thread_count() - 1)[1 - view.axis] + deep,
             vector: plan.vector.0[side] as usize,
- deep: deep as usize,
+            deep: deep as usize,
             asynchronous: plan.loader == Loading::Async,
             view,
             up: gating.zip(design.job.up.as_ref()).map(distance),
@@ -172,7 +190,7 @@ impl<'k> ThreadLoader<'k> {
     /// Runs the body with a task's cells, in the threads for which they lie in the tile.
     fn in_task(&self, task: usize, body: impl FnOnce(&Cells<'k>)) {
         let count = self.vector * self.deep;
- let cells = self.cells.only(task * count..(task + 1) * count);
+        let cells = self.cells.only(task * count..(task + 1) * count);
         let across = 1 - self.view.axis;
         match self.extent[across] - cells.offsets[0][across] {
             lines if lines >= self.lines_a_pass => body(&cells),
@@ -218,7 +236,11 @@ impl<'k> Stream<'_, 'k> {
     }
 
     /// Where each of a task's vectors starts, and its registers.
-    fn vectors(&self, task: usize, cells: &Cells<'k>) -> impl Iterator<Item = ([u32; 2], &Vec<Variable<'k>>)> {
+    fn vectors(
+        &self,
+        task: usize,
+        cells: &Cells<'k>,
+    ) -> impl Iterator<Item = ([u32; 2], &Vec<Variable<'k>>)> {
         let starts = cells.offsets.iter().copied().step_by(self.loader.vector);
         starts.zip(&self.held[task * self.loader.deep..])
     }
@@ -230,7 +252,7 @@ impl<'k> Stream<'_, 'k> {
         let tile = self.loader.tile + stage;
         self.loader.in_task(task, |cells| {
             if self.loader.asynchronous {
-let (window, offset, bytes) = (self.window(cells), cells.offsets[0], self.loader.bytes());
+                let (window, offset, bytes) = (self.window(cells), cells.offsets[0], self.loader.bytes());
                 let valid = window.contains(offset).select(k.constant(Type::U32, bytes), 0);
                 return k.copy_async(
                     tile + format.offset(cells.origin(), offset),
@@ -239,13 +261,21 @@ let (window, offset, bytes) = (self.window(cells), cells.offsets[0], self.loader
                     valid,
                 );
             }
-            let staged = |(offset, registers): (_, &Vec<_>)| self.staged(self.window(cells), offset, registers, behind);
+            let staged = |(offset, registers): (_, &Vec<_>)| {
+                self.staged(self.window(cells), offset, registers, behind)
+            };
             format.write(tile, cells, &Vec::from_iter(self.vectors(task, cells).flat_map(staged)));
         });
     }
 
     /// A fetched vector's elements in the stage's type.
-    fn staged(&self, mut window: Window<'k>, offset: [u32; 2], registers: &[Variable<'k>], behind: u32) -> Vec<Element<'k>> {
+    fn staged(
+        &self,
+        mut window: Window<'k>,
+        offset: [u32; 2],
+        registers: &[Variable<'k>],
+        behind: u32,
+    ) -> Vec<Element<'k>> {
         let ThreadLoader { k, view, format, extent, vector, padding, .. } = self.loader;
         let mut words: Vec<_> = registers.iter().map(|register| register.get()).collect();
         if !same_bits(view.dtype, format.dtype) || padding.is_some() {

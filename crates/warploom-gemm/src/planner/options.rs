@@ -203,7 +203,7 @@ impl Search<'_> {
 
     fn stagings(&self, plan: &Plan) -> Vec<Staging> {
         let by_matrices = self.has(Capability::LoadMatrices) && self.staged_type(plan).bytes() <= 2;
-let in_vectors = plan.transpose && tilings::vector_unit(self, plan).is_some();
+        let in_vectors = plan.transpose && tilings::vector_unit(self, plan).is_some();
         match plan.atom {
             _ if plan.loader == Loading::Tma => vec![Staging::Swizzled],
             AtomKind::Matrix(Family::Wgmma) => vec![Staging::Swizzled],

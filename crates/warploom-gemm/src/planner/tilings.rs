@@ -17,7 +17,8 @@ fn is_wgmma(plan: &Plan) -> bool {
 /// If lanes read the atom's factors by themselves: its M and N, and the K that they read in whole vectors. Small atoms
 /// then cost no more reads than large ones, so unless a shape is fixed it is the target's first.
 pub(super) fn vector_unit(search: &Search<'_>, plan: &Plan) -> Option<[u32; 3]> {
-    let atom = search.family_atoms(plan).find(|atom| search.fixed.shape.is_none_or(|shape| shape == atom.shape))?;
+    let atom =
+        search.family_atoms(plan).find(|atom| search.fixed.shape.is_none_or(|shape| shape == atom.shape))?;
     Some([atom.shape[0], atom.shape[1], vector_depth(atom, search.target)?])
 }
 

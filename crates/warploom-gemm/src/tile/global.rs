@@ -116,7 +116,8 @@ impl<'k> View<'k> {
         };
         for (whole, cut) in self.writes(window, cells, elements) {
             store(whole);
-            cut.into_iter().for_each(|(is_cut, pieces)| k.when(is_cut, || pieces.into_iter().for_each(store)));
+            cut.into_iter()
+                .for_each(|(is_cut, pieces)| k.when(is_cut, || pieces.into_iter().for_each(store)));
         }
     }
 
@@ -135,7 +136,11 @@ impl<'k> View<'k> {
                 offset,
                 bytes: indices.len() as u32 * self.dtype.bytes(),
                 words: Element::join(self.dtype, &elements),
-                inside: window.contains(if indices.len() as u32 <= self.whole_vector { offset } else { last }),
+                inside: window.contains(if indices.len() as u32 <= self.whole_vector {
+                    offset
+                } else {
+                    last
+                }),
             }
         };
         cells.vectors(self.axis, self.vector).into_iter().map(move |vector| {

@@ -99,7 +99,7 @@ impl Cluster<'_> {
         traffic.shared_requests += 1;
         traffic.shared_bytes += u64::from(lanes.0.count_ones() * bytes);
         let is_load = matches!(warp.instruction().op, Op::Load(_));
-traffic.bank_conflicts += bank_conflicts(offsets, bytes, is_load, self.grid.target.isa);
+        traffic.bank_conflicts += bank_conflicts(offsets, bytes, is_load, self.grid.target.isa);
     }
 
     /// Counts a request that moves so many bytes of shared memory in a way that is the hardware's own affair, and
