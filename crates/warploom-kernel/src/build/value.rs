@@ -2,6 +2,8 @@
 
 use std::ops;
 
+use warploom_core::DType;
+
 use super::Builder;
 use crate::ir::{Binary, Comparison, Expr, Unary, ValueId, eval};
 use crate::{Capability, Type};
@@ -133,6 +135,19 @@ impl<'k> Value<'k> {
             return self * factor + addend;
         }
         k.pure(ty, Expr::Fma(self.id, k.typed(ty, factor).id, k.typed(ty, addend).id))
+    }
+
+    /// `self * factor + addend` on each half of these words, read as f16 or bf16 and rounded once.
+    #[track_caller]
+    pub fn pair_mul_add(self, dtype: DType, factor: impl Operand<'k>, addend: impl Operand<'k>) -> Self {
+        let k = self.builder;
+        if !k.require(
+            matches!(dtype, DType::F16 | DType::BF16),
+            format_args!("a word holds no pair of {dtype}"),
+        ) {
+            return self;
+        }
+        k.pure(Type::U32, Expr::PairFma(dtype, k.word(self), k.word(factor), k.word(addend)))
     }
 
     /// This sum plus the four products of the bytes of two words, which are signed if the sum is `i32`.

@@ -1,7 +1,7 @@
 //! What pure operations compute, on bits extended by zeros. Folding and the simulator share it.
 
 use half::{bf16, f16};
-use warploom_core::DType;
+use warploom_core::{DType, Scalar, element};
 
 use super::{Binary, Comparison, Expr, Type, Unary, ValueId};
 
@@ -15,6 +15,7 @@ pub(crate) fn evaluate(expr: &Expr, ty: Type, operand: impl Fn(ValueId) -> (Type
         Expr::Compare(how, a, b) => compare(how, operand(a).0, bits(a), bits(b)).into(),
         Expr::Select(condition, a, b) => bits(if bits(condition) != 0 { a } else { b }),
         Expr::Fma(a, b, c) => fma(ty, bits(a), bits(b), bits(c)),
+        Expr::PairFma(dtype, a, b, c) => pair_fma(dtype, [a, b, c].map(bits)),
         Expr::Dot4(a, b, c) => dot4(ty, bits(a), bits(b), bits(c)),
         Expr::Convert(a) => convert(operand(a).0, ty, bits(a)),
         Expr::Bitcast(a) => bits(a),
@@ -48,6 +49,17 @@ pub(crate) fn to_float(ty: Type, bits: u64) -> f64 {
 #[inline]
 pub(crate) fn from_float(ty: Type, value: f64) -> u64 {
     if ty == Type::F32 { (value as f32).to_bits().into() } else { value.to_bits() }
+}
+
+/// In f64 the product is exact, and so is the sum unless its terms lie over 30 binades apart.
+fn pair_fma(dtype: DType, words: [u64; 3]) -> u64 {
+    let half = |shift: u32| {
+        let [a, b, c] = words.map(|word| element::read_f64(dtype, &((word >> shift) as u16).to_le_bytes()));
+        let mut bytes = [0; 2];
+        element::write(dtype, Scalar::Float(a * b + c), &mut bytes);
+        u64::from(u16::from_le_bytes(bytes)) << shift
+    };
+    half(0) | half(16)
 }
 
 fn unary(op: Unary, ty: Type, a: u64) -> u64 {

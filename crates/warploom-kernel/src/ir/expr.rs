@@ -19,6 +19,8 @@ pub(crate) enum Expr {
     Select(ValueId, ValueId, ValueId),
     /// `a * b + c` in floating point, rounded once.
     Fma(ValueId, ValueId, ValueId),
+    /// The same on each half of three words, read as f16 or bf16. Subnormal numbers keep their values.
+    PairFma(DType, ValueId, ValueId, ValueId),
     /// `c` plus the four products of the bytes of the words `a` and `b`, which are signed if `c` is `i32`.
     Dot4(ValueId, ValueId, ValueId),
     /// Any number to any other. Integers extend by their own sign or are cut. A float becomes the nearest
@@ -119,7 +121,11 @@ impl Expr {
             | Self::Join(a, b)
             | Self::Narrow(_, a, b)
             | Self::InBlock(a, b) => [a, b].into_iter().for_each(visit),
-            Self::Select(a, b, c) | Self::Fma(a, b, c) | Self::Dot4(a, b, c) | Self::FunnelShift(a, b, c) => {
+            Self::Select(a, b, c)
+            | Self::Fma(a, b, c)
+            | Self::PairFma(_, a, b, c)
+            | Self::Dot4(a, b, c)
+            | Self::FunnelShift(a, b, c) => {
                 [a, b, c].into_iter().for_each(visit);
             }
         }

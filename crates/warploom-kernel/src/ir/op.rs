@@ -373,6 +373,7 @@ impl Op {
     /// What a target needs for it, beside its types and its atom. Operations that need nothing are portable.
     pub(crate) fn capability(&self) -> Option<Capability> {
         Some(match self {
+            Self::Pure(Expr::PairFma(..)) => Capability::PairArithmetic,
             Self::Pure(Expr::Dot4(..)) => Capability::Dot4,
             Self::Pure(Expr::Narrow(DType::BF16, ..)) => Capability::NarrowBf16,
             Self::Pure(Expr::Unary(Unary::FastTanh, _)) => Capability::FastTanh,

@@ -183,6 +183,7 @@ fn mnemonic(expr: &Expr) -> String {
         Expr::Compare(how, ..) => lower(how),
         Expr::Select(..) => "select".into(),
         Expr::Fma(..) => "fma".into(),
+        Expr::PairFma(dtype, ..) => format!("fma of {dtype} pairs"),
         Expr::Dot4(..) => "dot4".into(),
         Expr::Convert(_) => "convert".into(),
         Expr::Bitcast(_) => "bitcast".into(),

@@ -96,6 +96,8 @@ pub enum Capability {
     Dot4,
     /// Rounding to bf16 in one instruction.
     NarrowBf16,
+    /// Multiply-adds on two f16 or two bf16 in a word.
+    PairArithmetic,
     /// A coarse hyperbolic tangent in one instruction.
     FastTanh,
     /// Reading another lane's value.

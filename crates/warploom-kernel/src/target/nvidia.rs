@@ -31,7 +31,7 @@ const CARDS: [Card; 7] = [
 ];
 
 /// The first architecture with each capability that every later one keeps.
-const SINCE: [(u32, Capability); 13] = [
+const SINCE: [(u32, Capability); 14] = [
     (75, Capability::F64),
     (75, Capability::Dot4),
     (75, Capability::FastTanh),
@@ -39,6 +39,7 @@ const SINCE: [(u32, Capability); 13] = [
     (75, Capability::LoadMatrices),
     (75, Capability::NamedBarriers),
     (80, Capability::NarrowBf16),
+    (80, Capability::PairArithmetic),
     (80, Capability::AsyncCopies),
     (90, Capability::StoreMatrices),
     (90, Capability::TensorCopies),

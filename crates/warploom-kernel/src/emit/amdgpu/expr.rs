@@ -51,7 +51,7 @@ impl Emitter<'_> {
             Expr::FunnelShift(low, high, shift) => {
                 self.overloaded("fshr", &[high, low, shift].map(|id| self.value(id)))
             }
-            Expr::InBlock(..) => return Err(unsupported(expr)),
+            Expr::PairFma(..) | Expr::InBlock(..) => return Err(unsupported(expr)),
         })
     }
 

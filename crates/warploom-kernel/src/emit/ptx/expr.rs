@@ -58,6 +58,10 @@ impl Writer<'_> {
             }
             Expr::Select(condition, a, b) => self.apply(ty, &format!("selp.{name}"), &[a, b, condition]),
             Expr::Fma(a, b, c) => self.apply(ty, &format!("fma.rn.{name}"), &[a, b, c]),
+            Expr::PairFma(dtype, a, b, c) => {
+                let pairs = [a, b, c].map(|pair| self.register(pair));
+                self.compute(Class::B32, &format!("fma.rn.{dtype}x2"), &[&list(&pairs)])
+            }
             Expr::Dot4(a, b, c) => self.apply(ty, &format!("dp4a.{name}.{name}"), &[a, b, c]),
             Expr::Convert(a) => self.convert(ty, a),
             Expr::Bitcast(a) => self.register(a),
