@@ -3,7 +3,6 @@
 use warploom_core::{Error, Result, ensure};
 use warploom_kernel::{Capability, Layout, Target};
 
-use crate::Plan;
 use crate::epilogue::Outlet;
 use crate::gating::Gating;
 use crate::job::Job;
@@ -11,12 +10,14 @@ use crate::loader::{Wants, box_lines, stage_format, stage_kind, task_layout};
 use crate::mainloop::check_ring;
 use crate::plan::{AtomKind, Loading, Reduce};
 use crate::product::{self, Geometry};
+use crate::quantized::{self, GridTiles};
 use crate::reduction::Totals;
 use crate::repack::Repack;
 use crate::resources::{Memory, Warps};
 use crate::scheduler::Grid;
 use crate::slices::Slices;
 use crate::tile::Format;
+use crate::{Plan, groups};
 
 /// The parts in the order in which they are sized. No choice for one can cure an earlier one's refusal.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
@@ -56,6 +57,8 @@ pub(crate) struct Design {
     pub formats: [Format; 2],
     pub geometry: Geometry,
     pub gating: Option<Gating>,
+    /// The scales in a stage, if it holds codes.
+    pub grid_tiles: Option<GridTiles>,
     /// For each side, who loads what if threads load it, and the lines in a box if the copy engine does.
     pub tasks: [Layout; 2],
     pub box_lines: [u32; 2],
@@ -78,9 +81,14 @@ impl Design {
         let kinds = Part::Factors.check(both(|side| stage_kind(&job, plan, target, wants, side)))?;
 
         let atom = Part::Product.check(product::atom_of(plan, target, job.compute))?;
-        let formats = Part::Product.check(both(|side| stage_format(plan, atom, side, kinds[side])))?;
-        let geometry = Part::Product.check(Geometry::new(plan, target, atom, wants, &formats))?;
+        Part::Product.check(quantized::check_depth(&job, plan))?;
+        let staged = |side| if plan.loader == Loading::Tma { job.stored(plan, side) } else { *plan };
+        let formats =
+            Part::Product.check(both(|side| stage_format(&staged(side), atom, side, kinds[side])))?;
+        let mut geometry = Part::Product.check(Geometry::new(plan, target, atom, wants, &formats))?;
         let gating = Part::Product.check(Gating::new(&job, &geometry))?;
+        let grid_tiles =
+            Part::Product.check(quantized::size_product(&job, plan, wants.dtype, &mut geometry))?;
         let gated = |side: usize| gating.filter(|gating| gating.side == side);
 
         let crew: u32 = plan.warps.iter().product();
@@ -92,11 +100,12 @@ impl Design {
             let threads =
                 plan.loaders.0.map(|warps| if warps == 0 { crew } else { warps } * target.hardware.warp_size);
             tasks = Part::Loaders.check(both(|side| {
-                task_layout(&job, plan, &formats[side], side, threads[side], gated(side))
+                task_layout(&job, &job.stored(plan, side), &formats[side], side, threads[side], gated(side))
             }))?;
         }
 
         Part::Scheduler.check(check_scheduling(plan, target, &job))?;
+        Part::Scheduler.check(groups::check_scheduling(&job, plan))?;
         let in_scratch = plan.split > plan.cluster_split();
         let slices = in_scratch.then(|| Slices::new(&mut job, plan.split, &mut scratch_bytes));
         let mut slices = Part::Scheduler.check(slices.transpose())?;
@@ -109,7 +118,8 @@ impl Design {
         })?;
 
         Part::Resources.check(check_ring(plan))?;
-        let memory = Part::Resources.check(Memory::new(plan, target, &formats, &outlet))?;
+        let grid_bytes = grid_tiles.as_ref().map_or(0, GridTiles::bytes);
+        let memory = Part::Resources.check(Memory::new(plan, target, &formats, grid_bytes, &outlet))?;
         let loading = tasks
             .iter()
             .zip(&job.factors)
@@ -118,7 +128,7 @@ impl Design {
         let warps =
             Part::Resources.check(Warps::new(plan, target, &geometry, fetched + outlet.held_registers))?;
         let (plan, box_lines) = (*plan, lines);
-        Ok(Self {
+        let design = Self {
             plan,
             repacks,
             slices,
@@ -129,13 +139,15 @@ impl Design {
             formats,
             geometry,
             gating,
+            grid_tiles,
             tasks,
             box_lines,
             grid,
             outlet,
             memory,
             warps,
-        })
+        };
+        Part::Resources.check(quantized::check_main_loop(&design)).map(|()| design)
     }
 
     /// Whether each element of a factor is read once, so that the cache need not keep it.

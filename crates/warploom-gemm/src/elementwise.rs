@@ -50,7 +50,7 @@ impl Vectors {
             corner[self.axis] = corner[self.axis] * self.length;
             let cells =
                 Cells::new(&Layout::new([], [Digit::along(self.axis, self.length, 1)]), zero, [zero; 2]);
-            body(&Work { batch, corner, start: zero }, &cells);
+            body(&Work { batch, corner, start: zero, end: None }, &cells);
         });
     }
 }

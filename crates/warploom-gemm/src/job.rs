@@ -3,6 +3,7 @@
 use warploom_core::{Axis, DType, Epilogue, Matrix, NodeId, Problem, Reduction, Result, ensure};
 use warploom_kernel::{Address, Buffer, Capability, Precision, Target};
 
+use crate::quantized::Quantized;
 use crate::tile::oriented;
 
 /// Sizes and counts of tiles are below this, so that kernels index with signed 32-bit numbers.
@@ -25,7 +26,7 @@ pub(crate) struct Tensor {
 }
 
 impl Tensor {
-    fn bound(index: usize, matrix: &Matrix, size: [u64; 2]) -> Self {
+    pub(crate) fn bound(index: usize, matrix: &Matrix, size: [u64; 2]) -> Self {
         Self {
             dtype: matrix.dtype,
             address: Buffer::Bound(index).into(),
@@ -133,6 +134,9 @@ pub(crate) struct Job {
     pub up: Option<Tensor>,
     /// Which rows of the caller's A are multiplied, if not all in order.
     pub gathered: Option<Tensor>,
+    /// Where each matrix's rows end, if the batch is one of groups.
+    pub ends: Option<Tensor>,
+    pub quantized: Quantized,
     pub output: Tensor,
     pub extras: Vec<Extra>,
     pub operands: Vec<Tensor>,
@@ -152,9 +156,6 @@ impl Job {
     pub(crate) fn new(problem: &Problem, target: &Target) -> Result<Self> {
         let &Problem { m, n, k, compute, .. } = problem;
         check_types(problem, target)?;
-
-        let is_plain = !problem.is_quantized() && problem.groups.is_none();
-        ensure!(is_plain, Unsupported, "block scales, quantised weights and groups run only on the CPU");
         let is_beside_b = problem.up.as_ref().is_none_or(|up| up.axis == Axis::Column);
         ensure!(is_beside_b, Internal, "on a GPU, a second weight is beside B");
         let gather = problem.gather.as_ref().filter(|_| m > 0 && k > 0);
@@ -177,17 +178,23 @@ impl Job {
         };
         let operands = problem.operands.iter().enumerate();
         let cores = target.hardware.cores;
+        let stored_k = problem.packing.as_ref().map_or(k, |packing| packing.code.line_bytes(k));
         let mut job = Self {
             batch: problem.batch.clone(),
             size: [m, sums, k],
             compute,
             factors: [
                 Tensor::bound(0, &problem.a, [rows, k]),
-                Tensor::bound(1, &problem.b.transposed(), [n, k]),
+                Tensor::bound(1, &problem.b.transposed(), [n, stored_k]),
             ],
             constant: [false, problem.options.constant_b],
-            up: problem.up.as_ref().map(|up| side_input(problem.up_input(), &up.matrix.transposed(), [n, k])),
+            up: problem
+                .up
+                .as_ref()
+                .map(|up| side_input(problem.up_input(), &up.matrix.transposed(), [n, stored_k])),
             gathered: gather.map(|gather| side_input(problem.gather_input(), &gather.indices, [m, 1])),
+            ends: None,
+            quantized: Quantized::new(problem),
             output: Tensor::bound(2, &problem.output, [m, n]),
             extras: problem.epilogue.extras.iter().zip(problem.side_inputs().count()..).map(extra).collect(),
             operands: operands.map(|(index, operand)| side_input(index, operand, [m, n])).collect(),
@@ -198,6 +205,7 @@ impl Job {
             batch_invariant: problem.options.batch_invariant,
             cores: problem.options.core_limit.unwrap_or(cores).clamp(1, cores),
         };
+        job.group(problem);
         job.merge_batch_axes();
         if let Some(up) = &mut job.up {
             // What a loader may assume of the gate's weight then holds for both.
@@ -210,6 +218,7 @@ impl Job {
     pub(crate) fn tensors(&mut self) -> impl Iterator<Item = &mut Tensor> {
         let inputs =
             self.factors.iter_mut().chain(&mut self.up).chain(&mut self.gathered).chain(&mut self.operands);
+        let inputs = inputs.chain(&mut self.ends).chain(self.quantized.tensors());
         inputs.chain([&mut self.output]).chain(self.extras.iter_mut().map(|extra| &mut extra.tensor))
     }
 
@@ -259,7 +268,9 @@ impl Job {
         let differs =
             |up: &Tensor| (up.strides, &up.batch_strides) != (factor.strides, &factor.batch_strides);
         if side == usize::from(self.swapped) {
-            self.gathered.as_ref().map(|_| "the rows of A are gathered")
+            let reordered =
+                self.quantized.order.as_ref().map(|_| "the weight takes the columns of A in its own order");
+            self.gathered.as_ref().map(|_| "the rows of A are gathered").or(reordered)
         } else {
             let is_read = !factor.size.contains(&0);
             self.up.as_ref().filter(|up| is_read && differs(up)).map(|_| "gate and up have different strides")

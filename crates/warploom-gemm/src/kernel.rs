@@ -25,6 +25,9 @@ pub(crate) fn launch(design: &Design, target: &Target, step: Option<&dyn Accumul
     for (factor, _) in job.factors.iter().zip(job.constant).filter(|(_, constant)| *constant) {
         k.promise_settled(factor.address.buffer);
     }
+    for coding in (0..2).filter(|&side| job.constant[side]).filter_map(|side| job.coding(side)) {
+        coding.grids().for_each(|grid| k.promise_settled(grid.address.buffer));
+    }
     let shared = design.memory.allocate(&k, plan, &design.outlet);
     let context = Context { k: &k, design, scheduler: Scheduler::new(&k, job, plan, grid), shared, step };
     if plan.has_roles() {

@@ -17,6 +17,8 @@ pub(crate) struct Repack {
     pub to: Tensor,
     /// For each row of the copy, its row in the original.
     gathered: Option<Tensor>,
+    /// The same for each column.
+    order: Option<Tensor>,
     vectors: Vectors,
 }
 
@@ -45,6 +47,8 @@ impl Repack {
     /// The copy of one factor, and that of a second weight beside it in the same layout.
     fn of_side(job: &mut Job, side: usize, wants: Wants, scratch_bytes: &mut u64) -> Result<Vec<Self>> {
         let gathered = job.gathered.take_if(|_| side == usize::from(job.swapped));
+        let order = job.quantized.order.take_if(|_| side == usize::from(job.swapped));
+        let is_coded = job.coding(side).is_some();
         let (first, up) = (&job.factors[side], job.up.as_ref().filter(|_| job.halves(side) == 2));
         let size = [gathered.as_ref().unwrap_or(first).size[0], first.size[1]];
         ensure!(
@@ -56,11 +60,13 @@ impl Repack {
         let keeps_axis = wants.turns && first.is_contiguous() && size[first.axis()] >= 16;
         let axis = match gathered {
             Some(_) => 1,
+            None if is_coded || order.is_some() || job.grouped_axis() == Some(side) => 1,
             None if keeps_axis => first.axis(),
             None => wants.axis,
         };
-        let (dtype, mut batch) = (if wants.widens { first.dtype } else { wants.dtype }, job.batch_of(first));
-        for other in up.into_iter().chain(&gathered) {
+        let (dtype, mut batch) =
+            (if wants.widens || is_coded { first.dtype } else { wants.dtype }, job.batch_of(first));
+        for other in up.into_iter().chain(&gathered).chain(&order) {
             batch.iter_mut().zip(job.batch_of(other)).for_each(|(size, other)| *size = other.max(*size));
         }
         job.constant[side] = false;
@@ -68,7 +74,13 @@ impl Repack {
         let repack = |factor: &mut Tensor| {
             let to = Tensor::scratch(scratch_bytes, dtype, &batch, size, axis)?.with_whole_vectors();
             let vectors = Vectors::new(batch.clone(), to.size, axis, 16 / dtype.bytes())?;
-            Ok(Self { from: std::mem::replace(factor, to.clone()), to, gathered: gathered.clone(), vectors })
+            Ok(Self {
+                from: std::mem::replace(factor, to.clone()),
+                to,
+                gathered: gathered.clone(),
+                order: order.clone(),
+                vectors,
+            })
         };
         [&mut job.factors[side]].into_iter().chain(up).map(repack).collect()
     }
@@ -92,6 +104,9 @@ impl Repack {
                 (from.window(&work.batch, self.source(work)), to.window(&work.batch, work.corner));
             let store =
                 |words: &[Value<'k>]| k.store_words(Space::Global, target.address([0, 0]), 16, words, true);
+            if let Some(order) = &self.order {
+                return store(&self.in_order(&View::new(k, order), work, source, cells));
+            }
             if !is_plain {
                 return store(&self.gather(source, cells));
             }
@@ -112,15 +127,39 @@ impl Repack {
 
     /// A vector read element by element, with zeros past the edge.
     fn gather<'k>(&self, source: Window<'k>, cells: &Cells<'k>) -> Vec<Value<'k>> {
+        self.convert(cells.offsets.iter().map(|&offset| source.load(offset, self.from.dtype.bytes())))
+    }
+
+    /// The same from the columns that an order names, with zeros for those that are not there.
+    fn in_order<'k>(
+        &self,
+        order: &View<'k>,
+        work: &Work<'k>,
+        source: Window<'k>,
+        cells: &Cells<'k>,
+    ) -> Vec<Value<'k>> {
+        let (k, first) = (work.start.builder(), work.corner[1]);
+        let (zero, columns) = (k.constant(Type::U32, 0), k.argument(self.from.size[1] as u32));
+        let indices = order.window(&work.batch, [first, zero]);
+        self.convert(cells.offsets.iter().map(|&[_, place]| {
+            let column =
+                indices.contains([place, 0]).select(indices.load([place, 0], 4)[0].min(columns), columns);
+            source
+                .moved([zero, column - first].map(|by| by.to(Type::I32)))
+                .load([0, 0], self.from.dtype.bytes())
+        }))
+    }
+
+    /// The copy's words, from those of each element of the original.
+    fn convert<'k>(&self, loaded: impl Iterator<Item = Vec<Value<'k>>>) -> Vec<Value<'k>> {
         let (from, to) = (self.from.dtype, self.to.dtype);
-        let load = |&offset| Element::split(from, &source.load(offset, from.bytes()), 1)[0];
-        let elements: Vec<_> = cells.offsets.iter().map(load).collect();
+        let elements: Vec<_> = loaded.map(|words| Element::split(from, &words, 1)[0]).collect();
         if same_bits(from, to) {
             return Element::join(to, &elements);
         }
         let numbers: Vec<_> =
             elements.iter().map(|element| element.number(from).to(Type::holding(to))).collect();
-        cells.lane[0].builder().pack(to, &numbers)
+        numbers[0].builder().pack(to, &numbers)
     }
 }
 

@@ -12,9 +12,10 @@ use crate::tile::Format;
 /// The places in shared memory, in bytes.
 #[derive(Clone, Copy, Debug)]
 pub(crate) struct Memory {
-    /// The size of a stage, and where B's tile starts in it.
+    /// The size of a stage, and where B's tile and a packed weight's scales start in it.
     pub stage: u32,
     tile_b: u32,
+    grids: u32,
     epilogue: u32,
     barriers: u32,
     pub total: u32,
@@ -25,6 +26,7 @@ pub(crate) struct Memory {
 pub(crate) struct Shared<'k> {
     /// Each side's tile in the first stage.
     pub tiles: [Value<'k>; 2],
+    pub grids: Value<'k>,
     pub epilogue: Value<'k>,
     /// Two transaction barriers for each stage, and two for sums that meet in a cluster.
     pub ring_barriers: Barrier<'k>,
@@ -57,11 +59,18 @@ pub(crate) fn shared_limit(target: &Target, blocks: u32) -> u32 {
 }
 
 impl Memory {
-    pub(crate) fn new(plan: &Plan, target: &Target, formats: &[Format; 2], outlet: &Outlet) -> Result<Self> {
+    pub(crate) fn new(
+        plan: &Plan,
+        target: &Target,
+        formats: &[Format; 2],
+        grid_bytes: u32,
+        outlet: &Outlet,
+    ) -> Result<Self> {
         let least = if plan.loader == Loading::Tma { 128 } else { 16 };
         let alignment = formats.iter().map(|format| format.layout.alignment()).fold(least, u32::max);
         let [tile_b, b_bytes] = formats.map(|format| format.layout.bytes().next_multiple_of(alignment));
-        let stage = tile_b + b_bytes;
+        let grids = tile_b + b_bytes;
+        let stage = grids + grid_bytes.next_multiple_of(alignment);
         let with = |stages: u32| {
             let ring = stage.saturating_mul(stages).min(1 << 30);
             let epilogue =
@@ -69,7 +78,7 @@ impl Memory {
             let barriers = ring.max(epilogue + outlet.bytes());
             let count =
                 ring_barrier_count(&Plan { stages, ..*plan }) + 2 * u32::from(plan.cluster_split() > 1);
-            Self { stage, tile_b, epilogue, barriers, total: barriers + count * Barrier::BYTES }
+            Self { stage, tile_b, grids, epilogue, barriers, total: barriers + count * Barrier::BYTES }
         };
         let (memory, limit) = (with(plan.stages), shared_limit(target, plan.blocks));
         let way_out = || match (1..plan.stages).rev().find(|&stages| with(stages).total <= limit) {
@@ -91,12 +100,13 @@ impl Memory {
     }
 
     pub(crate) fn allocate<'k>(&self, k: &'k Builder, plan: &Plan, outlet: &Outlet) -> Shared<'k> {
-        let Self { stage, tile_b, epilogue, barriers, total } = *self;
+        let Self { stage, tile_b, grids, epilogue, barriers, total } = *self;
         let stages = k.shared_at("stages", 0, stage * plan.stages);
         let place = |name, offset, bytes| if bytes == 0 { stages } else { k.shared_at(name, offset, bytes) };
         let ring_barriers = Barrier::at(place("barriers", barriers, total - barriers));
         Shared {
             tiles: [stages, stages + tile_b],
+            grids: stages + grids,
             epilogue: place("epilogue", epilogue, outlet.bytes()),
             ring_barriers,
             meeting_barriers: ring_barriers.nth(ring_barrier_count(plan)),

@@ -4,7 +4,9 @@ use warploom_core::{Result, ensure};
 use warploom_kernel::{Builder, Target, Type, Value};
 
 use crate::Plan;
+use crate::groups::{Groups, Place};
 use crate::job::{Job, SIZE_LIMIT};
+use crate::tile::{View, Window};
 
 /// The work as a list of items. A cluster takes one item at a time.
 #[derive(Clone, Copy, Debug)]
@@ -23,6 +25,7 @@ impl Grid {
         let tiles = [0, 1]
             .map(|axis| job.size[axis].div_ceil((plan.tile[axis] * plan.multicast[axis]).into()).max(1));
         let items = job.batch_count().max(1).saturating_mul(tiles[0] * tiles[1]);
+        let items = job.likely_items(plan, tiles).unwrap_or(items);
         ensure!(
             items < SIZE_LIMIT,
             Unsupported,
@@ -60,6 +63,19 @@ pub(crate) struct Work<'k> {
     pub corner: [Value<'k>; 2],
     /// The slice's first K.
     pub start: Value<'k>,
+    /// In a grouped product, the axis that the groups divide, and where this tile's group ends.
+    pub end: Option<(usize, Value<'k>)>,
+}
+
+impl<'k> Work<'k> {
+    /// The window at the tile's corner of a matrix like the output, whose edges are those of the tile's group.
+    pub(crate) fn window(&self, view: &View<'k>) -> Window<'k> {
+        let mut window = view.window(&self.batch, self.corner);
+        if let Some((axis, end)) = self.end {
+            window.room[axis] = (end - self.corner[axis]).to(Type::I32);
+        }
+        window
+    }
 }
 
 /// Division by a number that is known at launch, as a multiplication. Dividends are below 2^31.
@@ -130,6 +146,7 @@ pub(crate) struct Scheduler<'k> {
     height: Divisor<'k>,
     /// The index and height of the band that is left over.
     last_band: (Value<'k>, Divisor<'k>),
+    groups: Option<Groups<'k>>,
 }
 
 impl<'k> Scheduler<'k> {
@@ -149,6 +166,7 @@ impl<'k> Scheduler<'k> {
             per_band: Divisor::new(k, height * columns),
             height: Divisor::new(k, height),
             last_band: (k.argument(rows / height), Divisor::new(k, (rows % height).max(1))),
+            groups: Groups::new(k, job, plan, grid),
         }
     }
 
@@ -168,21 +186,35 @@ impl<'k> Scheduler<'k> {
             return body(self.first());
         }
         let clusters = self.k.blocks() / self.plan.cluster();
+        if let Some(groups) = &self.groups {
+            return groups.for_each(self.first() + skip * clusters, clusters * every, body);
+        }
         self.k.for_step(self.first() + skip * clusters, self.items, clusters * every, body);
     }
 
     pub(crate) fn work(&self, item: Value<'k>) -> Work<'k> {
         let plan = &self.plan;
+        let place = [self.rank() % plan.multicast[0], self.rank() / plan.multicast[0] % plan.multicast[1]];
+        let corner = |tile: [Value<'k>; 2], axis: usize| {
+            (tile[axis] * plan.multicast[axis] + place[axis]) * self.extent[axis]
+        };
+        if let Some(Place { group, tile, origin, end }) =
+            self.groups.as_ref().map(|groups| groups.place(item))
+        {
+            let (corner, start) =
+                ([0, 1].map(|axis| origin[axis] + corner(tile, axis)), self.k.constant(Type::U32, 0));
+            return Work { batch: vec![group; self.batch.0.len()], corner, start, end: Some(end) };
+        }
         let (batch, tile) = self.batch.split(item);
         let (band, in_band) = self.per_band.divide(tile);
         let (column, row) = self.height.or_if(band.eq(self.last_band.0), self.last_band.1).divide(in_band);
         let tile =
             [band * self.height.value + row, (band % 2).eq(0).select(column, self.columns - 1 - column)];
-        let place = [self.rank() % plan.multicast[0], self.rank() / plan.multicast[0] % plan.multicast[1]];
         // Slices that meet in scratch memory are the batch's outermost axis.
         let slice = if plan.split > plan.cluster_split() { batch[0] } else { self.rank() % plan.split };
         Work {
-            corner: [0, 1].map(|axis| (tile[axis] * plan.multicast[axis] + place[axis]) * self.extent[axis]),
+            corner: [0, 1].map(|axis| corner(tile, axis)),
+            end: None,
             start: slice * self.steps * plan.tile[2],
             batch,
         }

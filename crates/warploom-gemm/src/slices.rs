@@ -24,9 +24,10 @@ pub(crate) struct Slices {
 impl Slices {
     /// Makes the job store its bare sums for each of so many slices.
     pub(crate) fn new(job: &mut Job, count: u32, scratch_bytes: &mut u64) -> Result<Self> {
-        let (whole, sum_type, axis) = (job.clone(), job.compute.sum_type(), job.output.axis());
+        let (whole, sum_type, axis) = (job.clone(), job.sum_type(), job.output.axis());
         job.batch.insert(0, count.into());
-        job.factors.iter_mut().chain(&mut job.up).for_each(|factor| factor.batch_strides.insert(0, 0));
+        let inputs = job.factors.iter_mut().chain(&mut job.up).chain(job.quantized.tensors());
+        inputs.for_each(|input| input.batch_strides.insert(0, 0));
         let mut partials = Vec::new();
         for _ in 0..=usize::from(job.up.is_some()) {
             partials.push(Tensor::scratch(scratch_bytes, sum_type, &job.batch, whole.output.size, axis)?);

@@ -15,6 +15,7 @@ pub(crate) struct Deferred<'a, 'k> {
     holds: Variable<'k>,
     batch: Vec<Variable<'k>>,
     corner: [Variable<'k>; 2],
+    end: Option<(usize, Variable<'k>)>,
     chunks: Vec<Vec<Variable<'k>>>,
     /// The steps from one task to the next. Two leave the copy engine time for the loads, if K is long enough.
     spacing: Value<'k>,
@@ -30,6 +31,7 @@ impl<'a, 'k> Deferred<'a, 'k> {
             holds: k.variable(Type::Bool, false),
             batch: (0..design.job.batch.len()).map(word).collect(),
             corner: [0, 1].map(word),
+            end: design.job.grouped_axis().map(|axis| (axis, word(0))),
             chunks: (0..outlet.chunks).map(chunk).collect(),
             spacing: k.argument((design.grid.steps / (outlet.chunks * epilogue.sink.tasks())).clamp(1, 2)),
         }
@@ -48,6 +50,7 @@ impl<'a, 'k> Deferred<'a, 'k> {
         }
         let place = self.batch.iter().chain(&self.corner).zip(work.batch.iter().chain(&work.corner));
         place.for_each(|(held, &value)| held.set(value));
+        self.end.zip(work.end).inspect(|((_, held), (_, end))| held.set(*end));
         self.holds.set(true);
     }
 
@@ -75,6 +78,7 @@ impl<'a, 'k> Deferred<'a, 'k> {
             batch: self.batch.iter().map(get).collect(),
             corner: self.corner.each_ref().map(get),
             start,
+            end: self.end.map(|(axis, held)| (axis, held.get())),
         };
         let words: Vec<_> = self.chunks[chunk as usize].iter().map(get).collect();
         epilogue.sink.run(chunk, task, &work, &epilogue.fixed_cells(chunk), &words);

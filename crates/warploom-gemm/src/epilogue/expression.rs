@@ -67,7 +67,7 @@ impl<'k> Expression<'k> {
         sums: &[Value<'k>],
         nodes: &[NodeId],
     ) -> Vec<Vec<Value<'k>>> {
-        let load = |view: &View<'k>| view.load(view.window(&work.batch, work.corner), cells);
+        let load = |view: &View<'k>| view.load(work.window(view), cells);
         let leaves = Leaves { work, cells, sums, operands: self.operands.iter().map(load).collect() };
         let mut results = vec![Vec::new(); nodes.len()];
         // Cell by cell, so that few values are alive at once.

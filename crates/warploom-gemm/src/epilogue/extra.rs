@@ -10,7 +10,7 @@ use warploom_kernel::{Builder, Layout, Type, Value};
 use super::functions::{fold, identity};
 use crate::job::{Extra, Job};
 use crate::scheduler::Work;
-use crate::tile::{Cells, Element, View};
+use crate::tile::{Cells, Element, View, Window};
 
 #[derive(Clone)]
 pub(super) struct ExtraOutput<'k> {
@@ -39,7 +39,7 @@ impl<'k> ExtraOutput<'k> {
     /// Stores the values at some cells of a tile. A whole warp calls it together.
     pub(super) fn store(&self, work: &Work<'k>, cells: &Cells<'k>, values: &[Value<'k>]) {
         let Some((how, size)) = self.reduction else {
-            return self.write(work, work.corner, cells, values);
+            return self.write(work.window(&self.view), cells, values);
         };
         let (k, patch) = (self.k, self.patch);
         let origin = [0, 1].map(|axis| work.corner[axis] + cells.origin()[axis]);
@@ -62,12 +62,13 @@ impl<'k> ExtraOutput<'k> {
             (k.constant(Type::U32, 0), [0, 1].map(|axis| cells.run[axis].div_ceil(patch[axis])));
         let cells = Cells { corner: [zero; 2], lane: [zero; 2], offsets, run, quad: None };
         k.when((k.lane() & self.sharers).eq(0), || {
-            self.write(work, [0, 1].map(|axis| origin[axis] / patch[axis]), &cells, &totals);
+            let corner = [0, 1].map(|axis| origin[axis] / patch[axis]);
+            self.write(self.view.window(&work.batch, corner), &cells, &totals);
         });
     }
 
-    fn write(&self, work: &Work<'k>, corner: [Value<'k>; 2], cells: &Cells<'k>, values: &[Value<'k>]) {
+    fn write(&self, window: Window<'k>, cells: &Cells<'k>, values: &[Value<'k>]) {
         let elements = Element::split(self.view.dtype, &self.k.pack(self.view.dtype, values), values.len());
-        self.view.store(self.view.window(&work.batch, corner), cells, &elements);
+        self.view.store(window, cells, &elements);
     }
 }

@@ -110,7 +110,7 @@ impl<'k> Meeting<'k> {
     }
 
     fn words(&self) -> u32 {
-        self.sums() * self.design.job.compute.sum_type().bytes() / 4
+        self.sums() * self.design.job.sum_type().bytes() / 4
     }
 
     fn vector_words(&self) -> u32 {
@@ -132,7 +132,7 @@ impl<'k> Meeting<'k> {
             let load = |address| k.load_words(Space::Shared, address, 4 * self.vector_words(), true);
             let words: Vec<_> =
                 self.vectors(slot, k.constant(Type::U32, party)).into_iter().flat_map(load).collect();
-            k.unpack(self.design.job.compute.sum_type(), &words, self.sums())
+            k.unpack(self.design.job.sum_type(), &words, self.sums())
         };
         (1..outlet.parties)
             .fold(from(0), |sums, party| sums.into_iter().zip(from(party)).map(|(a, b)| a + b).collect())

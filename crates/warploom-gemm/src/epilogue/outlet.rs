@@ -41,8 +41,7 @@ pub(crate) struct Outlet {
 impl Outlet {
     pub(crate) fn new(job: &Job, plan: &Plan, target: &Target, geometry: &Geometry) -> Result<Self> {
         let (bands, warp_size, output) = (&geometry.bands, target.hardware.warp_size, &job.output);
-        let (sum_type, axis, parties) =
-            (job.compute.sum_type(), output.axis(), plan.warps[2] * plan.cluster_split());
+        let (sum_type, axis, parties) = (job.sum_type(), output.axis(), plan.warps[2] * plan.cluster_split());
         check_choices(job, plan, target, parties)?;
 
         // The widest chunk that suits the store, of which every party gets as many if that can be.
@@ -133,6 +132,11 @@ fn check_choices(job: &Job, plan: &Plan, target: &Target, parties: u32) -> Resul
         job.epilogue.scatter.is_none() || matches!(plan.store, Store::Direct | Store::Staged),
         Unsupported,
         "an address map places each element by itself. Use store=direct or staged."
+    );
+    ensure!(
+        job.ends.is_none() || plan.store != Store::Shifted,
+        Unsupported,
+        "store=shifted does not stop at the end of a group. Use store=staged or direct."
     );
     if plan.store == Store::Tma {
         let (output, way_out) = (&job.output, "Use store=shifted, staged or direct.");

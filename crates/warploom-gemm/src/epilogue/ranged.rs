@@ -34,7 +34,7 @@ impl<'k> Ranged<'k> {
 
     /// Writes a thread's cells of a tile, as far as they are inside the edges.
     pub(super) fn store(&self, work: &Work<'k>, cells: &Cells<'k>, elements: &[Element<'k>]) {
-        let (tile, origin) = (self.view.window(&work.batch, work.corner), cells.origin());
+        let (tile, origin) = (work.window(&self.view), cells.origin());
         let (k, base) = (origin[0].builder(), tile.address([0, 0]) - self.corner);
         let store = |Write { offset, bytes, words, inside }, wanted: Value<'k>| {
             let along = |axis: usize| (origin[axis] + offset[axis]) * self.view.strides[axis].to(Type::U32);

@@ -29,7 +29,7 @@ impl<'k> Scattered<'k> {
     /// Stores the elements at some cells of a tile: as vectors wherever the map turns out to keep them together.
     pub(crate) fn store(&self, work: &Work<'k>, cells: &Cells<'k>, elements: &[Element<'k>]) {
         let (k, output) = (self.k, &self.job.output);
-        let (window, bytes) = (self.view.window(&work.batch, work.corner), output.dtype.bytes());
+        let (window, bytes) = (work.window(&self.view), output.dtype.bytes());
         let (base, window) = (window.address([0, 0]), window.moved(cells.origin()));
         let map = self.expression.evaluate(work, cells, &[], &[self.map.offset, self.map.valid]);
         let (offsets, valid) = (&map[0], &map[1]);

@@ -25,6 +25,8 @@ enum Way<'k> {
         view: BoxView<'k>,
         format: Format,
         staging: Value<'k>,
+        /// For the lanes to write a box that reaches past its group, where the copy engine would not stop.
+        lanes: Option<View<'k>>,
     },
     Shifted(Shifted<'k>),
     Scattered(Scattered<'k>),
@@ -41,7 +43,12 @@ impl<'k> Sink<'k> {
                 let view =
                     BoxView::new(k, &job.output, &job.batch, &format, format.layout.lines, Eviction::Normal);
                 k.when(k.thread().eq(0), || view.map.prefetch());
-                Way::Boxes { view, format, staging }
+                Way::Boxes {
+                    view,
+                    format,
+                    staging,
+                    lanes: job.ends.as_ref().map(|_| View::new(k, &job.output)),
+                }
             }
             (_, Some(format)) => {
                 Way::Shifted(Shifted::new(View::new(k, &job.output), format, staging, outlet.extent))
@@ -69,9 +76,9 @@ impl<'k> Sink<'k> {
         let (k, outlet) = (self.k, &self.design.outlet);
         let elements = Element::split(self.design.job.output.dtype, words, cells.offsets.len());
         match &self.way {
-            Way::Lanes(view) => view.store(view.window(&work.batch, work.corner), cells, &elements),
+            Way::Lanes(view) => view.store(work.window(view), cells, &elements),
             Way::Ranged(ranged) => ranged.store(work, cells, &elements),
-            Way::Boxes { view, format, staging } => {
+            Way::Boxes { view, format, staging, lanes } => {
                 let buffer = *staging + number % outlet.buffers * outlet.buffer_bytes();
                 // The copy engine may still be reading this buffer, and if the last tile ended on it, only just began.
                 let alternates =
@@ -87,11 +94,16 @@ impl<'k> Sink<'k> {
                 );
                 k.fence_proxy();
                 k.warp_barrier();
+                let at = [0, 1].map(|axis| work.corner[axis] + cells.corner[axis]);
+                let is_inside = |(axis, end): (usize, _)| (at[axis] + outlet.extent[axis]).le(end);
+                let is_whole = work.end.map_or(k.constant(Type::Bool, true), is_inside);
                 k.when(k.elect(), || {
-                    let at = [0, 1].map(|axis| work.corner[axis] + cells.corner[axis]);
-                    view.map.store(&view.coordinates(&work.batch, at), buffer);
+                    k.when(is_whole, || view.map.store(&view.coordinates(&work.batch, at), buffer));
                     k.commit_stores();
                 });
+                if let Some(view) = lanes {
+                    k.when(!is_whole, || view.store(work.window(view), cells, &elements));
+                }
             }
             Way::Shifted(shifted) => shifted.run(task, work, cells, &elements),
             Way::Scattered(scattered) => scattered.store(work, cells, &elements),

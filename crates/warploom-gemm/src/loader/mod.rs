@@ -9,10 +9,10 @@ use warploom_kernel::{Atom, Capability, SharedLayout, Swizzle, Target};
 pub(crate) use tensor::{TensorLoader, box_lines};
 pub(crate) use threads::{Stream, ThreadLoader, task_layout};
 
-use crate::Plan;
 use crate::job::Job;
 use crate::plan::{Loading, Staging};
 use crate::tile::{Format, check_mappable, gcd};
+use crate::{Plan, quantized};
 
 /// What a product asks of its stages.
 #[derive(Clone, Copy, Debug)]
@@ -40,6 +40,9 @@ pub(crate) fn stage_kind(
 ) -> Result<(DType, usize)> {
     let (factor, name) = (&job.factors[side], job.name(side));
     let axis = if plan.transpose { wants.axis } else { factor.axis() };
+    if job.coding(side).is_some() {
+        return Ok((quantized::stage_type(job, plan, target, wants.dtype, side)?, axis));
+    }
     let dtype = if plan.loader == Loading::Sync { wants.dtype } else { factor.dtype };
     ensure!(
         wants.widens || same_bits(dtype, wants.dtype),

@@ -6,6 +6,7 @@ use warploom_kernel::{Barrier, Eviction, Swizzle, TensorMap, Type, Value};
 use crate::Plan;
 use crate::gating::Gating;
 use crate::kernel::Context;
+use crate::quantized::GridLoader;
 use crate::scheduler::Work;
 use crate::tile::{BoxView, Format, gcd, oriented};
 
@@ -43,6 +44,8 @@ pub(crate) struct TensorLoader<'k> {
     view: BoxView<'k>,
     /// The second weight, if this side has one.
     up: Option<(Gating, BoxView<'k>)>,
+    /// What loads the scales, if this side holds codes.
+    grids: Option<GridLoader<'k>>,
     format: Format,
     /// The tile's address in the first stage.
     tile: Value<'k>,
@@ -75,6 +78,7 @@ impl<'k> TensorLoader<'k> {
                 .filter(|gating| gating.side == side)
                 .zip(job.up.as_ref())
                 .map(|(gating, up)| (gating, view(up))),
+            grids: GridLoader::new(context, side),
             format,
             tile,
             box_lines,
@@ -86,14 +90,18 @@ impl<'k> TensorLoader<'k> {
     /// A hint to fetch the tensor map.
     pub(crate) fn prepare(&self) {
         self.view.map.prefetch();
+        self.grids.iter().for_each(GridLoader::prepare);
         self.up.iter().for_each(|(_, up)| up.map.prefetch());
     }
 
     /// Starts to load the tile at so much K into the slice to a stage, counting its bytes off the barrier.
     pub(crate) fn load(&self, work: &Work<'k>, depth: Value<'k>, stage: Value<'k>, barrier: Barrier<'k>) {
+        let depth = work.start + depth;
+        self.grids.iter().for_each(|grids| grids.load(work, depth, stage, barrier));
+        let depth = self.grids.as_ref().map_or(depth, |grids| grids.byte(depth));
         for ([row, column], offset) in self.boxes() {
             let load = |view: &BoxView<'k>, row: Value<'k>| {
-                let at = [work.corner[self.side] + row, work.start + depth + column];
+                let at = [work.corner[self.side] + row, depth + column];
                 view.map.load(
                     &view.coordinates(&work.batch, at),
                     self.tile + stage + offset,

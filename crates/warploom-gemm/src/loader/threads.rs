@@ -12,6 +12,7 @@ use crate::gating::Gating;
 use crate::job::{Job, Tensor};
 use crate::kernel::Context;
 use crate::plan::{Loading, Staging};
+use crate::quantized::{Decoder, Decoding};
 use crate::scheduler::Work;
 use crate::tile::{Cells, Element, Format, View, Window, deal, gcd};
 
@@ -32,6 +33,11 @@ pub(crate) fn task_layout(
         Unsupported,
         "{name} cannot be loaded {vector} elements at a time: its sizes, strides and address allow powers of two \
          up to {widest}. Use vector={widest}, or a repack."
+    );
+    ensure!(
+        job.coding(side).is_none() || vector == 16,
+        Unsupported,
+        "codes are decoded 16 bytes at a time. Use vector=16."
     );
     ensure!(
         extent[axis].is_multiple_of(vector),
@@ -120,6 +126,8 @@ pub(crate) struct ThreadLoader<'k> {
     asynchronous: bool,
     /// What is written past the edges, if not zero.
     padding: Option<Value<'k>>,
+    /// If the factor holds codes. Its coordinates along K then count bytes.
+    decoder: Option<Decoder<'k>>,
 }
 
 /// A loader on its way along K.
@@ -131,6 +139,7 @@ pub(crate) struct Stream<'a, 'k> {
     left: Variable<'k>,
     /// Each vector's words, between fetch and commit.
     held: Vec<Vec<Variable<'k>>>,
+    decoding: Option<Decoding<'a, 'k>>,
 }
 
 impl<'k> ThreadLoader<'k> {
@@ -150,7 +159,7 @@ impl<'k> ThreadLoader<'k> {
             side,
             format: design.formats[side],
             tile,
-            extent: [plan.tile[side], plan.tile[2]],
+            extent: [plan.tile[side], design.job.stored(plan, side).tile[2]],
             cells: Cells::new(layout, thread, [k.constant(Type::U32, 0); 2]),
             lines_a_pass: layout.origin(layout.thread_count() - 1)[1 - view.axis] + deep,
             vector: plan.vector.0[side] as usize,
@@ -159,6 +168,7 @@ impl<'k> ThreadLoader<'k> {
             view,
             up: gating.zip(design.job.up.as_ref()).map(distance),
             padding,
+            decoder: Decoder::new(k, design, side),
         }
     }
 
@@ -169,7 +179,8 @@ impl<'k> ThreadLoader<'k> {
     /// Starts at the first tile of a slice of so many steps.
     pub(crate) fn start<'a>(&'a self, work: &Work<'k>, steps: Value<'k>) -> Stream<'a, 'k> {
         let k = self.k;
-        let mut window = self.view.window(&work.batch, [work.corner[self.side], work.start]);
+        let start = self.decoder.as_ref().map_or(work.start, |decoder| decoder.byte(work.start));
+        let mut window = self.view.window(&work.batch, [work.corner[self.side], start]);
         window.room[1] = window.room[1].min((steps * self.extent[1]).to(Type::I32));
         let window = window.moved(self.cells.origin());
         let words = if self.asynchronous { 0 } else { self.bytes().div_ceil(4) };
@@ -180,6 +191,7 @@ impl<'k> ThreadLoader<'k> {
             address: k.variable(Type::I64, window.address([0, 0])),
             left: k.variable(Type::I32, window.room[1]),
             held: (0..self.tasks() * self.deep).map(registers).collect(),
+            decoding: self.decoder.as_ref().map(|decoder| decoder.start(work, self.tasks())),
         }
     }
 
@@ -219,6 +231,7 @@ impl<'k> Stream<'_, 'k> {
         let depth = self.loader.extent[1];
         self.address.set(self.address.get() + self.loader.view.strides[1] * depth);
         self.left.set(self.left.get() - depth);
+        self.decoding.iter().for_each(Decoding::advance);
     }
 
     /// Starts a task's load of the current tile into registers. An asynchronous loader has nothing to do here.
@@ -232,6 +245,7 @@ impl<'k> Stream<'_, 'k> {
                 let words = self.window(cells).load(offset, loader.bytes());
                 registers.iter().zip(words).for_each(|(register, word)| register.set(word));
             }
+            self.decoding.iter().for_each(|decoding| decoding.fetch(task, cells));
         });
     }
 
@@ -260,6 +274,10 @@ impl<'k> Stream<'_, 'k> {
                     bytes,
                     valid,
                 );
+            }
+            if let Some(decoding) = &self.decoding {
+                let (cells, weights) = decoding.decode(task, cells, &self.held[task]);
+                return format.write(tile, &cells, &weights);
             }
             let staged = |(offset, registers): (_, &Vec<_>)| {
                 self.staged(self.window(cells), offset, registers, behind)

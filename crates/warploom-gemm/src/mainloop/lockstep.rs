@@ -21,7 +21,7 @@ pub(crate) fn in_lockstep(context: &Context<'_>) {
         let work = scheduler.work(item);
         let streams = loaders.each_ref().map(|loader| loader.start(&work, scheduler.steps));
         let main_loop = MainLoop { context, multiplier: &multiplier, streams };
-        multiplier.product.clear();
+        multiplier.product.start(&|| work.clone());
         if design.plan.stages == 1 {
             main_loop.one_stage()
         } else {

@@ -1,5 +1,6 @@
 //! Main loops: who loads, who multiplies, and how they keep step.
 
+mod batches;
 mod lockstep;
 mod ring;
 mod roles;

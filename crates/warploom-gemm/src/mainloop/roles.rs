@@ -3,6 +3,7 @@
 use warploom_kernel::{Type, Value};
 
 use super::TURN_BARRIERS;
+use super::batches::Batches;
 use super::ring::{Ring, Stage};
 use super::schedule::Multiplier;
 use crate::epilogue::{Deferred, Epilogue, Meeting};
@@ -56,7 +57,7 @@ pub(crate) fn with_roles(context: &Context<'_>) {
 /// One thread keeps the copy engine a ring's length ahead of the multiplies.
 fn load_boxes<'k>(context: &Context<'k>, ring: &Ring<'k>, loaders: &[TensorLoader<'k>; 2]) {
     let Context { k, design, scheduler, .. } = context;
-    let (plan, bytes) = (&design.plan, design.formats.iter().map(|format| format.layout.bytes()).sum());
+    let (plan, bytes) = (&design.plan, design.copied_bytes());
     let load = |side: usize, work: &Work<'k>, step: Value<'k>, stage: Stage<'k>| {
         ring.counter(stage)
             .inspect(|&counter| loaders[side].load(work, step * plan.tile[2], stage.offset, counter));
@@ -148,6 +149,7 @@ impl<'a, 'k> Crew<'a, 'k> {
         }
         await_previous_kernel(k);
         scheduler.for_each(self.index, design.plan.crews(), |item| {
+            self.multiplier.product.start(&|| scheduler.work(item));
             self.multiply_tile(deferred.as_ref());
             let (product, work) = (&*self.multiplier.product, scheduler.work(item));
             match &deferred {
@@ -161,6 +163,10 @@ impl<'a, 'k> Crew<'a, 'k> {
 
     fn multiply_tile(&self, deferred: Option<&Deferred<'_, 'k>>) {
         let (Context { k, design, scheduler, .. }, ring) = (self.context, self.ring);
+        if design.runs_in_batches() {
+            return Batches { context: self.context, ring, product: &*self.multiplier.product }
+                .multiply_tile();
+        }
         let (plan, steps) = (&design.plan, scheduler.steps);
         if plan.pingpong {
             k.named_barrier(self.index + TURN_BARRIERS, self.turn_threads());
@@ -179,7 +185,6 @@ impl<'a, 'k> Crew<'a, 'k> {
             previous.set(stage.index);
             ring.advance();
         };
-        self.multiplier.product.clear();
         let mut done = k.constant(Type::U32, 0);
         if design.geometry.is_asynchronous() {
             step(true);

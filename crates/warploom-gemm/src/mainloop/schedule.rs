@@ -5,6 +5,7 @@ use warploom_kernel::{Builder, Type, Value, Variable};
 use crate::kernel::Context;
 use crate::plan::Schedule;
 use crate::product::{Geometry, Piece, Pieces, Product, Seat, product};
+use crate::quantized;
 
 /// All of one inner step's pieces of A, and of B.
 type Step<'k> = [Vec<Piece<'k>>; 2];
@@ -24,7 +25,7 @@ impl<'k> Multiplier<'k> {
         let Context { k, design, shared, step, .. } = *context;
         Self {
             k,
-            product: product(design, seat, shared.tiles, step),
+            product: quantized::product(context, seat, product(design, seat, shared.tiles, step)),
             geometry: &design.geometry,
             schedule: design.plan.schedule,
         }
@@ -67,6 +68,12 @@ impl<'k> Multiplier<'k> {
                 self.interleave(stage, inner, always);
             }),
         }
+        self.settle();
+    }
+
+    fn settle(&self) {
+        let bands = &self.geometry.bands;
+        self.product.settle(0..bands.count, 0..self.geometry.span[1] / bands.grain, &|| {});
     }
 
     /// Reads each inner step's pieces before the multiplies of the one before, and returns the last step's.
@@ -118,6 +125,7 @@ impl<'k> Multiplier<'k> {
         let last = self.all_but_last(stage, first, before);
         let next = self.load(turn(), 0);
         self.multiply(&last, self.k.constant(Type::Bool, true));
+        self.settle();
         let values = next.iter().flatten().flat_map(Piece::values);
         carried.iter().flatten().flatten().zip(values).for_each(|(held, &value)| held.set(value));
     }

@@ -3,6 +3,7 @@
 mod explain;
 mod model;
 mod options;
+mod quantized;
 mod search;
 mod tilings;
 

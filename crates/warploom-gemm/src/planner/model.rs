@@ -104,7 +104,7 @@ pub(super) fn estimate(design: &Design, target: &Target) -> Estimate {
 fn step_cycles(design: &Design, target: &Target, feed: f64, together: f64) -> f64 {
     let Design { plan, job, geometry, formats, warps, .. } = design;
     let ([m, n, k], lanes) = (plan.tile.map(f64::from), f64::from(target.hardware.warp_size));
-    let math = m * n * k / rate(design, target);
+    let math = m * n * k / rate(design, target) + super::quantized::cycles(design);
 
     let staged = formats.map(|format| f64::from(format.layout.bytes()));
     let read = match &geometry.atom {
@@ -129,7 +129,7 @@ fn step_cycles(design: &Design, target: &Target, feed: f64, together: f64) -> f6
         } else {
             (64.0 / line).max(1.0) * if factor.line_alignment() < 32 { 1.9 } else { 1.0 }
         };
-        rows * k
+        rows * f64::from(job.stored(plan, side).tile[2])
             * f64::from(factor.dtype.bytes())
             * waste
             * (0.25 + 0.75 / f64::from(plan.multicast[1 - side]))

@@ -135,7 +135,9 @@ impl Search<'_> {
     /// The type of a stage's elements, near enough to size it.
     pub(super) fn staged_type(&self, plan: &Plan) -> DType {
         let as_stored = plan.atom == AtomKind::Fma && plan.loader != Loading::Sync;
-        self.wants(plan).filter(|_| !as_stored).map_or(atom_input(self.job.compute), |wants| wants.dtype)
+        self.wants(plan)
+            .filter(|_| !as_stored)
+            .map_or(atom_input(plan.atom, self.job.compute), |wants| wants.dtype)
     }
 
     fn atoms(&self) -> Vec<AtomKind> {
@@ -157,7 +159,8 @@ impl Search<'_> {
     fn swaps(&self, plan: &Plan) -> Vec<bool> {
         let [m, n, _] = self.job.size;
         let narrow = self.family_atoms(plan).any(|atom| atom.shape[1] < atom.shape[0]);
-        if narrow && m < n && m <= 256 && !self.job.batch_invariant { EITHER.into() } else { vec![false] }
+        let helps = narrow && m < n && m <= 256 && !self.job.batch_invariant;
+        if helps || self.may_decode_fragments() { EITHER.into() } else { vec![false] }
     }
 
     fn loaders(&self, plan: &Plan) -> Vec<Loading> {
@@ -177,6 +180,7 @@ impl Search<'_> {
             let as_it_is = (wants.widens || same_bits(factor.dtype, wants.dtype))
                 && (wants.turns || factor.axis() == wants.axis);
             Some(match plan.loader {
+                _ if self.job.coding(side ^ usize::from(plan.swap)).is_some() => true,
                 Loading::Tma => as_it_is && check_mappable("", factor, self.target, "").is_ok(),
                 _ => as_it_is && factor.widest_whole_vector() * factor.dtype.bytes() == 16,
             })
@@ -198,7 +202,11 @@ impl Search<'_> {
         let [m, n, _] = self.job.size;
         let many_tiles =
             self.job.batch_count().saturating_mul(m.div_ceil(64) * n.div_ceil(64)) > self.job.cores.into();
-        if plan.atom == AtomKind::Matrix(Family::Wgmma) && many_tiles { EITHER.into() } else { vec![false] }
+        if plan.atom == AtomKind::Matrix(Family::Wgmma) && many_tiles && !self.runs_in_batches(plan) {
+            EITHER.into()
+        } else {
+            vec![false]
+        }
     }
 
     fn stagings(&self, plan: &Plan) -> Vec<Staging> {
@@ -229,7 +237,13 @@ impl Search<'_> {
                 && axis.is_some_and(|axis| axis != wants.axis);
             let line = axis.map_or(gcd(extent[0], extent[1]), |axis| extent[axis]);
             let each = (extent[0] * extent[1] / threads).max(4 / bytes).max(1).next_power_of_two();
-            if turned { 1 } else { gcd(gcd(widest, line), each) }
+            if self.job.coding(side ^ usize::from(plan.swap)).is_some() {
+                16
+            } else if turned {
+                1
+            } else {
+                gcd(gcd(widest, line), each)
+            }
         }))
     }
 
@@ -245,8 +259,10 @@ impl Search<'_> {
         let size = self.size(plan);
         let pairs =
             [[2, 1], [1, 2]].into_iter().enumerate().filter(|&(axis, _)| size[axis] > plan.tile[axis].into());
-        let shares =
-            plan.loader == Loading::Tma && plan.atom == AtomKind::Matrix(Family::Wgmma) && size[2] > 256;
+        let shares = plan.loader == Loading::Tma
+            && plan.atom == AtomKind::Matrix(Family::Wgmma)
+            && size[2] > 256
+            && !self.runs_in_batches(plan);
         [[1; 2]].into_iter().chain(pairs.map(|(_, pair)| pair).filter(|_| shares)).collect()
     }
 
@@ -271,7 +287,7 @@ impl Search<'_> {
         let limited = self.job.cores < self.target.hardware.cores;
         let waves = plan.loader == Loading::Tma
             && self.tiles(plan).saturating_mul(plan.split.into()) > self.job.cores.into();
-        if plan.pingpong || plan.cluster_split() == 1 && (limited || waves) {
+        if plan.pingpong || self.job.ends.is_some() || plan.cluster_split() == 1 && (limited || waves) {
             vec![true]
         } else {
             EITHER.into()
@@ -298,7 +314,8 @@ impl Search<'_> {
         let hides = plan.persistent
             && !plan.pingpong
             && plan.atom == AtomKind::Matrix(Family::Wgmma)
-            && plan.split == 1;
+            && plan.split == 1
+            && !self.runs_in_batches(plan);
         if hides && self.job.output.dtype.bytes() <= 2 { vec![true, false] } else { vec![false] }
     }
 
@@ -310,7 +327,9 @@ impl Search<'_> {
 
     /// From the most that can help downwards.
     fn stages(&self, plan: &Plan) -> Vec<u32> {
-        let bytes = (plan.tile[0] + plan.tile[1]) * plan.tile[2] * self.staged_type(plan).bytes();
+        let line = plan.tile[2] * self.staged_type(plan).bytes();
+        let first = if self.decodes_fragments(plan) { self.job.stored(plan, 1).tile[2].max(1) } else { line };
+        let bytes = plan.tile[0] * first + plan.tile[1] * line;
         let (least, useful) = match plan.loader {
             Loading::Tma => (2, 16),
             Loading::Async => (2, 4),

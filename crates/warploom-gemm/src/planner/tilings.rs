@@ -6,6 +6,7 @@ use super::search::Search;
 use crate::Plan;
 use crate::plan::{AtomKind, Loading, ThreadMap};
 use crate::product::vector_depth;
+use crate::quantized::RUN;
 use crate::tile::gcd;
 
 const POWERS: [u32; 6] = [256, 128, 64, 32, 16, 8];
@@ -24,15 +25,14 @@ pub(super) fn vector_unit(search: &Search<'_>, plan: &Plan) -> Option<[u32; 3]> 
 
 /// The smallest M, N and K that a tile is made of.
 fn unit(search: &Search<'_>, plan: &Plan) -> [u32; 3] {
-    if let Some(unit) = vector_unit(search, plan) {
-        return unit;
-    }
     let lanes = search.target.hardware.warp_size;
     let tall = search.fixed.lanes.unwrap_or(1 << (lanes.ilog2() / 2));
     let least = |axis: usize| search.family_atoms(plan).map(|atom| atom.shape[axis]).min();
     let of_threads = [tall, (lanes / tall).max(1), 4];
-    [0, 1, 2]
-        .map(|axis| search.fixed.shape.map(|shape| shape[axis]).or(least(axis)).unwrap_or(of_threads[axis]))
+    let along =
+        |axis: usize| search.fixed.shape.map(|shape| shape[axis]).or(least(axis)).unwrap_or(of_threads[axis]);
+    let [m, n, k] = vector_unit(search, plan).unwrap_or_else(|| [0, 1, 2].map(along));
+    [m, n, if search.job.quantized.coding.is_some() { k.max(RUN) } else { k }]
 }
 
 pub(super) fn tiles(search: &Search<'_>, plan: &Plan) -> (Vec<[u32; 3]>, Vec<[u32; 3]>) {
@@ -59,7 +59,8 @@ pub(super) fn tiles(search: &Search<'_>, plan: &Plan) -> (Vec<[u32; 3]>, Vec<[u3
     };
     // A loader turns a factor without bank conflicts only into lines that span all banks.
     let is_turned = plan.transpose && search.job.factors.iter().any(|factor| factor.axis() == 0);
-    let shortest = if is_turned && vector_unit(search, plan).is_some() { 128 / bytes } else { unit[2] };
+    let shortest =
+        if is_turned && vector_unit(search, plan).is_some() { (128 / bytes).max(unit[2]) } else { unit[2] };
     let mut usual = Vec::new();
     for m in worth(rows, 0) {
         for n in worth(columns, 1) {
@@ -77,6 +78,9 @@ pub(super) fn tiles(search: &Search<'_>, plan: &Plan) -> (Vec<[u32; 3]>, Vec<[u3
         }
     }
     usual.dedup();
+    if search.promotes(plan) || search.decodes_fragments(plan) {
+        usual = search.quantized_tiles(plan, usual);
+    }
     // Tiles that are built up from the fixed choices, for when those divide none of the usual ones.
     let warps = search.fixed.warps.unwrap_or([if is_wgmma(plan) { 4 } else { 2 }, 2, 1]);
     let groups = if is_wgmma(plan) { warps[0].div_ceil(4) } else { warps[0] };
@@ -94,6 +98,9 @@ pub(super) fn warp_grids(search: &Search<'_>, plan: &Plan) -> (Vec<[u32; 3]>, Ve
     let mut all: Vec<_> = grids
         .filter(|[tall, wide, _]| tall * wide * lanes <= 1024 && m % tall == 0 && n % wide == 0)
         .collect();
+    if search.decodes_fragments(plan) {
+        return (search.decoding_warps(plan), all);
+    }
     if is_wgmma(plan) {
         let groups = if plan.pingpong {
             1
@@ -140,6 +147,10 @@ pub(super) fn shapes(search: &Search<'_>, plan: &Plan) -> Vec<[u32; 3]> {
         let first = atoms.first().map(|atom| (atom.shape[0], atom.shape[2]));
         atoms.retain(|atom| Some((atom.shape[0], atom.shape[2])) == first);
     }
+    if search.promotes(plan) {
+        // Partial sums take registers beside the totals.
+        atoms.retain(|atom| atom.shape[1] <= 128);
+    }
     let divides = |atom: &&Atom| {
         let span = [
             plan.tile[0] * (atom.threads / lanes) / plan.warps[0],
@@ -171,6 +182,7 @@ pub(super) fn lanes(search: &Search<'_>, plan: &Plan) -> Vec<u32> {
 pub(super) fn kstep(search: &Search<'_>, plan: &Plan) -> u32 {
     let bytes = search.staged_type(plan).bytes();
     match plan.atom {
+        _ if search.decodes_fragments(plan) => Search::decoding_kstep(plan),
         AtomKind::Matrix(_) => {
             let atom = search.family_atoms(plan).find(|atom| atom.shape == plan.shape);
             let depth = atom.and_then(|atom| vector_depth(atom, search.target)).unwrap_or(1);

@@ -135,7 +135,11 @@ impl<'k> AtomProduct<'k> {
         let describe = |side: usize| {
             Descriptor::new(tiles[side], &design.formats[side].layout, design.formats[side].major())
         };
-        let row = |_| (0..span[1] / atom.shape[1]).map(|_| k.fragment(atom, Role::Sum)).collect();
+        // Atoms whose sums are promoted as each completes take turns with one set of registers.
+        let shared =
+            (atom.completes_later() && design.job.promotes(atom.input)).then(|| k.fragment(atom, Role::Sum));
+        let sum = |_| shared.unwrap_or_else(|| k.fragment(atom, Role::Sum));
+        let row = |_| (0..span[1] / atom.shape[1]).map(sum).collect();
         Self {
             k,
             design,

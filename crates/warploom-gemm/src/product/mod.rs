@@ -10,7 +10,7 @@ mod registers;
 use std::ops::Range;
 
 use warploom_core::{DType, Result, ensure, error};
-use warploom_kernel::{Atom, Descriptor, Digit, Fragment, Layout, Target, Value};
+use warploom_kernel::{Atom, Descriptor, Digit, Family, Fragment, Layout, Target, Value};
 
 pub use accumulate::{Accumulate, MinPlus};
 pub(crate) use atoms::vector_depth;
@@ -19,6 +19,7 @@ use crate::Plan;
 use crate::design::Design;
 use crate::loader::Wants;
 use crate::plan::AtomKind;
+use crate::scheduler::Work;
 use crate::tile::{Cells, Format};
 
 /// The sizes of a product.
@@ -86,12 +87,22 @@ pub(crate) trait Product<'k> {
     /// Starts the sums afresh, unless [`Self::multiply`] does.
     fn clear(&self);
 
+    /// The same, for a tile of which it may need to know.
+    fn start(&self, _work: &dyn Fn() -> Work<'k>) {
+        self.clear();
+    }
+
     /// Reads a piece for an inner step, from the stage so many bytes past the first.
     fn load(&self, side: usize, piece: u32, stage: Value<'k>, inner: u32) -> Piece<'k>;
 
     /// Adds the products of some pieces of A with some of B. Atoms that complete later drop the sums first, unless
     /// `keep` holds.
     fn multiply(&self, a: Pieces<'_, 'k>, b: Pieces<'_, 'k>, keep: Value<'k>);
+
+    /// Ends a stage for some grains of some bands. `wait` returns once their multiplies are complete.
+    fn settle(&self, _bands: Range<u32>, _grains: Range<u32>, wait: &dyn Fn()) {
+        wait();
+    }
 
     fn sums(&self, band: u32, grains: Range<u32>) -> Sums<'k>;
 }
@@ -121,7 +132,7 @@ impl<'k> Seat<'k> {
     }
 
     /// Where its share of one side's tile starts.
-    fn in_stage(&self, plan: &Plan, side: usize) -> [Value<'k>; 2] {
+    pub(crate) fn in_stage(&self, plan: &Plan, side: usize) -> [Value<'k>; 2] {
         [self.group_corner[side], self.team * (plan.tile[2] / plan.warps[2])]
     }
 }
@@ -134,9 +145,11 @@ impl Bands {
     }
 }
 
-/// The type in which a matrix atom multiplies. fp8 is widened, since the fp8 units keep too few bits of a sum.
-pub(crate) fn atom_input(compute: DType) -> DType {
-    if matches!(compute, DType::E4M3 | DType::E5M2) { DType::F16 } else { compute }
+/// The type in which an atom of that kind multiplies. fp8 is widened, unless the warps are free to promote the few
+/// bits that an fp8 unit keeps of a sum while it works.
+pub(crate) fn atom_input(kind: AtomKind, compute: DType) -> DType {
+    let is_widened = matches!(compute, DType::E4M3 | DType::E5M2) && kind != AtomKind::Matrix(Family::Wgmma);
+    if is_widened { DType::F16 } else { compute }
 }
 
 /// The target's atoms of one kind for a type.
@@ -144,7 +157,7 @@ pub(crate) fn atoms_of(target: &Target, kind: AtomKind, compute: DType) -> impl 
     target
         .atoms
         .iter()
-        .filter(move |atom| AtomKind::Matrix(atom.family) == kind && atom.input == atom_input(compute))
+        .filter(move |atom| AtomKind::Matrix(atom.family) == kind && atom.input == atom_input(kind, compute))
 }
 
 /// What the plan's kind of product asks of its stages. `custom` is whether the caller gives the accumulate step.

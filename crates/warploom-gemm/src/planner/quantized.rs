@@ -1,0 +1,85 @@
+//! The options and the costs that are particular to packed weights and promoted sums.
+
+use warploom_kernel::{Capability, Family};
+
+use super::search::Search;
+use crate::Plan;
+use crate::design::Design;
+use crate::plan::{AtomKind, Loading};
+use crate::quantized::BLOCK;
+use crate::tile::gcd;
+
+impl Search<'_> {
+    /// Whether the warps could decode the weight into their fragments, were it the kernel's A.
+    pub(super) fn may_decode_fragments(&self) -> bool {
+        let is_able = [Capability::TensorCopies, Capability::PairArithmetic].map(|it| self.target.has(it));
+        self.job.quantized.coding.is_some() && is_able == [true; 2] && !self.job.batch_invariant
+    }
+
+    pub(super) fn decodes_fragments(&self, plan: &Plan) -> bool {
+        self.job.quantized.coding.is_some() && plan.loader == Loading::Tma
+    }
+
+    pub(super) fn promotes(&self, plan: &Plan) -> bool {
+        self.job.promotes(self.staged_type(plan))
+    }
+
+    /// Whether the warps have work of their own between asynchronous multiplies.
+    pub(super) fn runs_in_batches(&self, plan: &Plan) -> bool {
+        plan.atom == AtomKind::Matrix(Family::Wgmma) && (self.decodes_fragments(plan) || self.promotes(plan))
+    }
+
+    /// The tiles to weigh in place of those for plain factors.
+    pub(super) fn quantized_tiles(&self, plan: &Plan, mut tiles: Vec<[u32; 3]>) -> Vec<[u32; 3]> {
+        if self.promotes(plan) {
+            tiles.iter_mut().for_each(|tile| tile[2] = tile[2].min(BLOCK));
+        }
+        if self.decodes_fragments(plan) {
+            // A stage of codes is small, so it can be deep while there are few tokens.
+            let needed = self.job.size[2].next_power_of_two().clamp(64, 512) as u32;
+            let deepen = |[m, n, _]: [u32; 3]| {
+                let depths =
+                    [128, 256, 512].into_iter().filter(move |&k| k == 128 || k * (m / 4 + n) <= 96 * 256);
+                depths.map(move |k| [m, n, k.min(needed)])
+            };
+            tiles = tiles.into_iter().filter(|tile| tile[0] >= 64).flat_map(deepen).collect();
+        }
+        tiles.sort_unstable_by(|a, b| b.cmp(a));
+        tiles.dedup();
+        tiles
+    }
+
+    /// Decoding needs many warps: one for each 16 rows of each weight, and teams along K if those are few.
+    pub(super) fn decoding_warps(&self, plan: &Plan) -> Vec<[u32; 3]> {
+        let [m, n, k] = plan.tile;
+        let most = if n > 64 { 8 } else { 16 };
+        let tall = (m / 16 / self.job.halves(1)).clamp(1, most);
+        let teams = [1, 2].into_iter().filter(|&teams| teams == 1 || tall == 4 && k >= 256);
+        teams.map(|teams| [tall, 1, teams]).collect()
+    }
+
+    /// A longer inner step reads each scale less often, and takes more registers.
+    pub(super) fn decoding_kstep(plan: &Plan) -> u32 {
+        let is_roomy = plan.atom == AtomKind::Matrix(Family::Wgmma) && plan.tile[0] == 16 * plan.warps[0];
+        gcd(plan.tile[2] / plan.warps[2], if is_roomy { 128 } else { 64 })
+    }
+}
+
+/// A core's cycles to decode or promote one stage, beyond those of its multiplies.
+pub(super) fn cycles(design: &Design) -> f64 {
+    let Design { plan, job, geometry, .. } = design;
+    let [m, n, k] = plan.tile.map(f64::from);
+    let decoding = match (0..2).find(|&side| job.coding(side).is_some()) {
+        None => 0.0,
+        // An atom takes its A from registers no faster than if it had 32 columns.
+        Some(_) if design.grid_tiles.is_some() => m * k * (1.0 / 200.0 + (32.0 - n).max(0.0) / 2048.0),
+        Some(side) => [m, n][side] * k / 20.0,
+    };
+    let promoting = match job.promotes(design.wants.dtype) {
+        false => 0.0,
+        // With one group of warps, nothing multiplies meanwhile.
+        true if geometry.is_asynchronous() && design.warps.crew > geometry.group => m * n / 1024.0,
+        true => m * n / 64.0,
+    };
+    decoding + promoting
+}

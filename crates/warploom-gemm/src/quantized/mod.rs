@@ -1,0 +1,235 @@
+//! Factors whose elements stand for other numbers: weights packed as codes, and factors with block scales.
+//!
+//! Codes are decoded in registers, in one of two places. A loader's threads can do it on the way to the stage
+//! (`loading`), which suits every product. Where the copy engine fills the stage, the codes arrive as they are, and
+//! the warps decode them into their fragments (`fragments`). Block scales apply to sums instead (`promotion`).
+
+mod activations;
+mod fragments;
+mod loading;
+mod numbers;
+mod promotion;
+
+use warploom_core::{BlockScales, Code, DType, Matrix, Problem, Result, Side, ensure};
+use warploom_kernel::Target;
+
+pub use activations::quantize_rows;
+pub(crate) use fragments::{GridLoader, GridTiles};
+pub(crate) use loading::{Decoder, Decoding};
+
+use crate::Plan;
+use crate::design::Design;
+use crate::job::{Job, Tensor};
+use crate::kernel::Context;
+use crate::plan::Loading;
+use crate::product::{Geometry, Product, Seat};
+
+/// The K after which sums are scaled, and those of an fp8 unit are moved to f32.
+pub(crate) const BLOCK: u32 = BlockScales::DEPTH as u32;
+
+/// A tile of codes is a multiple of this deep.
+pub(crate) const RUN: u32 = Code::RUN as u32;
+
+/// What a job reads beside its factors to make numbers of them.
+#[derive(Clone, Debug, Default)]
+pub(crate) struct Quantized {
+    pub coding: Option<Coding>,
+    pub scaling: Option<Scaling>,
+    /// For each step of K, the column of the caller's A, until a repack has put them in that order.
+    pub order: Option<Tensor>,
+}
+
+/// How the caller's B is decoded. The factor itself is its bytes.
+#[derive(Clone, Debug)]
+pub(crate) struct Coding {
+    pub code: Code,
+    /// The steps of K that share a scale.
+    pub group: u32,
+    moderate: bool,
+    /// For each weight, its *grids*: the scales, and then any zero points, each with a column for each group.
+    grids: Vec<Vec<Tensor>>,
+}
+
+/// Block scales, by the caller's sides.
+#[derive(Clone, Debug)]
+pub(crate) struct Scaling {
+    /// The rows of a factor that share a scale.
+    spans: [u32; 2],
+    /// For each factor or weight, a row for each span and a column for each block of K.
+    scales: [Vec<Tensor>; 2],
+    /// The rows of A that are multiplied, and so also the rows of its scales.
+    gathered: Option<Tensor>,
+}
+
+impl Quantized {
+    pub(crate) fn new(problem: &Problem) -> Self {
+        let &Problem { m, n, k, .. } = problem;
+        let bind = |side, size, turn: fn(&Matrix) -> Matrix| {
+            Some(Tensor::bound(3 + problem.side_input(side), &turn(problem.side(side)?), size))
+        };
+        // Nothing is read of an empty sum, and zero times any scale counts as zero.
+        let (packing, scales) = (problem.packing.as_ref(), problem.scales.as_ref());
+        let coding = packing.filter(|_| k > 0).map(|packing| {
+            let size = [n, k.div_ceil(packing.group)];
+            let of =
+                |sides: [Side; 2]| sides.into_iter().filter_map(|side| bind(side, size, Matrix::transposed));
+            let grids = [[Side::ScalesOfB, Side::ZerosOfB], [Side::ScalesOfUp, Side::ZerosOfUp]];
+            let grids = grids.into_iter().map(|sides| of(sides).collect::<Vec<_>>());
+            Coding {
+                code: packing.code,
+                // Every tile divides this.
+                group: if packing.group >= k { 1 << 31 } else { packing.group as u32 },
+                moderate: packing.moderate,
+                grids: grids.filter(|grids| !grids.is_empty()).collect(),
+            }
+        });
+        let rows = problem.gather.as_ref().map_or(m, |gather| gather.rows);
+        let scaling = scales.filter(|_| k > 0 && rows > 0).map(|scales| {
+            let size = |rows: u64, side: usize| [rows.div_ceil(scales.span[side]), k.div_ceil(BLOCK.into())];
+            let weights = [Side::ScalesOfB, Side::ScalesOfUp].into_iter();
+            Scaling {
+                spans: scales.span.map(|span| span as u32),
+                scales: [
+                    bind(Side::ScalesOfA, size(rows, 0), Matrix::clone).into_iter().collect(),
+                    weights.filter_map(|side| bind(side, size(n, 1), Matrix::transposed)).collect(),
+                ],
+                gathered: bind(Side::Rows, [m, 1], Matrix::clone),
+            }
+        });
+        Self { coding, scaling, order: bind(Side::Order, [k, 1], Matrix::clone).filter(|_| m > 0 && k > 0) }
+    }
+
+    pub(crate) fn tensors(&mut self) -> impl Iterator<Item = &mut Tensor> {
+        let grids = self.coding.iter_mut().flat_map(|coding| coding.grids.iter_mut().flatten());
+        let scales =
+            self.scaling.iter_mut().flat_map(|it| it.scales.iter_mut().flatten().chain(&mut it.gathered));
+        grids.chain(scales).chain(&mut self.order)
+    }
+}
+
+impl Coding {
+    /// The scales and zero points of every weight.
+    pub(crate) fn grids(&self) -> impl Iterator<Item = &Tensor> {
+        self.grids.iter().flatten()
+    }
+
+    /// The codes in a byte.
+    pub(crate) fn per_byte(&self) -> u32 {
+        8 / self.code.bits()
+    }
+}
+
+impl Job {
+    /// How a side is decoded, if it holds codes.
+    pub(crate) fn coding(&self, side: usize) -> Option<&Coding> {
+        self.quantized.coding.as_ref().filter(|_| side != usize::from(self.swapped))
+    }
+
+    /// The type of the sums that leave the main loop.
+    pub(crate) fn sum_type(&self) -> DType {
+        if self.quantized.scaling.is_some() { DType::F32 } else { self.compute.sum_type() }
+    }
+
+    /// The plan with its tile as deep as one side's is in stored elements.
+    pub(crate) fn stored(&self, plan: &Plan, side: usize) -> Plan {
+        let [m, n, k] = plan.tile;
+        Plan { tile: [m, n, k / self.coding(side).map_or(1, Coding::per_byte)], ..*plan }
+    }
+
+    /// Whether each stage's sums are moved to totals, when the stage is multiplied in that type.
+    pub(crate) fn promotes(&self, multiplied: DType) -> bool {
+        self.quantized.scaling.is_some() || matches!(multiplied, DType::E4M3 | DType::E5M2)
+    }
+}
+
+impl Design {
+    /// The bytes that the copy engine brings to a stage.
+    pub(crate) fn copied_bytes(&self) -> u32 {
+        let grids = self.grid_tiles.as_ref().map_or(0, GridTiles::copied_bytes);
+        self.formats.iter().map(|format| format.layout.bytes()).sum::<u32>() + grids
+    }
+
+    /// Whether its multiplies complete later, and the warps have work of their own between batches of them.
+    pub(crate) fn runs_in_batches(&self) -> bool {
+        self.geometry.is_asynchronous() && (self.grid_tiles.is_some() || self.job.promotes(self.wants.dtype))
+    }
+}
+
+/// The type of a stage that is filled from codes.
+pub(crate) fn stage_type(
+    job: &Job,
+    plan: &Plan,
+    target: &Target,
+    wanted: DType,
+    side: usize,
+) -> Result<DType> {
+    ensure!(
+        job.factors[side].axis() == 1 && job.factors[side].widest_whole_vector() == 16,
+        Unsupported,
+        "each line of codes must be contiguous and start on 16 bytes"
+    );
+    ensure!(plan.loader != Loading::Async, Unsupported, "async copies do not decode. Use loader=sync.");
+    if plan.loader == Loading::Sync {
+        return Ok(wanted);
+    }
+    fragments::check_factors(job, plan, target, wanted, side).map(|()| DType::U8)
+}
+
+/// Adds the registers that decoding or promoting takes, and sizes the stage's grids if it has them.
+pub(crate) fn size_product(
+    job: &Job,
+    plan: &Plan,
+    multiplied: DType,
+    geometry: &mut Geometry,
+) -> Result<Option<GridTiles>> {
+    if job.promotes(multiplied) {
+        geometry.sum_registers += promotion::registers(job, plan, geometry)?;
+    }
+    let coding = job.quantized.coding.as_ref();
+    let tiles = coding.filter(|_| plan.loader == Loading::Tma).map(|it| GridTiles::new(it, plan, geometry));
+    let in_batches = geometry.is_asynchronous() && (tiles.is_some() || job.promotes(multiplied));
+    ensure!(
+        !in_batches || plan.loader == Loading::Tma && !plan.pingpong,
+        Unsupported,
+        "this atom takes turns with scaling or decoding, which needs loader=tma and pingpong=no"
+    );
+    tiles.transpose()
+}
+
+/// Refuses a tile that would cut a run of codes.
+pub(crate) fn check_depth(job: &Job, plan: &Plan) -> Result<()> {
+    ensure!(
+        job.quantized.coding.is_none() || plan.tile[2].is_multiple_of(RUN),
+        Unsupported,
+        "codes come in runs of {RUN}, which do not divide the tile's K of {}",
+        plan.tile[2]
+    );
+    Ok(())
+}
+
+/// Refuses the later choices that these parts rule out.
+pub(crate) fn check_main_loop(design: &Design) -> Result<()> {
+    let plan = &design.plan;
+    ensure!(
+        !design.runs_in_batches() || !plan.defer && plan.stages > 1,
+        Unsupported,
+        "this atom takes turns with scaling or decoding, which needs defer=no and 2 stages or more"
+    );
+    Ok(())
+}
+
+/// The product with its first factor decoded or its sums promoted, if the design does either.
+pub(crate) fn product<'k>(
+    context: &Context<'k>,
+    seat: Seat<'k>,
+    plain: Box<dyn Product<'k> + 'k>,
+) -> Box<dyn Product<'k> + 'k> {
+    let design = context.design;
+    match (&design.grid_tiles, &design.job.quantized.coding) {
+        (Some(tiles), Some(coding)) => Box::new(fragments::Decoded::new(context, coding, tiles, seat, plain)),
+        _ if design.job.promotes(design.wants.dtype) => {
+            Box::new(promotion::Promoted::new(design, seat, plain))
+        }
+        _ => plain,
+    }
+}
