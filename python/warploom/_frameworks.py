@@ -23,6 +23,12 @@ class Framework:
         """A new contiguous array on `like`'s device."""
         raise NotImplementedError
 
+    def zeros(self, like: Any, shape: tuple[int, ...], dtype: str) -> Any:
+        """The same, filled with zeros."""
+        array = self.empty(like, shape, dtype)
+        array[...] = 0
+        return array
+
     def stream(self, like: Any) -> int:
         """The handle of the stream on which the library would work on `like`."""
         return 0
@@ -51,6 +57,8 @@ class Jax(Framework):
     def empty(self, like: Any, shape: tuple[int, ...], dtype: str) -> Any:
         # JAX has no uninitialised arrays. Nothing else knows of this one yet, so it can still be written.
         return sys.modules["jax"].numpy.zeros(shape, dtype, device=next(iter(like.devices()))).copy()
+
+    zeros = empty
 
 
 _BY_PACKAGE = {"numpy": NumPy(), "cupy": CuPy(), "jax": Jax(), "jaxlib": Jax()}

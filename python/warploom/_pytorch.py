@@ -37,15 +37,16 @@ def product(
     out_dtype: str | None,
     options: "_native.Options",
 ) -> Any:
-    watcher = _watcher(a, b, bias, add, out, *(operands.values() if operands else ()))
+    outputs = out if isinstance(out, tuple) else (out,)
+    watcher = _watcher(a, b, bias, add, *outputs, *(operands.values() if operands else ()))
     if watcher is not None:
         import warploom.torch._operators as operators
 
         is_eager = watcher == "autograd"
         return operators.product(a, b, is_linear, bias, add, operands, out, out_dtype, options, is_eager)
     result = _native.product(FRAMEWORK, a, b, is_linear, bias, add, operands, out, out_dtype, options)
-    if out is not None and isinstance(out, torch.Tensor):
-        torch.autograd.graph.increment_version(out)
+    if out is not None:
+        torch.autograd.graph.increment_version([x for x in outputs if isinstance(x, torch.Tensor)])
     return result
 
 

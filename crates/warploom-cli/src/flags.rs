@@ -1,8 +1,9 @@
 //! The flags that describe a product, which `matmul` shares with the commands that only plan one.
 
 use clap::Args;
-use warploom::{Activation, DType, Device, Matmul, Plan, Result, Target, TensorView};
+use warploom::{Activation, DType, Device, Expr, Matmul, Plan, Result, Target, TensorView};
 
+use crate::epilogue::{EpilogueFlags, Role};
 use crate::failure::{Failure, Outcome};
 use crate::operand::{Operand, Shape, Source};
 
@@ -19,7 +20,7 @@ pub(crate) struct ProductFlags {
     /// Added to the product, usually one value for each column
     #[arg(long, value_name = "FILE")]
     bias: Option<Source>,
-    /// relu, gelu, gelu-tanh, silu, sigmoid or tanh
+    /// relu, gelu, gelu-tanh, silu, sigmoid or tanh; or swiglu or geglu, which halve the columns
     #[arg(long, value_name = "NAME")]
     activation: Option<Activation>,
     /// Multiplied by beta and added to the product
@@ -46,6 +47,8 @@ pub(crate) struct ProductFlags {
     /// Lets a kernel load B while the kernel before it still runs
     #[arg(long)]
     constant_weight: bool,
+    #[command(flatten)]
+    epilogue: EpilogueFlags,
 }
 
 impl ProductFlags {
@@ -59,6 +62,7 @@ impl ProductFlags {
             b: open(b)?.converted(self.dtype),
             bias: self.bias.as_ref().map(open).transpose()?,
             add: self.add.as_ref().map(open).transpose()?,
+            others: self.epilogue.open(open, self.dtype)?,
         })
     }
 }
@@ -98,6 +102,7 @@ pub(crate) struct Product<'f> {
     b: Operand,
     bias: Option<Operand>,
     add: Option<Operand>,
+    others: Vec<(Role<'f>, Operand)>,
 }
 
 impl Product<'_> {
@@ -109,7 +114,8 @@ impl Product<'_> {
     /// Makes, converts and uploads the operands, and gives the product of them.
     pub(crate) fn load(&mut self, device: &Device, seed: u64) -> Result<Matmul<'_>> {
         let operands = [&mut self.a, &mut self.b].into_iter().chain(&mut self.bias).chain(&mut self.add);
-        for (index, operand) in (0..).zip(operands) {
+        for (index, operand) in (0..).zip(operands.chain(self.others.iter_mut().map(|(_, operand)| operand)))
+        {
             operand.load(device, seed.rotate_left(16) ^ index)?;
         }
         self.build(Operand::view)
@@ -120,9 +126,12 @@ impl Product<'_> {
         self.a.dtype().promote(self.b.dtype())
     }
 
-    /// The length of each sum.
-    pub(crate) fn k(&self) -> Result<usize> {
-        Ok(oriented(self.a.placeholder()?, self.flags.transpose_a).shape().last().copied().unwrap_or(1))
+    /// The multiply-adds for each element of the result.
+    pub(crate) fn terms(&self) -> Result<usize> {
+        let k = oriented(self.a.placeholder()?, self.flags.transpose_a).shape().last().copied().unwrap_or(1);
+        let is_gated = self.flags.epilogue.is_gated()
+            || self.flags.activation.is_some_and(|it| Expr::acc().activate(it).is_gated());
+        Ok(if is_gated { 2 * k } else { k })
     }
 
     fn build<'a>(&'a self, view: impl Fn(&'a Operand) -> Result<TensorView<'a>>) -> Result<Matmul<'a>> {
@@ -147,7 +156,10 @@ impl Product<'_> {
         if let Some(dtype) = flags.out_dtype {
             matmul = matmul.out_dtype(dtype);
         }
-        Ok(matmul)
+        for (role, operand) in &self.others {
+            matmul = role.bind(matmul, view(operand)?, |weight| oriented(weight, flags.transpose_b));
+        }
+        Ok(flags.epilogue.apply(matmul))
     }
 }
 

@@ -5,6 +5,7 @@
 mod bench;
 mod check;
 mod devices;
+mod epilogue;
 mod failure;
 mod flags;
 mod matmul;

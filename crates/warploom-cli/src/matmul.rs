@@ -1,5 +1,6 @@
 //! `warploom matmul`.
 
+use std::collections::HashSet;
 use std::io::Write;
 use std::path::PathBuf;
 use std::time::Duration;
@@ -10,7 +11,7 @@ use warploom::{DType, Device, Matmul, Result, Tensor};
 
 use crate::failure::{Failure, Outcome};
 use crate::flags::ProductFlags;
-use crate::operand::Source;
+use crate::operand::{Shape, Source};
 use crate::print;
 
 #[derive(Args)]
@@ -19,9 +20,12 @@ pub(crate) struct Multiply {
     a: Source,
     /// The same for B, which is KxN
     b: Source,
-    /// Writes the result to a .npy or .safetensors file, instead of printing it
+    /// Writes the result to a .npy or .safetensors file, instead of printing it. Repeat it for further results
     #[arg(short, long, value_name = "OUT")]
-    output: Option<PathBuf>,
+    output: Vec<PathBuf>,
+    /// The shape of the array that an epilogue scatters into [default: the product's]
+    #[arg(long, value_name = "SHAPE", requires = "epilogue")]
+    out_shape: Option<Shape>,
     /// auto, cpu, cuda[:N], vulkan[:N], hip[:N] or sim:TARGET
     #[arg(long, value_name = "D", default_value = "auto")]
     device: String,
@@ -38,11 +42,22 @@ pub(crate) struct Multiply {
 impl Multiply {
     pub(crate) fn run(self, out: &mut dyn Write) -> Outcome {
         // Everything that can be refused cheaply is, before any data moves.
-        let destination = self.output.map(Destination::create).transpose().map_err(Failure::of_argument)?;
+        let files = self.output.iter().map(Destination::create).collect::<Result<Vec<_>>>();
+        let files = files.map_err(Failure::of_argument)?;
         let mut product = self.product.open(&self.a, &self.b)?;
-        let (dtype, k) = (product.dtype(), product.k()?);
+        let (dtype, terms) = (product.dtype(), product.terms()?);
         let planned = product.planned()?;
-        let (shape, out_dtype) = (planned.output_shape()?, planned.output_dtype());
+        let outputs = planned.outputs()?;
+        if !files.is_empty() && files.len() != outputs.len() {
+            let (results, files) = (outputs.len(), files.len());
+            return Err(Failure::Usage(format!(
+                "give one -o for each result; the product has {results}, not {files}"
+            )));
+        }
+        let distinct: HashSet<_> = self.output.iter().collect();
+        if distinct.len() < files.len() {
+            return Err(Failure::Usage("two results would go to the same file".into()));
+        }
         let device = match dtype {
             DType::I64 if self.device.trim().eq_ignore_ascii_case("auto") => Device::cpu(),
             _ => Device::open(&self.device).map_err(Failure::of_argument)?,
@@ -50,17 +65,23 @@ impl Multiply {
         if device.to_string().starts_with("sim:") {
             planned.fits_simulator()?;
         }
-        let mut result = Tensor::zeros(&device, out_dtype, &shape)
-            .map_err(|error| Failure::Failed(format!("the result is {out_dtype} {shape:?}: {error}")))?;
+        let mut results = Vec::new();
+        for output in &outputs {
+            let asked = self.out_shape.as_ref().filter(|_| results.is_empty());
+            let (dtype, shape) = (output.dtype(), asked.map_or(output.shape(), |shape| &shape.0));
+            let refusal = |error| Failure::Failed(format!("the result is {dtype} {shape:?}: {error}"));
+            results.push(Tensor::zeros(&device, dtype, shape).map_err(refusal)?);
+        }
 
         let matmul = product.load(&device, self.seed)?;
         let plan = matmul.prepare()?.plan();
-        let time = best_time(&device, &matmul, &mut result)?;
-        let accuracy = self.check.then(|| matmul.check(&result)).transpose()?;
+        let time = best_time(&device, &matmul, &mut results)?;
+        let accuracy = self.check.then(|| matmul.check_all(&results)).transpose()?;
         // The file comes before the report, whose reader may go away.
-        let is_printed = destination.map(|file| file.write(&result)).transpose()?.is_none();
+        files.into_iter().zip(&results).try_for_each(|(file, result)| file.write(result))?;
 
-        let operations = 2.0 * k as f64 * shape.iter().map(|&size| size as f64).product::<f64>();
+        let operations =
+            2.0 * terms as f64 * outputs[0].shape().iter().map(|&size| size as f64).product::<f64>();
         let unit = if dtype.is_float() { "FLOP/s" } else { "OP/s" };
         writeln!(out, "device  {device} ({})", device.info().model)?;
         writeln!(
@@ -82,21 +103,23 @@ impl Multiply {
                 "check   passed on {count} elements: largest error {error:.1e}, at most {share:.0}% of the bound"
             )?;
         }
-        writeln!(out, "result  {out_dtype} {shape:?}")?;
-        if is_printed {
-            writeln!(out, "{}", print::array(result.view())?)?;
+        for result in &results {
+            writeln!(out, "result  {} {:?}", result.dtype(), result.shape())?;
+            if self.output.is_empty() {
+                writeln!(out, "{}", print::array(result.view())?)?;
+            }
         }
         Ok(())
     }
 }
 
 /// A first run pays for page faults and idle clocks, so a short product runs again and the best time counts.
-fn best_time(device: &Device, matmul: &Matmul, result: &mut Tensor) -> Result<Duration> {
+fn best_time(device: &Device, matmul: &Matmul, results: &mut [Tensor]) -> Result<Duration> {
     const BUDGET: Duration = Duration::from_millis(200);
     let most_runs = if device.info().is_software { 1 } else { 10 };
     let mut times = Vec::new();
     while times.len() < most_runs && times.iter().sum::<Duration>() < BUDGET {
-        times.push(device.time(|| matmul.run_into(&mut *result))?);
+        times.push(device.time(|| matmul.run_all_into(&mut *results))?);
     }
     Ok(times.into_iter().min().unwrap_or_default())
 }

@@ -3,7 +3,7 @@
 use pyo3::exceptions::{PyTypeError, PyValueError};
 use pyo3::intern;
 use pyo3::prelude::*;
-use pyo3::types::PyTuple;
+use pyo3::types::{PyString, PyTuple};
 use warploom::DType;
 
 use crate::array::{Array, Place, name_of};
@@ -50,12 +50,24 @@ impl<'a> Caller<'a> {
 
     /// A new contiguous array from the library's allocator.
     pub(crate) fn empty<'py>(&self, py: Python<'py>, dtype: DType, shape: &[usize]) -> PyResult<Array<'py>> {
+        self.allocate(intern!(py, "empty"), dtype, shape)
+    }
+
+    /// The same, filled with zeros.
+    pub(crate) fn zeros<'py>(&self, py: Python<'py>, dtype: DType, shape: &[usize]) -> PyResult<Array<'py>> {
+        self.allocate(intern!(py, "zeros"), dtype, shape)
+    }
+
+    fn allocate<'py>(
+        &self,
+        method: &Bound<'py, PyString>,
+        dtype: DType,
+        shape: &[usize],
+    ) -> PyResult<Array<'py>> {
+        let py = method.py();
         let name = name_of(dtype)?;
         let arguments = (self.first, PyTuple::new(py, shape)?, name);
-        let array = self.argument(
-            &self.framework.bind(py).call_method1(intern!(py, "empty"), arguments)?,
-            "the result",
-        )?;
+        let array = self.argument(&self.framework.bind(py).call_method1(method, arguments)?, "the result")?;
         if array.dtype != dtype {
             let refusal = format!("the result is {name}, which {}'s library does not allow", self.first_name);
             return Err(PyTypeError::new_err(refusal));

@@ -3,12 +3,13 @@
 #![cfg(feature = "extension")]
 
 mod array;
+mod epilogue;
 mod framework;
 mod product;
 
 use pyo3::exceptions::{PyMemoryError, PyNotImplementedError, PyOSError, PyRuntimeError, PyValueError};
 use pyo3::prelude::*;
-use warploom::{Activation, DType, ErrorKind};
+use warploom::{Activation, DType, ErrorKind, Expr};
 
 /// Turns Warploom's errors into Python's ordinary exceptions.
 trait OrRaise<T> {
@@ -49,16 +50,18 @@ fn activation_name(activation: &str) -> PyResult<String> {
     Ok(activation.parse::<Activation>().or_raise()?.to_string())
 }
 
-/// Whether the result has half of the product's columns.
+/// Whether an activation halves the product's columns.
 #[pyfunction]
-fn is_gated(activation: Option<&str>, _epilogue: Option<&str>) -> PyResult<bool> {
-    activation.map(str::parse::<Activation>).transpose().or_raise().map(|_| false)
+fn is_gated(activation: &str) -> PyResult<bool> {
+    Ok(Expr::acc().activate(activation.parse().or_raise()?).is_gated())
 }
 
 #[pymodule(name = "_native")]
 fn native(module: &Bound<PyModule>) -> PyResult<()> {
     module.add("__version__", env!("CARGO_PKG_VERSION"))?;
     module.add_function(wrap_pyfunction!(product::product, module)?)?;
+    module.add_function(wrap_pyfunction!(epilogue::sample_results, module)?)?;
+    module.add_function(wrap_pyfunction!(epilogue::scatters, module)?)?;
     module.add_function(wrap_pyfunction!(standard_name, module)?)?;
     module.add_function(wrap_pyfunction!(output_type, module)?)?;
     module.add_function(wrap_pyfunction!(activation_name, module)?)?;

@@ -2,14 +2,15 @@
 
 use std::sync::OnceLock;
 
-use pyo3::exceptions::{PyNotImplementedError, PyTypeError, PyValueError};
+use pyo3::exceptions::{PyTypeError, PyValueError};
 use pyo3::prelude::*;
 use pyo3::pybacked::PyBackedStr;
 use pyo3::types::{PyMapping, PyTuple};
-use warploom::{Error, ErrorKind, Matmul, TensorViewMut};
+use warploom::{Error, ErrorKind, Expr, Matmul, TensorViewMut};
 
 use crate::OrRaise;
-use crate::array::parse_type;
+use crate::array::{Array, parse_type};
+use crate::epilogue::{Operands, is_scattered};
 use crate::framework::Caller;
 
 /// The options that are not arrays. They travel by position, since matching keywords would cost more than all
@@ -72,7 +73,8 @@ pub(crate) fn product<'py>(
     let b = caller.argument(b, b_name)?;
     let optional =
         |object: Option<&Bound<'py, PyAny>>, name| object.map(|x| caller.argument(x, name)).transpose();
-    let (bias, add, out) = (optional(bias, "bias")?, optional(add, "add")?, optional(out, "out")?);
+    let (bias, add) = (optional(bias, "bias")?, optional(add, "add")?);
+    let operands = Operands::new(operands, |array, name| caller.argument(array, name))?;
     // SAFETY: the stream is the library's current one on this device, and the library keeps it.
     let device = unsafe { a.place.open()?.with_stream(std::ptr::with_exposed_provenance_mut(caller.stream)) };
 
@@ -92,9 +94,13 @@ pub(crate) fn product<'py>(
     if let Some(activation) = activation {
         matmul = matmul.activation(activation.parse().or_raise()?);
     }
-    if epilogue.is_some() || operands.is_some() {
-        return Err(PyNotImplementedError::new_err("this build has no expressions for epilogues"));
+    let mut has_holes = false;
+    if let Some(epilogue) = epilogue {
+        let epilogue: Expr = epilogue.parse().or_raise()?;
+        has_holes = is_scattered(&epilogue)?;
+        matmul = matmul.epilogue(epilogue);
     }
+    matmul = operands.bind(matmul, is_linear, &device)?;
     if let Some(dtype) = out_dtype {
         matmul = matmul.out_dtype(parse_type(dtype, "out_dtype")?);
     }
@@ -102,22 +108,49 @@ pub(crate) fn product<'py>(
         matmul = matmul.plan(plan.parse().or_raise()?);
     }
 
-    let output = match out {
-        Some(out) if out.is_read_only => return Err(PyValueError::new_err("out is read-only")),
-        Some(out) if out.is_boolean => return Err(PyTypeError::new_err("out holds booleans, not numbers")),
-        Some(out) => out,
-        None => caller.empty(py, matmul.output_dtype(), &matmul.output_shape().or_raise()?)?,
+    let outputs = match out {
+        Some(out) => given_outputs(&caller, out)?,
+        None => {
+            let allocate = if has_holes { Caller::zeros } else { Caller::empty };
+            let results = matmul.outputs().or_raise()?;
+            results
+                .iter()
+                .map(|result| allocate(&caller, py, result.dtype(), result.shape()))
+                .collect::<PyResult<_>>()?
+        }
     };
-    let scratch = launch(py, &caller, matmul, output.view_mut(&device)?)?;
+    let views = outputs.iter().map(|output| output.view_mut(&device)).collect::<PyResult<_>>()?;
+    let scratch = launch(py, &caller, matmul, views)?;
     if !device.is_cpu() && !caller.follows_stream(py)? {
         py.detach(|| device.synchronize()).or_raise()?;
     }
     drop(scratch);
-    Ok(output.object)
+    match &outputs[..] {
+        [output] => Ok(output.object.clone()),
+        _ => Ok(PyTuple::new(py, outputs.iter().map(|output| &output.object))?.into_any()),
+    }
+}
+
+/// `out`, which is an array or a tuple of one for each result.
+fn given_outputs<'py>(caller: &Caller, out: &Bound<'py, PyAny>) -> PyResult<Vec<Array<'py>>> {
+    let output = |object: &Bound<'py, PyAny>| match caller.argument(object, "out")? {
+        out if out.is_read_only => Err(PyValueError::new_err("out is read-only")),
+        out if out.is_boolean => Err(PyTypeError::new_err("out holds booleans, not numbers")),
+        out => Ok(out),
+    };
+    match out.cast::<PyTuple>() {
+        Ok(tuple) => tuple.iter().map(|object| output(&object)).collect(),
+        Err(_) => Ok(vec![output(out)?]),
+    }
 }
 
 /// Runs the product without the interpreter's lock. Returns the array that holds its scratch memory, if any.
-fn launch(py: Python, caller: &Caller, matmul: Matmul, output: TensorViewMut) -> PyResult<Option<Py<PyAny>>> {
+fn launch(
+    py: Python,
+    caller: &Caller,
+    matmul: Matmul,
+    outputs: Vec<TensorViewMut>,
+) -> PyResult<Option<Py<PyAny>>> {
     let scratch = OnceLock::new();
     let allocate = |bytes: usize| {
         Python::attach(|py| {
@@ -130,7 +163,7 @@ fn launch(py: Python, caller: &Caller, matmul: Matmul, output: TensorViewMut) ->
     // SAFETY: the array is new, and GPU allocators align to 256 bytes or more. It is released after the launch
     // is queued, to an allocator that keeps the stream's order, or else after the launch has ended.
     let matmul = unsafe { matmul.scratch_from(&allocate) };
-    let outcome = py.detach(move || matmul.run_into(output));
+    let outcome = py.detach(move || matmul.run_all_into(outputs));
     // The allocator's own exception, such as PyTorch's OutOfMemoryError, is the one that its users catch.
     let scratch = scratch.into_inner().transpose()?;
     outcome.or_raise().map(|()| scratch)

@@ -85,7 +85,8 @@ def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
 
 def _refuse(ctx: Any, grad: Tensor) -> None:
     raise NotImplementedError(
-        "a product with epilogue= has no gradient; use bias=, add= and activation=, or torch.no_grad()"
+        "a product with epilogue=, up=, interleaved= or rows= has no gradient; "
+        "use bias=, add= and activation= alone, or torch.no_grad()"
     )
 
 

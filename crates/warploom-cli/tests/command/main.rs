@@ -3,6 +3,7 @@
 mod bad_input;
 mod bench;
 mod check;
+mod epilogues;
 mod manual;
 mod matmul;
 mod samples;

@@ -1,0 +1,111 @@
+//! A user's own epilogue, and the arrays and numbers that go with it.
+
+use pyo3::exceptions::PyTypeError;
+use pyo3::prelude::*;
+use pyo3::types::{PyFloat, PyInt, PyMapping};
+use warploom::{Device, Expr, Matmul, TensorView};
+
+use crate::OrRaise;
+use crate::array::{Array, name_of, parse_type};
+
+/// The keywords `up`, `rows` and `interleaved` travel among the operands, under names that no expression can spell.
+const UP: &str = ":up";
+const ROWS: &str = ":rows";
+const INTERLEAVED: &str = ":interleaved";
+
+enum Given<A> {
+    Integer(i64),
+    Float(f64),
+    Array(A),
+}
+
+/// The mapping `operands`, with each array as an `A`.
+pub(crate) struct Operands<A>(Vec<(String, Given<A>)>);
+
+impl<A> Operands<A> {
+    /// `array` takes whatever is not a Python number.
+    pub(crate) fn new<'py>(
+        mapping: Option<&Bound<'py, PyMapping>>,
+        array: impl Fn(&Bound<'py, PyAny>, &str) -> PyResult<A>,
+    ) -> PyResult<Self> {
+        let mut all = Vec::new();
+        for item in mapping.map(|mapping| mapping.items()).transpose()?.into_iter().flatten() {
+            let (name, value): (String, Bound<PyAny>) =
+                item.extract().map_err(|_| PyTypeError::new_err("the keys of operands are names, as str"))?;
+            let given = if value.is_instance_of::<PyInt>() {
+                Given::Integer(value.extract()?)
+            } else if value.is_instance_of::<PyFloat>() {
+                Given::Float(value.extract()?)
+            } else {
+                Given::Array(array(&value, name.trim_start_matches(':'))?)
+            };
+            all.push((name, given));
+        }
+        Ok(Self(all))
+    }
+
+    fn bind_with<'a>(
+        &'a self,
+        mut matmul: Matmul<'a>,
+        is_linear: bool,
+        view: impl Fn(&'a A) -> PyResult<TensorView<'a>>,
+    ) -> PyResult<Matmul<'a>> {
+        for (name, given) in &self.0 {
+            matmul = match (name.as_str(), given) {
+                (INTERLEAVED, _) => matmul.interleaved(true),
+                (UP, Given::Array(up)) if is_linear => matmul.up(view(up)?.t()),
+                (UP, Given::Array(up)) => matmul.up(view(up)?),
+                (ROWS, Given::Array(rows)) => matmul.gather_rows(view(rows)?),
+                (UP | ROWS, _) => {
+                    return Err(PyTypeError::new_err(format!("{} is a number, not an array", &name[1..])));
+                }
+                (_, Given::Array(array)) => matmul.operand(name, view(array)?),
+                (_, Given::Integer(number)) => matmul.integer(name, *number),
+                (_, Given::Float(number)) => matmul.scalar(name, *number),
+            };
+        }
+        Ok(matmul)
+    }
+}
+
+impl Operands<Array<'_>> {
+    /// Gives them to a product. `is_linear` transposes a second weight.
+    pub(crate) fn bind<'a>(
+        &'a self,
+        matmul: Matmul<'a>,
+        is_linear: bool,
+        device: &'a Device,
+    ) -> PyResult<Matmul<'a>> {
+        self.bind_with(matmul, is_linear, |array| array.view(device))
+    }
+}
+
+/// Whether an address map places the first result, which then need not fill its array.
+pub(crate) fn is_scattered(epilogue: &Expr) -> PyResult<bool> {
+    Ok(epilogue.outputs().or_raise()?[0].is_scattered())
+}
+
+/// The same, from the text.
+#[pyfunction]
+pub(crate) fn scatters(epilogue: &str) -> PyResult<bool> {
+    is_scattered(&epilogue.parse().or_raise()?)
+}
+
+/// The type and shape of each result, for 1 row of `a` and 4 columns of `b`. An array is given by its type's name.
+#[pyfunction]
+pub(crate) fn sample_results(
+    a: &str,
+    b: &str,
+    epilogue: &str,
+    operands: &Bound<PyMapping>,
+) -> PyResult<Vec<(&'static str, Vec<usize>)>> {
+    let sample = |dtype: &str, name: &str, shape: &[usize]| {
+        TensorView::placeholder(parse_type(dtype, name)?, shape).or_raise()
+    };
+    let operands = Operands::new(Some(operands), |dtype, name| sample(dtype.extract()?, name, &[]))?;
+    let matmul = Matmul::new(sample(a, "a", &[1, 1])?, sample(b, "b", &[1, 4])?);
+    let matmul =
+        operands.bind_with(matmul.epilogue(epilogue.parse::<Expr>().or_raise()?), false, |view| Ok(*view))?;
+    let describe = |result: &TensorView| Ok((name_of(result.dtype())?, result.shape().to_vec()));
+    matmul.outputs().or_raise()?.iter().map(describe).collect()
+}

@@ -1,0 +1,108 @@
+"""Users' own epilogues, directly and where PyTorch's compiler and autograd see them."""
+
+import runpy
+import sys
+from pathlib import Path
+
+import numpy as np
+import pytest
+import torch
+import torch.nn.functional as F
+from torch.testing import assert_close
+
+import warploom
+import warploom.torch
+
+
+@pytest.fixture
+def whole(device):
+    torch.manual_seed(0)
+    return lambda *shape: torch.randint(-3, 4, shape, device=device).float()
+
+
+@pytest.fixture(params=["eager", "compiled"])
+def call(request):
+    torch.compiler.reset()
+    if request.param == "eager":
+        return lambda function, *arguments: function(*arguments)
+    options = {"fullgraph": True, "dynamic": True, "backend": "aot_eager"}
+    return lambda function, *arguments: torch.compile(function, **options)(*arguments)
+
+
+def test_arrays_broadcast_and_numbers_are_bound_at_run_time(whole, call):
+    a, b, scale, bias = whole(2, 5, 7), whole(7, 6), whole(5, 1), whole(6)
+    text = "cap * tanh((acc * scale + bias) / cap) + column // step"
+    for cap in (30.0, 2.5):
+        operands = {"scale": scale, "bias": bias, "cap": cap, "step": 4}
+        got = call(lambda given: warploom.matmul(a, b, epilogue=text, operands=given), operands)
+        assert_close(got, cap * torch.tanh((a @ b * scale + bias) / cap) + torch.arange(6).to(a) // 4)
+
+
+def test_the_three_layouts_of_a_gated_weight_agree(whole, call):
+    x, gate, up, bias = whole(5, 7), whole(6, 7), whole(6, 7), whole(12)
+    expected = F.silu(x @ gate.T + bias[:6]) * (x @ up.T + bias[6:])
+    halves, woven = torch.cat([gate, up]), torch.stack([gate, up], 1).flatten(0, 1)
+    woven_bias = bias.view(2, 6).T.flatten()
+    assert_close(call(lambda: warploom.linear(x, halves, bias, activation="swiglu")), expected)
+    assert_close(call(lambda: warploom.linear(x, gate, bias, up=up, activation="swiglu")), expected)
+    got = call(lambda: warploom.linear(x, woven, woven_bias, interleaved=True, activation="swiglu"))
+    assert_close(got, expected)
+
+
+def test_several_results_come_as_a_tuple_with_their_own_types(whole, call):
+    a, b = whole(2, 5, 7), whole(7, 6)
+    z = a @ b
+    text = "relu(acc), f16(acc), row_sum(acc), column_max(acc), total_absmax(acc)"
+    expected = (z.relu(), z.half(), z.sum(-1), z.amax(-2), z.abs().amax((-2, -1)))
+    assert_close(call(lambda: warploom.matmul(a, b, epilogue=text)), expected, rtol=0, atol=0)
+    out = tuple(torch.empty_like(x) for x in expected)
+    call(lambda: warploom.matmul(a, b, epilogue=text, out=out))
+    assert_close(out, expected, rtol=0, atol=0)
+
+
+def test_rows_are_gathered_and_one_out_of_range_is_zeros(whole, call):
+    a, b = whole(5, 7), whole(7, 6)
+    rows = torch.tensor([4, 0, 5, -1], device=a.device)
+    expected = F.pad(a[[4, 0]] @ b, (0, 0, 0, 2))
+    assert_close(call(lambda: warploom.matmul(a, b, rows=rows)), expected)
+
+
+def test_a_scatter_leaves_out_alone_elsewhere_and_a_new_result_zero(whole):
+    a, b = whole(3, 7), whole(7, 4)
+    operands = {"to": torch.tensor([[5], [0], [99]], device=a.device)}
+    out, expected = torch.ones(6, 4).to(a), torch.ones(6, 4).to(a)
+    expected[[5, 0]] = (a @ b)[:2]
+    warploom.matmul(a, b, epilogue="scatter(acc, to * 4 + column)", operands=operands, out=out)
+    assert_close(out, expected)
+    assert_close(warploom.matmul(a, b, epilogue="scatter(acc, row * 4 + column, column <= row)"), (a @ b).tril())
+
+
+def test_a_backward_pass_through_an_expression_is_refused(whole):
+    results = warploom.matmul(whole(3, 7).requires_grad_(), whole(7, 4), epilogue="acc, row_sum(acc)")
+    with pytest.raises(NotImplementedError, match="no gradient"):
+        results[1].sum().backward()
+
+
+@pytest.mark.parametrize(
+    ("keywords", "kind", "cause"),
+    [
+        ({"epilogue": "acc + * 2"}, ValueError, "column 7"),
+        ({"epilogue": "acc + bais", "operands": {"bias": 1}}, ValueError, 'did you mean "bias"'),
+        ({"epilogue": "acc + x", "operands": {"x": np.ones(3)}}, ValueError, r"\[3\].*\[2, 2\]"),
+        ({"epilogue": "acc + x", "operands": {"x": "1"}}, TypeError, "x is a str"),
+        ({"epilogue": "acc", "activation": "relu"}, ValueError, "cannot be combined"),
+        ({"epilogue": "acc, acc", "out": np.ones((2, 2))}, ValueError, "2 results"),
+        ({"operands": {"x": 1}}, ValueError, "no epilogue"),
+        ({"up": np.ones((2, 2))}, ValueError, "gated"),
+        ({"rows": 1}, TypeError, "rows is a number"),
+    ],
+)
+def test_a_mistake_names_its_cause(keywords, kind, cause):
+    with pytest.raises(kind, match=cause):
+        warploom.matmul(np.ones((2, 2)), np.ones((2, 2)), **keywords)
+
+
+def test_the_gpt2_example_matches_numpy(monkeypatch, capsys, device):
+    monkeypatch.setattr(sys, "argv", ["gpt2_mlp.py", "--device", device])
+    runpy.run_path(str(Path(__file__).parents[1] / "examples/gpt2_mlp.py"), run_name="__main__")
+    assert "(256, 768)" in capsys.readouterr().out
