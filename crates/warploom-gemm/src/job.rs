@@ -262,6 +262,11 @@ impl Job {
         1 + u32::from(self.gated_side() == Some(side))
     }
 
+    /// The output's buffer, if an address map places its elements.
+    pub(crate) fn scattered_buffer(&self) -> Option<Buffer> {
+        self.epilogue.scatter.map(|_| self.output.address.buffer)
+    }
+
     /// Why no loader can read a factor where it lies, if none can.
     pub(crate) fn needs_repack(&self, side: usize) -> Option<&'static str> {
         let factor = &self.factors[side];

@@ -22,8 +22,10 @@ pub(crate) fn launch(design: &Design, target: &Target, step: Option<&dyn Accumul
     let k = Builder::new("gemm", target, design.warps.total * target.hardware.warp_size);
     k.set_cluster(plan.cluster());
     k.set_blocks_per_core(plan.blocks);
-    for (factor, _) in job.factors.iter().zip(job.constant).filter(|(_, constant)| *constant) {
-        k.promise_settled(factor.address.buffer);
+    for side in (0..2).filter(|&side| job.constant[side]) {
+        let weights =
+            [&job.factors[side]].into_iter().chain(job.up.as_ref().filter(|_| job.halves(side) == 2));
+        weights.for_each(|weight| k.promise_settled(weight.address.buffer));
     }
     for coding in (0..2).filter(|&side| job.constant[side]).filter_map(|side| job.coding(side)) {
         coding.grids().for_each(|grid| k.promise_settled(grid.address.buffer));
@@ -35,7 +37,7 @@ pub(crate) fn launch(design: &Design, target: &Target, step: Option<&dyn Accumul
     } else {
         mainloop::in_lockstep(&context);
     }
-    k.finish(grid.clusters * plan.cluster())
+    Ok(Launch { written_once: job.scattered_buffer(), ..k.finish(grid.clusters * plan.cluster())? })
 }
 
 /// Where the target can, lets the next kernel's start overlap this one.

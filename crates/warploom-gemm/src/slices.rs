@@ -79,6 +79,6 @@ impl Slices {
                 None => output.store(output.window(&work.batch, work.corner), cells, &elements),
             }
         });
-        k.finish(self.vectors.blocks(target))
+        Ok(Launch { written_once: self.job.scattered_buffer(), ..k.finish(self.vectors.blocks(target))? })
     }
 }

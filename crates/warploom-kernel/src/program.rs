@@ -26,6 +26,8 @@ pub struct Launch {
     pub arguments: Vec<Argument>,
     /// The buffers that no earlier kernel of the stream is still writing, by the caller's promise.
     pub settled: Vec<Buffer>,
+    /// The buffer in which no byte may be stored twice, if there is one.
+    pub written_once: Option<Buffer>,
 }
 
 /// What a parameter is bound to.

@@ -149,7 +149,7 @@ impl Builder {
             kernel.at,
             kernel.cluster
         );
-        Ok(Launch { kernel: Arc::new(kernel), blocks, arguments, settled })
+        Ok(Launch { kernel: Arc::new(kernel), blocks, arguments, settled, written_once: None })
     }
 
     /// A parameter that this launch binds to a `u32`. Unlike a constant, it is no part of the kernel.

@@ -1,6 +1,6 @@
 //! The one checked way to memory, and the loads and stores that complete at once.
 
-use super::cluster::{Cluster, Grid, RANK_SHIFT, SHARED_BASE};
+use super::cluster::{Cluster, RANK_SHIFT, SHARED_BASE};
 use super::history::{Conflict, Effect, Record};
 use super::memory::{CHUNK, Chunk, Memory, Region};
 use super::order::{self, Clock, Queue, Stamp};
@@ -178,7 +178,11 @@ impl Cluster<'_> {
     #[cold]
     fn report_conflict(&mut self, record: &Record, place: Place, conflict: &Conflict) -> Outcome {
         let earlier = conflict.earlier;
-        let (fault, message) = if conflict.lacks_only_fence {
+        let are_final =
+            [&earlier, record].iter().all(|it| (it.effect, it.stamp) == (Effect::Write, Stamp::NEVER));
+        let (fault, message) = if are_final {
+            (Fault::Collision, "the address map sends two elements to this place")
+        } else if conflict.lacks_only_fence {
             (Fault::MissingFence, "no proxy fence lies between a write and an asynchronous access")
         } else if earlier.cluster != record.cluster {
             (Fault::Race, "nothing orders these accesses by different blocks")
@@ -193,14 +197,16 @@ impl Cluster<'_> {
         self.report(fault, &[(earlier, place), (*record, place)], message)
     }
 
+    /// Where a bound buffer lies.
+    fn home_of(&self, buffer: Buffer) -> Option<Home> {
+        let Buffer::Bound(index) = buffer else { return None };
+        self.grid.setup.buffers.get(index).map(|&address| Home::Global(Memory::split(address).0))
+    }
+
     fn check_dependent(&mut self, record: Record, place: Place, window: usize) -> Outcome {
-        let Grid { setup, launch, .. } = self.grid;
-        let is_here = |buffer: &Buffer| match *buffer {
-            Buffer::Bound(index) => setup.buffers.get(index).is_some_and(|&at| Memory::split(at).0 == window),
-            Buffer::Scratch => false,
-        };
+        let is_here = |&buffer: &Buffer| self.home_of(buffer) == Some(Home::Global(window));
         if self.threads[usize::from(record.thread)].knows(Stamp::EARLIER_KERNELS)
-            || (record.effect == Effect::Read && launch.settled.iter().any(is_here))
+            || (record.effect == Effect::Read && self.grid.launch.settled.iter().any(is_here))
         {
             return Ok(());
         }
@@ -282,7 +288,11 @@ impl Cluster<'_> {
         bytes: u32,
         words: &[ValueId],
     ) -> Outcome {
-        let actor = self.actor(warp, lane, Queue::Own);
+        let mut actor = self.actor(warp, lane, Queue::Own);
+        if self.grid.launch.written_once.and_then(|buffer| self.home_of(buffer)) == Some(place.home) {
+            // Nothing counts as coming after such a store, so any other to its bytes conflicts with it.
+            actor.stamp = Stamp::NEVER;
+        }
         self.touch_aligned(&actor, place, bytes, Deed::Write(warp.words(words, lane))).map(drop)
     }
 

@@ -45,6 +45,8 @@ pub enum Fault {
     InFlight,
     /// Two operations are ordered, but lack the fence that their kinds need between them.
     MissingFence,
+    /// An address map sends two elements to one place.
+    Collision,
     /// Something is read before it is written.
     Uninitialised,
     /// An access lies outside its buffer.
@@ -69,6 +71,7 @@ impl Display for Fault {
             Self::Race => "race",
             Self::InFlight => "in flight",
             Self::MissingFence => "missing fence",
+            Self::Collision => "collision",
             Self::Uninitialised => "uninitialised",
             Self::OutOfBounds => "out of bounds",
             Self::Misaligned => "misaligned",
