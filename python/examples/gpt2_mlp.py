@@ -32,7 +32,9 @@ def load(path: str) -> list[Any]:
         read = model.get_tensor
         x = read("wte.weight")[:TOKENS] + read("wpe.weight")[:TOKENS]
         standard = (x - x.mean(-1, keepdims=True)) / np.sqrt(x.var(-1, keepdims=True) + 1e-5)
-        weights = [read(f"h.0.mlp.{layer}.{part}") for layer in ("c_fc", "c_proj") for part in ("weight", "bias")]
+        weights = [
+            read(f"h.0.mlp.{layer}.{part}") for layer in ("c_fc", "c_proj") for part in ("weight", "bias")
+        ]
         return [x, standard * read("h.0.ln_2.weight") + read("h.0.ln_2.bias"), *weights]
 
 

@@ -74,7 +74,9 @@ def test_a_scatter_leaves_out_alone_elsewhere_and_a_new_result_zero(whole):
     expected[[5, 0]] = (a @ b)[:2]
     warploom.matmul(a, b, epilogue="scatter(acc, to * 4 + column)", operands=operands, out=out)
     assert_close(out, expected)
-    assert_close(warploom.matmul(a, b, epilogue="scatter(acc, row * 4 + column, column <= row)"), (a @ b).tril())
+    assert_close(
+        warploom.matmul(a, b, epilogue="scatter(acc, row * 4 + column, column <= row)"), (a @ b).tril()
+    )
 
 
 def test_a_backward_pass_through_an_expression_is_refused(whole):

@@ -97,7 +97,7 @@ impl Quantized {
             _ => tensor(random, b, b_batch, [k, halves * n], 5),
         };
         let mut case = Self { seed, interleaved, ..Self::of(vec![("a", a), ("b", b.clone())]) };
-        case.inputs.extend((weights == 2).then(|| ("up", Operand { values: Values::Normals(seed), ..b })));
+        case.inputs.extend((weights == 2).then_some(("up", Operand { values: Values::Normals(seed), ..b })));
         // Some of these are negative, and some too large.
         case.inputs.extend(is_gathered.then(|| ("rows", Operand::dense(I32, &[m], Values::Integers(seed)))));
         if kind == 0 {

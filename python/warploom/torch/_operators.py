@@ -221,7 +221,9 @@ def _fake_matmul_epilogue(
     batch, rows, columns = _sizes(a, b, arrays)
     if ":rows" in arrays:
         rows = [*arrays[":rows"].shape[-1:]] or [1]
-    kinds = [type_name(x.dtype) for x in tensors] + [1 if isinstance(x, int | torch.SymInt) else 0.5 for x in scalars]
+    kinds = [type_name(x.dtype) for x in tensors] + [
+        1 if isinstance(x, int | torch.SymInt) else 0.5 for x in scalars
+    ]
     operands = {name: kind for name, kind in zip(names, kinds, strict=True) if not name.startswith(":")}
     samples = _native.sample_results(type_name(a.dtype), type_name(b.dtype), epilogue, operands)
     # The sample has 1 row, and 4 columns that gating halves.
