@@ -1,7 +1,7 @@
 //! The loader that hands whole boxes to the copy engine (TMA), which fills in zeros past the edges.
 
 use warploom_core::{Result, ensure};
-use warploom_kernel::{Barrier, Eviction, Swizzle, TensorMap, Type, Value};
+use warploom_kernel::{Barrier, Eviction, Swizzle, TensorMap, TensorMapHandle, Type, Value};
 
 use crate::Plan;
 use crate::gating::Gating;
@@ -96,24 +96,35 @@ impl<'k> TensorLoader<'k> {
 
     /// Starts to load the tile at so much K into the slice to a stage, counting its bytes off the barrier.
     pub(crate) fn load(&self, work: &Work<'k>, depth: Value<'k>, stage: Value<'k>, barrier: Barrier<'k>) {
-        let depth = work.start + depth;
-        self.grids.iter().for_each(|grids| grids.load(work, depth, stage, barrier));
-        let depth = self.grids.as_ref().map_or(depth, |grids| grids.byte(depth));
+        self.grids.iter().for_each(|grids| grids.load(work, work.start + depth, stage, barrier));
+        self.each_box(work, depth, |map, at, offset| {
+            map.load(at, self.tile + stage + offset, barrier, self.ranks)
+        });
+    }
+
+    /// A hint to bring that tile into the cache.
+    pub(crate) fn warm(&self, work: &Work<'k>, depth: Value<'k>) {
+        self.each_box(work, depth, |map, at, _| map.prefetch_box(at));
+    }
+
+    /// Runs the body with each box's map, its coordinates there, and the bytes to it in the tile.
+    fn each_box(
+        &self,
+        work: &Work<'k>,
+        depth: Value<'k>,
+        body: impl Fn(TensorMapHandle<'k>, &[Value<'k>], Value<'k>),
+    ) {
+        let depth = self.grids.as_ref().map_or(work.start + depth, |grids| grids.byte(work.start + depth));
         for ([row, column], offset) in self.boxes() {
-            let load = |view: &BoxView<'k>, row: Value<'k>| {
+            let visit = |view: &BoxView<'k>, row: Value<'k>| {
                 let at = [work.corner[self.side] + row, depth + column];
-                view.map.load(
-                    &view.coordinates(&work.batch, at),
-                    self.tile + stage + offset,
-                    barrier,
-                    self.ranks,
-                );
+                body(view.map, &view.coordinates(&work.batch, at), offset);
             };
             match &self.up {
-                None => load(&self.view, row),
+                None => visit(&self.view, row),
                 Some((gating, up)) => {
                     let (is_up, row) = gating.source(row);
-                    row.builder().if_else(is_up, || load(up, row), || load(&self.view, row));
+                    row.builder().if_else(is_up, || visit(up, row), || visit(&self.view, row));
                 }
             }
         }

@@ -20,7 +20,6 @@ pub(crate) const CREW_BARRIER: u32 = 13;
 const TURN_BARRIERS: u32 = 14;
 
 pub(crate) fn check_ring(plan: &Plan) -> Result<()> {
-    // One lane starts each stage's transaction barriers.
     let most =
         if plan.has_roles() && plan.loader != Loading::Tma { (CREW_BARRIER - RING_BARRIERS) / 2 } else { 32 };
     ensure!(

@@ -56,15 +56,14 @@ impl<'k> Ring<'k> {
         Self { k, stages: plan.stages, stage_bytes: design.memory.stage, barriers, index, round }
     }
 
-    /// Starts the transaction barriers, in one warp, for a crew of so many. A barrier of the block must follow.
+    /// Starts the transaction barriers, in one thread, for a crew of so many. A barrier of the block must follow.
     pub(super) fn init(&self, crew: u32) {
-        let (k, stage) = (self.k, self.k.lane());
         if let Barriers::Transaction { full, empty, sharers } = self.barriers {
-            k.when(stage.lt(self.stages), || {
+            for stage in 0..self.stages {
                 full.nth(stage).init(1);
                 empty.nth(stage).init(crew * sharers);
-                k.fence_barrier_init();
-            });
+            }
+            self.k.fence_barrier_init();
         }
     }
 

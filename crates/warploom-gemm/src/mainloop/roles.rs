@@ -20,8 +20,10 @@ pub(crate) fn with_roles(context: &Context<'_>) {
         (plan.loader == Loading::Tma).then(|| [0, 1].map(|side| TensorLoader::new(context, side)));
     if let Some(loaders) = &copy_engine {
         k.when(warp.eq(warps.multiplying), || {
-            k.when(k.elect(), || loaders.iter().for_each(TensorLoader::prepare));
-            ring.init(warps.crew);
+            k.when(k.elect(), || {
+                loaders.iter().for_each(TensorLoader::prepare);
+                ring.init(warps.crew);
+            });
         });
         if plan.multicast == [1; 2] {
             k.barrier();
@@ -65,17 +67,27 @@ fn load_boxes<'k>(context: &Context<'k>, ring: &Ring<'k>, loaders: &[TensorLoade
     // A constant factor's first stages are loaded while the previous kernel is still running.
     let early = design.job.constant.iter().position(|&constant| constant);
     let ahead = k.variable(Type::U32, 0);
+    let work = scheduler.work(scheduler.first());
+    // Any factor may be brought as far as the cache, which later writes still reach. One block does that for all
+    // that read a tile.
+    let warm = |side: usize, from: u32| {
+        let steps = work.corner[1 - side].eq(0).select(scheduler.steps.min(k.argument(plan.warm.into())), 0);
+        k.for_range(from, steps, |step| loaders[side].warm(&work, step * plan.tile[2]));
+    };
     if let Some(side) = early {
-        let (work, count) = (scheduler.work(scheduler.first()), scheduler.steps.min(plan.stages));
+        let count = scheduler.steps.min(plan.stages);
         k.for_range(0, count, |step| {
             ring.commit(ring.stage(step), bytes);
             load(side, &work, step, ring.stage(step));
         });
+        warm(1 - side, 0);
+        warm(side, plan.stages);
         await_previous_kernel(k);
         k.for_range(0, count, |step| load(1 - side, &work, step, ring.stage(step)));
         ring.skip(count);
         ahead.set(count);
     } else {
+        (0..2).for_each(|side| warm(side, 0));
         await_previous_kernel(k);
     }
     scheduler.for_each(k.constant(Type::U32, 0), 1, |item| {

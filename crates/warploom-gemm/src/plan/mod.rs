@@ -96,6 +96,8 @@ keys! {
     stage: Staging,
     /// The stages in the ring.
     stages: u32,
+    /// The steps of K that the copy engine brings into the cache while the previous kernel is still running.
+    warm: u8 = 0,
     /// How the output leaves.
     store: Store,
     /// Whether the epilogue's shared memory is that of the stages.
@@ -147,7 +149,7 @@ impl Plan {
             "shape" => self.atom != AtomKind::Fma,
             "threads" | "lanes" | "order" => self.atom == AtomKind::Fma,
             "loaders" | "vector" | "transpose" => self.loader != Loading::Tma,
-            "multicast" => self.loader == Loading::Tma,
+            "multicast" | "warm" => self.loader == Loading::Tma,
             "pingpong" | "defer" => self.has_roles(),
             "reduce" => self.split > 1,
             _ => true,

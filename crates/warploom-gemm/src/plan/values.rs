@@ -141,6 +141,20 @@ impl Word for u32 {
     }
 }
 
+impl Word for u8 {
+    fn parse(text: &str) -> Option<Self> {
+        text.parse().ok()
+    }
+
+    fn text(self) -> String {
+        self.to_string()
+    }
+
+    fn expected() -> String {
+        "a number from 0 to 255".into()
+    }
+}
+
 impl<const N: usize> Word for [u32; N] {
     fn parse(text: &str) -> Option<Self> {
         let sizes: Option<Vec<_>> = text.split(['x', '×', '*']).map(|size| u32::parse(size.trim())).collect();

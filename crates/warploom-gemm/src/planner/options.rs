@@ -74,6 +74,10 @@ pub(super) const DECISIONS: &[Decision] = &[
     decide!(FIRST, Epilogue, alias, |search, plan| (search.aliasing(plan), EITHER)),
     decide!(ALL, Resources, blocks, |search, plan| (tilings::blocks(search, plan), [1])),
     decide!(FIRST, Resources, stages, |search, plan| (search.stages(plan), [2, 1])),
+    decide!(FIRST, Resources, warm, |_, plan| (
+        [if plan.loader == Loading::Tma { plan.stages as u8 } else { 0 }],
+        []
+    )),
 ];
 
 /// The plan from which the decisions start. They replace every choice in it.

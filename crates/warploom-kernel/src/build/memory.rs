@@ -235,6 +235,13 @@ impl<'k> TensorMapHandle<'k> {
         self.builder.effect(Op::PrefetchTensorMap(self.parameter));
     }
 
+    /// A hint to bring the box at those coordinates into the cache.
+    #[track_caller]
+    pub fn prefetch_box(self, coordinates: &[Value<'k>]) {
+        self.builder
+            .effect(Op::PrefetchBox { map: self.parameter, coordinates: self.coordinates(coordinates) });
+    }
+
     /// Starts to load the box at those coordinates, counting its bytes off the barrier. With a mask of ranks, it
     /// does so in each of those blocks of the cluster.
     #[track_caller]
@@ -261,13 +268,18 @@ impl<'k> TensorMapHandle<'k> {
     }
 
     #[track_caller]
-    fn copy(self, coordinates: &[Value<'k>], shared: Value<'k>) -> TensorCopy {
+    fn coordinates(self, coordinates: &[Value<'k>]) -> Vec<ValueId> {
         let (k, axes) = (self.builder, self.axes);
         k.require(
             coordinates.len() == axes,
             format_args!("{} coordinates for {axes} axes", coordinates.len()),
         );
-        let (coordinates, shared) = (k.words(coordinates), k.word(shared));
+        k.words(coordinates)
+    }
+
+    #[track_caller]
+    fn copy(self, coordinates: &[Value<'k>], shared: Value<'k>) -> TensorCopy {
+        let (coordinates, shared) = (self.coordinates(coordinates), self.builder.word(shared));
         TensorCopy { map: self.parameter, coordinates, shared, eviction: self.eviction }
     }
 }

@@ -177,6 +177,11 @@ pub(crate) enum Op {
 
     /// A hint to fetch the tensor map that is this parameter.
     PrefetchTensorMap(usize),
+    /// A hint to bring a box into the last-level cache. It reads nothing, so it races with nothing.
+    PrefetchBox {
+        map: usize,
+        coordinates: Vec<ValueId>,
+    },
     /// Starts a load that counts its bytes off the transaction barrier. With a `u32` mask of ranks it writes to
     /// the same address, and signals the same barrier, in each of those blocks.
     TensorLoad {
@@ -304,6 +309,7 @@ impl Op {
                 all(&[copy.shared]);
                 all(&copy.coordinates);
             }
+            Self::PrefetchBox { coordinates, .. } => all(coordinates),
             Self::NamedBarrier { id, .. } => all(&[*id]),
             Self::InitBarrier { barrier, .. } => all(&[*barrier]),
             Self::Arrive { barrier, bytes, .. } => [&[*barrier], bytes.as_slice()].into_iter().for_each(all),
@@ -390,6 +396,7 @@ impl Op {
             Self::CopyAsync { .. } | Self::CommitCopies | Self::WaitCopies(_) => Capability::AsyncCopies,
             Self::Elect
             | Self::PrefetchTensorMap(_)
+            | Self::PrefetchBox { .. }
             | Self::TensorLoad { .. }
             | Self::TensorStore(_)
             | Self::CommitStores

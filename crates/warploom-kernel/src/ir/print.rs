@@ -123,6 +123,7 @@ impl Kernel {
             }
             Op::CommitCopies => "commit_copies".into(),
             Op::WaitCopies(pending) => format!("wait_copies {pending}"),
+            Op::PrefetchBox { map, .. } => format!("prefetch_box parameter {map} at {all}"),
             Op::PrefetchTensorMap(map) => format!("prefetch parameter {map}"),
             Op::TensorLoad { copy, barrier, multicast } => {
                 let ranks = multicast.map(|ranks| format!(", ranks {}", one(&ranks))).unwrap_or_default();

@@ -299,7 +299,7 @@ impl<'a> Cluster<'a> {
             Op::Arrive { barrier, bytes, remote } => self.arrive(warp, barrier, bytes, remote)?,
             Op::WaitBarrier { barrier, parity } => return self.wait_barrier(warp, barrier, parity),
 
-            Op::PrefetchTensorMap(_) | Op::LaunchDependents => {}
+            Op::PrefetchTensorMap(_) | Op::PrefetchBox { .. } | Op::LaunchDependents => {}
             Op::WaitForPrevious => {
                 order::update(running(&mut self.threads, warp), |clock| clock.learn(Stamp::EARLIER_KERNELS));
             }

@@ -133,6 +133,7 @@ impl Emitter<'_> {
             | Op::CommitCopies
             | Op::WaitCopies(_)
             | Op::PrefetchTensorMap(_)
+            | Op::PrefetchBox { .. }
             | Op::TensorLoad { .. }
             | Op::TensorStore(_)
             | Op::CommitStores

@@ -125,6 +125,11 @@ impl Writer<'_> {
         self.tensor_copy(copy, "global.shared::cta.bulk_group", &operands);
     }
 
+    pub(super) fn prefetch_box(&mut self, map: usize, coordinates: &[ValueId]) {
+        let (axes, map, at) = (coordinates.len(), self.map(map), self.vector(coordinates));
+        ptx!(self, "cp.async.bulk.prefetch.tensor.{axes}d.L2.global [{map}, {at}]");
+    }
+
     fn tensor_box(&mut self, copy: &TensorCopy) -> String {
         format!("[{}, {}]", self.map(copy.map), self.vector(&copy.coordinates))
     }
