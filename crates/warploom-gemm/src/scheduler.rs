@@ -140,6 +140,7 @@ pub(crate) struct Scheduler<'k> {
     extent: [u32; 2],
     pub steps: Value<'k>,
     items: Value<'k>,
+    in_flight: Value<'k>,
     batch: BatchIndex<'k>,
     columns: Value<'k>,
     per_band: Divisor<'k>,
@@ -161,6 +162,7 @@ impl<'k> Scheduler<'k> {
             extent: [0, 1].map(|axis| plan.tile[axis] / job.halves(axis)),
             steps: k.argument(grid.steps),
             items: k.argument(grid.items),
+            in_flight: k.argument(in_flight),
             batch: BatchIndex::new(k, &job.batch, rows * columns),
             columns: k.argument(columns),
             per_band: Divisor::new(k, height * columns),
@@ -178,6 +180,11 @@ impl<'k> Scheduler<'k> {
     /// The first of this block's items.
     pub(crate) fn first(&self) -> Value<'k> {
         self.k.block() / self.plan.cluster()
+    }
+
+    /// Whether this block is among those that fill the cores first.
+    pub(crate) fn starts_at_once(&self) -> Value<'k> {
+        self.first().lt(self.in_flight)
     }
 
     /// Runs the body for every `every`th of this block's items, after skipping some.

@@ -71,7 +71,8 @@ fn load_boxes<'k>(context: &Context<'k>, ring: &Ring<'k>, loaders: &[TensorLoade
     // Any factor may be brought as far as the cache, which later writes still reach. One block does that for all
     // that read a tile.
     let warm = |side: usize, from: u32| {
-        let steps = work.corner[1 - side].eq(0).select(scheduler.steps.min(k.argument(plan.warm.into())), 0);
+        let warms = scheduler.starts_at_once() & work.corner[1 - side].eq(0);
+        let steps = warms.select(scheduler.steps.min(k.argument(plan.warm.into())), 0);
         k.for_range(from, steps, |step| loaders[side].warm(&work, step * plan.tile[2]));
     };
     if let Some(side) = early {

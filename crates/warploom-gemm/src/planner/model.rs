@@ -12,8 +12,8 @@ use crate::scheduler::resident_clusters;
 /// Cycles from a load's issue to its data, from device memory under load.
 const LATENCY: f64 = 1300.0;
 /// Bytes a cycle into one core from the last-level cache, and that cache's bandwidth over device memory's.
-const CORE_FEED: f64 = 56.0;
-const CACHE_SPEEDUP: f64 = 2.2;
+const CORE_FEED: f64 = 60.0;
+const CACHE_SPEEDUP: f64 = 4.5;
 /// Bytes a cycle through a core's shared memory.
 const SHARED_FEED: f64 = 128.0;
 /// The share of its nominal bandwidth that device memory sustains.

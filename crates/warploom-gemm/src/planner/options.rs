@@ -36,6 +36,9 @@ macro_rules! decide {
     };
 }
 
+/// What device memory delivers to each core in the pause between two kernels.
+const WARM_BYTES: u32 = 112 << 10;
+
 const ALL: bool = true;
 const FIRST: bool = false;
 const EITHER: [bool; 2] = [false, true];
@@ -74,10 +77,7 @@ pub(super) const DECISIONS: &[Decision] = &[
     decide!(FIRST, Epilogue, alias, |search, plan| (search.aliasing(plan), EITHER)),
     decide!(ALL, Resources, blocks, |search, plan| (tilings::blocks(search, plan), [1])),
     decide!(FIRST, Resources, stages, |search, plan| (search.stages(plan), [2, 1])),
-    decide!(FIRST, Resources, warm, |_, plan| (
-        [if plan.loader == Loading::Tma { plan.stages as u8 } else { 0 }],
-        []
-    )),
+    decide!(FIRST, Resources, warm, |search, plan| ([search.warm_steps(plan)], [])),
 ];
 
 /// The plan from which the decisions start. They replace every choice in it.
@@ -279,7 +279,7 @@ impl Search<'_> {
             split == 1
                 || !plan.pingpong && !self.custom && u64::from(split) <= most && u64::from(split) * 4 > most
         };
-        [1, 2, 3, 4, 6, 8, 16, 32, 64].into_iter().filter(worthwhile).collect()
+        [1, 2, 3, 4, 6, 8, 12, 16, 32, 64].into_iter().filter(worthwhile).collect()
     }
 
     fn reductions(&self, plan: &Plan) -> Vec<Reduce> {
@@ -302,7 +302,11 @@ impl Search<'_> {
         let is_small =
             plan.tile[0] * plan.tile[1] <= 64 * 32 || plan.swap && self.job.output.widest_vector() == 1;
         match plan.atom {
-            AtomKind::Fma | AtomKind::Matrix(Family::Wgmma | Family::Mma) if is_small => vec![Store::Direct],
+            AtomKind::Fma | AtomKind::Matrix(Family::Wgmma | Family::Mma)
+                if is_small && plan.loader != Loading::Tma =>
+            {
+                vec![Store::Direct]
+            }
             AtomKind::Fma => vec![Store::Direct],
             AtomKind::Matrix(_)
                 if self.job.output.widest_vector() * self.job.output.dtype.bytes() == 16
@@ -327,6 +331,12 @@ impl Search<'_> {
     fn aliasing(&self, plan: &Plan) -> Vec<bool> {
         let is_small = plan.tile[0] * plan.tile[1] <= 64 * 64 && plan.has_roles();
         if is_small || plan.persistent && plan.has_roles() { vec![false] } else { vec![true, false] }
+    }
+
+    
+    fn warm_steps(&self, plan: &Plan) -> u8 {
+        let bytes = (plan.tile[0] + plan.tile[1]) * plan.tile[2] * self.staged_type(plan).bytes();
+        if plan.loader == Loading::Tma { (WARM_BYTES / bytes).clamp(2, 12) as u8 } else { 0 }
     }
 
     /// From the most that can help downwards.

@@ -66,7 +66,7 @@ pub(super) fn tiles(search: &Search<'_>, plan: &Plan) -> (Vec<[u32; 3]>, Vec<[u3
         for n in worth(columns, 1) {
             // In bytes: a line of 128 suits the widest swizzle, and thin tiles need more to be worth a barrier.
             let lines: &[u32] = match plan.atom {
-                _ if is_wgmma(plan) && m + n <= 128 && size[2] >= 1024 => &[256],
+                _ if is_wgmma(plan) && m + n <= 192 && size[2] >= 256 => &[128, 256],
                 _ if plan.loader == Loading::Tma => &[128],
                 AtomKind::Fma if m * n >= 128 * 128 => &[32, 64],
                 AtomKind::Fma => &[64, 128],

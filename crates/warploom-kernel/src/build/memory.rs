@@ -238,8 +238,8 @@ impl<'k> TensorMapHandle<'k> {
     /// A hint to bring the box at those coordinates into the cache.
     #[track_caller]
     pub fn prefetch_box(self, coordinates: &[Value<'k>]) {
-        self.builder
-            .effect(Op::PrefetchBox { map: self.parameter, coordinates: self.coordinates(coordinates) });
+        let (map, coordinates) = (self.parameter, self.coordinates(coordinates));
+        self.builder.effect(Op::PrefetchBox { map, coordinates, eviction: self.eviction });
     }
 
     /// Starts to load the box at those coordinates, counting its bytes off the barrier. With a mask of ranks, it

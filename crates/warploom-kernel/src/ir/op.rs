@@ -181,6 +181,7 @@ pub(crate) enum Op {
     PrefetchBox {
         map: usize,
         coordinates: Vec<ValueId>,
+        eviction: Eviction,
     },
     /// Starts a load that counts its bytes off the transaction barrier. With a `u32` mask of ranks it writes to
     /// the same address, and signals the same barrier, in each of those blocks.

@@ -125,9 +125,13 @@ impl Writer<'_> {
         self.tensor_copy(copy, "global.shared::cta.bulk_group", &operands);
     }
 
-    pub(super) fn prefetch_box(&mut self, map: usize, coordinates: &[ValueId]) {
+    pub(super) fn prefetch_box(&mut self, map: usize, coordinates: &[ValueId], eviction: Eviction) {
         let (axes, map, at) = (coordinates.len(), self.map(map), self.vector(coordinates));
-        ptx!(self, "cp.async.bulk.prefetch.tensor.{axes}d.L2.global [{map}, {at}]");
+        self.with_eviction(
+            &format!("cp.async.bulk.prefetch.tensor.{axes}d.L2.global"),
+            format!("[{map}, {at}]"),
+            eviction,
+        );
     }
 
     fn tensor_box(&mut self, copy: &TensorCopy) -> String {
@@ -135,9 +139,12 @@ impl Writer<'_> {
     }
 
     fn tensor_copy(&mut self, copy: &TensorCopy, form: &str, operands: &[String]) {
-        let (opcode, operands) =
-            (format!("cp.async.bulk.tensor.{}d.{form}", copy.coordinates.len()), list(operands));
-        match self.evict_first.filter(|_| copy.eviction == Eviction::First) {
+        let opcode = format!("cp.async.bulk.tensor.{}d.{form}", copy.coordinates.len());
+        self.with_eviction(&opcode, list(operands), copy.eviction);
+    }
+
+    fn with_eviction(&mut self, opcode: &str, operands: String, eviction: Eviction) {
+        match self.evict_first.filter(|_| eviction == Eviction::First) {
             Some(policy) => ptx!(self, "{opcode}.L2::cache_hint {operands}, {policy}"),
             None => ptx!(self, "{opcode} {operands}"),
         }

@@ -92,6 +92,7 @@ impl<'a> Writer<'a> {
             Op::TensorLoad { copy, .. } | Op::TensorStore(copy) => {
                 evict_first |= copy.eviction == Eviction::First;
             }
+            Op::PrefetchBox { eviction, .. } => evict_first |= *eviction == Eviction::First,
             _ => {}
         });
         if warp {
@@ -143,7 +144,7 @@ impl<'a> Writer<'a> {
             Op::WaitCopies(pending) => ptx!(self, "cp.async.wait_group {pending}"),
 
             Op::PrefetchTensorMap(map) => ptx!(self, "prefetch.tensormap [{}]", self.map(*map)),
-            Op::PrefetchBox { map, coordinates } => self.prefetch_box(*map, coordinates),
+            Op::PrefetchBox { map, coordinates, eviction } => self.prefetch_box(*map, coordinates, *eviction),
             Op::TensorLoad { copy, barrier, multicast } => self.tensor_load(copy, *barrier, *multicast),
             Op::TensorStore(copy) => self.tensor_store(copy),
             Op::CommitStores => ptx!(self, "cp.async.bulk.commit_group"),
