@@ -227,6 +227,8 @@ impl<'a, 'k> Crew<'a, 'k> {
         if design.geometry.is_asynchronous() {
             k.wait_multiplies(in_flight);
         } else if design.plan.loader == Loading::Tma {
+            // Without the fence, the release can overtake slow reads and let the copy engine overwrite their data.
+            k.fence_proxy();
             // One lane releases for all.
             k.warp_barrier();
         }

@@ -333,7 +333,6 @@ impl Search<'_> {
         if is_small || plan.persistent && plan.has_roles() { vec![false] } else { vec![true, false] }
     }
 
-    
     fn warm_steps(&self, plan: &Plan) -> u8 {
         let bytes = (plan.tile[0] + plan.tile[1]) * plan.tile[2] * self.staged_type(plan).bytes();
         if plan.loader == Loading::Tma { (WARM_BYTES / bytes).clamp(2, 12) as u8 } else { 0 }
