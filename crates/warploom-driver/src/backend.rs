@@ -55,6 +55,11 @@ pub trait Backend: Send + Sync {
     /// `address` came from [`allocate`](Self::allocate), and no later work uses it.
     unsafe fn free(&self, address: u64, stream: Stream);
 
+    /// The bytes that are allocated and not yet released, if the back end can tell.
+    fn allocated_bytes(&self) -> Result<Option<u64>> {
+        Ok(None)
+    }
+
     /// Copies to the device, after the work queued so far. `bytes` may be reused as soon as this returns.
     ///
     /// # Safety

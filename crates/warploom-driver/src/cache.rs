@@ -28,6 +28,11 @@ impl<K: Clone + Eq + Hash, V: Clone> Cache<K, V> {
         Ok(self.lock().get_or_insert(key.clone(), || value).clone())
     }
 
+    /// Gives `key` this value, in place of any other.
+    pub fn insert(&self, key: K, value: V) {
+        self.lock().put(key, value);
+    }
+
     /// Forgets every value.
     pub fn clear(&self) {
         self.lock().clear();

@@ -7,6 +7,7 @@
 mod backend;
 mod cache;
 mod cuda;
+mod fork;
 mod hip;
 mod library;
 mod loaded;
@@ -38,22 +39,29 @@ impl Api {
     /// Every interface, the preferred one first.
     pub const ALL: [Api; 3] = [Self::Cuda, Self::Vulkan, Self::Hip];
 
-    /// Its devices, in the order of their indices. There are none without a driver.
+    /// Its devices, in the order of their indices. There are none without a driver, or in a forked process.
     pub fn list(self) -> Vec<Description> {
-        match self {
+        let devices = match self {
+            _ if fork::expect_no_fork().is_err() => Vec::new(),
             Self::Cuda => cuda::list(),
             Self::Vulkan => vulkan::list(),
             Self::Hip => hip::list(),
+        };
+        if !devices.is_empty() {
+            fork::watch();
         }
+        devices
     }
 
     /// Opens a device, or says why it is absent. A process does so once for each, and never closes it.
     pub fn open(self, index: usize) -> Result<Box<dyn Backend>> {
-        match self {
+        fork::expect_no_fork()?;
+        let backend = match self {
             Self::Cuda => cuda::open(index),
             Self::Vulkan => vulkan::open(index),
             Self::Hip => hip::open(index),
-        }
+        };
+        Ok(Box::new(fork::Guarded::new(backend?)))
     }
 }
 

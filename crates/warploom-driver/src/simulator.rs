@@ -58,6 +58,10 @@ impl Backend for Simulator {
         self.0.memory().free(address);
     }
 
+    fn allocated_bytes(&self) -> Result<Option<u64>> {
+        Ok(Some(self.0.memory().allocated_bytes()))
+    }
+
     unsafe fn upload(&self, address: u64, bytes: &[u8], _: Stream) -> Result<()> {
         self.0.memory().write(address, bytes)
     }

@@ -21,6 +21,7 @@ pub(super) type Status = c_int;
 
 pub(super) const SUCCESS: Status = 0;
 pub(super) const ERROR_OUT_OF_MEMORY: Status = 2;
+pub(super) const ERROR_NOT_INITIALIZED: Status = 3;
 pub(super) const ERROR_INVALID_PTX: Status = 218;
 pub(super) const ERROR_UNSUPPORTED_PTX_VERSION: Status = 222;
 
@@ -48,6 +49,7 @@ pub(super) const FUNCTION_MAX_DYNAMIC_SHARED_BYTES: c_uint = 8;
 pub(super) const JIT_ERROR_LOG: c_uint = 5;
 pub(super) const JIT_ERROR_LOG_BYTES: c_uint = 6;
 pub(super) const POOL_RELEASE_THRESHOLD: c_uint = 4;
+pub(super) const POOL_USED_BYTES: c_uint = 7;
 
 /// A `CUmemPoolProps`.
 #[repr(C)]
@@ -113,6 +115,7 @@ functions! {
 
     fn cuMemPoolCreate(pool: *mut Handle, properties: *const PoolProperties) -> Status;
     fn cuMemPoolSetAttribute(pool: Handle, attribute: c_uint, value: *mut u64) -> Status;
+    fn cuMemPoolGetAttribute(pool: Handle, attribute: c_uint, value: *mut u64) -> Status;
     fn cuMemAllocFromPoolAsync(address: *mut u64, bytes: usize, pool: Handle, stream: Handle) -> Status;
     fn cuMemFreeAsync(address: u64, stream: Handle) -> Status;
     fn cuMemcpyHtoDAsync_v2(address: u64, source: *const u8, bytes: usize, stream: Handle) -> Status;
@@ -196,7 +199,11 @@ impl Driver {
             (self.cuGetErrorString)(status, &mut text);
             if text.is_null() { c"unknown error" } else { CStr::from_ptr(text) }
         };
-        let advice = if status == ERROR_UNSUPPORTED_PTX_VERSION { ". Update NVIDIA's driver." } else { "" };
+        let advice = match status {
+            ERROR_UNSUPPORTED_PTX_VERSION => ". Update NVIDIA's driver.",
+            ERROR_NOT_INITIALIZED => ". A process that was forked after CUDA had started cannot use it.",
+            _ => "",
+        };
         let message =
             format!("{function} failed with CUDA error {status}: {}{advice}", text.to_string_lossy());
         Err(Error::new(kind, message))

@@ -4,6 +4,8 @@ mod context;
 mod device;
 mod driver;
 mod launch;
+#[cfg(test)]
+mod tests;
 
 use std::time::Duration;
 
@@ -12,7 +14,7 @@ use warploom_kernel::{Launch, Program, Target};
 
 use self::context::{Context, Entered};
 use self::device::Device;
-use self::driver::{Driver, Handle, POOL_RELEASE_THRESHOLD, PoolProperties, call};
+use self::driver::{Driver, Handle, POOL_RELEASE_THRESHOLD, POOL_USED_BYTES, PoolProperties, call};
 use self::launch::{Function, Step, Steps};
 use crate::{Backend, Cache, Description, Executable, Stream};
 
@@ -123,6 +125,13 @@ impl Backend for Cuda {
             // SAFETY: passed on to the caller. If it fails, the memory stays allocated, which harms no kernel.
             unsafe { (self.context.driver.cuMemFreeAsync)(address, Handle(stream.0)) };
         }
+    }
+
+    fn allocated_bytes(&self) -> Result<Option<u64>> {
+        let (mut bytes, _entered) = (0, self.context.enter_relaxed()?);
+        // SAFETY: that attribute is one 64-bit number.
+        unsafe { call!(self.context.driver, cuMemPoolGetAttribute(self.pool, POOL_USED_BYTES, &mut bytes))? };
+        Ok(Some(bytes))
     }
 
     unsafe fn upload(&self, address: u64, bytes: &[u8], stream: Stream) -> Result<()> {

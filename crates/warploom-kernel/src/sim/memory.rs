@@ -118,6 +118,11 @@ impl Memory {
         }
     }
 
+    /// The size of all the allocations together.
+    pub fn allocated_bytes(&self) -> u64 {
+        self.windows.iter().flatten().map(|region| region.bytes).sum()
+    }
+
     /// Copies from the host.
     pub fn write(&mut self, address: u64, bytes: &[u8]) -> Result<()> {
         self.pieces(address, bytes.len(), |chunk, first, piece| {
