@@ -94,7 +94,13 @@ impl fmt::Display for Explanation {
             parts[1],
             parts[2]
         )?;
-        write!(f, "why        it has the lowest estimate of the plans weighed. The runners-up:")?;
+        let reason = match self.runners_up.first() {
+            Some(rival) if rival.estimate < estimate.total() => {
+                "that this weight keeps for any number of rows"
+            }
+            _ => "weighed",
+        };
+        write!(f, "why        it has the lowest estimate of the plans {reason}. The runners-up:")?;
         self.runners_up.iter().try_for_each(|rival| write!(f, "\n  {:>8.1?} {}", rival.estimate, rival.plan))
     }
 }

@@ -4,6 +4,7 @@ mod explain;
 mod model;
 mod options;
 mod quantized;
+mod rungs;
 mod search;
 mod tilings;
 
@@ -13,6 +14,7 @@ use warploom_core::{Problem, Result};
 use warploom_kernel::Target;
 
 pub use explain::{Explanation, explain};
+pub use rungs::{rungs, with_rows};
 use search::Search;
 
 use crate::design::Design;
@@ -30,7 +32,18 @@ pub struct Candidate {
 
 /// The best plan that makes the `fixed` choices. If there is none, the reason why the nearest is illegal.
 pub fn plan(problem: &Problem, target: &Target, fixed: &PartialPlan) -> Result<Plan> {
-    Ok(best_design(problem, target, fixed, false)?.plan)
+    plan_recalling(problem, target, fixed, |rung| Ok(best_design(rung, target, fixed, false)?.plan))
+}
+
+/// The same, where `recall` gives the [`plan`] of a product with one of the [`rungs`] for M, perhaps from memory.
+pub fn plan_recalling(
+    problem: &Problem,
+    target: &Target,
+    fixed: &PartialPlan,
+    recall: impl Fn(&Problem) -> Result<Plan>,
+) -> Result<Plan> {
+    let shared = (*fixed == PartialPlan::default()).then(|| rungs::plan_of_rungs(problem, target, recall));
+    shared.flatten().map_or_else(|| Ok(best_design(problem, target, fixed, false)?.plan), Ok)
 }
 
 pub(crate) fn best_design(
@@ -57,6 +70,10 @@ pub fn plans(problem: &Problem, target: &Target, fixed: &PartialPlan) -> Result<
             all.push(found);
         }
     }
+    let design =
+        Design::new(&job, target, &plan(problem, target, fixed)?, false).map_err(|refusal| refusal.error)?;
+    all.retain(|candidate| candidate.plan != design.plan);
+    all.insert(0, Candidate { plan: design.plan, estimate: model::estimate(&design, target).total() });
     all[1..].sort_by_key(|candidate| candidate.estimate);
     Ok(all)
 }
