@@ -14,6 +14,7 @@ mod planner;
 mod print;
 mod selftest;
 mod suite;
+mod tune;
 
 use std::io::{self, Write};
 use std::process::ExitCode;
@@ -42,6 +43,8 @@ enum Command {
     Check(check::Check),
     /// Test a device for a minute, and print a report to paste into a bug report
     Selftest(selftest::Selftest),
+    /// Find and store the fastest plan for each product of a suite
+    Tune(tune::Tune),
 }
 
 impl Command {
@@ -56,6 +59,7 @@ impl Command {
             Self::Bench(command) => command.run(out),
             Self::Check(command) => command.run(out),
             Self::Selftest(command) => command.run(out),
+            Self::Tune(command) => command.run(out),
         }?;
         Ok(out.flush()?)
     }

@@ -203,6 +203,17 @@ impl fmt::Display for Problem {
     }
 }
 
+/// Refuses the name of a group that no row is in.
+pub(crate) fn expect_groups(rows: &[Row], names: &[String]) -> Outcome {
+    let groups: std::collections::BTreeSet<_> = rows.iter().map(|row| &row.group).collect();
+    names.iter().find(|name| !groups.contains(name)).map_or(Ok(()), |unknown| {
+        Err(Failure::Usage(format!(
+            "the suite has no group {unknown:?}; it has {:?}",
+            Vec::from_iter(groups)
+        )))
+    })
+}
+
 /// Reads a CSV file whose first line names its columns.
 pub(crate) fn read(path: &Path) -> Outcome<Vec<Row>> {
     let text = std::fs::read_to_string(path).map_err(|error| error.to_string());

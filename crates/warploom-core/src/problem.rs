@@ -285,6 +285,12 @@ impl Problem {
     }
 
     /// Every matrix, in the order in which a launch binds them.
+    pub fn matrices(&self) -> impl Iterator<Item = &Matrix> {
+        let extras = self.epilogue.extras.iter().map(|extra| &extra.matrix);
+        [&self.a, &self.b, &self.output].into_iter().chain(self.side_inputs()).chain(extras)
+    }
+
+    /// The same, to change.
     pub fn matrices_mut(&mut self) -> impl Iterator<Item = &mut Matrix> {
         let mut sides = [const { None }; Side::ALL.len()];
         sides[Side::Up as usize] = self.up.as_mut().map(|up| &mut up.matrix);

@@ -6,6 +6,7 @@ use warploom_kernel::{Program, Target};
 use crate::design::Design;
 use crate::job::Job;
 use crate::planner::best_design;
+use crate::product::Confined;
 use crate::{Accumulate, PartialPlan, Plan, kernel, reduction, repack};
 
 /// The program for a product. It binds A, B, the output, the [side inputs](Problem::side_inputs) and any further
@@ -25,7 +26,7 @@ pub fn build_with(
     step: &dyn Accumulate,
 ) -> Result<(Plan, Program)> {
     let design = best_design(problem, target, fixed, true)?;
-    Ok((design.plan, assemble(problem, &design, target, Some(step))?))
+    Ok((design.plan, assemble(problem, &design, target, Some(&Confined(step)))?))
 }
 
 fn assemble(

@@ -72,7 +72,7 @@ impl Device {
         Gpu::named(format!("{api}:{index}"), || api.open(index)).map(Self::of)
     }
 
-    fn of(gpu: &'static Gpu) -> Self {
+    pub(crate) fn of(gpu: &'static Gpu) -> Self {
         Self { gpu: Some(gpu), stream: Stream::default() }
     }
 
@@ -135,6 +135,12 @@ impl Device {
     /// Waits for the work queued so far, and reports its failure.
     pub fn synchronize(&self) -> Result<()> {
         self.gpu.map_or(Ok(()), |gpu| gpu.backend.synchronize(self.stream))
+    }
+
+    /// The bytes that Warploom's tensors and scratch memory take, on CUDA and in the simulator. Memory that queued
+    /// work is still to release counts too.
+    pub fn allocated_bytes(&self) -> Result<Option<u64>> {
+        self.gpu.map_or(Ok(None), |gpu| gpu.backend.allocated_bytes())
     }
 
     /// Calls `work`, waits for what it queued on this device, and says how long the device took.

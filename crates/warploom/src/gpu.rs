@@ -1,11 +1,13 @@
-//! An open GPU, real or simulated.
+//! An open GPU, real or simulated, and the programs that are loaded on it.
 
 use std::fmt;
 use std::sync::{Arc, Mutex, PoisonError};
 
 use warploom_core::Problem;
 use warploom_driver::{Backend, Cache, Loaded};
+use warploom_kernel::Program;
 
+use crate::store::Store;
 use crate::{Plan, Result};
 
 /// Enough for every M that a server meets on a few weights. A forgotten program keeps its compiled kernels.
@@ -15,7 +17,10 @@ const KEPT_PROGRAMS: usize = 4096;
 pub(crate) struct Gpu {
     pub(crate) name: String,
     pub(crate) backend: Box<dyn Backend>,
+    pub(crate) store: Store,
+    /// By problem and fixed choices.
     programs: Cache<(Problem, Plan), Arc<Ready>>,
+    searches: Cache<Problem, warploom_gemm::Plan>,
 }
 
 /// A product's program, loaded on its device.
@@ -41,21 +46,55 @@ impl Gpu {
         if let Some(gpu) = gpus.iter().find(|gpu| gpu.name == name) {
             return Ok(gpu);
         }
-        let gpu = Box::leak(Box::new(Self { name, backend: open()?, programs: Cache::new(KEPT_PROGRAMS) }));
+        let gpu = Self::new(name, open()?, Store::usual_folder());
         gpus.push(gpu);
         Ok(gpu)
+    }
+
+    pub(crate) fn new(
+        name: String,
+        backend: Box<dyn Backend>,
+        cache: Result<std::path::PathBuf>,
+    ) -> &'static Self {
+        let store = Store::new(cache, &*backend);
+        let (programs, searches) = (Cache::new(KEPT_PROGRAMS), Cache::new(KEPT_PROGRAMS));
+        Box::leak(Box::new(Self { name, backend, store, programs, searches }))
     }
 
     /// The program for a problem under the `fixed` choices, which is planned and compiled if it is new.
     pub(crate) fn ready(&'static self, problem: &Problem, fixed: &Plan) -> Result<Arc<Ready>> {
         self.programs.get_or_make(&(problem.clone(), fixed.clone()), || {
-            if self.name.starts_with("sim:") {
-                crate::matmul::fits_simulator(problem)?;
-            }
-            let target = self.backend.target();
-            let plan = warploom_gemm::plan(problem, target, &fixed.0)?;
-            let program = Loaded::new(&*self.backend, &warploom_gemm::build(problem, target, &plan)?)?;
-            Ok(Arc::new(Ready { plan, program }))
+            self.admit(problem)?;
+            // Building checks the plan, which another release may have tuned, or a person edited.
+            let tuned = self.store.find(problem, fixed).and_then(|plan| self.build(problem, plan).ok());
+            tuned.map_or_else(|| self.build(problem, self.plan(problem, fixed)?), Ok)
         })
+    }
+
+    /// Refuses what the simulator would take hours over.
+    pub(crate) fn admit(&self, problem: &Problem) -> Result<()> {
+        if self.name.starts_with("sim:") { crate::matmul::fits_simulator(problem) } else { Ok(()) }
+    }
+
+    /// Makes [`ready`](Self::ready) give this program from now on.
+    pub(crate) fn prefer(&self, problem: &Problem, fixed: &Plan, ready: Arc<Ready>) {
+        self.programs.insert((problem.clone(), fixed.clone()), ready);
+    }
+
+    /// The planner's choice. Products that differ only in their rows share its searches.
+    pub(crate) fn plan(&self, problem: &Problem, fixed: &Plan) -> Result<warploom_gemm::Plan> {
+        let target = self.backend.target();
+        let recall =
+            |rung: &Problem| self.searches.get_or_make(rung, || warploom_gemm::plan(rung, target, &fixed.0));
+        warploom_gemm::plan_recalling(problem, target, &fixed.0, recall)
+    }
+
+    /// Builds a plan's program, and compiles those of its kernels that are new.
+    pub(crate) fn build(&'static self, problem: &Problem, plan: warploom_gemm::Plan) -> Result<Arc<Ready>> {
+        self.load(plan, &warploom_gemm::build(problem, self.backend.target(), &plan)?)
+    }
+
+    pub(crate) fn load(&'static self, plan: warploom_gemm::Plan, program: &Program) -> Result<Arc<Ready>> {
+        Ok(Arc::new(Ready { plan, program: Loaded::new(&*self.backend, program)? }))
     }
 }

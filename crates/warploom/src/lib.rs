@@ -22,19 +22,28 @@
 //! | Own data, or borrow it | [`Tensor`], [`TensorView`], [`TensorViewMut`] |
 //! | Work on another library's buffers and stream | [`TensorView::from_raw_parts`], [`Device::with_stream`] |
 //! | Multiply | [`Matmul`]; [`Prepared`] to launch often |
+//! | Avoid a stall at the first call, or find a faster plan | [`Matmul::warmup`], [`Matmul::tune`] |
 //! | Fuse your own expression, gating, reductions or a scatter | [`Expr`], [`Matmul::epilogue`] |
 //! | Multiply in 4 or 8 bits, or by groups | [`QuantizedWeight`], [`Matmul::scales`], [`Matmul::groups`] |
 //! | See what would run on a GPU that you do not have | [`Target`], [`TensorView::placeholder`] |
 //! | Write a kernel of your own, and find its races | [`kernel`] |
 
+#![deny(unsafe_code)]
+
+#[expect(unsafe_code, reason = "a device may be lent a foreign stream")]
 mod device;
 #[cfg(feature = "files")]
+#[expect(unsafe_code, reason = "files are mapped")]
 pub mod files;
 mod gpu;
+#[expect(unsafe_code, reason = "only its author can vouch for a kernel")]
 pub mod kernel;
+#[expect(unsafe_code, reason = "products hand their tensors' addresses to the driver")]
 mod matmul;
 mod plan;
 mod quantized;
+mod store;
+#[expect(unsafe_code, reason = "views are addresses, some of them foreign")]
 mod tensor;
 
 pub use float8::{F8E4M3, F8E5M2};
@@ -43,7 +52,7 @@ pub use warploom_core::expression::Expr;
 pub use warploom_core::{Activation, DType, Error, ErrorKind, Per, Result};
 
 pub use device::{Device, DeviceInfo};
-pub use matmul::{Accuracy, Matmul, Prepared, Simulation};
+pub use matmul::{Accuracy, Matmul, Prepared, Simulation, Tuning};
 pub use plan::{Candidate, EmittedKernel, Plan, Target};
 pub use quantized::{Quantization, QuantizedView, QuantizedWeight};
 pub use tensor::{Element, Tensor, TensorView, TensorViewMut};

@@ -173,12 +173,7 @@ impl Bench {
 
     fn select(&self, mut rows: Vec<Row>, device: &Device) -> Outcome<Vec<Row>> {
         let has = |group: &str| rows.iter().any(|row| row.group == group);
-        if let Some(unknown) = self.group.iter().find(|group| !has(group)) {
-            let mut groups: Vec<_> = rows.iter().map(|row| &row.group).collect();
-            groups.sort_unstable();
-            groups.dedup();
-            return Err(Failure::Usage(format!("the suite has no group {unknown:?}; it has {groups:?}")));
-        }
+        suite::expect_groups(&rows, &self.group)?;
         let own = DEVICE_GROUPS.into_iter().find(|group| device.to_string().starts_with(group) && has(group));
         let all_for_devices = rows.iter().all(|row| DEVICE_GROUPS.contains(&&*row.group));
         rows.retain(|row| match own {

@@ -8,6 +8,7 @@ mod manual;
 mod matmul;
 mod samples;
 mod selftest;
+mod tune;
 
 use std::path::Path;
 use std::process::{Command, Output};

@@ -3,6 +3,8 @@
 use warploom_kernel::{Builder, Type, Value};
 
 /// The step that folds one element of A and one of B into a sum. Every value has the type of the product's sums.
+///
+/// A step may only compute. One that touches memory, synchronises or takes an argument is refused.
 pub trait Accumulate {
     /// The sum of no terms.
     fn identity<'k>(&self, k: &'k Builder, ty: Type) -> Value<'k>;
@@ -15,6 +17,23 @@ pub trait Accumulate {
 
     /// The sum with one more term.
     fn step<'k>(&self, sum: Value<'k>, a: Value<'k>, b: Value<'k>) -> Value<'k>;
+}
+
+/// A caller's step, kept to arithmetic. Safe code gives it, so it must not reach memory.
+pub(crate) struct Confined<'a>(pub &'a dyn Accumulate);
+
+impl Accumulate for Confined<'_> {
+    fn identity<'k>(&self, k: &'k Builder, ty: Type) -> Value<'k> {
+        k.computed_by(ty, || self.0.identity(k, ty))
+    }
+
+    fn padding<'k>(&self, k: &'k Builder, ty: Type) -> Value<'k> {
+        k.computed_by(ty, || self.0.padding(k, ty))
+    }
+
+    fn step<'k>(&self, sum: Value<'k>, a: Value<'k>, b: Value<'k>) -> Value<'k> {
+        sum.builder().computed_by(sum.ty(), || self.0.step(sum, a, b))
+    }
 }
 
 /// `min(sum, a + b)`, which extends shortest paths. Infinity stands for no path, and among integers the largest.

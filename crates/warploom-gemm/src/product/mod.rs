@@ -12,6 +12,7 @@ use std::ops::Range;
 use warploom_core::{DType, Result, ensure, error};
 use warploom_kernel::{Atom, Descriptor, Digit, Family, Fragment, Layout, Target, Value};
 
+pub(crate) use accumulate::Confined;
 pub use accumulate::{Accumulate, MinPlus};
 pub(crate) use atoms::vector_depth;
 

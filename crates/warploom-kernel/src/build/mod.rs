@@ -203,6 +203,32 @@ impl Builder {
         state.arguments.len() - 1
     }
 
+    /// The value of that type which `body` gives. It is a mistake if `body` does anything but compute.
+    #[doc(hidden)]
+    pub fn computed_by<'k>(&'k self, ty: Type, body: impl FnOnce() -> Value<'k>) -> Value<'k> {
+        fn only_computes(Instruction { op, .. }: &Instruction) -> bool {
+            matches!(op, Op::Pure(_) | Op::Get(_) | Op::Set(..) | Op::If { .. } | Op::For { .. })
+                && op.blocks().flat_map(|block| &block.instructions).all(only_computes)
+        }
+        let outline = || {
+            let State { kernel, settled, open, .. } = &*self.state.borrow();
+            let declared = [kernel.parameters.len(), kernel.shared.len(), settled.len()];
+            ((declared, kernel.cluster, kernel.blocks_per_core), open[open.len() - 1].instructions.len())
+        };
+        let ((before, start), value) = (outline(), body());
+        let is_pure = self
+            .state
+            .borrow()
+            .open
+            .last()
+            .is_some_and(|it| it.instructions[start..].iter().all(only_computes));
+        self.require(
+            is_pure && outline().0 == before,
+            "this may only compute, not touch memory or change the launch",
+        );
+        self.typed(ty, value)
+    }
+
     /// The thread's index in its block.
     #[track_caller]
     pub fn thread(&self) -> Value<'_> {

@@ -5,6 +5,7 @@ use std::sync::Arc;
 use warploom_core::{HostInputs, HostMatrix, Matrix, Problem, Scalar, ensure};
 
 use super::Allocator;
+use super::accumulate::Step;
 use super::epilogue::Columns;
 use super::sizes::alignment;
 use crate::gpu::Ready;
@@ -16,6 +17,7 @@ use crate::{Device, Plan, Result};
 pub(super) struct Call {
     pub(super) problem: Problem,
     pub(super) plan: Plan,
+    pub(super) step: Option<Step>,
     /// One for each of the problem's side inputs. A tensor that the epilogue does not read has none.
     pub(super) sources: Vec<Source>,
     pub(super) scalars: Vec<Scalar>,
@@ -68,8 +70,10 @@ impl<'a> Tensors<'a> {
     pub(super) fn device(&self) -> Result<&'a Device> {
         let mut chosen = self.a.device()?;
         // An output that is still to be allocated will follow the rest.
-        for (name, region) in self.named().filter(|&(name, region)| name != "out" || region.device.is_some())
-        {
+        let is_fresh = |region: &Region| {
+            region.device.is_none() && self.outputs().any(|it| std::ptr::addr_eq(it, region))
+        };
+        for (name, region) in self.named().filter(|(_, region)| !is_fresh(region)) {
             let device = region.device()?;
             ensure!(device == chosen, Invalid, "{name} is on {device}, but a is on {chosen}");
             match (chosen.stream.0, device.stream.0) {
@@ -122,10 +126,18 @@ impl Call {
 
     /// The call's program on a GPU. The CPU needs none.
     pub(super) fn ready_on(&self, device: &Device) -> Result<Option<Arc<Ready>>> {
-        match device.gpu {
-            Some(gpu) => gpu.ready(&self.problem, &self.plan).map(Some),
-            None => self.refuse_plan_on_cpu().map(|()| None),
-        }
+        let Some(gpu) = device.gpu else { return self.refuse_gpu_options().map(|()| None) };
+        let Some(Step(step)) = &self.step else { return gpu.ready(&self.problem, &self.plan).map(Some) };
+        // Only its kernel tells one step from another, so its program cannot be looked up.
+        gpu.admit(&self.problem)?;
+        let (plan, program) =
+            warploom_gemm::build_with(&self.problem, gpu.backend.target(), &self.plan.0, &**step)?;
+        gpu.load(plan, &program).map(Some)
+    }
+
+    /// The scalars that a program binds, in order.
+    pub(super) fn scalar_bits(&self) -> Vec<u64> {
+        self.problem.scalar_bits(&self.scalars)
     }
 
     /// # Safety
@@ -143,20 +155,25 @@ impl Call {
         let scratch = scratch.map(|allocate| allocate(program.scratch_bytes() as usize)).transpose()?;
         let scratch = scratch.map(|address| address.addr() as u64);
         // SAFETY: passed on to the caller, and to whoever gave the allocator.
-        unsafe { program.launch(&buffers, &self.problem.scalar_bits(&self.scalars), scratch, device.stream) }
+        unsafe { program.launch(&buffers, &self.scalar_bits(), scratch, device.stream) }
     }
 
-    fn refuse_plan_on_cpu(&self) -> Result<()> {
+    fn refuse_gpu_options(&self) -> Result<()> {
         let plan = &self.plan;
         ensure!(
             *plan == Plan::default(),
             Unsupported,
             "the plan {plan} is for a GPU; try it on a sim:TARGET device"
         );
+        ensure!(
+            self.step.is_none(),
+            Unsupported,
+            "an accumulate step is for a GPU; try it on a sim:TARGET device"
+        );
         Ok(())
     }
 
-    fn refuse_overlap(&self, tensors: &Tensors) -> Result<()> {
+    pub(super) fn refuse_overlap(&self, tensors: &Tensors) -> Result<()> {
         let operands = (0..self.sources.len()).filter(|&index| !self.is_output(index, tensors));
         let operands = operands.map(|index| tensors.operand(self.sources[index]));
         for (name, input) in [("a", *tensors.a), ("b", *tensors.b)].into_iter().chain(operands) {

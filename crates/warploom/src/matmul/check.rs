@@ -38,6 +38,7 @@ impl Matmul<'_> {
     }
 
     pub(crate) fn check_covering(&self, outputs: &[Region], coverage: Coverage) -> Result<Accuracy> {
+        self.expect_no_step("reference to check it against")?;
         ensure!(!self.adds_in_place, Invalid, "an addend in place is gone; check with a copy of it as add");
         let download = |(_, region): (_, &Region)| {
             (!region.device()?.is_cpu()).then(|| TensorView(*region).to_device(&CPU)).transpose()

@@ -109,7 +109,10 @@ impl Matmul<'_> {
             batch: sizes.batch,
         };
         fold_batch(&mut problem);
-        Ok(Call { problem, plan: self.plan.clone(), sources, scalars })
+        if self.alpha == 0.0 || problem.is_quantized() {
+            self.expect_no_step("alpha of 0, and no quantised operands")?;
+        }
+        Ok(Call { problem, plan: self.plan.clone(), step: self.step.clone(), sources, scalars })
     }
 
     fn validate_outputs(

@@ -1,5 +1,6 @@
 //! The product: its builder here, and what is done with it in the submodules.
 
+mod accumulate;
 mod call;
 mod check;
 mod epilogue;
@@ -12,6 +13,8 @@ mod quantized;
 mod scaled;
 mod simulate;
 mod sizes;
+mod tune;
+mod warmup;
 
 use std::ffi::c_void;
 
@@ -24,6 +27,7 @@ pub use check::Accuracy;
 pub use prepared::Prepared;
 pub use simulate::Simulation;
 pub(crate) use simulate::fits_simulator;
+pub use tune::Tuning;
 
 /// `activation(alpha * A @ B + beta * add + bias)`, computed in one pass and rounded once.
 ///
@@ -61,6 +65,7 @@ pub struct Matmul<'a> {
     tf32: bool,
     options: Options,
     plan: Plan,
+    step: Option<accumulate::Step>,
     allocator: Option<Allocator<'a>>,
 }
 
@@ -116,6 +121,7 @@ impl<'a> Matmul<'a> {
             tf32: false,
             options: Options::default(),
             plan: Plan::default(),
+            step: None,
             allocator: None,
         }
     }
@@ -147,6 +153,16 @@ impl<'a> Matmul<'a> {
     fn given(&self, role: &Role) -> Option<(usize, &Region<'a>)> {
         let index = self.operands.iter().position(|(given, _)| given == role)?;
         Some((index, &self.operands[index].1))
+    }
+
+    /// A, B and the other tensors that are read.
+    fn inputs(&self) -> impl Iterator<Item = &Region<'a>> {
+        [&self.a, &self.b].into_iter().chain(self.operands.iter().map(|(_, region)| region))
+    }
+
+    /// The same, to be replaced with others of their layouts.
+    fn inputs_mut(&mut self) -> impl Iterator<Item = &mut Region<'a>> {
+        [&mut self.a, &mut self.b].into_iter().chain(self.operands.iter_mut().map(|(_, region)| region))
     }
 
     /// Scales the product. At zero, A and B are not read. A whole number keeps an integer product exact.

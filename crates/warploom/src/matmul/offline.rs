@@ -23,18 +23,44 @@ impl Matmul<'_> {
         target: &Target,
         output: impl Into<TensorView<'o>>,
     ) -> Result<Vec<Candidate>> {
+        self.expect_no_step("list of plans; ask for the best one")?;
         let found = warploom_gemm::plans(&self.lower(&output.into().0)?.problem, &target.0, &self.plan.0)?;
         Ok(found.iter().map(|it| Candidate { plan: Plan::whole(&it.plan), estimate: it.estimate }).collect())
     }
 
+    /// The first of the [`plans`](Self::plans), which is much quicker to find than all.
+    pub fn best_plan(&self, target: &Target) -> Result<Plan> {
+        self.best_plan_for(target, TensorView(self.fresh_output()?))
+    }
+
+    /// As [`best_plan`](Self::best_plan), for an output with the type, strides and alignment of this one.
+    pub fn best_plan_for<'o>(&self, target: &Target, output: impl Into<TensorView<'o>>) -> Result<Plan> {
+        let problem = self.lower(&output.into().0)?.problem;
+        match self.step {
+            Some(_) => Ok(self.planned(&problem, target)?.0),
+            None => Ok(Plan::whole(&warploom_gemm::plan(&problem, &target.0, &self.plan.0)?)),
+        }
+    }
+
     /// The plan that would run on `target`, its resources, its bound and the runners-up, as text for people.
     pub fn explain(&self, target: &Target) -> Result<String> {
+        self.expect_no_step("explanation; ask for its best plan")?;
         Ok(warploom_gemm::explain(&self.problem()?, &target.0, &self.plan.0)?.to_string())
     }
 
     /// The kernels that would run on `target`, in order.
     pub fn emit(&self, target: &Target) -> Result<Vec<EmittedKernel>> {
-        self.program(target)?.launches.iter().map(|launch| EmittedKernel::of(launch, target)).collect()
+        self.emit_for(target, TensorView(self.fresh_output()?))
+    }
+
+    /// As [`emit`](Self::emit), for an output with the type, strides and alignment of this one.
+    pub fn emit_for<'o>(
+        &self,
+        target: &Target,
+        output: impl Into<TensorView<'o>>,
+    ) -> Result<Vec<EmittedKernel>> {
+        let (_, program) = self.planned(&self.lower(&output.into().0)?.problem, target)?;
+        program.launches.iter().map(|launch| EmittedKernel::of(launch, target)).collect()
     }
 
     /// The launches that [`run`](Self::run) would make on `target`.
@@ -44,6 +70,10 @@ impl Matmul<'_> {
 
     /// The plan and the launches for this product, lowered to that problem.
     pub(super) fn planned(&self, problem: &Problem, Target(target): &Target) -> Result<(Plan, Program)> {
+        if let Some(step) = &self.step {
+            let (plan, program) = warploom_gemm::build_with(problem, target, &self.plan.0, &*step.0)?;
+            return Ok((Plan::whole(&plan), program));
+        }
         let plan = warploom_gemm::plan(problem, target, &self.plan.0)?;
         Ok((Plan::whole(&plan), warploom_gemm::build(problem, target, &plan)?))
     }

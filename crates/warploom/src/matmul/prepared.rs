@@ -1,14 +1,18 @@
 //! A product that is planned and compiled once, and launched often.
 
+use std::sync::Arc;
+
 use warploom_core::ensure;
 
 use super::call::{Call, Tensors};
 use super::{Matmul, Role};
+use crate::gpu::Ready;
 use crate::tensor::{Layout, Region};
 use crate::{Device, Plan, Result, TensorView, TensorViewMut};
 
 /// A product with its kernels compiled and its arguments packed. It borrows no tensor: each launch takes new
-/// ones, with the same types, shapes and strides.
+/// ones, with the same types, shapes and strides. Tensors that are less aligned than those it was prepared with
+/// still work, but may need another kernel. Scratch memory is always Warploom's own.
 ///
 /// ```
 /// use warploom::{DType, Device, Matmul, Tensor};
@@ -30,10 +34,26 @@ use crate::{Device, Plan, Result, TensorView, TensorViewMut};
 pub struct Prepared {
     call: Call,
     device: Device,
-    plan: Option<Plan>,
+    on_gpu: Option<Packed>,
     roles: Vec<Role>,
     /// In the order of [`Tensors::named`].
     layouts: Vec<Layout>,
+}
+
+/// A program with all of its bindings but the addresses.
+#[derive(Debug)]
+struct Packed {
+    ready: Arc<Ready>,
+    scalars: Vec<u64>,
+    /// What it assumes of each address.
+    alignments: Vec<u64>,
+}
+
+impl Packed {
+    fn new(call: &Call, ready: Arc<Ready>) -> Self {
+        let alignments = call.problem.matrices().map(|matrix| matrix.alignment.into()).collect();
+        Self { ready, scalars: call.scalar_bits(), alignments }
+    }
 }
 
 impl Matmul<'_> {
@@ -52,12 +72,12 @@ impl Matmul<'_> {
         let extras = &self.fresh_outputs()?[1..];
         let (call, tensors) = (self.lower_all(output, extras)?, self.tensors(output, extras));
         let device = tensors.device()?.clone();
-        let plan = call.ready_on(&device)?.map(|ready| Plan::whole(&ready.plan));
+        let on_gpu = call.ready_on(&device)?.map(|ready| Packed::new(&call, ready));
         let roles = self.operands.iter().map(|(role, _)| role.clone()).collect();
         Ok(Prepared {
             call,
             device,
-            plan,
+            on_gpu,
             roles,
             layouts: tensors.named().map(|(_, region)| region.layout).collect(),
         })
@@ -67,7 +87,7 @@ impl Matmul<'_> {
 impl Prepared {
     /// The plan that runs, with every choice fixed. The CPU has none.
     pub fn plan(&self) -> Option<Plan> {
-        self.plan.clone()
+        self.on_gpu.as_ref().map(|packed| Plan::whole(&packed.ready.plan))
     }
 
     /// Computes the product of these tensors. `operands` are all the others that it reads, such as the
@@ -117,6 +137,14 @@ impl Prepared {
                 "{name} is {}, but was prepared as {layout}",
                 region.layout
             );
+        }
+        let buffers: Vec<_> = self.call.addresses(&tensors).collect();
+        if let Some(Packed { ready, scalars, alignments }) = &self.on_gpu
+            && buffers.iter().zip(alignments).all(|(address, &alignment)| address.is_multiple_of(alignment))
+        {
+            self.call.refuse_overlap(&tensors)?;
+            // SAFETY: the layouts and alignments are those of the program, and the outputs came from mutable views.
+            return unsafe { ready.program.launch(&buffers, scalars, None, device.stream) };
         }
         // SAFETY: the layouts are those of the call, and the output came from a mutable view.
         unsafe { self.call.aligned_as(&tensors).run(&tensors, None) }

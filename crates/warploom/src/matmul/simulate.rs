@@ -47,8 +47,7 @@ impl Matmul<'_> {
         );
         self.fits_simulator()?;
         let (mut replica, mut copy, mut outputs) = (Replica::default(), self.clone(), self.fresh_outputs()?);
-        let operands = copy.operands.iter_mut().map(|(_, region)| region);
-        for region in [&mut copy.a, &mut copy.b].into_iter().chain(operands) {
+        for region in copy.inputs_mut() {
             *region = Region { device: None, address: replica.copy(region)?, ..*region };
         }
         for output in &mut outputs {

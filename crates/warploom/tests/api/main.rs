@@ -2,6 +2,7 @@
 
 mod devices;
 mod epilogues;
+mod kernels;
 mod products;
 mod quantized;
 mod tensors;

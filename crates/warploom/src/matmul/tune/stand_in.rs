@@ -1,0 +1,104 @@
+//! Random tensors that are laid out as a product's own, for plans to be tried on.
+
+use std::time::Duration;
+
+use warploom_core::Matrix;
+
+use crate::device::CPU;
+use crate::gpu::Ready;
+use crate::matmul::call::Call;
+use crate::matmul::{Matmul, Role};
+use crate::tensor::Region;
+use crate::{Device, Result, Tensor, TensorView};
+
+/// Launches take turns on copies of the inputs that together outgrow the device's cache, or on so many.
+const MOST_COPIES: usize = 32;
+
+pub(super) struct StandIns<'a> {
+    original: Matmul<'a>,
+    device: &'a Device,
+    /// For each of the product's inputs, the memory of its stand-in, if it has one.
+    on_host: Vec<Option<Tensor>>,
+    copies: Vec<Vec<Option<Tensor>>>,
+    outputs: Vec<Tensor>,
+    pub(super) call: Call,
+}
+
+/// The bytes that go before a region's lowest, so that its stand-in is aligned as it is.
+fn lead(region: &Region) -> u64 {
+    let element = region.layout.element_bytes() as u64;
+    region.span().start % u64::from(Matrix::MAX_ALIGNMENT) / element * element
+}
+
+impl<'a> StandIns<'a> {
+    pub(super) fn new(matmul: &Matmul<'a>, device: &'a Device) -> Result<Self> {
+        // An addend that is laid out as the output makes the same problem as one in place.
+        let original = match matmul.adds_in_place {
+            true => matmul.clone().add(TensorView(matmul.fresh_output()?)),
+            false => matmul.clone(),
+        };
+        // Any other tensor may hold indices, for which random numbers would not do.
+        let roles =
+            original.operands.iter().map(|(role, _)| matches!(role, Role::Up | Role::Bias | Role::Addend));
+        let random = |(seed, (region, is_replaced)): (u64, (&Region, bool))| {
+            let count = (lead(region) as usize + region.layout.span().len()) / region.layout.element_bytes();
+            is_replaced.then(|| Tensor::random(&CPU, region.layout.dtype, [count], seed)).transpose()
+        };
+        let inputs = original.inputs().zip([true; 2].into_iter().chain(roles));
+        let on_host = (0..).zip(inputs).map(random).collect::<Result<Vec<_>>>()?;
+
+        let bytes: usize = on_host.iter().flatten().map(|tensor| tensor.view().0.layout.bytes()).sum();
+        let real = device.gpu.filter(|gpu| !gpu.backend.description().is_software);
+        let cache = real.map_or(0, |gpu| gpu.backend.target().hardware.cache_bytes as usize);
+        let upload = |tensor: &Option<Tensor>| tensor.as_ref().map(|it| it.to_device(device)).transpose();
+        let copies = (0..(2 * cache).div_ceil(bytes.max(1)).clamp(1, MOST_COPIES))
+            .map(|_| on_host.iter().map(upload).collect())
+            .collect::<Result<Vec<Vec<_>>>>()?;
+        let call = product_of(&original, &copies[0]).lower(&original.fresh_output()?)?;
+        Ok(Self { outputs: zeroed_outputs(&original, device)?, original, device, on_host, copies, call })
+    }
+
+    /// The addresses that a launch on one copy binds.
+    fn buffers(&self, copy: &[Option<Tensor>], outputs: &[Tensor]) -> Result<Vec<u64>> {
+        let product = product_of(&self.original, copy);
+        let outputs: Vec<_> = outputs.iter().map(|output| output.view().0).collect();
+        let tensors = product.tensors(&outputs[0], &outputs[1..]);
+        tensors.device().map(|_| self.call.addresses(&tensors).collect())
+    }
+
+    /// The time of one launch among so many in a row.
+    pub(super) fn time(&self, ready: &Ready, launches: u32) -> Result<Duration> {
+        let bound =
+            self.copies.iter().map(|copy| self.buffers(copy, &self.outputs)).collect::<Result<Vec<_>>>()?;
+        let work = || bound.iter().cycle().take(launches as usize).try_for_each(|it| self.launch(ready, it));
+        Ok(self.device.time(work)? / launches)
+    }
+
+    /// Holds a program to the reference. It gets new outputs, since the others hold its rivals' results.
+    pub(super) fn verify(&self, ready: &Ready) -> Result<()> {
+        let outputs = zeroed_outputs(&self.original, self.device)?;
+        self.launch(ready, &self.buffers(&self.copies[0], &outputs)?)?;
+        product_of(&self.original, &self.on_host).check_all(&outputs).map(drop)
+    }
+
+    fn launch(&self, ready: &Ready, buffers: &[u64]) -> Result<()> {
+        // SAFETY: the program is for `call`, the buffers are laid out and aligned as that has them, and the outputs
+        // are ours. All are released in the order of this stream, or are the caller's.
+        unsafe { ready.program.launch(buffers, &self.call.scalar_bits(), None, self.device.stream) }
+    }
+}
+
+/// The product with each input that has a stand-in replaced by it.
+fn product_of<'a>(original: &Matmul<'a>, memory: &'a [Option<Tensor>]) -> Matmul<'a> {
+    let mut product = original.clone();
+    for (region, tensor) in product.inputs_mut().zip(memory) {
+        let first =
+            (lead(region) as isize - region.layout.span().start) / region.layout.element_bytes() as isize;
+        *region = tensor.as_ref().map_or(*region, |tensor| tensor.view().0.moved(region.layout, first));
+    }
+    product
+}
+
+fn zeroed_outputs(matmul: &Matmul, device: &Device) -> Result<Vec<Tensor>> {
+    matmul.outputs()?.iter().map(|output| Tensor::zeros(device, output.dtype(), output.shape())).collect()
+}
