@@ -39,15 +39,12 @@ impl Selftest {
         within(share).pitfalls("", |outcome| known.add(&outcome));
         let cut = if start.elapsed() >= share { "; time ran out, and --seconds gives more" } else { "" };
         let rest = limit.saturating_sub(start.elapsed()).max(limit - share);
-        let pairs = within(rest).random(self.seed.into().., |outcome| random.add(&outcome));
+        within(rest).random(self.seed.into().., |outcome| random.add(&outcome));
 
         writeln!(out, "warploom {} on {OS} {ARCH}", env!("CARGO_PKG_VERSION"))?;
         writeln!(out, "device:          {device}; {}", describe(&device.info(), false))?;
         writeln!(out, "known faults:    {known}{cut}")?;
         writeln!(out, "random products: {random}, from seed {}", self.seed)?;
-        if !device.is_cpu() {
-            writeln!(out, "pairs of parts:  {} of {} met", pairs.met, pairs.met + pairs.missed.len())?;
-        }
         writeln!(out, "time:            {:.0} s", start.elapsed().as_secs_f64())?;
         let failures = [known.failures, random.failures].concat();
         failures.iter().take(FAILURES_SHOWN).try_for_each(|failure| writeln!(out, "{failure}"))?;

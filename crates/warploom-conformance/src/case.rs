@@ -1,8 +1,9 @@
 //! One product with its tensors, and what makes its result right.
 
 use std::fmt;
+use std::hash::{BuildHasher, BuildHasherDefault, DefaultHasher};
 
-use warploom::{Activation, DType, Device, Error, Matmul, Plan, Result, Tensor, TensorView};
+use warploom::{Activation, DType, Device, Error, Matmul, Plan, Result, Target, Tensor, TensorView};
 use warploom_core::{ensure, error};
 
 use crate::operand::{Operand, Values, numbers};
@@ -89,16 +90,30 @@ impl Case {
         Ok(self.matmul(views.collect::<Result<_>>()?))
     }
 
+    /// The product with no data, under these fixed choices.
+    fn planned(&self, fixed: Plan) -> Result<Matmul<'static>> {
+        Ok(self.matmul(self.inputs().map(Operand::placeholder).collect::<Result<_>>()?).plan(fixed))
+    }
+
     /// The legal plans that agree with the case's own, best first. The CPU has only the empty one.
     pub(crate) fn plans(&self, device: &Device) -> Result<Vec<Plan>> {
         let Some(target) = device.target() else { return Ok(vec![Plan::default()]) };
-        let matmul = self.matmul(self.inputs().map(Operand::placeholder).collect::<Result<_>>()?);
-        let candidates = matmul.plan(self.plan.clone()).plans_for(&target, self.output.placeholder()?);
-        Ok(candidates
-            .map_err(|failure| self.blame(&self.plan, &failure))?
-            .into_iter()
-            .map(|candidate| candidate.plan)
-            .collect())
+        let candidates = self.planned(self.plan.clone())?.plans_for(&target, self.output.placeholder()?);
+        let candidates = candidates.map_err(|failure| self.blame(&self.plan, &failure))?;
+        Ok(candidates.into_iter().map(|candidate| candidate.plan).collect())
+    }
+
+    /// The planner's choice among the plans that make the `fixed` choices.
+    pub(crate) fn best_plan(&self, target: &Target, fixed: Plan) -> Result<Plan> {
+        let plan = self.planned(fixed.clone())?.best_plan_for(target, self.output.placeholder()?);
+        plan.map_err(|failure| self.blame(&fixed, &failure))
+    }
+
+    /// Tells kernels apart. An empty product has none.
+    pub(crate) fn hash_of_main_kernel(&self, target: &Target) -> Result<Option<u64>> {
+        let kernels = self.planned(self.plan.clone())?.emit_for(target, self.output.placeholder()?)?;
+        let main = kernels.into_iter().find(|kernel| kernel.name == "gemm");
+        Ok(main.map(|kernel| BuildHasherDefault::<DefaultHasher>::new().hash_one(kernel.code)))
     }
 
     /// Runs the product, holds it to the reference's bound, and returns it on the CPU.

@@ -124,22 +124,22 @@ impl Fused {
         Ok(self.core_limit.into_iter().fold(matmul, Matmul::core_limit))
     }
 
-    /// Runs the product under one of its legal plans. It passes unrun only if the suite's plan excludes it.
-    pub(crate) fn verify(&self, suite: &Suite) -> Result<()> {
+    /// Runs the product under one of its legal plans. It gives `None` if the suite's plan excludes it.
+    pub(crate) fn verify(&self, suite: &Suite) -> Result<Option<()>> {
         let mut plan = suite.plan.clone();
         self.run_and_check(suite, &mut plan).map_err(|failure| {
             Error::new(failure.kind(), format!("{failure}\n    product: {self}\n    plan: {plan}"))
         })
     }
 
-    fn run_and_check(&self, suite: &Suite, plan: &mut Plan) -> Result<()> {
+    fn run_and_check(&self, suite: &Suite, plan: &mut Plan) -> Result<Option<()>> {
         let on_host = self.inputs.iter().map(|(_, operand)| operand.buffer()).collect::<Result<Vec<_>>>()?;
         let copy = |buffers: &[Tensor], device: &Device| {
             buffers.iter().map(|buffer| buffer.to_device(device)).collect::<Result<Vec<_>>>()
         };
         let on_device = copy(&on_host, &suite.device)?;
         let matmul = self.matmul(&on_device)?;
-        let Some(drawn) = suite.draw_plan(&matmul, self.seed)? else { return Ok(()) };
+        let Some(drawn) = suite.draw_plan(&matmul, self.seed)? else { return Ok(None) };
         *plan = drawn;
         let matmul = matmul.plan(plan.clone());
 
@@ -169,7 +169,7 @@ impl Fused {
             .collect::<Result<Vec<_>>>()?;
         self.matmul(&on_host)?.check_all(views.clone())?;
         self.check_holes(outputs[0].view(&before[0])?, views[0])?;
-        outputs.iter().zip(after).try_for_each(|(output, buffer)| output.check_surroundings(buffer))
+        outputs.iter().zip(after).try_for_each(|(output, buffer)| output.check_surroundings(buffer)).map(Some)
     }
 
     /// Fails if an element that the address map does not reach has changed.

@@ -1,7 +1,7 @@
 //! Random products: shapes, strides, misalignment, types and epilogues.
 
-use warploom::Activation;
 use warploom::DType::{self, *};
+use warploom::{Activation, Plan};
 use warploom_core::random::Random;
 
 use crate::case::Case;
@@ -14,11 +14,21 @@ const TYPES: &[DType] =
 
 /// The product that belongs to `seed`, with the suite's partial plan.
 pub(crate) fn case(suite: &Suite, seed: u64) -> Case {
-    let mut random = Random::new(seed);
-    let (is_tidy, is_exact) = (random.below(3) > 0, random.below(4) > 0);
-    Generator { random, scale: suite.scale, has_i64: suite.device.is_cpu(), is_tidy, is_exact }
-        .case()
-        .with(|case| case.plan = suite.plan.clone())
+    Generator::new(suite, seed).case()
+}
+
+/// The same but for its values and its sizes, which grow by multiples of 16 and so suit the same kernels.
+pub(crate) fn variant(suite: &Suite, seed: u64, number: u64) -> Case {
+    let mut variation = Random::new(seed << 32 | number);
+    let growth = [0; 3].map(|_| 16 * variation.below(10) as usize);
+    Generator { growth, salt: variation.bits(), ..Generator::new(suite, seed) }.case()
+}
+
+/// A product that is large enough for any part to show a fault. Given a type, it suits the fastest loaders.
+pub(crate) fn ragged(suite: &Suite, seed: u64, tidy: Option<DType>) -> Case {
+    let generator = Generator::new(suite, seed);
+    let is_tidy = generator.is_tidy || tidy.is_some();
+    Generator { growth: [16, 16, 48], only_type: tidy, is_tidy, ..generator }.case()
 }
 
 struct Generator {
@@ -28,14 +38,38 @@ struct Generator {
     /// Pitches and pointers suit the fastest loaders, though the sizes are ragged.
     is_tidy: bool,
     is_exact: bool,
+    /// The type of both operands and the output, in a product that makes no demand on the plan.
+    only_type: Option<DType>,
+    /// Added to each of M, N and K that is above 1.
+    growth: [usize; 3],
+    /// Changes the values alone.
+    salt: u64,
+    plan: Plan,
 }
 
 impl Generator {
+    fn new(suite: &Suite, seed: u64) -> Self {
+        let mut random = Random::new(seed);
+        Self {
+            is_tidy: random.below(3) > 0,
+            is_exact: random.below(4) > 0,
+            random,
+            scale: suite.scale,
+            has_i64: suite.device.is_cpu(),
+            only_type: None,
+            growth: [0; 3],
+            salt: 0,
+            plan: suite.plan.clone(),
+        }
+    }
+
     fn case(&mut self) -> Case {
         let (left, right) = self.operand_types();
         let batch: Vec<_> =
             (0..self.random.pick(&[0, 0, 0, 0, 0, 1, 1, 2])).map(|_| self.between(1, 3)).collect();
-        let [m, n, k] = self.sizes(batch.iter().product());
+        let sizes = self.sizes(batch.iter().product());
+        let [m, n, k] =
+            [0, 1, 2].map(|axis| sizes[axis] + if sizes[axis] > 1 { self.growth[axis] } else { 0 });
         let (a_batch, b_batch) = (self.broadcast(&batch), self.broadcast(&batch));
         let a_shape = if self.one_in(24) { vec![k] } else { [&a_batch[..], &[m, k]].concat() };
         let b_shape = if self.one_in(24) { vec![k] } else { [&b_batch[..], &[k, n]].concat() };
@@ -46,7 +80,8 @@ impl Generator {
         let output = Operand { values: Values::Poison, ..self.operand(output, &shape) };
         let mut case = Case::new(self.input(left, &a_shape), self.input(right, &b_shape), output);
         self.add_epilogue(&mut case);
-        case.batch_invariant = self.one_in(10);
+        case.plan = self.plan.clone();
+        case.batch_invariant = self.one_in(10) && self.only_type.is_none();
         case.constant_weight = self.one_in(5);
         // Few cores make a persistent kernel take many tiles each, even of a small product.
         case.core_limit = self.one_in(2).then(|| self.between(1, 4) as u32);
@@ -75,6 +110,9 @@ impl Generator {
     }
 
     fn operand_types(&mut self) -> (DType, DType) {
+        if let Some(dtype) = self.only_type {
+            return (dtype, dtype);
+        }
         loop {
             let left = self.random.pick(TYPES);
             let right = if self.one_in(10) { self.random.pick(TYPES) } else { left };
@@ -97,7 +135,8 @@ impl Generator {
         loop {
             let mut sizes = [usual; 3].map(|most| self.size(most));
             sizes[self.between(0, 2)] = if self.one_in(40) { 0 } else { self.size(long) };
-            if sizes.iter().product::<usize>() * batch_count <= most_work {
+            let is_plain = self.only_type.is_none() || sizes.iter().all(|&size| size > 1);
+            if is_plain && sizes.iter().product::<usize>() * batch_count <= most_work {
                 return sizes;
             }
         }
@@ -151,7 +190,8 @@ impl Generator {
     }
 
     fn values(&mut self) -> Values {
-        if self.is_exact { Values::Integers(self.random.bits()) } else { Values::Normals(self.random.bits()) }
+        let seed = self.random.bits() ^ self.salt;
+        if self.is_exact { Values::Integers(seed) } else { Values::Normals(seed) }
     }
 
     fn one_in(&mut self, count: u64) -> bool {

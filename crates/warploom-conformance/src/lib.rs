@@ -1,13 +1,16 @@
 //! The tests that every device must pass, written against Warploom's public API.
 //!
-//! There are four kinds: [`Suite::pitfalls`], the faults that users of GEMM libraries have met, each with its
-//! known answer; [`Suite::random`], seeded products under forced plans; [`Suite::epilogues`], the same for
-//! users' expressions; and [`Suite::quantized`], for quantised weights, scales and groups.
+//! [`Suite::pitfalls`] are the faults that users of GEMM libraries have met, each with its known answer. The rest are
+//! seeded products under forced plans: [`Suite::pairs`], [`Suite::random`], [`Suite::variants`],
+//! [`Suite::epilogues`] and [`Suite::quantized`].
 //! In all, every tensor lies among NaNs, and no byte around the output may change.
 //!
 //! This crate is internal. `cargo test` runs it on the CPU and in the simulator, and `warploom selftest` on a GPU.
 
+#![deny(unsafe_code)]
+
 mod case;
+mod choices;
 mod epilogues;
 mod generate;
 mod operand;
@@ -15,12 +18,15 @@ mod pairs;
 mod pitfalls;
 mod quantized;
 
+use std::cell::RefCell;
 use std::fmt;
 use std::time::{Duration, Instant};
 
 use warploom::{Device, Error, ErrorKind, Matmul, Plan, Result};
+use warploom_core::error;
 use warploom_core::random::Random;
 
+use case::Case;
 pub use pairs::Coverage;
 
 /// How large the products may be.
@@ -82,19 +88,57 @@ impl Suite {
     /// Runs the known faults whose names contain `filter`, and reports each as it ends.
     pub fn pitfalls(&self, filter: &str, report: impl FnMut(Outcome)) {
         let rows = pitfalls::applicable(self).filter(|(name, _)| name.contains(filter));
-        self.run_all(rows.map(|(name, row)| (name.to_owned(), move || row(self))), report);
+        self.run_all(rows.map(|(name, row)| (name.to_owned(), move || row(self).map(Some))), report);
     }
 
-    /// Runs one random product for each seed, under the plan that brings the most choices together for the
-    /// first time.
-    pub fn random(&self, seeds: impl Iterator<Item = u64>, report: impl FnMut(Outcome)) -> Coverage {
-        let mut pairs = pairs::Pairs::default();
-        let tests = seeds.filter_map(|seed| {
-            let case = pairs.assign(generate::case(self, seed), self, seed).transpose()?;
-            Some((format!("seed {seed}"), move || case?.verify(self).map(drop)))
-        });
-        self.run_all(tests, report);
-        pairs.coverage()
+    /// Runs ragged products under plans in which every two choices meet, as far as the planner takes them. The
+    /// coverage is that of all the shares together.
+    pub fn pairs(&self, report: impl FnMut(Outcome)) -> Result<Coverage> {
+        let target = self.device.target().ok_or_else(|| error!(Invalid, "the CPU has no plans"))?;
+        let (cases, coverage) = pairs::cover(self, &target)?;
+        let test =
+            |(number, case): (usize, Case)| (format!("pair {number}"), move || case.verify(self).map(Some));
+        self.run_all(cases.into_iter().enumerate().map(test), report);
+        Ok(coverage)
+    }
+
+    /// Runs one random product for each seed, under a plan with a few random choices.
+    pub fn random(&self, seeds: impl Iterator<Item = u64>, report: impl FnMut(Outcome)) {
+        let target = &self.device.target();
+        let test = |seed| {
+            let case = move || generate::case(self, seed).under_random_plan(target.as_ref(), seed);
+            (format!("seed {seed}"), move || case()?.map(|case| case.verify(self)).transpose())
+        };
+        self.run_all(seeds.map(test), report);
+    }
+
+    /// As [`random`](Self::random), but each test runs `count` products of different sizes under one plan. They share
+    /// their kernels, so many products take little compiling. The result has a hash of the main kernel of each test's first product.
+    pub fn variants(
+        &self,
+        seeds: impl Iterator<Item = u64>,
+        count: u64,
+        report: impl FnMut(Outcome),
+    ) -> Vec<u64> {
+        let (target, hashes) = (&self.device.target(), &RefCell::new(Vec::new()));
+        let run = move |seed| {
+            let first = generate::variant(self, seed, 0).under_random_plan(target.as_ref(), seed)?;
+            let Some(first @ Case { plan, .. }) = &first else { return Ok(None) };
+            if let Some(target) = target {
+                hashes.borrow_mut().extend(first.hash_of_main_kernel(target)?);
+            }
+            for number in 0..count {
+                let mut case = generate::variant(self, seed, number);
+                // A size may yet rule the plan out, and the planner's own choice then stands in.
+                if target.as_ref().is_some_and(|target| case.best_plan(target, plan.clone()).is_ok()) {
+                    case.plan = plan.clone();
+                }
+                case.verify(self)?;
+            }
+            Ok(Some(()))
+        };
+        self.run_all(seeds.map(|seed| (format!("variants of seed {seed}"), move || run(seed))), report);
+        hashes.take()
     }
 
     /// Runs one product with a random expression of a user's own for each seed, under a random legal plan.
@@ -106,7 +150,7 @@ impl Suite {
 
     /// Runs one product with a quantised weight, with scales or in groups for each seed, under a random legal plan.
     pub fn quantized(&self, seeds: impl Iterator<Item = u64>, report: impl FnMut(Outcome)) {
-        let verify = |seed| quantized::Quantized::random(self.scale, seed).verify(self).map(drop);
+        let verify = |seed| quantized::Quantized::random(self.scale, seed).verify_if_planned(self);
         self.run_all(seeds.map(|seed| (format!("quantized {seed}"), move || verify(seed))), report);
     }
 
@@ -125,18 +169,20 @@ impl Suite {
         Ok(Some(plans.swap_remove(index as usize).plan))
     }
 
-    fn run_all<T: FnOnce() -> Result<()>>(
+    /// A test gives `None`, and is not reported, if the suite's plan excludes its product.
+    fn run_all<R, T: FnOnce() -> Result<Option<R>>>(
         &self,
         tests: impl Iterator<Item = (String, T)>,
         mut report: impl FnMut(Outcome),
     ) {
         let start = Instant::now();
-        for (name, test) in tests.skip(self.share.0).step_by(self.share.1) {
-            let failure = test().err();
+        let is_early = |_: &_| self.time_limit.is_none_or(|limit| start.elapsed() <= limit);
+        for (name, test) in tests.skip(self.share.0).step_by(self.share.1).take_while(is_early) {
+            let Some(failure) = test().transpose().map(Result::err) else { continue };
             // After a fault, a GPU fails everything that is asked of it.
             let is_lost = failure.is_some() && self.device.synchronize().is_err();
             report(Outcome { name, failure });
-            if is_lost || self.time_limit.is_some_and(|limit| start.elapsed() > limit) {
+            if is_lost {
                 break;
             }
         }

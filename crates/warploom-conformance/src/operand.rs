@@ -17,6 +17,8 @@ pub(crate) enum Values {
     Integers(u64),
     /// Seeded standard normals.
     Normals(u64),
+    /// The same with the first row moved to the end.
+    RotatedNormals(u64),
 }
 
 /// How to lay out and fill one tensor.
@@ -75,6 +77,10 @@ impl Operand {
             Values::Each(value) => each(&value),
             Values::Integers(seed) => random::fill_integers(self.dtype, seed, &mut bytes),
             Values::Normals(seed) => random::fill(self.dtype, seed, &mut bytes),
+            Values::RotatedNormals(seed) => {
+                random::fill(self.dtype, seed, &mut bytes);
+                bytes.rotate_left(self.shape[self.shape.len() - 1] * size);
+            }
         }
         bytes
     }

@@ -1,111 +1,91 @@
-//! Choosing plans so that every two choices meet, and not only those that the planner likes.
+//! A list of products and plans in which every two choices meet, if any plan can have both.
 
-use std::collections::{BTreeMap, HashMap};
+use std::collections::BTreeSet;
 
-use warploom::{ErrorKind, Plan, Result};
+use warploom::DType::{BF16, F32};
+use warploom::{Plan, Result, Target};
 use warploom_core::random::Random;
 
-use crate::Suite;
 use crate::case::Case;
+use crate::choices::Choice;
+use crate::{Suite, generate};
 
-/// Which pairs of parts a run brought together, of those that some legal plan offered.
+/// Which pairs of a plan's choices a run brought together, such as `loader=async with store=staged`.
 #[derive(Clone, Debug, Default)]
 pub struct Coverage {
-    /// How many met.
-    pub met: usize,
-    /// Those that never did, such as `loader=async with store=staged`.
-    pub missed: Vec<String>,
+    /// Those that met.
+    pub met: Vec<String>,
+    /// Those that the planner refused, though it takes each of the two alone.
+    pub refused: Vec<String>,
 }
 
-/// What has met so far. A choice such as `loader=tma` names a part; one such as `stages=4` is only a size.
-#[derive(Default)]
-pub(crate) struct Pairs {
-    numbers: BTreeMap<String, usize>,
-    is_part: Vec<bool>,
-    has_met: HashMap<[usize; 2], bool>,
-}
+type Pair = [Choice; 2];
 
-/// How many first meetings with a size are worth one of two parts.
-const PART_WEIGHT: u64 = 1000;
+/// How many other pairs a product tries to serve beside the one that it was made for.
+const PASSENGERS: usize = 6;
 
-impl Pairs {
-    /// Gives `case` the legal plan with the most first meetings. It has none if the suite's own plan excludes it.
-    pub(crate) fn assign(&mut self, case: Case, suite: &Suite, seed: u64) -> Result<Option<Case>> {
-        let plans = match case.plans(&suite.device) {
-            Err(refusal) if refusal.kind() == ErrorKind::Unsupported && suite.plan != Plan::default() => {
-                return Ok(None);
-            }
-            plans => plans?,
+/// The products, each with a whole plan.
+pub(crate) fn cover(suite: &Suite, target: &Target) -> Result<(Vec<Case>, Coverage)> {
+    let mut choices = Vec::new();
+    for choice in Choice::all() {
+        choices.extend(first_to_take(suite, target, &[choice], 0)?.map(|_| choice));
+    }
+    choices.sort_unstable();
+    let all = pairs(&choices);
+    let (mut open, mut cases, mut refused) = (all.clone(), Vec::new(), BTreeSet::new());
+    for seed in 1.. {
+        let mut random = Random::new(seed);
+        let Some(&pair) = open.iter().nth(random.below(open.len().max(1) as u64) as usize) else { break };
+        open.remove(&pair);
+        let Some((case, plan)) = first_to_take(suite, target, &pair, seed)? else {
+            refused.insert(pair);
+            continue;
         };
-        let (traits, mut random) = (traits(&case), Random::new(seed));
-        let scored = plans.into_iter().map(|plan| {
-            let choices = self.number(&plan, &traits);
-            ((self.first_meetings(&choices), random.bits()), plan, choices)
-        });
-        let Some((_, plan, choices)) = scored.max_by_key(|&(score, ..)| score) else { return Ok(None) };
-        self.has_met.extend(pairs(&choices).map(|pair| (pair, true)));
-        Ok(Some(Case { plan, ..case }))
-    }
-
-    fn number(&mut self, plan: &Plan, traits: &[String]) -> Vec<usize> {
-        let text = plan.to_string();
-        let parts =
-            text.split(',').map(|choice| (choice, !choice.ends_with(|last: char| last.is_ascii_digit())));
-        let choices = parts.chain(traits.iter().map(|name| (name.as_str(), false)));
-        let number = |(choice, is_part): (&str, bool)| {
-            self.numbers.get(choice).copied().unwrap_or_else(|| {
-                self.numbers.insert(choice.to_owned(), self.is_part.len());
-                self.is_part.push(is_part);
-                self.is_part.len() - 1
-            })
-        };
-        choices.map(number).collect()
-    }
-
-    fn first_meetings(&mut self, choices: &[usize]) -> u64 {
-        let new = pairs(choices).filter(|&pair| !*self.has_met.entry(pair).or_default());
-        new.map(|[one, other]| if self.is_part[one] && self.is_part[other] { PART_WEIGHT } else { 1 }).sum()
-    }
-
-    pub(crate) fn coverage(&self) -> Coverage {
-        let parts = || self.numbers.iter().filter(|&(_, &number)| self.is_part[number]);
-        let mut coverage = Coverage::default();
-        for ((one, &first), (other, &second)) in
-            parts().flat_map(|one| parts().map(move |other| (one, other)))
-        {
-            match self.has_met.get(&[first, second]) {
-                Some(true) => coverage.met += 1,
-                Some(false) => coverage.missed.push(format!("{one} with {other}")),
-                None => {}
-            }
+        let wishes = companions(&choices, pair, &open, &mut random);
+        let plan = case.forced_further(target, (pair.into(), plan), wishes)?;
+        let made: Vec<_> = choices.iter().copied().filter(|choice| choice.is_in(&plan)).collect();
+        for pair in pairs(&made) {
+            open.remove(&pair);
+            refused.remove(&pair);
         }
-        coverage
+        cases.push(Case { plan, ..case });
     }
+    let names =
+        |pairs: &BTreeSet<Pair>| pairs.iter().map(|[one, other]| format!("{one} with {other}")).collect();
+    Ok((cases, Coverage { met: names(&(&all - &refused)), refused: names(&refused) }))
 }
 
-fn pairs(choices: &[usize]) -> impl Iterator<Item = [usize; 2]> {
-    let with_later = move |index: usize| {
-        choices[index + 1..].iter().map(move |&other| [choices[index].min(other), choices[index].max(other)])
-    };
-    (0..choices.len()).flat_map(with_later)
+/// Every two of some sorted choices that have different keys.
+fn pairs(choices: &[Choice]) -> BTreeSet<Pair> {
+    let both = choices.iter().flat_map(|&one| choices.iter().map(move |&other| [one, other]));
+    both.filter(|[one, other]| one.key < other.key).collect()
 }
 
-/// What sends a product down different paths of the same parts.
-fn traits(case: &Case) -> Vec<String> {
-    let [a, b, output] = [&case.a, &case.b, &case.output].map(|operand| operand.strides.last() == Some(&1));
-    vec![
-        format!("type {}", case.a.dtype),
-        format!("output of {} bytes", case.output.dtype.bytes()),
-        format!("row-major operands {a} {b}"),
-        format!("row-major output {output}"),
-        format!("batched {}", case.output.shape.len() > 2),
-        format!("addend {}", case.addend.is_some() || case.adds_in_place),
-    ]
+/// A product for which the planner takes these choices: a random one, or else one that suits most parts.
+fn first_to_take(
+    suite: &Suite,
+    target: &Target,
+    choices: &[Choice],
+    seed: u64,
+) -> Result<Option<(Case, Plan)>> {
+    for tidy in [None, Some(BF16), Some(F32)] {
+        let case = generate::ragged(suite, seed, tidy);
+        if let Some(plan) = case.forced(target, choices)? {
+            return Ok(Some((case, plan)));
+        }
+    }
+    Ok(None)
 }
 
-/// The value that a plan gives to `key`.
-pub(crate) fn choice(plan: &Plan, key: &str) -> Option<String> {
-    plan.to_string()
-        .split(',')
-        .find_map(|choice| Some(choice.strip_prefix(key)?.strip_prefix('=')?.to_owned()))
+/// Choices for other keys, each the one that then brings the most open pairs together.
+fn companions(choices: &[Choice], pair: Pair, open: &BTreeSet<Pair>, random: &mut Random) -> Vec<Choice> {
+    let mut taken = pair.to_vec();
+    for _ in 0..PASSENGERS {
+        let gain =
+            |new: Choice| taken.iter().filter(|&&old| open.contains(&[old.min(new), old.max(new)])).count();
+        let free = choices.iter().filter(|new| taken.iter().all(|old| old.key != new.key));
+        let best = free.map(|&new| (gain(new), random.bits(), new)).max();
+        taken.extend(best.filter(|&(gain, ..)| gain > 0).map(|(.., new)| new));
+    }
+    taken.split_off(2)
 }

@@ -168,13 +168,18 @@ impl Quantized {
     /// Runs the product under one of its legal plans, holds it to the reference's bound, and returns the rows that
     /// it computed. There are none if the suite's plan excludes it.
     pub(crate) fn verify(&self, suite: &Suite) -> Result<Vec<f64>> {
+        self.verify_if_planned(suite).map(Option::unwrap_or_default)
+    }
+
+    /// The same, but `None` if the suite's plan excludes the product.
+    pub(crate) fn verify_if_planned(&self, suite: &Suite) -> Result<Option<Vec<f64>>> {
         let mut plan = suite.plan.clone();
         self.run_and_check(suite, &mut plan).map_err(|failure| {
             Error::new(failure.kind(), format!("{failure}\n    product: {self}\n    plan: {plan}"))
         })
     }
 
-    fn run_and_check(&self, suite: &Suite, plan: &mut Plan) -> Result<Vec<f64>> {
+    fn run_and_check(&self, suite: &Suite, plan: &mut Plan) -> Result<Option<Vec<f64>>> {
         let (on_host, device) = (self.on_host()?, &suite.device);
         let on_device = Data {
             buffers: on_host.buffers.iter().map(|it| it.to_device(device)).collect::<Result<_>>()?,
@@ -182,7 +187,7 @@ impl Quantized {
             ends: on_host.ends.as_ref().map(|it| it.to_device(device)).transpose()?,
         };
         let matmul = self.matmul(&on_device)?;
-        let Some(drawn) = suite.draw_plan(&matmul, self.seed)? else { return Ok(Vec::new()) };
+        let Some(drawn) = suite.draw_plan(&matmul, self.seed)? else { return Ok(None) };
         *plan = drawn;
         let matmul = matmul.plan(plan.clone());
         let output = Operand::dense(matmul.output_dtype(), &matmul.output_shape()?, Values::Poison);
@@ -207,7 +212,7 @@ impl Quantized {
             result = result.narrow(0, 0..last)?;
         }
         let computed = numbers(result)?;
-        output.check_surroundings(after).map(|()| computed)
+        output.check_surroundings(after).map(|()| Some(computed))
     }
 }
 

@@ -6,8 +6,8 @@ use warploom_core::ensure;
 
 use crate::Suite;
 use crate::case::{Case, compare};
+use crate::choices::value_of;
 use crate::operand::{Operand, Values};
-use crate::pairs::choice;
 
 super::rows![
     a_pipeline_reads_no_stage_past_k,
@@ -35,7 +35,7 @@ fn a_pipeline_reads_no_stage_past_k(suite: &Suite) -> Result<()> {
         })
     };
     for Case { plan, .. } in product(4096).under_each(suite, &["atom", "loader"])? {
-        let last_number = |key| choice(&plan, key).and_then(|value| value.rsplit('x').next()?.parse().ok());
+        let last_number = |key| value_of(&plan, key).and_then(|value| value.rsplit('x').next()?.parse().ok());
         let (step, depth) = (last_number("tile").unwrap_or(8), last_number("stages").unwrap_or(2));
         for k in (1..=2 * depth + 1).map(|steps: usize| steps * step).chain([104]) {
             Case { plan: plan.clone(), ..product(k) }.expect(suite, |_| k as f64)?;
@@ -102,6 +102,7 @@ fn no_legal_view_is_refused(suite: &Suite) -> Result<()> {
     Ok(())
 }
 
+#[expect(unsafe_code, reason = "only foreign views can alias")]
 fn only_the_addend_may_alias_the_output(suite: &Suite) -> Result<()> {
     let ones = || Tensor::from_slice(&suite.device, &[1.0_f32; 128], [8, 16]);
     let (other, mut shared) = (ones()?, ones()?);

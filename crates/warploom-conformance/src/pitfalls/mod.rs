@@ -1,6 +1,7 @@
 //! Faults that users of GEMM libraries have met, most of them as silently wrong answers. Each is named by what
 //! must hold. Operands are row-major ones unless a row says otherwise.
 
+mod calls;
 mod large;
 mod layouts;
 mod numbers;
@@ -11,7 +12,7 @@ use std::collections::HashSet;
 use warploom::Result;
 
 use crate::case::Case;
-use crate::pairs::choice;
+use crate::choices::value_of;
 use crate::{Scale, Suite};
 
 type Row = (&'static str, fn(&Suite) -> Result<()>);
@@ -26,7 +27,7 @@ use rows;
 pub(crate) fn applicable(suite: &Suite) -> impl Iterator<Item = Row> {
     let large = if suite.scale == Scale::Full { large::ROWS } else { &[] };
     let quantized = if suite.device.is_cpu() { quantized::ROWS } else { &[] };
-    [layouts::ROWS, numbers::ROWS, quantized, large].into_iter().flatten().copied()
+    [layouts::ROWS, numbers::ROWS, calls::ROWS, quantized, large].into_iter().flatten().copied()
 }
 
 impl Case {
@@ -34,7 +35,7 @@ impl Case {
     fn under_each(&self, suite: &Suite, keys: &[&str]) -> Result<Vec<Case>> {
         let mut seen = HashSet::new();
         let mut plans = self.plans(&suite.device)?;
-        plans.retain(|plan| seen.insert(keys.iter().map(|key| choice(plan, key)).collect::<Vec<_>>()));
+        plans.retain(|plan| seen.insert(keys.iter().map(|key| value_of(plan, key)).collect::<Vec<_>>()));
         Ok(plans.into_iter().map(|plan| Case { plan, ..self.clone() }).collect())
     }
 

@@ -91,16 +91,28 @@ fn each_gelu_is_the_one_named(suite: &Suite) -> Result<()> {
 }
 
 fn a_batch_invariant_row_ignores_its_neighbours(suite: &Suite) -> Result<()> {
-    let (n, k) = if suite.scale == Scale::Full { (3072, 4096) } else { (16, 512) };
-    // One seed gives every A the same first row. An f32 output shows differences that bf16 would round away.
-    let first_row = |m: usize| {
-        let mut case = Case { batch_invariant: true, ..Case::ones(BF16, &[], [m, n, k]) };
-        (case.a.values, case.b.values, case.output.dtype) = (Values::Normals(1), Values::Normals(2), F32);
-        case.verify(suite)?.view().narrow(0, 0..1)?.to_bytes()
-    };
-    let alone = first_row(1)?;
-    for m in [4, 16, 64, 257] {
-        ensure!(first_row(m)? == alone, Internal, "a row has other bits among {m} rows than alone");
+    let (n, k) = if suite.scale == Scale::Full { (3072, 4096) } else { (16, 256) };
+    for (dtype, is_linear) in [(BF16, true), (BF16, false), (F32, true)] {
+        // Every A has the same row, first or last.
+        let row_among = |m: usize, is_last: bool| {
+            let mut case = Case { batch_invariant: true, ..Case::ones(dtype, &[], [m, n, k]) };
+            let rows = if is_last { Values::RotatedNormals(1) } else { Values::Normals(1) };
+            // An f32 output shows differences that bf16 would round away.
+            (case.a.values, case.b.values, case.output.dtype) = (rows, Values::Normals(2), F32);
+            if is_linear {
+                case.b.strides = vec![1, k as isize];
+            }
+            let row = if is_last { m - 1 } else { 0 };
+            case.verify(suite)?.view().narrow(0, row..row + 1)?.to_bytes()
+        };
+        let alone = row_among(1, false)?;
+        for (m, is_last) in [(4, true), (16, false), (64, true), (257, true)] {
+            ensure!(
+                row_among(m, is_last)? == alone,
+                Internal,
+                "a row of {dtype} has other bits among {m} than alone"
+            );
+        }
     }
     Ok(())
 }

@@ -68,7 +68,7 @@ fn assert_all(tensor: &Tensor, want: f32) {
 
 /// A product whose partial sums meet in scratch memory.
 fn split<'a>(a: impl Into<TensorView<'a>>, b: &'a Tensor) -> Matmul<'a> {
-    Matmul::new(a, b).out_dtype(DType::F32).plan("atom=mma,split=4".parse().unwrap())
+    Matmul::new(a, b).out_dtype(DType::F32).plan("atom=mma,split=4,reduce=global".parse().unwrap())
 }
 
 fn usual<'a>(a: impl Into<TensorView<'a>>, b: &'a Tensor) -> Matmul<'a> {
@@ -171,4 +171,33 @@ fn a_chain_of_products_on_one_stream_runs_in_order() {
         }
         assert_all(&x.to_dtype(DType::F32).unwrap(), 2.0);
     }
+}
+
+#[test]
+#[ignore = "needs a CUDA device"]
+fn a_prepared_call_is_captured_and_then_serves_other_tensors() {
+    let cuda = Cuda::open();
+    let side = cuda.side_stream();
+    let [a, other, b] = [1.0, 3.0, 1.0].map(|value| filled(&side.device, value, [256, 256]));
+    let [mut captured, mut direct] = [(); 2].map(|()| zeros(&side.device, [256, 256]));
+    let prepared = usual(&a, &b).prepare().unwrap();
+    let graph = side.capture(|| prepared.launch(&a, &b, &[], &mut captured));
+    prepared.launch(&other, &b, &[], &mut direct).unwrap();
+    drop(prepared);
+    graph.launch().unwrap();
+    assert_all(&captured, 256.0);
+    assert_all(&direct, 768.0);
+}
+
+#[test]
+#[ignore = "needs a CUDA device"]
+fn the_device_goes_on_after_its_memory_runs_out() {
+    let cuda = Cuda::open();
+    let held = || cuda.device.synchronize().and_then(|()| cuda.device.allocated_bytes()).unwrap();
+    let (one, before) = (filled(&cuda.device, 1.0, [1, 1]), held());
+    let spread = |shape: [usize; 2]| one.view().as_strided(shape, [0, 0], 0).unwrap();
+    let refusal = Matmul::new(spread([1 << 20, 8]), spread([8, 1 << 20])).run().unwrap_err();
+    assert_eq!(refusal.kind(), warploom::ErrorKind::OutOfMemory, "{refusal}");
+    assert_all(&split(spread([1, 4096]), &filled(&cuda.device, 1.0, [4096, 8])).run().unwrap(), 4096.0);
+    assert_eq!(held(), before);
 }

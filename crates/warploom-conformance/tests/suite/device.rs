@@ -8,74 +8,68 @@
 //! | `WARPLOOM_TEST_PLAN` | A partial plan that they must follow; those that cannot are left out | |
 //! | `WARPLOOM_TEST_SECONDS` | When to stop starting more of them | no limit |
 //! | `WARPLOOM_TEST_PITFALL` | Part of the name of the pitfalls to run | |
-//! | `WARPLOOM_TEST_PROCESSES` | How many processes share the work | one for each core, up to 8 |
+//! | `WARPLOOM_TEST_PROCESSES` | How many processes share the work | one for each core, up to 12 |
+//! | `WARPLOOM_TEST_SHARE` | Which of them this is, from 0, if you start them yourself | all are started |
 //!
-//! To repeat a failure, set its seed and its plan, and one case.
+//! To repeat a failure, set its seed and one case.
 
 use std::time::Duration;
 
-use warploom_conformance::{Coverage, Suite};
+use warploom_conformance::Suite;
 
-use crate::{alone, in_processes, passes, setting};
+use crate::{alone, in_processes, meets_in_pairs, passes, setting};
 
-/// Runs `test` in several processes, each on its share of the suite.
-fn in_shares(test: impl FnOnce(Suite)) {
+/// Runs `test` in several processes, each on its share of the suite. Gives what the others printed.
+pub(crate) fn in_shares(test: impl FnOnce(Suite)) -> Vec<String> {
     let _alone = alone();
     let cores = std::thread::available_parallelism().map_or(1, usize::from);
-    let most = setting("CASES").filter(|&cases| cases > 0).unwrap_or(8).min(8);
-    let count = setting("PROCESSES").unwrap_or(if setting::<String>("PITFALL").is_some() {
-        1
-    } else {
-        cores.min(most)
+    let is_one_test = setting::<String>("PITFALL").is_some();
+    let most = if is_one_test { 1 } else { setting("CASES").unwrap_or(12).clamp(1, 12) };
+    let count = setting("PROCESSES").unwrap_or(cores.min(most));
+    let Some(index) = setting("SHARE").or((count == 1).then_some(0)) else {
+        return in_processes(count, &[("RAYON_NUM_THREADS", "1".as_ref())]);
+    };
+    test(Suite {
+        share: (index, count),
+        plan: setting("PLAN").unwrap_or_default(),
+        time_limit: setting("SECONDS").map(Duration::from_secs),
+        ..Suite::new(&setting::<String>("DEVICE").unwrap_or("cuda".to_owned()).parse().unwrap())
     });
-    let device = || setting::<String>("DEVICE").unwrap_or("cuda".to_owned()).parse().unwrap();
-    match setting("SHARE").or((count == 1).then_some(0)) {
-        Some(index) => test(Suite { share: (index, count), ..Suite::new(&device()) }),
-        None => in_processes(count, &[]),
-    }
+    Vec::new()
+}
+
+pub(crate) fn seeds(usual_count: u64) -> std::ops::Range<u64> {
+    let first = setting("SEED").unwrap_or(0);
+    first..first + setting("CASES").unwrap_or(usual_count)
 }
 
 #[test]
 #[ignore = "needs a GPU"]
 fn the_device_avoids_the_pitfalls() {
-    in_shares(|suite| {
-        passes(|report| suite.pitfalls(&setting::<String>("PITFALL").unwrap_or_default(), report))
-    });
+    let filter = setting::<String>("PITFALL").unwrap_or_default();
+    in_shares(|suite| passes(|report| suite.pitfalls(&filter, report)));
+}
+
+#[test]
+#[ignore = "needs a GPU"]
+fn every_two_choices_meet_on_the_device() {
+    in_shares(|suite| drop(meets_in_pairs(&suite)));
 }
 
 #[test]
 #[ignore = "needs a GPU"]
 fn the_device_computes_random_products() {
-    in_shares(|mut suite| {
-        suite.plan = setting("PLAN").unwrap_or_default();
-        suite.time_limit = setting("SECONDS").map(Duration::from_secs);
-        let first = setting("SEED").unwrap_or(0);
-        let Coverage { met, missed } =
-            passes(|report| suite.random(first..first + setting("CASES").unwrap_or(400), report));
-        if suite.share.0 == 0 {
-            crate::report(format_args!("{met} of {} pairs of parts met", met + missed.len()));
-        }
-    });
-}
-
-/// Runs `test` on each share of the seeds that the settings ask for.
-fn with_seeds(test: impl FnOnce(Suite, std::ops::Range<u64>)) {
-    in_shares(|suite| {
-        let (plan, time_limit) =
-            (setting("PLAN").unwrap_or_default(), setting("SECONDS").map(Duration::from_secs));
-        let (first, cases) = (setting("SEED").unwrap_or(0), setting("CASES").unwrap_or(400));
-        test(Suite { plan, time_limit, ..suite }, first..first + cases);
-    });
+    in_shares(|suite| passes(|report| suite.random(seeds(400), report)));
 }
 
 #[test]
 #[ignore = "needs a GPU"]
 fn the_device_computes_random_epilogues() {
-    with_seeds(|suite, seeds| passes(|report| suite.epilogues(seeds, report)));
+    in_shares(|suite| passes(|report| suite.epilogues(seeds(400), report)));
 }
 
 #[test]
 #[ignore = "needs a GPU"]
 fn the_device_computes_random_quantized_products() {
-    with_seeds(|suite, seeds| passes(|report| suite.quantized(seeds, report)));
+    in_shares(|suite| passes(|report| suite.quantized(seeds(400), report)));
 }

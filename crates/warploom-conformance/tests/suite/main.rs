@@ -1,7 +1,10 @@
 //! The conformance suite on the CPU, in the simulator, and on real devices, which `device.rs` explains.
 
+mod caches;
 mod cuda;
 mod device;
+mod simulated;
+mod soak;
 
 use std::ffi::OsStr;
 use std::fmt::Debug;
@@ -9,7 +12,7 @@ use std::process::Command;
 use std::str::FromStr;
 use std::sync::{Mutex, MutexGuard, PoisonError};
 
-use warploom_conformance::{Outcome, Suite};
+use warploom_conformance::{Coverage, Outcome, Suite};
 
 fn setting<T: FromStr<Err: Debug>>(name: &str) -> Option<T> {
     std::env::var(format!("WARPLOOM_TEST_{name}")).ok().map(|text| text.parse().expect(name))
@@ -22,7 +25,8 @@ fn alone() -> MutexGuard<'static, ()> {
 }
 
 /// Runs the calling test again in `count` processes at once, which find their number in the setting `SHARE`.
-fn in_processes(count: usize, variables: &[(&str, &OsStr)]) {
+/// Gives what each printed.
+fn in_processes(count: usize, variables: &[(&str, &OsStr)]) -> Vec<String> {
     let this_test = std::thread::current().name().expect("a test's thread has its name").to_owned();
     let start = |index: usize| {
         let mut command = Command::new(std::env::current_exe().unwrap());
@@ -36,10 +40,12 @@ fn in_processes(count: usize, variables: &[(&str, &OsStr)]) {
             .unwrap()
     };
     let children: Vec<_> = (0..count).map(start).collect();
-    let outputs: Vec<_> = children.into_iter().map(|child| child.wait_with_output().unwrap()).collect();
-    let failed =
-        outputs.iter().filter(|output| !String::from_utf8_lossy(&output.stdout).contains("ok. 1 passed"));
+    let outputs = children.into_iter().map(|child| child.wait_with_output().unwrap());
+    let printed: Vec<_> =
+        outputs.map(|output| String::from_utf8_lossy(&output.stdout).into_owned()).collect();
+    let failed = printed.iter().filter(|text| !text.contains("ok. 1 passed"));
     assert_eq!(failed.count(), 0, "of {count} processes, some failed");
+    printed
 }
 
 /// Prints each failure as it comes, and fails at the end.
@@ -55,6 +61,15 @@ fn passes<R>(run: impl FnOnce(&mut dyn FnMut(Outcome)) -> R) -> R {
     report(format_args!("{} of {ran} passed", ran - failed));
     assert!(ran > 0 && failed == 0, "{failed} of {ran} failed");
     result
+}
+
+fn meets_in_pairs(suite: &Suite) -> Coverage {
+    let coverage = passes(|report| suite.pairs(report).unwrap());
+    if suite.share.0 == 0 {
+        let Coverage { met, refused } = &coverage;
+        report(format_args!("{} pairs of choices meet; the planner refuses {refused:#?}", met.len()));
+    }
+    coverage
 }
 
 /// In one piece, so that processes do not mix their lines.

@@ -1,0 +1,68 @@
+//! Prepared calls, and accumulate steps of the caller's own.
+
+use warploom::DType::{self, F16, F32, F64, I8, I32, U32};
+use warploom::kernel::MinPlus;
+use warploom::{ErrorKind, Matmul, Result, Tensor};
+use warploom_core::ensure;
+
+use crate::Suite;
+use crate::case::compare;
+use crate::operand::{Operand, Values, numbers};
+
+super::rows![a_prepared_call_takes_less_aligned_tensors, min_plus_ignores_the_padding];
+
+fn a_prepared_call_takes_less_aligned_tensors(suite: &Suite) -> Result<()> {
+    let (m, n, k) = (24, 32, 64);
+    let memory = Tensor::random(&suite.device, F16, [n * k + 64], 1)?;
+    let mut outputs = Tensor::zeros(&suite.device, F16, [m * n + 64])?;
+    let inputs = |shifts: [usize; 4]| -> Result<_> {
+        let view = |shape: [usize; 2], shift| memory.view().as_strided(shape, [shape[1] as isize, 1], shift);
+        Ok((view([m, k], shifts[0])?, view([n, k], shifts[1])?.t(), view([1, n], shifts[2])?))
+    };
+    let (a, b, bias) = inputs([0; 4])?;
+    let prepared = Matmul::new(a, b).bias(bias).prepare()?;
+    for shifts in [[0; 4], [64; 4], [8; 4], [1, 0, 0, 0], [0, 2, 0, 0], [0, 0, 1, 0], [0, 0, 0, 1]] {
+        let (a, b, bias) = inputs(shifts)?;
+        let mut output = outputs.view_mut().as_strided([m, n], [n as isize, 1], shifts[3])?;
+        prepared.launch(a, b, &[bias], &mut output)?;
+        Matmul::new(a, b).bias(bias).check(output.view())?;
+    }
+    Ok(())
+}
+
+/// Every length is positive, so a sum that starts at zero or meets a padding of zeros comes out too short.
+fn min_plus_ignores_the_padding(suite: &Suite) -> Result<()> {
+    if suite.device.is_cpu() {
+        let refusal = min_plus(suite, F32, [2, 3, 4], "").err().map(|refusal| refusal.kind());
+        ensure!(refusal == Some(ErrorKind::Unsupported), Internal, "the CPU gave {refusal:?}, not a refusal");
+        return Ok(());
+    }
+    let has_f64 =
+        Matmul::new(&Tensor::zeros(&suite.device, F64, [1])?, &Tensor::zeros(&suite.device, F64, [1])?)
+            .prepare()
+            .is_ok();
+    for dtype in [F32, F16, I8, I32, U32].into_iter().chain(has_f64.then_some(F64)) {
+        min_plus(suite, dtype, [37, 21, 45], "")?;
+    }
+    for plan in
+        ["threads=single", "threads=block,schedule=interleaved", "stages=1,transpose=no", "loaders=1+1"]
+    {
+        match min_plus(suite, F32, [40, 24, 52], plan) {
+            Err(refusal) if plan.starts_with("loaders") && refusal.kind() == ErrorKind::Unsupported => {}
+            outcome => outcome?,
+        }
+    }
+    min_plus(suite, F32, [3, 5, 0], "")
+}
+
+fn min_plus(suite: &Suite, dtype: DType, [m, n, k]: [usize; 3], plan: &str) -> Result<()> {
+    let a = Operand::dense(dtype, &[m, k], Values::Each(|index| (1 + index * 37 % 101) as f64));
+    let b = Operand::dense(dtype, &[k, n], Values::Each(|index| (1 + index * 53 % 103) as f64));
+    let (left, right) = (a.buffer()?.to_device(&suite.device)?, b.buffer()?.to_device(&suite.device)?);
+    let (left, right) = (a.view(&left)?, b.view(&right)?);
+    let paths = Matmul::new(left, right).accumulate(MinPlus).plan(plan.parse()?).run()?;
+    let (left, right) = (numbers(left)?, numbers(right)?);
+    compare(paths.view(), |index| {
+        (0..k).map(|via| left[index / n * k + via] + right[via * n + index % n]).fold(f64::INFINITY, f64::min)
+    })
+}

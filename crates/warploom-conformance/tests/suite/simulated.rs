@@ -1,0 +1,52 @@
+//! The suite in the simulator, on one target of each family of matrix atoms.
+
+use crate::{meets_in_pairs, passes, suite};
+
+macro_rules! families {
+    ($($target:ident: $atom:literal),*) => {$(
+        mod $target {
+            use super::*;
+
+            const DEVICE: &str = concat!("sim:", stringify!($target));
+
+            #[test]
+            fn avoids_the_pitfalls() {
+                passes(|report| suite(DEVICE).pitfalls("", report));
+            }
+
+            #[test]
+            fn computes_random_products() {
+                passes(|report| suite(DEVICE).random(0..60, report));
+            }
+
+            #[test]
+            fn computes_under_every_two_choices() {
+                let met = meets_in_pairs(&suite(DEVICE)).met;
+                for pair in classic_pairs($atom) {
+                    assert!(met.contains(&pair), "the planner refuses {pair}");
+                }
+            }
+        }
+    )*};
+}
+
+families!(sm_90a: "wgmma", sm_75: "mma", vulkan: "coopmat", gfx942: "mfma", gfx1201: "wmma");
+
+/// The pairs that no target may refuse, lest a planner that refuses much should pass.
+fn classic_pairs(atom: &str) -> Vec<String> {
+    let in_key_order: [&[&str]; 5] = [
+        &["loader=sync"],
+        &["schedule=simple", "schedule=prefetch", "schedule=interleaved"],
+        &["stage=plain", "stage=padded", "stage=swizzled"],
+        &["store=direct", "store=staged"],
+        &["threads=single", "threads=block", "threads=interleaved"],
+    ];
+    let mut pairs = vec![format!("atom={atom} with store=staged"), format!("atom={atom} with split=3")];
+    for (index, first) in in_key_order.iter().enumerate() {
+        let later = in_key_order[index + 1..].concat();
+        pairs.extend(
+            first.iter().flat_map(|one| later.iter().map(move |other| format!("{one} with {other}"))),
+        );
+    }
+    pairs
+}

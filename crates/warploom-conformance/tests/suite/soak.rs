@@ -1,0 +1,52 @@
+//! Very many products on many kernels, with no growth in memory. `WARPLOOM_TEST_CASES` counts the kernels.
+
+use std::collections::HashSet;
+
+use warploom_conformance::{Scale, Suite};
+
+use crate::device::{in_shares, seeds};
+use crate::{passes, report};
+
+const KERNELS: u64 = 560;
+const PRODUCTS_PER_KERNEL: u64 = 36;
+
+/// The host's allocator may move this much about without anything being lost.
+const HOST_SLACK: u64 = 4 << 20;
+
+/// The bytes of this process that are in host memory.
+fn resident_bytes() -> u64 {
+    let status = std::fs::read_to_string("/proc/self/status").expect("this test needs Linux");
+    let line = status.lines().find_map(|line| line.strip_prefix("VmRSS:")).unwrap();
+    line.trim_end_matches("kB").trim().parse::<u64>().unwrap() << 10
+}
+
+#[test]
+#[ignore = "needs a GPU"]
+fn the_device_endures_many_products() {
+    let seeds = seeds(KERNELS);
+    let printed = in_shares(|suite| {
+        let (suite, mut ran) = (Suite { scale: Scale::Small, ..suite }, 0);
+        let kernels = passes(|report| {
+            suite.variants(seeds.clone(), PRODUCTS_PER_KERNEL, |outcome| {
+                ran += 1;
+                report(outcome);
+            })
+        });
+        kernels.iter().for_each(|kernel| println!("\nkernel {kernel}"));
+
+        // Each new kernel takes memory, so growth shows in products that have run before.
+        let (before, again) = (resident_bytes(), seeds.clone().take((ran / 8 + 1) * suite.share.1));
+        passes(|report| suite.variants(again, PRODUCTS_PER_KERNEL, report));
+        let after = resident_bytes();
+        suite.device.synchronize().unwrap();
+        let (products, left) = (ran as u64 * PRODUCTS_PER_KERNEL, suite.device.allocated_bytes().unwrap());
+        report(format_args!("{products} products; host {before} then {after} bytes; device {left:?} bytes"));
+        assert!(after <= before + HOST_SLACK && left.is_none_or(|bytes| bytes == 0));
+    });
+    let kernels: HashSet<_> =
+        printed.iter().flat_map(|text| text.lines()).filter(|it| it.starts_with("kernel ")).collect();
+    if !printed.is_empty() {
+        report(format_args!("{} distinct kernels", kernels.len()));
+        assert!(kernels.len() * 10 >= seeds.count() * 9, "too many seeds share a kernel, or time ran out");
+    }
+}
