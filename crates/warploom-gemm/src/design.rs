@@ -3,7 +3,7 @@
 use warploom_core::{Error, Result, ensure};
 use warploom_kernel::{Capability, Layout, Target};
 
-use crate::epilogue::Outlet;
+use crate::epilogue::{Outlet, Strips};
 use crate::gating::Gating;
 use crate::job::Job;
 use crate::loader::{Wants, box_lines, stage_format, stage_kind, task_layout};
@@ -64,6 +64,7 @@ pub(crate) struct Design {
     pub box_lines: [u32; 2],
     pub grid: Grid,
     pub outlet: Outlet,
+    pub strips: Strips,
     pub memory: Memory,
     pub warps: Warps,
 }
@@ -120,6 +121,7 @@ impl Design {
         Part::Resources.check(check_ring(plan))?;
         let grid_bytes = grid_tiles.as_ref().map_or(0, GridTiles::bytes);
         let memory = Part::Resources.check(Memory::new(plan, target, &formats, grid_bytes, &outlet))?;
+        let strips = Part::Resources.check(Strips::new(&job, plan, target, &outlet, memory.stage))?;
         let loading = tasks
             .iter()
             .zip(&job.factors)
@@ -144,6 +146,7 @@ impl Design {
             box_lines,
             grid,
             outlet,
+            strips,
             memory,
             warps,
         };

@@ -1,5 +1,7 @@
 //! The suite in the simulator, on one target of each family of matrix atoms.
 
+use warploom_conformance::Suite;
+
 use crate::{meets_in_pairs, passes, suite};
 
 macro_rules! families {
@@ -17,6 +19,15 @@ macro_rules! families {
             #[test]
             fn computes_random_products() {
                 passes(|report| suite(DEVICE).random(0..60, report));
+            }
+
+            #[test]
+            fn computes_random_epilogues() {
+                // Each family takes its own seeds.
+                let first = 1000 * DEVICE.bytes().map(u64::from).sum::<u64>();
+                passes(|report| suite(DEVICE).epilogues(first..first + 30, report));
+                let split = Suite { plan: "split=3".parse().unwrap(), ..suite(DEVICE) };
+                passes(|report| split.epilogues(first + 30..first + 40, report));
             }
 
             #[test]

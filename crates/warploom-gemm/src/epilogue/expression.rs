@@ -3,6 +3,7 @@
 use warploom_core::{Node, NodeId, Position};
 use warploom_kernel::{Builder, Layout, Type, Value};
 
+use super::ahead::StripReader;
 use super::extra::ExtraOutput;
 use super::functions;
 use crate::job::Job;
@@ -14,6 +15,7 @@ pub(crate) struct Expression<'k> {
     k: &'k Builder,
     job: &'k Job,
     operands: Vec<View<'k>>,
+    pub(super) strips: Option<StripReader<'k>>,
     /// For each node, its value if it is a scalar.
     scalars: Vec<Option<Value<'k>>>,
     /// The sizes of the batch's axes but the first, if the expression counts matrices.
@@ -43,10 +45,16 @@ impl<'k> Expression<'k> {
             k,
             job,
             operands: job.operands.iter().map(|operand| View::broadcasting(k, operand)).collect(),
+            strips: None,
             scalars: job.epilogue.steps().map(scalar).collect(),
             inner_batch: inner_batch.map(|&size| k.argument(size as u32)).collect(),
             extras: job.extras.iter().map(|extra| ExtraOutput::new(k, job, extra, layout)).collect(),
         }
+    }
+
+    /// The same, taking the operands that have come ahead from their stages.
+    pub(super) fn reading(self, strips: Option<StripReader<'k>>) -> Self {
+        Self { strips, ..self }
     }
 
     /// The first output's elements for the full sums at some cells of a tile, packed in the cells' order. Any other
@@ -67,8 +75,12 @@ impl<'k> Expression<'k> {
         sums: &[Value<'k>],
         nodes: &[NodeId],
     ) -> Vec<Vec<Value<'k>>> {
-        let load = |view: &View<'k>| view.load(work.window(view), cells);
-        let leaves = Leaves { work, cells, sums, operands: self.operands.iter().map(load).collect() };
+        let load = |(index, view): (usize, &View<'k>)| {
+            let staged = self.strips.and_then(|strips| strips.read(index, cells));
+            staged.unwrap_or_else(|| view.load(work.window(view), cells))
+        };
+        let leaves =
+            Leaves { work, cells, sums, operands: self.operands.iter().enumerate().map(load).collect() };
         let mut results = vec![Vec::new(); nodes.len()];
         // Cell by cell, so that few values are alive at once.
         for cell in 0..cells.offsets.len() {

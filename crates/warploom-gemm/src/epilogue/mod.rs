@@ -3,6 +3,8 @@
 //! A warp cuts its bands into equal *chunks*. Each chunk may be restaged into a layout that suits the output, may
 //! meet the partial sums of other warps or blocks, goes through the expression, is rounded once, and is stored.
 
+mod ahead;
+mod cost;
 mod deferred;
 mod expression;
 mod extra;
@@ -16,6 +18,9 @@ mod store;
 
 use warploom_kernel::{Builder, Space, Type, Value};
 
+use ahead::StripReader;
+pub(crate) use ahead::{StripLoader, Strips, can_come_ahead};
+pub(crate) use cost::expression_cycles;
 pub(crate) use deferred::Deferred;
 pub(crate) use expression::Expression;
 pub(crate) use functions::{fold, identity};
@@ -56,8 +61,13 @@ impl<'k> Epilogue<'k> {
             staging,
             meeting: Meeting::new(context, seat),
             sink: Sink::new(design, staging, &expression),
-            expression,
+            expression: expression.reading(StripReader::new(context)),
         }
+    }
+
+    /// Says which stage holds the first strip of the next tile's operands.
+    pub(crate) fn find_strips_at(&self, stage: Value<'k>) {
+        self.expression.strips.inspect(|strips| strips.first.set(stage));
     }
 
     /// Finishes and stores a tile.

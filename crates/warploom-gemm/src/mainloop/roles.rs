@@ -6,7 +6,7 @@ use super::TURN_BARRIERS;
 use super::batches::Batches;
 use super::ring::{Ring, Stage};
 use super::schedule::Multiplier;
-use crate::epilogue::{Deferred, Epilogue, Meeting};
+use crate::epilogue::{Deferred, Epilogue, Meeting, StripLoader};
 use crate::kernel::{Context, await_previous_kernel, let_next_kernel_start};
 use crate::loader::{TensorLoader, ThreadLoader};
 use crate::plan::Loading;
@@ -91,6 +91,7 @@ fn load_boxes<'k>(context: &Context<'k>, ring: &Ring<'k>, loaders: &[TensorLoade
         (0..2).for_each(|side| warm(side, 0));
         await_previous_kernel(k);
     }
+    let strips = StripLoader::new(context);
     scheduler.for_each(k.constant(Type::U32, 0), 1, |item| {
         let work = scheduler.work(item);
         k.for_range(ahead.get(), scheduler.steps, |step| {
@@ -100,6 +101,13 @@ fn load_boxes<'k>(context: &Context<'k>, ring: &Ring<'k>, loaders: &[TensorLoade
             (0..2).for_each(|side| load(side, &work, step, stage));
             ring.advance();
         });
+        for strip in 0..design.strips.count {
+            let stage = ring.current();
+            ring.acquire(stage);
+            ring.commit(stage, design.strips.bytes());
+            ring.counter(stage).inspect(|&counter| strips.load(&work, strip, stage.offset, counter));
+            ring.advance();
+        }
         ahead.set(0);
     });
     ring.close();
@@ -165,13 +173,30 @@ impl<'a, 'k> Crew<'a, 'k> {
             self.multiplier.product.start(&|| scheduler.work(item));
             self.multiply_tile(deferred.as_ref());
             let (product, work) = (&*self.multiplier.product, scheduler.work(item));
-            match &deferred {
+            self.with_strips(|| match &deferred {
                 Some(deferred) => deferred.hold(product, &work),
                 None => self.epilogue.run(product, &work),
-            }
+            });
         });
         deferred.inspect(Deferred::flush);
         self.epilogue.drain();
+    }
+
+    /// Keeps the stages that hold the epilogue's operands while it runs.
+    fn with_strips(&self, finish: impl FnOnce()) {
+        let take = |_| {
+            let stage = self.ring.wait();
+            self.ring.advance();
+            stage.index
+        };
+        let stages: Vec<_> = (0..self.context.design.strips.count).map(take).collect();
+        let Some(&first) = stages.first() else { return finish() };
+        self.epilogue.find_strips_at(first);
+        finish();
+        // The copy engine refills what these lanes have read, and one of them releases for all.
+        self.context.k.fence_proxy();
+        self.context.k.warp_barrier();
+        stages.into_iter().for_each(|stage| self.ring.release(stage));
     }
 
     fn multiply_tile(&self, deferred: Option<&Deferred<'_, 'k>>) {

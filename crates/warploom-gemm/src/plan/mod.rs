@@ -104,6 +104,8 @@ keys! {
     alias: bool = false,
     /// Whether a tile is stored during the next one's multiplies.
     defer: bool = false,
+    /// Whether the copy engine brings the epilogue's matrices through the ring, behind the last step of K.
+    ahead: bool = false,
     /// The slices of K.
     split: u32 = 1,
     /// Where the slices' sums meet.
@@ -149,7 +151,7 @@ impl Plan {
             "shape" => self.atom != AtomKind::Fma,
             "threads" | "lanes" | "order" => self.atom == AtomKind::Fma,
             "loaders" | "vector" | "transpose" => self.loader != Loading::Tma,
-            "multicast" | "warm" => self.loader == Loading::Tma,
+            "multicast" | "warm" | "ahead" => self.loader == Loading::Tma,
             "pingpong" | "defer" => self.has_roles(),
             "reduce" => self.split > 1,
             _ => true,

@@ -5,6 +5,7 @@ use std::time::Duration;
 use warploom_kernel::{Capability, Target};
 
 use crate::design::Design;
+use crate::epilogue::expression_cycles;
 use crate::job::{Job, Tensor};
 use crate::plan::{Loading, Schedule, Store};
 use crate::scheduler::resident_clusters;
@@ -72,12 +73,15 @@ pub(super) fn estimate(design: &Design, target: &Target) -> Estimate {
     let feed = CORE_FEED.min(bandwidth * CACHE_SPEEDUP / clock / tiles.min(cores));
 
     let steps = f64::from(grid.steps) * step_cycles(design, target, feed, together);
-    let store = epilogue_cycles(design, target);
+    let expression = expression_cycles(design, target);
+    let store = epilogue_cycles(design, target) + expression;
     let start = if plan.persistent && plan.has_roles() { 0.0 } else { LATENCY + 400.0 };
     // Between tiles, one block's pause is filled by the others on its core, or by the other crew.
     let pause = match () {
         () if plan.pingpong => (store - steps).max(0.0) / 2.0 + 60.0,
-        () if plan.defer => 0.2 * store + (0.8 * store - steps).max(0.0),
+        () if plan.defer => {
+            expression + 0.2 * (store - expression) + (0.8 * (store - expression) - steps).max(0.0)
+        }
         () => ((store + start) / together - steps * (together - 1.0) / together)
             .max((store + start) / together.powi(2) * 0.5)
             .min(store + start),
@@ -159,10 +163,10 @@ fn step_cycles(design: &Design, target: &Target, feed: f64, together: f64) -> f6
     overlap(overlap(busy * cramped, incoming), LATENCY / in_flight * 0.8)
 }
 
-/// A block's cycles from its last multiply to its last store.
+/// A block's cycles from its last multiply to its last store, but for the expression.
 fn epilogue_cycles(design: &Design, target: &Target) -> f64 {
-    let Design { plan, job, outlet, warps, .. } = design;
-    let cells = f64::from(plan.tile[0] * plan.tile[1]) / f64::from(plan.cluster_split());
+    let Design { plan, job, outlet, .. } = design;
+    let cells = f64::from(plan.tile[0] * plan.tile[1] / outlet.halves) / f64::from(plan.cluster_split());
     let (bytes, axis) = (f64::from(job.output.dtype.bytes()), job.output.axis());
     let vector = f64::from(outlet.layout.run(axis).min(job.output.widest_vector()));
     let lanes = f64::from(target.hardware.warp_size);
@@ -172,12 +176,10 @@ fn epilogue_cycles(design: &Design, target: &Target) -> f64 {
         Store::Staged => cells * (bytes / 32.0 + 8.0 / SHARED_FEED) + cells / vector / lanes * 2.0,
         Store::Direct => (cells * bytes / 32.0).max(cells / vector / lanes * 8.0),
     };
-    let computing = cells * (job.epilogue.nodes().len() - 1) as f64 * 3.0 / 128.0
-        * (4.0 / f64::from(warps.crew)).max(1.0);
     let meeting = match outlet.parties {
         1 => 0.0,
         _ if plan.cluster_split() > 1 => 600.0 + f64::from(outlet.inbox_bytes) / 24.0,
         _ => 100.0 + f64::from(outlet.inbox_bytes) * 2.0 / SHARED_FEED,
     };
-    250.0 + storing + computing + meeting
+    250.0 + storing + meeting
 }

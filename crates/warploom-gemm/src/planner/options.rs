@@ -6,6 +6,7 @@ use warploom_kernel::{Atom, Capability, Family};
 use super::search::{Decision, Options, Search};
 use super::tilings;
 use crate::design::Part;
+use crate::epilogue::can_come_ahead;
 use crate::job::Tensor;
 use crate::loader::{Wants, same_bits};
 use crate::plan::{AtomKind, Loading, Order, Pair, Reduce, Schedule, Staging, Store, ThreadMap};
@@ -74,6 +75,7 @@ pub(super) const DECISIONS: &[Decision] = &[
     decide!(FIRST, Scheduler, persistent, |search, plan| (search.persistence(plan), EITHER)),
     decide!(FIRST, Epilogue, store, |search, plan| (search.stores(plan), STORES)),
     decide!(FIRST, Epilogue, defer, |search, plan| (search.deferrals(plan), EITHER)),
+    decide!(FIRST, Epilogue, ahead, |search, plan| (search.fetches(plan), [])),
     decide!(FIRST, Epilogue, alias, |search, plan| (search.aliasing(plan), EITHER)),
     decide!(ALL, Resources, blocks, |search, plan| (tilings::blocks(search, plan), [1])),
     decide!(FIRST, Resources, stages, |search, plan| (search.stages(plan), [2, 1])),
@@ -97,7 +99,7 @@ pub(super) fn alternatives(fixed: &PartialPlan) -> Vec<PartialPlan> {
     vary!(
         atom in FAMILIES.map(AtomKind::Matrix).into_iter().chain([AtomKind::Fma]),
         loader in LOADERS, stage in STAGINGS, schedule in SCHEDULES, store in STORES, alias in EITHER, swap in EITHER,
-        persistent in EITHER, defer in EITHER, pingpong in EITHER, transpose in EITHER, split in [1, 2, 3], stages in [1, 2, 3],
+        persistent in EITHER, defer in EITHER, ahead in EITHER, pingpong in EITHER, transpose in EITHER, split in [1, 2, 3], stages in [1, 2, 3],
         loaders in [Pair([1, 2])], repack in REPACKS
     );
     if fixed.atom.is_none_or(|atom| atom == AtomKind::Fma) {
@@ -327,10 +329,21 @@ impl Search<'_> {
         if hides && self.job.output.dtype.bytes() <= 2 { vec![true, false] } else { vec![false] }
     }
 
+    /// A second crew already hides the wait for operands.
+    fn fetches(&self, plan: &Plan) -> Vec<bool> {
+        let any = self.job.operands.iter().any(|operand| can_come_ahead(operand, self.target));
+        let helps = any && plan.loader == Loading::Tma && !plan.pingpong && plan.split == 1;
+        if helps { vec![true, false] } else { vec![false] }
+    }
+
     /// Reusing the stages costs a barrier and frees memory for more of them.
     fn aliasing(&self, plan: &Plan) -> Vec<bool> {
         let is_small = plan.tile[0] * plan.tile[1] <= 64 * 64 && plan.has_roles();
-        if is_small || plan.persistent && plan.has_roles() { vec![false] } else { vec![true, false] }
+        if is_small || plan.ahead || plan.persistent && plan.has_roles() {
+            vec![false]
+        } else {
+            vec![true, false]
+        }
     }
 
     fn warm_steps(&self, plan: &Plan) -> u8 {

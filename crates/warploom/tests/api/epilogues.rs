@@ -1,5 +1,6 @@
 //! Users' own epilogues, against answers worked out by hand.
 
+use warploom::kernel::Fault;
 use warploom::{Activation, DType, Device, Expr, Matmul, Tensor, TensorView, TensorViewMut};
 
 const ONE: [f32; 1] = [1.0];
@@ -26,8 +27,20 @@ fn numbers(tensor: &Tensor) -> Vec<f64> {
     tensor.to_dtype(DType::F64).unwrap().to_vec().unwrap()
 }
 
+/// The CPU's results, which simulated GPUs must give too.
+fn results(matmul: Matmul) -> Vec<Tensor> {
+    let results = matmul.run_all().unwrap();
+    let text = |results: &[Tensor]| format!("{:?}", results.iter().map(numbers).collect::<Vec<_>>());
+    for target in ["sm_90a", "gfx942", "vulkan"] {
+        let simulation = matmul.simulate(&target.parse().unwrap(), None).unwrap();
+        assert_eq!(simulation.report.findings, [], "{target}");
+        assert_eq!(text(&simulation.outputs), text(&results), "{target}");
+    }
+    results
+}
+
 fn result(matmul: Matmul) -> Vec<f64> {
-    numbers(&matmul.run().unwrap())
+    numbers(&results(matmul)[0])
 }
 
 fn refusal(matmul: Matmul) -> String {
@@ -44,6 +57,7 @@ fn expressions_follow_ieee_and_numpy() {
         ("(column - 2) // 2 + (column - 1) % -3 * 10 + column // 0", [-11.0, -1.0, -20.0]),
         ("i8(acc * 50 + 0.5) + bf16(257 + acc * 0)", [156.0, 256.0, 383.0]),
         ("(16777217 + column) % 2", [1.0, 0.0, 1.0]),
+        ("(column - 1) // (column - 1) + (column - 7) // (2 * column - 1)", [8.0, -6.0, -1.0]),
     ] {
         let got = result(sums(&[-2.0, 0.0, 4.0]).epilogue(parsed(text)));
         assert_eq!(format!("{got:?}"), format!("{want:?}"), "{text}");
@@ -69,7 +83,7 @@ fn the_three_layouts_of_a_gated_weight_agree() {
 #[test]
 fn each_result_has_its_own_type_and_shape() {
     let text = "h = acc / 4; i8(h), h, row_sum(acc), f16(column_max(acc)), total_absmax(acc)";
-    let results = two_rows().epilogue(parsed(text)).run_all().unwrap();
+    let results = results(two_rows().epilogue(parsed(text)));
     let got: Vec<_> = results.iter().map(|it| (it.dtype(), it.shape().to_vec(), numbers(it))).collect();
     let want = [
         (DType::I8, vec![2, 3], vec![0.0, 0.0, 1.0, -2.0, -5.0, -8.0]),
@@ -85,7 +99,7 @@ fn each_result_has_its_own_type_and_shape() {
 fn a_reduction_of_nothing_is_its_identity() {
     let empty = Matmul::new(view(&ONE[..0], [0, 1]), view(&ONE, [1, 1]));
     let text = "acc, row_sum(acc), column_sum(acc), column_max(acc), total_absmax(acc)";
-    let got: Vec<_> = empty.epilogue(parsed(text)).run_all().unwrap().iter().map(numbers).collect();
+    let got: Vec<_> = results(empty.epilogue(parsed(text))).iter().map(numbers).collect();
     assert_eq!(got, [vec![], vec![], vec![0.0], vec![f64::NEG_INFINITY], vec![0.0]]);
 }
 
@@ -96,7 +110,7 @@ fn a_batch_against_one_weight_keeps_its_rows_and_matrices_apart() {
         result(product.clone().epilogue(parsed("acc + 10 * row + 100 * batch"))),
         [1.0, 12.0, 103.0, 114.0]
     );
-    assert_eq!(numbers(&product.epilogue(parsed("acc, total_sum(acc)")).run_all().unwrap()[1]), [3.0, 7.0]);
+    assert_eq!(numbers(&results(product.epilogue(parsed("acc, total_sum(acc)")))[1]), [3.0, 7.0]);
 }
 
 #[test]
@@ -104,7 +118,7 @@ fn reductions_over_many_tiles_pass_the_check_and_a_wrong_one_does_not() {
     let [a, b] =
         [[500, 8], [8, 1100]].map(|shape| Tensor::random(&Device::cpu(), DType::I8, shape, 1).unwrap());
     let product = Matmul::new(&a, &b).epilogue(parsed("acc, row_sum(acc), column_sum(acc), total_sum(acc)"));
-    let mut results = product.run_all().unwrap();
+    let mut results = results(product.clone());
     product.check_all(&results).unwrap();
     results[2].as_bytes_mut().unwrap()[4 * 1099] ^= 1;
     assert!(
@@ -128,6 +142,38 @@ fn an_address_map_writes_only_what_is_valid_and_in_range() {
         .operand("start", view(&[-1_i64, 3], [2, 1]));
     scatter.run_into(TensorViewMut::from_slice(&mut output[1..6], [5]).unwrap()).unwrap();
     assert_eq!(output, [9.0, 2.0, 3.0, 9.0, -10.0, -20.0, 9.0]);
+}
+
+#[test]
+fn the_simulator_reports_a_collision_within_one_thread_and_after_a_split() {
+    let a = Tensor::random(&Device::cpu(), DType::F16, [64, 64], 1).unwrap();
+    let product = Matmul::new(&a, &a).epilogue(parsed("scatter(acc, 64 * row + max(column, 1))"));
+    for plan in ["store=direct", "store=staged", "split=2,reduce=global"] {
+        let simulation =
+            product.clone().plan(plan.parse().unwrap()).simulate(&"sm_80".parse().unwrap(), None);
+        assert_eq!(simulation.unwrap().report.findings[0].fault, Fault::Collision, "{plan}");
+    }
+}
+
+#[test]
+fn operands_that_come_ahead_meet_their_own_sums() {
+    let random = |dtype, shape: [usize; 2], seed| Tensor::random(&Device::cpu(), dtype, shape, seed).unwrap();
+    let [a, b] = [random(DType::BF16, [264, 136], 1), random(DType::BF16, [136, 272], 2)];
+    let [x, y] = [random(DType::BF16, [264, 272], 3), random(DType::I8, [272, 272], 4)];
+    let turned = y.t().narrow(0, 0..264).unwrap();
+    let product = Matmul::new(&a, &b)
+        .epilogue(parsed("acc * x + y"))
+        .operand("x", &x)
+        .operand("y", turned)
+        .core_limit(2);
+    for plan in
+        ["atom=wgmma,tile=128x256x64,defer=yes", "atom=wgmma,multicast=2x1,swap=yes", "atom=mma,store=staged"]
+    {
+        let product = product.clone().plan(format!("ahead=yes,{plan}").parse().unwrap());
+        let simulation = product.simulate(&"sm_90a".parse().unwrap(), None).unwrap();
+        assert_eq!(simulation.report.findings, [], "{plan}");
+        product.check_all(&simulation.outputs).unwrap();
+    }
 }
 
 #[test]

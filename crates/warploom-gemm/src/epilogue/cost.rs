@@ -1,0 +1,54 @@
+//! What the expression costs, for the planner's model.
+
+use warploom_core::{Activation, Binary, Node, Unary};
+use warploom_kernel::{Precision, Target};
+
+use super::can_come_ahead;
+use crate::design::Design;
+use crate::job::Tensor;
+
+/// Cycles until an operand's first load returns, from the cache or from device memory.
+const LATENCY: [f64; 2] = [400.0, 1000.0];
+
+/// A block's cycles for the expression of one tile and for any further outputs. A deferred store hides none of them.
+pub(crate) fn expression_cycles(design: &Design, target: &Target) -> f64 {
+    let Design { plan, job, outlet, warps, .. } = design;
+    let cells = f64::from(plan.tile[0] * plan.tile[1] / outlet.halves) / f64::from(plan.cluster_split());
+    let nodes: f64 = job.epilogue.nodes().iter().map(|&node| instructions(node, job.precision)).sum();
+    let reductions = job.extras.iter().filter(|extra| extra.reduction.is_some()).count() as f64;
+    let rate = f64::from(target.hardware.f32_rate) * (f64::from(warps.crew) / 4.0).min(1.0);
+
+    // An access takes a cycle for each line that a warp's lanes touch.
+    let accesses = |tensor: &Tensor| {
+        let axis = tensor.axis();
+        let side_by_side = outlet.layout.threads.iter().filter(|digit| digit.step[1 - axis] == 0);
+        let lanes: u32 = side_by_side.map(|digit| digit.size).product();
+        cells / f64::from(lanes * outlet.layout.run(axis).min(tensor.widest_vector()))
+    };
+    let loaded = || job.operands.iter().filter(|operand| !(plan.ahead && can_come_ahead(operand, target)));
+    let is_whole = |tensor: &&Tensor| !tensor.strides.contains(&0);
+    let waiting = loaded().map(|operand| LATENCY[usize::from(is_whole(&operand))]).fold(0.0, f64::max);
+    let stored = job.extras.iter().filter(|extra| extra.reduction.is_none()).map(|extra| &extra.tensor);
+    cells * (nodes + 3.0 * reductions) / rate
+        + waiting
+        + loaded().filter(is_whole).chain(stored).map(accesses).sum::<f64>()
+}
+
+/// Roughly how many instructions a node takes for one cell. A special function counts as several.
+fn instructions(node: Node, precision: Precision) -> f64 {
+    match node {
+        Node::Sum
+        | Node::Up
+        | Node::Scalar { .. }
+        | Node::Integer(_)
+        | Node::Float(_)
+        | Node::Position(_) => 0.0,
+        Node::Operand(_) => 0.5,
+        Node::Activate(Activation::Relu, _) => 2.0,
+        Node::Activate(Activation::Gelu, _) | Node::Unary(Unary::Erf, _) => 24.0,
+        Node::Activate(..) if precision == Precision::Coarse => 8.0,
+        Node::Activate(..) => 20.0,
+        Node::Unary(Unary::Exp | Unary::Log | Unary::Sqrt, _) | Node::Binary(Binary::Divide, ..) => 10.0,
+        _ => 1.0,
+    }
+}
