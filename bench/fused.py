@@ -1,0 +1,108 @@
+"""Times the suite's `fused` group against Warploom's own plain product and against `torch.compile`.
+
+The method is that of docs/benchmark.md. A ratio is the other side's time over the fused product's.
+"""
+
+import argparse
+import csv
+import random
+import statistics
+from collections.abc import Callable
+from pathlib import Path
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+import warploom
+
+ROUNDS = 40
+TURN_MILLISECONDS = 2.0
+ROTATED_BYTES = 200e6
+
+
+def gelu(x: Tensor, weight: Tensor, bias: Tensor, _: Tensor) -> Tensor:
+    return F.gelu(F.linear(x, weight, bias), approximate="tanh")
+
+
+def residual(x: Tensor, weight: Tensor, bias: Tensor, add: Tensor) -> Tensor:
+    return F.linear(x, weight, bias) + add
+
+
+def swiglu(x: Tensor, weight: Tensor, *_: Tensor) -> Tensor:
+    gate, up = F.linear(x, weight).chunk(2, -1)
+    return F.silu(gate) * up
+
+
+# Each of the suite's epilogues in PyTorch and in Warploom.
+EPILOGUES: dict[str, tuple[Callable[..., Tensor], Callable[..., Tensor]]] = {
+    "bias+gelu-tanh": (gelu, lambda x, w, bias, _: warploom.linear(x, w, bias, activation="gelu-tanh")),
+    "bias+add": (residual, lambda x, w, bias, add: warploom.linear(x, w, bias, add=add)),
+    "swiglu": (swiglu, lambda x, w, *_: warploom.linear(x, w, activation="swiglu")),
+}
+
+
+def capture(function: Callable[..., Tensor], sets: list[list[Tensor]], calls: int) -> torch.cuda.CUDAGraph:
+    function(*sets[0])
+    graph, results = torch.cuda.CUDAGraph(), {}
+    with torch.cuda.graph(graph):
+        for call in range(calls):
+            # Keeping a result for each set makes the outputs rotate too.
+            results[call % len(sets)] = function(*sets[call % len(sets)])
+    return graph
+
+
+def milliseconds(graph: torch.cuda.CUDAGraph) -> float:
+    start, end = torch.cuda.Event(enable_timing=True), torch.cuda.Event(enable_timing=True)
+    # The first replay keeps the GPU busy while the timed one is queued.
+    graph.replay()
+    start.record()
+    graph.replay()
+    end.record()
+    end.synchronize()
+    return start.elapsed_time(end)
+
+
+def compare(m: int, n: int, k: int, epilogue: str, mode: str) -> list[float]:
+    """The fused product's microseconds, and its ratios to the plain one and to the compiled one."""
+    count = int(ROTATED_BYTES // (2 * (m * k + n * k + m * n))) + 1
+    shapes = [(m, k), (n, k), (n,), (m, n)]
+    sets = [
+        [torch.randn(shape, dtype=torch.bfloat16, device="cuda") for shape in shapes] for _ in range(count)
+    ]
+    stock, fused = EPILOGUES[epilogue]
+    compiled = torch.compile(stock, fullgraph=True, dynamic=False, mode=mode)
+    want = stock(*(x.float() for x in sets[0]))
+    for name, function in [("Warploom", fused), ("torch.compile", compiled)]:
+        if not (function(*sets[0]) - want).norm() < 0.01 * want.norm():
+            raise SystemExit(f"{name} is wrong on {m}x{n}x{k} {epilogue}")
+
+    calls = count * max(1, round(TURN_MILLISECONDS / milliseconds(capture(fused, sets, count))))
+    contenders = [fused, lambda x, weight, *_: warploom.linear(x, weight), compiled]
+    graphs = [capture(function, sets, calls) for function in contenders]
+    rounds = [
+        {side: milliseconds(graphs[side]) for side in random.sample(range(3), 3)} for _ in range(ROUNDS)
+    ]
+    ratios = [statistics.median(times[side] / times[0] for times in rounds) for side in (1, 2)]
+    return [1000 * statistics.median(times[0] for times in rounds) / calls, *ratios]
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("suite", nargs="?", type=Path, default=Path(__file__).with_name("suite.csv"))
+    parser.add_argument(
+        "--mode", default="default", help="torch.compile's, such as max-autotune-no-cudagraphs"
+    )
+    options = parser.parse_args()
+    print(f"{torch.cuda.get_device_name()}, PyTorch {torch.__version__}")
+    print(f"{'problem':<34}{'µs':>8}{'plain':>8}{'torch.compile':>15}")
+    for row in csv.DictReader(options.suite.read_text().splitlines()):
+        if row["group"] == "fused":
+            m, n, k = (int(row[size]) for size in "mnk")
+            time, plain, compiled = compare(m, n, k, row["epilogue"], options.mode)
+            name = f"{m}x{n}x{k} {row['epilogue']}"
+            print(f"{name:<34}{time:8.1f}{plain:8.3f}{compiled:15.3f}", flush=True)
+
+
+if __name__ == "__main__":
+    main()
