@@ -3,7 +3,8 @@
 use std::fmt;
 use std::path::Path;
 
-use warploom::{Activation, DType, Matmul, Plan, TensorView};
+use warploom::{Activation, DType, Matmul, Plan, Quantization, QuantizedView, TensorView};
+use warploom_core::ensure;
 use warploom_core::random::Random;
 
 use crate::failure::{Failure, Outcome};
@@ -12,6 +13,33 @@ const COLUMNS: [&str; 9] = ["group", "batch", "m", "n", "k", "dtype", "layout", 
 
 /// The most elements that an operand may have, which no device's memory holds.
 const MOST_ELEMENTS: u128 = 1 << 40;
+
+/// The rows, columns and steps of K in a block that shares a scale.
+pub(crate) const BLOCK: usize = 128;
+
+/// What a row stands for, which the name of its group says.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub(crate) enum Kind {
+    Plain,
+    /// B is a weight in 4 bits, with a scale for each 128 steps of K.
+    Int4,
+    /// A has a scale for each row and block of K, and B for each block.
+    Scaled,
+    /// The batch counts the experts, among which the M rows are dealt out.
+    Grouped,
+}
+
+/// What a group's name is, or starts with before a hyphen.
+const KINDS: [(&str, Kind); 3] = [("int4", Kind::Int4), ("fp8", Kind::Scaled), ("grouped", Kind::Grouped)];
+
+/// What such a product takes beside the plain one's operands.
+#[expect(clippy::large_enum_variant, reason = "it is made for one call, and never stored")]
+pub(crate) enum Aid<'a> {
+    None,
+    Weight(QuantizedView<'a>),
+    Scales([TensorView<'a>; 2]),
+    Ends(TensorView<'a>),
+}
 
 /// One line of a suite.
 #[derive(Clone, Debug, PartialEq)]
@@ -25,6 +53,7 @@ pub(crate) struct Row {
 /// A product of contiguous operands.
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub(crate) struct Problem {
+    pub kind: Kind,
     pub batch: usize,
     pub m: usize,
     /// The columns of B. A gated activation leaves half as many.
@@ -50,18 +79,28 @@ impl Problem {
         if self.gated { self.n / 2 } else { self.n }
     }
 
+    /// The same with a plain weight in place of a packed one.
+    pub(crate) fn dequantized(&self) -> Self {
+        Self { kind: if self.kind == Kind::Int4 { Kind::Plain } else { self.kind }, ..*self }
+    }
+
+    /// The matrices of A and of the output.
+    fn matrices(&self) -> usize {
+        if self.kind == Kind::Grouped { 1 } else { self.batch }
+    }
+
     pub(crate) fn output_shape(&self) -> [usize; 3] {
-        [self.batch, self.m, self.columns()]
+        [self.matrices(), self.m, self.columns()]
     }
 
     /// The shapes in which A, B, the bias and the addend are stored. One that is not used has no elements.
     pub(crate) fn shapes(&self) -> [[usize; 3]; 4] {
         let Self { batch, m, n, k, transposed: [a, b], .. } = *self;
         [
-            if a { [batch, k, m] } else { [batch, m, k] },
+            if a { [self.matrices(), k, m] } else { [self.matrices(), m, k] },
             if b { [batch, n, k] } else { [batch, k, n] },
             [1, self.bias.into(), n],
-            [batch * usize::from(self.add), m, n],
+            [self.matrices() * usize::from(self.add), m, n],
         ]
     }
 
@@ -81,8 +120,20 @@ impl Problem {
 
     /// The product of such views.
     pub(crate) fn product<'a>(&self, views: [TensorView<'a>; 4]) -> warploom::Result<Matmul<'a>> {
+        ensure!(self.kind == Kind::Plain, Unsupported, "only the benchmark makes the operands of {self}");
+        self.product_with(views, Aid::None)
+    }
+
+    /// The same for a product of any kind.
+    pub(crate) fn product_with<'a>(&self, views: [TensorView<'a>; 4], aid: Aid<'a>) -> warploom::Result<Matmul<'a>> {
         let (a, b, operands) = self.arguments(views)?;
-        let mut product = Matmul::new(a, b).tf32(self.dtype == DType::TF32);
+        let product = match aid {
+            Aid::None => Matmul::new(a, b),
+            Aid::Weight(weight) => Matmul::quantized(a, weight),
+            Aid::Scales([of_a, of_b]) => Matmul::new(a, b).scales(of_a, of_b),
+            Aid::Ends(ends) => Matmul::new(a.reshape([self.m, self.k])?, b).groups(ends),
+        };
+        let mut product = product.tf32(self.dtype == DType::TF32);
         if self.bias {
             product = product.bias(operands[0]);
         }
@@ -98,20 +149,31 @@ impl Problem {
     /// The product with no data, which can be planned but not run.
     pub(crate) fn planned(&self) -> warploom::Result<Matmul<'static>> {
         let [a, b, bias, add] = self.shapes().map(|shape| TensorView::placeholder(self.stored_type(), shape));
-        self.product([a?, b?, bias?, add?])
+        let (Self { batch, m, n, k, dtype, .. }, blocks) = (*self, self.k.div_ceil(BLOCK));
+        let scales = |shape: [usize; 2]| TensorView::placeholder(DType::F32, shape).map(TensorView::t);
+        let aid = match self.kind {
+            Kind::Plain => Aid::None,
+            Kind::Int4 => Aid::Weight(QuantizedView::placeholder(Quantization::INT4, dtype, [n, k])?),
+            Kind::Scaled => Aid::Scales([scales([blocks, m])?, scales([n.div_ceil(BLOCK), blocks])?]),
+            Kind::Grouped => Aid::Ends(TensorView::placeholder(DType::I32, [batch])?),
+        };
+        self.product_with([a?, b?, bias?, add?], aid)
     }
 
     /// Multiplications and additions.
     pub(crate) fn operations(&self) -> f64 {
-        [2, self.batch, self.m, self.n, self.k].map(|size| size as f64).iter().product()
+        [2, self.matrices(), self.m, self.n, self.k].map(|size| size as f64).iter().product()
     }
 
     /// The bytes that are read or written once.
     pub(crate) fn bytes(&self) -> usize {
         let bytes =
             |shape: [usize; 3], dtype: DType| shape.iter().product::<usize>() * dtype.bytes() as usize;
-        let inputs: usize = self.shapes().map(|shape| bytes(shape, self.dtype)).iter().sum();
-        inputs + bytes(self.output_shape(), self.dtype.output_type())
+        let mut inputs = self.shapes().map(|shape| bytes(shape, self.dtype));
+        if self.kind == Kind::Int4 {
+            inputs[1] = self.n * self.k / 2 + inputs[1] / BLOCK;
+        }
+        inputs.iter().sum::<usize>() + bytes(self.output_shape(), self.dtype.output_type())
     }
 
     pub(crate) fn layout(&self) -> String {
@@ -136,8 +198,9 @@ impl Problem {
     pub(crate) fn to_suite(self) -> String {
         let Self { batch, m, n, k, dtype, .. } = self;
         format!(
-            "{}\n,{batch},{m},{n},{k},{dtype},{},{},\n",
+            "{}\n{},{batch},{m},{n},{k},{dtype},{},{},\n",
             COLUMNS.join(","),
+            KINDS.iter().find(|(_, kind)| *kind == self.kind).map_or("", |(name, _)| name),
             self.layout(),
             self.epilogue()
         )
@@ -166,11 +229,16 @@ impl Problem {
             return Err(format!("{batch}x{m}x{n}x{k} has an operand of over 2^40 elements"));
         }
         let dtype = field("dtype").parse().map_err(|error: warploom::Error| error.to_string())?;
-        Self::plain([batch, m, n, k], dtype, transposed).with_epilogue(field("epilogue"))
+        let named = KINDS.iter().find(|(name, _)| field("group").split('-').next() == Some(name));
+        let kind = named.map_or(Kind::Plain, |&(_, kind)| kind);
+        if kind != Kind::Plain && (transposed != [false, true] || batch > 1 && kind != Kind::Grouped) {
+            return Err(format!("the group {:?} is for linear layers: layout nt, and no batch but of experts", field("group")));
+        }
+        Self { kind, ..Self::plain([batch, m, n, k], dtype, transposed) }.with_epilogue(field("epilogue"))
     }
 
     fn plain([batch, m, n, k]: [usize; 4], dtype: DType, transposed: [bool; 2]) -> Self {
-        Self { batch, m, n, k, dtype, transposed, bias: false, add: false, activation: None, gated: false }
+        Self { kind: Kind::Plain, batch, m, n, k, dtype, transposed, bias: false, add: false, activation: None, gated: false }
     }
 
     fn with_epilogue(mut self, text: &str) -> Result<Self, String> {

@@ -8,6 +8,7 @@ use std::ptr::{from_ref, null_mut};
 use cudarc::cublaslt::result::{self, CublasError};
 use cudarc::cublaslt::sys::cublasComputeType_t::*;
 use cudarc::cublaslt::sys::cublasLtMatmulDescAttributes_t::{self as Setting, *};
+use cudarc::cublaslt::sys::cublasLtMatmulMatrixScale_t::*;
 use cudarc::cublaslt::sys::cublasLtMatmulPreferenceAttributes_t::CUBLASLT_MATMUL_PREF_MAX_WORKSPACE_BYTES;
 use cudarc::cublaslt::sys::cublasLtMatrixLayoutAttribute_t::*;
 use cudarc::cublaslt::sys::cudaDataType_t::*;
@@ -16,7 +17,7 @@ use warploom::{Activation, DType, Error, Result, Tensor};
 use warploom_core::{Scalar, element, ensure, error};
 
 use super::cuda::Stream;
-use crate::suite::Problem;
+use crate::suite::{Kind, Problem};
 
 pub(super) type Algorithm = sys::cublasLtMatmulAlgo_t;
 
@@ -111,8 +112,8 @@ pub(super) struct Product<'a> {
 }
 
 impl<'a> Product<'a> {
-    /// Refuses a problem whose epilogue cuBLASLt cannot name. `bias` is any address that a launch may be given.
-    pub(super) fn new(library: &'a Library, problem: Problem, bias: u64) -> Result<Self> {
+    /// Refuses a problem whose epilogue cuBLASLt cannot name. `inputs` are any that a launch may be given.
+    pub(super) fn new(library: &'a Library, problem: Problem, inputs: [u64; 6]) -> Result<Self> {
         let epilogue = match (problem.gated, problem.activation, problem.bias) {
             (_, None, false) => Epilogue::CUBLASLT_EPILOGUE_DEFAULT,
             (_, None, true) => Epilogue::CUBLASLT_EPILOGUE_BIAS,
@@ -138,7 +139,11 @@ impl<'a> Product<'a> {
         product.set(CUBLASLT_MATMUL_DESC_TRANSA, i32::from(problem.transposed[1]))?;
         product.set(CUBLASLT_MATMUL_DESC_TRANSB, i32::from(problem.transposed[0]))?;
         product.set(CUBLASLT_MATMUL_DESC_EPILOGUE, epilogue)?;
-        product.set_bias(bias)?;
+        if problem.kind == Kind::Scaled {
+            product.set(CUBLASLT_MATMUL_DESC_A_SCALE_MODE, CUBLASLT_MATMUL_MATRIX_SCALE_BLK128x128_32F)?;
+            product.set(CUBLASLT_MATMUL_DESC_B_SCALE_MODE, CUBLASLT_MATMUL_MATRIX_SCALE_VEC128_32F)?;
+        }
+        product.point_to(inputs)?;
         Ok(product)
     }
 
@@ -148,7 +153,12 @@ impl<'a> Product<'a> {
         unsafe { result::set_matmul_desc_attribute(self.operation.0, setting, value, bytes) }.map_err(failed)
     }
 
-    fn set_bias(&self, bias: u64) -> Result<()> {
+    /// Gives it the addresses that belong to the description, and not to a launch.
+    fn point_to(&self, [_, _, bias, _, of_a, of_b]: [u64; 6]) -> Result<()> {
+        if self.problem.kind == Kind::Scaled {
+            self.set(CUBLASLT_MATMUL_DESC_A_SCALE_POINTER, of_b)?;
+            self.set(CUBLASLT_MATMUL_DESC_B_SCALE_POINTER, of_a)?;
+        }
         if self.problem.bias { self.set(CUBLASLT_MATMUL_DESC_BIAS_POINTER, bias) } else { Ok(()) }
     }
 
@@ -198,10 +208,10 @@ impl<'a> Product<'a> {
     pub(super) unsafe fn launch(
         &self,
         algorithm: &Algorithm,
-        [a, b, bias, add]: [u64; 4],
+        inputs @ [a, b, _, add, ..]: [u64; 6],
         output: u64,
     ) -> Result<()> {
-        self.set_bias(bias)?;
+        self.point_to(inputs)?;
         let scale = |number| {
             let (dtype, mut bytes) = (self.problem.dtype.sum_type(), [0; 8]);
             element::write(dtype, Scalar::Integer(number), &mut bytes[..dtype.bytes() as usize]);

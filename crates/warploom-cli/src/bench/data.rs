@@ -4,12 +4,14 @@
 //! repeats a short random sequence, every operand is a view of it, and the host knows any element without a copy.
 
 use std::cell::RefCell;
+use std::rc::Rc;
 
 use warploom::{DType, Device, Matmul, Result, Tensor, TensorView, TensorViewMut};
 use warploom_core::random::Random;
 use warploom_core::{ensure, error};
 
-use crate::suite::Problem;
+use super::aids::Aids;
+use crate::suite::{Aid, Kind, Problem};
 
 /// The length of the sequence: a prime, so that no two rows of a matrix are alike.
 const PERIOD: usize = 1_048_573;
@@ -17,6 +19,9 @@ const PERIOD: usize = 1_048_573;
 /// Launches rotate through sets of operands that are four times as large as an H100's cache, or so many.
 const ROTATED_BYTES: usize = 200_000_000;
 const MOST_SETS: usize = 256;
+
+/// Packed weights are kept for so many shapes.
+const KEPT_AIDS: usize = 4;
 
 /// Operands start at multiples of so many elements, which aligns them as fresh allocations are.
 const ALIGNMENT: usize = 256;
@@ -37,6 +42,10 @@ struct Placement {
     output_pitch: usize,
 }
 
+fn sets_of(problem: &Problem) -> usize {
+    ROTATED_BYTES.div_ceil(problem.bytes()).min(MOST_SETS)
+}
+
 impl Placement {
     fn of(problem: &Problem) -> Self {
         let padded = |shape: [usize; 3]| shape.iter().product::<usize>().next_multiple_of(ALIGNMENT);
@@ -45,7 +54,7 @@ impl Placement {
             end += padded(shape);
             end - padded(shape)
         });
-        let sets = ROTATED_BYTES.div_ceil(problem.bytes()).min(MOST_SETS);
+        let sets = sets_of(&problem.dequantized());
         Self { sets, starts, input_pitch: end, output_pitch: padded(problem.output_shape()) }
     }
 
@@ -59,6 +68,8 @@ pub(super) struct Pool {
     sequence: Tensor,
     inputs: Tensor,
     outputs: RefCell<Tensor>,
+    /// Those of the latest problems. Packing a weight is slow, and it serves any number of rows.
+    aids: RefCell<Vec<(Problem, Rc<Aids>)>>,
 }
 
 impl Pool {
@@ -78,7 +89,7 @@ impl Pool {
             let bytes = sequence.view().narrow(0, 0..length)?.as_bytes()?;
             inputs.view_mut().narrow(0, start..start + length)?.copy_from_bytes(bytes)?;
         }
-        Ok(Self { sequence, inputs, outputs })
+        Ok(Self { sequence, inputs, outputs, aids: RefCell::default() })
     }
 
     pub(super) fn serves(&self, problem: &Problem) -> bool {
@@ -88,17 +99,38 @@ impl Pool {
             && outputs <= self.outputs.borrow().shape()[0]
     }
 
-    pub(super) fn operands(&self, problem: Problem) -> Operands<'_> {
-        Operands { pool: self, problem, placement: Placement::of(&problem) }
+    pub(super) fn operands(&self, problem: Problem) -> Result<Operands<'_>> {
+        let key = if problem.kind == Kind::Int4 { Problem { m: 1, ..problem } } else { problem };
+        let known = self.aids.borrow().iter().find(|(known, _)| *known == key).map(|(_, aids)| aids.clone());
+        let aids = match known {
+            Some(aids) => aids,
+            None => Rc::new(Aids::new(self.inputs.device(), &key, sets_of(&key), || self.weight(&key))?),
+        };
+        let mut latest = self.aids.borrow_mut();
+        latest.retain(|(known, _)| *known != key);
+        latest.insert(0, (key, aids.clone()));
+        latest.truncate(KEPT_AIDS);
+        Ok(Operands { pool: self, problem, placement: Placement::of(&problem), aids })
+    }
+
+    /// The weight that is packed: the start of the inputs, on the CPU.
+    fn weight(&self, &Problem { n, k, dtype, .. }: &Problem) -> Result<Tensor> {
+        let mut weight = Tensor::zeros(&Device::cpu(), dtype, [n, k])?;
+        let sequence = self.sequence.as_bytes()?;
+        for piece in weight.as_bytes_mut()?.chunks_mut(sequence.len()) {
+            piece.copy_from_slice(&sequence[..piece.len()]);
+        }
+        Ok(weight)
     }
 }
 
 /// The sets of one problem's operands.
-#[derive(Clone, Copy)]
+#[derive(Clone)]
 pub(super) struct Operands<'a> {
     pool: &'a Pool,
     pub problem: Problem,
     placement: Placement,
+    aids: Rc<Aids>,
 }
 
 impl<'a> Operands<'a> {
@@ -106,12 +138,30 @@ impl<'a> Operands<'a> {
         self.pool.inputs.device()
     }
 
+    /// A packed weight has more sets than the pool, whose own are then used again.
     pub(super) fn sets(&self) -> usize {
-        self.placement.sets
+        sets_of(&self.problem)
+    }
+
+    /// The same without a packed weight, as the peer has them.
+    pub(super) fn dequantized(&self) -> Self {
+        let aids = if self.problem.kind == Kind::Int4 { Rc::new(Aids::None) } else { self.aids.clone() };
+        Self { problem: self.problem.dequantized(), aids, ..*self }
+    }
+
+    pub(super) fn aid(&self, set: usize) -> Result<Aid<'_>> {
+        self.aids.set(set)
+    }
+
+    pub(super) fn product(&self, set: usize) -> Result<Matmul<'_>> {
+        self.problem.product_with(self.inputs(set)?, self.aid(set)?)
     }
 
     fn start(&self, set: usize, input: usize) -> usize {
-        set * self.placement.input_pitch + self.placement.starts[input]
+        if (self.problem.kind, input) == (Kind::Int4, 1) {
+            return 0;
+        }
+        set % self.placement.sets * self.placement.input_pitch + self.placement.starts[input]
     }
 
     /// A, B, the bias and the addend, as they are stored.
@@ -129,13 +179,14 @@ impl<'a> Operands<'a> {
         set: usize,
         work: impl FnOnce(TensorViewMut) -> Result<T>,
     ) -> Result<T> {
-        let (start, shape) = (set * self.placement.output_pitch, self.problem.output_shape());
+        let (start, shape) = (set % self.placement.sets * self.placement.output_pitch, self.problem.output_shape());
         let range = start..start + shape.iter().product::<usize>();
+        let shape = &shape[usize::from(self.problem.kind == Kind::Grouped)..];
         work(self.pool.outputs.borrow_mut().view_mut().narrow(0, range)?.reshape(shape)?)
     }
 
     /// Picks the elements to check: the edges, and some at random.
-    pub(super) fn sample(self) -> Result<Sample<'a>> {
+    pub(super) fn sample(&self) -> Result<Sample<'a>> {
         let mut random = Random::new(2);
         let mut pick = |size: usize, more: usize| {
             let mut picks: Vec<_> =
@@ -146,20 +197,24 @@ impl<'a> Operands<'a> {
         };
         let problem = self.problem;
         let (batches, rows, columns) =
-            (pick(problem.batch, 1), pick(problem.m, 4), pick(problem.columns(), 10));
+            (pick(problem.output_shape()[0], 1), pick(problem.m, 4), pick(problem.columns(), 10));
         let partners = columns.iter().filter(|_| problem.gated).map(|column| column + problem.columns());
         let factor_columns: Vec<_> = columns.iter().copied().chain(partners).collect();
         let depth: Vec<_> = (0..problem.k).collect();
-        let stored = |x, y, transposed| if transposed { [&batches, y, x] } else { [&batches, x, y] };
+        let groups: Option<Vec<_>> = rows.iter().map(|&row| self.aids.group_of(row)).collect();
+        let weights = groups.as_ref().unwrap_or(&batches);
+        let stored = |batches, x, y, transposed| if transposed { [batches, y, x] } else { [batches, x, y] };
         let (none, first) = (Vec::new(), vec![0]);
         let [a, b, bias, add] = [
-            self.gather(0, stored(&rows, &depth, problem.transposed[0])),
-            self.gather(1, stored(&depth, &factor_columns, problem.transposed[1])),
+            self.gather(0, stored(&batches, &rows, &depth, problem.transposed[0])),
+            self.gather(1, stored(weights, &depth, &factor_columns, problem.transposed[1])),
             self.gather(2, [&first, if problem.bias { &first } else { &none }, &factor_columns]),
             self.gather(3, [if problem.add { &batches } else { &none }, &rows, &factor_columns]),
         ];
-        let problem = Problem { batch: batches.len(), m: rows.len(), n: factor_columns.len(), ..problem };
-        Ok(Sample { operands: self, problem, inputs: [a?, b?, bias?, add?], batches, rows, columns })
+        let problem = Problem { batch: weights.len(), m: rows.len(), n: factor_columns.len(), ..problem };
+        let inputs = [a?, b?, bias?, add?];
+        let aids = self.aids.of_sample(&rows, &factor_columns, problem.k, inputs[1].view())?;
+        Ok(Sample { operands: self.clone(), problem, inputs, aids, batches, rows, columns })
     }
 
     /// The elements of an input of the last set at these indices along each axis, on the CPU.
@@ -182,6 +237,7 @@ pub(super) struct Sample<'a> {
     operands: Operands<'a>,
     problem: Problem,
     inputs: [Tensor; 4],
+    aids: Aids,
     batches: Vec<usize>,
     rows: Vec<usize>,
     columns: Vec<usize>,
@@ -213,7 +269,7 @@ impl Sample<'_> {
     }
 
     fn product(&self) -> Result<Matmul<'_>> {
-        self.problem.product(self.inputs.each_ref().map(Tensor::view))
+        self.problem.product_with(self.inputs.each_ref().map(Tensor::view), self.aids.set(0)?)
     }
 
     /// Poisons the sampled rows, launches, and reads them back.
@@ -233,7 +289,8 @@ impl Sample<'_> {
             self.columns.iter().for_each(|column| bytes.extend_from_slice(&row[column * size..][..size]));
             Ok(())
         })?;
-        Tensor::from_bytes(&Device::cpu(), &bytes, dtype, self.problem.output_shape())
+        let shape = &self.problem.output_shape()[usize::from(self.problem.kind == Kind::Grouped)..];
+        Tensor::from_bytes(&Device::cpu(), &bytes, dtype, shape)
     }
 
     fn for_each_row(&self, set: usize, mut work: impl FnMut(TensorViewMut) -> Result<()>) -> Result<()> {
@@ -241,7 +298,7 @@ impl Sample<'_> {
             self.batches.iter().flat_map(|batch| self.rows.iter().map(move |row| (batch, row)))
         {
             self.operands.with_output(set, |output| {
-                work(output.narrow(0, batch..batch + 1)?.narrow(1, row..row + 1)?)
+                work(output.reshape(self.operands.problem.output_shape())?.narrow(0, batch..batch + 1)?.narrow(1, row..row + 1)?)
             })?;
         }
         Ok(())
@@ -256,13 +313,14 @@ mod tests {
     #[test]
     fn the_sample_passes_the_right_product_and_fails_a_wrong_or_a_missing_one() {
         let rows = suite::parse(
-            "batch,m,n,k,dtype,layout,epilogue\n3,9,20,31,f32,tn,bias+add+relu\n1,70,5,66,i8,nt,",
+            "batch,m,n,k,dtype,layout,epilogue,group\n3,9,20,31,f32,tn,bias+add+relu\n1,70,5,66,i8,nt,\n\
+             1,3,40,300,bf16,nt,,int4\n1,9,200,300,e4m3,nt,,fp8\n5,30,20,33,f16,nt,bias,grouped",
         );
         for suite::Row { problem, .. } in rows.unwrap() {
             let pool = Pool::new(&Device::cpu(), problem.stored_type(), [&problem].into_iter()).unwrap();
-            let operands = pool.operands(problem);
+            let operands = pool.operands(problem).unwrap();
             let (sample, product) =
-                (operands.sample().unwrap(), |set| problem.product(operands.inputs(set)?));
+                (operands.sample().unwrap(), |set| operands.product(set));
             let right = |set| operands.with_output(set, |output| product(set)?.run_into(output));
             let stale = |set| operands.with_output(set, |output| product(0)?.run_into(output));
             assert_eq!((sample.check(&right), sample.check_peer(&right)), (Ok(()), Ok(())));

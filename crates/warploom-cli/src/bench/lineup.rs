@@ -4,17 +4,8 @@ use std::time::Duration;
 
 use rayon::prelude::*;
 use warploom::{Device, Matmul, Plan, Result};
-use warploom_core::error;
 
 use crate::suite::{Problem, Row};
-
-/// Groups whose rows stand for another kind of product than their columns say.
-const OTHER_PRODUCTS: [(&str, &str); 4] = [
-    ("fp8", "block-scaled fp8"),
-    ("int4", "4-bit weights"),
-    ("int4-prefill", "4-bit weights"),
-    ("grouped", "grouped products"),
-];
 
 /// A problem with all that is timed on it. They share its data and its peer.
 pub(super) struct Case {
@@ -84,9 +75,6 @@ impl Case {
     }
 
     fn ranked(&self, device: &Device, fixed: &Plan) -> Result<Vec<(Plan, Duration)>> {
-        if let Some((_, kind)) = OTHER_PRODUCTS.iter().find(|(group, _)| *group == self.group) {
-            return Err(error!(Unsupported, "Warploom has no {kind}"));
-        }
         let product = self.configure(self.problem.planned()?, fixed);
         let candidates = device.target().map_or(Ok(Vec::new()), |target| product.plans(&target))?;
         Ok(candidates.into_iter().map(|candidate| (candidate.plan, candidate.estimate)).collect())

@@ -48,7 +48,7 @@ fn serve<'a>(slot: &'a mut Option<Pool>, device: &Device, jobs: &[Job]) -> Resul
             Pool::new(device, dtype, alike).or_else(|_| Pool::new(device, dtype, [&problem].into_iter()))?
         }
     };
-    Ok(slot.insert(pool).operands(problem))
+    slot.insert(pool).operands(problem)
 }
 
 /// The least time in which a card could do the arithmetic or move the bytes.
@@ -71,16 +71,14 @@ impl Track<'_> {
     ) -> Result<Vec<Result<Figures>>> {
         let Job { problem, plans } = &jobs[0];
         say(Message::Busy { plan: None, seconds: SETUP });
-        let (operands, sample) = match serve(ours, self.device, jobs).and_then(|it| Ok((it, it.sample()?))) {
+        let (sample, operands) = match serve(ours, self.device, jobs).and_then(|it| Ok((it.sample()?, it))) {
             Ok(served) => served,
             Err(error) => return self.device.synchronize().map(|()| vec![Err(error); plans.len()]),
         };
+        let operands = &operands;
         let peer = self.peer.as_ref().map(|peer| {
-            peer.enter(if self.stream.is_some() {
-                operands
-            } else {
-                serve(theirs, &peer.stream.device, jobs)?
-            })
+            let own = self.stream.is_none().then(|| serve(theirs, &peer.stream.device, jobs)).transpose()?;
+            peer.enter(own.as_ref().unwrap_or(operands).dequantized())
         });
         let launches: Vec<_> = plans.iter().map(|plan| self.launch(plan, operands)).collect();
         let mut turns = Vec::new();
@@ -124,13 +122,12 @@ impl Track<'_> {
         Ok(outcomes.collect())
     }
 
-    fn product<'a>(&self, plan: &Plan, operands: Operands<'a>, set: usize) -> Result<Matmul<'a>> {
-        let product = operands.problem.product(operands.inputs(set)?)?;
-        Ok(product.constant_weight(self.settings.constant_weight).plan(plan.clone()))
+    fn product<'a>(&self, plan: &Plan, operands: &'a Operands, set: usize) -> Result<Matmul<'a>> {
+        Ok(operands.product(set)?.constant_weight(self.settings.constant_weight).plan(plan.clone()))
     }
 
     /// Warploom's launch. As the peer does, it has its scratch memory before it is timed.
-    fn launch<'a>(&'a self, plan: &'a Plan, operands: Operands<'a>) -> Launch<'a> {
+    fn launch<'a>(&'a self, plan: &'a Plan, operands: &'a Operands) -> Launch<'a> {
         let (device, scratch) = (operands.device(), OnceLock::<Result<Tensor>>::new());
         Box::new(move |set| {
             let allocate = |bytes| match scratch.get_or_init(|| Tensor::zeros(device, DType::U8, [bytes])) {
@@ -148,7 +145,7 @@ impl Track<'_> {
         &'a self,
         launch: &'a Launch<'a>,
         sample: &Sample,
-        operands: Operands,
+        operands: &Operands,
     ) -> Result<Turn<'a>> {
         sample.check(launch)?;
         match self.stream {

@@ -2,6 +2,7 @@
 
 #![allow(unsafe_code, reason = "the peer is a C library, and Warploom is lent a stream and scratch memory")]
 
+mod aids;
 mod compile;
 mod cublaslt;
 mod cuda;
@@ -35,7 +36,7 @@ use self::lineup::{Case, Requests};
 use self::report::{Measurement, Summary};
 use self::worker::{Settings, Worker};
 use crate::failure::{Failure, Outcome, tell};
-use crate::suite::{self, Row};
+use crate::suite::{self, Kind, Row};
 
 /// The version of what `--json` and `--log` write.
 const JSON_VERSION: u32 = 1;
@@ -209,7 +210,7 @@ impl Bench {
     fn latencies(&self, device: &Device, rows: Vec<Row>, out: &mut dyn Write) -> Outcome {
         let mut found = Vec::new();
         for group in self.cases(rows, device).chunk_by(|a, b| a.group == b.group) {
-            match group.iter().find(|case| case.can_run()) {
+            match group.iter().find(|case| case.can_run() && case.problem.kind == Kind::Plain) {
                 Some(case) => {
                     let latency = latency::measure(device, case)?;
                     self.show(out, &latency)?;

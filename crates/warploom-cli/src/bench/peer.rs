@@ -12,7 +12,7 @@ use super::cuda::Stream;
 use super::data::Operands;
 use super::elementwise;
 use super::race::{self, Launch, Regime, Turn};
-use crate::suite::Problem;
+use crate::suite::{Aid, Kind, Problem};
 
 /// The rounds in which the proposals are compared.
 const HEATS: usize = 4;
@@ -39,6 +39,13 @@ struct Steps<'a> {
     epilogue: Option<(Loaded<'a>, Tensor)>,
 }
 
+/// Those of a set's A, B, bias and addend, and of its scales of A and B if it has them.
+fn addresses(operands: &Operands, set: usize) -> Result<[u64; 6]> {
+    let [a, b, bias, add] = operands.inputs(set)?;
+    let [of_a, of_b] = if let Aid::Scales(scales) = operands.aid(set)? { scales } else { [a, b] };
+    Ok([a, b, bias, add, of_a, of_b].map(|view| view.as_ptr().addr() as u64))
+}
+
 impl<'s> Peer<'s> {
     pub(super) fn open(stream: &'s Stream) -> Result<Self> {
         Ok(Self { stream, library: Library::open(stream)?, backend: Api::Cuda.open(stream.index)? })
@@ -55,13 +62,13 @@ impl<'s> Peer<'s> {
 
     /// Finds the fastest proposal that computes the right product.
     pub(super) fn enter<'a>(&'a self, operands: Operands<'a>) -> Result<Entry<'a>> {
-        let (steps, algorithms) = self.propose(operands)?;
+        let (steps, algorithms) = self.propose(&operands)?;
         let (steps, count) = (Rc::new(steps), algorithms.len());
         let second_kernel = if steps.epilogue.is_some() { ", then an element-wise kernel" } else { "" };
         let mut entries = Vec::new();
         for (number, algorithm) in (1..).zip(algorithms) {
-            let steps = steps.clone();
-            let launch: Launch = Box::new(move |set| self.launch(&steps, &algorithm, operands, set));
+            let (steps, own) = (steps.clone(), operands.clone());
+            let launch: Launch = Box::new(move |set| self.launch(&steps, &algorithm, &own, set));
             // The first launch loads the kernel, and shows whether the library stands by its proposal.
             if launch(0).is_ok() {
                 let turn = Turn::graph(self.stream, &launch, operands.sets())?;
@@ -84,15 +91,16 @@ impl<'s> Peer<'s> {
         Err(refusal)
     }
 
-    fn propose<'a>(&'a self, operands: Operands) -> Result<(Steps<'a>, Vec<Algorithm>)> {
+    fn propose<'a>(&'a self, operands: &Operands) -> Result<(Steps<'a>, Vec<Algorithm>)> {
         let problem = operands.problem;
+        ensure!(problem.kind != Kind::Grouped, Unsupported, "cuBLASLt has no groups");
         let bare = Problem { bias: false, add: false, activation: None, gated: false, ..problem };
         let output_type = problem.dtype.output_type();
         let fits = problem == bare || problem.stored_type() == output_type;
         ensure!(fits, Unsupported, "cuBLASLt has no epilogue for {}", problem.dtype);
-        let bias = operands.inputs(0)?[2].as_ptr().addr() as u64;
+        let addresses = addresses(operands, 0)?;
         let describe = |problem| {
-            let product = Product::new(&self.library, problem, bias)?;
+            let product = Product::new(&self.library, problem, addresses)?;
             product.algorithms().map(|algorithms| (product, algorithms))
         };
         match describe(problem) {
@@ -107,8 +115,8 @@ impl<'s> Peer<'s> {
         }
     }
 
-    fn launch(&self, steps: &Steps, algorithm: &Algorithm, operands: Operands, set: usize) -> Result<()> {
-        let inputs @ [_, _, bias, add] = operands.inputs(set)?.map(|view| view.as_ptr().addr() as u64);
+    fn launch(&self, steps: &Steps, algorithm: &Algorithm, operands: &Operands, set: usize) -> Result<()> {
+        let inputs @ [_, _, bias, add, ..] = addresses(operands, set)?;
         let output = operands.with_output(set, |output| Ok(output.view().as_ptr().addr() as u64))?;
         let stream = warploom_driver::Stream(self.stream.handle().addr());
         // SAFETY: these are the problem's operands, on this stream, and the tensor between has the bare product's shape.

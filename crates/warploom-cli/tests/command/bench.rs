@@ -28,10 +28,10 @@ fn every_chosen_row_is_timed_or_reported_as_not_run() {
     let results = document["results"].as_array().unwrap();
     let timed: Vec<_> =
         results.iter().map(|result| result["seconds"].as_f64().is_some_and(|time| time > 0.0)).collect();
-    assert_eq!(timed, [true, false, true, false], "{table}");
+    assert_eq!(timed, [true, false, true, true], "{table}");
     assert_eq!((&results[1]["source"], &results[2]["batch"]), (&"asked".into(), &2.into()));
-    assert!(results[3]["error"].as_str().unwrap().contains("4-bit") && results[0]["ratio"].is_null());
-    assert_eq!(table.matches("not run").count(), 2, "{table}");
+    assert!(results[1]["error"].as_str().unwrap().contains("plan") && results[0]["ratio"].is_null());
+    assert_eq!(table.matches("not run").count(), 1, "{table}");
     assert!(String::from_utf8(folder.read("p.svg")).unwrap().contains("2x5x7x16 i8 tn"));
 }
 

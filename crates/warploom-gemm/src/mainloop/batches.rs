@@ -63,6 +63,10 @@ impl<'k> Batches<'_, 'k> {
         for (a, b) in (0..rows).flat_map(|a| (0..columns).map(move |b| (a, b))) {
             self.multiply(stage, [a, b]);
             self.product.settle(a..a + 1, b * grains..(b + 1) * grains, &|| {
+                if (a, b) == (0, 0) {
+                    // The branch keeps ptxas from moving these loads in between the multiplies.
+                    k.when(has_next, || self.product.look_ahead());
+                }
                 if (a + 1, b + 1) != (rows, columns) {
                     return k.wait_multiplies(0);
                 }

@@ -105,6 +105,9 @@ pub(crate) trait Product<'k> {
         wait();
     }
 
+    /// Starts to read what the next stage's `settle` needs. It comes after this stage's first.
+    fn look_ahead(&self) {}
+
     fn sums(&self, band: u32, grains: Range<u32>) -> Sums<'k>;
 }
 

@@ -154,21 +154,6 @@ impl<'k> Promoted<'k> {
             (view.window(&work.batch, [row, zero]).address([0, 0]), k.variable(Type::F32, 0));
         Scale { address, stride: view.strides[1], next, now: k.constant(Type::F32, 0) }
     }
-
-    /// Takes up the scales that were fetched, and fetches those of the stage after.
-    fn turn(&self, source: &Source<'k>, Scales { sides, depth }: &mut Scales<'k>) {
-        let block = (depth.get() / BLOCK).min(source.last_block).to(Type::I64);
-        depth.set(depth.get() + self.design.plan.tile[2]);
-        for scale in sides.iter_mut().flat_map(BTreeMap::values_mut) {
-            scale.now = scale.next.get();
-            scale.next.set(self.k.load(
-                Space::Global,
-                DType::F32,
-                scale.address + block * scale.stride,
-                true,
-            ));
-        }
-    }
 }
 
 impl<'k> Product<'k> for Promoted<'k> {
@@ -185,9 +170,17 @@ impl<'k> Product<'k> for Promoted<'k> {
             let firsts = source.sharing[side].firsts(&self.design.geometry, self.layout, side);
             firsts.into_iter().map(|first| (first, self.locate(source, work, side, first))).collect()
         });
-        let mut scales = Scales { sides, depth: self.k.variable(Type::U32, work.start) };
-        self.turn(source, &mut scales);
-        self.scales.replace(Some(scales));
+        self.scales.replace(Some(Scales { sides, depth: self.k.variable(Type::U32, work.start) }));
+        self.look_ahead();
+    }
+
+    fn look_ahead(&self) {
+        let (Some(source), Some(Scales { sides, depth })) = (&self.source, &*self.scales.borrow()) else { return };
+        let block = (depth.get() / BLOCK).min(source.last_block).to(Type::I64);
+        depth.set(depth.get() + self.design.plan.tile[2]);
+        for scale in sides.iter().flat_map(BTreeMap::values) {
+            scale.next.set(self.k.load(Space::Global, DType::F32, scale.address + block * scale.stride, true));
+        }
     }
 
     fn load(&self, side: usize, piece: u32, stage: Value<'k>, inner: u32) -> Piece<'k> {
@@ -199,14 +192,14 @@ impl<'k> Product<'k> for Promoted<'k> {
     }
 
     fn settle(&self, bands: Range<u32>, grains: Range<u32>, wait: &dyn Fn()) {
-        let (shape, slots, mut scales) =
-            (&self.design.geometry.bands, self.layout.slot_count(), self.scales.borrow_mut());
-        let mut scaled = self.source.as_ref().zip(scales.as_mut());
-        if let Some((source, scales)) = scaled.as_mut().filter(|_| (bands.start, grains.start) == (0, 0)) {
-            self.turn(source, scales);
+        let (shape, slots) = (&self.design.geometry.bands, self.layout.slot_count());
+        if let Some(scales) = self.scales.borrow_mut().as_mut().filter(|_| (bands.start, grains.start) == (0, 0)) {
+            scales.sides.iter_mut().flat_map(BTreeMap::values_mut).for_each(|scale| scale.now = scale.next.get());
         }
+        let scales = self.scales.borrow();
+        let scaled = self.source.as_ref().zip(scales.as_ref());
         let factor = |band: u32, index: u32| {
-            let (source, scales) = scaled.as_ref()?;
+            let (source, scales) = scaled?;
             let [row, column] = self.layout.offset(index % slots);
             let offsets = [band * shape.step + row, index / slots * shape.grain + column];
             let [a, b] =
