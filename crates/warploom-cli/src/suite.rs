@@ -125,7 +125,11 @@ impl Problem {
     }
 
     /// The same for a product of any kind.
-    pub(crate) fn product_with<'a>(&self, views: [TensorView<'a>; 4], aid: Aid<'a>) -> warploom::Result<Matmul<'a>> {
+    pub(crate) fn product_with<'a>(
+        &self,
+        views: [TensorView<'a>; 4],
+        aid: Aid<'a>,
+    ) -> warploom::Result<Matmul<'a>> {
         let (a, b, operands) = self.arguments(views)?;
         let product = match aid {
             Aid::None => Matmul::new(a, b),
@@ -232,13 +236,28 @@ impl Problem {
         let named = KINDS.iter().find(|(name, _)| field("group").split('-').next() == Some(name));
         let kind = named.map_or(Kind::Plain, |&(_, kind)| kind);
         if kind != Kind::Plain && (transposed != [false, true] || batch > 1 && kind != Kind::Grouped) {
-            return Err(format!("the group {:?} is for linear layers: layout nt, and no batch but of experts", field("group")));
+            return Err(format!(
+                "the group {:?} is for linear layers: layout nt, and no batch but of experts",
+                field("group")
+            ));
         }
         Self { kind, ..Self::plain([batch, m, n, k], dtype, transposed) }.with_epilogue(field("epilogue"))
     }
 
     fn plain([batch, m, n, k]: [usize; 4], dtype: DType, transposed: [bool; 2]) -> Self {
-        Self { kind: Kind::Plain, batch, m, n, k, dtype, transposed, bias: false, add: false, activation: None, gated: false }
+        Self {
+            kind: Kind::Plain,
+            batch,
+            m,
+            n,
+            k,
+            dtype,
+            transposed,
+            bias: false,
+            add: false,
+            activation: None,
+            gated: false,
+        }
     }
 
     fn with_epilogue(mut self, text: &str) -> Result<Self, String> {

@@ -184,7 +184,8 @@ impl<'k> Scheduler<'k> {
 
     /// Whether this block is among those that fill the cores first.
     pub(crate) fn starts_at_once(&self) -> Value<'k> {
-        self.first().lt(self.in_flight)
+        // Where a group lies is not known until the previous kernel has ended.
+        self.first().lt(self.in_flight) & self.groups.is_none()
     }
 
     /// Runs the body for every `every`th of this block's items, after skipping some.

@@ -41,7 +41,9 @@ impl Aids {
             }
             Kind::Scaled => Self::Scales([
                 scales(device, [sets, k.div_ceil(BLOCK), m], |block, row| scale(0, row, block))?,
-                scales(device, [sets, n.div_ceil(BLOCK), k.div_ceil(BLOCK)], |row, block| scale(1, row, block))?,
+                scales(device, [sets, n.div_ceil(BLOCK), k.div_ceil(BLOCK)], |row, block| {
+                    scale(1, row, block)
+                })?,
             ]),
             Kind::Grouped => {
                 let (mut random, mut ends) = (Random::new(4), vec![0; batch]);
@@ -59,7 +61,13 @@ impl Aids {
     }
 
     /// Those of a smaller product on the CPU, of some rows and columns, in which each row is a group.
-    pub(super) fn of_sample(&self, rows: &[usize], columns: &[usize], k: usize, b: TensorView) -> Result<Self> {
+    pub(super) fn of_sample(
+        &self,
+        rows: &[usize],
+        columns: &[usize],
+        k: usize,
+        b: TensorView,
+    ) -> Result<Self> {
         let (cpu, blocks) = (&Device::cpu(), k.div_ceil(BLOCK));
         Ok(match self {
             Self::None => Self::None,

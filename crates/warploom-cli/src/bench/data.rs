@@ -179,7 +179,8 @@ impl<'a> Operands<'a> {
         set: usize,
         work: impl FnOnce(TensorViewMut) -> Result<T>,
     ) -> Result<T> {
-        let (start, shape) = (set % self.placement.sets * self.placement.output_pitch, self.problem.output_shape());
+        let (start, shape) =
+            (set % self.placement.sets * self.placement.output_pitch, self.problem.output_shape());
         let range = start..start + shape.iter().product::<usize>();
         let shape = &shape[usize::from(self.problem.kind == Kind::Grouped)..];
         work(self.pool.outputs.borrow_mut().view_mut().narrow(0, range)?.reshape(shape)?)
@@ -298,7 +299,12 @@ impl Sample<'_> {
             self.batches.iter().flat_map(|batch| self.rows.iter().map(move |row| (batch, row)))
         {
             self.operands.with_output(set, |output| {
-                work(output.reshape(self.operands.problem.output_shape())?.narrow(0, batch..batch + 1)?.narrow(1, row..row + 1)?)
+                work(
+                    output
+                        .reshape(self.operands.problem.output_shape())?
+                        .narrow(0, batch..batch + 1)?
+                        .narrow(1, row..row + 1)?,
+                )
             })?;
         }
         Ok(())
@@ -319,8 +325,7 @@ mod tests {
         for suite::Row { problem, .. } in rows.unwrap() {
             let pool = Pool::new(&Device::cpu(), problem.stored_type(), [&problem].into_iter()).unwrap();
             let operands = pool.operands(problem).unwrap();
-            let (sample, product) =
-                (operands.sample().unwrap(), |set| operands.product(set));
+            let (sample, product) = (operands.sample().unwrap(), |set| operands.product(set));
             let right = |set| operands.with_output(set, |output| product(set)?.run_into(output));
             let stale = |set| operands.with_output(set, |output| product(0)?.run_into(output));
             assert_eq!((sample.check(&right), sample.check_peer(&right)), (Ok(()), Ok(())));

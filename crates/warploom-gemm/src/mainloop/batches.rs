@@ -48,6 +48,8 @@ impl<'k> Batches<'_, 'k> {
                 k.commit_multiplies();
             }
         }
+        // The codes and scales were read by ordinary loads, which the copy engine must not overtake.
+        k.fence_proxy();
         k.wait_multiplies(0);
         // One lane releases for all.
         k.warp_barrier();

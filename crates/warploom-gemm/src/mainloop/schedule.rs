@@ -73,7 +73,8 @@ impl<'k> Multiplier<'k> {
 
     fn settle(&self) {
         let bands = &self.geometry.bands;
-        self.product.settle(0..bands.count, 0..self.geometry.span[1] / bands.grain, &|| self.product.look_ahead());
+        self.product
+            .settle(0..bands.count, 0..self.geometry.span[1] / bands.grain, &|| self.product.look_ahead());
     }
 
     /// Reads each inner step's pieces before the multiplies of the one before, and returns the last step's.

@@ -38,9 +38,10 @@ impl Search<'_> {
             // A stage of codes is small, so it can be deep while there are few tokens.
             let needed = self.job.size[2].next_power_of_two().clamp(64, 512) as u32;
             let deepen = |[m, n, _]: [u32; 3]| {
+                let shallow = (n > 128).then_some(64);
                 let depths =
                     [128, 256, 512].into_iter().filter(move |&k| k == 128 || k * (m / 4 + n) <= 96 * 256);
-                depths.map(move |k| [m, n, k.min(needed)])
+                shallow.into_iter().chain(depths).map(move |k| [m, n, k.min(needed)])
             };
             tiles = tiles.into_iter().filter(|tile| tile[0] >= 64).flat_map(deepen).collect();
         }

@@ -175,11 +175,18 @@ impl<'k> Product<'k> for Promoted<'k> {
     }
 
     fn look_ahead(&self) {
-        let (Some(source), Some(Scales { sides, depth })) = (&self.source, &*self.scales.borrow()) else { return };
+        let (Some(source), Some(Scales { sides, depth })) = (&self.source, &*self.scales.borrow()) else {
+            return;
+        };
         let block = (depth.get() / BLOCK).min(source.last_block).to(Type::I64);
         depth.set(depth.get() + self.design.plan.tile[2]);
         for scale in sides.iter().flat_map(BTreeMap::values) {
-            scale.next.set(self.k.load(Space::Global, DType::F32, scale.address + block * scale.stride, true));
+            scale.next.set(self.k.load(
+                Space::Global,
+                DType::F32,
+                scale.address + block * scale.stride,
+                true,
+            ));
         }
     }
 
@@ -193,8 +200,14 @@ impl<'k> Product<'k> for Promoted<'k> {
 
     fn settle(&self, bands: Range<u32>, grains: Range<u32>, wait: &dyn Fn()) {
         let (shape, slots) = (&self.design.geometry.bands, self.layout.slot_count());
-        if let Some(scales) = self.scales.borrow_mut().as_mut().filter(|_| (bands.start, grains.start) == (0, 0)) {
-            scales.sides.iter_mut().flat_map(BTreeMap::values_mut).for_each(|scale| scale.now = scale.next.get());
+        if let Some(scales) =
+            self.scales.borrow_mut().as_mut().filter(|_| (bands.start, grains.start) == (0, 0))
+        {
+            scales
+                .sides
+                .iter_mut()
+                .flat_map(BTreeMap::values_mut)
+                .for_each(|scale| scale.now = scale.next.get());
         }
         let scales = self.scales.borrow();
         let scaled = self.source.as_ref().zip(scales.as_ref());
