@@ -24,6 +24,8 @@ const KEYS: &[(&str, &[&str])] = &[
     ("store", &["direct", "staged", "tma", "shifted"]),
     ("alias", &["no", "yes"]),
     ("defer", &["yes"]),
+    ("ahead", &["yes"]),
+    ("warm", &["2"]),
     ("split", &["3"]),
     ("reduce", &["global", "cluster"]),
     ("multicast", &["2x1", "1x2"]),
@@ -31,6 +33,28 @@ const KEYS: &[(&str, &[&str])] = &[
     ("pingpong", &["yes"]),
     ("swap", &["yes"]),
     ("repack", &["a", "both"]),
+];
+
+/// What a choice, or any value of a key, needs of another key: one of some values, or if none is listed,
+/// to be left to the planner. That is slow to find out that a plan cannot be had, so it is not asked for
+/// choices that contradict these.
+const NEEDS: &[(&[&str], &str, &[&str])] = &[
+    (&["threads", "order", "kstep=4"], "atom", &["fma"]),
+    (&["atom=wgmma"], "schedule", &["simple"]),
+    (&["atom=wgmma"], "stage", &["swizzled"]),
+    (&["atom=coopmat"], "stage", &["padded", "plain"]),
+    (&["atom=coopmat"], "store", &["staged"]),
+    (&["loaders", "vector", "transpose", "stage=padded"], "loader", &["sync", "async"]),
+    (&["multicast", "pingpong", "ahead", "warm"], "loader", &["tma"]),
+    (&["defer"], "loader", &["tma", "sync", "async"]),
+    (&["defer", "pingpong"], "persistent", &["yes"]),
+    (&["defer", "pingpong", "ahead"], "alias", &["no"]),
+    (&["defer", "pingpong", "ahead"], "warps", &[]),
+    (&["ahead"], "pingpong", &[]),
+    (&["ahead"], "split", &[]),
+    (&["reduce"], "split", &["3"]),
+    (&["reduce=cluster"], "persistent", &["no"]),
+    (&["reduce=cluster"], "multicast", &[]),
 ];
 
 /// One key's value.
@@ -49,18 +73,37 @@ impl Choice {
         value_of(plan, self.key).is_some_and(|value| value == self.value)
     }
 
-    /// A plan leaves out a key that means nothing beside its other choices. Each of these gives it a meaning.
-    fn enablers(self) -> impl Iterator<Item = Self> {
-        let choices: &[_] = match self.key {
-            "threads" | "order" => &[("atom", "fma")],
-            "loaders" | "vector" | "transpose" => &[("loader", "sync")],
-            "multicast" => &[("loader", "tma")],
-            "defer" | "pingpong" => &[("loader", "tma"), ("loaders", "1+2")],
-            "reduce" => &[("split", "2")],
-            _ => &[],
-        };
-        choices.iter().map(|&(key, value)| Self { key, value })
+    /// The other keys that it bears on, each with the values that it allows.
+    fn needs(self) -> impl Iterator<Item = (&'static str, &'static [&'static str])> {
+        let is_named =
+            move |name: &&str| *name == self.key || name.split_once('=') == Some((self.key, self.value));
+        NEEDS
+            .iter()
+            .filter(move |(names, ..)| names.iter().any(is_named))
+            .map(|&(_, key, values)| (key, values))
     }
+}
+
+/// The choices with those that they need, unless they contradict one another.
+fn completed(choices: &[Choice]) -> Option<Vec<Choice>> {
+    let mut all = choices.to_vec();
+    let needs = || choices.iter().flat_map(|choice| choice.needs());
+    let is_allowed =
+        |choice: &Choice| needs().all(|(key, values)| key != choice.key || values.contains(&choice.value));
+    for (key, values) in needs().filter(|(_, values)| !values.is_empty()) {
+        if all.iter().all(|choice| choice.key != key) {
+            all.push(values.iter().map(|&value| Choice { key, value }).find(is_allowed)?);
+        }
+    }
+    if !all.iter().all(is_allowed) {
+        return None;
+    }
+    // Only a kernel whose loads have warps of their own can defer its stores.
+    let has = |key, value| all.contains(&Choice { key, value });
+    if has("defer", "yes") && !has("loader", "tma") && !has("loaders", "1+2") {
+        all.push(Choice { key: "loaders", value: "1+2" });
+    }
+    if all.len() > choices.len() { completed(&all) } else { Some(all) }
 }
 
 impl fmt::Display for Choice {
@@ -78,17 +121,17 @@ pub(crate) fn value_of(plan: &Plan, key: &str) -> Option<String> {
 impl Case {
     /// The best plan that makes these choices beside the case's own, unless the planner refuses them.
     pub(crate) fn forced(&self, target: &Target, choices: &[Choice]) -> Result<Option<Plan>> {
-        let words: Vec<_> = choices.iter().map(Choice::to_string).chain([self.plan.to_string()]).collect();
+        let Some(all) = completed(choices) else { return Ok(None) };
+        let words: Vec<_> = all.iter().map(Choice::to_string).chain([self.plan.to_string()]).collect();
         // The words are sound, so they fail to parse only if they give a key two values.
         let Ok(fixed) = words.join(",").parse() else { return Ok(None) };
-        let plan = match self.best_plan(target, fixed) {
-            Err(refusal) if refusal.kind() == ErrorKind::Unsupported => return Ok(None),
-            plan => plan?,
-        };
-        let Some(idle) = choices.iter().find(|choice| !choice.is_in(&plan)) else { return Ok(Some(plan)) };
-        let enablers = idle.enablers().filter(|enabler| !choices.contains(enabler));
-        let mut plans = enablers.map(|enabler| self.forced(target, &[choices, &[enabler]].concat()));
-        plans.find_map(Result::transpose).transpose()
+        match self.best_plan(target, fixed) {
+            Err(refusal) if refusal.kind() == ErrorKind::Unsupported => Ok(None),
+            // A plan leaves out a key that means nothing beside its other choices.
+            plan => {
+                plan.map(|plan| Some(plan).filter(|plan| choices.iter().all(|choice| choice.is_in(plan))))
+            }
+        }
     }
 
     /// The best plan that makes as many as it can of `wishes`, in order, beside the choices in `made`.

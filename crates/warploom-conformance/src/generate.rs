@@ -38,7 +38,7 @@ struct Generator {
     /// Pitches and pointers suit the fastest loaders, though the sizes are ragged.
     is_tidy: bool,
     is_exact: bool,
-    /// The type of both operands and the output, in a product that makes no demand on the plan.
+    /// The type of both operands and the output, in a product that has an addend and makes no demand on the plan.
     only_type: Option<DType>,
     /// Added to each of M, N and K that is above 1.
     growth: [usize; 3],
@@ -99,8 +99,8 @@ impl Generator {
         case.bias = self.one_in(2).then(|| extra(self, &bias_shape));
         let addend_shape = if self.one_in(3) { self.broadcast(&shape) } else { shape };
         case.addend = self.one_in(5).then(|| extra(self, &addend_shape));
-        if case.addend.is_none() && self.one_in(6) {
-            (case.adds_in_place, case.output.values) = (true, self.values());
+        if self.only_type.is_some() || case.addend.is_none() && self.one_in(6) {
+            (case.addend, case.adds_in_place, case.output.values) = (None, true, self.values());
         }
         case.alpha = self.random.pick(&[1.0, 1.0, 1.0, 1.0, 1.0, 1.0, 2.0, 2.0, -1.0, 0.5, 0.25]);
         if case.addend.is_some() || case.adds_in_place {

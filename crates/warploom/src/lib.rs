@@ -60,3 +60,7 @@ pub use tensor::{Element, Tensor, TensorView, TensorViewMut};
 #[cfg(doctest)]
 #[doc = include_str!("../../../README.md")]
 struct Readme;
+
+#[cfg(doctest)]
+#[doc = include_str!("../../../docs/serving.md")]
+struct Serving;
