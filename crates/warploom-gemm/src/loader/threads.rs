@@ -65,7 +65,16 @@ pub(crate) fn task_layout(
         let slots = deal(extent, axis, vector, across, threads).slots;
         return Ok(Layout::new(turning_lanes(format, vector, [across, threads / across]), slots));
     }
-    Ok(deal(extent, axis, vector, across, threads))
+    let (layout, line) =
+        (deal(extent, axis, vector, across, threads), across * vector * format.dtype.bytes());
+    if matches!(line, 32 | 64) && format.layout.pitch == line + 16 && (threads / across).is_multiple_of(8) {
+        // Several short lines are written at once. Neighbours would share banks; lines this far apart take the next.
+        let (apart, lines) = (line / 16, |size, step| Digit::along(1 - axis, size, step));
+        let along = Digit::along(axis, across, vector);
+        let lanes = [along, lines(8 / apart, apart), lines(apart, 1), lines(threads / across / 8, 8)];
+        return Ok(Layout::new(lanes, layout.slots));
+    }
+    Ok(layout)
 }
 
 /// Numbers a grid of threads, `across` the stage's lines and `along` them, so that those which write together do
