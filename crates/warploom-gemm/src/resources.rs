@@ -159,13 +159,14 @@ impl Warps {
         // One instruction's sum must also fit what the block was launched with, or it does not assemble.
         let (spare, in_one) = match &geometry.atom {
             Some(atom) if atom.completes_later() => (26, atom.shape[0] * atom.shape[1] / atom.threads),
-            _ => (8, 0),
+            _ => (8 + needed / 10 * hardware.register_overhead / 10, 0),
         };
         ensure!(
             needed + spare <= warps.allowed && in_one + spare <= share(warps.total),
             Unsupported,
-            "a thread needs over {needed} registers, and with {} blocks of {threads} threads {} leaves it {}. \
+            "a thread needs about {} registers, and with {} blocks of {threads} threads {} leaves it {}. \
              Use a smaller tile or more warps.",
+            needed + spare,
             plan.blocks,
             target.name,
             if in_one + spare > share(warps.total) { share(warps.total) } else { warps.allowed }

@@ -83,6 +83,8 @@ impl Target {
             shared_per_block: card.shared_kib << 10,
             shared_per_core: card.shared_kib << 10,
             registers_per_thread: 256,
+            // LLVM holds each address that a loop uses, rather than recompute it.
+            register_overhead: 33,
             registers_per_core: match gfx {
                 0x90a | 0x942 | 0x950 => 128 << 10,
                 0x1100 | 0x1101 | 0x1151 | 0x1200 | 0x1201 => 96 << 10,

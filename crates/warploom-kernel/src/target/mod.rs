@@ -72,6 +72,8 @@ pub struct Hardware {
     pub shared_per_core: u32,
     /// The most 32-bit registers for a thread.
     pub registers_per_thread: u32,
+    /// The percentage of registers that the compiler takes beyond those which hold a kernel's data.
+    pub register_overhead: u32,
     /// 32-bit registers on a core.
     pub registers_per_core: u32,
     /// The clock under load.

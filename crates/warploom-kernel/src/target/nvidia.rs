@@ -76,6 +76,7 @@ pub(super) fn named(name: &str) -> Option<Target> {
         shared_per_block: (card.shared_kib - u32::from(sm >= 80)) << 10,
         shared_per_core: card.shared_kib << 10,
         registers_per_thread: 255,
+        register_overhead: 0,
         registers_per_core: 65536,
         megahertz: card.megahertz,
         bandwidth: card.bandwidth,

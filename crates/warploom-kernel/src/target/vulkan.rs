@@ -35,6 +35,7 @@ pub(super) fn named(name: &str) -> Option<Target> {
         shared_per_block: 48 << 10,
         shared_per_core: 100 << 10,
         registers_per_thread: 255,
+        register_overhead: 0,
         registers_per_core: 65536,
         megahertz: 2000,
         bandwidth: 500,

@@ -1,7 +1,7 @@
 //! Loads, stores, and what else passes between threads.
 
 use super::text::{Function, Label, Operand, suffix, vector};
-use super::{Emitter, SHARED};
+use super::{Emitter, SHARED, ZEROS};
 use crate::Space;
 use crate::ir::{Access, ValueId};
 use crate::target::Generation;
@@ -13,12 +13,26 @@ const RDNA_BUFFER_FLAGS: u32 = 0x3100_4000;
 
 impl Emitter<'_> {
     pub(super) fn load(&mut self, access: &Access) -> Vec<Operand> {
+        if access.space == Space::Shared && std::mem::take(&mut self.has_multiplied) {
+            // The kernel has chosen how far ahead to read. LLVM would read further, until the registers run out.
+            self.function.call_void("amdgcn.sched.barrier", &[&Operand::word(0)]);
+        }
         let (bytes, words) = (access.bytes, access.bytes.div_ceil(4));
         let ty = if bytes < 4 { format!("i{}", 8 * bytes) } else { vector(words, "i32") };
         let hint = if access.space == Space::ReadOnly { ", !invariant.load !{}" } else { "" };
-        let loaded = self.read(access, |f, pointer| {
+        let load = |f: &mut Function, pointer: &Operand| {
             f.compute(&ty, format_args!("load {ty}, {pointer}, align {bytes}{hint}"))
-        });
+        };
+        let loaded = match (access.space, access.mask) {
+            // LLVM schedules within basic blocks. With a branch round each load, it would sink a loop's multiplies
+            // to the last block, and spill their factors.
+            (Space::Global | Space::ReadOnly, Some(mask)) => {
+                let (mask, pointer) = (self.value(mask), self.pointer(access));
+                let pointer = self.function.select(&mask, &pointer, &Operand::new(&pointer.ty, ZEROS));
+                load(&mut self.function, &pointer)
+            }
+            _ => self.read(access, load),
+        };
         let loaded = self.function.cast("zext", &loaded, &vector(words, "i32"));
         (0..words).map(|word| self.function.extract(&loaded, word, "i32")).collect()
     }
