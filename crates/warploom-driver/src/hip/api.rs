@@ -29,13 +29,14 @@ functions! {
         GetDevicePropertiesR0600(*mut Properties, c_int) -> Status;
         GetDevice(*mut c_int) -> Status;
         SetDevice(c_int) -> Status;
-        DeviceGetDefaultMemPool(*mut Handle, c_int) -> Status;
+        MemPoolCreate(*mut Handle, *const PoolProperties) -> Status;
         MemPoolSetAttribute(Handle, c_uint, *mut c_void) -> Status;
-        MallocAsync(*mut *mut c_void, usize, Handle) -> Status;
+        MallocFromPoolAsync(*mut *mut c_void, usize, Handle, Handle) -> Status;
         FreeAsync(*mut c_void, Handle) -> Status;
         MemcpyWithStream(*mut c_void, *const c_void, usize, c_uint, Handle) -> Status;
         MemsetAsync(*mut c_void, c_int, usize, Handle) -> Status;
         StreamSynchronize(Handle) -> Status;
+        StreamIsCapturing(Handle, *mut c_uint) -> Status;
         ThreadExchangeStreamCaptureMode(*mut c_uint) -> Status;
         EventCreate(*mut Handle) -> Status;
         EventDestroy(Handle) -> Status;
@@ -104,6 +105,23 @@ impl Hip {
             call!(self, GetDevicePropertiesR0600(&mut properties, device))?;
             Ok(properties)
         }
+    }
+}
+
+/// `hipMemPoolProps`.
+#[repr(C, align(8))]
+pub(super) struct PoolProperties {
+    allocation_type: c_uint,
+    shared_handles: c_uint,
+    location_type: c_uint,
+    device: c_int,
+    rest: [u8; 72],
+}
+
+impl PoolProperties {
+    /// Pinned memory on a device, which no other process shares.
+    pub(super) fn of(device: c_int) -> Self {
+        Self { allocation_type: 1, shared_handles: 0, location_type: 1, device, rest: [0; 72] }
     }
 }
 

@@ -11,7 +11,7 @@ use std::time::Duration;
 use warploom_core::{Result, ensure, error};
 use warploom_kernel::{Kernel, Program, Target, emit};
 
-use self::api::{Handle, Hip, Properties, call};
+use self::api::{Handle, Hip, PoolProperties, Properties, call};
 use self::comgr::Comgr;
 use self::launch::Launches;
 use crate::{Backend, Cache, Description, Executable, Stream};
@@ -43,15 +43,15 @@ pub(crate) fn open(index: usize) -> Result<Box<dyn Backend>> {
     let comgr = Comgr::get()?;
     comgr.require(&architecture)?;
 
-    // By default the pool gives its memory back at every synchronisation, and the next launch pays for that.
+    // By default a pool gives its memory back at every synchronisation, and the next launch pays for that.
     let (mut pool, mut threshold) = (0, u64::MAX);
     // SAFETY: the pointers are to locals of the types that HIP documents.
-    context.enter(|hip| unsafe {
-        call!(hip, DeviceGetDefaultMemPool(&mut pool, context.index))?;
+    context.enter_relaxed(|hip| unsafe {
+        call!(hip, MemPoolCreate(&mut pool, &PoolProperties::of(context.index)))?;
         call!(hip, MemPoolSetAttribute(pool, api::POOL_RELEASE_THRESHOLD, (&raw mut threshold).cast()))
     })?;
     let functions = Cache::new(CACHED_KERNELS);
-    Ok(Box::new(Device { context, comgr, description, architecture, target, functions }))
+    Ok(Box::new(Device { context, comgr, description, architecture, target, pool, functions }))
 }
 
 fn describe(properties: &Properties) -> Description {
@@ -87,6 +87,34 @@ impl Context {
         let result = work(hip);
         switch(theirs).and(result)
     }
+
+    /// The same for calls that HIP otherwise refuses while any thread captures a graph, and spoils that graph.
+    fn enter_relaxed<T>(self, work: impl FnOnce(&Hip) -> Result<T>) -> Result<T> {
+        self.enter(|hip| {
+            let mut mode = api::CAPTURE_MODE_RELAXED;
+            // SAFETY: the pointer is to a local.
+            let mut exchange = || unsafe { call!(hip, ThreadExchangeStreamCaptureMode(&mut mode)) };
+            exchange()?;
+            let result = work(hip);
+            exchange().and(result)
+        })
+    }
+
+    /// The same for something that waits for the stream, which a graph cannot hold.
+    fn enter_to_wait(
+        self,
+        stream: Stream,
+        action: &str,
+        work: impl FnOnce(&Hip) -> Result<()>,
+    ) -> Result<()> {
+        self.enter_relaxed(|hip| {
+            let mut capture = 0;
+            // SAFETY: the pointer is to a local.
+            unsafe { call!(hip, StreamIsCapturing(stream.0, &mut capture)) }?;
+            ensure!(capture == 0, Invalid, "cannot {action} on a stream while it is captured into a graph");
+            work(hip)
+        })
+    }
 }
 
 struct Device {
@@ -96,6 +124,8 @@ struct Device {
     /// What to compile for: the processor with its settings.
     architecture: String,
     target: Target,
+    /// Our own, so that the settings of the device's default pool stay the application's.
+    pool: Handle,
     /// By fingerprint. Their modules are never unloaded, since a launch or a graph may still refer to them.
     functions: Cache<u128, Handle>,
 }
@@ -104,14 +134,11 @@ impl Device {
     fn load(&self, kernel: &Kernel) -> Result<Handle> {
         let code = self.comgr.compile(&emit::emit(kernel, &self.target)?, &self.architecture)?;
         let name = CString::new(kernel.name()).unwrap_or_default();
-        let (mut module, mut function, mut mode) = (0, 0, api::CAPTURE_MODE_RELAXED);
+        let (mut module, mut function) = (0, 0);
         // SAFETY: the code is a whole code object, and stays live as long as its module.
-        self.context.enter(|hip| unsafe {
-            // Loading allocates, which a stream's capture forbids unless this thread opts out.
-            call!(hip, ThreadExchangeStreamCaptureMode(&mut mode))?;
-            let loaded = call!(hip, ModuleLoadData(&mut module, code.leak().as_ptr().cast()))
-                .and_then(|()| call!(hip, ModuleGetFunction(&mut function, module, name.as_ptr())));
-            call!(hip, ThreadExchangeStreamCaptureMode(&mut mode)).and(loaded)
+        self.context.enter_relaxed(|hip| unsafe {
+            call!(hip, ModuleLoadData(&mut module, code.leak().as_ptr().cast()))?;
+            call!(hip, ModuleGetFunction(&mut function, module, name.as_ptr()))
         })?;
         Ok(function)
     }
@@ -135,19 +162,23 @@ impl Backend for Device {
     fn allocate(&self, bytes: u64, stream: Stream) -> Result<u64> {
         let (mut address, bytes) = (std::ptr::null_mut(), bytes as usize);
         // SAFETY: the pointer is to a local.
-        self.context.enter(|hip| unsafe { call!(hip, MallocAsync(&mut address, bytes, stream.0)) })?;
+        self.context.enter_relaxed(|hip| unsafe {
+            call!(hip, MallocFromPoolAsync(&mut address, bytes, self.pool, stream.0))
+        })?;
         Ok(address as u64)
     }
 
     unsafe fn free(&self, address: u64, stream: Stream) {
         // SAFETY: the caller's promise. If the device has failed, the next call that can report it will.
-        _ = self.context.enter(|hip| unsafe { call!(hip, FreeAsync(address as *mut c_void, stream.0)) });
+        _ = self
+            .context
+            .enter_relaxed(|hip| unsafe { call!(hip, FreeAsync(address as *mut c_void, stream.0)) });
     }
 
     unsafe fn upload(&self, address: u64, bytes: &[u8], stream: Stream) -> Result<()> {
         let (to, from) = (address as *mut c_void, bytes.as_ptr().cast());
         // SAFETY: the caller's promise. The copy has ended when the call returns.
-        self.context.enter(|hip| unsafe {
+        self.context.enter_to_wait(stream, "copy from the host", |hip| unsafe {
             call!(hip, MemcpyWithStream(to, from, bytes.len(), api::HOST_TO_DEVICE, stream.0))
         })
     }
@@ -155,7 +186,7 @@ impl Backend for Device {
     unsafe fn download(&self, address: u64, bytes: &mut [u8], stream: Stream) -> Result<()> {
         let (to, from) = (bytes.as_mut_ptr().cast(), address as *const c_void);
         // SAFETY: as for `upload`.
-        self.context.enter(|hip| unsafe {
+        self.context.enter_to_wait(stream, "copy to the host", |hip| unsafe {
             call!(hip, MemcpyWithStream(to, from, bytes.len(), api::DEVICE_TO_HOST, stream.0))
         })
     }
@@ -168,11 +199,11 @@ impl Backend for Device {
 
     fn synchronize(&self, stream: Stream) -> Result<()> {
         // SAFETY: HIP checks the stream.
-        self.context.enter(|hip| unsafe { call!(hip, StreamSynchronize(stream.0)) })
+        self.context.enter_to_wait(stream, "wait", |hip| unsafe { call!(hip, StreamSynchronize(stream.0)) })
     }
 
     fn time(&self, stream: Stream, work: &mut dyn FnMut() -> Result<()>) -> Result<Duration> {
-        self.context.enter(|hip| {
+        self.context.enter_relaxed(|hip| {
             let (start, end) = (Event::new(hip)?, Event::new(hip)?);
             start.record(stream)?;
             work()?;
