@@ -4,10 +4,12 @@ use std::path::Path;
 use std::process::Command;
 
 use warploom::DType;
+use warploom_core::Problem;
 use warploom_kernel::{Atom, Buffer, Builder, Family, Launch, Space, Target, Type, emit};
 
 use crate::kernels::{self, Operations};
-use crate::{SUPPORTED, folder, index, open, take_calls};
+use crate::product::Product;
+use crate::{NAMED, SUPPORTED, folder, index, open, take_calls};
 
 fn tool(name: &str, options: &[&str], file: &Path) -> String {
     let mut command = Command::new(folder("LLVM").join(name));
@@ -82,35 +84,92 @@ fn compiles_everything(target: &Target, compile: impl Fn(Launch) -> Code) {
     assert!(code.assembly.contains("_mul_f32") && !code.assembly.contains("fma"), "{}", code.assembly);
 }
 
+/// The planner's own choices: for a large product of each type and layout, a thin one, and one of odd sizes.
+fn default_kernels_are_sound(target: &Target, compile: impl Fn(Launch) -> Code) {
+    let linear = |dtype, size| Product::dense(dtype, size, "").along_k([true; 2]);
+    let products = [
+        Product::dense(DType::F16, [4096; 3], ""),
+        linear(DType::BF16, [4096; 3]).fused(),
+        Product::dense(DType::F32, [4096; 3], ""),
+        linear(DType::I8, [4096; 3]),
+        linear(DType::BF16, [16, 4096, 4096]),
+        Product::dense(DType::F16, [1001, 1000, 999], ""),
+    ];
+    for product in products {
+        let Problem { compute: dtype, m, n, k, .. } = product.problem;
+        let name = format!("{} {dtype} {m}x{n}x{k} {}", target.name, product.plan(target));
+        for launch in product.program(target).launches {
+            let (is_main, code) = (launch.kernel.name() == "gemm", compile(launch));
+            assert_eq!(code.number("private_segment_fixed_size"), 0, "{name} uses scratch");
+            if is_main {
+                let atom = target.atoms.iter().find(|atom| atom.input == dtype);
+                assert!(atom.is_none_or(|atom| code.count(&mnemonic(atom)) > 0), "{name}");
+                // In a thin product a lane may have only four outputs.
+                let widths = &["dwordx4", "b128", "dwordx2", "b64"][..if m > 16 { 2 } else { 4 }];
+                let wide: usize =
+                    widths.iter().map(|width| code.count(&format!("buffer_store_{width}"))).sum();
+                assert!(
+                    wide > 0 && wide == code.count("buffer_store") + code.count("global_store"),
+                    "{name}"
+                );
+            }
+        }
+    }
+}
+
 mod llvm {
     use super::*;
+
+    fn compile(launch: &Launch, target: &Target) -> Code {
+        Code::by_llvm(&emit::emit(&launch.kernel, target).unwrap(), &target.name)
+    }
+
+    #[test]
+    #[ignore = "needs LLVM 22"]
+    fn default_kernels_have_matrix_instructions_and_wide_stores_and_no_scratch() {
+        for target in NAMED.iter().map(|name| Target::named(name).unwrap()) {
+            default_kernels_are_sound(&target, |launch| compile(&launch, &target));
+        }
+    }
 
     #[test]
     #[ignore = "needs LLVM 22"]
     fn every_operation_and_atom_compiles() {
         for name in SUPPORTED {
             let target = Target::amd(name).unwrap();
-            compiles_everything(&target, |it| Code::by_llvm(&emit::emit(&it.kernel, &target).unwrap(), name));
+            compiles_everything(&target, |launch| compile(&launch, &target));
         }
     }
 }
 
 mod comgr {
-    use warploom_driver::Api;
+    use warploom_driver::{Api, Backend};
 
     use super::*;
 
     /// ROCm 6.3 came before this processor.
     const TOO_NEW: &str = "gfx950";
 
+    fn compile(launch: Launch, backend: &dyn Backend) -> Code {
+        backend.prepare(&kernels::program(launch)).unwrap();
+        Code::loaded().remove(0)
+    }
+
+    #[test]
+    #[ignore = "needs ROCm 6.3 and the stand-in for HIP"]
+    fn default_kernels_have_matrix_instructions_and_wide_stores_and_no_scratch() {
+        for name in NAMED.iter().filter(|&&name| name != TOO_NEW) {
+            // Plans are those of a whole card, not of the stand-in's few cores.
+            let backend = open(name);
+            default_kernels_are_sound(&Target::named(name).unwrap(), |launch| compile(launch, &*backend));
+        }
+    }
+
     #[test]
     #[ignore = "needs ROCm 6.3 and the stand-in for HIP"]
     fn every_operation_and_atom_compiles() {
         for backend in SUPPORTED.iter().filter(|&&name| name != TOO_NEW).map(|name| open(name)) {
-            compiles_everything(backend.target(), |launch| {
-                backend.prepare(&kernels::program(launch)).unwrap();
-                Code::loaded().remove(0)
-            });
+            compiles_everything(backend.target(), |launch| compile(launch, &*backend));
         }
     }
 

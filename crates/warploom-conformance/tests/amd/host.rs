@@ -3,10 +3,14 @@
 use std::ffi::{CStr, CString, c_char, c_int, c_void};
 use std::ptr::null_mut;
 
+use warploom::DType;
+use warploom_conformance::{Scale, Suite};
+use warploom_core::Problem;
 use warploom_kernel::{Buffer, Builder, Role, Target, emit};
 
 use crate::kernels::{self, Operations};
-use crate::{NAMED, SUPPORTED, open, standin};
+use crate::product::{Product, STORES};
+use crate::{NAMED, SUPPORTED, index, open, standin};
 
 #[test]
 #[ignore = "needs the stand-ins for ROCm"]
@@ -41,6 +45,52 @@ fn every_atom_multiplies_exactly() {
             let got = kernels::run(&*backend, kernels::product(target, atom), want.len()).unwrap();
             assert!(got == want, "{} {atom}", target.name);
         }
+    }
+}
+
+#[test]
+#[ignore = "needs the stand-ins for ROCm"]
+fn every_atom_gives_exact_ragged_products_with_both_epilogues() {
+    let mut seeds = 1000..;
+    for backend in NAMED.iter().map(|name| open(name)) {
+        for (index, atom) in backend.target().atoms.iter().enumerate() {
+            for (store, seed) in [STORES[0], STORES[1 + index % 2]].into_iter().zip(&mut seeds) {
+                Product::ragged(atom, store, seed).check(&*backend);
+            }
+        }
+    }
+}
+
+#[test]
+#[ignore = "needs the stand-ins for ROCm"]
+fn every_processor_multiplies_without_a_matrix_unit() {
+    for (name, dtype) in SUPPORTED.iter().zip([DType::F32, DType::F64, DType::I8, DType::F16].repeat(2)) {
+        let mut product = Product::dense(dtype, [67, 45, 53], "atom=fma");
+        let Problem { a, b, output, .. } = &mut product.problem;
+        [a, b, output].into_iter().for_each(|matrix| (matrix.strides[0], matrix.alignment) = (64, 16));
+        product.check(&*open(name));
+    }
+}
+
+#[test]
+#[ignore = "needs the stand-ins for ROCm"]
+fn tensors_may_reach_past_the_range_of_a_buffer_resource() {
+    for backend in ["gfx942", "gfx1201"].map(open) {
+        Product::far().iter().for_each(|product| product.check(&*backend));
+    }
+}
+
+#[test]
+#[ignore = "needs the stand-ins for ROCm"]
+fn the_conformance_suites_random_products_are_right() {
+    for (name, first) in NAMED.iter().zip((0..).step_by(100)) {
+        let device = format!("hip:{}", index(name)).parse().unwrap();
+        let mut ran = 0;
+        Suite { scale: Scale::Small, ..Suite::new(&device) }.random(first..first + 8, |outcome| {
+            assert!(outcome.failure.is_none(), "{name}: {outcome}");
+            ran += 1;
+        });
+        assert_eq!(ran, 8);
     }
 }
 

@@ -4,7 +4,9 @@
 mod code;
 mod host;
 mod kernels;
+mod product;
 mod runtime;
+mod simulated;
 mod tables;
 
 use std::ffi::{CStr, c_char};

@@ -63,9 +63,8 @@ mod recorded {
         let launches = vec![add(backend.target(), first, scratch), add(backend.target(), scratch, second)];
         let loaded = Loaded::new(&*backend, &Program { launches, scratch_bytes: 4 }).unwrap();
         let mut calls = take_calls();
-        assert!(calls.remove(1).starts_with("hipModuleLoadData"));
-        let relax = |mode| format!("hipThreadExchangeStreamCaptureMode {mode}");
-        assert_eq!(calls, [relax(2), "hipModuleGetFunction add".into(), relax(0)]);
+        assert!(calls.remove(0).starts_with("hipModuleLoadData"));
+        assert_eq!(calls, ["hipModuleGetFunction add mode=2"]);
 
         let (memory, mut bytes) = (Allocation::new(&*backend, 8, STREAM).unwrap(), [0; 4]);
         // SAFETY: the copies and the kernels keep within the two words.
@@ -77,12 +76,12 @@ mod recorded {
         }
         assert_eq!(u32::from_le_bytes(bytes), 1 + 2 * 4320);
         let expected = [
-            "hipMallocAsync 8 stream=7",
+            "hipMallocFromPoolAsync 8 pool=100 stream=7",
             "hipMemsetAsync 8 stream=7",
             "hipMemcpyWithStream 1 kind=1 stream=7",
-            "hipMallocAsync 4 stream=7",
-            "hipModuleLaunchKernel grid=3x1x1 block=128x1x1 shared=0 stream=7",
-            "hipModuleLaunchKernel grid=3x1x1 block=128x1x1 shared=0 stream=7",
+            "hipMallocFromPoolAsync 4 pool=100 stream=7",
+            "hipModuleLaunchKernel grid=3x1x1 block=128x1x1 shared=0 stream=7 mode=0",
+            "hipModuleLaunchKernel grid=3x1x1 block=128x1x1 shared=0 stream=7 mode=0",
             "hipFreeAsync stream=7",
             "hipMemcpyWithStream 4 kind=2 stream=7",
         ];
@@ -98,6 +97,25 @@ mod recorded {
         assert_eq!(take_calls(), ["hipSetDevice 3", "hipStreamSynchronize stream=7", "hipSetDevice 0"]);
         assert_eq!(backend.allocate(1 << 40, STREAM).unwrap_err().kind(), ErrorKind::OutOfMemory);
         assert_eq!(take_calls(), ["hipSetDevice 3", "hipSetDevice 0"]);
+    }
+
+    #[test]
+    #[ignore = "needs the stand-ins for ROCm"]
+    fn a_captured_stream_takes_allocations_but_is_never_waited_for() {
+        let (backend, captured) = (open("gfx90a"), Stream(9));
+        let memory = Allocation::new(&*backend, 4, captured).unwrap();
+        take_calls();
+        // SAFETY: both copies keep within the word.
+        let copies = unsafe {
+            [
+                backend.upload(memory.address(), &[0; 4], captured),
+                backend.download(memory.address(), &mut [0; 4], captured),
+            ]
+        };
+        for outcome in copies.into_iter().chain([backend.synchronize(captured)]) {
+            assert!(outcome.unwrap_err().to_string().contains("captured into a graph"));
+        }
+        assert_eq!(take_calls(), [""; 0]);
     }
 
     #[test]
@@ -121,7 +139,7 @@ mod recorded {
         let listed: Vec<_> = Device::list().into_iter().filter(|it| it.name.starts_with("hip:")).collect();
         assert_eq!(Vec::from_iter(listed.iter().map(|it| it.target.as_deref().unwrap())), PROCESSORS);
         for device in listed {
-            assert_eq!((&*device.model, device.memory_bytes), ("Stand-in", Some(1 << 30)));
+            assert_eq!((&*device.model, device.memory_bytes), ("Stand-in", Some(1 << 36)));
             assert!(!device.has_run_on_hardware);
         }
         // RDNA counts its compute units in pairs.

@@ -10,18 +10,22 @@
 #include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
+#include <sys/mman.h>
 #include <time.h>
 
 #include "waves.h"
 
 enum { SUCCESS, INVALID_VALUE, OUT_OF_MEMORY, INVALID_DEVICE = 101, INVALID_IMAGE = 200, LAUNCH_FAILURE = 719 };
 
+// It behaves as if another thread were always capturing this stream into a graph.
+enum { CAPTURED_STREAM = 9, RELAXED = 2 };
+
 static const char *const architectures[] = {
     "gfx90a:sramecc+:xnack-", "gfx942:sramecc+:xnack-", "gfx950:sramecc+:xnack-",
     "gfx1100", "gfx1201", "gfx1151", "gfx1030", "gfx906:xnack-", "gfx803",
 };
 enum { DEVICES = sizeof architectures / sizeof *architectures };
-static const size_t memory_bytes = 1 << 30;
+static const size_t memory_bytes = 1UL << 36;
 
 // What retarget.py exports under the kernel's name.
 typedef struct {
@@ -72,19 +76,35 @@ int hipGetDevicePropertiesR0600(char properties[1472], int index) {
     return SUCCESS;
 }
 
-int hipDeviceGetDefaultMemPool(size_t *pool, int index) { return *pool = 100 + index, SUCCESS; }
+// The first words of hipMemPoolProps: pinned, not shared, on a device, and that device.
+int hipMemPoolCreate(size_t *pool, const int properties[4]) {
+    if (properties[0] != 1 || properties[1] != 0 || properties[2] != 1) return fail(INVALID_VALUE, "no such pool");
+    return *pool = 100 + properties[3], SUCCESS;
+}
 
 int hipMemPoolSetAttribute(size_t pool, int attribute, uint64_t *value) {
     return record("hipMemPoolSetAttribute pool=%zu attribute=%d %#lx\n", pool, attribute, *value);
 }
 
-int hipMallocAsync(void **address, size_t bytes, size_t stream) {
-    if (bytes > memory_bytes || posix_memalign(address, 256, bytes)) return fail(OUT_OF_MEMORY, "out of memory");
-    memset(*address, 0xFF, bytes);
-    return record("hipMallocAsync %zu stream=%zu\n", bytes, stream);
+// An allocation follows a header with its size. It starts as NaNs, unless it is too large to touch.
+enum { HEADER = 256, MOST_TOUCHED = 1 << 26 };
+
+int hipMallocFromPoolAsync(char **address, size_t bytes, size_t pool, size_t stream) {
+    if (capture_mode != RELAXED) return fail(INVALID_VALUE, "another thread is capturing");
+    if (bytes > memory_bytes) return fail(OUT_OF_MEMORY, "out of memory");
+    size_t *size = mmap(NULL, HEADER + bytes, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANON | MAP_NORESERVE, -1, 0);
+    if (size == MAP_FAILED) return fail(OUT_OF_MEMORY, "out of address space");
+    *size = HEADER + bytes;
+    *address = (char *)size + HEADER;
+    if (bytes <= MOST_TOUCHED) memset(*address, 0xFF, bytes);
+    return record("hipMallocFromPoolAsync %zu pool=%zu stream=%zu\n", bytes, pool, stream);
 }
 
-int hipFreeAsync(void *address, size_t stream) { return free(address), record("hipFreeAsync stream=%zu\n", stream); }
+int hipFreeAsync(char *address, size_t stream) {
+    if (capture_mode != RELAXED) return fail(INVALID_VALUE, "another thread is capturing");
+    munmap(address - HEADER, *(size_t *)(address - HEADER));
+    return record("hipFreeAsync stream=%zu\n", stream);
+}
 
 int hipMemcpyWithStream(void *to, const void *from, size_t bytes, int kind, size_t stream) {
     memcpy(to, from, bytes);
@@ -98,11 +118,13 @@ int hipMemsetAsync(void *address, int byte, size_t bytes, size_t stream) {
 
 int hipStreamSynchronize(size_t stream) { return record("hipStreamSynchronize stream=%zu\n", stream); }
 
+int hipStreamIsCapturing(size_t stream, int *status) { return *status = stream == CAPTURED_STREAM, SUCCESS; }
+
 int hipThreadExchangeStreamCaptureMode(int *mode) {
     int previous = capture_mode;
     capture_mode = *mode;
     *mode = previous;
-    return record("hipThreadExchangeStreamCaptureMode %d\n", capture_mode);
+    return SUCCESS;
 }
 
 int hipEventCreate(struct timespec **event) { return *event = malloc(sizeof **event), SUCCESS; }
@@ -138,14 +160,15 @@ int hipModuleLoadData(void **module, const char *image) {
 
 int hipModuleGetFunction(Function **function, void *module, const char *name) {
     *function = module ? dlsym(module, name) : NULL;
-    return module && !*function ? fail(INVALID_VALUE, "no such kernel") : record("hipModuleGetFunction %s\n", name);
+    if (module && !*function) return fail(INVALID_VALUE, "no such kernel");
+    return record("hipModuleGetFunction %s mode=%d\n", name, capture_mode);
 }
 
 int hipModuleLaunchKernel(const Function *function, unsigned blocks, unsigned grid_y, unsigned grid_z,
                           unsigned threads, unsigned block_y, unsigned block_z, unsigned shared, size_t stream,
                           void **arguments, void **extra) {
-    record("hipModuleLaunchKernel grid=%ux%ux%u block=%ux%ux%u shared=%u stream=%zu\n", blocks, grid_y, grid_z,
-           threads, block_y, block_z, shared, stream);
+    record("hipModuleLaunchKernel grid=%ux%ux%u block=%ux%ux%u shared=%u stream=%zu mode=%d\n", blocks, grid_y,
+           grid_z, threads, block_y, block_z, shared, stream, capture_mode);
     if (!function || threads != function->threads || extra) return fail(INVALID_VALUE, "not this kernel's launch");
     const char *fault = run_grid(function->entry, arguments, blocks, threads, function->wave_size);
     return fault ? fail(LAUNCH_FAILURE, fault) : SUCCESS;

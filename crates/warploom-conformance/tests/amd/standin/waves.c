@@ -50,6 +50,7 @@ static void stop(Stop why) {
 uint32_t standin_workitem_id_x(void) { return thread; }
 uint32_t standin_workgroup_id_x(void) { return block; }
 void *standin_dispatch_ptr(void) { return packet; }
+void standin_sched_barrier(uint32_t mask) {}
 void standin_s_barrier(void) { stop(BLOCK_BARRIER); }
 void standin_wave_barrier(void) { stop(WAVE_BARRIER); }
 
