@@ -134,7 +134,7 @@ pub(super) struct Adapter {
     pub v13: vk::PhysicalDeviceVulkan13Properties<'static>,
     pub features: Features,
     extensions: Vec<CString>,
-    /// The first family of queues that computes and has timestamps, and the bits of those.
+    /// A family of queues that computes, and does not draw if there is such a one; and the bits of its timestamps.
     pub family: u32,
     pub timestamp_bits: u32,
 }
@@ -158,11 +158,13 @@ impl Adapter {
             Device,
             "{model} has Vulkan {major}.{minor}, not 1.3; update its driver"
         );
+        // Beside graphics, an NVIDIA core has only 48 KiB of shared memory for all of its blocks.
         let (family, queues) = (0..)
             .zip(families)
-            .find(|(_, queues)| {
+            .filter(|(_, queues)| {
                 queues.queue_flags.contains(vk::QueueFlags::COMPUTE) && queues.timestamp_valid_bits > 0
             })
+            .min_by_key(|(_, queues)| queues.queue_flags.contains(vk::QueueFlags::GRAPHICS))
             .ok_or_else(|| error!(Device, "{model} has no compute queue with timestamps"))?;
         let extensions: Vec<_> = offered
             .iter()

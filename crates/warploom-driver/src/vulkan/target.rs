@@ -3,7 +3,7 @@
 //! Limits and matrix shapes are the driver's. Vulkan reports no speeds, so those are typical of the vendor, scaled
 //! by the number of cores where an extension gives it. They only rank plans.
 
-use ash::vk::{self, ComponentTypeKHR as Component};
+use ash::vk::{self, ComponentTypeKHR as Component, ShaderFloatControlsIndependence as Independence};
 use warploom_core::{DType, Result};
 use warploom_kernel::{Atom, Capability, Hardware, Isa, SpirvFeatures, Target};
 
@@ -60,11 +60,21 @@ pub(super) fn spirv_features(adapter: &Adapter) -> SpirvFeatures {
         floats.shader_denorm_preserve_float16,
         floats.shader_denorm_preserve_float32,
         floats.shader_denorm_preserve_float64,
-    ];
+    ]
+    .map(|kept| kept == vk::TRUE);
     SpirvFeatures {
         aliased_shared: aliased == vk::TRUE,
-        subnormals: subnormals.map(|kept| kept == vk::TRUE),
+        subnormals: tied(subnormals, floats.denorm_behavior_independence),
         push_bytes: adapter.properties.limits.max_push_constants_size.min(MOST_PUSH_BYTES),
+    }
+}
+
+/// For which of f16, f32 and f64 a mode can be asked, where a device wants some widths to have the same one.
+fn tied([half, single, double]: [bool; 3], independence: Independence) -> [bool; 3] {
+    match independence {
+        Independence::ALL => [half, single, double],
+        Independence::TYPE_32_ONLY => [half && double, single, half && double],
+        _ => [half && single && double; 3],
     }
 }
 

@@ -118,16 +118,17 @@ fn check(ty: Type, formulas: &[(&str, Formula)], tolerance: f64) {
     let launch = k.finish(count * count / 128).unwrap();
     let output = run(device, vec![launch], &input, 8 * formulas.len() * operands.len().pow(2));
     let mut results = output.as_chunks().0.iter().map(|&result| u64::from_le_bytes(result));
+    let mut wrong = std::collections::BTreeMap::new();
     for (&a, &b) in operands.iter().flat_map(|a| operands.iter().map(move |b| (a, b))) {
         for ((name, formula), got) in formulas.iter().zip(&mut results) {
             let want = formula(a, b);
             let (a, b, result_type, want) = (bits(a), bits(b), want.ty(), bits(want));
-            assert!(
-                agree(result_type, got, want, tolerance),
-                "{name} of {ty} {a:#x}, {b:#x} gave {got:#x}, not {want:#x}"
-            );
+            if !agree(result_type, got, want, tolerance) {
+                wrong.insert(name, format!("{ty} {a:#x}, {b:#x} gave {got:#x}, not {want:#x}"));
+            }
         }
     }
+    assert!(wrong.is_empty(), "{wrong:#?}");
 }
 
 #[test]

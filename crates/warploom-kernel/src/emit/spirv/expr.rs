@@ -7,7 +7,7 @@ use warploom_core::DType;
 use super::Emitter;
 use super::module::{Ty, WORD};
 use crate::Type;
-use crate::ir::{Binary, Comparison, Expr, Unary, ValueId, eval};
+use crate::ir::{Binary, Comparison, Expr, Special, Unary, ValueId, eval};
 
 impl Emitter<'_> {
     /// The result, of type `ty`. `None` if no Vulkan target has the operation.
@@ -43,7 +43,8 @@ impl Emitter<'_> {
                 let [singles, halves] = [32, 16].map(|bits| self.module.vector(Ty::Float(bits), 2));
                 let wide = self.apply(Op::CompositeConstruct, singles, [low, high]);
                 let narrow = self.resize(halves, wide);
-                self.module.op(Op::Bitcast, WORD, &[narrow])
+                let word = self.module.op(Op::Bitcast, WORD, &[narrow]);
+                self.disguised(word)
             }
             Expr::Widen(word, half) => {
                 let halves = self.module.vector(Ty::Float(16), 2);
@@ -75,6 +76,15 @@ impl Emitter<'_> {
     fn resize(&mut self, ty: Ty, floats: Word) -> Word {
         let result = self.module.op(Op::FConvert, ty, &[floats]);
         self.uncontracted(result)
+    }
+
+    /// The same word, in a way that the driver cannot see through. NVIDIA's drops a narrowing that is widened
+    /// again even when told not to.
+    fn disguised(&mut self, word: Word) -> Word {
+        // No grid has 2^31 blocks.
+        let blocks = self.special(Special::Blocks);
+        let zero = self.module.word_op(Op::ShiftRightLogical, blocks, 31);
+        self.module.op(Op::BitwiseOr, WORD, &[word, zero])
     }
 
     fn float(&mut self, ty: Type, number: f64) -> Word {
