@@ -251,7 +251,7 @@ impl<'k> Stream<'_, 'k> {
         }
         loader.in_task(task, |cells| {
             for (offset, registers) in self.vectors(task, cells) {
-                let words = self.window(cells).load(offset, loader.bytes());
+                let words = self.window(cells).load_input(offset, loader.bytes());
                 registers.iter().zip(words).for_each(|(register, word)| register.set(word));
             }
             self.decoding.iter().for_each(|decoding| decoding.fetch(task, cells));

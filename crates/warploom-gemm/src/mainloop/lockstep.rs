@@ -22,10 +22,10 @@ pub(crate) fn in_lockstep(context: &Context<'_>) {
         let streams = loaders.each_ref().map(|loader| loader.start(&work, scheduler.steps));
         let main_loop = MainLoop { context, multiplier: &multiplier, streams };
         multiplier.product.start(&|| work.clone());
-        if design.plan.stages == 1 {
-            main_loop.one_stage()
-        } else {
-            main_loop.ring()
+        match design.plan.stages {
+            1 if design.plan.overwrites_its_stage() => main_loop.overwriting(),
+            1 => main_loop.one_stage(),
+            _ => main_loop.ring(),
         }
         epilogue.run(&*multiplier.product, &work);
         if design.plan.persistent {
@@ -58,6 +58,33 @@ impl<'k> MainLoop<'_, 'k> {
         });
     }
 
+    /// For a tile so large that only one stage fits. The next tile waits in registers, and is written as soon as
+    /// every warp has read this one, which leaves the last inner step's multiplies to cover both barriers.
+    fn overwriting(&self) {
+        let k = self.context.k;
+        let stage = k.constant(Type::U32, 0);
+        self.fill(stage);
+        self.streams.iter().for_each(Stream::prime);
+        k.barrier();
+        let overwrite = |meanwhile: &mut dyn FnMut()| {
+            k.barrier();
+            for stream in &self.streams {
+                (0..stream.tasks()).for_each(|task| stream.refill(task, stage));
+            }
+            meanwhile();
+            k.barrier();
+            stage
+        };
+        let carried = self.multiplier.carry(stage);
+        k.for_range(0, self.context.scheduler.steps, |step| match &carried {
+            Some(carried) => self.multiplier.run_carried(stage, carried, |_| {}, overwrite),
+            None => {
+                self.multiplier.run(stage, step.gt(0), |_| {});
+                overwrite(&mut || {});
+            }
+        });
+    }
+
     /// While one stage is multiplied, the one before it is refilled. Tiles past the slice's end load as zeros.
     fn ring(&self) {
         let Context { k, design, scheduler, .. } = self.context;
@@ -78,7 +105,7 @@ impl<'k> MainLoop<'_, 'k> {
                 reading.get()
             };
             match &carried {
-                Some(carried) => self.multiplier.run_carried(stage, carried, refill, turn),
+                Some(carried) => self.multiplier.run_carried(stage, carried, refill, |_| turn()),
                 None => {
                     self.multiplier.run(stage, step.gt(0), refill);
                     turn();

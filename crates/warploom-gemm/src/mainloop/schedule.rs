@@ -1,5 +1,7 @@
 //! The order in which a warp reads a stage's pieces and multiplies them.
 
+use std::ops::Range;
+
 use warploom_kernel::{Builder, Type, Value, Variable};
 
 use crate::kernel::Context;
@@ -18,7 +20,13 @@ pub(super) struct Multiplier<'k> {
 }
 
 /// A stage's first pieces, which were read while the stage before it was still being multiplied.
-pub(super) struct Carried<'k>([Vec<Vec<Variable<'k>>>; 2]);
+pub(super) struct Carried<'k>([Vec<Held<'k>>; 2]);
+
+enum Held<'k> {
+    Variables(Vec<Variable<'k>>),
+    /// The product reads this piece into the same fragments every time.
+    Fixed(Piece<'k>),
+}
 
 impl<'k> Multiplier<'k> {
     pub(super) fn new(context: &Context<'k>, seat: Seat<'k>) -> Self {
@@ -103,31 +111,61 @@ impl<'k> Multiplier<'k> {
         }
     }
 
-    /// Reads a stage's first pieces to carry into a loop, if the schedule prefetches and they fit variables.
+    /// Reads a stage's first pieces to carry into a loop, if the schedule prefetches. Opaque pieces stay in their
+    /// fragments, so another inner step must come between two reads of them.
     pub(super) fn carry(&self, stage: Value<'k>) -> Option<Carried<'k>> {
-        let in_values = self.geometry.bands.layout.is_some() && self.schedule == Schedule::Prefetch;
-        let hold = |piece: &Piece<'k>| {
-            piece.values().iter().map(|&value| self.k.variable(value.ty(), value)).collect()
+        let can_hold = self.geometry.bands.layout.is_some() || self.geometry.depth > 1;
+        let hold = |piece: Piece<'k>| match piece {
+            Piece::Values(values) => {
+                Held::Variables(values.into_iter().map(|value| self.k.variable(value.ty(), value)).collect())
+            }
+            fixed => Held::Fixed(fixed),
         };
-        in_values.then(|| Carried(self.load(stage, 0).map(|pieces| pieces.iter().map(hold).collect())))
+        (can_hold && self.schedule == Schedule::Prefetch)
+            .then(|| Carried(self.load(stage, 0).map(|pieces| pieces.into_iter().map(hold).collect())))
     }
 
-    /// Like [`Self::run`]. Ahead of the last inner step it calls `turn` for the next stage, and reads from that.
+    /// Like [`Self::run`]. Once the stage has been read it calls `turn` for the next stage, and reads from that.
+    /// `turn` may call its argument, to have half of the last inner step multiplied meanwhile.
     pub(super) fn run_carried(
         &self,
         stage: Value<'k>,
         Carried(carried): &Carried<'k>,
         before: impl FnMut(u32),
-        turn: impl FnOnce() -> Value<'k>,
+        turn: impl FnOnce(&mut dyn FnMut()) -> Value<'k>,
     ) {
-        let piece =
-            |variables: &Vec<Variable<'k>>| Piece::Values(variables.iter().map(|held| held.get()).collect());
-        let first = carried.each_ref().map(|pieces| pieces.iter().map(piece).collect());
-        let last = self.all_but_last(stage, first, before);
-        let next = self.load(turn(), 0);
-        self.multiply(&last, self.k.constant(Type::Bool, true));
+        let first = carried.each_ref().map(|pieces| pieces.iter().map(Held::get).collect());
+        let [a, b] = self.all_but_last(stage, first, before);
+        let multiply = |rows: Range<usize>| {
+            let (a, b) =
+                (Pieces { first: rows.start as u32, pieces: &a[rows] }, Pieces { first: 0, pieces: &b });
+            if !a.pieces.is_empty() {
+                self.product.multiply(a, b, self.k.constant(Type::Bool, true));
+            }
+        };
+        let mut done = 0;
+        let next_stage = turn(&mut || {
+            done = a.len() / 2;
+            multiply(0..done);
+        });
+        let next = self.load(next_stage, 0);
+        multiply(done..a.len());
         self.settle();
-        let values = next.iter().flatten().flat_map(Piece::values);
-        carried.iter().flatten().flatten().zip(values).for_each(|(held, &value)| held.set(value));
+        carried.iter().flatten().zip(next.iter().flatten()).for_each(|(held, piece)| held.set(piece));
+    }
+}
+
+impl<'k> Held<'k> {
+    fn get(&self) -> Piece<'k> {
+        match self {
+            Self::Variables(variables) => Piece::Values(variables.iter().map(|held| held.get()).collect()),
+            Self::Fixed(piece) => piece.clone(),
+        }
+    }
+
+    fn set(&self, piece: &Piece<'k>) {
+        if let Self::Variables(variables) = self {
+            variables.iter().zip(piece.values()).for_each(|(held, &value)| held.set(value));
+        }
     }
 }

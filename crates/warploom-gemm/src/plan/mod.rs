@@ -145,6 +145,14 @@ impl Plan {
         self.loader == Loading::Tma || self.loaders.0 != [0; 2]
     }
 
+    /// Whether its one stage is refilled from registers that were loaded a step ahead.
+    pub(crate) fn overwrites_its_stage(&self) -> bool {
+        self.stages == 1
+            && self.loader == Loading::Sync
+            && self.schedule == Schedule::Prefetch
+            && !self.has_roles()
+    }
+
     /// Whether a key means anything beside the other choices.
     fn reads(&self, key: &str) -> bool {
         match key {

@@ -126,6 +126,8 @@ pub(super) struct AtomProduct<'k> {
     corners: [[Value<'k>; 2]; 2],
     tiles: [Value<'k>; 2],
     descriptors: Option<[Descriptor<'k>; 2]>,
+    /// Each side's opaque fragments for a stage's first inner step. They are fixed, so that a loop can carry them.
+    leading: [Vec<Fragment<'k>>; 2],
     sums: Vec<Vec<Fragment<'k>>>,
 }
 
@@ -140,10 +142,15 @@ impl<'k> AtomProduct<'k> {
             (atom.completes_later() && design.job.promotes(atom.input)).then(|| k.fragment(atom, Role::Sum));
         let sum = |_| shared.unwrap_or_else(|| k.fragment(atom, Role::Sum));
         let row = |_| (0..span[1] / atom.shape[1]).map(sum).collect();
+        let leading = [0, 1].map(|side| {
+            let count = span[side] / atom.shape[side] * design.plan.kstep / atom.shape[2];
+            (0..count).filter(|_| atom.is_opaque()).map(|_| k.fragment(atom, ROLES[side])).collect()
+        });
         Self {
             k,
             design,
             atom,
+            leading,
             corners: [0, 1].map(|side| seat.in_stage(&design.plan, side)),
             tiles,
             descriptors: atom.completes_later().then(|| [describe(0), describe(1)]),
@@ -199,8 +206,12 @@ impl<'k> Product<'k> for AtomProduct<'k> {
         }
         let tile = self.tiles[side] + stage;
         let Some(layout) = atom.layout(ROLES[side]) else {
-            let load = |offset| {
-                let fragment = k.fragment(atom, ROLES[side]);
+            let load = |(offset, index): ([u32; 2], u32)| {
+                let fragment = if inner == 0 {
+                    self.leading[side][index as usize]
+                } else {
+                    k.fragment(atom, ROLES[side])
+                };
                 fragment.load(
                     Space::Shared,
                     tile + format.offset(corner, offset),
@@ -209,7 +220,7 @@ impl<'k> Product<'k> for AtomProduct<'k> {
                 );
                 fragment
             };
-            return Piece::Fragments(offsets.map(load).collect());
+            return Piece::Fragments(offsets.zip(piece * rows * terms..).map(load).collect());
         };
         let layout = match vector_depth(atom, k.target()) {
             Some(_) => in_vectors(layout, terms, 16 / atom.input.bytes()).tiled([], [repeats[1]]),

@@ -3,7 +3,7 @@
 use std::collections::HashMap;
 
 use warploom_core::DType;
-use warploom_kernel::{Builder, Space, Type, Value};
+use warploom_kernel::{Builder, Capability, Space, Type, Value};
 
 use super::{Cells, Element};
 use crate::job::Tensor;
@@ -176,7 +176,14 @@ impl<'k> Window<'k> {
 
     /// The words of a vector, or zeros if it starts past an edge.
     pub(crate) fn load(self, offset: [u32; 2], bytes: u32) -> Vec<Value<'k>> {
-        // Not the read-only path: under dependent launch, the previous kernel writes while this one runs.
         self.address.builder().load_words(Space::Global, self.address(offset), bytes, self.contains(offset))
+    }
+
+    /// The same for memory that this kernel never writes. Barriers then need not wait for the load.
+    pub(crate) fn load_input(self, offset: [u32; 2], bytes: u32) -> Vec<Value<'k>> {
+        let k = self.address.builder();
+        // Under dependent launch, the previous kernel still writes while this one runs.
+        let space = if k.target().has(Capability::DependentLaunch) { Space::Global } else { Space::ReadOnly };
+        k.load_words(space, self.address(offset), bytes, self.contains(offset))
     }
 }

@@ -1,7 +1,7 @@
 //! Fragments, and the one multiply that takes any atom.
 
 use super::{Builder, Operand, Value};
-use crate::ir::{Addend, FactorSource, FragmentAccess, FragmentId, FragmentType, Op};
+use crate::ir::{Access, Addend, FactorSource, FragmentAccess, FragmentId, FragmentType, Op};
 use crate::{Atom, Major, Role, SharedLayout, Space, Swizzle, Type};
 
 /// An atom's operand, in fixed registers that are updated in place.
@@ -156,13 +156,8 @@ impl<'k> Fragment<'k> {
         let k = self.builder;
         k.require(self.inspect(|atom, _| atom.is_opaque()), "only opaque fragments are moved whole");
         k.require(space != Space::Cluster, "fragments do not move between blocks");
-        FragmentAccess {
-            fragment: self.id,
-            space,
-            address: k.address(space, address).id,
-            pitch: k.word(pitch),
-            major,
-        }
+        let Access { address, offset, .. } = k.access(space, address, 16, true);
+        FragmentAccess { fragment: self.id, space, address, offset, pitch: k.word(pitch), major }
     }
 
     /// `self += a * b`.

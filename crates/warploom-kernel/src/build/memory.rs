@@ -195,7 +195,13 @@ impl Builder {
     }
 
     #[track_caller]
-    fn access<'k>(&'k self, space: Space, address: Value<'k>, bytes: u32, mask: impl Operand<'k>) -> Access {
+    pub(super) fn access<'k>(
+        &'k self,
+        space: Space,
+        address: Value<'k>,
+        bytes: u32,
+        mask: impl Operand<'k>,
+    ) -> Access {
         self.require(matches!(bytes, 1 | 2 | 4 | 8 | 16), format_args!("no access has {bytes} bytes"));
         let whole = self.address(space, address);
         let (base, offset) = self.state.borrow().split(whole.id);

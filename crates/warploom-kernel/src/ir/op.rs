@@ -56,6 +56,8 @@ pub(crate) struct FragmentAccess {
     pub fragment: FragmentId,
     pub space: Space,
     pub address: ValueId,
+    /// Added to the address.
+    pub offset: i32,
     /// Bytes from one line to the next, a `u32`.
     pub pitch: ValueId,
     pub major: Major,

@@ -158,7 +158,10 @@ impl Kernel {
             Op::LoadFragment(access) | Op::StoreFragment(access) => {
                 let verb = if matches!(op, Op::LoadFragment(_)) { "load" } else { "store" };
                 let (space, major) = (lower(access.space), lower(access.major));
-                format!("{verb} {:?}, {space} {all}, {major}-major", access.fragment)
+                format!(
+                    "{verb} {:?}, {space} {all}, offset {}, {major}-major",
+                    access.fragment, access.offset
+                )
             }
             Op::Multiply { sum, a, b, addend } => {
                 let addend = match addend {

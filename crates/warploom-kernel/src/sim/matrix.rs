@@ -86,6 +86,7 @@ impl<'a> Cluster<'a> {
     pub(super) fn move_fragment(&mut self, warp: &Warp, access: &FragmentAccess, is_store: bool) -> Outcome {
         let FragmentType { atom, role } = warp.fragment_type(access.fragment);
         let address = self.uniform(&[*warp], access.address, "the address")?;
+        let address = address.wrapping_add_signed(access.offset.into());
         let pitch = self.uniform(&[*warp], access.pitch, "the pitch")?;
         let (width, tile) = (atom.dtype(*role).bytes(), Lines::new(atom, *role, access.major));
         let bytes = (tile.length * width).min(CHUNK as u32);

@@ -72,7 +72,7 @@ impl Emitter<'_> {
     /// alignment allows, which tells the driver that it may move whole vectors.
     fn lines(
         &mut self,
-        FragmentAccess { fragment, space, address, pitch, major }: FragmentAccess,
+        FragmentAccess { fragment, space, address, offset, pitch, major }: FragmentAccess,
     ) -> (Place, Word, Word) {
         let FragmentType { atom, role } = &self.kernel.fragments[fragment.index()];
         let line_bytes = atom.extent(*role)[usize::from(major == Major::Inner)] * atom.dtype(*role).bytes();
@@ -89,7 +89,7 @@ impl Emitter<'_> {
                 self.module.word_op(Op::ShiftRightLogical, pitch, bytes.ilog2())
             }
         };
-        let place = self.place(Access { space, address, offset: 0, bytes, mask: None });
+        let place = self.place(Access { space, address, offset, bytes, mask: None });
         (place, self.module.word(layout as u32), stride)
     }
 
