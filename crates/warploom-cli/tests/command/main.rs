@@ -9,6 +9,7 @@ mod matmul;
 mod samples;
 mod selftest;
 mod tune;
+mod vulkan;
 
 use std::path::Path;
 use std::process::{Command, Output};
