@@ -1,7 +1,8 @@
 """Times one decoder layer of Llama-3-8B's sizes in bf16 under CUDA graphs: stock, accelerated and compiled.
 
-Each contender is checked against the same layer in f32 first. They then take turns in shuffled order, and a
-speed-up is the median over the rounds of the stock layer's time divided by the contender's.
+Each contender is first checked against the same layer in f32, with the weights that it sees. They then take
+turns in shuffled order, and a speed-up is the median over the rounds of the stock layer's time divided by
+the contender's.
 """
 
 import argparse
@@ -9,6 +10,7 @@ import copy
 import random
 import statistics
 from collections.abc import Callable
+from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -25,7 +27,7 @@ ROUNDS = 40
 ROUND_MILLISECONDS = 2.0
 
 
-def contenders(stock: nn.Module, compiles: bool) -> dict[str, Callable[..., Tensor]]:
+def contenders(stock: nn.Module, compiles: bool, quantizes: bool) -> dict[str, Callable[..., Tensor]]:
     plain, constant = copy.deepcopy(stock), copy.deepcopy(stock)
     accelerate(plain)
     accelerate(constant, constant_weights=True)
@@ -34,10 +36,23 @@ def contenders(stock: nn.Module, compiles: bool) -> dict[str, Callable[..., Tens
         "accelerate": plain,
         "constant_weights": constant,
     }
+    if quantizes:
+        layers["int4"] = quantized = copy.deepcopy(stock)
+        accelerate(quantized, quantize="int4", constant_weights=True)
     if compiles:
         layers["torch.compile"] = torch.compile(stock, fullgraph=True, dynamic=False)
         layers["both"] = torch.compile(constant, fullgraph=True, dynamic=False)
     return layers
+
+
+def references(stock: nn.Module, layers: dict[str, Any]) -> dict[str, nn.Module]:
+    exact = dict.fromkeys(layers, copy.deepcopy(stock).float())
+    if "int4" in layers:
+        exact["int4"] = copy.deepcopy(stock).float()
+        for name, module in exact["int4"].named_modules():
+            if isinstance(module, nn.Linear):
+                module.weight.data.copy_(layers["int4"].get_submodule(name).weight.dequantize())
+    return exact
 
 
 def capture(layer: Callable[..., Tensor], x: Tensor, rotation: object) -> tuple[torch.cuda.CUDAGraph, Tensor]:
@@ -62,14 +77,15 @@ def milliseconds(graph: torch.cuda.CUDAGraph, replays: int) -> float:
     return start.elapsed_time(end) / replays
 
 
-def compare(layers: dict[str, Callable[..., Tensor]], reference: nn.Module, tokens: int) -> None:
+def compare(layers: dict[str, Callable[..., Tensor]], exact: dict[str, nn.Module], tokens: int) -> None:
     x = torch.randn(1, tokens, CONFIG.hidden_size, dtype=torch.bfloat16, device="cuda")
     rotary, positions = LlamaRotaryEmbedding(CONFIG).to(x.device), torch.arange(tokens, device=x.device)[None]
-    want = reference(x.float(), position_embeddings=rotary(x.float(), positions))
     rotation = rotary(x, positions)
     captured = {name: capture(layer, x, rotation) for name, layer in layers.items()}
-    errors = {name: float((got - want).norm() / (want - x).norm()) for name, (_, got) in captured.items()}
-    for name, error in errors.items():
+    errors = {}
+    for name, (_, got) in captured.items():
+        want = exact[name](x.float(), position_embeddings=rotary(x.float(), positions))
+        errors[name] = error = float((got - want).norm() / (want - x).norm())
         if not error <= 1.5 * errors["stock"]:
             raise SystemExit(
                 f"{name} is off by {error:.1e}, and the stock layer by only {errors['stock']:.1e}"
@@ -92,18 +108,19 @@ def main() -> None:
     parser.add_argument(
         "--no-compile", action="store_true", help="leave out torch.compile, which takes minutes"
     )
+    parser.add_argument("--no-int4", action="store_true", help="leave out the layer with int4 weights")
     arguments = parser.parse_args()
 
     torch.manual_seed(0)
     with torch.device("cuda"):
         stock = LlamaDecoderLayer(CONFIG, layer_idx=0).to(torch.bfloat16).eval()
-        reference = copy.deepcopy(stock).float()
-    layers = contenders(stock, compiles=not arguments.no_compile)
+    layers = contenders(stock, compiles=not arguments.no_compile, quantizes=not arguments.no_int4)
+    exact = references(stock, layers)
     print(f"{torch.cuda.get_device_name()}, PyTorch {torch.__version__}")
     print(f"tokens  {'layer':<18}{'µs':>9}{'speed-up':>10}{'error':>9}")
     with torch.no_grad():
         for tokens in arguments.tokens:
-            compare(layers, reference, tokens)
+            compare(layers, exact, tokens)
 
 
 if __name__ == "__main__":

@@ -1,6 +1,7 @@
 """`--device cuda` moves the PyTorch tests to a GPU, and adds those of streams and graphs."""
 
 import pytest
+import torch
 
 
 def pytest_addoption(parser):
@@ -16,3 +17,18 @@ def pytest_ignore_collect(collection_path, config):
 @pytest.fixture
 def device(request):
     return request.config.getoption("device")
+
+
+@pytest.fixture
+def whole(device):
+    torch.manual_seed(0)
+    return lambda *shape: torch.randint(-3, 4, shape, device=device).float()
+
+
+@pytest.fixture(params=["eager", "compiled"])
+def call(request):
+    torch.compiler.reset()
+    if request.param == "eager":
+        return lambda function, *arguments: function(*arguments)
+    options = {"fullgraph": True, "dynamic": True, "backend": "aot_eager"}
+    return lambda function, *arguments: torch.compile(function, **options)(*arguments)

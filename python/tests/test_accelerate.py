@@ -52,6 +52,7 @@ def test_logits_match_with_no_stock_product_or_activation_left(models):
             model(tokens)
     assert "matmul" in operators.names
     assert not operators.names & {"mm", "addmm", "silu", "tanh"}
+    assert ("matmul_epilogue" in operators.names) == ("up_proj" in mlp)
 
 
 def test_training_gives_the_stock_gradients(models):

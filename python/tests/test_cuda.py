@@ -81,6 +81,17 @@ def test_mixed_devices_are_named():
         warploom.linear(a, b, torch.ones(4))
 
 
+def test_a_captured_grouped_product_follows_new_offsets():
+    a, b = ones(48, 64, 128)
+    experts, offs = torch.stack([b, 2 * b]), torch.tensor([16, 48], dtype=torch.int32, device="cuda")
+    graph = torch.cuda.CUDAGraph()
+    with torch.cuda.graph(graph):
+        result = warploom.grouped_mm(a, experts, offs)
+    offs[0] = 45
+    graph.replay()
+    assert (result[:45] == 128).all() and (result[45:] == 256).all()
+
+
 def test_a_compiled_function_runs_under_cuda_graphs():
     compiled = torch.compile(lambda a, b: product(a, b) + 1, fullgraph=True, mode="reduce-overhead")
     a, b = ones(64, 64, 64)

@@ -14,21 +14,6 @@ import warploom
 import warploom.torch
 
 
-@pytest.fixture
-def whole(device):
-    torch.manual_seed(0)
-    return lambda *shape: torch.randint(-3, 4, shape, device=device).float()
-
-
-@pytest.fixture(params=["eager", "compiled"])
-def call(request):
-    torch.compiler.reset()
-    if request.param == "eager":
-        return lambda function, *arguments: function(*arguments)
-    options = {"fullgraph": True, "dynamic": True, "backend": "aot_eager"}
-    return lambda function, *arguments: torch.compile(function, **options)(*arguments)
-
-
 def test_arrays_broadcast_and_numbers_are_bound_at_run_time(whole, call):
     a, b, scale, bias = whole(2, 5, 7), whole(7, 6), whole(5, 1), whole(6)
     text = "cap * tanh((acc * scale + bias) / cap) + column // step"

@@ -4,6 +4,18 @@
 """
 
 from warploom._native import __version__
-from warploom._products import linear, matmul
+from warploom._products import grouped_mm, linear, matmul, scaled_mm, warmup
+from warploom._quantized import QuantizedWeight, load_quantized, quantize, quantize_activations
 
-__all__ = ["__version__", "linear", "matmul"]
+__all__ = [
+    "QuantizedWeight",
+    "__version__",
+    "grouped_mm",
+    "linear",
+    "load_quantized",
+    "matmul",
+    "quantize",
+    "quantize_activations",
+    "scaled_mm",
+    "warmup",
+]

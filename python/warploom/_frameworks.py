@@ -66,6 +66,10 @@ _BY_PACKAGE = {"numpy": NumPy(), "cupy": CuPy(), "jax": Jax(), "jaxlib": Jax()}
 
 def of(array: Any, name: str) -> Framework:
     """The library that `array`, the argument called `name`, belongs to."""
+    if hasattr(array, "__torch_function__"):
+        from warploom._pytorch import FRAMEWORK
+
+        return FRAMEWORK
     for kind in type(array).__mro__:
         if framework := _BY_PACKAGE.get(kind.__module__.partition(".")[0]):
             return framework

@@ -1,4 +1,5 @@
 from collections.abc import Mapping
+from os import PathLike
 from typing import Any, TypeAlias
 
 from warploom._frameworks import Framework
@@ -7,6 +8,8 @@ __version__: str
 
 # activation, alpha, beta, epilogue, tf32, batch_invariant, constant_b, plan
 Options: TypeAlias = tuple[str | None, float, float, str | None, bool, bool, bool, str | None]
+# A quantised weight's description and its data.
+_Weight: TypeAlias = tuple[str, Any]
 
 def product(
     framework: Framework,
@@ -28,3 +31,11 @@ def scatters(epilogue: str) -> bool: ...
 def sample_results(
     a: str, b: str, epilogue: str, operands: Mapping[str, str | float]
 ) -> list[tuple[str, list[int]]]: ...
+def quantize(
+    framework: Framework, weight: Any, format: str, group_size: int | None, zero_points: bool
+) -> _Weight: ...
+def quantize_activations(framework: Framework, x: Any, dtype: str, spans: int) -> tuple[Any, Any]: ...
+def dequantize(framework: Framework, description: str, data: Any, dtype: str) -> Any: ...
+def stack(framework: Framework, weights: list[_Weight]) -> _Weight: ...
+def load_quantized(checkpoint: str | PathLike[str], name: str) -> _Weight: ...
+def describe(description: str, bytes: int) -> tuple[str, list[int]]: ...

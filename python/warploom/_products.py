@@ -4,6 +4,7 @@ from collections.abc import Mapping
 from typing import Any, TypeVar
 
 from warploom import _frameworks, _native
+from warploom._quantized import QuantizedWeight
 
 Array = TypeVar("Array")
 
@@ -86,6 +87,8 @@ def linear(
 ) -> Array | Any:
     """Computes `matmul(x, weight.T, bias=bias, ...)` for a `weight` of shape [N, K].
 
+    `weight` and `up` may be `QuantizedWeight`s. The product then has the type of `x`.
+
     Args:
         constant_weight: Promises that no earlier kernel in the stream is still writing `weight`, which lets
             this one start to load it early.
@@ -95,6 +98,72 @@ def linear(
     return _product(x, weight, True, bias, add, operands, out, out_dtype, options)
 
 
+def scaled_mm(a: Array, b: Any, scale_a: Any, scale_b: Any, bias: Any = None, **keywords: Any) -> Array | Any:
+    """Computes `matmul(a * scale_a, b * scale_b, ...)` for `a` and `b` of fp8, or both of int8.
+
+    The result is bfloat16 unless `out_dtype` says otherwise. Every keyword of `matmul` works here.
+
+    Args:
+        scale_a: float32: one element, [M, 1], or [M, ⌈K/128⌉] for blocks of 1 x 128.
+        scale_b: float32: one element, [1, N], or [⌈K/128⌉, ⌈N/128⌉] for blocks of 128 x 128.
+    """
+    if scale_a is None or scale_b is None:
+        raise TypeError("a scaled product needs both scale_a and scale_b")
+    if getattr(scale_a, "ndim", None) == 1:
+        scale_a = scale_a[:, None]
+    keywords["operands"] = {**(keywords.get("operands") or {}), ":scale_a": scale_a, ":scale_b": scale_b}
+    return matmul(a, b, bias=bias, **keywords)
+
+
+def grouped_mm(
+    a: Array,
+    b: Any,
+    offs: Any,
+    bias: Any = None,
+    *,
+    scale_a: Any = None,
+    scale_b: Any = None,
+    **keywords: Any,
+) -> Array | Any:
+    """Multiplies each group of the rows of `a`, which is [M, K], by its own matrix of `b`, which is [G, K, N].
+
+    Every keyword of `matmul` works here. The arrays that an epilogue names broadcast to [G, M, N].
+
+    Args:
+        b: May also be a `QuantizedWeight` of shape [G, N, K]. Then `constant_weight` works too.
+        offs: G of int32 on the same device, which the host never reads. Group `g` has the rows from
+            `offs[g - 1]`, or 0, up to `offs[g]`. The rows after the last are not written.
+        bias: [N], or [G, N] for one for each group.
+        scale_a: As for `scaled_mm`.
+        scale_b: As for `scaled_mm` after an axis of G; or [G, N].
+    """
+    bias, scale_b = (x[:, None] if getattr(x, "ndim", None) == 2 else x for x in (bias, scale_b))
+    keywords["operands"] = {**(keywords.get("operands") or {}), ":offs": offs}
+    if scale_a is not None or scale_b is not None:
+        return scaled_mm(a, b, scale_a, scale_b, bias, **keywords)
+    if isinstance(b, QuantizedWeight):
+        return linear(a, b, bias, **keywords)
+    return matmul(a, b, bias=bias, **keywords)
+
+
+def warmup(weight: Any, max_m: int = 8192, *, dtype: Any = None, **keywords: Any) -> None:
+    """Compiles what `linear(x, weight, **keywords)` needs for any `x` of up to `max_m` rows. It runs nothing.
+
+    Args:
+        dtype: The type of `x`, if it is not the weight's.
+    """
+    is_quantized = isinstance(weight, QuantizedWeight)
+    like = weight.data if is_quantized else weight
+    framework = _frameworks.of(like, "weight")
+    if max_m < 1:
+        raise ValueError(f"max_m is {max_m}, but must be at least 1")
+    if dtype is None:
+        dtype = _native.describe(weight.description, weight.nbytes)[0] if is_quantized else weight.dtype
+    x = framework.empty(like, (max_m, weight.shape[-1]), _native.standard_name(_frameworks.type_name(dtype)))
+    keywords["operands"] = {**(keywords.get("operands") or {}), ":warmup": 1}
+    linear(x, weight, **keywords)
+
+
 def _with_keywords(
     operands: Mapping[str, Any] | None, up: Any, interleaved: bool, rows: Any
 ) -> Mapping[str, Any] | None:
@@ -102,6 +171,8 @@ def _with_keywords(
     if up is None and rows is None and not interleaved:
         return operands
     keywords = {":up": up, ":interleaved": 1 if interleaved else None, ":rows": rows}
+    if isinstance(up, QuantizedWeight):
+        keywords.update({":up": up.data, ":up is " + up.description: 1})
     return {**(operands or {}), **{name: x for name, x in keywords.items() if x is not None}}
 
 
@@ -118,7 +189,11 @@ def _product(
 ) -> Any:
     if out_dtype is not None:
         out_dtype = _frameworks.type_name(out_dtype)
-    if hasattr(a, "__torch_function__"):
+    if type(b) is QuantizedWeight:
+        if not is_linear:
+            raise TypeError("b is a QuantizedWeight, which is [N, K]; give it to linear")
+        b, operands = b.data, {**(operands or {}), ":b is " + b.description: 1}
+    if hasattr(a, "__torch_function__") and not (operands and ":warmup" in operands):
         import warploom._pytorch as pytorch
 
         return pytorch.product(a, b, is_linear, bias, add, operands, out, out_dtype, options)

@@ -73,11 +73,11 @@ impl Role<'_> {
 }
 
 impl EpilogueFlags {
-    /// Reads the headers of its arrays. The second weight is converted to `dtype`, as B is.
+    /// Reads the headers of its arrays. `weight` opens the second weight as B is opened.
     pub(crate) fn open(
         &self,
         open: impl Fn(&Source) -> Result<Operand>,
-        dtype: Option<DType>,
+        weight: impl Fn(&Source) -> Result<Operand>,
     ) -> Result<Vec<(Role<'_>, Operand)>> {
         let mut arrays = Vec::new();
         for Named(name, given) in &self.operands {
@@ -86,7 +86,7 @@ impl EpilogueFlags {
             }
         }
         if let Some(up) = &self.up {
-            arrays.push((Role::Up, open(up)?.converted(dtype)));
+            arrays.push((Role::Up, weight(up)?));
         }
         if let Some(rows) = &self.rows {
             arrays.push((Role::Rows, Operand::open(rows, DType::U32, None)?));

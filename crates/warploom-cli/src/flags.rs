@@ -6,6 +6,7 @@ use warploom::{Activation, DType, Device, Expr, Matmul, Plan, Result, Target, Te
 use crate::epilogue::{EpilogueFlags, Role};
 use crate::failure::{Failure, Outcome};
 use crate::operand::{Operand, Shape, Source};
+use crate::quantized::{Arrays, QuantizedFlags};
 
 /// Everything about a product but A and B.
 #[derive(Args, Clone)]
@@ -49,6 +50,8 @@ pub(crate) struct ProductFlags {
     constant_weight: bool,
     #[command(flatten)]
     epilogue: EpilogueFlags,
+    #[command(flatten)]
+    quantized: QuantizedFlags,
 }
 
 impl ProductFlags {
@@ -56,13 +59,17 @@ impl ProductFlags {
     pub(crate) fn open(&self, a: &Source, b: &Source) -> Result<Product<'_>> {
         let random = self.dtype.filter(|dtype| !dtype.is_float()).map_or(DType::F32, DType::sum_type);
         let open = |source: &Source| Operand::open(source, random, self.dtype);
+        let weight = |source: &Source| {
+            open(source)?.converted(self.dtype).quantizing(self.quantized.format(), !self.transpose_b)
+        };
         Ok(Product {
             flags: self,
             a: open(a)?.converted(self.dtype),
-            b: open(b)?.converted(self.dtype),
+            b: weight(b)?,
             bias: self.bias.as_ref().map(open).transpose()?,
             add: self.add.as_ref().map(open).transpose()?,
-            others: self.epilogue.open(open, self.dtype)?,
+            others: self.epilogue.open(open, weight)?,
+            arrays: self.quantized.open()?,
         })
     }
 }
@@ -86,12 +93,15 @@ impl ProblemFlags {
         let [ref batch @ .., m, n, k] = self.sizes.0[..] else {
             return Err(Failure::Usage("a product has three sizes, MxNxK, as in 4096x3072x768".into()));
         };
-        let stored = |[rows, columns]: [usize; 2], is_transposed: bool| {
+        let stored = |batch: &[usize], [rows, columns]: [usize; 2], is_transposed: bool| {
             let matrix = if is_transposed { [columns, rows] } else { [rows, columns] };
             Source::Random(Shape([batch, &matrix].concat()))
         };
         let ProductFlags { transpose_a, transpose_b, .. } = self.product;
-        Ok(self.product.open(&stored([m, k], transpose_a), &stored([k, n], transpose_b))?)
+        let batch_of_a = if self.product.quantized.is_grouped() { &[] } else { batch };
+        Ok(self
+            .product
+            .open(&stored(batch_of_a, [m, k], transpose_a), &stored(batch, [k, n], transpose_b))?)
     }
 }
 
@@ -103,6 +113,7 @@ pub(crate) struct Product<'f> {
     bias: Option<Operand>,
     add: Option<Operand>,
     others: Vec<(Role<'f>, Operand)>,
+    arrays: Arrays,
 }
 
 impl Product<'_> {
@@ -114,8 +125,9 @@ impl Product<'_> {
     /// Makes, converts and uploads the operands, and gives the product of them.
     pub(crate) fn load(&mut self, device: &Device, seed: u64) -> Result<Matmul<'_>> {
         let operands = [&mut self.a, &mut self.b].into_iter().chain(&mut self.bias).chain(&mut self.add);
-        for (index, operand) in (0..).zip(operands.chain(self.others.iter_mut().map(|(_, operand)| operand)))
-        {
+        for (index, operand) in (0..).zip(
+            operands.chain(self.others.iter_mut().map(|(_, operand)| operand)).chain(self.arrays.iter_mut()),
+        ) {
             operand.load(device, seed.rotate_left(16) ^ index)?;
         }
         self.build(Operand::view)
@@ -123,7 +135,8 @@ impl Product<'_> {
 
     /// The type in which A and B are multiplied.
     pub(crate) fn dtype(&self) -> DType {
-        self.a.dtype().promote(self.b.dtype())
+        let is_quantized = matches!(self.b.quantized(), Ok(Some(_)));
+        if is_quantized { self.a.dtype() } else { self.a.dtype().promote(self.b.dtype()) }
     }
 
     /// The multiply-adds for each element of the result.
@@ -136,9 +149,16 @@ impl Product<'_> {
 
     fn build<'a>(&'a self, view: impl Fn(&'a Operand) -> Result<TensorView<'a>>) -> Result<Matmul<'a>> {
         let flags = self.flags;
-        let (a, b) =
-            (oriented(view(&self.a)?, flags.transpose_a), oriented(view(&self.b)?, flags.transpose_b));
-        let mut matmul = Matmul::new(a, b)
+        let a = oriented(view(&self.a)?, flags.transpose_a);
+        let matmul = match self.b.quantized()? {
+            Some(weight) => Matmul::quantized(a, weight),
+            None => Matmul::new(a, oriented(view(&self.b)?, flags.transpose_b)),
+        };
+        let is_transposed =
+            |factor: Option<usize>| factor.is_some_and(|it| [flags.transpose_a, flags.transpose_b][it]);
+        let mut matmul = self
+            .arrays
+            .bind(matmul, |array, factor| Ok(oriented(view(array)?, is_transposed(factor))))?
             .alpha(flags.alpha.unwrap_or(1.0))
             .beta(flags.beta.unwrap_or(1.0))
             .plan(flags.plan.clone().unwrap_or_default())
@@ -157,7 +177,10 @@ impl Product<'_> {
             matmul = matmul.out_dtype(dtype);
         }
         for (role, operand) in &self.others {
-            matmul = role.bind(matmul, view(operand)?, |weight| oriented(weight, flags.transpose_b));
+            matmul = match (role, operand.quantized()?) {
+                (Role::Up, Some(weight)) => matmul.up_quantized(weight),
+                _ => role.bind(matmul, view(operand)?, |weight| oriented(weight, flags.transpose_b)),
+            };
         }
         Ok(flags.epilogue.apply(matmul))
     }

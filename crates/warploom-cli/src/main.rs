@@ -12,6 +12,7 @@ mod matmul;
 mod operand;
 mod planner;
 mod print;
+mod quantized;
 mod selftest;
 mod suite;
 mod tune;

@@ -18,7 +18,7 @@ use crate::print;
 pub(crate) struct Multiply {
     /// x.npy, arrays.npz:NAME, model.safetensors:NAME, model.safetensors.index.json:NAME or random:[Bx]MxK
     a: Source,
-    /// The same for B, which is KxN
+    /// The same for B, which is KxN; or a checkpoint's quantised NxK layer, as FOLDER:NAME or FILE:NAME
     b: Source,
     /// Writes the result to a .npy or .safetensors file, instead of printing it. Repeat it for further results
     #[arg(short, long, value_name = "OUT")]

@@ -3,8 +3,10 @@
 use std::path::{Path, PathBuf};
 use std::str::FromStr;
 
-use warploom::files::{Array, ArrayFile};
-use warploom::{DType, Device, Result, Tensor, TensorView};
+use warploom::files::{Array, ArrayFile, load_quantized};
+use warploom::{
+    DType, Device, Error, ErrorKind, Quantization, QuantizedView, QuantizedWeight, Result, Tensor, TensorView,
+};
 
 use crate::failure::tell;
 
@@ -58,6 +60,10 @@ pub(crate) struct Operand {
     file: Option<Array>,
     /// The elements in their stored order, once loaded, unless the file's own serve.
     copy: Option<Tensor>,
+    /// What a weight is to be quantised to.
+    format: Option<Quantization>,
+    /// The result of that, once loaded, or a checkpoint's layer.
+    quantized: Option<QuantizedWeight>,
 }
 
 impl Operand {
@@ -65,13 +71,19 @@ impl Operand {
     pub(crate) fn open(source: &Source, random: DType, bytes: Option<DType>) -> Result<Self> {
         let file = match source {
             Source::Random(Shape(shape)) => return Ok(Self::like(TensorView::placeholder(random, shape)?)),
+            Source::File { path, name } if path.is_dir() && name.is_some() => return Self::layer(path, name),
             Source::File { path, name } => {
                 #[expect(unsafe_code, reason = "checkpoints can be larger than memory")]
                 // SAFETY: as with any program that maps its input, the user leaves the file alone meanwhile.
                 // This program's own output replaces a file, and never writes into one.
                 let file = unsafe { ArrayFile::map(path) }?;
-                let array =
-                    bytes.into_iter().fold(file, ArrayFile::untyped_bytes_as).array(name.as_deref())?;
+                let file = bytes.into_iter().fold(file, ArrayFile::untyped_bytes_as);
+                let array = match file.array(name.as_deref()) {
+                    Err(_) if name.as_ref().is_some_and(|name| file.has_quantized(name)) => {
+                        return Self::layer(path, name);
+                    }
+                    array => array?,
+                };
                 if array.is_untyped() && array.view()?.dtype() == DType::BF16 {
                     tell(format_args!(
                         "note: {}: its untyped two-byte elements are read as bf16",
@@ -85,14 +97,53 @@ impl Operand {
         Ok(Self { file: Some(file), ..operand })
     }
 
+    /// A quantised layer of a checkpoint.
+    fn layer(path: &Path, name: &Option<String>) -> Result<Self> {
+        let layer = load_quantized(path, name.as_deref().unwrap_or_default())?;
+        let operand = Self::like(TensorView::placeholder(layer.dtype(), layer.shape())?);
+        Ok(Self { quantized: Some(layer), ..operand })
+    }
+
+    /// An operand of the given elements.
+    pub(crate) fn of(elements: Tensor) -> Self {
+        let operand = Self::like(elements.view());
+        Self { copy: Some(elements), ..operand }
+    }
+
     fn like(view: TensorView) -> Self {
         let (shape, strides) = (view.shape().to_vec(), view.strides().to_vec());
-        Self { dtype: view.dtype(), shape, strides, file: None, copy: None }
+        Self { dtype: view.dtype(), shape, strides, file: None, copy: None, format: None, quantized: None }
     }
 
     /// The operand that [`load`](Self::load) will convert to `dtype`, if there is one.
     pub(crate) fn converted(self, dtype: Option<DType>) -> Self {
         Self { dtype: dtype.unwrap_or(self.dtype), ..self }
+    }
+
+    /// The weight that [`load`](Self::load) will quantise, if there is a format. Codes run along K, so one that is
+    /// stored as KxN is turned first.
+    pub(crate) fn quantizing(mut self, format: Option<Quantization>, is_turned: bool) -> Result<Self> {
+        if format.is_some() && self.quantized.is_some() {
+            return Err(Error::new(
+                ErrorKind::Invalid,
+                "the layer is quantised already; leave out --quantize",
+            ));
+        }
+        if let Some(row) = self.shape.len().checked_sub(2).filter(|_| format.is_some() && is_turned) {
+            self.shape.swap(row, row + 1);
+            self.strides.swap(row, row + 1);
+        }
+        Ok(Self { format, ..self })
+    }
+
+    /// The operand as a quantised weight, if it is one. It is a placeholder until it is made.
+    pub(crate) fn quantized(&self) -> Result<Option<QuantizedView<'_>>> {
+        match (&self.quantized, self.format) {
+            (Some(weight), _) => Ok(Some(weight.view())),
+            (None, format) => {
+                format.map(|it| QuantizedView::placeholder(it, self.dtype, &self.shape)).transpose()
+            }
+        }
     }
 
     pub(crate) fn dtype(&self) -> DType {
@@ -101,11 +152,20 @@ impl Operand {
 
     /// Puts the elements on `device`, keeping their order. Random floats are drawn as f32 whatever their type.
     pub(crate) fn load(&mut self, device: &Device, seed: u64) -> Result<()> {
+        if let Some(format) = self.format.take() {
+            self.load(&Device::cpu(), seed)?;
+            (self.quantized, self.copy) = (Some(QuantizedWeight::new(self.view()?, format)?), None);
+        }
+        if let Some(weight) = &mut self.quantized {
+            *weight = weight.to_device(device)?;
+            return Ok(());
+        }
         let drawn = if self.dtype.is_float() { DType::F32 } else { self.dtype };
-        let mut copy = None;
-        let stored = match &self.file {
-            Some(file) => file.stored()?,
-            None => copy.insert(Tensor::random(&Device::cpu(), drawn, &self.shape, seed)?).view(),
+        let mut copy = self.copy.take();
+        let stored = match (&self.file, &mut copy) {
+            (Some(file), _) => file.stored()?,
+            (None, Some(given)) => given.view(),
+            (None, copy) => copy.insert(Tensor::random(&Device::cpu(), drawn, &self.shape, seed)?).view(),
         };
         self.copy = match (stored.dtype() == self.dtype, device.is_cpu()) {
             (true, true) => copy,
@@ -118,6 +178,9 @@ impl Operand {
 
     /// The operand with no elements, to plan with.
     pub(crate) fn placeholder(&self) -> Result<TensorView<'_>> {
+        if self.quantized.is_some() {
+            return Err(Error::new(ErrorKind::Invalid, "a quantised layer can be only B, or --up"));
+        }
         TensorView::placeholder(self.dtype, &self.shape)?.as_strided(&self.shape, &self.strides, 0)
     }
 
@@ -125,7 +188,7 @@ impl Operand {
     pub(crate) fn view(&self) -> Result<TensorView<'_>> {
         match (&self.copy, &self.file) {
             (Some(copy), _) => copy.view().as_strided(&self.shape, &self.strides, 0),
-            (None, Some(file)) => file.view(),
+            (None, Some(file)) => file.stored()?.as_strided(&self.shape, &self.strides, 0),
             (None, None) => self.placeholder(),
         }
     }

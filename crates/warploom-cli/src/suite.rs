@@ -33,7 +33,6 @@ pub(crate) enum Kind {
 const KINDS: [(&str, Kind); 3] = [("int4", Kind::Int4), ("fp8", Kind::Scaled), ("grouped", Kind::Grouped)];
 
 /// What such a product takes beside the plain one's operands.
-#[expect(clippy::large_enum_variant, reason = "it is made for one call, and never stored")]
 pub(crate) enum Aid<'a> {
     None,
     Weight(QuantizedView<'a>),

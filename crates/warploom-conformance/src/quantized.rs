@@ -5,6 +5,7 @@ use std::fmt;
 use warploom::DType::*;
 use warploom::{
     Device, Error, Expr, Matmul, Plan, Quantization, QuantizedView, QuantizedWeight, Result, Tensor,
+    TensorView,
 };
 use warploom_core::random::Random;
 use warploom_core::{Groups, ensure};
@@ -239,10 +240,11 @@ fn random_ends(random: &mut Random, m: usize) -> Vec<i32> {
 /// The same codes, meeting A's columns from the middle backwards and round again.
 fn shuffled(weight: &QuantizedWeight) -> Result<QuantizedWeight> {
     let (cpu, k) = (Device::cpu(), weight.shape()[weight.shape().len() - 1]);
-    let order: Vec<_> = (0..k).map(|step| ((k + k / 2 - step) % k) as i32).collect();
-    let order = Tensor::from_slice(&cpu, &order, [k])?;
-    let parts = [weight.view().parts(), vec![order.view()]].concat();
-    QuantizedView::from_parts(&format!("{} order", weight.view().description()), &parts)?.to_device(&cpu)
+    let mut data = weight.view().data().to_bytes()?;
+    data.extend((0..k).flat_map(|step| (((k + k / 2 - step) % k) as i32).to_ne_bytes()));
+    data.resize(data.len().next_multiple_of(128), 0);
+    let description = format!("{} order", weight.view().description());
+    QuantizedView::from_data(&description, TensorView::from_slice(&data, [data.len()])?)?.to_device(&cpu)
 }
 
 impl fmt::Display for Quantized {

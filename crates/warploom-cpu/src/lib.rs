@@ -36,7 +36,7 @@ mod weight;
 use warploom_core::{HostInputs, HostMatrix, HostMatrixMut, Problem, Result, Side};
 
 use job::Job;
-pub use quantize::{Quantizer, Row, pack};
+pub use quantize::{Quantizer, Row, pack, quantize_rows};
 use simd::InstructionSet;
 
 /// Computes `problem` into the first output and then each of the epilogue's extra ones.

@@ -1,4 +1,4 @@
-//! Rounds a weight to codes, and packs lines of codes, on every thread.
+//! Rounds weights and activations to codes, and packs lines of codes, on every thread.
 
 use std::sync::{Mutex, PoisonError};
 
@@ -115,6 +115,41 @@ impl Quantizer {
                 }
             }
         }
+    }
+}
+
+/// Quantises dense rows to e4m3, e5m2 or i8, with an f32 scale for each `span` elements. The scales are column-major.
+pub fn quantize_rows(
+    (from, x): (DType, &[u8]),
+    [m, k]: [usize; 2],
+    span: usize,
+    (to, codes): (DType, &mut [u8]),
+    scales: &mut [u8],
+) {
+    if k == 0 {
+        return;
+    }
+    let (limit, spans) = (element::round(to, Scalar::Float(f64::MAX)).to_f64() as f32, k.div_ceil(span));
+    let mut by_rows = vec![0.0_f32; m * spans];
+    let rows = codes.chunks_exact_mut(k).zip(by_rows.chunks_exact_mut(spans));
+    each(rows.zip(x.chunks_exact(k * from.bytes() as usize)).collect(), k, |_, ((codes, scales), source)| {
+        let mut values = vec![0.0_f32; k];
+        with_isa!(InstructionSet::best(), |isa| copy::load(
+            isa,
+            View::of_rows(from, source, [1, k], k),
+            &mut values,
+            k
+        ));
+        for ((values, codes), scale) in values.chunks(span).zip(codes.chunks_mut(span)).zip(scales) {
+            let largest = f32::from_bits(values.iter().map(|value| value.abs().to_bits()).max().unwrap_or(0));
+            *scale = if largest / limit == 0.0 { 1.0 } else { largest / limit };
+            for (value, code) in values.iter().zip(codes.chunks_exact_mut(1)) {
+                element::write_f64(to, (value / *scale).into(), code);
+            }
+        }
+    });
+    for (place, target) in scales.as_chunks_mut().0.iter_mut().enumerate() {
+        *target = by_rows[place % m * spans + place / m].to_ne_bytes();
     }
 }
 

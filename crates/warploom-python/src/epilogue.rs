@@ -3,15 +3,22 @@
 use pyo3::exceptions::PyTypeError;
 use pyo3::prelude::*;
 use pyo3::types::{PyFloat, PyInt, PyMapping};
-use warploom::{Device, Expr, Matmul, TensorView};
+use warploom::{Device, Expr, Matmul, QuantizedView, TensorView};
 
 use crate::OrRaise;
 use crate::array::{Array, name_of, parse_type};
 
-/// The keywords `up`, `rows` and `interleaved` travel among the operands, under names that no expression can spell.
+/// The keywords `up`, `rows` and `interleaved`, the scales and the offsets travel among the operands, under names that no expression can spell.
 const UP: &str = ":up";
 const ROWS: &str = ":rows";
 const INTERLEAVED: &str = ":interleaved";
+const SCALE_A: &str = ":scale_a";
+const SCALE_B: &str = ":scale_b";
+pub(crate) const OFFSETS: &str = ":offs";
+/// Asks for the kernels to be compiled, and not run.
+pub(crate) const WARMUP: &str = ":warmup";
+/// A name that starts with one of these says that B or up is a quantised weight's data, and goes on to describe it.
+const DESCRIPTIONS: [&str; 2] = [":b is ", ":up is "];
 
 enum Given<A> {
     Integer(i64),
@@ -44,19 +51,41 @@ impl<A> Operands<A> {
         Ok(Self(all))
     }
 
+    /// The description of B, and that of up, if they are quantised.
+    pub(crate) fn descriptions(&self) -> [Option<&str>; 2] {
+        DESCRIPTIONS.map(|start| self.0.iter().find_map(|(name, _)| name.strip_prefix(start)))
+    }
+
+    pub(crate) fn has(&self, name: &str) -> bool {
+        self.0.iter().any(|(given, _)| given == name)
+    }
+
     fn bind_with<'a>(
         &'a self,
         mut matmul: Matmul<'a>,
         is_linear: bool,
         view: impl Fn(&'a A) -> PyResult<TensorView<'a>>,
     ) -> PyResult<Matmul<'a>> {
+        let mut scale_a = None;
         for (name, given) in &self.0 {
             matmul = match (name.as_str(), given) {
                 (INTERLEAVED, _) => matmul.interleaved(true),
+                _ if name == WARMUP || DESCRIPTIONS.iter().any(|start| name.starts_with(start)) => matmul,
+                (UP, Given::Array(up)) if let [_, Some(description)] = self.descriptions() => {
+                    matmul.up_quantized(QuantizedView::from_data(description, view(up)?).or_raise()?)
+                }
                 (UP, Given::Array(up)) if is_linear => matmul.up(view(up)?.t()),
                 (UP, Given::Array(up)) => matmul.up(view(up)?),
                 (ROWS, Given::Array(rows)) => matmul.gather_rows(view(rows)?),
-                (UP | ROWS, _) => {
+                (OFFSETS, Given::Array(ends)) => matmul.groups(view(ends)?),
+                (SCALE_A, Given::Array(scale)) => {
+                    scale_a = Some(view(scale)?);
+                    matmul
+                }
+                (SCALE_B, Given::Array(scale)) if let Some(scale_a) = scale_a => {
+                    matmul.scales(scale_a, view(scale)?)
+                }
+                (UP | ROWS | OFFSETS | SCALE_A | SCALE_B, _) => {
                     return Err(PyTypeError::new_err(format!("{} is a number, not an array", &name[1..])));
                 }
                 (_, Given::Array(array)) => matmul.operand(name, view(array)?),

@@ -4,8 +4,9 @@ use pyo3::exceptions::{PyTypeError, PyValueError};
 use pyo3::intern;
 use pyo3::prelude::*;
 use pyo3::types::{PyString, PyTuple};
-use warploom::DType;
+use warploom::{DType, Device};
 
+use crate::OrRaise;
 use crate::array::{Array, Place, name_of};
 
 /// A `warploom._frameworks.Framework`, with the first argument and its stream.
@@ -14,7 +15,7 @@ pub(crate) struct Caller<'a> {
     first: &'a Py<PyAny>,
     first_name: &'a str,
     place: Place,
-    pub(crate) stream: usize,
+    stream: usize,
 }
 
 impl<'a> Caller<'a> {
@@ -33,6 +34,12 @@ impl<'a> Caller<'a> {
         };
         let (framework, first) = (framework.as_unbound(), first.as_unbound());
         Ok((Self { framework, first, first_name, place: array.place, stream }, array))
+    }
+
+    /// The first argument's device, on the library's stream.
+    pub(crate) fn device(&self) -> PyResult<Device> {
+        // SAFETY: the stream is the library's current one on this device, and the library keeps it.
+        Ok(unsafe { self.place.open()?.with_stream(std::ptr::with_exposed_provenance_mut(self.stream)) })
     }
 
     /// Another argument, which must be on the first one's device.
@@ -75,8 +82,11 @@ impl<'a> Caller<'a> {
         Ok(array)
     }
 
-    /// Whether the library orders its later work after ours.
-    pub(crate) fn follows_stream(&self, py: Python) -> PyResult<bool> {
-        self.framework.bind(py).getattr(intern!(py, "follows_stream"))?.is_truthy()
+    /// Waits for the queued work, unless the library orders its later work after ours.
+    pub(crate) fn hand_back(&self, py: Python, device: &Device) -> PyResult<()> {
+        if device.is_cpu() || self.framework.bind(py).getattr(intern!(py, "follows_stream"))?.is_truthy()? {
+            return Ok(());
+        }
+        py.detach(|| device.synchronize()).or_raise()
     }
 }

@@ -6,6 +6,7 @@ mod array;
 mod epilogue;
 mod framework;
 mod product;
+mod quantized;
 
 use pyo3::exceptions::{PyMemoryError, PyNotImplementedError, PyOSError, PyRuntimeError, PyValueError};
 use pyo3::prelude::*;
@@ -62,6 +63,12 @@ fn native(module: &Bound<PyModule>) -> PyResult<()> {
     module.add_function(wrap_pyfunction!(product::product, module)?)?;
     module.add_function(wrap_pyfunction!(epilogue::sample_results, module)?)?;
     module.add_function(wrap_pyfunction!(epilogue::scatters, module)?)?;
+    module.add_function(wrap_pyfunction!(quantized::quantize, module)?)?;
+    module.add_function(wrap_pyfunction!(quantized::quantize_activations, module)?)?;
+    module.add_function(wrap_pyfunction!(quantized::dequantize, module)?)?;
+    module.add_function(wrap_pyfunction!(quantized::load_quantized, module)?)?;
+    module.add_function(wrap_pyfunction!(quantized::stack, module)?)?;
+    module.add_function(wrap_pyfunction!(quantized::describe, module)?)?;
     module.add_function(wrap_pyfunction!(standard_name, module)?)?;
     module.add_function(wrap_pyfunction!(output_type, module)?)?;
     module.add_function(wrap_pyfunction!(activation_name, module)?)?;

@@ -1,4 +1,4 @@
-//! The one function behind `matmul` and `linear`.
+//! The one function behind every product.
 
 use std::sync::OnceLock;
 
@@ -6,11 +6,11 @@ use pyo3::exceptions::{PyTypeError, PyValueError};
 use pyo3::prelude::*;
 use pyo3::pybacked::PyBackedStr;
 use pyo3::types::{PyMapping, PyTuple};
-use warploom::{Error, ErrorKind, Expr, Matmul, TensorViewMut};
+use warploom::{Error, ErrorKind, Expr, Matmul, QuantizedView, TensorViewMut};
 
 use crate::OrRaise;
 use crate::array::{Array, parse_type};
-use crate::epilogue::{Operands, is_scattered};
+use crate::epilogue::{OFFSETS, Operands, WARMUP, is_scattered};
 use crate::framework::Caller;
 
 /// The options that are not arrays. They travel by position, since matching keywords would cost more than all
@@ -75,11 +75,16 @@ pub(crate) fn product<'py>(
         |object: Option<&Bound<'py, PyAny>>, name| object.map(|x| caller.argument(x, name)).transpose();
     let (bias, add) = (optional(bias, "bias")?, optional(add, "add")?);
     let operands = Operands::new(operands, |array, name| caller.argument(array, name))?;
-    // SAFETY: the stream is the library's current one on this device, and the library keeps it.
-    let device = unsafe { a.place.open()?.with_stream(std::ptr::with_exposed_provenance_mut(caller.stream)) };
+    let device = caller.device()?;
 
-    let b_view = b.view(&device)?;
-    let mut matmul = Matmul::new(a.view(&device)?, if is_linear { b_view.t() } else { b_view })
+    let (a_view, b_view) = (a.view(&device)?, b.view(&device)?);
+    let matmul = match operands.descriptions() {
+        [Some(description), _] => {
+            Matmul::quantized(a_view, QuantizedView::from_data(description, b_view).or_raise()?)
+        }
+        _ => Matmul::new(a_view, if is_linear { b_view.t() } else { b_view }),
+    };
+    let mut matmul = matmul
         .alpha(alpha)
         .beta(beta)
         .tf32(tf32)
@@ -94,10 +99,11 @@ pub(crate) fn product<'py>(
     if let Some(activation) = activation {
         matmul = matmul.activation(activation.parse().or_raise()?);
     }
-    let mut has_holes = false;
+    // On a GPU, clearing the rows that are in no group would take a second launch.
+    let mut has_holes = operands.has(OFFSETS) && device.is_cpu();
     if let Some(epilogue) = epilogue {
         let epilogue: Expr = epilogue.parse().or_raise()?;
-        has_holes = is_scattered(&epilogue)?;
+        has_holes |= is_scattered(&epilogue)?;
         matmul = matmul.epilogue(epilogue);
     }
     matmul = operands.bind(matmul, is_linear, &device)?;
@@ -106,6 +112,9 @@ pub(crate) fn product<'py>(
     }
     if let Some(plan) = plan {
         matmul = matmul.plan(plan.parse().or_raise()?);
+    }
+    if operands.has(WARMUP) {
+        return py.detach(|| matmul.warmup(&device)).or_raise().map(|()| py.None().into_bound(py));
     }
 
     let outputs = match out {
@@ -121,9 +130,7 @@ pub(crate) fn product<'py>(
     };
     let views = outputs.iter().map(|output| output.view_mut(&device)).collect::<PyResult<_>>()?;
     let scratch = launch(py, &caller, matmul, views)?;
-    if !device.is_cpu() && !caller.follows_stream(py)? {
-        py.detach(|| device.synchronize()).or_raise()?;
-    }
+    caller.hand_back(py, &device)?;
     drop(scratch);
     match &outputs[..] {
         [output] => Ok(output.object.clone()),

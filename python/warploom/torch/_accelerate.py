@@ -4,14 +4,21 @@ The modules stay the same objects, so their parameters, ties, hooks and `isinsta
 """
 
 import functools
+from collections import Counter
+from collections.abc import Collection
 from dataclasses import dataclass, field
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
+from warploom import _quantized
 from warploom._products import linear
 from warploom.torch._patterns import Step, steps_of
+
+_GATED = {"silu": "swiglu", "gelu": "geglu"}
+#: The room for a quantised weight's description in the state dict.
+_DESCRIPTION_BYTES = 128
 
 
 @dataclass(frozen=True)
@@ -20,6 +27,8 @@ class Report:
 
     #: The linear layers that now run on Warploom.
     replaced: list[str] = field(default_factory=list)
+    #: Those of them whose weights are quantised.
+    quantized: list[str] = field(default_factory=list)
     #: The MLPs whose activations now run inside a product, each with what it computes.
     fused: dict[str, str] = field(default_factory=dict)
     #: The linear layers that were left alone, each with the reason.
@@ -27,6 +36,8 @@ class Report:
 
     def __str__(self) -> str:
         lines = [f"linear layers replaced: {len(self.replaced)}"]
+        if self.quantized:
+            lines.append(f"of them quantised: {len(self.quantized)}")
         for heading, entries in [("MLPs fused", self.fused), ("linear layers left alone", self.skipped)]:
             for text in dict.fromkeys(entries.values()):
                 names = [name or "the model" for name in entries if entries[name] == text]
@@ -34,17 +45,33 @@ class Report:
         return "\n".join(lines)
 
 
-def accelerate(model: nn.Module, *, constant_weights: bool = False, batch_invariant: bool = False) -> Report:
+def accelerate(
+    model: nn.Module,
+    *,
+    quantize: str | None = None,
+    group_size: int | None = None,
+    zero_points: bool = False,
+    keep: Collection[str] = ("lm_head",),
+    constant_weights: bool = False,
+    batch_invariant: bool = False,
+) -> Report:
     """Makes `model`'s linear layers run on Warploom, in place, and fuses the MLPs that it recognises.
 
     It covers `torch.nn.Linear` and the `Conv1D` of transformers. The state dict stays as it was, no weight is
     copied, and the model can still be trained, moved, saved and compiled. Calling it again changes the options.
 
     Args:
+        quantize: A format of `warploom.quantize`, which also explains `group_size` and `zero_points`. Weights
+            are then replaced for good, and have no gradient. Tied weights are kept as they are.
+        keep: The layers that are not to be quantised, by their names or the last parts of those.
         constant_weights: Promises that no kernel writes a weight just before a layer reads it, as in plain
             inference. A layer may then start to load its weight while the kernel before it still runs.
         batch_invariant: Makes each layer's result for a token independent of the other tokens.
     """
+    if quantize is None and (group_size is not None or zero_points):
+        raise ValueError("group_size and zero_points are for quantize, which is not given")
+    keep = [keep] if isinstance(keep, str) else keep
+    owners = Counter(id(weight) for module in model.modules() for weight in module.parameters(recurse=False))
     report = Report()
     for name, module in model.named_modules():
         kind = _original(module)
@@ -61,7 +88,17 @@ def accelerate(model: nn.Module, *, constant_weights: bool = False, batch_invari
                 "constant": constant_weights,
                 "batch_invariant": batch_invariant,
             }
-            module.__class__ = _subclass(_Linear, kind, *options.items())
+            is_kept = any(f".{name}".endswith(f".{ending}") for ending in keep)
+            if quantize is not None and not is_kept and owners[id(module._parameters.get("weight"))] == 1:
+                weight = module.get_parameter("weight")
+                _replace_weight(
+                    module, weight.t() if is_conv1d else weight, quantize, group_size, zero_points
+                )
+            is_quantized = "weight_data" in module._buffers
+            module.__class__ = _subclass(
+                _QuantizedLinear if is_quantized else _Linear, kind, *options.items()
+            )
+            report.quantized.extend([name] * is_quantized)
             report.replaced.append(name)
 
     for name, module in model.named_modules():
@@ -75,6 +112,18 @@ def accelerate(model: nn.Module, *, constant_weights: bool = False, batch_invari
             )
             report.fused[name] = " -> ".join(map(str, steps))
     return report
+
+
+def _replace_weight(
+    module: nn.Module, weight: Tensor, format: str, group_size: int | None, zeros: bool
+) -> None:
+    """Bytes follow the module to any device, and a change of its floating-point type leaves them alone."""
+    quantized = _quantized.quantize(weight, format, group_size, zero_points=zeros)
+    text = quantized.description.ljust(_DESCRIPTION_BYTES).encode()
+    del module.weight
+    module.register_buffer("weight_data", quantized.data)
+    module.register_buffer("weight_description", quantized.data.new_tensor(list(text)))
+    vars(module)["_warploom_description"] = quantized.description
 
 
 class _Accelerated(nn.Module):
@@ -106,26 +155,62 @@ def _original(module: nn.Module) -> Any:
 
 
 class _Linear(_Accelerated):
-    weight: Tensor
     _warploom_is_conv1d: bool
     _warploom_constant: bool
     _warploom_batch_invariant: bool
 
-    def forward(self, input: Tensor, *, activation: str | None = None, times: Tensor | None = None) -> Tensor:
-        """`activation(layer(input)) * times`, in one kernel unless it needs a gradient."""
-        weight, bias = self.weight, self.bias
+    def forward(self, input: Tensor, *, activation: str | None = None, up: Any = None) -> Tensor:
+        """`activation(layer(input)) * up(input)`, in one kernel unless it needs a gradient."""
+        weight, bias = self._warploom_weight(), self.bias
         # Under autocast, the kernel just before this one is the one that writes the narrowed weight.
         is_constant = self._warploom_constant and not torch._C._is_any_autocast_enabled()
         options: dict[str, Any] = {
             "constant_weight": is_constant,
-            "tf32": weight.dtype is torch.float32 and weight.is_cuda and _allows_tf32(),
+            "tf32": input.dtype is torch.float32 and input.is_cuda and _allows_tf32(),
             "batch_invariant": self._warploom_batch_invariant,
         }
-        if self._warploom_is_conv1d:
-            weight = weight.t()
-        if activation is None or times is None:
+        if activation is None or up is None:
             return linear(input, weight, bias, activation=activation, **options)
-        return linear(input, weight, bias, activation=activation, **options) * times
+        second = up._warploom_weight()
+        if not _can_pair(input, weight, second, bias, up.bias):
+            return linear(input, weight, bias, activation=activation, **options) * up(input)
+        if bias is None and up.bias is None and activation in _GATED:
+            return linear(input, weight, up=second, activation=_GATED[activation], **options)
+        biases = {"b": 0.0 if bias is None else bias, "c": 0.0 if up.bias is None else up.bias}
+        epilogue = activation.replace("-", "_") + "(gate + b) * (up + c)"
+        return linear(input, weight, up=second, epilogue=epilogue, operands=biases, **options)
+
+    def _warploom_weight(self) -> Any:
+        """The weight as [N, K]."""
+        weight: Any = self.weight
+        return weight.t() if self._warploom_is_conv1d else weight
+
+
+class _QuantizedLinear(_Linear):
+    weight_data: Tensor
+    weight_description: Tensor
+    _warploom_description: str
+
+    @property
+    def weight(self) -> _quantized.QuantizedWeight:
+        return self._warploom_weight()
+
+    def _warploom_weight(self) -> _quantized.QuantizedWeight:
+        return _quantized.QuantizedWeight(self._warploom_description, self.weight_data)
+
+    def _load_from_state_dict(self, *args: Any, **kwargs: Any) -> None:
+        super()._load_from_state_dict(*args, **kwargs)
+        self._warploom_description = bytes(self.weight_description.tolist()).decode().rstrip()
+
+
+def _can_pair(x: Tensor, gate: Any, up: Any, *biases: Any) -> bool:
+    """Whether one product can take both weights. It has neither a gradient nor a rule for sharding."""
+    if isinstance(gate, Tensor) and isinstance(up, Tensor):
+        tensors = [tensor for tensor in (x, gate, up, *biases) if tensor is not None]
+        is_recorded = torch.is_grad_enabled() and any(tensor.requires_grad for tensor in tensors)
+        is_plain = all(type(tensor) in (Tensor, nn.Parameter) for tensor in tensors)
+        return is_plain and not is_recorded and (gate.dtype, gate.shape) == (up.dtype, up.shape)
+    return type(gate) is type(up) and gate.description == up.description
 
 
 @torch.compiler.assume_constant_result
@@ -149,7 +234,7 @@ class _Mlp(_Accelerated):
             if step.activation is None:
                 x = child(x)
             else:
-                x = child(x, activation=step.activation, times=getattr(self, step.up)(x) if step.up else None)
+                x = child(x, activation=step.activation, up=getattr(self, step.up) if step.up else None)
         return x
 
 

@@ -83,9 +83,9 @@ def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
     return tuple(grads)
 
 
-def _refuse(ctx: Any, grad: Tensor) -> None:
+def _refuse(ctx: Any, *grads: Any) -> None:
     raise NotImplementedError(
-        "a product with epilogue=, up=, interleaved= or rows= has no gradient; "
+        "a product with epilogue=, up=, interleaved=, rows=, scales, groups or a quantised weight has no gradient; "
         "use bias=, add= and activation= alone, or torch.no_grad()"
     )
 
@@ -93,3 +93,4 @@ def _refuse(ctx: Any, grad: Tensor) -> None:
 def register(library: torch.library.Library) -> None:
     torch.library.register_autograd("warploom::matmul", backward, setup_context=save, lib=library)
     torch.library.register_autograd("warploom::matmul_epilogue", _refuse, lib=library)
+    torch.library.register_autograd("warploom::quantize_activations", _refuse, lib=library)

@@ -1,6 +1,7 @@
 """`torch.ops.warploom`: the products as operators, for autograd, `torch.compile` and tensor subclasses."""
 
 from collections.abc import Mapping, Sequence
+from functools import partial
 from typing import Any
 
 import torch
@@ -25,6 +26,14 @@ _LIBRARY.define(
     f"Scalar[] scalars, {_OPTIONS}) -> Tensor[]",
     tags=[torch.Tag.pt2_compliant_tag],
 )
+_LIBRARY.define(
+    "quantize_activations(Tensor x, str dtype, SymInt spans) -> (Tensor, Tensor)",
+    tags=[torch.Tag.pt2_compliant_tag],
+)
+
+
+def quantize_activations(x: Tensor, dtype: str, spans: int) -> tuple[Tensor, Tensor]:
+    return torch.ops.warploom.quantize_activations(x, dtype, spans)
 
 
 def product(
@@ -218,14 +227,21 @@ def _fake_matmul_epilogue(
     a: Tensor, b: Tensor, tensors: Any, out_dtype: Any, epilogue: str, names: Any, scalars: Any, *_: Any
 ) -> list[Tensor]:
     arrays = dict(zip(names, tensors, strict=False))
+    for name in names:
+        if name.startswith(":b is "):
+            b = b.new_empty(
+                _native.describe(name.removeprefix(":b is "), int(b.numel()))[1], dtype=a.dtype
+            ).mT
     batch, rows, columns = _sizes(a, b, arrays)
+    batch = [] if ":offs" in arrays else batch
+    factors = ["bfloat16" if ":scale_a" in arrays else type_name(x.dtype) for x in (a, b)]
     if ":rows" in arrays:
         rows = [*arrays[":rows"].shape[-1:]] or [1]
     kinds = [type_name(x.dtype) for x in tensors] + [
         1 if isinstance(x, int | torch.SymInt) else 0.5 for x in scalars
     ]
     operands = {name: kind for name, kind in zip(names, kinds, strict=True) if not name.startswith(":")}
-    samples = _native.sample_results(type_name(a.dtype), type_name(b.dtype), epilogue, operands)
+    samples = _native.sample_results(factors[0], factors[1], epilogue, operands)
     # The sample has 1 row, and 4 columns that gating halves.
     axes = {1: rows, 4: columns, 2: columns if ":up" in arrays else [size // 2 for size in columns]}
     dtypes = [_torch_type(name) for name, _ in samples]
@@ -235,6 +251,16 @@ def _fake_matmul_epilogue(
     ]
 
 
+def _fake_quantize_activations(x: Tensor, dtype: str, spans: int) -> tuple[Tensor, Tensor]:
+    return x.new_empty(x.shape, dtype=_torch_type(dtype)), x.new_empty(
+        [spans, x.shape[0]], dtype=torch.float32
+    )
+
+
+_LIBRARY.impl(
+    "quantize_activations", partial(_native.quantize_activations, FRAMEWORK), "CompositeExplicitAutograd"
+)
+torch.library.register_fake("warploom::quantize_activations", _fake_quantize_activations, lib=_LIBRARY)
 _LIBRARY.impl("matmul", _matmul, "CompositeExplicitAutograd")
 _LIBRARY.impl("matmul_epilogue", _matmul_epilogue, "CompositeExplicitAutograd")
 torch.library.register_fake("warploom::matmul", _fake_matmul, lib=_LIBRARY)

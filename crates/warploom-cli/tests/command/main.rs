@@ -3,9 +3,11 @@
 mod bad_input;
 mod bench;
 mod check;
+mod checkpoints;
 mod epilogues;
 mod manual;
 mod matmul;
+mod quantized;
 mod samples;
 mod selftest;
 mod tune;
@@ -99,14 +101,24 @@ fn npy(header: &str, data: &[u8]) -> Vec<u8> {
     [b"\x93NUMPY\x01\x00", &(header.len() as u16).to_le_bytes()[..], header.as_bytes(), data].concat()
 }
 
-/// A safetensors file of f32 vectors, whose data starts at an odd byte as GPT-2's does.
+/// A safetensors file of f32 vectors.
 fn safetensors(vectors: &[(&str, &[f32])]) -> Vec<u8> {
+    let bytes = |values: &[f32]| values.iter().flat_map(|value| value.to_le_bytes()).collect();
+    let stored =
+        |(name, values): &(&str, &[f32])| (name.to_string(), "F32", vec![values.len()], bytes(values));
+    safetensors_of(vectors.iter().map(stored))
+}
+
+/// An array's name, its type as safetensors calls it, its shape and its bytes.
+type Stored = (String, &'static str, Vec<usize>, Vec<u8>);
+
+/// A safetensors file whose data starts at an odd byte, as GPT-2's does.
+fn safetensors_of(arrays: impl IntoIterator<Item = Stored>) -> Vec<u8> {
     let (mut header, mut data) = (serde_json::Map::new(), Vec::new());
-    for (name, values) in vectors {
-        let offsets = [data.len(), data.len() + 4 * values.len()];
-        data.extend(values.iter().flat_map(|value| value.to_le_bytes()));
-        let entry = serde_json::json!({"dtype": "F32", "shape": [values.len()], "data_offsets": offsets});
-        header.insert(name.to_string(), entry);
+    for (name, dtype, shape, bytes) in arrays {
+        let offsets = [data.len(), data.len() + bytes.len()];
+        data.extend(bytes);
+        header.insert(name, serde_json::json!({"dtype": dtype, "shape": shape, "data_offsets": offsets}));
     }
     let mut header = serde_json::to_vec(&header).unwrap();
     header.resize(header.len() | 1, b' ');

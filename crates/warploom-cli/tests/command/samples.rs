@@ -1,6 +1,8 @@
 //! Files that NumPy, SciPy, `ml_dtypes` and safetensors wrote. Most hold `[[1, 2, 3], [4, 5, 6]]`.
 
 use warploom::DType::{BF16, F16, F32, F64, I64};
+use warploom::files::{ArrayFile, load_quantized};
+use warploom::{Device, Matmul, Tensor};
 
 use crate::Folder;
 
@@ -88,4 +90,31 @@ fn each_unusable_sample_names_the_cause() {
     }
     folder.write("cut.npz", &folder.read("deflate.npz")[..200]);
     folder.fails("matmul cut.npz:b b.npy", 1, &["cut short"]);
+}
+
+#[test]
+#[ignore = "needs the sample layers"]
+fn each_sample_layer_is_its_own_package_s_bit_for_bit_and_multiplies_right() -> warploom::Result<()> {
+    let samples =
+        std::env::var_os("WARPLOOM_SAMPLE_LAYERS").expect("WARPLOOM_SAMPLE_LAYERS names their folder");
+    let folders = std::fs::read_dir(samples).unwrap().map(|entry| entry.unwrap().path());
+    let folders: Vec<_> = folders.filter(|path| path.is_dir()).collect();
+    assert!(folders.len() >= 7, "{folders:?}");
+    for folder in folders {
+        let layer = load_quantized(&folder, "model.layers.0.mlp.up_proj")?;
+        let (expected, plain) =
+            (ArrayFile::read(folder.join("expected.safetensors"))?.array(None)?, layer.dequantize()?);
+        assert_eq!(layer.shape(), expected.view()?.shape());
+        assert!(plain.to_dtype(F32)?.to_bytes()? == expected.view()?.to_bytes()?, "{}", folder.display());
+        for (device, rows) in ["cpu", "sim:sm_90a", "sim:sm_80", "sim:vulkan", "sim:gfx942"]
+            .into_iter()
+            .flat_map(|device| [(device, 1), (device, 20)])
+        {
+            let (device, x) =
+                (Device::open(device)?, Tensor::random(&Device::cpu(), layer.dtype(), [rows, 256], 0)?);
+            let y = Matmul::quantized(&x.to_device(&device)?, &layer.to_device(&device)?).run()?;
+            Matmul::new(&x, plain.t()).check(&y.to_device(&Device::cpu())?)?;
+        }
+    }
+    Ok(())
 }

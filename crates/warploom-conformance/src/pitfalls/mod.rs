@@ -26,8 +26,7 @@ use rows;
 
 pub(crate) fn applicable(suite: &Suite) -> impl Iterator<Item = Row> {
     let large = if suite.scale == Scale::Full { large::ROWS } else { &[] };
-    let quantized = if suite.device.is_cpu() { quantized::ROWS } else { &[] };
-    [layouts::ROWS, numbers::ROWS, calls::ROWS, quantized, large].into_iter().flatten().copied()
+    [layouts::ROWS, numbers::ROWS, calls::ROWS, quantized::ROWS, large].into_iter().flatten().copied()
 }
 
 impl Case {

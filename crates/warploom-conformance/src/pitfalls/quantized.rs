@@ -1,16 +1,18 @@
 //! Scales, zero points and groups.
 
-use warploom::DType::{BF16, E4M3, F16, F32};
-use warploom::{Plan, Quantization, Result};
+use warploom::DType::{BF16, E4M3, E5M2, F16, F32, I8};
+use warploom::{Device, Plan, Quantization, Result};
 use warploom_core::ensure;
 
 use crate::Suite;
+use crate::case::compare;
 use crate::operand::{Operand, Values};
 use crate::quantized::Quantized;
 
 super::rows![
     each_block_meets_its_own_scales,
     a_partial_block_has_scales_of_its_own,
+    activations_are_scaled_by_their_own_spans,
     zero_points_are_subtracted_as_stored,
     a_group_smaller_than_a_tile_keeps_its_own_weight,
     empty_groups_are_passed_over,
@@ -58,6 +60,34 @@ fn each_block_meets_its_own_scales(suite: &Suite) -> Result<()> {
 fn a_partial_block_has_scales_of_its_own(suite: &Suite) -> Result<()> {
     let want = |index: usize| [5440.0, 13440.0, 21440.0][index % 320 / 128] * (1 + index / 320 % 2) as f64;
     block_scaled([6, 320, 576]).expect(suite, 6 * 320, want)
+}
+
+/// Each span holds 0, a half and the whole of the type's largest number, times a power of two of its own.
+fn activations_are_scaled_by_their_own_spans(suite: &Suite) -> Result<()> {
+    const M: usize = 5;
+    let cases = [
+        (E4M3, 448.0, 300, 128),
+        (E4M3, 448.0, 512, 128),
+        (E5M2, 57344.0, 300, 300),
+        (I8, 127.0, 2056, 2056),
+    ];
+    cases.into_iter().try_for_each(|(dtype, largest, k, span): (_, f64, usize, usize)| {
+        let code = |index: usize| [0.0, (largest / 2.0).floor(), -largest][index % k % 3];
+        let scale = |row: usize, span: usize| 0.5_f64.powi((row + 2 * span) as i32);
+        let x: Vec<_> =
+            (0..M * k).map(|index| (code(index) * scale(index / k, index % k / span)) as f32).collect();
+        let x = warploom::Tensor::from_slice(&suite.device, &x, [M, k])?.to_dtype(BF16)?;
+        let (codes, spans) = (Operand::dense(dtype, &[M, k], Values::Poison), k.div_ceil(span));
+        let scales =
+            Operand { strides: vec![1, M as isize], ..Operand::dense(F32, &[M, spans], Values::Poison) };
+        let (mut of_codes, mut of_scales) =
+            (codes.buffer()?.to_device(&suite.device)?, scales.buffer()?.to_device(&suite.device)?);
+        warploom::quantize_activations(&x, codes.view_mut(&mut of_codes)?, scales.view_mut(&mut of_scales)?)?;
+        compare(codes.view(&of_codes)?, code)?;
+        compare(scales.view(&of_scales)?, |index| scale(index / spans, index % spans))?;
+        codes.check_surroundings(of_codes.to_device(&Device::cpu())?)?;
+        scales.check_surroundings(of_scales.to_device(&Device::cpu())?)
+    })
 }
 
 /// Each row holds its 16 whole numbers from `-row` up, eight times over. So its scale is 1 and its zero point `row`.

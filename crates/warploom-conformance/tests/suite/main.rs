@@ -101,3 +101,10 @@ fn the_cpu_computes_random_epilogues() {
 fn the_cpu_computes_random_quantized_products() {
     passes(|report| suite("cpu").quantized(0..450, report));
 }
+
+#[test]
+fn the_simulator_computes_random_quantized_products() {
+    for (seeds, target) in [(0..36, "sm_90a"), (36..48, "sm_80"), (48..57, "vulkan"), (57..66, "gfx942")] {
+        passes(|report| suite(&format!("sim:{target}")).quantized(seeds, report));
+    }
+}

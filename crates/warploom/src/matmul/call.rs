@@ -66,27 +66,33 @@ impl<'a> Tensors<'a> {
         }
     }
 
-    /// The device that all the tensors share, with the caller's stream if any of them has one.
     pub(super) fn device(&self) -> Result<&'a Device> {
-        let mut chosen = self.a.device()?;
         // An output that is still to be allocated will follow the rest.
         let is_fresh = |region: &Region| {
             region.device.is_none() && self.outputs().any(|it| std::ptr::addr_eq(it, region))
         };
-        for (name, region) in self.named().filter(|(_, region)| !is_fresh(region)) {
-            let device = region.device()?;
-            ensure!(device == chosen, Invalid, "{name} is on {device}, but a is on {chosen}");
-            match (chosen.stream.0, device.stream.0) {
-                (0, _) => chosen = device,
-                (ours, theirs) => ensure!(
-                    theirs == 0 || theirs == ours,
-                    Invalid,
-                    "{name} is on another stream than the rest"
-                ),
+        shared_device(self.named().filter(|(_, region)| !is_fresh(region)))
+    }
+}
+
+/// The device that all the tensors share, with the caller's stream if any of them has one.
+pub(crate) fn shared_device<'t, 'a: 't>(
+    tensors: impl IntoIterator<Item = (&'t str, &'t Region<'a>)>,
+) -> Result<&'a Device> {
+    let mut tensors = tensors.into_iter();
+    let (first, region) = tensors.next().expect("there is a tensor");
+    let mut chosen = region.device()?;
+    for (name, region) in tensors {
+        let device = region.device()?;
+        ensure!(device == chosen, Invalid, "{name} is on {device}, but {first} is on {chosen}");
+        match (chosen.stream.0, device.stream.0) {
+            (0, _) => chosen = device,
+            (ours, theirs) => {
+                ensure!(theirs == 0 || theirs == ours, Invalid, "{name} is on another stream than the rest")
             }
         }
-        Ok(chosen)
     }
+    Ok(chosen)
 }
 
 impl Call {

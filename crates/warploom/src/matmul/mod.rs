@@ -23,10 +23,12 @@ use warploom_core::{Options, Scalar, Side};
 use crate::quantized::Encoding;
 use crate::tensor::Region;
 use crate::{Activation, DType, Expr, Plan, Result, Tensor, TensorView, TensorViewMut};
+pub(crate) use call::shared_device;
 pub use check::Accuracy;
 pub use prepared::Prepared;
 pub use simulate::Simulation;
 pub(crate) use simulate::fits_simulator;
+pub(crate) use sizes::alignment;
 pub use tune::Tuning;
 
 /// `activation(alpha * A @ B + beta * add + bias)`, computed in one pass and rounded once.

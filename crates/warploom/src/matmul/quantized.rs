@@ -16,26 +16,30 @@ impl<'a> Matmul<'a> {
     /// `x` holds f16, bf16 or f32, and sets the type of the product. No copy of the weight is made.
     pub fn quantized(x: impl Into<TensorView<'a>>, weight: impl Into<QuantizedView<'a>>) -> Self {
         let weight = weight.into();
-        let product = Self { encodings: [Some(weight.encoding), None], ..Self::new(x, codes(&weight)) };
-        let product = product.with_grid(&weight, [Side::ScalesOfB, Side::ZerosOfB]);
-        weight.parts[3]
+        let parts @ [.., order] = weight.parts();
+        let product = Self {
+            encodings: [Some(weight.encoding), None],
+            ..Self::new(x, codes(&weight.encoding, parts[0]))
+        };
+        let product = product.with_grid(&weight.encoding, &parts, [Side::ScalesOfB, Side::ZerosOfB]);
+        order
             .into_iter()
-            .fold(product, |it, order| it.with_operand(Role::Part(Side::Order), TensorView(order)))
+            .fold(product, |product, order| product.with_operand(Role::Part(Side::Order), TensorView(order)))
     }
 
     /// As [`up`](Self::up), for a [`quantized`](Self::quantized) product and a weight of the same format.
     pub fn up_quantized(mut self, weight: impl Into<QuantizedView<'a>>) -> Self {
         let weight = weight.into();
-        self = self.up(codes(&weight));
+        let parts = weight.parts();
+        self = self.up(codes(&weight.encoding, parts[0]));
         self.encodings[1] = Some(weight.encoding);
-        self.with_grid(&weight, [Side::ScalesOfUp, Side::ZerosOfUp])
+        self.with_grid(&weight.encoding, &parts, [Side::ScalesOfUp, Side::ZerosOfUp])
     }
 
-    fn with_grid(mut self, weight: &QuantizedView<'a>, sides: [Side; 2]) -> Self {
-        for (side, part) in sides.into_iter().zip(&weight.parts[1..]) {
+    fn with_grid(mut self, encoding: &Encoding, parts: &[Option<Region<'a>>], sides: [Side; 2]) -> Self {
+        for (side, part) in sides.into_iter().zip(&parts[1..]) {
             self.operands.retain(|(role, _)| *role != Role::Part(side));
-            self.operands
-                .extend(part.map(|part| (Role::Part(side), unpadded(part, weight.encoding.sizes().1).0)));
+            self.operands.extend(part.map(|part| (Role::Part(side), unpadded(part, encoding.sizes().1).0)));
         }
         self
     }
@@ -108,9 +112,9 @@ impl<'a> Matmul<'a> {
 }
 
 /// A weight's codes as B.
-fn codes<'a>(weight: &QuantizedView<'a>) -> TensorView<'a> {
-    let Encoding { code, .. } = weight.encoding;
-    unpadded(weight.codes(), code.line_bytes(weight.encoding.sizes().2 as u64) as usize).t()
+fn codes<'a>(encoding: &Encoding, part: Option<Region<'a>>) -> TensorView<'a> {
+    let bytes = encoding.code.line_bytes(encoding.sizes().2 as u64);
+    unpadded(part.expect("every weight has codes"), bytes as usize).t()
 }
 
 fn unpadded(part: Region, columns: usize) -> TensorView {

@@ -151,6 +151,6 @@ pub(super) fn expect_broadcast(name: &str, operand: &Region, to: &str, shape: &[
 }
 
 /// As [`Matrix::alignment`] has it. Only the CPU, which does not mind, ever sees less than an element's.
-pub(super) fn alignment(address: u64, dtype: DType) -> u32 {
+pub(crate) fn alignment(address: u64, dtype: DType) -> u32 {
     (1 << (address | u64::from(Matrix::MAX_ALIGNMENT)).trailing_zeros()).max(dtype.bytes())
 }

@@ -62,6 +62,9 @@ impl FromStr for Quantization {
     }
 }
 
+/// The codes, the scales, the zero points and the order, each with its first byte in a weight's data.
+type Parts = [Option<(usize, Layout)>; 4];
+
 /// Everything about a quantised weight but its data.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(crate) struct Encoding {
@@ -76,7 +79,7 @@ pub(crate) struct Encoding {
 }
 
 impl Encoding {
-    /// Changes with the meaning of a description or with the layout of the parts.
+    /// Changes with the meaning of a description or with the layout of the data.
     const VERSION: &str = "v1";
 
     pub(crate) fn new(format: Quantization, dtype: DType, shape: &[usize]) -> Result<Self> {
@@ -107,15 +110,16 @@ impl Encoding {
         let group = group.filter(|&group| group < k).unwrap_or(k.next_multiple_of(run));
         let fits = group > 0 && group.is_multiple_of(run);
         ensure!(fits, Invalid, "the group size is {group}, but must be a multiple of {run}, or a whole row");
-        Ok(Self {
+        let largest = Self {
             code,
             group,
             weight,
-            scale_type: dtype,
-            has_zeros: false,
-            has_order: false,
+            scale_type: DType::F32,
+            has_zeros: true,
+            has_order: true,
             moderate: true,
-        })
+        };
+        largest.lay_out().map(|_| Self { scale_type: dtype, has_zeros: false, has_order: false, ..largest })
     }
 
     /// The batch's sizes, N and K.
@@ -145,17 +149,28 @@ impl Encoding {
         self.sizes().1.next_multiple_of(16)
     }
 
-    /// The codes, the scales, the zero points and the order.
-    pub(crate) fn parts(&self) -> Result<[Option<Layout>; 4]> {
-        let (batch, n, k) = self.sizes();
-        let matrices = |dtype, last: [usize; 2]| Layout::dense(dtype, &[batch, &last].concat());
-        let grid = |dtype| matrices(dtype, [self.groups(), self.group_pitch()]);
-        Ok([
-            Some(matrices(DType::U8, [n, self.line_pitch()])?),
-            Some(grid(self.scale_type)?),
-            self.has_zeros.then(|| grid(DType::U8)).transpose()?,
-            self.has_order.then(|| Layout::dense(DType::I32, &[k])).transpose()?,
-        ])
+    /// Its parts, and the size of the data.
+    pub(crate) fn parts(&self) -> (Parts, usize) {
+        self.lay_out().expect("the parts fitted when the encoding was made")
+    }
+
+    fn lay_out(&self) -> Result<(Parts, usize)> {
+        let ((batch, n, k), mut used) = (self.sizes(), 0);
+        let mut part = |dtype, shape: &[usize]| {
+            let (start, layout) = (used, Layout::dense(dtype, shape)?);
+            used = Layout::dense(DType::U8, &[start + layout.bytes()])?.bytes().next_multiple_of(128);
+            Ok((start, layout))
+        };
+        let [lines, grid] =
+            [[n, self.line_pitch()], [self.groups(), self.group_pitch()]].map(|last| [batch, &last].concat());
+        let parts: [Option<Result<_>>; 4] = [
+            Some(part(DType::U8, &lines)),
+            Some(part(self.scale_type, &grid)),
+            self.has_zeros.then(|| part(DType::U8, &grid)),
+            self.has_order.then(|| part(DType::I32, &[k])),
+        ];
+        let [codes, scales, zeros, order] = parts.map(Option::transpose);
+        Ok(([codes?, scales?, zeros?, order?], used))
     }
 
     pub(crate) fn name(&self) -> &'static str {

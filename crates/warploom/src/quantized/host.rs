@@ -6,7 +6,7 @@ use warploom_cpu::{Quantizer, Row};
 use super::{Encoding, Quantization, QuantizedView, QuantizedWeight};
 use crate::device::CPU;
 use crate::tensor::{Layout, zeroed};
-use crate::{Result, Tensor, TensorView};
+use crate::{DType, Result, Tensor, TensorView};
 
 impl QuantizedWeight {
     /// Rounds each element of `weight`, which is `[.., N, K]` and finite, to its nearest code. The work is done
@@ -51,51 +51,54 @@ impl QuantizedWeight {
         }
         let weight = Layout::dense(first.dtype(), &[&[weights.len()], first.shape()].concat())?;
         let mut stacked = Self::zeros(Encoding { weight, ..encoding })?;
-        for (part, target) in stacked.parts.iter_mut().flatten().enumerate() {
-            let bytes = target.as_bytes_mut()?;
-            for (target, weight) in bytes.chunks_exact_mut(bytes.len() / weights.len()).zip(&weights) {
-                target.copy_from_slice(&weight.parts()[part].to_bytes()?);
+        for (index, weight) in weights.iter().enumerate() {
+            for (target, part) in stacked.parts_mut()?.into_iter().zip(weight.parts_on_host()?) {
+                target[index * part.len()..][..part.len()].copy_from_slice(&part);
             }
         }
-        stacked.to_device(first.codes().device()?)
+        stacked.to_device(first.data.device()?)
     }
 
     /// A weight on the CPU that is still to be filled.
     pub(crate) fn zeros(encoding: Encoding) -> Result<Self> {
-        let zeros = |layout: Layout| Tensor::zeros(&CPU, layout.dtype, layout.shape());
-        let [codes, scales, zeros, order] = encoding.parts()?.map(|layout| layout.map(zeros).transpose());
-        Ok(Self { encoding, parts: [codes?, scales?, zeros?, order?] })
+        Ok(Self { encoding, data: Tensor::zeros(&CPU, DType::U8, [encoding.parts().1])? })
+    }
+
+    /// The bytes of each part. One that the weight lacks has none.
+    fn parts_mut(&mut self) -> Result<[&mut [u8]; 4]> {
+        let range = |(start, layout): (usize, Layout)| start..start + layout.bytes();
+        let ranges = self.encoding.parts().0.map(|part| part.map_or(0..0, range));
+        Ok(self.data.as_bytes_mut()?.get_disjoint_mut(ranges).expect("the parts lie side by side"))
     }
 
     /// The line of codes of each row.
     pub(crate) fn lines(&mut self) -> Result<Vec<&mut [u8]>> {
-        let codes = self.parts[0].as_mut().expect("every weight has codes").as_bytes_mut()?;
-        Ok(codes.chunks_exact_mut(self.encoding.line_pitch()).collect())
+        let (pitch, [codes, ..]) = (self.encoding.line_pitch(), self.parts_mut()?);
+        Ok(codes.chunks_exact_mut(pitch).collect())
     }
 
     /// Stores the scale and the zero point that `of` gives for each row and group.
     pub(crate) fn set_groups(&mut self, of: impl Fn(usize, usize) -> (f32, u8)) -> Result<()> {
-        let (encoding, [_, Some(scales), zeros, _]) = (&mut self.encoding, &mut self.parts) else {
-            unreachable!("every weight has scales")
-        };
-        let (scales, mut zeros) =
-            (scales.as_bytes_mut()?, zeros.as_mut().map(Tensor::as_bytes_mut).transpose()?);
+        let (mut encoding, [_, scales, zeros, _]) = (self.encoding, self.parts_mut()?);
         for row in 0..encoding.rows() {
             for group in 0..encoding.groups() {
                 let ((scale, zero), place, dtype) =
                     (of(row, group), encoding.place(row, group), encoding.scale_type);
                 element::write_f64(dtype, scale.into(), &mut scales[place * dtype.bytes() as usize..]);
-                zeros.iter_mut().for_each(|zeros| zeros[place] = zero);
+                zeros.get_mut(place).into_iter().for_each(|stored| *stored = zero);
                 encoding.moderate &= Packing::is_moderate(scale.into());
             }
         }
+        self.encoding = encoding;
         Ok(())
     }
 
     /// Says which column each code belongs to, if the encoding has an order.
     #[cfg(feature = "files")]
     pub(crate) fn set_order(&mut self, columns: &[i32]) -> Result<()> {
-        self.parts[3].iter_mut().try_for_each(|order| order.view_mut().copy_from_slice(columns))
+        let [.., order] = self.parts_mut()?;
+        order.copy_from_slice(&bytemuck::cast_slice(columns)[..order.len()]);
+        Ok(())
     }
 }
 
@@ -108,14 +111,18 @@ impl Encoding {
 }
 
 impl QuantizedView<'_> {
+    fn parts_on_host(&self) -> Result<[Vec<u8>; 4]> {
+        let [codes, scales, zeros, order] =
+            self.parts().map(|part| part.map_or(Ok(Vec::new()), |part| TensorView(part).to_bytes()));
+        Ok([codes?, scales?, zeros?, order?])
+    }
+
     /// The weight that products see, on the same device: each code's value times its scale, rounded to the
     /// scale's type.
     pub fn dequantize(&self) -> Result<Tensor> {
         let encoding @ Encoding { code, weight, scale_type, .. } = self.encoding;
-        let [codes, scales, zeros, _] =
-            self.parts.map(|part| part.map_or(Ok(Vec::new()), |it| TensorView(it).to_bytes()));
-        let (codes, scales, zeros) = (codes?, scales?, zeros?);
-        let order = self.parts[3].map(|order| TensorView(order).to_vec::<i32>()).transpose()?;
+        let [codes, scales, zeros, order] = self.parts_on_host()?;
+        let order: Vec<u32> = bytemuck::pod_collect_to_vec(&order);
         let (k, size) = (encoding.sizes().2, weight.element_bytes());
         let mut result = Tensor::zeros(&CPU, weight.dtype, weight.shape())?;
         let rows =
@@ -130,14 +137,14 @@ impl QuantizedView<'_> {
                         scale_type,
                         Scalar::Float(scale * code.value(code.read(line, step), zero)),
                     );
-                    let column = order.as_ref().map_or(step, |order| order[step].cast_unsigned() as usize);
+                    let column = order.get(step).map_or(step, |&column| column as usize);
                     if column < k {
                         element::write(weight.dtype, value, &mut target[column * size..]);
                     }
                 }
             }
         }
-        let device = self.codes().device()?;
+        let device = self.data.device()?;
         if device.is_cpu() { Ok(result) } else { result.to_device(device) }
     }
 }

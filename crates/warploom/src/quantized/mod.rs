@@ -1,5 +1,6 @@
 //! Weights in 4 or 8 bits: owned and borrowed here, made and undone in [`host`].
 
+mod activations;
 mod format;
 mod host;
 
@@ -9,6 +10,7 @@ use warploom_core::ensure;
 
 use crate::tensor::Region;
 use crate::{DType, Device, Result, Tensor, TensorView};
+pub use activations::quantize_activations;
 pub use format::Quantization;
 pub(crate) use format::{Encoding, is_weight_type};
 
@@ -30,24 +32,21 @@ pub(crate) use format::{Encoding, is_weight_type};
 /// ```
 pub struct QuantizedWeight {
     encoding: Encoding,
-    /// As [`Encoding::parts`] lists them.
-    parts: [Option<Tensor>; 4],
+    /// The bytes of all its [parts](Encoding::parts).
+    data: Tensor,
 }
 
-/// A borrowed [`QuantizedWeight`], whose parts may lie in another library's memory.
+/// A borrowed [`QuantizedWeight`], whose data may lie in another library's memory.
 #[derive(Clone, Copy)]
 pub struct QuantizedView<'a> {
     pub(crate) encoding: Encoding,
-    pub(crate) parts: [Option<Region<'a>>; 4],
+    data: Region<'a>,
 }
 
 impl QuantizedWeight {
     /// Borrows the weight.
     pub fn view(&self) -> QuantizedView<'_> {
-        QuantizedView {
-            encoding: self.encoding,
-            parts: self.parts.each_ref().map(|part| Some(part.as_ref()?.view().0)),
-        }
+        QuantizedView { encoding: self.encoding, data: self.data.view().0 }
     }
 
     /// The shape of the weight that it stands for.
@@ -75,32 +74,29 @@ impl<'a> QuantizedView<'a> {
     /// A weight with no data and no device, for which a product can be planned but not run.
     pub fn placeholder(format: Quantization, dtype: DType, shape: impl AsRef<[usize]>) -> Result<Self> {
         let encoding = Encoding::new(format, dtype, shape.as_ref())?;
-        Ok(Self { encoding, parts: encoding.parts()?.map(|part| part.map(Region::placeholder)) })
+        Ok(Self { encoding, data: TensorView::placeholder(DType::U8, [encoding.parts().1])?.0 })
     }
 
-    /// Joins a [`description`](Self::description) with copies of the [`parts`](Self::parts). So a framework can
-    /// keep the weight in its own memory, move it and save it.
-    pub fn from_parts(description: &str, parts: &[TensorView<'a>]) -> Result<Self> {
+    /// Joins a [`description`](Self::description) with a copy of the [`data`](Self::data). So a framework can keep
+    /// the weight in its own memory, move it and save it.
+    pub fn from_data(description: &str, TensorView(data): TensorView<'a>) -> Result<Self> {
         let encoding: Encoding = description.parse()?;
-        let layouts = encoding.parts()?;
-        let (given, wanted) = (parts.len(), layouts.iter().flatten().count());
-        ensure!(given == wanted, Invalid, "the quantised weight has {wanted} parts, not {given}");
-        for (index, (TensorView(part), wanted)) in parts.iter().zip(layouts.iter().flatten()).enumerate() {
-            let fits = part.layout.packed() == *wanted && part.layout.is_contiguous();
-            ensure!(fits, Invalid, "part {index} of the quantised weight is {}, not {wanted}", part.layout);
-        }
-        let mut parts = parts.iter();
-        Ok(Self { encoding, parts: layouts.map(|layout| layout.and_then(|_| Some(parts.next()?.0))) })
+        let (layout, bytes) = (data.layout, encoding.parts().1);
+        let fits = layout.dtype == DType::U8 && layout.shape() == [bytes] && layout.is_contiguous();
+        ensure!(fits, Invalid, "the weight's data is {layout}, but {encoding} is {bytes} contiguous bytes");
+        let is_aligned = data.address.is_multiple_of(16) || data.device.is_some_and(Device::is_cpu);
+        ensure!(is_aligned, Invalid, "on a GPU, a quantised weight's data starts at a multiple of 16 bytes");
+        Ok(Self { encoding, data })
     }
 
-    /// One line that says how to read the parts. It starts with a version, and another version's is refused.
+    /// One line that says how to read the data. It starts with a version, and another version's is refused.
     pub fn description(&self) -> String {
         self.encoding.to_string()
     }
 
-    /// The contiguous tensors that hold the weight. Their layout is Warploom's own.
-    pub fn parts(&self) -> Vec<TensorView<'a>> {
-        self.parts.into_iter().flatten().map(TensorView).collect()
+    /// The vector of bytes that holds the weight, in a layout of Warploom's own.
+    pub fn data(&self) -> TensorView<'a> {
+        TensorView(self.data)
     }
 
     /// The shape of the weight that it stands for.
@@ -115,13 +111,14 @@ impl<'a> QuantizedView<'a> {
 
     /// A copy on any device.
     pub fn to_device(&self, device: &Device) -> Result<QuantizedWeight> {
-        let [codes, scales, zeros, order] =
-            self.parts.map(|part| part.map(|part| TensorView(part).to_device(device)).transpose());
-        Ok(QuantizedWeight { encoding: self.encoding, parts: [codes?, scales?, zeros?, order?] })
+        Ok(QuantizedWeight { encoding: self.encoding, data: self.data().to_device(device)? })
     }
 
-    pub(crate) fn codes(&self) -> Region<'a> {
-        self.parts[0].expect("every weight has codes")
+    /// The codes, the scales, the zero points and the order.
+    pub(crate) fn parts(&self) -> [Option<Region<'a>>; 4] {
+        let region =
+            |(start, layout)| Region { address: self.data.address + start as u64, layout, ..self.data };
+        self.encoding.parts().0.map(|part| part.map(region))
     }
 }
 

@@ -108,19 +108,15 @@ fn scales_of_gathered_rows_go_with_them() -> Result<()> {
 }
 
 #[test]
-fn a_weight_is_rebuilt_from_its_parts_and_from_nothing_else() -> Result<()> {
+fn a_weight_is_rebuilt_from_its_data_and_from_nothing_else() -> Result<()> {
     let weight = QuantizedWeight::new(&random(BF16, &[5, 200], 1), Quantization::INT4.zero_points(true))?;
-    let (description, parts) = (weight.view().description(), weight.view().parts());
+    let (description, data) = (weight.view().description(), weight.view().data());
     assert_eq!(description, "v1 int4 bf16 5x200 group=128 scales=bf16 zeros moderate");
-    let rebuilt = QuantizedView::from_parts(&description, &parts)?;
+    let rebuilt = QuantizedView::from_data(&description, data)?;
     assert_eq!(numbers(&rebuilt.dequantize()?), numbers(&weight.dequantize()?));
-    refuses(
-        QuantizedView::from_parts(&description.replace("v1", "v2"), &parts),
-        Invalid,
-        "quantise it again",
-    );
-    refuses(QuantizedView::from_parts(&description, &parts[..2]), Invalid, "has 3 parts, not 2");
-    refuses(QuantizedView::from_parts(&description.replace("200", "400"), &parts), Invalid, "part 0");
+    refuses(QuantizedView::from_data(&description.replace("v1", "v2"), data), Invalid, "quantise it again");
+    refuses(QuantizedView::from_data(&description, data.narrow(0, 0..128)?), Invalid, "u8 [128]");
+    refuses(QuantizedView::from_data(&description.replace("200", "400"), data), Invalid, "contiguous bytes");
     Ok(())
 }
 

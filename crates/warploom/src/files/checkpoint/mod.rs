@@ -9,7 +9,7 @@ use std::path::Path;
 use serde_json::Value;
 use warploom_core::{Result, ensure, error};
 
-use super::{about, choose};
+use super::{ArrayFile, about, choose};
 use crate::QuantizedWeight;
 use crate::quantized::Encoding;
 use tensors::{Layer, Tensors, read_json};
@@ -33,6 +33,13 @@ const METHODS: [(&str, &str, Importer); 5] = [
 pub fn load_quantized(checkpoint: impl AsRef<Path>, name: &str) -> Result<QuantizedWeight> {
     let path = checkpoint.as_ref();
     load(path, name).map_err(|error| about(path, &error))
+}
+
+impl ArrayFile {
+    /// Whether `name` is that of a layer for [`load_quantized`], whose arrays' names go on from it.
+    pub fn has_quantized(&self, name: &str) -> bool {
+        METHODS.iter().any(|(_, mark, _)| self.array(Some(&format!("{name}{mark}"))).is_ok())
+    }
 }
 
 fn load(path: &Path, name: &str) -> Result<QuantizedWeight> {

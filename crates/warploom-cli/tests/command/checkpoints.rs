@@ -1,0 +1,179 @@
+//! Quantised layers whose words are written out by hand, from each format's description.
+
+use serde_json::{Value, json};
+use warploom::files::load_quantized;
+
+use crate::{Folder, Stored, safetensors_of};
+
+/// A tensor of the layer `up`, filled with `pattern` again and again.
+fn tiled<T: Copy, const N: usize>(
+    ending: &str,
+    dtype: &'static str,
+    shape: &[usize],
+    pattern: &[T],
+    bytes: fn(T) -> [u8; N],
+) -> Stored {
+    let elements = pattern.iter().cycle().take(shape.iter().product());
+    (format!("up{ending}"), dtype, shape.to_vec(), elements.flat_map(|&element| bytes(element)).collect())
+}
+
+fn words(ending: &str, shape: &[usize], pattern: &[u32]) -> Stored {
+    tiled(ending, "I32", shape, pattern, u32::to_le_bytes)
+}
+
+fn floats(ending: &str, shape: &[usize], pattern: &[f32]) -> Stored {
+    tiled(ending, "F32", shape, pattern, f32::to_le_bytes)
+}
+
+fn checkpoint(config: &Value, tensors: &[Stored]) -> Folder {
+    let folder = Folder::new();
+    folder.write("config.json", json!({ "quantization_config": config }).to_string());
+    folder.write("model.safetensors", safetensors_of(tensors.to_vec()));
+    folder
+}
+
+/// The layer must have this shape, and `want` at each row and column.
+#[track_caller]
+fn expect(folder: &Folder, shape: &[usize], want: impl Fn(usize, usize) -> f64) {
+    let layer = load_quantized(folder.path(""), "up").unwrap().dequantize().unwrap();
+    let got = layer.to_dtype(warploom::DType::F64).unwrap().to_vec::<f64>().unwrap();
+    let k = shape[shape.len() - 1];
+    assert_eq!(layer.shape(), shape);
+    assert_eq!(got, (0..got.len()).map(|index| want(index / k, index % k)).collect::<Vec<_>>());
+}
+
+/// K = 128 and N = 8, with scales of 1.
+fn gptq(codes: u32, zeros: u32) -> [Stored; 3] {
+    [
+        words(".qweight", &[16, 8], &[codes]),
+        words(".qzeros", &[1, 1], &[zeros]),
+        floats(".scales", &[1, 8], &[1.0]),
+    ]
+}
+
+fn gptq_config(format: &str) -> Value {
+    json!({"quant_method": "gptq", "bits": 4, "group_size": 128, "checkpoint_format": format})
+}
+
+#[test]
+fn gptq_s_first_version_stores_zero_points_one_lower_and_its_second_does_not() {
+    for (format, zeros) in [("gptq", 0x7777_7777), ("gptq_v2", 0x8888_8888)] {
+        let folder = checkpoint(&gptq_config(format), &gptq(0x9999_9999, zeros));
+        folder.save("x.npy", &[1.0_f32; 128], &[128]);
+        for layer in [".:up", "model.safetensors:up --transpose-b"] {
+            assert_eq!(folder.product(&format!("x.npy {layer}")).2, [128.0; 8]);
+        }
+    }
+}
+
+#[test]
+fn a_zero_point_of_zero_borrows_from_the_next_column_as_gptqmodel_has_it() {
+    let folder = checkpoint(&gptq_config("gptq"), &gptq(0x7654_3210, 0x7777_6f77));
+    expect(&folder, &[8, 128], |row, k| (k % 8) as f64 - if row == 2 { 0.0 } else { 8.0 });
+}
+
+#[test]
+fn gptq_takes_8_bits_a_partial_last_group_and_any_order_of_columns() {
+    let config = json!({"quant_method": "gptq", "bits": 8, "group_size": 64, "desc_act": true});
+    let mut tensors = vec![
+        words(".qweight", &[24, 4], &[0x0302_0100]),
+        words(".qzeros", &[2, 1], &[0x7f7f_7f7f, 0x0302_0100]),
+        floats(".scales", &[2, 4], &[1.0, 1.0, 1.0, 1.0, 2.0, 2.0, 2.0, 2.0]),
+    ];
+    checkpoint(&config, &tensors).fails("matmul random:96 .:up", 1, &["no g_idx"]);
+    tensors.push(words(".g_idx", &[96], &[0, 1, 0]));
+    let want = |row: usize, k: usize| match (k % 4) as f64 {
+        code if k % 3 == 1 => 2.0 * (code - (row + 1) as f64),
+        code => code - 128.0,
+    };
+    expect(&checkpoint(&config, &tensors), &[4, 96], want);
+    tensors[3] = words(".g_idx", &[96], &[0, 1]);
+    checkpoint(&config, &tensors).fails("matmul random:96 .:up", 1, &["64 columns in each of 2 groups"]);
+}
+
+#[test]
+fn awq_holds_a_word_s_even_columns_first() {
+    let config = json!({"quant_method": "awq", "bits": 4, "group_size": -1, "version": "GEMM"});
+    let tensors = [
+        words(".qweight", &[40, 1], &[0x7531_6420]),
+        words(".qzeros", &[1, 1], &[0x1111_0000]),
+        floats(".scales", &[1, 8], &[2.0]),
+    ];
+    expect(&checkpoint(&config, &tensors), &[8, 40], |row, _| 2.0 * (row - row % 2) as f64);
+}
+
+#[test]
+fn a_compressed_tensors_layer_follows_the_scheme_that_fits_its_shapes() {
+    let scheme = |bits, strategy| json!({"weights": {"num_bits": bits, "strategy": strategy, "group_size": 32, "symmetric": true}});
+    let groups = json!({"group_0": scheme(4, "group"), "group_1": scheme(8, "channel")});
+    let config =
+        json!({"quant_method": "compressed-tensors", "format": "pack-quantized", "config_groups": groups});
+    let layer = |columns, codes, groups| {
+        let shape = tiled(".weight_shape", "I64", &[2], &[3, 62], i64::to_le_bytes);
+        let scales = floats(".weight_scale", &[3, groups], &[0.5]);
+        checkpoint(&config, &[shape, words(".weight_packed", &[3, columns], &[codes]), scales])
+    };
+    expect(&layer(8, 0x7654_3210, 2), &[3, 62], |_, k| ((k % 8) as f64 - 8.0) / 2.0);
+    expect(&layer(16, 0x8281_807f, 1), &[3, 62], |_, k| ((k % 4) as f64 - 1.0) / 2.0);
+    layer(8, 0, 3).fails("matmul random:62 .:up", 1, &["up.weight_"]);
+}
+
+#[test]
+fn mxfp4_holds_the_even_code_low_and_a_matrix_for_each_expert() {
+    let bytes =
+        |ending, shape: &[usize], pattern: &[u8]| tiled(ending, "U8", shape, pattern, u8::to_le_bytes);
+    let tensors =
+        [bytes("_blocks", &[2, 1, 1, 16], &[0x72, 0x09]), bytes("_scales", &[2, 1, 1], &[128, 125])];
+    let folder = checkpoint(&json!({"quant_method": "mxfp4"}), &tensors);
+    expect(&folder, &[2, 1, 32], |expert, k| [2.0, 12.0, -1.0, 0.0][k % 4] / [1.0, 8.0][expert]);
+}
+
+#[test]
+fn fp8_blocks_have_the_config_s_size_though_the_edges_are_partial_and_the_shards_apart() {
+    let config = json!({"quant_method": "fp8", "weight_block_size": [128, 128]});
+    let folder =
+        checkpoint(&config, &[tiled(".weight", "F8_E4M3", &[192, 160], &[0x38, 0xc0], u8::to_le_bytes)]);
+    folder.write(
+        "second.safetensors",
+        safetensors_of([floats(".weight_scale_inv", &[2, 2], &[1.0, 2.0, 3.0, 4.0])]),
+    );
+    let want = |row: usize, k: usize| [1.0, -2.0][k % 2] * (1 + row / 128 * 2 + k / 128) as f64;
+    expect(&folder, &[192, 160], want);
+    let shards =
+        json!({"up.weight": "model.safetensors", "up.weight_scale_inv": "second.safetensors", "x": "absent"});
+    folder.write("model.safetensors.index.json", json!({ "weight_map": shards }).to_string());
+    expect(&folder, &[192, 160], want);
+    assert_eq!(folder.product("random:2x160 model.safetensors.index.json:up").1, [2, 192]);
+}
+
+#[test]
+fn a_checkpoint_that_cannot_be_read_says_what_was_expected() {
+    let (config, tensors) = (gptq_config("gptq"), gptq(0, 0));
+    let changes: [(&str, Value, &[&str]); 6] = [
+        ("quant_method", json!("bitsandbytes"), &["bitsandbytes", "gptq, awq"]),
+        ("quant_method", Value::Null, &["cannot be told", "quant_method"]),
+        ("checkpoint_format", json!("marlin"), &["marlin", "gptq_v2"]),
+        ("bits", json!(3), &["3 for bits", "4 and 8"]),
+        ("group_size", json!(64), &["up.scales", "[1, 8]", "[2, 8]"]),
+        ("group_size", json!("128"), &["no integer"]),
+    ];
+    for (key, value, causes) in changes {
+        let mut config = config.clone();
+        config[key] = value;
+        checkpoint(&config, &tensors).fails("matmul random:128 model.safetensors:up", 1, causes);
+    }
+    checkpoint(&config, &[tensors[0].clone(), tensors[2].clone()]).fails(
+        "matmul random:128 .:up",
+        1,
+        &["up.qzeros"],
+    );
+
+    let folder = checkpoint(&config, &tensors);
+    folder.fails("matmul random:128 .:down", 1, &["\"down\"", "up"]);
+    folder.fails("matmul .:up random:128", 1, &["only B"]);
+    let whole = folder.read("model.safetensors");
+    for length in [0, 7, 50, whole.len() - 1] {
+        folder.write("model.safetensors", &whole[..length]);
+        folder.fails("matmul random:128 .:up", 1, &["model.safetensors"]);
+    }
+}

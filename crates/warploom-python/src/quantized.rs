@@ -1,0 +1,105 @@
+//! Quantised weights, which Python keeps as a description and one array of bytes.
+
+use std::path::PathBuf;
+
+use pyo3::prelude::*;
+use pyo3::types::PyByteArray;
+use warploom::{DType, Device, Quantization, QuantizedView, QuantizedWeight, TensorView};
+
+use crate::OrRaise;
+use crate::array::{name_of, parse_type};
+use crate::framework::Caller;
+
+/// A weight's description and its data.
+type Weight<'py> = (String, Bound<'py, PyAny>);
+
+#[pyfunction]
+pub(crate) fn quantize<'py>(
+    framework: &Bound<'py, PyAny>,
+    weight: &Bound<'py, PyAny>,
+    format: &str,
+    group_size: Option<usize>,
+    zero_points: bool,
+) -> PyResult<Weight<'py>> {
+    let format = format.parse::<Quantization>().or_raise()?.zero_points(zero_points);
+    let format = group_size.into_iter().fold(format, Quantization::group_size);
+    let (py, (caller, weight)) = (weight.py(), Caller::new(framework, weight, "weight")?);
+    let device = caller.device()?;
+    let weight = weight.view(&device)?;
+    let weight = py.detach(|| QuantizedWeight::new(weight, format)).or_raise()?;
+    Ok((weight.view().description(), hand_over(py, &caller, weight.view().data())?))
+}
+
+#[pyfunction]
+pub(crate) fn dequantize<'py>(
+    framework: &Bound<'py, PyAny>,
+    description: &str,
+    data: &Bound<'py, PyAny>,
+    dtype: &str,
+) -> PyResult<Bound<'py, PyAny>> {
+    let (py, (caller, data)) = (data.py(), Caller::new(framework, data, "the weight")?);
+    let (device, dtype) = (caller.device()?, parse_type(dtype, "dtype")?);
+    let weight = QuantizedView::from_data(description, data.view(&device)?).or_raise()?;
+    let plain = py.detach(|| weight.to_device(&Device::cpu())?.dequantize()?.to_dtype(dtype)).or_raise()?;
+    hand_over(py, &caller, plain.view())
+}
+
+#[pyfunction]
+pub(crate) fn stack<'py>(framework: &Bound<'py, PyAny>, weights: Vec<Weight<'py>>) -> PyResult<Weight<'py>> {
+    let (py, (caller, _)) = (framework.py(), Caller::new(framework, &weights[0].1, "the first weight")?);
+    let device = caller.device()?;
+    let arrays =
+        weights.iter().map(|(_, data)| caller.argument(data, "a weight")).collect::<PyResult<Vec<_>>>()?;
+    let views = weights.iter().zip(&arrays);
+    let views = views.map(|((description, _), data)| {
+        QuantizedView::from_data(description, data.view(&device)?).or_raise()
+    });
+    let views = views.collect::<PyResult<Vec<_>>>()?;
+    let stacked = py.detach(|| QuantizedWeight::stack(views)).or_raise()?;
+    Ok((stacked.view().description(), hand_over(py, &caller, stacked.view().data())?))
+}
+
+#[pyfunction]
+pub(crate) fn load_quantized<'py>(py: Python<'py>, checkpoint: PathBuf, name: &str) -> PyResult<Weight<'py>> {
+    let weight = py.detach(|| warploom::files::load_quantized(checkpoint, name)).or_raise()?;
+    Ok((
+        weight.view().description(),
+        PyByteArray::new(py, weight.view().data().as_bytes().or_raise()?).into_any(),
+    ))
+}
+
+/// The codes, and the scales as `[spans, M]`.
+#[pyfunction]
+pub(crate) fn quantize_activations<'py>(
+    framework: &Bound<'py, PyAny>,
+    x: &Bound<'py, PyAny>,
+    dtype: &str,
+    spans: usize,
+) -> PyResult<(Bound<'py, PyAny>, Bound<'py, PyAny>)> {
+    let (py, (caller, x)) = (x.py(), Caller::new(framework, x, "x")?);
+    let device = caller.device()?;
+    let x = x.view(&device)?;
+    let codes = caller.empty(py, parse_type(dtype, "dtype")?, x.shape())?;
+    let scales = caller.empty(py, DType::F32, &[spans, x.shape().first().copied().unwrap_or(1)])?;
+    let views = (codes.view_mut(&device)?, scales.view_mut(&device)?.t());
+    py.detach(|| warploom::quantize_activations(x, views.0, views.1)).or_raise()?;
+    caller.hand_back(py, &device)?;
+    Ok((codes.object.clone(), scales.object.clone()))
+}
+
+/// The type and the shape of the weight that so many bytes with this description stand for.
+#[pyfunction]
+pub(crate) fn describe(description: &str, bytes: usize) -> PyResult<(&'static str, Vec<usize>)> {
+    let data = TensorView::placeholder(DType::U8, [bytes]).or_raise()?;
+    let weight = QuantizedView::from_data(description, data).or_raise()?;
+    Ok((name_of(weight.dtype())?, weight.shape().to_vec()))
+}
+
+/// A copy in the caller's library, which is complete on return.
+fn hand_over<'py>(py: Python<'py>, caller: &Caller, source: TensorView) -> PyResult<Bound<'py, PyAny>> {
+    let (device, array) = (caller.device()?, caller.empty(py, source.dtype(), source.shape())?);
+    let mut target = array.view_mut(&device)?;
+    py.detach(|| target.copy_from_bytes(&source.to_bytes()?).and_then(|()| device.synchronize()))
+        .or_raise()?;
+    Ok(array.object.clone())
+}

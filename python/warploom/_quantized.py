@@ -1,0 +1,122 @@
+"""Weights and activations in 4 or 8 bits."""
+
+import sys
+from collections.abc import Sequence
+from dataclasses import dataclass, field, replace
+from os import PathLike
+from typing import Any
+
+from warploom import _frameworks, _native
+
+_WHOLE_ROW = -1
+
+
+@dataclass(frozen=True, eq=False)
+class QuantizedWeight:
+    """A weight of shape [..., N, K] as codes and scales, which `linear` and `grouped_mm` take as it is.
+
+    `quantize` and `load_quantized` make one. To store it, keep `description` and `data`, and give them back to
+    this class.
+    """
+
+    #: One line that says how to read `data`. It starts with a version, and another version's is refused.
+    description: str
+    #: One array of bytes, in a layout of Warploom's own that serves every device.
+    data: Any = field(repr=False)
+    #: The name of the type that `dequantize` gives, if not the one in `description`.
+    dequantized_type: str | None = field(default=None, repr=False)
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        """The shape of the weight that it stands for."""
+        return tuple(_native.describe(self.description, self.nbytes)[1])
+
+    @property
+    def nbytes(self) -> int:
+        """The memory that it takes."""
+        return len(self.data)
+
+    def dequantize(self, dtype: Any = None) -> Any:
+        """The weight that products see, of the original's kind, device and type. A loaded one gives float32."""
+        dtype = self.dequantized_type if dtype is None else _frameworks.type_name(dtype)
+        dtype = dtype or _native.describe(self.description, self.nbytes)[0]
+        return _native.dequantize(_frameworks.of(self.data, "data"), self.description, self.data, dtype)
+
+    def to(self, device: Any) -> "QuantizedWeight":
+        """The same weight on a device of PyTorch, CuPy or JAX. A name such as `"cuda"` is PyTorch's."""
+        library = type(device).__module__.partition(".")[0]
+        if library == "cupy":
+            with device:
+                return replace(self, data=sys.modules["cupy"].asarray(self.data))
+        if library in ("jax", "jaxlib"):
+            return replace(self, data=sys.modules["jax"].device_put(self.data, device))
+        import torch
+
+        if isinstance(device, torch.dtype):
+            raise TypeError(
+                f"{device} is no device; a quantised weight takes activations of any type as it is"
+            )
+        return replace(self, data=torch.from_dlpack(self.data).to(device))  # type: ignore[attr-defined]
+
+    @staticmethod
+    def stack(weights: Sequence["QuantizedWeight"]) -> "QuantizedWeight":
+        """Joins weights of one format and shape along a new first axis, as the experts of `grouped_mm`."""
+        if not weights:
+            raise ValueError("there are no weights to stack")
+        framework = _frameworks.of(weights[0].data, "data")
+        stacked = _native.stack(framework, [(weight.description, weight.data) for weight in weights])
+        return QuantizedWeight(*stacked, weights[0].dequantized_type)
+
+
+def quantize(
+    weight: Any, format: str = "int4", group_size: int | None = None, *, zero_points: bool = False
+) -> QuantizedWeight:
+    """Rounds each element of `weight`, which is [..., N, K], to its nearest code. The host does the work.
+
+    Args:
+        format: `int4`, `int8`, `mxfp4` or `fp8`.
+        group_size: How many neighbours in a row share a scale: a multiple of 32, or -1 for a whole row. By
+            default it is 128, and for `mxfp4` it is always 32.
+        zero_points: Gives each group of integers a zero point, so that its codes need not be centred on zero.
+    """
+    if group_size is not None and group_size < _WHOLE_ROW:
+        raise ValueError(f"group_size is {group_size}, but must be a multiple of 32, or -1 for a whole row")
+    size = sys.maxsize if group_size == _WHOLE_ROW else group_size
+    return QuantizedWeight(
+        *_native.quantize(_frameworks.of(weight, "weight"), weight, format, size, zero_points)
+    )
+
+
+def quantize_activations(x: Any, dtype: Any = "e4m3", *, per_row: bool = False) -> tuple[Any, Any]:
+    """Rounds `x`, which is [M, K], to fp8 or int8 on its own device, and gives `a` and `scale_a` for `scaled_mm`.
+
+    Args:
+        per_row: Gives each row one scale, in place of one for each 128 of its elements.
+    """
+    framework, dtype = _frameworks.of(x, "x"), _frameworks.type_name(dtype)
+    spans = 1 if per_row or x.ndim == 0 else (x.shape[-1] + 127) // 128
+    if hasattr(x, "__torch_function__"):
+        import warploom.torch._operators as operators
+
+        codes, scales = operators.quantize_activations(x, dtype, spans)
+    else:
+        codes, scales = _native.quantize_activations(framework, x, dtype, spans)
+    return codes, scales.T
+
+
+def load_quantized(folder: str | PathLike[str], name: str) -> QuantizedWeight:
+    """Reads one layer of a GPTQ, AWQ, compressed-tensors, MXFP4 or block-scaled fp8 checkpoint, into NumPy.
+
+    Args:
+        folder: Holds `config.json` and the safetensors files.
+        name: The layer's, such as `model.layers.0.mlp.up_proj`.
+
+    Raises:
+        ValueError: The checkpoint has no such layer. The message lists those that it has.
+        NotImplementedError: Its method or its packing is another one.
+        OSError: A file is missing or damaged, or the tensors do not fit the config.
+    """
+    import numpy
+
+    description, data = _native.load_quantized(folder, name)
+    return QuantizedWeight(description, numpy.frombuffer(data, numpy.uint8), "float32")
