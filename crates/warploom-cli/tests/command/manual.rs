@@ -33,7 +33,8 @@ fn commands(page: &str) -> Vec<(Vec<String>, bool)> {
 
 /// Whether a command takes minutes, or names a real GPU.
 fn needs_hardware(arguments: &[String]) -> bool {
-    let names_gpu = |pair: &[String]| pair[0] == "--device" && pair[1] != "cpu" && !pair[1].starts_with("sim:");
+    let names_gpu =
+        |pair: &[String]| pair[0] == "--device" && pair[1] != "cpu" && !pair[1].starts_with("sim:");
     matches!(&*arguments[0], "bench" | "tune" | "selftest") || arguments.windows(2).any(names_gpu)
 }
 
