@@ -10,7 +10,7 @@ use crate::loader::{Wants, box_lines, stage_format, stage_kind, task_layout};
 use crate::mainloop::check_ring;
 use crate::plan::{AtomKind, Loading, Reduce};
 use crate::product::{self, Geometry};
-use crate::quantized::{self, GridTiles};
+use crate::quantized::{self, GridTiles, ScaleTile};
 use crate::reduction::Totals;
 use crate::repack::Repack;
 use crate::resources::{Memory, Warps};
@@ -59,6 +59,8 @@ pub(crate) struct Design {
     pub gating: Option<Gating>,
     /// The scales in a stage, if it holds codes.
     pub grid_tiles: Option<GridTiles>,
+    /// Each side's block scales, if a stage holds them.
+    pub scale_tiles: [Option<ScaleTile>; 2],
     /// For each side, who loads what if threads load it, and the lines in a box if the copy engine does.
     pub tasks: [Layout; 2],
     pub box_lines: [u32; 2],
@@ -90,6 +92,7 @@ impl Design {
         let gating = Part::Product.check(Gating::new(&job, &geometry))?;
         let grid_tiles =
             Part::Product.check(quantized::size_product(&job, plan, wants.dtype, &mut geometry))?;
+        let scale_tiles = quantized::scale_tiles(&job, plan, target, &geometry);
         let gated = |side: usize| gating.filter(|gating| gating.side == side);
 
         let crew: u32 = plan.warps.iter().product();
@@ -119,8 +122,8 @@ impl Design {
         })?;
 
         Part::Resources.check(check_ring(plan))?;
-        let grid_bytes = grid_tiles.as_ref().map_or(0, GridTiles::bytes);
-        let memory = Part::Resources.check(Memory::new(plan, target, &formats, grid_bytes, &outlet))?;
+        let scale_bytes = quantized::scale_bytes(grid_tiles.as_ref(), scale_tiles);
+        let memory = Part::Resources.check(Memory::new(plan, target, &formats, scale_bytes, &outlet))?;
         let strips = Part::Resources.check(Strips::new(&job, plan, target, &outlet, memory.stage))?;
         let loading = tasks
             .iter()
@@ -142,6 +145,7 @@ impl Design {
             geometry,
             gating,
             grid_tiles,
+            scale_tiles,
             tasks,
             box_lines,
             grid,

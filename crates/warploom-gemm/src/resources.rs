@@ -12,10 +12,11 @@ use crate::tile::Format;
 /// The places in shared memory, in bytes.
 #[derive(Clone, Copy, Debug)]
 pub(crate) struct Memory {
-    /// The size of a stage, and where B's tile and a packed weight's scales start in it.
+    /// The size of a stage, and where B's tile starts in it.
     pub stage: u32,
     tile_b: u32,
-    grids: u32,
+    /// The scales of the first stage, and the size of one stage's. They lie apart, as they need less alignment.
+    scales: (u32, u32),
     epilogue: u32,
     barriers: u32,
     pub total: u32,
@@ -26,11 +27,19 @@ pub(crate) struct Memory {
 pub(crate) struct Shared<'k> {
     /// Each side's tile in the first stage.
     pub tiles: [Value<'k>; 2],
-    pub grids: Value<'k>,
+    scales: Value<'k>,
+    memory: Memory,
     pub epilogue: Value<'k>,
     /// Two transaction barriers for each stage, and two for sums that meet in a cluster.
     pub ring_barriers: Barrier<'k>,
     pub meeting_barriers: Barrier<'k>,
+}
+
+impl<'k> Shared<'k> {
+    /// The scales that go with the stage so many bytes past the first.
+    pub(crate) fn scales(&self, stage: Value<'k>) -> Value<'k> {
+        self.scales + stage / self.memory.stage * self.memory.scales.1
+    }
 }
 
 /// A block's warps, the multiplying ones first, and their registers.
@@ -63,22 +72,23 @@ impl Memory {
         plan: &Plan,
         target: &Target,
         formats: &[Format; 2],
-        grid_bytes: u32,
+        scale_bytes: u32,
         outlet: &Outlet,
     ) -> Result<Self> {
         let least = if plan.loader == Loading::Tma { 128 } else { 16 };
         let alignment = formats.iter().map(|format| format.layout.alignment()).fold(least, u32::max);
         let [tile_b, b_bytes] = formats.map(|format| format.layout.bytes().next_multiple_of(alignment));
-        let grids = tile_b + b_bytes;
-        let stage = grids + grid_bytes.next_multiple_of(alignment);
+        let stage = tile_b + b_bytes;
         let with = |stages: u32| {
             let ring = stage.saturating_mul(stages).min(1 << 30);
             let epilogue =
                 if plan.alias || outlet.bytes() == 0 { 0 } else { ring.next_multiple_of(outlet.alignment()) };
-            let barriers = ring.max(epilogue + outlet.bytes());
+            let used = ring.max(epilogue + outlet.bytes());
+            let scales = (if scale_bytes == 0 { used } else { used.next_multiple_of(128) }, scale_bytes);
+            let barriers = scales.0 + stages * scale_bytes;
             let count =
                 ring_barrier_count(&Plan { stages, ..*plan }) + 2 * u32::from(plan.cluster_split() > 1);
-            Self { stage, tile_b, grids, epilogue, barriers, total: barriers + count * Barrier::BYTES }
+            Self { stage, tile_b, scales, epilogue, barriers, total: barriers + count * Barrier::BYTES }
         };
         let (memory, limit) = (with(plan.stages), shared_limit(target, plan.blocks));
         let way_out = || match (1..plan.stages).rev().find(|&stages| with(stages).total <= limit) {
@@ -100,13 +110,14 @@ impl Memory {
     }
 
     pub(crate) fn allocate<'k>(&self, k: &'k Builder, plan: &Plan, outlet: &Outlet) -> Shared<'k> {
-        let Self { stage, tile_b, grids, epilogue, barriers, total } = *self;
+        let Self { stage, tile_b, scales, epilogue, barriers, total } = *self;
         let stages = k.shared_at("stages", 0, stage * plan.stages);
         let place = |name, offset, bytes| if bytes == 0 { stages } else { k.shared_at(name, offset, bytes) };
         let ring_barriers = Barrier::at(place("barriers", barriers, total - barriers));
         Shared {
             tiles: [stages, stages + tile_b],
-            grids: stages + grids,
+            scales: place("scales", scales.0, barriers - scales.0),
+            memory: *self,
             epilogue: place("epilogue", epilogue, outlet.bytes()),
             ring_barriers,
             meeting_barriers: ring_barriers.nth(ring_barrier_count(plan)),

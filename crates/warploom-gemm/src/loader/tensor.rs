@@ -6,7 +6,7 @@ use warploom_kernel::{Barrier, Eviction, Swizzle, TensorMap, TensorMapHandle, Ty
 use crate::Plan;
 use crate::gating::Gating;
 use crate::kernel::Context;
-use crate::quantized::GridLoader;
+use crate::quantized::{GridLoader, ScaleLoader};
 use crate::scheduler::Work;
 use crate::tile::{BoxView, Format, gcd, oriented};
 
@@ -44,8 +44,9 @@ pub(crate) struct TensorLoader<'k> {
     view: BoxView<'k>,
     /// The second weight, if this side has one.
     up: Option<(Gating, BoxView<'k>)>,
-    /// What loads the scales, if this side holds codes.
+    /// What loads the scales of codes, and block scales, with this side.
     grids: Option<GridLoader<'k>>,
+    scales: Option<ScaleLoader<'k>>,
     format: Format,
     /// The tile's address in the first stage.
     tile: Value<'k>,
@@ -79,6 +80,7 @@ impl<'k> TensorLoader<'k> {
                 .zip(job.up.as_ref())
                 .map(|(gating, up)| (gating, view(up))),
             grids: GridLoader::new(context, side),
+            scales: ScaleLoader::new(context, side),
             format,
             tile,
             box_lines,
@@ -91,12 +93,14 @@ impl<'k> TensorLoader<'k> {
     pub(crate) fn prepare(&self) {
         self.view.map.prefetch();
         self.grids.iter().for_each(GridLoader::prepare);
+        self.scales.iter().for_each(ScaleLoader::prepare);
         self.up.iter().for_each(|(_, up)| up.map.prefetch());
     }
 
     /// Starts to load the tile at so much K into the slice to a stage, counting its bytes off the barrier.
     pub(crate) fn load(&self, work: &Work<'k>, depth: Value<'k>, stage: Value<'k>, barrier: Barrier<'k>) {
         self.grids.iter().for_each(|grids| grids.load(work, work.start + depth, stage, barrier));
+        self.scales.iter().for_each(|scales| scales.load(work, work.start + depth, stage, barrier));
         self.each_box(work, depth, |map, at, offset| {
             map.load(at, self.tile + stage + offset, barrier, self.ranks)
         });

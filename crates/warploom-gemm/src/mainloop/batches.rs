@@ -3,7 +3,7 @@
 //! No multiply stays in flight from one stage to the next, since ptxas would then wait after every one. While one
 //! group of warps decodes or scales, the others keep the matrix unit busy.
 
-use warploom_kernel::{Type, Value};
+use warploom_kernel::{Builder, Type, Value};
 
 use super::ring::{Ring, Stage};
 use crate::kernel::Context;
@@ -48,11 +48,8 @@ impl<'k> Batches<'_, 'k> {
                 k.commit_multiplies();
             }
         }
-        // The codes and scales were read by ordinary loads, which the copy engine must not overtake.
-        k.fence_proxy();
+        finish_reading(k);
         k.wait_multiplies(0);
-        // One lane releases for all.
-        k.warp_barrier();
         self.ring.release(stage.index);
         self.ring.advance();
     }
@@ -62,10 +59,12 @@ impl<'k> Batches<'_, 'k> {
         let (Context { k, design, .. }, stage) = (self.context, self.ring.current());
         let [rows, columns] = design.geometry.pieces;
         let grains = design.geometry.piece_rows[1] / design.geometry.bands.grain;
+        let is_scaled = design.job.quantized.scaling.is_some();
+        let reads_global = is_scaled && design.scale_tiles.iter().any(Option::is_none);
         for (a, b) in (0..rows).flat_map(|a| (0..columns).map(move |b| (a, b))) {
             self.multiply(stage, [a, b]);
-            self.product.settle(a..a + 1, b * grains..(b + 1) * grains, &|| {
-                if (a, b) == (0, 0) {
+            self.product.settle(stage.offset, a..a + 1, b * grains..(b + 1) * grains, &|| {
+                if (a, b) == (0, 0) && reads_global {
                     // The branch keeps ptxas from moving these loads in between the multiplies.
                     k.when(has_next, || self.product.look_ahead());
                 }
@@ -75,6 +74,9 @@ impl<'k> Batches<'_, 'k> {
                 // Under these multiplies the wait is free. Before the next ones, it would cost 6%.
                 self.ring.advance();
                 k.when(has_next, || _ = self.ring.wait());
+                if design.scale_tiles.iter().any(Option::is_some) {
+                    finish_reading(k);
+                }
                 k.wait_multiplies(0);
                 self.ring.release(stage.index);
             });
@@ -92,4 +94,10 @@ impl<'k> Batches<'_, 'k> {
         }
         k.commit_multiplies();
     }
+}
+
+/// Keeps the copy engine from overtaking any lane's ordinary reads of a stage, once one lane has released it.
+fn finish_reading(k: &Builder) {
+    k.fence_proxy();
+    k.warp_barrier();
 }

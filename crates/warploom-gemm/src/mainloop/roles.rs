@@ -33,7 +33,10 @@ pub(crate) fn with_roles(context: &Context<'_>) {
         }
     }
     Meeting::prepare(context);
-    let_next_kernel_start(k);
+    match is_late(context) {
+        Some(is_late) => k.when(!is_late, || let_next_kernel_start(k)),
+        None => let_next_kernel_start(k),
+    }
     let load = || {
         k.name_role("loader");
         warps.loader_budget.inspect(|&registers| k.lower_registers(registers));
@@ -54,6 +57,13 @@ pub(crate) fn with_roles(context: &Context<'_>) {
         Crew::new(context, &ring, warp).run();
     };
     k.if_else(warp.ge(warps.multiplying), load, multiply);
+}
+
+/// Whether the next kernel may start only once the one before this has ended, if that can matter. Where a core has
+/// room for two blocks and this kernel takes one, an earlier start would pair up one kernel's blocks on few cores.
+fn is_late<'k>(Context { k, design, .. }: &Context<'k>) -> Option<Value<'k>> {
+    (design.grid_tiles.is_some() && design.plan.blocks > 1)
+        .then(|| k.blocks().le(k.argument(design.job.cores)))
 }
 
 /// One thread keeps the copy engine a ring's length ahead of the multiplies.
@@ -169,6 +179,7 @@ impl<'a, 'k> Crew<'a, 'k> {
             k.when(self.index.eq(1), || self.pass_turn());
         }
         await_previous_kernel(k);
+        is_late(self.context).inspect(|&is_late| k.when(is_late, || let_next_kernel_start(k)));
         scheduler.for_each(self.index, design.plan.crews(), |item| {
             self.multiplier.product.start(&|| scheduler.work(item));
             self.multiply_tile(deferred.as_ref());

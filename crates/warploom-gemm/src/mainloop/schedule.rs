@@ -76,13 +76,14 @@ impl<'k> Multiplier<'k> {
                 self.interleave(stage, inner, always);
             }),
         }
-        self.settle();
+        self.settle(stage);
     }
 
-    fn settle(&self) {
+    fn settle(&self, stage: Value<'k>) {
         let bands = &self.geometry.bands;
-        self.product
-            .settle(0..bands.count, 0..self.geometry.span[1] / bands.grain, &|| self.product.look_ahead());
+        self.product.settle(stage, 0..bands.count, 0..self.geometry.span[1] / bands.grain, &|| {
+            self.product.look_ahead()
+        });
     }
 
     /// Reads each inner step's pieces before the multiplies of the one before, and returns the last step's.
@@ -150,7 +151,7 @@ impl<'k> Multiplier<'k> {
         });
         let next = self.load(next_stage, 0);
         multiply(done..a.len());
-        self.settle();
+        self.settle(stage);
         carried.iter().flatten().zip(next.iter().flatten()).for_each(|(held, piece)| held.set(piece));
     }
 }

@@ -55,8 +55,8 @@ impl Search<'_> {
         let [m, n, k] = plan.tile;
         let most = if n > 64 { 8 } else { 16 };
         let tall = (m / 16 / self.job.halves(1)).clamp(1, most);
-        let teams = [1, 2].into_iter().filter(|&teams| teams == 1 || tall == 4 && k >= 256);
-        teams.map(|teams| [tall, 1, teams]).collect()
+        let suits = |&teams: &u32| teams == 1 || tall * teams <= most && k >= 128 * teams && tall == 4;
+        [1, 2, 4].into_iter().filter(suits).map(|teams| [tall, 1, teams]).collect()
     }
 
     /// A longer inner step reads each scale less often, and takes more registers.
@@ -66,21 +66,27 @@ impl Search<'_> {
     }
 }
 
-/// A core's cycles to decode or promote one stage, beyond those of its multiplies.
+/// A core's cycles to decode or promote one stage, beyond those of its multiplies. They were fitted on an H100.
 pub(super) fn cycles(design: &Design) -> f64 {
     let Design { plan, job, geometry, .. } = design;
     let [m, n, k] = plan.tile.map(f64::from);
+    let groups = f64::from(design.warps.crew / geometry.group);
     let decoding = match (0..2).find(|&side| job.coding(side).is_some()) {
         None => 0.0,
-        // An atom takes its A from registers no faster than if it had 32 columns.
-        Some(_) if design.grid_tiles.is_some() => m * k * (1.0 / 200.0 + (32.0 - n).max(0.0) / 2048.0),
+        Some(_) if design.grid_tiles.is_some() => {
+            // An atom takes its A from registers no faster than if it had 28 columns. Longer multiplies, and those
+            // of other groups of warps, hide the decoding and the wait at the end of a stage.
+            let (batches, exposed) = (m * k / f64::from(64 * plan.kstep), (64.0 / n).min(1.0));
+            let pauses = batches * 160.0 / groups.powi(2) + 110.0 / groups;
+            m * k / 8192.0 * (4.0 * (28.0 - n).max(0.0) + 60.0 * exposed) + pauses * exposed
+        }
         Some(side) => [m, n][side] * k / 20.0,
     };
     let promoting = match job.promotes(design.wants.dtype) {
         false => 0.0,
-        // With one group of warps, nothing multiplies meanwhile.
-        true if geometry.is_asynchronous() && design.warps.crew > geometry.group => m * n / 1024.0,
-        true => m * n / 64.0,
+        true if geometry.is_asynchronous() && groups > 1.0 => 30.0 + m * n / 1024.0,
+        // Nothing multiplies meanwhile.
+        true => 120.0 + m * n / 64.0,
     };
     decoding + promoting
 }

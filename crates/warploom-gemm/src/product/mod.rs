@@ -101,7 +101,7 @@ pub(crate) trait Product<'k> {
     fn multiply(&self, a: Pieces<'_, 'k>, b: Pieces<'_, 'k>, keep: Value<'k>);
 
     /// Ends a stage for some grains of some bands. `wait` returns once their multiplies are complete.
-    fn settle(&self, _bands: Range<u32>, _grains: Range<u32>, wait: &dyn Fn()) {
+    fn settle(&self, _stage: Value<'k>, _bands: Range<u32>, _grains: Range<u32>, wait: &dyn Fn()) {
         wait();
     }
 

@@ -1,6 +1,6 @@
 //! Decoding in the multiplying warps. The weight is the kernel's A, since an atom takes that from registers.
 //!
-//! A stage holds the codes as they are stored, and after both tiles the scales and zero points that go with them.
+//! A stage holds the codes as they are stored, and has the scales and zero points that go with them.
 //! A line's words are already in the order of an atom's lanes, so one matrix load gives each lane its own codes.
 
 use std::ops::Range;
@@ -12,20 +12,18 @@ use warploom_kernel::{
 };
 
 use super::numbers::{Pairs, doubled};
-use super::{Coding, RUN};
+use super::{BOX_ALIGNMENT, Coding, RUN};
 use crate::Plan;
 use crate::design::Design;
 use crate::job::Job;
 use crate::kernel::Context;
 use crate::product::{Geometry, Piece, Pieces, Product, Seat, Sums};
+use crate::resources::Shared;
 use crate::scheduler::{Divisor, Work};
 use crate::tile::{BoxView, Cells, Element, Format, check_mappable};
 
 /// The rows of one warp's share of an atom's A.
 const ROWS: u32 = 16;
-
-/// The copy engine writes boxes to multiples of this.
-const BOX_ALIGNMENT: u32 = 128;
 
 /// Four lanes share each of 8 rows, with so many elements each in a run; then come 8 more rows, and more runs.
 fn quads(run: u32, runs: u32) -> Layout {
@@ -129,7 +127,7 @@ pub(crate) struct GridLoader<'k> {
     /// For each weight, each grid.
     views: Vec<Vec<BoxView<'k>>>,
     group: Divisor<'k>,
-    first_stage: Value<'k>,
+    shared: Shared<'k>,
 }
 
 impl<'k> GridLoader<'k> {
@@ -149,7 +147,7 @@ impl<'k> GridLoader<'k> {
                 .map(|grids| grids.iter().zip(&tiles.formats).map(view).collect())
                 .collect(),
             group: Divisor::new(k, coding.group),
-            first_stage: shared.grids,
+            shared,
         })
     }
 
@@ -172,7 +170,7 @@ impl<'k> GridLoader<'k> {
                 let offset = tiles.offset(grid) + index * GridTiles::pitch(&tiles.formats[grid]);
                 view.map.load(
                     &view.coordinates(&work.batch, at),
-                    self.first_stage + stage + offset,
+                    self.shared.scales(stage) + offset,
                     barrier,
                     None,
                 );
@@ -190,9 +188,7 @@ pub(super) struct Decoded<'k> {
     pairs: Pairs,
     /// This warp's first row and K in the tile.
     corner: [Value<'k>; 2],
-    /// The codes and the grids in the first stage.
-    codes: Value<'k>,
-    grids: Value<'k>,
+    shared: Shared<'k>,
     plain: Box<dyn Product<'k> + 'k>,
 }
 
@@ -207,7 +203,7 @@ impl<'k> Decoded<'k> {
         let Context { k, design, shared, .. } = *context;
         let corner = [seat.corner[0], seat.in_stage(&design.plan, 0)[1]];
         let pairs = Pairs::new(coding, design.wants.dtype);
-        Self { k, design, coding, tiles, pairs, corner, codes: shared.tiles[0], grids: shared.grids, plain }
+        Self { k, design, coding, tiles, pairs, corner, shared, plain }
     }
 
     /// The scale, in both halves of a word, and the zero point at some coordinates of a stage.
@@ -217,7 +213,7 @@ impl<'k> Decoded<'k> {
             if tiles.boxes == 1 { (None, row) } else { (Some(row / tiles.run), row % tiles.run) };
         let read = |grid: usize| {
             let format = tiles.formats.get(grid)?;
-            let first = self.grids + stage + tiles.offset(grid);
+            let first = self.shared.scales(stage) + tiles.offset(grid);
             let start = index.map_or(first, |index| first + index * GridTiles::pitch(format));
             let address = start + format.offset([row, depth / self.coding.group], [0, 0]);
             Some(k.load_words(Space::Shared, address, format.dtype.bytes(), true)[0])
@@ -242,7 +238,7 @@ impl<'k> Product<'k> for Decoded<'k> {
         let [row, depth] =
             [self.corner[0] + piece * geometry.piece_rows[0], self.corner[1] + inner * plan.kstep];
         let cells = Cells::new(&quads(4, plan.kstep / per_byte / 16), lane, [row, depth / per_byte]);
-        let words = Element::join(DType::U8, &formats[0].read(self.codes + stage, &cells));
+        let words = Element::join(DType::U8, &formats[0].read(self.shared.tiles[0] + stage, &cells));
 
         let (pairs_a_word, mut weights) = (2 * per_byte, Vec::new());
         for start in (0..plan.kstep).step_by(group as usize) {

@@ -2,13 +2,15 @@
 //!
 //! Codes are decoded in registers, in one of two places. A loader's threads can do it on the way to the stage
 //! (`loading`), which suits every product. Where the copy engine fills the stage, the codes arrive as they are, and
-//! the warps decode them into their fragments (`fragments`). Block scales apply to sums instead (`promotion`).
+//! the warps decode them into their fragments (`fragments`). Block scales apply to sums instead (`promotion`), and
+//! may come with the stage too (`staged`).
 
 mod activations;
 mod fragments;
 mod loading;
 mod numbers;
 mod promotion;
+mod staged;
 
 use warploom_core::{BlockScales, Code, DType, Matrix, Problem, Result, Side, ensure};
 use warploom_kernel::Target;
@@ -16,6 +18,7 @@ use warploom_kernel::Target;
 pub use activations::quantize_rows;
 pub(crate) use fragments::{GridLoader, GridTiles};
 pub(crate) use loading::{Decoder, Decoding};
+pub(crate) use staged::{ScaleLoader, ScaleTile};
 
 use crate::Plan;
 use crate::design::Design;
@@ -29,6 +32,9 @@ pub(crate) const BLOCK: u32 = BlockScales::DEPTH as u32;
 
 /// A tile of codes is a multiple of this deep.
 pub(crate) const RUN: u32 = Code::RUN as u32;
+
+/// The copy engine writes boxes to multiples of this.
+const BOX_ALIGNMENT: u32 = 128;
 
 /// What a job reads beside its factors to make numbers of them.
 #[derive(Clone, Debug, Default)]
@@ -146,7 +152,8 @@ impl Design {
     /// The bytes that the copy engine brings to a stage.
     pub(crate) fn copied_bytes(&self) -> u32 {
         let grids = self.grid_tiles.as_ref().map_or(0, GridTiles::copied_bytes);
-        self.formats.iter().map(|format| format.layout.bytes()).sum::<u32>() + grids
+        let scales: u32 = self.scale_tiles.into_iter().flatten().map(ScaleTile::copied_bytes).sum();
+        self.formats.iter().map(|format| format.layout.bytes()).sum::<u32>() + grids + scales
     }
 
     /// Whether its multiplies complete later, and the warps have work of their own between batches of them.
@@ -196,6 +203,22 @@ pub(crate) fn size_product(
     tiles.transpose()
 }
 
+/// The block scales that come with each stage, which only the fastest product needs.
+pub(crate) fn scale_tiles(
+    job: &Job,
+    plan: &Plan,
+    target: &Target,
+    geometry: &Geometry,
+) -> [Option<ScaleTile>; 2] {
+    let scaling = job.quantized.scaling.as_ref().filter(|_| geometry.is_asynchronous());
+    scaling.map_or([None; 2], |scaling| ScaleTile::of(job, scaling, plan, target))
+}
+
+/// The room for one stage's scales, of either kind.
+pub(crate) fn scale_bytes(grids: Option<&GridTiles>, scales: [Option<ScaleTile>; 2]) -> u32 {
+    grids.map_or(0, GridTiles::bytes) + scales.into_iter().flatten().map(ScaleTile::bytes).sum::<u32>()
+}
+
 /// Refuses a tile that would cut a run of codes.
 pub(crate) fn check_depth(job: &Job, plan: &Plan) -> Result<()> {
     ensure!(
@@ -228,7 +251,7 @@ pub(crate) fn product<'k>(
     match (&design.grid_tiles, &design.job.quantized.coding) {
         (Some(tiles), Some(coding)) => Box::new(fragments::Decoded::new(context, coding, tiles, seat, plain)),
         _ if design.job.promotes(design.wants.dtype) => {
-            Box::new(promotion::Promoted::new(design, seat, plain))
+            Box::new(promotion::Promoted::new(context, seat, plain))
         }
         _ => plain,
     }

@@ -1,7 +1,7 @@
 //! Sums that are moved to f32 totals after every stage, times their blocks' scales if there are any.
 //!
-//! Even without scales an fp8 unit needs this, because it keeps only 13 bits of a sum. Each thread reads its own
-//! scales from global memory, one stage ahead, so they may have any strides.
+//! Even without scales an fp8 unit needs this, because it keeps only 13 bits of a sum. Scales that a stage does not
+//! hold are read from global memory by each thread, one stage ahead, so they may have any strides.
 
 use std::cell::RefCell;
 use std::collections::BTreeMap;
@@ -14,7 +14,9 @@ use super::{BLOCK, Scaling};
 use crate::Plan;
 use crate::design::Design;
 use crate::job::Job;
+use crate::kernel::Context;
 use crate::product::{Geometry, Piece, Pieces, Product, Seat, Sums};
+use crate::resources::Shared;
 use crate::scheduler::Work;
 use crate::tile::{View, gcd};
 
@@ -78,17 +80,23 @@ pub(super) fn registers(job: &Job, plan: &Plan, geometry: &Geometry) -> Result<u
 
 /// One of a thread's scales, on its way along K.
 struct Scale<'k> {
-    /// Its address in the first block, and the bytes from one block to the next.
-    address: Value<'k>,
-    stride: Value<'k>,
-    next: Variable<'k>,
+    origin: Origin<'k>,
+    /// Its value for the stage that is being settled.
     now: Value<'k>,
+}
+
+enum Origin<'k> {
+    /// So many bytes past the tile's first scale in each stage.
+    Stage(Value<'k>),
+    /// Its address in the first block, the bytes from one block to the next, and its value for the next stage.
+    Global { address: Value<'k>, stride: Value<'k>, next: Variable<'k> },
 }
 
 /// A thread's scales for one tile: on each side, by the first offset that has it.
 struct Scales<'k> {
     sides: [BTreeMap<u32, Scale<'k>>; 2],
-    /// The first K of the next stage.
+    corner: [Value<'k>; 2],
+    /// The first K of the next stage to be settled.
     depth: Variable<'k>,
 }
 
@@ -106,6 +114,7 @@ pub(super) struct Promoted<'k> {
     k: &'k Builder,
     design: &'k Design,
     layout: &'k Layout,
+    shared: Shared<'k>,
     seat: Seat<'k>,
     partial: Box<dyn Product<'k> + 'k>,
     /// For each band, in the order of its grains and their slots.
@@ -115,8 +124,9 @@ pub(super) struct Promoted<'k> {
 }
 
 impl<'k> Promoted<'k> {
-    pub(super) fn new(design: &'k Design, seat: Seat<'k>, partial: Box<dyn Product<'k> + 'k>) -> Self {
-        let (k, Design { job, geometry, .. }) = (seat.team.builder(), design);
+    pub(super) fn new(context: &Context<'k>, seat: Seat<'k>, partial: Box<dyn Product<'k> + 'k>) -> Self {
+        let Context { k, design, shared, .. } = *context;
+        let Design { job, geometry, .. } = design;
         let layout =
             geometry.bands.layout.as_ref().expect("a design promotes only sums whose layout is known");
         let slots = geometry.span[1] / geometry.bands.grain * layout.slot_count();
@@ -132,7 +142,7 @@ impl<'k> Promoted<'k> {
             last_block: k.argument(scaling.scales[0][0].size[1] as u32 - 1),
         });
         let totals = (0..geometry.bands.count).map(band).collect();
-        Self { k, design, layout, seat, partial, totals, source, scales: RefCell::default() }
+        Self { k, design, layout, shared, seat, partial, totals, source, scales: RefCell::default() }
     }
 
     /// The scale of this thread's sums at an offset along one side. Past an edge, it is that of the last row.
@@ -144,6 +154,10 @@ impl<'k> Promoted<'k> {
             self.seat.corner[side] - self.seat.group_corner[side] + self.layout.origin(k.lane())[side];
         let group = work.corner[side] + self.seat.group_corner[side] / job.halves(side);
         let mut row = group + if *shared == 1 { in_group } else { zero } + offset % run;
+        let now = k.constant(Type::F32, 0);
+        if let Some(tile) = self.design.scale_tiles[side] {
+            return Scale { origin: Origin::Stage(tile.place(offset / run, work.corner[side], row)), now };
+        }
         if let Some(indices) = source.gathered.as_ref().filter(|_| callers == 0) {
             let at = indices.window(&work.batch, [row, zero]);
             let index = k.load(Space::Global, indices.dtype, at.address([0, 0]), at.contains([0, 0]));
@@ -152,7 +166,25 @@ impl<'k> Promoted<'k> {
         let row = (row / source.scaling.spans[callers]).min(*last);
         let (address, next) =
             (view.window(&work.batch, [row, zero]).address([0, 0]), k.variable(Type::F32, 0));
-        Scale { address, stride: view.strides[1], next, now: k.constant(Type::F32, 0) }
+        Scale { origin: Origin::Global { address, stride: view.strides[1], next }, now }
+    }
+
+    /// Takes up a stage's scales.
+    fn take_scales(&self, stage: Value<'k>) {
+        let Some(Scales { sides, corner, depth }) = &mut *self.scales.borrow_mut() else { return };
+        let start = depth.get();
+        for (side, scales) in sides.iter_mut().enumerate() {
+            let first = self.shared.scales(stage);
+            let first = self.design.scale_tiles[side]
+                .map_or(first, |tile| first + tile.corner(corner[side], start).1);
+            for scale in scales.values_mut() {
+                scale.now = match scale.origin {
+                    Origin::Stage(place) => self.k.load(Space::Shared, DType::F32, first + place, true),
+                    Origin::Global { next, .. } => next.get(),
+                };
+            }
+        }
+        depth.set(start + self.design.plan.tile[2]);
     }
 }
 
@@ -170,23 +202,23 @@ impl<'k> Product<'k> for Promoted<'k> {
             let firsts = source.sharing[side].firsts(&self.design.geometry, self.layout, side);
             firsts.into_iter().map(|first| (first, self.locate(source, work, side, first))).collect()
         });
-        self.scales.replace(Some(Scales { sides, depth: self.k.variable(Type::U32, work.start) }));
+        self.scales.replace(Some(Scales {
+            sides,
+            corner: work.corner,
+            depth: self.k.variable(Type::U32, work.start),
+        }));
         self.look_ahead();
     }
 
     fn look_ahead(&self) {
-        let (Some(source), Some(Scales { sides, depth })) = (&self.source, &*self.scales.borrow()) else {
+        let (Some(source), Some(Scales { sides, depth, .. })) = (&self.source, &*self.scales.borrow()) else {
             return;
         };
         let block = (depth.get() / BLOCK).min(source.last_block).to(Type::I64);
-        depth.set(depth.get() + self.design.plan.tile[2]);
         for scale in sides.iter().flat_map(BTreeMap::values) {
-            scale.next.set(self.k.load(
-                Space::Global,
-                DType::F32,
-                scale.address + block * scale.stride,
-                true,
-            ));
+            if let Origin::Global { address, stride, next } = scale.origin {
+                next.set(self.k.load(Space::Global, DType::F32, address + block * stride, true));
+            }
         }
     }
 
@@ -198,16 +230,10 @@ impl<'k> Product<'k> for Promoted<'k> {
         self.partial.multiply(a, b, keep);
     }
 
-    fn settle(&self, bands: Range<u32>, grains: Range<u32>, wait: &dyn Fn()) {
+    fn settle(&self, stage: Value<'k>, bands: Range<u32>, grains: Range<u32>, wait: &dyn Fn()) {
         let (shape, slots) = (&self.design.geometry.bands, self.layout.slot_count());
-        if let Some(scales) =
-            self.scales.borrow_mut().as_mut().filter(|_| (bands.start, grains.start) == (0, 0))
-        {
-            scales
-                .sides
-                .iter_mut()
-                .flat_map(BTreeMap::values_mut)
-                .for_each(|scale| scale.now = scale.next.get());
+        if (bands.start, grains.start) == (0, 0) {
+            self.take_scales(stage);
         }
         let scales = self.scales.borrow();
         let scaled = self.source.as_ref().zip(scales.as_ref());
