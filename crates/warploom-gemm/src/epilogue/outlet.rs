@@ -61,10 +61,16 @@ impl Outlet {
         let (extent, chunks) = ([bands.rows, grains * bands.grain], count * all / grains);
 
         let (lines, line) = (extent[1 - axis], extent[axis]);
+        // Lanes that write pairs of sums, four to a line, miss each other's banks if lines are that much apart. A
+        // narrower output's lanes read 32 bytes each, and need them 16 apart.
+        let in_pairs =
+            bands.layout.as_ref().is_some_and(|layout| layout.threads.first() == Some(&Digit::columns(4, 2)));
+        let padding =
+            if in_pairs && axis == 1 && bytes >= sum_type.bytes() { 8 * sum_type.bytes() } else { 16 };
         let restaged = (plan.store == Store::Staged).then(|| Format {
             dtype: sum_type,
             axis,
-            layout: SharedLayout::padded(lines, line * sum_type.bytes(), 16),
+            layout: SharedLayout::padded(lines, line * sum_type.bytes(), padding),
         });
         let layout = match &bands.layout {
             _ if restaged.is_some() => coalesced(extent, axis, output.widest_vector(), warp_size),

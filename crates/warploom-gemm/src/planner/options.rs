@@ -169,9 +169,15 @@ impl Search<'_> {
         if helps || self.may_decode_fragments() { EITHER.into() } else { vec![false] }
     }
 
+    fn is_along_k(&self) -> bool {
+        self.job.factors.iter().all(|factor| factor.axis() == 1)
+    }
+
     fn loaders(&self, plan: &Plan) -> Vec<Loading> {
         let copies = self.has(Capability::AsyncCopies).then_some(Loading::Async);
-        let boxes = self.has(Capability::TensorCopies).then_some(Loading::Tma);
+        // The copy engine turns nothing, and warps would read bytes that lie across K one at a time.
+        let is_readable = self.staged_type(plan).bytes() > 1 || self.is_along_k();
+        let boxes = (self.has(Capability::TensorCopies) && is_readable).then_some(Loading::Tma);
         match plan.atom {
             AtomKind::Matrix(Family::Wgmma) if self.job.size[2] > 0 => vec![Loading::Tma],
             AtomKind::Fma => [Loading::Sync].into_iter().chain(copies).collect(),
@@ -216,7 +222,8 @@ impl Search<'_> {
     }
 
     fn stagings(&self, plan: &Plan) -> Vec<Staging> {
-        let by_matrices = self.has(Capability::LoadMatrices) && self.staged_type(plan).bytes() <= 2;
+        let widest = if self.is_along_k() { 4 } else { 2 };
+        let by_matrices = self.has(Capability::LoadMatrices) && self.staged_type(plan).bytes() <= widest;
         let in_vectors = plan.transpose && tilings::vector_unit(self, plan).is_some();
         match plan.atom {
             _ if plan.loader == Loading::Tma => vec![Staging::Swizzled],

@@ -162,6 +162,7 @@ impl Builder {
     }
 
     /// Starts to store 1, 2 or 4 words at a cluster address, counting them off a barrier of the same block.
+    #[doc(hidden)]
     #[track_caller]
     pub fn store_async<'k>(&'k self, address: Value<'k>, words: &[Value<'k>], barrier: Barrier<'k>) {
         let (address, barrier) = (self.word(address), self.word(barrier.address));

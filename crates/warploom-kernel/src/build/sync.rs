@@ -26,7 +26,9 @@ impl<'k> Barrier<'k> {
         Self { address: self.address + self.address.builder.typed(Type::U32, index) * Self::BYTES, ..self }
     }
 
-    /// The same barrier in the cluster's block of that rank.
+    /// The same barrier in the cluster's block of that rank. Arriving there gives shared memory back, but does not
+    /// publish writes, which would take a fence as wide as the cluster.
+    #[doc(hidden)]
     #[track_caller]
     pub fn in_block(self, rank: impl Operand<'k>) -> Self {
         Self { address: self.address.builder.in_block(self.address, rank), remote: true }

@@ -51,6 +51,8 @@ pub(super) struct Actor {
     pub stamp: Stamp,
     /// Whether it reaches shared memory through the asynchronous proxy.
     pub by_proxy: bool,
+    /// Whether it goes on after the thread has passed it.
+    pub is_queued: bool,
 }
 
 /// What an access does with its bytes.
@@ -75,7 +77,13 @@ impl Cluster<'_> {
             self.next_agent += 1;
             self.next_agent - 1
         });
-        Actor { thread, step: warp.step, stamp, by_proxy: queue == Queue::Stores }
+        Actor {
+            thread,
+            step: warp.step,
+            stamp,
+            by_proxy: queue == Queue::Stores,
+            is_queued: queue != Queue::Own,
+        }
     }
 
     /// The same for an access to that space that completes at once. No write may follow a read-only access.
@@ -87,6 +95,7 @@ impl Cluster<'_> {
                 step: warp.step,
                 stamp: Stamp::NEVER,
                 by_proxy: false,
+                is_queued: false,
             };
         }
         self.actor(warp, lane, Queue::Own)
@@ -127,7 +136,7 @@ impl Cluster<'_> {
         let launch = self.memory.launch;
         let region = match place.home {
             Home::Global(window) => self.memory.region(window),
-            Home::Shared(rank) => self.blocks.get_mut(rank).map(|block| &mut block.shared),
+            Home::Shared(rank) => self.blocks.get_mut(rank).map(|block| &mut *block.shared),
         };
         let fits = |region: &&mut Region| {
             place.offset >= 0 && place.offset as u64 + u64::from(bytes) <= region.bytes
@@ -149,7 +158,7 @@ impl Cluster<'_> {
         }
         match place.home {
             Home::Global(window) if self.grid.is_dependent => self.check_dependent(record, place, window)?,
-            Home::Shared(rank) if actor.by_proxy || rank != self.rank_of(actor.thread) => {
+            Home::Shared(rank) if actor.is_queued || rank != self.rank_of(actor.thread) => {
                 self.visit(record, place, rank)?;
             }
             _ => {}
@@ -183,7 +192,7 @@ impl Cluster<'_> {
         let (fault, message) = if are_final {
             (Fault::Collision, "the address map sends two elements to this place")
         } else if conflict.lacks_only_fence {
-            (Fault::MissingFence, "no proxy fence lies between a write and an asynchronous access")
+            (Fault::MissingFence, "no proxy fence lies between a thread's access and an asynchronous one")
         } else if earlier.cluster != record.cluster {
             (Fault::Race, "nothing orders these accesses by different blocks")
         } else if self.is_asynchronous(earlier.step) {
@@ -219,7 +228,11 @@ impl Cluster<'_> {
 
     /// Notes an access to a block's shared memory that is no part of that block's own threads' work.
     pub(super) fn visit(&mut self, record: Record, place: Place, rank: usize) -> Outcome {
-        self.blocks[rank].guests.insert(record.stamp.agent, (record, place));
+        let (guests, agent) = (&mut self.blocks[rank].guests, record.stamp.agent as usize);
+        if guests.len() <= agent {
+            guests.resize(agent + 1, None);
+        }
+        guests[agent] = Some((record, place));
         if self.threads[usize::from(record.thread)].knows(Stamp::start_of(rank)) {
             return Ok(());
         }
@@ -232,7 +245,7 @@ impl Cluster<'_> {
         for rank in 0..self.blocks.len() {
             let mut end = Clock::default();
             order::release(self.threads[rank * threads..][..threads].iter_mut(), &mut end);
-            for guest in std::mem::take(&mut self.blocks[rank].guests).into_values() {
+            for guest in std::mem::take(&mut self.blocks[rank].guests).into_iter().flatten() {
                 if !end.knows(guest.0.stamp) {
                     self.report(Fault::InFlight, &[guest], "the block that owns this memory may end first")?;
                 }
@@ -261,14 +274,15 @@ impl Cluster<'_> {
         let is_used = |word: &ValueId| warp.code.is_used[word.index()];
         let used = results.iter().rev().fold(0, |used, word| used << 4 | if is_used(word) { 0xF } else { 0 });
         let (lanes, place) = self.request(warp, access);
+        let rows = [0, 1, 2, 3].map(|index| results.get(index).map(|&word| warp.row(word)));
         for lane in warp.lanes.iter() {
             let mut bits = 0;
             if lanes.has(lane) {
                 let actor = self.direct_actor(warp, lane, access.space);
                 bits = self.touch_aligned(&actor, place(lane), access.bytes, Deed::Read(used))?;
             }
-            for &word in results {
-                warp.row(word)[lane].set((bits as u32).into());
+            for row in rows.iter().flatten() {
+                row[lane].set((bits as u32).into());
                 bits >>= 32;
             }
         }
@@ -337,17 +351,18 @@ impl Cluster<'_> {
         transposed: bool,
     ) -> Outcome {
         let results = &warp.instruction().results;
-        let mut lines = [0; 32];
+        let mut lines = [[[0; 2]; 8]; 32];
         for (lane, place) in self.lines(warp, address, offset, results.len()).into_iter().enumerate() {
             let actor = self.actor(warp, lane, Queue::Own);
             let used = if warp.code.is_used[results[lane / 8].index()] { u16::MAX } else { 0 };
-            lines[lane] = self.touch_aligned(&actor, place, 16, Deed::Read(used))?;
+            let bytes = self.touch_aligned(&actor, place, 16, Deed::Read(used))?.to_le_bytes();
+            lines[lane].as_flattened_mut().copy_from_slice(&bytes);
         }
         for (lines, &result) in lines.chunks(8).zip(results) {
             for (lane, cell) in warp.row(result).iter().enumerate() {
-                let [low, high] =
-                    halves(lane, transposed).map(|(line, half)| (lines[line] >> (16 * half)) as u16);
-                cell.set(u64::from(low) | u64::from(high) << 16);
+                let half = |(line, half): (usize, usize)| u64::from(u16::from_le_bytes(lines[line][half]));
+                let [low, high] = halves(lane, transposed);
+                cell.set(half(low) | half(high) << 16);
             }
         }
         Ok(())
@@ -378,10 +393,10 @@ impl Cluster<'_> {
 }
 
 /// The line, and the half within it, of each half of a lane's word of an 8 by 8 matrix.
+#[inline]
 fn halves(lane: usize, transposed: bool) -> [(usize, usize); 2] {
-    [0, 1].map(
-        |next| if transposed { (2 * (lane % 4) + next, lane / 4) } else { (lane / 4, 2 * (lane % 4) + next) },
-    )
+    let (group, first) = (lane / 4, 2 * (lane % 4));
+    if transposed { [(first, group), (first + 1, group)] } else { [(group, first), (group, first + 1)] }
 }
 
 /// The first of some bytes of a place's chunk.

@@ -20,6 +20,8 @@ pub(super) struct Gate {
     pub needed: u32,
     waiting: Vec<usize>,
     clock: Clock,
+    /// Its latest opening, with the step and the warp that caused it. The barrier is an agent with those as epochs.
+    opened: Option<(Stamp, usize, usize)>,
 }
 
 /// The cluster's barrier.
@@ -69,6 +71,13 @@ impl<'a> Cluster<'a> {
     }
 
     fn meet(&mut self, warp: &Warp, id: usize, threads: u32, wait: bool) -> Outcome<Flow> {
+        let opened = self.blocks[warp.rank()].gates[id].opened;
+        if let Some((stamp, step, index)) = opened
+            && !self.threads[warp.thread(0)].knows(stamp)
+        {
+            let message = format!("a warp could be counted in an earlier round of barrier {id}");
+            self.report_warps(Fault::Race, &[Warp { step, index, ..*warp }, *warp], &message)?;
+        }
         let gate = &mut self.blocks[warp.rank()].gates[id];
         if gate.arrived > 0 && gate.needed != threads {
             let message = format!("barrier {id} is counting {} threads, not {threads}", gate.needed);
@@ -80,7 +89,13 @@ impl<'a> Cluster<'a> {
         if gate.arrived < threads {
             return Ok(if wait { Flow::Park } else { Flow::Next });
         }
-        let Gate { waiting, clock, .. } = std::mem::take(gate);
+        let Gate { waiting, mut clock, .. } = std::mem::take(gate);
+        let stamp = match opened {
+            Some((last, ..)) => Stamp { epoch: last.epoch + 1, ..last },
+            None => Stamp { agent: self.new_agent(), epoch: 1 },
+        };
+        self.blocks[warp.rank()].gates[id].opened = Some((stamp, warp.step, warp.index));
+        clock.learn(stamp);
         let clock = Rc::new(clock);
         for &index in &waiting {
             order::adopt(self.threads[index * warp.size..][..warp.size].iter_mut(), &clock);

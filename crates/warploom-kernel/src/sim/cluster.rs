@@ -1,7 +1,6 @@
 //! One cluster of blocks: its state, the turns that its warps take, and the dispatch of their operations.
 
 use std::cell::Cell;
-use std::collections::BTreeMap;
 use std::rc::Rc;
 
 use super::Setup;
@@ -78,18 +77,20 @@ pub(super) struct WarpState {
     pub is_parked: bool,
     saved: Vec<Lanes>,
     pub fragments: Vec<FragmentState>,
+    /// The step of its latest fence of multiplies.
+    pub last_fence: usize,
     /// The registers that each of its threads may use.
     pub budget: u32,
 }
 
-pub(super) struct BlockState {
-    pub shared: Region,
+pub(super) struct BlockState<'a> {
+    pub shared: &'a mut Region,
     /// The block's barrier, then the named ones.
     pub gates: [Gate; 16],
     /// The registers that its warpgroups have given up.
     pub spare_registers: u32,
     /// The latest access by each agent that the block does not wait for by itself before it ends.
-    pub guests: BTreeMap<Agent, (Record, Place)>,
+    pub guests: Vec<Option<(Record, Place)>>,
 }
 
 pub(super) struct Cluster<'a> {
@@ -99,7 +100,7 @@ pub(super) struct Cluster<'a> {
     pub memory: &'a mut Memory,
     pub log: &'a mut Log,
     pub counters: &'a mut Option<Counters>,
-    pub blocks: Vec<BlockState>,
+    pub blocks: Vec<BlockState<'a>>,
     pub warps: Vec<WarpState>,
     pub threads: Vec<Knowledge>,
     pub gate: ClusterGate,
@@ -113,17 +114,15 @@ impl<'a> Cluster<'a> {
         grid: &'a Grid<'a>,
         first_block: u32,
         memory: &'a mut Memory,
+        shared: &'a mut [Region],
         log: &'a mut Log,
         counters: &'a mut Option<Counters>,
     ) -> Self {
         let kernel = grid.code.kernel;
         let ranks = 0..kernel.cluster as usize;
-        let block = |_| BlockState {
-            shared: Region::new(kernel.shared_bytes().into()),
-            gates: Default::default(),
-            spare_registers: 0,
-            guests: BTreeMap::new(),
-        };
+        shared.iter_mut().for_each(Region::forget);
+        let block =
+            |shared| BlockState { shared, gates: Default::default(), spare_registers: 0, guests: Vec::new() };
         let threads = |rank| {
             let mut clock = Clock::default();
             clock.learn(Stamp::start_of(rank));
@@ -136,6 +135,7 @@ impl<'a> Cluster<'a> {
             is_parked: false,
             saved: Vec::new(),
             fragments: vec![FragmentState::default(); kernel.fragments.len()],
+            last_fence: 0,
             budget: share.min(256) / 8 * 8,
         };
         Self {
@@ -144,7 +144,7 @@ impl<'a> Cluster<'a> {
             memory,
             log,
             counters,
-            blocks: ranks.clone().map(block).collect(),
+            blocks: shared.iter_mut().map(block).collect(),
             warps: grid.files.iter().map(warp).collect(),
             threads: ranks.clone().flat_map(threads).collect(),
             gate: ClusterGate::new(grid.files.len()),

@@ -58,6 +58,8 @@ pub(super) struct Code<'k> {
     pub registers: Vec<u32>,
     /// Whether any step reads each value.
     pub is_used: Vec<bool>,
+    /// The step that defines each value. Constants have none.
+    pub defined: Vec<Option<usize>>,
     /// The registers of each fragment.
     pub fragments: Vec<std::ops::Range<usize>>,
     /// For each fragment, the places of its atom's operands.
@@ -94,6 +96,7 @@ impl<'k> Code<'k> {
             steps: flat.steps,
             registers,
             is_used,
+            defined: flat.defined,
             fragments,
             places: all_places,
             register_count: count,
@@ -113,7 +116,6 @@ fn places(atom: &Atom, role: Role) -> Places {
 
 struct Flattener<'k> {
     steps: Vec<Step<'k>>,
-    /// The step that defines each value. Constants have none.
     defined: Vec<Option<usize>>,
     last_use: Vec<Option<usize>>,
     /// The first step of each open loop, with the values from outside it that it reads.

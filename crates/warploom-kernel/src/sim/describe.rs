@@ -65,13 +65,14 @@ impl Cluster<'_> {
         self.log.add(self.finding(fault, message.into(), events))
     }
 
-    /// The same for what a warp does with its registers.
+    /// The same for what warps do without touching memory.
     #[cold]
-    pub(super) fn report_warp(&mut self, fault: Fault, warp: &Warp, message: &str) -> Outcome {
-        if !self.log.is_new(fault, [warp.instruction().at; 2]) {
+    pub(super) fn report_warps(&mut self, fault: Fault, warps: &[Warp], message: &str) -> Outcome {
+        if !self.log.is_new(fault, [0, warps.len() - 1].map(|index| warps[index].instruction().at)) {
             return Ok(());
         }
-        self.log.add(self.finding(fault, message.into(), vec![self.warp_event(warp)]))
+        let events = warps.iter().map(|warp| self.warp_event(warp)).collect();
+        self.log.add(self.finding(fault, message.into(), events))
     }
 
     /// Ends the run at a warp's step.

@@ -47,12 +47,17 @@ impl History {
     /// Below this length, reads are not worth thinning out.
     const SHORT: usize = 16;
 
+    pub(super) fn clear(&mut self) {
+        self.writes = 0;
+        self.records.clear();
+    }
+
     /// Adds an access by a thread that knows so much.
     #[inline]
     pub(super) fn add(&mut self, launch: u32, new: Record, knowledge: &Knowledge) -> Option<Conflict> {
         if self.launch != launch {
-            (self.launch, self.writes) = (launch, 0);
-            self.records.clear();
+            self.launch = launch;
+            self.clear();
         }
         let rivals =
             if new.effect == Effect::Read { &self.records[..self.writes as usize] } else { &self.records };
@@ -105,6 +110,9 @@ impl History {
 
     /// Whatever is ordered after this write is ordered after the accesses that it was checked against.
     fn add_write(&mut self, new: Record) {
+        if new.bytes == u16::MAX {
+            self.records.clear();
+        }
         self.records.retain_mut(|old| {
             old.bytes &= !new.bytes;
             old.bytes != 0
@@ -137,8 +145,8 @@ fn conflict(old: &Record, new: &Record, knowledge: &Knowledge) -> Option<Conflic
         return None;
     }
     let is_ordered = old.cluster == new.cluster && knowledge.knows(old.stamp);
-    // A thread's read has its value before the thread signals, so only its writes need the fence.
-    let crosses_proxies = new.by_proxy && !old.by_proxy && old.effect != Effect::Read;
+    // Reads need the fence too: on an H100 an arrival can overtake them, and let a tensor load spoil their data.
+    let crosses_proxies = new.by_proxy && !old.by_proxy;
     let is_safe = is_ordered && (!crosses_proxies || knowledge.knows_fenced(old.stamp));
     (!is_safe).then_some(Conflict { earlier: *old, lacks_only_fence: is_ordered })
 }

@@ -80,6 +80,7 @@ impl<'a> Cluster<'a> {
     }
 
     pub(super) fn fence_multiplies(&mut self, warp: &Warp) {
+        self.warps[warp.index].last_fence = warp.step;
         self.warps[warp.index].fragments.iter_mut().for_each(|fragment| fragment.is_fenced = true);
     }
 
@@ -146,15 +147,17 @@ impl<'a> Cluster<'a> {
         let (a, b) = (self.factor(&group, sum, Role::A, a)?, self.factor(&group, sum, Role::B, b)?);
 
         let [_, n, k] = atom.shape.map(|size| size as usize);
+        let mut products = Vec::with_capacity(a.len() / k * n);
+        for row in a.chunks_exact(k) {
+            products.extend(b.chunks_exact(k).map(|column| dot(row, column)));
+        }
         let ty = Type::holding(atom.input);
         let places = &warp.code.places[sum.index()][Role::Sum as usize];
         for (index, places) in places.chunks(warp.size).enumerate() {
             let (member, slot) = (&group[index % group.len()], (index / group.len()) as u32);
             let (out, old) = (member.slot(sum, slot), addend.map(|addend| member.slot(addend, slot)));
             for (lane, &place) in places.iter().enumerate() {
-                let (row, column) = (place as usize / n, place as usize % n);
-                let product = dot(&a[row * k..][..k], &b[column * k..][..k]);
-                let old = old.map_or(0, |old| old[lane].get());
+                let (product, old) = (products[place as usize], old.map_or(0, |old| old[lane].get()));
                 out[lane].set(if ty.is_float() {
                     eval::from_float(ty, eval::to_float(ty, old) + product)
                 } else {
@@ -177,17 +180,29 @@ impl<'a> Cluster<'a> {
             factors.map(|factor| if let FactorSource::Fragment(id) = factor { Some(*id) } else { None });
         let are_set = opaque.into_iter().chain([addend]).flatten().all(|read| states[read.index()].is_set);
         states[sum.index()].is_set = true;
-        if !states[sum.index()].is_fenced && warp.fragment_type(sum).atom.completes_later() {
-            self.report_warp(
-                Fault::MissingFence,
-                warp,
-                "no fence lies between a sum's last use and this multiply",
-            )?;
+        let is_fenced = states[sum.index()].is_fenced;
+        if warp.fragment_type(sum).atom.completes_later() {
+            let since_fence = self.warps[warp.index].last_fence..warp.step;
+            let is_fresh =
+                |word: &ValueId| warp.code.defined[word.index()].is_some_and(|at| since_fence.contains(&at));
+            if !is_fenced {
+                self.report_warps(
+                    Fault::MissingFence,
+                    &[*warp],
+                    "no fence lies between a sum's last use and this multiply",
+                )?;
+            } else if matches!(factors[0], FactorSource::Words(words) if words.iter().any(is_fresh)) {
+                self.report_warps(
+                    Fault::MissingFence,
+                    &[*warp],
+                    "no fence lies between the making of A and this multiply",
+                )?;
+            }
         }
         if are_set {
             Ok(())
         } else {
-            self.report_warp(Fault::Uninitialised, warp, "a fragment is read before it is set")
+            self.report_warps(Fault::Uninitialised, &[*warp], "a fragment is read before it is set")
         }
     }
 
@@ -223,14 +238,14 @@ impl<'a> Cluster<'a> {
         count: usize,
     ) -> Outcome<Vec<u64>> {
         let width = group[0].fragment_type(sum).atom.input.bytes() as usize;
-        let mut elements = vec![None; count];
+        let (mut elements, mask) = (vec![None; count], u64::MAX >> (64 - 8 * width));
         for (index, places) in
             group[0].code.places[sum.index()][role as usize].chunks(group[0].size).enumerate()
         {
             let (member, byte) = (&group[index % group.len()], index / group.len() * width);
-            let words = &words[byte / 4..][..width.div_ceil(4)];
+            let (low, high) = (member.row(words[byte / 4]), member.row(words[(byte + width - 1) / 4]));
             for (lane, &place) in places.iter().enumerate() {
-                let bits = member.words(words, lane) as u64 >> (byte % 4 * 8) & u64::MAX >> (64 - 8 * width);
+                let bits = (low[lane].get() | high[lane].get() << 32) >> (byte % 4 * 8) & mask;
                 if *elements[place as usize].get_or_insert(bits) != bits {
                     let message =
                         format!("lanes that hold the same element of {role:?} give it different values");
@@ -314,8 +329,11 @@ fn locate(descriptor: u64, major: Major, line: u32, byte: u32) -> u32 {
         .apply(start + line / 8 * across_lines + line % 8 * width + byte / width * along_line + byte % width)
 }
 
+#[inline]
 fn decode(dtype: DType, bits: u64) -> f64 {
     match dtype {
+        DType::F16 => half::f16::from_bits(bits as u16).to_f64_const(),
+        DType::I8 => (bits as i8).into(),
         DType::BF16 => f32::from_bits((bits as u32) << 16).into(),
         DType::TF32 => f32::from_bits(bits as u32 & !0x1FFF).into(),
         _ => element::read_f64(dtype, &bits.to_le_bytes()[..dtype.bytes() as usize]),

@@ -62,6 +62,14 @@ impl Region {
         }
     }
 
+    /// Makes it uninitialised again, for another block, but keeps the host's memory.
+    pub(super) fn forget(&mut self) {
+        for chunk in self.pages.iter_mut().flatten().flatten() {
+            (chunk.data, chunk.initialised) = (Chunk::POISON.data, 0);
+            chunk.history.clear();
+        }
+    }
+
     /// The chunk that holds the byte at an offset within the region.
     #[inline]
     pub(super) fn chunk(&mut self, offset: u64) -> &mut Chunk {

@@ -32,6 +32,7 @@ pub use report::{Event, Fault, Finding, Report};
 use crate::{Address, Argument, Buffer, Launch, Program, Target, ir};
 use cluster::{Cluster, Grid};
 use code::Code;
+use memory::Region;
 use report::Log;
 
 /// What a run binds a program to, and how it goes about it.
@@ -131,9 +132,11 @@ impl Run<'_> {
         self.memory.begin_launch();
         let mut counters = self.setup.counts_traffic.then(|| counters::Counters::new(&code));
         let first = blocks.start - blocks.start % kernel.cluster;
+        let mut shared: Vec<_> =
+            (0..kernel.cluster).map(|_| Region::new(kernel.shared_bytes().into())).collect();
         let _stopped =
             (first..blocks.end.min(launch.blocks)).step_by(kernel.cluster as usize).try_for_each(|block| {
-                Cluster::new(&grid, block, self.memory, &mut self.log, &mut counters).run()
+                Cluster::new(&grid, block, self.memory, &mut shared, &mut self.log, &mut counters).run()
             });
         self.log.traffic.extend(counters.into_iter().flat_map(counters::Counters::by_line));
         Ok(())

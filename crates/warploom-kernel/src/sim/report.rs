@@ -195,7 +195,13 @@ impl Log {
         self.has_stopped
     }
 
-    pub(super) fn finish(self) -> Report {
+    /// A read that merely ran before the write that it races with is reported as the race.
+    pub(super) fn finish(mut self) -> Report {
+        let races =
+            self.findings.iter().filter(|finding| finding.fault == Fault::Race && finding.events.len() == 2);
+        let early: HashSet<_> = races.map(|race| race.events[0].at).collect();
+        self.findings
+            .retain(|finding| finding.fault != Fault::Uninitialised || !early.contains(finding.events[0].at));
         Report { findings: self.findings, traffic: self.traffic, is_complete: !self.has_stopped }
     }
 }

@@ -26,6 +26,8 @@ pub(super) struct TransactionBarrier {
     /// What all arrivals have released, and what those of the phases that have ended have.
     gathered: Clock,
     released: Clock,
+    /// For each warp that has waited in the current phase, its wait and each of its lanes' stamps then.
+    waits: Vec<(Record, Vec<Stamp>)>,
 }
 
 impl TransactionBarrier {
@@ -57,6 +59,7 @@ impl Cluster<'_> {
                 phase: 0,
                 gathered: Clock::default(),
                 released: Clock::default(),
+                waits: Vec::new(),
             };
             order::update([&mut self.threads[actor.thread]].into_iter(), |clock| {
                 clock.learn(barrier.initialised())
@@ -81,7 +84,7 @@ impl Cluster<'_> {
     /// The index of the barrier at a place, if one is there.
     pub(super) fn barrier_at(&mut self, place: Place) -> Option<usize> {
         let Home::Shared(rank) = place.home else { return None };
-        let shared = &mut self.blocks.get_mut(rank)?.shared;
+        let shared = &mut *self.blocks.get_mut(rank)?.shared;
         let offset =
             u64::try_from(place.offset).ok().filter(|offset| offset % 8 == 0 && *offset < shared.bytes)?;
         let bits = shared.chunk(offset).get(offset as u32 % 16, 8);
@@ -127,6 +130,9 @@ impl Cluster<'_> {
                 && rank != warp.rank()
             {
                 self.visit(self.record(&actor, place, 0, Effect::Read), place, rank)?;
+            } else {
+                // Another block may have learnt the phase from a copy's bytes, which release nothing.
+                self.check_phase(index, &actor)?;
             }
             let barrier = &mut self.barriers[index];
             let Some(pending) = barrier.pending.checked_sub(1) else {
@@ -154,15 +160,31 @@ impl Cluster<'_> {
         let index = self.use_barrier(warp, lane, barrier)?;
         let barrier = &self.barriers[index];
         let stamp = barrier.end_of(barrier.phase);
-        let actor = Actor { thread: warp.thread(lane), step: warp.step, stamp, by_proxy: false };
+        let actor =
+            Actor { thread: warp.thread(lane), step: warp.step, stamp, by_proxy: false, is_queued: true };
         if !self.threads[actor.thread].knows(barrier.published()) {
             let message =
                 "no fence lies between a barrier's initialisation and an asynchronous write that signals it";
             self.report_barrier(Fault::MissingFence, index, &actor, message)?;
         }
+        self.check_phase(index, &actor)?;
         write(self, actor)?;
         self.barriers[index].balance -= bytes as i64;
         self.settle(index, &actor)
+    }
+
+    /// What is meant for a phase must follow the end of the one before.
+    fn check_phase(&mut self, index: usize, actor: &Actor) -> Outcome {
+        let barrier = &self.barriers[index];
+        if barrier.phase == 0 || self.threads[actor.thread].knows(barrier.end_of(barrier.phase - 1)) {
+            return Ok(());
+        }
+        self.report_barrier(
+            Fault::Race,
+            index,
+            actor,
+            "this could be counted in the barrier's previous phase",
+        )
     }
 
     /// Ends the phase if nothing is missing from it.
@@ -177,6 +199,18 @@ impl Cluster<'_> {
             barrier.gathered.learn(barrier.end_of(barrier.phase));
             barrier.released.clone_from(&barrier.gathered);
             (barrier.phase, barrier.pending) = (barrier.phase + 1, barrier.arrivals);
+            // The parity is now again what those waits were waiting to see change.
+            let is_late =
+                |(_, lanes): &(Record, Vec<Stamp>)| !lanes.iter().any(|&lane| barrier.gathered.knows(lane));
+            if let Some((wait, _)) = std::mem::take(&mut barrier.waits).into_iter().find(is_late) {
+                let place = barrier.init.1;
+                let events = [(wait, place), (self.record(actor, place, 0, Effect::Read), place)];
+                self.report(
+                    Fault::Race,
+                    &events,
+                    "a wait could miss its phase, since the next can end without it",
+                )?;
+            }
         }
         Ok(())
     }
@@ -213,7 +247,11 @@ impl Cluster<'_> {
                     "a wait could be satisfied two phases early",
                 )?;
             }
-            let released = &self.barriers[index].released;
+            let actors: Vec<_> = lanes.iter().map(|lane| self.actor(warp, lane, Queue::Own)).collect();
+            let wait = self.record(&actors[0], self.barriers[index].init.1, 0, Effect::Read);
+            let TransactionBarrier { waits, released, .. } = &mut self.barriers[index];
+            waits.retain(|(earlier, _)| earlier.thread != wait.thread);
+            waits.push((wait, actors.iter().map(|actor| actor.stamp).collect()));
             order::update(running(&mut self.threads, &Warp { lanes, ..*warp }), |clock| clock.join(released));
         }
         Ok(Flow::Next)

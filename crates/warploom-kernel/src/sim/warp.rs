@@ -128,21 +128,31 @@ impl<'a> Warp<'a> {
         let float = |bits: u64| f32::from_bits(bits as u32);
         match *expr {
             Expr::Fma(a, b, c) if ty == Type::F32 => {
-                map(out, [a, b, c].map(row), |[a, b, c]| {
+                map(out, [row(a), row(b), row(c)], |[a, b, c]| {
                     float(a).mul_add(float(b), float(c)).to_bits().into()
                 });
             }
-            Expr::Select(a, b, c) => map(out, [a, b, c].map(row), |[a, b, c]| if a != 0 { b } else { c }),
+            Expr::Select(a, b, c) => {
+                map(out, [row(a), row(b), row(c)], |[a, b, c]| if a != 0 { b } else { c })
+            }
             Expr::Bitcast(a) => map(out, [row(a)], |[a]| a),
+            Expr::Convert(a) => {
+                let from = kernel.type_of(a);
+                map(out, [row(a)], |[a]| eval::convert(from, ty, a));
+            }
+            Expr::Compare(Comparison::Less, a, b) if kernel.type_of(a) == Type::I32 => {
+                map(out, [row(a), row(b)], |[a, b]| ((a as i32) < b as i32).into());
+            }
             Expr::Compare(Comparison::Less, a, b) if kernel.type_of(a) == Type::U32 => {
-                map(out, [a, b].map(row), |[a, b]| (a < b).into());
+                map(out, [row(a), row(b)], |[a, b]| (a < b).into());
             }
             Expr::Binary(op, a, b) => {
-                let rows = [a, b].map(row);
+                let rows = [row(a), row(b)];
                 match op {
                     Binary::Add if ty.is_integer() => map(out, rows, |[a, b]| a.wrapping_add(b) & mask),
                     Binary::Multiply if ty.is_integer() => map(out, rows, |[a, b]| a.wrapping_mul(b) & mask),
                     Binary::And => map(out, rows, |[a, b]| a & b),
+                    Binary::Or => map(out, rows, |[a, b]| a | b),
                     Binary::Xor => map(out, rows, |[a, b]| a ^ b),
                     Binary::ShiftLeft => map(out, rows, |[a, b]| a << (b % 64) & mask),
                     Binary::ShiftRight if !ty.is_signed() => map(out, rows, |[a, b]| a >> (b % 64)),
@@ -160,6 +170,8 @@ impl<'a> Warp<'a> {
 /// Sets every lane of a register from the same lane of others.
 #[inline(always)]
 pub(super) fn map<const N: usize>(out: &Row, rows: [&Row; N], function: impl Fn([u64; N]) -> u64) {
+    // Rows of one length need no check for each lane.
+    assert!(rows.iter().all(|row| row.len() == out.len()));
     for (lane, cell) in out.iter().enumerate() {
         let mut operands = [0; N];
         for index in 0..N {

@@ -142,3 +142,64 @@ fn sum(m: u32, n: u32) -> Layout {
         [Digit::columns(2, 1), Digit::rows(m / 8, 8), Digit::columns(n / 8, 8)],
     )
 }
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::Role;
+
+    /// The row and the column of element `i` of a lane, written out shape by shape as the PTX ISA has them. B's are
+    /// (n, k).
+    fn by_the_isa(role: Role, [m, _, k]: [u32; 3], lane: u32, i: u32) -> [u32; 2] {
+        let (group, member) = (lane >> 2, lane % 4);
+        let lower = |is_lower: bool| group + if is_lower { 8 } else { 0 };
+        match (role, m, k) {
+            (Role::Sum, ..) => [lower(i >= 2), member * 2 + (i & 1)],
+            (_, 8, 4) => [group, member],
+            (_, 8, 16) => [group, member * 4 + i],
+            (Role::A, _, 8) => [lower(i >= 2), member * 2 + (i & 1)],
+            (Role::B, _, 8) => [group, member * 2 + i],
+            (Role::A, _, 16) => {
+                [lower(matches!(i, 2 | 3 | 6 | 7)), member * 2 + (i & 1) + if i >= 4 { 8 } else { 0 }]
+            }
+            (Role::B, _, 16) => [group, member * 2 + (i & 1) + if i >= 2 { 8 } else { 0 }],
+            (Role::A, _, 32) => {
+                [lower(matches!(i, 4..8 | 12..)), member * 4 + (i & 3) + if i >= 8 { 16 } else { 0 }]
+            }
+            (Role::B, _, 32) => [group, member * 4 + (i & 3) + if i >= 4 { 16 } else { 0 }],
+            other => panic!("no formula for {other:?}"),
+        }
+    }
+
+    #[test]
+    fn every_fragment_lies_as_the_ptx_isa_says() {
+        for atom in names().flat_map(|name| named(name).unwrap().atoms.to_vec()) {
+            for role in [Role::A, Role::B, Role::Sum] {
+                let Some(layout) = atom.layout(role) else { continue };
+                for (thread, i) in
+                    (0..atom.threads).flat_map(|t| (0..layout.slot_count()).map(move |i| (t, i)))
+                {
+                    let (warp, lane, is_wide) = (thread / 32, thread % 32, atom.input.bytes() >= 4);
+                    let [row, column] = match role {
+                        // wgmma repeats the sum of m16n8 along N.
+                        Role::Sum => {
+                            let [row, column] = by_the_isa(role, atom.shape, lane, i % 4);
+                            [row, column + i / 4 * 8]
+                        }
+                        // m16n8k8 of tf32 or f64.
+                        Role::A if is_wide && atom.shape[2] == 8 => {
+                            [lane / 4 + i % 2 * 8, lane % 4 + i / 2 * 4]
+                        }
+                        Role::B if is_wide && atom.shape[2] == 8 => [lane / 4, lane % 4 + i * 4],
+                        _ => by_the_isa(role, atom.shape, lane, i),
+                    };
+                    assert_eq!(
+                        layout.at(thread, i),
+                        [16 * warp + row, column],
+                        "{atom} {role:?} {thread} {i}"
+                    );
+                }
+            }
+        }
+    }
+}

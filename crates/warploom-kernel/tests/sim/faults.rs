@@ -130,3 +130,21 @@ fn an_endless_loop_stops_at_the_stated_limit() {
     let case = Case::new("sm_80", 1, 32, |k| k.while_loop(|| k.thread().lt(3), || {}));
     assert!(case.finding(Fault::StepLimit).message.contains("500000 steps"));
 }
+
+#[test]
+fn two_groups_that_share_a_named_barrier_race_though_their_warps_happen_to_pair_up() {
+    let build = |id: fn(Value) -> Value| Case::new("sm_80", 1, 128, |k| k.named_barrier(id(k.warp()), 64));
+    build(|warp| warp / 2 + 1).output();
+    assert!(build(|warp| warp / 4 + 1).finding(Fault::Race).message.contains("earlier round of barrier 1"));
+}
+
+#[test]
+fn a_block_must_wait_for_its_copies_before_it_ends() {
+    let case = Case::new("sm_80", 1, 32, |k| {
+        k.copy_async(k.shared("tile", 128, 4) + k.lane() * 4, word(0, k.lane()), 4, 4);
+        k.commit_copies();
+        k.wait_copies(0);
+    });
+    case.output();
+    assert_eq!(case.mutants(), [("wait for copies", Some(Fault::InFlight))]);
+}

@@ -113,6 +113,7 @@ fn each_sync_of_a_multicast_ring_is_needed() {
             k.for_range(0, 4, |step| {
                 full.wait(step % 2);
                 sum.set(sum.get() + peek(stage + k.lane() * 8));
+                k.fence_proxy();
                 k.warp_barrier();
                 k.when(k.lane().lt(2), || empty.in_block(k.lane()).arrive());
             });
@@ -121,7 +122,7 @@ fn each_sync_of_a_multicast_ring_is_needed() {
     });
     assert_eq!(case.output()[64 + 31], 4 * 62 + 6 * 64);
     let mutants = case.mutants();
-    assert_eq!(mutants.len(), 7);
+    assert_eq!((mutants.len(), mutants[6]), (8, ("proxy fence", Some(Fault::MissingFence))));
     assert!(mutants.iter().all(|(_, fault)| fault.is_some()), "{mutants:?}");
 }
 
@@ -152,7 +153,12 @@ fn a_wait_that_skips_a_phase_is_a_race() {
     let case = Case::new("sm_90a", 1, 64, |k| {
         let barrier = barriers(k, &[1]);
         k.barrier();
-        k.when(k.thread().eq(0), || (0..3).for_each(|_| barrier.arrive()));
+        k.when(k.thread().eq(0), || {
+            for phase in 0..3 {
+                barrier.arrive();
+                barrier.wait(phase % 2);
+            }
+        });
         k.when(k.thread().eq(32), || barrier.wait(0));
     });
     assert!(case.finding(Fault::Race).message.contains("two phases early"));
@@ -168,4 +174,25 @@ fn register_budgets_must_fit_the_pool() {
     };
     assert_eq!(build(24).output()[383], 383);
     assert!(build(40).finding(Fault::Deadlock).to_string().contains("from 168 to 240"));
+}
+
+#[test]
+fn a_wait_that_the_next_phase_does_not_need_is_a_race() {
+    let case = Case::new("sm_90a", 1, 64, |k| {
+        let barrier = barriers(k, &[1]);
+        k.barrier();
+        k.when(k.thread().eq(32), || barrier.wait(1));
+        k.when(k.thread().eq(0), || barrier.arrive());
+    });
+    assert!(case.finding(Fault::Race).message.contains("could miss its phase"));
+}
+
+#[test]
+fn an_arrival_must_follow_the_end_of_the_phase_before() {
+    let case = Case::new("sm_90a", 1, 64, |k| {
+        let barrier = barriers(k, &[2]);
+        k.barrier();
+        k.when(k.lane().eq(0), || (0..2).for_each(|_| barrier.arrive()));
+    });
+    assert!(case.finding(Fault::Race).message.contains("previous phase"));
 }

@@ -1,11 +1,14 @@
 //! The public API as a user meets it. Whether products are right is the conformance suite's question.
 
+mod authors;
+mod banks;
 mod devices;
 mod epilogues;
 mod kernels;
 mod products;
 mod quantized;
 mod tensors;
+mod tutorial;
 
 use std::fmt::Debug;
 
