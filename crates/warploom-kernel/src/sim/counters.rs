@@ -125,10 +125,11 @@ impl Cluster<'_> {
     }
 }
 
-/// Lanes are served in groups that move a word from each bank at most.
+/// Lanes are served in groups that move a word from each bank at most. As Nsight Compute does, this counts the passes
+/// beyond one for each group, even where two groups are served together.
 fn bank_conflicts(mut offsets: Vec<Option<i64>>, bytes: u32, is_load: bool, isa: Isa) -> u64 {
     let words = bytes.div_ceil(4) as usize;
-    let (mut banks, mut group) = (BANKS, BANKS / words);
+    let (mut banks, mut group, mut together) = (BANKS, BANKS / words, 1);
     match isa {
         _ if !is_load || words == 1 => {}
         Isa::AmdGpu { gfx } => {
@@ -141,7 +142,7 @@ fn bank_conflicts(mut offsets: Vec<Option<i64>>, bytes: u32, is_load: bool, isa:
                 offsets = (0..offsets.len()).map(|turn| offsets[lane(turn)]).collect();
             }
         }
-        _ if pairs_up(&offsets, 1) || pairs_up(&offsets, 2) => group *= 2,
+        _ if pairs_up(&offsets, 1) || pairs_up(&offsets, 2) => together = 2,
         _ => {}
     }
     let passes = |lanes: &[Option<i64>]| {
@@ -153,7 +154,8 @@ fn bank_conflicts(mut offsets: Vec<Option<i64>>, bytes: u32, is_load: bool, isa:
         firsts.iter().for_each(|word| depths[word % banks] += 1);
         depths.into_iter().max().unwrap_or(0)
     };
-    offsets.chunks(group).map(|lanes| passes(lanes).saturating_sub(1)).sum()
+    let allowed = offsets.chunks(group).filter(|lanes| lanes.iter().any(Option::is_some)).count() as u64;
+    offsets.chunks(together * group).map(passes).sum::<u64>().saturating_sub(allowed)
 }
 
 /// Whether lanes that far apart read the same bytes throughout. A wide load then serves twice as many at once.

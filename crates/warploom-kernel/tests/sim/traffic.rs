@@ -30,7 +30,8 @@ fn bank_conflicts_are_the_extra_passes() {
     assert_eq!(conflicts(4, 128, 32), [0, 0]);
     assert_eq!(conflicts(16, 16, 1), [0, 0]);
     assert_eq!(conflicts(16, 128, 1), [28, 28]);
-    assert_eq!(conflicts(16, 128, 8), [0, 2]);
+    assert_eq!(conflicts(16, 128, 8), [0, 0]);
+    assert_eq!(conflicts(16, 128, 4), [4, 4]);
 }
 
 #[test]
