@@ -157,13 +157,9 @@ impl Design {
         Part::Resources.check(quantized::check_main_loop(&design)).map(|()| design)
     }
 
-    /// Whether each element of a factor is read once, so that the cache need not keep it.
+    /// Whether a factor is the weight of a few rows, which is read once, so that the cache need not keep it.
     pub(crate) fn streams(&self, side: usize) -> bool {
-        let is_small = self.plan.tile[1 - side] <= 64;
-        is_small
-            && self.grid.tiles[1 - side] == 1
-            && self.job.batch.is_empty()
-            && self.job.swapped == (side == 0)
+        self.plan.swap && side == 0 && self.plan.tile[1] <= 64 && self.job.batch.is_empty()
     }
 }
 

@@ -20,7 +20,7 @@ impl Job {
     pub(crate) fn group(&mut self, problem: &Problem) {
         let Some(groups) = &problem.groups else { return };
         self.ends = Some(Tensor::bound(3 + problem.side_input(Side::Ends), &groups.ends, [1, 1]));
-        self.size[0] = self.likely_rows(problem.m)[3];
+        self.size[0] = self.rows_of_a_matrix(problem.m);
         // An earlier kernel may be writing the ranges, which say what to load.
         self.constant = [false; 2];
         let extras = self.extras.iter_mut().map(|extra| &mut extra.tensor);
@@ -34,6 +34,11 @@ impl Job {
         }
     }
 
+    /// The rows that a tile should be planned for, of so many in all: those of a large group, if there are groups.
+    pub(crate) fn rows_of_a_matrix(&self, rows: u64) -> u64 {
+        if self.ends.is_some() { self.likely_rows(rows)[3] } else { rows }
+    }
+
     /// A sample of the groups' sizes, in order, if so many rows are dealt out at random but not quite fairly.
     fn likely_rows(&self, rows: u64) -> [u64; 4] {
         let mean = rows as f64 / self.batch_count().max(1) as f64;
@@ -41,12 +46,17 @@ impl Job {
         [-1.5, -0.4, 0.4, 1.5].map(|deviations| ((mean + deviations * spread).ceil() as u64).min(rows))
     }
 
-    /// The items that its groups are likely to make, if it has any, with so many side by side.
-    pub(crate) fn likely_items(&self, plan: &Plan, tiles: [u64; 2]) -> Option<u64> {
-        let axis = self.grouped_axis()?;
-        let height = u64::from(plan.tile[axis] * plan.multicast[axis]);
-        let tall: u64 =
-            self.likely_rows(self.output.size[axis]).iter().map(|rows| rows.div_ceil(height)).sum();
+    /// The items that its groups, if it has any, are likely to make of so many rows along an axis. An item has that
+    /// extent, and so many lie side by side.
+    pub(crate) fn likely_items(
+        &self,
+        rows: u64,
+        axis: usize,
+        extent: [u64; 2],
+        tiles: [u64; 2],
+    ) -> Option<u64> {
+        self.ends.as_ref()?;
+        let tall: u64 = self.likely_rows(rows).iter().map(|rows| rows.div_ceil(extent[axis])).sum();
         Some((tall * self.batch_count()).div_ceil(4).max(1).saturating_mul(tiles[1 - axis]))
     }
 

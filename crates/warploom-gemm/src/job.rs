@@ -252,6 +252,17 @@ impl Job {
         self.swapped = !self.swapped;
     }
 
+    /// The caller's M.
+    pub(crate) fn rows(&self) -> u64 {
+        self.output.size[usize::from(self.swapped)]
+    }
+
+    /// M, N and K of a kernel for this job, as the caller gave it but with so many rows.
+    pub(crate) fn size_with(&self, rows: u64, swap: bool) -> [u64; 3] {
+        let (m, [_, n, k]) = (self.rows_of_a_matrix(rows), self.size);
+        if swap { [n, m, k] } else { [m, n, k] }
+    }
+
     /// The side that has two weights, if one has.
     pub(crate) fn gated_side(&self) -> Option<usize> {
         self.up.as_ref().map(|_| usize::from(!self.swapped))

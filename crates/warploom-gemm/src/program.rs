@@ -5,7 +5,7 @@ use warploom_kernel::{Program, Target};
 
 use crate::design::Design;
 use crate::job::Job;
-use crate::planner::best_design;
+use crate::planner::custom_design;
 use crate::product::Confined;
 use crate::{Accumulate, PartialPlan, Plan, kernel, reduction, repack};
 
@@ -25,7 +25,7 @@ pub fn build_with(
     fixed: &PartialPlan,
     step: &dyn Accumulate,
 ) -> Result<(Plan, Program)> {
-    let design = best_design(problem, target, fixed, true)?;
+    let design = custom_design(problem, target, fixed)?;
     Ok((design.plan, assemble(problem, &design, target, Some(&Confined(step)))?))
 }
 

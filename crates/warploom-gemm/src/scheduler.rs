@@ -22,10 +22,11 @@ pub(crate) struct Grid {
 
 impl Grid {
     pub(crate) fn new(job: &Job, plan: &Plan, target: &Target) -> Result<Self> {
-        let tiles = [0, 1]
-            .map(|axis| job.size[axis].div_ceil((plan.tile[axis] * plan.multicast[axis]).into()).max(1));
+        let (extent, axis) =
+            ([0, 1].map(|axis| u64::from(plan.tile[axis] * plan.multicast[axis])), usize::from(job.swapped));
+        let tiles = [0, 1].map(|axis| job.size[axis].div_ceil(extent[axis]).max(1));
         let items = job.batch_count().max(1).saturating_mul(tiles[0] * tiles[1]);
-        let items = job.likely_items(plan, tiles).unwrap_or(items);
+        let items = job.likely_items(job.output.size[axis], axis, extent, tiles).unwrap_or(items);
         ensure!(
             items < SIZE_LIMIT,
             Unsupported,
@@ -51,8 +52,8 @@ impl Grid {
 /// The clusters that run at once. A cluster lies within one group of 16 or 18 cores, so one of more than two
 /// blocks strands some: an H100's 132 cores take 30 clusters of 4 and 15 of 8.
 pub(crate) fn resident_clusters(job: &Job, plan: &Plan) -> u32 {
-    let usable = if plan.cluster() > 2 { job.cores * 10 / 11 } else { job.cores };
-    (usable * plan.blocks / plan.cluster()).max(1)
+    let (usable, within) = (job.cores * 10 / 11, |cores: u32| cores * plan.blocks / plan.cluster());
+    if plan.cluster() > 2 { usable / 16 * within(16) + within(usable % 16) } else { within(job.cores) }.max(1)
 }
 
 /// One block's part of one item.
@@ -155,7 +156,16 @@ impl<'k> Scheduler<'k> {
         let [rows, columns] = grid.tiles;
         let [tall, wide] = [0, 1].map(|axis| plan.tile[axis] * plan.multicast[axis]);
         let in_flight = resident_clusters(job, plan);
-        let height = (in_flight * wide / tall).isqrt().clamp(1, rows);
+        // With a short K the time goes into writing, which is fastest along the output's lines.
+        let bytes = |side: usize| job.size[side].saturating_mul(job.size[2] * u64::from(job.compute.bytes()));
+        let (axis, is_short) = (job.output.axis(), job.size[2] * u64::from(job.compute.bytes()) <= 512);
+        let height = match axis {
+            _ if !is_short || bytes(axis) > u64::from(k.target().hardware.cache_bytes / 4) => {
+                (in_flight * wide / tall).isqrt().clamp(1, rows)
+            }
+            0 => rows,
+            _ => 1,
+        };
         Self {
             k,
             plan: *plan,

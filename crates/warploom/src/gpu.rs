@@ -5,6 +5,7 @@ use std::sync::{Arc, Mutex, PoisonError};
 
 use warploom_core::Problem;
 use warploom_driver::{Backend, Cache, Loaded};
+use warploom_gemm::Menu;
 use warploom_kernel::Program;
 
 use crate::store::Store;
@@ -20,7 +21,7 @@ pub(crate) struct Gpu {
     pub(crate) store: Store,
     /// By problem and fixed choices.
     programs: Cache<(Problem, Plan), Arc<Ready>>,
-    searches: Cache<Problem, warploom_gemm::Plan>,
+    menus: Cache<Problem, Arc<Menu>>,
 }
 
 /// A product's program, loaded on its device.
@@ -57,8 +58,8 @@ impl Gpu {
         cache: Result<std::path::PathBuf>,
     ) -> &'static Self {
         let store = Store::new(cache, &*backend);
-        let (programs, searches) = (Cache::new(KEPT_PROGRAMS), Cache::new(KEPT_PROGRAMS));
-        Box::leak(Box::new(Self { name, backend, store, programs, searches }))
+        let (programs, menus) = (Cache::new(KEPT_PROGRAMS), Cache::new(KEPT_PROGRAMS));
+        Box::leak(Box::new(Self { name, backend, store, programs, menus }))
     }
 
     /// The program for a problem under the `fixed` choices, which is planned and compiled if it is new.
@@ -81,12 +82,14 @@ impl Gpu {
         self.programs.insert((problem.clone(), fixed.clone()), ready);
     }
 
-    /// The planner's choice. Products that differ only in their rows share its searches.
+    /// The planner's choice. Products that differ only in their rows share one search.
     pub(crate) fn plan(&self, problem: &Problem, fixed: &Plan) -> Result<warploom_gemm::Plan> {
-        let target = self.backend.target();
-        let recall =
-            |rung: &Problem| self.searches.get_or_make(rung, || warploom_gemm::plan(rung, target, &fixed.0));
-        warploom_gemm::plan_recalling(problem, target, &fixed.0, recall)
+        warploom_gemm::plan_recalling(problem, self.backend.target(), &fixed.0, |weight| self.menu(weight))
+    }
+
+    /// The plans of all products with one weight.
+    pub(crate) fn menu(&self, weight: &Problem) -> Result<Arc<Menu>> {
+        self.menus.get_or_make(weight, || Menu::new(weight, self.backend.target()).map(Arc::new))
     }
 
     /// Builds a plan's program, and compiles those of its kernels that are new.

@@ -27,6 +27,8 @@ enum Way<'k> {
         staging: Value<'k>,
         /// For the lanes to write a box that reaches past its group, where the copy engine would not stop.
         lanes: Option<View<'k>>,
+        /// Whether the output cannot stay in the cache, and so should not drive the factors out of it.
+        is_large: Value<'k>,
     },
     Shifted(Shifted<'k>),
     Scattered(Scattered<'k>),
@@ -43,10 +45,17 @@ impl<'k> Sink<'k> {
                 let view =
                     BoxView::new(k, &job.output, &job.batch, &format, format.layout.lines, Eviction::Normal);
                 k.when(k.thread().eq(0), || view.map.prefetch());
+                let cells = job
+                    .batch_of(&job.output)
+                    .iter()
+                    .chain(&job.output.size)
+                    .fold(1_u64, |all, &size| all.saturating_mul(size));
+                let is_large = cells > u64::from(k.target().hardware.cache_bytes / job.output.dtype.bytes());
                 Way::Boxes {
                     view,
                     format,
                     staging,
+                    is_large: k.argument(is_large.into()).ne(0),
                     lanes: job.ends.as_ref().map(|_| View::new(k, &job.output)),
                 }
             }
@@ -78,7 +87,7 @@ impl<'k> Sink<'k> {
         match &self.way {
             Way::Lanes(view) => view.store(work.window(view), cells, &elements),
             Way::Ranged(ranged) => ranged.store(work, cells, &elements),
-            Way::Boxes { view, format, staging, lanes } => {
+            Way::Boxes { view, format, staging, lanes, is_large } => {
                 let buffer = *staging + number % outlet.buffers * outlet.buffer_bytes();
                 // The copy engine may still be reading this buffer, and if the last tile ended on it, only just began.
                 let alternates =
@@ -98,7 +107,12 @@ impl<'k> Sink<'k> {
                 let is_inside = |(axis, end): (usize, _)| (at[axis] + outlet.extent[axis]).le(end);
                 let is_whole = work.end.map_or(k.constant(Type::Bool, true), is_inside);
                 k.when(k.elect(), || {
-                    k.when(is_whole, || view.map.store(&view.coordinates(&work.batch, at), buffer));
+                    let store = |eviction| {
+                        view.map.evicting(eviction).store(&view.coordinates(&work.batch, at), buffer)
+                    };
+                    k.when(is_whole, || {
+                        k.if_else(*is_large, || store(Eviction::First), || store(Eviction::Normal))
+                    });
                     k.commit_stores();
                 });
                 if let Some(view) = lanes {

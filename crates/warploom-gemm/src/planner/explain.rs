@@ -6,7 +6,9 @@ use std::time::Duration;
 use warploom_core::{Problem, Result};
 use warploom_kernel::Target;
 
-use super::model::{self, Estimate};
+use super::costs::{footprint, rate};
+use super::model::Estimate;
+use super::search::Search;
 use super::{Candidate, plans};
 use crate::PartialPlan;
 use crate::design::Design;
@@ -31,11 +33,11 @@ pub fn explain(problem: &Problem, target: &Target, fixed: &PartialPlan) -> Resul
         (plans(problem, target, fixed)?, Job::new(problem, target)?, &target.hardware);
     let design = Design::new(&job, target, &candidates[0].plan, false).map_err(|refusal| refusal.error)?;
     let terms = job.batch_count() as f64 * job.size.iter().map(|&size| size as f64).product::<f64>();
-    let peak = model::rate(&design, target) * f64::from(hardware.cores) * f64::from(hardware.megahertz) * 1e6;
+    let peak = rate(&design, target) * f64::from(hardware.cores) * f64::from(hardware.megahertz) * 1e6;
     let tensors = job.factors.iter().chain(&job.operands).chain([&job.output]);
-    let bytes: f64 = tensors.map(|tensor| model::footprint(&job, tensor)).sum();
+    let bytes: f64 = tensors.map(|tensor| footprint(&job, tensor)).sum();
     Ok(Explanation {
-        estimate: model::estimate(&design, target),
+        estimate: Search::new(&job, target, fixed).estimate(&design.plan)?,
         bounds: [terms / peak, bytes / (f64::from(hardware.bandwidth) * 1e9)],
         runners_up: candidates.into_iter().skip(1).take(RUNNERS_UP).collect(),
         target: target.clone(),
@@ -88,14 +90,14 @@ impl fmt::Display for Explanation {
         let parts = [estimate.cores, estimate.memory, estimate.fixed].map(time);
         writeln!(
             f,
-            "estimate   {:.1?}: cores {} beside memory {}, and {} to start and end",
-            estimate.total(),
+            "estimate   {}: cores {} beside memory {}, and {} to start and end",
+            time(estimate.total),
             parts[0],
             parts[1],
             parts[2]
         )?;
         let reason = match self.runners_up.first() {
-            Some(rival) if rival.estimate < estimate.total() => {
+            Some(rival) if rival.estimate < Duration::from_secs_f64(estimate.total.min(1e9)) => {
                 "that this weight keeps for any number of rows"
             }
             _ => "weighed",

@@ -1,24 +1,60 @@
-//! The time that a design should take, from the target's rates and latencies.
+//! The time that a program should take, from its tile's costs and from what the cores share: the cache and memory.
+//!
+//! Times are in cycles, but for the results.
 
-use std::time::Duration;
-
-use warploom_kernel::{Capability, Target};
-
-use crate::design::Design;
-use crate::epilogue::expression_cycles;
-use crate::job::{Job, Tensor};
-use crate::plan::{Loading, Schedule, Store};
+use super::costs::{Costs, Feed, overlap};
+use super::division::Division;
+use crate::job::Job;
+use crate::plan::Loading;
 use crate::scheduler::resident_clusters;
+use crate::tile::oriented;
 
-/// Cycles from a load's issue to its data, from device memory under load.
+/// From one kernel's end to the next one's first multiply, what a cluster adds, and what it adds to share a core.
+const LAUNCH: f64 = 2700.0;
+const CLUSTER_LAUNCH: f64 = 270.0;
+const SHARED_LAUNCH: f64 = 2000.0;
+/// What is added where kernels cannot overlap, in seconds.
+const SERIAL_LAUNCH: f64 = 1.8e-6;
+/// From a block's start to its first multiply, when it takes another's place.
+const BLOCK_START: f64 = 290.0;
+/// From a load's issue to its data, by the copy engine and by threads.
 const LATENCY: f64 = 1300.0;
-/// Bytes a cycle into one core from the last-level cache, and that cache's bandwidth over device memory's.
-const CORE_FEED: f64 = 60.0;
-const CACHE_SPEEDUP: f64 = 4.5;
-/// Bytes a cycle through a core's shared memory.
-const SHARED_FEED: f64 = 128.0;
-/// The share of its nominal bandwidth that device memory sustains.
-const STREAMING: f64 = 0.92;
+const THREAD_LATENCY: f64 = 660.0;
+/// The copy engine's time for a line that lies past an edge. Writing its zeros is slower than loading.
+const EMPTY_LINE: f64 = 2.6;
+/// Bytes a cycle into one core, and what multicast adds to a step.
+const CORE_FEED: f64 = 77.0;
+const MULTICAST_STEP: f64 = 3.3;
+/// The cache's bandwidth over device memory's.
+const CACHE_SPEEDUP: f64 = 15.0;
+/// The bytes a cycle that the cache gives from a piece of 16 KiB. Few slices of it hold a small piece.
+const HOT_SPOT: f64 = 4400.0;
+/// The shares of the nominal bandwidth at which memory is read and written.
+const READING: f64 = 0.954;
+const WRITING: f64 = 0.936;
+/// The extra load on memory if many blocks each ask for the same line of the larger factor.
+const REREADING: f64 = 0.42;
+/// The shares of a tile's store that delay the multiplies, when it is deferred and when another crew takes over.
+const DEFERRED: f64 = 0.633;
+const HANDED_OVER: f64 = 0.26;
+/// The start of a meeting in a cluster, and its bytes a cycle.
+const MEETING: f64 = 83.0;
+const MEETING_RATE: f64 = 9.6;
+/// The start of a repack, and its share of the bandwidth.
+const REPACK: f64 = 1700.0;
+const REPACKING: f64 = 0.945;
+/// The same for the kernel that adds slices, and what each slice adds.
+const ADDING_UP: f64 = 1100.0;
+const ADDING: f64 = 0.69;
+const SLICE: f64 = 68.0;
+/// How much two things delay each other: issue and cache, loads and multiplies, latency, stores, and memory.
+const CACHE_FRICTION: f64 = 0.824;
+const FEED_FRICTION: f64 = 0.09;
+const LATENCY_FRICTION: f64 = 0.031;
+const STORE_FRICTION: f64 = 0.648;
+const MEMORY_FRICTION: f64 = 0.25;
+/// The share of a kernel's start and end during which memory is idle.
+const IDLE: f64 = 1.02;
 
 /// Seconds spent on each thing that may bound a program.
 #[derive(Clone, Copy, Debug)]
@@ -28,158 +64,131 @@ pub(super) struct Estimate {
     pub memory: f64,
     /// Launches, first loads and last stores, and the kernels before and after the main one.
     pub fixed: f64,
+    /// All of it, which is infinite for a plan that would take more cores than it may.
+    pub total: f64,
     /// The tiles that the busiest core takes.
     pub waves: f64,
 }
 
-impl Estimate {
-    pub(super) fn total(&self) -> Duration {
-        Duration::from_secs_f64((self.fixed + overlap(self.cores, self.memory)).min(1e9))
+/// What one side's loads ask in one step of one block.
+#[derive(Default)]
+struct Demand {
+    /// Time in its core, and in the cache for each block that is running.
+    issue: f64,
+    cache: f64,
+}
+
+impl Costs {
+    /// A time that no division beats, which is quick to find.
+    pub(super) fn floor(&self, job: &Job, rows: u64) -> f64 {
+        let size = job.size_with(rows, self.plan.swap);
+        let tiles = |axis: usize| (size[axis] as f64 / f64::from(self.plan.tile[axis])).ceil();
+        let matrices = if job.ends.is_some() { 1.0 } else { job.batch_count() as f64 };
+        let steps = matrices * tiles(0) * tiles(1) * job.size[2] as f64 / f64::from(self.plan.tile[2]);
+        (LAUNCH + (steps / f64::from(job.cores)).max(1.0) * self.busy[1].min(self.busy[0]))
+            / self.machine.hertz
     }
-}
 
-/// Two things at once take as long as the longer, and somewhat more if they are alike.
-fn overlap(a: f64, b: f64) -> f64 {
-    (a.powi(8) + b.powi(8)).powf(0.125)
-}
+    /// The time with so many rows in place of the job's, and with the work divided so.
+    pub(super) fn estimate(&self, job: &Job, division: Division, rows: u64) -> Estimate {
+        let (plan, machine) = (division.applied(&self.plan), &self.machine);
+        let size = job.size_with(rows, plan.swap);
+        let extent = [0, 1].map(|axis| u64::from(plan.tile[axis] * plan.multicast[axis]));
+        let across = [0, 1].map(|axis| size[axis].div_ceil(extent[axis]).max(1));
+        let items = job.likely_items(rows, usize::from(plan.swap), extent, across);
+        let items = items
+            .map_or(job.batch_count() as f64 * across[0] as f64 * across[1] as f64, |items| items as f64);
+        let tiles = items * f64::from(plan.multicast[0] * plan.multicast[1] * plan.split);
+        let cores = f64::from(resident_clusters(job, &plan) * plan.cluster()) / f64::from(plan.blocks);
+        let waves = (tiles / cores).ceil().max(1.0);
+        let together = waves.min(plan.blocks.into());
+        let steps = job.size[2].div_ceil((plan.tile[2] * plan.split).into()).max(1) as f64;
+        let (stages, is_boxed) = (f64::from(plan.stages), plan.loader == Loading::Tma);
 
-/// The bytes of a tensor's distinct elements.
-pub(super) fn footprint(job: &Job, tensor: &Tensor) -> f64 {
-    let matrices: f64 = job.batch_of(tensor).iter().map(|&size| size as f64).product();
-    let along = |axis: usize| if tensor.strides[axis] == 0 { tensor.size[axis].min(1) } else { tensor.size[axis] } as f64;
-    matrices * along(0) * along(1) * f64::from(tensor.dtype.bytes())
-}
+        let stored = oriented(usize::from(plan.swap), rows as f64, job.size[1] as f64);
+        let (mut demand, mut read) = (Demand::default(), 0.0);
+        for (side, feed) in self.feeds.iter().enumerate() {
+            let (tile, sharers) = (f64::from(plan.tile[side]), f64::from(plan.multicast[1 - side]));
+            // In one wave the emptiest tile sets the pace, and over many the average one.
+            let spare = (across[side] * extent[side] - size[side]) as f64;
+            let average = spare / (across[side] * extent[side]) as f64;
+            let depth = (job.size[2] as f64 / (steps * f64::from(plan.tile[2] * plan.split))).min(1.0);
+            let shallow =
+                if feed.along_k && plan.split == 1 { 0.0 } else { (1.0 - depth) * f64::from(plan.split) };
+            let empty = (average + ((spare / tile).min(1.0) - average) / waves + shallow).min(1.0);
+            let issue = (1.0 - empty) * feed.issue + if is_boxed { empty * EMPTY_LINE } else { 0.0 };
+            demand.issue += feed.lines * issue / sharers;
 
-/// Multiply-adds by one core in one cycle, with the design's product.
-pub(super) fn rate(design: &Design, target: &Target) -> f64 {
-    let hardware = &target.hardware;
-    f64::from(match (&design.geometry.atom, design.wants.dtype) {
-        (Some(atom), _) => atom.rate,
-        (None, dtype) if dtype.bytes() == 8 => hardware.f64_rate,
-        (None, dtype) if dtype.bytes() == 1 && target.has(Capability::Dot4) => 2 * hardware.f32_rate,
-        (None, dtype) if !dtype.is_float() => hardware.f32_rate / 2,
-        (None, _) => hardware.f32_rate,
-    })
-}
-
-pub(super) fn estimate(design: &Design, target: &Target) -> Estimate {
-    let (Design { plan, job, grid, .. }, hardware) = (design, &target.hardware);
-    let (clock, bandwidth) =
-        (f64::from(hardware.megahertz) * 1e6, f64::from(hardware.bandwidth) * 1e9 * STREAMING);
-    let cores = f64::from(resident_clusters(job, plan) * plan.cluster()) / f64::from(plan.blocks);
-    let tiles = f64::from(grid.items) * f64::from(plan.cluster());
-    let waves = (tiles / cores).ceil();
-    let together = waves.min(plan.blocks.into());
-    let feed = CORE_FEED.min(bandwidth * CACHE_SPEEDUP / clock / tiles.min(cores));
-
-    let steps = f64::from(grid.steps) * step_cycles(design, target, feed, together);
-    let expression = expression_cycles(design, target);
-    let store = epilogue_cycles(design, target) + expression;
-    let start = if plan.persistent && plan.has_roles() { 0.0 } else { LATENCY + 400.0 };
-    // Between tiles, one block's pause is filled by the others on its core, or by the other crew.
-    let pause = match () {
-        () if plan.pingpong => (store - steps).max(0.0) / 2.0 + 60.0,
-        () if plan.defer => {
-            expression + 0.2 * (store - expression) + (0.8 * (store - expression) - steps).max(0.0)
+            let Feed { lines, bytes, along_k, load, pieces, .. } = *feed;
+            let filled = 1.0 - average;
+            let load = load * lines * (filled * pieces).ceil() / pieces * if along_k { 1.0 } else { depth };
+            let readers = across[1 - side] as f64;
+            let distinct = (tiles.min(cores) / sharers / readers.min(12.0)).max(1.0);
+            let window = bytes * filled * depth * steps.min(stages) * distinct;
+            let slowness = 1.0 / (machine.bandwidth * CACHE_SPEEDUP)
+                + 1.0 / (HOT_SPOT * (window.max(1.0) / 16384.0).sqrt());
+            demand.cache += load / sharers * slowness;
+            read += feed.read * stored[side] * (1.0 + REREADING * (1.0 - 1.0 / readers));
         }
-        () => ((store + start) / together - steps * (together - 1.0) / together)
-            .max((store + start) / together.powi(2) * 0.5)
-            .min(store + start),
-    };
-    let busiest = waves * steps + (waves - 1.0) * pause;
-
-    let launch = if target.has(Capability::DependentLaunch) { 0.7e-6 } else { 2.5e-6 };
-    let repacked: f64 =
-        design.repacks.iter().map(|repack| footprint(job, &repack.from) + footprint(job, &repack.to)).sum();
-    let before = if design.repacks.is_empty() { 0.0 } else { launch + 1.2e-6 + repacked / bandwidth };
-    let written = footprint(job, &job.output);
-    let after = if design.slices.is_some() { launch + 1.2e-6 + written / bandwidth } else { 0.0 };
-    let read: f64 =
-        job.factors.iter().chain(&job.up).chain(&job.operands).map(|tensor| footprint(job, tensor)).sum();
-    Estimate {
-        cores: busiest / clock,
-        memory: (read + written) / bandwidth,
-        fixed: launch + (LATENCY + store) / clock + before + after,
-        waves,
-    }
-}
-
-/// A core's cycles for one stage of one block, with so many blocks on it and so many bytes a cycle coming in.
-fn step_cycles(design: &Design, target: &Target, feed: f64, together: f64) -> f64 {
-    let Design { plan, job, geometry, formats, warps, .. } = design;
-    let ([m, n, k], lanes) = (plan.tile.map(f64::from), f64::from(target.hardware.warp_size));
-    let math = m * n * k / rate(design, target) + super::quantized::cycles(design);
-
-    let staged = formats.map(|format| f64::from(format.layout.bytes()));
-    let read = match &geometry.atom {
-        Some(atom) if atom.completes_later() => {
-            staged[0] * n / f64::from(atom.shape[1]) + staged[1] * m / f64::from(atom.shape[0])
-        }
-        Some(_) => staged[0] * f64::from(plan.warps[1]) + staged[1] * f64::from(plan.warps[0]),
-        // Lanes that read the same vector share the read, in pairs.
-        None => f64::from(geometry.piece_registers * geometry.depth * warps.crew) * 2.0 * lanes,
-    };
-    let shared = (read + staged[0] + staged[1]) / SHARED_FEED;
-
-    let loaded = |side: usize| {
-        let (factor, rows) = (&job.factors[side], f64::from(plan.tile[side]).min(job.size[side] as f64));
-        let line = f64::from(match plan.loader {
-            Loading::Tma => formats[side].layout.width,
-            _ => [plan.tile[side], plan.tile[2]][factor.axis()] * factor.dtype.bytes(),
-        });
-        // Short lines waste part of each request, and lines that straddle sectors make two of it.
-        let waste = if !factor.is_contiguous() {
-            4.0
-        } else {
-            (64.0 / line).max(1.0) * if factor.line_alignment() < 32 { 1.9 } else { 1.0 }
+        let busy = self.busy[0]
+            + (self.busy[1] - self.busy[0]) * (1.0 - 1.0 / together)
+                / (1.0 - 1.0 / f64::from(plan.blocks)).max(0.5);
+        let step = |running: f64| {
+            let arriving = (self.feeds[0].bytes + self.feeds[1].bytes) / CORE_FEED;
+            let shared = if plan.multicast == [1; 2] { 0.0 } else { MULTICAST_STEP };
+            let incoming =
+                overlap(demand.issue, demand.cache * running, CACHE_FRICTION).max(arriving) + shared;
+            let latency = if is_boxed { LATENCY } else { THREAD_LATENCY };
+            let refills = if steps * waves >= stages {
+                (latency + incoming) / ((stages - 1.0).max(0.6) * together)
+            } else {
+                0.0
+            };
+            overlap(overlap(busy, incoming, FEED_FRICTION), refills, LATENCY_FRICTION)
         };
-        rows * f64::from(job.stored(plan, side).tile[2])
-            * f64::from(factor.dtype.bytes())
-            * waste
-            * (0.25 + 0.75 / f64::from(plan.multicast[1 - side]))
-    };
-    let incoming = (loaded(0) + loaded(1)) / feed;
 
-    // Each scheduler issues one instruction a cycle, and each warp far fewer.
-    let accesses = |side: usize| {
-        let turned = formats[side].axis != job.factors[side].axis() && plan.loader == Loading::Sync;
-        f64::from(design.tasks[side].slot_count())
-            * (6.0 / f64::from(plan.vector.0[side]) + if turned { 1.0 } else { 0.0 })
-    };
-    let loading = if plan.loader == Loading::Tma { 0.0 } else { accesses(0) + accesses(1) };
-    let each = loading + f64::from(geometry.piece_registers * geometry.depth) / 3.0 + 20.0;
-    let issue = each * f64::from(warps.crew) / 4.0;
-    let busy = match &geometry.atom {
-        Some(atom) if atom.completes_later() => overlap(math, shared).max(100.0),
-        atom => {
-            let active = f64::from(warps.crew) * together;
-            let hidden = if plan.schedule == Schedule::Prefetch { 1.0 } else { 2.5 };
-            let exposed = (4.0 / active).max(1.0) * (1.0 + 0.5 * hidden / active);
-            overlap(math + issue * if atom.is_some() { 0.4 } else { 1.0 }, shared) * exposed + 40.0 / together
+        let (parties, in_scratch) = (f64::from(plan.cluster_split()), plan.split > plan.cluster_split());
+        let cells = f64::from(plan.tile[0] * plan.tile[1]);
+        let meeting = if parties > 1.0 { MEETING + 4.0 * cells / MEETING_RATE } else { 0.0 };
+        let widening = if in_scratch && self.plan.split == 1 { 2.0 } else { 1.0 };
+        let (storing, expression) = (self.storing * widening / parties + meeting, self.expression / parties);
+        // Between tiles, one block's pause is filled by the other crew, or by the other blocks on its core.
+        let (multiplying, ending) = (steps * step(cores), storing + expression);
+        let tile = if plan.pingpong {
+            overlap(multiplying + HANDED_OVER * ending, (multiplying + ending) / 2.0, STORE_FRICTION)
+        } else if plan.defer {
+            expression + overlap(multiplying + DEFERRED * storing, storing, STORE_FRICTION)
+        } else {
+            let alone =
+                multiplying + ending + if plan.persistent && plan.has_roles() { 0.0 } else { BLOCK_START };
+            if together > 1.0 { overlap(multiplying, alone / together, STORE_FRICTION) } else { alone }
+        };
+
+        let (rows, last) = (rows as f64, tiles - (waves - 1.0) * cores);
+        let memory =
+            ((read + self.operands * rows) / READING + self.output * rows / WRITING) / machine.bandwidth;
+        let serial = if machine.overlaps_launches { 0.0 } else { SERIAL_LAUNCH * machine.hertz };
+        let launch = LAUNCH
+            + serial
+            + if plan.cluster() > 1 { CLUSTER_LAUNCH } else { 0.0 }
+            + if plan.blocks > 1 { SHARED_LAUNCH } else { 0.0 };
+        let (body, tail, ends) = ((waves - 1.0) * tile, steps * step(last), launch + ending);
+        let main = overlap(body, memory * (1.0 - last / tiles), MEMORY_FRICTION)
+            + overlap(tail + ends * (1.0 - IDLE), memory * last / tiles, MEMORY_FRICTION)
+            + ends * IDLE;
+
+        let repacked: f64 = (0..2).map(|side| self.feeds[side].repacked * stored[side]).sum();
+        let before =
+            if repacked > 0.0 { REPACK + serial + repacked / REPACKING / machine.bandwidth } else { 0.0 };
+        let slices = f64::from(plan.split) * (SLICE + self.sums * rows / ADDING / machine.bandwidth);
+        let after = if in_scratch { ADDING_UP + serial + slices } else { 0.0 };
+        let is_greedy = job.cores < machine.cores && !plan.persistent && tiles > f64::from(job.cores);
+        Estimate {
+            cores: (body + tail) / machine.hertz,
+            memory: memory / machine.hertz,
+            fixed: (ends + before + after) / machine.hertz,
+            total: if is_greedy { f64::INFINITY } else { (main + before + after) / machine.hertz },
+            waves,
         }
-    };
-    let cramped = if warps.needed + 32 > warps.allowed { 1.5 } else { 1.0 };
-    let in_flight = f64::from(plan.stages - 1).max(0.6) * together;
-    overlap(overlap(busy * cramped, incoming), LATENCY / in_flight * 0.8)
-}
-
-/// A block's cycles from its last multiply to its last store, but for the expression.
-fn epilogue_cycles(design: &Design, target: &Target) -> f64 {
-    let Design { plan, job, outlet, .. } = design;
-    let cells = f64::from(plan.tile[0] * plan.tile[1] / outlet.halves) / f64::from(plan.cluster_split());
-    let (bytes, axis) = (f64::from(job.output.dtype.bytes()), job.output.axis());
-    let vector = f64::from(outlet.layout.run(axis).min(job.output.widest_vector()));
-    let lanes = f64::from(target.hardware.warp_size);
-    let storing = match plan.store {
-        Store::Tma => cells * bytes / 40.0,
-        Store::Shifted => cells * bytes / 24.0,
-        Store::Staged => cells * (bytes / 32.0 + 8.0 / SHARED_FEED) + cells / vector / lanes * 2.0,
-        Store::Direct => (cells * bytes / 32.0).max(cells / vector / lanes * 8.0),
-    };
-    let meeting = match outlet.parties {
-        1 => 0.0,
-        _ if plan.cluster_split() > 1 => 600.0 + f64::from(outlet.inbox_bytes) / 24.0,
-        _ => 100.0 + f64::from(outlet.inbox_bytes) * 2.0 / SHARED_FEED,
-    };
-    250.0 + storing + meeting
+    }
 }

@@ -69,11 +69,14 @@ pub(super) const DECISIONS: &[Decision] = &[
     decide!(FIRST, Product, schedule, |_, plan| (schedules(plan), SCHEDULES)),
     decide!(FIRST, Loaders, loaders, |_, _| ([Pair([0; 2])], [Pair([2; 2])])),
     decide!(FIRST, Loaders, vector, |search, plan| ([search.vectors(plan)], [])),
-    decide!(ALL, Loaders, multicast, |search, plan| (search.multicasts(plan), [[1; 2]])),
-    decide!(ALL, Scheduler, split, |search, plan| (search.splits(plan), [1, 2])),
-    decide!(ALL, Scheduler, reduce, |search, plan| (search.reductions(plan), [Reduce::Global])),
-    decide!(FIRST, Scheduler, persistent, |search, plan| (search.persistence(plan), EITHER)),
-    decide!(FIRST, Epilogue, store, |search, plan| (search.stores(plan), STORES)),
+    decide!(FIRST, Loaders, multicast, |_, _| ([[1; 2]], [])),
+    decide!(FIRST, Scheduler, split, |search, _| (
+        [1 + u32::from(search.fixed.reduce == Some(Reduce::Cluster))],
+        []
+    )),
+    decide!(FIRST, Scheduler, reduce, |_, _| ([Reduce::Global], [])),
+    decide!(ALL, Scheduler, persistent, |search, plan| (search.persistence(plan), EITHER)),
+    decide!(ALL, Epilogue, store, |search, plan| (search.stores(plan), STORES)),
     decide!(FIRST, Epilogue, defer, |search, plan| (search.deferrals(plan), EITHER)),
     decide!(FIRST, Epilogue, ahead, |search, plan| (search.fetches(plan), [])),
     decide!(FIRST, Epilogue, alias, |search, plan| (search.aliasing(plan), EITHER)),
@@ -122,11 +125,15 @@ impl Search<'_> {
 
     /// M, N and K of the kernel.
     pub(super) fn size(&self, plan: &Plan) -> [u64; 3] {
-        let [m, n, k] = self.job.size;
-        if plan.swap { [n, m, k] } else { [m, n, k] }
+        self.size_with(plan, self.job.rows())
     }
 
-    fn factor(&self, plan: &Plan, side: usize) -> &Tensor {
+    /// The same with so many rows.
+    pub(super) fn size_with(&self, plan: &Plan, rows: u64) -> [u64; 3] {
+        self.job.size_with(rows, plan.swap)
+    }
+
+    pub(super) fn factor(&self, plan: &Plan, side: usize) -> &Tensor {
         &self.job.factors[side ^ usize::from(plan.swap)]
     }
 
@@ -158,14 +165,34 @@ impl Search<'_> {
         let matrix = FAMILIES.map(AtomKind::Matrix).into_iter();
         let kinds = matrix.filter(|&kind| atoms_of(self.target, kind, self.job.compute).next().is_some());
         // Atoms round differently, so a row's bits stay the same only if M has no say in the choice.
-        kinds.chain([AtomKind::Fma]).take(if self.job.batch_invariant { 1 } else { usize::MAX }).collect()
+        let mut kinds: Vec<_> = kinds.chain([AtomKind::Fma]).collect();
+        if self.job.batch_invariant {
+            kinds.truncate(1);
+        } else if self.is_fallback(AtomKind::Fma) {
+            kinds.truncate(1 + usize::from(self.needs_threads()));
+        }
+        kinds
     }
 
-    /// An atom's N can be smaller than its M, so few rows are better as columns.
+    /// Whether the kind is weighed only for factors that the copy engine cannot read, as the target has a faster one.
+    pub(super) fn is_fallback(&self, kind: AtomKind) -> bool {
+        let fastest = AtomKind::Matrix(Family::Wgmma);
+        let is_free = self.fixed == PartialPlan::default() && self.job.size[2] > 0;
+        is_free && kind != fastest && atoms_of(self.target, fastest, self.job.compute).next().is_some()
+    }
+
+    fn needs_threads(&self) -> bool {
+        let is_mappable = |factor| check_mappable("", factor, self.target, "").is_ok();
+        self.job.quantized.coding.is_some() || !self.job.factors.iter().all(is_mappable)
+    }
+
+    /// An atom's N can be smaller than its M, so few rows are better as columns, and it may come in finer steps.
     fn swaps(&self, plan: &Plan) -> Vec<bool> {
-        let [m, n, _] = self.job.size;
         let narrow = self.family_atoms(plan).any(|atom| atom.shape[1] < atom.shape[0]);
-        let helps = narrow && m < n && m <= 256 && !self.job.batch_invariant;
+        let [m, n, _] = self.job.size_with(self.fewest_rows, false);
+        let is_few = m < n && m <= 256;
+        let helps =
+            narrow && (is_few || plan.atom == AtomKind::Matrix(Family::Wgmma)) && !self.job.batch_invariant;
         if helps || self.may_decode_fragments() { EITHER.into() } else { vec![false] }
     }
 
@@ -181,7 +208,16 @@ impl Search<'_> {
         match plan.atom {
             AtomKind::Matrix(Family::Wgmma) if self.job.size[2] > 0 => vec![Loading::Tma],
             AtomKind::Fma => [Loading::Sync].into_iter().chain(copies).collect(),
-            AtomKind::Matrix(_) => boxes.into_iter().chain(copies).chain([Loading::Sync]).collect(),
+            AtomKind::Matrix(_) if self.is_fallback(plan.atom) && self.job.quantized.coding.is_none() => {
+                vec![Loading::Sync]
+            }
+            // The copy engine cannot pad, and its swizzles leave bank conflicts between elements of 8 bytes.
+            AtomKind::Matrix(_) => boxes
+                .into_iter()
+                .filter(|_| self.job.compute.bytes() < 8)
+                .chain(copies)
+                .chain([Loading::Sync])
+                .collect(),
         }
     }
 
@@ -199,7 +235,11 @@ impl Search<'_> {
         };
         let least = [0, 1].map(|side| self.job.needs_repack(side ^ usize::from(plan.swap)).is_some());
         let needed = [0, 1].map(|side| least[side] || suits(side) == Some(false));
-        if needed == least || plan.atom == AtomKind::Fma { vec![least] } else { vec![needed, least] }
+        if needed == least || plan.atom == AtomKind::Fma || self.is_fallback(plan.atom) {
+            vec![least]
+        } else {
+            vec![needed, least]
+        }
     }
 
     /// Matrix loads and opaque fragments turn a tile as they read it; other products read only one way fast.
@@ -260,70 +300,58 @@ impl Search<'_> {
         }))
     }
 
-    /// The tiles of a plan, over the whole batch.
-    pub(super) fn tiles(&self, plan: &Plan) -> u64 {
-        let size = self.size(plan);
-        self.job
-            .batch_count()
-            .saturating_mul(size[0].div_ceil(plan.tile[0].into()) * size[1].div_ceil(plan.tile[1].into()))
+    /// The tiles of a plan over the whole batch, with the fewest rows and with the most.
+    pub(super) fn tiles(&self, plan: &Plan) -> [u64; 2] {
+        [self.fewest_rows, self.job.rows()].map(|rows| {
+            let size = self.size_with(plan, rows);
+            let along = |axis: usize| size[axis].div_ceil(plan.tile[axis].into());
+            self.job.batch_count().saturating_mul(along(0) * along(1))
+        })
     }
 
-    fn multicasts(&self, plan: &Plan) -> Vec<[u32; 2]> {
-        let size = self.size(plan);
-        let pairs =
-            [[2, 1], [1, 2]].into_iter().enumerate().filter(|&(axis, _)| size[axis] > plan.tile[axis].into());
-        let shares = plan.loader == Loading::Tma
-            && plan.atom == AtomKind::Matrix(Family::Wgmma)
-            && size[2] > 256
-            && !self.runs_in_batches(plan);
-        [[1; 2]].into_iter().chain(pairs.map(|(_, pair)| pair).filter(|_| shares)).collect()
-    }
-
-    /// Slices that bring the blocks up to about the cores.
-    fn splits(&self, plan: &Plan) -> Vec<u32> {
-        let room = u64::from(self.job.cores) * if plan.loader == Loading::Tma { 1 } else { 4 }
-            / self.tiles(plan).max(1);
-        let most = room.min(self.job.size[2] / u64::from(2 * plan.tile[2]));
-        let worthwhile = |&split: &u32| {
-            split == 1
-                || !plan.pingpong && !self.custom && u64::from(split) <= most && u64::from(split) * 4 > most
-        };
-        [1, 2, 3, 4, 6, 8, 12, 16, 32, 64].into_iter().filter(worthwhile).collect()
-    }
-
-    fn reductions(&self, plan: &Plan) -> Vec<Reduce> {
-        let fits = (2..=self.target.hardware.max_cluster).contains(&plan.split) && plan.multicast == [1; 2];
-        if fits { vec![Reduce::Cluster, Reduce::Global] } else { vec![Reduce::Global] }
-    }
-
+    /// A block that stays hides each tile's start and end, and one that does not has more room for stages.
     fn persistence(&self, plan: &Plan) -> Vec<bool> {
-        let limited = self.job.cores < self.target.hardware.cores;
-        let waves = plan.loader == Loading::Tma
-            && self.tiles(plan).saturating_mul(plan.split.into()) > self.job.cores.into();
-        if plan.pingpong || self.job.ends.is_some() || plan.cluster_split() == 1 && (limited || waves) {
-            vec![true]
-        } else {
-            EITHER.into()
+        let cores = u64::from(self.job.cores);
+        let [fewest, most] = self.tiles(plan).map(|tiles| tiles.saturating_mul(plan.split.into()));
+        let is_limited = self.job.cores < self.target.hardware.cores;
+        match () {
+            () if plan.pingpong || self.job.ends.is_some() => vec![true],
+            () if plan.cluster_split() > 1 || !is_limited && plan.loader != Loading::Tma => vec![false],
+            () if fewest > cores => vec![true],
+            // A menu also serves more rows than its job's.
+            () if most > cores || self.fewest_rows < self.job.rows() => EITHER.into(),
+            () => vec![false],
         }
     }
 
     fn stores(&self, plan: &Plan) -> Vec<Store> {
-        let is_small =
-            plan.tile[0] * plan.tile[1] <= 64 * 32 || plan.swap && self.job.output.widest_vector() == 1;
+        let output = &self.job.output;
+        let is_aligned = output.widest_vector() * output.dtype.bytes() == 16;
+        let is_small = plan.tile[0] * plan.tile[1] <= 64 * 32 || plan.swap && output.widest_vector() == 1;
+        let is_boxed = plan.loader == Loading::Tma;
+        // Slices go to aligned scratch memory.
+        let takes_boxes = plan.split > plan.cluster_split()
+            || is_aligned && output.widest_whole_vector() == output.widest_vector();
+        let shifts = matches!(plan.atom, AtomKind::Matrix(Family::Wgmma | Family::Mma))
+            && output.is_contiguous()
+            && (output.axis() == 1) != plan.swap;
+        let is_plain = self.job.epilogue.scatter.is_none();
         match plan.atom {
-            AtomKind::Fma | AtomKind::Matrix(Family::Wgmma | Family::Mma)
-                if is_small && plan.loader != Loading::Tma =>
-            {
-                vec![Store::Direct]
-            }
             AtomKind::Fma => vec![Store::Direct],
-            AtomKind::Matrix(_)
-                if self.job.output.widest_vector() * self.job.output.dtype.bytes() == 16
-                    && plan.loader != Loading::Tma =>
+            AtomKind::Matrix(Family::Wgmma | Family::Mma) if is_small && !is_boxed => vec![Store::Direct],
+            // Where lines straddle sectors and writing is most of the work, whole rows are written faster than boxes.
+            _ if is_boxed
+                && takes_boxes
+                && is_plain
+                && shifts
+                && output.line_alignment() < 32
+                && self.job.size[2] <= 256 =>
             {
-                vec![Store::Staged, Store::Direct]
+                vec![Store::Tma, Store::Shifted]
             }
-            AtomKind::Matrix(_) => STORES.into(),
+            _ if is_boxed && takes_boxes && is_plain => vec![Store::Tma],
+            _ if shifts && is_plain && !is_aligned => vec![Store::Shifted],
+            _ => vec![Store::Staged],
         }
     }
 
@@ -368,6 +396,9 @@ impl Search<'_> {
             Loading::Async => (2, 4),
             Loading::Sync => (2, 2),
         };
+        // Loads for many tiles at once would keep the first stores waiting.
+        let steps = self.job.size[2].div_ceil(plan.tile[2].into()).min(16) as u32;
+        let useful = if plan.persistent { useful.min(2 * steps + 1).max(least) } else { useful };
         let most = (shared_limit(self.target, plan.blocks) / bytes).clamp(least, useful);
         (least.max(most.saturating_sub(3))..=most).rev().collect()
     }

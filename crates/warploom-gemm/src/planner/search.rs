@@ -3,8 +3,10 @@
 use warploom_core::{Result, error};
 use warploom_kernel::Target;
 
+use super::costs::Costs;
+use super::division::Division;
+use super::model::Estimate;
 use super::options::{DECISIONS, first_plan};
-use super::{Candidate, model};
 use crate::design::{Design, Part, Refusal};
 use crate::job::Job;
 use crate::{PartialPlan, Plan};
@@ -12,13 +14,18 @@ use crate::{PartialPlan, Plan};
 /// When unusual options are needed, the search stops at so many plans, or gives up after sizing so many designs.
 const UNUSUAL_PLANS: usize = 24;
 const UNUSUAL_DESIGNS: u32 = 40_000;
+/// How many of the best divisions are tried, until one is legal.
+const ATTEMPTS: usize = 12;
 
+#[derive(Clone, Copy)]
 pub(super) struct Search<'a> {
     pub job: &'a Job,
     pub target: &'a Target,
     pub fixed: PartialPlan,
     /// Whether the caller gives the accumulate step.
     pub custom: bool,
+    /// Plans are for any number of rows from this to the job's.
+    pub fewest_rows: u64,
 }
 
 /// The ways in which one decision can go, as plans that have it made.
@@ -40,19 +47,72 @@ pub(super) struct Decision {
 struct Progress {
     unusual: bool,
     designs: u32,
-    found: Vec<Candidate>,
+    found: Vec<Costs>,
     /// The refusal of the first plan among those that got furthest.
     nearest: Option<Refusal>,
 }
 
-impl Search<'_> {
-    /// At least one candidate, the best first.
-    pub(super) fn ranked(&self) -> Result<Vec<Candidate>> {
+impl<'a> Search<'a> {
+    pub(super) fn new(job: &'a Job, target: &'a Target, fixed: &PartialPlan) -> Self {
+        Self { job, target, fixed: *fixed, custom: false, fewest_rows: job.rows() }
+    }
+
+    /// The best plan.
+    pub(super) fn plan(&self) -> Result<Plan> {
+        let mut plans = self.plans(ATTEMPTS)?;
+        plans.next().ok_or_else(|| error!(Internal, "a legal tiling gave no plan"))
+    }
+
+    /// Up to so many plans, the best first, and then a tiling as it is, in case none of their divisions is legal.
+    pub(super) fn plans(&self, most: usize) -> Result<impl Iterator<Item = Plan>> {
+        let tilings = self.tilings()?;
+        let best = self.best(&tilings, self.job.rows(), most).into_iter();
+        let best: Vec<_> = best.map(|(_, tiling, division)| (tiling.plan, division)).collect();
+        Ok(best
+            .into_iter()
+            .filter_map(|(plan, division)| self.divided(&plan, division))
+            .chain([tilings[0].plan]))
+    }
+
+    /// The best few tilings and divisions for so many rows, in order and with their times.
+    pub(super) fn best<'t>(
+        &self,
+        tilings: &'t [Costs],
+        rows: u64,
+        count: usize,
+    ) -> Vec<(f64, &'t Costs, Division)> {
+        let mut promising: Vec<_> =
+            tilings.iter().map(|tiling| (tiling.floor(self.job, rows), tiling)).collect();
+        promising.sort_by(|a, b| a.0.total_cmp(&b.0));
+        let mut best: Vec<(f64, _, _)> = Vec::new();
+        for (floor, tiling) in promising {
+            if best.len() == count && best[count - 1].0 <= floor {
+                break;
+            }
+            for division in self.divisions(&tiling.plan, rows) {
+                let time = tiling.estimate(self.job, division, rows).total;
+                best.insert(best.partition_point(|other| other.0 <= time), (time, tiling, division));
+                best.truncate(count);
+            }
+        }
+        best
+    }
+
+    pub(super) fn costs(&self, plan: &Plan) -> Result<Costs, Refusal> {
+        Ok(Costs::new(self.job, &Design::new(self.job, self.target, plan, self.custom)?, self.target))
+    }
+
+    pub(super) fn estimate(&self, plan: &Plan) -> Result<Estimate> {
+        let costs = self.costs(plan).map_err(|refusal| refusal.error)?;
+        Ok(costs.estimate(self.job, Division::of(plan), self.job.rows()))
+    }
+
+    /// At least one legal plan, with no more of a division than the fixed choices need.
+    pub(super) fn tilings(&self) -> Result<Vec<Costs>> {
         let mut progress = Progress::default();
         for unusual in [false, true] {
             (progress.unusual, progress.designs) = (unusual, 0);
             if self.decide(DECISIONS, first_plan(), &mut progress).is_ok() {
-                progress.found.sort_by_key(|candidate| candidate.estimate);
                 return Ok(progress.found);
             }
         }
@@ -90,11 +150,9 @@ impl Search<'_> {
 
     fn weigh(&self, plan: Plan, progress: &mut Progress) -> Result<(), Part> {
         progress.designs += 1;
-        match Design::new(self.job, self.target, &plan, self.custom) {
-            Ok(design) => {
-                progress
-                    .found
-                    .push(Candidate { plan, estimate: model::estimate(&design, self.target).total() });
+        match self.costs(&plan) {
+            Ok(costs) => {
+                progress.found.push(costs);
                 Ok(())
             }
             Err(refusal) => {

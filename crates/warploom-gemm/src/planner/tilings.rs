@@ -37,22 +37,33 @@ fn unit(search: &Search<'_>, plan: &Plan) -> [u32; 3] {
 
 pub(super) fn tiles(search: &Search<'_>, plan: &Plan) -> (Vec<[u32; 3]>, Vec<[u32; 3]>) {
     let (size, unit, bytes) = (search.size(plan), unit(search, plan), search.staged_type(plan).bytes());
+    let fewest = search.size_with(plan, search.fewest_rows);
     let (rows, columns): (&[u32], &[u32]) = match plan.atom {
         AtomKind::Fma if plan.threads == ThreadMap::Single => (&[16, 8], &[16, 32, 8]),
         _ if is_wgmma(plan) && plan.pingpong => (&[128, 64], &[256, 208, 192, 128, 64, 32]),
         _ if is_wgmma(plan) => {
             (&[256, 192, 128, 64], &[256, 224, 208, 192, 176, 160, 144, 128, 112, 96, 80, 64, 48, 32, 16, 8])
         }
+        _ if search.is_fallback(plan.atom) && search.job.quantized.coding.is_none() => {
+            (&[64, 32, 16], &[64, 32, 8])
+        }
         _ => (&POWERS, &POWERS),
     };
     // No tile is wider than the narrowest that covers the problem, or needlessly narrow.
     let worth = |sizes: &[u32], axis: usize| {
-        let sizes: Vec<_> = sizes.iter().copied().filter(|&extent| extent >= unit[axis]).collect();
-        let cover =
-            sizes.iter().copied().filter(|&extent| u64::from(extent) >= size[axis]).min().unwrap_or(256);
-        let crowded = search.job.batch_count().saturating_mul(size[0] * size[1])
+        // Lines across K must fill a swizzle's 32 bytes, and are slow to load if they fill no more.
+        let is_across = plan.loader == Loading::Tma && search.factor(plan, axis).axis() == 0;
+        let suits =
+            |&extent: &u32| extent >= unit[axis] && (!is_across || extent == 16 || extent.is_multiple_of(32));
+        let sizes: Vec<_> = sizes.iter().copied().filter(suits).collect();
+        let cover = |size: u64| {
+            sizes.iter().copied().filter(|&extent| u64::from(extent) >= size).min().unwrap_or(256)
+        };
+        let crowded = search.job.batch_count().saturating_mul(fewest[0] * fewest[1])
             > 128 * 256 * u64::from(search.job.cores);
-        let least = cover.min(if crowded && plan.threads != ThreadMap::Single { 128 } else { 32 });
+        let least =
+            cover(fewest[axis]).min(if crowded && plan.threads != ThreadMap::Single { 128 } else { 32 });
+        let cover = cover(size[axis]);
         let within: Vec<_> =
             sizes.iter().copied().filter(|extent| (least..=cover).contains(extent)).collect();
         if within.is_empty() { sizes } else { within }
@@ -63,7 +74,8 @@ pub(super) fn tiles(search: &Search<'_>, plan: &Plan) -> (Vec<[u32; 3]>, Vec<[u3
         if is_turned && vector_unit(search, plan).is_some() { (128 / bytes).max(unit[2]) } else { unit[2] };
     let mut usual = Vec::new();
     for m in worth(rows, 0) {
-        for n in worth(columns, 1) {
+        // A thread has too few registers for more sums.
+        for n in worth(columns, 1).into_iter().filter(|&n| !is_wgmma(plan) || m * n <= 256 * 208) {
             // In bytes: a line of 128 suits the widest swizzle, and thin tiles need more to be worth a barrier.
             let lines: &[u32] = match plan.atom {
                 _ if is_wgmma(plan) && m + n <= 192 && size[2] >= 256 => &[128, 256],
@@ -132,7 +144,7 @@ pub(super) fn warp_grids(search: &Search<'_>, plan: &Plan) -> (Vec<[u32; 3]>, Ve
         }
         // Teams along K give a small tile enough warps without shrinking each one's share.
         let teams = (256 / threads).min(k / (2 * unit[2]));
-        if teams > 1 && !search.custom && search.tiles(plan) <= 2 * u64::from(search.job.cores) {
+        if teams > 1 && !search.custom && search.tiles(plan)[0] <= 2 * u64::from(search.job.cores) {
             usual.push([tall, wide, teams]);
         }
     }
@@ -208,7 +220,17 @@ pub(super) fn blocks(search: &Search<'_>, plan: &Plan) -> Vec<u32> {
         * search.job.compute.sum_type().bytes()
         / 4;
     let registers = sums.saturating_add(threads.saturating_mul(if is_wgmma(plan) { 48 } else { 64 }));
-    let work = search.tiles(plan).saturating_mul(plan.split.into()).div_ceil(search.job.cores.into());
+    // Threads that load need many blocks to hide their waits, and get them by splitting K if there are few tiles.
+    let tiles = search.tiles(plan)[1].saturating_mul(plan.split.into()).div_ceil(search.job.cores.into());
+    let work = match plan.loader {
+        Loading::Tma
+            if is_wgmma(plan) && !search.runs_in_batches(plan) && plan.tile[0] * plan.tile[1] > 64 * 32 =>
+        {
+            1
+        }
+        Loading::Tma => tiles,
+        _ => tiles.max(4),
+    };
     let most = (hardware.registers_per_core / registers).min(work.min(8) as u32).max(1);
     let mut counts = vec![1, most.min(2), most.div_ceil(2).max(most.min(2)), most];
     counts.dedup();

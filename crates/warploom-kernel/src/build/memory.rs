@@ -236,6 +236,12 @@ impl Builder {
 }
 
 impl<'k> TensorMapHandle<'k> {
+    /// The same map, with another hint for its copies.
+    #[must_use]
+    pub fn evicting(self, eviction: Eviction) -> Self {
+        Self { eviction, ..self }
+    }
+
     /// A hint to fetch the map before its first copy.
     #[track_caller]
     pub fn prefetch(self) {

@@ -1,14 +1,16 @@
 //! Compiling a weight's kernels ahead of the first request.
 
+use warploom_gemm::{weight_of, with_rows};
+
 use super::Matmul;
-use crate::{Device, Result};
+use crate::{Device, Plan, Result};
 
 impl Matmul<'_> {
     /// Compiles on `device` the kernels that this product needs with any number of rows up to A's, so that no later
     /// call waits for the compiler. It runs nothing, so the tensors may be placeholders.
     ///
-    /// That takes about a dozen kernels if A is row-major, and B is one weight that is stored as `[N, K]` or
-    /// [constant](Self::constant_weight). Other products are planned afresh for each size, and may need more.
+    /// That takes up to a dozen kernels if A and the output are row-major and no plan is fixed. Other products are
+    /// planned afresh for each size, so only the kernels for A's own rows are compiled.
     ///
     /// ```
     /// use warploom::{DType, Device, Matmul, Tensor, TensorView};
@@ -23,16 +25,15 @@ impl Matmul<'_> {
         self.expect_no_step("warm-up; prepare it")?;
         let problem = self.problem()?;
         let Some(gpu) = device.gpu else { return Ok(()) };
-        // This also refuses a size that is too large to climb to.
         gpu.build(&problem, gpu.plan(&problem, &self.plan)?)?;
-        for rung in warploom_gemm::rungs(problem.m) {
-            let plan = gpu.plan(&warploom_gemm::with_rows(&problem, rung), &self.plan)?;
-            gpu.build(&warploom_gemm::with_rows(&problem, rung), plan)?;
+        let Some(weight) = weight_of(&problem).filter(|_| self.plan == Plan::default()) else {
+            return Ok(());
+        };
+        for most in gpu.menu(&weight)?.rows_of_each_plan(problem.m) {
             // A kernel that reads a vector with a number for each row depends on the powers of two in its length.
-            for rows in
-                [1, 2, 4, 8].into_iter().filter_map(|fewer| rung.checked_sub(fewer)).filter(|&rows| rows > 1)
-            {
-                _ = gpu.build(&warploom_gemm::with_rows(&problem, rows), plan);
+            for rows in [0, 1, 2, 4, 7].map(|fewer| most - fewer) {
+                let problem = with_rows(&weight, rows);
+                gpu.build(&problem, gpu.plan(&problem, &self.plan)?)?;
             }
         }
         Ok(())

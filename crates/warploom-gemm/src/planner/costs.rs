@@ -1,0 +1,258 @@
+//! What one tile of a design costs its core, whatever the number of rows and however the work is divided.
+//!
+//! Times are in cycles. The constants here and in `model` were fitted to timings on an H100.
+
+use warploom_kernel::{Capability, Target};
+
+use crate::Plan;
+use crate::design::Design;
+use crate::epilogue::expression_cycles;
+use crate::job::{Job, Tensor};
+use crate::plan::{Loading, Schedule, Store};
+use crate::tile::gcd;
+
+/// Bytes a cycle through a core's shared memory.
+const SHARED_FEED: f64 = 128.0;
+/// An asynchronous step's time over that at the peak rate, and what is added if one group of warps is alone.
+const ASYNC_SLACK: f64 = 0.961;
+const LONE_GROUP: f64 = 4.1;
+/// The share of a stage's filling that delays its reading.
+const FILLING: f64 = 0.12;
+/// The least that an asynchronous step takes, and that each of its atoms adds.
+const LEAST_STEP: f64 = 90.0;
+const LEAST_ATOM: f64 = 21.0;
+/// The copy engine's time for a line, for its bytes if they are 128, and the factor if it straddles sectors.
+const LINE: f64 = 1.53;
+const LINE_BYTES: f64 = 0.052;
+const LINE_ASKEW: f64 = 1.43;
+/// The load that a line puts on the cache, if it straddles cache lines and if it straddles sectors too.
+const CACHE_STRADDLED: f64 = 2.8;
+const CACHE_ASKEW: f64 = 4.5;
+/// The load that reading puts on device memory: for each run of bytes, and if lines straddle 64 bytes.
+const RUN_BYTES: f64 = 6.2;
+const READ_STRADDLED: f64 = 1.08;
+/// The same for writing lines that start on 64, 32 and fewer bytes, and for shifted stores of the last.
+const WRITE_64: f64 = 0.924;
+const WRITE_32: f64 = 0.995;
+const WRITE_ASKEW: f64 = 1.41;
+const WRITE_SHIFTED: f64 = 0.34;
+/// An epilogue's start, and its bytes a cycle through the copy engine and by shifted stores.
+const EPILOGUE: f64 = 240.0;
+const BOX_RATE: f64 = 33.0;
+const SHIFTED_RATE: f64 = 13.0;
+/// The copy engine's time for boxes whose lines are short or straddle sectors, over that for others.
+const BOX_SHORT: f64 = 2.1;
+const BOX_ASKEW: f64 = 1.58;
+
+#[derive(Clone, Debug)]
+pub(super) struct Costs {
+    pub plan: Plan,
+    pub machine: Machine,
+    /// A core's time for a step's multiplies, with a block alone on it and with all of the plan's blocks.
+    pub busy: [f64; 2],
+    pub feeds: [Feed; 2],
+    /// A whole tile's way out, and its expression.
+    pub storing: f64,
+    pub expression: f64,
+    /// For each row: the bytes of operands that are read, the load of writing the output, and the bytes of sums.
+    pub operands: f64,
+    pub output: f64,
+    pub sums: f64,
+}
+
+/// What the model needs of a target.
+#[derive(Clone, Copy, Debug)]
+pub(super) struct Machine {
+    pub hertz: f64,
+    /// Device memory's nominal bytes a cycle.
+    pub bandwidth: f64,
+    pub cores: u32,
+    pub overlaps_launches: bool,
+}
+
+/// How one side's tile comes in.
+#[derive(Clone, Copy, Debug)]
+pub(super) struct Feed {
+    /// The tile's lines of up to 128 bytes, its bytes, and whether the lines run along K.
+    pub lines: f64,
+    pub bytes: f64,
+    pub along_k: bool,
+    /// The pieces into which the lines cut the tile's rows.
+    pub pieces: f64,
+    /// A line's time in the core, and its load on the cache.
+    pub issue: f64,
+    pub load: f64,
+    /// For each of the factor's rows: its load on device memory, and the bytes that a repack moves.
+    pub read: f64,
+    pub repacked: f64,
+}
+
+/// Two things at once take as long as the longer, and so much more if they are alike.
+pub(super) fn overlap(a: f64, b: f64, friction: f64) -> f64 {
+    let (longer, shorter) = if a > b { (a, b) } else { (b, a) };
+    if shorter > 0.0 { longer + friction * shorter * (shorter / longer).powi(2) } else { longer }
+}
+
+/// The bytes of a tensor's distinct elements.
+pub(super) fn footprint(job: &Job, tensor: &Tensor) -> f64 {
+    let is_stepped = |(_, stride): &(_, &i64)| **stride != 0;
+    let sizes = job.batch.iter().zip(&tensor.batch_strides).chain(tensor.size.iter().zip(&tensor.strides));
+    sizes.filter(is_stepped).map(|(&size, _)| size as f64).product::<f64>() * f64::from(tensor.dtype.bytes())
+}
+
+/// Multiply-adds by one core in one cycle, with the design's product.
+pub(super) fn rate(design: &Design, target: &Target) -> f64 {
+    let hardware = &target.hardware;
+    f64::from(match (&design.geometry.atom, design.wants.dtype) {
+        (Some(atom), _) => atom.rate,
+        (None, dtype) if dtype.bytes() == 8 => hardware.f64_rate,
+        (None, dtype) if dtype.bytes() == 1 && target.has(Capability::Dot4) => 2 * hardware.f32_rate,
+        (None, dtype) if !dtype.is_float() => hardware.f32_rate / 2,
+        (None, _) => hardware.f32_rate,
+    })
+}
+
+impl Costs {
+    /// The costs of a design for the `job` as the caller gave it.
+    pub(super) fn new(job: &Job, design: &Design, target: &Target) -> Self {
+        let (plan, hardware, rows) = (design.plan, &target.hardware, job.rows().max(1) as f64);
+        let (hertz, cells) =
+            (f64::from(hardware.megahertz) * 1e6, job.size[1] as f64 * job.batch_count() as f64);
+        let machine = Machine {
+            hertz,
+            bandwidth: f64::from(hardware.bandwidth) * 1e9 / hertz,
+            cores: hardware.cores,
+            overlaps_launches: target.has(Capability::DependentLaunch),
+        };
+        let writing = match written_alignment(design) {
+            128.. => 1.0,
+            64.. => WRITE_64,
+            32.. => WRITE_32,
+            _ if plan.store == Store::Shifted => WRITE_SHIFTED,
+            _ => WRITE_ASKEW,
+        };
+        Self {
+            plan,
+            machine,
+            busy: [1, plan.blocks].map(|together| busy(design, target, together.into())),
+            feeds: [0, 1].map(|side| Feed::new(job, design, side)),
+            storing: storing(design, target),
+            expression: expression_cycles(design, target) * f64::from(plan.cluster_split()),
+            operands: job.operands.iter().map(|operand| footprint(job, operand)).sum::<f64>() / rows,
+            output: footprint(job, &job.output) / rows * writing,
+            sums: cells * f64::from(job.compute.sum_type().bytes()),
+        }
+    }
+}
+
+impl Feed {
+    fn new(job: &Job, design: &Design, side: usize) -> Self {
+        let (plan, factor, own) =
+            (&design.plan, &design.job.factors[side], side ^ usize::from(design.plan.swap));
+        let extent = [plan.tile[side], design.job.stored(plan, side).tile[2]];
+        let run = extent[factor.axis()] * factor.dtype.bytes();
+        let width = match plan.loader {
+            Loading::Tma => design.formats[side].layout.width,
+            _ if factor.is_contiguous() => gcd(run, 128),
+            _ => factor.dtype.bytes(),
+        };
+        let (bytes, alignment) =
+            (f64::from(extent[0] * extent[1] * factor.dtype.bytes()), factor.line_alignment());
+        let (issue, load) = match alignment {
+            _ if alignment >= width => (1.0, 1.0),
+            32.. => (1.0, CACHE_STRADDLED),
+            _ => (LINE_ASKEW, CACHE_ASKEW),
+        };
+        let stored = footprint(job, &job.factors[own]) / job.factors[own].size[0].max(1) as f64;
+        let widened = f64::from(factor.dtype.bytes()) / f64::from(job.factors[own].dtype.bytes());
+        let straddling = if alignment < 64 { READ_STRADDLED } else { 1.0 };
+        Self {
+            lines: bytes / f64::from(width),
+            bytes,
+            along_k: factor.axis() == 1,
+            pieces: f64::from(if factor.axis() == 1 { extent[0] } else { run / width }),
+            issue: issue * (LINE + LINE_BYTES * f64::from(width) / 128.0),
+            load: load * f64::from(width.max(64)),
+            read: stored * straddling * (1.0 + RUN_BYTES / f64::from(run.max(64))),
+            repacked: if plan.repack[side] { stored * (1.0 + widened) } else { 0.0 },
+        }
+    }
+}
+
+/// A core's time for one step of one block, with so many blocks on it.
+fn busy(design: &Design, target: &Target, together: f64) -> f64 {
+    let Design { plan, job, geometry, formats, warps, .. } = design;
+    let ([m, n, k], lanes) = (plan.tile.map(f64::from), f64::from(target.hardware.warp_size));
+    let math = m * n * k / rate(design, target) + super::quantized::cycles(design);
+    let staged = formats.map(|format| f64::from(format.layout.bytes()));
+    let read = match &geometry.atom {
+        Some(atom) if atom.completes_later() => {
+            staged[0] * n / f64::from(atom.shape[1]) + staged[1] * m / f64::from(atom.shape[0])
+        }
+        Some(_) => staged[0] * f64::from(plan.warps[1]) + staged[1] * f64::from(plan.warps[0]),
+        // Lanes that read the same vector share the read, in pairs.
+        None => f64::from(geometry.piece_registers * geometry.depth * warps.crew) * 2.0 * lanes,
+    };
+
+    // Each scheduler issues one instruction a cycle, and each warp far fewer.
+    let accesses = |side: usize| {
+        let turned = formats[side].axis != job.factors[side].axis() && plan.loader == Loading::Sync;
+        f64::from(design.tasks[side].slot_count())
+            * (6.0 / f64::from(plan.vector.0[side]) + if turned { 1.0 } else { 0.0 })
+    };
+    let loading = if plan.loader == Loading::Tma { 0.0 } else { accesses(0) + accesses(1) };
+    let each = loading + f64::from(geometry.piece_registers * geometry.depth) / 3.0 + 20.0;
+    let (issue, active) = (each * f64::from(warps.crew) / 4.0, f64::from(warps.crew) * together);
+    let time = match &geometry.atom {
+        Some(atom) if atom.completes_later() => {
+            let shared = (read + FILLING * (staged[0] + staged[1])) / SHARED_FEED;
+            let alone = if active <= f64::from(geometry.group) { LONE_GROUP } else { 0.0 };
+            let least = (LEAST_STEP + LEAST_ATOM * f64::from(geometry.depth)) / together;
+            (overlap(math * ASYNC_SLACK, shared, 0.1) + alone).max(least)
+        }
+        atom => {
+            let shared = (read + staged[0] + staged[1]) / SHARED_FEED;
+            let hidden = if plan.schedule == Schedule::Prefetch { 1.0 } else { 2.5 };
+            let exposed = (4.0 / active).max(1.0) * (1.0 + 0.5 * hidden / active);
+            let time = overlap(math + issue * if atom.is_some() { 0.4 } else { 1.0 }, shared, 0.1) * exposed;
+            // A warp's own instructions come no closer than every few cycles.
+            time.max(4.0 * each / together) + 40.0 / together
+        }
+    };
+    // Each load in flight takes an address and a register, however few its bytes.
+    let loads: u32 = (0..2).map(|side| design.tasks[side].slot_count() / plan.vector.0[side]).sum();
+    let is_cramped = warps.needed + 24 > warps.allowed || plan.loader != Loading::Tma && loads > 40;
+    if is_cramped { 1.5 * time } else { time }
+}
+
+/// What divides the address of each piece of a line that a warp stores at once.
+fn written_alignment(Design { plan, job, outlet, .. }: &Design) -> u32 {
+    let (axis, bytes) = (job.output.axis(), job.output.dtype.bytes());
+    let piece = if plan.store == Store::Tma || plan.store == Store::Staged {
+        outlet.extent[axis]
+    } else {
+        plan.tile[axis]
+    };
+    gcd(piece * bytes, job.output.line_alignment())
+}
+
+/// A block's time from the end of a whole tile's expression to its last store, as if K were not split.
+fn storing(design: &Design, target: &Target) -> f64 {
+    let Design { plan, job, outlet, .. } = design;
+    let cells = f64::from(plan.tile[0] * plan.tile[1] / outlet.halves);
+    let (bytes, axis) = (f64::from(job.output.dtype.bytes()), job.output.axis());
+    let accesses = cells
+        / f64::from(outlet.layout.run(axis).min(job.output.widest_vector()) * target.hardware.warp_size);
+    let storing = match plan.store {
+        Store::Tma => {
+            let short = if outlet.extent[axis] * job.output.dtype.bytes() < 64 { BOX_SHORT } else { 1.0 };
+            cells * bytes / BOX_RATE * short * if written_alignment(design) < 32 { BOX_ASKEW } else { 1.0 }
+        }
+        Store::Shifted => cells * bytes / SHIFTED_RATE,
+        Store::Staged => cells * (bytes / 32.0 + 8.0 / SHARED_FEED) + accesses * 4.0,
+        Store::Direct => (cells * bytes / 32.0).max(accesses * 8.0),
+    };
+    let teams = f64::from(plan.warps[2]);
+    let meeting = if teams > 1.0 { 100.0 + teams * cells * 8.0 / SHARED_FEED } else { 0.0 };
+    EPILOGUE + storing + meeting
+}

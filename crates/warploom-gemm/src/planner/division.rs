@@ -1,0 +1,84 @@
+//! How a tiling's work is divided among blocks. The model weighs these choices without sizing a design for each.
+
+use super::search::Search;
+use crate::plan::{AtomKind, Loading, Reduce};
+use crate::{PartialPlan, Plan};
+use warploom_kernel::Family;
+
+const MULTICASTS: [[u32; 2]; 5] = [[2, 1], [1, 2], [2, 2], [4, 1], [1, 4]];
+const SPLITS: [u32; 10] = [2, 3, 4, 6, 8, 12, 16, 24, 32, 64];
+
+/// The keys of a plan that say which blocks share loads, and which share a tile's K.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(super) struct Division {
+    pub multicast: [u32; 2],
+    pub split: u32,
+    pub reduce: Reduce,
+}
+
+impl Division {
+    pub(super) fn of(&Plan { multicast, split, reduce, .. }: &Plan) -> Self {
+        Self { multicast, split, reduce }
+    }
+
+    pub(super) fn applied(self, plan: &Plan) -> Plan {
+        Plan { multicast: self.multicast, split: self.split, reduce: self.reduce, ..*plan }
+    }
+}
+
+impl Search<'_> {
+    /// The divisions worth weighing for a tiling and so many rows, the tiling's own first.
+    pub(super) fn divisions(&self, plan: &Plan, rows: u64) -> Vec<Division> {
+        let (own, size) = (Division::of(plan), self.size_with(plan, rows));
+        let tiles = [0, 1].map(|axis| size[axis].div_ceil(plan.tile[axis].into()));
+        let shares = plan.loader == Loading::Tma
+            && plan.atom == AtomKind::Matrix(Family::Wgmma)
+            && size[2] > 256
+            && self.fixed.multicast.is_none()
+            && own.reduce == Reduce::Global
+            && !self.runs_in_batches(plan);
+        let is_filled = |blocks: &[u32; 2]| (0..2).all(|axis| tiles[axis] >= blocks[axis].into());
+        let multicasts =
+            || MULTICASTS.into_iter().filter(is_filled).filter(|_| shares).chain([own.multicast]);
+
+        // Slices bring the blocks up to about the cores.
+        let all = self.job.batch_count().saturating_mul(tiles[0] * tiles[1]).max(1);
+        let room = u64::from(self.job.cores * plan.blocks) / all;
+        let most = room.min(size[2] / u64::from(2 * plan.tile[2]));
+        let may_split = self.fixed.split.is_none()
+            && !(plan.pingpong || self.custom || self.job.batch_invariant || self.job.ends.is_some())
+            && (!plan.persistent || self.job.cores < self.target.hardware.cores);
+        let is_worthwhile = |&split: &u32| may_split && (most / 4 + 1..=most).contains(&split.into());
+
+        let mut divisions = vec![own];
+        for split in SPLITS.into_iter().filter(is_worthwhile).chain([own.split]) {
+            let is_allowed = |reduce| self.fixed.reduce.is_none_or(|fixed| fixed == reduce);
+            if is_allowed(Reduce::Global) {
+                divisions.extend(multicasts().map(|multicast| Division {
+                    multicast,
+                    split,
+                    reduce: Reduce::Global,
+                }));
+            }
+            let fits = (2..=self.target.hardware.max_cluster).contains(&split) && own.multicast == [1; 2];
+            if fits && !plan.persistent && is_allowed(Reduce::Cluster) {
+                divisions.push(Division { split, reduce: Reduce::Cluster, ..own });
+            }
+        }
+        divisions.retain(|&division| division != own);
+        divisions.insert(0, own);
+        divisions
+    }
+
+    /// The whole plan of a tiling with another division, if there is one. Its epilogue and its stages may differ.
+    pub(super) fn divided(&self, plan: &Plan, division: Division) -> Option<Plan> {
+        if division == Division::of(plan) {
+            return Some(*plan);
+        }
+        let PartialPlan { store, defer, alias, ahead, stages, warm, .. } = self.fixed;
+        let store = store.or((division.split == plan.split).then_some(plan.store));
+        let fixed =
+            PartialPlan { store, defer, alias, ahead, stages, warm, ..(&division.applied(plan)).into() };
+        Some(Search { fixed, ..*self }.tilings().ok()?.first()?.plan)
+    }
+}
