@@ -156,11 +156,6 @@ impl Design {
         };
         Part::Resources.check(quantized::check_main_loop(&design)).map(|()| design)
     }
-
-    /// Whether a factor is the weight of a few rows, which is read once, so that the cache need not keep it.
-    pub(crate) fn streams(&self, side: usize) -> bool {
-        self.plan.swap && side == 0 && self.plan.tile[1] <= 64 && self.job.batch.is_empty()
-    }
 }
 
 fn both<T>(side: impl Fn(usize) -> Result<T>) -> Result<[T; 2]> {

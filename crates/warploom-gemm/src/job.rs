@@ -306,6 +306,15 @@ impl Job {
             .collect()
     }
 
+    /// The bytes of a tensor's distinct elements.
+    pub(crate) fn footprint(&self, tensor: &Tensor) -> f64 {
+        let is_stepped = |(_, stride): &(_, &i64)| **stride != 0;
+        let sizes =
+            self.batch.iter().zip(&tensor.batch_strides).chain(tensor.size.iter().zip(&tensor.strides));
+        sizes.filter(is_stepped).map(|(&size, _)| size as f64).product::<f64>()
+            * f64::from(tensor.dtype.bytes())
+    }
+
     /// What the caller calls a factor.
     pub(crate) fn name(&self, side: usize) -> &'static str {
         ["A", "B"][side ^ usize::from(self.swapped)]

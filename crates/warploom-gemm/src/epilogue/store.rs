@@ -45,12 +45,7 @@ impl<'k> Sink<'k> {
                 let view =
                     BoxView::new(k, &job.output, &job.batch, &format, format.layout.lines, Eviction::Normal);
                 k.when(k.thread().eq(0), || view.map.prefetch());
-                let cells = job
-                    .batch_of(&job.output)
-                    .iter()
-                    .chain(&job.output.size)
-                    .fold(1_u64, |all, &size| all.saturating_mul(size));
-                let is_large = cells > u64::from(k.target().hardware.cache_bytes / job.output.dtype.bytes());
+                let is_large = job.footprint(&job.output) > k.target().hardware.cache_bytes.into();
                 Way::Boxes {
                     view,
                     format,
@@ -107,12 +102,8 @@ impl<'k> Sink<'k> {
                 let is_inside = |(axis, end): (usize, _)| (at[axis] + outlet.extent[axis]).le(end);
                 let is_whole = work.end.map_or(k.constant(Type::Bool, true), is_inside);
                 k.when(k.elect(), || {
-                    let store = |eviction| {
-                        view.map.evicting(eviction).store(&view.coordinates(&work.batch, at), buffer)
-                    };
-                    k.when(is_whole, || {
-                        k.if_else(*is_large, || store(Eviction::First), || store(Eviction::Normal))
-                    });
+                    let coordinates = view.coordinates(&work.batch, at);
+                    k.when(is_whole, || view.hinted(*is_large, |map| map.store(&coordinates, buffer)));
                     k.commit_stores();
                 });
                 if let Some(view) = lanes {

@@ -1,10 +1,11 @@
 //! The loader that hands whole boxes to the copy engine (TMA), which fills in zeros past the edges.
 
 use warploom_core::{Result, ensure};
-use warploom_kernel::{Barrier, Eviction, Swizzle, TensorMap, TensorMapHandle, Type, Value};
+use warploom_kernel::{Barrier, Eviction, Swizzle, Target, TensorMap, TensorMapHandle, Type, Value};
 
 use crate::Plan;
 use crate::gating::Gating;
+use crate::job::Job;
 use crate::kernel::Context;
 use crate::quantized::{GridLoader, ScaleLoader};
 use crate::scheduler::Work;
@@ -39,6 +40,17 @@ pub(crate) fn box_lines(plan: &Plan, format: &Format, side: usize, gating: Optio
     Ok(lines)
 }
 
+/// Whether a factor that so many clusters read is large and passes through the cache once. Lines that straddle the
+/// cache's are read twice.
+pub(crate) fn passes_once(job: &Job, side: usize, readers: u64, target: &Target) -> bool {
+    let factor = &job.factors[side];
+    readers == 1
+        && job.ends.is_none()
+        && factor.line_alignment() >= 128
+        && job.batch_of(factor) == job.batch
+        && job.footprint(factor) > f64::from(target.hardware.cache_bytes / 8)
+}
+
 pub(crate) struct TensorLoader<'k> {
     side: usize,
     view: BoxView<'k>,
@@ -47,6 +59,9 @@ pub(crate) struct TensorLoader<'k> {
     /// What loads the scales of codes, and block scales, with this side.
     grids: Option<GridLoader<'k>>,
     scales: Option<ScaleLoader<'k>>,
+    /// The factor's rows, and whether the cache need not keep them.
+    size: Value<'k>,
+    is_passing: Value<'k>,
     format: Format,
     /// The tile's address in the first stage.
     tile: Value<'k>,
@@ -68,9 +83,9 @@ impl<'k> TensorLoader<'k> {
         let place = rank / distance % sharers;
         let pattern: u32 = (0..sharers).map(|sharer| 1 << (sharer * distance)).sum();
         let lines = format.layout.lines / sharers;
-        let eviction = if design.streams(side) { Eviction::First } else { Eviction::Normal };
+
         let box_lines = design.box_lines[side];
-        let view = |tensor| BoxView::new(k, tensor, &job.batch, &format, box_lines, eviction);
+        let view = |tensor| BoxView::new(k, tensor, &job.batch, &format, box_lines, Eviction::Normal);
         Self {
             side,
             view: view(&job.factors[side]),
@@ -81,6 +96,10 @@ impl<'k> TensorLoader<'k> {
                 .map(|(gating, up)| (gating, view(up))),
             grids: GridLoader::new(context, side),
             scales: ScaleLoader::new(context, side),
+            size: k.argument(job.factors[side].size[0] as u32),
+            is_passing: k
+                .argument(passes_once(job, side, design.grid.tiles[1 - side].into(), k.target()).into())
+                .ne(0),
             format,
             tile,
             box_lines,
@@ -121,8 +140,10 @@ impl<'k> TensorLoader<'k> {
         let depth = self.grids.as_ref().map_or(work.start + depth, |grids| grids.byte(work.start + depth));
         for ([row, column], offset) in self.boxes() {
             let visit = |view: &BoxView<'k>, row: Value<'k>| {
-                let at = [work.corner[self.side] + row, depth + column];
-                body(view.map, &view.coordinates(&work.batch, at), offset);
+                // Nobody stores the sums of a box that lies past the edge, and any other is faster to load than its zeros.
+                let row = work.corner[self.side] + row;
+                let at = view.coordinates(&work.batch, [row.lt(self.size).select(row, 0), depth + column]);
+                view.hinted(self.is_passing, |map| body(map, &at, offset));
             };
             match &self.up {
                 None => visit(&self.view, row),

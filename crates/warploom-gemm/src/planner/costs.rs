@@ -7,42 +7,43 @@ use warploom_kernel::{Capability, Target};
 use crate::Plan;
 use crate::design::Design;
 use crate::epilogue::expression_cycles;
-use crate::job::{Job, Tensor};
+use crate::job::Job;
+use crate::loader::passes_once;
 use crate::plan::{Loading, Schedule, Store};
 use crate::tile::gcd;
 
 /// Bytes a cycle through a core's shared memory.
 const SHARED_FEED: f64 = 128.0;
 /// An asynchronous step's time over that at the peak rate, and what is added if one group of warps is alone.
-const ASYNC_SLACK: f64 = 0.961;
-const LONE_GROUP: f64 = 4.1;
+const ASYNC_SLACK: f64 = 0.963;
+const LONE_GROUP: f64 = 3.6;
 /// The share of a stage's filling that delays its reading.
-const FILLING: f64 = 0.12;
+const FILLING: f64 = 0.11;
 /// The least that an asynchronous step takes, and that each of its atoms adds.
-const LEAST_STEP: f64 = 90.0;
-const LEAST_ATOM: f64 = 21.0;
+const LEAST_STEP: f64 = 120.0;
+const LEAST_ATOM: f64 = 19.0;
 /// The copy engine's time for a line, for its bytes if they are 128, and the factor if it straddles sectors.
-const LINE: f64 = 1.53;
-const LINE_BYTES: f64 = 0.052;
-const LINE_ASKEW: f64 = 1.43;
+const LINE: f64 = 1.68;
+const LINE_BYTES: f64 = 0.17;
+const LINE_ASKEW: f64 = 1.28;
 /// The load that a line puts on the cache, if it straddles cache lines and if it straddles sectors too.
-const CACHE_STRADDLED: f64 = 2.8;
-const CACHE_ASKEW: f64 = 4.5;
+const CACHE_STRADDLED: f64 = 1.88;
+const CACHE_ASKEW: f64 = 3.8;
 /// The load that reading puts on device memory: for each run of bytes, and if lines straddle 64 bytes.
-const RUN_BYTES: f64 = 6.2;
-const READ_STRADDLED: f64 = 1.08;
+const RUN_BYTES: f64 = 5.6;
+const READ_STRADDLED: f64 = 1.0;
 /// The same for writing lines that start on 64, 32 and fewer bytes, and for shifted stores of the last.
-const WRITE_64: f64 = 0.924;
-const WRITE_32: f64 = 0.995;
-const WRITE_ASKEW: f64 = 1.41;
-const WRITE_SHIFTED: f64 = 0.34;
+const WRITE_64: f64 = 1.0;
+const WRITE_32: f64 = 1.06;
+const WRITE_ASKEW: f64 = 1.68;
+const WRITE_SHIFTED: f64 = 1.0;
 /// An epilogue's start, and its bytes a cycle through the copy engine and by shifted stores.
-const EPILOGUE: f64 = 240.0;
-const BOX_RATE: f64 = 33.0;
-const SHIFTED_RATE: f64 = 13.0;
+const EPILOGUE: f64 = 260.0;
+const BOX_RATE: f64 = 35.0;
+const SHIFTED_RATE: f64 = 12.0;
 /// The copy engine's time for boxes whose lines are short or straddle sectors, over that for others.
-const BOX_SHORT: f64 = 2.1;
-const BOX_ASKEW: f64 = 1.58;
+const BOX_SHORT: f64 = 1.94;
+const BOX_ASKEW: f64 = 2.0;
 
 #[derive(Clone, Debug)]
 pub(super) struct Costs {
@@ -79,25 +80,22 @@ pub(super) struct Feed {
     pub along_k: bool,
     /// The pieces into which the lines cut the tile's rows.
     pub pieces: f64,
+    /// The elements in a line.
+    pub length: u64,
     /// A line's time in the core, and its load on the cache.
     pub issue: f64,
     pub load: f64,
     /// For each of the factor's rows: its load on device memory, and the bytes that a repack moves.
     pub read: f64,
     pub repacked: f64,
+    /// Whether the cache is told to drop it, if only one cluster reads each tile.
+    pub may_pass: bool,
 }
 
 /// Two things at once take as long as the longer, and so much more if they are alike.
 pub(super) fn overlap(a: f64, b: f64, friction: f64) -> f64 {
     let (longer, shorter) = if a > b { (a, b) } else { (b, a) };
     if shorter > 0.0 { longer + friction * shorter * (shorter / longer).powi(2) } else { longer }
-}
-
-/// The bytes of a tensor's distinct elements.
-pub(super) fn footprint(job: &Job, tensor: &Tensor) -> f64 {
-    let is_stepped = |(_, stride): &(_, &i64)| **stride != 0;
-    let sizes = job.batch.iter().zip(&tensor.batch_strides).chain(tensor.size.iter().zip(&tensor.strides));
-    sizes.filter(is_stepped).map(|(&size, _)| size as f64).product::<f64>() * f64::from(tensor.dtype.bytes())
 }
 
 /// Multiply-adds by one core in one cycle, with the design's product.
@@ -135,18 +133,18 @@ impl Costs {
             plan,
             machine,
             busy: [1, plan.blocks].map(|together| busy(design, target, together.into())),
-            feeds: [0, 1].map(|side| Feed::new(job, design, side)),
+            feeds: [0, 1].map(|side| Feed::new(job, design, target, side)),
             storing: storing(design, target),
             expression: expression_cycles(design, target) * f64::from(plan.cluster_split()),
-            operands: job.operands.iter().map(|operand| footprint(job, operand)).sum::<f64>() / rows,
-            output: footprint(job, &job.output) / rows * writing,
+            operands: job.operands.iter().map(|operand| job.footprint(operand)).sum::<f64>() / rows,
+            output: job.footprint(&job.output) / rows * writing,
             sums: cells * f64::from(job.compute.sum_type().bytes()),
         }
     }
 }
 
 impl Feed {
-    fn new(job: &Job, design: &Design, side: usize) -> Self {
+    fn new(job: &Job, design: &Design, target: &Target, side: usize) -> Self {
         let (plan, factor, own) =
             (&design.plan, &design.job.factors[side], side ^ usize::from(design.plan.swap));
         let extent = [plan.tile[side], design.job.stored(plan, side).tile[2]];
@@ -163,17 +161,19 @@ impl Feed {
             32.. => (1.0, CACHE_STRADDLED),
             _ => (LINE_ASKEW, CACHE_ASKEW),
         };
-        let stored = footprint(job, &job.factors[own]) / job.factors[own].size[0].max(1) as f64;
+        let stored = job.footprint(&job.factors[own]) / job.factors[own].size[0].max(1) as f64;
         let widened = f64::from(factor.dtype.bytes()) / f64::from(job.factors[own].dtype.bytes());
         let straddling = if alignment < 64 { READ_STRADDLED } else { 1.0 };
         Self {
             lines: bytes / f64::from(width),
             bytes,
             along_k: factor.axis() == 1,
+            length: (width / factor.dtype.bytes()).max(1).into(),
             pieces: f64::from(if factor.axis() == 1 { extent[0] } else { run / width }),
             issue: issue * (LINE + LINE_BYTES * f64::from(width) / 128.0),
             load: load * f64::from(width.max(64)),
             read: stored * straddling * (1.0 + RUN_BYTES / f64::from(run.max(64))),
+            may_pass: plan.loader == Loading::Tma && passes_once(&design.job, side, 1, target),
             repacked: if plan.repack[side] { stored * (1.0 + widened) } else { 0.0 },
         }
     }
@@ -207,7 +207,8 @@ fn busy(design: &Design, target: &Target, together: f64) -> f64 {
         Some(atom) if atom.completes_later() => {
             let shared = (read + FILLING * (staged[0] + staged[1])) / SHARED_FEED;
             let alone = if active <= f64::from(geometry.group) { LONE_GROUP } else { 0.0 };
-            let least = (LEAST_STEP + LEAST_ATOM * f64::from(geometry.depth)) / together;
+            let least =
+                (LEAST_STEP + LEAST_ATOM * f64::from(geometry.depth * geometry.bands.count)) / together;
             (overlap(math * ASYNC_SLACK, shared, 0.1) + alone).max(least)
         }
         atom => {

@@ -6,7 +6,7 @@ use std::time::Duration;
 use warploom_core::{Problem, Result};
 use warploom_kernel::Target;
 
-use super::costs::{footprint, rate};
+use super::costs::rate;
 use super::model::Estimate;
 use super::search::Search;
 use super::{Candidate, plans};
@@ -35,7 +35,7 @@ pub fn explain(problem: &Problem, target: &Target, fixed: &PartialPlan) -> Resul
     let terms = job.batch_count() as f64 * job.size.iter().map(|&size| size as f64).product::<f64>();
     let peak = rate(&design, target) * f64::from(hardware.cores) * f64::from(hardware.megahertz) * 1e6;
     let tensors = job.factors.iter().chain(&job.operands).chain([&job.output]);
-    let bytes: f64 = tensors.map(|tensor| footprint(&job, tensor)).sum();
+    let bytes: f64 = tensors.map(|tensor| job.footprint(tensor)).sum();
     Ok(Explanation {
         estimate: Search::new(&job, target, fixed).estimate(&design.plan)?,
         bounds: [terms / peak, bytes / (f64::from(hardware.bandwidth) * 1e9)],

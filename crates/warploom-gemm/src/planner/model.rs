@@ -10,51 +10,58 @@ use crate::scheduler::resident_clusters;
 use crate::tile::oriented;
 
 /// From one kernel's end to the next one's first multiply, what a cluster adds, and what it adds to share a core.
-const LAUNCH: f64 = 2700.0;
-const CLUSTER_LAUNCH: f64 = 270.0;
-const SHARED_LAUNCH: f64 = 2000.0;
+const LAUNCH: f64 = 2100.0;
+const CLUSTER_LAUNCH: f64 = 480.0;
+const SHARED_LAUNCH: f64 = 2300.0;
 /// What is added where kernels cannot overlap, in seconds.
 const SERIAL_LAUNCH: f64 = 1.8e-6;
 /// From a block's start to its first multiply, when it takes another's place.
-const BLOCK_START: f64 = 290.0;
+const BLOCK_START: f64 = 2000.0;
 /// From a load's issue to its data, by the copy engine and by threads.
 const LATENCY: f64 = 1300.0;
-const THREAD_LATENCY: f64 = 660.0;
+const THREAD_LATENCY: f64 = 690.0;
 /// The copy engine's time for a line that lies past an edge. Writing its zeros is slower than loading.
-const EMPTY_LINE: f64 = 2.6;
+const EMPTY_LINE: f64 = 4.7;
+/// What a line that an edge cuts adds to that time, and to its load on the cache.
+const CUT_LINE: f64 = 0.94;
+const CUT_LOAD: f64 = 2.3;
 /// Bytes a cycle into one core, and what multicast adds to a step.
-const CORE_FEED: f64 = 77.0;
-const MULTICAST_STEP: f64 = 3.3;
+const CORE_FEED: f64 = 64.0;
+const MULTICAST_STEP: f64 = 3.2;
 /// The cache's bandwidth over device memory's.
-const CACHE_SPEEDUP: f64 = 15.0;
+const CACHE_SPEEDUP: f64 = 9.8;
 /// The bytes a cycle that the cache gives from a piece of 16 KiB. Few slices of it hold a small piece.
-const HOT_SPOT: f64 = 4400.0;
+const HOT_SPOT: f64 = 15000.0;
 /// The shares of the nominal bandwidth at which memory is read and written.
-const READING: f64 = 0.954;
-const WRITING: f64 = 0.936;
+const READING: f64 = 0.866;
+const WRITING: f64 = 1.0;
 /// The extra load on memory if many blocks each ask for the same line of the larger factor.
-const REREADING: f64 = 0.42;
+const REREADING: f64 = 0.33;
+/// The load of a factor that the cache is told to drop.
+const PASSING: f64 = 0.858;
+/// The share of a line's time in a core that multicast does not divide.
+const UNSHARED: f64 = 0.052;
 /// The shares of a tile's store that delay the multiplies, when it is deferred and when another crew takes over.
-const DEFERRED: f64 = 0.633;
-const HANDED_OVER: f64 = 0.26;
+const DEFERRED: f64 = 0.622;
+const HANDED_OVER: f64 = 0.11;
 /// The start of a meeting in a cluster, and its bytes a cycle.
-const MEETING: f64 = 83.0;
-const MEETING_RATE: f64 = 9.6;
+const MEETING: f64 = 72.0;
+const MEETING_RATE: f64 = 8.5;
 /// The start of a repack, and its share of the bandwidth.
 const REPACK: f64 = 1700.0;
-const REPACKING: f64 = 0.945;
+const REPACKING: f64 = 0.985;
 /// The same for the kernel that adds slices, and what each slice adds.
-const ADDING_UP: f64 = 1100.0;
-const ADDING: f64 = 0.69;
-const SLICE: f64 = 68.0;
+const ADDING_UP: f64 = 770.0;
+const ADDING: f64 = 0.793;
+const SLICE: f64 = 120.0;
 /// How much two things delay each other: issue and cache, loads and multiplies, latency, stores, and memory.
-const CACHE_FRICTION: f64 = 0.824;
-const FEED_FRICTION: f64 = 0.09;
-const LATENCY_FRICTION: f64 = 0.031;
-const STORE_FRICTION: f64 = 0.648;
-const MEMORY_FRICTION: f64 = 0.25;
+const CACHE_FRICTION: f64 = 0.605;
+const FEED_FRICTION: f64 = 0.12;
+const LATENCY_FRICTION: f64 = 0.038;
+const STORE_FRICTION: f64 = 0.517;
+const MEMORY_FRICTION: f64 = 0.33;
 /// The share of a kernel's start and end during which memory is idle.
-const IDLE: f64 = 1.02;
+const IDLE: f64 = 0.98;
 
 /// Seconds spent on each thing that may bound a program.
 #[derive(Clone, Copy, Debug)]
@@ -109,26 +116,43 @@ impl Costs {
         let (mut demand, mut read) = (Demand::default(), 0.0);
         for (side, feed) in self.feeds.iter().enumerate() {
             let (tile, sharers) = (f64::from(plan.tile[side]), f64::from(plan.multicast[1 - side]));
-            // In one wave the emptiest tile sets the pace, and over many the average one.
-            let spare = (across[side] * extent[side] - size[side]) as f64;
-            let average = spare / (across[side] * extent[side]) as f64;
+            // A box that reaches past an edge has empty lines. In one wave its tile sets the pace.
+            let box_rows = u64::from(plan.tile[side] / plan.multicast[1 - side]).max(1);
+            let edge = if feed.along_k {
+                (size[side].next_multiple_of(box_rows) - size[side]) as f64 / box_rows as f64
+            } else {
+                0.0
+            };
+            let average = edge / (across[side] * u64::from(plan.multicast[side])) as f64 / sharers;
             let depth = (job.size[2] as f64 / (steps * f64::from(plan.tile[2] * plan.split))).min(1.0);
             let shallow =
                 if feed.along_k && plan.split == 1 { 0.0 } else { (1.0 - depth) * f64::from(plan.split) };
-            let empty = (average + ((spare / tile).min(1.0) - average) / waves + shallow).min(1.0);
-            let issue = (1.0 - empty) * feed.issue + if is_boxed { empty * EMPTY_LINE } else { 0.0 };
-            demand.issue += feed.lines * issue / sharers;
+            let empty = (average + (edge - average) / waves + shallow).min(1.0);
+            let along = if feed.along_k { job.size[2] } else { size[side] };
+            let cut = if along.is_multiple_of(feed.length) {
+                0.0
+            } else {
+                1.0 / along.div_ceil(feed.length) as f64
+            };
+            let issue = (1.0 - empty) * (feed.issue + cut * CUT_LINE)
+                + if is_boxed { empty * EMPTY_LINE } else { 0.0 };
+            demand.issue += feed.lines * issue * (UNSHARED + (1.0 - UNSHARED) / sharers);
 
             let Feed { lines, bytes, along_k, load, pieces, .. } = *feed;
-            let filled = 1.0 - average;
+            let filled = (size[side] as f64 / tile).min(1.0);
             let load = load * lines * (filled * pieces).ceil() / pieces * if along_k { 1.0 } else { depth };
             let readers = across[1 - side] as f64;
             let distinct = (tiles.min(cores) / sharers / readers.min(12.0)).max(1.0);
             let window = bytes * filled * depth * steps.min(stages) * distinct;
             let slowness = 1.0 / (machine.bandwidth * CACHE_SPEEDUP)
                 + 1.0 / (HOT_SPOT * (window.max(1.0) / 16384.0).sqrt());
-            demand.cache += load / sharers * slowness;
-            read += feed.read * stored[side] * (1.0 + REREADING * (1.0 - 1.0 / readers));
+            demand.cache += load * (1.0 + cut * CUT_LOAD) / sharers * slowness;
+            read += feed.read
+                * stored[side]
+                * match feed.may_pass && readers == 1.0 {
+                    true => PASSING,
+                    false => 1.0 + REREADING * (1.0 - 1.0 / readers),
+                };
         }
         let busy = self.busy[0]
             + (self.busy[1] - self.busy[0]) * (1.0 - 1.0 / together)
