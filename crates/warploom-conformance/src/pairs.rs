@@ -2,7 +2,7 @@
 
 use std::collections::BTreeSet;
 
-use warploom::DType::{BF16, F32};
+use warploom::DType::{BF16, F16, F32};
 use warploom::{Plan, Result, Target};
 use warploom_core::random::Random;
 
@@ -68,7 +68,7 @@ fn first_to_take(
     choices: &[Choice],
     seed: u64,
 ) -> Result<Option<(Case, Plan)>> {
-    for tidy in [None, Some(BF16), Some(F32)] {
+    for tidy in [None, Some(BF16), Some(F16), Some(F32)] {
         let case = generate::ragged(suite, seed, tidy);
         if let Some(plan) = case.forced(target, choices)? {
             return Ok(Some((case, plan)));
