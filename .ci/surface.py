@@ -11,7 +11,9 @@ from pathlib import Path
 DECLARATION = re.compile(r'<pre class="rust item-decl">(.*?)</pre>', re.DOTALL)
 HEADER = re.compile(r'<h[34] class="code-header">(.*?)</h[34]>', re.DOTALL)
 # Each release of Rust may add other automatic traits.
-AUTOMATIC = re.compile(r"\b(Freeze|\w*Unpin|\w*UnwindSafe) for ")
+AUTOMATIC = re.compile(r"\b(Freeze|\w*Unpin|\w*UnwindSafe|StructuralPartialEq) for ")
+# The methods of these are other crates' promises.
+FOREIGN = {"bf16", "f16", "F8E4M3", "F8E5M2"}
 
 
 def plain(markup: str) -> str:
@@ -31,7 +33,8 @@ def signatures(page: str) -> list[str]:
 def main(folder: Path) -> None:
     for path in sorted(folder.rglob("*.*.html")):
         name = "::".join([*path.relative_to(folder).parent.parts, path.name.split(".")[1]])
-        for line in signatures(path.read_text(encoding="utf-8")):
+        lines = signatures(path.read_text(encoding="utf-8"))
+        for line in lines[:1] if name in FOREIGN else lines:
             print(f"{name}: {line}")
 
 
