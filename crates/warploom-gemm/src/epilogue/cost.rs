@@ -48,6 +48,7 @@ fn instructions(node: Node, precision: Precision) -> f64 {
         Node::Activate(Activation::Gelu, _) | Node::Unary(Unary::Erf, _) => 24.0,
         Node::Activate(..) if precision == Precision::Coarse => 8.0,
         Node::Activate(..) => 20.0,
+        Node::Binary(Binary::Divide, ..) if precision == Precision::Coarse => 2.0,
         Node::Unary(Unary::Exp | Unary::Log | Unary::Sqrt, _) | Node::Binary(Binary::Divide, ..) => 10.0,
         _ => 1.0,
     }

@@ -1,6 +1,6 @@
 //! The epilogue's expression at a thread's cells, and the one rounding that follows it.
 
-use warploom_core::{Node, NodeId, Position};
+use warploom_core::{Binary, Node, NodeId, Position};
 use warploom_kernel::{Builder, Layout, Type, Value};
 
 use super::ahead::StripReader;
@@ -114,6 +114,7 @@ impl<'k> Expression<'k> {
             Node::Position(position) => self.position(position, leaves, cell),
             Node::FromIndex(x) => input(x).to(ty),
             Node::Unary(function, x) => functions::unary(function, input(x)),
+            Node::Binary(Binary::Divide, x, y) => functions::divide(input(x), input(y), self.job.precision),
             Node::Binary(function, x, y) => functions::binary(function, input(x), input(y)),
             Node::Select(condition, x, y) => input(condition).ne(0).select(input(x), input(y)),
             Node::Activate(activation, x) => functions::activate(activation, input(x), self.job.precision),

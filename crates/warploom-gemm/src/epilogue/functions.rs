@@ -38,6 +38,20 @@ pub(super) fn binary<'k>(function: Binary, x: Value<'k>, y: Value<'k>) -> Value<
     }
 }
 
+/// A correctly rounded quotient takes a branch and ten instructions, and a narrow output does not show its last bits.
+pub(super) fn divide<'k>(x: Value<'k>, y: Value<'k>, precision: Precision) -> Value<'k> {
+    if precision == Precision::Full {
+        return x / y;
+    }
+    // The reciprocal of a huge divisor would be flushed to zero.
+    let is_huge = y.abs().gt(2_f64.powi(100));
+    if is_huge.as_constant() == Some(0) {
+        return x * y.recip();
+    }
+    let scale = is_huge.select(x.builder().constant(Type::F32, 2_f64.powi(-64)), 1.0);
+    x * (y * scale).recip() * scale
+}
+
 /// The quotient rounded down and what it leaves, or zeros for a divisor of zero.
 fn floor_divide<'k>(x: Value<'k>, y: Value<'k>) -> (Value<'k>, Value<'k>) {
     let ty = x.ty();
