@@ -72,8 +72,8 @@ impl Slices {
             };
             let sums = (1..self.count)
                 .fold(slice(0), |sums, next| sums.into_iter().zip(slice(next)).map(|(a, b)| a + b).collect());
-            let elements =
-                Element::split(output.dtype, &expression.apply(work, cells, sums), cells.offsets.len());
+            let words = expression.apply(&expression.load(work, cells.clone()), &sums);
+            let elements = Element::split(output.dtype, &words, cells.offsets.len());
             match &scattered {
                 Some(scattered) => scattered.store(work, cells, &elements),
                 None => output.store(output.window(&work.batch, work.corner), cells, &elements),

@@ -23,12 +23,10 @@ pub(crate) struct Expression<'k> {
     extras: Vec<ExtraOutput<'k>>,
 }
 
-/// What the graph's leaves stand for at some cells of a tile.
-struct Leaves<'a, 'k> {
+/// A thread's cells of a tile, with each operand's elements there, which may still be on their way.
+pub(crate) struct Inputs<'a, 'k> {
     work: &'a Work<'k>,
-    cells: &'a Cells<'k>,
-    /// One for each cell, and in a gated product as many again for up.
-    sums: &'a [Value<'k>],
+    pub cells: Cells<'k>,
     operands: Vec<Vec<Element<'k>>>,
 }
 
@@ -57,36 +55,41 @@ impl<'k> Expression<'k> {
         Self { strips, ..self }
     }
 
-    /// The first output's elements for the full sums at some cells of a tile, packed in the cells' order. Any other
-    /// outputs are stored at once. A whole warp calls it together.
-    pub(crate) fn apply(&self, work: &Work<'k>, cells: &Cells<'k>, sums: Vec<Value<'k>>) -> Vec<Value<'k>> {
+    /// Starts to load the operands at some cells of a tile.
+    pub(crate) fn load<'a>(&self, work: &'a Work<'k>, cells: Cells<'k>) -> Inputs<'a, 'k> {
+        let load = |(index, view): (usize, &View<'k>)| {
+            let staged = self.strips.and_then(|strips| strips.read(index, &cells));
+            staged.unwrap_or_else(|| view.load(work.window(view), &cells))
+        };
+        Inputs { work, operands: self.operands.iter().enumerate().map(load).collect(), cells }
+    }
+
+    /// The first output's elements, packed in the cells' order. There is a full sum for each cell, and in a gated product
+    /// then as many for up. Any other outputs are stored at once. A whole warp calls it together.
+    pub(crate) fn apply(&self, inputs: &Inputs<'_, 'k>, sums: &[Value<'k>]) -> Vec<Value<'k>> {
         let extras = self.job.extras.iter().map(|extra| extra.node);
         let nodes: Vec<_> = [self.job.epilogue.result()].into_iter().chain(extras).collect();
-        let results = self.evaluate(work, cells, &sums, &nodes);
-        self.extras.iter().zip(&results[1..]).for_each(|(extra, values)| extra.store(work, cells, values));
+        let results = self.evaluate(inputs, sums, &nodes);
+        self.extras
+            .iter()
+            .zip(&results[1..])
+            .for_each(|(extra, values)| extra.store(inputs.work, &inputs.cells, values));
         self.k.pack(self.job.output.dtype, &results[0])
     }
 
     /// For each of those nodes, its value at each cell. Indices need no sums.
     pub(super) fn evaluate(
         &self,
-        work: &Work<'k>,
-        cells: &Cells<'k>,
+        inputs: &Inputs<'_, 'k>,
         sums: &[Value<'k>],
         nodes: &[NodeId],
     ) -> Vec<Vec<Value<'k>>> {
-        let load = |(index, view): (usize, &View<'k>)| {
-            let staged = self.strips.and_then(|strips| strips.read(index, cells));
-            staged.unwrap_or_else(|| view.load(work.window(view), cells))
-        };
-        let leaves =
-            Leaves { work, cells, sums, operands: self.operands.iter().enumerate().map(load).collect() };
         let mut results = vec![Vec::new(); nodes.len()];
         // Cell by cell, so that few values are alive at once.
-        for cell in 0..cells.offsets.len() {
+        for cell in 0..inputs.cells.offsets.len() {
             let known = &mut vec![None; self.scalars.len()];
             for (values, &node) in results.iter_mut().zip(nodes) {
-                values.push(self.value(node, &leaves, cell, known));
+                values.push(self.value(node, inputs, sums, cell, known));
             }
         }
         results
@@ -95,7 +98,8 @@ impl<'k> Expression<'k> {
     fn value(
         &self,
         id: NodeId,
-        leaves: &Leaves<'_, 'k>,
+        inputs: &Inputs<'_, 'k>,
+        sums: &[Value<'k>],
         cell: usize,
         known: &mut [Option<Value<'k>>],
     ) -> Value<'k> {
@@ -103,15 +107,15 @@ impl<'k> Expression<'k> {
             return value;
         }
         let (k, ty) = (self.k, type_of(self.job, id));
-        let mut input = |id| self.value(id, leaves, cell, known);
+        let mut input = |id| self.value(id, inputs, sums, cell, known);
         let value = match self.job.epilogue.nodes()[id.index()] {
-            Node::Sum => leaves.sums[cell].to(ty),
-            Node::Up => leaves.sums[leaves.cells.offsets.len() + cell].to(ty),
-            Node::Operand(index) => leaves.operands[index][cell].number(self.operands[index].dtype).to(ty),
+            Node::Sum => sums[cell].to(ty),
+            Node::Up => sums[inputs.cells.offsets.len() + cell].to(ty),
+            Node::Operand(index) => inputs.operands[index][cell].number(self.operands[index].dtype).to(ty),
             Node::Scalar { .. } => self.scalars[id.index()].expect("every scalar node has its parameter"),
             Node::Integer(number) => k.constant(Type::I64, number).to(ty),
             Node::Float(bits) => k.constant(ty, f64::from_bits(bits)),
-            Node::Position(position) => self.position(position, leaves, cell),
+            Node::Position(position) => self.position(position, inputs, cell),
             Node::FromIndex(x) => input(x).to(ty),
             Node::Unary(function, x) => functions::unary(function, input(x)),
             Node::Binary(Binary::Divide, x, y) => functions::divide(input(x), input(y), self.job.precision),
@@ -126,7 +130,7 @@ impl<'k> Expression<'k> {
     fn position(
         &self,
         position: Position,
-        Leaves { work, cells, .. }: &Leaves<'_, 'k>,
+        Inputs { work, cells, .. }: &Inputs<'_, 'k>,
         cell: usize,
     ) -> Value<'k> {
         let axis = match position {

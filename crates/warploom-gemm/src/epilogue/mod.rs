@@ -33,6 +33,7 @@ use crate::design::Design;
 use crate::gating::Gating;
 use crate::kernel::Context;
 use crate::mainloop::CREW_BARRIER;
+use crate::plan::Store;
 use crate::product::{Product, Seat, Sums};
 use crate::scheduler::Work;
 use crate::tile::{Cells, Element};
@@ -84,13 +85,21 @@ impl<'k> Epilogue<'k> {
             meeting.gather(
                 |chunk| self.sums(product, chunk),
                 |turn, chunk, sums| {
-                    let cells = self.cells(chunk);
-                    store(turn, &cells, &self.expression.apply(work, &cells, sums));
+                    let inputs = self.expression.load(work, self.cells(chunk));
+                    store(turn, &inputs.cells, &self.expression.apply(&inputs, &sums));
                 },
             );
-        } else if self.design.outlet.restaged.is_some() {
-            chunks
-                .for_each(|chunk| store(chunk, &self.fixed_cells(chunk), &self.round(product, work, chunk)));
+        } else if self.design.plan.store != Store::Direct {
+            // No load moves past a chunk's barriers. One chunk's lead hides the wait, and takes few registers.
+            let load = |chunk| {
+                (chunk < self.design.outlet.chunks)
+                    .then(|| self.expression.load(work, self.fixed_cells(chunk)))
+            };
+            let (mut chunk, mut next) = (0, load(0));
+            while let Some(inputs) = std::mem::replace(&mut next, load(chunk + 1)) {
+                store(chunk, &inputs.cells, &self.expression.apply(&inputs, &self.sums(product, chunk)));
+                chunk += 1;
+            }
         } else {
             // All of the operands' loads come before the first store, which they could not be moved past.
             let rounded: Vec<_> = chunks.clone().map(|chunk| self.round(product, work, chunk)).collect();
@@ -105,7 +114,8 @@ impl<'k> Epilogue<'k> {
 
     /// A chunk's output elements, packed in the order of its cells.
     fn round(&self, product: &dyn Product<'k>, work: &Work<'k>, chunk: u32) -> Vec<Value<'k>> {
-        self.expression.apply(work, &self.fixed_cells(chunk), self.sums(product, chunk))
+        self.expression
+            .apply(&self.expression.load(work, self.fixed_cells(chunk)), &self.sums(product, chunk))
     }
 
     fn fixed_cells(&self, chunk: u32) -> Cells<'k> {

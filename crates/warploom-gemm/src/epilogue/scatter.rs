@@ -31,7 +31,8 @@ impl<'k> Scattered<'k> {
         let (k, output) = (self.k, &self.job.output);
         let (window, bytes) = (work.window(&self.view), output.dtype.bytes());
         let (base, window) = (window.address([0, 0]), window.moved(cells.origin()));
-        let map = self.expression.evaluate(work, cells, &[], &[self.map.offset, self.map.valid]);
+        let inputs = self.expression.load(work, cells.clone());
+        let map = self.expression.evaluate(&inputs, &[], &[self.map.offset, self.map.valid]);
         let (offsets, valid) = (&map[0], &map[1]);
         let store = |run: &[usize], mask: Value<'k>| {
             let words =
