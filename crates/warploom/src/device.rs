@@ -108,7 +108,7 @@ impl Device {
 
     /// What a GPU's kernels are planned for, with the limits that its driver reports.
     pub fn target(&self) -> Option<Target> {
-        self.gpu.map(|gpu| Target(gpu.backend.target().clone()))
+        self.gpu.map(|gpu| gpu.target.clone())
     }
 
     /// Whether this is the host's processor.

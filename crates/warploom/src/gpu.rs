@@ -5,11 +5,10 @@ use std::sync::{Arc, Mutex, PoisonError};
 
 use warploom_core::Problem;
 use warploom_driver::{Backend, Cache, Loaded};
-use warploom_gemm::Menu;
 use warploom_kernel::Program;
 
 use crate::store::Store;
-use crate::{Plan, Result};
+use crate::{Plan, Result, Target};
 
 /// Enough for every M that a server meets on a few weights. A forgotten program keeps its compiled kernels.
 const KEPT_PROGRAMS: usize = 4096;
@@ -18,10 +17,10 @@ const KEPT_PROGRAMS: usize = 4096;
 pub(crate) struct Gpu {
     pub(crate) name: String,
     pub(crate) backend: Box<dyn Backend>,
+    pub(crate) target: Target,
     pub(crate) store: Store,
     /// By problem and fixed choices.
     programs: Cache<(Problem, Plan), Arc<Ready>>,
-    menus: Cache<Problem, Arc<Menu>>,
 }
 
 /// A product's program, loaded on its device.
@@ -58,8 +57,8 @@ impl Gpu {
         cache: Result<std::path::PathBuf>,
     ) -> &'static Self {
         let store = Store::new(cache, &*backend);
-        let (programs, menus) = (Cache::new(KEPT_PROGRAMS), Cache::new(KEPT_PROGRAMS));
-        Box::leak(Box::new(Self { name, backend, store, programs, menus }))
+        let (target, programs) = (Target::new(backend.target().clone()), Cache::new(KEPT_PROGRAMS));
+        Box::leak(Box::new(Self { name, backend, target, store, programs }))
     }
 
     /// The program for a problem under the `fixed` choices, which is planned and compiled if it is new.
@@ -68,7 +67,7 @@ impl Gpu {
             self.admit(problem)?;
             // Building checks the plan, which another release may have tuned, or a person edited.
             let tuned = self.store.find(problem, fixed).and_then(|plan| self.build(problem, plan).ok());
-            tuned.map_or_else(|| self.build(problem, self.plan(problem, fixed)?), Ok)
+            tuned.map_or_else(|| self.build(problem, self.target.plan(problem, fixed)?), Ok)
         })
     }
 
@@ -80,16 +79,6 @@ impl Gpu {
     /// Makes [`ready`](Self::ready) give this program from now on.
     pub(crate) fn prefer(&self, problem: &Problem, fixed: &Plan, ready: Arc<Ready>) {
         self.programs.insert((problem.clone(), fixed.clone()), ready);
-    }
-
-    /// The planner's choice. Products that differ only in their rows share one search.
-    pub(crate) fn plan(&self, problem: &Problem, fixed: &Plan) -> Result<warploom_gemm::Plan> {
-        warploom_gemm::plan_recalling(problem, self.backend.target(), &fixed.0, |weight| self.menu(weight))
-    }
-
-    /// The plans of all products with one weight.
-    pub(crate) fn menu(&self, weight: &Problem) -> Result<Arc<Menu>> {
-        self.menus.get_or_make(weight, || Menu::new(weight, self.backend.target()).map(Arc::new))
     }
 
     /// Builds a plan's program, and compiles those of its kernels that are new.

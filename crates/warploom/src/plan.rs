@@ -2,9 +2,12 @@
 
 use std::fmt;
 use std::str::FromStr;
+use std::sync::Arc;
 use std::time::Duration;
 
-use warploom_gemm::PartialPlan;
+use warploom_core::Problem;
+use warploom_driver::Cache;
+use warploom_gemm::{Menu, PartialPlan};
 
 use crate::{Error, Result};
 
@@ -36,10 +39,29 @@ impl fmt::Display for Plan {
 }
 
 /// A kind of GPU, such as `sm_90a`, `gfx942` or `vulkan`. Planning for one needs no such device.
-#[derive(Clone, Debug)]
-pub struct Target(pub(crate) warploom_kernel::Target);
+///
+/// It remembers the plans of each weight that it has seen, so planning for another number of rows is quick.
+#[derive(Clone)]
+pub struct Target(pub(crate) warploom_kernel::Target, Arc<Cache<Problem, Arc<Menu>>>);
+
+/// Far more kinds of weight than a model has.
+const KEPT_MENUS: usize = 512;
 
 impl Target {
+    pub(crate) fn new(target: warploom_kernel::Target) -> Self {
+        Self(target, Arc::new(Cache::new(KEPT_MENUS)))
+    }
+
+    /// The planner's choice. Products that differ only in their rows share one search.
+    pub(crate) fn plan(&self, problem: &Problem, fixed: &Plan) -> Result<warploom_gemm::Plan> {
+        warploom_gemm::plan_recalling(problem, &self.0, &fixed.0, |weight| self.menu(weight))
+    }
+
+    /// The plans of all products with one weight.
+    pub(crate) fn menu(&self, weight: &Problem) -> Result<Arc<Menu>> {
+        self.1.get_or_make(weight, || Menu::new(weight, &self.0).map(Arc::new))
+    }
+
     /// The names that parse.
     pub fn names() -> impl Iterator<Item = &'static str> {
         warploom_kernel::Target::names()
@@ -50,13 +72,19 @@ impl FromStr for Target {
     type Err = Error;
 
     fn from_str(name: &str) -> Result<Self> {
-        warploom_kernel::Target::named(name).map(Self)
+        warploom_kernel::Target::named(name).map(Self::new)
     }
 }
 
 impl fmt::Display for Target {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         f.pad(&self.0.name)
+    }
+}
+
+impl fmt::Debug for Target {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        fmt::Display::fmt(self, f)
     }
 }
 

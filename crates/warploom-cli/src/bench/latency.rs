@@ -118,7 +118,7 @@ fn sweep(target: &Target, case: &Case) -> Result<usize> {
     let product = |m| Problem { m, ..case.problem }.planned().map(|it| case.configure(it, &Plan::default()));
     // Beside the plan, a kernel knows of M only whether it is 1 and how it aligns the rows of a transposed A.
     let kind = |m: usize| {
-        let plan = product(m)?.plans(target)?.into_iter().next().map(|candidate| candidate.plan);
+        let plan = product(m)?.best_plan(target)?;
         Ok(((plan, m == 1, m.trailing_zeros().min(8)), m))
     };
     let kinds: HashMap<_, _> = (1..=MOST_ROWS).into_par_iter().map(kind).collect::<Result<_>>()?;

@@ -38,7 +38,7 @@ impl Matmul<'_> {
         let problem = self.lower(&output.into().0)?.problem;
         match self.step {
             Some(_) => Ok(self.planned(&problem, target)?.0),
-            None => Ok(Plan::whole(&warploom_gemm::plan(&problem, &target.0, &self.plan.0)?)),
+            None => Ok(Plan::whole(&target.plan(&problem, &self.plan)?)),
         }
     }
 
@@ -69,12 +69,12 @@ impl Matmul<'_> {
     }
 
     /// The plan and the launches for this product, lowered to that problem.
-    pub(super) fn planned(&self, problem: &Problem, Target(target): &Target) -> Result<(Plan, Program)> {
+    pub(super) fn planned(&self, problem: &Problem, target: &Target) -> Result<(Plan, Program)> {
         if let Some(step) = &self.step {
-            let (plan, program) = warploom_gemm::build_with(problem, target, &self.plan.0, &*step.0)?;
+            let (plan, program) = warploom_gemm::build_with(problem, &target.0, &self.plan.0, &*step.0)?;
             return Ok((Plan::whole(&plan), program));
         }
-        let plan = warploom_gemm::plan(problem, target, &self.plan.0)?;
-        Ok((Plan::whole(&plan), warploom_gemm::build(problem, target, &plan)?))
+        let plan = target.plan(problem, &self.plan)?;
+        Ok((Plan::whole(&plan), warploom_gemm::build(problem, &target.0, &plan)?))
     }
 }

@@ -25,17 +25,101 @@ impl Matmul<'_> {
         self.expect_no_step("warm-up; prepare it")?;
         let problem = self.problem()?;
         let Some(gpu) = device.gpu else { return Ok(()) };
-        gpu.build(&problem, gpu.plan(&problem, &self.plan)?)?;
+        gpu.build(&problem, gpu.target.plan(&problem, &self.plan)?)?;
         let Some(weight) = weight_of(&problem).filter(|_| self.plan == Plan::default()) else {
             return Ok(());
         };
-        for most in gpu.menu(&weight)?.rows_of_each_plan(problem.m) {
+        for most in gpu.target.menu(&weight)?.rows_of_each_plan(problem.m) {
             // A kernel that reads a vector with a number for each row depends on the powers of two in its length.
             for rows in [0, 1, 2, 4, 7].map(|fewer| most - fewer) {
                 let problem = with_rows(&weight, rows);
-                gpu.build(&problem, gpu.plan(&problem, &self.plan)?)?;
+                gpu.build(&problem, gpu.target.plan(&problem, &self.plan)?)?;
             }
         }
         Ok(())
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use std::collections::HashSet;
+    use std::sync::{Arc, Mutex};
+    use std::time::Duration;
+
+    use warploom_driver::{Backend, Description, Executable, Stream};
+    use warploom_kernel::{Program, Target};
+
+    use super::*;
+    use crate::gpu::Gpu;
+    use crate::{DType, Expr, TensorView};
+
+    /// A device that notes which kernels it is given, and has no memory.
+    struct Recorder(Box<dyn Backend>, Arc<Mutex<HashSet<u128>>>);
+
+    impl Backend for Recorder {
+        fn description(&self) -> &Description {
+            self.0.description()
+        }
+
+        fn target(&self) -> &Target {
+            self.0.target()
+        }
+
+        fn prepare(&self, program: &Program) -> Result<Box<dyn Executable>> {
+            self.1.lock().unwrap().extend(program.launches.iter().map(|launch| launch.kernel.fingerprint()));
+            self.0.prepare(program)
+        }
+
+        fn allocate(&self, _: u64, _: Stream) -> Result<u64> {
+            unreachable!("warming up runs nothing")
+        }
+
+        unsafe fn free(&self, _: u64, _: Stream) {}
+
+        unsafe fn upload(&self, _: u64, _: &[u8], _: Stream) -> Result<()> {
+            unreachable!()
+        }
+
+        unsafe fn download(&self, _: u64, _: &mut [u8], _: Stream) -> Result<()> {
+            unreachable!()
+        }
+
+        fn synchronize(&self, _: Stream) -> Result<()> {
+            unreachable!()
+        }
+
+        fn time(&self, _: Stream, _: &mut dyn FnMut() -> Result<()>) -> Result<Duration> {
+            unreachable!()
+        }
+    }
+
+    fn matrix(rows: usize, columns: usize) -> TensorView<'static> {
+        TensorView::placeholder(DType::BF16, [rows, columns]).unwrap()
+    }
+
+    /// How many kernels a warm-up compiles, after which no number of rows may need another.
+    fn kernels_of(product: impl Fn(usize) -> Matmul<'static>) -> usize {
+        let (kernels, cache) = (Arc::default(), tempfile::tempdir().unwrap());
+        let recorder = Recorder(warploom_driver::simulate("sm_90a").unwrap(), Arc::clone(&kernels));
+        let gpu = Gpu::new("recorder".into(), Box::new(recorder), Ok(cache.path().into()));
+        product(8192).warmup(&Device::of(gpu)).unwrap();
+        let count = kernels.lock().unwrap().len();
+        for m in (1..=40).chain((41..=8192).step_by(67)) {
+            let ready = gpu.ready(&product(m).problem().unwrap(), &Plan::default()).unwrap();
+            assert_eq!(kernels.lock().unwrap().len(), count, "{m} rows need a new kernel, of {ready:?}");
+        }
+        count
+    }
+
+    #[test]
+    fn a_dozen_kernels_serve_any_number_of_rows() {
+        assert!(kernels_of(|m| Matmul::new(matrix(m, 4096), matrix(4096, 4096).t())) <= 12);
+        assert!(kernels_of(|m| Matmul::new(matrix(m, 768), matrix(768, 3072)).bias(matrix(1, 3072))) <= 12);
+    }
+
+    #[test]
+    fn a_warm_up_covers_an_operand_with_a_number_for_each_row() {
+        let scaled = |m| Matmul::new(matrix(m, 4096), matrix(1024, 4096).t()).operand("scale", matrix(m, 1));
+        kernels_of(|m| scaled(m).epilogue(Expr::acc() * Expr::named("scale")));
     }
 }

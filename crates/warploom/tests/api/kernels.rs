@@ -1,23 +1,7 @@
-//! What a product compiles and holds on a simulated GPU.
-
-use std::collections::HashSet;
+//! Threads and accumulate steps, on a simulated GPU.
 
 use warploom::kernel::{Accumulate, Builder, Space, Type, Value};
-use warploom::{DType, Device, Matmul, Tensor, TensorView};
-
-#[test]
-fn any_number_of_rows_on_one_weight_takes_at_most_twelve_kernels() {
-    let target = "sm_90a".parse().unwrap();
-    let placeholder = |shape| TensorView::placeholder(DType::BF16, shape).unwrap();
-    // Just past each power of two, halfway to the next, and on it.
-    let counts = (0..13).flat_map(|bits| [1 << bits, (1 << bits) + 1, 3 << bits >> 1]).chain([8192]);
-    for weight in [[4096, 4096], [3072, 768]] {
-        let emit =
-            |m| Matmul::new(placeholder([m, weight[1]]), placeholder(weight).t()).emit(&target).unwrap();
-        let kernels: HashSet<_> = counts.clone().flat_map(emit).map(|kernel| kernel.code).collect();
-        assert!(kernels.len() <= 12, "{weight:?} takes {}", kernels.len());
-    }
-}
+use warploom::{DType, Device, Matmul, Tensor};
 
 #[test]
 fn threads_on_one_device_get_their_own_results_and_leave_no_memory_behind() {
