@@ -138,6 +138,7 @@ impl<'k> Value<'k> {
     }
 
     /// `self * factor + addend` on each half of these words, read as f16 or bf16 and rounded once.
+    #[doc(hidden)]
     #[track_caller]
     pub fn pair_mul_add(self, dtype: DType, factor: impl Operand<'k>, addend: impl Operand<'k>) -> Self {
         let k = self.builder;

@@ -3,34 +3,40 @@
 //! Besides being a race, such an access makes ptxas wait after every multiply of the kernel.
 
 use std::collections::BTreeMap;
+use std::panic::Location;
 
-use warploom_core::{Result, ensure};
+use warploom_core::{Result, error};
 
 use super::{Block, FragmentId, Kernel, Op};
 
-/// For each sum that may be in flight, the fewest groups that have been closed since its latest multiply.
-type InFlight = BTreeMap<FragmentId, u32>;
+/// For each sum that may be in flight, the fewest groups that have been closed since its latest multiply, and
+/// that multiply's line.
+type InFlight = BTreeMap<FragmentId, (u32, &'static Location<'static>)>;
 
 pub(super) fn check(kernel: &Kernel) -> Result<()> {
     let left = follow(kernel, &kernel.body, InFlight::new())?;
-    ensure!(left.is_empty(), Invalid, "the kernel may end with a multiply in flight. Commit it and wait.");
-    Ok(())
+    left.values().next().map_or(Ok(()), |(_, at)| {
+        Err(error!(Invalid, "{at}: the kernel may end with this multiply in flight. Commit it and wait."))
+    })
 }
 
 fn follow(kernel: &Kernel, block: &Block, mut state: InFlight) -> Result<InFlight> {
     for instruction in &block.instructions {
         match &instruction.op {
             Op::Multiply { sum, .. } if kernel.fragments[sum.index()].atom.completes_later() => {
-                state.insert(*sum, 0);
+                state.insert(*sum, (0, instruction.at));
             }
-            Op::CommitMultiplies => state.values_mut().for_each(|closed| *closed += 1),
-            Op::WaitMultiplies(pending) => state.retain(|_, closed| *closed <= *pending),
-            Op::Fill(sum, _) | Op::GetSlot(sum, _) | Op::SetSlot(sum, ..) => ensure!(
-                !state.contains_key(sum),
-                Invalid,
-                "{}: a sum is used while a multiply into it may be in flight. Commit it and wait first.",
-                instruction.at
-            ),
+            Op::CommitMultiplies => state.values_mut().for_each(|(closed, _)| *closed += 1),
+            Op::WaitMultiplies(pending) => state.retain(|_, (closed, _)| *closed <= *pending),
+            Op::Fill(sum, _) | Op::GetSlot(sum, _) | Op::SetSlot(sum, ..) => {
+                if let Some((_, multiply)) = state.get(sum) {
+                    let at = instruction.at;
+                    return Err(error!(
+                        Invalid,
+                        "{at}: a sum is used while the multiply at {multiply} may be in flight. Commit it and wait first."
+                    ));
+                }
+            }
             Op::If { then, otherwise, .. } => {
                 state = either(follow(kernel, then, state.clone())?, follow(kernel, otherwise, state)?);
             }

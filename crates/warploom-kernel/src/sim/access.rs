@@ -7,7 +7,7 @@ use super::order::{self, Clock, Queue, Stamp};
 use super::report::{Fault, Outcome};
 use super::warp::{Lanes, Warp};
 use crate::ir::{Access, ValueId};
-use crate::{Buffer, Space};
+use crate::{Buffer, Isa, Space};
 
 /// A byte of memory, or a place outside it.
 #[derive(Clone, Copy)]
@@ -142,6 +142,9 @@ impl Cluster<'_> {
             place.offset >= 0 && place.offset as u64 + u64::from(bytes) <= region.bytes
         };
         let Some(region) = region.filter(fits) else { return Err(self.out_of_bounds(actor, place, bytes)) };
+        if effect != Effect::Read && region.is_protected {
+            return Err(self.fail_at(Fault::OutOfBounds, actor, place, "an input is written".into()));
+        }
 
         let chunk = region.chunk(place.offset as u64);
         let (held, unset) = (chunk.get(first, bytes), record.bytes & needed & !chunk.initialised);
@@ -351,6 +354,17 @@ impl Cluster<'_> {
         transposed: bool,
     ) -> Outcome {
         let results = &warp.instruction().results;
+        if self.grid.target.isa == (Isa::Ptx { sm: 75 }) {
+            // Turing needs a valid address even from the lanes that name no line.
+            for lane in 8 * results.len()..warp.size {
+                let place =
+                    Place::new(Space::Shared, warp.get(address, lane).wrapping_add_signed(offset.into()), 0);
+                if !(0..=self.blocks[0].shared.bytes as i64 - 16).contains(&place.offset) {
+                    let actor = self.actor(warp, lane, Queue::Own);
+                    return Err(self.out_of_bounds(&actor, place, 16));
+                }
+            }
+        }
         let mut lines = [[[0; 2]; 8]; 32];
         for (lane, place) in self.lines(warp, address, offset, results.len()).into_iter().enumerate() {
             let actor = self.actor(warp, lane, Queue::Own);

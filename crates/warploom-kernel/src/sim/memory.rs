@@ -48,6 +48,8 @@ impl Chunk {
 /// An allocation, or a block's shared memory.
 pub(super) struct Region {
     pub bytes: u64,
+    /// Whether kernels may only read it.
+    pub is_protected: bool,
     pages: Vec<Option<Box<[Chunk]>>>,
     /// What the pages that are not there hold.
     blank: Chunk,
@@ -57,6 +59,7 @@ impl Region {
     pub(super) fn new(bytes: u64) -> Self {
         Self {
             bytes,
+            is_protected: false,
             pages: vec![None; bytes.div_ceil(CHUNK * PAGE_CHUNKS as u64) as usize],
             blank: Chunk::POISON,
         }
@@ -116,6 +119,13 @@ impl Memory {
     pub fn free(&mut self, address: u64) {
         if let Some(window) = self.windows.get_mut(Self::split(address).0) {
             *window = None;
+        }
+    }
+
+    /// Makes it a finding for a kernel to write the allocation at that address.
+    pub fn protect(&mut self, address: u64) {
+        if let Some(region) = self.region(Self::split(address).0) {
+            region.is_protected = true;
         }
     }
 

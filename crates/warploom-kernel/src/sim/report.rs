@@ -49,7 +49,7 @@ pub enum Fault {
     Collision,
     /// Something is read before it is written.
     Uninitialised,
-    /// An access lies outside its buffer.
+    /// An access lies outside its buffer, or writes an input.
     OutOfBounds,
     /// An address, a pitch or a coordinate is not aligned as the operation needs.
     Misaligned,

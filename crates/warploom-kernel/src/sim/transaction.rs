@@ -12,6 +12,9 @@ use crate::ir::ValueId;
 /// A barrier's 8 bytes hold this in their high word and its index in the low one, so that overwriting it shows.
 const TAG: u128 = 0x7FF9_BA22;
 
+/// Each initialisation lengthens every clock, so a loop that never stops making them is cut short.
+const MOST_BARRIERS: usize = 1 << 13;
+
 pub(super) struct TransactionBarrier {
     /// Its epochs are: initialised, published by a fence, and then the end of each phase.
     agent: Agent,
@@ -46,6 +49,11 @@ impl TransactionBarrier {
 
 impl Cluster<'_> {
     pub(super) fn init_barrier(&mut self, warp: &Warp, address: ValueId, arrivals: u32) -> Outcome {
+        if self.barriers.len() >= MOST_BARRIERS {
+            let message =
+                format!("a cluster ran past the limit of {MOST_BARRIERS} initialisations of barriers");
+            return Err(self.fail(Fault::StepLimit, warp, message));
+        }
         for lane in warp.lanes.iter() {
             let place = Place::new(Space::Shared, warp.get(address, lane), warp.rank());
             let actor = self.actor(warp, lane, Queue::Own);

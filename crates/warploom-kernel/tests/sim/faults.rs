@@ -148,3 +148,17 @@ fn a_block_must_wait_for_its_copies_before_it_ends() {
     case.output();
     assert_eq!(case.mutants(), [("wait for copies", Some(Fault::InFlight))]);
 }
+
+#[test]
+fn turing_needs_an_address_from_every_lane_of_a_matrix_load() {
+    let build = |target| {
+        Case::new(target, 1, 32, |k| {
+            let tile = k.shared("tile", 128, 16);
+            poke(tile + k.lane() * 4, k.lane());
+            k.warp_barrier();
+            give(32, k.load_matrices(tile + k.lane() * 16, 1, false)[0]);
+        })
+    };
+    assert_eq!(build("sm_80").output()[9], 9);
+    assert_eq!(build("sm_75").finding(Fault::OutOfBounds).events[0].thread, 8);
+}

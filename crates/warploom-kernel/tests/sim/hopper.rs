@@ -196,3 +196,9 @@ fn an_arrival_must_follow_the_end_of_the_phase_before() {
     });
     assert!(case.finding(Fault::Race).message.contains("previous phase"));
 }
+
+#[test]
+fn an_endless_loop_that_initialises_barriers_stops_too() {
+    let case = Case::new("sm_90a", 1, 32, |k| k.while_loop(|| k.thread().eq(0), || _ = barriers(k, &[1])));
+    assert!(case.finding(Fault::StepLimit).message.contains("8192 initialisations"));
+}

@@ -3,6 +3,7 @@
 use warploom_core::{ensure, error};
 use warploom_kernel::{Address, Argument, Buffer, Launch, Parameter, Type};
 
+use super::replica::Replica;
 use crate::tensor::Region;
 use crate::{Device, Element, Result, TensorView, TensorViewMut};
 
@@ -58,6 +59,15 @@ impl<'a> Arguments<'a> {
         self.tensors.iter().map(|(_, bound)| match bound {
             Bound::Input(TensorView(region)) | Bound::Output(TensorViewMut(region)) => region,
         })
+    }
+
+    /// The address of a copy of each tensor.
+    pub(super) fn copy_to(&self, replica: &mut Replica) -> Result<Vec<u64>> {
+        let copy = |(_, bound): &(_, Bound)| match bound {
+            Bound::Input(TensorView(region)) => replica.copy_input(region),
+            Bound::Output(TensorViewMut(region)) => replica.copy(region),
+        };
+        self.tensors.iter().map(copy).collect()
     }
 
     /// Each output, with its index among the tensors.

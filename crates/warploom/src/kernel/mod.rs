@@ -74,7 +74,7 @@ impl Kernel {
     pub fn check(&self, mut arguments: Arguments) -> Result<Report> {
         arguments.expect_all_of(self.only_launch())?;
         let (names, mut replica) = (arguments.names(), Replica::default());
-        let buffers = arguments.regions().map(|region| replica.copy(region)).collect::<Result<Vec<_>>>()?;
+        let buffers = arguments.copy_to(&mut replica)?;
         let report = replica.run(&self.program, &self.target, &names, &buffers, &arguments.scalars)?;
         for (index, mut output) in arguments.outputs() {
             replica.copy_back(buffers[index], &mut output)?;
@@ -92,8 +92,7 @@ impl Kernel {
     ///
     /// # Safety
     ///
-    /// With these arguments the kernel has none of the faults that [`check`](Self::check) looks for, and writes
-    /// only its outputs.
+    /// With these arguments the kernel has none of the faults that [`check`](Self::check) looks for.
     pub unsafe fn launch(&self, arguments: Arguments) -> Result<()> {
         arguments.expect_all_of(self.only_launch())?;
         let (device, ours) = (arguments.device()?, &self.target);

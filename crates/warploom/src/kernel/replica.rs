@@ -48,6 +48,11 @@ impl Replica {
         Ok(start + (region.address - span.start))
     }
 
+    /// The same for a tensor that kernels may only read.
+    pub(crate) fn copy_input(&mut self, region: &Region) -> Result<u64> {
+        self.copy(region).inspect(|&address| self.memory.protect(address))
+    }
+
     /// Overwrites a contiguous tensor with what lies at an address.
     pub(crate) fn copy_back(&mut self, address: u64, tensor: &mut TensorViewMut) -> Result<()> {
         let mut bytes = zeroed(tensor.0.layout.bytes())?;

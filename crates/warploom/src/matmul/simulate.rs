@@ -48,7 +48,7 @@ impl Matmul<'_> {
         self.fits_simulator()?;
         let (mut replica, mut copy, mut outputs) = (Replica::default(), self.clone(), self.fresh_outputs()?);
         for region in copy.inputs_mut() {
-            *region = Region { device: None, address: replica.copy(region)?, ..*region };
+            *region = Region { device: None, address: replica.copy_input(region)?, ..*region };
         }
         for output in &mut outputs {
             output.address = replica.allocate(output.layout.bytes() as u64)?;

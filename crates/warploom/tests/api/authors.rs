@@ -88,3 +88,11 @@ fn a_grid_that_does_not_fit_is_refused() {
     let huge = Kernel::build("huge", &target, 1 << 30, 1024, |_| {}).unwrap();
     assert!(huge.check(Arguments::new()).unwrap_err().to_string().contains("Use a grid of 32768 blocks"));
 }
+
+#[test]
+fn writing_an_input_is_a_finding() {
+    let (kernel, x) = (reverse(&"sm_80".parse().unwrap()), ramp(&Device::cpu()));
+    let report = kernel.check(Arguments::new().input("x", &x).input("y", &x).scalar(1.0_f32)).unwrap();
+    let finding = report.findings[0].to_string();
+    assert!(finding.contains("an input is written") && finding.contains("store at y["), "{finding}");
+}
