@@ -1,7 +1,7 @@
 //! Arithmetic and the epilogue.
 
-use warploom::DType::{BF16, E4M3, F16, F32, I8, I32};
-use warploom::{Activation, Result};
+use warploom::DType::{BF16, E4M3, F16, F32, F64, I8, I32};
+use warploom::{Activation, ErrorKind, Result};
 use warploom_core::ensure;
 
 use crate::case::Case;
@@ -15,6 +15,7 @@ super::rows![
     sums_of_f16_are_kept_in_f32,
     signed_bytes_multiply_as_signed,
     integer_sums_wrap,
+    a_thin_f64_product_keeps_every_term,
     f32_is_not_rounded_to_tf32,
     fp8_sums_keep_their_small_terms,
     each_gelu_is_the_one_named,
@@ -61,6 +62,20 @@ fn signed_bytes_multiply_as_signed(suite: &Suite) -> Result<()> {
 fn integer_sums_wrap(suite: &Suite) -> Result<()> {
     let case = Case::ones(I32, &[], [3, 5, 3]).with(|case| case.a.values = Values::All(f64::from(1 << 30)));
     case.expect(suite, |_| -f64::from(1 << 30))
+}
+
+/// With one atom to a warp, each multiply needs the one before it, across the main loop's iterations too.
+fn a_thin_f64_product_keeps_every_term(suite: &Suite) -> Result<()> {
+    let case = Case::ones(F64, &[], [32, 8, 256]).with(|case| case.b.strides = vec![1, 256]);
+    for plan in
+        ["", "atom=mma,tile=32x8x32,split=1", "atom=mma,tile=32x8x32,warps=2x1x1,schedule=prefetch,split=1"]
+    {
+        match (Case { plan: plan.parse()?, ..case.clone() }).expect(suite, |_| 256.0) {
+            Err(refusal) if refusal.kind() == ErrorKind::Unsupported => {}
+            outcome => outcome?,
+        }
+    }
+    Ok(())
 }
 
 fn f32_is_not_rounded_to_tf32(suite: &Suite) -> Result<()> {

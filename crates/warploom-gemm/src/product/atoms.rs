@@ -2,9 +2,10 @@
 
 use std::ops::Range;
 
-use warploom_core::{Result, ensure};
+use warploom_core::{DType, Result, ensure};
 use warploom_kernel::{
-    Atom, Builder, Capability, Descriptor, Digit, Factor, Fragment, Layout, Role, Space, Target, Value,
+    Atom, Builder, Capability, Descriptor, Digit, Factor, Family, Fragment, Layout, Role, Space, Target,
+    Value,
 };
 
 use super::{Bands, Geometry, Piece, Pieces, Product, Seat, Sums};
@@ -55,6 +56,12 @@ pub(super) fn geometry(
         );
     }
     let repeats = [span[0] / m, span[1] / n];
+    // ptxas 13.0 may start a loop with such an atom, and not wait for the sum that the last iteration ended on.
+    ensure!(
+        (atom.family, atom.input) != (Family::Mma, DType::F64) || repeats != [1, 1],
+        Unsupported,
+        "NVIDIA's compiler can drop terms if a warp has only one {atom}. Use a larger tile or fewer warps."
+    );
     let factor_words = ROLES.map(|role| match atom.layout(role) {
         _ if atom.completes_later() => 0,
         Some(layout) => layout.slot_count() * atom.input.bytes() / 4,
