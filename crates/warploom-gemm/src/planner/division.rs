@@ -1,9 +1,11 @@
 //! How a tiling's work is divided among blocks. The model weighs these choices without sizing a design for each.
 
+use warploom_kernel::Family;
+
 use super::search::Search;
 use crate::plan::{AtomKind, Loading, Reduce};
+use crate::scheduler::resident_clusters;
 use crate::{PartialPlan, Plan};
-use warploom_kernel::Family;
 
 const MULTICASTS: [[u32; 2]; 5] = [[2, 1], [1, 2], [2, 2], [4, 1], [1, 4]];
 const SPLITS: [u32; 10] = [2, 3, 4, 6, 8, 12, 16, 24, 32, 64];
@@ -48,13 +50,22 @@ impl Search<'_> {
         let may_split = self.fixed.split.is_none()
             && !(plan.pingpong || self.custom || self.job.batch_invariant || self.job.ends.is_some())
             && (!plan.persistent || self.job.cores < self.target.hardware.cores);
-        let is_worthwhile = |&split: &u32| may_split && (most / 4 + 1..=most).contains(&split.into());
+        let is_worthwhile = |&split: &u32| may_split && (most / 3 + 1..=most).contains(&split.into());
 
         let mut divisions = vec![own];
         for split in SPLITS.into_iter().filter(is_worthwhile).chain([own.split]) {
             let is_allowed = |reduce| self.fixed.reduce.is_none_or(|fixed| fixed == reduce);
             if is_allowed(Reduce::Global) {
-                divisions.extend(multicasts().map(|multicast| Division {
+                // Clusters of four leave some cores idle, and a second wave of slices would gain nothing.
+                let fits = |multicast: &[u32; 2]| {
+                    split == own.split || {
+                        let clusters: u64 =
+                            (0..2).map(|axis| tiles[axis].div_ceil(multicast[axis].into())).product();
+                        let resident = resident_clusters(self.job, &Plan { multicast: *multicast, ..*plan });
+                        self.job.batch_count() * clusters * u64::from(split) <= resident.into()
+                    }
+                };
+                divisions.extend(multicasts().filter(fits).map(|multicast| Division {
                     multicast,
                     split,
                     reduce: Reduce::Global,

@@ -20,8 +20,8 @@ const KERNELS: usize = 12;
 /// The rows of the product that stands for all with its weight.
 const REFERENCE_ROWS: u64 = 8192;
 /// The numbers of rows whose best plans are shortlisted, and how many for each.
-const PROBES: [u64; 20] =
-    [8, 16, 32, 64, 96, 128, 192, 256, 384, 512, 768, 1024, 1408, 2048, 2816, 4096, 5632, 8192, 16384, 65536];
+const PROBES: [u64; 17] =
+    [16, 32, 64, 128, 192, 256, 384, 512, 768, 1024, 1408, 2048, 2816, 4096, 5632, 8192, 32768];
 const FINALISTS: usize = 5;
 
 /// The plans among which all products with one weight choose.

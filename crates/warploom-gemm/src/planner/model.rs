@@ -86,14 +86,24 @@ struct Demand {
 }
 
 impl Costs {
-    /// A time that no division beats, which is quick to find.
+    /// A time that no division beats, which is quick to find. It is infinite for a tiling that makes no sense for so
+    /// many rows, which is then weighed only for want of others.
     pub(super) fn floor(&self, job: &Job, rows: u64) -> f64 {
-        let size = job.size_with(rows, self.plan.swap);
-        let tiles = |axis: usize| (size[axis] as f64 / f64::from(self.plan.tile[axis])).ceil();
-        let matrices = if job.ends.is_some() { 1.0 } else { job.batch_count() as f64 };
-        let steps = matrices * tiles(0) * tiles(1) * job.size[2] as f64 / f64::from(self.plan.tile[2]);
-        (LAUNCH + (steps / f64::from(job.cores)).max(1.0) * self.busy[1].min(self.busy[0]))
-            / self.machine.hertz
+        let (plan, size, cores) = (&self.plan, job.size_with(rows, self.plan.swap), f64::from(job.cores));
+        let along = |axis: usize| size[axis].div_ceil(plan.tile[axis].into()) as f64;
+        let tiles = job.batch_count() as f64 * along(0) * along(1);
+        let is_half_empty =
+            (0..2).any(|axis| u64::from(plan.tile[axis]) >= (2 * size[axis]).max([128, 32][axis]));
+        let is_idle = plan.pingpong && tiles <= cores;
+        if job.ends.is_some() {
+            return 0.0;
+        } else if is_half_empty || is_idle {
+            return f64::INFINITY;
+        }
+        let arriving = (self.feeds[0].bytes + self.feeds[1].bytes) / CORE_FEED;
+        let may_split = 2.0 * tiles <= cores * f64::from(plan.blocks) || plan.split > 1;
+        let waves = if may_split { tiles / cores } else { (tiles / cores).ceil() };
+        (LAUNCH + waves * along(2) * self.busy[0].min(self.busy[1]).max(arriving)) / self.machine.hertz
     }
 
     /// The time with so many rows in place of the job's, and with the work divided so.
