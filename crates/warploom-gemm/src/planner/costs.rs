@@ -14,36 +14,32 @@ use crate::tile::gcd;
 
 /// Bytes a cycle through a core's shared memory.
 const SHARED_FEED: f64 = 128.0;
-/// An asynchronous step's time over that at the peak rate, and what is added if one group of warps is alone.
-const ASYNC_SLACK: f64 = 0.963;
-const LONE_GROUP: f64 = 3.6;
+/// An asynchronous step's time over that at the target's typical clock, before power limits it.
+const ASYNC_SLACK: f64 = 0.9;
 /// The share of a stage's filling that delays its reading.
-const FILLING: f64 = 0.11;
+const FILLING: f64 = 0.104;
 /// The least that an asynchronous step takes, and that each of its atoms adds.
-const LEAST_STEP: f64 = 120.0;
+const LEAST_STEP: f64 = 128.0;
 const LEAST_ATOM: f64 = 19.0;
 /// The copy engine's time for a line, for its bytes if they are 128, and the factor if it straddles sectors.
-const LINE: f64 = 1.68;
-const LINE_BYTES: f64 = 0.17;
-const LINE_ASKEW: f64 = 1.28;
+const LINE: f64 = 1.79;
+const LINE_BYTES: f64 = 0.143;
+const LINE_ASKEW: f64 = 1.11;
 /// The load that a line puts on the cache, if it straddles cache lines and if it straddles sectors too.
-const CACHE_STRADDLED: f64 = 1.88;
-const CACHE_ASKEW: f64 = 3.8;
-/// The load that reading puts on device memory: for each run of bytes, and if lines straddle 64 bytes.
-const RUN_BYTES: f64 = 5.6;
-const READ_STRADDLED: f64 = 1.0;
-/// The same for writing lines that start on 64, 32 and fewer bytes, and for shifted stores of the last.
-const WRITE_64: f64 = 1.0;
-const WRITE_32: f64 = 1.06;
-const WRITE_ASKEW: f64 = 1.68;
-const WRITE_SHIFTED: f64 = 1.0;
-/// An epilogue's start, and its bytes a cycle through the copy engine and by shifted stores.
-const EPILOGUE: f64 = 260.0;
-const BOX_RATE: f64 = 35.0;
-const SHIFTED_RATE: f64 = 12.0;
+const CACHE_STRADDLED: f64 = 1.98;
+const CACHE_ASKEW: f64 = 4.12;
+/// The bytes that each contiguous run adds to the load of reading device memory.
+const RUN_BYTES: f64 = 4.5;
+/// The load of writing pieces that start within a sector, over that of others.
+const WRITE_ASKEW: f64 = 1.69;
+/// An epilogue's start, and its bytes a cycle through the copy engine, by shifted stores, and for a slice's sums.
+const EPILOGUE: f64 = 129.0;
+const BOX_RATE: f64 = 30.5;
+const SHIFTED_RATE: f64 = 12.4;
+const SUMS_RATE: f64 = 43.5;
 /// The copy engine's time for boxes whose lines are short or straddle sectors, over that for others.
-const BOX_SHORT: f64 = 1.94;
-const BOX_ASKEW: f64 = 2.0;
+const BOX_SHORT: f64 = 1.84;
+const BOX_ASKEW: f64 = 1.89;
 
 #[derive(Clone, Debug)]
 pub(super) struct Costs {
@@ -51,9 +47,12 @@ pub(super) struct Costs {
     pub machine: Machine,
     /// A core's time for a step's multiplies, with a block alone on it and with all of the plan's blocks.
     pub busy: [f64; 2],
+    /// The same at the peak rate.
+    pub math: f64,
     pub feeds: [Feed; 2],
-    /// A whole tile's way out, and its expression.
+    /// A whole tile's way out as results and as a slice's sums, and its expression.
     pub storing: f64,
+    pub sums_storing: f64,
     pub expression: f64,
     /// For each row: the bytes of operands that are read, the load of writing the output, and the bytes of sums.
     pub operands: f64,
@@ -82,8 +81,9 @@ pub(super) struct Feed {
     pub pieces: f64,
     /// The elements in a line.
     pub length: u64,
-    /// A line's time in the core, and its load on the cache.
+    /// A line's time in the core.
     pub issue: f64,
+    /// Its load on the cache.
     pub load: f64,
     /// For each of the factor's rows: its load on device memory, and the bytes that a repack moves.
     pub read: f64,
@@ -122,19 +122,17 @@ impl Costs {
             cores: hardware.cores,
             overlaps_launches: target.has(Capability::DependentLaunch),
         };
-        let writing = match written_alignment(design) {
-            128.. => 1.0,
-            64.. => WRITE_64,
-            32.. => WRITE_32,
-            _ if plan.store == Store::Shifted => WRITE_SHIFTED,
-            _ => WRITE_ASKEW,
-        };
+        let is_askew = written_alignment(design) < 32 && plan.store != Store::Shifted;
+        let writing = if is_askew { WRITE_ASKEW } else { 1.0 };
         Self {
             plan,
             machine,
             busy: [1, plan.blocks].map(|together| busy(design, target, together.into())),
             feeds: [0, 1].map(|side| Feed::new(job, design, target, side)),
             storing: storing(design, target),
+            sums_storing: EPILOGUE
+                + f64::from(plan.tile[0] * plan.tile[1] * job.compute.sum_type().bytes()) / SUMS_RATE,
+            math: plan.tile.map(f64::from).iter().product::<f64>() / rate(design, target),
             expression: expression_cycles(design, target) * f64::from(plan.cluster_split()),
             operands: job.operands.iter().map(|operand| job.footprint(operand)).sum::<f64>() / rows,
             output: job.footprint(&job.output) / rows * writing,
@@ -163,7 +161,6 @@ impl Feed {
         };
         let stored = job.footprint(&job.factors[own]) / job.factors[own].size[0].max(1) as f64;
         let widened = f64::from(factor.dtype.bytes()) / f64::from(job.factors[own].dtype.bytes());
-        let straddling = if alignment < 64 { READ_STRADDLED } else { 1.0 };
         Self {
             lines: bytes / f64::from(width),
             bytes,
@@ -172,7 +169,7 @@ impl Feed {
             pieces: f64::from(if factor.axis() == 1 { extent[0] } else { run / width }),
             issue: issue * (LINE + LINE_BYTES * f64::from(width) / 128.0),
             load: load * f64::from(width.max(64)),
-            read: stored * straddling * (1.0 + RUN_BYTES / f64::from(run.max(64))),
+            read: stored * (1.0 + RUN_BYTES / f64::from(run.max(64))),
             may_pass: plan.loader == Loading::Tma && passes_once(&design.job, side, 1, target),
             repacked: if plan.repack[side] { stored * (1.0 + widened) } else { 0.0 },
         }
@@ -206,10 +203,9 @@ fn busy(design: &Design, target: &Target, together: f64) -> f64 {
     let time = match &geometry.atom {
         Some(atom) if atom.completes_later() => {
             let shared = (read + FILLING * (staged[0] + staged[1])) / SHARED_FEED;
-            let alone = if active <= f64::from(geometry.group) { LONE_GROUP } else { 0.0 };
             let least =
                 (LEAST_STEP + LEAST_ATOM * f64::from(geometry.depth * geometry.bands.count)) / together;
-            (overlap(math * ASYNC_SLACK, shared, 0.1) + alone).max(least)
+            overlap(math * ASYNC_SLACK, shared, 0.1).max(least)
         }
         atom => {
             let shared = (read + staged[0] + staged[1]) / SHARED_FEED;

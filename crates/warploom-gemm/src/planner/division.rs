@@ -8,7 +8,7 @@ use crate::scheduler::resident_clusters;
 use crate::{PartialPlan, Plan};
 
 const MULTICASTS: [[u32; 2]; 5] = [[2, 1], [1, 2], [2, 2], [4, 1], [1, 4]];
-const SPLITS: [u32; 10] = [2, 3, 4, 6, 8, 12, 16, 24, 32, 64];
+const SPLITS: [u32; 9] = [2, 3, 4, 6, 8, 12, 16, 32, 64];
 
 /// The keys of a plan that say which blocks share loads, and which share a tile's K.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -33,7 +33,12 @@ impl Search<'_> {
     pub(super) fn divisions(&self, plan: &Plan, rows: u64) -> Vec<Division> {
         let (own, size) = (Division::of(plan), self.size_with(plan, rows));
         let tiles = [0, 1].map(|axis| size[axis].div_ceil(plan.tile[axis].into()));
-        let shares = plan.loader == Loading::Tma
+        // The cache keeps up with aligned lines for a large tile, and a short K does not repay a cluster's start.
+        let is_aligned =
+            (0..2).all(|side| plan.repack[side] || self.factor(plan, side).line_alignment() >= 128);
+        let keeps_up = is_aligned && (plan.tile[0] * plan.tile[1] >= 128 * 192 || size[2] <= 1024);
+        let shares = !keeps_up
+            && plan.loader == Loading::Tma
             && plan.atom == AtomKind::Matrix(Family::Wgmma)
             && size[2] > 256
             && self.fixed.multicast.is_none()

@@ -70,7 +70,7 @@ fn rounded(rows: u64) -> u64 {
 fn samples() -> Vec<(u64, f64)> {
     let between = |power: u64| [9, 11, 13, 15].map(|eighths| (rounded(power * eighths / 8), 1.0));
     let rest = (4..14).map(|bits| 1 << bits).flat_map(between);
-    (3..=16).map(|bits| (1 << bits, 4.0)).chain(rest).collect()
+    (3..=16).map(|bits| (1 << bits, 12.0)).chain(rest).collect()
 }
 
 /// The kernels that these plans have between them, at most.
