@@ -10,8 +10,9 @@ impl Writer<'_> {
         ptx!(self, "shfl.sync.idx.b32 {}, {value}, {lane}, 31, -1", self.define(result));
     }
 
+    /// Not `bar`, which promises that all who wait do so at one instruction. Roles meet here from their own code.
     pub(super) fn named_barrier(&mut self, id: ValueId, threads: u32, wait: bool) {
-        ptx!(self, "bar.{} {}, {threads}", if wait { "sync" } else { "arrive" }, self.operand(id));
+        ptx!(self, "barrier.{} {}, {threads}", if wait { "sync" } else { "arrive" }, self.operand(id));
     }
 
     pub(super) fn init_barrier(&mut self, barrier: ValueId, arrivals: u32) {
