@@ -263,6 +263,11 @@ impl Job {
         if swap { [n, m, k] } else { [m, n, k] }
     }
 
+    /// Whether K is so short that the time goes into writing the output.
+    pub(crate) fn is_shallow(&self) -> bool {
+        self.size[2] * u64::from(self.compute.bytes()) <= 512
+    }
+
     /// The side that has two weights, if one has.
     pub(crate) fn gated_side(&self) -> Option<usize> {
         self.up.as_ref().map(|_| usize::from(!self.swapped))

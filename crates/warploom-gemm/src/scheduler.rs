@@ -156,11 +156,11 @@ impl<'k> Scheduler<'k> {
         let [rows, columns] = grid.tiles;
         let [tall, wide] = [0, 1].map(|axis| plan.tile[axis] * plan.multicast[axis]);
         let in_flight = resident_clusters(job, plan);
-        // With a short K the time goes into writing, which is fastest along the output's lines.
+        // Writing is fastest along the output's lines, if the factor that every band then reads stays in the cache.
         let bytes = |side: usize| job.size[side].saturating_mul(job.size[2] * u64::from(job.compute.bytes()));
-        let (axis, is_short) = (job.output.axis(), job.size[2] * u64::from(job.compute.bytes()) <= 512);
+        let axis = job.output.axis();
         let height = match axis {
-            _ if !is_short || bytes(axis) > u64::from(k.target().hardware.cache_bytes / 4) => {
+            _ if !job.is_shallow() || bytes(axis) > u64::from(k.target().hardware.cache_bytes / 4) => {
                 (in_flight * wide / tall).isqrt().clamp(1, rows)
             }
             0 => rows,

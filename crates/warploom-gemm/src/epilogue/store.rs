@@ -27,7 +27,7 @@ enum Way<'k> {
         staging: Value<'k>,
         /// For the lanes to write a box that reaches past its group, where the copy engine would not stop.
         lanes: Option<View<'k>>,
-        /// Whether the output cannot stay in the cache, and so should not drive the factors out of it.
+        /// Whether the output is most of the traffic and cannot stay in the cache, so should not drive the factors out.
         is_large: Value<'k>,
     },
     Shifted(Shifted<'k>),
@@ -45,7 +45,8 @@ impl<'k> Sink<'k> {
                 let view =
                     BoxView::new(k, &job.output, &job.batch, &format, format.layout.lines, Eviction::Normal);
                 k.when(k.thread().eq(0), || view.map.prefetch());
-                let is_large = job.footprint(&job.output) > k.target().hardware.cache_bytes.into();
+                let is_large =
+                    job.is_shallow() && job.footprint(&job.output) > k.target().hardware.cache_bytes.into();
                 Way::Boxes {
                     view,
                     format,

@@ -44,6 +44,8 @@ const UNSHARED: f64 = 0.101;
 /// The shares of a tile's store that delay the multiplies, when it is deferred and when another crew takes over.
 const DEFERRED: f64 = 0.668;
 const HANDED_OVER: f64 = 0.222;
+/// The time of a tile that fills the registers, and so leaves few stages and no way to hide its store.
+const OVERSIZED: f64 = 1.1;
 /// The bytes a cycle of a meeting in a cluster.
 const MEETING_RATE: f64 = 10.0;
 /// The start of a repack.
@@ -243,7 +245,9 @@ impl<'a> Run<'a> {
         } else if plan.defer {
             expression + overlap(multiplying + DEFERRED * storing, storing, STORE_FRICTION)
         } else {
-            let alone = alone + if plan.persistent && plan.has_roles() { 0.0 } else { BLOCK_START };
+            let oversized = if plan.tile[0] * plan.tile[1] > 128 * 256 { OVERSIZED } else { 1.0 };
+            let alone =
+                alone * oversized + if plan.persistent && plan.has_roles() { 0.0 } else { BLOCK_START };
             if together > 1.0 { overlap(multiplying, alone / together, STORE_FRICTION) } else { alone }
         }
     }

@@ -345,7 +345,8 @@ impl Search<'_> {
                 && is_plain
                 && shifts
                 && output.line_alignment() < 32
-                && self.job.size[2] <= 256 =>
+                && self.job.is_shallow()
+                && self.job.size[1] >= 512 =>
             {
                 vec![Store::Tma, Store::Shifted]
             }
