@@ -9,6 +9,7 @@ use crate::{Capability, Type};
 
 /// How accurate a function must be.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[non_exhaustive]
 pub enum Precision {
     /// Nearly as accurate as its type.
     Full,

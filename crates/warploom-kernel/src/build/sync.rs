@@ -119,6 +119,7 @@ impl Builder {
     }
 
     /// Arrives at the cluster's barrier, ordering nothing but what [`Self::fence_barrier_init`] has.
+    #[doc(hidden)]
     #[track_caller]
     pub fn cluster_arrive_relaxed(&self) {
         self.effect(Op::ClusterArrive { release: false });
@@ -131,6 +132,7 @@ impl Builder {
     }
 
     /// Makes the barriers that this thread has initialised visible to copies and to the cluster.
+    #[doc(hidden)]
     #[track_caller]
     pub fn fence_barrier_init(&self) {
         self.effect(Op::FenceBarrierInit);

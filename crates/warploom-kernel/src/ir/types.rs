@@ -6,6 +6,7 @@ use warploom_core::DType;
 
 /// The type of a value in a register.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+#[non_exhaustive]
 pub enum Type {
     /// True or false.
     Bool,
