@@ -47,6 +47,8 @@ pub fn weight_of(problem: &Problem) -> Option<Problem> {
         let mut weight = with_rows(problem, REFERENCE_ROWS);
         if problem.m == 1 {
             (weight.a.strides[0], weight.output.strides[0]) = (problem.k as i64, problem.n as i64);
+            // With one row, a bias of shape [1, N] looks like an addend.
+            weight.operands.iter_mut().for_each(|operand| operand.strides[0] = 0);
         }
         weight
     })
