@@ -25,15 +25,16 @@ impl<'a, 'k> Deferred<'a, 'k> {
     pub(crate) fn new(context: &Context<'k>, epilogue: &'a Epilogue<'k>) -> Self {
         let Context { k, design, .. } = *context;
         let (outlet, word) = (&design.outlet, |_| k.variable(Type::U32, 0));
-        let chunk = |_| (0..(outlet.held_registers / outlet.chunks) as usize).map(word).collect();
+        let chunk = |_| (0..(outlet.held_registers / outlet.held_chunks) as usize).map(word).collect();
         Self {
             epilogue,
             holds: k.variable(Type::Bool, false),
             batch: (0..design.job.batch.len()).map(word).collect(),
             corner: [0, 1].map(word),
             end: design.job.grouped_axis().map(|axis| (axis, word(0))),
-            chunks: (0..outlet.chunks).map(chunk).collect(),
-            spacing: k.argument((design.grid.steps / (outlet.chunks * epilogue.sink.tasks())).clamp(1, 2)),
+            chunks: (0..outlet.held_chunks).map(chunk).collect(),
+            spacing: k
+                .argument((design.grid.steps / (outlet.held_chunks * epilogue.sink.tasks())).clamp(1, 2)),
         }
     }
 
@@ -41,9 +42,19 @@ impl<'a, 'k> Deferred<'a, 'k> {
         self.chunks.len() as u32 * self.epilogue.sink.tasks()
     }
 
-    /// Finishes a tile and keeps it. The one before must have had all of its turns.
+    fn first_held(&self) -> u32 {
+        self.epilogue.design.outlet.chunks - self.chunks.len() as u32
+    }
+
+    /// Finishes a tile and keeps what it can. The one before must have had all of its turns.
     pub(crate) fn hold(&self, product: &dyn Product<'k>, work: &Work<'k>) {
-        for (held, chunk) in self.chunks.iter().zip(0..) {
+        let Epilogue { sink, .. } = self.epilogue;
+        for chunk in 0..self.first_held() {
+            let (cells, words) =
+                (self.epilogue.fixed_cells(chunk), self.epilogue.round(product, work, chunk));
+            (0..sink.tasks()).for_each(|task| sink.run(chunk, task, work, &cells, &words));
+        }
+        for (held, chunk) in self.chunks.iter().zip(self.first_held()..) {
             held.iter()
                 .zip(self.epilogue.round(product, work, chunk))
                 .for_each(|(held, word)| held.set(word));
@@ -81,6 +92,7 @@ impl<'a, 'k> Deferred<'a, 'k> {
             end: self.end.map(|(axis, held)| (axis, held.get())),
         };
         let words: Vec<_> = self.chunks[chunk as usize].iter().map(get).collect();
+        let chunk = self.first_held() + chunk;
         epilogue.sink.run(chunk, task, &work, &epilogue.fixed_cells(chunk), &words);
     }
 }

@@ -13,6 +13,9 @@ use crate::tile::{Format, check_mappable, deal, gcd};
 /// The most bytes of sums that a warp restages at once. Small chunks leave shared memory to the stages.
 const RESTAGED_BYTES: u32 = 2048;
 
+/// The registers in which wide elements wait. Rounding does not shrink them, so a large tile is held only in part.
+const HELD_REGISTERS: u32 = 64;
+
 #[derive(Clone, Debug)]
 pub(crate) struct Outlet {
     /// The rows and columns of a chunk.
@@ -33,7 +36,8 @@ pub(crate) struct Outlet {
     pub parties: u32,
     /// The bytes in which a block receives them.
     pub inbox_bytes: u32,
-    /// The registers that hold a finished tile while its store is deferred.
+    /// The last so many chunks of a finished tile wait for a deferred store, in so many registers.
+    pub held_chunks: u32,
     pub held_registers: u32,
     warps: u32,
 }
@@ -91,6 +95,9 @@ impl Outlet {
             (plan.warps[0] * plan.warps[1], halves * extent[0] * extent[1] * sum_type.bytes());
         let received =
             if parties > 1 { chunks.div_ceil(parties) * plan.warps[2] * parties * members } else { 0 };
+        let words = (layout.slot_count() * bytes).div_ceil(4);
+        let fit = if bytes > 2 { (HELD_REGISTERS / words).max(1) } else { chunks };
+        let held_chunks = if plan.defer { chunks.min(fit) } else { 0 };
         Ok(Self {
             extent,
             chunks,
@@ -101,7 +108,8 @@ impl Outlet {
             buffers: if plan.store == Store::Tma { chunks.div_ceil(parties).min(2) } else { 1 },
             parties,
             inbox_bytes: received.saturating_mul(chunk_bytes).min(1 << 29),
-            held_registers: if plan.defer { chunks * (layout.slot_count() * bytes).div_ceil(4) } else { 0 },
+            held_chunks,
+            held_registers: held_chunks * words,
             layout,
             warps: members * plan.warps[2] * plan.crews(),
         })

@@ -362,7 +362,7 @@ impl Search<'_> {
             && plan.atom == AtomKind::Matrix(Family::Wgmma)
             && plan.split == 1
             && !self.runs_in_batches(plan);
-        if hides && self.job.output.dtype.bytes() <= 2 { vec![true, false] } else { vec![false] }
+        if hides && self.job.output.dtype.bytes() <= 4 { vec![true, false] } else { vec![false] }
     }
 
     /// A second crew already hides the wait for operands.
