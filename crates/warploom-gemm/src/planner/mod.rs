@@ -67,8 +67,9 @@ pub fn plans(problem: &Problem, target: &Target, fixed: &PartialPlan) -> Result<
     let job = Job::new(problem, target)?;
     let search = Search::new(&job, target, fixed);
     let mut all = vec![plan(problem, target, fixed)?];
-    let others =
-        options::alternatives(fixed).into_iter().filter_map(|fixed| Search { fixed, ..search }.plan().ok());
+    let others = options::alternatives(fixed)
+        .into_iter()
+        .filter_map(|fixed| Search::new(&job, target, &fixed).plan().ok());
     for plan in search.plans(LISTED)?.chain(others) {
         if !all.contains(&plan) {
             all.push(plan);

@@ -177,7 +177,7 @@ impl Search<'_> {
     /// Whether the kind is weighed only for factors that the copy engine cannot read, as the target has a faster one.
     pub(super) fn is_fallback(&self, kind: AtomKind) -> bool {
         let fastest = AtomKind::Matrix(Family::Wgmma);
-        let is_free = self.fixed == PartialPlan::default() && self.job.size[2] > 0;
+        let is_free = !self.thorough && self.job.size[2] > 0;
         is_free && kind != fastest && atoms_of(self.target, fastest, self.job.compute).next().is_some()
     }
 

@@ -26,6 +26,8 @@ pub(super) struct Search<'a> {
     pub custom: bool,
     /// Plans are for any number of rows from this to the job's.
     pub fewest_rows: u64,
+    /// Whether slower atoms are weighed in full beside the fastest.
+    pub thorough: bool,
 }
 
 /// The ways in which one decision can go, as plans that have it made.
@@ -54,7 +56,14 @@ struct Progress {
 
 impl<'a> Search<'a> {
     pub(super) fn new(job: &'a Job, target: &'a Target, fixed: &PartialPlan) -> Self {
-        Self { job, target, fixed: *fixed, custom: false, fewest_rows: job.rows() }
+        Self {
+            job,
+            target,
+            fixed: *fixed,
+            custom: false,
+            fewest_rows: job.rows(),
+            thorough: *fixed != PartialPlan::default(),
+        }
     }
 
     /// The best plan.
@@ -110,9 +119,9 @@ impl<'a> Search<'a> {
     /// At least one legal plan, with no more of a division than the fixed choices need.
     pub(super) fn tilings(&self) -> Result<Vec<Costs>> {
         let mut progress = Progress::default();
-        for unusual in [false, true] {
+        for (thorough, unusual) in [(self.thorough, false), (true, false), (true, true)] {
             (progress.unusual, progress.designs) = (unusual, 0);
-            if self.decide(DECISIONS, first_plan(), &mut progress).is_ok() {
+            if (Search { thorough, ..*self }).decide(DECISIONS, first_plan(), &mut progress).is_ok() {
                 return Ok(progress.found);
             }
         }
