@@ -1,0 +1,56 @@
+//! What the planner promises for every problem.
+
+use warploom_core::DType::{self, BF16, E4M3, F16, F32, I8, TF32, U32};
+use warploom_core::random::Random;
+use warploom_core::{Matrix, Problem};
+use warploom_gemm::{PartialPlan, build, plan, plans};
+use warploom_kernel::Target;
+
+/// Sizes are log-uniform up to 16384, and half of them are multiples of 8.
+fn random_problem(random: &mut Random) -> Problem {
+    let [m, n, k] = [(); 3].map(|()| {
+        let bits = random.below(15);
+        (1 + random.below(1 << bits)).next_multiple_of(random.pick(&[1, 8]))
+    });
+    let dtype: DType = random.pick(&[BF16, BF16, F16, F32, TF32, I8, E4M3, U32]);
+    let batch = random.pick::<&[u64]>(&[&[], &[], &[3]]);
+    let mut problem = Problem::dense(dtype, batch, [m, n, k]);
+    if random.below(2) == 0 {
+        problem.a = Matrix::dense(dtype, batch, [k, m]).transposed();
+    }
+    if random.below(2) == 0 {
+        problem.b = Matrix::dense(dtype, batch, [n, k]).transposed();
+    }
+    problem.options.core_limit = random.pick(&[None, None, Some(1), Some(20)]);
+    problem.options.batch_invariant = random.below(6) == 0;
+    problem
+}
+
+#[test]
+fn every_problem_gets_a_plan_that_builds_and_keeps_to_its_cores() {
+    let mut random = Random::new(1);
+    for _ in 0..150 {
+        let name = random.pick(&["sm_90a", "sm_90a", "sm_90a", "sm_75", "sm_120", "vulkan", "gfx942"]);
+        let (target, problem) = (Target::named(name).unwrap(), random_problem(&mut random));
+        let built = plan(&problem, &target, &PartialPlan::default())
+            .and_then(|plan| Ok((plan, build(&problem, &target, &plan)?)));
+        let (plan, program) = built.unwrap_or_else(|error| panic!("{name}, {problem:?}: {error}"));
+        let main = program.launches.iter().find(|launch| launch.kernel.name() == "gemm").unwrap();
+        if let Some(cores) = problem.options.core_limit {
+            let is_persistent = plan.to_string().contains("persistent=yes");
+            assert!(is_persistent || main.blocks <= cores, "{} blocks on {cores} cores: {plan}", main.blocks);
+        }
+    }
+}
+
+#[test]
+fn the_list_starts_with_the_chosen_plan_and_goes_on_by_estimates() {
+    let target = Target::named("sm_90a").unwrap();
+    let problem = Problem::dense(BF16, &[], [300, 1024, 2048]);
+    for fixed in ["", "split=2", "atom=mma"].map(|text| text.parse().unwrap()) {
+        let all = plans(&problem, &target, &fixed).unwrap();
+        assert_eq!(all[0].plan, plan(&problem, &target, &fixed).unwrap());
+        assert!(all.len() > 10 && all[1..].is_sorted_by_key(|candidate| candidate.estimate));
+        assert!(all.iter().all(|candidate| candidate.plan.to_string().contains(&fixed.to_string())));
+    }
+}
