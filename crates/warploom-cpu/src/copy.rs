@@ -1,6 +1,7 @@
 //! Copies between views of any type and rows of numbers.
 
 use crate::number::Number;
+use crate::scratch::CACHE_LINE;
 use crate::simd::{MAX_LANES, Processor, Simd};
 use crate::stored::{Stored, with_stored};
 use crate::view::{View, ViewMut, pieces};
@@ -28,7 +29,9 @@ fn load_as<S: Stored, T: Number>(processor: impl Processor, source: View, target
             for (index, (vector, bytes)) in
                 vectors.iter_mut().zip(whole.chunks_exact(MAX_LANES * S::BYTES)).enumerate()
             {
-                processor.prefetch(ahead.wrapping_add(index * MAX_LANES * S::BYTES));
+                for line in (0..MAX_LANES * S::BYTES).step_by(CACHE_LINE) {
+                    processor.prefetch_far(ahead.wrapping_add(index * MAX_LANES * S::BYTES + line));
+                }
                 *vector = read_vector::<S, T>(bytes);
             }
             for (target, bytes) in rest.iter_mut().zip(tail.chunks_exact(S::BYTES)) {

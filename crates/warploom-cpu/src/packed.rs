@@ -19,6 +19,8 @@ use crate::weight::Weight;
 const DEPTH: usize = 256;
 /// The size of a packed block of B.
 const BLOCK_BYTES: usize = 512 << 10;
+/// How many bytes ahead a panel of it is prefetched.
+const PANEL_AHEAD: usize = 2048;
 /// How many rows of A are packed at a time: a multiple of every register tile's rows and vector's lanes.
 const BAND: usize = 48;
 /// No instruction set has a larger register tile.
@@ -136,6 +138,9 @@ impl<I: Simd<T>, T: Number, S: Total<T>> Packed<I, T, S> {
         }
         let mut sums = [[isa.splat(T::default()); MAX_TILE[1]]; MAX_TILE[0]];
         for (k, b) in (0..DEPTH).zip(panel.chunks_exact(I::TILE_VECTORS)) {
+            for line in (0..size_of_val(b)).step_by(CACHE_LINE) {
+                isa.prefetch(b.as_ptr().wrapping_byte_add(PANEL_AHEAD + line));
+            }
             for row in 0..rows {
                 let a = isa.splat(a[row][k]);
                 for vector in 0..I::TILE_VECTORS {

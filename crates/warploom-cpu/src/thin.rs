@@ -112,7 +112,7 @@ fn by_columns<I: Simd<T>, S: Stored, T: Number>(isa: I, a: &[T], columns: View, 
                 let a = bytemuck::pod_read_unaligned(bytemuck::cast_slice(a));
                 for (lanes, stream) in lanes.iter_mut().zip(&streams) {
                     let bytes = &stream[step * I::LANES * S::BYTES..];
-                    isa.prefetch(bytes.as_ptr().wrapping_add(AHEAD));
+                    isa.prefetch_far(bytes.as_ptr().wrapping_add(AHEAD));
                     *lanes = isa.mul_add(a, read_lanes::<I, S, T>(isa, bytes), *lanes);
                 }
             }

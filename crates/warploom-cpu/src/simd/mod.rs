@@ -36,6 +36,10 @@ pub(crate) trait Processor: Copy + Send + Sync {
     #[inline(always)]
     fn prefetch<T>(self, _address: *const T) {}
 
+    /// The same, but only as far as the second-level cache, which can wait for many more lines at once.
+    #[inline(always)]
+    fn prefetch_far<T>(self, _address: *const T) {}
+
     /// The table's entry for the low half of each byte, and for the high half of each.
     #[inline(always)]
     fn look_up(self, table: [f32; 16], bytes: [u8; 16]) -> [[f32; 16]; 2] {

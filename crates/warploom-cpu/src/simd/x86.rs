@@ -40,6 +40,12 @@ macro_rules! processor {
             }
 
             #[inline(always)]
+            fn prefetch_far<T>(self, address: *const T) {
+                // SAFETY: as above.
+                unsafe { _mm_prefetch::<_MM_HINT_T1>(address.cast()) }
+            }
+
+            #[inline(always)]
             fn look_up(self, table: [f32; 16], bytes: [u8; 16]) -> [[f32; 16]; 2] {
                 $look_up(self, table, bytes)
             }
