@@ -29,6 +29,7 @@ mod tests;
 mod thin;
 mod thin_coded;
 mod threads;
+mod upcoming;
 #[expect(unsafe_code, reason = "threads write interleaved parts of one buffer")]
 mod view;
 mod weight;

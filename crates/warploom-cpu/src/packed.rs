@@ -12,6 +12,7 @@ use crate::number::Number;
 use crate::schedule::Kernel;
 use crate::scratch::{CACHE_LINE, Scratch};
 use crate::simd::{MAX_LANES, Simd, exact_i32};
+use crate::upcoming::{STRETCH_LINES, Stretches};
 use crate::view::{View, pieces};
 use crate::weight::Weight;
 
@@ -105,21 +106,34 @@ impl<I: Simd<T>, T: Number, S: Total<T>> Packed<I, T, S> {
         }
     }
 
-    /// Adds the product of up to a register tile's rows of A and every panel to `totals`.
-    fn sweep(&self, a: &[Row<T>], panels: &[T], [depth, width]: [usize; 2], totals: Totals<S>) {
+    /// Adds the product of up to a register tile's rows of A and every panel to `totals`, and meanwhile asks for some of
+    /// what comes next of A and of B.
+    fn sweep(
+        &self,
+        a: &[Row<T>],
+        panels: &[T],
+        [depth, width]: [usize; 2],
+        totals: Totals<S>,
+        [next_a, next_b]: [&mut Stretches; 2],
+    ) {
         let Totals { elements, pitch, fresh } = totals;
         self.isa.vectorize(
             #[inline(always)]
             || {
                 for column in (0..width).step_by(Self::WIDTH) {
                     let panel = bytemuck::cast_slice(&panels[column * depth..][..depth * Self::WIDTH]);
+                    // The rows in hand stand in for a stretch that is not there.
+                    let upcoming = [next_a.take(), next_a.take(), next_b.take()]
+                        .map(|it| it.unwrap_or(a.as_ptr().cast()));
                     let mut row = 0;
                     while row < a.len() {
                         let totals = Totals { elements: &mut elements[row * pitch + column..], pitch, fresh };
                         row += match a.len() - row {
-                            left if left == I::TILE_ROWS => self.tile(I::TILE_ROWS, a, panel, totals),
-                            1 => self.tile(1, &a[row..], panel, totals),
-                            _ => self.tile(2, &a[row..], panel, totals),
+                            left if left == I::TILE_ROWS => {
+                                self.tile(I::TILE_ROWS, a, panel, totals, upcoming)
+                            }
+                            1 => self.tile(1, &a[row..], panel, totals, upcoming),
+                            _ => self.tile(2, &a[row..], panel, totals, upcoming),
                         };
                     }
                 }
@@ -129,7 +143,14 @@ impl<I: Simd<T>, T: Number, S: Total<T>> Packed<I, T, S> {
 
     /// The inner loop. `rows`, which it returns, is a constant once this is inlined, so the loops unroll.
     #[inline(always)]
-    fn tile(&self, rows: usize, a: &[Row<T>], panel: &[I::Vector], totals: Totals<S>) -> usize {
+    fn tile(
+        &self,
+        rows: usize,
+        a: &[Row<T>],
+        panel: &[I::Vector],
+        totals: Totals<S>,
+        upcoming: [*const u8; 3],
+    ) -> usize {
         let (isa, a) = (self.isa, &a[..rows]);
         for row in 0..rows {
             for column in (0..Self::WIDTH).step_by(CACHE_LINE / size_of::<S>()) {
@@ -138,6 +159,11 @@ impl<I: Simd<T>, T: Number, S: Total<T>> Packed<I, T, S> {
         }
         let mut sums = [[isa.splat(T::default()); MAX_TILE[1]]; MAX_TILE[0]];
         for (k, b) in (0..DEPTH).zip(panel.chunks_exact(I::TILE_VECTORS)) {
+            if k % (DEPTH / STRETCH_LINES) == 0 {
+                for stretch in upcoming {
+                    isa.prefetch_far(stretch.wrapping_add(k / (DEPTH / STRETCH_LINES) * CACHE_LINE));
+                }
+            }
             for line in (0..size_of_val(b)).step_by(CACHE_LINE) {
                 isa.prefetch(b.as_ptr().wrapping_byte_add(PANEL_AHEAD + line));
             }
@@ -215,24 +241,52 @@ impl<I: Simd<T>, T: Number, S: Total<T>> Kernel for Packed<I, T, S> {
         let totals = scratch.take::<S>(total_rows * pitch);
 
         // With K = 0 there is still one slice, whose sums are zero.
-        for slice in pieces(k.max(1), DEPTH).map(|slice| slice.start..slice.end.min(k)) {
-            for columns in pieces(n, Self::BLOCK_COLUMNS) {
-                self.pack_b(b.part(slice.clone(), columns.clone()), panels, stage);
-                for rows in pieces(m, I::TILE_ROWS) {
-                    // Packed just before their first use, these rows are still in the cache for it.
-                    if columns.start == 0 && rows.start % BAND == 0 && k > 0 {
-                        let band = a.part(rows.start..m.min(rows.start + BAND), slice.clone());
+        let slices = pieces(k.max(1), DEPTH).map(|slice| slice.start..slice.end.min(k));
+        let mut blocks = slices
+            .flat_map(|slice| pieces(n, Self::BLOCK_COLUMNS).map(move |columns| (slice.clone(), columns)))
+            .peekable();
+        while let Some((slice, columns)) = blocks.next() {
+            self.pack_b(b.part(slice.clone(), columns.clone()), panels, stage);
+            let next_b =
+                blocks.peek().and_then(|(slice, columns)| b.part(slice.clone(), columns.clone()).plain());
+            let (mut next_a, mut next_b) =
+                (Stretches::default(), next_b.map(Stretches::of).unwrap_or_default());
+            for rows in pieces(m, I::TILE_ROWS) {
+                if rows.start % BAND == 0 && k > 0 {
+                    let [band, next] = [0, 1].map(|index| {
+                        m.min(rows.start + index * BAND)..m.min(rows.start + (index + 1) * BAND)
+                    });
+                    next_a = Stretches::of(if columns.start == 0 {
+                        // Packed just before their first use, these rows are still in the cache for it.
                         let target = packed_a[rows.start..].as_flattened_mut();
-                        copy::load_any_order(self.isa, band, target, DEPTH + MAX_LANES, stage);
-                    }
-                    let elements =
-                        &mut totals[if k > DEPTH { rows.start * pitch + columns.start } else { 0 }..];
-                    let totals = Totals { elements, pitch, fresh: slice.start == 0 };
-                    self.sweep(&packed_a[rows.clone()], panels, [slice.len(), columns.len()], totals);
-                    if slice.end == k {
-                        let sums = View::of_rows(self.dtype, elements, [rows.len(), columns.len()], pitch);
-                        finish([rows.start, columns.start], sums);
-                    }
+                        copy::load_any_order(
+                            self.isa,
+                            a.part(band, slice.clone()),
+                            target,
+                            DEPTH + MAX_LANES,
+                            stage,
+                        );
+                        a.part(next, slice.clone())
+                    } else {
+                        let next = packed_a[next].as_flattened();
+                        View::of_rows(T::DTYPE, next, [1, next.len()], next.len())
+                    });
+                }
+                // The next block of B is asked for as late as can be, so that it stays in the cache.
+                let turns = (m - rows.end).div_ceil(I::TILE_ROWS) * columns.len().div_ceil(Self::WIDTH);
+                let due = if turns < next_b.len() { &mut next_b } else { &mut Stretches::default() };
+                let elements = &mut totals[if k > DEPTH { rows.start * pitch + columns.start } else { 0 }..];
+                let totals = Totals { elements, pitch, fresh: slice.start == 0 };
+                self.sweep(
+                    &packed_a[rows.clone()],
+                    panels,
+                    [slice.len(), columns.len()],
+                    totals,
+                    [&mut next_a, due],
+                );
+                if slice.end == k {
+                    let sums = View::of_rows(self.dtype, elements, [rows.len(), columns.len()], pitch);
+                    finish([rows.start, columns.start], sums);
                 }
             }
         }
