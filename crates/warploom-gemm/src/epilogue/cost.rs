@@ -6,9 +6,11 @@ use warploom_kernel::{Precision, Target};
 use super::can_come_ahead;
 use crate::design::Design;
 use crate::job::Tensor;
+use crate::plan::Store;
 
-/// Cycles until an operand's first load returns, from the cache or from device memory.
-const LATENCY: [f64; 2] = [400.0, 1000.0];
+/// Cycles until a load of an operand returns, and the most chunks of a tile that each wait so long.
+const LATENCY: f64 = 1000.0;
+const WAITS: u32 = 4;
 
 /// A block's cycles for the expression of one tile and for any further outputs. A deferred store hides none of them.
 pub(crate) fn expression_cycles(design: &Design, target: &Target) -> f64 {
@@ -27,7 +29,8 @@ pub(crate) fn expression_cycles(design: &Design, target: &Target) -> f64 {
     };
     let loaded = || job.operands.iter().filter(|operand| !(plan.ahead && can_come_ahead(operand, target)));
     let is_whole = |tensor: &&Tensor| !tensor.strides.contains(&0);
-    let waiting = loaded().map(|operand| LATENCY[usize::from(is_whole(&operand))]).fold(0.0, f64::max);
+    let waits = if plan.store == Store::Direct && !plan.defer { 1 } else { outlet.chunks.min(WAITS) };
+    let waiting = loaded().next().map_or(0.0, |_| LATENCY * f64::from(waits));
     let stored = job.extras.iter().filter(|extra| extra.reduction.is_none()).map(|extra| &extra.tensor);
     cells * (nodes + 3.0 * reductions) / rate
         + waiting
