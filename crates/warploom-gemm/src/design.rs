@@ -130,6 +130,7 @@ impl Design {
             .zip(&job.factors)
             .map(|(tasks, factor)| tasks.slot_count() * factor.dtype.bytes() / 4);
         let fetched = if plan.loader == Loading::Sync && !plan.has_roles() { loading.sum() } else { 0 };
+        let fetched = fetched + quantized::decoding_registers(&job, plan, &formats);
         let warps =
             Part::Resources.check(Warps::new(plan, target, &geometry, fetched + outlet.held_registers))?;
         let (plan, box_lines) = (*plan, lines);

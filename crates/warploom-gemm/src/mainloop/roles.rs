@@ -86,7 +86,7 @@ fn load_boxes<'k>(context: &Context<'k>, ring: &Ring<'k>, loaders: &[TensorLoade
         k.for_range(from, steps, |step| loaders[side].warm(&work, step * plan.tile[2]));
     };
     if let Some(side) = early {
-        let count = scheduler.steps.min(plan.stages);
+        let count = scheduler.steps.min(design.early_stages());
         k.for_range(0, count, |step| {
             ring.commit(ring.stage(step), bytes);
             load(side, &work, step, ring.stage(step));

@@ -86,7 +86,7 @@ pub(super) fn cycles(design: &Design) -> f64 {
         false => 0.0,
         true if geometry.is_asynchronous() && groups > 1.0 => 30.0 + m * n / 1024.0,
         // Nothing multiplies meanwhile.
-        true => 120.0 + m * n / 64.0,
+        true => 80.0 + m * n / 64.0,
     };
     decoding + promoting
 }

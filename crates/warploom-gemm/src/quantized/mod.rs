@@ -26,6 +26,7 @@ use crate::job::{Job, Tensor};
 use crate::kernel::Context;
 use crate::plan::Loading;
 use crate::product::{Geometry, Product, Seat};
+use crate::tile::Format;
 
 /// The K after which sums are scaled, and those of an fp8 unit are moved to f32.
 pub(crate) const BLOCK: u32 = BlockScales::DEPTH as u32;
@@ -144,11 +145,19 @@ impl Job {
 
     /// Whether each stage's sums are moved to totals, when the stage is multiplied in that type.
     pub(crate) fn promotes(&self, multiplied: DType) -> bool {
-        self.quantized.scaling.is_some() || matches!(multiplied, DType::E4M3 | DType::E5M2)
+        self.quantized.scaling.is_some() || is_fp8(multiplied)
     }
 }
 
 impl Design {
+    /// The stages of a constant factor that are loaded before any of the other. The copy engine takes them in order, so
+    /// where codes are not most of a stage, a full ring of them would delay the first multiply by up to a microsecond.
+    pub(crate) fn early_stages(&self) -> u32 {
+        let [codes, other] = self.formats.map(|format| format.layout.bytes());
+        let delays = self.grid_tiles.is_some() && self.plan.blocks == 1 && codes <= 2 * other;
+        if delays { self.plan.stages.min(2) } else { self.plan.stages }
+    }
+
     /// The bytes that the copy engine brings to a stage.
     pub(crate) fn copied_bytes(&self) -> u32 {
         let grids = self.grid_tiles.as_ref().map_or(0, GridTiles::copied_bytes);
@@ -201,6 +210,20 @@ pub(crate) fn size_product(
         "this atom takes turns with scaling or decoding, which needs loader=tma and pingpong=no"
     );
     tiles.transpose()
+}
+
+/// The registers in which a loader's thread decodes codes or widens fp8, as far as ptxas needs them not to spill.
+pub(crate) fn decoding_registers(job: &Job, plan: &Plan, formats: &[Format; 2]) -> u32 {
+    let widens = |side: usize| is_fp8(job.factors[side].dtype) && formats[side].dtype.bytes() == 2;
+    match plan.loader {
+        Loading::Sync if job.quantized.coding.is_some() => 48,
+        Loading::Sync if widens(0) || widens(1) => 32,
+        _ => 0,
+    }
+}
+
+fn is_fp8(dtype: DType) -> bool {
+    matches!(dtype, DType::E4M3 | DType::E5M2)
 }
 
 /// The block scales that come with each stage, which only the fastest product needs.
