@@ -52,6 +52,8 @@ pub(crate) struct Warps {
     /// The registers that a multiplying thread needs for data alone, and all that it may have.
     pub needed: u32,
     pub allowed: u32,
+    /// Those of the needed ones that loaded or finished tiles take.
+    pub held: u32,
     /// The registers of a loading thread, if it gives up the rest.
     pub loader_budget: Option<u32>,
 }
@@ -129,8 +131,9 @@ impl Warps {
     /// `held` is the registers that loaded or finished tiles take beside the product's own.
     pub(crate) fn new(plan: &Plan, target: &Target, geometry: &Geometry, held: u32) -> Result<Self> {
         let hardware = &target.hardware;
-        let (crew, copies) =
-            (plan.warps.iter().product(), 1 + u32::from(plan.schedule == Schedule::Prefetch));
+        // The driver reads an opaque fragment ahead only as registers come free.
+        let reads_ahead = plan.schedule == Schedule::Prefetch && geometry.bands.layout.is_some();
+        let (crew, copies) = (plan.warps.iter().product(), 1 + u32::from(reads_ahead));
         let (multiplying, needed) =
             (crew * plan.crews(), geometry.sum_registers + copies * geometry.piece_registers + held);
         // A core has four register files, and deals its warps out to them.
@@ -143,7 +146,7 @@ impl Warps {
         };
         let total = multiplying + if plan.loader == Loading::Tma { 1 } else { plan.loaders.0.iter().sum() };
         let allowed = share(total).min(hardware.registers_per_thread);
-        let mut warps = Self { crew, multiplying, total, needed, allowed, loader_budget: None };
+        let mut warps = Self { crew, multiplying, total, needed, allowed, held, loader_budget: None };
         let may_trade =
             target.has(Capability::RegisterBudgets) && plan.loader == Loading::Tma && plan.blocks == 1;
         if may_trade && multiplying % 4 == 0 && needed + 48 > allowed && allowed < 232 {

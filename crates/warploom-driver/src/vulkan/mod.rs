@@ -59,7 +59,7 @@ fn describe(adapter: &Adapter) -> Description {
         memory_bytes: adapter.memory_bytes(),
         is_software: kind == vk::PhysicalDeviceType::CPU,
         is_integrated: kind == vk::PhysicalDeviceType::INTEGRATED_GPU,
-        has_run_on_hardware: false,
+        has_run_on_hardware: adapter.properties.vendor_id == target::NVIDIA,
     }
 }
 

@@ -10,6 +10,7 @@ use warploom_kernel::{Atom, Capability, Hardware, Isa, SpirvFeatures, Target};
 use super::adapter::{Adapter, Bfloat16Features};
 
 pub(super) const NAME: &str = "vulkan";
+pub(super) const NVIDIA: u32 = 0x10DE;
 const INTEL: u32 = 0x8086;
 
 /// The most push constants that are used: what Vulkan 1.4 promises.

@@ -319,12 +319,17 @@ impl<'k> Stream<'_, 'k> {
 
     /// Brings the current tile to a stage, but for the wait for asynchronous copies, and moves on.
     pub(crate) fn fill(&self, stage: Value<'k>) {
-        (0..self.tasks()).for_each(|task| self.fetch(task));
+        self.prime();
+        self.flush(stage);
+    }
+
+    /// Writes the current tile, which has been fetched, to a stage, and moves on.
+    pub(crate) fn flush(&self, stage: Value<'k>) {
         (0..self.tasks()).for_each(|task| self.commit(task, stage, 0));
         self.advance();
     }
 
-    /// Fetches the current tile, for [`Self::refill`] to commit.
+    /// Fetches the current tile, for [`Self::flush`] or [`Self::refill`] to commit.
     pub(crate) fn prime(&self) {
         (0..self.tasks()).for_each(|task| self.fetch(task));
     }

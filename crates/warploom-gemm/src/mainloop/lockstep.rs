@@ -61,26 +61,40 @@ impl<'k> MainLoop<'_, 'k> {
     /// For a tile so large that only one stage fits. The next tile waits in registers, and is written as soon as
     /// every warp has read this one, which leaves the last inner step's multiplies to cover both barriers.
     fn overwriting(&self) {
-        let k = self.context.k;
-        let stage = k.constant(Type::U32, 0);
+        let Context { k, design, scheduler, .. } = self.context;
+        let (stage, warps) = (k.constant(Type::U32, 0), &design.warps);
+        // Compilers start a load before the store that frees its registers, which takes a second set. Without room
+        // for one, a tile is fetched only in the step that writes it.
+        let looks_ahead = warps.needed + warps.held <= warps.allowed;
+        let prime = || self.streams.iter().for_each(Stream::prime);
         self.fill(stage);
-        self.streams.iter().for_each(Stream::prime);
+        if looks_ahead {
+            prime();
+        }
         k.barrier();
         let overwrite = |meanwhile: &mut dyn FnMut()| {
             k.barrier();
             for stream in &self.streams {
-                (0..stream.tasks()).for_each(|task| stream.refill(task, stage));
+                match looks_ahead {
+                    true => (0..stream.tasks()).for_each(|task| stream.refill(task, stage)),
+                    false => stream.flush(stage),
+                }
             }
             meanwhile();
             k.barrier();
             stage
         };
         let carried = self.multiplier.carry(stage);
-        k.for_range(0, self.context.scheduler.steps, |step| match &carried {
-            Some(carried) => self.multiplier.run_carried(stage, carried, |_| {}, overwrite),
-            None => {
-                self.multiplier.run(stage, step.gt(0), |_| {});
-                overwrite(&mut || {});
+        k.for_range(0, scheduler.steps, |step| {
+            if !looks_ahead {
+                prime();
+            }
+            match &carried {
+                Some(carried) => self.multiplier.run_carried(stage, carried, |_| {}, overwrite),
+                None => {
+                    self.multiplier.run(stage, step.gt(0), |_| {});
+                    overwrite(&mut || {});
+                }
             }
         });
     }

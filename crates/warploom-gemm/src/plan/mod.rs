@@ -145,7 +145,7 @@ impl Plan {
         self.loader == Loading::Tma || self.loaders.0 != [0; 2]
     }
 
-    /// Whether its one stage is refilled from registers that were loaded a step ahead.
+    /// Whether its one stage is refilled from registers that are loaded during its multiplies.
     pub(crate) fn overwrites_its_stage(&self) -> bool {
         self.stages == 1
             && self.loader == Loading::Sync

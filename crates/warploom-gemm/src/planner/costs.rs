@@ -208,7 +208,8 @@ fn busy(design: &Design, target: &Target, together: f64) -> f64 {
             overlap(math * ASYNC_SLACK, shared, 0.1).max(least)
         }
         atom => {
-            let shared = (read + staged[0] + staged[1]) / SHARED_FEED;
+            let filling = (0..2).map(|side| staged[side] * passes(design, side)).sum::<f64>();
+            let shared = (read + filling) / SHARED_FEED;
             let hidden = if plan.schedule == Schedule::Prefetch { 1.0 } else { 2.5 };
             let exposed = (4.0 / active).max(1.0) * (1.0 + 0.5 * hidden / active);
             let time = overlap(math + issue * if atom.is_some() { 0.4 } else { 1.0 }, shared, 0.1) * exposed;
@@ -219,7 +220,20 @@ fn busy(design: &Design, target: &Target, together: f64) -> f64 {
     // Each load in flight takes an address and a register, however few its bytes.
     let loads: u32 = (0..2).map(|side| design.tasks[side].slot_count() / plan.vector.0[side]).sum();
     let is_cramped = warps.needed + 24 > warps.allowed || plan.loader != Loading::Tma && loads > 40;
-    if is_cramped { 1.5 * time } else { time }
+    // One warp to a scheduler cannot hide the fetching of a loop too long for the instruction cache.
+    let is_long = geometry.atom.is_none() && geometry.sum_registers * geometry.depth >= 2048 && active <= 4.0;
+    if is_cramped || is_long { 1.5 * time } else { time }
+}
+
+/// How often a tile's bytes pass through a core's shared memory on their way to a stage. Where that memory is also
+/// the first cache, as is assumed beside opaque atoms, a load into registers passes in and out of it first.
+fn passes(Design { plan, job, geometry, .. }: &Design, side: usize) -> f64 {
+    let factor = &job.factors[side];
+    let line = [plan.tile[side], plan.tile[2]][factor.axis()] * factor.dtype.bytes();
+    match &geometry.atom {
+        Some(atom) if atom.is_opaque() => 2.0 + (SHARED_FEED / f64::from(line)).max(1.0),
+        _ => 1.0,
+    }
 }
 
 /// What divides the address of each piece of a line that a warp stores at once.

@@ -219,7 +219,8 @@ impl<'a> Run<'a> {
             _ => MULTICAST_LATENCY,
         };
         let (stages, refills) = (f64::from(plan.stages), self.steps * self.waves >= plan.stages.into());
-        let waiting = if refills { (latency + incoming) / ((stages - 1.0).max(0.6) * together) } else { 0.0 };
+        let in_flight = if plan.overwrites_its_stage() { 1.0 } else { (stages - 1.0).max(0.6) };
+        let waiting = if refills { (latency + incoming) / (in_flight * together) } else { 0.0 };
         overlap(overlap(busy, incoming, FEED_FRICTION), waiting, LATENCY_FRICTION)
     }
 

@@ -113,7 +113,7 @@ pub(super) fn alternatives(fixed: &PartialPlan) -> Vec<PartialPlan> {
 
 fn schedules(plan: &Plan) -> Vec<Schedule> {
     match plan.atom {
-        AtomKind::Matrix(Family::Wgmma | Family::Coopmat) => vec![Schedule::Simple],
+        AtomKind::Matrix(Family::Wgmma) => vec![Schedule::Simple],
         _ => vec![Schedule::Prefetch, Schedule::Simple],
     }
 }
@@ -392,7 +392,10 @@ impl Search<'_> {
         let line = plan.tile[2] * self.staged_type(plan).bytes();
         let first = if self.decodes_fragments(plan) { self.job.stored(plan, 1).tile[2].max(1) } else { line };
         let bytes = plan.tile[0] * first + plan.tile[1] * line;
+        // Overwriting one stage is as fast as having two, so it is worth a barrier where that allows a larger tile.
+        let is_scarce = self.target.hardware.shared_per_block < 64 << 10;
         let (least, useful) = match plan.loader {
+            Loading::Sync if is_scarce && plan.schedule == Schedule::Prefetch => (1, 1),
             Loading::Tma => (2, 16),
             Loading::Async => (2, 4),
             Loading::Sync => (2, 2),
