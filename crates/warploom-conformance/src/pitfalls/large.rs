@@ -1,7 +1,7 @@
 //! Sizes that overflow an index, a grid or a default. They need real hardware.
 
 use warploom::DType::{BF16, F16, F32};
-use warploom::{Matmul, Result, Tensor, bf16};
+use warploom::{ErrorKind, Matmul, Result, Tensor, bf16};
 
 use crate::Suite;
 use crate::case::{Case, compare};
@@ -21,8 +21,12 @@ fn offsets_past_32_bits_do_not_wrap(suite: &Suite) -> Result<()> {
             (0..rows * columns).map(|index| bf16::from_f32(value(index / columns) as f32)).collect();
         Tensor::from_slice(device, &elements, [rows, columns])
     };
-    for pitch in [(1 << 31) + 64, (1 << 32) + 64] {
-        let mut wide = Tensor::zeros(device, BF16, [pitch as usize + 64])?;
+    for pitch in [(1 << 30) + 64, (1 << 31) + 64, (1 << 32) + 64] {
+        let mut wide = match Tensor::zeros(device, BF16, [pitch as usize + 64]) {
+            // A device may refuse any tensor of 4 GiB, and then has no offset to wrap.
+            Err(refusal) if refusal.kind() == ErrorKind::Unsupported && pitch > 1 << 31 => return Ok(()),
+            wide => wide?,
+        };
         let rows = filled([2, 64], |row| row + 1)?.to_bytes()?;
         wide.view_mut().as_strided([2, 64], [pitch, 1], 0)?.copy_from_bytes(&rows)?;
         let product =
