@@ -13,7 +13,9 @@ const TOKENS: usize = 64;
 const TOLERANCE: f32 = 1e-5;
 
 fn main() -> Result<()> {
-    let Some(path) = std::env::args_os().nth(1) else { bail!("give the path of the model's model.safetensors") };
+    let Some(path) = std::env::args_os().nth(1) else {
+        bail!("give the path of the model's model.safetensors")
+    };
     let (model, device) = (BufferedSafetensors::new(std::fs::read(path)?)?, Device::cuda_if_available(0)?);
     let load = |name: &str| model.load(&format!("model.{name}.weight"), &device);
     let weight = |name: &str| load(&format!("layers.0.mlp.{name}_proj"))?.to_dtype(DType::F32);
@@ -26,7 +28,11 @@ fn main() -> Result<()> {
     let theirs = (x.matmul(&gate.t()?)?.silu()? * x.matmul(&up.t()?)?)?.matmul(&down.t()?)?;
     let norm = |tensor: &Tensor| tensor.sqr()?.sum_all()?.sqrt()?.to_scalar::<f32>();
     let error = norm(&(&ours - &theirs)?)? / norm(&theirs)?;
-    println!("{:?} on {:?}: the relative distance from candle's result is {error:.1e}", ours.shape(), device.location());
+    println!(
+        "{:?} on {:?}: the relative distance from candle's result is {error:.1e}",
+        ours.shape(),
+        device.location()
+    );
     if error.is_nan() || error > TOLERANCE {
         bail!("that is above {TOLERANCE}");
     }

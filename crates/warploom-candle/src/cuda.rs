@@ -8,7 +8,8 @@ use crate::storage::{Elements, with_elements};
 
 pub(crate) fn device(device: &CudaDevice) -> Result<warploom::Device> {
     let stream = device.cuda_stream();
-    let ours = warploom::Device::open(&format!("cuda:{}", stream.context().ordinal())).map_err(Error::wrap)?;
+    let ours =
+        warploom::Device::open(&format!("cuda:{}", stream.context().ordinal())).map_err(Error::wrap)?;
     // SAFETY: the stream is of this device, and the tensors keep it alive while the product is queued.
     Ok(unsafe { ours.with_stream(stream.cu_stream().cast()) })
 }

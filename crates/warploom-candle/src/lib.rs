@@ -30,19 +30,28 @@ pub fn matmul(a: &Tensor, b: &Tensor) -> Result<Tensor> {
 }
 
 /// `activation(x @ weightᵀ + bias)`, for a `weight` of `[N, K]`.
-pub fn linear(x: &Tensor, weight: &Tensor, bias: Option<&Tensor>, activation: Option<Activation>) -> Result<Tensor> {
+pub fn linear(
+    x: &Tensor,
+    weight: &Tensor,
+    bias: Option<&Tensor>,
+    activation: Option<Activation>,
+) -> Result<Tensor> {
     fn layer<'a>(x: TensorView<'a>, weight: TensorView<'a>, activation: Option<Activation>) -> Matmul<'a> {
         activation.into_iter().fold(Matmul::new(x, weight.t()), Matmul::activation)
     }
     match bias {
         None => compute([x, weight], Fill::Whole, |[x, w]| Ok(layer(x, w, activation))),
-        Some(bias) => compute([x, weight, bias], Fill::Whole, |[x, w, bias]| Ok(layer(x, w, activation).bias(bias))),
+        Some(bias) => {
+            compute([x, weight, bias], Fill::Whole, |[x, w, bias]| Ok(layer(x, w, activation).bias(bias)))
+        }
     }
 }
 
 /// `activation(x @ gateᵀ, x @ upᵀ)` for [`Activation::Swiglu`] or [`Activation::Geglu`], as in Llama's MLP.
 pub fn gated(x: &Tensor, gate: &Tensor, up: &Tensor, activation: Activation) -> Result<Tensor> {
-    compute([x, gate, up], Fill::Whole, |[x, gate, up]| Ok(Matmul::new(x, gate.t()).up(up.t()).activation(activation)))
+    compute([x, gate, up], Fill::Whole, |[x, gate, up]| {
+        Ok(Matmul::new(x, gate.t()).up(up.t()).activation(activation))
+    })
 }
 
 /// Any product with one result, which `build` makes of views of `tensors`. The result starts as zeros.
@@ -93,7 +102,8 @@ fn compute<const N: usize>(
     let views = views.collect::<Result<Vec<_>>>()?.try_into().expect("there is a view for each tensor");
     let matmul = build(views).map_err(Error::wrap)?;
 
-    let (shape, dtype) = (matmul.output_shape().map_err(Error::wrap)?, storage::theirs(matmul.output_dtype())?);
+    let (shape, dtype) =
+        (matmul.output_shape().map_err(Error::wrap)?, storage::theirs(matmul.output_dtype())?);
     let result = if fill == Fill::Whole && !place.is_cpu() {
         // SAFETY: the product writes every element before the tensor is returned.
         unsafe { Tensor::empty(shape, dtype, place)? }

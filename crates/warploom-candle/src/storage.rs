@@ -34,7 +34,9 @@ pub(crate) use with_elements;
 
 pub(crate) fn theirs(dtype: warploom::DType) -> Result<DType> {
     let found = TYPES.iter().find(|(_, ours)| *ours == dtype);
-    found.map(|&(theirs, _)| theirs).ok_or_else(|| Error::msg(format!("the result is {dtype}, which candle lacks")))
+    found
+        .map(|&(theirs, _)| theirs)
+        .ok_or_else(|| Error::msg(format!("the result is {dtype}, which candle lacks")))
 }
 
 fn ours(dtype: DType) -> warploom::DType {
@@ -46,7 +48,9 @@ pub(crate) fn device(device: &candle_core::Device) -> Result<warploom::Device> {
         candle_core::Device::Cpu => Ok(warploom::Device::cpu()),
         #[cfg(feature = "cuda")]
         candle_core::Device::Cuda(device) => crate::cuda::device(device),
-        _ => bail!("the tensors are on {device:?}; warploom-candle runs on the CPU, and on CUDA with its cuda feature"),
+        _ => bail!(
+            "the tensors are on {device:?}; warploom-candle runs on the CPU, and on CUDA with its cuda feature"
+        ),
     }
 }
 
@@ -69,7 +73,9 @@ impl<'a> Elements<'a> {
 
     pub(crate) fn of(storage: &'a Storage) -> Result<Self> {
         match storage {
-            Storage::Cpu(storage) => with_elements!(CpuStorage, storage, |it| Self::new(it.as_ptr().cast_mut().cast(), ())),
+            Storage::Cpu(storage) => {
+                with_elements!(CpuStorage, storage, |it| Self::new(it.as_ptr().cast_mut().cast(), ()))
+            }
             #[cfg(feature = "cuda")]
             Storage::Cuda(storage) => crate::cuda::elements(storage),
             _ => unreachable!("other devices are refused"),
@@ -87,11 +93,17 @@ impl<'a> Elements<'a> {
     }
 
     /// The tensor whose storage this is. `device` is that of the storage.
-    pub(crate) fn view<'v>(&'v self, device: &'v warploom::Device, dtype: DType, layout: &Layout) -> Result<TensorView<'v>> {
+    pub(crate) fn view<'v>(
+        &'v self,
+        device: &'v warploom::Device,
+        dtype: DType,
+        layout: &Layout,
+    ) -> Result<TensorView<'v>> {
         let (first, strides) = self.place(dtype, layout);
         // SAFETY: a tensor's layout lies within its storage, which is locked for reading. candle frees a GPU's memory
         // in the order of the stream that the product is queued on.
-        unsafe { TensorView::from_raw_parts(device, first, ours(dtype), layout.dims(), &strides) }.map_err(Error::wrap)
+        unsafe { TensorView::from_raw_parts(device, first, ours(dtype), layout.dims(), &strides) }
+            .map_err(Error::wrap)
     }
 
     /// As [`view`](Self::view).
@@ -107,6 +119,7 @@ impl<'a> Elements<'a> {
     ) -> Result<TensorViewMut<'v>> {
         let (first, strides) = self.place(dtype, layout);
         // SAFETY: as in `view`, and nothing else reaches the storage.
-        unsafe { TensorViewMut::from_raw_parts(device, first, ours(dtype), layout.dims(), &strides) }.map_err(Error::wrap)
+        unsafe { TensorViewMut::from_raw_parts(device, first, ours(dtype), layout.dims(), &strides) }
+            .map_err(Error::wrap)
     }
 }

@@ -1,7 +1,9 @@
 //! The adapter against candle's own operations, on its first GPU if it has one.
 
 use candle_core::{DType, Device, Result, Tensor, Var};
-use warploom_candle::warploom::{Activation, Matmul, Quantization, QuantizedView, QuantizedWeight, TensorView};
+use warploom_candle::warploom::{
+    Activation, Matmul, Quantization, QuantizedView, QuantizedWeight, TensorView,
+};
 use warploom_candle::{linear, matmul, product};
 
 /// Small whole numbers, whose products are exact.
@@ -17,7 +19,8 @@ fn numbers(tensor: &Tensor) -> Result<(Vec<usize>, Vec<f32>)> {
 #[test]
 fn views_of_every_float_type_multiply_as_their_copies_do() -> Result<()> {
     let all = whole(&[2, 9, 11])?;
-    let views = |all: &Tensor| Result::Ok((all.narrow(1, 2, 5)?.narrow(2, 1, 7)?, all.get(1)?.narrow(1, 3, 7)?.t()?));
+    let views =
+        |all: &Tensor| Result::Ok((all.narrow(1, 2, 5)?.narrow(2, 1, 7)?, all.get(1)?.narrow(1, 3, 7)?.t()?));
     let (a, b) = views(&all)?;
     let want = numbers(&a.contiguous()?.broadcast_matmul(&b.contiguous()?)?)?;
     for dtype in [DType::F32, DType::F16, DType::BF16, DType::F64] {
@@ -40,10 +43,15 @@ fn a_linear_layer_adds_its_bias_before_its_activation() -> Result<()> {
 #[test]
 fn a_quantised_weight_lives_in_a_tensor_of_bytes() -> std::result::Result<(), Box<dyn std::error::Error>> {
     let values: Vec<_> = (0..4 * 32).map(|index| (index % 16) as f32 - 5.0).collect();
-    let weight = QuantizedWeight::new(TensorView::from_slice(&values, [4, 32])?, Quantization::INT4.zero_points(true))?;
+    let weight = QuantizedWeight::new(
+        TensorView::from_slice(&values, [4, 32])?,
+        Quantization::INT4.zero_points(true),
+    )?;
     let (x, description) = (whole(&[3, 32])?, weight.view().description());
     let data = Tensor::new(weight.view().data().as_bytes()?, x.device())?;
-    let got = product([&x, &data], |[x, data]| Ok(Matmul::quantized(x, QuantizedView::from_data(&description, data)?)))?;
+    let got = product([&x, &data], |[x, data]| {
+        Ok(Matmul::quantized(x, QuantizedView::from_data(&description, data)?))
+    })?;
     assert_eq!(numbers(&got)?, numbers(&x.matmul(&Tensor::from_vec(values, (4, 32), x.device())?.t()?)?)?);
     Ok(())
 }
@@ -53,7 +61,10 @@ fn a_refusal_names_its_cause() -> Result<()> {
     let x = whole(&[2, 3])?;
     let cause = |result: Result<Tensor>| result.unwrap_err().to_string();
     assert!(cause(matmul(&x, &x)).contains("[2, 3] and [2, 3]"));
-    assert!(cause(linear(&x, Var::from_tensor(&x)?.as_tensor(), None, None)).contains("tensor 1 records gradients"));
+    assert!(
+        cause(linear(&x, Var::from_tensor(&x)?.as_tensor(), None, None))
+            .contains("tensor 1 records gradients")
+    );
     let short = Tensor::zeros((2, 2), DType::I16, x.device())?;
     assert!(cause(matmul(&short, &x)).contains("multiplies bf16"));
     Ok(())
