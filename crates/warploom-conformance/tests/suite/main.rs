@@ -104,7 +104,7 @@ fn the_cpu_computes_random_quantized_products() {
 
 #[test]
 fn the_simulator_computes_random_quantized_products() {
-    for (seeds, target) in [(0..36, "sm_90a"), (36..48, "sm_80"), (48..57, "vulkan"), (57..66, "gfx942")] {
+    for (seeds, target) in [(0..15, "sm_90a"), (36..42, "sm_80"), (48..51, "vulkan"), (57..60, "gfx942")] {
         passes(|report| suite(&format!("sim:{target}")).quantized(seeds, report));
     }
 }

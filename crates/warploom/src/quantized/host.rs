@@ -132,14 +132,20 @@ impl QuantizedView<'_> {
                 let place = encoding.place(row, group);
                 let scale = element::read_f64(scale_type, &scales[place * scale_type.bytes() as usize..]);
                 let zero = zeros.get(place).copied().unwrap_or(code.default_zero());
+                let decode = |code_bits: u8| {
+                    let (value, mut bytes) = (Scalar::Float(scale * code.value(code_bits, zero)), [0; 8]);
+                    element::write(weight.dtype, element::round(scale_type, value), &mut bytes);
+                    bytes
+                };
+                // A group of 4-bit codes has fewer values than members.
+                let table: Option<[_; 16]> =
+                    (code.bits() == 4).then(|| std::array::from_fn(|bits| decode(bits as u8)));
                 for step in group * encoding.group..k.min((group + 1) * encoding.group) {
-                    let value = element::round(
-                        scale_type,
-                        Scalar::Float(scale * code.value(code.read(line, step), zero)),
-                    );
+                    let bits = code.read(line, step);
+                    let bytes = table.as_ref().map_or_else(|| decode(bits), |table| table[usize::from(bits)]);
                     let column = order.get(step).map_or(step, |&column| column as usize);
                     if column < k {
-                        element::write(weight.dtype, value, &mut target[column * size..]);
+                        target[column * size..][..size].copy_from_slice(&bytes[..size]);
                     }
                 }
             }
