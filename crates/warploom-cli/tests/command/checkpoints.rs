@@ -21,6 +21,10 @@ fn words(ending: &str, shape: &[usize], pattern: &[u32]) -> Stored {
     tiled(ending, "I32", shape, pattern, u32::to_le_bytes)
 }
 
+fn bytes(ending: &str, shape: &[usize], pattern: &[u8]) -> Stored {
+    tiled(ending, "U8", shape, pattern, u8::to_le_bytes)
+}
+
 fn floats(ending: &str, shape: &[usize], pattern: &[f32]) -> Stored {
     tiled(ending, "F32", shape, pattern, f32::to_le_bytes)
 }
@@ -119,9 +123,27 @@ fn a_compressed_tensors_layer_follows_the_scheme_that_fits_its_shapes() {
 }
 
 #[test]
+fn compressed_tensors_also_has_an_activation_order_and_mxfp4() {
+    let config = |format| {
+        let weights = json!({"num_bits": 4, "group_size": 32, "actorder": "group"});
+        json!({"quant_method": "compressed-tensors", "format": format, "config_groups": {"0": {"weights": weights}}})
+    };
+    let shuffled = [
+        words(".weight_shape", &[2], &[1, 64]),
+        words(".weight_packed", &[1, 8], &[0xfedc_ba98]),
+        floats(".weight_scale", &[1, 2], &[1.0, 3.0]),
+        words(".weight_g_idx", &[64], &[1, 0]),
+    ];
+    expect(&checkpoint(&config("pack-quantized"), &shuffled), &[1, 64], |_, k| {
+        (k % 8 * [3, 1][k % 2]) as f64
+    });
+    let floats = [bytes(".weight_packed", &[1, 16], &[0x72]), bytes(".weight_scale", &[1, 1], &[128])];
+    expect(&checkpoint(&config("mxfp4-pack-quantized"), &floats), &[1, 32], |_, k| [2.0, 12.0][k % 2]);
+    checkpoint(&config("nvfp4-pack-quantized"), &floats).fails("matmul random:32 .:up", 1, &["nvfp4"]);
+}
+
+#[test]
 fn mxfp4_holds_the_even_code_low_and_a_matrix_for_each_expert() {
-    let bytes =
-        |ending, shape: &[usize], pattern: &[u8]| tiled(ending, "U8", shape, pattern, u8::to_le_bytes);
     let tensors =
         [bytes("_blocks", &[2, 1, 1, 16], &[0x72, 0x09]), bytes("_scales", &[2, 1, 1], &[128, 125])];
     let folder = checkpoint(&json!({"quant_method": "mxfp4"}), &tensors);
