@@ -2,6 +2,7 @@
 //!
 //! A run comes out in the order in which vectors find it, and A's columns are put in the same order beforehand.
 
+use bytemuck::Pod;
 use warploom_core::{Code, DType};
 
 use crate::simd::Processor;
@@ -20,28 +21,69 @@ pub(crate) fn places(code: Code) -> [usize; RUN] {
     })
 }
 
+/// What all the groups of a weight share. It is numbers, not cases, so that decoding has no branch.
+#[derive(Clone, Copy)]
+pub(crate) struct Format {
+    /// What the first 16 codes stand for.
+    values: [f32; 16],
+    /// How many more bits an f32's fraction has than the scales'.
+    dropped: u32,
+    /// Lifts the scales' largest binade to f32's, so that a weight overflows where it would in their type.
+    headroom: f32,
+    /// Their smallest normal number, if f32's own is lower.
+    tiny: f32,
+}
+
+impl Format {
+    pub(crate) fn new(code: Code, scales: DType) -> Self {
+        let (dropped, headroom, tiny) = match scales {
+            DType::F16 => (13, 2.0_f32.powi(112), 2.0_f32.powi(-14)),
+            DType::BF16 => (16, 1.0, 0.0),
+            _ => (0, 1.0, 0.0),
+        };
+        Self { values: std::array::from_fn(|bits| code.value(bits as u8, 0) as f32), dropped, headroom, tiny }
+    }
+
+    /// Rounds a weight to the scales' type. With a 16-bit scale the weight is exact, so this is
+    /// its only rounding. A NaN from such a scale has no low bits to carry.
+    #[inline(always)]
+    fn rounded(&self, weight: f32) -> f32 {
+        let (bits, lost) = ((weight * self.headroom).to_bits(), (1_u32 << self.dropped) - 1);
+        let to_nearest_even = (lost >> 1) + (bits >> self.dropped & lost & 1);
+        f32::from_bits(bits.wrapping_add(to_nearest_even) & !lost) * (1.0 / self.headroom)
+    }
+
+    /// Rounds a weight that is subnormal in the scales' type. Whole multiples of a scale need no such rounding.
+    #[inline(always)]
+    fn coarsened(&self, weight: f32) -> f32 {
+        // The last place of this number is the smallest subnormal, so adding it rounds.
+        let shifter = if weight.abs() < self.tiny { self.tiny * (1.5 * 8192.0) } else { 0.0 };
+        weight + shifter - shifter
+    }
+}
+
 /// Decodes the runs of one group.
 pub(crate) trait Decoder: Copy {
-    /// The length of a run of codes.
-    const BYTES: usize;
+    /// A run of codes.
+    type Codes: Pod;
 
-    fn new(code: Code, scale: f32, zero: f32, dtype: DType) -> Self;
+    fn new(format: &Format, scale: f32, zero: f32) -> Self;
 
-    fn decode(&self, processor: impl Processor, bytes: &[u8]) -> Run;
+    fn decode(&self, processor: impl Processor, format: &Format, codes: &Self::Codes) -> Run;
 }
 
 /// Evaluates `$body` with `$decoder` naming the [`Decoder`] of a [`Code`].
 macro_rules! with_decoder {
-    ($code:expr, |$decoder:ident| $body:expr) => {
+    ($code:expr, |$decoder:ident| $body:expr) => {{
+        use $crate::decode::{Bytes, Table};
+        with_decoder!($code, $decoder, $body, Int4 | E2M1: Table, Int8: Bytes<false>, E4M3: Bytes<true>)
+    }};
+    ($code:expr, $decoder:ident, $body:expr, $($($name:ident)|+: $type:ty),+) => {
         match $code {
-            warploom_core::Code::Int4 | warploom_core::Code::E2M1 => {
-                type $decoder = $crate::decode::Table;
+            $($(warploom_core::Code::$name)|+ => {
+                type $decoder = $type;
                 $body
-            }
-            warploom_core::Code::Int8 | warploom_core::Code::E4M3 => {
-                type $decoder = $crate::decode::Bytes;
-                $body
-            }
+            })+
         }
     };
 }
@@ -52,97 +94,49 @@ pub(crate) use with_decoder;
 pub(crate) struct Table([f32; 16]);
 
 impl Decoder for Table {
-    const BYTES: usize = RUN / 2;
+    type Codes = [u8; 16];
 
     #[inline(always)]
-    fn new(code: Code, scale: f32, zero: f32, dtype: DType) -> Self {
-        const INTEGERS: [f32; 16] = [0., 1., 2., 3., 4., 5., 6., 7., 8., 9., 10., 11., 12., 13., 14., 15.];
-        const FLOATS: [f32; 16] =
-            [0., 0.5, 1., 1.5, 2., 3., 4., 6., -0., -0.5, -1., -1.5, -2., -3., -4., -6.];
-        Self(scaled(if code == Code::E2M1 { FLOATS } else { INTEGERS }, scale, zero, dtype))
+    fn new(format: &Format, scale: f32, zero: f32) -> Self {
+        let mut weights = format.values;
+        for weight in &mut weights {
+            *weight = format.rounded(scale * (*weight - zero));
+        }
+        Self(weights)
     }
 
     #[inline(always)]
-    fn decode(&self, processor: impl Processor, bytes: &[u8]) -> Run {
-        processor.look_up(self.0, bytemuck::pod_read_unaligned(&bytes[..16]))
+    fn decode(&self, processor: impl Processor, _: &Format, codes: &[u8; 16]) -> Run {
+        processor.look_up(self.0, codes)
     }
 }
 
 /// 8-bit codes are scaled and rounded one by one.
 #[derive(Clone, Copy)]
-pub(crate) struct Bytes {
-    code: Code,
+pub(crate) struct Bytes<const IS_FLOAT: bool> {
     scale: f32,
     zero: f32,
-    dtype: DType,
 }
 
-impl Decoder for Bytes {
-    const BYTES: usize = RUN;
+impl<const IS_FLOAT: bool> Decoder for Bytes<IS_FLOAT> {
+    type Codes = [[u8; 16]; 2];
 
     #[inline(always)]
-    fn new(code: Code, scale: f32, zero: f32, dtype: DType) -> Self {
-        Self { code, scale, zero, dtype }
+    fn new(_: &Format, scale: f32, zero: f32) -> Self {
+        Self { scale, zero }
     }
 
     #[inline(always)]
-    fn decode(&self, _: impl Processor, bytes: &[u8]) -> Run {
-        let [low, high]: [[u8; 16]; 2] = bytemuck::pod_read_unaligned(&bytes[..RUN]);
-        [self.half(low), self.half(high)]
-    }
-}
-
-impl Bytes {
-    #[inline(always)]
-    fn half(&self, bytes: [u8; 16]) -> [f32; 16] {
-        let mut values = [0.0; 16];
-        if self.code == Code::E4M3 {
-            for lane in 0..16 {
-                values[lane] = E4m3::read(&[bytes[lane]]);
-            }
-        } else {
-            for lane in 0..16 {
-                values[lane] = bytes[lane].into();
-            }
+    fn decode(&self, _: impl Processor, format: &Format, codes: &[[u8; 16]; 2]) -> Run {
+        let mut run = [[0.0; 16]; 2];
+        for (weight, code) in run.as_flattened_mut().iter_mut().zip(codes.as_flattened()) {
+            *weight = format.rounded(match IS_FLOAT {
+                true => format.coarsened(self.scale * E4m3::read::<f32>(std::slice::from_ref(code))),
+                false => self.scale * (f32::from(*code) - self.zero),
+            });
         }
-        scaled(values, self.scale, self.zero, self.dtype)
+        run
     }
-}
-
-/// `scale * (value - zero)`, rounded to `dtype`. With a 16-bit scale the product is exact, so it is rounded once.
-#[inline(always)]
-fn scaled(mut values: [f32; 16], scale: f32, zero: f32, dtype: DType) -> [f32; 16] {
-    for value in &mut values {
-        *value = scale * (*value - zero);
-    }
-    if dtype == DType::BF16 {
-        for value in &mut values {
-            *value = round_to_bf16(*value);
-        }
-    } else if dtype == DType::F16 {
-        for value in &mut values {
-            *value = round_to_f16(*value);
-        }
-    }
-    values
-}
-
-/// Keeps a NaN that came from a bf16 or an invalid operation, since those have no low bits to carry.
-#[inline(always)]
-fn round_to_bf16(value: f32) -> f32 {
-    let bits = value.to_bits();
-    f32::from_bits(bits.wrapping_add(0x7fff + (bits >> 16 & 1)) & 0xffff_0000)
-}
-
-/// For a magnitude below 2¹⁰⁰, or one that is not finite.
-#[inline(always)]
-fn round_to_f16(value: f32) -> f32 {
-    const SMALLEST_NORMAL: u32 = (127 - 14) << 23;
-    /// Takes 2¹⁶ to infinity.
-    const HEADROOM: f32 = f32::from_bits((127 + 112) << 23);
-    // The last place of this number is that of an f16 near the value, so adding it rounds.
-    let shifter = f32::from_bits((value.to_bits() & 0x7f80_0000).max(SMALLEST_NORMAL) + (13 << 23 | 1 << 22));
-    (value + shifter - shifter) * HEADROOM * (1.0 / HEADROOM)
 }
 
 #[cfg(test)]
@@ -154,18 +148,21 @@ mod tests {
 
     #[test]
     fn every_code_under_scales_of_every_size_decodes_as_in_core() {
-        let codes = [(Code::Int4, 5), (Code::Int8, 131), (Code::E2M1, 0), (Code::E4M3, 0)];
-        for (dtype, (code, zero)) in
-            [DType::F16, DType::BF16].into_iter().flat_map(|it| codes.map(|c| (it, c)))
-        {
-            for (bits, first) in
-                (0..=u16::MAX).step_by(31).chain([0x7c00, 0x7f80]).zip((0..=255).step_by(32).cycle())
-            {
+        let codes = [(Code::Int4, 5), (Code::Int8, 131), (Code::E4M3, 0)];
+        let cases = [DType::F16, DType::BF16].into_iter().flat_map(|dtype| codes.map(|code| (dtype, code)));
+        for (dtype, (code, zero)) in cases.chain([(DType::BF16, (Code::E2M1, 0))]) {
+            let (format, scales) =
+                (Format::new(code, dtype), (0..=u16::MAX).step_by(31).chain([0x7c00, 0x7f80]));
+            for (bits, first) in scales.zip((0..=255).step_by(32).cycle()) {
                 let scale = element::read_f64(dtype, &bits.to_ne_bytes());
                 let line: [u8; RUN] = std::array::from_fn(|byte| first + byte as u8);
                 for set in InstructionSet::available() {
                     let run = with_decoder!(code, |D| with_isa!(set, |isa| {
-                        D::new(code, scale as f32, zero.into(), dtype).decode(isa, &line)
+                        D::new(&format, scale as f32, zero.into()).decode(
+                            isa,
+                            &format,
+                            &bytemuck::cast_slice(&line)[0],
+                        )
                     }));
                     for (k, place) in places(code).into_iter().enumerate() {
                         let exact = Scalar::Float(scale * code.value(code.read(&line, k), zero));

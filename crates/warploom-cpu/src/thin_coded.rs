@@ -2,9 +2,10 @@
 
 use warploom_core::DType;
 
-use crate::decode::{Decoder, RUN, Run, with_decoder};
+use crate::copy;
+use crate::decode::{Decoder, Format, RUN, Run, with_decoder};
 use crate::schedule::Kernel;
-use crate::scratch::Scratch;
+use crate::scratch::{CACHE_LINE, Scratch};
 use crate::simd::{MAX_LANES, Simd};
 use crate::thin::MAX_ROWS;
 use crate::view::{View, pieces};
@@ -28,22 +29,27 @@ impl<I: Simd<f32>> Kernel for ThinCoded<I> {
     }
 
     fn scratch_bytes(&self, [m, _]: [usize; 2], k: usize) -> usize {
-        Scratch::bytes::<f32>(m * COLUMNS) + 2 * Scratch::bytes::<[f32; MAX_LANES]>(k / RUN)
+        Scratch::bytes::<f32>(m * k)
+            + Scratch::bytes::<f32>(m * COLUMNS)
+            + 2 * Scratch::bytes::<[f32; MAX_LANES]>(k / RUN)
     }
 
     fn multiply(&self, a: View, b: Weight, mut scratch: Scratch, finish: &mut dyn FnMut([usize; 2], View)) {
         let ([m, k], [_, n], code) = (a.shape(), b.shape(), b.code().expect("the weight is packed"));
-        let sums = scratch.take::<f32>(m * COLUMNS);
+        // The copy starts on a cache line, so that no vector straddles two.
+        let (rows, sums) = (scratch.take::<f32>(m * k), scratch.take::<f32>(m * COLUMNS));
+        copy::load(self.0, a, rows, k);
         let mut grid = Grid { scales: scratch.take(k / RUN), zeros: scratch.take(k / RUN) };
+        let format = b.format();
         for columns in pieces(n, COLUMNS) {
             for vector in pieces(columns.len(), MAX_LANES) {
                 let b = b.part(0..k, columns.start + vector.start..columns.start + vector.end);
                 b.load_grid(self.0, &mut grid);
-                for row in 0..m {
+                for (row, a) in rows.chunks_exact(k).enumerate() {
                     let sums = &mut sums[row * COLUMNS..][vector.clone()];
                     with_decoder!(code, |D| self.0.vectorize(
                         #[inline(always)]
-                        || dot_products::<I, D>(self.0, a.run(row, 0, k), &b, &grid, sums)
+                        || dot_products::<I, D>(self.0, bytemuck::cast_slice(a), &b, format, &grid, sums)
                     ));
                 }
             }
@@ -52,48 +58,69 @@ impl<I: Simd<f32>> Kernel for ThinCoded<I> {
     }
 }
 
-/// One row of A, given as bytes, with each column of `b`.
+/// One row of A with each column of `b`.
 #[inline(always)]
-fn dot_products<I: Simd<f32>, D: Decoder>(isa: I, a: &[u8], b: &Weight, grid: &Grid, sums: &mut [f32]) {
+fn dot_products<I: Simd<f32>, D: Decoder>(
+    isa: I,
+    a: &[Run],
+    b: &Weight,
+    format: Format,
+    grid: &Grid,
+    sums: &mut [f32],
+) {
     let last = sums.len() - 1;
     for (first, sums) in (0..).step_by(STREAMS).zip(sums.chunks_mut(STREAMS)) {
-        // A stream that has run out repeats the last column.
-        let columns: [_; STREAMS] = std::array::from_fn(|stream| last.min(first + stream));
-        let lines = columns.map(|column| b.line::<D>(column));
+        // A stream that has run out repeats the last column. Lines as long as A need no further bounds checks.
+        let mut lines = [&b.line::<D>(first)[..a.len()]; STREAMS];
+        for (stream, line) in lines.iter_mut().enumerate() {
+            *line = &b.line::<D>(last.min(first + stream))[..a.len()];
+        }
         // Lines are short, so what follows them is fetched meanwhile, at the pace at which they are read.
         let pitch = lines[1].as_ptr().addr().wrapping_sub(lines[0].as_ptr().addr());
-        let ahead = lines[0].as_ptr().wrapping_add(pitch.wrapping_mul(STREAMS));
+        let ahead = lines[0].as_ptr().wrapping_byte_add(pitch.wrapping_mul(STREAMS));
         let mut lanes = [[isa.splat(0.0); 2]; STREAMS];
-        for (index, (_, steps)) in b.groups().enumerate() {
-            let mut decoders = [b.decoder::<D>(grid, index, columns[0]); STREAMS];
-            for stream in 1..STREAMS {
-                decoders[stream] = b.decoder(grid, index, columns[stream]);
-            }
-            for run in steps.start / RUN..steps.end / RUN {
-                let a: Run = bytemuck::pod_read_unaligned(&a[run * size_of::<Run>()..][..size_of::<Run>()]);
-                for line in (0..STREAMS * D::BYTES).step_by(64) {
-                    isa.prefetch(ahead.wrapping_add(run * STREAMS * D::BYTES + line));
+        for ((_, steps), (scales, zeros)) in b.groups().zip(grid.scales.iter().zip(&*grid.zeros)) {
+            let (scales, zeros) = (&scales[first..][..STREAMS], &zeros[first..][..STREAMS]);
+            // Written out, since a closure here would be compiled without the vector instructions.
+            let decoders: [D; STREAMS] = [
+                D::new(&format, scales[0], zeros[0]),
+                D::new(&format, scales[1], zeros[1]),
+                D::new(&format, scales[2], zeros[2]),
+                D::new(&format, scales[3], zeros[3]),
+            ];
+            for run in steps.start / RUN..a.len().min(steps.end / RUN) {
+                for line in (0..STREAMS * size_of::<D::Codes>()).step_by(CACHE_LINE) {
+                    isa.prefetch(ahead.wrapping_add(run * STREAMS).wrapping_byte_add(line));
                 }
                 for stream in 0..STREAMS {
-                    let weights = decoders[stream].decode(isa, &lines[stream][run * D::BYTES..]);
-                    accumulate(isa, &a, &weights, &mut lanes[stream]);
+                    accumulate(
+                        isa,
+                        &a[run],
+                        &decoders[stream].decode(isa, &format, &lines[stream][run]),
+                        &mut lanes[stream],
+                    );
                 }
             }
         }
-        for (sum, lanes) in sums.iter_mut().zip(lanes) {
-            *sum = bytemuck::cast_slice::<_, f32>(&lanes).iter().sum();
+        for (sum, [even, odd]) in sums.iter_mut().zip(lanes) {
+            let both = isa.mul_add(even, isa.splat(1.0), odd);
+            *sum = bytemuck::cast_slice::<_, f32>(std::slice::from_ref(&both)).iter().sum();
         }
     }
 }
 
 #[inline(always)]
 fn accumulate<I: Simd<f32>>(isa: I, a: &Run, b: &Run, lanes: &mut [I::Vector; 2]) {
-    let vector = |run: &Run, index: usize| -> I::Vector {
-        bytemuck::pod_read_unaligned(bytemuck::cast_slice(
-            &run.as_flattened()[index * I::LANES..][..I::LANES],
-        ))
-    };
     for index in 0..RUN / I::LANES {
-        lanes[index % 2] = isa.mul_add(vector(a, index), vector(b, index), lanes[index % 2]);
+        lanes[index % 2] =
+            isa.mul_add(vector::<I>(isa, a, index), vector::<I>(isa, b, index), lanes[index % 2]);
     }
+}
+
+#[inline(always)]
+fn vector<I: Simd<f32>>(isa: I, run: &Run, index: usize) -> I::Vector {
+    let mut vector = [isa.splat(0.0)];
+    bytemuck::cast_slice_mut(&mut vector)
+        .copy_from_slice(&run.as_flattened()[index * I::LANES..][..I::LANES]);
+    vector[0]
 }

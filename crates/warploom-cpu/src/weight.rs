@@ -7,7 +7,7 @@ use warploom_core::{
 };
 
 use crate::copy::{self, STAGE_LENGTH, Stage};
-use crate::decode::{Decoder, RUN, with_decoder};
+use crate::decode::{Decoder, Format, RUN, with_decoder};
 use crate::gather::side_input;
 use crate::number::Number;
 use crate::simd::{MAX_LANES, Processor, Simd};
@@ -168,17 +168,17 @@ impl<'a> Weight<'a> {
         let [scales, zeros] = &mut [[[0.0; MAX_LANES]; STAGE_LENGTH / RUN]; 2];
         let mut grid = Grid { scales, zeros };
         self.load_grid(processor, &mut grid);
+        let format = &self.format();
         processor.vectorize(
             #[inline(always)]
             || {
                 for (index, (_, rows)) in self.groups().enumerate() {
                     for (column, line) in lines.chunks_exact_mut(STAGE_LENGTH).take(self.shape[1]).enumerate()
                     {
-                        let decoder = self.decoder::<D>(&grid, index, column);
-                        let codes =
-                            self.line::<D>(column)[rows.start / RUN * D::BYTES..].chunks_exact(D::BYTES);
+                        let decoder = D::new(format, grid.scales[index][column], grid.zeros[index][column]);
+                        let codes = &self.line::<D>(column)[rows.start / RUN..];
                         for (run, codes) in line[rows.clone()].chunks_exact_mut(RUN).zip(codes) {
-                            run.copy_from_slice(decoder.decode(processor, codes).as_flattened());
+                            run.copy_from_slice(decoder.decode(processor, format, codes).as_flattened());
                         }
                     }
                 }
@@ -210,19 +210,19 @@ impl<'a> Weight<'a> {
         }
     }
 
-    /// The decoder of a packed weight for one entry of its [grid](Self::load_grid).
-    #[inline(always)]
-    pub(crate) fn decoder<D: Decoder>(&self, grid: &Grid, row: usize, column: usize) -> D {
+    /// What the groups of a packed weight share.
+    pub(crate) fn format(&self) -> Format {
         let (Some(code), Some(scales)) = (self.code, &self.scales) else {
             unreachable!("the weight is packed")
         };
-        D::new(code, grid.scales[row][column], grid.zeros[row][column], scales.dtype())
+        Format::new(code, scales.dtype())
     }
 
     /// The codes of one column.
     #[inline(always)]
-    pub(crate) fn line<D: Decoder>(&self, column: usize) -> &'a [u8] {
-        let bytes = |steps: usize| steps / RUN * D::BYTES;
-        self.stored.transposed().run(self.corner[1] + column, bytes(self.corner[0]), bytes(self.shape[0]))
+    pub(crate) fn line<D: Decoder>(&self, column: usize) -> &'a [D::Codes] {
+        let [start, length] =
+            [self.corner[0], self.shape[0]].map(|steps| steps / RUN * size_of::<D::Codes>());
+        bytemuck::cast_slice(self.stored.transposed().run(self.corner[1] + column, start, length))
     }
 }

@@ -42,7 +42,7 @@ pub(crate) trait Processor: Copy + Send + Sync {
 
     /// The table's entry for the low half of each byte, and for the high half of each.
     #[inline(always)]
-    fn look_up(self, table: [f32; 16], bytes: [u8; 16]) -> [[f32; 16]; 2] {
+    fn look_up(self, table: [f32; 16], bytes: &[u8; 16]) -> [[f32; 16]; 2] {
         [0, 4].map(|shift| bytes.map(|byte| table[usize::from(byte >> shift & 15)]))
     }
 }

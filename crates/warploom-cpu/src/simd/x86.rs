@@ -46,7 +46,7 @@ macro_rules! processor {
             }
 
             #[inline(always)]
-            fn look_up(self, table: [f32; 16], bytes: [u8; 16]) -> [[f32; 16]; 2] {
+            fn look_up(self, table: [f32; 16], bytes: &[u8; 16]) -> [[f32; 16]; 2] {
                 $look_up(self, table, bytes)
             }
         }
@@ -58,13 +58,13 @@ processor!(Avx2, ["avx2", "fma"], tile: 6 x 2, look_up_in_halves);
 processor!(Avx512, ["avx512f", "avx512bw", "avx512dq", "avx512vl"], tile: 6 x 4, look_up_at_once);
 
 #[inline(always)]
-fn look_up_in_halves(_: Avx2, table: [f32; 16], bytes: [u8; 16]) -> [[f32; 16]; 2] {
-    let ([low, high], bytes): ([__m256; 2], [i64; 2]) = (cast(table), cast(bytes));
+fn look_up_in_halves(_: Avx2, table: [f32; 16], bytes: &[u8; 16]) -> [[f32; 16]; 2] {
+    let [low, high]: [__m256; 2] = cast(table);
     let mut entries = [low; 4];
-    // SAFETY: an `Avx2` exists only where the instructions do.
+    // SAFETY: an `Avx2` exists only where the instructions do, and each load takes 8 of the bytes.
     unsafe {
         for (index, entries) in entries.iter_mut().enumerate() {
-            let bytes = _mm256_cvtepu8_epi32(_mm_cvtsi64_si128(bytes[index % 2]));
+            let bytes = _mm256_cvtepu8_epi32(_mm_loadl_epi64(bytes[index % 2 * 8..].as_ptr().cast()));
             let codes = if index < 2 { bytes } else { _mm256_srli_epi32::<4>(bytes) };
             let is_high = _mm256_castsi256_ps(_mm256_slli_epi32::<28>(codes));
             *entries = _mm256_blendv_ps(
@@ -78,10 +78,10 @@ fn look_up_in_halves(_: Avx2, table: [f32; 16], bytes: [u8; 16]) -> [[f32; 16]; 
 }
 
 #[inline(always)]
-fn look_up_at_once(_: Avx512, table: [f32; 16], bytes: [u8; 16]) -> [[f32; 16]; 2] {
-    // SAFETY: an `Avx512` exists only where the instructions do.
+fn look_up_at_once(_: Avx512, table: [f32; 16], bytes: &[u8; 16]) -> [[f32; 16]; 2] {
+    // SAFETY: an `Avx512` exists only where the instructions do, and the load takes the 16 bytes.
     unsafe {
-        let (table, codes) = (cast(table), _mm512_cvtepu8_epi32(cast(bytes)));
+        let (table, codes) = (cast(table), _mm512_cvtepu8_epi32(_mm_loadu_si128(bytes.as_ptr().cast())));
         cast([
             _mm512_permutexvar_ps(codes, table),
             _mm512_permutexvar_ps(_mm512_srli_epi32::<4>(codes), table),
