@@ -95,14 +95,6 @@ impl Case {
         Ok(self.matmul(self.inputs().map(Operand::placeholder).collect::<Result<_>>()?).plan(fixed))
     }
 
-    /// The legal plans that agree with the case's own, best first. The CPU has only the empty one.
-    pub(crate) fn plans(&self, device: &Device) -> Result<Vec<Plan>> {
-        let Some(target) = device.target() else { return Ok(vec![Plan::default()]) };
-        let candidates = self.planned(self.plan.clone())?.plans_for(&target, self.output.placeholder()?);
-        let candidates = candidates.map_err(|failure| self.blame(&self.plan, &failure))?;
-        Ok(candidates.into_iter().map(|candidate| candidate.plan).collect())
-    }
-
     /// The planner's choice among the plans that make the `fixed` choices.
     pub(crate) fn best_plan(&self, target: &Target, fixed: Plan) -> Result<Plan> {
         let plan = self.planned(fixed.clone())?.best_plan_for(target, self.output.placeholder()?);

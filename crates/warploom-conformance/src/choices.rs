@@ -118,14 +118,20 @@ pub(crate) fn value_of(plan: &Plan, key: &str) -> Option<String> {
     text.split(',').find_map(|choice| Some(choice.strip_prefix(key)?.strip_prefix('=')?.to_owned()))
 }
 
-impl Case {
-    /// The best plan that makes these choices beside the case's own, unless the planner refuses them.
-    pub(crate) fn forced(&self, target: &Target, choices: &[Choice]) -> Result<Option<Plan>> {
+/// A product's planner: the best plan that makes some fixed choices, beside the product's `own`.
+pub(crate) struct Planner<'a> {
+    pub(crate) own: &'a Plan,
+    pub(crate) best: Box<dyn Fn(Plan) -> Result<Plan> + 'a>,
+}
+
+impl Planner<'_> {
+    /// The best plan that makes these choices, unless the planner refuses them.
+    pub(crate) fn forced(&self, choices: &[Choice]) -> Result<Option<Plan>> {
         let Some(all) = completed(choices) else { return Ok(None) };
-        let words: Vec<_> = all.iter().map(Choice::to_string).chain([self.plan.to_string()]).collect();
+        let words: Vec<_> = all.iter().map(Choice::to_string).chain([self.own.to_string()]).collect();
         // The words are sound, so they fail to parse only if they give a key two values.
         let Ok(fixed) = words.join(",").parse() else { return Ok(None) };
-        match self.best_plan(target, fixed) {
+        match (self.best)(fixed) {
             Err(refusal) if refusal.kind() == ErrorKind::Unsupported => Ok(None),
             // A plan leaves out a key that means nothing beside its other choices.
             plan => {
@@ -137,14 +143,13 @@ impl Case {
     /// The best plan that makes as many as it can of `wishes`, in order, beside the choices in `made`.
     pub(crate) fn forced_further(
         &self,
-        target: &Target,
         (mut made, mut plan): (Vec<Choice>, Plan),
         wishes: impl IntoIterator<Item = Choice>,
     ) -> Result<Plan> {
         for wish in wishes {
             made.push(wish);
             if !wish.is_in(&plan) {
-                match self.forced(target, &made)? {
+                match self.forced(&made)? {
                     Some(found) => plan = found,
                     None => _ = made.pop(),
                 }
@@ -153,17 +158,29 @@ impl Case {
         Ok(plan)
     }
 
-    /// This product under a plan with up to three random choices. There is none if its own plan is illegal.
-    pub(crate) fn under_random_plan(self, target: Option<&Target>, seed: u64) -> Result<Option<Self>> {
-        let Some(target) = target else { return Ok(Some(self)) };
-        let plan = match self.best_plan(target, self.plan.clone()) {
-            Err(refusal) if refusal.kind() == ErrorKind::Unsupported && self.plan != Plan::default() => {
+    /// A plan with up to three random choices, or with none for seed 0. There is none if the own plan is illegal.
+    pub(crate) fn random(&self, seed: u64) -> Result<Option<Plan>> {
+        let plan = match (self.best)(self.own.clone()) {
+            Err(refusal) if refusal.kind() == ErrorKind::Unsupported && *self.own != Plan::default() => {
                 return Ok(None);
             }
             plan => plan?,
         };
         let (mut random, all) = (Random::new(!seed), Choice::all());
-        let wishes = (0..random.below(4)).map(|_| random.pick(&all));
-        Ok(Some(Self { plan: self.forced_further(target, (Vec::new(), plan), wishes)?, ..self }))
+        let wishes = (0..random.below(4).min(seed)).map(|_| random.pick(&all));
+        self.forced_further((Vec::new(), plan), wishes).map(Some)
+    }
+}
+
+impl Case {
+    pub(crate) fn planner<'a>(&'a self, target: &'a Target) -> Planner<'a> {
+        Planner { own: &self.plan, best: Box::new(move |fixed| self.best_plan(target, fixed)) }
+    }
+
+    /// This product under a [random](Planner::random) plan.
+    pub(crate) fn under_random_plan(self, target: Option<&Target>, seed: u64) -> Result<Option<Self>> {
+        let Some(target) = target else { return Ok(Some(self)) };
+        let plan = self.planner(target).random(seed)?;
+        Ok(plan.map(|plan| Self { plan, ..self }))
     }
 }

@@ -22,11 +22,11 @@ use std::cell::RefCell;
 use std::fmt;
 use std::time::{Duration, Instant};
 
-use warploom::{Device, Error, ErrorKind, Matmul, Plan, Result};
+use warploom::{Device, Error, Matmul, Plan, Result};
 use warploom_core::error;
-use warploom_core::random::Random;
 
 use case::Case;
+use choices::Planner;
 pub use pairs::Coverage;
 
 /// How large the products may be.
@@ -157,16 +157,8 @@ impl Suite {
     /// One of a product's legal plans, unless the suite's own excludes them all.
     fn draw_plan(&self, matmul: &Matmul, seed: u64) -> Result<Option<Plan>> {
         let Some(target) = self.device.target() else { return Ok(Some(self.plan.clone())) };
-        let mut plans = match matmul.clone().plan(self.plan.clone()).plans(&target) {
-            Err(refusal) if refusal.kind() == ErrorKind::Unsupported && self.plan != Plan::default() => {
-                return Ok(None);
-            }
-            plans => plans?,
-        };
-        // Seed 0 takes the planner's choice, and half of the others one of its favourites.
-        let count = if seed.is_multiple_of(2) { plans.len() } else { plans.len().min(8) };
-        let index = if seed == 0 { 0 } else { Random::new(seed).below(count as u64) };
-        Ok(Some(plans.swap_remove(index as usize).plan))
+        let best = Box::new(move |fixed| matmul.clone().plan(fixed).best_plan(&target));
+        Planner { own: &self.plan, best }.random(seed)
     }
 
     /// A test gives `None`, and is not reported, if the suite's plan excludes its product.

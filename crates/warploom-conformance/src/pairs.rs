@@ -42,7 +42,7 @@ pub(crate) fn cover(suite: &Suite, target: &Target) -> Result<(Vec<Case>, Covera
             continue;
         };
         let wishes = companions(&choices, pair, &open, &mut random);
-        let plan = case.forced_further(target, (pair.into(), plan), wishes)?;
+        let plan = case.planner(target).forced_further((pair.into(), plan), wishes)?;
         let made: Vec<_> = choices.iter().copied().filter(|choice| choice.is_in(&plan)).collect();
         for pair in pairs(&made) {
             open.remove(&pair);
@@ -70,7 +70,8 @@ fn first_to_take(
 ) -> Result<Option<(Case, Plan)>> {
     for tidy in [None, Some(BF16), Some(F16), Some(F32)] {
         let case = generate::ragged(suite, seed, tidy);
-        if let Some(plan) = case.forced(target, choices)? {
+        let plan = case.planner(target).forced(choices)?;
+        if let Some(plan) = plan {
             return Ok(Some((case, plan)));
         }
     }

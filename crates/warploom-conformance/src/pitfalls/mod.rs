@@ -12,7 +12,7 @@ use std::collections::HashSet;
 use warploom::Result;
 
 use crate::case::Case;
-use crate::choices::value_of;
+use crate::choices::{Choice, value_of};
 use crate::{Scale, Suite};
 
 type Row = (&'static str, fn(&Suite) -> Result<()>);
@@ -32,8 +32,15 @@ pub(crate) fn applicable(suite: &Suite) -> impl Iterator<Item = Row> {
 impl Case {
     /// This product under the best plan for each combination of values of `keys`, the planner's choice first.
     fn under_each(&self, suite: &Suite, keys: &[&str]) -> Result<Vec<Case>> {
-        let mut seen = HashSet::new();
-        let mut plans = self.plans(&suite.device)?;
+        let Some(target) = suite.device.target() else { return Ok(vec![self.clone()]) };
+        let extended = |sets: Vec<Vec<Choice>>, key: &&str| {
+            let values = Choice::all().into_iter().filter(|choice| choice.key == *key);
+            values.flat_map(|choice| sets.iter().map(move |set| [&set[..], &[choice]].concat())).collect()
+        };
+        let (mut plans, mut seen) = (vec![self.best_plan(&target, self.plan.clone())?], HashSet::new());
+        for choices in keys.iter().fold(vec![Vec::new()], extended) {
+            plans.extend(self.planner(&target).forced(&choices)?);
+        }
         plans.retain(|plan| seen.insert(keys.iter().map(|key| value_of(plan, key)).collect::<Vec<_>>()));
         Ok(plans.into_iter().map(|plan| Case { plan, ..self.clone() }).collect())
     }

@@ -26,6 +26,8 @@ use crate::{PartialPlan, Plan};
 
 /// How many of the plans that are weighed are listed.
 const LISTED: usize = 200;
+/// Many alternatives are impossible on a target, and to prove that of each would take seconds in all.
+const ALTERNATIVE_DESIGNS: u32 = 2000;
 
 /// A legal plan, and the time that the planner expects of it.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -67,9 +69,9 @@ pub fn plans(problem: &Problem, target: &Target, fixed: &PartialPlan) -> Result<
     let job = Job::new(problem, target)?;
     let search = Search::new(&job, target, fixed);
     let mut all = vec![plan(problem, target, fixed)?];
-    let others = options::alternatives(fixed)
-        .into_iter()
-        .filter_map(|fixed| Search::new(&job, target, &fixed).plan().ok());
+    let others = options::alternatives(fixed).into_iter().filter_map(|fixed| {
+        Search { patience: ALTERNATIVE_DESIGNS, ..Search::new(&job, target, &fixed) }.plan().ok()
+    });
     for plan in search.plans(LISTED)?.chain(others) {
         if !all.contains(&plan) {
             all.push(plan);

@@ -28,6 +28,8 @@ pub(super) struct Search<'a> {
     pub fewest_rows: u64,
     /// Whether slower atoms are weighed in full beside the fastest.
     pub thorough: bool,
+    /// The designs with unusual options that are sized before giving up.
+    pub patience: u32,
 }
 
 /// The ways in which one decision can go, as plans that have it made.
@@ -63,6 +65,7 @@ impl<'a> Search<'a> {
             custom: false,
             fewest_rows: job.rows(),
             thorough: *fixed != PartialPlan::default(),
+            patience: UNUSUAL_DESIGNS,
         }
     }
 
@@ -145,7 +148,7 @@ impl<'a> Search<'a> {
             let enough = !decision.weighs_all
                 || index >= count
                 || progress.unusual && progress.found.len() >= UNUSUAL_PLANS;
-            if outcome.is_ok() && enough || progress.unusual && progress.designs >= UNUSUAL_DESIGNS {
+            if outcome.is_ok() && enough || progress.unusual && progress.designs >= self.patience {
                 break;
             }
             match (self.decide(later, option, progress), outcome) {
