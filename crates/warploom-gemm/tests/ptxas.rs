@@ -1,0 +1,114 @@
+//! The default kernels of every NVIDIA target, through NVIDIA's assembler.
+
+use std::collections::HashSet;
+use std::path::Path;
+use std::process::Command;
+
+use warploom_core::DType::{BF16, E4M3, F16, F32, F64, I8, I32, TF32, U8};
+use warploom_core::{
+    Activation, Axis, Binary, BlockScales, Code, DType, Grid, Groups, Matrix, Node, Packing, Problem, Up,
+};
+use warploom_gemm::{PartialPlan, build, plan};
+use warploom_kernel::{Target, emit};
+
+const CUBE: [u64; 3] = [4096; 3];
+
+/// A linear layer, or one for each of so many experts.
+fn linear(dtype: DType, experts: &[u64], [m, n, k]: [u64; 3]) -> Problem {
+    let mut problem = Problem::dense(dtype, experts, [m, n, k]);
+    problem.b = Matrix::dense(dtype, experts, [n, k]).transposed();
+    problem.options.constant_b = true;
+    if !experts.is_empty() {
+        problem.groups = Some(Groups { ends: Matrix::dense(I32, experts, [1, 1]) });
+        (problem.a.batch_strides, problem.output.batch_strides) = (vec![0], vec![0]);
+    }
+    problem
+}
+
+fn with_bias_and_gelu(mut problem: Problem) -> Problem {
+    problem.operands.push(Matrix { strides: [0, 1], ..problem.output.clone() });
+    let (sum, bias) = (problem.epilogue.result(), problem.epilogue.push(Node::Operand(0)));
+    let biased = problem.epilogue.push(Node::Binary(Binary::Add, sum, bias));
+    problem.epilogue.push(Node::Activate(Activation::GeluTanh, biased));
+    problem
+}
+
+fn with_swiglu(mut problem: Problem) -> Problem {
+    problem.up = Some(Up { matrix: problem.b.clone(), axis: Axis::Column });
+    problem.packing.iter_mut().for_each(|packing| packing.up = Some(packing.b.clone()));
+    let gate = problem.epilogue.push(Node::Activate(Activation::Silu, problem.epilogue.result()));
+    let up = problem.epilogue.push(Node::Up);
+    problem.epilogue.push(Node::Binary(Binary::Multiply, gate, up));
+    problem
+}
+
+fn packed(problem: Problem, code: Code, group: u64, has_zeros: bool) -> Problem {
+    let Problem { n, k, ref batch, .. } = problem;
+    let grid = |dtype| Matrix::dense(dtype, batch, [k / group, n]);
+    let b = Grid { scales: grid(problem.compute), zeros: has_zeros.then(|| grid(U8)) };
+    Problem {
+        b: Matrix::dense(U8, batch, [n, code.line_bytes(k)]).transposed(),
+        packing: Some(Packing { code, group, moderate: true, b, up: None, order: None }),
+        ..problem
+    }
+}
+
+fn block_scaled(size @ [m, n, k]: [u64; 3]) -> Problem {
+    let [a, b] = [[k / 128, m], [n / 128, k / 128]].map(|size| Matrix::dense(F32, &[], size).transposed());
+    Problem { scales: Some(BlockScales { span: [1, 128], a, b, up: None }), ..linear(E4M3, &[], size) }
+}
+
+fn problems() -> Vec<Problem> {
+    let half = |size| linear(BF16, &[], size);
+    let sizes =
+        [[1, 4096, 4096], [64, 28672, 4096], [512, 4096, 4096], [256, 256, 65536], [4095, 4097, 4099]];
+    let mut all = Vec::from(sizes.map(half));
+    all.extend([BF16, F16, F32, TF32, F64, I8, E4M3].map(|dtype| linear(dtype, &[], CUBE)));
+    all.extend([Problem::dense(BF16, &[], CUBE), Problem::dense(BF16, &[256], [128, 128, 64])]);
+    all.extend([with_bias_and_gelu(half([4096, 3072, 768])), with_swiglu(half(CUBE))]);
+    all.extend([CUBE, [64, 7168, 16384]].map(block_scaled));
+    all.extend([(8, 8192), (128, 512)].map(|(experts, m)| linear(BF16, &[experts], [m, 4096, 2048])));
+    all.extend([1, 64, 4096].map(|m| packed(half([m, 28672, 4096]), Code::Int4, 128, false)));
+    all.push(with_swiglu(packed(half([16, 14336, 4096]), Code::Int4, 128, false)));
+    all.push(packed(linear(F16, &[], [16, 4096, 4096]), Code::Int8, 64, true));
+    all.push(packed(linear(BF16, &[32], [256, 2880, 2880]), Code::E2M1, 32, false));
+    all
+}
+
+/// What ptxas has to say of a kernel, spills included.
+fn remarks(ptx: &[u8], target: &Target) -> String {
+    let folder = Path::new(env!("CARGO_TARGET_TMPDIR"));
+    let [source, binary] =
+        ["ptx", "cubin"].map(|extension| folder.join(&target.name).with_extension(extension));
+    std::fs::write(&source, ptx).unwrap();
+    let mut ptxas = Command::new("ptxas");
+    ptxas.args(["--warn-on-spills", "--warn-on-local-memory-usage", "--gpu-name", &target.name]);
+    let ran = ptxas.arg(source).arg("--output-file").arg(binary).output().expect("ptxas is on the PATH");
+    let remarks = String::from_utf8_lossy(&[ran.stdout, ran.stderr].concat()).into_owned();
+    if ran.status.success() { remarks } else { format!("{}: {remarks}", ran.status) }
+}
+
+#[test]
+#[ignore = "needs ptxas on the PATH"]
+fn no_default_kernel_spills_or_draws_a_remark() {
+    let faults_of = |name| {
+        let (target, mut seen, mut faults) = (Target::named(name).unwrap(), HashSet::new(), String::new());
+        for problem @ Problem { m, n, k, compute, .. } in &problems() {
+            let plan = plan(problem, &target, &PartialPlan::default()).unwrap();
+            let launches = build(problem, &target, &plan).unwrap().launches;
+            for launch in launches.iter().filter(|launch| seen.insert(launch.kernel.fingerprint())) {
+                let remarks = remarks(&emit::emit(&launch.kernel, &target).unwrap(), &target);
+                if !remarks.is_empty() {
+                    faults += &format!("{name}, {m}x{n}x{k} {compute}, {plan}:\n{remarks}");
+                }
+            }
+        }
+        faults
+    };
+    let faults: String = std::thread::scope(|scope| {
+        let names = Target::names().filter(|name| name.starts_with("sm_"));
+        let threads: Vec<_> = names.map(|name| scope.spawn(move || faults_of(name))).collect();
+        threads.into_iter().map(|thread| thread.join().unwrap()).collect()
+    });
+    assert!(faults.is_empty(), "\n{faults}");
+}
