@@ -144,9 +144,9 @@ def main() -> None:
         work = 2e-9 * problem.m * problem.n * problem.k
         other = f"OpenBLAS {kernel}" if problem.has_peer else "Warploom f32"
         print(f"{name:<24}{work / ours:8.1f}  {other:<18}{work / theirs:8.1f}{ratio:7.2f}{spare:11.0f}")
-    print(
-        f"against OpenBLAS: geometric mean {statistics.geometric_mean(ratios):.2f}, worst {min(ratios):.2f}"
-    )
+    if ratios:
+        mean = statistics.geometric_mean(ratios)
+        print(f"against OpenBLAS: geometric mean {mean:.2f}, worst {min(ratios):.2f}")
 
 
 if __name__ == "__main__":
