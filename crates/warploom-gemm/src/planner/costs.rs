@@ -18,6 +18,8 @@ const SHARED_FEED: f64 = 128.0;
 const ASYNC_SLACK: f64 = 0.9;
 /// The share of a stage's filling that delays its reading.
 const FILLING: f64 = 0.104;
+/// A step's time if its registers spill, over that if they do not.
+const SPILLING: f64 = 5.0;
 /// The least that an asynchronous step takes, and that each of its atoms adds.
 const LEAST_STEP: f64 = 128.0;
 const LEAST_ATOM: f64 = 19.0;
@@ -217,7 +219,15 @@ fn busy(design: &Design, target: &Target, together: f64) -> f64 {
             time.max(4.0 * each / together) + 40.0 / together
         }
     };
-    // Each load in flight takes an address and a register, however few its bytes.
+    // A load of less than a word still takes a whole register and an address. Too many of those spill.
+    let is_narrow = |&side: &usize| {
+        plan.loader != Loading::Tma && plan.vector.0[side] * job.factors[side].dtype.bytes() < 4
+    };
+    let narrow: u32 =
+        (0..2).filter(is_narrow).map(|side| design.tasks[side].slot_count() / plan.vector.0[side]).sum();
+    if narrow > 0 && warps.needed + 3 * narrow + 24 > warps.allowed {
+        return SPILLING * time;
+    }
     let loads: u32 = (0..2).map(|side| design.tasks[side].slot_count() / plan.vector.0[side]).sum();
     let is_cramped = warps.needed + 24 > warps.allowed || plan.loader != Loading::Tma && loads > 40;
     // One warp to a scheduler cannot hide the fetching of a loop too long for the instruction cache.
