@@ -53,11 +53,12 @@ fn each_page_s_commands_succeed_in_order() {
 }
 
 #[test]
-fn each_page_with_rust_is_a_doctest() {
-    let library = fs::read_to_string(root().join("crates/warploom/src/lib.rs")).unwrap();
+fn each_page_with_rust_is_tested() {
+    let read = |file| fs::read_to_string(root().join("crates/warploom").join(file)).unwrap();
+    let library = read("src/lib.rs") + &read("tests/api/tutorial.rs");
     for (path, _) in pages().filter(|(_, page)| page.contains("```rust")) {
         let name = path.file_name().unwrap().to_str().unwrap();
-        assert!(library.contains(&format!("/{name}\")]")), "include {name} at the end of warploom's lib.rs");
+        assert!(library.contains(&format!("/{name}\")")), "include {name} at the end of warploom's lib.rs");
     }
 }
 
