@@ -158,10 +158,10 @@ mod tests {
                 let line: [u8; RUN] = std::array::from_fn(|byte| first + byte as u8);
                 for set in InstructionSet::available() {
                     let run = with_decoder!(code, |D| with_isa!(set, |isa| {
-                        D::new(&format, scale as f32, zero.into()).decode(
-                            isa,
-                            &format,
-                            &bytemuck::cast_slice(&line)[0],
+                        let decoder = D::new(&format, scale as f32, zero.into());
+                        isa.vectorize(
+                            #[inline(always)]
+                            || decoder.decode(isa, &format, &bytemuck::cast_slice(&line)[0]),
                         )
                     }));
                     for (k, place) in places(code).into_iter().enumerate() {
