@@ -1,5 +1,6 @@
 //! Real code objects, made by LLVM and by ROCm's compiler library, and what is in them.
 
+use std::collections::HashMap;
 use std::path::Path;
 use std::process::Command;
 
@@ -95,11 +96,14 @@ fn default_kernels_are_sound(target: &Target, compile: impl Fn(Launch) -> Code) 
         linear(DType::BF16, [16, 4096, 4096]),
         Product::dense(DType::F16, [1001, 1000, 999], ""),
     ];
+    // Products may share a kernel, which a back end compiles only once.
+    let mut codes = HashMap::new();
     for product in products {
         let Problem { compute: dtype, m, n, k, .. } = product.problem;
         let name = format!("{} {dtype} {m}x{n}x{k} {}", target.name, product.plan(target));
         for launch in product.program(target).launches {
-            let (is_main, code) = (launch.kernel.name() == "gemm", compile(launch));
+            let is_main = launch.kernel.name() == "gemm";
+            let code = codes.entry(launch.kernel.fingerprint()).or_insert_with(|| compile(launch));
             assert_eq!(code.number("private_segment_fixed_size"), 0, "{name} uses scratch");
             if is_main {
                 let atom = target.atoms.iter().find(|atom| atom.input == dtype);
