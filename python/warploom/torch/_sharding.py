@@ -33,7 +33,7 @@ def _strategies(
 
     strategies = [split(None, Replicate(), Replicate())]
     # A gate's two halves must stay on one device.
-    splittable = result[:-1] if _native.is_gated(activation, None) else result
+    splittable = result[:-1] if activation is not None and _native.is_gated(activation) else result
     strategies += [split(axis, Shard(index), Replicate()) for index, axis in enumerate(splittable)]
     # Shards of K give partial sums, which no activation may meet. DTensor makes `bias` and `add` partial by
     # dividing them between the devices, so each counts once; that is inexact for integers.
