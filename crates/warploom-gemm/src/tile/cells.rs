@@ -1,5 +1,7 @@
 //! The coordinates that one thread holds.
 
+use std::collections::BTreeSet;
+
 use warploom_kernel::{Digit, Layout, Value};
 
 use super::{gcd, oriented};
@@ -35,9 +37,12 @@ impl<'k> Cells<'k> {
         [0, 1].map(|axis| self.corner[axis] + self.lane[axis])
     }
 
-    /// Those at some indices.
+    /// Those at some indices, which form a box. Its runs are no longer than its sides.
     pub(crate) fn only(&self, indices: impl IntoIterator<Item = usize>) -> Self {
-        Self { offsets: indices.into_iter().map(|index| self.offsets[index]).collect(), ..*self }
+        let offsets: Vec<_> = indices.into_iter().map(|index| self.offsets[index]).collect();
+        let side =
+            |axis: usize| offsets.iter().map(|offset| offset[axis]).collect::<BTreeSet<_>>().len() as u32;
+        Self { run: [0, 1].map(|axis| gcd(self.run[axis], side(axis))), offsets, ..*self }
     }
 
     /// The cells' indices, grouped in the longest vectors along an axis whose length divides `most`.
@@ -66,4 +71,21 @@ pub(crate) fn deal(extent: [u32; 2], axis: usize, vector: u32, across: u32, thre
             digit(extent[1 - axis].div_ceil(down), 0, down),
         ],
     )
+}
+
+#[cfg(test)]
+mod tests {
+    use warploom_kernel::{Builder, Target};
+
+    use super::*;
+
+    #[test]
+    fn a_vector_along_one_axis_is_no_vector_along_the_other() {
+        let k = Builder::new("test", &Target::named("sm_80").unwrap(), 32);
+        // All threads lie in one row, so each has the same two columns of every row.
+        let all = Cells::new(&deal([4, 64], 1, 2, 32, 32), k.thread(), [k.thread(); 2]);
+        assert_eq!(all.vectors(0, 4), [[0, 2, 4, 6], [1, 3, 5, 7]]);
+        assert_eq!(all.only(2..4).vectors(0, 4), [[0], [1]]);
+        assert_eq!(all.only(2..4).vectors(1, 4), [[0, 1]]);
+    }
 }
