@@ -67,7 +67,7 @@ KINDS = {
     "fp8": Kind(
         scaled_operands,
         scaled_reference,
-        lambda *operands: torch._scaled_mm(*operands, out_dtype=torch.bfloat16),
+        lambda a, b, scale_a, scale_b: torch._scaled_mm(a, b, scale_a, scale_b, out_dtype=torch.bfloat16),
         lambda *operands: warploom.scaled_mm(*operands, out_dtype=torch.bfloat16),
     ),
     "grouped": Kind(grouped_operands, grouped_reference, torch._grouped_mm, warploom.grouped_mm),
