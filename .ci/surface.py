@@ -13,7 +13,7 @@ HEADER = re.compile(r'<h[34] class="code-header">(.*?)</h[34]>', re.DOTALL)
 # Each release of Rust may add other automatic traits.
 AUTOMATIC = re.compile(r"\b(Freeze|\w*Unpin|\w*UnwindSafe|StructuralPartialEq) for ")
 # The methods of these are other crates' promises.
-FOREIGN = {"bf16", "f16", "F8E4M3", "F8E5M2"}
+FOREIGN = {"bf16", "f16"}
 
 
 def plain(markup: str) -> str:

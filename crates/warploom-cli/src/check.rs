@@ -46,7 +46,10 @@ impl Check {
         }
 
         let matmul = product.load(&Device::cpu(), 0)?;
-        let simulation = matmul.simulate(target, self.drop_sync)?;
+        let simulation = match self.drop_sync {
+            Some(index) => matmul.simulate_without_sync(target, index)?,
+            None => matmul.simulate(target)?,
+        };
         let values = simulation.report.is_complete.then(|| matmul.check_all(&simulation.outputs));
         let verdict = Verdict { simulation, sync_points, dropped: self.drop_sync, values };
         let printed = if self.json { writeln!(out, "{:#}", verdict.json()) } else { verdict.print(out) };

@@ -6,7 +6,7 @@ use std::str::FromStr;
 use crate::{Error, error};
 
 /// The type of a matrix's elements.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, PartialOrd, Ord)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 #[non_exhaustive]
 pub enum DType {
     /// IEEE double precision.

@@ -124,6 +124,7 @@ impl Node {
 
 /// What a reduction gives one number for.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+#[non_exhaustive]
 pub enum Per {
     /// Each row: the result is `[.., M]`.
     Row,

@@ -109,7 +109,7 @@ fn finish_as<T: Arithmetic>(
             let start = match reduction.per {
                 Per::Row => *top,
                 Per::Column => *left,
-                Per::Matrix => 0,
+                _ => 0,
             };
             join(fold, &mut totals[start..], &bytemuck::cast_slice(numbers)[..*length]);
         }

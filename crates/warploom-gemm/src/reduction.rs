@@ -40,13 +40,13 @@ impl Totals {
                 Per::Row if job.batch_invariant => [1, 1],
                 Per::Row => [1, most[1]],
                 Per::Column => [most[0], 1],
-                Per::Matrix => most,
+                _ => most,
             };
             let patches = [0, 1].map(|axis| size[axis].div_ceil(extra.patch[axis].into()));
             let (width, results, terms) = match reduction.per {
                 Per::Row => (RESULTS_A_BLOCK, patches[0], patches[1]),
                 Per::Column => (RESULTS_A_BLOCK, patches[1], patches[0]),
-                Per::Matrix => (1, 1, patches[0] * patches[1]),
+                _ => (1, 1, patches[0] * patches[1]),
             };
             let blocks = results.div_ceil(width.into());
             let count = terms.max(blocks.saturating_mul(matrices));
@@ -79,7 +79,7 @@ impl Totals {
         let place = |term: Value<'k>| match per {
             Per::Row => [result, term],
             Per::Column => [term, result],
-            Per::Matrix => columns.divide(term).into(),
+            _ => columns.divide(term).into(),
         };
 
         let (dtype, height) = (self.partial.dtype, block_threads(k.target()) / self.width);

@@ -126,7 +126,7 @@ impl Device {
     ///
     /// The stream belongs to this device's primary context, and outlives the result, its clones and its tensors.
     /// Where a product uses a tensor of another stream, the caller orders the two streams, and keeps the tensor
-    /// until the product ends.
+    /// until the product ends. CUDA's per-thread stream is another stream on each thread.
     #[must_use]
     pub unsafe fn with_stream(&self, stream: *mut c_void) -> Self {
         Self { gpu: self.gpu, stream: Stream(stream.expose_provenance()) }

@@ -27,6 +27,12 @@
 //! | Multiply in 4 or 8 bits, or by groups | [`QuantizedWeight`], [`Matmul::scales`], [`Matmul::groups`] |
 //! | See what would run on a GPU that you do not have | [`Target`], [`TensorView::placeholder`] |
 //! | Write a kernel of your own, and find its races | [`kernel`] |
+//!
+//! # Stability
+//!
+//! What these pages show keeps working in later releases. Hidden items and the crates beneath this one serve
+//! Warploom itself, and may change. The only other crates in the interface are `half` 2 and, with the feature of
+//! that name, `ndarray` 0.17.
 
 #![deny(unsafe_code)]
 
@@ -46,7 +52,6 @@ mod store;
 #[expect(unsafe_code, reason = "views are addresses, some of them foreign")]
 mod tensor;
 
-pub use float8::{F8E4M3, F8E5M2};
 pub use half::{bf16, f16};
 pub use warploom_core::expression::Expr;
 pub use warploom_core::{Activation, DType, Error, ErrorKind, Per, Result};

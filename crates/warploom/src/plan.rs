@@ -14,6 +14,15 @@ use crate::{Error, Result};
 /// A choice of parts for a GPU kernel, written as one word such as `atom=wgmma,tile=128x256x64,stages=4`.
 ///
 /// A plan may fix only some choices, and leave the rest to the planner. The default fixes none.
+///
+/// ```
+/// use warploom::{DType, Matmul, TensorView};
+///
+/// let a = TensorView::placeholder(DType::BF16, [4096, 4096])?;
+/// let plan = Matmul::new(a, a.t()).plan("stages=3".parse()?).best_plan(&"sm_80".parse()?)?;
+/// assert!(plan.to_string().starts_with("atom=mma") && plan.to_string().contains("stages=3"));
+/// # Ok::<(), warploom::Error>(())
+/// ```
 #[derive(Clone, Debug, Default, PartialEq, Eq, Hash)]
 pub struct Plan(pub(crate) PartialPlan);
 
@@ -41,6 +50,15 @@ impl fmt::Display for Plan {
 /// A kind of GPU, such as `sm_90a`, `gfx942` or `vulkan`. Planning for one needs no such device.
 ///
 /// It remembers the plans of each weight that it has seen, so planning for another number of rows is quick.
+///
+/// ```
+/// use warploom::{DType, Matmul, Target, TensorView};
+///
+/// let (target, a) = ("sm_90a".parse::<Target>()?, TensorView::placeholder(DType::BF16, [4096, 4096])?);
+/// let kernels = Matmul::new(a, a.t()).emit(&target)?;
+/// assert!(String::from_utf8_lossy(&kernels[0].code).contains("wgmma"));
+/// # Ok::<(), warploom::Error>(())
+/// ```
 #[derive(Clone)]
 pub struct Target(pub(crate) warploom_kernel::Target, Arc<Cache<Problem, Arc<Menu>>>);
 

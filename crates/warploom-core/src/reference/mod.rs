@@ -19,7 +19,7 @@ use std::ops::Range;
 
 use crate::random::Random;
 use crate::{
-    DType, Error, Groups, HostInputs, HostMatrix, Matrix, Per, Problem, Scalar, Scatter, Side, element, error,
+    DType, Groups, HostInputs, HostMatrix, Matrix, Per, Problem, Scalar, Scatter, Side, element,
 };
 use factors::Factors;
 use graph::Leaves;
@@ -77,12 +77,6 @@ impl fmt::Display for Mismatch {
 }
 
 impl std::error::Error for Mismatch {}
-
-impl From<Mismatch> for Error {
-    fn from(mismatch: Mismatch) -> Self {
-        error!(Internal, "the result is wrong at {mismatch}")
-    }
-}
 
 /// Up to this many multiplies, sampling takes everything.
 const SMALL: u64 = 1 << 25;

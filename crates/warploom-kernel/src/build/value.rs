@@ -15,8 +15,16 @@ pub struct Value<'k> {
     pub(super) id: ValueId,
 }
 
+mod sealed {
+    pub trait Sealed {}
+
+    impl Sealed for super::Value<'_> {}
+    impl Sealed for bool {}
+    impl Sealed for f64 {}
+}
+
 /// A [`Value`], or a Rust number or `bool` that stands for a constant.
-pub trait Operand<'k>: Copy {
+pub trait Operand<'k>: sealed::Sealed + Copy {
     /// The value. A number takes the type that its place wants.
     #[doc(hidden)]
     #[track_caller]
@@ -44,6 +52,7 @@ impl<'k> Operand<'k> for f64 {
 
 macro_rules! integer_operands {
     ($($integer:ty),*) => {$(
+        impl sealed::Sealed for $integer {}
         impl<'k> Operand<'k> for $integer {
             fn to_value(self, builder: &'k Builder, wanted: Type) -> Value<'k> {
                 if wanted.is_float() {
@@ -70,11 +79,13 @@ impl<'k> Value<'k> {
     }
 
     /// Whether the two are one and the same value, not merely equal when the kernel runs.
+    #[doc(hidden)]
     pub fn is(self, other: Self) -> bool {
         self.id == other.id
     }
 
-    /// Its bits, if it is a constant.
+    /// Its bits, if it is a constant or folds to one.
+    #[doc(hidden)]
     pub fn as_constant(self) -> Option<u64> {
         self.builder.state.borrow().kernel.constant(self.id)
     }

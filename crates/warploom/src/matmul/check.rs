@@ -1,7 +1,7 @@
 //! Comparing a result with the reference.
 
 use warploom_core::reference::{self, Coverage};
-use warploom_core::{HostInputs, ensure};
+use warploom_core::{HostInputs, ensure, error};
 
 use super::Matmul;
 use super::outputs::split;
@@ -61,7 +61,8 @@ impl Matmul<'_> {
         let operands = call.sources.iter().map(|&source| Some(tensors.operand(source).1.host())).collect();
         let inputs = HostInputs { a: host.a.host(), b: host.b.host(), operands, scalars: &call.scalars };
         let outputs: Vec<_> = tensors.outputs().map(Region::host).collect();
-        let report = reference::check_all(&call.problem, &inputs, &outputs, coverage)?;
+        let report = reference::check_all(&call.problem, &inputs, &outputs, coverage)
+.map_err(|mismatch| error!(Internal, "the result is wrong at {mismatch}"))?;
         Ok(Accuracy {
             checked: report.checked,
             max_error: report.max_error,

@@ -14,17 +14,8 @@ impl Matmul<'_> {
 
     /// The legal plans on `target` that agree with [`plan`](Self::plan), best first.
     pub fn plans(&self, target: &Target) -> Result<Vec<Candidate>> {
-        self.plans_for(target, TensorView(self.fresh_output()?))
-    }
-
-    /// As [`plans`](Self::plans), for an output with the type, strides and alignment of this one.
-    pub fn plans_for<'o>(
-        &self,
-        target: &Target,
-        output: impl Into<TensorView<'o>>,
-    ) -> Result<Vec<Candidate>> {
         self.expect_no_step("list of plans; ask for the best one")?;
-        let found = warploom_gemm::plans(&self.lower(&output.into().0)?.problem, &target.0, &self.plan.0)?;
+        let found = warploom_gemm::plans(&self.problem()?, &target.0, &self.plan.0)?;
         Ok(found.iter().map(|it| Candidate { plan: Plan::whole(&it.plan), estimate: it.estimate }).collect())
     }
 
@@ -34,6 +25,7 @@ impl Matmul<'_> {
     }
 
     /// As [`best_plan`](Self::best_plan), for an output with the type, strides and alignment of this one.
+    #[doc(hidden)]
     pub fn best_plan_for<'o>(&self, target: &Target, output: impl Into<TensorView<'o>>) -> Result<Plan> {
         let problem = self.lower(&output.into().0)?.problem;
         match self.step {
@@ -54,6 +46,7 @@ impl Matmul<'_> {
     }
 
     /// As [`emit`](Self::emit), for an output with the type, strides and alignment of this one.
+    #[doc(hidden)]
     pub fn emit_for<'o>(
         &self,
         target: &Target,

@@ -14,6 +14,8 @@ use crate::{Device, Plan, Result, TensorView, TensorViewMut};
 /// ones, with the same types, shapes and strides. Tensors that are less aligned than those it was prepared with
 /// still work, but may need another kernel. Scratch memory is always Warploom's own.
 ///
+/// A product with a quantised weight cannot be launched so. Preparing it only makes [`Matmul::run`] warm.
+///
 /// ```
 /// use warploom::{DType, Device, Matmul, Tensor};
 ///

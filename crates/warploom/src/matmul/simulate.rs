@@ -1,7 +1,7 @@
 //! Running a product's kernels in the simulator, under its checker.
 
 use warploom_core::{Problem, ensure, error};
-use warploom_kernel::sim;
+use warploom_kernel::{Program, sim};
 
 use super::Matmul;
 use crate::device::CPU;
@@ -27,19 +27,33 @@ pub struct Simulation {
 
 impl Matmul<'_> {
     /// Runs the kernels that `target` would, on copies of the tensors, and reports their races, their other faults
-    /// and their traffic. `without_sync` first removes one of their [`sync_points`](Self::sync_points).
+    /// and their traffic.
     ///
     /// ```
     /// use warploom::{DType, Device, Matmul, Tensor};
     ///
     /// let a = Tensor::random(&Device::cpu(), DType::F16, [64, 64], 1)?;
     /// let (product, target) = (Matmul::new(&a, &a), "sm_80".parse()?);
-    /// let simulation = product.simulate(&target, None)?;
+    /// let simulation = product.simulate(&target)?;
     /// assert!(simulation.report.findings.is_empty());
     /// product.check_all(&simulation.outputs)?;
     /// # Ok::<(), warploom::Error>(())
     /// ```
-    pub fn simulate(&self, target: &Target, without_sync: Option<usize>) -> Result<Simulation> {
+    pub fn simulate(&self, target: &Target) -> Result<Simulation> {
+        self.simulate_changed(target, Ok)
+    }
+
+    /// As [`simulate`](Self::simulate), without one of the [`sync_points`](Self::sync_points), to learn what that
+    /// protects.
+    pub fn simulate_without_sync(&self, target: &Target, index: usize) -> Result<Simulation> {
+        self.simulate_changed(target, |program| sim::without_sync(&program, index))
+    }
+
+    fn simulate_changed(
+        &self,
+        target: &Target,
+        change: impl FnOnce(Program) -> Result<Program>,
+    ) -> Result<Simulation> {
         ensure!(
             !self.adds_in_place,
             Invalid,
@@ -59,10 +73,8 @@ impl Matmul<'_> {
             replica.clear(outputs[0].address);
         }
 
-        let (plan, mut program) = self.planned(&call.problem, target)?;
-        if let Some(index) = without_sync {
-            program = sim::without_sync(&program, index)?;
-        }
+        let (plan, program) = self.planned(&call.problem, target)?;
+        let program = change(program)?;
         let sources = call.sources.iter().map(|&source| tensors.operand(source).0);
         let extras = tensors.extras.iter().map(|_| "extra out");
         let names: Vec<_> = ["a", "b", "out"].into_iter().chain(sources).chain(extras).collect();
@@ -83,6 +95,7 @@ impl Matmul<'_> {
     }
 
     /// Refuses a product that is too large to simulate, and names a size that is not. Placeholders will do.
+    #[doc(hidden)]
     pub fn fits_simulator(&self) -> Result<()> {
         fits_simulator(&self.problem()?)
     }

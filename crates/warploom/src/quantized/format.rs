@@ -212,7 +212,12 @@ impl FromStr for Encoding {
                 format.parse::<Quantization>().ok()?.group_size(group.strip_prefix("group=")?.parse().ok()?);
             let mut encoding = Self::plain(format.code, format.group, dtype.parse().ok()?, &shape).ok()?;
             encoding.scale_type = scales.strip_prefix("scales=")?.parse().ok()?;
-            encoding.flags().into_iter().for_each(|(flag, is_set)| *is_set = flags.contains(&flag));
+            encoding.moderate = false;
+            for word in flags {
+                *encoding.flags().into_iter().find(|(flag, _)| flag == word)?.1 = true;
+            }
+            // What could not have been quantised has no meaning.
+            Self::new(format.zero_points(encoding.has_zeros), encoding.weight.dtype, &shape).ok()?;
             is_weight_type(encoding.scale_type).then_some(encoding)
         };
         read().ok_or_else(|| {

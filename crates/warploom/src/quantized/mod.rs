@@ -79,8 +79,8 @@ impl<'a> QuantizedView<'a> {
 
     /// Joins a [`description`](Self::description) with a copy of the [`data`](Self::data). So a framework can keep
     /// the weight in its own memory, move it and save it.
-    pub fn from_data(description: &str, TensorView(data): TensorView<'a>) -> Result<Self> {
-        let encoding: Encoding = description.parse()?;
+    pub fn from_data(description: &str, data: impl Into<TensorView<'a>>) -> Result<Self> {
+        let (encoding, data) = (description.parse::<Encoding>()?, data.into().0);
         let (layout, bytes) = (data.layout, encoding.parts().1);
         let fits = layout.dtype == DType::U8 && layout.shape() == [bytes] && layout.is_contiguous();
         ensure!(fits, Invalid, "the weight's data is {layout}, but {encoding} is {bytes} contiguous bytes");

@@ -2,13 +2,15 @@
 
 use warploom_core::ensure;
 
-use crate::{DType, F8E4M3, F8E5M2, Result, bf16, f16};
+use crate::{DType, Result, bf16, f16};
 
 mod sealed {
     pub trait Sealed: bytemuck::Pod {}
 }
 
 /// A Rust type that a tensor can hold.
+///
+/// The 8-bit floats have none. They travel as bytes, or through [`to_dtype`](crate::Tensor::to_dtype).
 pub trait Element: sealed::Sealed + Copy + Send + Sync + 'static {
     /// Its name at run time.
     const DTYPE: DType;
@@ -23,7 +25,7 @@ macro_rules! elements {
     )*};
 }
 
-elements!(f64 => F64, f32 => F32, f16 => F16, bf16 => BF16, F8E4M3 => E4M3, F8E5M2 => E5M2);
+elements!(f64 => F64, f32 => F32, f16 => F16, bf16 => BF16);
 elements!(i8 => I8, u8 => U8, i32 => I32, u32 => U32, i64 => I64);
 
 /// Refuses to treat elements of `dtype` as `T`s unless that is how they are stored.

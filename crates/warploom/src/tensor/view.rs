@@ -110,8 +110,9 @@ impl<'a> TensorView<'a> {
     ///
     /// # Safety
     ///
-    /// All the elements lie within one initialised allocation on `device`. It stays live, and is not written by
-    /// others, for `'a` and until the work queued on the view has ended.
+    /// The view's span, from its lowest element to its highest with any gaps, lies within one initialised
+    /// allocation on `device`. For `'a`, and until the work queued on the view has ended, that stays live and
+    /// others do not write the elements, nor on the CPU the gaps.
     pub unsafe fn from_raw_parts(
         device: &'a Device,
         first: *const c_void,
@@ -214,7 +215,9 @@ impl<'a> TensorViewMut<'a> {
     ///
     /// # Safety
     ///
-    /// As for [`TensorView::from_raw_parts`], and the elements are writable and not read by others meanwhile.
+    /// As for [`TensorView::from_raw_parts`], and what others must not write they must not read either. The
+    /// elements are writable.
+    ///
     /// A product's inputs may alias them: it refuses any overlap, except that of an addend in place.
     pub unsafe fn from_raw_parts(
         device: &'a Device,

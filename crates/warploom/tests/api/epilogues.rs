@@ -32,7 +32,7 @@ fn results(matmul: Matmul) -> Vec<Tensor> {
     let results = matmul.run_all().unwrap();
     let text = |results: &[Tensor]| format!("{:?}", results.iter().map(numbers).collect::<Vec<_>>());
     for target in ["sm_90a", "gfx942", "vulkan"] {
-        let simulation = matmul.simulate(&target.parse().unwrap(), None).unwrap();
+        let simulation = matmul.simulate(&target.parse().unwrap()).unwrap();
         assert_eq!(simulation.report.findings, [], "{target}");
         assert_eq!(text(&simulation.outputs), text(&results), "{target}");
     }
@@ -150,7 +150,7 @@ fn the_simulator_reports_a_collision_within_one_thread_and_after_a_split() {
     let product = Matmul::new(&a, &a).epilogue(parsed("scatter(acc, 64 * row + max(column, 1))"));
     for plan in ["store=direct", "store=staged", "split=2,reduce=global"] {
         let simulation =
-            product.clone().plan(plan.parse().unwrap()).simulate(&"sm_80".parse().unwrap(), None);
+            product.clone().plan(plan.parse().unwrap()).simulate(&"sm_80".parse().unwrap());
         assert_eq!(simulation.unwrap().report.findings[0].fault, Fault::Collision, "{plan}");
     }
 }
@@ -170,7 +170,7 @@ fn operands_that_come_ahead_meet_their_own_sums() {
         ["atom=wgmma,tile=128x256x64,defer=yes", "atom=wgmma,multicast=2x1,swap=yes", "atom=mma,store=staged"]
     {
         let product = product.clone().plan(format!("ahead=yes,{plan}").parse().unwrap());
-        let simulation = product.simulate(&"sm_90a".parse().unwrap(), None).unwrap();
+        let simulation = product.simulate(&"sm_90a".parse().unwrap()).unwrap();
         assert_eq!(simulation.report.findings, [], "{plan}");
         product.check_all(&simulation.outputs).unwrap();
     }

@@ -114,9 +114,31 @@ fn a_weight_is_rebuilt_from_its_data_and_from_nothing_else() -> Result<()> {
     assert_eq!(description, "v1 int4 bf16 5x200 group=128 scales=bf16 zeros moderate");
     let rebuilt = QuantizedView::from_data(&description, data)?;
     assert_eq!(numbers(&rebuilt.dequantize()?), numbers(&weight.dequantize()?));
-    refuses(QuantizedView::from_data(&description.replace("v1", "v2"), data), Invalid, "quantise it again");
+    for (old, new) in [("v1", "v2"), ("zeros", "zeros sparse"), ("int4", "fp8"), ("4 bf16", "4 i32")] {
+        refuses(QuantizedView::from_data(&description.replace(old, new), data), Invalid, "quantise it again");
+    }
     refuses(QuantizedView::from_data(&description, data.narrow(0, 0..128)?), Invalid, "u8 [128]");
     refuses(QuantizedView::from_data(&description.replace("200", "400"), data), Invalid, "contiguous bytes");
+    Ok(())
+}
+
+/// Users save weights, so these numbers must never change. Each weighs every element by its place.
+#[test]
+fn saved_data_of_version_1_keeps_its_meaning() -> Result<()> {
+    for (description, bytes, want) in [
+        ("v1 int4 f32 2x5x200 group=128 scales=f16 zeros", 1408, -325149395.1074219),
+        ("v1 int4 f32 3x2200 group=2208 scales=bf16", 3584, -34982830.18847656),
+        ("v1 int8 f32 17x70 group=32 scales=f32 zeros", 2176, -34922951.38152799),
+        ("v1 fp8 f32 3x200 group=128 scales=f32", 896, 2884475.0095248655),
+        ("v1 mxfp4 f32 3x70 group=32 scales=bf16", 384, -1841.7579345703125),
+    ] {
+        // Bytes that make scales of a moderate size in every type.
+        let data: Vec<_> = (0..bytes).map(|index| [index * 37 % 251, 0x3c + index % 5][index % 2] as u8).collect();
+        let weight = QuantizedView::from_data(description, TensorView::from_slice(&data, [bytes])?)?;
+        let placed = numbers(&weight.dequantize()?).into_iter().zip(1..);
+        let sum: f64 = placed.filter(|(x, _)| !x.is_nan()).map(|(x, place)| x * f64::from(place)).sum();
+        assert_eq!(sum, want, "{description}");
+    }
     Ok(())
 }
 
