@@ -8,13 +8,13 @@ use warploom_core::Result;
 
 pub use spirv::ArgumentLayout;
 
-use crate::{Isa, Kernel, Target};
+use crate::{Capability, Isa, Kernel, Target};
 
 /// The code of a kernel, in the form that [`Target::isa`] names. The kernel must have been built for that target.
 pub fn emit(kernel: &Kernel, target: &Target) -> Result<Vec<u8>> {
     match target.isa {
         Isa::Ptx { sm } => ptx::emit(kernel, sm).map(String::into_bytes),
-        Isa::Spirv(features) => spirv::emit(kernel, &features),
+        Isa::Spirv(features) => spirv::emit(kernel, &features, target.has(Capability::F64)),
         Isa::AmdGpu { gfx } => amdgpu::emit(kernel, target, gfx).map(String::into_bytes),
     }
 }

@@ -23,7 +23,7 @@ use crate::ir::{Addend, Block, FactorSource, FragmentId, Instruction, Op, ValueI
 use crate::{Kernel, Space, SpirvFeatures};
 
 /// The module's words, little-endian.
-pub(super) fn emit(kernel: &Kernel, features: &SpirvFeatures) -> Result<Vec<u8>> {
+pub(super) fn emit(kernel: &Kernel, features: &SpirvFeatures, has_f64: bool) -> Result<Vec<u8>> {
     let mut module = Module::new();
     let mut emitter = Emitter {
         kernel,
@@ -38,7 +38,7 @@ pub(super) fn emit(kernel: &Kernel, features: &SpirvFeatures) -> Result<Vec<u8>>
         has_touched_global: false,
     };
     emitter.block(&kernel.body)?;
-    Ok(emitter.module.finish(kernel, features).into_iter().flat_map(Word::to_le_bytes).collect())
+    Ok(emitter.module.finish(kernel, features, has_f64).into_iter().flat_map(Word::to_le_bytes).collect())
 }
 
 struct Emitter<'a> {
