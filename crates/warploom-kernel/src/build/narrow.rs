@@ -102,11 +102,15 @@ fn to_odd_f32(number: Value<'_>) -> Value<'_> {
             (towards_zero | back.ne(number.abs()).to(Type::U32)).bitcast(Type::F32)
         }
         ty => {
-            // Past 24 bits, the low byte matters only in whether it is zero.
-            let exact =
-                number.le(1 << 24) & if ty.is_signed() { number.ge(-(1 << 24)) } else { number.ge(0) };
-            let sticky = (number & 0xFF).ne(0).to(ty) << 8;
-            exact.select(number, ((number >> 8) << 8) | sticky).to(Type::F32)
+            // Past so many bits, the low ones matter only in whether they are all zero. 13 to 24 bits are left.
+            let steps = [(24, 8), (32, 20), (44, 32), (56, 44)].into_iter().filter(|step| step.0 < ty.bits());
+            let shortened = steps.fold(number, |shortened, (bits, dropped): (u32, u32)| {
+                let most = 1_i64 << bits;
+                let is_short = number.le(most) & if ty.is_signed() { number.ge(-most) } else { number.ge(0) };
+                let sticky = (number & ((1_i64 << dropped) - 1)).ne(0).to(ty) << dropped;
+                is_short.select(shortened, ((number >> dropped) << dropped) | sticky)
+            });
+            shortened.to(Type::F32)
         }
     }
 }
@@ -159,6 +163,20 @@ mod tests {
             for (got, stored) in k.unpack(dtype, &[word], 4 / dtype.bytes()).into_iter().zip(elements) {
                 let got = eval::to_float(Type::F64, got.to(Type::F64).as_constant().unwrap());
                 assert!(same(got, element::read_f64(dtype, stored)), "{dtype} {stored:?}");
+            }
+        }
+    }
+
+    #[test]
+    fn a_long_integer_just_past_a_tie_rounds_away_from_it() {
+        let k = builder();
+        for (bits, sign) in (9..63).flat_map(|bits| [(bits, 1), (bits, -1)]) {
+            // bf16 keeps 7 bits after the first.
+            let (power, tie) = (1_i64 << bits, 1 << (bits - 8));
+            for (number, want) in [(power + tie, power), (power + tie + 1, power + 2 * tie)] {
+                let word = k.pack(DType::BF16, &[k.constant(Type::I64, sign * number)])[0];
+                let got = element::read_f64(DType::BF16, &word.as_constant().unwrap().to_le_bytes()[..2]);
+                assert_eq!(got, (sign * want) as f64, "{number:#x}");
             }
         }
     }
