@@ -3,6 +3,8 @@
 //! A back end only allocates, copies, loads and launches. What to launch is decided elsewhere.
 //!
 //! This crate is internal. Only what the `warploom` crate re-exports keeps working across releases.
+//!
+//! Nearly every module calls C, so `unsafe` is allowed throughout.
 
 mod backend;
 mod cache;

@@ -112,7 +112,8 @@ mod recorded {
                 backend.download(memory.address(), &mut [0; 4], captured),
             ]
         };
-        for outcome in copies.into_iter().chain([backend.synchronize(captured)]) {
+        let waits = [backend.synchronize(captured), backend.time(captured, &mut || Ok(())).map(drop)];
+        for outcome in copies.into_iter().chain(waits) {
             assert!(outcome.unwrap_err().to_string().contains("captured into a graph"));
         }
         assert_eq!(take_calls(), [""; 0]);

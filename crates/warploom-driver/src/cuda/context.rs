@@ -6,7 +6,8 @@ use std::marker::PhantomData;
 use warploom_core::Result;
 
 use super::device::Device;
-use super::driver::{CAPTURE_MODE_RELAXED, Driver, Handle, call};
+use super::driver::{CAPTURE_MODE_RELAXED, Driver, Handle};
+use crate::library::call;
 
 /// A device's primary context: the one that CUDA's runtime uses, so that frameworks' pointers and streams are
 /// good in it. It is never released.

@@ -5,8 +5,12 @@ use std::ffi::c_int;
 use warploom_core::{Result, ensure};
 use warploom_kernel::{Capability, Target};
 
-use super::driver::{Attribute, Driver, call, text};
+use super::driver::{Attribute, Driver, text};
 use crate::Description;
+use crate::library::call;
+
+/// The first release with `st.async`, by which the blocks of a cluster exchange their sums.
+const CUDA_12_1: c_int = 12_010;
 
 #[derive(Clone, Copy)]
 pub(super) struct Device {
@@ -85,6 +89,15 @@ impl Device {
             self.attribute(Attribute::HasPools) != 0,
             Unsupported,
             "this device's CUDA driver cannot allocate memory in a stream's order. Use Vulkan."
+        );
+        let mut version = 0;
+        // SAFETY: it writes one integer.
+        unsafe { call!(self.driver, cuDriverGetVersion(&mut version))? };
+        // Any driver that loads takes the PTX of the other cards that it knows.
+        ensure!(
+            name != "sm_90a" || version >= CUDA_12_1,
+            Device,
+            "CUDA kernels for this device need NVIDIA's driver 530 or later. Update the driver, or use Vulkan."
         );
         let mut target = Target::named(name)?;
         let hardware = &mut target.hardware;

@@ -9,7 +9,7 @@ use std::sync::LazyLock;
 
 use warploom_core::{Error, ErrorKind, Result, error};
 
-use crate::library::functions;
+use crate::library::{call, functions};
 
 /// A context, module, function, stream, event or pool.
 #[repr(transparent)]
@@ -97,9 +97,10 @@ pub(super) struct ArgumentBytes(pub [u64; 16]);
 
 functions! {
     /// NVIDIA's driver.
-    struct Driver;
+    struct Driver, after "";
 
     fn cuInit(flags: c_uint) -> Status;
+    fn cuDriverGetVersion(version: *mut c_int) -> Status;
     fn cuGetErrorString(status: Status, text: *mut *const c_char) -> Status;
 
     fn cuDeviceGetCount(count: *mut c_int) -> Status;
@@ -162,22 +163,13 @@ functions! {
     ) -> Status;
 }
 
-/// Calls a function of the driver, and turns its failure into an error.
-macro_rules! call {
-    ($driver:expr, $name:ident($($argument:expr),* $(,)?)) => {
-        $driver.check(stringify!($name), ($driver.$name)($($argument),*))
-    };
-}
-
-pub(super) use call;
-
 impl Driver {
     /// The initialised driver, or why this machine has none.
     pub(super) fn get() -> Result<&'static Self> {
         static DRIVER: LazyLock<Result<Driver>> = LazyLock::new(|| {
             let name = if cfg!(windows) { "nvcuda.dll" } else { "libcuda.so.1" };
             // SAFETY: the table follows the library's header.
-            let driver = unsafe { Driver::load(&[name]) }.map_err(|why| {
+            let driver = unsafe { Driver::load(&[name], &[]) }.map_err(|why| {
                 error!(Device, "CUDA needs NVIDIA's driver, release 525 or later, but {why}")
             })?;
             // SAFETY: there are no preconditions.

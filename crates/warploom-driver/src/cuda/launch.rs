@@ -9,8 +9,9 @@ use warploom_kernel::{Argument, Kernel, Launch, Swizzle, Target, TensorMap, emit
 use super::context::Context;
 use super::driver::{
     ArgumentBytes, DEPENDENT_LAUNCH, Driver, FUNCTION_MAX_DYNAMIC_SHARED_BYTES, Handle, JIT_ERROR_LOG,
-    JIT_ERROR_LOG_BYTES, LaunchConfig, call, text,
+    JIT_ERROR_LOG_BYTES, LaunchConfig, text,
 };
+use crate::library::call;
 use crate::{Bindings, Executable, Stream};
 
 /// A compiled kernel. Its module is never unloaded: a captured graph may refer to it for as long as it likes.

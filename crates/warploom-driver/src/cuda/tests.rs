@@ -92,6 +92,7 @@ unsafe extern "system" fn compile(
 
 static DRIVER: Driver = Driver {
     cuInit: one,
+    cuDriverGetVersion: one,
     cuGetErrorString: two,
     cuDeviceGetCount: count,
     cuDeviceGet: two,
@@ -151,9 +152,11 @@ fn each_failure_names_its_cause_leaks_nothing_and_is_not_remembered() {
 }
 
 #[test]
-fn an_old_or_absent_device_is_refused_with_the_way_out() {
+fn an_absent_or_old_device_or_an_old_driver_is_refused_with_the_way_out() {
     let refusal = |index| Cuda::open(&DRIVER, index).err().unwrap().to_string();
     assert_eq!(refusal(1), "there is no cuda:1; the driver offers 1");
     MAJOR.set(7);
     assert!(refusal(0).ends_with("this device has 7.0. Use Vulkan."));
+    MAJOR.set(9);
+    assert!(refusal(0).contains("driver 530 or later"));
 }

@@ -6,7 +6,8 @@ use std::sync::LazyLock;
 
 use warploom_core::{Error, ErrorKind, Result};
 
-use super::library::{self, functions};
+use super::rocm;
+use crate::library::{call, functions};
 
 /// A stream, an event, a pool, a module or a function.
 pub(super) type Handle = usize;
@@ -20,45 +21,50 @@ pub(super) const POOL_RELEASE_THRESHOLD: c_uint = 4;
 pub(super) const CAPTURE_MODE_RELAXED: c_uint = 2;
 
 functions! {
-    /// HIP's functions, by their names after `hip`.
-    #[expect(non_snake_case)]
-    Hip, "hip" {
-        Init(c_uint) -> Status;
-        GetErrorString(Status) -> *const c_char;
-        GetDeviceCount(*mut c_int) -> Status;
-        GetDevicePropertiesR0600(*mut Properties, c_int) -> Status;
-        GetDevice(*mut c_int) -> Status;
-        SetDevice(c_int) -> Status;
-        MemPoolCreate(*mut Handle, *const PoolProperties) -> Status;
-        MemPoolSetAttribute(Handle, c_uint, *mut c_void) -> Status;
-        MallocFromPoolAsync(*mut *mut c_void, usize, Handle, Handle) -> Status;
-        FreeAsync(*mut c_void, Handle) -> Status;
-        MemcpyWithStream(*mut c_void, *const c_void, usize, c_uint, Handle) -> Status;
-        MemsetAsync(*mut c_void, c_int, usize, Handle) -> Status;
-        StreamSynchronize(Handle) -> Status;
-        StreamIsCapturing(Handle, *mut c_uint) -> Status;
-        ThreadExchangeStreamCaptureMode(*mut c_uint) -> Status;
-        EventCreate(*mut Handle) -> Status;
-        EventDestroy(Handle) -> Status;
-        EventRecord(Handle, Handle) -> Status;
-        EventSynchronize(Handle) -> Status;
-        EventElapsedTime(*mut f32, Handle, Handle) -> Status;
-        ModuleLoadData(*mut Handle, *const c_void) -> Status;
-        ModuleGetFunction(*mut Handle, Handle, *const c_char) -> Status;
-        // The grid, the block, dynamic shared memory, the stream, and the two ways to pass arguments.
-        ModuleLaunchKernel(
-            Handle, c_uint, c_uint, c_uint, c_uint, c_uint, c_uint, c_uint, Handle, *mut *mut c_void, *mut *mut c_void
-        ) -> Status;
-    }
-}
+    /// AMD's runtime.
+    struct Hip, after "hip";
 
-/// Calls one of HIP's functions, and makes its status a `Result`.
-macro_rules! call {
-    ($hip:expr, $name:ident($($argument:expr),*)) => {
-        $hip.check(concat!("hip", stringify!($name)), ($hip.$name)($($argument),*))
-    };
+    fn Init(flags: c_uint) -> Status;
+    fn GetErrorString(status: Status) -> *const c_char;
+
+    fn GetDeviceCount(count: *mut c_int) -> Status;
+    fn GetDevicePropertiesR0600(properties: *mut Properties, device: c_int) -> Status;
+    fn GetDevice(device: *mut c_int) -> Status;
+    fn SetDevice(device: c_int) -> Status;
+
+    fn MemPoolCreate(pool: *mut Handle, properties: *const PoolProperties) -> Status;
+    fn MemPoolSetAttribute(pool: Handle, attribute: c_uint, value: *mut c_void) -> Status;
+    fn MallocFromPoolAsync(address: *mut *mut c_void, bytes: usize, pool: Handle, stream: Handle) -> Status;
+    fn FreeAsync(address: *mut c_void, stream: Handle) -> Status;
+    fn MemcpyWithStream(to: *mut c_void, from: *const c_void, bytes: usize, kind: c_uint, stream: Handle) -> Status;
+    fn MemsetAsync(address: *mut c_void, value: c_int, bytes: usize, stream: Handle) -> Status;
+
+    fn StreamSynchronize(stream: Handle) -> Status;
+    fn StreamIsCapturing(stream: Handle, state: *mut c_uint) -> Status;
+    fn ThreadExchangeStreamCaptureMode(mode: *mut c_uint) -> Status;
+
+    fn EventCreate(event: *mut Handle) -> Status;
+    fn EventDestroy(event: Handle) -> Status;
+    fn EventRecord(event: Handle, stream: Handle) -> Status;
+    fn EventSynchronize(event: Handle) -> Status;
+    fn EventElapsedTime(milliseconds: *mut f32, start: Handle, end: Handle) -> Status;
+
+    fn ModuleLoadData(module: *mut Handle, code: *const c_void) -> Status;
+    fn ModuleGetFunction(function: *mut Handle, module: Handle, name: *const c_char) -> Status;
+    fn ModuleLaunchKernel(
+        function: Handle,
+        grid_x: c_uint,
+        grid_y: c_uint,
+        grid_z: c_uint,
+        block_x: c_uint,
+        block_y: c_uint,
+        block_z: c_uint,
+        shared_bytes: c_uint,
+        stream: Handle,
+        arguments: *mut *mut c_void,
+        extra: *mut *mut c_void,
+    ) -> Status;
 }
-pub(super) use call;
 
 impl Hip {
     /// The initialised runtime, or why there is none.
@@ -69,7 +75,8 @@ impl Hip {
             ["libamdhip64.so.7", "libamdhip64.so.6"]
         };
         static HIP: LazyLock<Result<Hip>> = LazyLock::new(|| {
-            let hip = Hip::load(library::open(&NAMES)?)?;
+            // SAFETY: the table follows the library's header.
+            let hip = unsafe { Hip::load(&NAMES, &rocm::folders()) }.map_err(rocm::unusable)?;
             // SAFETY: the flags must be zero.
             unsafe { call!(hip, Init(0)) }?;
             Ok(hip)
@@ -88,7 +95,7 @@ impl Hip {
         };
         // SAFETY: HIP has a static string for any status.
         let cause = unsafe { CStr::from_ptr((self.GetErrorString)(status)) }.to_string_lossy();
-        Err(Error::new(kind, format!("{function} failed with status {status}: {cause}{advice}")))
+        Err(Error::new(kind, format!("hip{function} failed with status {status}: {cause}{advice}")))
     }
 
     pub(super) fn device_count(&self) -> Result<c_int> {

@@ -5,7 +5,8 @@ use std::sync::LazyLock;
 
 use warploom_core::{Error, Result, ensure, error};
 
-use super::library::{self, functions};
+use super::rocm;
+use crate::library::functions;
 
 /// A piece of data, a set of them, or an action's settings. C wraps each in a struct, which is passed alike.
 type Handle = u64;
@@ -17,25 +18,28 @@ const BITCODE: c_uint = 6;
 const EXECUTABLE: c_uint = 8;
 
 functions! {
-    /// The library's functions, by their names after `amd_comgr_`.
-    Functions, "amd_comgr_" {
-        get_version(*mut usize, *mut usize);
-        create_data(c_uint, *mut Handle) -> Status;
-        release_data(Handle) -> Status;
-        set_data(Handle, usize, *const u8) -> Status;
-        set_data_name(Handle, *const c_char) -> Status;
-        get_data(Handle, *mut usize, *mut u8) -> Status;
-        create_data_set(*mut Handle) -> Status;
-        destroy_data_set(Handle) -> Status;
-        data_set_add(Handle, Handle) -> Status;
-        action_data_get_data(Handle, c_uint, usize, *mut Handle) -> Status;
-        create_action_info(*mut Handle) -> Status;
-        destroy_action_info(Handle) -> Status;
-        action_info_set_isa_name(Handle, *const c_char) -> Status;
-        action_info_set_option_list(Handle, *const *const c_char, usize) -> Status;
-        action_info_set_logging(Handle, bool) -> Status;
-        do_action(c_uint, Handle, Handle, Handle) -> Status;
-    }
+    /// The library's functions.
+    struct Functions, after "amd_comgr_";
+
+    fn get_version(major: *mut usize, minor: *mut usize);
+
+    fn create_data(kind: c_uint, data: *mut Handle) -> Status;
+    fn release_data(data: Handle) -> Status;
+    fn set_data(data: Handle, size: usize, bytes: *const u8) -> Status;
+    fn set_data_name(data: Handle, name: *const c_char) -> Status;
+    fn get_data(data: Handle, size: *mut usize, bytes: *mut u8) -> Status;
+
+    fn create_data_set(set: *mut Handle) -> Status;
+    fn destroy_data_set(set: Handle) -> Status;
+    fn data_set_add(set: Handle, data: Handle) -> Status;
+    fn action_data_get_data(set: Handle, kind: c_uint, index: usize, data: *mut Handle) -> Status;
+
+    fn create_action_info(settings: *mut Handle) -> Status;
+    fn destroy_action_info(settings: Handle) -> Status;
+    fn action_info_set_isa_name(settings: Handle, name: *const c_char) -> Status;
+    fn action_info_set_option_list(settings: Handle, options: *const *const c_char, count: usize) -> Status;
+    fn action_info_set_logging(settings: Handle, is_logged: bool) -> Status;
+    fn do_action(action: c_uint, settings: Handle, input: Handle, output: Handle) -> Status;
 }
 
 pub(super) struct Comgr {
@@ -58,7 +62,8 @@ impl Comgr {
         } else {
             ["libamd_comgr.so.3", "libamd_comgr.so.2"]
         };
-        let api = Functions::load(library::open(&names)?)?;
+        // SAFETY: the table follows the library's header.
+        let api = unsafe { Functions::load(&names, &rocm::folders()) }.map_err(rocm::unusable)?;
         let (mut major, mut minor) = (0, 0);
         // SAFETY: both pointers are to locals.
         unsafe { (api.get_version)(&mut major, &mut minor) };
@@ -152,7 +157,7 @@ fn check(status: Status) -> Result<()> {
 /// A handle that is released when dropped.
 struct Owned {
     handle: Handle,
-    release: unsafe extern "C" fn(Handle) -> Status,
+    release: unsafe extern "system" fn(Handle) -> Status,
 }
 
 impl Owned {
@@ -160,7 +165,7 @@ impl Owned {
     ///
     /// `release` takes the kind of handle that `create` makes.
     unsafe fn new(
-        release: unsafe extern "C" fn(Handle) -> Status,
+        release: unsafe extern "system" fn(Handle) -> Status,
         create: impl FnOnce(&mut Handle) -> Status,
     ) -> Result<Self> {
         let mut handle = 0;

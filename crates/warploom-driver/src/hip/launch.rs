@@ -6,7 +6,8 @@ use warploom_core::Result;
 use warploom_kernel::{Argument, Kernel, Launch, Program};
 
 use super::Context;
-use super::api::{Handle, call};
+use super::api::Handle;
+use crate::library::call;
 use crate::{Bindings, Executable, Stream};
 
 pub(super) struct Launches {

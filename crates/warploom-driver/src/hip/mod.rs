@@ -3,7 +3,7 @@
 mod api;
 mod comgr;
 mod launch;
-mod library;
+mod rocm;
 
 use std::ffi::{CString, c_int, c_void};
 use std::time::Duration;
@@ -11,7 +11,8 @@ use std::time::Duration;
 use warploom_core::{Result, ensure, error};
 use warploom_kernel::{Kernel, Program, Target, emit};
 
-use self::api::{Handle, Hip, PoolProperties, Properties, call};
+use self::api::{Handle, Hip, PoolProperties, Properties};
+use crate::library::call;
 use self::comgr::Comgr;
 use self::launch::Launches;
 use crate::{Backend, Cache, Description, Executable, Stream};
@@ -101,12 +102,12 @@ impl Context {
     }
 
     /// The same for something that waits for the stream, which a graph cannot hold.
-    fn enter_to_wait(
+    fn enter_to_wait<T>(
         self,
         stream: Stream,
         action: &str,
-        work: impl FnOnce(&Hip) -> Result<()>,
-    ) -> Result<()> {
+        work: impl FnOnce(&Hip) -> Result<T>,
+    ) -> Result<T> {
         self.enter_relaxed(|hip| {
             let mut capture = 0;
             // SAFETY: the pointer is to a local.
@@ -203,7 +204,7 @@ impl Backend for Device {
     }
 
     fn time(&self, stream: Stream, work: &mut dyn FnMut() -> Result<()>) -> Result<Duration> {
-        self.context.enter_relaxed(|hip| {
+        self.context.enter_to_wait(stream, "time work", |hip| {
             let (start, end) = (Event::new(hip)?, Event::new(hip)?);
             start.record(stream)?;
             work()?;

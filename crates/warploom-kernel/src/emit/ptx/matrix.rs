@@ -37,9 +37,6 @@ impl Writer<'_> {
             vec![vector(&self.sums[sum.index()]), self.factor(atom, a)?, self.factor(atom, b)?];
         let opcode = match atom.family {
             Family::Mma => {
-                if matches!(atom.input, DType::E4M3 | DType::E5M2) {
-                    self.require_version(84);
-                }
                 let addend = if let Addend::Other(other) = addend { other } else { sum };
                 operands.push(vector(&self.sums[addend.index()]));
                 format!("mma.sync.aligned.m{m}n{n}k{k}.row.col.{sum_type}.{input}.{input}.{sum_type}")
