@@ -66,8 +66,8 @@ impl Bench {
 /// One block takes one tile, so that the last blocks take the last tiles.
 const TILE_BY_TILE: &str = "persistent=no,split=1,repack=no,swap=no";
 
-fn targets() -> [Target; 4] {
-    ["sm_90a", "sm_80", "gfx942", "vulkan"].map(|name| Target::named(name).unwrap())
+fn targets() -> [Target; 6] {
+    ["sm_90a", "sm_80", "sm_75", "gfx942", "gfx1201", "vulkan"].map(|name| Target::named(name).unwrap())
 }
 
 fn ones(count: u64) -> impl Iterator<Item = u64> {

@@ -1,15 +1,19 @@
-//! Prepared calls, and accumulate steps of the caller's own.
+//! Prepared calls, calls from several threads, and kernels and accumulate steps of the caller's own.
 
 use warploom::DType::{self, F16, F32, F64, I8, I32, U32};
-use warploom::kernel::MinPlus;
-use warploom::{ErrorKind, Matmul, Result, Tensor};
+use warploom::kernel::{Arguments, Kernel, MinPlus};
+use warploom::{ErrorKind, Matmul, Plan, Result, Tensor, bf16};
 use warploom_core::ensure;
 
-use crate::Suite;
 use crate::case::compare;
 use crate::operand::{Operand, Values, numbers};
+use crate::{Scale, Suite};
 
-super::rows![a_prepared_call_takes_less_aligned_tensors, min_plus_ignores_the_padding];
+super::rows![a_prepared_call_takes_less_aligned_tensors,
+    threads_share_no_scratch,
+    a_kernel_for_another_target_is_refused,
+    min_plus_ignores_the_padding,
+];
 
 fn a_prepared_call_takes_less_aligned_tensors(suite: &Suite) -> Result<()> {
     let (m, n, k) = (24, 32, 64);
@@ -27,6 +31,37 @@ fn a_prepared_call_takes_less_aligned_tensors(suite: &Suite) -> Result<()> {
         prepared.launch(a, b, &[bias], &mut output)?;
         Matmul::new(a, b).bias(bias).check(output.view())?;
     }
+    Ok(())
+}
+
+fn threads_share_no_scratch(suite: &Suite) -> Result<()> {
+    let (n, k, rounds) = if suite.scale == Scale::Full { (128, 16384, 1000) } else { (32, 1024, 4) };
+    let filled = |value, shape: [usize; 2]| {
+        Tensor::from_slice(&suite.device, &vec![bf16::from_f32(value); shape[0] * shape[1]], shape)
+    };
+    let split: Plan = if suite.device.is_cpu() { "" } else { "split=4,reduce=global" }.parse()?;
+    let (b, plans) = (filled(1.0, [k, n])?, [Plan::default(), split]);
+    let repeat = |value: f32| {
+        let a = filled(value, [1, k])?;
+        let run = |round: usize| Matmul::new(&a, &b).plan(plans[round % 2].clone()).run();
+        let products = (0..rounds).map(run).collect::<Result<Vec<_>>>()?;
+        products.iter().try_for_each(|product| compare(product.view(), |_| k as f64 * f64::from(value)))
+    };
+    std::thread::scope(|scope| {
+        let other = scope.spawn(|| repeat(2.0));
+        repeat(1.0).and(other.join().unwrap_or_else(|panic| std::panic::resume_unwind(panic)))
+    })
+}
+
+#[expect(unsafe_code, reason = "only its author can launch a kernel")]
+fn a_kernel_for_another_target_is_refused(suite: &Suite) -> Result<()> {
+    let is_sm_75 = suite.device.info().target.is_some_and(|target| target == "sm_75");
+    let kernel = Kernel::build("empty", &if is_sm_75 { "sm_80" } else { "sm_75" }.parse()?, 1, 32, |_| {})?;
+    let unused = Tensor::zeros(&suite.device, F32, [1])?;
+    // SAFETY: the kernel does nothing.
+    let outcome = unsafe { kernel.launch(Arguments::new().input("unused", &unused)) };
+    let is_refused = outcome.as_ref().is_err_and(|why| matches!(why.kind(), ErrorKind::Invalid | ErrorKind::Unsupported));
+    ensure!(is_refused, Internal, "{kernel:?} gave {outcome:?}, not a refusal");
     Ok(())
 }
 

@@ -1,17 +1,12 @@
-//! Sizes that overflow an index, a grid or a default. They need real hardware.
+//! Sizes that only real hardware has the memory or the time for.
 
-use warploom::DType::{BF16, F16, F32};
+use warploom::DType::BF16;
 use warploom::{ErrorKind, Matmul, Result, Tensor, bf16};
 
 use crate::Suite;
-use crate::case::{Case, compare};
+use crate::case::compare;
 
-super::rows![
-    offsets_past_32_bits_do_not_wrap,
-    no_grid_dimension_overflows,
-    the_default_tile_fits_in_shared_memory,
-    threads_share_no_scratch,
-];
+super::rows![offsets_past_32_bits_do_not_wrap, a_long_sum_keeps_every_term];
 
 /// One row, so that no two of these allocations exist at once.
 fn offsets_past_32_bits_do_not_wrap(suite: &Suite) -> Result<()> {
@@ -42,34 +37,7 @@ fn offsets_past_32_bits_do_not_wrap(suite: &Suite) -> Result<()> {
     })
 }
 
-fn no_grid_dimension_overflows(suite: &Suite) -> Result<()> {
-    for batch in [65535, 65536, 65537] {
-        Case::ones(F16, &[batch], [2, 8, 8]).expect(suite, |_| 8.0)?;
-    }
-    let ones =
-        |shape: [usize; 2]| Tensor::from_slice(&suite.device, &vec![1.0_f32; shape[0] * shape[1]], shape);
-    let (long, square) = (ones([4, 9_530_399])?, ones([4, 4])?);
-    compare(Matmul::new(&square, &long).run()?.view(), |_| 4.0)?;
-    compare(Matmul::new(long.t(), &square).run()?.view(), |_| 4.0)?;
+fn a_long_sum_keeps_every_term(suite: &Suite) -> Result<()> {
+    let long = super::grids::ones(suite, [4, 9_530_399])?;
     compare(Matmul::new(&long, long.t()).run()?.view(), |_| 9_530_399.0)
-}
-
-fn the_default_tile_fits_in_shared_memory(suite: &Suite) -> Result<()> {
-    [F32, F16].into_iter().try_for_each(|dtype| Case::ones(dtype, &[], [512; 3]).expect(suite, |_| 512.0))
-}
-
-fn threads_share_no_scratch(suite: &Suite) -> Result<()> {
-    let filled = |value, shape: [usize; 2]| {
-        Tensor::from_slice(&suite.device, &vec![bf16::from_f32(value); shape[0] * shape[1]], shape)
-    };
-    let b = filled(1.0, [16384, 128])?;
-    let repeat = |value: f32| {
-        let a = filled(value, [1, 16384])?;
-        let products = (0..1000).map(|_| Matmul::new(&a, &b).run()).collect::<Result<Vec<_>>>()?;
-        products.iter().try_for_each(|product| compare(product.view(), |_| 16384.0 * f64::from(value)))
-    };
-    std::thread::scope(|scope| {
-        let other = scope.spawn(|| repeat(2.0));
-        repeat(1.0).and(other.join().unwrap_or_else(|panic| std::panic::resume_unwind(panic)))
-    })
 }

@@ -17,6 +17,7 @@ super::rows![
     a_broadcast_batch_gives_each_product,
     a_transposed_view_follows_its_strides,
     no_legal_view_is_refused,
+    an_axis_of_one_element_may_have_any_stride,
     only_the_addend_may_alias_the_output,
     fragments_are_not_transposed,
     a_ragged_store_writes_its_tail_and_no_more,
@@ -98,6 +99,17 @@ fn no_legal_view_is_refused(suite: &Suite) -> Result<()> {
             case.b.strides = strides.to_vec();
         }
         case.expect(suite, |_| k as f64)?;
+    }
+    Ok(())
+}
+
+fn an_axis_of_one_element_may_have_any_stride(suite: &Suite) -> Result<()> {
+    for ([m, n, k], stride) in [([1, 24, 32], isize::MAX), ([24, 1, 32], isize::MIN), ([24, 16, 1], 1 << 62)] {
+        let mut case = Case::ones(F16, &[1], [m, n, k]);
+        for Operand { shape, strides, .. } in [&mut case.a, &mut case.b, &mut case.output] {
+            strides.iter_mut().zip(shape).filter(|(_, size)| **size == 1).for_each(|(its, _)| *its = stride);
+        }
+        case.expect_of_each_atom(suite, |_| k as f64)?;
     }
     Ok(())
 }

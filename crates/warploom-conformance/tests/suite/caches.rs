@@ -2,7 +2,7 @@
 
 use std::fs;
 
-use warploom::{Device, Matmul, Tensor, f16};
+use warploom::{DType, Device, Matmul, Tensor, TensorView, f16};
 
 use crate::{alone, in_processes, setting};
 
@@ -39,6 +39,13 @@ fn processes_share_a_cache(device: &str) {
         run(1);
         assert!(fs::read(entry).unwrap().ends_with(b"\n"));
     }
+    // As if it came from a machine that describes itself alike, but has other matrix units.
+    let text = String::from_utf8(whole).unwrap();
+    let (heading, _) = text.split_once("plan: ").unwrap();
+    let matrix = TensorView::placeholder(DType::F16, [64, 64]).unwrap();
+    let foreign = Matmul::new(matrix, matrix).plan("atom=wmma".parse().unwrap());
+    fs::write(entry, format!("{heading}plan: {}\n", foreign.best_plan(&"gfx1100".parse().unwrap()).unwrap())).unwrap();
+    run(1);
     // A file in the folder's place keeps even the superuser from writing there.
     fs::remove_dir_all(&tuned).unwrap();
     fs::write(&tuned, "").unwrap();
@@ -48,6 +55,17 @@ fn processes_share_a_cache(device: &str) {
 #[test]
 fn simulators_share_a_cache() {
     processes_share_a_cache("sim:sm_90a");
+}
+
+#[test]
+fn the_other_families_tune_beside_each_other() {
+    const TARGETS: [&str; 4] = ["sm_75", "vulkan", "gfx942", "gfx1201"];
+    if let Some(index) = setting::<usize>("SHARE") {
+        return tune_and_accumulate(&format!("sim:{}", TARGETS[index]).parse().unwrap());
+    }
+    let folder = tempfile::tempdir().unwrap();
+    in_processes(TARGETS.len(), &[("WARPLOOM_CACHE_DIR", folder.path().as_os_str())]);
+    assert_eq!(fs::read_dir(folder.path().join("tuned")).unwrap().count(), TARGETS.len());
 }
 
 #[test]

@@ -12,7 +12,7 @@ use std::process::Command;
 use std::str::FromStr;
 use std::sync::{Mutex, MutexGuard, PoisonError};
 
-use warploom_conformance::{Coverage, Outcome, Suite};
+use warploom_conformance::{Coverage, Outcome, Scale, Suite};
 
 fn setting<T: FromStr<Err: Debug>>(name: &str) -> Option<T> {
     std::env::var(format!("WARPLOOM_TEST_{name}")).ok().map(|text| text.parse().expect(name))
@@ -85,6 +85,12 @@ fn suite(device: &str) -> Suite {
 #[test]
 fn the_cpu_avoids_the_pitfalls() {
     passes(|report| suite("cpu").pitfalls("", report));
+}
+
+#[test]
+#[ignore = "needs 9 GiB of memory"]
+fn the_cpu_avoids_the_pitfalls_at_full_scale() {
+    passes(|report| Suite { scale: Scale::Full, ..suite("cpu") }.pitfalls("", report));
 }
 
 #[test]

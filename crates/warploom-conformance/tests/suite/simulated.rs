@@ -43,6 +43,14 @@ macro_rules! families {
 
 families!(sm_90a: "wgmma", sm_75: "mma", vulkan: "coopmat", gfx942: "mfma", gfx1201: "wmma");
 
+/// Ampere's default plans copy asynchronously, and RDNA 3's lanes hold their fragments unlike RDNA 4's.
+#[test]
+fn the_families_other_generations_avoid_the_pitfalls() {
+    for device in ["sim:sm_80", "sim:gfx1100"] {
+        passes(|report| suite(device).pitfalls("", report));
+    }
+}
+
 /// The pairs that no target may refuse, lest a planner that refuses much should pass.
 fn classic_pairs(atom: &str) -> Vec<String> {
     let in_key_order: [&[&str]; 5] = [

@@ -33,20 +33,24 @@ fn the_device_endures_many_products() {
             })
         });
         kernels.iter().for_each(|kernel| println!("\nkernel {kernel}"));
+        println!("\nproducts {}", ran as u64 * PRODUCTS_PER_KERNEL);
 
         // Each new kernel takes memory, so growth shows in products that have run before.
         let (before, again) = (resident_bytes(), seeds.clone().take((ran / 8 + 1) * suite.share.1));
         passes(|report| suite.variants(again, PRODUCTS_PER_KERNEL, report));
         let after = resident_bytes();
         suite.device.synchronize().unwrap();
-        let (products, left) = (ran as u64 * PRODUCTS_PER_KERNEL, suite.device.allocated_bytes().unwrap());
-        report(format_args!("{products} products; host {before} then {after} bytes; device {left:?} bytes"));
+        let left = suite.device.allocated_bytes().unwrap();
+        report(format_args!("host {before} then {after} bytes; device {left:?} bytes"));
         assert!(after <= before + HOST_SLACK && left.is_none_or(|bytes| bytes == 0));
     });
-    let kernels: HashSet<_> =
-        printed.iter().flat_map(|text| text.lines()).filter(|it| it.starts_with("kernel ")).collect();
+    let numbers = |label: &'static str| {
+        let lines = printed.iter().flat_map(|text| text.lines());
+        lines.filter_map(move |line| line.strip_prefix(label)?.parse::<u64>().ok())
+    };
+    let (kernels, products) = (numbers("kernel ").collect::<HashSet<_>>(), numbers("products ").sum::<u64>());
     if !printed.is_empty() {
-        report(format_args!("{} distinct kernels", kernels.len()));
+        report(format_args!("{products} products on {} distinct kernels", kernels.len()));
         assert!(kernels.len() * 10 >= seeds.count() * 9, "too many seeds share a kernel, or time ran out");
     }
 }
