@@ -63,6 +63,8 @@ pub struct Suite {
     pub device: Device,
     /// How large they may be.
     pub scale: Scale,
+    /// Whether the device runs its threads one by one, which rules out products of very many.
+    pub is_emulated: bool,
     /// Which of so many runs this is. Each takes its share of the same tests, which is the way to use many cores:
     /// CUDA's driver compiles one kernel at a time in each process.
     pub share: (usize, usize),
@@ -79,6 +81,7 @@ impl Suite {
         Self {
             device: device.clone(),
             scale: if is_real { Scale::Full } else { Scale::Small },
+            is_emulated: device.to_string().starts_with("sim:"),
             share: (0, 1),
             plan: Plan::default(),
             time_limit: None,

@@ -9,7 +9,8 @@ use crate::case::compare;
 use crate::operand::{Operand, Values, numbers};
 use crate::{Scale, Suite};
 
-super::rows![a_prepared_call_takes_less_aligned_tensors,
+super::rows![
+    a_prepared_call_takes_less_aligned_tensors,
     threads_share_no_scratch,
     a_kernel_for_another_target_is_refused,
     min_plus_ignores_the_padding,
@@ -60,7 +61,8 @@ fn a_kernel_for_another_target_is_refused(suite: &Suite) -> Result<()> {
     let unused = Tensor::zeros(&suite.device, F32, [1])?;
     // SAFETY: the kernel does nothing.
     let outcome = unsafe { kernel.launch(Arguments::new().input("unused", &unused)) };
-    let is_refused = outcome.as_ref().is_err_and(|why| matches!(why.kind(), ErrorKind::Invalid | ErrorKind::Unsupported));
+    let is_refused =
+        outcome.as_ref().is_err_and(|why| matches!(why.kind(), ErrorKind::Invalid | ErrorKind::Unsupported));
     ensure!(is_refused, Internal, "{kernel:?} gave {outcome:?}, not a refusal");
     Ok(())
 }

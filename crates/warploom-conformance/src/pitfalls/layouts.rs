@@ -104,7 +104,8 @@ fn no_legal_view_is_refused(suite: &Suite) -> Result<()> {
 }
 
 fn an_axis_of_one_element_may_have_any_stride(suite: &Suite) -> Result<()> {
-    for ([m, n, k], stride) in [([1, 24, 32], isize::MAX), ([24, 1, 32], isize::MIN), ([24, 16, 1], 1 << 62)] {
+    for ([m, n, k], stride) in [([1, 24, 32], isize::MAX), ([24, 1, 32], isize::MIN), ([24, 16, 1], 1 << 62)]
+    {
         let mut case = Case::ones(F16, &[1], [m, n, k]);
         for Operand { shape, strides, .. } in [&mut case.a, &mut case.b, &mut case.output] {
             strides.iter_mut().zip(shape).filter(|(_, size)| **size == 1).for_each(|(its, _)| *its = stride);

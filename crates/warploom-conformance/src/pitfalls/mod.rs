@@ -1,14 +1,14 @@
 //! Faults that users of GEMM libraries have met, most of them as silently wrong answers. Each is named by what
 //! must hold. Operands are row-major ones unless a row says otherwise.
 //!
-//! | Faults of | CPU | Simulator | Software Vulkan, AMD's stand-in | Real GPU |
-//! |---|---|---|---|---|
-//! | Layouts, numbers, calls, scales and groups | here | here | here | here |
-//! | Grids | here | last tiles† | here | here |
-//! | Offsets past 32 bits | here, ignored | last tiles† | `tests/amd/host.rs` | here |
-//! | Subgroup sizes, small shared memory | | † | its own sizes | its own sizes |
-//! | Tuning, and caches that are shared, damaged or moved | | `tests/suite/caches.rs` | the same | the same |
-//! | Streams and graphs | | | `tests/amd/runtime.rs` | `tests/suite/cuda.rs` |
+//! | Faults of | CPU | Simulator | Software Vulkan | AMD's stand-in | Real GPU |
+//! |---|---|---|---|---|---|
+//! | Layouts, numbers, calls, scales, groups | here | here | here | here | here |
+//! | Grids | here | last tiles† | here | | here |
+//! | Offsets past 32 bits | here, ignored | last tiles† | | `amd/host.rs` | here |
+//! | Subgroup sizes, small shared memory | | † | its own | its own | its own |
+//! | Tuning; shared, damaged or moved caches | | `suite/caches.rs` | the same | the same | the same |
+//! | Streams and graphs | | | | `amd/runtime.rs` | `suite/cuda.rs` |
 //!
 //! † In `warploom-gemm/tests/limits.rs`. Two faults lie in code that all devices share: the `warploom` crate tests
 //! that no wrong plan wins a tuning, and the command that GPTQ's two versions are read alike.
@@ -38,7 +38,7 @@ macro_rules! rows {
 use rows;
 
 pub(crate) fn applicable(suite: &Suite) -> impl Iterator<Item = Row> {
-    let grids = if suite.device.to_string().starts_with("sim:") { &[] } else { grids::ROWS };
+    let grids = if suite.is_emulated { &[] } else { grids::ROWS };
     let large = if suite.scale == Scale::Full { large::ROWS } else { &[] };
     [layouts::ROWS, numbers::ROWS, calls::ROWS, quantized::ROWS, grids, large].into_iter().flatten().copied()
 }

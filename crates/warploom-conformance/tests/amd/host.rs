@@ -94,6 +94,22 @@ fn the_conformance_suites_random_products_are_right() {
     }
 }
 
+#[test]
+#[ignore = "needs the stand-ins for ROCm"]
+fn the_pitfalls_are_avoided() {
+    // The stand-in is slow, so the two families take every other one.
+    for (share, name) in ["gfx942", "gfx1201"].into_iter().enumerate() {
+        let (device, mut ran) = (format!("hip:{}", index(name)).parse().unwrap(), 0);
+        let suite =
+            Suite { scale: Scale::Small, is_emulated: true, share: (share, 2), ..Suite::new(&device) };
+        suite.pitfalls("", |outcome| {
+            assert!(outcome.failure.is_none(), "{name}: {outcome}");
+            ran += 1;
+        });
+        assert!(ran >= 19, "only {ran} ran");
+    }
+}
+
 /// Runs one wave of a kernel whose one argument is an address, and gives the stand-in's complaint.
 fn fault(text: &str, lanes: u32) -> Option<String> {
     type Pointer = *mut c_void;

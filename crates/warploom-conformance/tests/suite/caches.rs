@@ -44,7 +44,8 @@ fn processes_share_a_cache(device: &str) {
     let (heading, _) = text.split_once("plan: ").unwrap();
     let matrix = TensorView::placeholder(DType::F16, [64, 64]).unwrap();
     let foreign = Matmul::new(matrix, matrix).plan("atom=wmma".parse().unwrap());
-    fs::write(entry, format!("{heading}plan: {}\n", foreign.best_plan(&"gfx1100".parse().unwrap()).unwrap())).unwrap();
+    fs::write(entry, format!("{heading}plan: {}\n", foreign.best_plan(&"gfx1100".parse().unwrap()).unwrap()))
+        .unwrap();
     run(1);
     // A file in the folder's place keeps even the superuser from writing there.
     fs::remove_dir_all(&tuned).unwrap();

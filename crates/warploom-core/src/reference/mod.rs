@@ -18,9 +18,7 @@ use std::fmt;
 use std::ops::Range;
 
 use crate::random::Random;
-use crate::{
-    DType, Groups, HostInputs, HostMatrix, Matrix, Per, Problem, Scalar, Scatter, Side, element,
-};
+use crate::{DType, Groups, HostInputs, HostMatrix, Matrix, Per, Problem, Scalar, Scatter, Side, element};
 use factors::Factors;
 use graph::Leaves;
 use interval::Interval;

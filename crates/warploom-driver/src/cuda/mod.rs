@@ -15,8 +15,8 @@ use warploom_kernel::{Launch, Program, Target};
 use self::context::{Context, Entered};
 use self::device::Device;
 use self::driver::{Driver, Handle, POOL_RELEASE_THRESHOLD, POOL_USED_BYTES, PoolProperties};
-use crate::library::call;
 use self::launch::{Function, Step, Steps};
+use crate::library::call;
 use crate::{Backend, Cache, Description, Executable, Stream};
 
 /// More kernels than a process is likely to use. One that is forgotten stays loaded, and is compiled again.

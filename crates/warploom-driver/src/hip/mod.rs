@@ -12,9 +12,9 @@ use warploom_core::{Result, ensure, error};
 use warploom_kernel::{Kernel, Program, Target, emit};
 
 use self::api::{Handle, Hip, PoolProperties, Properties};
-use crate::library::call;
 use self::comgr::Comgr;
 use self::launch::Launches;
+use crate::library::call;
 use crate::{Backend, Cache, Description, Executable, Stream};
 
 const CACHED_KERNELS: usize = 4096;

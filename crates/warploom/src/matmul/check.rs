@@ -62,7 +62,7 @@ impl Matmul<'_> {
         let inputs = HostInputs { a: host.a.host(), b: host.b.host(), operands, scalars: &call.scalars };
         let outputs: Vec<_> = tensors.outputs().map(Region::host).collect();
         let report = reference::check_all(&call.problem, &inputs, &outputs, coverage)
-.map_err(|mismatch| error!(Internal, "the result is wrong at {mismatch}"))?;
+            .map_err(|mismatch| error!(Internal, "the result is wrong at {mismatch}"))?;
         Ok(Accuracy {
             checked: report.checked,
             max_error: report.max_error,

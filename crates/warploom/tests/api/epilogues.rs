@@ -149,8 +149,7 @@ fn the_simulator_reports_a_collision_within_one_thread_and_after_a_split() {
     let a = Tensor::random(&Device::cpu(), DType::F16, [64, 64], 1).unwrap();
     let product = Matmul::new(&a, &a).epilogue(parsed("scatter(acc, 64 * row + max(column, 1))"));
     for plan in ["store=direct", "store=staged", "split=2,reduce=global"] {
-        let simulation =
-            product.clone().plan(plan.parse().unwrap()).simulate(&"sm_80".parse().unwrap());
+        let simulation = product.clone().plan(plan.parse().unwrap()).simulate(&"sm_80".parse().unwrap());
         assert_eq!(simulation.unwrap().report.findings[0].fault, Fault::Collision, "{plan}");
     }
 }

@@ -133,7 +133,8 @@ fn saved_data_of_version_1_keeps_its_meaning() -> Result<()> {
         ("v1 mxfp4 f32 3x70 group=32 scales=bf16", 384, -1841.7579345703125),
     ] {
         // Bytes that make scales of a moderate size in every type.
-        let data: Vec<_> = (0..bytes).map(|index| [index * 37 % 251, 0x3c + index % 5][index % 2] as u8).collect();
+        let data: Vec<_> =
+            (0..bytes).map(|index| [index * 37 % 251, 0x3c + index % 5][index % 2] as u8).collect();
         let weight = QuantizedView::from_data(description, TensorView::from_slice(&data, [bytes])?)?;
         let placed = numbers(&weight.dequantize()?).into_iter().zip(1..);
         let sum: f64 = placed.filter(|(x, _)| !x.is_nan()).map(|(x, place)| x * f64::from(place)).sum();

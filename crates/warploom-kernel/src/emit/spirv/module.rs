@@ -311,10 +311,12 @@ mod tests {
     #[test]
     fn every_width_gets_its_float_modes_though_the_kernel_uses_none() {
         let launch = Builder::new("empty", &Target::named("vulkan").unwrap(), 32).finish(1).unwrap();
-        let features = SpirvFeatures { aliased_shared: true, subnormals: [true, false, true], push_bytes: 128 };
+        let features =
+            SpirvFeatures { aliased_shared: true, subnormals: [true, false, true], push_bytes: 128 };
         let widths = |has_f64, mode| {
             let module = dr::load_words(Module::new().finish(&launch.kernel, &features, has_f64)).unwrap();
-            let asked = module.execution_modes.iter().filter(|it| it.operands[1] == Operand::ExecutionMode(mode));
+            let asked =
+                module.execution_modes.iter().filter(|it| it.operands[1] == Operand::ExecutionMode(mode));
             asked.map(|it| it.operands[2].unwrap_literal_bit32()).collect::<Vec<_>>()
         };
         assert_eq!(widths(true, ExecutionMode::DenormPreserve), [16, 64]);
