@@ -7,7 +7,7 @@
 //! | Grids | here | last tiles† | here | | here |
 //! | Offsets past 32 bits | here, ignored | last tiles† | | `amd/host.rs` | here |
 //! | Subgroup sizes, small shared memory | | † | its own | its own | its own |
-//! | Tuning; shared, damaged or moved caches | | `suite/caches.rs` | the same | the same | the same |
+//! | Tuning; shared, damaged or moved caches | | `suite/caches.rs` | the same | | the same |
 //! | Streams and graphs | | | | `amd/runtime.rs` | `suite/cuda.rs` |
 //!
 //! † In `warploom-gemm/tests/limits.rs`. Two faults lie in code that all devices share: the `warploom` crate tests
