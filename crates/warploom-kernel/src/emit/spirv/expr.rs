@@ -81,9 +81,9 @@ impl Emitter<'_> {
     /// The same word, in a way that the driver cannot see through. NVIDIA's drops a narrowing that is widened
     /// again even when told not to.
     fn disguised(&mut self, word: Word) -> Word {
-        // No grid has 2^31 blocks.
+        // No grid has 2^31 blocks. Their sign is spread over the word, or the driver would still know its upper half.
         let blocks = self.special(Special::Blocks);
-        let zero = self.module.word_op(Op::ShiftRightLogical, blocks, 31);
+        let zero = self.module.word_op(Op::ShiftRightArithmetic, blocks, 31);
         self.module.op(Op::BitwiseOr, WORD, &[word, zero])
     }
 
