@@ -1,4 +1,4 @@
-"""`--device cuda` moves the PyTorch tests to a GPU, and adds those of streams and graphs."""
+"""`--device=cuda` moves the PyTorch tests to a GPU, and adds those of streams, graphs and CuPy."""
 
 import pytest
 import torch
@@ -9,7 +9,7 @@ def pytest_addoption(parser):
 
 
 def pytest_ignore_collect(collection_path, config):
-    if collection_path.name == "test_cuda.py" and config.getoption("device") == "cpu":
+    if collection_path.name in ("test_cuda.py", "test_cupy.py") and config.getoption("device") == "cpu":
         return True
     return None
 

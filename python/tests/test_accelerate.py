@@ -52,7 +52,7 @@ def test_logits_match_with_no_stock_product_or_activation_left(models):
             model(tokens)
     assert "matmul" in operators.names
     assert not operators.names & {"mm", "addmm", "silu", "tanh"}
-    assert ("matmul_epilogue" in operators.names) == ("up_proj" in mlp)
+    assert ("product" in operators.names) == ("up_proj" in mlp)
 
 
 def test_training_gives_the_stock_gradients(models):
@@ -135,7 +135,81 @@ def test_later_hooks_and_new_children_see_the_stock_computation():
     assert_close(mlp(x), mlp[2](first.tanh()))
 
 
-def test_subclasses_of_linear_are_reported_and_left_alone():
-    attention = nn.MultiheadAttention(4, 2)
-    report = accelerate(attention)
-    assert not report.replaced and "subclass" in report.skipped["out_proj"]
+def gated():
+    return Lookalike(lambda m, x: m.down_proj(m.act_fn(m.gate_proj(x)) * m.up_proj(x)))
+
+
+@pytest.mark.parametrize("child", ["gate_proj", "up_proj", "act_fn"])
+@torch.no_grad()
+def test_a_forward_that_is_replaced_later_is_called(child):
+    stock, x = gated(), torch.randn(3, 4)
+    model = copy.deepcopy(stock)
+    assert accelerate(model).fused
+    for each in (stock, model):
+        getattr(each, child).forward = lambda x: 2 * x
+    assert_close(model(x), stock(x))
+
+
+@torch.no_grad()
+def test_a_hook_on_every_module_sees_the_stock_computation():
+    stock, x, seen = gated(), torch.randn(3, 4), []
+    model = copy.deepcopy(stock)
+    accelerate(model)
+    with nn.modules.module.register_module_forward_hook(lambda module, inputs, output: seen.append(output)):
+        stock(x), model(x=x), model(x)
+    assert_close(seen[5:], 2 * seen[:5])
+
+
+@pytest.mark.filterwarnings("ignore:There is a performance drop")
+@torch.no_grad()
+def test_an_mlp_can_be_mapped_over_a_batch():
+    model, x = gated(), torch.randn(3, 4)
+    want = model(x)
+    accelerate(model)
+    assert_close(torch.vmap(model)(x), want)
+
+
+@pytest.mark.parametrize("quantize", [None, "int8"])
+def test_an_exported_mlp_is_saved_and_serves_other_numbers_of_rows(quantize, tmp_path):
+    model, x = gated(), torch.randn(5, 4)
+    accelerate(model, quantize=quantize)
+    with torch.no_grad():
+        program = torch.export.export(model, (x[:3],), dynamic_shapes=[{0: torch.export.Dim("rows")}])
+    torch.export.save(program, tmp_path / "mlp.pt2")
+    assert_close(torch.export.load(tmp_path / "mlp.pt2").module()(x), model(x))
+
+
+class Foreign(torch.Tensor):
+    """Stands for another quantisation library's weight."""
+
+
+def test_layers_that_might_compute_something_else_are_reported_and_left_alone():
+    foreign, complex_layer = nn.Linear(4, 4), nn.Linear(4, 4, dtype=torch.cfloat)
+    foreign.weight = nn.Parameter(foreign.weight.detach().as_subclass(Foreign))
+    model = nn.Sequential(nn.TransformerEncoderLayer(4, 2, 8), foreign, complex_layer)
+    report = accelerate(model, quantize="int8")
+    causes = {"0.self_attn.out_proj": "subclass", "0.linear1": "itself", "1": "Foreign", "2": "complex"}
+    assert not report.replaced and all(cause in report.skipped[name] for name, cause in causes.items())
+
+
+def test_a_refusal_names_the_layer_and_leaves_the_model_as_it_was():
+    model = gated()
+    model.down_proj.weight.data[0, 0] = torch.nan
+    with pytest.raises(ValueError, match=r"cannot quantise down_proj: .*NaN"):
+        accelerate(model, quantize="int4")
+    with pytest.raises(ValueError, match="keep has 'down'"):
+        accelerate(model, quantize="int4", keep=["down"])
+    assert type(model.gate_proj) is nn.Linear and model.gate_proj.weight.shape == (4, 4)
+    assert accelerate(model, quantize="int4", keep=["down_proj"]).quantized == ["gate_proj", "up_proj"]
+    with pytest.raises(ValueError, match="gate_proj is quantised already"):
+        accelerate(model, quantize="int8")
+
+
+def test_a_state_dict_of_another_format_is_refused_and_harms_nothing():
+    model, other, x = nn.Linear(64, 4, bias=False), nn.Linear(64, 4, bias=False), torch.randn(64)
+    accelerate(model, quantize="int4")
+    accelerate(other, quantize="int8")
+    before = model(x)
+    with pytest.raises(RuntimeError, match="size mismatch for weight_data"):
+        model.load_state_dict(other.state_dict())
+    assert_close(model(x), before)

@@ -1,4 +1,4 @@
-"""Streams, graphs and memory on an NVIDIA GPU. Run them with `--device cuda`."""
+"""Streams, graphs and memory on an NVIDIA GPU. Run them with `--device=cuda`."""
 
 import pytest
 import torch

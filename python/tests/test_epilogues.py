@@ -64,8 +64,12 @@ def test_a_scatter_leaves_out_alone_elsewhere_and_a_new_result_zero(whole):
     )
 
 
-def test_a_backward_pass_through_an_expression_is_refused(whole):
-    results = warploom.matmul(whole(3, 7).requires_grad_(), whole(7, 4), epilogue="acc, row_sum(acc)")
+def test_only_a_backward_pass_through_an_expression_is_refused(whole, call):
+    a, b, scale = whole(3, 7).requires_grad_(), whole(7, 4), whole(4).requires_grad_()
+    results = call(
+        lambda a: warploom.matmul(a, b, epilogue="acc * s, row_sum(acc)", operands={"s": scale}), a
+    )
+    assert_close(results[0], a @ b * scale)
     with pytest.raises(NotImplementedError, match="no gradient"):
         results[1].sum().backward()
 
@@ -76,12 +80,14 @@ def test_a_backward_pass_through_an_expression_is_refused(whole):
         ({"epilogue": "acc + * 2"}, ValueError, "column 7"),
         ({"epilogue": "acc + bais", "operands": {"bias": 1}}, ValueError, 'did you mean "bias"'),
         ({"epilogue": "acc + x", "operands": {"x": np.ones(3)}}, ValueError, r"\[3\].*\[2, 2\]"),
-        ({"epilogue": "acc + x", "operands": {"x": "1"}}, TypeError, "x is a str"),
+        ({"epilogue": "acc + x", "operands": {"x": "1"}}, TypeError, "x must be .* not str"),
         ({"epilogue": "acc", "activation": "relu"}, ValueError, "cannot be combined"),
         ({"epilogue": "acc, acc", "out": np.ones((2, 2))}, ValueError, "2 results"),
+        ({"epilogue": "acc + x", "operands": {"x": 1 << 70}}, ValueError, "x does not fit"),
+        ({"epilogue": "acc", "operands": [1]}, TypeError, "operands"),
         ({"operands": {"x": 1}}, ValueError, "no epilogue"),
         ({"up": np.ones((2, 2))}, ValueError, "gated"),
-        ({"rows": 1}, TypeError, "rows is a number"),
+        ({"rows": 1}, TypeError, "rows must be .* not int"),
     ],
 )
 def test_a_mistake_names_its_cause(keywords, kind, cause):

@@ -1,6 +1,5 @@
 import jax
 import jax.numpy as jnp
-import numpy as np
 import pytest
 
 import warploom
@@ -9,7 +8,7 @@ import warploom
 @pytest.mark.parametrize("dtype", [jnp.float32, jnp.bfloat16])
 def test_jax_arrays_give_a_new_jax_array(dtype):
     a = jnp.arange(6, dtype=dtype).reshape(2, 3)
-    first, second = warploom.linear(a, a), warploom.linear(a, a, np.ones(2))
+    first, second = warploom.linear(a, a), warploom.linear(a, a, jnp.ones(2))
     assert isinstance(first, jax.Array) and first.dtype == dtype
     assert (first.tolist(), second.tolist()) == ([[5, 14], [14, 50]], [[6, 15], [15, 51]])
     assert warploom.matmul(a[0], a[0]) == 5
@@ -22,5 +21,5 @@ def test_what_jax_forbids_is_refused():
         warploom.matmul(a, a, out=jnp.zeros((2, 2)))
     with pytest.raises(TypeError, match="the result is float64"), pytest.warns(UserWarning):
         warploom.matmul(a, a, out_dtype="float64")
-    with pytest.raises(TypeError, match=r"a is a .*Tracer"):
+    with pytest.raises(TypeError, match=r"a must be .*Tracer"):
         jax.jit(warploom.matmul)(a, a)

@@ -1,4 +1,5 @@
 import math
+import multiprocessing
 import sys
 import threading
 import tracemalloc
@@ -62,6 +63,16 @@ def test_out_dtype_is_taken_in_any_spelling(dtype):
     assert warploom.matmul(integers(2, 3), integers(3, 2), out_dtype=dtype).dtype == np.float16
 
 
+def test_python_s_own_numbers_stand_for_64_bits():
+    types = [warploom.matmul(integers(2), integers(2), out_dtype=dtype).dtype for dtype in (float, int)]
+    assert types == [np.float64, np.int64]
+
+
+def test_numpy_s_scalars_serve_as_arrays_and_as_numbers():
+    a, two = integers(3, 3, dtype=np.int8), np.float32(2)
+    assert_same(warploom.scaled_mm(a, a, two, two, two, alpha=two, out_dtype="f32"), (4 * two * a) @ a + 2)
+
+
 def test_views_are_read_where_they_lie():
     stored = integers(12, 14)
     frozen = np.broadcast_to(stored[0, :7], (5, 7))
@@ -114,8 +125,8 @@ SQUARE = integers(3, 3)
 @pytest.mark.parametrize(
     ("arguments", "error", "cause"),
     [
-        ({"a": [[1.0]]}, TypeError, "a is a list"),
-        ({"bias": 1.5}, TypeError, "bias is a float"),
+        ({"a": [[1.0]]}, TypeError, "a must be .* not list"),
+        ({"bias": 1.5}, TypeError, "bias must be .* not float"),
         ({"b": integers(4, 3)}, ValueError, r"\[3, 3\] and \[4, 3\]"),
         ({"b": SQUARE.astype(np.int16)}, TypeError, "b has elements of type int16"),
         ({"b": SQUARE.astype(complex)}, TypeError, "b has elements of type complex128"),
@@ -130,6 +141,7 @@ SQUARE = integers(3, 3)
         ({"out": np.zeros((3, 3), bool)}, TypeError, "out holds booleans"),
         ({"out_dtype": "int16"}, TypeError, "out_dtype: unknown type"),
         ({"activation": "mish"}, ValueError, "mish"),
+        ({"beta": np.array(2.0)}, TypeError, "beta must be a number"),
         ({"alpha": "2"}, TypeError, "alpha"),
     ],
 )
@@ -151,6 +163,14 @@ def test_calls_keep_no_reference_to_their_arguments():
     with pytest.raises(ValueError, match="overlaps"):
         warploom.matmul(a, a, out=a)
     assert sys.getrefcount(a) == before
+
+
+@pytest.mark.filterwarnings("ignore:.*fork")
+def test_a_forked_child_multiplies_on_threads_of_its_own():
+    a = integers(512, 512)
+    want = warploom.matmul(a, a)
+    with multiprocessing.get_context("fork").Pool(1) as pool:
+        assert_same(pool.apply_async(warploom.matmul, (a, a)).get(timeout=60), want)
 
 
 def test_other_threads_run_during_a_product():

@@ -121,12 +121,15 @@ def test_a_mistake_names_its_cause():
     mistakes = [
         (lambda: warploom.quantize(x, "nf4"), ValueError, "int4, int8"),
         (lambda: warploom.quantize(x, group_size=20), ValueError, "multiple of 32"),
-        (lambda: warploom.quantize([[1.0]]), TypeError, "weight is a list"),
+        (lambda: warploom.quantize([[1.0]]), TypeError, "weight must be .* not list"),
         (lambda: warploom.matmul(x, weight), TypeError, "give it to linear"),
         (lambda: warploom.linear(x.astype(np.float64), weight), ValueError, "takes f16, bf16 or f32"),
         (lambda: warploom.QuantizedWeight("v0", weight.data).dequantize(), ValueError, "quantise it again"),
         (lambda: warploom.scaled_mm(byte, byte, x, one), ValueError, r"scale_a has shape \[2, 64\]"),
-        (lambda: warploom.scaled_mm(byte, byte, one, 2.0), TypeError, "scale_b is a number"),
+        (lambda: warploom.scaled_mm(byte, byte, one, 2.0), TypeError, "scale_b must be .* not float"),
+        (lambda: warploom.scaled_mm(byte, byte, one, one, offs=one), TypeError, "offs"),
+        (lambda: warploom.quantize_activations(torch.ones(())), ValueError, r"must be \[M, K\]"),
+        (lambda: warploom.grouped_mm(byte, byte[None], None), TypeError, "offs must be"),
         (lambda: warploom.grouped_mm(byte, byte[None], np.array([2])), ValueError, "vector of i32"),
         (
             lambda: warploom.linear(torch.ones(64).requires_grad_(), weight).sum().backward(),

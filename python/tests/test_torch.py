@@ -41,6 +41,11 @@ def test_views_and_other_libraries_arrays_are_taken():
     assert_close(warploom.matmul(negated, b), -a @ b)
     assert_close(warploom.matmul(a[:1].expand(5, 4), b), a[:1].expand(5, 4) @ b)
     np.testing.assert_array_equal(warploom.matmul(a.numpy(), b), (a @ b).numpy(), strict=True)
+    assert_close(warploom.quantize(negated).dequantize(), warploom.quantize(-a).dequantize())
+    with pytest.raises(TypeError, match="weight is a negated view"):
+        warploom.linear(a.numpy(), negated)
+    with pytest.raises(ValueError, match="negative"):
+        warploom.matmul(a.clone().requires_grad_(), b.numpy()[::-1])
 
 
 def test_versions_of_pytorch_without_dlpack_s_c_interface_work(normal, monkeypatch):
@@ -59,13 +64,17 @@ def test_writing_out_is_noticed_by_autograd(normal):
 
 def test_bad_tensors_are_named(normal):
     a = normal(3, 3)
-    with pytest.raises(TypeError, match="weight is no strided array"):
+    with pytest.raises(TypeError, match=r"^weight is no strided array.*$"):
         warploom.linear(a, a.to_sparse())
     for requires_grad in [False, True]:
         with pytest.raises(TypeError, match="b has elements of type int16"):
             warploom.matmul(a.requires_grad_(requires_grad), a.short())
         with pytest.raises(ValueError, match="out"):
             warploom.matmul(a, a, out=normal(2, 3, 3))
+        with pytest.raises(TypeError, match="out must be"):
+            warploom.matmul(a, a, out=[a])
+        with pytest.raises(TypeError, match="alpha must be a number"):
+            warploom.matmul(a, a, alpha=normal(requires_grad=True))
         with pytest.raises(ValueError, match="bias is on meta"):
             warploom.matmul(a, a, bias=torch.empty(3, device="meta"))
 
@@ -109,6 +118,14 @@ def test_opcheck_passes(normal, activation):
     a, b, bias = (normal(*shape, requires_grad=True) for shape in [(2, 3, 5), (5, 4), (4,)])
     arguments = (a, b, bias, None, None, activation, 0.5, 1, False, False, False, None)
     assert set(torch.library.opcheck(torch.ops.warploom.matmul.default, arguments).values()) == {"SUCCESS"}
+
+
+def test_opcheck_passes_for_the_operator_that_takes_everything(normal):
+    a, b, up, scale = (normal(*shape) for shape in [(3, 5), (5, 4), (5, 4), (4,)])
+    common = (a, b, None, None, None, None, 1, 1, False, False, False, None)
+    epilogue = ("gate * up * s + c, row_sum(gate)", ["s", "c"], [scale], [], [0.5])
+    arguments = (*common, up, None, None, None, None, False, None, None, *epilogue)
+    assert set(torch.library.opcheck(torch.ops.warploom.product.default, arguments).values()) == {"SUCCESS"}
 
 
 def test_one_compiled_graph_serves_every_number_of_rows_with_gradients(normal):

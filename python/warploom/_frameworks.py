@@ -6,6 +6,9 @@ No library is imported until one of its arrays is seen. Types go by NumPy's name
 import sys
 from typing import Any
 
+from warploom import _native
+from warploom._request import Request
+
 # NumPy gets these from `ml_dtypes` and cannot export them, so they travel as integers of the same size.
 _CARRIERS = {"bfloat16": "uint16", "float8_e4m3fn": "uint8", "float8_e5m2": "uint8"}
 _HOST_DEVICES = (1, 3)  # DLPack's codes for ordinary and pinned host memory.
@@ -18,6 +21,16 @@ class Framework:
 
     #: Whether the library orders its later work after ours on `stream`. If not, a call waits for its result.
     follows_stream = True
+    #: The class of arrays that may skip `export` for DLPack's C interface, since `product` has checked them.
+    exchanged: type | None = None
+
+    def product(self, request: Request) -> Any:
+        """Computes a product whose first argument is of this library."""
+        return _native.product(self, request)
+
+    def quantize_activations(self, x: Any, dtype: Any, spans: int) -> tuple[Any, Any]:
+        """The codes, and the scales as [spans, M]."""
+        return _native.quantize_activations(self, x, dtype, spans)
 
     def empty(self, like: Any, shape: tuple[int, ...], dtype: str) -> Any:
         """A new contiguous array on `like`'s device."""
@@ -36,15 +49,13 @@ class Framework:
 
 class NumPy(Framework):
     def empty(self, like: Any, shape: tuple[int, ...], dtype: str) -> Any:
-        if dtype in _CARRIERS:
-            __import__("ml_dtypes")
-        return sys.modules["numpy"].empty(shape, dtype)
+        return sys.modules["numpy"].empty(shape, _known(dtype))
 
 
 class CuPy(Framework):
     def empty(self, like: Any, shape: tuple[int, ...], dtype: str) -> Any:
         with like.device:
-            return sys.modules["cupy"].empty(shape, dtype)
+            return sys.modules["cupy"].empty(shape, _known(dtype))
 
     def stream(self, like: Any) -> int:
         with like.device:
@@ -67,21 +78,29 @@ _BY_PACKAGE = {"numpy": NumPy(), "cupy": CuPy(), "jax": Jax(), "jaxlib": Jax()}
 def of(array: Any, name: str) -> Framework:
     """The library that `array`, the argument called `name`, belongs to."""
     if hasattr(array, "__torch_function__"):
-        from warploom._pytorch import FRAMEWORK
+        import warploom._pytorch
 
-        return FRAMEWORK
+        return warploom._pytorch.FRAMEWORK
     for kind in type(array).__mro__:
         if framework := _BY_PACKAGE.get(kind.__module__.partition(".")[0]):
             return framework
-    raise TypeError(f"{name} is a {type(array).__name__}, not a NumPy, PyTorch, JAX or CuPy array")
+    raise no_array(array, name)
+
+
+def no_array(given: Any, name: str) -> TypeError:
+    return TypeError(f"{name} must be a NumPy, PyTorch, JAX or CuPy array, not {type(given).__name__}")
 
 
 def export(array: Any, name: str, stream: int) -> tuple[Any, str | None]:
     """A DLPack capsule that is ready for use on `stream`, and the true type if the capsule has another."""
+    if _is_numpy_scalar(array) and name != "out":
+        array = array[...]
     if not hasattr(array, "__dlpack_device__"):
-        raise TypeError(f"{name} is a {type(array).__name__}, not an array that supports DLPack")
+        raise no_array(array, name)
     dtype = None
     if hasattr(array, "__torch_function__"):
+        if array.is_neg():
+            raise TypeError(f"{name} is a negated view, which DLPack cannot describe; use its .resolve_neg()")
         array = array.detach()
     elif hasattr(array, "mask") and hasattr(array, "filled"):
         raise TypeError(f"{name} is a masked array, and its mask would be ignored; use its .filled()")
@@ -107,6 +126,13 @@ def export(array: Any, name: str, stream: int) -> tuple[Any, str | None]:
         raise TypeError(f"{name}, of type {array.dtype}, cannot be used without a copy: {refusal}") from None
 
 
-def type_name(dtype: Any) -> str:
-    """The name of a type that is given as text, as a scalar class or as a library's own object."""
-    return str(getattr(dtype, "__name__", dtype)).removeprefix("torch.")
+def _is_numpy_scalar(array: Any) -> bool:
+    """Whether it is one of NumPy's numbers, such as a reduction gives, which DLPack does not cover."""
+    return hasattr(array, "__array_interface__") and hasattr(array, "dtype") and not hasattr(array, "__len__")
+
+
+def _known(dtype: str) -> str:
+    """The name of a type, once NumPy knows it."""
+    if dtype in _CARRIERS:
+        __import__("ml_dtypes")
+    return dtype

@@ -1,10 +1,11 @@
-"""The public functions, which send each call to the library or, where PyTorch must see it, to an operator."""
+"""The public products, which hand each call to the library of its first argument."""
 
 from collections.abc import Mapping
 from typing import Any, TypeVar
 
 from warploom import _frameworks, _native
 from warploom._quantized import QuantizedWeight
+from warploom._request import Request
 
 Array = TypeVar("Array")
 
@@ -59,9 +60,13 @@ def matmul(
         ValueError: The shapes, devices or options do not fit together.
         NotImplementedError: The device or the plan cannot serve this product.
     """
-    options = (activation, alpha, beta, epilogue, tf32, batch_invariant, False, plan)
-    operands = _with_keywords(operands, up, interleaved, rows)
-    return _product(a, b, False, bias, add, operands, out, out_dtype, options)
+    if isinstance(b, QuantizedWeight):
+        raise TypeError("b is a QuantizedWeight, which is [N, K]; give it to linear")
+    request = Request(
+        False, a, b, None, None, None, bias, activation, add, alpha, beta, epilogue, operands,
+        up, interleaved, rows, out, out_dtype, tf32, batch_invariant, plan,
+    )  # fmt: skip
+    return _run(request)
 
 
 def linear(
@@ -93,26 +98,26 @@ def linear(
         constant_weight: Promises that no earlier kernel in the stream is still writing `weight`, which lets
             this one start to load it early.
     """
-    options = (activation, alpha, beta, epilogue, tf32, batch_invariant, constant_weight, plan)
-    operands = _with_keywords(operands, up, interleaved, rows)
-    return _product(x, weight, True, bias, add, operands, out, out_dtype, options)
+    # Matching keywords would cost a warm call a tenth of its time.
+    request = Request(
+        True, x, weight, None, None, None, bias, activation, add, alpha, beta, epilogue, operands,
+        up, interleaved, rows, out, out_dtype, tf32, batch_invariant, plan, constant_weight,
+    )  # fmt: skip
+    return _run(request)
 
 
 def scaled_mm(a: Array, b: Any, scale_a: Any, scale_b: Any, bias: Any = None, **keywords: Any) -> Array | Any:
     """Computes `matmul(a * scale_a, b * scale_b, ...)` for `a` and `b` of fp8, or both of int8.
 
-    The result is bfloat16 unless `out_dtype` says otherwise. Every keyword of `matmul` works here.
+    The result is bfloat16 unless `out_dtype` says otherwise. Every keyword of `linear` works here.
 
     Args:
         scale_a: float32: one element, [M, 1], or [M, ⌈K/128⌉] for blocks of 1 x 128.
         scale_b: float32: one element, [1, N], or [⌈K/128⌉, ⌈N/128⌉] for blocks of 128 x 128.
     """
-    if scale_a is None or scale_b is None:
-        raise TypeError("a scaled product needs both scale_a and scale_b")
-    if getattr(scale_a, "ndim", None) == 1:
-        scale_a = scale_a[:, None]
-    keywords["operands"] = {**(keywords.get("operands") or {}), ":scale_a": scale_a, ":scale_b": scale_b}
-    return matmul(a, b, bias=bias, **keywords)
+    if isinstance(b, QuantizedWeight):
+        raise TypeError("b is a QuantizedWeight, which has its own scales; give it to linear")
+    return _run(Request(False, a, b, *_scales(scale_a, scale_b), None, bias, **keywords))
 
 
 def grouped_mm(
@@ -127,10 +132,10 @@ def grouped_mm(
 ) -> Array | Any:
     """Multiplies each group of the rows of `a`, which is [M, K], by its own matrix of `b`, which is [G, K, N].
 
-    Every keyword of `matmul` works here. The arrays that an epilogue names broadcast to [G, M, N].
+    Every keyword of `linear` works here. The arrays that an epilogue names broadcast to [G, M, N].
 
     Args:
-        b: May also be a `QuantizedWeight` of shape [G, N, K]. Then `constant_weight` works too.
+        b: May also be a `QuantizedWeight` of shape [G, N, K].
         offs: G of int32 on the same device, which the host never reads. Group `g` has the rows from
             `offs[g - 1]`, or 0, up to `offs[g]`. The rows after the last are not written.
         bias: [N], or [G, N] for one for each group.
@@ -138,12 +143,11 @@ def grouped_mm(
         scale_b: As for `scaled_mm` after an axis of G; or [G, N].
     """
     bias, scale_b = (x[:, None] if getattr(x, "ndim", None) == 2 else x for x in (bias, scale_b))
-    keywords["operands"] = {**(keywords.get("operands") or {}), ":offs": offs}
+    if offs is None:
+        raise _frameworks.no_array(offs, "offs")
     if scale_a is not None or scale_b is not None:
-        return scaled_mm(a, b, scale_a, scale_b, bias, **keywords)
-    if isinstance(b, QuantizedWeight):
-        return linear(a, b, bias, **keywords)
-    return matmul(a, b, bias=bias, **keywords)
+        scale_a, scale_b = _scales(scale_a, scale_b)
+    return _run(Request(False, a, b, scale_a, scale_b, offs, bias, **keywords))
 
 
 def warmup(weight: Any, max_m: int = 8192, *, dtype: Any = None, **keywords: Any) -> None:
@@ -157,45 +161,19 @@ def warmup(weight: Any, max_m: int = 8192, *, dtype: Any = None, **keywords: Any
     framework = _frameworks.of(like, "weight")
     if max_m < 1:
         raise ValueError(f"max_m is {max_m}, but must be at least 1")
+    if not weight.shape:
+        raise ValueError("weight has no axes, but must be [N, K]")
     if dtype is None:
         dtype = _native.describe(weight.description, weight.nbytes)[0] if is_quantized else weight.dtype
-    x = framework.empty(like, (max_m, weight.shape[-1]), _native.standard_name(_frameworks.type_name(dtype)))
-    keywords["operands"] = {**(keywords.get("operands") or {}), ":warmup": 1}
-    linear(x, weight, **keywords)
+    request = Request(True, None, weight, None, None, None, **keywords)
+    _native.warmup(framework, like, request, dtype, (max_m, weight.shape[-1]))
 
 
-def _with_keywords(
-    operands: Mapping[str, Any] | None, up: Any, interleaved: bool, rows: Any
-) -> Mapping[str, Any] | None:
-    """These keywords travel among the operands, under names that no expression can spell."""
-    if up is None and rows is None and not interleaved:
-        return operands
-    keywords = {":up": up, ":interleaved": 1 if interleaved else None, ":rows": rows}
-    if isinstance(up, QuantizedWeight):
-        keywords.update({":up": up.data, ":up is " + up.description: 1})
-    return {**(operands or {}), **{name: x for name, x in keywords.items() if x is not None}}
+def _scales(scale_a: Any, scale_b: Any) -> tuple[Any, Any]:
+    if scale_a is None or scale_b is None:
+        raise TypeError("a scaled product needs both scale_a and scale_b")
+    return scale_a[:, None] if getattr(scale_a, "ndim", None) == 1 else scale_a, scale_b
 
 
-def _product(
-    a: Any,
-    b: Any,
-    is_linear: bool,
-    bias: Any,
-    add: Any,
-    operands: Mapping[str, Any] | None,
-    out: Any,
-    out_dtype: Any,
-    options: "_native.Options",
-) -> Any:
-    if out_dtype is not None:
-        out_dtype = _frameworks.type_name(out_dtype)
-    if type(b) is QuantizedWeight:
-        if not is_linear:
-            raise TypeError("b is a QuantizedWeight, which is [N, K]; give it to linear")
-        b, operands = b.data, {**(operands or {}), ":b is " + b.description: 1}
-    if hasattr(a, "__torch_function__") and not (operands and ":warmup" in operands):
-        import warploom._pytorch as pytorch
-
-        return pytorch.product(a, b, is_linear, bias, add, operands, out, out_dtype, options)
-    framework = _frameworks.of(a, "x" if is_linear else "a")
-    return _native.product(framework, a, b, is_linear, bias, add, operands, out, out_dtype, options)
+def _run(request: Request) -> Any:
+    return _frameworks.of(request.a, "x" if request.is_linear else "a").product(request)

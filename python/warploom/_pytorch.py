@@ -8,65 +8,79 @@ from collections.abc import Mapping
 from typing import Any, Literal
 
 import torch
+from torch import Tensor
+from torch._C import (
+    _are_functorch_transforms_active,
+    _is_any_autocast_enabled,
+    _is_tracing,
+    _len_torch_dispatch_stack,
+)
+from torch.autograd import forward_ad
+from torch.compiler import is_compiling
 
 from warploom import _native
 from warploom._frameworks import Framework
+from warploom._request import Request
 
-_PLAIN = (torch.Tensor, torch.nn.Parameter)
+_PLAIN = (Tensor, torch.nn.Parameter)
 
 
 class PyTorch(Framework):
-    def empty(self, like: torch.Tensor, shape: tuple[int, ...], dtype: str) -> torch.Tensor:
-        return like.new_empty(shape, dtype=getattr(torch, dtype))
+    exchanged = Tensor
 
-    def stream(self, like: torch.Tensor) -> int:
+    def product(self, request: Request) -> Any:
+        if watcher := _watcher(request):
+            import warploom.torch._operators as operators
+
+            return operators.product(request, is_eager=watcher == "autograd")
+        result = _native.product(self, request)
+        if request.out is not None:
+            torch.autograd.graph.increment_version([x for x in request.outputs() if isinstance(x, Tensor)])
+        return result
+
+    def quantize_activations(self, x: Tensor, dtype: Any, spans: int) -> tuple[Tensor, Tensor]:
+        import warploom.torch._operators as operators
+
+        return operators.quantize_activations(x, dtype, spans)
+
+    def empty(self, like: Tensor, shape: tuple[int, ...], dtype: str) -> Tensor:
+        wanted = getattr(torch, dtype)
+        # PyTorch takes half the time over sizes that come one by one, with no keyword.
+        if shape and wanted is like.dtype:
+            return like.new_empty(*shape)
+        return like.new_empty(shape, dtype=wanted)
+
+    def stream(self, like: Tensor) -> int:
         return int(torch.cuda.current_stream(like.device).cuda_stream) if like.is_cuda else 0
 
 
 FRAMEWORK = PyTorch()
 
 
-def product(
-    a: Any,
-    b: Any,
-    is_linear: bool,
-    bias: Any,
-    add: Any,
-    operands: Mapping[str, Any] | None,
-    out: Any,
-    out_dtype: str | None,
-    options: "_native.Options",
-) -> Any:
-    outputs = out if isinstance(out, tuple) else (out,)
-    watcher = _watcher(a, b, bias, add, *outputs, *(operands.values() if operands else ()))
-    if watcher is not None:
-        import warploom.torch._operators as operators
-
-        is_eager = watcher == "autograd"
-        return operators.product(a, b, is_linear, bias, add, operands, out, out_dtype, options, is_eager)
-    result = _native.product(FRAMEWORK, a, b, is_linear, bias, add, operands, out, out_dtype, options)
-    if out is not None:
-        torch.autograd.graph.increment_version([x for x in outputs if isinstance(x, torch.Tensor)])
-    return result
-
-
-def _watcher(*arguments: Any) -> Literal["dispatcher", "autograd"] | None:
-    """The part of PyTorch that must see a call with these arguments."""
+def _watcher(request: Request) -> Literal["dispatcher", "autograd"] | None:
+    """The part of PyTorch that must see this call."""
     if (
-        torch.compiler.is_compiling()
-        or torch._C._len_torch_dispatch_stack()
-        or torch._C._are_functorch_transforms_active()
-        or torch._C._is_tracing()
-        or torch.autograd.forward_ad._current_level >= 0
+        is_compiling()
+        or _len_torch_dispatch_stack()
+        or _are_functorch_transforms_active()
+        or _is_tracing()
+        or forward_ad._current_level >= 0
     ):
         return "dispatcher"
-    requires_grad = False
+    arguments: tuple[Any, ...] = (
+        request.a, request.b, request.bias, request.add, request.up, request.rows,
+        request.scale_a, request.scale_b, request.offs,
+    )  # fmt: skip
+    if request.out is not None:
+        arguments += request.outputs()
+    if request.operands is not None and isinstance(request.operands, Mapping):
+        arguments += (*request.operands.values(),)
+    may_record, is_recorded = torch.is_grad_enabled(), False
     for argument in arguments:
         if argument is None:
             continue
         if type(argument) in _PLAIN and not argument.is_neg() and not argument.is_meta:
-            requires_grad |= argument.requires_grad
-        elif isinstance(argument, torch.Tensor):
+            is_recorded |= may_record and argument.requires_grad
+        elif isinstance(argument, Tensor):
             return "dispatcher"
-    is_recorded = requires_grad and torch.is_grad_enabled()
-    return "autograd" if is_recorded or torch._C._is_any_autocast_enabled() else None
+    return "autograd" if is_recorded or _is_any_autocast_enabled() else None

@@ -24,7 +24,7 @@ class QuantizedWeight:
     #: One array of bytes, in a layout of Warploom's own that serves every device.
     data: Any = field(repr=False)
     #: The name of the type that `dequantize` gives, if not the one in `description`.
-    dequantized_type: str | None = field(default=None, repr=False)
+    _dequantized_type: str | None = field(default=None, repr=False, kw_only=True)
 
     @property
     def shape(self) -> tuple[int, ...]:
@@ -38,8 +38,8 @@ class QuantizedWeight:
 
     def dequantize(self, dtype: Any = None) -> Any:
         """The weight that products see, of the original's kind, device and type. A loaded one gives float32."""
-        dtype = self.dequantized_type if dtype is None else _frameworks.type_name(dtype)
-        dtype = dtype or _native.describe(self.description, self.nbytes)[0]
+        if dtype is None:
+            dtype = self._dequantized_type or _native.describe(self.description, self.nbytes)[0]
         return _native.dequantize(_frameworks.of(self.data, "data"), self.description, self.data, dtype)
 
     def to(self, device: Any) -> "QuantizedWeight":
@@ -56,7 +56,9 @@ class QuantizedWeight:
             raise TypeError(
                 f"{device} is no device; a quantised weight takes activations of any type as it is"
             )
-        return replace(self, data=torch.from_dlpack(self.data).to(device))  # type: ignore[attr-defined]
+        is_tensor = isinstance(self.data, torch.Tensor)
+        data = self.data if is_tensor else torch.from_dlpack(self.data)  # type: ignore[attr-defined]
+        return replace(self, data=data.to(device))
 
     @staticmethod
     def stack(weights: Sequence["QuantizedWeight"]) -> "QuantizedWeight":
@@ -64,8 +66,8 @@ class QuantizedWeight:
         if not weights:
             raise ValueError("there are no weights to stack")
         framework = _frameworks.of(weights[0].data, "data")
-        stacked = _native.stack(framework, [(weight.description, weight.data) for weight in weights])
-        return QuantizedWeight(*stacked, weights[0].dequantized_type)
+        description, data = _native.stack(framework, [(each.description, each.data) for each in weights])
+        return replace(weights[0], description=description, data=data)
 
 
 def quantize(
@@ -82,9 +84,10 @@ def quantize(
     if group_size is not None and group_size < _WHOLE_ROW:
         raise ValueError(f"group_size is {group_size}, but must be a multiple of 32, or -1 for a whole row")
     size = sys.maxsize if group_size == _WHOLE_ROW else group_size
-    return QuantizedWeight(
-        *_native.quantize(_frameworks.of(weight, "weight"), weight, format, size, zero_points)
-    )
+    framework = _frameworks.of(weight, "weight")
+    if hasattr(weight, "resolve_neg"):
+        weight = weight.resolve_neg()
+    return QuantizedWeight(*_native.quantize(framework, weight, format, size, zero_points))
 
 
 def quantize_activations(x: Any, dtype: Any = "e4m3", *, per_row: bool = False) -> tuple[Any, Any]:
@@ -93,14 +96,10 @@ def quantize_activations(x: Any, dtype: Any = "e4m3", *, per_row: bool = False) 
     Args:
         per_row: Gives each row one scale, in place of one for each 128 of its elements.
     """
-    framework, dtype = _frameworks.of(x, "x"), _frameworks.type_name(dtype)
-    spans = 1 if per_row or x.ndim == 0 else (x.shape[-1] + 127) // 128
-    if hasattr(x, "__torch_function__"):
-        import warploom.torch._operators as operators
-
-        codes, scales = operators.quantize_activations(x, dtype, spans)
-    else:
-        codes, scales = _native.quantize_activations(framework, x, dtype, spans)
+    framework = _frameworks.of(x, "x")
+    if x.ndim != 2:
+        raise ValueError(f"x has shape {list(x.shape)}, but must be [M, K]")
+    codes, scales = framework.quantize_activations(x, dtype, 1 if per_row else (x.shape[1] + 127) // 128)
     return codes, scales.T
 
 
@@ -119,4 +118,4 @@ def load_quantized(folder: str | PathLike[str], name: str) -> QuantizedWeight:
     import numpy
 
     description, data = _native.load_quantized(folder, name)
-    return QuantizedWeight(description, numpy.frombuffer(data, numpy.uint8), "float32")
+    return QuantizedWeight(description, numpy.frombuffer(data, numpy.uint8), _dequantized_type="float32")

@@ -10,6 +10,7 @@ use dlpark::{DlpackFlags, TensorRef};
 use pyo3::exceptions::{PyBufferError, PyTypeError, PyValueError};
 use pyo3::prelude::*;
 use pyo3::sync::PyOnceLock;
+use pyo3::types::{PyFloat, PyInt, PyType};
 use warploom::{DType, Device, TensorView, TensorViewMut};
 
 use crate::OrRaise;
@@ -36,9 +37,17 @@ pub(crate) fn name_of(dtype: DType) -> PyResult<&'static str> {
     row.map(|&(.., name)| name).ok_or_else(|| PyTypeError::new_err(format!("Python has no type for {dtype}")))
 }
 
-/// The type called `name`, which belongs to `argument`. TF32 is no way of storing, so it gives f32.
-pub(crate) fn parse_type(name: &str, argument: &str) -> PyResult<DType> {
-    match name.parse() {
+/// The type that `argument` gives as a name, as a scalar class or as a library's own object. TF32 is no way of
+/// storing, so it gives f32.
+pub(crate) fn type_of(object: &Bound<PyAny>, argument: &str) -> PyResult<DType> {
+    let text = match object.cast::<PyType>() {
+        // Python's own numbers have 64 bits, unlike C's of the same names.
+        Ok(class) if class.is(object.py().get_type::<PyFloat>()) => return Ok(DType::F64),
+        Ok(class) if class.is(object.py().get_type::<PyInt>()) => return Ok(DType::I64),
+        Ok(class) => class.name()?,
+        Err(_) => object.str()?,
+    };
+    match text.to_str()?.trim_start_matches("torch.").parse() {
         Ok(DType::TF32) => Ok(DType::F32),
         Ok(dtype) => Ok(dtype),
         Err(error) => Err(PyTypeError::new_err(format!("{argument}: {error}"))),
@@ -72,6 +81,10 @@ impl Place {
         }
     }
 
+    pub(crate) fn is_cpu(self) -> bool {
+        self.0.is_none()
+    }
+
     pub(crate) fn open(self) -> PyResult<Device> {
         self.0.map_or(Ok(Device::cpu()), |_| Device::open(&self.to_string())).or_raise()
     }
@@ -101,7 +114,7 @@ pub(crate) struct Array<'py> {
 
 impl<'py> Array<'py> {
     /// Takes the array and its library's current stream through DLPack's C interface, if the library has it.
-    /// That runs no Python, and so costs a small fraction of `__dlpack__`.
+    /// That runs no Python, and so costs a small fraction of `__dlpack__`, but it carries no read-only flag.
     pub(crate) fn exchanged(object: &Bound<'py, PyAny>, argument: &str) -> PyResult<Option<(Self, usize)>> {
         let Some(api) = ExchangeApi::from_object(object.as_borrowed())? else { return Ok(None) };
         let described = api.with_tensor_view_no_sync(object.as_borrowed(), |tensor, stream| {
@@ -109,28 +122,25 @@ impl<'py> Array<'py> {
             let tensor = unsafe { TensorRef::from_raw(tensor) }.map_err(malformed)?;
             Ok(Some((Self::new(object, &tensor, None, argument)?, stream.expose_provenance())))
         });
-        described.map_err(|error| PyTypeError::new_err(format!("{argument} is no strided array: {error}")))?
+        described.map_err(|error| {
+            // PyTorch follows its message with a C++ backtrace.
+            let message = error.value(object.py()).to_string();
+            let cause = message.lines().next().unwrap_or_default();
+            PyTypeError::new_err(format!("{argument} is no strided array in memory: {cause}"))
+        })?
     }
 
     /// Takes the array through `__dlpack__`, which makes it ready for use on `stream`.
     pub(crate) fn exported(object: &Bound<'py, PyAny>, argument: &str, stream: usize) -> PyResult<Self> {
         static EXPORT: PyOnceLock<Py<PyAny>> = PyOnceLock::new();
         let export = EXPORT.import(object.py(), "warploom._frameworks", "export")?;
-        let (capsule, dtype): (Bound<PyAny>, Option<String>) =
+        let (capsule, dtype): (Bound<PyAny>, Option<Bound<PyAny>>) =
             export.call1((object, argument, stream))?.extract()?;
-        let dtype = dtype.map(|name| parse_type(&name, argument)).transpose()?;
+        let dtype = dtype.map(|dtype| type_of(&dtype, argument)).transpose()?;
         let export = from_dlpack(capsule.as_borrowed(), None, None)?;
         let array = Self::new(object, &export.validate().map_err(malformed)?, dtype, argument)?;
         let is_read_only = export.flags().intersects(DlpackFlags::READ_ONLY | DlpackFlags::IS_COPIED);
         Ok(Self { is_read_only, _export: Some(export), ..array })
-    }
-
-    /// Takes the array in the cheapest way that makes it ready for use on `stream`.
-    pub(crate) fn on_stream(object: &Bound<'py, PyAny>, argument: &str, stream: usize) -> PyResult<Self> {
-        match Self::exchanged(object, argument)? {
-            Some((array, theirs)) if theirs == stream || array.place == Place(None) => Ok(array),
-            _ => Self::exported(object, argument, stream),
-        }
     }
 
     fn new(

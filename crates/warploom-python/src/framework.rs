@@ -14,6 +14,8 @@ pub(crate) struct Caller<'a> {
     framework: &'a Py<PyAny>,
     first: &'a Py<PyAny>,
     first_name: &'a str,
+    /// The class whose arrays may be [exchanged](Array::exchanged), or `None`.
+    exchanged: Py<PyAny>,
     place: Place,
     stream: usize,
 }
@@ -25,15 +27,16 @@ impl<'a> Caller<'a> {
         first: &'a Bound<'py, PyAny>,
         first_name: &'a str,
     ) -> PyResult<(Self, Array<'py>)> {
-        let (array, stream) = match Array::exchanged(first, first_name)? {
-            Some(exchanged) => exchanged,
+        let exchanged = framework.getattr(intern!(first.py(), "exchanged"))?.unbind();
+        let (array, stream) = match exchange(&exchanged, first, first_name)? {
+            Some(both) => both,
             None => {
                 let stream = framework.call_method1(intern!(first.py(), "stream"), (first,))?.extract()?;
                 (Array::exported(first, first_name, stream)?, stream)
             }
         };
         let (framework, first) = (framework.as_unbound(), first.as_unbound());
-        Ok((Self { framework, first, first_name, place: array.place, stream }, array))
+        Ok((Self { framework, first, first_name, exchanged, place: array.place, stream }, array))
     }
 
     /// The first argument's device, on the library's stream.
@@ -44,7 +47,10 @@ impl<'a> Caller<'a> {
 
     /// Another argument, which must be on the first one's device.
     pub(crate) fn argument<'py>(&self, object: &Bound<'py, PyAny>, name: &str) -> PyResult<Array<'py>> {
-        let array = Array::on_stream(object, name, self.stream)?;
+        let array = match exchange(&self.exchanged, object, name)? {
+            Some((array, stream)) if stream == self.stream || array.place.is_cpu() => array,
+            _ => Array::exported(object, name, self.stream)?,
+        };
         let Self { first_name, place, .. } = *self;
         if array.place != place {
             return Err(PyValueError::new_err(format!(
@@ -89,4 +95,14 @@ impl<'a> Caller<'a> {
         }
         py.detach(|| device.synchronize()).or_raise()
     }
+}
+
+/// [`Array::exchanged`], if `object` is of this class.
+fn exchange<'py>(
+    class: &Py<PyAny>,
+    object: &Bound<'py, PyAny>,
+    name: &str,
+) -> PyResult<Option<(Array<'py>, usize)>> {
+    let class = class.bind(object.py());
+    if !class.is_none() && object.is_instance(class)? { Array::exchanged(object, name) } else { Ok(None) }
 }

@@ -7,10 +7,11 @@ mod epilogue;
 mod framework;
 mod product;
 mod quantized;
+mod request;
 
 use pyo3::exceptions::{PyMemoryError, PyNotImplementedError, PyOSError, PyRuntimeError, PyValueError};
 use pyo3::prelude::*;
-use warploom::{Activation, DType, ErrorKind, Expr};
+use warploom::{Activation, ErrorKind, Expr};
 
 /// Turns Warploom's errors into Python's ordinary exceptions.
 trait OrRaise<T> {
@@ -32,17 +33,10 @@ impl<T> OrRaise<T> for warploom::Result<T> {
     }
 }
 
-/// NumPy's name for a type that is given by any of its names.
+/// NumPy's name for a type that `argument` gives in any way.
 #[pyfunction]
-fn standard_name(dtype: &str) -> PyResult<&'static str> {
-    array::name_of(array::parse_type(dtype, "out_dtype")?)
-}
-
-/// The type of the product of operands of these types.
-#[pyfunction]
-fn output_type(a: &str, b: &str) -> PyResult<&'static str> {
-    let (a, b): (DType, DType) = (array::parse_type(a, "a")?, array::parse_type(b, "b")?);
-    array::name_of(a.promote(b).output_type())
+fn type_name(dtype: &Bound<PyAny>, argument: &str) -> PyResult<&'static str> {
+    array::name_of(array::type_of(dtype, argument)?)
 }
 
 /// An activation's name as the documentation spells it.
@@ -58,19 +52,17 @@ fn is_gated(activation: &str) -> PyResult<bool> {
 }
 
 #[pymodule(name = "_native")]
-fn native(module: &Bound<PyModule>) -> PyResult<()> {
-    module.add("__version__", env!("CARGO_PKG_VERSION"))?;
-    module.add_function(wrap_pyfunction!(product::product, module)?)?;
-    module.add_function(wrap_pyfunction!(epilogue::sample_results, module)?)?;
-    module.add_function(wrap_pyfunction!(epilogue::scatters, module)?)?;
-    module.add_function(wrap_pyfunction!(quantized::quantize, module)?)?;
-    module.add_function(wrap_pyfunction!(quantized::quantize_activations, module)?)?;
-    module.add_function(wrap_pyfunction!(quantized::dequantize, module)?)?;
-    module.add_function(wrap_pyfunction!(quantized::load_quantized, module)?)?;
-    module.add_function(wrap_pyfunction!(quantized::stack, module)?)?;
-    module.add_function(wrap_pyfunction!(quantized::describe, module)?)?;
-    module.add_function(wrap_pyfunction!(standard_name, module)?)?;
-    module.add_function(wrap_pyfunction!(output_type, module)?)?;
-    module.add_function(wrap_pyfunction!(activation_name, module)?)?;
-    module.add_function(wrap_pyfunction!(is_gated, module)?)
+mod native {
+    #[pymodule_export]
+    use crate::epilogue::{sample_results, scatters};
+    #[pymodule_export]
+    use crate::product::{product, warmup};
+    #[pymodule_export]
+    use crate::quantized::{dequantize, describe, load_quantized, quantize, quantize_activations, stack};
+    #[pymodule_export]
+    use crate::{activation_name, is_gated, type_name};
+
+    #[pymodule_export]
+    #[expect(non_upper_case_globals, reason = "it is Python's name")]
+    const __version__: &str = env!("CARGO_PKG_VERSION");
 }

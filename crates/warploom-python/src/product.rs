@@ -1,131 +1,35 @@
-//! The one function behind every product.
+//! Running a product, and compiling one ahead of time.
 
 use std::sync::OnceLock;
 
 use pyo3::exceptions::{PyTypeError, PyValueError};
 use pyo3::prelude::*;
-use pyo3::pybacked::PyBackedStr;
-use pyo3::types::{PyMapping, PyTuple};
-use warploom::{Error, ErrorKind, Expr, Matmul, QuantizedView, TensorViewMut};
+use pyo3::types::PyTuple;
+use warploom::{Error, ErrorKind, Matmul, TensorView, TensorViewMut};
 
 use crate::OrRaise;
-use crate::array::{Array, parse_type};
-use crate::epilogue::{OFFSETS, Operands, WARMUP, is_scattered};
+use crate::array::{Array, type_of};
 use crate::framework::Caller;
+use crate::request::{Inputs, field};
 
-/// The options that are not arrays. They travel by position, since matching keywords would cost more than all
-/// the rest of a warm call.
-struct Options {
-    activation: Option<PyBackedStr>,
-    alpha: f64,
-    beta: f64,
-    epilogue: Option<PyBackedStr>,
-    tf32: bool,
-    batch_invariant: bool,
-    constant_b: bool,
-    plan: Option<PyBackedStr>,
-}
-
-impl Options {
-    fn new(tuple: &Bound<PyTuple>) -> PyResult<Self> {
-        Ok(Self {
-            activation: option(tuple, 0, "activation")?,
-            alpha: option(tuple, 1, "alpha")?,
-            beta: option(tuple, 2, "beta")?,
-            epilogue: option(tuple, 3, "epilogue")?,
-            tf32: option(tuple, 4, "tf32")?,
-            batch_invariant: option(tuple, 5, "batch_invariant")?,
-            constant_b: option(tuple, 6, "constant_weight")?,
-            plan: option(tuple, 7, "plan")?,
-        })
-    }
-}
-
-fn option<'py, T: FromPyObjectOwned<'py>>(
-    tuple: &Bound<'py, PyTuple>,
-    index: usize,
-    name: &str,
-) -> PyResult<T> {
-    let named = |error: PyErr| PyTypeError::new_err(format!("{name}: {}", error.value(tuple.py())));
-    tuple.get_borrowed_item(index)?.extract::<T>().map_err(|error| named(error.into()))
-}
-
-/// Computes the product into `out`, or into a new array of `a`'s library. `is_linear` transposes `b`.
+/// Computes the product into the request's `out`, or into a new array of `a`'s library.
 #[pyfunction]
-#[expect(clippy::too_many_arguments, reason = "they are the Python function's")]
 pub(crate) fn product<'py>(
     framework: &Bound<'py, PyAny>,
-    a: &Bound<'py, PyAny>,
-    b: &Bound<'py, PyAny>,
-    is_linear: bool,
-    bias: Option<&Bound<'py, PyAny>>,
-    add: Option<&Bound<'py, PyAny>>,
-    operands: Option<&Bound<'py, PyMapping>>,
-    out: Option<&Bound<'py, PyAny>>,
-    out_dtype: Option<&str>,
-    options: &Bound<'py, PyTuple>,
+    request: &Bound<'py, PyAny>,
 ) -> PyResult<Bound<'py, PyAny>> {
-    let py = a.py();
-    let Options { activation, alpha, beta, epilogue, tf32, batch_invariant, constant_b, plan } =
-        Options::new(options)?;
-    let (a_name, b_name) = if is_linear { ("x", "weight") } else { ("a", "b") };
-    let (caller, a) = Caller::new(framework, a, a_name)?;
-    let b = caller.argument(b, b_name)?;
-    let optional =
-        |object: Option<&Bound<'py, PyAny>>, name| object.map(|x| caller.argument(x, name)).transpose();
-    let (bias, add) = (optional(bias, "bias")?, optional(add, "add")?);
-    let operands = Operands::new(operands, |array, name| caller.argument(array, name))?;
-    let device = caller.device()?;
+    let (py, a, is_linear) =
+        (request.py(), field!(request, "a").object, field!(request, "is_linear").value()?);
+    let (caller, a) = Caller::new(framework, &a, if is_linear { "x" } else { "a" })?;
+    let (inputs, device) = (Inputs::new(&caller, request, is_linear)?, caller.device()?);
+    let matmul = inputs.matmul(a.view(&device)?, request, &device)?;
 
-    let (a_view, b_view) = (a.view(&device)?, b.view(&device)?);
-    let matmul = match operands.descriptions() {
-        [Some(description), _] => {
-            Matmul::quantized(a_view, QuantizedView::from_data(description, b_view).or_raise()?)
-        }
-        _ => Matmul::new(a_view, if is_linear { b_view.t() } else { b_view }),
-    };
-    let mut matmul = matmul
-        .alpha(alpha)
-        .beta(beta)
-        .tf32(tf32)
-        .batch_invariant(batch_invariant)
-        .constant_weight(constant_b);
-    if let Some(bias) = &bias {
-        matmul = matmul.bias(bias.view(&device)?);
-    }
-    if let Some(addend) = &add {
-        matmul = matmul.add(addend.view(&device)?);
-    }
-    if let Some(activation) = activation {
-        matmul = matmul.activation(activation.parse().or_raise()?);
-    }
-    // On a GPU, clearing the rows that are in no group would take a second launch.
-    let mut has_holes = operands.has(OFFSETS) && device.is_cpu();
-    if let Some(epilogue) = epilogue {
-        let epilogue: Expr = epilogue.parse().or_raise()?;
-        has_holes |= is_scattered(&epilogue)?;
-        matmul = matmul.epilogue(epilogue);
-    }
-    matmul = operands.bind(matmul, is_linear, &device)?;
-    if let Some(dtype) = out_dtype {
-        matmul = matmul.out_dtype(parse_type(dtype, "out_dtype")?);
-    }
-    if let Some(plan) = plan {
-        matmul = matmul.plan(plan.parse().or_raise()?);
-    }
-    if operands.has(WARMUP) {
-        return py.detach(|| matmul.warmup(&device)).or_raise().map(|()| py.None().into_bound(py));
-    }
-
-    let outputs = match out {
-        Some(out) => given_outputs(&caller, out)?,
+    let outputs = match field!(request, "out").given(|out, _| given_outputs(&caller, out))? {
+        Some(outputs) => outputs,
         None => {
-            let allocate = if has_holes { Caller::zeros } else { Caller::empty };
-            let results = matmul.outputs().or_raise()?;
-            results
-                .iter()
-                .map(|result| allocate(&caller, py, result.dtype(), result.shape()))
-                .collect::<PyResult<_>>()?
+            let allocate = if inputs.leaves_gaps(&device)? { Caller::zeros } else { Caller::empty };
+            let new = |result: &TensorView| allocate(&caller, py, result.dtype(), result.shape());
+            matmul.outputs().or_raise()?.iter().map(new).collect::<PyResult<_>>()?
         }
     };
     let views = outputs.iter().map(|output| output.view_mut(&device)).collect::<PyResult<_>>()?;
@@ -136,6 +40,22 @@ pub(crate) fn product<'py>(
         [output] => Ok(output.object.clone()),
         _ => Ok(PyTuple::new(py, outputs.iter().map(|output| &output.object))?.into_any()),
     }
+}
+
+/// Compiles a linear layer's kernels on `like`'s device, for an `x` of this type and of up to this shape.
+#[pyfunction]
+pub(crate) fn warmup(
+    framework: &Bound<PyAny>,
+    like: &Bound<PyAny>,
+    request: &Bound<PyAny>,
+    dtype: &Bound<PyAny>,
+    shape: [usize; 2],
+) -> PyResult<()> {
+    let (caller, _) = Caller::new(framework, like, "weight")?;
+    let (inputs, device) = (Inputs::new(&caller, request, true)?, caller.device()?);
+    let x = TensorView::placeholder(type_of(dtype, "dtype")?, shape).or_raise()?;
+    let matmul = inputs.matmul(x, request, &device)?;
+    request.py().detach(|| matmul.warmup(&device)).or_raise()
 }
 
 /// `out`, which is an array or a tuple of one for each result.

@@ -7,7 +7,7 @@ use pyo3::types::PyByteArray;
 use warploom::{DType, Device, Quantization, QuantizedView, QuantizedWeight, TensorView};
 
 use crate::OrRaise;
-use crate::array::{name_of, parse_type};
+use crate::array::{name_of, type_of};
 use crate::framework::Caller;
 
 /// A weight's description and its data.
@@ -35,10 +35,10 @@ pub(crate) fn dequantize<'py>(
     framework: &Bound<'py, PyAny>,
     description: &str,
     data: &Bound<'py, PyAny>,
-    dtype: &str,
+    dtype: &Bound<PyAny>,
 ) -> PyResult<Bound<'py, PyAny>> {
     let (py, (caller, data)) = (data.py(), Caller::new(framework, data, "the weight")?);
-    let (device, dtype) = (caller.device()?, parse_type(dtype, "dtype")?);
+    let (device, dtype) = (caller.device()?, type_of(dtype, "dtype")?);
     let weight = QuantizedView::from_data(description, data.view(&device)?).or_raise()?;
     let plain = py.detach(|| weight.to_device(&Device::cpu())?.dequantize()?.to_dtype(dtype)).or_raise()?;
     hand_over(py, &caller, plain.view())
@@ -73,13 +73,13 @@ pub(crate) fn load_quantized<'py>(py: Python<'py>, checkpoint: PathBuf, name: &s
 pub(crate) fn quantize_activations<'py>(
     framework: &Bound<'py, PyAny>,
     x: &Bound<'py, PyAny>,
-    dtype: &str,
+    dtype: &Bound<PyAny>,
     spans: usize,
 ) -> PyResult<(Bound<'py, PyAny>, Bound<'py, PyAny>)> {
     let (py, (caller, x)) = (x.py(), Caller::new(framework, x, "x")?);
     let device = caller.device()?;
     let x = x.view(&device)?;
-    let codes = caller.empty(py, parse_type(dtype, "dtype")?, x.shape())?;
+    let codes = caller.empty(py, type_of(dtype, "dtype")?, x.shape())?;
     let scales = caller.empty(py, DType::F32, &[spans, x.shape().first().copied().unwrap_or(1)])?;
     let views = (codes.view_mut(&device)?, scales.view_mut(&device)?.t());
     py.detach(|| warploom::quantize_activations(x, views.0, views.1)).or_raise()?;

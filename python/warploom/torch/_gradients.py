@@ -1,7 +1,7 @@
 """The operators' gradients, which are products of Warploom's too."""
 
 from collections.abc import Callable
-from typing import Any
+from typing import Any, NoReturn
 
 import torch
 import torch.nn.functional as F
@@ -83,14 +83,35 @@ def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
     return tuple(grads)
 
 
-def _refuse(ctx: Any, *grads: Any) -> None:
+def refuse(*_: Any) -> NoReturn:
     raise NotImplementedError(
         "a product with epilogue=, up=, interleaved=, rows=, scales, groups or a quantised weight has no gradient; "
         "use bias=, add= and activation= alone, or torch.no_grad()"
     )
 
 
+def _save_kinds(ctx: Any, inputs: tuple[Any, ...], output: Any) -> None:
+    def kind(x: Any) -> Any:
+        if isinstance(x, list) and all(isinstance(each, Tensor) for each in x):
+            return [kind(each) for each in x]
+        return (x.shape, x.dtype) if isinstance(x, Tensor) and x.requires_grad else None
+
+    ctx.kinds = [kind(x) for x in inputs]
+
+
+def _backward_that_refuses(ctx: Any, *grads: Any) -> tuple[Any, ...]:
+    """A compiler traces the backward pass even if it will never run, so only an operator in it may raise."""
+    grad = next(x for x in (grads[0] if isinstance(grads[0], list) else grads) if x is not None)
+
+    def missing(kind: Any) -> Any:
+        if isinstance(kind, list):
+            return [missing(each) for each in kind]
+        return kind and torch.ops.warploom.no_gradient(grad, *kind)
+
+    return tuple(missing(ctx.kinds))
+
+
 def register(library: torch.library.Library) -> None:
     torch.library.register_autograd("warploom::matmul", backward, setup_context=save, lib=library)
-    torch.library.register_autograd("warploom::matmul_epilogue", _refuse, lib=library)
-    torch.library.register_autograd("warploom::quantize_activations", _refuse, lib=library)
+    for name in ("warploom::product", "warploom::quantize_activations"):
+        torch.library.register_autograd(name, _backward_that_refuses, setup_context=_save_kinds, lib=library)

@@ -1,0 +1,36 @@
+"""One call's arguments, as every public product hands them on."""
+
+from collections.abc import Mapping
+from typing import Any, NamedTuple
+
+
+class Request(NamedTuple):
+    """The fields without a default are always given by position, so that no user's keyword can reach them."""
+
+    #: Whether a plain `b` and `up` are [N, K].
+    is_linear: bool
+    a: Any
+    b: Any
+    scale_a: Any
+    scale_b: Any
+    offs: Any
+    bias: Any = None
+    activation: str | None = None
+    add: Any = None
+    alpha: float = 1.0
+    beta: float = 1.0
+    epilogue: str | None = None
+    operands: Mapping[str, Any] | None = None
+    up: Any = None
+    interleaved: bool = False
+    rows: Any = None
+    out: Any = None
+    out_dtype: Any = None
+    tf32: bool = False
+    batch_invariant: bool = False
+    plan: str | None = None
+    constant_weight: bool = False
+
+    def outputs(self) -> tuple[Any, ...]:
+        """The arrays of `out`."""
+        return () if self.out is None else self.out if isinstance(self.out, tuple) else (self.out,)
