@@ -91,6 +91,5 @@ fn multiply(
     outputs: Vec<HostMatrixMut>,
 ) -> Result<()> {
     let (job, outputs) = Job::new(problem, inputs, outputs)?;
-    simd::with_isa!(set, |isa| schedule::run(isa, &job, outputs));
-    Ok(())
+    simd::with_isa!(set, |isa| schedule::run(isa, &job, outputs))
 }

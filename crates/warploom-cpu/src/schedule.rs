@@ -1,8 +1,9 @@
 //! Picks the kernel, cuts the output into tiles, and sets the threads to them.
 
+use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 use std::sync::{Mutex, PoisonError};
 
-use warploom_core::{DType, Problem, Reduction};
+use warploom_core::{DType, Problem, Reduction, Result, ensure};
 
 use crate::epilogue::{Epilogue, Results, Slot, Sums};
 use crate::job::{Job, Outputs};
@@ -59,18 +60,19 @@ fn kernel<'a, I: Isa + 'a>(isa: I, job: &Job, rows: usize) -> Box<dyn Kernel + '
     }
 }
 
-pub(crate) fn run<I: Isa>(isa: I, job: &Job, outputs: Outputs) {
+pub(crate) fn run<I: Isa>(isa: I, job: &Job, outputs: Outputs) -> Result<()> {
     let problem = &*job.problem;
     let for_small_groups = job.groups.as_ref().map(|_| kernel(isa, job, thin::MAX_ROWS));
     let kernels = (&*kernel(isa, job, problem.m as usize), for_small_groups.as_deref());
     let Outputs { tiled, reduced } = outputs;
     let reductions: Vec<_> = reduced.iter().map(|&(reduction, _)| reduction).collect();
-    let partials = run_tiles(job, tiled, &reductions, kernels, &Epilogue::new(isa, job));
+    let partials = run_tiles(job, tiled, &reductions, kernels, &Epilogue::new(isa, job))?;
     for ((reduction, mut output), partials) in reduced.into_iter().zip(partials) {
         if !output.shape().contains(&0) {
             reduction::finish(isa, problem.epilogue_type(), reduction.fold, partials, &mut output);
         }
     }
+    Ok(())
 }
 
 /// Gives every tile's share of each reduction.
@@ -80,11 +82,11 @@ fn run_tiles(
     reductions: &[Reduction],
     (kernel, for_small_groups): (&dyn Kernel, Option<&dyn Kernel>),
     epilogue: &Epilogue,
-) -> Vec<Vec<Partial>> {
+) -> Result<Vec<Vec<Partial>>> {
     let (problem, k) = (&*job.problem, job.problem.k as usize);
     let mut partials = reductions.iter().map(|_| Vec::new()).collect::<Vec<_>>();
     if problem.is_empty() {
-        return partials;
+        return Ok(partials);
     }
     let ((threads, count), best) = cut(problem, kernel);
     let shape = if reductions.is_empty() {
@@ -96,8 +98,11 @@ fn run_tiles(
     let small = for_small_groups.map_or(0, |kernel| kernel.scratch_bytes([thin::MAX_ROWS, shape[1]], k));
     let scratch_bytes =
         Scratch::bytes::<Slot>(epilogue.slots()) + tile_scratch(problem, kernel, shape) + small;
+    // A thread that finds no memory leaves the tiles to the others.
+    let is_done = AtomicBool::new(false);
     let work = || {
         Scratch::with(scratch_bytes, |mut scratch| {
+            is_done.store(true, Relaxed);
             let slots = scratch.take(epilogue.slots());
             let kept = scratch.take(kept_bytes(problem, shape));
             let mut compute = |tile: Tile, kernel: &dyn Kernel| {
@@ -131,7 +136,8 @@ fn run_tiles(
         });
     };
     threads.run(count.min(tiles.count()), &work);
-    partials
+    ensure!(is_done.into_inner(), OutOfMemory, "the host has no memory for {scratch_bytes} bytes of scratch");
+    Ok(partials)
 }
 
 /// Multiplies into `kept`, where the sums with a second weight wait for those with the first.

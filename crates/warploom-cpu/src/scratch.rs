@@ -14,14 +14,14 @@ thread_local! {
 pub(crate) struct Scratch<'a>(&'a mut [u8]);
 
 impl<'a> Scratch<'a> {
-    /// Lends this thread's memory, grown to `bytes`.
-    pub(crate) fn with<R>(bytes: usize, body: impl FnOnce(Scratch) -> R) -> R {
+    /// Lends this thread's memory, grown to `bytes`, unless the host has none to spare.
+    pub(crate) fn with<R>(bytes: usize, body: impl FnOnce(Scratch) -> R) -> Option<R> {
         MEMORY.with_borrow_mut(|memory| {
             if memory.len() < bytes + CACHE_LINE {
-                *memory = vec![0; bytes + CACHE_LINE];
+                *memory = bytemuck::try_zeroed_vec(bytes + CACHE_LINE).ok()?;
             }
             let misalignment = memory.as_ptr().addr().wrapping_neg() % CACHE_LINE;
-            body(Scratch(&mut memory[misalignment..][..bytes]))
+            Some(body(Scratch(&mut memory[misalignment..][..bytes])))
         })
     }
 

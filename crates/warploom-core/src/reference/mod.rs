@@ -80,6 +80,8 @@ impl std::error::Error for Mismatch {}
 const SMALL: u64 = 1 << 25;
 /// How many rows and columns cross in a sample's grid, and how many rows of A are decoded at once.
 const LINES: u64 = 64;
+/// Long rows are decoded fewer at a time, so that they have about so many elements together.
+const DECODED: u64 = 1 << 22;
 /// How many matrices are sampled between a batch's first and last.
 const MATRICES: u64 = 2;
 
@@ -207,9 +209,10 @@ impl<'a> Checker<'a> {
         let factors = Factors { problem, a, b, sides };
 
         let mut values = Vec::new();
-        let mut rows = rows.map(|row| (row, factors.row(row))).peekable();
+        let (mut rows, lines) = (rows.peekable(), DECODED.div_ceil(problem.k.max(1)).min(LINES));
         while rows.peek().is_some() {
-            let block: Vec<_> = rows.by_ref().take(LINES as usize).collect();
+            let block: Vec<_> =
+                rows.by_ref().take(lines as usize).map(|row| (row, factors.row(row))).collect();
             for column in columns.clone() {
                 let (b_line, b_up) = factors.column(column);
                 for &(row, (ref a_line, ref a_up)) in &block {

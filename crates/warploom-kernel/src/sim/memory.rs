@@ -80,6 +80,17 @@ impl Region {
         let page = &mut self.pages[index / PAGE_CHUNKS];
         &mut page.get_or_insert_with(|| vec![self.blank.clone(); PAGE_CHUNKS].into())[index % PAGE_CHUNKS]
     }
+
+    /// The same for the host's copies, which have no limit on their size and so may find no memory for a page.
+    fn try_chunk(&mut self, offset: u64) -> Option<&mut Chunk> {
+        if let page @ None = &mut self.pages[(offset / CHUNK) as usize / PAGE_CHUNKS] {
+            let mut chunks = Vec::new();
+            chunks.try_reserve_exact(PAGE_CHUNKS).ok()?;
+            chunks.resize(PAGE_CHUNKS, self.blank.clone());
+            *page = Some(chunks.into());
+        }
+        Some(self.chunk(offset))
+    }
 }
 
 /// A simulated device's global memory.
@@ -174,7 +185,8 @@ impl Memory {
         while done < length {
             let offset = offset as u64 + done as u64;
             let end = length.min(done + (CHUNK - offset % CHUNK) as usize);
-            visit(region.chunk(offset), (offset % CHUNK) as u32, done..end);
+            let refusal = || error!(OutOfMemory, "the host has no memory to simulate {length} more bytes");
+            visit(region.try_chunk(offset).ok_or_else(refusal)?, (offset % CHUNK) as u32, done..end);
             done = end;
         }
         Ok(())

@@ -188,7 +188,9 @@ fn gather(layout: &Layout, source: HostMatrix, target: &mut [u8]) {
 /// Zeros in host memory, or an error where `vec!` would abort.
 pub(crate) fn zeroed<T: bytemuck::Zeroable>(count: usize) -> Result<Vec<T>> {
     bytemuck::try_zeroed_vec(count).map_err(|()| {
-        let gibibytes = count as f64 * size_of::<T>() as f64 / f64::from(1 << 30);
-        error!(OutOfMemory, "cannot allocate {gibibytes:.1} GiB of host memory")
+        let mebibytes = count as f64 * size_of::<T>() as f64 / f64::from(1 << 20);
+        let (amount, unit) =
+            if mebibytes < 1024.0 { (mebibytes, "MiB") } else { (mebibytes / 1024.0, "GiB") };
+        error!(OutOfMemory, "cannot allocate {amount:.1} {unit} of host memory")
     })
 }
