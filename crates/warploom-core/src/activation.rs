@@ -62,6 +62,12 @@ impl FromStr for Activation {
 
     fn from_str(text: &str) -> Result<Self, Error> {
         let wanted = text.trim().to_ascii_lowercase().replace('_', "-");
+        // As models' configurations have them.
+        let wanted = match &*wanted {
+            "gelu-new" | "gelu-pytorch-tanh" => "gelu-tanh",
+            "swish" => "silu",
+            name => name,
+        };
         Self::with_gated().find(|activation| activation.name() == wanted).ok_or_else(|| {
             let names: Vec<_> = Self::with_gated().map(Self::name).collect();
             error!(Invalid, "unknown activation {text:?}; the activations are {}", names.join(", "))

@@ -113,7 +113,7 @@ impl DType {
             U8 => &["u8", "uint8"],
             I32 => &["i32", "int32", "s32"],
             U32 => &["u32", "uint32"],
-            I64 => &["i64", "int64", "s64"],
+            I64 => &["i64", "int64", "s64", "long"],
         }
     }
 }
@@ -128,7 +128,9 @@ impl FromStr for DType {
     type Err = Error;
 
     fn from_str(text: &str) -> Result<Self, Error> {
-        let named = |dtype: &&DType| dtype.names().iter().any(|name| name.eq_ignore_ascii_case(text.trim()));
+        // A module's name may come first, as in `torch.bfloat16`.
+        let wanted = text.rsplit_once('.').map_or(text, |(_, name)| name).trim();
+        let named = |dtype: &&DType| dtype.names().iter().any(|name| name.eq_ignore_ascii_case(wanted));
         Self::ALL.iter().find(named).copied().ok_or_else(|| {
             let names: Vec<_> = Self::ALL.iter().map(DType::to_string).collect();
             error!(Invalid, "unknown type {text:?}; the types are {}", names.join(", "))
@@ -164,7 +166,7 @@ mod tests {
         for &dtype in DType::ALL {
             assert_eq!(dtype.to_string().to_uppercase().parse(), Ok(dtype));
         }
-        assert_eq!("Float32".parse(), Ok(F32));
+        assert_eq!(["Float32", "torch.bfloat16", " np.half"].map(str::parse), [F32, BF16, F16].map(Ok));
         assert!("f24".parse::<DType>().unwrap_err().to_string().contains("bf16"));
     }
 }

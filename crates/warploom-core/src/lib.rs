@@ -10,6 +10,7 @@ pub mod element;
 mod epilogue;
 mod error;
 pub mod expression;
+pub mod fuzz;
 mod host;
 mod problem;
 mod quantized;

@@ -59,7 +59,8 @@ impl Device {
             ("auto", None) => Self::best(),
             ("cpu", None) => Ok(Self::cpu()),
             ("sim", Some(target)) => {
-                Gpu::named(lower.clone(), || warploom_driver::simulate(target)).map(Self::of)
+                let target = target.parse::<Target>()?.to_string();
+                Gpu::named(format!("sim:{target}"), || warploom_driver::simulate(&target)).map(Self::of)
             }
             (kind, index) => {
                 let api = Api::ALL.into_iter().find(|api| api.to_string() == kind).ok_or_else(unknown)?;

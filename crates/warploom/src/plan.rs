@@ -47,7 +47,8 @@ impl fmt::Display for Plan {
     }
 }
 
-/// A kind of GPU, such as `sm_90a`, `gfx942` or `vulkan`. Planning for one needs no such device.
+/// A kind of GPU, such as `sm_90a`, `gfx942` or `vulkan`. Planning for one needs no such device. It also parses from
+/// the name of the card that it describes, such as `H100`.
 ///
 /// It remembers the plans of each weight that it has seen, so planning for another number of rows is quick.
 ///
@@ -80,7 +81,7 @@ impl Target {
         self.1.get_or_make(weight, || Menu::new(weight, &self.0).map(Arc::new))
     }
 
-    /// The names that parse.
+    /// Each target's name.
     pub fn names() -> impl Iterator<Item = &'static str> {
         warploom_kernel::Target::names()
     }

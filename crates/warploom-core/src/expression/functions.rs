@@ -22,6 +22,22 @@ pub(super) fn value(name: &str) -> Option<Expr> {
     })
 }
 
+/// How to write what other languages have a function for.
+pub(super) fn equivalent(name: &str) -> Option<String> {
+    let ours = match name {
+        "maximum" | "fmax" => "max(x, y)",
+        "minimum" | "fmin" => "min(x, y)",
+        "pow" | "power" | "square" => "x ** 2",
+        "rsqrt" => "1 / sqrt(x)",
+        _ => {
+            let cast = name.parse().map(|dtype: DType| dtype.to_string());
+            let known = cast.or_else(|_| name.parse().map(|it: Activation| it.to_string().replace('-', "_")));
+            return known.ok().map(|name| name + "(x)");
+        }
+    };
+    Some(ours.into())
+}
+
 #[derive(Clone, Copy)]
 pub(super) enum Function {
     One(fn(Expr) -> Expr),

@@ -89,7 +89,12 @@ impl<'a> Parser<'a> {
             return Err(self.expected("a result"));
         }
         let mut results = self.expression(0)?;
-        while self.eat(",") {
+        while self.peek().text == "," {
+            let comma = self.take();
+            let (before, after) = self.source.split_at(comma.start);
+            if before.ends_with(char::is_numeric) && after[1..].starts_with(char::is_numeric) {
+                return Err(self.mistake(comma, "write a point in a number, or a space between two results"));
+            }
             let (at, more) = (self.peek(), self.expression(0)?);
             results = self.within_limit(at, results.also(more))?;
         }
@@ -191,7 +196,9 @@ impl<'a> Parser<'a> {
         let name = token.text;
         let Some(function) = Function::named(name) else {
             let names: Vec<_> = Function::all().map(|(name, _)| name).collect();
-            let hint = suggestion(name, &names)
+            let hint = functions::equivalent(name)
+                .map(|ours| format!("; write {ours}"))
+                .or_else(|| suggestion(name, &names))
                 .unwrap_or_else(|| format!("; the functions are {}", names.join(", ")));
             return Err(self.mistake(token, &format!("unknown function {name:?}{hint}")));
         };
@@ -243,7 +250,14 @@ impl<'a> Parser<'a> {
     fn expected(&self, what: &str) -> Error {
         let token = self.peek();
         let found = if token.kind == Kind::End { "the end".into() } else { format!("{:?}", token.text) };
-        self.mistake(token, &format!("expected {what}, found {found}"))
+        let hint = match token.text {
+            "if" => "; write where(condition, x, y)",
+            text if text.starts_with('.') && text[1..].starts_with(char::is_alphabetic) => {
+                "; call a function by its bare name, as in relu(x)"
+            }
+            _ => "",
+        };
+        self.mistake(token, &format!("expected {what}, found {found}{hint}"))
     }
 
     fn mistake(&self, at: Token, what: &str) -> Error {

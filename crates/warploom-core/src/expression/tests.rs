@@ -1,7 +1,7 @@
 use super::random::Vocabulary;
 use super::*;
 use crate::random::Random;
-use crate::{Node, Result, Scalar};
+use crate::{Node, Result, Scalar, fuzz};
 
 const NAMES: [(&str, Binding); 4] = [
     ("bias", Binding::Tensor(DType::F32)),
@@ -72,6 +72,10 @@ fn mistakes_are_named_and_placed() {
         ("0 < acc < 1", "epilogue, column 9: comparisons do not chain; join two with and"),
         ("clamp(acc, 1)", "epilogue, column 1: clamp takes 3 arguments, not 2"),
         ("1 + tahn(acc)", "epilogue, column 5: unknown function \"tahn\"; did you mean \"tanh\"?"),
+        ("rsqrt(acc)", "epilogue, column 1: unknown function \"rsqrt\"; write 1 / sqrt(x)"),
+        ("float16(acc)", "epilogue, column 1: unknown function \"float16\"; write f16(x)"),
+        ("gelu_new(acc)", "epilogue, column 1: unknown function \"gelu_new\"; write gelu_tanh(x)"),
+        ("acc * 1,5", "epilogue, column 8: write a point in a number, or a space between two results"),
         ("gelu-tanh(acc)", "epilogue, column 1: in an epilogue, gelu-tanh is written gelu_tanh"),
         ("acc * rowscale", "unknown name \"rowscale\" in the epilogue; did you mean \"row_scale\"?"),
         ("acc % 2", "// and % are for integers, such as row and column, but here they meet f32"),
@@ -79,6 +83,8 @@ fn mistakes_are_named_and_placed() {
     ] {
         assert_eq!(refusal(text), message);
     }
+    assert!(refusal("acc if acc > 0 else 0").ends_with("write where(condition, x, y)"));
+    assert!(refusal("torch.relu(acc)").ends_with("as in relu(x)"));
     assert!(refusal("row_sum(acc)").contains("first result"));
     assert!(refusal("acc / row_sum(acc)").contains("whole result"));
     assert!(refusal("scatter(acc, row / 2)").contains("divide with //"));
@@ -115,29 +121,16 @@ fn a_gated_operand_is_read_as_its_two_halves() {
     assert!(compiled.graph.nodes().contains(&Node::Up));
 }
 
-/// Set `WARPLOOM_FUZZ_ROUNDS` for a longer run.
 #[test]
 fn damaged_text_is_compiled_or_refused_in_one_line() {
-    let rounds = std::env::var("WARPLOOM_FUZZ_ROUNDS").map_or(3000, |rounds| rounds.parse().unwrap());
-    let splinters: Vec<_> = "( ) , ; = ** // - . e 9e999 \n \r # \0 é 𝑥 \u{feff} not h= gate( row_sum( scatter( i64( 99999999999999999999"
-        .split(' ')
-        .collect();
-    let (mut random, mut compiled) = (Random::new(7), 0);
-    for _ in 0..rounds {
-        let vocabulary =
-            Vocabulary { sums: &["acc"], names: &["rows", "width"], integers: random.below(2) == 0 };
-        let whole = vocabulary.expression(&mut random, 3);
-        compile(&whole, DType::I8).expect(&whole);
-        let mut text: Vec<_> = whole.chars().collect();
-        for _ in 0..1 + random.below(3) {
-            let start = random.below(text.len() as u64 + 1) as usize;
-            let end = text.len().min(start + random.below(4) as usize);
-            text.splice(start..end, random.pick(&splinters).chars());
-        }
-        match compile(&String::from_iter(text), DType::I8) {
-            Ok(_) => compiled += 1,
-            Err(error) => assert!(!error.to_string().contains(char::is_control), "{error}"),
-        }
-    }
-    assert!(compiled > 0);
+    let mut random = Random::new(7);
+    let sample = |index: usize| {
+        let vocabulary = Vocabulary { sums: &["acc"], names: &["rows", "width"], integers: index < 500 };
+        vocabulary.expression(&mut random, 3)
+    };
+    let samples: Vec<_> = (0..1000).map(sample).collect();
+    samples.iter().for_each(|whole| _ = compile(whole, DType::I8).expect(whole));
+    let words = ") ; = ** // e 9e999 # not if h= gate gate( row_sum scatter i64 swiglu where inf";
+    let damaged = fuzz::damaged_text(&samples, words, 3000);
+    assert!(damaged.filter(|text| fuzz::is_taken(&compile(text, DType::I8), text)).count() > 100);
 }

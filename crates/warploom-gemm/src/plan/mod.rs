@@ -192,10 +192,16 @@ impl FromStr for PartialPlan {
     fn from_str(text: &str) -> Result<Self> {
         ensure!(text.len() <= MAX_TEXT, Invalid, "a plan has at most {MAX_TEXT} bytes, not {}", text.len());
         let mut plan = Self::default();
-        for choice in text.to_lowercase().split(',').map(str::trim).filter(|choice| !choice.is_empty()) {
+        let text = text.to_lowercase();
+        for choice in text.split([',', ';', '\n']).map(str::trim).filter(|it| !["", "default"].contains(it)) {
             let (key, value) = choice
                 .split_once('=')
                 .ok_or_else(|| error!(Invalid, "{choice:?} in the plan is not of the form key=value"))?;
+            ensure!(
+                !value.contains('='),
+                Invalid,
+                "{choice:?} in the plan needs a comma between its choices"
+            );
             plan.set(key.trim(), value.trim())?;
         }
         Ok(plan)
@@ -218,6 +224,7 @@ mod tests {
     fn a_plan_parses_as_people_type_it() {
         let typed: PartialPlan = " Atom=WGMMA, tile = 128 × 256 X 64,alias=true,vector=8+8,".parse().unwrap();
         assert_eq!(typed.to_string(), "atom=wgmma,tile=128x256x64,vector=8,alias=yes");
+        assert_eq!("Default; stages=2".parse::<PartialPlan>(), "stages=2".parse());
     }
 
     #[test]
@@ -226,6 +233,7 @@ mod tests {
         assert!(mistake("tiles=1").contains("the keys are atom, tile"));
         assert!(mistake("loader=dma").contains("sync, async, tma"));
         assert!(mistake("tile=128x256").contains("3 numbers"));
+        assert!(mistake("atom=mma stages=3").contains("needs a comma"));
         assert!(mistake("stages=0").contains("from 1"));
         assert!(mistake("stages=2,stages=3").contains("two different"));
     }

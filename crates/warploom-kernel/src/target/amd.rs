@@ -37,6 +37,7 @@ impl Generation {
 /// A typical card of a generation.
 struct Card {
     name: &'static str,
+    model: &'static str,
     cores: u32,
     shared_kib: u32,
     megahertz: u32,
@@ -46,22 +47,23 @@ struct Card {
     rates: [u32; 2],
 }
 
-/// By [`Generation`]: one die of an MI250X, MI300X, MI355X, RX 7900 XTX, RX 9070 XT.
+/// By [`Generation`]. An MI250X is two such devices.
 #[rustfmt::skip]
 const CARDS: [Card; 5] = [
-    Card { name: "gfx90a",  cores: 110, shared_kib: 64,  megahertz: 1700, bandwidth: 1638, cache_mib: 8,   rates: [64, 64] },
-    Card { name: "gfx942",  cores: 304, shared_kib: 64,  megahertz: 2100, bandwidth: 5300, cache_mib: 256, rates: [64, 64] },
-    Card { name: "gfx950",  cores: 256, shared_kib: 160, megahertz: 2400, bandwidth: 8000, cache_mib: 256, rates: [64, 64] },
-    Card { name: "gfx1100", cores: 96,  shared_kib: 64,  megahertz: 2500, bandwidth: 960,  cache_mib: 96,  rates: [64, 2] },
-    Card { name: "gfx1201", cores: 64,  shared_kib: 64,  megahertz: 2970, bandwidth: 640,  cache_mib: 64,  rates: [64, 2] },
+    Card { name: "gfx90a",  model: "MI250X",      cores: 110, shared_kib: 64,  megahertz: 1700, bandwidth: 1638, cache_mib: 8,   rates: [64, 64] },
+    Card { name: "gfx942",  model: "MI300X",      cores: 304, shared_kib: 64,  megahertz: 2100, bandwidth: 5300, cache_mib: 256, rates: [64, 64] },
+    Card { name: "gfx950",  model: "MI355X",      cores: 256, shared_kib: 160, megahertz: 2400, bandwidth: 8000, cache_mib: 256, rates: [64, 64] },
+    Card { name: "gfx1100", model: "RX 7900 XTX", cores: 96,  shared_kib: 64,  megahertz: 2500, bandwidth: 960,  cache_mib: 96,  rates: [64, 2] },
+    Card { name: "gfx1201", model: "RX 9070 XT",  cores: 64,  shared_kib: 64,  megahertz: 2970, bandwidth: 640,  cache_mib: 64,  rates: [64, 2] },
 ];
 
-pub(super) fn names() -> impl Iterator<Item = &'static str> {
-    CARDS.iter().map(|card| card.name)
+/// Each target's name, and that of its card.
+pub(super) fn names() -> impl Iterator<Item = [&'static str; 2]> {
+    CARDS.iter().map(|card| [card.name, card.model])
 }
 
 pub(super) fn named(name: &str) -> Option<Target> {
-    names().any(|known| known == name).then(|| Target::amd(name))?
+    names().any(|[known, _]| known == name).then(|| Target::amd(name))?
 }
 
 impl Target {

@@ -131,13 +131,20 @@ pub enum Capability {
 impl Target {
     /// The names that [`Target::named`] takes.
     pub fn names() -> impl Iterator<Item = &'static str> {
-        nvidia::names().chain(amd::names()).chain([vulkan::NAME])
+        spellings().map(|[name, _]| name)
     }
 
-    /// A typical device of that name, in any letter case.
+    /// A typical device of that name, or the card that it describes, as people write them: `sm_90a`, `SM90`, `H100`.
     pub fn named(name: &str) -> Result<Self> {
-        let wanted = name.trim().to_ascii_lowercase();
-        [nvidia::named, amd::named, vulkan::named].iter().find_map(|named| named(&wanted)).ok_or_else(|| {
+        let bare = |name: &str| {
+            let name = name.to_ascii_lowercase().replace([' ', '_', '-'], "");
+            name.trim().trim_end_matches(|letter| letter == 'a' && name.starts_with("sm")).to_owned()
+        };
+        let found = spellings().find(|known| known.map(bare).contains(&bare(name)));
+        let describe = |[name, _]: [&str; 2]| {
+            [nvidia::named, amd::named, vulkan::named].iter().find_map(|named| named(name))
+        };
+        found.and_then(describe).ok_or_else(|| {
             let names: Vec<_> = Self::names().collect();
             error!(Invalid, "unknown target {name:?}; the targets are {}", names.join(", "))
         })
@@ -147,6 +154,10 @@ impl Target {
     pub fn has(&self, capability: Capability) -> bool {
         self.capabilities.contains(&capability)
     }
+}
+
+fn spellings() -> impl Iterator<Item = [&'static str; 2]> {
+    nvidia::names().chain(amd::names()).chain([[vulkan::NAME; 2]])
 }
 
 #[cfg(test)]
@@ -171,8 +182,10 @@ mod tests {
     }
 
     #[test]
-    fn an_unknown_name_lists_the_known_ones() {
-        assert_eq!(Target::named(" SM_90a").unwrap().name, "sm_90a");
+    fn a_name_is_taken_as_people_write_it_and_an_unknown_one_lists_the_known() {
+        let typed = [" SM_90a", "sm90", "h100", "sm_100a", "rtx-4090", "MI300X"];
+        let names = typed.map(|name| Target::named(name).unwrap().name);
+        assert_eq!(names, ["sm_90a", "sm_90a", "sm_90a", "sm_100", "sm_89", "gfx942"]);
         assert!(Target::named("sm_70").unwrap_err().to_string().contains("sm_75"));
     }
 }

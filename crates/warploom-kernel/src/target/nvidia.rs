@@ -7,6 +7,7 @@ use super::{Atom, Capability, Digit, Family, Hardware, Isa, Layout, Target};
 /// A typical card of an architecture.
 struct Card {
     name: &'static str,
+    model: &'static str,
     sm: u32,
     cores: u32,
     threads_per_core: u32,
@@ -20,14 +21,13 @@ struct Card {
 
 #[rustfmt::skip]
 const CARDS: [Card; 7] = [
-    // T4, A100, RTX 3090, RTX 4090, H100, B200, RTX 5090.
-    Card { name: "sm_75",  sm: 75,  cores: 40,  threads_per_core: 1024, shared_kib: 64,  megahertz: 1400, bandwidth: 320,  cache_mib: 4,   rates: [64, 2, 512] },
-    Card { name: "sm_80",  sm: 80,  cores: 108, threads_per_core: 2048, shared_kib: 164, megahertz: 1410, bandwidth: 2039, cache_mib: 40,  rates: [64, 32, 1024] },
-    Card { name: "sm_86",  sm: 86,  cores: 82,  threads_per_core: 1536, shared_kib: 100, megahertz: 1700, bandwidth: 936,  cache_mib: 6,   rates: [128, 2, 256] },
-    Card { name: "sm_89",  sm: 89,  cores: 128, threads_per_core: 1536, shared_kib: 100, megahertz: 2520, bandwidth: 1008, cache_mib: 72,  rates: [128, 2, 256] },
-    Card { name: "sm_90a", sm: 90,  cores: 132, threads_per_core: 2048, shared_kib: 228, megahertz: 1750, bandwidth: 3350, cache_mib: 50,  rates: [128, 64, 1280] },
-    Card { name: "sm_100", sm: 100, cores: 148, threads_per_core: 2048, shared_kib: 228, megahertz: 1750, bandwidth: 8000, cache_mib: 126, rates: [128, 64, 1024] },
-    Card { name: "sm_120", sm: 120, cores: 170, threads_per_core: 1536, shared_kib: 100, megahertz: 2400, bandwidth: 1792, cache_mib: 96,  rates: [128, 2, 256] },
+    Card { name: "sm_75",  model: "T4",       sm: 75,  cores: 40,  threads_per_core: 1024, shared_kib: 64,  megahertz: 1400, bandwidth: 320,  cache_mib: 4,   rates: [64, 2, 512] },
+    Card { name: "sm_80",  model: "A100",     sm: 80,  cores: 108, threads_per_core: 2048, shared_kib: 164, megahertz: 1410, bandwidth: 2039, cache_mib: 40,  rates: [64, 32, 1024] },
+    Card { name: "sm_86",  model: "RTX 3090", sm: 86,  cores: 82,  threads_per_core: 1536, shared_kib: 100, megahertz: 1700, bandwidth: 936,  cache_mib: 6,   rates: [128, 2, 256] },
+    Card { name: "sm_89",  model: "RTX 4090", sm: 89,  cores: 128, threads_per_core: 1536, shared_kib: 100, megahertz: 2520, bandwidth: 1008, cache_mib: 72,  rates: [128, 2, 256] },
+    Card { name: "sm_90a", model: "H100",     sm: 90,  cores: 132, threads_per_core: 2048, shared_kib: 228, megahertz: 1750, bandwidth: 3350, cache_mib: 50,  rates: [128, 64, 1280] },
+    Card { name: "sm_100", model: "B200",     sm: 100, cores: 148, threads_per_core: 2048, shared_kib: 228, megahertz: 1750, bandwidth: 8000, cache_mib: 126, rates: [128, 64, 1024] },
+    Card { name: "sm_120", model: "RTX 5090", sm: 120, cores: 170, threads_per_core: 1536, shared_kib: 100, megahertz: 2400, bandwidth: 1792, cache_mib: 96,  rates: [128, 2, 256] },
 ];
 
 /// The first architecture with each capability that every later one keeps.
@@ -48,8 +48,9 @@ const SINCE: [(u32, Capability); 14] = [
     (90, Capability::DependentLaunch),
 ];
 
-pub(super) fn names() -> impl Iterator<Item = &'static str> {
-    CARDS.iter().map(|card| card.name)
+/// Each target's name, and that of its card.
+pub(super) fn names() -> impl Iterator<Item = [&'static str; 2]> {
+    CARDS.iter().map(|card| [card.name, card.model])
 }
 
 pub(super) fn named(name: &str) -> Option<Target> {
@@ -173,7 +174,7 @@ mod tests {
 
     #[test]
     fn every_fragment_lies_as_the_ptx_isa_says() {
-        for atom in names().flat_map(|name| named(name).unwrap().atoms.to_vec()) {
+        for atom in names().flat_map(|[name, _]| named(name).unwrap().atoms.to_vec()) {
             for role in [Role::A, Role::B, Role::Sum] {
                 let Some(layout) = atom.layout(role) else { continue };
                 for (thread, i) in
