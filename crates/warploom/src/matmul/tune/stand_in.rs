@@ -2,7 +2,7 @@
 
 use std::time::Duration;
 
-use warploom_core::Matrix;
+use warploom_core::{Matrix, Side, ensure};
 
 use crate::device::CPU;
 use crate::gpu::Ready;
@@ -30,6 +30,27 @@ fn lead(region: &Region) -> u64 {
     region.span().start % u64::from(Matrix::MAX_ALIGNMENT) / element * element
 }
 
+/// The memory that replaces an input, unless the caller's own serves. The factors have no role.
+fn stand_in(matmul: &Matmul, region: &Region, role: Option<&Role>, seed: u64) -> Result<Option<Tensor>> {
+    let (dtype, bytes) = (region.layout.dtype, region.layout.element_bytes());
+    let count = (lead(region) as usize + region.layout.span().len()) / bytes;
+    match role {
+        None | Some(Role::Up | Role::Bias | Role::Addend) => {}
+        Some(_) if region.device.is_some() => return Ok(None),
+        Some(Role::Named(name)) => {
+            let why = "may hold indices, for which random numbers would not do";
+            ensure!(dtype.is_float(), Invalid, "tuning needs the data of {name:?}, since it {why}");
+        }
+        Some(Role::Part(Side::Ends)) => {
+            let rows = matmul.a.layout.shape()[0];
+            let even: Vec<_> = (1..=count).map(|group| (rows * group / count) as i32).collect();
+            return Tensor::from_slice(&CPU, &even, [count]).map(Some);
+        }
+        Some(_) => {}
+    }
+    Tensor::random(&CPU, dtype, [count], seed).map(Some)
+}
+
 impl<'a> StandIns<'a> {
     pub(super) fn new(matmul: &Matmul<'a>, device: &'a Device) -> Result<Self> {
         // An addend that is laid out as the output makes the same problem as one in place.
@@ -37,15 +58,10 @@ impl<'a> StandIns<'a> {
             true => matmul.clone().add(TensorView(matmul.fresh_output()?)),
             false => matmul.clone(),
         };
-        // Any other tensor may hold indices, for which random numbers would not do.
-        let roles =
-            original.operands.iter().map(|(role, _)| matches!(role, Role::Up | Role::Bias | Role::Addend));
-        let random = |(seed, (region, is_replaced)): (u64, (&Region, bool))| {
-            let count = (lead(region) as usize + region.layout.span().len()) / region.layout.element_bytes();
-            is_replaced.then(|| Tensor::random(&CPU, region.layout.dtype, [count], seed)).transpose()
-        };
-        let inputs = original.inputs().zip([true; 2].into_iter().chain(roles));
-        let on_host = (0..).zip(inputs).map(random).collect::<Result<Vec<_>>>()?;
+        let roles = [None; 2].into_iter().chain(original.operands.iter().map(|(role, _)| Some(role)));
+        let inputs = (0..).zip(original.inputs().zip(roles));
+        let on_host = inputs.map(|(seed, (region, role))| stand_in(&original, region, role, seed));
+        let on_host = on_host.collect::<Result<Vec<_>>>()?;
 
         let bytes: usize = on_host.iter().flatten().map(|tensor| tensor.view().0.layout.bytes()).sum();
         let real = device.gpu.filter(|gpu| !gpu.backend.description().is_software);

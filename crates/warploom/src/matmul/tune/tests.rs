@@ -3,6 +3,7 @@
 use std::fs;
 use std::path::Path;
 
+use warploom_core::fuzz;
 use warploom_kernel::Program;
 
 use super::*;
@@ -91,6 +92,25 @@ fn a_damaged_or_illegal_entry_counts_as_absent() {
     }
     tune_to_runner_up(&open("sm_80", cache.path()));
     assert_eq!(fs::read_to_string(&path).unwrap(), whole);
+}
+
+#[test]
+fn an_edited_plan_is_refused_or_gives_the_right_result() {
+    let cache = tempfile::tempdir().unwrap();
+    let words = "yes no fma mma wgmma coopmat mfma sync async tma plain padded swizzled direct staged shifted \
+                 simple prefetch interleaved single block rows global cluster a b both";
+    for target in ["sm_90a", "sm_80", "vulkan", "gfx942"] {
+        let (product, device) = (planned(), open(target, cache.path()));
+        let (gpu, stand_ins) = (device.gpu.unwrap(), StandIns::new(&product, &device).unwrap());
+        let plans = product.plans(&gpu.target).unwrap();
+        let samples: Vec<_> = plans.iter().step_by(3).map(|candidate| candidate.plan.to_string()).collect();
+        let is_run = |text: &String| {
+            let ready = text.parse().and_then(|plan| gpu.build(&stand_ins.call.problem, plan));
+            ready.iter().for_each(|ready| stand_ins.verify(ready).expect(text));
+            fuzz::is_taken(&ready, text)
+        };
+        assert!(fuzz::damaged_text(&samples, words, 300).filter(is_run).count() > 0);
+    }
 }
 
 #[test]
