@@ -14,6 +14,7 @@ use std::fs::{self, File};
 use std::io::{self, Read, Write};
 use std::path::{Path, PathBuf};
 
+use atomic_write_file::AtomicWriteFile;
 use etcetera::BaseStrategy;
 use warploom_core::{Matrix, Node, Problem, error};
 use warploom_driver::Backend;
@@ -84,10 +85,9 @@ impl Store {
 
 fn replace(folder: &Path, path: &Path, text: &str) -> io::Result<()> {
     fs::create_dir_all(folder)?;
-    // Unlike a temporary file's own, the usual permissions let a service read what another user has tuned.
-    let mut file = tempfile::Builder::new().make_in(folder, |path| File::create_new(path))?;
+    let mut file = AtomicWriteFile::open(path)?;
     file.write_all(text.as_bytes())?;
-    file.persist(path).map(drop).map_err(|failure| failure.error)
+    file.commit()
 }
 
 fn sizes(Problem { batch, m, n, k, .. }: &Problem) -> String {

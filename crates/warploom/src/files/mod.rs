@@ -16,11 +16,15 @@
 mod bytes;
 mod checkpoint;
 mod destination;
+mod json;
 mod npy;
 mod npz;
 mod safetensors;
+mod shards;
+mod whole;
 
 use std::path::{Path, PathBuf};
+use std::sync::Arc;
 
 use warploom_core::{DType, Error, Result, ensure, error};
 
@@ -28,22 +32,54 @@ use crate::TensorView;
 use crate::tensor::Layout;
 use bytes::Bytes;
 pub use checkpoint::load_quantized;
-pub use destination::{Destination, replace};
+pub use destination::Destination;
+use shards::Shards;
+#[doc(hidden)]
+pub use whole::{expect_replaceable, replace};
 
 const FORMATS: &str = ".npy, .npz, .safetensors and .safetensors.index.json";
 
-/// An opened `.npy`, `.npz` or safetensors file, or the index of a sharded safetensors checkpoint.
+/// An opened `.npy`, `.npz` or safetensors file, or a safetensors checkpoint given by its folder or its index.
 #[derive(Clone, Debug)]
 pub struct ArrayFile {
     path: PathBuf,
-    contents: Bytes,
+    contents: Contents,
     /// Opens a shard as this file was opened.
     load: fn(&Path) -> Result<Bytes>,
     untyped_bytes: Option<DType>,
 }
 
+#[derive(Clone, Debug)]
+enum Contents {
+    Npy(Bytes),
+    Npz(Bytes),
+    Safetensors(Bytes),
+    Checkpoint(Arc<Shards>),
+}
+
+impl Contents {
+    fn open(path: &Path, load: fn(&Path) -> Result<Bytes>) -> Result<Self> {
+        if path.is_dir() || has_extension(path, "json") {
+            return Shards::open(path).map(Arc::new).map(Self::Checkpoint);
+        }
+        let bytes = load(path)?;
+        refuse_stand_ins(&bytes)?;
+        if bytes.starts_with(npy::MAGIC) {
+            Ok(Self::Npy(bytes))
+        } else if safetensors::has_header(&bytes) {
+            Ok(Self::Safetensors(bytes))
+        } else if bytes.starts_with(npz::MAGIC) {
+            Ok(Self::Npz(bytes))
+        } else if has_extension(path, "safetensors") {
+            Ok(Self::Safetensors(bytes))
+        } else {
+            Err(error!(Io, "this is not an array file; the formats that are read are {FORMATS}"))
+        }
+    }
+}
+
 impl ArrayFile {
-    /// Reads the whole file into memory.
+    /// Reads the whole file into memory. Of a checkpoint, a shard is read each time that an array in it is taken.
     pub fn read(path: impl AsRef<Path>) -> Result<Self> {
         Self::open(path.as_ref(), Bytes::read)
     }
@@ -53,7 +89,7 @@ impl ArrayFile {
     ///
     /// # Safety
     ///
-    /// Nothing may write to the file, or to an index's shards, while this value or an [`Array`] from it lives.
+    /// Nothing may write to the file, or to a checkpoint's shards, while this value or an [`Array`] from it lives.
     /// Replacing the file by renaming another over it, as [`Destination`] does, is fine.
     pub unsafe fn map(path: impl AsRef<Path>) -> Result<Self> {
         // SAFETY: only this file and its shards are given to the closure, and the caller keeps them unchanged.
@@ -61,7 +97,7 @@ impl ArrayFile {
     }
 
     fn open(path: &Path, load: fn(&Path) -> Result<Bytes>) -> Result<Self> {
-        let contents = load(path).map_err(|error| about(path, &error))?;
+        let contents = Contents::open(path, load).map_err(|error| about(path, &error))?;
         Ok(Self { path: path.to_owned(), contents, load, untyped_bytes: None })
     }
 
@@ -71,41 +107,40 @@ impl ArrayFile {
         Self { untyped_bytes: Some(dtype), ..self }
     }
 
+    /// The names of its arrays. The array of a `.npy` file has none.
+    pub fn names(&self) -> Result<Vec<String>> {
+        let names = match &self.contents {
+            Contents::Npy(_) => Ok(Vec::new()),
+            Contents::Npz(bytes) => npz::names(bytes),
+            Contents::Safetensors(bytes) => safetensors::names(bytes),
+            Contents::Checkpoint(shards) => Ok(shards.names().map(str::to_owned).collect()),
+        };
+        names.map_err(|error| about(&self.path, &error))
+    }
+
     /// The array of that name, or the file's only array.
     ///
     /// # Errors
     ///
-    /// If the file is damaged or of another format, if its elements are of no [`DType`], or if `name` does
+    /// If the file is damaged, if its elements are of no [`DType`], or if `name` does
     /// not pick one array. The message then lists the names.
     pub fn array(&self, name: Option<&str>) -> Result<Array> {
         self.decode(name).map_err(|error| about(&self.path, &error))
     }
 
     fn decode(&self, name: Option<&str>) -> Result<Array> {
-        let contents = &self.contents;
-        ensure!(!contents.is_empty(), Io, "the file is empty");
-        refuse_pointer(contents)?;
-        if contents.starts_with(npy::MAGIC) {
-            if let Some(name) = name {
-                return Err(error!(Invalid, "a .npy file holds one array, with no name; leave out {name:?}"));
+        match (&self.contents, name) {
+            (Contents::Npy(bytes), None) => npy::decode(bytes, self.untyped_bytes),
+            (Contents::Npy(_), Some(name)) => {
+                Err(error!(Invalid, "a .npy file holds one array, with no name; leave out {name:?}"))
             }
-            npy::decode(contents, self.untyped_bytes)
-        } else if contents.starts_with(npz::MAGIC) {
-            npy::decode(&npz::member(contents, name)?, self.untyped_bytes)
-        } else if has_extension(&self.path, "json") {
-            let (name, shard) = safetensors::find_shard(contents, name)?;
-            Self::open(&self.path.with_file_name(shard), self.load)?.shard(&name)
-        } else if has_extension(&self.path, "safetensors") || safetensors::has_header(contents) {
-            safetensors::decode(contents, name)
-        } else {
-            Err(error!(Io, "this is not an array file; the formats that are read are {FORMATS}"))
+            (Contents::Npz(bytes), _) => npy::decode(&npz::member(bytes, name)?, self.untyped_bytes),
+            (Contents::Safetensors(bytes), _) => safetensors::decode(bytes, name),
+            (Contents::Checkpoint(shards), _) => shards.read(name, |path, name| {
+                let bytes = (self.load)(path)?;
+                refuse_stand_ins(&bytes).and_then(|()| safetensors::decode(&bytes, Some(name)))
+            }),
         }
-    }
-
-    /// An index may name only files that hold arrays, so no chain of indices can loop.
-    fn shard(&self, name: &str) -> Result<Array> {
-        ensure!(!has_extension(&self.path, "json"), Io, "the shard {} is an index", self.path.display());
-        self.array(Some(name))
     }
 }
 
@@ -175,7 +210,7 @@ fn choose<'a>(names: impl IntoIterator<Item = &'a str>, wanted: Option<&str>) ->
             + name.iter().rev().zip(wanted.iter().rev()).take_while(same).count()
     };
     names.sort_by_cached_key(|&name| (std::cmp::Reverse(likeness(name)), name));
-    let listed: Vec<_> = names.iter().take(MOST_LISTED).map(|name| name.escape_debug().to_string()).collect();
+    let listed: Vec<_> = names.iter().take(MOST_LISTED).map(|name| format!("{name:.200}")).collect();
     let mut list = listed.join(", ");
     if names.len() > MOST_LISTED {
         list += &format!(" and {} more", names.len() - MOST_LISTED);
@@ -186,9 +221,13 @@ fn choose<'a>(names: impl IntoIterator<Item = &'a str>, wanted: Option<&str>) ->
     })
 }
 
-fn refuse_pointer(contents: &[u8]) -> Result<()> {
-    let is_pointer = contents.starts_with(b"version https://git-lfs");
+/// Refuses what a failed download leaves in a file's place.
+fn refuse_stand_ins(start: &[u8]) -> Result<()> {
+    ensure!(!start.is_empty(), Io, "the file is empty");
+    let is_pointer = start.starts_with(b"version https://git-lfs");
     ensure!(!is_pointer, Io, "this is a Git LFS pointer, not the data; fetch that with `git lfs pull`");
+    let is_page = start.get(..9).is_some_and(|start| start.eq_ignore_ascii_case(b"<!doctype"));
+    ensure!(!is_page, Io, "this is a web page, not the data; download the raw file");
     Ok(())
 }
 
@@ -196,9 +235,16 @@ fn has_extension(path: &Path, extension: &str) -> bool {
     path.extension().is_some_and(|found| found.eq_ignore_ascii_case(extension))
 }
 
-/// Puts the file's path in front of the message.
+/// Puts the file's path in front of the message. Either may quote the file, so control characters are escaped.
 fn about(path: &Path, error: &Error) -> Error {
-    Error::new(error.kind(), format!("{}: {error}", path.display()))
+    let shown =
+        |letter: char| if letter.is_control() { letter.escape_debug().collect() } else { letter.to_string() };
+    Error::new(error.kind(), format!("{}: {error}", path.display()).chars().map(shown).collect::<String>())
+}
+
+/// The same with the bare name, for one of a checkpoint's files.
+fn within(path: &Path, error: &Error) -> Error {
+    about(path.file_name().map_or(path, Path::new), error)
 }
 
 fn io_error(error: std::io::Error) -> Error {

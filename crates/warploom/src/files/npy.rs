@@ -2,14 +2,17 @@
 //!
 //! The header is read here because the crates that parse it refuse the types that `ml_dtypes` writes.
 
+use std::borrow::Cow;
+
 use warploom_core::{DType, Error, Result, ensure, error};
 
 use super::{Array, Bytes};
 
 pub(super) const MAGIC: &[u8] = b"\x93NUMPY";
 
-/// NumPy's own limit.
+/// NumPy's own limits.
 const MOST_AXES: usize = 64;
+const LONGEST_HEADER: usize = 10_000;
 
 /// Type codes without their byte order. The first row of a type is the one written.
 const CODES: [(&str, DType); 11] = [
@@ -30,8 +33,8 @@ pub(super) fn decode(contents: &Bytes, untyped_bytes: Option<DType>) -> Result<A
     let (header, data) = split(contents)?;
     let field = |key: &str| -> Result<&str> {
         let mut spellings = ['\'', '"'].into_iter().map(|quote| format!("{quote}{key}{quote}"));
-        let (_, rest) = spellings.find_map(|key| header.split_once(&key)).ok_or_else(|| damaged(key))?;
-        Ok(rest.trim_start_matches([':', ' ']))
+        let rest = spellings.find_map(|key| header.split_once(&key)?.1.trim_start().strip_prefix(':'));
+        rest.map(str::trim_start).ok_or_else(|| damaged(key))
     };
 
     let descriptor = field("descr")?;
@@ -52,7 +55,7 @@ pub(super) fn decode(contents: &Bytes, untyped_bytes: Option<DType>) -> Result<A
 }
 
 /// The header's text, and all that follows it.
-fn split(contents: &Bytes) -> Result<(&str, Bytes)> {
+fn split(contents: &Bytes) -> Result<(Cow<'_, str>, Bytes)> {
     let cut = || error!(Io, "the file is cut short inside its header");
     let (start, length) = match *contents.strip_prefix(MAGIC).ok_or_else(|| damaged("signature"))? {
         [1, _, a, b, ..] => (10, u16::from_le_bytes([a, b]).into()),
@@ -62,8 +65,13 @@ fn split(contents: &Bytes) -> Result<(&str, Bytes)> {
         }
         _ => return Err(cut()),
     };
-    let header = contents[start..].get(..length).ok_or_else(cut)?;
-    let header = str::from_utf8(header).map_err(|_| damaged("text"))?;
+    ensure!(
+        length <= LONGEST_HEADER,
+        Unsupported,
+        "its header has {length} bytes; the limit is {LONGEST_HEADER}"
+    );
+    // Before version 3 it is Latin-1, but only the names of a record's fields go beyond ASCII.
+    let header = String::from_utf8_lossy(contents[start..].get(..length).ok_or_else(cut)?);
     Ok((header, contents.slice(start + length..contents.len())))
 }
 

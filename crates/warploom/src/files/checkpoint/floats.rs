@@ -4,7 +4,7 @@ use serde_json::Value;
 use warploom_core::{Code, DType, Result, error};
 
 use super::assemble;
-use super::tensors::{Layer, Part};
+use super::layer::{Layer, Part};
 use crate::QuantizedWeight;
 use crate::quantized::Encoding;
 

@@ -4,7 +4,7 @@ use serde_json::Value;
 use warploom_core::DType::{BF16, F16, F32, I32, I64};
 use warploom_core::{Code, DType, Result, ensure, error};
 
-use super::tensors::{Layer, Part};
+use super::layer::{Layer, Part};
 use super::{assemble, floats};
 use crate::QuantizedWeight;
 use crate::quantized::Encoding;
@@ -27,12 +27,12 @@ pub(super) fn gptq(layer: &Layer, settings: &Value) -> Result<QuantizedWeight> {
     let scales = layer.part(".scales", SCALE_TYPES)?;
     let encoding = Encoding::plain(code, group_size(&settings["group_size"])?, scales.dtype(), &[n, k])?;
     let (scales, pitch) = (scales.shaped(&[encoding.groups(), n])?, n.div_ceil(fields.count));
-    let mut zeros = layer.part(".qzeros", &[I32])?.shaped(&[encoding.groups(), pitch])?.words();
-    if format == "gptq" {
-        // The first version stores one less. gptqmodel subtracts from the whole word, so a zero borrows.
-        zeros.iter_mut().for_each(|word| *word = word.wrapping_add(fields.ones()));
-    }
-    let zero = |row: usize, group: usize| fields.get(zeros[group * pitch + row / fields.count], row);
+    let zeros = layer.part(".qzeros", &[I32])?.shaped(&[encoding.groups(), pitch])?;
+    // The first version stores one less. gptqmodel subtracts from the whole word, so a zero borrows.
+    let (zeros, lacking) = (zeros.words(), if format == "gptq" { fields.ones() } else { 0 });
+    let zero = |row: usize, group: usize| {
+        fields.get(zeros(group * pitch + row / fields.count).wrapping_add(lacking), row)
+    };
     let is_centred =
         || (0..encoding.groups()).all(|group| (0..n).all(|row| zero(row, group) == code.default_zero()));
     let encoding = Encoding { has_zeros: !(settings["sym"] == true && is_centred()), ..encoding };
@@ -41,7 +41,7 @@ pub(super) fn gptq(layer: &Layer, settings: &Value) -> Result<QuantizedWeight> {
         encoding,
         layer.optional(".g_idx", &[I32, I64])?,
         settings["desc_act"] == true,
-        |row, k| fields.get(codes[k / fields.count * n + row], k),
+        |row, k| fields.get(codes(k / fields.count * n + row), k),
         |row, group| (scales.number(group * n + row) as f32, zero(row, group)),
     )
 }
@@ -63,13 +63,15 @@ pub(super) fn awq(layer: &Layer, settings: &Value) -> Result<QuantizedWeight> {
     let encoding =
         Encoding { has_zeros: true, ..Encoding::plain(Code::Int4, group, scales.dtype(), &[n, k])? };
     let scales = scales.shaped(&[encoding.groups(), n])?;
-    let (codes, zeros) =
-        (codes.words(), layer.part(".qzeros", &[I32])?.shaped(&[encoding.groups(), pitch])?.words());
-    let field = |words: &[u32], line: usize, row: usize| {
-        Fields::of(Code::Int4).get(words[line * pitch + row / 8], row % 8 / 2 + row % 2 * 4)
-    };
-    let groups = |row, group| (scales.number(group * n + row) as f32, field(&zeros, group, row));
-    in_order(encoding, None, false, |row, k| field(&codes, k, row), groups)
+    let zeros = layer.part(".qzeros", &[I32])?.shaped(&[encoding.groups(), pitch])?;
+    let [codes, zeros] = [&codes, &zeros].map(Part::words).map(|words| {
+        move |row: usize, line: usize| {
+            Fields::of(Code::Int4).get(words(line * pitch + row / 8), row % 8 / 2 + row % 2 * 4)
+        }
+    });
+    in_order(encoding, None, false, codes, |row, group| {
+        (scales.number(group * n + row) as f32, zeros(row, group))
+    })
 }
 
 /// Codes run along K within a row, and zero points along N. Both are signed, plus the default zero point.
@@ -126,17 +128,15 @@ pub(super) fn compressed_tensors(layer: &Layer, settings: &Value) -> Result<Quan
         true => Some(layer.part(".weight_zero_point", &[I32])?),
         false => layer.optional(".weight_zero_point", &[I32])?,
     };
-    let zeros =
-        zeros.map(|it| it.shaped(&[n.div_ceil(fields.count), groups])).transpose()?.map(|it| it.words());
-    let zero = |row: usize, group: usize| {
-        Some(fields.get(zeros.as_ref()?[row / fields.count * groups + group], row))
-    };
+    let zeros = zeros.map(|zeros| zeros.shaped(&[n.div_ceil(fields.count), groups])).transpose()?;
+    let zeros = zeros.as_ref().map(Part::words);
+    let zero = |row: usize, group: usize| Some(fields.get(zeros?(row / fields.count * groups + group), row));
     let (codes, pitch) = (codes.words(), k.div_ceil(fields.count));
     in_order(
         Encoding { has_zeros: zeros.is_some(), ..encoding },
         layer.optional(".weight_g_idx", &[I32, I64])?,
         is_shuffled,
-        |row, k| fields.get(codes[row * pitch + k / fields.count], k),
+        |row, k| fields.get(codes(row * pitch + k / fields.count), k),
         |row, group| (scales.number(row * groups + group) as f32, zero(row, group).unwrap_or_default()),
     )
 }

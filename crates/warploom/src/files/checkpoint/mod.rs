@@ -2,17 +2,17 @@
 
 mod floats;
 mod integers;
-mod tensors;
+mod layer;
 
 use std::path::Path;
 
 use serde_json::Value;
 use warploom_core::{Result, ensure, error};
 
-use super::{ArrayFile, about, choose};
+use super::{ArrayFile, Shards, about, choose, json, within};
 use crate::QuantizedWeight;
 use crate::quantized::Encoding;
-use tensors::{Layer, Tensors, read_json};
+use layer::Layer;
 
 /// Reads one layer, given the checkpoint's settings.
 type Importer = fn(&Layer, &Value) -> Result<QuantizedWeight>;
@@ -38,25 +38,26 @@ pub fn load_quantized(checkpoint: impl AsRef<Path>, name: &str) -> Result<Quanti
 impl ArrayFile {
     /// Whether `name` is that of a layer for [`load_quantized`], whose arrays' names go on from it.
     pub fn has_quantized(&self, name: &str) -> bool {
-        METHODS.iter().any(|(_, mark, _)| self.array(Some(&format!("{name}{mark}"))).is_ok())
+        let (names, stem) = (self.names().unwrap_or_default(), name.strip_suffix(".weight").unwrap_or(name));
+        METHODS.iter().any(|(_, mark, _)| names.contains(&format!("{stem}{mark}")))
     }
 }
 
 fn load(path: &Path, name: &str) -> Result<QuantizedWeight> {
-    let tensors = Tensors::open(path)?;
-    let (method, settings) = settings(tensors.folder())?;
+    let shards = Shards::open(path)?;
+    let (method, settings) = settings(shards.folder())?;
     let Some(&(_, mark, import)) = METHODS.iter().find(|(known, ..)| known.eq_ignore_ascii_case(&method))
     else {
         let known = METHODS.map(|(known, ..)| known).join(", ");
         return Err(error!(Unsupported, "its quant_method is {method:?}; those that are read are {known}"));
     };
-    let layers: Vec<_> = tensors.names().filter_map(|tensor| tensor.strip_suffix(mark)).collect();
+    let layers: Vec<_> = shards.names().filter_map(|tensor| tensor.strip_suffix(mark)).collect();
     ensure!(!layers.is_empty(), Io, "its config says {method}, but no tensor's name ends in {mark}");
     let stem = [mark, ".weight"].iter().find_map(|end| name.strip_suffix(end)).unwrap_or(name);
     let is_plain =
-        !layers.contains(&stem) && tensors.names().any(|it| it.strip_suffix(".weight") == Some(stem));
+        !layers.contains(&stem) && shards.names().any(|it| it.strip_suffix(".weight") == Some(stem));
     ensure!(!is_plain, Invalid, "{stem:?} is not quantised; read its .weight as a plain array");
-    import(&Layer { tensors: &tensors, stem: choose(layers, Some(stem))? }, &settings)
+    import(&Layer { shards: &shards, stem: choose(layers, Some(stem))? }, &settings)
 }
 
 /// The method and its settings. Before `config.json` held them, GPTQ and AWQ each had a file of their own.
@@ -68,7 +69,8 @@ fn settings(folder: &Path) -> Result<(String, Value)> {
         ("quant_config.json", "", Some("awq")),
     ];
     for (file, pointer, implied) in places.into_iter().filter(|(file, ..)| folder.join(file).exists()) {
-        if let Some(settings) = read_json(&folder.join(file))?.pointer(pointer)
+        let config = json::config(&folder.join(file)).map_err(|error| within(file.as_ref(), &error))?;
+        if let Some(settings) = config.pointer(pointer)
             && let Some(method) = settings["quant_method"].as_str().or(implied)
         {
             return Ok((method.to_owned(), settings.clone()));
