@@ -34,7 +34,7 @@ struct Verdict {
 
 impl Check {
     pub(crate) fn run(self, out: &mut dyn Write) -> Outcome {
-        let (target, mut product) = (&self.problem.target, self.problem.open()?);
+        let (target, mut product) = (&self.problem.target()?, self.problem.open()?);
         let planned = product.planned()?;
         planned.fits_simulator()?;
         let sync_points = planned.sync_points(target)?;

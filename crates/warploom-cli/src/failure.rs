@@ -1,10 +1,12 @@
 //! How a command ends when it does not succeed.
 
+use std::error::Error;
 use std::fmt::Display;
 use std::io::{self, Write};
 use std::process::ExitCode;
 
-use clap::error::ErrorKind::{ArgumentConflict, MissingRequiredArgument, ValueValidation};
+use clap::error::ContextKind;
+use clap::error::ErrorKind::{ArgumentConflict, MissingRequiredArgument};
 
 /// What a command, or a step of one, returns.
 pub(crate) type Outcome<T = ()> = Result<T, Failure>;
@@ -35,10 +37,15 @@ impl Failure {
     /// Says what happened, and gives the exit status.
     pub(crate) fn report(self) -> ExitCode {
         let (status, message) = match self {
-            // These name their cause in the first paragraph. The usage that follows would only bury it.
-            Self::Arguments(error)
-                if matches!(error.kind(), ValueValidation | ArgumentConflict | MissingRequiredArgument) =>
+            // The parser's own message would first repeat the value, however many lines it has.
+            Self::Arguments(ref error)
+                if let (Some(argument), Some(cause)) =
+                    (error.get(ContextKind::InvalidArg), error.source()) =>
             {
+                (2, format!("{argument}: {cause}"))
+            }
+            // These name their cause in the first paragraph. The usage that follows would only bury it.
+            Self::Arguments(error) if matches!(error.kind(), ArgumentConflict | MissingRequiredArgument) => {
                 let text = error.to_string();
                 let words = text.split("\n\n").next().unwrap_or_default().split_whitespace().skip(1);
                 (2, words.collect::<Vec<_>>().join(" "))

@@ -5,8 +5,9 @@ use warploom::{Activation, DType, Device, Expr, Matmul, Plan, Result, Target, Te
 
 use crate::epilogue::{EpilogueFlags, Role};
 use crate::failure::{Failure, Outcome};
-use crate::operand::{Operand, Shape, Source};
+use crate::operand::{Operand, Source};
 use crate::quantized::{Arrays, QuantizedFlags};
+use crate::shape::Shape;
 
 /// Everything about a product but A and B.
 #[derive(Args, Clone)]
@@ -33,7 +34,7 @@ pub(crate) struct ProductFlags {
     /// Scales --add [default: 1]
     #[arg(long, value_name = "X", allow_hyphen_values = true, requires = "add")]
     beta: Option<f64>,
-    /// Converts A and B first: f64, f32, tf32, f16, bf16, e4m3, e5m2, i8, u8, i32, u32 or i64
+    /// Converts A and B first: f64, f32, tf32, f16, bf16, e4m3, e5m2, i8, u8, i32, u32 or i64 [default: as stored; f32 if random]
     #[arg(long, value_name = "T")]
     dtype: Option<DType>,
     /// The result's type [default: the operands'; bf16 for fp8, i32 for i8, u32 for u8]
@@ -81,13 +82,24 @@ pub(crate) struct ProblemFlags {
     #[arg(value_name = "MxNxK")]
     sizes: Shape,
     /// sm_75, sm_80, sm_86, sm_89, sm_90a, sm_100, sm_120, gfx90a, gfx942, gfx950, gfx1100, gfx1201 or vulkan
-    #[arg(long)]
-    pub(crate) target: Target,
+    #[arg(long, required_unless_present = "device")]
+    target: Option<Target>,
+    /// In place of a target, a GPU of this machine with its own limits: auto, cuda[:N], vulkan[:N] or hip[:N]
+    #[arg(long, value_name = "D", conflicts_with = "target")]
+    device: Option<String>,
     #[command(flatten)]
     product: ProductFlags,
 }
 
 impl ProblemFlags {
+    pub(crate) fn target(&self) -> Outcome<Target> {
+        let Some(name) = &self.device else {
+            return Ok(self.target.clone().expect("one of the two is given"));
+        };
+        let refusal = || Failure::Failed("the CPU has no kernels; name a GPU, or give --target".into());
+        Device::open(name).map_err(Failure::of_argument)?.target().ok_or_else(refusal)
+    }
+
     /// The product of random operands of these sizes.
     pub(crate) fn open(&self) -> Outcome<Product<'_>> {
         let [ref batch @ .., m, n, k] = self.sizes.0[..] else {

@@ -14,6 +14,7 @@ mod planner;
 mod print;
 mod quantized;
 mod selftest;
+mod shape;
 mod suite;
 mod tune;
 

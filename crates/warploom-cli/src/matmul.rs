@@ -2,23 +2,24 @@
 
 use std::collections::HashSet;
 use std::io::Write;
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
 use std::time::Duration;
 
 use clap::Args;
 use warploom::files::Destination;
 use warploom::{DType, Device, Matmul, Result, Tensor};
 
-use crate::failure::{Failure, Outcome};
+use crate::failure::{Failure, Outcome, tell};
 use crate::flags::ProductFlags;
-use crate::operand::{Shape, Source};
+use crate::operand::Source;
 use crate::print;
+use crate::shape::Shape;
 
 #[derive(Args)]
 pub(crate) struct Multiply {
-    /// x.npy, arrays.npz:NAME, model.safetensors:NAME, model.safetensors.index.json:NAME or random:[Bx]MxK
+    /// x.npy, arrays.npz:NAME, model.safetensors:NAME, a checkpoint's FOLDER:NAME or INDEX.json:NAME, or random:[Bx]MxK
     a: Source,
-    /// The same for B, which is KxN; or a checkpoint's quantised NxK layer, as FOLDER:NAME or FILE:NAME
+    /// The same for B, which is KxN; NAME may also be a checkpoint's quantised NxK layer
     b: Source,
     /// Writes the result to a .npy or .safetensors file, instead of printing it. Repeat it for further results
     #[arg(short, long, value_name = "OUT")]
@@ -54,7 +55,7 @@ impl Multiply {
                 "give one -o for each result; the product has {results}, not {files}"
             )));
         }
-        let distinct: HashSet<_> = self.output.iter().collect();
+        let distinct: HashSet<_> = self.output.iter().map(|path| resolved(path)).collect();
         if distinct.len() < files.len() {
             return Err(Failure::Usage("two results would go to the same file".into()));
         }
@@ -79,6 +80,7 @@ impl Multiply {
         let accuracy = self.check.then(|| matmul.check_all(&results)).transpose()?;
         // The file comes before the report, whose reader may go away.
         files.into_iter().zip(&results).try_for_each(|(file, result)| file.write(result))?;
+        self.output.iter().zip(&results).for_each(|(path, result)| note_if_untyped(path, result.dtype()));
 
         let operations =
             2.0 * terms as f64 * outputs[0].shape().iter().map(|&size| size as f64).product::<f64>();
@@ -110,6 +112,22 @@ impl Multiply {
             }
         }
         Ok(())
+    }
+}
+
+/// One path for each file, whether or not it exists yet.
+fn resolved(path: &Path) -> PathBuf {
+    let folder = Path::new(".").join(path).with_file_name("").canonicalize().unwrap_or_default();
+    path.canonicalize().unwrap_or_else(|_| folder.join(path.file_name().unwrap_or_default()))
+}
+
+fn note_if_untyped(path: &Path, dtype: DType) {
+    let is_npy = path.extension().is_some_and(|extension| extension.eq_ignore_ascii_case("npy"));
+    if is_npy && matches!(dtype, DType::BF16 | DType::E4M3 | DType::E5M2) {
+        let path = path.display();
+        tell(format_args!(
+            "note: {path}: NumPy has no {dtype}, and loads it as bytes; write .safetensors, or give --out-dtype f32"
+        ));
     }
 }
 

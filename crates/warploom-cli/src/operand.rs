@@ -9,23 +9,7 @@ use warploom::{
 };
 
 use crate::failure::tell;
-
-/// Sizes such as `4096x768`.
-#[derive(Clone, Debug, PartialEq, Eq)]
-pub(crate) struct Shape(pub(crate) Vec<usize>);
-
-impl FromStr for Shape {
-    type Err = String;
-
-    fn from_str(text: &str) -> Result<Self, String> {
-        let size = |size: &str| {
-            let refusal =
-                |_| format!("{size:?} is not a size; write whole numbers with x between, as in 4096x768");
-            size.trim().parse().map_err(refusal)
-        };
-        text.split(['x', 'X', '×', '*']).map(size).collect::<Result<_, _>>().map(Self)
-    }
-}
+use crate::shape::Shape;
 
 /// Where an operand comes from.
 #[derive(Clone, Debug, PartialEq, Eq)]
@@ -41,6 +25,11 @@ impl FromStr for Source {
         if let Some((_, shape)) = text.split_once(':').filter(|(kind, _)| kind.eq_ignore_ascii_case("random"))
         {
             return shape.parse().map(Self::Random);
+        }
+        if text.parse::<Shape>().is_ok() && !Path::new(text).exists() {
+            return Err(format!(
+                "there is no file {text:?}; for random numbers of that shape, write random:{text}"
+            ));
         }
         // Both a path and an array's name may hold colons, so the longest path that exists is meant.
         let splits = text.rmatch_indices(':').map(|(at, _)| (&text[..at], Some(&text[at + 1..])));
@@ -71,18 +60,15 @@ impl Operand {
     pub(crate) fn open(source: &Source, random: DType, bytes: Option<DType>) -> Result<Self> {
         let file = match source {
             Source::Random(Shape(shape)) => return Ok(Self::like(TensorView::placeholder(random, shape)?)),
-            Source::File { path, name } if path.is_dir() && name.is_some() => return Self::layer(path, name),
             Source::File { path, name } => {
                 #[expect(unsafe_code, reason = "checkpoints can be larger than memory")]
                 // SAFETY: as with any program that maps its input, the user leaves the file alone meanwhile.
                 // This program's own output replaces a file, and never writes into one.
                 let file = unsafe { ArrayFile::map(path) }?;
                 let file = bytes.into_iter().fold(file, ArrayFile::untyped_bytes_as);
-                let array = match file.array(name.as_deref()) {
-                    Err(_) if name.as_ref().is_some_and(|name| file.has_quantized(name)) => {
-                        return Self::layer(path, name);
-                    }
-                    array => array?,
+                let array = match (file.array(name.as_deref()), name) {
+                    (Err(_), Some(name)) if file.has_quantized(name) => return Self::layer(path, name),
+                    (array, _) => array?,
                 };
                 if array.is_untyped() && array.view()?.dtype() == DType::BF16 {
                     tell(format_args!(
@@ -98,8 +84,8 @@ impl Operand {
     }
 
     /// A quantised layer of a checkpoint.
-    fn layer(path: &Path, name: &Option<String>) -> Result<Self> {
-        let layer = load_quantized(path, name.as_deref().unwrap_or_default())?;
+    fn layer(path: &Path, name: &str) -> Result<Self> {
+        let layer = load_quantized(path, name)?;
         let operand = Self::like(TensorView::placeholder(layer.dtype(), layer.shape())?);
         Ok(Self { quantized: Some(layer), ..operand })
     }
@@ -197,16 +183,6 @@ impl Operand {
 #[cfg(test)]
 mod tests {
     use super::*;
-
-    #[test]
-    fn shapes_parse_as_people_type_them() {
-        for text in ["2x30", "2X30", " 2 x 30 ", "2×30", "2*30"] {
-            assert_eq!(text.parse(), Ok(Shape(vec![2, 30])), "{text}");
-        }
-        for text in ["", "2x", "2x-3", "4,096x2", "1.5x2", "99999999999999999999"] {
-            assert!(text.parse::<Shape>().unwrap_err().contains("is not a size"), "{text}");
-        }
-    }
 
     #[test]
     fn a_missing_file_is_told_from_its_array_s_name() {

@@ -19,7 +19,7 @@ pub(crate) struct Plans {
 
 impl Plans {
     pub(crate) fn run(self, out: &mut dyn Write) -> Outcome {
-        let candidates = self.problem.open()?.planned()?.plans(&self.problem.target)?;
+        let candidates = self.problem.open()?.planned()?.plans(&self.problem.target()?)?;
         let shown = if self.all { candidates.len() } else { candidates.len().min(50) };
         let plans: Vec<_> = candidates[..shown].iter().map(|candidate| candidate.plan.to_string()).collect();
         let width = plans.iter().map(String::len).max().unwrap_or(0);
@@ -44,7 +44,7 @@ pub(crate) struct Explain {
 
 impl Explain {
     pub(crate) fn run(self, out: &mut dyn Write) -> Outcome {
-        let explanation = self.problem.open()?.planned()?.explain(&self.problem.target)?;
+        let explanation = self.problem.open()?.planned()?.explain(&self.problem.target()?)?;
         Ok(writeln!(out, "{}", explanation.trim_end())?)
     }
 }
@@ -64,7 +64,7 @@ pub(crate) struct Emit {
 
 impl Emit {
     pub(crate) fn run(self, out: &mut dyn Write) -> Outcome {
-        let kernels = self.problem.open()?.planned()?.emit(&self.problem.target)?;
+        let kernels = self.problem.open()?.planned()?.emit(&self.problem.target()?)?;
         if kernels.is_empty() {
             return Err(Failure::Failed("the result is empty, so the product has no kernel".into()));
         }

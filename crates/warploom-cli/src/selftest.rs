@@ -23,7 +23,7 @@ pub(crate) struct Selftest {
     #[arg(long, value_name = "S", default_value_t = 60, value_parser = clap::value_parser!(u32).range(1..))]
     seconds: u32,
     /// The seed of the first random product
-    #[arg(long, default_value_t = 0)]
+    #[arg(long, value_name = "N", default_value_t = 0)]
     seed: u32,
 }
 
@@ -41,20 +41,23 @@ impl Selftest {
         let rest = limit.saturating_sub(start.elapsed()).max(limit - share);
         within(rest).random(self.seed.into().., |outcome| random.add(&outcome));
 
-        writeln!(out, "warploom {} on {OS} {ARCH}", env!("CARGO_PKG_VERSION"))?;
-        writeln!(out, "device:          {device}; {}", describe(&device.info(), false))?;
-        writeln!(out, "known faults:    {known}{cut}")?;
-        writeln!(out, "random products: {random}, from seed {}", self.seed)?;
-        writeln!(out, "time:            {:.0} s", start.elapsed().as_secs_f64())?;
-        let failures = [known.failures, random.failures].concat();
-        failures.iter().take(FAILURES_SHOWN).try_for_each(|failure| writeln!(out, "{failure}"))?;
-        if failures.is_empty() {
-            return Ok(writeln!(out, "passed")?);
+        let mut report = vec![
+            format!("warploom {} on {OS} {ARCH}", env!("CARGO_PKG_VERSION")),
+            format!("device:          {device}; {}", describe(&device.info(), false)),
+            format!("known faults:    {known}{cut}"),
+            format!("random products: {random}, from seed {}", self.seed),
+            format!("time:            {:.0} s", start.elapsed().as_secs_f64()),
+        ];
+        let count = known.failures.len() + random.failures.len();
+        report.extend(known.failures.into_iter().chain(random.failures).take(FAILURES_SHOWN));
+        report.extend((count == 0).then(|| "passed".into()));
+        let printed = writeln!(out, "{}", report.join("\n"));
+        match count {
+            0 => Ok(printed?),
+            _ => Err(Failure::Failed(format!(
+                "{count} of the tests failed; please paste this into a bug report"
+            ))),
         }
-        let count = failures.len();
-        Err(Failure::Failed(format!(
-            "{count} of the tests failed. Please paste the report into a bug report."
-        )))
     }
 }
 

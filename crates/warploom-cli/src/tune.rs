@@ -17,7 +17,7 @@ pub(crate) struct Tune {
     /// auto, cuda[:N], vulkan[:N], hip[:N] or sim:TARGET
     #[arg(long, value_name = "D", default_value = "auto")]
     device: String,
-    /// Tunes only these groups
+    /// Tunes only these groups [default: as for bench]
     #[arg(long, value_name = "G", value_delimiter = ',')]
     group: Vec<String>,
     /// Times the planner's best N
@@ -30,9 +30,7 @@ pub(crate) struct Tune {
 
 impl Tune {
     pub(crate) fn run(self, out: &mut dyn Write) -> Outcome {
-        let mut rows = suite::read(&self.suite)?;
-        suite::expect_groups(&rows, &self.group)?;
-        rows.retain(|row| self.group.is_empty() || self.group.contains(&row.group));
+        let rows = suite::read(&self.suite)?;
         let device = Device::open(&self.device).map_err(Failure::of_argument)?;
         if device.is_cpu() {
             return Err(Failure::Failed(
@@ -40,13 +38,16 @@ impl Tune {
             ));
         }
 
-        let (mut failed, mut stored) = (0, None);
+        let rows = suite::select(rows, &self.group, &device)?;
+        // The stored plans are the result, so tuning goes on if the report's reader goes away.
+        let (mut failed, mut stored, mut printed) = (0, None, Ok(()));
         for (number, Row { problem, plan, .. }) in (1..).zip(&rows) {
             tell(format_args!("tuning {number} of {} on {device}: {problem}", rows.len()));
-            let product = problem.planned()?.plan(plan.clone()).constant_weight(self.constant_weight);
-            match product.tune(&device, self.candidates.into()) {
+            let product =
+                problem.planned().map(|it| it.plan(plan.clone()).constant_weight(self.constant_weight));
+            match product.and_then(|product| product.tune(&device, self.candidates.into())) {
                 Ok(tuning) => {
-                    writeln!(out, "{problem}  {}", summary(&tuning))?;
+                    printed = printed.and_then(|()| writeln!(out, "{problem}  {}", summary(&tuning)));
                     for (plan, why) in &tuning.rejected {
                         tell(format_args!("warning: {plan} was rejected; please report it: {why}"));
                     }
@@ -68,7 +69,7 @@ impl Tune {
         if failed > 0 {
             return Err(Failure::Failed(format!("{failed} of {} products were not tuned", rows.len())));
         }
-        Ok(())
+        Ok(printed?)
     }
 }
 

@@ -41,9 +41,6 @@ use crate::suite::{self, Kind, Row};
 /// The version of what `--json` and `--log` write.
 const JSON_VERSION: u32 = 1;
 
-/// Groups that are meant for the device of that name.
-const DEVICE_GROUPS: [&str; 3] = ["cpu", "vulkan", "hip"];
-
 fn count() -> RangedU64ValueParser<usize> {
     (1..=10_000).into()
 }
@@ -53,8 +50,9 @@ fn seconds(text: &str) -> Result<Duration, &'static str> {
     seconds.map(Duration::from_secs_f64).ok_or("give a number of seconds above 0 and up to a million")
 }
 
-fn plan(text: &str) -> warploom::Result<Plan> {
-    if text == "default" { Ok(Plan::default()) } else { text.parse() }
+fn picture(text: &str) -> Result<PathBuf, &'static str> {
+    let is_svg = text.to_ascii_lowercase().ends_with(".svg");
+    is_svg.then(|| text.into()).ok_or("the picture's name must end in .svg")
 }
 
 #[derive(Args)]
@@ -78,7 +76,7 @@ pub(crate) struct Bench {
     #[arg(long, value_name = "N", default_value_t = 0)]
     seed: u64,
     /// Times this partial plan, or "default", on rows that have none. Repeat it to compare plans
-    #[arg(long, value_name = "P", value_parser = plan)]
+    #[arg(long, value_name = "P")]
     plan: Vec<Plan>,
     /// Times the planner's best N under each plan, and not only its first choice
     #[arg(long, value_name = "N", default_value_t = 1, value_parser = count())]
@@ -108,7 +106,7 @@ pub(crate) struct Bench {
     #[arg(long, value_name = "FILE.jsonl")]
     log: Option<PathBuf>,
     /// Draws the ratio to cuBLASLt for every problem
-    #[arg(long, value_name = "FILE.svg")]
+    #[arg(long, value_name = "FILE.svg", value_parser = picture)]
     plot: Option<PathBuf>,
     #[arg(long, hide = true)]
     compile_for: Option<usize>,
@@ -142,7 +140,12 @@ impl<'a> Log<'a> {
 
     fn append(&mut self, measurement: &Measurement) -> Outcome {
         let line = format!("{}\n", measurement.json());
-        self.1.write_all(line.as_bytes()).map_err(|error| Self::failure(self.0, error))
+        let length = self.1.metadata().map(|metadata| metadata.len());
+        self.1.write_all(line.as_bytes()).map_err(|error| {
+            // Half a line would spoil the next run's first.
+            _ = length.and_then(|length| self.1.set_len(length));
+            Self::failure(self.0, error)
+        })
     }
 
     fn failure(path: &Path, error: io::Error) -> Failure {
@@ -172,28 +175,23 @@ impl Bench {
         lineup::cases(rows, device, &Requests { plans: &self.plan, candidates, constant_weight })
     }
 
-    fn select(&self, mut rows: Vec<Row>, device: &Device) -> Outcome<Vec<Row>> {
-        let has = |group: &str| rows.iter().any(|row| row.group == group);
-        suite::expect_groups(&rows, &self.group)?;
-        let own = DEVICE_GROUPS.into_iter().find(|group| device.to_string().starts_with(group) && has(group));
-        let all_for_devices = rows.iter().all(|row| DEVICE_GROUPS.contains(&&*row.group));
-        rows.retain(|row| match own {
-            _ if !self.group.is_empty() => self.group.contains(&row.group),
-            Some(own) => row.group == own,
-            None => all_for_devices || !DEVICE_GROUPS.contains(&&*row.group),
-        });
+    fn select(&self, rows: Vec<Row>, device: &Device) -> Outcome<Vec<Row>> {
+        let mut rows = suite::select(rows, &self.group, device)?;
         rows.extend(suite::random("random", self.random.unwrap_or(0), 8, self.seed));
         rows.extend(suite::random("random-any", self.random_any.unwrap_or(0), 1, self.seed));
         Ok(rows)
     }
 
-    /// Shows a line of the table at once.
+    /// Shows a line of the table at once. A run that also writes a file goes on if the table's reader goes away.
     fn show(&self, out: &mut dyn Write, line: impl Display) -> Outcome {
         if self.json {
             tell(line);
             return Ok(());
         }
-        Ok(writeln!(out, "{line}").and_then(|()| out.flush())?)
+        match writeln!(out, "{line}").and_then(|()| out.flush()).map_err(Failure::from) {
+            Err(Failure::ClosedPipe) if self.plot.is_some() || self.log.is_some() => Ok(()),
+            shown => shown,
+        }
     }
 
     fn finish(&self, out: &mut dyn Write, device: &Device, mut document: Value) -> Outcome {
@@ -225,6 +223,7 @@ impl Bench {
     }
 
     fn speeds(&self, device: &Device, rows: Vec<Row>, out: &mut dyn Write) -> Outcome {
+        self.plot.iter().try_for_each(|path| warploom::files::expect_replaceable(path))?;
         let mut log = self.log.as_deref().map(Log::open).transpose()?;
         let settings = Settings {
             device: device.to_string(),
@@ -265,20 +264,19 @@ impl Bench {
         }
         let results: Vec<_> = measurements.iter().map(Measurement::json).collect();
         let groups: Vec<_> = summaries.iter().map(Summary::json).collect();
-        self.finish(
-            out,
-            device,
-            json!({"peer": peer_name, "rounds": self.rounds, "results": results, "groups": groups}),
-        )?;
+        let document =
+            json!({"peer": peer_name, "rounds": self.rounds, "results": results, "groups": groups});
+        let printed = self.finish(out, device, document);
         if let Some(path) = &self.plot {
             let svg = plot::svg(&title, &measurements)
                 .map_err(|why| Failure::Failed(format!("cannot plot: {why}")))?;
             warploom::files::replace(path, &[svg.as_bytes()])?;
         }
-        ended?;
-        match measurements.iter().filter(|measurement| measurement.is_fault()).count() {
-            0 => Ok(()),
-            faults => Err(Failure::Failed(format!("{faults} of {} products failed", measurements.len()))),
+        match (measurements.iter().filter(|measurement| measurement.is_fault()).count(), ended) {
+            (faults @ 1.., Ok(()) | Err(Failure::ClosedPipe)) => {
+                Err(Failure::Failed(format!("{faults} of {} products failed", measurements.len())))
+            }
+            (_, ended) => ended.and(printed),
         }
     }
 }

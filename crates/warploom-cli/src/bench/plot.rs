@@ -36,8 +36,7 @@ pub(super) fn svg(title: &str, measurements: &[Measurement]) -> Result<String, B
             * measurements.iter().map(|measurement| text(measurement).chars().count()).max().unwrap_or(0)
                 as i32
     };
-    let labels_end =
-        2 * MARGIN + width_of(|measurement| measurement.group.escape_debug().to_string()) + width_of(label);
+    let labels_end = 2 * MARGIN + width_of(|measurement| measurement.group.clone()) + width_of(label);
     let (left, bottom) = (labels_end + NUMBER, TOP + ROW * measurements.len() as i32);
     let octaves = measurements.iter().filter_map(Measurement::ratio).map(f64::log2);
     let (low, high) = octaves.fold((-0.25, 0.25), |(low, high), octave| (octave.min(low), octave.max(high)));
@@ -68,11 +67,7 @@ pub(super) fn svg(title: &str, measurements: &[Measurement]) -> Result<String, B
         let middle = top + ROW / 2;
         if index == 0 || measurements[index - 1].group != measurement.group {
             area.draw(&PathElement::new([(MARGIN, top), (width - MARGIN, top)], RULE))?;
-            area.draw_text(
-                &measurement.group.escape_debug().to_string(),
-                &style(HPos::Left),
-                (MARGIN, middle),
-            )?;
+            area.draw_text(&measurement.group, &style(HPos::Left), (MARGIN, middle))?;
         }
         area.draw_text(&label(measurement), &style(HPos::Right), (labels_end, middle))?;
         let Some(ratio) = measurement.ratio() else {

@@ -121,7 +121,7 @@ fn shown(number: Option<f64>, decimals: usize) -> String {
 impl fmt::Display for Measurement {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         let Self { group, problem, plan, .. } = self;
-        write!(f, "{:<10} {problem:<32} ", group.escape_debug().to_string())?;
+        write!(f, "{group:<10} {problem:<32} ")?;
         let figures = match &self.figures {
             Ok(figures) => figures,
             Err(error) => {
@@ -130,13 +130,14 @@ impl fmt::Display for Measurement {
             }
         };
         let micro = |seconds: Option<f64>| shown(seconds.map(|seconds| 1e6 * seconds), 2);
+        let rate = problem.operations() / figures.seconds / 1e12;
         let line = format!(
-            "{:>9} {:>9} {:>6} {:>9} {:>6.1} {:>5} {:>9} {:<7} {plan}",
+            "{:>9} {:>9} {:>6} {:>9} {:>6} {:>5} {:>9} {:<7} {plan}",
             micro(Some(figures.seconds)),
             micro(figures.peer_seconds),
             shown(self.ratio(), 3),
             shown(figures.sustained_ratio, 3),
-            problem.operations() / figures.seconds / 1e12,
+            shown(Some(rate), if rate < 1.0 { 3 } else { 1 }),
             shown(figures.bound.map(|bound| bound / figures.seconds), 2),
             micro(self.estimate.map(|estimate| estimate.as_secs_f64())),
             self.source(),
@@ -227,7 +228,7 @@ impl Summary {
 impl fmt::Display for Summary {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         let Self { group, series, problems, compared, .. } = self;
-        write!(f, "{:<10} {series}: {compared} of {problems} compared", group.escape_debug().to_string())?;
+        write!(f, "{group:<10} {series}: {compared} of {problems} compared")?;
         if let (Some(mean), Some((worst, problem))) = (self.mean, self.worst) {
             let sustained =
                 self.sustained_mean.map(|mean| format!(" ({mean:.3} sustained)")).unwrap_or_default();

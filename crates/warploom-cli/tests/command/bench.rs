@@ -74,4 +74,18 @@ fn a_bad_suite_or_group_gets_one_line() {
     folder.fails("bench a.npy --device cpu", 1, &["a.npy", "UTF-8"]);
     folder.fails("bench suite.csv --device cpu --group lage", 2, &["\"lage\"", "\"small\""]);
     folder.fails("bench suite.csv --device cpu --rounds 0", 2, &["--rounds"]);
+    folder.fails("bench suite.csv --device cpu --plot suite.csv", 2, &[".svg"]);
+    folder.fails("bench suite.csv --device cpu --plot absent/p.svg", 1, &["absent/p.svg"]);
+}
+
+#[test]
+fn a_group_s_name_stays_text_in_the_table_the_json_and_the_picture() {
+    let (folder, name) = (Folder::new(), r#"=1+1 <b a="é">&'\"#);
+    folder.write("suite.csv", format!("group;m;n;k;dtype\n{name};4;4;4;f32\n"));
+    let (out, table) = folder.succeeds("bench suite.csv --device cpu --rounds 1 --json --plot p.svg");
+    assert!(
+        serde_json::from_str::<Value>(&out).unwrap()["results"][0]["group"] == name && table.contains(name)
+    );
+    let svg = String::from_utf8(folder.read("p.svg")).unwrap();
+    assert!(svg.contains(r"=1+1 &lt;b a=&quot;é&quot;&gt;&amp;&apos;\"), "{svg}");
 }

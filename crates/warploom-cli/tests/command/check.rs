@@ -55,11 +55,3 @@ fn a_product_too_large_to_simulate_is_refused_with_one_that_is_not() {
         &["too large to simulate"],
     );
 }
-
-#[test]
-fn the_manual_s_commands_succeed() {
-    let lines = include_str!("../../../../docs/kernels.md").lines();
-    let commands: Vec<_> = lines.filter_map(|line| line.strip_prefix("warploom ")).collect();
-    assert!(!commands.is_empty());
-    commands.into_iter().for_each(|arguments| _ = Folder::new().succeeds(arguments));
-}

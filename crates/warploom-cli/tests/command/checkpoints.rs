@@ -2,6 +2,7 @@
 
 use serde_json::{Value, json};
 use warploom::files::load_quantized;
+use warploom_core::fuzz;
 
 use crate::{Folder, Stored, safetensors_of};
 
@@ -36,14 +37,25 @@ fn checkpoint(config: &Value, tensors: &[Stored]) -> Folder {
     folder
 }
 
-/// The layer must have this shape, and `want` at each row and column.
+/// The layer must have this shape, and `want` at each row and column. Damaged, it is read or refused in one line.
 #[track_caller]
 fn expect(folder: &Folder, shape: &[usize], want: impl Fn(usize, usize) -> f64) {
-    let layer = load_quantized(folder.path(""), "up").unwrap().dequantize().unwrap();
+    let load = || load_quantized(folder.path(""), "up")?.dequantize();
+    let layer = load().unwrap();
     let got = layer.to_dtype(warploom::DType::F64).unwrap().to_vec::<f64>().unwrap();
     let k = shape[shape.len() - 1];
     assert_eq!(layer.shape(), shape);
     assert_eq!(got, (0..got.len()).map(|index| want(index / k, index % k)).collect::<Vec<_>>());
+
+    let words = "true false null ] } : -1 gptq awq fp8 mxfp4 channel group I U F BF scales qzeros g_idx";
+    for name in ["config.json", "model.safetensors"] {
+        let whole = [folder.read(name)];
+        for bytes in fuzz::damaged(&whole, words, 100) {
+            folder.write(name, &bytes);
+            fuzz::is_taken(&load(), &bytes);
+        }
+        folder.write(name, &whole[0]);
+    }
 }
 
 /// K = 128 and N = 8, with scales of 1.
@@ -68,6 +80,15 @@ fn gptq_s_first_version_stores_zero_points_one_lower_and_its_second_does_not() {
             assert_eq!(folder.product(&format!("x.npy {layer}")).2, [128.0; 8]);
         }
     }
+}
+
+#[test]
+fn a_config_is_read_as_python_and_editors_save_it() {
+    let folder = checkpoint(&Value::Null, &gptq(0x9999_9999, 0x7777_7777));
+    let settings = gptq_config("gptq");
+    let text = format!(r#"{{"time_step_limit": [NaN, Infinity], "quantization_config": {settings:#}}}"#);
+    folder.write("config.json", format!("\u{feff}{}", text.replace('\n', "\r\n")));
+    assert_eq!(folder.product("random:128 .:up.weight").1, [8]);
 }
 
 #[test]

@@ -15,41 +15,84 @@ fn pages() -> impl Iterator<Item = (PathBuf, String)> {
     paths.chain([root().join("README.md")]).map(|path| (path.clone(), fs::read_to_string(path).unwrap()))
 }
 
-/// The arguments of each of a page's `warploom` commands, and whether its comment says that it fails.
-fn commands(page: &str) -> Vec<(Vec<String>, bool)> {
+/// The lines of a page's shell blocks and indented blocks.
+fn code_lines(page: &str) -> Vec<String> {
     let page = page.replace("\r\n", "\n").replace("\\\n", " ");
-    let blocks = page.split("```sh\n").skip(1).filter_map(|rest| rest.split("```").next());
-    let command = |line: &str| {
-        let line = line.strip_prefix("warploom ").or(line.strip_prefix("cargo run --release -- "))?;
-        let (line, comment) = line.split_once(" #").unwrap_or((line, ""));
-        let words = line.split('"').enumerate().flat_map(|(index, piece)| match index % 2 {
-            0 => piece.split_whitespace().collect(),
-            _ => vec![piece],
-        });
-        Some((words.map(str::to_owned).collect(), comment.contains("fails")))
-    };
-    blocks.flat_map(str::lines).filter_map(command).collect()
+    let lines = page.split("```").enumerate().flat_map(|(index, piece)| {
+        let indent = if index % 2 == 0 { Some("    ") } else { piece.starts_with("sh\n").then_some("") };
+        piece.lines().filter_map(move |line| line.strip_prefix(indent?))
+    });
+    lines.map(str::to_owned).collect()
 }
 
-/// Whether a command takes minutes, or names a real GPU.
-fn needs_hardware(arguments: &[String]) -> bool {
-    let names_gpu =
-        |pair: &[String]| pair[0] == "--device" && pair[1] != "cpu" && !pair[1].starts_with("sim:");
-    matches!(&*arguments[0], "bench" | "tune" | "selftest") || arguments.windows(2).any(names_gpu)
+/// The arguments of a `warploom` command, and whether its comment says that it fails.
+fn command(line: &str) -> Option<(Vec<&str>, bool)> {
+    let line = line.strip_prefix("warploom ").or(line.strip_prefix("cargo run --release -- "))?;
+    let (line, comment) = line.split_once(" #").unwrap_or((line, ""));
+    let words = line.split('"').enumerate().flat_map(|(index, piece)| match index % 2 {
+        0 => piece.split_whitespace().collect(),
+        _ => vec![piece],
+    });
+    Some((words.collect(), comment.contains("fails")))
+}
+
+/// A folder with the project's suites, each cut down to one small product of each group.
+fn checkout() -> Folder {
+    let folder = Folder::new();
+    ["bench", "docs"].iter().for_each(|name| fs::create_dir(folder.path(name)).unwrap());
+    for name in ["bench/suite.csv", "bench/climb.csv"] {
+        let text = fs::read_to_string(root().join(name)).unwrap();
+        let small = |cell| str::parse(cell).map_or(cell.into(), |size: u32| size.min(16).to_string());
+        let mut rows: Vec<Vec<_>> = text.lines().map(|line| line.split(',').map(small).collect()).collect();
+        rows.dedup_by_key(|row| row[0].clone());
+        folder.write(name, rows.iter().map(|row| row.join(",") + "\n").collect::<String>());
+    }
+    folder
+}
+
+/// An index that no machine has, for commands that can only be seen to get as far as opening their device.
+const ABSENT: &str = "cuda:99";
+
+/// Moves a command that measures a GPU to where it is quick.
+fn without_gpu(mut arguments: Vec<&str>) -> Vec<&str> {
+    let instead: &[&str] = match arguments[0] {
+        "bench" if arguments.contains(&"--random") => &["--device", ABSENT],
+        "bench" => &["--device", "cpu"],
+        "selftest" => &["--device", "cpu", "--seconds", "1"],
+        "tune" => &["--device", "sim:sm_90a"],
+        _ => return arguments,
+    };
+    if let Some(at) = arguments.iter().position(|&word| word == "--device") {
+        arguments.drain(at..at + 2);
+    }
+    [&arguments, instead].concat()
 }
 
 #[test]
 fn each_page_s_commands_succeed_in_order() {
     let mut ran = 0;
     for (path, page) in pages() {
-        let folder = Folder::new();
-        for (arguments, fails) in commands(&page).into_iter().filter(|(it, _)| !needs_hardware(it)) {
+        let folder = checkout();
+        for (arguments, fails) in code_lines(&page).iter().filter_map(|line| command(line)) {
+            let arguments = without_gpu(arguments);
             let (status, _, errors) = texts(folder.command("").args(&arguments).output().unwrap());
-            assert_eq!(status, Some(fails.into()), "{}: {arguments:?}: {errors}", path.display());
+            let want = fails || arguments.contains(&ABSENT);
+            assert_eq!(status, Some(want.into()), "{}: {arguments:?}: {errors}", path.display());
             ran += 1;
         }
     }
-    assert!(ran > 5, "only {ran} commands were found");
+    assert!(ran > 30, "only {ran} commands were found");
+}
+
+#[test]
+fn each_script_that_a_page_runs_is_there() {
+    for (path, page) in pages() {
+        for line in code_lines(&page) {
+            for script in line.split_whitespace().filter(|word| word.ends_with(".py")) {
+                assert!(root().join(script).exists(), "{}: {script}", path.display());
+            }
+        }
+    }
 }
 
 #[test]
@@ -62,12 +105,24 @@ fn each_page_with_rust_is_tested() {
     }
 }
 
+/// The anchors of a page's headings.
+fn anchors(page: &str) -> Vec<String> {
+    let headings =
+        page.lines().filter(|line| line.starts_with('#')).map(|line| line.trim_start_matches(['#', ' ']));
+    let is_dropped = |letter: char| !letter.is_alphanumeric() && !matches!(letter, ' ' | '-' | '_');
+    headings.map(|heading| heading.to_lowercase().replace(is_dropped, "").replace(' ', "-")).collect()
+}
+
 #[test]
-fn each_link_leads_to_a_file() {
+fn each_link_leads_to_a_file_and_a_heading() {
     for (path, page) in pages() {
-        let targets = page.split("](").skip(1).filter_map(|rest| rest.split([')', '#']).next());
-        for target in targets.filter(|target| !target.is_empty() && !target.contains([':', ' '])) {
-            assert!(path.with_file_name(target).exists(), "{}: {target}", path.display());
+        let links = page.split("](").skip(1).filter_map(|rest| rest.split(')').next());
+        for link in links.filter(|link| !link.contains([':', ' '])) {
+            let (file, anchor) =
+                link.split_once('#').map_or((link, None), |(file, anchor)| (file, Some(anchor)));
+            let target = if file.is_empty() { path.clone() } else { path.with_file_name(file) };
+            let has = |anchor: &str| anchors(&fs::read_to_string(&target).unwrap()).contains(&anchor.into());
+            assert!(target.exists() && anchor.is_none_or(has), "{}: {link}", path.display());
         }
     }
 }

@@ -1,10 +1,8 @@
 //! `matmul` and `devices` on sound input.
 
-use std::process::Stdio;
-
 use warploom::DType::{BF16, E4M3, F16, F32, I32, I64, U32};
 
-use crate::{Folder, npy, safetensors, texts};
+use crate::{Folder, npy, safetensors};
 
 const PRODUCT: [f64; 4] = [7.0, 1.0, 16.0, 1.0];
 
@@ -122,18 +120,6 @@ fn replacing_a_file_keeps_its_links_and_permissions() {
     symlink("a.npy", folder.path("link.npy")).unwrap();
     folder.succeeds("matmul a.npy b.npy -o link.npy");
     assert_eq!((folder.load("a.npy").2, mode("a.npy")), (PRODUCT.to_vec(), 0o640));
-}
-
-#[test]
-fn a_closed_pipe_ends_the_command_quietly_with_its_file_written() {
-    let folder = Folder::new();
-    for arguments in ["matmul a.npy b.npy -o c.npy", "matmul a.npy b.npy", "devices", "--help"] {
-        let (reader, writer) = std::io::pipe().unwrap();
-        drop(reader);
-        let output = folder.command(arguments).stdout(writer).stderr(Stdio::piped()).output().unwrap();
-        assert_eq!(texts(output), (Some(0), String::new(), String::new()), "{arguments}");
-    }
-    assert_eq!(folder.load("c.npy").2, PRODUCT);
 }
 
 #[test]

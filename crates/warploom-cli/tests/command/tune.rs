@@ -30,6 +30,24 @@ fn matmul_runs_the_plan_that_the_cache_holds() {
 }
 
 #[test]
+fn packed_scaled_and_grouped_products_are_tuned_as_the_benchmark_runs_them() {
+    let folder = Folder::new();
+    let rows = "int4,1,1,64,128,bf16,nt\nfp8,1,16,128,128,e4m3,nt\ngrouped,2,16,64,64,bf16,nt\n";
+    folder.write("suite.csv", format!("group,batch,m,n,k,dtype,layout\n{rows}"));
+    folder.succeeds("tune suite.csv --device sim:sm_90a --candidates 2");
+    let entries: Vec<_> =
+        folder.path("cache/tuned").read_dir().unwrap().map(|it| it.unwrap().path()).collect();
+    for entry in &entries {
+        // The planner never takes so few stages.
+        let text = std::fs::read_to_string(entry).unwrap();
+        let stages = text.split(',').find(|choice| choice.starts_with("stages=")).unwrap();
+        std::fs::write(entry, text.replace(stages, "stages=2")).unwrap();
+    }
+    let (table, _) = folder.succeeds("bench suite.csv --device sim:sm_90a --rounds 1");
+    assert_eq!((entries.len(), table.matches(" tuned ").count()), (3, 3), "{table}");
+}
+
+#[test]
 fn a_cache_that_cannot_be_written_is_a_warning() {
     let folder = Folder::new();
     folder.write("suite.csv", SUITE);
