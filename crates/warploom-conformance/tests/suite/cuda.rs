@@ -201,3 +201,16 @@ fn the_device_goes_on_after_its_memory_runs_out() {
     assert_all(&split(spread([1, 4096]), &filled(&cuda.device, 1.0, [4096, 8])).run().unwrap(), 4096.0);
     assert_eq!(held(), before);
 }
+
+#[test]
+#[ignore = "needs a CUDA device"]
+fn the_device_goes_on_after_a_kernel_fails_to_compile() {
+    let cuda = Cuda::open();
+    for (version, body, cause) in [("7.0", "frobnicate;", "frobnicate"), ("99.0", "ret;", "Update")] {
+        let ptx = format!(".version {version}\n.target sm_75\n.address_size 64\n.entry k() {{ {body} }}");
+        let message = warploom_driver::precompile_ptx(0, ptx.into()).unwrap_err().to_string();
+        assert!(message.contains(cause) && !message.contains('\n'), "{message}");
+    }
+    let ones = filled(&cuda.device, 1.0, [24, 24]);
+    assert_all(&usual(&ones, &ones).run().unwrap(), 24.0);
+}

@@ -3,6 +3,7 @@
 mod caches;
 mod cuda;
 mod device;
+mod faults;
 mod simulated;
 mod soak;
 
