@@ -1,7 +1,7 @@
 //! Fragments, and the one multiply that takes any atom.
 
 use super::{Builder, Operand, Value};
-use crate::ir::{Access, Addend, FactorSource, FragmentAccess, FragmentId, FragmentType, Op};
+use crate::ir::{Access, FactorSource, FragmentAccess, FragmentId, FragmentType, Op, ValueId};
 use crate::{Atom, Major, Role, SharedLayout, Space, Swizzle, Type};
 
 /// An atom's operand, in fixed registers that are updated in place.
@@ -163,7 +163,7 @@ impl<'k> Fragment<'k> {
     /// `self += a * b`.
     #[track_caller]
     pub fn accumulate(self, a: Factor<'_, 'k>, b: Factor<'_, 'k>) {
-        self.multiply(a, b, Addend::Own);
+        self.multiply(a, b, None);
     }
 
     /// `self = a * b`, plus what it held where the uniform `keep` holds. Only for atoms that complete later.
@@ -172,15 +172,7 @@ impl<'k> Fragment<'k> {
         let k = self.builder;
         k.require(self.inspect(|atom, _| atom.completes_later()), "this atom cannot drop its sum; fill it");
         let keep = k.typed(Type::Bool, keep);
-        self.multiply(a, b, if keep.as_constant() == Some(1) { Addend::Own } else { Addend::OwnIf(keep.id) });
-    }
-
-    /// `self = a * b + addend`. Only for atoms that complete at once.
-    #[track_caller]
-    pub fn set_product(self, a: Factor<'_, 'k>, b: Factor<'_, 'k>, addend: Self) {
-        let fits = self.inspect(|atom, _| !atom.completes_later()) && self.pairs_with(addend, Role::Sum);
-        self.builder.require(fits, "the addend must be a sum of the same atom, one that completes at once");
-        self.multiply(a, b, Addend::Other(addend.id));
+        self.multiply(a, b, (keep.as_constant() != Some(1)).then_some(keep.id));
     }
 
     fn pairs_with(self, other: Self, wanted: Role) -> bool {
@@ -189,10 +181,10 @@ impl<'k> Fragment<'k> {
     }
 
     #[track_caller]
-    fn multiply(self, a: Factor<'_, 'k>, b: Factor<'_, 'k>, addend: Addend) {
+    fn multiply(self, a: Factor<'_, 'k>, b: Factor<'_, 'k>, keep: Option<ValueId>) {
         self.builder.require(self.pairs_with(self, Role::Sum), "only a sum takes a product");
         let (a, b) = (self.source(a, Role::A), self.source(b, Role::B));
-        self.builder.effect(Op::Multiply { sum: self.id, a, b, addend });
+        self.builder.effect(Op::Multiply { sum: self.id, a, b, keep });
     }
 
     #[track_caller]

@@ -87,17 +87,6 @@ pub(crate) enum FactorSource {
     Fragment(FragmentId),
 }
 
-/// What a matrix atom adds its product to.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
-pub(crate) enum Addend {
-    /// The fragment that it writes.
-    Own,
-    /// That fragment where this uniform `bool` holds, else zero. Only for atoms that complete later.
-    OwnIf(ValueId),
-    /// Another fragment. Only for atoms that complete at once.
-    Other(FragmentId),
-}
-
 /// An operation. One that is *collective* must be reached by all lanes of a warp together.
 #[derive(Clone, Debug, Hash)]
 pub(crate) enum Op {
@@ -265,12 +254,13 @@ pub(crate) enum Op {
     LoadFragment(FragmentAccess),
     /// Collective.
     StoreFragment(FragmentAccess),
-    /// `sum = a * b + addend` by the sum's atom, whose threads run this together.
+    /// `sum += a * b` by the sum's atom, whose threads run this together.
     Multiply {
         sum: FragmentId,
         a: FactorSource,
         b: FactorSource,
-        addend: Addend,
+        /// A uniform `bool`. Where it is false, the sum starts afresh. Only for atoms that complete later.
+        keep: Option<ValueId>,
     },
     /// Orders earlier accesses to registers before the multiplies that follow and complete later.
     FenceMultiplies,
@@ -322,7 +312,7 @@ impl Op {
                 all(words);
             }
             Self::LoadFragment(access) | Self::StoreFragment(access) => all(&[access.address, access.pitch]),
-            Self::Multiply { a, b, addend, .. } => {
+            Self::Multiply { a, b, keep, .. } => {
                 for factor in [a, b] {
                     match factor {
                         FactorSource::Words(words) => all(words),
@@ -330,9 +320,7 @@ impl Op {
                         FactorSource::Fragment(_) => {}
                     }
                 }
-                if let Addend::OwnIf(condition) = addend {
-                    all(&[*condition]);
-                }
+                all(keep.as_slice());
             }
             Self::Get(_)
             | Self::Elect

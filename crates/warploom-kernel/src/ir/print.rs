@@ -3,7 +3,7 @@
 use std::fmt::{self, Display, Formatter};
 
 use super::eval::{to_float, to_integer};
-use super::{Access, Addend, Block, Expr, FactorSource, Instruction, Kernel, Op, TensorCopy, Type, ValueId};
+use super::{Access, Block, Expr, FactorSource, Instruction, Kernel, Op, TensorCopy, Type, ValueId};
 
 impl Display for Kernel {
     fn fmt(&self, f: &mut Formatter<'_>) -> fmt::Result {
@@ -163,12 +163,8 @@ impl Kernel {
                     access.fragment, access.offset
                 )
             }
-            Op::Multiply { sum, a, b, addend } => {
-                let addend = match addend {
-                    Addend::Own => lower(sum),
-                    Addend::OwnIf(condition) => format!("{sum:?} if {}", one(condition)),
-                    Addend::Other(other) => lower(other),
-                };
+            Op::Multiply { sum, a, b, keep } => {
+                let addend = keep.as_ref().map_or(lower(sum), |keep| format!("{sum:?} if {}", one(keep)));
                 format!("{sum:?} = {} * {} + {addend}", self.factor(a), self.factor(b))
             }
             Op::FenceMultiplies => "fence_multiplies".into(),

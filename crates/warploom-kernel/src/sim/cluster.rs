@@ -310,7 +310,7 @@ impl<'a> Cluster<'a> {
             Op::SetSlot(fragment, slot, value) => self.set_slot(warp, fragment, slot, value),
             Op::LoadFragment(ref access) => self.move_fragment(warp, access, false)?,
             Op::StoreFragment(ref access) => self.move_fragment(warp, access, true)?,
-            Op::Multiply { sum, ref a, ref b, addend } => return self.multiply(warp, sum, [a, b], addend),
+            Op::Multiply { sum, ref a, ref b, keep } => return self.multiply(warp, sum, [a, b], keep),
             Op::FenceMultiplies => self.fence_multiplies(warp),
         }
         Ok(Flow::Next)

@@ -10,7 +10,7 @@ use super::memory::CHUNK;
 use super::order::Queue;
 use super::report::{Fault, Outcome};
 use super::warp::{Warp, map};
-use crate::ir::{Addend, FactorSource, FragmentAccess, FragmentId, FragmentType, ValueId, eval};
+use crate::ir::{FactorSource, FragmentAccess, FragmentId, FragmentType, ValueId, eval};
 use crate::{Atom, Major, Role, Space, Swizzle, Type};
 
 /// What a warp has done to a fragment.
@@ -130,17 +130,12 @@ impl<'a> Cluster<'a> {
         warp: &Warp<'a>,
         sum: FragmentId,
         [a, b]: [&FactorSource; 2],
-        addend: Addend,
+        keep: Option<ValueId>,
     ) -> Outcome<Flow> {
         let atom = &warp.fragment_type(sum).atom;
         let Some(group) = self.gather(warp, atom.threads)? else { return Ok(Flow::Park) };
-        let addend = match addend {
-            Addend::Own => Some(sum),
-            Addend::OwnIf(keep) => {
-                (self.uniform(&group, keep, "whether to keep the sum")? != 0).then_some(sum)
-            }
-            Addend::Other(other) => Some(other),
-        };
+        let keep = keep.map_or(Ok(1), |keep| self.uniform(&group, keep, "whether to keep the sum"))?;
+        let addend = (keep != 0).then_some(sum);
         for member in &group {
             self.check_operands(member, sum, [a, b], addend)?;
         }

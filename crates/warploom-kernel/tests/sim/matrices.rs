@@ -80,10 +80,10 @@ fn every_atom_that_reads_registers_multiplies() {
     for target in Target::names().map(|name| Target::named(name).unwrap()) {
         for atom in target.atoms.iter().filter(|atom| atom.layout(Role::B).is_some()) {
             let case = Case::on(target.clone(), 1, atom.threads, |k| {
-                let [ones, sum] = [(); 2].map(|()| k.fragment(atom, Role::Sum));
+                let sum = k.fragment(atom, Role::Sum);
                 let [a, b] = [Role::A, Role::B].map(|role| words(k, atom, role));
-                ones.fill(1);
-                sum.set_product(Factor::Words(&a), Factor::Words(&b), ones);
+                sum.fill(1);
+                sum.accumulate(Factor::Words(&a), Factor::Words(&b));
                 store_sum(k, atom, sum);
             });
             check(case, atom, row_by_row(atom));

@@ -4,7 +4,7 @@ use warploom_core::{DType, Result};
 
 use super::text::{Operand, scalar, suffix, vector};
 use super::{Emitter, unsupported};
-use crate::ir::{Addend, FactorSource, FragmentId, ValueId};
+use crate::ir::{FactorSource, FragmentId, ValueId};
 use crate::target::Generation;
 use crate::{Atom, Family, Layout, Role, Type};
 
@@ -41,14 +41,9 @@ impl Emitter<'_> {
         &mut self,
         sum: FragmentId,
         factors: [&FactorSource; 2],
-        addend: Addend,
     ) -> Result<()> {
         let atom = &self.kernel.fragments[sum.index()].atom;
-        let addend = match addend {
-            Addend::Own => self.get(sum),
-            Addend::Other(other) => self.get(other),
-            Addend::OwnIf(_) => return Err(unsupported(addend)),
-        };
+        let addend = self.get(sum);
         let [FactorSource::Words(a), FactorSource::Words(b)] = factors else {
             return Err(unsupported(factors));
         };

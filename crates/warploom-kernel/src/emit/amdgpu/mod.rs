@@ -130,7 +130,7 @@ impl Emitter<'_> {
             Op::Fill(fragment, value) => self.fill(*fragment, *value),
             Op::GetSlot(fragment, slot) => return Ok(vec![self.get_slot(*fragment, *slot)]),
             Op::SetSlot(fragment, slot, value) => self.set_slot(*fragment, *slot, *value),
-            Op::Multiply { sum, a, b, addend } => self.multiply(*sum, [a, b], *addend)?,
+            Op::Multiply { sum, a, b, keep: None } => self.multiply(*sum, [a, b])?,
 
             Op::LoadMatrices { .. }
             | Op::StoreMatrices { .. }
@@ -160,6 +160,7 @@ impl Emitter<'_> {
             | Op::StoreFragment(_)
             | Op::FenceMultiplies
             | Op::CommitMultiplies
+            | Op::Multiply { keep: Some(_), .. }
             | Op::WaitMultiplies(_) => return Err(unsupported(op)),
         }
         Ok(Vec::new())

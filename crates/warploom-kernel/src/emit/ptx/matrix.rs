@@ -4,7 +4,7 @@ use warploom_core::{DType, Result, error};
 
 use super::register::{list, vector};
 use super::{Guard, Writer};
-use crate::ir::{Addend, FactorSource, FragmentId, ValueId};
+use crate::ir::{FactorSource, FragmentId, ValueId};
 use crate::{Atom, Family, Major};
 
 /// The types of an atom's sum and of its factors. Unsigned bytes are summed as signed, which wraps the same.
@@ -29,7 +29,7 @@ impl Writer<'_> {
         sum: FragmentId,
         a: &FactorSource,
         b: &FactorSource,
-        addend: Addend,
+        keep: Option<ValueId>,
     ) -> Result<()> {
         let atom = &self.kernel.fragments[sum.index()].atom;
         let ([m, n, k], (sum_type, input)) = (atom.shape, types(atom));
@@ -37,12 +37,11 @@ impl Writer<'_> {
             vec![vector(&self.sums[sum.index()]), self.factor(atom, a)?, self.factor(atom, b)?];
         let opcode = match atom.family {
             Family::Mma => {
-                let addend = if let Addend::Other(other) = addend { other } else { sum };
-                operands.push(vector(&self.sums[addend.index()]));
+                operands.push(vector(&self.sums[sum.index()]));
                 format!("mma.sync.aligned.m{m}n{n}k{k}.row.col.{sum_type}.{input}.{input}.{sum_type}")
             }
             Family::Wgmma => {
-                operands.extend(self.wgmma_flags(atom, [a, b], addend));
+                operands.extend(self.wgmma_flags(atom, [a, b], keep));
                 format!("wgmma.mma_async.sync.aligned.m{m}n{n}k{k}.{sum_type}.{input}.{input}")
             }
             _ => return Err(error!(Invalid, "PTX has no atom {atom}")),
@@ -63,14 +62,11 @@ impl Writer<'_> {
     }
 
     /// Whether to keep the sum; for floats, the factors' signs; for 16-bit floats, which tiles to transpose.
-    fn wgmma_flags(&mut self, atom: &Atom, factors: [&FactorSource; 2], addend: Addend) -> Vec<String> {
-        let keep = match addend {
-            Addend::OwnIf(keep) => match self.kernel.constant(keep) {
-                Some(keep) => keep.to_string(),
-                None => self.register(keep).to_string(),
-            },
-            Addend::Own | Addend::Other(_) => "1".into(),
-        };
+    fn wgmma_flags(&mut self, atom: &Atom, factors: [&FactorSource; 2], keep: Option<ValueId>) -> Vec<String> {
+        let keep = keep.map_or("1".into(), |keep| match self.kernel.constant(keep) {
+            Some(keep) => keep.to_string(),
+            None => self.register(keep).to_string(),
+        });
         let mut flags = vec![keep];
         if atom.input.is_float() {
             flags.push("1, 1".into());

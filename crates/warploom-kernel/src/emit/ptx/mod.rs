@@ -179,7 +179,7 @@ impl<'a> Writer<'a> {
             Op::SetSlot(sum, slot, value) => {
                 self.write(guard, self.sums[sum.index()][*slot as usize], *value)
             }
-            Op::Multiply { sum, a, b, addend } => self.multiply(*sum, a, b, *addend)?,
+            Op::Multiply { sum, a, b, keep } => self.multiply(*sum, a, b, *keep)?,
             Op::FenceMultiplies => ptx!(self, "wgmma.fence.sync.aligned"),
             Op::CommitMultiplies => ptx!(self, "wgmma.commit_group.sync.aligned"),
             Op::WaitMultiplies(pending) => ptx!(self, "wgmma.wait_group.sync.aligned {pending}"),

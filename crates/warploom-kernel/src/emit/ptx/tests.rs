@@ -170,10 +170,7 @@ fn multiplies(k: &Builder, atom: &Atom) {
         });
         k.wait_multiplies(0);
     } else {
-        let partial = k.fragment(atom, Role::Sum);
         sum.set(1, 2);
-        partial.set_product(Factor::Words(&a), Factor::Words(&b), sum);
-        sum.set_product(Factor::Words(&a), Factor::Words(&b), partial);
         sum.accumulate(Factor::Words(&a), Factor::Words(&b));
     }
     keep(

@@ -55,9 +55,9 @@ impl Emitter<'_> {
         self.module.effect(Op::CooperativeMatrixStoreKHR, &[pointer, matrix, layout, stride], &operands);
     }
 
-    /// `sum = a * b + addend`.
-    pub(super) fn multiply(&mut self, sum: FragmentId, operands: [FragmentId; 3]) {
-        let (operands, (variable, ty)) = (operands.map(|operand| self.matrix(operand)), self.fragment(sum));
+    /// `sum += a * b`.
+    pub(super) fn multiply(&mut self, sum: FragmentId, [a, b]: [FragmentId; 2]) {
+        let (operands, (variable, ty)) = ([a, b, sum].map(|operand| self.matrix(operand)), self.fragment(sum));
         let signed = CooperativeMatrixOperands::MATRIX_A_SIGNED_COMPONENTS_KHR
             | CooperativeMatrixOperands::MATRIX_B_SIGNED_COMPONENTS_KHR
             | CooperativeMatrixOperands::MATRIX_C_SIGNED_COMPONENTS_KHR

@@ -19,7 +19,7 @@ pub use arguments::ArgumentLayout;
 use arguments::Arguments;
 use module::{Module, Ty, WORD};
 
-use crate::ir::{Addend, Block, FactorSource, FragmentId, Instruction, Op, ValueId, VariableId};
+use crate::ir::{Block, FactorSource, FragmentId, Instruction, Op, ValueId, VariableId};
 use crate::{Kernel, Space, SpirvFeatures};
 
 /// The module's words, little-endian.
@@ -117,13 +117,9 @@ impl Emitter<'_> {
             Op::Fill(fragment, value) => self.fill(fragment, value),
             Op::LoadFragment(access) => self.load_fragment(access),
             Op::StoreFragment(access) => self.store_fragment(access),
-            Op::Multiply { sum, a: FactorSource::Fragment(a), b: FactorSource::Fragment(b), addend } => {
-                match addend {
-                    Addend::Own => self.multiply(sum, [a, b, sum]),
-                    Addend::Other(addend) => self.multiply(sum, [a, b, addend]),
-                    Addend::OwnIf(_) => return Err(unsupported()),
-                }
-            }
+            Op::Multiply { sum, a: FactorSource::Fragment(a), b: FactorSource::Fragment(b), keep: None } => {
+ self.multiply(sum, [a, b])
+}
             // The rest need a capability, or an atom of known layout, that no Vulkan target has.
             _ => return Err(unsupported()),
         }
