@@ -148,11 +148,12 @@ impl Matmul<'_> {
                     name()
                 );
             }
+            // This also refuses a product with more elements than can be counted, which an address map could ask for.
+            let wanted = sizes.output(dtype, reduction)?;
             if index == 0 && compiled.scatter.is_some() {
                 layout.expect_contiguous()?;
                 continue;
             }
-            let wanted = sizes.output(dtype, reduction)?;
             ensure!(
                 shape == wanted.shape(),
                 Invalid,

@@ -4,6 +4,7 @@ mod authors;
 mod banks;
 mod devices;
 mod epilogues;
+mod extremes;
 mod kernels;
 mod products;
 mod quantized;
