@@ -127,7 +127,8 @@ impl Comgr {
         if unsafe { (self.api.do_action)(action, settings.handle, input.handle, output.handle) } != 0 {
             let log = self.read(&output, LOG).unwrap_or_default();
             let log = String::from_utf8_lossy(&log);
-            return Err(error!(Internal, "{} refused a kernel: {}", self.version, log.trim()));
+            let cause = log.lines().find(|line| line.contains("error")).unwrap_or(log.trim());
+            return Err(error!(Internal, "{} refused a kernel: {cause}", self.version));
         }
         Ok(output)
     }

@@ -39,13 +39,12 @@ fn kernel(device: &Vulkan, atom: &Atom, space: Space, major: Major) -> Launch {
     copy(atom, (Space::ReadOnly, input), (Space::Shared, tile), 3 * TILE);
     k.barrier();
     let (from, to) = if space == Space::Shared { (tile, tile) } else { (input, output) };
-    let [a, b, c] = [Role::A, Role::B, Role::Sum].map(|role| {
+    let [a, b, sum] = [Role::A, Role::B, Role::Sum].map(|role| {
         let fragment = k.fragment(atom, role);
         fragment.load(space, from + role as u32 * TILE, k.argument(PITCH), major);
         fragment
     });
-    let sum = k.fragment(atom, Role::Sum);
-    sum.set_product(Factor::Fragment(a), Factor::Fragment(b), c);
+    sum.accumulate(Factor::Fragment(a), Factor::Fragment(b));
     a.fill(2);
     b.fill(k.argument(3).to(Type::holding(atom.input)));
     sum.accumulate(Factor::Fragment(a), Factor::Fragment(b));
