@@ -106,7 +106,7 @@ impl Generator {
         if case.addend.is_some() || case.adds_in_place {
             case.beta = self.random.pick(&[1.0, 1.0, 3.0, -0.5, 0.0]);
         }
-        case.activation = self.one_in(3).then(|| self.random.pick(Activation::ALL));
+        case.activation = self.one_in(3).then(|| self.random.pick(Activation::UNGATED));
     }
 
     fn operand_types(&mut self) -> (DType, DType) {

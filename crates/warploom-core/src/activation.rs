@@ -28,13 +28,14 @@ pub enum Activation {
 }
 
 impl Activation {
-    /// Every activation of a single element, which leaves out the gated ones.
-    pub const ALL: &[Activation] =
+    /// The activations of a single element.
+    #[doc(hidden)]
+    pub const UNGATED: &[Activation] =
         &[Self::Relu, Self::Gelu, Self::GeluTanh, Self::Silu, Self::Sigmoid, Self::Tanh];
 
     /// Every activation, the gated ones last.
     pub(crate) fn with_gated() -> impl Iterator<Item = Self> {
-        Self::ALL.iter().copied().chain([Self::Swiglu, Self::Geglu])
+        Self::UNGATED.iter().copied().chain([Self::Swiglu, Self::Geglu])
     }
 
     const fn name(self) -> &'static str {

@@ -1,6 +1,6 @@
 //! Reading, writing and converting elements in host memory. Bytes are native-endian and need no alignment.
 //!
-//! The narrow floats are coded here because `half` and `float8` round an f64 twice or drop its low bits.
+//! The narrow floats are coded here because `half` and the crates for fp8 round an f64 twice or drop its low bits.
 
 use crate::{DType, Scalar};
 

@@ -102,7 +102,7 @@ pub enum Node {
     Binary(Binary, NodeId, NodeId),
     /// The second node where the first is not zero, else the third.
     Select(NodeId, NodeId, NodeId),
-    /// One of [`Activation::ALL`].
+    /// One of [`Activation::UNGATED`].
     Activate(Activation, NodeId),
     /// The value that an output of this type would hold. The type is neither i64 nor TF32.
     Round(DType, NodeId),

@@ -61,11 +61,6 @@ impl Matrix {
         Self { strides: [self.strides[1], self.strides[0]], ..self.clone() }
     }
 
-    /// The stride along one axis.
-    pub fn stride(&self, axis: Axis) -> i64 {
-        self.strides[axis as usize]
-    }
-
     /// How many elements lie between the first of all and the first of one matrix. The last batch axis
     /// changes fastest as `index` grows.
     pub fn batch_offset(&self, batch: &[u64], mut index: u64) -> i64 {
@@ -323,16 +318,6 @@ impl Problem {
     /// Whether the factors are block-scaled or packed.
     pub fn is_quantized(&self) -> bool {
         self.scales.is_some() || self.packing.is_some()
-    }
-
-    /// The place of the second weight among the [`side_inputs`](Self::side_inputs).
-    pub fn up_input(&self) -> usize {
-        self.operands.len()
-    }
-
-    /// The place of the gathered indices among them.
-    pub fn gather_input(&self) -> usize {
-        self.operands.len() + usize::from(self.up.is_some())
     }
 
     /// Whether it matters which row of which matrix a row is, so that a batch cannot be taken as more rows.

@@ -74,7 +74,7 @@ impl<'a> Job<'a> {
             data.map(|data| Batch::new("an operand", matrix, batch, [m, n], data)).transpose()
         };
         let up = problem.up.as_ref().map(|up| {
-            let data = side_input(inputs, problem.up_input())?;
+            let data = side_input(inputs, problem.side_input(Side::Up))?;
             Weights::new(("up", &up.matrix, data), [Side::ScalesOfUp, Side::ZerosOfUp], &problem, inputs)
         });
         let job = Self {

@@ -157,7 +157,7 @@ fn arbitrary(random: &mut Random) -> Problem {
             0 => push_binary(&mut problem, Node::Scalar { index, float: index == 1 }, Binary::Multiply),
             1 => add_operand(&mut problem, strided(random, dtype, batch, [m, n], true)),
             2 => add_operand(&mut problem, output),
-            _ => activate(&mut problem, random.pick(Activation::ALL)),
+            _ => activate(&mut problem, random.pick(Activation::UNGATED)),
         }
     }
     problem
@@ -229,7 +229,7 @@ fn functions_are_accurate_everywhere() {
     for dtype in [F32, F64] {
         let sum = Problem::dense(dtype, &[], [1; 3]).epilogue.result();
         let functions = [Unary::Negate, Unary::Abs, Unary::Exp, Unary::Log, Unary::Sqrt, Unary::Erf];
-        let activations = Activation::ALL.iter().map(|&activation| Node::Activate(activation, sum));
+        let activations = Activation::UNGATED.iter().map(|&activation| Node::Activate(activation, sum));
         for node in activations.chain(functions.map(|function| Node::Unary(function, sum))) {
             let mut problem = Problem::dense(dtype, &[], [1, values.clone().count() as u64, 1]);
             problem.epilogue.push(node);

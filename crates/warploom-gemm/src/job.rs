@@ -1,6 +1,6 @@
 //! A problem as kernels see it: every matrix with its address, and the batch in as few axes as it takes.
 
-use warploom_core::{Axis, DType, Epilogue, Matrix, NodeId, Problem, Reduction, Result, ensure};
+use warploom_core::{Axis, DType, Epilogue, Matrix, NodeId, Problem, Reduction, Result, Side, ensure};
 use warploom_kernel::{Address, Buffer, Capability, Precision, Target};
 
 use crate::quantized::Quantized;
@@ -191,8 +191,8 @@ impl Job {
             up: problem
                 .up
                 .as_ref()
-                .map(|up| side_input(problem.up_input(), &up.matrix.transposed(), [n, stored_k])),
-            gathered: gather.map(|gather| side_input(problem.gather_input(), &gather.indices, [m, 1])),
+                .map(|up| side_input(problem.side_input(Side::Up), &up.matrix.transposed(), [n, stored_k])),
+            gathered: gather.map(|gather| side_input(problem.side_input(Side::Rows), &gather.indices, [m, 1])),
             ends: None,
             quantized: Quantized::new(problem),
             output: Tensor::bound(2, &problem.output, [m, n]),

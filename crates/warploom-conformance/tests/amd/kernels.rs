@@ -52,10 +52,9 @@ pub(crate) fn product(target: &Target, atom: &Atom) -> Launch {
         };
         k.pack(atom.input, &Vec::from_iter(places(role).map(number)))
     });
-    let (first, sum) = (k.fragment(atom, Role::Sum), k.fragment(atom, Role::Sum));
-    first.fill(1);
-    k.for_range(0, k.argument(1), |_| first.accumulate(Factor::Words(&a), Factor::Words(&b)));
-    sum.set_product(Factor::Words(&a), Factor::Words(&b), first);
+    let sum = k.fragment(atom, Role::Sum);
+    sum.fill(1);
+    k.for_range(0, k.argument(2), |_| sum.accumulate(Factor::Words(&a), Factor::Words(&b)));
     sum.set(0, sum.get(0) + 0);
     for (slot, [row, column]) in (0..).zip(places(Role::Sum)) {
         let address = k.pointer(OUTPUT) + ((row * atom.shape[1] + column) * 4).to(Type::I64);

@@ -21,6 +21,13 @@ const MAX_TERMS: usize = 256;
 ///
 /// Build one with operators and methods, or parse it from text; the two spell the same expressions. An
 /// expression has at most 256 distinct names, numbers and operations, and a product refuses a larger one.
+///
+/// ```
+/// # use warploom_core::{Per, expression::Expr};
+/// let biased = Expr::acc() + Expr::named("bias");
+/// let with_norms = biased.clone().also((&biased * &biased).sum(Per::Row));
+/// assert_eq!("h = acc + bias; h, row_sum(h * h)".parse(), Ok(with_norms));
+/// ```
 #[derive(Clone, Debug, PartialEq, Eq, Hash)]
 #[must_use]
 pub struct Expr {
