@@ -192,7 +192,8 @@ impl Job {
                 .up
                 .as_ref()
                 .map(|up| side_input(problem.side_input(Side::Up), &up.matrix.transposed(), [n, stored_k])),
-            gathered: gather.map(|gather| side_input(problem.side_input(Side::Rows), &gather.indices, [m, 1])),
+            gathered: gather
+                .map(|gather| side_input(problem.side_input(Side::Rows), &gather.indices, [m, 1])),
             ends: None,
             quantized: Quantized::new(problem),
             output: Tensor::bound(2, &problem.output, [m, n]),

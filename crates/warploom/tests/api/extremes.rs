@@ -20,7 +20,8 @@ fn view<'a>(memory: &'a Tensor, shape: &[usize], random: &mut Random) -> Result<
 /// Runs and checks a random product if it is small, and else only plans it. Says whether it ran.
 fn attempt(device: &Device, target: &Target, seed: u64) -> Result<bool> {
     let random = &mut Random::new(seed);
-    let (numbers, indices) = (Tensor::random(device, DType::F16, [512], seed)?, Tensor::random(device, DType::I32, [512], seed)?);
+    let (numbers, indices) =
+        (Tensor::random(device, DType::F16, [512], seed)?, Tensor::random(device, DType::I32, [512], seed)?);
     let mut flat = Tensor::zeros(device, DType::F16, [64])?;
     let sizes @ [outer, inner, m, n, k] = [(); 5].map(|()| random.pick(&SIZES));
     let (a, b) = (view(&numbers, &[outer, 1, m, k], random)?, view(&numbers, &[inner, k, n], random)?);
@@ -31,7 +32,8 @@ fn attempt(device: &Device, target: &Target, seed: u64) -> Result<bool> {
         3 => Matmul::new(a, b).epilogue("acc, row_sum(acc), total_max(acc)".parse::<Expr>()?),
         4 => {
             // An address map frees the product's size from the output's.
-            let product = Matmul::new(a, b).epilogue("scatter(acc, column + 8 * row, batch == 0)".parse::<Expr>()?);
+            let product =
+                Matmul::new(a, b).epilogue("scatter(acc, column + 8 * row, batch == 0)".parse::<Expr>()?);
             if product.outputs().is_err() {
                 assert!(product.run_into(&mut flat).is_err(), "seed {seed}");
             }

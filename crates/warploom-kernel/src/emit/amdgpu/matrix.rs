@@ -37,11 +37,7 @@ impl Emitter<'_> {
         self.set(sum, changed);
     }
 
-    pub(super) fn multiply(
-        &mut self,
-        sum: FragmentId,
-        factors: [&FactorSource; 2],
-    ) -> Result<()> {
+    pub(super) fn multiply(&mut self, sum: FragmentId, factors: [&FactorSource; 2]) -> Result<()> {
         let atom = &self.kernel.fragments[sum.index()].atom;
         let addend = self.get(sum);
         let [FactorSource::Words(a), FactorSource::Words(b)] = factors else {

@@ -62,7 +62,12 @@ impl Writer<'_> {
     }
 
     /// Whether to keep the sum; for floats, the factors' signs; for 16-bit floats, which tiles to transpose.
-    fn wgmma_flags(&mut self, atom: &Atom, factors: [&FactorSource; 2], keep: Option<ValueId>) -> Vec<String> {
+    fn wgmma_flags(
+        &mut self,
+        atom: &Atom,
+        factors: [&FactorSource; 2],
+        keep: Option<ValueId>,
+    ) -> Vec<String> {
         let keep = keep.map_or("1".into(), |keep| match self.kernel.constant(keep) {
             Some(keep) => keep.to_string(),
             None => self.register(keep).to_string(),

@@ -57,7 +57,8 @@ impl Emitter<'_> {
 
     /// `sum += a * b`.
     pub(super) fn multiply(&mut self, sum: FragmentId, [a, b]: [FragmentId; 2]) {
-        let (operands, (variable, ty)) = ([a, b, sum].map(|operand| self.matrix(operand)), self.fragment(sum));
+        let (operands, (variable, ty)) =
+            ([a, b, sum].map(|operand| self.matrix(operand)), self.fragment(sum));
         let signed = CooperativeMatrixOperands::MATRIX_A_SIGNED_COMPONENTS_KHR
             | CooperativeMatrixOperands::MATRIX_B_SIGNED_COMPONENTS_KHR
             | CooperativeMatrixOperands::MATRIX_C_SIGNED_COMPONENTS_KHR

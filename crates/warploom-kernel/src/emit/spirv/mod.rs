@@ -118,8 +118,8 @@ impl Emitter<'_> {
             Op::LoadFragment(access) => self.load_fragment(access),
             Op::StoreFragment(access) => self.store_fragment(access),
             Op::Multiply { sum, a: FactorSource::Fragment(a), b: FactorSource::Fragment(b), keep: None } => {
- self.multiply(sum, [a, b])
-}
+                self.multiply(sum, [a, b])
+            }
             // The rest need a capability, or an atom of known layout, that no Vulkan target has.
             _ => return Err(unsupported()),
         }
