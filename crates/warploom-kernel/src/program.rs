@@ -20,8 +20,10 @@ pub struct Program {
 pub struct Launch {
     /// What each block runs.
     pub kernel: Arc<Kernel>,
-    /// The number of blocks, a multiple of the kernel's cluster size.
+    /// The number of blocks, in whole clusters.
     pub blocks: u32,
+    /// The blocks in a cluster; 1 if there are no clusters.
+    pub cluster: u32,
     /// One for each of the kernel's parameters.
     pub arguments: Vec<Argument>,
     /// The buffers that no earlier kernel of the stream is still writing, by the caller's promise.

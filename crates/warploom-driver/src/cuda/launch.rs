@@ -8,8 +8,8 @@ use warploom_kernel::{Argument, Kernel, Launch, Swizzle, Target, TensorMap, emit
 
 use super::context::Context;
 use super::driver::{
-    ArgumentBytes, DEPENDENT_LAUNCH, Driver, FUNCTION_MAX_DYNAMIC_SHARED_BYTES, Handle, JIT_ERROR_LOG,
-    JIT_ERROR_LOG_BYTES, LaunchConfig, text,
+    ArgumentBytes, Driver, FUNCTION_MAX_DYNAMIC_SHARED_BYTES, Handle, JIT_ERROR_LOG, JIT_ERROR_LOG_BYTES,
+    LaunchAttribute, LaunchConfig, text,
 };
 use crate::library::call;
 use crate::{Bindings, Executable, Stream};
@@ -133,13 +133,21 @@ fn encode(driver: &Driver, map: &TensorMap, base: u64) -> Result<ArgumentBytes> 
 pub(super) struct Step {
     function: Function,
     blocks: u32,
+    attributes: Vec<LaunchAttribute>,
     slots: Vec<Slot>,
 }
 
 impl Step {
     pub(super) fn new(function: Function, launch: &Launch) -> Self {
         let slot = |argument| Slot { argument, bytes: ArgumentBytes::default(), encoded_for: None };
-        Self { function, blocks: launch.blocks, slots: launch.arguments.iter().cloned().map(slot).collect() }
+        let dependent = function.is_dependent.then_some(LaunchAttribute::DEPENDENT);
+        let cluster = (launch.cluster > 1).then(|| LaunchAttribute::cluster(launch.cluster));
+        Self {
+            function,
+            blocks: launch.blocks,
+            attributes: dependent.into_iter().chain(cluster).collect(),
+            slots: launch.arguments.iter().cloned().map(slot).collect(),
+        }
     }
 }
 
@@ -151,17 +159,16 @@ pub(super) struct Steps {
 impl Executable for Steps {
     unsafe fn launch(&mut self, bindings: &Bindings, stream: Stream) -> Result<()> {
         let (driver, _entered) = (self.context.driver, self.context.enter()?);
-        for Step { function, blocks, slots } in &mut self.steps {
+        for Step { function, blocks, attributes, slots } in &mut self.steps {
             slots.iter_mut().try_for_each(|slot| slot.bind(driver, bindings))?;
             let mut arguments: Vec<_> = slots.iter_mut().map(|slot| from_mut(&mut slot.bytes)).collect();
-            // The size of a cluster is part of the kernel's text.
             let config = LaunchConfig {
                 grid: [*blocks, 1, 1],
                 block: [function.threads, 1, 1],
                 shared_bytes: function.shared_bytes,
                 stream: Handle(stream.0),
-                attributes: &DEPENDENT_LAUNCH,
-                attribute_count: function.is_dependent.into(),
+                attributes: attributes.as_ptr(),
+                attribute_count: attributes.len() as u32,
             };
             // SAFETY: there is an argument for each parameter, and the caller vouches for the memory that they name.
             unsafe {

@@ -42,6 +42,7 @@ pub struct Builder {
 
 struct State {
     kernel: Kernel,
+    cluster: u32,
     arguments: Vec<Argument>,
     settled: Vec<Buffer>,
     /// The blocks that are being built, outermost first.
@@ -89,7 +90,6 @@ impl Builder {
             at: Location::caller(),
             threads,
             warp_size: target.hardware.warp_size,
-            cluster: 1,
             blocks_per_core: 1,
             parameters: Vec::new(),
             shared: Vec::new(),
@@ -101,6 +101,7 @@ impl Builder {
         };
         let state = State {
             kernel,
+            cluster: 1,
             arguments: Vec::new(),
             settled: Vec::new(),
             open: vec![Block::default()],
@@ -125,7 +126,7 @@ impl Builder {
 
     /// Groups the grid into clusters of so many blocks.
     pub fn set_cluster(&self, blocks: u32) {
-        self.state.borrow_mut().kernel.cluster = blocks;
+        self.state.borrow_mut().cluster = blocks;
     }
 
     /// Asks the target's compiler to leave registers for so many blocks on a core.
@@ -136,20 +137,26 @@ impl Builder {
     /// Drops dead code, verifies the kernel, and gives its launch on so many blocks.
     #[doc(hidden)]
     pub fn finish(self, blocks: u32) -> Result<Launch> {
-        let State { mut kernel, arguments, settled, mut open, mistake, .. } = self.state.into_inner();
+        let State { mut kernel, cluster, arguments, settled, mut open, mistake, .. } =
+            self.state.into_inner();
         mistake.map_or(Ok(()), Err)?;
         kernel.body = open.remove(0);
         ir::remove_dead_code(&mut kernel);
         ir::verify(&kernel, &self.target)?;
-        let most = self.target.hardware.max_blocks;
+        let (Target { name, hardware, .. }, at) = (&self.target, kernel.at);
         ensure!(
-            (1..=most).contains(&blocks) && blocks.is_multiple_of(kernel.cluster),
+            (1..=hardware.max_cluster).contains(&cluster),
             Unsupported,
-            "{}: a grid has 1 to {most} blocks in whole clusters of {}, not {blocks}",
-            kernel.at,
-            kernel.cluster
+            "{at}: a cluster of {cluster} blocks does not fit {name}, which takes up to {}",
+            hardware.max_cluster
         );
-        Ok(Launch { kernel: Arc::new(kernel), blocks, arguments, settled, written_once: None })
+        let most = hardware.max_blocks;
+        ensure!(
+            (1..=most).contains(&blocks) && blocks.is_multiple_of(cluster),
+            Unsupported,
+            "{at}: a grid has 1 to {most} blocks in whole clusters of {cluster}, not {blocks}"
+        );
+        Ok(Launch { kernel: Arc::new(kernel), blocks, cluster, arguments, settled, written_once: None })
     }
 
     /// A parameter that this launch binds to a `u32`. Unlike a constant, it is no part of the kernel.
@@ -211,9 +218,9 @@ impl Builder {
                 && op.blocks().flat_map(|block| &block.instructions).all(only_computes)
         }
         let outline = || {
-            let State { kernel, settled, open, .. } = &*self.state.borrow();
+            let State { kernel, cluster, settled, open, .. } = &*self.state.borrow();
             let declared = [kernel.parameters.len(), kernel.shared.len(), settled.len()];
-            ((declared, kernel.cluster, kernel.blocks_per_core), open[open.len() - 1].instructions.len())
+            ((declared, *cluster, kernel.blocks_per_core), open[open.len() - 1].instructions.len())
         };
         let ((before, start), value) = (outline(), body());
         let is_pure = self

@@ -36,13 +36,13 @@ impl<'k> Barrier<'k> {
 
     /// Starts phase 0. Each phase ends when so many threads have arrived and all expected bytes have come.
     #[track_caller]
-    pub fn init(self, arrivals: u32) {
+    pub fn init(self, arrivals: impl Operand<'k>) {
         let k = self.local();
-        k.require(
-            (1..1 << 20).contains(&arrivals),
-            format_args!("a barrier cannot count {arrivals} arrivals"),
-        );
-        k.effect(Op::InitBarrier { barrier: k.word(self.address), arrivals });
+        let arrivals = k.typed(Type::U32, arrivals);
+        if let Some(count) = arrivals.as_constant() {
+            k.require((1..1 << 20).contains(&count), format_args!("a barrier cannot count {count} arrivals"));
+        }
+        k.effect(Op::InitBarrier { barrier: k.word(self.address), arrivals: arrivals.id });
     }
 
     /// Arrives.

@@ -102,7 +102,7 @@ pub struct Kernel {
     pub(crate) at: &'static Location<'static>,
     pub(crate) threads: u32,
     pub(crate) warp_size: u32,
-    pub(crate) cluster: u32,
+
     /// The blocks that should fit on one core, which bounds the registers that the compiler may use.
     pub(crate) blocks_per_core: u32,
     pub(crate) parameters: Vec<Parameter>,
@@ -126,11 +126,6 @@ impl Kernel {
         self.threads
     }
 
-    /// Blocks in a cluster; 1 if there are no clusters.
-    pub fn cluster(&self) -> u32 {
-        self.cluster
-    }
-
     /// Bytes of shared memory that a block needs.
     pub fn shared_bytes(&self) -> u32 {
         self.shared.iter().map(|buffer| buffer.offset.saturating_add(buffer.bytes)).max().unwrap_or(0)
@@ -152,8 +147,7 @@ impl Kernel {
     pub fn fingerprint(&self) -> u128 {
         let half = |salt: u8| {
             let mut hasher = DefaultHasher::new();
-            (salt, &self.name, self.threads, self.warp_size, self.cluster, self.blocks_per_core)
-                .hash(&mut hasher);
+            (salt, &self.name, self.threads, self.warp_size, self.blocks_per_core).hash(&mut hasher);
             (&self.parameters, &self.shared, &self.values, &self.variables).hash(&mut hasher);
             (&self.fragments, &self.body).hash(&mut hasher);
             u128::from(hasher.finish())

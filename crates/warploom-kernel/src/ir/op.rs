@@ -212,7 +212,7 @@ pub(crate) enum Op {
     /// arrived and every expected byte has come.
     InitBarrier {
         barrier: ValueId,
-        arrivals: u32,
+        arrivals: ValueId,
     },
     /// Makes this thread's `InitBarrier`s visible to copies and to the cluster, after a relaxed arrival too.
     FenceBarrierInit,
@@ -304,7 +304,7 @@ impl Op {
             }
             Self::PrefetchBox { coordinates, .. } => all(coordinates),
             Self::NamedBarrier { id, .. } => all(&[*id]),
-            Self::InitBarrier { barrier, .. } => all(&[*barrier]),
+            Self::InitBarrier { barrier, arrivals } => all(&[*barrier, *arrivals]),
             Self::Arrive { barrier, bytes, .. } => [&[*barrier], bytes.as_slice()].into_iter().for_each(all),
             Self::WaitBarrier { barrier, parity } => all(&[*barrier, *parity]),
             Self::StoreAsync { address, barrier, words } => {

@@ -7,8 +7,8 @@ use super::{Access, Block, Expr, FactorSource, Instruction, Kernel, Op, TensorCo
 
 impl Display for Kernel {
     fn fmt(&self, f: &mut Formatter<'_>) -> fmt::Result {
-        let Self { name, threads, cluster, blocks_per_core, .. } = self;
-        writeln!(f, "kernel {name}: {threads} threads, cluster of {cluster}, {blocks_per_core} a core")?;
+        let Self { name, threads, blocks_per_core, .. } = self;
+        writeln!(f, "kernel {name}: {threads} threads, {blocks_per_core} a core")?;
         for (index, parameter) in self.parameters.iter().enumerate() {
             writeln!(f, "  parameter {index}: {}", lower(parameter))?;
         }
@@ -142,7 +142,7 @@ impl Kernel {
                 format!("cluster_arrive{}", if *release { "" } else { " relaxed" })
             }
             Op::ClusterWait => "cluster_wait".into(),
-            Op::InitBarrier { arrivals, .. } => format!("init_barrier {all}, {arrivals} arrivals"),
+            Op::InitBarrier { .. } => format!("init_barrier {all}"),
             Op::FenceBarrierInit => "fence_barrier_init".into(),
             Op::Arrive { remote, .. } => format!("arrive{} {all}", if *remote { " remote" } else { "" }),
             Op::WaitBarrier { .. } => format!("wait_barrier {all}"),

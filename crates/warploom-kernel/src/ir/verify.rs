@@ -1,6 +1,6 @@
 //! The verifier. The builder has checked each operation's types; this checks that
 //!
-//! - the block, the cluster, the shared memory and the parameters fit the target;
+//! - the block, the shared memory and the parameters fit the target;
 //! - the target has every capability and atom that is used;
 //! - no value is used outside the block that defines it;
 //! - no register budget is one that the hardware lacks;
@@ -46,13 +46,7 @@ fn check_limits(kernel: &Kernel, target: &Target) -> Result<()> {
         kernel.shared_bytes(),
         hardware.shared_per_block
     );
-    ensure!(
-        (1..=hardware.max_cluster).contains(&kernel.cluster),
-        Unsupported,
-        "{at}: a cluster of {} blocks does not fit {name}, which takes up to {}",
-        kernel.cluster,
-        hardware.max_cluster
-    );
+
     let bytes = |parameter: &Parameter| if *parameter == Parameter::TensorMap { 192 } else { 8 };
     ensure!(
         kernel.parameters.iter().map(bytes).sum::<usize>() <= PARAMETER_BYTES,

@@ -55,7 +55,7 @@ impl<'a> Grid<'a> {
                 file[code.registers[value] as usize * size..][..size].fill(Cell::new(bits));
             }
         }
-        let files = vec![file; (kernel.cluster * kernel.threads) as usize / size];
+        let files = vec![file; (launch.cluster * kernel.threads) as usize / size];
         Self { code, launch, target, setup, bits, scratch, is_dependent: kernel.is_dependent(), files }
     }
 }
@@ -119,7 +119,7 @@ impl<'a> Cluster<'a> {
         counters: &'a mut Option<Counters>,
     ) -> Self {
         let kernel = grid.code.kernel;
-        let ranks = 0..kernel.cluster as usize;
+        let ranks = 0..grid.launch.cluster as usize;
         shared.iter_mut().for_each(Region::forget);
         let block =
             |shared| BlockState { shared, gates: Default::default(), spare_registers: 0, guests: Vec::new() };

@@ -131,11 +131,11 @@ impl Run<'_> {
         let grid = Grid::new(&code, launch, self.target, self.setup, bits, self.scratch);
         self.memory.begin_launch();
         let mut counters = self.setup.counts_traffic.then(|| counters::Counters::new(&code));
-        let first = blocks.start - blocks.start % kernel.cluster;
+        let first = blocks.start - blocks.start % launch.cluster;
         let mut shared: Vec<_> =
-            (0..kernel.cluster).map(|_| Region::new(kernel.shared_bytes().into())).collect();
+            (0..launch.cluster).map(|_| Region::new(kernel.shared_bytes().into())).collect();
         let _stopped =
-            (first..blocks.end.min(launch.blocks)).step_by(kernel.cluster as usize).try_for_each(|block| {
+            (first..blocks.end.min(launch.blocks)).step_by(launch.cluster as usize).try_for_each(|block| {
                 Cluster::new(&grid, block, self.memory, &mut shared, &mut self.log, &mut counters).run()
             });
         self.log.traffic.extend(counters.into_iter().flat_map(counters::Counters::by_line));

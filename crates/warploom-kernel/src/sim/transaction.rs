@@ -48,7 +48,7 @@ impl TransactionBarrier {
 }
 
 impl Cluster<'_> {
-    pub(super) fn init_barrier(&mut self, warp: &Warp, address: ValueId, arrivals: u32) -> Outcome {
+    pub(super) fn init_barrier(&mut self, warp: &Warp, address: ValueId, arrivals: ValueId) -> Outcome {
         if self.barriers.len() >= MOST_BARRIERS {
             let message =
                 format!("a cluster ran past the limit of {MOST_BARRIERS} initialisations of barriers");
@@ -58,6 +58,7 @@ impl Cluster<'_> {
             let place = Place::new(Space::Shared, warp.get(address, lane), warp.rank());
             let actor = self.actor(warp, lane, Queue::Own);
             self.touch_aligned(&actor, place, 8, Deed::Write(TAG << 32 | self.barriers.len() as u128))?;
+            let arrivals = warp.get(arrivals, lane) as u32;
             let barrier = TransactionBarrier {
                 agent: self.new_agent(),
                 init: (self.record(&actor, place, 0, Effect::Write), place),

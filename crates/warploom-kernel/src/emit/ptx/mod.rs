@@ -207,7 +207,7 @@ impl<'a> Writer<'a> {
             Parameter::Value(ty) => format!("\n\t.param .b{} $parameter{index}", ty.bits()),
             Parameter::TensorMap => format!("\n\t.param .align 64 .b8 $parameter{index}[128]"),
         });
-        let mut lines = vec![
+        let lines = [
             format!(".version {}.{}", version / 10, version % 10),
             format!(".target sm_{sm}{}", if sm == 90 { "a" } else { "" }),
             ".address_size 64\n".into(),
@@ -215,11 +215,8 @@ impl<'a> Writer<'a> {
             format!(".visible .entry {}({})", kernel.name, parameters.collect::<Vec<_>>().join(",")),
             format!(".reqntid {}, 1, 1", kernel.threads),
             format!(".minnctapersm {}", kernel.blocks_per_core),
+            format!("{{\n{registers}\n{body}\tret;\n}}\n"),
         ];
-        if kernel.cluster > 1 {
-            lines.push(format!(".explicitcluster\n.reqnctapercluster {}, 1, 1", kernel.cluster));
-        }
-        lines.push(format!("{{\n{registers}\n{body}\tret;\n}}\n"));
         lines.join("\n")
     }
 }

@@ -15,7 +15,8 @@ impl Writer<'_> {
         ptx!(self, "barrier.{} {}, {threads}", if wait { "sync" } else { "arrive" }, self.operand(id));
     }
 
-    pub(super) fn init_barrier(&mut self, barrier: ValueId, arrivals: u32) {
+    pub(super) fn init_barrier(&mut self, barrier: ValueId, arrivals: ValueId) {
+        let arrivals = self.operand(arrivals);
         ptx!(self, "mbarrier.init.shared::cta.b64 {}, {arrivals}", self.address(barrier, 0));
     }
 
