@@ -3,11 +3,12 @@
 use warploom_core::{Error, Result, ensure};
 use warploom_kernel::{Capability, Layout, Target};
 
+use crate::cluster::check_multicast;
 use crate::epilogue::{Outlet, Strips};
 use crate::gating::Gating;
 use crate::job::Job;
 use crate::loader::{Wants, box_lines, stage_format, stage_kind, task_layout};
-use crate::mainloop::check_ring;
+use crate::mainloop::{check_lead, check_ring};
 use crate::plan::{AtomKind, Loading, Reduce};
 use crate::product::{self, Geometry};
 use crate::quantized::{self, GridTiles, ScaleTile};
@@ -99,7 +100,8 @@ impl Design {
         let (mut tasks, mut lines) = (<[Layout; 2]>::default(), [0; 2]);
         Part::Loaders.check(check_loading_warps(plan, target))?;
         if plan.loader == Loading::Tma {
-            lines = Part::Loaders.check(both(|side| box_lines(plan, &formats[side], side, gated(side))))?;
+            lines = Part::Loaders
+                .check(both(|side| box_lines(plan.multicast[1 - side], &formats[side], gated(side))))?;
         } else {
             let threads =
                 plan.loaders.0.map(|warps| if warps == 0 { crew } else { warps } * target.hardware.warp_size);
@@ -155,6 +157,7 @@ impl Design {
             memory,
             warps,
         };
+        Part::Resources.check(check_lead(&design))?;
         Part::Resources.check(quantized::check_main_loop(&design)).map(|()| design)
     }
 }
@@ -186,12 +189,7 @@ fn check_loading_warps(plan: &Plan, target: &Target) -> Result<()> {
         "loading warps need barriers among some warps, which {} lacks. Use loaders=0.",
         target.name
     );
-    ensure!(
-        plan.multicast == [1; 2] || plan.loader == Loading::Tma,
-        Unsupported,
-        "multicast needs loader=tma"
-    );
-    Ok(())
+    check_multicast(plan)
 }
 
 fn check_scheduling(plan: &Plan, target: &Target, job: &Job) -> Result<()> {

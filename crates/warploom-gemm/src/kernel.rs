@@ -3,6 +3,7 @@
 use warploom_core::Result;
 use warploom_kernel::{Builder, Capability, Launch, Target};
 
+use crate::cluster::Cluster;
 use crate::design::Design;
 use crate::resources::Shared;
 use crate::scheduler::Scheduler;
@@ -12,6 +13,7 @@ use crate::{Accumulate, mainloop};
 pub(crate) struct Context<'k> {
     pub k: &'k Builder,
     pub design: &'k Design,
+    pub cluster: Cluster<'k>,
     pub scheduler: Scheduler<'k>,
     pub shared: Shared<'k>,
     pub step: Option<&'k dyn Accumulate>,
@@ -31,7 +33,9 @@ pub(crate) fn launch(design: &Design, target: &Target, step: Option<&dyn Accumul
         coding.grids().for_each(|grid| k.promise_settled(grid.address.buffer));
     }
     let shared = design.memory.allocate(&k, plan, &design.outlet);
-    let context = Context { k: &k, design, scheduler: Scheduler::new(&k, job, plan, grid), shared, step };
+    let cluster = Cluster::new(&k, design);
+    let context =
+        Context { k: &k, design, cluster, scheduler: Scheduler::new(&k, design, cluster), shared, step };
     if plan.has_roles() {
         mainloop::with_roles(&context);
     } else {

@@ -7,6 +7,7 @@
 
 #![forbid(unsafe_code)]
 
+mod cluster;
 mod design;
 mod elementwise;
 mod epilogue;

@@ -4,6 +4,8 @@ use warploom_core::{Result, ensure};
 use warploom_kernel::{Builder, Target, Type, Value};
 
 use crate::Plan;
+use crate::cluster::Cluster;
+use crate::design::Design;
 use crate::groups::{Groups, Place};
 use crate::job::{Job, SIZE_LIMIT};
 use crate::tile::{View, Window};
@@ -137,6 +139,7 @@ impl<'k> BatchIndex<'k> {
 pub(crate) struct Scheduler<'k> {
     k: &'k Builder,
     plan: Plan,
+    cluster: Cluster<'k>,
     /// The rows and columns of a tile of the output.
     extent: [u32; 2],
     pub steps: Value<'k>,
@@ -152,7 +155,7 @@ pub(crate) struct Scheduler<'k> {
 }
 
 impl<'k> Scheduler<'k> {
-    pub(crate) fn new(k: &'k Builder, job: &Job, plan: &Plan, grid: &Grid) -> Self {
+    pub(crate) fn new(k: &'k Builder, Design { job, plan, grid, .. }: &Design, cluster: Cluster<'k>) -> Self {
         let [rows, columns] = grid.tiles;
         let [tall, wide] = [0, 1].map(|axis| plan.tile[axis] * plan.multicast[axis]);
         let in_flight = resident_clusters(job, plan);
@@ -169,6 +172,7 @@ impl<'k> Scheduler<'k> {
         Self {
             k,
             plan: *plan,
+            cluster,
             extent: [0, 1].map(|axis| plan.tile[axis] / job.halves(axis)),
             steps: k.argument(grid.steps),
             items: k.argument(grid.items),
@@ -182,14 +186,9 @@ impl<'k> Scheduler<'k> {
         }
     }
 
-    /// This block's rank in its cluster.
-    pub(crate) fn rank(&self) -> Value<'k> {
-        self.k.block() % self.plan.cluster()
-    }
-
     /// The first of this block's items.
     pub(crate) fn first(&self) -> Value<'k> {
-        self.k.block() / self.plan.cluster()
+        self.cluster.count(self.k.block())
     }
 
     /// Whether this block is among those that fill the cores first.
@@ -198,12 +197,17 @@ impl<'k> Scheduler<'k> {
         self.first().lt(self.in_flight) & self.groups.is_none()
     }
 
+    /// Whether no item follows this one for its block. Of groups, that is only a guess.
+    pub(crate) fn is_last(&self, item: Value<'k>) -> Value<'k> {
+        (item + self.cluster.count(self.k.blocks())).ge(self.items)
+    }
+
     /// Runs the body for every `every`th of this block's items, after skipping some.
     pub(crate) fn for_each(&self, skip: Value<'k>, every: u32, body: impl FnOnce(Value<'k>)) {
         if !self.plan.persistent {
             return body(self.first());
         }
-        let clusters = self.k.blocks() / self.plan.cluster();
+        let clusters = self.cluster.count(self.k.blocks());
         if let Some(groups) = &self.groups {
             return groups.for_each(self.first() + skip * clusters, clusters * every, body);
         }
@@ -211,10 +215,9 @@ impl<'k> Scheduler<'k> {
     }
 
     pub(crate) fn work(&self, item: Value<'k>) -> Work<'k> {
-        let plan = &self.plan;
-        let place = [self.rank() % plan.multicast[0], self.rank() / plan.multicast[0] % plan.multicast[1]];
+        let Self { plan, cluster, .. } = self;
         let corner = |tile: [Value<'k>; 2], axis: usize| {
-            (tile[axis] * plan.multicast[axis] + place[axis]) * self.extent[axis]
+            (tile[axis] * cluster.span(axis) + cluster.place(axis)) * self.extent[axis]
         };
         if let Some(Place { group, tile, origin, end }) =
             self.groups.as_ref().map(|groups| groups.place(item))
@@ -229,7 +232,7 @@ impl<'k> Scheduler<'k> {
         let tile =
             [band * self.height.value + row, (band % 2).eq(0).select(column, self.columns - 1 - column)];
         // Slices that meet in scratch memory are the batch's outermost axis.
-        let slice = if plan.split > plan.cluster_split() { batch[0] } else { self.rank() % plan.split };
+        let slice = if plan.split > plan.cluster_split() { batch[0] } else { cluster.rank % plan.split };
         Work {
             corner: [0, 1].map(|axis| corner(tile, axis)),
             end: None,

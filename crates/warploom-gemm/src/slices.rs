@@ -2,14 +2,18 @@
 //! kernel adds them in order, and runs the epilogue once on the full sums.
 
 use warploom_core::{Epilogue, Node, Result};
-use warploom_kernel::{Builder, Launch, Layout, Target, Type};
+use warploom_kernel::{Builder, Launch, Layout, Target, Type, Value};
 
 use crate::elementwise::{Vectors, block_threads};
 use crate::epilogue::{Expression, Scattered};
 use crate::job::{Extra, Job, Tensor};
 use crate::kernel::{await_previous_kernel, let_next_kernel_start};
 use crate::reduction::Totals;
-use crate::tile::{Element, View, oriented};
+use crate::scheduler::Work;
+use crate::tile::{Cells, Element, View, oriented};
+
+/// The slices whose loads are in flight together.
+const AT_ONCE: u32 = 8;
 
 #[derive(Clone, Debug)]
 pub(crate) struct Slices {
@@ -54,6 +58,30 @@ impl Slices {
         Totals::of(&mut self.job, patch, scratch_bytes)
     }
 
+    /// The count is an argument, so one kernel serves every split.
+    fn add_up<'k>(&self, partials: &[View<'k>], work: &Work<'k>, cells: &Cells<'k>) -> Vec<Value<'k>> {
+        let k = work.start.builder();
+        let (count, sum_type) = (k.argument(self.count), Type::holding(self.job.sum_type()));
+        let sums: Vec<_> =
+            (0..partials.len() * cells.offsets.len()).map(|_| k.variable(sum_type, 0)).collect();
+        let read = |slice: Value<'k>| -> Vec<_> {
+            let batch = [&[slice], &work.batch[..]].concat();
+            let of = |partial: &View<'k>| {
+                let mut window = partial.window(&batch, work.corner);
+                window.room = window.room.map(|room| slice.lt(count).select(room, 0));
+                partial.read(window, cells)
+            };
+            partials.iter().flat_map(of).collect()
+        };
+        k.for_step(0, count, AT_ONCE, |first| {
+            let slices: Vec<_> = (0..AT_ONCE).map(|next| read(first + next)).collect();
+            for slice in slices {
+                sums.iter().zip(slice).for_each(|(sum, term)| sum.set(sum.get() + term));
+            }
+        });
+        sums.iter().map(|sum| sum.get()).collect()
+    }
+
     pub(crate) fn launch(&self, target: &Target) -> Result<Launch> {
         let k = Builder::new("add_slices", target, block_threads(target));
         let partials: Vec<_> = self.partials.iter().map(|partial| View::new(&k, partial)).collect();
@@ -63,15 +91,7 @@ impl Slices {
         let_next_kernel_start(&k);
         await_previous_kernel(&k);
         self.vectors.each(k.block(), output.axis, |work, cells| {
-            let slice = |slice: u32| -> Vec<_> {
-                let batch = [&[k.constant(Type::U32, slice)], &work.batch[..]].concat();
-                partials
-                    .iter()
-                    .flat_map(|partial| partial.read(partial.window(&batch, work.corner), cells))
-                    .collect()
-            };
-            let sums = (1..self.count)
-                .fold(slice(0), |sums, next| sums.into_iter().zip(slice(next)).map(|(a, b)| a + b).collect());
+            let sums = self.add_up(&partials, work, cells);
             let words = expression.apply(&expression.load(work, cells.clone()), &sums);
             let elements = Element::split(output.dtype, &words, cells.offsets.len());
             match &scattered {

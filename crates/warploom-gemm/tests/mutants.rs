@@ -10,14 +10,15 @@ use warploom_kernel::{Program, Target};
 /// The sizes for which the planner chooses: large, thin, long in K, and with odd pitches.
 const SIZES: [[u64; 3]; 4] = [[4096; 3], [8, 4096, 4096], [64, 64, 65536], [4095; 3]];
 
-/// What may go unnoticed, by operation and folder, and how often for one line of one kernel. `docs/kernels.md`
+/// What may go unnoticed, by operation and place, and how often for one line of one kernel. `docs/kernels.md`
 /// gives the reasons.
-const HARMLESS: [(&str, &str, usize); 5] = [
+const HARMLESS: [(&str, &str, usize); 6] = [
     ("named barrier", "epilogue", 1),
     ("block barrier", "epilogue", 1),
     ("warp barrier", "epilogue", 1),
     ("wait for earlier kernels", "mainloop", 1),
     ("multiply fence", "mainloop", 2),
+    ("named barrier", "stagger", 1),
 ];
 
 /// A linear layer with a bias.
@@ -51,6 +52,12 @@ fn exercise(plan: &Plan, dtype: DType, is_odd: bool) -> (Plan, Problem) {
     (words.join(",").parse().unwrap(), problem)
 }
 
+fn other_multicast(plan: &Plan) -> Option<Plan> {
+    let text = plan.to_string();
+    let own = text.split(',').find(|choice| choice.starts_with("multicast="))?;
+    text.replace(own, if own == "multicast=1x1" { "multicast=1x2" } else { "multicast=1x1" }).parse().ok()
+}
+
 /// Runs on zeros, since no address and no branch depends on the data.
 fn check(problem: &Problem, program: &Program, target: &Target) -> Report {
     let (Problem { m, n, k, .. }, mut memory) = (problem, Memory::default());
@@ -68,10 +75,27 @@ fn caught(target: &str, dtype: DType, sizes: [u64; 3], fixed: &str) -> Vec<SyncP
     let plan = warploom_gemm::plan(&layer(dtype, sizes), &target, &fixed.parse().unwrap()).unwrap();
     let (plan, problem) = exercise(&plan, dtype, sizes[2] % 2 == 1);
     let program = warploom_gemm::build(&problem, &target, &plan).unwrap();
-    assert_eq!(check(&problem, &program, &target).findings, [], "{plan}");
+    // Where the multicast is an argument, a launch with one and a launch without take different branches.
+    let is_same = |other: &Program| {
+        other
+            .launches
+            .iter()
+            .zip(&program.launches)
+            .all(|(a, b)| a.kernel.fingerprint() == b.kernel.fingerprint())
+    };
+    let launch = |plan: Plan| {
+        let (plan, problem) = exercise(&plan, dtype, sizes[2] % 2 == 1);
+        warploom_gemm::build(&problem, &target, &plan).ok().filter(is_same).map(|program| (problem, program))
+    };
+    let runs: Vec<_> =
+        [Some(plan), other_multicast(&plan)].into_iter().flatten().filter_map(launch).collect();
+    runs.iter()
+        .for_each(|(problem, program)| assert_eq!(check(problem, program, &target).findings, [], "{plan}"));
 
     let is_caught = |(index, _): &(usize, SyncPoint)| {
-        !check(&problem, &sim::without_sync(&program, *index).unwrap(), &target).findings.is_empty()
+        runs.iter().any(|(problem, program)| {
+            !check(problem, &sim::without_sync(program, *index).unwrap(), &target).findings.is_empty()
+        })
     };
     let (caught, missed): (Vec<_>, Vec<_>) =
         sim::sync_points(&program).into_iter().enumerate().partition(is_caught);

@@ -54,3 +54,19 @@ fn the_list_starts_with_the_chosen_plan_and_goes_on_by_estimates() {
         assert!(all.iter().all(|candidate| candidate.plan.to_string().contains(&fixed.to_string())));
     }
 }
+
+#[test]
+fn one_kernel_serves_every_multicast_and_every_number_of_slices() {
+    let target = Target::named("sm_90a").unwrap();
+    let mut problem = Problem::dense(BF16, &[], [1000, 1024, 8192]);
+    problem.b = Matrix::dense(BF16, &[], [1024, 8192]).transposed();
+    let kernels = |division: &str| {
+        let fixed = format!("atom=wgmma,tile=128x128x64,swap=no,persistent=no,reduce=global,{division}");
+        let plan = plan(&problem, &target, &fixed.parse().unwrap()).unwrap();
+        let launches = build(&problem, &target, &plan).unwrap().launches;
+        launches.iter().map(|launch| launch.kernel.fingerprint()).collect::<Vec<_>>()
+    };
+    assert_eq!(kernels("split=1,multicast=1x1"), kernels("split=1,multicast=4x1"));
+    assert_eq!(kernels("split=2,multicast=1x1"), kernels("split=11,multicast=2x2"));
+    assert_ne!(kernels("split=1,multicast=1x1")[0], kernels("split=2,multicast=1x1")[0]);
+}

@@ -35,6 +35,10 @@ impl fmt::Debug for Ready {
     }
 }
 
+fn is_simulated(name: &str) -> bool {
+    name.starts_with("sim:")
+}
+
 impl Gpu {
     /// The GPU of this name, which is opened if nobody has asked for it before.
     pub(crate) fn named(
@@ -56,8 +60,10 @@ impl Gpu {
         backend: Box<dyn Backend>,
         cache: Result<std::path::PathBuf>,
     ) -> &'static Self {
+        // A simulator is slow anyway, and should leave no files.
+        let menus = cache.as_ref().ok().filter(|_| !is_simulated(&name)).map(|cache| cache.join("menus"));
         let store = Store::new(cache, &*backend);
-        let (target, programs) = (Target::new(backend.target().clone()), Cache::new(KEPT_PROGRAMS));
+        let (target, programs) = (Target::new(backend.target().clone(), menus), Cache::new(KEPT_PROGRAMS));
         Box::leak(Box::new(Self { name, backend, target, store, programs }))
     }
 
@@ -73,7 +79,7 @@ impl Gpu {
 
     /// Refuses what the simulator would take hours over.
     pub(crate) fn admit(&self, problem: &Problem) -> Result<()> {
-        if self.name.starts_with("sim:") { crate::matmul::fits_simulator(problem) } else { Ok(()) }
+        if is_simulated(&self.name) { crate::matmul::fits_simulator(problem) } else { Ok(()) }
     }
 
     /// Makes [`ready`](Self::ready) give this program from now on.

@@ -46,6 +46,7 @@ mod gpu;
 pub mod kernel;
 #[expect(unsafe_code, reason = "products hand their tensors' addresses to the driver")]
 mod matmul;
+mod menus;
 mod plan;
 mod quantized;
 mod store;

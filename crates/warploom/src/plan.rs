@@ -1,14 +1,15 @@
 //! Plans and targets: what a product's kernels are made of, and what they are made for.
 
 use std::fmt;
+use std::path::PathBuf;
 use std::str::FromStr;
 use std::sync::Arc;
 use std::time::Duration;
 
 use warploom_core::Problem;
-use warploom_driver::Cache;
 use warploom_gemm::{Menu, PartialPlan};
 
+use crate::menus::Menus;
 use crate::{Error, Result};
 
 /// A choice of parts for a GPU kernel, written as one word such as `atom=wgmma,tile=128x256x64,stages=4`.
@@ -61,14 +62,12 @@ impl fmt::Display for Plan {
 /// # Ok::<(), warploom::Error>(())
 /// ```
 #[derive(Clone)]
-pub struct Target(pub(crate) warploom_kernel::Target, Arc<Cache<Problem, Arc<Menu>>>);
-
-/// Far more kinds of weight than a model has.
-const KEPT_MENUS: usize = 512;
+pub struct Target(pub(crate) warploom_kernel::Target, Arc<Menus>);
 
 impl Target {
-    pub(crate) fn new(target: warploom_kernel::Target) -> Self {
-        Self(target, Arc::new(Cache::new(KEPT_MENUS)))
+    /// The target, with the folder in which it keeps menus between processes.
+    pub(crate) fn new(target: warploom_kernel::Target, menus: Option<PathBuf>) -> Self {
+        Self(target, Arc::new(Menus::new(menus)))
     }
 
     /// The planner's choice. Products that differ only in their rows share one search.
@@ -78,7 +77,7 @@ impl Target {
 
     /// The plans of all products with one weight.
     pub(crate) fn menu(&self, weight: &Problem) -> Result<Arc<Menu>> {
-        self.1.get_or_make(weight, || Menu::new(weight, &self.0).map(Arc::new))
+        self.1.of(weight, &self.0)
     }
 
     /// Each target's name.
@@ -91,7 +90,7 @@ impl FromStr for Target {
     type Err = Error;
 
     fn from_str(name: &str) -> Result<Self> {
-        warploom_kernel::Target::named(name).map(Self::new)
+        warploom_kernel::Target::named(name).map(|target| Self::new(target, None))
     }
 }
 

@@ -4,8 +4,7 @@ use serde_json::Value;
 
 use crate::{Folder, texts};
 
-const HOPPER: &str =
-    "check 130x72x200 --target sm_90a --dtype bf16 --bias random:72 --plan atom=wgmma,loader=tma,split=1";
+const HOPPER: &str = "check 130x72x200 --target sm_90a --dtype bf16 --bias random:72 --plan atom=wgmma,loader=tma,split=1,multicast=1x1";
 
 fn json(folder: &Folder, arguments: &str) -> (Option<i32>, Value) {
     let (status, out, errors) = texts(folder.command(&format!("{arguments} --json")).output().unwrap());

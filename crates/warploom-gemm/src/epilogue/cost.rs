@@ -12,8 +12,9 @@ use crate::plan::Store;
 const LATENCY: f64 = 1000.0;
 const WAITS: u32 = 4;
 
-/// A block's cycles for the expression of one tile and for any further outputs. A deferred store hides none of them.
-pub(crate) fn expression_cycles(design: &Design, target: &Target) -> f64 {
+/// A block's cycles for the expression of one tile and for any further outputs: those in which it works, and those
+/// in which it waits for operands. A deferred store hides neither.
+pub(crate) fn expression_cycles(design: &Design, target: &Target) -> [f64; 2] {
     let Design { plan, job, outlet, warps, .. } = design;
     let cells = f64::from(plan.tile[0] * plan.tile[1] / outlet.halves) / f64::from(plan.cluster_split());
     let nodes: f64 = job.epilogue.nodes().iter().map(|&node| instructions(node, job.precision)).sum();
@@ -32,9 +33,8 @@ pub(crate) fn expression_cycles(design: &Design, target: &Target) -> f64 {
     let waits = if plan.store == Store::Direct && !plan.defer { 1 } else { outlet.chunks.min(WAITS) };
     let waiting = loaded().next().map_or(0.0, |_| LATENCY * f64::from(waits));
     let stored = job.extras.iter().filter(|extra| extra.reduction.is_none()).map(|extra| &extra.tensor);
-    cells * (nodes + 3.0 * reductions) / rate
-        + waiting
-        + loaded().filter(is_whole).chain(stored).map(accesses).sum::<f64>()
+    let accessing: f64 = loaded().filter(is_whole).chain(stored).map(accesses).sum();
+    [cells * (nodes + 3.0 * reductions) / rate + accessing, waiting]
 }
 
 /// Roughly how many instructions a node takes for one cell. A special function counts as several.

@@ -31,7 +31,7 @@ impl<'k> Meeting<'k> {
             return;
         }
         k.when(k.thread().eq(0), || {
-            let before = context.scheduler.rank() * teams;
+            let before = context.cluster.rank * teams;
             let extra = (before + teams).min(outlet.chunks % outlet.parties).max(before) - before;
             let bytes_a_chunk = outlet.inbox_bytes / (outlet.chunks.div_ceil(outlet.parties) * teams);
             shared.meeting_barriers.init(1);
@@ -47,7 +47,7 @@ impl<'k> Meeting<'k> {
     pub(super) fn new(context: &Context<'k>, seat: Seat<'k>) -> Option<Self> {
         let Context { k, design, shared, .. } = *context;
         let (outlet, full) = (&design.outlet, shared.meeting_barriers);
-        let party = context.scheduler.rank() % design.plan.cluster_split() * design.plan.warps[2] + seat.team;
+        let party = context.cluster.rank % design.plan.cluster_split() * design.plan.warps[2] + seat.team;
         let inbox = shared.epilogue + (outlet.bytes() - outlet.inbox_bytes);
         (outlet.parties > 1).then_some(Self { k, design, seat, party, inbox, full, free: full.nth(1) })
     }

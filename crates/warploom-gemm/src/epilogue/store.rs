@@ -104,7 +104,10 @@ impl<'k> Sink<'k> {
                 let is_whole = work.end.map_or(k.constant(Type::Bool, true), is_inside);
                 k.when(k.elect(), || {
                     let coordinates = view.coordinates(&work.batch, at);
-                    k.when(is_whole, || view.hinted(*is_large, |map| map.store(&coordinates, buffer)));
+                    let store = |eviction| view.map.evicting(eviction).store(&coordinates, buffer);
+                    k.when(is_whole, || {
+                        k.if_else(*is_large, || store(Eviction::First), || store(Eviction::Normal))
+                    });
                     k.commit_stores();
                 });
                 if let Some(view) = lanes {

@@ -6,7 +6,7 @@ mod threads;
 use warploom_core::{DType, Result, ensure};
 use warploom_kernel::{Atom, Capability, SharedLayout, Swizzle, Target};
 
-pub(crate) use tensor::{TensorLoader, box_lines, passes_once};
+pub(crate) use tensor::{TensorLoader, box_lines, most_sharers, passes_once};
 pub(crate) use threads::{Stream, ThreadLoader, task_layout};
 
 use crate::job::Job;

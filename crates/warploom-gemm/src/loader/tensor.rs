@@ -3,7 +3,7 @@
 use warploom_core::{Result, ensure};
 use warploom_kernel::{Barrier, Eviction, Swizzle, Target, TensorMap, TensorMapHandle, Type, Value};
 
-use crate::Plan;
+use crate::design::Design;
 use crate::gating::Gating;
 use crate::job::Job;
 use crate::kernel::Context;
@@ -11,9 +11,9 @@ use crate::quantized::{GridLoader, ScaleLoader};
 use crate::scheduler::Work;
 use crate::tile::{BoxView, Format, gcd, oriented};
 
-/// The lines in one box of a side's tile. The blocks that share the tile each load as many boxes.
-pub(crate) fn box_lines(plan: &Plan, format: &Format, side: usize, gating: Option<Gating>) -> Result<u32> {
-    let (layout, sharers) = (&format.layout, plan.multicast[1 - side]);
+/// The lines in one box of a side's tile. The so many blocks that share the tile each load as many boxes.
+pub(crate) fn box_lines(sharers: u32, format: &Format, gating: Option<Gating>) -> Result<u32> {
+    let layout = &format.layout;
     let mut boxes = layout.lines.div_ceil(TensorMap::MAX_BOX).next_multiple_of(sharers);
     match gating {
         Some(gating) if format.axis == 0 => {
@@ -38,6 +38,13 @@ pub(crate) fn box_lines(plan: &Plan, format: &Format, side: usize, gating: Optio
         layout.pitch
     );
     Ok(lines)
+}
+
+/// The most blocks, up to four, among which the same kernel can share a side's tile.
+pub(crate) fn most_sharers(design: &Design, side: usize) -> u32 {
+    let (format, gating) = (&design.formats[side], design.gating.filter(|gating| gating.side == side));
+    let divides = |&sharers: &u32| box_lines(sharers, format, gating).is_ok();
+    [4, 2].into_iter().filter(|_| design.takes_any_multicast()).find(divides).unwrap_or(1)
 }
 
 /// Whether a factor that so many clusters read is large and passes through the cache once. Lines that straddle the
@@ -65,35 +72,32 @@ pub(crate) struct TensorLoader<'k> {
     format: Format,
     /// The tile's address in the first stage.
     tile: Value<'k>,
-    box_lines: u32,
-    /// The lines that this block loads, and the first of them.
-    share: (u32, Value<'k>),
-    /// The mask of the ranks that share the tile, if any do.
-    ranks: Option<Value<'k>>,
+    /// The first line of each box that this block may load, and whether it does.
+    boxes: Vec<(Value<'k>, Value<'k>)>,
+    /// Whether other blocks share the tile, and the mask of the ranks that do.
+    is_shared: Value<'k>,
+    ranks: Value<'k>,
 }
 
 impl<'k> TensorLoader<'k> {
     pub(crate) fn new(context: &Context<'k>, side: usize) -> Self {
-        let Context { k, design, shared, .. } = *context;
-        let (job, format, tile, rank) =
-            (&design.job, design.formats[side], shared.tiles[side], context.scheduler.rank());
-        let [tall, wide] = design.plan.multicast;
-        // Ranks count down M first. Blocks in one row share A, and blocks in one column share B.
-        let (sharers, distance) = if side == 0 { (wide, tall) } else { (tall, 1) };
-        let place = rank / distance % sharers;
-        let pattern: u32 = (0..sharers).map(|sharer| 1 << (sharer * distance)).sum();
-        let lines = format.layout.lines / sharers;
-
-        let box_lines = design.box_lines[side];
-        let view = |tensor| BoxView::new(k, tensor, &job.batch, &format, box_lines, Eviction::Normal);
+        let Context { k, design, shared, cluster, .. } = *context;
+        let (Design { job, plan, .. }, format) = (design, design.formats[side]);
+        let gating = design.gating.filter(|gating| gating.side == side);
+        let (share, lines) = (format.layout.lines / plan.multicast[1 - side], design.box_lines[side]);
+        // A block that shares with nobody has the most boxes.
+        let alone = box_lines(1, &format, gating).ok().filter(|_| design.takes_any_multicast());
+        let count = alone.map_or(share / lines, |lines| format.layout.lines / lines);
+        let (share, step) = (cluster.number(share), cluster.number(lines));
+        let nth = |index: u32| {
+            let is_own = if index == 0 { k.constant(Type::Bool, true) } else { (step * index).lt(share) };
+            (cluster.place(1 - side) * share + step * index, is_own)
+        };
+        let view = |tensor| BoxView::new(k, tensor, &job.batch, &format, lines, Eviction::Normal);
         Self {
             side,
             view: view(&job.factors[side]),
-            up: design
-                .gating
-                .filter(|gating| gating.side == side)
-                .zip(job.up.as_ref())
-                .map(|(gating, up)| (gating, view(up))),
+            up: gating.zip(job.up.as_ref()).map(|(gating, up)| (gating, view(up))),
             grids: GridLoader::new(context, side),
             scales: ScaleLoader::new(context, side),
             size: k.argument(job.factors[side].size[0] as u32),
@@ -101,10 +105,10 @@ impl<'k> TensorLoader<'k> {
                 .argument(passes_once(job, side, design.grid.tiles[1 - side].into(), k.target()).into())
                 .ne(0),
             format,
-            tile,
-            box_lines,
-            share: (lines, place * lines),
-            ranks: (sharers > 1).then(|| k.constant(Type::U32, pattern) << (rank - place * distance)),
+            tile: shared.tiles[side],
+            boxes: (0..count).map(nth).collect(),
+            is_shared: cluster.span(1 - side).gt(1),
+            ranks: cluster.ranks_sharing(side, plan.multicast),
         }
     }
 
@@ -120,9 +124,12 @@ impl<'k> TensorLoader<'k> {
     pub(crate) fn load(&self, work: &Work<'k>, depth: Value<'k>, stage: Value<'k>, barrier: Barrier<'k>) {
         self.grids.iter().for_each(|grids| grids.load(work, work.start + depth, stage, barrier));
         self.scales.iter().for_each(|scales| scales.load(work, work.start + depth, stage, barrier));
-        self.each_box(work, depth, |map, at, offset| {
-            map.load(at, self.tile + stage + offset, barrier, self.ranks)
-        });
+        let load = |ranks| {
+            self.each_box(work, depth, |map, at, offset| {
+                map.load(at, self.tile + stage + offset, barrier, ranks)
+            })
+        };
+        stage.builder().if_else(self.is_shared, || load(Some(self.ranks)), || load(None));
     }
 
     /// A hint to bring that tile into the cache.
@@ -138,33 +145,30 @@ impl<'k> TensorLoader<'k> {
         body: impl Fn(TensorMapHandle<'k>, &[Value<'k>], Value<'k>),
     ) {
         let depth = self.grids.as_ref().map_or(work.start + depth, |grids| grids.byte(work.start + depth));
-        for ([row, column], offset) in self.boxes() {
+        let (k, Format { dtype, axis, layout }) = (depth.builder(), self.format);
+        let one_box = |panel: u32, line: Value<'k>, eviction: Eviction| {
+            let along = k.constant(Type::U32, panel * layout.width / dtype.bytes());
+            let ([row, column], offset) =
+                (oriented(axis, along, line), line * layout.pitch + panel * layout.panel_bytes());
             let visit = |view: &BoxView<'k>, row: Value<'k>| {
                 // Nobody stores the sums of a box that lies past the edge, and any other is faster to load than its zeros.
                 let row = work.corner[self.side] + row;
                 let at = view.coordinates(&work.batch, [row.lt(self.size).select(row, 0), depth + column]);
-                view.hinted(self.is_passing, |map| body(map, &at, offset));
+                body(view.map.evicting(eviction), &at, offset);
             };
             match &self.up {
                 None => visit(&self.view, row),
                 Some((gating, up)) => {
                     let (is_up, row) = gating.source(row);
-                    row.builder().if_else(is_up, || visit(up, row), || visit(&self.view, row));
+                    k.if_else(is_up, || visit(up, row), || visit(&self.view, row));
                 }
             }
-        }
-    }
-
-    /// The coordinates of each of this block's boxes in the tile, and the bytes to it.
-    fn boxes(&self) -> Vec<([Value<'k>; 2], Value<'k>)> {
-        let (Format { dtype, axis, layout }, (lines, first)) = (self.format, self.share);
-        let mut boxes = Vec::new();
-        for panel in 0..layout.panels {
-            let along = first.builder().constant(Type::U32, panel * layout.width / dtype.bytes());
-            for line in (0..lines).step_by(self.box_lines as usize).map(|line| first + line) {
-                boxes.push((oriented(axis, along, line), line * layout.pitch + panel * layout.panel_bytes()));
+        };
+        let all = |eviction| {
+            for &(line, is_own) in &self.boxes {
+                k.when(is_own, || (0..layout.panels).for_each(|panel| one_box(panel, line, eviction)));
             }
-        }
-        boxes
+        };
+        k.if_else(self.is_passing, || all(Eviction::First), || all(Eviction::Normal));
     }
 }

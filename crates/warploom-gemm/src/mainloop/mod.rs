@@ -5,11 +5,13 @@ mod lockstep;
 mod ring;
 mod roles;
 mod schedule;
+mod stagger;
 
 use warploom_core::{Result, ensure};
 
 pub(crate) use lockstep::in_lockstep;
 pub(crate) use roles::with_roles;
+pub(crate) use stagger::{check_lead, lead_between_tiles};
 
 use crate::Plan;
 use crate::plan::Loading;

@@ -26,7 +26,7 @@ enum Barriers<'k> {
     Transaction {
         full: Barrier<'k>,
         empty: Barrier<'k>,
-        sharers: u32,
+        sharers: Value<'k>,
     },
     Named {
         threads: u32,
@@ -48,7 +48,7 @@ impl<'k> Ring<'k> {
             Loading::Tma => Barriers::Transaction {
                 full,
                 empty: full.nth(plan.stages),
-                sharers: plan.multicast.iter().product(),
+                sharers: context.cluster.sharers(),
             },
             _ => Barriers::Named { threads: design.warps.total * k.target().hardware.warp_size },
         };
@@ -61,7 +61,7 @@ impl<'k> Ring<'k> {
         if let Barriers::Transaction { full, empty, sharers } = self.barriers {
             for stage in 0..self.stages {
                 full.nth(stage).init(1);
-                empty.nth(stage).init(crew * sharers);
+                empty.nth(stage).init(sharers * crew);
             }
             self.k.fence_barrier_init();
         }
@@ -132,11 +132,11 @@ impl<'k> Ring<'k> {
     pub(super) fn release(&self, index: Value<'k>) {
         let (k, lane) = (self.k, self.k.lane());
         match self.barriers {
-            Barriers::Transaction { empty, sharers: 1, .. } => {
+            Barriers::Transaction { empty, sharers, .. } if sharers.as_constant() == Some(1) => {
                 k.when(lane.eq(0), || empty.nth(index).arrive())
             }
             Barriers::Transaction { empty, sharers, .. } => {
-                let remote = empty.in_block(lane % sharers).nth(index);
+                let remote = empty.in_block(lane & (sharers - 1)).nth(index);
                 k.when(lane.lt(sharers), || remote.arrive());
             }
             Barriers::Named { threads } => k.named_arrive(index + RING_BARRIERS + self.stages, threads),
@@ -153,11 +153,15 @@ impl<'k> Ring<'k> {
     /// The loading warps' last act: to take the releases that are still to come, where those need a taker. Other
     /// blocks' releases must find this one still running.
     pub(super) fn close(&self) {
-        if !matches!(self.barriers, Barriers::Transaction { sharers: 1, .. }) {
+        let is_needed = match self.barriers {
+            Barriers::Transaction { sharers, .. } => sharers.gt(1),
+            Barriers::Named { .. } => self.k.constant(Type::Bool, true),
+        };
+        self.k.when(is_needed, || {
             self.k.for_range(0, self.stages, |_| {
                 self.acquire(self.current());
                 self.advance();
-            });
-        }
+            })
+        });
     }
 }

@@ -6,6 +6,7 @@ use super::TURN_BARRIERS;
 use super::batches::Batches;
 use super::ring::{Ring, Stage};
 use super::schedule::Multiplier;
+use super::stagger::Stagger;
 use crate::epilogue::{Deferred, Epilogue, Meeting, StripLoader};
 use crate::kernel::{Context, await_previous_kernel, let_next_kernel_start};
 use crate::loader::{TensorLoader, ThreadLoader};
@@ -25,12 +26,11 @@ pub(crate) fn with_roles(context: &Context<'_>) {
                 ring.init(warps.crew);
             });
         });
-        if plan.multicast == [1; 2] {
-            k.barrier();
-        } else {
+        let in_cluster = || {
             k.cluster_arrive_relaxed();
             k.cluster_wait();
-        }
+        };
+        k.if_else(context.cluster.sharers().gt(1), in_cluster, || k.barrier());
     }
     Meeting::prepare(context);
     match is_late(context) {
@@ -152,6 +152,7 @@ fn load_vectors<'k>(context: &Context<'k>, ring: &Ring<'k>, side: usize, first_w
 struct Crew<'a, 'k> {
     context: &'a Context<'k>,
     ring: &'a Ring<'k>,
+    warp: Value<'k>,
     index: Value<'k>,
     multiplier: Multiplier<'k>,
     epilogue: Epilogue<'k>,
@@ -164,6 +165,7 @@ impl<'a, 'k> Crew<'a, 'k> {
         Self {
             context,
             ring,
+            warp,
             index,
             multiplier: Multiplier::new(context, seat),
             epilogue: Epilogue::new(context, seat, warp),
@@ -182,7 +184,7 @@ impl<'a, 'k> Crew<'a, 'k> {
         is_late(self.context).inspect(|&is_late| k.when(is_late, || let_next_kernel_start(k)));
         scheduler.for_each(self.index, design.plan.crews(), |item| {
             self.multiplier.product.start(&|| scheduler.work(item));
-            self.multiply_tile(deferred.as_ref());
+            self.multiply_tile(item, deferred.as_ref());
             let (product, work) = (&*self.multiplier.product, scheduler.work(item));
             self.with_strips(|| match &deferred {
                 Some(deferred) => deferred.hold(product, &work),
@@ -210,7 +212,7 @@ impl<'a, 'k> Crew<'a, 'k> {
         stages.into_iter().for_each(|stage| self.ring.release(stage));
     }
 
-    fn multiply_tile(&self, deferred: Option<&Deferred<'_, 'k>>) {
+    fn multiply_tile(&self, item: Value<'k>, deferred: Option<&Deferred<'_, 'k>>) {
         let (Context { k, design, scheduler, .. }, ring) = (self.context, self.ring);
         if design.runs_in_batches() {
             return Batches { context: self.context, ring, product: &*self.multiplier.product }
@@ -223,7 +225,10 @@ impl<'a, 'k> Crew<'a, 'k> {
         // Multiplies that complete later run on into the next step, so each step releases the stage before its own.
         let lags = design.geometry.is_asynchronous() && plan.stages > 1;
         let previous = k.variable(Type::U32, 0);
-        let step = |first: bool| {
+        let stagger = Stagger::new(self.context, self.warp, item);
+        let step = |index: Value<'k>| {
+            let first = index.as_constant() == Some(0);
+            stagger.filter(|_| !first).inspect(|stagger| stagger.before(index));
             let stage = ring.wait();
             self.multiplier.run(stage.offset, k.constant(Type::Bool, !first), |_| {});
             if !lags {
@@ -236,18 +241,19 @@ impl<'a, 'k> Crew<'a, 'k> {
         };
         let mut done = k.constant(Type::U32, 0);
         if design.geometry.is_asynchronous() {
-            step(true);
+            step(done);
             done = done + 1;
         }
         if let Some(deferred) = deferred {
             let turns = deferred.turns();
             k.for_range(0, turns, |turn| {
                 deferred.take_turn(turn);
-                k.when((done + turn).lt(steps), || step(false));
+                k.when((done + turn).lt(steps), || step(done + turn));
             });
             done = done + turns;
         }
-        k.for_range(done, steps, |_| step(false));
+        k.for_range(done, steps, step);
+        stagger.inspect(Stagger::after_last);
         if plan.pingpong {
             self.pass_turn();
             ring.skip(steps);

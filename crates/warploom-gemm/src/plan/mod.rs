@@ -116,6 +116,8 @@ keys! {
     persistent: bool = false,
     /// Whether two crews of multiplying warps take tiles in turn.
     pingpong: bool = false,
+    /// The steps by which a crew's first warpgroup ends its last tile before the others.
+    lead: u8 = 0,
     /// The blocks on a core at once.
     blocks: u32 = 1,
     /// Whether the kernel computes the transposed product.
@@ -159,7 +161,7 @@ impl Plan {
             "shape" => self.atom != AtomKind::Fma,
             "threads" | "lanes" | "order" => self.atom == AtomKind::Fma,
             "loaders" | "vector" | "transpose" => self.loader != Loading::Tma,
-            "multicast" | "warm" | "ahead" => self.loader == Loading::Tma,
+            "multicast" | "warm" | "ahead" | "lead" => self.loader == Loading::Tma,
             "pingpong" | "defer" => self.has_roles(),
             "reduce" => self.split > 1,
             _ => true,

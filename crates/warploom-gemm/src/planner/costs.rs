@@ -1,47 +1,39 @@
 //! What one tile of a design costs its core, whatever the number of rows and however the work is divided.
 //!
-//! Times are in cycles. The constants here and in `model` were fitted to timings on an H100.
+//! Times are in cycles. The constants here and in `feed`, `traffic` and `model` were fitted to timings on an H100.
 
 use warploom_kernel::{Capability, Target};
 
+use super::feed::Feed;
 use crate::Plan;
 use crate::design::Design;
 use crate::epilogue::expression_cycles;
 use crate::job::Job;
-use crate::loader::passes_once;
 use crate::plan::{Loading, Schedule, Store};
 use crate::tile::gcd;
 
 /// Bytes a cycle through a core's shared memory.
 const SHARED_FEED: f64 = 128.0;
-/// An asynchronous step's time over that at the target's typical clock, before power limits it.
-const ASYNC_SLACK: f64 = 0.9;
 /// The share of a stage's filling that delays its reading.
-const FILLING: f64 = 0.104;
+const FILLING: f64 = 0.207;
 /// A step's time if its registers spill, over that if they do not.
 const SPILLING: f64 = 5.0;
 /// The least that an asynchronous step takes, and that each of its atoms adds.
-const LEAST_STEP: f64 = 128.0;
-const LEAST_ATOM: f64 = 19.0;
-/// The copy engine's time for a line, for its bytes if they are 128, and the factor if it straddles sectors.
-const LINE: f64 = 1.79;
-const LINE_BYTES: f64 = 0.143;
-const LINE_ASKEW: f64 = 1.11;
-/// The load that a line puts on the cache, if it straddles cache lines and if it straddles sectors too.
-const CACHE_STRADDLED: f64 = 1.98;
-const CACHE_ASKEW: f64 = 4.12;
-/// The bytes that each contiguous run adds to the load of reading device memory.
-const RUN_BYTES: f64 = 4.5;
-/// The load of writing pieces that start within a sector, over that of others.
-const WRITE_ASKEW: f64 = 1.69;
-/// An epilogue's start, and its bytes a cycle through the copy engine, by shifted stores, and for a slice's sums.
-const EPILOGUE: f64 = 129.0;
-const BOX_RATE: f64 = 30.5;
-const SHIFTED_RATE: f64 = 12.4;
-const SUMS_RATE: f64 = 43.5;
-/// The copy engine's time for boxes whose lines are short or straddle sectors, over that for others.
-const BOX_SHORT: f64 = 1.84;
-const BOX_ASKEW: f64 = 1.89;
+const LEAST_STEP: f64 = 152.0;
+const LEAST_ATOM: f64 = 12.3;
+/// The load on memory of writing pieces that start within a sector, and of writing across the output's lines.
+const WRITE_ASKEW: f64 = 1.77;
+const WRITE_ACROSS: f64 = 1.16;
+/// An epilogue's start, and its bytes a cycle through the copy engine, by eight warps' shifted stores, and for a
+/// slice's sums.
+const EPILOGUE: f64 = 47.5;
+const BOX_RATE: f64 = 61.4;
+const SHIFTED_RATE: f64 = 23.4;
+const SUMS_RATE: f64 = 62.2;
+/// The copy engine's time for boxes whose lines are short, straddle cache lines, or straddle sectors too.
+const BOX_SHORT: f64 = 2.28;
+const BOX_STRADDLED: f64 = 1.37;
+const BOX_ASKEW: f64 = 1.96;
 
 #[derive(Clone, Debug)]
 pub(super) struct Costs {
@@ -52,10 +44,11 @@ pub(super) struct Costs {
     /// The same at the peak rate.
     pub math: f64,
     pub feeds: [Feed; 2],
-    /// A whole tile's way out as results and as a slice's sums, and its expression.
+    /// A whole tile's way out as results and as a slice's sums, and its expression with the waits in that.
     pub storing: f64,
     pub sums_storing: f64,
     pub expression: f64,
+    pub waiting: f64,
     /// For each row: the bytes of operands that are read, the load of writing the output, and the bytes of sums.
     pub operands: f64,
     pub output: f64,
@@ -70,28 +63,6 @@ pub(super) struct Machine {
     pub bandwidth: f64,
     pub cores: u32,
     pub overlaps_launches: bool,
-}
-
-/// How one side's tile comes in.
-#[derive(Clone, Copy, Debug)]
-pub(super) struct Feed {
-    /// The tile's lines of up to 128 bytes, its bytes, and whether the lines run along K.
-    pub lines: f64,
-    pub bytes: f64,
-    pub along_k: bool,
-    /// The pieces into which the lines cut the tile's rows.
-    pub pieces: f64,
-    /// The elements in a line.
-    pub length: u64,
-    /// A line's time in the core.
-    pub issue: f64,
-    /// Its load on the cache.
-    pub load: f64,
-    /// For each of the factor's rows: its load on device memory, and the bytes that a repack moves.
-    pub read: f64,
-    pub repacked: f64,
-    /// Whether the cache is told to drop it, if only one cluster reads each tile.
-    pub may_pass: bool,
 }
 
 /// Two things at once take as long as the longer, and so much more if they are alike.
@@ -125,7 +96,9 @@ impl Costs {
             overlaps_launches: target.has(Capability::DependentLaunch),
         };
         let is_askew = written_alignment(design) < 32 && plan.store != Store::Shifted;
-        let writing = if is_askew { WRITE_ASKEW } else { 1.0 };
+        let [working, waiting] = expression_cycles(design, target);
+        let writing = if is_askew { WRITE_ASKEW } else { 1.0 }
+            * if design.job.output.axis() == 0 { WRITE_ACROSS } else { 1.0 };
         Self {
             plan,
             machine,
@@ -135,45 +108,11 @@ impl Costs {
             sums_storing: EPILOGUE
                 + f64::from(plan.tile[0] * plan.tile[1] * job.compute.sum_type().bytes()) / SUMS_RATE,
             math: plan.tile.map(f64::from).iter().product::<f64>() / rate(design, target),
-            expression: expression_cycles(design, target) * f64::from(plan.cluster_split()),
+            expression: working * f64::from(plan.cluster_split()) + waiting,
+            waiting,
             operands: job.operands.iter().map(|operand| job.footprint(operand)).sum::<f64>() / rows,
             output: job.footprint(&job.output) / rows * writing,
             sums: cells * f64::from(job.compute.sum_type().bytes()),
-        }
-    }
-}
-
-impl Feed {
-    fn new(job: &Job, design: &Design, target: &Target, side: usize) -> Self {
-        let (plan, factor, own) =
-            (&design.plan, &design.job.factors[side], side ^ usize::from(design.plan.swap));
-        let extent = [plan.tile[side], design.job.stored(plan, side).tile[2]];
-        let run = extent[factor.axis()] * factor.dtype.bytes();
-        let width = match plan.loader {
-            Loading::Tma => design.formats[side].layout.width,
-            _ if factor.is_contiguous() => gcd(run, 128),
-            _ => factor.dtype.bytes(),
-        };
-        let (bytes, alignment) =
-            (f64::from(extent[0] * extent[1] * factor.dtype.bytes()), factor.line_alignment());
-        let (issue, load) = match alignment {
-            _ if alignment >= width => (1.0, 1.0),
-            32.. => (1.0, CACHE_STRADDLED),
-            _ => (LINE_ASKEW, CACHE_ASKEW),
-        };
-        let stored = job.footprint(&job.factors[own]) / job.factors[own].size[0].max(1) as f64;
-        let widened = f64::from(factor.dtype.bytes()) / f64::from(job.factors[own].dtype.bytes());
-        Self {
-            lines: bytes / f64::from(width),
-            bytes,
-            along_k: factor.axis() == 1,
-            length: (width / factor.dtype.bytes()).max(1).into(),
-            pieces: f64::from(if factor.axis() == 1 { extent[0] } else { run / width }),
-            issue: issue * (LINE + LINE_BYTES * f64::from(width) / 128.0),
-            load: load * f64::from(width.max(64)),
-            read: stored * (1.0 + RUN_BYTES / f64::from(run.max(64))),
-            may_pass: plan.loader == Loading::Tma && passes_once(&design.job, side, 1, target),
-            repacked: if plan.repack[side] { stored * (1.0 + widened) } else { 0.0 },
         }
     }
 }
@@ -207,7 +146,7 @@ fn busy(design: &Design, target: &Target, together: f64) -> f64 {
             let shared = (read + FILLING * (staged[0] + staged[1])) / SHARED_FEED;
             let least =
                 (LEAST_STEP + LEAST_ATOM * f64::from(geometry.depth * geometry.bands.count)) / together;
-            overlap(math * ASYNC_SLACK, shared, 0.1).max(least)
+            overlap(math, shared, 0.1).max(least)
         }
         atom => {
             let filling = (0..2).map(|side| staged[side] * passes(design, side)).sum::<f64>();
@@ -267,9 +206,14 @@ fn storing(design: &Design, target: &Target) -> f64 {
     let storing = match plan.store {
         Store::Tma => {
             let short = if outlet.extent[axis] * job.output.dtype.bytes() < 64 { BOX_SHORT } else { 1.0 };
-            cells * bytes / BOX_RATE * short * if written_alignment(design) < 32 { BOX_ASKEW } else { 1.0 }
+            let lying = match (written_alignment(design), job.output.line_alignment()) {
+                (..32, _) => BOX_ASKEW,
+                (_, ..128) => BOX_STRADDLED,
+                _ => 1.0,
+            };
+            cells * bytes / BOX_RATE * short * lying
         }
-        Store::Shifted => cells * bytes / SHIFTED_RATE,
+        Store::Shifted => cells * bytes / SHIFTED_RATE * (8.0 / f64::from(design.warps.crew)).cbrt(),
         Store::Staged => cells * (bytes / 32.0 + 8.0 / SHARED_FEED) + accesses * 4.0,
         Store::Direct => (cells * bytes / 32.0).max(accesses * 8.0),
     };

@@ -1,14 +1,13 @@
 //! How a tiling's work is divided among blocks. The model weighs these choices without sizing a design for each.
 
-use warploom_kernel::Family;
-
+use super::costs::Costs;
 use super::search::Search;
-use crate::plan::{AtomKind, Loading, Reduce};
+use crate::plan::Reduce;
 use crate::scheduler::resident_clusters;
 use crate::{PartialPlan, Plan};
 
-const MULTICASTS: [[u32; 2]; 5] = [[2, 1], [1, 2], [2, 2], [4, 1], [1, 4]];
-const SPLITS: [u32; 9] = [2, 3, 4, 6, 8, 12, 16, 32, 64];
+const MULTICASTS: [[u32; 2]; 6] = [[1, 1], [2, 1], [1, 2], [2, 2], [4, 1], [1, 4]];
+const SPLITS: [u32; 12] = [2, 3, 4, 5, 6, 8, 10, 12, 16, 24, 32, 64];
 
 /// The keys of a plan that say which blocks share loads, and which share a tile's K.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -23,6 +22,13 @@ impl Division {
         Self { multicast, split, reduce }
     }
 
+    /// The division that stands for all that run on one kernel. The planner weighs multicast only where it is an
+    /// argument, and the number of slices that meet in scratch memory always is one.
+    pub(super) fn kernel(self) -> Self {
+        let split = if self.reduce == Reduce::Global { self.split.min(2) } else { self.split };
+        Self { multicast: [1; 2], split, ..self }
+    }
+
     pub(super) fn applied(self, plan: &Plan) -> Plan {
         Plan { multicast: self.multicast, split: self.split, reduce: self.reduce, ..*plan }
     }
@@ -30,23 +36,20 @@ impl Division {
 
 impl Search<'_> {
     /// The divisions worth weighing for a tiling and so many rows, the tiling's own first.
-    pub(super) fn divisions(&self, plan: &Plan, rows: u64) -> Vec<Division> {
-        let (own, size) = (Division::of(plan), self.size_with(plan, rows));
+    pub(super) fn divisions(&self, tiling: &Costs, rows: u64) -> Vec<Division> {
+        let (plan, own) = (&tiling.plan, Division::of(&tiling.plan));
+        let size = self.size_with(plan, rows);
         let tiles = [0, 1].map(|axis| size[axis].div_ceil(plan.tile[axis].into()));
         // The cache keeps up with aligned lines for a large tile, and a short K does not repay a cluster's start.
         let is_aligned =
             (0..2).all(|side| plan.repack[side] || self.factor(plan, side).line_alignment() >= 128);
         let keeps_up = is_aligned && (plan.tile[0] * plan.tile[1] >= 128 * 192 || size[2] <= 1024);
-        let shares = !keeps_up
-            && plan.loader == Loading::Tma
-            && plan.atom == AtomKind::Matrix(Family::Wgmma)
-            && size[2] > 256
-            && self.fixed.multicast.is_none()
-            && own.reduce == Reduce::Global
-            && !self.runs_in_batches(plan);
-        let is_filled = |blocks: &[u32; 2]| (0..2).all(|axis| tiles[axis] >= blocks[axis].into());
-        let multicasts =
-            || MULTICASTS.into_iter().filter(is_filled).filter(|_| shares).chain([own.multicast]);
+        let shares = !keeps_up && self.fixed.multicast.is_none();
+        let suits = |blocks: &[u32; 2]| {
+            let most = |axis: usize| tiles[axis].min(tiling.feeds[1 - axis].most_sharers.into());
+            *blocks == own.multicast || shares && (0..2).all(|axis| u64::from(blocks[axis]) <= most(axis))
+        };
+        let multicasts = || MULTICASTS.into_iter().filter(suits);
 
         // Slices bring the blocks up to about the cores.
         let all = self.job.batch_count().saturating_mul(tiles[0] * tiles[1]).max(1);
@@ -55,34 +58,29 @@ impl Search<'_> {
         let may_split = self.fixed.split.is_none()
             && !(plan.pingpong || self.custom || self.job.batch_invariant || self.job.ends.is_some())
             && (!plan.persistent || self.job.cores < self.target.hardware.cores);
-        let is_worthwhile = |&split: &u32| may_split && (most / 3 + 1..=most).contains(&split.into());
+        let is_worthwhile =
+            |&split: &u32| split != own.split && may_split && (most / 3 + 1..=most).contains(&split.into());
+        let is_allowed = |reduce| self.fixed.reduce.is_none_or(|fixed| fixed == reduce);
 
         let mut divisions = vec![own];
         for split in SPLITS.into_iter().filter(is_worthwhile).chain([own.split]) {
-            let is_allowed = |reduce| self.fixed.reduce.is_none_or(|fixed| fixed == reduce);
-            if is_allowed(Reduce::Global) {
-                // Clusters of four leave some cores idle, and a second wave of slices would gain nothing.
-                let fits = |multicast: &[u32; 2]| {
-                    split == own.split || {
-                        let clusters: u64 =
-                            (0..2).map(|axis| tiles[axis].div_ceil(multicast[axis].into())).product();
-                        let resident = resident_clusters(self.job, &Plan { multicast: *multicast, ..*plan });
-                        self.job.batch_count() * clusters * u64::from(split) <= resident.into()
-                    }
-                };
-                divisions.extend(multicasts().filter(fits).map(|multicast| Division {
-                    multicast,
-                    split,
-                    reduce: Reduce::Global,
-                }));
-            }
-            let fits = (2..=self.target.hardware.max_cluster).contains(&split) && own.multicast == [1; 2];
-            if fits && !plan.persistent && is_allowed(Reduce::Cluster) {
-                divisions.push(Division { split, reduce: Reduce::Cluster, ..own });
-            }
+            // Clusters of four leave some cores idle, and a second wave of slices would gain nothing.
+            let fits = |multicast: &[u32; 2]| {
+                let clusters: u64 = (0..2).map(|axis| tiles[axis].div_ceil(multicast[axis].into())).product();
+                let resident =
+                    resident_clusters(self.job, &Plan { multicast: *multicast, split: 1, ..*plan });
+                split == own.split || self.job.batch_count() * clusters * u64::from(split) <= resident.into()
+            };
+            let in_scratch = multicasts().filter(fits).filter(|_| is_allowed(Reduce::Global));
+            let in_scratch =
+                in_scratch.map(|multicast| Division { multicast, split, reduce: Reduce::Global });
+            let meets = (2..=self.target.hardware.max_cluster).contains(&split)
+                && own.multicast == [1; 2]
+                && !plan.persistent
+                && is_allowed(Reduce::Cluster);
+            let in_cluster = meets.then_some(Division { split, reduce: Reduce::Cluster, ..own });
+            divisions.extend(in_scratch.chain(in_cluster).filter(|&division| division != own));
         }
-        divisions.retain(|&division| division != own);
-        divisions.insert(0, own);
         divisions
     }
 
@@ -91,10 +89,18 @@ impl Search<'_> {
         if division == Division::of(plan) {
             return Some(*plan);
         }
-        let PartialPlan { store, defer, alias, ahead, stages, warm, .. } = self.fixed;
+        let PartialPlan { store, defer, alias, ahead, stages, warm, lead, .. } = self.fixed;
         let store = store.or((division.split == plan.split).then_some(plan.store));
-        let fixed =
-            PartialPlan { store, defer, alias, ahead, stages, warm, ..(&division.applied(plan)).into() };
+        let fixed = PartialPlan {
+            store,
+            defer,
+            alias,
+            ahead,
+            stages,
+            warm,
+            lead,
+            ..(&division.applied(plan)).into()
+        };
         Some(Search { fixed, ..*self }.tilings().ok()?.first()?.plan)
     }
 }

@@ -1,9 +1,11 @@
-//! A few plans for one weight, whatever the number of rows.
+//! A few kernels for one weight, whatever the number of rows.
 //!
 //! A server multiplies each weight by a new number of rows on almost every request. The best plan for each would
-//! cost a search every time, and dozens of compilations. So one search picks the few plans that together lose the
+//! cost a search every time, and dozens of compilations. So one search picks the few kernels that together lose the
 //! least over all numbers of rows, and each product takes the best of those. The choice never depends on what ran
 //! before, so the same call always gives the same bits.
+
+use std::collections::HashSet;
 
 use warploom_core::{Problem, Result};
 use warploom_kernel::Target;
@@ -19,22 +21,21 @@ use crate::{PartialPlan, Plan};
 const KERNELS: usize = 12;
 /// The rows of the product that stands for all with its weight.
 const REFERENCE_ROWS: u64 = 8192;
-/// The numbers of rows whose best plans are shortlisted, and how many for each.
-const PROBES: [u64; 17] =
-    [16, 32, 64, 128, 192, 256, 384, 512, 768, 1024, 1408, 2048, 2816, 4096, 5632, 8192, 32768];
-const FINALISTS: usize = 5;
+/// How many of the best plans are shortlisted for each sample of rows.
+const FINALISTS: usize = 4;
+/// The weight of a loss's square beside the loss itself. One slow size is worse than many that are slightly so.
+const CLIFF: f64 = 60.0;
 
-/// The plans among which all products with one weight choose.
+/// The kernels among which all products with one weight choose.
 #[derive(Clone, Debug)]
 pub struct Menu {
     job: Job,
-    plans: Vec<Costs>,
+    kernels: Vec<Costs>,
 }
 
-/// A tiling with a division, and for each of the [`samples`] its time.
-struct Finalist<'a> {
-    tiling: &'a Costs,
-    division: Division,
+/// A kernel, and its best time for each of the [`samples`].
+struct Finalist {
+    costs: Costs,
     times: Vec<f64>,
 }
 
@@ -68,22 +69,23 @@ fn rounded(rows: u64) -> u64 {
     rows.next_multiple_of((rows.next_power_of_two() / 2048).max(8))
 }
 
-/// The numbers of rows that a menu is made for, with how much each counts. Powers of two are the most common.
-fn samples() -> Vec<(u64, f64)> {
+/// The numbers of rows that a menu is made for, with how much each counts. The most common are powers of two, and
+/// the one that makes the output square.
+fn samples(job: &Job) -> Vec<(u64, f64)> {
     let between = |power: u64| [9, 11, 13, 15].map(|eighths| (rounded(power * eighths / 8), 1.0));
     let rest = (4..14).map(|bits| 1 << bits).flat_map(between);
-    (3..=16).map(|bits| (1 << bits, 12.0)).chain(rest).collect()
+    let common = (3..=16).map(|bits| 1 << bits).chain([rounded(job.output.size[1])]);
+    common.map(|rows| (rows, 12.0)).chain(rest).collect()
 }
 
 /// The kernels that these plans have between them, at most.
-fn kernel_count(plans: &[Plan]) -> usize {
-    let distinct = |key: fn(&Plan) -> Option<(u32, bool)>| {
-        plans.iter().filter_map(key).collect::<std::collections::HashSet<_>>().len()
-    };
-    let adding = distinct(|plan| (plan.split > plan.cluster_split()).then_some((plan.split, plan.swap)));
+fn kernel_count<'a>(plans: impl Iterator<Item = &'a Plan> + Clone) -> usize {
+    let distinct =
+        |key: fn(&Plan) -> Option<[bool; 3]>| plans.clone().filter_map(key).collect::<HashSet<_>>().len();
+    let adding = distinct(|plan| (plan.split > plan.cluster_split()).then_some([plan.swap; 3]));
     let repacking =
-        distinct(|plan| plan.repack.contains(&true).then_some((plan.repack[0].into(), plan.repack[1])));
-    plans.len() + adding + repacking
+        distinct(|plan| plan.repack.contains(&true).then_some([plan.repack[0], plan.repack[1], plan.swap]));
+    plans.count() + adding + repacking
 }
 
 impl Menu {
@@ -91,85 +93,107 @@ impl Menu {
     pub fn new(weight: &Problem, target: &Target) -> Result<Self> {
         let job = Job::new(weight, target)?;
         let search = Search { fewest_rows: 1, ..Search::new(&job, target, &PartialPlan::default()) };
-        let (tilings, samples) = (search.tilings()?, samples());
-        let mut finalists = shortlist(&search, &tilings, &samples);
-        let least = |sample: usize| finalists.iter().map(|it| it.times[sample]).fold(f64::MAX, f64::min);
-        let best: Vec<_> = (0..samples.len()).map(least).collect();
-        // One slow size is worse than many that are slightly so.
-        let loss = |times: &mut dyn Iterator<Item = f64>| {
-            let regrets = times.zip(&best).map(|(time, best)| (time / best - 1.0).min(1e3));
-            regrets.zip(&samples).map(|(regret, (_, weight))| regret * (weight + 20.0 * regret)).sum::<f64>()
-        };
-        let loss_with = |chosen: &[Finalist<'_>], other: &Finalist<'_>| {
-            let time = |sample: usize| {
-                chosen.iter().fold(other.times[sample], |time, it| time.min(it.times[sample]))
-            };
-            loss(&mut (0..samples.len()).map(time))
-        };
+        let samples = samples(&job);
+        let kernels = pick(shortlist(&search, &samples)?, &samples);
+        Ok(Self { job, kernels })
+    }
 
-        // Fill the menu, then let each plan in turn give way to a better one: the first were picked to stand alone.
-        let (mut chosen, mut plans) = (Vec::<Finalist<'_>>::new(), Vec::new());
-        for round in 0..2 * KERNELS {
-            if round >= KERNELS && !plans.is_empty() {
-                finalists.push(chosen.remove(0));
-                plans.remove(0);
-            }
-            let time = |sample: usize| chosen.iter().fold(f64::MAX, |time, it| time.min(it.times[sample]));
-            let so_far: Vec<_> = (0..samples.len()).map(time).collect();
-            let worth = |it: &Finalist<'_>| loss(&mut so_far.iter().zip(&it.times).map(|(a, b)| a.min(*b)));
-            let mut ranked: Vec<_> = finalists.iter().map(worth).zip(0..).collect();
-            ranked.sort_by(|a, b| a.0.total_cmp(&b.0));
-            let gains =
-                |&(after, _): &(f64, usize)| chosen.first().is_none_or(|it| after < loss_with(&chosen, it));
-            let fits = |(_, index): (f64, usize)| {
-                let Finalist { tiling, division, .. } = finalists[index];
-                let plan = Some(division.applied(&tiling.plan));
-                plan.filter(|&plan| kernel_count(&[&plans[..], &[plan]].concat()) <= KERNELS)?;
-                Some((index, search.divided(&tiling.plan, division)?))
-            };
-            if let Some((index, plan)) = ranked.into_iter().take_while(gains).find_map(fits) {
-                chosen.push(finalists.swap_remove(index));
-                plans.push(plan);
-            }
-        }
-        let plans = plans.iter().filter_map(|plan| search.costs(plan).ok()).collect();
-        Ok(Self { job, plans })
+    /// The menu that [`Self::text`] gave, unless the planner now weighs any of its plans differently.
+    pub fn from_text(text: &str, weight: &Problem, target: &Target) -> Option<Self> {
+        let job = Job::new(weight, target).ok()?;
+        let search = Search::new(&job, target, &PartialPlan::default());
+        let costs = |line: &str| search.costs(&line.split(' ').next()?.parse().ok()?).ok();
+        let kernels = text.lines().take(KERNELS).map_while(costs).collect();
+        Some(Self { job, kernels }).filter(|menu| menu.text() == text)
+    }
+
+    /// A line for each kernel, with its plan and its estimates for few and for many rows, and then their number.
+    pub fn text(&self) -> String {
+        let line = |costs: &Costs| {
+            let [few, many] = [64, REFERENCE_ROWS]
+                .map(|rows| costs.estimate(&self.job, Division::of(&costs.plan), rows).total);
+            format!("{} {few:e} {many:e}\n", costs.plan)
+        };
+        format!("{}{} kernels\n", self.kernels.iter().map(line).collect::<String>(), self.kernels.len())
     }
 
     /// Its plans for so many rows, the best first.
-    fn ranked(&self, rows: u64) -> impl Iterator<Item = Plan> {
-        let time = |costs: &Costs| {
-            (costs.estimate(&self.job, Division::of(&costs.plan), rounded(rows)).total, costs.plan)
-        };
-        let mut times: Vec<_> = self.plans.iter().map(time).filter(|(time, _)| time.is_finite()).collect();
+    fn ranked(&self, target: &Target, rows: u64) -> impl Iterator<Item = Plan> {
+        let search = Search::new(&self.job, target, &PartialPlan::default());
+        let mut times: Vec<_> =
+            self.kernels.iter().map(|costs| fastest(&search, costs, rounded(rows))).collect();
         times.sort_by(|a, b| a.0.total_cmp(&b.0));
-        times.into_iter().map(|(_, plan)| plan)
+        times.into_iter().take_while(|(time, _)| time.is_finite()).map(|(_, plan)| plan)
     }
 
     /// The best of its plans that is legal for a product with its weight.
     pub(super) fn choose(&self, job: &Job, target: &Target) -> Option<Plan> {
-        self.ranked(job.rows()).find(|plan| Design::new(job, target, plan, false).is_ok())
+        self.ranked(target, job.rows()).find(|plan| Design::new(job, target, plan, false).is_ok())
     }
 
     /// For each plan that some number of rows up to `most` takes, one such number.
-    pub fn rows_of_each_plan(&self, most: u64) -> Vec<u64> {
+    pub fn rows_of_each_plan(&self, target: &Target, most: u64) -> Vec<u64> {
         let all = std::iter::successors(Some(8), |&rows| (rows < most).then(|| rounded(rows + 1)));
-        let mut seen = std::collections::HashSet::new();
-        all.filter(|&rows| seen.insert(self.ranked(rows).next())).collect()
+        let mut seen = HashSet::new();
+        all.filter(|&rows| seen.insert(self.ranked(target, rows).next())).collect()
     }
 }
 
-/// The best few plans for each of the [`PROBES`].
-fn shortlist<'a>(search: &Search<'_>, tilings: &'a [Costs], samples: &[(u64, f64)]) -> Vec<Finalist<'a>> {
-    let mut finalists: Vec<Finalist<'a>> = Vec::new();
-    for rows in PROBES {
-        for (_, tiling, division) in search.best(tilings, rows, FINALISTS) {
-            if !finalists.iter().any(|it| it.tiling.plan == tiling.plan && it.division == division) {
-                let times =
-                    samples.iter().map(|&(rows, _)| tiling.estimate(search.job, division, rows).total);
-                finalists.push(Finalist { tiling, division, times: times.collect() });
-            }
+/// The best plan on one kernel for so many rows, and its time.
+fn fastest(search: &Search<'_>, kernel: &Costs, rows: u64) -> (f64, Plan) {
+    let own = Division::of(&kernel.plan);
+    let others = search.divisions(kernel, rows).into_iter().filter(|division| division.kernel() == own);
+    let timed = others.map(|division| (kernel.estimate(search.job, division, rows).total, division));
+    let (time, division) = timed.min_by(|a, b| a.0.total_cmp(&b.0)).unwrap_or((f64::INFINITY, own));
+    (time, division.applied(&kernel.plan))
+}
+
+/// The kernels of the best few plans for each of the [`samples`].
+fn shortlist(search: &Search<'_>, samples: &[(u64, f64)]) -> Result<Vec<Finalist>> {
+    let (tilings, mut seen) = (search.tilings()?, HashSet::new());
+    let best = samples.iter().flat_map(|&(rows, _)| search.best(&tilings, rows, FINALISTS));
+    let finalist = |(plan, division): (Plan, Division)| {
+        let costs = search.costs(&search.divided(&plan, division)?).ok()?;
+        Some(Finalist {
+            times: samples.iter().map(|&(rows, _)| fastest(search, &costs, rows).0).collect(),
+            costs,
+        })
+    };
+    let kernels = best.map(|(_, tiling, division)| (tiling.plan, division.kernel()));
+    Ok(kernels.filter(|(plan, division)| seen.insert(division.applied(plan))).filter_map(finalist).collect())
+}
+
+/// The few finalists that together lose the least against all of them.
+fn pick(mut finalists: Vec<Finalist>, samples: &[(u64, f64)]) -> Vec<Costs> {
+    let least = |among: &[Finalist]| -> Vec<f64> {
+        (0..samples.len())
+            .map(|sample| among.iter().map(|it| it.times[sample]).fold(f64::MAX, f64::min))
+            .collect()
+    };
+    let best = least(&finalists);
+    // Fill the menu, then let each kernel in turn give way to a better one: the first were picked to stand alone.
+    let mut chosen = Vec::new();
+    for round in 0..3 * KERNELS {
+        if round >= KERNELS && !chosen.is_empty() {
+            finalists.push(chosen.remove(0));
+        }
+        let so_far = least(&chosen);
+        let loss_with = |times: &[f64]| -> f64 {
+            let loss = |sample: usize| {
+                let regret = (times[sample].min(so_far[sample]) / best[sample] - 1.0).min(1e3);
+                regret * (samples[sample].1 + CLIFF * regret)
+            };
+            (0..samples.len()).map(loss).sum()
+        };
+        let fits = |(_, it): &(usize, &Finalist)| {
+            kernel_count(chosen.iter().chain([*it]).map(|it| &it.costs.plan)) <= KERNELS
+        };
+        let losses =
+            finalists.iter().enumerate().filter(fits).map(|(index, it)| (loss_with(&it.times), index));
+        let gains = |&(loss, _): &(f64, usize)| chosen.is_empty() || loss < loss_with(&so_far);
+        if let Some((_, index)) = losses.min_by(|a, b| a.0.total_cmp(&b.0)).filter(gains) {
+            chosen.push(finalists.swap_remove(index));
         }
     }
-    finalists
+    chosen.into_iter().map(|it| it.costs).collect()
 }

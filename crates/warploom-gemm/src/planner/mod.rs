@@ -3,12 +3,14 @@
 mod costs;
 mod division;
 mod explain;
+mod feed;
 mod menu;
 mod model;
 mod options;
 mod quantized;
 mod search;
 mod tilings;
+mod traffic;
 
 use std::sync::Arc;
 use std::time::Duration;

@@ -83,6 +83,7 @@ pub(super) const DECISIONS: &[Decision] = &[
     decide!(ALL, Resources, blocks, |search, plan| (tilings::blocks(search, plan), [1])),
     decide!(FIRST, Resources, stages, |search, plan| (search.stages(plan), [2, 1])),
     decide!(FIRST, Resources, warm, |search, plan| ([search.warm_steps(plan)], [])),
+    decide!(FIRST, Resources, lead, |search, plan| ([search.lead(plan)], [])),
 ];
 
 /// The plan from which the decisions start. They replace every choice in it.
@@ -103,7 +104,7 @@ pub(super) fn alternatives(fixed: &PartialPlan) -> Vec<PartialPlan> {
         atom in FAMILIES.map(AtomKind::Matrix).into_iter().chain([AtomKind::Fma]),
         loader in LOADERS, stage in STAGINGS, schedule in SCHEDULES, store in STORES, alias in EITHER, swap in EITHER,
         persistent in EITHER, defer in EITHER, ahead in EITHER, pingpong in EITHER, transpose in EITHER, split in [1, 2, 3], stages in [1, 2, 3],
-        loaders in [Pair([1, 2])], repack in REPACKS
+        lead in [0, 1], loaders in [Pair([1, 2])], repack in REPACKS
     );
     if fixed.atom.is_none_or(|atom| atom == AtomKind::Fma) {
         vary!(threads in MAPS, order in [Order::Rows]);
@@ -377,14 +378,37 @@ impl Search<'_> {
         let is_small = plan.tile[0] * plan.tile[1] <= 64 * 64 && plan.has_roles();
         if is_small || plan.ahead || plan.persistent && plan.has_roles() {
             vec![false]
+        } else if self.may_stagger(plan)
+            && plan.cluster_split() == 1
+            && 4 * self.stage_bytes(plan) + (8 << 10) <= shared_limit(self.target, 1)
+        {
+            // That barrier would undo a lead, which is worth more than a fifth stage.
+            vec![false, true]
         } else {
             vec![true, false]
         }
     }
 
+    fn may_stagger(&self, plan: &Plan) -> bool {
+        plan.atom == AtomKind::Matrix(Family::Wgmma)
+            && plan.loader == Loading::Tma
+            && plan.warps[0] > 4
+            && plan.tile[0] * plan.tile[1] >= 128 * 128
+            && plan.warps[2] == 1
+            && !plan.pingpong
+            && !self.runs_in_batches(plan)
+    }
+
+    fn lead(&self, plan: &Plan) -> u8 {
+        if self.may_stagger(plan) && !plan.alias { (plan.stages - 1).min(3) as u8 } else { 0 }
+    }
+
+    fn stage_bytes(&self, plan: &Plan) -> u32 {
+        (plan.tile[0] + plan.tile[1]) * plan.tile[2] * self.staged_type(plan).bytes()
+    }
+
     fn warm_steps(&self, plan: &Plan) -> u8 {
-        let bytes = (plan.tile[0] + plan.tile[1]) * plan.tile[2] * self.staged_type(plan).bytes();
-        if plan.loader == Loading::Tma { (WARM_BYTES / bytes).clamp(2, 12) as u8 } else { 0 }
+        if plan.loader == Loading::Tma { (WARM_BYTES / self.stage_bytes(plan)).clamp(2, 12) as u8 } else { 0 }
     }
 
     /// From the most that can help downwards.

@@ -9,6 +9,13 @@ use crate::plan::{AtomKind, Loading};
 use crate::quantized::BLOCK;
 use crate::tile::gcd;
 
+/// An atom takes its A from registers no faster than if it had so many columns.
+const LEAST_COLUMNS: f64 = 28.0;
+/// The cycles to decode 8192 codes into fragments, and the pauses at the end of a batch and of a stage.
+const DECODING: f64 = 60.0;
+const BATCH_PAUSE: f64 = 160.0;
+const STAGE_PAUSE: f64 = 110.0;
+
 impl Search<'_> {
     /// Whether the warps could decode the weight into their fragments, were it the kernel's A.
     pub(super) fn may_decode_fragments(&self) -> bool {
@@ -74,11 +81,10 @@ pub(super) fn cycles(design: &Design) -> f64 {
     let decoding = match (0..2).find(|&side| job.coding(side).is_some()) {
         None => 0.0,
         Some(_) if design.grid_tiles.is_some() => {
-            // An atom takes its A from registers no faster than if it had 28 columns. Longer multiplies, and those
-            // of other groups of warps, hide the decoding and the wait at the end of a stage.
+            // Longer multiplies, and those of other groups of warps, hide the decoding and the pauses.
             let (batches, exposed) = (m * k / f64::from(64 * plan.kstep), (64.0 / n).min(1.0));
-            let pauses = batches * 160.0 / groups.powi(2) + 110.0 / groups;
-            m * k / 8192.0 * (4.0 * (28.0 - n).max(0.0) + 60.0 * exposed) + pauses * exposed
+            let pauses = batches * BATCH_PAUSE / groups.powi(2) + STAGE_PAUSE / groups;
+            m * k / 8192.0 * (4.0 * (LEAST_COLUMNS - n).max(0.0) + DECODING * exposed) + pauses * exposed
         }
         Some(side) => [m, n][side] * k / 20.0,
     };

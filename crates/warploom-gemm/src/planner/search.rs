@@ -101,7 +101,7 @@ impl<'a> Search<'a> {
             if best.len() == count && best[count - 1].0 <= floor {
                 break;
             }
-            for division in self.divisions(&tiling.plan, rows) {
+            for division in self.divisions(tiling, rows) {
                 let time = tiling.estimate(self.job, division, rows).total;
                 best.insert(best.partition_point(|other| other.0 <= time), (time, tiling, division));
                 best.truncate(count);
@@ -122,7 +122,9 @@ impl<'a> Search<'a> {
     /// At least one legal plan, with no more of a division than the fixed choices need.
     pub(super) fn tilings(&self) -> Result<Vec<Costs>> {
         let mut progress = Progress::default();
-        for (thorough, unusual) in [(self.thorough, false), (true, false), (true, true)] {
+        for (thorough, unusual) in
+            [(false, false), (true, false), (true, true)].into_iter().skip(self.thorough.into())
+        {
             (progress.unusual, progress.designs) = (unusual, 0);
             if (Search { thorough, ..*self }).decide(DECISIONS, first_plan(), &mut progress).is_ok() {
                 return Ok(progress.found);

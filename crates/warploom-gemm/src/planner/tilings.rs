@@ -173,7 +173,13 @@ pub(super) fn shapes(search: &Search<'_>, plan: &Plan) -> Vec<[u32; 3]> {
     };
     let first = vector_unit(search, plan).and(atoms.iter().copied().find(divides));
     let merit = |atom: &&Atom| (divides(atom), atom.rate, atom.shape[0] * atom.shape[1], atom.shape[2]);
-    vec![first.or(atoms.into_iter().max_by_key(merit)).map_or([1; 3], |atom| atom.shape)]
+    let [m, n, k] = first.or(atoms.into_iter().max_by_key(merit)).map_or([1; 3], |atom| atom.shape);
+    // Three warpgroups start with too few registers for one instruction with that many sums.
+    if is_wgmma(plan) && plan.warps[0] == 12 && n > 192 {
+        vec![[m, n, k], [m, n / 2, k]]
+    } else {
+        vec![[m, n, k]]
+    }
 }
 
 /// The lanes along M that give each thread the squarest tile, the taller of two such.

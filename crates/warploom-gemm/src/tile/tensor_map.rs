@@ -70,11 +70,6 @@ impl<'k> BoxView<'k> {
         Self { map: k.tensor_map(map, eviction), axis, batch_axes }
     }
 
-    /// Runs a copy with the map, which tells the cache to drop its lines first if they are only `passing` through.
-    pub(crate) fn hinted(&self, passing: Value<'k>, copy: impl Fn(TensorMapHandle<'k>)) {
-        passing.builder().if_else(passing, || copy(self.map.evicting(Eviction::First)), || copy(self.map));
-    }
-
     /// The map's coordinates of an element of one matrix of the batch.
     pub(crate) fn coordinates(&self, batch: &[Value<'k>], at: [Value<'k>; 2]) -> Vec<Value<'k>> {
         [at[self.axis], at[1 - self.axis]]
