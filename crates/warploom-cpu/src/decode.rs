@@ -32,22 +32,41 @@ pub(crate) struct Format {
     headroom: f32,
     /// Their smallest normal number, if f32's own is lower.
     tiny: f32,
+    /// 2 to the power of `dropped`, or zero if nothing is.
+    shifter: f32,
+    /// The largest scale that is [tame](Self::are_tame).
+    largest: f32,
 }
 
 impl Format {
     pub(crate) fn new(code: Code, scales: DType) -> Self {
-        let (dropped, headroom, tiny) = match scales {
-            DType::F16 => (13, 2.0_f32.powi(112), 2.0_f32.powi(-14)),
-            DType::BF16 => (16, 1.0, 0.0),
-            _ => (0, 1.0, 0.0),
+        let (dropped, headroom, tiny, largest) = match scales {
+            DType::F16 => (13, 2.0_f32.powi(112), 2.0_f32.powi(-14), 128.0),
+            DType::BF16 => (16, 1.0, 0.0, 2.0_f32.powi(100)),
+            _ => (0, 1.0, 0.0, 2.0_f32.powi(100)),
         };
-        Self { values: std::array::from_fn(|bits| code.value(bits as u8, 0) as f32), dropped, headroom, tiny }
+        let values = std::array::from_fn(|bits| code.value(bits as u8, 0) as f32);
+        let shifter = if dropped > 0 { 2.0_f32.powi(dropped as i32) } else { 0.0 };
+        Self { values, dropped, headroom, tiny, shifter, largest }
+    }
+
+    /// Whether every weight under these scales is far from both ends of f32's range, and finite in their type.
+    #[inline(always)]
+    pub(crate) fn are_tame(&self, scales: &[f32]) -> bool {
+        const SMALLEST: f32 = 1e-30;
+        let is_tame = |size: f32| (size == 0.0) | ((SMALLEST <= size) & (size <= self.largest));
+        scales.iter().fold(true, |all, scale| all & is_tame(scale.abs()))
     }
 
     /// Rounds a weight to the scales' type. With a 16-bit scale the weight is exact, so this is
     /// its only rounding. A NaN from such a scale has no low bits to carry.
     #[inline(always)]
-    fn rounded(&self, weight: f32) -> f32 {
+    fn rounded<const IS_TAME: bool>(&self, weight: f32) -> f32 {
+        if IS_TAME {
+            // The last place of this number is that of the rounded weight, and holds a zero, so ties go to even.
+            let shifted = weight * self.shifter;
+            return weight + shifted - shifted;
+        }
         let (bits, lost) = ((weight * self.headroom).to_bits(), (1_u32 << self.dropped) - 1);
         let to_nearest_even = (lost >> 1) + (bits >> self.dropped & lost & 1);
         f32::from_bits(bits.wrapping_add(to_nearest_even) & !lost) * (1.0 / self.headroom)
@@ -72,11 +91,14 @@ pub(crate) trait Decoder: Copy {
     fn decode(&self, processor: impl Processor, format: &Format, codes: &Self::Codes) -> Run;
 }
 
-/// Evaluates `$body` with `$decoder` naming the [`Decoder`] of a [`Code`].
+/// Evaluates `$body` with `$decoder` naming the [`Decoder`] of a [`Code`], for any scales or only for tame ones.
 macro_rules! with_decoder {
-    ($code:expr, |$decoder:ident| $body:expr) => {{
+    ($code:expr, tame: $tame:literal, |$decoder:ident| $body:expr) => {{
         use $crate::decode::{Bytes, Table};
-        with_decoder!($code, $decoder, $body, Int4 | E2M1: Table, Int8: Bytes<false>, E4M3: Bytes<true>)
+        with_decoder!(
+            $code, $decoder, $body,
+            Int4 | E2M1: Table<$tame>, Int8: Bytes<false, $tame>, E4M3: Bytes<true, $tame>
+        )
     }};
     ($code:expr, $decoder:ident, $body:expr, $($($name:ident)|+: $type:ty),+) => {
         match $code {
@@ -91,16 +113,16 @@ pub(crate) use with_decoder;
 
 /// A group of 4-bit codes has only 16 weights, which are rounded once and then looked up.
 #[derive(Clone, Copy)]
-pub(crate) struct Table([f32; 16]);
+pub(crate) struct Table<const IS_TAME: bool>([f32; 16]);
 
-impl Decoder for Table {
+impl<const IS_TAME: bool> Decoder for Table<IS_TAME> {
     type Codes = [u8; 16];
 
     #[inline(always)]
     fn new(format: &Format, scale: f32, zero: f32) -> Self {
         let mut weights = format.values;
         for weight in &mut weights {
-            *weight = format.rounded(scale * (*weight - zero));
+            *weight = format.rounded::<IS_TAME>(scale * (*weight - zero));
         }
         Self(weights)
     }
@@ -113,12 +135,12 @@ impl Decoder for Table {
 
 /// 8-bit codes are scaled and rounded one by one.
 #[derive(Clone, Copy)]
-pub(crate) struct Bytes<const IS_FLOAT: bool> {
+pub(crate) struct Bytes<const IS_FLOAT: bool, const IS_TAME: bool> {
     scale: f32,
     zero: f32,
 }
 
-impl<const IS_FLOAT: bool> Decoder for Bytes<IS_FLOAT> {
+impl<const IS_FLOAT: bool, const IS_TAME: bool> Decoder for Bytes<IS_FLOAT, IS_TAME> {
     type Codes = [[u8; 16]; 2];
 
     #[inline(always)]
@@ -130,7 +152,7 @@ impl<const IS_FLOAT: bool> Decoder for Bytes<IS_FLOAT> {
     fn decode(&self, _: impl Processor, format: &Format, codes: &[[u8; 16]; 2]) -> Run {
         let mut run = [[0.0; 16]; 2];
         for (weight, code) in run.as_flattened_mut().iter_mut().zip(codes.as_flattened()) {
-            *weight = format.rounded(match IS_FLOAT {
+            *weight = format.rounded::<IS_TAME>(match IS_FLOAT {
                 true => format.coarsened(self.scale * E4m3::read::<f32>(std::slice::from_ref(code))),
                 false => self.scale * (f32::from(*code) - self.zero),
             });
@@ -146,6 +168,33 @@ mod tests {
     use super::*;
     use crate::simd::{InstructionSet, with_isa};
 
+    fn decode<D: Decoder>(
+        set: InstructionSet,
+        format: &Format,
+        scale: f64,
+        zero: u8,
+        line: &[u8; RUN],
+    ) -> Run {
+        let decoder = D::new(format, scale as f32, zero.into());
+        with_isa!(set, |isa| isa.vectorize(
+            #[inline(always)]
+            || decoder.decode(isa, format, &bytemuck::cast_slice(line)[0]),
+        ))
+    }
+
+    #[test]
+    fn both_ways_to_round_agree_on_every_tame_scale_and_whole_code() {
+        for dtype in [DType::F16, DType::BF16] {
+            let format = Format::new(Code::Int8, dtype);
+            let scales = (0..=u16::MAX).map(|bits| element::read_f64(dtype, &bits.to_ne_bytes()) as f32);
+            for scale in scales.filter(|&scale| format.are_tame(&[scale])) {
+                for weight in (0..=255_u8).map(|code| scale * f32::from(code)) {
+                    assert_eq!(format.rounded::<true>(weight), format.rounded::<false>(weight), "{dtype}");
+                }
+            }
+        }
+    }
+
     #[test]
     fn every_code_under_scales_of_every_size_decodes_as_in_core() {
         let codes = [(Code::Int4, 5), (Code::Int8, 131), (Code::E4M3, 0)];
@@ -157,13 +206,14 @@ mod tests {
                 let scale = element::read_f64(dtype, &bits.to_ne_bytes());
                 let line: [u8; RUN] = std::array::from_fn(|byte| first + byte as u8);
                 for set in InstructionSet::available() {
-                    let run = with_decoder!(code, |D| with_isa!(set, |isa| {
-                        let decoder = D::new(&format, scale as f32, zero.into());
-                        isa.vectorize(
-                            #[inline(always)]
-                            || decoder.decode(isa, &format, &bytemuck::cast_slice(&line)[0]),
-                        )
-                    }));
+                    let run = match format.are_tame(&[scale as f32]) {
+                        true => {
+                            with_decoder!(code, tame: true, |D| decode::<D>(set, &format, scale, zero, &line))
+                        }
+                        false => {
+                            with_decoder!(code, tame: false, |D| decode::<D>(set, &format, scale, zero, &line))
+                        }
+                    };
                     for (k, place) in places(code).into_iter().enumerate() {
                         let exact = Scalar::Float(scale * code.value(code.read(&line, k), zero));
                         let (got, want) =

@@ -40,17 +40,25 @@ impl<I: Simd<f32>> Kernel for ThinCoded<I> {
         let (rows, sums) = (scratch.take::<f32>(m * k), scratch.take::<f32>(m * COLUMNS));
         copy::load(self.0, a, rows, k);
         let mut grid = Grid { scales: scratch.take(k / RUN), zeros: scratch.take(k / RUN) };
-        let format = b.format();
+        let (format, groups) = (b.format(), b.groups().count());
         for columns in pieces(n, COLUMNS) {
             for vector in pieces(columns.len(), MAX_LANES) {
                 let b = b.part(0..k, columns.start + vector.start..columns.start + vector.end);
                 b.load_grid(self.0, &mut grid);
+                let is_tame = self.0.vectorize(
+                    #[inline(always)]
+                    || format.are_tame(grid.scales[..groups].as_flattened()),
+                );
                 for (row, a) in rows.chunks_exact(k).enumerate() {
                     let sums = &mut sums[row * COLUMNS..][vector.clone()];
-                    with_decoder!(code, |D| self.0.vectorize(
-                        #[inline(always)]
-                        || dot_products::<I, D>(self.0, bytemuck::cast_slice(a), &b, format, &grid, sums)
-                    ));
+                    match is_tame {
+                        true => {
+                            with_decoder!(code, tame: true, |D| self.row::<D>(a, &b, &grid, format, sums))
+                        }
+                        false => {
+                            with_decoder!(code, tame: false, |D| self.row::<D>(a, &b, &grid, format, sums))
+                        }
+                    }
                 }
             }
             finish([0, columns.start], View::of_rows(DType::F32, sums, [m, columns.len()], COLUMNS));
@@ -58,7 +66,16 @@ impl<I: Simd<f32>> Kernel for ThinCoded<I> {
     }
 }
 
-/// One row of A with each column of `b`.
+impl<I: Simd<f32>> ThinCoded<I> {
+    /// One row of A with each column of `b`.
+    fn row<D: Decoder>(&self, a: &[f32], b: &Weight, grid: &Grid, format: Format, sums: &mut [f32]) {
+        self.0.vectorize(
+            #[inline(always)]
+            || dot_products::<I, D>(self.0, bytemuck::cast_slice(a), b, format, grid, sums),
+        );
+    }
+}
+
 #[inline(always)]
 fn dot_products<I: Simd<f32>, D: Decoder>(
     isa: I,
@@ -90,7 +107,7 @@ fn dot_products<I: Simd<f32>, D: Decoder>(
             ];
             for run in steps.start / RUN..a.len().min(steps.end / RUN) {
                 for line in (0..STREAMS * size_of::<D::Codes>()).step_by(CACHE_LINE) {
-                    isa.prefetch(ahead.wrapping_add(run * STREAMS).wrapping_byte_add(line));
+                    isa.prefetch_far(ahead.wrapping_add(run * STREAMS).wrapping_byte_add(line));
                 }
                 for stream in 0..STREAMS {
                     accumulate(

@@ -128,7 +128,7 @@ impl<'a> Weight<'a> {
         for columns in pieces(self.shape[1], I::LANES) {
             for rows in pieces(self.shape[0], STAGE_LENGTH) {
                 let (part, lines) = (self.part(rows.clone(), columns.clone()), stage.as_flattened_mut());
-                with_decoder!(code, |D| part.decode::<_, D>(isa, bytemuck::cast_slice_mut(lines)));
+                with_decoder!(code, tame: false, |D| part.decode::<_, D>(isa, bytemuck::cast_slice_mut(lines)));
                 let target = &mut target[rows.start * pitch + columns.start..];
                 isa.vectorize(
                     #[inline(always)]
