@@ -33,6 +33,11 @@ impl<K: Clone + Eq + Hash, V: Clone> Cache<K, V> {
         self.lock().put(key, value);
     }
 
+    /// Forgets every value.
+    pub fn clear(&self) {
+        self.lock().clear();
+    }
+
     fn lock(&self) -> MutexGuard<'_, LruCache<K, V>> {
         self.0.lock().unwrap_or_else(PoisonError::into_inner)
     }

@@ -7,6 +7,7 @@ use warploom_core::Problem;
 use warploom_driver::{Backend, Cache, Loaded};
 use warploom_kernel::Program;
 
+use crate::matmul::{Signature, Warm};
 use crate::store::Store;
 use crate::{Plan, Result, Target};
 
@@ -21,6 +22,8 @@ pub(crate) struct Gpu {
     pub(crate) store: Store,
     /// By problem and fixed choices.
     programs: Cache<(Problem, Plan), Arc<Ready>>,
+    /// The same programs, by the products that were lowered to those problems.
+    pub(crate) calls: Cache<Signature, Arc<Warm>>,
 }
 
 /// A product's program, loaded on its device.
@@ -64,7 +67,7 @@ impl Gpu {
         let menus = cache.as_ref().ok().filter(|_| !is_simulated(&name)).map(|cache| cache.join("menus"));
         let store = Store::new(cache, &*backend);
         let (target, programs) = (Target::new(backend.target().clone(), menus), Cache::new(KEPT_PROGRAMS));
-        Box::leak(Box::new(Self { name, backend, target, store, programs }))
+        Box::leak(Box::new(Self { name, backend, target, store, programs, calls: Cache::new(KEPT_PROGRAMS) }))
     }
 
     /// The program for a problem under the `fixed` choices, which is planned and compiled if it is new.
@@ -85,6 +88,7 @@ impl Gpu {
     /// Makes [`ready`](Self::ready) give this program from now on.
     pub(crate) fn prefer(&self, problem: &Problem, fixed: &Plan, ready: Arc<Ready>) {
         self.programs.insert((problem.clone(), fixed.clone()), ready);
+        self.calls.clear();
     }
 
     /// Builds a plan's program, and compiles those of its kernels that are new.

@@ -149,7 +149,7 @@ impl Call {
     /// # Safety
     ///
     /// As for [`run`](Self::run), and the program is this call's on the tensors' device.
-    unsafe fn launch(
+    pub(super) unsafe fn launch(
         &self,
         Ready { program, .. }: &Ready,
         tensors: &Tensors,

@@ -14,6 +14,7 @@ mod scaled;
 mod simulate;
 mod sizes;
 mod tune;
+mod warm;
 mod warmup;
 
 use std::ffi::c_void;
@@ -30,6 +31,7 @@ pub use simulate::Simulation;
 pub(crate) use simulate::fits_simulator;
 pub(crate) use sizes::alignment;
 pub use tune::Tuning;
+pub(crate) use warm::{Signature, Warm};
 
 /// `activation(alpha * A @ B + beta * add + bias)`, computed in one pass and rounded once.
 ///
@@ -75,7 +77,7 @@ pub struct Matmul<'a> {
 type Allocator<'a> = &'a (dyn Fn(usize) -> Result<*mut c_void> + Sync);
 
 /// What a tensor is to the product.
-#[derive(Clone, Debug, PartialEq, Eq)]
+#[derive(Clone, Debug, PartialEq, Eq, Hash)]
 enum Role {
     Bias,
     Addend,
@@ -250,14 +252,6 @@ impl<'a> Matmul<'a> {
     pub fn run_into<'o>(&self, output: impl Into<TensorViewMut<'o>>) -> Result<()> {
         // SAFETY: the output came from a mutable view.
         unsafe { self.run_regions(&output.into().0, &[]) }
-    }
-
-    /// # Safety
-    ///
-    /// The outputs are writable.
-    unsafe fn run_regions(&self, output: &Region, extras: &[Region]) -> Result<()> {
-        // SAFETY: the call is lowered from these tensors.
-        unsafe { self.lower_all(output, extras)?.run(&self.tensors(output, extras), self.allocator) }
     }
 
     fn tensors<'t>(&'t self, output: &'t Region<'t>, extras: &'t [Region<'t>]) -> call::Tensors<'t> {

@@ -66,7 +66,7 @@ impl FromStr for Quantization {
 type Parts = [Option<(usize, Layout)>; 4];
 
 /// Everything about a quantised weight but its data.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub(crate) struct Encoding {
     pub(crate) code: Code,
     pub(crate) group: usize,

@@ -10,7 +10,7 @@ use crate::{DType, Result};
 pub(crate) const MAX_RANK: usize = 8;
 
 /// Where a tensor's elements lie around its first. Its size and its span, in bytes, both fit an `isize`.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub(crate) struct Layout {
     pub(crate) dtype: DType,
     rank: usize,

@@ -1,0 +1,133 @@
+//! Running a product that a GPU has met before. Lowering it again would cost the host as much as the launch.
+
+use std::sync::Arc;
+
+use warploom_core::{Matrix, Options, Scalar};
+
+use super::call::{Call, Tensors};
+use super::{Matmul, Role};
+use crate::gpu::Ready;
+use crate::quantized::Encoding;
+use crate::tensor::{Layout, Region};
+use crate::{Activation, DType, Expr, Plan, Result};
+
+/// All that lowering reads of a product and its outputs.
+#[derive(Clone, PartialEq, Eq, Hash)]
+pub(crate) struct Signature {
+    /// Each tensor's layout, and the bits of its address that decide its alignment and its parts'.
+    tensors: Vec<(Layout, u64)>,
+    roles: Vec<Role>,
+    encodings: [Option<Encoding>; 2],
+    epilogue: Option<Expr>,
+    /// Each one's name, whether it is an integer, and its bits.
+    scalars: Vec<(String, bool, u64)>,
+    factors: [u64; 2],
+    switches: [bool; 3],
+    activation: Option<Activation>,
+    out_dtype: Option<DType>,
+    options: Options,
+    plan: Plan,
+}
+
+/// A lowered product and its program.
+pub(crate) struct Warm {
+    call: Call,
+    ready: Arc<Ready>,
+}
+
+impl Matmul<'_> {
+    /// # Safety
+    ///
+    /// The outputs are writable.
+    pub(super) unsafe fn run_regions(&self, output: &Region, extras: &[Region]) -> Result<()> {
+        let tensors = self.tensors(output, extras);
+        // Nothing but its kernel tells one accumulate step from another.
+        let Some(gpu) = self.a.device.and_then(|device| device.gpu).filter(|_| self.step.is_none()) else {
+            // SAFETY: the call is lowered from these tensors.
+            return unsafe { self.lower_all(output, extras)?.run(&tensors, self.allocator) };
+        };
+        let device = tensors.device()?;
+        let warm = gpu.calls.get_or_make(&self.signature(&tensors), || {
+            let call = self.lower_all(output, extras)?;
+            Ok(Arc::new(Warm { ready: gpu.ready(&call.problem, &call.plan)?, call }))
+        })?;
+        warm.call.refuse_overlap(&tensors)?;
+        // SAFETY: the call was lowered from tensors of the same signature on this GPU.
+        unsafe { warm.call.launch(&warm.ready, &tensors, device, self.allocator) }
+    }
+
+    fn signature(&self, tensors: &Tensors) -> Signature {
+        // Every field is named, so that a new one cannot be forgotten.
+        let Self {
+            a: _,
+            b: _,
+            encodings,
+            ref operands,
+            ref epilogue,
+            ref scalars,
+            interleaved,
+            adds_in_place,
+            alpha,
+            beta,
+            activation,
+            out_dtype,
+            tf32,
+            options,
+            ref plan,
+            step: _,
+            allocator: _,
+        } = *self;
+        let placed = |region: &Region| (region.layout, region.address % u64::from(Matrix::MAX_ALIGNMENT));
+        let exact = |(name, value): &(String, Scalar)| match *value {
+            Scalar::Integer(value) => (name.clone(), true, value.cast_unsigned()),
+            Scalar::Float(value) => (name.clone(), false, value.to_bits()),
+        };
+        Signature {
+            tensors: tensors.named().map(|(_, region)| placed(region)).collect(),
+            roles: operands.iter().map(|(role, _)| role.clone()).collect(),
+            encodings,
+            epilogue: epilogue.clone(),
+            scalars: scalars.iter().map(exact).collect(),
+            factors: [alpha, beta].map(f64::to_bits),
+            switches: [interleaved, adds_in_place, tf32],
+            activation,
+            out_dtype,
+            options,
+            plan: plan.clone(),
+        }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use crate::{Activation, Device, Expr, Matmul, Result, Tensor};
+
+    #[test]
+    fn products_that_differ_in_one_setting_are_told_apart_when_they_come_again() -> Result<()> {
+        let device = Device::open("sim:sm_80")?;
+        let values: Vec<_> = (0..72).map(|index| (index * index % 11) as f32 - 5.0).collect();
+        let results = |device: &Device| -> Result<Vec<Vec<f32>>> {
+            let stored = Tensor::from_slice(device, &values, [72])?;
+            let from = |first: usize| stored.view().narrow(0, first..first + 64)?.reshape([8, 8]);
+            let (a, plain) = (from(0)?, Matmul::new(from(0)?, from(4)?));
+            let scaled = plain.clone().epilogue(Expr::acc() * Expr::named("s"));
+            let products = [
+                plain.clone(),
+                Matmul::new(a, from(4)?.t()),
+                Matmul::new(a, from(5)?),
+                plain.clone().alpha(2.0),
+                plain.clone().alpha(3.0),
+                plain.clone().activation(Activation::Relu),
+                plain.clone().bias(a).beta(2.0),
+                plain.clone().add(a).beta(2.0),
+                scaled.clone().scalar("s", 2.0),
+                scaled.clone().scalar("s", 3.0),
+                scaled.integer("s", 4),
+            ];
+            products.iter().map(|product| product.run()?.to_vec()).collect()
+        };
+        let want = results(&Device::cpu())?;
+        assert_eq!([results(&device)?, results(&device)?], [want.clone(), want]);
+        Ok(())
+    }
+}
