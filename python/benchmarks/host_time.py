@@ -13,7 +13,7 @@ import torch.nn.functional as F
 
 import warploom
 
-ROUNDS = 100
+ROUNDS = 50
 BURST = 200
 
 

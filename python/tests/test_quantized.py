@@ -128,6 +128,7 @@ def test_a_mistake_names_its_cause():
         (lambda: warploom.scaled_mm(byte, byte, x, one), ValueError, r"scale_a has shape \[2, 64\]"),
         (lambda: warploom.scaled_mm(byte, byte, one, 2.0), TypeError, "scale_b must be .* not float"),
         (lambda: warploom.scaled_mm(byte, byte, one, one, offs=one), TypeError, "offs"),
+        (lambda: warploom.warmup(x, out=x), TypeError, "no out"),
         (lambda: warploom.quantize_activations(torch.ones(())), ValueError, r"must be \[M, K\]"),
         (lambda: warploom.grouped_mm(byte, byte[None], None), TypeError, "offs must be"),
         (lambda: warploom.grouped_mm(byte, byte[None], np.array([2])), ValueError, "vector of i32"),

@@ -1,4 +1,4 @@
-"""What DLPack leaves to each array library: allocating, and naming the current stream.
+"""What differs between array libraries: exporting, allocating, and naming the current stream.
 
 No library is imported until one of its arrays is seen. Types go by NumPy's names, which all four share.
 """
@@ -11,9 +11,10 @@ from warploom._request import Request
 
 # NumPy gets these from `ml_dtypes` and cannot export them, so they travel as integers of the same size.
 _CARRIERS = {"bfloat16": "uint16", "float8_e4m3fn": "uint8", "float8_e5m2": "uint8"}
-_HOST_DEVICES = (1, 3)  # DLPack's codes for ordinary and pinned host memory.
+_HOST_DEVICES = (1, 3, 11)  # DLPack's codes for ordinary host memory, and for CUDA's and ROCm's pinned kinds.
 _CUDA_DEVICES = (2, 13)
 _LEGACY_STREAM = 1
+_VERSION = (1, 1)  # The first that has codes for fp8.
 
 
 class Framework:
@@ -119,7 +120,7 @@ def export(array: Any, name: str, stream: int) -> tuple[Any, str | None]:
     )
     try:
         try:
-            return array.__dlpack__(stream=consumer, max_version=(1, 0)), dtype
+            return array.__dlpack__(stream=consumer, max_version=_VERSION, copy=False), dtype
         except TypeError:  # The protocol's way to meet a library from before its version 1.
             return array.__dlpack__(stream=consumer), dtype
     except BufferError as refusal:

@@ -161,6 +161,8 @@ def warmup(weight: Any, max_m: int = 8192, *, dtype: Any = None, **keywords: Any
     framework = _frameworks.of(like, "weight")
     if max_m < 1:
         raise ValueError(f"max_m is {max_m}, but must be at least 1")
+    if "out" in keywords:
+        raise TypeError("warmup writes nothing, so it takes no out; give out_dtype")
     if not weight.shape:
         raise ValueError("weight has no axes, but must be [N, K]")
     if dtype is None:

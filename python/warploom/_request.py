@@ -5,7 +5,10 @@ from typing import Any, NamedTuple
 
 
 class Request(NamedTuple):
-    """The fields without a default are always given by position, so that no user's keyword can reach them."""
+    """The native module reads the fields in this order.
+
+    Those without a default are always given by position, so that no user's keyword can reach them.
+    """
 
     #: Whether a plain `b` and `up` are [N, K].
     is_linear: bool

@@ -81,10 +81,6 @@ impl Place {
         }
     }
 
-    pub(crate) fn is_cpu(self) -> bool {
-        self.0.is_none()
-    }
-
     pub(crate) fn open(self) -> PyResult<Device> {
         self.0.map_or(Ok(Device::cpu()), |_| Device::open(&self.to_string())).or_raise()
     }

@@ -48,8 +48,9 @@ impl<'a> Caller<'a> {
     /// Another argument, which must be on the first one's device.
     pub(crate) fn argument<'py>(&self, object: &Bound<'py, PyAny>, name: &str) -> PyResult<Array<'py>> {
         let array = match exchange(&self.exchanged, object, name)? {
-            Some((array, stream)) if stream == self.stream || array.place.is_cpu() => array,
-            _ => Array::exported(object, name, self.stream)?,
+            // Its library is the first argument's, so on the same device it has the same stream.
+            Some((array, _)) => array,
+            None => Array::exported(object, name, self.stream)?,
         };
         let Self { first_name, place, .. } = *self;
         if array.place != place {

@@ -10,21 +10,21 @@ use warploom::{Error, ErrorKind, Matmul, TensorView, TensorViewMut};
 use crate::OrRaise;
 use crate::array::{Array, type_of};
 use crate::framework::Caller;
-use crate::request::{Inputs, field};
+use crate::request::{Inputs, Request};
 
 /// Computes the product into the request's `out`, or into a new array of `a`'s library.
 #[pyfunction]
 pub(crate) fn product<'py>(
     framework: &Bound<'py, PyAny>,
-    request: &Bound<'py, PyAny>,
+    request: &Bound<'py, PyTuple>,
 ) -> PyResult<Bound<'py, PyAny>> {
-    let (py, a, is_linear) =
-        (request.py(), field!(request, "a").object, field!(request, "is_linear").value()?);
-    let (caller, a) = Caller::new(framework, &a, if is_linear { "x" } else { "a" })?;
+    let (py, request) = (request.py(), &Request::new(request)?);
+    let is_linear = request.is_linear.value()?;
+    let (caller, a) = Caller::new(framework, &request.a.object, if is_linear { "x" } else { "a" })?;
     let (inputs, device) = (Inputs::new(&caller, request, is_linear)?, caller.device()?);
     let matmul = inputs.matmul(a.view(&device)?, request, &device)?;
 
-    let outputs = match field!(request, "out").given(|out, _| given_outputs(&caller, out))? {
+    let outputs = match request.out.given(|out, _| given_outputs(&caller, out))? {
         Some(outputs) => outputs,
         None => {
             let allocate = if inputs.leaves_gaps(&device)? { Caller::zeros } else { Caller::empty };
@@ -47,15 +47,15 @@ pub(crate) fn product<'py>(
 pub(crate) fn warmup(
     framework: &Bound<PyAny>,
     like: &Bound<PyAny>,
-    request: &Bound<PyAny>,
+    request: &Bound<PyTuple>,
     dtype: &Bound<PyAny>,
     shape: [usize; 2],
 ) -> PyResult<()> {
-    let (caller, _) = Caller::new(framework, like, "weight")?;
+    let (request, (caller, _)) = (&Request::new(request)?, Caller::new(framework, like, "weight")?);
     let (inputs, device) = (Inputs::new(&caller, request, true)?, caller.device()?);
     let x = TensorView::placeholder(type_of(dtype, "dtype")?, shape).or_raise()?;
     let matmul = inputs.matmul(x, request, &device)?;
-    request.py().detach(|| matmul.warmup(&device)).or_raise()
+    like.py().detach(|| matmul.warmup(&device)).or_raise()
 }
 
 /// `out`, which is an array or a tuple of one for each result.

@@ -1,11 +1,13 @@
 //! A call's arguments, which Python gathers in a `warploom._request.Request`, as a product.
 
+use std::str::FromStr;
+
 use pyo3::exceptions::PyTypeError;
 use pyo3::intern;
 use pyo3::prelude::*;
 use pyo3::pybacked::PyBackedStr;
 use pyo3::sync::PyOnceLock;
-use pyo3::types::{PyFloat, PyType};
+use pyo3::types::{PyFloat, PyTuple, PyType};
 use warploom::{Device, Expr, Matmul, QuantizedView, TensorView};
 
 use crate::OrRaise;
@@ -13,30 +15,47 @@ use crate::array::{Array, type_of};
 use crate::epilogue::{Operands, is_scattered};
 use crate::framework::Caller;
 
-/// The field of a request that has this name.
-macro_rules! field {
-    ($request:expr, $name:literal) => {
-        $crate::request::Field { name: $name, object: $request.getattr(pyo3::intern!($request.py(), $name))? }
+macro_rules! request {
+    ($($name:ident),+) => {
+        /// The fields are in Python's order. Finding them by name would cost a warm call a microsecond.
+        pub(crate) struct Request<'py> {
+            $(pub(crate) $name: Field<'py>),+
+        }
+
+        impl<'py> Request<'py> {
+            pub(crate) fn new(tuple: &Bound<'py, PyTuple>) -> PyResult<Self> {
+                let mut objects = tuple.iter();
+                let mut next = |name| match objects.next() {
+                    Some(object) => Ok(Field { name, object }),
+                    None => Err(PyTypeError::new_err(format!("the request has no {name}"))),
+                };
+                Ok(Self { $($name: next(stringify!($name))?),+ })
+            }
+        }
     };
 }
-pub(crate) use field;
+
+request! {
+    is_linear, a, b, scale_a, scale_b, offs, bias, activation, add, alpha, beta, epilogue, operands,
+    up, interleaved, rows, out, out_dtype, tf32, batch_invariant, plan, constant_weight
+}
 
 /// An argument, with its name for errors.
 pub(crate) struct Field<'py> {
-    pub(crate) name: &'static str,
+    name: &'static str,
     pub(crate) object: Bound<'py, PyAny>,
 }
 
 impl<'py> Field<'py> {
-    pub(crate) fn value<T: FromPyObjectOwned<'py>>(self) -> PyResult<T> {
+    pub(crate) fn value<T: FromPyObjectOwned<'py>>(&self) -> PyResult<T> {
         let Self { name, object } = self;
         let named = |error: PyErr| PyTypeError::new_err(format!("{name}: {}", error.value(object.py())));
         object.extract::<T>().map_err(|error| named(error.into()))
     }
 
     /// An array would convert too, but only by waiting for its device, and without its gradient.
-    fn number(self) -> PyResult<f64> {
-        let Self { name, object } = &self;
+    fn number(&self) -> PyResult<f64> {
+        let Self { name, object } = self;
         if !object.is_instance_of::<PyFloat>() && object.hasattr(intern!(object.py(), "__dlpack__"))? {
             let refusal = format!("{name} must be a number; an array can be an operand of an epilogue");
             return Err(PyTypeError::new_err(refusal));
@@ -44,9 +63,14 @@ impl<'py> Field<'py> {
         self.value()
     }
 
+    /// What the text spells, unless it is `None`.
+    fn parsed<T: FromStr<Err = warploom::Error>>(&self) -> PyResult<Option<T>> {
+        self.value::<Option<PyBackedStr>>()?.map(|text| text.parse()).transpose().or_raise()
+    }
+
     /// What `take` makes of the argument and its name, unless it is `None`.
     pub(crate) fn given<T>(
-        self,
+        &self,
         take: impl FnOnce(&Bound<'py, PyAny>, &str) -> PyResult<T>,
     ) -> PyResult<Option<T>> {
         (!self.object.is_none()).then(|| take(&self.object, self.name)).transpose()
@@ -68,7 +92,7 @@ impl<'py> Weight<'py> {
             return Ok(Self(caller.argument(object, name)?, None));
         }
         let data = caller.argument(&object.getattr(intern!(py, "data"))?, name)?;
-        Ok(Self(data, Some(field!(object, "description").value()?)))
+        Ok(Self(data, Some(object.getattr(intern!(py, "description"))?.extract()?)))
     }
 }
 
@@ -88,21 +112,20 @@ pub(crate) struct Inputs<'py> {
 }
 
 impl<'py> Inputs<'py> {
-    pub(crate) fn new(caller: &Caller, request: &Bound<'py, PyAny>, is_linear: bool) -> PyResult<Self> {
+    pub(crate) fn new(caller: &Caller, request: &Request<'py>, is_linear: bool) -> PyResult<Self> {
         let array = |object: &Bound<'py, PyAny>, name: &str| caller.argument(object, name);
-        let epilogue: Option<PyBackedStr> = field!(request, "epilogue").value()?;
         Ok(Self {
-            b: Weight::new(caller, &field!(request, "b").object, if is_linear { "weight" } else { "b" })?,
-            up: field!(request, "up").given(|object, name| Weight::new(caller, object, name))?,
-            bias: field!(request, "bias").given(array)?,
-            add: field!(request, "add").given(array)?,
-            rows: field!(request, "rows").given(array)?,
-            offs: field!(request, "offs").given(array)?,
-            scales: field!(request, "scale_a").given(|scale_a, name| {
-                Ok((array(scale_a, name)?, array(&field!(request, "scale_b").object, "scale_b")?))
+            b: Weight::new(caller, &request.b.object, if is_linear { "weight" } else { "b" })?,
+            up: request.up.given(|object, name| Weight::new(caller, object, name))?,
+            bias: request.bias.given(array)?,
+            add: request.add.given(array)?,
+            rows: request.rows.given(array)?,
+            offs: request.offs.given(array)?,
+            scales: request.scale_a.given(|scale_a, name| {
+                Ok((array(scale_a, name)?, array(&request.scale_b.object, "scale_b")?))
             })?,
-            operands: Operands::new(field!(request, "operands").value()?, array)?,
-            epilogue: epilogue.map(|text| text.parse()).transpose().or_raise()?,
+            operands: Operands::new(request.operands.value()?, array)?,
+            epilogue: request.epilogue.parsed()?,
             is_linear,
         })
     }
@@ -118,7 +141,7 @@ impl<'py> Inputs<'py> {
     pub(crate) fn matmul<'a>(
         &'a self,
         a: TensorView<'a>,
-        request: &Bound<PyAny>,
+        request: &Request,
         device: &'a Device,
     ) -> PyResult<Matmul<'a>> {
         let view = |array: &'a Array| array.view(device);
@@ -158,21 +181,21 @@ impl<'py> Inputs<'py> {
 }
 
 /// Sets all that is no array.
-fn with_options<'a>(mut matmul: Matmul<'a>, request: &Bound<PyAny>) -> PyResult<Matmul<'a>> {
-    if let Some(activation) = field!(request, "activation").value::<Option<PyBackedStr>>()? {
-        matmul = matmul.activation(activation.parse().or_raise()?);
+fn with_options<'a>(mut matmul: Matmul<'a>, request: &Request) -> PyResult<Matmul<'a>> {
+    if let Some(activation) = request.activation.parsed()? {
+        matmul = matmul.activation(activation);
     }
-    if let Some(plan) = field!(request, "plan").value::<Option<PyBackedStr>>()? {
-        matmul = matmul.plan(plan.parse().or_raise()?);
+    if let Some(plan) = request.plan.parsed()? {
+        matmul = matmul.plan(plan);
     }
-    if let Some(dtype) = field!(request, "out_dtype").given(type_of)? {
+    if let Some(dtype) = request.out_dtype.given(type_of)? {
         matmul = matmul.out_dtype(dtype);
     }
     Ok(matmul
-        .alpha(field!(request, "alpha").number()?)
-        .beta(field!(request, "beta").number()?)
-        .interleaved(field!(request, "interleaved").value()?)
-        .tf32(field!(request, "tf32").value()?)
-        .batch_invariant(field!(request, "batch_invariant").value()?)
-        .constant_weight(field!(request, "constant_weight").value()?))
+        .alpha(request.alpha.number()?)
+        .beta(request.beta.number()?)
+        .interleaved(request.interleaved.value()?)
+        .tf32(request.tf32.value()?)
+        .batch_invariant(request.batch_invariant.value()?)
+        .constant_weight(request.constant_weight.value()?))
 }

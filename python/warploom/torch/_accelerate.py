@@ -2,7 +2,7 @@
 
 from collections import Counter
 from collections.abc import Collection
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 
 import torch
 from torch import nn
@@ -17,13 +17,13 @@ class Report:
     """What `accelerate` did, by the modules' qualified names. Printing it gives a summary."""
 
     #: The linear layers that now run on Warploom.
-    replaced: list[str] = field(default_factory=list)
+    replaced: list[str]
     #: Those of them whose weights are quantised.
-    quantized: list[str] = field(default_factory=list)
+    quantized: list[str]
     #: The MLPs whose activations now run inside a product, each with what it computes.
-    fused: dict[str, str] = field(default_factory=dict)
+    fused: dict[str, str]
     #: The linear layers that were left alone, each with the reason.
-    skipped: dict[str, str] = field(default_factory=dict)
+    skipped: dict[str, str]
 
     def __str__(self) -> str:
         lines = [f"linear layers replaced: {len(self.replaced)}"]

@@ -88,24 +88,35 @@ class Linear(_Accelerated):
 
     def forward(self, input: Tensor, *, activation: str | None = None, up: Any = None) -> Tensor:
         """`activation(layer(input)) * up(input)`, in one kernel unless it needs a gradient."""
-        weight, bias = self._warploom_weight(), self.bias
-        # Under autocast, the kernel just before this one is the one that writes the narrowed weight.
-        is_constant = self._warploom_constant and not torch._C._is_any_autocast_enabled()
-        options: dict[str, Any] = {
-            "constant_weight": is_constant,
-            "tf32": input.dtype is torch.float32 and input.is_cuda and _allows_tf32(),
-            "batch_invariant": self._warploom_batch_invariant,
-        }
-        if activation is None or up is None:
-            return linear(input, weight, bias, activation=activation, **options)
-        second = up._warploom_weight()
-        if not _can_pair(input, weight, second, bias, up.bias):
-            return linear(input, weight, bias, activation=activation, **options) * up(input)
-        if bias is None and up.bias is None and activation in _GATED:
-            return linear(input, weight, up=second, activation=_GATED[activation], **options)
-        biases = {"b": 0.0 if bias is None else bias, "c": 0.0 if up.bias is None else up.bias}
-        epilogue = activation.replace("-", "_") + "(gate + b) * (up + c)"
-        return linear(input, weight, up=second, epilogue=epilogue, operands=biases, **options)
+        weight = self._warploom_weight()
+        bias: Any = self.bias
+        second = epilogue = biases = None
+        if activation is not None and up is not None:
+            second = up._warploom_weight()
+            if not _can_pair(input, weight, second, bias, up.bias):
+                return self.forward(input, activation=activation) * up(input)
+            if bias is None and up.bias is None and activation in _GATED:
+                activation = _GATED[activation]
+            else:
+                biases = {"b": 0.0 if bias is None else bias, "c": 0.0 if up.bias is None else up.bias}
+                epilogue, activation, bias = (
+                    activation.replace("-", "_") + "(gate + b) * (up + c)",
+                    None,
+                    None,
+                )
+        return linear(
+            input,
+            weight,
+            bias,
+            activation=activation,
+            up=second,
+            epilogue=epilogue,
+            operands=biases,
+            # Under autocast, the kernel just before this one is the one that writes the narrowed weight.
+            constant_weight=self._warploom_constant and not torch._C._is_any_autocast_enabled(),
+            tf32=input.dtype is torch.float32 and input.is_cuda and _allows_tf32(),
+            batch_invariant=self._warploom_batch_invariant,
+        )
 
     def _warploom_weight(self) -> Any:
         """The weight as [N, K]."""
