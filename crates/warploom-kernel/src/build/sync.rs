@@ -1,5 +1,7 @@
 //! Barriers, fences, and the other ways in which threads and kernels agree.
 
+use std::ops::Range;
+
 use super::{Builder, Operand, Value};
 use crate::Type;
 use crate::ir::Op;
@@ -12,6 +14,8 @@ pub struct Barrier<'k> {
 }
 
 impl<'k> Barrier<'k> {
+    /// The arrivals that a phase can count.
+    pub(crate) const ARRIVALS: Range<u64> = 1..1 << 20;
     /// Its size and alignment.
     pub const BYTES: u32 = 8;
 
@@ -40,7 +44,10 @@ impl<'k> Barrier<'k> {
         let k = self.local();
         let arrivals = k.typed(Type::U32, arrivals);
         if let Some(count) = arrivals.as_constant() {
-            k.require((1..1 << 20).contains(&count), format_args!("a barrier cannot count {count} arrivals"));
+            k.require(
+                Self::ARRIVALS.contains(&count),
+                format_args!("a barrier cannot count {count} arrivals"),
+            );
         }
         k.effect(Op::InitBarrier { barrier: k.word(self.address), arrivals: arrivals.id });
     }

@@ -102,7 +102,6 @@ pub struct Kernel {
     pub(crate) at: &'static Location<'static>,
     pub(crate) threads: u32,
     pub(crate) warp_size: u32,
-
     /// The blocks that should fit on one core, which bounds the registers that the compiler may use.
     pub(crate) blocks_per_core: u32,
     pub(crate) parameters: Vec<Parameter>,

@@ -46,7 +46,6 @@ fn check_limits(kernel: &Kernel, target: &Target) -> Result<()> {
         kernel.shared_bytes(),
         hardware.shared_per_block
     );
-
     let bytes = |parameter: &Parameter| if *parameter == Parameter::TensorMap { 192 } else { 8 };
     ensure!(
         kernel.parameters.iter().map(bytes).sum::<usize>() <= PARAMETER_BYTES,

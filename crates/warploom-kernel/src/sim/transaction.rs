@@ -6,8 +6,8 @@ use super::history::{Effect, Record};
 use super::order::{self, Agent, Clock, Queue, Stamp};
 use super::report::{Fault, Outcome};
 use super::warp::{Lanes, Warp};
-use crate::Space;
 use crate::ir::ValueId;
+use crate::{Barrier, Space};
 
 /// A barrier's 8 bytes hold this in their high word and its index in the low one, so that overwriting it shows.
 const TAG: u128 = 0x7FF9_BA22;
@@ -58,7 +58,13 @@ impl Cluster<'_> {
             let place = Place::new(Space::Shared, warp.get(address, lane), warp.rank());
             let actor = self.actor(warp, lane, Queue::Own);
             self.touch_aligned(&actor, place, 8, Deed::Write(TAG << 32 | self.barriers.len() as u128))?;
-            let arrivals = warp.get(arrivals, lane) as u32;
+            let arrivals = match warp.get(arrivals, lane) {
+                count if Barrier::ARRIVALS.contains(&count) => count as u32,
+                count => {
+                    let message = format!("a barrier cannot count {count} arrivals");
+                    return Err(self.fail(Fault::Undefined, warp, message));
+                }
+            };
             let barrier = TransactionBarrier {
                 agent: self.new_agent(),
                 init: (self.record(&actor, place, 0, Effect::Write), place),

@@ -61,6 +61,17 @@ fn wrong_transaction_counts_are_found() {
 }
 
 #[test]
+fn a_count_of_arrivals_that_no_barrier_can_hold_is_found_as_the_kernel_runs() {
+    for count in [0, 1 << 20] {
+        let case = Case::new("sm_90a", 1, 32, |k| {
+            let barrier = Barrier::at(k.shared("barrier", 8, 8));
+            k.when(k.thread().eq(0), || barrier.init(k.argument(count)));
+        });
+        case.finding(Fault::Undefined);
+    }
+}
+
+#[test]
 fn a_stored_box_is_clipped_to_16_bytes_and_needs_its_fence_and_waits() {
     let case = Case::new("sm_90a", 1, 256, |k| {
         let tile = k.shared("tile", 1024, 128);
