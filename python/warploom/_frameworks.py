@@ -9,6 +9,8 @@ from typing import Any
 from warploom import _native
 from warploom._request import Request
 
+Sizes = tuple[int, ...]
+
 # NumPy gets these from `ml_dtypes` and cannot export them, so they travel as integers of the same size.
 _CARRIERS = {"bfloat16": "uint16", "float8_e4m3fn": "uint8", "float8_e5m2": "uint8"}
 _HOST_DEVICES = (1, 3, 11)  # DLPack's codes for ordinary host memory, and for CUDA's and ROCm's pinned kinds.
@@ -33,13 +35,13 @@ class Framework:
         """The codes, and the scales as [spans, M]."""
         return _native.quantize_activations(self, x, dtype, spans)
 
-    def empty(self, like: Any, shape: tuple[int, ...], dtype: str) -> Any:
-        """A new contiguous array on `like`'s device."""
+    def empty(self, like: Any, shape: Sizes, strides: Sizes, dtype: str) -> Any:
+        """A new contiguous array on `like`'s device. `strides` are those that it will have, in elements."""
         raise NotImplementedError
 
-    def zeros(self, like: Any, shape: tuple[int, ...], dtype: str) -> Any:
+    def zeros(self, like: Any, shape: Sizes, strides: Sizes, dtype: str) -> Any:
         """The same, filled with zeros."""
-        array = self.empty(like, shape, dtype)
+        array = self.empty(like, shape, strides, dtype)
         array[...] = 0
         return array
 
@@ -49,12 +51,12 @@ class Framework:
 
 
 class NumPy(Framework):
-    def empty(self, like: Any, shape: tuple[int, ...], dtype: str) -> Any:
+    def empty(self, like: Any, shape: Sizes, strides: Sizes, dtype: str) -> Any:
         return sys.modules["numpy"].empty(shape, _known(dtype))
 
 
 class CuPy(Framework):
-    def empty(self, like: Any, shape: tuple[int, ...], dtype: str) -> Any:
+    def empty(self, like: Any, shape: Sizes, strides: Sizes, dtype: str) -> Any:
         with like.device:
             return sys.modules["cupy"].empty(shape, _known(dtype))
 
@@ -66,7 +68,7 @@ class CuPy(Framework):
 class Jax(Framework):
     follows_stream = False
 
-    def empty(self, like: Any, shape: tuple[int, ...], dtype: str) -> Any:
+    def empty(self, like: Any, shape: Sizes, strides: Sizes, dtype: str) -> Any:
         # JAX has no uninitialised arrays. Nothing else knows of this one yet, so it can still be written.
         return sys.modules["jax"].numpy.zeros(shape, dtype, device=next(iter(like.devices()))).copy()
 

@@ -63,8 +63,8 @@ def matmul(
     if isinstance(b, QuantizedWeight):
         raise TypeError("b is a QuantizedWeight, which is [N, K]; give it to linear")
     request = Request(
-        False, a, b, None, None, None, bias, activation, add, alpha, beta, epilogue, operands,
-        up, interleaved, rows, out, out_dtype, tf32, batch_invariant, plan,
+        False, a, b, None, None, None, bias, add, up, rows, interleaved,
+        activation, alpha, beta, epilogue, operands, out, out_dtype, tf32, batch_invariant, plan,
     )  # fmt: skip
     return _run(request)
 
@@ -100,8 +100,8 @@ def linear(
     """
     # Matching keywords would cost a warm call a tenth of its time.
     request = Request(
-        True, x, weight, None, None, None, bias, activation, add, alpha, beta, epilogue, operands,
-        up, interleaved, rows, out, out_dtype, tf32, batch_invariant, plan, constant_weight,
+        True, x, weight, None, None, None, bias, add, up, rows, interleaved,
+        activation, alpha, beta, epilogue, operands, out, out_dtype, tf32, batch_invariant, plan, constant_weight,
     )  # fmt: skip
     return _run(request)
 

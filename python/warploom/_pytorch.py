@@ -15,14 +15,15 @@ from torch._C import (
     _is_tracing,
     _len_torch_dispatch_stack,
 )
+from torch._C._dynamo.guards import _empty_strided_cpu, _empty_strided_cuda
 from torch.autograd import forward_ad
 from torch.compiler import is_compiling
 
 from warploom import _native
-from warploom._frameworks import Framework
-from warploom._request import Request
+from warploom._frameworks import Framework, Sizes
+from warploom._request import INPUTS, Request
 
-_PLAIN = (Tensor, torch.nn.Parameter)
+_PLAIN = {Tensor, torch.nn.Parameter}
 
 
 class PyTorch(Framework):
@@ -43,12 +44,13 @@ class PyTorch(Framework):
 
         return operators.quantize_activations(x, dtype, spans)
 
-    def empty(self, like: Tensor, shape: tuple[int, ...], dtype: str) -> Tensor:
-        wanted = getattr(torch, dtype)
-        # PyTorch takes half the time over sizes that come one by one, with no keyword.
-        if shape and wanted is like.dtype:
-            return like.new_empty(*shape)
-        return like.new_empty(shape, dtype=wanted)
+    def empty(self, like: Tensor, shape: Sizes, strides: Sizes, dtype: str) -> Tensor:
+        # These are what compiled code allocates with. They skip the dispatcher, and so take half the time.
+        if like.is_cpu:
+            return _empty_strided_cpu(shape, strides, getattr(torch, dtype))
+        if like.get_device() == torch._C._cuda_getDevice():
+            return _empty_strided_cuda(shape, strides, getattr(torch, dtype))
+        return like.new_empty(shape, dtype=getattr(torch, dtype))
 
     def stream(self, like: Tensor) -> int:
         return int(torch.cuda.current_stream(like.device).cuda_stream) if like.is_cuda else 0
@@ -67,10 +69,7 @@ def _watcher(request: Request) -> Literal["dispatcher", "autograd"] | None:
         or forward_ad._current_level >= 0
     ):
         return "dispatcher"
-    arguments: tuple[Any, ...] = (
-        request.a, request.b, request.bias, request.add, request.up, request.rows,
-        request.scale_a, request.scale_b, request.offs,
-    )  # fmt: skip
+    arguments: tuple[Any, ...] = request[INPUTS]
     if request.out is not None:
         arguments += request.outputs()
     if request.operands is not None and isinstance(request.operands, Mapping):

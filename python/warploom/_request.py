@@ -18,15 +18,15 @@ class Request(NamedTuple):
     scale_b: Any
     offs: Any
     bias: Any = None
-    activation: str | None = None
     add: Any = None
+    up: Any = None
+    rows: Any = None
+    interleaved: bool = False
+    activation: str | None = None
     alpha: float = 1.0
     beta: float = 1.0
     epilogue: str | None = None
     operands: Mapping[str, Any] | None = None
-    up: Any = None
-    interleaved: bool = False
-    rows: Any = None
     out: Any = None
     out_dtype: Any = None
     tf32: bool = False
@@ -37,3 +37,7 @@ class Request(NamedTuple):
     def outputs(self) -> tuple[Any, ...]:
         """The arrays of `out`."""
         return () if self.out is None else self.out if isinstance(self.out, tuple) else (self.out,)
+
+
+#: The fields that each hold an array that is read, or `None`.
+INPUTS = slice(Request._fields.index("a"), Request._fields.index("rows") + 1)

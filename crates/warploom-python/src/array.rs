@@ -152,6 +152,9 @@ impl<'py> Array<'py> {
         let dtype =
             dtype.or(row.map(|&(dtype, ..)| dtype)).ok_or_else(|| unsupported(tensor.dtype(), argument))?;
         let strides = tensor.strides_or_compact().map_err(malformed)?;
+        // CuPy divides a negative stride in bytes as if it were unsigned, which wrapping back to bytes undoes.
+        let bytes = i64::from(dtype.bytes());
+        let signed = |&stride: &i64| (stride.wrapping_mul(bytes) / bytes) as isize;
         Ok(Self {
             place: Place::of(tensor, argument)?,
             dtype,
@@ -160,7 +163,7 @@ impl<'py> Array<'py> {
             is_boolean: code == Code::BOOL,
             object: object.clone(),
             shape: tensor.shape().iter().map(|&size| size as usize).collect(),
-            strides: strides.iter().map(|&stride| stride as isize).collect(),
+            strides: strides.iter().map(signed).collect(),
             _export: None,
         })
     }

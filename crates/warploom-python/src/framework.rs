@@ -4,7 +4,7 @@ use pyo3::exceptions::{PyTypeError, PyValueError};
 use pyo3::intern;
 use pyo3::prelude::*;
 use pyo3::types::{PyString, PyTuple};
-use warploom::{DType, Device};
+use warploom::{Device, TensorView};
 
 use crate::OrRaise;
 use crate::array::{Array, Place, name_of};
@@ -62,25 +62,21 @@ impl<'a> Caller<'a> {
         Ok(array)
     }
 
-    /// A new contiguous array from the library's allocator.
-    pub(crate) fn empty<'py>(&self, py: Python<'py>, dtype: DType, shape: &[usize]) -> PyResult<Array<'py>> {
-        self.allocate(intern!(py, "empty"), dtype, shape)
+    /// A new array from the library's allocator, with the type and the shape of a contiguous one.
+    pub(crate) fn empty<'py>(&self, py: Python<'py>, model: &TensorView) -> PyResult<Array<'py>> {
+        self.allocate(intern!(py, "empty"), model)
     }
 
     /// The same, filled with zeros.
-    pub(crate) fn zeros<'py>(&self, py: Python<'py>, dtype: DType, shape: &[usize]) -> PyResult<Array<'py>> {
-        self.allocate(intern!(py, "zeros"), dtype, shape)
+    pub(crate) fn zeros<'py>(&self, py: Python<'py>, model: &TensorView) -> PyResult<Array<'py>> {
+        self.allocate(intern!(py, "zeros"), model)
     }
 
-    fn allocate<'py>(
-        &self,
-        method: &Bound<'py, PyString>,
-        dtype: DType,
-        shape: &[usize],
-    ) -> PyResult<Array<'py>> {
-        let py = method.py();
+    fn allocate<'py>(&self, method: &Bound<'py, PyString>, model: &TensorView) -> PyResult<Array<'py>> {
+        let (py, dtype) = (method.py(), model.dtype());
         let name = name_of(dtype)?;
-        let arguments = (self.first, PyTuple::new(py, shape)?, name);
+        let arguments =
+            (self.first, PyTuple::new(py, model.shape())?, PyTuple::new(py, model.strides())?, name);
         let array = self.argument(&self.framework.bind(py).call_method1(method, arguments)?, "the result")?;
         if array.dtype != dtype {
             let refusal = format!("the result is {name}, which {}'s library does not allow", self.first_name);

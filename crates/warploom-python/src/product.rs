@@ -5,7 +5,7 @@ use std::sync::OnceLock;
 use pyo3::exceptions::{PyTypeError, PyValueError};
 use pyo3::prelude::*;
 use pyo3::types::PyTuple;
-use warploom::{Error, ErrorKind, Matmul, TensorView, TensorViewMut};
+use warploom::{DType, Error, ErrorKind, Matmul, TensorView, TensorViewMut};
 
 use crate::OrRaise;
 use crate::array::{Array, type_of};
@@ -28,7 +28,7 @@ pub(crate) fn product<'py>(
         Some(outputs) => outputs,
         None => {
             let allocate = if inputs.leaves_gaps(&device)? { Caller::zeros } else { Caller::empty };
-            let new = |result: &TensorView| allocate(&caller, py, result.dtype(), result.shape());
+            let new = |result: &TensorView| allocate(&caller, py, result);
             matmul.outputs().or_raise()?.iter().map(new).collect::<PyResult<_>>()?
         }
     };
@@ -80,8 +80,9 @@ fn launch(
 ) -> PyResult<Option<Py<PyAny>>> {
     let scratch = OnceLock::new();
     let allocate = |bytes: usize| {
+        let model = TensorView::placeholder(DType::U8, [bytes])?;
         Python::attach(|py| {
-            let array = caller.empty(py, warploom::DType::U8, &[bytes]);
+            let array = caller.empty(py, &model);
             let address = array.as_ref().ok().map(|array| array.first);
             _ = scratch.set(array.map(|array| array.object.unbind()));
             address.ok_or_else(|| Error::new(ErrorKind::OutOfMemory, "no scratch memory"))

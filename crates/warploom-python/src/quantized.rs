@@ -79,8 +79,9 @@ pub(crate) fn quantize_activations<'py>(
     let (py, (caller, x)) = (x.py(), Caller::new(framework, x, "x")?);
     let device = caller.device()?;
     let x = x.view(&device)?;
-    let codes = caller.empty(py, type_of(dtype, "dtype")?, x.shape())?;
-    let scales = caller.empty(py, DType::F32, &[spans, x.shape().first().copied().unwrap_or(1)])?;
+    let empty = |dtype, shape: &[usize]| caller.empty(py, &TensorView::placeholder(dtype, shape).or_raise()?);
+    let codes = empty(type_of(dtype, "dtype")?, x.shape())?;
+    let scales = empty(DType::F32, &[spans, x.shape().first().copied().unwrap_or(1)])?;
     let views = (codes.view_mut(&device)?, scales.view_mut(&device)?.t());
     py.detach(|| warploom::quantize_activations(x, views.0, views.1)).or_raise()?;
     caller.hand_back(py, &device)?;
@@ -95,9 +96,9 @@ pub(crate) fn describe(description: &str, bytes: usize) -> PyResult<(&'static st
     Ok((name_of(weight.dtype())?, weight.shape().to_vec()))
 }
 
-/// A copy in the caller's library, which is complete on return.
+/// A copy of a contiguous tensor in the caller's library, which is complete on return.
 fn hand_over<'py>(py: Python<'py>, caller: &Caller, source: TensorView) -> PyResult<Bound<'py, PyAny>> {
-    let (device, array) = (caller.device()?, caller.empty(py, source.dtype(), source.shape())?);
+    let (device, array) = (caller.device()?, caller.empty(py, &source)?);
     let mut target = array.view_mut(&device)?;
     py.detach(|| target.copy_from_bytes(&source.to_bytes()?).and_then(|()| device.synchronize()))
         .or_raise()?;

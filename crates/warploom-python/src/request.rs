@@ -36,8 +36,8 @@ macro_rules! request {
 }
 
 request! {
-    is_linear, a, b, scale_a, scale_b, offs, bias, activation, add, alpha, beta, epilogue, operands,
-    up, interleaved, rows, out, out_dtype, tf32, batch_invariant, plan, constant_weight
+    is_linear, a, b, scale_a, scale_b, offs, bias, add, up, rows, interleaved,
+    activation, alpha, beta, epilogue, operands, out, out_dtype, tf32, batch_invariant, plan, constant_weight
 }
 
 /// An argument, with its name for errors.

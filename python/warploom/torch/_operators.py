@@ -148,8 +148,8 @@ def _request(
     up = up if up_description is None else QuantizedWeight(up_description, up)
     operands = dict(zip(names, chain(*values), strict=True)) if names else None
     return Request(
-        False, a, weight, scale_a, scale_b, offs, bias, activation, add, alpha, beta, epilogue, operands,
-        up, interleaved, rows, None, out_dtype, tf32, batch_invariant, plan, constant_weight,
+        False, a, weight, scale_a, scale_b, offs, bias, add, up, rows, interleaved,
+        activation, alpha, beta, epilogue, operands, None, out_dtype, tf32, batch_invariant, plan, constant_weight,
     )  # fmt: skip
 
 
