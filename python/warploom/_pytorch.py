@@ -15,7 +15,7 @@ from torch._C import (
     _is_tracing,
     _len_torch_dispatch_stack,
 )
-from torch._C._dynamo.guards import _empty_strided_cpu, _empty_strided_cuda
+from torch._C._dynamo.guards import _empty_strided_cpu, _empty_strided_cuda  # type: ignore[attr-defined]
 from torch.autograd import forward_ad
 from torch.compiler import is_compiling
 
@@ -69,7 +69,7 @@ def _watcher(request: Request) -> Literal["dispatcher", "autograd"] | None:
         or forward_ad._current_level >= 0
     ):
         return "dispatcher"
-    arguments: tuple[Any, ...] = request[INPUTS]
+    arguments: Any = request[INPUTS]
     if request.out is not None:
         arguments += request.outputs()
     if request.operands is not None and isinstance(request.operands, Mapping):

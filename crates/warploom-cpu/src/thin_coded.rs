@@ -15,8 +15,10 @@ use crate::weight::{Grid, Weight};
 const COLUMNS: usize = 512;
 /// How many columns are decoded side by side, so that their sums do not wait for each other.
 const STREAMS: usize = 4;
+/// How many columns ahead the scales are prefetched. Each group's lie too far apart for the processor to foresee.
+const SCALES_AHEAD: usize = 64;
 
-/// A is f32, with its columns in the [order](crate::decode::places) of the decoded runs.
+/// B has the whole of K. A is f32, with its columns in the [order](crate::decode::places) of the decoded runs.
 pub(crate) struct ThinCoded<I>(pub I);
 
 impl<I: Simd<f32>> Kernel for ThinCoded<I> {
@@ -85,7 +87,8 @@ fn dot_products<I: Simd<f32>, D: Decoder>(
     grid: &Grid,
     sums: &mut [f32],
 ) {
-    let last = sums.len() - 1;
+    let (last, runs_in_group, (later_scales, scales_pitch)) =
+        (sums.len() - 1, b.runs_in_group(), b.scales_at(SCALES_AHEAD));
     for (first, sums) in (0..).step_by(STREAMS).zip(sums.chunks_mut(STREAMS)) {
         // A stream that has run out repeats the last column. Lines as long as A need no further bounds checks.
         let mut lines = [&b.line::<D>(first)[..a.len()]; STREAMS];
@@ -96,27 +99,29 @@ fn dot_products<I: Simd<f32>, D: Decoder>(
         let pitch = lines[1].as_ptr().addr().wrapping_sub(lines[0].as_ptr().addr());
         let ahead = lines[0].as_ptr().wrapping_byte_add(pitch.wrapping_mul(STREAMS));
         let mut lanes = [[isa.splat(0.0); 2]; STREAMS];
-        for ((_, steps), (scales, zeros)) in b.groups().zip(grid.scales.iter().zip(&*grid.zeros)) {
-            let (scales, zeros) = (&scales[first..][..STREAMS], &zeros[first..][..STREAMS]);
-            // Written out, since a closure here would be compiled without the vector instructions.
-            let decoders: [D; STREAMS] = [
-                D::new(&format, scales[0], zeros[0]),
-                D::new(&format, scales[1], zeros[1]),
-                D::new(&format, scales[2], zeros[2]),
-                D::new(&format, scales[3], zeros[3]),
-            ];
-            for run in steps.start / RUN..a.len().min(steps.end / RUN) {
-                for line in (0..STREAMS * size_of::<D::Codes>()).step_by(CACHE_LINE) {
-                    isa.prefetch_far(ahead.wrapping_add(run * STREAMS).wrapping_byte_add(line));
-                }
+        // One flat loop keeps the sums in the same registers throughout.
+        let (mut decoders, mut group, mut runs_left) = ([D::new(&format, 0.0, 0.0); STREAMS], 0, 0);
+        for (run, a) in a.iter().enumerate() {
+            if runs_left == 0 {
+                let (scales, zeros) =
+                    (&grid.scales[group][first..][..STREAMS], &grid.zeros[group][first..][..STREAMS]);
                 for stream in 0..STREAMS {
-                    accumulate(
-                        isa,
-                        &a[run],
-                        &decoders[stream].decode(isa, &format, &lines[stream][run]),
-                        &mut lanes[stream],
-                    );
+                    decoders[stream] = D::new(&format, scales[stream], zeros[stream]);
                 }
+                isa.prefetch_far(later_scales.wrapping_add(scales_pitch.wrapping_mul(group)));
+                (group, runs_left) = (group + 1, runs_in_group);
+            }
+            runs_left -= 1;
+            for line in (0..STREAMS * size_of::<D::Codes>()).step_by(CACHE_LINE) {
+                isa.prefetch_far(ahead.wrapping_add(run * STREAMS).wrapping_byte_add(line));
+            }
+            for stream in 0..STREAMS {
+                accumulate(
+                    isa,
+                    a,
+                    &decoders[stream].decode(isa, &format, &lines[stream][run]),
+                    &mut lanes[stream],
+                );
             }
         }
         for (sum, [even, odd]) in sums.iter_mut().zip(lanes) {

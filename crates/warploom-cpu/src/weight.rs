@@ -210,6 +210,17 @@ impl<'a> Weight<'a> {
         }
     }
 
+    pub(crate) fn runs_in_group(&self) -> usize {
+        self.block[0] / RUN
+    }
+
+    /// The address of a column's first scale, which is good only for prefetching, and the bytes to its next.
+    pub(crate) fn scales_at(&self, column: usize) -> (*const u8, usize) {
+        let scales = self.scales.expect("the weight has scales");
+        let [first, second] = [0, 1].map(|group| scales.address(group, self.corner[1] + column));
+        (first, second.addr().wrapping_sub(first.addr()))
+    }
+
     /// What the groups of a packed weight share.
     pub(crate) fn format(&self) -> Format {
         let (Some(code), Some(scales)) = (self.code, &self.scales) else {
