@@ -113,6 +113,15 @@ mod under_limits {
     }
 
     #[test]
+    #[ignore = "needs lavapipe as the only Vulkan driver"]
+    fn a_vulkan_device_whose_memory_runs_out_says_so() {
+        let line = "export LP_NUM_THREADS=1 MALLOC_ARENA_MAX=1; ulimit -v 1900000";
+        let (status, errors) =
+            after(line, &Folder::new(), "matmul random:22000x1 random:1x22000 --device vulkan");
+        assert!(status == Some(1) && errors.contains("too little memory"), "{errors}");
+    }
+
+    #[test]
     fn input_past_a_limit_is_refused_without_being_held_in_memory() {
         let folder = Folder::new();
         let long = |name: &str, start: &[u8], mebibytes: u64| {

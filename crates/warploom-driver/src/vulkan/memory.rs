@@ -5,7 +5,7 @@ use std::collections::BTreeMap;
 use ash::vk;
 use gpu_allocator::vulkan::{Allocation, AllocationCreateDesc, AllocationScheme};
 use gpu_allocator::{AllocationError, MemoryLocation};
-use warploom_core::{Result, ensure, error};
+use warploom_core::{Error, Result, ensure, error};
 
 use super::context::{Checked, Context, lock};
 
@@ -39,6 +39,8 @@ impl Buffer {
         let info = vk::BufferDeviceAddressInfo::default().buffer(buffer.handle);
         // SAFETY: the buffer is bound, and was made for this.
         (buffer.base, buffer.bytes) = (unsafe { context.device.get_buffer_device_address(&info) }, bytes);
+        // Lavapipe reports success when the host has refused it the memory, and gives the address -1.
+        buffer.base.checked_add(bytes + ALIGNMENT).ok_or_else(|| too_little_memory(bytes))?;
         Ok(buffer)
     }
 
@@ -70,9 +72,7 @@ impl Buffer {
         };
         let memory = lock(&context.allocator).allocate(&request);
         buffer.memory = memory.map_err(|why| match why {
-            AllocationError::OutOfMemory => {
-                error!(OutOfMemory, "the Vulkan device has too little memory to {action}")
-            }
+            AllocationError::OutOfMemory => too_little_memory(bytes),
             _ => error!(Device, "Vulkan could not {action}: {why}"),
         })?;
         // SAFETY: the memory meets the buffer's requirements, and lives as long.
@@ -97,6 +97,10 @@ impl Buffer {
             .mapped_slice_mut()
             .ok_or_else(|| error!(Internal, "a Vulkan staging buffer is not mapped"))
     }
+}
+
+fn too_little_memory(bytes: u64) -> Error {
+    error!(OutOfMemory, "the Vulkan device has too little memory to allocate {bytes} bytes")
 }
 
 impl Drop for Buffer {
