@@ -13,6 +13,9 @@ use crate::{Device, Result, Tensor, TensorView};
 
 /// Launches take turns on copies of the inputs that together outgrow the device's cache, or on so many.
 const MOST_COPIES: usize = 32;
+/// Drawing every element of a large weight would take longer than timing it, so this many repeat. It is prime, so no
+/// tile meets the same ones as its neighbour.
+const DRAWN: usize = 1_000_003;
 
 pub(super) struct StandIns<'a> {
     original: Matmul<'a>,
@@ -48,7 +51,10 @@ fn stand_in(matmul: &Matmul, region: &Region, role: Option<&Role>, seed: u64) ->
         }
         Some(_) => {}
     }
-    Tensor::random(&CPU, dtype, [count], seed).map(Some)
+    let drawn = Tensor::random(&CPU, dtype, [count.clamp(1, DRAWN)], seed)?;
+    let (drawn, mut tensor) = (drawn.as_bytes()?, Tensor::zeros(&CPU, dtype, [count])?);
+    tensor.as_bytes_mut()?.chunks_mut(drawn.len()).for_each(|run| run.copy_from_slice(&drawn[..run.len()]));
+    Ok(Some(tensor))
 }
 
 impl<'a> StandIns<'a> {
@@ -71,7 +77,11 @@ impl<'a> StandIns<'a> {
             .map(|_| on_host.iter().map(upload).collect())
             .collect::<Result<Vec<Vec<_>>>>()?;
         let call = product_of(&original, &copies[0]).lower(&original.fresh_output()?)?;
-        Ok(Self { outputs: zeroed_outputs(&original, device)?, original, device, on_host, copies, call })
+        let this =
+            Self { outputs: zeroed_outputs(&original, device)?, original, device, on_host, copies, call };
+        // A tensor of the caller's on another device is no plan's fault.
+        this.buffers(&this.copies[0], &this.outputs)?;
+        Ok(this)
     }
 
     /// The addresses that a launch on one copy binds.

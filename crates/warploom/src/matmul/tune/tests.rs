@@ -138,6 +138,17 @@ fn a_wrong_candidate_does_not_win_however_fast_it_is() {
 }
 
 #[test]
+fn an_operand_that_nothing_can_stand_in_for_is_named() {
+    let cache = tempfile::tempdir().unwrap();
+    let refusal = |operand| {
+        let product = planned().epilogue("acc + x".parse().unwrap()).operand("x", operand);
+        product.tune(&open("sm_80", cache.path()), 1).unwrap_err().to_string()
+    };
+    assert!(refusal(TensorView::from_slice(&[1.0_f32], [1]).unwrap()).starts_with("x is on cpu"));
+    assert!(refusal(TensorView::placeholder(DType::I32, [1]).unwrap()).contains("the data of \"x\""));
+}
+
+#[test]
 fn stand_ins_have_the_strides_and_the_alignment_of_the_tensors() {
     let cache = tempfile::tempdir().unwrap();
     let device = open("sm_80", cache.path());
