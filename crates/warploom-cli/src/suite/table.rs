@@ -11,6 +11,8 @@ const NOTES: &str = "notes";
 const SEPARATORS: [u8; 3] = *b",;\t";
 /// The lines among which the header is looked for.
 const FIRST_LINES: usize = 100;
+/// In bytes. Each cell takes memory, however empty it is.
+const LONGEST_LINE: usize = 1 << 16;
 
 /// The cells of one line, by their columns' names.
 pub(super) struct Cells<'a> {
@@ -58,6 +60,9 @@ pub(super) fn for_each_line(
     mut visit: impl FnMut(Cells) -> Result<(), String>,
 ) -> Result<(), String> {
     let text = text.replace("\r\n", "\n").replace('\r', "\n");
+    if let Some(index) = text.lines().position(|line| line.len() > LONGEST_LINE) {
+        return Err(format!("line {}: a line has at most {LONGEST_LINE} bytes", index + 1));
+    }
     let (start, separator) = find_header(&text)?;
     let (mut reader, mut record, mut names) =
         (reader(&text[start..], separator), StringRecord::new(), Vec::new());

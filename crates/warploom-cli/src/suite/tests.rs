@@ -82,6 +82,7 @@ fn a_suite_past_a_limit_is_refused() {
     assert_eq!(rows(MOST_ROWS).unwrap().len(), MOST_ROWS);
     assert_eq!(rows(MOST_ROWS + 1).unwrap_err(), "line 10002: a suite has at most 10000 problems");
     assert_eq!(decode(&vec![b'\n'; MOST_BYTES + 1]).unwrap_err(), "a suite has at most 16 MiB");
+    assert_eq!(parse(&",".repeat(70_000)).unwrap_err(), "line 1: a line has at most 65536 bytes");
 }
 
 #[test]
