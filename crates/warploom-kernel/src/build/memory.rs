@@ -85,9 +85,10 @@ impl Builder {
         space: Space,
         dtype: DType,
         address: Value<'k>,
-        number: Value<'k>,
+        number: impl Operand<'k>,
         mask: impl Operand<'k>,
     ) {
+        let number = number.to_value(self, Type::holding(dtype));
         self.store_words(space, address, dtype.bytes(), &self.pack(dtype, &[number]), mask);
     }
 

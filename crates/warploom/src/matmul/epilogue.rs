@@ -26,8 +26,8 @@ impl<'a> Matmul<'a> {
     /// assert_eq!(product.epilogue(built).run()?.to_vec::<f32>()?, [5.0, -3.0]);
     /// # Ok::<(), warploom::Error>(())
     /// ```
-    pub fn epilogue(self, epilogue: impl Into<Expr>) -> Self {
-        Self { epilogue: Some(epilogue.into()), ..self }
+    pub fn epilogue(self, epilogue: Expr) -> Self {
+        Self { epilogue: Some(epilogue), ..self }
     }
 
     /// Names a tensor for the [`epilogue`](Self::epilogue). It has any type, and broadcasts to the output.

@@ -16,11 +16,11 @@ impl Matmul<'_> {
     /// Computes every result of the [`epilogue`](Self::epilogue) into a new tensor.
     ///
     /// ```
-    /// use warploom::{Expr, Matmul, TensorView};
+    /// use warploom::{Matmul, TensorView};
     ///
     /// let a = TensorView::from_slice(&[1.0_f32, -2.0], [2, 1])?;
     /// let b = TensorView::from_slice(&[3.0_f32, 4.0], [1, 2])?;
-    /// let results = Matmul::new(a, b).epilogue("relu(acc), row_sum(acc)".parse::<Expr>()?).run_all()?;
+    /// let results = Matmul::new(a, b).epilogue("relu(acc), row_sum(acc)".parse()?).run_all()?;
     /// assert_eq!(results[0].to_vec::<f32>()?, [3.0, 4.0, 0.0, 0.0]);
     /// assert_eq!(results[1].to_vec::<f32>()?, [7.0, -14.0]);
     /// # Ok::<(), warploom::Error>(())
