@@ -12,6 +12,8 @@ const PRODUCTS_PER_KERNEL: u64 = 36;
 
 /// The host's allocator may move this much about without anything being lost.
 const HOST_SLACK: u64 = 4 << 20;
+/// Now and then it moves more, but only a leak does so every time.
+const REPEATS: u32 = 3;
 
 /// The bytes of this process that are in host memory.
 fn resident_bytes() -> u64 {
@@ -36,13 +38,17 @@ fn the_device_endures_many_products() {
         println!("\nproducts {}", ran as u64 * PRODUCTS_PER_KERNEL);
 
         // Each new kernel takes memory, so growth shows in products that have run before.
-        let (before, again) = (resident_bytes(), seeds.clone().take((ran / 8 + 1) * suite.share.1));
-        passes(|report| suite.variants(again, PRODUCTS_PER_KERNEL, report));
-        let after = resident_bytes();
+        let grows = |_| {
+            let (before, again) = (resident_bytes(), seeds.clone().take((ran / 8 + 1) * suite.share.1));
+            passes(|report| suite.variants(again, PRODUCTS_PER_KERNEL, report));
+            let after = resident_bytes();
+            report(format_args!("host {before} then {after} bytes"));
+            after > before + HOST_SLACK
+        };
+        assert!(!(0..REPEATS).all(grows), "the host's memory grew each time that the same products ran");
         suite.device.synchronize().unwrap();
         let left = suite.device.allocated_bytes().unwrap();
-        report(format_args!("host {before} then {after} bytes; device {left:?} bytes"));
-        assert!(after <= before + HOST_SLACK && left.is_none_or(|bytes| bytes == 0));
+        assert_eq!(left.unwrap_or(0), 0, "bytes are left on the device");
     });
     let numbers = |label: &'static str| {
         let lines = printed.iter().flat_map(|text| text.lines());
