@@ -60,12 +60,12 @@ impl Menus {
 
 #[cfg(test)]
 mod tests {
-    use warploom_core::DType;
+    use warploom_core::{DType, fuzz};
 
     use super::*;
 
     #[test]
-    fn a_stored_menu_is_the_one_that_a_search_gives_or_is_absent() {
+    fn a_stored_menu_is_the_one_that_a_search_gives_or_if_damaged_is_absent() {
         let (folder, target) = (tempfile::tempdir().unwrap(), Target::named("sm_90a").unwrap());
         let weight = |n| warploom_gemm::weight_of(&Problem::dense(DType::BF16, &[], [1, n, 768])).unwrap();
         let menus = Menus::new(Some(folder.path().join("menus")));
@@ -81,6 +81,12 @@ mod tests {
         for damaged in cuts.chain([String::new(), whole.replacen("e-", "1e-", 1)]) {
             fs::write(&path, &damaged).unwrap();
             assert!(menus.find(&weight(512), &target).is_none(), "{damaged}");
+        }
+        for damaged in fuzz::damaged(&[&whole], "yes no mma fma sync async plain direct cluster", 200) {
+            fs::write(&path, &damaged).unwrap();
+            // A change that leaves the estimates as they were gives another menu, which is as legal.
+            let found = menus.find(&weight(512), &target);
+            assert!(found.is_none_or(|menu| damaged.ends_with(menu.text().as_bytes())));
         }
         // A file in the folder's place keeps even the superuser from writing there.
         assert_eq!(Menus::new(Some(path)).of(&weight(512), &target).unwrap().text(), searched);

@@ -6,6 +6,7 @@ use warploom::{
     Activation, DType, Device, Matmul, Quantization, QuantizedView, QuantizedWeight, Result, Tensor,
     TensorView,
 };
+use warploom_core::fuzz;
 
 use crate::refuses;
 
@@ -203,4 +204,25 @@ fn scales_and_offsets_of_the_wrong_shape_are_refused_with_the_right_ones() {
         Invalid,
         "axis for the groups",
     );
+}
+
+#[test]
+fn a_damaged_description_is_refused_or_gives_a_weight_that_multiplies() {
+    let samples = [
+        "v1 int4 bf16 5x200 group=128 scales=bf16 zeros moderate",
+        "v1 fp8 f16 2x3x64 group=32 scales=f32",
+        "v1 int8 f32 4x64 group=32 scales=f16 zeros order",
+    ];
+    let noise = random(F32, &[1024], 1);
+    let multiply = |description: &str| {
+        // The data's size is a multiple of 128 bytes, and only the right one is taken.
+        let of_size = |size: usize| {
+            QuantizedView::from_data(description, TensorView::from_slice(&noise.as_bytes()?[..size], [size])?)
+        };
+        let weight = (128..=4096).step_by(128).map(of_size).reduce(Result::or).unwrap()?;
+        weight.dequantize()?;
+        Matmul::quantized(&random(F16, &weight.shape()[weight.shape().len() - 1..], 2), weight).run()
+    };
+    let damaged = fuzz::damaged_text(&samples, "x int mxfp fp f bf i u e4m3 zeros order moderate", 1000);
+    assert!(damaged.filter(|text| fuzz::is_taken(&multiply(text), text)).count() > 20);
 }
