@@ -28,6 +28,20 @@ def test_linear_multiplies_by_what_dequantize_gives(format, dtype, whole, call):
     assert_close(got, F.linear(x.float(), plain.float(), bias).relu(), atol=1e-3, rtol=0)
 
 
+@pytest.mark.parametrize("format", ["int4", "mxfp4"])
+@pytest.mark.parametrize(
+    "sizes", [(1, 1), (2**-130, 2**40), (2**60, 2**-120), (2**-70, 2**-70), (1 + 2**-12, 1)]
+)
+def test_one_row_on_the_cpu_keeps_every_bit_of_tiny_or_long_numbers(format, sizes):
+    x = torch.eye(200)[[7, 130, 199]] * sizes[0]
+    weight = warploom.quantize(
+        (torch.arange(37 * 200).reshape(37, 200) ** 2 % 13 - 6).bfloat16() * sizes[1], format
+    )
+    assert_close(
+        warploom.linear(x, weight), (x.double() @ weight.dequantize("f64").T).float(), rtol=0, atol=0
+    )
+
+
 def test_two_quantised_weights_are_gated(whole, call):
     x, (gate, up) = (
         whole(3, 64),

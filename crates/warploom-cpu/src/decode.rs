@@ -50,12 +50,23 @@ impl Format {
         Self { values, dropped, headroom, tiny, shifter, largest }
     }
 
-    /// Whether every weight under these scales is far from both ends of f32's range, and finite in their type.
+    /// Whether every weight under these scales is finite in their type, and too large for a product of two to be
+    /// subnormal.
     #[inline(always)]
     pub(crate) fn are_tame(&self, scales: &[f32]) -> bool {
-        const SMALLEST: f32 = 1e-30;
+        const SMALLEST: f32 = 1e-15;
         let is_tame = |size: f32| (size == 0.0) | ((SMALLEST <= size) & (size <= self.largest));
         scales.iter().fold(true, |all, scale| all & is_tame(scale.abs()))
+    }
+
+    /// What the first 16 codes of a group stand for, before they are rounded.
+    #[inline(always)]
+    pub(crate) fn weights(&self, scale: f32, zero: f32) -> [f32; 16] {
+        let mut weights = self.values;
+        for weight in &mut weights {
+            *weight = scale * (*weight - zero);
+        }
+        weights
     }
 
     /// Rounds a weight to the scales' type. With a 16-bit scale the weight is exact, so this is
@@ -120,9 +131,9 @@ impl<const IS_TAME: bool> Decoder for Table<IS_TAME> {
 
     #[inline(always)]
     fn new(format: &Format, scale: f32, zero: f32) -> Self {
-        let mut weights = format.values;
+        let mut weights = format.weights(scale, zero);
         for weight in &mut weights {
-            *weight = format.rounded::<IS_TAME>(scale * (*weight - zero));
+            *weight = format.rounded::<IS_TAME>(*weight);
         }
         Self(weights)
     }

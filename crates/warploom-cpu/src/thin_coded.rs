@@ -1,12 +1,15 @@
 //! The kernel for a few rows of A and a packed weight, whose codes are decoded in registers as they stream by.
 
+use bytemuck::Pod;
 use warploom_core::DType;
 
 use crate::copy;
 use crate::decode::{Decoder, Format, RUN, Run, with_decoder};
 use crate::schedule::Kernel;
 use crate::scratch::{CACHE_LINE, Scratch};
-use crate::simd::{MAX_LANES, Simd};
+#[cfg(target_arch = "x86_64")]
+use crate::simd::pairs::{Halves, Pairs};
+use crate::simd::{MAX_LANES, Processor, Simd};
 use crate::thin::MAX_ROWS;
 use crate::view::{View, pieces};
 use crate::weight::{Grid, Weight};
@@ -32,6 +35,7 @@ impl<I: Simd<f32>> Kernel for ThinCoded<I> {
 
     fn scratch_bytes(&self, [m, _]: [usize; 2], k: usize) -> usize {
         Scratch::bytes::<f32>(m * k)
+            + Scratch::bytes::<u16>(m * k)
             + Scratch::bytes::<f32>(m * COLUMNS)
             + 2 * Scratch::bytes::<[f32; MAX_LANES]>(k / RUN)
     }
@@ -43,9 +47,15 @@ impl<I: Simd<f32>> Kernel for ThinCoded<I> {
         copy::load(self.0, a, rows, k);
         let mut grid = Grid { scales: scratch.take(k / RUN), zeros: scratch.take(k / RUN) };
         let (format, groups) = (b.format(), b.groups().count());
+        #[cfg(target_arch = "x86_64")]
+        let paired = Paired::new::<I>(rows, k, &b, scratch.take(m * k / RUN));
         for columns in pieces(n, COLUMNS) {
             for vector in pieces(columns.len(), MAX_LANES) {
                 let b = b.part(0..k, columns.start + vector.start..columns.start + vector.end);
+                if vector.len() < MAX_LANES {
+                    // What earlier columns left behind must not decide how these are summed.
+                    grid.scales.fill([0.0; MAX_LANES]);
+                }
                 b.load_grid(self.0, &mut grid);
                 let is_tame = self.0.vectorize(
                     #[inline(always)]
@@ -53,6 +63,11 @@ impl<I: Simd<f32>> Kernel for ThinCoded<I> {
                 );
                 for (row, a) in rows.chunks_exact(k).enumerate() {
                     let sums = &mut sums[row * COLUMNS..][vector.clone()];
+                    #[cfg(target_arch = "x86_64")]
+                    if is_tame && let Some(row) = &paired[row] {
+                        row.multiply(self.0, &b, &grid, format, sums);
+                        continue;
+                    }
                     match is_tame {
                         true => {
                             with_decoder!(code, tame: true, |D| self.row::<D>(a, &b, &grid, format, sums))
@@ -71,62 +86,120 @@ impl<I: Simd<f32>> Kernel for ThinCoded<I> {
 impl<I: Simd<f32>> ThinCoded<I> {
     /// One row of A with each column of `b`.
     fn row<D: Decoder>(&self, a: &[f32], b: &Weight, grid: &Grid, format: Format, sums: &mut [f32]) {
-        self.0.vectorize(
+        let isa = self.0;
+        isa.vectorize(
             #[inline(always)]
-            || dot_products::<I, D>(self.0, bytemuck::cast_slice(a), b, format, grid, sums),
+            || {
+                dot_products(
+                    isa,
+                    (bytemuck::cast_slice(a), b, grid),
+                    sums,
+                    #[inline(always)]
+                    |scale, zero| D::new(&format, scale, zero),
+                    #[inline(always)]
+                    |lanes, a, decoder: &D, codes| {
+                        accumulate(isa, a, &decoder.decode(isa, &format, codes), lanes)
+                    },
+                );
+            },
         );
     }
 }
 
+/// A row of A in bf16, for a processor that multiplies pairs of those.
+#[cfg(target_arch = "x86_64")]
+struct Paired<'a>(Pairs, &'a [Halves]);
+
+#[cfg(target_arch = "x86_64")]
+impl<'a> Paired<'a> {
+    /// Each of the `rows` that bf16 holds exactly and that is tame, if it holds B's weights too.
+    fn new<I: Simd<f32>>(
+        rows: &[f32],
+        k: usize,
+        b: &Weight,
+        halves: &'a mut [Halves],
+    ) -> [Option<Self>; MAX_ROWS] {
+        let pairs = Pairs::detect().filter(|_| I::LANES == MAX_LANES && b.has_bf16_tables());
+        let (format, mut rows) = (b.format(), rows.chunks_exact(k).zip(halves.chunks_exact_mut(k / RUN)));
+        std::array::from_fn(|_| {
+            let (pairs, (row, halves)) = (pairs?, rows.next()?);
+            pairs.vectorize(
+                #[inline(always)]
+                move || {
+                    for (halves, run) in halves.iter_mut().zip(bytemuck::cast_slice(row)) {
+                        *halves = Pairs::arrange(run);
+                    }
+                    let low_bits = row.iter().fold(0, |bits, value| bits | value.to_bits() << 16);
+                    (low_bits == 0 && format.are_tame(row)).then_some(Self(pairs, halves))
+                },
+            )
+        })
+    }
+
+    /// As [`ThinCoded::row`], for tame scales.
+    fn multiply(&self, processor: impl Processor, b: &Weight, grid: &Grid, format: Format, sums: &mut [f32]) {
+        let Self(pairs, a) = *self;
+        pairs.vectorize(
+            #[inline(always)]
+            || {
+                dot_products(
+                    processor,
+                    (a, b, grid),
+                    sums,
+                    #[inline(always)]
+                    |scale, zero| pairs.table(format.weights(scale, zero)),
+                    #[inline(always)]
+                    |lanes, a, table, codes| *lanes = pairs.accumulate(*lanes, a, *table, codes),
+                );
+            },
+        );
+    }
+}
+
+/// Sums a row of A with each column of B. `decoder` takes a group's scale and zero point, and `add` puts a run's
+/// products into lanes of f32.
 #[inline(always)]
-fn dot_products<I: Simd<f32>, D: Decoder>(
-    isa: I,
-    a: &[Run],
-    b: &Weight,
-    format: Format,
-    grid: &Grid,
+fn dot_products<A, Codes: Pod, D: Copy, Lanes: Pod>(
+    isa: impl Processor,
+    (a, b, grid): (&[A], &Weight, &Grid),
     sums: &mut [f32],
+    decoder: impl Fn(f32, f32) -> D,
+    add: impl Fn(&mut Lanes, &A, &D, &Codes),
 ) {
     let (last, runs_in_group, (later_scales, scales_pitch)) =
         (sums.len() - 1, b.runs_in_group(), b.scales_at(SCALES_AHEAD));
     for (first, sums) in (0..).step_by(STREAMS).zip(sums.chunks_mut(STREAMS)) {
         // A stream that has run out repeats the last column. Lines as long as A need no further bounds checks.
-        let mut lines = [&b.line::<D>(first)[..a.len()]; STREAMS];
+        let mut lines = [&b.line::<Codes>(first)[..a.len()]; STREAMS];
         for (stream, line) in lines.iter_mut().enumerate() {
-            *line = &b.line::<D>(last.min(first + stream))[..a.len()];
+            *line = &b.line::<Codes>(last.min(first + stream))[..a.len()];
         }
         // Lines are short, so what follows them is fetched meanwhile, at the pace at which they are read.
         let pitch = lines[1].as_ptr().addr().wrapping_sub(lines[0].as_ptr().addr());
         let ahead = lines[0].as_ptr().wrapping_byte_add(pitch.wrapping_mul(STREAMS));
-        let mut lanes = [[isa.splat(0.0); 2]; STREAMS];
+        let mut lanes = [Lanes::zeroed(); STREAMS];
         // One flat loop keeps the sums in the same registers throughout.
-        let (mut decoders, mut group, mut runs_left) = ([D::new(&format, 0.0, 0.0); STREAMS], 0, 0);
+        let (mut decoders, mut group, mut runs_left) = ([decoder(0.0, 0.0); STREAMS], 0, 0);
         for (run, a) in a.iter().enumerate() {
             if runs_left == 0 {
                 let (scales, zeros) =
                     (&grid.scales[group][first..][..STREAMS], &grid.zeros[group][first..][..STREAMS]);
                 for stream in 0..STREAMS {
-                    decoders[stream] = D::new(&format, scales[stream], zeros[stream]);
+                    decoders[stream] = decoder(scales[stream], zeros[stream]);
                 }
                 isa.prefetch_far(later_scales.wrapping_add(scales_pitch.wrapping_mul(group)));
                 (group, runs_left) = (group + 1, runs_in_group);
             }
             runs_left -= 1;
-            for line in (0..STREAMS * size_of::<D::Codes>()).step_by(CACHE_LINE) {
+            for line in (0..STREAMS * size_of::<Codes>()).step_by(CACHE_LINE) {
                 isa.prefetch_far(ahead.wrapping_add(run * STREAMS).wrapping_byte_add(line));
             }
             for stream in 0..STREAMS {
-                accumulate(
-                    isa,
-                    a,
-                    &decoders[stream].decode(isa, &format, &lines[stream][run]),
-                    &mut lanes[stream],
-                );
+                add(&mut lanes[stream], a, &decoders[stream], &lines[stream][run]);
             }
         }
-        for (sum, [even, odd]) in sums.iter_mut().zip(lanes) {
-            let both = isa.mul_add(even, isa.splat(1.0), odd);
-            *sum = bytemuck::cast_slice::<_, f32>(std::slice::from_ref(&both)).iter().sum();
+        for (sum, lanes) in sums.iter_mut().zip(lanes) {
+            *sum = bytemuck::cast_slice::<_, f32>(&[lanes]).iter().sum();
         }
     }
 }

@@ -2,6 +2,7 @@
 
 use std::ops::Range;
 
+use bytemuck::Pod;
 use warploom_core::{
     BlockScales, Code, HostInputs, HostMatrix, Matrix, Problem, Result, Side, element, ensure,
 };
@@ -176,7 +177,7 @@ impl<'a> Weight<'a> {
                     for (column, line) in lines.chunks_exact_mut(STAGE_LENGTH).take(self.shape[1]).enumerate()
                     {
                         let decoder = D::new(format, grid.scales[index][column], grid.zeros[index][column]);
-                        let codes = &self.line::<D>(column)[rows.start / RUN..];
+                        let codes = &self.line::<D::Codes>(column)[rows.start / RUN..];
                         for (run, codes) in line[rows.clone()].chunks_exact_mut(RUN).zip(codes) {
                             run.copy_from_slice(decoder.decode(processor, format, codes).as_flattened());
                         }
@@ -210,6 +211,13 @@ impl<'a> Weight<'a> {
         }
     }
 
+    /// Whether this has 4-bit codes that stand for bf16 values.
+    #[cfg(target_arch = "x86_64")]
+    pub(crate) fn has_bf16_tables(&self) -> bool {
+        let is_bf16 = |scales: View| scales.dtype() == warploom_core::DType::BF16;
+        matches!(self.code, Some(Code::Int4 | Code::E2M1)) && self.scales.is_some_and(is_bf16)
+    }
+
     pub(crate) fn runs_in_group(&self) -> usize {
         self.block[0] / RUN
     }
@@ -231,9 +239,8 @@ impl<'a> Weight<'a> {
 
     /// The codes of one column.
     #[inline(always)]
-    pub(crate) fn line<D: Decoder>(&self, column: usize) -> &'a [D::Codes] {
-        let [start, length] =
-            [self.corner[0], self.shape[0]].map(|steps| steps / RUN * size_of::<D::Codes>());
+    pub(crate) fn line<Codes: Pod>(&self, column: usize) -> &'a [Codes] {
+        let [start, length] = [self.corner[0], self.shape[0]].map(|steps| steps / RUN * size_of::<Codes>());
         bytemuck::cast_slice(self.stored.transposed().run(self.corner[1] + column, start, length))
     }
 }

@@ -5,6 +5,8 @@
 
 #[cfg(target_arch = "aarch64")]
 mod neon;
+#[cfg(target_arch = "x86_64")]
+pub(crate) mod pairs;
 mod portable;
 #[cfg(target_arch = "x86_64")]
 mod x86;
