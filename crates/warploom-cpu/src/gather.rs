@@ -1,7 +1,7 @@
 //! Copies A where it is gathered, scaled or to meet a packed weight, which costs little beside multiplying it.
 
 use warploom_core::{
-    BlockScales, Code, DType, HostInputs, HostMatrix, Matrix, Problem, Result, Side, element, error,
+    BlockScales, DType, HostInputs, HostMatrix, Matrix, Problem, Result, Side, element, error,
 };
 
 use crate::copy;
@@ -28,16 +28,16 @@ pub(crate) fn copy_a(
     let indices = bind("the row indices", Side::Rows, [m, 1])?;
     let scales = bind("A's scales", Side::ScalesOfA, [rows.div_ceil(span), k.div_ceil(BlockScales::DEPTH)])?;
     let order = bind("the order of K", Side::Order, [k, 1])?.map(|order| order.matrix(0));
-    let columns = problem.packing.as_ref().map(|packing| columns(packing.code, k as usize, order));
+    let order: Option<Vec<_>> = order.map(|order| (0..k as usize).map(|step| index(order, step)).collect());
+    let places = problem.packing.as_ref().map(|packing| decode::places(packing.code));
 
     let dtype = if problem.is_quantized() { DType::F32 } else { problem.a.dtype };
-    let depth = columns.as_ref().map_or(k, |columns| columns.len() as u64);
+    let depth = if places.is_some() { k.next_multiple_of(RUN as u64) } else { k };
     let count = if problem.groups.is_some() { 1 } else { problem.batch_count() };
     let length = [m, depth, dtype.bytes().into()].into_iter().fold(count, u64::saturating_mul);
     let mut bytes = bytemuck::try_zeroed_vec(length.try_into().unwrap_or(usize::MAX))
         .map_err(|()| error!(OutOfMemory, "cannot allocate {length} bytes for a copy of A"))?;
-    // The last element stays zero, for the columns that A lacks.
-    let mut values = vec![0.0_f32; if problem.is_quantized() && length > 0 { k as usize + 1 } else { 0 }];
+    let mut values = vec![0.0_f32; if problem.is_quantized() && length > 0 { k as usize } else { 0 }];
     for (place, target) in
         bytes.chunks_exact_mut((depth as usize * dtype.bytes() as usize).max(1)).enumerate()
     {
@@ -53,15 +53,15 @@ pub(crate) fn copy_a(
         }
         copy::load(processor, source, &mut values, 0);
         if let Some(scales) = &scales {
-            scale(&mut values[..k as usize], scales.matrix(matrix), row / span as usize);
+            scale(&mut values, scales.matrix(matrix), row / span as usize);
         }
-        match &columns {
-            None => target.copy_from_slice(bytemuck::cast_slice(&values[..k as usize])),
-            Some(columns) => {
-                for (target, &column) in target.as_chunks_mut().0.iter_mut().zip(columns) {
-                    *target = values[column].to_ne_bytes();
-                }
-            }
+        if let Some(order) = &order {
+            // A column that A lacks is zeros.
+            values = order.iter().map(|&column| values.get(column).copied().unwrap_or(0.0)).collect();
+        }
+        match &places {
+            None => target.copy_from_slice(bytemuck::cast_slice(&values)),
+            Some(places) => arrange(&values, places, target),
         }
     }
     let mut a = Matrix::dense(dtype, batch, [m, depth]);
@@ -90,14 +90,14 @@ fn scale(values: &mut [f32], scales: View, row: usize) {
     }
 }
 
-/// The column of A that each decoded weight meets, or `k` for none.
-fn columns(code: Code, k: usize, order: Option<View>) -> Vec<usize> {
-    let (mut columns, places) = (vec![k; k.next_multiple_of(RUN)], decode::places(code));
-    for step in 0..k {
-        columns[step - step % RUN + places[step % RUN]] =
-            order.map_or(step, |order| index(order, step).min(k));
+/// Puts each run of a row in the order of a decoded one.
+fn arrange(values: &[f32], places: &[usize; RUN], target: &mut [u8]) {
+    let runs = target.as_chunks_mut().0.as_chunks_mut::<RUN>().0;
+    for (run, values) in runs.iter_mut().zip(values.chunks(RUN)) {
+        for (&place, value) in places.iter().zip(values) {
+            run[place] = value.to_ne_bytes();
+        }
     }
-    columns
 }
 
 /// A side input that cannot be the output.

@@ -18,6 +18,8 @@ use crate::weight::{Grid, Weight};
 const COLUMNS: usize = 512;
 /// How many columns are decoded side by side, so that their sums do not wait for each other.
 const STREAMS: usize = 4;
+/// How many columns ahead the codes are prefetched.
+const CODES_AHEAD: usize = 2 * STREAMS;
 /// How many columns ahead the scales are prefetched. Each group's lie too far apart for the processor to foresee.
 const SCALES_AHEAD: usize = 64;
 
@@ -30,7 +32,7 @@ impl<I: Simd<f32>> Kernel for ThinCoded<I> {
     }
 
     fn tiles_per_thread(&self) -> usize {
-        6
+        16
     }
 
     fn scratch_bytes(&self, [m, _]: [usize; 2], k: usize) -> usize {
@@ -176,7 +178,7 @@ fn dot_products<A, Codes: Pod, D: Copy, Lanes: Pod>(
         }
         // Lines are short, so what follows them is fetched meanwhile, at the pace at which they are read.
         let pitch = lines[1].as_ptr().addr().wrapping_sub(lines[0].as_ptr().addr());
-        let ahead = lines[0].as_ptr().wrapping_byte_add(pitch.wrapping_mul(STREAMS));
+        let ahead = lines[0].as_ptr().wrapping_byte_add(pitch.wrapping_mul(CODES_AHEAD));
         let mut lanes = [Lanes::zeroed(); STREAMS];
         // One flat loop keeps the sums in the same registers throughout.
         let (mut decoders, mut group, mut runs_left) = ([decoder(0.0, 0.0); STREAMS], 0, 0);
