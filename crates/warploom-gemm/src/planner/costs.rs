@@ -14,26 +14,30 @@ use crate::tile::gcd;
 
 /// Bytes a cycle through a core's shared memory.
 const SHARED_FEED: f64 = 128.0;
+const BOX_HALF: f64 = 1.21;
+const CHUNK: f64 = 47.7;
 /// The share of a stage's filling that delays its reading.
-const FILLING: f64 = 0.207;
+const FILLING: f64 = 0.195;
+/// How much asynchronous multiplies and their reads of shared memory delay each other.
+const SHARED_FRICTION: f64 = 0.145;
 /// A step's time if its registers spill, over that if they do not.
 const SPILLING: f64 = 5.0;
 /// The least that an asynchronous step takes, and that each of its atoms adds.
-const LEAST_STEP: f64 = 152.0;
-const LEAST_ATOM: f64 = 12.3;
+const LEAST_STEP: f64 = 140.0;
+const LEAST_ATOM: f64 = 16.5;
 /// The load on memory of writing pieces that start within a sector, and of writing across the output's lines.
-const WRITE_ASKEW: f64 = 1.77;
-const WRITE_ACROSS: f64 = 1.16;
+const WRITE_ASKEW: f64 = 1.39;
+const WRITE_ACROSS: f64 = 1.22;
 /// An epilogue's start, and its bytes a cycle through the copy engine, by eight warps' shifted stores, and for a
 /// slice's sums.
-const EPILOGUE: f64 = 47.5;
-const BOX_RATE: f64 = 61.4;
-const SHIFTED_RATE: f64 = 23.4;
-const SUMS_RATE: f64 = 62.2;
+const EPILOGUE: f64 = 24.9;
+const BOX_RATE: f64 = 56.5;
+const SHIFTED_RATE: f64 = 23.8;
+const SUMS_RATE: f64 = 69.8;
 /// The copy engine's time for boxes whose lines are short, straddle cache lines, or straddle sectors too.
-const BOX_SHORT: f64 = 2.28;
-const BOX_STRADDLED: f64 = 1.37;
-const BOX_ASKEW: f64 = 1.96;
+const BOX_SHORT: f64 = 1.94;
+const BOX_STRADDLED: f64 = 1.31;
+const BOX_ASKEW: f64 = 1.84;
 
 #[derive(Clone, Debug)]
 pub(super) struct Costs {
@@ -146,7 +150,7 @@ fn busy(design: &Design, target: &Target, together: f64) -> f64 {
             let shared = (read + FILLING * (staged[0] + staged[1])) / SHARED_FEED;
             let least =
                 (LEAST_STEP + LEAST_ATOM * f64::from(geometry.depth * geometry.bands.count)) / together;
-            overlap(math, shared, 0.1).max(least)
+            overlap(math, shared, SHARED_FRICTION).max(least)
         }
         atom => {
             let filling = (0..2).map(|side| staged[side] * passes(design, side)).sum::<f64>();
@@ -158,13 +162,13 @@ fn busy(design: &Design, target: &Target, together: f64) -> f64 {
             time.max(4.0 * each / together) + 40.0 / together
         }
     };
-    // A load of less than a word still takes a whole register and an address. Too many of those spill.
+    // A load of less than a word still takes a whole register, an address and a mask. Too many of those spill.
     let is_narrow = |&side: &usize| {
         plan.loader != Loading::Tma && plan.vector.0[side] * job.factors[side].dtype.bytes() < 4
     };
     let narrow: u32 =
         (0..2).filter(is_narrow).map(|side| design.tasks[side].slot_count() / plan.vector.0[side]).sum();
-    if narrow > 0 && warps.needed + 3 * narrow + 24 > warps.allowed {
+    if narrow > 0 && warps.needed + 4 * narrow + 24 > warps.allowed {
         return SPILLING * time;
     }
     let loads: u32 = (0..2).map(|side| design.tasks[side].slot_count() / plan.vector.0[side]).sum();
@@ -205,13 +209,17 @@ fn storing(design: &Design, target: &Target) -> f64 {
         / f64::from(outlet.layout.run(axis).min(job.output.widest_vector()) * target.hardware.warp_size);
     let storing = match plan.store {
         Store::Tma => {
-            let short = if outlet.extent[axis] * job.output.dtype.bytes() < 64 { BOX_SHORT } else { 1.0 };
+            let short = match outlet.extent[axis] * job.output.dtype.bytes() {
+                ..64 => BOX_SHORT,
+                ..128 => BOX_HALF,
+                _ => 1.0,
+            };
             let lying = match (written_alignment(design), job.output.line_alignment()) {
                 (..32, _) => BOX_ASKEW,
                 (_, ..128) => BOX_STRADDLED,
                 _ => 1.0,
             };
-            cells * bytes / BOX_RATE * short * lying
+            cells * bytes / BOX_RATE * short * lying + CHUNK * f64::from(outlet.chunks)
         }
         Store::Shifted => cells * bytes / SHIFTED_RATE * (8.0 / f64::from(design.warps.crew)).cbrt(),
         Store::Staged => cells * (bytes / 32.0 + 8.0 / SHARED_FEED) + accesses * 4.0,

@@ -6,7 +6,7 @@ use crate::plan::Reduce;
 use crate::scheduler::resident_clusters;
 use crate::{PartialPlan, Plan};
 
-const MULTICASTS: [[u32; 2]; 6] = [[1, 1], [2, 1], [1, 2], [2, 2], [4, 1], [1, 4]];
+const MULTICASTS: [[u32; 2]; 8] = [[1, 1], [2, 1], [1, 2], [2, 2], [4, 1], [1, 4], [4, 2], [2, 4]];
 const SPLITS: [u32; 12] = [2, 3, 4, 5, 6, 8, 10, 12, 16, 24, 32, 64];
 
 /// The keys of a plan that say which blocks share loads, and which share a tile's K.
@@ -47,7 +47,10 @@ impl Search<'_> {
         let shares = !keeps_up && self.fixed.multicast.is_none();
         let suits = |blocks: &[u32; 2]| {
             let most = |axis: usize| tiles[axis].min(tiling.feeds[1 - axis].most_sharers.into());
-            *blocks == own.multicast || shares && (0..2).all(|axis| u64::from(blocks[axis]) <= most(axis))
+            // Eight blocks start slowly and strand cores, which only a long K on lines that are not shared repays.
+            let is_worthwhile = blocks[0] * blocks[1] < 8 || !is_aligned && size[2] >= 2048;
+            *blocks == own.multicast
+                || shares && is_worthwhile && (0..2).all(|axis| u64::from(blocks[axis]) <= most(axis))
         };
         let multicasts = || MULTICASTS.into_iter().filter(suits);
 

@@ -9,28 +9,27 @@ use crate::plan::Loading;
 use crate::tile::gcd;
 
 /// The copy engine's time for a box, for each of its lines, and for a line's bytes if they are 128.
-const BOX: f64 = 21.2;
-const LINE: f64 = 0.912;
-const LINE_BYTES: f64 = 0.485;
-/// Bytes a cycle into one core.
-const CORE_FEED: f64 = 221.0;
+const BOX: f64 = 15.3;
+const LINE: f64 = 0.787;
+const LINE_BYTES: f64 = 1.04;
+/// Bytes a cycle along the path that a core shares with its twin.
+const CORE_FEED: f64 = 374.0;
 /// A shorter line loads the cache as much as one of so many bytes.
-const SHORT_LINE: f64 = 83.5;
+const SHORT_LINE: f64 = 91.2;
 /// The bytes that each contiguous run adds to the load of reading device memory, and the factor if runs straddle lines.
-const RUN_BYTES: f64 = 5.97;
-const READ_STRADDLED: f64 = 1.1;
+const RUN_BYTES: f64 = 9.58;
+const READ_STRADDLED: f64 = 0.995;
 
 /// For lines that straddle the cache's lines, and for those that straddle its sectors too: the factors on their time
 /// in the copy engine, on their way into the core, and in the cache.
-const ISSUE_STRADDLED: f64 = 1.36;
-const ISSUE_ASKEW: f64 = 1.67;
-const ARRIVAL_STRADDLED: f64 = 1.25;
-const ARRIVAL_ASKEW: f64 = 1.33;
-const LOAD_STRADDLED: f64 = 1.05;
-const LOAD_ASKEW: f64 = 1.78;
+const ISSUE_ASKEW: f64 = 1.34;
+const ARRIVAL_STRADDLED: f64 = 2.43;
+const ARRIVAL_ASKEW: f64 = 2.89;
+const LOAD_STRADDLED: f64 = 1.08;
+const LOAD_ASKEW: f64 = 1.13;
 /// Neighbouring cores that ask for one line share the answer, unless it straddles sectors. This share of the lines
 /// that straddle only cache lines is not shared either.
-const APART_STRADDLED: f64 = 0.637;
+const APART_STRADDLED: f64 = 0.448;
 
 #[derive(Clone, Copy, Debug)]
 pub(super) struct Feed {
@@ -73,7 +72,7 @@ impl Feed {
         };
         let [issue, arrival, load, apart, read] = match factor.line_alignment() {
             alignment if alignment >= width => [1.0, 1.0, 1.0, 0.0, 1.0],
-            32.. => [ISSUE_STRADDLED, ARRIVAL_STRADDLED, LOAD_STRADDLED, APART_STRADDLED, READ_STRADDLED],
+            32.. => [1.0, ARRIVAL_STRADDLED, LOAD_STRADDLED, APART_STRADDLED, READ_STRADDLED],
             _ => [ISSUE_ASKEW, ARRIVAL_ASKEW, LOAD_ASKEW, 1.0, READ_STRADDLED],
         };
         let bytes = f64::from(extent[0] * extent[1] * factor.dtype.bytes());

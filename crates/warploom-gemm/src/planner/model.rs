@@ -12,41 +12,45 @@ use crate::plan::{Loading, Store};
 use crate::scheduler::resident_clusters;
 
 /// From one kernel's end to the next one's first multiply, what multicast adds, and what it adds to share a core.
-const LAUNCH: f64 = 2320.0;
-const MULTICAST_LAUNCH: f64 = 300.0;
-const SHARED_LAUNCH: f64 = 657.0;
+const LAUNCH: f64 = 2330.0;
+const MULTICAST_LAUNCH: f64 = 111.0;
+const SHARED_LAUNCH: f64 = 324.0;
 /// What is added where kernels cannot overlap, in seconds.
 const SERIAL_LAUNCH: f64 = 1.8e-6;
 /// From a block's start to its first multiply, when it takes another's place.
-const BLOCK_START: f64 = 1960.0;
+const BLOCK_START: f64 = 2650.0;
 /// From a load's issue to its data, by the copy engine, by multicast and by threads.
-const LATENCY: f64 = 606.0;
-const MULTICAST_LATENCY: f64 = 1710.0;
+const LATENCY: f64 = 439.0;
+const MULTICAST_LATENCY: f64 = 1420.0;
 const THREAD_LATENCY: f64 = 534.0;
+/// The stages that multiplying warps hold on average, so that no load is in flight to them.
+const HELD: f64 = 1.36;
+/// What a line of zeros takes from warps that decode, which need all of shared memory's time.
+const ZEROING: f64 = 0.726;
 /// The shares of a tile's store that delay the multiplies: when it is deferred, when its lanes then shift it, and
 /// when another crew takes over.
-const DEFERRED: f64 = 0.972;
-const DEFERRED_SHIFTED: f64 = 2.12;
-const HANDED_OVER: f64 = 0.656;
+const DEFERRED: f64 = 0.992;
+const DEFERRED_SHIFTED: f64 = 1.91;
+const HANDED_OVER: f64 = 0.415;
 /// The share of a step that each step of a lead hides, and the most of a pause that a lead can.
 const LEAD: f64 = 0.25;
 const STAGGERED: f64 = 0.4;
 /// Where loads set the pace, the share of each waiting step's multiplies that comes after the last load.
-const LAG: f64 = 0.719;
+const LAG: f64 = 1.0;
 /// Twins get half as much of memory as the other cores do, and then end alone: what that adds, and the share of
 /// their steps that is left by then.
-const UNFAIR_START: f64 = 559.0;
-const UNFAIR_STEPS: f64 = 0.296;
+const UNFAIR_START: f64 = 362.0;
+const UNFAIR_STEPS: f64 = 0.443;
 /// The time of a tile that fills the registers, and so leaves few stages and no way to hide its store.
-const OVERSIZED: f64 = 1.08;
+const OVERSIZED: f64 = 1.07;
 /// The bytes a cycle of a meeting in a cluster.
-const MEETING_RATE: f64 = 10.0;
+const MEETING_RATE: f64 = 10.4;
 /// The start of a repack.
-const REPACK: f64 = 2670.0;
+const REPACK: f64 = 2110.0;
 /// That of the kernel that adds slices, its share of the bandwidth, and what each slice adds.
-const ADDING_UP: f64 = 835.0;
-const ADDING: f64 = 0.607;
-const SLICE: f64 = 84.0;
+const ADDING_UP: f64 = 1200.0;
+const ADDING: f64 = 0.529;
+const SLICE: f64 = 76.8;
 /// Energy, as the time in which a core may spend it: for each cycle of multiplies, for each byte through a stage,
 /// and for each cycle of device memory. These come from sustained runs.
 const MATH_ENERGY: f64 = 0.68;
@@ -55,10 +59,10 @@ const MEMORY_ENERGY: f64 = 0.1;
 /// How much the power limit counts. A long stream of products meets it in full, and a burst not at all.
 const POWER: f64 = 0.35;
 /// How much two things delay each other: loads and multiplies, latency, stores, and memory.
-const FEED_FRICTION: f64 = 0.0751;
-const LATENCY_FRICTION: f64 = 0.045;
-const STORE_FRICTION: f64 = 0.0463;
-const MEMORY_FRICTION: f64 = 0.202;
+const FEED_FRICTION: f64 = 0.0791;
+const LATENCY_FRICTION: f64 = 0.0709;
+const STORE_FRICTION: f64 = 0.0757;
+const MEMORY_FRICTION: f64 = 0.219;
 
 /// Seconds spent on each thing that may bound a program.
 #[derive(Clone, Copy, Debug)]
@@ -158,7 +162,8 @@ impl<'a> Run<'a> {
     fn step(&self, demand: &Demand, running: f64) -> f64 {
         let (Self { plan, costs, .. }, together) = (self, self.together());
         let crowding = (1.0 - together.recip()) / (1.0 - f64::from(plan.blocks).recip()).max(0.5);
-        let busy = costs.busy[0] + (costs.busy[1] - costs.busy[0]) * crowding;
+        let zeroing = if self.job.quantized.coding.is_some() { ZEROING * demand.empty } else { 0.0 };
+        let busy = costs.busy[0] + (costs.busy[1] - costs.busy[0]) * crowding + zeroing;
         let incoming = self.incoming(demand, running);
         let latency = match plan.multicast {
             _ if plan.loader != Loading::Tma => THREAD_LATENCY,
@@ -166,7 +171,11 @@ impl<'a> Run<'a> {
             _ => MULTICAST_LATENCY,
         };
         let (stages, refills) = (f64::from(plan.stages), self.steps * self.waves >= plan.stages.into());
-        let in_flight = if plan.overwrites_its_stage() { 1.0 } else { (stages - 1.0).max(0.6) };
+        let in_flight = if plan.overwrites_its_stage() {
+            1.0
+        } else {
+            (stages - if plan.has_roles() { HELD } else { 1.0 }).max(0.6)
+        };
         let waiting = if refills { (latency + incoming) / (in_flight * together) } else { 0.0 };
         overlap(overlap(busy, incoming, FEED_FRICTION), waiting, LATENCY_FRICTION)
     }

@@ -399,8 +399,9 @@ impl Search<'_> {
             && !self.runs_in_batches(plan)
     }
 
+    /// The waiting warps would keep the epilogue's operands out of the ring.
     fn lead(&self, plan: &Plan) -> u8 {
-        if self.may_stagger(plan) && !plan.alias { (plan.stages - 1).min(3) as u8 } else { 0 }
+        if self.may_stagger(plan) && !plan.alias && !plan.ahead { (plan.stages - 1).min(3) as u8 } else { 0 }
     }
 
     fn stage_bytes(&self, plan: &Plan) -> u32 {

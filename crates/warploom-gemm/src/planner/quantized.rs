@@ -12,9 +12,9 @@ use crate::tile::gcd;
 /// An atom takes its A from registers no faster than if it had so many columns.
 const LEAST_COLUMNS: f64 = 28.0;
 /// The cycles to decode 8192 codes into fragments, and the pauses at the end of a batch and of a stage.
-const DECODING: f64 = 60.0;
-const BATCH_PAUSE: f64 = 160.0;
-const STAGE_PAUSE: f64 = 110.0;
+const DECODING: f64 = 35.2;
+const BATCH_PAUSE: f64 = 231.0;
+const STAGE_PAUSE: f64 = 163.0;
 
 impl Search<'_> {
     /// Whether the warps could decode the weight into their fragments, were it the kernel's A.

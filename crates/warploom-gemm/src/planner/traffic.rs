@@ -5,38 +5,37 @@ use super::model::Run;
 use crate::plan::Loading;
 
 /// The copy engine's time for a line that lies past an edge. Writing its zeros is slower than loading.
-const EMPTY_LINE: f64 = 2.95;
+const EMPTY_LINE: f64 = 2.73;
 /// The share of a line's load on the cache that an empty one has, and what an edge adds to one that it cuts.
-const EMPTY_LOAD: f64 = 0.735;
-const CUT_LOAD: f64 = 0.447;
+const EMPTY_LOAD: f64 = 0.66;
+const CUT_LOAD: f64 = 0.555;
 /// The cache's bandwidth over device memory's, and the neighbourhoods of cores that each ask it for a line once.
-const CACHE_SPEEDUP: f64 = 4.56;
-const NEIGHBOURHOODS: f64 = 22.3;
+const CACHE_SPEEDUP: f64 = 2.51;
+const NEIGHBOURHOODS: f64 = 5.26;
 /// The bytes a cycle that the cache gives from a piece of 16 KiB, which few of its slices hold, and the power by
 /// which that grows with the piece.
-const HOT_SPOT: f64 = 2090.0;
-const HOT_POWER: f64 = 0.631;
-/// The factor on a tile's way into a core whose twin is running too. The two share one path.
-const TWINNED: f64 = 2.44;
+const HOT_SPOT: f64 = 5300.0;
+const HOT_POWER: f64 = 0.77;
+
 /// The share of the idle cores that count as running once some twins are, since the slowest core sets the pace.
-const CROWDING: f64 = 0.659;
+const CROWDING: f64 = 0.757;
 /// The factor on the time of loads if both sides are shared, and so each block waits for three others.
-const SQUARE: f64 = 1.12;
-/// The share of the loads' time in a core that a pair of blocks saves less than larger clusters do.
-const PAIR: f64 = 1.05;
+const SQUARE: f64 = 1.17;
 /// How much the copy engine and the cache delay each other.
-const CACHE_FRICTION: f64 = 0.531;
+const CACHE_FRICTION: f64 = 0.56;
 /// The shares of the nominal bandwidth at which memory is read and written.
-const READING: f64 = 0.926;
-const WRITING: f64 = 0.973;
+const READING: f64 = 0.963;
+const WRITING: f64 = 1.0;
 /// The extra load on memory if many blocks each ask for the same line, and if many clusters do.
-const REREADING: f64 = 0.0738;
-const CLUSTERS_REREADING: f64 = 0.219;
+const REREADING: f64 = 0.0728;
+const CLUSTERS_REREADING: f64 = 0.073;
 /// The load of a factor that the cache is told to drop.
-const PASSING: f64 = 0.933;
+const PASSING: f64 = 0.89;
 
 /// What loads ask in one step of one block: time in its core, and in the cache for each block that is running.
 pub(super) struct Demand {
+    /// The lines of zeros.
+    pub empty: f64,
     issue: f64,
     cache: f64,
 }
@@ -84,19 +83,21 @@ impl Run<'_> {
 
         // Blocks land on cores in no useful order, so a tile's readers meet in a neighbourhood by chance.
         let asking = NEIGHBOURHOODS * (1.0 - (1.0 - NEIGHBOURHOODS.recip()).powf(readers));
-        let asked = feed.apart + (1.0 - feed.apart) * asking / readers;
+        // The answer to a multicast goes to its own cluster alone.
+        let apart = if sharers > 1.0 { 1.0 } else { feed.apart };
+        let asked = apart + (1.0 - apart) * asking / readers;
         let distinct = (self.tiles.min(self.cores) / sharers / readers).max(1.0);
         let in_flight = feed.bytes * filled * depth * steps.min(plan.stages.into()) * distinct;
         let spot = HOT_SPOT * (in_flight.max(1.0) / 16384.0).powf(HOT_POWER);
         let cache =
             bytes * asked * (feed.load / (self.costs.machine.bandwidth * CACHE_SPEEDUP) + spot.recip());
-        Demand { issue: issue / sharers, cache: cache / sharers }
+        Demand { empty: feed.lines * empty, issue: issue / sharers, cache: cache / sharers }
     }
 
     pub(super) fn demand(&self) -> Demand {
         let [tall, wide] = self.wave();
         let (a, b) = (self.side_demand(0, wide), self.side_demand(1, tall));
-        Demand { issue: a.issue + b.issue, cache: a.cache + b.cache }
+        Demand { empty: a.empty + b.empty, issue: a.issue + b.issue, cache: a.cache + b.cache }
     }
 
     /// Whether some of so many running cores are twins. Blocks without a cluster take one of each two cores first.
@@ -108,13 +109,8 @@ impl Run<'_> {
     pub(super) fn incoming(&self, demand: &Demand, running: f64) -> f64 {
         let has_twins = self.has_twins(running);
         let crowd = if has_twins { running + CROWDING * (self.cores - running) } else { running };
-        let arriving =
-            self.costs.arriving() * if has_twins || self.plan.cluster() > 1 { TWINNED } else { 1.0 };
-        let sharing = match self.plan.multicast {
-            [2, 2] => SQUARE,
-            [2, 1] | [1, 2] => PAIR,
-            _ => 1.0,
-        };
+        let arriving = self.costs.arriving() * if has_twins || self.plan.cluster() > 1 { 2.0 } else { 1.0 };
+        let sharing = if self.plan.multicast.contains(&1) { 1.0 } else { SQUARE };
         overlap(demand.issue, demand.cache * crowd, CACHE_FRICTION).max(arriving) * sharing
     }
 
