@@ -21,7 +21,7 @@ fn random_problem(random: &mut Random) -> Problem {
     if random.below(2) == 0 {
         problem.b = Matrix::dense(dtype, batch, [n, k]).transposed();
     }
-    problem.options.core_limit = random.pick(&[None, None, Some(1), Some(20)]);
+    problem.options.core_limit = random.pick(&[None, None, Some(1), Some(3), Some(20)]);
     problem.options.batch_invariant = random.below(6) == 0;
     problem
 }
@@ -37,8 +37,10 @@ fn every_problem_gets_a_plan_that_builds_and_keeps_to_its_cores() {
         let (plan, program) = built.unwrap_or_else(|error| panic!("{name}, {problem:?}: {error}"));
         let main = program.launches.iter().find(|launch| launch.kernel.name() == "gemm").unwrap();
         if let Some(cores) = problem.options.core_limit {
-            let is_persistent = plan.to_string().contains("persistent=yes");
-            assert!(is_persistent || main.blocks <= cores, "{} blocks on {cores} cores: {plan}", main.blocks);
+            let text = plan.to_string();
+            let on_a_core: u32 =
+                text.split(',').find_map(|choice| choice.strip_prefix("blocks=")).unwrap().parse().unwrap();
+            assert!(main.blocks <= cores * on_a_core, "{} blocks on {cores} cores: {plan}", main.blocks);
         }
     }
 }

@@ -14,8 +14,6 @@ use crate::tile::gcd;
 
 /// Bytes a cycle through a core's shared memory.
 const SHARED_FEED: f64 = 128.0;
-const BOX_HALF: f64 = 1.21;
-const CHUNK: f64 = 47.7;
 /// The share of a stage's filling that delays its reading.
 const FILLING: f64 = 0.195;
 /// How much asynchronous multiplies and their reads of shared memory delay each other.
@@ -34,7 +32,11 @@ const EPILOGUE: f64 = 24.9;
 const BOX_RATE: f64 = 56.5;
 const SHIFTED_RATE: f64 = 23.8;
 const SUMS_RATE: f64 = 69.8;
-/// The copy engine's time for boxes whose lines are short, straddle cache lines, or straddle sectors too.
+/// What each box of a warp adds to that.
+const BOX_START: f64 = 47.7;
+/// The factors on the copy engine's time for boxes whose lines are half as long as the cache's, are shorter still,
+/// straddle cache lines, or straddle sectors too.
+const BOX_HALF: f64 = 1.21;
 const BOX_SHORT: f64 = 1.94;
 const BOX_STRADDLED: f64 = 1.31;
 const BOX_ASKEW: f64 = 1.84;
@@ -211,7 +213,7 @@ fn storing(design: &Design, target: &Target) -> f64 {
         Store::Tma => {
             let short = match outlet.extent[axis] * job.output.dtype.bytes() {
                 ..64 => BOX_SHORT,
-                ..128 => BOX_HALF,
+                64..128 => BOX_HALF,
                 _ => 1.0,
             };
             let lying = match (written_alignment(design), job.output.line_alignment()) {
@@ -219,7 +221,7 @@ fn storing(design: &Design, target: &Target) -> f64 {
                 (_, ..128) => BOX_STRADDLED,
                 _ => 1.0,
             };
-            cells * bytes / BOX_RATE * short * lying + CHUNK * f64::from(outlet.chunks)
+            cells * bytes / BOX_RATE * short * lying + BOX_START * f64::from(outlet.chunks)
         }
         Store::Shifted => cells * bytes / SHIFTED_RATE * (8.0 / f64::from(design.warps.crew)).cbrt(),
         Store::Staged => cells * (bytes / 32.0 + 8.0 / SHARED_FEED) + accesses * 4.0,

@@ -48,9 +48,10 @@ impl Search<'_> {
         let suits = |blocks: &[u32; 2]| {
             let most = |axis: usize| tiles[axis].min(tiling.feeds[1 - axis].most_sharers.into());
             // Eight blocks start slowly and strand cores, which only a long K on lines that are not shared repays.
-            let is_worthwhile = blocks[0] * blocks[1] < 8 || !is_aligned && size[2] >= 2048;
+            let largest = if !is_aligned && size[2] >= 2048 { 8 } else { 4 };
+            let fits = blocks[0] * blocks[1] <= self.job.cores.min(largest);
             *blocks == own.multicast
-                || shares && is_worthwhile && (0..2).all(|axis| u64::from(blocks[axis]) <= most(axis))
+                || shares && fits && (0..2).all(|axis| u64::from(blocks[axis]) <= most(axis))
         };
         let multicasts = || MULTICASTS.into_iter().filter(suits);
 

@@ -80,12 +80,11 @@ fn samples(job: &Job) -> Vec<(u64, f64)> {
 
 /// The kernels that these plans have between them, at most.
 fn kernel_count<'a>(plans: impl Iterator<Item = &'a Plan> + Clone) -> usize {
-    let distinct =
-        |key: fn(&Plan) -> Option<[bool; 3]>| plans.clone().filter_map(key).collect::<HashSet<_>>().len();
-    let adding = distinct(|plan| (plan.split > plan.cluster_split()).then_some([plan.swap; 3]));
-    let repacking =
-        distinct(|plan| plan.repack.contains(&true).then_some([plan.repack[0], plan.repack[1], plan.swap]));
-    plans.count() + adding + repacking
+    let sliced = plans.clone().filter(|plan| plan.split > plan.cluster_split());
+    let repacked = plans.clone().filter(|plan| plan.repack.contains(&true));
+    let adding: HashSet<_> = sliced.map(|plan| plan.swap).collect();
+    let repacking: HashSet<_> = repacked.map(|plan| (plan.swap, plan.repack)).collect();
+    plans.count() + adding.len() + repacking.len()
 }
 
 impl Menu {

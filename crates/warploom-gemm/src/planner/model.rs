@@ -35,10 +35,9 @@ const HANDED_OVER: f64 = 0.415;
 /// The share of a step that each step of a lead hides, and the most of a pause that a lead can.
 const LEAD: f64 = 0.25;
 const STAGGERED: f64 = 0.4;
-/// Where loads set the pace, the share of each waiting step's multiplies that comes after the last load.
-const LAG: f64 = 1.0;
-/// Twins get half as much of memory as the other cores do, and then end alone: what that adds, and the share of
-/// their steps that is left by then.
+
+/// Cores come in twins that share a path. If both run, each gets half as much of memory as a lone core, and they
+/// end last: what that adds, and the share of their steps that is left when the lone ones end.
 const UNFAIR_START: f64 = 362.0;
 const UNFAIR_STEPS: f64 = 0.443;
 /// The time of a tile that fills the registers, and so leaves few stages and no way to hide its store.
@@ -110,6 +109,11 @@ impl Costs {
     }
 }
 
+/// What is left of a pause in the multiplies, if the first warpgroup leads by so many steps of that length.
+fn staggered(pause: f64, lead: u32, step: f64) -> f64 {
+    pause - (STAGGERED * pause).min(LEAD * f64::from(lead) * step)
+}
+
 /// One launch of a plan.
 pub(super) struct Run<'a> {
     pub costs: &'a Costs,
@@ -171,11 +175,8 @@ impl<'a> Run<'a> {
             _ => MULTICAST_LATENCY,
         };
         let (stages, refills) = (f64::from(plan.stages), self.steps * self.waves >= plan.stages.into());
-        let in_flight = if plan.overwrites_its_stage() {
-            1.0
-        } else {
-            (stages - if plan.has_roles() { HELD } else { 1.0 }).max(0.6)
-        };
+        let held = if plan.has_roles() { HELD } else { 1.0 };
+        let in_flight = if plan.overwrites_its_stage() { 1.0 } else { (stages - held).max(0.6) };
         let waiting = if refills { (latency + incoming) / (in_flight * together) } else { 0.0 };
         overlap(overlap(busy, incoming, FEED_FRICTION), waiting, LATENCY_FRICTION)
     }
@@ -195,46 +196,43 @@ impl<'a> Run<'a> {
 
     /// A core's time for a tile that another follows. The other crew or the other blocks fill the pause between them.
     fn tile(&self, step: f64) -> f64 {
-        let multiplying = self.steps * step;
         let (plan, together, [expression, storing]) = (&self.plan, self.together(), self.ending());
-        let alone = multiplying + expression + storing;
+        let (multiplying, lead) = (self.steps * step, lead_between_tiles(plan));
         if plan.pingpong {
+            let working = (expression - self.costs.waiting + storing).max(0.0);
             overlap(
-                multiplying + HANDED_OVER * (expression - self.costs.waiting + storing).max(0.0),
-                alone / 2.0,
+                multiplying + HANDED_OVER * working,
+                (multiplying + expression + storing) / 2.0,
                 STORE_FRICTION,
             )
         } else if plan.defer {
             let exposed = if plan.store == Store::Shifted { DEFERRED_SHIFTED } else { DEFERRED };
-            let pause = self.staggered(expression + exposed * storing, lead_between_tiles(plan), step);
-            overlap(multiplying + pause, storing, STORE_FRICTION)
+            overlap(
+                multiplying + staggered(expression + exposed * storing, lead, step),
+                storing,
+                STORE_FRICTION,
+            )
         } else {
             let oversized = if plan.tile[0] * plan.tile[1] > 128 * 256 { OVERSIZED } else { 1.0 };
-            let alone = (multiplying + self.staggered(expression + storing, lead_between_tiles(plan), step))
-                * oversized
-                + if plan.persistent && plan.has_roles() { 0.0 } else { BLOCK_START };
+            let starting = if plan.persistent && plan.has_roles() { 0.0 } else { BLOCK_START };
+            let alone = (multiplying + staggered(expression + storing, lead, step)) * oversized + starting;
             if together > 1.0 { overlap(multiplying, alone / together, STORE_FRICTION) } else { alone }
         }
     }
 
-    /// What is left of a pause in the multiplies, if the first warpgroup leads by so many steps.
-    fn staggered(&self, pause: f64, lead: u32, step: f64) -> f64 {
-        pause - (STAGGERED * pause).min(LEAD * f64::from(lead) * step)
-    }
-
-    /// From a block's last load to its end: a step's multiplies, those that a lead has put off, and the epilogue.
+    /// From a block's last load to its end: a step's multiplies and the epilogue. Where loads set the pace, the
+    /// multiplies that a lead has put off come on top.
     fn last_pause(&self, step: f64, memory: f64) -> f64 {
         let (busy, lead) = (self.costs.busy[0], self.plan.lead);
         let idle = (1.0 - busy / step.max(memory / (self.waves * self.steps))).max(0.0);
-        busy * (1.0 + LAG * f64::from(lead.saturating_sub(1)) * idle)
-            + self.staggered(self.ending().iter().sum(), lead.into(), step)
+        busy * (1.0 + f64::from(lead.saturating_sub(1)) * idle)
+            + staggered(self.ending().iter().sum(), lead.into(), step)
     }
 
     /// The time in which the card may spend the work's energy. At its power limit it slows its clock to that.
     fn energy(&self, memory: f64) -> f64 {
         let costs = self.costs;
-        let side = |side: usize| costs.feeds[side].bytes * STAGE_ENERGY;
-        let step = costs.math * MATH_ENERGY + side(0) + side(1);
+        let step = costs.math * MATH_ENERGY + (costs.feeds[0].bytes + costs.feeds[1].bytes) * STAGE_ENERGY;
         self.tiles * self.steps * step / f64::from(costs.machine.cores) + memory * MEMORY_ENERGY
     }
 
