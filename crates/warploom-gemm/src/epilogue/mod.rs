@@ -23,6 +23,7 @@ pub(crate) use ahead::{StripLoader, Strips, can_come_ahead};
 pub(crate) use cost::expression_cycles;
 pub(crate) use deferred::Deferred;
 pub(crate) use expression::Expression;
+use expression::Inputs;
 pub(crate) use functions::{fold, identity};
 pub(crate) use meeting::Meeting;
 pub(crate) use outlet::Outlet;
@@ -71,8 +72,21 @@ impl<'k> Epilogue<'k> {
         self.expression.strips.inspect(|strips| strips.first.set(stage));
     }
 
-    /// Finishes and stores a tile.
-    pub(crate) fn run(&self, product: &dyn Product<'k>, work: &Work<'k>) {
+    /// Starts to load the operands of a tile's first chunk, if [`Self::run`] goes chunk by chunk and they come from
+    /// global memory.
+    pub(crate) fn load_early<'a>(&self, work: &'a Work<'k>) -> Option<Inputs<'a, 'k>> {
+        let plan = &self.design.plan;
+        let applies = self.meeting.is_none() && plan.store != Store::Direct && !plan.defer && !plan.ahead;
+        applies.then(|| self.expression.load(work, self.fixed_cells(0)))
+    }
+
+    /// Finishes and stores a tile, given what [`Self::load_early`] gave, if it was called.
+    pub(crate) fn run<'a>(
+        &self,
+        product: &dyn Product<'k>,
+        work: &'a Work<'k>,
+        first: Option<Inputs<'a, 'k>>,
+    ) {
         let (k, chunks) = (self.k, 0..self.design.outlet.chunks);
         if self.design.plan.alias {
             // The epilogue reuses the stages' bytes, which a slower warp may still be reading.
@@ -95,7 +109,7 @@ impl<'k> Epilogue<'k> {
                 (chunk < self.design.outlet.chunks)
                     .then(|| self.expression.load(work, self.fixed_cells(chunk)))
             };
-            let (mut chunk, mut next) = (0, load(0));
+            let (mut chunk, mut next) = (0, first.or_else(|| load(0)));
             while let Some(inputs) = std::mem::replace(&mut next, load(chunk + 1)) {
                 store(chunk, &inputs.cells, &self.expression.apply(&inputs, &self.sums(product, chunk)));
                 chunk += 1;

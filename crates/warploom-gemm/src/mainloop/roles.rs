@@ -184,11 +184,14 @@ impl<'a, 'k> Crew<'a, 'k> {
         is_late(self.context).inspect(|&is_late| k.when(is_late, || let_next_kernel_start(k)));
         scheduler.for_each(self.index, design.plan.crews(), |item| {
             self.multiplier.product.start(&|| scheduler.work(item));
-            self.multiply_tile(item, deferred.as_ref());
+            let last_stage = self.multiply_tile(item, deferred.as_ref());
             let (product, work) = (&*self.multiplier.product, scheduler.work(item));
+            // The last multiplies hide the wait for the epilogue's first operands.
+            let first = last_stage.and_then(|_| self.epilogue.load_early(&work));
+            last_stage.inspect(|&stage| self.release(stage, 0));
             self.with_strips(|| match &deferred {
                 Some(deferred) => deferred.hold(product, &work),
-                None => self.epilogue.run(product, &work),
+                None => self.epilogue.run(product, &work, first),
             });
         });
         deferred.inspect(Deferred::flush);
@@ -212,11 +215,12 @@ impl<'a, 'k> Crew<'a, 'k> {
         stages.into_iter().for_each(|stage| self.ring.release(stage));
     }
 
-    fn multiply_tile(&self, item: Value<'k>, deferred: Option<&Deferred<'_, 'k>>) {
+    /// Gives the stage that multiplies are still reading, if any are.
+    fn multiply_tile(&self, item: Value<'k>, deferred: Option<&Deferred<'_, 'k>>) -> Option<Value<'k>> {
         let (Context { k, design, scheduler, .. }, ring) = (self.context, self.ring);
         if design.runs_in_batches() {
-            return Batches { context: self.context, ring, product: &*self.multiplier.product }
-                .multiply_tile();
+            Batches { context: self.context, ring, product: &*self.multiplier.product }.multiply_tile();
+            return None;
         }
         let (plan, steps) = (&design.plan, scheduler.steps);
         if plan.pingpong {
@@ -258,9 +262,7 @@ impl<'a, 'k> Crew<'a, 'k> {
             self.pass_turn();
             ring.skip(steps);
         }
-        if lags {
-            self.release(previous.get(), 0);
-        }
+        lags.then(|| previous.get())
     }
 
     /// Releases a stage once it has been read, which leaves so many groups of multiplies in flight.

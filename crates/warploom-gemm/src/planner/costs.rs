@@ -164,9 +164,10 @@ fn busy(design: &Design, target: &Target, together: f64) -> f64 {
             time.max(4.0 * each / together) + 40.0 / together
         }
     };
-    // A load of less than a word still takes a whole register, an address and a mask. Too many of those spill.
+    // A load of a word or less of narrow elements takes a register, an address and a mask. Too many of those spill.
     let is_narrow = |&side: &usize| {
-        plan.loader != Loading::Tma && plan.vector.0[side] * job.factors[side].dtype.bytes() < 4
+        let bytes = job.factors[side].dtype.bytes();
+        plan.loader != Loading::Tma && bytes < 4 && plan.vector.0[side] * bytes <= 4
     };
     let narrow: u32 =
         (0..2).filter(is_narrow).map(|side| design.tasks[side].slot_count() / plan.vector.0[side]).sum();
