@@ -54,7 +54,8 @@ pub(crate) fn product(target: &Target, atom: &Atom) -> Launch {
     });
     let sum = k.fragment(atom, Role::Sum);
     sum.fill(1);
-    k.for_range(0, k.argument(2), |_| sum.accumulate(Factor::Words(&a), Factor::Words(&b)));
+    k.for_range(0, k.argument(1), |_| sum.accumulate(Factor::Words(&a), Factor::Words(&b)));
+    sum.accumulate(Factor::Words(&a), Factor::Words(&b));
     sum.set(0, sum.get(0) + 0);
     for (slot, [row, column]) in (0..).zip(places(Role::Sum)) {
         let address = k.pointer(OUTPUT) + ((row * atom.shape[1] + column) * 4).to(Type::I64);
