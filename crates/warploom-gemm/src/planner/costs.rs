@@ -2,14 +2,14 @@
 //!
 //! Times are in cycles. The constants here and in `feed`, `traffic` and `model` were fitted to timings on an H100.
 
-use warploom_kernel::{Capability, Target};
+use warploom_kernel::{Capability, Family, Target};
 
 use super::feed::Feed;
 use crate::Plan;
 use crate::design::Design;
 use crate::epilogue::expression_cycles;
 use crate::job::Job;
-use crate::plan::{Loading, Schedule, Store};
+use crate::plan::{AtomKind, Loading, Schedule, Store};
 use crate::tile::gcd;
 
 /// Bytes a cycle through a core's shared memory.
@@ -175,7 +175,12 @@ fn busy(design: &Design, target: &Target, together: f64) -> f64 {
         return SPILLING * time;
     }
     let loads: u32 = (0..2).map(|side| design.tasks[side].slot_count() / plan.vector.0[side]).sum();
-    let is_cramped = warps.needed + 24 > warps.allowed || plan.loader != Loading::Tma && loads > 40;
+    // Beside `mma`, whole vectors that wait in registers take about twice as many again on their way to the stage.
+    let is_whole = |side: usize| plan.vector.0[side] * job.factors[side].dtype.bytes() == 16;
+    let is_staging =
+        plan.atom == AtomKind::Matrix(Family::Mma) && plan.loader == Loading::Sync && (0..2).all(is_whole);
+    let spare = 24 + if is_staging { 2 * warps.held } else { 0 };
+    let is_cramped = warps.needed + spare > warps.allowed || plan.loader != Loading::Tma && loads > 40;
     // One warp to a scheduler cannot hide the fetching of a loop too long for the instruction cache.
     let is_long = geometry.atom.is_none() && geometry.sum_registers * geometry.depth >= 2048 && active <= 4.0;
     if is_cramped || is_long { 1.5 * time } else { time }
