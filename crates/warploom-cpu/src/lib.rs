@@ -24,8 +24,6 @@ mod scratch;
 #[expect(unsafe_code, reason = "intrinsics need their instruction set")]
 mod simd;
 mod stored;
-#[cfg(test)]
-mod tests;
 mod thin;
 mod thin_coded;
 mod threads;
@@ -38,7 +36,7 @@ use warploom_core::{HostInputs, HostMatrix, HostMatrixMut, Problem, Result, Side
 
 use job::Job;
 pub use quantize::{Quantizer, Row, pack, quantize_rows};
-use simd::InstructionSet;
+pub use simd::InstructionSet;
 
 /// Computes `problem` into the first output and then each of the epilogue's extra ones.
 ///
@@ -63,7 +61,8 @@ pub fn thread_count() -> usize {
     threads::Threads::current().count()
 }
 
-fn run_with(
+/// As [`run`], with those instructions.
+pub fn run_with(
     set: InstructionSet,
     problem: &Problem,
     inputs: &HostInputs,

@@ -63,21 +63,25 @@ pub(crate) trait Simd<T: Number>: Processor {
     fn interleave(self, a: Self::Vector, b: Self::Vector) -> [Self::Vector; 2];
 }
 
-/// An [`Isa`] chosen at run time.
+/// Vector instructions that this processor has, chosen at run time.
 #[derive(Clone, Copy, Debug)]
-pub(crate) enum InstructionSet {
+pub enum InstructionSet {
+    /// AVX-512 F, BW, DQ and VL.
     #[cfg(target_arch = "x86_64")]
     Avx512(x86::Avx512),
+    /// AVX2 with FMA.
     #[cfg(target_arch = "x86_64")]
     Avx2(x86::Avx2),
+    /// Arm's NEON.
     #[cfg(target_arch = "aarch64")]
     Neon(neon::Neon),
+    /// Plain code.
     Portable(Portable),
 }
 
 impl InstructionSet {
     /// Those that this processor has, fastest first.
-    pub(crate) fn available() -> impl Iterator<Item = Self> {
+    pub fn available() -> impl Iterator<Item = Self> {
         let detected = [
             #[cfg(target_arch = "x86_64")]
             x86::Avx512::detect().map(Self::Avx512),
@@ -90,7 +94,8 @@ impl InstructionSet {
         detected.into_iter().flatten()
     }
 
-    pub(crate) fn best() -> Self {
+    /// The fastest of those.
+    pub fn best() -> Self {
         Self::available().next().unwrap_or(Self::Portable(Portable))
     }
 

@@ -6,7 +6,7 @@ use super::portable::array_vectors;
 use super::{Processor, vectors};
 
 #[derive(Clone, Copy, Debug)]
-pub(crate) struct Neon(());
+pub struct Neon(());
 
 impl Neon {
     /// Every AArch64 target that has an operating system is compiled with NEON.

@@ -4,7 +4,7 @@ use super::Processor;
 
 /// What every processor has.
 #[derive(Clone, Copy, Debug)]
-pub(crate) struct Portable;
+pub struct Portable;
 
 impl Processor for Portable {
     const TILE_ROWS: usize = 4;

@@ -11,7 +11,7 @@ use super::{Processor, vectors};
 macro_rules! processor {
     ($name:ident, [$($feature:tt),+], tile: $rows:literal x $vectors:literal, $look_up:ident) => {
         #[derive(Clone, Copy, Debug)]
-        pub(crate) struct $name(());
+        pub struct $name(());
 
         impl $name {
             pub(super) fn detect() -> Option<Self> {

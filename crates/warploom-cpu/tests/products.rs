@@ -3,9 +3,11 @@
 use warploom_core::DType::*;
 use warploom_core::random::{self, Random};
 use warploom_core::reference::{self, Coverage};
-use warploom_core::{Activation, Binary, DType, ErrorKind, Matrix, Node, Scalar, Unary, element};
-
-use super::*;
+use warploom_core::{
+    Activation, Binary, DType, ErrorKind, HostInputs, HostMatrix, HostMatrixMut, Matrix, Node, Problem,
+    Result, Scalar, Unary, element,
+};
+use warploom_cpu::{InstructionSet, run_with};
 
 type Fill = fn(DType, u64, &mut [u8]);
 
