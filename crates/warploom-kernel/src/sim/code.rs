@@ -1,6 +1,8 @@
 //! A kernel as a flat list of steps, with its values packed into as few registers as their lifetimes allow.
 
+use std::cell::Cell;
 use std::collections::HashMap;
+use std::ops::Range;
 use std::rc::Rc;
 
 use crate::ir::{Block, FragmentType, Instruction, Op, ValueId};
@@ -49,7 +51,7 @@ pub(super) struct Step<'k> {
 }
 
 /// The index, row by row, of the element of an operand in each thread's slot 0, then in each one's slot 1, and so on.
-pub(super) type Places = Rc<[u32]>;
+pub(super) type Elements = Rc<[u32]>;
 
 pub(super) struct Code<'k> {
     pub kernel: &'k Kernel,
@@ -61,10 +63,10 @@ pub(super) struct Code<'k> {
     /// The step that defines each value. Constants have none.
     pub defined: Vec<Option<usize>>,
     /// The registers of each fragment.
-    pub fragments: Vec<std::ops::Range<usize>>,
-    /// For each fragment, the places of its atom's operands.
-    pub places: Vec<[Places; 3]>,
-    pub register_count: usize,
+    pub fragments: Vec<Range<usize>>,
+    /// For each fragment, who holds which element of each of its atom's operands.
+    pub elements: Vec<[Elements; 3]>,
+    register_count: usize,
 }
 
 impl<'k> Code<'k> {
@@ -79,14 +81,14 @@ impl<'k> Code<'k> {
         flat.block(&kernel.body, None);
 
         let mut count = kernel.variables.len();
-        let mut known: HashMap<&Atom, [Places; 3]> = HashMap::new();
-        let (mut fragments, mut all_places) = (Vec::new(), Vec::new());
+        let mut known: HashMap<&Atom, [Elements; 3]> = HashMap::new();
+        let (mut fragments, mut elements) = (Vec::new(), Vec::new());
         for FragmentType { atom, role } in &kernel.fragments {
             let roles = [Role::A, Role::B, Role::Sum];
-            let places = known.entry(atom).or_insert_with(|| roles.map(|role| places(atom, role)));
-            let slots = places[*role as usize].len().div_ceil(atom.threads as usize);
+            let operands = known.entry(atom).or_insert_with(|| roles.map(|role| elements_of(atom, role)));
+            let slots = operands[*role as usize].len().div_ceil(atom.threads as usize);
             fragments.push(count..count + slots);
-            all_places.push(places.clone());
+            elements.push(operands.clone());
             count += slots;
         }
         let registers = flat.allocate(&mut count);
@@ -98,14 +100,26 @@ impl<'k> Code<'k> {
             is_used,
             defined: flat.defined,
             fragments,
-            places: all_places,
+            elements,
             register_count: count,
         }
+    }
+
+    /// A warp's registers, each for all lanes in turn, with the constants in theirs.
+    pub(super) fn register_file(&self) -> Vec<Cell<u64>> {
+        let lanes = self.kernel.warp_size as usize;
+        let mut file = vec![Cell::new(0); self.register_count * lanes];
+        for (value, info) in self.kernel.values.iter().enumerate() {
+            if let Some(bits) = info.constant.filter(|_| self.is_used[value]) {
+                file[self.registers[value] as usize * lanes..][..lanes].fill(Cell::new(bits));
+            }
+        }
+        file
     }
 }
 
 /// An opaque operand's elements are dealt to the threads in turn.
-fn places(atom: &Atom, role: Role) -> Places {
+fn elements_of(atom: &Atom, role: Role) -> Elements {
     let [rows, columns] = atom.extent(role);
     let Some(layout) = atom.layout(role) else { return (0..rows * columns).collect() };
     let index = |[row, column]: [u32; 2]| row * columns + column;
@@ -174,7 +188,7 @@ impl<'k> Flattener<'k> {
         }
     }
 
-    /// Notes that the next step reads a value.
+    /// Notes that the next step reads a value. If loops have begun since its definition, it must outlive them all.
     fn read(&mut self, value: ValueId) {
         self.last_use[value.index()] = Some(self.steps.len());
         let defined = self.defined[value.index()];

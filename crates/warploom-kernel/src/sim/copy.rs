@@ -1,23 +1,28 @@
 //! Asynchronous copies: by threads, by the copy engine, and between blocks.
 
-use super::access::{Actor, Deed, Place};
+use super::access::{Actor, Deed};
 use super::cluster::Cluster;
-use super::memory::CHUNK;
+use super::memory::{CHUNK, Chunk};
 use super::order::{Queue, Stamp};
+use super::place::Place;
 use super::report::{Fault, Outcome};
 use super::warp::{Lanes, Warp};
 use crate::ir::{Access, TensorCopy, ValueId};
-use crate::{Argument, Space};
+use crate::{Argument, Space, TensorMap};
 
 /// What divides the shared address of a box.
 const BOX_ALIGNMENT: u32 = 128;
 
-/// 16 bytes of a box.
+/// One chunk of a box.
 struct Piece {
     shared: u64,
     global: Place,
-    /// How many of the bytes lie within the tensor.
+    /// How many of its bytes lie within the tensor.
     inside: u32,
+}
+
+impl Piece {
+    const BYTES: u32 = CHUNK as u32;
 }
 
 impl Cluster<'_> {
@@ -28,17 +33,17 @@ impl Cluster<'_> {
         global: &Access,
         valid: ValueId,
     ) -> Outcome {
-        let reading = Warp { lanes: warp.holding(valid), ..*warp };
-        let ((_, source), (lanes, target)) = (self.request(&reading, global), self.request(warp, shared));
+        let (_, source) = self.request(&Warp { lanes: warp.holding(valid), ..*warp }, global);
+        let (lanes, target) = self.request(warp, shared);
         for lane in lanes.iter() {
             let (actor, valid) = (self.actor(warp, lane, Queue::Copies), warp.get(valid, lane) as u32);
             if valid > shared.bytes {
                 let message = format!("a copy of {} bytes is told to read {valid}", shared.bytes);
-                return Err(self.fail_at(Fault::Undefined, &actor, source(lane), message));
+                return Err(self.fail(Fault::Undefined, actor.site.at(source(lane)), message));
             }
             let mut bits = 0;
             if valid > 0 {
-                self.check_alignment(&actor, source(lane), global.bytes)?;
+                self.check_alignment(actor.site, source(lane), global.bytes)?;
                 bits = self.touch(&actor, source(lane), valid, Deed::READ)?;
             }
             self.touch_aligned(&actor, target(lane), shared.bytes, Deed::Write(bits))?;
@@ -55,24 +60,26 @@ impl Cluster<'_> {
     ) -> Outcome {
         for lane in warp.lanes.iter() {
             let pieces = self.pieces(warp, lane, copy, false)?;
-            let ranks = multicast.map_or(1 << warp.rank(), |mask| warp.get(mask, lane));
+            let ranks = multicast.map_or(1 << warp.rank, |mask| warp.get(mask, lane));
             if ranks == 0 || ranks >> self.blocks.len() != 0 {
                 let message = format!("{ranks:#b} is no set of ranks in a cluster of {}", self.blocks.len());
                 return Err(self.fail(Fault::Undefined, warp, message));
             }
             for rank in Lanes(ranks.into()).iter() {
-                let barrier = Place::new(Space::Shared, warp.get(barrier, lane), rank);
+                let barrier = Place::shared(warp.get(barrier, lane), rank);
                 self.transact(warp, lane, barrier, pieces.len() as u64 * CHUNK, |this, actor| {
-                    let actor = Actor { by_proxy: true, ..actor };
-                    pieces.iter().try_for_each(|&Piece { shared, global, inside }| {
-                        let bits =
-                            if inside > 0 { this.touch(&actor, global, inside, Deed::READ)? } else { 0 };
-                        this.touch(&actor, Place::new(Space::Shared, shared, rank), 16, Deed::Write(bits))
-                            .map(drop)
-                    })
+                    this.load_box(&Actor { by_proxy: true, ..actor }, &pieces, rank)
                 })?;
             }
             self.count_box(warp, &pieces, ranks.count_ones());
+        }
+        Ok(())
+    }
+
+    fn load_box(&mut self, actor: &Actor, pieces: &[Piece], rank: usize) -> Outcome {
+        for &Piece { shared, global, inside } in pieces {
+            let bits = if inside > 0 { self.touch(actor, global, inside, Deed::READ)? } else { 0 };
+            self.touch(actor, Place::shared(shared, rank), Piece::BYTES, Deed::Write(bits))?;
         }
         Ok(())
     }
@@ -84,10 +91,10 @@ impl Cluster<'_> {
             // A kernel can wait for a store to have read its box, but not for it to have written it.
             let writer = Actor { stamp: Stamp::NEVER, ..reader };
             for &Piece { shared, global, inside } in pieces.iter().filter(|piece| piece.inside > 0) {
-                let source = Place::new(Space::Shared, shared, warp.rank());
-                let bits = self.touch(&reader, source, 16, Deed::Read(u16::MAX >> (16 - inside)))?;
-                // The hardware clips a line only to 16 bytes.
-                self.touch(&writer, global, 16, Deed::Write(bits))?;
+                let (source, used) = (Place::shared(shared, warp.rank), Chunk::span(0, inside));
+                let bits = self.touch(&reader, source, Piece::BYTES, Deed::Read(used))?;
+                // The hardware clips a line only to whole pieces.
+                self.touch(&writer, global, Piece::BYTES, Deed::Write(bits))?;
             }
             self.count_box(warp, &pieces, 1);
         }
@@ -105,13 +112,14 @@ impl Cluster<'_> {
         let (lanes, place) =
             self.request(warp, &Access { space: Space::Cluster, address, offset: 0, bytes, mask: None });
         for lane in lanes.iter() {
-            let barrier = Place::new(Space::Cluster, warp.get(barrier, lane), warp.rank());
+            let (place, barrier) =
+                (place(lane), Place::new(Space::Cluster, warp.get(barrier, lane), warp.rank));
             self.transact(warp, lane, barrier, bytes.into(), |this, actor| {
-                if barrier.home != place(lane).home {
-                    let message = "the barrier lies in another block than the bytes".into();
-                    return Err(this.fail_at(Fault::Undefined, &actor, place(lane), message));
+                if barrier.home != place.home {
+                    let message = "the barrier lies in another block than the bytes";
+                    return Err(this.fail(Fault::Undefined, actor.site.at(place), message));
                 }
-                this.touch_aligned(&actor, place(lane), bytes, Deed::Write(warp.words(words, lane))).map(drop)
+                this.touch_aligned(&actor, place, bytes, Deed::Write(warp.words(words, lane))).map(drop)
             })?;
         }
         Ok(())
@@ -120,49 +128,52 @@ impl Cluster<'_> {
     /// Cuts up the box that a lane asks for, and refuses what the hardware faults on.
     fn pieces(&mut self, warp: &Warp, lane: usize, copy: &TensorCopy, is_store: bool) -> Outcome<Vec<Piece>> {
         let Argument::TensorMap(map) = &self.grid.launch.arguments[copy.map] else {
-            return Err(self.fail(
-                Fault::Undefined,
-                warp,
-                "the parameter is not bound to a tensor map".into(),
-            ));
+            return Err(self.fail(Fault::Undefined, warp, "the parameter is not bound to a tensor map"));
         };
         let origin: Vec<i64> =
             copy.coordinates.iter().map(|&value| (warp.get(value, lane) as i32).into()).collect();
-        let (element, shared) = (i64::from(map.element_bytes), warp.get(copy.shared, lane));
-        let actor = self.direct_actor(warp, lane, Space::ReadOnly);
-        self.check_alignment(&actor, Place::new(Space::Shared, shared, warp.rank()), BOX_ALIGNMENT)?;
-        if origin[0] * element % 16 != 0 {
+        let shared = warp.get(copy.shared, lane);
+        self.check_alignment(warp.site(lane), Place::shared(shared, warp.rank), BOX_ALIGNMENT)?;
+        if origin[0] * i64::from(map.element_bytes) % i64::from(TensorMap::ALIGNMENT) != 0 {
             let message =
                 format!("the box starts at {origin:?}, which is not 16-byte aligned along the first axis");
             return Err(self.fail(Fault::Misaligned, warp, message));
         }
         if is_store && origin.iter().any(|&coordinate| coordinate < 0) {
-            return Err(self.fail(
-                Fault::OutOfBounds,
-                warp,
-                format!("a stored box cannot start at {origin:?}"),
-            ));
+            let message = format!("a stored box cannot start at {origin:?}");
+            return Err(self.fail(Fault::OutOfBounds, warp, message));
         }
-        let line_bytes = map.box_sizes[0] * map.element_bytes;
         let piece = |offset: u32| {
-            let byte = origin[0] * element + i64::from(offset % line_bytes);
-            let mut inside = if byte < 0 { 0 } else { (map.sizes[0] as i64 * element - byte).clamp(0, 16) };
-            let (mut address, mut line) =
-                (self.grid.bits[copy.map].wrapping_add_signed(byte), offset / line_bytes);
-            for (axis, start) in origin.iter().enumerate().skip(1) {
-                let coordinate = (start + i64::from(line % map.box_sizes[axis])) as u64;
-                inside = if coordinate < map.sizes[axis] { inside } else { 0 };
-                address = address.wrapping_add(coordinate.wrapping_mul(map.strides[axis - 1]));
-                line /= map.box_sizes[axis];
+            let (distance, inside) = in_tensor(map, &origin, offset);
+            Piece {
+                shared: map.swizzle.apply((shared as u32).wrapping_add(offset)).into(),
+                global: Place::global(self.grid.bits[copy.map].wrapping_add(distance)),
+                inside,
             }
-            let shared = map.swizzle.apply((shared as u32).wrapping_add(offset)).into();
-            Piece { shared, global: Place::new(Space::Global, address, 0), inside: inside as u32 }
         };
         Ok((0..map.box_bytes()).step_by(CHUNK as usize).map(piece).collect())
     }
 
     fn count_box(&mut self, warp: &Warp, pieces: &[Piece], blocks: u32) {
-        let inside = pieces.iter().filter(|piece| piece.inside > 0).map(|piece| (piece.global, piece.inside));
-        self.count_bulk(warp, pieces.len() as u64 * CHUNK * u64::from(blocks), inside);
+        self.count_shared(warp, pieces.len() as u64 * CHUNK * u64::from(blocks));
+        let inside = pieces.iter().filter(|piece| piece.inside > 0);
+        self.count_global(warp, inside.map(|piece| (piece.global, piece.inside)));
     }
+}
+
+/// For the piece at an offset in the box at `origin`: its distance from the tensor's base, which wraps, and how many
+/// of its bytes lie within the tensor.
+fn in_tensor(map: &TensorMap, origin: &[i64], offset: u32) -> (u64, u32) {
+    let (element, line_bytes) = (i64::from(map.element_bytes), map.box_sizes[0] * map.element_bytes);
+    let byte = origin[0] * element + i64::from(offset % line_bytes);
+    let (mut distance, mut line, mut is_inside) = (byte as u64, offset / line_bytes, byte >= 0);
+    for (axis, start) in origin.iter().enumerate().skip(1) {
+        // A negative coordinate wraps past every size.
+        let coordinate = (start + i64::from(line % map.box_sizes[axis])) as u64;
+        is_inside &= coordinate < map.sizes[axis];
+        distance = distance.wrapping_add(coordinate.wrapping_mul(map.strides[axis - 1]));
+        line /= map.box_sizes[axis];
+    }
+    let left_in_line = map.sizes[0] as i64 * element - byte;
+    (distance, if is_inside { left_in_line.clamp(0, CHUNK as i64) as u32 } else { 0 })
 }

@@ -3,10 +3,10 @@
 use std::collections::BTreeMap;
 use std::panic::Location;
 
-use super::access::{Home, Place};
 use super::cluster::Cluster;
-use super::code::Code;
+use super::code::{Code, Step};
 use super::describe::operation_name;
+use super::place::{Home, Place};
 use super::warp::{Lanes, Warp};
 use crate::Isa;
 use crate::ir::Op;
@@ -46,7 +46,7 @@ pub(super) struct Counters(Vec<Traffic>);
 
 impl Counters {
     pub(super) fn new(code: &Code) -> Self {
-        let none = |step: &super::code::Step| Traffic {
+        let none = |step: &Step| Traffic {
             at: step.instruction.at,
             operation: operation_name(&step.instruction.op),
             shared_requests: 0,
@@ -91,28 +91,30 @@ impl Cluster<'_> {
     ) {
         let Some(Counters(steps)) = self.counters.as_mut().filter(|_| !lanes.is_empty()) else { return };
         if let Home::Global(_) = place(lanes.first()).home {
-            return self.count_bulk(warp, 0, lanes.iter().map(|lane| (place(lane), bytes)));
+            return self.count_global(warp, lanes.iter().map(|lane| (place(lane), bytes)));
         }
         let offsets: Vec<_> =
             (0..warp.size).map(|lane| lanes.has(lane).then(|| place(lane).offset)).collect();
         let traffic = &mut steps[warp.step];
         traffic.shared_requests += 1;
-        traffic.shared_bytes += u64::from(lanes.0.count_ones() * bytes);
+        traffic.shared_bytes += u64::from(lanes.count() * bytes);
         let is_load = matches!(warp.instruction().op, Op::Load(_));
         traffic.bank_conflicts += bank_conflicts(offsets, bytes, is_load, self.grid.target.isa);
     }
 
-    /// Counts a request that moves so many bytes of shared memory in a way that is the hardware's own affair, and
-    /// those pieces of global memory.
-    pub(super) fn count_bulk(
-        &mut self,
-        warp: &Warp,
-        shared_bytes: u64,
-        global: impl Iterator<Item = (Place, u32)>,
-    ) {
-        let Some(Counters(steps)) = self.counters else { return };
+    /// Counts a request for so many bytes of shared memory, whose use of the banks is the hardware's own affair.
+    pub(super) fn count_shared(&mut self, warp: &Warp, bytes: u64) {
+        if let Some(Counters(steps)) = &mut self.counters {
+            steps[warp.step].shared_requests += 1;
+            steps[warp.step].shared_bytes += bytes;
+        }
+    }
+
+    /// Counts a request for some pieces of global memory, none of which crosses a sector.
+    pub(super) fn count_global(&mut self, warp: &Warp, pieces: impl Iterator<Item = (Place, u32)>) {
+        let Some(Counters(steps)) = &mut self.counters else { return };
         let (traffic, mut sectors) = (&mut steps[warp.step], Vec::new());
-        for (place, bytes) in global {
+        for (place, bytes) in pieces {
             traffic.global_bytes += u64::from(bytes);
             sectors.push(place.offset.div_euclid(SECTOR));
         }
@@ -120,8 +122,6 @@ impl Cluster<'_> {
         sectors.dedup();
         traffic.sectors += sectors.len() as u64;
         traffic.global_requests += u64::from(!sectors.is_empty());
-        traffic.shared_requests += u64::from(shared_bytes > 0);
-        traffic.shared_bytes += shared_bytes;
     }
 }
 

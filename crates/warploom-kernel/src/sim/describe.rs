@@ -1,13 +1,38 @@
 //! Putting a cluster's state into the words of a finding.
 
-use super::access::{Actor, Home, Place};
 use super::cluster::Cluster;
-use super::history::{Effect, Record};
-use super::memory::Memory;
+use super::place::{Home, Place};
 use super::report::{Event, Fault, Finding, Outcome, Stopped};
-use super::warp::Warp;
+use super::warp::{Site, Warp};
 use crate::ir::{Expr, FragmentId, FragmentType, Op};
-use crate::{Argument, Space};
+use crate::{Argument, Barrier};
+
+/// A thread that a finding names, with the memory that it touches, if any. It becomes an [`Event`].
+#[derive(Clone, Copy)]
+pub(super) struct Witness {
+    site: Site,
+    place: Option<Place>,
+}
+
+impl Site {
+    #[inline]
+    pub(super) fn at(self, place: Place) -> Witness {
+        Witness { site: self, place: Some(place) }
+    }
+}
+
+impl From<Site> for Witness {
+    fn from(site: Site) -> Self {
+        Self { site, place: None }
+    }
+}
+
+/// A warp's first running lane speaks for it.
+impl From<&Warp<'_>> for Witness {
+    fn from(warp: &Warp) -> Self {
+        warp.site(warp.lanes.iter().next().unwrap_or(0)).into()
+    }
+}
 
 /// What people call an operation.
 pub(super) fn operation_name(op: &Op) -> &'static str {
@@ -54,48 +79,34 @@ pub(super) fn operation_name(op: &Op) -> &'static str {
 }
 
 impl Cluster<'_> {
-    /// Notes a fault among some accesses, unless their lines have shown it before.
+    /// Notes a fault that the kernel can run on from, unless the same lines have shown it before.
     #[cold]
-    pub(super) fn report(&mut self, fault: Fault, accesses: &[(Record, Place)], message: &str) -> Outcome {
-        let line = |index: usize| self.grid.code.steps[accesses[index].0.step as usize].instruction.at;
-        if !self.log.is_new(fault, [line(0), line(accesses.len() - 1)]) {
+    pub(super) fn report(&mut self, fault: Fault, witnesses: &[Witness], message: &str) -> Outcome {
+        let line = |index: usize| self.grid.code.steps[witnesses[index].site.step()].instruction.at;
+        if !self.log.is_new(fault, [line(0), line(witnesses.len() - 1)]) {
             return Ok(());
         }
-        let events = accesses.iter().map(|(record, place)| self.access_event(record, *place)).collect();
-        self.log.add(self.finding(fault, message.into(), events))
+        self.log.add(self.finding(fault, message, witnesses))
     }
 
-    /// The same for what warps do without touching memory.
+    /// Ends the run.
     #[cold]
-    pub(super) fn report_warps(&mut self, fault: Fault, warps: &[Warp], message: &str) -> Outcome {
-        if !self.log.is_new(fault, [0, warps.len() - 1].map(|index| warps[index].instruction().at)) {
-            return Ok(());
-        }
-        let events = warps.iter().map(|warp| self.warp_event(warp)).collect();
-        self.log.add(self.finding(fault, message.into(), events))
-    }
-
-    /// Ends the run at a warp's step.
-    #[cold]
-    pub(super) fn fail(&mut self, fault: Fault, warp: &Warp, message: String) -> Stopped {
-        self.fail_among(fault, &[*warp], message)
+    pub(super) fn fail(
+        &mut self,
+        fault: Fault,
+        witness: impl Into<Witness>,
+        message: impl AsRef<str>,
+    ) -> Stopped {
+        self.fail_among(fault, &[witness.into()], message.as_ref())
     }
 
     #[cold]
-    pub(super) fn fail_among(&mut self, fault: Fault, warps: &[Warp], message: String) -> Stopped {
-        let events = warps.iter().map(|warp| self.warp_event(warp)).collect();
-        self.log.stop(self.finding(fault, message, events))
-    }
-
-    /// Ends the run at an access.
-    #[cold]
-    pub(super) fn fail_at(&mut self, fault: Fault, actor: &Actor, place: Place, message: String) -> Stopped {
-        let event = self.access_event(&self.record(actor, place, 0, Effect::Read), place);
-        self.log.stop(self.finding(fault, message, vec![event]))
+    pub(super) fn fail_among(&mut self, fault: Fault, witnesses: &[Witness], message: &str) -> Stopped {
+        self.log.stop(self.finding(fault, message, witnesses))
     }
 
     #[cold]
-    pub(super) fn out_of_bounds(&mut self, actor: &Actor, place: Place, bytes: u32) -> Stopped {
+    pub(super) fn out_of_bounds(&mut self, site: Site, place: Place, bytes: u32) -> Stopped {
         let extent = match place.home {
             Home::Global(window) => self.memory.region(window).map(|region| (region.bytes, "allocation")),
             Home::Shared(rank) => self.blocks.get(rank).map(|block| (block.shared.bytes, "shared memory")),
@@ -106,7 +117,7 @@ impl Cluster<'_> {
             }
             None => "the address points to no memory".into(),
         };
-        self.fail_at(Fault::OutOfBounds, actor, place, message)
+        self.fail(Fault::OutOfBounds, site.at(place), message)
     }
 
     /// Ends the run with what the first warp at each step of each block is waiting for.
@@ -118,52 +129,43 @@ impl Cluster<'_> {
             .collect();
         let message =
             format!("{} warps wait for ever, and {} have ended", stuck.len(), self.warps.len() - stuck.len());
-        stuck.dedup_by_key(|warp| (warp.rank(), warp.step));
+        stuck.dedup_by_key(|warp| (warp.rank, warp.step));
         let events = stuck.iter().map(|warp| self.wait_event(warp)).collect();
-        self.log.stop(self.finding(Fault::Deadlock, message, events))
+        self.log.stop(Finding::new(Fault::Deadlock, &self.grid.code.kernel.name, message, events))
     }
 
     fn wait_event(&mut self, warp: &Warp) -> Event {
-        let (mut event, lane) = (self.warp_event(warp), warp.lanes.first());
-        let block = &self.blocks[warp.rank()];
+        let (mut witness, lane) = (Witness::from(warp), warp.lanes.first());
+        let block = &self.blocks[warp.rank];
         let gate = |id: usize| {
-            format!("{} of {} threads have come", block.gates[id].arrived, block.gates[id].needed)
+            let gate = &block.gates[id];
+            format!("{} of {} threads have come", gate.arrivals.len() * warp.size, gate.needed)
         };
         let reason = match warp.instruction().op {
             Op::BlockBarrier => gate(0),
             Op::NamedBarrier { id, .. } => gate(warp.get(id, lane) as usize),
             Op::ClusterWait => format!("{} warps have not arrived", self.stragglers(warp)),
             Op::RegisterBudget { registers, .. } => {
-                let had = self.warps[warp.index].budget;
-                format!(
-                    "from {had} to {registers} a thread, with {} spare in the block",
-                    block.spare_registers
-                )
+                let (had, spare) = (self.warps[warp.index].budget, block.spare_registers);
+                format!("from {had} to {registers} a thread, with {spare} spare in the block")
             }
             Op::Multiply { .. } => "the rest of the warpgroup has not come".into(),
             Op::WaitBarrier { barrier, .. } => {
-                let place = Place::new(Space::Shared, warp.get(barrier, lane), warp.rank());
-                self.locate(&mut event, warp.step, place);
-                self.barrier_at(place).map(|index| &self.barriers[index]).map_or_else(
-                    String::new,
-                    |barrier| {
-                        format!(
-                            "phase {} lacks {} arrivals and {} bytes",
-                            barrier.phase, barrier.pending, barrier.balance
-                        )
-                    },
-                )
+                let place = Place::shared(warp.get(barrier, lane), warp.rank);
+                witness.place = Some(place);
+                self.barrier_at(place).map_or_else(String::new, |index| self.barriers[index].shortfall())
             }
-            _ => return event,
+            _ => return self.event(witness),
         };
+        let mut event = self.event(witness);
         event.operation += &format!(" ({reason})");
         event
     }
 
-    /// Whether a step's accesses go on after the thread has passed it.
-    pub(super) fn is_asynchronous(&self, step: u32) -> bool {
+    /// Whether the accesses there go on after the thread has passed it.
+    pub(super) fn is_asynchronous(&self, site: Site) -> bool {
         matches!(
-            self.grid.code.steps[step as usize].instruction.op,
+            self.grid.code.steps[site.step()].instruction.op,
             Op::CopyAsync { .. }
                 | Op::TensorLoad { .. }
                 | Op::TensorStore(_)
@@ -172,63 +174,48 @@ impl Cluster<'_> {
         )
     }
 
-    fn finding(&self, fault: Fault, message: String, events: Vec<Event>) -> Finding {
-        Finding::new(fault, &self.grid.code.kernel.name, message, events)
+    fn finding(&self, fault: Fault, message: &str, witnesses: &[Witness]) -> Finding {
+        let events = witnesses.iter().map(|&witness| self.event(witness)).collect();
+        Finding::new(fault, &self.grid.code.kernel.name, message.into(), events)
     }
 
-    fn event(&self, first_block: u32, thread: u32, step: usize) -> Event {
-        let (threads, step) = (self.grid.code.kernel.threads, &self.grid.code.steps[step]);
+    fn event(&self, Witness { site, place }: Witness) -> Event {
+        let (threads, step) = (self.grid.code.kernel.threads, &self.grid.code.steps[site.step()]);
+        let block = site.first_block + site.thread() as u32 / threads;
+        let (buffer, byte) = place.map_or((None, 0), |place| {
+            let (name, start) = self.buffer(place, block);
+            (Some(name), place.offset - start)
+        });
         Event {
-            block: first_block + thread / threads,
-            thread: thread % threads,
+            block,
+            thread: site.thread() as u32 % threads,
             role: step.role,
             operation: operation_name(&step.instruction.op).into(),
-            buffer: None,
-            byte: 0,
-            element: 0,
+            buffer,
+            byte,
+            element: byte.div_euclid(self.element_bytes(&step.instruction.op).into()),
             at: step.instruction.at,
         }
     }
 
-    fn warp_event(&self, warp: &Warp) -> Event {
-        self.event(self.first_block, warp.thread(warp.lanes.iter().next().unwrap_or(0)) as u32, warp.step)
+    /// What that block of the grid calls the buffer at a place, and the offset at which the buffer starts.
+    fn buffer(&self, place: Place, block: u32) -> (String, i64) {
+        let Home::Shared(rank) = place.home else { return self.global_buffer(place) };
+        let ((name, start), owner) = (self.shared_buffer(place.offset), self.first_block + rank as u32);
+        (if owner == block { name } else { format!("block {owner}'s {name}") }, start)
     }
 
-    fn access_event(&self, record: &Record, place: Place) -> Event {
-        let mut event = self.event(record.cluster, record.thread.into(), record.step as usize);
-        self.locate(&mut event, record.step as usize, place);
-        event
-    }
-
-    /// Fills in the buffer and the element.
-    fn locate(&self, event: &mut Event, step: usize, place: Place) {
-        let (name, start) = match place.home {
-            Home::Global(window) => self.global_buffer(window, place.offset),
-            Home::Shared(rank) => {
-                let (name, start) = self.shared_buffer(place.offset);
-                let owner = self.first_block + rank as u32;
-                (if owner == event.block { name } else { format!("block {owner}'s {name}") }, start)
-            }
-        };
-        (event.buffer, event.byte) = (Some(name), place.offset - start);
-        event.element = event.byte.div_euclid(self.element_bytes(step).into());
-    }
-
-    /// The name and the start of the bound buffer that is nearest to a byte of an allocation.
-    fn global_buffer(&self, window: usize, offset: i64) -> (String, i64) {
+    /// Several bound buffers may lie in one allocation. This takes the nearest that starts at or before the place.
+    fn global_buffer(&self, Place { home, offset }: Place) -> (String, i64) {
         let setup = self.grid.setup;
-        let starts = setup.buffers.iter().map(|&address| Memory::split(address)).enumerate();
+        let starts = setup.buffers.iter().map(|&address| Place::global(address)).enumerate();
         let nearest = starts
-            .filter(|(_, (its_window, _))| *its_window == window)
-            .min_by_key(|(_, (_, start))| (*start > offset, start.abs_diff(offset)));
-        match nearest {
-            Some((index, (_, start))) => (
-                setup.names.get(index).map_or_else(|| format!("buffer {index}"), |name| name.to_string()),
-                start,
-            ),
-            None if Memory::split(self.grid.scratch).0 == window => ("scratch".into(), 0),
-            None => ("global memory".into(), 0),
-        }
+            .filter(|(_, start)| start.home == home)
+            .min_by_key(|(_, start)| (start.offset > offset, start.offset.abs_diff(offset)));
+        let Some((index, start)) = nearest else {
+            return (if home == self.grid.scratch { "scratch" } else { "global memory" }.into(), 0);
+        };
+        (setup.names.get(index).map_or_else(|| format!("buffer {index}"), ToString::to_string), start.offset)
     }
 
     fn shared_buffer(&self, offset: i64) -> (String, i64) {
@@ -240,10 +227,10 @@ impl Cluster<'_> {
         holders.first().map_or(("shared memory".into(), 0), |first| (names.join("/"), first.offset.into()))
     }
 
-    /// The size of what a step counts as one element.
-    fn element_bytes(&self, step: usize) -> u32 {
+    /// The size of what an operation counts as one element.
+    fn element_bytes(&self, op: &Op) -> u32 {
         let fragment = |id: FragmentId| -> &FragmentType { &self.grid.code.kernel.fragments[id.index()] };
-        match &self.grid.code.steps[step].instruction.op {
+        match op {
             Op::Load(access) | Op::Store(access, _) | Op::AtomicAdd(access, _) => access.bytes,
             Op::CopyAsync { shared, .. } => shared.bytes,
             Op::BufferStore { bytes, .. } => *bytes,
@@ -260,7 +247,7 @@ impl Cluster<'_> {
                     _ => 1,
                 }
             }
-            _ => crate::Barrier::BYTES,
+            _ => Barrier::BYTES,
         }
     }
 }

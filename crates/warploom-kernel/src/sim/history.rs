@@ -1,9 +1,12 @@
 //! The accesses to one chunk of memory that a later access could still race with.
 
+use std::cmp::Reverse;
+
 use super::order::{Knowledge, Stamp};
+use super::warp::Site;
 
 /// What an access does.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+#[derive(Clone, Copy, PartialEq, Eq)]
 pub(super) enum Effect {
     Read,
     Write,
@@ -11,15 +14,10 @@ pub(super) enum Effect {
 }
 
 /// One access.
-#[derive(Clone, Copy, Debug)]
+#[derive(Clone, Copy)]
 pub(super) struct Record {
-    /// The first block of its cluster. Nothing orders the accesses of different clusters.
-    pub cluster: u32,
+    pub site: Site,
     pub stamp: Stamp,
-    /// The step of the code.
-    pub step: u32,
-    /// The index in the cluster.
-    pub thread: u16,
     /// A bit for each byte of the chunk.
     pub bytes: u16,
     pub effect: Effect,
@@ -36,6 +34,7 @@ pub(super) struct Conflict {
 
 #[derive(Clone)]
 pub(super) struct History {
+    /// The launch that made the records. Those of an earlier one are dropped when they are next met.
     launch: u32,
     /// How many records, at the front, are not reads. A read need look no further.
     writes: u32,
@@ -78,7 +77,8 @@ impl History {
             return;
         }
         if let Some(last) = reads.last_mut()
-            && (last.stamp, last.step, last.cluster) == (new.stamp, new.step, new.cluster)
+            && last.stamp == new.stamp
+            && (last.site.step(), last.site.first_block) == (new.site.step(), new.site.first_block)
         {
             last.bytes |= new.bytes;
             return;
@@ -89,22 +89,26 @@ impl History {
         self.records.push(new);
     }
 
-    /// Drops the reads that others stand for: whatever follows an agent's later epoch follows its earlier ones.
+    /// Drops the reads that others stand for. One that is out of reach stands for any of its bytes, and an agent's
+    /// later one for that agent's earlier ones, since whatever follows the later follows those too.
     fn thin_out(&mut self, new: &Record) {
         let mut reads = self.records.split_off(self.writes as usize);
         let owner = |read: &Record| (!is_out_of_reach(read, new)).then_some(read.stamp.agent);
-        reads.sort_unstable_by_key(|read| (owner(read), std::cmp::Reverse(read.stamp.epoch)));
-        let (mut current, mut covered, mut unreachable) = (None, 0, 0);
-        for read in reads {
-            if owner(&read) != current {
-                (current, covered) = (owner(&read), unreachable);
+        reads.sort_unstable_by_key(|read| (owner(read), Reverse(read.stamp.epoch)));
+        let mut out_of_reach = 0;
+        for owned in reads.chunk_by(|a, b| owner(a) == owner(b)) {
+            let mut covered = out_of_reach;
+            for read in owned {
+                if read.bytes & !covered != 0 {
+                    covered |= read.bytes;
+                    self.records.push(*read);
+                }
             }
-            if read.bytes & !covered != 0 {
-                covered |= read.bytes;
-                unreachable = if current.is_none() { covered } else { unreachable };
-                self.records.push(read);
+            if owner(&owned[0]).is_none() {
+                out_of_reach = covered;
             }
         }
+        // Room for as many again keeps the cost of sorting in proportion to the reads.
         self.records.reserve(self.records.len());
     }
 
@@ -120,6 +124,7 @@ impl History {
         self.insert_write(new);
     }
 
+    /// Atomics do not order each other, so one replaces only its own agent's.
     fn add_atomic(&mut self, new: Record) {
         let is_alike = |old: &Record| (old.effect, old.bytes) == (new.effect, new.bytes);
         if !self.records.iter().any(|old| is_alike(old) && is_out_of_reach(old, &new)) {
@@ -134,9 +139,10 @@ impl History {
     }
 }
 
+/// Whether no access from the new one on can be ordered after the old one. Nothing orders different clusters.
 #[inline]
 fn is_out_of_reach(old: &Record, new: &Record) -> bool {
-    old.cluster != new.cluster || old.stamp == Stamp::NEVER
+    old.site.first_block != new.site.first_block || old.stamp == Stamp::NEVER
 }
 
 #[inline]
@@ -144,7 +150,7 @@ fn conflict(old: &Record, new: &Record, knowledge: &Knowledge) -> Option<Conflic
     if old.bytes & new.bytes == 0 || (old.effect == Effect::Atomic && new.effect == Effect::Atomic) {
         return None;
     }
-    let is_ordered = old.cluster == new.cluster && knowledge.knows(old.stamp);
+    let is_ordered = !is_out_of_reach(old, new) && knowledge.knows(old.stamp);
     // Reads need the fence too: on an H100 an arrival can overtake them, and let a tensor load spoil their data.
     let crosses_proxies = new.by_proxy && !old.by_proxy;
     let is_safe = is_ordered && (!crosses_proxies || knowledge.knows_fenced(old.stamp));

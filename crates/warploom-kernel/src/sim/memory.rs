@@ -65,6 +65,12 @@ impl Region {
         }
     }
 
+    /// Whether so many bytes at an offset lie within it.
+    #[inline]
+    pub(super) fn holds(&self, offset: i64, bytes: u64) -> bool {
+        offset >= 0 && offset as u64 + bytes <= self.bytes
+    }
+
     /// Makes it uninitialised again, for another block, but keeps the host's memory.
     pub(super) fn forget(&mut self) {
         for chunk in self.pages.iter_mut().flatten().flatten() {
@@ -179,7 +185,7 @@ impl Memory {
         let (window, offset) = Self::split(address);
         let region = self
             .region(window)
-            .filter(|region| offset >= 0 && offset as u64 + length as u64 <= region.bytes)
+            .filter(|region| region.holds(offset, length as u64))
             .ok_or_else(|| error!(Invalid, "{length} bytes at {address:#x} lie in no allocation"))?;
         let mut done = 0;
         while done < length {

@@ -3,6 +3,15 @@
 //! Clusters run one after another, and their warps take turns. An asynchronous operation takes effect as soon as
 //! it is issued. That one schedule stands for all, because every access is checked against the order that the
 //! kernel's own synchronisation guarantees, not against the order in which things happened to run.
+//!
+//! | Modules | Their job |
+//! |---|---|
+//! | `code`, `grid`, `cluster`, `warp`, `execute` | Running a kernel, one step of one warp at a time |
+//! | `transfer`, `copy`, `fragment`, `multiply` | The operations that move data |
+//! | `barrier`, `transaction`, `warpgroup` | The operations at which threads meet |
+//! | `access`, `place`, `memory`, `history`, `order` | Memory, and the check of every access to it |
+//! | `describe`, `report`, `counters` | Findings and traffic |
+//! | `mutate` | Programs that lack one barrier, wait or fence |
 
 mod access;
 mod barrier;
@@ -11,27 +20,34 @@ mod code;
 mod copy;
 mod counters;
 mod describe;
+mod execute;
+mod fragment;
+mod grid;
 mod history;
-mod matrix;
 mod memory;
+mod multiply;
 mod mutate;
 mod order;
+mod place;
 mod report;
 mod transaction;
+mod transfer;
 mod warp;
+mod warpgroup;
 
 use std::ops::Range;
 
-use warploom_core::{ErrorKind, Result, ensure, error};
+use warploom_core::{ErrorKind, Result, ensure};
 
 pub use counters::Traffic;
 pub use memory::Memory;
 pub use mutate::{SyncPoint, sync_points, without_sync};
 pub use report::{Event, Fault, Finding, Report};
 
-use crate::{Address, Argument, Buffer, Launch, Program, Target, ir};
-use cluster::{Cluster, Grid};
-use code::Code;
+use crate::{Launch, Program, Target, ir};
+use cluster::Cluster;
+use counters::Counters;
+use grid::Grid;
 use memory::Region;
 use report::Log;
 
@@ -110,8 +126,8 @@ impl Run<'_> {
             kernel.warp_size,
             self.target.name
         );
-        let threads =
-            blocks.end.min(launch.blocks).saturating_sub(blocks.start) as u64 * u64::from(kernel.threads);
+        let blocks = blocks.start..blocks.end.min(launch.blocks);
+        let threads = blocks.len() as u64 * u64::from(kernel.threads);
         ensure!(
             threads <= Setup::THREAD_LIMIT,
             Unsupported,
@@ -126,48 +142,20 @@ impl Run<'_> {
             }
             verdict => verdict?,
         }
-        let code = Code::new(kernel);
-        let bits = launch.arguments.iter().map(|argument| self.bits(argument)).collect::<Result<_>>()?;
-        let grid = Grid::new(&code, launch, self.target, self.setup, bits, self.scratch);
-        self.memory.begin_launch();
-        let mut counters = self.setup.counts_traffic.then(|| counters::Counters::new(&code));
-        let first = blocks.start - blocks.start % launch.cluster;
+        let grid = Grid::new(launch, self.target, self.setup, self.scratch)?;
+        let mut counters = self.setup.counts_traffic.then(|| Counters::new(&grid.code));
         let mut shared: Vec<_> =
             (0..launch.cluster).map(|_| Region::new(kernel.shared_bytes().into())).collect();
-        let _stopped =
-            (first..blocks.end.min(launch.blocks)).step_by(launch.cluster as usize).try_for_each(|block| {
-                Cluster::new(&grid, block, self.memory, &mut shared, &mut self.log, &mut counters).run()
-            });
-        self.log.traffic.extend(counters.into_iter().flat_map(counters::Counters::by_line));
-        Ok(())
-    }
-
-    /// An argument's bits; those of a tensor map are its base's address.
-    fn bits(&self, argument: &Argument) -> Result<u64> {
-        let bound = |what: &str, list: &[u64], index: usize| {
-            let missing = || error!(Invalid, "the kernel uses {what} {index}, but {} are given", list.len());
-            list.get(index).copied().ok_or_else(missing)
-        };
-        let address = |&Address { buffer, offset }| {
-            let base = match buffer {
-                Buffer::Bound(index) => bound("buffer", self.setup.buffers, index)?,
-                Buffer::Scratch => self.scratch,
-            };
-            Ok(base.wrapping_add_signed(offset))
-        };
-        match argument {
-            Argument::Bits(bits) => Ok(*bits),
-            Argument::Scalar(index) => bound("scalar", self.setup.scalars, *index),
-            Argument::Address(place) => address(place),
-            Argument::TensorMap(map) => {
-                let base: u64 = address(&map.base)?;
-                ensure!(
-                    base.is_multiple_of(16),
-                    Invalid,
-                    "a tensor map's base {base:#x} is not aligned to 16"
-                );
-                Ok(base)
+        self.memory.begin_launch();
+        let first = blocks.start - blocks.start % launch.cluster;
+        for block in (first..blocks.end).step_by(launch.cluster as usize) {
+            let cluster =
+                Cluster::new(&grid, block, self.memory, &mut shared, &mut self.log, counters.as_mut());
+            if cluster.run().is_err() {
+                break;
             }
         }
+        self.log.traffic.extend(counters.into_iter().flat_map(Counters::by_line));
+        Ok(())
     }
 }

@@ -23,9 +23,26 @@ impl Stamp {
     /// The end of the stream's earlier kernels.
     pub(super) const EARLIER_KERNELS: Self = Self { agent: 1, epoch: 1 };
 
-    /// The start of the cluster's block of that rank. The agents after these are handed out as they are needed.
+    /// The start of the cluster's block of that rank.
     pub(super) fn start_of(rank: usize) -> Self {
         Self { agent: 2 + rank as Agent, epoch: 1 }
+    }
+}
+
+/// Hands out the agents after those of the fixed [`Stamp`]s, as they are needed.
+pub(super) struct Agents {
+    next: Agent,
+}
+
+impl Agents {
+    /// For a cluster of so many blocks.
+    pub(super) fn new(blocks: usize) -> Self {
+        Self { next: Stamp::start_of(blocks).agent }
+    }
+
+    pub(super) fn fresh(&mut self) -> Agent {
+        self.next += 1;
+        self.next - 1
     }
 }
 
@@ -35,6 +52,13 @@ struct Progress {
     seen: u32,
     /// The last epoch that a proxy fence has followed.
     fenced: u32,
+}
+
+impl Progress {
+    #[inline]
+    fn join(&mut self, other: Self) {
+        *self = Self { seen: self.seen.max(other.seen), fenced: self.fenced.max(other.fenced) };
+    }
 }
 
 /// What is known of each agent.
@@ -49,8 +73,7 @@ impl Clock {
 
     fn raise(&mut self, agent: Agent, to: Progress) {
         self.0.resize(self.0.len().max(agent as usize + 1), Progress::default());
-        let progress = &mut self.0[agent as usize];
-        *progress = Progress { seen: progress.seen.max(to.seen), fenced: progress.fenced.max(to.fenced) };
+        self.0[agent as usize].join(to);
     }
 
     pub(super) fn learn(&mut self, stamp: Stamp) {
@@ -64,7 +87,7 @@ impl Clock {
     pub(super) fn join(&mut self, other: &Self) {
         self.0.resize(self.0.len().max(other.0.len()), Progress::default());
         for (ours, theirs) in self.0.iter_mut().zip(&other.0) {
-            *ours = Progress { seen: ours.seen.max(theirs.seen), fenced: ours.fenced.max(theirs.fenced) };
+            ours.join(*theirs);
         }
     }
 }
@@ -130,6 +153,12 @@ impl Knowledge {
         self.clock.get(agent).fenced >= epoch || self.own(agent).fenced >= epoch
     }
 
+    pub(super) fn learn(&mut self, stamp: Stamp) {
+        if !self.knows(stamp) {
+            Rc::make_mut(&mut self.clock).learn(stamp);
+        }
+    }
+
     pub(super) fn commit(&mut self, queue: Queue) {
         self.queues[queue as usize].closed += 1;
     }
@@ -149,6 +178,7 @@ impl Knowledge {
 
 /// Adds all that the threads know to a clock.
 pub(super) fn release<'a>(threads: impl Iterator<Item = &'a mut Knowledge>, into: &mut Clock) {
+    // Neighbours often share a clock, which is then joined only once.
     let mut joined = std::ptr::null();
     for thread in threads {
         if joined != Rc::as_ptr(&thread.clock) {
@@ -156,7 +186,9 @@ pub(super) fn release<'a>(threads: impl Iterator<Item = &'a mut Knowledge>, into
             into.join(&thread.clock);
         }
         for queue in &thread.queues {
-            queue.agent.inspect(|&agent| into.raise(agent, queue.progress));
+            if let Some(agent) = queue.agent {
+                into.raise(agent, queue.progress);
+            }
         }
         thread.tick();
     }

@@ -1,11 +1,11 @@
 //! Transaction barriers, which count arrivals and bytes, phase after phase.
 
-use super::access::{Actor, Deed, Home, Place};
-use super::cluster::{Cluster, Flow, running};
-use super::history::{Effect, Record};
+use super::access::{Actor, Deed};
+use super::cluster::{Cluster, Flow};
 use super::order::{self, Agent, Clock, Queue, Stamp};
+use super::place::{Home, Place};
 use super::report::{Fault, Outcome};
-use super::warp::{Lanes, Warp};
+use super::warp::{Lanes, Site, Warp};
 use crate::ir::ValueId;
 use crate::{Barrier, Space};
 
@@ -18,19 +18,30 @@ const MOST_BARRIERS: usize = 1 << 13;
 pub(super) struct TransactionBarrier {
     /// Its epochs are: initialised, published by a fence, and then the end of each phase.
     agent: Agent,
-    init: (Record, Place),
+    place: Place,
+    /// Who initialised it.
+    maker: Site,
+    /// The arrivals that each phase needs.
     arrivals: u32,
-    /// The arrivals that the current phase still needs.
-    pub pending: u32,
+    /// Those that the current phase still needs.
+    pending: u32,
     /// The bytes that it expects, less those that have come.
-    pub balance: i64,
+    balance: i64,
     /// The number of the current phase.
-    pub phase: u32,
-    /// What all arrivals have released, and what those of the phases that have ended have.
+    phase: u32,
+    /// What all arrivals have released.
     gathered: Clock,
+    /// What those of the phases that have ended have.
     released: Clock,
-    /// For each warp that has waited in the current phase, its wait and each of its lanes' stamps then.
-    waits: Vec<(Record, Vec<Stamp>)>,
+    /// The latest wait of each warp that has passed one in the current phase.
+    waits: Vec<Wait>,
+}
+
+/// Some lanes of a warp that have passed a wait together.
+struct Wait {
+    /// The first of them.
+    site: Site,
+    stamps: Vec<Stamp>,
 }
 
 impl TransactionBarrier {
@@ -45,6 +56,26 @@ impl TransactionBarrier {
     fn end_of(&self, phase: u32) -> Stamp {
         Stamp { agent: self.agent, epoch: 3 + phase }
     }
+
+    /// The end of the phase so many before the current one, if there has been such a phase.
+    fn end_before(&self, phases: u32) -> Option<Stamp> {
+        self.phase.checked_sub(phases).map(|phase| self.end_of(phase))
+    }
+
+    /// What keeps the current phase from ending, for people.
+    pub(super) fn shortfall(&self) -> String {
+        format!("phase {} lacks {} arrivals and {} bytes", self.phase, self.pending, self.balance)
+    }
+
+    /// Starts the next phase. Its parity is the one that the waits of the last were waiting to see change, so this
+    /// gives any of those that could still be under way.
+    fn end_phase(&mut self) -> Option<Site> {
+        self.gathered.learn(self.end_of(self.phase));
+        self.released.clone_from(&self.gathered);
+        (self.phase, self.pending) = (self.phase + 1, self.arrivals);
+        let is_late = |wait: &Wait| !wait.stamps.iter().any(|&stamp| self.gathered.knows(stamp));
+        self.waits.drain(..).find(is_late).map(|wait| wait.site)
+    }
 }
 
 impl Cluster<'_> {
@@ -55,30 +86,27 @@ impl Cluster<'_> {
             return Err(self.fail(Fault::StepLimit, warp, message));
         }
         for lane in warp.lanes.iter() {
-            let place = Place::new(Space::Shared, warp.get(address, lane), warp.rank());
-            let actor = self.actor(warp, lane, Queue::Own);
-            self.touch_aligned(&actor, place, 8, Deed::Write(TAG << 32 | self.barriers.len() as u128))?;
-            let arrivals = match warp.get(arrivals, lane) {
-                count if Barrier::ARRIVALS.contains(&count) => count as u32,
-                count => {
-                    let message = format!("a barrier cannot count {count} arrivals");
-                    return Err(self.fail(Fault::Undefined, warp, message));
-                }
-            };
+            let place = Place::shared(warp.get(address, lane), warp.rank);
+            let (actor, bits) = (self.actor(warp, lane, Queue::Own), TAG << 32 | self.barriers.len() as u128);
+            self.touch_aligned(&actor, place, Barrier::BYTES, Deed::Write(bits))?;
+            let arrivals = warp.get(arrivals, lane);
+            if !Barrier::ARRIVALS.contains(&arrivals) {
+                let message = format!("a barrier cannot count {arrivals} arrivals");
+                return Err(self.fail(Fault::Undefined, warp, message));
+            }
             let barrier = TransactionBarrier {
-                agent: self.new_agent(),
-                init: (self.record(&actor, place, 0, Effect::Write), place),
-                arrivals,
-                pending: arrivals,
+                agent: self.agents.fresh(),
+                place,
+                maker: actor.site,
+                arrivals: arrivals as u32,
+                pending: arrivals as u32,
                 balance: 0,
                 phase: 0,
                 gathered: Clock::default(),
                 released: Clock::default(),
                 waits: Vec::new(),
             };
-            order::update([&mut self.threads[actor.thread]].into_iter(), |clock| {
-                clock.learn(barrier.initialised())
-            });
+            self.threads[warp.thread(lane)].learn(barrier.initialised());
             self.barriers.push(barrier);
         }
         Ok(())
@@ -86,47 +114,11 @@ impl Cluster<'_> {
 
     pub(super) fn fence_barrier_init(&mut self, warp: &Warp) {
         for barrier in &self.barriers {
-            let thread = usize::from(barrier.init.0.thread);
-            let is_running = thread / warp.size == warp.index && warp.lanes.has(thread % warp.size);
-            if is_running && !self.threads[thread].knows(barrier.published()) {
-                order::update([&mut self.threads[thread]].into_iter(), |clock| {
-                    clock.learn(barrier.published())
-                });
+            let maker = barrier.maker.thread();
+            if maker / warp.size == warp.index && warp.lanes.has(maker % warp.size) {
+                self.threads[maker].learn(barrier.published());
             }
         }
-    }
-
-    /// The index of the barrier at a place, if one is there.
-    pub(super) fn barrier_at(&mut self, place: Place) -> Option<usize> {
-        let Home::Shared(rank) = place.home else { return None };
-        let shared = &mut *self.blocks.get_mut(rank)?.shared;
-        let offset =
-            u64::try_from(place.offset).ok().filter(|offset| offset % 8 == 0 && *offset < shared.bytes)?;
-        let bits = shared.chunk(offset).get(offset as u32 % 16, 8);
-        Some(bits as u32 as usize).filter(|&index| bits >> 32 == TAG && index < self.barriers.len())
-    }
-
-    /// The index of the barrier that a lane uses, which must be known to have been initialised.
-    fn use_barrier(&mut self, warp: &Warp, lane: usize, place: Place) -> Outcome<usize> {
-        let actor = self.direct_actor(warp, lane, Space::ReadOnly);
-        let Some(index) = self.barrier_at(place) else {
-            let message = "no barrier has been initialised here, or it has been overwritten".into();
-            return Err(self.fail_at(Fault::Uninitialised, &actor, place, message));
-        };
-        if !self.threads[actor.thread].knows(self.barriers[index].initialised()) {
-            self.report_barrier(
-                Fault::Race,
-                index,
-                &actor,
-                "nothing orders a barrier's use after its initialisation",
-            )?;
-        }
-        Ok(index)
-    }
-
-    fn report_barrier(&mut self, fault: Fault, index: usize, actor: &Actor, message: &str) -> Outcome {
-        let init @ (_, place) = self.barriers[index].init;
-        self.report(fault, &[init, (self.record(actor, place, 0, Effect::Read), place)], message)
     }
 
     pub(super) fn arrive(
@@ -138,27 +130,24 @@ impl Cluster<'_> {
     ) -> Outcome {
         let space = if remote { Space::Cluster } else { Space::Shared };
         for lane in warp.lanes.iter() {
-            let place = Place::new(space, warp.get(address, lane), warp.rank());
-            let index = self.use_barrier(warp, lane, place)?;
+            let place = Place::new(space, warp.get(address, lane), warp.rank);
+            let index = self.find_barrier(warp.site(lane), place)?;
             let actor = self.actor(warp, lane, Queue::Own);
-            if let Home::Shared(rank) = place.home
-                && rank != warp.rank()
-            {
-                self.visit(self.record(&actor, place, 0, Effect::Read), place, rank)?;
-            } else {
-                // Another block may have learnt the phase from a copy's bytes, which release nothing.
-                self.check_phase(index, &actor)?;
+            match place.home {
+                // Its phase is not checked: another block may have learnt it from a copy's bytes, which release nothing.
+                Home::Shared(rank) if rank != warp.rank => self.visit(&actor, place, rank)?,
+                _ => self.check_phase(index, actor.site)?,
             }
             let barrier = &mut self.barriers[index];
-            let Some(pending) = barrier.pending.checked_sub(1) else {
+            if barrier.pending == 0 {
                 let message =
                     format!("a phase with all its arrivals still expects {} bytes", barrier.balance);
-                return Err(self.fail_at(Fault::TransactionCount, &actor, place, message));
-            };
-            barrier.pending = pending;
+                return Err(self.fail(Fault::TransactionCount, actor.site.at(place), message));
+            }
+            barrier.pending -= 1;
             barrier.balance += bytes.map_or(0, |bytes| warp.get(bytes, lane) as i64);
-            order::release([&mut self.threads[actor.thread]].into_iter(), &mut barrier.gathered);
-            self.settle(index, &actor)?;
+            order::release([&mut self.threads[warp.thread(lane)]].into_iter(), &mut barrier.gathered);
+            self.settle(index, actor.site)?;
         }
         Ok(())
     }
@@ -168,108 +157,64 @@ impl Cluster<'_> {
         &mut self,
         warp: &Warp,
         lane: usize,
-        barrier: Place,
+        place: Place,
         bytes: u64,
         write: impl FnOnce(&mut Self, Actor) -> Outcome,
     ) -> Outcome {
-        let index = self.use_barrier(warp, lane, barrier)?;
+        let site = warp.site(lane);
+        let index = self.find_barrier(site, place)?;
         let barrier = &self.barriers[index];
-        let stamp = barrier.end_of(barrier.phase);
-        let actor =
-            Actor { thread: warp.thread(lane), step: warp.step, stamp, by_proxy: false, is_queued: true };
-        if !self.threads[actor.thread].knows(barrier.published()) {
+        let actor = Actor { is_queued: true, ..Actor::new(warp, lane, barrier.end_of(barrier.phase)) };
+        if !self.threads[site.thread()].knows(barrier.published()) {
             let message =
                 "no fence lies between a barrier's initialisation and an asynchronous write that signals it";
-            self.report_barrier(Fault::MissingFence, index, &actor, message)?;
+            self.report_barrier(Fault::MissingFence, index, site, message)?;
         }
-        self.check_phase(index, &actor)?;
+        self.check_phase(index, site)?;
         write(self, actor)?;
         self.barriers[index].balance -= bytes as i64;
-        self.settle(index, &actor)
-    }
-
-    /// What is meant for a phase must follow the end of the one before.
-    fn check_phase(&mut self, index: usize, actor: &Actor) -> Outcome {
-        let barrier = &self.barriers[index];
-        if barrier.phase == 0 || self.threads[actor.thread].knows(barrier.end_of(barrier.phase - 1)) {
-            return Ok(());
-        }
-        self.report_barrier(
-            Fault::Race,
-            index,
-            actor,
-            "this could be counted in the barrier's previous phase",
-        )
-    }
-
-    /// Ends the phase if nothing is missing from it.
-    fn settle(&mut self, index: usize, actor: &Actor) -> Outcome {
-        let barrier = &mut self.barriers[index];
-        if barrier.pending == 0 && barrier.balance < 0 {
-            let (place, message) =
-                (barrier.init.1, format!("a phase gets {} bytes more than it expects", -barrier.balance));
-            return Err(self.fail_at(Fault::TransactionCount, actor, place, message));
-        }
-        if barrier.pending == 0 && barrier.balance == 0 {
-            barrier.gathered.learn(barrier.end_of(barrier.phase));
-            barrier.released.clone_from(&barrier.gathered);
-            (barrier.phase, barrier.pending) = (barrier.phase + 1, barrier.arrivals);
-            // The parity is now again what those waits were waiting to see change.
-            let is_late =
-                |(_, lanes): &(Record, Vec<Stamp>)| !lanes.iter().any(|&lane| barrier.gathered.knows(lane));
-            if let Some((wait, _)) = std::mem::take(&mut barrier.waits).into_iter().find(is_late) {
-                let place = barrier.init.1;
-                let events = [(wait, place), (self.record(actor, place, 0, Effect::Read), place)];
-                self.report(
-                    Fault::Race,
-                    &events,
-                    "a wait could miss its phase, since the next can end without it",
-                )?;
-            }
-        }
-        Ok(())
+        self.settle(index, site)
     }
 
     pub(super) fn wait_barrier(&mut self, warp: &Warp, address: ValueId, parity: ValueId) -> Outcome<Flow> {
-        let mut waiters: Vec<(usize, Lanes)> = Vec::new();
+        // Each run of lanes that name one barrier.
+        let mut runs: Vec<(usize, Lanes)> = Vec::new();
         for lane in warp.lanes.iter() {
-            let place = Place::new(Space::Shared, warp.get(address, lane), warp.rank());
-            let index = self.use_barrier(warp, lane, place)?;
-            match warp.get(parity, lane) {
-                parity @ 2.. => {
-                    return Err(self.fail(Fault::Undefined, warp, format!("{parity} is no parity")));
-                }
-                parity if parity == u64::from(self.barriers[index].phase % 2) => return Ok(Flow::Retry),
-                _ => {}
+            let place = Place::shared(warp.get(address, lane), warp.rank);
+            let (index, parity) = (self.find_barrier(warp.site(lane), place)?, warp.get(parity, lane));
+            if parity > 1 {
+                return Err(self.fail(Fault::Undefined, warp, format!("{parity} is no parity")));
             }
-            match waiters.last_mut() {
-                Some((last, lanes)) if *last == index => lanes.0 |= 1 << lane,
-                _ => waiters.push((index, Lanes(1 << lane))),
+            if parity == u64::from(self.barriers[index].phase % 2) {
+                return Ok(Flow::Retry);
+            }
+            match runs.last_mut() {
+                Some((last, lanes)) if *last == index => *lanes = lanes.with(lane),
+                _ => runs.push((index, Lanes::NONE.with(lane))),
             }
         }
-        for (index, lanes) in waiters {
-            // Parity cannot tell a phase from the one two before it, unless that is known to be over.
-            let barrier = &self.barriers[index];
-            if let Some(earlier) = barrier.phase.checked_sub(2)
-                && let Some(lane) =
-                    lanes.iter().find(|&lane| !self.threads[warp.thread(lane)].knows(barrier.end_of(earlier)))
-            {
-                let actor = self.direct_actor(warp, lane, Space::ReadOnly);
-                self.report_barrier(
-                    Fault::Race,
-                    index,
-                    &actor,
-                    "a wait could be satisfied two phases early",
-                )?;
-            }
-            let actors: Vec<_> = lanes.iter().map(|lane| self.actor(warp, lane, Queue::Own)).collect();
-            let wait = self.record(&actors[0], self.barriers[index].init.1, 0, Effect::Read);
-            let TransactionBarrier { waits, released, .. } = &mut self.barriers[index];
-            waits.retain(|(earlier, _)| earlier.thread != wait.thread);
-            waits.push((wait, actors.iter().map(|actor| actor.stamp).collect()));
-            order::update(running(&mut self.threads, &Warp { lanes, ..*warp }), |clock| clock.join(released));
+        for (index, lanes) in runs {
+            self.pass_wait(&Warp { lanes, ..*warp }, index)?;
         }
         Ok(Flow::Next)
+    }
+
+    fn pass_wait(&mut self, warp: &Warp, index: usize) -> Outcome {
+        // Parity cannot tell a phase from the one two before it, unless that is known to be over.
+        if let Some(earlier) = self.barriers[index].end_before(2)
+            && let Some(lane) =
+                warp.lanes.iter().find(|&lane| !self.threads[warp.thread(lane)].knows(earlier))
+        {
+            let message = "a wait could be satisfied two phases early";
+            self.report_barrier(Fault::Race, index, warp.site(lane), message)?;
+        }
+        let stamps = warp.lanes.iter().map(|lane| self.actor(warp, lane, Queue::Own).stamp).collect();
+        let (site, TransactionBarrier { waits, released, .. }) =
+            (warp.site(warp.lanes.first()), &mut self.barriers[index]);
+        waits.retain(|earlier| earlier.site.thread() != site.thread());
+        waits.push(Wait { site, stamps });
+        order::update(warp.running(&mut self.threads), |clock| clock.join(released));
+        Ok(())
     }
 
     pub(super) fn check_transactions_ended(&mut self) -> Outcome {
@@ -278,6 +223,61 @@ impl Cluster<'_> {
             missing @ 1.. => format!("the block ends while a barrier still expects {missing} bytes"),
             excess => format!("a barrier gets {} bytes that no arrival expects", -excess),
         };
-        self.report(Fault::TransactionCount, &[barrier.init], &message)
+        self.report(Fault::TransactionCount, &[barrier.maker.at(barrier.place)], &message)
+    }
+
+    /// The index of the barrier at a place, if one is there.
+    pub(super) fn barrier_at(&mut self, place: Place) -> Option<usize> {
+        let Home::Shared(rank) = place.home else { return None };
+        let shared = &mut *self.blocks.get_mut(rank)?.shared;
+        if place.offset % i64::from(Barrier::BYTES) != 0 || !shared.holds(place.offset, Barrier::BYTES.into())
+        {
+            return None;
+        }
+        let bits = shared.chunk(place.offset as u64).get(place.in_chunk(), Barrier::BYTES);
+        Some(bits as u32 as usize).filter(|&index| bits >> 32 == TAG && index < self.barriers.len())
+    }
+
+    /// The same for a thread that uses it, and so must know that it has been initialised.
+    fn find_barrier(&mut self, user: Site, place: Place) -> Outcome<usize> {
+        let Some(index) = self.barrier_at(place) else {
+            let message = "no barrier has been initialised here, or it has been overwritten";
+            return Err(self.fail(Fault::Uninitialised, user.at(place), message));
+        };
+        if !self.threads[user.thread()].knows(self.barriers[index].initialised()) {
+            let message = "nothing orders a barrier's use after its initialisation";
+            self.report_barrier(Fault::Race, index, user, message)?;
+        }
+        Ok(index)
+    }
+
+    /// What is meant for a phase must follow the end of the one before.
+    fn check_phase(&mut self, index: usize, user: Site) -> Outcome {
+        if self.barriers[index].end_before(1).is_none_or(|end| self.threads[user.thread()].knows(end)) {
+            return Ok(());
+        }
+        self.report_barrier(Fault::Race, index, user, "this could be counted in the barrier's previous phase")
+    }
+
+    /// Ends the phase if nothing is missing from it.
+    fn settle(&mut self, index: usize, user: Site) -> Outcome {
+        let barrier = &mut self.barriers[index];
+        let place = barrier.place;
+        match (barrier.pending, barrier.balance) {
+            (0, 0) => barrier.end_phase().map_or(Ok(()), |late| {
+                let message = "a wait could miss its phase, since the next can end without it";
+                self.report(Fault::Race, &[late.at(place), user.at(place)], message)
+            }),
+            (0, excess @ ..0) => {
+                let message = format!("a phase gets {} bytes more than it expects", -excess);
+                Err(self.fail(Fault::TransactionCount, user.at(place), message))
+            }
+            _ => Ok(()),
+        }
+    }
+
+    fn report_barrier(&mut self, fault: Fault, index: usize, user: Site, message: &str) -> Outcome {
+        let TransactionBarrier { maker, place, .. } = self.barriers[index];
+        self.report(fault, &[maker.at(place), user.at(place)], message)
     }
 }

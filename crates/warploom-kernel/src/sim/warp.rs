@@ -3,6 +3,7 @@
 use std::cell::Cell;
 
 use super::code::Code;
+use super::order::Knowledge;
 use crate::Type;
 use crate::ir::{Binary, Comparison, Expr, Instruction, ValueId, eval};
 
@@ -11,6 +12,8 @@ use crate::ir::{Binary, Comparison, Expr, Instruction, ValueId, eval};
 pub(super) struct Lanes(pub u128);
 
 impl Lanes {
+    pub(super) const NONE: Self = Self(0);
+
     pub(super) fn all(size: usize) -> Self {
         Self(u128::MAX >> (128 - size))
     }
@@ -28,6 +31,19 @@ impl Lanes {
         self.0.trailing_zeros() as usize
     }
 
+    pub(super) fn count(self) -> u32 {
+        self.0.count_ones()
+    }
+
+    pub(super) fn with(self, lane: usize) -> Self {
+        Self(self.0 | 1 << lane)
+    }
+
+    #[inline]
+    pub(super) fn without(self, others: Self) -> Self {
+        Self(self.0 & !others.0)
+    }
+
     pub(super) fn filter(self, keep: impl Fn(usize) -> bool) -> Self {
         Self(self.iter().fold(0, |kept, lane| kept | u128::from(keep(lane)) << lane))
     }
@@ -42,6 +58,28 @@ impl Lanes {
     }
 }
 
+/// One thread at one step. Every access leaves one behind, so it is kept small.
+#[derive(Clone, Copy)]
+pub(super) struct Site {
+    /// The index in the grid of its cluster's first block.
+    pub first_block: u32,
+    step: u32,
+    thread: u16,
+}
+
+impl Site {
+    #[inline]
+    pub(super) fn step(self) -> usize {
+        self.step as usize
+    }
+
+    /// The thread's index in its cluster.
+    #[inline]
+    pub(super) fn thread(self) -> usize {
+        self.thread.into()
+    }
+}
+
 /// One register of every lane, as bits extended by zeros.
 pub(super) type Row = [Cell<u64>];
 
@@ -50,7 +88,11 @@ pub(super) type Row = [Cell<u64>];
 pub(super) struct Warp<'a> {
     pub code: &'a Code<'a>,
     pub file: &'a [Cell<u64>],
-    /// The index in the cluster.
+    /// The index in the grid of its cluster's first block.
+    pub first_block: u32,
+    /// The rank of its block in the cluster.
+    pub rank: usize,
+    /// Its index in the cluster.
     pub index: usize,
     pub size: usize,
     pub step: usize,
@@ -94,10 +136,18 @@ impl<'a> Warp<'a> {
         self.index * self.size + lane
     }
 
-    /// The rank of its block in the cluster.
     #[inline]
-    pub(super) fn rank(&self) -> usize {
-        self.thread(0) / self.code.kernel.threads as usize
+    pub(super) fn site(&self, lane: usize) -> Site {
+        Site { first_block: self.first_block, step: self.step as u32, thread: self.thread(lane) as u16 }
+    }
+
+    /// What each running lane knows, out of what all of the cluster's threads do.
+    pub(super) fn running<'t>(
+        &self,
+        threads: &'t mut [Knowledge],
+    ) -> impl Iterator<Item = &'t mut Knowledge> + use<'t> {
+        let (lanes, all) = (self.lanes, &mut threads[self.thread(0)..][..self.size]);
+        all.iter_mut().enumerate().filter_map(move |(lane, thread)| lanes.has(lane).then_some(thread))
     }
 
     pub(super) fn is_whole(&self) -> bool {

@@ -1,0 +1,194 @@
+//! Fragments: their slots in a warp's registers, and their way to and from memory.
+
+use warploom_core::{Scalar, element};
+
+use super::access::Deed;
+use super::cluster::Cluster;
+use super::memory::CHUNK;
+use super::order::Queue;
+use super::place::Place;
+use super::report::{Fault, Outcome};
+use super::warp::{Row, Warp, map};
+use crate::ir::{FragmentAccess, FragmentId, FragmentType, ValueId, eval};
+use crate::{Atom, Major, Role, Space};
+
+/// What a warp has done to a fragment.
+#[derive(Clone, Copy, Default)]
+pub(super) struct FragmentState {
+    pub is_set: bool,
+    /// Whether a fence has followed its last access by anything but a multiply.
+    pub is_fenced: bool,
+}
+
+/// An operand as it lies in memory: lines of contiguous elements, which move in runs of up to a chunk.
+#[derive(Clone, Copy)]
+pub(super) struct Lines {
+    count: u32,
+    length: u32,
+    pub major: Major,
+    element_bytes: u32,
+    pub run_bytes: u32,
+}
+
+/// Where a run of [`Lines`] starts.
+#[derive(Clone, Copy)]
+pub(super) struct Run {
+    pub line: u32,
+    pub byte: u32,
+}
+
+impl Lines {
+    pub(super) fn new(atom: &Atom, role: Role, major: Major) -> Self {
+        let ([rows, columns], element_bytes) = (atom.extent(role), atom.dtype(role).bytes());
+        let (count, length) = if major == Major::Inner { (rows, columns) } else { (columns, rows) };
+        Self { count, length, major, element_bytes, run_bytes: (length * element_bytes).min(CHUNK as u32) }
+    }
+
+    pub(super) fn bytes(self) -> u64 {
+        (self.count * self.length * self.element_bytes).into()
+    }
+
+    pub(super) fn runs(self) -> impl Iterator<Item = Run> {
+        let bytes = (0..self.length * self.element_bytes).step_by(self.run_bytes as usize);
+        (0..self.count).flat_map(move |line| bytes.clone().map(move |byte| Run { line, byte }))
+    }
+
+    /// Gives `set` each element of a run's bits, with its index in the operand.
+    #[inline]
+    pub(super) fn unpack(self, run: Run, mut bits: u128, set: &mut impl FnMut(usize, u64)) {
+        for index in self.indices(run) {
+            set(index, bits as u64 & ones(self.element_bytes));
+            bits >>= 8 * self.element_bytes;
+        }
+    }
+
+    /// The reverse of [`Self::unpack`].
+    #[inline]
+    fn pack(self, run: Run, get: impl Fn(usize) -> u64) -> u128 {
+        self.indices(run)
+            .rev()
+            .fold(0, |bits, index| bits << (8 * self.element_bytes) | u128::from(get(index)))
+    }
+
+    /// The index in the operand, counted row by row, of each element of a run.
+    #[inline]
+    fn indices(self, Run { line, byte }: Run) -> impl DoubleEndedIterator<Item = usize> {
+        let (across, along) = if self.major == Major::Inner { (self.length, 1) } else { (1, self.count) };
+        let first = line * across + byte / self.element_bytes * along;
+        (0..self.run_bytes / self.element_bytes).map(move |element| (first + element * along) as usize)
+    }
+}
+
+/// The bits of an element of so many bytes.
+#[inline]
+pub(super) fn ones(bytes: u32) -> u64 {
+    u64::MAX >> (64 - 8 * bytes)
+}
+
+impl<'a> Warp<'a> {
+    /// A fragment's slots, each for all lanes. They hold the bits of its elements as memory would.
+    pub(super) fn fragment(&self, fragment: FragmentId) -> &'a Row {
+        let registers = &self.code.fragments[fragment.index()];
+        &self.file[registers.start * self.size..registers.end * self.size]
+    }
+
+    pub(super) fn slot(&self, fragment: FragmentId, slot: u32) -> &'a Row {
+        self.register(self.code.fragments[fragment.index()].start + slot as usize)
+    }
+
+    pub(super) fn fragment_type(&self, fragment: FragmentId) -> &'a FragmentType {
+        &self.code.kernel.fragments[fragment.index()]
+    }
+
+    /// All ones are a NaN in every floating-point type.
+    pub(super) fn poison_fragments(&self) {
+        for (index, FragmentType { atom, role }) in (0..).zip(&self.code.kernel.fragments) {
+            let poison = ones(atom.dtype(*role).bytes());
+            self.fragment(FragmentId(index)).iter().for_each(|cell| cell.set(poison));
+        }
+    }
+}
+
+impl Cluster<'_> {
+    pub(super) fn fill(&mut self, warp: &Warp, fragment: FragmentId, value: ValueId) -> Outcome {
+        let FragmentType { atom, role } = warp.fragment_type(fragment);
+        if atom.is_opaque() && !warp.is_whole() {
+            return Err(self.fail(Fault::Divergence, warp, "only some lanes fill an opaque fragment"));
+        }
+        let (ty, bits) = (warp.code.kernel.type_of(value), self.uniform(&[*warp], value, "the value")?);
+        let number = if ty.is_float() {
+            Scalar::Float(eval::to_float(ty, bits))
+        } else {
+            Scalar::Integer(eval::to_integer(ty, bits) as i64)
+        };
+        let (dtype, mut bytes) = (atom.dtype(*role), [0; 8]);
+        element::write(dtype, number, &mut bytes[..dtype.bytes() as usize]);
+        for slot in warp.fragment(fragment).chunks(warp.size) {
+            warp.lanes.iter().for_each(|lane| slot[lane].set(u64::from_le_bytes(bytes)));
+        }
+        self.mark_set(warp, fragment);
+        Ok(())
+    }
+
+    pub(super) fn get_slot(&mut self, warp: &Warp, fragment: FragmentId, slot: u32) {
+        map(warp.result(0), [warp.slot(fragment, slot)], |[bits]| bits);
+        self.warps[warp.index].fragments[fragment.index()].is_fenced = false;
+    }
+
+    pub(super) fn set_slot(&mut self, warp: &Warp, fragment: FragmentId, slot: u32, value: ValueId) {
+        warp.assign(warp.slot(fragment, slot), warp.row(value));
+        self.mark_set(warp, fragment);
+    }
+
+    pub(super) fn load_fragment(&mut self, warp: &Warp, access: &FragmentAccess) -> Outcome {
+        let ((lines, place), cells) = (self.request_fragment(warp, access)?, warp.fragment(access.fragment));
+        for (index, run) in lines.runs().enumerate() {
+            let actor = self.reader(warp, index % warp.size, access.space);
+            let bits = self.touch_aligned(&actor, place(run), lines.run_bytes, Deed::READ)?;
+            lines.unpack(run, bits, &mut |index, element| cells[index].set(element));
+        }
+        self.mark_set(warp, access.fragment);
+        Ok(())
+    }
+
+    pub(super) fn store_fragment(&mut self, warp: &Warp, access: &FragmentAccess) -> Outcome {
+        let ((lines, place), cells) = (self.request_fragment(warp, access)?, warp.fragment(access.fragment));
+        for (index, run) in lines.runs().enumerate() {
+            // Nobody knows which lane moves which element, so a store is given other lanes than a load.
+            let actor = self.actor(warp, (index + 1) % warp.size, Queue::Own);
+            let bits = lines.pack(run, |index| cells[index].get());
+            self.touch_aligned(&actor, place(run), lines.run_bytes, Deed::Write(bits))?;
+        }
+        Ok(())
+    }
+
+    /// The lines of a fragment in memory, and the place of each of their runs. It counts as one request.
+    fn request_fragment(
+        &mut self,
+        warp: &Warp,
+        access: &FragmentAccess,
+    ) -> Outcome<(Lines, impl Fn(Run) -> Place + use<>)> {
+        let FragmentAccess { fragment, space, address, offset, pitch, major } = *access;
+        let FragmentType { atom, role } = warp.fragment_type(fragment);
+        let start = self.uniform(&[*warp], address, "the address")?.wrapping_add_signed(offset.into());
+        let pitch = self.uniform(&[*warp], pitch, "the pitch")?;
+        let (lines, rank) = (Lines::new(atom, *role, major), warp.rank);
+        if !pitch.is_multiple_of(lines.run_bytes.into()) {
+            let message = format!("the pitch of {pitch} bytes is not a multiple of {}", lines.run_bytes);
+            return Err(self.fail(Fault::Misaligned, warp, message));
+        }
+        let place = move |Run { line, byte }| {
+            Place::new(space, start.wrapping_add(u64::from(line) * pitch + u64::from(byte)), rank)
+        };
+        if space == Space::Shared {
+            self.count_shared(warp, lines.bytes());
+        } else {
+            self.count_global(warp, lines.runs().map(|run| (place(run), lines.run_bytes)));
+        }
+        Ok((lines, place))
+    }
+
+    fn mark_set(&mut self, warp: &Warp, fragment: FragmentId) {
+        self.warps[warp.index].fragments[fragment.index()] = FragmentState { is_set: true, is_fenced: false };
+    }
+}

@@ -1,0 +1,219 @@
+//! The multiply of any atom, driven by the atom's record.
+
+use warploom_core::{DType, element};
+
+use super::access::Deed;
+use super::cluster::{Cluster, Flow};
+use super::fragment::{Lines, Run, ones};
+use super::order::Queue;
+use super::place::Place;
+use super::report::{Fault, Outcome};
+use super::warp::Warp;
+use crate::ir::{FactorSource, FragmentId, ValueId, eval};
+use crate::{Major, Role, Swizzle, Type};
+
+impl<'a> Cluster<'a> {
+    pub(super) fn fence_multiplies(&mut self, warp: &Warp) {
+        let state = &mut self.warps[warp.index];
+        state.last_fence = warp.step;
+        state.fragments.iter_mut().for_each(|fragment| fragment.is_fenced = true);
+    }
+
+    pub(super) fn multiply(
+        &mut self,
+        warp: &Warp<'a>,
+        sum: FragmentId,
+        [a, b]: [&FactorSource; 2],
+        keep: Option<ValueId>,
+    ) -> Outcome<Flow> {
+        let atom = &warp.fragment_type(sum).atom;
+        let Some(group) = self.gather(warp, atom.threads)? else { return Ok(Flow::Park) };
+        let keeps = keep.map_or(Ok(1), |keep| self.uniform(&group, keep, "whether to keep the sum"))? != 0;
+        for member in &group {
+            if atom.completes_later() {
+                self.check_fenced(member, sum, a)?;
+            }
+            self.check_set(member, [a, b], keeps.then_some(sum))?;
+            self.warps[member.index].fragments[sum.index()].is_set = true;
+        }
+        let (a, b) = (self.factor(&group, sum, Role::A, a)?, self.factor(&group, sum, Role::B, b)?);
+
+        let [m, n, k] = atom.shape.map(|size| size as usize);
+        let mut products = Vec::with_capacity(m * n);
+        for row in a.chunks_exact(k) {
+            products.extend(b.chunks_exact(k).map(|column| dot(row, column)));
+        }
+        let ty = Type::holding(atom.input);
+        for (member, slot, elements) in slots(&group, sum, Role::Sum) {
+            for (cell, &element) in member.slot(sum, slot).iter().zip(elements) {
+                let (old, product) = (if keeps { cell.get() } else { 0 }, products[element as usize]);
+                cell.set(if ty.is_float() {
+                    eval::from_float(ty, eval::to_float(ty, old) + product)
+                } else {
+                    old.wrapping_add_signed(product as i64) & ty.mask()
+                });
+            }
+        }
+        Ok(self.move_on(warp, group.iter().map(|member| member.index)))
+    }
+
+    /// A multiply that completes later needs a fence after all else that has touched its registers.
+    fn check_fenced(&mut self, warp: &Warp, sum: FragmentId, a: &FactorSource) -> Outcome {
+        let state = &self.warps[warp.index];
+        let since_fence = state.last_fence..warp.step;
+        let is_fresh =
+            |word: &ValueId| warp.code.defined[word.index()].is_some_and(|step| since_fence.contains(&step));
+        let message = if !state.fragments[sum.index()].is_fenced {
+            "no fence lies between a sum's last use and this multiply"
+        } else if matches!(a, FactorSource::Words(words) if words.iter().any(is_fresh)) {
+            "no fence lies between the making of A and this multiply"
+        } else {
+            return Ok(());
+        };
+        self.report(Fault::MissingFence, &[warp.into()], message)
+    }
+
+    fn check_set(&mut self, warp: &Warp, factors: [&FactorSource; 2], addend: Option<FragmentId>) -> Outcome {
+        let fragments = factors.into_iter().filter_map(|factor| match *factor {
+            FactorSource::Fragment(fragment) => Some(fragment),
+            _ => None,
+        });
+        if fragments.chain(addend).all(|read| self.warps[warp.index].fragments[read.index()].is_set) {
+            return Ok(());
+        }
+        self.report(Fault::Uninitialised, &[warp.into()], "a fragment is read before it is set")
+    }
+
+    /// A factor's elements, row by row. An f64 holds each of them, and any atom's integer sums, exactly.
+    fn factor(
+        &mut self,
+        group: &[Warp],
+        sum: FragmentId,
+        role: Role,
+        source: &FactorSource,
+    ) -> Outcome<Vec<f64>> {
+        let atom = &group[0].fragment_type(sum).atom;
+        let mut elements = vec![0.0; atom.extent(role).iter().product::<u32>() as usize];
+        let set = |index: usize, bits| elements[index] = decode(atom.input, bits);
+        match *source {
+            FactorSource::Fragment(fragment) => {
+                let cells = elements.iter_mut().zip(group[0].fragment(fragment));
+                cells.for_each(|(element, cell)| *element = decode(atom.input, cell.get()));
+            }
+            FactorSource::Words(ref words) => self.read_words(group, sum, role, words, set)?,
+            FactorSource::Shared { descriptor, major } => {
+                let descriptor = self.uniform(group, descriptor, "the descriptor")?;
+                self.read_shared(group, Lines::new(atom, role, major), descriptor, set)?;
+            }
+        }
+        Ok(elements)
+    }
+
+    /// Gives `set` the index and the bits of each element of a factor that the lanes hold.
+    fn read_words(
+        &mut self,
+        group: &[Warp],
+        sum: FragmentId,
+        role: Role,
+        words: &[ValueId],
+        mut set: impl FnMut(usize, u64),
+    ) -> Outcome {
+        let atom = &group[0].fragment_type(sum).atom;
+        let width = atom.input.bytes();
+        let mut seen = vec![None; atom.extent(role).iter().product::<u32>() as usize];
+        for (member, slot, elements) in slots(group, sum, role) {
+            // An f64 takes two words. For narrower elements these are the same one.
+            let byte = slot * width;
+            let [low, high] = [byte, byte + width - 1].map(|byte| member.row(words[byte as usize / 4]));
+            for (lane, &element) in elements.iter().enumerate() {
+                let bits = (low[lane].get() | high[lane].get() << 32) >> (byte % 4 * 8) & ones(width);
+                match seen[element as usize].replace(bits) {
+                    None => set(element as usize, bits),
+                    Some(earlier) if earlier == bits => {}
+                    Some(_) => {
+                        let message =
+                            format!("lanes that hold the same element of {role:?} give it different values");
+                        return Err(self.fail(Fault::Undefined, member, message));
+                    }
+                }
+            }
+        }
+        Ok(())
+    }
+
+    /// The same for a factor in shared memory.
+    fn read_shared(
+        &mut self,
+        group: &[Warp],
+        lines: Lines,
+        descriptor: u64,
+        mut set: impl FnMut(usize, u64),
+    ) -> Outcome {
+        // The warps share one agent. Each one reads all of the tile, as each must know that it is ready.
+        let agent = self.actor(&group[0], 0, Queue::Multiplies).stamp.agent;
+        let mut actors = Vec::new();
+        for member in group {
+            member
+                .running(&mut self.threads)
+                .for_each(|thread| _ = thread.stamp(Queue::Multiplies, || agent));
+            actors.push(self.actor(member, 0, Queue::Multiplies));
+        }
+        for run in lines.runs() {
+            let place = Place::shared(locate(descriptor, lines.major, run).into(), group[0].rank);
+            let bits = actors
+                .iter()
+                .try_fold(0, |_, actor| self.touch(actor, place, lines.run_bytes, Deed::READ))?;
+            lines.unpack(run, bits, &mut set);
+        }
+        self.count_shared(&group[0], lines.bytes());
+        Ok(())
+    }
+}
+
+/// Each warp's each slot of an operand of a sum's atom, with the index of the element that each lane holds there.
+fn slots<'g, 'a>(
+    group: &'g [Warp<'a>],
+    sum: FragmentId,
+    role: Role,
+) -> impl Iterator<Item = (&'g Warp<'a>, u32, &'a [u32])> {
+    let holders = (0..).flat_map(move |slot| group.iter().map(move |member| (member, slot)));
+    let elements = group[0].code.elements[sum.index()][role as usize].chunks(group[0].size);
+    holders.zip(elements).map(|((member, slot), elements)| (member, slot, elements))
+}
+
+/// The shared address of a run, by the PTX ISA's canonical layouts for `wgmma`.
+fn locate(descriptor: u64, major: Major, Run { line, byte }: Run) -> u32 {
+    // Each field has 14 bits, and counts units of 16 bytes.
+    let [start, leading, stride] = [0, 16, 32].map(|bit| (descriptor >> bit) as u32 % (1 << 14) * 16);
+    let swizzle =
+        [Swizzle::None, Swizzle::Bytes128, Swizzle::Bytes64, Swizzle::Bytes32][(descriptor >> 62) as usize];
+    let is_exchanged = major == Major::Outer && swizzle == Swizzle::None;
+    let (across_lines, along_line) = if is_exchanged { (leading, stride) } else { (stride, leading) };
+    let width = swizzle.bytes();
+    let in_group = line % 8 * width + byte % width;
+    swizzle.apply(start + line / 8 * across_lines + byte / width * along_line + in_group)
+}
+
+#[inline]
+fn decode(dtype: DType, bits: u64) -> f64 {
+    /// The bits of an f32 that the matrix unit reads as tf32.
+    const TF32: u32 = !0x1FFF;
+    match dtype {
+        DType::F16 => half::f16::from_bits(bits as u16).to_f64_const(),
+        DType::I8 => (bits as i8).into(),
+        DType::BF16 => f32::from_bits((bits as u32) << 16).into(),
+        DType::TF32 => f32::from_bits(bits as u32 & TF32).into(),
+        _ => element::read_f64(dtype, &bits.to_le_bytes()[..dtype.bytes() as usize]),
+    }
+}
+
+/// Summed as four chains, which keeps the processor's adders busy.
+#[inline]
+fn dot(a: &[f64], b: &[f64]) -> f64 {
+    let ((a, a_rest), (b, b_rest)) = (a.as_chunks::<4>(), b.as_chunks::<4>());
+    let mut sums = [a_rest.iter().zip(b_rest).fold(0.0, |sum, (a, b)| sum + a * b), 0.0, 0.0, 0.0];
+    for (a, b) in a.iter().zip(b) {
+        sums = [sums[0] + a[0] * b[0], sums[1] + a[1] * b[1], sums[2] + a[2] * b[2], sums[3] + a[3] * b[3]];
+    }
+    (sums[0] + sums[1]) + (sums[2] + sums[3])
+}
