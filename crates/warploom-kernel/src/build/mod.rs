@@ -248,7 +248,7 @@ impl Builder {
         self.thread() % self.target.hardware.warp_size
     }
 
-    /// The warp's index in its block. Ask for it where all of the warp's lanes are running.
+    /// The warp's index in its block.
     #[track_caller]
     pub fn warp(&self) -> Value<'_> {
         self.special(Special::Warp)

@@ -81,7 +81,7 @@ impl<'k> Barrier<'k> {
 }
 
 impl Builder {
-    /// Waits for every thread of the block, and orders their accesses to memory.
+    /// Waits for every thread of the block to reach this very barrier, and orders their accesses to memory.
     #[track_caller]
     pub fn barrier(&self) {
         self.effect(Op::BlockBarrier);
@@ -93,7 +93,8 @@ impl Builder {
         self.effect(Op::WarpBarrier);
     }
 
-    /// The same for the so many threads, in whole warps, that use barrier `id`, from 1 to 15.
+    /// The same for the so many threads, in whole warps, that use barrier `id`, from 1 to 15. They may meet from
+    /// different branches.
     #[track_caller]
     pub fn named_barrier<'k>(&'k self, id: impl Operand<'k>, threads: u32) {
         self.named(id, threads, true);

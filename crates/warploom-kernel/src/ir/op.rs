@@ -192,7 +192,7 @@ pub(crate) enum Op {
 
     /// Collective. Orders the memory accesses of a warp's lanes.
     WarpBarrier,
-    /// Waits for every thread of the block, and orders their memory accesses.
+    /// Waits for every thread of the block to reach this instruction, and orders their memory accesses.
     BlockBarrier,
     /// Collective. Arrives at barrier `id` (a `u32`, 1 to 15), which opens when so many threads have; and may wait
     /// for that. Accesses before arriving are ordered before those after waiting.

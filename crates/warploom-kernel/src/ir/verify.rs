@@ -46,7 +46,8 @@ fn check_limits(kernel: &Kernel, target: &Target) -> Result<()> {
         kernel.shared_bytes(),
         hardware.shared_per_block
     );
-    let bytes = |parameter: &Parameter| if *parameter == Parameter::TensorMap { 192 } else { 8 };
+    // A tensor map has 128 bytes, and is aligned to 64.
+    let bytes = |parameter: &Parameter| if *parameter == Parameter::TensorMap { 128 + 64 } else { 8 };
     ensure!(
         kernel.parameters.iter().map(bytes).sum::<usize>() <= PARAMETER_BYTES,
         Unsupported,

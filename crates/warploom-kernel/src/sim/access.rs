@@ -79,7 +79,7 @@ impl Cluster<'_> {
         }
     }
 
-    /// A lane reading that space. No write may follow a read of read-only memory.
+    /// A lane reading that space. A read of read-only memory is ordered with nothing.
     #[inline]
     pub(super) fn reader(&mut self, warp: &Warp, lane: usize, space: Space) -> Actor {
         match space {

@@ -7,7 +7,6 @@ use super::order::{self, Clock, Stamp};
 use super::report::{Fault, Outcome};
 use super::transaction::TransactionBarrier;
 use super::warp::{Site, Warp};
-use crate::Capability;
 use crate::ir::ValueId;
 
 /// The barriers that a block has. The first is that of all its threads, and the rest are the named ones.
@@ -60,10 +59,9 @@ impl Cluster<'_> {
     }
 
     pub(super) fn block_barrier(&mut self, warp: &Warp) -> Outcome<Flow> {
-        // Only hardware that counts arrivals lets the warps of a block meet from different places in the code.
+        // Every target takes this to be one instruction for the whole block. Only named barriers join different ones.
         if let Some(first) = self.blocks[warp.rank].gates[0].arrivals.first()
             && first.site.step() != warp.step
-            && !self.grid.target.has(Capability::NamedBarriers)
         {
             let warps = [first.site.into(), warp.into()];
             return Err(self.fail_among(
@@ -117,11 +115,14 @@ impl Cluster<'_> {
         Ok(self.move_on(warp, waiting))
     }
 
-    /// A barrier counts whoever comes, so a warp must not come before the last round is known to be over.
+    /// A barrier counts whoever comes, so a warp may come only once a round, when it knows the last to be over.
     fn check_round(&mut self, warp: &Warp, id: usize) -> Outcome {
         let gate = &self.blocks[warp.rank].gates[id];
         let unknown = gate.opened.filter(|&(round, _)| !self.threads[warp.thread(0)].knows(round));
-        let Some((_, earlier)) = unknown else { return Ok(()) };
+        let own = gate.arrivals.iter().find(|arrival| arrival.warp == warp.index);
+        let Some(earlier) = unknown.map(|(_, site)| site).or(own.map(|arrival| arrival.site)) else {
+            return Ok(());
+        };
         let message = format!("a warp could be counted in an earlier round of barrier {id}");
         self.report(Fault::Race, &[earlier.into(), warp.into()], &message)
     }

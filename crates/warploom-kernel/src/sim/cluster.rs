@@ -34,6 +34,8 @@ pub(super) struct WarpState {
     pub is_parked: bool,
     /// The lanes that entered each open branch and loop, outermost first.
     pub entered: Vec<Lanes>,
+    /// The lanes that have set each variable.
+    pub assigned: Vec<Lanes>,
     pub fragments: Vec<FragmentState>,
     /// The step of its latest fence of multiplies.
     pub last_fence: usize,
@@ -86,6 +88,7 @@ impl<'a> Cluster<'a> {
             lanes: Lanes::all(kernel.warp_size as usize),
             is_parked: false,
             entered: Vec::new(),
+            assigned: vec![Lanes::NONE; kernel.variables.len()],
             fragments: vec![FragmentState::default(); kernel.fragments.len()],
             last_fence: 0,
             budget: warpgroup::first_budget(kernel, grid.target),

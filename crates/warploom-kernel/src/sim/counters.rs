@@ -116,7 +116,7 @@ impl Cluster<'_> {
         let (traffic, mut sectors) = (&mut steps[warp.step], Vec::new());
         for (place, bytes) in pieces {
             traffic.global_bytes += u64::from(bytes);
-            sectors.push(place.offset.div_euclid(SECTOR));
+            sectors.push((place.home, place.offset.div_euclid(SECTOR)));
         }
         sectors.sort_unstable();
         sectors.dedup();

@@ -4,7 +4,7 @@ use super::cluster::Cluster;
 use super::place::{Home, Place};
 use super::report::{Event, Fault, Finding, Outcome, Stopped};
 use super::warp::{Site, Warp};
-use crate::ir::{Expr, FragmentId, FragmentType, Op};
+use crate::ir::{FragmentId, FragmentType, Op};
 use crate::{Argument, Barrier};
 
 /// A thread that a finding names, with the memory that it touches, if any. It becomes an [`Event`].
@@ -37,7 +37,6 @@ impl From<&Warp<'_>> for Witness {
 /// What people call an operation.
 pub(super) fn operation_name(op: &Op) -> &'static str {
     match op {
-        Op::Pure(Expr::Special(_)) => "index query",
         Op::Pure(_) | Op::Get(_) | Op::Set(..) | Op::GetSlot(..) | Op::SetSlot(..) => "arithmetic",
         Op::If { .. } => "branch",
         Op::For { .. } | Op::While { .. } => "loop",

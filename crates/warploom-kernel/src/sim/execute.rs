@@ -6,7 +6,7 @@ use super::order::{self, Queue, Stamp};
 use super::place::{self, SHARED_BASE};
 use super::report::{Fault, Outcome};
 use super::warp::{Lanes, Warp, map};
-use crate::ir::{Expr, Op, Special, ValueId};
+use crate::ir::{Expr, Op, Special, ValueId, VariableId};
 
 impl<'a> Cluster<'a> {
     pub(super) fn step(&mut self, warp: &mut Warp<'a>) -> Outcome<Flow> {
@@ -55,8 +55,8 @@ impl<'a> Cluster<'a> {
         }
         match *op {
             Op::Pure(ref expr) => self.compute(warp, expr),
-            Op::Get(variable) => map(warp.result(0), [warp.register(variable.index())], |[bits]| bits),
-            Op::Set(variable, value) => warp.assign(warp.register(variable.index()), warp.row(value)),
+            Op::Get(variable) => self.get(warp, variable)?,
+            Op::Set(variable, value) => self.set(warp, variable, value),
             Op::If { .. } | Op::For { .. } | Op::While { .. } => unreachable!("control flow is flattened"),
 
             Op::Load(ref access) => self.load(warp, access)?,
@@ -146,6 +146,28 @@ impl<'a> Cluster<'a> {
         }
     }
 
+    /// A variable that was made in a branch has no value in the lanes that did not take it.
+    #[inline]
+    fn get(&mut self, warp: &Warp, variable: VariableId) -> Outcome {
+        map(warp.result(0), [warp.register(variable.index())], |[bits]| bits);
+        let unset = warp.lanes.without(self.warps[warp.index].assigned[variable.index()]);
+        if unset.is_empty() {
+            return Ok(());
+        }
+        self.report(
+            Fault::Uninitialised,
+            &[warp.site(unset.first()).into()],
+            "a variable is read before it is set",
+        )
+    }
+
+    #[inline]
+    fn set(&mut self, warp: &Warp, variable: VariableId, value: ValueId) {
+        warp.assign(warp.register(variable.index()), warp.row(value));
+        let assigned = &mut self.warps[warp.index].assigned[variable.index()];
+        *assigned = assigned.union(warp.lanes);
+    }
+
     fn shuffle(&mut self, warp: &Warp, value: ValueId, source: ValueId) -> Outcome {
         for lane in warp.lanes.iter() {
             let source = warp.get(source, lane);
@@ -180,8 +202,7 @@ impl<'a> Cluster<'a> {
 fn is_collective(op: &Op) -> bool {
     matches!(
         op,
-        Op::Pure(Expr::Special(Special::Warp))
-            | Op::LoadMatrices { .. }
+        Op::LoadMatrices { .. }
             | Op::StoreMatrices { .. }
             | Op::Shuffle { .. }
             | Op::Elect

@@ -150,7 +150,9 @@ fn conflict(old: &Record, new: &Record, knowledge: &Knowledge) -> Option<Conflic
     if old.bytes & new.bytes == 0 || (old.effect == Effect::Atomic && new.effect == Effect::Atomic) {
         return None;
     }
-    let is_ordered = !is_out_of_reach(old, new) && knowledge.knows(old.stamp);
+    // A read-only load may be served by a cache that no write reaches, or be hoisted above any barrier.
+    let is_read_only = new.effect == Effect::Read && new.stamp == Stamp::NEVER;
+    let is_ordered = !is_read_only && !is_out_of_reach(old, new) && knowledge.knows(old.stamp);
     // Reads need the fence too: on an H100 an arrival can overtake them, and let a tensor load spoil their data.
     let crosses_proxies = new.by_proxy && !old.by_proxy;
     let is_safe = is_ordered && (!crosses_proxies || knowledge.knows_fenced(old.stamp));

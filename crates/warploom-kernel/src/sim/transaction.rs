@@ -2,6 +2,7 @@
 
 use super::access::{Actor, Deed};
 use super::cluster::{Cluster, Flow};
+use super::history::Effect;
 use super::order::{self, Agent, Clock, Queue, Stamp};
 use super::place::{Home, Place};
 use super::report::{Fault, Outcome};
@@ -133,6 +134,7 @@ impl Cluster<'_> {
             let place = Place::new(space, warp.get(address, lane), warp.rank);
             let index = self.find_barrier(warp.site(lane), place)?;
             let actor = self.actor(warp, lane, Queue::Own);
+            self.note_use(&actor, place);
             match place.home {
                 // Its phase is not checked: another block may have learnt it from a copy's bytes, which release nothing.
                 Home::Shared(rank) if rank != warp.rank => self.visit(&actor, place, rank)?,
@@ -171,6 +173,7 @@ impl Cluster<'_> {
             self.report_barrier(Fault::MissingFence, index, site, message)?;
         }
         self.check_phase(index, site)?;
+        self.note_use(&actor, place);
         write(self, actor)?;
         self.barriers[index].balance -= bytes as i64;
         self.settle(index, site)
@@ -208,7 +211,12 @@ impl Cluster<'_> {
             let message = "a wait could be satisfied two phases early";
             self.report_barrier(Fault::Race, index, warp.site(lane), message)?;
         }
-        let stamps = warp.lanes.iter().map(|lane| self.actor(warp, lane, Queue::Own).stamp).collect();
+        let mut stamps = Vec::with_capacity(warp.size);
+        for lane in warp.lanes.iter() {
+            let actor = self.actor(warp, lane, Queue::Own);
+            self.note_use(&actor, self.barriers[index].place);
+            stamps.push(actor.stamp);
+        }
         let (site, TransactionBarrier { waits, released, .. }) =
             (warp.site(warp.lanes.first()), &mut self.barriers[index]);
         waits.retain(|earlier| earlier.site.thread() != site.thread());
@@ -249,6 +257,15 @@ impl Cluster<'_> {
             self.report_barrier(Fault::Race, index, user, message)?;
         }
         Ok(index)
+    }
+
+    /// Leaves a read of a barrier's bytes in their history, so that whatever overwrites them must come after it.
+    fn note_use(&mut self, actor: &Actor, place: Place) {
+        let Home::Shared(rank) = place.home else { return };
+        let history = &mut self.blocks[rank].shared.chunk(place.offset as u64).history;
+        let record = actor.record(place, Barrier::BYTES, Effect::Read);
+        // A fence can publish a barrier without ordering the write of its bytes, so `find_barrier` judges that.
+        history.add(self.memory.launch, record, &self.threads[actor.site.thread()]);
     }
 
     /// What is meant for a phase must follow the end of the one before.

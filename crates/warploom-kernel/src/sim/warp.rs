@@ -35,6 +35,11 @@ impl Lanes {
         self.0.count_ones()
     }
 
+    #[inline]
+    pub(super) fn union(self, others: Self) -> Self {
+        Self(self.0 | others.0)
+    }
+
     pub(super) fn with(self, lane: usize) -> Self {
         Self(self.0 | 1 << lane)
     }

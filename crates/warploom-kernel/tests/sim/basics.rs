@@ -30,6 +30,12 @@ fn lanes_branch_and_loop_each_their_own_way_in_warps_of_any_size() {
 }
 
 #[test]
+fn any_lane_may_ask_for_its_warp() {
+    let case = Case::new("sm_80", 1, 64, |k| k.when(k.lane().eq(3), || give(64, k.warp())));
+    assert_eq!([case.output()[3], case.output()[35]], [0, 1]);
+}
+
+#[test]
 fn a_masked_load_gives_zero_and_touches_nothing() {
     let case = Case::new("sm_80", 1, 32, |k| {
         give(32, k.load(Space::ReadOnly, DType::U32, word(0, k.thread() + 4090), k.thread().lt(6)));

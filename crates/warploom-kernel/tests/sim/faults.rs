@@ -84,6 +84,32 @@ fn read_only_memory_may_not_be_written_even_by_its_reader() {
 }
 
 #[test]
+fn no_barrier_makes_a_write_visible_to_a_read_only_load() {
+    let build = |space| {
+        Case::new("sm_80", 1, 32, |k| {
+            k.store(Space::Global, DType::U32, word(0, k.thread()), k.thread() + 100, true);
+            k.barrier();
+            give(32, k.load(space, DType::U32, word(0, k.thread() ^ 1), true));
+        })
+    };
+    assert_eq!(build(Space::Global).output()[..2], [101, 100]);
+    assert!(build(Space::ReadOnly).finding(Fault::Race).message.contains("read-only"));
+}
+
+#[test]
+fn a_variable_that_is_made_in_a_branch_is_unset_in_the_other_lanes() {
+    let build = |readers: u32| {
+        Case::new("sm_80", 1, 32, |k| {
+            let mut made = None;
+            k.when(k.thread().lt(5), || made = Some(k.variable(Type::U32, 7)));
+            k.when(k.thread().lt(readers), || give(32, made.unwrap().get()));
+        })
+    };
+    assert_eq!(build(5).output()[4], 7);
+    assert_eq!(build(6).finding(Fault::Uninitialised).events[0].thread, 5);
+}
+
+#[test]
 fn only_the_words_that_are_used_must_be_initialised() {
     let build = |used: usize| {
         Case::new("sm_80", 1, 32, |k| {
@@ -121,8 +147,30 @@ fn a_barrier_that_not_all_threads_reach_is_found() {
     Case::new("sm_80", 1, 64, |k| k.when(k.thread().lt(40), || k.barrier())).finding(Fault::Divergence);
     let stuck = Case::new("sm_80", 1, 64, |k| k.when(k.thread().lt(32), || k.barrier()));
     assert!(stuck.finding(Fault::Deadlock).to_string().contains("32 of 64 threads"));
-    let split = Case::new("vulkan", 1, 64, |k| k.if_else(k.thread().lt(32), || k.barrier(), || k.barrier()));
-    split.finding(Fault::Divergence);
+}
+
+#[test]
+fn only_a_named_barrier_lets_warps_meet_from_different_branches() {
+    let split = |target, barrier: fn(&Builder)| {
+        Case::new(target, 1, 128, |k| k.if_else(k.thread().lt(64), || barrier(k), || barrier(k)))
+    };
+    for target in ["sm_80", "gfx942", "vulkan"] {
+        assert!(
+            split(target, Builder::barrier).finding(Fault::Divergence).message.contains("different barriers")
+        );
+    }
+    split("sm_80", |k| k.named_barrier(1, 128)).output();
+}
+
+#[test]
+fn a_warp_may_not_be_counted_twice_in_one_round() {
+    let case = Case::new("sm_80", 1, 64, |k| {
+        k.when(k.warp().eq(0), || {
+            k.named_arrive(1, 64);
+            k.named_barrier(1, 64);
+        });
+    });
+    assert!(case.finding(Fault::Race).message.contains("earlier round of barrier 1"));
 }
 
 #[test]

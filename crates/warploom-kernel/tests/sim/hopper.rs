@@ -209,6 +209,23 @@ fn an_arrival_must_follow_the_end_of_the_phase_before() {
 }
 
 #[test]
+fn a_barrier_s_bytes_may_be_overwritten_only_after_its_last_use() {
+    let uses: [fn(Barrier); 2] = [|barrier| barrier.arrive(), |barrier| barrier.wait(1)];
+    for last_use in uses {
+        let case = Case::new("sm_90a", 1, 64, |k| {
+            let bytes = k.shared("barrier", 8, 8);
+            k.when(k.thread().eq(0), || Barrier::at(bytes).init(1));
+            k.barrier();
+            k.when(k.thread().eq(32), || last_use(Barrier::at(bytes)));
+            k.named_barrier(1, 64);
+            k.when(k.thread().eq(0), || poke(bytes, k.thread()));
+        });
+        case.output();
+        assert!(case.mutants().contains(&("named barrier", Some(Fault::Race))));
+    }
+}
+
+#[test]
 fn an_endless_loop_that_initialises_barriers_stops_too() {
     let case = Case::new("sm_90a", 1, 32, |k| k.while_loop(|| k.thread().eq(0), || _ = barriers(k, &[1])));
     assert!(case.finding(Fault::StepLimit).message.contains("8192 initialisations"));

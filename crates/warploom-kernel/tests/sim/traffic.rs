@@ -45,3 +45,12 @@ fn sectors_are_counted_for_each_request() {
         traffic.iter().map(|line| (line.global_requests, line.sectors, line.global_bytes)).collect();
     assert_eq!(lines, [(2, 64, 256), (2, 8, 256)]);
 }
+
+#[test]
+fn lanes_at_the_same_offset_of_different_buffers_touch_different_sectors() {
+    let case = Case::new("sm_80", 1, 32, |k| {
+        let buffer = k.lane().lt(16).select(k.pointer(Buffer::Bound(0)), k.pointer(Buffer::Bound(1)));
+        k.store(Space::Global, DType::U32, buffer + (k.lane() % 16 * 4).to(Type::I64), k.lane(), true);
+    });
+    assert_eq!(case.report().traffic[0].sectors, 4);
+}
