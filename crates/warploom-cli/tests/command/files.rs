@@ -21,8 +21,23 @@ fn a_checkpoint_s_folder_gives_its_plain_arrays_whatever_is_hidden_in_it() {
     folder.write("2.safetensors", safetensors(&[("bias", &[0.5, 0.25])]));
     folder.write("._1.safetensors", b"\0\x05\x16\x07Mac OS X");
     assert_eq!(folder.product(".:v b.npy --bias .:bias").2, [7.5, 1.25]);
-    assert_eq!(ArrayFile::read(folder.path("")).unwrap().names().unwrap(), ["bias", "v"]);
+    assert_eq!(ArrayFile::read(folder.path("")).unwrap().names(), ["bias", "v"]);
     folder.fails("matmul . b.npy", 1, &["name one of bias, v"]);
+}
+
+#[cfg(target_os = "linux")]
+#[test]
+fn an_array_of_a_checkpoint_is_read_without_the_rest_of_its_shard() {
+    let (folder, rest) = (Folder::new(), 1_u64 << 40);
+    let header = serde_json::json!({
+        "v": {"dtype": "U8", "shape": [3], "data_offsets": [0, 3]},
+        "rest": {"dtype": "U8", "shape": [rest], "data_offsets": [3, 3 + rest]},
+    });
+    let header = header.to_string().into_bytes();
+    let start = [&(header.len() as u64).to_le_bytes()[..], &header, &[1, 2, 3]].concat();
+    folder.write_sparse("1.safetensors", &start, start.len() as u64 + rest);
+    let array = ArrayFile::read(folder.path("")).unwrap().array(Some("v")).unwrap();
+    assert_eq!(array.view().unwrap().to_bytes().unwrap(), [1, 2, 3]);
 }
 
 #[test]

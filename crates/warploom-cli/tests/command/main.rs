@@ -48,6 +48,13 @@ impl Folder {
         std::fs::write(self.path(name), contents).unwrap();
     }
 
+    /// A file of that length, which beyond its start takes no room.
+    #[cfg(target_os = "linux")]
+    fn write_sparse(&self, name: &str, start: &[u8], length: u64) {
+        self.write(name, start);
+        std::fs::File::options().write(true).open(self.path(name)).unwrap().set_len(length).unwrap();
+    }
+
     fn read(&self, name: &str) -> Vec<u8> {
         std::fs::read(self.path(name)).unwrap()
     }

@@ -33,6 +33,8 @@ use crate::tensor::Layout;
 use bytes::Bytes;
 pub use checkpoint::load_quantized;
 pub use destination::Destination;
+use npz::Npz;
+use safetensors::Safetensors;
 use shards::Shards;
 #[doc(hidden)]
 pub use whole::{expect_replaceable, replace};
@@ -44,16 +46,16 @@ const FORMATS: &str = ".npy, .npz, .safetensors and .safetensors.index.json";
 pub struct ArrayFile {
     path: PathBuf,
     contents: Contents,
-    /// Opens a shard as this file was opened.
-    load: fn(&Path) -> Result<Bytes>,
+    /// Takes an array from a shard, as this file was opened.
+    from_shard: fn(&Path, &str) -> Result<Array>,
     untyped_bytes: Option<DType>,
 }
 
 #[derive(Clone, Debug)]
 enum Contents {
     Npy(Bytes),
-    Npz(Bytes),
-    Safetensors(Bytes),
+    Npz(Npz),
+    Safetensors(Arc<Safetensors>),
     Checkpoint(Arc<Shards>),
 }
 
@@ -66,12 +68,10 @@ impl Contents {
         refuse_stand_ins(&bytes)?;
         if bytes.starts_with(npy::MAGIC) {
             Ok(Self::Npy(bytes))
-        } else if safetensors::has_header(&bytes) {
-            Ok(Self::Safetensors(bytes))
-        } else if bytes.starts_with(npz::MAGIC) {
-            Ok(Self::Npz(bytes))
-        } else if has_extension(path, "safetensors") {
-            Ok(Self::Safetensors(bytes))
+        } else if bytes.starts_with(npz::MAGIC) && !safetensors::has_header(&bytes) {
+            Npz::new(bytes).map(Self::Npz)
+        } else if safetensors::has_header(&bytes) || has_extension(path, "safetensors") {
+            Safetensors::new(bytes).map(Arc::new).map(Self::Safetensors)
         } else {
             Err(error!(Io, "this is not an array file; the formats that are read are {FORMATS}"))
         }
@@ -79,9 +79,9 @@ impl Contents {
 }
 
 impl ArrayFile {
-    /// Reads the whole file into memory. Of a checkpoint, a shard is read each time that an array in it is taken.
+    /// Reads the whole file into memory. Of a checkpoint, each array is read when it is taken.
     pub fn read(path: impl AsRef<Path>) -> Result<Self> {
-        Self::open(path.as_ref(), Bytes::read)
+        Self::open(path.as_ref(), Bytes::read, safetensors::read)
     }
 
     /// Maps the file into memory, so that only the arrays in use are read and none is copied. A compressed
@@ -92,13 +92,18 @@ impl ArrayFile {
     /// Nothing may write to the file, or to a checkpoint's shards, while this value or an [`Array`] from it lives.
     /// Replacing the file by renaming another over it, as [`Destination`] does, is fine.
     pub unsafe fn map(path: impl AsRef<Path>) -> Result<Self> {
-        // SAFETY: only this file and its shards are given to the closure, and the caller keeps them unchanged.
-        Self::open(path.as_ref(), |path| unsafe { Bytes::map(path) })
+        // SAFETY: only this file and its shards are given to it, and the caller keeps them unchanged.
+        const MAP: fn(&Path) -> Result<Bytes> = |path| unsafe { Bytes::map(path) };
+        Self::open(path.as_ref(), MAP, |shard, name| Safetensors::new(MAP(shard)?)?.array(Some(name)))
     }
 
-    fn open(path: &Path, load: fn(&Path) -> Result<Bytes>) -> Result<Self> {
+    fn open(
+        path: &Path,
+        load: fn(&Path) -> Result<Bytes>,
+        from_shard: fn(&Path, &str) -> Result<Array>,
+    ) -> Result<Self> {
         let contents = Contents::open(path, load).map_err(|error| about(path, &error))?;
-        Ok(Self { path: path.to_owned(), contents, load, untyped_bytes: None })
+        Ok(Self { path: path.to_owned(), contents, from_shard, untyped_bytes: None })
     }
 
     /// Says what untyped single bytes are. NumPy saves fp8 so, and without this such an array is an error.
@@ -108,14 +113,13 @@ impl ArrayFile {
     }
 
     /// The names of its arrays. The array of a `.npy` file has none.
-    pub fn names(&self) -> Result<Vec<String>> {
-        let names = match &self.contents {
-            Contents::Npy(_) => Ok(Vec::new()),
-            Contents::Npz(bytes) => npz::names(bytes),
-            Contents::Safetensors(bytes) => safetensors::names(bytes),
-            Contents::Checkpoint(shards) => Ok(shards.names().map(str::to_owned).collect()),
-        };
-        names.map_err(|error| about(&self.path, &error))
+    pub fn names(&self) -> Vec<String> {
+        match &self.contents {
+            Contents::Npy(_) => Vec::new(),
+            Contents::Npz(archive) => archive.names().map(str::to_owned).collect(),
+            Contents::Safetensors(file) => file.names(),
+            Contents::Checkpoint(shards) => shards.names().map(str::to_owned).collect(),
+        }
     }
 
     /// The array of that name, or the file's only array.
@@ -134,12 +138,9 @@ impl ArrayFile {
             (Contents::Npy(_), Some(name)) => {
                 Err(error!(Invalid, "a .npy file holds one array, with no name; leave out {name:?}"))
             }
-            (Contents::Npz(bytes), _) => npy::decode(&npz::member(bytes, name)?, self.untyped_bytes),
-            (Contents::Safetensors(bytes), _) => safetensors::decode(bytes, name),
-            (Contents::Checkpoint(shards), _) => shards.read(name, |path, name| {
-                let bytes = (self.load)(path)?;
-                refuse_stand_ins(&bytes).and_then(|()| safetensors::decode(&bytes, Some(name)))
-            }),
+            (Contents::Npz(archive), _) => npy::decode(&archive.member(name)?, self.untyped_bytes),
+            (Contents::Safetensors(file), _) => file.array(name),
+            (Contents::Checkpoint(shards), _) => shards.read(name, self.from_shard),
         }
     }
 }
@@ -167,6 +168,7 @@ impl Array {
     }
 
     /// The elements as one axis, in the file's order. Uploading these keeps [`view`](Self::view)'s strides valid.
+    #[doc(hidden)]
     pub fn stored(&self) -> Result<TensorView<'_>> {
         TensorView::from_bytes(&self.bytes, self.dtype, [self.shape.iter().product()])
     }

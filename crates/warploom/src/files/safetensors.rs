@@ -40,6 +40,7 @@ pub(super) fn has_header(contents: &[u8]) -> bool {
 }
 
 /// A file's header, which has been checked against the file's size.
+#[derive(Debug)]
 struct Header {
     metadata: Metadata,
     /// Where the first array starts.
@@ -74,10 +75,6 @@ impl Header {
         Ok(Self { metadata, data })
     }
 
-    fn of(contents: &[u8]) -> Result<Self> {
-        Self::read(contents, contents.len() as u64)
-    }
-
     /// Reads none of the arrays.
     fn open(path: &Path) -> Result<(Self, File)> {
         let (file, mut start) = (File::open(path).map_err(io_error)?, Vec::new());
@@ -89,36 +86,60 @@ impl Header {
 
     /// The wanted array or the only one: its name, what it is, and where it lies in the file.
     fn find(&self, name: Option<&str>) -> Result<(String, &TensorInfo, Range<usize>)> {
-        let tensors = self.metadata.tensors();
-        let name = choose(tensors.keys().map(String::as_str), name)?;
-        let (start, end) = tensors[name].data_offsets;
-        Ok((name.to_owned(), tensors[name], self.data + start..self.data + end))
+        let name = match name.filter(|name| self.metadata.info(name).is_some()) {
+            Some(name) => name.to_owned(),
+            None => choose(self.metadata.offset_keys().iter().map(String::as_str), name)?.to_owned(),
+        };
+        let info = self.metadata.info(&name).expect("the name is one of the header's");
+        let (start, end) = info.data_offsets;
+        Ok((name, info, self.data + start..self.data + end))
     }
 }
 
-pub(super) fn names(contents: &[u8]) -> Result<Vec<String>> {
-    Ok(Header::of(contents)?.metadata.offset_keys())
+/// A whole file, in memory or mapped.
+#[derive(Debug)]
+pub(super) struct Safetensors {
+    header: Header,
+    contents: Bytes,
+}
+
+impl Safetensors {
+    pub(super) fn new(contents: Bytes) -> Result<Self> {
+        refuse_stand_ins(&contents)?;
+        Ok(Self { header: Header::read(&*contents, contents.len() as u64)?, contents })
+    }
+
+    pub(super) fn names(&self) -> Vec<String> {
+        self.header.metadata.offset_keys()
+    }
+
+    pub(super) fn array(&self, name: Option<&str>) -> Result<Array> {
+        let (name, info, place) = self.header.find(name)?;
+        array(&name, info.dtype, &info.shape, &self.contents.slice(place))
+    }
 }
 
 pub(super) fn names_in(path: &Path) -> Result<Vec<String>> {
     Ok(Header::open(path)?.0.metadata.offset_keys())
 }
 
-pub(super) fn decode(contents: &Bytes, name: Option<&str>) -> Result<Array> {
-    let header = Header::of(contents)?;
-    let (name, info, place) = header.find(name)?;
-    array(&name, info.dtype, &info.shape, &contents.slice(place))
+/// Reads one array of a file, and none of the others.
+pub(super) fn read(path: &Path, name: &str) -> Result<Array> {
+    read_as(path, name, |code| code)
 }
 
-/// Reads one array of a file, and none of the others. Bare exponents (E8M0) are read as bytes.
-pub(super) fn read(path: &Path, name: &str) -> Result<Array> {
+/// The same for a part of a quantised layer, whose bare exponents (E8M0) are read as bytes.
+pub(super) fn read_part(path: &Path, name: &str) -> Result<Array> {
+    read_as(path, name, |code| if code == Dtype::F8_E8M0 { Dtype::U8 } else { code })
+}
+
+fn read_as(path: &Path, name: &str, meaning: fn(Dtype) -> Dtype) -> Result<Array> {
     let (header, mut file) = Header::open(path)?;
     let (_, info, place) = header.find(Some(name))?;
     let mut data = bytes::with_capacity(place.len())?;
     file.seek(SeekFrom::Start(place.start as u64)).map_err(io_error)?;
     file.take(place.len() as u64).read_to_end(&mut data).map_err(io_error)?;
-    let code = if info.dtype == Dtype::F8_E8M0 { Dtype::U8 } else { info.dtype };
-    array(name, code, &info.shape, &Bytes::new(data))
+    array(name, meaning(info.dtype), &info.shape, &Bytes::new(data))
 }
 
 fn array(name: &str, code: Dtype, shape: &[usize], data: &Bytes) -> Result<Array> {

@@ -58,7 +58,7 @@ impl Shards {
 
     /// Gives `read` the file and the name of the wanted array, or of the only one.
     pub(super) fn read<T>(&self, name: Option<&str>, read: impl Fn(&Path, &str) -> Result<T>) -> Result<T> {
-        let name = choose(self.names(), name)?;
+        let name = name.filter(|name| self.has(name)).map_or_else(|| choose(self.names(), name), Ok)?;
         let path = self.folder.join(&self.files[name]);
         read(&path, name).map_err(|error| within(&path, &error))
     }

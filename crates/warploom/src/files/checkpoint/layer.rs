@@ -17,7 +17,7 @@ impl Layer<'_> {
         if !self.shards.has(&name) {
             return Ok(None);
         }
-        let array = self.shards.read(Some(&name), safetensors::read)?;
+        let array = self.shards.read(Some(&name), safetensors::read_part)?;
         let wanted = dtypes.iter().map(DType::to_string).collect::<Vec<_>>().join(" or ");
         ensure!(
             dtypes.contains(&array.dtype),

@@ -38,7 +38,7 @@ pub fn load_quantized(checkpoint: impl AsRef<Path>, name: &str) -> Result<Quanti
 impl ArrayFile {
     /// Whether `name` is that of a layer for [`load_quantized`], whose arrays' names go on from it.
     pub fn has_quantized(&self, name: &str) -> bool {
-        let (names, stem) = (self.names().unwrap_or_default(), name.strip_suffix(".weight").unwrap_or(name));
+        let (names, stem) = (self.names(), name.strip_suffix(".weight").unwrap_or(name));
         METHODS.iter().any(|(_, mark, _)| names.contains(&format!("{stem}{mark}")))
     }
 }
