@@ -38,7 +38,6 @@ fn a_closed_pipe_does_not_hide_a_failure() {
 /// Linux enforces these limits, and has files without names.
 #[cfg(target_os = "linux")]
 mod under_limits {
-    use std::fs::File;
     use std::process::Command;
 
     use super::*;
@@ -124,10 +123,8 @@ mod under_limits {
     #[test]
     fn input_past_a_limit_is_refused_without_being_held_in_memory() {
         let folder = Folder::new();
-        let long = |name: &str, start: &[u8], mebibytes: u64| {
-            folder.write(name, start);
-            File::options().write(true).open(folder.path(name)).unwrap().set_len(mebibytes << 20).unwrap();
-        };
+        let long =
+            |name: &str, start: &[u8], mebibytes: u64| folder.write_sparse(name, start, mebibytes << 20);
         long("suite.csv", b"m,n,k,dtype\n", 4096);
         long("index.json", b"{", 4096);
         long("x.npy", b"\x93NUMPY\x02\x00\xff\xff\xff\x7f", 1);
@@ -142,6 +139,11 @@ mod under_limits {
             ("matmul a.npy .:up", "the limit is 16777216"),
             ("matmul random:1x1x1x1x1x1x1x1x1 b.npy", "8"),
             ("check 9000x9000x9000 --target sm_80", "too large to simulate"),
+            ("check 999x8x999x999 --offsets random:999 --target sm_80", "too large to simulate"),
+            (
+                "matmul random:999999x999 random:999x8 --rows random:8 --device sim:sm_80",
+                "too large to simulate",
+            ),
             ("emit 2147483648x8x8 --target sm_80", "sizes are below"),
             (
                 "matmul random:8000x1 random:1x8 --out-shape 99999x99999 --epilogue 'scatter(acc, row)' --device cpu",

@@ -13,6 +13,17 @@ pub(crate) const MOST_BYTES: u64 = 1 << 27;
 /// A copy is misaligned as its original is, up to the alignment that every fresh tensor has.
 const KEPT_ALIGNMENT: u64 = 64;
 
+/// Refuses tensors of so many bytes in all, if that is past the limit.
+pub(crate) fn expect_room(bytes: u64) -> Result<()> {
+    let most = MOST_BYTES >> 20;
+    ensure!(
+        bytes <= MOST_BYTES,
+        Unsupported,
+        "the tensors are too large to simulate. Use {most} MiB or less in all."
+    );
+    Ok(())
+}
+
 #[derive(Default)]
 pub(crate) struct Replica {
     memory: Memory,
@@ -23,12 +34,7 @@ impl Replica {
     /// The address of so many uninitialised bytes.
     pub(crate) fn allocate(&mut self, bytes: u64) -> Result<u64> {
         self.bytes = self.bytes.saturating_add(bytes);
-        ensure!(
-            self.bytes <= MOST_BYTES,
-            Unsupported,
-            "the tensors are too large to simulate. Use {} MiB or less in all.",
-            MOST_BYTES >> 20
-        );
+        expect_room(self.bytes)?;
         self.memory.allocate(bytes)
     }
 

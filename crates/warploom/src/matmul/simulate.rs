@@ -5,7 +5,7 @@ use warploom_kernel::{Program, sim};
 
 use super::Matmul;
 use crate::device::CPU;
-use crate::kernel::replica::{MOST_BYTES, Replica};
+use crate::kernel::replica::{MOST_BYTES, Replica, expect_room};
 use crate::kernel::{Report, SyncPoint};
 use crate::tensor::Region;
 use crate::{Plan, Result, Target, Tensor};
@@ -97,7 +97,10 @@ impl Matmul<'_> {
     /// Refuses a product that is too large to simulate, and names a size that is not. Placeholders will do.
     #[doc(hidden)]
     pub fn fits_simulator(&self) -> Result<()> {
-        fits_simulator(&self.problem()?)
+        fits_simulator(&self.problem()?)?;
+        let outputs = self.fresh_outputs()?;
+        let bytes = self.inputs().chain(&outputs).map(|region| region.layout.span().len() as u64);
+        expect_room(bytes.fold(0, u64::saturating_add))
     }
 }
 
