@@ -10,6 +10,7 @@
 //! A file appears whole or not at all, so processes need no lock. One that is cut, damaged, of another version or
 //! from another device counts as absent. Compiled code is not kept here, since each driver has a cache of its own.
 
+use std::collections::BTreeSet;
 use std::fs::{self, File};
 use std::io::{self, Read, Write};
 use std::path::{Path, PathBuf};
@@ -63,6 +64,14 @@ impl Store {
         let text = io::read_to_string(File::open(path).ok()?.take(LONGEST_ENTRY)).ok()?;
         // The start of a plan may be a plan too, so only the end of the line shows that nothing is missing.
         text.strip_prefix(&heading)?.strip_suffix('\n')?.parse().ok()
+    }
+
+    /// The numbers of rows at which a product of the same other sizes was tuned, on any device.
+    pub(crate) fn rows_like(&self, problem: &Problem) -> BTreeSet<u64> {
+        let rest = format!("x{}x{}-{}-", problem.n, problem.k, problem.compute);
+        let entries = self.folder.iter().flat_map(fs::read_dir).flatten().flatten();
+        let rows = |name: &str| name.split_once(&rest)?.0.rsplit('x').next()?.parse().ok();
+        entries.filter_map(|entry| rows(entry.file_name().to_str()?)).collect()
     }
 
     /// Stores a plan in place of any earlier one, and says where.

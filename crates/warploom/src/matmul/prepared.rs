@@ -113,6 +113,8 @@ impl Prepared {
         operands: &[TensorView<'t>],
         outputs: impl IntoIterator<Item = impl Into<TensorViewMut<'t>>>,
     ) -> Result<()> {
+        let is_plain = self.call.problem.packing.is_none();
+        ensure!(is_plain, Unsupported, "a launch takes no quantised weight; use run_into, which is now warm");
         let outputs: Vec<_> = outputs.into_iter().map(|output| output.into().0).collect();
         let (given, wanted) = (outputs.len(), 1 + self.call.problem.epilogue.extras.len());
         ensure!(given == wanted, Invalid, "the product was prepared with {wanted} outputs, not {given}");

@@ -10,7 +10,8 @@ impl Matmul<'_> {
     /// call waits for the compiler. It runs nothing, so the tensors may be placeholders.
     ///
     /// That takes up to a dozen kernels if A and the output are row-major and no plan is fixed. Other products are
-    /// planned afresh for each size, so only the kernels for A's own rows are compiled.
+    /// planned afresh for each size, so only the kernels for A's own rows are compiled. Those of
+    /// [tuned](Self::tune) plans come on top.
     ///
     /// ```
     /// use warploom::{DType, Device, Matmul, Tensor, TensorView};
@@ -26,6 +27,11 @@ impl Matmul<'_> {
         let problem = self.problem()?;
         let Some(gpu) = device.gpu else { return Ok(()) };
         gpu.build(&problem, gpu.target.plan(&problem, &self.plan)?)?;
+        for &rows in gpu.store.rows_like(&problem).range(..=problem.m) {
+            // A call ignores a stored plan that does not build.
+            let problem = with_rows(&problem, rows);
+            _ = gpu.store.find(&problem, &self.plan).map(|plan| gpu.build(&problem, plan));
+        }
         let Some(weight) = weight_of(&problem).filter(|_| self.plan == Plan::default()) else {
             return Ok(());
         };
@@ -97,11 +103,17 @@ mod tests {
         TensorView::placeholder(DType::BF16, [rows, columns]).unwrap()
     }
 
-    /// How many kernels a warm-up compiles, after which no number of rows may need another.
-    fn kernels_of(product: impl Fn(usize) -> Matmul<'static>) -> usize {
+    /// How many kernels a warm-up compiles, after which no number of rows may need another. At each of `tuned`, a
+    /// plan that the planner never takes is stored first.
+    fn kernels_of(tuned: &[usize], product: impl Fn(usize) -> Matmul<'static>) -> usize {
         let (kernels, cache) = (Arc::default(), tempfile::tempdir().unwrap());
         let recorder = Recorder(warploom_driver::simulate("sm_90a").unwrap(), Arc::clone(&kernels));
         let gpu = Gpu::new("recorder".into(), Box::new(recorder), Ok(cache.path().into()));
+        for (&m, stages) in tuned.iter().zip(2..) {
+            let (problem, odd) = (product(m).problem().unwrap(), format!("atom=mma,stages={stages}"));
+            let plan = gpu.target.plan(&problem, &odd.parse().unwrap()).unwrap();
+            gpu.store.keep(&problem, &Plan::default(), &plan).unwrap();
+        }
         product(8192).warmup(&Device::of(gpu)).unwrap();
         let count = kernels.lock().unwrap().len();
         for m in (1..=40).chain((41..=8192).step_by(67)) {
@@ -113,13 +125,15 @@ mod tests {
 
     #[test]
     fn a_dozen_kernels_serve_any_number_of_rows() {
-        assert!(kernels_of(|m| Matmul::new(matrix(m, 4096), matrix(4096, 4096).t())) <= 12);
-        assert!(kernels_of(|m| Matmul::new(matrix(m, 768), matrix(768, 3072)).bias(matrix(1, 3072))) <= 12);
+        assert!(kernels_of(&[], |m| Matmul::new(matrix(m, 4096), matrix(4096, 4096).t())) <= 12);
+        assert!(
+            kernels_of(&[], |m| Matmul::new(matrix(m, 768), matrix(768, 3072)).bias(matrix(1, 3072))) <= 12
+        );
     }
 
     #[test]
-    fn a_warm_up_covers_an_operand_with_a_number_for_each_row() {
+    fn a_warm_up_covers_tuned_plans_and_an_operand_with_a_number_for_each_row() {
         let scaled = |m| Matmul::new(matrix(m, 4096), matrix(1024, 4096).t()).operand("scale", matrix(m, 1));
-        kernels_of(|m| scaled(m).epilogue(Expr::acc() * Expr::named("scale")));
+        kernels_of(&[1, 24], |m| scaled(m).epilogue(Expr::acc() * Expr::named("scale")));
     }
 }
