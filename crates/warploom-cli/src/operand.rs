@@ -70,6 +70,12 @@ impl Operand {
                     (Err(_), Some(name)) if file.has_quantized(name) => return Self::layer(path, name),
                     (array, _) => array?,
                 };
+                let stem = name.as_deref().and_then(|name| name.strip_suffix(".weight"));
+                if let Some(stem) = stem.filter(|stem| file.has_quantized(stem)) {
+                    tell(format_args!(
+                        "note: {stem}.weight is read without its scales; {stem} is the whole layer"
+                    ));
+                }
                 if array.is_untyped() && array.view()?.dtype() == DType::BF16 {
                     tell(format_args!(
                         "note: {}: its untyped two-byte elements are read as bf16",

@@ -17,7 +17,7 @@ pub(crate) struct QuantizedFlags {
     /// Gives each group a zero point
     #[arg(long, requires = "quantize")]
     zero_points: bool,
-    /// Scales an A of fp8 or i8: one element, Mx1, or one for each row and 128 steps of K
+    /// Scales an A of fp8 or i8: one element, Mx1, or one for each row and 128 steps of K. It is stored transposed if A is
     #[arg(long, value_name = "FILE", requires = "scale_b", conflicts_with = "quantize")]
     scale_a: Option<Source>,
     /// Scales B: one element, 1xN, or one for each block of 128x128. It is stored transposed if B is

@@ -1,6 +1,7 @@
 //! A suite's columns and cells, in a CSV file as a spreadsheet saves it.
 
 use csv::{Reader, ReaderBuilder, StringRecord, Trim};
+use warploom::Plan;
 
 pub(super) const COLUMNS: [&str; 9] =
     ["group", "batch", "m", "n", "k", "dtype", "layout", "epilogue", "plan"];
@@ -37,6 +38,16 @@ impl Cells<'_> {
             .join(",")
             .trim_end_matches(',')
             .into()
+    }
+
+    /// Elsewhere, the rest of a plan without quotes would pass for a note or a group's name.
+    fn expect_whole_plan(&self) -> Result<(), String> {
+        let next =
+            self.names.iter().skip_while(|name| *name != "plan").nth(1).map_or("", |name| self.get(name));
+        match next.contains('=') && !self.get("plan").is_empty() && next.parse::<Plan>().is_ok() {
+            true => Err(format!("{next:.40?} looks like the rest of the plan; put a plan in quotes")),
+            false => Ok(()),
+        }
     }
 
     /// Unnamed columns before the first named one are a margin, or the index that pandas writes.
@@ -78,7 +89,7 @@ pub(super) fn for_each_line(
             Ok(())
         } else {
             let cells = Cells { names: &names, record: &record };
-            cells.expect_no_strays().and_then(|()| visit(cells))
+            cells.expect_whole_plan().and(cells.expect_no_strays()).and_then(|()| visit(cells))
         };
         outcome.map_err(|why| format!("line {}: {why}", so_far.lines().count()))?;
     }

@@ -73,6 +73,7 @@ fn a_mistake_is_named_with_its_line() {
         let message = parse(&CLEAN.replacen(right, wrong, 1)).unwrap_err();
         assert!(message.contains(cause), "{message}");
     }
+    assert!(parse("m,n,k,dtype,plan,notes\n1,2,3,f16,atom=mma,stages=3").unwrap_err().contains("in quotes"));
     assert!(decode(b"Gr\xf6\xdfe\nm,n,k,dtype\n1,2,3,f32").unwrap_err().contains("CSV UTF-8"));
 }
 

@@ -187,6 +187,7 @@ fn fp8_blocks_have_the_config_s_size_though_the_edges_are_partial_and_the_shards
     folder.write("model.safetensors.index.json", json!({ "weight_map": shards }).to_string());
     expect(&folder, &[192, 160], want);
     assert_eq!(folder.product("random:2x160 model.safetensors.index.json:up").1, [2, 192]);
+    assert!(folder.succeeds("matmul random:192 .:up.weight").1.contains("without its scales"));
 }
 
 #[test]

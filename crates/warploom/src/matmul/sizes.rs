@@ -41,6 +41,7 @@ impl Sizes {
                 "{option} is for a gated product; use swiglu, geglu, or gate and up in an epilogue"
             );
         }
+        ensure!(!is_gated || sizes.n.is_some(), Invalid, "a gated product pairs columns, but B is a vector");
         if let Some(up) = up {
             ensure!(!matmul.interleaved, Invalid, "a separate up weight is not interleaved with the gate's");
             ensure!(

@@ -191,6 +191,10 @@ fn what_does_not_fit_is_refused_with_the_numbers() {
         ),
         (two_rows().activation(Activation::Swiglu), "a gated product pairs B's columns, but B has 3"),
         (
+            Matmul::new(pair, pair).up(pair).activation(Activation::Swiglu),
+            "a gated product pairs columns, but B is a vector",
+        ),
+        (
             sums(&[0.0; 4]).activation(Activation::Geglu).bias(pair),
             "bias has shape [2], which does not broadcast to gate and up together, [1, 4]",
         ),
