@@ -135,6 +135,13 @@ def test_later_hooks_and_new_children_see_the_stock_computation():
     assert_close(mlp(x), mlp[2](first.tanh()))
 
 
+def test_a_switch_may_be_any_truth_value():
+    layer, x = nn.Linear(4, 4), torch.randn(3, 4)
+    want = layer(x)
+    accelerate(layer, constant_weights=None, batch_invariant=1)
+    assert_close(layer(x), want)
+
+
 def gated():
     return Lookalike(lambda m, x: m.down_proj(m.act_fn(m.gate_proj(x)) * m.up_proj(x)))
 

@@ -21,5 +21,5 @@ def test_what_jax_forbids_is_refused():
         warploom.matmul(a, a, out=jnp.zeros((2, 2)))
     with pytest.raises(TypeError, match="the result is float64"), pytest.warns(UserWarning):
         warploom.matmul(a, a, out_dtype="float64")
-    with pytest.raises(TypeError, match=r"a must be .*Tracer"):
+    with pytest.raises(TypeError, match="JAX is tracing a; call Warploom outside jit"):
         jax.jit(warploom.matmul)(a, a)

@@ -136,6 +136,7 @@ def test_a_mistake_names_its_cause():
         (lambda: warploom.quantize(x, "nf4"), ValueError, "int4, int8"),
         (lambda: warploom.quantize(x, group_size=20), ValueError, "multiple of 32"),
         (lambda: warploom.quantize([[1.0]]), TypeError, "weight must be .* not list"),
+        (lambda: warploom.QuantizedWeight.stack([x]), TypeError, "list of QuantizedWeights"),
         (lambda: warploom.matmul(x, weight), TypeError, "give it to linear"),
         (lambda: warploom.linear(x.astype(np.float64), weight), ValueError, "takes f16, bf16 or f32"),
         (lambda: warploom.QuantizedWeight("v0", weight.data).dequantize(), ValueError, "quantise it again"),

@@ -62,6 +62,42 @@ def test_writing_out_is_noticed_by_autograd(normal):
         loss.backward()
 
 
+def test_a_tensor_as_out_of_another_library_s_product_does_not_spoil_a_gradient():
+    a, out, weight = np.ones((3, 3), np.float32), torch.ones(3, 3), torch.ones(3, 3, requires_grad=True)
+    loss = (weight * out).sum()
+    warploom.matmul(a, a, out=out)
+    with pytest.raises(RuntimeError, match="modified by an inplace operation"):
+        loss.backward()
+    with pytest.raises(ValueError, match="out requires a gradient"):
+        warploom.matmul(a, a, out=weight)
+
+
+def test_a_frozen_layer_lets_its_input_be_overwritten(whole, call):
+    x, weight = whole(2, 3).requires_grad_(), whole(3, 3)
+    hidden = x.clone()
+    hidden += call(warploom.linear, hidden, weight)
+    hidden.sum().backward()
+    assert_close(x.grad, 1 + weight.sum(0).expand(2, 3))
+
+
+def test_a_result_of_fp8_has_gradients(whole):
+    x, weight = whole(2, 3).requires_grad_(), whole(4, 3)
+    warploom.linear(x, weight, out_dtype="e4m3").float().sum().backward()
+    assert_close(x.grad, weight.sum(0).expand(2, 3))
+
+
+def test_a_tensor_that_outlived_torch_func_is_recorded(whole):
+    x, weight, kept = whole(2, 3), whole(4, 3).requires_grad_(), []
+    torch.func.grad(lambda x: kept.append(2 * x) or x.sum())(x)
+    warploom.linear(kept[0], weight).sum().backward()
+    assert_close(weight.grad, 2 * x.sum(0).expand(4, 3))
+
+
+def test_numpy_s_numbers_pass_the_dispatcher(whole):
+    a = whole(3, 3).requires_grad_()
+    assert_close(warploom.matmul(a, a, alpha=np.float32(2), out=whole(3, 3)), 2 * a @ a)
+
+
 def test_bad_tensors_are_named(normal):
     a = normal(3, 3)
     with pytest.raises(TypeError, match=r"^weight is no strided array.*$"):
@@ -75,6 +111,12 @@ def test_bad_tensors_are_named(normal):
             warploom.matmul(a, a, out=[a])
         with pytest.raises(TypeError, match="alpha must be a number"):
             warploom.matmul(a, a, alpha=normal(requires_grad=True))
+        with pytest.raises(TypeError, match="beta must be a number"):
+            warploom.matmul(a, a, beta=normal(), out=normal(3, 3))
+        with pytest.raises(TypeError, match="operands"):
+            warploom.matmul(a, a, epilogue="acc", operands=[1])
+        with pytest.raises(TypeError, match="bias is a masked array"):
+            warploom.matmul(a, a, bias=np.ma.masked_less(np.arange(3), 1))
         with pytest.raises(ValueError, match="bias is on meta"):
             warploom.matmul(a, a, bias=torch.empty(3, device="meta"))
 
@@ -103,8 +145,20 @@ def test_gradcheck_passes_twice_over_for_each_activation(normal, activation):
     ],
 )
 def test_gradcheck_passes_for_vectors_and_broadcast_batches(normal, shapes):
-    inputs = [normal(*shape, dtype=float, requires_grad=True) for shape in shapes]
-    assert torch.autograd.gradcheck(warploom.matmul, inputs, fast_mode=True)
+    a, b = (normal(*shape, dtype=float, requires_grad=True) for shape in shapes)
+    assert torch.autograd.gradcheck(warploom.matmul, (a, b), fast_mode=True)
+    assert torch.autograd.gradcheck(warploom.linear, (a, b.mT if b.ndim > 1 else b), fast_mode=True)
+
+
+def test_each_gradient_is_the_same_when_it_alone_is_needed(whole, call):
+    def layer(x, weight, bias, add):
+        return warploom.linear(x, weight, bias, add=add, beta=-2)
+
+    for index in range(4):
+        x, weight, bias, add = inputs = [whole(*shape) for shape in [(2, 3, 5), (4, 5), (4,), (3, 1)]]
+        wanted, grad = inputs[index].requires_grad_(), whole(2, 3, 4)
+        results = call(layer, *inputs), F.linear(x, weight, bias) - 2 * add
+        assert_close(*(torch.autograd.grad(result, wanted, grad) for result in results))
 
 
 def test_forward_mode_gradients_are_refused_and_not_dropped(normal):

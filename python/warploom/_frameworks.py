@@ -91,7 +91,14 @@ def of(array: Any, name: str) -> Framework:
 
 
 def no_array(given: Any, name: str) -> TypeError:
+    if (jax := sys.modules.get("jax")) and isinstance(given, jax.core.Tracer):
+        return TypeError(f"JAX is tracing {name}; call Warploom outside jit, grad and vmap")
     return TypeError(f"{name} must be a NumPy, PyTorch, JAX or CuPy array, not {type(given).__name__}")
+
+
+def refuse_mask(array: Any, name: str) -> None:
+    if hasattr(array, "mask") and hasattr(array, "filled"):
+        raise TypeError(f"{name} is a masked array, and its mask would be ignored; use its .filled()")
 
 
 def export(array: Any, name: str, stream: int) -> tuple[Any, str | None]:
@@ -100,13 +107,12 @@ def export(array: Any, name: str, stream: int) -> tuple[Any, str | None]:
         array = array[...]
     if not hasattr(array, "__dlpack_device__"):
         raise no_array(array, name)
+    refuse_mask(array, name)
     dtype = None
     if hasattr(array, "__torch_function__"):
-        if array.is_neg():
-            raise TypeError(f"{name} is a negated view, which DLPack cannot describe; use its .resolve_neg()")
-        array = array.detach()
-    elif hasattr(array, "mask") and hasattr(array, "filled"):
-        raise TypeError(f"{name} is a masked array, and its mask would be ignored; use its .filled()")
+        import warploom._pytorch
+
+        array = warploom._pytorch.exportable(array, name)
     elif hasattr(array, "__array_interface__") and array.dtype.isbuiltin == 2:
         dtype = array.dtype.name
         if dtype not in _CARRIERS:
@@ -115,12 +121,12 @@ def export(array: Any, name: str, stream: int) -> tuple[Any, str | None]:
     elif hasattr(array, "is_deleted") and name == "out":
         raise ValueError("out is a JAX array, which is read-only")
 
-    device, _ = array.__dlpack_device__()
-    # DLPack forbids 0 on CUDA, where it could mean either of two default streams.
-    consumer = (
-        None if device in _HOST_DEVICES else stream or (_LEGACY_STREAM if device in _CUDA_DEVICES else 0)
-    )
     try:
+        device, _ = array.__dlpack_device__()
+        # DLPack forbids 0 on CUDA, where it could mean either of two default streams.
+        consumer = (
+            None if device in _HOST_DEVICES else stream or (_LEGACY_STREAM if device in _CUDA_DEVICES else 0)
+        )
         try:
             return array.__dlpack__(stream=consumer, max_version=_VERSION, copy=False), dtype
         except TypeError:  # The protocol's way to meet a library from before its version 1.

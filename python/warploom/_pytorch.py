@@ -33,7 +33,7 @@ class PyTorch(Framework):
         if watcher := _watcher(request):
             import warploom.torch._operators as operators
 
-            return operators.product(request, is_eager=watcher == "autograd")
+            return operators.eager_product(request) if watcher == "autograd" else operators.product(request)
         result = _native.product(self, request)
         if request.out is not None:
             torch.autograd.graph.increment_version([x for x in request.outputs() if isinstance(x, Tensor)])
@@ -57,6 +57,17 @@ class PyTorch(Framework):
 
 
 FRAMEWORK = PyTorch()
+
+
+def exportable(tensor: Tensor, name: str) -> Tensor:
+    """What DLPack can take of a tensor in a call that PyTorch may not have seen."""
+    if tensor.is_neg():
+        raise TypeError(f"{name} is a negated view, which DLPack cannot describe; use its .resolve_neg()")
+    if name == "out":
+        if tensor.requires_grad and torch.is_grad_enabled():
+            raise ValueError("out requires a gradient, so the first argument must be a tensor too")
+        torch.autograd.graph.increment_version(tensor)
+    return tensor.detach()
 
 
 def _watcher(request: Request) -> Literal["dispatcher", "autograd"] | None:

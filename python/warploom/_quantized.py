@@ -63,6 +63,8 @@ class QuantizedWeight:
     @staticmethod
     def stack(weights: Sequence["QuantizedWeight"]) -> "QuantizedWeight":
         """Joins weights of one format and shape along a new first axis, as the experts of `grouped_mm`."""
+        if not isinstance(weights, Sequence) or not all(isinstance(x, QuantizedWeight) for x in weights):
+            raise TypeError("weights must be a list of QuantizedWeights, which quantize makes")
         if not weights:
             raise ValueError("there are no weights to stack")
         framework = _frameworks.of(weights[0].data, "data")

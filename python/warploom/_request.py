@@ -34,6 +34,18 @@ class Request(NamedTuple):
     plan: str | None = None
     constant_weight: bool = False
 
+    def is_basic(self) -> bool:
+        """Whether it asks for no more than `activation(alpha * a @ b + beta * add + bias)`."""
+        return (
+            self.up is None
+            and self.rows is None
+            and self.scale_a is None
+            and self.offs is None
+            and self.epilogue is None
+            and not self.operands
+            and not self.interleaved
+        )
+
     def outputs(self) -> tuple[Any, ...]:
         """The arrays of `out`."""
         return () if self.out is None else self.out if isinstance(self.out, tuple) else (self.out,)

@@ -77,7 +77,7 @@ def accelerate(
                 raise type(refusal)(f"cannot quantise {name or 'the model'}: {refusal}") from None
 
     for name, layer in layers.items():
-        _modules.convert_linear(layer, weights.get(name), constant_weights, batch_invariant)
+        _modules.convert_linear(layer, weights.get(name), bool(constant_weights), bool(batch_invariant))
     quantized = [name for name, layer in layers.items() if isinstance(layer, _modules.QuantizedLinear)]
     return Report([*layers], quantized, _fuse(model), skipped)
 

@@ -59,10 +59,6 @@ def _sizes(a: Tensor, b: Tensor) -> tuple[list[int], list[int], list[int]]:
 
 def _sample(operand: Any) -> Any:
     """An array's type, or a number of the same kind."""
-    return (
-        operand.dtype
-        if isinstance(operand, Tensor)
-        else 1
-        if isinstance(operand, int | torch.SymInt)
-        else 0.5
-    )
+    if isinstance(operand, Tensor):
+        return operand.dtype
+    return 1 if isinstance(operand, int | torch.SymInt) else 0.5

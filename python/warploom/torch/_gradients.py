@@ -8,6 +8,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from warploom import _native
+from warploom._request import Request
 
 
 def _silu(grad: Tensor, z: Tensor) -> Tensor:
@@ -36,42 +37,55 @@ _THROUGH: dict[str, Callable[[Tensor, Tensor], Tensor]] = {
 }
 
 
-def save(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
-    a, b, bias, add, _, ctx.activation, ctx.alpha, ctx.beta, ctx.tf32, ctx.batch_invariant, *_ = inputs
-    ctx.addends = [None if x is None else (x.shape, x.dtype) for x in (bias, add)]
-    ctx.save_for_backward(a, b, *((bias, add) if ctx.activation else ()))
+def save(ctx: Any, request: Request) -> None:
+    """`ctx` belongs to a function whose first arguments are the request's `a`, `b`, `bias` and `add`."""
+    a, activation = request.a, request.activation
+    if activation:
+        ctx.save_for_backward(a, request.b, request.bias, request.add)
+    else:
+        # A frozen layer does not keep its input, which may then be freed or overwritten.
+        ctx.save_for_backward(a if ctx.needs_input_grad[1] else None, request.b)
+    ctx.settings = (
+        a.ndim, a.dtype, request.is_linear, activation, request.alpha, request.beta,
+        request.tf32, request.batch_invariant,
+    )  # fmt: skip
 
 
 def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
+    """Autograd itself sums a gradient over the axes that were broadcast, and converts it to its input's type."""
     a, b, *addends = ctx.saved_tensors
+    a_axes, a_dtype, is_linear, activation, alpha, beta, tf32, batch_invariant = ctx.settings
+    is_a_vector, is_b_vector = a_axes == 1, b.ndim == 1
+    is_b_flipped = is_linear and not is_b_vector
+    b = b.mT if is_b_flipped else b
     # A forced plan may not suit the gradients' shapes.
-    hints = (ctx.tf32, ctx.batch_invariant, False, None)
+    hints = (tf32, batch_invariant, False, None)
 
     def multiply(left: Tensor, right: Tensor, dtype: torch.dtype) -> Tensor:
-        return torch.ops.warploom.matmul(left, right, None, None, dtype, None, ctx.alpha, 1, *hints)
+        return torch.ops.warploom.matmul(left, right, None, None, dtype, None, alpha, 1, *hints)
 
-    wide = torch.promote_types(grad.dtype, torch.float32)
+    wide = torch.float64 if grad.dtype == torch.float64 else torch.float32
     grad_z = grad
-    if ctx.activation:
+    if activation:
         # The forward pass never stored the activation's input, so it is computed again, unrounded.
-        z = torch.ops.warploom.matmul(a, b, *addends, wide, None, ctx.alpha, ctx.beta, *hints)
-        grad_z = _THROUGH[_native.activation_name(ctx.activation)](grad.to(wide), z)
+        z = torch.ops.warploom.matmul(a, b, *addends, wide, None, alpha, beta, *hints)
+        grad_z = _THROUGH[_native.activation_name(activation)](grad.to(wide), z)
 
-    grads: list[Tensor | None] = [None] * 12
-    for index, (addend, scale) in enumerate(zip(ctx.addends, (1, ctx.beta), strict=True), start=2):
-        if ctx.needs_input_grad[index]:
-            shape, dtype = addend
-            grads[index] = (grad_z.to(wide).sum_to_size(shape) * scale).to(dtype)
+    needs_a, needs_b, needs_bias, needs_add, *others = ctx.needs_input_grad
+    grad_a = grad_b = None
+    grad_bias = grad_z.to(wide) if needs_bias else None
+    grad_add = grad_z.to(wide) * beta if needs_add else None
 
     # As matrices: a vector on the left is a row, and one on the right a column.
-    left, right = a.unsqueeze(0) if a.dim() == 1 else a, b.unsqueeze(1) if b.dim() == 1 else b
+    right = b.unsqueeze(1) if is_b_vector else b
     grad_z = grad_z.to(grad.dtype)
-    grad_z = grad_z.unsqueeze(-1) if b.dim() == 1 else grad_z
-    grad_z = grad_z.unsqueeze(-2) if a.dim() == 1 else grad_z
-    if ctx.needs_input_grad[0]:
-        grads[0] = multiply(grad_z, right.mT, a.dtype).sum_to_size(left.shape).reshape(a.shape)
-    if ctx.needs_input_grad[1]:
-        if right.dim() == 2:
+    grad_z = grad_z.unsqueeze(-1) if is_b_vector else grad_z
+    grad_z = grad_z.unsqueeze(-2) if is_a_vector else grad_z
+    if needs_a:
+        grad_a = multiply(grad_z, right.mT, a_dtype)
+    if needs_b:
+        left = a.unsqueeze(0) if is_a_vector else a
+        if right.ndim == 2:
             # One long sum over all rows, instead of a whole gradient for each matrix of the batch.
             left, grad_z = left.flatten(0, -2), grad_z.flatten(0, -2)
         # A gradient in its weight's own layout needs no copy when autograd stores it.
@@ -79,8 +93,8 @@ def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
         grad_b = (
             multiply(grad_z.mT, left, b.dtype).mT if is_transposed else multiply(left.mT, grad_z, b.dtype)
         )
-        grads[1] = grad_b.sum_to_size(right.shape).reshape(b.shape)
-    return tuple(grads)
+        grad_b = grad_b.mT if is_b_flipped or is_b_vector else grad_b
+    return grad_a, grad_b, grad_bias, grad_add, *(None for _ in others)
 
 
 def refuse(*_: Any) -> NoReturn:
@@ -111,7 +125,10 @@ def _backward_that_refuses(ctx: Any, *grads: Any) -> tuple[Any, ...]:
     return tuple(missing(ctx.kinds))
 
 
-def register(library: torch.library.Library) -> None:
-    torch.library.register_autograd("warploom::matmul", backward, setup_context=save, lib=library)
+def register(library: torch.library.Library, request_of: Callable[..., Request]) -> None:
+    def setup(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
+        save(ctx, request_of(*inputs))
+
+    torch.library.register_autograd("warploom::matmul", backward, setup_context=setup, lib=library)
     for name in ("warploom::product", "warploom::quantize_activations"):
         torch.library.register_autograd(name, _backward_that_refuses, setup_context=_save_kinds, lib=library)

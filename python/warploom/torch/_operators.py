@@ -3,16 +3,19 @@
 Saved graphs hold these schemas, so an argument can only be added at the end, with a default.
 """
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from functools import partial
 from itertools import chain
+from numbers import Real
 from typing import Any
 
 import torch
-from torch import SymInt, Tensor
+from torch import SymFloat, SymInt, Tensor
+from torch._C import _is_any_autocast_enabled
+from torch._C._functorch import is_functorch_wrapped_tensor
 
 from warploom import _native
-from warploom._frameworks import no_array
+from warploom._frameworks import no_array, refuse_mask
 from warploom._pytorch import FRAMEWORK
 from warploom._quantized import QuantizedWeight
 from warploom._request import Request
@@ -33,11 +36,13 @@ _FURTHER = (
 )
 
 
-def product(request: Request, is_eager: bool) -> Tensor | tuple[Tensor, ...]:
-    """Makes a call that PyTorch can follow. `is_eager` says that only autograd and autocast do."""
+def product(request: Request) -> Tensor | tuple[Tensor, ...]:
+    """Makes a call through the dispatcher."""
     if torch.autograd.forward_ad._current_level >= 0:
         raise NotImplementedError("Warploom's products have no forward-mode gradient")
     outputs, epilogue, operands = request.outputs(), request.epilogue, request.operands or {}
+    if not isinstance(operands, Mapping):
+        raise TypeError(f"operands must be a mapping of names, not {type(operands).__name__}")
     if not all(isinstance(out, Tensor) for out in outputs):
         raise TypeError("under autograd, autocast or a compiler, out must be a tensor or a tuple of them")
     if outputs and epilogue is not None and _scatters(epilogue):
@@ -49,13 +54,12 @@ def product(request: Request, is_eager: bool) -> Tensor | tuple[Tensor, ...]:
     b, b_description = _weight(request.b, "weight" if request.is_linear else "b", request.is_linear)
     common = (
         _autocast(request.a), b, _optional(request.bias, "bias"), _optional(request.add, "add"), dtype,
-        request.activation, request.alpha, request.beta,
+        request.activation, _number(request.alpha, "alpha"), _number(request.beta, "beta"),
         request.tf32, request.batch_invariant, request.constant_weight, request.plan,
     )  # fmt: skip
 
-    further = (request.up, request.rows, request.scale_a, request.offs, b_description, epilogue)
-    if all(x is None for x in further) and not operands and not request.interleaved:
-        results = [(_EagerMatmul.apply if is_eager else torch.ops.warploom.matmul)(*common)]
+    if request.is_basic() and b_description is None:
+        results = [torch.ops.warploom.matmul(*common)]
     else:
         up, up_description = (
             (None, None) if request.up is None else _weight(request.up, "up", request.is_linear)
@@ -100,6 +104,15 @@ def _weight(array: Any, name: str, is_linear: bool) -> tuple[Tensor, str | None]
     return weight.mT if is_linear and weight.dim() > 1 else weight, None
 
 
+def _number(factor: Any, name: str) -> Any:
+    """The dispatcher does not take NumPy's numbers."""
+    if isinstance(factor, int | float | SymInt | SymFloat):
+        return factor
+    if not isinstance(factor, Real):
+        raise TypeError(f"{name} must be a number; an array can be an operand of an epilogue")
+    return float(factor)
+
+
 def _optional(array: Any, name: str) -> Tensor | None:
     return None if array is None else _tensor(array, name)
 
@@ -107,6 +120,7 @@ def _optional(array: Any, name: str) -> Tensor | None:
 def _tensor(array: Any, name: str) -> Tensor:
     if isinstance(array, Tensor):
         return array
+    refuse_mask(array, name)
     # PyTorch has no negative strides. It refuses NumPy's here, but ends the process if DLPack brings them.
     if hasattr(array, "__array_interface__") or hasattr(array, "__cuda_array_interface__"):
         return torch.as_tensor(array)
@@ -117,7 +131,7 @@ def _tensor(array: Any, name: str) -> Tensor:
 
 def _autocast(operand: Tensor) -> Tensor:
     """Casts as autocast does for `torch.matmul`. The epilogue's operands keep their precision."""
-    if not torch._C._is_any_autocast_enabled():
+    if not _is_any_autocast_enabled():
         return operand
     device = operand.device.type
     is_eligible = operand.dtype in (torch.float32, torch.float16, torch.bfloat16) and device != "meta"
@@ -163,15 +177,33 @@ def _product(*arguments: Any) -> list[Tensor]:
 
 
 class _EagerMatmul(torch.autograd.Function):
-    """`warploom::matmul` without its two trips through the dispatcher."""
+    """`warploom::matmul` without its two trips through the dispatcher, and with no view of the weight."""
 
     @staticmethod
-    def forward(ctx: Any, *arguments: Any) -> Tensor:
-        result = _matmul(*arguments)
-        _gradients.save(ctx, arguments, result)
-        return result
+    def forward(ctx: Any, a: Tensor, b: Tensor, bias: Any, add: Any, request: Request) -> Tensor:
+        _gradients.save(ctx, request)
+        return _native.product(FRAMEWORK, request)
 
     backward = staticmethod(_gradients.backward)
+
+
+# `Function.apply` only adds the handling of `torch.func` to this, and takes nearly twice as long.
+_record = super(torch.autograd.Function, _EagerMatmul).apply
+
+
+def eager_product(request: Request) -> Tensor | tuple[Tensor, ...]:
+    """Makes a call that only autograd and autocast must see."""
+    if request.out is not None or request.b is None or not request.is_basic():
+        return product(request)
+    arrays = request.a, request.b, request.bias, request.add
+    for array in arrays:
+        # A tensor that has outlived a transform of `torch.func` is still wrapped.
+        if array is not None and (not isinstance(array, Tensor) or is_functorch_wrapped_tensor(array)):
+            return product(request)
+    if _is_any_autocast_enabled():
+        request = request._replace(a=_autocast(request.a), b=_autocast(request.b))
+        arrays = request.a, request.b, request.bias, request.add
+    return _record(*arrays, request)
 
 
 _LIBRARY = torch.library.Library("warploom", "DEF")
@@ -202,5 +234,5 @@ _define(
     _gradients.refuse,
     _fakes.gradient,
 )
-_gradients.register(_LIBRARY)
+_gradients.register(_LIBRARY, _request)
 _sharding.register()
