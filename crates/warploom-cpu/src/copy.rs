@@ -32,7 +32,7 @@ fn load_as<S: Stored, T: Number>(processor: impl Processor, source: View, target
                 for line in (0..MAX_LANES * S::BYTES).step_by(CACHE_LINE) {
                     processor.prefetch_far(ahead.wrapping_add(index * MAX_LANES * S::BYTES + line));
                 }
-                *vector = read_vector::<S, T>(bytes);
+                *vector = S::read_vector(processor, bytes);
             }
             for (target, bytes) in rest.iter_mut().zip(tail.chunks_exact(S::BYTES)) {
                 *target = S::read(bytes);
@@ -45,16 +45,6 @@ fn load_as<S: Stored, T: Number>(processor: impl Processor, source: View, target
             }
         }
     }
-}
-
-/// Converts adjacent elements. A fixed count becomes straight vector code, which suits short rows too.
-#[inline(always)]
-fn read_vector<S: Stored, T: Number>(bytes: &[u8]) -> [T; MAX_LANES] {
-    let (bytes, mut vector) = (&bytes[..MAX_LANES * S::BYTES], [T::default(); MAX_LANES]);
-    for (lane, element) in vector.iter_mut().enumerate() {
-        *element = S::read(&bytes[lane * S::BYTES..][..S::BYTES]);
-    }
-    vector
 }
 
 /// The length of the columns that [`load_any_order`] stages.
@@ -104,8 +94,7 @@ pub(crate) fn transpose<I: Simd<T>, T: Number>(
     for rows in pieces(length, I::LANES) {
         let mut square = [isa.splat(T::default()); MAX_LANES];
         for lane in 0..I::LANES {
-            square[lane] =
-                bytemuck::pod_read_unaligned(bytemuck::cast_slice(&stage[lane][rows.start..][..I::LANES]));
+            square[lane] = I::vector(&stage[lane][rows.start..], 0);
         }
         // Each perfect shuffle rotates the bits of an element's index by one place.
         for _ in 0..I::LANES.ilog2() {

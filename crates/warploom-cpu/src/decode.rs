@@ -160,13 +160,20 @@ impl<const IS_FLOAT: bool, const IS_TAME: bool> Decoder for Bytes<IS_FLOAT, IS_T
     }
 
     #[inline(always)]
-    fn decode(&self, _: impl Processor, format: &Format, codes: &[[u8; 16]; 2]) -> Run {
+    fn decode(&self, processor: impl Processor, format: &Format, codes: &[[u8; 16]; 2]) -> Run {
         let mut run = [[0.0; 16]; 2];
-        for (weight, code) in run.as_flattened_mut().iter_mut().zip(codes.as_flattened()) {
-            *weight = format.rounded::<IS_TAME>(match IS_FLOAT {
-                true => format.coarsened(self.scale * E4m3::read::<f32>(std::slice::from_ref(code))),
-                false => self.scale * (f32::from(*code) - self.zero),
-            });
+        for (weights, codes) in run.iter_mut().zip(codes) {
+            *weights = if IS_FLOAT {
+                E4m3::read_vector(processor, codes)
+            } else {
+                u8::read_vector(processor, codes)
+            };
+            for weight in weights {
+                *weight = format.rounded::<IS_TAME>(match IS_FLOAT {
+                    true => format.coarsened(self.scale * *weight),
+                    false => self.scale * (*weight - self.zero),
+                });
+            }
         }
         run
     }
@@ -193,6 +200,16 @@ mod tests {
         ))
     }
 
+    #[cfg(target_arch = "x86_64")]
+    fn in_planes(dtype: DType, weights: [f32; 16], line: &[u8; RUN]) -> Option<Run> {
+        use crate::simd::planes::Planes;
+        let codes = line.first_chunk().unwrap();
+        match dtype {
+            DType::F16 => Planes::<true>::detect().map(|planes| planes.look_up(planes.table(weights), codes)),
+            _ => Planes::<false>::detect().map(|planes| planes.look_up(planes.table(weights), codes)),
+        }
+    }
+
     #[test]
     fn both_ways_to_round_agree_on_every_tame_scale_and_whole_code() {
         for dtype in [DType::F16, DType::BF16] {
@@ -216,15 +233,21 @@ mod tests {
             for (bits, first) in scales.zip((0..=255).step_by(32).cycle()) {
                 let scale = element::read_f64(dtype, &bits.to_ne_bytes());
                 let line: [u8; RUN] = std::array::from_fn(|byte| first + byte as u8);
-                for set in InstructionSet::available() {
-                    let run = match format.are_tame(&[scale as f32]) {
-                        true => {
-                            with_decoder!(code, tame: true, |D| decode::<D>(set, &format, scale, zero, &line))
-                        }
-                        false => {
-                            with_decoder!(code, tame: false, |D| decode::<D>(set, &format, scale, zero, &line))
-                        }
-                    };
+                let is_tame = format.are_tame(&[scale as f32]);
+                let runs = InstructionSet::available().map(|set| match is_tame {
+                    true => {
+                        with_decoder!(code, tame: true, |D| decode::<D>(set, &format, scale, zero, &line))
+                    }
+                    false => {
+                        with_decoder!(code, tame: false, |D| decode::<D>(set, &format, scale, zero, &line))
+                    }
+                });
+                #[cfg(target_arch = "x86_64")]
+                let runs = runs.chain(
+                    in_planes(dtype, format.weights(scale as f32, zero.into()), &line)
+                        .filter(|_| is_tame && matches!(code, Code::Int4 | Code::E2M1)),
+                );
+                for run in runs {
                     for (k, place) in places(code).into_iter().enumerate() {
                         let exact = Scalar::Float(scale * code.value(code.read(&line, k), zero));
                         let (got, want) =

@@ -3,6 +3,7 @@
 use warploom_core::{DType, element};
 
 use crate::number::Number;
+use crate::simd::{MAX_LANES, Processor};
 
 /// How one element lies in memory. The slices are exactly one element long.
 pub(crate) trait Stored {
@@ -10,6 +11,16 @@ pub(crate) trait Stored {
     const BYTES: usize = Self::DTYPE.bytes() as usize;
 
     fn read<T: Number>(bytes: &[u8]) -> T;
+
+    /// Converts the first elements of `bytes`. A fixed count becomes straight vector code, which suits short rows too.
+    #[inline(always)]
+    fn read_vector<T: Number>(_: impl Processor, bytes: &[u8]) -> [T; MAX_LANES] {
+        let bytes = &bytes[..MAX_LANES * Self::BYTES];
+        lanes(
+            #[inline(always)]
+            |lane| Self::read(&bytes[lane * Self::BYTES..][..Self::BYTES]),
+        )
+    }
 
     /// Rounds once, as [`element::write`] does.
     #[inline(always)]
@@ -85,6 +96,11 @@ impl Stored for F16 {
     }
 
     #[inline(always)]
+    fn read_vector<T: Number>(processor: impl Processor, bytes: &[u8]) -> [T; MAX_LANES] {
+        read_as_f16(processor, bytemuck::pod_read_unaligned(&bytes[..MAX_LANES * Self::BYTES]), 1.0)
+    }
+
+    #[inline(always)]
     fn write<T: Number>(value: T, bytes: &mut [u8]) {
         write_half::<T, 10>(Self::DTYPE, value, bytes);
     }
@@ -97,6 +113,21 @@ impl Stored for E4m3 {
     fn read<T: Number>(bytes: &[u8]) -> T {
         T::from_f32(widen::<4, 3>(bytes[0].into(), 0x7f))
     }
+
+    /// With the sign left in place and the rest one place down, these are the f16 bits of a 256th of the number.
+    #[inline(always)]
+    fn read_vector<T: Number>(processor: impl Processor, bytes: &[u8]) -> [T; MAX_LANES] {
+        let bytes = &bytes[..MAX_LANES];
+        let halves = lanes(
+            #[inline(always)]
+            |lane| {
+                let bits = (i16::from(bytes[lane].cast_signed()) << 7).cast_unsigned() & !0x4000;
+                // Only NaN's bits, all ones, carry into the exponent's top bit.
+                bits | (bits + 0x80) & 0x4000
+            },
+        );
+        read_as_f16(processor, halves, 256.0)
+    }
 }
 
 impl Stored for E5m2 {
@@ -106,6 +137,51 @@ impl Stored for E5m2 {
     fn read<T: Number>(bytes: &[u8]) -> T {
         T::from_f32(widen::<5, 2>(bytes[0].into(), 0x7c))
     }
+
+    #[inline(always)]
+    fn read_vector<T: Number>(processor: impl Processor, bytes: &[u8]) -> [T; MAX_LANES] {
+        let bytes = &bytes[..MAX_LANES];
+        read_as_f16(
+            processor,
+            lanes(
+                #[inline(always)]
+                |lane| u16::from(bytes[lane]) << 8,
+            ),
+            1.0,
+        )
+    }
+}
+
+/// As `array::from_fn`, which is not always inlined.
+#[inline(always)]
+fn lanes<T: Copy + Default>(lane: impl Fn(usize) -> T) -> [T; MAX_LANES] {
+    let mut vector = [T::default(); MAX_LANES];
+    for (index, element) in vector.iter_mut().enumerate() {
+        *element = lane(index);
+    }
+    vector
+}
+
+#[inline(always)]
+fn read_as_f16<T: Number>(
+    processor: impl Processor,
+    halves: [u16; MAX_LANES],
+    factor: f32,
+) -> [T; MAX_LANES] {
+    let wide = processor.widen_f16(halves);
+    lanes(
+        #[inline(always)]
+        |lane| T::from_f32(wide[lane] * factor),
+    )
+}
+
+/// Widens f16 bits without an instruction for it.
+#[inline(always)]
+pub(crate) fn widen_f16(halves: [u16; MAX_LANES]) -> [f32; MAX_LANES] {
+    lanes(
+        #[inline(always)]
+        |lane| widen::<5, 10>(halves[lane].into(), 0x7c00),
+    )
 }
 
 #[inline(always)]
@@ -159,6 +235,7 @@ fn write_half<T: Number, const FRACTION: u32>(dtype: DType, value: T, bytes: &mu
 #[cfg(test)]
 mod tests {
     use super::*;
+    use crate::simd::{InstructionSet, with_isa};
 
     const NARROW: [DType; 4] = [DType::F16, DType::BF16, DType::E4M3, DType::E5M2];
 
@@ -172,6 +249,25 @@ mod tests {
             for bytes in (0..=u16::MAX).map(u16::to_ne_bytes) {
                 let got: f64 = with_stored!(dtype, |S| S::read(&bytes[..dtype.bytes() as usize]));
                 assert!(same(got, element::read_f64(dtype, &bytes)), "{dtype} {bytes:x?}");
+            }
+        }
+    }
+
+    #[test]
+    fn a_vector_of_them_reads_the_same_with_every_instruction_set() {
+        let codes: Vec<u8> = (0..=u16::MAX).flat_map(u16::to_ne_bytes).collect();
+        for (dtype, set) in
+            NARROW.into_iter().flat_map(|dtype| InstructionSet::available().map(move |set| (dtype, set)))
+        {
+            let size = dtype.bytes() as usize;
+            for bytes in codes.chunks(MAX_LANES * size) {
+                let got: [f32; _] = with_isa!(set, |isa| with_stored!(dtype, |S| S::read_vector(isa, bytes)));
+                for (got, code) in got.into_iter().zip(bytes.chunks(size)) {
+                    assert!(
+                        same(got.into(), element::read_f64(dtype, code)),
+                        "{dtype} {code:x?} with {set:?}"
+                    );
+                }
             }
         }
     }

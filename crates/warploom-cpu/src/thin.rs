@@ -7,14 +7,14 @@ use warploom_core::{DType, Problem};
 use crate::copy;
 use crate::number::Number;
 use crate::schedule::Kernel;
-use crate::scratch::Scratch;
-use crate::simd::{MAX_LANES, Simd};
+use crate::scratch::{CACHE_LINE, Scratch};
+use crate::simd::{MAX_LANES, Processor, Simd};
 use crate::stored::{Stored, with_stored};
 use crate::view::{View, pieces};
 use crate::weight::Weight;
 
 /// With more rows, packing B pays.
-pub(crate) const MAX_ROWS: usize = 3;
+pub(crate) const MAX_ROWS: usize = 4;
 /// The length of a slice of K.
 const DEPTH: usize = 8192;
 /// How many columns are summed before they are finished.
@@ -23,6 +23,8 @@ const COLUMNS: usize = 4096;
 const STREAMS: usize = 4;
 /// How many bytes ahead each of them is prefetched.
 const AHEAD: usize = 2048;
+/// How many rows ahead, where B is read by rows.
+const ROWS_AHEAD: usize = 2 * STREAMS;
 
 /// Whether a thin kernel can and should take so many rows. It sums in another order than the packed one.
 pub(crate) fn suits(problem: &Problem, rows: usize, b: Weight) -> bool {
@@ -89,7 +91,7 @@ impl<P: Simd<T>, T: Number> Thin<P, T> {
         } else {
             self.processor.vectorize(
                 #[inline(always)]
-                || by_rows::<S, T>(rows, b, sums),
+                || by_rows::<P, S, T>(self.processor, rows, b, sums),
             );
         }
     }
@@ -106,14 +108,14 @@ fn by_columns<I: Simd<T>, S: Stored, T: Number>(isa: I, a: &[T], columns: View, 
         let streams: [_; STREAMS] =
             std::array::from_fn(|i| columns.run((first + i * stretch).min(width - 1), 0, depth));
         for (a, sums) in a.chunks_exact(depth).zip(sums.chunks_exact_mut(width)) {
-            let rest = &a[depth - depth % I::LANES..];
+            let (vectors, rest) = a.as_chunks::<MAX_LANES>();
             let mut lanes = [isa.splat(T::default()); STREAMS];
-            for (step, a) in a.chunks_exact(I::LANES).enumerate() {
-                let a = bytemuck::pod_read_unaligned(bytemuck::cast_slice(a));
+            for (step, a) in vectors.iter().enumerate() {
                 for (lanes, stream) in lanes.iter_mut().zip(&streams) {
-                    let bytes = &stream[step * I::LANES * S::BYTES..];
-                    isa.prefetch_far(bytes.as_ptr().wrapping_add(AHEAD));
-                    *lanes = isa.mul_add(a, read_lanes::<I, S, T>(isa, bytes), *lanes);
+                    let b = read_ahead::<S, T>(isa, stream, step, AHEAD);
+                    for index in 0..MAX_LANES / I::LANES {
+                        *lanes = isa.mul_add(I::vector(a, index), I::vector(&b, index), *lanes);
+                    }
                 }
             }
             for ((sum, lanes), stream) in sums[first..].iter_mut().step_by(stretch).zip(lanes).zip(streams) {
@@ -126,37 +128,66 @@ fn by_columns<I: Simd<T>, S: Stored, T: Number>(isa: I, a: &[T], columns: View, 
     }
 }
 
+/// Converts one step of a stream, and asks for what lies so many bytes further on.
 #[inline(always)]
-fn read_lanes<I: Simd<T>, S: Stored, T: Number>(isa: I, bytes: &[u8]) -> I::Vector {
-    let (bytes, mut vector) = (&bytes[..I::LANES * S::BYTES], isa.splat(T::default()));
-    let lanes = bytemuck::cast_slice_mut::<_, T>(std::slice::from_mut(&mut vector));
-    for (lane, element) in lanes.iter_mut().enumerate() {
-        *element = S::read(&bytes[lane * S::BYTES..][..S::BYTES]);
+fn read_ahead<S: Stored, T: Number>(
+    processor: impl Processor,
+    stream: &[u8],
+    step: usize,
+    ahead: usize,
+) -> [T; MAX_LANES] {
+    let bytes = &stream[step * MAX_LANES * S::BYTES..];
+    for line in (0..MAX_LANES * S::BYTES).step_by(CACHE_LINE) {
+        processor.prefetch_far(bytes.as_ptr().wrapping_add(ahead).wrapping_add(line));
     }
-    vector
+    S::read_vector(processor, bytes)
 }
 
 /// Adds multiples of B's dense rows.
 #[inline(always)]
-fn by_rows<S: Stored, T: Number>(a: &[T], b: View, sums: &mut [T]) {
+fn by_rows<I: Simd<T>, S: Stored, T: Number>(isa: I, a: &[T], b: View, sums: &mut [T]) {
     let [depth, width] = b.shape();
     for group in pieces(depth, STREAMS) {
         for (a, sums) in a.chunks_exact(depth).zip(sums.chunks_exact_mut(width)) {
             if group.len() == STREAMS {
-                add_rows::<S, T, STREAMS>(a, b, group.start, sums);
+                add_rows::<I, S, T, STREAMS>(isa, a, b, group.start, sums);
             } else {
-                group.clone().for_each(|row| add_rows::<S, T, 1>(a, b, row, sums));
+                for row in group.clone() {
+                    add_rows::<I, S, T, 1>(isa, a, b, row, sums);
+                }
             }
         }
     }
 }
 
 #[inline(always)]
-fn add_rows<S: Stored, T: Number, const ROWS: usize>(a: &[T], b: View, first: usize, sums: &mut [T]) {
+fn add_rows<I: Simd<T>, S: Stored, T: Number, const ROWS: usize>(
+    isa: I,
+    a: &[T],
+    b: View,
+    first: usize,
+    sums: &mut [T],
+) {
     let width = sums.len();
-    let rows: [_; ROWS] =
-        std::array::from_fn(|i| (a[first + i], &b.run(first + i, 0, width)[..width * S::BYTES]));
-    for (column, sum) in sums.iter_mut().enumerate() {
+    let mut rows = [(T::default(), &[][..]); ROWS];
+    for (index, row) in rows.iter_mut().enumerate() {
+        *row = (a[first + index], &b.run(first + index, 0, width)[..width * S::BYTES]);
+    }
+    // A tile's rows are too short to fetch ahead within them.
+    let ahead = b.address(ROWS_AHEAD, 0).addr().wrapping_sub(b.address(0, 0).addr());
+    let (vectors, rest) = sums.as_chunks_mut::<MAX_LANES>();
+    for (step, sums) in vectors.iter_mut().enumerate() {
+        let mut held = *sums;
+        for (a, row) in rows {
+            let b = read_ahead::<S, T>(isa, row, step, ahead);
+            for index in 0..MAX_LANES / I::LANES {
+                let sum = isa.mul_add(isa.splat(a), I::vector(&b, index), I::vector(&held, index));
+                held[index * I::LANES..][..I::LANES].copy_from_slice(bytemuck::cast_slice(&[sum]));
+            }
+        }
+        *sums = held;
+    }
+    for (column, sum) in (width - rest.len()..).zip(rest) {
         for (a, row) in rows {
             *sum = sum.plus(a.times(S::read(&row[column * S::BYTES..][..S::BYTES])));
         }

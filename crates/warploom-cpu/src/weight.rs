@@ -211,11 +211,12 @@ impl<'a> Weight<'a> {
         }
     }
 
-    /// Whether this has 4-bit codes that stand for bf16 values.
+    /// The type of the values that the codes stand for, if those have 4 bits.
     #[cfg(target_arch = "x86_64")]
-    pub(crate) fn has_bf16_tables(&self) -> bool {
-        let is_bf16 = |scales: View| scales.dtype() == warploom_core::DType::BF16;
-        matches!(self.code, Some(Code::Int4 | Code::E2M1)) && self.scales.is_some_and(is_bf16)
+    pub(crate) fn table_type(&self) -> Option<warploom_core::DType> {
+        self.scales
+            .filter(|_| matches!(self.code, Some(Code::Int4 | Code::E2M1)))
+            .map(|scales| scales.dtype())
     }
 
     pub(crate) fn runs_in_group(&self) -> usize {

@@ -215,8 +215,8 @@ fn a_batch_against_one_b_matches_the_reference() {
 #[test]
 fn extreme_integers_are_exact_and_wrap() {
     for (dtype, value) in [(U8, 255.0), (I8, -128.0), (I32, 2e9), (U32, 4e9), (I64, -9e18)] {
-        for m in [1, 4] {
-            let mut case = Case::new(Problem::dense(dtype, &[], [m, 4, 140_001]), random::fill);
+        for m in [1, 5] {
+            let mut case = Case::new(Problem::dense(dtype, &[], [m, 5, 140_001]), random::fill);
             case.a.set(dtype, std::iter::repeat(value));
             case.b.set(dtype, std::iter::repeat(value));
             case.check();

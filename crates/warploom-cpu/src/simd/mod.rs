@@ -7,6 +7,8 @@
 mod neon;
 #[cfg(target_arch = "x86_64")]
 pub(crate) mod pairs;
+#[cfg(target_arch = "x86_64")]
+pub(crate) mod planes;
 mod portable;
 #[cfg(target_arch = "x86_64")]
 mod x86;
@@ -42,6 +44,12 @@ pub(crate) trait Processor: Copy + Send + Sync {
     #[inline(always)]
     fn prefetch_far<T>(self, _address: *const T) {}
 
+    /// The numbers whose f16 bits these are.
+    #[inline(always)]
+    fn widen_f16(self, halves: [u16; MAX_LANES]) -> [f32; MAX_LANES] {
+        crate::stored::widen_f16(halves)
+    }
+
     /// The table's entry for the low half of each byte, and for the high half of each.
     #[inline(always)]
     fn look_up(self, table: [f32; 16], bytes: &[u8; 16]) -> [[f32; 16]; 2] {
@@ -56,6 +64,12 @@ pub(crate) trait Simd<T: Number>: Processor {
 
     fn splat(self, value: T) -> Self::Vector;
 
+    /// One of the vectors that lie end to end in `elements`.
+    #[inline(always)]
+    fn vector(elements: &[T], index: usize) -> Self::Vector {
+        bytemuck::pod_read_unaligned(bytemuck::cast_slice(&elements[index * Self::LANES..][..Self::LANES]))
+    }
+
     /// `a * b + c`, fused where the processor can.
     fn mul_add(self, a: Self::Vector, b: Self::Vector, c: Self::Vector) -> Self::Vector;
 
@@ -69,7 +83,7 @@ pub enum InstructionSet {
     /// AVX-512 F, BW, DQ and VL.
     #[cfg(target_arch = "x86_64")]
     Avx512(x86::Avx512),
-    /// AVX2 with FMA.
+    /// AVX2 with FMA and F16C.
     #[cfg(target_arch = "x86_64")]
     Avx2(x86::Avx2),
     /// Arm's NEON.

@@ -1,4 +1,4 @@
-//! AVX2 with FMA, and AVX-512.
+//! AVX2 with FMA and F16C, and AVX-512.
 
 use std::arch::x86_64::*;
 
@@ -9,7 +9,7 @@ use super::{Processor, vectors};
 
 /// Declares an instruction set from the features that it needs.
 macro_rules! processor {
-    ($name:ident, [$($feature:tt),+], tile: $rows:literal x $vectors:literal, $look_up:ident) => {
+    ($name:ident, [$($feature:tt),+], tile: $rows:literal x $vectors:literal, $widen_f16:ident, $look_up:ident) => {
         #[derive(Clone, Copy, Debug)]
         pub struct $name(());
 
@@ -46,6 +46,11 @@ macro_rules! processor {
             }
 
             #[inline(always)]
+            fn widen_f16(self, halves: [u16; 16]) -> [f32; 16] {
+                $widen_f16(self, halves)
+            }
+
+            #[inline(always)]
             fn look_up(self, table: [f32; 16], bytes: &[u8; 16]) -> [[f32; 16]; 2] {
                 $look_up(self, table, bytes)
             }
@@ -54,8 +59,21 @@ macro_rules! processor {
 }
 
 // A tile takes three quarters of the registers, which leaves room for one step of B and an element of A.
-processor!(Avx2, ["avx2", "fma"], tile: 6 x 2, look_up_in_halves);
-processor!(Avx512, ["avx512f", "avx512bw", "avx512dq", "avx512vl"], tile: 6 x 4, look_up_at_once);
+processor!(Avx2, ["avx2", "fma", "f16c"], tile: 6 x 2, widen_in_halves, look_up_in_halves);
+processor!(Avx512, ["avx512f", "avx512bw", "avx512dq", "avx512vl"], tile: 6 x 4, widen_at_once, look_up_at_once);
+
+#[inline(always)]
+fn widen_in_halves(_: Avx2, halves: [u16; 16]) -> [f32; 16] {
+    let [low, high]: [__m128i; 2] = cast(halves);
+    // SAFETY: an `Avx2` exists only where the instructions do.
+    unsafe { cast([_mm256_cvtph_ps(low), _mm256_cvtph_ps(high)]) }
+}
+
+#[inline(always)]
+fn widen_at_once(_: Avx512, halves: [u16; 16]) -> [f32; 16] {
+    // SAFETY: an `Avx512` exists only where the instructions do.
+    unsafe { cast(_mm512_cvtph_ps(cast(halves))) }
+}
 
 #[inline(always)]
 fn look_up_in_halves(_: Avx2, table: [f32; 16], bytes: &[u8; 16]) -> [[f32; 16]; 2] {

@@ -1,5 +1,8 @@
 //! The kernel for a few rows of A and a packed weight, whose codes are decoded in registers as they stream by.
 
+#[cfg(target_arch = "x86_64")]
+mod narrow;
+
 use bytemuck::Pod;
 use warploom_core::DType;
 
@@ -7,8 +10,6 @@ use crate::copy;
 use crate::decode::{Decoder, Format, RUN, Run, with_decoder};
 use crate::schedule::Kernel;
 use crate::scratch::{CACHE_LINE, Scratch};
-#[cfg(target_arch = "x86_64")]
-use crate::simd::pairs::{Halves, Pairs};
 use crate::simd::{MAX_LANES, Processor, Simd};
 use crate::thin::MAX_ROWS;
 use crate::view::{View, pieces};
@@ -50,7 +51,7 @@ impl<I: Simd<f32>> Kernel for ThinCoded<I> {
         let mut grid = Grid { scales: scratch.take(k / RUN), zeros: scratch.take(k / RUN) };
         let (format, groups) = (b.format(), b.groups().count());
         #[cfg(target_arch = "x86_64")]
-        let paired = Paired::new::<I>(rows, k, &b, scratch.take(m * k / RUN));
+        let narrow = narrow::Narrow::for_rows::<I>(rows, k, &b, scratch.take(m * k / RUN));
         for columns in pieces(n, COLUMNS) {
             for vector in pieces(columns.len(), MAX_LANES) {
                 let b = b.part(0..k, columns.start + vector.start..columns.start + vector.end);
@@ -66,8 +67,8 @@ impl<I: Simd<f32>> Kernel for ThinCoded<I> {
                 for (row, a) in rows.chunks_exact(k).enumerate() {
                     let sums = &mut sums[row * COLUMNS..][vector.clone()];
                     #[cfg(target_arch = "x86_64")]
-                    if is_tame && let Some(row) = &paired[row] {
-                        row.multiply(self.0, &b, &grid, format, sums);
+                    if is_tame && let Some(narrow) = narrow[row] {
+                        narrow.multiply(self.0, (a, &b, &grid), format, sums);
                         continue;
                     }
                     match is_tame {
@@ -102,56 +103,6 @@ impl<I: Simd<f32>> ThinCoded<I> {
                     |lanes, a, decoder: &D, codes| {
                         accumulate(isa, a, &decoder.decode(isa, &format, codes), lanes)
                     },
-                );
-            },
-        );
-    }
-}
-
-/// A row of A in bf16, for a processor that multiplies pairs of those.
-#[cfg(target_arch = "x86_64")]
-struct Paired<'a>(Pairs, &'a [Halves]);
-
-#[cfg(target_arch = "x86_64")]
-impl<'a> Paired<'a> {
-    /// Each of the `rows` that bf16 holds exactly and that is tame, if it holds B's weights too.
-    fn new<I: Simd<f32>>(
-        rows: &[f32],
-        k: usize,
-        b: &Weight,
-        halves: &'a mut [Halves],
-    ) -> [Option<Self>; MAX_ROWS] {
-        let pairs = Pairs::detect().filter(|_| I::LANES == MAX_LANES && b.has_bf16_tables());
-        let (format, mut rows) = (b.format(), rows.chunks_exact(k).zip(halves.chunks_exact_mut(k / RUN)));
-        std::array::from_fn(|_| {
-            let (pairs, (row, halves)) = (pairs?, rows.next()?);
-            pairs.vectorize(
-                #[inline(always)]
-                move || {
-                    for (halves, run) in halves.iter_mut().zip(bytemuck::cast_slice(row)) {
-                        *halves = Pairs::arrange(run);
-                    }
-                    let low_bits = row.iter().fold(0, |bits, value| bits | value.to_bits() << 16);
-                    (low_bits == 0 && format.are_tame(row)).then_some(Self(pairs, halves))
-                },
-            )
-        })
-    }
-
-    /// As [`ThinCoded::row`], for tame scales.
-    fn multiply(&self, processor: impl Processor, b: &Weight, grid: &Grid, format: Format, sums: &mut [f32]) {
-        let Self(pairs, a) = *self;
-        pairs.vectorize(
-            #[inline(always)]
-            || {
-                dot_products(
-                    processor,
-                    (a, b, grid),
-                    sums,
-                    #[inline(always)]
-                    |scale, zero| pairs.table(format.weights(scale, zero)),
-                    #[inline(always)]
-                    |lanes, a, table, codes| *lanes = pairs.accumulate(*lanes, a, *table, codes),
                 );
             },
         );
@@ -209,15 +160,10 @@ fn dot_products<A, Codes: Pod, D: Copy, Lanes: Pod>(
 #[inline(always)]
 fn accumulate<I: Simd<f32>>(isa: I, a: &Run, b: &Run, lanes: &mut [I::Vector; 2]) {
     for index in 0..RUN / I::LANES {
-        lanes[index % 2] =
-            isa.mul_add(vector::<I>(isa, a, index), vector::<I>(isa, b, index), lanes[index % 2]);
+        lanes[index % 2] = isa.mul_add(
+            I::vector(a.as_flattened(), index),
+            I::vector(b.as_flattened(), index),
+            lanes[index % 2],
+        );
     }
-}
-
-#[inline(always)]
-fn vector<I: Simd<f32>>(isa: I, run: &Run, index: usize) -> I::Vector {
-    let mut vector = [isa.splat(0.0)];
-    bytemuck::cast_slice_mut(&mut vector)
-        .copy_from_slice(&run.as_flattened()[index * I::LANES..][..I::LANES]);
-    vector[0]
 }

@@ -1,0 +1,123 @@
+//! AVX2's look-up of 4-bit codes in a table of 16-bit floats.
+//!
+//! AVX2 permutes only 8 floats at once, but shuffles 16 bytes. So the table is kept as two *planes*, of its low bytes
+//! and of its high ones, and two shuffles serve a whole run.
+
+use std::arch::x86_64::*;
+
+use bytemuck::cast;
+
+/// Proves that the processor has those instructions. The entries are f16, or else bf16.
+#[derive(Clone, Copy)]
+pub(crate) struct Planes<const IS_F16: bool>(());
+
+impl<const IS_F16: bool> Planes<IS_F16> {
+    pub(crate) fn detect() -> Option<Self> {
+        let has_avx2 = is_x86_feature_detected!("avx2") && is_x86_feature_detected!("fma");
+        (has_avx2 && is_x86_feature_detected!("f16c")).then_some(Self(()))
+    }
+
+    /// As [`Processor::vectorize`](super::Processor::vectorize).
+    #[inline(always)]
+    pub(crate) fn vectorize<R>(self, body: impl FnOnce() -> R) -> R {
+        #[target_feature(enable = "avx2,fma,f16c")]
+        fn enabled<R>(body: impl FnOnce() -> R) -> R {
+            body()
+        }
+        // SAFETY: `detect` found these features.
+        unsafe { enabled(body) }
+    }
+
+    /// Rounds a group's weights under a [tame](crate::decode::Format::are_tame) scale, and splits them into planes.
+    /// Each half of a vector has a whole plane, since a shuffle stays within its half.
+    #[inline(always)]
+    pub(crate) fn table(self, weights: [f32; 16]) -> [__m256i; 2] {
+        let [first, second]: [__m256; 2] = cast(weights);
+        // SAFETY: `self` exists only where the instructions do.
+        unsafe {
+            if IS_F16 {
+                let rounded = _mm256_set_m128i(
+                    _mm256_cvtps_ph::<_MM_FROUND_TO_NEAREST_INT>(second),
+                    _mm256_cvtps_ph::<_MM_FROUND_TO_NEAREST_INT>(first),
+                );
+                let split = _mm256_shuffle_epi8(rounded, cast([LOW_THEN_HIGH; 2]));
+                [
+                    _mm256_permute4x64_epi64::<0b10_00_10_00>(split),
+                    _mm256_permute4x64_epi64::<0b11_01_11_01>(split),
+                ]
+            } else {
+                let rounded =
+                    _mm256_or_si256(_mm256_srli_epi32::<16>(self.to_bf16(first)), self.to_bf16(second));
+                let split = _mm256_shuffle_epi8(rounded, cast([TRANSPOSED; 2]));
+                [
+                    _mm256_permutevar8x32_epi32(split, cast([[0, 4, 2, 6]; 2])),
+                    _mm256_permutevar8x32_epi32(split, cast([[1, 5, 3, 7]; 2])),
+                ]
+            }
+        }
+    }
+
+    /// Adding 2¹⁶ times a number pushes out all but 8 of its bits, and ties go to even.
+    #[inline(always)]
+    fn to_bf16(self, weights: __m256) -> __m256i {
+        // SAFETY: as above.
+        unsafe {
+            let shifter = _mm256_set1_ps(65536.0);
+            cast(_mm256_fnmadd_ps(weights, shifter, _mm256_fmadd_ps(weights, shifter, weights)))
+        }
+    }
+
+    /// Adds the products of a run of A and the codes' entries in `table` to `sums`.
+    #[inline(always)]
+    pub(crate) fn accumulate(
+        self,
+        sums: &mut __m256,
+        a: &[[f32; 16]; 2],
+        table: [__m256i; 2],
+        codes: &[u8; 16],
+    ) {
+        let (a, b): ([__m256; 4], [__m256; 4]) = (cast(*a), cast(self.look_up(table, codes)));
+        for index in 0..4 {
+            // SAFETY: as above.
+            *sums = unsafe { _mm256_fmadd_ps(a[index], b[index], *sums) };
+        }
+    }
+
+    /// As [`Processor::look_up`](super::Processor::look_up).
+    #[inline(always)]
+    pub(crate) fn look_up(self, [low, high]: [__m256i; 2], bytes: &[u8; 16]) -> [[f32; 16]; 2] {
+        // SAFETY: as above.
+        unsafe {
+            let bytes = _mm256_broadcastsi128_si256(cast(*bytes));
+            // The codes are put where widening will leave their entries in order.
+            let codes = match IS_F16 {
+                true => _mm256_srlv_epi64(bytes, cast([0_u64, 0, 4, 4])),
+                false => _mm256_srlv_epi64(_mm256_shuffle_epi8(bytes, cast(ZIPPED)), cast([0_u64, 4, 0, 4])),
+            };
+            let codes = _mm256_and_si256(codes, _mm256_set1_epi8(15));
+            let (low, high) = (_mm256_shuffle_epi8(low, codes), _mm256_shuffle_epi8(high, codes));
+            let (first, second) = (_mm256_unpacklo_epi8(low, high), _mm256_unpackhi_epi8(low, high));
+            if IS_F16 {
+                cast([
+                    _mm256_cvtph_ps(_mm256_castsi256_si128(first)),
+                    _mm256_cvtph_ps(_mm256_castsi256_si128(second)),
+                    _mm256_cvtph_ps(_mm256_extracti128_si256::<1>(first)),
+                    _mm256_cvtph_ps(_mm256_extracti128_si256::<1>(second)),
+                ])
+            } else {
+                let upper = _mm256_set1_epi32(-1 << 16);
+                cast([
+                    _mm256_slli_epi32::<16>(first),
+                    _mm256_and_si256(first, upper),
+                    _mm256_slli_epi32::<16>(second),
+                    _mm256_and_si256(second, upper),
+                ])
+            }
+        }
+    }
+}
+
+/// Shuffles of bytes: of 8 pairs into two planes, of 4 words into four, and of bytes 8 apart into pairs.
+const LOW_THEN_HIGH: [u8; 16] = [0, 2, 4, 6, 8, 10, 12, 14, 1, 3, 5, 7, 9, 11, 13, 15];
+const TRANSPOSED: [u8; 16] = [0, 4, 8, 12, 1, 5, 9, 13, 2, 6, 10, 14, 3, 7, 11, 15];
+const ZIPPED: [[[u8; 8]; 2]; 2] = [[[0, 8, 1, 9, 2, 10, 3, 11]; 2], [[4, 12, 5, 13, 6, 14, 7, 15]; 2]];
