@@ -200,7 +200,7 @@ impl Emitter<'_> {
             (Op::ConvertFToU, 0.0, u32::MAX)
         };
         let [zero, least, limit] = [0.0, least, f64::from(most) + 1.0].map(|number| self.float(from, number));
-        let whole = self.call(Glsl::RoundEven, from, [a]);
+        let whole = self.round_even(a, from);
         let m = &mut self.module;
         let (fits, raised) =
             (m.op(Op::FOrdLessThan, Ty::Bool, &[whole, limit]), m.call(Glsl::NMax, from, &[whole, least]));
@@ -208,6 +208,19 @@ impl Emitter<'_> {
         let (converted, most) = (m.op(op, to, &[safe]), m.word(most));
         let overflows = m.op(Op::FOrdGreaterThanEqual, Ty::Bool, &[whole, limit]);
         m.op(Op::Select, to, &[overflows, most, converted])
+    }
+
+    /// The nearest whole number, or beyond 2⁵¹ some other large one.
+    fn round_even(&mut self, a: ValueId, ty: Type) -> Word {
+        if ty != Type::F64 {
+            return self.call(Glsl::RoundEven, ty, [a]);
+        }
+        // Without AVX-512, lavapipe's `RoundEven` takes the f64 1.5 to 1. This number's last place is 1, so adding it rounds.
+        let shifter = self.float(ty, 1.5 * 2_f64.powi(52));
+        [Op::FAdd, Op::FSub].into_iter().fold(self.value(a), |number, op| {
+            let result = self.module.op(op, ty, &[number, shifter]);
+            self.uncontracted(result)
+        })
     }
 
     /// The high word moves in two steps, since a shift by 32 is undefined.
