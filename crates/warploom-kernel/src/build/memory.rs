@@ -118,6 +118,7 @@ impl Builder {
     }
 
     /// `ldmatrix`: a word of each of 1, 2 or 4 matrices of 8 lines, whose addresses the lanes give in turn.
+    #[doc(hidden)]
     #[track_caller]
     pub fn load_matrices<'k>(&'k self, address: Value<'k>, count: u32, transposed: bool) -> Vec<Value<'k>> {
         self.require(
@@ -129,6 +130,7 @@ impl Builder {
     }
 
     /// `stmatrix`: the reverse of [`Self::load_matrices`].
+    #[doc(hidden)]
     #[track_caller]
     pub fn store_matrices<'k>(&'k self, address: Value<'k>, words: &[Value<'k>], transposed: bool) {
         let Access { address, offset, .. } = self.access(Space::Shared, address, 16, true);

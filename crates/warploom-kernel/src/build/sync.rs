@@ -60,6 +60,7 @@ impl<'k> Barrier<'k> {
     }
 
     /// Arrives, and makes this phase wait for so many more bytes.
+    #[doc(hidden)]
     #[track_caller]
     pub fn arrive_expecting(self, bytes: impl Operand<'k>) {
         let k = self.local();
@@ -182,6 +183,7 @@ impl Builder {
     }
 
     /// True in one lane of the warp, the same each time.
+    #[doc(hidden)]
     #[track_caller]
     pub fn elect(&self) -> Value<'_> {
         self.produce(Op::Elect, Type::Bool, 1)[0]

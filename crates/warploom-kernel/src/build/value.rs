@@ -176,6 +176,7 @@ impl<'k> Value<'k> {
     }
 
     /// The word that starts `shift % 32` bits into this one and runs on into `high`.
+    #[doc(hidden)]
     #[track_caller]
     pub fn funnel_shift(self, high: Self, shift: impl Operand<'k>) -> Self {
         let k = self.builder;

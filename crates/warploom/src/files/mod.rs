@@ -175,6 +175,7 @@ impl Array {
 
     /// Whether the file gives only the elements' size, as NumPy's do for bf16 and fp8. Two bytes are taken
     /// as bf16, and one as [`ArrayFile::untyped_bytes_as`] says.
+    #[doc(hidden)]
     pub fn is_untyped(&self) -> bool {
         self.is_untyped
     }

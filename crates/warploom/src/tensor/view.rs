@@ -247,6 +247,7 @@ impl<'a> TensorViewMut<'a> {
     }
 
     /// The bytes of a contiguous view on the CPU.
+    #[doc(hidden)]
     pub fn into_bytes(self) -> Result<&'a mut [u8]> {
         self.0.expect_host_and_contiguous()?;
         // SAFETY: this view was the only way to its elements, which fill their span.

@@ -37,6 +37,7 @@ pub fn load_quantized(checkpoint: impl AsRef<Path>, name: &str) -> Result<Quanti
 
 impl ArrayFile {
     /// Whether `name` is that of a layer for [`load_quantized`], whose arrays' names go on from it.
+    #[doc(hidden)]
     pub fn has_quantized(&self, name: &str) -> bool {
         let (names, stem) = (self.names(), name.strip_suffix(".weight").unwrap_or(name));
         METHODS.iter().any(|(_, mark, _)| names.contains(&format!("{stem}{mark}")))
