@@ -105,7 +105,12 @@ fn sizes(Problem { batch, m, n, k, .. }: &Problem) -> String {
 
 /// What bears on a product's speed. Two products that read the same here share a plan, if it is legal for both.
 fn describe(problem: &Problem, fixed: &Plan) -> String {
-    let Problem { epilogue, options, .. } = problem;
+    // With one row, an operand's pitch only tells whether its shape has that axis.
+    let mut problem = problem.clone();
+    if problem.m == 1 {
+        problem.operands.iter_mut().for_each(|operand| operand.strides[0] = 0);
+    }
+    let problem @ Problem { epilogue, options, .. } = &problem;
     let matrix = |Matrix { dtype, strides, batch_strides, alignment }: &Matrix| {
         format!("{dtype} {:?} at {alignment}", [&batch_strides[..], strides].concat())
     };

@@ -135,5 +135,6 @@ mod tests {
     fn a_warm_up_covers_tuned_plans_and_an_operand_with_a_number_for_each_row() {
         let scaled = |m| Matmul::new(matrix(m, 4096), matrix(1024, 4096).t()).operand("scale", matrix(m, 1));
         kernels_of(&[1, 24], |m| scaled(m).epilogue(Expr::acc() * Expr::named("scale")));
+        kernels_of(&[1], |m| Matmul::new(matrix(m, 768), matrix(768, 3072)).bias(matrix(1, 3072)));
     }
 }
