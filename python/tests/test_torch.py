@@ -96,6 +96,8 @@ def test_a_tensor_that_outlived_torch_func_is_recorded(whole):
 def test_numpy_s_numbers_pass_the_dispatcher(whole):
     a = whole(3, 3).requires_grad_()
     assert_close(warploom.matmul(a, a, alpha=np.float32(2), out=whole(3, 3)), 2 * a @ a)
+    got = warploom.matmul(a, a, add=a, alpha=np.float32(2), beta=np.float32(3), activation="relu")
+    assert_close(*(torch.autograd.grad(y.sum(), a) for y in (got, (2 * a @ a + 3 * a).relu())))
 
 
 def test_bad_tensors_are_named(normal):

@@ -195,6 +195,8 @@ def eager_product(request: Request) -> Tensor | tuple[Tensor, ...]:
     """Makes a call that only autograd and autocast must see."""
     if request.out is not None or request.b is None or not request.is_basic():
         return product(request)
+    if not (isinstance(request.alpha, (int, float)) and isinstance(request.beta, (int, float))):
+        return product(request)
     arrays = request.a, request.b, request.bias, request.add
     for array in arrays:
         # A tensor that has outlived a transform of `torch.func` is still wrapped.
