@@ -47,6 +47,7 @@ pub(crate) fn describe(device: &DeviceInfo, is_auto: bool) -> String {
     let standing = match (device.is_software, device.has_run_on_hardware) {
         (true, _) => "software driver",
         (false, true) => "tested on hardware",
+        (false, false) if device.target.is_none() => "tested only in a compiler",
         (false, false) => "tested only in the simulator and a compiler",
     };
     let facts = [Some(&*device.model), device.target.as_deref(), memory.as_deref(), Some(standing)];

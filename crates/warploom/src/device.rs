@@ -102,7 +102,7 @@ impl Device {
                 target: None,
                 memory_bytes: None,
                 is_software: false,
-                has_run_on_hardware: true,
+                has_run_on_hardware: cfg!(target_arch = "x86_64"),
             },
         }
     }
@@ -140,6 +140,7 @@ impl Device {
 
     /// The bytes that Warploom's tensors and scratch memory take, on CUDA and in the simulator. Memory that queued
     /// work is still to release counts too.
+    #[doc(hidden)]
     pub fn allocated_bytes(&self) -> Result<Option<u64>> {
         self.gpu.map_or(Ok(None), |gpu| gpu.backend.allocated_bytes())
     }
