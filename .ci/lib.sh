@@ -4,8 +4,13 @@ cd "$(dirname "${BASH_SOURCE[0]}")/.."
 
 # Toolchains are installed here, once.
 tools=${WARPLOOM_CI_TOOLS:-${XDG_CACHE_HOME:-$HOME/.cache}/warploom-ci}
-# Test data that is not the project's own.
-test_data=${WARPLOOM_TEST_DATA:-$PWD/../shared}
+
+# test_data FOLDER: prints where that test data is, which is not the project's own.
+test_data() {
+  local folder=${WARPLOOM_TEST_DATA:-$PWD/../shared}/$1
+  [ -d "$folder" ] || { echo "there is no $folder; see \"Test data\" in docs/support.md" >&2 && return 1; }
+  echo "$folder"
+}
 
 # conda_env NAME PACKAGE...: installs conda-forge packages into $tools/NAME and prints that folder.
 conda_env() {

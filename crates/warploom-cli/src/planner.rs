@@ -10,7 +10,7 @@ use crate::flags::ProblemFlags;
 
 #[derive(Args)]
 pub(crate) struct Plans {
-    /// Prints every legal plan, and not only the best 50
+    /// Prints all the planner's candidates, and not only the best 50
     #[arg(long)]
     all: bool,
     #[command(flatten)]

@@ -17,9 +17,9 @@ use crate::threads::Threads;
 use crate::view::{Output, Tile, View};
 use crate::weight::Weight;
 
-/// A way to compute one tile's sums. An element's bits do not depend on where its tile starts or ends.
+/// A way to compute one tile's sums. An element's bits do not depend on how the output is cut into tiles.
 pub(crate) trait Kernel: Sync {
-    /// Tiles are best a multiple of this shape.
+    /// Tiles start at multiples of this shape, so only the last of a row has columns that fill no vector.
     fn granule(&self) -> [usize; 2];
 
     /// How many tiles each thread should get at least. More even out the threads' pace, but reuse less.

@@ -57,7 +57,7 @@ fn picture(text: &str) -> Result<PathBuf, &'static str> {
 
 #[derive(Args)]
 pub(crate) struct Bench {
-    /// The problems, with the columns group,batch,m,n,k,dtype,layout,epilogue and optionally plan
+    /// The problems, with the columns m,n,k,dtype and optionally group,batch,layout,epilogue,plan
     #[arg(value_name = "SUITE.csv", required_unless_present_any = ["random", "random_any", "compile_for", "first_call", "worker"])]
     suite: Option<PathBuf>,
     /// auto, cpu, cuda[:N], vulkan[:N], hip[:N] or sim:TARGET

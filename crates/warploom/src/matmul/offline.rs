@@ -12,7 +12,7 @@ impl Matmul<'_> {
         Ok(self.lower(&self.fresh_output()?)?.problem)
     }
 
-    /// The legal plans on `target` that agree with [`plan`](Self::plan), best first.
+    /// The planner's candidates on `target` that agree with [`plan`](Self::plan), best first. All are legal.
     pub fn plans(&self, target: &Target) -> Result<Vec<Candidate>> {
         self.expect_no_step("list of plans; ask for the best one")?;
         let found = warploom_gemm::plans(&self.problem()?, &target.0, &self.plan.0)?;
