@@ -113,7 +113,7 @@ def export(array: Any, name: str, stream: int) -> tuple[Any, str | None]:
         import warploom._pytorch
 
         array = warploom._pytorch.exportable(array, name)
-    elif hasattr(array, "__array_interface__") and array.dtype.isbuiltin == 2:
+    elif _is_numpy(array) and array.dtype.isbuiltin == 2:
         dtype = array.dtype.name
         if dtype not in _CARRIERS:
             raise TypeError(f"{name} has elements of type {dtype}, which is not supported")
@@ -135,9 +135,14 @@ def export(array: Any, name: str, stream: int) -> tuple[Any, str | None]:
         raise TypeError(f"{name}, of type {array.dtype}, cannot be used without a copy: {refusal}") from None
 
 
+def _is_numpy(array: Any) -> bool:
+    # The class is asked, since an instance would take microseconds to build the whole description.
+    return hasattr(type(array), "__array_interface__")
+
+
 def _is_numpy_scalar(array: Any) -> bool:
     """Whether it is one of NumPy's numbers, such as a reduction gives, which DLPack does not cover."""
-    return hasattr(array, "__array_interface__") and hasattr(array, "dtype") and not hasattr(array, "__len__")
+    return _is_numpy(array) and hasattr(array, "dtype") and not hasattr(array, "__len__")
 
 
 def _known(dtype: str) -> str:
