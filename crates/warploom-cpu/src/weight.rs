@@ -219,8 +219,15 @@ impl<'a> Weight<'a> {
             .map(|scales| scales.dtype())
     }
 
-    pub(crate) fn runs_in_group(&self) -> usize {
-        self.block[0] / RUN
+    /// The bytes of a line that hold so many steps of K.
+    #[inline(always)]
+    fn line_bytes(&self, steps: usize) -> usize {
+        self.code.map_or(0, |code| code.line_bytes(steps as u64) as usize)
+    }
+
+    /// The bytes of a line that share a scale.
+    pub(crate) fn group_bytes(&self) -> usize {
+        self.line_bytes(self.block[0])
     }
 
     /// The address of a column's first scale, which is good only for prefetching, and the bytes to its next.
@@ -241,7 +248,7 @@ impl<'a> Weight<'a> {
     /// The codes of one column.
     #[inline(always)]
     pub(crate) fn line<Codes: Pod>(&self, column: usize) -> &'a [Codes] {
-        let [start, length] = [self.corner[0], self.shape[0]].map(|steps| steps / RUN * size_of::<Codes>());
+        let [start, length] = [self.corner[0], self.shape[0]].map(|steps| self.line_bytes(steps));
         bytemuck::cast_slice(self.stored.transposed().run(self.corner[1] + column, start, length))
     }
 }

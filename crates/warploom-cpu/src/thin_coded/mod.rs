@@ -33,7 +33,7 @@ impl<I: Simd<f32>> Kernel for ThinCoded<I> {
     }
 
     fn tiles_per_thread(&self) -> usize {
-        16
+        8
     }
 
     fn scratch_bytes(&self, [m, _]: [usize; 2], k: usize) -> usize {
@@ -109,8 +109,8 @@ impl<I: Simd<f32>> ThinCoded<I> {
     }
 }
 
-/// Sums a row of A with each column of B. `decoder` takes a group's scale and zero point, and `add` puts a run's
-/// products into lanes of f32.
+/// Sums a row of A with each column of B. `decoder` takes a group's scale and zero point, and `add` puts the
+/// products of a piece, which is one run or several of one group, into lanes of f32.
 #[inline(always)]
 fn dot_products<A, Codes: Pod, D: Copy, Lanes: Pod>(
     isa: impl Processor,
@@ -119,8 +119,8 @@ fn dot_products<A, Codes: Pod, D: Copy, Lanes: Pod>(
     decoder: impl Fn(f32, f32) -> D,
     add: impl Fn(&mut Lanes, &A, &D, &Codes),
 ) {
-    let (last, runs_in_group, (later_scales, scales_pitch)) =
-        (sums.len() - 1, b.runs_in_group(), b.scales_at(SCALES_AHEAD));
+    let (last, pieces_in_group, (later_scales, scales_pitch)) =
+        (sums.len() - 1, b.group_bytes() / size_of::<Codes>(), b.scales_at(SCALES_AHEAD));
     for (first, sums) in (0..).step_by(STREAMS).zip(sums.chunks_mut(STREAMS)) {
         // A stream that has run out repeats the last column. Lines as long as A need no further bounds checks.
         let mut lines = [&b.line::<Codes>(first)[..a.len()]; STREAMS];
@@ -132,29 +132,40 @@ fn dot_products<A, Codes: Pod, D: Copy, Lanes: Pod>(
         let ahead = lines[0].as_ptr().wrapping_byte_add(pitch.wrapping_mul(CODES_AHEAD));
         let mut lanes = [Lanes::zeroed(); STREAMS];
         // One flat loop keeps the sums in the same registers throughout.
-        let (mut decoders, mut group, mut runs_left) = ([decoder(0.0, 0.0); STREAMS], 0, 0);
-        for (run, a) in a.iter().enumerate() {
-            if runs_left == 0 {
+        let (mut decoders, mut group, mut pieces_left) = ([decoder(0.0, 0.0); STREAMS], 0, 0);
+        for (piece, a) in a.iter().enumerate() {
+            if pieces_left == 0 {
                 let (scales, zeros) =
                     (&grid.scales[group][first..][..STREAMS], &grid.zeros[group][first..][..STREAMS]);
                 for stream in 0..STREAMS {
                     decoders[stream] = decoder(scales[stream], zeros[stream]);
                 }
                 isa.prefetch_far(later_scales.wrapping_add(scales_pitch.wrapping_mul(group)));
-                (group, runs_left) = (group + 1, runs_in_group);
+                (group, pieces_left) = (group + 1, pieces_in_group);
             }
-            runs_left -= 1;
+            pieces_left -= 1;
             for line in (0..STREAMS * size_of::<Codes>()).step_by(CACHE_LINE) {
-                isa.prefetch_far(ahead.wrapping_add(run * STREAMS).wrapping_byte_add(line));
+                isa.prefetch_far(ahead.wrapping_add(piece * STREAMS).wrapping_byte_add(line));
             }
             for stream in 0..STREAMS {
-                add(&mut lanes[stream], a, &decoders[stream], &lines[stream][run]);
+                add(&mut lanes[stream], a, &decoders[stream], &lines[stream][piece]);
             }
         }
         for (sum, lanes) in sums.iter_mut().zip(lanes) {
-            *sum = bytemuck::cast_slice::<_, f32>(&[lanes]).iter().sum();
+            *sum = total(bytemuck::cast_slice_mut(&mut [lanes]));
         }
     }
+}
+
+/// Adds halves together, which takes a few vector steps.
+#[inline(always)]
+fn total(lanes: &mut [f32]) -> f32 {
+    for half in (0..lanes.len().ilog2()).rev().map(|level| 1 << level) {
+        for lane in 0..half {
+            lanes[lane] += lanes[lane + half];
+        }
+    }
+    lanes[0]
 }
 
 #[inline(always)]

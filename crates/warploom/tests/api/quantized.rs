@@ -235,3 +235,23 @@ fn a_damaged_description_is_refused_or_gives_a_weight_that_multiplies() {
     let damaged = fuzz::damaged_text(&samples, "x int mxfp fp f bf i u e4m3 zeros order moderate", 1000);
     assert!(damaged.filter(|text| fuzz::is_taken(&multiply(text), text)).count() > 20);
 }
+
+/// The CPU takes 4-bit codes 128 at a time where both the groups and K allow, and otherwise 32 at a time.
+#[test]
+fn a_few_rows_meet_each_4_bit_code_whatever_the_group_and_the_depth() -> Result<()> {
+    let int4 = Quantization::INT4.zero_points(true);
+    for format in [int4.group_size(32), int4.group_size(64), int4, int4.whole_rows(), Quantization::MXFP4] {
+        for (dtype, k) in [(BF16, 128), (BF16, 250), (BF16, 288), (BF16, 384), (F16, 384)] {
+            let (x, weight) = (random(dtype, &[3, k], 1), random(dtype, &[21, k], 2));
+            let weight = QuantizedWeight::new(&weight, format)?;
+            let got = numbers(&Matmul::quantized(&x, &weight).out_dtype(F32).run()?);
+            let (x, weight) = (numbers(&x), numbers(&weight.dequantize()?));
+            for (index, got) in got.into_iter().enumerate() {
+                let pairs = x[index / 21 * k..][..k].iter().zip(&weight[index % 21 * k..]);
+                let want: f64 = pairs.map(|(x, weight)| x * weight).sum();
+                assert!((got - want).abs() < 1e-4, "{format:?}, {dtype}, K = {k}: {got}, not {want}");
+            }
+        }
+    }
+    Ok(())
+}
