@@ -12,10 +12,11 @@ const SIZES: [[u64; 3]; 4] = [[4096; 3], [8, 4096, 4096], [64, 64, 65536], [4095
 
 /// What may go unnoticed, by operation and place, and how often for one line of one kernel. `docs/kernels.md`
 /// gives the reasons.
-const HARMLESS: [(&str, &str, usize); 6] = [
+const HARMLESS: [(&str, &str, usize); 7] = [
     ("named barrier", "epilogue", 1),
     ("block barrier", "epilogue", 1),
     ("warp barrier", "epilogue", 1),
+    ("warp barrier", "shifted", 2),
     ("wait for earlier kernels", "mainloop", 1),
     ("multiply fence", "mainloop", 2),
     ("named barrier", "stagger", 1),

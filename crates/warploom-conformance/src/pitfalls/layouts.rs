@@ -145,7 +145,14 @@ fn only_the_addend_may_alias_the_output(suite: &Suite) -> Result<()> {
         );
     }
     Matmul::new(block(8)?, other).add(block(0)?).run_into(left()?)?;
-    compare(shared.view(), |index| if index % 16 < 8 { 9.0 } else { 1.0 })
+    compare(shared.view(), |index| if index % 16 < 8 { 9.0 } else { 1.0 })?;
+
+    // An addend of one row looks like a bias, which any warp could otherwise read at any time.
+    let one_row = Case::ones(F16, &[], [1, 200, 16]).with(|case| {
+        (case.adds_in_place, case.output.values) = (true, Values::Each(|column| column as f64));
+    });
+    let cases = one_row.under_each(suite, &["atom", "swap"])?;
+    cases.iter().try_for_each(|case| case.expect(suite, |column| 16.0 + column as f64))
 }
 
 fn fragments_are_not_transposed(suite: &Suite) -> Result<()> {

@@ -3,7 +3,7 @@
 use warploom_core::{Activation, Binary, Node, Unary};
 use warploom_kernel::{Precision, Target};
 
-use super::can_come_ahead;
+use super::{can_come_ahead, is_row};
 use crate::design::Design;
 use crate::job::Tensor;
 use crate::plan::Store;
@@ -28,7 +28,8 @@ pub(crate) fn expression_cycles(design: &Design, target: &Target) -> [f64; 2] {
         let lanes: u32 = side_by_side.map(|digit| digit.size).product();
         cells / f64::from(lanes * outlet.layout.run(axis).min(tensor.widest_vector()))
     };
-    let loaded = || job.operands.iter().filter(|operand| !(plan.ahead && can_come_ahead(operand, target)));
+    let is_early = |operand| plan.ahead && can_come_ahead(operand, target) || is_row(operand, outlet, target);
+    let loaded = || job.operands.iter().filter(|operand| !is_early(operand));
     let is_whole = |tensor: &&Tensor| !tensor.strides.contains(&0);
     let waits = if plan.store == Store::Direct && !plan.defer { 1 } else { outlet.chunks.min(WAITS) };
     let waiting = loaded().next().map_or(0.0, |_| LATENCY * f64::from(waits));

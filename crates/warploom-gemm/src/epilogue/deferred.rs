@@ -4,7 +4,7 @@
 
 use warploom_kernel::{Type, Value, Variable};
 
-use super::Epilogue;
+use super::{Epilogue, Finishing};
 use crate::kernel::Context;
 use crate::product::Product;
 use crate::scheduler::Work;
@@ -47,16 +47,16 @@ impl<'a, 'k> Deferred<'a, 'k> {
     }
 
     /// Finishes a tile and keeps what it can. The one before must have had all of its turns.
-    pub(crate) fn hold(&self, product: &dyn Product<'k>, work: &Work<'k>) {
-        let Epilogue { sink, .. } = self.epilogue;
+    pub(crate) fn hold(&self, product: &dyn Product<'k>, tile: &Finishing<'_, 'k>) {
+        let (sink, work) = (&self.epilogue.sink, tile.work);
         for chunk in 0..self.first_held() {
             let (cells, words) =
-                (self.epilogue.fixed_cells(chunk), self.epilogue.round(product, work, chunk));
+                (self.epilogue.fixed_cells(chunk), self.epilogue.round(product, tile, chunk));
             (0..sink.tasks()).for_each(|task| sink.run(chunk, task, work, &cells, &words));
         }
         for (held, chunk) in self.chunks.iter().zip(self.first_held()..) {
             held.iter()
-                .zip(self.epilogue.round(product, work, chunk))
+                .zip(self.epilogue.round(product, tile, chunk))
                 .for_each(|(held, word)| held.set(word));
         }
         let place = self.batch.iter().chain(&self.corner).zip(work.batch.iter().chain(&work.corner));

@@ -3,7 +3,6 @@
 use warploom_core::{Binary, Node, NodeId, Position};
 use warploom_kernel::{Builder, Layout, Type, Value};
 
-use super::ahead::StripReader;
 use super::extra::ExtraOutput;
 use super::functions;
 use crate::job::Job;
@@ -14,8 +13,7 @@ use crate::tile::{Cells, Element, View};
 pub(crate) struct Expression<'k> {
     k: &'k Builder,
     job: &'k Job,
-    operands: Vec<View<'k>>,
-    pub(super) strips: Option<StripReader<'k>>,
+    pub(super) operands: Vec<View<'k>>,
     /// For each node, its value if it is a scalar.
     scalars: Vec<Option<Value<'k>>>,
     /// The sizes of the batch's axes but the first, if the expression counts matrices.
@@ -43,23 +41,26 @@ impl<'k> Expression<'k> {
             k,
             job,
             operands: job.operands.iter().map(|operand| View::broadcasting(k, operand)).collect(),
-            strips: None,
             scalars: job.epilogue.steps().map(scalar).collect(),
             inner_batch: inner_batch.map(|&size| k.argument(size as u32)).collect(),
             extras: job.extras.iter().map(|extra| ExtraOutput::new(k, job, extra, layout)).collect(),
         }
     }
 
-    /// The same, taking the operands that have come ahead from their stages.
-    pub(super) fn reading(self, strips: Option<StripReader<'k>>) -> Self {
-        Self { strips, ..self }
-    }
-
     /// Starts to load the operands at some cells of a tile.
     pub(crate) fn load<'a>(&self, work: &'a Work<'k>, cells: Cells<'k>) -> Inputs<'a, 'k> {
+        self.load_unless(work, cells, |_, _| None)
+    }
+
+    /// The same, but for the operands that `at_hand` gives by their index.
+    pub(super) fn load_unless<'a>(
+        &self,
+        work: &'a Work<'k>,
+        cells: Cells<'k>,
+        at_hand: impl Fn(usize, &Cells<'k>) -> Option<Vec<Element<'k>>>,
+    ) -> Inputs<'a, 'k> {
         let load = |(index, view): (usize, &View<'k>)| {
-            let staged = self.strips.and_then(|strips| strips.read(index, &cells));
-            staged.unwrap_or_else(|| view.load(work.window(view), &cells))
+            at_hand(index, &cells).unwrap_or_else(|| view.load(work.window(view), &cells))
         };
         Inputs { work, operands: self.operands.iter().enumerate().map(load).collect(), cells }
     }

@@ -12,6 +12,7 @@ mod functions;
 mod meeting;
 mod outlet;
 mod ranged;
+mod row;
 mod scatter;
 mod shifted;
 mod store;
@@ -27,6 +28,7 @@ use expression::Inputs;
 pub(crate) use functions::{fold, identity};
 pub(crate) use meeting::Meeting;
 pub(crate) use outlet::Outlet;
+use row::{Row, is_row};
 pub(crate) use scatter::Scattered;
 use store::Sink;
 
@@ -47,7 +49,16 @@ pub(crate) struct Epilogue<'k> {
     staging: Value<'k>,
     meeting: Option<Meeting<'k>>,
     expression: Expression<'k>,
+    strips: Option<StripReader<'k>>,
     sink: Sink<'k>,
+}
+
+/// A tile that is about to be finished, with the operands whose loads have started.
+pub(crate) struct Finishing<'a, 'k> {
+    work: &'a Work<'k>,
+    /// Each operand, if it is loaded as one row.
+    rows: Vec<Option<Row<'k>>>,
+    first: Option<Inputs<'a, 'k>>,
 }
 
 impl<'k> Epilogue<'k> {
@@ -63,31 +74,33 @@ impl<'k> Epilogue<'k> {
             staging,
             meeting: Meeting::new(context, seat),
             sink: Sink::new(design, staging, &expression),
-            expression: expression.reading(StripReader::new(context)),
+            expression,
+            strips: StripReader::new(context),
         }
     }
 
     /// Says which stage holds the first strip of the next tile's operands.
     pub(crate) fn find_strips_at(&self, stage: Value<'k>) {
-        self.expression.strips.inspect(|strips| strips.first.set(stage));
+        self.strips.inspect(|strips| strips.first.set(stage));
     }
 
-    /// Starts to load the operands of a tile's first chunk, if [`Self::run`] goes chunk by chunk and they come from
-    /// global memory.
-    pub(crate) fn load_early<'a>(&self, work: &'a Work<'k>) -> Option<Inputs<'a, 'k>> {
-        let plan = &self.design.plan;
-        let applies = self.meeting.is_none() && plan.store != Store::Direct && !plan.defer && !plan.ahead;
-        applies.then(|| self.expression.load(work, self.fixed_cells(0)))
+    /// Starts the loads that need few registers, which multiplies that are still running then hide: the rows, and
+    /// the first chunk's operands if [`Self::run`] goes chunk by chunk and they come from global memory.
+    pub(crate) fn begin<'a>(&self, work: &'a Work<'k>) -> Finishing<'a, 'k> {
+        let Design { plan, job, outlet, .. } = self.design;
+        let (corner, columns) = (self.fixed_cells(0).corner, outlet.chunks_a_band * outlet.extent[1]);
+        let row = |(operand, view)| {
+            is_row(operand, outlet, self.k.target()).then(|| Row::load(view, work, corner, columns))
+        };
+        let rows = job.operands.iter().zip(&self.expression.operands).map(row).collect();
+        let tile = Finishing { work, rows, first: None };
+        let leads = self.meeting.is_none() && plan.store != Store::Direct && !plan.defer && !plan.ahead;
+        Finishing { first: leads.then(|| self.load(&tile, 0)), ..tile }
     }
 
-    /// Finishes and stores a tile, given what [`Self::load_early`] gave, if it was called.
-    pub(crate) fn run<'a>(
-        &self,
-        product: &dyn Product<'k>,
-        work: &'a Work<'k>,
-        first: Option<Inputs<'a, 'k>>,
-    ) {
-        let (k, chunks) = (self.k, 0..self.design.outlet.chunks);
+    /// Finishes and stores a tile.
+    pub(crate) fn run(&self, product: &dyn Product<'k>, mut tile: Finishing<'_, 'k>) {
+        let (k, chunks, work, first) = (self.k, 0..self.design.outlet.chunks, tile.work, tile.first.take());
         if self.design.plan.alias {
             // The epilogue reuses the stages' bytes, which a slower warp may still be reading.
             crew_barrier(k, self.design);
@@ -105,10 +118,7 @@ impl<'k> Epilogue<'k> {
             );
         } else if self.design.plan.store != Store::Direct {
             // No load moves past a chunk's barriers. One chunk's lead hides the wait, and takes few registers.
-            let load = |chunk| {
-                (chunk < self.design.outlet.chunks)
-                    .then(|| self.expression.load(work, self.fixed_cells(chunk)))
-            };
+            let load = |chunk| chunks.contains(&chunk).then(|| self.load(&tile, chunk));
             let (mut chunk, mut next) = (0, first.or_else(|| load(0)));
             while let Some(inputs) = std::mem::replace(&mut next, load(chunk + 1)) {
                 store(chunk, &inputs.cells, &self.expression.apply(&inputs, &self.sums(product, chunk)));
@@ -116,7 +126,7 @@ impl<'k> Epilogue<'k> {
             }
         } else {
             // All of the operands' loads come before the first store, which they could not be moved past.
-            let rounded: Vec<_> = chunks.clone().map(|chunk| self.round(product, work, chunk)).collect();
+            let rounded: Vec<_> = chunks.clone().map(|chunk| self.round(product, &tile, chunk)).collect();
             chunks.zip(rounded).for_each(|(chunk, words)| store(chunk, &self.fixed_cells(chunk), &words));
         }
     }
@@ -127,9 +137,18 @@ impl<'k> Epilogue<'k> {
     }
 
     /// A chunk's output elements, packed in the order of its cells.
-    fn round(&self, product: &dyn Product<'k>, work: &Work<'k>, chunk: u32) -> Vec<Value<'k>> {
-        self.expression
-            .apply(&self.expression.load(work, self.fixed_cells(chunk)), &self.sums(product, chunk))
+    fn round(&self, product: &dyn Product<'k>, tile: &Finishing<'_, 'k>, chunk: u32) -> Vec<Value<'k>> {
+        self.expression.apply(&self.load(tile, chunk), &self.sums(product, chunk))
+    }
+
+    /// Starts to fetch a chunk's operands, each from the nearest place that has it.
+    fn load<'a>(&self, tile: &Finishing<'a, 'k>, chunk: u32) -> Inputs<'a, 'k> {
+        let outlet = &self.design.outlet;
+        let start = chunk % outlet.chunks_a_band * outlet.extent[1];
+        self.expression.load_unless(tile.work, self.fixed_cells(chunk), |operand, cells| {
+            let in_row = tile.rows[operand].as_ref().map(|row| row.read(cells, start));
+            in_row.or_else(|| self.strips?.read(operand, cells))
+        })
     }
 
     fn fixed_cells(&self, chunk: u32) -> Cells<'k> {

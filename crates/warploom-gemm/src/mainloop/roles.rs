@@ -187,11 +187,11 @@ impl<'a, 'k> Crew<'a, 'k> {
             let last_stage = self.multiply_tile(item, deferred.as_ref());
             let (product, work) = (&*self.multiplier.product, scheduler.work(item));
             // The last multiplies hide the wait for the epilogue's first operands.
-            let first = last_stage.and_then(|_| self.epilogue.load_early(&work));
+            let tile = self.epilogue.begin(&work);
             last_stage.inspect(|&stage| self.release(stage, 0));
             self.with_strips(|| match &deferred {
-                Some(deferred) => deferred.hold(product, &work),
-                None => self.epilogue.run(product, &work, first),
+                Some(deferred) => deferred.hold(product, &tile),
+                None => self.epilogue.run(product, tile),
             });
         });
         deferred.inspect(Deferred::flush);

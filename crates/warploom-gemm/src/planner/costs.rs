@@ -54,7 +54,6 @@ pub(super) struct Costs {
     pub storing: f64,
     pub sums_storing: f64,
     pub expression: f64,
-    pub waiting: f64,
     /// For each row: the bytes of operands that are read, the load of writing the output, and the bytes of sums.
     pub operands: f64,
     pub output: f64,
@@ -115,7 +114,6 @@ impl Costs {
                 + f64::from(plan.tile[0] * plan.tile[1] * job.compute.sum_type().bytes()) / SUMS_RATE,
             math: plan.tile.map(f64::from).iter().product::<f64>() / rate(design, target),
             expression: working * f64::from(plan.cluster_split()) + waiting,
-            waiting,
             operands: job.operands.iter().map(|operand| job.footprint(operand)).sum::<f64>() / rows,
             output: job.footprint(&job.output) / rows * writing,
             sums: cells * f64::from(job.compute.sum_type().bytes()),

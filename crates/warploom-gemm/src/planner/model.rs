@@ -199,9 +199,8 @@ impl<'a> Run<'a> {
         let (plan, together, [expression, storing]) = (&self.plan, self.together(), self.ending());
         let (multiplying, lead) = (self.steps * step, lead_between_tiles(plan));
         if plan.pingpong {
-            let working = (expression - self.costs.waiting + storing).max(0.0);
             overlap(
-                multiplying + HANDED_OVER * working,
+                multiplying + HANDED_OVER * storing,
                 (multiplying + expression + storing) / 2.0,
                 STORE_FRICTION,
             )

@@ -215,3 +215,30 @@ fn what_does_not_fit_is_refused_with_the_numbers() {
         assert_eq!(refusal(matmul), message);
     }
 }
+
+#[test]
+fn a_warp_loads_a_bias_of_any_type_and_stride_once_a_tile() {
+    let zeros = |shape| Tensor::zeros(&Device::cpu(), DType::F16, shape).unwrap();
+    let (a, b, values) = (zeros([128, 16]), zeros([16, 192]), (0..400).map(|at| f64::from(at % 13)));
+    let values: Vec<_> = values.collect();
+    let plans = [
+        ("sm_90a", "atom=wgmma,tile=128x208x64,pingpong=yes,store=tma,swap=no"),
+        ("sm_80", "atom=mma,tile=128x256x32,warps=2x4x1,store=direct,swap=no"),
+    ];
+    for (dtype, stride) in [(DType::F32, 1), (DType::BF16, 1), (DType::BF16, 2), (DType::I8, 1)] {
+        let stored = view(&values, [400]).to_dtype(dtype).unwrap();
+        let bias = stored.view().as_strided([192], [stride], 0).unwrap();
+        for (target, plan) in plans {
+            let product = Matmul::new(&a, &b).bias(bias).plan(plan.parse().unwrap());
+            let simulation = product.simulate(&target.parse().unwrap()).unwrap();
+            let want: Vec<_> = (0..128 * 192).map(|at| values[at % 192 * stride as usize]).collect();
+            assert_eq!(numbers(&simulation.outputs[0]), want, "{dtype} on {target}");
+
+            let traffic = simulation.report.into_result().unwrap().traffic;
+            let loads = traffic.iter().filter(|line| line.operation == "load");
+            let warps_of_a_column = if target == "sm_80" { 2 } else { 4 };
+            let bytes = warps_of_a_column * 192 * u64::from(dtype.bytes());
+            assert_eq!(loads.map(|line| line.global_bytes).sum::<u64>(), bytes, "{dtype} on {target}");
+        }
+    }
+}
