@@ -80,16 +80,17 @@ def test_an_accelerated_model_can_be_copied_pickled_and_compiled(models):
 
 
 class Lookalike(nn.Module):
-    """Has the children of Llama's MLP, and any `forward`."""
+    """Has the children of Llama's MLP."""
 
-    def __init__(self, forward):
+    def __init__(self):
         super().__init__()
         self.gate_proj, self.up_proj, self.down_proj = (nn.Linear(4, 4) for _ in range(3))
         self.act_fn = nn.SiLU()
-        self.compute = forward
+        self.scale = None
 
-    def forward(self, x):
-        return self.compute(self, x)
+
+def lookalike(forward):
+    return type("Mlp", (Lookalike,), {"forward": forward})()
 
 
 def keeps_its_input(m, x):
@@ -111,11 +112,14 @@ def keeps_its_input(m, x):
         (lambda m, x: (m.act_fn(m.gate_proj(x)), x), None),
         (lambda m, x: m.act_fn(m.gate_proj(x if m.training else m.up_proj(x))), None),
         (lambda m, x: m.act_fn(m.gate_proj(x if x.sum() > 0 else -x)), None),
+        (lambda m, x: m.act_fn(m.gate_proj(2 * x if torch.is_tensor(x) else x)), None),
+        (lambda m, x: m.act_fn(m.gate_proj(2 * x if x.dtype is torch.float32 else x)), None),
+        (lambda m, x: m.act_fn(m.gate_proj(x if m.scale is None else x * m.scale)), None),
         (keeps_its_input, None),
     ],
 )
 def test_an_mlp_is_fused_by_what_it_computes_and_not_by_its_names(forward, fused):
-    module, x = Lookalike(forward), torch.randn(3, 4)
+    module, x = lookalike(forward), torch.randn(3, 4)
     want = module(x)
     assert accelerate(module).fused.get("") == fused
     assert getattr(module, "last_input", x) is x
@@ -143,7 +147,7 @@ def test_a_switch_may_be_any_truth_value():
 
 
 def gated():
-    return Lookalike(lambda m, x: m.down_proj(m.act_fn(m.gate_proj(x)) * m.up_proj(x)))
+    return lookalike(lambda m, x: m.down_proj(m.act_fn(m.gate_proj(x)) * m.up_proj(x)))
 
 
 @pytest.mark.parametrize("child", ["gate_proj", "up_proj", "act_fn"])

@@ -1,5 +1,6 @@
 """Recognises MLPs by tracing what their `forward` does. Names of classes and children prove nothing."""
 
+import inspect
 import operator
 from dataclasses import dataclass
 
@@ -44,15 +45,22 @@ def steps_of(module: nn.Module, linears: set[str]) -> tuple[Step, ...] | None:
     """`module` as a chain of steps in which an activation follows one of the children `linears`, if it is one."""
     if not linears or not any(activation_of(child) for child in module.children()):
         return None
-    was_training = module.training
-    try:
-        module.training = True
-        in_training = _chain(module, linears)
-        module.training = False
-        steps = _chain(module, linears)
-    finally:
-        module.training = was_training
-    return steps if steps and steps == in_training and any(step.activation for step in steps) else None
+    steps = _chain(module, linears) if _sees_only_children(module) else None
+    return steps if steps and any(step.activation for step in steps) else None
+
+
+def _sees_only_children(module: nn.Module) -> bool:
+    """Whether `forward` names nothing but the module's children, so that one trace stands for every call.
+
+    Any other attribute, global or function could decide a branch, of which a trace shows only one side.
+    """
+    forward = type(module).forward
+    if forward is nn.Sequential.forward:
+        return type(module).__iter__ is nn.Sequential.__iter__  # type: ignore[attr-defined]
+    code = forward.__code__ if inspect.isfunction(forward) else None
+    if code is None or code.co_freevars or any(map(inspect.iscode, code.co_consts)):
+        return False
+    return set(code.co_names) <= module._modules.keys()
 
 
 class _Tracer(torch.fx.Tracer):
@@ -61,20 +69,10 @@ class _Tracer(torch.fx.Tracer):
 
 
 def _chain(module: nn.Module, linears: set[str]) -> tuple[Step, ...] | None:
-    attributes = dict(vars(module))
     try:
         nodes = list(_Tracer().trace(module).nodes)
     except Exception:  # noqa: BLE001
         # Whatever stops a trace, such as a branch on the data, also rules out a plain chain.
-        return None
-    finally:
-        # A `forward` that keeps anything has just kept one of the tracer's stand-ins.
-        keeps_state = attributes.keys() != vars(module).keys() or any(
-            vars(module)[name] is not value for name, value in attributes.items()
-        )
-        vars(module).clear()
-        vars(module).update(attributes)
-    if keeps_state:
         return None
 
     def child(node: object) -> str | None:
