@@ -20,6 +20,21 @@ pub(crate) fn can_come_ahead(operand: &Tensor, target: &Target) -> bool {
     !operand.strides.contains(&0) && check_mappable("", operand, target, "").is_ok()
 }
 
+/// Refuses what no size of tile or of stage allows. `parties` warps hold partial sums of each cell.
+pub(super) fn check_ahead(job: &Job, plan: &Plan, target: &Target, parties: u32) -> Result<()> {
+    ensure!(
+        plan.loader == Loading::Tma && !plan.pingpong && !plan.alias && parties == 1,
+        Unsupported,
+        "operands come ahead only with loader=tma, pingpong=no and alias=no, to warps that hold full sums"
+    );
+    ensure!(
+        job.operands.iter().any(|operand| can_come_ahead(operand, target)),
+        Unsupported,
+        "no operand is a whole matrix that TMA can read. Use ahead=no."
+    );
+    Ok(())
+}
+
 /// How the operands lie in the stages.
 #[derive(Clone, Debug, Default)]
 pub(crate) struct Strips {
@@ -43,18 +58,8 @@ impl Strips {
         if !plan.ahead {
             return Ok(Self::default());
         }
-        ensure!(
-            plan.loader == Loading::Tma && !plan.pingpong && !plan.alias && outlet.parties == 1,
-            Unsupported,
-            "operands come ahead only with loader=tma, pingpong=no and alias=no, to warps that hold full sums"
-        );
         let operands =
             || job.operands.iter().enumerate().filter(|(_, operand)| can_come_ahead(operand, target));
-        ensure!(
-            operands().next().is_some(),
-            Unsupported,
-            "no operand is a whole matrix that TMA can read. Use ahead=no."
-        );
         let [height, width] = [0, 1].map(|axis| plan.tile[axis] / job.halves(axis));
         let cut = |count: u32| {
             let (rows, mut parcels, mut end) = (height / count, Vec::new(), 0_u32);

@@ -3,6 +3,7 @@
 use warploom_core::{Result, ensure, error};
 use warploom_kernel::{Capability, Digit, Layout, SharedLayout, Swizzle, Target, TensorMap};
 
+use super::ahead::check_ahead;
 use super::shifted;
 use crate::Plan;
 use crate::job::Job;
@@ -142,6 +143,9 @@ impl Outlet {
 }
 
 fn check_choices(job: &Job, plan: &Plan, target: &Target, parties: u32) -> Result<()> {
+    if plan.ahead {
+        check_ahead(job, plan, target, parties)?;
+    }
     ensure!(
         job.epilogue.scatter.is_none() || matches!(plan.store, Store::Direct | Store::Staged),
         Unsupported,
