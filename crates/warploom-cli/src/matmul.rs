@@ -11,7 +11,7 @@ use warploom::{DType, Device, Matmul, Result, Tensor};
 
 use crate::failure::{Failure, Outcome, tell};
 use crate::flags::ProductFlags;
-use crate::operand::Source;
+use crate::operand::{Source, mapped};
 use crate::print;
 use crate::shape::Shape;
 
@@ -43,6 +43,7 @@ pub(crate) struct Multiply {
 impl Multiply {
     pub(crate) fn run(self, out: &mut dyn Write) -> Outcome {
         // Everything that can be refused cheaply is, before any data moves.
+        self.output.iter().try_for_each(|path| spare_checkpoint(path))?;
         let files = self.output.iter().map(Destination::create).collect::<Result<Vec<_>>>();
         let files = files.map_err(Failure::of_argument)?;
         let mut product = self.product.open(&self.a, &self.b)?;
@@ -113,6 +114,18 @@ impl Multiply {
         }
         Ok(())
     }
+}
+
+/// Refuses to replace a file of several arrays. It is no earlier result, and may well be an operand's.
+fn spare_checkpoint(path: &Path) -> Outcome {
+    let arrays = if path.is_file() { mapped(path).map_or(0, |file| file.names().len()) } else { 0 };
+    if arrays > 1 {
+        let path = path.display();
+        return Err(Failure::Usage(format!(
+            "{path} holds {arrays} arrays, which a result would replace; remove it, or give -o another file"
+        )));
+    }
+    Ok(())
 }
 
 /// One path for each file, whether or not it exists yet.

@@ -28,7 +28,7 @@ impl FromStr for Source {
         }
         if text.parse::<Shape>().is_ok() && !Path::new(text).exists() {
             return Err(format!(
-                "there is no file {text:?}; for random numbers of that shape, write random:{text}"
+                "there is no file {text:?}, and elements cannot be typed in; for random numbers of that shape, write random:{text}"
             ));
         }
         // Both a path and an array's name may hold colons, so the longest path that exists is meant.
@@ -39,6 +39,13 @@ impl FromStr for Source {
         let (path, name) = readings.find(exists).or(missing).unwrap_or((text, None));
         Ok(Self::File { path: path.into(), name: name.filter(|name| !name.is_empty()).map(str::to_owned) })
     }
+}
+
+#[expect(unsafe_code, reason = "checkpoints can be larger than memory")]
+pub(crate) fn mapped(path: &Path) -> Result<ArrayFile> {
+    // SAFETY: as with any program that maps its input, the user leaves the file alone meanwhile.
+    // This program's own output replaces a file, and never writes into one.
+    unsafe { ArrayFile::map(path) }
 }
 
 /// An operand whose type, shape and strides are settled. Its elements are made only by [`load`](Self::load).
@@ -61,11 +68,7 @@ impl Operand {
         let file = match source {
             Source::Random(Shape(shape)) => return Ok(Self::like(TensorView::placeholder(random, shape)?)),
             Source::File { path, name } => {
-                #[expect(unsafe_code, reason = "checkpoints can be larger than memory")]
-                // SAFETY: as with any program that maps its input, the user leaves the file alone meanwhile.
-                // This program's own output replaces a file, and never writes into one.
-                let file = unsafe { ArrayFile::map(path) }?;
-                let file = bytes.into_iter().fold(file, ArrayFile::untyped_bytes_as);
+                let file = bytes.into_iter().fold(mapped(path)?, ArrayFile::untyped_bytes_as);
                 let array = match (file.array(name.as_deref()), name) {
                     (Err(_), Some(name)) if file.has_quantized(name) => return Self::layer(path, name),
                     (array, _) => array?,

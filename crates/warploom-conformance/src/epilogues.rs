@@ -76,7 +76,7 @@ impl Fused {
         }
         if is_gathered {
             // Some of these are negative, and some too large.
-            inputs.push(("rows", Operand::dense(random.pick(&[I32, I64, U8]), &[m], Values::Integers(seed))));
+            inputs.push(("rows", Operand::dense(random.pick(&[I32, I64, I8]), &[m], Values::Integers(seed))));
         }
         let types = if integers { [I8, U8, I32, I64] } else { [F32, BF16, dtype, I32] };
         for (name, shape) in [("x", [m, n]), ("y", [m, 1]), ("z", [1, n]), ("wide", [1, 2 * n])] {

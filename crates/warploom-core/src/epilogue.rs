@@ -110,7 +110,7 @@ pub enum Node {
 
 impl Node {
     /// Whether it has no meaning in integers.
-    pub(crate) fn needs_floats(self) -> bool {
+    fn needs_floats(self) -> bool {
         match self {
             Self::Scalar { float, .. } => float,
             Self::Float(_) | Self::Binary(Binary::Divide, ..) => true,
@@ -119,6 +119,17 @@ impl Node {
             Self::Round(dtype, _) => dtype.is_float(),
             _ => false,
         }
+    }
+
+    /// Whether it can be negative where no sum and no operand is.
+    fn may_be_negative(self) -> bool {
+        matches!(
+            self,
+            Self::Scalar { .. }
+                | Self::Integer(..0)
+                | Self::Unary(Unary::Negate, _)
+                | Self::Binary(Binary::Subtract, ..)
+        )
     }
 }
 
@@ -264,9 +275,17 @@ impl Epilogue {
         self.nodes.len() == 1 && self.extras.is_empty() && self.scatter.is_none()
     }
 
-    /// Whether a scalar or a function of the graph has no meaning in integers.
-    pub(crate) fn needs_floats(&self) -> bool {
-        self.nodes.iter().any(|node| node.needs_floats())
+    /// The type in which it runs, after a product in `compute` and with operands of those types.
+    pub(crate) fn dtype(&self, compute: DType, mut operands: impl Iterator<Item = DType> + Clone) -> DType {
+        let any = |test: fn(Node) -> bool| self.nodes.iter().copied().any(test);
+        let is_signed = |dtype| !matches!(dtype, DType::U8 | DType::U32);
+        if !compute.is_float() && (any(Node::needs_floats) || operands.clone().any(DType::is_float)) {
+            DType::F32
+        } else if compute == DType::U8 && (any(Node::may_be_negative) || operands.any(is_signed)) {
+            DType::I32
+        } else {
+            compute.sum_type()
+        }
     }
 
     /// The same with rows and columns exchanged.

@@ -229,12 +229,11 @@ impl Problem {
         if self.scales.is_some() { DType::F32 } else { self.compute.sum_type() }
     }
 
-    /// The type in which the epilogue runs: that of the sums, or f32 where integer sums meet a floating
-    /// operand, scalar or function. Integer operands of an integer epilogue wrap into it.
+    /// The type in which the epilogue runs: that of the sums, f32 where integer sums meet anything floating,
+    /// or i32 where those of u8 meet anything signed. Integer operands of an integer epilogue wrap into it.
     pub fn epilogue_type(&self) -> DType {
-        let meets_floats =
-            self.epilogue.needs_floats() || self.operands.iter().any(|operand| operand.dtype.is_float());
-        if meets_floats && !self.compute.is_float() { DType::F32 } else { self.sum_type() }
+        let compute = if self.scales.is_some() { DType::F32 } else { self.compute };
+        self.epilogue.dtype(compute, self.operands.iter().map(|operand| operand.dtype))
     }
 
     /// Whether functions may use a target's coarser approximations, because no output could show them.

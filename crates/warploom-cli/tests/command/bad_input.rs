@@ -15,6 +15,13 @@ fn wrong_usage_exits_with_2() {
     folder.fails("plans 4x4 --target sm_90a", 2, &["MxNxK"]);
     folder.fails("plans 4x4x4 --target sm_9", 2, &["sm_9", "sm_90a"]);
     folder.fails("plans 4x4x4", 2, &["--target"]);
+    folder.fails("matmul a.npy b.npy --epilogue h=acc;-1", 2, &["\"h\" is defined but never used"]);
+    folder.fails(
+        "explain 33x130x65 --dtype bf16 --target gfx942 --plan ahead=yes",
+        1,
+        &["only with loader=tma"],
+    );
+    folder.fails("explain 3x33x33 --dtype bf16 --target sm_90a --plan ahead=yes", 1, &["ahead"]);
     folder.fails("matmul 2x3 b.npy", 2, &["write random:2x3"]);
     folder.fails("matmul a.npy b.npy --epilogue acc,-acc -o c.npy -o ./c.npy", 2, &["the same file"]);
 }

@@ -144,3 +144,11 @@ fn a_file_cut_anywhere_says_so_and_a_damaged_one_is_read_or_refused_in_one_line(
         );
     }
 }
+
+#[test]
+fn a_result_replaces_no_file_of_several_arrays() {
+    let (folder, checkpoint) = (Folder::new(), safetensors(&[("v", &[1.0]), ("w", &[2.0])]));
+    folder.write("m.safetensors", &checkpoint);
+    folder.fails("matmul m.safetensors:v m.safetensors:w -o m.safetensors", 2, &["holds 2 arrays"]);
+    assert_eq!(folder.read("m.safetensors"), checkpoint);
+}

@@ -7,7 +7,8 @@
 use super::functions::WORDS;
 use super::{Expr, Half, MAX_TERMS, Operation, suggestion};
 use crate::{
-    Activation, Binary, DType, Epilogue, Node, NodeId, Reduction, Result, Scalar, Unary, ensure, error,
+    Activation, Binary, DType, Epilogue, Node, NodeId, Reduction, Result, Scalar, Unary, element, ensure,
+    error,
 };
 
 /// The most results of an expression.
@@ -136,10 +137,11 @@ impl Expr {
         };
 
         let Compiler { graph, operands, scalars, .. } = compiler;
-        let is_float =
-            |&(name, _): &(usize, _)| matches!(names[name].1, Binding::Tensor(it) if it.is_float());
-        let meets_floats = graph.needs_floats() || operands.iter().any(is_float);
-        let dtype = if meets_floats && !compute.is_float() { DType::F32 } else { compute.sum_type() };
+        let types = operands.iter().filter_map(|&(name, _)| match names[name].1 {
+            Binding::Tensor(dtype) => Some(dtype),
+            Binding::Scalar(_) => None,
+        });
+        let dtype = graph.dtype(compute, types);
         let divides = |(id, node)| {
             matches!(node, Node::Binary(Binary::FloorDivide | Binary::Remainder, ..)) && !graph.is_index(id)
         };
@@ -148,9 +150,32 @@ impl Expr {
             Invalid,
             "// and % are for integers, such as row and column, but here they meet {dtype}"
         );
-        let scalars = scalars.into_iter().map(|(_, _, scalar)| scalar).collect();
+        let scalars: Vec<_> = scalars.into_iter().map(|(_, _, scalar)| scalar).collect();
+        check_numbers(&graph, &scalars, dtype)?;
         Ok(Compiled { graph, dtype, operands, scalars, extras, scatter })
     }
+}
+
+/// Refuses a constant or a scalar that an integer epilogue would read as another number.
+fn check_numbers(graph: &Epilogue, scalars: &[Scalar], dtype: DType) -> Result<()> {
+    fn number(graph: &Epilogue, scalars: &[Scalar], id: NodeId) -> Option<i64> {
+        match graph.nodes()[id.index()] {
+            Node::Integer(value) => Some(value),
+            Node::Scalar { index, .. } if let Scalar::Integer(value) = scalars[index] => Some(value),
+            Node::FromIndex(x) => number(graph, scalars, x),
+            Node::Unary(Unary::Negate, x) => number(graph, scalars, x).map(i64::wrapping_neg),
+            _ => None,
+        }
+    }
+    let values = graph.steps().filter(|&(id, _)| !dtype.is_float() && !graph.is_index(id));
+    for value in values.filter_map(|(id, _)| number(graph, scalars, id)) {
+        ensure!(
+            element::round(dtype, Scalar::Integer(value)) == Scalar::Integer(value),
+            Invalid,
+            "{value} does not fit {dtype}, in which this product's epilogue runs"
+        );
+    }
+    Ok(())
 }
 
 /// What is known of a term.

@@ -65,8 +65,14 @@ struct Parser<'a> {
     source: &'a str,
     /// Those still to be read, the next one last. The end is never taken.
     tokens: Vec<Token<'a>>,
-    definitions: Vec<(&'a str, Expr)>,
+    definitions: Vec<Definition<'a>>,
     depth: usize,
+}
+
+struct Definition<'a> {
+    name: Token<'a>,
+    value: Expr,
+    is_used: bool,
 }
 
 impl<'a> Parser<'a> {
@@ -80,7 +86,7 @@ impl<'a> Parser<'a> {
             }
             self.tokens.truncate(self.tokens.len() - 2);
             let value = self.expression(0)?;
-            self.definitions.push((name.text, value));
+            self.definitions.push(Definition { name, value, is_used: false });
             if !self.separators() && self.peek().kind != Kind::End {
                 return Err(self.expected("an operator or \";\""));
             }
@@ -100,10 +106,19 @@ impl<'a> Parser<'a> {
         }
         let separated = self.separators();
         match self.peek().kind {
-            Kind::End => Ok(results),
+            Kind::End => self.check_definitions().map(|()| results),
             _ if separated => Err(self.expected("nothing after the result")),
             _ => Err(self.expected("an operator")),
         }
+    }
+
+    /// A line that starts with a sign is no part of the one before it. This catches those that were meant to be.
+    fn check_definitions(&self) -> Result<()> {
+        let Some(unused) = self.definitions.iter().find(|definition| !definition.is_used) else {
+            return Ok(());
+        };
+        let hint = "a line goes on only if it ends with an operator";
+        Err(self.mistake(unused.name, &format!("{:?} is defined but never used; {hint}", unused.name.text)))
     }
 
     /// An expression whose operators all bind at least so tightly.
@@ -180,15 +195,17 @@ impl<'a> Parser<'a> {
         }
     }
 
-    fn name(&self, token: Token) -> Result<Expr> {
+    fn name(&mut self, token: Token) -> Result<Expr> {
         if token.text == "gelu"
             && matches!(self.tokens[..], [.., Token { text: "tanh", .. }, Token { text: "-", .. }])
         {
             return Err(self.mistake(token, "in an epilogue, gelu-tanh is written gelu_tanh"));
         }
-        let defined = self.definitions.iter().rfind(|(name, _)| *name == token.text);
-        let known = defined.map(|(_, value)| value.clone()).or_else(|| functions::value(token.text));
-        Ok(known.unwrap_or_else(|| Expr::named(token.text.to_owned())))
+        if let Some(definition) = self.definitions.iter_mut().rfind(|it| it.name.text == token.text) {
+            definition.is_used = true;
+            return Ok(definition.value.clone());
+        }
+        Ok(functions::value(token.text).unwrap_or_else(|| Expr::named(token.text.to_owned())))
     }
 
     /// What follows a function's name and its opening parenthesis.

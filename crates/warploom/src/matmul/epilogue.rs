@@ -77,7 +77,7 @@ impl<'a> Matmul<'a> {
     }
 
     /// Multiplies `a[.., rows, :]` in place of A. `rows` holds `[.., M]` integers, and one that is negative or
-    /// past A's last row stands for zeros.
+    /// past A's last row stands for zeros. u8 is refused, since that is how a mask of booleans arrives.
     pub fn gather_rows(self, rows: impl Into<TensorView<'a>>) -> Self {
         self.with_operand(Role::Rows, rows.into())
     }

@@ -151,7 +151,13 @@ impl Matmul<'_> {
             // This also refuses a product with more elements than can be counted, which an address map could ask for.
             let wanted = sizes.output(dtype, reduction)?;
             if index == 0 && compiled.scatter.is_some() {
-                layout.expect_contiguous()?;
+                ensure!(
+                    layout.is_contiguous(),
+                    Invalid,
+                    "scatter needs a contiguous output, but this one has shape {:?} and strides {:?}",
+                    layout.shape(),
+                    layout.strides()
+                );
                 continue;
             }
             ensure!(

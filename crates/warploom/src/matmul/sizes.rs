@@ -28,9 +28,20 @@ impl Sizes {
         if let Some((_, rows)) = matmul.given(&Role::Rows) {
             let Layout { dtype, .. } = rows.layout;
             ensure!(!dtype.is_float(), Invalid, "rows holds {dtype}, but indices are integers");
+            ensure!(
+                dtype != DType::U8,
+                Invalid,
+                "rows holds booleans or u8, which may be a mask; give the rows' indices as i32 or i64"
+            );
             ensure!(sizes.m.is_some(), Invalid, "A has shape {:?}, and so no rows to gather", a.shape());
             sizes.m = Some(rows.layout.shape().last().copied().unwrap_or(1));
             let wanted: Vec<_> = sizes.output_batch().chain(sizes.m).collect();
+            let shape = rows.layout.shape();
+            ensure!(
+                shape.len() <= wanted.len(),
+                Invalid,
+                "rows has shape {shape:?}, but is a vector of indices, or one for each matrix of the batch"
+            );
             expect_broadcast("rows", rows, "the output's rows", &wanted)?;
         }
         let up = matmul.given(&Role::Up).map(|(_, up)| &up.layout);

@@ -65,6 +65,22 @@ fn expressions_follow_ieee_and_numpy() {
 }
 
 #[test]
+fn a_product_of_u8_goes_below_zero_where_it_meets_a_sign() {
+    let product = || Matmul::new(view(&[1_u8], [1, 1]), view(&[1_u8, 5], [1, 2])).out_dtype(DType::F32);
+    assert_eq!(result(product().bias(view(&[-3, -3], [2]))), [-2.0, 2.0]);
+    assert_eq!(result(product().alpha(-1.0)), [-1.0, -5.0]);
+    assert_eq!(result(product().epilogue(parsed("relu(acc - 3)"))), [0.0, 2.0]);
+    assert_eq!(result(product().epilogue(parsed("acc > -1"))), [1.0, 1.0]);
+    assert_eq!(result(product().epilogue(parsed("acc * 536870912"))), [536870912.0, 2684354560.0]);
+
+    // Such a sum wraps as one of i8 does.
+    let full = vec![u8::MAX; 40_000];
+    let long = Matmul::new(view(&full, [40_000]), view(&full, [40_000])).out_dtype(DType::I64);
+    assert_eq!(result(long.clone()), [2_601_000_000.0]);
+    assert_eq!(result(long.bias(view(&[0], []))), [2_601_000_000.0 - 2_f64.powi(32)]);
+}
+
+#[test]
 fn the_three_layouts_of_a_gated_weight_agree() {
     let halves = sums(&[19.0, 38.0, 2.0, 3.0]).bias(view(&[1.0_f32, 2.0, 3.0, 4.0], [4]));
     let interleaved =
@@ -188,6 +204,23 @@ fn what_does_not_fit_is_refused_with_the_numbers() {
         (
             two_rows().epilogue(parsed("acc * s")).operand("s", pair),
             "s has shape [2], which does not broadcast to the output's [2, 3]",
+        ),
+        (
+            two_rows().gather_rows(view(&[1_u8, 0], [2])),
+            "rows holds booleans or u8, which may be a mask; give the rows' indices as i32 or i64",
+        ),
+        (
+            two_rows().gather_rows(view(&[1, 0], [2, 1])),
+            "rows has shape [2, 1], but is a vector of indices, or one for each matrix of the batch",
+        ),
+        (
+            Matmul::new(view(&[1_i8], [1, 1]), view(&[1_i8], [1, 1]))
+                .epilogue(parsed("max(acc, -3000000000)")),
+            "-3000000000 does not fit i32, in which this product's epilogue runs",
+        ),
+        (
+            Matmul::new(view(&[1_u32], [1, 1]), view(&[1_u32], [1, 1])).alpha(-1.0),
+            "-1 does not fit u32, in which this product's epilogue runs",
         ),
         (two_rows().activation(Activation::Swiglu), "a gated product pairs B's columns, but B has 3"),
         (
