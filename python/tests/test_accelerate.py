@@ -115,6 +115,7 @@ def keeps_its_input(m, x):
         (lambda m, x: m.act_fn(m.gate_proj(2 * x if torch.is_tensor(x) else x)), None),
         (lambda m, x: m.act_fn(m.gate_proj(2 * x if x.dtype is torch.float32 else x)), None),
         (lambda m, x: m.act_fn(m.gate_proj(x if m.scale is None else x * m.scale)), None),
+        (lambda m, x: None if x is None else m.act_fn(m.gate_proj(x)), None),
         (keeps_its_input, None),
     ],
 )
@@ -137,6 +138,15 @@ def test_later_hooks_and_new_children_see_the_stock_computation():
     assert_close(mlp[:2](x), first.relu())
     mlp[1] = nn.Tanh()
     assert_close(mlp(x), mlp[2](first.tanh()))
+
+
+def test_a_child_with_two_names_may_be_replaced_under_either():
+    twice, x = nn.Identity(), torch.randn(3, 4)
+    mlp = nn.Sequential(nn.Linear(4, 4), nn.ReLU(), twice, twice)
+    want = mlp(x).softmax(-1)
+    accelerate(mlp)
+    mlp[3] = nn.Softmax(-1)
+    assert_close(mlp(x), want)
 
 
 def test_a_switch_may_be_any_truth_value():
@@ -224,3 +234,12 @@ def test_a_state_dict_of_another_format_is_refused_and_harms_nothing():
     with pytest.raises(RuntimeError, match="size mismatch for weight_data"):
         model.load_state_dict(other.state_dict())
     assert_close(model(x), before)
+
+
+def test_a_state_dict_of_another_shape_but_as_many_bytes_is_refused():
+    model, other = nn.Linear(128, 256, bias=False), nn.Linear(256, 128, bias=False)
+    for layer in (model, other):
+        accelerate(layer, quantize="int4")
+    with pytest.raises(RuntimeError, match=r"size mismatch for weight: \(128, 256\)"):
+        model.load_state_dict(other.state_dict())
+    assert model.weight.shape == (256, 128)

@@ -139,11 +139,20 @@ class QuantizedLinear(Linear):
     def _load_from_state_dict(
         self, state_dict: dict[str, Any], prefix: str, *rest: Any, **keywords: Any
     ) -> None:
-        # PyTorch reports data that is missing or of another size, but would still load its description.
-        if getattr(state_dict.get(prefix + "weight_data"), "shape", None) != self.weight_data.shape:
+        data, description = (state_dict.get(prefix + name) for name in ("weight_data", "weight_description"))
+        if data is None or data.shape != self.weight_data.shape:
+            # PyTorch reports data that is missing or of another size, but would still load its description.
             state_dict = {**state_dict, prefix + "weight_description": self.weight_description}
+        elif description is not None:
+            given, own = QuantizedWeight(_text(description), data).shape, self.weight.shape
+            if given != own:
+                raise RuntimeError(f"size mismatch for {prefix}weight: {given} cannot be loaded into {own}")
         super()._load_from_state_dict(state_dict, prefix, *rest, **keywords)
-        self._warploom_description = bytes(self.weight_description.tolist()).decode().rstrip()
+        self._warploom_description = _text(self.weight_description)
+
+
+def _text(description: Tensor) -> str:
+    return bytes(description.tolist()).decode().rstrip()
 
 
 def _can_pair(x: Tensor, gate: Any, up: Any, *biases: Any) -> bool:

@@ -1,5 +1,6 @@
 """Recognises MLPs by tracing what their `forward` does. Names of classes and children prove nothing."""
 
+import dis
 import inspect
 import operator
 from dataclasses import dataclass
@@ -45,14 +46,17 @@ def steps_of(module: nn.Module, linears: set[str]) -> tuple[Step, ...] | None:
     """`module` as a chain of steps in which an activation follows one of the children `linears`, if it is one."""
     if not linears or not any(activation_of(child) for child in module.children()):
         return None
-    steps = _chain(module, linears) if _sees_only_children(module) else None
+    # A trace knows a child by its first name only, and would not follow a change to its second.
+    if len(set(module._modules.values())) < len(module._modules):
+        return None
+    steps = _chain(module, linears) if _is_straight(module) else None
     return steps if steps and any(step.activation for step in steps) else None
 
 
-def _sees_only_children(module: nn.Module) -> bool:
-    """Whether `forward` names nothing but the module's children, so that one trace stands for every call.
+def _is_straight(module: nn.Module) -> bool:
+    """Whether `forward` has no branch or loop, so that one trace stands for every call.
 
-    Any other attribute, global or function could decide a branch, of which a trace shows only one side.
+    It may name nothing but the module's children, since any other function could hide a branch.
     """
     forward = type(module).forward
     if forward is nn.Sequential.forward:
@@ -60,7 +64,8 @@ def _sees_only_children(module: nn.Module) -> bool:
     code = forward.__code__ if inspect.isfunction(forward) else None
     if code is None or code.co_freevars or any(map(inspect.iscode, code.co_consts)):
         return False
-    return set(code.co_names) <= module._modules.keys()
+    jumps = any(instruction.is_jump_target for instruction in dis.get_instructions(code))
+    return not jumps and set(code.co_names) <= module._modules.keys()
 
 
 class _Tracer(torch.fx.Tracer):
