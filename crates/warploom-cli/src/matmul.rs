@@ -116,16 +116,16 @@ impl Multiply {
     }
 }
 
-/// Refuses to replace a file of several arrays. It is no earlier result, and may well be an operand's.
+/// Refuses to replace a file whose arrays are no earlier result, and may well be operands.
 fn spare_checkpoint(path: &Path) -> Outcome {
-    let arrays = if path.is_file() { mapped(path).map_or(0, |file| file.names().len()) } else { 0 };
-    if arrays > 1 {
-        let path = path.display();
-        return Err(Failure::Usage(format!(
-            "{path} holds {arrays} arrays, which a result would replace; remove it, or give -o another file"
-        )));
+    let names = path.is_file().then(|| mapped(path).ok()).flatten().map(|file| file.names());
+    match names.into_iter().flatten().find(|name| name != "result") {
+        Some(name) => Err(Failure::Usage(format!(
+            "{} holds {name:?}, which would be lost; remove the file, or give -o another",
+            path.display()
+        ))),
+        None => Ok(()),
     }
-    Ok(())
 }
 
 /// One path for each file, whether or not it exists yet.

@@ -128,9 +128,12 @@ fn awq_holds_a_word_s_even_columns_first() {
 }
 
 #[test]
-fn a_compressed_tensors_layer_follows_the_scheme_that_fits_its_shapes() {
+fn a_compressed_tensors_layer_follows_the_scheme_that_fits_its_tensors() {
     let scheme = |bits, strategy| json!({"weights": {"num_bits": bits, "strategy": strategy, "group_size": 32, "symmetric": true}});
-    let groups = json!({"group_0": scheme(4, "group"), "group_1": scheme(8, "channel")});
+    let needing_more =
+        json!({"weights": {"num_bits": 4, "group_size": 32, "symmetric": false, "actorder": "group"}});
+    let groups =
+        json!({"group_0": needing_more, "group_1": scheme(4, "group"), "group_2": scheme(8, "channel")});
     let config =
         json!({"quant_method": "compressed-tensors", "format": "pack-quantized", "config_groups": groups});
     let layer = |columns, codes, groups| {

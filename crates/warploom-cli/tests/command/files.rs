@@ -146,9 +146,9 @@ fn a_file_cut_anywhere_says_so_and_a_damaged_one_is_read_or_refused_in_one_line(
 }
 
 #[test]
-fn a_result_replaces_no_file_of_several_arrays() {
-    let (folder, checkpoint) = (Folder::new(), safetensors(&[("v", &[1.0]), ("w", &[2.0])]));
+fn a_result_replaces_no_checkpoint() {
+    let (folder, checkpoint) = (Folder::new(), safetensors(&[("v", &[1.0])]));
     folder.write("m.safetensors", &checkpoint);
-    folder.fails("matmul m.safetensors:v m.safetensors:w -o m.safetensors", 2, &["holds 2 arrays"]);
+    folder.fails("matmul m.safetensors:v m.safetensors:v -o m.safetensors", 2, &["holds \"v\""]);
     assert_eq!(folder.read("m.safetensors"), checkpoint);
 }

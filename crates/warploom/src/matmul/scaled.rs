@@ -94,7 +94,11 @@ impl<'a> Matmul<'a> {
             // Beside groups, [G, N] would pass for blocks of K.
             let is_clear = axis == 0 || shape.len() > 2 || self.given(&Role::Part(Side::Ends)).is_none();
             if given != [1, 1] && !(wanted.contains(&given) && is_clear && shape.len() + axis > 1) {
-                let after = if is_clear { "" } else { ", after an axis for the groups" };
+                let after = match shape.len() {
+                    3.. => " as its last two axes",
+                    _ if is_clear => "",
+                    _ => ", after an axis for the groups",
+                };
                 let [per_line, per_step, per_block] = wanted;
                 return Err(error!(
                     Invalid,

@@ -202,7 +202,7 @@ impl FromStr for Encoding {
     type Err = Error;
 
     fn from_str(text: &str) -> Result<Self> {
-        let words: Vec<_> = text.split(' ').collect();
+        let words: Vec<_> = text.split_whitespace().collect();
         let read = || {
             let [Self::VERSION, format, dtype, shape, group, scales, ref flags @ ..] = words[..] else {
                 return None;

@@ -122,7 +122,7 @@ fn a_weight_is_rebuilt_from_its_data_and_from_nothing_else() -> Result<()> {
     let weight = QuantizedWeight::new(&random(BF16, &[5, 200], 1), Quantization::INT4.zero_points(true))?;
     let (description, data) = (weight.view().description(), weight.view().data());
     assert_eq!(description, "v1 int4 bf16 5x200 group=128 scales=bf16 zeros moderate");
-    let rebuilt = QuantizedView::from_data(&description, data)?;
+    let rebuilt = QuantizedView::from_data(&format!("{description}\r\n"), data)?;
     assert_eq!(numbers(&rebuilt.dequantize()?), numbers(&weight.dequantize()?));
     for (old, new) in [("v1", "v2"), ("zeros", "zeros sparse"), ("int4", "fp8"), ("4 bf16", "4 i32")] {
         refuses(QuantizedView::from_data(&description.replace(old, new), data), Invalid, "quantise it again");

@@ -104,7 +104,7 @@ pub(super) fn compressed_tensors(layer: &Layer, settings: &Value) -> Result<Quan
     let shape = layer.part(".weight_shape", &[I32, I64])?.shaped(&[2])?;
     let (n, k, scales) =
         (shape.number(0) as usize, shape.number(1) as usize, layer.part(".weight_scale", SCALE_TYPES)?);
-    // Layers may follow different schemes, and a layer's shapes tell which.
+    // Layers may follow different schemes, and a layer's tensors tell which.
     let follow = |weights: &Value| -> Result<_> {
         let group = if weights["strategy"] == "channel" { None } else { group_size(&weights["group_size"])? };
         let encoding = Encoding::plain(code_of(&weights["num_bits"])?, group, scales.dtype(), &[n, k])?;
@@ -120,21 +120,28 @@ pub(super) fn compressed_tensors(layer: &Layer, settings: &Value) -> Result<Quan
             weights["actorder"] == "group",
         ))
     };
+    let (zeros, indices) =
+        (layer.optional(".weight_zero_point", &[I32])?, layer.optional(".weight_g_idx", &[I32, I64])?);
+    let misfit = |outcome: &Result<(Encoding, bool)>| match outcome {
+        Ok((encoding, is_shuffled)) => {
+            u8::from(encoding.has_zeros && zeros.is_none() || *is_shuffled && indices.is_none())
+        }
+        Err(_) => 2,
+    };
     let outcomes = schemes.iter().map(|scheme| follow(&scheme["weights"]));
-    let (encoding, is_shuffled) = outcomes.reduce(Result::or).expect("a scheme has this format")?;
+    let (encoding, is_shuffled) = outcomes.min_by_key(misfit).expect("a scheme has this format")?;
 
     let (fields, groups) = (Fields::of(encoding.code), encoding.groups());
-    let zeros = match encoding.has_zeros {
-        true => Some(layer.part(".weight_zero_point", &[I32])?),
-        false => layer.optional(".weight_zero_point", &[I32])?,
-    };
+    if encoding.has_zeros && zeros.is_none() {
+        return Err(layer.missing(".weight_zero_point"));
+    }
     let zeros = zeros.map(|zeros| zeros.shaped(&[n.div_ceil(fields.count), groups])).transpose()?;
     let zeros = zeros.as_ref().map(Part::words);
     let zero = |row: usize, group: usize| Some(fields.get(zeros?(row / fields.count * groups + group), row));
     let (codes, pitch) = (codes.words(), k.div_ceil(fields.count));
     in_order(
         Encoding { has_zeros: zeros.is_some(), ..encoding },
-        layer.optional(".weight_g_idx", &[I32, I64])?,
+        indices,
         is_shuffled,
         |row, k| fields.get(codes(row * pitch + k / fields.count), k),
         |row, group| (scales.number(row * groups + group) as f32, zero(row, group).unwrap_or_default()),

@@ -29,8 +29,11 @@ impl Layer<'_> {
     }
 
     pub(super) fn part(&self, ending: &str, dtypes: &[DType]) -> Result<Part> {
-        self.optional(ending, dtypes)?
-            .ok_or_else(|| error!(Io, "the tensor \"{}{ending}\" is missing", self.stem))
+        self.optional(ending, dtypes)?.ok_or_else(|| self.missing(ending))
+    }
+
+    pub(super) fn missing(&self, ending: &str) -> warploom_core::Error {
+        error!(Io, "the tensor \"{}{ending}\" is missing", self.stem)
     }
 }
 
