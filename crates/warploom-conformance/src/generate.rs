@@ -103,10 +103,6 @@ impl Generator {
             (case.addend, case.adds_in_place, case.output.values) = (None, true, self.values());
         }
         case.alpha = self.random.pick(&[1.0, 1.0, 1.0, 1.0, 1.0, 1.0, 2.0, 2.0, -1.0, 0.5, 0.25]);
-        if case.a.dtype.promote(case.b.dtype) == U32 {
-            // A negative integer does not fit its sums.
-            case.alpha = case.alpha.abs();
-        }
         if case.addend.is_some() || case.adds_in_place {
             case.beta = self.random.pick(&[1.0, 1.0, 3.0, -0.5, 0.0]);
         }

@@ -281,8 +281,8 @@ impl Epilogue {
         let is_signed = |dtype| !matches!(dtype, DType::U8 | DType::U32);
         if !compute.is_float() && (any(Node::needs_floats) || operands.clone().any(DType::is_float)) {
             DType::F32
-        } else if compute == DType::U8 && (any(Node::may_be_negative) || operands.any(is_signed)) {
-            DType::I32
+        } else if !is_signed(compute) && (any(Node::may_be_negative) || operands.any(is_signed)) {
+            DType::I64
         } else {
             compute.sum_type()
         }

@@ -158,22 +158,28 @@ impl Expr {
 
 /// Refuses a constant or a scalar that an integer epilogue would read as another number.
 fn check_numbers(graph: &Epilogue, scalars: &[Scalar], dtype: DType) -> Result<()> {
-    fn number(graph: &Epilogue, scalars: &[Scalar], id: NodeId) -> Option<i64> {
-        match graph.nodes()[id.index()] {
+    let mut numbers: Vec<Option<i64>> = Vec::new();
+    for (id, node) in graph.steps() {
+        let at = |id: NodeId| numbers[id.index()];
+        let both = |x, y, function: fn(i64, i64) -> i64| Some(function(at(x)?, at(y)?));
+        let number = match node {
             Node::Integer(value) => Some(value),
             Node::Scalar { index, .. } if let Scalar::Integer(value) = scalars[index] => Some(value),
-            Node::FromIndex(x) => number(graph, scalars, x),
-            Node::Unary(Unary::Negate, x) => number(graph, scalars, x).map(i64::wrapping_neg),
+            Node::FromIndex(x) => at(x),
+            Node::Unary(Unary::Negate, x) => at(x).map(i64::wrapping_neg),
+            Node::Binary(Binary::Add, x, y) => both(x, y, i64::wrapping_add),
+            Node::Binary(Binary::Subtract, x, y) => both(x, y, i64::wrapping_sub),
+            Node::Binary(Binary::Multiply, x, y) => both(x, y, i64::wrapping_mul),
             _ => None,
+        };
+        if let Some(value) = number.filter(|_| !dtype.is_float() && !graph.is_index(id)) {
+            ensure!(
+                element::round(dtype, Scalar::Integer(value)) == Scalar::Integer(value),
+                Invalid,
+                "{value} does not fit {dtype}, in which this product's epilogue runs"
+            );
         }
-    }
-    let values = graph.steps().filter(|&(id, _)| !dtype.is_float() && !graph.is_index(id));
-    for value in values.filter_map(|(id, _)| number(graph, scalars, id)) {
-        ensure!(
-            element::round(dtype, Scalar::Integer(value)) == Scalar::Integer(value),
-            Invalid,
-            "{value} does not fit {dtype}, in which this product's epilogue runs"
-        );
+        numbers.push(number);
     }
     Ok(())
 }

@@ -105,7 +105,7 @@ pub(crate) fn fold<'k>(how: Fold, x: Value<'k>, y: Value<'k>) -> Value<'k> {
 pub(crate) fn identity(k: &Builder, how: Fold, ty: Type) -> Value<'_> {
     match how {
         Fold::Max if ty.is_float() => k.constant(ty, f64::NEG_INFINITY),
-        Fold::Max if ty.is_signed() => k.constant(ty, i32::MIN),
+        Fold::Max if ty.is_signed() => k.constant(ty, -1_i64 << (ty.bits() - 1)),
         _ => k.constant(ty, 0),
     }
 }

@@ -65,7 +65,7 @@ fn expressions_follow_ieee_and_numpy() {
 }
 
 #[test]
-fn a_product_of_u8_goes_below_zero_where_it_meets_a_sign() {
+fn an_unsigned_product_goes_below_zero_where_it_meets_a_sign() {
     let product = || Matmul::new(view(&[1_u8], [1, 1]), view(&[1_u8, 5], [1, 2])).out_dtype(DType::F32);
     assert_eq!(result(product().bias(view(&[-3, -3], [2]))), [-2.0, 2.0]);
     assert_eq!(result(product().alpha(-1.0)), [-1.0, -5.0]);
@@ -73,11 +73,18 @@ fn a_product_of_u8_goes_below_zero_where_it_meets_a_sign() {
     assert_eq!(result(product().epilogue(parsed("acc > -1"))), [1.0, 1.0]);
     assert_eq!(result(product().epilogue(parsed("acc * 536870912"))), [536870912.0, 2684354560.0]);
 
-    // Such a sum wraps as one of i8 does.
+    let (least, limit) = (parsed("acc, row_max(-acc * 3000000000)"), view(&[u32::MAX - 1], []));
+    assert_eq!(numbers(&results(product().epilogue(least))[1]), [-3e9]);
+    assert_eq!(
+        result(Matmul::new(view(&[1_u32], [1]), view(&[3_u32], [1])).add(limit).alpha(-1.0)),
+        [4294967291.0]
+    );
+
+    // A sum past the range of i32 keeps its value.
     let full = vec![u8::MAX; 40_000];
     let long = Matmul::new(view(&full, [40_000]), view(&full, [40_000])).out_dtype(DType::I64);
     assert_eq!(result(long.clone()), [2_601_000_000.0]);
-    assert_eq!(result(long.bias(view(&[0], []))), [2_601_000_000.0 - 2_f64.powi(32)]);
+    assert_eq!(result(long.bias(view(&[0], []))), [2_601_000_000.0]);
 }
 
 #[test]
@@ -219,8 +226,9 @@ fn what_does_not_fit_is_refused_with_the_numbers() {
             "-3000000000 does not fit i32, in which this product's epilogue runs",
         ),
         (
-            Matmul::new(view(&[1_u32], [1, 1]), view(&[1_u32], [1, 1])).alpha(-1.0),
-            "-1 does not fit u32, in which this product's epilogue runs",
+            Matmul::new(view(&[1_u32], [1, 1]), view(&[1_u32], [1, 1]))
+                .epilogue(parsed("min(acc, 65536 ** 2)")),
+            "4294967296 does not fit u32, in which this product's epilogue runs",
         ),
         (two_rows().activation(Activation::Swiglu), "a gated product pairs B's columns, but B has 3"),
         (
