@@ -275,16 +275,16 @@ impl Epilogue {
         self.nodes.len() == 1 && self.extras.is_empty() && self.scatter.is_none()
     }
 
-    /// The type in which it runs, after a product in `compute` and with operands of those types.
-    pub(crate) fn dtype(&self, compute: DType, mut operands: impl Iterator<Item = DType> + Clone) -> DType {
+    /// The type in which it runs, on sums and operands of those types.
+    pub(crate) fn dtype(&self, sums: DType, mut operands: impl Iterator<Item = DType> + Clone) -> DType {
         let any = |test: fn(Node) -> bool| self.nodes.iter().copied().any(test);
         let is_signed = |dtype| !matches!(dtype, DType::U8 | DType::U32);
-        if !compute.is_float() && (any(Node::needs_floats) || operands.clone().any(DType::is_float)) {
+        if !sums.is_float() && (any(Node::needs_floats) || operands.clone().any(DType::is_float)) {
             DType::F32
-        } else if !is_signed(compute) && (any(Node::may_be_negative) || operands.any(is_signed)) {
+        } else if !is_signed(sums) && (any(Node::may_be_negative) || operands.any(is_signed)) {
             DType::I64
         } else {
-            compute.sum_type()
+            sums
         }
     }
 

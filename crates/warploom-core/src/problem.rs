@@ -232,8 +232,7 @@ impl Problem {
     /// The type in which the epilogue runs: that of the sums, f32 where integer sums meet anything floating,
     /// or i64 where unsigned ones meet anything signed. Integer operands of an integer epilogue wrap into it.
     pub fn epilogue_type(&self) -> DType {
-        let compute = if self.scales.is_some() { DType::F32 } else { self.compute };
-        self.epilogue.dtype(compute, self.operands.iter().map(|operand| operand.dtype))
+        self.epilogue.dtype(self.sum_type(), self.operands.iter().map(|operand| operand.dtype))
     }
 
     /// Whether functions may use a target's coarser approximations, because no output could show them.

@@ -140,7 +140,7 @@ class QuantizedLinear(Linear):
         self, state_dict: dict[str, Any], prefix: str, *rest: Any, **keywords: Any
     ) -> None:
         data, description = (state_dict.get(prefix + name) for name in ("weight_data", "weight_description"))
-        if data is None or data.shape != self.weight_data.shape:
+        if getattr(data, "shape", None) != self.weight_data.shape:
             # PyTorch reports data that is missing or of another size, but would still load its description.
             state_dict = {**state_dict, prefix + "weight_description": self.weight_description}
         elif description is not None:

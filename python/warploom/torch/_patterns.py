@@ -77,7 +77,7 @@ def _chain(module: nn.Module, linears: set[str]) -> tuple[Step, ...] | None:
     try:
         nodes = list(_Tracer().trace(module).nodes)
     except Exception:  # noqa: BLE001
-        # Whatever stops a trace, such as a branch on the data, also rules out a plain chain.
+        # Whatever stops a trace also rules out a plain chain.
         return None
 
     def child(node: object) -> str | None:

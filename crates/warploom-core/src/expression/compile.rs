@@ -141,7 +141,7 @@ impl Expr {
             Binding::Tensor(dtype) => Some(dtype),
             Binding::Scalar(_) => None,
         });
-        let dtype = graph.dtype(compute, types);
+        let dtype = graph.dtype(compute.sum_type(), types);
         let divides = |(id, node)| {
             matches!(node, Node::Binary(Binary::FloorDivide | Binary::Remainder, ..)) && !graph.is_index(id)
         };
@@ -151,7 +151,9 @@ impl Expr {
             "// and % are for integers, such as row and column, but here they meet {dtype}"
         );
         let scalars: Vec<_> = scalars.into_iter().map(|(_, _, scalar)| scalar).collect();
-        check_numbers(&graph, &scalars, dtype)?;
+        if !dtype.is_float() {
+            check_numbers(&graph, &scalars, dtype)?;
+        }
         Ok(Compiled { graph, dtype, operands, scalars, extras, scatter })
     }
 }
@@ -172,7 +174,7 @@ fn check_numbers(graph: &Epilogue, scalars: &[Scalar], dtype: DType) -> Result<(
             Node::Binary(Binary::Multiply, x, y) => both(x, y, i64::wrapping_mul),
             _ => None,
         };
-        if let Some(value) = number.filter(|_| !dtype.is_float() && !graph.is_index(id)) {
+        if let Some(value) = number.filter(|_| !graph.is_index(id)) {
             ensure!(
                 element::round(dtype, Scalar::Integer(value)) == Scalar::Integer(value),
                 Invalid,
