@@ -9,7 +9,7 @@ use crate::Plan;
 use crate::job::Job;
 use crate::plan::Store;
 use crate::product::Geometry;
-use crate::tile::{Format, check_mappable, deal, gcd};
+use crate::tile::{Format, check_mappable, deal, gcd, quad};
 
 /// The most bytes of sums that a warp restages at once. Small chunks leave shared memory to the stages.
 const RESTAGED_BYTES: u32 = 2048;
@@ -68,8 +68,7 @@ impl Outlet {
         let (lines, line) = (extent[1 - axis], extent[axis]);
         // Lanes that write pairs of sums, four to a line, miss each other's banks if lines are that much apart. A
         // narrower output's lanes read 32 bytes each, and need them 16 apart.
-        let in_pairs =
-            bands.layout.as_ref().is_some_and(|layout| layout.threads.first() == Some(&Digit::columns(4, 2)));
+        let in_pairs = bands.layout.as_ref().and_then(quad) == Some(2);
         let padding =
             if in_pairs && axis == 1 && bytes >= sum_type.bytes() { 8 * sum_type.bytes() } else { 16 };
         let restaged = (plan.store == Store::Staged).then(|| Format {

@@ -6,20 +6,18 @@
 use std::collections::HashMap;
 
 use warploom_core::DType;
-use warploom_kernel::{Capability, Digit, Target, Type, Value};
+use warploom_kernel::{Capability, Target, Type, Value};
 
 use super::Outlet;
 use crate::job::Tensor;
 use crate::scheduler::Work;
-use crate::tile::{Cells, Element, View, deal};
+use crate::tile::{Cells, Element, View, deal, quad};
 
-/// Four lanes share a row, with a pair of columns each.
-const THREADS: [Digit; 2] = [Digit::columns(4, 2), Digit::rows(8, 1)];
 const LANES: u32 = 32;
 
 /// Whether an operand is loaded as a [`Row`]. Where sums meet, a warp learns its chunks only as it runs.
 pub(super) fn is_row(operand: &Tensor, outlet: &Outlet, target: &Target) -> bool {
-    let suits = target.has(Capability::Shuffles) && outlet.layout.threads == THREADS && outlet.parties == 1;
+    let suits = target.has(Capability::Shuffles) && quad(&outlet.layout) == Some(2) && outlet.parties == 1;
     suits && operand.strides[0] == 0 && operand.strides[1] != 0 && operand.dtype.bytes() <= 4
 }
 

@@ -4,11 +4,11 @@
 //! stores whole vectors of 16 bytes. What is left at a row's two ends goes element by element.
 
 use warploom_core::{Result, ensure};
-use warploom_kernel::{Builder, Digit, Layout, SharedLayout, Space, Type, Value};
+use warploom_kernel::{Builder, Layout, SharedLayout, Space, Type, Value};
 
 use crate::job::Tensor;
 use crate::scheduler::Work;
-use crate::tile::{Cells, Element, Format, View, Window, shift_down};
+use crate::tile::{Cells, Element, Format, View, Window, quad, shift_down};
 
 /// The rows that are staged at once.
 const ROWS: u32 = 8;
@@ -24,7 +24,7 @@ pub(super) fn staging(output: &Tensor, layout: &Layout, [_, columns]: [u32; 2]) 
         "store=shifted needs the output's rows contiguous, and swap=no. Use store=staged or direct."
     );
     ensure!(
-        layout.threads == [Digit::columns(4, 2), Digit::rows(ROWS, 1)] && line.is_multiple_of(16),
+        quad(layout) == Some(2) && line.is_multiple_of(16),
         Unsupported,
         "store=shifted takes sums in groups of 8 rows of whole 16-byte vectors, as mma and wgmma hold them. Use store=staged."
     );

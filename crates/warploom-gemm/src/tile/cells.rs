@@ -15,20 +15,19 @@ pub(crate) struct Cells<'k> {
     pub offsets: Vec<[u32; 2]>,
     /// Cells lie side by side along each axis in aligned runs of this many.
     pub run: [u32; 2],
-    /// If each four lanes share a row of an 8-row matrix, as `ldmatrix` deals them: the cells of a row that one holds.
+    /// The layout's [`quad`].
     pub quad: Option<u32>,
 }
 
 impl<'k> Cells<'k> {
     /// The slots of the layout's thread of that index.
     pub(crate) fn new(layout: &Layout, thread: Value<'k>, corner: [Value<'k>; 2]) -> Self {
-        let quad = layout.slots.first().filter(|digit| digit.step == [0, 1]).map_or(1, |digit| digit.size);
         Self {
             corner,
             lane: layout.origin(thread),
             offsets: (0..layout.slot_count()).map(|slot| layout.offset(slot)).collect(),
             run: [layout.run(0), layout.run(1)],
-            quad: (layout.threads == [Digit::columns(4, quad), Digit::rows(8, 1)]).then_some(quad),
+            quad: quad(layout),
         }
     }
 
@@ -56,6 +55,12 @@ impl<'k> Cells<'k> {
         vectors.sort();
         vectors
     }
+}
+
+/// If each four lanes share a row of an 8-row matrix, as `ldmatrix` and `mma` deal them: the neighbours that one holds.
+pub(crate) fn quad(layout: &Layout) -> Option<u32> {
+    let run = layout.slots.first().filter(|digit| digit.step == [0, 1]).map_or(1, |digit| digit.size);
+    (layout.threads == [Digit::columns(4, run), Digit::rows(8, 1)]).then_some(run)
 }
 
 /// Deals a tile out in vectors along `axis`, with `across` neighbouring threads side by side in a line. Where the

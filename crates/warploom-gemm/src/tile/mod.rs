@@ -6,7 +6,7 @@ mod global;
 mod shared;
 mod tensor_map;
 
-pub(crate) use cells::{Cells, deal};
+pub(crate) use cells::{Cells, deal, quad};
 pub(crate) use element::{Element, shift_down};
 pub(crate) use global::{View, Window, Write};
 pub(crate) use shared::Format;
