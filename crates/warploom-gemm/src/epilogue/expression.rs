@@ -1,6 +1,6 @@
 //! The epilogue's expression at a thread's cells, and the one rounding that follows it.
 
-use warploom_core::{Binary, Node, NodeId, Position};
+use warploom_core::{Activation, Binary, Node, NodeId, Position};
 use warploom_kernel::{Builder, Layout, Type, Value};
 
 use super::extra::ExtraOutput;
@@ -109,7 +109,8 @@ impl<'k> Expression<'k> {
         }
         let (k, ty) = (self.k, type_of(self.job, id));
         let mut input = |id| self.value(id, inputs, sums, cell, known);
-        let value = match self.job.epilogue.nodes()[id.index()] {
+        let node = |id: NodeId| self.job.epilogue.nodes()[id.index()];
+        let value = match node(id) {
             Node::Sum => sums[cell].to(ty),
             Node::Up => sums[inputs.cells.offsets.len() + cell].to(ty),
             Node::Operand(index) => inputs.operands[index][cell].number(self.operands[index].dtype).to(ty),
@@ -122,7 +123,17 @@ impl<'k> Expression<'k> {
             Node::Binary(Binary::Divide, x, y) => functions::divide(input(x), input(y), self.job.precision),
             Node::Binary(function, x, y) => functions::binary(function, input(x), input(y)),
             Node::Select(condition, x, y) => input(condition).ne(0).select(input(x), input(y)),
-            Node::Activate(activation, x) => functions::activate(activation, input(x), self.job.precision),
+            Node::Activate(activation, x) => match (activation, node(x)) {
+                // Cells share the half of a bias, so half of the sum takes each of them one instruction, not two.
+                (Activation::Gelu | Activation::GeluTanh, Node::Binary(Binary::Add, sum, bias)) => {
+                    functions::gelu(
+                        activation,
+                        input(sum).mul_add(0.5, input(bias) * 0.5),
+                        self.job.precision,
+                    )
+                }
+                _ => functions::activate(activation, input(x), self.job.precision),
+            },
             Node::Round(dtype, x) => functions::round(dtype, input(x)),
         };
         *known[id.index()].insert(value)

@@ -1,6 +1,6 @@
 //! What each function of an expression does to a thread's numbers.
 
-use std::f64::consts::{FRAC_1_SQRT_2, FRAC_2_PI};
+use std::f64::consts::{FRAC_2_PI, SQRT_2};
 
 use warploom_core::{Activation, Binary, DType, Fold, Unary};
 use warploom_kernel::{Builder, Precision, Type, Value};
@@ -71,15 +71,21 @@ fn floor_divide<'k>(x: Value<'k>, y: Value<'k>) -> (Value<'k>, Value<'k>) {
     (rounded_up.select(truncated - 1, truncated), rounded_up.select(rest + y, rest))
 }
 
+/// Either form of GELU, from half of its argument.
+pub(super) fn gelu(form: Activation, half: Value<'_>, precision: Precision) -> Value<'_> {
+    let odd = if form == Activation::GeluTanh {
+        let slope = FRAC_2_PI.sqrt();
+        (half * (half * half).mul_add(8.0 * 0.044715 * slope, 2.0 * slope)).tanh(precision)
+    } else {
+        (half * SQRT_2).erf()
+    };
+    half.mul_add(odd, half)
+}
+
 pub(super) fn activate(activation: Activation, x: Value<'_>, precision: Precision) -> Value<'_> {
-    let gated = |odd| (x * 0.5).mul_add(odd, x * 0.5);
     match activation {
         Activation::Relu => (!x.lt(0)).select(x, 0),
-        Activation::Gelu => gated((x * FRAC_1_SQRT_2).erf()),
-        Activation::GeluTanh => {
-            let slope = FRAC_2_PI.sqrt();
-            gated((x * (x * x).mul_add(0.044715 * slope, slope)).tanh(precision))
-        }
+        Activation::Gelu | Activation::GeluTanh => gelu(activation, x * 0.5, precision),
         Activation::Silu => x * x.sigmoid(precision),
         Activation::Sigmoid => x.sigmoid(precision),
         Activation::Tanh => x.tanh(precision),

@@ -53,11 +53,13 @@ pub(crate) struct Epilogue<'k> {
     sink: Sink<'k>,
 }
 
+/// Each operand at a tile, if it is loaded as one row.
+pub(crate) struct Rows<'k>(Vec<Option<Row<'k>>>);
+
 /// A tile that is about to be finished, with the operands whose loads have started.
 pub(crate) struct Finishing<'a, 'k> {
     work: &'a Work<'k>,
-    /// Each operand, if it is loaded as one row.
-    rows: Vec<Option<Row<'k>>>,
+    rows: Rows<'k>,
     first: Option<Inputs<'a, 'k>>,
 }
 
@@ -84,16 +86,20 @@ impl<'k> Epilogue<'k> {
         self.strips.inspect(|strips| strips.first.set(stage));
     }
 
-    /// Starts the loads that need few registers, which multiplies that are still running then hide: the rows, and
-    /// the first chunk's operands if [`Self::run`] goes chunk by chunk and they come from global memory.
-    pub(crate) fn begin<'a>(&self, work: &'a Work<'k>) -> Finishing<'a, 'k> {
-        let Design { plan, job, outlet, .. } = self.design;
+    /// Starts to load a tile's rows, which take so few registers that a main loop may hold them.
+    pub(crate) fn load_rows(&self, work: &Work<'k>) -> Rows<'k> {
+        let Design { job, outlet, .. } = self.design;
         let (corner, columns) = (self.fixed_cells(0).corner, outlet.chunks_a_band * outlet.extent[1]);
         let row = |(operand, view)| {
             is_row(operand, outlet, self.k.target()).then(|| Row::load(view, work, corner, columns))
         };
-        let rows = job.operands.iter().zip(&self.expression.operands).map(row).collect();
-        let tile = Finishing { work, rows, first: None };
+        Rows(job.operands.iter().zip(&self.expression.operands).map(row).collect())
+    }
+
+    /// Starts to load the first chunk's operands, if [`Self::run`] goes chunk by chunk and they come from global
+    /// memory. Multiplies that are still running then hide the wait.
+    pub(crate) fn begin<'a>(&self, work: &'a Work<'k>, rows: Rows<'k>) -> Finishing<'a, 'k> {
+        let (plan, tile) = (&self.design.plan, Finishing { work, rows, first: None });
         let leads = self.meeting.is_none() && plan.store != Store::Direct && !plan.defer && !plan.ahead;
         Finishing { first: leads.then(|| self.load(&tile, 0)), ..tile }
     }
@@ -146,7 +152,7 @@ impl<'k> Epilogue<'k> {
         let outlet = &self.design.outlet;
         let start = chunk % outlet.chunks_a_band * outlet.extent[1];
         self.expression.load_unless(tile.work, self.fixed_cells(chunk), |operand, cells| {
-            let in_row = tile.rows[operand].as_ref().map(|row| row.read(cells, start));
+            let in_row = tile.rows.0[operand].as_ref().map(|row| row.read(cells, start));
             in_row.or_else(|| self.strips?.read(operand, cells))
         })
     }

@@ -1,7 +1,7 @@
 //! Operands that are the same in every row, such as a bias.
 //!
 //! A warp loads its columns of one only once a tile, a few to each lane, and passes them round by shuffles. That takes
-//! so few registers that the whole load can start under the last multiplies, and no chunk waits for memory.
+//! so few registers that the whole load can start before the multiplies, and no chunk waits for memory.
 
 use std::collections::HashMap;
 

@@ -27,7 +27,7 @@ pub(crate) fn in_lockstep(context: &Context<'_>) {
             1 => main_loop.one_stage(),
             _ => main_loop.ring(),
         }
-        epilogue.run(&*multiplier.product, epilogue.begin(&work));
+        epilogue.run(&*multiplier.product, epilogue.begin(&work, epilogue.load_rows(&work)));
         if design.plan.persistent {
             // The next tile's first loads go to memory that a slower warp may still be using.
             epilogue.drain();
