@@ -1,10 +1,10 @@
 //! Arithmetic and the epilogue.
 
-use warploom::DType::{BF16, E4M3, F16, F32, F64, I8, I32};
-use warploom::{Activation, ErrorKind, Result};
+use warploom::DType::{BF16, E4M3, F16, F32, F64, I8, I32, U8};
+use warploom::{Activation, ErrorKind, Expr, Matmul, Result};
 use warploom_core::ensure;
 
-use crate::case::Case;
+use crate::case::{Case, compare};
 use crate::operand::{Operand, Values, numbers};
 use crate::{Scale, Suite};
 
@@ -15,6 +15,7 @@ super::rows![
     sums_of_f16_are_kept_in_f32,
     signed_bytes_multiply_as_signed,
     integer_sums_wrap,
+    a_remainder_has_the_sign_of_its_divisor,
     a_thin_f64_product_keeps_every_term,
     f32_is_not_rounded_to_tf32,
     fp8_sums_keep_their_small_terms,
@@ -62,6 +63,25 @@ fn signed_bytes_multiply_as_signed(suite: &Suite) -> Result<()> {
 fn integer_sums_wrap(suite: &Suite) -> Result<()> {
     let case = Case::ones(I32, &[], [3, 5, 3]).with(|case| case.a.values = Values::All(f64::from(1 << 30)));
     case.expect(suite, |_| -f64::from(1 << 30))
+}
+
+/// Each sum is its column modulo 120. Unsigned ones are divided in i64, and signed ones in i32. NVIDIA's Vulkan driver
+/// goes wrong under the second plan, unless the quotient is hidden from it.
+fn a_remainder_has_the_sign_of_its_divisor(suite: &Suite) -> Result<()> {
+    const N: usize = 304;
+    for dtype in [U8, I8] {
+        let a = Operand::dense(dtype, &[220, 8], Values::Each(|index| f64::from(index % 8 == 0)));
+        let b = Operand::dense(dtype, &[8, N], Values::Each(|index| (index % N % 120) as f64));
+        let (of_a, of_b) = (a.buffer()?.to_device(&suite.device)?, b.buffer()?.to_device(&suite.device)?);
+        let product = Matmul::new(a.view(&of_a)?, b.view(&of_b)?).epilogue("i8(acc % -3)".parse::<Expr>()?);
+        for plan in ["", "atom=fma,tile=128x128x32,warps=2x2x1,store=staged,persistent=yes"] {
+            match product.clone().plan(plan.parse()?).run() {
+                Err(refusal) if refusal.kind() == ErrorKind::Unsupported && !plan.is_empty() => {}
+                remainders => compare(remainders?.view(), |index| [0.0, -2.0, -1.0][index % N % 3])?,
+            }
+        }
+    }
+    Ok(())
 }
 
 /// With one atom to a warp, each multiply needs the one before it, across the main loop's iterations too.

@@ -44,7 +44,8 @@ impl Emitter<'_> {
                 let wide = self.apply(Op::CompositeConstruct, singles, [low, high]);
                 let narrow = self.resize(halves, wide);
                 let word = self.module.op(Op::Bitcast, WORD, &[narrow]);
-                self.disguised(word)
+                // NVIDIA's driver drops a narrowing that is widened again even when told not to.
+                self.disguised(Type::U32, word)
             }
             Expr::Widen(word, half) => {
                 let halves = self.module.vector(Ty::Float(16), 2);
@@ -78,13 +79,13 @@ impl Emitter<'_> {
         self.uncontracted(result)
     }
 
-    /// The same word, in a way that the driver cannot see through. NVIDIA's drops a narrowing that is widened
-    /// again even when told not to.
-    fn disguised(&mut self, word: Word) -> Word {
+    /// The same integer, in a way that the driver cannot see through.
+    fn disguised(&mut self, ty: Type, integer: Word) -> Word {
         // No grid has 2^31 blocks. Their sign is spread over the word, or the driver would still know its upper half.
         let blocks = self.special(Special::Blocks);
-        let zero = self.module.word_op(Op::ShiftRightArithmetic, blocks, 31);
-        self.module.op(Op::BitwiseOr, WORD, &[word, zero])
+        let word = self.module.word_op(Op::ShiftRightArithmetic, blocks, 31);
+        let zero = if ty.bits() == 64 { self.module.op(Op::SConvert, ty, &[word]) } else { word };
+        self.module.op(Op::BitwiseOr, ty, &[integer, zero])
     }
 
     fn float(&mut self, ty: Type, number: f64) -> Word {
@@ -127,6 +128,11 @@ impl Emitter<'_> {
             Binary::Add => Op::IAdd,
             Binary::Subtract => Op::ISub,
             Binary::Multiply => Op::IMul,
+            Binary::Divide if signed => {
+                // Where NVIDIA's driver can follow a quotient, what is left of the dividend may come out wrong.
+                let quotient = self.divide(Op::UDiv, ty, a, b);
+                return self.disguised(ty, quotient);
+            }
             Binary::Divide => return self.divide(Op::UDiv, ty, a, b),
             Binary::Remainder => return self.divide(Op::UMod, ty, a, b),
             Binary::Min => return self.call(if signed { Glsl::SMin } else { Glsl::UMin }, ty, [a, b]),
@@ -145,6 +151,7 @@ impl Emitter<'_> {
     }
 
     /// Divides magnitudes, since Vulkan leaves undefined a zero divisor, an overflow, and a negative remainder.
+    /// With `OpSDiv`, NVIDIA's driver also gets the quotient or the rest of a negative i64 wrong.
     fn divide(&mut self, op: Op, ty: Type, a: ValueId, b: ValueId) -> Word {
         let may_be_zero = self.kernel.constant(b).is_none_or(|divisor| divisor == 0);
         let ([a, b], m) = (self.values([a, b]), &mut self.module);
