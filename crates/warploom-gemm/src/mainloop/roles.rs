@@ -184,9 +184,9 @@ impl<'a, 'k> Crew<'a, 'k> {
         is_late(self.context).inspect(|&is_late| k.when(is_late, || let_next_kernel_start(k)));
         scheduler.for_each(self.index, design.plan.crews(), |item| {
             self.multiplier.product.start(&|| scheduler.work(item));
-            let rows = self.epilogue.load_rows(&scheduler.work(item));
-            let last_stage = self.multiply_tile(item, deferred.as_ref());
             let (product, work) = (&*self.multiplier.product, scheduler.work(item));
+            let rows = self.epilogue.load_rows(&work);
+            let last_stage = self.multiply_tile(item, deferred.as_ref());
             // The last multiplies hide the wait for the epilogue's first operands.
             let tile = self.epilogue.begin(&work, rows);
             last_stage.inspect(|&stage| self.release(stage, 0));
