@@ -4,7 +4,7 @@ use std::fmt;
 use std::hash::{BuildHasher, BuildHasherDefault, DefaultHasher};
 
 use warploom::{Activation, DType, Device, Error, Matmul, Plan, Result, Target, Tensor, TensorView};
-use warploom_core::{ensure, error};
+use warploom_core::{Problem, ensure, error};
 
 use crate::operand::{Operand, Values, numbers};
 use crate::{Scale, Suite};
@@ -99,6 +99,11 @@ impl Case {
     pub(crate) fn best_plan(&self, target: &Target, fixed: Plan) -> Result<Plan> {
         let plan = self.planned(fixed.clone())?.best_plan_for(target, self.output.placeholder()?);
         plan.map_err(|failure| self.blame(&fixed, &failure))
+    }
+
+    /// The product as the planner sees it.
+    pub(crate) fn problem(&self) -> Result<Problem> {
+        self.planned(Plan::default())?.problem_for(self.output.placeholder()?)
     }
 
     /// Tells kernels apart. An empty product has none.

@@ -6,7 +6,7 @@ use warploom::DType::{self, *};
 use warploom::{Device, Error, Expr, Matmul, Plan, Result, Tensor, TensorView};
 use warploom_core::expression::random::Vocabulary;
 use warploom_core::random::Random;
-use warploom_core::{ensure, error};
+use warploom_core::{Problem, ensure, error};
 
 use crate::operand::{Operand, Values};
 use crate::{Scale, Suite};
@@ -122,6 +122,12 @@ impl Fused {
         let matmul =
             matmul.integer("m", m).integer("n", n).scalar("scale", 0.37).interleaved(self.interleaved);
         Ok(self.core_limit.into_iter().fold(matmul, Matmul::core_limit))
+    }
+
+    /// The product as the planner sees it.
+    pub(crate) fn problem(&self) -> Result<Problem> {
+        let buffers = self.inputs.iter().map(|(_, operand)| operand.buffer()).collect::<Result<Vec<_>>>()?;
+        self.matmul(&buffers)?.problem()
     }
 
     /// Runs the product under one of its legal plans. It gives `None` if the suite's plan excludes it.

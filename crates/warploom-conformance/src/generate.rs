@@ -24,9 +24,13 @@ pub(crate) fn variant(suite: &Suite, seed: u64, number: u64) -> Case {
     Generator { growth, salt: variation.bits(), ..Generator::new(suite, seed) }.case()
 }
 
-/// A product that is large enough for any part to show a fault. Given a type, it suits the fastest loaders.
-pub(crate) fn ragged(suite: &Suite, seed: u64, tidy: Option<DType>) -> Case {
-    let generator = Generator::new(suite, seed);
+/// What successive seeds of [`ragged`] give: any product, and then ones of these types that suit the fastest loaders.
+pub(crate) const TIDY_TYPES: [Option<DType>; 4] = [None, Some(BF16), Some(F16), Some(F32)];
+
+/// A product that is large enough for any part to show a fault.
+pub(crate) fn ragged(suite: &Suite, seed: u64) -> Case {
+    let kinds = TIDY_TYPES.len() as u64;
+    let (generator, tidy) = (Generator::new(suite, seed / kinds), TIDY_TYPES[(seed % kinds) as usize]);
     let is_tidy = generator.is_tidy || tidy.is_some();
     Generator { growth: [16, 16, 48], only_type: tidy, is_tidy, ..generator }.case()
 }

@@ -17,17 +17,19 @@ mod operand;
 mod pairs;
 mod pitfalls;
 mod quantized;
+mod sample;
 
 use std::cell::RefCell;
 use std::fmt;
 use std::time::{Duration, Instant};
 
-use warploom::{Device, Error, Matmul, Plan, Result};
+use warploom::{Device, Error, Matmul, Plan, Result, Target};
 use warploom_core::error;
 
 use case::Case;
 use choices::Planner;
 pub use pairs::Coverage;
+pub use sample::Sample;
 
 /// How large the products may be.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -97,10 +99,11 @@ impl Suite {
     /// Runs ragged products under plans in which every two choices meet, as far as the planner takes them. The
     /// coverage is that of all the shares together.
     pub fn pairs(&self, report: impl FnMut(Outcome)) -> Result<Coverage> {
-        let target = self.device.target().ok_or_else(|| error!(Invalid, "the CPU has no plans"))?;
-        let (cases, coverage) = pairs::cover(self, &target)?;
-        let test =
-            |(number, case): (usize, Case)| (format!("pair {number}"), move || case.verify(self).map(Some));
+        let (cases, coverage) = pairs::cover(self, &self.target()?)?;
+        let test = |(number, (seed, plan))| {
+            let case = Case { plan, ..generate::ragged(self, seed) };
+            (format!("pair {number}"), move || case.verify(self).map(Some))
+        };
         self.run_all(cases.into_iter().enumerate().map(test), report);
         Ok(coverage)
     }
@@ -155,6 +158,10 @@ impl Suite {
     pub fn quantized(&self, seeds: impl Iterator<Item = u64>, report: impl FnMut(Outcome)) {
         let verify = |seed| quantized::Quantized::random(self.scale, seed).verify_if_planned(self);
         self.run_all(seeds.map(|seed| (format!("quantized {seed}"), move || verify(seed))), report);
+    }
+
+    fn target(&self) -> Result<Target> {
+        self.device.target().ok_or_else(|| error!(Invalid, "the CPU has no plans"))
     }
 
     /// One of a product's legal plans, unless the suite's own excludes them all.

@@ -2,11 +2,9 @@
 
 use std::collections::BTreeSet;
 
-use warploom::DType::{BF16, F16, F32};
 use warploom::{Plan, Result, Target};
 use warploom_core::random::Random;
 
-use crate::case::Case;
 use crate::choices::Choice;
 use crate::{Suite, generate};
 
@@ -24,8 +22,8 @@ type Pair = [Choice; 2];
 /// How many other pairs a product tries to serve beside the one that it was made for.
 const PASSENGERS: usize = 6;
 
-/// The products, each with a whole plan.
-pub(crate) fn cover(suite: &Suite, target: &Target) -> Result<(Vec<Case>, Coverage)> {
+/// The seeds of [ragged](generate::ragged) products, each with a whole plan.
+pub(crate) fn cover(suite: &Suite, target: &Target) -> Result<(Vec<(u64, Plan)>, Coverage)> {
     let mut choices = Vec::new();
     for choice in Choice::all() {
         choices.extend(first_to_take(suite, target, &[choice], 0)?.map(|_| choice));
@@ -37,18 +35,19 @@ pub(crate) fn cover(suite: &Suite, target: &Target) -> Result<(Vec<Case>, Covera
         let mut random = Random::new(seed);
         let Some(&pair) = open.iter().nth(random.below(open.len().max(1) as u64) as usize) else { break };
         open.remove(&pair);
-        let Some((case, plan)) = first_to_take(suite, target, &pair, seed)? else {
+        let Some((product, plan)) = first_to_take(suite, target, &pair, seed)? else {
             refused.insert(pair);
             continue;
         };
         let wishes = companions(&choices, pair, &open, &mut random);
+        let case = generate::ragged(suite, product);
         let plan = case.planner(target).forced_further((pair.into(), plan), wishes)?;
         let made: Vec<_> = choices.iter().copied().filter(|choice| choice.is_in(&plan)).collect();
         for pair in pairs(&made) {
             open.remove(&pair);
             refused.remove(&pair);
         }
-        cases.push(Case { plan, ..case });
+        cases.push((product, plan));
     }
     let names =
         |pairs: &BTreeSet<Pair>| pairs.iter().map(|[one, other]| format!("{one} with {other}")).collect();
@@ -61,18 +60,18 @@ fn pairs(choices: &[Choice]) -> BTreeSet<Pair> {
     both.filter(|[one, other]| one.key < other.key).collect()
 }
 
-/// A product for which the planner takes these choices: a random one, or else one that suits most parts.
+/// The seed of a product for which the planner takes these choices: a random one, or else one that suits most parts.
 fn first_to_take(
     suite: &Suite,
     target: &Target,
     choices: &[Choice],
     seed: u64,
-) -> Result<Option<(Case, Plan)>> {
-    for tidy in [None, Some(BF16), Some(F16), Some(F32)] {
-        let case = generate::ragged(suite, seed, tidy);
-        let plan = case.planner(target).forced(choices)?;
+) -> Result<Option<(u64, Plan)>> {
+    let kinds = generate::TIDY_TYPES.len() as u64;
+    for product in seed * kinds..(seed + 1) * kinds {
+        let plan = generate::ragged(suite, product).planner(target).forced(choices)?;
         if let Some(plan) = plan {
-            return Ok(Some((case, plan)));
+            return Ok(Some((product, plan)));
         }
     }
     Ok(None)

@@ -8,7 +8,7 @@ use warploom::{
     TensorView,
 };
 use warploom_core::random::Random;
-use warploom_core::{Groups, ensure};
+use warploom_core::{Groups, Problem, ensure};
 
 use crate::operand::{Operand, Values, numbers};
 use crate::{Scale, Suite};
@@ -164,6 +164,11 @@ impl Quantized {
         let matmul = matmul.epilogue(self.epilogue.parse::<Expr>()?).interleaved(self.interleaved);
         let matmul = ends.iter().fold(matmul.constant_weight(self.constant_weight), Matmul::groups);
         Ok(self.core_limit.into_iter().fold(matmul, Matmul::core_limit))
+    }
+
+    /// The product as the planner sees it.
+    pub(crate) fn problem(&self) -> Result<Problem> {
+        self.matmul(&self.on_host()?)?.problem()
     }
 
     /// Runs the product under one of its legal plans, holds it to the reference's bound, and returns the rows that

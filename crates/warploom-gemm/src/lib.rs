@@ -30,7 +30,9 @@ mod slices;
 mod tile;
 
 pub use plan::{PartialPlan, Plan};
-pub use planner::{Candidate, Explanation, Menu, explain, plan, plan_recalling, plans, weight_of, with_rows};
+pub use planner::{
+    Candidate, Explanation, Menu, estimate, explain, plan, plan_recalling, plans, weight_of, with_rows,
+};
 pub use product::{Accumulate, MinPlus};
 pub use program::{build, build_with};
 pub use quantized::quantize_rows;

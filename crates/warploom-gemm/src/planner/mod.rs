@@ -58,6 +58,13 @@ pub fn plan_recalling(
     shared.map_or_else(|| Search::new(&job, target, fixed).plan(), Ok)
 }
 
+/// The time that the planner expects of `problem` under a legal `plan`.
+pub fn estimate(problem: &Problem, target: &Target, plan: &Plan) -> Result<Duration> {
+    let estimate =
+        Search::new(&Job::new(problem, target)?, target, &PartialPlan::default()).estimate(plan)?;
+    Ok(Duration::from_secs_f64(estimate.total.min(1e9)))
+}
+
 /// The best design with an accumulate step of the caller's own.
 pub(crate) fn custom_design(problem: &Problem, target: &Target, fixed: &PartialPlan) -> Result<Design> {
     let job = Job::new(problem, target)?;
@@ -79,10 +86,7 @@ pub fn plans(problem: &Problem, target: &Target, fixed: &PartialPlan) -> Result<
             all.push(plan);
         }
     }
-    let candidate = |plan: Plan| {
-        let estimate = Duration::from_secs_f64(search.estimate(&plan)?.total.min(1e9));
-        Ok(Candidate { plan, estimate })
-    };
+    let candidate = |plan: Plan| Ok(Candidate { plan, estimate: estimate(problem, target, &plan)? });
     let mut all = all.into_iter().map(candidate).collect::<Result<Vec<_>>>()?;
     all[1..].sort_by_key(|candidate| candidate.estimate);
     Ok(all)

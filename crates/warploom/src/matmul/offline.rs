@@ -8,8 +8,15 @@ use crate::{Candidate, EmittedKernel, Plan, Result, Target, TensorView};
 
 impl Matmul<'_> {
     /// The problem that [`run`](Self::run) would solve.
-    pub(crate) fn problem(&self) -> Result<Problem> {
-        Ok(self.lower(&self.fresh_output()?)?.problem)
+    #[doc(hidden)]
+    pub fn problem(&self) -> Result<Problem> {
+        self.problem_for(TensorView(self.fresh_output()?))
+    }
+
+    /// The problem that [`run_into`](Self::run_into) would solve for an output like `output`.
+    #[doc(hidden)]
+    pub fn problem_for<'o>(&self, output: impl Into<TensorView<'o>>) -> Result<Problem> {
+        Ok(self.lower(&output.into().0)?.problem)
     }
 
     /// The planner's candidates on `target` that agree with [`plan`](Self::plan), best first. All are legal.
@@ -27,7 +34,7 @@ impl Matmul<'_> {
     /// As [`best_plan`](Self::best_plan), for an output with the type, strides and alignment of this one.
     #[doc(hidden)]
     pub fn best_plan_for<'o>(&self, target: &Target, output: impl Into<TensorView<'o>>) -> Result<Plan> {
-        let problem = self.lower(&output.into().0)?.problem;
+        let problem = self.problem_for(output)?;
         match self.step {
             Some(_) => Ok(self.planned(&problem, target)?.0),
             None => Ok(Plan::whole(&target.plan(&problem, &self.plan)?)),
@@ -52,7 +59,7 @@ impl Matmul<'_> {
         target: &Target,
         output: impl Into<TensorView<'o>>,
     ) -> Result<Vec<EmittedKernel>> {
-        let (_, program) = self.planned(&self.lower(&output.into().0)?.problem, target)?;
+        let (_, program) = self.planned(&self.problem_for(output)?, target)?;
         program.launches.iter().map(|launch| EmittedKernel::of(launch, target)).collect()
     }
 
