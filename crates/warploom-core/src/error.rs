@@ -25,6 +25,8 @@ pub enum ErrorKind {
     Device,
     /// A file could not be read or written.
     Io,
+    /// The caller asked for a running product to stop.
+    Interrupted,
     /// A bug in Warploom.
     Internal,
 }

@@ -12,8 +12,12 @@ mod arithmetic;
 mod copy;
 mod decode;
 mod epilogue;
+#[expect(unsafe_code, reason = "the mode is a register")]
+mod float_mode;
 mod functions;
 mod gather;
+#[expect(unsafe_code, reason = "a thread keeps a borrowed closure")]
+mod interrupt;
 mod job;
 mod number;
 mod packed;
@@ -26,6 +30,7 @@ mod simd;
 mod stored;
 mod thin;
 mod thin_coded;
+#[expect(unsafe_code, reason = "helpers borrow the caller's work")]
 mod threads;
 mod upcoming;
 #[expect(unsafe_code, reason = "threads write interleaved parts of one buffer")]
@@ -34,6 +39,8 @@ mod weight;
 
 use warploom_core::{HostInputs, HostMatrix, HostMatrixMut, Problem, Result, Side};
 
+pub use float_mode::with_standard_floats;
+pub use interrupt::interruptible;
 use job::Job;
 pub use quantize::{Quantizer, Row, pack, quantize_rows};
 pub use simd::InstructionSet;
@@ -46,7 +53,7 @@ pub use simd::InstructionSet;
 /// # Errors
 ///
 /// If a buffer does not cover its matrix, or an operand or scalar of the epilogue is missing. The output is
-/// then untouched.
+/// then untouched. Also if the host has too little memory, or the product is [interrupted](interruptible).
 pub fn run(problem: &Problem, inputs: &HostInputs, outputs: Vec<HostMatrixMut>) -> Result<()> {
     run_with(InstructionSet::best(), problem, inputs, outputs)
 }
@@ -63,6 +70,15 @@ pub fn thread_count() -> usize {
 
 /// As [`run`], with those instructions.
 pub fn run_with(
+    set: InstructionSet,
+    problem: &Problem,
+    inputs: &HostInputs,
+    outputs: Vec<HostMatrixMut>,
+) -> Result<()> {
+    with_standard_floats(|| copy_and_multiply(set, problem, inputs, outputs))
+}
+
+fn copy_and_multiply(
     set: InstructionSet,
     problem: &Problem,
     inputs: &HostInputs,

@@ -8,6 +8,7 @@ use std::marker::PhantomData;
 use warploom_core::DType;
 
 use crate::copy::{self, Stage};
+use crate::interrupt::Interrupt;
 use crate::number::Number;
 use crate::schedule::Kernel;
 use crate::scratch::{CACHE_LINE, Scratch};
@@ -232,7 +233,14 @@ impl<I: Simd<T>, T: Number, S: Total<T>> Kernel for Packed<I, T, S> {
             + Scratch::bytes::<S>(sizes.total_rows * sizes.total_pitch)
     }
 
-    fn multiply(&self, a: View, b: Weight, mut scratch: Scratch, finish: &mut dyn FnMut([usize; 2], View)) {
+    fn multiply(
+        &self,
+        a: View,
+        b: Weight,
+        mut scratch: Scratch,
+        interrupt: &Interrupt,
+        finish: &mut dyn FnMut([usize; 2], View),
+    ) {
         let ([m, k], [_, n]) = (a.shape(), b.shape());
         let Sizes { a_rows, b_elements, total_rows, total_pitch: pitch } = Self::sizes([m, n], k);
         let stage = &mut scratch.take::<Stage<T>>(1)[0];
@@ -246,6 +254,9 @@ impl<I: Simd<T>, T: Number, S: Total<T>> Kernel for Packed<I, T, S> {
             .flat_map(|slice| pieces(n, Self::BLOCK_COLUMNS).map(move |columns| (slice.clone(), columns)))
             .peekable();
         while let Some((slice, columns)) = blocks.next() {
+            if interrupt.should_stop() {
+                return;
+            }
             self.pack_b(b.part(slice.clone(), columns.clone()), panels, stage);
             let next_b =
                 blocks.peek().and_then(|(slice, columns)| b.part(slice.clone(), columns.clone()).plain());

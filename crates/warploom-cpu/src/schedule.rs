@@ -6,6 +6,7 @@ use std::sync::{Mutex, PoisonError};
 use warploom_core::{DType, Problem, Reduction, Result, ensure};
 
 use crate::epilogue::{Epilogue, Results, Slot, Sums};
+use crate::interrupt::Interrupt;
 use crate::job::{Job, Outputs};
 use crate::packed::Packed;
 use crate::reduction::{self, Partial};
@@ -28,7 +29,14 @@ pub(crate) trait Kernel: Sync {
     fn scratch_bytes(&self, tile: [usize; 2], k: usize) -> usize;
 
     /// Multiplies, and gives each block of full sums to `finish` with the position of its first element.
-    fn multiply(&self, a: View, b: Weight, scratch: Scratch, finish: &mut dyn FnMut([usize; 2], View));
+    fn multiply(
+        &self,
+        a: View,
+        b: Weight,
+        scratch: Scratch,
+        interrupt: &Interrupt,
+        finish: &mut dyn FnMut([usize; 2], View),
+    );
 }
 
 /// The scratch memory of all threads together.
@@ -100,6 +108,7 @@ fn run_tiles(
         Scratch::bytes::<Slot>(epilogue.slots()) + tile_scratch(problem, kernel, shape) + small;
     // A thread that finds no memory leaves the tiles to the others.
     let is_done = AtomicBool::new(false);
+    let interrupt = &Interrupt::new();
     let work = || {
         Scratch::with(scratch_bytes, |mut scratch| {
             is_done.store(true, Relaxed);
@@ -109,10 +118,11 @@ fn run_tiles(
                 let a = job.a.matrix(tile.batch).part(tile.rows.clone(), 0..k);
                 let b = job.b.matrix(tile.batch).part(0..k, tile.columns.clone());
                 let up = job.up.as_ref().map(|up| up.matrix(tile.batch).part(0..k, tile.columns.clone()));
-                let up = up.map(|up| keep(kernel, problem.sum_type(), a, up, scratch.reborrow(), kept));
+                let up =
+                    up.map(|up| keep(kernel, problem.sum_type(), a, up, scratch.reborrow(), interrupt, kept));
                 let partials = reductions.iter().map(|&reduction| Partial::new(reduction, &tile)).collect();
                 let mut results = Results { tile, partials };
-                kernel.multiply(a, b, scratch.reborrow(), &mut |[top, left], sums| {
+                kernel.multiply(a, b, scratch.reborrow(), interrupt, &mut |[top, left], sums| {
                     let place = [top..top + sums.shape()[0], left..left + sums.shape()[1]];
                     let up = up.map(|up| up.part(place[0].clone(), place[1].clone()));
                     epilogue.apply(&Sums { place, sums, up }, &mut results, slots);
@@ -122,6 +132,9 @@ fn run_tiles(
                 }
             };
             tiles.drain(|mut tile| {
+                if interrupt.should_stop() {
+                    return;
+                }
                 let Some(groups) = &job.groups else { return compute(tile, kernel) };
                 for (group, rows) in groups.iter().enumerate() {
                     let part = tile.of_group(group, rows);
@@ -135,7 +148,8 @@ fn run_tiles(
             });
         });
     };
-    threads.run(count.min(tiles.count()), &work);
+    threads.run_and_wait(count.min(tiles.count()), &work, &|| _ = interrupt.should_stop());
+    interrupt.outcome()?;
     ensure!(is_done.into_inner(), OutOfMemory, "the host has no memory for {scratch_bytes} bytes of scratch");
     Ok(partials)
 }
@@ -147,10 +161,11 @@ fn keep<'a>(
     a: View,
     b: Weight,
     scratch: Scratch,
+    interrupt: &Interrupt,
     kept: &'a mut [u8],
 ) -> View<'a> {
     let (shape, size) = ([a.shape()[0], b.shape()[1]], dtype.bytes() as usize);
-    kernel.multiply(a, b, scratch, &mut |[top, left], sums| {
+    kernel.multiply(a, b, scratch, interrupt, &mut |[top, left], sums| {
         for row in 0..sums.shape()[0] {
             let bytes = sums.run(row, 0, sums.shape()[1]);
             kept[((top + row) * shape[1] + left) * size..][..bytes.len()].copy_from_slice(bytes);

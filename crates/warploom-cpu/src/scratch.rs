@@ -1,13 +1,13 @@
 //! Working memory that each thread keeps between calls, because fresh pages cost more than packing them.
 
-use std::cell::RefCell;
+use std::cell::Cell;
 
 use bytemuck::Pod;
 
 pub(crate) const CACHE_LINE: usize = 64;
 
 thread_local! {
-    static MEMORY: RefCell<Vec<u8>> = const { RefCell::new(Vec::new()) };
+    static MEMORY: Cell<Vec<u8>> = const { Cell::new(Vec::new()) };
 }
 
 /// Memory with stale contents, handed out from the front.
@@ -16,13 +16,16 @@ pub(crate) struct Scratch<'a>(&'a mut [u8]);
 impl<'a> Scratch<'a> {
     /// Lends this thread's memory, grown to `bytes`, unless the host has none to spare.
     pub(crate) fn with<R>(bytes: usize, body: impl FnOnce(Scratch) -> R) -> Option<R> {
-        MEMORY.with_borrow_mut(|memory| {
-            if memory.len() < bytes + CACHE_LINE {
-                *memory = bytemuck::try_zeroed_vec(bytes + CACHE_LINE).ok()?;
-            }
-            let misalignment = memory.as_ptr().addr().wrapping_neg() % CACHE_LINE;
-            Some(body(Scratch(&mut memory[misalignment..][..bytes])))
-        })
+        // It is taken out meanwhile, since a signal handler may run a product of its own.
+        let mut memory = MEMORY.take();
+        if memory.len() < bytes + CACHE_LINE {
+            drop(memory);
+            memory = bytemuck::try_zeroed_vec(bytes + CACHE_LINE).ok()?;
+        }
+        let misalignment = memory.as_ptr().addr().wrapping_neg() % CACHE_LINE;
+        let result = body(Scratch(&mut memory[misalignment..][..bytes]));
+        MEMORY.set(memory);
+        Some(result)
     }
 
     /// How many bytes [`take`](Self::take) uses up.

@@ -5,6 +5,7 @@ use std::marker::PhantomData;
 use warploom_core::{DType, Problem};
 
 use crate::copy;
+use crate::interrupt::Interrupt;
 use crate::number::Number;
 use crate::schedule::Kernel;
 use crate::scratch::{CACHE_LINE, Scratch};
@@ -59,7 +60,14 @@ impl<P: Simd<T>, T: Number> Kernel for Thin<P, T> {
         Scratch::bytes::<T>(m * k.min(DEPTH)) + Scratch::bytes::<T>(m * n.min(COLUMNS))
     }
 
-    fn multiply(&self, a: View, b: Weight, mut scratch: Scratch, finish: &mut dyn FnMut([usize; 2], View)) {
+    fn multiply(
+        &self,
+        a: View,
+        b: Weight,
+        mut scratch: Scratch,
+        interrupt: &Interrupt,
+        finish: &mut dyn FnMut([usize; 2], View),
+    ) {
         let b = b.plain().expect("this kernel suits the weight");
         let ([m, k], [_, n]) = (a.shape(), b.shape());
         let rows = scratch.take::<T>(m * k.min(DEPTH));
@@ -68,6 +76,9 @@ impl<P: Simd<T>, T: Number> Kernel for Thin<P, T> {
             let sums = &mut sums[..m * columns.len()];
             sums.fill(T::default());
             for slice in pieces(k, DEPTH) {
+                if interrupt.should_stop() {
+                    return;
+                }
                 let rows = &mut rows[..m * slice.len()];
                 copy::load(self.processor, a.part(0..m, slice.clone()), rows, slice.len());
                 let b = b.part(slice, columns.clone());

@@ -23,6 +23,7 @@
 //! | Work on another library's buffers and stream | [`TensorView::from_raw_parts`], [`Device::with_stream`] |
 //! | Multiply | [`Matmul`]; [`Prepared`] to launch often |
 //! | Avoid a stall at the first call, or find a faster plan | [`Matmul::warmup`], [`Matmul::tune`] |
+//! | Stop a long product on the CPU | [`interruptible`] |
 //! | Fuse your own expression, gating, reductions or a scatter | [`Expr`], [`Matmul::epilogue`] |
 //! | Multiply in 4 or 8 bits, or by groups | [`QuantizedWeight`], [`Matmul::scales`], [`Matmul::groups`] |
 //! | See what would run on a GPU that you do not have | [`Target`], [`TensorView::placeholder`] |
@@ -56,6 +57,7 @@ mod tensor;
 pub use half::{bf16, f16};
 pub use warploom_core::expression::Expr;
 pub use warploom_core::{Activation, DType, Error, ErrorKind, Per, Result};
+pub use warploom_cpu::interruptible;
 
 pub use device::{Device, DeviceInfo};
 pub use matmul::{Accuracy, Matmul, Prepared, Simulation, Tuning};

@@ -8,6 +8,7 @@ use warploom_core::DType;
 
 use crate::copy;
 use crate::decode::{Decoder, Format, RUN, Run, with_decoder};
+use crate::interrupt::Interrupt;
 use crate::schedule::Kernel;
 use crate::scratch::{CACHE_LINE, Scratch};
 use crate::simd::{MAX_LANES, Processor, Simd};
@@ -43,7 +44,14 @@ impl<I: Simd<f32>> Kernel for ThinCoded<I> {
             + 2 * Scratch::bytes::<[f32; MAX_LANES]>(k / RUN)
     }
 
-    fn multiply(&self, a: View, b: Weight, mut scratch: Scratch, finish: &mut dyn FnMut([usize; 2], View)) {
+    fn multiply(
+        &self,
+        a: View,
+        b: Weight,
+        mut scratch: Scratch,
+        interrupt: &Interrupt,
+        finish: &mut dyn FnMut([usize; 2], View),
+    ) {
         let ([m, k], [_, n], code) = (a.shape(), b.shape(), b.code().expect("the weight is packed"));
         // The copy starts on a cache line, so that no vector straddles two.
         let (rows, sums) = (scratch.take::<f32>(m * k), scratch.take::<f32>(m * COLUMNS));
@@ -53,6 +61,9 @@ impl<I: Simd<f32>> Kernel for ThinCoded<I> {
         #[cfg(target_arch = "x86_64")]
         let narrow = narrow::Narrow::for_rows::<I>(rows, k, &b, scratch.take(m * k / RUN));
         for columns in pieces(n, COLUMNS) {
+            if interrupt.should_stop() {
+                return;
+            }
             for vector in pieces(columns.len(), MAX_LANES) {
                 let b = b.part(0..k, columns.start + vector.start..columns.start + vector.end);
                 if vector.len() < MAX_LANES {
