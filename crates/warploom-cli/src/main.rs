@@ -10,6 +10,7 @@ mod failure;
 mod flags;
 mod matmul;
 mod operand;
+mod output;
 mod planner;
 mod print;
 mod quantized;

@@ -1,6 +1,5 @@
 //! `warploom matmul`.
 
-use std::collections::HashSet;
 use std::io::Write;
 use std::path::{Path, PathBuf};
 use std::time::Duration;
@@ -11,9 +10,9 @@ use warploom::{DType, Device, Matmul, Result, Tensor};
 
 use crate::failure::{Failure, Outcome, tell};
 use crate::flags::ProductFlags;
-use crate::operand::{Source, mapped};
-use crate::print;
+use crate::operand::Source;
 use crate::shape::Shape;
+use crate::{output, print};
 
 #[derive(Args)]
 pub(crate) struct Multiply {
@@ -43,7 +42,6 @@ pub(crate) struct Multiply {
 impl Multiply {
     pub(crate) fn run(self, out: &mut dyn Write) -> Outcome {
         // Everything that can be refused cheaply is, before any data moves.
-        self.output.iter().try_for_each(|path| spare_checkpoint(path))?;
         let files = self.output.iter().map(Destination::create).collect::<Result<Vec<_>>>();
         let files = files.map_err(Failure::of_argument)?;
         let mut product = self.product.open(&self.a, &self.b)?;
@@ -56,10 +54,7 @@ impl Multiply {
                 "give one -o for each result; the product has {results}, not {files}"
             )));
         }
-        let distinct: HashSet<_> = self.output.iter().map(|path| resolved(path)).collect();
-        if distinct.len() < files.len() {
-            return Err(Failure::Usage("two results would go to the same file".into()));
-        }
+        output::expect_distinct(files.iter().map(Destination::path))?;
         let device = match dtype {
             DType::I64 if self.device.trim().eq_ignore_ascii_case("auto") => Device::cpu(),
             _ => Device::open(&self.device).map_err(Failure::of_argument)?,
@@ -114,24 +109,6 @@ impl Multiply {
         }
         Ok(())
     }
-}
-
-/// Refuses to replace a file whose arrays are no earlier result, and may well be operands.
-fn spare_checkpoint(path: &Path) -> Outcome {
-    let names = path.is_file().then(|| mapped(path).ok()).flatten().map(|file| file.names());
-    match names.into_iter().flatten().find(|name| name != "result") {
-        Some(name) => Err(Failure::Usage(format!(
-            "{} holds {name:?}, which would be lost; remove the file, or give -o another",
-            path.display()
-        ))),
-        None => Ok(()),
-    }
-}
-
-/// One path for each file, whether or not it exists yet.
-fn resolved(path: &Path) -> PathBuf {
-    let folder = Path::new(".").join(path).with_file_name("").canonicalize().unwrap_or_default();
-    path.canonicalize().unwrap_or_else(|_| folder.join(path.file_name().unwrap_or_default()))
 }
 
 fn note_if_untyped(path: &Path, dtype: DType) {

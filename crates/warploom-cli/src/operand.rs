@@ -42,7 +42,7 @@ impl FromStr for Source {
 }
 
 #[expect(unsafe_code, reason = "checkpoints can be larger than memory")]
-pub(crate) fn mapped(path: &Path) -> Result<ArrayFile> {
+fn mapped(path: &Path) -> Result<ArrayFile> {
     // SAFETY: as with any program that maps its input, the user leaves the file alone meanwhile.
     // This program's own output replaces a file, and never writes into one.
     unsafe { ArrayFile::map(path) }

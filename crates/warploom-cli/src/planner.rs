@@ -7,6 +7,7 @@ use clap::Args;
 
 use crate::failure::{Failure, Outcome, tell};
 use crate::flags::ProblemFlags;
+use crate::output;
 
 #[derive(Args)]
 pub(crate) struct Plans {
@@ -77,12 +78,19 @@ impl Emit {
             }
             return Ok(codes.iter().try_for_each(|code| out.write_all(code))?);
         };
-        for (number, (kernel, code)) in (1..).zip(kernels.iter().zip(codes)) {
-            let is_last = number == kernels.len() || (path.exists() && !path.is_file());
-            let path = if is_last { path.clone() } else { numbered(path, number) };
-            warploom::files::replace(&path, &[code])?;
+        let is_stream = path.exists() && !path.is_file();
+        let name =
+            |number| if number == kernels.len() || is_stream { path.clone() } else { numbered(path, number) };
+        let files =
+            (1..=kernels.len()).map(|number| output::kernel(&name(number))).collect::<Outcome<Vec<_>>>()?;
+        for (number, ((kernel, code), file)) in (1..).zip(kernels.iter().zip(codes).zip(files)) {
+            file.replace(&[code])?;
             if kernels.len() > 1 {
-                tell(format_args!("note: kernel {number}, {}, is in {}", kernel.name, path.display()));
+                tell(format_args!(
+                    "note: kernel {number}, {}, is in {}",
+                    kernel.name,
+                    name(number).display()
+                ));
             }
         }
         Ok(())

@@ -63,7 +63,7 @@ impl Tune {
             Some(Ok(path)) => {
                 tell(format_args!("note: the plans are in {}", path.with_file_name("").display()))
             }
-            Some(Err(why)) => tell(format_args!("warning: {why}")),
+            Some(Err(why)) => return Err(why.into()),
             None => {}
         }
         if failed > 0 {

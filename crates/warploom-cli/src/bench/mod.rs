@@ -19,9 +19,8 @@ mod worker;
 
 use std::ffi::OsStr;
 use std::fmt::Display;
-use std::fs::File;
 use std::io::{self, Write};
-use std::path::{Path, PathBuf};
+use std::path::PathBuf;
 use std::process::Command;
 use std::time::Duration;
 
@@ -30,12 +29,14 @@ use clap::builder::RangedU64ValueParser;
 use indicatif::{ProgressBar, ProgressFinish, ProgressStyle};
 use rayon::prelude::*;
 use serde_json::{Value, json};
+use warploom::files::Output;
 use warploom::{Device, Plan};
 
 use self::lineup::{Case, Requests};
 use self::report::{Measurement, Summary};
 use self::worker::{Settings, Worker};
 use crate::failure::{Failure, Outcome, tell};
+use crate::output;
 use crate::suite::{self, Kind, Row};
 
 /// The version of what `--json` and `--log` write.
@@ -129,30 +130,6 @@ fn progress(doing: &'static str, steps: usize) -> ProgressBar {
     ProgressBar::new(steps as u64).with_style(style).with_message(doing).with_finish(ProgressFinish::AndClear)
 }
 
-/// The file of `--log`.
-struct Log<'a>(&'a Path, File);
-
-impl<'a> Log<'a> {
-    fn open(path: &'a Path) -> Outcome<Self> {
-        let file = File::options().append(true).create(true).open(path);
-        Ok(Self(path, file.map_err(|error| Self::failure(path, error))?))
-    }
-
-    fn append(&mut self, measurement: &Measurement) -> Outcome {
-        let line = format!("{}\n", measurement.json());
-        let length = self.1.metadata().map(|metadata| metadata.len());
-        self.1.write_all(line.as_bytes()).map_err(|error| {
-            // Half a line would spoil the next run's first.
-            _ = length.and_then(|length| self.1.set_len(length));
-            Self::failure(self.0, error)
-        })
-    }
-
-    fn failure(path: &Path, error: io::Error) -> Failure {
-        Failure::Failed(format!("cannot write {}: {error}", path.display()))
-    }
-}
-
 impl Bench {
     pub(crate) fn run(self, out: &mut dyn Write) -> Outcome {
         if let Some(device) = self.compile_for {
@@ -223,8 +200,10 @@ impl Bench {
     }
 
     fn speeds(&self, device: &Device, rows: Vec<Row>, out: &mut dyn Write) -> Outcome {
-        self.plot.iter().try_for_each(|path| warploom::files::expect_replaceable(path))?;
-        let mut log = self.log.as_deref().map(Log::open).transpose()?;
+        let picture = self.plot.as_deref().map(output::picture).transpose()?;
+        let log = self.log.as_deref().map(output::log).transpose()?;
+        output::expect_distinct(picture.iter().chain(&log).map(Output::path))?;
+        let mut log = log.map(Output::lines).transpose()?;
         let settings = Settings {
             device: device.to_string(),
             with_peer: !self.no_peer,
@@ -248,7 +227,7 @@ impl Bench {
         // What was measured before the device was lost for good is still reported.
         let ended = (0..cases.len()).try_for_each(|index| -> Outcome {
             for measurement in worker.measure(&mut cases[index..])? {
-                log.iter_mut().try_for_each(|log| log.append(&measurement))?;
+                log.iter_mut().try_for_each(|log| log.append(&measurement.json().to_string()))?;
                 bar.suspend(|| self.show(out, &measurement))?;
                 measurements.push(measurement);
             }
@@ -267,10 +246,10 @@ impl Bench {
         let document =
             json!({"peer": peer_name, "rounds": self.rounds, "results": results, "groups": groups});
         let printed = self.finish(out, device, document);
-        if let Some(path) = &self.plot {
+        if let Some(picture) = picture {
             let svg = plot::svg(&title, &measurements)
                 .map_err(|why| Failure::Failed(format!("cannot plot: {why}")))?;
-            warploom::files::replace(path, &[svg.as_bytes()])?;
+            picture.replace(&[svg.as_bytes()])?;
         }
         match (measurements.iter().filter(|measurement| measurement.is_fault()).count(), ended) {
             (faults @ 1.., Ok(()) | Err(Failure::ClosedPipe)) => {

@@ -40,6 +40,8 @@ fn a_closed_pipe_does_not_hide_a_failure() {
 mod under_limits {
     use std::process::Command;
 
+    use serde_json::json;
+
     use super::*;
 
     /// Runs the command after a line of the shell's, and gives its status and its standard error.
@@ -59,14 +61,44 @@ mod under_limits {
     #[test]
     fn a_full_disk_or_an_interrupt_leaves_the_earlier_output_and_nothing_else() {
         let folder = Folder::new();
-        let earlier = folder.read("b.npy");
-        for command in ["matmul random:99x9 random:9x99 --device cpu", "emit 64x64x64 --target sm_80"] {
-            let (status, errors) = after(FULL_DISK, &folder, &format!("{command} -o b.npy"));
-            assert!(status == Some(1) && errors.starts_with("error: b.npy: "), "{errors}");
-            assert_eq!(after(INTERRUPT, &folder, &format!("{command} -o b.npy")).0, None);
+        folder.write("k.ptx", "// An earlier kernel.\n");
+        let commands = ["matmul random:99x9 random:9x99 --device cpu", "emit 64x64x64 --target sm_80"];
+        for (command, name) in commands.into_iter().zip(["b.npy", "k.ptx"]) {
+            let (earlier, command) = (folder.read(name), format!("{command} -o {name}"));
+            let (status, errors) = after(FULL_DISK, &folder, &command);
+            assert!(status == Some(1) && errors.starts_with(&format!("error: {name}: ")), "{errors}");
+            assert_eq!(after(INTERRUPT, &folder, &command).0, None);
+            assert_eq!(folder.read(name), earlier);
         }
-        assert_eq!(folder.read("b.npy"), earlier);
-        assert_eq!(folder.path("").read_dir().unwrap().count(), 2);
+        assert_eq!(folder.path("").read_dir().unwrap().count(), 3);
+    }
+
+    #[test]
+    fn a_checkpoint_too_large_to_map_is_not_replaced_but_such_a_result_is() {
+        let (folder, bytes) = (Folder::new(), 1_u64 << 32);
+        for (name, status) in [("w", 2), ("result", 0)] {
+            let header =
+                json!({name: {"dtype": "U8", "shape": [bytes], "data_offsets": [0, bytes]}}).to_string();
+            let start = [&(header.len() as u64).to_le_bytes(), header.as_bytes()].concat();
+            folder.write_sparse("m.safetensors", &start, start.len() as u64 + bytes);
+            let limit = "export RAYON_NUM_THREADS=1; ulimit -v 1000000";
+            let (got, errors) = after(limit, &folder, "matmul a.npy b.npy --device cpu -o m.safetensors");
+            let is_kept = folder.path("m.safetensors").metadata().unwrap().len() > bytes;
+            assert_eq!((got, is_kept), (Some(status), status != 0), "{errors}");
+        }
+    }
+
+    #[test]
+    fn json_that_is_too_large_for_memory_is_refused_in_one_line() {
+        let (folder, ones) = (Folder::new(), "1,".repeat(6 << 20));
+        let header = format!(r#"{{"w": {{"dtype": "U8", "shape": [{ones}1], "data_offsets": [0, 1]}}}}"#);
+        folder.write("w.st", [&(header.len() as u64).to_le_bytes(), header.as_bytes(), &[0]].concat());
+        folder.write("config.json", format!(r#"{{"list": [{ones}1]}}"#));
+        folder.write("model.safetensors", crate::safetensors(&[("up.qweight", &[])]));
+        for arguments in ["matmul w.st b.npy", "matmul a.npy .:up"] {
+            let (status, errors) = after("ulimit -v 150000", &folder, arguments);
+            assert!(status == Some(1) && errors.contains("no memory to parse"), "{errors}");
+        }
     }
 
     #[test]
@@ -76,12 +108,12 @@ mod under_limits {
         let earlier = format!("{:499}\n", "{}");
         folder.write("log", &earlier);
         let (status, errors) = after(FULL_DISK, &folder, "bench suite.csv --device cpu --rounds 1 --log log");
-        assert!(status == Some(1) && errors.starts_with("error: cannot write log: "), "{errors}");
+        assert!(status == Some(1) && errors.starts_with("error: log: "), "{errors}");
         assert_eq!(folder.read("log"), earlier.as_bytes());
 
         let tune = "tune suite.csv --device sim:sm_80 --candidates 1";
-        let (_, errors) = after(r#"trap "" XFSZ; ulimit -f 0"#, &folder, tune);
-        assert!(errors.contains("cannot store a tuned plan"), "{errors}");
+        let (status, errors) = after(r#"trap "" XFSZ; ulimit -f 0"#, &folder, tune);
+        assert!(status == Some(1) && errors.contains("cannot store a tuned plan"), "{errors}");
         assert_eq!(folder.path("cache/tuned").read_dir().unwrap().count(), 0);
 
         let (status, errors) = after("exec >/dev/full", &folder, "devices");

@@ -10,6 +10,7 @@ mod files;
 mod manual;
 mod matmul;
 mod names;
+mod outputs;
 mod quantized;
 mod samples;
 mod selftest;

@@ -1,6 +1,6 @@
 //! `warploom tune`, on a simulated device.
 
-use crate::Folder;
+use crate::{Folder, texts};
 
 const SUITE: &str = "group,m,n,k,dtype,layout,epilogue\nmine,8,24,40,f16,nt,relu\nother,9,9,9,f32,nn,\n";
 const TUNE: &str = "tune suite.csv --device sim:sm_80 --group mine --candidates 3";
@@ -48,12 +48,15 @@ fn packed_scaled_and_grouped_products_are_tuned_as_the_benchmark_runs_them() {
 }
 
 #[test]
-fn a_cache_that_cannot_be_written_is_a_warning() {
+fn a_cache_that_cannot_be_written_is_a_failure_though_the_plan_is_printed() {
     let folder = Folder::new();
     folder.write("suite.csv", SUITE);
     folder.write("cache", "not a folder");
-    let (out, errors) = folder.succeeds(TUNE);
-    assert!(out.contains("atom=") && errors.contains("warning: cannot store"), "{out}{errors}");
+    let (status, out, errors) = texts(folder.command(TUNE).output().unwrap());
+    assert!(
+        status == Some(1) && out.contains("atom=") && errors.contains("error: cannot store"),
+        "{out}{errors}"
+    );
 }
 
 #[test]

@@ -1,10 +1,12 @@
 //! Writing an array.
 
-use std::path::{Path, PathBuf};
+use std::fs::File;
+use std::io::{Read, Seek};
+use std::path::Path;
 
-use warploom_core::{DType, Result, error};
+use warploom_core::{DType, Result, ensure, error};
 
-use super::{about, bytes, expect_replaceable, has_extension, npy, replace, safetensors};
+use super::{Output, about, bytes, has_extension, io_error, npy, safetensors};
 use crate::TensorView;
 
 /// A `.npy` or `.safetensors` file that is yet to be written.
@@ -12,12 +14,15 @@ use crate::TensorView;
 /// Make it before the work that fills it, and a bad path costs no time.
 #[derive(Debug)]
 pub struct Destination {
-    path: PathBuf,
+    output: Output,
     header: fn(DType, &[usize]) -> Result<Vec<u8>>,
 }
 
 impl Destination {
     /// Checks that `path` has one of the two extensions and that it can be written.
+    ///
+    /// It replaces only what it could have written: a whole `.npy` file of one array, or a safetensors file whose only
+    /// array is `result`. Any other file is refused, and so is one that cannot be read.
     pub fn create(path: impl AsRef<Path>) -> Result<Self> {
         let path = path.as_ref();
         let header = if has_extension(path, "npy") {
@@ -27,8 +32,13 @@ impl Destination {
         } else {
             return Err(about(path, &error!(Invalid, "the output's name must end in .npy or .safetensors")));
         };
-        expect_replaceable(path)?;
-        Ok(Self { path: path.to_owned(), header })
+        Ok(Self { output: Output::new(path, expect_result)?, header })
+    }
+
+    /// One path for each file, whether or not it exists yet.
+    #[doc(hidden)]
+    pub fn path(&self) -> &Path {
+        self.output.path()
     }
 
     /// Writes a tensor from any device. After a failure or an interrupt, an earlier file is still whole.
@@ -40,7 +50,24 @@ impl Destination {
         tensor.with_host_bytes(|bytes| {
             let swapped =
                 cfg!(target_endian = "big").then(|| bytes::swapped(bytes, tensor.dtype())).transpose()?;
-            replace(&self.path, &[&header, swapped.as_deref().unwrap_or(bytes)])
+            self.output.replace(&[&header, swapped.as_deref().unwrap_or(bytes)])
         })
     }
+}
+
+/// Accepts an earlier result by its header, since the file may be too large to read or to map.
+fn expect_result(path: &Path, mut file: &File) -> Result<()> {
+    let mut start = Vec::new();
+    file.take(npy::LONGEST_START as u64).read_to_end(&mut start).map_err(io_error)?;
+    let size = file.metadata().map_err(io_error)?.len();
+    if start.starts_with(npy::MAGIC) {
+        let wanted = npy::file_bytes(&start)?;
+        ensure!(size == wanted, Io, "it has {size} bytes, where its first array accounts for {wanted}");
+        return Ok(());
+    }
+    let is_safetensors = safetensors::has_header(&start) || has_extension(path, "safetensors");
+    ensure!(is_safetensors, Io, "it is no earlier result");
+    file.rewind().map_err(io_error)?;
+    let other = safetensors::names_of(file)?.into_iter().find(|name| name != safetensors::RESULT);
+    other.map_or(Ok(()), |name| Err(error!(Io, "it holds {name:.200?}")))
 }

@@ -8,16 +8,28 @@ use serde::de::DeserializeOwned;
 use serde_json::Value;
 use warploom_core::{Result, ensure, error};
 
-use super::{io_error, refuse_stand_ins};
+use super::{bytes, io_error, refuse_stand_ins};
 
 /// A model's settings, which are all held in memory.
 const LONGEST_CONFIG: u64 = 16 << 20;
 
-/// The text of a file of up to so many bytes.
+/// Refuses JSON of this `length` unless there is memory to parse it, since the parser aborts when it runs out.
+pub(super) fn expect_room(length: u64) -> Result<()> {
+    // Two bytes of a list make a value of 32, and a growing vector holds up to twice what it needs.
+    const GROWTH: u64 = 32;
+    // The compiler may drop an allocation that is never used.
+    let room = bytes::with_capacity(usize::try_from(GROWTH * length).unwrap_or(usize::MAX));
+    std::hint::black_box(room)
+        .map(drop)
+        .map_err(|_| error!(OutOfMemory, "there is no memory to parse {length} bytes of JSON"))
+}
+
+/// The text of a file of up to `longest` bytes.
 pub(super) fn read(path: &Path, longest: u64) -> Result<String> {
     let file = File::open(path).map_err(io_error)?;
     let bytes = file.metadata().map_err(io_error)?.len();
     ensure!(bytes <= longest, Unsupported, "the file has {bytes} bytes; the limit is {longest}");
+    expect_room(bytes)?;
     let text = io::read_to_string(file.take(longest)).map_err(io_error)?;
     refuse_stand_ins(text.as_bytes()).map(|()| text)
 }

@@ -17,11 +17,12 @@ mod bytes;
 mod checkpoint;
 mod destination;
 mod json;
+mod memo;
 mod npy;
 mod npz;
+mod output;
 mod safetensors;
 mod shards;
-mod whole;
 
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
@@ -34,10 +35,10 @@ use bytes::Bytes;
 pub use checkpoint::load_quantized;
 pub use destination::Destination;
 use npz::Npz;
+#[doc(hidden)]
+pub use output::{Lines, Output, Recogniser};
 use safetensors::Safetensors;
 use shards::Shards;
-#[doc(hidden)]
-pub use whole::{expect_replaceable, replace};
 
 const FORMATS: &str = ".npy, .npz, .safetensors and .safetensors.index.json";
 
@@ -62,7 +63,7 @@ enum Contents {
 impl Contents {
     fn open(path: &Path, load: fn(&Path) -> Result<Bytes>) -> Result<Self> {
         if path.is_dir() || has_extension(path, "json") {
-            return Shards::open(path).map(Arc::new).map(Self::Checkpoint);
+            return Shards::open(path).map(Self::Checkpoint);
         }
         let bytes = load(path)?;
         refuse_stand_ins(&bytes)?;
@@ -94,7 +95,7 @@ impl ArrayFile {
     pub unsafe fn map(path: impl AsRef<Path>) -> Result<Self> {
         // SAFETY: only this file and its shards are given to it, and the caller keeps them unchanged.
         const MAP: fn(&Path) -> Result<Bytes> = |path| unsafe { Bytes::map(path) };
-        Self::open(path.as_ref(), MAP, |shard, name| Safetensors::new(MAP(shard)?)?.array(Some(name)))
+        Self::open(path.as_ref(), MAP, |shard, name| safetensors::take(shard, name, &MAP(shard)?))
     }
 
     fn open(

@@ -7,12 +7,15 @@ use std::borrow::Cow;
 use warploom_core::{DType, Error, Result, ensure, error};
 
 use super::{Array, Bytes};
+use crate::tensor::Layout;
 
 pub(super) const MAGIC: &[u8] = b"\x93NUMPY";
 
 /// NumPy's own limits.
 const MOST_AXES: usize = 64;
 const LONGEST_HEADER: usize = 10_000;
+/// The most bytes that precede the elements.
+pub(super) const LONGEST_START: usize = 12 + LONGEST_HEADER;
 
 /// Type codes without their byte order. The first row of a type is the one written.
 const CODES: [(&str, DType); 11] = [
@@ -29,7 +32,31 @@ const CODES: [(&str, DType); 11] = [
     ("i8", DType::I64),
 ];
 
+/// What a file's header says.
+struct Header {
+    dtype: DType,
+    shape: Vec<usize>,
+    is_big_endian: bool,
+    is_column_major: bool,
+    is_untyped: bool,
+    /// Where the elements start.
+    data: usize,
+}
+
 pub(super) fn decode(contents: &Bytes, untyped_bytes: Option<DType>) -> Result<Array> {
+    let Header { dtype, shape, is_big_endian, is_column_major, is_untyped, data } =
+        parse(contents, untyped_bytes)?;
+    let array = Array::new(dtype, shape, &contents.slice(data..contents.len()), is_big_endian)?;
+    Ok(Array { is_column_major, is_untyped, ..array })
+}
+
+/// The size of the whole file that begins with `start`.
+pub(super) fn file_bytes(start: &[u8]) -> Result<u64> {
+    let Header { dtype, shape, data, .. } = parse(start, Some(DType::U8))?;
+    Ok(data as u64 + Layout::dense(dtype, &shape)?.bytes() as u64)
+}
+
+fn parse(contents: &[u8], untyped_bytes: Option<DType>) -> Result<Header> {
     let (header, data) = split(contents)?;
     let field = |key: &str| -> Result<&str> {
         let mut spellings = ['\'', '"'].into_iter().map(|quote| format!("{quote}{key}{quote}"));
@@ -50,12 +77,12 @@ pub(super) fn decode(contents: &Bytes, untyped_bytes: Option<DType>) -> Result<A
         _ => return Err(damaged("fortran_order")),
     };
     let shape = parse_shape(field("shape")?).ok_or_else(|| damaged("shape"))?;
-    let array = Array::new(parse_type(code, untyped_bytes)?, shape, &data, is_big_endian)?;
-    Ok(Array { is_column_major, is_untyped: code.starts_with('V'), ..array })
+    let (dtype, is_untyped) = (parse_type(code, untyped_bytes)?, code.starts_with('V'));
+    Ok(Header { dtype, shape, is_big_endian, is_column_major, is_untyped, data })
 }
 
-/// The header's text, and all that follows it.
-fn split(contents: &Bytes) -> Result<(Cow<'_, str>, Bytes)> {
+/// The header's text, and where it ends.
+fn split(contents: &[u8]) -> Result<(Cow<'_, str>, usize)> {
     let cut = || error!(Io, "the file is cut short inside its header");
     let (start, length) = match *contents.strip_prefix(MAGIC).ok_or_else(|| damaged("signature"))? {
         [1, _, a, b, ..] => (10, u16::from_le_bytes([a, b]).into()),
@@ -72,7 +99,7 @@ fn split(contents: &Bytes) -> Result<(Cow<'_, str>, Bytes)> {
     );
     // Before version 3 it is Latin-1, but only the names of a record's fields go beyond ASCII.
     let header = String::from_utf8_lossy(contents[start..].get(..length).ok_or_else(cut)?);
-    Ok((header, contents.slice(start + length..contents.len())))
+    Ok((header, start + length))
 }
 
 /// Reads a tuple from the start of `text`. Python 2 wrote an `L` after each size.

@@ -4,18 +4,22 @@ use std::fs::File;
 use std::io::{Read, Seek, SeekFrom};
 use std::ops::Range;
 use std::path::Path;
+use std::sync::Arc;
 
 use safetensors::Dtype;
 use safetensors::tensor::{Metadata, TensorInfo};
 use warploom_core::{DType, Result, ensure, error};
 
-use super::{Array, Bytes, bytes, choose, io_error, refuse_stand_ins};
+use super::memo::{Memo, Stamp};
+use super::{Array, Bytes, bytes, choose, io_error, json, refuse_stand_ins};
 use crate::tensor::Layout;
 
 /// The header's length comes first, in this many bytes.
 const LENGTH_BYTES: usize = 8;
 /// The format's own limit.
 pub(super) const LONGEST_HEADER: u64 = 100_000_000;
+/// The name of the array in a file that Warploom writes.
+pub(super) const RESULT: &str = "result";
 
 /// The first row of a type is the one read or written.
 const CODES: [(Dtype, DType); 13] = [
@@ -61,6 +65,7 @@ impl Header {
         );
         let data = LENGTH_BYTES + length as usize;
         let present = size.checked_sub(data as u64).ok_or_else(cut)?;
+        json::expect_room(length)?;
         let mut text = Vec::new();
         file.take(length).read_to_end(&mut text).map_err(io_error)?;
         let metadata: Metadata =
@@ -75,13 +80,20 @@ impl Header {
         Ok(Self { metadata, data })
     }
 
-    /// Reads none of the arrays.
-    fn open(path: &Path) -> Result<(Self, File)> {
-        let (file, mut start) = (File::open(path).map_err(io_error)?, Vec::new());
-        (&file).take(64).read_to_end(&mut start).map_err(io_error)?;
+    /// Reads it from a file that stands at its start, and reads none of the arrays.
+    fn of(file: &File) -> Result<Self> {
+        let mut start = Vec::new();
+        file.take(64).read_to_end(&mut start).map_err(io_error)?;
         refuse_stand_ins(&start)?;
-        let size = file.metadata().map_err(io_error)?.len();
-        Ok((Self::read(start.chain(&file), size)?, file))
+        Self::read(start.chain(file), file.metadata().map_err(io_error)?.len())
+    }
+
+    /// Opens a shard, whose header an earlier call may have parsed.
+    fn open(path: &Path) -> Result<(Arc<Self>, File)> {
+        static PARSED: Memo<Stamp, Header> = Memo::new();
+        let file = File::open(path).map_err(io_error)?;
+        let stamp = Stamp::of(path, &file.metadata().map_err(io_error)?);
+        Ok((PARSED.get(stamp, || Self::of(&file))?, file))
     }
 
     /// The wanted array or the only one: its name, what it is, and where it lies in the file.
@@ -123,6 +135,25 @@ pub(super) fn names_in(path: &Path) -> Result<Vec<String>> {
     Ok(Header::open(path)?.0.metadata.offset_keys())
 }
 
+/// The names in an open file that stands at its start.
+pub(super) fn names_of(file: &File) -> Result<Vec<String>> {
+    Ok(Header::of(file)?.metadata.offset_keys())
+}
+
+/// Whether an array holds floats of 16 bits or more, as a weight that is not quantised does.
+pub(super) fn holds_wide_floats(path: &Path, name: &str) -> Result<bool> {
+    let dtype = Header::open(path)?.0.find(Some(name))?.1.dtype;
+    Ok(matches!(dtype, Dtype::F16 | Dtype::BF16 | Dtype::F32 | Dtype::F64))
+}
+
+/// One array of the file at `path`, whose mapped `contents` it shares.
+pub(super) fn take(path: &Path, name: &str, contents: &Bytes) -> Result<Array> {
+    let (header, _) = Header::open(path)?;
+    let (_, info, place) = header.find(Some(name))?;
+    ensure!(place.end <= contents.len(), Io, "the file changed while it was read");
+    array(name, info.dtype, &info.shape, &contents.slice(place))
+}
+
 /// Reads one array of a file, and none of the others.
 pub(super) fn read(path: &Path, name: &str) -> Result<Array> {
     read_as(path, name, |code| code)
@@ -149,7 +180,7 @@ fn array(name: &str, code: Dtype, shape: &[usize], data: &Bytes) -> Result<Array
     Array::new(dtype, shape.to_vec(), data, false)
 }
 
-/// What precedes the elements of a file with one row-major array, named `result`.
+/// What precedes the elements of a file with one row-major array, named [`RESULT`].
 pub(super) fn header(dtype: DType, shape: &[usize]) -> Result<Vec<u8>> {
     let code = CODES.iter().find(|(_, known)| *known == dtype);
     let &(code, _) = code.ok_or_else(|| error!(Unsupported, "safetensors has no type for {dtype}"))?;
@@ -158,7 +189,7 @@ pub(super) fn header(dtype: DType, shape: &[usize]) -> Result<Vec<u8>> {
         shape: shape.to_vec(),
         data_offsets: (0, Layout::dense(dtype, shape)?.bytes()),
     };
-    let mut text = Metadata::new(None, vec![("result".to_owned(), info)])
+    let mut text = Metadata::new(None, vec![(RESULT.to_owned(), info)])
         .and_then(|metadata| Ok(serde_json::to_vec(&metadata)?))
         .map_err(|cause| error!(Invalid, "{cause}"))?;
     text.resize(text.len().next_multiple_of(LENGTH_BYTES), b' ');

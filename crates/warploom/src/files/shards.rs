@@ -2,11 +2,14 @@
 
 use std::collections::BTreeMap;
 use std::fs;
+use std::ops::Bound;
 use std::path::{Component, Path, PathBuf};
+use std::sync::Arc;
 
 use serde::Deserialize;
 use warploom_core::{Result, ensure, error};
 
+use super::memo::{Memo, Stamp};
 use super::{choose, has_extension, io_error, json, safetensors, within};
 
 /// The file of each array.
@@ -19,11 +22,19 @@ pub(super) struct Shards {
 
 impl Shards {
     /// Reads the names in a folder, an index or a single file. A folder's index speaks for all its files.
-    pub(super) fn open(path: &Path) -> Result<Self> {
-        if !fs::metadata(path).map_err(io_error)?.is_dir() {
-            return Ok(Self { folder: path.with_file_name(""), files: contents(path)? });
+    pub(super) fn open(path: &Path) -> Result<Arc<Self>> {
+        static PARSED: Memo<Vec<Stamp>, Shards> = Memo::new();
+        if fs::metadata(path).map_err(io_error)?.is_dir() {
+            let paths = Self::list(path)?;
+            return PARSED.get(Stamp::all(&paths), || Self::join(path, &paths));
         }
-        let entries = fs::read_dir(path).map_err(io_error)?.map(|entry| Ok(entry?.path()));
+        let parse = || Ok(Self { folder: path.with_file_name(""), files: contents(path)? });
+        PARSED.get(Stamp::all(&[path.to_owned()]), parse)
+    }
+
+    /// The indexes in `folder`, or else its files of arrays.
+    fn list(folder: &Path) -> Result<Vec<PathBuf>> {
+        let entries = fs::read_dir(folder).map_err(io_error)?.map(|entry| Ok(entry?.path()));
         let mut paths: Vec<_> = entries.collect::<Result<_, _>>().map_err(io_error)?;
         // macOS leaves a hidden `._model.safetensors` beside each file that it copies to another system.
         paths.retain(|path| !path.file_name().unwrap_or_default().as_encoded_bytes().starts_with(b"."));
@@ -32,16 +43,19 @@ impl Shards {
         paths.retain(|path| if has_index { is_index(path) } else { has_extension(path, "safetensors") });
         ensure!(!paths.is_empty(), Io, "a checkpoint is a folder of .safetensors files, and there are none");
         paths.sort();
+        Ok(paths)
+    }
 
+    fn join(folder: &Path, paths: &[PathBuf]) -> Result<Self> {
         let mut files = BTreeMap::new();
-        for path in &paths {
+        for path in paths {
             for (name, file) in contents(path).map_err(|error| within(path, &error))? {
                 let is_new = !files.contains_key(&name);
                 ensure!(is_new, Invalid, "two files hold {name:?}; give one of them in place of the folder");
                 files.insert(name, file);
             }
         }
-        Ok(Self { folder: path.to_owned(), files })
+        Ok(Self { folder: folder.to_owned(), files })
     }
 
     pub(super) fn folder(&self) -> &Path {
@@ -50,6 +64,12 @@ impl Shards {
 
     pub(super) fn names(&self) -> impl Iterator<Item = &str> {
         self.files.keys().map(String::as_str)
+    }
+
+    /// What follows `prefix` in each name that starts with it.
+    pub(super) fn endings<'a>(&'a self, prefix: &'a str) -> impl Iterator<Item = &'a str> {
+        let following = self.files.range::<str, _>((Bound::Included(prefix), Bound::Unbounded));
+        following.map_while(move |(name, _)| name.strip_prefix(prefix))
     }
 
     pub(super) fn has(&self, name: &str) -> bool {
