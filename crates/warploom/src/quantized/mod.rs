@@ -3,6 +3,8 @@
 mod activations;
 mod format;
 mod host;
+#[cfg(test)]
+mod released;
 
 use std::fmt;
 

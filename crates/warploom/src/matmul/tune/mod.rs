@@ -1,5 +1,7 @@
 //! Finding a product's fastest plan by trying several.
 
+#[cfg(test)]
+mod released;
 mod stand_in;
 #[cfg(test)]
 mod tests;
