@@ -26,7 +26,8 @@ fn main() -> Result<(), Box<dyn std::error::Error>> {
 
     let (device, stream) = (Api::Cuda.open(0)?, Stream::default());
     let (mut hosts, mut allocations) = (Vec::new(), Vec::new());
-    for (matrix, elements) in [(&problem.a, m * k), (&problem.b, k * n), (&problem.output, m * n)] {
+    for (matrix, elements) in [(problem.a.data(), m * k), (problem.b.data(), k * n), (&problem.output, m * n)]
+    {
         let mut bytes = vec![0; (elements * u64::from(matrix.dtype.bytes())) as usize];
         random::fill_integers(matrix.dtype, hosts.len() as u64, &mut bytes);
         let allocation = Allocation::new(&*device, bytes.len() as u64, stream)?;

@@ -40,10 +40,11 @@ impl Sample {
             Self::Quantized(seed) => Quantized::random(suite.scale, seed).problem(),
         }?;
         // Host tensors start on 64 bytes, and on 128 only by chance.
-        problem
-            .matrices_mut()
-            .filter(|matrix| matrix.alignment == 64)
-            .for_each(|matrix| matrix.alignment = 128);
+        problem.change_matrices(|_, matrix| {
+            if matrix.alignment == 64 {
+                matrix.alignment = 128;
+            }
+        });
         Ok(problem)
     }
 

@@ -77,7 +77,7 @@ pub enum Binary {
 pub enum Node {
     /// The full sum over K. In a gated product, that is the gate.
     Sum,
-    /// The full sum with the second weight, [`Problem::up`](crate::Problem::up).
+    /// The full sum with up's weight, the second part of a [gated](crate::Arrangement::Gated) operand.
     Up,
     /// This element of [`Problem::operands`](crate::Problem::operands)`[index]`.
     Operand(usize),

@@ -1,21 +1,13 @@
-//! Factors whose elements stand for other numbers: block-scaled ones, and weights packed as codes.
-//!
-//! Scales per tensor, row or column need nothing here: they are operands of the epilogue.
+//! The formats whose elements stand for other numbers: block-scaled operands, and weights packed as codes.
 
-use crate::{DType, Matrix, element};
+use crate::{DType, element};
 
-/// Scales for blocks of e4m3, e5m2 or i8 factors. The products of each [`DEPTH`](Self::DEPTH) steps of K are
-/// summed, multiplied by both blocks' scales, and added to an f32 total. Blocks at the edges may be partial.
-#[derive(Clone, Debug, PartialEq, Eq, Hash)]
+/// Scales for blocks of an operand. The products of each [`DEPTH`](Self::DEPTH) steps of K are summed, multiplied by
+/// both operands' scales, and added to an f32 accumulator.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub struct BlockScales {
-    /// How many rows of A, and how many columns of B, share a scale: 1 or 128 each.
-    pub span: [u64; 2],
-    /// f32, with a row for each span of A's rows, before any are gathered, and a column for each block of K.
-    pub a: Matrix,
-    /// f32, with a row for each block of K and a column for each span of B's columns.
-    pub b: Matrix,
-    /// The same for the second weight of a gated product.
-    pub up: Option<Matrix>,
+    /// How many stored rows share a scale: 1 or 128.
+    pub span: u64,
 }
 
 impl BlockScales {
@@ -78,7 +70,13 @@ impl Code {
     #[inline]
     pub fn read(self, line: &[u8], k: usize) -> u8 {
         let (byte, shift) = self.place(k);
-        line[byte] >> shift & u8::MAX >> (8 - self.bits())
+        self.field(line[byte], shift)
+    }
+
+    /// The code whose lowest bit is bit `shift` of `byte`.
+    #[inline]
+    pub(crate) fn field(self, byte: u8, shift: u32) -> u8 {
+        byte >> shift & u8::MAX >> (8 - self.bits())
     }
 
     /// The number that a code stands for, before it is scaled.
@@ -95,21 +93,12 @@ impl Code {
     }
 }
 
-/// What turns one weight's codes into numbers. Both have a row for each group of K and a column for each of B's.
-#[derive(Clone, Debug, PartialEq, Eq, Hash)]
-pub struct Grid {
-    /// f16, bf16 or f32.
-    pub scales: Matrix,
-    /// u8 zero points, each within the codes' range, in place of [`Code::default_zero`].
-    pub zeros: Option<Matrix>,
-}
-
-/// B holds codes, and so does a second weight. A is f16, bf16 or f32, and the product is computed in its type.
+/// How an operand's rows are packed as codes, each row in [`Code::line_bytes`] bytes.
 ///
-/// B is then a u8 matrix of [`Code::line_bytes`] rows, whose columns are contiguous lines. A weight is its
-/// scale times its code's [value](Code::value), rounded to the scale's type, as the formats' own packages have
-/// it. If A's type does not hold that type, a back end may round the scale, the weight or both to A's instead.
-#[derive(Clone, Debug, PartialEq, Eq, Hash)]
+/// A weight is its scale times its code's [value](Code::value), rounded to the scale's type, as the formats' own
+/// packages have it. If the product's type does not hold that type, a back end may round the scale, the weight or both
+/// to the product's instead.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub struct Packing {
     /// What the bits mean.
     pub code: Code,
@@ -117,13 +106,6 @@ pub struct Packing {
     pub group: u64,
     /// Whether every scale is known to be [moderate](Self::is_moderate), which allows a shorter way to decode.
     pub moderate: bool,
-    /// B's scales and zero points.
-    pub b: Grid,
-    /// Those of the second weight, of the same types.
-    pub up: Option<Grid>,
-    /// K x 1 of i32, for a weight that was quantised in another order than A's: code `k` meets column `order[k]`
-    /// of A, or zero if A has no such column.
-    pub order: Option<Matrix>,
 }
 
 impl Packing {

@@ -1,15 +1,14 @@
 //! Copies A where it is gathered, scaled or to meet a packed weight, which costs little beside multiplying it.
 
-use warploom_core::{
-    BlockScales, DType, HostInputs, HostMatrix, Matrix, Problem, Result, Side, element, error,
-};
+use warploom_core::OperandId::A;
+use warploom_core::{BlockScales, DType, HostInputs, Matrix, Operand, Problem, Result, Slot, element, error};
 
 use crate::copy;
 use crate::decode::{self, RUN};
 use crate::simd::Processor;
 use crate::view::{Batch, View};
 
-/// The same product with no gather, and the bytes of its A. That of a quantised product holds f32, already scaled,
+/// The same product with a plain A that is not gathered, and that A's bytes. That of a quantised product holds f32, already scaled,
 /// or in the order of a packed weight's decoded runs and padded to whole ones.
 pub(crate) fn copy_a(
     processor: impl Processor,
@@ -17,23 +16,18 @@ pub(crate) fn copy_a(
     inputs: &HostInputs,
 ) -> Result<(Problem, Vec<u8>)> {
     let Problem { m, k, ref batch, .. } = *problem;
-    let rows = problem.gather.as_ref().map_or(m, |gather| gather.rows);
-    let span = problem.scales.as_ref().map_or(1, |scales| scales.span[0]);
-    let bind = |name, side, shape| {
-        let bind =
-            |matrix| Batch::new(name, matrix, batch, shape, side_input(inputs, problem.side_input(side))?);
-        problem.side(side).map(bind).transpose()
-    };
-    let source = Batch::new("A", &problem.a, batch, [rows, k], inputs.a)?;
-    let indices = bind("the row indices", Side::Rows, [m, 1])?;
-    let scales = bind("A's scales", Side::ScalesOfA, [rows.div_ceil(span), k.div_ceil(BlockScales::DEPTH)])?;
-    let order = bind("the order of K", Side::Order, [k, 1])?.map(|order| order.matrix(0));
+    let [rows, _] = problem.shape(Slot::Data(A, 0));
+    let span = problem.a.format.scale_block().map_or(1, |[span, _]| span);
+    let source = Batch::new("A", problem.a.data(), batch, [rows, k], inputs.a)?;
+    let indices = bind("the row indices", Slot::Indices(A), problem, inputs)?;
+    let scales = bind("A's scales", Slot::Scales(A, 0), problem, inputs)?;
+    let order = bind("the order of K", Slot::Order(A), problem, inputs)?.map(|order| order.matrix(0));
     let order: Option<Vec<_>> = order.map(|order| (0..k as usize).map(|step| index(order, step)).collect());
-    let places = problem.packing.as_ref().map(|packing| decode::places(packing.code));
+    let places = problem.b.format.packing().map(|packing| decode::places(packing.code));
 
-    let dtype = if problem.is_quantized() { DType::F32 } else { problem.a.dtype };
+    let dtype = if problem.is_quantized() { DType::F32 } else { problem.a.data().dtype };
     let depth = if places.is_some() { k.next_multiple_of(RUN as u64) } else { k };
-    let count = if problem.groups.is_some() { 1 } else { problem.batch_count() };
+    let count = if problem.is_grouped() { 1 } else { problem.batch_count() };
     let length = [m, depth, dtype.bytes().into()].into_iter().fold(count, u64::saturating_mul);
     let mut bytes = bytemuck::try_zeroed_vec(length.try_into().unwrap_or(usize::MAX))
         .map_err(|()| error!(OutOfMemory, "cannot allocate {length} bytes for a copy of A"))?;
@@ -65,10 +59,12 @@ pub(crate) fn copy_a(
         }
     }
     let mut a = Matrix::dense(dtype, batch, [m, depth]);
-    if problem.groups.is_some() {
+    if problem.is_grouped() {
         a.batch_strides.fill(0);
     }
-    Ok((Problem { a, k: depth, gather: None, ..problem.clone() }, bytes))
+    let mut a = Operand::plain(a);
+    a.rows.groups.clone_from(&problem.a.rows.groups);
+    Ok((Problem { a, k: depth, ..problem.clone() }, bytes))
 }
 
 /// One of a list of integers. A negative one comes out too large for anything.
@@ -100,7 +96,20 @@ fn arrange(values: &[f32], places: &[usize; RUN], target: &mut [u8]) {
     }
 }
 
-/// A side input that cannot be the output.
-pub(crate) fn side_input<'a>(inputs: &HostInputs<'a>, index: usize) -> Result<HostMatrix<'a>> {
-    inputs.operands.get(index).copied().flatten().ok_or_else(|| error!(Invalid, "input {index} is missing"))
+/// The input in `slot`, if `problem` has one. Errors call it `name`. B's tensors come transposed, with K down their
+/// rows, as the kernels read them.
+pub(crate) fn bind<'a>(
+    name: &str,
+    slot: Slot,
+    problem: &Problem,
+    inputs: &HostInputs<'a>,
+) -> Result<Option<Batch<'a>>> {
+    let Some(matrix) = problem.matrix(slot) else { return Ok(None) };
+    let data = inputs.get(problem, slot).ok_or_else(|| error!(Invalid, "no data was given for {name}"))?;
+    let [rows, columns] = problem.shape(slot);
+    match slot.operand() {
+        Some(A) | None => Batch::new(name, matrix, &problem.batch, [rows, columns], data),
+        Some(_) => Batch::new(name, &matrix.transposed(), &problem.batch, [columns, rows], data),
+    }
+    .map(Some)
 }

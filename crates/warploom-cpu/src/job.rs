@@ -4,10 +4,11 @@ use std::borrow::Cow;
 use std::ops::Range;
 
 use warploom_core::{
-    Axis, Groups, HostInputs, HostMatrixMut, Matrix, Node, Problem, Reduction, Result, Scalar, Side, ensure,
+    Groups, HostInputs, HostMatrixMut, Matrix, Node, OperandId, Problem, Reduction, Result, Scalar, Slot,
+    ensure,
 };
 
-use crate::gather::{index, side_input};
+use crate::gather::{bind, index};
 use crate::view::{Batch, Output, Scattered};
 use crate::weight::Weights;
 
@@ -42,9 +43,10 @@ impl<'a> Job<'a> {
     ) -> Result<(Self, Outputs<'a>)> {
         check_bindings(problem, inputs, outputs.len())?;
         let mut problem = Cow::Borrowed(problem);
-        let (mut a, mut b) = (("A", inputs.a), ("B", inputs.b));
+        let (mut inputs, mut names) = (Cow::Borrowed(inputs), ["A", "B"]);
         if is_better_transposed(&problem) {
-            (problem, a, b) = (Cow::Owned(problem.transposed()), b, a);
+            inputs = Cow::Owned(HostInputs { a: inputs.b, b: inputs.a, ..inputs.into_owned() });
+            (problem, names) = (Cow::Owned(problem.transposed()), ["B", "A"]);
         }
         let Problem { m, n, k, ref batch, ref epilogue, .. } = *problem;
 
@@ -65,7 +67,7 @@ impl<'a> Job<'a> {
                 }
             }
         }
-        let tiled = match problem.groups {
+        let tiled = match problem.a.rows.groups {
             None => Output::new(batch, [m, n], tiled)?,
             Some(_) => shared_by_groups([m, n], tiled)?,
         };
@@ -73,15 +75,12 @@ impl<'a> Job<'a> {
         let operand = |(matrix, data): (_, &Option<_>)| {
             data.map(|data| Batch::new("an operand", matrix, batch, [m, n], data)).transpose()
         };
-        let up = problem.up.as_ref().map(|up| {
-            let data = side_input(inputs, problem.side_input(Side::Up))?;
-            Weights::new(("up", &up.matrix, data), [Side::ScalesOfUp, Side::ZerosOfUp], &problem, inputs)
-        });
         let job = Self {
-            a: Batch::new(a.0, &problem.a, batch, [m, k], a.1)?,
-            b: Weights::new((b.0, &problem.b, b.1), [Side::ScalesOfB, Side::ZerosOfB], &problem, inputs)?,
-            groups: problem.groups.as_ref().map(|groups| rows_of(groups, &problem, inputs)).transpose()?,
-            up: up.transpose()?,
+            a: Batch::new(names[0], problem.a.data(), batch, [m, k], inputs.a)?,
+            b: Weights::new(names[1], 0, &problem, &inputs)?,
+            up: problem.is_gated().then(|| Weights::new("up", 1, &problem, &inputs)).transpose()?,
+            groups: bind("the groups' ends", Slot::Ends(OperandId::A), &problem, &inputs)?
+                .map(|ends| rows_of(&ends, &problem)),
             operands: problem.operands.iter().zip(&inputs.operands).map(operand).collect::<Result<_>>()?,
             scalars: inputs.scalars,
             scattered,
@@ -98,12 +97,10 @@ fn shared_by_groups<'a>(shape: [u64; 2], outputs: Vec<(&Matrix, HostMatrixMut<'a
     Output::new(&[], shape, matrices.iter().zip(data).collect())
 }
 
-fn rows_of(groups: &Groups, problem: &Problem, inputs: &HostInputs) -> Result<Vec<Range<usize>>> {
-    let data = side_input(inputs, problem.side_input(Side::Ends))?;
-    let ends = Batch::new("the groups' ends", &groups.ends, &problem.batch, [1, 1], data)?;
+fn rows_of(ends: &Batch, problem: &Problem) -> Vec<Range<usize>> {
     let ends =
         (0..problem.batch_count() as usize).map(|group| index(ends.matrix(group), 0).cast_signed() as i64);
-    Ok(Groups::rows(ends, problem.m).map(|rows| rows.start as usize..rows.end as usize).collect())
+    Groups::rows(ends, problem.m).map(|rows| rows.start as usize..rows.end as usize).collect()
 }
 
 fn check_bindings(problem: &Problem, inputs: &HostInputs, outputs: usize) -> Result<()> {
@@ -131,11 +128,8 @@ fn check_bindings(problem: &Problem, inputs: &HostInputs, outputs: usize) -> Res
 /// Vectors run along N, so N should be long enough to fill them, and then the output's dense axis.
 fn is_better_transposed(problem: &Problem) -> bool {
     const SHORT: u64 = 16;
-    if problem.is_quantized() || problem.groups.is_some() {
+    if problem.is_quantized() || problem.is_grouped() || problem.is_gated() {
         return false;
-    }
-    if let Some(up) = &problem.up {
-        return up.axis == Axis::Row;
     }
     // Turning would change the order of a row's reduction with M.
     if problem.epilogue.extras.iter().any(|extra| extra.reduction.is_some()) {

@@ -37,7 +37,7 @@ mod upcoming;
 mod view;
 mod weight;
 
-use warploom_core::{HostInputs, HostMatrix, HostMatrixMut, Problem, Result, Side};
+use warploom_core::{HostInputs, HostMatrix, HostMatrixMut, Problem, Result};
 
 pub use float_mode::with_standard_floats;
 pub use interrupt::interruptible;
@@ -84,18 +84,17 @@ fn copy_and_multiply(
     inputs: &HostInputs,
     outputs: Vec<HostMatrixMut>,
 ) -> Result<()> {
+    problem.expect_weight_in_b()?;
     // A reduction of no elements still has a result.
     if problem.batch.contains(&0) || (problem.is_empty() && problem.epilogue.extras.is_empty()) {
         return Ok(());
     }
-    if problem.gather.is_none() && !problem.is_quantized() {
+    if problem.a.rows.gather.is_none() && !problem.is_quantized() {
         return multiply(set, problem, inputs, outputs);
     }
     let (copied, bytes) = simd::with_isa!(set, |isa| gather::copy_a(isa, problem, inputs))?;
-    let mut inputs = HostInputs { a: HostMatrix { bytes: &bytes, origin: 0 }, ..inputs.clone() };
-    if problem.gather.is_some() {
-        inputs.operands.remove(problem.side_input(Side::Rows));
-    }
+    let operands = copied.further_inputs().map(|slot| inputs.get(problem, slot)).collect();
+    let inputs = HostInputs { a: HostMatrix { bytes: &bytes, origin: 0 }, operands, ..*inputs };
     multiply(set, &copied, &inputs, outputs)
 }
 

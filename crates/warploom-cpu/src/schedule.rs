@@ -52,10 +52,10 @@ const ELEMENT_WORK: usize = 24;
 fn kernel<'a, I: Isa + 'a>(isa: I, job: &Job, rows: usize) -> Box<dyn Kernel + 'a> {
     let problem = &*job.problem;
     let is_thin = [&job.b].into_iter().chain(&job.up).all(|b| thin::suits(problem, rows, b.matrix(0)));
-    let bytes = problem.a.dtype.bytes() == 1 && problem.b.dtype.bytes() == 1;
+    let bytes = problem.a.data().dtype.bytes() == 1 && problem.b.data().dtype.bytes() == 1;
     let sums = problem.sum_type();
     match sums {
-        _ if is_thin && problem.packing.is_some() => Box::new(ThinCoded(isa)),
+        _ if is_thin && problem.b.format.packing().is_some() => Box::new(ThinCoded(isa)),
         DType::F32 if is_thin => Box::new(Thin::<I, f32>::new(isa, sums)),
         DType::F64 if is_thin => Box::new(Thin::<I, f64>::new(isa, sums)),
         DType::I64 if is_thin => Box::new(Thin::<I, i64>::new(isa, sums)),
@@ -175,7 +175,7 @@ fn keep<'a>(
 }
 
 fn kept_bytes(problem: &Problem, [rows, columns]: [usize; 2]) -> usize {
-    if problem.up.is_some() { rows * columns * problem.sum_type().bytes() as usize } else { 0 }
+    if problem.is_gated() { rows * columns * problem.sum_type().bytes() as usize } else { 0 }
 }
 
 fn tile_scratch(problem: &Problem, kernel: &dyn Kernel, tile: [usize; 2]) -> usize {
@@ -191,7 +191,7 @@ fn work([rows, columns]: [usize; 2], k: usize) -> f64 {
 /// The threads worth waking, and the shape of tile with which they finish first.
 fn cut(problem: &Problem, kernel: &dyn Kernel) -> ((Threads, usize), [usize; 2]) {
     let (size, k) = ([problem.m as usize, problem.n as usize], problem.k as usize);
-    let batch = if problem.groups.is_some() { 1 } else { problem.batch_count() as usize };
+    let batch = if problem.is_grouped() { 1 } else { problem.batch_count() as usize };
     let useful = (batch as f64 * work(size, k) / THREAD_WORK as f64) as usize;
     let threads = if useful > 1 { Threads::current() } else { Threads::None };
     let count = useful.clamp(1, threads.count());

@@ -3,13 +3,12 @@
 use std::ops::Range;
 
 use bytemuck::Pod;
-use warploom_core::{
-    BlockScales, Code, HostInputs, HostMatrix, Matrix, Problem, Result, Side, element, ensure,
-};
+use warploom_core::OperandId::B;
+use warploom_core::{Code, HostInputs, Problem, Result, Slot, element, ensure};
 
 use crate::copy::{self, STAGE_LENGTH, Stage};
 use crate::decode::{Decoder, Format, RUN, with_decoder};
-use crate::gather::side_input;
+use crate::gather::bind;
 use crate::number::Number;
 use crate::simd::{MAX_LANES, Processor, Simd};
 use crate::view::{Batch, View, pieces};
@@ -25,38 +24,23 @@ pub(crate) struct Weights<'a> {
 }
 
 impl<'a> Weights<'a> {
-    /// Binds B or the second weight, whose scales and zero points are the given side inputs.
-    pub(crate) fn new(
-        (name, matrix, data): (&str, &Matrix, HostMatrix<'a>),
-        [scales, zeros]: [Side; 2],
-        problem: &Problem,
-        inputs: &HostInputs<'a>,
-    ) -> Result<Self> {
-        let Problem { n, k, ref batch, .. } = *problem;
-        let code = problem.packing.as_ref().map(|packing| packing.code);
-        let block = match (&problem.packing, &problem.scales) {
-            (Some(packing), _) => [packing.group, 1],
-            (_, scales) => [BlockScales::DEPTH, scales.as_ref().map_or(1, |scales| scales.span[1])],
-        };
+    /// Binds one `part` of B, which errors call `name`.
+    pub(crate) fn new(name: &str, part: usize, problem: &Problem, inputs: &HostInputs<'a>) -> Result<Self> {
+        let Problem { n, k, ref b, .. } = *problem;
+        let code = b.format.packing().map(|packing| packing.code);
+        let [span, depth] = b.format.scale_block().unwrap_or([1; 2]);
         ensure!(
-            code.is_none() || matrix.strides[0] == 1,
+            code.is_none() || b.parts[part].data.strides[1] == 1,
             Invalid,
             "{name}'s lines of codes are not contiguous"
         );
-        let grid = |name, side| {
-            let shape = [k.div_ceil(block[0]), n.div_ceil(block[1])];
-            let bind = |matrix| {
-                Batch::new(name, matrix, batch, shape, side_input(inputs, problem.side_input(side))?)
-            };
-            problem.side(side).map(bind).transpose()
-        };
         Ok(Self {
-            stored: Batch::new(name, matrix, batch, [code.map_or(k, |code| code.line_bytes(k)), n], data)?,
+            stored: bind(name, Slot::Data(B, part), problem, inputs)?.expect("every part has data"),
             shape: [k as usize, n as usize],
             code,
-            scales: grid("the scales", scales)?,
-            zeros: grid("the zero points", zeros)?,
-            block: block.map(|size| size as usize),
+            scales: bind("the scales", Slot::Scales(B, part), problem, inputs)?,
+            zeros: bind("the zero points", Slot::Zeros(B, part), problem, inputs)?,
+            block: [depth as usize, span as usize],
         })
     }
 

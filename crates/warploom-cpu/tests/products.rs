@@ -70,8 +70,8 @@ impl Case {
         let operands: Vec<_> = problem.operands.iter().map(operand).collect();
         let old_output = if operands.contains(&None) { fill } else { |_, _, _: &mut [u8]| () };
         Self {
-            a: Buffer::new(&problem.a, batch, [m, k], 1, fill),
-            b: Buffer::new(&problem.b, batch, [k, n], 2, fill),
+            a: Buffer::new(problem.a.data(), batch, [m, k], 1, fill),
+            b: Buffer::new(&problem.b.data().transposed(), batch, [k, n], 2, fill),
             output: Buffer::new(&problem.output, batch, [m, n], 4, old_output),
             scalars: vec![Scalar::Integer(-3), Scalar::Float(0.3)],
             operands,
@@ -149,8 +149,8 @@ fn arbitrary(random: &mut Random) -> Problem {
         *dtype = random.pick(&[*dtype, other]);
     }
     problem.compute = types[0].promote(types[1]);
-    problem.a = strided(random, types[0], batch, [m, k], true);
-    problem.b = strided(random, types[1], batch, [k, n], true);
+    *problem.a.data_mut() = strided(random, types[0], batch, [m, k], true);
+    *problem.b.data_mut() = strided(random, types[1], batch, [k, n], true).transposed();
     problem.output = strided(random, types[2], batch, [m, n], false);
     problem.options.batch_invariant = random.below(4) == 0;
     for _ in 0..random.below(4) {
@@ -167,10 +167,10 @@ fn arbitrary(random: &mut Random) -> Problem {
 
 fn with_layout(mut problem: Problem, [transpose_a, transpose_b]: [bool; 2]) -> Problem {
     if transpose_a {
-        problem.a.strides = [1, problem.m as i64];
+        problem.a.data_mut().strides = [1, problem.m as i64];
     }
     if transpose_b {
-        problem.b.strides = [1, problem.k as i64];
+        problem.b.data_mut().strides = [problem.k as i64, 1];
     }
     problem
 }
@@ -203,7 +203,7 @@ fn products_that_cross_every_block_are_exact() {
 fn a_batch_against_one_b_matches_the_reference() {
     for m in [1, 5] {
         let mut problem = Problem::dense(F32, &[2, 3], [m, 19, 7]);
-        problem.b.batch_strides = vec![0, 0];
+        problem.b.data_mut().batch_strides = vec![0, 0];
         add_operand(
             &mut problem,
             Matrix { strides: [0, 1], batch_strides: vec![0, 0], ..Matrix::dense(F16, &[], [1, 19]) },
@@ -293,7 +293,7 @@ fn data_that_does_not_fit_the_problem_is_refused() {
         refusal(|case| case.a.bytes.truncate(386)),
         "A spans bytes 67 to 387, but its buffer holds 386"
     );
-    assert!(refusal(|case| case.problem.b.strides[0] = i64::MIN).starts_with("B spans bytes -"));
+    assert!(refusal(|case| case.problem.b.data_mut().strides[1] = i64::MIN).starts_with("B spans bytes -"));
     assert!(refusal(|case| case.output.origin += 100).starts_with("the output spans"));
     assert!(refusal(|case| _ = case.problem.epilogue.push(Node::Operand(0))).contains("operand 0"));
 }

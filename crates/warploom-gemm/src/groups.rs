@@ -4,7 +4,7 @@
 //! groups once, numbering their tiles as it goes. A tile starts at its group's first row. It may read rows past the
 //! group's last, but stores none of them.
 
-use warploom_core::{DType, Problem, Result, Side, ensure};
+use warploom_core::{DType, OperandId, Problem, Result, Slot, ensure};
 use warploom_kernel::{Builder, Space, Type, Value, Variable};
 
 use crate::Plan;
@@ -18,8 +18,8 @@ const BAND_ROWS: u32 = 2048;
 impl Job {
     /// Takes on the problem's groups, if it has any. Tiles are then chosen for the rows of a large one.
     pub(crate) fn group(&mut self, problem: &Problem) {
-        let Some(groups) = &problem.groups else { return };
-        self.ends = Some(Tensor::bound(3 + problem.side_input(Side::Ends), &groups.ends, [1, 1]));
+        let Some(ends) = Tensor::of(problem, Slot::Ends(OperandId::A)) else { return };
+        self.ends = Some(ends);
         self.size[0] = self.rows_of_a_matrix(problem.m);
         // An earlier kernel may be writing the ranges, which say what to load.
         self.constant = [false; 2];

@@ -1,6 +1,7 @@
 //! A problem as kernels see it: every matrix with its address, and the batch in as few axes as it takes.
 
-use warploom_core::{Axis, DType, Epilogue, Matrix, NodeId, Problem, Reduction, Result, Side, ensure};
+use warploom_core::OperandId::{A, B};
+use warploom_core::{DType, Epilogue, Matrix, NodeId, Problem, Reduction, Result, Slot, ensure};
 use warploom_kernel::{Address, Buffer, Capability, Precision, Target};
 
 use crate::quantized::Quantized;
@@ -35,6 +36,11 @@ impl Tensor {
             batch_strides: matrix.batch_strides.clone(),
             alignment: matrix.alignment,
         }
+    }
+
+    /// The tensor in `slot`, if `problem` has one.
+    pub(crate) fn of(problem: &Problem, slot: Slot) -> Option<Self> {
+        Some(Self::bound(problem.binding(slot)?, problem.matrix(slot)?, problem.shape(slot)))
     }
 
     /// Takes room at the end of scratch memory for one matrix for each index of `batch`, with lines along `axis`.
@@ -156,49 +162,36 @@ impl Job {
     pub(crate) fn new(problem: &Problem, target: &Target) -> Result<Self> {
         let &Problem { m, n, k, compute, .. } = problem;
         check_types(problem, target)?;
-        let is_beside_b = problem.up.as_ref().is_none_or(|up| up.axis == Axis::Column);
-        ensure!(is_beside_b, Internal, "on a GPU, a second weight is beside B");
-        let gather = problem.gather.as_ref().filter(|_| m > 0 && k > 0);
-        let (rows, sums) = (gather.map_or(m, |gather| gather.rows), n << u32::from(problem.up.is_some()));
+        problem.expect_weight_in_b()?;
+        let gather = problem.a.rows.gather.as_ref().filter(|_| m > 0 && k > 0);
+        let (rows, sums) = (gather.map_or(m, |gather| gather.rows), n << u32::from(problem.is_gated()));
         ensure!(
             m.max(rows).max(sums).max(k) < SIZE_LIMIT,
             Unsupported,
             "{}x{sums}x{k}: on a GPU, sizes are below {SIZE_LIMIT}",
             m.max(rows)
         );
-        let side_input = |index: usize, matrix: &Matrix, size| Tensor::bound(3 + index, matrix, size);
-        let extra = |(extra, index): (&warploom_core::Extra, usize)| {
-            let size = extra.reduction.map_or([m, n], |reduction| reduction.shape([m, n]));
-            Extra {
-                node: extra.node,
-                tensor: side_input(index, &extra.matrix, size),
-                reduction: extra.reduction,
-                patch: [1; 2],
-            }
+        let tensor = |slot| Tensor::of(problem, slot).expect("the problem has the tensor");
+        let extra = |(index, extra): (usize, &warploom_core::Extra)| Extra {
+            node: extra.node,
+            tensor: tensor(Slot::Extra(index)),
+            reduction: extra.reduction,
+            patch: [1; 2],
         };
-        let operands = problem.operands.iter().enumerate();
         let cores = target.hardware.cores;
-        let stored_k = problem.packing.as_ref().map_or(k, |packing| packing.code.line_bytes(k));
         let mut job = Self {
             batch: problem.batch.clone(),
             size: [m, sums, k],
             compute,
-            factors: [
-                Tensor::bound(0, &problem.a, [rows, k]),
-                Tensor::bound(1, &problem.b.transposed(), [n, stored_k]),
-            ],
-            constant: [false, problem.options.constant_b],
-            up: problem
-                .up
-                .as_ref()
-                .map(|up| side_input(problem.side_input(Side::Up), &up.matrix.transposed(), [n, stored_k])),
-            gathered: gather
-                .map(|gather| side_input(problem.side_input(Side::Rows), &gather.indices, [m, 1])),
+            factors: [Tensor::bound(0, problem.a.data(), [rows, k]), tensor(Slot::Data(B, 0))],
+            constant: [problem.a.constant, problem.b.constant],
+            up: Tensor::of(problem, Slot::Data(B, 1)),
+            gathered: gather.map(|_| tensor(Slot::Indices(A))),
             ends: None,
             quantized: Quantized::new(problem),
-            output: Tensor::bound(2, &problem.output, [m, n]),
-            extras: problem.epilogue.extras.iter().zip(problem.side_inputs().count()..).map(extra).collect(),
-            operands: operands.map(|(index, operand)| side_input(index, operand, [m, n])).collect(),
+            output: tensor(Slot::Output),
+            extras: problem.epilogue.extras.iter().enumerate().map(extra).collect(),
+            operands: (0..problem.operands.len()).map(Slot::EpilogueOperand).map(tensor).collect(),
             epilogue: problem.epilogue.clone(),
             epilogue_type: problem.epilogue_type(),
             precision: if problem.allows_coarse_functions() { Precision::Coarse } else { Precision::Full },

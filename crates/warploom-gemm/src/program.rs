@@ -9,7 +9,7 @@ use crate::planner::custom_design;
 use crate::product::Confined;
 use crate::{Accumulate, PartialPlan, Plan, kernel, reduction, repack};
 
-/// The program for a product. It binds A, B, the output, the [side inputs](Problem::side_inputs) and any further
+/// The program for a product. It binds A, B, the output, the [other inputs](Problem::further_inputs) and any further
 /// outputs, in that order, and the epilogue's scalars. A plan that does not suit the problem or the target is
 /// refused with the reason.
 pub fn build(problem: &Problem, target: &Target, plan: &Plan) -> Result<Program> {

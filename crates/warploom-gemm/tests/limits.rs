@@ -17,10 +17,12 @@ impl Bench {
     fn new(problem: Problem) -> Self {
         let (mut memory, Problem { m, n, k, .. }) = (Memory::default(), &problem);
         let buffers =
-            [(&problem.a, [m, k]), (&problem.b, [k, n]), (&problem.output, [m, n])].map(|(matrix, size)| {
-                let elements = problem.batch_count() * ((size[0] - 1) * matrix.strides[0] as u64 + size[1]);
-                memory.allocate(elements * u64::from(matrix.dtype.bytes())).unwrap()
-            });
+            [(problem.a.data(), [m, k]), (&problem.b.data().transposed(), [k, n]), (&problem.output, [m, n])]
+                .map(|(matrix, size)| {
+                    let elements =
+                        problem.batch_count() * ((size[0] - 1) * matrix.strides[0] as u64 + size[1]);
+                    memory.allocate(elements * u64::from(matrix.dtype.bytes())).unwrap()
+                });
         buffers[..2].iter().for_each(|&factor| memory.clear(factor));
         Self { problem, memory, buffers }
     }
@@ -135,7 +137,7 @@ fn a_row_stride_past_32_bits_does_not_wrap() {
     for (target, pitch) in targets().iter().flat_map(|target| [31, 32].map(|bits| (target, (1 << bits) + 64)))
     {
         let mut problem = Problem::dense(BF16, &[], [2, 8, 64]);
-        problem.a.strides[0] = pitch as i64;
+        problem.a.data_mut().strides[0] = pitch as i64;
         let mut bench = Bench::new(problem);
         (0..2).for_each(|row| bench.write(0, row * pitch, [row + 1; 64]));
         bench.write(1, 0, ones(64 * 8));

@@ -25,7 +25,7 @@ const HARMLESS: [(&str, &str, usize); 7] = [
 /// A linear layer with a bias.
 fn layer(dtype: DType, [m, n, k]: [u64; 3]) -> Problem {
     let mut problem = Problem::dense(dtype, &[], [m, n, k]);
-    problem.b = Matrix::dense(dtype, &[], [n, k]).transposed();
+    *problem.b.data_mut() = Matrix::dense(dtype, &[], [n, k]);
     problem.operands.push(Matrix { strides: [0, 1], ..problem.output.clone() });
     let (sum, bias) = (problem.epilogue.result(), problem.epilogue.push(Node::Operand(0)));
     problem.epilogue.push(Node::Binary(Binary::Add, sum, bias));

@@ -16,10 +16,10 @@ fn random_problem(random: &mut Random) -> Problem {
     let batch = random.pick::<&[u64]>(&[&[], &[], &[3]]);
     let mut problem = Problem::dense(dtype, batch, [m, n, k]);
     if random.below(2) == 0 {
-        problem.a = Matrix::dense(dtype, batch, [k, m]).transposed();
+        *problem.a.data_mut() = Matrix::dense(dtype, batch, [k, m]).transposed();
     }
     if random.below(2) == 0 {
-        problem.b = Matrix::dense(dtype, batch, [n, k]).transposed();
+        *problem.b.data_mut() = Matrix::dense(dtype, batch, [n, k]);
     }
     problem.options.core_limit = random.pick(&[None, None, Some(1), Some(3), Some(20)]);
     problem.options.batch_invariant = random.below(6) == 0;
@@ -61,7 +61,7 @@ fn the_list_starts_with_the_chosen_plan_and_goes_on_by_estimates() {
 fn one_kernel_serves_every_multicast_and_every_number_of_slices() {
     let target = Target::named("sm_90a").unwrap();
     let mut problem = Problem::dense(BF16, &[], [1000, 1024, 8192]);
-    problem.b = Matrix::dense(BF16, &[], [1024, 8192]).transposed();
+    *problem.b.data_mut() = Matrix::dense(BF16, &[], [1024, 8192]);
     let kernels = |division: &str| {
         let fixed = format!("atom=wgmma,tile=128x128x64,swap=no,persistent=no,reduce=global,{division}");
         let plan = plan(&problem, &target, &fixed.parse().unwrap()).unwrap();

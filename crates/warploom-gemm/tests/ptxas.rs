@@ -6,7 +6,7 @@ use std::process::Command;
 
 use warploom_core::DType::{BF16, E4M3, F16, F32, F64, I8, I32, TF32, U8};
 use warploom_core::{
-    Activation, Axis, Binary, BlockScales, Code, DType, Grid, Groups, Matrix, Node, Packing, Problem, Up,
+    Activation, Binary, BlockScales, Code, DType, Format, Groups, Matrix, Node, Packing, Part, Problem,
 };
 use warploom_gemm::{PartialPlan, build, plan};
 use warploom_kernel::{Target, emit};
@@ -16,11 +16,11 @@ const CUBE: [u64; 3] = [4096; 3];
 /// A linear layer, or one for each of so many experts.
 fn linear(dtype: DType, experts: &[u64], [m, n, k]: [u64; 3]) -> Problem {
     let mut problem = Problem::dense(dtype, experts, [m, n, k]);
-    problem.b = Matrix::dense(dtype, experts, [n, k]).transposed();
-    problem.options.constant_b = true;
+    *problem.b.data_mut() = Matrix::dense(dtype, experts, [n, k]);
+    problem.b.constant = true;
     if !experts.is_empty() {
-        problem.groups = Some(Groups { ends: Matrix::dense(I32, experts, [1, 1]) });
-        (problem.a.batch_strides, problem.output.batch_strides) = (vec![0], vec![0]);
+        problem.a.rows.groups = Some(Groups { ends: Matrix::dense(I32, experts, [1, 1]) });
+        (problem.a.data_mut().batch_strides, problem.output.batch_strides) = (vec![0], vec![0]);
     }
     problem
 }
@@ -34,28 +34,31 @@ fn with_bias_and_gelu(mut problem: Problem) -> Problem {
 }
 
 fn with_swiglu(mut problem: Problem) -> Problem {
-    problem.up = Some(Up { matrix: problem.b.clone(), axis: Axis::Column });
-    problem.packing.iter_mut().for_each(|packing| packing.up = Some(packing.b.clone()));
+    problem.b = problem.b.clone().gated(problem.b.parts[0].clone());
     let gate = problem.epilogue.push(Node::Activate(Activation::Silu, problem.epilogue.result()));
     let up = problem.epilogue.push(Node::Up);
     problem.epilogue.push(Node::Binary(Binary::Multiply, gate, up));
     problem
 }
 
-fn packed(problem: Problem, code: Code, group: u64, has_zeros: bool) -> Problem {
+fn packed(mut problem: Problem, code: Code, group: u64, has_zeros: bool) -> Problem {
     let Problem { n, k, ref batch, .. } = problem;
-    let grid = |dtype| Matrix::dense(dtype, batch, [k / group, n]);
-    let b = Grid { scales: grid(problem.compute), zeros: has_zeros.then(|| grid(U8)) };
-    Problem {
-        b: Matrix::dense(U8, batch, [n, code.line_bytes(k)]).transposed(),
-        packing: Some(Packing { code, group, moderate: true, b, up: None, order: None }),
-        ..problem
-    }
+    let per_group = |dtype| Matrix::dense(dtype, batch, [k / group, n]).transposed();
+    problem.b.parts[0] = Part {
+        data: Matrix::dense(U8, batch, [n, code.line_bytes(k)]),
+        scales: Some(per_group(problem.compute)),
+        zeros: has_zeros.then(|| per_group(U8)),
+    };
+    problem.b.format = Format::Codes(Packing { code, group, moderate: true });
+    problem
 }
 
 fn block_scaled(size @ [m, n, k]: [u64; 3]) -> Problem {
-    let [a, b] = [[k / 128, m], [n / 128, k / 128]].map(|size| Matrix::dense(F32, &[], size).transposed());
-    Problem { scales: Some(BlockScales { span: [1, 128], a, b, up: None }), ..linear(E4M3, &[], size) }
+    let mut problem = linear(E4M3, &[], size);
+    problem.a.parts[0].scales = Some(Matrix::dense(F32, &[], [k / 128, m]).transposed());
+    problem.b.parts[0].scales = Some(Matrix::dense(F32, &[], [n / 128, k / 128]));
+    [problem.a.format, problem.b.format] = [1, 128].map(|span| Format::BlockScaled(BlockScales { span }));
+    problem
 }
 
 fn problems() -> Vec<Problem> {

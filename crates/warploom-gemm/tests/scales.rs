@@ -1,7 +1,7 @@
 //! Planning with scales that take many registers.
 
 use warploom_core::DType::{E4M3, F32};
-use warploom_core::{Axis, Binary, BlockScales, Matrix, Node, Problem, Up};
+use warploom_core::{Binary, BlockScales, Format, Matrix, Node, Problem};
 use warploom_gemm::{PartialPlan, build, plans};
 use warploom_kernel::Target;
 
@@ -9,10 +9,11 @@ use warploom_kernel::Target;
 fn a_large_gated_product_with_a_scale_for_each_column_has_plans() {
     let ([m, n, k], target) = ([4096, 4096, 256], Target::named("sm_90a").unwrap());
     let mut problem = Problem::dense(E4M3, &[], [m, n, k]);
-    problem.b = Matrix::dense(E4M3, &[], [n, k]).transposed();
-    problem.up = Some(Up { matrix: problem.b.clone(), axis: Axis::Column });
-    let [a, b] = [[m, k / 128], [k / 128, n]].map(|size| Matrix::dense(F32, &[], size));
-    problem.scales = Some(BlockScales { span: [1, 1], a, up: Some(b.clone()), b });
+    *problem.b.data_mut() = Matrix::dense(E4M3, &[], [n, k]);
+    problem.a.parts[0].scales = Some(Matrix::dense(F32, &[], [m, k / 128]));
+    problem.b.parts[0].scales = Some(Matrix::dense(F32, &[], [k / 128, n]).transposed());
+    [problem.a.format, problem.b.format] = [Format::BlockScaled(BlockScales { span: 1 }); 2];
+    problem.b = problem.b.clone().gated(problem.b.parts[0].clone());
     let (gate, up) = (problem.epilogue.result(), problem.epilogue.push(Node::Up));
     problem.epilogue.push(Node::Binary(Binary::Multiply, gate, up));
 

@@ -17,7 +17,7 @@ use std::path::{Path, PathBuf};
 
 use atomic_write_file::AtomicWriteFile;
 use etcetera::BaseStrategy;
-use warploom_core::{Matrix, Node, Problem, error};
+use warploom_core::{Matrix, Node, OperandId, Problem, Slot, error};
 use warploom_driver::Backend;
 
 use crate::{Plan, Result};
@@ -111,7 +111,10 @@ fn describe(problem: &Problem, fixed: &Plan) -> String {
         problem.operands.iter_mut().for_each(|operand| operand.strides[0] = 0);
     }
     let problem @ Problem { epilogue, options, .. } = &problem;
-    let matrix = |Matrix { dtype, strides, batch_strides, alignment }: &Matrix| {
+    let matrix = |(slot, matrix): (Slot, &Matrix)| {
+        // The key has B as the caller does, K x N.
+        let Matrix { dtype, strides, batch_strides, alignment } =
+            if slot.operand() == Some(OperandId::B) { &matrix.transposed() } else { matrix };
         format!("{dtype} {:?} at {alignment}", [&batch_strides[..], strides].concat())
     };
     let matrices = problem.matrices().map(matrix);
@@ -121,7 +124,7 @@ fn describe(problem: &Problem, fixed: &Plan) -> String {
     });
     let notes = [
         (!epilogue.is_identity()).then(|| format!("an epilogue of {} steps", epilogue.nodes().len())),
-        options.constant_b.then(|| "constant weight".to_owned()),
+        problem.b.constant.then(|| "constant weight".to_owned()),
         options.batch_invariant.then(|| "batch invariant".to_owned()),
         options.core_limit.map(|cores| format!("{cores} cores")),
         (*fixed != Plan::default()).then(|| format!("given {fixed}")),

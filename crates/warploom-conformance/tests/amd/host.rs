@@ -67,7 +67,9 @@ fn every_processor_multiplies_without_a_matrix_unit() {
     for (name, dtype) in SUPPORTED.iter().zip([DType::F32, DType::F64, DType::I8, DType::F16].repeat(2)) {
         let mut product = Product::dense(dtype, [67, 45, 53], "atom=fma");
         let Problem { a, b, output, .. } = &mut product.problem;
-        [a, b, output].into_iter().for_each(|matrix| (matrix.strides[0], matrix.alignment) = (64, 16));
+        for (matrix, axis) in [(a.data_mut(), 0), (b.data_mut(), 1), (output, 0)] {
+            (matrix.strides[axis], matrix.alignment) = (64, 16);
+        }
         product.check(&*open(name));
     }
 }

@@ -44,8 +44,9 @@ impl Product {
         if atom.input.is_float() {
             output.dtype = random.pick(&[F32, F16, BF16]);
         }
-        for (matrix, [rows, columns]) in [(a, [0, 2]), (b, [2, 1]), (output, [0, 1])] {
-            let is_row_major = random.below(4) > 0;
+        for (matrix, [rows, columns]) in [(a.data_mut(), [0, 2]), (b.data_mut(), [1, 2]), (output, [0, 1])] {
+            // The problem holds the transpose of B.
+            let is_row_major = (random.below(4) > 0) != (rows == 1);
             let line = size[if is_row_major { columns } else { rows }] + 1;
             let pitch = line.next_multiple_of(random.pick(&[1, 16, 16])) as i64 * random.pick(&[1, 1, 1, -1]);
             matrix.strides = if is_row_major { [pitch, 1] } else { [1, pitch] };
@@ -58,8 +59,8 @@ impl Product {
     pub(crate) fn far() -> [Self; 3] {
         [(1100, 1 << 21), (1100, -1 << 21), (3, (1 << 30) + 64)].map(|(m, pitch)| {
             let mut product = Self::dense(F16, [m, 24, 16], "");
-            (product.problem.a.strides[0], product.problem.output.strides[0]) = (pitch, pitch);
-            product.problem.b.alignment = 16;
+            (product.problem.a.data_mut().strides[0], product.problem.output.strides[0]) = (pitch, pitch);
+            product.problem.b.data_mut().alignment = 16;
             product
         })
     }
@@ -68,10 +69,10 @@ impl Product {
     pub(crate) fn along_k(mut self, [a, b]: [bool; 2]) -> Self {
         let Problem { m, n, k, compute, .. } = self.problem;
         if !a {
-            self.problem.a = Matrix::dense(compute, &[], [k, m]).transposed();
+            *self.problem.a.data_mut() = Matrix::dense(compute, &[], [k, m]).transposed();
         }
         if b {
-            self.problem.b = Matrix::dense(compute, &[], [n, k]).transposed();
+            *self.problem.b.data_mut() = Matrix::dense(compute, &[], [n, k]);
         }
         self
     }
@@ -104,6 +105,7 @@ impl Product {
     /// Runs it, and compares every byte of the output and of its guard bands.
     pub(crate) fn check(&self, backend: &dyn Backend) {
         let (Problem { m, n, k, a, b, output, .. }, target) = (&self.problem, backend.target());
+        let (a, b) = (a.data(), &b.data().transposed());
         let centre = if a.dtype == DType::U8 { 0 } else { 3 };
         let factor = |side: u64, [row, column]: [u64; 2]| {
             Random::new(side << 40 | row << 20 | column).below(7) as i64 - centre

@@ -4,10 +4,10 @@
 //! passes if it lies between the interval's two ends, each rounded to the output's type. `docs/numerics.md`
 //! derives the bound. No back end shares this arithmetic.
 
-mod factors;
 mod functions;
 mod graph;
 mod interval;
+mod operands;
 mod reduction;
 mod sum;
 #[cfg(test)]
@@ -18,10 +18,12 @@ use std::fmt;
 use std::ops::Range;
 
 use crate::random::Random;
-use crate::{DType, Groups, HostInputs, HostMatrix, Matrix, Per, Problem, Scalar, Scatter, Side, element};
-use factors::Factors;
+use crate::{
+    DType, Groups, HostInputs, HostMatrix, Matrix, OperandId, Per, Problem, Scalar, Scatter, Slot, element,
+};
 use graph::Leaves;
 use interval::Interval;
+use operands::OperandReader;
 use reduction::Folded;
 
 /// Which elements [`check`] compares.
@@ -111,7 +113,7 @@ pub fn check_all(
         return Ok(checker.report);
     }
     let Problem { m, n, k, .. } = *problem;
-    if let Some(groups) = &problem.groups {
+    if let Some(groups) = &problem.a.rows.groups {
         return checker.groups(groups, coverage).map(|()| checker.report);
     }
     let work = [m, n, k.max(16)].into_iter().fold(problem.batch_count(), u64::saturating_mul);
@@ -176,7 +178,7 @@ impl<'a> Checker<'a> {
     /// Of a large grouped product, samples the first and last groups that have rows, and the others' corners.
     fn groups(&mut self, groups: &'a Groups, coverage: Coverage) -> Result<(), Mismatch> {
         let problem @ &Problem { m, n, k, .. } = self.problem;
-        let stored = self.inputs.operands[problem.side_input(Side::Ends)].expect("the ends are no output");
+        let stored = self.inputs.get(problem, Slot::Ends(OperandId::A)).expect("the ends are no output");
         let end = |group| self.reader(&groups.ends, stored, group)(0, 0).bits(DType::I64) as i64;
         let rows = Groups::rows((0..problem.batch_count()).map(end), m);
         let groups: Vec<_> = (0..).zip(rows).filter(|(_, rows)| !rows.is_empty()).collect();
@@ -201,29 +203,27 @@ impl<'a> Checker<'a> {
         columns: impl Iterator<Item = u64> + Clone,
     ) -> Result<(), Mismatch> {
         let Self { problem, inputs, .. } = *self;
-        let a = self.reader(&problem.a, inputs.a, batch);
-        let b = self.reader(&problem.b, inputs.b, batch);
-        let sides: Vec<_> = std::iter::zip(problem.side_inputs(), &inputs.operands)
-            .map(|(matrix, data)| self.reader(matrix, data.expect("a copy of the old output"), batch))
-            .collect();
-        let factors = Factors { problem, a, b, sides };
+        let open = |slot| {
+            let matrix = problem.matrix(slot)?;
+            Some(self.reader(matrix, inputs.get(problem, slot).expect("a copy of the old output"), batch))
+        };
+        let [a, b] = OperandId::BOTH.map(|id| OperandReader::new(problem, id, open));
+        let operands: Vec<_> =
+            (0..problem.operands.len()).map(Slot::EpilogueOperand).filter_map(open).collect();
 
         let mut values = Vec::new();
         let (mut rows, lines) = (rows.peekable(), DECODED.div_ceil(problem.k.max(1)).min(LINES));
         while rows.peek().is_some() {
-            let block: Vec<_> =
-                rows.by_ref().take(lines as usize).map(|row| (row, factors.row(row))).collect();
+            let block: Vec<_> = rows.by_ref().take(lines as usize).map(|row| (row, a.lines(row))).collect();
             for column in columns.clone() {
-                let (b_line, b_up) = factors.column(column);
-                for &(row, (ref a_line, ref a_up)) in &block {
-                    let up = || {
-                        sum::dot(problem, a_up.as_ref().unwrap_or(a_line), b_up.as_ref().unwrap_or(&b_line))
-                    };
+                let b_lines = b.lines(column);
+                for &(row, ref a_lines) in &block {
+                    let up = || sum::dot(problem, &a_lines[a_lines.len() - 1], &b_lines[b_lines.len() - 1]);
                     let leaves = Leaves {
-                        sum: sum::dot(problem, a_line, &b_line),
-                        up: problem.up.is_some().then(up),
+                        sum: sum::dot(problem, &a_lines[0], &b_lines[0]),
+                        up: problem.is_gated().then(up),
                         position: [batch, row, column],
-                        operand: &|index| factors.sides[index](row, column),
+                        operand: &|index| operands[index](row, column),
                         scalars: inputs.scalars,
                     };
                     graph::evaluate(problem, &leaves, &mut values);

@@ -4,7 +4,7 @@ use std::iter::zip;
 
 use super::{Interval, Value};
 use crate::element::power_of_two;
-use crate::{DType, Problem, Scalar};
+use crate::{DType, Operand, Problem, Scalar};
 
 /// fp8 units sum this many products in few bits before the partial sum is added in f32.
 const FP8_RUN: usize = 128;
@@ -24,7 +24,7 @@ impl Line {
         let values: Vec<_> = elements.map(Scalar::to_f64).collect();
         // Scaled factors may be whole though the stored ones, which are summed first, are not.
         Self::Floats {
-            whole: problem.scales.is_none() && values.iter().all(|&x| x == x as i64 as f64),
+            whole: !problem.is_block_scaled() && values.iter().all(|&x| x == x as i64 as f64),
             values,
         }
     }
@@ -89,10 +89,13 @@ fn scaling_error(problem: &Problem, a: &[f64], b: &[f64]) -> f64 {
         DType::F16 => power_of_two(-11),
         _ => power_of_two(-24),
     };
-    let (relative, absolute) = match &problem.packing {
-        None if problem.scales.is_some() => (3.0 * rounding(DType::F32), 0.0),
-        Some(packing) if problem.compute.promote(packing.b.scales.dtype) != problem.compute => {
-            let (own, compute) = (packing.b.scales.dtype, problem.compute);
+    let codes_of =
+        |operand: &Operand| operand.format.packing().zip(operand.parts[0].scales.as_ref().map(|it| it.dtype));
+    let codes = codes_of(&problem.b);
+    let (relative, absolute) = match codes {
+        None if problem.is_block_scaled() => (3.0 * rounding(DType::F32), 0.0),
+        Some((packing, own)) if problem.compute.promote(own) != problem.compute => {
+            let compute = problem.compute;
             // A scale that is subnormal in f16 loses up to 2⁻²⁵, which a code multiplies by less than 2^(bits + 1).
             let subnormal = power_of_two(packing.code.bits() as i32 - 24);
             let meets_f16 = own == DType::F16 || compute == DType::F16;

@@ -41,13 +41,13 @@ struct Finalist {
 
 /// The product that stands for all that differ from this one only in their rows, if A's rows look like tokens.
 pub fn weight_of(problem: &Problem) -> Option<Problem> {
-    let Problem { a, output, .. } = problem;
+    let (a, output) = (problem.a.data(), &problem.output);
     let is_one_matrix = a.batch_strides.iter().chain(&output.batch_strides).all(|&stride| stride == 0);
     let is_by_rows = a.strides[1] == 1 && output.strides[1] == 1 && problem.k > 0 && !problem.is_empty();
     (is_one_matrix && is_by_rows).then(|| {
         let mut weight = with_rows(problem, REFERENCE_ROWS);
         if problem.m == 1 {
-            (weight.a.strides[0], weight.output.strides[0]) = (problem.k as i64, problem.n as i64);
+            (weight.a.data_mut().strides[0], weight.output.strides[0]) = (problem.k as i64, problem.n as i64);
             // With one row, a bias of shape [1, N] looks like an addend.
             weight.operands.iter_mut().for_each(|operand| operand.strides[0] = 0);
         }
@@ -58,8 +58,10 @@ pub fn weight_of(problem: &Problem) -> Option<Problem> {
 /// The same product of another number of rows.
 pub fn with_rows(problem: &Problem, m: u64) -> Problem {
     let mut other = Problem { m, ..problem.clone() };
-    if let Some(scales) = other.scales.as_mut().filter(|scales| scales.a.strides[1] == problem.m as i64) {
-        scales.a.strides[1] = m as i64;
+    if let Some(scales) =
+        other.a.parts[0].scales.as_mut().filter(|scales| scales.strides[1] == problem.m as i64)
+    {
+        scales.strides[1] = m as i64;
     }
     other
 }

@@ -12,7 +12,8 @@ mod numbers;
 mod promotion;
 mod staged;
 
-use warploom_core::{BlockScales, Code, DType, Matrix, Problem, Result, Side, ensure};
+use warploom_core::OperandId::{A, B};
+use warploom_core::{BlockScales, Code, DType, Problem, Result, Slot, ensure};
 use warploom_kernel::Target;
 
 pub use activations::quantize_rows;
@@ -70,40 +71,27 @@ pub(crate) struct Scaling {
 
 impl Quantized {
     pub(crate) fn new(problem: &Problem) -> Self {
-        let &Problem { m, n, k, .. } = problem;
-        let bind = |side, size, turn: fn(&Matrix) -> Matrix| {
-            Some(Tensor::bound(3 + problem.side_input(side), &turn(problem.side(side)?), size))
-        };
+        let (&Problem { m, k, .. }, bind) = (problem, |slot| Tensor::of(problem, slot));
+        let parts = |id| 0..problem[id].parts.len();
         // Nothing is read of an empty sum, and zero times any scale counts as zero.
-        let (packing, scales) = (problem.packing.as_ref(), problem.scales.as_ref());
-        let coding = packing.filter(|_| k > 0).map(|packing| {
-            let size = [n, k.div_ceil(packing.group)];
-            let of =
-                |sides: [Side; 2]| sides.into_iter().filter_map(|side| bind(side, size, Matrix::transposed));
-            let grids = [[Side::ScalesOfB, Side::ZerosOfB], [Side::ScalesOfUp, Side::ZerosOfUp]];
-            let grids = grids.into_iter().map(|sides| of(sides).collect::<Vec<_>>());
+        let coding = problem.b.format.packing().filter(|_| k > 0).map(|packing| {
+            let grids =
+                |part| [Slot::Scales(B, part), Slot::Zeros(B, part)].into_iter().filter_map(bind).collect();
             Coding {
                 code: packing.code,
                 // Every tile divides this.
                 group: if packing.group >= k { 1 << 31 } else { packing.group as u32 },
                 moderate: packing.moderate,
-                grids: grids.filter(|grids| !grids.is_empty()).collect(),
+                grids: parts(B).map(grids).collect(),
             }
         });
-        let rows = problem.gather.as_ref().map_or(m, |gather| gather.rows);
-        let scaling = scales.filter(|_| k > 0 && rows > 0).map(|scales| {
-            let size = |rows: u64, side: usize| [rows.div_ceil(scales.span[side]), k.div_ceil(BLOCK.into())];
-            let weights = [Side::ScalesOfB, Side::ScalesOfUp].into_iter();
-            Scaling {
-                spans: scales.span.map(|span| span as u32),
-                scales: [
-                    bind(Side::ScalesOfA, size(rows, 0), Matrix::clone).into_iter().collect(),
-                    weights.filter_map(|side| bind(side, size(n, 1), Matrix::transposed)).collect(),
-                ],
-                gathered: bind(Side::Rows, [m, 1], Matrix::clone),
-            }
+        let [rows, _] = problem.shape(Slot::Data(A, 0));
+        let scaling = (problem.is_block_scaled() && k > 0 && rows > 0).then(|| Scaling {
+            spans: [A, B].map(|id| problem[id].format.scale_block().map_or(1, |[span, _]| span as u32)),
+            scales: [A, B].map(|id| parts(id).filter_map(|part| bind(Slot::Scales(id, part))).collect()),
+            gathered: bind(Slot::Indices(A)),
         });
-        Self { coding, scaling, order: bind(Side::Order, [k, 1], Matrix::clone).filter(|_| m > 0 && k > 0) }
+        Self { coding, scaling, order: bind(Slot::Order(A)).filter(|_| m > 0 && k > 0) }
     }
 
     pub(crate) fn tensors(&mut self) -> impl Iterator<Item = &mut Tensor> {

@@ -18,12 +18,12 @@ pub(super) struct Call {
     pub(super) problem: Problem,
     pub(super) plan: Plan,
     pub(super) step: Option<Step>,
-    /// One for each of the problem's side inputs. A tensor that the epilogue does not read has none.
+    /// One for each of [`Problem::further_inputs`]. A tensor that the epilogue does not read has none.
     pub(super) sources: Vec<Source>,
     pub(super) scalars: Vec<Scalar>,
 }
 
-/// Where a side input comes from.
+/// Where an input other than A and B comes from.
 #[derive(Clone, Copy, Debug)]
 pub(super) enum Source {
     /// An index into [`Tensors::operands`].
@@ -117,9 +117,10 @@ impl Call {
     /// The same call for tensors that differ only in their addresses.
     pub(super) fn aligned_as(&self, tensors: &Tensors) -> Self {
         let mut call = self.clone();
-        for (matrix, address) in call.problem.matrices_mut().zip(self.addresses(tensors)) {
-            matrix.alignment = alignment(address, matrix.dtype);
-        }
+        let mut addresses = self.addresses(tensors);
+        call.problem.change_matrices(|_, matrix| {
+            matrix.alignment = alignment(addresses.next().expect("each matrix is bound"), matrix.dtype);
+        });
         call
     }
 

@@ -1,6 +1,6 @@
 //! Products whose rows fall into groups, each with its own weight.
 
-use warploom_core::{Side, ensure};
+use warploom_core::ensure;
 
 use super::sizes::Sizes;
 use super::{Matmul, Role};
@@ -25,12 +25,12 @@ impl<'a> Matmul<'a> {
     /// # Ok::<(), warploom::Error>(())
     /// ```
     pub fn groups(self, ends: impl Into<TensorView<'a>>) -> Self {
-        self.with_operand(Role::Part(Side::Ends), ends.into())
+        self.with_operand(Role::Ends, ends.into())
     }
 
     /// Makes the groups the batch, if there are any.
     pub(super) fn group(&self, sizes: &mut Sizes) -> Result<()> {
-        let Some((_, ends)) = self.given(&Role::Part(Side::Ends)) else { return Ok(()) };
+        let Some((_, ends)) = self.given(&Role::Ends) else { return Ok(()) };
         let (dtype, shape, a) = (ends.layout.dtype, ends.layout.shape(), self.a.layout.shape());
         ensure!(
             dtype == DType::I32 && shape.len() == 1,

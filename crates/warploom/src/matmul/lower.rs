@@ -1,13 +1,35 @@
 //! From NumPy's shapes to a [`Problem`].
 
+use warploom_core::OperandId::{A, B};
 use warploom_core::expression::{Compiled, Half, Output};
-use warploom_core::{Axis, Extra, Gather, Groups, Matrix, Problem, Scatter, Side, Up, ensure};
+use warploom_core::{Extra, Gather, Groups, Matrix, Operand, Part, Problem, Scatter, Slot, ensure};
 
-use super::call::{Call, Source};
+use super::call::{Call, Source, Tensors};
 use super::sizes::{Sizes, alignment, expect_broadcast};
 use super::{Matmul, Role};
 use crate::tensor::Region;
 use crate::{DType, Result};
+
+/// Makes the matrices of A's and B's tensors, and notes where each comes from.
+pub(super) struct Binder<'a> {
+    pub(super) sizes: &'a Sizes,
+    tensors: &'a Tensors<'a>,
+    sources: Vec<(Slot, Source)>,
+}
+
+impl Binder<'_> {
+    /// The matrix in `slot`, which `source` holds. `shape` is the caller's, as [`Sizes::matrix`] takes it, so for a
+    /// tensor of B it has K first.
+    pub(super) fn bind(&mut self, slot: Slot, source: Source, shape: [Option<usize>; 2]) -> Matrix {
+        self.sources.push((slot, source));
+        let matrix = self.sizes.matrix(&self.tensors.operand(source).1, shape);
+        if slot.operand() == Some(B) { matrix.transposed() } else { matrix }
+    }
+
+    fn source(&self, slot: Slot) -> Option<Source> {
+        self.sources.iter().find(|(bound, _)| *bound == slot).map(|&(_, source)| source)
+    }
+}
 
 impl Matmul<'_> {
     pub(super) fn compute_type(&self) -> DType {
@@ -49,34 +71,8 @@ impl Matmul<'_> {
         let (m, n, k) = (*m, *n, *k);
         let operands =
             sources.iter().map(|&source| sizes.matrix(&tensors.operand(source).1, [m, n])).collect();
-        let mut sides = [None; Side::ALL.len()];
-        let mut bind = |side: Side, source, shape| {
-            sides[side as usize] = Some(source);
-            sizes.matrix(&tensors.operand(source).1, shape)
-        };
-        // A quantised B has a row for each byte of its lines.
-        let [rows_of_a, rows_of_b] =
-            [&self.a, &self.b].map(|it| it.layout.shape().iter().copied().rev().nth(1));
-        let (is_gated, shape_of_b) = (expression.is_gated(), [rows_of_b.or(Some(k)), n]);
-        let (mut b, mut up) = (self.b, None);
-        if is_gated {
-            let separate = self.given(&Role::Up).map(|(index, _)| Source::Given(index));
-            if separate.is_none() {
-                b = self.columns(Half::Gate).of(&b);
-            }
-            let source = separate.unwrap_or(Source::HalfOfB(self.columns(Half::Up)));
-            up = Some(Up { matrix: bind(Side::Up, source, shape_of_b), axis: Axis::Column });
-        }
-        let gather = self.given(&Role::Rows).map(|(index, _)| Gather {
-            indices: bind(Side::Rows, Source::Given(index), [m, None]),
-            rows: rows_of_a.unwrap_or(1) as u64,
-        });
-        let groups = self
-            .given(&Role::Part(Side::Ends))
-            .map(|(index, _)| Groups { ends: bind(Side::Ends, Source::Given(index), [None; 2]) });
-        let scales = self.block_scales(&sizes, is_gated, &mut bind)?;
-        let packing = self.packing(&sizes, is_gated, &mut bind);
-        sources.extend(sides.into_iter().flatten());
+        let mut binder = Binder { sizes: &sizes, tensors: &tensors, sources: Vec::new() };
+        let [a, b] = self.bind_operands(&mut binder, expression.is_gated())?;
 
         let Compiled { mut graph, scalars, extras: results, scatter, .. } = compiled;
         let extent = output.layout.count() as u64;
@@ -95,24 +91,60 @@ impl Matmul<'_> {
             n: n.unwrap_or(1) as u64,
             k: if self.alpha == 0.0 { 0 } else { k as u64 },
             compute: self.compute_type(),
-            a: sizes.matrix(&self.a, [rows_of_a, Some(k)]),
-            b: sizes.matrix(&b, shape_of_b),
+            a,
+            b,
             output: scatter.map_or_else(|| sizes.matrix(output, [m, n]), flat),
             operands,
-            up,
-            gather,
-            groups,
-            scales,
-            packing,
             epilogue: graph,
             options: self.options,
-            batch: sizes.batch,
+            batch: sizes.batch.clone(),
         };
+        sources.extend(problem.further_inputs().filter_map(|slot| binder.source(slot)));
         fold_batch(&mut problem);
         if self.alpha == 0.0 || problem.is_quantized() {
             self.expect_no_step("alpha of 0, and no quantised operands")?;
         }
         Ok(Call { problem, plan: self.plan.clone(), step: self.step.clone(), sources, scalars })
+    }
+
+    /// A and B, with all that belongs to each.
+    fn bind_operands(&self, binder: &mut Binder, is_gated: bool) -> Result<[Operand; 2]> {
+        let sizes @ &Sizes { m, n, k, .. } = binder.sizes;
+        // A quantised B has a row for each byte of its packed rows.
+        let [rows_of_a, rows_of_b] =
+            [&self.a, &self.b].map(|it| it.layout.shape().iter().copied().rev().nth(1));
+        let shape_of_b = [rows_of_b.or(Some(k)), n];
+        let given = |role| self.given(&role).map(|(index, _)| Source::Given(index));
+
+        let mut a = Operand::plain(sizes.matrix(&self.a, [rows_of_a, Some(k)]));
+        a.rows.gather = given(Role::Rows).map(|source| Gather {
+            indices: binder.bind(Slot::Indices(A), source, [m, None]),
+            rows: rows_of_a.unwrap_or(1) as u64,
+        });
+        a.rows.groups =
+            given(Role::Ends).map(|source| Groups { ends: binder.bind(Slot::Ends(A), source, [None; 2]) });
+        a.rows.order = given(Role::OfWeight(Slot::Order(A)))
+            .map(|source| binder.bind(Slot::Order(A), source, [Some(k), None]));
+
+        let separate = given(Role::Up);
+        let gate = if is_gated && separate.is_none() { self.columns(Half::Gate).of(&self.b) } else { self.b };
+        let mut b = Operand::plain(sizes.matrix(&gate, shape_of_b).transposed());
+        b.constant = self.constant_weight;
+        if is_gated {
+            let source = separate.unwrap_or(Source::HalfOfB(self.columns(Half::Up)));
+            b = b.gated(Part::plain(binder.bind(Slot::Data(B, 1), source, shape_of_b)));
+        }
+        self.bind_block_scales(binder, &mut a, &mut b)?;
+        self.bind_codes(binder, &mut b);
+        Ok([a, b])
+    }
+
+    /// Where a `part` of B finds its share of the given tensor at `index`, which serves all of B's `parts`.
+    pub(super) fn share_of(&self, index: usize, part: usize, parts: usize) -> Source {
+        match parts {
+            1 => Source::Given(index),
+            _ => Source::HalfOf(index, self.columns([Half::Gate, Half::Up][part])),
+        }
     }
 
     fn validate_outputs(
@@ -199,44 +231,34 @@ impl Matmul<'_> {
 /// Leaves as few batch axes as the strides allow. A batch that shares one B becomes more rows of one product,
 /// which fills tiles that a linear layer's `[batch, 1, K]` input would leave almost empty.
 fn fold_batch(problem: &mut Problem) {
-    if problem.batch.is_empty() || problem.is_empty() || problem.groups.is_some() {
+    if problem.batch.is_empty() || problem.is_empty() || problem.is_grouped() {
         return;
     }
-    // Each matrix, in the order of its binding, has either rows of the product or nothing to do with them.
-    let sides = Side::ALL.into_iter().filter(|&side| problem.side(side).is_some());
-    let sides = sides.map(|side| matches!(side, Side::Rows | Side::ScalesOfA));
-    let has_rows: Vec<_> =
-        [true, false, true].into_iter().chain(problem.operands.iter().map(|_| true)).chain(sides).collect();
-    let (may_merge_rows, mut batch, mut m) = (!problem.tells_rows_apart(), problem.batch.clone(), problem.m);
-    let mut matrices: Vec<_> = problem.matrices_mut().collect();
     let follows = |outer: i64, size: u64, inner: i64| inner.checked_mul(size as i64) == Some(outer);
-    for axis in (0..batch.len()).rev() {
-        let joins = |size: u64| {
-            matrices
-                .iter()
-                .all(|matrix| follows(matrix.batch_strides[axis], size, matrix.batch_strides[axis + 1]))
+    for axis in (0..problem.batch.len()).rev() {
+        let joins = |&size: &u64| {
+            let mut strides = problem.matrices().map(|(_, matrix)| &matrix.batch_strides);
+            strides.all(|strides| follows(strides[axis], size, strides[axis + 1]))
         };
-        if batch[axis] == 1 || batch.get(axis + 1).is_some_and(|&size| joins(size)) {
-            let size = batch.remove(axis);
-            batch.get_mut(axis).into_iter().for_each(|inner| *inner *= size);
-            matrices.iter_mut().for_each(|matrix| _ = matrix.batch_strides.remove(axis));
+        if problem.batch[axis] == 1 || problem.batch.get(axis + 1).is_some_and(joins) {
+            let size = problem.batch.remove(axis);
+            problem.batch.get_mut(axis).into_iter().for_each(|inner| *inner *= size);
+            problem.change_matrices(|_, matrix| _ = matrix.batch_strides.remove(axis));
         }
     }
-    if let Some(last) = batch.len().checked_sub(1) {
-        let has_rows = |index| has_rows.get(index) != Some(&false);
-        let continues = |(index, matrix): (usize, &&mut Matrix)| match has_rows(index) {
-            true => m == 1 || follows(matrix.batch_strides[last], m, matrix.strides[0]),
-            false => matrix.batch_strides[last] == 0,
-        };
-        if may_merge_rows && matrices.iter().enumerate().all(continues) {
-            for (index, matrix) in matrices.into_iter().enumerate() {
-                let stride = matrix.batch_strides.remove(last);
-                matrix.strides[0] = if m == 1 && has_rows(index) { stride } else { matrix.strides[0] };
-            }
-            m *= batch.remove(last);
-        }
+    let (Some(last), m) = (problem.batch.len().checked_sub(1), problem.m) else { return };
+    let has_rows = |slot: Slot| slot.operand() != Some(B) && slot != Slot::Order(A);
+    let continues = |(slot, matrix): (Slot, &Matrix)| match has_rows(slot) {
+        true => m == 1 || follows(matrix.batch_strides[last], m, matrix.strides[0]),
+        false => matrix.batch_strides[last] == 0,
+    };
+    if !problem.tells_rows_apart() && problem.matrices().all(continues) {
+        problem.change_matrices(|slot, matrix| {
+            let stride = matrix.batch_strides.remove(last);
+            matrix.strides[0] = if m == 1 && has_rows(slot) { stride } else { matrix.strides[0] };
+        });
+        problem.m *= problem.batch.remove(last);
     }
-    (problem.batch, problem.m) = (batch, m);
 }
 
 #[cfg(test)]

@@ -19,7 +19,7 @@ mod warmup;
 
 use std::ffi::c_void;
 
-use warploom_core::{Options, Scalar, Side};
+use warploom_core::{Options, Scalar, Slot};
 
 use crate::quantized::Encoding;
 use crate::tensor::Region;
@@ -67,6 +67,7 @@ pub struct Matmul<'a> {
     activation: Option<Activation>,
     out_dtype: Option<DType>,
     tf32: bool,
+    constant_weight: bool,
     options: Options,
     plan: Plan,
     step: Option<accumulate::Step>,
@@ -86,8 +87,9 @@ enum Role {
     Rows,
     ScaleA,
     ScaleB,
-    /// The groups' ends, or a part of a quantised weight.
-    Part(Side),
+    Ends,
+    /// A quantised weight's scales, zero points or order.
+    OfWeight(Slot),
 }
 
 impl Role {
@@ -100,8 +102,8 @@ impl Role {
             Self::Rows => "rows",
             Self::ScaleA => "scale_a",
             Self::ScaleB => "scale_b",
-            Self::Part(Side::Ends) => "the groups' offsets",
-            Self::Part(_) => "a part of the weight",
+            Self::Ends => "the groups' offsets",
+            Self::OfWeight(_) => "a part of the weight",
         }
     }
 }
@@ -123,6 +125,7 @@ impl<'a> Matmul<'a> {
             activation: None,
             out_dtype: None,
             tf32: false,
+            constant_weight: false,
             options: Options::default(),
             plan: Plan::default(),
             step: None,
@@ -201,9 +204,8 @@ impl<'a> Matmul<'a> {
     }
 
     /// Promises that no earlier kernel in the stream is still writing B, so that loading it may start early.
-    pub fn constant_weight(mut self, constant_weight: bool) -> Self {
-        self.options.constant_b = constant_weight;
-        self
+    pub fn constant_weight(self, constant_weight: bool) -> Self {
+        Self { constant_weight, ..self }
     }
 
     /// Keeps a persistent kernel to this many of a GPU's cores (streaming multiprocessors), which leaves room

@@ -1,6 +1,6 @@
 //! Products whose epilogue has several results.
 
-use warploom_core::{Side, ensure};
+use warploom_core::ensure;
 
 use super::sizes::Sizes;
 use super::{Matmul, Role};
@@ -31,7 +31,7 @@ impl Matmul<'_> {
         let device = self.tensors(&fresh[0], &[]).device()?;
         // Neither an address map nor groups need reach every element.
         let has_gaps = self.first_result().is_some_and(|result| result.is_scattered())
-            || self.given(&Role::Part(Side::Ends)).is_some();
+            || self.given(&Role::Ends).is_some();
         let allocate = |Region { layout, .. }: &Region| match has_gaps {
             true => Tensor::zeros(device, layout.dtype, layout.shape()),
             false => Tensor::uninitialised(device, *layout),

@@ -53,7 +53,7 @@ struct Packed {
 
 impl Packed {
     fn new(call: &Call, ready: Arc<Ready>) -> Self {
-        let alignments = call.problem.matrices().map(|matrix| matrix.alignment.into()).collect();
+        let alignments = call.problem.matrices().map(|(_, matrix)| matrix.alignment.into()).collect();
         Self { ready, scalars: call.scalar_bits(), alignments }
     }
 }
@@ -113,7 +113,7 @@ impl Prepared {
         operands: &[TensorView<'t>],
         outputs: impl IntoIterator<Item = impl Into<TensorViewMut<'t>>>,
     ) -> Result<()> {
-        let is_plain = self.call.problem.packing.is_none();
+        let is_plain = self.call.problem.b.format.packing().is_none();
         ensure!(is_plain, Unsupported, "a launch takes no quantised weight; use run_into, which is now warm");
         let outputs: Vec<_> = outputs.into_iter().map(|output| output.into().0).collect();
         let (given, wanted) = (outputs.len(), 1 + self.call.problem.epilogue.extras.len());

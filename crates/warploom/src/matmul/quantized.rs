@@ -1,10 +1,10 @@
 //! Products with a quantised weight.
 
-use warploom_core::expression::Half;
-use warploom_core::{Grid, Matrix, Packing, Side, ensure, error};
+use warploom_core::OperandId::{A, B};
+use warploom_core::{Format, Operand, Packing, Slot, ensure, error};
 
 use super::call::Source;
-use super::sizes::Sizes;
+use super::lower::Binder;
 use super::{Matmul, Role};
 use crate::quantized::{Encoding, is_weight_type};
 use crate::tensor::Region;
@@ -21,25 +21,26 @@ impl<'a> Matmul<'a> {
             encodings: [Some(weight.encoding), None],
             ..Self::new(x, codes(&weight.encoding, parts[0]))
         };
-        let product = product.with_grid(&weight.encoding, &parts, [Side::ScalesOfB, Side::ZerosOfB]);
-        order
-            .into_iter()
-            .fold(product, |product, order| product.with_operand(Role::Part(Side::Order), TensorView(order)))
+        let product = product.with_scales_and_zeros(0, &weight);
+        order.into_iter().fold(product, |product, order| {
+            product.with_operand(Role::OfWeight(Slot::Order(A)), TensorView(order))
+        })
     }
 
     /// As [`up`](Self::up), for a [`quantized`](Self::quantized) product and a weight of the same format.
     pub fn up_quantized(mut self, weight: impl Into<QuantizedView<'a>>) -> Self {
         let weight = weight.into();
-        let parts = weight.parts();
-        self = self.up(codes(&weight.encoding, parts[0]));
+        self = self.up(codes(&weight.encoding, weight.parts()[0]));
         self.encodings[1] = Some(weight.encoding);
-        self.with_grid(&weight.encoding, &parts, [Side::ScalesOfUp, Side::ZerosOfUp])
+        self.with_scales_and_zeros(1, &weight)
     }
 
-    fn with_grid(mut self, encoding: &Encoding, parts: &[Option<Region<'a>>], sides: [Side; 2]) -> Self {
-        for (side, part) in sides.into_iter().zip(&parts[1..]) {
-            self.operands.retain(|(role, _)| *role != Role::Part(side));
-            self.operands.extend(part.map(|part| (Role::Part(side), unpadded(part, encoding.sizes().1).0)));
+    /// Gives a `part` of B the scales and any zero points of `weight`.
+    fn with_scales_and_zeros(mut self, part: usize, weight: &QuantizedView<'a>) -> Self {
+        let ([_, scales, zeros, _], (_, n, _)) = (weight.parts(), weight.encoding.sizes());
+        for (slot, region) in [(Slot::Scales(B, part), scales), (Slot::Zeros(B, part), zeros)] {
+            self.operands.retain(|(role, _)| *role != Role::OfWeight(slot));
+            self.operands.extend(region.map(|region| (Role::OfWeight(slot), unpadded(region, n).0)));
         }
         self
     }
@@ -77,37 +78,22 @@ impl<'a> Matmul<'a> {
         Ok(())
     }
 
-    /// How B is decoded. `bind` is given each side input that this takes.
-    pub(super) fn packing(
-        &self,
-        sizes: &Sizes,
-        is_gated: bool,
-        mut bind: impl FnMut(Side, Source, [Option<usize>; 2]) -> Matrix,
-    ) -> Option<Packing> {
-        let [Some(encoding), up] = &self.encodings else { return None };
-        let place = |side| Some(self.given(&Role::Part(side))?.0);
-        let mut part = |side, of_b, half| {
-            let source = match up {
-                None if is_gated => Source::HalfOf(place(of_b)?, self.columns(half)),
-                _ => Source::Given(place(side)?),
-            };
-            Some(bind(side, source, [Some(encoding.groups()), sizes.n]))
-        };
-        let mut grid = |[scales, zeros]: [Side; 2], half| {
-            Some(Grid {
-                scales: part(scales, Side::ScalesOfB, half)?,
-                zeros: part(zeros, Side::ZerosOfB, half),
-            })
-        };
-        Some(Packing {
-            code: encoding.code,
-            group: encoding.group as u64,
-            moderate: self.encodings.iter().flatten().all(|encoding| encoding.moderate),
-            b: grid([Side::ScalesOfB, Side::ZerosOfB], Half::Gate)?,
-            up: grid([Side::ScalesOfUp, Side::ZerosOfUp], Half::Up),
-            order: place(Side::Order)
-                .map(|index| bind(Side::Order, Source::Given(index), [Some(sizes.k), None])),
-        })
+    /// Gives the operand `b` its format, scales and zero points, if it holds codes.
+    pub(super) fn bind_codes(&self, binder: &mut Binder, b: &mut Operand) {
+        let [Some(encoding), up] = &self.encodings else { return };
+        let moderate = self.encodings.iter().flatten().all(|encoding| encoding.moderate);
+        b.format = Format::Codes(Packing { code: encoding.code, group: encoding.group as u64, moderate });
+        let (parts, shape) = (b.parts.len(), [Some(encoding.groups()), binder.sizes.n]);
+        let place = |slot| Some(self.given(&Role::OfWeight(slot))?.0);
+        for (index, part) in b.parts.iter_mut().enumerate() {
+            [part.scales, part.zeros] = [Slot::Scales, Slot::Zeros].map(|slot| {
+                let source = match up {
+                    Some(_) => Source::Given(place(slot(B, index))?),
+                    None => self.share_of(place(slot(B, 0))?, index, parts),
+                };
+                Some(binder.bind(slot(B, index), source, shape))
+            });
+        }
     }
 }
 

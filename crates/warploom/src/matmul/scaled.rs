@@ -1,9 +1,10 @@
 //! Products of fp8 or i8 factors with scales, whose recipe is told from their shapes.
 
-use warploom_core::expression::Half;
-use warploom_core::{BlockScales, Matrix, Side, ensure, error};
+use warploom_core::OperandId::{A, B};
+use warploom_core::{BlockScales, Format, Operand, Slot, ensure, error};
 
 use super::call::Source;
+use super::lower::Binder;
 use super::sizes::{Sizes, expect_broadcast};
 use super::{Matmul, Role};
 use crate::tensor::Region;
@@ -92,7 +93,7 @@ impl<'a> Matmul<'a> {
             let wanted = [oriented(lines, 1), oriented(lines, steps), oriented(blocks, steps)];
             let given = last_two(scale);
             // Beside groups, [G, N] would pass for blocks of K.
-            let is_clear = axis == 0 || shape.len() > 2 || self.given(&Role::Part(Side::Ends)).is_none();
+            let is_clear = axis == 0 || shape.len() > 2 || self.given(&Role::Ends).is_none();
             if given != [1, 1] && !(wanted.contains(&given) && is_clear && shape.len() + axis > 1) {
                 let after = match shape.len() {
                     3.. => " as its last two axes",
@@ -123,40 +124,39 @@ impl<'a> Matmul<'a> {
         self.given_scales().map_or(Ok(()), |[(_, a), (_, b)]| self.spans([a, b], sizes).map(drop))
     }
 
-    /// The scales that the epilogue cannot apply. `bind` is given each side input that they take.
-    pub(super) fn block_scales(
+    /// Gives the operands `a` and `b` the scales that the epilogue cannot apply, if there are any.
+    pub(super) fn bind_block_scales(
         &self,
-        sizes: &Sizes,
-        is_gated: bool,
-        mut bind: impl FnMut(Side, Source, [Option<usize>; 2]) -> Matrix,
-    ) -> Result<Option<BlockScales>> {
-        let Some([(of_a, a), (of_b, b)]) = self.given_scales().filter(|_| !self.scales_in_epilogue()) else {
-            return Ok(None);
+        binder: &mut Binder,
+        a: &mut Operand,
+        b: &mut Operand,
+    ) -> Result<()> {
+        let Some([(of_a, scale_a), (of_b, scale_b)]) =
+            self.given_scales().filter(|_| !self.scales_in_epilogue())
+        else {
+            return Ok(());
         };
+        let (sizes, parts) = (binder.sizes, b.parts.len());
         let (mut span, n, steps) =
-            (self.spans([a, b], sizes)?, sizes.n.unwrap_or(1), sizes.k.div_ceil(BLOCK));
+            (self.spans([scale_a, scale_b], sizes)?, sizes.n.unwrap_or(1), sizes.k.div_ceil(BLOCK));
         ensure!(
-            !is_gated || span[1] == 1 || self.weights() == 2 || (n % BLOCK == 0 && !self.interleaved),
+            parts == 1 || span[1] == 1 || self.weights() == 2 || (n % BLOCK == 0 && !self.interleaved),
             Unsupported,
             "a block of scale_b would hold both gate and up columns; give a scale for each column, [{steps}, {}]",
             2 * n
         );
         // A scale that every column shares serves whole blocks, which is the cheaper recipe.
-        if last_two(b)[1] == 1 {
+        if last_two(scale_b)[1] == 1 {
             span[1] = BLOCK;
         }
-        let mut of_b = |side, half| {
-            let source =
-                if is_gated { Source::HalfOf(of_b, self.columns(half)) } else { Source::Given(of_b) };
-            bind(side, source, [Some(steps), Some(n.div_ceil(span[1]))])
-        };
-        let (b, up) = (of_b(Side::ScalesOfB, Half::Gate), is_gated.then(|| of_b(Side::ScalesOfUp, Half::Up)));
-        let a = bind(
-            Side::ScalesOfA,
-            Source::Given(of_a),
-            [Some(last_two(&self.a)[0].div_ceil(span[0])), Some(steps)],
-        );
-        Ok(Some(BlockScales { span: span.map(|span| span as u64), a, b, up }))
+        [a.format, b.format] = span.map(|span| Format::BlockScaled(BlockScales { span: span as u64 }));
+        let shape = [Some(last_two(&self.a)[0].div_ceil(span[0])), Some(steps)];
+        a.parts[0].scales = Some(binder.bind(Slot::Scales(A, 0), Source::Given(of_a), shape));
+        for (index, part) in b.parts.iter_mut().enumerate() {
+            let shape = [Some(steps), Some(n.div_ceil(span[1]))];
+            part.scales = Some(binder.bind(Slot::Scales(B, index), self.share_of(of_b, index, parts), shape));
+        }
+        Ok(())
     }
 }
 

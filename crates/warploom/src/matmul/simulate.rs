@@ -69,7 +69,7 @@ impl Matmul<'_> {
         }
         let (call, tensors) =
             (copy.lower_all(&outputs[0], &outputs[1..])?, copy.tensors(&outputs[0], &outputs[1..]));
-        if call.problem.epilogue.scatter.is_some() || call.problem.groups.is_some() {
+        if call.problem.epilogue.scatter.is_some() || call.problem.is_grouped() {
             replica.clear(outputs[0].address);
         }
 
@@ -106,9 +106,10 @@ impl Matmul<'_> {
 
 /// As [`Matmul::fits_simulator`].
 pub(crate) fn fits_simulator(problem: &Problem) -> Result<()> {
-    let batch = if problem.groups.is_some() { &[][..] } else { &problem.batch };
+    let batch = if problem.is_grouped() { &[][..] } else { &problem.batch };
     let batch = batch.iter().fold(1_u64, |count, &size| count.saturating_mul(size));
-    let widths = [&problem.a, &problem.b, &problem.output].map(|matrix| f64::from(matrix.dtype.bytes()));
+    let widths =
+        [problem.a.data(), problem.b.data(), &problem.output].map(|matrix| f64::from(matrix.dtype.bytes()));
     let fits = |sizes: [u64; 4]| {
         let [batch, m, n, k] = sizes.map(|size| size as f64);
         // Half of the bytes are left for the epilogue's operands.

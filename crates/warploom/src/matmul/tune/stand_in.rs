@@ -2,7 +2,7 @@
 
 use std::time::Duration;
 
-use warploom_core::{Matrix, Side, ensure};
+use warploom_core::{Matrix, ensure};
 
 use crate::device::CPU;
 use crate::gpu::Ready;
@@ -44,7 +44,7 @@ fn stand_in(matmul: &Matmul, region: &Region, role: Option<&Role>, seed: u64) ->
             let why = "may hold indices, for which random numbers would not do";
             ensure!(dtype.is_float(), Invalid, "tuning needs the data of {name:?}, since it {why}");
         }
-        Some(Role::Part(Side::Ends)) => {
+        Some(Role::Ends) => {
             let rows = matmul.a.layout.shape()[0];
             let even: Vec<_> = (1..=count).map(|group| (rows * group / count) as i32).collect();
             return Tensor::from_slice(&CPU, &even, [count]).map(Some);

@@ -1,0 +1,129 @@
+//! The one list of a problem's tensors: which there are, their sizes, and the order in which a launch binds them.
+
+use crate::OperandId::{self, A, B};
+use crate::{Matrix, Problem};
+
+/// Names one of a problem's tensors. A number counts an operand's parts, or else the tensors of that kind.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub enum Slot {
+    /// [`Part::data`](crate::Part::data).
+    Data(OperandId, usize),
+    /// [`Part::scales`](crate::Part::scales).
+    Scales(OperandId, usize),
+    /// [`Part::zeros`](crate::Part::zeros).
+    Zeros(OperandId, usize),
+    /// [`Gather::indices`](crate::Gather::indices).
+    Indices(OperandId),
+    /// [`Groups::ends`](crate::Groups::ends).
+    Ends(OperandId),
+    /// [`Rows::order`](crate::Rows::order).
+    Order(OperandId),
+    /// One of [`Problem::operands`].
+    EpilogueOperand(usize),
+    /// [`Problem::output`].
+    Output,
+    /// One of [`Epilogue::extras`](crate::Epilogue::extras).
+    Extra(usize),
+}
+
+impl Slot {
+    /// The operand that the tensor belongs to, unless it is the epilogue's.
+    pub fn operand(self) -> Option<OperandId> {
+        match self {
+            Self::Data(id, _) | Self::Scales(id, _) | Self::Zeros(id, _) => Some(id),
+            Self::Indices(id) | Self::Ends(id) | Self::Order(id) => Some(id),
+            Self::EpilogueOperand(_) | Self::Output | Self::Extra(_) => None,
+        }
+    }
+}
+
+/// Borrows the matrix in a slot, shared or with `mut`.
+macro_rules! borrow {
+    ($problem:ident, $slot:ident, $get:ident, $as_ref:ident $(, $mut:tt)?) => {
+        Some(match $slot {
+            Slot::Data(id, part) => &$($mut)? $problem[id].parts.$get(part)?.data,
+            Slot::Scales(id, part) => $problem[id].parts.$get(part)?.scales.$as_ref()?,
+            Slot::Zeros(id, part) => $problem[id].parts.$get(part)?.zeros.$as_ref()?,
+            Slot::Indices(id) => &$($mut)? $problem[id].rows.gather.$as_ref()?.indices,
+            Slot::Ends(id) => &$($mut)? $problem[id].rows.groups.$as_ref()?.ends,
+            Slot::Order(id) => $problem[id].rows.order.$as_ref()?,
+            Slot::EpilogueOperand(index) => $problem.operands.$get(index)?,
+            Slot::Output => &$($mut)? $problem.output,
+            Slot::Extra(index) => &$($mut)? $problem.epilogue.extras.$get(index)?.matrix,
+        })
+    };
+}
+
+impl Problem {
+    /// Every tensor, in the order in which a launch binds them. Stored tuned plans are keyed on this order.
+    pub fn slots(&self) -> impl Iterator<Item = Slot> {
+        let extras = (0..self.epilogue.extras.len()).map(Slot::Extra);
+        [Slot::Data(A, 0), Slot::Data(B, 0), Slot::Output]
+            .into_iter()
+            .chain(self.further_inputs())
+            .chain(extras)
+    }
+
+    /// The tensors that are read beside the first parts' data of A and B, in the order in which they are bound.
+    pub fn further_inputs(&self) -> impl Iterator<Item = Slot> {
+        let of_parts = |first: usize, slot: fn(OperandId, usize) -> Slot| {
+            let parts = move |id| (first..self[id].parts.len()).map(move |part| slot(id, part));
+            OperandId::BOTH.into_iter().flat_map(parts)
+        };
+        (0..self.operands.len())
+            .map(Slot::EpilogueOperand)
+            .chain(of_parts(1, Slot::Data))
+            .chain(OperandId::BOTH.map(Slot::Indices))
+            .chain(OperandId::BOTH.map(Slot::Ends))
+            .chain(of_parts(0, Slot::Scales))
+            .chain(of_parts(0, Slot::Zeros))
+            .chain(OperandId::BOTH.map(Slot::Order))
+            .filter(|&slot| self.matrix(slot).is_some())
+    }
+
+    /// The place of `slot` among a launch's buffers, if the problem has that tensor.
+    pub fn binding(&self, slot: Slot) -> Option<usize> {
+        self.slots().position(|bound| bound == slot)
+    }
+
+    /// The matrix in `slot`, if the problem has that tensor.
+    pub fn matrix(&self, slot: Slot) -> Option<&Matrix> {
+        borrow!(self, slot, get, as_ref)
+    }
+
+    /// Every matrix with its slot, in the order in which a launch binds them.
+    pub fn matrices(&self) -> impl Iterator<Item = (Slot, &Matrix)> {
+        self.slots().filter_map(|slot| Some((slot, self.matrix(slot)?)))
+    }
+
+    /// Lets `change` alter each matrix, in the order in which a launch binds them.
+    pub fn change_matrices(&mut self, mut change: impl FnMut(Slot, &mut Matrix)) {
+        for slot in self.slots().collect::<Vec<_>>() {
+            change(slot, self.matrix_mut(slot).expect("the slot was listed"));
+        }
+    }
+
+    fn matrix_mut(&mut self, slot: Slot) -> Option<&mut Matrix> {
+        borrow!(self, slot, get_mut, as_mut, mut)
+    }
+
+    /// The rows and the columns of each matrix in `slot`, which the problem has.
+    pub fn shape(&self, slot: Slot) -> [u64; 2] {
+        let Self { m, n, k, .. } = *self;
+        let rows = |id| if id == A { m } else { n };
+        let stored_rows = |id| self[id].rows.gather.as_ref().map_or(rows(id), |gather| gather.rows);
+        match slot {
+            Slot::Data(id, _) => [stored_rows(id), self[id].format.stored_columns(k)],
+            Slot::Scales(id, _) | Slot::Zeros(id, _) => {
+                let [span, depth] =
+                    self[id].format.scale_block().expect("an operand with scales is not plain");
+                [stored_rows(id).div_ceil(span), k.div_ceil(depth)]
+            }
+            Slot::Indices(id) => [rows(id), 1],
+            Slot::Ends(_) => [1, 1],
+            Slot::Order(_) => [k, 1],
+            Slot::EpilogueOperand(_) | Slot::Output => [m, n],
+            Slot::Extra(index) => self.epilogue.extras[index].reduction.map_or([m, n], |it| it.shape([m, n])),
+        }
+    }
+}
