@@ -1,18 +1,24 @@
 //! A block's place in its cluster, whose blocks either share their loads or split K.
 
 use warploom_core::{Result, ensure};
-use warploom_kernel::{Builder, Type, Value};
+use warploom_kernel::{Builder, Capability, Target, Type, Value};
 
 use crate::Plan;
 use crate::design::Design;
 use crate::plan::Loading;
 
-pub(crate) fn check_multicast(plan: &Plan) -> Result<()> {
+pub(crate) fn check_multicast(plan: &Plan, target: &Target) -> Result<()> {
     let [tall, wide] = plan.multicast;
     ensure!(
         plan.multicast == [1; 2] || plan.loader == Loading::Tma,
         Unsupported,
         "multicast needs loader=tma"
+    );
+    ensure!(
+        plan.multicast == [1; 2] || target.has(Capability::Multicast),
+        Unsupported,
+        "{} has no multicast in hardware. Use multicast=1x1.",
+        target.name
     );
     ensure!(
         tall.is_power_of_two() && wide.is_power_of_two(),

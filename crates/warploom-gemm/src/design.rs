@@ -189,7 +189,7 @@ fn check_loading_warps(plan: &Plan, target: &Target) -> Result<()> {
         "loading warps need barriers among some warps, which {} lacks. Use loaders=0.",
         target.name
     );
-    check_multicast(plan)
+    check_multicast(plan, target)
 }
 
 fn check_scheduling(plan: &Plan, target: &Target, job: &Job) -> Result<()> {

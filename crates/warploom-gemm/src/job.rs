@@ -178,7 +178,7 @@ impl Job {
             reduction: extra.reduction,
             patch: [1; 2],
         };
-        let cores = target.hardware.cores;
+        let cores = target.hardware.sm_count;
         let mut job = Self {
             batch: problem.batch.clone(),
             size: [m, sums, k],

@@ -27,10 +27,10 @@ pub(crate) fn launch(design: &Design, target: &Target, step: Option<&dyn Accumul
     for side in (0..2).filter(|&side| job.constant[side]) {
         let weights =
             [&job.factors[side]].into_iter().chain(job.up.as_ref().filter(|_| job.halves(side) == 2));
-        weights.for_each(|weight| k.promise_settled(weight.address.buffer));
+        weights.for_each(|weight| k.promise_constant(weight.address.buffer));
     }
     for coding in (0..2).filter(|&side| job.constant[side]).filter_map(|side| job.coding(side)) {
-        coding.grids().for_each(|grid| k.promise_settled(grid.address.buffer));
+        coding.grids().for_each(|grid| k.promise_constant(grid.address.buffer));
     }
     let shared = design.memory.allocate(&k, plan, &design.outlet);
     let cluster = Cluster::new(&k, design);

@@ -65,8 +65,8 @@ fn ring_barrier_count(plan: &Plan) -> u32 {
 /// The bytes that each of so many blocks on a core may have.
 pub(crate) fn shared_limit(target: &Target, blocks: u32) -> u32 {
     let hardware = &target.hardware;
-    let reserved = hardware.shared_per_core.saturating_sub(hardware.shared_per_block).min(1024);
-    (hardware.shared_per_core / blocks).saturating_sub(reserved).min(hardware.shared_per_block)
+    let reserved = hardware.shared_per_sm.saturating_sub(hardware.shared_per_block).min(1024);
+    (hardware.shared_per_sm / blocks).saturating_sub(reserved).min(hardware.shared_per_block)
 }
 
 impl Memory {
@@ -138,7 +138,7 @@ impl Warps {
             (crew * plan.crews(), geometry.sum_registers + copies * geometry.piece_registers + held);
         // A core has four register files, and deals its warps out to them.
         let share = |warps: u32| {
-            hardware.registers_per_core
+            hardware.registers_per_sm
                 / hardware.warp_size
                 / warps.saturating_mul(plan.blocks).min(1 << 20).next_multiple_of(4)
                 / 8
@@ -162,13 +162,13 @@ impl Warps {
         }
         let threads = warps.total.saturating_mul(hardware.warp_size);
         ensure!(
-            threads <= hardware.max_threads && threads * plan.blocks <= hardware.threads_per_core,
+            threads <= hardware.max_threads && threads * plan.blocks <= hardware.threads_per_sm,
             Unsupported,
             "{} blocks of {threads} threads do not fit {}, which takes {} in a block and {} on a core. Use fewer warps.",
             plan.blocks,
             target.name,
             hardware.max_threads,
-            hardware.threads_per_core
+            hardware.threads_per_sm
         );
         // One instruction's sum must also fit what the block was launched with, or it does not assemble.
         let (spare, in_one) = match &geometry.atom {

@@ -163,7 +163,7 @@ impl<'k> Scheduler<'k> {
         let bytes = |side: usize| job.size[side].saturating_mul(job.size[2] * u64::from(job.compute.bytes()));
         let axis = job.output.axis();
         let height = match axis {
-            _ if !job.is_shallow() || bytes(axis) > u64::from(k.target().hardware.cache_bytes / 4) => {
+            _ if !job.is_shallow() || bytes(axis) > u64::from(k.target().hardware.l2_bytes / 4) => {
                 (in_flight * wide / tall).isqrt().clamp(1, rows)
             }
             0 => rows,

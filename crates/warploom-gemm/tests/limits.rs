@@ -106,7 +106,7 @@ fn each_element_has_one_owner_in_subgroups_of_4_to_128() {
 fn the_default_tile_fits_in_16_or_32_kib_of_shared_memory() {
     for (kibibytes, dtype) in [(16, F32), (16, F16), (32, F32), (32, F16)] {
         let mut target = Target::named("vulkan").unwrap();
-        (target.hardware.shared_per_block, target.hardware.shared_per_core) =
+        (target.hardware.shared_per_block, target.hardware.shared_per_sm) =
             (kibibytes << 10, kibibytes << 10);
         let mut bench = Bench::new(Problem::dense(dtype, &[], [512; 3]));
         (0..2).for_each(|factor| bench.write(factor, 0, ones(512 * 512)));

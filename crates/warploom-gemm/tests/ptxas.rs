@@ -108,8 +108,10 @@ fn no_default_kernel_spills_or_draws_a_remark() {
         }
         faults
     };
+    // An older ptxas knows only some of the targets.
+    let targets = std::env::var("WARPLOOM_TEST_TARGETS").unwrap_or("sm_".into());
     let faults: String = std::thread::scope(|scope| {
-        let names = Target::names().filter(|name| name.starts_with("sm_"));
+        let names = Target::names().filter(|name| name.starts_with(&targets));
         let threads: Vec<_> = names.map(|name| scope.spawn(move || faults_of(name))).collect();
         threads.into_iter().map(|thread| thread.join().unwrap()).collect()
     });

@@ -27,7 +27,7 @@ pub struct Launch {
     /// One for each of the kernel's parameters.
     pub arguments: Vec<Argument>,
     /// The buffers that no earlier kernel of the stream is still writing, by the caller's promise.
-    pub settled: Vec<Buffer>,
+    pub constant_buffers: Vec<Buffer>,
     /// The buffer in which no byte may be stored twice, if there is one.
     pub written_once: Option<Buffer>,
 }
@@ -69,7 +69,7 @@ impl From<Buffer> for Address {
     }
 }
 
-/// A strided tensor and the box in which the copy engine (TMA) moves it. Axes are listed innermost first.
+/// A strided tensor and the box in which TMA moves it. Axes are listed innermost first.
 ///
 /// Loads read zeros outside the sizes. Stores are clipped to them, but along the first axis only to a multiple
 /// of 16 bytes. In shared memory a box is dense, in the order of its axes, and then swizzled.
@@ -125,11 +125,11 @@ impl TensorMap {
             Invalid,
             "a tensor map's strides are multiples of 16 bytes below 2^40, not {strides:?}"
         );
-        let line = box_sizes[0] * element_bytes;
+        let row = box_sizes[0] * element_bytes;
         ensure!(
-            line % 16 == 0 && (self.swizzle == Swizzle::None || line == self.swizzle.bytes()),
+            row % 16 == 0 && (self.swizzle == Swizzle::None || row == self.swizzle.bytes()),
             Invalid,
-            "a box's line has {line} bytes; it needs a multiple of 16, and the swizzle's width if it has one"
+            "a box's row has {row} bytes; it needs a multiple of 16, and the swizzle's width if it has one"
         );
         Ok(())
     }

@@ -2,7 +2,7 @@
 
 use warploom_core::DType;
 use warploom_kernel::{
-    Buffer, Builder, Descriptor, Factor, Family, Major, Role, SharedLayout, Space, Swizzle, Target, Type,
+    Buffer, Builder, Descriptor, Family, Major, MmaOperand, Role, SharedLayout, Space, Swizzle, Target, Type,
 };
 
 fn refusal(target: &str, build: impl FnOnce(&Builder)) -> String {
@@ -38,9 +38,13 @@ fn what_the_target_lacks_is_refused() {
 fn a_sum_cannot_be_read_while_its_multiply_may_be_in_flight() {
     let message = refusal("sm_90a", |k| {
         let atom = k.target().atoms.iter().find(|atom| atom.family == Family::Wgmma).unwrap();
-        let (sum, layout) = (k.fragment(atom, Role::Sum), SharedLayout::swizzled(64, 128, Swizzle::Bytes128));
-        let tile =
-            Factor::Shared(Descriptor::new(k.shared("tile", layout.bytes(), 1024), &layout, Major::Inner));
+        let (sum, layout) =
+            (k.fragment(atom, Role::Accumulator), SharedLayout::swizzled(64, 128, Swizzle::Bytes128));
+        let tile = MmaOperand::Shared(Descriptor::new(
+            k.shared("tile", layout.bytes(), 1024),
+            &layout,
+            Major::Inner,
+        ));
         k.for_range(0, k.argument(4), |_| {
             sum.accumulate(tile, tile);
             k.commit_multiplies();

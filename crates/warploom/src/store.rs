@@ -44,7 +44,7 @@ impl Store {
 
     pub(crate) fn new(cache: Result<PathBuf>, backend: &dyn Backend) -> Self {
         let (model, target) = (&backend.description().model, backend.target());
-        let device = format!("{model}, {}, {} cores", target.name, target.hardware.cores);
+        let device = format!("{model}, {}, {} cores", target.name, target.hardware.sm_count);
         Self { folder: cache.map(|cache| cache.join("tuned")), device }
     }
 

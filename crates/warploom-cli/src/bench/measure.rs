@@ -56,7 +56,7 @@ fn bound(problem: &Problem, Target { hardware, atoms, .. }: &Target) -> f64 {
     let plain = if problem.dtype == DType::F64 { hardware.f64_rate } else { hardware.f32_rate };
     let rate =
         atoms.iter().filter(|atom| atom.input == problem.dtype).map(|atom| atom.rate).fold(plain, u32::max);
-    let peak = 2e6 * f64::from(rate) * f64::from(hardware.cores) * f64::from(hardware.megahertz);
+    let peak = 2e6 * f64::from(rate) * f64::from(hardware.sm_count) * f64::from(hardware.megahertz);
     (problem.operations() / peak).max(problem.bytes() as f64 / (1e9 * f64::from(hardware.bandwidth)))
 }
 

@@ -3,7 +3,7 @@
 use warploom::{DType, Result};
 use warploom_driver::{Allocation, Backend, Loaded, Stream};
 use warploom_kernel::{
-    Atom, Buffer, Builder, Capability, Factor, Launch, Program, Role, Space, Target, Type, Value,
+    Atom, Buffer, Builder, Capability, Launch, MmaOperand, Program, Role, Space, Target, Type, Value,
 };
 
 const OUTPUT: Buffer = Buffer::Bound(0);
@@ -52,12 +52,12 @@ pub(crate) fn product(target: &Target, atom: &Atom) -> Launch {
         };
         k.pack(atom.input, &Vec::from_iter(places(role).map(number)))
     });
-    let sum = k.fragment(atom, Role::Sum);
+    let sum = k.fragment(atom, Role::Accumulator);
     sum.fill(1);
-    k.for_range(0, k.argument(1), |_| sum.accumulate(Factor::Words(&a), Factor::Words(&b)));
-    sum.accumulate(Factor::Words(&a), Factor::Words(&b));
+    k.for_range(0, k.argument(1), |_| sum.accumulate(MmaOperand::Words(&a), MmaOperand::Words(&b)));
+    sum.accumulate(MmaOperand::Words(&a), MmaOperand::Words(&b));
     sum.set(0, sum.get(0) + 0);
-    for (slot, [row, column]) in (0..).zip(places(Role::Sum)) {
+    for (slot, [row, column]) in (0..).zip(places(Role::Accumulator)) {
         let address = k.pointer(OUTPUT) + ((row * atom.shape[1] + column) * 4).to(Type::I64);
         k.store(Space::Global, DType::I32, address, sum.get(slot), true);
     }

@@ -144,7 +144,7 @@ mod recorded {
             assert!(!device.has_run_on_hardware);
         }
         // RDNA counts its compute units in pairs.
-        assert_eq!(["gfx942", "gfx1201"].map(|name| open(name).target().hardware.cores), [6, 12]);
+        assert_eq!(["gfx942", "gfx1201"].map(|name| open(name).target().hardware.sm_count), [6, 12]);
         assert!(refusal(index("gfx803")).contains("is a gfx803; Warploom needs gfx900"));
         assert!(refusal(PROCESSORS.len()).contains("HIP finds 9 devices"));
     }

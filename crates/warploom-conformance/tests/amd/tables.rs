@@ -26,11 +26,11 @@ fn place(table: &str, matrix: &str, [block, row, column]: [u32; 3]) -> (Role, [u
     match (table.starts_with("rdna3"), matrix) {
         (true, "A") => (Role::A, [row, column]),
         (true, "B") => (Role::B, [column, row]),
-        (true, _) => (Role::Sum, [row, column]),
+        (true, _) => (Role::Accumulator, [row, column]),
         // The instruction computes the transpose. Its blocks of 4, if it has several, lie along N and share A.
         (false, "A") => (Role::B, [4 * block + row, column]),
         (false, "B") => (Role::A, [column, row]),
-        (false, _) => (Role::Sum, [column, 4 * block + row]),
+        (false, _) => (Role::Accumulator, [column, 4 * block + row]),
     }
 }
 

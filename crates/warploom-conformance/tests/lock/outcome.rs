@@ -71,7 +71,7 @@ fn build(case: &Case, target: &Target) -> Result<Built> {
 }
 
 /// A line for each of a launch's arguments, and one for its promises about buffers.
-fn arguments(Launch { arguments, settled, written_once, .. }: &Launch) -> String {
+fn arguments(Launch { arguments, constant_buffers, written_once, .. }: &Launch) -> String {
     let lines: String = arguments.iter().map(|argument| format!("{argument:?}\n")).collect();
-    format!("{lines}constant: {settled:?}, written once: {written_once:?}\n")
+    format!("{lines}constant: {constant_buffers:?}, written once: {written_once:?}\n")
 }

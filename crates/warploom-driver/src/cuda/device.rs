@@ -9,7 +9,7 @@ use super::driver::{Attribute, Driver, text};
 use crate::Description;
 use crate::library::call;
 
-/// The first release with `st.async`, by which the blocks of a cluster exchange their sums.
+/// The first release with `st.async`, by which the blocks of a cluster exchange their accumulators.
 const CUDA_12_1: c_int = 12_010;
 
 #[derive(Clone, Copy)]
@@ -107,11 +107,11 @@ impl Device {
         // The driver gives the highest clock, which a card that multiplies at its power limit does not hold.
         let megahertz = (self.attribute(Attribute::ClockKilohertz) / 1000).min(hardware.megahertz);
         for (limit, reported) in [
-            (&mut hardware.cores, self.attribute(Attribute::Cores)),
-            (&mut hardware.threads_per_core, self.attribute(Attribute::ThreadsPerCore)),
+            (&mut hardware.sm_count, self.attribute(Attribute::SmCount)),
+            (&mut hardware.threads_per_sm, self.attribute(Attribute::ThreadsPerSm)),
             (&mut hardware.shared_per_block, self.attribute(Attribute::SharedPerBlock)),
-            (&mut hardware.shared_per_core, self.attribute(Attribute::SharedPerCore)),
-            (&mut hardware.cache_bytes, self.attribute(Attribute::CacheBytes)),
+            (&mut hardware.shared_per_sm, self.attribute(Attribute::SharedPerSm)),
+            (&mut hardware.l2_bytes, self.attribute(Attribute::L2Bytes)),
             (&mut hardware.bandwidth, bandwidth as u32),
             (&mut hardware.megahertz, megahertz),
         ] {

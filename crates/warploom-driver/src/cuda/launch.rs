@@ -91,7 +91,7 @@ fn encode(driver: &Driver, map: &TensorMap, base: u64) -> Result<ArgumentBytes> 
     const NO_INTERLEAVE: u32 = 0;
     const PROMOTE_TO_128_BYTES: u32 = 2;
     const FILL_WITH_ZEROS: u32 = 0;
-    // Unsigned integers of each width, which the copy engine moves as they are.
+    // Unsigned integers of each width, which TMA moves as they are.
     let element_type = match map.element_bytes {
         1 => 0,
         2 => 1,

@@ -40,7 +40,7 @@ pub(crate) fn open(index: usize) -> Result<Box<dyn Backend>> {
         )
     })?;
     let units = if target.hardware.warp_size == 32 { 2 } else { 1 };
-    target.hardware.cores = properties.multiprocessors.max(1) as u32 * units;
+    target.hardware.sm_count = properties.multiprocessors.max(1) as u32 * units;
     let comgr = Comgr::get()?;
     comgr.require(&architecture)?;
 

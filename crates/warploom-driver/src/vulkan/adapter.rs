@@ -158,7 +158,7 @@ impl Adapter {
             Device,
             "{model} has Vulkan {major}.{minor}, not 1.3; update its driver"
         );
-        // Beside graphics, an NVIDIA core has only 48 KiB of shared memory for all of its blocks.
+        // Beside graphics, an NVIDIA SM has only 48 KiB of shared memory for all of its blocks.
         let (family, queues) = (0..)
             .zip(families)
             .filter(|(_, queues)| {
@@ -239,8 +239,8 @@ impl Adapter {
         local.map(|heap| heap.size).max().unwrap_or(0)
     }
 
-    /// The cooperative matrices that a subgroup multiplies without saturating: the shape, the type of both factors,
-    /// and that of both sums.
+    /// The cooperative matrices that a subgroup multiplies without saturating: the shape, the type of A and B,
+    /// and that of the accumulators.
     pub(super) fn matrices(&self) -> Vec<([u32; 3], [vk::ComponentTypeKHR; 2])> {
         if self.features.matrices.cooperative_matrix == vk::FALSE {
             return Vec::new();

@@ -1,7 +1,7 @@
 //! A physical device as a planner sees it.
 //!
 //! Limits and matrix shapes are the driver's. Vulkan reports no speeds, so those are typical of the vendor, scaled
-//! by the number of cores where an extension gives it. They only rank plans.
+//! by the number of SMs where an extension gives it. They only rank plans.
 
 use ash::vk::{self, ComponentTypeKHR as Component, ShaderFloatControlsIndependence as Independence};
 use warploom_core::{DType, Result};
@@ -30,8 +30,8 @@ pub(super) fn describe(adapter: &Adapter) -> Result<Target> {
         warp_size,
         max_threads,
         shared_per_block,
-        threads_per_core: estimate.threads_per_core.max(max_threads),
-        shared_per_core: estimate.shared_per_core.max(shared_per_block),
+        threads_per_sm: estimate.threads_per_sm.max(max_threads),
+        shared_per_sm: estimate.shared_per_sm.max(shared_per_block),
         ..estimate
     };
     Ok(Target {
@@ -65,6 +65,7 @@ pub(super) fn spirv_features(adapter: &Adapter) -> SpirvFeatures {
     .map(|kept| kept == vk::TRUE);
     SpirvFeatures {
         aliased_shared: aliased == vk::TRUE,
+        wider_subgroups: false,
         subnormals: tied(subnormals, floats.denorm_behavior_independence),
         push_bytes: adapter.properties.limits.max_push_constants_size.min(MOST_PUSH_BYTES),
     }
@@ -84,12 +85,17 @@ fn capabilities(adapter: &Adapter) -> impl Iterator<Item = Capability> {
         & adapter.v12.shader_rounding_mode_rte_float64
         & adapter.v12.shader_signed_zero_inf_nan_preserve_float64;
     let shuffles = adapter.v11.subgroup_supported_operations.contains(vk::SubgroupFeatureFlags::SHUFFLE);
-    [(Capability::F64, doubles == vk::TRUE), (Capability::Dot4, true), (Capability::Shuffles, shuffles)]
-        .into_iter()
-        .filter_map(|(capability, has)| has.then_some(capability))
+    [
+        (Capability::F64, doubles == vk::TRUE),
+        (Capability::F16Conversions, true),
+        (Capability::Dot4, true),
+        (Capability::Shuffles, shuffles),
+    ]
+    .into_iter()
+    .filter_map(|(capability, has)| has.then_some(capability))
 }
 
-/// The largest matrix of each type. f32 factors are left out, as a driver may round them.
+/// The largest matrix of each type. f32 operands are left out, as a driver may round them.
 fn atoms(adapter: &Adapter, warp_size: u32, half_rate: u32) -> impl Iterator<Item = Atom> {
     let (matrices, features) = (adapter.matrices(), &adapter.features);
     let bfloat16 = Component::from_raw(Bfloat16Features::ENUMERANT);
@@ -108,56 +114,55 @@ fn atoms(adapter: &Adapter, warp_size: u32, half_rate: u32) -> impl Iterator<Ite
     )
 }
 
-/// The figures that no limit gives, and a core's multiply-adds of f16 matrices in one cycle.
+/// The figures that no limit gives, and an SM's multiply-adds of f16 matrices in one cycle.
 fn estimate(adapter: &Adapter, typical: Hardware) -> (Hardware, u32) {
-    let with_cores = |cores: u32, bandwidth_per_core: u32| {
-        let cores = cores.max(1);
-        Hardware { cores, bandwidth: cores * bandwidth_per_core, cache_bytes: cores * (384 << 10), ..typical }
+    let with_sms = |sm_count: u32, bandwidth_per_sm: u32| {
+        let sm_count = sm_count.max(1);
+        Hardware {
+            sm_count,
+            bandwidth: sm_count * bandwidth_per_sm,
+            l2_bytes: sm_count * (384 << 10),
+            ..typical
+        }
     };
     if let Some(nvidia) = adapter.extension(ash::nv::shader_sm_builtins::NAME) {
         let vk::PhysicalDeviceShaderSMBuiltinsPropertiesNV {
-            shader_sm_count: cores,
+            shader_sm_count: sm_count,
             shader_warps_per_sm: warps,
             ..
         } = nvidia;
-        let threads_per_core = 32 * warps;
-        // Among GPUs with matrix units, only those for data centres hold 64 warps on a core.
+        let threads_per_sm = 32 * warps;
+        // Among GPUs with matrix units, only those for data centres hold 64 warps on an SM.
         return if warps >= 64 {
-            let card = with_cores(cores, 24);
+            let card = with_sms(sm_count, 24);
             (
-                Hardware {
-                    threads_per_core,
-                    shared_per_core: 164 << 10,
-                    megahertz: 1750,
-                    f64_rate: 32,
-                    ..card
-                },
+                Hardware { threads_per_sm, shared_per_sm: 164 << 10, megahertz: 1750, f64_rate: 32, ..card },
                 1280,
             )
         } else {
-            (Hardware { threads_per_core, ..with_cores(cores, 9) }, 256)
+            (Hardware { threads_per_sm, ..with_sms(sm_count, 9) }, 256)
         };
     }
     if let Some(amd) = adapter.extension(ash::amd::shader_core_properties2::NAME) {
-        let vk::PhysicalDeviceShaderCoreProperties2AMD { active_compute_unit_count: cores, .. } = amd;
+        let vk::PhysicalDeviceShaderCoreProperties2AMD { active_compute_unit_count: sm_count, .. } = amd;
         return (
             Hardware {
-                threads_per_core: 1024,
-                shared_per_core: 64 << 10,
+                threads_per_sm: 1024,
+                shared_per_sm: 64 << 10,
                 f32_rate: 64,
-                ..with_cores(cores, 10)
+                ..with_sms(sm_count, 10)
             },
             256,
         );
     }
     let small = match adapter.properties.device_type {
-        vk::PhysicalDeviceType::DISCRETE_GPU => with_cores(32, 14),
+        vk::PhysicalDeviceType::DISCRETE_GPU => with_sms(32, 14),
         vk::PhysicalDeviceType::CPU => {
-            with_cores(std::thread::available_parallelism().map_or(1, |n| n.get() as u32), 8)
+            with_sms(std::thread::available_parallelism().map_or(1, |n| n.get() as u32), 8)
         }
-        _ => with_cores(8, 10),
+        _ => with_sms(8, 10),
     };
     let registers_per_thread =
         if adapter.properties.vendor_id == INTEL { 128 } else { typical.registers_per_thread };
-    (Hardware { threads_per_core: 1024, shared_per_core: 64 << 10, registers_per_thread, ..small }, 512)
+    (Hardware { threads_per_sm: 1024, shared_per_sm: 64 << 10, registers_per_thread, ..small }, 512)
 }

@@ -110,14 +110,7 @@ impl<'k> StripLoader<'k> {
     pub(crate) fn new(context: &Context<'k>) -> Self {
         let Context { k, design: Design { job, strips, .. }, shared, .. } = *context;
         let view = |&Parcel { operand, format, .. }: &Parcel| {
-            BoxView::new(
-                k,
-                &job.operands[operand],
-                &job.batch,
-                &format,
-                format.layout.lines,
-                Eviction::Normal,
-            )
+            BoxView::new(k, &job.operands[operand], &job.batch, &format, format.layout.rows, Eviction::Normal)
         };
         Self { strips, views: strips.parcels.iter().map(view).collect(), stages: shared.tiles[0] }
     }

@@ -85,7 +85,7 @@ impl<'k> Meeting<'k> {
             }
         }
         if in_cluster {
-            self.full.wait(0)
+            self.full.wait_for_peers(0)
         } else {
             crew_barrier(k, self.design)
         }

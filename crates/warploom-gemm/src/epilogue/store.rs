@@ -43,10 +43,10 @@ impl<'k> Sink<'k> {
         let way = match (design.plan.store, outlet.rounded) {
             (Store::Tma, Some(format)) => {
                 let view =
-                    BoxView::new(k, &job.output, &job.batch, &format, format.layout.lines, Eviction::Normal);
+                    BoxView::new(k, &job.output, &job.batch, &format, format.layout.rows, Eviction::Normal);
                 k.when(k.thread().eq(0), || view.map.prefetch());
                 let is_large =
-                    job.is_shallow() && job.footprint(&job.output) > k.target().hardware.cache_bytes.into();
+                    job.is_shallow() && job.footprint(&job.output) > k.target().hardware.l2_bytes.into();
                 Way::Boxes {
                     view,
                     format,

@@ -14,15 +14,15 @@ use crate::tile::{BoxView, Format, gcd, oriented};
 /// The lines in one box of a side's tile. The so many blocks that share the tile each load as many boxes.
 pub(crate) fn box_lines(sharers: u32, format: &Format, gating: Option<Gating>) -> Result<u32> {
     let layout = &format.layout;
-    let mut boxes = layout.lines.div_ceil(TensorMap::MAX_BOX).next_multiple_of(sharers);
+    let mut boxes = layout.rows.div_ceil(TensorMap::MAX_BOX).next_multiple_of(sharers);
     match gating {
         Some(gating) if format.axis == 0 => {
             gating.check_rows(layout.width / format.dtype.bytes(), "Use another tile.")?
         }
-        Some(gating) => boxes *= layout.lines / gating.run / gcd(boxes, layout.lines / gating.run),
+        Some(gating) => boxes *= layout.rows / gating.run / gcd(boxes, layout.rows / gating.run),
         None => {}
     }
-    let lines = layout.lines / boxes;
+    let lines = layout.rows / boxes;
     let period = if layout.swizzle == Swizzle::None { 128 } else { layout.alignment() };
     ensure!(
         layout.width.is_multiple_of(16) && layout.width / format.dtype.bytes() <= TensorMap::MAX_BOX,
@@ -31,10 +31,10 @@ pub(crate) fn box_lines(sharers: u32, format: &Format, gating: Option<Gating>) -
         layout.width
     );
     ensure!(
-        lines * boxes == layout.lines && (boxes == 1 || (lines * layout.pitch).is_multiple_of(period)),
+        lines * boxes == layout.rows && (boxes == 1 || (lines * layout.pitch).is_multiple_of(period)),
         Unsupported,
         "{} lines of {} bytes do not make {boxes} equal boxes that start on {period} bytes. Use another tile.",
-        layout.lines,
+        layout.rows,
         layout.pitch
     );
     Ok(lines)
@@ -55,7 +55,7 @@ pub(crate) fn passes_once(job: &Job, side: usize, readers: u64, target: &Target)
         && job.ends.is_none()
         && factor.line_alignment() >= 128
         && job.batch_of(factor) == job.batch
-        && job.footprint(factor) > f64::from(target.hardware.cache_bytes / 8)
+        && job.footprint(factor) > f64::from(target.hardware.l2_bytes / 8)
 }
 
 pub(crate) struct TensorLoader<'k> {
@@ -84,10 +84,10 @@ impl<'k> TensorLoader<'k> {
         let Context { k, design, shared, cluster, .. } = *context;
         let (Design { job, plan, .. }, format) = (design, design.formats[side]);
         let gating = design.gating.filter(|gating| gating.side == side);
-        let (share, lines) = (format.layout.lines / plan.multicast[1 - side], design.box_lines[side]);
+        let (share, lines) = (format.layout.rows / plan.multicast[1 - side], design.box_lines[side]);
         // A block that shares with nobody has the most boxes.
         let alone = box_lines(1, &format, gating).ok().filter(|_| design.takes_any_multicast());
-        let count = alone.map_or(share / lines, |lines| format.layout.lines / lines);
+        let count = alone.map_or(share / lines, |lines| format.layout.rows / lines);
         let (share, step) = (cluster.number(share), cluster.number(lines));
         let nth = |index: u32| {
             let is_own = if index == 0 { k.constant(Type::Bool, true) } else { (step * index).lt(share) };

@@ -97,7 +97,7 @@ impl Costs {
         let machine = Machine {
             hertz,
             bandwidth: f64::from(hardware.bandwidth) * 1e9 / hertz,
-            cores: hardware.cores,
+            cores: hardware.sm_count,
             overlaps_launches: target.has(Capability::DependentLaunch),
         };
         let is_askew = written_alignment(design) < 32 && plan.store != Store::Shifted;

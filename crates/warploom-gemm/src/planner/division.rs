@@ -61,7 +61,7 @@ impl Search<'_> {
         let most = room.min(size[2] / u64::from(2 * plan.tile[2]));
         let may_split = self.fixed.split.is_none()
             && !(plan.pingpong || self.custom || self.job.batch_invariant || self.job.ends.is_some())
-            && (!plan.persistent || self.job.cores < self.target.hardware.cores);
+            && (!plan.persistent || self.job.cores < self.target.hardware.sm_count);
         let is_worthwhile =
             |&split: &u32| split != own.split && may_split && (most / 3 + 1..=most).contains(&split.into());
         let is_allowed = |reduce| self.fixed.reduce.is_none_or(|fixed| fixed == reduce);

@@ -33,7 +33,7 @@ pub fn explain(problem: &Problem, target: &Target, fixed: &PartialPlan) -> Resul
         (plans(problem, target, fixed)?, Job::new(problem, target)?, &target.hardware);
     let design = Design::new(&job, target, &candidates[0].plan, false).map_err(|refusal| refusal.error)?;
     let terms = job.batch_count() as f64 * job.size.iter().map(|&size| size as f64).product::<f64>();
-    let peak = rate(&design, target) * f64::from(hardware.cores) * f64::from(hardware.megahertz) * 1e6;
+    let peak = rate(&design, target) * f64::from(hardware.sm_count) * f64::from(hardware.megahertz) * 1e6;
     let tensors = job.factors.iter().chain(&job.operands).chain([&job.output]);
     let bytes: f64 = tensors.map(|tensor| job.footprint(tensor)).sum();
     Ok(Explanation {

@@ -86,7 +86,7 @@ impl Feed {
             length: (width / factor.dtype.bytes()).max(1).into(),
             width: f64::from(width).max(SHORT_LINE),
             issue: issue * (LINE + LINE_BYTES * f64::from(width) / 128.0)
-                + BOX / f64::from(layout.lines.max(1)),
+                + BOX / f64::from(layout.rows.max(1)),
             arrival: arrival * bytes / CORE_FEED,
             load,
             apart,

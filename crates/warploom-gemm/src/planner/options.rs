@@ -205,7 +205,7 @@ impl Search<'_> {
         let copies = self.has(Capability::AsyncCopies).then_some(Loading::Async);
         // The copy engine turns nothing, and warps would read bytes that lie across K one at a time.
         let is_readable = self.staged_type(plan).bytes() > 1 || self.is_along_k();
-        let boxes = (self.has(Capability::TensorCopies) && is_readable).then_some(Loading::Tma);
+        let boxes = (self.has(Capability::Tma) && is_readable).then_some(Loading::Tma);
         match plan.atom {
             AtomKind::Matrix(Family::Wgmma) if self.job.size[2] > 0 => vec![Loading::Tma],
             AtomKind::Fma => [Loading::Sync].into_iter().chain(copies).collect(),
@@ -314,7 +314,7 @@ impl Search<'_> {
     fn persistence(&self, plan: &Plan) -> Vec<bool> {
         let cores = u64::from(self.job.cores);
         let [fewest, most] = self.tiles(plan).map(|tiles| tiles.saturating_mul(plan.split.into()));
-        let is_limited = self.job.cores < self.target.hardware.cores;
+        let is_limited = self.job.cores < self.target.hardware.sm_count;
         match () {
             () if plan.pingpong || self.job.ends.is_some() => vec![true],
             () if plan.cluster_split() > 1 || !is_limited && plan.loader != Loading::Tma => vec![false],

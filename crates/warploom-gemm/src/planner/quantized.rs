@@ -19,7 +19,7 @@ const STAGE_PAUSE: f64 = 163.0;
 impl Search<'_> {
     /// Whether the warps could decode the weight into their fragments, were it the kernel's A.
     pub(super) fn may_decode_fragments(&self) -> bool {
-        let is_able = [Capability::TensorCopies, Capability::PairArithmetic].map(|it| self.target.has(it));
+        let is_able = [Capability::Tma, Capability::PairArithmetic].map(|it| self.target.has(it));
         self.job.quantized.coding.is_some() && is_able == [true; 2] && !self.job.batch_invariant
     }
 

@@ -237,7 +237,7 @@ pub(super) fn blocks(search: &Search<'_>, plan: &Plan) -> Vec<u32> {
         Loading::Tma => tiles,
         _ => tiles.max(4),
     };
-    let most = (hardware.registers_per_core / registers).min(work.min(8) as u32).max(1);
+    let most = (hardware.registers_per_sm / registers).min(work.min(8) as u32).max(1);
     let mut counts = vec![1, most.min(2), most.div_ceil(2).max(most.min(2)), most];
     counts.dedup();
     counts

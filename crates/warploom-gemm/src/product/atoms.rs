@@ -4,7 +4,7 @@ use std::ops::Range;
 
 use warploom_core::{DType, Result, ensure};
 use warploom_kernel::{
-    Atom, Builder, Capability, Descriptor, Digit, Factor, Family, Fragment, Layout, Role, Space, Target,
+    Atom, Builder, Capability, Descriptor, Digit, Family, Fragment, Layout, MmaOperand, Role, Space, Target,
     Value,
 };
 
@@ -71,7 +71,7 @@ pub(super) fn geometry(
     let per_piece = [0, 1].map(|side| {
         1 + u32::from(factor_words[side] * plan.kstep / k == 2 && repeats[side].is_multiple_of(2))
     });
-    let layout = atom.layout(Role::Sum).map(|layout| first_warp(layout, warp_size));
+    let layout = atom.layout(Role::Accumulator).map(|layout| first_warp(layout, warp_size));
     let grain = layout.as_ref().map_or(n, |layout| grain(layout, n));
     let layout = layout.map(|layout| {
         Layout::new(layout.threads, layout.slots.into_iter().filter(|digit| digit.step[1] < grain))
@@ -84,7 +84,7 @@ pub(super) fn geometry(
         piece_rows: [per_piece[0] * m, per_piece[1] * n],
         depth,
         bands: Bands { count: repeats[0], rows: m / group, step: m, grain, layout },
-        sum_registers: span[0] * span[1] / atom.threads * atom.dtype(Role::Sum).bytes() / 4,
+        sum_registers: span[0] * span[1] / atom.threads * atom.dtype(Role::Accumulator).bytes() / 4,
         piece_registers: (repeats[0] * factor_words[0] + repeats[1] * factor_words[1]) * plan.kstep / k,
     })
 }
@@ -145,9 +145,9 @@ impl<'k> AtomProduct<'k> {
             Descriptor::new(tiles[side], &design.formats[side].layout, design.formats[side].major())
         };
         // Atoms whose sums are promoted as each completes take turns with one set of registers.
-        let shared =
-            (atom.completes_later() && design.job.promotes(atom.input)).then(|| k.fragment(atom, Role::Sum));
-        let sum = |_| shared.unwrap_or_else(|| k.fragment(atom, Role::Sum));
+        let shared = (atom.completes_later() && design.job.promotes(atom.input))
+            .then(|| k.fragment(atom, Role::Accumulator));
+        let sum = |_| shared.unwrap_or_else(|| k.fragment(atom, Role::Accumulator));
         let row = |_| (0..span[1] / atom.shape[1]).map(sum).collect();
         let leading = [0, 1].map(|side| {
             let count = span[side] / atom.shape[side] * design.plan.kstep / atom.shape[2];
@@ -174,15 +174,17 @@ impl<'k> AtomProduct<'k> {
     }
 
     /// Each atom's index along a side, with its factors along the inner step's K.
-    fn factors<'a>(&self, side: usize, pieces: Pieces<'a, 'k>) -> Vec<(usize, Vec<Factor<'a, 'k>>)> {
+    fn factors<'a>(&self, side: usize, pieces: Pieces<'a, 'k>) -> Vec<(usize, Vec<MmaOperand<'a, 'k>>)> {
         let [rows, terms] = self.repeats(side).map(|count| count as usize);
         let of_piece = |piece: &'a Piece<'k>| -> Vec<_> {
             match piece {
                 Piece::Values(words) => {
-                    words.chunks(words.len() / (rows * terms)).map(Factor::Words).collect()
+                    words.chunks(words.len() / (rows * terms)).map(MmaOperand::Words).collect()
                 }
-                Piece::Fragments(fragments) => fragments.iter().copied().map(Factor::Fragment).collect(),
-                Piece::Descriptors(descriptors) => descriptors.iter().copied().map(Factor::Shared).collect(),
+                Piece::Fragments(fragments) => fragments.iter().copied().map(MmaOperand::Fragment).collect(),
+                Piece::Descriptors(descriptors) => {
+                    descriptors.iter().copied().map(MmaOperand::Shared).collect()
+                }
             }
         };
         let all: Vec<_> = pieces.pieces.iter().flat_map(of_piece).collect();

@@ -136,7 +136,7 @@ impl<'k> GridLoader<'k> {
         let Context { k, design, shared, .. } = *context;
         let (coding, tiles) = design.job.coding(side).zip(design.grid_tiles.as_ref())?;
         let view = |(grid, format): (_, &Format)| {
-            BoxView::new(k, grid, &design.job.batch, format, format.layout.lines, Eviction::Normal)
+            BoxView::new(k, grid, &design.job.batch, format, format.layout.rows, Eviction::Normal)
         };
         Some(Self {
             tiles,

@@ -125,7 +125,7 @@ impl<'k> ScaleLoader<'k> {
                     &tile.mapped(tensor),
                     &job.batch,
                     &tile.format,
-                    tile.format.layout.lines,
+                    tile.format.layout.rows,
                     Eviction::Normal,
                 );
                 boxes.push((side, tile, weight, view));

@@ -8,7 +8,7 @@ use crate::job::Tensor;
 
 /// Refuses a tensor that no tensor map describes.
 pub(crate) fn check_mappable(name: &str, tensor: &Tensor, target: &Target, way_out: &str) -> Result<()> {
-    ensure!(target.has(Capability::TensorCopies), Unsupported, "{} has no TMA. {way_out}", target.name);
+    ensure!(target.has(Capability::Tma), Unsupported, "{} has no TMA. {way_out}", target.name);
     ensure!(!tensor.size.contains(&0), Unsupported, "{name} is empty, which TMA cannot describe. {way_out}");
     let (across, limit) =
         (1 - tensor.axis(), (TensorMap::STRIDE_LIMIT / u64::from(tensor.dtype.bytes())) as i64);

@@ -289,8 +289,8 @@ mod tests {
     #[test]
     fn swizzled_addresses_that_differ_by_whole_periods_share_their_base() {
         let (k, layout) = (builder(), SharedLayout::swizzled(64, 256, Swizzle::Bytes128));
-        let split = |line: u32, byte: u32| {
-            let offset = layout.offset(k.lane() % 16 + line, k.lane() / 16 * 16 + byte);
+        let split = |row: u32, byte: u32| {
+            let offset = layout.offset(k.lane() % 16 + row, k.lane() / 16 * 16 + byte);
             k.state.borrow().split(offset.id)
         };
         assert_eq!(split(16, 32 + 128), (split(0, 32).0, 16 * 128 + 64 * 128));

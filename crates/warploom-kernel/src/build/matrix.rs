@@ -1,7 +1,7 @@
 //! Fragments, and the one multiply that takes any atom.
 
 use super::{Builder, Operand, Value};
-use crate::ir::{Access, FactorSource, FragmentAccess, FragmentId, FragmentType, Op, ValueId};
+use crate::ir::{Access, FragmentAccess, FragmentId, FragmentType, Op, OperandSource, ValueId};
 use crate::{Atom, Major, Role, SharedLayout, Space, Swizzle, Type};
 
 /// An atom's operand, in fixed registers that are updated in place.
@@ -16,14 +16,14 @@ pub struct Fragment<'k> {
 pub struct Descriptor<'k> {
     /// The address, and the distance between panels, each in units of 16 bytes.
     low: Value<'k>,
-    /// The distance between groups of 8 lines, and the swizzle.
+    /// The distance between groups of 8 rows, and the swizzle.
     high: u32,
     major: Major,
 }
 
 /// A or B of one multiply.
 #[derive(Clone, Copy)]
-pub enum Factor<'a, 'k> {
+pub enum MmaOperand<'a, 'k> {
     /// This thread's slots of the atom's layout, packed in words.
     Words(&'a [Value<'k>]),
     /// A tile in shared memory.
@@ -33,7 +33,7 @@ pub enum Factor<'a, 'k> {
 }
 
 impl<'k> Descriptor<'k> {
-    /// Describes a swizzled tile whose lines run along the `major` axis.
+    /// Describes a swizzled tile whose rows run along the `major` axis.
     #[track_caller]
     pub fn new(address: Value<'k>, layout: &SharedLayout, major: Major) -> Self {
         let mode: u32 = match layout.swizzle {
@@ -43,7 +43,7 @@ impl<'k> Descriptor<'k> {
             Swizzle::Bytes32 => 3,
         };
         address.builder.require(mode != 0, "a descriptor needs a swizzled tile");
-        // One multiply's K never leaves a panel of K-major lines, so there the field is not read.
+        // One multiply's K never leaves a panel of K-major rows, so there the field is not read.
         let leading = if major == Major::Inner { 1 } else { layout.panel_bytes() / 16 };
         Self {
             low: (address & 0x3FFFF) / 16 + (leading << 16),
@@ -60,13 +60,13 @@ impl<'k> Descriptor<'k> {
 }
 
 impl Builder {
-    /// A fragment whose elements are not yet set. Factors are fragments only if the atom is opaque.
+    /// A fragment whose elements are not yet set. Operands are fragments only if the atom is opaque.
     #[doc(hidden)]
     #[track_caller]
     pub fn fragment(&self, atom: &Atom, role: Role) -> Fragment<'_> {
         self.require(
-            role == Role::Sum || atom.is_opaque(),
-            format_args!("{atom} takes no factor as a fragment"),
+            role == Role::Accumulator || atom.is_opaque(),
+            format_args!("{atom} takes no operand as a fragment"),
         );
         let fragments = &mut self.state.borrow_mut().kernel.fragments;
         fragments.push(FragmentType { atom: atom.clone(), role });
@@ -111,7 +111,7 @@ impl<'k> Fragment<'k> {
         self.builder.effect(Op::Fill(self.id, self.builder.typed(self.element_type(), value).id));
     }
 
-    /// One of this thread's slots of a sum whose layout is known.
+    /// One of this thread's slots of an accumulator whose layout is known.
     #[track_caller]
     pub fn get(self, slot: u32) -> Value<'k> {
         self.builder.produce(Op::GetSlot(self.id, self.slot(slot)), self.element_type(), 1)[0]
@@ -132,7 +132,7 @@ impl<'k> Fragment<'k> {
         slot
     }
 
-    /// Reads an opaque fragment from lines that lie `pitch` bytes apart.
+    /// Reads an opaque fragment from rows that lie `pitch` bytes apart.
     #[track_caller]
     pub fn load(self, space: Space, address: Value<'k>, pitch: impl Operand<'k>, major: Major) {
         self.builder.effect(Op::LoadFragment(self.access(space, address, pitch, major)));
@@ -162,15 +162,18 @@ impl<'k> Fragment<'k> {
 
     /// `self += a * b`.
     #[track_caller]
-    pub fn accumulate(self, a: Factor<'_, 'k>, b: Factor<'_, 'k>) {
+    pub fn accumulate(self, a: MmaOperand<'_, 'k>, b: MmaOperand<'_, 'k>) {
         self.multiply(a, b, None);
     }
 
     /// `self = a * b`, plus what it held where the uniform `keep` holds. Only for atoms that complete later.
     #[track_caller]
-    pub fn accumulate_if(self, keep: impl Operand<'k>, a: Factor<'_, 'k>, b: Factor<'_, 'k>) {
+    pub fn accumulate_if(self, keep: impl Operand<'k>, a: MmaOperand<'_, 'k>, b: MmaOperand<'_, 'k>) {
         let k = self.builder;
-        k.require(self.inspect(|atom, _| atom.completes_later()), "this atom cannot drop its sum; fill it");
+        k.require(
+            self.inspect(|atom, _| atom.completes_later()),
+            "this atom cannot drop its accumulator; fill it",
+        );
         let keep = k.typed(Type::Bool, keep);
         self.multiply(a, b, (keep.as_constant() != Some(1)).then_some(keep.id));
     }
@@ -181,31 +184,31 @@ impl<'k> Fragment<'k> {
     }
 
     #[track_caller]
-    fn multiply(self, a: Factor<'_, 'k>, b: Factor<'_, 'k>, keep: Option<ValueId>) {
-        self.builder.require(self.pairs_with(self, Role::Sum), "only a sum takes a product");
+    fn multiply(self, a: MmaOperand<'_, 'k>, b: MmaOperand<'_, 'k>, keep: Option<ValueId>) {
+        self.builder.require(self.pairs_with(self, Role::Accumulator), "only an accumulator takes a product");
         let (a, b) = (self.source(a, Role::A), self.source(b, Role::B));
-        self.builder.effect(Op::Multiply { sum: self.id, a, b, keep });
+        self.builder.effect(Op::Multiply { accumulator: self.id, a, b, keep });
     }
 
     #[track_caller]
-    fn source(self, factor: Factor<'_, 'k>, role: Role) -> FactorSource {
+    fn source(self, operand: MmaOperand<'_, 'k>, role: Role) -> OperandSource {
         let k = self.builder;
-        let (fits, source) = match factor {
-            Factor::Words(words) => {
+        let (fits, source) = match operand {
+            MmaOperand::Words(words) => {
                 let bytes =
                     self.inspect(|atom, _| Some(atom.layout(role)?.slot_count() * atom.input.bytes()));
-                (bytes == Some(4 * words.len() as u32), FactorSource::Words(k.words(words)))
+                (bytes == Some(4 * words.len() as u32), OperandSource::Words(k.words(words)))
             }
-            Factor::Shared(Descriptor { low, high, major }) => {
+            MmaOperand::Shared(Descriptor { low, high, major }) => {
                 // The hardware transposes only 16-bit elements.
                 let reads = |atom: &Atom| {
                     atom.completes_later() && (major == Major::Inner || atom.input.bytes() == 2)
                 };
                 let descriptor = k.typed(Type::U64, low.join(high, Type::U64)).id;
-                (self.inspect(|atom, _| reads(atom)), FactorSource::Shared { descriptor, major })
+                (self.inspect(|atom, _| reads(atom)), OperandSource::Shared { descriptor, major })
             }
-            Factor::Fragment(fragment) => {
-                (self.pairs_with(fragment, role), FactorSource::Fragment(fragment.id))
+            MmaOperand::Fragment(fragment) => {
+                (self.pairs_with(fragment, role), OperandSource::Fragment(fragment.id))
             }
         };
         if !fits {

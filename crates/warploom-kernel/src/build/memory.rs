@@ -117,7 +117,7 @@ impl Builder {
         self.effect(Op::BufferStore { base, size, offset, bytes, words: self.filling(bytes, words) });
     }
 
-    /// `ldmatrix`: a word of each of 1, 2 or 4 matrices of 8 lines, whose addresses the lanes give in turn.
+    /// `ldmatrix`: a word of each of 1, 2 or 4 matrices of 8 rows, whose addresses the lanes give in turn.
     #[doc(hidden)]
     #[track_caller]
     pub fn load_matrices<'k>(&'k self, address: Value<'k>, count: u32, transposed: bool) -> Vec<Value<'k>> {
@@ -251,7 +251,7 @@ impl<'k> TensorMapHandle<'k> {
         self.builder.effect(Op::PrefetchTensorMap(self.parameter));
     }
 
-    /// A hint to bring the box at those coordinates into the cache.
+    /// A hint to bring the box at those coordinates into L2.
     #[track_caller]
     pub fn prefetch_box(self, coordinates: &[Value<'k>]) {
         let (map, coordinates) = (self.parameter, self.coordinates(coordinates));

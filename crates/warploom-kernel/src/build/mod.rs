@@ -23,7 +23,7 @@ use warploom_core::{Error, Result, ensure, error};
 
 pub use control::Variable;
 pub use math::Precision;
-pub use matrix::{Descriptor, Factor, Fragment};
+pub use matrix::{Descriptor, Fragment, MmaOperand};
 pub use memory::TensorMapHandle;
 pub use sync::Barrier;
 pub use value::{Operand, Value};
@@ -44,7 +44,7 @@ struct State {
     kernel: Kernel,
     cluster: u32,
     arguments: Vec<Argument>,
-    settled: Vec<Buffer>,
+    constant_buffers: Vec<Buffer>,
     /// The blocks that are being built, outermost first.
     open: Vec<Block>,
     /// What folding knows of each value.
@@ -90,7 +90,7 @@ impl Builder {
             at: Location::caller(),
             threads,
             warp_size: target.hardware.warp_size,
-            blocks_per_core: 1,
+            blocks_per_sm: 1,
             parameters: Vec::new(),
             shared: Vec::new(),
             values: Vec::new(),
@@ -103,7 +103,7 @@ impl Builder {
             kernel,
             cluster: 1,
             arguments: Vec::new(),
-            settled: Vec::new(),
+            constant_buffers: Vec::new(),
             open: vec![Block::default()],
             facts: Vec::new(),
             constants: HashMap::new(),
@@ -129,15 +129,15 @@ impl Builder {
         self.state.borrow_mut().cluster = blocks;
     }
 
-    /// Asks the target's compiler to leave registers for so many blocks on a core.
+    /// Asks the target's compiler to leave registers for so many blocks on an SM.
     pub fn set_blocks_per_core(&self, blocks: u32) {
-        self.state.borrow_mut().kernel.blocks_per_core = blocks.max(1);
+        self.state.borrow_mut().kernel.blocks_per_sm = blocks.max(1);
     }
 
     /// Drops dead code, verifies the kernel, and gives its launch on so many blocks.
     #[doc(hidden)]
     pub fn finish(self, blocks: u32) -> Result<Launch> {
-        let State { mut kernel, cluster, arguments, settled, mut open, mistake, .. } =
+        let State { mut kernel, cluster, arguments, constant_buffers, mut open, mistake, .. } =
             self.state.into_inner();
         mistake.map_or(Ok(()), Err)?;
         kernel.body = open.remove(0);
@@ -156,38 +156,45 @@ impl Builder {
             Unsupported,
             "{at}: a grid has 1 to {most} blocks in whole clusters of {cluster}, not {blocks}"
         );
-        Ok(Launch { kernel: Arc::new(kernel), blocks, cluster, arguments, settled, written_once: None })
+        Ok(Launch {
+            kernel: Arc::new(kernel),
+            blocks,
+            cluster,
+            arguments,
+            constant_buffers,
+            written_once: None,
+        })
     }
 
     /// A parameter that this launch binds to a `u32`. Unlike a constant, it is no part of the kernel.
     #[track_caller]
     pub fn argument(&self, number: u32) -> Value<'_> {
-        self.parameter(Type::U32, Argument::Bits(number.into()))
+        self.number_parameter(Type::U32, number.into())
     }
 
     /// The same for an `i64`.
     #[track_caller]
     pub fn wide_argument(&self, number: i64) -> Value<'_> {
-        self.parameter(Type::I64, Argument::Bits(number as u64))
+        self.number_parameter(Type::I64, number as u64)
     }
 
     /// A parameter that is bound to the caller's scalar of that index at each run.
     #[track_caller]
     pub fn scalar(&self, index: usize, ty: Type) -> Value<'_> {
         self.require(ty != Type::Bool, "a scalar must be a number");
-        self.parameter(ty, Argument::Scalar(index))
+        self.shared_parameter(ty, Argument::Scalar(index))
     }
 
     /// The global address of the launch's tensor of that index, as an `i64`.
     #[track_caller]
     pub fn tensor(&self, index: usize) -> Value<'_> {
-        self.pointer(Buffer::Bound(index))
+        self.shared_parameter(Type::I64, Argument::Address(Buffer::Bound(index).into()))
     }
 
     /// Promises that no earlier kernel is still writing a buffer, which may so be read before waiting for them.
     #[doc(hidden)]
-    pub fn promise_settled(&self, buffer: Buffer) {
-        self.state.borrow_mut().settled.push(buffer);
+    pub fn promise_constant(&self, buffer: Buffer) {
+        self.state.borrow_mut().constant_buffers.push(buffer);
     }
 
     /// A parameter that is bound to a global address at each run.
@@ -201,6 +208,35 @@ impl Builder {
     fn parameter(&self, ty: Type, argument: Argument) -> Value<'_> {
         let index = self.declare(Parameter::Value(ty), argument);
         self.pure(ty, Expr::Parameter(index))
+    }
+
+    /// The parameter that is bound to `argument` already, or else a new one.
+    #[track_caller]
+    fn shared_parameter(&self, ty: Type, argument: Argument) -> Value<'_> {
+        let earlier = {
+            let State { kernel, arguments, .. } = &*self.state.borrow();
+            kernel
+                .parameters
+                .iter()
+                .zip(arguments)
+                .position(|bound| bound == (&Parameter::Value(ty), &argument))
+        };
+        match earlier {
+            Some(index) => self.pure(ty, Expr::Parameter(index)),
+            None => self.parameter(ty, argument),
+        }
+    }
+
+    /// Numbers that happen to be equal keep their own parameters while there is room, so that the kernel stays the
+    /// same for other numbers.
+    #[track_caller]
+    fn number_parameter(&self, ty: Type, bits: u64) -> Value<'_> {
+        const ROOMY: usize = 256;
+        if self.state.borrow().arguments.len() < ROOMY {
+            self.parameter(ty, Argument::Bits(bits))
+        } else {
+            self.shared_parameter(ty, Argument::Bits(bits))
+        }
     }
 
     fn declare(&self, parameter: Parameter, argument: Argument) -> usize {
@@ -218,9 +254,9 @@ impl Builder {
                 && op.blocks().flat_map(|block| &block.instructions).all(only_computes)
         }
         let outline = || {
-            let State { kernel, cluster, settled, open, .. } = &*self.state.borrow();
-            let declared = [kernel.parameters.len(), kernel.shared.len(), settled.len()];
-            ((declared, *cluster, kernel.blocks_per_core), open[open.len() - 1].instructions.len())
+            let State { kernel, cluster, constant_buffers, open, .. } = &*self.state.borrow();
+            let declared = [kernel.parameters.len(), kernel.shared.len(), constant_buffers.len()];
+            ((declared, *cluster, kernel.blocks_per_sm), open[open.len() - 1].instructions.len())
         };
         let ((before, start), value) = (outline(), body());
         let is_pure = self

@@ -20,7 +20,10 @@ impl Builder {
         let element = |index: u32| {
             let (at, shift) = ((index * bytes / 4) as usize, index * bytes % 4 * 8);
             let word = words[at];
-            let half = |word: Value<'k>, half| self.pure(ty, Expr::Widen(word.id, half));
+            let half = |word: Value<'k>, half: u32| match self.target.has(Capability::F16Conversions) {
+                true => self.pure(ty, Expr::Widen(word.id, half)),
+                false => from_f16(word >> (16 * half)),
+            };
             match dtype {
                 DType::F64 | DType::I64 => word.join(words[at + 1], ty),
                 DType::F16 => half(word, shift / 16),
@@ -51,10 +54,13 @@ impl Builder {
         }
         let word = |numbers: &[Value<'k>]| {
             let single = |index: usize| numbers.get(index).map_or(zero, |&number| to_odd_f32(number));
-            if dtype == DType::F16 || dtype == DType::BF16 && self.target.has(Capability::NarrowBf16) {
+            let instruction =
+                if dtype == DType::F16 { Capability::F16Conversions } else { Capability::NarrowBf16 };
+            if dtype.bytes() == 2 && self.target.has(instruction) {
                 return self.pure(Type::U32, Expr::Narrow(dtype, single(0).id, single(1).id));
             }
             let element = |index: usize| match dtype {
+                DType::F16 => to_f16(single(index)),
                 DType::BF16 => to_bf16(single(index)),
                 DType::E4M3 => to_fp8(single(index), 3, 7, 448.0),
                 DType::E5M2 => to_fp8(single(index), 2, 15, 57344.0),
@@ -115,17 +121,36 @@ fn to_odd_f32(number: Value<'_>) -> Value<'_> {
     }
 }
 
+/// The f32 that equals the f16 in the low half of `word`.
+fn from_f16(word: Value<'_>) -> Value<'_> {
+    let (sign, magnitude) = ((word & 0x8000) << 16, word & 0x7FFF);
+    let subnormal = (magnitude.to(Type::F32) * 2_f64.powi(-24)).bitcast(Type::U32);
+    let normal = (magnitude << 13) + ((127 - 15) << 23);
+    let finite = magnitude.lt(0x400).select(subnormal, normal);
+    (magnitude.lt(0x7C00).select(finite, normal | 0x7F80_0000) | sign).bitcast(Type::F32)
+}
+
+fn to_f16(number: Value<'_>) -> Value<'_> {
+    // The code after the largest finite one is infinity's.
+    let code = small_float_code(number.abs().min(65536.0), 10, 15);
+    number.eq(number).select(code | ((number.bitcast(Type::U32) >> 16) & 0x8000), 0x7FFF)
+}
+
 fn to_bf16(number: Value<'_>) -> Value<'_> {
     number.eq(number).select(round_off(number.bitcast(Type::U32), 16), 0x7FFF)
 }
 
 fn to_fp8(number: Value<'_>, fraction_bits: u32, bias: u32, largest: f64) -> Value<'_> {
-    let magnitude = number.abs().min(largest);
+    let code = small_float_code(number.abs().min(largest), fraction_bits, bias);
+    number.eq(number).select(code | ((number.bitcast(Type::U32) >> 24) & 0x80), 0x7F)
+}
+
+/// The bits of the nearest number to an f32 `magnitude` in a format with `fraction_bits` and an exponent's `bias`.
+fn small_float_code(magnitude: Value<'_>, fraction_bits: u32, bias: u32) -> Value<'_> {
     let normal =
         round_off(magnitude.bitcast(Type::U32), 23 - fraction_bits) - ((127 - bias) << fraction_bits);
     let subnormal = (magnitude * f64::from(1 << (bias - 1 + fraction_bits))).to(Type::U32);
-    let code = magnitude.lt(f64::from(1 << (bias - 1)).recip()).select(subnormal, normal);
-    number.eq(number).select(code | ((number.bitcast(Type::U32) >> 24) & 0x80), 0x7F)
+    magnitude.lt(f64::from(1 << (bias - 1)).recip()).select(subnormal, normal)
 }
 
 /// Drops a word's low bits, rounding to nearest even.
@@ -163,6 +188,27 @@ mod tests {
             for (got, stored) in k.unpack(dtype, &[word], 4 / dtype.bytes()).into_iter().zip(elements) {
                 let got = eval::to_float(Type::F64, got.to(Type::F64).as_constant().unwrap());
                 assert!(same(got, element::read_f64(dtype, stored)), "{dtype} {stored:?}");
+            }
+        }
+    }
+
+    #[test]
+    fn without_the_instructions_every_f16_and_every_tie_converts_as_on_the_host() {
+        let mut target = Target::named("vulkan").unwrap();
+        target.capabilities.remove(&Capability::F16Conversions);
+        let k = Builder::new("test", &target, 32);
+        for bits in 0..=u16::MAX {
+            let want = half::f16::from_bits(bits).to_f32();
+            let word = k.constant(Type::U32, u32::from(bits) << 16 | 0x5A5A);
+            let got = k.unpack(DType::F16, &[word], 2)[1].as_constant().unwrap() as u32;
+            assert!(got == want.to_bits() || want.is_nan() && f32::from_bits(got).is_nan(), "{bits:#x}");
+
+            let next = half::f16::from_bits(bits.wrapping_add(1)).to_f32().clamp(-65536.0, 65536.0);
+            let tie = want.midpoint(next);
+            for number in [want, tie.next_down(), tie, tie.next_up()] {
+                let word = k.pack(DType::F16, &[k.constant(Type::F32, f64::from(number))])[0];
+                let (got, want) = (word.as_constant().unwrap(), half::f16::from_f32(number));
+                assert_eq!(got, if want.is_nan() { 0x7FFF } else { want.to_bits().into() }, "{number:e}");
             }
         }
     }

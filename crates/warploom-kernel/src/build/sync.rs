@@ -6,7 +6,7 @@ use super::{Builder, Operand, Value};
 use crate::Type;
 use crate::ir::Op;
 
-/// A transaction barrier: 8 aligned bytes of shared memory that count arrivals and bytes, phase after phase.
+/// An mbarrier: 8 aligned bytes of shared memory that count arrivals and bytes, phase after phase.
 #[derive(Clone, Copy)]
 pub struct Barrier<'k> {
     pub(super) address: Value<'k>,
@@ -70,8 +70,20 @@ impl<'k> Barrier<'k> {
     /// Waits for the end of the phase of that parity. On a fresh barrier, parity 1 passes at once.
     #[track_caller]
     pub fn wait(self, parity: impl Operand<'k>) {
+        self.acquire(parity, false);
+    }
+
+    /// Like [`Self::wait`], for a phase that counts the bytes of other blocks' [`Builder::store_async`].
+    #[doc(hidden)]
+    #[track_caller]
+    pub fn wait_for_peers(self, parity: impl Operand<'k>) {
+        self.acquire(parity, true);
+    }
+
+    #[track_caller]
+    fn acquire(self, parity: impl Operand<'k>, cluster_scope: bool) {
         let k = self.local();
-        k.effect(Op::WaitBarrier { barrier: k.word(self.address), parity: k.word(parity) });
+        k.effect(Op::WaitBarrier { barrier: k.word(self.address), parity: k.word(parity), cluster_scope });
     }
 
     #[track_caller]

@@ -14,7 +14,12 @@ use crate::{Capability, Isa, Kernel, Target};
 pub fn emit(kernel: &Kernel, target: &Target) -> Result<Vec<u8>> {
     match target.isa {
         Isa::Ptx { sm } => ptx::emit(kernel, sm).map(String::into_bytes),
-        Isa::Spirv(features) => spirv::emit(kernel, &features, target.has(Capability::F64)),
+        Isa::Spirv(features) => spirv::emit(kernel, &features, float_widths(target)),
         Isa::AmdGpu { gfx } => amdgpu::emit(kernel, target, gfx).map(String::into_bytes),
     }
+}
+
+/// Whether a target has f16, f32 and f64.
+fn float_widths(target: &Target) -> [bool; 3] {
+    [target.has(Capability::F16Conversions), true, target.has(Capability::F64)]
 }

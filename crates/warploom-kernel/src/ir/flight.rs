@@ -1,4 +1,4 @@
-//! Proves that no sum is read or written while a multiply that completes later may still be writing it.
+//! Proves that no accumulator is read or written while a multiply that completes later may still be writing it.
 //!
 //! Besides being a race, such an access makes ptxas wait after every multiply of the kernel.
 
@@ -9,7 +9,7 @@ use warploom_core::{Result, error};
 
 use super::{Block, FragmentId, Kernel, Op};
 
-/// For each sum that may be in flight, the fewest groups that have been closed since its latest multiply, and
+/// For each accumulator that may be in flight, the fewest groups that have been closed since its latest multiply, and
 /// that multiply's line.
 type InFlight = BTreeMap<FragmentId, (u32, &'static Location<'static>)>;
 
@@ -23,17 +23,20 @@ pub(super) fn check(kernel: &Kernel) -> Result<()> {
 fn follow(kernel: &Kernel, block: &Block, mut state: InFlight) -> Result<InFlight> {
     for instruction in &block.instructions {
         match &instruction.op {
-            Op::Multiply { sum, .. } if kernel.fragments[sum.index()].atom.completes_later() => {
-                state.insert(*sum, (0, instruction.at));
+            Op::Multiply { accumulator, .. }
+                if kernel.fragments[accumulator.index()].atom.completes_later() =>
+            {
+                state.insert(*accumulator, (0, instruction.at));
             }
             Op::CommitMultiplies => state.values_mut().for_each(|(closed, _)| *closed += 1),
             Op::WaitMultiplies(pending) => state.retain(|_, (closed, _)| *closed <= *pending),
-            Op::Fill(sum, _) | Op::GetSlot(sum, _) | Op::SetSlot(sum, ..) => {
-                if let Some((_, multiply)) = state.get(sum) {
+            Op::Fill(accumulator, _) | Op::GetSlot(accumulator, _) | Op::SetSlot(accumulator, ..) => {
+                if let Some((_, multiply)) = state.get(accumulator) {
                     let at = instruction.at;
                     return Err(error!(
                         Invalid,
-                        "{at}: a sum is used while the multiply at {multiply} may be in flight. Commit it and wait first."
+                        "{at}: an accumulator is used while the multiply at {multiply} may be in flight. \
+                         Commit it and wait first."
                     ));
                 }
             }
@@ -57,8 +60,8 @@ fn follow(kernel: &Kernel, block: &Block, mut state: InFlight) -> Result<InFligh
 }
 
 fn either(mut one: InFlight, other: InFlight) -> InFlight {
-    for (sum, closed) in other {
-        one.entry(sum).and_modify(|least| *least = closed.min(*least)).or_insert(closed);
+    for (accumulator, closed) in other {
+        one.entry(accumulator).and_modify(|least| *least = closed.min(*least)).or_insert(closed);
     }
     one
 }

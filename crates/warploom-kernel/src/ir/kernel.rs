@@ -102,8 +102,8 @@ pub struct Kernel {
     pub(crate) at: &'static Location<'static>,
     pub(crate) threads: u32,
     pub(crate) warp_size: u32,
-    /// The blocks that should fit on one core, which bounds the registers that the compiler may use.
-    pub(crate) blocks_per_core: u32,
+    /// The blocks that should fit on one SM, which bounds the registers that the compiler may use.
+    pub(crate) blocks_per_sm: u32,
     pub(crate) parameters: Vec<Parameter>,
     pub(crate) shared: Vec<SharedBuffer>,
     /// Values that no instruction defines are constants, or were dropped as dead.
@@ -146,7 +146,7 @@ impl Kernel {
     pub fn fingerprint(&self) -> u128 {
         let half = |salt: u8| {
             let mut hasher = DefaultHasher::new();
-            (salt, &self.name, self.threads, self.warp_size, self.blocks_per_core).hash(&mut hasher);
+            (salt, &self.name, self.threads, self.warp_size, self.blocks_per_sm).hash(&mut hasher);
             (&self.parameters, &self.shared, &self.values, &self.variables).hash(&mut hasher);
             (&self.fragments, &self.body).hash(&mut hasher);
             u128::from(hasher.finish())

@@ -22,13 +22,13 @@ pub enum Space {
 /// The axis of a matrix operand along which its elements are contiguous.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub enum Major {
-    /// The second axis of its [`Role`](crate::Role): K for the factors, N for the sum.
+    /// The second axis of its [`Role`](crate::Role): K for the operands, N for the accumulator.
     Inner,
-    /// The first axis: M for A and for the sum, N for B.
+    /// The first axis: M for A and for the accumulator, N for B.
     Outer,
 }
 
-/// How soon the last-level cache should give up the lines of a copy.
+/// How soon L2 should evict what a copy reads.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash)]
 pub enum Eviction {
     /// No hint.
@@ -50,7 +50,7 @@ pub(crate) struct Access {
 }
 
 /// A whole opaque fragment in memory. Address and pitch are uniform over the warp and multiples of 16 bytes, or
-/// of one line's bytes if those are fewer.
+/// of one row's bytes if those are fewer.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub(crate) struct FragmentAccess {
     pub fragment: FragmentId,
@@ -58,12 +58,12 @@ pub(crate) struct FragmentAccess {
     pub address: ValueId,
     /// Added to the address.
     pub offset: i32,
-    /// Bytes from one line to the next, a `u32`.
+    /// Bytes from one row to the next, a `u32`.
     pub pitch: ValueId,
     pub major: Major,
 }
 
-/// One box of a [`TensorMap`](crate::TensorMap), moved by the copy engine at one thread's request.
+/// One box of a [`TensorMap`](crate::TensorMap), moved by TMA at one thread's request.
 #[derive(Clone, Debug, PartialEq, Eq, Hash)]
 pub(crate) struct TensorCopy {
     /// The index of the parameter.
@@ -78,7 +78,7 @@ pub(crate) struct TensorCopy {
 
 /// Where a matrix atom finds A or B.
 #[derive(Clone, Debug, PartialEq, Eq, Hash)]
-pub(crate) enum FactorSource {
+pub(crate) enum OperandSource {
     /// This thread's slots of the atom's layout, packed in words; an f64 takes two.
     Words(Vec<ValueId>),
     /// Shared memory, by a `u64` matrix descriptor as the PTX ISA defines it for `wgmma`.
@@ -131,9 +131,9 @@ pub(crate) enum Op {
         bytes: u32,
         words: Vec<ValueId>,
     },
-    /// Collective `ldmatrix`. Gives one word of each of 1, 2 or 4 matrices of 8 lines by 16 bytes. Lane
-    /// `8i + r` names line `r` of matrix `i`. Lane `l` gets halves `2(l % 4)` and the next of line `l / 4`, or if
-    /// transposed, half `l / 4` of lines `2(l % 4)` and the next.
+    /// Collective `ldmatrix`. Gives one word of each of 1, 2 or 4 matrices of 8 rows by 16 bytes. Lane
+    /// `8i + r` names row `r` of matrix `i`. Lane `l` gets halves `2(l % 4)` and the next of row `l / 4`, or if
+    /// transposed, half `l / 4` of rows `2(l % 4)` and the next.
     LoadMatrices {
         address: ValueId,
         offset: i32,
@@ -168,13 +168,13 @@ pub(crate) enum Op {
 
     /// A hint to fetch the tensor map that is this parameter.
     PrefetchTensorMap(usize),
-    /// A hint to bring a box into the last-level cache. It reads nothing, so it races with nothing.
+    /// A hint to bring a box into L2. It reads nothing, so it races with nothing.
     PrefetchBox {
         map: usize,
         coordinates: Vec<ValueId>,
         eviction: Eviction,
     },
-    /// Starts a load that counts its bytes off the transaction barrier. With a `u32` mask of ranks it writes to
+    /// Starts a load that counts its bytes off the mbarrier. With a `u32` mask of ranks it writes to
     /// the same address, and signals the same barrier, in each of those blocks.
     TensorLoad {
         copy: TensorCopy,
@@ -208,7 +208,7 @@ pub(crate) enum Op {
     /// Collective. Waits until every thread of the cluster has arrived or ended.
     ClusterWait,
 
-    /// Makes 8 bytes of shared memory a transaction barrier in phase 0. A phase ends when `arrivals` threads have
+    /// Makes 8 bytes of shared memory an mbarrier in phase 0. A phase ends when `arrivals` threads have
     /// arrived and every expected byte has come.
     InitBarrier {
         barrier: ValueId,
@@ -222,10 +222,12 @@ pub(crate) enum Op {
         bytes: Option<ValueId>,
         remote: bool,
     },
-    /// Waits until the current phase's parity is not `parity`, a `u32` that is 0 or 1.
+    /// Waits until the current phase's parity is not `parity`, a `u32` that is 0 or 1. It acquires what other
+    /// blocks' `StoreAsync`s wrote only if it has `cluster_scope`.
     WaitBarrier {
         barrier: ValueId,
         parity: ValueId,
+        cluster_scope: bool,
     },
     /// Starts to store 1, 2 or 4 words at a cluster address, counting their bytes off a barrier of that block.
     StoreAsync {
@@ -247,19 +249,19 @@ pub(crate) enum Op {
 
     /// Sets every element to a uniform value of the type that holds the fragment's elements, rounding it to theirs.
     Fill(FragmentId, ValueId),
-    /// Gives this thread's slot of a sum whose layout is known.
+    /// Gives this thread's slot of an accumulator whose layout is known.
     GetSlot(FragmentId, u32),
     SetSlot(FragmentId, u32, ValueId),
     /// Collective.
     LoadFragment(FragmentAccess),
     /// Collective.
     StoreFragment(FragmentAccess),
-    /// `sum += a * b` by the sum's atom, whose threads run this together.
+    /// `accumulator += a * b` by the accumulator's atom, whose threads run this together.
     Multiply {
-        sum: FragmentId,
-        a: FactorSource,
-        b: FactorSource,
-        /// A uniform `bool`. Where it is false, the sum starts afresh. Only for atoms that complete later.
+        accumulator: FragmentId,
+        a: OperandSource,
+        b: OperandSource,
+        /// A uniform `bool`. Where it is false, the accumulator starts afresh. Only for atoms that complete later.
         keep: Option<ValueId>,
     },
     /// Orders earlier accesses to registers before the multiplies that follow and complete later.
@@ -306,18 +308,18 @@ impl Op {
             Self::NamedBarrier { id, .. } => all(&[*id]),
             Self::InitBarrier { barrier, arrivals } => all(&[*barrier, *arrivals]),
             Self::Arrive { barrier, bytes, .. } => [&[*barrier], bytes.as_slice()].into_iter().for_each(all),
-            Self::WaitBarrier { barrier, parity } => all(&[*barrier, *parity]),
+            Self::WaitBarrier { barrier, parity, .. } => all(&[*barrier, *parity]),
             Self::StoreAsync { address, barrier, words } => {
                 all(&[*address, *barrier]);
                 all(words);
             }
             Self::LoadFragment(access) | Self::StoreFragment(access) => all(&[access.address, access.pitch]),
             Self::Multiply { a, b, keep, .. } => {
-                for factor in [a, b] {
-                    match factor {
-                        FactorSource::Words(words) => all(words),
-                        FactorSource::Shared { descriptor, .. } => all(&[*descriptor]),
-                        FactorSource::Fragment(_) => {}
+                for operand in [a, b] {
+                    match operand {
+                        OperandSource::Words(words) => all(words),
+                        OperandSource::Shared { descriptor, .. } => all(&[*descriptor]),
+                        OperandSource::Fragment(_) => {}
                     }
                 }
                 all(keep.as_slice());
@@ -373,6 +375,7 @@ impl Op {
             Self::Pure(Expr::PairFma(..)) => Capability::PairArithmetic,
             Self::Pure(Expr::Dot4(..)) => Capability::Dot4,
             Self::Pure(Expr::Narrow(DType::BF16, ..)) => Capability::NarrowBf16,
+            Self::Pure(Expr::Narrow(..) | Expr::Widen(..)) => Capability::F16Conversions,
             Self::Pure(Expr::Unary(Unary::FastTanh, _)) => Capability::FastTanh,
             Self::Pure(Expr::InBlock(..))
             | Self::Load(Access { space: Space::Cluster, .. })
@@ -385,6 +388,7 @@ impl Op {
             Self::StoreMatrices { .. } => Capability::StoreMatrices,
             Self::Shuffle { .. } => Capability::Shuffles,
             Self::CopyAsync { .. } | Self::CommitCopies | Self::WaitCopies(_) => Capability::AsyncCopies,
+            Self::TensorLoad { multicast: Some(_), .. } => Capability::Multicast,
             Self::Elect
             | Self::PrefetchTensorMap(_)
             | Self::PrefetchBox { .. }
@@ -392,12 +396,12 @@ impl Op {
             | Self::TensorStore(_)
             | Self::CommitStores
             | Self::WaitStores(_)
-            | Self::FenceProxy => Capability::TensorCopies,
+            | Self::FenceProxy => Capability::Tma,
             Self::NamedBarrier { .. } => Capability::NamedBarriers,
             Self::InitBarrier { .. }
             | Self::FenceBarrierInit
             | Self::Arrive { .. }
-            | Self::WaitBarrier { .. } => Capability::TransactionBarriers,
+            | Self::WaitBarrier { .. } => Capability::Mbarriers,
             Self::LaunchDependents | Self::WaitForPrevious => Capability::DependentLaunch,
             Self::RegisterBudget { .. } => Capability::RegisterBudgets,
             Self::FenceMultiplies | Self::CommitMultiplies | Self::WaitMultiplies(_) => {

@@ -3,12 +3,12 @@
 use std::fmt::{self, Display, Formatter};
 
 use super::eval::{to_float, to_integer};
-use super::{Access, Block, Expr, FactorSource, Instruction, Kernel, Op, TensorCopy, Type, ValueId};
+use super::{Access, Block, Expr, Instruction, Kernel, Op, OperandSource, TensorCopy, Type, ValueId};
 
 impl Display for Kernel {
     fn fmt(&self, f: &mut Formatter<'_>) -> fmt::Result {
-        let Self { name, threads, blocks_per_core, .. } = self;
-        writeln!(f, "kernel {name}: {threads} threads, {blocks_per_core} a core")?;
+        let Self { name, threads, blocks_per_sm, .. } = self;
+        writeln!(f, "kernel {name}: {threads} threads, {blocks_per_sm} an SM")?;
         for (index, parameter) in self.parameters.iter().enumerate() {
             writeln!(f, "  parameter {index}: {}", lower(parameter))?;
         }
@@ -72,13 +72,13 @@ impl Kernel {
         format!("parameter {map}[{coordinates}], shared[{shared}], evict {}", lower(eviction))
     }
 
-    fn factor(&self, factor: &FactorSource) -> String {
-        match factor {
-            FactorSource::Words(words) => format!("[{}]", self.list(words)),
-            FactorSource::Shared { descriptor, major } => {
+    fn mma_operand(&self, source: &OperandSource) -> String {
+        match source {
+            OperandSource::Words(words) => format!("[{}]", self.list(words)),
+            OperandSource::Shared { descriptor, major } => {
                 format!("{}-major {}", lower(major), self.value(*descriptor))
             }
-            FactorSource::Fragment(fragment) => lower(fragment),
+            OperandSource::Fragment(fragment) => lower(fragment),
         }
     }
 
@@ -145,7 +145,9 @@ impl Kernel {
             Op::InitBarrier { .. } => format!("init_barrier {all}"),
             Op::FenceBarrierInit => "fence_barrier_init".into(),
             Op::Arrive { remote, .. } => format!("arrive{} {all}", if *remote { " remote" } else { "" }),
-            Op::WaitBarrier { .. } => format!("wait_barrier {all}"),
+            Op::WaitBarrier { cluster_scope, .. } => {
+                format!("wait_barrier{} {all}", if *cluster_scope { " cluster" } else { "" })
+            }
             Op::StoreAsync { .. } => format!("store_async {all}"),
             Op::LaunchDependents => "launch_dependents".into(),
             Op::WaitForPrevious => "wait_for_previous".into(),
@@ -163,9 +165,11 @@ impl Kernel {
                     access.fragment, access.offset
                 )
             }
-            Op::Multiply { sum, a, b, keep } => {
-                let addend = keep.as_ref().map_or(lower(sum), |keep| format!("{sum:?} if {}", one(keep)));
-                format!("{sum:?} = {} * {} + {addend}", self.factor(a), self.factor(b))
+            Op::Multiply { accumulator, a, b, keep } => {
+                let addend = keep
+                    .as_ref()
+                    .map_or(lower(accumulator), |keep| format!("{accumulator:?} if {}", one(keep)));
+                format!("{accumulator:?} = {} * {} + {addend}", self.mma_operand(a), self.mma_operand(b))
             }
             Op::FenceMultiplies => "fence_multiplies".into(),
             Op::CommitMultiplies => "commit_multiplies".into(),

@@ -4,7 +4,7 @@
 //! - the target has every capability and atom that is used;
 //! - no value is used outside the block that defines it;
 //! - no register budget is one that the hardware lacks;
-//! - no sum is touched while a multiply into it is in flight (see [`super::flight`]).
+//! - no accumulator is touched while a multiply into it is in flight (see [`super::flight`]).
 
 use warploom_core::{Result, ensure};
 

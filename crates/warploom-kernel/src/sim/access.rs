@@ -176,7 +176,7 @@ impl Cluster<'_> {
     /// A dependent kernel may have been started before the stream's earlier ones ended.
     fn check_dependent(&mut self, site: Site, place: Place, effect: Effect) -> Outcome {
         if self.threads[site.thread()].knows(Stamp::EARLIER_KERNELS)
-            || (effect == Effect::Read && self.grid.settled.contains(&place.home))
+            || (effect == Effect::Read && self.grid.constant_buffers.contains(&place.home))
         {
             return Ok(());
         }

@@ -3,9 +3,9 @@
 use std::rc::Rc;
 
 use super::cluster::{Cluster, Flow};
+use super::mbarrier::Mbarrier;
 use super::order::{self, Clock, Stamp};
 use super::report::{Fault, Outcome};
-use super::transaction::TransactionBarrier;
 use super::warp::{Site, Warp};
 use crate::ir::ValueId;
 
@@ -140,7 +140,7 @@ impl Cluster<'_> {
         }
         // Even a relaxed arrival shows that the block has started, and which barriers it has fenced.
         clock.learn(Stamp::start_of(warp.rank));
-        for published in self.barriers.iter().map(TransactionBarrier::published) {
+        for published in self.barriers.iter().map(Mbarrier::published) {
             if warp.running(&mut self.threads).any(|thread| thread.knows(published)) {
                 clock.learn(published);
             }

@@ -7,10 +7,10 @@ use super::barrier::{ClusterGate, GATES, Gate};
 use super::counters::Counters;
 use super::fragment::FragmentState;
 use super::grid::Grid;
+use super::mbarrier::Mbarrier;
 use super::memory::{Memory, Region};
 use super::order::{Agents, Clock, Knowledge, Stamp};
 use super::report::{Fault, Log, Outcome};
-use super::transaction::TransactionBarrier;
 use super::warp::{Lanes, Warp};
 use super::warpgroup;
 
@@ -63,7 +63,7 @@ pub(super) struct Cluster<'a> {
     pub warps: Vec<WarpState>,
     pub threads: Vec<Knowledge>,
     pub gate: ClusterGate,
-    pub barriers: Vec<TransactionBarrier>,
+    pub barriers: Vec<Mbarrier>,
     pub agents: Agents,
     steps_left: u64,
 }

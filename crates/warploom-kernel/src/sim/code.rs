@@ -84,7 +84,7 @@ impl<'k> Code<'k> {
         let mut known: HashMap<&Atom, [Elements; 3]> = HashMap::new();
         let (mut fragments, mut elements) = (Vec::new(), Vec::new());
         for FragmentType { atom, role } in &kernel.fragments {
-            let roles = [Role::A, Role::B, Role::Sum];
+            let roles = [Role::A, Role::B, Role::Accumulator];
             let operands = known.entry(atom).or_insert_with(|| roles.map(|role| elements_of(atom, role)));
             let slots = operands[*role as usize].len().div_ceil(atom.threads as usize);
             fragments.push(count..count + slots);

@@ -1,4 +1,4 @@
-//! Asynchronous copies: by threads, by the copy engine, and between blocks.
+//! Asynchronous copies: by threads, by TMA, and between blocks.
 
 use super::access::{Actor, Deed};
 use super::cluster::Cluster;
@@ -93,7 +93,7 @@ impl Cluster<'_> {
             for &Piece { shared, global, inside } in pieces.iter().filter(|piece| piece.inside > 0) {
                 let (source, used) = (Place::shared(shared, warp.rank), Chunk::span(0, inside));
                 let bits = self.touch(&reader, source, Piece::BYTES, Deed::Read(used))?;
-                // The hardware clips a line only to whole pieces.
+                // The hardware clips a row only to whole pieces.
                 self.touch(&writer, global, Piece::BYTES, Deed::Write(bits))?;
             }
             self.count_box(warp, &pieces, 1);
@@ -164,16 +164,16 @@ impl Cluster<'_> {
 /// For the piece at an offset in the box at `origin`: its distance from the tensor's base, which wraps, and how many
 /// of its bytes lie within the tensor.
 fn in_tensor(map: &TensorMap, origin: &[i64], offset: u32) -> (u64, u32) {
-    let (element, line_bytes) = (i64::from(map.element_bytes), map.box_sizes[0] * map.element_bytes);
-    let byte = origin[0] * element + i64::from(offset % line_bytes);
-    let (mut distance, mut line, mut is_inside) = (byte as u64, offset / line_bytes, byte >= 0);
+    let (element, row_bytes) = (i64::from(map.element_bytes), map.box_sizes[0] * map.element_bytes);
+    let byte = origin[0] * element + i64::from(offset % row_bytes);
+    let (mut distance, mut row, mut is_inside) = (byte as u64, offset / row_bytes, byte >= 0);
     for (axis, start) in origin.iter().enumerate().skip(1) {
         // A negative coordinate wraps past every size.
-        let coordinate = (start + i64::from(line % map.box_sizes[axis])) as u64;
+        let coordinate = (start + i64::from(row % map.box_sizes[axis])) as u64;
         is_inside &= coordinate < map.sizes[axis];
         distance = distance.wrapping_add(coordinate.wrapping_mul(map.strides[axis - 1]));
-        line /= map.box_sizes[axis];
+        row /= map.box_sizes[axis];
     }
-    let left_in_line = map.sizes[0] as i64 * element - byte;
-    (distance, if is_inside { left_in_line.clamp(0, CHUNK as i64) as u32 } else { 0 })
+    let left_in_row = map.sizes[0] as i64 * element - byte;
+    (distance, if is_inside { left_in_row.clamp(0, CHUNK as i64) as u32 } else { 0 })
 }

@@ -27,13 +27,13 @@ pub struct Traffic {
     pub at: &'static Location<'static>,
     /// What they are, for people.
     pub operation: &'static str,
-    /// How often a warp, or the copy engine, has gone to shared memory.
+    /// How often a warp, or TMA, has gone to shared memory.
     pub shared_requests: u64,
     /// The bytes read or written there.
     pub shared_bytes: u64,
     /// The extra passes that were needed because lanes wanted different words of one bank.
     pub bank_conflicts: u64,
-    /// How often a warp, or the copy engine, has gone to global memory.
+    /// How often a warp, or TMA, has gone to global memory.
     pub global_requests: u64,
     /// The bytes read or written there.
     pub global_bytes: u64,

@@ -239,7 +239,7 @@ impl Cluster<'_> {
                 let FragmentType { atom, role } = fragment(access.fragment);
                 atom.dtype(*role).bytes()
             }
-            Op::Multiply { sum, .. } => fragment(*sum).atom.input.bytes(),
+            Op::Multiply { accumulator, .. } => fragment(*accumulator).atom.input.bytes(),
             Op::TensorLoad { copy, .. } | Op::TensorStore(copy) => {
                 match &self.grid.launch.arguments[copy.map] {
                     Argument::TensorMap(map) => map.element_bytes,

@@ -103,7 +103,9 @@ impl<'a> Cluster<'a> {
             Op::InitBarrier { barrier, arrivals } => self.init_barrier(warp, barrier, arrivals)?,
             Op::FenceBarrierInit => self.fence_barrier_init(warp),
             Op::Arrive { barrier, bytes, remote } => self.arrive(warp, barrier, bytes, remote)?,
-            Op::WaitBarrier { barrier, parity } => return self.wait_barrier(warp, barrier, parity),
+            Op::WaitBarrier { barrier, parity, cluster_scope } => {
+                return self.wait_barrier(warp, barrier, parity, cluster_scope);
+            }
 
             Op::PrefetchTensorMap(_) | Op::PrefetchBox { .. } | Op::LaunchDependents => {}
             Op::WaitForPrevious => {
@@ -116,7 +118,9 @@ impl<'a> Cluster<'a> {
             Op::SetSlot(fragment, slot, value) => self.set_slot(warp, fragment, slot, value),
             Op::LoadFragment(ref access) => self.load_fragment(warp, access)?,
             Op::StoreFragment(ref access) => self.store_fragment(warp, access)?,
-            Op::Multiply { sum, ref a, ref b, keep } => return self.multiply(warp, sum, [a, b], keep),
+            Op::Multiply { accumulator, ref a, ref b, keep } => {
+                return self.multiply(warp, accumulator, [a, b], keep);
+            }
             Op::FenceMultiplies => self.fence_multiplies(warp),
         }
         Ok(Flow::Next)

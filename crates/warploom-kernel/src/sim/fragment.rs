@@ -20,9 +20,9 @@ pub(super) struct FragmentState {
     pub is_fenced: bool,
 }
 
-/// An operand as it lies in memory: lines of contiguous elements, which move in runs of up to a chunk.
+/// An operand as it lies in memory: rows of contiguous elements, which move in runs of up to a chunk.
 #[derive(Clone, Copy)]
-pub(super) struct Lines {
+pub(super) struct Rows {
     count: u32,
     length: u32,
     pub major: Major,
@@ -30,17 +30,17 @@ pub(super) struct Lines {
     pub run_bytes: u32,
 }
 
-/// Where a run of [`Lines`] starts.
+/// Where a run of [`Rows`] starts.
 #[derive(Clone, Copy)]
 pub(super) struct Run {
-    pub line: u32,
+    pub row: u32,
     pub byte: u32,
 }
 
-impl Lines {
+impl Rows {
     pub(super) fn new(atom: &Atom, role: Role, major: Major) -> Self {
-        let ([rows, columns], element_bytes) = (atom.extent(role), atom.dtype(role).bytes());
-        let (count, length) = if major == Major::Inner { (rows, columns) } else { (columns, rows) };
+        let ([outer, inner], element_bytes) = (atom.extent(role), atom.dtype(role).bytes());
+        let (count, length) = if major == Major::Inner { (outer, inner) } else { (inner, outer) };
         Self { count, length, major, element_bytes, run_bytes: (length * element_bytes).min(CHUNK as u32) }
     }
 
@@ -50,7 +50,7 @@ impl Lines {
 
     pub(super) fn runs(self) -> impl Iterator<Item = Run> {
         let bytes = (0..self.length * self.element_bytes).step_by(self.run_bytes as usize);
-        (0..self.count).flat_map(move |line| bytes.clone().map(move |byte| Run { line, byte }))
+        (0..self.count).flat_map(move |row| bytes.clone().map(move |byte| Run { row, byte }))
     }
 
     /// Gives `set` each element of a run's bits, with its index in the operand.
@@ -72,9 +72,9 @@ impl Lines {
 
     /// The index in the operand, counted row by row, of each element of a run.
     #[inline]
-    fn indices(self, Run { line, byte }: Run) -> impl DoubleEndedIterator<Item = usize> {
+    fn indices(self, Run { row, byte }: Run) -> impl DoubleEndedIterator<Item = usize> {
         let (across, along) = if self.major == Major::Inner { (self.length, 1) } else { (1, self.count) };
-        let first = line * across + byte / self.element_bytes * along;
+        let first = row * across + byte / self.element_bytes * along;
         (0..self.run_bytes / self.element_bytes).map(move |element| (first + element * along) as usize)
     }
 }
@@ -141,51 +141,51 @@ impl Cluster<'_> {
     }
 
     pub(super) fn load_fragment(&mut self, warp: &Warp, access: &FragmentAccess) -> Outcome {
-        let ((lines, place), cells) = (self.request_fragment(warp, access)?, warp.fragment(access.fragment));
-        for (index, run) in lines.runs().enumerate() {
+        let ((rows, place), cells) = (self.request_fragment(warp, access)?, warp.fragment(access.fragment));
+        for (index, run) in rows.runs().enumerate() {
             let actor = self.reader(warp, index % warp.size, access.space);
-            let bits = self.touch_aligned(&actor, place(run), lines.run_bytes, Deed::READ)?;
-            lines.unpack(run, bits, &mut |index, element| cells[index].set(element));
+            let bits = self.touch_aligned(&actor, place(run), rows.run_bytes, Deed::READ)?;
+            rows.unpack(run, bits, &mut |index, element| cells[index].set(element));
         }
         self.mark_set(warp, access.fragment);
         Ok(())
     }
 
     pub(super) fn store_fragment(&mut self, warp: &Warp, access: &FragmentAccess) -> Outcome {
-        let ((lines, place), cells) = (self.request_fragment(warp, access)?, warp.fragment(access.fragment));
-        for (index, run) in lines.runs().enumerate() {
+        let ((rows, place), cells) = (self.request_fragment(warp, access)?, warp.fragment(access.fragment));
+        for (index, run) in rows.runs().enumerate() {
             // Nobody knows which lane moves which element, so a store is given other lanes than a load.
             let actor = self.actor(warp, (index + 1) % warp.size, Queue::Own);
-            let bits = lines.pack(run, |index| cells[index].get());
-            self.touch_aligned(&actor, place(run), lines.run_bytes, Deed::Write(bits))?;
+            let bits = rows.pack(run, |index| cells[index].get());
+            self.touch_aligned(&actor, place(run), rows.run_bytes, Deed::Write(bits))?;
         }
         Ok(())
     }
 
-    /// The lines of a fragment in memory, and the place of each of their runs. It counts as one request.
+    /// The rows of a fragment in memory, and the place of each of their runs. It counts as one request.
     fn request_fragment(
         &mut self,
         warp: &Warp,
         access: &FragmentAccess,
-    ) -> Outcome<(Lines, impl Fn(Run) -> Place + use<>)> {
+    ) -> Outcome<(Rows, impl Fn(Run) -> Place + use<>)> {
         let FragmentAccess { fragment, space, address, offset, pitch, major } = *access;
         let FragmentType { atom, role } = warp.fragment_type(fragment);
         let start = self.uniform(&[*warp], address, "the address")?.wrapping_add_signed(offset.into());
         let pitch = self.uniform(&[*warp], pitch, "the pitch")?;
-        let (lines, rank) = (Lines::new(atom, *role, major), warp.rank);
-        if !pitch.is_multiple_of(lines.run_bytes.into()) {
-            let message = format!("the pitch of {pitch} bytes is not a multiple of {}", lines.run_bytes);
+        let (rows, rank) = (Rows::new(atom, *role, major), warp.rank);
+        if !pitch.is_multiple_of(rows.run_bytes.into()) {
+            let message = format!("the pitch of {pitch} bytes is not a multiple of {}", rows.run_bytes);
             return Err(self.fail(Fault::Misaligned, warp, message));
         }
-        let place = move |Run { line, byte }| {
-            Place::new(space, start.wrapping_add(u64::from(line) * pitch + u64::from(byte)), rank)
+        let place = move |Run { row, byte }| {
+            Place::new(space, start.wrapping_add(u64::from(row) * pitch + u64::from(byte)), rank)
         };
         if space == Space::Shared {
-            self.count_shared(warp, lines.bytes());
+            self.count_shared(warp, rows.bytes());
         } else {
-            self.count_global(warp, lines.runs().map(|run| (place(run), lines.run_bytes)));
+            self.count_global(warp, rows.runs().map(|run| (place(run), rows.run_bytes)));
         }
-        Ok((lines, place))
+        Ok((rows, place))
     }
 
     fn mark_set(&mut self, warp: &Warp, fragment: FragmentId) {

@@ -18,8 +18,8 @@ pub(super) struct Grid<'a> {
     /// The bits of each argument. Those of a tensor map are its base's address.
     pub bits: Vec<u64>,
     pub scratch: Home,
-    /// Where [`Launch::settled`] lie.
-    pub settled: Vec<Home>,
+    /// Where [`Launch::constant_buffers`] lie.
+    pub constant_buffers: Vec<Home>,
     /// Where [`Launch::written_once`] lies.
     pub written_once: Option<Home>,
     pub is_dependent: bool,
@@ -44,7 +44,7 @@ impl<'a> Grid<'a> {
             setup,
             bits: bits.collect::<Result<_>>()?,
             scratch: Place::global(scratch).home,
-            settled: launch.settled.iter().filter_map(home).collect(),
+            constant_buffers: launch.constant_buffers.iter().filter_map(home).collect(),
             written_once: launch.written_once.as_ref().and_then(home),
             is_dependent: kernel.is_dependent(),
             files: vec![code.register_file(); warps as usize],

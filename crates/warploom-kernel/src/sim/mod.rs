@@ -8,7 +8,7 @@
 //! |---|---|
 //! | `code`, `grid`, `cluster`, `warp`, `execute` | Running a kernel, one step of one warp at a time |
 //! | `transfer`, `copy`, `fragment`, `multiply` | The operations that move data |
-//! | `barrier`, `transaction`, `warpgroup` | The operations at which threads meet |
+//! | `barrier`, `mbarrier`, `warpgroup` | The operations at which threads meet |
 //! | `access`, `place`, `memory`, `history`, `order` | Memory, and the check of every access to it |
 //! | `describe`, `report`, `counters` | Findings and traffic |
 //! | `mutate` | Programs that lack one barrier, wait or fence |
@@ -24,13 +24,13 @@ mod execute;
 mod fragment;
 mod grid;
 mod history;
+mod mbarrier;
 mod memory;
 mod multiply;
 mod mutate;
 mod order;
 mod place;
 mod report;
-mod transaction;
 mod transfer;
 mod warp;
 mod warpgroup;

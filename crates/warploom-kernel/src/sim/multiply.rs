@@ -4,12 +4,12 @@ use warploom_core::{DType, element};
 
 use super::access::Deed;
 use super::cluster::{Cluster, Flow};
-use super::fragment::{Lines, Run, ones};
+use super::fragment::{Rows, Run, ones};
 use super::order::Queue;
 use super::place::Place;
 use super::report::{Fault, Outcome};
 use super::warp::Warp;
-use crate::ir::{FactorSource, FragmentId, ValueId, eval};
+use crate::ir::{FragmentId, OperandSource, ValueId, eval};
 use crate::{Major, Role, Swizzle, Type};
 
 impl<'a> Cluster<'a> {
@@ -22,21 +22,25 @@ impl<'a> Cluster<'a> {
     pub(super) fn multiply(
         &mut self,
         warp: &Warp<'a>,
-        sum: FragmentId,
-        [a, b]: [&FactorSource; 2],
+        accumulator: FragmentId,
+        [a, b]: [&OperandSource; 2],
         keep: Option<ValueId>,
     ) -> Outcome<Flow> {
-        let atom = &warp.fragment_type(sum).atom;
+        let atom = &warp.fragment_type(accumulator).atom;
         let Some(group) = self.gather(warp, atom.threads)? else { return Ok(Flow::Park) };
-        let keeps = keep.map_or(Ok(1), |keep| self.uniform(&group, keep, "whether to keep the sum"))? != 0;
+        let keeps =
+            keep.map_or(Ok(1), |keep| self.uniform(&group, keep, "whether to keep the accumulator"))? != 0;
         for member in &group {
             if atom.completes_later() {
-                self.check_fenced(member, sum, a)?;
+                self.check_fenced(member, accumulator, a)?;
             }
-            self.check_set(member, [a, b], keeps.then_some(sum))?;
-            self.warps[member.index].fragments[sum.index()].is_set = true;
+            self.check_set(member, [a, b], keeps.then_some(accumulator))?;
+            self.warps[member.index].fragments[accumulator.index()].is_set = true;
         }
-        let (a, b) = (self.factor(&group, sum, Role::A, a)?, self.factor(&group, sum, Role::B, b)?);
+        let (a, b) = (
+            self.mma_operand(&group, accumulator, Role::A, a)?,
+            self.mma_operand(&group, accumulator, Role::B, b)?,
+        );
 
         let [m, n, k] = atom.shape.map(|size| size as usize);
         let mut products = Vec::with_capacity(m * n);
@@ -44,8 +48,8 @@ impl<'a> Cluster<'a> {
             products.extend(b.chunks_exact(k).map(|column| dot(row, column)));
         }
         let ty = Type::holding(atom.input);
-        for (member, slot, elements) in slots(&group, sum, Role::Sum) {
-            for (cell, &element) in member.slot(sum, slot).iter().zip(elements) {
+        for (member, slot, elements) in slots(&group, accumulator, Role::Accumulator) {
+            for (cell, &element) in member.slot(accumulator, slot).iter().zip(elements) {
                 let (old, product) = (if keeps { cell.get() } else { 0 }, products[element as usize]);
                 cell.set(if ty.is_float() {
                     eval::from_float(ty, eval::to_float(ty, old) + product)
@@ -58,14 +62,14 @@ impl<'a> Cluster<'a> {
     }
 
     /// A multiply that completes later needs a fence after all else that has touched its registers.
-    fn check_fenced(&mut self, warp: &Warp, sum: FragmentId, a: &FactorSource) -> Outcome {
+    fn check_fenced(&mut self, warp: &Warp, accumulator: FragmentId, a: &OperandSource) -> Outcome {
         let state = &self.warps[warp.index];
         let since_fence = state.last_fence..warp.step;
         let is_fresh =
             |word: &ValueId| warp.code.defined[word.index()].is_some_and(|step| since_fence.contains(&step));
-        let message = if !state.fragments[sum.index()].is_fenced {
-            "no fence lies between a sum's last use and this multiply"
-        } else if matches!(a, FactorSource::Words(words) if words.iter().any(is_fresh)) {
+        let message = if !state.fragments[accumulator.index()].is_fenced {
+            "no fence lies between an accumulator's last use and this multiply"
+        } else if matches!(a, OperandSource::Words(words) if words.iter().any(is_fresh)) {
             "no fence lies between the making of A and this multiply"
         } else {
             return Ok(());
@@ -73,9 +77,14 @@ impl<'a> Cluster<'a> {
         self.report(Fault::MissingFence, &[warp.into()], message)
     }
 
-    fn check_set(&mut self, warp: &Warp, factors: [&FactorSource; 2], addend: Option<FragmentId>) -> Outcome {
-        let fragments = factors.into_iter().filter_map(|factor| match *factor {
-            FactorSource::Fragment(fragment) => Some(fragment),
+    fn check_set(
+        &mut self,
+        warp: &Warp,
+        sources: [&OperandSource; 2],
+        addend: Option<FragmentId>,
+    ) -> Outcome {
+        let fragments = sources.into_iter().filter_map(|source| match *source {
+            OperandSource::Fragment(fragment) => Some(fragment),
             _ => None,
         });
         if fragments.chain(addend).all(|read| self.warps[warp.index].fragments[read.index()].is_set) {
@@ -84,44 +93,44 @@ impl<'a> Cluster<'a> {
         self.report(Fault::Uninitialised, &[warp.into()], "a fragment is read before it is set")
     }
 
-    /// A factor's elements, row by row. An f64 holds each of them, and any atom's integer sums, exactly.
-    fn factor(
+    /// An operand's elements, row by row. An f64 holds each of them, and any atom's integer sums, exactly.
+    fn mma_operand(
         &mut self,
         group: &[Warp],
-        sum: FragmentId,
+        accumulator: FragmentId,
         role: Role,
-        source: &FactorSource,
+        source: &OperandSource,
     ) -> Outcome<Vec<f64>> {
-        let atom = &group[0].fragment_type(sum).atom;
+        let atom = &group[0].fragment_type(accumulator).atom;
         let mut elements = vec![0.0; atom.extent(role).iter().product::<u32>() as usize];
         let set = |index: usize, bits| elements[index] = decode(atom.input, bits);
         match *source {
-            FactorSource::Fragment(fragment) => {
+            OperandSource::Fragment(fragment) => {
                 let cells = elements.iter_mut().zip(group[0].fragment(fragment));
                 cells.for_each(|(element, cell)| *element = decode(atom.input, cell.get()));
             }
-            FactorSource::Words(ref words) => self.read_words(group, sum, role, words, set)?,
-            FactorSource::Shared { descriptor, major } => {
+            OperandSource::Words(ref words) => self.read_words(group, accumulator, role, words, set)?,
+            OperandSource::Shared { descriptor, major } => {
                 let descriptor = self.uniform(group, descriptor, "the descriptor")?;
-                self.read_shared(group, Lines::new(atom, role, major), descriptor, set)?;
+                self.read_shared(group, Rows::new(atom, role, major), descriptor, set)?;
             }
         }
         Ok(elements)
     }
 
-    /// Gives `set` the index and the bits of each element of a factor that the lanes hold.
+    /// Gives `set` the index and the bits of each element of an operand that the lanes hold.
     fn read_words(
         &mut self,
         group: &[Warp],
-        sum: FragmentId,
+        accumulator: FragmentId,
         role: Role,
         words: &[ValueId],
         mut set: impl FnMut(usize, u64),
     ) -> Outcome {
-        let atom = &group[0].fragment_type(sum).atom;
+        let atom = &group[0].fragment_type(accumulator).atom;
         let width = atom.input.bytes();
         let mut seen = vec![None; atom.extent(role).iter().product::<u32>() as usize];
-        for (member, slot, elements) in slots(group, sum, role) {
+        for (member, slot, elements) in slots(group, accumulator, role) {
             // An f64 takes two words. For narrower elements these are the same one.
             let byte = slot * width;
             let [low, high] = [byte, byte + width - 1].map(|byte| member.row(words[byte as usize / 4]));
@@ -141,11 +150,11 @@ impl<'a> Cluster<'a> {
         Ok(())
     }
 
-    /// The same for a factor in shared memory.
+    /// The same for an operand in shared memory.
     fn read_shared(
         &mut self,
         group: &[Warp],
-        lines: Lines,
+        rows: Rows,
         descriptor: u64,
         mut set: impl FnMut(usize, u64),
     ) -> Outcome {
@@ -158,40 +167,39 @@ impl<'a> Cluster<'a> {
                 .for_each(|thread| _ = thread.stamp(Queue::Multiplies, || agent));
             actors.push(self.actor(member, 0, Queue::Multiplies));
         }
-        for run in lines.runs() {
-            let place = Place::shared(locate(descriptor, lines.major, run).into(), group[0].rank);
-            let bits = actors
-                .iter()
-                .try_fold(0, |_, actor| self.touch(actor, place, lines.run_bytes, Deed::READ))?;
-            lines.unpack(run, bits, &mut set);
+        for run in rows.runs() {
+            let place = Place::shared(locate(descriptor, rows.major, run).into(), group[0].rank);
+            let bits =
+                actors.iter().try_fold(0, |_, actor| self.touch(actor, place, rows.run_bytes, Deed::READ))?;
+            rows.unpack(run, bits, &mut set);
         }
-        self.count_shared(&group[0], lines.bytes());
+        self.count_shared(&group[0], rows.bytes());
         Ok(())
     }
 }
 
-/// Each warp's each slot of an operand of a sum's atom, with the index of the element that each lane holds there.
+/// Every warp's slots of one operand of `accumulator`'s atom, with the index of the element in each lane there.
 fn slots<'g, 'a>(
     group: &'g [Warp<'a>],
-    sum: FragmentId,
+    accumulator: FragmentId,
     role: Role,
 ) -> impl Iterator<Item = (&'g Warp<'a>, u32, &'a [u32])> {
     let holders = (0..).flat_map(move |slot| group.iter().map(move |member| (member, slot)));
-    let elements = group[0].code.elements[sum.index()][role as usize].chunks(group[0].size);
+    let elements = group[0].code.elements[accumulator.index()][role as usize].chunks(group[0].size);
     holders.zip(elements).map(|((member, slot), elements)| (member, slot, elements))
 }
 
 /// The shared address of a run, by the PTX ISA's canonical layouts for `wgmma`.
-fn locate(descriptor: u64, major: Major, Run { line, byte }: Run) -> u32 {
+fn locate(descriptor: u64, major: Major, Run { row, byte }: Run) -> u32 {
     // Each field has 14 bits, and counts units of 16 bytes.
     let [start, leading, stride] = [0, 16, 32].map(|bit| (descriptor >> bit) as u32 % (1 << 14) * 16);
     let swizzle =
         [Swizzle::None, Swizzle::Bytes128, Swizzle::Bytes64, Swizzle::Bytes32][(descriptor >> 62) as usize];
     let is_exchanged = major == Major::Outer && swizzle == Swizzle::None;
-    let (across_lines, along_line) = if is_exchanged { (leading, stride) } else { (stride, leading) };
+    let (across_rows, along_row) = if is_exchanged { (leading, stride) } else { (stride, leading) };
     let width = swizzle.bytes();
-    let in_group = line % 8 * width + byte % width;
-    swizzle.apply(start + line / 8 * across_lines + byte / width * along_line + in_group)
+    let in_group = row % 8 * width + byte % width;
+    swizzle.apply(start + row / 8 * across_rows + byte / width * along_row + in_group)
 }
 
 #[inline]

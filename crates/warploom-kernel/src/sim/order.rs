@@ -2,7 +2,7 @@
 //!
 //! Every access is stamped with an *agent* and that agent's epoch. A thread is an agent, whose epoch advances when
 //! it signals others. So are the queues of its asynchronous operations, whose epochs are their groups, and so is a
-//! transaction barrier, whose epochs are its phases. An access is ordered before whatever a thread does once that
+//! mbarrier, whose epochs are its phases. An access is ordered before whatever a thread does once that
 //! thread's [`Knowledge`] has reached the stamp.
 
 use std::rc::Rc;

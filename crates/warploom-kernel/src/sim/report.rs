@@ -41,7 +41,7 @@ impl Report {
 pub enum Fault {
     /// Two accesses to the same bytes, not both reads, that nothing orders.
     Race,
-    /// Memory or a sum is used, or a block ends, while an asynchronous operation may still be at work on it.
+    /// Memory or an accumulator is used, or a block ends, while an asynchronous operation may still be at work on it.
     InFlight,
     /// Two operations are ordered, but lack the fence that their kinds need between them.
     MissingFence,
@@ -57,7 +57,7 @@ pub enum Fault {
     Divergence,
     /// No warp can go on.
     Deadlock,
-    /// A transaction barrier gets more or fewer bytes or arrivals than it expects.
+    /// An mbarrier gets more or fewer bytes or arrivals than it expects.
     TransactionCount,
     /// An operation gets an operand for which it has no meaning.
     Undefined,

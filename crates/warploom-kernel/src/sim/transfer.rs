@@ -9,10 +9,10 @@ use super::warp::{Lanes, Warp};
 use crate::ir::{Access, ValueId};
 use crate::{Isa, Space};
 
-/// The lines of a matrix that `ldmatrix` and `stmatrix` move, and the 16-bit halves of each line.
+/// The rows of a matrix that `ldmatrix` and `stmatrix` move, and the 16-bit halves of each row.
 const SIDE: usize = 8;
-const LINE_BYTES: u32 = 16;
-const MOST_LINES: usize = 4 * SIDE;
+const ROW_BYTES: u32 = 16;
+const MOST_ROWS: usize = 4 * SIDE;
 
 impl Cluster<'_> {
     /// The lanes that take part in an access, and each one's place. It counts as one request.
@@ -104,25 +104,25 @@ impl Cluster<'_> {
         transposed: bool,
     ) -> Outcome {
         let results = &warp.instruction().results;
-        let (lanes, place) = self.request_lines(warp, address, offset, results.len());
-        // Turing needs a valid address even from the lanes that name no line.
+        let (lanes, place) = self.request_rows(warp, address, offset, results.len());
+        // Turing needs a valid address even from the lanes that name no row.
         if self.grid.target.isa == (Isa::Ptx { sm: 75 }) {
             let shared = &self.blocks[warp.rank].shared;
-            let is_stray = |&lane: &usize| !shared.holds(place(lane).offset, LINE_BYTES.into());
+            let is_stray = |&lane: &usize| !shared.holds(place(lane).offset, ROW_BYTES.into());
             if let Some(lane) = warp.lanes.without(lanes).iter().find(is_stray) {
-                return Err(self.out_of_bounds(warp.site(lane), place(lane), LINE_BYTES));
+                return Err(self.out_of_bounds(warp.site(lane), place(lane), ROW_BYTES));
             }
         }
-        let mut lines = [[[0; 2]; SIDE]; MOST_LINES];
+        let mut rows = [[[0; 2]; SIDE]; MOST_ROWS];
         for lane in lanes.iter() {
             let actor = self.actor(warp, lane, Queue::Own);
             let deed =
                 if warp.code.is_used[results[lane / SIDE].index()] { Deed::READ } else { Deed::Read(0) };
-            let bits = self.touch_aligned(&actor, place(lane), LINE_BYTES, deed)?;
-            lines[lane].as_flattened_mut().copy_from_slice(&bits.to_le_bytes());
+            let bits = self.touch_aligned(&actor, place(lane), ROW_BYTES, deed)?;
+            rows[lane].as_flattened_mut().copy_from_slice(&bits.to_le_bytes());
         }
-        for (matrix, &result) in lines.chunks(SIDE).zip(results) {
-            let half = |(line, half): (usize, usize)| u64::from(u16::from_le_bytes(matrix[line][half]));
+        for (matrix, &result) in rows.chunks(SIDE).zip(results) {
+            let half = |(row, half): (usize, usize)| u64::from(u16::from_le_bytes(matrix[row][half]));
             for (lane, cell) in warp.row(result).iter().enumerate() {
                 let [low, high] = halves(lane, transposed);
                 cell.set(half(low) | half(high) << 16);
@@ -139,23 +139,23 @@ impl Cluster<'_> {
         transposed: bool,
         words: &[ValueId],
     ) -> Outcome {
-        let mut lines = [0; MOST_LINES];
-        for (matrix, &word) in lines.chunks_mut(SIDE).zip(words) {
+        let mut rows = [0; MOST_ROWS];
+        for (matrix, &word) in rows.chunks_mut(SIDE).zip(words) {
             for (lane, cell) in warp.row(word).iter().enumerate() {
-                for ((line, half), shift) in halves(lane, transposed).into_iter().zip([0, 16]) {
-                    matrix[line] |= u128::from((cell.get() >> shift) as u16) << (16 * half);
+                for ((row, half), shift) in halves(lane, transposed).into_iter().zip([0, 16]) {
+                    matrix[row] |= u128::from((cell.get() >> shift) as u16) << (16 * half);
                 }
             }
         }
-        let (lanes, place) = self.request_lines(warp, address, offset, words.len());
+        let (lanes, place) = self.request_rows(warp, address, offset, words.len());
         lanes.iter().try_for_each(|lane| {
             let actor = self.actor(warp, lane, Queue::Own);
-            self.touch_aligned(&actor, place(lane), LINE_BYTES, Deed::Write(lines[lane])).map(drop)
+            self.touch_aligned(&actor, place(lane), ROW_BYTES, Deed::Write(rows[lane])).map(drop)
         })
     }
 
-    /// The request for the lines of so many matrices. A line's access counts as that of the lane that names it.
-    fn request_lines<'w>(
+    /// The request for the rows of so many matrices. A row's access counts as that of the lane that names it.
+    fn request_rows<'w>(
         &mut self,
         warp: &Warp<'w>,
         address: ValueId,
@@ -163,14 +163,11 @@ impl Cluster<'_> {
         matrices: usize,
     ) -> (Lanes, impl Fn(usize) -> Place + use<'w>) {
         let naming = Warp { lanes: Lanes::all(SIDE * matrices), ..*warp };
-        self.request(
-            &naming,
-            &Access { space: Space::Shared, address, offset, bytes: LINE_BYTES, mask: None },
-        )
+        self.request(&naming, &Access { space: Space::Shared, address, offset, bytes: ROW_BYTES, mask: None })
     }
 }
 
-/// The line, and the half within it, of each half of a lane's word of a matrix.
+/// The row, and the half within it, of each half of a lane's word of a matrix.
 #[inline]
 fn halves(lane: usize, transposed: bool) -> [(usize, usize); 2] {
     let (group, first) = (lane / 4, 2 * (lane % 4));

@@ -10,7 +10,7 @@ const WARPGROUP: u32 = 128;
 
 /// The registers that each thread starts with. The hardware gives them out in eights, up to 256.
 pub(super) fn first_budget(kernel: &Kernel, target: &Target) -> u32 {
-    let share = target.hardware.registers_per_core / kernel.threads / kernel.blocks_per_core;
+    let share = target.hardware.registers_per_sm / kernel.threads / kernel.blocks_per_sm;
     share.min(256) / 8 * 8
 }
 

@@ -1,8 +1,8 @@
 //! AMD's architectures. Layouts follow AMD's matrix instruction calculator.
 //!
-//! The hardware gives a lane neighbours along the *first* factor's axis, whereas wide stores need neighbours along
-//! N. So the atoms here describe the instruction with its factors exchanged, B first, which transposes the sum. Only
-//! RDNA 3, where a lane holds no neighbours at all, takes A first.
+//! The hardware gives a lane neighbours along the *first* operand's axis, whereas wide stores need neighbours along
+//! N. So the atoms here describe the instruction with its operands exchanged, B first, which transposes the
+//! accumulator. Only RDNA 3, where a lane holds no neighbours at all, takes A first.
 
 use warploom_core::DType::{self, BF16, F16, F32, I8, U8};
 
@@ -38,23 +38,23 @@ impl Generation {
 struct Card {
     name: &'static str,
     model: &'static str,
-    cores: u32,
+    sm_count: u32,
     shared_kib: u32,
     megahertz: u32,
     bandwidth: u32,
-    cache_mib: u32,
-    /// Multiply-adds by one core in one cycle, without its matrix unit: f32 and f64.
+    l2_mib: u32,
+    /// Multiply-adds by one SM in one cycle, without its matrix unit: f32 and f64.
     rates: [u32; 2],
 }
 
 /// By [`Generation`]. An MI250X is two such devices.
 #[rustfmt::skip]
 const CARDS: [Card; 5] = [
-    Card { name: "gfx90a",  model: "MI250X",      cores: 110, shared_kib: 64,  megahertz: 1700, bandwidth: 1638, cache_mib: 8,   rates: [64, 64] },
-    Card { name: "gfx942",  model: "MI300X",      cores: 304, shared_kib: 64,  megahertz: 2100, bandwidth: 5300, cache_mib: 256, rates: [64, 64] },
-    Card { name: "gfx950",  model: "MI355X",      cores: 256, shared_kib: 160, megahertz: 2400, bandwidth: 8000, cache_mib: 256, rates: [64, 64] },
-    Card { name: "gfx1100", model: "RX 7900 XTX", cores: 96,  shared_kib: 64,  megahertz: 2500, bandwidth: 960,  cache_mib: 96,  rates: [64, 2] },
-    Card { name: "gfx1201", model: "RX 9070 XT",  cores: 64,  shared_kib: 64,  megahertz: 2970, bandwidth: 640,  cache_mib: 64,  rates: [64, 2] },
+    Card { name: "gfx90a",  model: "MI250X",      sm_count: 110, shared_kib: 64,  megahertz: 1700, bandwidth: 1638, l2_mib: 8,   rates: [64, 64] },
+    Card { name: "gfx942",  model: "MI300X",      sm_count: 304, shared_kib: 64,  megahertz: 2100, bandwidth: 5300, l2_mib: 256, rates: [64, 64] },
+    Card { name: "gfx950",  model: "MI355X",      sm_count: 256, shared_kib: 160, megahertz: 2400, bandwidth: 8000, l2_mib: 256, rates: [64, 64] },
+    Card { name: "gfx1100", model: "RX 7900 XTX", sm_count: 96,  shared_kib: 64,  megahertz: 2500, bandwidth: 960,  l2_mib: 96,  rates: [64, 2] },
+    Card { name: "gfx1201", model: "RX 9070 XT",  sm_count: 64,  shared_kib: 64,  megahertz: 2970, bandwidth: 640,  l2_mib: 64,  rates: [64, 2] },
 ];
 
 /// Each target's name, and that of its card.
@@ -75,31 +75,32 @@ impl Target {
         let is_rdna = gfx >= 0x1000;
         let card = &CARDS[generation.unwrap_or(if is_rdna { Rdna3 } else { Cdna2 }) as usize];
         let hardware = Hardware {
-            cores: card.cores,
+            sm_count: card.sm_count,
             warp_size: if is_rdna { 32 } else { 64 },
             max_threads: 1024,
             max_cluster: 1,
             // A grid's size is counted in threads, in 32 bits.
             max_blocks: u32::MAX / 1024,
-            threads_per_core: if is_rdna { 1024 } else { 2048 },
+            threads_per_sm: if is_rdna { 1024 } else { 2048 },
             shared_per_block: card.shared_kib << 10,
-            shared_per_core: card.shared_kib << 10,
+            shared_per_sm: card.shared_kib << 10,
             registers_per_thread: 256,
             // LLVM holds each address that a loop uses, rather than recompute it.
             register_overhead: 33,
-            registers_per_core: match gfx {
+            registers_per_sm: match gfx {
                 0x90a | 0x942 | 0x950 => 128 << 10,
                 0x1100 | 0x1101 | 0x1151 | 0x1200 | 0x1201 => 96 << 10,
                 _ => 64 << 10,
             },
             megahertz: card.megahertz,
             bandwidth: card.bandwidth,
-            cache_bytes: card.cache_mib << 20,
+            l2_bytes: card.l2_mib << 20,
             f32_rate: card.rates[0],
             f64_rate: card.rates[1],
         };
         let capabilities = [
             (Capability::F64, true),
+            (Capability::F16Conversions, true),
             (Capability::Shuffles, true),
             (Capability::Dot4, generation.is_some()),
             (Capability::BufferStores, generation.is_some()),
@@ -133,20 +134,22 @@ fn atoms(generation: Generation) -> Vec<Atom> {
         Rdna4 => return [F16, BF16, I8, U8].map(rdna4_wmma).into(),
     };
     let both = |&(input, k, rate): &_| [mfma(input, 16, k, rate), mfma(input, 32, k / 2, rate)];
-    squares.iter().flat_map(both).chain([F16, BF16].map(batched_mfma)).collect()
+    let flushing =
+        |atom: Atom| Atom { flushes_subnormals: generation == Cdna2 && atom.input.bytes() == 2, ..atom };
+    squares.iter().flat_map(both).chain([F16, BF16].map(batched_mfma)).map(flushing).collect()
 }
 
-/// Lanes go down the rows first, and then share out K. A lane holds runs of 4 of one row of the sum.
+/// Lanes go down the rows first, and then share out K. A lane holds runs of 4 of one row of the accumulator.
 fn mfma(input: DType, side: u32, k: u32, rate: u32) -> Atom {
     let groups = 64 / side;
     let run = k / groups;
-    let factor = Layout::new([Digit::rows(side, 1), Digit::columns(groups, run)], [Digit::columns(run, 1)]);
-    let sum = Layout::new(
+    let operand = Layout::new([Digit::rows(side, 1), Digit::columns(groups, run)], [Digit::columns(run, 1)]);
+    let accumulator = Layout::new(
         [Digit::rows(side, 1), Digit::columns(groups, 4)],
         [Digit::columns(4, 1), Digit::columns(side / (4 * groups), 4 * groups)],
     );
-    let layouts = [factor.clone(), factor, sum].map(Some);
-    Atom { family: Family::Mfma, shape: [side, side, k], input, threads: 64, layouts, rate }
+    let layouts = [operand.clone(), operand, accumulator].map(Some);
+    Atom::new(Family::Mfma, [side, side, k], input, 64, layouts, rate)
 }
 
 /// Sixteen independent 4x4x4 products, of four lanes each, side by side along N. All are given the same A.
@@ -154,32 +157,32 @@ fn batched_mfma(input: DType) -> Atom {
     let four = [Digit::columns(4, 1)];
     let a = Layout::new([Digit::rows(4, 1), Digit::copies(16)], four);
     let b = Layout::new([Digit::rows(64, 1)], four);
-    let sum = Layout::new([Digit::rows(4, 1), Digit::columns(16, 4)], four);
-    let layouts = [a, b, sum].map(Some);
-    Atom { family: Family::Mfma, shape: [4, 64, 4], input, threads: 64, layouts, rate: 512 }
+    let accumulator = Layout::new([Digit::rows(4, 1), Digit::columns(16, 4)], four);
+    let layouts = [a, b, accumulator].map(Some);
+    Atom::new(Family::Mfma, [4, 64, 4], input, 64, layouts, 512)
 }
 
-/// Both halves of the wave hold whole factors, and take turns at the sum's rows.
+/// Both halves of the wave hold whole operands, and take turns at the accumulator's rows.
 fn rdna3_wmma(input: DType) -> Atom {
-    let factor = Layout::new([Digit::rows(16, 1), Digit::copies(2)], [Digit::columns(16, 1)]);
-    let sum = Layout::new([Digit::columns(16, 1), Digit::rows(2, 1)], [Digit::rows(8, 2)]);
-    wmma(input, factor, sum, 256)
+    let operand = Layout::new([Digit::rows(16, 1), Digit::copies(2)], [Digit::columns(16, 1)]);
+    let accumulator = Layout::new([Digit::columns(16, 1), Digit::rows(2, 1)], [Digit::rows(8, 2)]);
+    wmma(input, operand, accumulator, 256)
 }
 
-/// The halves of the wave take turns at K, 8 bytes at a time, and each hold half of every row of the sum.
+/// The halves of the wave take turns at K, 8 bytes at a time, and each hold half of every row of the accumulator.
 fn rdna4_wmma(input: DType) -> Atom {
     let run = 8 / input.bytes();
-    let factor = Layout::new(
+    let operand = Layout::new(
         [Digit::rows(16, 1), Digit::columns(2, run)],
         [Digit::columns(run, 1), Digit::columns(8 / run, 2 * run)],
     );
-    let sum = Layout::new([Digit::rows(16, 1), Digit::columns(2, 8)], [Digit::columns(8, 1)]);
-    wmma(input, factor, sum, 1024 / input.bytes())
+    let accumulator = Layout::new([Digit::rows(16, 1), Digit::columns(2, 8)], [Digit::columns(8, 1)]);
+    wmma(input, operand, accumulator, 1024 / input.bytes())
 }
 
-fn wmma(input: DType, factor: Layout, sum: Layout, rate: u32) -> Atom {
-    let layouts = [factor.clone(), factor, sum].map(Some);
-    Atom { family: Family::Wmma, shape: [16; 3], input, threads: 32, layouts, rate }
+fn wmma(input: DType, operand: Layout, accumulator: Layout, rate: u32) -> Atom {
+    let layouts = [operand.clone(), operand, accumulator].map(Some);
+    Atom::new(Family::Wmma, [16; 3], input, 32, layouts, rate)
 }
 
 #[cfg(test)]

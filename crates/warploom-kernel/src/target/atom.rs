@@ -30,33 +30,46 @@ impl fmt::Display for Family {
 /// One of an atom's operands.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub enum Role {
-    /// The left factor, with coordinates (m, k).
+    /// The left operand, with coordinates (m, k).
     A = 0,
-    /// The right factor, with coordinates (n, k).
+    /// The right operand, with coordinates (n, k).
     B = 1,
-    /// The sum, with coordinates (m, n).
-    Sum = 2,
+    /// The accumulator, with coordinates (m, n).
+    Accumulator = 2,
 }
 
-/// A matrix instruction: `sum[m, n] += Σₖ a[m, k] · b[n, k]`, summed in `input.sum_type()`.
+/// A matrix instruction: `accumulator[m, n] += Σₖ a[m, k] · b[n, k]`, summed in `input.sum_type()`.
 #[derive(Clone, Debug, PartialEq, Eq, Hash)]
 pub struct Atom {
     /// Its kind.
     pub family: Family,
     /// M, N and K.
     pub shape: [u32; 3],
-    /// The factors' type. TF32 factors are f32 whose low 13 bits are ignored.
+    /// The operands' type. TF32 operands are f32 whose low 13 bits are ignored.
     pub input: DType,
     /// The threads that run it together.
     pub threads: u32,
     /// Who holds which element, by [`Role`]. `None` where that is opaque, or the operand is never in registers.
-    /// Threads that hold the same element of a factor must hold the same value.
+    /// Threads that hold the same element of an operand must hold the same value.
     pub layouts: [Option<Layout>; 3],
-    /// Multiply-adds by one core in one cycle.
+    /// Multiply-adds by one SM in one cycle.
     pub rate: u32,
+    /// Whether it reads subnormal elements of A and B as zero, as the f16 and bf16 MFMAs of gfx90a do.
+    pub flushes_subnormals: bool,
 }
 
 impl Atom {
+    pub(super) fn new(
+        family: Family,
+        shape: [u32; 3],
+        input: DType,
+        threads: u32,
+        layouts: [Option<Layout>; 3],
+        rate: u32,
+    ) -> Self {
+        Self { family, shape, input, threads, layouts, rate, flushes_subnormals: false }
+    }
+
     /// Who holds which element of an operand.
     pub fn layout(&self, role: Role) -> Option<&Layout> {
         self.layouts[role as usize].as_ref()
@@ -70,17 +83,17 @@ impl Atom {
 
     /// The type of an operand's elements.
     pub fn dtype(&self, role: Role) -> DType {
-        if role == Role::Sum { self.input.sum_type() } else { self.input }
+        if role == Role::Accumulator { self.input.sum_type() } else { self.input }
     }
 
-    /// Whether the threads run on while it works. Such an atom reads its factors through descriptors.
+    /// Whether the threads run on while it works. Such an atom reads its operands through descriptors.
     pub fn completes_later(&self) -> bool {
         self.family == Family::Wgmma
     }
 
     /// Whether its operands are fragments of unknown layout.
     pub fn is_opaque(&self) -> bool {
-        self.layout(Role::Sum).is_none()
+        self.layout(Role::Accumulator).is_none()
     }
 }
 

@@ -50,12 +50,11 @@ pub enum Isa {
     },
 }
 
-/// A device's limits, and the speeds from which a planner estimates. A core is a streaming multiprocessor or a
-/// compute unit.
+/// A device's limits, and the speeds from which a planner estimates. On AMD's GPUs, read compute unit for SM.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub struct Hardware {
-    /// Cores.
-    pub cores: u32,
+    /// Streaming multiprocessors.
+    pub sm_count: u32,
     /// Lanes in a warp, wave or subgroup: a power of two.
     pub warp_size: u32,
     /// The most threads in a block.
@@ -64,25 +63,25 @@ pub struct Hardware {
     pub max_cluster: u32,
     /// The most blocks in a grid.
     pub max_blocks: u32,
-    /// The most threads on a core at once.
-    pub threads_per_core: u32,
+    /// The most threads on an SM at once.
+    pub threads_per_sm: u32,
     /// The most bytes of shared memory for a block.
     pub shared_per_block: u32,
-    /// Bytes of shared memory on a core. Each block also takes the difference from `shared_per_block`, up to 1 KiB.
-    pub shared_per_core: u32,
+    /// Bytes of shared memory on an SM. Each block also takes the difference from `shared_per_block`, up to 1 KiB.
+    pub shared_per_sm: u32,
     /// The most 32-bit registers for a thread.
     pub registers_per_thread: u32,
     /// The percentage of registers that the compiler takes beyond those which hold a kernel's data.
     pub register_overhead: u32,
-    /// 32-bit registers on a core.
-    pub registers_per_core: u32,
+    /// 32-bit registers on an SM.
+    pub registers_per_sm: u32,
     /// The clock under load.
     pub megahertz: u32,
     /// Gigabytes a second from device memory.
     pub bandwidth: u32,
-    /// Bytes of the last-level cache.
-    pub cache_bytes: u32,
-    /// f32 multiply-adds by one core in one cycle, without its matrix unit.
+    /// Bytes of L2.
+    pub l2_bytes: u32,
+    /// f32 multiply-adds by one SM in one cycle, without its matrix unit.
     pub f32_rate: u32,
     /// The same for f64.
     pub f64_rate: u32,
@@ -96,6 +95,8 @@ pub enum Capability {
     F64,
     /// The dot product of four bytes.
     Dot4,
+    /// Conversions between f16 and f32 in one instruction. Without them the builder uses integer arithmetic.
+    F16Conversions,
     /// Rounding to bf16 in one instruction.
     NarrowBf16,
     /// Multiply-adds on two f16 or two bf16 in a word.
@@ -112,12 +113,14 @@ pub enum Capability {
     StoreMatrices,
     /// Copies from global to shared memory that bypass the registers.
     AsyncCopies,
-    /// Copies of boxes by tensor maps (TMA), with the proxy fence and the election of a lane.
-    TensorCopies,
+    /// TMA's copies of boxes by tensor maps, with the proxy fence and the election of a lane.
+    Tma,
+    /// TMA loads that the hardware delivers to several blocks of a cluster.
+    Multicast,
     /// Barriers among some warps of a block.
     NamedBarriers,
     /// Barriers in shared memory that count arrivals and bytes.
-    TransactionBarriers,
+    Mbarriers,
     /// Blocks that reach each other's shared memory.
     Clusters,
     /// Kernels that start before the previous one ends.
@@ -168,12 +171,12 @@ mod tests {
     fn every_known_layout_covers_its_operand_evenly() {
         for name in Target::names() {
             for atom in Target::named(name).unwrap().atoms.iter() {
-                for role in [Role::A, Role::B, Role::Sum] {
+                for role in [Role::A, Role::B, Role::Accumulator] {
                     let Some(layout) = atom.layout(role) else { continue };
                     assert_eq!(layout.thread_count(), atom.threads, "{name} {atom} {role:?}");
                     let copies = layout.copies(atom.extent(role));
                     assert!(
-                        copies.is_some_and(|copies| copies == 1 || role != Role::Sum),
+                        copies.is_some_and(|copies| copies == 1 || role != Role::Accumulator),
                         "{name} {atom} {role:?}"
                     );
                 }

@@ -9,30 +9,31 @@ struct Card {
     name: &'static str,
     model: &'static str,
     sm: u32,
-    cores: u32,
-    threads_per_core: u32,
+    sm_count: u32,
+    threads_per_sm: u32,
     shared_kib: u32,
     megahertz: u32,
     bandwidth: u32,
-    cache_mib: u32,
-    /// Multiply-adds by one core in one cycle: f32, f64, and f16 by `mma.sync` with f32 sums.
+    l2_mib: u32,
+    /// Multiply-adds by one SM in one cycle: f32, f64, and f16 by `mma.sync` with f32 accumulators.
     rates: [u32; 3],
 }
 
 #[rustfmt::skip]
 const CARDS: [Card; 7] = [
-    Card { name: "sm_75",  model: "T4",       sm: 75,  cores: 40,  threads_per_core: 1024, shared_kib: 64,  megahertz: 1400, bandwidth: 320,  cache_mib: 4,   rates: [64, 2, 512] },
-    Card { name: "sm_80",  model: "A100",     sm: 80,  cores: 108, threads_per_core: 2048, shared_kib: 164, megahertz: 1410, bandwidth: 2039, cache_mib: 40,  rates: [64, 32, 1024] },
-    Card { name: "sm_86",  model: "RTX 3090", sm: 86,  cores: 82,  threads_per_core: 1536, shared_kib: 100, megahertz: 1700, bandwidth: 936,  cache_mib: 6,   rates: [128, 2, 256] },
-    Card { name: "sm_89",  model: "RTX 4090", sm: 89,  cores: 128, threads_per_core: 1536, shared_kib: 100, megahertz: 2520, bandwidth: 1008, cache_mib: 72,  rates: [128, 2, 256] },
-    Card { name: "sm_90a", model: "H100",     sm: 90,  cores: 132, threads_per_core: 2048, shared_kib: 228, megahertz: 1750, bandwidth: 3350, cache_mib: 50,  rates: [128, 64, 1280] },
-    Card { name: "sm_100", model: "B200",     sm: 100, cores: 148, threads_per_core: 2048, shared_kib: 228, megahertz: 1750, bandwidth: 8000, cache_mib: 126, rates: [128, 64, 1024] },
-    Card { name: "sm_120", model: "RTX 5090", sm: 120, cores: 170, threads_per_core: 1536, shared_kib: 100, megahertz: 2400, bandwidth: 1792, cache_mib: 96,  rates: [128, 2, 256] },
+    Card { name: "sm_75",  model: "T4",       sm: 75,  sm_count: 40,  threads_per_sm: 1024, shared_kib: 64,  megahertz: 1400, bandwidth: 320,  l2_mib: 4,   rates: [64, 2, 512] },
+    Card { name: "sm_80",  model: "A100",     sm: 80,  sm_count: 108, threads_per_sm: 2048, shared_kib: 164, megahertz: 1410, bandwidth: 2039, l2_mib: 40,  rates: [64, 32, 1024] },
+    Card { name: "sm_86",  model: "RTX 3090", sm: 86,  sm_count: 82,  threads_per_sm: 1536, shared_kib: 100, megahertz: 1700, bandwidth: 936,  l2_mib: 6,   rates: [128, 2, 256] },
+    Card { name: "sm_89",  model: "RTX 4090", sm: 89,  sm_count: 128, threads_per_sm: 1536, shared_kib: 100, megahertz: 2520, bandwidth: 1008, l2_mib: 72,  rates: [128, 2, 256] },
+    Card { name: "sm_90a", model: "H100",     sm: 90,  sm_count: 132, threads_per_sm: 2048, shared_kib: 228, megahertz: 1750, bandwidth: 3350, l2_mib: 50,  rates: [128, 64, 1280] },
+    Card { name: "sm_100", model: "B200",     sm: 100, sm_count: 148, threads_per_sm: 2048, shared_kib: 228, megahertz: 1750, bandwidth: 8000, l2_mib: 126, rates: [128, 64, 1024] },
+    Card { name: "sm_120", model: "RTX 5090", sm: 120, sm_count: 170, threads_per_sm: 1536, shared_kib: 100, megahertz: 2400, bandwidth: 1792, l2_mib: 96,  rates: [128, 2, 256] },
 ];
 
 /// The first architecture with each capability that every later one keeps.
-const SINCE: [(u32, Capability); 14] = [
+const SINCE: [(u32, Capability); 15] = [
     (75, Capability::F64),
+    (75, Capability::F16Conversions),
     (75, Capability::Dot4),
     (75, Capability::FastTanh),
     (75, Capability::Shuffles),
@@ -42,8 +43,8 @@ const SINCE: [(u32, Capability); 14] = [
     (80, Capability::PairArithmetic),
     (80, Capability::AsyncCopies),
     (90, Capability::StoreMatrices),
-    (90, Capability::TensorCopies),
-    (90, Capability::TransactionBarriers),
+    (90, Capability::Tma),
+    (90, Capability::Mbarriers),
     (90, Capability::Clusters),
     (90, Capability::DependentLaunch),
 ];
@@ -59,6 +60,8 @@ pub(super) fn named(name: &str) -> Option<Target> {
     let mut capabilities: Vec<_> =
         SINCE.iter().filter(|(first, _)| sm >= *first).map(|entry| entry.1).collect();
     let mut atoms = mma_atoms(card);
+    // For sm_120, ptxas turns a multicast into a call to the driver, whose stack takes 13 KB for each resident thread.
+    capabilities.extend(matches!(sm, 90 | 100).then_some(Capability::Multicast));
     if sm == 90 {
         capabilities.extend([Capability::RegisterBudgets, Capability::AsyncMultiplies]);
         for input in [F16, BF16, TF32, E4M3, E5M2, I8, U8] {
@@ -68,20 +71,20 @@ pub(super) fn named(name: &str) -> Option<Target> {
         }
     }
     let hardware = Hardware {
-        cores: card.cores,
+        sm_count: card.sm_count,
         warp_size: 32,
         max_threads: 1024,
         max_cluster: if sm >= 90 { 8 } else { 1 },
         max_blocks: i32::MAX as u32,
-        threads_per_core: card.threads_per_core,
+        threads_per_sm: card.threads_per_sm,
         shared_per_block: (card.shared_kib - u32::from(sm >= 80)) << 10,
-        shared_per_core: card.shared_kib << 10,
+        shared_per_sm: card.shared_kib << 10,
         registers_per_thread: 255,
         register_overhead: 0,
-        registers_per_core: 65536,
+        registers_per_sm: 65536,
         megahertz: card.megahertz,
         bandwidth: card.bandwidth,
-        cache_bytes: card.cache_mib << 20,
+        l2_bytes: card.l2_mib << 20,
         f32_rate: card.rates[0],
         f64_rate: card.rates[1],
     };
@@ -107,8 +110,8 @@ fn mma_atoms(&Card { sm, rates: [_, f64_rate, half_rate], .. }: &Card) -> Vec<At
         _ => 2 * half_rate / input.bytes(),
     };
     let atom = |&(input, [m, n, k]): &(DType, [u32; 3])| {
-        let layouts = [factor(input, m, k), factor(input, n, k), sum(m, n)].map(Some);
-        Atom { family: Family::Mma, shape: [m, n, k], input, threads: 32, layouts, rate: rate(input) }
+        let layouts = [operand(input, m, k), operand(input, n, k), accumulator(m, n)].map(Some);
+        Atom::new(Family::Mma, [m, n, k], input, 32, layouts, rate(input))
     };
     shapes.iter().map(atom).collect()
 }
@@ -117,19 +120,12 @@ fn mma_atoms(&Card { sm, rates: [_, f64_rate, half_rate], .. }: &Card) -> Vec<At
 fn wgmma(input: DType, n: u32) -> Atom {
     let k = 32 / input.bytes();
     let warps = |layout: Layout| Some(layout.tiled([Digit::rows(4, 16)], []));
-    let layouts = [warps(factor(input, 16, k)), None, warps(sum(16, n))];
-    Atom {
-        family: Family::Wgmma,
-        shape: [64, n, k],
-        input,
-        threads: 128,
-        layouts,
-        rate: 4096 / input.bytes(),
-    }
+    let layouts = [warps(operand(input, 16, k)), None, warps(accumulator(16, n))];
+    Atom::new(Family::Wgmma, [64, n, k], input, 128, layouts, 4096 / input.bytes())
 }
 
 /// Four lanes share a row, each with a word's worth of K; further words go down 8 rows first, then along K.
-fn factor(input: DType, rows: u32, k: u32) -> Layout {
+fn operand(input: DType, rows: u32, k: u32) -> Layout {
     let run = (4 / input.bytes()).max(1);
     Layout::new(
         [Digit::columns(4, run), Digit::rows(8, 1)],
@@ -137,7 +133,7 @@ fn factor(input: DType, rows: u32, k: u32) -> Layout {
     )
 }
 
-fn sum(m: u32, n: u32) -> Layout {
+fn accumulator(m: u32, n: u32) -> Layout {
     Layout::new(
         [Digit::columns(4, 2), Digit::rows(8, 1)],
         [Digit::columns(2, 1), Digit::rows(m / 8, 8), Digit::columns(n / 8, 8)],
@@ -155,7 +151,7 @@ mod tests {
         let (group, member) = (lane >> 2, lane % 4);
         let lower = |is_lower: bool| group + if is_lower { 8 } else { 0 };
         match (role, m, k) {
-            (Role::Sum, ..) => [lower(i >= 2), member * 2 + (i & 1)],
+            (Role::Accumulator, ..) => [lower(i >= 2), member * 2 + (i & 1)],
             (_, 8, 4) => [group, member],
             (_, 8, 16) => [group, member * 4 + i],
             (Role::A, _, 8) => [lower(i >= 2), member * 2 + (i & 1)],
@@ -175,15 +171,15 @@ mod tests {
     #[test]
     fn every_fragment_lies_as_the_ptx_isa_says() {
         for atom in names().flat_map(|[name, _]| named(name).unwrap().atoms.to_vec()) {
-            for role in [Role::A, Role::B, Role::Sum] {
+            for role in [Role::A, Role::B, Role::Accumulator] {
                 let Some(layout) = atom.layout(role) else { continue };
                 for (thread, i) in
                     (0..atom.threads).flat_map(|t| (0..layout.slot_count()).map(move |i| (t, i)))
                 {
                     let (warp, lane, is_wide) = (thread / 32, thread % 32, atom.input.bytes() >= 4);
                     let [row, column] = match role {
-                        // wgmma repeats the sum of m16n8 along N.
-                        Role::Sum => {
+                        // wgmma repeats the accumulator of m16n8 along N.
+                        Role::Accumulator => {
                             let [row, column] = by_the_isa(role, atom.shape, lane, i % 4);
                             [row, column + i / 4 * 8]
                         }

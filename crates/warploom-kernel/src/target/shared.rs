@@ -2,33 +2,33 @@
 
 use std::ops::{Add, BitXor, Div, Mul, Rem};
 
-/// A permutation of the 16-byte chunks within each line, by the XOR of address bits 7 and up into bits 4 and up.
-/// It repeats every 8 lines, and spreads a column of chunks over all banks.
+/// A permutation of the 16-byte chunks within each row, by the XOR of address bits 7 and up into bits 4 and up.
+/// It repeats every 8 rows, and spreads a column of chunks over all banks.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub enum Swizzle {
     /// Chunks stay in place.
     None = 16,
-    /// For lines of 32 bytes.
+    /// For rows of 32 bytes.
     Bytes32 = 32,
-    /// For lines of 64 bytes.
+    /// For rows of 64 bytes.
     Bytes64 = 64,
-    /// For lines of 128 bytes.
+    /// For rows of 128 bytes.
     Bytes128 = 128,
 }
 
 impl Swizzle {
-    /// The widest swizzle whose lines divide so many bytes.
+    /// The widest swizzle whose rows divide so many bytes.
     pub fn dividing(bytes: u32) -> Self {
         let divides = |swizzle: &Self| bytes.is_multiple_of(swizzle.bytes());
         [Self::Bytes128, Self::Bytes64, Self::Bytes32].into_iter().find(divides).unwrap_or(Self::None)
     }
 
-    /// The bytes in a line.
+    /// The bytes in a row.
     pub fn bytes(self) -> u32 {
         self as u32
     }
 
-    /// Where the byte at an offset from a multiple of 8 lines goes.
+    /// Where the byte at an offset from a multiple of 8 rows goes.
     pub fn apply<T>(self, offset: T) -> T
     where
         T: Copy + BitXor<Output = T> + Mul<u32, Output = T> + Div<u32, Output = T> + Rem<u32, Output = T>,
@@ -37,37 +37,37 @@ impl Swizzle {
     }
 }
 
-/// Lines of contiguous bytes. Each line is cut into pieces of `width`; the first pieces of all lines form the first
+/// Rows of contiguous bytes. Each row is cut into pieces of `width`; the first pieces of all rows form the first
 /// panel, and so on.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub struct SharedLayout {
-    /// The number of lines.
-    pub lines: u32,
-    /// The bytes of a line that lie in one panel.
+    /// The number of rows.
+    pub rows: u32,
+    /// The bytes of a row that lie in one panel.
     pub width: u32,
     /// The number of panels.
     pub panels: u32,
-    /// Bytes from one line to the next within a panel.
+    /// Bytes from one row to the next within a panel.
     pub pitch: u32,
     /// The permutation within each panel.
     pub swizzle: Swizzle,
 }
 
 impl SharedLayout {
-    /// Whole lines, each followed by `padding` unused bytes.
-    pub fn padded(lines: u32, line_bytes: u32, padding: u32) -> Self {
-        Self { lines, width: line_bytes, panels: 1, pitch: line_bytes + padding, swizzle: Swizzle::None }
+    /// Whole rows, each followed by `padding` unused bytes.
+    pub fn padded(rows: u32, row_bytes: u32, padding: u32) -> Self {
+        Self { rows, width: row_bytes, panels: 1, pitch: row_bytes + padding, swizzle: Swizzle::None }
     }
 
-    /// Panels of the swizzle's width, which divides `line_bytes`. `lines` is a multiple of 8.
-    pub fn swizzled(lines: u32, line_bytes: u32, swizzle: Swizzle) -> Self {
+    /// Panels of the swizzle's width, which divides `row_bytes`. `rows` is a multiple of 8.
+    pub fn swizzled(rows: u32, row_bytes: u32, swizzle: Swizzle) -> Self {
         let width = swizzle.bytes();
-        Self { lines, width, panels: line_bytes / width, pitch: width, swizzle }
+        Self { rows, width, panels: row_bytes / width, pitch: width, swizzle }
     }
 
     /// Bytes from one panel to the next.
     pub fn panel_bytes(&self) -> u32 {
-        self.lines * self.pitch
+        self.rows * self.pitch
     }
 
     /// The size of the whole tile.
@@ -80,16 +80,16 @@ impl SharedLayout {
         if self.swizzle == Swizzle::None { 16 } else { 8 * self.swizzle.bytes() }
     }
 
-    /// Where a byte of a line lies, for numbers on the host or [`Value`](crate::Value)s in a kernel.
-    pub fn offset<T>(&self, line: T, byte: T) -> T
+    /// Where a byte of a row lies, for numbers on the host or [`Value`](crate::Value)s in a kernel.
+    pub fn offset<T>(&self, row: T, byte: T) -> T
     where
         T: Copy + Add<Output = T> + BitXor<Output = T>,
         T: Mul<u32, Output = T> + Div<u32, Output = T> + Rem<u32, Output = T>,
     {
         let (panel, byte) =
             if self.panels == 1 { (None, byte) } else { (Some(byte / self.width), byte % self.width) };
-        // The swizzle's bits come from the line alone, which lets a kernel share them between a line's accesses.
-        let start = line * self.pitch;
+        // The swizzle's bits come from the row alone, which lets a kernel share them between a row's accesses.
+        let start = row * self.pitch;
         let within = start + (byte ^ (start / 128 % (self.swizzle.bytes() / 16) * 16));
         panel.map_or(within, |panel| within + panel * self.panel_bytes())
     }
@@ -106,7 +106,7 @@ mod tests {
         for swizzle in [Swizzle::Bytes32, Swizzle::Bytes64, Swizzle::Bytes128] {
             let layout = SharedLayout::swizzled(16, 256, swizzle);
             for byte in (0..256).step_by(16) {
-                let banks: BTreeSet<_> = (8..16).map(|line| layout.offset(line, byte) % 128).collect();
+                let banks: BTreeSet<_> = (8..16).map(|row| layout.offset(row, byte) % 128).collect();
                 assert_eq!(banks.len(), 8, "{swizzle:?} at {byte}");
             }
             assert_eq!(layout.offset(13, 20), swizzle.apply(13 * layout.pitch + 20));

@@ -11,6 +11,8 @@ pub(super) const NAME: &str = "vulkan";
 pub struct SpirvFeatures {
     /// Shared memory may be seen as arrays of several types at once. Otherwise it is an array of words.
     pub aliased_shared: bool,
+    /// The driver may run a kernel in subgroups of any multiple of its warp size, so a subgroup may hold several warps.
+    pub wider_subgroups: bool,
     /// Whether a module may ask to keep subnormal f16, f32 and f64. Otherwise the driver chooses.
     pub subnormals: [bool; 3],
     /// Bytes of push constants. Arguments that need more are read from memory.
@@ -20,26 +22,26 @@ pub struct SpirvFeatures {
 impl Atom {
     /// A cooperative matrix that a subgroup of so many lanes multiplies.
     pub fn cooperative(input: DType, shape: [u32; 3], threads: u32, rate: u32) -> Self {
-        Self { family: Family::Coopmat, shape, input, threads, layouts: [None, None, None], rate }
+        Self::new(Family::Coopmat, shape, input, threads, [None, None, None], rate)
     }
 }
 
 pub(super) fn named(name: &str) -> Option<Target> {
     let hardware = Hardware {
-        cores: 48,
+        sm_count: 48,
         warp_size: 32,
         max_threads: 1024,
         max_cluster: 1,
         max_blocks: i32::MAX as u32,
-        threads_per_core: 1536,
+        threads_per_sm: 1536,
         shared_per_block: 48 << 10,
-        shared_per_core: 100 << 10,
+        shared_per_sm: 100 << 10,
         registers_per_thread: 255,
         register_overhead: 0,
-        registers_per_core: 65536,
+        registers_per_sm: 65536,
         megahertz: 2000,
         bandwidth: 500,
-        cache_bytes: 32 << 20,
+        l2_bytes: 32 << 20,
         f32_rate: 128,
         f64_rate: 2,
     };
@@ -48,11 +50,13 @@ pub(super) fn named(name: &str) -> Option<Target> {
         name: NAME.into(),
         isa: Isa::Spirv(SpirvFeatures {
             aliased_shared: true,
+            wider_subgroups: false,
             subnormals: [true, false, false],
             push_bytes: 128,
         }),
         hardware,
-        capabilities: [Capability::F64, Capability::Dot4, Capability::Shuffles].into(),
+        capabilities: [Capability::F64, Capability::F16Conversions, Capability::Dot4, Capability::Shuffles]
+            .into(),
         atoms: [F16, BF16, I8, U8].map(atom).into(),
     })
 }

@@ -141,15 +141,15 @@ fn each_sync_of_a_multicast_ring_is_needed() {
 fn a_block_must_have_started_and_must_stay_while_another_uses_its_memory() {
     let case = Case::new("sm_90a", 2, 32, |k| {
         k.set_cluster(2);
-        let (inbox, full) = (k.shared("inbox", 256, 4) + k.lane() * 8, barriers(k, &[1]));
+        let (received, full) = (k.shared("received", 256, 4) + k.lane() * 8, barriers(k, &[1]));
         let (peer, mark) = (k.block() ^ 1, k.block() * 100 + k.lane());
-        poke(inbox + 4, mark);
+        poke(received + 4, mark);
         k.cluster_arrive();
         k.cluster_wait();
-        k.store_async(k.in_block(inbox, peer), &[mark], full.in_block(peer));
+        k.store_async(k.in_block(received, peer), &[mark], full.in_block(peer));
         k.when(k.lane().eq(0), || full.arrive_expecting(128));
-        full.wait(0);
-        give(32, peek(inbox) + k.load(Space::Cluster, DType::U32, k.in_block(inbox + 4, peer), true));
+        full.wait_for_peers(0);
+        give(32, peek(received) + k.load(Space::Cluster, DType::U32, k.in_block(received + 4, peer), true));
         k.cluster_arrive();
         k.cluster_wait();
     });
@@ -157,6 +157,20 @@ fn a_block_must_have_started_and_must_stay_while_another_uses_its_memory() {
     let mutants = case.mutants();
     assert!(mutants.iter().all(|(_, fault)| fault.is_some()), "{mutants:?}");
     assert_eq!(mutants[3], ("wait for the cluster", Some(Fault::InFlight)));
+}
+
+#[test]
+fn only_a_wait_at_cluster_scope_acquires_another_block_s_asynchronous_store() {
+    let case = Case::new("sm_90a", 2, 32, |k| {
+        k.set_cluster(2);
+        let (received, full) = (k.shared("received", 128, 4) + k.lane() * 4, barriers(k, &[1]));
+        k.cluster_arrive();
+        k.cluster_wait();
+        k.store_async(k.in_block(received, k.block() ^ 1), &[k.lane()], full.in_block(k.block() ^ 1));
+        k.when(k.lane().eq(0), || full.arrive_expecting(128));
+        full.wait(0);
+    });
+    assert!(case.finding(Fault::MissingFence).message.contains("block scope"));
 }
 
 #[test]

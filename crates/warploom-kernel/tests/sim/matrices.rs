@@ -1,7 +1,7 @@
 //! Atoms of every family, against a product on the host.
 
 use warploom_core::element;
-use warploom_kernel::{Atom, Descriptor, Factor, Family, Fragment, Major, Role, SharedLayout, Swizzle};
+use warploom_kernel::{Atom, Descriptor, Family, Fragment, Major, MmaOperand, Role, SharedLayout, Swizzle};
 
 use super::*;
 
@@ -34,7 +34,7 @@ fn check(mut case: Case, atom: &Atom, place: impl Fn(Role, u32, u32) -> u32) -> 
 }
 
 fn store_sum<'k>(k: &'k Builder, atom: &Atom, sum: Fragment<'k>) {
-    let layout = atom.layout(Role::Sum).unwrap();
+    let layout = atom.layout(Role::Accumulator).unwrap();
     let [row, column] = layout.origin(k.thread());
     for slot in 0..layout.slot_count() {
         let [down, across] = layout.offset(slot);
@@ -80,10 +80,10 @@ fn every_atom_that_reads_registers_multiplies() {
     for target in Target::names().map(|name| Target::named(name).unwrap()) {
         for atom in target.atoms.iter().filter(|atom| atom.layout(Role::B).is_some()) {
             let case = Case::on(target.clone(), 1, atom.threads, |k| {
-                let sum = k.fragment(atom, Role::Sum);
+                let sum = k.fragment(atom, Role::Accumulator);
                 let [a, b] = [Role::A, Role::B].map(|role| words(k, atom, role));
                 sum.fill(1);
-                sum.accumulate(Factor::Words(&a), Factor::Words(&b));
+                sum.accumulate(MmaOperand::Words(&a), MmaOperand::Words(&b));
                 store_sum(k, atom, sum);
             });
             check(case, atom, row_by_row(atom));
@@ -96,12 +96,12 @@ fn matrix_loads_give_the_layouts_that_mma_takes() {
     let target = Target::named("sm_80").unwrap();
     let atom = &target.atoms[0];
     let case = Case::on(target.clone(), 1, 32, |k| {
-        let (tile, lane, sum) = (stage(k, 32), k.lane(), k.fragment(atom, Role::Sum));
+        let (tile, lane, sum) = (stage(k, 32), k.lane(), k.fragment(atom, Role::Accumulator));
         k.barrier();
         let a = k.load_matrices(tile + lane % 16 * 32 + lane / 16 * 16, 4, false);
         let b = k.load_matrices(tile + B_OFFSET + lane % 16 * 16, 2, true);
         sum.fill(1);
-        sum.accumulate(Factor::Words(&a), Factor::Words(&b));
+        sum.accumulate(MmaOperand::Words(&a), MmaOperand::Words(&b));
         store_sum(k, atom, sum);
     });
     check(case, atom, |role, row, k| 2 * if role == Role::A { 16 * row + k } else { 8 * k + row });
@@ -134,9 +134,9 @@ fn wgmma_reads_both_majors_in_every_swizzle() {
                 Major::Outer => SharedLayout::swizzled(16, 128, swizzle),
             };
             let case = Case::on(target.clone(), 1, 128, |k| {
-                let (tile, sum) = (stage(k, 128), k.fragment(atom, Role::Sum));
-                let [a, b] =
-                    [0, B_OFFSET].map(|start| Factor::Shared(Descriptor::new(tile + start, &layout, major)));
+                let (tile, sum) = (stage(k, 128), k.fragment(atom, Role::Accumulator));
+                let [a, b] = [0, B_OFFSET]
+                    .map(|start| MmaOperand::Shared(Descriptor::new(tile + start, &layout, major)));
                 k.fence_proxy();
                 k.barrier();
                 sum.fill(1);
@@ -165,11 +165,11 @@ fn cooperative_matrices_multiply_and_refuse_what_is_undefined() {
     for atom in target.atoms.iter() {
         let build = |shift: u32, per_lane: u32, pitch: u32| {
             Case::on(target.clone(), 1, 32, |k| {
-                let [a, b, sum] = [Role::A, Role::B, Role::Sum].map(|role| k.fragment(atom, role));
+                let [a, b, sum] = [Role::A, Role::B, Role::Accumulator].map(|role| k.fragment(atom, role));
                 a.load(Space::Global, word(0, k.lane() * per_lane + shift), pitch, Major::Inner);
                 b.load(Space::Global, word(0, k.argument(B_OFFSET / 4)), 32, Major::Outer);
                 sum.fill(1);
-                sum.accumulate(Factor::Fragment(a), Factor::Fragment(b));
+                sum.accumulate(MmaOperand::Fragment(a), MmaOperand::Fragment(b));
                 sum.store(Space::Global, k.pointer(Buffer::Bound(1)), 64, Major::Inner);
             })
         };

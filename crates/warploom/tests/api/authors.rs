@@ -90,6 +90,25 @@ fn a_grid_that_does_not_fit_is_refused() {
 }
 
 #[test]
+fn asking_for_a_tensor_a_scalar_or_an_argument_600_times_is_no_mistake() {
+    for target in Target::names().map(|name| name.parse().unwrap()) {
+        let kernel = Kernel::build("often", &target, 1, 64, |k| {
+            for index in 0..600 {
+                let value =
+                    k.scalar(0, Type::U32) + k.argument(index % 3) + k.wide_argument(10).to(Type::U32);
+                k.when(k.thread().eq(index % 64), || {
+                    k.store(Space::Global, DType::U32, k.tensor(0) + 4 * index, value, true);
+                });
+            }
+        });
+        let (kernel, mut y) = (kernel.unwrap(), Tensor::zeros(&Device::cpu(), DType::U32, [600]).unwrap());
+        assert_eq!(kernel.check(Arguments::new().output("y", &mut y).scalar(100_u32)).unwrap().findings, []);
+        assert_eq!(y.as_slice::<u32>().unwrap(), [110, 111, 112].repeat(200));
+        assert!(!kernel.emit().unwrap().code.is_empty());
+    }
+}
+
+#[test]
 fn writing_an_input_is_a_finding() {
     let (kernel, x) = (reverse(&"sm_80".parse().unwrap()), ramp(&Device::cpu()));
     let report = kernel.check(Arguments::new().input("x", &x).input("y", &x).scalar(1.0_f32)).unwrap();

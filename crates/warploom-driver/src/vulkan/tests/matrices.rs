@@ -1,17 +1,17 @@
 //! Every cooperative matrix of the device, from each space and in each order.
 
 use warploom_core::{Scalar, element};
-use warploom_kernel::{Atom, Factor, Major, Role, Value};
+use warploom_kernel::{Atom, Major, MmaOperand, Role, Value};
 
 use super::*;
 
-/// Each operand's lines lie this far apart, and each operand has this many bytes to itself.
+/// Each operand's rows lie this far apart, and each operand has this many bytes to itself.
 const PITCH: u32 = 144;
 const TILE: u32 = 32 * PITCH;
 
 fn offset(atom: &Atom, role: Role, major: Major, [outer, inner]: [u32; 2]) -> usize {
-    let (line, within) = if major == Major::Inner { (outer, inner) } else { (inner, outer) };
-    (line * PITCH + within * atom.dtype(role).bytes()) as usize
+    let (row, within) = if major == Major::Inner { (outer, inner) } else { (inner, outer) };
+    (row * PITCH + within * atom.dtype(role).bytes()) as usize
 }
 
 fn coordinates(atom: &Atom, role: Role) -> impl Iterator<Item = [u32; 2]> + use<> {
@@ -39,15 +39,15 @@ fn kernel(device: &Vulkan, atom: &Atom, space: Space, major: Major) -> Launch {
     copy(atom, (Space::ReadOnly, input), (Space::Shared, tile), 3 * TILE);
     k.barrier();
     let (from, to) = if space == Space::Shared { (tile, tile) } else { (input, output) };
-    let [a, b, sum] = [Role::A, Role::B, Role::Sum].map(|role| {
+    let [a, b, sum] = [Role::A, Role::B, Role::Accumulator].map(|role| {
         let fragment = k.fragment(atom, role);
         fragment.load(space, from + role as u32 * TILE, k.argument(PITCH), major);
         fragment
     });
-    sum.accumulate(Factor::Fragment(a), Factor::Fragment(b));
+    sum.accumulate(MmaOperand::Fragment(a), MmaOperand::Fragment(b));
     a.fill(2);
     b.fill(k.argument(3).to(Type::holding(atom.input)));
-    sum.accumulate(Factor::Fragment(a), Factor::Fragment(b));
+    sum.accumulate(MmaOperand::Fragment(a), MmaOperand::Fragment(b));
     k.barrier();
     sum.store(space, to, PITCH, major);
     if space == Space::Shared {
@@ -59,7 +59,7 @@ fn kernel(device: &Vulkan, atom: &Atom, space: Space, major: Major) -> Launch {
 
 fn check(device: &Vulkan, atom: &Atom, space: Space, major: Major) {
     let mut input = vec![0xFF; 3 * TILE as usize];
-    for role in [Role::A, Role::B, Role::Sum] {
+    for role in [Role::A, Role::B, Role::Accumulator] {
         for place in coordinates(atom, role) {
             let (dtype, start) =
                 (atom.dtype(role), role as usize * TILE as usize + offset(atom, role, major, place));
@@ -71,11 +71,13 @@ fn check(device: &Vulkan, atom: &Atom, space: Space, major: Major) {
         }
     }
     let output = run(device, vec![kernel(device, atom, space, major)], &input, TILE as usize);
-    for [m, n] in coordinates(atom, Role::Sum) {
+    for [m, n] in coordinates(atom, Role::Accumulator) {
         let product = |k| number(atom, Role::A, [m, k]) * number(atom, Role::B, [n, k]) + 6.0;
-        let want = (0..atom.shape[2]).map(product).sum::<f64>() + number(atom, Role::Sum, [m, n]);
-        let got =
-            element::read_f64(atom.dtype(Role::Sum), &output[offset(atom, Role::Sum, major, [m, n])..][..4]);
+        let want = (0..atom.shape[2]).map(product).sum::<f64>() + number(atom, Role::Accumulator, [m, n]);
+        let got = element::read_f64(
+            atom.dtype(Role::Accumulator),
+            &output[offset(atom, Role::Accumulator, major, [m, n])..][..4],
+        );
         assert_eq!(got, want, "{atom} at {m}, {n} in {space:?}, {major:?}, {:?}", device.target.isa);
     }
 }

@@ -136,7 +136,9 @@ impl Emitter<'_> {
             block.walk(&mut |instruction| {
                 written.extend(match instruction.op {
                     Op::Set(id, _) => Some(Register::Variable(id)),
-                    Op::Fill(id, _) | Op::SetSlot(id, ..) | Op::Multiply { sum: id, .. } => Some(id.into()),
+                    Op::Fill(id, _) | Op::SetSlot(id, ..) | Op::Multiply { accumulator: id, .. } => {
+                        Some(id.into())
+                    }
                     _ => None,
                 });
             });

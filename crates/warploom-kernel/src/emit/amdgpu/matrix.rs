@@ -1,60 +1,60 @@
-//! Sums, each one vector, and the MFMA and WMMA intrinsics.
+//! Accumulators, each one vector, and the MFMA and WMMA intrinsics.
 
 use warploom_core::{DType, Result};
 
 use super::text::{Operand, scalar, suffix, vector};
 use super::{Emitter, unsupported};
-use crate::ir::{FactorSource, FragmentId, ValueId};
+use crate::ir::{FragmentId, OperandSource, ValueId};
 use crate::target::Generation;
 use crate::{Atom, Family, Layout, Role, Type};
 
 impl Emitter<'_> {
-    /// The slots of a sum, and their type.
-    fn slots(&self, sum: FragmentId) -> (u32, &'static str) {
-        let atom = &self.kernel.fragments[sum.index()].atom;
-        (slot_count(atom, Role::Sum), scalar(Type::holding(atom.input)))
+    /// The slots of an accumulator, and their type.
+    fn slots(&self, accumulator: FragmentId) -> (u32, &'static str) {
+        let atom = &self.kernel.fragments[accumulator.index()].atom;
+        (slot_count(atom, Role::Accumulator), scalar(Type::holding(atom.input)))
     }
 
-    pub(super) fn sum_type(&self, sum: FragmentId) -> String {
-        let (count, ty) = self.slots(sum);
+    pub(super) fn sum_type(&self, accumulator: FragmentId) -> String {
+        let (count, ty) = self.slots(accumulator);
         vector(count, ty)
     }
 
-    pub(super) fn fill(&mut self, sum: FragmentId, value: ValueId) {
+    pub(super) fn fill(&mut self, accumulator: FragmentId, value: ValueId) {
         let filled = match self.kernel.constant(value) {
-            Some(0) => Operand::zero(self.sum_type(sum)),
-            _ => self.function.gather(&vec![self.value(value); self.slots(sum).0 as usize]),
+            Some(0) => Operand::zero(self.sum_type(accumulator)),
+            _ => self.function.gather(&vec![self.value(value); self.slots(accumulator).0 as usize]),
         };
-        self.set(sum, filled);
+        self.set(accumulator, filled);
     }
 
-    pub(super) fn get_slot(&mut self, sum: FragmentId, slot: u32) -> Operand {
-        self.function.extract(&self.get(sum), slot, self.slots(sum).1)
+    pub(super) fn get_slot(&mut self, accumulator: FragmentId, slot: u32) -> Operand {
+        self.function.extract(&self.get(accumulator), slot, self.slots(accumulator).1)
     }
 
-    pub(super) fn set_slot(&mut self, sum: FragmentId, slot: u32, value: ValueId) {
-        let changed = self.function.insert(&self.get(sum), slot, &self.value(value));
-        self.set(sum, changed);
+    pub(super) fn set_slot(&mut self, accumulator: FragmentId, slot: u32, value: ValueId) {
+        let changed = self.function.insert(&self.get(accumulator), slot, &self.value(value));
+        self.set(accumulator, changed);
     }
 
-    pub(super) fn multiply(&mut self, sum: FragmentId, factors: [&FactorSource; 2]) -> Result<()> {
-        let atom = &self.kernel.fragments[sum.index()].atom;
-        let addend = self.get(sum);
-        let [FactorSource::Words(a), FactorSource::Words(b)] = factors else {
-            return Err(unsupported(factors));
+    pub(super) fn multiply(&mut self, accumulator: FragmentId, operands: [&OperandSource; 2]) -> Result<()> {
+        let atom = &self.kernel.fragments[accumulator.index()].atom;
+        let addend = self.get(accumulator);
+        let [OperandSource::Words(a), OperandSource::Words(b)] = operands else {
+            return Err(unsupported(operands));
         };
         // The atoms' layouts assume this order.
-        let factors = if self.generation == Some(Generation::Rdna3) { [a, b] } else { [b, a] };
-        let ty = factor_type(atom);
-        let factors = factors.map(|words| {
+        let operands = if self.generation == Some(Generation::Rdna3) { [a, b] } else { [b, a] };
+        let ty = operand_type(atom);
+        let operands = operands.map(|words| {
             let words = self.data(words, 4 * words.len() as u32);
             self.function.cast("bitcast", &words, &ty)
         });
         let product = match atom.family {
-            Family::Mfma => self.mfma(atom, &factors, &addend),
-            _ => self.wmma(atom, &factors, &addend),
+            Family::Mfma => self.mfma(atom, &operands, &addend),
+            _ => self.wmma(atom, &operands, &addend),
         };
-        self.set(sum, product);
+        self.set(accumulator, product);
         Ok(())
     }
 
@@ -62,7 +62,7 @@ impl Emitter<'_> {
         // The batched instruction is named for one of its blocks, so every name is square.
         let [side, _, k] = atom.shape;
         // Each generation's new instructions were named differently from the last one's.
-        let (sum, input) = match (atom.input, slot_count(atom, Role::A)) {
+        let (accumulator, input) = match (atom.input, slot_count(atom, Role::A)) {
             (DType::F16, 4) => ("f32", "f16"),
             (DType::F16, _) => ("f32", ".f16"),
             (DType::BF16, 4) => ("f32", "bf16.1k"),
@@ -71,7 +71,7 @@ impl Emitter<'_> {
             (DType::I8, _) => ("i32", ".i8"),
             _ => ("f32", "f32"),
         };
-        let name = format!("amdgcn.mfma.{sum}.{side}x{side}x{k}{input}");
+        let name = format!("amdgcn.mfma.{accumulator}.{side}x{side}x{k}{input}");
         // No broadcast among blocks, and no permutation of lanes.
         let plain = &Operand::word(0);
         self.function.call(&addend.ty, &name, &[first, second, addend, plain, plain, plain])
@@ -93,8 +93,8 @@ fn slot_count(atom: &Atom, role: Role) -> u32 {
     atom.layout(role).map_or(0, Layout::slot_count)
 }
 
-/// The type in which an atom's intrinsic takes a lane's part of a factor.
-fn factor_type(atom: &Atom) -> String {
+/// The type in which an atom's intrinsic takes a lane's part of an operand.
+fn operand_type(atom: &Atom) -> String {
     match (atom.input, atom.family, slot_count(atom, Role::A)) {
         (DType::F32, _, slots) => vector(slots, "float"),
         (DType::F16, _, slots) => vector(slots, "half"),

@@ -25,7 +25,7 @@ impl Emitter<'_> {
         };
         let loaded = match (access.space, access.mask) {
             // LLVM schedules within basic blocks. With a branch round each load, it would sink a loop's multiplies
-            // to the last block, and spill their factors.
+            // to the last block, and spill their operands.
             (Space::Global | Space::ReadOnly, Some(mask)) => {
                 let (mask, pointer) = (self.value(mask), self.pointer(access));
                 let pointer = self.function.select(&mask, &pointer, &Operand::new(&pointer.ty, ZEROS));

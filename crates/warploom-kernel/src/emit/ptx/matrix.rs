@@ -4,10 +4,10 @@ use warploom_core::{DType, Result, error};
 
 use super::register::{list, vector};
 use super::{Guard, Writer};
-use crate::ir::{FactorSource, FragmentId, ValueId};
+use crate::ir::{FragmentId, Op, OperandSource, ValueId};
 use crate::{Atom, Family, Major};
 
-/// The types of an atom's sum and of its factors. Unsigned bytes are summed as signed, which wraps the same.
+/// The types of an atom's accumulator and of its operands. Unsigned bytes are summed as signed, which wraps the same.
 fn types(atom: &Atom) -> (&'static str, String) {
     match atom.input {
         DType::I8 => ("s32", "s8".into()),
@@ -17,27 +17,59 @@ fn types(atom: &Atom) -> (&'static str, String) {
     }
 }
 
+/// The accumulator that `op` writes, and whether it is a `wgmma` with A in registers that may drop what that held.
+fn written(op: &Op) -> Option<(FragmentId, bool)> {
+    match op {
+        Op::Multiply { accumulator, a, keep, .. } => {
+            Some((*accumulator, keep.is_some() && matches!(a, OperandSource::Words(_))))
+        }
+        Op::Fill(accumulator, _) | Op::SetSlot(accumulator, ..) => Some((*accumulator, false)),
+        _ => None,
+    }
+}
+
 impl Writer<'_> {
-    pub(super) fn fill(&mut self, sum: FragmentId, value: ValueId) {
-        for slot in self.sums[sum.index()].clone() {
+    /// Before a loop, zeroes the accumulators that a `wgmma` with A in registers is the first to write there. That
+    /// instruction is told to ignore their values, but ptxas 12.1 to 12.8 defines them itself, between the fence and
+    /// the multiply, and then waits after every multiply of the kernel (C7515).
+    pub(super) fn define_accumulators(&mut self, op: &Op) {
+        let mut writes = Vec::from_iter(written(op));
+        let is_loop = matches!(op, Op::For { .. } | Op::While { .. });
+        if is_loop {
+            op.blocks().for_each(|block| block.walk(&mut |inner| writes.extend(written(&inner.op))));
+        }
+        for (accumulator, needs_zeros) in writes {
+            if !std::mem::replace(&mut self.is_defined[accumulator.index()], true) && is_loop && needs_zeros {
+                for slot in self.accumulators[accumulator.index()].clone() {
+                    ptx!(self, "mov.b32 {slot}, 0");
+                }
+            }
+        }
+    }
+
+    pub(super) fn fill(&mut self, accumulator: FragmentId, value: ValueId) {
+        for slot in self.accumulators[accumulator.index()].clone() {
             self.write(Guard::ALWAYS, slot, value);
         }
     }
 
     pub(super) fn multiply(
         &mut self,
-        sum: FragmentId,
-        a: &FactorSource,
-        b: &FactorSource,
+        accumulator: FragmentId,
+        a: &OperandSource,
+        b: &OperandSource,
         keep: Option<ValueId>,
     ) -> Result<()> {
-        let atom = &self.kernel.fragments[sum.index()].atom;
+        let atom = &self.kernel.fragments[accumulator.index()].atom;
         let ([m, n, k], (sum_type, input)) = (atom.shape, types(atom));
-        let mut operands =
-            vec![vector(&self.sums[sum.index()]), self.factor(atom, a)?, self.factor(atom, b)?];
+        let mut operands = vec![
+            vector(&self.accumulators[accumulator.index()]),
+            self.mma_operand(atom, a)?,
+            self.mma_operand(atom, b)?,
+        ];
         let opcode = match atom.family {
             Family::Mma => {
-                operands.push(vector(&self.sums[sum.index()]));
+                operands.push(vector(&self.accumulators[accumulator.index()]));
                 format!("mma.sync.aligned.m{m}n{n}k{k}.row.col.{sum_type}.{input}.{input}.{sum_type}")
             }
             Family::Wgmma => {
@@ -50,22 +82,22 @@ impl Writer<'_> {
         Ok(())
     }
 
-    fn factor(&mut self, atom: &Atom, factor: &FactorSource) -> Result<String> {
-        Ok(match factor {
-            FactorSource::Words(words) if atom.input == DType::F64 => {
+    fn mma_operand(&mut self, atom: &Atom, source: &OperandSource) -> Result<String> {
+        Ok(match source {
+            OperandSource::Words(words) if atom.input == DType::F64 => {
                 vector(&words.chunks(2).map(|pair| self.join(pair[0], pair[1])).collect::<Vec<_>>())
             }
-            FactorSource::Words(words) => self.vector(words),
-            FactorSource::Shared { descriptor, .. } => self.register(*descriptor).to_string(),
-            FactorSource::Fragment(_) => return Err(error!(Invalid, "PTX has no atom {atom}")),
+            OperandSource::Words(words) => self.vector(words),
+            OperandSource::Shared { descriptor, .. } => self.register(*descriptor).to_string(),
+            OperandSource::Fragment(_) => return Err(error!(Invalid, "PTX has no atom {atom}")),
         })
     }
 
-    /// Whether to keep the sum; for floats, the factors' signs; for 16-bit floats, which tiles to transpose.
+    /// Whether to keep the accumulator; for floats, the operands' signs; for 16-bit floats, which tiles to transpose.
     fn wgmma_flags(
         &mut self,
         atom: &Atom,
-        factors: [&FactorSource; 2],
+        sources: [&OperandSource; 2],
         keep: Option<ValueId>,
     ) -> Vec<String> {
         let keep = keep.map_or("1".into(), |keep| match self.kernel.constant(keep) {
@@ -76,8 +108,8 @@ impl Writer<'_> {
         if atom.input.is_float() {
             flags.push("1, 1".into());
         }
-        for factor in factors {
-            if let (FactorSource::Shared { major, .. }, 2) = (factor, atom.input.bytes()) {
+        for source in sources {
+            if let (OperandSource::Shared { major, .. }, 2) = (source, atom.input.bytes()) {
                 flags.push(u8::from(*major == Major::Outer).to_string());
             }
         }

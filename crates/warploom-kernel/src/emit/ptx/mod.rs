@@ -1,8 +1,8 @@
 //! PTX text, for the JIT in NVIDIA's driver.
 //!
 //! ptxas allocates registers and schedules, but simplifies little, and some harmless-looking forms make it wait
-//! after every `wgmma`. So constants are written inline, a sum keeps one set of registers for the whole kernel,
-//! and nothing is copied on the way round a loop unless the kernel itself sets a variable.
+//! after every `wgmma`. So constants are written inline, an accumulator keeps one set of registers for the whole
+//! kernel, and nothing is copied on the way round a loop unless the kernel itself sets a variable.
 
 /// Writes one instruction.
 macro_rules! ptx {
@@ -50,8 +50,10 @@ struct Writer<'a> {
     labels: u32,
     registers: Registers,
     variables: Vec<Register>,
-    /// The slots of each sum.
-    sums: Vec<Vec<Register>>,
+    /// The slots of each accumulator.
+    accumulators: Vec<Vec<Register>>,
+    /// Whether any instruction so far writes each accumulator.
+    is_defined: Vec<bool>,
     /// The generic address of each parameter that is a tensor map.
     maps: Vec<Option<Register>>,
     /// The warp's index, if the kernel asks for it.
@@ -64,8 +66,8 @@ impl<'a> Writer<'a> {
     fn new(kernel: &'a Kernel, sm: u32) -> Self {
         let mut registers = Registers::new(kernel);
         let variables = kernel.variables.iter().map(|&ty| registers.fresh(ty.into())).collect();
-        let sums = kernel.fragments.iter().map(|fragment| {
-            let slots = fragment.atom.layout(Role::Sum).map_or(0, |layout| layout.slot_count());
+        let accumulators = kernel.fragments.iter().map(|fragment| {
+            let slots = fragment.atom.layout(Role::Accumulator).map_or(0, |layout| layout.slot_count());
             (0..slots).map(|_| registers.fresh(Type::holding(fragment.atom.input).into())).collect()
         });
         Self {
@@ -76,7 +78,8 @@ impl<'a> Writer<'a> {
             body: String::new(),
             labels: 0,
             variables,
-            sums: sums.collect(),
+            accumulators: accumulators.collect(),
+            is_defined: vec![false; kernel.fragments.len()],
             registers,
             maps: Vec::new(),
             warp: None,
@@ -116,6 +119,7 @@ impl<'a> Writer<'a> {
 
     /// Writes an instruction of the IR. Only those that [`control`] counts as simple take a `guard`.
     fn operation(&mut self, Instruction { op, results, at }: &Instruction, guard: Guard) -> Result<()> {
+        self.define_accumulators(op);
         match op {
             Op::Pure(expr) => self.expression(*expr, results[0]),
             Op::Get(variable) => self.read(results[0], self.variables[variable.index()]),
@@ -161,7 +165,9 @@ impl<'a> Writer<'a> {
             Op::InitBarrier { barrier, arrivals } => self.init_barrier(*barrier, *arrivals),
             Op::FenceBarrierInit => ptx!(self, "fence.mbarrier_init.release.cluster"),
             Op::Arrive { barrier, bytes, remote } => self.arrive(guard, *barrier, *bytes, *remote),
-            Op::WaitBarrier { barrier, parity } => self.wait_barrier(*barrier, *parity),
+            Op::WaitBarrier { barrier, parity, cluster_scope } => {
+                self.wait_barrier(*barrier, *parity, *cluster_scope)
+            }
             Op::StoreAsync { address, barrier, words } => self.store_async(*address, *barrier, words),
 
             Op::LaunchDependents => ptx!(self, "griddepcontrol.launch_dependents"),
@@ -174,12 +180,14 @@ impl<'a> Writer<'a> {
                 );
             }
 
-            Op::Fill(sum, value) => self.fill(*sum, *value),
-            Op::GetSlot(sum, slot) => self.read(results[0], self.sums[sum.index()][*slot as usize]),
-            Op::SetSlot(sum, slot, value) => {
-                self.write(guard, self.sums[sum.index()][*slot as usize], *value)
+            Op::Fill(accumulator, value) => self.fill(*accumulator, *value),
+            Op::GetSlot(accumulator, slot) => {
+                self.read(results[0], self.accumulators[accumulator.index()][*slot as usize])
             }
-            Op::Multiply { sum, a, b, keep } => self.multiply(*sum, a, b, *keep)?,
+            Op::SetSlot(accumulator, slot, value) => {
+                self.write(guard, self.accumulators[accumulator.index()][*slot as usize], *value)
+            }
+            Op::Multiply { accumulator, a, b, keep } => self.multiply(*accumulator, a, b, *keep)?,
             Op::FenceMultiplies => ptx!(self, "wgmma.fence.sync.aligned"),
             Op::CommitMultiplies => ptx!(self, "wgmma.commit_group.sync.aligned"),
             Op::WaitMultiplies(pending) => ptx!(self, "wgmma.wait_group.sync.aligned {pending}"),
@@ -214,7 +222,7 @@ impl<'a> Writer<'a> {
             ".extern .shared .align 1024 .b8 $shared[];\n".into(),
             format!(".visible .entry {}({})", kernel.name, parameters.collect::<Vec<_>>().join(",")),
             format!(".reqntid {}, 1, 1", kernel.threads),
-            format!(".minnctapersm {}", kernel.blocks_per_core),
+            format!(".minnctapersm {}", kernel.blocks_per_sm),
             format!("{{\n{registers}\n{body}\tret;\n}}\n"),
         ];
         lines.join("\n")

@@ -10,7 +10,8 @@ impl Writer<'_> {
         ptx!(self, "shfl.sync.idx.b32 {}, {value}, {lane}, 31, -1", self.define(result));
     }
 
-    /// Not `bar`, which promises that all who wait do so at one instruction. Roles meet here from their own code.
+    /// Not `bar`, which promises that all who wait do so at one instruction. Producers and consumers reach this
+    /// from their own code.
     pub(super) fn named_barrier(&mut self, id: ValueId, threads: u32, wait: bool) {
         ptx!(self, "barrier.{} {}, {threads}", if wait { "sync" } else { "arrive" }, self.operand(id));
     }
@@ -32,11 +33,12 @@ impl Writer<'_> {
         }
     }
 
-    pub(super) fn wait_barrier(&mut self, barrier: ValueId, parity: ValueId) {
+    pub(super) fn wait_barrier(&mut self, barrier: ValueId, parity: ValueId, cluster_scope: bool) {
         let (barrier, parity, retry) = (self.address(barrier, 0), self.operand(parity), self.label());
         self.place(retry);
-        let over =
-            self.compute(Class::Pred, "mbarrier.try_wait.parity.shared::cta.b64", &[&barrier, &parity]);
+        let scope = if cluster_scope { ".acquire.cluster" } else { "" };
+        let opcode = format!("mbarrier.try_wait.parity{scope}.shared::cta.b64");
+        let over = self.compute(Class::Pred, &opcode, &[&barrier, &parity]);
         ptx!(self, "@!{over} bra {retry}");
     }
 }

@@ -5,7 +5,7 @@ use std::process::Command;
 use warploom_core::DType;
 
 use crate::{
-    Atom, Barrier, Buffer, Builder, Capability, Descriptor, Eviction, Factor, Major, Precision, Role,
+    Atom, Barrier, Buffer, Builder, Capability, Descriptor, Eviction, Major, MmaOperand, Precision, Role,
     SharedLayout, Space, Swizzle, Target, TensorMap, Type, Value,
 };
 
@@ -128,7 +128,7 @@ fn tensor_copies(k: &Builder) {
             map.prefetch();
             barrier.arrive_expecting(1024);
             map.load(&coordinates, tile, barrier, None);
-            if k.target().has(Capability::AsyncMultiplies) {
+            if k.target().has(Capability::Multicast) {
                 map.load(&coordinates, tile, barrier, Some(k.constant(Type::U32, 3)));
             }
             barrier.wait(k.block() % 2);
@@ -143,12 +143,14 @@ fn tensor_copies(k: &Builder) {
     [1, 2, 4]
         .into_iter()
         .for_each(|n| k.store_async(k.in_block(tile, 0), &vec![k.lane(); n], barrier.in_block(0)));
+    barrier.wait_for_peers(1);
     k.cluster_arrive();
     k.cluster_wait();
 }
 
 fn multiplies(k: &Builder, atom: &Atom) {
-    let (sum, layout) = (k.fragment(atom, Role::Sum), SharedLayout::swizzled(256, 128, Swizzle::Bytes128));
+    let (sum, layout) =
+        (k.fragment(atom, Role::Accumulator), SharedLayout::swizzled(256, 128, Swizzle::Bytes128));
     let tile = k.shared_at("tile", 0, layout.bytes());
     let words = |role| {
         let count = atom.layout(role).map_or(0, |layout| layout.slot_count()) * atom.input.bytes() / 4;
@@ -159,22 +161,22 @@ fn multiplies(k: &Builder, atom: &Atom) {
     let [a, b]: [Vec<_>; 2] = [Role::A, Role::B].map(words);
     sum.fill(0);
     if atom.completes_later() {
-        let shared = |major| Factor::Shared(Descriptor::new(tile, &layout, major));
+        let shared = |major| MmaOperand::Shared(Descriptor::new(tile, &layout, major));
         let other = shared(if atom.input.bytes() == 2 { Major::Outer } else { Major::Inner });
         k.for_range(0, k.argument(4), |step| {
             k.fence_multiplies();
             sum.accumulate_if(step.gt(0), shared(Major::Inner), other);
-            sum.accumulate(Factor::Words(&a), other);
+            sum.accumulate(MmaOperand::Words(&a), other);
             k.commit_multiplies();
             k.wait_multiplies(1);
         });
         k.wait_multiplies(0);
     } else {
         sum.set(1, 2);
-        sum.accumulate(Factor::Words(&a), Factor::Words(&b));
+        sum.accumulate(MmaOperand::Words(&a), MmaOperand::Words(&b));
     }
     keep(
-        (1..atom.layout(Role::Sum).unwrap().slot_count())
+        (1..atom.layout(Role::Accumulator).unwrap().slot_count())
             .fold(sum.get(0), |total, slot| total + sum.get(slot)),
     );
 }
@@ -185,13 +187,15 @@ fn roles(k: &Builder) {
 
 #[test]
 #[ignore = "needs ptxas on the PATH"]
-fn ptxas_assembles_every_operation_for_every_architecture_without_a_remark() {
+fn ptxas_assembles_every_operation_for_every_architecture_without_a_remark_or_a_call_to_the_driver() {
     let folder = tempfile::tempdir().unwrap();
     let (source, binary) = (folder.path().join("kernel.ptx"), folder.path().join("kernel.cubin"));
-    for name in Target::names().filter(|name| name.starts_with("sm_")) {
+    // An older ptxas knows only some of the targets.
+    let targets = std::env::var("WARPLOOM_TEST_TARGETS").unwrap_or("sm_".into());
+    for name in Target::names().filter(|name| name.starts_with(&targets)) {
         let target = Target::named(name).unwrap();
         let mut texts = vec![ptx(&target, arithmetic), ptx(&target, control), ptx(&target, memory)];
-        texts.extend(target.has(Capability::TensorCopies).then(|| ptx(&target, tensor_copies)));
+        texts.extend(target.has(Capability::Tma).then(|| ptx(&target, tensor_copies)));
         texts.extend(target.has(Capability::RegisterBudgets).then(|| ptx(&target, roles)));
         let atoms = target.atoms.iter().filter(|atom| matches!(atom.shape[1], 8 | 256));
         texts.extend(atoms.map(|atom| ptx(&target, |k| multiplies(k, atom))));
@@ -200,7 +204,12 @@ fn ptxas_assembles_every_operation_for_every_architecture_without_a_remark() {
             let ran =
                 Command::new("ptxas").args(["-arch", name, "-o"]).args([&binary, &source]).output().unwrap();
             let remarks = String::from_utf8_lossy(&[ran.stdout, ran.stderr].concat()).into_owned();
-            assert!(ran.status.success() && remarks.is_empty(), "{text}\n{name}: {remarks}");
+            // For plain sm_100 it warns that later architectures may be slow at a multicast.
+            let is_harmless = |remark: &str| name == "sm_100" && remark.contains("Advisory: '.multicast");
+            assert!(ran.status.success() && remarks.lines().all(is_harmless), "{text}\n{name}: {remarks}");
+            // What the hardware lacks becomes a call to the driver, which reserves a stack for every resident thread.
+            let code = std::fs::read(&binary).unwrap();
+            assert!(!String::from_utf8_lossy(&code).contains("__cuda_syscall"), "{text}\n{name}");
         }
     }
 }
@@ -212,6 +221,13 @@ fn a_branch_around_one_arrival_becomes_a_predicate() {
         k.when(k.lane().lt(2), || empty.nth(k.block()).in_block(k.lane()).arrive());
     });
     assert!(text.contains("@%p0 mbarrier.arrive.shared::cluster.b64 _") && !text.contains("bra"), "{text}");
+}
+
+#[test]
+fn only_the_wait_for_other_blocks_stores_has_cluster_scope() {
+    let text = hopper(tensor_copies);
+    let count = |form| text.matches(form).count();
+    assert_eq!(["try_wait.parity.acquire.cluster.shared", "try_wait.parity.shared"].map(count), [1, 3]);
 }
 
 #[test]

@@ -5,7 +5,7 @@ use rspirv::spirv::{BuiltIn, Capability, Decoration, MemoryAccess, Op, StorageCl
 
 use super::Emitter;
 use super::module::{Module, Ty, WORD};
-use crate::ir::Special;
+use crate::ir::{Special, ValueId};
 use crate::{Kernel, Parameter, SpirvFeatures, Type};
 
 /// Where a SPIR-V kernel finds its arguments.
@@ -96,7 +96,15 @@ impl Emitter<'_> {
 
     pub(super) fn special(&mut self, special: Special) -> Word {
         match special {
-            // Vulkan does not say how local invocation indices are dealt to subgroups, so they are not used.
+            // Metal fills its SIMD groups with threads in the order of their indices.
+            Special::Thread if self.features.wider_subgroups => {
+                self.built_in(BuiltIn::LocalInvocationIndex, WORD)
+            }
+            Special::Warp if self.features.wider_subgroups => {
+                let thread = self.special(Special::Thread);
+                self.module.word_op(Op::UDiv, thread, self.kernel.warp_size)
+            }
+            // Vulkan does not say how local invocation indices are dealt to subgroups, so others do not use them.
             Special::Thread => {
                 let warp = self.special(Special::Warp);
                 let lane = self.built_in(BuiltIn::SubgroupLocalInvocationId, WORD);
@@ -117,6 +125,17 @@ impl Emitter<'_> {
             Special::Blocks => self.pushed(Arguments::BLOCKS, Type::U32),
             Special::SharedBase => self.module.word(0),
         }
+    }
+
+    /// The index in the subgroup of a `lane` of this thread's warp.
+    pub(super) fn in_subgroup(&mut self, lane: ValueId) -> Word {
+        let lane = self.value(lane);
+        if !self.features.wider_subgroups {
+            return lane;
+        }
+        let own = self.built_in(BuiltIn::SubgroupLocalInvocationId, WORD);
+        let first = self.module.word_op(Op::BitwiseAnd, own, !(self.kernel.warp_size - 1));
+        self.module.op(Op::IAdd, WORD, &[first, lane])
     }
 
     fn pushed(&mut self, member: u32, ty: Type) -> Word {

@@ -43,7 +43,7 @@ impl Emitter<'_> {
 
     pub(super) fn load_fragment(&mut self, access: FragmentAccess) {
         let (variable, ty) = self.fragment(access.fragment);
-        let (Place { pointer, operands, .. }, layout, stride) = self.lines(access);
+        let (Place { pointer, operands, .. }, layout, stride) = self.rows(access);
         let loaded =
             self.module.op_with(Op::CooperativeMatrixLoadKHR, ty, &[pointer, layout, stride], &operands);
         self.module.effect(Op::Store, &[variable, loaded], &[]);
@@ -51,19 +51,19 @@ impl Emitter<'_> {
 
     pub(super) fn store_fragment(&mut self, access: FragmentAccess) {
         let matrix = self.matrix(access.fragment);
-        let (Place { pointer, operands, .. }, layout, stride) = self.lines(access);
+        let (Place { pointer, operands, .. }, layout, stride) = self.rows(access);
         self.module.effect(Op::CooperativeMatrixStoreKHR, &[pointer, matrix, layout, stride], &operands);
     }
 
-    /// `sum += a * b`.
-    pub(super) fn multiply(&mut self, sum: FragmentId, [a, b]: [FragmentId; 2]) {
+    /// `accumulator += a * b`.
+    pub(super) fn multiply(&mut self, accumulator: FragmentId, [a, b]: [FragmentId; 2]) {
         let (operands, (variable, ty)) =
-            ([a, b, sum].map(|operand| self.matrix(operand)), self.fragment(sum));
+            ([a, b, accumulator].map(|operand| self.matrix(operand)), self.fragment(accumulator));
         let signed = CooperativeMatrixOperands::MATRIX_A_SIGNED_COMPONENTS_KHR
             | CooperativeMatrixOperands::MATRIX_B_SIGNED_COMPONENTS_KHR
             | CooperativeMatrixOperands::MATRIX_C_SIGNED_COMPONENTS_KHR
             | CooperativeMatrixOperands::MATRIX_RESULT_SIGNED_COMPONENTS_KHR;
-        let is_signed = Type::holding(self.kernel.fragments[sum.index()].atom.input).is_signed();
+        let is_signed = Type::holding(self.kernel.fragments[accumulator.index()].atom.input).is_signed();
         let flags = is_signed.then_some(Operand::CooperativeMatrixOperands(signed));
         let result = self.module.op_with(Op::CooperativeMatrixMulAddKHR, ty, &operands, flags.as_slice());
         self.module.effect(Op::Store, &[variable, result], &[]);
@@ -71,13 +71,13 @@ impl Emitter<'_> {
 
     /// A fragment's first element in memory, its layout, and its stride. The elements are as wide as the IR's
     /// alignment allows, which tells the driver that it may move whole vectors.
-    fn lines(
+    fn rows(
         &mut self,
         FragmentAccess { fragment, space, address, offset, pitch, major }: FragmentAccess,
     ) -> (Place, Word, Word) {
         let FragmentType { atom, role } = &self.kernel.fragments[fragment.index()];
-        let line_bytes = atom.extent(*role)[usize::from(major == Major::Inner)] * atom.dtype(*role).bytes();
-        let bytes = self.element_bytes(space, 1 << line_bytes.trailing_zeros().min(4));
+        let row_bytes = atom.extent(*role)[usize::from(major == Major::Inner)] * atom.dtype(*role).bytes();
+        let bytes = self.element_bytes(space, 1 << row_bytes.trailing_zeros().min(4));
         // SPIR-V's B is K by N, where the IR's is N by K.
         let layout = match (major == Major::Inner) == (*role == Role::B) {
             true => CooperativeMatrixLayout::ColumnMajorKHR,
@@ -107,7 +107,7 @@ impl Emitter<'_> {
         let (rows, columns, usage) = match role {
             Role::A => (m, k, CooperativeMatrixUse::MatrixAKHR),
             Role::B => (k, n, CooperativeMatrixUse::MatrixBKHR),
-            Role::Sum => (m, n, CooperativeMatrixUse::MatrixAccumulatorKHR),
+            Role::Accumulator => (m, n, CooperativeMatrixUse::MatrixAccumulatorKHR),
         };
         let element = self.element_type(atom.dtype(*role));
         let ty = Ty::Matrix { element: self.module.ty(element), rows, columns, usage };

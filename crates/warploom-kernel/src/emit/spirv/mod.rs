@@ -1,7 +1,7 @@
 //! Kernels as SPIR-V modules for Vulkan.
 //!
 //! A module uses buffer device addresses and the Vulkan memory model, and binds no descriptors. Its pipeline must
-//! have full subgroups of the kernel's warp size.
+//! have full subgroups of the kernel's warp size, unless it was written for [`SpirvFeatures::wider_subgroups`].
 
 mod arguments;
 mod expr;
@@ -19,11 +19,11 @@ pub use arguments::ArgumentLayout;
 use arguments::Arguments;
 use module::{Module, Ty, WORD};
 
-use crate::ir::{Block, FactorSource, FragmentId, Instruction, Op, ValueId, VariableId};
+use crate::ir::{Block, FragmentId, Instruction, Op, OperandSource, ValueId, VariableId};
 use crate::{Kernel, Space, SpirvFeatures};
 
-/// The module's words, little-endian.
-pub(super) fn emit(kernel: &Kernel, features: &SpirvFeatures, has_f64: bool) -> Result<Vec<u8>> {
+/// The module's words, little-endian. `floats` says whether the device has f16, f32 and f64.
+pub(super) fn emit(kernel: &Kernel, features: &SpirvFeatures, floats: [bool; 3]) -> Result<Vec<u8>> {
     let mut module = Module::new();
     let mut emitter = Emitter {
         kernel,
@@ -38,7 +38,7 @@ pub(super) fn emit(kernel: &Kernel, features: &SpirvFeatures, has_f64: bool) -> 
         has_touched_global: false,
     };
     emitter.block(&kernel.body)?;
-    Ok(emitter.module.finish(kernel, features, has_f64).into_iter().flat_map(Word::to_le_bytes).collect())
+    Ok(emitter.module.finish(kernel, features, floats).into_iter().flat_map(Word::to_le_bytes).collect())
 }
 
 struct Emitter<'a> {
@@ -98,7 +98,7 @@ impl Emitter<'_> {
             Op::Shuffle { value, lane } => {
                 self.module.require(Capability::GroupNonUniformShuffle);
                 let operands =
-                    [self.module.word(Scope::Subgroup as u32), self.value(value), self.value(lane)];
+                    [self.module.word(Scope::Subgroup as u32), self.value(value), self.in_subgroup(lane)];
                 return Ok(vec![self.module.op(spirv::Op::GroupNonUniformShuffle, WORD, &operands)]);
             }
 
@@ -117,9 +117,12 @@ impl Emitter<'_> {
             Op::Fill(fragment, value) => self.fill(fragment, value),
             Op::LoadFragment(access) => self.load_fragment(access),
             Op::StoreFragment(access) => self.store_fragment(access),
-            Op::Multiply { sum, a: FactorSource::Fragment(a), b: FactorSource::Fragment(b), keep: None } => {
-                self.multiply(sum, [a, b])
-            }
+            Op::Multiply {
+                accumulator,
+                a: OperandSource::Fragment(a),
+                b: OperandSource::Fragment(b),
+                keep: None,
+            } => self.multiply(accumulator, [a, b]),
             // The rest need a capability, or an atom of known layout, that no Vulkan target has.
             _ => return Err(unsupported()),
         }

@@ -239,13 +239,18 @@ impl Module {
     }
 
     /// Ends the entry point, and gives the module's words.
-    pub(super) fn finish(mut self, kernel: &Kernel, features: &SpirvFeatures, has_f64: bool) -> Vec<Word> {
+    pub(super) fn finish(
+        mut self,
+        kernel: &Kernel,
+        features: &SpirvFeatures,
+        floats: [bool; 3],
+    ) -> Vec<Word> {
         self.effect(Op::Return, &[], &[]);
         let void = self.builder.type_void();
         let (signature, entry) = (self.builder.type_function(void, []), self.id());
         self.builder.entry_point(ExecutionModel::GLCompute, entry, kernel.name(), &self.globals);
         self.builder.execution_mode(entry, ExecutionMode::LocalSize, [kernel.threads(), 1, 1]);
-        self.ask_for_ieee_arithmetic(entry, features, has_f64);
+        self.ask_for_ieee_arithmetic(entry, features, floats);
 
         // From 1.6 on, a subgroup's size may vary unless the pipeline fixes it, which not every driver can.
         self.builder.set_version(1, 5);
@@ -270,9 +275,8 @@ impl Module {
     ///
     /// Widths that the kernel does not use get the modes too, since a device may demand the same ones for several
     /// (`denormBehaviorIndependence` and `roundingModeIndependence`).
-    fn ask_for_ieee_arithmetic(&mut self, entry: Word, features: &SpirvFeatures, has_f64: bool) {
-        for (bits, subnormals) in [16, 32, 64].into_iter().zip(features.subnormals) {
-            let is_ieee = bits < 64 || has_f64;
+    fn ask_for_ieee_arithmetic(&mut self, entry: Word, features: &SpirvFeatures, floats: [bool; 3]) {
+        for ((bits, subnormals), is_ieee) in [16, 32, 64].into_iter().zip(features.subnormals).zip(floats) {
             let modes = [
                 (ExecutionMode::RoundingModeRTE, Capability::RoundingModeRTE, is_ieee),
                 (ExecutionMode::SignedZeroInfNanPreserve, Capability::SignedZeroInfNanPreserve, is_ieee),
@@ -311,16 +315,21 @@ mod tests {
     #[test]
     fn every_width_gets_its_float_modes_though_the_kernel_uses_none() {
         let launch = Builder::new("empty", &Target::named("vulkan").unwrap(), 32).finish(1).unwrap();
-        let features =
-            SpirvFeatures { aliased_shared: true, subnormals: [true, false, true], push_bytes: 128 };
-        let widths = |has_f64, mode| {
-            let module = dr::load_words(Module::new().finish(&launch.kernel, &features, has_f64)).unwrap();
+        let features = SpirvFeatures {
+            aliased_shared: true,
+            wider_subgroups: false,
+            subnormals: [true, false, true],
+            push_bytes: 128,
+        };
+        let widths = |floats, mode| {
+            let module = dr::load_words(Module::new().finish(&launch.kernel, &features, floats)).unwrap();
             let asked =
                 module.execution_modes.iter().filter(|it| it.operands[1] == Operand::ExecutionMode(mode));
             asked.map(|it| it.operands[2].unwrap_literal_bit32()).collect::<Vec<_>>()
         };
-        assert_eq!(widths(true, ExecutionMode::DenormPreserve), [16, 64]);
-        assert_eq!(widths(true, ExecutionMode::RoundingModeRTE), [16, 32, 64]);
-        assert_eq!(widths(false, ExecutionMode::RoundingModeRTE), [16, 32]);
+        assert_eq!(widths([true; 3], ExecutionMode::DenormPreserve), [16, 64]);
+        assert_eq!(widths([true; 3], ExecutionMode::RoundingModeRTE), [16, 32, 64]);
+        assert_eq!(widths([true, true, false], ExecutionMode::RoundingModeRTE), [16, 32]);
+        assert_eq!(widths([false, true, true], ExecutionMode::RoundingModeRTE), [32, 64]);
     }
 }

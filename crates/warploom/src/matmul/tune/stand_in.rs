@@ -71,7 +71,7 @@ impl<'a> StandIns<'a> {
 
         let bytes: usize = on_host.iter().flatten().map(|tensor| tensor.view().0.layout.bytes()).sum();
         let real = device.gpu.filter(|gpu| !gpu.backend.description().is_software);
-        let cache = real.map_or(0, |gpu| gpu.backend.target().hardware.cache_bytes as usize);
+        let cache = real.map_or(0, |gpu| gpu.backend.target().hardware.l2_bytes as usize);
         let upload = |tensor: &Option<Tensor>| tensor.as_ref().map(|it| it.to_device(device)).transpose();
         let copies = (0..(2 * cache).div_ceil(bytes.max(1)).clamp(1, MOST_COPIES))
             .map(|_| on_host.iter().map(upload).collect())

@@ -1,4 +1,4 @@
-//! Transaction barriers, which count arrivals and bytes, phase after phase.
+//! Mbarriers, which count arrivals and bytes, phase after phase.
 
 use super::access::{Actor, Deed};
 use super::cluster::{Cluster, Flow};
@@ -7,7 +7,7 @@ use super::order::{self, Agent, Clock, Queue, Stamp};
 use super::place::{Home, Place};
 use super::report::{Fault, Outcome};
 use super::warp::{Lanes, Site, Warp};
-use crate::ir::ValueId;
+use crate::ir::{Op, ValueId};
 use crate::{Barrier, Space};
 
 /// A barrier's 8 bytes hold this in their high word and its index in the low one, so that overwriting it shows.
@@ -16,7 +16,7 @@ const TAG: u128 = 0x7FF9_BA22;
 /// Each initialisation lengthens every clock, so a loop that never stops making them is cut short.
 const MOST_BARRIERS: usize = 1 << 13;
 
-pub(super) struct TransactionBarrier {
+pub(super) struct Mbarrier {
     /// Its epochs are: initialised, published by a fence, and then the end of each phase.
     agent: Agent,
     place: Place,
@@ -34,6 +34,8 @@ pub(super) struct TransactionBarrier {
     gathered: Clock,
     /// What those of the phases that have ended have.
     released: Clock,
+    /// The latest phase that counts a store by a thread of another block, and that thread.
+    remote_store: Option<(u32, Site)>,
     /// The latest wait of each warp that has passed one in the current phase.
     waits: Vec<Wait>,
 }
@@ -45,7 +47,7 @@ struct Wait {
     stamps: Vec<Stamp>,
 }
 
-impl TransactionBarrier {
+impl Mbarrier {
     fn initialised(&self) -> Stamp {
         Stamp { agent: self.agent, epoch: 1 }
     }
@@ -95,7 +97,7 @@ impl Cluster<'_> {
                 let message = format!("a barrier cannot count {arrivals} arrivals");
                 return Err(self.fail(Fault::Undefined, warp, message));
             }
-            let barrier = TransactionBarrier {
+            let barrier = Mbarrier {
                 agent: self.agents.fresh(),
                 place,
                 maker: actor.site,
@@ -105,6 +107,7 @@ impl Cluster<'_> {
                 phase: 0,
                 gathered: Clock::default(),
                 released: Clock::default(),
+                remote_store: None,
                 waits: Vec::new(),
             };
             self.threads[warp.thread(lane)].learn(barrier.initialised());
@@ -149,7 +152,7 @@ impl Cluster<'_> {
             barrier.pending -= 1;
             barrier.balance += bytes.map_or(0, |bytes| warp.get(bytes, lane) as i64);
             order::release([&mut self.threads[warp.thread(lane)]].into_iter(), &mut barrier.gathered);
-            self.settle(index, actor.site)?;
+            self.end_phase_if_complete(index, actor.site)?;
         }
         Ok(())
     }
@@ -175,11 +178,21 @@ impl Cluster<'_> {
         self.check_phase(index, site)?;
         self.note_use(&actor, place);
         write(self, actor)?;
-        self.barriers[index].balance -= bytes as i64;
-        self.settle(index, site)
+        let barrier = &mut self.barriers[index];
+        barrier.balance -= bytes as i64;
+        if matches!(warp.instruction().op, Op::StoreAsync { .. }) && place.home != Home::Shared(warp.rank) {
+            barrier.remote_store = Some((barrier.phase, site));
+        }
+        self.end_phase_if_complete(index, site)
     }
 
-    pub(super) fn wait_barrier(&mut self, warp: &Warp, address: ValueId, parity: ValueId) -> Outcome<Flow> {
+    pub(super) fn wait_barrier(
+        &mut self,
+        warp: &Warp,
+        address: ValueId,
+        parity: ValueId,
+        cluster_scope: bool,
+    ) -> Outcome<Flow> {
         // Each run of lanes that name one barrier.
         let mut runs: Vec<(usize, Lanes)> = Vec::new();
         for lane in warp.lanes.iter() {
@@ -197,6 +210,15 @@ impl Cluster<'_> {
             }
         }
         for (index, lanes) in runs {
+            if let Mbarrier { remote_store: Some((counted_in, storer)), phase, place, .. } =
+                self.barriers[index]
+                && counted_in + 1 == phase
+                && !cluster_scope
+            {
+                let message = "a wait at block scope does not acquire what another block has stored";
+                let witnesses = [storer.at(place), warp.site(lanes.first()).at(place)];
+                self.report(Fault::MissingFence, &witnesses, message)?;
+            }
             self.pass_wait(&Warp { lanes, ..*warp }, index)?;
         }
         Ok(Flow::Next)
@@ -217,7 +239,7 @@ impl Cluster<'_> {
             self.note_use(&actor, self.barriers[index].place);
             stamps.push(actor.stamp);
         }
-        let (site, TransactionBarrier { waits, released, .. }) =
+        let (site, Mbarrier { waits, released, .. }) =
             (warp.site(warp.lanes.first()), &mut self.barriers[index]);
         waits.retain(|earlier| earlier.site.thread() != site.thread());
         waits.push(Wait { site, stamps });
@@ -277,7 +299,7 @@ impl Cluster<'_> {
     }
 
     /// Ends the phase if nothing is missing from it.
-    fn settle(&mut self, index: usize, user: Site) -> Outcome {
+    fn end_phase_if_complete(&mut self, index: usize, user: Site) -> Outcome {
         let barrier = &mut self.barriers[index];
         let place = barrier.place;
         match (barrier.pending, barrier.balance) {
@@ -294,7 +316,7 @@ impl Cluster<'_> {
     }
 
     fn report_barrier(&mut self, fault: Fault, index: usize, user: Site, message: &str) -> Outcome {
-        let TransactionBarrier { maker, place, .. } = self.barriers[index];
+        let Mbarrier { maker, place, .. } = self.barriers[index];
         self.report(fault, &[maker.at(place), user.at(place)], message)
     }
 }
