@@ -10,13 +10,13 @@ use warploom::{DType, Device, Matmul, Result, Tensor, TensorView, TensorViewMut}
 use warploom_core::random::Random;
 use warploom_core::{ensure, error};
 
-use super::aids::Aids;
+use super::aids::{Aids, DISTINCT_EXPERTS};
 use crate::suite::{Aid, Kind, Problem};
 
 /// The length of the sequence: a prime, so that no two rows of a matrix are alike.
 const PERIOD: usize = 1_048_573;
 
-/// Launches rotate through sets of operands that are four times as large as an H100's cache, or so many.
+/// Launches rotate through sets of operands that are four times as large as an H100's L2, or so many.
 const ROTATED_BYTES: usize = 200_000_000;
 const MOST_SETS: usize = 256;
 
@@ -100,11 +100,14 @@ impl Pool {
     }
 
     pub(super) fn operands(&self, problem: Problem) -> Result<Operands<'_>> {
-        let key = if problem.kind == Kind::Int4 { Problem { m: 1, ..problem } } else { problem };
+        let key = if problem.kind == Kind::Plain { Problem { m: 1, ..problem } } else { problem };
         let known = self.aids.borrow().iter().find(|(known, _)| *known == key).map(|(_, aids)| aids.clone());
         let aids = match known {
             Some(aids) => aids,
-            None => Rc::new(Aids::new(self.inputs.device(), &key, sets_of(&key), || self.weight(&key))?),
+            None => {
+                let weight = |expert| self.weight(&key, expert);
+                Rc::new(Aids::new(self.inputs.device(), &key, sets_of(&key), weight)?)
+            }
         };
         let mut latest = self.aids.borrow_mut();
         latest.retain(|(known, _)| *known != key);
@@ -113,10 +116,11 @@ impl Pool {
         Ok(Operands { pool: self, problem, placement: Placement::of(&problem), aids })
     }
 
-    /// The weight that is packed: the start of the inputs, on the CPU.
-    fn weight(&self, &Problem { n, k, dtype, .. }: &Problem) -> Result<Tensor> {
+    /// The weight of `expert` that is quantised: the matrix of that index from the start of the inputs, on the CPU.
+    fn weight(&self, &Problem { n, k, dtype, .. }: &Problem, expert: usize) -> Result<Tensor> {
         let mut weight = Tensor::zeros(&Device::cpu(), dtype, [n, k])?;
-        let sequence = self.sequence.as_bytes()?;
+        let mut sequence = self.sequence.as_bytes()?.to_vec();
+        sequence.rotate_left(expert * n * k % PERIOD * dtype.bytes() as usize);
         for piece in weight.as_bytes_mut()?.chunks_mut(sequence.len()) {
             piece.copy_from_slice(&sequence[..piece.len()]);
         }
@@ -145,7 +149,7 @@ impl<'a> Operands<'a> {
 
     /// The same without a packed weight, as the peer has them.
     pub(super) fn dequantized(&self) -> Self {
-        let aids = if self.problem.kind == Kind::Int4 { Rc::new(Aids::None) } else { self.aids.clone() };
+        let aids = if self.problem.weight.is_some() { Rc::default() } else { self.aids.clone() };
         Self { problem: self.problem.dequantized(), aids, ..*self }
     }
 
@@ -158,7 +162,7 @@ impl<'a> Operands<'a> {
     }
 
     fn start(&self, set: usize, input: usize) -> usize {
-        if (self.problem.kind, input) == (Kind::Int4, 1) {
+        if self.problem.weight.is_some() && input == 1 {
             return 0;
         }
         set % self.placement.sets * self.placement.input_pitch + self.placement.starts[input]
@@ -200,22 +204,33 @@ impl<'a> Operands<'a> {
         let (batches, rows, columns) =
             (pick(problem.output_shape()[0], 1), pick(problem.m, 4), pick(problem.columns(), 10));
         let partners = columns.iter().filter(|_| problem.gated).map(|column| column + problem.columns());
-        let factor_columns: Vec<_> = columns.iter().copied().chain(partners).collect();
+        let columns_of_b: Vec<_> = columns.iter().copied().chain(partners).collect();
         let depth: Vec<_> = (0..problem.k).collect();
-        let groups: Option<Vec<_>> = rows.iter().map(|&row| self.aids.group_of(row)).collect();
+        let distinct = if problem.weight.is_some() { DISTINCT_EXPERTS } else { problem.batch };
+        let groups: Option<Vec<_>> =
+            rows.iter().map(|&row| Some(self.aids.group_of(row)? % distinct)).collect();
         let weights = groups.as_ref().unwrap_or(&batches);
         let stored = |batches, x, y, transposed| if transposed { [batches, y, x] } else { [batches, x, y] };
         let (none, first) = (Vec::new(), vec![0]);
         let [a, b, bias, add] = [
             self.gather(0, stored(&batches, &rows, &depth, problem.transposed[0])),
-            self.gather(1, stored(weights, &depth, &factor_columns, problem.transposed[1])),
-            self.gather(2, [&first, if problem.bias { &first } else { &none }, &factor_columns]),
-            self.gather(3, [if problem.add { &batches } else { &none }, &rows, &factor_columns]),
+            self.gather(1, stored(weights, &depth, &columns_of_b, problem.transposed[1])),
+            self.gather(2, [&first, if problem.bias { &first } else { &none }, &columns_of_b]),
+            self.gather(3, [if problem.add { &batches } else { &none }, &rows, &columns_of_b]),
         ];
-        let problem = Problem { batch: weights.len(), m: rows.len(), n: factor_columns.len(), ..problem };
+        let problem = Problem { batch: weights.len(), m: rows.len(), n: columns_of_b.len(), ..problem };
         let inputs = [a?, b?, bias?, add?];
-        let aids = self.aids.of_sample(&rows, &factor_columns, problem.k, inputs[1].view())?;
-        Ok(Sample { operands: self.clone(), problem, inputs, aids, batches, rows, columns })
+        let aids = Aids::of_sample(&problem, &rows, &columns_of_b, inputs[1].view())?;
+        Ok(Sample {
+            operands: self.clone(),
+            problem,
+            inputs,
+            aids,
+            batches,
+            rows,
+            columns,
+            accepted: RefCell::default(),
+        })
     }
 
     /// The elements of an input of the last set at these indices along each axis, on the CPU.
@@ -242,16 +257,21 @@ pub(super) struct Sample<'a> {
     batches: Vec<usize>,
     rows: Vec<usize>,
     columns: Vec<usize>,
+    /// The results that have passed. Most plans give the same bits, and the reference takes longer than timing one.
+    accepted: RefCell<Vec<Vec<u8>>>,
 }
 
 impl Sample<'_> {
     /// Runs a contender, and holds it to Warploom's bound on each element.
     pub(super) fn check(&self, launch: &dyn Fn(usize) -> Result<()>) -> Result<()> {
         let result = self.result_of(launch)?;
-        let checked = self.product()?.check(&result);
-        checked
-            .map(drop)
-            .map_err(|error| error!(Internal, "wrong result among the sampled rows and columns: {error}"))
+        let (bytes, mut accepted) = (result.as_bytes()?.to_vec(), self.accepted.borrow_mut());
+        if !accepted.contains(&bytes) {
+            let wrong = |error| error!(Internal, "wrong result among the sampled rows and columns: {error}");
+            self.product()?.check(&result).map_err(wrong)?;
+            accepted.push(bytes);
+        }
+        Ok(())
     }
 
     /// Runs the peer, and sees that it computes the same product.
@@ -319,8 +339,9 @@ mod tests {
     #[test]
     fn the_sample_passes_the_right_product_and_fails_a_wrong_or_a_missing_one() {
         let rows = suite::parse(
-            "batch,m,n,k,dtype,layout,epilogue,group\n3,9,20,31,f32,tn,bias+add+relu\n1,70,5,66,i8,nt,\n\
-             1,3,40,300,bf16,nt,,int4\n1,9,200,300,e4m3,nt,,fp8\n5,30,20,33,f16,nt,bias,grouped",
+            "batch,m,n,k,dtype,layout,epilogue,group,weight\n3,9,20,31,f32,tn,bias+add+relu\n1,70,5,66,i8,nt,\n\
+             1,3,40,300,bf16,nt,,int4\n1,9,200,300,e4m3,nt,,fp8\n5,30,20,33,f16,nt,bias,grouped\n\
+             1,3,40,300,f16,nt,swiglu,a,int8\n5,30,20,96,bf16,nt,,grouped,mxfp4\n1,2,9,200,bf16,nt,bias,a,fp8",
         );
         for suite::Row { problem, .. } in rows.unwrap() {
             let pool = Pool::new(&Device::cpu(), problem.stored_type(), [&problem].into_iter()).unwrap();

@@ -43,7 +43,7 @@ pub(super) fn measure(device: &Device, case: &Case) -> Outcome<Latency> {
         tempfile::tempdir().map_err(|error| Failure::Failed(format!("cannot make a cache: {error}")))?;
     let first_call = || -> Outcome<f64> {
         let mut arguments =
-            vec!["--first-call".to_owned(), case.problem.to_suite(), format!("--device={device}")];
+            vec!["--first-call".to_owned(), case.problem.to_line(), format!("--device={device}")];
         arguments.extend(case.constant_weight.then(|| "--constant-weight".into()));
         let output = super::child(&arguments).and_then(|mut command| {
             let variables = [
@@ -69,13 +69,8 @@ pub(super) fn measure(device: &Device, case: &Case) -> Outcome<Latency> {
 }
 
 /// The child's side: prints the seconds that a process's first call takes to return, with the device open.
-pub(super) fn first_call(
-    device: &Device,
-    suite: &str,
-    constant_weight: bool,
-    out: &mut dyn Write,
-) -> Outcome {
-    let problem = suite::parse(suite).map_err(Failure::Usage)?[0].problem;
+pub(super) fn first_call(device: &Device, line: &str, constant_weight: bool, out: &mut dyn Write) -> Outcome {
+    let problem = suite::Problem::from_line(line).map_err(Failure::Usage)?;
     let (inputs, mut output) = tensors(device, &problem)?;
     device.synchronize()?;
     let start = Instant::now();

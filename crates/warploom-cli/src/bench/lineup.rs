@@ -4,8 +4,15 @@ use std::time::Duration;
 
 use rayon::prelude::*;
 use warploom::{Device, Matmul, Plan, Result};
+use warploom_core::random::Random;
 
 use crate::suite::{Problem, Row};
+
+/// With `--varied`, no candidate's estimate is more than this many times the first one's.
+const HOPELESS: u32 = 3;
+/// The keys in which varied candidates differ, each as often as it is drawn.
+const VARIED: &str = "tile tile tile tile tile split split reduce multicast swap repack atom loader warps blocks \
+                      pingpong persistent store stages";
 
 /// A problem with all that is timed on it. They share its data and its peer.
 pub(super) struct Case {
@@ -38,6 +45,7 @@ pub(super) struct Entrant {
 pub(super) struct Requests<'a> {
     pub plans: &'a [Plan],
     pub candidates: usize,
+    pub varied: bool,
     pub constant_weight: bool,
 }
 
@@ -57,26 +65,33 @@ impl Case {
         product.constant_weight(self.constant_weight).plan(plan.clone())
     }
 
-    fn enter(&mut self, device: &Device, fixed: Plan, candidates: usize) {
+    fn enter(&mut self, device: &Device, fixed: Plan, requests: &Requests) {
         let origin = if fixed == Plan::default() { Origin::Default } else { Origin::Asked(fixed.clone()) };
-        let mut ranked = self.ranked(device, &fixed).map(Vec::into_iter);
-        let planned = ranked.as_mut().map(Iterator::next).map_err(|error| error.clone());
+        let ranked = self.ranked(device, &fixed);
+        let planned = ranked.as_ref().map(|ranked| ranked.first().cloned()).map_err(Clone::clone);
         self.entrants.push(Entrant { origin, fixed, planned });
-        for (place, (plan, estimate)) in (2..=candidates).zip(ranked.into_iter().flatten()) {
+        let ranked = ranked.unwrap_or_default();
+        let count = requests.candidates.min(ranked.len());
+        let places = if requests.varied { varied(&ranked, count) } else { (0..count).collect() };
+        for place in places.into_iter().skip(1) {
+            let (plan, estimate) = ranked[place].clone();
             if !self
                 .entrants
                 .iter()
                 .any(|entrant| matches!(&entrant.planned, Ok(Some((known, _))) if *known == plan))
             {
                 let planned = Ok(Some((plan.clone(), estimate)));
-                self.entrants.push(Entrant { origin: Origin::Candidate(place), fixed: plan, planned });
+                self.entrants.push(Entrant { origin: Origin::Candidate(place + 1), fixed: plan, planned });
             }
         }
     }
 
     fn ranked(&self, device: &Device, fixed: &Plan) -> Result<Vec<(Plan, Duration)>> {
         let product = self.configure(self.problem.planned()?, fixed);
-        let candidates = device.target().map_or(Ok(Vec::new()), |target| product.plans(&target))?;
+        let Some(target) = device.target() else { return Ok(Vec::new()) };
+        // This stores the weight's kernel set, which the worker would otherwise search for while the device idles.
+        product.best_plan(&target)?;
+        let candidates = product.plans(&target)?;
         Ok(candidates.into_iter().map(|candidate| (candidate.plan, candidate.estimate)).collect())
     }
 
@@ -86,6 +101,27 @@ impl Case {
         let emit = |(plan, _): &(Plan, _)| self.configure(self.problem.planned()?, plan).emit(target);
         plans.flat_map(emit).flatten_iter().map(|kernel| kernel.code).collect()
     }
+}
+
+/// The indices of up to `count` of the `ranked` plans: the first quarter in order, and then for one key after another the best
+/// plan that gives it a new value.
+fn varied(ranked: &[(Plan, Duration)], count: usize) -> Vec<usize> {
+    let Some(&(_, best)) = ranked.first() else { return Vec::new() };
+    let hopeful = ranked.iter().take_while(|(_, estimate)| *estimate <= HOPELESS * best);
+    let texts: Vec<_> = hopeful.map(|(plan, _)| plan.to_string()).collect();
+    let (keys, mut random) = (Vec::from_iter(VARIED.split(' ')), Random::new(best.as_nanos() as u64));
+    let mut taken: Vec<_> = (0..count.div_ceil(4).min(texts.len())).collect();
+    for _ in 0..4 * count {
+        let key = random.pick(&keys);
+        let value =
+            |index: usize| texts[index].split(',').find_map(|it| it.strip_prefix(key)?.strip_prefix('='));
+        let is_new = |&index: &usize| taken.iter().all(|&other| value(other) != value(index));
+        let next = (0..texts.len()).find(is_new);
+        taken.extend(next);
+    }
+    taken.truncate(count);
+    taken.sort_unstable();
+    taken
 }
 
 /// Gathers the rows that share a group and a problem, and plans them.
@@ -108,10 +144,24 @@ pub(super) fn cases(rows: Vec<Row>, device: &Device, requests: &Requests) -> Vec
         });
         for plan in fixed {
             if case.entrants.iter().all(|entrant| entrant.fixed != *plan) {
-                case.enter(device, plan.clone(), requests.candidates);
+                case.enter(device, plan.clone(), requests);
             }
         }
         case
     };
     gathered.into_par_iter().map(plan).collect()
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn varied_candidates_are_the_leading_ones_and_the_best_with_each_other_value() {
+        let plans = "split=1 split=1 split=1 split=1 split=2 split=2 split=1,swap=yes split=3".split(' ');
+        let times = [10, 11, 12, 13, 14, 15, 30, 31].map(Duration::from_micros);
+        let ranked: Vec<_> = plans.map(|plan| plan.parse().unwrap()).zip(times).collect();
+        assert_eq!(varied(&ranked, 12), [0, 1, 2, 4, 6]);
+        assert_eq!(varied(&ranked, 1), [0]);
+    }
 }

@@ -37,7 +37,7 @@ use self::report::{Measurement, Summary};
 use self::worker::{Settings, Worker};
 use crate::failure::{Failure, Outcome, tell};
 use crate::output;
-use crate::suite::{self, Kind, Row};
+use crate::suite::{self, Row};
 
 /// The version of what `--json` and `--log` write.
 const JSON_VERSION: u32 = 1;
@@ -58,8 +58,8 @@ fn picture(text: &str) -> Result<PathBuf, &'static str> {
 
 #[derive(Args)]
 pub(crate) struct Bench {
-    /// The problems, with the columns m,n,k,dtype and optionally group,batch,layout,epilogue,plan
-    #[arg(value_name = "SUITE.csv", required_unless_present_any = ["random", "random_any", "compile_for", "first_call", "worker"])]
+    /// The problems, with the columns m,n,k,dtype and optionally group,batch,layout,epilogue,weight,plan
+    #[arg(value_name = "SUITE.csv", required_unless_present_any = ["random", "random_any", "wide", "compile_for", "first_call", "worker"])]
     suite: Option<PathBuf>,
     /// auto, cpu, cuda[:N], vulkan[:N], hip[:N] or sim:TARGET
     #[arg(long, value_name = "D", default_value = "auto")]
@@ -70,9 +70,12 @@ pub(crate) struct Bench {
     /// Adds so many bf16 problems in any layout, whose sizes are multiples of 8, log-uniform up to 16384
     #[arg(long, value_name = "N", value_parser = count())]
     random: Option<usize>,
-    /// The same with any sizes
+    /// Adds so many bf16 problems in any layout, with any sizes, log-uniform up to 16384
     #[arg(long, value_name = "N", value_parser = count())]
     random_any: Option<usize>,
+    /// Adds so many problems of any type, layout, epilogue and weight format, with scales and in groups too
+    #[arg(long, value_name = "N", value_parser = count())]
+    wide: Option<usize>,
     /// Chooses the random problems
     #[arg(long, value_name = "N", default_value_t = 0)]
     seed: u64,
@@ -82,6 +85,9 @@ pub(crate) struct Bench {
     /// Times the planner's best N under each plan, and not only its first choice
     #[arg(long, value_name = "N", default_value_t = 1, value_parser = count())]
     candidates: usize,
+    /// Takes candidates that differ in many ways, as a fit of the planner needs, and not only the best
+    #[arg(long, requires = "candidates")]
+    varied: bool,
     /// The rounds in which each contender takes one turn
     #[arg(long, value_name = "N", default_value_t = 40, value_parser = count())]
     rounds: usize,
@@ -140,22 +146,23 @@ impl Bench {
         }
         let suite = self.suite.as_deref().map(suite::read).transpose()?.unwrap_or_default();
         let device = Device::open(&self.device).map_err(Failure::of_argument)?;
-        if let Some(suite) = &self.first_call {
-            return latency::first_call(&device, suite, self.constant_weight, out);
+        if let Some(line) = &self.first_call {
+            return latency::first_call(&device, line, self.constant_weight, out);
         }
         let rows = self.select(suite, &device)?;
         if self.latency { self.latencies(&device, rows, out) } else { self.speeds(&device, rows, out) }
     }
 
     fn cases(&self, rows: Vec<Row>, device: &Device) -> Vec<Case> {
-        let Self { candidates, constant_weight, .. } = *self;
-        lineup::cases(rows, device, &Requests { plans: &self.plan, candidates, constant_weight })
+        let Self { candidates, varied, constant_weight, .. } = *self;
+        lineup::cases(rows, device, &Requests { plans: &self.plan, candidates, varied, constant_weight })
     }
 
     fn select(&self, rows: Vec<Row>, device: &Device) -> Outcome<Vec<Row>> {
         let mut rows = suite::select(rows, &self.group, device)?;
         rows.extend(suite::random("random", self.random.unwrap_or(0), 8, self.seed));
         rows.extend(suite::random("random-any", self.random_any.unwrap_or(0), 1, self.seed));
+        rows.extend(suite::wide(self.wide.unwrap_or(0), self.seed));
         Ok(rows)
     }
 
@@ -185,7 +192,7 @@ impl Bench {
     fn latencies(&self, device: &Device, rows: Vec<Row>, out: &mut dyn Write) -> Outcome {
         let mut found = Vec::new();
         for group in self.cases(rows, device).chunk_by(|a, b| a.group == b.group) {
-            match group.iter().find(|case| case.can_run() && case.problem.kind == Kind::Plain) {
+            match group.iter().find(|case| case.can_run() && case.problem.is_plain()) {
                 Some(case) => {
                     let latency = latency::measure(device, case)?;
                     self.show(out, &latency)?;

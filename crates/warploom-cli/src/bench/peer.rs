@@ -12,7 +12,7 @@ use super::cuda::Stream;
 use super::data::Operands;
 use super::elementwise;
 use super::race::{self, Launch, Regime, Turn};
-use crate::suite::{Aid, Kind, Problem};
+use crate::suite::{Kind, Problem};
 
 /// The rounds in which the proposals are compared.
 const HEATS: usize = 4;
@@ -42,7 +42,7 @@ struct Steps<'a> {
 /// Those of a set's A, B, bias and addend, and of its scales of A and B if it has them.
 fn addresses(operands: &Operands, set: usize) -> Result<[u64; 6]> {
     let [a, b, bias, add] = operands.inputs(set)?;
-    let [of_a, of_b] = if let Aid::Scales(scales) = operands.aid(set)? { scales } else { [a, b] };
+    let [of_a, of_b] = operands.aid(set)?.scales.unwrap_or([a, b]);
     Ok([a, b, bias, add, of_a, of_b].map(|view| view.as_ptr().addr() as u64))
 }
 

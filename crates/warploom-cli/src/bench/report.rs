@@ -86,6 +86,7 @@ impl Measurement {
             "n": problem.n,
             "k": problem.k,
             "dtype": problem.dtype.to_string(),
+            "weight": problem.weight,
             "layout": problem.layout(),
             "epilogue": problem.epilogue(),
             "source": self.source(),

@@ -85,8 +85,8 @@ fn read_jobs() -> Result<Vec<Job>> {
     let garbled = |why: String| error!(Internal, "the worker cannot read its jobs: {why}");
     let jobs: Vec<(String, Vec<String>)> =
         serde_json::from_reader(io::stdin().lock()).map_err(|error| garbled(error.to_string()))?;
-    let job = |(suite, plans): (String, Vec<String>)| {
-        let problem = suite::parse(&suite).map_err(garbled)?[0].problem;
+    let job = |(line, plans): (String, Vec<String>)| {
+        let problem = suite::Problem::from_line(&line).map_err(garbled)?;
         Ok(Job { problem, plans: plans.iter().map(|plan| plan.parse()).collect::<Result<_>>()? })
     };
     jobs.into_iter().map(job).collect()
@@ -164,7 +164,7 @@ impl Worker {
         let Some(requests) = self.child.stdin.take() else { return };
         let job = |case: &Case| {
             let running = case.entrants.iter().filter(|entrant| entrant.planned.is_ok());
-            (case.problem.to_suite(), running.map(|entrant| entrant.fixed.to_string()).collect::<Vec<_>>())
+            (case.problem.to_line(), running.map(|entrant| entrant.fixed.to_string()).collect::<Vec<_>>())
         };
         let jobs: Vec<_> = cases.iter().filter(|case| case.can_run()).map(job).collect();
         _ = serde_json::to_writer(io::BufWriter::new(requests), &jobs);

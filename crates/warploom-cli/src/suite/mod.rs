@@ -1,6 +1,7 @@
 //! Lists of problems, read from CSV or drawn at random.
 
 mod problem;
+mod random;
 mod row;
 mod table;
 #[cfg(test)]
@@ -11,11 +12,11 @@ use std::fs::File;
 use std::io::Read;
 use std::path::Path;
 
-use warploom::{DType, Device, Plan};
-use warploom_core::random::Random;
+use warploom::Device;
 
 use crate::failure::{Failure, Outcome};
 pub(crate) use problem::{Aid, BLOCK, Kind, Problem};
+pub(crate) use random::{random, wide};
 pub(crate) use row::Row;
 
 /// Room for the million empty rows of a spreadsheet that was formatted to its end.
@@ -51,7 +52,8 @@ pub(crate) fn parse(text: &str) -> Result<Vec<Row>, String> {
         }
         let row = Row::parse(&cells)?;
         // Of merged cells, a spreadsheet saves only the first.
-        if let Some(above) = rows.last().filter(|above| above.problem.kind != Kind::Plain && row.is_in("")) {
+        if let Some(above) = rows.last().filter(|above| row::kind_of(&above.group).is_some() && row.is_in(""))
+        {
             return Err(format!("its group is empty; write {:?} again, or another name", above.group));
         }
         rows.push(row);
@@ -76,18 +78,4 @@ pub(crate) fn select(mut rows: Vec<Row>, groups: &[String], device: &Device) -> 
         None => are_all_for_devices || !is_for_a_device(row),
     });
     Ok(rows)
-}
-
-/// So many bf16 problems in any layout, with sizes log-uniform from 1 to 16384 and rounded up to a multiple.
-pub(crate) fn random(group: &str, count: usize, multiple: usize, seed: u64) -> Vec<Row> {
-    // Each multiple has problems of its own.
-    let mut random = Random::new(seed ^ (multiple as u64) << 32);
-    let row = |_| {
-        let exponents = [(); 3].map(|()| random.below(14 << 20) as f64 / f64::from(1 << 20));
-        let [m, n, k] =
-            exponents.map(|exponent| (exponent.exp2().round() as usize).next_multiple_of(multiple));
-        let problem = Problem::plain([1, m, n, k], DType::BF16, [(); 2].map(|()| random.below(2) == 1));
-        Row { group: group.into(), problem, plan: Plan::default() }
-    };
-    (0..count).map(row).collect()
 }

@@ -8,24 +8,28 @@ use warploom_core::ensure;
 /// The rows, columns and steps of K in a block that shares a scale.
 pub(crate) const BLOCK: usize = 128;
 
+/// The formats in which B can be quantised, each with its usual size of group.
+pub(super) const WEIGHTS: [&str; 4] = ["int4", "int8", "mxfp4", "fp8"];
+
 /// What a row stands for, which the name of its group says.
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub(crate) enum Kind {
     Plain,
-    /// B is a weight in 4 bits, with a scale for each 128 steps of K.
-    Int4,
     /// A has a scale for each row and block of K, and B for each block.
     Scaled,
     /// The batch counts the experts, among which the M rows are dealt out.
     Grouped,
 }
 
-/// What such a product takes beside the plain one's operands.
-pub(crate) enum Aid<'a> {
-    None,
-    Weight(QuantizedView<'a>),
-    Scales([TensorView<'a>; 2]),
-    Ends(TensorView<'a>),
+/// What a product takes beside a plain one's operands.
+#[derive(Default)]
+pub(crate) struct Aid<'a> {
+    /// The quantised weight, which takes B's place.
+    pub weight: Option<QuantizedView<'a>>,
+    /// The block scales of A and of B.
+    pub scales: Option<[TensorView<'a>; 2]>,
+    /// Where each expert's rows end.
+    pub ends: Option<TensorView<'a>>,
 }
 
 /// A product of contiguous operands.
@@ -38,6 +42,8 @@ pub(crate) struct Problem {
     pub n: usize,
     pub k: usize,
     pub dtype: DType,
+    /// One of the [`WEIGHTS`], if B is quantised.
+    pub weight: Option<&'static str>,
     /// Whether A and B are stored transposed.
     pub transposed: [bool; 2],
     pub bias: bool,
@@ -57,9 +63,19 @@ impl Problem {
         if self.gated { self.n / 2 } else { self.n }
     }
 
-    /// The same with a plain weight in place of a packed one.
+    /// This problem with a plain weight in place of a quantised one.
     pub(crate) fn dequantized(&self) -> Self {
-        Self { kind: if self.kind == Kind::Int4 { Kind::Plain } else { self.kind }, ..*self }
+        Self { weight: None, ..*self }
+    }
+
+    /// The format of B, if it is quantised.
+    pub(crate) fn quantization(&self) -> Option<Quantization> {
+        self.weight.map(|name| name.parse().expect("the library knows each of the formats"))
+    }
+
+    /// Whether the product needs no [`Aid`].
+    pub(crate) fn is_plain(&self) -> bool {
+        self.kind == Kind::Plain && self.weight.is_none()
     }
 
     /// The matrices of A and of the output.
@@ -96,26 +112,28 @@ impl Problem {
         ))
     }
 
-    /// The product of such views.
+    /// The plain product of `views`, which have the problem's [`shapes`](Self::shapes).
     pub(crate) fn product<'a>(&self, views: [TensorView<'a>; 4]) -> warploom::Result<Matmul<'a>> {
-        ensure!(self.kind == Kind::Plain, Unsupported, "only the benchmark makes the operands of {self}");
-        self.product_with(views, Aid::None)
+        ensure!(self.is_plain(), Unsupported, "only the benchmark makes the operands of {self}");
+        self.product_with(views, Aid::default())
     }
 
-    /// The same for a product of any kind.
+    /// The product of any kind, of `views` that have the problem's [`shapes`](Self::shapes) and of `aid`.
     pub(crate) fn product_with<'a>(
         &self,
         views: [TensorView<'a>; 4],
         aid: Aid<'a>,
     ) -> warploom::Result<Matmul<'a>> {
         let (a, b, operands) = self.arguments(views)?;
-        let product = match aid {
-            Aid::None => Matmul::new(a, b),
-            Aid::Weight(weight) => Matmul::quantized(a, weight),
-            Aid::Scales([of_a, of_b]) => Matmul::new(a, b).scales(of_a, of_b),
-            Aid::Ends(ends) => Matmul::new(a.reshape([self.m, self.k])?, b).groups(ends),
-        };
+        let a = if aid.ends.is_some() { a.reshape([self.m, self.k])? } else { a };
+        let product = aid.weight.map_or_else(|| Matmul::new(a, b), |weight| Matmul::quantized(a, weight));
         let mut product = product.tf32(self.dtype == DType::TF32);
+        if let Some([of_a, of_b]) = aid.scales {
+            product = product.scales(of_a, of_b);
+        }
+        if let Some(ends) = aid.ends {
+            product = product.groups(ends);
+        }
         if self.bias {
             product = product.bias(operands[0]);
         }
@@ -133,12 +151,14 @@ impl Problem {
         let [a, b, bias, add] = self.shapes().map(|shape| TensorView::placeholder(self.stored_type(), shape));
         let (Self { batch, m, n, k, dtype, .. }, blocks) = (*self, self.k.div_ceil(BLOCK));
         let scales = |shape: [usize; 2]| TensorView::placeholder(DType::F32, shape).map(TensorView::t);
-        let aid = match self.kind {
-            Kind::Plain => Aid::None,
-            Kind::Int4 => Aid::Weight(QuantizedView::placeholder(Quantization::INT4, dtype, [n, k])?),
-            Kind::Scaled => Aid::Scales([scales([blocks, m])?, scales([n.div_ceil(BLOCK), blocks])?]),
-            Kind::Grouped => Aid::Ends(TensorView::placeholder(DType::I32, [batch])?),
-        };
+        let shape = &[batch, n, k][usize::from(self.kind != Kind::Grouped)..];
+        let weight = self.quantization().map(|format| QuantizedView::placeholder(format, dtype, shape));
+        let mut aid = Aid { weight: weight.transpose()?, ..Aid::default() };
+        match self.kind {
+            Kind::Plain => {}
+            Kind::Scaled => aid.scales = Some([scales([blocks, m])?, scales([n.div_ceil(BLOCK), blocks])?]),
+            Kind::Grouped => aid.ends = Some(TensorView::placeholder(DType::I32, [batch])?),
+        }
         self.product_with([a?, b?, bias?, add?], aid)
     }
 
@@ -152,9 +172,13 @@ impl Problem {
         let bytes =
             |shape: [usize; 3], dtype: DType| shape.iter().product::<usize>() * dtype.bytes() as usize;
         let mut inputs = self.shapes().map(|shape| bytes(shape, self.dtype));
-        if self.kind == Kind::Int4 {
-            inputs[1] = self.n * self.k / 2 + inputs[1] / BLOCK;
-        }
+        let codes = self.batch * self.n * self.k;
+        inputs[1] = match self.weight {
+            None => inputs[1],
+            Some("int4") => codes / 2 + inputs[1] / BLOCK,
+            Some("mxfp4") => codes / 2 + codes / 16,
+            Some(_) => codes + inputs[1] / BLOCK,
+        };
         inputs.iter().sum::<usize>() + bytes(self.output_shape(), self.dtype.output_type())
     }
 
@@ -184,6 +208,7 @@ impl Problem {
             n,
             k,
             dtype,
+            weight: None,
             transposed,
             bias: false,
             add: false,
@@ -197,6 +222,7 @@ impl fmt::Display for Problem {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         let Self { batch, m, n, k, dtype, .. } = self;
         let batch = if *batch > 1 { format!("{batch}x") } else { String::new() };
-        f.pad(format!("{batch}{m}x{n}x{k} {dtype} {} {}", self.layout(), self.epilogue()).trim_end())
+        let weight = self.weight.map(|name| format!("*{name}")).unwrap_or_default();
+        f.pad(format!("{batch}{m}x{n}x{k} {dtype}{weight} {} {}", self.layout(), self.epilogue()).trim_end())
     }
 }

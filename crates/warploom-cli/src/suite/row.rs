@@ -2,7 +2,7 @@
 
 use warploom::{Activation, Plan};
 
-use super::problem::{Kind, Problem};
+use super::problem::{Kind, Problem, WEIGHTS};
 use super::table::{COLUMNS, Cells};
 use crate::shape;
 
@@ -11,8 +11,14 @@ const MOST_ELEMENTS: u128 = 1 << 40;
 /// The most characters in a group's name.
 const LONGEST_GROUP: usize = 100;
 
-/// What a group's name is, or starts with before a hyphen.
-const KINDS: [(&str, Kind); 3] = [("int4", Kind::Int4), ("fp8", Kind::Scaled), ("grouped", Kind::Grouped)];
+/// The names of groups that change what their rows mean. The rows of `int4` have that weight.
+const KINDS: [(&str, Kind); 3] = [("int4", Kind::Plain), ("fp8", Kind::Scaled), ("grouped", Kind::Grouped)];
+
+/// The one of the [`KINDS`] that `group` is, or starts with before a hyphen.
+pub(super) fn kind_of(group: &str) -> Option<(&'static str, Kind)> {
+    let stem = group.split_once('-').map_or(group, |(stem, _)| stem).trim();
+    KINDS.into_iter().find(|(name, _)| name.eq_ignore_ascii_case(stem))
+}
 
 /// One line of a suite.
 #[derive(Clone, Debug, PartialEq)]
@@ -44,17 +50,24 @@ impl Row {
     }
 }
 
+impl Kind {
+    /// The name of a group whose rows are of this kind.
+    pub(super) fn group(self) -> &'static str {
+        KINDS.iter().find(|(_, kind)| *kind == self && self != Self::Plain).map_or("", |(name, _)| name)
+    }
+}
+
 impl Problem {
-    /// A suite of this problem alone.
-    pub(crate) fn to_suite(self) -> String {
-        let Self { batch, m, n, k, dtype, .. } = self;
-        format!(
-            "{}\n{},{batch},{m},{n},{k},{dtype},{},{},\n",
-            COLUMNS.join(","),
-            KINDS.iter().find(|(_, kind)| *kind == self.kind).map_or("", |(name, _)| name),
-            self.layout(),
-            self.epilogue()
-        )
+    /// The problem's line in a suite that has all the [`COLUMNS`], up to the plan.
+    pub(crate) fn to_line(self) -> String {
+        let Self { batch, m, n, k, dtype, weight, .. } = self;
+        let (group, layout, epilogue) = (self.kind.group(), self.layout(), self.epilogue());
+        format!("{group},{batch},{m},{n},{k},{dtype},{layout},{epilogue},{}", weight.unwrap_or_default())
+    }
+
+    /// The problem of which `line` is the [`to_line`](Self::to_line).
+    pub(crate) fn from_line(line: &str) -> Result<Self, String> {
+        Ok(super::parse(&format!("{}\n{line}\n", COLUMNS.join(",")))?[0].problem)
     }
 
     fn parse(cells: &Cells) -> Result<Self, String> {
@@ -81,18 +94,27 @@ impl Problem {
             other => return Err(format!("the layout is nn, nt, tn or tt, not {other:.40?}")),
         };
         let group = cells.get("group");
-        let stem = group.split_once('-').map_or(group, |(stem, _)| stem).trim();
-        let named = KINDS.iter().find(|(name, _)| name.eq_ignore_ascii_case(stem));
-        let kind = named.map_or(Kind::Plain, |&(_, kind)| kind);
-        if kind != Kind::Plain && (transposed != [false, true] || batch > 1 && kind != Kind::Grouped) {
-            return Err(format!(
-                "the group {group:?} is for linear layers: layout nt, and no batch but of experts"
-            ));
+        let (name, kind) = kind_of(group).unwrap_or(("", Kind::Plain));
+        let weight = match (name, &*cells.get("weight").to_ascii_lowercase()) {
+            ("int4", "" | "int4") => Some("int4"),
+            (_, "") => None,
+            ("int4" | "fp8", other) => {
+                return Err(format!("the group {group:?} takes no weight {other:.40?}"));
+            }
+            (_, other) => Some(WEIGHTS.into_iter().find(|known| *known == other).ok_or_else(|| {
+                format!("the weight is one of {}, or empty; not {other:.40?}", WEIGHTS.join(", "))
+            })?),
+        };
+        let problem = Self { kind, weight, ..Self::plain([batch, m, n, k], dtype, transposed) };
+        if !problem.is_plain() && (transposed != [false, true] || batch > 1 && kind != Kind::Grouped) {
+            let what =
+                if name.is_empty() { "a quantised weight".into() } else { format!("the group {group:?}") };
+            return Err(format!("{what} is for linear layers: layout nt, and no batch but of experts"));
         }
-        Self { kind, ..Self::plain([batch, m, n, k], dtype, transposed) }.with_epilogue(cells.get("epilogue"))
+        problem.with_epilogue(cells.get("epilogue"))
     }
 
-    fn with_epilogue(mut self, text: &str) -> Result<Self, String> {
+    pub(super) fn with_epilogue(mut self, text: &str) -> Result<Self, String> {
         for step in text.to_ascii_lowercase().split('+').map(str::trim) {
             match step {
                 "" | "none" => {}

@@ -3,8 +3,8 @@
 use csv::{Reader, ReaderBuilder, StringRecord, Trim};
 use warploom::Plan;
 
-pub(super) const COLUMNS: [&str; 9] =
-    ["group", "batch", "m", "n", "k", "dtype", "layout", "epilogue", "plan"];
+pub(super) const COLUMNS: [&str; 10] =
+    ["group", "batch", "m", "n", "k", "dtype", "layout", "epilogue", "weight", "plan"];
 const NEEDED: [&str; 4] = ["m", "n", "k", "dtype"];
 /// A column of free text.
 const NOTES: &str = "notes";

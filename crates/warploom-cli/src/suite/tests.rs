@@ -29,7 +29,10 @@ const SAVED: [&str; 6] = [
 fn a_suite_as_people_save_it_reads_as_a_clean_one() {
     let clean = parse(CLEAN).unwrap();
     assert_eq!(clean[0].problem.to_string(), "5x6x4096 bf16 nt bias+gelu");
-    assert_eq!((clean[0].plan.to_string(), clean[1].problem.kind), ("atom=mma,stages=3".into(), Kind::Int4));
+    assert_eq!(
+        (clean[0].plan.to_string(), clean[1].problem.weight),
+        ("atom=mma,stages=3".into(), Some("int4"))
+    );
     for text in SAVED {
         let wide = ["\u{feff}", text.trim_start_matches('\u{feff}')].concat();
         let wide: Vec<_> = wide.encode_utf16().flat_map(u16::to_le_bytes).collect();
@@ -40,7 +43,7 @@ fn a_suite_as_people_save_it_reads_as_a_clean_one() {
 #[test]
 fn a_group_keeps_its_letters_and_means_the_same_in_any_case() {
     let rows = parse(&CLEAN.replace("int4", "INT4-Bob's").replace("mlp", "CPU")).unwrap();
-    assert_eq!((&*rows[1].group, rows[1].problem.kind), ("INT4-Bob's", Kind::Int4));
+    assert_eq!((&*rows[1].group, rows[1].problem.weight), ("INT4-Bob's", Some("int4")));
     let chosen =
         |groups: &[String], device: &str| select(rows.clone(), groups, &device.parse().unwrap()).unwrap();
     assert_eq!(chosen(&[], "cpu"), rows[..1]);
@@ -74,6 +77,12 @@ fn a_mistake_is_named_with_its_line() {
         assert!(message.contains(cause), "{message}");
     }
     assert!(parse("m,n,k,dtype,plan,notes\n1,2,3,f16,atom=mma,stages=3").unwrap_err().contains("in quotes"));
+    for (row, cause) in
+        [("a,nt,int3", "mxfp4"), ("int4,nt,int8", "takes no weight"), ("a,nn,int8", "layout nt")]
+    {
+        let message = parse(&format!("m,n,k,dtype,group,layout,weight\n1,2,32,f16,{row}")).unwrap_err();
+        assert!(message.contains(cause), "{message}");
+    }
     assert!(decode(b"Gr\xf6\xdfe\nm,n,k,dtype\n1,2,3,f32").unwrap_err().contains("CSV UTF-8"));
 }
 
@@ -93,7 +102,7 @@ fn a_damaged_suite_is_refused_in_one_line_or_written_back_as_it_was_read() {
     for bytes in fuzz::damaged(&samples, words, 500) {
         match decode(&bytes) {
             Ok(rows) => rows.into_iter().for_each(|Row { problem, .. }| {
-                assert_eq!(parse(&problem.to_suite()).unwrap()[0].problem, problem);
+                assert_eq!(Problem::from_line(&problem.to_line()).unwrap(), problem);
                 fuzz::is_taken(&problem.planned().and_then(|product| product.outputs().map(drop)), &bytes);
             }),
             Err(why) => assert!(!why.contains(char::is_control), "{why}"),
@@ -109,4 +118,22 @@ fn random_sizes_are_seeded_multiples_spread_over_every_scale() {
     sizes.sort_unstable();
     assert!(sizes.iter().all(|size| size % 8 == 0 && (8..=16384).contains(size)));
     assert!((64..=256).contains(&sizes[300]) && sizes[599] > 12000, "{sizes:?}");
+}
+
+#[test]
+fn wide_problems_are_seeded_and_legal_and_have_every_type_layout_format_and_kind() {
+    let rows = wide(400, 1);
+    assert!(rows == wide(400, 1) && rows != wide(400, 2));
+    for Row { group, problem, .. } in &rows {
+        problem.planned().and_then(|product| product.outputs()).unwrap();
+        let line = problem.to_line().replacen(problem.kind.group(), group, 1);
+        assert_eq!(Problem::from_line(&line).as_ref(), Ok(problem));
+    }
+    let distinct =
+        |of: fn(&Problem) -> String| BTreeSet::from_iter(rows.iter().map(|row| of(&row.problem))).len();
+    assert_eq!(distinct(|it| it.dtype.to_string()), 7);
+    assert_eq!(distinct(Problem::layout), 4);
+    assert_eq!(distinct(Problem::epilogue), 9);
+    assert_eq!(distinct(|it| format!("{:?} {:?}", it.kind, it.weight)), 11);
+    assert!(rows.iter().any(|row| row.problem.m == 1) && rows.iter().any(|row| row.problem.m > 8192));
 }

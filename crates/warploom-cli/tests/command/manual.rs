@@ -56,7 +56,9 @@ const ABSENT: &str = "cuda:99";
 /// Moves a command that measures a GPU to where it is quick.
 fn without_gpu(mut arguments: Vec<&str>) -> Vec<&str> {
     let instead: &[&str] = match arguments[0] {
-        "bench" if arguments.iter().any(|word| word.starts_with("--random")) => &["--device", ABSENT],
+        "bench" if arguments.iter().any(|word| word.starts_with("--random") || *word == "--wide") => {
+            &["--device", ABSENT]
+        }
         "bench" => &["--device", "cpu"],
         "selftest" => &["--device", "cpu", "--seconds", "1"],
         "tune" => &["--device", "sim:sm_90a"],
