@@ -31,7 +31,8 @@ mod tile;
 
 pub use plan::{PartialPlan, Plan};
 pub use planner::{
-    Candidate, Explanation, Menu, estimate, explain, plan, plan_recalling, plans, weight_of, with_rows,
+    Candidate, Constants, Explanation, KernelSet, estimate, explain, plan, plan_recalling, plans, weight_of,
+    with_rows,
 };
 pub use product::{Accumulate, MinPlus};
 pub use program::{build, build_with};

@@ -64,9 +64,10 @@ impl Gpu {
         cache: Result<std::path::PathBuf>,
     ) -> &'static Self {
         // A simulator is slow anyway, and should leave no files.
-        let menus = cache.as_ref().ok().filter(|_| !is_simulated(&name)).map(|cache| cache.join("menus"));
+        let sets =
+            cache.as_ref().ok().filter(|_| !is_simulated(&name)).map(|cache| cache.join("kernel-sets"));
         let store = Store::new(cache, &*backend);
-        let (target, programs) = (Target::new(backend.target().clone(), menus), Cache::new(KEPT_PROGRAMS));
+        let (target, programs) = (Target::new(backend.target().clone(), sets), Cache::new(KEPT_PROGRAMS));
         Box::leak(Box::new(Self { name, backend, target, store, programs, calls: Cache::new(KEPT_PROGRAMS) }))
     }
 

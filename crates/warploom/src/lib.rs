@@ -45,9 +45,9 @@ pub mod files;
 mod gpu;
 #[expect(unsafe_code, reason = "only its author can vouch for a kernel")]
 pub mod kernel;
+mod kernel_sets;
 #[expect(unsafe_code, reason = "products hand their tensors' addresses to the driver")]
 mod matmul;
-mod menus;
 mod plan;
 mod quantized;
 mod store;

@@ -7,9 +7,9 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use warploom_core::Problem;
-use warploom_gemm::{Menu, PartialPlan};
+use warploom_gemm::{KernelSet, PartialPlan};
 
-use crate::menus::Menus;
+use crate::kernel_sets::KernelSets;
 use crate::{Error, Result};
 
 /// A choice of parts for a GPU kernel, written as one word such as `atom=wgmma,tile=128x256x64,stages=4`.
@@ -62,21 +62,21 @@ impl fmt::Display for Plan {
 /// # Ok::<(), warploom::Error>(())
 /// ```
 #[derive(Clone)]
-pub struct Target(pub(crate) warploom_kernel::Target, Arc<Menus>);
+pub struct Target(pub(crate) warploom_kernel::Target, Arc<KernelSets>);
 
 impl Target {
-    /// The target, with the folder in which it keeps menus between processes.
-    pub(crate) fn new(target: warploom_kernel::Target, menus: Option<PathBuf>) -> Self {
-        Self(target, Arc::new(Menus::new(menus)))
+    /// `target`, with the folder in which it keeps kernel sets between processes.
+    pub(crate) fn new(target: warploom_kernel::Target, kernel_sets: Option<PathBuf>) -> Self {
+        Self(target, Arc::new(KernelSets::new(kernel_sets)))
     }
 
     /// The planner's choice. Products that differ only in their rows share one search.
     pub(crate) fn plan(&self, problem: &Problem, fixed: &Plan) -> Result<warploom_gemm::Plan> {
-        warploom_gemm::plan_recalling(problem, &self.0, &fixed.0, |weight| self.menu(weight))
+        warploom_gemm::plan_recalling(problem, &self.0, &fixed.0, |weight| self.kernel_set(weight))
     }
 
-    /// The plans of all products with one weight.
-    pub(crate) fn menu(&self, weight: &Problem) -> Result<Arc<Menu>> {
+    /// The kernels among which all products with `weight` choose.
+    pub(crate) fn kernel_set(&self, weight: &Problem) -> Result<Arc<KernelSet>> {
         self.1.of(weight, &self.0)
     }
 

@@ -23,7 +23,7 @@ impl Division {
     }
 
     /// The division that stands for all that run on one kernel. The planner weighs multicast only where it is an
-    /// argument, and the number of slices that meet in scratch memory always is one.
+    /// argument, and the number of slices in a workspace always is one.
     pub(super) fn kernel(self) -> Self {
         let split = if self.reduce == Reduce::Global { self.split.min(2) } else { self.split };
         Self { multicast: [1; 2], split, ..self }
@@ -35,19 +35,19 @@ impl Division {
 }
 
 impl Search<'_> {
-    /// The divisions worth weighing for a tiling and so many rows, the tiling's own first.
+    /// The divisions worth weighing for `tiling` and `rows` rows, the tiling's own first.
     pub(super) fn divisions(&self, tiling: &Costs, rows: u64) -> Vec<Division> {
         let (plan, own) = (&tiling.plan, Division::of(&tiling.plan));
         let size = self.size_with(plan, rows);
         let tiles = [0, 1].map(|axis| size[axis].div_ceil(plan.tile[axis].into()));
-        // The cache keeps up with aligned lines for a large tile, and a short K does not repay a cluster's start.
+        // L2 keeps up with aligned rows for a large tile, and a short K does not repay a cluster's start.
         let is_aligned =
-            (0..2).all(|side| plan.repack[side] || self.factor(plan, side).line_alignment() >= 128);
+            (0..2).all(|side| plan.repack[side] || self.operand(plan, side).line_alignment() >= 128);
         let keeps_up = is_aligned && (plan.tile[0] * plan.tile[1] >= 128 * 192 || size[2] <= 1024);
         let shares = !keeps_up && self.fixed.multicast.is_none();
         let suits = |blocks: &[u32; 2]| {
-            let most = |axis: usize| tiles[axis].min(tiling.feeds[1 - axis].most_sharers.into());
-            // Eight blocks start slowly and strand cores, which only a long K on lines that are not shared repays.
+            let most = |axis: usize| tiles[axis].min(tiling.loads[1 - axis].most_sharers.into());
+            // Eight blocks start slowly and strand SMs, which only a long K on misaligned rows repays.
             let largest = if !is_aligned && size[2] >= 2048 { 8 } else { 4 };
             let fits = blocks[0] * blocks[1] <= self.job.cores.min(largest);
             *blocks == own.multicast
@@ -55,7 +55,7 @@ impl Search<'_> {
         };
         let multicasts = || MULTICASTS.into_iter().filter(suits);
 
-        // Slices bring the blocks up to about the cores.
+        // Slices bring the blocks up to about the SMs.
         let all = self.job.batch_count().saturating_mul(tiles[0] * tiles[1]).max(1);
         let room = u64::from(self.job.cores * plan.blocks) / all;
         let most = room.min(size[2] / u64::from(2 * plan.tile[2]));
@@ -68,27 +68,27 @@ impl Search<'_> {
 
         let mut divisions = vec![own];
         for split in SPLITS.into_iter().filter(is_worthwhile).chain([own.split]) {
-            // Clusters of four leave some cores idle, and a second wave of slices would gain nothing.
+            // Clusters of four leave some SMs idle, and a second wave of slices would gain nothing.
             let fits = |multicast: &[u32; 2]| {
                 let clusters: u64 = (0..2).map(|axis| tiles[axis].div_ceil(multicast[axis].into())).product();
                 let resident =
                     resident_clusters(self.job, &Plan { multicast: *multicast, split: 1, ..*plan });
                 split == own.split || self.job.batch_count() * clusters * u64::from(split) <= resident.into()
             };
-            let in_scratch = multicasts().filter(fits).filter(|_| is_allowed(Reduce::Global));
-            let in_scratch =
-                in_scratch.map(|multicast| Division { multicast, split, reduce: Reduce::Global });
-            let meets = (2..=self.target.hardware.max_cluster).contains(&split)
+            let in_workspace = multicasts().filter(fits).filter(|_| is_allowed(Reduce::Global));
+            let in_workspace =
+                in_workspace.map(|multicast| Division { multicast, split, reduce: Reduce::Global });
+            let fits_cluster = (2..=self.target.hardware.max_cluster).contains(&split)
                 && own.multicast == [1; 2]
                 && !plan.persistent
                 && is_allowed(Reduce::Cluster);
-            let in_cluster = meets.then_some(Division { split, reduce: Reduce::Cluster, ..own });
-            divisions.extend(in_scratch.chain(in_cluster).filter(|&division| division != own));
+            let in_cluster = fits_cluster.then_some(Division { split, reduce: Reduce::Cluster, ..own });
+            divisions.extend(in_workspace.chain(in_cluster).filter(|&division| division != own));
         }
         divisions
     }
 
-    /// The whole plan of a tiling with another division, if there is one. Its epilogue and its stages may differ.
+    /// The whole plan that is `plan` with `division`, if there is one. Its epilogue and its stages may differ.
     pub(super) fn divided(&self, plan: &Plan, division: Division) -> Option<Plan> {
         if division == Division::of(plan) {
             return Some(*plan);

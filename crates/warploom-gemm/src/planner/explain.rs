@@ -64,12 +64,12 @@ impl fmt::Display for Explanation {
         let (blocks, threads) = (grid.clusters * plan.cluster(), warps.total * hardware.warp_size);
         writeln!(
             f,
-            "grid       {blocks} blocks of {threads} threads on {} cores of {}",
+            "grid       {blocks} blocks of {threads} threads on {} SMs of {}",
             design.job.cores, target.name
         )?;
         writeln!(
             f,
-            "work       {} tiles of {} steps; the busiest core takes {}",
+            "work       {} tiles of {} steps; the busiest SM takes {}",
             u64::from(grid.items) * u64::from(plan.cluster()),
             grid.steps,
             estimate.waves
@@ -87,10 +87,10 @@ impl fmt::Display for Explanation {
             time(*operations),
             time(*bytes)
         )?;
-        let parts = [estimate.cores, estimate.memory, estimate.fixed].map(time);
+        let parts = [estimate.sms, estimate.memory, estimate.fixed].map(time);
         writeln!(
             f,
-            "estimate   {}: cores {} beside memory {}, and {} to start and end",
+            "estimate   {}: SMs {} beside memory {}, and {} to start and end",
             time(estimate.total),
             parts[0],
             parts[1],

@@ -1,10 +1,11 @@
 //! The planner: it lists plans, drops the illegal ones, and ranks the rest by a model of the hardware.
 
+mod constants;
 mod costs;
 mod division;
 mod explain;
-mod feed;
-mod menu;
+mod kernel_set;
+mod load_cost;
 mod model;
 mod options;
 mod quantized;
@@ -18,8 +19,9 @@ use std::time::Duration;
 use warploom_core::{Problem, Result};
 use warploom_kernel::Target;
 
+pub use constants::Constants;
 pub use explain::{Explanation, explain};
-pub use menu::{Menu, weight_of, with_rows};
+pub use kernel_set::{KernelSet, weight_of, with_rows};
 use search::Search;
 
 use crate::design::Design;
@@ -42,15 +44,15 @@ pub struct Candidate {
 
 /// The best plan that makes the `fixed` choices. If there is none, the reason why the nearest is illegal.
 pub fn plan(problem: &Problem, target: &Target, fixed: &PartialPlan) -> Result<Plan> {
-    plan_recalling(problem, target, fixed, |weight| Menu::new(weight, target).map(Arc::new))
+    plan_recalling(problem, target, fixed, |weight| KernelSet::new(weight, target).map(Arc::new))
 }
 
-/// The same, where `recall` gives the [`Menu`] of a weight, perhaps from memory.
+/// As [`plan`], where `recall` gives the [`KernelSet`] of a weight, perhaps from memory.
 pub fn plan_recalling(
     problem: &Problem,
     target: &Target,
     fixed: &PartialPlan,
-    recall: impl FnOnce(&Problem) -> Result<Arc<Menu>>,
+    recall: impl FnOnce(&Problem) -> Result<Arc<KernelSet>>,
 ) -> Result<Plan> {
     let job = Job::new(problem, target)?;
     let weight = weight_of(problem).filter(|_| *fixed == PartialPlan::default());

@@ -37,8 +37,8 @@ macro_rules! decide {
     };
 }
 
-/// What device memory delivers to each core in the pause between two kernels.
-const WARM_BYTES: u32 = 112 << 10;
+/// The bytes that DRAM delivers for each SM in the pause between two kernels, which are worth prefetching to L2.
+const PREFETCH_BYTES: u32 = 112 << 10;
 
 const ALL: bool = true;
 const FIRST: bool = false;
@@ -59,7 +59,7 @@ pub(super) const DECISIONS: &[Decision] = &[
     decide!(FIRST, Factors, transpose, |search, plan| ([search.transposes(plan)], EITHER)),
     decide!(FIRST, Product, threads, |_, _| ([ThreadMap::Interleaved], [])),
     decide!(FIRST, Product, order, |_, _| ([Order::Columns], [])),
-    decide!(ALL, Product, pingpong, |search, plan| (search.crews(plan), [false])),
+    decide!(ALL, Product, pingpong, |search, plan| (search.pingpongs(plan), [false])),
     decide!(ALL, Product, tile, |search, plan| tilings::tiles(search, plan)),
     decide!(ALL, Product, warps, |search, plan| tilings::warp_grids(search, plan)),
     decide!(FIRST, Product, shape, |search, plan| (tilings::shapes(search, plan), [])),
@@ -82,7 +82,7 @@ pub(super) const DECISIONS: &[Decision] = &[
     decide!(FIRST, Epilogue, alias, |search, plan| (search.aliasing(plan), EITHER)),
     decide!(ALL, Resources, blocks, |search, plan| (tilings::blocks(search, plan), [1])),
     decide!(FIRST, Resources, stages, |search, plan| (search.stages(plan), [2, 1])),
-    decide!(FIRST, Resources, warm, |search, plan| ([search.warm_steps(plan)], [])),
+    decide!(FIRST, Resources, warm, |search, plan| ([search.prefetched_steps(plan)], [])),
     decide!(FIRST, Resources, lead, |search, plan| ([search.lead(plan)], [])),
 ];
 
@@ -92,7 +92,7 @@ pub(super) fn first_plan() -> Plan {
     text.parse().expect("the text is a whole plan")
 }
 
-/// The fixed choices with one more, for each value of each key that has a list of values.
+/// The `fixed` choices with one more, for each value of each key that has a list of values.
 pub(super) fn alternatives(fixed: &PartialPlan) -> Vec<PartialPlan> {
     let mut all = Vec::new();
     macro_rules! vary {
@@ -129,12 +129,13 @@ impl Search<'_> {
         self.size_with(plan, self.job.rows())
     }
 
-    /// The same with so many rows.
+    /// M, N and K of the kernel, if the caller's M were `rows`.
     pub(super) fn size_with(&self, plan: &Plan, rows: u64) -> [u64; 3] {
         self.job.size_with(rows, plan.swap)
     }
 
-    pub(super) fn factor(&self, plan: &Plan, side: usize) -> &Tensor {
+    /// The caller's operand that `plan` puts on the kernel's `side`.
+    pub(super) fn operand(&self, plan: &Plan, side: usize) -> &Tensor {
         &self.job.factors[side ^ usize::from(plan.swap)]
     }
 
@@ -175,7 +176,7 @@ impl Search<'_> {
         kinds
     }
 
-    /// Whether the kind is weighed only for factors that the copy engine cannot read, as the target has a faster one.
+    /// Whether `kind` is weighed only for operands that TMA cannot read, as the target has a faster one.
     pub(super) fn is_fallback(&self, kind: AtomKind) -> bool {
         let fastest = AtomKind::Matrix(Family::Wgmma);
         let is_free = !self.thorough && self.job.size[2] > 0;
@@ -183,7 +184,7 @@ impl Search<'_> {
     }
 
     fn needs_threads(&self) -> bool {
-        let is_mappable = |factor| check_mappable("", factor, self.target, "").is_ok();
+        let is_mappable = |operand| check_mappable("", operand, self.target, "").is_ok();
         self.job.quantized.coding.is_some() || !self.job.factors.iter().all(is_mappable)
     }
 
@@ -198,12 +199,12 @@ impl Search<'_> {
     }
 
     fn is_along_k(&self) -> bool {
-        self.job.factors.iter().all(|factor| factor.axis() == 1)
+        self.job.factors.iter().all(|operand| operand.axis() == 1)
     }
 
     fn loaders(&self, plan: &Plan) -> Vec<Loading> {
         let copies = self.has(Capability::AsyncCopies).then_some(Loading::Async);
-        // The copy engine turns nothing, and warps would read bytes that lie across K one at a time.
+        // TMA transposes nothing, and warps would read bytes that lie across K one at a time.
         let is_readable = self.staged_type(plan).bytes() > 1 || self.is_along_k();
         let boxes = (self.has(Capability::Tma) && is_readable).then_some(Loading::Tma);
         match plan.atom {
@@ -212,7 +213,7 @@ impl Search<'_> {
             AtomKind::Matrix(_) if self.is_fallback(plan.atom) && self.job.quantized.coding.is_none() => {
                 vec![Loading::Sync]
             }
-            // The copy engine cannot pad, and its swizzles leave bank conflicts between elements of 8 bytes.
+            // TMA cannot pad, and its swizzles leave bank conflicts between elements of 8 bytes.
             AtomKind::Matrix(_) => boxes
                 .into_iter()
                 .filter(|_| self.job.compute.bytes() < 8)
@@ -222,16 +223,16 @@ impl Search<'_> {
         }
     }
 
-    /// No repack, or one of each factor that the loader would read slowly or not at all.
+    /// No repack, or one of each operand that the loader would read slowly or not at all.
     fn repacks(&self, plan: &Plan) -> Vec<[bool; 2]> {
         let suits = |side: usize| {
-            let (factor, wants) = (self.factor(plan, side), self.wants(plan)?);
-            let as_it_is = (wants.widens || same_bits(factor.dtype, wants.dtype))
-                && (wants.turns || factor.axis() == wants.axis);
+            let (operand, wants) = (self.operand(plan, side), self.wants(plan)?);
+            let as_it_is = (wants.widens || same_bits(operand.dtype, wants.dtype))
+                && (wants.turns || operand.axis() == wants.axis);
             Some(match plan.loader {
                 _ if self.job.coding(side ^ usize::from(plan.swap)).is_some() => true,
-                Loading::Tma => as_it_is && check_mappable("", factor, self.target, "").is_ok(),
-                _ => as_it_is && factor.widest_whole_vector() * factor.dtype.bytes() == 16,
+                Loading::Tma => as_it_is && check_mappable("", operand, self.target, "").is_ok(),
+                _ => as_it_is && operand.widest_whole_vector() * operand.dtype.bytes() == 16,
             })
         };
         let least = [0, 1].map(|side| self.job.needs_repack(side ^ usize::from(plan.swap)).is_some());
@@ -243,15 +244,15 @@ impl Search<'_> {
         }
     }
 
-    /// Matrix loads and opaque fragments turn a tile as they read it; other products read only one way fast.
+    /// `ldmatrix` and opaque fragments transpose a tile as they read it; other products read only one way fast.
     fn transposes(&self, plan: &Plan) -> bool {
-        let turns_freely = self
+        let transposes_freely = self
             .family_atoms(plan)
             .any(|atom| atom.is_opaque() || self.has(Capability::LoadMatrices) && atom.input.bytes() > 1);
-        plan.loader != Loading::Tma && !turns_freely
+        plan.loader != Loading::Tma && !transposes_freely
     }
 
-    fn crews(&self, plan: &Plan) -> Vec<bool> {
+    fn pingpongs(&self, plan: &Plan) -> Vec<bool> {
         let [m, n, _] = self.job.size;
         let many_tiles =
             self.job.batch_count().saturating_mul(m.div_ceil(64) * n.div_ceil(64)) > self.job.cores.into();
@@ -281,27 +282,27 @@ impl Search<'_> {
         };
         let threads = plan.warps.iter().product::<u32>().saturating_mul(self.target.hardware.warp_size);
         Pair([0, 1].map(|side| {
-            let (factor, extent) = (self.factor(plan, side), [plan.tile[side], plan.tile[2]]);
+            let (operand, extent) = (self.operand(plan, side), [plan.tile[side], plan.tile[2]]);
             let (bytes, axis, widest) = match plan.repack[side] {
                 true => (wants.dtype.bytes(), None, 16 / wants.dtype.bytes()),
-                false => (factor.dtype.bytes(), Some(factor.axis()), factor.widest_whole_vector()),
+                false => (operand.dtype.bytes(), Some(operand.axis()), operand.widest_whole_vector()),
             };
-            let turned = plan.transpose
+            let transposes = plan.transpose
                 && plan.loader == Loading::Async
                 && axis.is_some_and(|axis| axis != wants.axis);
-            let line = axis.map_or(gcd(extent[0], extent[1]), |axis| extent[axis]);
+            let row = axis.map_or(gcd(extent[0], extent[1]), |axis| extent[axis]);
             let each = (extent[0] * extent[1] / threads).max(4 / bytes).max(1).next_power_of_two();
             if self.job.coding(side ^ usize::from(plan.swap)).is_some() {
                 16
-            } else if turned {
+            } else if transposes {
                 1
             } else {
-                gcd(gcd(widest, line), each)
+                gcd(gcd(widest, row), each)
             }
         }))
     }
 
-    /// The tiles of a plan over the whole batch, with the fewest rows and with the most.
+    /// The tiles of `plan` over the whole batch, with the fewest rows and with the most.
     pub(super) fn tiles(&self, plan: &Plan) -> [u64; 2] {
         [self.fewest_rows, self.job.rows()].map(|rows| {
             let size = self.size_with(plan, rows);
@@ -310,17 +311,17 @@ impl Search<'_> {
         })
     }
 
-    /// A block that stays hides each tile's start and end, and one that does not has more room for stages.
+    /// A persistent block hides each tile's start and end, and another has more room for stages.
     fn persistence(&self, plan: &Plan) -> Vec<bool> {
-        let cores = u64::from(self.job.cores);
+        let sms = u64::from(self.job.cores);
         let [fewest, most] = self.tiles(plan).map(|tiles| tiles.saturating_mul(plan.split.into()));
         let is_limited = self.job.cores < self.target.hardware.sm_count;
         match () {
             () if plan.pingpong || self.job.ends.is_some() => vec![true],
             () if plan.cluster_split() > 1 || !is_limited && plan.loader != Loading::Tma => vec![false],
-            () if fewest > cores => vec![true],
-            // A menu also serves more rows than its job's.
-            () if most > cores || self.fewest_rows < self.job.rows() => EITHER.into(),
+            () if fewest > sms => vec![true],
+            // A kernel set also serves more rows than its job's.
+            () if most > sms || self.fewest_rows < self.job.rows() => EITHER.into(),
             () => vec![false],
         }
     }
@@ -330,7 +331,7 @@ impl Search<'_> {
         let is_aligned = output.widest_vector() * output.dtype.bytes() == 16;
         let is_small = plan.tile[0] * plan.tile[1] <= 64 * 32 || plan.swap && output.widest_vector() == 1;
         let is_boxed = plan.loader == Loading::Tma;
-        // Slices go to aligned scratch memory.
+        // The workspace is aligned.
         let takes_boxes = plan.split > plan.cluster_split()
             || is_aligned && output.widest_whole_vector() == output.widest_vector();
         let shifts = matches!(plan.atom, AtomKind::Matrix(Family::Wgmma | Family::Mma))
@@ -340,7 +341,7 @@ impl Search<'_> {
         match plan.atom {
             AtomKind::Fma => vec![Store::Direct],
             AtomKind::Matrix(Family::Wgmma | Family::Mma) if is_small && !is_boxed => vec![Store::Direct],
-            // Where lines straddle sectors and writing is most of the work, whole rows are written faster than boxes.
+            // Where rows straddle sectors and writing is most of the work, whole rows are written faster than boxes.
             _ if is_boxed
                 && takes_boxes
                 && is_plain
@@ -366,7 +367,7 @@ impl Search<'_> {
         if hides && self.job.output.dtype.bytes() <= 4 { vec![true, false] } else { vec![false] }
     }
 
-    /// A second crew already hides the wait for operands.
+    /// Whether TMA should bring the epilogue's inputs. A ping-pong consumer already hides the wait for them.
     fn fetches(&self, plan: &Plan) -> Vec<bool> {
         let any = self.job.operands.iter().any(|operand| can_come_ahead(operand, self.target));
         let helps = any && plan.loader == Loading::Tma && !plan.pingpong && plan.split == 1;
@@ -399,7 +400,7 @@ impl Search<'_> {
             && !self.runs_in_batches(plan)
     }
 
-    /// The waiting warps would keep the epilogue's operands out of the ring.
+    /// The first warpgroup's lead. With `ahead`, the waiting warps would keep the epilogue's inputs out of the ring.
     fn lead(&self, plan: &Plan) -> u8 {
         if self.may_stagger(plan) && !plan.alias && !plan.ahead { (plan.stages - 1).min(3) as u8 } else { 0 }
     }
@@ -408,15 +409,19 @@ impl Search<'_> {
         (plan.tile[0] + plan.tile[1]) * plan.tile[2] * self.staged_type(plan).bytes()
     }
 
-    fn warm_steps(&self, plan: &Plan) -> u8 {
-        if plan.loader == Loading::Tma { (WARM_BYTES / self.stage_bytes(plan)).clamp(2, 12) as u8 } else { 0 }
+    fn prefetched_steps(&self, plan: &Plan) -> u8 {
+        if plan.loader == Loading::Tma {
+            (PREFETCH_BYTES / self.stage_bytes(plan)).clamp(2, 12) as u8
+        } else {
+            0
+        }
     }
 
-    /// From the most that can help downwards.
+    /// The numbers of stages to try, from the most that can help downwards.
     fn stages(&self, plan: &Plan) -> Vec<u32> {
-        let line = plan.tile[2] * self.staged_type(plan).bytes();
-        let first = if self.decodes_fragments(plan) { self.job.stored(plan, 1).tile[2].max(1) } else { line };
-        let bytes = plan.tile[0] * first + plan.tile[1] * line;
+        let row = plan.tile[2] * self.staged_type(plan).bytes();
+        let first = if self.decodes_fragments(plan) { self.job.stored(plan, 1).tile[2].max(1) } else { row };
+        let bytes = plan.tile[0] * first + plan.tile[1] * row;
         // Overwriting one stage is as fast as having two, so it is worth a barrier where that allows a larger tile.
         let is_scarce = self.target.hardware.shared_per_block < 64 << 10;
         let (least, useful) = match plan.loader {

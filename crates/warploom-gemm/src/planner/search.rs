@@ -3,6 +3,7 @@
 use warploom_core::{Result, error};
 use warploom_kernel::Target;
 
+use super::constants::Constants;
 use super::costs::Costs;
 use super::division::Division;
 use super::model::Estimate;
@@ -11,7 +12,8 @@ use crate::design::{Design, Part, Refusal};
 use crate::job::Job;
 use crate::{PartialPlan, Plan};
 
-/// When unusual options are needed, the search stops at so many plans, or gives up after sizing so many designs.
+/// When unusual options are needed, the search stops at the first count of plans, or gives up after sizing the
+/// second count of designs.
 const UNUSUAL_PLANS: usize = 24;
 const UNUSUAL_DESIGNS: u32 = 40_000;
 /// How many of the best divisions are tried, until one is legal.
@@ -40,7 +42,7 @@ pub(super) struct Options {
 }
 
 pub(super) struct Decision {
-    /// The first part that it bears on.
+    /// The first part of a design that it bears on.
     pub part: Part,
     /// Whether all of its legal options are weighed, or only the first.
     pub weighs_all: bool,
@@ -75,7 +77,7 @@ impl<'a> Search<'a> {
         plans.next().ok_or_else(|| error!(Internal, "a legal tiling gave no plan"))
     }
 
-    /// Up to so many plans, the best first, and then a tiling as it is, in case none of their divisions is legal.
+    /// Up to `most` plans, the best first, and then a tiling as it is, in case none of their divisions is legal.
     pub(super) fn plans(&self, most: usize) -> Result<impl Iterator<Item = Plan>> {
         let tilings = self.tilings()?;
         let best = self.best(&tilings, self.job.rows(), most).into_iter();
@@ -86,7 +88,7 @@ impl<'a> Search<'a> {
             .chain([tilings[0].plan]))
     }
 
-    /// The best few tilings and divisions for so many rows, in order and with their times.
+    /// The `count` best pairs of one of the `tilings` and a division for `rows` rows, in order and with their times.
     pub(super) fn best<'t>(
         &self,
         tilings: &'t [Costs],
@@ -111,7 +113,8 @@ impl<'a> Search<'a> {
     }
 
     pub(super) fn costs(&self, plan: &Plan) -> Result<Costs, Refusal> {
-        Ok(Costs::new(self.job, &Design::new(self.job, self.target, plan, self.custom)?, self.target))
+        let design = Design::new(self.job, self.target, plan, self.custom)?;
+        Ok(Costs::new(self.job, &design, self.target, &Constants::of(self.target)))
     }
 
     pub(super) fn estimate(&self, plan: &Plan) -> Result<Estimate> {
@@ -134,7 +137,7 @@ impl<'a> Search<'a> {
         Err(progress.nearest.map_or_else(nothing, |refusal| refusal.error))
     }
 
-    /// Finds the legal ways to make the remaining decisions, or else the furthest part that refused.
+    /// Finds the legal ways to make the remaining `decisions` of `plan`, or else the furthest part that refused.
     fn decide(&self, decisions: &[Decision], plan: Plan, progress: &mut Progress) -> Result<(), Part> {
         let Some((decision, later)) = decisions.split_first() else {
             return self.weigh(plan, progress);

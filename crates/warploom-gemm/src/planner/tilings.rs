@@ -15,7 +15,7 @@ fn is_wgmma(plan: &Plan) -> bool {
     plan.atom == AtomKind::Matrix(Family::Wgmma)
 }
 
-/// If lanes read the atom's factors by themselves: its M and N, and the K that they read in whole vectors. Small atoms
+/// If lanes read the atom's operands by themselves: its M and N, and the K that they read in whole vectors. Small atoms
 /// then cost no more reads than large ones, so unless a shape is fixed it is the target's first.
 pub(super) fn vector_unit(search: &Search<'_>, plan: &Plan) -> Option<[u32; 3]> {
     let atom =
@@ -51,8 +51,8 @@ pub(super) fn tiles(search: &Search<'_>, plan: &Plan) -> (Vec<[u32; 3]>, Vec<[u3
     };
     // No tile is wider than the narrowest that covers the problem, or needlessly narrow.
     let worth = |sizes: &[u32], axis: usize| {
-        // Lines across K must fill a swizzle's 32 bytes, and are slow to load if they fill no more.
-        let is_across = plan.loader == Loading::Tma && search.factor(plan, axis).axis() == 0;
+        // Rows across K must fill a swizzle's 32 bytes, and are slow to load if they fill no more.
+        let is_across = plan.loader == Loading::Tma && search.operand(plan, axis).axis() == 0;
         let suits =
             |&extent: &u32| extent >= unit[axis] && (!is_across || extent == 16 || extent.is_multiple_of(32));
         let sizes: Vec<_> = sizes.iter().copied().filter(suits).collect();
@@ -68,16 +68,19 @@ pub(super) fn tiles(search: &Search<'_>, plan: &Plan) -> (Vec<[u32; 3]>, Vec<[u3
             sizes.iter().copied().filter(|extent| (least..=cover).contains(extent)).collect();
         if within.is_empty() { sizes } else { within }
     };
-    // A loader turns a factor without bank conflicts only into lines that span all banks.
-    let is_turned = plan.transpose && search.job.factors.iter().any(|factor| factor.axis() == 0);
-    let shortest =
-        if is_turned && vector_unit(search, plan).is_some() { (128 / bytes).max(unit[2]) } else { unit[2] };
+    // A loader transposes without bank conflicts only into rows that span all banks.
+    let is_transposed = plan.transpose && search.job.factors.iter().any(|operand| operand.axis() == 0);
+    let shortest = if is_transposed && vector_unit(search, plan).is_some() {
+        (128 / bytes).max(unit[2])
+    } else {
+        unit[2]
+    };
     let mut usual = Vec::new();
     for m in worth(rows, 0) {
-        // A thread has too few registers for more sums.
+        // A thread has too few registers for more accumulators.
         for n in worth(columns, 1).into_iter().filter(|&n| !is_wgmma(plan) || m * n <= 256 * 208) {
-            // In bytes: a line of 128 suits the widest swizzle, and thin tiles need more to be worth a barrier.
-            let lines: &[u32] = match plan.atom {
+            // In bytes: a row of 128 suits the widest swizzle, and thin tiles need more to be worth a barrier.
+            let depths: &[u32] = match plan.atom {
                 _ if is_wgmma(plan) && m + n <= 192 && size[2] >= 256 => &[128, 256],
                 _ if plan.loader == Loading::Tma => &[128],
                 AtomKind::Fma if m * n >= 128 * 128 => &[32, 64],
@@ -86,7 +89,7 @@ pub(super) fn tiles(search: &Search<'_>, plan: &Plan) -> (Vec<[u32; 3]>, Vec<[u3
                 AtomKind::Matrix(_) => &[64, 128],
             };
             let needed = size[2].next_power_of_two().clamp(u64::from(32 / bytes), 1024) as u32;
-            usual.extend(lines.iter().map(|line| [m, n, (line / bytes).min(needed).max(shortest)]));
+            usual.extend(depths.iter().map(|depth| [m, n, (depth / bytes).min(needed).max(shortest)]));
         }
     }
     usual.dedup();
@@ -123,7 +126,7 @@ pub(super) fn warp_grids(search: &Search<'_>, plan: &Plan) -> (Vec<[u32; 3]>, Ve
         };
         return (vec![[4 * groups, 1, 1]], all);
     }
-    // For each number of sums a thread, the grid with the squarest warps, which read the least.
+    // For each number of accumulators a thread, the grid with the squarest warps, which read the least.
     all.sort_by_key(|[tall, wide, _]| m / tall + n / wide);
     let words = search.job.compute.sum_type().bytes() / 4;
     let with = |warps: u32| {
@@ -136,16 +139,16 @@ pub(super) fn warp_grids(search: &Search<'_>, plan: &Plan) -> (Vec<[u32; 3]>, Ve
     }
     let mut usual = Vec::new();
     for threads in [256, 128, 64, 32].into_iter().filter(|&threads| threads >= lanes) {
-        let (grid, sums) = (with(threads / lanes), m * n * words / threads);
+        let (grid, accumulators) = (with(threads / lanes), m * n * words / threads);
         let least = if threads <= 64 || m.min(n) <= 16 { 1 } else { 16 };
-        let Some([tall, wide, _]) = grid.filter(|_| (least..=128).contains(&sums)) else { continue };
+        let Some([tall, wide, _]) = grid.filter(|_| (least..=128).contains(&accumulators)) else { continue };
         if threads >= 128 || usual.is_empty() {
             usual.push([tall, wide, 1]);
         }
-        // Teams along K give a small tile enough warps without shrinking each one's share.
-        let teams = (256 / threads).min(k / (2 * unit[2]));
-        if teams > 1 && !search.custom && search.tiles(plan)[0] <= 2 * u64::from(search.job.cores) {
-            usual.push([tall, wide, teams]);
+        // Sliced-K groups give a small tile enough warps without shrinking each one's share.
+        let slices = (256 / threads).min(k / (2 * unit[2]));
+        if slices > 1 && !search.custom && search.tiles(plan)[0] <= 2 * u64::from(search.job.cores) {
+            usual.push([tall, wide, slices]);
         }
     }
     (usual, all)
@@ -160,7 +163,7 @@ pub(super) fn shapes(search: &Search<'_>, plan: &Plan) -> Vec<[u32; 3]> {
         atoms.retain(|atom| Some((atom.shape[0], atom.shape[2])) == first);
     }
     if search.promotes(plan) {
-        // Partial sums take registers beside the totals.
+        // An MMA's own accumulators take registers beside the promoted ones.
         atoms.retain(|atom| atom.shape[1] <= 128);
     }
     let divides = |atom: &&Atom| {
@@ -174,7 +177,7 @@ pub(super) fn shapes(search: &Search<'_>, plan: &Plan) -> Vec<[u32; 3]> {
     let first = vector_unit(search, plan).and(atoms.iter().copied().find(divides));
     let merit = |atom: &&Atom| (divides(atom), atom.rate, atom.shape[0] * atom.shape[1], atom.shape[2]);
     let [m, n, k] = first.or(atoms.into_iter().max_by_key(merit)).map_or([1; 3], |atom| atom.shape);
-    // Three warpgroups start with too few registers for one instruction with that many sums.
+    // Three warpgroups start with too few registers for one instruction with that many accumulators.
     if is_wgmma(plan) && plan.warps[0] == 12 && n > 192 {
         vec![[m, n, k], [m, n / 2, k]]
     } else {
@@ -214,18 +217,18 @@ pub(super) fn kstep(search: &Search<'_>, plan: &Plan) -> u32 {
     }
 }
 
-/// The blocks on a core: as many as the sums leave registers for, while there are tiles for them.
+/// The blocks on an SM: as many as the accumulators leave registers for, while there are tiles for them.
 pub(super) fn blocks(search: &Search<'_>, plan: &Plan) -> Vec<u32> {
     let hardware = &search.target.hardware;
     let threads = (plan.warps.iter().product::<u32>() * plan.crews() + u32::from(plan.has_roles()))
         .saturating_mul(hardware.warp_size);
-    let sums = plan.tile[0]
+    let accumulators = plan.tile[0]
         * plan.tile[1]
         * plan.warps[2].min(16)
         * plan.crews()
         * search.job.compute.sum_type().bytes()
         / 4;
-    let registers = sums.saturating_add(threads.saturating_mul(if is_wgmma(plan) { 48 } else { 64 }));
+    let registers = accumulators.saturating_add(threads.saturating_mul(if is_wgmma(plan) { 48 } else { 64 }));
     // Threads that load need many blocks to hide their waits, and get them by splitting K if there are few tiles.
     let tiles = search.tiles(plan)[1].saturating_mul(plan.split.into()).div_ceil(search.job.cores.into());
     let work = match plan.loader {

@@ -35,7 +35,7 @@ impl Matmul<'_> {
         let Some(weight) = weight_of(&problem).filter(|_| self.plan == Plan::default()) else {
             return Ok(());
         };
-        for most in gpu.target.menu(&weight)?.rows_of_each_plan(&gpu.target.0, problem.m) {
+        for most in gpu.target.kernel_set(&weight)?.rows_of_each_plan(&gpu.target.0, problem.m) {
             // A kernel that reads a vector with a number for each row depends on the powers of two in its length.
             for rows in [0, 1, 2, 4, 7].map(|fewer| most - fewer) {
                 let problem = with_rows(&weight, rows);

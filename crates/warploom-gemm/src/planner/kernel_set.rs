@@ -17,7 +17,7 @@ use crate::design::Design;
 use crate::job::Job;
 use crate::{PartialPlan, Plan};
 
-/// The most kernels that a menu's plans have between them.
+/// The most kernels that a set's plans have between them.
 const KERNELS: usize = 12;
 /// The rows of the product that stands for all with its weight.
 const REFERENCE_ROWS: u64 = 8192;
@@ -28,7 +28,7 @@ const CLIFF: f64 = 60.0;
 
 /// The kernels among which all products with one weight choose.
 #[derive(Clone, Debug)]
-pub struct Menu {
+pub struct KernelSet {
     job: Job,
     kernels: Vec<Costs>,
 }
@@ -39,7 +39,7 @@ struct Finalist {
     times: Vec<f64>,
 }
 
-/// The product that stands for all that differ from this one only in their rows, if A's rows look like tokens.
+/// The product that stands for all that differ from `problem` only in their rows, if A's rows look like tokens.
 pub fn weight_of(problem: &Problem) -> Option<Problem> {
     let (a, output) = (problem.a.data(), &problem.output);
     let is_one_matrix = a.batch_strides.iter().chain(&output.batch_strides).all(|&stride| stride == 0);
@@ -55,7 +55,7 @@ pub fn weight_of(problem: &Problem) -> Option<Problem> {
     })
 }
 
-/// The same product of another number of rows.
+/// `problem` with `m` rows.
 pub fn with_rows(problem: &Problem, m: u64) -> Problem {
     let mut other = Problem { m, ..problem.clone() };
     if let Some(scales) =
@@ -71,7 +71,7 @@ fn rounded(rows: u64) -> u64 {
     rows.next_multiple_of((rows.next_power_of_two() / 2048).max(8))
 }
 
-/// The numbers of rows that a menu is made for, with how much each counts. The most common are powers of two, and
+/// The numbers of rows that a kernel set is made for, with how much each counts. The most common are powers of two, and
 /// the one that makes the output square.
 fn samples(job: &Job) -> Vec<(u64, f64)> {
     let between = |power: u64| [9, 11, 13, 15].map(|eighths| (rounded(power * eighths / 8), 1.0));
@@ -80,7 +80,7 @@ fn samples(job: &Job) -> Vec<(u64, f64)> {
     common.map(|rows| (rows, 12.0)).chain(rest).collect()
 }
 
-/// The kernels that these plans have between them, at most.
+/// The most kernels that `plans` have between them.
 fn kernel_count<'a>(plans: impl Iterator<Item = &'a Plan> + Clone) -> usize {
     let sliced = plans.clone().filter(|plan| plan.split > plan.cluster_split());
     let repacked = plans.clone().filter(|plan| plan.repack.contains(&true));
@@ -89,8 +89,8 @@ fn kernel_count<'a>(plans: impl Iterator<Item = &'a Plan> + Clone) -> usize {
     plans.count() + adding.len() + repacking.len()
 }
 
-impl Menu {
-    /// The menu for a product that [`weight_of`] gave.
+impl KernelSet {
+    /// The kernel set for `weight`, a product that [`weight_of`] gave.
     pub fn new(weight: &Problem, target: &Target) -> Result<Self> {
         let job = Job::new(weight, target)?;
         let search = Search { fewest_rows: 1, ..Search::new(&job, target, &PartialPlan::default()) };
@@ -99,13 +99,13 @@ impl Menu {
         Ok(Self { job, kernels })
     }
 
-    /// The menu that [`Self::text`] gave, unless the planner now weighs any of its plans differently.
+    /// The set whose [`Self::text`] is `text`, unless the planner now weighs any of its plans differently.
     pub fn from_text(text: &str, weight: &Problem, target: &Target) -> Option<Self> {
         let job = Job::new(weight, target).ok()?;
         let search = Search::new(&job, target, &PartialPlan::default());
         let costs = |line: &str| search.costs(&line.split(' ').next()?.parse().ok()?).ok();
         let kernels = text.lines().take(KERNELS).map_while(costs).collect();
-        Some(Self { job, kernels }).filter(|menu| menu.text() == text)
+        Some(Self { job, kernels }).filter(|set| set.text() == text)
     }
 
     /// A line for each kernel, with its plan and its estimates for few and for many rows, and then their number.
@@ -118,7 +118,7 @@ impl Menu {
         format!("{}{} kernels\n", self.kernels.iter().map(line).collect::<String>(), self.kernels.len())
     }
 
-    /// Its plans for so many rows, the best first.
+    /// The set's plans for `rows` rows, the best first.
     fn ranked(&self, target: &Target, rows: u64) -> impl Iterator<Item = Plan> {
         let search = Search::new(&self.job, target, &PartialPlan::default());
         let mut times: Vec<_> =
@@ -127,7 +127,7 @@ impl Menu {
         times.into_iter().take_while(|(time, _)| time.is_finite()).map(|(_, plan)| plan)
     }
 
-    /// The best of its plans that is legal for a product with its weight.
+    /// The best of the set's plans that is legal for `job`, a product with the set's weight.
     pub(super) fn choose(&self, job: &Job, target: &Target) -> Option<Plan> {
         self.ranked(target, job.rows()).find(|plan| Design::new(job, target, plan, false).is_ok())
     }
@@ -140,7 +140,7 @@ impl Menu {
     }
 }
 
-/// The best plan on one kernel for so many rows, and its time.
+/// The time and the plan of the best division that `kernel` can run on `rows` rows.
 fn fastest(search: &Search<'_>, kernel: &Costs, rows: u64) -> (f64, Plan) {
     let own = Division::of(&kernel.plan);
     let others = search.divisions(kernel, rows).into_iter().filter(|division| division.kernel() == own);
@@ -164,7 +164,7 @@ fn shortlist(search: &Search<'_>, samples: &[(u64, f64)]) -> Result<Vec<Finalist
     Ok(kernels.filter(|(plan, division)| seen.insert(division.applied(plan))).filter_map(finalist).collect())
 }
 
-/// The few finalists that together lose the least against all of them.
+/// The few `finalists` that together lose the least against all of them.
 fn pick(mut finalists: Vec<Finalist>, samples: &[(u64, f64)]) -> Vec<Costs> {
     let least = |among: &[Finalist]| -> Vec<f64> {
         (0..samples.len())
@@ -172,7 +172,7 @@ fn pick(mut finalists: Vec<Finalist>, samples: &[(u64, f64)]) -> Vec<Costs> {
             .collect()
     };
     let best = least(&finalists);
-    // Fill the menu, then let each kernel in turn give way to a better one: the first were picked to stand alone.
+    // Fill the set, then let each kernel in turn give way to a better one: the first were picked to stand alone.
     let mut chosen = Vec::new();
     for round in 0..3 * KERNELS {
         if round >= KERNELS && !chosen.is_empty() {
