@@ -1,39 +1,35 @@
 //! The one GEMM builder, and the planner that chooses its parts.
 //!
-//! A [`Plan`] picks one of each part. `design` sizes them and refuses what does not fit, without emitting anything;
-//! `kernel` then joins them. A *factor* is A or B, both indexed here as (M or N, K), and a *side* says which.
+//! A [`Plan`] picks one of each part. Each part has a *spec*, which sizes it and refuses what does not fit without
+//! emitting anything, and an emitter that is built from that spec. Only `compose` and the planner see all of them.
+//! Both operands are indexed as (M or N, K), and a `side` of 0 or 1 says which is meant.
 //!
-//! This crate is internal. Only what the `warploom` crate re-exports keeps working across releases.
+//! `docs/architecture.md` has the layers in order, and a glossary. This crate is internal: only what the `warploom`
+//! crate re-exports keeps working across releases.
 
 #![forbid(unsafe_code)]
 
-mod cluster;
-mod design;
-mod elementwise;
+mod auxiliary;
+mod compose;
+mod decode;
 mod epilogue;
-mod gating;
-mod groups;
-mod job;
-mod kernel;
-mod loader;
-mod mainloop;
+mod load;
+mod math;
+mod mma;
+mod pipeline;
 mod plan;
 mod planner;
-mod product;
-mod program;
-mod quantized;
-mod reduction;
-mod repack;
-mod resources;
-mod scheduler;
-mod slices;
+mod problem;
+mod reduce;
+mod schedule;
+mod stage;
 mod tile;
 
+pub use auxiliary::quantize_rows;
+pub use compose::build;
+pub use mma::{Accumulate, MinPlus};
 pub use plan::{PartialPlan, Plan};
 pub use planner::{
-    Candidate, Constants, Explanation, KernelSet, estimate, explain, plan, plan_recalling, plans, weight_of,
-    with_rows,
+    Candidate, Constants, Explanation, KernelSet, build_with, estimate, explain, plan, plan_recalling, plans,
+    weight_of, with_rows,
 };
-pub use product::{Accumulate, MinPlus};
-pub use program::{build, build_with};
-pub use quantized::quantize_rows;

@@ -17,8 +17,8 @@ const HARMLESS: [(&str, &str, usize); 7] = [
     ("block barrier", "epilogue", 1),
     ("warp barrier", "epilogue", 1),
     ("warp barrier", "shifted", 2),
-    ("wait for earlier kernels", "mainloop", 1),
-    ("multiply fence", "mainloop", 2),
+    ("wait for earlier kernels", "compose", 1),
+    ("multiply fence", "pipeline", 2),
     ("named barrier", "stagger", 1),
 ];
 

@@ -1,78 +1,79 @@
 //! Stores that wait in registers, to be dealt out between the next tile's multiplies.
 //!
-//! Only the store is deferred. The expression has run on the full sums, so the result is still rounded once.
+//! Only the store is deferred. The expression has run on the full accumulators, so the result is still rounded once.
 
 use warploom_kernel::{Type, Value, Variable};
 
 use super::{Epilogue, Finishing};
-use crate::kernel::Context;
-use crate::product::Product;
-use crate::scheduler::Work;
+use crate::mma::Mma;
+use crate::schedule::OutputTile;
 
 pub(crate) struct Deferred<'a, 'k> {
     epilogue: &'a Epilogue<'k>,
-    /// Whether a tile is held, which one, and each chunk's words.
+    /// Whether a tile is held, where it lies, and each held subtile's words.
     holds: Variable<'k>,
     batch: Vec<Variable<'k>>,
     corner: [Variable<'k>; 2],
     end: Option<(usize, Variable<'k>)>,
-    chunks: Vec<Vec<Variable<'k>>>,
-    /// The steps from one task to the next. Two leave the copy engine time for the loads, if K is long enough.
+    subtiles: Vec<Vec<Variable<'k>>>,
+    /// The steps of K from one task to the next. Two leave TMA time for the loads, if K is long enough.
     spacing: Value<'k>,
 }
 
 impl<'a, 'k> Deferred<'a, 'k> {
-    pub(crate) fn new(context: &Context<'k>, epilogue: &'a Epilogue<'k>) -> Self {
-        let Context { k, design, .. } = *context;
-        let (outlet, word) = (&design.outlet, |_| k.variable(Type::U32, 0));
-        let chunk = |_| (0..(outlet.held_registers / outlet.held_chunks) as usize).map(word).collect();
-        Self {
+    /// The deferred store of `epilogue`, if its spec has one, in a kernel whose tiles take `k_steps` steps.
+    pub(crate) fn new(epilogue: &'a Epilogue<'k>, k_steps: u32) -> Option<Self> {
+        let Epilogue { k, spec, gemm, .. } = *epilogue;
+        let word = |_| k.variable(Type::U32, 0);
+        let subtile = |_| (0..(spec.held_registers / spec.held_subtiles) as usize).map(word).collect();
+        (spec.held_subtiles > 0).then(|| Self {
             epilogue,
             holds: k.variable(Type::Bool, false),
-            batch: (0..design.job.batch.len()).map(word).collect(),
+            batch: (0..gemm.batch.len()).map(word).collect(),
             corner: [0, 1].map(word),
-            end: design.job.grouped_axis().map(|axis| (axis, word(0))),
-            chunks: (0..outlet.held_chunks).map(chunk).collect(),
-            spacing: k
-                .argument((design.grid.steps / (outlet.held_chunks * epilogue.sink.tasks())).clamp(1, 2)),
-        }
+            end: gemm.grouped_axis().map(|axis| (axis, word(0))),
+            subtiles: (0..spec.held_subtiles).map(subtile).collect(),
+            spacing: k.argument((k_steps / (spec.held_subtiles * epilogue.store.tasks())).clamp(1, 2)),
+        })
     }
 
     fn tasks(&self) -> u32 {
-        self.chunks.len() as u32 * self.epilogue.sink.tasks()
+        self.subtiles.len() as u32 * self.epilogue.store.tasks()
     }
 
     fn first_held(&self) -> u32 {
-        self.epilogue.design.outlet.chunks - self.chunks.len() as u32
+        self.epilogue.spec.subtiles - self.subtiles.len() as u32
     }
 
-    /// Finishes a tile and keeps what it can. The one before must have had all of its turns.
-    pub(crate) fn hold(&self, product: &dyn Product<'k>, tile: &Finishing<'_, 'k>) {
-        let (sink, work) = (&self.epilogue.sink, tile.work);
-        for chunk in 0..self.first_held() {
-            let (cells, words) =
-                (self.epilogue.fixed_cells(chunk), self.epilogue.round(product, tile, chunk));
-            (0..sink.tasks()).for_each(|task| sink.run(chunk, task, work, &cells, &words));
+    /// Finishes `tile` from the accumulators of `mma`, and keeps what it can. The tile before must have been stored.
+    pub(crate) fn hold(&self, mma: &Mma<'k>, tile: &Finishing<'_, 'k>) {
+        let (epilogue, OutputTile { batch, corner, end }) = (self.epilogue, tile.tile);
+        for subtile in 0..self.first_held() {
+            epilogue.store.all(
+                subtile,
+                tile.tile,
+                &epilogue.fixed_cells(subtile),
+                &epilogue.round(mma, tile, subtile),
+            );
         }
-        for (held, chunk) in self.chunks.iter().zip(self.first_held()..) {
-            held.iter()
-                .zip(self.epilogue.round(product, tile, chunk))
-                .for_each(|(held, word)| held.set(word));
+        for (held, subtile) in self.subtiles.iter().zip(self.first_held()..) {
+            held.iter().zip(epilogue.round(mma, tile, subtile)).for_each(|(held, word)| held.set(word));
         }
-        let place = self.batch.iter().chain(&self.corner).zip(work.batch.iter().chain(&work.corner));
+        let place = self.batch.iter().chain(&self.corner).zip(batch.iter().chain(corner));
         place.for_each(|(held, &value)| held.set(value));
-        self.end.zip(work.end).inspect(|((_, held), (_, end))| held.set(*end));
+        self.end.zip(*end).inspect(|((_, held), (_, end))| held.set(*end));
         self.holds.set(true);
     }
 
-    /// The turns that it takes to store what is held.
-    pub(crate) fn turns(&self) -> Value<'k> {
+    /// The steps of K over which what is held is stored.
+    pub(crate) fn steps(&self) -> Value<'k> {
         self.holds.get().select(self.spacing * self.tasks(), 0)
     }
 
-    pub(crate) fn take_turn(&self, turn: Value<'k>) {
+    /// Runs the task that is due at `step` of those, if one is.
+    pub(crate) fn at_step(&self, step: Value<'k>) {
         for task in 0..self.tasks() {
-            self.epilogue.k.when(turn.eq(self.spacing * task), || self.run(task));
+            self.epilogue.k.when(step.eq(self.spacing * task), || self.run(task));
         }
     }
 
@@ -83,16 +84,14 @@ impl<'a, 'k> Deferred<'a, 'k> {
 
     fn run(&self, task: u32) {
         let (epilogue, get) = (self.epilogue, |held: &Variable<'k>| held.get());
-        let (chunk, task) = (task / epilogue.sink.tasks(), task % epilogue.sink.tasks());
-        let start = epilogue.k.constant(Type::U32, 0);
-        let work = Work {
+        let (held, task) = (task / epilogue.store.tasks(), task % epilogue.store.tasks());
+        let tile = OutputTile {
             batch: self.batch.iter().map(get).collect(),
             corner: self.corner.each_ref().map(get),
-            start,
             end: self.end.map(|(axis, held)| (axis, held.get())),
         };
-        let words: Vec<_> = self.chunks[chunk as usize].iter().map(get).collect();
-        let chunk = self.first_held() + chunk;
-        epilogue.sink.run(chunk, task, &work, &epilogue.fixed_cells(chunk), &words);
+        let (words, subtile) =
+            (Vec::from_iter(self.subtiles[held as usize].iter().map(get)), self.first_held() + held);
+        epilogue.store.run(subtile, task, &tile, &epilogue.fixed_cells(subtile), &words);
     }
 }

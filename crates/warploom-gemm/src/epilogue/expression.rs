@@ -5,15 +5,15 @@ use warploom_kernel::{Builder, Layout, Type, Value};
 
 use super::extra::ExtraOutput;
 use super::functions;
-use crate::job::Job;
-use crate::scheduler::Work;
+use crate::problem::Gemm;
+use crate::schedule::OutputTile;
 use crate::tile::{Cells, Element, View};
 
 #[derive(Clone)]
 pub(crate) struct Expression<'k> {
     k: &'k Builder,
-    job: &'k Job,
-    pub(super) operands: Vec<View<'k>>,
+    gemm: &'k Gemm,
+    pub(super) inputs: Vec<View<'k>>,
     /// For each node, its value if it is a scalar.
     scalars: Vec<Option<Value<'k>>>,
     /// The sizes of the batch's axes but the first, if the expression counts matrices.
@@ -21,68 +21,73 @@ pub(crate) struct Expression<'k> {
     extras: Vec<ExtraOutput<'k>>,
 }
 
-/// A thread's cells of a tile, with each operand's elements there, which may still be on their way.
+/// A thread's cells of a tile, with each input's elements there, which may still be on their way.
 pub(crate) struct Inputs<'a, 'k> {
-    work: &'a Work<'k>,
+    tile: &'a OutputTile<'k>,
     pub cells: Cells<'k>,
-    operands: Vec<Vec<Element<'k>>>,
+    elements: Vec<Vec<Element<'k>>>,
 }
 
 impl<'k> Expression<'k> {
-    /// For a kernel whose warps hold their cells in that layout.
-    pub(crate) fn new(k: &'k Builder, job: &'k Job, layout: &Layout) -> Self {
+    /// The expression of `gemm`, for a kernel whose warps hold their cells in `layout`.
+    pub(crate) fn new(k: &'k Builder, gemm: &'k Gemm, layout: &Layout) -> Self {
         let scalar = |(id, node)| match node {
-            Node::Scalar { index, .. } => Some(k.scalar(index, type_of(job, id))),
+            Node::Scalar { index, .. } => Some(k.scalar(index, type_of(gemm, id))),
             _ => None,
         };
-        let counts_matrices = job.epilogue.nodes().contains(&Node::Position(Position::Batch));
-        let inner_batch = job.batch.iter().skip(1).filter(|_| counts_matrices);
+        let counts_matrices = gemm.epilogue.graph.nodes().contains(&Node::Position(Position::Batch));
+        let inner_batch = gemm.batch.iter().skip(1).filter(|_| counts_matrices);
         Self {
             k,
-            job,
-            operands: job.operands.iter().map(|operand| View::broadcasting(k, operand)).collect(),
-            scalars: job.epilogue.steps().map(scalar).collect(),
+            gemm,
+            inputs: gemm.epilogue.inputs.iter().map(|input| View::broadcasting(k, input)).collect(),
+            scalars: gemm.epilogue.graph.steps().map(scalar).collect(),
             inner_batch: inner_batch.map(|&size| k.argument(size as u32)).collect(),
-            extras: job.extras.iter().map(|extra| ExtraOutput::new(k, job, extra, layout)).collect(),
+            extras: gemm
+                .epilogue
+                .extras
+                .iter()
+                .map(|extra| ExtraOutput::new(k, gemm, extra, layout))
+                .collect(),
         }
     }
 
-    /// Starts to load the operands at some cells of a tile.
-    pub(crate) fn load<'a>(&self, work: &'a Work<'k>, cells: Cells<'k>) -> Inputs<'a, 'k> {
-        self.load_unless(work, cells, |_, _| None)
+    /// Starts to load the inputs at `cells` of `tile`.
+    pub(crate) fn load<'a>(&self, tile: &'a OutputTile<'k>, cells: Cells<'k>) -> Inputs<'a, 'k> {
+        self.load_unless(tile, cells, |_, _| None)
     }
 
-    /// The same, but for the operands that `at_hand` gives by their index.
+    /// Like [`Self::load`], but takes an input from `at_hand`, which gets its index, wherever that has it.
     pub(super) fn load_unless<'a>(
         &self,
-        work: &'a Work<'k>,
+        tile: &'a OutputTile<'k>,
         cells: Cells<'k>,
         at_hand: impl Fn(usize, &Cells<'k>) -> Option<Vec<Element<'k>>>,
     ) -> Inputs<'a, 'k> {
         let load = |(index, view): (usize, &View<'k>)| {
-            at_hand(index, &cells).unwrap_or_else(|| view.load(work.window(view), &cells))
+            at_hand(index, &cells).unwrap_or_else(|| view.load(tile.window(view), &cells))
         };
-        Inputs { work, operands: self.operands.iter().enumerate().map(load).collect(), cells }
+        Inputs { tile, elements: self.inputs.iter().enumerate().map(load).collect(), cells }
     }
 
-    /// The first output's elements, packed in the cells' order. There is a full sum for each cell, and in a gated product
-    /// then as many for up. Any other outputs are stored at once. A whole warp calls it together.
-    pub(crate) fn apply(&self, inputs: &Inputs<'_, 'k>, sums: &[Value<'k>]) -> Vec<Value<'k>> {
-        let extras = self.job.extras.iter().map(|extra| extra.node);
-        let nodes: Vec<_> = [self.job.epilogue.result()].into_iter().chain(extras).collect();
-        let results = self.evaluate(inputs, sums, &nodes);
+    /// The first output's elements, packed in the cells' order. There is one of `accumulators` for each cell, and in a
+    /// gated product then as many for up. Any other outputs are stored at once. A whole warp calls it together.
+    pub(crate) fn apply(&self, inputs: &Inputs<'_, 'k>, accumulators: &[Value<'k>]) -> Vec<Value<'k>> {
+        let extras = self.gemm.epilogue.extras.iter().map(|extra| extra.node);
+        let nodes: Vec<_> = [self.gemm.epilogue.graph.result()].into_iter().chain(extras).collect();
+        let results = self.evaluate(inputs, accumulators, &nodes);
         self.extras
             .iter()
             .zip(&results[1..])
-            .for_each(|(extra, values)| extra.store(inputs.work, &inputs.cells, values));
-        self.k.pack(self.job.output.dtype, &results[0])
+            .for_each(|(extra, values)| extra.store(inputs.tile, &inputs.cells, values));
+        self.k.pack(self.gemm.output.dtype, &results[0])
     }
 
-    /// For each of those nodes, its value at each cell. Indices need no sums.
+    /// For each of `nodes`, its value at each cell of `inputs`. Indices need no `accumulators`.
     pub(super) fn evaluate(
         &self,
         inputs: &Inputs<'_, 'k>,
-        sums: &[Value<'k>],
+        accumulators: &[Value<'k>],
         nodes: &[NodeId],
     ) -> Vec<Vec<Value<'k>>> {
         let mut results = vec![Vec::new(); nodes.len()];
@@ -90,7 +95,7 @@ impl<'k> Expression<'k> {
         for cell in 0..inputs.cells.offsets.len() {
             let known = &mut vec![None; self.scalars.len()];
             for (values, &node) in results.iter_mut().zip(nodes) {
-                values.push(self.value(node, inputs, sums, cell, known));
+                values.push(self.value(node, inputs, accumulators, cell, known));
             }
         }
         results
@@ -100,39 +105,35 @@ impl<'k> Expression<'k> {
         &self,
         id: NodeId,
         inputs: &Inputs<'_, 'k>,
-        sums: &[Value<'k>],
+        accumulators: &[Value<'k>],
         cell: usize,
         known: &mut [Option<Value<'k>>],
     ) -> Value<'k> {
         if let Some(value) = known[id.index()] {
             return value;
         }
-        let (k, ty) = (self.k, type_of(self.job, id));
-        let mut input = |id| self.value(id, inputs, sums, cell, known);
-        let node = |id: NodeId| self.job.epilogue.nodes()[id.index()];
+        let (k, ty, precision) = (self.k, type_of(self.gemm, id), self.gemm.epilogue.precision);
+        let mut input = |id| self.value(id, inputs, accumulators, cell, known);
+        let node = |id: NodeId| self.gemm.epilogue.graph.nodes()[id.index()];
         let value = match node(id) {
-            Node::Sum => sums[cell].to(ty),
-            Node::Up => sums[inputs.cells.offsets.len() + cell].to(ty),
-            Node::Operand(index) => inputs.operands[index][cell].number(self.operands[index].dtype).to(ty),
+            Node::Sum => accumulators[cell].to(ty),
+            Node::Up => accumulators[inputs.cells.offsets.len() + cell].to(ty),
+            Node::Operand(index) => inputs.elements[index][cell].number(self.inputs[index].dtype).to(ty),
             Node::Scalar { .. } => self.scalars[id.index()].expect("every scalar node has its parameter"),
             Node::Integer(number) => k.constant(Type::I64, number).to(ty),
             Node::Float(bits) => k.constant(ty, f64::from_bits(bits)),
             Node::Position(position) => self.position(position, inputs, cell),
             Node::FromIndex(x) => input(x).to(ty),
             Node::Unary(function, x) => functions::unary(function, input(x)),
-            Node::Binary(Binary::Divide, x, y) => functions::divide(input(x), input(y), self.job.precision),
+            Node::Binary(Binary::Divide, x, y) => functions::divide(input(x), input(y), precision),
             Node::Binary(function, x, y) => functions::binary(function, input(x), input(y)),
             Node::Select(condition, x, y) => input(condition).ne(0).select(input(x), input(y)),
             Node::Activate(activation, x) => match (activation, node(x)) {
                 // Cells share the half of a bias, so half of the sum takes each of them one instruction, not two.
                 (Activation::Gelu | Activation::GeluTanh, Node::Binary(Binary::Add, sum, bias)) => {
-                    functions::gelu(
-                        activation,
-                        input(sum).mul_add(0.5, input(bias) * 0.5),
-                        self.job.precision,
-                    )
+                    functions::gelu(activation, input(sum).mul_add(0.5, input(bias) * 0.5), precision)
                 }
-                _ => functions::activate(activation, input(x), self.job.precision),
+                _ => functions::activate(activation, input(x), precision),
             },
             Node::Round(dtype, x) => functions::round(dtype, input(x)),
         };
@@ -142,24 +143,24 @@ impl<'k> Expression<'k> {
     fn position(
         &self,
         position: Position,
-        Inputs { work, cells, .. }: &Inputs<'_, 'k>,
+        Inputs { tile, cells, .. }: &Inputs<'_, 'k>,
         cell: usize,
     ) -> Value<'k> {
         let axis = match position {
-            Position::Row => usize::from(self.job.swapped),
-            Position::Column => usize::from(!self.job.swapped),
+            Position::Row => self.gemm.row_axis(),
+            Position::Column => 1 - self.gemm.row_axis(),
             Position::Batch => {
-                let Some((&first, inner)) = work.batch.split_first() else {
+                let Some((&first, inner)) = tile.batch.split_first() else {
                     return self.k.constant(Type::I64, 0);
                 };
                 let digits = inner.iter().zip(&self.inner_batch);
                 return digits.fold(first, |index, (&digit, &size)| index * size + digit).to(Type::I64);
             }
         };
-        (work.corner[axis] + cells.origin()[axis]).to(Type::I64) + cells.offsets[cell][axis]
+        (tile.corner[axis] + cells.origin()[axis]).to(Type::I64) + cells.offsets[cell][axis]
     }
 }
 
-fn type_of(job: &Job, id: NodeId) -> Type {
-    if job.epilogue.is_index(id) { Type::I64 } else { Type::holding(job.epilogue_type) }
+fn type_of(gemm: &Gemm, id: NodeId) -> Type {
+    if gemm.epilogue.graph.is_index(id) { Type::I64 } else { Type::holding(gemm.epilogue.dtype) }
 }

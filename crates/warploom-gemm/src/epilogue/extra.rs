@@ -1,6 +1,6 @@
 //! The outputs after the first, which each lane stores from its own cells.
 //!
-//! For a reduction, a warp first joins each patch of its values: within each lane, and then across lanes.
+//! For a reduction, a warp first reduces each patch of its values: within each lane, and then across lanes.
 
 use std::collections::BTreeMap;
 
@@ -8,15 +8,15 @@ use warploom_core::Fold;
 use warploom_kernel::{Builder, Layout, Type, Value};
 
 use super::functions::{fold, identity};
-use crate::job::{Extra, Job};
-use crate::scheduler::Work;
+use crate::problem::{Extra, Gemm};
+use crate::schedule::OutputTile;
 use crate::tile::{Cells, Element, View, Window};
 
 #[derive(Clone)]
 pub(super) struct ExtraOutput<'k> {
     k: &'k Builder,
     view: View<'k>,
-    /// How values are joined, and the rows and columns of the product.
+    /// How values are reduced, and the rows and columns of the product.
     reduction: Option<(Fold, [Value<'k>; 2])>,
     patch: [u32; 2],
     /// The bits in which the indices of the lanes that share a patch differ.
@@ -24,9 +24,9 @@ pub(super) struct ExtraOutput<'k> {
 }
 
 impl<'k> ExtraOutput<'k> {
-    pub(super) fn new(k: &'k Builder, job: &Job, extra: &Extra, layout: &Layout) -> Self {
+    pub(super) fn new(k: &'k Builder, gemm: &Gemm, extra: &Extra, layout: &Layout) -> Self {
         let shares = |bit: &u32| (0..2).all(|axis| layout.origin(*bit)[axis] < extra.patch[axis]);
-        let size = || job.output.size.map(|size| k.argument(size as u32).to(Type::I32));
+        let size = || gemm.output.size.map(|size| k.argument(size as u32).to(Type::I32));
         Self {
             k,
             view: View::new(k, &extra.tensor),
@@ -36,13 +36,13 @@ impl<'k> ExtraOutput<'k> {
         }
     }
 
-    /// Stores the values at some cells of a tile. A whole warp calls it together.
-    pub(super) fn store(&self, work: &Work<'k>, cells: &Cells<'k>, values: &[Value<'k>]) {
+    /// Stores `values`, which are at `cells` of `tile`. A whole warp calls it together.
+    pub(super) fn store(&self, tile: &OutputTile<'k>, cells: &Cells<'k>, values: &[Value<'k>]) {
         let Some((how, size)) = self.reduction else {
-            return self.write(work.window(&self.view), cells, values);
+            return self.write(tile.window(&self.view), cells, values);
         };
         let (k, patch) = (self.k, self.patch);
-        let origin = [0, 1].map(|axis| work.corner[axis] + cells.origin()[axis]);
+        let origin = [0, 1].map(|axis| tile.corner[axis] + cells.origin()[axis]);
         let mut patches = BTreeMap::new();
         for (offset, &value) in cells.offsets.iter().zip(values) {
             let inside = |axis: usize| (size[axis] - origin[axis].to(Type::I32)).gt(offset[axis]);
@@ -63,7 +63,7 @@ impl<'k> ExtraOutput<'k> {
         let cells = Cells { corner: [zero; 2], lane: [zero; 2], offsets, run, quad: None };
         k.when((k.lane() & self.sharers).eq(0), || {
             let corner = [0, 1].map(|axis| origin[axis] / patch[axis]);
-            self.write(self.view.window(&work.batch, corner), &cells, &totals);
+            self.write(self.view.window(&tile.batch, corner), &cells, &totals);
         });
     }
 

@@ -52,7 +52,7 @@ pub(super) fn divide<'k>(x: Value<'k>, y: Value<'k>, precision: Precision) -> Va
     x * (y * scale).recip() * scale
 }
 
-/// The quotient rounded down and what it leaves, or zeros for a divisor of zero.
+/// The quotient of `x` and `y` rounded down, and the remainder, or zeros for a divisor of zero.
 fn floor_divide<'k>(x: Value<'k>, y: Value<'k>) -> (Value<'k>, Value<'k>) {
     let ty = x.ty();
     let is_shift = |divisor: &u64| divisor.is_power_of_two() && divisor.ilog2() < ty.bits() - 1;
@@ -71,7 +71,7 @@ fn floor_divide<'k>(x: Value<'k>, y: Value<'k>) -> (Value<'k>, Value<'k>) {
     (rounded_up.select(truncated - 1, truncated), rounded_up.select(rest + y, rest))
 }
 
-/// Either form of GELU, from half of its argument.
+/// Either `form` of GELU, from `half` of its argument.
 pub(super) fn gelu(form: Activation, half: Value<'_>, precision: Precision) -> Value<'_> {
     let odd = if form == Activation::GeluTanh {
         let slope = FRAC_2_PI.sqrt();
@@ -93,7 +93,7 @@ pub(super) fn activate(activation: Activation, x: Value<'_>, precision: Precisio
     }
 }
 
-/// The value that an output of that type would hold.
+/// The value that an output of `dtype` would hold for `x`.
 pub(super) fn round(dtype: DType, x: Value<'_>) -> Value<'_> {
     // Every value is an f64 already, and a target need not have them.
     if dtype == DType::F64 {
@@ -102,12 +102,12 @@ pub(super) fn round(dtype: DType, x: Value<'_>) -> Value<'_> {
     x.builder().unpack(dtype, &x.builder().pack(dtype, &[x]), 1)[0].to(x.ty())
 }
 
-/// Joins two numbers of a reduction.
+/// Combines `x` and `y`, two numbers of a reduction.
 pub(crate) fn fold<'k>(how: Fold, x: Value<'k>, y: Value<'k>) -> Value<'k> {
     binary(if how == Fold::Sum { Binary::Add } else { Binary::Max }, x, y)
 }
 
-/// The reduction of no numbers.
+/// The result of reducing no numbers of type `ty`.
 pub(crate) fn identity(k: &Builder, how: Fold, ty: Type) -> Value<'_> {
     match how {
         Fold::Max if ty.is_float() => k.constant(ty, f64::NEG_INFINITY),

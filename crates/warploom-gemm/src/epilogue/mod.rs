@@ -1,230 +1,227 @@
-//! Epilogues: from a warp's sums to the output.
+//! Epilogues: from a warp's accumulators to the output.
 //!
-//! A warp cuts its bands into equal *chunks*. Each chunk may be restaged into a layout that suits the output, may
-//! meet the partial sums of other warps or blocks, goes through the expression, is rounded once, and is stored.
+//! A warp cuts its accumulators into equal *subtiles*. Each may be restaged into a layout that suits the output and
+//! may pass through a split-K reduction. It then goes through the expression, is rounded once, and is stored.
 
-mod ahead;
-mod cost;
 mod deferred;
 mod expression;
 mod extra;
 mod functions;
-mod meeting;
-mod outlet;
 mod ranged;
 mod row;
 mod scatter;
 mod shifted;
+mod spec;
 mod store;
 
-use warploom_kernel::{Builder, Space, Type, Value};
+use warploom_kernel::{Builder, Space, Type, Value, Variable};
 
-use ahead::StripReader;
-pub(crate) use ahead::{StripLoader, Strips, can_come_ahead};
-pub(crate) use cost::expression_cycles;
 pub(crate) use deferred::Deferred;
 pub(crate) use expression::Expression;
 use expression::Inputs;
 pub(crate) use functions::{fold, identity};
-pub(crate) use meeting::Meeting;
-pub(crate) use outlet::Outlet;
-use row::{Row, is_row};
+use row::Row;
+pub(crate) use row::is_row;
 pub(crate) use scatter::Scattered;
-use store::Sink;
+pub(crate) use spec::EpilogueSpec;
+use store::OutputStore;
 
-use crate::design::Design;
-use crate::gating::Gating;
-use crate::kernel::Context;
-use crate::mainloop::CREW_BARRIER;
+use crate::mma::{Accumulators, Mma, MmaSpec, WarpCoord};
 use crate::plan::Store;
-use crate::product::{Product, Seat, Sums};
-use crate::scheduler::Work;
+use crate::problem::Gemm;
+use crate::reduce::{Reducer, WarpReducer};
+use crate::schedule::OutputTile;
+use crate::stage::Stages;
 use crate::tile::{Cells, Element};
 
+/// One warp's epilogue.
 pub(crate) struct Epilogue<'k> {
     k: &'k Builder,
-    design: &'k Design,
-    seat: Seat<'k>,
+    spec: &'k EpilogueSpec,
+    gemm: &'k Gemm,
+    mma: &'k MmaSpec,
+    coord: WarpCoord<'k>,
     /// This warp's own shared memory.
     staging: Value<'k>,
-    meeting: Option<Meeting<'k>>,
+    reducer: Option<WarpReducer<'k>>,
     expression: Expression<'k>,
-    strips: Option<StripReader<'k>>,
-    sink: Sink<'k>,
+    store: OutputStore<'k>,
+    /// If inputs come ahead: the stages, and the index of the one with the current tile's first strip.
+    strips: Option<(Stages<'k>, Variable<'k>)>,
 }
 
-/// Each operand at a tile, if it is loaded as one row.
-pub(crate) struct Rows<'k>(Vec<Option<Row<'k>>>);
-
-/// A tile that is about to be finished, with the operands whose loads have started.
+/// A tile that is about to be finished, with the inputs whose loads have started.
 pub(crate) struct Finishing<'a, 'k> {
-    work: &'a Work<'k>,
-    rows: Rows<'k>,
+    tile: &'a OutputTile<'k>,
+    /// Each input that is loaded as one row, and all inputs of the first subtile.
+    rows: Vec<Option<Row<'k>>>,
     first: Option<Inputs<'a, 'k>>,
 }
 
 impl<'k> Epilogue<'k> {
-    /// The epilogue of the multiplying warp of that index.
-    pub(crate) fn new(context: &Context<'k>, seat: Seat<'k>, warp: Value<'k>) -> Self {
-        let Context { k, design, shared, .. } = *context;
-        let staging = shared.epilogue + warp * design.outlet.bytes_a_warp();
-        let expression = Expression::new(k, &design.job, &design.outlet.layout);
-        Self {
-            k,
-            design,
-            seat,
-            staging,
-            meeting: Meeting::new(context, seat),
-            sink: Sink::new(design, staging, &expression),
-            expression,
-            strips: StripReader::new(context),
-        }
+    /// The epilogue of the warp that runs `mma`. `memory` is the address of the spec's shared memory.
+    pub(crate) fn new(
+        spec: &'k EpilogueSpec,
+        gemm: &'k Gemm,
+        &Mma { spec: mma, coord, .. }: &Mma<'k>,
+        memory: Value<'k>,
+        stages: Stages<'k>,
+        reducer: &Reducer<'k>,
+    ) -> Self {
+        let (k, staging) = (memory.builder(), memory + coord.warp * (spec.buffers * spec.buffer_bytes()));
+        let expression = Expression::new(k, gemm, &spec.layout);
+        let reducer = reducer.for_warp(coord);
+        let store = OutputStore::new(spec, gemm, staging, &expression);
+        let strips = (stages.layout.inputs.count > 0).then(|| (stages, k.variable(Type::U32, 0)));
+        Self { k, spec, gemm, mma, coord, staging, reducer, expression, store, strips }
     }
 
-    /// Says which stage holds the first strip of the next tile's operands.
-    pub(crate) fn find_strips_at(&self, stage: Value<'k>) {
-        self.strips.inspect(|strips| strips.first.set(stage));
-    }
-
-    /// Starts to load a tile's rows, which take so few registers that a main loop may hold them.
-    pub(crate) fn load_rows(&self, work: &Work<'k>) -> Rows<'k> {
-        let Design { job, outlet, .. } = self.design;
-        let (corner, columns) = (self.fixed_cells(0).corner, outlet.chunks_a_band * outlet.extent[1]);
-        let row = |(operand, view)| {
-            is_row(operand, outlet, self.k.target()).then(|| Row::load(view, work, corner, columns))
+    /// Before the multiplies of `tile`: starts to load the inputs that are rows, which take few registers to hold.
+    pub(crate) fn begin<'a>(&self, tile: &'a OutputTile<'k>) -> Finishing<'a, 'k> {
+        let (corner, columns) = (self.fixed_cells(0).corner, self.spec.subtiles_across * self.spec.extent[1]);
+        let row = |(input, view)| {
+            is_row(input, self.spec, self.k.target()).then(|| Row::load(view, tile, corner, columns))
         };
-        Rows(job.operands.iter().zip(&self.expression.operands).map(row).collect())
+        let rows = self.gemm.epilogue.inputs.iter().zip(&self.expression.inputs).map(row).collect();
+        Finishing { tile, rows, first: None }
     }
 
-    /// Starts to load the first chunk's operands, if [`Self::run`] goes chunk by chunk and they come from global
-    /// memory. Multiplies that are still running then hide the wait.
-    pub(crate) fn begin<'a>(&self, work: &'a Work<'k>, rows: Rows<'k>) -> Finishing<'a, 'k> {
-        let (plan, tile) = (&self.design.plan, Finishing { work, rows, first: None });
-        let leads = self.meeting.is_none() && plan.store != Store::Direct && !plan.defer && !plan.ahead;
-        Finishing { first: leads.then(|| self.load(&tile, 0)), ..tile }
+    /// While the last multiplies run: starts to load the first subtile's inputs, if [`Self::run`] goes subtile by
+    /// subtile and they come from global memory.
+    pub(crate) fn prefetch(&self, tile: &mut Finishing<'_, 'k>) {
+        let is_stepwise =
+            self.reducer.is_none() && self.spec.store != Store::Direct && self.spec.held_subtiles == 0;
+        tile.first = (is_stepwise && self.strips.is_none()).then(|| self.load(tile, 0));
     }
 
-    /// Finishes and stores a tile.
-    pub(crate) fn run(&self, product: &dyn Product<'k>, mut tile: Finishing<'_, 'k>) {
-        let (k, chunks, work, first) = (self.k, 0..self.design.outlet.chunks, tile.work, tile.first.take());
-        if self.design.plan.alias {
+    /// Says that the stage with this `index` holds the first strip of the inputs that came ahead.
+    pub(crate) fn find_strips_at(&self, index: Value<'k>) {
+        self.strips.inspect(|(_, first)| first.set(index));
+    }
+
+    /// Finishes and stores `tile`, from the accumulators of `mma`.
+    pub(crate) fn run(&self, mma: &Mma<'k>, mut tile: Finishing<'_, 'k>) {
+        let (subtiles, place, first) = (0..self.spec.subtiles, tile.tile, tile.first.take());
+        if let Some(consumers) = self.spec.aliases_stages {
             // The epilogue reuses the stages' bytes, which a slower warp may still be reading.
-            crew_barrier(k, self.design);
+            consumers.barrier(self.k);
         }
-        let store = |index: u32, cells: &Cells<'k>, words: &[Value<'k>]| {
-            (0..self.sink.tasks()).for_each(|task| self.sink.run(index, task, work, cells, words));
-        };
-        if let Some(meeting) = &self.meeting {
-            meeting.gather(
-                |chunk| self.sums(product, chunk),
-                |turn, chunk, sums| {
-                    let inputs = self.expression.load(work, self.cells(chunk));
-                    store(turn, &inputs.cells, &self.expression.apply(&inputs, &sums));
-                },
-            );
-        } else if self.design.plan.store != Store::Direct {
-            // No load moves past a chunk's barriers. One chunk's lead hides the wait, and takes few registers.
-            let load = |chunk| chunks.contains(&chunk).then(|| self.load(&tile, chunk));
-            let (mut chunk, mut next) = (0, first.or_else(|| load(0)));
-            while let Some(inputs) = std::mem::replace(&mut next, load(chunk + 1)) {
-                store(chunk, &inputs.cells, &self.expression.apply(&inputs, &self.sums(product, chunk)));
-                chunk += 1;
+        if let Some(reducer) = &self.reducer {
+            let finish = |number, subtile, accumulators: Vec<_>| {
+                let inputs = self.expression.load(place, self.cells(subtile));
+                self.store.all(number, place, &inputs.cells, &self.expression.apply(&inputs, &accumulators));
+            };
+            reducer.reduce(|subtile| self.accumulators(mma, subtile), finish);
+        } else if self.spec.store != Store::Direct {
+            // No load moves past a subtile's barriers. One subtile's lead hides the wait, and takes few registers.
+            let load = |subtile| subtiles.contains(&subtile).then(|| self.load(&tile, subtile));
+            let (mut subtile, mut next) = (0, first.or_else(|| load(0)));
+            while let Some(inputs) = std::mem::replace(&mut next, load(subtile + 1)) {
+                let words = self.expression.apply(&inputs, &self.accumulators(mma, subtile));
+                self.store.all(subtile, place, &inputs.cells, &words);
+                subtile += 1;
             }
         } else {
-            // All of the operands' loads come before the first store, which they could not be moved past.
-            let rounded: Vec<_> = chunks.clone().map(|chunk| self.round(product, &tile, chunk)).collect();
-            chunks.zip(rounded).for_each(|(chunk, words)| store(chunk, &self.fixed_cells(chunk), &words));
+            // All of the inputs' loads come before the first store, which they could not be moved past.
+            let rounded: Vec<_> = subtiles.clone().map(|subtile| self.round(mma, &tile, subtile)).collect();
+            subtiles
+                .zip(rounded)
+                .for_each(|(at, words)| self.store.all(at, place, &self.fixed_cells(at), &words));
         }
     }
 
     /// Waits until the stores have finished with shared memory.
     pub(crate) fn drain(&self) {
-        self.sink.drain();
+        self.store.drain();
     }
 
-    /// A chunk's output elements, packed in the order of its cells.
-    fn round(&self, product: &dyn Product<'k>, tile: &Finishing<'_, 'k>, chunk: u32) -> Vec<Value<'k>> {
-        self.expression.apply(&self.load(tile, chunk), &self.sums(product, chunk))
+    /// The output's elements in `subtile` of `tile`, packed in the order of their cells.
+    fn round(&self, mma: &Mma<'k>, tile: &Finishing<'_, 'k>, subtile: u32) -> Vec<Value<'k>> {
+        self.expression.apply(&self.load(tile, subtile), &self.accumulators(mma, subtile))
     }
 
-    /// Starts to fetch a chunk's operands, each from the nearest place that has it.
-    fn load<'a>(&self, tile: &Finishing<'a, 'k>, chunk: u32) -> Inputs<'a, 'k> {
-        let outlet = &self.design.outlet;
-        let start = chunk % outlet.chunks_a_band * outlet.extent[1];
-        self.expression.load_unless(tile.work, self.fixed_cells(chunk), |operand, cells| {
-            let in_row = tile.rows.0[operand].as_ref().map(|row| row.read(cells, start));
-            in_row.or_else(|| self.strips?.read(operand, cells))
+    /// Starts to fetch the inputs of `subtile` of `tile`, each from the nearest place that has it.
+    fn load<'a>(&self, tile: &Finishing<'a, 'k>, subtile: u32) -> Inputs<'a, 'k> {
+        let start = subtile % self.spec.subtiles_across * self.spec.extent[1];
+        self.expression.load_unless(tile.tile, self.fixed_cells(subtile), |input, cells| {
+            tile.rows[input]
+                .as_ref()
+                .map(|row| row.read(cells, start))
+                .or_else(|| self.read_strip(input, cells))
         })
     }
 
-    fn fixed_cells(&self, chunk: u32) -> Cells<'k> {
-        self.cells(self.k.constant(Type::U32, chunk))
+    /// The elements of input number `input` at `cells`, if it has come ahead.
+    fn read_strip(&self, input: usize, cells: &Cells<'k>) -> Option<Vec<Element<'k>>> {
+        let (Stages { layout, tiles, .. }, first) = self.strips?;
+        let strip = layout.inputs.strips.iter().find(|strip| strip.input == input)?;
+        let ([top, left], rows) = (cells.corner, layout.inputs.rows);
+        let stage = (first.get() + top / rows) % layout.count;
+        let cells = Cells { corner: [top % rows, left], ..cells.clone() };
+        Some(strip.tile.read(tiles[0] + stage * layout.bytes + strip.offset, &cells))
     }
 
-    /// This lane's cells of a chunk, within the tile.
-    fn cells(&self, chunk: Value<'k>) -> Cells<'k> {
-        let (Design { outlet, job, .. }, Seat { corner, group_corner, .. }) = (self.design, self.seat);
-        let [top, left] = [0, 1].map(|axis| match job.halves(axis) {
+    fn fixed_cells(&self, subtile: u32) -> Cells<'k> {
+        self.cells(self.k.constant(Type::U32, subtile))
+    }
+
+    /// This lane's cells of `subtile`, within the block's tile of the output.
+    fn cells(&self, subtile: Value<'k>) -> Cells<'k> {
+        let (spec, WarpCoord { corner, warpgroup_corner, .. }) = (self.spec, self.coord);
+        let [top, left] = [0, 1].map(|axis| match self.mma.interleavings[axis].parts {
             1 => corner[axis],
-            _ => corner[axis] - group_corner[axis] + group_corner[axis] / 2,
+            parts => corner[axis] - warpgroup_corner[axis] + warpgroup_corner[axis] / parts,
         });
-        let (band, place) = (chunk / outlet.chunks_a_band, chunk % outlet.chunks_a_band);
-        let corner = [top + band * self.design.geometry.bands.step, left + place * outlet.extent[1]];
-        Cells::new(&outlet.layout, self.k.lane(), corner)
+        let (row, column) = (subtile / spec.subtiles_across, subtile % spec.subtiles_across);
+        let corner = [top + row * self.mma.tile.blocks.step[0], left + column * spec.extent[1]];
+        Cells::new(&spec.layout, self.k.lane(), corner)
     }
 
-    /// This lane's sums at those cells, and then up's in a gated product.
-    fn sums(&self, product: &dyn Product<'k>, chunk: u32) -> Vec<Value<'k>> {
-        let (outlet, bands) = (&self.design.outlet, &self.design.geometry.bands);
-        let grains = outlet.extent[1] / bands.grain;
-        let gate = [chunk / outlet.chunks_a_band, chunk % outlet.chunks_a_band * grains];
-        let up = self.design.gating.map(|Gating { side, run }| {
-            let mut up = gate;
-            up[side] += run / [bands.step, bands.grain][side];
-            up
-        });
-        let at = |[band, first]: [u32; 2]| self.arrange(product.sums(band, first..first + grains));
-        [gate].into_iter().chain(up).flat_map(at).collect()
-    }
-
-    /// A chunk of sums in the outlet's layout.
-    fn arrange(&self, sums: Sums<'k>) -> Vec<Value<'k>> {
-        let (k, outlet, bands) = (self.k, &self.design.outlet, &self.design.geometry.bands);
-        let grains = outlet.extent[1] / bands.grain;
-        let (format, corner) = match (&outlet.restaged, &sums) {
-            (Some(format), _) => (format, [k.constant(Type::U32, 0); 2]),
-            (None, Sums::Values(values)) => return values.clone(),
-            (None, Sums::Fragments(_)) => unreachable!("an outlet restages opaque sums"),
+    /// This lane's accumulators at its cells of `subtile`: in a gated product the gate's, and then up's.
+    fn accumulators(&self, mma: &Mma<'k>, subtile: u32) -> Vec<Value<'k>> {
+        let (spec, step) = (self.spec, self.mma.tile.blocks.step);
+        let columns = spec.extent[1] / step[1];
+        let first = [subtile / spec.subtiles_across, subtile % spec.subtiles_across * columns];
+        let of_branch = |branch: u32| {
+            let skipped =
+                |axis: usize| branch % self.mma.interleavings[axis].parts * self.mma.interleavings[axis].run;
+            let [row, column] = [0, 1].map(|axis| first[axis] + skipped(axis) / step[axis]);
+            self.arrange(mma.accumulators(row, column..column + columns))
         };
-        match (sums, bands.cells(grains, corner)) {
-            (Sums::Values(values), Some(cells)) => {
-                let elements = Element::split(format.dtype, &k.pack(format.dtype, &values), values.len());
-                format.write(self.staging, &cells, &elements);
+        (0..spec.branches).flat_map(of_branch).collect()
+    }
+
+    /// One subtile's `accumulators` in the spec's layout.
+    fn arrange(&self, accumulators: Accumulators<'k>) -> Vec<Value<'k>> {
+        let (&Self { k, spec, staging, .. }, blocks) = (self, &self.mma.tile.blocks);
+        let (tile, corner) = match (&spec.restaged, &accumulators) {
+            (Some(tile), _) => (tile, [k.constant(Type::U32, 0); 2]),
+            (None, Accumulators::Registers(values)) => return values.clone(),
+            (None, Accumulators::Opaque(_)) => unreachable!("a spec restages opaque accumulators"),
+        };
+        match accumulators {
+            Accumulators::Registers(values) => {
+                let cells =
+                    blocks.cells(spec.extent[1] / blocks.step[1], corner).expect("registers have a layout");
+                tile.write(
+                    staging,
+                    &cells,
+                    &Element::split(tile.dtype, &k.pack(tile.dtype, &values), values.len()),
+                );
             }
-            (Sums::Values(_), None) => unreachable!("sums in values have a layout"),
-            (Sums::Fragments(fragments), _) => {
-                for (fragment, grain) in fragments.into_iter().zip(0..) {
-                    let address = self.staging + format.offset(corner, [0, grain * bands.grain]);
-                    fragment.store(Space::Shared, address, format.layout.pitch, format.major());
+            Accumulators::Opaque(fragments) => {
+                for (fragment, column) in fragments.into_iter().zip(0..) {
+                    let address = staging + tile.offset(corner, [0, column * blocks.step[1]]);
+                    fragment.store(Space::Shared, address, tile.layout.pitch, tile.major());
                 }
             }
         }
         k.warp_barrier();
-        let elements = format.read(self.staging, &Cells::new(&outlet.layout, k.lane(), corner));
-        if outlet.chunks * outlet.halves > 1 || self.design.plan.persistent && self.design.plan.has_roles() {
-            // The next chunk overwrites what a slower lane may still be reading.
+        let elements = tile.read(staging, &Cells::new(&spec.layout, k.lane(), corner));
+        if spec.subtiles * spec.branches > 1 || spec.runs_on {
+            // The next subtile overwrites what a slower lane may still be reading.
             k.warp_barrier();
         }
-        elements.into_iter().map(|element| element.number(format.dtype)).collect()
-    }
-}
-
-/// Waits for all of the block's multiplying warps.
-#[track_caller]
-fn crew_barrier(k: &Builder, design: &Design) {
-    if design.plan.has_roles() {
-        k.named_barrier(CREW_BARRIER, design.warps.crew * k.target().hardware.warp_size);
-    } else {
-        k.barrier();
+        elements.into_iter().map(|element| element.number(tile.dtype)).collect()
     }
 }

@@ -4,13 +4,13 @@ use warploom_core::Scatter;
 use warploom_kernel::{Builder, Space, Type, Value};
 
 use super::Expression;
-use crate::job::Job;
-use crate::scheduler::Work;
+use crate::problem::Gemm;
+use crate::schedule::OutputTile;
 use crate::tile::{Cells, Element, View};
 
 pub(crate) struct Scattered<'k> {
     k: &'k Builder,
-    job: &'k Job,
+    gemm: &'k Gemm,
     expression: Expression<'k>,
     map: Scatter,
     /// Has the product's edges, and no strides.
@@ -19,19 +19,19 @@ pub(crate) struct Scattered<'k> {
 }
 
 impl<'k> Scattered<'k> {
-    /// The job's address map, if it has one.
-    pub(crate) fn new(k: &'k Builder, job: &'k Job, expression: &Expression<'k>) -> Option<Self> {
-        let map = job.epilogue.scatter?;
-        let (view, extent) = (View::broadcasting(k, &job.output), k.wide_argument(map.extent as i64));
-        Some(Self { k, job, expression: expression.clone(), map, view, extent })
+    /// The store for `gemm`, if it has an address map. `expression` evaluates the map.
+    pub(crate) fn new(k: &'k Builder, gemm: &'k Gemm, expression: &Expression<'k>) -> Option<Self> {
+        let map = gemm.epilogue.graph.scatter?;
+        let (view, extent) = (View::broadcasting(k, &gemm.output), k.wide_argument(map.extent as i64));
+        Some(Self { k, gemm, expression: expression.clone(), map, view, extent })
     }
 
-    /// Stores the elements at some cells of a tile: as vectors wherever the map turns out to keep them together.
-    pub(crate) fn store(&self, work: &Work<'k>, cells: &Cells<'k>, elements: &[Element<'k>]) {
-        let (k, output) = (self.k, &self.job.output);
-        let (window, bytes) = (work.window(&self.view), output.dtype.bytes());
+    /// Stores `elements`, which are at `cells` of `tile`: as vectors wherever the map turns out to keep them together.
+    pub(crate) fn store(&self, tile: &OutputTile<'k>, cells: &Cells<'k>, elements: &[Element<'k>]) {
+        let (k, output) = (self.k, &self.gemm.output);
+        let (window, bytes) = (tile.window(&self.view), output.dtype.bytes());
         let (base, window) = (window.address([0, 0]), window.moved(cells.origin()));
-        let inputs = self.expression.load(work, cells.clone());
+        let inputs = self.expression.load(tile, cells.clone());
         let map = self.expression.evaluate(&inputs, &[], &[self.map.offset, self.map.valid]);
         let (offsets, valid) = (&map[0], &map[1]);
         let store = |run: &[usize], mask: Value<'k>| {

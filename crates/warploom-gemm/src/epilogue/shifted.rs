@@ -6,35 +6,35 @@
 use warploom_core::{Result, ensure};
 use warploom_kernel::{Builder, Layout, SharedLayout, Space, Type, Value};
 
-use crate::job::Tensor;
-use crate::scheduler::Work;
-use crate::tile::{Cells, Element, Format, View, Window, quad, shift_down};
+use crate::problem::Tensor;
+use crate::schedule::OutputTile;
+use crate::tile::{Cells, Element, SharedTile, View, Window, quad, shift_down};
 
 /// The rows that are staged at once.
 const ROWS: u32 = 8;
 /// The passes of the warp over rows that make one task.
 const PASSES: u32 = 2;
 
-/// How the rows of a chunk in that layout are staged.
+/// How the rows of a subtile in `layout` are staged on their way to `output`.
 pub(super) fn staging(output: &Tensor, layout: &Layout, [_, columns]: [u32; 2]) -> Result<SharedLayout> {
-    let line = columns * output.dtype.bytes();
+    let bytes = columns * output.dtype.bytes();
     ensure!(
         output.is_contiguous() && output.axis() == 1,
         Unsupported,
         "store=shifted needs the output's rows contiguous, and swap=no. Use store=staged or direct."
     );
     ensure!(
-        quad(layout) == Some(2) && line.is_multiple_of(16),
+        quad(layout) == Some(2) && bytes.is_multiple_of(16),
         Unsupported,
-        "store=shifted takes sums in groups of 8 rows of whole 16-byte vectors, as mma and wgmma hold them. Use store=staged."
+        "store=shifted takes accumulators in sets of 8 rows of whole 16-byte vectors, as mma and wgmma hold them. Use store=staged."
     );
-    Ok(SharedLayout::padded(ROWS, line, if line.is_multiple_of(32) { 16 } else { 0 }))
+    Ok(SharedLayout::padded(ROWS, bytes, if bytes.is_multiple_of(32) { 16 } else { 0 }))
 }
 
 pub(super) struct Shifted<'k> {
     k: &'k Builder,
     view: View<'k>,
-    format: Format,
+    staged: SharedTile,
     staging: Value<'k>,
     extent: [u32; 2],
     /// The lanes side by side in a row.
@@ -51,25 +51,25 @@ struct Row<'k> {
 }
 
 impl<'k> Shifted<'k> {
-    pub(super) fn new(view: View<'k>, format: Format, staging: Value<'k>, extent: [u32; 2]) -> Self {
-        let across = (format.layout.width / 16).next_power_of_two().clamp(4, 32);
-        Self { k: staging.builder(), view, format, staging, extent, across }
+    pub(super) fn new(view: View<'k>, staged: SharedTile, staging: Value<'k>, extent: [u32; 2]) -> Self {
+        let across = (staged.layout.width / 16).next_power_of_two().clamp(4, 32);
+        Self { k: staging.builder(), view, staged, staging, extent, across }
     }
 
-    /// For each group of rows: one task that stages it and stores the ends, then those that store vectors.
-    fn tasks_a_group(&self) -> u32 {
+    /// The tasks for each 8 rows: one that stages them and stores their ends, then those that store vectors.
+    fn tasks_a_staging(&self) -> u32 {
         1 + ROWS.div_ceil(PASSES * 32 / self.across)
     }
 
     pub(super) fn tasks(&self) -> u32 {
-        self.extent[0] / ROWS * self.tasks_a_group()
+        self.extent[0] / ROWS * self.tasks_a_staging()
     }
 
-    pub(super) fn run(&self, task: u32, work: &Work<'k>, cells: &Cells<'k>, elements: &[Element<'k>]) {
-        let (top, task) = (task / self.tasks_a_group() * ROWS, task % self.tasks_a_group());
+    pub(super) fn run(&self, task: u32, tile: &OutputTile<'k>, cells: &Cells<'k>, elements: &[Element<'k>]) {
+        let (top, task) = (task / self.tasks_a_staging() * ROWS, task % self.tasks_a_staging());
         let window = self
             .view
-            .window(&work.batch, [work.corner[0] + cells.corner[0] + top, work.corner[1] + cells.corner[1]]);
+            .window(&tile.batch, [tile.corner[0] + cells.corner[0] + top, tile.corner[1] + cells.corner[1]]);
         if task == 0 {
             self.stage(top, cells, elements);
             return self.store_ends(window);
@@ -82,14 +82,14 @@ impl<'k> Shifted<'k> {
 
     fn stage(&self, top: u32, cells: &Cells<'k>, elements: &[Element<'k>]) {
         let indices: Vec<_> = (0..elements.len()).filter(|&index| cells.offsets[index][0] == top).collect();
-        let mut group = cells.only(indices.iter().copied());
-        group.corner = [self.k.constant(Type::U32, 0); 2];
-        group.offsets.iter_mut().for_each(|offset| offset[0] = 0);
+        let mut rows = cells.only(indices.iter().copied());
+        rows.corner = [self.k.constant(Type::U32, 0); 2];
+        rows.offsets.iter_mut().for_each(|offset| offset[0] = 0);
         // Slower lanes may still be reading the rows before these.
         self.k.warp_barrier();
-        self.format.write(
+        self.staged.write(
             self.staging,
-            &group,
+            &rows,
             &indices.iter().map(|&index| elements[index]).collect::<Vec<_>>(),
         );
         self.k.warp_barrier();
@@ -100,15 +100,15 @@ impl<'k> Shifted<'k> {
         let (global, columns) =
             (row.address([0, 0]), window.room[1].max(0).to(Type::U32).min(self.extent[1]));
         Row {
-            shared: self.staging + index * self.format.layout.pitch,
+            shared: self.staging + index * self.staged.layout.pitch,
             global,
             head: -global.to(Type::U32) % 16,
-            length: row.room[0].gt(0).select(columns * self.format.dtype.bytes(), 0),
+            length: row.room[0].gt(0).select(columns * self.staged.dtype.bytes(), 0),
         }
     }
 
     fn store_vectors(&self, row: &Row<'k>) {
-        let (k, last) = (self.k, self.format.layout.width - 16);
+        let (k, last) = (self.k, self.staged.layout.width - 16);
         for start in
             (0..=last).step_by(16 * self.across as usize).map(|start| k.lane() % self.across * 16 + start)
         {
@@ -121,7 +121,7 @@ impl<'k> Shifted<'k> {
     }
 
     fn store_ends(&self, window: Window<'k>) {
-        let (k, bytes) = (self.k, self.format.dtype.bytes());
+        let (k, bytes) = (self.k, self.staged.dtype.bytes());
         let lanes = 16 / bytes;
         for end in (0..2 * ROWS).step_by((32 / lanes) as usize).map(|first| k.lane() / lanes + first) {
             let (row, is_head) = (self.row(window, end / 2), (end % 2).eq(0));

@@ -66,19 +66,19 @@ macro_rules! keys {
 }
 
 keys! {
-    /// What multiplies.
+    /// The instruction that multiplies.
     atom: AtomKind,
     /// M, N and K of a block's tile.
     tile: [u32; 3],
-    /// The multiplying warps along M, N and K. Those along K are teams that share each stage's K.
+    /// A consumer's warps along M, N and K. Those along K slice each stage's K among them.
     warps: [u32; 3],
     /// The matrix atom's M, N and K.
     shape: [u32; 3] = [1; 3],
-    /// Which outputs each thread owns, without a matrix atom.
+    /// With FMAs, which outputs each thread owns.
     threads: ThreadMap = ThreadMap::Interleaved,
-    /// A warp's lanes along M, likewise.
+    /// With FMAs, a warp's lanes along M.
     lanes: u32 = 1,
-    /// The axis along which lanes are numbered first, likewise.
+    /// With FMAs, the axis along which lanes are numbered first.
     order: Order = Order::Columns,
     /// K of one inner step.
     kstep: u32,
@@ -86,39 +86,39 @@ keys! {
     schedule: Schedule = Schedule::Simple,
     /// How tiles reach shared memory.
     loader: Loading,
-    /// Warps that only load A, and only B, beside the multiplying ones.
+    /// The producer warps that load A, and those that load B. With none, the multiplying warps load.
     loaders: Pair = Pair([0; 2]),
     /// Elements of A and of B in a thread's load.
     vector: Pair = Pair([1; 2]),
-    /// Whether a stage takes the layout that the product prefers, rather than the operand's own.
+    /// Whether a stage takes the layout that the atom prefers, rather than the operand's own.
     transpose: bool = false,
     /// How a stage avoids bank conflicts.
     stage: Staging,
     /// The stages in the ring.
     stages: u32,
-    /// The steps of K that the copy engine brings into the cache while the previous kernel is still running.
+    /// The steps of K that TMA prefetches to L2 while the previous kernel is still running.
     warm: u8 = 0,
-    /// How the output leaves.
+    /// How the output is written.
     store: Store,
     /// Whether the epilogue's shared memory is that of the stages.
     alias: bool = false,
     /// Whether a tile is stored during the next one's multiplies.
     defer: bool = false,
-    /// Whether the copy engine brings the epilogue's matrices through the ring, behind the last step of K.
+    /// Whether TMA brings the epilogue's matrices through the ring, behind the last step of K.
     ahead: bool = false,
-    /// The slices of K.
+    /// The slices into which split-K cuts K.
     split: u32 = 1,
-    /// Where the slices' sums meet.
+    /// Where the slices are added up.
     reduce: Reduce = Reduce::Global,
     /// Blocks along M and N that share their loads.
     multicast: [u32; 2] = [1; 2],
     /// Whether a block stays for tile after tile.
     persistent: bool = false,
-    /// Whether two crews of multiplying warps take tiles in turn.
+    /// Whether two consumers take tiles in turn.
     pingpong: bool = false,
-    /// The steps by which a crew's first warpgroup ends its last tile before the others.
+    /// The steps by which a consumer's first warpgroup ends its last tile before the others.
     lead: u8 = 0,
-    /// The blocks on a core at once.
+    /// The blocks on an SM at once.
     blocks: u32 = 1,
     /// Whether the kernel computes the transposed product.
     swap: bool = false,
@@ -127,9 +127,14 @@ keys! {
 }
 
 impl Plan {
-    /// The crews of multiplying warps.
-    pub(crate) fn crews(&self) -> u32 {
+    /// The consumers in a block: sets of warps that each multiply a tile of their own.
+    pub(crate) fn consumers(&self) -> u32 {
         1 + u32::from(self.pingpong)
+    }
+
+    /// The warps in one consumer.
+    pub(crate) fn consumer_warps(&self) -> u32 {
+        self.warps.iter().product()
     }
 
     /// The slices of K whose blocks form one cluster.
@@ -137,32 +142,29 @@ impl Plan {
         if self.reduce == Reduce::Cluster { self.split } else { 1 }
     }
 
+    /// Whether slices of K go to a workspace in scratch memory, for a second kernel to add up.
+    pub(crate) fn has_workspace(&self) -> bool {
+        self.split > self.cluster_split()
+    }
+
     /// The blocks in a cluster.
     pub(crate) fn cluster(&self) -> u32 {
         self.cluster_split() * self.multicast[0] * self.multicast[1]
     }
 
-    /// Whether some warps only load.
-    pub(crate) fn has_roles(&self) -> bool {
+    /// Whether some warps only load, and the others only multiply.
+    pub(crate) fn is_warp_specialized(&self) -> bool {
         self.loader == Loading::Tma || self.loaders.0 != [0; 2]
     }
 
-    /// Whether its one stage is refilled from registers that are loaded during its multiplies.
-    pub(crate) fn overwrites_its_stage(&self) -> bool {
-        self.stages == 1
-            && self.loader == Loading::Sync
-            && self.schedule == Schedule::Prefetch
-            && !self.has_roles()
-    }
-
-    /// Whether a key means anything beside the other choices.
+    /// Whether `key` means anything beside the other choices.
     fn reads(&self, key: &str) -> bool {
         match key {
             "shape" => self.atom != AtomKind::Fma,
             "threads" | "lanes" | "order" => self.atom == AtomKind::Fma,
             "loaders" | "vector" | "transpose" => self.loader != Loading::Tma,
             "multicast" | "warm" | "ahead" | "lead" => self.loader == Loading::Tma,
-            "pingpong" | "defer" => self.has_roles(),
+            "pingpong" | "defer" => self.is_warp_specialized(),
             "reduce" => self.split > 1,
             _ => true,
         }

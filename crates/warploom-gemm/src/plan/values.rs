@@ -66,7 +66,7 @@ choices! {
         Simple = "simple",
         /// The next inner step's fragments, then this one's multiplies.
         Prefetch = "prefetch",
-        /// Each piece is multiplied as soon as it is read.
+        /// Each fragment is multiplied as soon as it is read.
         Interleaved = "interleaved",
     }
     Loading {
@@ -74,7 +74,7 @@ choices! {
         Sync = "sync",
         /// By each thread's asynchronous copies.
         Async = "async",
-        /// By the copy engine.
+        /// By TMA.
         Tma = "tma",
     }
     Staging {
@@ -87,13 +87,13 @@ choices! {
         Direct = "direct",
         /// After an exchange through shared memory, in wide vectors.
         Staged = "staged",
-        /// By the copy engine.
+        /// By TMA.
         Tma = "tma",
         /// In aligned vectors, from staged rows that are shifted to fit an odd pitch.
         Shifted = "shifted",
     }
     Reduce {
-        /// In scratch memory, for a second kernel.
+        /// In a workspace in scratch memory, by a second kernel.
         Global = "global",
         /// In the shared memory of a cluster.
         Cluster = "cluster",

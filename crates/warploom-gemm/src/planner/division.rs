@@ -3,8 +3,8 @@
 use super::costs::Costs;
 use super::search::Search;
 use crate::plan::Reduce;
-use crate::scheduler::resident_clusters;
-use crate::{PartialPlan, Plan};
+use crate::plan::{PartialPlan, Plan};
+use crate::schedule::resident_clusters;
 
 const MULTICASTS: [[u32; 2]; 8] = [[1, 1], [2, 1], [1, 2], [2, 2], [4, 1], [1, 4], [4, 2], [2, 4]];
 const SPLITS: [u32; 12] = [2, 3, 4, 5, 6, 8, 10, 12, 16, 24, 32, 64];
@@ -42,26 +42,29 @@ impl Search<'_> {
         let tiles = [0, 1].map(|axis| size[axis].div_ceil(plan.tile[axis].into()));
         // L2 keeps up with aligned rows for a large tile, and a short K does not repay a cluster's start.
         let is_aligned =
-            (0..2).all(|side| plan.repack[side] || self.operand(plan, side).line_alignment() >= 128);
+            (0..2).all(|side| plan.repack[side] || self.operand(plan, side).data().row_alignment() >= 128);
         let keeps_up = is_aligned && (plan.tile[0] * plan.tile[1] >= 128 * 192 || size[2] <= 1024);
         let shares = !keeps_up && self.fixed.multicast.is_none();
         let suits = |blocks: &[u32; 2]| {
             let most = |axis: usize| tiles[axis].min(tiling.loads[1 - axis].most_sharers.into());
             // Eight blocks start slowly and strand SMs, which only a long K on misaligned rows repays.
             let largest = if !is_aligned && size[2] >= 2048 { 8 } else { 4 };
-            let fits = blocks[0] * blocks[1] <= self.job.cores.min(largest);
+            let fits = blocks[0] * blocks[1] <= self.gemm.sms.min(largest);
             *blocks == own.multicast
                 || shares && fits && (0..2).all(|axis| u64::from(blocks[axis]) <= most(axis))
         };
         let multicasts = || MULTICASTS.into_iter().filter(suits);
 
         // Slices bring the blocks up to about the SMs.
-        let all = self.job.batch_count().saturating_mul(tiles[0] * tiles[1]).max(1);
-        let room = u64::from(self.job.cores * plan.blocks) / all;
+        let all = self.gemm.batch_count().saturating_mul(tiles[0] * tiles[1]).max(1);
+        let room = u64::from(self.gemm.sms * plan.blocks) / all;
         let most = room.min(size[2] / u64::from(2 * plan.tile[2]));
         let may_split = self.fixed.split.is_none()
-            && !(plan.pingpong || self.custom || self.job.batch_invariant || self.job.ends.is_some())
-            && (!plan.persistent || self.job.cores < self.target.hardware.sm_count);
+            && !(plan.pingpong
+                || self.custom
+                || self.gemm.batch_invariant
+                || self.gemm.grouped_axis().is_some())
+            && (!plan.persistent || self.gemm.sms < self.target.hardware.sm_count);
         let is_worthwhile =
             |&split: &u32| split != own.split && may_split && (most / 3 + 1..=most).contains(&split.into());
         let is_allowed = |reduce| self.fixed.reduce.is_none_or(|fixed| fixed == reduce);
@@ -72,8 +75,8 @@ impl Search<'_> {
             let fits = |multicast: &[u32; 2]| {
                 let clusters: u64 = (0..2).map(|axis| tiles[axis].div_ceil(multicast[axis].into())).product();
                 let resident =
-                    resident_clusters(self.job, &Plan { multicast: *multicast, split: 1, ..*plan });
-                split == own.split || self.job.batch_count() * clusters * u64::from(split) <= resident.into()
+                    resident_clusters(self.gemm.sms, &Plan { multicast: *multicast, split: 1, ..*plan });
+                split == own.split || self.gemm.batch_count() * clusters * u64::from(split) <= resident.into()
             };
             let in_workspace = multicasts().filter(fits).filter(|_| is_allowed(Reduce::Global));
             let in_workspace =

@@ -10,9 +10,9 @@ use super::costs::rate;
 use super::model::Estimate;
 use super::search::Search;
 use super::{Candidate, plans};
-use crate::PartialPlan;
-use crate::design::Design;
-use crate::job::Job;
+use crate::compose::Design;
+use crate::plan::PartialPlan;
+use crate::problem::{Gemm, Operand};
 
 const RUNNERS_UP: usize = 5;
 
@@ -29,15 +29,15 @@ pub struct Explanation {
 
 /// Explains the plan that [`plan`](super::plan) gives.
 pub fn explain(problem: &Problem, target: &Target, fixed: &PartialPlan) -> Result<Explanation> {
-    let (candidates, job, hardware) =
-        (plans(problem, target, fixed)?, Job::new(problem, target)?, &target.hardware);
-    let design = Design::new(&job, target, &candidates[0].plan, false).map_err(|refusal| refusal.error)?;
-    let terms = job.batch_count() as f64 * job.size.iter().map(|&size| size as f64).product::<f64>();
+    let (candidates, gemm, hardware) =
+        (plans(problem, target, fixed)?, Gemm::new(problem, target)?, &target.hardware);
+    let design = Design::new(&gemm, target, &candidates[0].plan, false)?;
+    let terms = gemm.batch_count() as f64 * gemm.size.iter().map(|&size| size as f64).product::<f64>();
     let peak = rate(&design, target) * f64::from(hardware.sm_count) * f64::from(hardware.megahertz) * 1e6;
-    let tensors = job.factors.iter().chain(&job.operands).chain([&job.output]);
-    let bytes: f64 = tensors.map(|tensor| job.footprint(tensor)).sum();
+    let tensors = gemm.operands.iter().map(Operand::data).chain(&gemm.epilogue.inputs).chain([&gemm.output]);
+    let bytes: f64 = tensors.map(|tensor| gemm.footprint(tensor)).sum();
     Ok(Explanation {
-        estimate: Search::new(&job, target, fixed).estimate(&design.plan)?,
+        estimate: Search::new(&gemm, target, fixed).estimate(&design.plan)?,
         bounds: [terms / peak, bytes / (f64::from(hardware.bandwidth) * 1e9)],
         runners_up: candidates.into_iter().skip(1).take(RUNNERS_UP).collect(),
         target: target.clone(),
@@ -52,32 +52,32 @@ fn time(seconds: f64) -> String {
 impl fmt::Display for Explanation {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         let Self { design, target, estimate, bounds: [operations, bytes], .. } = self;
-        let (Design { plan, grid, warps, .. }, hardware) = (design, &target.hardware);
+        let (Design { plan, schedule, warps, .. }, hardware) = (design, &target.hardware);
         let before = if design.repacks.is_empty() { "" } else { "a repack, then " };
-        let after = if design.slices.is_some() { ", then the sum of its slices" } else { "" };
+        let after = if design.split_k.is_some() { ", then the sum of its slices" } else { "" };
         writeln!(f, "plan       {plan}")?;
         writeln!(
             f,
             "kernels    {before}the product{after}; {} bytes of scratch memory",
-            design.scratch_bytes
+            design.scratch.bytes
         )?;
-        let (blocks, threads) = (grid.clusters * plan.cluster(), warps.total * hardware.warp_size);
+        let (blocks, threads) = (schedule.clusters * plan.cluster(), warps.total * hardware.warp_size);
         writeln!(
             f,
             "grid       {blocks} blocks of {threads} threads on {} SMs of {}",
-            design.job.cores, target.name
+            design.gemm.sms, target.name
         )?;
         writeln!(
             f,
             "work       {} tiles of {} steps; the busiest SM takes {}",
-            u64::from(grid.items) * u64::from(plan.cluster()),
-            grid.steps,
+            u64::from(schedule.items) * u64::from(plan.cluster()),
+            schedule.k_steps,
             estimate.waves
         )?;
         writeln!(
             f,
             "shared     {} of {} bytes, in stages of {}",
-            design.memory.total, hardware.shared_per_block, design.memory.stage
+            design.memory.total, hardware.shared_per_block, design.stages.bytes
         )?;
         writeln!(f, "registers  {} for data, of {} a thread", warps.needed, warps.allowed)?;
         let limit = if operations > bytes { "operations" } else { "bytes" };

@@ -13,9 +13,9 @@ use warploom_kernel::Target;
 use super::costs::Costs;
 use super::division::Division;
 use super::search::Search;
-use crate::design::Design;
-use crate::job::Job;
-use crate::{PartialPlan, Plan};
+use crate::compose::Design;
+use crate::plan::{PartialPlan, Plan};
+use crate::problem::Gemm;
 
 /// The most kernels that a set's plans have between them.
 const KERNELS: usize = 12;
@@ -29,7 +29,7 @@ const CLIFF: f64 = 60.0;
 /// The kernels among which all products with one weight choose.
 #[derive(Clone, Debug)]
 pub struct KernelSet {
-    job: Job,
+    gemm: Gemm,
     kernels: Vec<Costs>,
 }
 
@@ -73,10 +73,10 @@ fn rounded(rows: u64) -> u64 {
 
 /// The numbers of rows that a kernel set is made for, with how much each counts. The most common are powers of two, and
 /// the one that makes the output square.
-fn samples(job: &Job) -> Vec<(u64, f64)> {
+fn samples(gemm: &Gemm) -> Vec<(u64, f64)> {
     let between = |power: u64| [9, 11, 13, 15].map(|eighths| (rounded(power * eighths / 8), 1.0));
     let rest = (4..14).map(|bits| 1 << bits).flat_map(between);
-    let common = (3..=16).map(|bits| 1 << bits).chain([rounded(job.output.size[1])]);
+    let common = (3..=16).map(|bits| 1 << bits).chain([rounded(gemm.output.size[1])]);
     common.map(|rows| (rows, 12.0)).chain(rest).collect()
 }
 
@@ -92,27 +92,27 @@ fn kernel_count<'a>(plans: impl Iterator<Item = &'a Plan> + Clone) -> usize {
 impl KernelSet {
     /// The kernel set for `weight`, a product that [`weight_of`] gave.
     pub fn new(weight: &Problem, target: &Target) -> Result<Self> {
-        let job = Job::new(weight, target)?;
-        let search = Search { fewest_rows: 1, ..Search::new(&job, target, &PartialPlan::default()) };
-        let samples = samples(&job);
+        let gemm = Gemm::new(weight, target)?;
+        let search = Search { fewest_rows: 1, ..Search::new(&gemm, target, &PartialPlan::default()) };
+        let samples = samples(&gemm);
         let kernels = pick(shortlist(&search, &samples)?, &samples);
-        Ok(Self { job, kernels })
+        Ok(Self { gemm, kernels })
     }
 
     /// The set whose [`Self::text`] is `text`, unless the planner now weighs any of its plans differently.
     pub fn from_text(text: &str, weight: &Problem, target: &Target) -> Option<Self> {
-        let job = Job::new(weight, target).ok()?;
-        let search = Search::new(&job, target, &PartialPlan::default());
+        let gemm = Gemm::new(weight, target).ok()?;
+        let search = Search::new(&gemm, target, &PartialPlan::default());
         let costs = |line: &str| search.costs(&line.split(' ').next()?.parse().ok()?).ok();
         let kernels = text.lines().take(KERNELS).map_while(costs).collect();
-        Some(Self { job, kernels }).filter(|set| set.text() == text)
+        Some(Self { gemm, kernels }).filter(|set| set.text() == text)
     }
 
     /// A line for each kernel, with its plan and its estimates for few and for many rows, and then their number.
     pub fn text(&self) -> String {
         let line = |costs: &Costs| {
             let [few, many] = [64, REFERENCE_ROWS]
-                .map(|rows| costs.estimate(&self.job, Division::of(&costs.plan), rows).total);
+                .map(|rows| costs.estimate(&self.gemm, Division::of(&costs.plan), rows).total);
             format!("{} {few:e} {many:e}\n", costs.plan)
         };
         format!("{}{} kernels\n", self.kernels.iter().map(line).collect::<String>(), self.kernels.len())
@@ -120,16 +120,16 @@ impl KernelSet {
 
     /// The set's plans for `rows` rows, the best first.
     fn ranked(&self, target: &Target, rows: u64) -> impl Iterator<Item = Plan> {
-        let search = Search::new(&self.job, target, &PartialPlan::default());
+        let search = Search::new(&self.gemm, target, &PartialPlan::default());
         let mut times: Vec<_> =
             self.kernels.iter().map(|costs| fastest(&search, costs, rounded(rows))).collect();
         times.sort_by(|a, b| a.0.total_cmp(&b.0));
         times.into_iter().take_while(|(time, _)| time.is_finite()).map(|(_, plan)| plan)
     }
 
-    /// The best of the set's plans that is legal for `job`, a product with the set's weight.
-    pub(super) fn choose(&self, job: &Job, target: &Target) -> Option<Plan> {
-        self.ranked(target, job.rows()).find(|plan| Design::new(job, target, plan, false).is_ok())
+    /// The best of the set's plans that is legal for `gemm`, a product with the set's weight.
+    pub(super) fn choose(&self, gemm: &Gemm, target: &Target) -> Option<Plan> {
+        self.ranked(target, gemm.rows()).find(|plan| Design::new(gemm, target, plan, false).is_ok())
     }
 
     /// For each plan that some number of rows up to `most` takes, one such number.
@@ -144,7 +144,7 @@ impl KernelSet {
 fn fastest(search: &Search<'_>, kernel: &Costs, rows: u64) -> (f64, Plan) {
     let own = Division::of(&kernel.plan);
     let others = search.divisions(kernel, rows).into_iter().filter(|division| division.kernel() == own);
-    let timed = others.map(|division| (kernel.estimate(search.job, division, rows).total, division));
+    let timed = others.map(|division| (kernel.estimate(search.gemm, division, rows).total, division));
     let (time, division) = timed.min_by(|a, b| a.0.total_cmp(&b.0)).unwrap_or((f64::INFINITY, own));
     (time, division.applied(&kernel.plan))
 }

@@ -3,11 +3,11 @@
 use warploom_kernel::Target;
 
 use super::constants::Constants;
-use crate::design::Design;
-use crate::job::Job;
-use crate::loader::{most_sharers, passes_once};
+use crate::compose::Design;
+use crate::load::{is_streamed, most_sharers};
+use crate::math::gcd;
 use crate::plan::Loading;
-use crate::tile::gcd;
+use crate::problem::Gemm;
 
 #[derive(Clone, Copy, Debug)]
 pub(super) struct LoadCost {
@@ -36,26 +36,26 @@ pub(super) struct LoadCost {
 }
 
 impl LoadCost {
-    /// The cost of the kernel's operand `side` in `design`, which was made from `job`.
-    pub(super) fn new(job: &Job, design: &Design, target: &Target, c: &Constants, side: usize) -> Self {
+    /// The cost of the kernel's operand `side` in `design`, which was made from `gemm`.
+    pub(super) fn new(gemm: &Gemm, design: &Design, target: &Target, c: &Constants, side: usize) -> Self {
         let (plan, operand, own) =
-            (&design.plan, &design.job.factors[side], side ^ usize::from(design.plan.swap));
-        let (extent, layout) =
-            ([plan.tile[side], design.job.stored(plan, side).tile[2]], design.formats[side].layout);
+            (&design.plan, design.gemm.operands[side].data(), side ^ usize::from(design.plan.swap));
+        let (extent, layout) = (design.gemm.stored_extent(plan.tile, side), design.stages.tiles[side].layout);
         let run = extent[operand.axis()] * operand.dtype.bytes();
         let width = match plan.loader {
             Loading::Tma => layout.width,
             _ if operand.is_contiguous() => gcd(run, 128),
             _ => operand.dtype.bytes(),
         };
-        let [issue, arrival, l2, unshared, read] = match operand.line_alignment() {
+        let [issue, arrival, l2, unshared, read] = match operand.row_alignment() {
             alignment if alignment >= width => [1.0, 1.0, 1.0, 0.0, 1.0],
             32.. => [1.0, c.tpc_straddling, c.l2_straddling, c.l2_unshared, c.dram_straddling],
             _ => [c.tma_row_misaligned, c.tpc_misaligned, c.l2_misaligned, 1.0, c.dram_straddling],
         };
         let bytes = f64::from(extent[0] * extent[1] * operand.dtype.bytes());
-        let stored = job.footprint(&job.factors[own]) / job.factors[own].size[0].max(1) as f64;
-        let widened = f64::from(operand.dtype.bytes()) / f64::from(job.factors[own].dtype.bytes());
+        let stored =
+            gemm.footprint(gemm.operands[own].data()) / gemm.operands[own].data().size[0].max(1) as f64;
+        let widened = f64::from(operand.dtype.bytes()) / f64::from(gemm.operands[own].data().dtype.bytes());
         Self {
             rows: bytes / f64::from(width),
             bytes,
@@ -70,8 +70,12 @@ impl LoadCost {
             unshared,
             read: read * stored * (1.0 + c.dram_run_bytes / f64::from(run.max(64))),
             repacked: if plan.repack[side] { stored * (1.0 + widened) } else { 0.0 },
-            may_evict_first: plan.loader == Loading::Tma && passes_once(&design.job, side, 1, target),
-            most_sharers: most_sharers(design, side),
+            may_evict_first: plan.loader == Loading::Tma && is_streamed(&design.gemm, side, target),
+            most_sharers: if design.schedule.cluster.is_dynamic {
+                most_sharers(&design.stages, side)
+            } else {
+                1
+            },
         }
     }
 }

@@ -4,6 +4,7 @@ mod constants;
 mod costs;
 mod division;
 mod explain;
+mod expression;
 mod kernel_set;
 mod load_cost;
 mod model;
@@ -17,16 +18,17 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use warploom_core::{Problem, Result};
-use warploom_kernel::Target;
+use warploom_kernel::{Program, Target};
 
 pub use constants::Constants;
 pub use explain::{Explanation, explain};
 pub use kernel_set::{KernelSet, weight_of, with_rows};
 use search::Search;
 
-use crate::design::Design;
-use crate::job::Job;
-use crate::{PartialPlan, Plan};
+use crate::compose::Design;
+use crate::mma::{Accumulate, Confined};
+use crate::plan::{PartialPlan, Plan};
+use crate::problem::Gemm;
 
 /// How many of the plans that are weighed are listed.
 const LISTED: usize = 200;
@@ -54,34 +56,39 @@ pub fn plan_recalling(
     fixed: &PartialPlan,
     recall: impl FnOnce(&Problem) -> Result<Arc<KernelSet>>,
 ) -> Result<Plan> {
-    let job = Job::new(problem, target)?;
+    let gemm = Gemm::new(problem, target)?;
     let weight = weight_of(problem).filter(|_| *fixed == PartialPlan::default());
-    let shared = weight.and_then(|weight| recall(&weight).ok()?.choose(&job, target));
-    shared.map_or_else(|| Search::new(&job, target, fixed).plan(), Ok)
+    let shared = weight.and_then(|weight| recall(&weight).ok()?.choose(&gemm, target));
+    shared.map_or_else(|| Search::new(&gemm, target, fixed).plan(), Ok)
 }
 
 /// The time that the planner expects of `problem` under a legal `plan`.
 pub fn estimate(problem: &Problem, target: &Target, plan: &Plan) -> Result<Duration> {
     let estimate =
-        Search::new(&Job::new(problem, target)?, target, &PartialPlan::default()).estimate(plan)?;
+        Search::new(&Gemm::new(problem, target)?, target, &PartialPlan::default()).estimate(plan)?;
     Ok(Duration::from_secs_f64(estimate.total.min(1e9)))
 }
 
-/// The best design with an accumulate step of the caller's own.
-pub(crate) fn custom_design(problem: &Problem, target: &Target, fixed: &PartialPlan) -> Result<Design> {
-    let job = Job::new(problem, target)?;
-    let best = Search { custom: true, ..Search::new(&job, target, fixed) }.plan()?;
-    Design::new(&job, target, &best, true).map_err(|refusal| refusal.error)
+/// Plans and builds `problem` with `step`, an accumulate step of the caller's own, under the `fixed` choices.
+pub fn build_with(
+    problem: &Problem,
+    target: &Target,
+    fixed: &PartialPlan,
+    step: &dyn Accumulate,
+) -> Result<(Plan, Program)> {
+    let gemm = Gemm::new(problem, target)?;
+    let best = Search { custom: true, ..Search::new(&gemm, target, fixed) }.plan()?;
+    Ok((best, Design::new(&gemm, target, &best, true)?.program(problem, target, Some(&Confined(step)))?))
 }
 
 /// Legal plans that make the `fixed` choices, the one that [`plan`] gives first and then by their estimates: the
 /// best that the planner weighs, and for each value of each key the best that has it.
 pub fn plans(problem: &Problem, target: &Target, fixed: &PartialPlan) -> Result<Vec<Candidate>> {
-    let job = Job::new(problem, target)?;
-    let search = Search::new(&job, target, fixed);
+    let gemm = Gemm::new(problem, target)?;
+    let search = Search::new(&gemm, target, fixed);
     let mut all = vec![plan(problem, target, fixed)?];
     let others = options::alternatives(fixed).into_iter().filter_map(|fixed| {
-        Search { patience: ALTERNATIVE_DESIGNS, ..Search::new(&job, target, &fixed) }.plan().ok()
+        Search { patience: ALTERNATIVE_DESIGNS, ..Search::new(&gemm, target, &fixed) }.plan().ok()
     });
     for plan in search.plans(LISTED)?.chain(others) {
         if !all.contains(&plan) {

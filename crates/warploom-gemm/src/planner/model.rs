@@ -6,11 +6,11 @@ use super::constants::Constants;
 use super::costs::{Costs, overlap};
 use super::division::Division;
 use super::traffic::Demand;
-use crate::Plan;
-use crate::job::Job;
-use crate::mainloop::lead_between_tiles;
+use crate::pipeline::{KLoop, lead_between_tiles};
+use crate::plan::Plan;
 use crate::plan::{Loading, Store};
-use crate::scheduler::resident_clusters;
+use crate::problem::Gemm;
+use crate::schedule::resident_clusters;
 
 /// Seconds spent on each thing that may bound a program.
 #[derive(Clone, Copy, Debug)]
@@ -34,14 +34,14 @@ impl Costs {
 
     /// Seconds that no division beats on `rows` rows, which are quick to find. They are infinite for a tiling that makes
     /// no sense for that many, which is then weighed only for want of others.
-    pub(super) fn floor(&self, job: &Job, rows: u64) -> f64 {
-        let (plan, size, sms) = (&self.plan, job.size_with(rows, self.plan.swap), f64::from(job.cores));
+    pub(super) fn floor(&self, gemm: &Gemm, rows: u64) -> f64 {
+        let (plan, size, sms) = (&self.plan, gemm.size_with(rows, self.plan.swap), f64::from(gemm.sms));
         let along = |axis: usize| size[axis].div_ceil(plan.tile[axis].into()) as f64;
-        let tiles = job.batch_count() as f64 * along(0) * along(1);
+        let tiles = gemm.batch_count() as f64 * along(0) * along(1);
         let is_half_empty =
             (0..2).any(|axis| u64::from(plan.tile[axis]) >= (2 * size[axis]).max([128, 32][axis]));
         let is_idle = plan.pingpong && tiles <= sms;
-        if job.ends.is_some() {
+        if gemm.grouped_axis().is_some() {
             return 0.0;
         } else if is_half_empty || is_idle {
             return f64::INFINITY;
@@ -53,9 +53,9 @@ impl Costs {
             / self.machine.hertz
     }
 
-    /// The time of this tiling under `division`, with `rows` in place of the M of `job`.
-    pub(super) fn estimate(&self, job: &Job, division: Division, rows: u64) -> Estimate {
-        Run::new(self, job, division.applied(&self.plan), rows).estimate()
+    /// The time of this tiling under `division`, with `rows` in place of the M of `gemm`.
+    pub(super) fn estimate(&self, gemm: &Gemm, division: Division, rows: u64) -> Estimate {
+        Run::new(self, gemm, division.applied(&self.plan), rows).estimate()
     }
 }
 
@@ -63,7 +63,7 @@ impl Costs {
 pub(super) struct Run<'a> {
     pub costs: &'a Costs,
     pub c: &'a Constants,
-    job: &'a Job,
+    gemm: &'a Gemm,
     pub plan: Plan,
     /// The kernel's M, N and K, the caller's M, and the clusters along M and N.
     pub size: [u64; 3],
@@ -77,22 +77,22 @@ pub(super) struct Run<'a> {
 }
 
 impl<'a> Run<'a> {
-    fn new(costs: &'a Costs, job: &'a Job, plan: Plan, rows: u64) -> Self {
-        let size = job.size_with(rows, plan.swap);
+    fn new(costs: &'a Costs, gemm: &'a Gemm, plan: Plan, rows: u64) -> Self {
+        let size = gemm.size_with(rows, plan.swap);
         let extent = [0, 1].map(|axis| u64::from(plan.tile[axis] * plan.multicast[axis]));
         let across = [0, 1].map(|axis| size[axis].div_ceil(extent[axis]).max(1));
-        let items = match job.likely_items(rows, usize::from(plan.swap), extent, across) {
-            Some(items) => items as f64,
-            None => job.batch_count() as f64 * across[0] as f64 * across[1] as f64,
+        let items = match gemm.grouped_axis().map(|_| usize::from(plan.swap)) {
+            Some(axis) => gemm.likely_tiles(rows, extent[axis]) as f64 * across[1 - axis] as f64,
+            None => gemm.batch_count() as f64 * across[0] as f64 * across[1] as f64,
         };
         let tiles = items.max(1.0) * f64::from(plan.multicast[0] * plan.multicast[1] * plan.split);
-        let sms = f64::from(resident_clusters(job, &plan) * plan.cluster()) / f64::from(plan.blocks);
+        let sms = f64::from(resident_clusters(gemm.sms, &plan) * plan.cluster()) / f64::from(plan.blocks);
         let steps = size[2].div_ceil((plan.tile[2] * plan.split).into()).max(1) as f64;
         let plan = if steps < plan.stages.into() { Plan { lead: 0, ..plan } } else { plan };
         Self {
             costs,
             c: &costs.constants,
-            job,
+            gemm,
             plan,
             size,
             rows: rows as f64,
@@ -113,8 +113,7 @@ impl<'a> Run<'a> {
     fn step(&self, demand: &Demand, running: f64) -> f64 {
         let (Self { plan, costs, c, .. }, together) = (self, self.together());
         let crowding = (1.0 - together.recip()) / (1.0 - f64::from(plan.blocks).recip()).max(0.5);
-        let zeroing =
-            if self.job.quantized.coding.is_some() { c.zero_row_decoding * demand.empty } else { 0.0 };
+        let zeroing = if self.gemm.has_codes() { c.zero_row_decoding * demand.empty } else { 0.0 };
         let busy = costs.busy[0] + (costs.busy[1] - costs.busy[0]) * crowding + zeroing;
         let incoming = self.incoming(demand, running);
         let latency = match plan.multicast {
@@ -123,8 +122,9 @@ impl<'a> Run<'a> {
             _ => c.multicast_latency,
         };
         let (stages, refills) = (f64::from(plan.stages), self.steps * self.waves >= plan.stages.into());
-        let held = if plan.has_roles() { c.held_stages } else { 1.0 };
-        let in_flight = if plan.overwrites_its_stage() { 1.0 } else { (stages - held).max(0.6) };
+        let held = if plan.is_warp_specialized() { c.held_stages } else { 1.0 };
+        let in_flight =
+            if self.costs.k_loop == KLoop::RegisterStaged { 1.0 } else { (stages - held).max(0.6) };
         let waiting = if refills { (latency + incoming) / (in_flight * together) } else { 0.0 };
         overlap(overlap(busy, incoming, c.load_penalty), waiting, c.latency_penalty)
     }
@@ -171,7 +171,7 @@ impl<'a> Run<'a> {
             )
         } else {
             let oversized = if plan.tile[0] * plan.tile[1] > 128 * 256 { c.oversized_tile } else { 1.0 };
-            let starting = if plan.persistent && plan.has_roles() { 0.0 } else { c.block_start };
+            let starting = if plan.persistent && plan.is_warp_specialized() { 0.0 } else { c.block_start };
             let alone =
                 (multiplying + self.staggered(expression + storing, lead, step)) * oversized + starting;
             if together > 1.0 { overlap(multiplying, alone / together, c.store_penalty) } else { alone }
@@ -207,7 +207,8 @@ impl<'a> Run<'a> {
     }
 
     fn estimate(&self) -> Estimate {
-        let (&Self { ref plan, job, tiles, sms, waves, steps, c, .. }, machine) = (self, &self.costs.machine);
+        let (&Self { ref plan, gemm, tiles, sms, waves, steps, c, .. }, machine) =
+            (self, &self.costs.machine);
         let serial = if machine.overlaps_launches { 0.0 } else { c.serial_launch * machine.hertz };
         let sharing = if plan.multicast == [1; 2] { 0.0 } else { c.multicast_launch };
         let crowding = if plan.blocks > 1 && machine.overlaps_launches { c.shared_launch } else { 0.0 };
@@ -228,7 +229,7 @@ impl<'a> Run<'a> {
             + ends;
         let others = self.other_kernels(serial);
         let total = main + c.energy_weight * (self.energy(memory) - main).max(0.0) + others;
-        let is_greedy = job.cores < machine.sms && !plan.persistent && tiles > f64::from(job.cores);
+        let is_greedy = gemm.sms < machine.sms && !plan.persistent && tiles > f64::from(gemm.sms);
         Estimate {
             sms: (full + tail) / machine.hertz,
             memory: memory / machine.hertz,

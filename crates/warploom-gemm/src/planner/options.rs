@@ -5,21 +5,21 @@ use warploom_kernel::{Atom, Capability, Family};
 
 use super::search::{Decision, Options, Search};
 use super::tilings;
-use crate::design::Part;
-use crate::epilogue::can_come_ahead;
-use crate::job::Tensor;
-use crate::loader::{Wants, same_bits};
+use crate::compose::Phase;
+use crate::compose::shared_limit;
+use crate::math::gcd;
+use crate::mma::{atom_input, atoms_of, requirements};
 use crate::plan::{AtomKind, Loading, Order, Pair, Reduce, Schedule, Staging, Store, ThreadMap};
-use crate::product::{atom_input, atoms_of, wants};
-use crate::resources::shared_limit;
-use crate::tile::{check_mappable, gcd};
-use crate::{PartialPlan, Plan};
+use crate::plan::{PartialPlan, Plan};
+use crate::problem::{Operand, Requirements, same_bits};
+use crate::stage::can_come_ahead;
+use crate::tile::is_mappable;
 
 /// A decision on one key. A fixed choice replaces the usual and the unusual values.
 macro_rules! decide {
-    ($weighs_all:expr, $part:ident, $key:ident, |$search:pat_param, $plan:pat_param| $values:expr) => {
+    ($weighs_all:expr, $phase:ident, $key:ident, |$search:pat_param, $plan:pat_param| $values:expr) => {
         Decision {
-            part: Part::$part,
+            phase: Phase::$phase,
             weighs_all: $weighs_all,
             options: |search, plan| {
                 let with = |$key| Plan { $key, ..plan };
@@ -52,30 +52,30 @@ const MAPS: [ThreadMap; 3] = [ThreadMap::Interleaved, ThreadMap::Block, ThreadMa
 const FAMILIES: [Family; 5] = [Family::Wgmma, Family::Mma, Family::Coopmat, Family::Mfma, Family::Wmma];
 
 pub(super) const DECISIONS: &[Decision] = &[
-    decide!(ALL, Factors, atom, |search, _| (search.atoms(), [])),
-    decide!(ALL, Factors, swap, |search, plan| (search.swaps(plan), EITHER)),
-    decide!(ALL, Factors, loader, |search, plan| (search.loaders(plan), LOADERS)),
-    decide!(ALL, Factors, repack, |search, plan| (search.repacks(plan), REPACKS)),
-    decide!(FIRST, Factors, transpose, |search, plan| ([search.transposes(plan)], EITHER)),
-    decide!(FIRST, Product, threads, |_, _| ([ThreadMap::Interleaved], [])),
-    decide!(FIRST, Product, order, |_, _| ([Order::Columns], [])),
-    decide!(ALL, Product, pingpong, |search, plan| (search.pingpongs(plan), [false])),
-    decide!(ALL, Product, tile, |search, plan| tilings::tiles(search, plan)),
-    decide!(ALL, Product, warps, |search, plan| tilings::warp_grids(search, plan)),
-    decide!(FIRST, Product, shape, |search, plan| (tilings::shapes(search, plan), [])),
-    decide!(FIRST, Product, lanes, |search, plan| (tilings::lanes(search, plan), [])),
-    decide!(FIRST, Product, kstep, |search, plan| ([tilings::kstep(search, plan)], [plan.shape[2], 4])),
-    decide!(FIRST, Product, stage, |search, plan| (search.stagings(plan), STAGINGS)),
-    decide!(FIRST, Product, schedule, |_, plan| (schedules(plan), SCHEDULES)),
-    decide!(FIRST, Loaders, loaders, |_, _| ([Pair([0; 2])], [Pair([2; 2])])),
-    decide!(FIRST, Loaders, vector, |search, plan| ([search.vectors(plan)], [])),
-    decide!(FIRST, Loaders, multicast, |_, _| ([[1; 2]], [])),
-    decide!(FIRST, Scheduler, split, |search, _| (
+    decide!(ALL, Operands, atom, |search, _| (search.atoms(), [])),
+    decide!(ALL, Operands, swap, |search, plan| (search.swaps(plan), EITHER)),
+    decide!(ALL, Operands, loader, |search, plan| (search.loaders(plan), LOADERS)),
+    decide!(ALL, Operands, repack, |search, plan| (search.repacks(plan), REPACKS)),
+    decide!(FIRST, Operands, transpose, |search, plan| ([search.transposes(plan)], EITHER)),
+    decide!(FIRST, Mma, threads, |_, _| ([ThreadMap::Interleaved], [])),
+    decide!(FIRST, Mma, order, |_, _| ([Order::Columns], [])),
+    decide!(ALL, Mma, pingpong, |search, plan| (search.pingpongs(plan), [false])),
+    decide!(ALL, Mma, tile, |search, plan| tilings::tiles(search, plan)),
+    decide!(ALL, Mma, warps, |search, plan| tilings::warp_grids(search, plan)),
+    decide!(FIRST, Mma, shape, |search, plan| (tilings::shapes(search, plan), [])),
+    decide!(FIRST, Mma, lanes, |search, plan| (tilings::lanes(search, plan), [])),
+    decide!(FIRST, Mma, kstep, |search, plan| ([tilings::kstep(search, plan)], [plan.shape[2], 4])),
+    decide!(FIRST, Mma, stage, |search, plan| (search.stagings(plan), STAGINGS)),
+    decide!(FIRST, Mma, schedule, |_, plan| (schedules(plan), SCHEDULES)),
+    decide!(FIRST, Load, loaders, |_, _| ([Pair([0; 2])], [Pair([2; 2])])),
+    decide!(FIRST, Load, vector, |search, plan| ([search.vectors(plan)], [])),
+    decide!(FIRST, Load, multicast, |_, _| ([[1; 2]], [])),
+    decide!(FIRST, Schedule, split, |search, _| (
         [1 + u32::from(search.fixed.reduce == Some(Reduce::Cluster))],
         []
     )),
-    decide!(FIRST, Scheduler, reduce, |_, _| ([Reduce::Global], [])),
-    decide!(ALL, Scheduler, persistent, |search, plan| (search.persistence(plan), EITHER)),
+    decide!(FIRST, Schedule, reduce, |_, _| ([Reduce::Global], [])),
+    decide!(ALL, Schedule, persistent, |search, plan| (search.persistence(plan), EITHER)),
     decide!(ALL, Epilogue, store, |search, plan| (search.stores(plan), STORES)),
     decide!(FIRST, Epilogue, defer, |search, plan| (search.deferrals(plan), EITHER)),
     decide!(FIRST, Epilogue, ahead, |search, plan| (search.fetches(plan), [])),
@@ -126,33 +126,33 @@ impl Search<'_> {
 
     /// M, N and K of the kernel.
     pub(super) fn size(&self, plan: &Plan) -> [u64; 3] {
-        self.size_with(plan, self.job.rows())
+        self.size_with(plan, self.gemm.rows())
     }
 
     /// M, N and K of the kernel, if the caller's M were `rows`.
     pub(super) fn size_with(&self, plan: &Plan, rows: u64) -> [u64; 3] {
-        self.job.size_with(rows, plan.swap)
+        self.gemm.size_with(rows, plan.swap)
     }
 
     /// The caller's operand that `plan` puts on the kernel's `side`.
-    pub(super) fn operand(&self, plan: &Plan, side: usize) -> &Tensor {
-        &self.job.factors[side ^ usize::from(plan.swap)]
+    pub(super) fn operand(&self, plan: &Plan, side: usize) -> &Operand {
+        &self.gemm.operands[side ^ usize::from(plan.swap)]
     }
 
     pub(super) fn family_atoms(&self, plan: &Plan) -> impl Iterator<Item = &Atom> {
-        atoms_of(self.target, plan.atom, self.job.compute)
+        atoms_of(self.target, plan.atom, self.gemm.compute)
     }
 
-    fn wants(&self, plan: &Plan) -> Option<Wants> {
-        wants(plan, self.target, self.job.compute, self.custom).ok()
+    fn requirements(&self, plan: &Plan) -> Option<Requirements> {
+        requirements(plan, self.target, self.gemm.compute, self.custom).ok()
     }
 
     /// The type of a stage's elements, near enough to size it.
     pub(super) fn staged_type(&self, plan: &Plan) -> DType {
         let as_stored = plan.atom == AtomKind::Fma && plan.loader != Loading::Sync;
-        self.wants(plan)
+        self.requirements(plan)
             .filter(|_| !as_stored)
-            .map_or(atom_input(plan.atom, self.job.compute), |wants| wants.dtype)
+            .map_or(atom_input(plan.atom, self.gemm.compute), |requirements| requirements.dtype)
     }
 
     fn atoms(&self) -> Vec<AtomKind> {
@@ -165,10 +165,10 @@ impl Search<'_> {
             return vec![AtomKind::Fma];
         }
         let matrix = FAMILIES.map(AtomKind::Matrix).into_iter();
-        let kinds = matrix.filter(|&kind| atoms_of(self.target, kind, self.job.compute).next().is_some());
+        let kinds = matrix.filter(|&kind| atoms_of(self.target, kind, self.gemm.compute).next().is_some());
         // Atoms round differently, so a row's bits stay the same only if M has no say in the choice.
         let mut kinds: Vec<_> = kinds.chain([AtomKind::Fma]).collect();
-        if self.job.batch_invariant {
+        if self.gemm.batch_invariant {
             kinds.truncate(1);
         } else if self.is_fallback(AtomKind::Fma) {
             kinds.truncate(1 + usize::from(self.needs_threads()));
@@ -179,27 +179,26 @@ impl Search<'_> {
     /// Whether `kind` is weighed only for operands that TMA cannot read, as the target has a faster one.
     pub(super) fn is_fallback(&self, kind: AtomKind) -> bool {
         let fastest = AtomKind::Matrix(Family::Wgmma);
-        let is_free = !self.thorough && self.job.size[2] > 0;
-        is_free && kind != fastest && atoms_of(self.target, fastest, self.job.compute).next().is_some()
+        let is_free = !self.thorough && self.gemm.size[2] > 0;
+        is_free && kind != fastest && atoms_of(self.target, fastest, self.gemm.compute).next().is_some()
     }
 
     fn needs_threads(&self) -> bool {
-        let is_mappable = |operand| check_mappable("", operand, self.target, "").is_ok();
-        self.job.quantized.coding.is_some() || !self.job.factors.iter().all(is_mappable)
+        self.gemm.has_codes() || !self.gemm.operands.iter().all(|it| is_mappable(it.data(), self.target))
     }
 
     /// An atom's N can be smaller than its M, so few rows are better as columns, and it may come in finer steps.
     fn swaps(&self, plan: &Plan) -> Vec<bool> {
         let narrow = self.family_atoms(plan).any(|atom| atom.shape[1] < atom.shape[0]);
-        let [m, n, _] = self.job.size_with(self.fewest_rows, false);
+        let [m, n, _] = self.gemm.size_with(self.fewest_rows, false);
         let is_few = m < n && m <= 256;
         let helps =
-            narrow && (is_few || plan.atom == AtomKind::Matrix(Family::Wgmma)) && !self.job.batch_invariant;
+            narrow && (is_few || plan.atom == AtomKind::Matrix(Family::Wgmma)) && !self.gemm.batch_invariant;
         if helps || self.may_decode_fragments() { EITHER.into() } else { vec![false] }
     }
 
     fn is_along_k(&self) -> bool {
-        self.job.factors.iter().all(|operand| operand.axis() == 1)
+        self.gemm.operands.iter().map(Operand::data).all(|operand| operand.axis() == 1)
     }
 
     fn loaders(&self, plan: &Plan) -> Vec<Loading> {
@@ -208,15 +207,15 @@ impl Search<'_> {
         let is_readable = self.staged_type(plan).bytes() > 1 || self.is_along_k();
         let boxes = (self.has(Capability::Tma) && is_readable).then_some(Loading::Tma);
         match plan.atom {
-            AtomKind::Matrix(Family::Wgmma) if self.job.size[2] > 0 => vec![Loading::Tma],
+            AtomKind::Matrix(Family::Wgmma) if self.gemm.size[2] > 0 => vec![Loading::Tma],
             AtomKind::Fma => [Loading::Sync].into_iter().chain(copies).collect(),
-            AtomKind::Matrix(_) if self.is_fallback(plan.atom) && self.job.quantized.coding.is_none() => {
+            AtomKind::Matrix(_) if self.is_fallback(plan.atom) && !self.gemm.has_codes() => {
                 vec![Loading::Sync]
             }
             // TMA cannot pad, and its swizzles leave bank conflicts between elements of 8 bytes.
             AtomKind::Matrix(_) => boxes
                 .into_iter()
-                .filter(|_| self.job.compute.bytes() < 8)
+                .filter(|_| self.gemm.compute.bytes() < 8)
                 .chain(copies)
                 .chain([Loading::Sync])
                 .collect(),
@@ -226,16 +225,16 @@ impl Search<'_> {
     /// No repack, or one of each operand that the loader would read slowly or not at all.
     fn repacks(&self, plan: &Plan) -> Vec<[bool; 2]> {
         let suits = |side: usize| {
-            let (operand, wants) = (self.operand(plan, side), self.wants(plan)?);
-            let as_it_is = (wants.widens || same_bits(operand.dtype, wants.dtype))
-                && (wants.turns || operand.axis() == wants.axis);
+            let (operand, requirements) = (self.operand(plan, side).data(), self.requirements(plan)?);
+            let as_it_is = (requirements.widens || same_bits(operand.dtype, requirements.dtype))
+                && (requirements.transposes || operand.axis() == requirements.axis);
             Some(match plan.loader {
-                _ if self.job.coding(side ^ usize::from(plan.swap)).is_some() => true,
-                Loading::Tma => as_it_is && check_mappable("", operand, self.target, "").is_ok(),
+                _ if self.operand(plan, side).codes().is_some() => true,
+                Loading::Tma => as_it_is && is_mappable(operand, self.target),
                 _ => as_it_is && operand.widest_whole_vector() * operand.dtype.bytes() == 16,
             })
         };
-        let least = [0, 1].map(|side| self.job.needs_repack(side ^ usize::from(plan.swap)).is_some());
+        let least = [0, 1].map(|side| self.operand(plan, side).repack_reason().is_some());
         let needed = [0, 1].map(|side| least[side] || suits(side) == Some(false));
         if needed == least || plan.atom == AtomKind::Fma || self.is_fallback(plan.atom) {
             vec![least]
@@ -253,9 +252,9 @@ impl Search<'_> {
     }
 
     fn pingpongs(&self, plan: &Plan) -> Vec<bool> {
-        let [m, n, _] = self.job.size;
+        let [m, n, _] = self.gemm.size;
         let many_tiles =
-            self.job.batch_count().saturating_mul(m.div_ceil(64) * n.div_ceil(64)) > self.job.cores.into();
+            self.gemm.batch_count().saturating_mul(m.div_ceil(64) * n.div_ceil(64)) > self.gemm.sms.into();
         if plan.atom == AtomKind::Matrix(Family::Wgmma) && many_tiles && !self.runs_in_batches(plan) {
             EITHER.into()
         } else {
@@ -277,22 +276,22 @@ impl Search<'_> {
 
     /// The widest vectors that are legal, and that leave no thread without one.
     fn vectors(&self, plan: &Plan) -> Pair {
-        let Some(wants) = self.wants(plan).filter(|_| plan.loader != Loading::Tma) else {
+        let Some(requirements) = self.requirements(plan).filter(|_| plan.loader != Loading::Tma) else {
             return Pair([1; 2]);
         };
         let threads = plan.warps.iter().product::<u32>().saturating_mul(self.target.hardware.warp_size);
         Pair([0, 1].map(|side| {
-            let (operand, extent) = (self.operand(plan, side), [plan.tile[side], plan.tile[2]]);
+            let (operand, extent) = (self.operand(plan, side).data(), [plan.tile[side], plan.tile[2]]);
             let (bytes, axis, widest) = match plan.repack[side] {
-                true => (wants.dtype.bytes(), None, 16 / wants.dtype.bytes()),
+                true => (requirements.dtype.bytes(), None, 16 / requirements.dtype.bytes()),
                 false => (operand.dtype.bytes(), Some(operand.axis()), operand.widest_whole_vector()),
             };
             let transposes = plan.transpose
                 && plan.loader == Loading::Async
-                && axis.is_some_and(|axis| axis != wants.axis);
+                && axis.is_some_and(|axis| axis != requirements.axis);
             let row = axis.map_or(gcd(extent[0], extent[1]), |axis| extent[axis]);
             let each = (extent[0] * extent[1] / threads).max(4 / bytes).max(1).next_power_of_two();
-            if self.job.coding(side ^ usize::from(plan.swap)).is_some() {
+            if self.operand(plan, side).codes().is_some() {
                 16
             } else if transposes {
                 1
@@ -304,30 +303,30 @@ impl Search<'_> {
 
     /// The tiles of `plan` over the whole batch, with the fewest rows and with the most.
     pub(super) fn tiles(&self, plan: &Plan) -> [u64; 2] {
-        [self.fewest_rows, self.job.rows()].map(|rows| {
+        [self.fewest_rows, self.gemm.rows()].map(|rows| {
             let size = self.size_with(plan, rows);
             let along = |axis: usize| size[axis].div_ceil(plan.tile[axis].into());
-            self.job.batch_count().saturating_mul(along(0) * along(1))
+            self.gemm.batch_count().saturating_mul(along(0) * along(1))
         })
     }
 
     /// A persistent block hides each tile's start and end, and another has more room for stages.
     fn persistence(&self, plan: &Plan) -> Vec<bool> {
-        let sms = u64::from(self.job.cores);
+        let sms = u64::from(self.gemm.sms);
         let [fewest, most] = self.tiles(plan).map(|tiles| tiles.saturating_mul(plan.split.into()));
-        let is_limited = self.job.cores < self.target.hardware.sm_count;
+        let is_limited = self.gemm.sms < self.target.hardware.sm_count;
         match () {
-            () if plan.pingpong || self.job.ends.is_some() => vec![true],
+            () if plan.pingpong || self.gemm.grouped_axis().is_some() => vec![true],
             () if plan.cluster_split() > 1 || !is_limited && plan.loader != Loading::Tma => vec![false],
             () if fewest > sms => vec![true],
-            // A kernel set also serves more rows than its job's.
-            () if most > sms || self.fewest_rows < self.job.rows() => EITHER.into(),
+            // A kernel set also serves more rows than its gemm's.
+            () if most > sms || self.fewest_rows < self.gemm.rows() => EITHER.into(),
             () => vec![false],
         }
     }
 
     fn stores(&self, plan: &Plan) -> Vec<Store> {
-        let output = &self.job.output;
+        let output = &self.gemm.output;
         let is_aligned = output.widest_vector() * output.dtype.bytes() == 16;
         let is_small = plan.tile[0] * plan.tile[1] <= 64 * 32 || plan.swap && output.widest_vector() == 1;
         let is_boxed = plan.loader == Loading::Tma;
@@ -337,7 +336,7 @@ impl Search<'_> {
         let shifts = matches!(plan.atom, AtomKind::Matrix(Family::Wgmma | Family::Mma))
             && output.is_contiguous()
             && (output.axis() == 1) != plan.swap;
-        let is_plain = self.job.epilogue.scatter.is_none();
+        let is_plain = self.gemm.epilogue.graph.scatter.is_none();
         match plan.atom {
             AtomKind::Fma => vec![Store::Direct],
             AtomKind::Matrix(Family::Wgmma | Family::Mma) if is_small && !is_boxed => vec![Store::Direct],
@@ -346,9 +345,9 @@ impl Search<'_> {
                 && takes_boxes
                 && is_plain
                 && shifts
-                && output.line_alignment() < 32
-                && self.job.is_shallow()
-                && self.job.size[1] >= 512 =>
+                && output.row_alignment() < 32
+                && self.gemm.is_shallow()
+                && self.gemm.size[1] >= 512 =>
             {
                 vec![Store::Tma, Store::Shifted]
             }
@@ -364,20 +363,20 @@ impl Search<'_> {
             && plan.atom == AtomKind::Matrix(Family::Wgmma)
             && plan.split == 1
             && !self.runs_in_batches(plan);
-        if hides && self.job.output.dtype.bytes() <= 4 { vec![true, false] } else { vec![false] }
+        if hides && self.gemm.output.dtype.bytes() <= 4 { vec![true, false] } else { vec![false] }
     }
 
     /// Whether TMA should bring the epilogue's inputs. A ping-pong consumer already hides the wait for them.
     fn fetches(&self, plan: &Plan) -> Vec<bool> {
-        let any = self.job.operands.iter().any(|operand| can_come_ahead(operand, self.target));
+        let any = self.gemm.epilogue.inputs.iter().any(|operand| can_come_ahead(operand, self.target));
         let helps = any && plan.loader == Loading::Tma && !plan.pingpong && plan.split == 1;
         if helps { vec![true, false] } else { vec![false] }
     }
 
     /// Reusing the stages costs a barrier and frees memory for more of them.
     fn aliasing(&self, plan: &Plan) -> Vec<bool> {
-        let is_small = plan.tile[0] * plan.tile[1] <= 64 * 64 && plan.has_roles();
-        if is_small || plan.ahead || plan.persistent && plan.has_roles() {
+        let is_small = plan.tile[0] * plan.tile[1] <= 64 * 64 && plan.is_warp_specialized();
+        if is_small || plan.ahead || plan.persistent && plan.is_warp_specialized() {
             vec![false]
         } else if self.may_stagger(plan)
             && plan.cluster_split() == 1
@@ -420,7 +419,8 @@ impl Search<'_> {
     /// The numbers of stages to try, from the most that can help downwards.
     fn stages(&self, plan: &Plan) -> Vec<u32> {
         let row = plan.tile[2] * self.staged_type(plan).bytes();
-        let first = if self.decodes_fragments(plan) { self.job.stored(plan, 1).tile[2].max(1) } else { row };
+        let first =
+            if self.decodes_fragments(plan) { self.gemm.stored_extent(plan.tile, 1)[1].max(1) } else { row };
         let bytes = plan.tile[0] * first + plan.tile[1] * row;
         // Overwriting one stage is as fast as having two, so it is worth a barrier where that allows a larger tile.
         let is_scarce = self.target.hardware.shared_per_block < 64 << 10;
@@ -431,7 +431,7 @@ impl Search<'_> {
             Loading::Sync => (2, 2),
         };
         // Loads for many tiles at once would keep the first stores waiting.
-        let steps = self.job.size[2].div_ceil(plan.tile[2].into()).min(16) as u32;
+        let steps = self.gemm.size[2].div_ceil(plan.tile[2].into()).min(16) as u32;
         let useful = if plan.persistent { useful.min(2 * steps + 1).max(least) } else { useful };
         let most = (shared_limit(self.target, plan.blocks) / bytes).clamp(least, useful);
         (least.max(most.saturating_sub(3))..=most).rev().collect()

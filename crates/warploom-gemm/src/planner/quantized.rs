@@ -4,25 +4,25 @@ use warploom_kernel::{Capability, Family};
 
 use super::constants::Constants;
 use super::search::Search;
-use crate::Plan;
-use crate::design::Design;
+use crate::compose::Design;
+use crate::math::gcd;
+use crate::plan::Plan;
 use crate::plan::{AtomKind, Loading};
-use crate::quantized::BLOCK;
-use crate::tile::gcd;
+use crate::problem::BLOCK;
 
 impl Search<'_> {
     /// Whether the warps could decode the weight into their fragments, were it the kernel's A.
     pub(super) fn may_decode_fragments(&self) -> bool {
         let is_able = [Capability::Tma, Capability::PairArithmetic].map(|it| self.target.has(it));
-        self.job.quantized.coding.is_some() && is_able == [true; 2] && !self.job.batch_invariant
+        self.gemm.has_codes() && is_able == [true; 2] && !self.gemm.batch_invariant
     }
 
     pub(super) fn decodes_fragments(&self, plan: &Plan) -> bool {
-        self.job.quantized.coding.is_some() && plan.loader == Loading::Tma
+        self.gemm.has_codes() && plan.loader == Loading::Tma
     }
 
     pub(super) fn promotes(&self, plan: &Plan) -> bool {
-        self.job.promotes(self.staged_type(plan))
+        self.gemm.promotes(self.staged_type(plan))
     }
 
     /// Whether the warps have work of their own between asynchronous MMAs.
@@ -37,7 +37,7 @@ impl Search<'_> {
         }
         if self.decodes_fragments(plan) {
             // A stage of codes is small, so it can be deep while there are few tokens.
-            let needed = self.job.size[2].next_power_of_two().clamp(64, 512) as u32;
+            let needed = self.gemm.size[2].next_power_of_two().clamp(64, 512) as u32;
             let deepen = |[m, n, _]: [u32; 3]| {
                 let shallow = (n > 128).then_some(64);
                 let depths =
@@ -55,7 +55,7 @@ impl Search<'_> {
     pub(super) fn decoding_warps(&self, plan: &Plan) -> Vec<[u32; 3]> {
         let [m, n, k] = plan.tile;
         let most = if n > 64 { 8 } else { 16 };
-        let tall = (m / 16 / self.job.halves(1)).clamp(1, most);
+        let tall = (m / 16 / self.gemm.operands[1].branches()).clamp(1, most);
         let suits = |&slices: &u32| slices == 1 || tall * slices <= most && k >= 128 * slices && tall == 4;
         [1, 2, 4].into_iter().filter(suits).map(|slices| [tall, 1, slices]).collect()
     }
@@ -69,12 +69,12 @@ impl Search<'_> {
 
 /// An SM's cycles to dequantise or promote one stage of `design`, beyond those of its MMAs.
 pub(super) fn cycles(design: &Design, c: &Constants) -> f64 {
-    let Design { plan, job, geometry, .. } = design;
+    let Design { plan, gemm, mma, .. } = design;
     let [m, n, k] = plan.tile.map(f64::from);
-    let groups = f64::from(design.warps.crew / geometry.group);
-    let decoding = match (0..2).find(|&side| job.coding(side).is_some()) {
+    let groups = f64::from(design.plan.consumer_warps() / mma.tile.warpgroup);
+    let decoding = match (0..2).find(|&side| gemm.operands[side].codes().is_some()) {
         None => 0.0,
-        Some(_) if design.grid_tiles.is_some() => {
+        Some(_) if mma.dequantizes => {
             // Longer MMAs, and those of other warpgroups, hide the decoding and the pauses.
             let (batches, exposed) = (m * k / f64::from(64 * plan.kstep), (64.0 / n).min(1.0));
             let pauses = batches * c.decoding_pause / groups.powi(2) + c.decoded_stage_pause / groups;
@@ -83,11 +83,9 @@ pub(super) fn cycles(design: &Design, c: &Constants) -> f64 {
         }
         Some(side) => [m, n][side] * k / c.loader_decoding_rate,
     };
-    let promoting = match job.promotes(design.wants.dtype) {
+    let promoting = match gemm.promotes(design.mma.dtype) {
         false => 0.0,
-        true if geometry.is_asynchronous() && groups > 1.0 => {
-            c.hidden_promotion + m * n / c.hidden_promotion_rate
-        }
+        true if mma.is_asynchronous() && groups > 1.0 => c.hidden_promotion + m * n / c.hidden_promotion_rate,
         true => c.exposed_promotion + m * n / c.exposed_promotion_rate,
     };
     decoding + promoting

@@ -8,9 +8,9 @@ use super::costs::Costs;
 use super::division::Division;
 use super::model::Estimate;
 use super::options::{DECISIONS, first_plan};
-use crate::design::{Design, Part, Refusal};
-use crate::job::Job;
-use crate::{PartialPlan, Plan};
+use crate::compose::{Design, Phase, Refusal};
+use crate::plan::{PartialPlan, Plan};
+use crate::problem::Gemm;
 
 /// When unusual options are needed, the search stops at the first count of plans, or gives up after sizing the
 /// second count of designs.
@@ -21,12 +21,12 @@ const ATTEMPTS: usize = 12;
 
 #[derive(Clone, Copy)]
 pub(super) struct Search<'a> {
-    pub job: &'a Job,
+    pub gemm: &'a Gemm,
     pub target: &'a Target,
     pub fixed: PartialPlan,
     /// Whether the caller gives the accumulate step.
     pub custom: bool,
-    /// Plans are for any number of rows from this to the job's.
+    /// Plans are for any number of rows from this to the gemm's.
     pub fewest_rows: u64,
     /// Whether slower atoms are weighed in full beside the fastest.
     pub thorough: bool,
@@ -42,8 +42,8 @@ pub(super) struct Options {
 }
 
 pub(super) struct Decision {
-    /// The first part of a design that it bears on.
-    pub part: Part,
+    /// The first phase of a design that it bears on.
+    pub phase: Phase,
     /// Whether all of its legal options are weighed, or only the first.
     pub weighs_all: bool,
     pub options: fn(&Search<'_>, Plan) -> Options,
@@ -59,13 +59,13 @@ struct Progress {
 }
 
 impl<'a> Search<'a> {
-    pub(super) fn new(job: &'a Job, target: &'a Target, fixed: &PartialPlan) -> Self {
+    pub(super) fn new(gemm: &'a Gemm, target: &'a Target, fixed: &PartialPlan) -> Self {
         Self {
-            job,
+            gemm,
             target,
             fixed: *fixed,
             custom: false,
-            fewest_rows: job.rows(),
+            fewest_rows: gemm.rows(),
             thorough: *fixed != PartialPlan::default(),
             patience: UNUSUAL_DESIGNS,
         }
@@ -80,7 +80,7 @@ impl<'a> Search<'a> {
     /// Up to `most` plans, the best first, and then a tiling as it is, in case none of their divisions is legal.
     pub(super) fn plans(&self, most: usize) -> Result<impl Iterator<Item = Plan>> {
         let tilings = self.tilings()?;
-        let best = self.best(&tilings, self.job.rows(), most).into_iter();
+        let best = self.best(&tilings, self.gemm.rows(), most).into_iter();
         let best: Vec<_> = best.map(|(_, tiling, division)| (tiling.plan, division)).collect();
         Ok(best
             .into_iter()
@@ -96,7 +96,7 @@ impl<'a> Search<'a> {
         count: usize,
     ) -> Vec<(f64, &'t Costs, Division)> {
         let mut promising: Vec<_> =
-            tilings.iter().map(|tiling| (tiling.floor(self.job, rows), tiling)).collect();
+            tilings.iter().map(|tiling| (tiling.floor(self.gemm, rows), tiling)).collect();
         promising.sort_by(|a, b| a.0.total_cmp(&b.0));
         let mut best: Vec<(f64, _, _)> = Vec::new();
         for (floor, tiling) in promising {
@@ -104,7 +104,7 @@ impl<'a> Search<'a> {
                 break;
             }
             for division in self.divisions(tiling, rows) {
-                let time = tiling.estimate(self.job, division, rows).total;
+                let time = tiling.estimate(self.gemm, division, rows).total;
                 best.insert(best.partition_point(|other| other.0 <= time), (time, tiling, division));
                 best.truncate(count);
             }
@@ -113,13 +113,13 @@ impl<'a> Search<'a> {
     }
 
     pub(super) fn costs(&self, plan: &Plan) -> Result<Costs, Refusal> {
-        let design = Design::new(self.job, self.target, plan, self.custom)?;
-        Ok(Costs::new(self.job, &design, self.target, &Constants::of(self.target)))
+        let design = Design::new(self.gemm, self.target, plan, self.custom)?;
+        Ok(Costs::new(self.gemm, &design, self.target, &Constants::of(self.target)))
     }
 
     pub(super) fn estimate(&self, plan: &Plan) -> Result<Estimate> {
-        let costs = self.costs(plan).map_err(|refusal| refusal.error)?;
-        Ok(costs.estimate(self.job, Division::of(plan), self.job.rows()))
+        let costs = self.costs(plan)?;
+        Ok(costs.estimate(self.gemm, Division::of(plan), self.gemm.rows()))
     }
 
     /// At least one legal plan, with no more of a division than the fixed choices need.
@@ -137,17 +137,17 @@ impl<'a> Search<'a> {
         Err(progress.nearest.map_or_else(nothing, |refusal| refusal.error))
     }
 
-    /// Finds the legal ways to make the remaining `decisions` of `plan`, or else the furthest part that refused.
-    fn decide(&self, decisions: &[Decision], plan: Plan, progress: &mut Progress) -> Result<(), Part> {
+    /// Finds the legal ways to make the remaining `decisions` of `plan`, or else the furthest phase that refused.
+    fn decide(&self, decisions: &[Decision], plan: Plan, progress: &mut Progress) -> Result<(), Phase> {
         let Some((decision, later)) = decisions.split_first() else {
             return self.weigh(plan, progress);
         };
         let Options { usual, unusual } = (decision.options)(self, plan);
-        let (count, mut outcome) = (usual.len(), Err(Part::Factors));
+        let (count, mut outcome) = (usual.len(), Err(Phase::Operands));
         let unusual = unusual.into_iter().filter(|option| progress.unusual && !usual.contains(option));
         let options: Vec<_> = usual.iter().copied().chain(unusual).collect();
         if options.is_empty() {
-            return Err(decision.part);
+            return Err(decision.phase);
         }
         for (index, option) in options.into_iter().enumerate() {
             let enough = !decision.weighs_all
@@ -157,15 +157,15 @@ impl<'a> Search<'a> {
                 break;
             }
             match (self.decide(later, option, progress), outcome) {
-                (Err(part), Err(_)) if part < decision.part => return Err(part),
-                (Err(part), Err(furthest)) => outcome = Err(part.max(furthest)),
+                (Err(phase), Err(_)) if phase < decision.phase => return Err(phase),
+                (Err(phase), Err(furthest)) => outcome = Err(phase.max(furthest)),
                 _ => outcome = Ok(()),
             }
         }
         outcome
     }
 
-    fn weigh(&self, plan: Plan, progress: &mut Progress) -> Result<(), Part> {
+    fn weigh(&self, plan: Plan, progress: &mut Progress) -> Result<(), Phase> {
         progress.designs += 1;
         match self.costs(&plan) {
             Ok(costs) => {
@@ -173,11 +173,11 @@ impl<'a> Search<'a> {
                 Ok(())
             }
             Err(refusal) => {
-                let part = refusal.part;
-                if progress.nearest.as_ref().is_none_or(|nearest| nearest.part < part) {
+                let phase = refusal.phase;
+                if progress.nearest.as_ref().is_none_or(|nearest| nearest.phase < phase) {
                     progress.nearest = Some(refusal);
                 }
-                Err(part)
+                Err(phase)
             }
         }
     }

@@ -3,11 +3,11 @@
 use warploom_kernel::{Atom, Family};
 
 use super::search::Search;
-use crate::Plan;
+use crate::math::gcd;
+use crate::mma::vector_depth;
+use crate::plan::Plan;
 use crate::plan::{AtomKind, Loading, ThreadMap};
-use crate::product::vector_depth;
-use crate::quantized::RUN;
-use crate::tile::gcd;
+use crate::problem::{Operand, RUN};
 
 const POWERS: [u32; 6] = [256, 128, 64, 32, 16, 8];
 
@@ -32,7 +32,7 @@ fn unit(search: &Search<'_>, plan: &Plan) -> [u32; 3] {
     let along =
         |axis: usize| search.fixed.shape.map(|shape| shape[axis]).or(least(axis)).unwrap_or(of_threads[axis]);
     let [m, n, k] = vector_unit(search, plan).unwrap_or_else(|| [0, 1, 2].map(along));
-    [m, n, if search.job.quantized.coding.is_some() { k.max(RUN) } else { k }]
+    [m, n, if search.gemm.has_codes() { k.max(RUN) } else { k }]
 }
 
 pub(super) fn tiles(search: &Search<'_>, plan: &Plan) -> (Vec<[u32; 3]>, Vec<[u32; 3]>) {
@@ -44,23 +44,21 @@ pub(super) fn tiles(search: &Search<'_>, plan: &Plan) -> (Vec<[u32; 3]>, Vec<[u3
         _ if is_wgmma(plan) => {
             (&[256, 192, 128, 64], &[256, 224, 208, 192, 176, 160, 144, 128, 112, 96, 80, 64, 48, 32, 16, 8])
         }
-        _ if search.is_fallback(plan.atom) && search.job.quantized.coding.is_none() => {
-            (&[64, 32, 16], &[64, 32, 8])
-        }
+        _ if search.is_fallback(plan.atom) && !search.gemm.has_codes() => (&[64, 32, 16], &[64, 32, 8]),
         _ => (&POWERS, &POWERS),
     };
     // No tile is wider than the narrowest that covers the problem, or needlessly narrow.
     let worth = |sizes: &[u32], axis: usize| {
         // Rows across K must fill a swizzle's 32 bytes, and are slow to load if they fill no more.
-        let is_across = plan.loader == Loading::Tma && search.operand(plan, axis).axis() == 0;
+        let is_across = plan.loader == Loading::Tma && search.operand(plan, axis).data().axis() == 0;
         let suits =
             |&extent: &u32| extent >= unit[axis] && (!is_across || extent == 16 || extent.is_multiple_of(32));
         let sizes: Vec<_> = sizes.iter().copied().filter(suits).collect();
         let cover = |size: u64| {
             sizes.iter().copied().filter(|&extent| u64::from(extent) >= size).min().unwrap_or(256)
         };
-        let crowded = search.job.batch_count().saturating_mul(fewest[0] * fewest[1])
-            > 128 * 256 * u64::from(search.job.cores);
+        let crowded = search.gemm.batch_count().saturating_mul(fewest[0] * fewest[1])
+            > 128 * 256 * u64::from(search.gemm.sms);
         let least =
             cover(fewest[axis]).min(if crowded && plan.threads != ThreadMap::Single { 128 } else { 32 });
         let cover = cover(size[axis]);
@@ -69,7 +67,8 @@ pub(super) fn tiles(search: &Search<'_>, plan: &Plan) -> (Vec<[u32; 3]>, Vec<[u3
         if within.is_empty() { sizes } else { within }
     };
     // A loader transposes without bank conflicts only into rows that span all banks.
-    let is_transposed = plan.transpose && search.job.factors.iter().any(|operand| operand.axis() == 0);
+    let is_transposed =
+        plan.transpose && search.gemm.operands.iter().map(Operand::data).any(|operand| operand.axis() == 0);
     let shortest = if is_transposed && vector_unit(search, plan).is_some() {
         (128 / bytes).max(unit[2])
     } else {
@@ -128,7 +127,7 @@ pub(super) fn warp_grids(search: &Search<'_>, plan: &Plan) -> (Vec<[u32; 3]>, Ve
     }
     // For each number of accumulators a thread, the grid with the squarest warps, which read the least.
     all.sort_by_key(|[tall, wide, _]| m / tall + n / wide);
-    let words = search.job.compute.sum_type().bytes() / 4;
+    let words = search.gemm.compute.sum_type().bytes() / 4;
     let with = |warps: u32| {
         all.iter().copied().find(|&[tall, wide, _]| {
             tall * wide == warps && (m / tall) % unit[0] == 0 && (n / wide) % unit[1] == 0
@@ -147,7 +146,7 @@ pub(super) fn warp_grids(search: &Search<'_>, plan: &Plan) -> (Vec<[u32; 3]>, Ve
         }
         // Sliced-K groups give a small tile enough warps without shrinking each one's share.
         let slices = (256 / threads).min(k / (2 * unit[2]));
-        if slices > 1 && !search.custom && search.tiles(plan)[0] <= 2 * u64::from(search.job.cores) {
+        if slices > 1 && !search.custom && search.tiles(plan)[0] <= 2 * u64::from(search.gemm.sms) {
             usual.push([tall, wide, slices]);
         }
     }
@@ -158,7 +157,7 @@ pub(super) fn warp_grids(search: &Search<'_>, plan: &Plan) -> (Vec<[u32; 3]>, Ve
 pub(super) fn shapes(search: &Search<'_>, plan: &Plan) -> Vec<[u32; 3]> {
     let lanes = search.target.hardware.warp_size;
     let mut atoms: Vec<_> = search.family_atoms(plan).collect();
-    if search.job.batch_invariant {
+    if search.gemm.batch_invariant {
         let first = atoms.first().map(|atom| (atom.shape[0], atom.shape[2]));
         atoms.retain(|atom| Some((atom.shape[0], atom.shape[2])) == first);
     }
@@ -209,7 +208,9 @@ pub(super) fn kstep(search: &Search<'_>, plan: &Plan) -> u32 {
             let depth = atom.and_then(|atom| vector_depth(atom, search.target)).unwrap_or(1);
             gcd(plan.tile[2] / plan.warps[2], depth).max(plan.shape[2])
         }
-        AtomKind::Fma if bytes == 1 && search.job.compute.bytes() == 1 && !search.job.compute.is_float() => {
+        AtomKind::Fma
+            if bytes == 1 && search.gemm.compute.bytes() == 1 && !search.gemm.compute.is_float() =>
+        {
             gcd(plan.tile[2] / plan.warps[2], 8).max(4)
         }
         AtomKind::Fma if plan.transpose => 1,
@@ -220,17 +221,18 @@ pub(super) fn kstep(search: &Search<'_>, plan: &Plan) -> u32 {
 /// The blocks on an SM: as many as the accumulators leave registers for, while there are tiles for them.
 pub(super) fn blocks(search: &Search<'_>, plan: &Plan) -> Vec<u32> {
     let hardware = &search.target.hardware;
-    let threads = (plan.warps.iter().product::<u32>() * plan.crews() + u32::from(plan.has_roles()))
-        .saturating_mul(hardware.warp_size);
+    let threads = (plan.warps.iter().product::<u32>() * plan.consumers()
+        + u32::from(plan.is_warp_specialized()))
+    .saturating_mul(hardware.warp_size);
     let accumulators = plan.tile[0]
         * plan.tile[1]
         * plan.warps[2].min(16)
-        * plan.crews()
-        * search.job.compute.sum_type().bytes()
+        * plan.consumers()
+        * search.gemm.compute.sum_type().bytes()
         / 4;
     let registers = accumulators.saturating_add(threads.saturating_mul(if is_wgmma(plan) { 48 } else { 64 }));
     // Threads that load need many blocks to hide their waits, and get them by splitting K if there are few tiles.
-    let tiles = search.tiles(plan)[1].saturating_mul(plan.split.into()).div_ceil(search.job.cores.into());
+    let tiles = search.tiles(plan)[1].saturating_mul(plan.split.into()).div_ceil(search.gemm.sms.into());
     let work = match plan.loader {
         Loading::Tma
             if is_wgmma(plan) && !search.runs_in_batches(plan) && plan.tile[0] * plan.tile[1] > 64 * 32 =>

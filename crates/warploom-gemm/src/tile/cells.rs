@@ -4,9 +4,9 @@ use std::collections::BTreeSet;
 
 use warploom_kernel::{Digit, Layout, Value};
 
-use super::{gcd, oriented};
+use crate::math::{gcd, oriented};
 
-/// Cell `i` lies at `corner + lane + offsets[i]`.
+/// The coordinates in a tile that one thread holds. Cell `i` lies at `corner + lane + offsets[i]`.
 #[derive(Clone)]
 pub(crate) struct Cells<'k> {
     /// The part that a warp's lanes share.
@@ -20,7 +20,7 @@ pub(crate) struct Cells<'k> {
 }
 
 impl<'k> Cells<'k> {
-    /// The slots of the layout's thread of that index.
+    /// The cells that `thread` holds in `layout`, counted from `corner`.
     pub(crate) fn new(layout: &Layout, thread: Value<'k>, corner: [Value<'k>; 2]) -> Self {
         Self {
             corner,
@@ -36,7 +36,7 @@ impl<'k> Cells<'k> {
         [0, 1].map(|axis| self.corner[axis] + self.lane[axis])
     }
 
-    /// Those at some indices, which form a box. Its runs are no longer than its sides.
+    /// Only the cells at `indices`, which must form a box.
     pub(crate) fn only(&self, indices: impl IntoIterator<Item = usize>) -> Self {
         let offsets: Vec<_> = indices.into_iter().map(|index| self.offsets[index]).collect();
         let side =
@@ -44,7 +44,7 @@ impl<'k> Cells<'k> {
         Self { run: [0, 1].map(|axis| gcd(self.run[axis], side(axis))), offsets, ..*self }
     }
 
-    /// The cells' indices, grouped in the longest vectors along an axis whose length divides `most`.
+    /// The cells' indices, grouped in the longest vectors along `axis` whose length divides `most`.
     pub(crate) fn vectors(&self, axis: usize, most: u32) -> Vec<Vec<usize>> {
         let length = gcd(self.run[axis], most);
         let mut order: Vec<_> = (0..self.offsets.len()).collect();
@@ -57,14 +57,14 @@ impl<'k> Cells<'k> {
     }
 }
 
-/// If each four lanes share a row of an 8-row matrix, as `ldmatrix` and `mma` deal them: the neighbours that one holds.
+/// How many neighbouring elements a lane holds, if `layout` gives each of 8 rows to four lanes as `ldmatrix` does.
 pub(crate) fn quad(layout: &Layout) -> Option<u32> {
     let run = layout.slots.first().filter(|digit| digit.step == [0, 1]).map_or(1, |digit| digit.size);
     (layout.threads == [Digit::columns(4, run), Digit::rows(8, 1)]).then_some(run)
 }
 
-/// Deals a tile out in vectors along `axis`, with `across` neighbouring threads side by side in a line. Where the
-/// threads do not divide the tile, the layout reaches past it.
+/// Deals a tile of `extent` out to `threads`, in runs of `vector` along `axis`, with `across` neighbouring threads
+/// side by side. Where the threads do not divide the tile, the layout reaches past it.
 pub(crate) fn deal(extent: [u32; 2], axis: usize, vector: u32, across: u32, threads: u32) -> Layout {
     let (down, width) = (threads / across, across * vector);
     let digit = |size, along, across| Digit { size, step: oriented(axis, along, across) };

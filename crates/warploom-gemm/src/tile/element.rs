@@ -12,7 +12,7 @@ pub(crate) struct Element<'k> {
 }
 
 impl<'k> Element<'k> {
-    /// The first `count` elements of some words.
+    /// The first `count` elements in `words`.
     pub(crate) fn split(dtype: DType, words: &[Value<'k>], count: usize) -> Vec<Self> {
         let bytes = dtype.bytes() as usize;
         let element = |start: usize| Self {
@@ -22,7 +22,7 @@ impl<'k> Element<'k> {
         (0..count).map(|index| element(index * bytes)).collect()
     }
 
-    /// Packs elements in words. Any bits past the last are undefined.
+    /// Packs `elements` in words. Any bits past the last are undefined.
     pub(crate) fn join(dtype: DType, elements: &[Self]) -> Vec<Value<'k>> {
         let bits = 8 * dtype.bytes();
         if bits >= 32 {
@@ -47,13 +47,13 @@ impl<'k> Element<'k> {
         elements.chunks(32 / bits as usize).map(word).collect()
     }
 
-    /// Its value.
+    /// Its value, as a number of `dtype`.
     pub(crate) fn number(self, dtype: DType) -> Value<'k> {
         self.words[0].builder().unpack(dtype, &self.words, self.index + 1)[self.index as usize]
     }
 }
 
-/// The 16 bytes that start `bytes`, from 0 to 15, into two neighbouring vectors of 16.
+/// The 16 bytes that start `bytes`, from 0 to 15, into two neighbouring `vectors` of 16.
 pub(crate) fn shift_down<'k>(vectors: [Vec<Value<'k>>; 2], bytes: Value<'k>) -> Vec<Value<'k>> {
     let mut words = vectors.concat();
     for (skipped, kept) in [(2, 6), (1, 5)] {

@@ -6,16 +6,15 @@ use warploom_core::DType;
 use warploom_kernel::{Builder, Capability, Space, Type, Value};
 
 use super::{Cells, Element};
-use crate::job::Tensor;
+use crate::problem::Tensor;
 
-/// A tensor's parameters. Of its numbers, the kernel itself depends only on which strides are 0 or 1 and on the
-/// width of its vectors.
+/// A tensor as kernel parameters. The kernel's code depends only on which stride is 1 and on the width of its vectors.
 #[derive(Clone)]
 pub(crate) struct View<'k> {
     pub dtype: DType,
-    /// The axis along which its lines run.
+    /// Its contiguous axis.
     pub axis: usize,
-    /// The most elements in an aligned access, and in one that also never crosses the end of a line.
+    /// The most elements in an aligned access, and in one that also never crosses the end of a stored row.
     pub vector: u32,
     pub whole_vector: u32,
     /// In bytes.
@@ -68,7 +67,7 @@ impl<'k> View<'k> {
         }
     }
 
-    /// The same, but the kernel also depends on which axes are broadcast, and so reads each element once.
+    /// A view whose kernel also depends on which axes of `tensor` are broadcast, and so reads each element once.
     pub(crate) fn broadcasting(k: &'k Builder, tensor: &Tensor) -> Self {
         let mut view = Self::new(k, tensor);
         for axis in (0..2).filter(|&axis| tensor.strides[axis] == 0) {
@@ -77,7 +76,7 @@ impl<'k> View<'k> {
         view
     }
 
-    /// The window at some coordinates of one matrix of the batch.
+    /// The window at coordinates `at` of the matrix with the indices `batch`.
     pub(crate) fn window(&self, batch: &[Value<'k>], at: [Value<'k>; 2]) -> Window<'k> {
         let step =
             |address, (index, &stride): (&Value<'k>, &Value<'k>)| index.to(Type::I64) * stride + address;
@@ -85,12 +84,12 @@ impl<'k> View<'k> {
         Window { address, strides: self.strides, room: self.size.map(|size| size.to(Type::I32)) }.moved(at)
     }
 
-    /// The numbers at a thread's cells, counted from a window. Past the edges they are zeros or repeats.
+    /// The numbers at a thread's `cells`, counted from `window`. Past the edges they are zeros or repeats.
     pub(crate) fn read(&self, window: Window<'k>, cells: &Cells<'k>) -> Vec<Value<'k>> {
         self.load(window, cells).into_iter().map(|element| element.number(self.dtype)).collect()
     }
 
-    /// The same as they are stored, so that nothing waits for them yet.
+    /// Starts to load the elements at `cells`, counted from `window`. They stay undecoded, so nothing waits yet.
     pub(crate) fn load(&self, window: Window<'k>, cells: &Cells<'k>) -> Vec<Element<'k>> {
         let window = window.moved(cells.origin());
         let broadcast = self.strides.map(|stride| stride.as_constant() == Some(0));
@@ -108,7 +107,7 @@ impl<'k> View<'k> {
         cells.offsets.iter().map(|&offset| numbers[&distinct(offset)]).collect()
     }
 
-    /// Writes a thread's cells, counted from a window, as far as they are inside the edges.
+    /// Writes `elements` to a thread's `cells`, counted from `window`, as far as they are inside the edges.
     pub(crate) fn store(&self, window: Window<'k>, cells: &Cells<'k>, elements: &[Element<'k>]) {
         let (k, origin) = (self.base.builder(), window.moved(cells.origin()));
         let store = |Write { offset, bytes, words, inside }| {
@@ -153,14 +152,14 @@ impl<'k> View<'k> {
 }
 
 impl<'k> Window<'k> {
-    /// The window so many elements further along each axis.
+    /// The window `by` elements further along each axis.
     pub(crate) fn moved(self, by: [Value<'k>; 2]) -> Self {
         let step = |axis: usize| by[axis].to(Type::I64) * self.strides[axis];
         let room = [0, 1].map(|axis| self.room[axis] - by[axis].to(Type::I32));
         Self { address: self.address + step(0) + step(1), room, ..self }
     }
 
-    /// The same window at an address and with a room that the caller has stepped on.
+    /// A window with the same strides, at an `address` and with a `room` that the caller has stepped on.
     pub(crate) fn at(self, address: Value<'k>, room: [Value<'k>; 2]) -> Self {
         Self { address, room, ..self }
     }
@@ -169,17 +168,17 @@ impl<'k> Window<'k> {
         self.address + self.strides[0] * offset[0] + self.strides[1] * offset[1]
     }
 
-    /// Whether an element is inside the edges.
+    /// Whether the element at `offset` is inside the edges.
     pub(crate) fn contains(self, offset: [u32; 2]) -> Value<'k> {
         self.room[0].gt(offset[0]) & self.room[1].gt(offset[1])
     }
 
-    /// The words of a vector, or zeros if it starts past an edge.
+    /// The words of the `bytes` at `offset`, or zeros if they start past an edge.
     pub(crate) fn load(self, offset: [u32; 2], bytes: u32) -> Vec<Value<'k>> {
         self.address.builder().load_words(Space::Global, self.address(offset), bytes, self.contains(offset))
     }
 
-    /// The same for memory that this kernel never writes. Barriers then need not wait for the load.
+    /// Like [`Self::load`], for memory that this kernel never writes. Barriers then need not wait for the load.
     pub(crate) fn load_input(self, offset: [u32; 2], bytes: u32) -> Vec<Value<'k>> {
         let k = self.address.builder();
         // Under dependent launch, the previous kernel still writes while this one runs.

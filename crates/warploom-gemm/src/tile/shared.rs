@@ -3,31 +3,32 @@
 use warploom_core::DType;
 use warploom_kernel::{Capability, Major, SharedLayout, Space, Type, Value};
 
-use super::{Cells, Element, gcd, oriented};
+use super::{Cells, Element};
+use crate::math::{gcd, oriented};
 
 /// How a tile's elements lie in shared memory.
 #[derive(Clone, Copy, Debug)]
-pub(crate) struct Format {
+pub(crate) struct SharedTile {
     pub dtype: DType,
-    /// The axis along which its lines run.
+    /// Its contiguous axis.
     pub axis: usize,
     pub layout: SharedLayout,
 }
 
 /// One `ldmatrix` or `stmatrix`.
 struct Matrices<'k> {
-    /// Where this lane's line is in the tile.
+    /// Where this lane's row is in the tile.
     offset: Value<'k>,
     /// The cells in the words that it moves.
     cells: Vec<usize>,
 }
 
-impl Format {
+impl SharedTile {
     pub(crate) fn major(&self) -> Major {
         if self.axis == 1 { Major::Inner } else { Major::Outer }
     }
 
-    /// The bytes from the tile's address to an element.
+    /// The bytes from the tile's address to the element at `origin + offset`.
     pub(crate) fn offset<'k>(&self, origin: [Value<'k>; 2], offset: [u32; 2]) -> Value<'k> {
         let at = |axis: usize| origin[axis] + offset[axis];
         self.layout.offset(at(1 - self.axis), at(self.axis) * self.dtype.bytes())
@@ -38,15 +39,15 @@ impl Format {
         gcd(self.layout.pitch, 16) / self.dtype.bytes()
     }
 
-    /// The elements at a thread's cells of the tile at that address. A whole warp calls it together.
+    /// The elements at a thread's `cells` of the tile at address `tile`. A whole warp calls it together.
     pub(crate) fn read<'k>(&self, tile: Value<'k>, cells: &Cells<'k>) -> Vec<Element<'k>> {
         let (k, bytes) = (tile.builder(), self.dtype.bytes());
         let mut elements = Vec::with_capacity(cells.offsets.len());
         let mut take = |indices: Vec<usize>, words: Vec<Value<'k>>| {
             elements.extend(Element::split(self.dtype, &words, indices.len()).into_iter().zip(indices));
         };
-        if let Some(groups) = self.matrices(cells, Capability::LoadMatrices) {
-            for Matrices { offset, cells } in groups {
+        if let Some(sets) = self.matrices(cells, Capability::LoadMatrices) {
+            for Matrices { offset, cells } in sets {
                 let words = k.load_matrices(tile + offset, cells.len() as u32 * bytes / 4, self.axis == 0);
                 take(cells, words);
             }
@@ -61,31 +62,26 @@ impl Format {
         elements.into_iter().map(|(element, _)| element).collect()
     }
 
-    /// The reverse of [`Self::read`].
+    /// Writes `elements` to a thread's `cells` of the tile at address `tile`. A whole warp calls it together.
     pub(crate) fn write<'k>(&self, tile: Value<'k>, cells: &Cells<'k>, elements: &[Element<'k>]) {
         let k = tile.builder();
         let words = |indices: &[usize]| {
             Element::join(self.dtype, &indices.iter().map(|&index| elements[index]).collect::<Vec<_>>())
         };
-        if let Some(groups) = self.matrices(cells, Capability::StoreMatrices) {
-            for Matrices { offset, cells } in groups {
+        if let Some(sets) = self.matrices(cells, Capability::StoreMatrices) {
+            for Matrices { offset, cells } in sets {
                 k.store_matrices(tile + offset, &words(&cells), self.axis == 0);
             }
         } else {
             for vector in cells.vectors(self.axis, self.widest_vector()) {
                 let address = tile + self.offset(cells.origin(), cells.offsets[vector[0]]);
-                k.store_words(
-                    Space::Shared,
-                    address,
-                    vector.len() as u32 * self.dtype.bytes(),
-                    &words(&vector),
-                    true,
-                );
+                let bytes = vector.len() as u32 * self.dtype.bytes();
+                k.store_words(Space::Shared, address, bytes, &words(&vector), true);
             }
         }
     }
 
-    /// The cells as groups of 8 x 16-byte matrices, if they are that and the target moves those.
+    /// `cells` as sets of 8 x 16-byte matrices, if they are that and the target has `capability` to move them.
     fn matrices<'k>(&self, cells: &Cells<'k>, capability: Capability) -> Option<Vec<Matrices<'k>>> {
         let (k, bytes) = (cells.lane[0].builder(), self.dtype.bytes());
         let per_word = cells.quad.filter(|quad| quad * bytes == 4)? as usize;
@@ -95,9 +91,9 @@ impl Format {
         }
         let corners: Vec<_> =
             cells.offsets.iter().step_by(per_word).map(|offset| offset.map(i64::from)).collect();
-        let (mut groups, mut first) = (Vec::new(), 0);
+        let (mut sets, mut first) = (Vec::new(), 0);
         while first < corners.len() {
-            // A lane picks its matrix by two bits, so the group's corners must be sums of two forward steps.
+            // A lane picks its matrix by two bits, so a set's corners must be sums of two forward steps.
             let step =
                 |index: usize| Some([0, 1].map(|axis| corners[first + index][axis] - corners[first][axis]));
             let forward = |index| {
@@ -108,17 +104,17 @@ impl Format {
                 [Some(a), ..] => (2, [a, [0; 2]]),
                 _ => (1, [[0; 2]; 2]),
             };
-            let line = oriented(self.axis, k.constant(Type::U32, 0), k.lane() % 8);
+            let row = oriented(self.axis, k.constant(Type::U32, 0), k.lane() % 8);
             let origin = [0, 1].map(|axis| {
                 cells.corner[axis]
-                    + line[axis]
+                    + row[axis]
                     + k.lane() / 8 % 2 * steps[0][axis]
                     + k.lane() / 16 * steps[1][axis]
             });
             let offset = self.offset(origin, cells.offsets[first * per_word]);
-            groups.push(Matrices { offset, cells: (first * per_word..(first + count) * per_word).collect() });
+            sets.push(Matrices { offset, cells: (first * per_word..(first + count) * per_word).collect() });
             first += count;
         }
-        Some(groups)
+        Some(sets)
     }
 }

@@ -1,35 +1,40 @@
-//! Matrices in global memory as the copy engine sees them.
+//! Matrices in global memory as TMA sees them.
 
 use warploom_core::{Result, ensure};
 use warploom_kernel::{Builder, Capability, Eviction, Target, TensorMap, TensorMapHandle, Value};
 
-use super::Format;
-use crate::job::Tensor;
+use super::SharedTile;
+use crate::problem::Tensor;
 
-/// Refuses a tensor that no tensor map describes.
+/// Whether a tensor map on `target` can describe `tensor`.
+pub(crate) fn is_mappable(tensor: &Tensor, target: &Target) -> bool {
+    check_mappable("", tensor, target, "").is_ok()
+}
+
+/// Refuses a `tensor` that no tensor map describes, with its `name` and the `way_out` in the message.
 pub(crate) fn check_mappable(name: &str, tensor: &Tensor, target: &Target, way_out: &str) -> Result<()> {
     ensure!(target.has(Capability::Tma), Unsupported, "{} has no TMA. {way_out}", target.name);
     ensure!(!tensor.size.contains(&0), Unsupported, "{name} is empty, which TMA cannot describe. {way_out}");
     let (across, limit) =
         (1 - tensor.axis(), (TensorMap::STRIDE_LIMIT / u64::from(tensor.dtype.bytes())) as i64);
-    let lines_advance = tensor.size[across] == 1 || (1..limit).contains(&tensor.strides[across]);
+    let rows_advance = tensor.size[across] == 1 || (1..limit).contains(&tensor.strides[across]);
     let batch_advances = tensor.batch_strides.iter().all(|stride| (0..limit).contains(stride));
     ensure!(
         tensor.is_contiguous()
-            && lines_advance
+            && rows_advance
             && batch_advances
-            && tensor.line_alignment() >= TensorMap::ALIGNMENT,
+            && tensor.row_alignment() >= TensorMap::ALIGNMENT,
         Unsupported,
-        "TMA needs contiguous lines that advance and start on 16 bytes; {name} has strides {:?} and lines on {}. {way_out}",
+        "TMA needs contiguous rows that advance and start on 16 bytes; {name} has strides {:?} and rows on {}. {way_out}",
         tensor.strides,
-        tensor.line_alignment()
+        tensor.row_alignment()
     );
     let axes = 2 + tensor.batch_strides.iter().filter(|&&stride| stride != 0).count();
     ensure!(axes <= TensorMap::MAX_AXES, Unsupported, "{name} has {axes} axes; TMA takes 5. {way_out}");
     Ok(())
 }
 
-/// A tensor map whose box is some lines of one panel of a tile in shared memory.
+/// A tensor map whose box is some rows of one panel of a tile in shared memory.
 pub(crate) struct BoxView<'k> {
     pub map: TensorMapHandle<'k>,
     axis: usize,
@@ -38,18 +43,12 @@ pub(crate) struct BoxView<'k> {
 }
 
 impl<'k> BoxView<'k> {
-    pub(crate) fn new(
-        k: &'k Builder,
-        tensor: &Tensor,
-        batch: &[u64],
-        format: &Format,
-        lines: u32,
-        eviction: Eviction,
-    ) -> Self {
+    /// The map of `tensor`, a `batch` of matrices, for boxes of `rows` stored rows of `tile`.
+    pub(crate) fn new(k: &'k Builder, tensor: &Tensor, batch: &[u64], tile: &SharedTile, rows: u32) -> Self {
         let (axis, bytes) = (tensor.axis(), tensor.dtype.bytes());
         let batch_axes: Vec<_> =
             (0..batch.len()).rev().filter(|&index| tensor.batch_strides[index] != 0).collect();
-        // A lone line has no pitch, but the map wants a legal one.
+        // A lone row has no pitch, but the map wants a legal one.
         let pitch = match tensor.size[1 - axis] {
             1 => (tensor.size[axis] * u64::from(bytes)).next_multiple_of(128),
             _ => tensor.strides[1 - axis] as u64 * u64::from(bytes),
@@ -59,18 +58,18 @@ impl<'k> BoxView<'k> {
             element_bytes: bytes,
             sizes: vec![tensor.size[axis], tensor.size[1 - axis]],
             strides: vec![pitch],
-            box_sizes: vec![format.layout.width / bytes, lines],
-            swizzle: format.layout.swizzle,
+            box_sizes: vec![tile.layout.width / bytes, rows],
+            swizzle: tile.layout.swizzle,
         };
         for &index in &batch_axes {
             map.sizes.push(batch[index]);
             map.strides.push(tensor.batch_strides[index] as u64 * u64::from(bytes));
             map.box_sizes.push(1);
         }
-        Self { map: k.tensor_map(map, eviction), axis, batch_axes }
+        Self { map: k.tensor_map(map, Eviction::Normal), axis, batch_axes }
     }
 
-    /// The map's coordinates of an element of one matrix of the batch.
+    /// The map's coordinates of the element `at` in the matrix with the indices `batch`.
     pub(crate) fn coordinates(&self, batch: &[Value<'k>], at: [Value<'k>; 2]) -> Vec<Value<'k>> {
         [at[self.axis], at[1 - self.axis]]
             .into_iter()

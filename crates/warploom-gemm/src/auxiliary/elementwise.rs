@@ -1,0 +1,63 @@
+//! The frame of the small kernels around the main one, in which each thread takes one vector of one matrix.
+
+use warploom_core::{Result, ensure};
+use warploom_kernel::{Builder, Digit, Layout, Target, Type, Value};
+
+use crate::math::oriented;
+use crate::problem::SIZE_LIMIT;
+use crate::schedule::{BatchIndex, Divisor, OutputTile};
+use crate::tile::Cells;
+
+/// A batch of matrices, cut into vectors along an axis.
+#[derive(Clone, Debug)]
+pub(super) struct Vectors {
+    batch: Vec<u64>,
+    axis: usize,
+    length: u32,
+    /// The vectors along each axis of one matrix, and in all.
+    counts: [u32; 2],
+    total: u32,
+}
+
+/// The threads in a block of such a kernel.
+pub(super) fn block_threads(target: &Target) -> u32 {
+    target.hardware.max_threads.min(256)
+}
+
+impl Vectors {
+    /// A `batch` of matrices of `size`, in vectors of `length` along `axis`.
+    pub(super) fn new(batch: Vec<u64>, size: [u64; 2], axis: usize, length: u32) -> Result<Self> {
+        let counts =
+            oriented(axis, size[axis].div_ceil(length.into()), size[1 - axis]).map(|count| count.max(1));
+        let total =
+            batch.iter().chain(&counts).fold(1_u64, |total, &count| total.saturating_mul(count.max(1)));
+        ensure!(total < SIZE_LIMIT, Unsupported, "{total} vectors are too many to count in 31 bits");
+        Ok(Self { batch, axis, length, counts: counts.map(|count| count as u32), total: total as u32 })
+    }
+
+    pub(super) fn blocks(&self, target: &Target) -> u32 {
+        self.total.div_ceil(block_threads(target))
+    }
+
+    /// Runs `body` with this thread's vector, if it has one in number `block` of the blocks. Neighbouring threads
+    /// take neighbours along the axis `dense`.
+    pub(super) fn each<'k>(
+        &self,
+        block: Value<'k>,
+        dense: usize,
+        body: impl FnOnce(&OutputTile<'k>, &Cells<'k>),
+    ) {
+        let k: &Builder = block.builder();
+        let (index, zero) = (block * block_threads(k.target()) + k.thread(), k.constant(Type::U32, 0));
+        k.when(index.lt(k.argument(self.total)), || {
+            let (batch, within) =
+                BatchIndex::new(k, &self.batch, self.counts[0] * self.counts[1]).split(index);
+            let (outer, inner) = Divisor::new(k, self.counts[dense]).divide(within);
+            let mut corner = oriented(dense, inner, outer);
+            corner[self.axis] = corner[self.axis] * self.length;
+            let cells =
+                Cells::new(&Layout::new([], [Digit::along(self.axis, self.length, 1)]), zero, [zero; 2]);
+            body(&OutputTile { batch, corner, end: None }, &cells);
+        });
+    }
+}

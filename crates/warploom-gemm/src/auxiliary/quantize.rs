@@ -1,0 +1,99 @@
+//! The kernel that quantises activations, with one scale for each *span* of a row.
+//!
+//! A team of threads takes each span. It reads the span once for its largest magnitude, and again, from the cache,
+//! to write the codes.
+
+use warploom_core::{DType, Matrix, Result, ensure, error};
+use warploom_kernel::{Builder, Digit, Layout, Program, Space, Target, Type, Value};
+
+use super::elementwise::block_threads;
+use crate::problem::{BLOCK, SIZE_LIMIT, Tensor};
+use crate::schedule::{Divisor, await_previous_kernel, let_next_kernel_start};
+use crate::tile::{Cells, Element, View};
+
+/// The elements that a thread takes at once, and the threads that compare their findings at once.
+const VECTOR: u32 = 8;
+const FAN: u32 = BLOCK / VECTOR;
+
+/// The program that quantises an `[m, k]` matrix to e4m3, e5m2 or i8, in spans of 128 or, if `span >= k`, of a row.
+///
+/// It binds the input, the codes, which are dense and row-major, and the f32 scales, `[m, ⌈k / span⌉]`, which are
+/// dense and column-major. A scale is the span's largest magnitude over the type's largest number, or 1 if that is
+/// zero, and a code is the element over its scale, rounded to nearest.
+pub fn quantize_rows(
+    input: &Matrix,
+    [m, k]: [u64; 2],
+    to: DType,
+    span: u64,
+    target: &Target,
+) -> Result<Program> {
+    let largest = match to {
+        DType::E4M3 => 448.0,
+        DType::E5M2 => 57344.0,
+        DType::I8 => 127.0,
+        _ => return Err(error!(Invalid, "activations are quantised to e4m3, e5m2 or i8, not {to}")),
+    };
+    ensure!(
+        span == BLOCK.into() || span >= k,
+        Invalid,
+        "a scale covers {BLOCK} elements or a row, not {span}"
+    );
+    let spans = k.div_ceil(span.max(1));
+    ensure!(
+        m.saturating_mul(spans).max(k) < SIZE_LIMIT,
+        Unsupported,
+        "{m}x{k} is too large to quantise on a GPU"
+    );
+    if m == 0 || k == 0 {
+        return Ok(Program::default());
+    }
+    let (threads, length) = (1 << block_threads(target).ilog2(), span.min(k) as u32);
+    let team = if length <= 8 * BLOCK { FAN } else { threads };
+    let tensors = [
+        Tensor::bound(0, input, [m, k]),
+        Tensor::bound(1, &Matrix::dense(to, &[], [m, k]), [m, k]),
+        Tensor::bound(2, &Matrix::dense(DType::F32, &[], [spans, m]).transposed(), [m, spans]),
+    ];
+
+    let k = Builder::new("quantize", target, threads);
+    let [input, codes, scales] = tensors.each_ref().map(|tensor| View::new(&k, tensor));
+    let (row, place) =
+        Divisor::new(&k, spans as u32).divide(k.block() * (threads / team) + k.thread() / team);
+    let (member, length_here, zero) = (k.thread() % team, k.argument(length), k.constant(Type::U32, 0));
+    let cells = Cells::new(&Layout::new([], [Digit::columns(VECTOR, 1)]), zero, [zero; 2]);
+    let read = |column| {
+        let at = [row, place * length_here + column];
+        (at, input.read(input.window(&[], at), &cells).into_iter().map(|x| x.to(Type::F32)))
+    };
+    let_next_kernel_start(&k);
+    await_previous_kernel(&k);
+    let peak = k.variable(Type::F32, 0);
+    k.for_step(member * VECTOR, length_here, team * VECTOR, |column| {
+        peak.set(read(column).1.fold(peak.get(), |peak, x| peak.max(x.abs())));
+    });
+    let scale = largest_of_team(peak.get(), team, threads) / largest;
+    let scale = scale.gt(0).select(scale, 1);
+    let at = scales.window(&[], [row, place]);
+    k.store(Space::Global, DType::F32, at.address([0, 0]), scale, at.contains([0, 0]) & member.eq(0));
+    k.for_step(member * VECTOR, length_here, team * VECTOR, |column| {
+        let (at, numbers) = read(column);
+        let words = k.pack(to, &numbers.map(|x| x / scale).collect::<Vec<_>>());
+        codes.store(codes.window(&[], at), &cells, &Element::split(to, &words, VECTOR as usize));
+    });
+    Ok(Program { launches: vec![k.finish(((m * spans) as u32).div_ceil(threads / team))?], scratch_bytes: 0 })
+}
+
+/// The largest of a team's numbers, through shared memory, since a team may be wider than a warp.
+fn largest_of_team(mut own: Value<'_>, team: u32, threads: u32) -> Value<'_> {
+    let k = own.builder();
+    for apart in [1, FAN].into_iter().filter(|&apart| apart < team) {
+        let (all, count) = (k.shared("peaks", 4 * threads, 16), (team / apart).min(FAN));
+        k.store(Space::Shared, DType::F32, all + k.thread() * 4, own, true);
+        k.barrier();
+        let first = all + k.thread() / (apart * count) * (4 * apart * count);
+        let peaks =
+            (0..count).map(|other| k.load(Space::Shared, DType::F32, first + 4 * apart * other, true));
+        own = peaks.fold(own, Value::max);
+    }
+    own
+}

@@ -1,0 +1,127 @@
+//! The kernel that copies operands which no fast loader can read to scratch memory: aligned, in the type and along
+//! the axis that the atom takes, and with zeros up to the end of each row's last vector. It also gathers rows.
+
+use warploom_core::Result;
+use warploom_kernel::{Builder, Launch, Space, Target, Type, Value};
+
+use super::elementwise::{Vectors, block_threads};
+use crate::math::oriented;
+use crate::problem::{Repacked, same_bits};
+use crate::schedule::{OutputTile, await_previous_kernel, let_next_kernel_start};
+use crate::tile::{Cells, Element, View, Window, shift_down};
+
+#[derive(Clone, Debug)]
+pub(crate) struct Repack {
+    copy: Repacked,
+    vectors: Vectors,
+}
+
+impl Repack {
+    pub(crate) fn new(copy: Repacked) -> Result<Self> {
+        let vectors =
+            Vectors::new(copy.batch.clone(), copy.to.size, copy.to.axis(), 16 / copy.to.dtype.bytes())?;
+        Ok(Self { copy, vectors })
+    }
+
+    /// One launch for `all` of a program's repacks.
+    pub(crate) fn launch(all: &[Self], target: &Target) -> Result<Launch> {
+        let k = Builder::new("repack", target, block_threads(target));
+        await_previous_kernel(&k);
+        let mut blocks = 0;
+        for repack in all {
+            let (block, count) = (k.block() - k.argument(blocks), repack.vectors.blocks(target));
+            k.when(block.lt(k.argument(count)), || repack.run(block));
+            blocks += count;
+        }
+        // Not before: the main kernel's waiting blocks would take the room of this one's.
+        let_next_kernel_start(&k);
+        k.finish(blocks)
+    }
+
+    /// Where the vector of the copy at `tile` starts in the original. A row that is not there is the one past the last.
+    fn source<'k>(&self, tile: &OutputTile<'k>) -> [Value<'k>; 2] {
+        let ([row, column], Some(gathered)) = (tile.corner, &self.copy.gather) else { return tile.corner };
+        let k = row.builder();
+        let (indices, rows) = (View::new(k, gathered), k.argument(self.copy.from.size[0] as u32));
+        let address = indices.window(&tile.batch, [row, k.constant(Type::U32, 0)]).address([0, 0]);
+        let index = k.load(Space::Global, gathered.dtype, address, true).to(Type::I64).to(Type::U64);
+        [index.min(rows.to(Type::U64)).to(Type::U32), column]
+    }
+
+    fn run<'k>(&self, block: Value<'k>) {
+        let k = block.builder();
+        let (from, to) = (View::new(k, &self.copy.from), View::new(k, &self.copy.to));
+        let is_plain =
+            from.axis == to.axis && self.copy.from.is_contiguous() && same_bits(from.dtype, to.dtype);
+        self.vectors.each(block, from.axis, |tile, cells| {
+            let (source, target) =
+                (from.window(&tile.batch, self.source(tile)), to.window(&tile.batch, tile.corner));
+            let store =
+                |words: &[Value<'k>]| k.store_words(Space::Global, target.address([0, 0]), 16, words, true);
+            if let Some(order) = &self.copy.k_order {
+                return store(&self.in_order(&View::new(k, order), tile, source, cells));
+            }
+            if !is_plain {
+                return store(&self.gather(source, cells));
+            }
+            let by_elements = || store(&self.gather(source, cells));
+            k.if_else(
+                self.is_interior(tile, source),
+                || store(&shifted_vector(source.address([0, 0]))),
+                by_elements,
+            );
+        });
+    }
+
+    /// Whether a whole vector of the row lies on either side of the one at `tile`, which comes from `source`.
+    fn is_interior<'k>(&self, tile: &OutputTile<'k>, source: Window<'k>) -> Value<'k> {
+        let (axis, length) = (self.copy.to.axis(), 16 / self.copy.to.dtype.bytes());
+        tile.corner[axis].gt(0) & source.contains(oriented(axis, 2 * length - 1, 0))
+    }
+
+    /// The vector at `source`, read element by element, with zeros past the edge.
+    fn gather<'k>(&self, source: Window<'k>, cells: &Cells<'k>) -> Vec<Value<'k>> {
+        self.convert(cells.offsets.iter().map(|&offset| source.load(offset, self.copy.from.dtype.bytes())))
+    }
+
+    /// The vector at `tile`, read from the columns that `order` names, with zeros for those that are not there.
+    fn in_order<'k>(
+        &self,
+        order: &View<'k>,
+        tile: &OutputTile<'k>,
+        source: Window<'k>,
+        cells: &Cells<'k>,
+    ) -> Vec<Value<'k>> {
+        let (k, first) = (tile.corner[1].builder(), tile.corner[1]);
+        let (zero, columns) = (k.constant(Type::U32, 0), k.argument(self.copy.from.size[1] as u32));
+        let indices = order.window(&tile.batch, [first, zero]);
+        self.convert(cells.offsets.iter().map(|&[_, place]| {
+            let column =
+                indices.contains([place, 0]).select(indices.load([place, 0], 4)[0].min(columns), columns);
+            source
+                .moved([zero, column - first].map(|by| by.to(Type::I32)))
+                .load([0, 0], self.copy.from.dtype.bytes())
+        }))
+    }
+
+    /// The copy's words, from those of each element of the original.
+    fn convert<'k>(&self, loaded: impl Iterator<Item = Vec<Value<'k>>>) -> Vec<Value<'k>> {
+        let (from, to) = (self.copy.from.dtype, self.copy.to.dtype);
+        let elements: Vec<_> = loaded.map(|words| Element::split(from, &words, 1)[0]).collect();
+        if same_bits(from, to) {
+            return Element::join(to, &elements);
+        }
+        let numbers: Vec<_> =
+            elements.iter().map(|element| element.number(from).to(Type::holding(to))).collect();
+        numbers[0].builder().pack(to, &numbers)
+    }
+}
+
+/// The 16 bytes at any `address`, from the two aligned vectors that they lie in.
+fn shifted_vector(address: Value<'_>) -> Vec<Value<'_>> {
+    let (k, aligned) = (address.builder(), address & -16);
+    shift_down(
+        [aligned, aligned + 16].map(|at| k.load_words(Space::Global, at, 16, true)),
+        address.to(Type::U32) % 16,
+    )
+}

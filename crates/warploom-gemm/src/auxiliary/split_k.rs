@@ -1,0 +1,58 @@
+//! The kernel that ends split-K through a workspace: it adds the slices up, and runs the epilogue on the result.
+
+use warploom_core::Result;
+use warploom_kernel::{Builder, Launch, Layout, Target};
+
+use super::FinalReduction;
+use super::elementwise::{Vectors, block_threads};
+use crate::epilogue::{Expression, Scattered};
+use crate::math::oriented;
+use crate::problem::{Gemm, Scratch, Tensor};
+use crate::reduce::Workspace;
+use crate::schedule::{await_previous_kernel, let_next_kernel_start};
+use crate::tile::{Element, View};
+
+#[derive(Clone, Debug)]
+pub(crate) struct SplitKFinish {
+    /// The whole product, of which this kernel does the epilogue.
+    gemm: Gemm,
+    slices: u32,
+    partials: Vec<Tensor>,
+    vectors: Vectors,
+}
+
+impl SplitKFinish {
+    /// Splits `gemm` into `slices`. Gives the product that the main kernel then computes, and this kernel.
+    pub(crate) fn new(gemm: Gemm, slices: u32, scratch: &mut Scratch) -> Result<(Gemm, Self)> {
+        let (sliced, partials) = gemm.split(slices, scratch)?;
+        let length = 16 / gemm.accumulator_type().bytes();
+        let vectors = Vectors::new(gemm.batch.clone(), gemm.output.size, gemm.output.axis(), length)?;
+        Ok((sliced, Self { gemm, slices, partials, vectors }))
+    }
+
+    /// Makes this kernel store partial results for the epilogue's reductions. A patch is one thread's vector.
+    pub(crate) fn reductions(&mut self, scratch: &mut Scratch) -> Result<Vec<FinalReduction>> {
+        let patch = oriented(self.gemm.output.axis(), 16 / self.partials[0].dtype.bytes(), 1);
+        FinalReduction::all(&mut self.gemm, patch, scratch)
+    }
+
+    pub(crate) fn launch(&self, target: &Target) -> Result<Launch> {
+        let (k, gemm) = (Builder::new("add_slices", target, block_threads(target)), &self.gemm);
+        let (workspace, output) =
+            (Workspace::new(&k, &self.partials, self.slices), View::new(&k, &gemm.output));
+        let expression = Expression::new(&k, gemm, &Layout::default());
+        let scattered = Scattered::new(&k, gemm, &expression);
+        let_next_kernel_start(&k);
+        await_previous_kernel(&k);
+        self.vectors.each(k.block(), output.axis, |tile, cells| {
+            let accumulators = workspace.add_up(tile, cells);
+            let words = expression.apply(&expression.load(tile, cells.clone()), &accumulators);
+            let elements = Element::split(output.dtype, &words, cells.offsets.len());
+            match &scattered {
+                Some(scattered) => scattered.store(tile, cells, &elements),
+                None => output.store(tile.window(&output), cells, &elements),
+            }
+        });
+        Ok(Launch { written_once: gemm.scattered_buffer(), ..k.finish(self.vectors.blocks(target))? })
+    }
+}

@@ -1,0 +1,191 @@
+//! The main kernel: each part built from its spec, and joined.
+
+use warploom_core::Result;
+use warploom_kernel::{Barrier, Builder, Launch, Target, Type, Value};
+
+use super::Design;
+use crate::epilogue::{Deferred, Epilogue};
+use crate::load::{LoadSpec, ThreadLoadSpec, ThreadLoader, TmaProducer, produce_with_threads};
+use crate::mma::{Accumulate, Mma, WarpCoord};
+use crate::pipeline::{ConsumerLoop, LockstepLoop};
+use crate::problem::Part;
+use crate::reduce::Reducer;
+use crate::schedule::{Scheduler, await_previous_kernel, let_next_kernel_start};
+use crate::stage::{Ring, Stages};
+
+/// The main kernel of `design`. `step` is the caller's accumulate step, if any.
+pub(super) fn launch(design: &Design, target: &Target, step: Option<&dyn Accumulate>) -> Result<Launch> {
+    let Design { plan, gemm, .. } = design;
+    let k = Builder::new("gemm", target, design.warps.total * target.hardware.warp_size);
+    k.set_cluster(plan.cluster());
+    k.set_blocks_per_core(plan.blocks);
+    for operand in gemm.operands.iter().filter(|operand| operand.constant) {
+        // Block scales change with the activations, so the promise covers only those of codes.
+        let scales =
+            operand.parts.iter().flat_map(Part::scales_and_zeros).filter(|_| operand.codes().is_some());
+        let tensors = operand.parts.iter().map(|part| &part.data).chain(scales);
+        tensors.for_each(|tensor| k.promise_constant(tensor.address.buffer));
+    }
+    let kernel = Kernel::new(&k, design, step);
+    match &design.load {
+        LoadSpec::Threads(loads) if !plan.is_warp_specialized() => kernel.in_lockstep(loads),
+        _ => kernel.warp_specialized(),
+    }
+    drop(kernel);
+    Ok(Launch {
+        written_once: gemm.scattered_buffer(),
+        ..k.finish(design.schedule.clusters * plan.cluster())?
+    })
+}
+
+/// What all of a block's warps share.
+struct Kernel<'k> {
+    k: &'k Builder,
+    design: &'k Design,
+    step: Option<&'k dyn Accumulate>,
+    scheduler: Scheduler<'k>,
+    stages: Stages<'k>,
+    mbarriers: Barrier<'k>,
+    epilogue_memory: Value<'k>,
+    reducer: Reducer<'k>,
+}
+
+impl<'k> Kernel<'k> {
+    fn new(k: &'k Builder, design: &'k Design, step: Option<&'k dyn Accumulate>) -> Self {
+        let Design { stages: layout, memory, epilogue, reduce, .. } = design;
+        let first = k.shared_at("stages", 0, layout.bytes * layout.count);
+        let place = |name, offset, bytes| if bytes == 0 { first } else { k.shared_at(name, offset, bytes) };
+        let mbarriers = Barrier::at(place("barriers", memory.mbarriers, memory.total - memory.mbarriers));
+        let stages =
+            Stages::new(layout, first, || place("scales", memory.scales, memory.mbarriers - memory.scales));
+        let epilogue_memory = place("epilogue", memory.epilogue, epilogue.bytes() + reduce.bytes);
+        let (buffer, full) =
+            ((epilogue_memory, epilogue.bytes()), mbarriers.nth(layout.count * layout.mbarriers()));
+        let scheduler = Scheduler::new(k, &design.schedule, &design.gemm);
+        let reducer = Reducer { spec: *reduce, rank: scheduler.cluster.rank, buffer, full };
+        Self { k, design, step, scheduler, stages, mbarriers, epilogue_memory, reducer }
+    }
+
+    /// The loader of the operand on `side`, for number `thread` among the threads that load it.
+    fn loader(&self, specs: &'k [ThreadLoadSpec; 2], side: usize, thread: Value<'k>) -> ThreadLoader<'k> {
+        let gemm = &self.design.gemm;
+        let padding = self.step.map(|custom| custom.padding(self.k, Type::holding(gemm.compute)));
+        ThreadLoader::new(&specs[side], &gemm.operands[side], self.stages, thread, padding)
+    }
+
+    /// The multiplies and the epilogue of the warp at `coord`.
+    fn consumer(&self, coord: WarpCoord<'k>) -> (Mma<'k>, Epilogue<'k>) {
+        let Self { design: Design { gemm, mma, epilogue, .. }, stages, .. } = *self;
+        let mma = Mma::new(mma, gemm, stages, coord, self.step);
+        let epilogue = Epilogue::new(epilogue, gemm, &mma, self.epilogue_memory, stages, &self.reducer);
+        (mma, epilogue)
+    }
+
+    /// Every warp both loads and multiplies.
+    fn in_lockstep(&self, loads: &'k [ThreadLoadSpec; 2]) {
+        let (k, design, coord) = (self.k, self.design, WarpCoord::new(&self.design.mma, self.k.warp()));
+        let loaders = [0, 1].map(|side| self.loader(loads, side, k.thread()));
+        let (mma, epilogue) = self.consumer(coord);
+        self.reducer.init();
+        let_next_kernel_start(k);
+        await_previous_kernel(k);
+        self.scheduler.for_each(|item| {
+            let work = self.scheduler.work(item);
+            LockstepLoop::run(&design.k_loop, &design.stages, &loaders, &mma, &work);
+            let mut tile = epilogue.begin(&work.tile);
+            epilogue.prefetch(&mut tile);
+            epilogue.run(&mma, tile);
+            epilogue.drain();
+            if design.plan.persistent {
+                // The next tile's first loads go to memory that a slower warp may still be using.
+                k.barrier();
+            }
+        });
+    }
+
+    /// The first warps consume, and the others produce.
+    fn warp_specialized(&self) {
+        let Self { k, design: design @ Design { plan, warps, .. }, ref scheduler, .. } = *self;
+        let (warp, sharers) = (k.warp(), scheduler.cluster.sharers());
+        let ring = Ring::new(&design.stages, self.mbarriers, sharers, warps.total * k.warp_size());
+        let in_one_thread = |body: &dyn Fn()| k.when(warp.eq(warps.multiplying), || k.when(k.elect(), body));
+        let branch = |produce: &dyn Fn()| {
+            self.reducer.init();
+            k.when(!self.starts_next_late(), || let_next_kernel_start(k));
+            let producer = || {
+                k.name_role("loader");
+                warps.producer_budget.inspect(|&registers| k.lower_registers(registers));
+                produce();
+            };
+            k.if_else(warp.ge(warps.multiplying), producer, || self.consume(&ring, warp));
+        };
+        match &design.load {
+            LoadSpec::Tma(spec) => {
+                let producer = TmaProducer::new(*spec, &design.gemm, scheduler, &ring, self.stages);
+                in_one_thread(&|| {
+                    producer.prefetch_maps();
+                    ring.init(plan.consumer_warps());
+                });
+                let in_cluster = || {
+                    k.cluster_arrive_relaxed();
+                    k.cluster_wait();
+                };
+                k.if_else(sharers.gt(1), in_cluster, || k.barrier());
+                branch(&|| in_one_thread(&|| producer.run()));
+            }
+            LoadSpec::Threads(loads) => branch(&|| {
+                let first = [warps.multiplying, warps.multiplying + plan.loaders.0[0]];
+                let produce = |side: usize| {
+                    let loader = self.loader(loads, side, k.thread() - first[side] * k.warp_size());
+                    produce_with_threads(k, &loader, scheduler, &ring, design.mma.is_asynchronous());
+                };
+                k.if_else(warp.lt(first[1]), || produce(0), || produce(1));
+            }),
+        }
+    }
+
+    /// The whole life of the consumer warp number `warp`.
+    fn consume(&self, ring: &Ring<'k>, warp: Value<'k>) {
+        let Self { k, design: design @ Design { k_loop: spec, warps, .. }, ref scheduler, .. } = *self;
+        k.name_role("multiplier");
+        warps.producer_budget.inspect(|_| k.raise_registers(warps.allowed));
+        let (coord, index) =
+            (WarpCoord::new(&design.mma, warp), warp / design.plan.consumer_warps() % spec.consumers);
+        let (mma, epilogue) = self.consumer(coord);
+        let deferred = Deferred::new(&epilogue, design.schedule.k_steps);
+        let k_loop = ConsumerLoop { k, spec, stages: &design.stages, scheduler, ring, mma: &mma, index };
+        k_loop.open();
+        await_previous_kernel(k);
+        k.when(self.starts_next_late(), || let_next_kernel_start(k));
+        scheduler.for_every(index, spec.consumers, |item| {
+            mma.clear();
+            design.gemm.is_block_scaled().then(|| mma.start(&scheduler.work(item)));
+            let work = scheduler.work(item);
+            let mut tile = epilogue.begin(&work.tile);
+            let last_stage = k_loop.run(&work, deferred.as_ref());
+            // The last multiplies hide the wait for the epilogue's first inputs.
+            epilogue.prefetch(&mut tile);
+            last_stage.inspect(|&stage| k_loop.release(stage, 0));
+            k_loop.with_inputs(|first_strip| {
+                first_strip.inspect(|&stage| epilogue.find_strips_at(stage));
+                match &deferred {
+                    Some(deferred) => deferred.hold(&mma, &tile),
+                    None => epilogue.run(&mma, tile),
+                }
+            });
+        });
+        deferred.inspect(Deferred::flush);
+        epilogue.drain();
+    }
+
+    /// Whether the next kernel may start only once the one before this has ended. Where an SM has room for two blocks
+    /// of a dequantising kernel and this one takes one, an earlier start would pair up one kernel's blocks on few SMs.
+    fn starts_next_late(&self) -> Value<'k> {
+        let Self { k, design: Design { plan, gemm, mma, .. }, .. } = *self;
+        if mma.dequantizes && plan.blocks > 1 {
+            k.blocks().le(k.argument(gemm.sms))
+        } else {
+            k.constant(Type::Bool, false)
+        }
+    }
+}

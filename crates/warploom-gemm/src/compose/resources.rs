@@ -1,0 +1,130 @@
+//! What a block takes of an SM: its shared memory, its warps and their registers.
+
+use warploom_core::{Result, ensure};
+use warploom_kernel::{Barrier, Capability, Target};
+
+use crate::epilogue::EpilogueSpec;
+use crate::mma::MmaSpec;
+use crate::plan::{Loading, Plan};
+use crate::reduce::ReduceSpec;
+use crate::stage::StageLayout;
+
+/// The offsets of a block's shared memory. The stages come first.
+#[derive(Clone, Copy, Debug)]
+pub(crate) struct SharedMemory {
+    /// The epilogue's buffers, and then the reducer's.
+    pub(super) epilogue: u32,
+    pub(super) scales: u32,
+    /// The ring's mbarriers, and then the reducer's.
+    pub(super) mbarriers: u32,
+    pub total: u32,
+}
+
+/// The bytes of shared memory that each of `blocks` blocks on an SM of `target` may have.
+pub(crate) fn shared_limit(target: &Target, blocks: u32) -> u32 {
+    let hardware = &target.hardware;
+    let reserved = hardware.shared_per_sm.saturating_sub(hardware.shared_per_block).min(1024);
+    (hardware.shared_per_sm / blocks).saturating_sub(reserved).min(hardware.shared_per_block)
+}
+
+impl SharedMemory {
+    pub(super) fn new(
+        plan: &Plan,
+        target: &Target,
+        stages: &StageLayout,
+        epilogue: &EpilogueSpec,
+        reduce: &ReduceSpec,
+    ) -> Result<Self> {
+        let (after, scale_bytes) = (epilogue.bytes() + reduce.bytes, stages.scale_bytes());
+        let with = |count: u32| {
+            let ring = stages.bytes.saturating_mul(count).min(1 << 30);
+            let epilogue =
+                if plan.alias || after == 0 { 0 } else { ring.next_multiple_of(epilogue.alignment()) };
+            let scales = ring.max(epilogue + after).next_multiple_of(if scale_bytes == 0 { 1 } else { 128 });
+            let mbarriers = scales + count * scale_bytes;
+            let total = mbarriers + (count * stages.mbarriers() + reduce.mbarriers()) * Barrier::BYTES;
+            Self { epilogue, scales, mbarriers, total }
+        };
+        let (Plan { tile: [m, n, k], stages, blocks, .. }, name) = (*plan, &target.name);
+        let (memory @ Self { total, .. }, limit) = (with(stages), shared_limit(target, blocks));
+        let way_out = || match (1..stages).rev().find(|&fewer| with(fewer).total <= limit) {
+            Some(fewer) => format!("Use {fewer} stages or fewer."),
+            None => "Use a smaller tile.".into(),
+        };
+        ensure!(
+            total <= limit,
+            Unsupported,
+            "tile {m}x{n}x{k} with {stages} stages needs {total} bytes of shared memory; {name} has {limit} for each \
+             of {blocks} blocks on an SM. {}",
+            way_out()
+        );
+        Ok(memory)
+    }
+}
+
+/// A block's warps, the consumers' first, and their registers.
+#[derive(Clone, Copy, Debug)]
+pub(crate) struct Warps {
+    /// Those of all consumers, and all in the block.
+    pub multiplying: u32,
+    pub total: u32,
+    /// The registers that a consumer's thread needs for data alone, and all that it may have.
+    pub needed: u32,
+    pub allowed: u32,
+    /// Those of the needed ones that fetched or finished tiles take.
+    pub held: u32,
+    /// The registers of a producer's thread, if it gives the rest up to the consumers.
+    pub producer_budget: Option<u32>,
+}
+
+impl Warps {
+    /// `held` is the registers that fetched or finished tiles take beside those of `mma`.
+    pub(super) fn new(plan: &Plan, target: &Target, mma: &MmaSpec, held: u32) -> Result<Self> {
+        let (hardware, name, blocks, by_tma) =
+            (&target.hardware, &target.name, plan.blocks, plan.loader == Loading::Tma);
+        let (multiplying, needed) =
+            (plan.consumer_warps() * plan.consumers(), mma.registers(plan.schedule) + held);
+        // An SM has four register files, and deals its warps out to them.
+        let share = |warps: u32| {
+            let resident = warps.saturating_mul(blocks).min(1 << 20).next_multiple_of(4);
+            hardware.registers_per_sm / hardware.warp_size / resident / 8 * 8
+        };
+        let total = multiplying + if by_tma { 1 } else { plan.loaders.0.iter().sum() };
+        let allowed = share(total).min(hardware.registers_per_thread);
+        let mut warps = Self { multiplying, total, needed, allowed, held, producer_budget: None };
+        let may_trade = target.has(Capability::RegisterBudgets) && by_tma && blocks == 1;
+        if may_trade && multiplying % 4 == 0 && needed + 48 > allowed && allowed < 232 {
+            // Budgets are set by whole warpgroups, out of what the block was launched with.
+            let total = multiplying + 4;
+            let left = |budget: u32| {
+                ((share(total) * total).saturating_sub(4 * budget) / multiplying / 8 * 8).min(240)
+            };
+            let budget = if needed + 56 <= left(40) { 40 } else { 24 };
+            if left(budget) > allowed {
+                warps = Self { total, allowed: left(budget), producer_budget: Some(budget), ..warps };
+            }
+        }
+        let threads = warps.total.saturating_mul(hardware.warp_size);
+        ensure!(
+            threads <= hardware.max_threads && threads * blocks <= hardware.threads_per_sm,
+            Unsupported,
+            "{blocks} blocks of {threads} threads do not fit {name}, which takes {} in a block and {} on an SM. \
+             Use fewer warps.",
+            hardware.max_threads,
+            hardware.threads_per_sm
+        );
+        // One instruction's accumulators must also fit what the block was launched with, or it does not assemble.
+        let in_flight = mma.in_flight_registers();
+        let spare = if in_flight.is_some() { 26 } else { 8 + needed / 10 * hardware.register_overhead / 10 };
+        let assembles = in_flight.unwrap_or(0) + spare <= share(warps.total);
+        ensure!(
+            needed + spare <= warps.allowed && assembles,
+            Unsupported,
+            "a thread needs about {} registers, and with {blocks} blocks of {threads} threads {name} leaves it {}. \
+             Use a smaller tile or more warps.",
+            needed + spare,
+            if assembles { warps.allowed } else { share(warps.total) }
+        );
+        Ok(warps)
+    }
+}

@@ -1,0 +1,184 @@
+//! The producer's loop in a warp-specialised kernel: it keeps the ring full.
+
+use warploom_core::Result;
+use warploom_kernel::{Barrier, Builder, Type, Value, Variable};
+
+use super::ThreadLoader;
+use super::tma::{TmaLoader, box_rows};
+use crate::math::oriented;
+use crate::plan::Plan;
+use crate::problem::Gemm;
+use crate::schedule::{OutputTile, Scheduler, Work, await_previous_kernel};
+use crate::stage::{Ring, Stage, StageLayout, Stages};
+use crate::tile::{BoxView, SharedTile};
+
+#[derive(Clone, Copy, Debug)]
+pub(crate) struct TmaProducerSpec {
+    /// The stored rows in a box of each operand.
+    box_rows: [u32; 2],
+    /// The steps of K that are prefetched to L2 while the previous kernel runs.
+    prefetch_steps: u32,
+    /// The stages of a constant operand that are loaded while the previous kernel runs.
+    early_stages: u32,
+}
+
+impl TmaProducerSpec {
+    pub(super) fn new(plan: &Plan, stages: &StageLayout) -> Result<Self> {
+        // TMA serves its copies in order. So where codes are not most of a stage, a full ring of them would delay
+        // the other operand, and the first multiply, by up to a microsecond.
+        let [codes, other] = stages.tiles.map(|tile| tile.layout.bytes());
+        let delays = stages.code_scales.is_some() && plan.blocks == 1 && codes <= 2 * other;
+        Ok(Self {
+            box_rows: [box_rows(stages, 0, plan.multicast[1])?, box_rows(stages, 1, plan.multicast[0])?],
+            prefetch_steps: plan.warm.into(),
+            early_stages: if delays { stages.count.min(2) } else { stages.count },
+        })
+    }
+}
+
+/// The one thread that keeps TMA a ring's length ahead of the consumers.
+pub(crate) struct TmaProducer<'a, 'k> {
+    k: &'k Builder,
+    spec: TmaProducerSpec,
+    gemm: &'a Gemm,
+    scheduler: &'a Scheduler<'k>,
+    ring: &'a Ring<'k>,
+    stages: Stages<'k>,
+    loaders: [TmaLoader<'k>; 2],
+}
+
+impl<'a, 'k> TmaProducer<'a, 'k> {
+    pub(crate) fn new(
+        spec: TmaProducerSpec,
+        gemm: &'a Gemm,
+        scheduler: &'a Scheduler<'k>,
+        ring: &'a Ring<'k>,
+        stages: Stages<'k>,
+    ) -> Self {
+        let loaders = [0, 1].map(|side| TmaLoader::new(gemm, scheduler, stages, side, spec.box_rows[side]));
+        Self { k: stages.tiles[0].builder(), spec, gemm, scheduler, ring, stages, loaders }
+    }
+
+    /// Hints that the operands' tensor maps will be needed.
+    pub(crate) fn prefetch_maps(&self) {
+        self.loaders.iter().for_each(TmaLoader::prefetch_maps);
+    }
+
+    /// Loads every stage of every unit of work of this block.
+    pub(crate) fn run(&self) {
+        let Self { k, scheduler, ring, stages: Stages { layout, .. }, .. } = *self;
+        let loaded = k.variable(Type::U32, 0);
+        self.start(&scheduler.work(scheduler.first()), loaded);
+        let input = |index: usize| &self.gemm.epilogue.inputs[index];
+        let view = |index, tile: &SharedTile| {
+            BoxView::new(k, input(index), &self.gemm.batch, tile, tile.layout.rows)
+        };
+        let inputs: Vec<_> =
+            layout.inputs.strips.iter().map(|strip| view(strip.input, &strip.tile)).collect();
+        let produce = |bytes: u32, load: &dyn Fn(Stage<'k>)| {
+            let stage = ring.current();
+            ring.acquire(stage);
+            ring.commit(stage, bytes);
+            load(stage);
+            ring.advance();
+        };
+        scheduler.for_each(|item| {
+            let work = scheduler.work(item);
+            k.for_range(loaded.get(), work.k_steps, |step| {
+                produce(layout.tma_bytes(), &|stage| {
+                    (0..2).for_each(|side| self.load(side, &work, step, stage))
+                });
+            });
+            for strip in 0..layout.inputs.count {
+                produce(layout.inputs.tma_bytes(), &|stage| {
+                    self.load_strip(&inputs, &work.tile, strip, stage.offset, ring.full(stage));
+                });
+            }
+            loaded.set(0);
+        });
+        ring.close();
+    }
+
+    /// Does what it can of `work`, the block's first, before the previous kernel ends, and then waits for that.
+    /// Sets `loaded` to the number of steps that are in the ring.
+    fn start(&self, work: &Work<'k>, loaded: Variable<'k>) {
+        let Self { k, ring, stages: Stages { layout, .. }, .. } = *self;
+        // Any operand may be brought as far as L2, which later writes still reach. One block does that for all that
+        // read a tile.
+        let prefetch = |side: usize, from: u32| {
+            let is_first = self.scheduler.starts_at_once() & work.tile.corner[1 - side].eq(0);
+            let steps = is_first.select(work.k_steps.min(k.argument(self.spec.prefetch_steps)), 0);
+            k.for_range(from, steps, |step| self.loaders[side].prefetch(work, step));
+        };
+        let Some(constant) = self.gemm.operands.iter().position(|operand| operand.constant) else {
+            (0..2).for_each(|side| prefetch(side, 0));
+            return await_previous_kernel(k);
+        };
+        let count = work.k_steps.min(self.spec.early_stages);
+        k.for_range(0, count, |step| {
+            ring.commit(ring.stage(step), layout.tma_bytes());
+            self.load(constant, work, step, ring.stage(step));
+        });
+        prefetch(1 - constant, 0);
+        prefetch(constant, layout.count);
+        await_previous_kernel(k);
+        k.for_range(0, count, |step| self.load(1 - constant, work, step, ring.stage(step)));
+        ring.skip(count);
+        loaded.set(count);
+    }
+
+    fn load(&self, side: usize, work: &Work<'k>, step: Value<'k>, stage: Stage<'k>) {
+        self.loaders[side].load(work, step, stage.offset, self.ring.full(stage));
+    }
+
+    /// Starts to load strip number `index` of the epilogue's inputs at `tile` to `stage`, through their `views`.
+    fn load_strip(
+        &self,
+        views: &[BoxView<'k>],
+        tile: &OutputTile<'k>,
+        index: u32,
+        stage: Value<'k>,
+        full: Barrier<'k>,
+    ) {
+        let inputs = &self.stages.layout.inputs;
+        for (strip, view) in inputs.strips.iter().zip(views) {
+            let SharedTile { dtype, axis, layout } = strip.tile;
+            for panel in 0..layout.panels {
+                let [down, across] = oriented(axis, panel * layout.width / dtype.bytes(), 0);
+                let at = [tile.corner[0] + (index * inputs.rows + down), tile.corner[1] + across];
+                let place = self.stages.tiles[0] + stage + (strip.offset + panel * layout.panel_bytes());
+                view.map.load(&view.coordinates(&tile.batch, at), place, full, None);
+            }
+        }
+    }
+}
+
+/// The loop of the producer warps that run `loader`. `for_async_proxy` is whether `wgmma` reads what they write.
+pub(crate) fn produce_with_threads<'k>(
+    k: &'k Builder,
+    loader: &ThreadLoader<'k>,
+    scheduler: &Scheduler<'k>,
+    ring: &Ring<'k>,
+    for_async_proxy: bool,
+) {
+    await_previous_kernel(k);
+    scheduler.for_each(|item| {
+        let work = scheduler.work(item);
+        let stream = loader.start(&work);
+        k.for_range(0, work.k_steps, |_| {
+            let stage = ring.current();
+            ring.acquire(stage);
+            stream.fill(stage.offset);
+            if loader.spec.asynchronous {
+                k.commit_copies();
+                k.wait_copies(0);
+            }
+            if for_async_proxy {
+                k.fence_proxy();
+            }
+            ring.commit(stage, 0);
+            ring.advance();
+        });
+    });
+    ring.close();
+}

@@ -1,0 +1,78 @@
+//! The scales that TMA brings with each stage.
+
+use warploom_core::OperandId;
+use warploom_kernel::{Barrier, Value};
+
+use crate::problem::{Gemm, Part};
+use crate::schedule::{Divisor, OutputTile};
+use crate::stage::{BlockScaleTile, CodeScales, Stages};
+use crate::tile::{BoxView, SharedTile};
+
+pub(super) struct ScaleLoader<'k> {
+    stages: Stages<'k>,
+    views: Vec<BoxView<'k>>,
+    boxes: Boxes<'k>,
+}
+
+enum Boxes<'k> {
+    /// The views are each part's scales and any zero points. The divisor is the size of a group.
+    OfCodes(&'k CodeScales, Divisor<'k>),
+    /// For each view, its operand's side and layout, and its part.
+    OfBlocks(Vec<(usize, BlockScaleTile, u32)>),
+}
+
+impl<'k> ScaleLoader<'k> {
+    /// The loader that goes with the operand on `side`, if one does. Codes bring their own scales. The block scales of
+    /// both operands go with A, which is never loaded before the previous kernel has ended.
+    pub(super) fn new(gemm: &Gemm, stages: Stages<'k>, side: usize) -> Option<Self> {
+        let (k, operand) = (stages.tiles[0].builder(), &gemm.operands[side]);
+        let view =
+            |tensor: &_, tile: &SharedTile| BoxView::new(k, tensor, &gemm.batch, tile, tile.layout.rows);
+        let mut views = Vec::new();
+        if let Some((codes, layout)) = operand.codes().zip(stages.layout.code_scales.as_ref()) {
+            let tensors = operand.parts.iter().flat_map(Part::scales_and_zeros);
+            views.extend(tensors.zip(layout.tiles.iter().cycle()).map(|(tensor, tile)| view(tensor, tile)));
+            return Some(Self {
+                stages,
+                views,
+                boxes: Boxes::OfCodes(layout, Divisor::new(k, codes.group_size)),
+            });
+        }
+        let mut boxes = Vec::new();
+        operand.scale_span().filter(|_| operand.id == OperandId::A)?;
+        for (side, layout) in (0..2).filter_map(|side| Some((side, stages.layout.block_scales[side]?))) {
+            for (scales, part) in gemm.operands[side].parts.iter().flat_map(|part| &part.scales).zip(0..) {
+                views.push(view(&layout.mapped(scales), &layout.tile));
+                boxes.push((side, layout, part));
+            }
+        }
+        Some(Self { stages, views, boxes: Boxes::OfBlocks(boxes) })
+    }
+
+    pub(super) fn prefetch_maps(&self) {
+        self.views.iter().for_each(|view| view.map.prefetch());
+    }
+
+    /// Starts to load the scales for `tile`, from element `depth` of K on, to `stage`. They complete on `full`.
+    pub(super) fn load(&self, tile: &OutputTile<'k>, depth: Value<'k>, stage: Value<'k>, full: Barrier<'k>) {
+        let load = |view: &BoxView<'k>, at, offset: u32| {
+            view.map.load(&view.coordinates(&tile.batch, at), self.stages.scales(stage) + offset, full, None);
+        };
+        match &self.boxes {
+            Boxes::OfCodes(layout, group_size) => {
+                let (parts, group) = (self.views.chunks(layout.tiles.len()), group_size.divide(depth).0);
+                for (index, views) in (0..layout.boxes).zip(parts.clone().cycle()) {
+                    let at = [tile.corner[0] + index / parts.len() as u32 * layout.run, group];
+                    for (kind, view) in views.iter().enumerate() {
+                        load(view, at, layout.offset(kind) + index * layout.pitch(kind));
+                    }
+                }
+            }
+            Boxes::OfBlocks(boxes) => {
+                for (&(side, layout, part), view) in boxes.iter().zip(&self.views) {
+                    load(view, layout.corner(tile.corner[side], depth).0, layout.offset(part));
+                }
+            }
+        }
+    }
+}

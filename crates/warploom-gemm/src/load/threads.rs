@@ -1,0 +1,248 @@
+//! The loader whose threads move the vectors themselves, through registers or by asynchronous copies.
+//!
+//! A K loop may deal a thread's tasks out between multiplies. The loader converts, dequantises and transposes where
+//! the stage differs from the operand.
+
+use warploom_kernel::{Builder, Type, Value, Variable};
+
+use super::ThreadLoadSpec;
+use super::dequantize::{Dequantizer, ScaleStream};
+use crate::problem::{Operand, Part, same_bits};
+use crate::schedule::Work;
+use crate::stage::{Interleaving, Stages};
+use crate::tile::{Cells, Element, SharedTile, View, Window};
+
+pub(crate) struct ThreadLoader<'k> {
+    k: &'k Builder,
+    pub(super) spec: &'k ThreadLoadSpec,
+    view: View<'k>,
+    /// The bytes from the operand's first part to each part. All have the same strides.
+    distances: Vec<Value<'k>>,
+    interleaving: Interleaving,
+    /// The tile's layout, and its address in the first stage.
+    tile: SharedTile,
+    first: Value<'k>,
+    cells: Cells<'k>,
+    /// What is written past the edges, if not zero.
+    padding: Option<Value<'k>>,
+    /// If the operand holds codes. Its coordinates along K then count bytes.
+    dequantizer: Option<Dequantizer<'k>>,
+    packing: u32,
+}
+
+/// A loader on its way along the K range of one unit of work.
+pub(crate) struct Stream<'a, 'k> {
+    loader: &'a ThreadLoader<'k>,
+    window: Window<'k>,
+    address: Variable<'k>,
+    /// The K that is left in the range.
+    left: Variable<'k>,
+    /// Each vector's words, between fetch and commit.
+    held: Vec<Vec<Variable<'k>>>,
+    scales: Option<ScaleStream<'a, 'k>>,
+}
+
+impl<'k> ThreadLoader<'k> {
+    /// The loader of `operand` for number `thread` among its threads. It writes `padding`, or zero, past the edges.
+    pub(crate) fn new(
+        spec: &'k ThreadLoadSpec,
+        operand: &Operand,
+        stages: Stages<'k>,
+        thread: Value<'k>,
+        padding: Option<Value<'k>>,
+    ) -> Self {
+        let (k, side) = (thread.builder(), spec.side);
+        let view = View::new(k, operand.data());
+        let cells = Cells::new(&spec.layout, thread, [k.constant(Type::U32, 0); 2]);
+        let distance = |part: &Part| k.pointer(part.data.address) - k.pointer(operand.data().address);
+        Self {
+            k,
+            spec,
+            view,
+            distances: [k.constant(Type::I64, 0)]
+                .into_iter()
+                .chain(operand.parts[1..].iter().map(distance))
+                .collect(),
+            interleaving: stages.layout.interleavings[side],
+            tile: stages.layout.tiles[side],
+            first: stages.tiles[side],
+            cells,
+            padding,
+            dequantizer: Dequantizer::new(k, operand, stages.layout, side),
+            packing: operand.packing(),
+        }
+    }
+
+    /// Starts at the first tile of `work`.
+    pub(crate) fn start<'a>(&'a self, work: &Work<'k>) -> Stream<'a, 'k> {
+        let Self { k, spec, .. } = *self;
+        let mut window =
+            self.view.window(&work.tile.batch, [work.tile.corner[spec.side], work.k_start / self.packing]);
+        window.room[1] = window.room[1].min((work.k_steps * spec.extent[1]).to(Type::I32));
+        let window = window.moved(self.cells.origin());
+        let words = if spec.asynchronous { 0 } else { self.vector_bytes().div_ceil(4) };
+        let registers = |_| (0..words).map(|_| k.variable(Type::U32, 0)).collect();
+        Stream {
+            loader: self,
+            window,
+            address: k.variable(Type::I64, window.address([0, 0])),
+            left: k.variable(Type::I32, window.room[1]),
+            held: (0..self.tasks() * spec.vectors as usize).map(registers).collect(),
+            scales: self.dequantizer.as_ref().map(|dequantizer| dequantizer.start(work, self.tasks())),
+        }
+    }
+
+    fn tasks(&self) -> usize {
+        self.cells.offsets.len() / (self.spec.vector * self.spec.vectors) as usize
+    }
+
+    fn vector_bytes(&self) -> u32 {
+        self.spec.vector * self.view.dtype.bytes()
+    }
+
+    /// Runs `body` with the cells of `task`, in the threads for which they lie in the tile.
+    fn in_task(&self, task: usize, body: impl FnOnce(&Cells<'k>)) {
+        let ThreadLoadSpec { layout, extent, vector, vectors, .. } = self.spec;
+        let (count, across) = ((vector * vectors) as usize, 1 - self.view.axis);
+        let cells = self.cells.only(task * count..(task + 1) * count);
+        let rows_in_a_pass = layout.origin(layout.thread_count() - 1)[across] + vectors;
+        match extent[across] - cells.offsets[0][across] {
+            rows if rows >= rows_in_a_pass => body(&cells),
+            rows => self.k.when(cells.lane[across].lt(rows), || body(&cells)),
+        }
+    }
+}
+
+impl<'k> Stream<'_, 'k> {
+    pub(crate) fn tasks(&self) -> usize {
+        self.loader.tasks()
+    }
+
+    pub(crate) fn is_asynchronous(&self) -> bool {
+        self.loader.spec.asynchronous
+    }
+
+    /// The window, in the right part of the operand, from which the offsets of a task's `cells` count.
+    fn window(&self, cells: &Cells<'k>) -> Window<'k> {
+        let ThreadLoader { k, interleaving, distances, .. } = self.loader;
+        let window = |address| self.window.at(address, [self.window.room[0], self.left.get()]);
+        if interleaving.parts == 1 {
+            return window(self.address.get());
+        }
+        let row = cells.origin()[0] + cells.offsets[0][0];
+        let (part, source) = interleaving.source(row);
+        let by = [(source - row).to(Type::I32), k.constant(Type::I32, 0)];
+        window(self.address.get() + part.select(distances)).moved(by)
+    }
+
+    /// Moves on to the next tile along K.
+    fn advance(&self) {
+        let depth = self.loader.spec.extent[1];
+        self.address.set(self.address.get() + self.loader.view.strides[1] * depth);
+        self.left.set(self.left.get() - depth);
+        self.scales.iter().for_each(ScaleStream::advance);
+    }
+
+    /// Starts to load `task` of the current tile into registers. An asynchronous loader has nothing to do here.
+    fn fetch(&self, task: usize) {
+        if self.is_asynchronous() {
+            return;
+        }
+        self.loader.in_task(task, |cells| {
+            for (offset, registers) in self.vectors(task, cells) {
+                let words = self.window(cells).load_input(offset, self.loader.vector_bytes());
+                registers.iter().zip(words).for_each(|(register, word)| register.set(word));
+            }
+            self.scales.iter().for_each(|scales| scales.fetch(task, cells));
+        });
+    }
+
+    /// Where each vector of `task` starts among its `cells`, and the registers that hold it.
+    fn vectors(
+        &self,
+        task: usize,
+        cells: &Cells<'k>,
+    ) -> impl Iterator<Item = ([u32; 2], &Vec<Variable<'k>>)> {
+        let starts = cells.offsets.iter().copied().step_by(self.loader.spec.vector as usize);
+        starts.zip(&self.held[task * self.loader.spec.vectors as usize..])
+    }
+
+    /// Writes `task` to `stage`: what was fetched, or by an asynchronous copy the current tile's vector. `behind` is
+    /// the number of tiles that the stream has advanced since the fetch.
+    fn commit(&self, task: usize, stage: Value<'k>, behind: u32) {
+        let ThreadLoader { k, spec, tile, .. } = self.loader;
+        let address = self.loader.first + stage;
+        self.loader.in_task(task, |cells| {
+            if spec.asynchronous {
+                let (window, offset, bytes) =
+                    (self.window(cells), cells.offsets[0], self.loader.vector_bytes());
+                let valid = window.contains(offset).select(k.constant(Type::U32, bytes), 0);
+                let to = address + tile.offset(cells.origin(), offset);
+                return k.copy_async(to, window.address(offset), bytes, valid);
+            }
+            if let Some(scales) = &self.scales {
+                let (cells, weights) = scales.dequantize(task, cells, &self.held[task]);
+                return tile.write(address, &cells, &weights);
+            }
+            let staged = |(offset, registers): (_, &Vec<_>)| {
+                self.staged(self.window(cells), offset, registers, behind)
+            };
+            tile.write(address, cells, &Vec::from_iter(self.vectors(task, cells).flat_map(staged)));
+        });
+    }
+
+    /// The elements of the vector in `registers`, which came from `offset` in `window`, in the stage's type.
+    fn staged(
+        &self,
+        mut window: Window<'k>,
+        offset: [u32; 2],
+        registers: &[Variable<'k>],
+        behind: u32,
+    ) -> Vec<Element<'k>> {
+        let ThreadLoader { k, spec, view, tile, padding, .. } = self.loader;
+        let mut words: Vec<_> = registers.iter().map(|register| register.get()).collect();
+        if !same_bits(view.dtype, tile.dtype) || padding.is_some() {
+            window.room[1] = window.room[1] + behind * spec.extent[1];
+            let convert = |number: Value<'k>| {
+                let number = number.to(Type::holding(tile.dtype));
+                padding.map_or(number, |padding| window.contains(offset).select(number, padding))
+            };
+            words = k.pack(
+                tile.dtype,
+                &Vec::from_iter(k.unpack(view.dtype, &words, spec.vector).into_iter().map(convert)),
+            );
+        }
+        Element::split(tile.dtype, &words, spec.vector as usize)
+    }
+
+    /// Brings the current tile to `stage`, but for the wait for asynchronous copies, and moves on.
+    pub(crate) fn fill(&self, stage: Value<'k>) {
+        self.prime();
+        self.flush(stage);
+    }
+
+    /// Writes the current tile, which has been fetched, to `stage`, and moves on.
+    pub(crate) fn flush(&self, stage: Value<'k>) {
+        (0..self.tasks()).for_each(|task| self.commit(task, stage, 0));
+        self.advance();
+    }
+
+    /// Fetches the current tile, for [`Self::flush`] or [`Self::refill`] to commit.
+    pub(crate) fn prime(&self) {
+        (0..self.tasks()).for_each(|task| self.fetch(task));
+    }
+
+    /// Runs one `task` of bringing the next tile to `stage`. A register is reloaded as soon as it is stored, so each load
+    /// crosses the loop's back edge, and the compiler cannot sink it towards its store.
+    pub(crate) fn refill(&self, task: usize, stage: Value<'k>) {
+        let asynchronous = self.is_asynchronous();
+        if !asynchronous && task == 0 {
+            self.advance();
+        }
+        self.commit(task, stage, 1);
+        self.fetch(task);
+        if asynchronous && task + 1 == self.tasks() {
+            self.advance();
+        }
+    }
+}

@@ -1,0 +1,164 @@
+//! The loader that hands whole boxes to TMA, which fills in zeros past the edges.
+
+use warploom_core::{Result, ensure};
+use warploom_kernel::{Barrier, Eviction, Swizzle, Target, TensorMap, TensorMapHandle, Type, Value};
+
+use super::scales::ScaleLoader;
+use crate::math::{gcd, oriented};
+use crate::problem::Gemm;
+use crate::schedule::{Scheduler, Work};
+use crate::stage::{StageLayout, Stages};
+use crate::tile::{BoxView, SharedTile};
+
+/// The stored rows in one box of the tile on `side`, if `sharers` blocks each load an equal number of its boxes.
+pub(super) fn box_rows(stages: &StageLayout, side: usize, sharers: u32) -> Result<u32> {
+    let (SharedTile { dtype, axis, layout }, interleaving) = (stages.tiles[side], stages.interleavings[side]);
+    let mut boxes = layout.rows.div_ceil(TensorMap::MAX_BOX).next_multiple_of(sharers);
+    if axis == 0 {
+        interleaving.check_rows(layout.width / dtype.bytes(), "Use another tile.")?;
+    } else if interleaving.parts > 1 {
+        boxes *= layout.rows / interleaving.run / gcd(boxes, layout.rows / interleaving.run);
+    }
+    let rows = layout.rows / boxes;
+    let period = if layout.swizzle == Swizzle::None { 128 } else { layout.alignment() };
+    ensure!(
+        layout.width.is_multiple_of(16) && layout.width / dtype.bytes() <= TensorMap::MAX_BOX,
+        Unsupported,
+        "TMA writes rows of up to 256 elements in multiples of 16 bytes, not {} bytes. Use another tile.",
+        layout.width
+    );
+    ensure!(
+        rows * boxes == layout.rows && (boxes == 1 || (rows * layout.pitch).is_multiple_of(period)),
+        Unsupported,
+        "{} rows of {} bytes do not make {boxes} equal boxes that start on {period} bytes. Use another tile.",
+        layout.rows,
+        layout.pitch
+    );
+    Ok(rows)
+}
+
+/// The most blocks, up to four, among which a multicast can divide the loading of the tile on `side`.
+pub(crate) fn most_sharers(stages: &StageLayout, side: usize) -> u32 {
+    [4, 2].into_iter().find(|&sharers| box_rows(stages, side, sharers).is_ok()).unwrap_or(1)
+}
+
+/// Whether the operand on `side` is large and passes through L2 once, if only one cluster reads each of its tiles.
+/// Stored rows that straddle L2 lines are read twice.
+pub(crate) fn is_streamed(gemm: &Gemm, side: usize, target: &Target) -> bool {
+    let data = gemm.operands[side].data();
+    gemm.grouped_axis().is_none()
+        && data.row_alignment() >= 128
+        && gemm.batch_of(data) == gemm.batch
+        && gemm.footprint(data) > f64::from(target.hardware.l2_bytes / 8)
+}
+
+/// Loads one operand's tiles.
+pub(super) struct TmaLoader<'k> {
+    side: usize,
+    stages: Stages<'k>,
+    /// One for each part of the operand.
+    views: Vec<BoxView<'k>>,
+    scales: Option<ScaleLoader<'k>>,
+    packing: u32,
+    /// The operand's rows, and whether L2 need not keep them.
+    size: Value<'k>,
+    evicts_first: Value<'k>,
+    /// The first stored row of each box that this block may load, and whether it does.
+    boxes: Vec<(Value<'k>, Value<'k>)>,
+    /// Whether other blocks share the tile, and the mask of the ranks that do.
+    is_shared: Value<'k>,
+    ranks: Value<'k>,
+}
+
+impl<'k> TmaLoader<'k> {
+    /// The loader of the operand on `side`, in boxes of `rows` stored rows.
+    pub(super) fn new(
+        gemm: &Gemm,
+        scheduler: &Scheduler<'k>,
+        stages: Stages<'k>,
+        side: usize,
+        rows: u32,
+    ) -> Self {
+        let (k, operand, cluster) = (stages.tiles[0].builder(), &gemm.operands[side], scheduler.cluster);
+        let tile = &stages.layout.tiles[side];
+        let share = tile.layout.rows / cluster.spec.multicast[1 - side];
+        // A block that shares with nobody has the most boxes.
+        let alone = box_rows(stages.layout, side, 1).ok().filter(|_| cluster.spec.is_dynamic);
+        let count = alone.map_or(share / rows, |rows| tile.layout.rows / rows);
+        let (share, step) = (cluster.number(share), cluster.number(rows));
+        let nth = |index: u32| {
+            let is_own = if index == 0 { k.constant(Type::Bool, true) } else { (step * index).lt(share) };
+            (cluster.place(1 - side) * share + step * index, is_own)
+        };
+        let evicts_first = scheduler.spec.tiles[1 - side] == 1 && is_streamed(gemm, side, k.target());
+        Self {
+            side,
+            stages,
+            views: operand
+                .parts
+                .iter()
+                .map(|part| BoxView::new(k, &part.data, &gemm.batch, tile, rows))
+                .collect(),
+            scales: ScaleLoader::new(gemm, stages, side),
+            packing: operand.packing(),
+            size: k.argument(operand.data().size[0] as u32),
+            evicts_first: k.argument(evicts_first.into()).ne(0),
+            boxes: (0..count).map(nth).collect(),
+            is_shared: cluster.span(1 - side).gt(1),
+            ranks: cluster.ranks_sharing(side),
+        }
+    }
+
+    /// Hints that the tensor maps will be needed, in the order in which they will.
+    pub(super) fn prefetch_maps(&self) {
+        self.views[0].map.prefetch();
+        self.scales.iter().for_each(ScaleLoader::prefetch_maps);
+        self.views[1..].iter().for_each(|view| view.map.prefetch());
+    }
+
+    /// Starts to load the tile for `step` of `work` to `stage`. Its bytes complete on the mbarrier `full`.
+    pub(super) fn load(&self, work: &Work<'k>, step: Value<'k>, stage: Value<'k>, full: Barrier<'k>) {
+        let (depth, tile) = (step * self.stages.layout.k_tile, self.stages.tiles[self.side]);
+        self.scales.iter().for_each(|scales| scales.load(&work.tile, work.k_start + depth, stage, full));
+        let load = |ranks| {
+            self.each_box(work, depth, |map, at, offset| map.load(at, tile + stage + offset, full, ranks))
+        };
+        stage.builder().if_else(self.is_shared, || load(Some(self.ranks)), || load(None));
+    }
+
+    /// Hints that the tile for `step` of `work` should be brought into L2.
+    pub(super) fn prefetch(&self, work: &Work<'k>, step: Value<'k>) {
+        self.each_box(work, step * self.stages.layout.k_tile, |map, at, _| map.prefetch_box(at));
+    }
+
+    /// Runs `body` for each box of the tile `depth` elements into the K range of `work`: with its tensor map, its
+    /// coordinates there, and its offset in the tile.
+    fn each_box(
+        &self,
+        work: &Work<'k>,
+        depth: Value<'k>,
+        body: impl Fn(TensorMapHandle<'k>, &[Value<'k>], Value<'k>),
+    ) {
+        let (k, depth) = (depth.builder(), (work.k_start + depth) / self.packing);
+        let SharedTile { dtype, axis, layout } = self.stages.layout.tiles[self.side];
+        let one_box = |panel: u32, first: Value<'k>, eviction: Eviction| {
+            let [row, column] =
+                oriented(axis, k.constant(Type::U32, panel * layout.width / dtype.bytes()), first);
+            let offset = first * layout.pitch + panel * layout.panel_bytes();
+            let (part, row) = self.stages.layout.interleavings[self.side].source(row);
+            part.branch(&self.views, &|view| {
+                // The results of a box past the edge are never stored, and any other box loads faster than zeros.
+                let row = work.tile.corner[self.side] + row;
+                let at =
+                    view.coordinates(&work.tile.batch, [row.lt(self.size).select(row, 0), depth + column]);
+                body(view.map.evicting(eviction), &at, offset);
+            });
+        };
+        let all = |eviction| {
+            for &(first, is_own) in &self.boxes {
+                k.when(is_own, || (0..layout.panels).for_each(|panel| one_box(panel, first, eviction)));
+            }
+        };
+        k.if_else(self.evicts_first, || all(Eviction::First), || all(Eviction::Normal));
+    }
+}

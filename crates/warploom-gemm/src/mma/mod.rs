@@ -1,0 +1,185 @@
+//! Multiplying: from a stage's two tiles to each warp's accumulators.
+//!
+//! A warp's share of each operand is a few *fragments* for each inner step along K, so that one set of K loops serves
+//! every instruction. Its accumulators are a grid of *blocks*, so that one set of epilogues does too.
+
+mod accumulate;
+mod atoms;
+mod dequantize;
+mod fma;
+mod promote;
+mod spec;
+
+use std::ops::Range;
+
+use warploom_kernel::{Descriptor, Fragment, Value};
+
+pub(crate) use accumulate::Confined;
+pub use accumulate::{Accumulate, MinPlus};
+use atoms::AtomMultiplier;
+pub(crate) use atoms::vector_depth;
+use dequantize::Dequantizer;
+use fma::FmaMultiplier;
+use promote::Promotion;
+use spec::Unit;
+pub(crate) use spec::{Blocks, MmaSpec, WarpTile, atom_input, atom_of, atoms_of, requirements};
+
+use crate::problem::Gemm;
+use crate::schedule::Work;
+use crate::stage::Stages;
+
+/// Some rows of one operand for one inner step, ready for one or more instructions.
+#[derive(Clone)]
+pub(crate) enum OperandFragment<'k> {
+    Registers(Vec<Value<'k>>),
+    /// Cooperative matrices, whose layout only the driver knows.
+    Opaque(Vec<Fragment<'k>>),
+    /// The rows stay in shared memory.
+    Descriptors(Vec<Descriptor<'k>>),
+}
+
+impl<'k> OperandFragment<'k> {
+    /// What it holds in ordinary registers.
+    pub(crate) fn registers(&self) -> &[Value<'k>] {
+        if let Self::Registers(values) = self { values } else { &[] }
+    }
+}
+
+/// Neighbouring fragments of one operand: the index of the first among the warp's, and the fragments.
+pub(crate) type Fragments<'a, 'k> = (u32, &'a [OperandFragment<'k>]);
+
+/// Neighbouring blocks of accumulators, one after the other.
+pub(crate) enum Accumulators<'k> {
+    /// In the slots of a block's layout.
+    Registers(Vec<Value<'k>>),
+    Opaque(Vec<Fragment<'k>>),
+}
+
+/// What a matrix unit, or a thread's FMAs, must do. [`Mma`] has each method's meaning.
+trait Multiplier<'k> {
+    fn clear(&self);
+    fn load(&self, side: usize, index: u32, stage: Value<'k>, inner: u32) -> OperandFragment<'k>;
+    fn multiply(&self, a: Fragments<'_, 'k>, b: Fragments<'_, 'k>, keep: Value<'k>);
+    fn accumulators(&self, row: u32, columns: Range<u32>) -> Accumulators<'k>;
+}
+
+/// A multiplying warp's place among its consumer's warps, which count down M first.
+#[derive(Clone, Copy)]
+pub(crate) struct WarpCoord<'k> {
+    /// Its index in the block.
+    pub warp: Value<'k>,
+    /// In the block's tile: the corner of its warpgroup's accumulators, and that of its own first block.
+    pub warpgroup_corner: [Value<'k>; 2],
+    pub corner: [Value<'k>; 2],
+    /// Which slice of each stage's K it multiplies, and its index among the warps that take that slice.
+    pub k_slice: Value<'k>,
+    pub in_slice: Value<'k>,
+    slice_depth: u32,
+}
+
+impl<'k> WarpCoord<'k> {
+    pub(crate) fn new(spec: &MmaSpec, warp: Value<'k>) -> Self {
+        let ([tall, wide, slices], WarpTile { warpgroup, span, blocks, .. }) = (spec.warps, &spec.tile);
+        let warpgroup_corner = [warp % tall / *warpgroup * span[0], warp / tall % wide * span[1]];
+        Self {
+            warp,
+            warpgroup_corner,
+            corner: [warpgroup_corner[0] + warp % *warpgroup * blocks.rows, warpgroup_corner[1]],
+            k_slice: warp / (tall * wide) % slices,
+            in_slice: warp % (tall * wide),
+            slice_depth: spec.inner_steps * spec.k_inner,
+        }
+    }
+
+    /// Where its warpgroup's share of the tile on `side` starts in a stage.
+    fn in_stage(&self, side: usize) -> [Value<'k>; 2] {
+        [self.warpgroup_corner[side], self.k_slice * self.slice_depth]
+    }
+}
+
+/// One warp's multiplies, with any dequantising before them and any promoting after them.
+pub(crate) struct Mma<'k> {
+    pub spec: &'k MmaSpec,
+    pub coord: WarpCoord<'k>,
+    multiplier: Box<dyn Multiplier<'k> + 'k>,
+    dequantizer: Option<Dequantizer<'k>>,
+    promotion: Option<Promotion<'k>>,
+}
+
+impl<'k> Mma<'k> {
+    /// `step` replaces the multiply-add, if the caller gave one.
+    pub(crate) fn new(
+        spec: &'k MmaSpec,
+        gemm: &Gemm,
+        stages: Stages<'k>,
+        coord: WarpCoord<'k>,
+        step: Option<&'k dyn Accumulate>,
+    ) -> Self {
+        let multiplier: Box<dyn Multiplier<'k>> = match &spec.unit {
+            Unit::Atom(atom) => Box::new(AtomMultiplier::new(spec, atom, stages, coord)),
+            Unit::Fma(map) => Box::new(FmaMultiplier::new(spec, *map, stages, coord, step)),
+        };
+        let dequantizer = Dequantizer::new(spec, &gemm.operands[0], stages, coord);
+        let promotion = spec.promotes.then(|| Promotion::new(spec, gemm, stages, coord));
+        Self { spec, coord, multiplier, dequantizer, promotion }
+    }
+
+    /// Zeroes the accumulators. Asynchronous atoms do that in their first [`Self::multiply`] instead.
+    pub(crate) fn clear(&self) {
+        self.multiplier.clear();
+        self.promotion.iter().for_each(Promotion::clear);
+    }
+
+    /// Finds the block scales of `work`, if there are any, and starts to load the first.
+    pub(crate) fn start(&self, work: &Work<'k>) {
+        self.promotion.iter().for_each(|promotion| promotion.start(work));
+    }
+
+    /// Reads fragment number `index` of the operand on `side`, for step `inner` of `stage`.
+    pub(crate) fn load(&self, side: usize, index: u32, stage: Value<'k>, inner: u32) -> OperandFragment<'k> {
+        match &self.dequantizer {
+            Some(dequantizer) if side == 0 => dequantizer.load(index, stage, inner),
+            _ => self.multiplier.load(side, index, stage, inner),
+        }
+    }
+
+    /// Accumulates the product of each of `a` with each of `b`. An asynchronous atom overwrites its accumulators
+    /// instead, unless `keep` holds.
+    pub(crate) fn multiply(&self, a: Fragments<'_, 'k>, b: Fragments<'_, 'k>, keep: Value<'k>) {
+        self.multiplier.multiply(a, b, keep);
+    }
+
+    /// Ends `stage` for some `rows` and `columns` of blocks, promoting them if this product does. `wait` must
+    /// return once their multiplies are complete.
+    pub(crate) fn end_stage(
+        &self,
+        stage: Value<'k>,
+        rows: Range<u32>,
+        columns: Range<u32>,
+        wait: impl FnOnce(),
+    ) {
+        match &self.promotion {
+            Some(promotion) => promotion.promote(&*self.multiplier, stage, rows, columns, wait),
+            None => wait(),
+        }
+    }
+
+    /// Starts to load the next stage's block scales from global memory, after this stage's first [`Self::end_stage`].
+    pub(crate) fn prefetch_scales(&self) {
+        self.promotion.iter().for_each(Promotion::prefetch_scales);
+    }
+
+    /// The finished accumulators of some `columns` of blocks in one `row` of them.
+    pub(crate) fn accumulators(&self, row: u32, columns: Range<u32>) -> Accumulators<'k> {
+        let accumulators = match &self.promotion {
+            Some(promotion) => promotion.accumulators(row, columns),
+            None => self.multiplier.accumulators(row, columns),
+        };
+        match (accumulators, self.dequantizer.as_ref().and_then(Dequantizer::correction)) {
+            (Accumulators::Registers(all), Some(by)) => {
+                Accumulators::Registers(all.into_iter().map(|it| it * by).collect())
+            }
+            (accumulators, _) => accumulators,
+        }
+    }
+}

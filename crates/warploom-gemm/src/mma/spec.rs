@@ -1,0 +1,187 @@
+//! The sizes of a warp's multiplies, and what they ask of the operands.
+
+use warploom_core::{DType, Result, ensure, error};
+use warploom_kernel::{Atom, Digit, Family, Layout, Target, Value};
+
+use super::{atoms, dequantize, fma, promote};
+use crate::plan::{AtomKind, Loading, Plan, Schedule};
+use crate::problem::{Gemm, Requirements, is_fp8};
+use crate::stage::Interleaving;
+use crate::tile::{Cells, SharedTile};
+
+#[derive(Clone, Debug)]
+pub(crate) struct MmaSpec {
+    pub(super) unit: Unit,
+    /// The type that is multiplied.
+    pub dtype: DType,
+    /// A consumer's warps along M, N and K.
+    pub warps: [u32; 3],
+    pub tile: WarpTile,
+    /// The K of an inner step, and a warp's inner steps in a stage.
+    pub k_inner: u32,
+    pub inner_steps: u32,
+    /// How each operand's parts must lie in a stage, for their accumulators to meet in one thread.
+    pub interleavings: [Interleaving; 2],
+    /// Whether the warps dequantise the first operand into their fragments.
+    pub dequantizes: bool,
+    /// Whether the accumulators are added to f32 ones after every stage.
+    pub promotes: bool,
+}
+
+#[derive(Clone, Debug)]
+pub(super) enum Unit {
+    Atom(Atom),
+    Fma(fma::LaneMap),
+}
+
+/// The share of a block's tile that one warpgroup takes.
+#[derive(Clone, Debug)]
+pub(crate) struct WarpTile {
+    /// The warps that run an instruction together, one below the other: 4 for `wgmma`, and otherwise 1.
+    pub warpgroup: u32,
+    /// The rows and columns of their accumulators.
+    pub span: [u32; 2],
+    /// The fragments of each operand in an inner step, and the rows that a lane or an atom covers in one.
+    pub fragments: [u32; 2],
+    pub fragment_rows: [u32; 2],
+    pub blocks: Blocks,
+    /// A thread's registers for its accumulators, and for the fragments of one inner step.
+    pub accumulator_registers: u32,
+    pub fragment_registers: u32,
+}
+
+/// A warp's accumulators as a grid of equal dense blocks.
+#[derive(Clone, Debug)]
+pub(crate) struct Blocks {
+    /// The blocks along M and N.
+    pub count: [u32; 2],
+    /// The rows from one block to the one below, and the columns in a block.
+    pub step: [u32; 2],
+    /// The rows in a block. The other warps of a warpgroup hold those between two blocks.
+    pub rows: u32,
+    /// Which lane holds which element of a block, unless that is opaque.
+    pub layout: Option<Layout>,
+}
+
+impl Blocks {
+    /// This lane's cells in `columns` blocks side by side from `corner` on, unless the layout is opaque.
+    pub(crate) fn cells<'k>(&self, columns: u32, corner: [Value<'k>; 2]) -> Option<Cells<'k>> {
+        let layout = self.layout.as_ref()?.tiled([], [Digit::columns(columns, self.step[1])]);
+        Some(Cells::new(&layout, corner[0].builder().lane(), corner))
+    }
+}
+
+impl MmaSpec {
+    /// Sizes the multiplies of `dtype` by `atom`, or by FMAs, on operands that are staged as `tiles`.
+    pub(crate) fn new(
+        gemm: &Gemm,
+        plan: &Plan,
+        target: &Target,
+        atom: Option<&Atom>,
+        dtype: DType,
+        tiles: &[SharedTile; 2],
+    ) -> Result<Self> {
+        let ([m, n, k], [tall, wide, slices], k_inner) = (plan.tile, plan.warps, plan.kstep);
+        ensure!(
+            m.is_multiple_of(tall) && n.is_multiple_of(wide) && k.is_multiple_of(slices * k_inner),
+            Unsupported,
+            "tile {m}x{n}x{k} does not divide among {tall}x{wide}x{slices} warps in inner steps of {k_inner}"
+        );
+        let (tile, unit) = match atom {
+            Some(atom) => (atoms::warp_tile(plan, target, atom, tiles)?, Unit::Atom(atom.clone())),
+            None => fma::warp_tile(plan, target, dtype, tiles).map(|(tile, map)| (tile, Unit::Fma(map)))?,
+        };
+        let interleave = |side: usize| {
+            Interleaving::new(gemm.operands[side].branches(), tile.span[side], tile.blocks.step[side])
+        };
+        let codes = gemm.operands[0].codes().filter(|_| plan.loader == Loading::Tma);
+        let mut spec = Self {
+            interleavings: [interleave(0)?, interleave(1)?],
+            unit,
+            dtype,
+            warps: plan.warps,
+            tile,
+            k_inner,
+            inner_steps: k / (slices * k_inner),
+            dequantizes: codes.is_some(),
+            promotes: gemm.promotes(dtype),
+        };
+        if spec.promotes {
+            spec.tile.accumulator_registers += promote::registers(&spec, gemm, k)?;
+        }
+        if let Some(codes) = codes {
+            spec.tile.fragment_registers = dequantize::registers(&spec, codes, k)?;
+        }
+        Ok(spec)
+    }
+
+    pub(crate) fn atom(&self) -> Option<&Atom> {
+        if let Unit::Atom(atom) = &self.unit { Some(atom) } else { None }
+    }
+
+    /// Whether its multiplies run on after they are issued, as `wgmma` does.
+    pub(crate) fn is_asynchronous(&self) -> bool {
+        self.atom().is_some_and(Atom::completes_later)
+    }
+
+    /// A thread's registers for the accumulators of one instruction, if that is asynchronous.
+    pub(crate) fn in_flight_registers(&self) -> Option<u32> {
+        self.atom()
+            .filter(|atom| atom.completes_later())
+            .map(|atom| atom.shape[0] * atom.shape[1] / atom.threads)
+    }
+
+    /// A thread's registers for accumulators and fragments, if it reads fragments by `schedule`.
+    pub(crate) fn registers(&self, schedule: Schedule) -> u32 {
+        // The driver reads an opaque fragment ahead only as registers come free.
+        let reads_ahead = schedule == Schedule::Prefetch && self.tile.blocks.layout.is_some();
+        self.tile.accumulator_registers + (1 + u32::from(reads_ahead)) * self.tile.fragment_registers
+    }
+}
+
+/// The type in which an atom of `kind` multiplies `compute`. An fp8 unit keeps few bits of an accumulator, so fp8 is
+/// widened unless the warps are free to promote while the unit works.
+pub(crate) fn atom_input(kind: AtomKind, compute: DType) -> DType {
+    if is_fp8(compute) && kind != AtomKind::Matrix(Family::Wgmma) { DType::F16 } else { compute }
+}
+
+/// The atoms of `kind` with which `target` can multiply `compute`.
+pub(crate) fn atoms_of(target: &Target, kind: AtomKind, compute: DType) -> impl Iterator<Item = &Atom> {
+    let input = atom_input(kind, compute);
+    target.atoms.iter().filter(move |atom| AtomKind::Matrix(atom.family) == kind && atom.input == input)
+}
+
+/// What the plan's kind of atom asks of operands of `compute`. `custom` is whether the caller gives the accumulate step.
+pub(crate) fn requirements(
+    plan: &Plan,
+    target: &Target,
+    compute: DType,
+    custom: bool,
+) -> Result<Requirements> {
+    let along_k = |dtype, transposes| Requirements { dtype, widens: false, axis: 1, transposes };
+    let AtomKind::Matrix(family) = plan.atom else {
+        return Ok(match compute {
+            DType::I8 | DType::U8 if !custom => along_k(compute, true),
+            _ => Requirements { dtype: compute.sum_type(), widens: true, axis: 0, transposes: true },
+        });
+    };
+    let name = &target.name;
+    let lacking =
+        || error!(Unsupported, "{name} has no {family} atom for {compute}. Leave the atom to the planner.");
+    let atom = atoms_of(target, plan.atom, compute).next().ok_or_else(lacking)?;
+    Ok(along_k(atom.input, !atom.completes_later() || atom.input.bytes() == 2))
+}
+
+/// The matrix atom that `plan` names for `compute`, or `None` for FMAs.
+pub(crate) fn atom_of<'t>(plan: &Plan, target: &'t Target, compute: DType) -> Result<Option<&'t Atom>> {
+    if plan.atom == AtomKind::Fma {
+        let way_out = "With atom=fma, set tile, warps and lanes.";
+        ensure!(plan.shape == [1; 3], Unsupported, "shape is for matrix atoms. {way_out}");
+        return Ok(None);
+    }
+    let (atoms, name) = (|| atoms_of(target, plan.atom, compute), &target.name);
+    atoms().find(|atom| atom.shape == plan.shape).map(Some).ok_or_else(|| {
+        let ([m, n, k], some) = (plan.shape, Vec::from_iter(atoms().take(4).map(Atom::to_string)).join(", "));
+        error!(Unsupported, "{name} has no such atom of shape {m}x{n}x{k}. Among its atoms: {some}.")
+    })
+}

@@ -1,0 +1,74 @@
+//! The consumer's K loops in which asynchronous multiplies alternate with the warps' own work.
+//!
+//! No multiply stays in flight from one stage to the next, since ptxas would then wait after every one. While one
+//! warpgroup dequantises or promotes, the others keep the matrix unit busy.
+
+use warploom_kernel::{Type, Value};
+
+use super::ConsumerLoop;
+use crate::schedule::Work;
+
+impl<'k> ConsumerLoop<'_, 'k> {
+    /// Each fragment of A is dequantised while the one before it is multiplied.
+    pub(super) fn dequantizing(&self, work: &Work<'k>) {
+        let (&Self { k, ring, mma, .. }, [rows, columns]) = (self, self.mma.spec.tile.fragments);
+        k.for_range(0, work.k_steps, |step| {
+            let (keep, stage) = (step.gt(0), ring.wait());
+            for inner in 0..mma.spec.inner_steps {
+                let b: Vec<_> = (0..columns).map(|column| mma.load(1, column, stage.offset, inner)).collect();
+                for row in 0..rows {
+                    if (inner, row) != (0, 0) {
+                        // This frees the registers of the fragment before the last.
+                        k.wait_multiplies(1);
+                    }
+                    let a = [mma.load(0, row, stage.offset, inner)];
+                    k.fence_multiplies();
+                    mma.multiply((row, &a), (0, &b), keep | (inner > 0));
+                    k.commit_multiplies();
+                }
+            }
+            self.finish_reading();
+            self.release(stage.index, 0);
+            ring.advance();
+        });
+    }
+
+    /// The atoms take turns with one set of accumulators, which is promoted as each completes.
+    pub(super) fn promoting(&self, work: &Work<'k>) {
+        self.ring.wait();
+        self.k.for_range(0, work.k_steps, |step| self.promote_stage((step + 1).lt(work.k_steps)));
+    }
+
+    /// Multiplies the current stage, which is known to be full. `has_next` is whether another follows in this tile.
+    fn promote_stage(&self, has_next: Value<'k>) {
+        let (&Self { k, ring, mma, .. }, stage) = (self, self.ring.current());
+        let ([rows, columns], is_staged) =
+            (mma.spec.tile.fragments, self.stages.block_scales.map(|it| it.is_some()));
+        let blocks = mma.spec.tile.blocks.count[1] / columns;
+        for (row, column) in (0..rows).flat_map(|row| (0..columns).map(move |column| (row, column))) {
+            k.fence_multiplies();
+            for inner in 0..mma.spec.inner_steps {
+                let (a, b) =
+                    (mma.load(0, row, stage.offset, inner), mma.load(1, column, stage.offset, inner));
+                mma.multiply((row, &[a]), (column, &[b]), k.constant(Type::Bool, inner > 0));
+            }
+            k.commit_multiplies();
+            mma.end_stage(stage.offset, row..row + 1, column * blocks..(column + 1) * blocks, || {
+                if (row, column) == (0, 0) {
+                    // The branch keeps ptxas from moving any loads of scales in between the multiplies.
+                    k.when(has_next, || mma.prefetch_scales());
+                }
+                if (row + 1, column + 1) != (rows, columns) {
+                    return k.wait_multiplies(0);
+                }
+                // Under these multiplies the wait is free. Before the next ones, it would cost 6%.
+                ring.advance();
+                k.when(has_next, || _ = ring.wait());
+                if is_staged.contains(&true) {
+                    self.finish_reading();
+                }
+                self.release(stage.index, 0);
+            });
+        }
+    }
+}

@@ -1,0 +1,128 @@
+//! K loops: in which order a tile's stages are loaded, waited for and multiplied.
+
+mod alternating;
+mod inner;
+mod lockstep;
+mod specialized;
+mod stagger;
+
+use warploom_core::{Result, ensure};
+
+pub(crate) use lockstep::LockstepLoop;
+pub(crate) use specialized::ConsumerLoop;
+pub(crate) use stagger::lead_between_tiles;
+
+use crate::mma::MmaSpec;
+use crate::plan::{Loading, Plan, Schedule};
+
+/// Every K loop. In the first three, all warps both load and multiply. The others are warp-specialised.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) enum KLoop {
+    /// Load, barrier, multiply, barrier.
+    SingleStage,
+    /// One stage, and the next tile waiting in registers.
+    RegisterStaged,
+    /// A ring, in which the stage just read is refilled while the next is multiplied.
+    Multistage,
+    /// Consumers wait for a stage, multiply it and release it. Asynchronous multiplies run on into the next step.
+    Specialized,
+    /// Consumers dequantise each fragment while an asynchronous atom multiplies the one before.
+    Dequantizing,
+    /// Consumers promote each asynchronous atom's accumulators as it completes.
+    Promoting,
+}
+
+impl KLoop {
+    /// The loop that `plan` takes with `mma`.
+    pub(crate) fn of(plan: &Plan, mma: &MmaSpec) -> Result<Self> {
+        let kind = match plan.stages {
+            _ if mma.is_asynchronous() && mma.dequantizes => Self::Dequantizing,
+            _ if mma.is_asynchronous() && mma.promotes => Self::Promoting,
+            _ if plan.is_warp_specialized() => Self::Specialized,
+            1 if plan.loader == Loading::Sync && plan.schedule == Schedule::Prefetch => Self::RegisterStaged,
+            1 => Self::SingleStage,
+            _ => Self::Multistage,
+        };
+        ensure!(
+            !kind.alternates() || plan.loader == Loading::Tma && !plan.pingpong,
+            Unsupported,
+            "this atom takes turns with scaling or dequantising, which needs loader=tma and pingpong=no"
+        );
+        Ok(kind)
+    }
+
+    /// Whether the warps have work of their own between asynchronous multiplies, which then never outlast a stage.
+    pub(crate) fn alternates(self) -> bool {
+        matches!(self, Self::Dequantizing | Self::Promoting)
+    }
+
+    /// Whether one tile's epilogue can overlap another's multiplies: by ping-pong, a stagger or a deferred store.
+    pub(crate) fn overlaps_epilogues(self) -> bool {
+        self == Self::Specialized
+    }
+
+    /// Refuses a `plan` whose scheduling this loop cannot follow.
+    pub(crate) fn check_scheduling(self, plan: &Plan) -> Result<()> {
+        let takes_turns = self.overlaps_epilogues() && plan.loader == Loading::Tma;
+        ensure!(
+            !plan.pingpong || takes_turns && plan.persistent && plan.warps[2] == 1,
+            Unsupported,
+            "ping-pong needs loader=tma, persistent=yes and one warp along K"
+        );
+        Ok(())
+    }
+}
+
+#[derive(Clone, Copy, Debug)]
+pub(crate) struct KLoopSpec {
+    pub kind: KLoop,
+    schedule: Schedule,
+    /// The consumers that take tiles in turn, and the threads in each.
+    pub consumers: u32,
+    threads: u32,
+    /// The steps by which the first warpgroup leads in a block's last tile, and in the others.
+    lead: [u32; 2],
+    /// Whether there are registers to hold a second fetched tile.
+    has_spare_registers: bool,
+}
+
+impl KLoopSpec {
+    pub(crate) fn new(
+        kind: KLoop,
+        plan: &Plan,
+        mma: &MmaSpec,
+        warp_size: u32,
+        has_spare_registers: bool,
+    ) -> Result<Self> {
+        let Plan { lead, stages, .. } = *plan;
+        let has_warpgroups = mma.is_asynchronous() && plan.consumer_warps() > mma.tile.warpgroup;
+        ensure!(
+            lead == 0
+                || kind.overlaps_epilogues()
+                    && has_warpgroups
+                    && plan.loader == Loading::Tma
+                    && !plan.pingpong,
+            Unsupported,
+            "a lead needs loader=tma and one consumer of several warpgroups that multiply plain operands. Use lead=0."
+        );
+        ensure!(
+            u32::from(lead) < stages,
+            Unsupported,
+            "the waiting warps hold a stage, so {stages} stages allow no lead of {lead}"
+        );
+        ensure!(
+            !kind.alternates() || !plan.defer && stages > 1,
+            Unsupported,
+            "this atom takes turns with scaling or dequantising, which needs defer=no and 2 stages or more"
+        );
+        let (threads, lead) = (plan.consumer_warps() * warp_size, [lead.into(), lead_between_tiles(plan)]);
+        Ok(Self {
+            kind,
+            schedule: plan.schedule,
+            consumers: plan.consumers(),
+            threads,
+            lead,
+            has_spare_registers,
+        })
+    }
+}

@@ -1,0 +1,155 @@
+//! A product as kernels see it: every matrix with its address, and the batch in as few axes as it takes.
+
+mod groups;
+mod lower;
+mod operand;
+mod passes;
+mod tensor;
+
+use warploom_core::{BlockScales, Code, DType, Epilogue, NodeId, Reduction};
+use warploom_kernel::{Buffer, Precision};
+
+pub(crate) use operand::{Codes, Format, Operand, Part, Rows};
+pub(crate) use passes::{Repacked, Requirements};
+pub(crate) use tensor::{Scratch, Tensor};
+
+/// Sizes and counts of tiles are below this, so that kernels index with signed 32-bit numbers.
+pub(crate) const SIZE_LIMIT: u64 = (1 << 31) - (1 << 21);
+
+/// The steps of K that share a block scale, and the most after which fp8 accumulators are promoted to f32.
+pub(crate) const BLOCK: u32 = BlockScales::DEPTH as u32;
+
+/// Packed codes come in runs of this many steps of K, which no tile may cut.
+pub(crate) const RUN: u32 = Code::RUN as u32;
+
+/// `output = epilogue(operands[0] · operands[1]ᵀ)` for each index of the batch.
+#[derive(Clone, Debug)]
+pub(crate) struct Gemm {
+    /// The batch's sizes, outermost first, each above 1.
+    pub batch: Vec<u64>,
+    /// M, N and K. M and N count accumulators, so on a gated side they are twice the output's. Along a grouped
+    /// axis, the size is that of a large group.
+    pub size: [u64; 3],
+    pub compute: DType,
+    pub operands: [Operand; 2],
+    pub output: Tensor,
+    pub epilogue: EpilogueOp,
+    /// Whether a row's bits must not depend on M.
+    pub batch_invariant: bool,
+    /// The SMs that a persistent kernel may take.
+    pub sms: u32,
+}
+
+/// What is done to the accumulators.
+#[derive(Clone, Debug)]
+pub(crate) struct EpilogueOp {
+    /// The expression. Its rows and columns are the caller's, even in a transposed product.
+    pub graph: Epilogue,
+    pub dtype: DType,
+    pub precision: Precision,
+    /// The tensors that it reads, such as a bias.
+    pub inputs: Vec<Tensor>,
+    pub extras: Vec<Extra>,
+}
+
+/// An output beside the first.
+#[derive(Clone, Debug)]
+pub(crate) struct Extra {
+    pub node: NodeId,
+    pub tensor: Tensor,
+    pub reduction: Option<Reduction>,
+    /// The rows and columns of values that are reduced to one element of `tensor`.
+    pub patch: [u32; 2],
+}
+
+impl Gemm {
+    /// The kernel's axis that runs along the caller's M.
+    pub(crate) fn row_axis(&self) -> usize {
+        self.operands[0].id as usize
+    }
+
+    /// The caller's M.
+    pub(crate) fn rows(&self) -> u64 {
+        self.output.size[self.row_axis()]
+    }
+
+    /// M, N and K of the kernel if the caller's M were `rows`, and the product were transposed if `swap`.
+    pub(crate) fn size_with(&self, rows: u64, swap: bool) -> [u64; 3] {
+        let (m, [_, n, k]) = (self.rows_of_a_matrix(rows), self.size);
+        if swap { [n, m, k] } else { [m, n, k] }
+    }
+
+    /// The rows and columns of the output that a block's `tile` of accumulators makes.
+    pub(crate) fn output_extent(&self, tile: [u32; 3]) -> [u32; 2] {
+        [0, 1].map(|side| tile[side] / self.operands[side].branches())
+    }
+
+    /// The extent of one operand's share of `tile`, in stored elements.
+    pub(crate) fn stored_extent(&self, tile: [u32; 3], side: usize) -> [u32; 2] {
+        [tile[side], tile[2] / self.operands[side].packing()]
+    }
+
+    /// Whether K is so short that the time goes into writing the output.
+    pub(crate) fn is_shallow(&self) -> bool {
+        self.size[2] * u64::from(self.compute.bytes()) <= 512
+    }
+
+    /// Whether an operand holds packed codes.
+    pub(crate) fn has_codes(&self) -> bool {
+        self.operands.iter().any(|operand| operand.codes().is_some())
+    }
+
+    /// Whether the operands have block scales. Either both have, or neither.
+    pub(crate) fn is_block_scaled(&self) -> bool {
+        self.operands[0].scale_span().is_some()
+    }
+
+    /// The type of the accumulators that leave the K loop.
+    pub(crate) fn accumulator_type(&self) -> DType {
+        if self.is_block_scaled() { DType::F32 } else { self.compute.sum_type() }
+    }
+
+    /// Whether accumulators are promoted to f32 after each stage, if the operands are multiplied as `dtype`.
+    pub(crate) fn promotes(&self, dtype: DType) -> bool {
+        self.is_block_scaled() || is_fp8(dtype)
+    }
+
+    /// The output's buffer, if an address map scatters the elements in it.
+    pub(crate) fn scattered_buffer(&self) -> Option<Buffer> {
+        self.epilogue.graph.scatter.map(|_| self.output.address.buffer)
+    }
+
+    pub(crate) fn batch_count(&self) -> u64 {
+        self.batch.iter().fold(1, |count, &size| count.saturating_mul(size))
+    }
+
+    /// The batch's sizes, with 1 where `tensor` is broadcast.
+    pub(crate) fn batch_of(&self, tensor: &Tensor) -> Vec<u64> {
+        let size = |(&size, &stride)| if stride == 0 { 1 } else { size };
+        self.batch.iter().zip(&tensor.batch_strides).map(size).collect()
+    }
+
+    /// The bytes of the distinct elements of `tensor`.
+    pub(crate) fn footprint(&self, tensor: &Tensor) -> f64 {
+        let sizes =
+            self.batch.iter().zip(&tensor.batch_strides).chain(tensor.size.iter().zip(&tensor.strides));
+        let elements: f64 = sizes.filter(|(_, stride)| **stride != 0).map(|(&size, _)| size as f64).product();
+        elements * f64::from(tensor.dtype.bytes())
+    }
+}
+
+impl EpilogueOp {
+    /// The tensors that it reads, and its further outputs.
+    fn tensors_mut(&mut self) -> impl Iterator<Item = &mut Tensor> {
+        self.inputs.iter_mut().chain(self.extras.iter_mut().map(|extra| &mut extra.tensor))
+    }
+}
+
+pub(crate) fn is_fp8(dtype: DType) -> bool {
+    matches!(dtype, DType::E4M3 | DType::E5M2)
+}
+
+/// Whether elements of type `a` are those of type `b`, bit for bit.
+pub(crate) fn same_bits(a: DType, b: DType) -> bool {
+    a == b || matches!((a, b), (DType::F32, DType::TF32) | (DType::TF32, DType::F32))
+}

@@ -1,0 +1,129 @@
+//! One operand of a product, with everything that belongs to it.
+
+use warploom_core::{Arrangement, Code, OperandId};
+
+use super::Tensor;
+
+/// A or B, indexed as (M or N, K).
+#[derive(Clone, Debug)]
+pub(crate) struct Operand {
+    /// Which it is to the caller, whichever side of the kernel it is on.
+    pub id: OperandId,
+    /// The matrices that make it up, all of one size and type. The arrangement says how they combine.
+    pub parts: Vec<Part>,
+    pub arrangement: Arrangement,
+    pub format: Format,
+    pub rows: Rows,
+    /// Whether no earlier kernel is still writing it.
+    pub constant: bool,
+}
+
+/// One matrix of an operand. Its scales and zero points have a column for each group or block of K.
+#[derive(Clone, Debug)]
+pub(crate) struct Part {
+    pub data: Tensor,
+    pub scales: Option<Tensor>,
+    pub zeros: Option<Tensor>,
+}
+
+/// What an operand's stored elements mean.
+#[derive(Clone, Copy, Debug)]
+pub(crate) enum Format {
+    Plain,
+    /// `span` rows share a scale for each [`BLOCK`](super::BLOCK) steps of K. It applies to the accumulators.
+    BlockScaled {
+        span: u32,
+    },
+    /// The data is bytes of packed codes, which are dequantised before they are multiplied.
+    Codes(Codes),
+}
+
+/// How packed codes are dequantised.
+#[derive(Clone, Copy, Debug)]
+pub(crate) struct Codes {
+    pub code: Code,
+    /// The steps of K that share a scale.
+    pub group_size: u32,
+    /// Whether every scale is known to lie in the range that the shortest decoding needs.
+    pub moderate: bool,
+}
+
+/// Which of an operand's rows are multiplied. With none of these, all are, in order.
+#[derive(Clone, Debug, Default)]
+pub(crate) struct Rows {
+    /// For each row of the product, the row of the data. Only a repack applies it.
+    pub gather: Option<Tensor>,
+    /// For each row of the product, the row of the block scales, which a repack leaves where they are.
+    pub scale_gather: Option<Tensor>,
+    /// For each matrix of the batch, the end of its range of rows.
+    pub group_ends: Option<Tensor>,
+    /// For each step of K, the column of a row that is multiplied there. Only a repack applies it.
+    pub k_order: Option<Tensor>,
+}
+
+impl Codes {
+    pub(crate) fn per_byte(self) -> u32 {
+        8 / self.code.bits()
+    }
+}
+
+impl Operand {
+    /// What messages call it.
+    pub(crate) fn name(&self) -> &'static str {
+        ["A", "B"][self.id as usize]
+    }
+
+    /// The first part's data, which stands for the size, type and layout of all.
+    pub(crate) fn data(&self) -> &Tensor {
+        &self.parts[0].data
+    }
+
+    /// The accumulators that it contributes to for each element of the output.
+    pub(crate) fn branches(&self) -> u32 {
+        match self.arrangement {
+            Arrangement::Single => 1,
+            Arrangement::Gated => 2,
+        }
+    }
+
+    pub(crate) fn codes(&self) -> Option<Codes> {
+        if let Format::Codes(codes) = self.format { Some(codes) } else { None }
+    }
+
+    /// The rows that share a block scale, if it has block scales.
+    pub(crate) fn scale_span(&self) -> Option<u32> {
+        if let Format::BlockScaled { span } = self.format { Some(span) } else { None }
+    }
+
+    /// The steps of K in one stored element: more than one if codes are packed in bytes.
+    pub(crate) fn packing(&self) -> u32 {
+        self.codes().map_or(1, Codes::per_byte)
+    }
+
+    /// Why no loader can read it where it lies, if none can.
+    pub(crate) fn repack_reason(&self) -> Option<&'static str> {
+        let layout = |data: &Tensor| (data.strides, data.batch_strides.clone());
+        let differs = self.parts[1..].iter().any(|part| layout(&part.data) != layout(self.data()));
+        if self.rows.gather.is_some() {
+            Some("the rows of A are gathered")
+        } else if self.rows.k_order.is_some() {
+            Some("the weight takes the columns of A in its own order")
+        } else {
+            (differs && !self.data().size.contains(&0)).then_some("gate and up have different strides")
+        }
+    }
+
+    pub(super) fn tensors_mut(&mut self) -> impl Iterator<Item = &mut Tensor> {
+        let Rows { gather, scale_gather, group_ends, k_order } = &mut self.rows;
+        let parts =
+            self.parts.iter_mut().flat_map(|it| [Some(&mut it.data), it.scales.as_mut(), it.zeros.as_mut()]);
+        parts.chain([gather, scale_gather, group_ends, k_order].map(Option::as_mut)).flatten()
+    }
+}
+
+impl Part {
+    /// Its scales and then its zero points, as far as it has them.
+    pub(crate) fn scales_and_zeros(&self) -> impl Iterator<Item = &Tensor> {
+        self.scales.iter().chain(&self.zeros)
+    }
+}

@@ -1,0 +1,124 @@
+//! Passes that turn a product into the one that the main kernel computes.
+
+use warploom_core::{DType, Epilogue, Node, Reduction, Result, ensure, error};
+
+use super::{EpilogueOp, Extra, Gemm, Part, Scratch, Tensor};
+
+/// What the multiplying instructions ask of their operands.
+#[derive(Clone, Copy, Debug)]
+pub(crate) struct Requirements {
+    /// The type that is multiplied, and whether narrower ones can be widened to it as they are read.
+    pub dtype: DType,
+    pub widens: bool,
+    /// The contiguous axis that is read fastest, and whether a tile with the other can be read at all.
+    pub axis: usize,
+    pub transposes: bool,
+}
+
+/// A copy that must be made before the main kernel runs.
+#[derive(Clone, Debug)]
+pub(crate) struct Repacked {
+    pub from: Tensor,
+    pub to: Tensor,
+    /// The sizes of the copy's batch.
+    pub batch: Vec<u64>,
+    /// For each row of the copy, and for each column, its index in the original.
+    pub gather: Option<Tensor>,
+    pub k_order: Option<Tensor>,
+}
+
+impl Gemm {
+    /// The same product as `outputᵀ = operands[1] · operands[0]ᵀ`.
+    pub(crate) fn transposed(mut self) -> Self {
+        self.operands.reverse();
+        self.size.swap(0, 1);
+        self.epilogue.tensors_mut().chain([&mut self.output]).for_each(Tensor::transpose);
+        for extra in &mut self.epilogue.extras {
+            extra.reduction = extra.reduction.map(Reduction::transposed);
+        }
+        self
+    }
+
+    /// The product that reads the `chosen` operands from aligned copies which meet `requirements`, and those copies.
+    pub(crate) fn repacked(
+        mut self,
+        chosen: [bool; 2],
+        requirements: Requirements,
+        scratch: &mut Scratch,
+    ) -> Result<(Self, Vec<Repacked>)> {
+        let mut copies = Vec::new();
+        for (side, is_chosen) in chosen.into_iter().enumerate() {
+            if is_chosen {
+                copies.extend(self.repack(side, requirements, scratch)?);
+            } else if let Some(reason) = self.operands[side].repack_reason() {
+                return Err(error!(
+                    Unsupported,
+                    "{reason}, which takes a repack. Leave repack to the planner."
+                ));
+            }
+        }
+        Ok((self, copies))
+    }
+
+    /// Replaces each part of the operand on `side` by a copy, all in one layout.
+    fn repack(
+        &mut self,
+        side: usize,
+        requirements: Requirements,
+        scratch: &mut Scratch,
+    ) -> Result<Vec<Repacked>> {
+        let (gather, k_order) =
+            (self.operands[side].rows.gather.take(), self.operands[side].rows.k_order.take());
+        let operand = &self.operands[side];
+        let (data, has_codes) = (operand.data(), operand.codes().is_some());
+        let size = [gather.as_ref().unwrap_or(data).size[0], data.size[1]];
+        ensure!(
+            !size.contains(&0),
+            Unsupported,
+            "{} is empty, so there is nothing to repack",
+            operand.name()
+        );
+        let axis = if has_codes || gather.is_some() || k_order.is_some() || operand.rows.group_ends.is_some()
+        {
+            1
+        } else if requirements.transposes && data.is_contiguous() && size[data.axis()] >= 16 {
+            data.axis()
+        } else {
+            requirements.axis
+        };
+        let dtype = if requirements.widens || has_codes { data.dtype } else { requirements.dtype };
+        let mut batch = self.batch_of(data);
+        for other in operand.parts[1..].iter().map(|part| &part.data).chain(&gather).chain(&k_order) {
+            batch.iter_mut().zip(self.batch_of(other)).for_each(|(size, other)| *size = other.max(*size));
+        }
+        let copy = |part: &mut Part| {
+            let to = scratch.allocate(dtype, &batch, size, axis)?.with_whole_vectors();
+            let from = std::mem::replace(&mut part.data, to.clone());
+            Ok(Repacked { from, to, batch: batch.clone(), gather: gather.clone(), k_order: k_order.clone() })
+        };
+        self.operands[side].constant = false;
+        self.operands[side].parts.iter_mut().map(copy).collect()
+    }
+
+    /// The product that stores the bare accumulators of each of `slices` ranges of K, as a new outermost axis of the
+    /// batch. Also gives where it stores them: one tensor, or in a gated product the gate's and up's.
+    pub(crate) fn split(&self, slices: u32, scratch: &mut Scratch) -> Result<(Self, Vec<Tensor>)> {
+        let (dtype, batch) = (self.accumulator_type(), [&[slices.into()], &self.batch[..]].concat());
+        let mut operands = self.operands.clone();
+        for tensor in operands.iter_mut().flat_map(|operand| operand.tensors_mut()) {
+            tensor.batch_strides.insert(0, 0);
+        }
+        let partials = (0..operands[0].branches() * operands[1].branches())
+            .map(|_| scratch.allocate(dtype, &batch, self.output.size, self.output.axis()))
+            .collect::<Result<Vec<_>>>()?;
+        let mut output = partials[0].clone().with_whole_vectors();
+        let (mut graph, mut extras) = (Epilogue::default(), Vec::new());
+        if let Some(up) = partials.get(1) {
+            let gate = std::mem::replace(&mut output, up.clone().with_whole_vectors());
+            extras.push(Extra { node: graph.result(), tensor: gate, reduction: None, patch: [1; 2] });
+            graph.push(Node::Up);
+        }
+        let epilogue = EpilogueOp { graph, dtype, inputs: Vec::new(), extras, ..self.epilogue };
+        Ok((Self { batch, operands, output, epilogue, ..*self }, partials))
+    }
+}

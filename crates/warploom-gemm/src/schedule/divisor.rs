@@ -1,0 +1,59 @@
+//! Division by numbers that are known only at launch.
+
+use warploom_kernel::{Builder, Type, Value};
+
+/// A divisor that is a kernel argument, applied as a multiplication and a shift. Dividends are below 2^31.
+#[derive(Clone, Copy)]
+pub(crate) struct Divisor<'k> {
+    pub value: Value<'k>,
+    multiplier: Value<'k>,
+    shift: Value<'k>,
+}
+
+impl<'k> Divisor<'k> {
+    pub(crate) fn new(k: &'k Builder, value: u32) -> Self {
+        let shift = 31 + value.next_power_of_two().ilog2();
+        let multiplier = (1_u64 << shift).div_ceil(value.into()) as u32;
+        Self { value: k.argument(value), multiplier: k.argument(multiplier), shift: k.argument(shift) }
+    }
+
+    /// The quotient and the remainder of `dividend`.
+    pub(crate) fn divide(self, dividend: Value<'k>) -> (Value<'k>, Value<'k>) {
+        let quotient = ((dividend.to(Type::U64) * self.multiplier.to(Type::U64)) >> self.shift).to(Type::U32);
+        (quotient, dividend - quotient * self.value)
+    }
+
+    /// `other` where `condition` holds, and otherwise this divisor.
+    pub(super) fn or_if(self, condition: Value<'k>, other: Self) -> Self {
+        Self {
+            value: condition.select(other.value, self.value),
+            multiplier: condition.select(other.multiplier, self.multiplier),
+            shift: condition.select(other.shift, self.shift),
+        }
+    }
+}
+
+/// Splits a flat index into one for each axis of a batch, and one within a matrix.
+pub(crate) struct BatchIndex<'k>(Vec<Divisor<'k>>);
+
+impl<'k> BatchIndex<'k> {
+    /// For `per_matrix` indices in each matrix of `batch`.
+    pub(crate) fn new(k: &'k Builder, batch: &[u64], per_matrix: u32) -> Self {
+        let inner = batch.iter().skip(1).map(|&size| size as u32).chain([per_matrix]);
+        Self(inner.take(batch.len()).map(|size| Divisor::new(k, size)).collect())
+    }
+
+    /// The batch's indices, outermost first, and what is left of `index` within the matrix.
+    pub(crate) fn split(&self, index: Value<'k>) -> (Vec<Value<'k>>, Value<'k>) {
+        let (mut rest, mut digits) = (index, Vec::new());
+        for divisor in self.0.iter().rev() {
+            let (quotient, digit) = divisor.divide(rest);
+            digits.push(digit);
+            rest = quotient;
+        }
+        digits.push(rest);
+        let within = digits.remove(0);
+        digits.reverse();
+        (digits, within)
+    }
+}

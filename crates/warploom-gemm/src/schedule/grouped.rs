@@ -1,0 +1,121 @@
+//! The order of tiles in a grouped product.
+//!
+//! The groups' ranges are on the device, so the host cannot count the tiles. Blocks are persistent, and each walks
+//! the groups once, numbering their tiles as it goes. A tile starts at its group's first row. It may read rows past
+//! the group's last, but stores none of them.
+
+use warploom_core::{DType, Result, ensure};
+use warploom_kernel::{Builder, Space, Type, Value, Variable};
+
+use super::{Divisor, OutputTile, ScheduleSpec};
+use crate::math::oriented;
+use crate::plan::Plan;
+use crate::problem::{Gemm, SIZE_LIMIT};
+use crate::tile::View;
+
+/// A large group is walked in bands of this many rows, whose tiles share their operands in L2.
+const BAND_ROWS: u32 = 2048;
+
+/// Refuses a `plan` that cannot walk groups which divide `axis`.
+pub(super) fn check(gemm: &Gemm, plan: &Plan, axis: usize) -> Result<()> {
+    ensure!(
+        plan.persistent && plan.split == 1,
+        Unsupported,
+        "only the kernel can count the tiles of groups. Use persistent=yes and split=1."
+    );
+    let [rows, columns] =
+        [axis, 1 - axis].map(|axis| gemm.output.size[axis].div_ceil(plan.tile[axis].into()));
+    let most = (rows + gemm.batch_count() + u64::from(BAND_ROWS)).saturating_mul(2 * columns);
+    ensure!(most < SIZE_LIMIT, Unsupported, "the groups may have too many tiles to count. Use larger tiles.");
+    Ok(())
+}
+
+/// One thread's way through the groups.
+pub(super) struct Grouped<'k> {
+    k: &'k Builder,
+    axis: usize,
+    /// The batch's axes: one, or none if there is a single group.
+    batch_axes: usize,
+    ends: View<'k>,
+    count: Value<'k>,
+    /// The rows of all groups, and of an item; the items side by side in a group, and those in a band.
+    rows: Value<'k>,
+    height: u32,
+    columns: Value<'k>,
+    per_band: Divisor<'k>,
+    /// The number of groups that have been reached, and the last one's half-open ranges of rows and of items.
+    reached: Variable<'k>,
+    range: [Variable<'k>; 2],
+    items: [Variable<'k>; 2],
+}
+
+impl<'k> Grouped<'k> {
+    /// The walk, if `gemm` has groups.
+    pub(super) fn new(k: &'k Builder, spec: &ScheduleSpec, gemm: &Gemm) -> Option<Self> {
+        let axis = gemm.grouped_axis()?;
+        let (height, zero) = (spec.item_extent[axis], |_| k.variable(Type::U32, 0));
+        Some(Self {
+            k,
+            axis,
+            batch_axes: gemm.batch.len(),
+            ends: View::new(k, gemm.operands[axis].rows.group_ends.as_ref()?),
+            count: k.argument(gemm.batch_count() as u32),
+            rows: k.argument(gemm.output.size[axis] as u32),
+            height,
+            columns: k.argument(spec.tiles[1 - axis]),
+            per_band: Divisor::new(k, BAND_ROWS.div_ceil(height) * spec.tiles[1 - axis]),
+            reached: zero(0),
+            range: [0, 1].map(zero),
+            items: [0, 1].map(zero),
+        })
+    }
+
+    /// Runs `body` for every `step`th item from `first` on.
+    pub(super) fn for_each(&self, first: Value<'k>, step: Value<'k>, body: impl FnOnce(Value<'k>)) {
+        let item = self.k.variable(Type::U32, first);
+        self.seek(first);
+        self.k.while_loop(
+            || item.get().lt(self.items[1].get()),
+            || {
+                body(item.get());
+                item.set(item.get() + step);
+                self.seek(item.get());
+            },
+        );
+    }
+
+    /// Moves on to the group that has `item`, or else to the last.
+    fn seek(&self, item: Value<'k>) {
+        let (k, zero) = (self.k, self.k.constant(Type::U32, 0));
+        k.while_loop(
+            || item.ge(self.items[1].get()) & self.reached.get().lt(self.count),
+            || {
+                let (group, start, first) = (self.reached.get(), self.range[1].get(), self.items[1].get());
+                let address = self.ends.window(&[group], [zero; 2]).address([0, 0]);
+                let given = k.load(Space::Global, DType::I32, address, true);
+                let end = given.max(start.to(Type::I32)).to(Type::U32).min(self.rows);
+                self.range.iter().zip([start, end]).for_each(|(held, row)| held.set(row));
+                let past = first + self.tall() * self.columns;
+                self.items.iter().zip([first, past]).for_each(|(held, item)| held.set(item));
+                self.reached.set(group + 1);
+            },
+        );
+    }
+
+    /// The items one below the other in the current group.
+    fn tall(&self) -> Value<'k> {
+        (self.range[1].get() - self.range[0].get() + (self.height - 1)) / self.height
+    }
+
+    /// The current group as a tile, and the row and column of `item` among that group's items.
+    pub(super) fn place(&self, item: Value<'k>) -> (OutputTile<'k>, [Value<'k>; 2]) {
+        let (band, in_band) = self.per_band.divide(item - self.items[0].get());
+        let above = band * BAND_ROWS.div_ceil(self.height);
+        let tall = (self.tall() - above).min(BAND_ROWS.div_ceil(self.height));
+        let column = in_band / tall;
+        let batch = vec![self.reached.get() - 1; self.batch_axes];
+        let place = oriented(self.axis, above + in_band - column * tall, column);
+        let corner = oriented(self.axis, self.range[0].get(), self.k.constant(Type::U32, 0));
+        (OutputTile { batch, corner, end: Some((self.axis, self.range[1].get())) }, place)
+    }
+}

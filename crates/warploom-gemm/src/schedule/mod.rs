@@ -1,0 +1,211 @@
+//! Tile schedulers: which tile of which matrix, and which range of K, a block takes next.
+//!
+//! The work is a list of *items*. A cluster takes one item at a time, and each of its blocks one [`Work`] of it.
+
+mod cluster;
+mod divisor;
+mod grouped;
+mod overlap;
+mod raster;
+
+use warploom_core::{Result, ensure};
+use warploom_kernel::{Builder, Target, Type, Value};
+
+pub(crate) use cluster::{Cluster, ClusterSpec};
+pub(crate) use divisor::{BatchIndex, Divisor};
+use grouped::Grouped;
+pub(crate) use overlap::{await_previous_kernel, let_next_kernel_start};
+use raster::Raster;
+
+use crate::plan::Plan;
+use crate::problem::{Gemm, SIZE_LIMIT};
+use crate::tile::{View, Window};
+
+#[derive(Clone, Copy, Debug)]
+pub(crate) struct ScheduleSpec {
+    pub cluster: ClusterSpec,
+    /// The items along M and N of one matrix, and in all.
+    pub tiles: [u32; 2],
+    pub items: u32,
+    /// The accumulators along M and N in an item, and the output's rows and columns in a block's tile.
+    item_extent: [u32; 2],
+    extent: [u32; 2],
+    /// The K of one stage, and the stages in an item. Slices are equally long, and read zeros past the end of K.
+    k_tile: u32,
+    pub k_steps: u32,
+    /// Whether the slice of K is the batch's outermost index, as it is for split-K through a workspace.
+    slices_in_batch: bool,
+    persistent: bool,
+    /// The clusters that fit the device at once, and those that are launched.
+    resident: u32,
+    pub clusters: u32,
+}
+
+impl ScheduleSpec {
+    /// `any_multicast` is whether the K loop could take the multicast as an argument.
+    pub(crate) fn new(gemm: &Gemm, plan: &Plan, target: &Target, any_multicast: bool) -> Result<Self> {
+        let item_extent = [0, 1].map(|axis| plan.tile[axis] * plan.multicast[axis]);
+        let tiles = [0, 1].map(|axis| gemm.size[axis].div_ceil(item_extent[axis].into()).max(1));
+        let items = match gemm.grouped_axis() {
+            Some(axis) => {
+                grouped::check(gemm, plan, axis)?;
+                gemm.likely_tiles(gemm.rows(), item_extent[axis].into()).saturating_mul(tiles[1 - axis])
+            }
+            None => gemm.batch_count().max(1).saturating_mul(tiles[0] * tiles[1]),
+        };
+        let cluster = ClusterSpec::new(plan, target, any_multicast && gemm.grouped_axis().is_none())?;
+        ensure!(
+            items < SIZE_LIMIT,
+            Unsupported,
+            "{items} tiles are too many to count in 31 bits. Use larger tiles."
+        );
+        let resident = resident_clusters(gemm.sms, plan);
+        let clusters = if plan.persistent { items.min(resident.into()) } else { items };
+        let (blocks, most, name) =
+            (clusters * u64::from(plan.cluster()), target.hardware.max_blocks, &target.name);
+        ensure!(
+            blocks <= most.into(),
+            Unsupported,
+            "{blocks} blocks; {name} takes {most}. Use persistent=yes."
+        );
+        Ok(Self {
+            cluster,
+            tiles: tiles.map(|tiles| tiles as u32),
+            items: items as u32,
+            item_extent,
+            extent: gemm.output_extent(plan.tile),
+            k_tile: plan.tile[2],
+            k_steps: gemm.size[2].div_ceil((plan.tile[2] * plan.split).into()).max(1) as u32,
+            slices_in_batch: plan.has_workspace(),
+            persistent: plan.persistent,
+            resident,
+            clusters: clusters as u32,
+        })
+    }
+}
+
+/// The clusters of `plan` that run at once on `sms` SMs. A cluster lies within one GPC of 16 or 18 SMs, so one of
+/// more than two blocks strands some: an H100's 132 SMs take 30 clusters of 4 and 15 of 8.
+pub(crate) fn resident_clusters(sms: u32, plan: &Plan) -> u32 {
+    let (usable, within) = (sms * 10 / 11, |sms: u32| sms * plan.blocks / plan.cluster());
+    if plan.cluster() > 2 { usable / 16 * within(16) + within(usable % 16) } else { within(sms) }.max(1)
+}
+
+/// Where a tile lies in the output.
+#[derive(Clone)]
+pub(crate) struct OutputTile<'k> {
+    pub batch: Vec<Value<'k>>,
+    /// Its first row and column.
+    pub corner: [Value<'k>; 2],
+    /// In a grouped product, the axis that the groups divide, and where this tile's group ends along it.
+    pub end: Option<(usize, Value<'k>)>,
+}
+
+impl<'k> OutputTile<'k> {
+    /// The window at this tile in `view`, a tensor of the output's shape. It ends where the tile's group does.
+    pub(crate) fn window(&self, view: &View<'k>) -> Window<'k> {
+        let mut window = view.window(&self.batch, self.corner);
+        if let Some((axis, end)) = self.end {
+            window.room[axis] = (end - self.corner[axis]).to(Type::I32);
+        }
+        window
+    }
+}
+
+/// A block's unit of work: one tile, over `k_steps` stages from the element `k_start` of K on.
+pub(crate) struct Work<'k> {
+    pub item: Value<'k>,
+    pub tile: OutputTile<'k>,
+    pub k_start: Value<'k>,
+    pub k_steps: Value<'k>,
+}
+
+/// Gives each block its [`Work`], in raster order or group by group.
+pub(crate) struct Scheduler<'k> {
+    k: &'k Builder,
+    pub spec: &'k ScheduleSpec,
+    pub cluster: Cluster<'k>,
+    k_steps: Value<'k>,
+    items: Value<'k>,
+    resident: Value<'k>,
+    order: Order<'k>,
+}
+
+enum Order<'k> {
+    Raster(Raster<'k>),
+    Grouped(Grouped<'k>),
+}
+
+impl<'k> Scheduler<'k> {
+    pub(crate) fn new(k: &'k Builder, spec: &'k ScheduleSpec, gemm: &Gemm) -> Self {
+        let cluster = Cluster::new(k, spec.cluster);
+        let [k_steps, items, resident] = [spec.k_steps, spec.items, spec.resident].map(|it| k.argument(it));
+        let raster = Raster::new(k, spec, gemm);
+        let order = Grouped::new(k, spec, gemm).map_or(Order::Raster(raster), Order::Grouped);
+        Self { k, spec, cluster, k_steps, items, resident, order }
+    }
+
+    /// The first of this block's items.
+    pub(crate) fn first(&self) -> Value<'k> {
+        self.cluster.count(self.k.block())
+    }
+
+    /// Whether this block is in the first wave, and knows its first tile before the previous kernel has ended.
+    pub(crate) fn starts_at_once(&self) -> Value<'k> {
+        self.first().lt(self.resident) & matches!(self.order, Order::Raster(_))
+    }
+
+    /// Whether no work follows `work` for this block. Of groups, that is only a guess.
+    pub(crate) fn is_last(&self, work: &Work<'k>) -> Value<'k> {
+        (work.item + self.cluster.count(self.k.blocks())).ge(self.items)
+    }
+
+    /// The stages that `count` units of work take, for a consumer that skips them. All units are equally long.
+    pub(crate) fn k_steps_of(&self, count: Value<'k>) -> Value<'k> {
+        count * self.k_steps
+    }
+
+    /// Runs `body` for each of this block's items.
+    pub(crate) fn for_each(&self, body: impl FnOnce(Value<'k>)) {
+        self.for_every(self.k.constant(Type::U32, 0), 1, body);
+    }
+
+    /// Runs `body` for every `every`th of this block's items, after the first `skip`.
+    pub(crate) fn for_every(&self, skip: Value<'k>, every: u32, body: impl FnOnce(Value<'k>)) {
+        if !self.spec.persistent {
+            return body(self.first());
+        }
+        let clusters = self.cluster.count(self.k.blocks());
+        let (first, step) = (self.first() + skip * clusters, clusters * every);
+        match &self.order {
+            Order::Raster(_) => self.k.for_step(first, self.items, step, body),
+            Order::Grouped(groups) => groups.for_each(first, step, body),
+        }
+    }
+
+    /// This block's part of `item`.
+    pub(crate) fn work(&self, item: Value<'k>) -> Work<'k> {
+        let Self { spec, cluster, k_steps, .. } = *self;
+        let offset = |place: [Value<'k>; 2], axis: usize| {
+            (place[axis] * cluster.span(axis) + cluster.place(axis)) * spec.extent[axis]
+        };
+        match &self.order {
+            Order::Raster(raster) => {
+                let (batch, place) = raster.place(item);
+                let slice = if spec.slices_in_batch { batch[0] } else { cluster.rank % spec.cluster.split };
+                let tile = OutputTile { batch, corner: [0, 1].map(|axis| offset(place, axis)), end: None };
+                Work { item, tile, k_start: slice * k_steps * spec.k_tile, k_steps }
+            }
+            Order::Grouped(groups) => {
+                let (group, place) = groups.place(item);
+                let corner = [0, 1].map(|axis| group.corner[axis] + offset(place, axis));
+                Work {
+                    item,
+                    tile: OutputTile { corner, ..group },
+                    k_start: self.k.constant(Type::U32, 0),
+                    k_steps,
+                }
+            }
+        }
+    }
+}

@@ -1,0 +1,47 @@
+//! The order of tiles in a product without groups.
+//!
+//! Each matrix is walked in bands of rows, down a band's column and then along the band, so that the tiles in flight
+//! form a square and share their operands in L2. Every other band runs backwards, to start where the last ended.
+
+use warploom_kernel::{Builder, Value};
+
+use super::{BatchIndex, Divisor, ScheduleSpec};
+use crate::problem::Gemm;
+
+pub(super) struct Raster<'k> {
+    batch: BatchIndex<'k>,
+    columns: Value<'k>,
+    per_band: Divisor<'k>,
+    height: Divisor<'k>,
+    /// The index and the height of the band that is left over.
+    last_band: (Value<'k>, Divisor<'k>),
+}
+
+impl<'k> Raster<'k> {
+    pub(super) fn new(k: &'k Builder, spec: &ScheduleSpec, gemm: &Gemm) -> Self {
+        let ([rows, columns], [tall, wide], axis) = (spec.tiles, spec.item_extent, gemm.output.axis());
+        // Writing is fastest along the output's stored rows, if the operand that every band then reads stays in L2.
+        let reread = gemm.size[axis].saturating_mul(gemm.size[2] * u64::from(gemm.compute.bytes()));
+        let follows_output = gemm.is_shallow() && reread <= u64::from(k.target().hardware.l2_bytes / 4);
+        let height = if follows_output {
+            [rows, 1][axis]
+        } else {
+            (spec.resident * wide / tall).isqrt().clamp(1, rows)
+        };
+        Self {
+            batch: BatchIndex::new(k, &gemm.batch, rows * columns),
+            columns: k.argument(columns),
+            per_band: Divisor::new(k, height * columns),
+            height: Divisor::new(k, height),
+            last_band: (k.argument(rows / height), Divisor::new(k, (rows % height).max(1))),
+        }
+    }
+
+    /// The batch indices of `item`, and its row and column among that matrix's items.
+    pub(super) fn place(&self, item: Value<'k>) -> (Vec<Value<'k>>, [Value<'k>; 2]) {
+        let (batch, within) = self.batch.split(item);
+        let (band, in_band) = self.per_band.divide(within);
+        let (column, row) = self.height.or_if(band.eq(self.last_band.0), self.last_band.1).divide(in_band);
+        (batch, [band * self.height.value + row, (band % 2).eq(0).select(column, self.columns - 1 - column)])
+    }
+}

@@ -1,0 +1,35 @@
+//! How a block shares out its 16 named barriers. Number 0 is the barrier of the whole block.
+
+use warploom_kernel::{Builder, Target};
+
+use crate::plan::Plan;
+
+/// The first of two for each stage of a ring that threads fill, and how many stages that allows.
+pub(super) const RING_BARRIERS: u32 = 1;
+pub(super) const MOST_NAMED_STAGES: u32 = (CONSUMER_BARRIER - RING_BARRIERS) / 2;
+const CONSUMER_BARRIER: u32 = 13;
+/// The first of two that order warpgroups at the matrix unit, for ping-pong or for a stagger.
+pub(crate) const TURN_BARRIERS: u32 = 14;
+
+/// The warps that multiply one tile, as something to synchronise.
+#[derive(Clone, Copy, Debug)]
+pub(crate) struct Consumers {
+    /// Their threads, if the block has producer warps too.
+    threads: Option<u32>,
+}
+
+impl Consumers {
+    pub(crate) fn of(plan: &Plan, target: &Target) -> Self {
+        let threads = plan.consumer_warps().saturating_mul(target.hardware.warp_size);
+        Self { threads: plan.is_warp_specialized().then_some(threads) }
+    }
+
+    /// Waits for all of them.
+    #[track_caller]
+    pub(crate) fn barrier(self, k: &Builder) {
+        match self.threads {
+            Some(threads) => k.named_barrier(CONSUMER_BARRIER, threads),
+            None => k.barrier(),
+        }
+    }
+}

@@ -1,0 +1,57 @@
+//! The scales and zero points that TMA brings beside a stage of packed codes.
+
+use warploom_core::{Result, ensure};
+use warploom_kernel::{SharedLayout, TensorMap};
+
+use super::{BOX_ALIGNMENT, Interleaving};
+use crate::problem::{Codes, Operand, Tensor};
+use crate::tile::SharedTile;
+
+/// The scales and then any zero points, each as `boxes` boxes. A box is contiguous across `run` rows of the operand,
+/// and has a stored row for each group of K in the stage.
+#[derive(Clone, Debug)]
+pub(crate) struct CodeScales {
+    /// The layout of a box of scales, and of a box of zero points.
+    pub tiles: Vec<SharedTile>,
+    pub run: u32,
+    pub boxes: u32,
+}
+
+impl CodeScales {
+    pub(super) fn new(
+        operand: &Operand,
+        codes: Codes,
+        tile: [u32; 3],
+        interleaving: Interleaving,
+    ) -> Result<Self> {
+        let run = if interleaving.parts > 1 { interleaving.run } else { tile[0] };
+        ensure!(
+            run <= TensorMap::MAX_BOX && run.is_multiple_of(16),
+            Unsupported,
+            "TMA takes the scales of 16 to 256 rows at once, not {run}. Use another tile."
+        );
+        let of = |&Tensor { dtype, .. }: &Tensor| {
+            let layout = SharedLayout::padded(tile[2].div_ceil(codes.group_size), run * dtype.bytes(), 0);
+            SharedTile { dtype, axis: 0, layout }
+        };
+        Ok(Self { tiles: operand.parts[0].scales_and_zeros().map(of).collect(), run, boxes: tile[0] / run })
+    }
+
+    /// The bytes from one box to the next, of the scales (`kind` 0) or of the zero points (1).
+    pub(crate) fn pitch(&self, kind: usize) -> u32 {
+        self.tiles[kind].layout.bytes().next_multiple_of(BOX_ALIGNMENT)
+    }
+
+    /// The bytes before the first box of the scales (`kind` 0) or of the zero points (1).
+    pub(crate) fn offset(&self, kind: usize) -> u32 {
+        (0..kind).map(|earlier| self.boxes * self.pitch(earlier)).sum()
+    }
+
+    pub(super) fn bytes(&self) -> u32 {
+        self.offset(self.tiles.len())
+    }
+
+    pub(super) fn tma_bytes(&self) -> u32 {
+        self.tiles.iter().map(|tile| self.boxes * tile.layout.bytes()).sum()
+    }
+}

@@ -1,0 +1,85 @@
+//! How an operand's tile lies in a stage, so that reading it causes no bank conflicts.
+
+use warploom_core::{DType, Result, ensure};
+use warploom_kernel::{Atom, SharedLayout, Swizzle};
+
+use crate::math::gcd;
+use crate::plan::{Loading, Plan, Staging};
+use crate::problem::{Gemm, RUN};
+use crate::tile::SharedTile;
+
+/// Both operands' tiles, for `atom` to read. `staged` has each one's type and contiguous axis in the stage.
+pub(crate) fn operand_tiles(
+    gemm: &Gemm,
+    plan: &Plan,
+    atom: Option<&Atom>,
+    staged: [(DType, usize); 2],
+) -> Result<[SharedTile; 2]> {
+    let k_tile = plan.tile[2];
+    let cuts_codes = gemm.has_codes() && !k_tile.is_multiple_of(RUN);
+    ensure!(
+        !cuts_codes,
+        Unsupported,
+        "codes come in runs of {RUN}, which do not divide the tile's K of {k_tile}"
+    );
+    let tile = |side: usize| {
+        // Only TMA stages codes as they are stored.
+        let extent = if plan.loader == Loading::Tma {
+            gemm.stored_extent(plan.tile, side)
+        } else {
+            [plan.tile[side], k_tile]
+        };
+        operand_tile(plan, atom, side, extent, staged[side])
+    };
+    Ok([tile(0)?, tile(1)?])
+}
+
+fn operand_tile(
+    plan: &Plan,
+    atom: Option<&Atom>,
+    side: usize,
+    extent: [u32; 2],
+    (dtype, axis): (DType, usize),
+) -> Result<SharedTile> {
+    let (rows, row_bytes) = (extent[1 - axis], extent[axis] * dtype.bytes());
+    let by_descriptor = atom.filter(|atom| atom.completes_later());
+    ensure!(
+        by_descriptor.is_none() || plan.stage == Staging::Swizzled,
+        Unsupported,
+        "this atom reads only swizzled stages. Use stage=swizzled."
+    );
+    let layout = match plan.stage {
+        Staging::Plain => SharedLayout::padded(rows, row_bytes, 0),
+        Staging::Padded => {
+            ensure!(plan.loader != Loading::Tma, Unsupported, "TMA cannot pad a stage. Use stage=swizzled.");
+            SharedLayout::padded(rows, row_bytes, padding(atom, dtype, axis, row_bytes))
+        }
+        Staging::Swizzled => {
+            ensure!(
+                atom.is_none_or(|atom| !atom.is_opaque()),
+                Unsupported,
+                "opaque fragments are read by pointer and pitch, which cannot swizzle. Use stage=padded."
+            );
+            // A descriptor starts on a panel.
+            let span =
+                by_descriptor.filter(|_| axis == 0).map_or(row_bytes, |it| it.shape[side] * dtype.bytes());
+            let swizzle = Swizzle::dividing(gcd(span, row_bytes));
+            ensure!(
+                swizzle != Swizzle::None && rows.is_multiple_of(8),
+                Unsupported,
+                "a swizzle repeats every 8 rows of 32 bytes or more, but this stage has {rows} rows read {span} \
+                 bytes at a time. Use another tile, or stage=padded."
+            );
+            SharedLayout::swizzled(rows, row_bytes, swizzle)
+        }
+    };
+    Ok(SharedTile { dtype, axis, layout })
+}
+
+/// The bytes after each stored row of `row_bytes` that put the rows which a warp reads together in different banks.
+fn padding(atom: Option<&Atom>, dtype: DType, axis: usize, row_bytes: u32) -> u32 {
+    // An atom's lanes take 32 bytes of a row where its elements are wide, and otherwise 16.
+    let is_wide = atom.is_some() && dtype.bytes() >= if axis == 0 { 4 } else { 8 };
+    let access = if is_wide { 32 } else { 16 };
+    if row_bytes % (2 * access) == access { 0 } else { access }
+}
