@@ -94,6 +94,13 @@ impl EpilogueFlags {
         Ok(arrays)
     }
 
+    /// The arrays that the expression may read.
+    pub(crate) fn sources(&self) -> impl Iterator<Item = &Source> {
+        self.operands
+            .iter()
+            .filter_map(|Named(_, given)| if let Given::Array(source) = given { Some(source) } else { None })
+    }
+
     pub(crate) fn is_gated(&self) -> bool {
         self.epilogue.as_ref().is_some_and(Expr::is_gated)
     }

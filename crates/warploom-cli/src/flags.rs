@@ -60,12 +60,16 @@ impl ProductFlags {
     pub(crate) fn open(&self, a: &Source, b: &Source) -> Result<Product<'_>> {
         let random = self.dtype.filter(|dtype| !dtype.is_float()).map_or(DType::F32, DType::sum_type);
         let open = |source: &Source| Operand::open(source, random, self.dtype);
-        let weight = |source: &Source| {
-            open(source)?.converted(self.dtype).quantizing(self.quantized.format(), !self.transpose_b)
+        let multiplied = |source: &Source| {
+            let has_scales =
+                self.quantized.has_scales() || self.epilogue.sources().any(|it| it.scales(source));
+            Operand::open_as(source, random, self.dtype, has_scales).map(|it| it.converted(self.dtype))
         };
+        let weight =
+            |source: &Source| multiplied(source)?.quantizing(self.quantized.format(), !self.transpose_b);
         Ok(Product {
             flags: self,
-            a: open(a)?.converted(self.dtype),
+            a: multiplied(a)?,
             b: weight(b)?,
             bias: self.bias.as_ref().map(open).transpose()?,
             add: self.add.as_ref().map(open).transpose()?,
@@ -167,10 +171,10 @@ impl Product<'_> {
             None => Matmul::new(a, oriented(view(&self.b)?, flags.transpose_b)),
         };
         let is_transposed =
-            |factor: Option<usize>| factor.is_some_and(|it| [flags.transpose_a, flags.transpose_b][it]);
+            |side: Option<usize>| side.is_some_and(|it| [flags.transpose_a, flags.transpose_b][it]);
         let mut matmul = self
             .arrays
-            .bind(matmul, |array, factor| Ok(oriented(view(array)?, is_transposed(factor))))?
+            .bind(matmul, |array, side| Ok(oriented(view(array)?, is_transposed(side))))?
             .alpha(flags.alpha.unwrap_or(1.0))
             .beta(flags.beta.unwrap_or(1.0))
             .plan(flags.plan.clone().unwrap_or_default())

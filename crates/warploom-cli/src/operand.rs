@@ -41,6 +41,17 @@ impl FromStr for Source {
     }
 }
 
+impl Source {
+    /// Whether this names the scales of the array `codes`, as `up.weight_scale` does those of `up.weight`.
+    pub(crate) fn scales(&self, codes: &Self) -> bool {
+        let (Self::File { name: Some(name), .. }, Self::File { name: Some(codes), .. }) = (self, codes)
+        else {
+            return false;
+        };
+        name.strip_prefix(codes).is_some_and(|ending| ending.starts_with("_scale"))
+    }
+}
+
 #[expect(unsafe_code, reason = "checkpoints can be larger than memory")]
 fn mapped(path: &Path) -> Result<ArrayFile> {
     // SAFETY: as with any program that maps its input, the user leaves the file alone meanwhile.
@@ -63,22 +74,28 @@ pub(crate) struct Operand {
 }
 
 impl Operand {
-    /// Reads a file's header. `random` is the type of a random operand, and `bytes` that of untyped bytes.
+    /// Reads a file's header. `random` is the type of a random operand, and `bytes` that of untyped bytes. The name of a
+    /// quantised layer, or of its codes, gives the whole layer.
     pub(crate) fn open(source: &Source, random: DType, bytes: Option<DType>) -> Result<Self> {
+        Self::open_as(source, random, bytes, false)
+    }
+
+    /// As [`open`](Self::open). If the product `has_scales` for this operand, a layer's codes are taken as they are.
+    pub(crate) fn open_as(
+        source: &Source,
+        random: DType,
+        bytes: Option<DType>,
+        has_scales: bool,
+    ) -> Result<Self> {
         let file = match source {
             Source::Random(Shape(shape)) => return Ok(Self::like(TensorView::placeholder(random, shape)?)),
             Source::File { path, name } => {
                 let file = bytes.into_iter().fold(mapped(path)?, ArrayFile::untyped_bytes_as);
                 let array = match (file.array(name.as_deref()), name) {
-                    (Err(_), Some(name)) if file.has_quantized(name) => return Self::layer(path, name),
+                    (Ok(array), _) if has_scales => array,
+                    (_, Some(name)) if file.has_quantized(name) => return Self::layer(path, name),
                     (array, _) => array?,
                 };
-                let stem = name.as_deref().and_then(|name| name.strip_suffix(".weight"));
-                if let Some(stem) = stem.filter(|stem| file.has_quantized(stem)) {
-                    tell(format_args!(
-                        "note: {stem}.weight is read without its scales; {stem} is the whole layer"
-                    ));
-                }
                 if array.is_untyped() && array.view()?.dtype() == DType::BF16 {
                     tell(format_args!(
                         "note: {}: its untyped two-byte elements are read as bf16",
@@ -174,7 +191,10 @@ impl Operand {
     /// The operand with no elements, to plan with.
     pub(crate) fn placeholder(&self) -> Result<TensorView<'_>> {
         if self.quantized.is_some() {
-            return Err(Error::new(ErrorKind::Invalid, "a quantised layer can be only B, or --up"));
+            return Err(Error::new(
+                ErrorKind::Invalid,
+                "a quantised layer can be only B or --up, unless its scales are given too",
+            ));
         }
         TensorView::placeholder(self.dtype, &self.shape)?.as_strided(&self.shape, &self.strides, 0)
     }

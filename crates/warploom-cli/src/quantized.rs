@@ -54,6 +54,10 @@ impl QuantizedFlags {
         )
     }
 
+    pub(crate) fn has_scales(&self) -> bool {
+        self.scale_b.is_some()
+    }
+
     pub(crate) fn is_grouped(&self) -> bool {
         self.offsets.is_some()
     }
@@ -80,7 +84,7 @@ impl Arrays {
         self.scales.iter_mut().flatten().chain(&mut self.ends)
     }
 
-    /// Gives them to a product. `view` is told which factor's way of being stored each follows, if any.
+    /// Gives them to a product. `view` is told which operand's way of being stored each follows, if any.
     pub(crate) fn bind<'a>(
         &'a self,
         mut matmul: Matmul<'a>,

@@ -14,6 +14,7 @@ mod outputs;
 mod quantized;
 mod samples;
 mod selftest;
+mod settings;
 mod tune;
 mod vulkan;
 

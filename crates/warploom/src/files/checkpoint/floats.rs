@@ -1,15 +1,63 @@
-//! MXFP4 and block-scaled fp8.
+//! MXFP4, and fp8 with a scale for each tensor, row or block.
 
-use serde_json::Value;
-use warploom_core::{Code, DType, Result, error};
+use warploom_core::{Code, DType, Result, ensure, error};
 
-use super::assemble;
-use super::layer::{Layer, Part};
+use super::gptq::{CALIBRATION, SELECTION};
+use super::layer::{ACTIVATION_SCALES, Layer, Part, SCALE_TYPES};
+use super::settings::{Settings, Source, Vocabulary};
+use super::{assemble, encoding};
 use crate::QuantizedWeight;
 use crate::quantized::Encoding;
 
+const MXFP4: Vocabulary =
+    Vocabulary { read: &[], implied: &[], passed: &["modules_to_not_convert dequantize"] };
+
+/// The keys of transformers, vLLM and FBGEMM, and then of gptqmodel.
+const FP8: Vocabulary = Vocabulary {
+    read: &[
+        &["weight_block_size"],
+        &["scale_fmt"],
+        &["fmt"],
+        &["format", "checkpoint_format"],
+        &["weight_scale_method"],
+        &["weight_scale_semantics"],
+        &["bits"],
+        &["group_size"],
+        &["sym"],
+        &["desc_act"],
+    ],
+    implied: &[],
+    passed: &[
+        "activation_scheme activation_scale_ub act_per_tensor weight_per_tensor kv_cache_scheme",
+        "ignored_layers modules_to_convert dequantize pack_dtype dynamic",
+        CALIBRATION,
+        SELECTION,
+    ],
+};
+
+pub(super) fn mxfp4_schemes(sources: &[Source]) -> Result<Vec<Settings>> {
+    Ok(vec![Settings::new(sources, &MXFP4)?])
+}
+
+pub(super) fn fp8_schemes(sources: &[Source]) -> Result<Vec<Settings>> {
+    let settings = Settings::new(sources, &FP8)?;
+    for name in ["fmt", "format"] {
+        settings.one_of(name, &["e4m3", "float8_e4m3fn", "fp8"])?;
+    }
+    for (name, only) in [("bits", "8"), ("group_size", "-1"), ("sym", "true"), ("desc_act", "false")] {
+        settings.one_of(name, &[only])?;
+    }
+    for source in sources {
+        for (pattern, Source { place, .. }) in source.members("dynamic")? {
+            ensure!(pattern.starts_with("-:"), Unsupported, "{place} is not read, and may change the values");
+        }
+    }
+    Ok(vec![settings])
+}
+
 /// gpt-oss's layout, `[experts, N, K / 32, 16]`. A lone expert's weight is `[N, K]`.
-pub(super) fn mxfp4(layer: &Layer, _: &Value) -> Result<QuantizedWeight> {
+pub(super) fn import_mxfp4(layer: &Layer, _: &Settings) -> Result<QuantizedWeight> {
+    layer.expect_only(&["_blocks", "_scales"])?;
     let codes = layer.part("_blocks", &[DType::U8])?;
     let [ref experts @ .., n, groups, 16] = *codes.shape() else {
         return Err(codes.misshapen("[.., N, K / 32, 16]"));
@@ -20,7 +68,7 @@ pub(super) fn mxfp4(layer: &Layer, _: &Value) -> Result<QuantizedWeight> {
 
 /// Two codes to a byte, the even one low, and an exponent for each 32.
 pub(super) fn microscaled(shape: &[usize], codes: &Part, scales: &Part) -> Result<QuantizedWeight> {
-    let encoding = Encoding::plain(Code::E2M1, Some(32), DType::BF16, shape)?;
+    let encoding = encoding(Code::E2M1, Some(32), DType::BF16, shape)?;
     let (codes, exponents, pitch) = (codes.bytes(), scales.bytes(), encoding.sizes().2 / 2);
     let row = |row: usize, target: &mut [u8]| {
         for (pair, byte) in target.as_chunks_mut().0.iter_mut().zip(&codes[row * pitch..]) {
@@ -39,18 +87,75 @@ fn power_of_two(exponent: u8) -> f32 {
     }
 }
 
-/// The scales multiply, despite their name. The block's size comes from the config, since partial blocks at the edges
-/// hide it from the shapes.
-pub(super) fn fp8(layer: &Layer, settings: &Value) -> Result<QuantizedWeight> {
-    let block = &settings["weight_block_size"];
-    let size = |axis: usize| block[axis].as_u64().filter(|&size| size > 0).map(|size| size as usize);
-    let refusal = || error!(Io, "its config has {block} for weight_block_size, which needs two sizes");
-    let (rows, columns) = size(0).zip(size(1)).ok_or_else(refusal)?;
+/// How many rows and columns of a weight share one scale. `None` is all of them.
+#[derive(Clone, Copy)]
+pub(super) struct Coverage {
+    pub(super) rows: Option<usize>,
+    pub(super) columns: Option<usize>,
+}
+
+impl Coverage {
+    pub(super) const TENSOR: Self = Self { rows: None, columns: None };
+    pub(super) const ROW: Self = Self { rows: Some(1), columns: None };
+
+    /// The block that the setting `name` gives. Partial blocks at the edges hide its size from the shapes.
+    pub(super) fn block(settings: &Settings, name: &str) -> Result<Self> {
+        match serde_json::from_value::<[usize; 2]>(settings.get(name).clone()) {
+            Ok([rows, columns]) if rows > 0 && columns > 0 => {
+                Ok(Self { rows: Some(rows), columns: Some(columns) })
+            }
+            _ => Err(error!(Io, "{}; it needs two sizes", settings.said(name))),
+        }
+    }
+
+    /// Checks that `part` has one element for each block of a weight, and gives that of a row and a group.
+    pub(super) fn fit(self, part: Part, weight: &Encoding) -> Result<impl Fn(usize, usize) -> f64 + use<>> {
+        let (n, groups) = (weight.rows(), weight.groups());
+        let rows = self.rows.unwrap_or(n);
+        let shape = [n.div_ceil(rows), groups];
+        // Packages differ in whether they keep the last axes when those have one element.
+        let kept = part.shape().len().min(2);
+        let kept = if shape[kept..].iter().all(|&size| size == 1) { kept } else { 2 };
+        let part = part.shaped(&shape[..kept])?;
+        Ok(move |row: usize, group: usize| part.number(row / rows * groups + group))
+    }
+}
+
+/// Scales multiply, even under the name `weight_scale_inv`, unless gptqmodel's setting says that they divide.
+pub(super) fn import_fp8(layer: &Layer, settings: &Settings) -> Result<QuantizedWeight> {
+    let divides = settings.one_of("weight_scale_semantics", &["multiplier", "inverse"])? == Some("inverse");
+    let ending =
+        if divides || layer.has(".weight_scale_inv") { ".weight_scale_inv" } else { ".weight_scale" };
+    layer.expect_only(&[&[".weight", ending], ACTIVATION_SCALES].concat())?;
     let codes = layer.part(".weight", &[DType::E4M3])?;
     let [n, k] = codes.matrix()?;
-    let scales = layer.part(".weight_scale_inv", &[DType::F32, DType::BF16, DType::F16])?;
-    let encoding = Encoding::plain(Code::E4M3, Some(columns), scales.dtype(), &[n, k])?;
-    let (codes, scales) = (codes.bytes(), scales.shaped(&[n.div_ceil(rows), encoding.groups()])?);
-    let scale = |row: usize, group| (scales.number(row / rows * encoding.groups() + group) as f32, 0);
+    let may_be_exponents = settings.one_of("scale_fmt", &["float", "ue8m0"])? == Some("ue8m0");
+    let scales = layer.part(ending, &[SCALE_TYPES, &[DType::U8][..may_be_exponents.into()]].concat())?;
+
+    let has_blocks = !settings.get("weight_block_size").is_null();
+    let methods: &[_] = if has_blocks { &["block"] } else { &["block", "row", "tensor"] };
+    let coverage = match settings.one_of("weight_scale_method", methods)? {
+        Some("tensor") => Coverage::TENSOR,
+        Some("row") => Coverage::ROW,
+        None if !has_blocks && scales.shape().iter().all(|&size| size == 1) => Coverage::TENSOR,
+        None if !has_blocks && (scales.shape() == [n] || scales.shape() == [n, 1]) => Coverage::ROW,
+        _ => Coverage::block(settings, "weight_block_size")?,
+    };
+    // The reciprocal of a 16-bit scale needs more bits.
+    let (are_exponents, stored) = (scales.dtype() == DType::U8, scales.dtype());
+    let dtype = if divides {
+        DType::F32
+    } else if are_exponents {
+        DType::BF16
+    } else {
+        stored
+    };
+    let encoding = encoding(Code::E4M3, coverage.columns, dtype, &[n, k])?;
+    let (codes, scales) = (codes.bytes(), coverage.fit(scales, &encoding)?);
+    let scale = |row, group| {
+        let scale =
+            if are_exponents { power_of_two(scales(row, group) as u8) } else { scales(row, group) as f32 };
+        (if divides { scale.recip() } else { scale }, 0)
+    };
     assemble(encoding, |row, target| target.copy_from_slice(&codes[row * k..][..k]), scale)
 }

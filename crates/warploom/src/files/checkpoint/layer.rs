@@ -1,8 +1,27 @@
 //! The tensors of one layer of a checkpoint, which are read one at a time.
 
-use warploom_core::{DType, Result, element, ensure, error};
+use std::fmt;
+
+use warploom_core::{DType, Error, Result, element, ensure, error};
 
 use crate::files::{Array, Shards, safetensors};
+
+pub(super) const SCALE_TYPES: &[DType] = &[DType::F16, DType::BF16, DType::F32];
+
+/// How another library would round a layer's inputs and outputs, or its KV cache. They leave the weight as it is, and
+/// Warploom multiplies that by activations which are not rounded.
+pub(super) const ACTIVATION_SCALES: &[&str] = &[
+    ".input_scale",
+    ".input_zero_point",
+    ".input_global_scale",
+    ".input_scale_ub",
+    ".activation_scale",
+    ".act_scale",
+    ".output_scale",
+    ".output_zero_point",
+    ".k_scale",
+    ".v_scale",
+];
 
 /// The tensors whose names start with one stem.
 pub(super) struct Layer<'a> {
@@ -11,6 +30,56 @@ pub(super) struct Layer<'a> {
 }
 
 impl Layer<'_> {
+    pub(super) fn has(&self, ending: &str) -> bool {
+        self.shards.has(&format!("{}{ending}", self.stem))
+    }
+
+    /// What follows the stem in the name of each of the layer's tensors. A module's go on from a dot. Those of a bare
+    /// parameter, as the experts' weights are, go on from an underscore, unless they belong to a longer name's.
+    fn endings(&self) -> impl Iterator<Item = &str> {
+        let is_parameter = self.has("") || self.has("_blocks");
+        let is_another_s = |ending: &str| {
+            ending
+                .rsplit_once('_')
+                .is_some_and(|(more, _)| !more.is_empty() && self.has(&format!("{more}_blocks")))
+        };
+        self.shards.endings(self.stem).filter(move |ending| {
+            ending.starts_with('.')
+                || is_parameter && ending.starts_with('_') && !ending.contains('.') && !is_another_s(ending)
+        })
+    }
+
+    /// Refuses a tensor of the layer that is neither its bias nor one of `known`.
+    pub(super) fn expect_only(&self, known: &[&str]) -> Result<()> {
+        let mut unknown = self.endings().filter(|ending| !known.contains(ending) && &ending[1..] != "bias");
+        unknown.next().map_or(Ok(()), |ending| {
+            Err(error!(
+                Unsupported,
+                "the tensor \"{}{ending:.200}\" is not read, and may change the layer's values", self.stem
+            ))
+        })
+    }
+
+    /// Says why a layer that exists has none of its format's `marks`. Succeeds if there is no such layer.
+    pub(super) fn explain_lack_of(&self, marks: &[&str]) -> Result<()> {
+        if self.endings().all(|ending| ending[1..].contains('.')) {
+            return Ok(());
+        }
+        let (stem, weight) = (self.stem, format!("{}.weight", self.stem));
+        let is_plain =
+            self.has(".weight") && self.shards.read(Some(&weight), safetensors::holds_wide_floats)?;
+        let has_state = self.endings().any(|ending| ending.starts_with(".weight") && ending != ".weight");
+        ensure!(
+            !is_plain || has_state,
+            Invalid,
+            "{stem:?} is not quantised; read its .weight as a plain array"
+        );
+        // With only these, it is a layer of a known format that has lost a tensor.
+        let remains = [".weight", ".weight_shape", ".qzeros", ".scales", ".g_idx"];
+        self.expect_only(&[&remains[..], ACTIVATION_SCALES].concat())?;
+        Err(self.missing(marks[if self.has(".weight") { marks.len() - 1 } else { 0 }]))
+    }
+
     /// The tensor whose name ends so, if there is one. It must hold one of `dtypes`.
     pub(super) fn optional(&self, ending: &str, dtypes: &[DType]) -> Result<Option<Part>> {
         let name = format!("{}{ending}", self.stem);
@@ -21,8 +90,8 @@ impl Layer<'_> {
         let wanted = dtypes.iter().map(DType::to_string).collect::<Vec<_>>().join(" or ");
         ensure!(
             dtypes.contains(&array.dtype),
-            Io,
-            "{name:?} holds {}, but this format's holds {wanted}",
+            Unsupported,
+            "{name:?} holds {}, but is read only as {wanted}",
             array.dtype
         );
         Ok(Some(Part { name, array }))
@@ -32,7 +101,7 @@ impl Layer<'_> {
         self.optional(ending, dtypes)?.ok_or_else(|| self.missing(ending))
     }
 
-    pub(super) fn missing(&self, ending: &str) -> warploom_core::Error {
+    fn missing(&self, ending: &str) -> Error {
         error!(Io, "the tensor \"{}{ending}\" is missing", self.stem)
     }
 }
@@ -57,20 +126,26 @@ impl Part {
     }
 
     pub(super) fn matrix(&self) -> Result<[usize; 2]> {
-        self.shape().try_into().map_err(|_| self.misshapen("that of a matrix"))
+        let (name, shape) = (&self.name, self.shape());
+        shape
+            .try_into()
+            .map_err(|_| error!(Unsupported, "{name:?} has shape {shape:?}, but is read only as a matrix"))
     }
 
     pub(super) fn shaped(self, shape: &[usize]) -> Result<Self> {
         if self.shape() == shape { Ok(self) } else { Err(self.misshapen(&format!("{shape:?}"))) }
     }
 
-    pub(super) fn misshapen(&self, wanted: &str) -> warploom_core::Error {
-        error!(
-            Io,
-            "{:?} has shape {:?}, but the config and the other tensors call for {wanted}",
-            self.name,
+    pub(super) fn misshapen(&self, wanted: &str) -> Error {
+        self.at_odds(format_args!(
+            "has shape {:?}, but the config and the other tensors call for {wanted}",
             self.shape()
-        )
+        ))
+    }
+
+    /// The error that this tensor contradicts the rest of the checkpoint. `how` follows its name.
+    pub(super) fn at_odds(&self, how: fmt::Arguments) -> Error {
+        error!(Io, "{:?} {how}", self.name)
     }
 
     pub(super) fn number(&self, index: usize) -> f64 {

@@ -1,86 +1,205 @@
 //! Quantised layers of published checkpoints. `docs/quantized.md` lists the formats.
+//!
+//! Nothing that bears on a layer's values is ignored. Each format lists the settings and the tensors that it knows, and
+//! any other is refused by name.
 
+mod compressed;
 mod floats;
-mod integers;
+mod gptq;
 mod layer;
+mod settings;
+mod words;
 
 use std::path::Path;
+use std::sync::Arc;
 
-use serde_json::Value;
-use warploom_core::{Result, ensure, error};
+use warploom_core::{Code, DType, ErrorKind, Result, ensure, error};
 
-use super::{ArrayFile, Shards, about, choose, json, within};
+use super::memo::{Memo, Stamp};
+use super::{ArrayFile, Contents, Shards, about, choose};
 use crate::QuantizedWeight;
 use crate::quantized::Encoding;
 use layer::Layer;
+use settings::{Settings, Source};
 
-/// Reads one layer, given the checkpoint's settings.
-type Importer = fn(&Layer, &Value) -> Result<QuantizedWeight>;
+/// A value of `quant_method`, and how its layers are read.
+struct Method {
+    name: &'static str,
+    /// The endings of the tensors that tell its layers from plain ones.
+    marks: &'static [&'static str],
+    /// Each set of settings that a layer of the checkpoint may follow.
+    schemes: fn(&[Source]) -> Result<Vec<Settings>>,
+    import: fn(&Layer, &Settings) -> Result<QuantizedWeight>,
+}
 
-/// Each method, the tensor that marks its layers, and its importer.
-const METHODS: [(&str, &str, Importer); 5] = [
-    ("gptq", ".qweight", integers::gptq),
-    ("awq", ".qweight", integers::awq),
-    ("compressed-tensors", ".weight_packed", integers::compressed_tensors),
-    ("mxfp4", "_blocks", floats::mxfp4),
-    ("fp8", ".weight_scale_inv", floats::fp8),
+const FP8_MARKS: &[&str] = &[".weight_scale_inv", ".weight_scale"];
+
+static METHODS: [Method; 6] = [
+    Method { name: "gptq", marks: &[".qweight"], schemes: gptq::schemes, import: gptq::import },
+    Method { name: "awq", marks: &[".qweight"], schemes: gptq::awq_schemes, import: gptq::import_awq },
+    Method {
+        name: "compressed-tensors",
+        marks: &[".weight_packed", ".weight_scale"],
+        schemes: compressed::schemes,
+        import: compressed::import,
+    },
+    Method {
+        name: "mxfp4",
+        marks: &["_blocks"],
+        schemes: floats::mxfp4_schemes,
+        import: floats::import_mxfp4,
+    },
+    Method { name: "fp8", marks: FP8_MARKS, schemes: floats::fp8_schemes, import: floats::import_fp8 },
+    Method { name: "fbgemm_fp8", marks: FP8_MARKS, schemes: floats::fp8_schemes, import: floats::import_fp8 },
 ];
 
-/// Reads the layer called `name`, such as `model.layers.0.mlp.up_proj`, from a GPTQ, AWQ, compressed-tensors, MXFP4
-/// or block-scaled fp8 checkpoint. Only that layer's bytes are read, and the result is on the CPU.
+/// Reads the weight of the layer called `name`, such as `model.layers.0.mlp.up_proj`, from a GPTQ, AWQ,
+/// compressed-tensors, MXFP4 or fp8 checkpoint. Only that layer's bytes are read, and the result is on the CPU. The
+/// layer's bias, if it has one, is a plain array of the checkpoint.
 ///
-/// `checkpoint` is a folder with `config.json` and safetensors files, or one such file or index in it.
+/// `checkpoint` is a folder with `config.json` and safetensors files, or one such file or index in it. Its index, headers
+/// and settings are parsed again only after they change, so a model may be loaded one layer a call.
+///
+/// # Errors
+///
+/// [`ErrorKind::Unsupported`] names a format, a setting or a tensor of the layer that is not read.
+/// [`ErrorKind::Io`] is for files that are missing, damaged or at odds with each other, and [`ErrorKind::Invalid`] for a
+/// `name` that is no quantised layer's.
 pub fn load_quantized(checkpoint: impl AsRef<Path>, name: &str) -> Result<QuantizedWeight> {
     let path = checkpoint.as_ref();
     load(path, name).map_err(|error| about(path, &error))
 }
 
 impl ArrayFile {
-    /// Whether `name` is that of a layer for [`load_quantized`], whose arrays' names go on from it.
+    /// Whether `name` is a quantised layer or its codes, which [`load_quantized`] will read or refuse. Taken as a plain
+    /// array, it would lack its scales.
     #[doc(hidden)]
     pub fn has_quantized(&self, name: &str) -> bool {
+        let folder = match &self.contents {
+            Contents::Npy(_) | Contents::Npz(_) => return false,
+            Contents::Safetensors(_) => self.path.with_file_name(""),
+            Contents::Checkpoint(shards) => shards.folder().to_owned(),
+        };
         let (names, stem) = (self.names(), name.strip_suffix(".weight").unwrap_or(name));
-        METHODS.iter().any(|(_, mark, _)| names.contains(&format!("{stem}{mark}")))
+        let endings: Vec<_> = names.iter().filter_map(|tensor| tensor.strip_prefix(stem)).collect();
+        let has = |start: &str| endings.iter().any(|ending| ending.starts_with(start));
+        let holds_codes = |ending: &str| {
+            let array = self.array(Some(&format!("{stem}{ending}")));
+            array.is_ok_and(|array| !array.dtype.is_float() || array.dtype.bytes() == 1)
+        };
+        let has_settings = || !Source::read(&Source::files(&folder)).is_ok_and(|sources| sources.is_empty());
+        if stem == name && endings.contains(&"") {
+            return has("_scale") && holds_codes("") && has_settings();
+        }
+        let has_others = endings.iter().any(|it| it.starts_with('.') && ![".weight", ".bias"].contains(it));
+        METHODS.iter().flat_map(|method| method.marks).any(|mark| endings.contains(mark))
+            || has(".weight.")
+            || holds_codes(".weight") && (has_others || has_settings())
     }
 }
+
+/// A checkpoint's method, and its schemes with no two alike.
+struct Config {
+    method: &'static Method,
+    schemes: Vec<Settings>,
+}
+
+impl Config {
+    /// `None` if the folder's files name no method.
+    fn of(folder: &Path) -> Result<Arc<Option<Self>>> {
+        static PARSED: Memo<Vec<Stamp>, Option<Config>> = Memo::new();
+        let files = Source::files(folder);
+        PARSED.get(Stamp::all(&files), || Self::parse(&Source::read(&files)?))
+    }
+
+    fn parse(sources: &[Source]) -> Result<Option<Self>> {
+        let Some(name) = settings::method(sources)? else {
+            let Some(Source { place, .. }) = sources.first() else { return Ok(None) };
+            return Err(error!(Unsupported, "the format cannot be told, since {place} has no quant_method"));
+        };
+        let method = METHODS.iter().find(|method| method.name == name).ok_or_else(|| {
+            let known = METHODS.each_ref().map(|method| method.name).join(", ");
+            error!(Unsupported, "its quant_method is {name:.200?}; those that are read are {known}")
+        })?;
+        let mut schemes: Vec<Settings> = Vec::new();
+        for scheme in (method.schemes)(sources)? {
+            if !schemes.iter().any(|earlier| earlier.is_like(&scheme)) {
+                ensure!(
+                    schemes.len() < MOST_SCHEMES,
+                    Unsupported,
+                    "its config has over {MOST_SCHEMES} schemes"
+                );
+                schemes.push(scheme);
+            }
+        }
+        Ok(Some(Self { method, schemes }))
+    }
+
+    /// Reads a layer under the scheme that its tensors fit. A config picks a layer's scheme by regular expressions and
+    /// by the classes of a model's modules, which are not known here. So where several fit, they must agree.
+    fn import(&self, layer: &Layer) -> Result<QuantizedWeight> {
+        let (mut found, mut refusals) = (None::<QuantizedWeight>, Vec::new());
+        for scheme in &self.schemes {
+            match ((self.method.import)(layer, scheme), &found) {
+                (Ok(weight), None) => found = Some(weight),
+                (Ok(other), Some(first)) => ensure!(
+                    first.dequantize()?.as_bytes()? == other.dequantize()?.as_bytes()?,
+                    Unsupported,
+                    "{:?} fits two of the config's schemes, as {} and as {}; leave only its own in the config",
+                    layer.stem,
+                    first.view().description(),
+                    other.view().description()
+                ),
+                (Err(refusal), _) if refusal.kind() == ErrorKind::OutOfMemory => return Err(refusal),
+                (Err(refusal), _) => refusals.push(refusal),
+            }
+        }
+        // Tensors that fit none of the schemes that are read probably follow one that is not.
+        let likeliest = refusals.into_iter().min_by_key(|refusal| refusal.kind() != ErrorKind::Unsupported);
+        found.ok_or_else(|| likeliest.unwrap_or_else(|| error!(Io, "its config quantises no weights")))
+    }
+}
+
+/// Each layer is tried under every scheme. Mixed checkpoints have a handful.
+const MOST_SCHEMES: usize = 256;
 
 fn load(path: &Path, name: &str) -> Result<QuantizedWeight> {
     let shards = Shards::open(path)?;
-    let (method, settings) = settings(shards.folder())?;
-    let Some(&(_, mark, import)) = METHODS.iter().find(|(known, ..)| known.eq_ignore_ascii_case(&method))
-    else {
-        let known = METHODS.map(|(known, ..)| known).join(", ");
-        return Err(error!(Unsupported, "its quant_method is {method:?}; those that are read are {known}"));
-    };
-    let layers: Vec<_> = shards.names().filter_map(|tensor| tensor.strip_suffix(mark)).collect();
-    ensure!(!layers.is_empty(), Io, "its config says {method}, but no tensor's name ends in {mark}");
-    let stem = [mark, ".weight"].iter().find_map(|end| name.strip_suffix(end)).unwrap_or(name);
-    let is_plain =
-        !layers.contains(&stem) && shards.names().any(|it| it.strip_suffix(".weight") == Some(stem));
-    ensure!(!is_plain, Invalid, "{stem:?} is not quantised; read its .weight as a plain array");
-    import(&Layer { shards: &shards, stem: choose(layers, Some(stem))? }, &settings)
-}
-
-/// The method and its settings. Before `config.json` held them, GPTQ and AWQ each had a file of their own.
-fn settings(folder: &Path) -> Result<(String, Value)> {
-    let places = [
-        ("config.json", "/quantization_config", None),
-        ("config.json", "/text_config/quantization_config", None),
-        ("quantize_config.json", "", Some("gptq")),
-        ("quant_config.json", "", Some("awq")),
-    ];
-    for (file, pointer, implied) in places.into_iter().filter(|(file, ..)| folder.join(file).exists()) {
-        let config = json::config(&folder.join(file)).map_err(|error| within(file.as_ref(), &error))?;
-        if let Some(settings) = config.pointer(pointer)
-            && let Some(method) = settings["quant_method"].as_str().or(implied)
-        {
-            return Ok((method.to_owned(), settings.clone()));
+    let config = Config::of(shards.folder())?;
+    let marks = config.as_ref().as_ref().map_or(&[".weight_scale"][..], |config| config.method.marks);
+    let stem = marks.iter().chain(&[".weight"]).find_map(|ending| name.strip_suffix(ending)).unwrap_or(name);
+    let layer = Layer { shards: &shards, stem };
+    match (&*config, marks.iter().any(|mark| layer.has(mark))) {
+        (Some(config), true) => config.import(&layer),
+        // Every package that writes a `weight_scale` for a row or for a whole weight multiplies by it.
+        (None, true) if layer.has(".weight") => floats::import_fp8(&layer, &Settings::default()),
+        (None, _) => Err(error!(
+            Io,
+            "the format cannot be told from the tensors alone; it needs a config.json with quantization_config.quant_method"
+        )),
+        (Some(Config { method, .. }), false) => {
+            layer.explain_lack_of(method.marks)?;
+            let stems =
+                shards.names().filter_map(|name| marks.iter().find_map(|mark| name.strip_suffix(mark)));
+            let stems: std::collections::BTreeSet<_> = stems.collect();
+            ensure!(
+                !stems.is_empty(),
+                Io,
+                "its config says {}, but no tensor's name ends in {}",
+                method.name,
+                marks[0]
+            );
+            Err(choose(stems, Some(stem)).expect_err("the stem has none of the marks"))
         }
     }
-    Err(error!(
-        Io,
-        "the format cannot be told from the tensors alone; it needs a config.json with quantization_config.quant_method"
-    ))
+}
+
+/// The encoding of a stored weight whose scales are of type `scales`. `group` is `None` for whole rows.
+fn encoding(code: Code, group: Option<usize>, scales: DType, shape: &[usize]) -> Result<Encoding> {
+    Encoding::plain(code, group, scales, shape).map_err(|refusal| match refusal.kind() {
+        ErrorKind::Invalid => error!(Unsupported, "{refusal}"),
+        _ => refusal,
+    })
 }
 
 /// A weight from each row's codes, one a byte, and each row's and group's scale and zero point.
