@@ -9,6 +9,11 @@
 
 #![forbid(unsafe_code)]
 
+/// Refuses a plan or a problem as unsupported, with a formatted message, unless a condition holds.
+macro_rules! require {
+    ($condition:expr, $($message:tt)+) => { warploom_core::ensure!($condition, Unsupported, $($message)+) };
+}
+
 mod auxiliary;
 mod compose;
 mod decode;

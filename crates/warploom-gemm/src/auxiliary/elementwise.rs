@@ -1,6 +1,6 @@
 //! The frame of the small kernels around the main one, in which each thread takes one vector of one matrix.
 
-use warploom_core::{Result, ensure};
+use warploom_core::Result;
 use warploom_kernel::{Builder, Digit, Layout, Target, Type, Value};
 
 use crate::math::oriented;
@@ -24,6 +24,20 @@ pub(super) fn block_threads(target: &Target) -> u32 {
     target.hardware.max_threads.min(256)
 }
 
+/// Gives each of `jobs` its `count` of the grid's blocks, to `run` with their indices. Returns the blocks in all.
+pub(super) fn share_grid<'k, T>(
+    k: &'k Builder,
+    jobs: &[T],
+    count: impl Fn(&T) -> u32,
+    run: impl Fn(&T, Value<'k>),
+) -> u32 {
+    jobs.iter().fold(0, |before: u32, job| {
+        let block = k.block() - k.argument(before);
+        k.when(block.lt(k.argument(count(job))), || run(job, block));
+        before.saturating_add(count(job))
+    })
+}
+
 impl Vectors {
     /// A `batch` of matrices of `size`, in vectors of `length` along `axis`.
     pub(super) fn new(batch: Vec<u64>, size: [u64; 2], axis: usize, length: u32) -> Result<Self> {
@@ -31,7 +45,7 @@ impl Vectors {
             oriented(axis, size[axis].div_ceil(length.into()), size[1 - axis]).map(|count| count.max(1));
         let total =
             batch.iter().chain(&counts).fold(1_u64, |total, &count| total.saturating_mul(count.max(1)));
-        ensure!(total < SIZE_LIMIT, Unsupported, "{total} vectors are too many to count in 31 bits");
+        require!(total < SIZE_LIMIT, "{total} vectors are too many to count in 31 bits");
         Ok(Self { batch, axis, length, counts: counts.map(|count| count as u32), total: total as u32 })
     }
 

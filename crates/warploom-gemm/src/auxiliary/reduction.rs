@@ -1,10 +1,10 @@
 //! An epilogue's reductions. The kernel that runs the epilogue reduces each small *patch* of values, and stores that partial result
 //! in scratch memory. A last kernel reduces the partial results in a fixed order, so no atomic is needed.
 
-use warploom_core::{DType, Fold, Per, Reduction, Result, ensure};
+use warploom_core::{DType, Fold, Per, Reduction, Result};
 use warploom_kernel::{Builder, Launch, Space, Target, Type, Value};
 
-use super::elementwise::block_threads;
+use super::elementwise::{block_threads, share_grid};
 use crate::epilogue::{fold, identity};
 use crate::problem::{Gemm, SIZE_LIMIT, Scratch, Tensor};
 use crate::schedule::{BatchIndex, Divisor, await_previous_kernel, let_next_kernel_start};
@@ -49,13 +49,9 @@ impl FinalReduction {
             };
             let blocks = results.div_ceil(width.into());
             let count = terms.max(blocks.saturating_mul(matrices));
-            ensure!(
-                count < SIZE_LIMIT,
-                Unsupported,
-                "{count} partial results are too many to count in 31 bits"
-            );
+            require!(count < SIZE_LIMIT, "{count} partial results are too many to count in 31 bits");
             let axis = usize::from(reduction.per != Per::Row);
-            let partial = scratch.allocate(gemm.epilogue.dtype, &gemm.batch, patches, axis)?;
+            let partial = scratch.take(gemm.epilogue.dtype, &gemm.batch, patches, axis)?;
             let output = std::mem::replace(&mut extra.tensor, partial.clone());
             let (batch, blocks, terms) = (gemm.batch.clone(), blocks as u32, terms as u32);
             all.push(Self { reduction, batch, partial, output, width, blocks, terms });
@@ -70,12 +66,7 @@ impl FinalReduction {
         let shared = k.shared("totals", block_threads(target) * all[0].partial.dtype.bytes(), 16);
         let_next_kernel_start(&k);
         await_previous_kernel(&k);
-        let mut blocks = 0_u32;
-        for reduction in all {
-            let block = k.block() - k.argument(blocks);
-            k.when(block.lt(k.argument(reduction.all_blocks())), || reduction.run(block, shared));
-            blocks = blocks.saturating_add(reduction.all_blocks());
-        }
+        let blocks = share_grid(&k, all, Self::all_blocks, |reduction, block| reduction.run(block, shared));
         k.finish(blocks)
     }
 

@@ -4,7 +4,7 @@
 use warploom_core::Result;
 use warploom_kernel::{Builder, Launch, Space, Target, Type, Value};
 
-use super::elementwise::{Vectors, block_threads};
+use super::elementwise::{Vectors, block_threads, share_grid};
 use crate::math::oriented;
 use crate::problem::{Repacked, same_bits};
 use crate::schedule::{OutputTile, await_previous_kernel, let_next_kernel_start};
@@ -27,12 +27,7 @@ impl Repack {
     pub(crate) fn launch(all: &[Self], target: &Target) -> Result<Launch> {
         let k = Builder::new("repack", target, block_threads(target));
         await_previous_kernel(&k);
-        let mut blocks = 0;
-        for repack in all {
-            let (block, count) = (k.block() - k.argument(blocks), repack.vectors.blocks(target));
-            k.when(block.lt(k.argument(count)), || repack.run(block));
-            blocks += count;
-        }
+        let blocks = share_grid(&k, all, |repack| repack.vectors.blocks(target), Self::run);
         // Not before: the main kernel's waiting blocks would take the room of this one's.
         let_next_kernel_start(&k);
         k.finish(blocks)
@@ -59,17 +54,13 @@ impl Repack {
             let store =
                 |words: &[Value<'k>]| k.store_words(Space::Global, target.address([0, 0]), 16, words, true);
             if let Some(order) = &self.copy.k_order {
-                return store(&self.in_order(&View::new(k, order), tile, source, cells));
+                return store(&self.in_order(&View::new(k, order), tile, source));
             }
             if !is_plain {
                 return store(&self.gather(source, cells));
             }
-            let by_elements = || store(&self.gather(source, cells));
-            k.if_else(
-                self.is_interior(tile, source),
-                || store(&shifted_vector(source.address([0, 0]))),
-                by_elements,
-            );
+            let by_vector = || store(&shifted_vector(source.address([0, 0])));
+            k.if_else(self.is_interior(tile, source), by_vector, || store(&self.gather(source, cells)));
         });
     }
 
@@ -85,17 +76,11 @@ impl Repack {
     }
 
     /// The vector at `tile`, read from the columns that `order` names, with zeros for those that are not there.
-    fn in_order<'k>(
-        &self,
-        order: &View<'k>,
-        tile: &OutputTile<'k>,
-        source: Window<'k>,
-        cells: &Cells<'k>,
-    ) -> Vec<Value<'k>> {
+    fn in_order<'k>(&self, order: &View<'k>, tile: &OutputTile<'k>, source: Window<'k>) -> Vec<Value<'k>> {
         let (k, first) = (tile.corner[1].builder(), tile.corner[1]);
         let (zero, columns) = (k.constant(Type::U32, 0), k.argument(self.copy.from.size[1] as u32));
         let indices = order.window(&tile.batch, [first, zero]);
-        self.convert(cells.offsets.iter().map(|&[_, place]| {
+        self.convert((0..16 / self.copy.to.dtype.bytes()).map(|place| {
             let column =
                 indices.contains([place, 0]).select(indices.load([place, 0], 4)[0].min(columns), columns);
             source
@@ -120,8 +105,6 @@ impl Repack {
 /// The 16 bytes at any `address`, from the two aligned vectors that they lie in.
 fn shifted_vector(address: Value<'_>) -> Vec<Value<'_>> {
     let (k, aligned) = (address.builder(), address & -16);
-    shift_down(
-        [aligned, aligned + 16].map(|at| k.load_words(Space::Global, at, 16, true)),
-        address.to(Type::U32) % 16,
-    )
+    let vectors = [aligned, aligned + 16].map(|at| k.load_words(Space::Global, at, 16, true));
+    shift_down(vectors, address.to(Type::U32) % 16)
 }

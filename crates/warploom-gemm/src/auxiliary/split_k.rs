@@ -41,7 +41,7 @@ impl SplitKFinish {
         let (workspace, output) =
             (Workspace::new(&k, &self.partials, self.slices), View::new(&k, &gemm.output));
         let expression = Expression::new(&k, gemm, &Layout::default());
-        let scattered = Scattered::new(&k, gemm, &expression);
+        let scattered = Scattered::new(&expression);
         let_next_kernel_start(&k);
         await_previous_kernel(&k);
         self.vectors.each(k.block(), output.axis, |tile, cells| {

@@ -1,6 +1,6 @@
 //! A plan resolved against a problem and a target: every part's spec, or the reason why the plan is illegal.
 
-use warploom_core::{Error, Result, ensure};
+use warploom_core::{Error, Result};
 use warploom_kernel::Target;
 
 use super::resources::{SharedMemory, Warps};
@@ -13,7 +13,7 @@ use crate::plan::{AtomKind, Loading, Plan};
 use crate::problem::{Gemm, Scratch};
 use crate::reduce::{self, ReduceSpec};
 use crate::schedule::ScheduleSpec;
-use crate::stage::{self, Ring, StageLayout};
+use crate::stage::{self, InputStrips, Ring, StageLayout};
 
 /// The phases in which a design is sized, in order. No choice for one can cure an earlier one's refusal.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
@@ -71,7 +71,7 @@ impl Design {
     fn size(gemm: Gemm, target: &Target, plan: &Plan, custom: bool, phase: &mut Phase) -> Result<Self> {
         let (gemm, mut scratch) = (if plan.swap { gemm.transposed() } else { gemm }, Scratch::default());
         check_custom(plan, custom)?;
-        let requirements = mma::requirements(plan, target, gemm.compute, custom)?;
+        let requirements = mma::requirements(plan.atom, target, gemm.compute, custom)?;
         let (gemm, copies) = gemm.repacked(plan.repack, requirements, &mut scratch)?;
         let repacks = copies.into_iter().map(Repack::new).collect::<Result<_>>()?;
         let staged_as = |side| load::staged_as(&gemm, plan, target, requirements, side);
@@ -80,7 +80,7 @@ impl Design {
         *phase = Phase::Mma;
         let atom = mma::atom_of(plan, target, gemm.compute)?;
         let tiles = stage::operand_tiles(&gemm, plan, atom, staged)?;
-        let mma = MmaSpec::new(&gemm, plan, target, atom, requirements.dtype, &tiles)?;
+        let mma = MmaSpec::new(&gemm, plan, target, atom, requirements.dtype, tiles)?;
         let kind = KLoop::of(plan, &mma)?;
         let mut stages =
             StageLayout::new(&gemm, plan, target, tiles, mma.interleavings, kind == KLoop::Promoting)?;
@@ -112,12 +112,7 @@ impl Design {
         Ring::check(plan)?;
         let memory = SharedMemory::new(plan, target, &stages, &epilogue, &reduce)?;
         if plan.ahead {
-            stages.place_inputs(
-                &gemm.epilogue.inputs,
-                gemm.output_extent(plan.tile),
-                epilogue.extent[0],
-                target,
-            )?;
+            stages.inputs = InputStrips::new(&gemm, plan, target, stages.bytes, epilogue.extent[0])?;
         }
         let warps =
             Warps::new(plan, target, &mma, load.registers(&gemm, plan, &stages) + epilogue.held_registers)?;
@@ -146,9 +141,8 @@ impl Design {
 
 fn check_custom(plan: &Plan, custom: bool) -> Result<()> {
     let is_plain = plan.atom == AtomKind::Fma && plan.loader == Loading::Sync && plan.repack == [false; 2];
-    ensure!(
+    require!(
         !custom || is_plain && plan.split == 1 && plan.warps[2] == 1 && !plan.swap,
-        Unsupported,
         "an accumulate step of one's own takes atom=fma and loader=sync, with no repack, swap, split or warps along K"
     );
     Ok(())

@@ -6,7 +6,7 @@ use warploom_kernel::{Barrier, Builder, Launch, Target, Type, Value};
 use super::Design;
 use crate::epilogue::{Deferred, Epilogue};
 use crate::load::{LoadSpec, ThreadLoadSpec, ThreadLoader, TmaProducer, produce_with_threads};
-use crate::mma::{Accumulate, Mma, WarpCoord};
+use crate::mma::{Accumulate, Mma, Warp};
 use crate::pipeline::{ConsumerLoop, LockstepLoop};
 use crate::problem::Part;
 use crate::reduce::Reducer;
@@ -32,10 +32,8 @@ pub(super) fn launch(design: &Design, target: &Target, step: Option<&dyn Accumul
         _ => kernel.warp_specialized(),
     }
     drop(kernel);
-    Ok(Launch {
-        written_once: gemm.scattered_buffer(),
-        ..k.finish(design.schedule.clusters * plan.cluster())?
-    })
+    let launch = k.finish(design.schedule.clusters * plan.cluster())?;
+    Ok(Launch { written_once: gemm.scattered_buffer(), ..launch })
 }
 
 /// What all of a block's warps share.
@@ -73,25 +71,25 @@ impl<'k> Kernel<'k> {
         ThreadLoader::new(&specs[side], &gemm.operands[side], self.stages, thread, padding)
     }
 
-    /// The multiplies and the epilogue of the warp at `coord`.
-    fn consumer(&self, coord: WarpCoord<'k>) -> (Mma<'k>, Epilogue<'k>) {
-        let Self { design: Design { gemm, mma, epilogue, .. }, stages, .. } = *self;
-        let mma = Mma::new(mma, gemm, stages, coord, self.step);
-        let epilogue = Epilogue::new(epilogue, gemm, &mma, self.epilogue_memory, stages, &self.reducer);
-        (mma, epilogue)
+    /// The multiplies and the epilogue of `warp`.
+    fn consumer(&self, warp: Warp<'k>) -> (Mma<'k>, Epilogue<'k>) {
+        let Design { gemm, epilogue, .. } = self.design;
+        let mma = Mma::new(warp, gemm, self.step);
+        (mma, Epilogue::new(epilogue, gemm, warp, self.epilogue_memory, &self.reducer))
     }
 
     /// Every warp both loads and multiplies.
     fn in_lockstep(&self, loads: &'k [ThreadLoadSpec; 2]) {
-        let (k, design, coord) = (self.k, self.design, WarpCoord::new(&self.design.mma, self.k.warp()));
+        let Self { k, design, .. } = *self;
+        let warp = Warp::new(&design.mma, self.stages, k.warp());
         let loaders = [0, 1].map(|side| self.loader(loads, side, k.thread()));
-        let (mma, epilogue) = self.consumer(coord);
+        let (mma, epilogue) = self.consumer(warp);
         self.reducer.init();
         let_next_kernel_start(k);
         await_previous_kernel(k);
         self.scheduler.for_each(|item| {
             let work = self.scheduler.work(item);
-            LockstepLoop::run(&design.k_loop, &design.stages, &loaders, &mma, &work);
+            LockstepLoop::run(&design.k_loop, &loaders, &mma, &work);
             let mut tile = epilogue.begin(&work.tile);
             epilogue.prefetch(&mut tile);
             epilogue.run(&mma, tile);
@@ -149,9 +147,9 @@ impl<'k> Kernel<'k> {
         let Self { k, design: design @ Design { k_loop: spec, warps, .. }, ref scheduler, .. } = *self;
         k.name_role("multiplier");
         warps.producer_budget.inspect(|_| k.raise_registers(warps.allowed));
-        let (coord, index) =
-            (WarpCoord::new(&design.mma, warp), warp / design.plan.consumer_warps() % spec.consumers);
-        let (mma, epilogue) = self.consumer(coord);
+        let warp = Warp::new(&design.mma, self.stages, warp);
+        let index = warp.index / design.plan.consumer_warps() % spec.consumers;
+        let (mma, epilogue) = self.consumer(warp);
         let deferred = Deferred::new(&epilogue, design.schedule.k_steps);
         let k_loop = ConsumerLoop { k, spec, stages: &design.stages, scheduler, ring, mma: &mma, index };
         k_loop.open();

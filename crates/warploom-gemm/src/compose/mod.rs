@@ -38,9 +38,7 @@ impl Design {
         // A reduction of no elements still has a result.
         launches
             .extend((!self.reductions.is_empty()).then(|| FinalReduction::launch(&self.reductions, target)));
-        Ok(Program {
-            launches: launches.into_iter().collect::<Result<_>>()?,
-            scratch_bytes: self.scratch.bytes,
-        })
+        let launches = launches.into_iter().collect::<Result<_>>()?;
+        Ok(Program { launches, scratch_bytes: self.scratch.bytes })
     }
 }

@@ -1,6 +1,6 @@
 //! What a block takes of an SM: its shared memory, its warps and their registers.
 
-use warploom_core::{Result, ensure};
+use warploom_core::Result;
 use warploom_kernel::{Barrier, Capability, Target};
 
 use crate::epilogue::EpilogueSpec;
@@ -51,9 +51,8 @@ impl SharedMemory {
             Some(fewer) => format!("Use {fewer} stages or fewer."),
             None => "Use a smaller tile.".into(),
         };
-        ensure!(
+        require!(
             total <= limit,
-            Unsupported,
             "tile {m}x{n}x{k} with {stages} stages needs {total} bytes of shared memory; {name} has {limit} for each \
              of {blocks} blocks on an SM. {}",
             way_out()
@@ -105,9 +104,8 @@ impl Warps {
             }
         }
         let threads = warps.total.saturating_mul(hardware.warp_size);
-        ensure!(
+        require!(
             threads <= hardware.max_threads && threads * blocks <= hardware.threads_per_sm,
-            Unsupported,
             "{blocks} blocks of {threads} threads do not fit {name}, which takes {} in a block and {} on an SM. \
              Use fewer warps.",
             hardware.max_threads,
@@ -117,9 +115,8 @@ impl Warps {
         let in_flight = mma.in_flight_registers();
         let spare = if in_flight.is_some() { 26 } else { 8 + needed / 10 * hardware.register_overhead / 10 };
         let assembles = in_flight.unwrap_or(0) + spare <= share(warps.total);
-        ensure!(
+        require!(
             needed + spare <= warps.allowed && assembles,
-            Unsupported,
             "a thread needs about {} registers, and with {blocks} blocks of {threads} threads {name} leaves it {}. \
              Use a smaller tile or more warps.",
             needed + spare,

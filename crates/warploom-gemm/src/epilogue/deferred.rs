@@ -49,12 +49,8 @@ impl<'a, 'k> Deferred<'a, 'k> {
     pub(crate) fn hold(&self, mma: &Mma<'k>, tile: &Finishing<'_, 'k>) {
         let (epilogue, OutputTile { batch, corner, end }) = (self.epilogue, tile.tile);
         for subtile in 0..self.first_held() {
-            epilogue.store.all(
-                subtile,
-                tile.tile,
-                &epilogue.fixed_cells(subtile),
-                &epilogue.round(mma, tile, subtile),
-            );
+            let (cells, words) = (epilogue.fixed_cells(subtile), epilogue.round(mma, tile, subtile));
+            epilogue.store.all(subtile, tile.tile, &cells, &words);
         }
         for (held, subtile) in self.subtiles.iter().zip(self.first_held()..) {
             held.iter().zip(epilogue.round(mma, tile, subtile)).for_each(|(held, word)| held.set(word));

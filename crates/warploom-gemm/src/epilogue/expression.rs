@@ -11,8 +11,8 @@ use crate::tile::{Cells, Element, View};
 
 #[derive(Clone)]
 pub(crate) struct Expression<'k> {
-    k: &'k Builder,
-    gemm: &'k Gemm,
+    pub(super) k: &'k Builder,
+    pub(super) gemm: &'k Gemm,
     pub(super) inputs: Vec<View<'k>>,
     /// For each node, its value if it is a scalar.
     scalars: Vec<Option<Value<'k>>>,
@@ -35,6 +35,7 @@ impl<'k> Expression<'k> {
             Node::Scalar { index, .. } => Some(k.scalar(index, type_of(gemm, id))),
             _ => None,
         };
+        let extra = |extra| ExtraOutput::new(k, gemm, extra, layout);
         let counts_matrices = gemm.epilogue.graph.nodes().contains(&Node::Position(Position::Batch));
         let inner_batch = gemm.batch.iter().skip(1).filter(|_| counts_matrices);
         Self {
@@ -43,12 +44,7 @@ impl<'k> Expression<'k> {
             inputs: gemm.epilogue.inputs.iter().map(|input| View::broadcasting(k, input)).collect(),
             scalars: gemm.epilogue.graph.steps().map(scalar).collect(),
             inner_batch: inner_batch.map(|&size| k.argument(size as u32)).collect(),
-            extras: gemm
-                .epilogue
-                .extras
-                .iter()
-                .map(|extra| ExtraOutput::new(k, gemm, extra, layout))
-                .collect(),
+            extras: gemm.epilogue.extras.iter().map(extra).collect(),
         }
     }
 
@@ -76,10 +72,9 @@ impl<'k> Expression<'k> {
         let extras = self.gemm.epilogue.extras.iter().map(|extra| extra.node);
         let nodes: Vec<_> = [self.gemm.epilogue.graph.result()].into_iter().chain(extras).collect();
         let results = self.evaluate(inputs, accumulators, &nodes);
-        self.extras
-            .iter()
-            .zip(&results[1..])
-            .for_each(|(extra, values)| extra.store(inputs.tile, &inputs.cells, values));
+        for (extra, values) in self.extras.iter().zip(&results[1..]) {
+            extra.store(inputs.tile, &inputs.cells, values);
+        }
         self.k.pack(self.gemm.output.dtype, &results[0])
     }
 
@@ -140,12 +135,8 @@ impl<'k> Expression<'k> {
         *known[id.index()].insert(value)
     }
 
-    fn position(
-        &self,
-        position: Position,
-        Inputs { tile, cells, .. }: &Inputs<'_, 'k>,
-        cell: usize,
-    ) -> Value<'k> {
+    fn position(&self, position: Position, inputs: &Inputs<'_, 'k>, cell: usize) -> Value<'k> {
+        let Inputs { tile, cells, .. } = inputs;
         let axis = match position {
             Position::Row => self.gemm.row_axis(),
             Position::Column => 1 - self.gemm.row_axis(),

@@ -68,7 +68,6 @@ impl<'k> ExtraOutput<'k> {
     }
 
     fn write(&self, window: Window<'k>, cells: &Cells<'k>, values: &[Value<'k>]) {
-        let elements = Element::split(self.view.dtype, &self.k.pack(self.view.dtype, values), values.len());
-        self.view.store(window, cells, &elements);
+        self.view.store(window, cells, &Element::pack(self.view.dtype, values));
     }
 }

@@ -26,7 +26,7 @@ pub(crate) use scatter::Scattered;
 pub(crate) use spec::EpilogueSpec;
 use store::OutputStore;
 
-use crate::mma::{Accumulators, Mma, MmaSpec, WarpCoord};
+use crate::mma::{Accumulators, Mma, Warp};
 use crate::plan::Store;
 use crate::problem::Gemm;
 use crate::reduce::{Reducer, WarpReducer};
@@ -39,15 +39,14 @@ pub(crate) struct Epilogue<'k> {
     k: &'k Builder,
     spec: &'k EpilogueSpec,
     gemm: &'k Gemm,
-    mma: &'k MmaSpec,
-    coord: WarpCoord<'k>,
+    warp: Warp<'k>,
     /// This warp's own shared memory.
     staging: Value<'k>,
     reducer: Option<WarpReducer<'k>>,
     expression: Expression<'k>,
     store: OutputStore<'k>,
-    /// If inputs come ahead: the stages, and the index of the one with the current tile's first strip.
-    strips: Option<(Stages<'k>, Variable<'k>)>,
+    /// If inputs come ahead, the index of the stage with the current tile's first strip.
+    strips: Option<Variable<'k>>,
 }
 
 /// A tile that is about to be finished, with the inputs whose loads have started.
@@ -59,21 +58,20 @@ pub(crate) struct Finishing<'a, 'k> {
 }
 
 impl<'k> Epilogue<'k> {
-    /// The epilogue of the warp that runs `mma`. `memory` is the address of the spec's shared memory.
+    /// The epilogue of `warp`. `memory` is the address of the spec's shared memory.
     pub(crate) fn new(
         spec: &'k EpilogueSpec,
         gemm: &'k Gemm,
-        &Mma { spec: mma, coord, .. }: &Mma<'k>,
+        warp: Warp<'k>,
         memory: Value<'k>,
-        stages: Stages<'k>,
         reducer: &Reducer<'k>,
     ) -> Self {
-        let (k, staging) = (memory.builder(), memory + coord.warp * (spec.buffers * spec.buffer_bytes()));
+        let (k, staging) = (warp.k, memory + warp.index * (spec.buffers * spec.buffer_bytes()));
         let expression = Expression::new(k, gemm, &spec.layout);
-        let reducer = reducer.for_warp(coord);
-        let store = OutputStore::new(spec, gemm, staging, &expression);
-        let strips = (stages.layout.inputs.count > 0).then(|| (stages, k.variable(Type::U32, 0)));
-        Self { k, spec, gemm, mma, coord, staging, reducer, expression, store, strips }
+        let reducer = reducer.for_warp(warp);
+        let store = OutputStore::new(spec, &expression, staging);
+        let strips = (warp.stages.layout.inputs.count > 0).then(|| k.variable(Type::U32, 0));
+        Self { k, spec, gemm, warp, staging, reducer, expression, store, strips }
     }
 
     /// Before the multiplies of `tile`: starts to load the inputs that are rows, which take few registers to hold.
@@ -96,7 +94,7 @@ impl<'k> Epilogue<'k> {
 
     /// Says that the stage with this `index` holds the first strip of the inputs that came ahead.
     pub(crate) fn find_strips_at(&self, index: Value<'k>) {
-        self.strips.inspect(|(_, first)| first.set(index));
+        self.strips.inspect(|first| first.set(index));
     }
 
     /// Finishes and stores `tile`, from the accumulators of `mma`.
@@ -144,16 +142,14 @@ impl<'k> Epilogue<'k> {
     fn load<'a>(&self, tile: &Finishing<'a, 'k>, subtile: u32) -> Inputs<'a, 'k> {
         let start = subtile % self.spec.subtiles_across * self.spec.extent[1];
         self.expression.load_unless(tile.tile, self.fixed_cells(subtile), |input, cells| {
-            tile.rows[input]
-                .as_ref()
-                .map(|row| row.read(cells, start))
-                .or_else(|| self.read_strip(input, cells))
+            let in_row = tile.rows[input].as_ref().map(|row| row.read(cells, start));
+            in_row.or_else(|| self.read_strip(input, cells))
         })
     }
 
     /// The elements of input number `input` at `cells`, if it has come ahead.
     fn read_strip(&self, input: usize, cells: &Cells<'k>) -> Option<Vec<Element<'k>>> {
-        let (Stages { layout, tiles, .. }, first) = self.strips?;
+        let (Stages { layout, tiles, .. }, first) = (self.warp.stages, self.strips?);
         let strip = layout.inputs.strips.iter().find(|strip| strip.input == input)?;
         let ([top, left], rows) = (cells.corner, layout.inputs.rows);
         let stage = (first.get() + top / rows) % layout.count;
@@ -167,25 +163,24 @@ impl<'k> Epilogue<'k> {
 
     /// This lane's cells of `subtile`, within the block's tile of the output.
     fn cells(&self, subtile: Value<'k>) -> Cells<'k> {
-        let (spec, WarpCoord { corner, warpgroup_corner, .. }) = (self.spec, self.coord);
-        let [top, left] = [0, 1].map(|axis| match self.mma.interleavings[axis].parts {
+        let (spec, Warp { corner, warpgroup_corner, .. }) = (self.spec, self.warp);
+        let [top, left] = [0, 1].map(|axis| match self.warp.spec.interleavings[axis].parts {
             1 => corner[axis],
             parts => corner[axis] - warpgroup_corner[axis] + warpgroup_corner[axis] / parts,
         });
         let (row, column) = (subtile / spec.subtiles_across, subtile % spec.subtiles_across);
-        let corner = [top + row * self.mma.tile.blocks.step[0], left + column * spec.extent[1]];
+        let corner = [top + row * self.warp.spec.tile.blocks.step[0], left + column * spec.extent[1]];
         Cells::new(&spec.layout, self.k.lane(), corner)
     }
 
     /// This lane's accumulators at its cells of `subtile`: in a gated product the gate's, and then up's.
     fn accumulators(&self, mma: &Mma<'k>, subtile: u32) -> Vec<Value<'k>> {
-        let (spec, step) = (self.spec, self.mma.tile.blocks.step);
+        let (spec, step) = (self.spec, self.warp.spec.tile.blocks.step);
         let columns = spec.extent[1] / step[1];
         let first = [subtile / spec.subtiles_across, subtile % spec.subtiles_across * columns];
         let of_branch = |branch: u32| {
-            let skipped =
-                |axis: usize| branch % self.mma.interleavings[axis].parts * self.mma.interleavings[axis].run;
-            let [row, column] = [0, 1].map(|axis| first[axis] + skipped(axis) / step[axis]);
+            let skipped = self.warp.spec.interleavings.map(|rows| branch % rows.parts * rows.run);
+            let [row, column] = [0, 1].map(|axis| first[axis] + skipped[axis] / step[axis]);
             self.arrange(mma.accumulators(row, column..column + columns))
         };
         (0..spec.branches).flat_map(of_branch).collect()
@@ -193,7 +188,7 @@ impl<'k> Epilogue<'k> {
 
     /// One subtile's `accumulators` in the spec's layout.
     fn arrange(&self, accumulators: Accumulators<'k>) -> Vec<Value<'k>> {
-        let (&Self { k, spec, staging, .. }, blocks) = (self, &self.mma.tile.blocks);
+        let (&Self { k, spec, staging, .. }, blocks) = (self, &self.warp.spec.tile.blocks);
         let (tile, corner) = match (&spec.restaged, &accumulators) {
             (Some(tile), _) => (tile, [k.constant(Type::U32, 0); 2]),
             (None, Accumulators::Registers(values)) => return values.clone(),
@@ -203,11 +198,7 @@ impl<'k> Epilogue<'k> {
             Accumulators::Registers(values) => {
                 let cells =
                     blocks.cells(spec.extent[1] / blocks.step[1], corner).expect("registers have a layout");
-                tile.write(
-                    staging,
-                    &cells,
-                    &Element::split(tile.dtype, &k.pack(tile.dtype, &values), values.len()),
-                );
+                tile.write(staging, &cells, &Element::pack(tile.dtype, &values));
             }
             Accumulators::Opaque(fragments) => {
                 for (fragment, column) in fragments.into_iter().zip(0..) {

@@ -40,11 +40,8 @@ impl<'k> Row<'k> {
         let elements =
             view.load(window, &Cells::new(&deal([1, columns], 1, run, LANES, LANES), k.lane(), corner));
         k.warp_barrier();
-        Self {
-            dtype,
-            run,
-            words: elements.chunks(run as usize).flat_map(|run| Element::join(dtype, run)).collect(),
-        }
+        let words = elements.chunks(run as usize).flat_map(|run| Element::join(dtype, run)).collect();
+        Self { dtype, run, words }
     }
 
     /// The elements at `cells` of a subtile that is `start` columns into the row. A whole warp calls it together.

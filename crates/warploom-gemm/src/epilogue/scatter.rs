@@ -1,16 +1,14 @@
 //! The store through an address map, which gives each element its own offset in the output.
 
 use warploom_core::Scatter;
-use warploom_kernel::{Builder, Space, Type, Value};
+use warploom_kernel::{Space, Type, Value};
 
 use super::Expression;
-use crate::problem::Gemm;
+
 use crate::schedule::OutputTile;
 use crate::tile::{Cells, Element, View};
 
 pub(crate) struct Scattered<'k> {
-    k: &'k Builder,
-    gemm: &'k Gemm,
     expression: Expression<'k>,
     map: Scatter,
     /// Has the product's edges, and no strides.
@@ -19,31 +17,25 @@ pub(crate) struct Scattered<'k> {
 }
 
 impl<'k> Scattered<'k> {
-    /// The store for `gemm`, if it has an address map. `expression` evaluates the map.
-    pub(crate) fn new(k: &'k Builder, gemm: &'k Gemm, expression: &Expression<'k>) -> Option<Self> {
+    /// The store for the results of `expression`, if that has an address map.
+    pub(crate) fn new(expression @ &Expression { k, gemm, .. }: &Expression<'k>) -> Option<Self> {
         let map = gemm.epilogue.graph.scatter?;
         let (view, extent) = (View::broadcasting(k, &gemm.output), k.wide_argument(map.extent as i64));
-        Some(Self { k, gemm, expression: expression.clone(), map, view, extent })
+        Some(Self { expression: expression.clone(), map, view, extent })
     }
 
     /// Stores `elements`, which are at `cells` of `tile`: as vectors wherever the map turns out to keep them together.
     pub(crate) fn store(&self, tile: &OutputTile<'k>, cells: &Cells<'k>, elements: &[Element<'k>]) {
-        let (k, output) = (self.k, &self.gemm.output);
+        let (k, output) = (self.expression.k, &self.expression.gemm.output);
         let (window, bytes) = (tile.window(&self.view), output.dtype.bytes());
         let (base, window) = (window.address([0, 0]), window.moved(cells.origin()));
         let inputs = self.expression.load(tile, cells.clone());
         let map = self.expression.evaluate(&inputs, &[], &[self.map.offset, self.map.valid]);
         let (offsets, valid) = (&map[0], &map[1]);
         let store = |run: &[usize], mask: Value<'k>| {
-            let words =
-                Element::join(output.dtype, &run.iter().map(|&cell| elements[cell]).collect::<Vec<_>>());
-            k.store_words(
-                Space::Global,
-                base + offsets[run[0]] * bytes,
-                run.len() as u32 * bytes,
-                &words,
-                mask,
-            );
+            let words = Element::join(output.dtype, &Vec::from_iter(run.iter().map(|&cell| elements[cell])));
+            let address = base + offsets[run[0]] * bytes;
+            k.store_words(Space::Global, address, run.len() as u32 * bytes, &words, mask);
         };
         let is_stored = |cell: usize| {
             // As an unsigned number, a negative offset is past the end too.

@@ -3,7 +3,7 @@
 //! A warp stages 8 rows as they are. It then reads each from the first byte that is aligned in the output, and
 //! stores whole vectors of 16 bytes. What is left at a row's two ends goes element by element.
 
-use warploom_core::{Result, ensure};
+use warploom_core::Result;
 use warploom_kernel::{Builder, Layout, SharedLayout, Space, Type, Value};
 
 use crate::problem::Tensor;
@@ -18,14 +18,12 @@ const PASSES: u32 = 2;
 /// How the rows of a subtile in `layout` are staged on their way to `output`.
 pub(super) fn staging(output: &Tensor, layout: &Layout, [_, columns]: [u32; 2]) -> Result<SharedLayout> {
     let bytes = columns * output.dtype.bytes();
-    ensure!(
+    require!(
         output.is_contiguous() && output.axis() == 1,
-        Unsupported,
         "store=shifted needs the output's rows contiguous, and swap=no. Use store=staged or direct."
     );
-    ensure!(
+    require!(
         quad(layout) == Some(2) && bytes.is_multiple_of(16),
-        Unsupported,
         "store=shifted takes accumulators in sets of 8 rows of whole 16-byte vectors, as mma and wgmma hold them. Use store=staged."
     );
     Ok(SharedLayout::padded(ROWS, bytes, if bytes.is_multiple_of(32) { 16 } else { 0 }))
@@ -87,11 +85,7 @@ impl<'k> Shifted<'k> {
         rows.offsets.iter_mut().for_each(|offset| offset[0] = 0);
         // Slower lanes may still be reading the rows before these.
         self.k.warp_barrier();
-        self.staged.write(
-            self.staging,
-            &rows,
-            &indices.iter().map(|&index| elements[index]).collect::<Vec<_>>(),
-        );
+        self.staged.write(self.staging, &rows, &Vec::from_iter(indices.iter().map(|&at| elements[at])));
         self.k.warp_barrier();
     }
 

@@ -1,6 +1,6 @@
 //! The sizes of an epilogue: its subtiles, their layout, and the shared memory that they pass through.
 
-use warploom_core::{Result, ensure, error};
+use warploom_core::{Result, error};
 use warploom_kernel::{Capability, Digit, Layout, SharedLayout, Swizzle, Target, TensorMap};
 
 use super::shifted;
@@ -140,49 +140,38 @@ impl EpilogueSpec {
 
 fn check_choices(gemm: &Gemm, plan: &Plan, target: &Target, peers: u32) -> Result<()> {
     let runs_on = plan.persistent && plan.is_warp_specialized();
-    ensure!(
+    require!(
         !plan.ahead || plan.loader == Loading::Tma && !plan.pingpong && !plan.alias && peers == 1,
-        Unsupported,
         "operands come ahead only with loader=tma, pingpong=no and alias=no, to warps that hold full accumulators"
     );
-    ensure!(
+    require!(
         !plan.ahead || gemm.epilogue.inputs.iter().any(|input| can_come_ahead(input, target)),
-        Unsupported,
         "no operand is a whole matrix that TMA can read. Use ahead=no."
     );
-    ensure!(
+    require!(
         gemm.scattered_buffer().is_none() || matches!(plan.store, Store::Direct | Store::Staged),
-        Unsupported,
         "an address map places each element by itself. Use store=direct or staged."
     );
-    ensure!(
+    require!(
         gemm.grouped_axis().is_none() || plan.store != Store::Shifted,
-        Unsupported,
         "store=shifted does not stop at the end of a group. Use store=staged or direct."
     );
     if plan.store == Store::Tma {
         let (output, way_out) = (&gemm.output, "Use store=shifted, staged or direct.");
         check_mappable("the output", output, target, way_out)?;
         let row = output.size[output.axis()] * u64::from(output.dtype.bytes());
-        ensure!(
-            row.is_multiple_of(16),
-            Unsupported,
-            "TMA would write past the output's rows of {row} bytes. {way_out}"
-        );
+        require!(row.is_multiple_of(16), "TMA would write past the output's rows of {row} bytes. {way_out}");
     }
-    ensure!(
+    require!(
         !plan.alias || plan.store != Store::Direct || peers > 1,
-        Unsupported,
         "store=direct has no shared memory to alias. Use alias=no."
     );
-    ensure!(
+    require!(
         !(plan.alias && runs_on),
-        Unsupported,
         "the producer refills the stages during the epilogue, so it cannot reuse them. Use alias=no or persistent=no."
     );
-    ensure!(
+    require!(
         !plan.defer || runs_on && peers == 1,
-        Unsupported,
         "a store is deferred only by a persistent kernel with producer warps or TMA, whose warps hold full accumulators"
     );
     Ok(())
@@ -198,9 +187,8 @@ fn coalesced(extent: [u32; 2], output: &Tensor, lanes: u32) -> Layout {
 /// One TMA box of `rows` stored rows, each of `length` elements of `size` bytes.
 fn box_layout(rows: u32, length: u32, size: u32) -> Result<SharedLayout> {
     let (bytes, swizzle) = (length * size, Swizzle::dividing(length * size));
-    ensure!(
+    require!(
         bytes.is_multiple_of(16) && rows.max(length) <= TensorMap::MAX_BOX,
-        Unsupported,
         "TMA cannot store a warp's {rows} rows of {bytes} bytes. Use store=staged or direct."
     );
     Ok(match swizzle.bytes() == bytes && rows.is_multiple_of(8) {

@@ -26,15 +26,10 @@ enum Way<'k> {
 }
 
 impl<'k> OutputStore<'k> {
-    /// The store of a warp whose own shared memory is at `staging`. `expression` has the address map, if there is one.
-    pub(super) fn new(
-        spec: &'k EpilogueSpec,
-        gemm: &'k Gemm,
-        staging: Value<'k>,
-        expression: &Expression<'k>,
-    ) -> Self {
-        let (k, output) = (staging.builder(), &gemm.output);
-        let way = match (Scattered::new(k, gemm, expression), spec.store, spec.rounded) {
+    /// The store for the results of `expression`, in a warp whose own shared memory is at `staging`.
+    pub(super) fn new(spec: &'k EpilogueSpec, expression: &Expression<'k>, staging: Value<'k>) -> Self {
+        let (k, gemm, output) = (expression.k, expression.gemm, &expression.gemm.output);
+        let way = match (Scattered::new(expression), spec.store, spec.rounded) {
             (Some(scattered), ..) => Way::Scattered(scattered),
             (_, Store::Tma, Some(tile)) => Way::Tma(TmaStore::new(spec, gemm, tile, staging)),
             (.., Some(tile)) => Way::Shifted(Shifted::new(View::new(k, output), tile, staging, spec.extent)),
@@ -101,15 +96,8 @@ impl<'k> TmaStore<'k> {
         k.when(k.thread().eq(0), || view.map.prefetch());
         let is_large = gemm.is_shallow() && gemm.footprint(output) > k.target().hardware.l2_bytes.into();
         let evicts_first = k.argument(is_large.into()).ne(0);
-        Self {
-            k,
-            spec,
-            view,
-            staged,
-            staging,
-            evicts_first,
-            lanes: gemm.grouped_axis().map(|_| View::new(k, output)),
-        }
+        let lanes = gemm.grouped_axis().map(|_| View::new(k, output));
+        Self { k, spec, view, staged, staging, evicts_first, lanes }
     }
 
     fn store(&self, number: u32, tile: &OutputTile<'k>, cells: &Cells<'k>, elements: &[Element<'k>]) {
@@ -121,11 +109,8 @@ impl<'k> TmaStore<'k> {
             k.wait_stores(if alternates { spec.buffers - 1 } else { 0 });
             k.warp_barrier();
         }
-        self.staged.write(
-            buffer,
-            &Cells { corner: [k.constant(Type::U32, 0); 2], ..cells.clone() },
-            elements,
-        );
+        let in_box = Cells { corner: [k.constant(Type::U32, 0); 2], ..cells.clone() };
+        self.staged.write(buffer, &in_box, elements);
         k.fence_proxy();
         k.warp_barrier();
         let at = [0, 1].map(|axis| tile.corner[axis] + cells.corner[axis]);

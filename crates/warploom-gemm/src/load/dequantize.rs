@@ -109,6 +109,6 @@ impl<'k> ScaleStream<'_, 'k> {
         let [row, byte] = cells.offsets[0];
         let offsets = (0..count).map(|index| [row, byte * per_byte + index]).collect();
         let cells = Cells { corner, lane, offsets, run: [1, count], quad: None };
-        (cells, Element::split(staged, &k.pack(staged, &weights), count as usize))
+        (cells, Element::pack(staged, &weights))
     }
 }

@@ -7,7 +7,7 @@ mod tasks;
 mod threads;
 mod tma;
 
-use warploom_core::{DType, Result, ensure};
+use warploom_core::{DType, Result};
 use warploom_kernel::{Capability, Target};
 
 pub(crate) use producer::{TmaProducer, TmaProducerSpec, produce_with_threads};
@@ -30,26 +30,24 @@ pub(crate) enum LoadSpec {
 impl LoadSpec {
     pub(crate) fn new(gemm: &Gemm, plan: &Plan, target: &Target, stages: &StageLayout) -> Result<Self> {
         let ([a, b], [tall, wide]) = (plan.loaders.0, plan.multicast);
-        ensure!(
+        require!(
             (a == 0) == (b == 0),
-            Unsupported,
             "loaders={a}+{b}: either both operands have producer warps of their own, or neither"
         );
-        ensure!(
+        require!(
             a == 0 || target.has(Capability::NamedBarriers),
-            Unsupported,
             "producer warps need named barriers, which {} lacks. Use loaders=0.",
             target.name
         );
         if plan.loader == Loading::Tma {
             let is_legal = tall.is_power_of_two() && wide.is_power_of_two();
-            ensure!(is_legal, Unsupported, "multicast takes powers of two, not {tall}x{wide}");
+            require!(is_legal, "multicast takes powers of two, not {tall}x{wide}");
             let (is_able, name) =
                 (plan.multicast == [1; 2] || target.has(Capability::Multicast), &target.name);
-            ensure!(is_able, Unsupported, "{name} has no multicast in hardware. Use multicast=1x1.");
+            require!(is_able, "{name} has no multicast in hardware. Use multicast=1x1.");
             return TmaProducerSpec::new(plan, stages).map(Self::Tma);
         }
-        ensure!(plan.multicast == [1; 2], Unsupported, "multicast needs loader=tma");
+        require!(plan.multicast == [1; 2], "multicast needs loader=tma");
         let of = |side| ThreadLoadSpec::new(gemm, plan, target, stages, side);
         Ok(Self::Threads([of(0)?, of(1)?]))
     }
@@ -82,14 +80,12 @@ pub(crate) fn staged_as(
         return Ok((if plan.loader == Loading::Tma { DType::U8 } else { wanted }, axis));
     }
     let dtype = if plan.loader == Loading::Sync { wanted } else { data.dtype };
-    ensure!(
+    require!(
         requirements.widens || same_bits(dtype, wanted),
-        Unsupported,
         "{name} is {dtype} and is multiplied as {wanted}; only loader=sync or a repack converts it"
     );
-    ensure!(
+    require!(
         requirements.transposes || axis == requirements.axis,
-        Unsupported,
         "this atom reads {wanted} only along K, and {name} is not contiguous along K. Use transpose=yes or a repack."
     );
     match plan.loader {
@@ -97,21 +93,16 @@ pub(crate) fn staged_as(
         Loading::Async => {
             let (is_able, widest) =
                 (target.has(Capability::AsyncCopies), widest_vector(operand, plan, axis) * dtype.bytes());
-            ensure!(is_able, Unsupported, "{} has no async copies. Use loader=sync.", target.name);
-            ensure!(
+            require!(is_able, "{} has no async copies. Use loader=sync.", target.name);
+            require!(
                 widest >= 4,
-                Unsupported,
                 "an async copy moves 4 bytes or more, but {name} allows {widest}. Use loader=sync."
             );
         }
         Loading::Tma => {
             check_mappable(name, data, target, "Use another loader, or a repack.")?;
             let is_plain = !plan.transpose && plan.loaders.0 == [0; 2] && plan.vector.0 == [1; 2];
-            ensure!(
-                is_plain,
-                Unsupported,
-                "loader=tma takes no transpose, loaders or vector. Use another loader."
-            );
+            require!(is_plain, "loader=tma takes no transpose, loaders or vector. Use another loader.");
         }
     }
     Ok((dtype, axis))
@@ -121,19 +112,18 @@ pub(crate) fn staged_as(
 fn check_codes(operand: &Operand, plan: &Plan, target: &Target, wanted: DType, side: usize) -> Result<()> {
     let (data, way_out) = (operand.data(), "Use loader=sync.");
     let is_packed = data.axis() == 1 && data.widest_whole_vector() == 16;
-    ensure!(is_packed, Unsupported, "each row of codes must be contiguous and start on 16 bytes");
-    ensure!(plan.loader != Loading::Async, Unsupported, "async copies do not dequantise. {way_out}");
+    require!(is_packed, "each row of codes must be contiguous and start on 16 bytes");
+    require!(plan.loader != Loading::Async, "async copies do not dequantise. {way_out}");
     if plan.loader == Loading::Sync {
         return Ok(());
     }
-    ensure!(
+    require!(
         side == 0 && wanted.bytes() == 2 && target.has(Capability::PairArithmetic),
-        Unsupported,
         "with loader=tma the weight is dequantised as the A of a 16-bit atom, which takes swap=yes. {way_out}"
     );
-    ensure!(!plan.transpose, Unsupported, "loader=tma takes no transpose. {way_out}");
+    require!(!plan.transpose, "loader=tma takes no transpose. {way_out}");
     for scales in operand.parts.iter().flat_map(|part| part.scales_and_zeros()) {
-        ensure!(scales.axis() == 0, Unsupported, "TMA needs the scales of a group side by side. {way_out}");
+        require!(scales.axis() == 0, "TMA needs the scales of a group side by side. {way_out}");
         check_mappable("a group's scales", scales, target, way_out)?;
     }
     Ok(())

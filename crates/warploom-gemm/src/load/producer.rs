@@ -1,7 +1,7 @@
 //! The producer's loop in a warp-specialised kernel: it keeps the ring full.
 
 use warploom_core::Result;
-use warploom_kernel::{Barrier, Builder, Type, Value, Variable};
+use warploom_kernel::{Builder, Type, Value, Variable};
 
 use super::ThreadLoader;
 use super::tma::{TmaLoader, box_rows};
@@ -91,7 +91,7 @@ impl<'a, 'k> TmaProducer<'a, 'k> {
             });
             for strip in 0..layout.inputs.count {
                 produce(layout.inputs.tma_bytes(), &|stage| {
-                    self.load_strip(&inputs, &work.tile, strip, stage.offset, ring.full(stage));
+                    self.load_strip(&inputs, &work.tile, strip, stage)
                 });
             }
             loaded.set(0);
@@ -132,21 +132,15 @@ impl<'a, 'k> TmaProducer<'a, 'k> {
     }
 
     /// Starts to load strip number `index` of the epilogue's inputs at `tile` to `stage`, through their `views`.
-    fn load_strip(
-        &self,
-        views: &[BoxView<'k>],
-        tile: &OutputTile<'k>,
-        index: u32,
-        stage: Value<'k>,
-        full: Barrier<'k>,
-    ) {
-        let inputs = &self.stages.layout.inputs;
+    fn load_strip(&self, views: &[BoxView<'k>], tile: &OutputTile<'k>, index: u32, stage: Stage<'k>) {
+        let (inputs, full) = (&self.stages.layout.inputs, self.ring.full(stage));
         for (strip, view) in inputs.strips.iter().zip(views) {
             let SharedTile { dtype, axis, layout } = strip.tile;
             for panel in 0..layout.panels {
                 let [down, across] = oriented(axis, panel * layout.width / dtype.bytes(), 0);
                 let at = [tile.corner[0] + (index * inputs.rows + down), tile.corner[1] + across];
-                let place = self.stages.tiles[0] + stage + (strip.offset + panel * layout.panel_bytes());
+                let place =
+                    self.stages.tiles[0] + stage.offset + (strip.offset + panel * layout.panel_bytes());
                 view.map.load(&view.coordinates(&tile.batch, at), place, full, None);
             }
         }

@@ -1,6 +1,6 @@
 //! Which thread loads which vector of a tile. Each of a thread's vectors is a numbered *task*.
 
-use warploom_core::{Result, ensure};
+use warploom_core::Result;
 use warploom_kernel::{Digit, Layout, Target};
 
 use super::widest_vector;
@@ -36,24 +36,21 @@ impl ThreadLoadSpec {
         let (extent, axis) = (gemm.stored_extent(plan.tile, side), operand.data().axis());
         let (name, widest) = (operand.name(), widest_vector(operand, plan, tile.axis));
         let (bytes, asynchronous) = (vector * operand.data().dtype.bytes(), plan.loader == Loading::Async);
-        ensure!(
+        require!(
             vector.is_power_of_two() && vector <= widest,
-            Unsupported,
             "{name} cannot be loaded {vector} elements at a time: its sizes, strides and address allow powers of two \
              up to {widest}. Use vector={widest}, or a repack."
         );
         let suits_codes = operand.codes().is_none() || vector == 16;
-        ensure!(suits_codes, Unsupported, "codes are dequantised 16 bytes at a time. Use vector=16.");
-        ensure!(
+        require!(suits_codes, "codes are dequantised 16 bytes at a time. Use vector=16.");
+        require!(
             extent[axis].is_multiple_of(vector),
-            Unsupported,
             "a vector of {vector} would straddle two of the stage's rows of {} elements. Use vector={}.",
             extent[axis],
             gcd(extent[axis], vector)
         );
-        ensure!(
+        require!(
             !asynchronous || bytes >= 4,
-            Unsupported,
             "an async copy moves 4 bytes or more, not {bytes}. Use a wider vector, or loader=sync."
         );
         if axis == 0 {

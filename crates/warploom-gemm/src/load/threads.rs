@@ -30,6 +30,9 @@ pub(crate) struct ThreadLoader<'k> {
     packing: u32,
 }
 
+/// The words of one vector, in registers.
+type Held<'k> = Vec<Variable<'k>>;
+
 /// A loader on its way along the K range of one unit of work.
 pub(crate) struct Stream<'a, 'k> {
     loader: &'a ThreadLoader<'k>,
@@ -38,7 +41,7 @@ pub(crate) struct Stream<'a, 'k> {
     /// The K that is left in the range.
     left: Variable<'k>,
     /// Each vector's words, between fetch and commit.
-    held: Vec<Vec<Variable<'k>>>,
+    held: Vec<Held<'k>>,
     scales: Option<ScaleStream<'a, 'k>>,
 }
 
@@ -158,11 +161,7 @@ impl<'k> Stream<'_, 'k> {
     }
 
     /// Where each vector of `task` starts among its `cells`, and the registers that hold it.
-    fn vectors(
-        &self,
-        task: usize,
-        cells: &Cells<'k>,
-    ) -> impl Iterator<Item = ([u32; 2], &Vec<Variable<'k>>)> {
+    fn vectors(&self, task: usize, cells: &Cells<'k>) -> impl Iterator<Item = ([u32; 2], &Held<'k>)> {
         let starts = cells.offsets.iter().copied().step_by(self.loader.spec.vector as usize);
         starts.zip(&self.held[task * self.loader.spec.vectors as usize..])
     }
@@ -207,10 +206,8 @@ impl<'k> Stream<'_, 'k> {
                 let number = number.to(Type::holding(tile.dtype));
                 padding.map_or(number, |padding| window.contains(offset).select(number, padding))
             };
-            words = k.pack(
-                tile.dtype,
-                &Vec::from_iter(k.unpack(view.dtype, &words, spec.vector).into_iter().map(convert)),
-            );
+            let numbers = k.unpack(view.dtype, &words, spec.vector).into_iter().map(convert);
+            words = k.pack(tile.dtype, &Vec::from_iter(numbers));
         }
         Element::split(tile.dtype, &words, spec.vector as usize)
     }

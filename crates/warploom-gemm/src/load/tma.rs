@@ -1,11 +1,11 @@
 //! The loader that hands whole boxes to TMA, which fills in zeros past the edges.
 
-use warploom_core::{Result, ensure};
+use warploom_core::Result;
 use warploom_kernel::{Barrier, Eviction, Swizzle, Target, TensorMap, TensorMapHandle, Type, Value};
 
 use super::scales::ScaleLoader;
 use crate::math::{gcd, oriented};
-use crate::problem::Gemm;
+use crate::problem::{Gemm, Part};
 use crate::schedule::{Scheduler, Work};
 use crate::stage::{StageLayout, Stages};
 use crate::tile::{BoxView, SharedTile};
@@ -21,15 +21,13 @@ pub(super) fn box_rows(stages: &StageLayout, side: usize, sharers: u32) -> Resul
     }
     let rows = layout.rows / boxes;
     let period = if layout.swizzle == Swizzle::None { 128 } else { layout.alignment() };
-    ensure!(
+    require!(
         layout.width.is_multiple_of(16) && layout.width / dtype.bytes() <= TensorMap::MAX_BOX,
-        Unsupported,
         "TMA writes rows of up to 256 elements in multiples of 16 bytes, not {} bytes. Use another tile.",
         layout.width
     );
-    ensure!(
+    require!(
         rows * boxes == layout.rows && (boxes == 1 || (rows * layout.pitch).is_multiple_of(period)),
-        Unsupported,
         "{} rows of {} bytes do not make {boxes} equal boxes that start on {period} bytes. Use another tile.",
         layout.rows,
         layout.pitch
@@ -90,15 +88,12 @@ impl<'k> TmaLoader<'k> {
             let is_own = if index == 0 { k.constant(Type::Bool, true) } else { (step * index).lt(share) };
             (cluster.place(1 - side) * share + step * index, is_own)
         };
+        let view = |part: &Part| BoxView::new(k, &part.data, &gemm.batch, tile, rows);
         let evicts_first = scheduler.spec.tiles[1 - side] == 1 && is_streamed(gemm, side, k.target());
         Self {
             side,
             stages,
-            views: operand
-                .parts
-                .iter()
-                .map(|part| BoxView::new(k, &part.data, &gemm.batch, tile, rows))
-                .collect(),
+            views: operand.parts.iter().map(view).collect(),
             scales: ScaleLoader::new(gemm, stages, side),
             packing: operand.packing(),
             size: k.argument(operand.data().size[0] as u32),

@@ -2,60 +2,49 @@
 
 use std::ops::Range;
 
-use warploom_core::{DType, Result, ensure};
+use warploom_core::{DType, Result};
 use warploom_kernel::{
-    Atom, Builder, Capability, Descriptor, Digit, Family, Fragment, Layout, MmaOperand, Role, Space, Target,
-    Value,
+    Atom, Capability, Descriptor, Digit, Family, Fragment, Layout, MmaOperand, Role, Space, Target, Value,
 };
 
-use super::{Accumulators, Blocks, Fragments, MmaSpec, Multiplier, OperandFragment, WarpCoord, WarpTile};
+use super::{Accumulators, Blocks, Fragments, Multiplier, OperandFragment, Warp, WarpTile};
 use crate::math::gcd;
 use crate::plan::{Plan, Schedule};
-use crate::stage::Stages;
+
 use crate::tile::{Cells, Element, SharedTile};
 
 const ROLES: [Role; 2] = [Role::A, Role::B];
 
 /// A warpgroup's share of the plan's tile under `atom`, whose operands are staged as `tiles`.
-pub(super) fn warp_tile(
-    plan: &Plan,
-    target: &Target,
-    atom: &Atom,
-    tiles: &[SharedTile; 2],
-) -> Result<WarpTile> {
+pub(super) fn share(plan: &Plan, target: &Target, atom: &Atom, tiles: [SharedTile; 2]) -> Result<WarpTile> {
     let (warp_size, [m, n, k], tall, kstep) =
         (target.hardware.warp_size, atom.shape, plan.warps[0], plan.kstep);
     let warpgroup = atom.threads / warp_size;
-    ensure!(
+    require!(
         tall.is_multiple_of(warpgroup),
-        Unsupported,
         "{atom} takes {warpgroup} warps along M, which does not divide {tall}"
     );
     let span @ [rows, columns] = [plan.tile[0] / tall * warpgroup, plan.tile[1] / plan.warps[1]];
-    ensure!(
+    require!(
         rows.is_multiple_of(m) && columns.is_multiple_of(n) && kstep.is_multiple_of(k),
-        Unsupported,
         "{atom} does not divide the {rows}x{columns}x{kstep} that its threads take in an inner step. \
          Change the tile, warps or kstep."
     );
-    ensure!(
+    require!(
         !atom.completes_later() || plan.schedule == Schedule::Simple,
-        Unsupported,
         "{atom} reads the stage by itself, so there are no fragments to schedule. Use schedule=simple."
     );
     for (tile, role) in tiles.iter().zip(ROLES).filter(|_| atom.is_opaque()) {
         let (unit, pitch) = ((atom.extent(role)[tile.axis] * atom.input.bytes()).min(16), tile.layout.pitch);
-        ensure!(
+        require!(
             pitch.is_multiple_of(unit),
-            Unsupported,
             "{atom} needs rows on {unit} bytes, but the stage's are {pitch} apart"
         );
     }
     let repeats = [rows / m, columns / n];
     // ptxas 13.0 may start a loop with such an atom, and not wait for the result that the last iteration ended on.
-    ensure!(
+    require!(
         (atom.family, atom.input) != (Family::Mma, DType::F64) || repeats != [1, 1],
-        Unsupported,
         "NVIDIA's compiler can drop terms if a warp has only one {atom}. Use a larger tile or fewer warps."
     );
     let words = ROLES.map(|role| match atom.layout(role) {
@@ -70,17 +59,14 @@ pub(super) fn warp_tile(
     let width = layout.as_ref().map_or(n, |layout| period(layout, n));
     let layout =
         layout.map(|it| Layout::new(it.threads, it.slots.into_iter().filter(|digit| digit.step[1] < width)));
+    let blocks =
+        Blocks { count: [repeats[0], columns / width], step: [m, width], rows: m / warpgroup, layout };
     Ok(WarpTile {
         warpgroup,
         span,
         fragments: [0, 1].map(|side| repeats[side] / atoms[side]),
         fragment_rows: [atoms[0] * m, atoms[1] * n],
-        blocks: Blocks {
-            count: [repeats[0], columns / width],
-            step: [m, width],
-            rows: m / warpgroup,
-            layout,
-        },
+        blocks,
         accumulator_registers: rows * columns / atom.threads * atom.dtype(Role::Accumulator).bytes() / 4,
         fragment_registers: (repeats[0] * words[0] + repeats[1] * words[1]) * kstep / k,
     })
@@ -123,10 +109,8 @@ fn period(layout: &Layout, n: u32) -> u32 {
 }
 
 pub(super) struct AtomMultiplier<'k> {
-    k: &'k Builder,
-    spec: &'k MmaSpec,
+    warp: Warp<'k>,
     atom: &'k Atom,
-    stages: Stages<'k>,
     /// This warp's corner in each operand's tile.
     corners: [[Value<'k>; 2]; 2],
     descriptors: Option<[Descriptor<'k>; 2]>,
@@ -136,8 +120,8 @@ pub(super) struct AtomMultiplier<'k> {
 }
 
 impl<'k> AtomMultiplier<'k> {
-    pub(super) fn new(spec: &'k MmaSpec, atom: &'k Atom, stages: Stages<'k>, coord: WarpCoord<'k>) -> Self {
-        let (k, atoms) = (coord.warp.builder(), [0, 1].map(|side| spec.tile.span[side] / atom.shape[side]));
+    pub(super) fn new(warp @ Warp { k, spec, stages, .. }: Warp<'k>, atom: &'k Atom) -> Self {
+        let atoms = [0, 1].map(|side| spec.tile.span[side] / atom.shape[side]);
         let describe = |side: usize| {
             let tile = &stages.layout.tiles[side];
             Descriptor::new(stages.tiles[side], &tile.layout, tile.major())
@@ -151,23 +135,15 @@ impl<'k> AtomMultiplier<'k> {
             let count = if atom.is_opaque() { atoms[side] * spec.k_inner / atom.shape[2] } else { 0 };
             (0..count).map(|_| k.fragment(atom, ROLES[side])).collect()
         });
-        let corners = [0, 1].map(|side| coord.in_stage(side));
+        let corners = [0, 1].map(|side| warp.in_stage(side));
         let descriptors = atom.completes_later().then(|| [0, 1].map(describe));
-        Self {
-            k,
-            spec,
-            atom,
-            stages,
-            corners,
-            descriptors,
-            leading,
-            accumulators: (0..atoms[0]).map(row).collect(),
-        }
+        Self { warp, atom, corners, descriptors, leading, accumulators: (0..atoms[0]).map(row).collect() }
     }
 
     /// The atoms in a fragment of the operand on `side`, along its rows and along K.
     fn repeats(&self, side: usize) -> [u32; 2] {
-        [self.spec.tile.fragment_rows[side] / self.atom.shape[side], self.spec.k_inner / self.atom.shape[2]]
+        let (spec, shape) = (self.warp.spec, self.atom.shape);
+        [spec.tile.fragment_rows[side] / shape[side], spec.k_inner / shape[2]]
     }
 
     /// Each atom's index along `side`, with its operand for each of the inner step's atoms along K.
@@ -197,7 +173,8 @@ impl<'k> Multiplier<'k> for AtomMultiplier<'k> {
     }
 
     fn load(&self, side: usize, index: u32, stage: Value<'k>, inner: u32) -> OperandFragment<'k> {
-        let (&Self { k, spec, atom, .. }, tile) = (self, &self.stages.layout.tiles[side]);
+        let Self { warp: Warp { k, spec, stages, .. }, atom, .. } = *self;
+        let tile = &stages.layout.tiles[side];
         let ([rows, terms], [row, depth]) = (self.repeats(side), self.corners[side]);
         let corner = [row + index * spec.tile.fragment_rows[side], depth + inner * spec.k_inner];
         let repeats = [Digit::columns(terms, atom.shape[2]), Digit::rows(rows, atom.shape[side])];
@@ -208,20 +185,13 @@ impl<'k> Multiplier<'k> for AtomMultiplier<'k> {
             let describe = |at| descriptors[side].advanced(stage / 16).advanced(tile.offset(corner, at) / 16);
             return OperandFragment::Descriptors(offsets.map(describe).collect());
         }
-        let address = self.stages.tiles[side] + stage;
+        let address = stages.tiles[side] + stage;
         let Some(layout) = atom.layout(ROLES[side]) else {
             let load = |(at, index): ([u32; 2], u32)| {
-                let fragment = if inner == 0 {
-                    self.leading[side][index as usize]
-                } else {
-                    k.fragment(atom, ROLES[side])
-                };
-                fragment.load(
-                    Space::Shared,
-                    address + tile.offset(corner, at),
-                    tile.layout.pitch,
-                    tile.major(),
-                );
+                let fixed = (inner == 0).then(|| self.leading[side][index as usize]);
+                let fragment = fixed.unwrap_or_else(|| k.fragment(atom, ROLES[side]));
+                let first = address + tile.offset(corner, at);
+                fragment.load(Space::Shared, first, tile.layout.pitch, tile.major());
                 fragment
             };
             return OperandFragment::Opaque(offsets.zip(index * rows * terms..).map(load).collect());
@@ -253,7 +223,7 @@ impl<'k> Multiplier<'k> for AtomMultiplier<'k> {
     }
 
     fn accumulators(&self, row: u32, columns: Range<u32>) -> Accumulators<'k> {
-        let (row, blocks) = (&self.accumulators[row as usize], &self.spec.tile.blocks);
+        let (row, blocks) = (&self.accumulators[row as usize], &self.warp.spec.tile.blocks);
         let Some(layout) = &blocks.layout else {
             return Accumulators::Opaque(columns.map(|column| row[column as usize]).collect());
         };

@@ -3,13 +3,13 @@
 //! A stage holds the codes as they are stored, with their scales and zero points. A row's words are already in the
 //! order of an atom's lanes, so one `ldmatrix` gives each lane its own codes.
 
-use warploom_core::{DType, Result, ensure};
-use warploom_kernel::{Builder, Digit, Layout, Role, Space, Type, Value};
+use warploom_core::{DType, Result};
+use warploom_kernel::{Digit, Layout, Role, Space, Type, Value};
 
-use super::{MmaSpec, OperandFragment, WarpCoord};
+use super::{MmaSpec, OperandFragment, Warp};
 use crate::decode::{Pairs, doubled};
 use crate::problem::{Codes, Operand, RUN};
-use crate::stage::{CodeScales, Stages};
+use crate::stage::CodeScales;
 use crate::tile::{Cells, Element};
 
 /// Four lanes share each of 8 rows, with `run` neighbouring elements each; then come 8 more rows, and more `runs`.
@@ -24,16 +24,14 @@ fn quads(run: u32, runs: u32) -> Layout {
 pub(super) fn registers(spec: &MmaSpec, codes: Codes, k_tile: u32) -> Result<u32> {
     let (layout, wanted, k_inner) =
         (spec.atom().and_then(|atom| atom.layout(Role::A)), quads(2, 2), spec.k_inner);
-    ensure!(
+    require!(
         layout.is_some_and(|it| it.threads.starts_with(&wanted.threads) && it.slots == wanted.slots),
-        Unsupported,
         "codes are not stored in the order of this atom's lanes. Use loader=sync."
     );
     let nests =
         |length: u32| length.is_multiple_of(codes.group_size) || codes.group_size.is_multiple_of(length);
-    ensure!(
+    require!(
         k_inner.is_multiple_of(RUN) && nests(k_inner) && nests(k_tile),
-        Unsupported,
         "an inner step dequantises runs of {RUN} codes, and neither it nor the tile may end inside a later group; \
          kstep={k_inner} and a K of {k_tile} do not fit"
     );
@@ -44,11 +42,9 @@ pub(super) fn registers(spec: &MmaSpec, codes: Codes, k_tile: u32) -> Result<u32
 }
 
 pub(super) struct Dequantizer<'k> {
-    k: &'k Builder,
-    spec: &'k MmaSpec,
+    warp: Warp<'k>,
     codes: Codes,
     pairs: Pairs,
-    stages: Stages<'k>,
     scales: &'k CodeScales,
     /// This warp's first row and K in the tile.
     corner: [Value<'k>; 2],
@@ -56,16 +52,10 @@ pub(super) struct Dequantizer<'k> {
 
 impl<'k> Dequantizer<'k> {
     /// The dequantiser for `operand`, the kernel's A, if the stages hold it as codes.
-    pub(super) fn new(
-        spec: &'k MmaSpec,
-        operand: &Operand,
-        stages: Stages<'k>,
-        coord: WarpCoord<'k>,
-    ) -> Option<Self> {
-        let (codes, scales) = operand.codes().zip(stages.layout.code_scales.as_ref())?;
-        let pairs = Pairs::new(codes, operand.parts[0].zeros.is_some(), spec.dtype);
-        let corner = [coord.corner[0], coord.in_stage(0)[1]];
-        Some(Self { k: coord.warp.builder(), spec, codes, pairs, stages, scales, corner })
+    pub(super) fn new(warp: Warp<'k>, operand: &Operand) -> Option<Self> {
+        let (codes, scales) = operand.codes().zip(warp.stages.layout.code_scales.as_ref())?;
+        let pairs = Pairs::new(codes, operand.parts[0].zeros.is_some(), warp.spec.dtype);
+        Some(Self { warp, codes, pairs, scales, corner: [warp.corner[0], warp.in_stage(0)[1]] })
     }
 
     /// What the finished accumulators must be multiplied by, unless that is 1.
@@ -75,24 +65,24 @@ impl<'k> Dequantizer<'k> {
 
     /// The scale, in both halves of a word, and the zero point at `row` and element `depth` of K in `stage`.
     fn scale_and_zero(&self, stage: Value<'k>, [row, depth]: [Value<'k>; 2]) -> (Value<'k>, Value<'k>) {
-        let Self { k, codes, scales, .. } = *self;
+        let Self { warp: Warp { k, spec, stages, .. }, codes, scales, .. } = *self;
         let (index, row) =
             if scales.boxes == 1 { (None, row) } else { (Some(row / scales.run), row % scales.run) };
         let read = |kind: usize| {
-            let (tile, first) = (&scales.tiles[kind], self.stages.scales(stage) + scales.offset(kind));
+            let (tile, first) = (&scales.tiles[kind], stages.scales(stage) + scales.offset(kind));
             let start = index.map_or(first, |index| first + index * scales.pitch(kind));
             let address = start + tile.offset([row, depth / codes.group_size], [0, 0]);
             k.load_words(Space::Shared, address, tile.dtype.bytes(), true)[0]
         };
         let default_zero = k.constant(Type::U32, u32::from(codes.code.default_zero()));
-        let scale = doubled(read(0), scales.tiles[0].dtype, self.spec.dtype);
+        let scale = doubled(read(0), scales.tiles[0].dtype, spec.dtype);
         (scale, if scales.tiles.len() > 1 { read(1) } else { default_zero })
     }
 
     /// Reads and dequantises fragment number `index` for step `inner` of `stage`.
     pub(super) fn load(&self, index: u32, stage: Value<'k>, inner: u32) -> OperandFragment<'k> {
-        let (&Self { spec, codes, stages, corner, .. }, lane) = (self, self.k.lane());
-        let (per_byte, group) = (codes.per_byte(), codes.group_size.min(spec.k_inner));
+        let Self { warp: Warp { k, spec, stages, .. }, codes, corner, .. } = *self;
+        let (lane, per_byte, group) = (k.lane(), codes.per_byte(), codes.group_size.min(spec.k_inner));
         let [row, depth] = [corner[0] + index * spec.tile.fragment_rows[0], corner[1] + inner * spec.k_inner];
         let cells = Cells::new(&quads(4, spec.k_inner / per_byte / 16), lane, [row, depth / per_byte]);
         let words = Element::join(DType::U8, &stages.layout.tiles[0].read(stages.tiles[0] + stage, &cells));

@@ -5,15 +5,13 @@
 
 use std::ops::Range;
 
-use warploom_core::{DType, Result, ensure};
-use warploom_kernel::{Builder, Digit, Layout, Target, Type, Value, Variable};
+use warploom_core::{DType, Result};
+use warploom_kernel::{Digit, Layout, Target, Type, Value, Variable};
 
-use super::{
-    Accumulate, Accumulators, Blocks, Fragments, MmaSpec, Multiplier, OperandFragment, WarpCoord, WarpTile,
-};
+use super::{Accumulate, Accumulators, Blocks, Fragments, Multiplier, OperandFragment, Warp, WarpTile};
 use crate::math::gcd;
 use crate::plan::{Order, Plan, Schedule, ThreadMap};
-use crate::stage::Stages;
+
 use crate::tile::{Cells, Element, SharedTile};
 
 /// Which accumulators each lane owns. Every pair is along M and N.
@@ -43,31 +41,29 @@ fn terms(dtype: DType) -> u32 {
 }
 
 /// A warp's share of the plan's tile, for multiplying `dtype` from operands that are staged as `tiles`.
-pub(super) fn warp_tile(
+pub(super) fn share(
     plan: &Plan,
     target: &Target,
     dtype: DType,
-    tiles: &[SharedTile; 2],
+    tiles: [SharedTile; 2],
 ) -> Result<(WarpTile, LaneMap)> {
     let (warp_size, tall) = (target.hardware.warp_size, plan.lanes);
     let span @ [rows, columns] = [0, 1].map(|axis| plan.tile[axis] / plan.warps[axis]);
-    ensure!(
+    require!(
         warp_size.is_multiple_of(tall)
             && rows.is_multiple_of(tall)
             && columns.is_multiple_of(warp_size / tall),
-        Unsupported,
         "a warp's {rows}x{columns} accumulators do not divide among {warp_size} lanes with {tall} of them along M"
     );
     let lanes = [tall, warp_size / tall];
     let owned @ [down, across] = [0, 1].map(|axis| span[axis] / lanes[axis]);
-    ensure!(
+    require!(
         plan.threads != ThreadMap::Single || owned == [1, 1],
-        Unsupported,
         "with threads=single each thread owns one output, but this tile gives it {down}x{across}. \
          Use a smaller tile or more warps."
     );
     let is_whole = plan.kstep.is_multiple_of(terms(dtype));
-    ensure!(is_whole, Unsupported, "bytes are multiplied four at a time. Use kstep=4.");
+    require!(is_whole, "bytes are multiplied four at a time. Use kstep=4.");
     let run = [0, 1].map(|axis| match plan.threads {
         ThreadMap::Single | ThreadMap::Block => owned[axis],
         ThreadMap::Interleaved if tiles[axis].axis == 1 => 1,
@@ -92,11 +88,8 @@ pub(super) fn warp_tile(
 }
 
 pub(super) struct FmaMultiplier<'k> {
-    k: &'k Builder,
-    spec: &'k MmaSpec,
+    warp: Warp<'k>,
     map: LaneMap,
-    stages: Stages<'k>,
-    coord: WarpCoord<'k>,
     step: Option<&'k dyn Accumulate>,
     ty: Type,
     /// 1.0, as a kernel argument.
@@ -105,40 +98,24 @@ pub(super) struct FmaMultiplier<'k> {
 }
 
 impl<'k> FmaMultiplier<'k> {
-    pub(super) fn new(
-        spec: &'k MmaSpec,
-        map: LaneMap,
-        stages: Stages<'k>,
-        coord: WarpCoord<'k>,
-        step: Option<&'k dyn Accumulate>,
-    ) -> Self {
-        let (k, ty) = (coord.warp.builder(), Type::holding(spec.dtype));
+    pub(super) fn new(warp: Warp<'k>, map: LaneMap, step: Option<&'k dyn Accumulate>) -> Self {
+        let (k, ty) = (warp.k, Type::holding(warp.spec.dtype));
         let row = |_| (0..map.owned[1]).map(|_| k.variable(ty, 0)).collect();
         let one = k.argument(1_f32.to_bits()).bitcast(Type::F32);
-        Self {
-            k,
-            spec,
-            map,
-            stages,
-            coord,
-            step,
-            ty,
-            one,
-            accumulators: (0..map.owned[0]).map(row).collect(),
-        }
+        Self { warp, map, step, ty, one, accumulators: (0..map.owned[0]).map(row).collect() }
     }
 
     /// Each row's index among the thread's on `side`, with its values along the inner step's K.
     fn rows<'a>(&self, side: usize, (first, fragments): Fragments<'a, 'k>) -> Vec<(usize, &'a [Value<'k>])> {
-        let per_row = (self.spec.k_inner / terms(self.spec.dtype)) as usize;
+        let per_row = (self.warp.spec.k_inner / terms(self.warp.spec.dtype)) as usize;
         let rows = fragments.iter().flat_map(|fragment| fragment.registers().chunks(per_row));
-        ((first * self.spec.tile.fragment_rows[side]) as usize..).zip(rows).collect()
+        ((first * self.warp.spec.tile.fragment_rows[side]) as usize..).zip(rows).collect()
     }
 
     fn add_term(&self, accumulator: Value<'k>, a: Value<'k>, b: Value<'k>) -> Value<'k> {
         match self.step {
             Some(custom) => custom.step(accumulator, a, b),
-            None if terms(self.spec.dtype) == 4 => accumulator.add_dot4(a, b),
+            None if terms(self.warp.spec.dtype) == 4 => accumulator.add_dot4(a, b),
             None => a.mul_add(b, accumulator),
         }
     }
@@ -146,21 +123,20 @@ impl<'k> FmaMultiplier<'k> {
 
 impl<'k> Multiplier<'k> for FmaMultiplier<'k> {
     fn clear(&self) {
-        let identity =
-            self.step.map_or(self.k.constant(self.ty, 0), |custom| custom.identity(self.k, self.ty));
+        let (k, ty) = (self.warp.k, self.ty);
+        let identity = self.step.map_or(k.constant(ty, 0), |custom| custom.identity(k, ty));
         self.accumulators.iter().flatten().for_each(|accumulator| accumulator.set(identity));
     }
 
     fn load(&self, side: usize, index: u32, stage: Value<'k>, inner: u32) -> OperandFragment<'k> {
-        let (spec, tile, rows) =
-            (self.spec, &self.stages.layout.tiles[side], self.spec.tile.fragment_rows[side]);
+        let Warp { k, spec, stages, .. } = self.warp;
+        let (tile, rows) = (&stages.layout.tiles[side], spec.tile.fragment_rows[side]);
         let lanes = self.map.digits([0, 1].map(|axis| (axis == side).then_some(0)));
         let layout = Layout::new(lanes, [Digit::columns(spec.k_inner, 1), Digit::rows(rows, 1)]);
-        let (first, run, [row, depth]) = (index * rows, self.map.run[side], self.coord.in_stage(side));
+        let (first, run, [row, depth]) = (index * rows, self.map.run[side], self.warp.in_stage(side));
         let corner =
             [row + (first / run * spec.tile.blocks.step[side] + first % run), depth + inner * spec.k_inner];
-        let elements =
-            tile.read(self.stages.tiles[side] + stage, &Cells::new(&layout, self.k.lane(), corner));
+        let elements = tile.read(stages.tiles[side] + stage, &Cells::new(&layout, k.lane(), corner));
         OperandFragment::Registers(match terms(spec.dtype) {
             1 => elements.into_iter().map(|element| element.number(tile.dtype).to(self.ty)).collect(),
             _ => Element::join(spec.dtype, &elements),

@@ -12,7 +12,7 @@ mod spec;
 
 use std::ops::Range;
 
-use warploom_kernel::{Descriptor, Fragment, Value};
+use warploom_kernel::{Builder, Descriptor, Fragment, Value};
 
 pub(crate) use accumulate::Confined;
 pub use accumulate::{Accumulate, MinPlus};
@@ -63,44 +63,48 @@ trait Multiplier<'k> {
     fn accumulators(&self, row: u32, columns: Range<u32>) -> Accumulators<'k>;
 }
 
-/// A multiplying warp's place among its consumer's warps, which count down M first.
+/// A multiplying warp: what it multiplies, and its coordinates among its consumer's warps, which count down M first.
 #[derive(Clone, Copy)]
-pub(crate) struct WarpCoord<'k> {
+pub(crate) struct Warp<'k> {
+    pub k: &'k Builder,
+    pub spec: &'k MmaSpec,
+    pub stages: Stages<'k>,
     /// Its index in the block.
-    pub warp: Value<'k>,
+    pub index: Value<'k>,
     /// In the block's tile: the corner of its warpgroup's accumulators, and that of its own first block.
     pub warpgroup_corner: [Value<'k>; 2],
     pub corner: [Value<'k>; 2],
     /// Which slice of each stage's K it multiplies, and its index among the warps that take that slice.
     pub k_slice: Value<'k>,
     pub in_slice: Value<'k>,
-    slice_depth: u32,
 }
 
-impl<'k> WarpCoord<'k> {
-    pub(crate) fn new(spec: &MmaSpec, warp: Value<'k>) -> Self {
+impl<'k> Warp<'k> {
+    pub(crate) fn new(spec: &'k MmaSpec, stages: Stages<'k>, warp: Value<'k>) -> Self {
         let ([tall, wide, slices], WarpTile { warpgroup, span, blocks, .. }) = (spec.warps, &spec.tile);
         let warpgroup_corner = [warp % tall / *warpgroup * span[0], warp / tall % wide * span[1]];
         Self {
-            warp,
+            k: warp.builder(),
+            spec,
+            stages,
+            index: warp,
             warpgroup_corner,
             corner: [warpgroup_corner[0] + warp % *warpgroup * blocks.rows, warpgroup_corner[1]],
             k_slice: warp / (tall * wide) % slices,
             in_slice: warp % (tall * wide),
-            slice_depth: spec.inner_steps * spec.k_inner,
         }
     }
 
     /// Where its warpgroup's share of the tile on `side` starts in a stage.
     fn in_stage(&self, side: usize) -> [Value<'k>; 2] {
-        [self.warpgroup_corner[side], self.k_slice * self.slice_depth]
+        [self.warpgroup_corner[side], self.k_slice * (self.spec.inner_steps * self.spec.k_inner)]
     }
 }
 
 /// One warp's multiplies, with any dequantising before them and any promoting after them.
 pub(crate) struct Mma<'k> {
     pub spec: &'k MmaSpec,
-    pub coord: WarpCoord<'k>,
+    pub warp: Warp<'k>,
     multiplier: Box<dyn Multiplier<'k> + 'k>,
     dequantizer: Option<Dequantizer<'k>>,
     promotion: Option<Promotion<'k>>,
@@ -108,20 +112,14 @@ pub(crate) struct Mma<'k> {
 
 impl<'k> Mma<'k> {
     /// `step` replaces the multiply-add, if the caller gave one.
-    pub(crate) fn new(
-        spec: &'k MmaSpec,
-        gemm: &Gemm,
-        stages: Stages<'k>,
-        coord: WarpCoord<'k>,
-        step: Option<&'k dyn Accumulate>,
-    ) -> Self {
-        let multiplier: Box<dyn Multiplier<'k>> = match &spec.unit {
-            Unit::Atom(atom) => Box::new(AtomMultiplier::new(spec, atom, stages, coord)),
-            Unit::Fma(map) => Box::new(FmaMultiplier::new(spec, *map, stages, coord, step)),
+    pub(crate) fn new(warp: Warp<'k>, gemm: &Gemm, step: Option<&'k dyn Accumulate>) -> Self {
+        let multiplier: Box<dyn Multiplier<'k>> = match &warp.spec.unit {
+            Unit::Atom(atom) => Box::new(AtomMultiplier::new(warp, atom)),
+            Unit::Fma(map) => Box::new(FmaMultiplier::new(warp, *map, step)),
         };
-        let dequantizer = Dequantizer::new(spec, &gemm.operands[0], stages, coord);
-        let promotion = spec.promotes.then(|| Promotion::new(spec, gemm, stages, coord));
-        Self { spec, coord, multiplier, dequantizer, promotion }
+        let dequantizer = Dequantizer::new(warp, &gemm.operands[0]);
+        let promotion = warp.spec.promotes.then(|| Promotion::new(warp, gemm));
+        Self { spec: warp.spec, warp, multiplier, dequantizer, promotion }
     }
 
     /// Zeroes the accumulators. Asynchronous atoms do that in their first [`Self::multiply`] instead.
@@ -149,17 +147,11 @@ impl<'k> Mma<'k> {
         self.multiplier.multiply(a, b, keep);
     }
 
-    /// Ends `stage` for some `rows` and `columns` of blocks, promoting them if this product does. `wait` must
+    /// Ends `stage` for some rows and columns of `blocks`, promoting them if this product does. `wait` must
     /// return once their multiplies are complete.
-    pub(crate) fn end_stage(
-        &self,
-        stage: Value<'k>,
-        rows: Range<u32>,
-        columns: Range<u32>,
-        wait: impl FnOnce(),
-    ) {
+    pub(crate) fn end_stage(&self, stage: Value<'k>, blocks: [Range<u32>; 2], wait: impl FnOnce()) {
         match &self.promotion {
-            Some(promotion) => promotion.promote(&*self.multiplier, stage, rows, columns, wait),
+            Some(promotion) => promotion.promote(&*self.multiplier, stage, blocks, wait),
             None => wait(),
         }
     }

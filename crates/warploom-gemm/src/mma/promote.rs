@@ -7,14 +7,14 @@ use std::cell::RefCell;
 use std::collections::{BTreeMap, BTreeSet};
 use std::ops::Range;
 
-use warploom_core::{DType, Result, ensure, error};
-use warploom_kernel::{Builder, Layout, Space, Type, Value, Variable};
+use warploom_core::{DType, Result, error};
+use warploom_kernel::{Layout, Space, Type, Value, Variable};
 
-use super::{Accumulators, MmaSpec, Multiplier, WarpCoord};
+use super::{Accumulators, MmaSpec, Multiplier, Warp};
 use crate::math::gcd;
 use crate::problem::{BLOCK, Gemm, Operand};
 use crate::schedule::{OutputTile, Work};
-use crate::stage::Stages;
+
 use crate::tile::View;
 
 /// The rows of `operand`, which is on `side`, that share a scale wherever a warp's tile lies.
@@ -34,15 +34,10 @@ fn scale_offsets(spec: &MmaSpec, layout: &Layout, side: usize, shared: u32) -> B
 
 /// The registers that promoting after stages of `k_tile` takes beside the f32 accumulators, or why it is impossible.
 pub(super) fn registers(spec: &MmaSpec, gemm: &Gemm, k_tile: u32) -> Result<u32> {
-    let layout = spec.tile.blocks.layout.as_ref().ok_or_else(|| {
-        error!(
-            Unsupported,
-            "the lanes of an opaque accumulator do not know which scales are theirs. Use atom=fma."
-        )
-    })?;
-    ensure!(
+    let opaque = || error!(Unsupported, "opaque accumulators cannot be matched with scales. Use atom=fma.");
+    let layout = spec.tile.blocks.layout.as_ref().ok_or_else(opaque)?;
+    require!(
         BLOCK.is_multiple_of(k_tile),
-        Unsupported,
         "accumulators are promoted after each stage, so the tile's K must divide {BLOCK}, which {k_tile} does not"
     );
     let scales = |side: usize| {
@@ -88,11 +83,8 @@ struct Scales<'k> {
 }
 
 pub(super) struct Promotion<'k> {
-    k: &'k Builder,
-    spec: &'k MmaSpec,
+    warp: Warp<'k>,
     layout: &'k Layout,
-    stages: Stages<'k>,
-    coord: WarpCoord<'k>,
     /// The f32 accumulators of each row of blocks, block after block.
     promoted: Vec<Vec<Variable<'k>>>,
     /// If there are block scales: where each operand's are, and the index of the last block of K.
@@ -101,8 +93,8 @@ pub(super) struct Promotion<'k> {
 }
 
 impl<'k> Promotion<'k> {
-    pub(super) fn new(spec: &'k MmaSpec, gemm: &Gemm, stages: Stages<'k>, coord: WarpCoord<'k>) -> Self {
-        let (k, blocks) = (coord.warp.builder(), &spec.tile.blocks);
+    pub(super) fn new(warp: Warp<'k>, gemm: &Gemm) -> Self {
+        let (k, spec, blocks) = (warp.k, warp.spec, &warp.spec.tile.blocks);
         let layout = blocks.layout.as_ref().expect("a spec promotes only accumulators whose layout is known");
         let source = |side: usize| {
             let operand = &gemm.operands[side];
@@ -120,7 +112,7 @@ impl<'k> Promotion<'k> {
         });
         let row = |_| (0..blocks.count[1] * layout.slot_count()).map(|_| k.variable(Type::F32, 0)).collect();
         let promoted = (0..blocks.count[0]).map(row).collect();
-        Self { k, spec, layout, stages, coord, promoted, sources, scales: RefCell::default() }
+        Self { warp, layout, promoted, sources, scales: RefCell::default() }
     }
 
     pub(super) fn clear(&self) {
@@ -130,23 +122,23 @@ impl<'k> Promotion<'k> {
     pub(super) fn start(&self, work: &Work<'k>) {
         let Some((sources, _)) = &self.sources else { return };
         let sides = [0, 1].map(|side| {
-            let offsets = scale_offsets(self.spec, self.layout, side, sources[side].shared);
+            let offsets = scale_offsets(self.warp.spec, self.layout, side, sources[side].shared);
             offsets.into_iter().map(|at| (at, self.locate(&sources[side], &work.tile, side, at))).collect()
         });
-        let depth = self.k.variable(Type::U32, work.k_start);
+        let depth = self.warp.k.variable(Type::U32, work.k_start);
         self.scales.replace(Some(Scales { sides, corner: work.tile.corner, depth }));
         self.prefetch_scales();
     }
 
     /// The scale of this thread's accumulators at `offset` along `side` of `tile`. Past an edge, it is the last row's.
     fn locate(&self, source: &Source<'k>, tile: &OutputTile<'k>, side: usize, offset: u32) -> Scale<'k> {
-        let (&Self { k, coord, .. }, interleaving) = (self, self.spec.interleavings[side]);
+        let (warp @ Warp { k, .. }, interleaving) = (self.warp, self.warp.spec.interleavings[side]);
         let (part, zero, now) =
             (offset / interleaving.run, k.constant(Type::U32, 0), k.constant(Type::F32, 0));
-        let own = coord.corner[side] - coord.warpgroup_corner[side] + self.layout.origin(k.lane())[side];
-        let first = tile.corner[side] + coord.warpgroup_corner[side] / interleaving.parts;
+        let own = warp.corner[side] - warp.warpgroup_corner[side] + self.layout.origin(k.lane())[side];
+        let first = tile.corner[side] + warp.warpgroup_corner[side] / interleaving.parts;
         let mut row = first + if source.shared == 1 { own } else { zero } + offset % interleaving.run;
-        if let Some(staged) = self.stages.layout.block_scales[side] {
+        if let Some(staged) = self.warp.stages.layout.block_scales[side] {
             return Scale { origin: Origin::Stage(staged.place(part, tile.corner[side], row)), now };
         }
         if let Some(indices) = &source.gather {
@@ -156,10 +148,8 @@ impl<'k> Promotion<'k> {
         }
         let (view, last) = &source.views[part as usize];
         let address = view.window(&tile.batch, [(row / source.span).min(*last), zero]).address([0, 0]);
-        Scale {
-            origin: Origin::Global { address, stride: view.strides[1], next: k.variable(Type::F32, 0) },
-            now,
-        }
+        let next = k.variable(Type::F32, 0);
+        Scale { origin: Origin::Global { address, stride: view.strides[1], next }, now }
     }
 
     pub(super) fn prefetch_scales(&self) {
@@ -167,7 +157,7 @@ impl<'k> Promotion<'k> {
         let block = (scales.depth.get() / BLOCK).min(*last).to(Type::I64);
         for scale in scales.sides.iter().flat_map(BTreeMap::values) {
             if let Origin::Global { address, stride, next } = scale.origin {
-                next.set(self.k.load(Space::Global, DType::F32, address + block * stride, true));
+                next.set(self.warp.k.load(Space::Global, DType::F32, address + block * stride, true));
             }
         }
     }
@@ -177,16 +167,17 @@ impl<'k> Promotion<'k> {
         let Some(Scales { sides, corner, depth }) = &mut *self.scales.borrow_mut() else { return };
         let start = depth.get();
         for (side, scales) in sides.iter_mut().enumerate() {
-            let (first, staged) = (self.stages.scales(stage), self.stages.layout.block_scales[side]);
+            let (first, staged) =
+                (self.warp.stages.scales(stage), self.warp.stages.layout.block_scales[side]);
             let first = staged.map_or(first, |staged| first + staged.corner(corner[side], start).1);
             for scale in scales.values_mut() {
                 scale.now = match scale.origin {
-                    Origin::Stage(place) => self.k.load(Space::Shared, DType::F32, first + place, true),
+                    Origin::Stage(place) => self.warp.k.load(Space::Shared, DType::F32, first + place, true),
                     Origin::Global { next, .. } => next.get(),
                 };
             }
         }
-        depth.set(start + self.stages.layout.k_tile);
+        depth.set(start + self.warp.stages.layout.k_tile);
     }
 
     /// Adds the accumulators of `partial` in some `rows` and `columns` of blocks to the promoted ones, once `wait`
@@ -195,15 +186,14 @@ impl<'k> Promotion<'k> {
         &self,
         partial: &dyn Multiplier<'k>,
         stage: Value<'k>,
-        rows: Range<u32>,
-        columns: Range<u32>,
+        [rows, columns]: [Range<u32>; 2],
         wait: impl FnOnce(),
     ) {
         if (rows.start, columns.start) == (0, 0) {
             self.take_scales(stage);
         }
         let (step, slots, scales) =
-            (self.spec.tile.blocks.step, self.layout.slot_count(), self.scales.borrow());
+            (self.warp.spec.tile.blocks.step, self.layout.slot_count(), self.scales.borrow());
         let scale = |row: u32, index: u32| {
             let ((sources, _), scales) = self.sources.as_ref().zip(scales.as_ref())?;
             let ([down, across], shared) =

@@ -1,6 +1,6 @@
 //! The sizes of a warp's multiplies, and what they ask of the operands.
 
-use warploom_core::{DType, Result, ensure, error};
+use warploom_core::{DType, Result, error};
 use warploom_kernel::{Atom, Digit, Family, Layout, Target, Value};
 
 use super::{atoms, dequantize, fma, promote};
@@ -79,17 +79,16 @@ impl MmaSpec {
         target: &Target,
         atom: Option<&Atom>,
         dtype: DType,
-        tiles: &[SharedTile; 2],
+        tiles: [SharedTile; 2],
     ) -> Result<Self> {
         let ([m, n, k], [tall, wide, slices], k_inner) = (plan.tile, plan.warps, plan.kstep);
-        ensure!(
+        require!(
             m.is_multiple_of(tall) && n.is_multiple_of(wide) && k.is_multiple_of(slices * k_inner),
-            Unsupported,
             "tile {m}x{n}x{k} does not divide among {tall}x{wide}x{slices} warps in inner steps of {k_inner}"
         );
         let (tile, unit) = match atom {
-            Some(atom) => (atoms::warp_tile(plan, target, atom, tiles)?, Unit::Atom(atom.clone())),
-            None => fma::warp_tile(plan, target, dtype, tiles).map(|(tile, map)| (tile, Unit::Fma(map)))?,
+            Some(atom) => (atoms::share(plan, target, atom, tiles)?, Unit::Atom(atom.clone())),
+            None => fma::share(plan, target, dtype, tiles).map(|(tile, map)| (tile, Unit::Fma(map)))?,
         };
         let interleave = |side: usize| {
             Interleaving::new(gemm.operands[side].branches(), tile.span[side], tile.blocks.step[side])
@@ -151,15 +150,15 @@ pub(crate) fn atoms_of(target: &Target, kind: AtomKind, compute: DType) -> impl 
     target.atoms.iter().filter(move |atom| AtomKind::Matrix(atom.family) == kind && atom.input == input)
 }
 
-/// What the plan's kind of atom asks of operands of `compute`. `custom` is whether the caller gives the accumulate step.
+/// What an atom of `kind` asks of operands of `compute`. `custom` is whether the caller gives the accumulate step.
 pub(crate) fn requirements(
-    plan: &Plan,
+    kind: AtomKind,
     target: &Target,
     compute: DType,
     custom: bool,
 ) -> Result<Requirements> {
     let along_k = |dtype, transposes| Requirements { dtype, widens: false, axis: 1, transposes };
-    let AtomKind::Matrix(family) = plan.atom else {
+    let AtomKind::Matrix(family) = kind else {
         return Ok(match compute {
             DType::I8 | DType::U8 if !custom => along_k(compute, true),
             _ => Requirements { dtype: compute.sum_type(), widens: true, axis: 0, transposes: true },
@@ -168,7 +167,7 @@ pub(crate) fn requirements(
     let name = &target.name;
     let lacking =
         || error!(Unsupported, "{name} has no {family} atom for {compute}. Leave the atom to the planner.");
-    let atom = atoms_of(target, plan.atom, compute).next().ok_or_else(lacking)?;
+    let atom = atoms_of(target, kind, compute).next().ok_or_else(lacking)?;
     Ok(along_k(atom.input, !atom.completes_later() || atom.input.bytes() == 2))
 }
 
@@ -176,7 +175,7 @@ pub(crate) fn requirements(
 pub(crate) fn atom_of<'t>(plan: &Plan, target: &'t Target, compute: DType) -> Result<Option<&'t Atom>> {
     if plan.atom == AtomKind::Fma {
         let way_out = "With atom=fma, set tile, warps and lanes.";
-        ensure!(plan.shape == [1; 3], Unsupported, "shape is for matrix atoms. {way_out}");
+        require!(plan.shape == [1; 3], "shape is for matrix atoms. {way_out}");
         return Ok(None);
     }
     let (atoms, name) = (|| atoms_of(target, plan.atom, compute), &target.name);

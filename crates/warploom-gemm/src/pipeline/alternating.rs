@@ -53,7 +53,7 @@ impl<'k> ConsumerLoop<'_, 'k> {
                 mma.multiply((row, &[a]), (column, &[b]), k.constant(Type::Bool, inner > 0));
             }
             k.commit_multiplies();
-            mma.end_stage(stage.offset, row..row + 1, column * blocks..(column + 1) * blocks, || {
+            mma.end_stage(stage.offset, [row..row + 1, column * blocks..(column + 1) * blocks], || {
                 if (row, column) == (0, 0) {
                     // The branch keeps ptxas from moving any loads of scales in between the multiplies.
                     k.when(has_next, || mma.prefetch_scales());

@@ -66,7 +66,7 @@ impl<'k> InnerLoop<'_, 'k> {
 
     fn end_stage(&self, stage: Value<'k>) {
         let [rows, columns] = self.mma.spec.tile.blocks.count;
-        self.mma.end_stage(stage, 0..rows, 0..columns, || self.mma.prefetch_scales());
+        self.mma.end_stage(stage, [0..rows, 0..columns], || self.mma.prefetch_scales());
     }
 
     /// Multiplies `now`, the first inner step of `stage`, and all later ones but the last, whose fragments it returns.

@@ -20,12 +20,11 @@ impl<'a, 'k> LockstepLoop<'a, 'k> {
     /// Leaves the product over the K range of `work` in the accumulators of `mma`.
     pub(crate) fn run(
         spec: &KLoopSpec,
-        stages: &StageLayout,
         loaders: &'a [ThreadLoader<'k>; 2],
         mma: &'a Mma<'k>,
         work: &Work<'k>,
     ) {
-        let (k, streams) = (work.item.builder(), loaders.each_ref().map(|loader| loader.start(work)));
+        let (k, streams) = (mma.warp.k, loaders.each_ref().map(|loader| loader.start(work)));
         let this =
             Self { k, inner: InnerLoop { k, mma, schedule: spec.schedule }, streams, k_steps: work.k_steps };
         mma.clear();
@@ -33,7 +32,7 @@ impl<'a, 'k> LockstepLoop<'a, 'k> {
         match spec.kind {
             KLoop::SingleStage => this.single_stage(),
             KLoop::RegisterStaged => this.register_staged(spec.has_spare_registers),
-            KLoop::Multistage => this.multistage(stages.count, stages.bytes),
+            KLoop::Multistage => this.multistage(mma.warp.stages.layout),
             kind => unreachable!("{kind:?} is warp-specialised"),
         }
     }
@@ -89,9 +88,9 @@ impl<'a, 'k> LockstepLoop<'a, 'k> {
         });
     }
 
-    /// While one of `stages` stages of `bytes` is multiplied, the one before it is refilled. Tiles past the end of
+    /// While one stage is multiplied, the one before it is refilled. Tiles past the end of
     /// the K range load as zeros.
-    fn multistage(&self, stages: u32, bytes: u32) {
+    fn multistage(&self, &StageLayout { count: stages, bytes, .. }: &StageLayout) {
         let k = self.k;
         (0..stages - 1).for_each(|stage| self.fill(k.constant(Type::U32, stage * bytes)));
         self.streams.iter().for_each(Stream::prime);

@@ -6,7 +6,7 @@ mod lockstep;
 mod specialized;
 mod stagger;
 
-use warploom_core::{Result, ensure};
+use warploom_core::Result;
 
 pub(crate) use lockstep::LockstepLoop;
 pub(crate) use specialized::ConsumerLoop;
@@ -43,30 +43,28 @@ impl KLoop {
             1 => Self::SingleStage,
             _ => Self::Multistage,
         };
-        ensure!(
+        require!(
             !kind.alternates() || plan.loader == Loading::Tma && !plan.pingpong,
-            Unsupported,
             "this atom takes turns with scaling or dequantising, which needs loader=tma and pingpong=no"
         );
         Ok(kind)
     }
 
     /// Whether the warps have work of their own between asynchronous multiplies, which then never outlast a stage.
+    /// Such a loop has no room for a deferred store either.
     pub(crate) fn alternates(self) -> bool {
         matches!(self, Self::Dequantizing | Self::Promoting)
     }
 
-    /// Whether one tile's epilogue can overlap another's multiplies: by ping-pong, a stagger or a deferred store.
-    pub(crate) fn overlaps_epilogues(self) -> bool {
-        self == Self::Specialized
+    /// Whether warpgroups can be made to take turns at the matrix unit under `plan`, by ping-pong or by a stagger.
+    fn orders_warpgroups(self, plan: &Plan) -> bool {
+        self == Self::Specialized && plan.loader == Loading::Tma
     }
 
     /// Refuses a `plan` whose scheduling this loop cannot follow.
     pub(crate) fn check_scheduling(self, plan: &Plan) -> Result<()> {
-        let takes_turns = self.overlaps_epilogues() && plan.loader == Loading::Tma;
-        ensure!(
-            !plan.pingpong || takes_turns && plan.persistent && plan.warps[2] == 1,
-            Unsupported,
+        require!(
+            !plan.pingpong || self.orders_warpgroups(plan) && plan.persistent && plan.warps[2] == 1,
             "ping-pong needs loader=tma, persistent=yes and one warp along K"
         );
         Ok(())
@@ -94,35 +92,21 @@ impl KLoopSpec {
         warp_size: u32,
         has_spare_registers: bool,
     ) -> Result<Self> {
-        let Plan { lead, stages, .. } = *plan;
+        let Plan { lead, stages, schedule, .. } = *plan;
         let has_warpgroups = mma.is_asynchronous() && plan.consumer_warps() > mma.tile.warpgroup;
-        ensure!(
-            lead == 0
-                || kind.overlaps_epilogues()
-                    && has_warpgroups
-                    && plan.loader == Loading::Tma
-                    && !plan.pingpong,
-            Unsupported,
+        require!(
+            lead == 0 || kind.orders_warpgroups(plan) && has_warpgroups && !plan.pingpong,
             "a lead needs loader=tma and one consumer of several warpgroups that multiply plain operands. Use lead=0."
         );
-        ensure!(
+        require!(
             u32::from(lead) < stages,
-            Unsupported,
             "the waiting warps hold a stage, so {stages} stages allow no lead of {lead}"
         );
-        ensure!(
+        require!(
             !kind.alternates() || !plan.defer && stages > 1,
-            Unsupported,
             "this atom takes turns with scaling or dequantising, which needs defer=no and 2 stages or more"
         );
         let (threads, lead) = (plan.consumer_warps() * warp_size, [lead.into(), lead_between_tiles(plan)]);
-        Ok(Self {
-            kind,
-            schedule: plan.schedule,
-            consumers: plan.consumers(),
-            threads,
-            lead,
-            has_spare_registers,
-        })
+        Ok(Self { kind, schedule, consumers: plan.consumers(), threads, lead, has_spare_registers })
     }
 }

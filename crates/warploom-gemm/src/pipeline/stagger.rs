@@ -32,15 +32,11 @@ impl<'k> Stagger<'k> {
         (spec.lead[0] > 0).then(|| {
             // With fewer steps than stages, the leader could end the next tile too before the others came to wait.
             let (applies, is_first) =
-                (work.k_steps.ge(stages.count), mma.coord.warp.lt(mma.spec.tile.warpgroup));
+                (work.k_steps.ge(stages.count), mma.warp.index.lt(mma.spec.tile.warpgroup));
             let lead = scheduler.is_last(work).select(k.argument(spec.lead[0]), k.argument(spec.lead[1]));
-            let leads = applies & is_first;
-            Self {
-                k,
-                threads: spec.threads,
-                leads,
-                waits_at: (applies & !is_first).select(work.k_steps - lead, 0),
-            }
+            let (leads, waits_at) =
+                (applies & is_first, (applies & !is_first).select(work.k_steps - lead, 0));
+            Self { k, threads: spec.threads, leads, waits_at }
         })
     }
 

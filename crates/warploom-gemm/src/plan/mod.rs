@@ -171,10 +171,7 @@ impl Plan {
     }
 }
 
-fn write_words(
-    f: &mut fmt::Formatter<'_>,
-    words: impl Iterator<Item = (&'static str, String)>,
-) -> fmt::Result {
+fn write_words(f: &mut fmt::Formatter, words: impl Iterator<Item = (&'static str, String)>) -> fmt::Result {
     f.pad(&words.map(|(key, value)| format!("{key}={value}")).collect::<Vec<_>>().join(","))
 }
 

@@ -144,7 +144,7 @@ impl Search<'_> {
     }
 
     fn requirements(&self, plan: &Plan) -> Option<Requirements> {
-        requirements(plan, self.target, self.gemm.compute, self.custom).ok()
+        requirements(plan.atom, self.target, self.gemm.compute, self.custom).ok()
     }
 
     /// The type of a stage's elements, near enough to size it.

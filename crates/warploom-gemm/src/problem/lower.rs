@@ -1,6 +1,6 @@
 //! From the caller's [`Problem`] to a [`Gemm`].
 
-use warploom_core::{DType, Format as Stored, OperandId, Problem, Result, Slot, ensure};
+use warploom_core::{DType, Format as Stored, OperandId, Problem, Result, Slot};
 use warploom_kernel::{Capability, Precision, Target};
 
 use super::{Codes, EpilogueOp, Extra, Format, Gemm, Operand, Part, Rows, SIZE_LIMIT, Tensor};
@@ -14,7 +14,7 @@ impl Gemm {
         let operands = OperandId::BOTH.map(|id| Operand::new(problem, id));
         let (rows, columns) = (m.max(operands[0].data().size[0]), n * u64::from(operands[1].branches()));
         let fits = rows.max(columns).max(k) < SIZE_LIMIT;
-        ensure!(fits, Unsupported, "{rows}x{columns}x{k}: on a GPU, sizes are below {SIZE_LIMIT}");
+        require!(fits, "{rows}x{columns}x{k}: on a GPU, sizes are below {SIZE_LIMIT}");
         let tensor = |slot| bind(problem, slot).expect("the problem has the tensor");
         let extra = |(index, &warploom_core::Extra { node, reduction, .. })| Extra {
             node,
@@ -106,11 +106,8 @@ impl Operand {
             if operand.rows.gather.is_some() && !is_read {
                 data = Tensor::bound(id as usize, operand.data(), [*m, *k]);
             }
-            Some(Part {
-                data,
-                scales: of_format(Slot::Scales(id, index)),
-                zeros: of_format(Slot::Zeros(id, index)),
-            })
+            let [scales, zeros] = [Slot::Scales(id, index), Slot::Zeros(id, index)].map(of_format);
+            Some(Part { data, scales, zeros })
         };
         let rows = Rows {
             gather: bind(Slot::Indices(id)).filter(|_| is_read),
@@ -132,9 +129,9 @@ fn check_types(problem: &Problem, target: &Target) -> Result<()> {
     let outputs = || problem.epilogue.extras.iter().map(|extra| &extra.matrix).chain([&problem.output]);
     let floats_to_i64 =
         outputs().any(|output| output.dtype == DType::I64) && problem.epilogue_type().is_float();
-    ensure!(problem.compute != DType::I64 && !floats_to_i64, Unsupported, "i64 products run only on the CPU");
+    require!(problem.compute != DType::I64 && !floats_to_i64, "i64 products run only on the CPU");
     let doubles = problem.operands.iter().chain(outputs()).any(|matrix| matrix.dtype == DType::F64);
     let supported = target.has(Capability::F64) || !(doubles || problem.compute == DType::F64);
-    ensure!(supported, Unsupported, "{} has no f64. Use f32, or the CPU.", target.name);
+    require!(supported, "{} has no f64. Use f32, or the CPU.", target.name);
     Ok(())
 }

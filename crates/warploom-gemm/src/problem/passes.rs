@@ -1,6 +1,6 @@
 //! Passes that turn a product into the one that the main kernel computes.
 
-use warploom_core::{DType, Epilogue, Node, Reduction, Result, ensure, error};
+use warploom_core::{DType, Epilogue, Node, Reduction, Result, error};
 
 use super::{EpilogueOp, Extra, Gemm, Part, Scratch, Tensor};
 
@@ -61,38 +61,28 @@ impl Gemm {
     }
 
     /// Replaces each part of the operand on `side` by a copy, all in one layout.
-    fn repack(
-        &mut self,
-        side: usize,
-        requirements: Requirements,
-        scratch: &mut Scratch,
-    ) -> Result<Vec<Repacked>> {
+    fn repack(&mut self, side: usize, needs: Requirements, scratch: &mut Scratch) -> Result<Vec<Repacked>> {
         let (gather, k_order) =
             (self.operands[side].rows.gather.take(), self.operands[side].rows.k_order.take());
         let operand = &self.operands[side];
         let (data, has_codes) = (operand.data(), operand.codes().is_some());
         let size = [gather.as_ref().unwrap_or(data).size[0], data.size[1]];
-        ensure!(
-            !size.contains(&0),
-            Unsupported,
-            "{} is empty, so there is nothing to repack",
-            operand.name()
-        );
+        require!(!size.contains(&0), "{} is empty, so there is nothing to repack", operand.name());
         let axis = if has_codes || gather.is_some() || k_order.is_some() || operand.rows.group_ends.is_some()
         {
             1
-        } else if requirements.transposes && data.is_contiguous() && size[data.axis()] >= 16 {
+        } else if needs.transposes && data.is_contiguous() && size[data.axis()] >= 16 {
             data.axis()
         } else {
-            requirements.axis
+            needs.axis
         };
-        let dtype = if requirements.widens || has_codes { data.dtype } else { requirements.dtype };
+        let dtype = if needs.widens || has_codes { data.dtype } else { needs.dtype };
         let mut batch = self.batch_of(data);
         for other in operand.parts[1..].iter().map(|part| &part.data).chain(&gather).chain(&k_order) {
             batch.iter_mut().zip(self.batch_of(other)).for_each(|(size, other)| *size = other.max(*size));
         }
         let copy = |part: &mut Part| {
-            let to = scratch.allocate(dtype, &batch, size, axis)?.with_whole_vectors();
+            let to = scratch.take(dtype, &batch, size, axis)?.with_whole_vectors();
             let from = std::mem::replace(&mut part.data, to.clone());
             Ok(Repacked { from, to, batch: batch.clone(), gather: gather.clone(), k_order: k_order.clone() })
         };
@@ -109,7 +99,7 @@ impl Gemm {
             tensor.batch_strides.insert(0, 0);
         }
         let partials = (0..operands[0].branches() * operands[1].branches())
-            .map(|_| scratch.allocate(dtype, &batch, self.output.size, self.output.axis()))
+            .map(|_| scratch.take(dtype, &batch, self.output.size, self.output.axis()))
             .collect::<Result<Vec<_>>>()?;
         let mut output = partials[0].clone().with_whole_vectors();
         let (mut graph, mut extras) = (Epilogue::default(), Vec::new());

@@ -1,6 +1,6 @@
 //! Matrices in global memory: the caller's, and those in scratch memory.
 
-use warploom_core::{DType, Matrix, Result, ensure};
+use warploom_core::{DType, Matrix, Result};
 use warploom_kernel::{Address, Buffer};
 
 use crate::math::oriented;
@@ -89,7 +89,7 @@ pub(crate) struct Scratch {
 impl Scratch {
     /// Takes room for a matrix of `size`, contiguous along `axis`, for each index of `batch`. An axis of `batch` that
     /// has size 1 is broadcast.
-    pub(crate) fn allocate(
+    pub(crate) fn take(
         &mut self,
         dtype: DType,
         batch: &[u64],
@@ -105,7 +105,7 @@ impl Scratch {
             *stride = elements as i64;
             elements = elements.saturating_mul(count);
         }
-        ensure!(elements < 1 << 40, Unsupported, "{elements} elements are too many for scratch memory");
+        require!(elements < 1 << 40, "{elements} elements are too many for scratch memory");
         let address = Address { buffer: Buffer::Scratch, offset: self.bytes as i64 };
         self.bytes += (elements * bytes).next_multiple_of(SCRATCH_PITCH);
         let strides = oriented(axis, 1, pitch as i64);

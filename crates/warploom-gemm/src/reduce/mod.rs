@@ -6,7 +6,7 @@
 mod on_chip;
 mod workspace;
 
-use warploom_core::{Result, ensure};
+use warploom_core::Result;
 
 pub(crate) use on_chip::{ReduceSpec, Reducer, WarpReducer};
 pub(crate) use workspace::Workspace;
@@ -21,9 +21,8 @@ pub(crate) fn peers(plan: &Plan) -> u32 {
 
 /// Refuses a `plan` whose order of summation a batch-invariant `gemm` could not keep for every M.
 pub(crate) fn check_order(gemm: &Gemm, plan: &Plan) -> Result<()> {
-    ensure!(
+    require!(
         !gemm.batch_invariant || plan.split == 1 && plan.warps[2] == 1 && !plan.swap,
-        Unsupported,
         "a batch-invariant product sums along K in one fixed order. Use split=1, swap=no and one warp along K."
     );
     Ok(())

@@ -4,10 +4,10 @@
 //! subtile to its owner's buffer. The owner adds them in the peers' order, so the bits do not depend on who came first.
 
 use warploom_core::DType;
-use warploom_kernel::{Barrier, Builder, Space, Target, Type, Value};
+use warploom_kernel::{Barrier, Space, Target, Type, Value};
 
 use crate::math::gcd;
-use crate::mma::WarpCoord;
+use crate::mma::Warp;
 use crate::plan::Plan;
 use crate::stage::Consumers;
 
@@ -96,28 +96,19 @@ impl<'k> Reducer<'k> {
         k.cluster_arrive_relaxed();
     }
 
-    /// The part of the warp at `coord`, unless that warp already holds full accumulators.
-    pub(crate) fn for_warp(&self, coord: WarpCoord<'k>) -> Option<WarpReducer<'k>> {
+    /// The part of `warp`, unless that already holds full accumulators.
+    pub(crate) fn for_warp(&self, warp: Warp<'k>) -> Option<WarpReducer<'k>> {
         let Self { spec, rank, buffer: (memory, offset), full } = *self;
         (spec.peers > 1).then(|| {
-            let peer = rank % spec.blocks * spec.slices + coord.k_slice;
-            WarpReducer {
-                k: rank.builder(),
-                spec,
-                coord,
-                peer,
-                buffer: memory + offset,
-                full,
-                free: full.nth(1),
-            }
+            let peer = rank % spec.blocks * spec.slices + warp.k_slice;
+            WarpReducer { spec, warp, peer, buffer: memory + offset, full, free: full.nth(1) }
         })
     }
 }
 
 pub(crate) struct WarpReducer<'k> {
-    k: &'k Builder,
     spec: ReduceSpec,
-    coord: WarpCoord<'k>,
+    warp: Warp<'k>,
     peer: Value<'k>,
     buffer: Value<'k>,
     full: Barrier<'k>,
@@ -132,7 +123,8 @@ impl<'k> WarpReducer<'k> {
         partial: impl Fn(u32) -> Vec<Value<'k>>,
         finish: impl Fn(u32, Value<'k>, Vec<Value<'k>>),
     ) {
-        let (k, spec @ ReduceSpec { slices, blocks, peers, subtiles, consumers, .. }) = (self.k, self.spec);
+        let (k, spec @ ReduceSpec { slices, blocks, peers, subtiles, consumers, .. }) =
+            (self.warp.k, self.spec);
         if blocks > 1 {
             k.cluster_wait();
             if spec.aliases_stages {
@@ -146,13 +138,9 @@ impl<'k> WarpReducer<'k> {
             let words: Vec<_> = partial(subtile).into_iter().flat_map(Value::to_words).collect();
             let addresses = self.vectors(k.constant(Type::U32, number * slices + owner % slices), self.peer);
             for (address, vector) in addresses.into_iter().zip(words.chunks(spec.vector_words() as usize)) {
-                match blocks {
-                    1 => k.store_words(Space::Shared, address, 4 * spec.vector_words(), vector, true),
-                    _ => k.store_async(
-                        k.in_block(address, owner / slices),
-                        vector,
-                        self.full.in_block(owner / slices),
-                    ),
+                match (blocks, owner / slices) {
+                    (1, _) => k.store_words(Space::Shared, address, 4 * spec.vector_words(), vector, true),
+                    (_, rank) => k.store_async(k.in_block(address, rank), vector, self.full.in_block(rank)),
                 }
             }
         }
@@ -164,7 +152,7 @@ impl<'k> WarpReducer<'k> {
         for number in 0..subtiles.div_ceil(peers) {
             let (subtile, all_own_one) = (self.peer + number * peers, (number + 1) * peers <= subtiles);
             let is_owned = if all_own_one { k.constant(Type::Bool, true) } else { subtile.lt(subtiles) };
-            k.when(is_owned, || finish(number, subtile, self.add_up(self.coord.k_slice + number * slices)));
+            k.when(is_owned, || finish(number, subtile, self.add_up(self.warp.k_slice + number * slices)));
         }
         if spec.is_reused {
             // The next tile's accumulators overwrite these.
@@ -174,14 +162,14 @@ impl<'k> WarpReducer<'k> {
 
     /// The addresses of this lane's vectors from `peer`, for number `slot` of the subtiles that a block owns.
     fn vectors(&self, slot: Value<'k>, peer: Value<'k>) -> Vec<Value<'k>> {
-        let (spec, lanes, bytes) = (self.spec, self.k.warp_size(), 4 * self.spec.vector_words());
-        let warp = (slot * spec.peers + peer) * spec.warps + self.coord.in_slice;
-        let first = self.buffer + warp * (4 * spec.words() * lanes) + self.k.lane() * bytes;
+        let (spec, lanes, bytes) = (self.spec, self.warp.k.warp_size(), 4 * self.spec.vector_words());
+        let warp = (slot * spec.peers + peer) * spec.warps + self.warp.in_slice;
+        let first = self.buffer + warp * (4 * spec.words() * lanes) + self.warp.k.lane() * bytes;
         (0..spec.words() / spec.vector_words()).map(|vector| first + vector * lanes * bytes).collect()
     }
 
     fn add_up(&self, slot: Value<'k>) -> Vec<Value<'k>> {
-        let Self { k, spec, .. } = *self;
+        let (k, spec) = (self.warp.k, self.spec);
         let from = |peer: u32| {
             let load = |address| k.load_words(Space::Shared, address, 4 * spec.vector_words(), true);
             let words: Vec<_> =

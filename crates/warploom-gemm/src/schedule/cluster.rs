@@ -1,6 +1,6 @@
 //! A block's place in its cluster, whose blocks either multicast their loads or split K.
 
-use warploom_core::{Result, ensure};
+use warploom_core::Result;
 use warploom_kernel::{Builder, Target, Type, Value};
 
 use crate::plan::{Plan, Reduce};
@@ -17,20 +17,17 @@ pub(crate) struct ClusterSpec {
 impl ClusterSpec {
     pub(super) fn new(plan: &Plan, target: &Target, any_multicast: bool) -> Result<Self> {
         let (most, name, split) = (target.hardware.max_cluster, &target.name, plan.cluster_split());
-        ensure!(
+        require!(
             plan.split > 1 || plan.reduce == Reduce::Global,
-            Unsupported,
             "reduce=cluster needs a split of 2 or more"
         );
-        ensure!(
+        require!(
             plan.cluster() <= most,
-            Unsupported,
             "this split and multicast make a cluster of {} blocks; {name} takes {most}. Use reduce=global or fewer blocks.",
             plan.cluster()
         );
-        ensure!(
+        require!(
             split == 1 || !plan.persistent && plan.multicast == [1; 2],
-            Unsupported,
             "a cluster that splits K takes one tile and shares no loads. Use persistent=no and multicast=1x1."
         );
         Ok(Self { multicast: plan.multicast, split, is_dynamic: any_multicast && split == 1 })

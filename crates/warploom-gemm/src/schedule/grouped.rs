@@ -4,7 +4,7 @@
 //! the groups once, numbering their tiles as it goes. A tile starts at its group's first row. It may read rows past
 //! the group's last, but stores none of them.
 
-use warploom_core::{DType, Result, ensure};
+use warploom_core::{DType, Result};
 use warploom_kernel::{Builder, Space, Type, Value, Variable};
 
 use super::{Divisor, OutputTile, ScheduleSpec};
@@ -18,15 +18,14 @@ const BAND_ROWS: u32 = 2048;
 
 /// Refuses a `plan` that cannot walk groups which divide `axis`.
 pub(super) fn check(gemm: &Gemm, plan: &Plan, axis: usize) -> Result<()> {
-    ensure!(
+    require!(
         plan.persistent && plan.split == 1,
-        Unsupported,
         "only the kernel can count the tiles of groups. Use persistent=yes and split=1."
     );
     let [rows, columns] =
         [axis, 1 - axis].map(|axis| gemm.output.size[axis].div_ceil(plan.tile[axis].into()));
     let most = (rows + gemm.batch_count() + u64::from(BAND_ROWS)).saturating_mul(2 * columns);
-    ensure!(most < SIZE_LIMIT, Unsupported, "the groups may have too many tiles to count. Use larger tiles.");
+    require!(most < SIZE_LIMIT, "the groups may have too many tiles to count. Use larger tiles.");
     Ok(())
 }
 

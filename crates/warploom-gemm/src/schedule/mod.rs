@@ -8,7 +8,7 @@ mod grouped;
 mod overlap;
 mod raster;
 
-use warploom_core::{Result, ensure};
+use warploom_core::Result;
 use warploom_kernel::{Builder, Target, Type, Value};
 
 pub(crate) use cluster::{Cluster, ClusterSpec};
@@ -54,20 +54,12 @@ impl ScheduleSpec {
             None => gemm.batch_count().max(1).saturating_mul(tiles[0] * tiles[1]),
         };
         let cluster = ClusterSpec::new(plan, target, any_multicast && gemm.grouped_axis().is_none())?;
-        ensure!(
-            items < SIZE_LIMIT,
-            Unsupported,
-            "{items} tiles are too many to count in 31 bits. Use larger tiles."
-        );
+        require!(items < SIZE_LIMIT, "{items} tiles are too many to count in 31 bits. Use larger tiles.");
         let resident = resident_clusters(gemm.sms, plan);
         let clusters = if plan.persistent { items.min(resident.into()) } else { items };
         let (blocks, most, name) =
             (clusters * u64::from(plan.cluster()), target.hardware.max_blocks, &target.name);
-        ensure!(
-            blocks <= most.into(),
-            Unsupported,
-            "{blocks} blocks; {name} takes {most}. Use persistent=yes."
-        );
+        require!(blocks <= most.into(), "{blocks} blocks; {name} takes {most}. Use persistent=yes.");
         Ok(Self {
             cluster,
             tiles: tiles.map(|tiles| tiles as u32),
@@ -199,12 +191,8 @@ impl<'k> Scheduler<'k> {
             Order::Grouped(groups) => {
                 let (group, place) = groups.place(item);
                 let corner = [0, 1].map(|axis| group.corner[axis] + offset(place, axis));
-                Work {
-                    item,
-                    tile: OutputTile { corner, ..group },
-                    k_start: self.k.constant(Type::U32, 0),
-                    k_steps,
-                }
+                let k_start = self.k.constant(Type::U32, 0);
+                Work { item, tile: OutputTile { corner, ..group }, k_start, k_steps }
             }
         }
     }

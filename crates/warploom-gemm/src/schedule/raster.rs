@@ -23,11 +23,8 @@ impl<'k> Raster<'k> {
         // Writing is fastest along the output's stored rows, if the operand that every band then reads stays in L2.
         let reread = gemm.size[axis].saturating_mul(gemm.size[2] * u64::from(gemm.compute.bytes()));
         let follows_output = gemm.is_shallow() && reread <= u64::from(k.target().hardware.l2_bytes / 4);
-        let height = if follows_output {
-            [rows, 1][axis]
-        } else {
-            (spec.resident * wide / tall).isqrt().clamp(1, rows)
-        };
+        let square = (spec.resident * wide / tall).isqrt().clamp(1, rows);
+        let height = if follows_output { [rows, 1][axis] } else { square };
         Self {
             batch: BatchIndex::new(k, &gemm.batch, rows * columns),
             columns: k.argument(columns),

@@ -1,10 +1,10 @@
 //! The scales and zero points that TMA brings beside a stage of packed codes.
 
-use warploom_core::{Result, ensure};
+use warploom_core::Result;
 use warploom_kernel::{SharedLayout, TensorMap};
 
 use super::{BOX_ALIGNMENT, Interleaving};
-use crate::problem::{Codes, Operand, Tensor};
+use crate::problem::{Codes, Part, Tensor};
 use crate::tile::SharedTile;
 
 /// The scales and then any zero points, each as `boxes` boxes. A box is contiguous across `run` rows of the operand,
@@ -18,23 +18,18 @@ pub(crate) struct CodeScales {
 }
 
 impl CodeScales {
-    pub(super) fn new(
-        operand: &Operand,
-        codes: Codes,
-        tile: [u32; 3],
-        interleaving: Interleaving,
-    ) -> Result<Self> {
-        let run = if interleaving.parts > 1 { interleaving.run } else { tile[0] };
-        ensure!(
+    /// For an operand of `codes` whose parts are like `part`, and share the plan's `tile` as `rows` says.
+    pub(super) fn new(part: &Part, codes: Codes, tile: [u32; 3], rows: Interleaving) -> Result<Self> {
+        let run = if rows.parts > 1 { rows.run } else { tile[0] };
+        require!(
             run <= TensorMap::MAX_BOX && run.is_multiple_of(16),
-            Unsupported,
             "TMA takes the scales of 16 to 256 rows at once, not {run}. Use another tile."
         );
         let of = |&Tensor { dtype, .. }: &Tensor| {
             let layout = SharedLayout::padded(tile[2].div_ceil(codes.group_size), run * dtype.bytes(), 0);
             SharedTile { dtype, axis: 0, layout }
         };
-        Ok(Self { tiles: operand.parts[0].scales_and_zeros().map(of).collect(), run, boxes: tile[0] / run })
+        Ok(Self { tiles: part.scales_and_zeros().map(of).collect(), run, boxes: tile[0] / run })
     }
 
     /// The bytes from one box to the next, of the scales (`kind` 0) or of the zero points (1).

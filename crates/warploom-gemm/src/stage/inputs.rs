@@ -6,8 +6,8 @@
 use warploom_core::{Result, error};
 use warploom_kernel::{SharedLayout, Swizzle, Target, TensorMap};
 
-use super::StageLayout;
-use crate::problem::Tensor;
+use crate::plan::Plan;
+use crate::problem::{Gemm, Tensor};
 use crate::tile::{SharedTile, is_mappable};
 
 /// Whether `input` is worth fetching ahead, and can be. One that is broadcast is small, and stays in L2.
@@ -33,22 +33,9 @@ pub(crate) struct Strip {
 }
 
 impl InputStrips {
-    /// The bytes that TMA brings to each of their stages.
-    pub(crate) fn tma_bytes(&self) -> u32 {
-        self.strips.iter().map(|strip| strip.tile.layout.bytes()).sum()
-    }
-}
-
-impl StageLayout {
-    /// Places tiles of `extent` of those `inputs` that can come ahead, in the fewest strips of whole `row_unit`s.
-    pub(crate) fn place_inputs(
-        &mut self,
-        inputs: &[Tensor],
-        extent: [u32; 2],
-        row_unit: u32,
-        target: &Target,
-    ) -> Result<()> {
-        let (stages, bytes) = (self.count, self.bytes);
+    /// Cuts the inputs that can come ahead into the fewest strips, of whole `unit`s of rows, that fit stages of `bytes`.
+    pub(crate) fn new(gemm: &Gemm, plan: &Plan, target: &Target, bytes: u32, unit: u32) -> Result<Self> {
+        let (stages, inputs, extent) = (plan.stages, &gemm.epilogue.inputs, gemm.output_extent(plan.tile));
         let cut = |count: u32| {
             let (rows, mut strips, mut end) = (extent[0] / count, Vec::new(), 0_u32);
             for (input, tensor) in inputs.iter().enumerate().filter(|(_, it)| can_come_ahead(it, target)) {
@@ -58,16 +45,19 @@ impl StageLayout {
                 strips.push(Strip { input, tile, offset });
                 end = offset + tile.layout.bytes();
             }
-            (end <= bytes).then_some(InputStrips { count, rows, strips })
+            (end <= bytes).then_some(Self { count, rows, strips })
         };
-        let fewest = (1..=stages).filter(|count| extent[0].is_multiple_of(count * row_unit)).find_map(cut);
-        self.inputs = fewest.ok_or_else(|| {
+        (1..=stages).filter(|count| extent[0].is_multiple_of(count * unit)).find_map(cut).ok_or_else(|| {
             error!(
                 Unsupported,
                 "the epilogue's operands do not fit {stages} stages of {bytes} bytes. Use ahead=no."
             )
-        })?;
-        Ok(())
+        })
+    }
+
+    /// The bytes that TMA brings to each of their stages.
+    pub(crate) fn tma_bytes(&self) -> u32 {
+        self.strips.iter().map(|strip| strip.tile.layout.bytes()).sum()
     }
 }
 

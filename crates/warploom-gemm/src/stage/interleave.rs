@@ -3,7 +3,7 @@
 //! In a gated product, each warp's share of the tile is a run of the gate's rows and then the same rows of up. So
 //! the K loop is the plain one, and each pair of accumulators meets in one thread.
 
-use warploom_core::{Result, ensure};
+use warploom_core::Result;
 use warploom_kernel::Value;
 
 #[derive(Clone, Copy, Debug)]
@@ -16,9 +16,8 @@ pub(crate) struct Interleaving {
 impl Interleaving {
     /// Divides a warp's `span` rows among `parts`, in runs that are multiples of `unit`.
     pub(crate) fn new(parts: u32, span: u32, unit: u32) -> Result<Self> {
-        ensure!(
+        require!(
             parts == 1 || span.is_multiple_of(parts * unit),
-            Unsupported,
             "a warp's {span} accumulators across the weight do not divide among {parts} weights in blocks of {unit}. \
              Use a larger tile or fewer warps."
         );
@@ -28,9 +27,8 @@ impl Interleaving {
     /// Refuses a loader that moves `rows` at once, if those could be of two parts.
     pub(crate) fn check_rows(self, rows: u32, way_out: &str) -> Result<()> {
         let Self { parts, run } = self;
-        ensure!(
+        require!(
             parts == 1 || run.is_multiple_of(rows),
-            Unsupported,
             "the weights take turns every {run} rows of the stage, but this loader moves {rows} at once. {way_out}"
         );
         Ok(())
@@ -57,10 +55,7 @@ impl<'k> PartIndex<'k> {
     /// Runs `body` with this part's entry of `items`, behind a branch for each part.
     pub(crate) fn branch<T>(&self, items: &[T], body: &impl Fn(&T)) {
         let Some((differs, rest)) = self.0.split_first() else { return body(&items[0]) };
-        differs.builder().if_else(
-            *differs,
-            || Self(rest.to_vec()).branch(&items[1..], body),
-            || body(&items[0]),
-        );
+        let later = || Self(rest.to_vec()).branch(&items[1..], body);
+        differs.builder().if_else(*differs, later, || body(&items[0]));
     }
 }

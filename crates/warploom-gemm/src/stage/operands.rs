@@ -1,6 +1,6 @@
 //! How an operand's tile lies in a stage, so that reading it causes no bank conflicts.
 
-use warploom_core::{DType, Result, ensure};
+use warploom_core::{DType, Result};
 use warploom_kernel::{Atom, SharedLayout, Swizzle};
 
 use crate::math::gcd;
@@ -17,19 +17,11 @@ pub(crate) fn operand_tiles(
 ) -> Result<[SharedTile; 2]> {
     let k_tile = plan.tile[2];
     let cuts_codes = gemm.has_codes() && !k_tile.is_multiple_of(RUN);
-    ensure!(
-        !cuts_codes,
-        Unsupported,
-        "codes come in runs of {RUN}, which do not divide the tile's K of {k_tile}"
-    );
+    require!(!cuts_codes, "codes come in runs of {RUN}, which do not divide the tile's K of {k_tile}");
     let tile = |side: usize| {
         // Only TMA stages codes as they are stored.
-        let extent = if plan.loader == Loading::Tma {
-            gemm.stored_extent(plan.tile, side)
-        } else {
-            [plan.tile[side], k_tile]
-        };
-        operand_tile(plan, atom, side, extent, staged[side])
+        let packing = if plan.loader == Loading::Tma { gemm.operands[side].packing() } else { 1 };
+        operand_tile(plan, atom, side, [plan.tile[side], k_tile / packing], staged[side])
     };
     Ok([tile(0)?, tile(1)?])
 }
@@ -43,30 +35,27 @@ fn operand_tile(
 ) -> Result<SharedTile> {
     let (rows, row_bytes) = (extent[1 - axis], extent[axis] * dtype.bytes());
     let by_descriptor = atom.filter(|atom| atom.completes_later());
-    ensure!(
+    require!(
         by_descriptor.is_none() || plan.stage == Staging::Swizzled,
-        Unsupported,
         "this atom reads only swizzled stages. Use stage=swizzled."
     );
     let layout = match plan.stage {
         Staging::Plain => SharedLayout::padded(rows, row_bytes, 0),
         Staging::Padded => {
-            ensure!(plan.loader != Loading::Tma, Unsupported, "TMA cannot pad a stage. Use stage=swizzled.");
+            require!(plan.loader != Loading::Tma, "TMA cannot pad a stage. Use stage=swizzled.");
             SharedLayout::padded(rows, row_bytes, padding(atom, dtype, axis, row_bytes))
         }
         Staging::Swizzled => {
-            ensure!(
+            require!(
                 atom.is_none_or(|atom| !atom.is_opaque()),
-                Unsupported,
                 "opaque fragments are read by pointer and pitch, which cannot swizzle. Use stage=padded."
             );
             // A descriptor starts on a panel.
             let span =
                 by_descriptor.filter(|_| axis == 0).map_or(row_bytes, |it| it.shape[side] * dtype.bytes());
             let swizzle = Swizzle::dividing(gcd(span, row_bytes));
-            ensure!(
+            require!(
                 swizzle != Swizzle::None && rows.is_multiple_of(8),
-                Unsupported,
                 "a swizzle repeats every 8 rows of 32 bytes or more, but this stage has {rows} rows read {span} \
                  bytes at a time. Use another tile, or stage=padded."
             );

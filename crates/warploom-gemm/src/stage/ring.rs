@@ -3,7 +3,7 @@
 //! Each stage has a barrier that says it is full and one that says it is empty: mbarriers if TMA fills it, and named
 //! barriers if threads do.
 
-use warploom_core::{Result, ensure};
+use warploom_core::Result;
 use warploom_kernel::{Barrier, Builder, Type, Value, Variable};
 
 use super::StageLayout;
@@ -39,20 +39,15 @@ impl<'k> Ring<'k> {
     pub(crate) fn check(plan: &Plan) -> Result<()> {
         let is_named = plan.is_warp_specialized() && plan.loader != Loading::Tma;
         let (stages, most) = (plan.stages, if is_named { MOST_NAMED_STAGES } else { 32 });
-        ensure!(stages <= most, Unsupported, "this ring has barriers for {most} stages, not {stages}");
+        require!(stages <= most, "this ring has barriers for {most} stages, not {stages}");
         Ok(())
     }
 
-    /// The ring of a block of `threads`, with any mbarriers from `mbarriers` on. `sharers` blocks fill its stages.
-    pub(crate) fn new(
-        layout: &StageLayout,
-        mbarriers: Barrier<'k>,
-        sharers: Value<'k>,
-        threads: u32,
-    ) -> Self {
+    /// The ring of a block of `threads`, with any mbarriers from `first` on. `sharers` blocks fill its stages.
+    pub(crate) fn new(layout: &StageLayout, first: Barrier<'k>, sharers: Value<'k>, threads: u32) -> Self {
         let (k, stages) = (sharers.builder(), layout.count);
         let barriers = match layout.by_tma {
-            true => Barriers::Mbarriers { full: mbarriers, empty: mbarriers.nth(stages), sharers },
+            true => Barriers::Mbarriers { full: first, empty: first.nth(stages), sharers },
             false => Barriers::Named { threads },
         };
         let (index, round) = (k.variable(Type::U32, 0), k.variable(Type::U32, 0));

@@ -22,14 +22,16 @@ impl<'k> Element<'k> {
         (0..count).map(|index| element(index * bytes)).collect()
     }
 
+    /// `numbers`, of which there is at least one, each rounded to an element of `dtype`.
+    pub(crate) fn pack(dtype: DType, numbers: &[Value<'k>]) -> Vec<Self> {
+        Self::split(dtype, &numbers[0].builder().pack(dtype, numbers), numbers.len())
+    }
+
     /// Packs `elements` in words. Any bits past the last are undefined.
     pub(crate) fn join(dtype: DType, elements: &[Self]) -> Vec<Value<'k>> {
         let bits = 8 * dtype.bytes();
         if bits >= 32 {
-            return elements
-                .iter()
-                .flat_map(|element| element.words.into_iter().take(bits as usize / 32))
-                .collect();
+            return elements.iter().flat_map(|it| it.words.into_iter().take(bits as usize / 32)).collect();
         }
         let word = |elements: &[Self]| {
             let (first, places) = (elements[0], elements.iter().zip(0..));

@@ -58,11 +58,7 @@ impl<'k> View<'k> {
             whole_vector: tensor.widest_whole_vector(),
             base: k.pointer(tensor.address),
             strides: [stride(0), stride(1)],
-            batch_strides: tensor
-                .batch_strides
-                .iter()
-                .map(|stride| k.wide_argument(stride * bytes))
-                .collect(),
+            batch_strides: tensor.batch_strides.iter().map(|it| k.wide_argument(it * bytes)).collect(),
             size: tensor.size.map(|size| k.argument(size as u32)),
         }
     }
@@ -131,15 +127,12 @@ impl<'k> View<'k> {
         let write = move |indices: &[usize]| {
             let elements: Vec<_> = indices.iter().map(|&index| elements[index]).collect();
             let (offset, last) = (cells.offsets[indices[0]], cells.offsets[indices[indices.len() - 1]]);
+            let is_never_cut = indices.len() as u32 <= self.whole_vector;
             Write {
                 offset,
                 bytes: indices.len() as u32 * self.dtype.bytes(),
                 words: Element::join(self.dtype, &elements),
-                inside: window.contains(if indices.len() as u32 <= self.whole_vector {
-                    offset
-                } else {
-                    last
-                }),
+                inside: window.contains(if is_never_cut { offset } else { last }),
             }
         };
         cells.vectors(self.axis, self.vector).into_iter().map(move |vector| {

@@ -1,6 +1,6 @@
 //! Matrices in global memory as TMA sees them.
 
-use warploom_core::{Result, ensure};
+use warploom_core::Result;
 use warploom_kernel::{Builder, Capability, Eviction, Target, TensorMap, TensorMapHandle, Value};
 
 use super::SharedTile;
@@ -13,24 +13,20 @@ pub(crate) fn is_mappable(tensor: &Tensor, target: &Target) -> bool {
 
 /// Refuses a `tensor` that no tensor map describes, with its `name` and the `way_out` in the message.
 pub(crate) fn check_mappable(name: &str, tensor: &Tensor, target: &Target, way_out: &str) -> Result<()> {
-    ensure!(target.has(Capability::Tma), Unsupported, "{} has no TMA. {way_out}", target.name);
-    ensure!(!tensor.size.contains(&0), Unsupported, "{name} is empty, which TMA cannot describe. {way_out}");
+    require!(target.has(Capability::Tma), "{} has no TMA. {way_out}", target.name);
+    require!(!tensor.size.contains(&0), "{name} is empty, which TMA cannot describe. {way_out}");
     let (across, limit) =
         (1 - tensor.axis(), (TensorMap::STRIDE_LIMIT / u64::from(tensor.dtype.bytes())) as i64);
     let rows_advance = tensor.size[across] == 1 || (1..limit).contains(&tensor.strides[across]);
+    let alignment = tensor.row_alignment();
     let batch_advances = tensor.batch_strides.iter().all(|stride| (0..limit).contains(stride));
-    ensure!(
-        tensor.is_contiguous()
-            && rows_advance
-            && batch_advances
-            && tensor.row_alignment() >= TensorMap::ALIGNMENT,
-        Unsupported,
-        "TMA needs contiguous rows that advance and start on 16 bytes; {name} has strides {:?} and rows on {}. {way_out}",
-        tensor.strides,
-        tensor.row_alignment()
+    require!(
+        tensor.is_contiguous() && rows_advance && batch_advances && alignment >= TensorMap::ALIGNMENT,
+        "TMA needs contiguous rows that advance and start on 16 bytes; {name} has strides {:?} and rows on {alignment}. {way_out}",
+        tensor.strides
     );
     let axes = 2 + tensor.batch_strides.iter().filter(|&&stride| stride != 0).count();
-    ensure!(axes <= TensorMap::MAX_AXES, Unsupported, "{name} has {axes} axes; TMA takes 5. {way_out}");
+    require!(axes <= TensorMap::MAX_AXES, "{name} has {axes} axes; TMA takes 5. {way_out}");
     Ok(())
 }
 
@@ -71,9 +67,7 @@ impl<'k> BoxView<'k> {
 
     /// The map's coordinates of the element `at` in the matrix with the indices `batch`.
     pub(crate) fn coordinates(&self, batch: &[Value<'k>], at: [Value<'k>; 2]) -> Vec<Value<'k>> {
-        [at[self.axis], at[1 - self.axis]]
-            .into_iter()
-            .chain(self.batch_axes.iter().map(|&index| batch[index]))
-            .collect()
+        let outer = self.batch_axes.iter().map(|&index| batch[index]);
+        [at[self.axis], at[1 - self.axis]].into_iter().chain(outer).collect()
     }
 }
