@@ -111,6 +111,7 @@ impl<'k> Kernel<'k> {
             self.reducer.init();
             k.when(!self.starts_next_late(), || let_next_kernel_start(k));
             let producer = || {
+                // `warploom check --json` reports the roles by these names.
                 k.name_role("loader");
                 warps.producer_budget.inspect(|&registers| k.lower_registers(registers));
                 produce();
@@ -157,8 +158,8 @@ impl<'k> Kernel<'k> {
         k.when(self.starts_next_late(), || let_next_kernel_start(k));
         scheduler.for_every(index, spec.consumers, |item| {
             mma.clear();
-            design.gemm.is_block_scaled().then(|| mma.start(&scheduler.work(item)));
             let work = scheduler.work(item);
+            mma.start(&work);
             let mut tile = epilogue.begin(&work.tile);
             let last_stage = k_loop.run(&work, deferred.as_ref());
             // The last multiplies hide the wait for the epilogue's first inputs.

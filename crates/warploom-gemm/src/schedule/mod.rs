@@ -132,8 +132,8 @@ impl<'k> Scheduler<'k> {
     pub(crate) fn new(k: &'k Builder, spec: &'k ScheduleSpec, gemm: &Gemm) -> Self {
         let cluster = Cluster::new(k, spec.cluster);
         let [k_steps, items, resident] = [spec.k_steps, spec.items, spec.resident].map(|it| k.argument(it));
-        let raster = Raster::new(k, spec, gemm);
-        let order = Grouped::new(k, spec, gemm).map_or(Order::Raster(raster), Order::Grouped);
+        let raster = || Order::Raster(Raster::new(k, spec, gemm));
+        let order = Grouped::new(k, spec, gemm).map_or_else(raster, Order::Grouped);
         Self { k, spec, cluster, k_steps, items, resident, order }
     }
 
