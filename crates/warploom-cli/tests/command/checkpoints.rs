@@ -31,7 +31,7 @@ pub(crate) fn floats(ending: &str, shape: &[usize], pattern: &[f32]) -> Stored {
 }
 
 pub(crate) fn checkpoint(config: &Value, tensors: &[Stored]) -> Folder {
-    let folder = Folder::new();
+    let folder = Folder(tempfile::tempdir().unwrap());
     folder.write("config.json", json!({ "quantization_config": config }).to_string());
     folder.write("model.safetensors", safetensors_of(tensors.to_vec()));
     folder
@@ -85,7 +85,7 @@ fn gptq_s_first_version_stores_zero_points_one_lower_and_its_second_does_not() {
 #[test]
 fn a_config_is_read_as_python_and_editors_save_it() {
     let folder = checkpoint(&Value::Null, &gptq(0x9999_9999, 0x7777_7777));
-    let settings = gptq_config("gptq");
+    let settings = json!({"quant_method": "GPTQ", "bits": 4.0, "group_size": 128.0});
     let text = format!(r#"{{"time_step_limit": [NaN, Infinity], "quantization_config": {settings:#}}}"#);
     folder.write("config.json", format!("\u{feff}{}", text.replace('\n', "\r\n")));
     assert_eq!(folder.product("random:128 .:up.weight").1, [8]);

@@ -249,7 +249,11 @@ fn zero_points_that_contradict_a_symmetric_config_are_refused() {
 #[test]
 fn a_zero_point_of_zero_in_gptq_s_first_version_is_right_or_refused_whoever_packed_it() {
     let by_gptqmodel = changed(gptq_config("gptq"), json!({"meta": {"quantizer": ["gptqmodel:7.7.0"]}}));
-    let mut refusals = 0;
+    let (folders, mut refusals) = ([by_gptqmodel, gptq_config("gptq")].map(|it| checkpoint(&it, &[])), 0);
+    let read = |folder: &Folder, zeros| {
+        folder.write("model.safetensors", safetensors_of(gptq(0x9999_9999, zeros)));
+        values(folder)
+    };
     for places in 0..=u8::MAX {
         let zeros: [u32; 8] =
             std::array::from_fn(|row| if places >> row & 1 == 1 { 0 } else { 1 + row as u32 });
@@ -257,9 +261,9 @@ fn a_zero_point_of_zero_in_gptq_s_first_version_is_right_or_refused_whoever_pack
         let (borrowed, smeared) =
             (pack(|zero| zero).wrapping_sub(0x1111_1111), pack(|zero| zero.wrapping_sub(1)));
         let want: Vec<_> = zeros.iter().flat_map(|&zero| [9.0 - zero as f32; 128]).collect();
-        assert_eq!(values(&checkpoint(&by_gptqmodel, &gptq(0x9999_9999, borrowed))).unwrap(), want);
+        assert_eq!(read(&folders[0], borrowed).unwrap(), want);
         for word in [borrowed, smeared] {
-            match values(&checkpoint(&gptq_config("gptq"), &gptq(0x9999_9999, word))) {
+            match read(&folders[1], word) {
                 Ok(got) => assert_eq!(got, want, "{word:#x}"),
                 Err(error) => refusals += usize::from(error.to_string().contains("auto-gptq")),
             }

@@ -108,14 +108,16 @@ impl Setting {
     fn of(source: &Source, key: &str) -> Option<Self> {
         let value = Some(&source.values[key]).filter(|value| is_set(value))?;
         let said = format!("{} has {:.200} for {key:.200}", source.place, value.to_string());
-        Some(Self {
-            value: value.as_str().map_or(value.clone(), |text| text.to_ascii_lowercase().into()),
-            said,
-        })
+        let value = match (value.as_str(), value.as_f64()) {
+            (Some(text), _) => text.to_ascii_lowercase().into(),
+            (_, Some(number)) if number.fract() == 0.0 => (number as i64).into(),
+            _ => value.clone(),
+        };
+        Some(Self { value, said })
     }
 }
 
-/// The settings under which a layer is read. Text is in lower case.
+/// The settings under which a layer is read. Text is in lower case, and 4.0 is 4.
 #[derive(Clone, Default)]
 pub(super) struct Settings(BTreeMap<&'static str, Setting>);
 
