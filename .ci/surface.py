@@ -1,6 +1,12 @@
 """Lists every public signature in rustdoc's pages for a crate, one a line.
 
 The pages show the crate as users see it: with the items that it re-exports, and without the hidden ones.
+
+cargo-public-api and cargo-semver-checks cannot do this. Both read rustdoc's JSON, which needs a nightly compiler or
+RUSTC_BOOTSTRAP, and which holds only the name of an item that is re-exported from another crate. Half of the surface is
+such items: `Builder`, `Value`, `Expr`, `DType` and `Error` could lose every method unnoticed. Run on the crates beneath
+instead, the tools would hold those crates' internals to the same promise.
+See https://github.com/obi1kenobi/cargo-semver-checks/issues/638.
 """
 
 import html
