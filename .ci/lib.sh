@@ -37,6 +37,15 @@ python_env() {
   echo "$prefix"
 }
 
+# torch_python: installs PyTorch, transformers and the Python package's test tools, and prints their interpreter.
+torch_python() {
+  local torch environment
+  # PyPI has PyTorch only with gigabytes of CUDA libraries.
+  torch=$(conda_env torch python=3.11 pytorch-cpu=2.13.0 numpy) || return
+  environment=$(PYTHON=$torch/bin/python python_env python jax ml_dtypes mypy==2.5.0 pytest transformers==5.17.0) || return
+  echo "$environment/bin/python"
+}
+
 is_installed() {
   local record=$1/.installed
   shift

@@ -60,7 +60,7 @@ pub use warploom_core::{Activation, DType, Error, ErrorKind, Per, Result};
 pub use warploom_cpu::interruptible;
 
 pub use device::{Device, DeviceInfo};
-pub use matmul::{Accuracy, Matmul, Prepared, Simulation, Tuning};
+pub use matmul::{Accuracy, Matmul, Prepared, Simulation, Tuning, Weight};
 pub use plan::{Candidate, EmittedKernel, Plan, Target};
 pub use quantized::{Quantization, QuantizedView, QuantizedWeight, quantize_activations};
 pub use tensor::{Element, Tensor, TensorView, TensorViewMut};

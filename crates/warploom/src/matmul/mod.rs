@@ -26,7 +26,7 @@ use crate::tensor::Region;
 use crate::{Activation, DType, Expr, Plan, Result, Tensor, TensorView, TensorViewMut};
 pub(crate) use call::shared_device;
 pub use check::Accuracy;
-pub use prepared::Prepared;
+pub use prepared::{Prepared, Weight};
 pub use simulate::Simulation;
 pub(crate) use simulate::fits_simulator;
 pub(crate) use sizes::alignment;

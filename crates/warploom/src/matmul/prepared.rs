@@ -8,13 +8,11 @@ use super::call::{Call, Tensors};
 use super::{Matmul, Role};
 use crate::gpu::Ready;
 use crate::tensor::{Layout, Region};
-use crate::{Device, Plan, Result, TensorView, TensorViewMut};
+use crate::{Device, Plan, QuantizedView, QuantizedWeight, Result, TensorView, TensorViewMut};
 
 /// A product with its kernels compiled and its arguments packed. It borrows no tensor: each launch takes new
 /// ones, with the same types, shapes and strides. Tensors that are less aligned than those it was prepared with
 /// still work, but may need another kernel. Scratch memory is always Warploom's own.
-///
-/// A product with a quantised weight cannot be launched so. Preparing it only makes [`Matmul::run`] warm.
 ///
 /// ```
 /// use warploom::{DType, Device, Matmul, Tensor};
@@ -37,9 +35,60 @@ pub struct Prepared {
     call: Call,
     device: Device,
     on_gpu: Option<Packed>,
-    roles: Vec<Role>,
+    /// The product with placeholders for its tensors.
+    product: Matmul<'static>,
     /// In the order of [`Tensors::named`].
     layouts: Vec<Layout>,
+}
+
+/// B in a [`Prepared::launch`]. It converts from a tensor, from a quantised weight, and from a pair of quantised
+/// weights, which are the gate's and then up's.
+///
+/// ```
+/// use warploom::{DType, Device, Matmul, Quantization, QuantizedWeight, Tensor};
+///
+/// let cpu = Device::cpu();
+/// let layer = |seed| QuantizedWeight::new(&Tensor::random(&cpu, DType::F32, [8, 128], seed)?, Quantization::INT4);
+/// let (x, layers) = (Tensor::random(&cpu, DType::F32, [1, 128], 0)?, [layer(1)?, layer(2)?]);
+/// let mut y = Tensor::zeros(&cpu, DType::F32, [1, 8])?;
+///
+/// let step = Matmul::quantized(&x, &layers[0]).prepare()?;
+/// step.launch(&x, &layers[1], &[], &mut y)?;
+/// Matmul::quantized(&x, &layers[1]).check(&y)?;
+/// # Ok::<(), warploom::Error>(())
+/// ```
+#[derive(Clone, Copy, Debug)]
+pub struct Weight<'a>(Stored<'a>);
+
+#[derive(Clone, Copy, Debug)]
+#[expect(clippy::large_enum_variant, reason = "a launch keeps it on the stack")]
+enum Stored<'a> {
+    Plain(TensorView<'a>),
+    Quantized(QuantizedView<'a>, Option<QuantizedView<'a>>),
+}
+
+impl<'a, T: Into<TensorView<'a>>> From<T> for Weight<'a> {
+    fn from(tensor: T) -> Self {
+        Self(Stored::Plain(tensor.into()))
+    }
+}
+
+impl<'a> From<QuantizedView<'a>> for Weight<'a> {
+    fn from(weight: QuantizedView<'a>) -> Self {
+        Self(Stored::Quantized(weight, None))
+    }
+}
+
+impl<'a> From<&'a QuantizedWeight> for Weight<'a> {
+    fn from(weight: &'a QuantizedWeight) -> Self {
+        weight.view().into()
+    }
+}
+
+impl<'a, Q: Into<QuantizedView<'a>>> From<(Q, Q)> for Weight<'a> {
+    fn from((gate, up): (Q, Q)) -> Self {
+        Self(Stored::Quantized(gate.into(), Some(up.into())))
+    }
 }
 
 /// A program with all of its bindings but the addresses.
@@ -75,14 +124,51 @@ impl Matmul<'_> {
         let (call, tensors) = (self.lower_all(output, extras)?, self.tensors(output, extras));
         let device = tensors.device()?.clone();
         let on_gpu = call.ready_on(&device)?.map(|ready| Packed::new(&call, ready));
-        let roles = self.operands.iter().map(|(role, _)| role.clone()).collect();
         Ok(Prepared {
             call,
             device,
             on_gpu,
-            roles,
+            product: self.without_tensors(),
             layouts: tensors.named().map(|(_, region)| region.layout).collect(),
         })
+    }
+
+    /// The same product of placeholders, with Warploom's own scratch memory.
+    fn without_tensors(&self) -> Matmul<'static> {
+        let blank = |region: &Region| Region::placeholder(region.layout);
+        let Self {
+            encodings,
+            interleaved,
+            adds_in_place,
+            alpha,
+            beta,
+            activation,
+            out_dtype,
+            tf32,
+            constant_weight,
+            options,
+            ..
+        } = *self;
+        Matmul {
+            a: blank(&self.a),
+            b: blank(&self.b),
+            operands: self.operands.iter().map(|(role, region)| (role.clone(), blank(region))).collect(),
+            epilogue: self.epilogue.clone(),
+            scalars: self.scalars.clone(),
+            plan: self.plan.clone(),
+            step: self.step.clone(),
+            allocator: None,
+            encodings,
+            interleaved,
+            adds_in_place,
+            alpha,
+            beta,
+            activation,
+            out_dtype,
+            tf32,
+            constant_weight,
+            options,
+        }
     }
 }
 
@@ -93,11 +179,12 @@ impl Prepared {
     }
 
     /// Computes the product of these tensors. `operands` are all the others that it reads, such as the
-    /// bias, in the order in which [`Matmul`] was given them.
+    /// bias, in the order in which [`Matmul`] was given them. A quantised `up` is no operand: it goes with the gate's
+    /// weight in `b`.
     pub fn launch<'t>(
         &self,
         a: impl Into<TensorView<'t>>,
-        b: impl Into<TensorView<'t>>,
+        b: impl Into<Weight<'t>>,
         operands: &[TensorView<'t>],
         output: impl Into<TensorViewMut<'t>>,
     ) -> Result<()> {
@@ -109,24 +196,23 @@ impl Prepared {
     pub fn launch_all<'t>(
         &self,
         a: impl Into<TensorView<'t>>,
-        b: impl Into<TensorView<'t>>,
+        b: impl Into<Weight<'t>>,
         operands: &[TensorView<'t>],
         outputs: impl IntoIterator<Item = impl Into<TensorViewMut<'t>>>,
     ) -> Result<()> {
-        let is_plain = self.call.problem.b.format.packing().is_none();
-        ensure!(is_plain, Unsupported, "a launch takes no quantised weight; use run_into, which is now warm");
+        let (a, Weight(b)) = (a.into(), b.into());
+        let given = match b {
+            Stored::Plain(b) => Matmul::new(a, b),
+            Stored::Quantized(gate, up) => {
+                up.into_iter().fold(Matmul::quantized(a, gate), Matmul::up_quantized)
+            }
+        };
         let outputs: Vec<_> = outputs.into_iter().map(|output| output.into().0).collect();
-        let (given, wanted) = (outputs.len(), 1 + self.call.problem.epilogue.extras.len());
-        ensure!(given == wanted, Invalid, "the product was prepared with {wanted} outputs, not {given}");
-        let (given, wanted) = (operands.len(), self.roles.len());
-        ensure!(
-            given == wanted,
-            Invalid,
-            "the product was prepared with {wanted} epilogue operands, not {given}"
-        );
-        let operands = self.roles.iter().zip(operands).map(|(role, view)| (role.name(), &view.0)).collect();
+        let (count, wanted) = (outputs.len(), 1 + self.call.problem.epilogue.extras.len());
+        ensure!(count == wanted, Invalid, "the product was prepared with {wanted} outputs, not {count}");
+        let operands = self.operands(&given, operands)?;
         let tensors =
-            Tensors { a: &a.into().0, b: &b.into().0, operands, output: &outputs[0], extras: &outputs[1..] };
+            Tensors { a: &given.a, b: &given.b, operands, output: &outputs[0], extras: &outputs[1..] };
         let device = tensors.device()?;
         ensure!(
             *device == self.device,
@@ -142,6 +228,18 @@ impl Prepared {
                 region.layout
             );
         }
+        if given.encodings != self.product.encodings {
+            // The kernel depends on the format, and on the range of the weight's scales.
+            let mut product =
+                Matmul { a: given.a, b: given.b, encodings: given.encodings, ..self.product.clone() };
+            product
+                .operands
+                .iter_mut()
+                .zip(&tensors.operands)
+                .for_each(|((_, blank), (_, region))| *blank = **region);
+            // SAFETY: the outputs came from mutable views.
+            return unsafe { product.run_regions(tensors.output, tensors.extras) };
+        }
         let buffers: Vec<_> = self.call.addresses(&tensors).collect();
         if let Some(Packed { ready, scalars, alignments }) = &self.on_gpu
             && buffers.iter().zip(alignments).all(|(address, &alignment)| address.is_multiple_of(alignment))
@@ -152,5 +250,39 @@ impl Prepared {
         }
         // SAFETY: the layouts are those of the call, and the output came from a mutable view.
         unsafe { self.call.aligned_as(&tensors).run(&tensors, None) }
+    }
+
+    /// The product's other tensors in their prepared order: the parts of a quantised weight from `given`, and the rest
+    /// from `operands`.
+    fn operands<'t>(
+        &'t self,
+        given: &'t Matmul<'t>,
+        operands: &'t [TensorView<'t>],
+    ) -> Result<Vec<(&'t str, &'t Region<'t>)>> {
+        let (prepared, roles) = (&self.product, || self.product.operands.iter().map(|(role, _)| role));
+        let is_of_weight = |role: &Role| {
+            matches!(role, Role::OfWeight(_)) || *role == Role::Up && prepared.encodings[1].is_some()
+        };
+        let parts = roles().filter(|role| is_of_weight(role));
+        let is_alike = parts.clone().count() == given.operands.len()
+            && parts.clone().all(|role| given.given(role).is_some());
+        let describe = |product: &Matmul| match product.encodings {
+            [Some(gate), Some(_)] => format!("a gate and an up of {gate}"),
+            [Some(weight), _] => weight.to_string(),
+            _ => "a plain tensor".into(),
+        };
+        ensure!(is_alike, Invalid, "b is {}, but was prepared as {}", describe(given), describe(prepared));
+        let (count, wanted) = (operands.len(), prepared.operands.len() - given.operands.len());
+        ensure!(
+            count == wanted,
+            Invalid,
+            "the product was prepared with {wanted} epilogue operands, not {count}"
+        );
+
+        let mut others = operands.iter().map(|view| &view.0);
+        let tensor = |role: &'t Role| {
+            Some((role.name(), given.given(role).map(|(_, part)| part).or_else(|| others.next())?))
+        };
+        Ok(roles().filter_map(tensor).collect())
     }
 }

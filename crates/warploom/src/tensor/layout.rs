@@ -144,11 +144,68 @@ impl Layout {
         Ok((self, if self.count() == 0 { 0 } else { range.start as isize * self.strides[axis] }))
     }
 
-    /// The same row-major elements under another shape.
+    /// The layout whose axes have these sizes and strides, which reach only elements of this one.
+    fn with_axes(self, axes: impl IntoIterator<Item = (usize, isize)>) -> Self {
+        let mut layout = Self { rank: 0, sizes: [1; MAX_RANK], strides: [0; MAX_RANK], ..self };
+        for axis in axes {
+            (layout.sizes[layout.rank], layout.strides[layout.rank]) = axis;
+            layout.rank += 1;
+        }
+        layout
+    }
+
+    /// With the old axis `order[i]` as axis `i`.
+    pub(crate) fn permuted(self, order: &[usize]) -> Result<Self> {
+        let is_order = order.len() == self.rank && (0..self.rank).all(|axis| order.contains(&axis));
+        ensure!(is_order, Invalid, "{order:?} does not name each axis of shape {:?} once", self.shape());
+        Ok(self.with_axes(order.iter().map(|&axis| (self.sizes[axis], self.strides[axis]))))
+    }
+
+    /// Without `axis`, and how many elements from the old first the one at `index` along it lies.
+    pub(crate) fn selected(self, axis: usize, index: usize) -> Result<(Self, isize)> {
+        let fits = self.shape().get(axis).is_some_and(|&size| index < size);
+        ensure!(fits, Invalid, "shape {:?} has no index {index} along axis {axis}", self.shape());
+        let (_, offset) = self.narrowed(axis, index..index + 1)?;
+        Ok((self.with_axes(self.axes().take(axis).chain(self.axes().skip(axis + 1))), offset))
+    }
+
+    /// With a new axis of one element in front of `axis`.
+    pub(crate) fn unsqueezed(self, axis: usize) -> Result<Self> {
+        let refusal =
+            || error!(Invalid, "shape {:?} takes a new axis at 0 to {}, not {axis}", self.shape(), self.rank);
+        let (before, after) = self.shape().split_at_checked(axis).ok_or_else(refusal)?;
+        let mut shape = [1; MAX_RANK + 1];
+        shape[..axis].copy_from_slice(before);
+        shape[axis + 1..=self.rank].copy_from_slice(after);
+        self.reshaped(&shape[..=self.rank])
+    }
+
+    /// The same elements, in the same row-major order, under another shape.
     pub(crate) fn reshaped(self, shape: &[usize]) -> Result<Self> {
-        let layout = Self::dense(self.dtype, shape)?;
+        let mut layout = Self::dense(self.dtype, shape)?;
         ensure!(layout.count() == self.count(), Invalid, "cannot reshape {:?} to {shape:?}", self.shape());
-        self.expect_contiguous()?;
+        if self.is_contiguous() {
+            return Ok(layout);
+        }
+        // From the inside out, each new axis takes its share of a run of evenly spaced elements. A run grows by the
+        // next old axis only if that continues it.
+        let mut old = self.axes().rev().filter(|&(size, _)| size > 1);
+        let (mut left, mut stride) = (1_usize, 1);
+        for (axis, &size) in shape.iter().enumerate().rev() {
+            while !left.is_multiple_of(size) {
+                let next = old
+                    .next()
+                    .filter(|&(_, next)| left == 1 || Some(next) == (left as isize).checked_mul(stride));
+                let (next_size, next_stride) = next.ok_or_else(|| {
+                    let (from, strides) = (self.shape(), self.strides());
+                    error!(Invalid, "shape {from:?} with strides {strides:?} is not contiguous where {shape:?} needs it; copy it with to_device")
+                })?;
+                (left, stride) = (left * next_size, if left == 1 { next_stride } else { stride });
+            }
+            layout.strides[axis] = stride;
+            left /= size;
+            stride = stride.checked_mul(size as isize).unwrap_or(0);
+        }
         Ok(layout)
     }
 

@@ -1,5 +1,6 @@
 //! Tensors: owned here, borrowed in [`view`].
 
+mod copy;
 mod element;
 mod layout;
 #[cfg(feature = "ndarray")]
@@ -138,6 +139,11 @@ impl Tensor {
     /// The elements of a tensor on the CPU.
     pub fn as_slice<T: Element>(&self) -> Result<&[T]> {
         self.view().as_slice()
+    }
+
+    /// The elements of a tensor on the CPU, to write to.
+    pub fn as_mut_slice<T: Element>(&mut self) -> Result<&mut [T]> {
+        self.view_mut().into_slice()
     }
 
     /// The bytes of a tensor on the CPU.

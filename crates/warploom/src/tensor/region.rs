@@ -31,6 +31,12 @@ impl<'a> Region<'a> {
         Self { address: self.at(offset * layout.element_bytes() as isize), layout, ..self }
     }
 
+    /// The elements in a `range` of one `axis`.
+    pub(super) fn narrowed(self, axis: usize, range: Range<usize>) -> Result<Self> {
+        let (layout, offset) = self.layout.narrowed(axis, range)?;
+        Ok(self.moved(layout, offset))
+    }
+
     fn at(&self, bytes: isize) -> u64 {
         self.address.wrapping_add_signed(bytes as i64)
     }

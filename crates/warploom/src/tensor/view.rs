@@ -6,11 +6,12 @@ use std::ops::Range;
 
 use warploom_core::{Matrix, ensure, error};
 
+use super::copy::copy;
 use super::element::{self, Element};
 use super::layout::Layout;
 use super::region::{Region, zeroed};
 use crate::device::CPU;
-use crate::{DType, Device, Result, Tensor};
+use crate::{DType, Device, Error, Result, Tensor};
 
 /// Borrowed elements with any shape of up to 8 axes and any strides, zero and negative ones too.
 ///
@@ -21,6 +22,8 @@ use crate::{DType, Device, Result, Tensor};
 /// let matrix = TensorView::from_slice(&stored, [2, 3])?;
 /// assert_eq!(matrix.t().to_vec::<i32>()?, [1, 4, 2, 5, 3, 6]);
 /// assert_eq!(matrix.narrow(1, 1..3)?.to_vec::<i32>()?, [2, 3, 5, 6]);
+/// assert_eq!(matrix.select(1, 2)?.to_vec::<i32>()?, [3, 6]);
+/// assert_eq!(matrix.unsqueeze(0)?.permute([2, 0, 1])?.shape(), [3, 1, 2]);
 /// assert_eq!(matrix.as_strided([2, 2], [0, -1], 5)?.to_vec::<i32>()?, [6, 5, 6, 5]);
 /// # Ok::<(), warploom::Error>(())
 /// ```
@@ -62,11 +65,27 @@ macro_rules! view_methods {
 
             /// Keeps a range of one axis.
             pub fn narrow(self, axis: usize, range: Range<usize>) -> Result<Self> {
-                let (layout, offset) = self.0.layout.narrowed(axis, range)?;
+                self.0.narrowed(axis, range).map(Self)
+            }
+
+            /// Keeps one `index` of an `axis`, and drops that axis.
+            pub fn select(self, axis: usize, index: usize) -> Result<Self> {
+                let (layout, offset) = self.0.layout.selected(axis, index)?;
                 Ok(Self(self.0.moved(layout, offset)))
             }
 
-            /// Gives a contiguous view another shape.
+            /// Reorders the axes: axis `i` of the result is axis `order[i]` of this view.
+            pub fn permute(self, order: impl AsRef<[usize]>) -> Result<Self> {
+                Ok(Self(self.0.moved(self.0.layout.permuted(order.as_ref())?, 0)))
+            }
+
+            /// Inserts an axis of one element, which becomes number `axis`. A product broadcasts such a batch axis.
+            pub fn unsqueeze(self, axis: usize) -> Result<Self> {
+                Ok(Self(self.0.moved(self.0.layout.unsqueezed(axis)?, 0)))
+            }
+
+            /// Gives the elements another shape, in the same row-major order and never with a copy. Any axis can be
+            /// split. Axes can be joined where no gap lies between them.
             pub fn reshape(self, shape: impl AsRef<[usize]>) -> Result<Self> {
                 Ok(Self(self.0.moved(self.0.layout.reshaped(shape.as_ref())?, 0)))
             }
@@ -141,9 +160,7 @@ impl<'a> TensorView<'a> {
     /// The elements of a contiguous view on the CPU.
     pub fn as_slice<T: Element>(&self) -> Result<&'a [T]> {
         element::expect::<T>(self.dtype())?;
-        bytemuck::try_cast_slice(self.as_bytes()?).map_err(|_| {
-            error!(Invalid, "the elements are not aligned for {}; copy them with to_vec", T::DTYPE)
-        })
+        bytemuck::try_cast_slice(self.as_bytes()?).map_err(|_| misaligned(T::DTYPE))
     }
 
     /// The bytes of a contiguous view on the CPU.
@@ -167,8 +184,13 @@ impl<'a> TensorView<'a> {
         Ok(bytes)
     }
 
-    /// A contiguous copy on any device, this one included.
+    /// A contiguous copy on any device. One on this view's own GPU and stream is queued, and does not pass the host.
     pub fn to_device(&self, device: &Device) -> Result<Tensor> {
+        if self.0.device.is_some_and(|own| own == device && own.stream == device.stream) {
+            let mut copy = Tensor::uninitialised(device, self.0.layout.packed())?;
+            copy.view_mut().copy_from(self)?;
+            return Ok(copy);
+        }
         if device.is_cpu() {
             let mut copy = Tensor::uninitialised(device, self.0.layout.packed())?;
             self.0.read(copy.as_bytes_mut()?)?;
@@ -234,6 +256,54 @@ impl<'a> TensorViewMut<'a> {
         TensorView(self.0)
     }
 
+    /// The same elements for a shorter time, so that this view outlasts a method that takes one by value.
+    pub fn view_mut(&mut self) -> TensorViewMut<'_> {
+        TensorViewMut(self.0)
+    }
+
+    /// Overwrites the elements with those of a view of the same type and shape, with any strides, on any device.
+    ///
+    /// Within one GPU this is a kernel, which is queued on the stream and can be captured in a graph.
+    ///
+    /// ```
+    /// use warploom::{DType, Device, Tensor};
+    ///
+    /// let device = Device::best()?;
+    /// let mut cache = Tensor::zeros(&device, DType::I32, [2, 3])?;
+    /// let new = Tensor::from_slice(&device, &[7, 8], [2])?;
+    /// cache.view_mut().select(1, 2)?.copy_from(&new)?;
+    /// assert_eq!(cache.to_vec::<i32>()?, [0, 0, 7, 0, 0, 8]);
+    /// # Ok::<(), warploom::Error>(())
+    /// ```
+    pub fn copy_from<'s>(&mut self, source: impl Into<TensorView<'s>>) -> Result<()> {
+        let (source, layout, device) = (source.into(), self.0.layout, self.0.device()?);
+        let (dtype, shape) = (source.dtype(), source.shape());
+        let fits = (dtype, shape) == (layout.dtype, layout.shape());
+        ensure!(
+            fits,
+            Invalid,
+            "the source is {dtype} {shape:?}, but the target is {} {:?}",
+            layout.dtype,
+            layout.shape()
+        );
+        ensure!(
+            layout.is_one_to_one(),
+            Invalid,
+            "the target is {layout}, so some of its elements may be one"
+        );
+        if source.0.device()? == device {
+            // SAFETY: this view is the only way to its elements.
+            unsafe { copy(&self.0, &source.0) }
+        } else if device.is_cpu() && self.is_contiguous() {
+            source.0.read(self.view_mut().into_bytes()?)
+        } else if device.is_cpu() || self.is_contiguous() {
+            source.with_host_bytes(|bytes| self.copy_from_bytes(bytes))
+        } else {
+            // One upload and a kernel cost less than an upload for each row.
+            self.copy_from(source.to_device(device)?.view())
+        }
+    }
+
     /// Overwrites the elements with those given in row-major order.
     pub fn copy_from_slice<T: Element>(&mut self, elements: &[T]) -> Result<()> {
         element::expect::<T>(self.dtype())?;
@@ -246,8 +316,13 @@ impl<'a> TensorViewMut<'a> {
         unsafe { self.0.write(bytes) }
     }
 
-    /// The bytes of a contiguous view on the CPU.
-    #[doc(hidden)]
+    /// The elements of a contiguous view on the CPU, to write to.
+    pub fn into_slice<T: Element>(self) -> Result<&'a mut [T]> {
+        element::expect::<T>(self.dtype())?;
+        bytemuck::try_cast_slice_mut(self.into_bytes()?).map_err(|_| misaligned(T::DTYPE))
+    }
+
+    /// The bytes of a contiguous view on the CPU, to write to.
     pub fn into_bytes(self) -> Result<&'a mut [u8]> {
         self.0.expect_host_and_contiguous()?;
         // SAFETY: this view was the only way to its elements, which fill their span.
@@ -260,6 +335,10 @@ impl Region<'_> {
     pub(crate) fn placeholder(layout: Layout) -> Self {
         Self { device: None, address: Matrix::MAX_ALIGNMENT.into(), layout }
     }
+}
+
+fn misaligned(dtype: DType) -> Error {
+    error!(Invalid, "the elements are not aligned for {dtype}; copy them with to_vec")
 }
 
 fn host_region(bytes: *const [u8], dtype: DType, shape: &[usize]) -> Result<Region<'static>> {

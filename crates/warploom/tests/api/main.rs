@@ -6,10 +6,12 @@ mod devices;
 mod epilogues;
 mod extremes;
 mod kernels;
+mod prepared;
 mod products;
 mod quantized;
 mod tensors;
 mod tutorial;
+mod views;
 
 use std::fmt::Debug;
 

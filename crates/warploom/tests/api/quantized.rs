@@ -96,15 +96,6 @@ fn stacked_experts_each_multiply_their_own_rows() -> Result<()> {
 }
 
 #[test]
-fn a_prepared_product_says_that_it_takes_no_quantised_weight() -> Result<()> {
-    let (x, mut y) = (random(F16, &[2, 32], 1), random(F16, &[2, 2], 2));
-    let weight = QuantizedWeight::new(&x, Quantization::INT4)?;
-    let prepared = Matmul::quantized(&x, &weight).prepare()?;
-    refuses(prepared.launch(&x, weight.view().data(), &[], &mut y), Unsupported, "use run_into");
-    Ok(())
-}
-
-#[test]
 fn scales_of_gathered_rows_go_with_them() -> Result<()> {
     let (a, b) = (TensorView::from_slice(&[1_i8, 2], [2, 1])?, TensorView::from_slice(&[3_i8], [1, 1])?);
     let (scale_a, scale_b) =
