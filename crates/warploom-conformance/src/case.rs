@@ -137,7 +137,7 @@ impl Case {
 
         let on_cpu = self.matmul_of(&inputs)?;
         let on_cpu = if self.adds_in_place { on_cpu.add(self.output.view(&before)?) } else { on_cpu };
-        on_cpu.check(&result)?;
+        suite.check(&on_cpu, [result.view()])?;
         // The reference only samples a large product, and its bound has room that exact sums do not need.
         if self.is_exact() && !suite.device.is_cpu() {
             let want = numbers(on_cpu.run()?.view())?;

@@ -173,7 +173,7 @@ impl Fused {
             .zip(&after)
             .map(|(output, buffer)| output.view(buffer))
             .collect::<Result<Vec<_>>>()?;
-        self.matmul(&on_host)?.check_all(views.clone())?;
+        suite.check(&self.matmul(&on_host)?, views.clone())?;
         self.check_holes(outputs[0].view(&before[0])?, views[0])?;
         outputs.iter().zip(after).try_for_each(|(output, buffer)| output.check_surroundings(buffer)).map(Some)
     }

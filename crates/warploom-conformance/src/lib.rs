@@ -23,7 +23,7 @@ use std::cell::RefCell;
 use std::fmt;
 use std::time::{Duration, Instant};
 
-use warploom::{Device, Error, Matmul, Plan, Result, Target};
+use warploom::{Device, Error, Matmul, Plan, Result, Target, TensorView};
 use warploom_core::error;
 
 use case::Case;
@@ -162,6 +162,15 @@ impl Suite {
 
     fn target(&self) -> Result<Target> {
         self.device.target().ok_or_else(|| error!(Invalid, "the CPU has no plans"))
+    }
+
+    /// Holds the `results` of a `product` to the bound for this device. Both may have been copied to the host.
+    fn check<'a>(&self, product: &Matmul, results: impl IntoIterator<Item = TensorView<'a>>) -> Result<()> {
+        if !self.device.flushes_subnormals() {
+            return product.check_all(results).map(drop);
+        }
+        let results = results.into_iter().map(|result| result.to_device(&self.device));
+        product.check_all(&results.collect::<Result<Vec<_>>>()?).map(drop)
     }
 
     /// One of a product's legal plans, unless the suite's own excludes them all.

@@ -207,7 +207,7 @@ impl Quantized {
         let is_steady = suite.scale == Scale::Small || after.as_bytes()? == run()?.as_bytes()?;
         ensure!(is_steady, Internal, "the same call gave other bits the next time");
         let mut result = output.view(&after)?;
-        self.matmul(&on_host)?.check(result)?;
+        suite.check(&self.matmul(&on_host)?, [result])?;
         if let Some(ends) = &self.ends {
             let m = output.shape[0];
             let last = Groups::rows(ends.iter().map(|&end| end.into()), m as u64)

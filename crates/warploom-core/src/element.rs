@@ -66,6 +66,51 @@ pub fn round(dtype: DType, value: Scalar) -> Scalar {
     read(dtype, &bytes)
 }
 
+/// The ends of a floating-point type's range.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub struct Limits {
+    /// The smallest subnormal number, which is also the spacing of all numbers below twice the smallest normal one.
+    pub smallest: f64,
+    /// The smallest normal number.
+    pub smallest_normal: f64,
+    /// The largest finite number.
+    pub largest: f64,
+}
+
+impl Limits {
+    /// Those of `dtype`.
+    ///
+    /// # Panics
+    ///
+    /// If it is an integer type.
+    pub fn of(dtype: DType) -> Self {
+        let format = match dtype {
+            DType::F64 => {
+                return Self {
+                    smallest: f64::from_bits(1),
+                    smallest_normal: f64::MIN_POSITIVE,
+                    largest: f64::MAX,
+                };
+            }
+            DType::F32 => const { Format::ieee(8, 23) },
+            DType::TF32 => TF32,
+            DType::F16 => F16,
+            DType::BF16 => BF16,
+            DType::E4M3 => E4M3,
+            DType::E5M2 => E5M2,
+            _ => panic!("{dtype} is no floating-point type"),
+        };
+        let [smallest, smallest_normal, largest] =
+            [1, 1 << format.fraction_bits, format.largest].map(|code| format.decode(code));
+        Self { smallest, smallest_normal, largest }
+    }
+
+    /// The distance from 1 to the next number. Rounding a normal number changes it by at most half of this share.
+    pub fn epsilon(self) -> f64 {
+        self.smallest / self.smallest_normal
+    }
+}
+
 /// Converts densely packed operands as [`write()`] does, except that TF32 keeps only its 10 fraction bits.
 ///
 /// # Panics
@@ -174,7 +219,8 @@ impl Format {
     }
 }
 
-pub(crate) const fn power_of_two(exponent: i32) -> f64 {
+/// 2 to the power of `exponent`, which is from -1022 to 1023.
+pub const fn power_of_two(exponent: i32) -> f64 {
     f64::from_bits(((exponent + 1023) as u64) << 52)
 }
 
@@ -226,6 +272,17 @@ mod tests {
         for &dtype in DType::ALL {
             assert_eq!(rounded(dtype, f64::NAN).is_nan(), dtype.is_float(), "{dtype}");
         }
+    }
+
+    #[test]
+    fn limits_are_those_of_the_formats() {
+        let limits = |dtype| {
+            let Limits { smallest, smallest_normal, largest } = Limits::of(dtype);
+            [smallest, smallest_normal, largest]
+        };
+        assert_eq!(limits(F32), [f32::from_bits(1), f32::MIN_POSITIVE, f32::MAX].map(f64::from));
+        assert_eq!(limits(F16), [power_of_two(-24), power_of_two(-14), 65504.0]);
+        assert_eq!(limits(E4M3), [power_of_two(-9), power_of_two(-6), 448.0]);
     }
 
     #[test]

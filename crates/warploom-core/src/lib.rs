@@ -13,6 +13,7 @@ pub mod expression;
 pub mod fuzz;
 mod host;
 mod matrix;
+pub mod memory;
 mod operand;
 mod problem;
 mod quantized;

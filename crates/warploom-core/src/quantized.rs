@@ -1,6 +1,7 @@
 //! The formats whose elements stand for other numbers: block-scaled operands, and weights packed as codes.
 
-use crate::{DType, element};
+use crate::DType;
+use crate::element::{self, power_of_two};
 
 /// Scales for blocks of an operand. The products of each [`DEPTH`](Self::DEPTH) steps of K are summed, multiplied by
 /// both operands' scales, and added to an f32 accumulator.
@@ -29,7 +30,7 @@ pub enum Code {
 }
 
 impl Code {
-    /// A line of codes is padded to a multiple of this many, with codes of finite numbers.
+    /// A row of codes is padded to a multiple of this many, with codes of finite numbers.
     pub const RUN: u64 = 32;
 
     /// The width of a code.
@@ -37,6 +38,16 @@ impl Code {
         match self {
             Self::Int4 | Self::E2M1 => 4,
             Self::Int8 | Self::E4M3 => 8,
+        }
+    }
+
+    /// The exponent of the codes' largest binade: every [value](Self::value) is below twice 2 to this power.
+    pub const fn top_exponent(self) -> i32 {
+        match self {
+            Self::Int4 => 3,
+            Self::Int8 => 7,
+            Self::E2M1 => 2,
+            Self::E4M3 => 8,
         }
     }
 
@@ -49,12 +60,12 @@ impl Code {
         }
     }
 
-    /// The length of a line of `k` codes: a multiple of 16.
+    /// The bytes in a row of `k` codes: a multiple of 16.
     pub const fn line_bytes(self, k: u64) -> u64 {
         k.div_ceil(Self::RUN) * (Self::RUN / 8 * self.bits() as u64)
     }
 
-    /// The byte of its line in which code `k` lies, and its lowest bit there.
+    /// The byte of its row in which code `k` lies, and its lowest bit there.
     ///
     /// Every 16 bytes are four little-endian words, of which word `q` holds the pairs `k = 8p + 2q + {0, 1}` that
     /// lane `q` of a quad gives to a matrix instruction. Pair `p` is field `p` of the word's low and high halves,
@@ -66,7 +77,7 @@ impl Code {
         (vector * 16 + bit / 8, (bit % 8) as u32)
     }
 
-    /// Code `k` of a line.
+    /// Code `k` of the packed row `line`.
     #[inline]
     pub fn read(self, line: &[u8], k: usize) -> u8 {
         let (byte, shift) = self.place(k);
@@ -97,20 +108,21 @@ impl Code {
 ///
 /// A weight is its scale times its code's [value](Code::value), rounded to the scale's type, as the formats' own
 /// packages have it. If the product's type does not hold that type, a back end may round the scale, the weight or both
-/// to the product's instead.
+/// to the product's instead. The product's type must then have the range for that: each scale that is not zero, times 2
+/// to the [`Code::top_exponent`], is normal in it, and no weight overflows it.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub struct Packing {
     /// What the bits mean.
     pub code: Code,
     /// How many steps of K share a scale: a multiple of [`Code::RUN`]. The last group may be partial.
     pub group: u64,
-    /// Whether every scale is known to be [moderate](Self::is_moderate), which allows a shorter way to decode.
-    pub moderate: bool,
+    /// Whether every scale is known to be [bounded](Self::is_bounded), which allows a shorter way to decode.
+    pub bounded: bool,
 }
 
 impl Packing {
-    /// Whether a scale is zero, or its magnitude lies between 2⁻⁹⁰ and 2²⁷.
-    pub fn is_moderate(scale: f64) -> bool {
-        scale == 0.0 || (element::power_of_two(-90)..=element::power_of_two(27)).contains(&scale.abs())
+    /// Whether `scale` is zero, or at least 2⁻⁹⁰ in magnitude and keeps every weight of `code` below 2¹⁵.
+    pub fn is_bounded(code: Code, scale: f64) -> bool {
+        scale == 0.0 || (power_of_two(-90)..=power_of_two(14 - code.top_exponent())).contains(&scale.abs())
     }
 }

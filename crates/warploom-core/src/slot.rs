@@ -103,7 +103,8 @@ impl Problem {
         }
     }
 
-    fn matrix_mut(&mut self, slot: Slot) -> Option<&mut Matrix> {
+    /// The matrix in `slot`, to change, if the problem has that tensor.
+    pub fn matrix_mut(&mut self, slot: Slot) -> Option<&mut Matrix> {
         borrow!(self, slot, get_mut, as_mut, mut)
     }
 

@@ -49,7 +49,7 @@ fn packed(mut problem: Problem, code: Code, group: u64, has_zeros: bool) -> Prob
         scales: Some(per_group(problem.compute)),
         zeros: has_zeros.then(|| per_group(U8)),
     };
-    problem.b.format = Format::Codes(Packing { code, group, moderate: true });
+    problem.b.format = Format::Codes(Packing { code, group, bounded: true });
     problem
 }
 

@@ -3,7 +3,7 @@
 //!
 //! | Faults of | CPU | Simulator | Software Vulkan | AMD's stand-in | Real GPU |
 //! |---|---|---|---|---|---|
-//! | Layouts, numbers, calls, scales, groups | here | here | here | here | here |
+//! | Layouts, numbers, ranges, calls, scales, groups | here | here | here | here | here |
 //! | Grids | here | last tiles† | here | | here |
 //! | Offsets past 32 bits | here, ignored | last tiles† | | `amd/host.rs` | here |
 //! | Subgroup sizes, small shared memory | | † | its own | its own | its own |
@@ -19,6 +19,7 @@ mod large;
 mod layouts;
 mod numbers;
 mod quantized;
+mod ranges;
 
 use std::collections::HashSet;
 
@@ -40,7 +41,10 @@ use rows;
 pub(crate) fn applicable(suite: &Suite) -> impl Iterator<Item = Row> {
     let grids = if suite.is_emulated { &[] } else { grids::ROWS };
     let large = if suite.scale == Scale::Full { large::ROWS } else { &[] };
-    [layouts::ROWS, numbers::ROWS, calls::ROWS, quantized::ROWS, grids, large].into_iter().flatten().copied()
+    [layouts::ROWS, numbers::ROWS, calls::ROWS, quantized::ROWS, ranges::ROWS, grids, large]
+        .into_iter()
+        .flatten()
+        .copied()
 }
 
 impl Case {

@@ -179,9 +179,15 @@ impl<'a> Parser<'a> {
             Kind::Number => {
                 self.take();
                 let digits = token.text.replace('_', "");
-                let number =
-                    digits.parse::<i64>().map(Expr::from).or_else(|_| digits.parse::<f64>().map(Expr::from));
-                number.map_err(|_| self.mistake(token, &format!("{:?} is not a number", token.text)))
+                // As a float, a long integer would take an exact epilogue to f32.
+                let number = match digits.bytes().all(|digit| digit.is_ascii_digit()) {
+                    true => digits
+                        .parse::<i64>()
+                        .map(Expr::from)
+                        .or(Err("does not fit i64; end it with .0 for a float")),
+                    false => digits.parse::<f64>().map(Expr::from).or(Err("is not a number")),
+                };
+                number.map_err(|why| self.mistake(token, &format!("{:?} {why}", token.text)))
             }
             Kind::Name if infix(token.text).is_none() => {
                 self.take();

@@ -3,7 +3,7 @@
 use std::f64::consts::{FRAC_1_SQRT_2, FRAC_2_PI};
 
 use super::Interval;
-use crate::element::{self, power_of_two};
+use crate::element::{self, Limits, power_of_two};
 use crate::{Activation, Binary, DType, Problem, Scalar, Unary};
 
 /// How far a function may err.
@@ -11,12 +11,10 @@ fn accuracy(dtype: DType) -> f64 {
     if dtype == DType::F64 { 2e-13 } else { 2e-6 }
 }
 
-/// One unit in the last place of 1, and the size below which a function may take or give zero.
+/// One unit in the last place of 1, and the size below which `exp` may give zero.
 fn resolution(dtype: DType) -> (f64, f64) {
-    match dtype {
-        DType::F64 => (f64::EPSILON, 2.0 * f64::MIN_POSITIVE),
-        _ => (f32::EPSILON.into(), (2.0 * f32::MIN_POSITIVE).into()),
-    }
+    let limits = Limits::of(dtype);
+    (limits.epsilon(), limits.smallest_normal)
 }
 
 pub(super) fn unary(dtype: DType, function: Unary, x: Interval) -> Interval {
@@ -26,16 +24,16 @@ pub(super) fn unary(dtype: DType, function: Unary, x: Interval) -> Interval {
         Unary::Abs if x.holds_zero() && !x.is_unbounded() => Interval { low: 0.0, ..x.map(f64::abs) },
         Unary::Abs => x.map(f64::abs),
         // The argument is first scaled to base 2, which rounds.
-        Unary::Exp => x.scale(2.0 * unit).map(libm::exp).scale(accuracy).widen(tiny),
-        Unary::Log => x.flushed(tiny).map(libm::log).scale(accuracy).widen(accuracy),
-        Unary::Sqrt => x.flushed(tiny).map(f64::sqrt).scale(4.0 * unit),
+        Unary::Exp => x.scale(2.0 * unit).map(libm::exp).scale(accuracy).flushed(tiny),
+        Unary::Log => x.map(libm::log).scale(accuracy).widen(accuracy),
+        Unary::Sqrt => x.map(f64::sqrt).scale(4.0 * unit),
         Unary::Erf => x.map(libm::erf).widen(accuracy),
     }
     .rounded(dtype)
 }
 
 pub(super) fn binary(dtype: DType, function: Binary, x: Interval, y: Interval) -> Interval {
-    let (unit, tiny) = resolution(dtype);
+    let limits = Limits::of(dtype);
     let unless_nan = |pick: fn(f64, f64) -> f64| {
         x.combine(y, |x, y| if x.is_nan() || y.is_nan() { f64::NAN } else { pick(x, y) })
     };
@@ -49,8 +47,8 @@ pub(super) fn binary(dtype: DType, function: Binary, x: Interval, y: Interval) -
         Binary::Subtract => x.combine(y, |x, y| x - y).rounded(dtype),
         Binary::Multiply => x.combine(y, |x, y| x * y).rounded(dtype),
         // The sign of a zero is not kept track of.
-        Binary::Divide if y.flushed(tiny).holds_zero() => Interval::unbounded(x.want / y.want),
-        Binary::Divide => x.combine(y, |x, y| x / y).scale(4.0 * unit).widen(tiny).rounded(dtype),
+        Binary::Divide if y.holds_zero() => Interval::unbounded(x.want / y.want),
+        Binary::Divide => x.combine(y, |x, y| x / y).scale(4.0 * limits.epsilon()).rounded(dtype),
         Binary::Min => unless_nan(f64::min),
         Binary::Max => unless_nan(f64::max),
         Binary::Less => truth(test(f64::lt)),
@@ -97,8 +95,7 @@ pub(super) fn activate(problem: &Problem, activation: Activation, x: Interval) -
         Activation::Swiglu | Activation::Geglu => unreachable!("a graph spells these out"),
     };
     let want = function(x.want);
-    // The product of -∞ and a vanishing gate is NaN as written, and 0 in the limit.
-    if x.is_unbounded() || want.is_nan() {
+    if x.is_unbounded() {
         return Interval::unbounded(want);
     }
     let dtype = problem.epilogue_type();

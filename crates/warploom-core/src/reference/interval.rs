@@ -53,10 +53,9 @@ impl Interval {
         self.low <= 0.0 && 0.0 <= self.high
     }
 
-    /// Allows a number below `tiny` to count as zero.
+    /// Allows a positive number below `tiny` to become zero.
     pub(super) fn flushed(self, tiny: f64) -> Self {
-        let flush = |end: f64| if end.abs() < tiny { 0.0 } else { end };
-        Self { low: self.low.min(flush(self.low)), high: self.high.max(flush(self.high)), ..self }
+        Self { low: if self.low < tiny { 0.0 } else { self.low }, ..self }
     }
 
     /// Allows a further relative error.

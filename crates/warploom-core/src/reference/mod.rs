@@ -14,12 +14,12 @@ mod sum;
 mod tests;
 
 use std::collections::HashMap;
-use std::fmt;
 use std::ops::Range;
 
 use crate::random::Random;
 use crate::{
-    DType, Groups, HostInputs, HostMatrix, Matrix, OperandId, Per, Problem, Scalar, Scatter, Slot, element,
+    DType, Groups, HostInputs, HostMatrix, Matrix, OperandId, Per, Problem, Reduction, Result, Scalar,
+    Scatter, Slot, element, error, memory,
 };
 use graph::Leaves;
 use interval::Interval;
@@ -36,6 +36,15 @@ pub enum Coverage {
     Sampled,
 }
 
+/// What a device's matrix instructions do with a subnormal f16 or bf16 operand.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Subnormals {
+    /// They multiply it as it is.
+    Kept,
+    /// They take it as zero, as gfx90a's do.
+    Flushed,
+}
+
 /// What a passed [`check`] saw.
 #[derive(Clone, Copy, Debug, Default, PartialEq)]
 pub struct Report {
@@ -47,37 +56,6 @@ pub struct Report {
     pub max_fraction_of_bound: f64,
 }
 
-/// An element outside its bound.
-#[derive(Clone, Copy, Debug, PartialEq)]
-pub struct Mismatch {
-    /// Which output it is in, counting from 0.
-    pub output: usize,
-    /// The matrix's index in the flattened batch.
-    pub batch: u64,
-    /// The element's row.
-    pub row: u64,
-    /// The element's column.
-    pub column: u64,
-    /// What the output holds.
-    pub got: Scalar,
-    /// The reference's value, before the output's rounding if that is a float's.
-    pub want: Scalar,
-    /// How far from `want` the output may lie, on the side where it does.
-    pub bound: f64,
-}
-
-impl fmt::Display for Mismatch {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        let Self { output, batch, row, column, got, want, bound } = self;
-        if *output > 0 {
-            write!(f, "output {output}, ")?;
-        }
-        write!(f, "batch {batch}, row {row}, column {column}: got {got}, want {want} within {bound:.3e}")
-    }
-}
-
-impl std::error::Error for Mismatch {}
-
 /// Up to this many multiplies, sampling takes everything.
 const SMALL: u64 = 1 << 25;
 /// How many rows and columns cross in a sample's grid, and how many rows of A are decoded at once.
@@ -87,7 +65,12 @@ const DECODED: u64 = 1 << 22;
 /// How many matrices are sampled between a batch's first and last.
 const MATRICES: u64 = 2;
 
-/// Compares `output` with the reference, and stops at the first element outside its bound.
+/// Compares `output` with the reference.
+///
+/// # Errors
+///
+/// [`Internal`](crate::ErrorKind::Internal) names the first element outside its bound. The host may also lack the
+/// memory for one row of an operand in f64.
 ///
 /// # Panics
 ///
@@ -97,20 +80,22 @@ pub fn check(
     inputs: &HostInputs,
     output: HostMatrix,
     coverage: Coverage,
-) -> Result<Report, Mismatch> {
-    check_all(problem, inputs, &[output], coverage)
+) -> Result<Report> {
+    check_all(problem, inputs, &[output], coverage, Subnormals::Kept)
 }
 
-/// As [`check`], for the first output and then each extra one.
+/// As [`check`], for the first output and then each extra one, from a device that treats `subnormals` so.
 pub fn check_all(
     problem: &Problem,
     inputs: &HostInputs,
     outputs: &[HostMatrix],
     coverage: Coverage,
-) -> Result<Report, Mismatch> {
-    let mut checker = Checker { problem, inputs, outputs, folds: HashMap::new(), report: Report::default() };
+    subnormals: Subnormals,
+) -> Result<Report> {
+    let mut checker =
+        Checker { problem, inputs, outputs, subnormals, folds: HashMap::new(), report: Report::default() };
     if problem.is_empty() {
-        return Ok(checker.report);
+        return checker.empty_reductions().map(|()| checker.report);
     }
     let Problem { m, n, k, .. } = *problem;
     if let Some(groups) = &problem.a.rows.groups {
@@ -157,18 +142,22 @@ enum Value {
     Within(Interval),
 }
 
+/// An output's number, and a position in it.
+type FoldKey = (usize, [u64; 3]);
+
 struct Checker<'a> {
     problem: &'a Problem,
     inputs: &'a HostInputs<'a>,
     outputs: &'a [HostMatrix<'a>],
-    /// The reductions that are under way, by output and by position in it.
-    folds: HashMap<(usize, [u64; 3]), Folded>,
+    subnormals: Subnormals,
+    /// The reductions that are under way.
+    folds: HashMap<FoldKey, Folded>,
     report: Report,
 }
 
 impl<'a> Checker<'a> {
     /// Checks the four edges of some rows, and a grid between.
-    fn sample(&mut self, batch: u64, rows: Range<u64>, random: &mut Random) -> Result<(), Mismatch> {
+    fn sample(&mut self, batch: u64, rows: Range<u64>, random: &mut Random) -> Result<()> {
         let (count, n, shift) = (rows.end - rows.start, self.problem.n, |row| rows.start + row);
         self.grid(batch, ends(count).map(shift), 0..n)?;
         self.grid(batch, rows.start + 1..rows.end - 1, ends(n))?;
@@ -176,17 +165,18 @@ impl<'a> Checker<'a> {
     }
 
     /// Of a large grouped product, samples the first and last groups that have rows, and the others' corners.
-    fn groups(&mut self, groups: &'a Groups, coverage: Coverage) -> Result<(), Mismatch> {
+    fn groups(&mut self, groups: &'a Groups, coverage: Coverage) -> Result<()> {
         let problem @ &Problem { m, n, k, .. } = self.problem;
         let stored = self.inputs.get(problem, Slot::Ends(OperandId::A)).expect("the ends are no output");
-        let end = |group| self.reader(&groups.ends, stored, group)(0, 0).bits(DType::I64) as i64;
-        let rows = Groups::rows((0..problem.batch_count()).map(end), m);
-        let groups: Vec<_> = (0..).zip(rows).filter(|(_, rows)| !rows.is_empty()).collect();
+        let end = |group| reader(problem, &groups.ends, stored, group)(0, 0);
+        let rows =
+            Groups::rows((0..problem.batch_count()).map(|group| end(group).bits(DType::I64) as i64), m);
+        let mut groups = (0..).zip(rows).filter(|(_, rows)| !rows.is_empty()).peekable();
         let work = [n, k.max(16)].into_iter().fold(m, u64::saturating_mul);
-        for (index, (group, rows)) in groups.iter().cloned().enumerate() {
+        while let Some((group, rows)) = groups.next() {
             if coverage == Coverage::All || work <= SMALL {
                 self.grid(group, rows, 0..n)?;
-            } else if index == 0 || index == groups.len() - 1 {
+            } else if rows.start == 0 || groups.peek().is_none() {
                 self.sample(group, rows, &mut Random::new(work))?;
             } else {
                 self.grid(group, ends(rows.end - rows.start).map(|row| rows.start + row), ends(n))?;
@@ -201,26 +191,27 @@ impl<'a> Checker<'a> {
         batch: u64,
         rows: impl Iterator<Item = u64>,
         columns: impl Iterator<Item = u64> + Clone,
-    ) -> Result<(), Mismatch> {
+    ) -> Result<()> {
         let Self { problem, inputs, .. } = *self;
         let open = |slot| {
             let matrix = problem.matrix(slot)?;
-            Some(self.reader(matrix, inputs.get(problem, slot).expect("a copy of the old output"), batch))
+            Some(reader(problem, matrix, inputs.get(problem, slot).expect("a copy of the old output"), batch))
         };
-        let [a, b] = OperandId::BOTH.map(|id| OperandReader::new(problem, id, open));
+        let [a, b] = OperandId::BOTH.map(|id| OperandReader::new(problem, id, self.subnormals, open));
         let operands: Vec<_> =
             (0..problem.operands.len()).map(Slot::EpilogueOperand).filter_map(open).collect();
 
         let mut values = Vec::new();
-        let (mut rows, lines) = (rows.peekable(), DECODED.div_ceil(problem.k.max(1)).min(LINES));
+        let (mut rows, at_once) = (rows.peekable(), DECODED.div_ceil(problem.k.max(1)).min(LINES));
         while rows.peek().is_some() {
-            let block: Vec<_> = rows.by_ref().take(lines as usize).map(|row| (row, a.lines(row))).collect();
+            let decode = |row| Ok((row, a.rows(row)?));
+            let block: Vec<_> = rows.by_ref().take(at_once as usize).map(decode).collect::<Result<_>>()?;
             for column in columns.clone() {
-                let b_lines = b.lines(column);
-                for &(row, ref a_lines) in &block {
-                    let up = || sum::dot(problem, &a_lines[a_lines.len() - 1], &b_lines[b_lines.len() - 1]);
+                let b_rows = b.rows(column)?;
+                for &(row, ref a_rows) in &block {
+                    let up = || sum::dot(problem, &a_rows[a_rows.len() - 1], &b_rows[b_rows.len() - 1]);
                     let leaves = Leaves {
-                        sum: sum::dot(problem, &a_lines[0], &b_lines[0]),
+                        sum: sum::dot(problem, &a_rows[0], &b_rows[0]),
                         up: problem.is_gated().then(up),
                         position: [batch, row, column],
                         operand: &|index| operands[index](row, column),
@@ -235,14 +226,29 @@ impl<'a> Checker<'a> {
         Ok(())
     }
 
-    fn first_output(
-        &mut self,
-        position @ [batch, row, column]: [u64; 3],
-        values: &[Value],
-    ) -> Result<(), Mismatch> {
+    /// Checks that each reduction of an empty product holds the reduction of no numbers.
+    fn empty_reductions(&mut self) -> Result<()> {
+        let problem @ &Problem { m, n, .. } = self.problem;
+        for (output, extra) in (1..).zip(&problem.epilogue.extras) {
+            let Some(reduction @ Reduction { fold, .. }) = extra.reduction else { continue };
+            let ([rows, columns], value) =
+                (reduction.shape([m, n]), reduction::identity(fold, problem.epilogue_type()));
+            for index in
+                0..problem.batch.iter().fold(rows * columns, |count, &size| count.saturating_mul(size))
+            {
+                let position @ [batch, row, column] =
+                    [index / columns / rows, index / columns % rows, index % columns];
+                let got = reader(problem, &extra.matrix, self.outputs[output], batch)(row, column);
+                self.expect(output, extra.matrix.dtype, position, got, value)?;
+            }
+        }
+        Ok(())
+    }
+
+    fn first_output(&mut self, position @ [batch, row, column]: [u64; 3], values: &[Value]) -> Result<()> {
         let Problem { output, epilogue, .. } = self.problem;
         let got = match epilogue.scatter {
-            None => self.reader(output, self.outputs[0], batch)(row, column),
+            None => reader(self.problem, output, self.outputs[0], batch)(row, column),
             Some(Scatter { offset, valid, extent }) => match [offset, valid].map(|id| values[id.index()]) {
                 [Value::Exact(offset), Value::Exact(valid)] if valid != 0 && (offset as u64) < extent => {
                     let HostMatrix { bytes, origin } = self.outputs[0];
@@ -258,7 +264,7 @@ impl<'a> Checker<'a> {
     }
 
     /// Checks an element of each extra output, and each reduction that this element completes.
-    fn extra_outputs(&mut self, [batch, row, column]: [u64; 3], values: &[Value]) -> Result<(), Mismatch> {
+    fn extra_outputs(&mut self, [batch, row, column]: [u64; 3], values: &[Value]) -> Result<()> {
         let problem @ &Problem { m, n, .. } = self.problem;
         for (output, extra) in (1..).zip(&problem.epilogue.extras) {
             let (mut position, mut value) = ([batch, row, column], values[extra.node.index()]);
@@ -268,12 +274,14 @@ impl<'a> Checker<'a> {
                 let join = |earlier: Folded| earlier.join(Folded::of(value), reduction.fold, dtype);
                 let folded = self.folds.remove(&(output, position)).map_or(Folded::of(value), join);
                 if folded.count < (m / rows) * (n / columns) {
+                    let count = self.folds.len() + 1;
+                    self.folds.try_reserve(1).map_err(|_| memory::exhausted::<(FoldKey, Folded)>(count))?;
                     self.folds.insert((output, position), folded);
                     continue;
                 }
                 value = folded.finish(reduction.fold, dtype);
             }
-            let got = self.reader(&extra.matrix, self.outputs[output], batch)(position[1], position[2]);
+            let got = reader(problem, &extra.matrix, self.outputs[output], batch)(position[1], position[2]);
             self.expect(output, extra.matrix.dtype, position, got, value)?;
         }
         Ok(())
@@ -286,37 +294,38 @@ impl<'a> Checker<'a> {
         [batch, row, column]: [u64; 3],
         got: Scalar,
         value: Value,
-    ) -> Result<(), Mismatch> {
-        self.compare(dtype, got, value).map_err(|(want, bound)| Mismatch {
-            output,
-            batch,
-            row,
-            column,
-            got,
-            want,
-            bound,
+    ) -> Result<()> {
+        self.report.count(dtype, got, value).map_err(|(want, bound)| {
+            let output = if output > 0 { format!("output {output}, ") } else { String::new() };
+            error!(
+                Internal,
+                "the result is wrong at {output}batch {batch}, row {row}, column {column}: got {got}, want {want} \
+                 within {bound:.3e}"
+            )
         })
     }
+}
 
-    /// Reads one matrix of the batch by row and column.
-    fn reader(
-        &self,
-        matrix: &'a Matrix,
-        data: HostMatrix<'a>,
-        batch: u64,
-    ) -> impl Fn(u64, u64) -> Scalar + use<'a> {
-        let first = matrix.batch_offset(&self.problem.batch, batch);
-        move |row, column| {
-            let offset = first + row as i64 * matrix.strides[0] + column as i64 * matrix.strides[1];
-            let start = data.origin as i64 + offset * i64::from(matrix.dtype.bytes());
-            element::read(matrix.dtype, &data.bytes[start as usize..])
-        }
+/// Reads `matrix` at index `batch` of the batch, by row and column.
+fn reader<'a>(
+    problem: &Problem,
+    matrix: &'a Matrix,
+    data: HostMatrix<'a>,
+    batch: u64,
+) -> impl Fn(u64, u64) -> Scalar + use<'a> {
+    let first = matrix.batch_offset(&problem.batch, batch);
+    move |row, column| {
+        let offset = first + row as i64 * matrix.strides[0] + column as i64 * matrix.strides[1];
+        let start = data.origin as i64 + offset * i64::from(matrix.dtype.bytes());
+        element::read(matrix.dtype, &data.bytes[start as usize..])
     }
+}
 
-    /// Counts `got` in the report, or returns what was wanted and its bound.
-    fn compare(&mut self, dtype: DType, got: Scalar, value: Value) -> Result<(), (Scalar, f64)> {
+impl Report {
+    /// Counts `got`, an element of `dtype`, if it is within the bound of `value`. Else returns what was wanted, and the bound.
+    fn count(&mut self, dtype: DType, got: Scalar, value: Value) -> Result<(), (Scalar, f64)> {
         let stored = |value| element::round(dtype, value);
-        self.report.checked += 1;
+        self.checked += 1;
         let interval = match value {
             Value::Exact(integer) => {
                 let want = stored(Scalar::Integer(integer));
@@ -336,8 +345,8 @@ impl<'a> Checker<'a> {
         }
         let error = (got - want).abs();
         if error.is_finite() && error > 0.0 {
-            self.report.max_error = self.report.max_error.max(error);
-            self.report.max_fraction_of_bound = self.report.max_fraction_of_bound.max(error / bound);
+            self.max_error = self.max_error.max(error);
+            self.max_fraction_of_bound = self.max_fraction_of_bound.max(error / bound);
         }
         Ok(())
     }

@@ -1,12 +1,15 @@
 //! The numbers that are multiplied: the rows of A and B once they are gathered, scaled and decoded.
 
-use super::sum::Line;
-use crate::{DType, Format, OperandId, Problem, Scalar, Slot, element};
+use super::Subnormals;
+use super::sum::{Floats, Row};
+use crate::element::{self, Limits, power_of_two};
+use crate::{BlockScales, DType, Format, OperandId, Packing, Problem, Result, Scalar, Slot, memory};
 
 /// One matrix of the batch of each of an operand's tensors. `R` reads an element by row and column.
 pub(super) struct OperandReader<'a, R> {
     problem: &'a Problem,
     id: OperandId,
+    subnormals: Subnormals,
     parts: Vec<PartReader<R>>,
     indices: Option<R>,
     order: Option<R>,
@@ -20,46 +23,109 @@ struct PartReader<R> {
 
 impl<'a, R: Fn(u64, u64) -> Scalar> OperandReader<'a, R> {
     /// `open` gives the reader of each slot that the problem has.
-    pub(super) fn new(problem: &'a Problem, id: OperandId, open: impl Fn(Slot) -> Option<R>) -> Self {
+    pub(super) fn new(
+        problem: &'a Problem,
+        id: OperandId,
+        subnormals: Subnormals,
+        open: impl Fn(Slot) -> Option<R>,
+    ) -> Self {
         let part = |part| PartReader {
             data: open(Slot::Data(id, part)).expect("every part has data"),
             scales: open(Slot::Scales(id, part)),
             zeros: open(Slot::Zeros(id, part)),
         };
         let parts = (0..problem[id].parts.len()).map(part).collect();
-        Self { problem, id, parts, indices: open(Slot::Indices(id)), order: open(Slot::Order(id)) }
+        Self {
+            problem,
+            id,
+            subnormals,
+            parts,
+            indices: open(Slot::Indices(id)),
+            order: open(Slot::Order(id)),
+        }
     }
 
-    /// The numbers of one of the product's rows (for A) or columns (for B), in each part.
-    pub(super) fn lines(&self, row: u64) -> Vec<Line> {
+    /// The numbers that meet in one of the output's rows (for A) or columns (for B), in each part.
+    pub(super) fn rows(&self, index: u64) -> Result<Vec<Row>> {
         let Self { problem, id, .. } = *self;
-        let row = follow(self.indices.as_ref(), row, problem.shape(Slot::Data(id, 0))[0]);
-        let line = |part| {
-            Line::new(problem, |k| match row.zip(follow(self.order.as_ref(), k, problem.k)) {
-                Some((row, k)) => self.number(part, row, k),
-                None => Scalar::Integer(0),
-            })
-        };
-        self.parts.iter().map(line).collect()
+        let row = follow(self.indices.as_ref(), index, problem.shape(Slot::Data(id, 0))[0]);
+        self.parts.iter().map(|part| self.row(part, row)).collect()
     }
 
-    /// The number at step `k` of a stored row. Its product with a scale is exact, since neither has over 24 bits.
-    fn number(&self, PartReader { data, scales, zeros }: &PartReader<R>, row: u64, k: u64) -> Scalar {
-        let operand = &self.problem[self.id];
-        let Some((scales, [span, depth])) = scales.as_ref().zip(operand.format.scale_block()) else {
-            return data(row, k);
-        };
-        let scale = scales(row / span, k / depth).to_f64();
-        let Format::Codes(packing) = operand.format else {
-            return Scalar::Float(data(row, k).to_f64() * scale);
-        };
-        let byte = |matrix: &R, column| matrix(row, column).bits(DType::U8) as u8;
-        let (code, (place, shift)) = (packing.code, packing.code.place(k as usize));
-        let zero = zeros.as_ref().map_or(code.default_zero(), |zeros| byte(zeros, k / depth));
-        let value = code.value(code.field(byte(data, place as u64), shift), zero);
-        let scale_type = operand.parts[0].scales.as_ref().expect("codes have scales").dtype;
-        element::round(scale_type, Scalar::Float(value * scale))
+    /// The numbers of a `part` in a stored `row`, or zeros if there is none.
+    fn row(&self, part: &PartReader<R>, row: Option<u64>) -> Result<Row> {
+        let (problem @ &Problem { k, .. }, operand) = (self.problem, &self.problem[self.id]);
+        let place = |step: usize| row.zip(follow(self.order.as_ref(), step as u64, k));
+        let stored = |step| place(step).map_or(Scalar::Integer(0), |(row, column)| (part.data)(row, column));
+        if !problem.sum_type().is_float() {
+            return memory::from_fn(k as usize, |step| stored(step).bits(DType::I64) as i64)
+                .map(Row::Integers);
+        }
+        let mut floats = Floats::default();
+        match operand.format {
+            Format::Plain => floats.values = memory::from_fn(k as usize, |step| stored(step).to_f64())?,
+            Format::BlockScaled(BlockScales { span }) => {
+                let scale = |block: usize| row.map_or(0.0, |row| part.scale(row / span, block as u64));
+                floats.block_scales = memory::from_fn(k.div_ceil(BlockScales::DEPTH) as usize, scale)?;
+                // This is exact, since neither number has more than 24 bits.
+                let scaled =
+                    |step| stored(step).to_f64() * floats.block_scales[step / BlockScales::DEPTH as usize];
+                floats.values = memory::from_fn(k as usize, scaled)?;
+            }
+            Format::Codes(packing) => {
+                let scale_type = operand.parts[0].scales.as_ref().expect("codes have scales").dtype;
+                let code =
+                    |step| place(step).map_or([0.0; 2], |(row, column)| part.code(packing, row, column));
+                let weight =
+                    |[value, scale]: [f64; 2]| element::round(scale_type, Scalar::Float(value * scale));
+                floats.values = memory::from_fn(k as usize, |step| weight(code(step)).to_f64())?;
+                if problem.compute.bytes() == 2 && problem.compute != scale_type {
+                    let error =
+                        |step| decoding_error(packing, problem.compute, code(step), floats.values[step]);
+                    floats.errors = memory::from_fn(k as usize, error)?;
+                }
+            }
+        }
+        if self.subnormals == Subnormals::Flushed && problem.compute.bytes() <= 2 {
+            // Without fp8 instructions, fp8 is multiplied as f16.
+            let least = Limits::of(if problem.compute == DType::BF16 { DType::BF16 } else { DType::F16 })
+                .smallest_normal;
+            let error = |step: usize| {
+                let (value, error) =
+                    (floats.values[step].abs(), floats.errors.get(step).copied().unwrap_or(0.0));
+                let multiplied =
+                    if problem.is_block_scaled() { stored(step).to_f64().abs() } else { value - error };
+                if multiplied < least { value.max(error) } else { error }
+            };
+            floats.errors = memory::from_fn(k as usize, error)?;
+        }
+        // Scaled numbers may be whole though the stored ones, which are summed first, are not.
+        floats.are_whole = !problem.is_block_scaled() && floats.values.iter().all(|&x| x == x as i64 as f64);
+        Ok(Row::Floats(floats))
     }
+}
+
+impl<R: Fn(u64, u64) -> Scalar> PartReader<R> {
+    fn scale(&self, row: u64, column: u64) -> f64 {
+        self.scales.as_ref().expect("the format has scales")(row, column).to_f64()
+    }
+
+    /// The value of the code for step `k` of a `row`, and its scale.
+    fn code(&self, Packing { code, group, .. }: Packing, row: u64, k: u64) -> [f64; 2] {
+        let byte = |matrix: &R, column| matrix(row, column).bits(DType::U8) as u8;
+        let (place, shift) = code.place(k as usize);
+        let zero = self.zeros.as_ref().map_or(code.default_zero(), |zeros| byte(zeros, k / group));
+        [code.value(code.field(byte(&self.data, place as u64), shift), zero), self.scale(row, k / group)]
+    }
+}
+
+/// How far from `weight` a back end may land if it rounds `scale`, and then its product with `value`, to `compute`.
+fn decoding_error(packing: Packing, compute: DType, [value, scale]: [f64; 2], weight: f64) -> f64 {
+    let (limits, exact) = (Limits::of(compute), value * scale);
+    let rounding = limits.epsilon() / 2.0;
+    // A subnormal weight is rounded more coarsely, which must stay small beside the group's largest.
+    let top = (scale.abs() * power_of_two(packing.code.top_exponent())).min(limits.smallest_normal);
+    (exact - weight).abs() + rounding * (exact.abs() + (exact.abs() * (1.0 + rounding)).max(top))
 }
 
 /// Where `index` leads through a `list` of places, if that is below `count`. With no list, it leads to itself.

@@ -1,8 +1,8 @@
 //! A reduction's value so far, and how far a back end's may lie from it in any order.
 
 use super::{Interval, Value, graph};
-use crate::element::power_of_two;
-use crate::{Binary, DType, Fold};
+use crate::element::{self, power_of_two};
+use crate::{Binary, DType, Fold, Scalar};
 
 #[derive(Clone, Copy)]
 pub(super) struct Folded {
@@ -44,5 +44,14 @@ impl Folded {
             }
             (value, _) => value,
         }
+    }
+}
+
+/// The reduction of no numbers of `dtype`.
+pub(super) fn identity(fold: Fold, dtype: DType) -> Value {
+    let number = if fold == Fold::Max { f64::NEG_INFINITY } else { 0.0 };
+    match element::round(dtype, Scalar::Float(number)) {
+        Scalar::Integer(integer) => Value::Exact(integer),
+        Scalar::Float(float) => Value::Within(Interval::exact(float)),
     }
 }

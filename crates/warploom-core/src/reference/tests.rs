@@ -47,7 +47,7 @@ impl Case {
         self
     }
 
-    fn check_output(&self, output: &[u8], coverage: Coverage) -> Result<Report, Mismatch> {
+    fn check_output(&self, output: &[u8], coverage: Coverage) -> Result<Report> {
         let [a, b, output] = [&self.a, &self.b, output].map(|bytes| HostMatrix { bytes, origin: 0 });
         check(
             &self.problem,
@@ -58,7 +58,7 @@ impl Case {
     }
 
     /// Checks the output that `finish` makes of each element's products.
-    fn check(&self, finish: impl Fn(&[f64]) -> f64) -> Result<Report, Mismatch> {
+    fn check(&self, finish: impl Fn(&[f64]) -> f64) -> Result<Report> {
         let Problem { m, n, k, compute, .. } = self.problem;
         let at = |bytes: &[u8], i: u64| {
             element::read_f64(compute, &bytes[i as usize * compute.bytes() as usize..])
@@ -168,6 +168,11 @@ fn a_sample_covers_every_edge_and_names_the_element() {
         output.fill(0);
         element::write_f64(I32, 7.0, &mut output[((row * n + column) * 4) as usize..]);
         let message = case.check_output(&output, Coverage::Sampled).unwrap_err().to_string();
-        assert_eq!(message, format!("batch 0, row {row}, column {column}: got 7, want 0 within 0.000e0"));
+        assert_eq!(
+            message,
+            format!(
+                "the result is wrong at batch 0, row {row}, column {column}: got 7, want 0 within 0.000e0"
+            )
+        );
     }
 }

@@ -1,9 +1,9 @@
 //! The kernel that quantises activations, with one scale for each *span* of a row.
 //!
-//! A team of threads takes each span. It reads the span once for its largest magnitude, and again, from the cache,
+//! A team of threads takes each span. It reads the span once for its largest magnitude, and again, from L2,
 //! to write the codes.
 
-use warploom_core::{DType, Matrix, Result, ensure, error};
+use warploom_core::{DType, Matrix, Result, Scalar, element, ensure};
 use warploom_kernel::{Builder, Digit, Layout, Program, Space, Target, Type, Value};
 
 use super::elementwise::block_threads;
@@ -18,8 +18,8 @@ const FAN: u32 = BLOCK / VECTOR;
 /// The program that quantises an `[m, k]` matrix to e4m3, e5m2 or i8, in spans of 128 or, if `span >= k`, of a row.
 ///
 /// It binds the input, the codes, which are dense and row-major, and the f32 scales, `[m, ⌈k / span⌉]`, which are
-/// dense and column-major. A scale is the span's largest magnitude over the type's largest number, or 1 if that is
-/// zero, and a code is the element over its scale, rounded to nearest.
+/// dense and column-major. A scale is the span's largest magnitude over the type's largest number, rounded up if it
+/// is subnormal, or 1 for a span of zeros. A code is the element over its scale, rounded to nearest.
 pub fn quantize_rows(
     input: &Matrix,
     [m, k]: [u64; 2],
@@ -27,12 +27,7 @@ pub fn quantize_rows(
     span: u64,
     target: &Target,
 ) -> Result<Program> {
-    let largest = match to {
-        DType::E4M3 => 448.0,
-        DType::E5M2 => 57344.0,
-        DType::I8 => 127.0,
-        _ => return Err(error!(Invalid, "activations are quantised to e4m3, e5m2 or i8, not {to}")),
-    };
+    let largest = element::round(to, Scalar::Float(f64::MAX)).to_f64();
     ensure!(
         span == BLOCK.into() || span >= k,
         Invalid,
@@ -67,12 +62,16 @@ pub fn quantize_rows(
     };
     let_next_kernel_start(&k);
     await_previous_kernel(&k);
-    let peak = k.variable(Type::F32, 0);
+    // Magnitudes order as their bits do, with NaN above infinity, where a float's maximum would drop it.
+    let peak = k.variable(Type::U32, 0);
     k.for_step(member * VECTOR, length_here, team * VECTOR, |column| {
-        peak.set(read(column).1.fold(peak.get(), |peak, x| peak.max(x.abs())));
+        peak.set(read(column).1.fold(peak.get(), |peak, x| peak.max(x.bitcast(Type::U32) << 1)));
     });
-    let scale = largest_of_team(peak.get(), team, threads) / largest;
-    let scale = scale.gt(0).select(scale, 1);
+    let peak = (largest_of_team(peak.get(), team, threads) >> 1).bitcast(Type::F32);
+    let scale = peak / largest;
+    let clips = scale.lt(f64::from(f32::MIN_POSITIVE)) & (scale * largest).lt(peak);
+    let scale = (scale.bitcast(Type::U32) + clips.to(Type::U32)).bitcast(Type::F32);
+    let scale = scale.ne(0).select(scale, 1);
     let at = scales.window(&[], [row, place]);
     k.store(Space::Global, DType::F32, at.address([0, 0]), scale, at.contains([0, 0]) & member.eq(0));
     k.for_step(member * VECTOR, length_here, team * VECTOR, |column| {
@@ -88,11 +87,11 @@ fn largest_of_team(mut own: Value<'_>, team: u32, threads: u32) -> Value<'_> {
     let k = own.builder();
     for apart in [1, FAN].into_iter().filter(|&apart| apart < team) {
         let (all, count) = (k.shared("peaks", 4 * threads, 16), (team / apart).min(FAN));
-        k.store(Space::Shared, DType::F32, all + k.thread() * 4, own, true);
+        k.store(Space::Shared, DType::U32, all + k.thread() * 4, own, true);
         k.barrier();
         let first = all + k.thread() / (apart * count) * (4 * apart * count);
         let peaks =
-            (0..count).map(|other| k.load(Space::Shared, DType::F32, first + 4 * apart * other, true));
+            (0..count).map(|other| k.load(Space::Shared, DType::U32, first + 4 * apart * other, true));
         own = peaks.fold(own, Value::max);
     }
     own

@@ -43,12 +43,12 @@ pub(super) fn divide<'k>(x: Value<'k>, y: Value<'k>, precision: Precision) -> Va
     if precision == Precision::Full {
         return x / y;
     }
-    // The reciprocal of a huge divisor would be flushed to zero.
-    let is_huge = y.abs().gt(2_f64.powi(100));
-    if is_huge.as_constant() == Some(0) {
+    // A reciprocal flushes a subnormal divisor to zero, and also the subnormal result of a huge one.
+    let factor = |exponent| x.builder().constant(Type::F32, 2_f64.powi(exponent));
+    let scale = y.abs().gt(factor(100)).select(factor(-64), y.abs().lt(factor(-100)).select(factor(64), 1.0));
+    if scale.as_constant() == Some(1_f32.to_bits().into()) {
         return x * y.recip();
     }
-    let scale = is_huge.select(x.builder().constant(Type::F32, 2_f64.powi(-64)), 1.0);
     x * (y * scale).recip() * scale
 }
 

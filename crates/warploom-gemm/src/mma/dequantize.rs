@@ -7,7 +7,7 @@ use warploom_core::{DType, Result};
 use warploom_kernel::{Digit, Layout, Role, Space, Type, Value};
 
 use super::{MmaSpec, OperandFragment, Warp};
-use crate::decode::{Pairs, doubled};
+use crate::decode::Pairs;
 use crate::problem::{Codes, Operand, RUN};
 use crate::stage::CodeScales;
 use crate::tile::{Cells, Element};
@@ -54,7 +54,8 @@ impl<'k> Dequantizer<'k> {
     /// The dequantiser for `operand`, the kernel's A, if the stages hold it as codes.
     pub(super) fn new(warp: Warp<'k>, operand: &Operand) -> Option<Self> {
         let (codes, scales) = operand.codes().zip(warp.stages.layout.code_scales.as_ref())?;
-        let pairs = Pairs::new(codes, operand.parts[0].zeros.is_some(), warp.spec.dtype);
+        let pairs =
+            Pairs::new(codes, scales.tiles[0].dtype, operand.parts[0].zeros.is_some(), warp.spec.dtype);
         Some(Self { warp, codes, pairs, scales, corner: [warp.corner[0], warp.in_stage(0)[1]] })
     }
 
@@ -65,7 +66,7 @@ impl<'k> Dequantizer<'k> {
 
     /// The scale, in both halves of a word, and the zero point at `row` and element `depth` of K in `stage`.
     fn scale_and_zero(&self, stage: Value<'k>, [row, depth]: [Value<'k>; 2]) -> (Value<'k>, Value<'k>) {
-        let Self { warp: Warp { k, spec, stages, .. }, codes, scales, .. } = *self;
+        let Self { warp: Warp { k, stages, .. }, codes, scales, .. } = *self;
         let (index, row) =
             if scales.boxes == 1 { (None, row) } else { (Some(row / scales.run), row % scales.run) };
         let read = |kind: usize| {
@@ -75,8 +76,7 @@ impl<'k> Dequantizer<'k> {
             k.load_words(Space::Shared, address, tile.dtype.bytes(), true)[0]
         };
         let default_zero = k.constant(Type::U32, u32::from(codes.code.default_zero()));
-        let scale = doubled(read(0), scales.tiles[0].dtype, spec.dtype);
-        (scale, if scales.tiles.len() > 1 { read(1) } else { default_zero })
+        (self.pairs.scale(read(0)), if scales.tiles.len() > 1 { read(1) } else { default_zero })
     }
 
     /// Reads and dequantises fragment number `index` for step `inner` of `stage`.

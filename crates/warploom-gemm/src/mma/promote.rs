@@ -69,8 +69,8 @@ struct Scale<'k> {
 enum Origin<'k> {
     /// Its offset in bytes from the tile's first scale in each stage.
     Stage(Value<'k>),
-    /// Its address in the first block of K, the bytes from one block to the next, and its value for the next stage.
-    Global { address: Value<'k>, stride: Value<'k>, next: Variable<'k> },
+    /// Its address in K's first block, whether it has one, the bytes to the next block's, and the next stage's value.
+    Global { address: Value<'k>, exists: Value<'k>, stride: Value<'k>, next: Variable<'k> },
 }
 
 /// A thread's scales for one unit of work.
@@ -148,16 +148,18 @@ impl<'k> Promotion<'k> {
         }
         let (view, last) = &source.views[part as usize];
         let address = view.window(&tile.batch, [(row / source.span).min(*last), zero]).address([0, 0]);
-        let next = k.variable(Type::F32, 0);
-        Scale { origin: Origin::Global { address, stride: view.strides[1], next }, now }
+        // A gathered row that does not exist is zeros, even where the last row's scale is NaN.
+        let (is_stored, next) = ((row / source.span).le(*last), k.variable(Type::F32, 0));
+        let exists = if source.gather.is_some() { is_stored } else { k.constant(Type::Bool, true) };
+        Scale { origin: Origin::Global { address, exists, stride: view.strides[1], next }, now }
     }
 
     pub(super) fn prefetch_scales(&self) {
         let (Some((_, last)), Some(scales)) = (&self.sources, &*self.scales.borrow()) else { return };
         let block = (scales.depth.get() / BLOCK).min(*last).to(Type::I64);
         for scale in scales.sides.iter().flat_map(BTreeMap::values) {
-            if let Origin::Global { address, stride, next } = scale.origin {
-                next.set(self.warp.k.load(Space::Global, DType::F32, address + block * stride, true));
+            if let Origin::Global { address, exists, stride, next } = scale.origin {
+                next.set(self.warp.k.load(Space::Global, DType::F32, address + block * stride, exists));
             }
         }
     }

@@ -94,7 +94,7 @@ impl Operand {
             Stored::Codes(packing) if *k > 0 => {
                 // Every tile divides the size that stands for a whole row.
                 let group_size = if packing.group >= *k { 1 << 31 } else { packing.group as u32 };
-                Format::Codes(Codes { code: packing.code, group_size, moderate: packing.moderate })
+                Format::Codes(Codes { code: packing.code, group_size, bounded: packing.bounded })
             }
             _ => Format::Plain,
         };

@@ -45,7 +45,7 @@ pub(crate) struct Codes {
     /// The steps of K that share a scale.
     pub group_size: u32,
     /// Whether every scale is known to lie in the range that the shortest decoding needs.
-    pub moderate: bool,
+    pub bounded: bool,
 }
 
 /// Which of an operand's rows are multiplied. With none of these, all are, in order.

@@ -1,16 +1,18 @@
 //! Running a lowered product on its tensors.
 
+use std::borrow::Cow;
 use std::sync::Arc;
 
-use warploom_core::{HostInputs, HostMatrix, Matrix, Problem, Scalar, ensure};
+use warploom_core::{HostInputs, Matrix, Problem, Scalar, Slot, ensure};
 
 use super::Allocator;
 use super::accumulate::Step;
 use super::epilogue::Columns;
 use super::sizes::alignment;
+use crate::device::CPU;
 use crate::gpu::Ready;
-use crate::tensor::{Region, zeroed};
-use crate::{Device, Plan, Result};
+use crate::tensor::{Layout, Region};
+use crate::{Device, Plan, Result, Tensor, TensorView};
 
 /// A product with everything settled but its addresses.
 #[derive(Clone, Debug)]
@@ -144,7 +146,7 @@ impl Call {
 
     /// The scalars that a program binds, in order.
     pub(super) fn scalar_bits(&self) -> Vec<u64> {
-        self.problem.scalar_bits(&self.scalars)
+        warploom_cpu::with_standard_floats(|| self.problem.scalar_bits(&self.scalars))
     }
 
     /// # Safety
@@ -214,47 +216,40 @@ impl Call {
     ///
     /// As for [`run`](Self::run).
     unsafe fn run_on_cpu(&self, tensors: &Tensors) -> Result<()> {
-        let input = |region| Input::new(region, tensors);
-        let operand = |index| {
-            (!self.is_output(index, tensors))
-                .then(|| input(tensors.operand(self.sources[index]).1))
-                .transpose()
-        };
-        let (a, b) = (input(*tensors.a)?, input(*tensors.b)?);
-        let operands = (0..self.sources.len()).map(operand).collect::<Result<Vec<_>>>()?;
-        let inputs = HostInputs {
-            a: a.matrix(),
-            b: b.matrix(),
-            operands: operands.iter().map(|operand| operand.as_ref().map(Input::matrix)).collect(),
-            scalars: &self.scalars,
-        };
+        let further = (0..self.sources.len())
+            .map(|index| (!self.is_output(index, tensors)).then(|| tensors.operand(self.sources[index]).1));
+        let regions: Vec<_> = [Some(*tensors.a), Some(*tensors.b)].into_iter().chain(further).collect();
+        // Inputs and outputs are borrowed as slices, so an input whose span meets an output's is copied.
+        let (mut problem, mut copies) = (Cow::Borrowed(&self.problem), Vec::new());
+        for (slot, region) in self.problem.slots().filter(|&slot| slot != Slot::Output).zip(&regions) {
+            let amid = region.filter(|region| tensors.outputs().any(|output| region.spans_meet(output)));
+            copies.push(amid.map(|region| copy_elements(problem.to_mut(), slot, region)).transpose()?);
+        }
+        let host =
+            |index: usize| Some(copies[index].as_ref().map(|copy| copy.view().0).or(regions[index])?.host());
+        let [a, b] = [0, 1].map(|index| host(index).expect("neither A nor B is the output"));
+        let inputs =
+            HostInputs { a, b, operands: (2..regions.len()).map(host).collect(), scalars: &self.scalars };
         // SAFETY: the outputs are writable, and nothing else borrows any of their spans.
         let outputs = tensors.outputs().map(|output| unsafe { output.host_mut() });
-        warploom_cpu::run(&self.problem, &inputs, outputs.collect())
+        warploom_cpu::run(&problem, &inputs, outputs.collect())
     }
 }
 
-/// An input on the CPU. One that interleaves with an output is copied, since both are borrowed as slices.
-enum Input<'a> {
-    Borrowed(HostMatrix<'a>),
-    Copied { bytes: Vec<u8>, origin: usize },
-}
-
-impl<'a> Input<'a> {
-    fn new(region: Region<'a>, tensors: &Tensors) -> Result<Self> {
-        let matrix = region.host();
-        if !tensors.outputs().any(|output| region.spans_meet(output)) {
-            return Ok(Self::Borrowed(matrix));
-        }
-        let mut bytes = zeroed(matrix.bytes.len())?;
-        bytes.copy_from_slice(matrix.bytes);
-        Ok(Self::Copied { bytes, origin: matrix.origin })
+/// A dense copy of the distinct elements of the matrix in `slot`, which starts where `region` does. `problem` is changed
+/// to describe the copy. Its axes keep their order in memory, so the same kernel reads it.
+fn copy_elements(problem: &mut Problem, slot: Slot, region: Region) -> Result<Tensor> {
+    let sizes = [&problem.batch[..], &problem.shape(slot)].concat();
+    let Matrix { batch_strides, strides, .. } = problem.matrix_mut(slot).expect("the slot was listed");
+    let mut axes: Vec<_> = sizes.into_iter().zip(batch_strides.iter_mut().chain(strides)).collect();
+    axes.retain(|(size, stride)| *size == 0 || (*size > 1 && **stride != 0));
+    axes.sort_by_key(|(_, stride)| std::cmp::Reverse(stride.unsigned_abs()));
+    let (shape, strides): (Vec<_>, Vec<_>) =
+        axes.iter().map(|(size, stride)| (*size as usize, **stride as isize)).unzip();
+    let copy =
+        TensorView(region.moved(Layout::new(region.layout.dtype, &shape, &strides)?, 0)).to_device(&CPU)?;
+    for ((_, stride), &dense) in axes.into_iter().zip(copy.view().strides()) {
+        *stride = dense as i64;
     }
-
-    fn matrix(&self) -> HostMatrix<'_> {
-        match *self {
-            Self::Borrowed(matrix) => matrix,
-            Self::Copied { ref bytes, origin } => HostMatrix { bytes, origin },
-        }
-    }
+    Ok(copy)
 }

@@ -1,13 +1,14 @@
 //! Comparing a result with the reference.
 
-use warploom_core::reference::{self, Coverage};
-use warploom_core::{HostInputs, ensure, error};
+use warploom_core::reference::{self, Coverage, Subnormals};
+use warploom_core::{HostInputs, ensure};
+use warploom_cpu::with_standard_floats;
 
 use super::Matmul;
 use super::outputs::split;
 use crate::device::CPU;
 use crate::tensor::Region;
-use crate::{Result, TensorView};
+use crate::{Device, Result, TensorView};
 
 /// How close a result that passed [`Matmul::check`] came to the reference.
 #[derive(Clone, Copy, Debug, PartialEq)]
@@ -19,6 +20,15 @@ pub struct Accuracy {
     pub max_error: f64,
     /// The largest fraction of its bound that an element used: at most 1.
     pub max_fraction_of_bound: f64,
+}
+
+impl Device {
+    /// Whether its matrix instructions take a subnormal f16 or bf16 operand as zero. [`Matmul::check`] allows for that
+    /// only if one of its tensors is on such a device.
+    #[doc(hidden)]
+    pub fn flushes_subnormals(&self) -> bool {
+        self.gpu.is_some_and(|gpu| gpu.backend.target().atoms.iter().any(|atom| atom.flushes_subnormals))
+    }
 }
 
 impl Matmul<'_> {
@@ -34,16 +44,15 @@ impl Matmul<'_> {
         outputs: impl IntoIterator<Item = impl Into<TensorView<'o>>>,
     ) -> Result<Accuracy> {
         let outputs: Vec<_> = outputs.into_iter().map(|output| output.into().0).collect();
-        self.check_covering(&outputs, Coverage::Sampled)
-    }
-
-    pub(crate) fn check_covering(&self, outputs: &[Region], coverage: Coverage) -> Result<Accuracy> {
         self.expect_no_step("reference to check it against")?;
         ensure!(!self.adds_in_place, Invalid, "an addend in place is gone; check with a copy of it as add");
         let download = |(_, region): (_, &Region)| {
             (!region.device()?.is_cpu()).then(|| TensorView(*region).to_device(&CPU)).transpose()
         };
-        let (output, extras) = split(outputs)?;
+        let (output, extras) = split(&outputs)?;
+        let mut devices = self.inputs().chain(&outputs).filter_map(|region| region.device);
+        let subnormals =
+            if devices.any(Device::flushes_subnormals) { Subnormals::Flushed } else { Subnormals::Kept };
         let copies = self.tensors(output, extras).named().map(download).collect::<Result<Vec<_>>>()?;
 
         let (mut host, mut output, mut extras): (Matmul, Region, Vec<Region>) =
@@ -61,8 +70,9 @@ impl Matmul<'_> {
         let operands = call.sources.iter().map(|&source| Some(tensors.operand(source).1.host())).collect();
         let inputs = HostInputs { a: host.a.host(), b: host.b.host(), operands, scalars: &call.scalars };
         let outputs: Vec<_> = tensors.outputs().map(Region::host).collect();
-        let report = reference::check_all(&call.problem, &inputs, &outputs, coverage)
-            .map_err(|mismatch| error!(Internal, "the result is wrong at {mismatch}"))?;
+        let report = with_standard_floats(|| {
+            reference::check_all(&call.problem, &inputs, &outputs, Coverage::Sampled, subnormals)
+        })?;
         Ok(Accuracy {
             checked: report.checked,
             max_error: report.max_error,

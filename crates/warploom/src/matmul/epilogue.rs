@@ -3,7 +3,8 @@
 use std::borrow::Cow;
 
 use warploom_core::expression::{Binding, Compiled, Half};
-use warploom_core::{Scalar, ensure};
+use warploom_core::{Scalar, element, ensure, error};
+use warploom_cpu::with_standard_floats;
 
 use super::call::Source;
 use super::{Matmul, Role};
@@ -96,8 +97,8 @@ impl<'a> Matmul<'a> {
             let options = [
                 ("bias", has_bias),
                 ("add", has_addend),
-                ("alpha", self.alpha != 1.0),
-                ("beta", self.beta != 1.0),
+                ("alpha", !is_one(self.alpha)),
+                ("beta", !is_one(self.beta)),
                 ("activation", self.activation.is_some()),
             ];
             for (option, given) in options {
@@ -116,10 +117,10 @@ impl<'a> Matmul<'a> {
             "operands are named, but there is no epilogue to use them"
         );
         let scaled = |value, name, factor| {
-            if factor == 1.0 || factor == 0.0 { value } else { Expr::named(name) * value }
+            if is_one(factor) || is_zero(factor) { value } else { Expr::named(name) * value }
         };
         let mut value = scaled(Expr::acc(), "alpha", self.alpha);
-        if has_addend && self.beta != 0.0 {
+        if has_addend && !is_zero(self.beta) {
             value = value + scaled(Expr::named("add"), "beta", self.beta);
         }
         if has_bias {
@@ -145,17 +146,23 @@ impl<'a> Matmul<'a> {
             sources.push(Source::Output);
         }
         names.extend(self.scalars.iter().map(|(name, value)| (name.as_str(), Binding::Scalar(*value))));
-        // Scaled sums are floats, whatever the factors hold.
+        // Scaled sums are floats, whatever A and B hold.
         let compute = if self.given(&Role::ScaleA).is_some() { DType::F32 } else { self.compute_type() };
-        for (name, factor) in [("alpha", self.alpha), ("beta", self.beta)] {
-            let is_whole = !compute.is_float() && factor as i64 as f64 == factor;
-            let value = if is_whole { Scalar::Integer(factor as i64) } else { Scalar::Float(factor) };
-            names.extend((factor != 1.0).then_some((name, Binding::Scalar(value))));
+        let has_addend = self.adds_in_place || self.given(&Role::Addend).is_some();
+        let factors =
+            [("alpha", self.alpha), ("beta", if has_addend { self.beta } else { Scalar::Integer(1) })];
+        for (name, factor) in factors.into_iter().filter(|&(_, factor)| !is_one(factor)) {
+            names.push((name, Binding::Scalar(factor_for(compute, name, factor)?)));
         }
         let compiled = expression.compile(&names, compute)?;
+        for (name, factor) in factors.into_iter().filter(|_| compiled.dtype == DType::F32) {
+            let rounded = with_standard_floats(|| element::round(DType::F32, factor).to_f64());
+            let is_kept = rounded.is_normal() || !factor.to_f64().is_finite() || is_zero(factor);
+            ensure!(is_kept, Invalid, "{name} is {factor}, beyond the range of f32, in which it is applied");
+        }
         let source = |&(name, half): &(usize, Option<Half>)| match (sources[name], half) {
             (Source::Given(index), Some(half)) => Ok(Source::HalfOf(index, self.columns(half))),
-            (Source::Output, Some(_)) => Err(warploom_core::error!(
+            (Source::Output, Some(_)) => Err(error!(
                 Invalid,
                 "the addend of a gated product is wider than its output, so it cannot be in place"
             )),
@@ -167,6 +174,28 @@ impl<'a> Matmul<'a> {
 
     pub(super) fn columns(&self, half: Half) -> Columns {
         Columns { half, interleaved: self.interleaved }
+    }
+}
+
+pub(super) fn is_zero(factor: Scalar) -> bool {
+    factor.to_f64() == 0.0
+}
+
+fn is_one(factor: Scalar) -> bool {
+    factor.to_f64() == 1.0
+}
+
+/// The `factor` called `name` as a product in `compute` takes it: as an integer wherever that keeps the product exact.
+fn factor_for(compute: DType, name: &str, factor: Scalar) -> Result<Scalar> {
+    match factor {
+        _ if compute.is_float() => Ok(Scalar::Float(factor.to_f64())),
+        Scalar::Float(whole) if whole.fract() == 0.0 => {
+            let integer = i64::try_from(whole as i128).map(Scalar::Integer);
+            integer.map_err(|_| {
+                error!(Invalid, "{name} is {factor}, which does not fit an integer product's i64")
+            })
+        }
+        _ => Ok(factor),
     }
 }
 

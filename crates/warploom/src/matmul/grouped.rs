@@ -11,8 +11,8 @@ impl<'a> Matmul<'a> {
     ///
     /// `ends` holds G of i32 on the product's device: group `g` has the rows from `ends[g - 1]`, or 0, up to
     /// `ends[g]`. The host never reads them. An end counts as no less than the one before it and no more than M, and
-    /// [`run_into`](Self::run_into) leaves the rows after the last alone. The epilogue's operands broadcast to
-    /// `[G, M, N]`, so a bias for each group is `[G, 1, N]`, and its `batch` is the group.
+    /// [`run_into`](Self::run_into) leaves the rows after the last alone; in a new result they are zeros. The epilogue's
+    /// operands broadcast to `[G, M, N]`, so a bias for each group is `[G, 1, N]`, and its `batch` is the group.
     ///
     /// ```
     /// use warploom::{Matmul, TensorView};

@@ -5,6 +5,7 @@ use warploom_core::expression::{Compiled, Half, Output};
 use warploom_core::{Extra, Gather, Groups, Matrix, Operand, Part, Problem, Scatter, Slot, ensure};
 
 use super::call::{Call, Source, Tensors};
+use super::epilogue::is_zero;
 use super::sizes::{Sizes, alignment, expect_broadcast};
 use super::{Matmul, Role};
 use crate::tensor::Region;
@@ -32,17 +33,23 @@ impl Binder<'_> {
 }
 
 impl Matmul<'_> {
+    /// The type in which A and B are multiplied.
     pub(super) fn compute_type(&self) -> DType {
-        let b = if self.encodings[0].is_some() { &self.a } else { &self.b };
-        match self.a.layout.dtype.promote(b.layout.dtype) {
-            DType::F32 if self.tf32 => DType::TF32,
-            dtype => dtype,
-        }
+        let a = self.a.layout.dtype;
+        let dtype = match &self.encodings[0] {
+            Some(weight) => self.scale_range().compute_type(a, weight.scale_type),
+            None => a.promote(self.b.layout.dtype),
+        };
+        if dtype == DType::F32 && self.tf32 { DType::TF32 } else { dtype }
     }
 
     /// The type of an output that is given none.
     pub(super) fn natural_output_type(&self) -> DType {
-        if self.given(&Role::ScaleA).is_some() { DType::BF16 } else { self.compute_type().output_type() }
+        match self.encodings[0] {
+            _ if self.given(&Role::ScaleA).is_some() => DType::BF16,
+            Some(_) => self.a.layout.dtype,
+            None => self.compute_type().output_type(),
+        }
     }
 
     /// A placeholder for the output that [`run`](Self::run) would allocate.
@@ -89,7 +96,7 @@ impl Matmul<'_> {
         let mut problem = Problem {
             m: m.unwrap_or(1) as u64,
             n: n.unwrap_or(1) as u64,
-            k: if self.alpha == 0.0 { 0 } else { k as u64 },
+            k: if is_zero(self.alpha) { 0 } else { k as u64 },
             compute: self.compute_type(),
             a,
             b,
@@ -101,7 +108,7 @@ impl Matmul<'_> {
         };
         sources.extend(problem.further_inputs().filter_map(|slot| binder.source(slot)));
         fold_batch(&mut problem);
-        if self.alpha == 0.0 || problem.is_quantized() {
+        if is_zero(self.alpha) || problem.is_quantized() {
             self.expect_no_step("alpha of 0, and no quantised operands")?;
         }
         Ok(Call { problem, plan: self.plan.clone(), step: self.step.clone(), sources, scalars })

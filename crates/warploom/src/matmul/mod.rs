@@ -62,8 +62,8 @@ pub struct Matmul<'a> {
     scalars: Vec<(String, Scalar)>,
     interleaved: bool,
     adds_in_place: bool,
-    alpha: f64,
-    beta: f64,
+    alpha: Scalar,
+    beta: Scalar,
     activation: Option<Activation>,
     out_dtype: Option<DType>,
     tf32: bool,
@@ -120,8 +120,8 @@ impl<'a> Matmul<'a> {
             scalars: Vec::new(),
             interleaved: false,
             adds_in_place: false,
-            alpha: 1.0,
-            beta: 1.0,
+            alpha: Scalar::Float(1.0),
+            beta: Scalar::Float(1.0),
             activation: None,
             out_dtype: None,
             tf32: false,
@@ -174,12 +174,22 @@ impl<'a> Matmul<'a> {
 
     /// Scales the product. At zero, A and B are not read. A whole number keeps an integer product exact.
     pub fn alpha(self, alpha: f64) -> Self {
-        Self { alpha, ..self }
+        Self { alpha: Scalar::Float(alpha), ..self }
+    }
+
+    /// As [`alpha`](Self::alpha), for an integer that an f64 may not hold.
+    pub fn integer_alpha(self, alpha: i64) -> Self {
+        Self { alpha: Scalar::Integer(alpha), ..self }
     }
 
     /// Scales the addend. At zero, it is not read.
     pub fn beta(self, beta: f64) -> Self {
-        Self { beta, ..self }
+        Self { beta: Scalar::Float(beta), ..self }
+    }
+
+    /// As [`beta`](Self::beta), for an integer that an f64 may not hold.
+    pub fn integer_beta(self, beta: i64) -> Self {
+        Self { beta: Scalar::Integer(beta), ..self }
     }
 
     /// Applies a function to each element, last of all. A gated one halves the columns.
@@ -208,7 +218,7 @@ impl<'a> Matmul<'a> {
         Self { constant_weight, ..self }
     }
 
-    /// Keeps a persistent kernel to this many of a GPU's cores (streaming multiprocessors), which leaves room
+    /// Keeps a persistent kernel to this many of a GPU's SMs (CUs on AMD), which leaves room
     /// for communication kernels beside it.
     pub fn core_limit(mut self, cores: u32) -> Self {
         self.options.core_limit = Some(cores);

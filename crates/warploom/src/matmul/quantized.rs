@@ -6,14 +6,15 @@ use warploom_core::{Format, Operand, Packing, Slot, ensure, error};
 use super::call::Source;
 use super::lower::Binder;
 use super::{Matmul, Role};
-use crate::quantized::{Encoding, is_weight_type};
+use crate::quantized::{Encoding, ScaleRange, is_weight_type};
 use crate::tensor::Region;
 use crate::{QuantizedView, Result, TensorView};
 
 impl<'a> Matmul<'a> {
     /// The product of `x`, which is `[.., M, K]`, and the transpose of `weight`, which is `[.., N, K]`.
     ///
-    /// `x` holds f16, bf16 or f32, and sets the type of the product. No copy of the weight is made.
+    /// `x` holds f16, bf16 or f32, and sets the type of the result. It is also the type that is multiplied, unless the
+    /// weight is beyond its range, which takes f32. No copy of the weight is made.
     pub fn quantized(x: impl Into<TensorView<'a>>, weight: impl Into<QuantizedView<'a>>) -> Self {
         let weight = weight.into();
         let parts @ [.., order] = weight.parts();
@@ -65,11 +66,7 @@ impl<'a> Matmul<'a> {
             "a quantised weight has its own scales; give none"
         );
         let Some(up) = up else { return Ok(()) };
-        ensure!(
-            Encoding { moderate: gate.moderate, ..*up } == *gate,
-            Invalid,
-            "up is {up}, but the gate's weight is {gate}"
-        );
+        ensure!(gate.is_like(up), Invalid, "up is {up}, but the gate's weight is {gate}");
         ensure!(
             !up.has_order,
             Unsupported,
@@ -78,11 +75,16 @@ impl<'a> Matmul<'a> {
         Ok(())
     }
 
+    /// The range that holds the scales of every quantised weight.
+    pub(super) fn scale_range(&self) -> ScaleRange {
+        self.encodings.iter().flatten().map(|encoding| encoding.range).fold(ScaleRange::Narrow, Ord::min)
+    }
+
     /// Gives the operand `b` its format, scales and zero points, if it holds codes.
     pub(super) fn bind_codes(&self, binder: &mut Binder, b: &mut Operand) {
         let [Some(encoding), up] = &self.encodings else { return };
-        let moderate = self.encodings.iter().flatten().all(|encoding| encoding.moderate);
-        b.format = Format::Codes(Packing { code: encoding.code, group: encoding.group as u64, moderate });
+        let bounded = self.scale_range() >= ScaleRange::Bounded;
+        b.format = Format::Codes(Packing { code: encoding.code, group: encoding.group as u64, bounded });
         let (parts, shape) = (b.parts.len(), [Some(encoding.groups()), binder.sizes.n]);
         let place = |slot| Some(self.given(&Role::OfWeight(slot))?.0);
         for (index, part) in b.parts.iter_mut().enumerate() {

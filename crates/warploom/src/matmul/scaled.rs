@@ -1,4 +1,4 @@
-//! Products of fp8 or i8 factors with scales, whose recipe is told from their shapes.
+//! Products of fp8 or i8 operands with scales, whose recipe is told from their shapes.
 
 use warploom_core::OperandId::{A, B};
 use warploom_core::{BlockScales, Format, Operand, Slot, ensure, error};
@@ -59,20 +59,21 @@ impl<'a> Matmul<'a> {
         1 + usize::from(self.given(&Role::Up).is_some())
     }
 
-    /// `expression` with the scaled sums as its `acc`.
+    /// `expression` with the scaled sums as its `acc`. The scales meet first, as a block's do: a huge one may cancel a
+    /// tiny one, where its product with the sum would overflow.
     pub(super) fn with_scaled_sums(expression: &Expr) -> Expr {
-        expression
-            .of_sum(&(Expr::acc() * Expr::named(Role::ScaleA.name()) * Expr::named(Role::ScaleB.name())))
+        let [a, b] = [Role::ScaleA.name(), Role::ScaleB.name()].map(Expr::named);
+        expression.of_sum(&(Expr::acc() * (a * b)))
     }
 
     /// Refuses scales that fit no recipe, and gives the rows of A and the columns of B that share one.
     fn spans(&self, [a, b]: [&Region; 2], sizes: &Sizes) -> Result<[usize; 2]> {
-        let types = [&self.a, &self.b].map(|factor| factor.layout.dtype);
+        let types = [&self.a, &self.b].map(|operand| operand.layout.dtype);
         let are_fp8 = types.iter().all(|dtype| matches!(dtype, DType::E4M3 | DType::E5M2));
         ensure!(
             are_fp8 || types == [DType::I8; 2],
             Invalid,
-            "scales are for e4m3 or e5m2 factors, or for two of i8, but these hold {} and {}",
+            "scales are for e4m3 or e5m2 operands, or for two of i8, but these hold {} and {}",
             types[0],
             types[1]
         );
@@ -88,9 +89,9 @@ impl<'a> Matmul<'a> {
             let is_taken =
                 self.given(&Role::Named(name.into())).is_some() || self.scalars.iter().any(|it| it.0 == name);
             ensure!(!is_taken, Invalid, "{name} is the product's own scale; give the operand another name");
-            let oriented = |lines, steps| if axis == 0 { [lines, steps] } else { [steps, lines] };
-            let (lines, blocks) = (size * weights, size.div_ceil(BLOCK) * weights);
-            let wanted = [oriented(lines, 1), oriented(lines, steps), oriented(blocks, steps)];
+            let oriented = |count, steps| if axis == 0 { [count, steps] } else { [steps, count] };
+            let (each, blocks) = (size * weights, size.div_ceil(BLOCK) * weights);
+            let wanted = [oriented(each, 1), oriented(each, steps), oriented(blocks, steps)];
             let given = last_two(scale);
             // Beside groups, [G, N] would pass for blocks of K.
             let is_clear = axis == 0 || shape.len() > 2 || self.given(&Role::Ends).is_none();
@@ -100,10 +101,10 @@ impl<'a> Matmul<'a> {
                     _ if is_clear => "",
                     _ => ", after an axis for the groups",
                 };
-                let [per_line, per_step, per_block] = wanted;
+                let [per_row, per_step, per_block] = wanted;
                 return Err(error!(
                     Invalid,
-                    "{name} has shape {shape:?}; it needs one element, or {per_line:?}, {per_step:?} or {per_block:?}{after}"
+                    "{name} has shape {shape:?}; it needs one element, or {per_row:?}, {per_step:?} or {per_block:?}{after}"
                 ));
             }
             let batch = sizes
@@ -112,7 +113,7 @@ impl<'a> Matmul<'a> {
                 .map(|&size| size as usize)
                 .skip(usize::from(axis == 0 && sizes.is_grouped));
             expect_broadcast(name, scale, "the batch's", &batch.chain(given).collect::<Vec<_>>())?;
-            Ok(if given[axis] == 1 || given[axis] == lines { 1 } else { BLOCK })
+            Ok(if given[axis] == 1 || given[axis] == each { 1 } else { BLOCK })
         };
         Ok([
             span(Role::ScaleA, a, 0, last_two(&self.a)[0], 1)?,

@@ -69,17 +69,18 @@ impl Matmul<'_> {
         }
         let (call, tensors) =
             (copy.lower_all(&outputs[0], &outputs[1..])?, copy.tensors(&outputs[0], &outputs[1..]));
-        if call.problem.epilogue.scatter.is_some() || call.problem.is_grouped() {
-            replica.clear(outputs[0].address);
-        }
+        let with_gaps = match call.problem.is_grouped() {
+            true => outputs.len(),
+            false => usize::from(call.problem.epilogue.scatter.is_some()),
+        };
+        outputs[..with_gaps].iter().for_each(|output| replica.clear(output.address));
 
         let (plan, program) = self.planned(&call.problem, target)?;
         let program = change(program)?;
         let sources = call.sources.iter().map(|&source| tensors.operand(source).0);
         let extras = tensors.extras.iter().map(|_| "extra out");
         let names: Vec<_> = ["a", "b", "out"].into_iter().chain(sources).chain(extras).collect();
-        let (buffers, scalars) =
-            (call.addresses(&tensors).collect::<Vec<_>>(), call.problem.scalar_bits(&call.scalars));
+        let (buffers, scalars) = (call.addresses(&tensors).collect::<Vec<_>>(), call.scalar_bits());
         let report = replica.run(&program, target, &names, &buffers, &scalars)?;
 
         let download = |output: &Region| {

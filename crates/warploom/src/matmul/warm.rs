@@ -19,15 +19,17 @@ pub(crate) struct Signature {
     roles: Vec<Role>,
     encodings: [Option<Encoding>; 2],
     epilogue: Option<Expr>,
-    /// Each one's name, whether it is an integer, and its bits.
-    scalars: Vec<(String, bool, u64)>,
-    factors: [u64; 2],
+    scalars: Vec<(String, ScalarBits)>,
+    factors: [ScalarBits; 2],
     switches: [bool; 4],
     activation: Option<Activation>,
     out_dtype: Option<DType>,
     options: Options,
     plan: Plan,
 }
+
+/// Whether a scalar is an integer, and its bits.
+type ScalarBits = (bool, u64);
 
 /// A lowered product and its program.
 pub(crate) struct Warm {
@@ -79,17 +81,17 @@ impl Matmul<'_> {
             allocator: _,
         } = *self;
         let placed = |region: &Region| (region.layout, region.address % u64::from(Matrix::MAX_ALIGNMENT));
-        let exact = |(name, value): &(String, Scalar)| match *value {
-            Scalar::Integer(value) => (name.clone(), true, value.cast_unsigned()),
-            Scalar::Float(value) => (name.clone(), false, value.to_bits()),
+        let exact = |scalar| match scalar {
+            Scalar::Integer(value) => (true, value.cast_unsigned()),
+            Scalar::Float(value) => (false, value.to_bits()),
         };
         Signature {
             tensors: tensors.named().map(|(_, region)| placed(region)).collect(),
             roles: operands.iter().map(|(role, _)| role.clone()).collect(),
             encodings,
             epilogue: epilogue.clone(),
-            scalars: scalars.iter().map(exact).collect(),
-            factors: [alpha, beta].map(f64::to_bits),
+            scalars: scalars.iter().map(|(name, value)| (name.clone(), exact(*value))).collect(),
+            factors: [alpha, beta].map(exact),
             switches: [interleaved, adds_in_place, tf32, constant_weight],
             activation,
             out_dtype,

@@ -2,7 +2,7 @@
 
 use std::sync::{Arc, LazyLock};
 
-use warploom_core::{BlockScales, Matrix, ensure, error};
+use warploom_core::{BlockScales, Matrix, ensure, error, memory};
 use warploom_driver::{Cache, Loaded};
 
 use super::is_weight_type;
@@ -17,7 +17,8 @@ static PROGRAMS: LazyLock<Programs> = LazyLock::new(|| Cache::new(4096));
 /// On a GPU this is one kernel, queued on the stream.
 ///
 /// `codes` is contiguous. `scales` holds f32 and is column-major: `[M, ⌈K/128⌉]` for a scale for each 128 elements
-/// of a row, or `[M, 1]` for one for each row. A scale is the largest magnitude over the type's largest number.
+/// of a row, or `[M, 1]` for one for each row. A scale is the largest magnitude over the type's largest number. A
+/// NaN or an infinity among those elements makes it so too, and then no element of that row's product is finite.
 ///
 /// ```
 /// use warploom::{DType, Device, Tensor};
@@ -35,7 +36,7 @@ pub fn quantize_activations<'a>(
     codes: impl Into<TensorViewMut<'a>>,
     scales: impl Into<TensorViewMut<'a>>,
 ) -> Result<()> {
-    let (x, codes, scales) = (x.into(), codes.into(), scales.into());
+    let (x, codes, mut scales) = (x.into(), codes.into(), scales.into());
     let (&[m, k], true) = (x.shape(), is_weight_type(x.dtype())) else {
         return Err(error!(
             Invalid,
@@ -60,12 +61,16 @@ pub fn quantize_activations<'a>(
     let is_apart = !x.0.spans_meet(&codes.0) && !x.0.spans_meet(&scales.0) && !codes.0.spans_meet(&scales.0);
     ensure!(is_apart, Invalid, "x, codes and scales overlap; give each its own memory");
     let device = shared_device([("x", &x.0), ("codes", &codes.0), ("scales", &scales.0)])?;
+    if k == 0 {
+        // An empty row has the scale of a row of zeros.
+        let ones = memory::from_fn(m * scales.shape()[1], |_| 1.0_f32)?;
+        return scales.copy_from_bytes(bytemuck::cast_slice(&ones));
+    }
     let span = if scales.shape()[1] == blocks { BlockScales::DEPTH } else { k as u64 };
     let Some(gpu) = device.gpu else {
         let (dtype, codes, scales) = (x.dtype(), codes.into_bytes()?, scales.t().into_bytes()?);
         return x.with_host_bytes(|x| {
-            warploom_cpu::quantize_rows((dtype, x), [m, k], span as usize, (to, codes), scales);
-            Ok(())
+            warploom_cpu::quantize_rows((dtype, x), [m, k], span as usize, (to, codes), scales)
         });
     };
 

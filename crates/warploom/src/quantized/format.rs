@@ -5,6 +5,7 @@ use std::str::FromStr;
 
 use warploom_core::{Code, ensure, error};
 
+use super::ScaleRange;
 use crate::tensor::Layout;
 use crate::{DType, Error, Result};
 
@@ -75,7 +76,7 @@ pub(crate) struct Encoding {
     pub(crate) scale_type: DType,
     pub(crate) has_zeros: bool,
     pub(crate) has_order: bool,
-    pub(crate) moderate: bool,
+    pub(crate) range: ScaleRange,
 }
 
 impl Encoding {
@@ -117,7 +118,7 @@ impl Encoding {
             scale_type: DType::F32,
             has_zeros: true,
             has_order: true,
-            moderate: true,
+            range: ScaleRange::Narrow,
         };
         largest.lay_out().map(|_| Self { scale_type: dtype, has_zeros: false, has_order: false, ..largest })
     }
@@ -138,13 +139,13 @@ impl Encoding {
         self.sizes().2.div_ceil(self.group)
     }
 
-    /// The bytes from one line of codes to the next. Long lines start on whole cache lines of a GPU.
+    /// The bytes from one row of codes to the next. Long rows start on whole cache lines of a GPU.
     pub(crate) fn line_pitch(&self) -> usize {
         let bytes = self.code.line_bytes(self.sizes().2 as u64) as usize;
         if bytes > 1024 { bytes.next_multiple_of(128) } else { bytes }
     }
 
-    /// The elements from one group's scales or zero points to the next's, so that a copy engine can fetch them.
+    /// The elements from one group's scales or zero points to the next's, so that TMA can fetch them.
     pub(crate) fn group_pitch(&self) -> usize {
         self.sizes().1.next_multiple_of(16)
     }
@@ -161,12 +162,12 @@ impl Encoding {
             used = Layout::dense(DType::U8, &[start + layout.bytes()])?.bytes().next_multiple_of(128);
             Ok((start, layout))
         };
-        let [lines, grid] =
+        let [rows, per_group] =
             [[n, self.line_pitch()], [self.groups(), self.group_pitch()]].map(|last| [batch, &last].concat());
         let parts: [Option<Result<_>>; 4] = [
-            Some(part(DType::U8, &lines)),
-            Some(part(self.scale_type, &grid)),
-            self.has_zeros.then(|| part(DType::U8, &grid)),
+            Some(part(DType::U8, &rows)),
+            Some(part(self.scale_type, &per_group)),
+            self.has_zeros.then(|| part(DType::U8, &per_group)),
             self.has_order.then(|| part(DType::I32, &[k])),
         ];
         let [codes, scales, zeros, order] = parts.map(Option::transpose);
@@ -177,15 +178,22 @@ impl Encoding {
         NAMES.iter().find(|(code, _)| *code == self.code).expect("every code has a name").1
     }
 
-    fn flags(&mut self) -> [(&'static str, &mut bool); 3] {
-        [("zeros", &mut self.has_zeros), ("order", &mut self.has_order), ("moderate", &mut self.moderate)]
+    fn flags(&self) -> impl Iterator<Item = &'static str> {
+        let ranges = ScaleRange::WORDS.map(|(range, word)| (self.range == range, word));
+        let flags = [(self.has_zeros, "zeros"), (self.has_order, "order")].into_iter().chain(ranges);
+        flags.filter_map(|(is_set, word)| is_set.then_some(word))
+    }
+
+    /// Whether `other` differs in no more than the range of its scales.
+    pub(crate) fn is_like(&self, other: &Self) -> bool {
+        Self { range: self.range, ..*other } == *self
     }
 }
 
-/// As in `v1 int4 bf16 64x256 group=128 scales=bf16 zeros`.
+/// As in `v1 int4 bf16 64x256 group=128 scales=bf16 zeros narrow`.
 impl fmt::Display for Encoding {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        let mut this @ Self { group, weight, scale_type, .. } = *self;
+        let Self { group, weight, scale_type, .. } = *self;
         let shape = weight.shape().iter().map(usize::to_string).collect::<Vec<_>>().join("x");
         write!(
             f,
@@ -194,7 +202,7 @@ impl fmt::Display for Encoding {
             self.name(),
             weight.dtype
         )?;
-        this.flags().into_iter().filter(|(_, is_set)| **is_set).try_for_each(|(flag, _)| write!(f, " {flag}"))
+        self.flags().try_for_each(|flag| write!(f, " {flag}"))
     }
 }
 
@@ -212,9 +220,13 @@ impl FromStr for Encoding {
                 format.parse::<Quantization>().ok()?.group_size(group.strip_prefix("group=")?.parse().ok()?);
             let mut encoding = Self::plain(format.code, format.group, dtype.parse().ok()?, &shape).ok()?;
             encoding.scale_type = scales.strip_prefix("scales=")?.parse().ok()?;
-            encoding.moderate = false;
-            for word in flags {
-                *encoding.flags().into_iter().find(|(flag, _)| flag == word)?.1 = true;
+            encoding.range = ScaleRange::Any;
+            for &flag in flags {
+                match flag {
+                    "zeros" => encoding.has_zeros = true,
+                    "order" => encoding.has_order = true,
+                    _ => encoding.range = ScaleRange::WORDS.into_iter().find(|&(_, word)| word == flag)?.0,
+                }
             }
             // What could not have been quantised has no meaning.
             Self::new(format.zero_points(encoding.has_zeros), encoding.weight.dtype, &shape).ok()?;

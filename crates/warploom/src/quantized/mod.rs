@@ -3,6 +3,7 @@
 mod activations;
 mod format;
 mod host;
+mod range;
 #[cfg(test)]
 mod released;
 
@@ -15,6 +16,7 @@ use crate::{DType, Device, Result, Tensor, TensorView};
 pub use activations::quantize_activations;
 pub use format::Quantization;
 pub(crate) use format::{Encoding, is_weight_type};
+pub(crate) use range::ScaleRange;
 
 /// A linear layer's `[.., N, K]` weight as 4-bit or 8-bit codes, with a scale for each group of K.
 ///

@@ -22,6 +22,7 @@ fn every_format_of_the_last_release_decodes_and_multiplies_as_it_did() -> Result
         let weight = QuantizedView::from_data(description, TensorView::from_slice(data, [data.len()])?)?;
         let decoded = weight.dequantize()?;
         assert_eq!((weight.description().as_str(), decoded.as_bytes()?), (description, values));
+        assert_eq!(weight.measured()?.description(), description.replace("moderate", "narrow"));
 
         for device in [Device::cpu(), Device::open("sim:sm_90a")?] {
             let x = Tensor::random(&device, weight.dtype(), [3, weight.encoding.sizes().2], 1)?;

@@ -6,6 +6,9 @@ mod devices;
 mod epilogues;
 mod extremes;
 mod kernels;
+#[cfg(target_os = "linux")]
+mod memory;
+mod numbers;
 mod prepared;
 mod products;
 mod quantized;

@@ -112,7 +112,7 @@ fn scales_of_gathered_rows_go_with_them() -> Result<()> {
 fn a_weight_is_rebuilt_from_its_data_and_from_nothing_else() -> Result<()> {
     let weight = QuantizedWeight::new(&random(BF16, &[5, 200], 1), Quantization::INT4.zero_points(true))?;
     let (description, data) = (weight.view().description(), weight.view().data());
-    assert_eq!(description, "v1 int4 bf16 5x200 group=128 scales=bf16 zeros moderate");
+    assert_eq!(description, "v1 int4 bf16 5x200 group=128 scales=bf16 zeros narrow");
     let rebuilt = QuantizedView::from_data(&format!("{description}\r\n"), data)?;
     assert_eq!(numbers(&rebuilt.dequantize()?), numbers(&weight.dequantize()?));
     for (old, new) in [("v1", "v2"), ("zeros", "zeros sparse"), ("int4", "fp8"), ("4 bf16", "4 i32")] {
@@ -223,7 +223,8 @@ fn a_damaged_description_is_refused_or_gives_a_weight_that_multiplies() {
         weight.dequantize()?;
         Matmul::quantized(&random(F16, &weight.shape()[weight.shape().len() - 1..], 2), weight).run()
     };
-    let damaged = fuzz::damaged_text(&samples, "x int mxfp fp f bf i u e4m3 zeros order moderate", 1000);
+    let damaged =
+        fuzz::damaged_text(&samples, "x int mxfp fp f bf i u e4m3 zeros order moderate bounded narrow", 1000);
     assert!(damaged.filter(|text| fuzz::is_taken(&multiply(text), text)).count() > 20);
 }
 

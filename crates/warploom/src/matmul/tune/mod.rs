@@ -60,7 +60,7 @@ impl Matmul<'_> {
     /// Times the planner's best `candidates` on `device`, and has the fastest run from now on, in every process,
     /// for products of these sizes, types, strides and options with a contiguous output.
     ///
-    /// Tuning writes to none of the tensors. Random ones stand in for the factors, the bias, the addend and every
+    /// Tuning writes to none of the tensors. Random ones stand in for A, B, the bias, the addend and every
     /// placeholder, and even groups for a placeholder's offsets. A plan wins only if it passes [`check`](Self::check).
     ///
     /// Plans are kept in the user's cache folder, or in `WARPLOOM_CACHE_DIR`.

@@ -2,7 +2,7 @@
 
 use std::time::Duration;
 
-use warploom_core::{Matrix, ensure};
+use warploom_core::{Matrix, ensure, memory};
 
 use crate::device::CPU;
 use crate::gpu::Ready;
@@ -11,7 +11,7 @@ use crate::matmul::{Matmul, Role};
 use crate::tensor::Region;
 use crate::{Device, Result, Tensor, TensorView};
 
-/// Launches take turns on copies of the inputs that together outgrow the device's cache, or on so many.
+/// Launches take turns on copies of the inputs that together outgrow the device's L2, or on so many.
 const MOST_COPIES: usize = 32;
 /// Drawing every element of a large weight would take longer than timing it, so this many repeat. It is prime, so no
 /// tile meets the same ones as its neighbour.
@@ -33,7 +33,7 @@ fn lead(region: &Region) -> u64 {
     region.span().start % u64::from(Matrix::MAX_ALIGNMENT) / element * element
 }
 
-/// The memory that replaces an input, unless the caller's own serves. The factors have no role.
+/// The memory that replaces an input, unless the caller's own serves. A and B have no role.
 fn stand_in(matmul: &Matmul, region: &Region, role: Option<&Role>, seed: u64) -> Result<Option<Tensor>> {
     let (dtype, bytes) = (region.layout.dtype, region.layout.element_bytes());
     let count = (lead(region) as usize + region.layout.span().len()) / bytes;
@@ -46,7 +46,7 @@ fn stand_in(matmul: &Matmul, region: &Region, role: Option<&Role>, seed: u64) ->
         }
         Some(Role::Ends) => {
             let rows = matmul.a.layout.shape()[0];
-            let even: Vec<_> = (1..=count).map(|group| (rows * group / count) as i32).collect();
+            let even = memory::from_fn(count, |group| (rows * (group + 1) / count) as i32)?;
             return Tensor::from_slice(&CPU, &even, [count]).map(Some);
         }
         Some(_) => {}
