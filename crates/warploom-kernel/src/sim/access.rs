@@ -119,9 +119,11 @@ impl Cluster<'_> {
             Deed::Write(_) => (Effect::Write, 0),
             Deed::Add(_) => (Effect::Atomic, u16::MAX),
         };
-        let region = match place.home {
-            Home::Global(window) => self.memory.region(window),
-            Home::Shared(rank) => self.blocks.get_mut(rank).map(|block| &mut *block.shared),
+        let (region, headroom) = match place.home {
+            Home::Global(window) => self.memory.region_and_headroom(window),
+            Home::Shared(rank) => {
+                (self.blocks.get_mut(rank).map(|block| &mut *block.shared), &mut self.memory.headroom)
+            }
         };
         let Some(region) = region.filter(|region: &&mut Region| region.holds(place.offset, bytes.into()))
         else {
@@ -130,6 +132,9 @@ impl Cluster<'_> {
         if region.is_protected && effect != Effect::Read {
             return Err(self.fail(Fault::OutOfBounds, actor.site.at(place), "an input is written"));
         }
+        // A chunk's list of records starts with room for four, and then doubles.
+        let growth = region.growth_at(place.offset as u64) + 4 * size_of::<Record>() as u64;
+        headroom.take(growth).map_err(|why| self.log.give_up(why))?;
 
         let (chunk, record) = (region.chunk(place.offset as u64), actor.record(place, bytes, effect));
         let (held, unset) = (chunk.get(first, bytes), record.bytes & needed & !chunk.initialised);

@@ -6,6 +6,7 @@ use warploom_core::{Result, ensure, error};
 
 use super::Setup;
 use super::code::Code;
+use super::headroom::Headroom;
 use super::place::{Home, Place};
 use crate::{Address, Argument, Buffer, Launch, Target, TensorMap};
 
@@ -33,11 +34,14 @@ impl<'a> Grid<'a> {
         target: &'a Target,
         setup: &'a Setup<'a>,
         scratch: u64,
+        headroom: &mut Headroom,
     ) -> Result<Self> {
         let (kernel, code) = (&*launch.kernel, Code::new(&launch.kernel));
         let bits = launch.arguments.iter().map(|argument| bind(argument, setup, scratch));
         let home = |&buffer: &Buffer| base(buffer, setup, scratch).ok().map(|base| Place::global(base).home);
         let warps = launch.cluster * kernel.threads / kernel.warp_size;
+        let file = code.register_file();
+        headroom.take(u64::from(warps) * size_of_val(&*file) as u64)?;
         Ok(Self {
             launch,
             target,
@@ -47,7 +51,7 @@ impl<'a> Grid<'a> {
             constant_buffers: launch.constant_buffers.iter().filter_map(home).collect(),
             written_once: launch.written_once.as_ref().and_then(home),
             is_dependent: kernel.is_dependent(),
-            files: vec![code.register_file(); warps as usize],
+            files: vec![file; warps as usize],
             code,
         })
     }

@@ -2,11 +2,14 @@
 
 use warploom_core::{Result, ensure, error};
 
+use super::headroom::Headroom;
 use super::history::History;
 
 /// The bytes of a [`Chunk`]. No aligned access crosses one.
 pub(super) const CHUNK: u64 = 16;
 const PAGE_CHUNKS: usize = 512;
+/// What a page takes of the host's memory before any access to it is recorded.
+const PAGE_BYTES: u64 = (PAGE_CHUNKS * size_of::<Chunk>()) as u64;
 /// Each allocation has a window of addresses to itself, so that a stray pointer hits nothing.
 const WINDOW_BITS: u32 = 42;
 /// Where an allocation starts in its window: aligned no better than promised, and where 32 bits soon overflow.
@@ -60,9 +63,19 @@ impl Region {
         Self {
             bytes,
             is_protected: false,
-            pages: vec![None; bytes.div_ceil(CHUNK * PAGE_CHUNKS as u64) as usize],
+            pages: vec![None; Self::page_count(bytes) as usize],
             blank: Chunk::POISON,
         }
+    }
+
+    fn page_count(bytes: u64) -> u64 {
+        bytes.div_ceil(CHUNK * PAGE_CHUNKS as u64)
+    }
+
+    /// The host's bytes that [`Self::chunk`] would allocate for `offset`.
+    #[inline]
+    pub(super) fn growth_at(&self, offset: u64) -> u64 {
+        if self.pages[(offset / CHUNK) as usize / PAGE_CHUNKS].is_some() { 0 } else { PAGE_BYTES }
     }
 
     /// Whether so many bytes at an offset lie within it.
@@ -86,17 +99,6 @@ impl Region {
         let page = &mut self.pages[index / PAGE_CHUNKS];
         &mut page.get_or_insert_with(|| vec![self.blank.clone(); PAGE_CHUNKS].into())[index % PAGE_CHUNKS]
     }
-
-    /// The same for the host's copies, which have no limit on their size and so may find no memory for a page.
-    fn try_chunk(&mut self, offset: u64) -> Option<&mut Chunk> {
-        if let page @ None = &mut self.pages[(offset / CHUNK) as usize / PAGE_CHUNKS] {
-            let mut chunks = Vec::new();
-            chunks.try_reserve_exact(PAGE_CHUNKS).ok()?;
-            chunks.resize(PAGE_CHUNKS, self.blank.clone());
-            *page = Some(chunks.into());
-        }
-        Some(self.chunk(offset))
-    }
 }
 
 /// A simulated device's global memory.
@@ -105,6 +107,7 @@ pub struct Memory {
     windows: Vec<Option<Region>>,
     /// Counts launches, so that a chunk can tell that its history is out of date.
     pub(super) launch: u32,
+    pub(super) headroom: Headroom,
 }
 
 impl Memory {
@@ -118,6 +121,7 @@ impl Memory {
             OutOfMemory,
             "the simulator allocates up to 256 GiB, not {bytes} bytes"
         );
+        self.headroom.take(Region::page_count(bytes) * size_of::<Option<Box<[Chunk]>>>() as u64)?;
         let window = self.windows.iter().position(Option::is_none).unwrap_or_else(|| {
             self.windows.push(None);
             self.windows.len() - 1
@@ -149,7 +153,8 @@ impl Memory {
     /// Zeroes the allocation at that address.
     pub fn clear(&mut self, address: u64) {
         if let Some(region) = self.region(Self::split(address).0) {
-            *region = Region { blank: Chunk::ZERO, ..Region::new(region.bytes) };
+            region.pages.iter_mut().filter(|page| page.is_some()).for_each(|page| *page = None);
+            region.blank = Chunk::ZERO;
         }
     }
 
@@ -183,16 +188,16 @@ impl Memory {
         mut visit: impl FnMut(&mut Chunk, u32, std::ops::Range<usize>),
     ) -> Result<()> {
         let (window, offset) = Self::split(address);
-        let region = self
-            .region(window)
+        let (region, headroom) = self.region_and_headroom(window);
+        let region = region
             .filter(|region| region.holds(offset, length as u64))
             .ok_or_else(|| error!(Invalid, "{length} bytes at {address:#x} lie in no allocation"))?;
         let mut done = 0;
         while done < length {
             let offset = offset as u64 + done as u64;
             let end = length.min(done + (CHUNK - offset % CHUNK) as usize);
-            let refusal = || error!(OutOfMemory, "the host has no memory to simulate {length} more bytes");
-            visit(region.try_chunk(offset).ok_or_else(refusal)?, (offset % CHUNK) as u32, done..end);
+            headroom.take(region.growth_at(offset))?;
+            visit(region.chunk(offset), (offset % CHUNK) as u32, done..end);
             done = end;
         }
         Ok(())
@@ -210,6 +215,11 @@ impl Memory {
 
     #[inline]
     pub(super) fn region(&mut self, window: usize) -> Option<&mut Region> {
-        self.windows.get_mut(window)?.as_mut()
+        self.region_and_headroom(window).0
+    }
+
+    #[inline]
+    pub(super) fn region_and_headroom(&mut self, window: usize) -> (Option<&mut Region>, &mut Headroom) {
+        (self.windows.get_mut(window).and_then(Option::as_mut), &mut self.headroom)
     }
 }

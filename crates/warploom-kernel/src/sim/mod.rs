@@ -11,6 +11,7 @@
 //! | `barrier`, `mbarrier`, `warpgroup` | The operations at which threads meet |
 //! | `access`, `place`, `memory`, `history`, `order` | Memory, and the check of every access to it |
 //! | `describe`, `report`, `counters` | Findings and traffic |
+//! | `headroom` | An error, not an abort, when the host's memory runs out |
 //! | `mutate` | Programs that lack one barrier, wait or fence |
 
 mod access;
@@ -23,6 +24,7 @@ mod describe;
 mod execute;
 mod fragment;
 mod grid;
+mod headroom;
 mod history;
 mod mbarrier;
 mod memory;
@@ -91,7 +93,7 @@ impl<'a> Setup<'a> {
 }
 
 /// Runs a program on scratch memory of its own. What the kernels do wrong is in the report; an error means that
-/// they could not be started.
+/// they could not be started, or that the host ran out of memory.
 pub fn run(program: &Program, target: &Target, memory: &mut Memory, setup: &Setup) -> Result<Report> {
     let scratch = memory.allocate(program.scratch_bytes)?;
     let mut run = Run { target, memory, setup, scratch, log: Log::new(setup.stops_early) };
@@ -101,7 +103,7 @@ pub fn run(program: &Program, target: &Target, memory: &mut Memory, setup: &Setu
     });
     let report = run.log.finish();
     memory.free(scratch);
-    outcome.map(|()| report)
+    outcome.and(report)
 }
 
 struct Run<'a> {
@@ -142,7 +144,7 @@ impl Run<'_> {
             }
             verdict => verdict?,
         }
-        let grid = Grid::new(launch, self.target, self.setup, self.scratch)?;
+        let grid = Grid::new(launch, self.target, self.setup, self.scratch, &mut self.memory.headroom)?;
         let mut counters = self.setup.counts_traffic.then(|| Counters::new(&grid.code));
         let mut shared: Vec<_> =
             (0..launch.cluster).map(|_| Region::new(kernel.shared_bytes().into())).collect();

@@ -4,7 +4,7 @@ use std::collections::HashSet;
 use std::fmt::{self, Display, Formatter};
 use std::panic::Location;
 
-use warploom_core::{Result, error};
+use warploom_core::{Error, Result, error};
 
 use super::Traffic;
 
@@ -157,6 +157,8 @@ pub(super) struct Log {
     seen: HashSet<(Fault, [&'static Location<'static>; 2])>,
     stops_early: bool,
     has_stopped: bool,
+    /// What kept the simulator from going on, through no fault of the kernel.
+    failure: Option<Error>,
 }
 
 impl Log {
@@ -167,6 +169,7 @@ impl Log {
             seen: HashSet::new(),
             stops_early,
             has_stopped: false,
+            failure: None,
         }
     }
 
@@ -191,17 +194,24 @@ impl Log {
         Stopped(())
     }
 
+    /// Ends the run with an error in place of a report.
+    pub(super) fn give_up(&mut self, failure: Error) -> Stopped {
+        (self.failure, self.has_stopped) = (Some(failure), true);
+        Stopped(())
+    }
+
     pub(super) fn has_stopped(&self) -> bool {
         self.has_stopped
     }
 
     /// A read that merely ran before the write that it races with is reported as the race.
-    pub(super) fn finish(mut self) -> Report {
+    pub(super) fn finish(mut self) -> Result<Report> {
+        self.failure.map_or(Ok(()), Err)?;
         let races =
             self.findings.iter().filter(|finding| finding.fault == Fault::Race && finding.events.len() == 2);
         let early: HashSet<_> = races.map(|race| race.events[0].at).collect();
         self.findings
             .retain(|finding| finding.fault != Fault::Uninitialised || !early.contains(finding.events[0].at));
-        Report { findings: self.findings, traffic: self.traffic, is_complete: !self.has_stopped }
+        Ok(Report { findings: self.findings, traffic: self.traffic, is_complete: !self.has_stopped })
     }
 }
