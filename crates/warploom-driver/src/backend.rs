@@ -10,9 +10,19 @@ use warploom_kernel::{Address, Argument, Buffer, Program, Target};
 
 /// A queue of work: the driver's own handle, or zero for the default. Back ends with one queue ignore it.
 ///
-/// Never key anything by it: CUDA's per-thread stream has the same handle on every thread.
+/// The handle alone does not identify a queue: the per-thread stream has the same one on every thread.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub struct Stream(pub usize);
+
+impl Stream {
+    /// CUDA's and HIP's handle for each thread's own default stream.
+    pub(crate) const PER_THREAD: Self = Self(2);
+
+    /// Whether it is null, the legacy stream or the per-thread one, which mean a stream of the current context.
+    pub(crate) fn is_default(self) -> bool {
+        self.0 <= Self::PER_THREAD.0
+    }
+}
 
 /// What can be said of a device without opening it.
 #[derive(Clone, Debug, PartialEq, Eq)]
@@ -25,7 +35,7 @@ pub struct Description {
     pub memory_bytes: u64,
     /// Whether the host's processor stands in for a GPU.
     pub is_software: bool,
-    /// Whether it shares the host's memory, which makes it the second choice.
+    /// Whether it shares the host's memory, as the GPU in a laptop's processor does.
     pub is_integrated: bool,
     /// Whether Warploom's tests have passed on real hardware of this target, through this interface.
     pub has_run_on_hardware: bool,
@@ -45,14 +55,20 @@ pub trait Backend: Send + Sync {
     fn prepare(&self, program: &Program) -> Result<Box<dyn Executable>>;
 
     /// The address of `bytes` (more than zero) uninitialised bytes, aligned to 256, for work queued on `stream`
-    /// from now on. When warm it must not synchronise, and it must work while the stream is captured.
+    /// from now on. When warm it must not synchronise. A stream that is captured into a graph refuses it.
     fn allocate(&self, bytes: u64, stream: Stream) -> Result<u64>;
+
+    /// [`allocate`](Self::allocate) for memory that is released again before the call that asks for it returns. A
+    /// graph that captures the call owns that memory.
+    fn allocate_scratch(&self, bytes: u64, stream: Stream) -> Result<u64> {
+        self.allocate(bytes, stream)
+    }
 
     /// Releases an allocation once the work queued on `stream` so far is done, without waiting for that.
     ///
     /// # Safety
     ///
-    /// `address` came from [`allocate`](Self::allocate), and no later work uses it.
+    /// `address` came from this back end, and no later work uses it.
     unsafe fn free(&self, address: u64, stream: Stream);
 
     /// The bytes that are allocated and not yet released, if the back end can tell.
@@ -152,6 +168,11 @@ impl<'a> Allocation<'a> {
     /// Allocates uninitialised bytes. Asking for none is allowed.
     pub fn new(backend: &'a dyn Backend, bytes: u64, stream: Stream) -> Result<Self> {
         Ok(Self { backend, address: backend.allocate(bytes.max(1), stream)?, stream })
+    }
+
+    /// Allocates the scratch memory of one launch.
+    pub(crate) fn scratch(backend: &'a dyn Backend, bytes: u64, stream: Stream) -> Result<Self> {
+        Ok(Self { backend, address: backend.allocate_scratch(bytes, stream)?, stream })
     }
 
     /// Where the memory starts.

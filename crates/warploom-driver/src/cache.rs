@@ -1,4 +1,4 @@
-//! A bounded map of things that are slow to make.
+//! A map of things that are slow to make.
 
 use std::hash::Hash;
 use std::num::NonZeroUsize;
@@ -14,6 +14,11 @@ impl<K: Clone + Eq + Hash, V: Clone> Cache<K, V> {
     /// An empty cache for up to `capacity` values.
     pub fn new(capacity: usize) -> Self {
         Self(Mutex::new(LruCache::new(NonZeroUsize::new(capacity).unwrap_or(NonZeroUsize::MIN))))
+    }
+
+    /// An empty cache that forgets nothing, for values that could not be freed anyway.
+    pub(crate) fn unbounded() -> Self {
+        Self(Mutex::new(LruCache::unbounded()))
     }
 
     /// The value for `key`, which is made if it is missing. Failures are not kept.

@@ -81,6 +81,10 @@ impl Backend for Guarded<dyn Backend> {
         self.checked()?.allocate(bytes, stream)
     }
 
+    fn allocate_scratch(&self, bytes: u64, stream: Stream) -> Result<u64> {
+        self.checked()?.allocate_scratch(bytes, stream)
+    }
+
     unsafe fn free(&self, address: u64, stream: Stream) {
         if let Ok(backend) = self.checked() {
             // SAFETY: passed on to the caller.

@@ -13,12 +13,13 @@ mod fork;
 mod hip;
 mod library;
 mod loaded;
+mod pool;
 mod simulator;
 mod vulkan;
 
 use std::fmt;
 
-use warploom_core::Result;
+use warploom_core::{Error, Result};
 
 pub use backend::{Allocation, Backend, Bindings, Description, Executable, Stream};
 pub use cache::Cache;
@@ -53,6 +54,17 @@ impl Api {
             fork::watch();
         }
         devices
+    }
+
+    /// Why [`list`](Self::list) leaves out GPUs that the machine has: their driver is installed but does not start, or
+    /// lacks what kernels need. A machine without the driver has no such reason.
+    pub fn obstacles(self) -> Vec<Error> {
+        match self {
+            _ if fork::expect_no_fork().is_err() => Vec::new(),
+            Self::Cuda => cuda::obstacle().into_iter().collect(),
+            Self::Vulkan => vulkan::obstacles(),
+            Self::Hip => hip::obstacle().into_iter().collect(),
+        }
     }
 
     /// Opens a device, or says why it is absent. A process does so once for each, and never closes it.

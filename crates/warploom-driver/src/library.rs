@@ -1,19 +1,22 @@
 //! C libraries that are opened at run time, so that building needs no toolkit and running needs no driver.
 
+use std::collections::HashSet;
 use std::path::{Path, PathBuf};
 
 use libloading::Library;
 
-/// Declares a table of a library's functions, by their names after a prefix.
+/// Declares a table of a library's functions, by their names after a prefix. Older releases may lack the `optional` ones.
 macro_rules! functions {
     (
         $(#[$doc:meta])* struct $table:ident, after $prefix:literal;
         $(fn $name:ident($($argument:ident: $ty:ty),* $(,)?) $(-> $result:ty)?;)*
+        $(optional fn $newer:ident($($newer_argument:ident: $newer_ty:ty),*) -> $newer_result:ty;)*
     ) => {
         $(#[$doc])*
         #[allow(non_snake_case, clippy::type_complexity)]
         pub(super) struct $table {
             $(pub $name: unsafe extern "system" fn($($argument: $ty),*) $(-> $result)?,)*
+            $(pub $newer: Option<unsafe extern "system" fn($($newer_argument: $newer_ty),*) -> $newer_result>,)*
         }
 
         impl $table {
@@ -30,7 +33,10 @@ macro_rules! functions {
                     let name = concat!($prefix, stringify!($name));
                     // SAFETY: passed on to the caller.
                     *unsafe { library.get(name) }.map_err(|_| format!("it is too old to have {name}"))?
-                },)*})
+                },)* $(
+                    // SAFETY: passed on to the caller.
+                    $newer: unsafe { library.get(concat!($prefix, stringify!($newer))) }.ok().map(|symbol| *symbol),
+                )*})
             }
         }
     };
@@ -45,8 +51,9 @@ macro_rules! call {
 
 pub(crate) use {call, functions};
 
-/// Opens the first of some libraries that the system's loader finds, or else that one of the folders holds. So a
-/// process that has a copy already, as PyTorch does, shares it. Drivers start threads, so it is never closed.
+/// Opens a library of one of the `names`: one that the process holds already, as it may through PyTorch, whatever its
+/// place among them; or else the first that the system's loader finds, or that one of the `folders` holds. Drivers
+/// start threads, so it is never closed.
 ///
 /// # Safety
 ///
@@ -54,7 +61,26 @@ pub(crate) use {call, functions};
 pub(crate) unsafe fn open(names: &[&str], folders: &[PathBuf]) -> Result<&'static Library, String> {
     let folders = [Path::new("")].into_iter().chain(folders.iter().map(PathBuf::as_path));
     let mut paths = folders.flat_map(|folder| names.iter().map(|name| folder.join(name)));
+    let held = names.iter().find_map(|name| already_loaded(name)).map(Library::from);
     // SAFETY: passed on to the caller.
-    let library = paths.find_map(|path| unsafe { Library::new(&path) }.ok());
+    let library = held.or_else(|| paths.find_map(|path| unsafe { Library::new(&path) }.ok()));
     Ok(Box::leak(Box::new(library.ok_or_else(|| format!("{} cannot be loaded", names.join(" or ")))?)))
+}
+
+/// How many different libraries of these `names` the process holds.
+pub(crate) fn count_loaded(names: &[&str]) -> usize {
+    let handles =
+        names.iter().filter_map(|name| already_loaded(name)).map(|library| library.into_raw() as usize);
+    handles.collect::<HashSet<_>>().len()
+}
+
+#[cfg(unix)]
+fn already_loaded(name: &str) -> Option<libloading::os::unix::Library> {
+    // SAFETY: this loads nothing, so it runs no initialiser.
+    unsafe { libloading::os::unix::Library::open(Some(name), libc::RTLD_NOLOAD | libc::RTLD_LAZY) }.ok()
+}
+
+#[cfg(windows)]
+fn already_loaded(name: &str) -> Option<libloading::os::windows::Library> {
+    libloading::os::windows::Library::open_already_loaded(name).ok()
 }

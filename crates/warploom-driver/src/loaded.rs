@@ -44,7 +44,8 @@ impl<'a> Loaded<'a> {
         stream: Stream,
     ) -> Result<()> {
         let needs_own = scratch.is_none() && self.scratch_bytes > 0;
-        let own = needs_own.then(|| Allocation::new(self.backend, self.scratch_bytes, stream)).transpose()?;
+        let own =
+            needs_own.then(|| Allocation::scratch(self.backend, self.scratch_bytes, stream)).transpose()?;
         let scratch = scratch.or(own.as_ref().map(Allocation::address)).unwrap_or(0);
         let mut executable = self.executable.lock().unwrap_or_else(PoisonError::into_inner);
         // SAFETY: the scratch memory outlasts the launch in the stream's order; the rest is the caller's promise.

@@ -34,15 +34,31 @@ impl Device {
         Self { gpu: None, stream: Stream(0) }
     }
 
-    /// The best real GPU that opens, or else the CPU. It is never a software Vulkan driver.
+    /// The best real GPU that opens, or else the CPU. Through Vulkan, that is never a software driver or an integrated
+    /// GPU, which shares the processor's memory and is not known to beat it.
     pub fn best() -> Result<Self> {
-        let first_of = |api: Api| {
-            let mut gpus: Vec<_> =
-                api.list().into_iter().enumerate().filter(|(_, gpu)| !gpu.is_software).collect();
-            gpus.sort_by_key(|(_, gpu)| gpu.is_integrated);
-            gpus.into_iter().find_map(|(index, _)| Self::numbered(api, index).ok())
-        };
-        Ok(Api::ALL.into_iter().find_map(first_of).unwrap_or(Self::cpu()))
+        Ok(Self::choose(&mut |_| {}))
+    }
+
+    /// Why [`best`](Self::best) cannot use GPUs that this machine has, such as a driver that is too old.
+    pub fn obstacles() -> Vec<Error> {
+        let mut obstacles = Vec::new();
+        Self::choose(&mut |obstacle| obstacles.push(obstacle));
+        obstacles
+    }
+
+    /// The first GPU that opens, in the order of preference. `note` learns what stood in the way of earlier ones.
+    fn choose(note: &mut dyn FnMut(Error)) -> Self {
+        for api in Api::ALL {
+            for index in candidates(api, &api.list()) {
+                match Self::numbered(api, index) {
+                    Ok(device) => return device,
+                    Err(why) => note(Error::new(why.kind(), format!("{api}:{index}: {why}"))),
+                }
+            }
+            api.obstacles().into_iter().for_each(&mut *note);
+        }
+        Self::cpu()
     }
 
     /// Opens `auto`, `cpu`, `cuda[:N]`, `vulkan[:N]`, `hip[:N]` or `sim:TARGET`. A device that is asked for by
@@ -118,14 +134,17 @@ impl Device {
     }
 
     /// The same device, with its work queued on another library's `CUstream` or `hipStream_t`. Null is the
-    /// default stream. Other kinds of device have one queue, and ignore this.
+    /// default stream of the thread's current context, a green one included. Other kinds of device have one queue,
+    /// and ignore this.
     ///
     /// Tensors made with the result are allocated, copied and released in that stream's order, and a product
     /// runs on it if any of its tensors belongs to it.
     ///
     /// # Safety
     ///
-    /// The stream belongs to this device's primary context, and outlives the result, its clones and its tensors.
+    /// The stream belongs to this device's primary context or to a green context of it, and outlives the result, its
+    /// clones and its tensors.
+    ///
     /// Where a product uses a tensor of another stream, the caller orders the two streams, and keeps the tensor
     /// until the product ends. CUDA's per-thread stream is another stream on each thread.
     #[must_use]
@@ -155,6 +174,14 @@ impl Device {
             }
         }
     }
+}
+
+/// The indices of those of an interface's `gpus` that `auto` may take, the best first.
+fn candidates(api: Api, gpus: &[Description]) -> Vec<usize> {
+    let is_worth_it = |gpu: &Description| !(gpu.is_software || gpu.is_integrated && api == Api::Vulkan);
+    let mut indices: Vec<_> = (0..gpus.len()).filter(|&index| is_worth_it(&gpus[index])).collect();
+    indices.sort_by_key(|&index| gpus[index].is_integrated);
+    indices
 }
 
 impl PartialEq for Device {
@@ -214,5 +241,26 @@ impl DeviceInfo {
             is_software: gpu.is_software,
             has_run_on_hardware: gpu.has_run_on_hardware,
         }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn auto_takes_discrete_gpus_first_and_no_integrated_or_software_one_through_vulkan() {
+        let gpu = |(is_software, is_integrated)| Description {
+            model: String::new(),
+            target: String::new(),
+            memory_bytes: 1 << 30,
+            is_software,
+            is_integrated,
+            has_run_on_hardware: false,
+        };
+        let gpus = [(true, false), (false, true), (false, false)].map(gpu);
+        assert_eq!(candidates(Api::Vulkan, &gpus), [2]);
+        assert!(candidates(Api::Vulkan, &gpus[..2]).is_empty());
+        assert_eq!(candidates(Api::Cuda, &gpus), [2, 1]);
     }
 }

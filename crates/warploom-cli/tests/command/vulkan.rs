@@ -68,3 +68,14 @@ fn validate(emit: &str) {
         assert_eq!(texts(output.expect("spirv-val")), (Some(0), String::new(), String::new()), "{emit}");
     }
 }
+
+#[test]
+#[ignore = "needs lavapipe as the only Vulkan driver"]
+fn a_software_driver_gets_plans_that_it_can_compile_in_seconds() {
+    let folder = Folder::new();
+    let gated =
+        "matmul random:182x224 random:224x256 --interleaved --epilogue gate*up --device vulkan --check";
+    for dtype in ["i8", "u8", "f16", "e4m3"] {
+        assert!(folder.succeeds(&format!("{gated} --dtype {dtype}")).0.contains("atom=fma"), "{dtype}");
+    }
+}

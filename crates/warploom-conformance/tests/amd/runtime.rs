@@ -17,6 +17,7 @@ mod absent {
     fn without_rocm_there_is_no_device_and_the_way_out_is_named() {
         assert_eq!(Api::Hip.list(), []);
         assert!(refusal(0).contains("set ROCM_PATH"), "{}", refusal(0));
+        assert_eq!(Api::Hip.obstacles(), []);
     }
 }
 
@@ -28,6 +29,28 @@ mod real {
     fn the_real_library_has_every_function_and_finds_no_device() {
         assert_eq!(Api::Hip.list(), []);
         assert!(refusal(0).contains("Check that there is an AMD GPU"), "{}", refusal(0));
+        assert!(warploom::Device::obstacles().iter().any(|obstacle| obstacle.to_string() == refusal(0)));
+    }
+}
+
+mod shared {
+    use libloading::Library;
+
+    use super::*;
+
+    #[test]
+    #[ignore = "needs the stand-ins for HIP 6 and 7 on the path, and a process to itself"]
+    fn the_runtime_that_the_process_holds_is_used_though_a_newer_is_on_the_path() {
+        let holds = |name| std::fs::read_to_string("/proc/self/maps").unwrap().contains(name);
+        // SAFETY: the stand-ins run no code when they are loaded.
+        let load = |name| unsafe { Library::new(name) }.unwrap();
+        let _pytorch = load("libamdhip64.so.6");
+        let backend = Api::Hip.open(0).unwrap();
+        assert!(holds("libamdhip64.so.6") && !holds("libamdhip64.so.7"));
+
+        let _latecomer = load("libamdhip64.so.7");
+        let refused = backend.prepare(&Default::default()).err().unwrap().to_string();
+        assert!(refused.contains("two releases of the HIP runtime") && refused == refusal(1), "{refused}");
     }
 }
 
@@ -57,7 +80,7 @@ mod recorded {
     #[ignore = "needs the stand-ins for ROCm"]
     fn a_program_is_loaded_once_and_launched_on_the_callers_stream() {
         let backend = open("gfx90a");
-        assert_eq!(take_calls(), ["hipMemPoolSetAttribute pool=100 attribute=4 0xffffffffffffffff"]);
+        assert_eq!(take_calls(), ["hipMemPoolSetAttribute pool=100 attribute=4 0x40000000"]);
         let (first, scratch) = (Buffer::Bound(0).into(), Buffer::Scratch.into());
         let second = Address { offset: 4, ..first };
         let launches = vec![add(backend.target(), first, scratch), add(backend.target(), scratch, second)];
@@ -96,15 +119,16 @@ mod recorded {
         backend.synchronize(STREAM).unwrap();
         assert_eq!(take_calls(), ["hipSetDevice 3", "hipStreamSynchronize stream=7", "hipSetDevice 0"]);
         assert_eq!(backend.allocate(1 << 40, STREAM).unwrap_err().kind(), ErrorKind::OutOfMemory);
-        assert_eq!(take_calls(), ["hipSetDevice 3", "hipSetDevice 0"]);
+        assert_eq!(take_calls(), ["hipSetDevice 3", "hipSetDevice 0"].repeat(2));
     }
 
     #[test]
     #[ignore = "needs the stand-ins for ROCm"]
-    fn a_captured_stream_takes_allocations_but_is_never_waited_for() {
+    fn a_captured_stream_takes_no_tensor_and_is_never_waited_for() {
         let (backend, captured) = (open("gfx90a"), Stream(9));
-        let memory = Allocation::new(&*backend, 4, captured).unwrap();
+        let memory = Allocation::new(&*backend, 4, STREAM).unwrap();
         take_calls();
+        let tensor = Allocation::new(&*backend, 4, captured).map(drop);
         // SAFETY: both copies keep within the word.
         let copies = unsafe {
             [
@@ -113,10 +137,21 @@ mod recorded {
             ]
         };
         let waits = [backend.synchronize(captured), backend.time(captured, &mut || Ok(())).map(drop)];
-        for outcome in copies.into_iter().chain(waits) {
+        for outcome in copies.into_iter().chain(waits).chain([tensor]) {
             assert!(outcome.unwrap_err().to_string().contains("captured into a graph"));
         }
         assert_eq!(take_calls(), [""; 0]);
+    }
+
+    #[test]
+    #[ignore = "needs the stand-ins for ROCm"]
+    fn the_pool_keeps_one_gibibyte_beside_the_tensors_that_live() {
+        let backend = open("gfx90a");
+        take_calls();
+        drop(Allocation::new(&*backend, 4 << 30, STREAM).unwrap());
+        let thresholds =
+            take_calls().into_iter().filter_map(|call| Some(call.split_once("attribute=4 ")?.1.to_owned()));
+        assert!(thresholds.eq(["0x140000000", "0x40000000"]));
     }
 
     #[test]

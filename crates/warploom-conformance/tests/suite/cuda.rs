@@ -1,10 +1,11 @@
 //! Streams and graphs, on a CUDA device whose streams another library owns.
 
 use std::ffi::c_void;
+use std::mem::zeroed;
 use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
 use std::sync::{Arc, MutexGuard};
 
-use cudarc::driver::sys::{CUgraphInstantiate_flags, CUstreamCaptureMode};
+use cudarc::driver::sys::{self, CUgraphInstantiate_flags, CUstreamCaptureMode};
 use cudarc::driver::{CudaContext, CudaGraph, CudaStream};
 use warploom::{DType, Device, Matmul, Tensor, TensorView, bf16};
 
@@ -66,7 +67,7 @@ fn assert_all(tensor: &Tensor, want: f32) {
     assert_eq!(tensor.to_vec::<f32>().unwrap().into_iter().find(|&got| got != want), None, "want {want}");
 }
 
-/// A product whose partial sums meet in scratch memory.
+/// A product whose partial accumulators are reduced in scratch memory.
 fn split<'a>(a: impl Into<TensorView<'a>>, b: &'a Tensor) -> Matmul<'a> {
     Matmul::new(a, b).out_dtype(DType::F32).plan("atom=mma,split=4,reduce=global".parse().unwrap())
 }
@@ -213,4 +214,84 @@ fn the_device_goes_on_after_a_kernel_fails_to_compile() {
     }
     let ones = filled(&cuda.device, 1.0, [24, 24]);
     assert_all(&usual(&ones, &ones).run().unwrap(), 24.0);
+}
+
+#[test]
+#[ignore = "needs a CUDA device"]
+fn a_capture_refuses_a_new_tensor_and_outlives_an_old_one_s_drop() {
+    let cuda = Cuda::open();
+    let side = cuda.side_stream();
+    let held = || side.device.synchronize().and_then(|()| side.device.allocated_bytes()).unwrap();
+    let (ones, mut output) = (filled(&side.device, 1.0, [64, 64]), zeros(&side.device, [64, 64]));
+    let before = held();
+    let unused = zeros(&side.device, [1024, 1024]);
+    let graph = side.capture(|| {
+        let refusal = usual(&ones, &ones).run().unwrap_err();
+        assert!(refusal.to_string().contains("Allocate the output before the capture"), "{refusal}");
+        drop(unused);
+        usual(&ones, &ones).run_into(&mut output)
+    });
+    (0..2).for_each(|_| graph.launch().unwrap());
+    assert_all(&output, 64.0);
+    assert_eq!(held(), before);
+}
+
+#[test]
+#[ignore = "needs a CUDA device of 16 GiB that no other process uses"]
+fn idle_memory_past_a_gibibyte_goes_back_to_the_device() {
+    let cuda = Cuda::open();
+    let free = || cuda.device.synchronize().map(|()| cuda.context.mem_get_info().unwrap().0).unwrap();
+    let (_kept, before) = (zeros(&cuda.device, [1 << 15, 1 << 14]), free());
+    drop(zeros(&cuda.device, [1 << 16, 1 << 15]));
+    let taken = before.saturating_sub(free());
+    // The driver maps memory in pieces of 32 MiB.
+    assert!(taken <= (1 << 30) + (64 << 20), "{taken}");
+}
+
+#[test]
+#[ignore = "needs a CUDA device and driver 550"]
+fn the_default_stream_of_a_green_or_a_private_context_orders_a_product() {
+    let cuda = Cuda::open();
+    let (mut green, mut private) = (std::ptr::null_mut(), std::ptr::null_mut());
+    // SAFETY: each call writes to locals of its types. The contexts are never destroyed.
+    unsafe {
+        let (mut all, mut some, mut rest) = (zeroed(), zeroed(), zeroed());
+        let (mut groups, mut description, mut context) = (1, zeroed(), zeroed());
+        sys::cuDeviceGetDevResource(0, &mut all, sys::CUdevResourceType::CU_DEV_RESOURCE_TYPE_SM)
+            .result()
+            .unwrap();
+        sys::cuDevSmResourceSplitByCount(&mut some, &mut groups, &all, &mut rest, 0, 16).result().unwrap();
+        sys::cuDevResourceGenerateDesc(&mut description, &mut some, 1).result().unwrap();
+        sys::cuGreenCtxCreate(&mut context, description, 0, 1).result().unwrap();
+        sys::cuCtxFromGreenCtx(&mut green, context).result().unwrap();
+        sys::cuCtxCreate_v4(&mut private, std::ptr::null_mut(), 0, 0).result().unwrap();
+        sys::cuCtxPopCurrent_v2(&mut zeroed()).result().unwrap();
+    }
+    for context in [green, private] {
+        // SAFETY: the context is live.
+        unsafe { sys::cuCtxPushCurrent_v2(context) }.result().unwrap();
+        let (a, b) = (filled(&cuda.device, 0.0, [64, 16384]), filled(&cuda.device, 1.0, [16384, 128]));
+        let (delay, mut output) = (zeros(&cuda.device, [1 << 14, 1 << 14]), zeros(&cuda.device, [64, 128]));
+        for matmul in [split(&a, &b), usual(&a, &b)] {
+            for value in [1.0, 2.0, 3.0] {
+                let ([a, delay, result], mut first) =
+                    ([&a, &delay, &output].map(|it| it.view().as_ptr() as u64), 0.0_f32);
+                let stream = std::ptr::null_mut();
+                // SAFETY: each range lies within its tensor, and the stream orders all the work.
+                unsafe {
+                    (0..20).for_each(|_| sys::cuMemsetD8Async(delay, 0, 1 << 30, stream).result().unwrap());
+                    sys::cuMemsetD16Async(a, bf16::from_f32(value).to_bits(), 64 * 16384, stream)
+                        .result()
+                        .unwrap();
+                    matmul.run_into(&mut output).unwrap();
+                    sys::cuMemcpyDtoH_v2((&raw mut first).cast(), result, 4).result().unwrap();
+                }
+                assert_eq!(first, value * 16384.0);
+            }
+        }
+        cuda.device.synchronize().unwrap();
+        drop((a, b, delay, output));
+        // SAFETY: it writes one handle.
+        unsafe { sys::cuCtxPopCurrent_v2(&mut zeroed()) }.result().unwrap();
+    }
 }

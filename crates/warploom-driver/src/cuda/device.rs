@@ -3,7 +3,7 @@
 use std::ffi::c_int;
 
 use warploom_core::{Result, ensure};
-use warploom_kernel::{Capability, Target};
+use warploom_kernel::Target;
 
 use super::driver::{Attribute, Driver, text};
 use crate::Description;
@@ -53,6 +53,11 @@ impl Device {
         value.try_into().unwrap_or(0)
     }
 
+    /// Whether the driver can allocate in a stream's order.
+    pub(super) fn has_pools(self) -> bool {
+        self.attribute(Attribute::HasPools) != 0
+    }
+
     fn compute_capability(self) -> (u32, u32) {
         (self.attribute(Attribute::Major), self.attribute(Attribute::Minor))
     }
@@ -85,11 +90,6 @@ impl Device {
             Unsupported,
             "CUDA kernels need compute capability 7.5 or later, and this device has {major}.{minor}. Use Vulkan."
         );
-        ensure!(
-            self.attribute(Attribute::HasPools) != 0,
-            Unsupported,
-            "this device's CUDA driver cannot allocate memory in a stream's order. Use Vulkan."
-        );
         let mut version = 0;
         // SAFETY: it writes one integer.
         unsafe { call!(self.driver, cuDriverGetVersion(&mut version))? };
@@ -120,8 +120,7 @@ impl Device {
             }
         }
         if self.attribute(Attribute::HasClusters) == 0 {
-            hardware.max_cluster = 1;
-            target.capabilities.remove(&Capability::Clusters);
+            target.limit_clusters(1);
         }
         Ok(target)
     }

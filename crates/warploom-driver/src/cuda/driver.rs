@@ -45,6 +45,7 @@ pub(super) enum Attribute {
 }
 
 pub(super) const CAPTURE_MODE_RELAXED: c_uint = 2;
+pub(super) const EVENT_DISABLE_TIMING: c_uint = 2;
 pub(super) const FUNCTION_MAX_DYNAMIC_SHARED_BYTES: c_uint = 8;
 pub(super) const JIT_ERROR_LOG: c_uint = 5;
 pub(super) const JIT_ERROR_LOG_BYTES: c_uint = 6;
@@ -117,9 +118,12 @@ functions! {
 
     fn cuDevicePrimaryCtxRetain(context: *mut Handle, device: c_int) -> Status;
     fn cuCtxGetCurrent(context: *mut Handle) -> Status;
+    fn cuCtxGetDevice(device: *mut c_int) -> Status;
     fn cuCtxPushCurrent_v2(context: Handle) -> Status;
     fn cuCtxPopCurrent_v2(context: *mut Handle) -> Status;
 
+    fn cuMemAlloc_v2(address: *mut u64, bytes: usize) -> Status;
+    fn cuMemFree_v2(address: u64) -> Status;
     fn cuMemPoolCreate(pool: *mut Handle, properties: *const PoolProperties) -> Status;
     fn cuMemPoolSetAttribute(pool: Handle, attribute: c_uint, value: *mut u64) -> Status;
     fn cuMemPoolGetAttribute(pool: Handle, attribute: c_uint, value: *mut u64) -> Status;
@@ -130,11 +134,13 @@ functions! {
     fn cuMemsetD8Async(address: u64, value: u8, bytes: usize, stream: Handle) -> Status;
 
     fn cuStreamSynchronize(stream: Handle) -> Status;
+    fn cuStreamWaitEvent(stream: Handle, event: Handle, flags: c_uint) -> Status;
     fn cuStreamIsCapturing(stream: Handle, state: *mut c_uint) -> Status;
     fn cuThreadExchangeStreamCaptureMode(mode: *mut c_uint) -> Status;
 
     fn cuEventCreate(event: *mut Handle, flags: c_uint) -> Status;
     fn cuEventRecord(event: Handle, stream: Handle) -> Status;
+    fn cuEventSynchronize(event: Handle) -> Status;
     fn cuEventElapsedTime(milliseconds: *mut f32, start: Handle, end: Handle) -> Status;
     fn cuEventDestroy_v2(event: Handle) -> Status;
 
@@ -147,6 +153,7 @@ functions! {
     ) -> Status;
     fn cuModuleGetFunction(function: *mut Handle, module: Handle, name: *const c_char) -> Status;
     fn cuFuncSetAttribute(function: Handle, attribute: c_uint, value: c_int) -> Status;
+    fn cuOccupancyMaxPotentialClusterSize(blocks: *mut c_int, function: Handle, config: *const LaunchConfig) -> Status;
     fn cuLaunchKernelEx(
         config: *const LaunchConfig,
         function: Handle,
@@ -167,15 +174,18 @@ functions! {
         promotion: c_uint,
         fill: c_uint,
     ) -> Status;
+
+    optional fn cuStreamGetGreenCtx(stream: Handle, green: *mut Handle) -> Status;
 }
 
 impl Driver {
+    pub(super) const LIBRARY: &str = if cfg!(windows) { "nvcuda.dll" } else { "libcuda.so.1" };
+
     /// The initialised driver, or why this machine has none.
     pub(super) fn get() -> Result<&'static Self> {
         static DRIVER: LazyLock<Result<Driver>> = LazyLock::new(|| {
-            let name = if cfg!(windows) { "nvcuda.dll" } else { "libcuda.so.1" };
             // SAFETY: the table follows the library's header.
-            let driver = unsafe { Driver::load(&[name], &[]) }.map_err(|why| {
+            let driver = unsafe { Driver::load(&[Driver::LIBRARY], &[]) }.map_err(|why| {
                 error!(Device, "CUDA needs NVIDIA's driver, release 525 or later, but {why}")
             })?;
             // SAFETY: there are no preconditions.

@@ -1,10 +1,10 @@
 //! Compiling kernels, and launching them.
 
 use std::ffi::{CString, c_void};
-use std::ptr::{from_mut, null_mut, without_provenance_mut};
+use std::ptr::{from_mut, null, null_mut, without_provenance_mut};
 
 use warploom_core::{Error, Result, error};
-use warploom_kernel::{Argument, Kernel, Launch, Swizzle, Target, TensorMap, emit};
+use warploom_kernel::{Argument, Builder, Kernel, Launch, Swizzle, Target, TensorMap, emit};
 
 use super::context::Context;
 use super::driver::{
@@ -29,7 +29,7 @@ fn c_string(text: impl Into<Vec<u8>>) -> Result<CString> {
 
 /// Compiles PTX, or fetches it from the driver's own cache on disk.
 pub(super) fn load_module(context: Context, ptx: Vec<u8>) -> Result<Handle> {
-    let (ptx, _entered) = (c_string(ptx)?, context.enter_relaxed()?);
+    let (ptx, _entered) = (c_string(ptx)?, context.enter_primary()?);
     let (mut module, mut log) = (Handle::default(), [0_u8; 2048]);
     let mut options = [JIT_ERROR_LOG, JIT_ERROR_LOG_BYTES];
     let mut values: [*mut c_void; 2] = [log.as_mut_ptr().cast(), without_provenance_mut(log.len() - 1)];
@@ -49,7 +49,7 @@ pub(super) fn load_module(context: Context, ptx: Vec<u8>) -> Result<Handle> {
 impl Function {
     pub(super) fn compile(context: Context, kernel: &Kernel, target: &Target) -> Result<Self> {
         let module = load_module(context, emit::emit(kernel, target)?)?;
-        let (name, _entered) = (c_string(kernel.name())?, context.enter_relaxed()?);
+        let (name, _entered) = (c_string(kernel.name())?, context.enter_primary()?);
         let (mut handle, shared_bytes) = (Handle::default(), kernel.shared_bytes());
         // SAFETY: the module is loaded, and the name ends with a zero.
         unsafe {
@@ -61,6 +61,27 @@ impl Function {
         }
         Ok(Self { handle, threads: kernel.threads(), shared_bytes, is_dependent: kernel.is_dependent() })
     }
+}
+
+/// The most blocks in a cluster, if each takes a whole SM. No attribute of the device tells: a MIG slice may have
+/// fewer SMs in a GPC than the 8 that every whole GPU has.
+pub(super) fn largest_cluster(context: Context, target: &Target) -> Result<u32> {
+    let k = Builder::new("cluster_probe", target, target.hardware.max_threads);
+    k.shared("all", target.hardware.shared_per_block, 16);
+    let Function { handle, threads, shared_bytes, .. } =
+        Function::compile(context, &k.finish(1)?.kernel, target)?;
+    let config = LaunchConfig {
+        grid: [target.hardware.max_cluster, 1, 1],
+        block: [threads, 1, 1],
+        shared_bytes,
+        stream: Handle::default(),
+        attributes: null(),
+        attribute_count: 0,
+    };
+    let (mut blocks, _entered) = (0, context.enter_primary()?);
+    // SAFETY: the function is loaded, and the call writes one integer.
+    unsafe { call!(context.driver, cuOccupancyMaxPotentialClusterSize(&mut blocks, handle, &config))? };
+    Ok(blocks as u32)
 }
 
 /// One argument, in the form that the driver copies at each launch.
@@ -158,7 +179,7 @@ pub(super) struct Steps {
 
 impl Executable for Steps {
     unsafe fn launch(&mut self, bindings: &Bindings, stream: Stream) -> Result<()> {
-        let (driver, _entered) = (self.context.driver, self.context.enter()?);
+        let (driver, _entered) = (self.context.driver, self.context.enter(stream)?);
         for Step { function, blocks, attributes, slots } in &mut self.steps {
             slots.iter_mut().try_for_each(|slot| slot.bind(driver, bindings))?;
             let mut arguments: Vec<_> = slots.iter_mut().map(|slot| from_mut(&mut slot.bytes)).collect();

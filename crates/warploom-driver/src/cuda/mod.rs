@@ -3,7 +3,9 @@
 mod context;
 mod device;
 mod driver;
+mod event;
 mod launch;
+mod memory;
 #[cfg(test)]
 mod tests;
 
@@ -14,13 +16,13 @@ use warploom_kernel::{Launch, Program, Target};
 
 use self::context::{Context, Entered};
 use self::device::Device;
-use self::driver::{Driver, Handle, POOL_RELEASE_THRESHOLD, POOL_USED_BYTES, PoolProperties};
+use self::driver::{Driver, Handle};
+use self::event::Event;
 use self::launch::{Function, Step, Steps};
-use crate::library::call;
+use self::memory::Memory;
+use crate::library::{self, call};
+use crate::pool::{Allocator, Pool};
 use crate::{Backend, Cache, Description, Executable, Stream};
-
-/// More kernels than a process is likely to use. One that is forgotten stays loaded, and is compiled again.
-const KEPT_KERNELS: usize = 8192;
 
 pub(crate) fn list() -> Vec<Description> {
     let described =
@@ -28,12 +30,17 @@ pub(crate) fn list() -> Vec<Description> {
     described.unwrap_or_default()
 }
 
+/// Why the driver does not start, if it is installed.
+pub(crate) fn obstacle() -> Option<Error> {
+    Driver::get().err().filter(|_| library::count_loaded(&[Driver::LIBRARY]) > 0)
+}
+
 pub(crate) fn open(index: usize) -> Result<Box<dyn Backend>> {
     Ok(Box::new(Cuda::open(Driver::get()?, index)?))
 }
 
 /// Compiles PTX for a CUDA device into the driver's cache on disk, where other processes find it. The driver
-/// compiles one kernel at a time in each process, so this is the way to use many cores.
+/// compiles one kernel at a time in each process, so this is the way to use many of the host's cores.
 pub fn precompile_ptx(index: usize, ptx: Vec<u8>) -> Result<()> {
     launch::load_module(Context::of(numbered(Driver::get()?, index)?)?, ptx).map(drop)
 }
@@ -51,33 +58,50 @@ struct Cuda {
     context: Context,
     description: Description,
     target: Target,
-    /// Our own, so that the settings of the device's default pool stay the application's.
-    pool: Handle,
+    pool: Pool<Memory>,
+    /// By fingerprint. No module is ever unloaded, so a kernel that was forgotten would be loaded a second time.
     functions: Cache<u128, Function>,
 }
 
 impl Cuda {
     fn open(driver: &'static Driver, index: usize) -> Result<Self> {
         let device = numbered(driver, index)?;
-        let (description, target, context) = (device.describe()?, device.target()?, Context::of(device)?);
-        let (mut pool, mut kept_bytes, _entered) = (Handle::default(), u64::MAX, context.enter_relaxed()?);
-        // By default a pool gives its free memory back at each synchronisation, and the next call must map it again.
-        // SAFETY: the pointers are to values of the types that the driver expects.
-        unsafe {
-            call!(driver, cuMemPoolCreate(&mut pool, &PoolProperties::of(device.handle)))?;
-            call!(driver, cuMemPoolSetAttribute(pool, POOL_RELEASE_THRESHOLD, &mut kept_bytes))?;
+        let (description, mut target, context) = (device.describe()?, device.target()?, Context::of(device)?);
+        if target.hardware.max_cluster > 1 {
+            // Plans without clusters run anywhere.
+            target.limit_clusters(launch::largest_cluster(context, &target).unwrap_or(1));
         }
-        Ok(Self { context, description, target, pool, functions: Cache::new(KEPT_KERNELS) })
+        let pool = Pool::new(Memory::new(context, device, device.has_pools())?, description.memory_bytes)?;
+        Ok(Self { context, description, target, pool, functions: Cache::unbounded() })
+    }
+
+    /// Calls `allocate` for `bytes`, and gives the device's numbers if it has too few.
+    fn within_memory(&self, bytes: u64, allocate: impl FnOnce() -> Result<u64>) -> Result<u64> {
+        let Description { model, memory_bytes, .. } = &self.description;
+        let too_many =
+            || error!(OutOfMemory, "{model} cannot spare {bytes} of its {memory_bytes} bytes of memory");
+        // The driver would find that out by mapping all that it has, or in a graph, only when that is launched.
+        if bytes > *memory_bytes {
+            return Err(too_many());
+        }
+        allocate().map_err(|error| if error.kind() == ErrorKind::OutOfMemory { too_many() } else { error })
     }
 
     /// Enters the context for something that waits for the stream. Tried on a captured stream, that would spoil
     /// the graph, or leave it holding a host address that it outlives.
     fn enter_to_wait(&self, stream: Stream, action: &str) -> Result<Entered> {
-        let (entered, mut capture) = (self.context.enter_relaxed()?, 0);
-        // SAFETY: it writes one integer.
-        unsafe { call!(self.context.driver, cuStreamIsCapturing(Handle(stream.0), &mut capture))? };
-        ensure!(capture == 0, Invalid, "cannot {action} on a stream while it is captured into a graph");
+        let entered = self.context.enter_relaxed(stream)?;
+        let is_captured = self.context.is_captured(stream)?;
+        ensure!(!is_captured, Invalid, "cannot {action} on a stream while it is captured into a graph");
         Ok(entered)
+    }
+
+    /// Waits for `stream`, in a context that [`Self::enter_to_wait`] has entered, and gives back idle memory.
+    fn wait(&self, stream: Stream) -> Result<()> {
+        self.pool.release_deferred(stream);
+        // SAFETY: whoever named the stream vouched for it.
+        unsafe { call!(self.context.driver, cuStreamSynchronize(Handle(stream.0)))? };
+        self.pool.allocator.trim()
     }
 }
 
@@ -102,104 +126,61 @@ impl Backend for Cuda {
     }
 
     fn allocate(&self, bytes: u64, stream: Stream) -> Result<u64> {
-        let Description { model, memory_bytes, .. } = &self.description;
-        let too_many =
-            || error!(OutOfMemory, "{model} cannot spare {bytes} of its {memory_bytes} bytes of memory");
-        // The driver would find that out by mapping all that it has, or in a graph, only when that is launched.
-        if bytes > *memory_bytes {
-            return Err(too_many());
-        }
-        let (mut address, _entered) = (0, self.context.enter_relaxed()?);
-        // SAFETY: it writes one address.
-        unsafe {
-            call!(
-                self.context.driver,
-                cuMemAllocFromPoolAsync(&mut address, bytes as usize, self.pool, Handle(stream.0))
-            )
-        }
-        .map_err(|error: Error| if error.kind() == ErrorKind::OutOfMemory { too_many() } else { error })?;
-        Ok(address)
+        self.within_memory(bytes, || self.pool.allocate_tensor(bytes, stream))
+    }
+
+    fn allocate_scratch(&self, bytes: u64, stream: Stream) -> Result<u64> {
+        self.within_memory(bytes, || self.pool.allocator.allocate(bytes, stream))
     }
 
     unsafe fn free(&self, address: u64, stream: Stream) {
-        if let Ok(_entered) = self.context.enter_relaxed() {
-            // SAFETY: passed on to the caller. If it fails, the memory stays allocated, which harms no kernel.
-            unsafe { (self.context.driver.cuMemFreeAsync)(address, Handle(stream.0)) };
-        }
+        // SAFETY: passed on to the caller.
+        unsafe { self.pool.free(address, stream) }
     }
 
     fn allocated_bytes(&self) -> Result<Option<u64>> {
-        let (mut bytes, _entered) = (0, self.context.enter_relaxed()?);
-        // SAFETY: that attribute is one 64-bit number.
-        unsafe { call!(self.context.driver, cuMemPoolGetAttribute(self.pool, POOL_USED_BYTES, &mut bytes))? };
-        Ok(Some(bytes))
+        self.pool.allocator.used_bytes().map(Some)
     }
 
     unsafe fn upload(&self, address: u64, bytes: &[u8], stream: Stream) -> Result<()> {
         let (driver, _entered) = (self.context.driver, self.enter_to_wait(stream, "copy from the host")?);
         // SAFETY: the caller vouches for the range. Pinned bytes are read later, so this waits until they have been.
         unsafe {
-            call!(driver, cuMemcpyHtoDAsync_v2(address, bytes.as_ptr(), bytes.len(), Handle(stream.0)))?;
-            call!(driver, cuStreamSynchronize(Handle(stream.0)))
-        }
+            call!(driver, cuMemcpyHtoDAsync_v2(address, bytes.as_ptr(), bytes.len(), Handle(stream.0)))?
+        };
+        self.wait(stream)
     }
 
     unsafe fn download(&self, address: u64, bytes: &mut [u8], stream: Stream) -> Result<()> {
         let (driver, _entered) = (self.context.driver, self.enter_to_wait(stream, "copy to the host")?);
         // SAFETY: the caller vouches for the range, and the bytes stay borrowed until the copy has ended.
         unsafe {
-            call!(driver, cuMemcpyDtoHAsync_v2(bytes.as_mut_ptr(), address, bytes.len(), Handle(stream.0)))?;
-            call!(driver, cuStreamSynchronize(Handle(stream.0)))
-        }
+            call!(driver, cuMemcpyDtoHAsync_v2(bytes.as_mut_ptr(), address, bytes.len(), Handle(stream.0)))?
+        };
+        self.wait(stream)
     }
 
     unsafe fn clear(&self, address: u64, bytes: u64, stream: Stream) -> Result<()> {
-        let _entered = self.context.enter_relaxed()?;
+        let _entered = self.context.enter_relaxed(stream)?;
         // SAFETY: passed on to the caller.
         unsafe { call!(self.context.driver, cuMemsetD8Async(address, 0, bytes as usize, Handle(stream.0))) }
     }
 
     fn synchronize(&self, stream: Stream) -> Result<()> {
         let _entered = self.enter_to_wait(stream, "wait")?;
-        // SAFETY: whoever named the stream vouched for it.
-        unsafe { call!(self.context.driver, cuStreamSynchronize(Handle(stream.0))) }
+        self.wait(stream)
     }
 
     fn time(&self, stream: Stream, work: &mut dyn FnMut() -> Result<()>) -> Result<Duration> {
-        let start = Event::record(self, stream)?;
-        work()?;
-        let end = Event::record(self, stream)?;
-        self.synchronize(stream)?;
-        let (mut milliseconds, _entered) = (0.0, self.context.enter_relaxed()?);
-        // SAFETY: both events have happened.
-        unsafe {
-            call!(self.context.driver, cuEventElapsedTime(&mut milliseconds, start.handle, end.handle))?
+        let now = || {
+            let _entered = self.enter_to_wait(stream, "time work")?;
+            Event::record_time(self.context.driver, stream)
         };
-        Ok(Duration::try_from_secs_f32(milliseconds / 1000.0).unwrap_or_default())
-    }
-}
-
-/// A point in a stream's work, with the time at which the device reached it.
-struct Event {
-    driver: &'static Driver,
-    handle: Handle,
-}
-
-impl Event {
-    fn record(cuda: &Cuda, stream: Stream) -> Result<Self> {
-        let (driver, _entered) = (cuda.context.driver, cuda.enter_to_wait(stream, "time work")?);
-        let mut handle = Handle::default();
-        // SAFETY: it writes one handle.
-        unsafe { call!(driver, cuEventCreate(&mut handle, 0))? };
-        let event = Self { driver, handle };
-        // SAFETY: whoever named the stream vouched for it.
-        unsafe { call!(driver, cuEventRecord(handle, Handle(stream.0))) }.map(|()| event)
-    }
-}
-
-impl Drop for Event {
-    fn drop(&mut self) {
-        // SAFETY: nothing else has the handle.
-        unsafe { (self.driver.cuEventDestroy_v2)(self.handle) };
+        let start = now()?;
+        work()?;
+        let end = now()?;
+        let _entered = self.enter_to_wait(stream, "time work")?;
+        self.wait(stream)?;
+        end.since(&start)
     }
 }

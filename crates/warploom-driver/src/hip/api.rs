@@ -4,10 +4,10 @@ use std::ffi::{CStr, c_char, c_int, c_uint, c_void};
 use std::mem::offset_of;
 use std::sync::LazyLock;
 
-use warploom_core::{Error, ErrorKind, Result};
+use warploom_core::{Error, ErrorKind, Result, ensure};
 
 use super::rocm;
-use crate::library::{call, functions};
+use crate::library::{self, call, functions};
 
 /// A stream, an event, a pool, a module or a function.
 pub(super) type Handle = usize;
@@ -67,21 +67,34 @@ functions! {
 }
 
 impl Hip {
+    /// The newest release first. PyTorch's wheels may hold a copy whose name has no number.
+    pub(super) const LIBRARIES: [&str; 3] = if cfg!(windows) {
+        ["amdhip64_7.dll", "amdhip64_6.dll", "amdhip64.dll"]
+    } else {
+        ["libamdhip64.so.7", "libamdhip64.so.6", "libamdhip64.so"]
+    };
+
     /// The initialised runtime, or why there is none.
     pub(super) fn get() -> Result<&'static Self> {
-        const NAMES: [&str; 2] = if cfg!(windows) {
-            ["amdhip64_7.dll", "amdhip64_6.dll"]
-        } else {
-            ["libamdhip64.so.7", "libamdhip64.so.6"]
-        };
         static HIP: LazyLock<Result<Hip>> = LazyLock::new(|| {
             // SAFETY: the table follows the library's header.
-            let hip = unsafe { Hip::load(&NAMES, &rocm::folders()) }.map_err(rocm::unusable)?;
+            let hip = unsafe { Hip::load(&Hip::LIBRARIES, &rocm::folders()) }.map_err(rocm::unusable)?;
             // SAFETY: the flags must be zero.
             unsafe { call!(hip, Init(0)) }?;
             Ok(hip)
         });
         HIP.as_ref().map_err(Error::clone)
+    }
+
+    /// Refuses to go on if the process has a second runtime, whose pointers and streams mean nothing to ours.
+    pub(super) fn expect_alone() -> Result<()> {
+        ensure!(
+            library::count_loaded(&Self::LIBRARIES) <= 1,
+            Device,
+            "this process holds two releases of the HIP runtime, which cannot share memory. Import PyTorch before \
+             Warploom first uses a GPU, so that both use PyTorch's."
+        );
+        Ok(())
     }
 
     pub(super) fn check(&self, function: &str, status: Status) -> Result<()> {

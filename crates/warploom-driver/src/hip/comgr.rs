@@ -58,9 +58,9 @@ impl Comgr {
 
     fn load() -> Result<Self> {
         let names = if cfg!(windows) {
-            ["amd_comgr_3.dll", "amd_comgr_2.dll"]
+            ["amd_comgr_3.dll", "amd_comgr_2.dll", "amd_comgr.dll"]
         } else {
-            ["libamd_comgr.so.3", "libamd_comgr.so.2"]
+            ["libamd_comgr.so.3", "libamd_comgr.so.2", "libamd_comgr.so"]
         };
         // SAFETY: the table follows the library's header.
         let api = unsafe { Functions::load(&names, &rocm::folders()) }.map_err(rocm::unusable)?;

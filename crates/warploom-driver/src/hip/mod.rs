@@ -3,21 +3,22 @@
 mod api;
 mod comgr;
 mod launch;
+mod memory;
 mod rocm;
 
 use std::ffi::{CString, c_int, c_void};
 use std::time::Duration;
 
-use warploom_core::{Result, ensure, error};
+use warploom_core::{Error, Result, ensure, error};
 use warploom_kernel::{Kernel, Program, Target, emit};
 
-use self::api::{Handle, Hip, PoolProperties, Properties};
+use self::api::{Handle, Hip, Properties};
 use self::comgr::Comgr;
 use self::launch::Launches;
-use crate::library::call;
+use self::memory::Memory;
+use crate::library::{self, call};
+use crate::pool::{Allocator, Pool};
 use crate::{Backend, Cache, Description, Executable, Stream};
-
-const CACHED_KERNELS: usize = 4096;
 
 pub(crate) fn list() -> Vec<Description> {
     let Ok(hip) = Hip::get() else { return Vec::new() };
@@ -25,8 +26,14 @@ pub(crate) fn list() -> Vec<Description> {
     indices.map_while(|index| hip.properties(index).ok()).map(|properties| describe(&properties)).collect()
 }
 
+/// Why the runtime does not start, if it is installed.
+pub(crate) fn obstacle() -> Option<Error> {
+    Hip::get().err().filter(|_| library::count_loaded(&Hip::LIBRARIES) > 0)
+}
+
 pub(crate) fn open(index: usize) -> Result<Box<dyn Backend>> {
     let hip = Hip::get()?;
+    Hip::expect_alone()?;
     let count = hip.device_count()?;
     ensure!(index < count as usize, Device, "there is no hip:{index}; HIP finds {count} devices");
     let context = Context { hip, index: index as c_int };
@@ -44,14 +51,7 @@ pub(crate) fn open(index: usize) -> Result<Box<dyn Backend>> {
     let comgr = Comgr::get()?;
     comgr.require(&architecture)?;
 
-    // By default a pool gives its memory back at every synchronisation, and the next launch pays for that.
-    let (mut pool, mut threshold) = (0, u64::MAX);
-    // SAFETY: the pointers are to locals of the types that HIP documents.
-    context.enter_relaxed(|hip| unsafe {
-        call!(hip, MemPoolCreate(&mut pool, &PoolProperties::of(context.index)))?;
-        call!(hip, MemPoolSetAttribute(pool, api::POOL_RELEASE_THRESHOLD, (&raw mut threshold).cast()))
-    })?;
-    let functions = Cache::new(CACHED_KERNELS);
+    let (pool, functions) = (Pool::new(Memory::new(context)?, description.memory_bytes)?, Cache::unbounded());
     Ok(Box::new(Device { context, comgr, description, architecture, target, pool, functions }))
 }
 
@@ -100,22 +100,6 @@ impl Context {
             exchange().and(result)
         })
     }
-
-    /// The same for something that waits for the stream, which a graph cannot hold.
-    fn enter_to_wait<T>(
-        self,
-        stream: Stream,
-        action: &str,
-        work: impl FnOnce(&Hip) -> Result<T>,
-    ) -> Result<T> {
-        self.enter_relaxed(|hip| {
-            let mut capture = 0;
-            // SAFETY: the pointer is to a local.
-            unsafe { call!(hip, StreamIsCapturing(stream.0, &mut capture)) }?;
-            ensure!(capture == 0, Invalid, "cannot {action} on a stream while it is captured into a graph");
-            work(hip)
-        })
-    }
 }
 
 struct Device {
@@ -125,13 +109,27 @@ struct Device {
     /// What to compile for: the processor with its settings.
     architecture: String,
     target: Target,
-    /// Our own, so that the settings of the device's default pool stay the application's.
-    pool: Handle,
+    pool: Pool<Memory>,
     /// By fingerprint. Their modules are never unloaded, since a launch or a graph may still refer to them.
     functions: Cache<u128, Handle>,
 }
 
 impl Device {
+    /// Runs `work`, which waits for `stream`. A graph cannot hold that, so a captured stream refuses the `action`.
+    fn enter_to_wait<T>(
+        &self,
+        stream: Stream,
+        action: &str,
+        work: impl FnOnce(&Hip) -> Result<T>,
+    ) -> Result<T> {
+        self.context.enter_relaxed(|hip| {
+            let is_captured = self.pool.allocator.is_captured(stream)?;
+            ensure!(!is_captured, Invalid, "cannot {action} on a stream while it is captured into a graph");
+            self.pool.release_deferred(stream);
+            work(hip)
+        })
+    }
+
     fn load(&self, kernel: &Kernel) -> Result<Handle> {
         let code = self.comgr.compile(&emit::emit(kernel, &self.target)?, &self.architecture)?;
         let name = CString::new(kernel.name()).unwrap_or_default();
@@ -155,31 +153,29 @@ impl Backend for Device {
     }
 
     fn prepare(&self, program: &Program) -> Result<Box<dyn Executable>> {
+        Hip::expect_alone()?;
         let function =
             |kernel: &Kernel| self.functions.get_or_make(&kernel.fingerprint(), || self.load(kernel));
         Ok(Box::new(Launches::new(self.context, program, function)?))
     }
 
     fn allocate(&self, bytes: u64, stream: Stream) -> Result<u64> {
-        let (mut address, bytes) = (std::ptr::null_mut(), bytes as usize);
-        // SAFETY: the pointer is to a local.
-        self.context.enter_relaxed(|hip| unsafe {
-            call!(hip, MallocFromPoolAsync(&mut address, bytes, self.pool, stream.0))
-        })?;
-        Ok(address as u64)
+        self.pool.allocate_tensor(bytes, stream)
+    }
+
+    fn allocate_scratch(&self, bytes: u64, stream: Stream) -> Result<u64> {
+        self.pool.allocator.allocate(bytes, stream)
     }
 
     unsafe fn free(&self, address: u64, stream: Stream) {
-        // SAFETY: the caller's promise. If the device has failed, the next call that can report it will.
-        _ = self
-            .context
-            .enter_relaxed(|hip| unsafe { call!(hip, FreeAsync(address as *mut c_void, stream.0)) });
+        // SAFETY: the caller's promise.
+        unsafe { self.pool.free(address, stream) }
     }
 
     unsafe fn upload(&self, address: u64, bytes: &[u8], stream: Stream) -> Result<()> {
         let (to, from) = (address as *mut c_void, bytes.as_ptr().cast());
         // SAFETY: the caller's promise. The copy has ended when the call returns.
-        self.context.enter_to_wait(stream, "copy from the host", |hip| unsafe {
+        self.enter_to_wait(stream, "copy from the host", |hip| unsafe {
             call!(hip, MemcpyWithStream(to, from, bytes.len(), api::HOST_TO_DEVICE, stream.0))
         })
     }
@@ -187,7 +183,7 @@ impl Backend for Device {
     unsafe fn download(&self, address: u64, bytes: &mut [u8], stream: Stream) -> Result<()> {
         let (to, from) = (bytes.as_mut_ptr().cast(), address as *const c_void);
         // SAFETY: as for `upload`.
-        self.context.enter_to_wait(stream, "copy to the host", |hip| unsafe {
+        self.enter_to_wait(stream, "copy to the host", |hip| unsafe {
             call!(hip, MemcpyWithStream(to, from, bytes.len(), api::DEVICE_TO_HOST, stream.0))
         })
     }
@@ -200,11 +196,11 @@ impl Backend for Device {
 
     fn synchronize(&self, stream: Stream) -> Result<()> {
         // SAFETY: HIP checks the stream.
-        self.context.enter_to_wait(stream, "wait", |hip| unsafe { call!(hip, StreamSynchronize(stream.0)) })
+        self.enter_to_wait(stream, "wait", |hip| unsafe { call!(hip, StreamSynchronize(stream.0)) })
     }
 
     fn time(&self, stream: Stream, work: &mut dyn FnMut() -> Result<()>) -> Result<Duration> {
-        self.context.enter_to_wait(stream, "time work", |hip| {
+        self.enter_to_wait(stream, "time work", |hip| {
             let (start, end) = (Event::new(hip)?, Event::new(hip)?);
             start.record(stream)?;
             work()?;

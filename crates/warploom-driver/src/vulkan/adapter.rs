@@ -7,6 +7,7 @@ use ash::vk;
 use warploom_core::{Result, ensure, error};
 
 use super::context::Checked;
+use super::facts::{self, Facts};
 
 /// The process's connection to the drivers.
 pub(super) struct Loader {
@@ -128,11 +129,7 @@ impl Features {
 pub(super) struct Adapter {
     pub loader: &'static Loader,
     pub handle: vk::PhysicalDevice,
-    pub properties: vk::PhysicalDeviceProperties,
-    pub v11: vk::PhysicalDeviceVulkan11Properties<'static>,
-    pub v12: vk::PhysicalDeviceVulkan12Properties<'static>,
-    pub v13: vk::PhysicalDeviceVulkan13Properties<'static>,
-    pub features: Features,
+    pub facts: Facts,
     extensions: Vec<CString>,
     /// A family of queues that computes, and does not draw if there is such a one; and the bits of its timestamps.
     pub family: u32,
@@ -150,7 +147,7 @@ impl Adapter {
                 instance.get_physical_device_queue_family_properties(handle),
             )
         };
-        let model = model(&properties);
+        let model = facts::model(&properties);
         let (major, minor) =
             (vk::api_version_major(properties.api_version), vk::api_version_minor(properties.api_version));
         ensure!(
@@ -174,49 +171,27 @@ impl Adapter {
         let query = |chain: &mut vk::PhysicalDeviceFeatures2| unsafe {
             instance.get_physical_device_features2(handle, chain)
         };
-        let mut adapter = Self {
-            loader,
-            handle,
+        let features = Features::default().linked(&extensions, query).0;
+        let facts = Facts { properties, features, ..Facts::default() };
+        let mut adapter =
+            Self { loader, handle, facts, extensions, family, timestamp_bits: queues.timestamp_valid_bits };
+        adapter.facts = Facts {
+            v11: adapter.extra(),
+            v12: adapter.extra(),
+            v13: adapter.extra(),
+            matrices: adapter.matrices(),
+            nvidia: adapter.extension(ash::nv::shader_sm_builtins::NAME),
+            amd: adapter.extension(ash::amd::shader_core_properties2::NAME),
             properties,
-            v11: Default::default(),
-            v12: Default::default(),
-            v13: Default::default(),
-            features: Features::default().linked(&extensions, query).0,
-            extensions,
-            family,
-            timestamp_bits: queues.timestamp_valid_bits,
+            features,
         };
-        (adapter.v11, adapter.v12, adapter.v13) = (adapter.extra(), adapter.extra(), adapter.extra());
-        let missing = adapter.missing();
+        let missing = adapter.facts.missing();
         ensure!(missing.is_empty(), Device, "{model} lacks {}", missing.join(", "));
         Ok(adapter)
     }
 
-    /// What modules need beyond that which Vulkan 1.3 promises, and the device lacks.
-    fn missing(&self) -> Vec<&'static str> {
-        let (Features { core, v11, v12, .. }, floats) = (&self.features, &self.v12);
-        let needs = [
-            ("shaderInt64", core.shader_int64),
-            ("shaderFloat16", v12.shader_float16),
-            ("storageBuffer8BitAccess", v12.storage_buffer8_bit_access),
-            ("storageBuffer16BitAccess", v11.storage_buffer16_bit_access),
-            ("shaderRoundingModeRTEFloat16", floats.shader_rounding_mode_rte_float16),
-            ("shaderRoundingModeRTEFloat32", floats.shader_rounding_mode_rte_float32),
-            ("shaderSignedZeroInfNanPreserveFloat16", floats.shader_signed_zero_inf_nan_preserve_float16),
-            ("shaderSignedZeroInfNanPreserveFloat32", floats.shader_signed_zero_inf_nan_preserve_float32),
-        ];
-        needs.into_iter().filter(|&(_, has)| has == vk::FALSE).map(|(name, _)| name).collect()
-    }
-
-    pub(super) fn model(&self) -> String {
-        model(&self.properties)
-    }
-
     /// The properties of an extension, if the device has it.
-    pub(super) fn extension<T: Default + vk::ExtendsPhysicalDeviceProperties2>(
-        &self,
-        name: &CStr,
-    ) -> Option<T> {
+    fn extension<T: Default + vk::ExtendsPhysicalDeviceProperties2>(&self, name: &CStr) -> Option<T> {
         self.extensions.iter().any(|offered| **offered == *name).then(|| self.extra())
     }
 
@@ -239,10 +214,8 @@ impl Adapter {
         local.map(|heap| heap.size).max().unwrap_or(0)
     }
 
-    /// The cooperative matrices that a subgroup multiplies without saturating: the shape, the type of A and B,
-    /// and that of the accumulators.
-    pub(super) fn matrices(&self) -> Vec<([u32; 3], [vk::ComponentTypeKHR; 2])> {
-        if self.features.matrices.cooperative_matrix == vk::FALSE {
+    fn matrices(&self) -> Vec<([u32; 3], [vk::ComponentTypeKHR; 2])> {
+        if self.facts.features.matrices.cooperative_matrix == vk::FALSE {
             return Vec::new();
         }
         let functions =
@@ -256,30 +229,26 @@ impl Adapter {
             .collect()
     }
 
-    /// Whether a pipeline can choose the size of its subgroups.
-    pub(super) fn can_size_subgroups(&self) -> bool {
-        self.v13.required_subgroup_size_stages.contains(vk::ShaderStageFlags::COMPUTE)
-    }
-
     /// Makes a logical device with one queue.
     pub(super) fn open(&self) -> Result<ash::Device> {
         // Only what modules use is enabled: other features, robust accesses above all, can slow them down.
         let mut features = Features {
-            shared: self.features.shared,
-            bfloat16: self.features.bfloat16,
+            shared: self.facts.features.shared,
+            bfloat16: self.facts.features.bfloat16,
             ..Features::default()
         };
         features.core = features.core.shader_int64(true);
         features.v11 = features.v11.storage_buffer16_bit_access(true);
         features.v12 =
             features.v12.buffer_device_address(true).vulkan_memory_model(true).timeline_semaphore(true);
-        features.v12 = features.v12.shader_float16(true).storage_buffer8_bit_access(true);
+        features.v12 = features.v12.storage_buffer8_bit_access(true);
         features.v13 = features.v13.subgroup_size_control(true).compute_full_subgroups(true);
         features.v13 = features.v13.shader_integer_dot_product(true).maintenance4(true);
-        features.core.shader_float64 = self.features.core.shader_float64;
-        features.core.shader_int16 = self.features.core.shader_int16;
-        features.v12.shader_int8 = self.features.v12.shader_int8;
-        features.matrices.cooperative_matrix = self.features.matrices.cooperative_matrix;
+        features.core.shader_float64 = self.facts.features.core.shader_float64;
+        features.core.shader_int16 = self.facts.features.core.shader_int16;
+        features.v12.shader_float16 = self.facts.features.v12.shader_float16;
+        features.v12.shader_int8 = self.facts.features.v12.shader_int8;
+        features.matrices.cooperative_matrix = self.facts.features.matrices.cooperative_matrix;
 
         let wanted = self.extensions.iter().filter(|name| Features::EXTENSIONS.contains(&name.as_c_str()));
         let names: Vec<_> = wanted.map(|name| name.as_ptr()).collect();
@@ -293,8 +262,4 @@ impl Adapter {
         };
         features.linked(&self.extensions, create).1.checked("open the device")
     }
-}
-
-fn model(properties: &vk::PhysicalDeviceProperties) -> String {
-    properties.device_name_as_c_str().unwrap_or_default().to_string_lossy().into()
 }

@@ -32,7 +32,8 @@ impl Context {
     const BLOCK_BYTES: [u64; 2] = [64 << 20, 32 << 20];
 
     pub(super) fn open(adapter: &Adapter, warp_size: u32) -> Result<&'static Self> {
-        let (device, features) = (adapter.open()?, target::spirv_features(adapter));
+        let facts = &adapter.facts;
+        let (device, features) = (adapter.open()?, target::spirv_features(facts));
         let allocator = Allocator::new(&AllocatorCreateDesc {
             instance: adapter.loader.instance.clone(),
             device: device.clone(),
@@ -56,9 +57,9 @@ impl Context {
             allocator: Mutex::new(allocator),
             layout,
             features,
-            subgroup_size: adapter.can_size_subgroups().then_some(warp_size),
-            max_dispatch: adapter.properties.limits.max_compute_work_group_count[0],
-            max_buffer: adapter.v11.max_memory_allocation_size.min(adapter.v13.max_buffer_size),
+            subgroup_size: facts.can_size_subgroups().then_some(warp_size),
+            max_dispatch: facts.properties.limits.max_compute_work_group_count[0],
+            max_buffer: facts.v11.max_memory_allocation_size.min(facts.v13.max_buffer_size),
         })))
     }
 }

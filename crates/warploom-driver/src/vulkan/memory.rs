@@ -8,6 +8,7 @@ use gpu_allocator::{AllocationError, MemoryLocation};
 use warploom_core::{Error, Result, ensure, error};
 
 use super::context::{Checked, Context, lock};
+use crate::pool::{Idle, idle_limit};
 
 /// What divides every buffer's address and size.
 const ALIGNMENT: u64 = 256;
@@ -114,23 +115,21 @@ impl Drop for Buffer {
 
 /// The device's buffers. The queue runs one command after another, so a released buffer can be given out again at
 /// once, even while earlier commands still use it.
-#[derive(Default)]
 pub(super) struct Pool {
     live: BTreeMap<u64, Buffer>,
-    /// Released buffers, oldest first.
-    idle: Vec<Buffer>,
+    idle: Idle<Buffer>,
+    idle_limit: u64,
 }
 
 impl Pool {
-    /// How many released buffers are kept, and how many bytes beside the last one's.
-    const IDLE_BUFFERS: usize = 64;
-    const IDLE_BYTES: u64 = 256 << 20;
+    /// The pool of a device that has `memory_bytes`.
+    pub(super) fn new(memory_bytes: u64) -> Self {
+        Self { live: BTreeMap::new(), idle: Idle::default(), idle_limit: idle_limit(memory_bytes) }
+    }
 
-    /// A released buffer of that size or a little more.
+    /// A released buffer of `bytes` or a little more.
     pub(super) fn reuse(&mut self, bytes: u64) -> Option<Buffer> {
-        let fitting = bytes..=bytes.saturating_add(ALIGNMENT + bytes / 4);
-        let index = self.idle.iter().rposition(|buffer| fitting.contains(&buffer.bytes))?;
-        Some(self.idle.remove(index))
+        self.idle.reuse(bytes).map(|(_, buffer)| buffer)
     }
 
     /// Takes charge of a buffer, and gives its address.
@@ -140,21 +139,24 @@ impl Pool {
         address
     }
 
-    /// Releases the buffer at that address, and gives those that are no longer worth keeping.
+    /// Releases the buffer at `address`, and gives the older ones that are past the limit. However large it is, it
+    /// stays until the next [`trim`](Self::trim), since it may be scratch memory that the next launch wants again.
     pub(super) fn release(&mut self, address: u64) -> Vec<Buffer> {
-        let mut held = 0;
-        let within_limits = self.idle.iter().rev().take(Self::IDLE_BUFFERS).take_while(|buffer| {
-            held += buffer.bytes;
-            held <= Self::IDLE_BYTES
-        });
-        let excess = self.idle.len() - within_limits.count();
-        self.idle.extend(self.live.remove(&address));
-        self.idle.drain(..excess).collect()
+        let excess = self.trim();
+        if let Some(buffer) = self.live.remove(&address) {
+            self.idle.push(buffer.bytes, buffer);
+        }
+        excess
+    }
+
+    /// Gives up the released buffers that are past the limit.
+    pub(super) fn trim(&mut self) -> Vec<Buffer> {
+        self.idle.trim(self.idle_limit)
     }
 
     /// Gives up every released buffer.
     pub(super) fn take_idle(&mut self) -> Vec<Buffer> {
-        std::mem::take(&mut self.idle)
+        self.idle.trim(0)
     }
 
     /// The buffer that holds a range, and the range's offset in it.

@@ -4,6 +4,7 @@
 
 mod adapter;
 mod context;
+mod facts;
 mod memory;
 mod pipeline;
 mod queue;
@@ -16,13 +17,13 @@ use std::sync::{Arc, Mutex};
 use std::time::Duration;
 
 use ash::vk;
-use warploom_core::{ErrorKind, Result, ensure, error};
+use warploom_core::{Error, ErrorKind, Result, ensure, error};
 use warploom_kernel::{Launch, Program, Target};
 
 use adapter::{Adapter, Loader};
 use context::{Context, lock};
 use memory::{Buffer, Pool};
-use pipeline::{Dispatches, MOST_ARGUMENT_BYTES, Pipeline};
+use pipeline::{Dispatches, MOST_ARGUMENT_BYTES, Pipeline, Step};
 use queue::{Queue, Stage};
 use timer::{Clock, Timer};
 
@@ -34,6 +35,11 @@ const CACHED_PIPELINES: usize = 1024;
 
 pub(crate) fn list() -> Vec<Description> {
     Loader::get().and_then(Loader::adapters).iter().flatten().flatten().map(describe).collect()
+}
+
+/// What each device lacks that cannot run kernels.
+pub(crate) fn obstacles() -> Vec<Error> {
+    Loader::get().and_then(Loader::adapters).into_iter().flatten().filter_map(Result::err).collect()
 }
 
 pub(crate) fn open(index: usize) -> Result<Box<dyn Backend>> {
@@ -52,14 +58,14 @@ pub(crate) fn open(index: usize) -> Result<Box<dyn Backend>> {
 }
 
 fn describe(adapter: &Adapter) -> Description {
-    let kind = adapter.properties.device_type;
+    let kind = adapter.facts.properties.device_type;
     Description {
-        model: adapter.model(),
+        model: adapter.facts.model(),
         target: target::NAME.into(),
         memory_bytes: adapter.memory_bytes(),
         is_software: kind == vk::PhysicalDeviceType::CPU,
         is_integrated: kind == vk::PhysicalDeviceType::INTEGRATED_GPU,
-        has_run_on_hardware: adapter.properties.vendor_id == target::NVIDIA,
+        has_run_on_hardware: adapter.facts.properties.vendor_id == facts::NVIDIA,
     }
 }
 
@@ -88,11 +94,11 @@ struct State {
 
 impl Vulkan {
     fn open(adapter: &Adapter) -> Result<Self> {
-        let target = target::describe(adapter)?;
+        let target = target::describe(&adapter.facts)?;
         let context = Context::open(adapter, target.hardware.warp_size)?;
         let state = Mutex::new(State {
             queue: Queue::new(context, adapter)?,
-            pool: Pool::default(),
+            pool: Pool::new(adapter.memory_bytes()),
             staging: Buffer::on_host(context, STAGING_BYTES as u64)?,
         });
         let spilled = Buffer::on_device(context, MOST_ARGUMENT_BYTES as u64)?;
@@ -138,11 +144,12 @@ impl Backend for Vulkan {
         let load = |launch: &Launch| {
             let compile =
                 || Pipeline::compile(self.shared.context, &launch.kernel, &self.target).map(Arc::new);
-            Ok((launch.clone(), self.pipelines.get_or_make(&launch.kernel.fingerprint(), compile)?))
+            Ok(Step::new(launch, self.pipelines.get_or_make(&launch.kernel.fingerprint(), compile)?))
         };
         Ok(Box::new(Dispatches {
             shared: self.shared,
-            launches: program.launches.iter().map(load).collect::<Result<_>>()?,
+            hardware: self.target.hardware,
+            steps: program.launches.iter().map(load).collect::<Result<_>>()?,
         }))
     }
 
@@ -188,6 +195,7 @@ impl Backend for Vulkan {
             self.copy(queue, pool.locate(address, size)?, (staging.handle, 0), size)?;
             piece.copy_from_slice(&staging.mapped()?[..piece.len()]);
         }
+        queue.keep(pool.trim());
         Ok(())
     }
 
@@ -203,10 +211,12 @@ impl Backend for Vulkan {
     }
 
     fn synchronize(&self, _: Stream) -> Result<()> {
-        lock(&self.shared.state).queue.finish()
+        let State { queue, pool, .. } = &mut *lock(&self.shared.state);
+        queue.keep(pool.trim());
+        queue.finish()
     }
 
-    /// Gathers the work in one command buffer, so that the time that the host takes to record it does not count.
+    /// Gathers the work in few command buffers, so that the time that the host takes to record it does not count.
     fn time(&self, _: Stream, work: &mut dyn FnMut() -> Result<()>) -> Result<Duration> {
         let timer = Arc::new(Timer::new(self.device())?);
         {

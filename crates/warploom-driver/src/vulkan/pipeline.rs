@@ -3,11 +3,12 @@
 use std::ffi::CString;
 use std::io::Cursor;
 use std::sync::Arc;
+use std::time::Duration;
 
 use ash::vk;
 use warploom_core::{Result, ensure, error};
 use warploom_kernel::emit::{self, ArgumentLayout};
-use warploom_kernel::{Kernel, Launch, Target};
+use warploom_kernel::{Hardware, Isa, Kernel, Launch, Target};
 
 use super::Shared;
 use super::context::{Checked, Context, lock};
@@ -42,11 +43,14 @@ impl Pipeline {
         let module =
             unsafe { device.create_shader_module(&vk::ShaderModuleCreateInfo::default().code(&words), None) };
         let mut stage = vk::PipelineShaderStageCreateInfo::default()
-            .flags(vk::PipelineShaderStageCreateFlags::REQUIRE_FULL_SUBGROUPS)
             .stage(vk::ShaderStageFlags::COMPUTE)
             .module(module.checked(&action)?)
             .name(&name);
         let mut size = vk::PipelineShaderStageRequiredSubgroupSizeCreateInfo::default();
+        let has_wider_subgroups = matches!(target.isa, Isa::Spirv(features) if features.wider_subgroups);
+        if !has_wider_subgroups {
+            stage = stage.flags(vk::PipelineShaderStageCreateFlags::REQUIRE_FULL_SUBGROUPS);
+        }
         if let Some(lanes) = context.subgroup_size {
             size.required_subgroup_size = lanes;
             stage = stage.push_next(&mut size);
@@ -69,64 +73,83 @@ impl Drop for Pipeline {
     }
 }
 
-/// A program's launches, each with its pipeline.
+/// One launch of a program.
+pub(super) struct Step {
+    launch: Launch,
+    pipeline: Arc<Pipeline>,
+    /// How long each block adds to the launch, as estimated from the arguments of its first run.
+    block_time: Option<Duration>,
+}
+
+impl Step {
+    pub(super) fn new(launch: &Launch, pipeline: Arc<Pipeline>) -> Self {
+        Self { launch: launch.clone(), pipeline, block_time: None }
+    }
+}
+
+/// A program, ready to record.
 pub(super) struct Dispatches {
     pub shared: &'static Shared,
-    pub launches: Vec<(Launch, Arc<Pipeline>)>,
+    pub hardware: Hardware,
+    pub steps: Vec<Step>,
 }
 
 impl Executable for Dispatches {
+    /// A grid goes in several dispatches if the device limits their size, or if one would take too long for a batch.
     unsafe fn launch(&mut self, bindings: &Bindings, _: Stream) -> Result<()> {
-        let queue = &mut lock(&self.shared.state).queue;
-        for (launch, pipeline) in &self.launches {
-            let pushed = self.arguments(queue, launch, &pipeline.arguments, bindings)?;
-            let (Context { device, layout, max_dispatch, .. }, commands) =
-                (pipeline.context, queue.next(Stage::Compute)?);
-            let stage = vk::ShaderStageFlags::COMPUTE;
-            // SAFETY: the command buffer is recording, the constants fit the layout, and each dispatch is within the
-            // device's limit. The caller vouches for the addresses.
-            unsafe {
-                device.cmd_bind_pipeline(commands, vk::PipelineBindPoint::COMPUTE, pipeline.handle);
-                device.cmd_push_constants(commands, *layout, stage, 0, &pushed);
-                for first in (0..launch.blocks).step_by(*max_dispatch as usize) {
-                    if first > 0 {
-                        device.cmd_push_constants(commands, *layout, stage, 0, &first.to_le_bytes());
-                    }
-                    device.cmd_dispatch(commands, (launch.blocks - first).min(*max_dispatch), 1, 1);
+        let (Self { shared, hardware, steps }, stage) = (self, vk::ShaderStageFlags::COMPUTE);
+        let (Context { device, layout, max_dispatch, .. }, queue) =
+            (shared.context, &mut lock(&shared.state).queue);
+        for Step { launch, pipeline, block_time } in steps {
+            let estimate = || launch.block_time(hardware, |argument| bindings.bits(argument));
+            let block_time = *block_time.get_or_insert_with(estimate);
+            // Fewer blocks than SMs would end no sooner.
+            let in_batch = (queue.batch_limit.div_duration_f64(block_time) as u32).max(hardware.sm_count);
+            let in_dispatch = in_batch.min(*max_dispatch);
+            let mut pushed = push_constants(shared, queue, launch, &pipeline.arguments, bindings)?;
+            queue.next(Stage::Compute)?;
+            for first in (0..launch.blocks).step_by(in_dispatch as usize) {
+                let blocks = in_dispatch.min(launch.blocks - first);
+                let commands = queue.with_room_for(block_time.saturating_mul(blocks))?;
+                pushed[..4].copy_from_slice(&first.to_le_bytes());
+                // SAFETY: the command buffer is recording, the constants fit the layout, and the dispatch is within the
+                // device's limit. The caller vouches for the addresses.
+                unsafe {
+                    device.cmd_bind_pipeline(commands, vk::PipelineBindPoint::COMPUTE, pipeline.handle);
+                    device.cmd_push_constants(commands, *layout, stage, 0, &pushed);
+                    device.cmd_dispatch(commands, blocks, 1, 1);
                 }
+                queue.keep(Arc::clone(pipeline));
             }
-            queue.keep(Arc::clone(pipeline));
         }
         queue.start()
     }
 }
 
-impl Dispatches {
-    /// The push constants of a launch's first dispatch. Arguments that do not fit are sent ahead of it.
-    fn arguments(
-        &self,
-        queue: &mut Queue,
-        launch: &Launch,
-        layout: &ArgumentLayout,
-        bindings: &Bindings,
-    ) -> Result<Vec<u8>> {
-        let mut bytes = vec![0; layout.bytes()];
-        for (argument, range) in launch.arguments.iter().zip(&layout.ranges) {
-            bytes[range.clone()].copy_from_slice(&bindings.bits(argument).to_le_bytes()[..range.len()]);
-        }
-        if layout.is_indirect {
-            let (Shared { context, spilled, .. }, commands) = (self.shared, queue.next(Stage::Transfer)?);
-            // SAFETY: the command buffer is recording, and the arguments are whole words that fit the buffer.
-            unsafe {
-                context.device.cmd_update_buffer(
-                    commands,
-                    spilled.handle,
-                    spilled.offset(spilled.address()),
-                    &bytes,
-                )
-            };
-            bytes = spilled.address().to_le_bytes().into();
-        }
-        Ok([&0_u32.to_le_bytes()[..], &launch.blocks.to_le_bytes(), &bytes].concat())
+/// The push constants of a launch's first dispatch. Arguments that do not fit are sent ahead of it.
+fn push_constants(
+    shared: &Shared,
+    queue: &mut Queue,
+    launch: &Launch,
+    layout: &ArgumentLayout,
+    bindings: &Bindings,
+) -> Result<Vec<u8>> {
+    let mut bytes = vec![0; layout.bytes()];
+    for (argument, range) in launch.arguments.iter().zip(&layout.ranges) {
+        bytes[range.clone()].copy_from_slice(&bindings.bits(argument).to_le_bytes()[..range.len()]);
     }
+    if layout.is_indirect {
+        let (Shared { context, spilled, .. }, commands) = (shared, queue.next(Stage::Transfer)?);
+        // SAFETY: the command buffer is recording, and the arguments are whole words that fit the buffer.
+        unsafe {
+            context.device.cmd_update_buffer(
+                commands,
+                spilled.handle,
+                spilled.offset(spilled.address()),
+                &bytes,
+            )
+        };
+        bytes = spilled.address().to_le_bytes().into();
+    }
+    Ok([&0_u32.to_le_bytes()[..], &launch.blocks.to_le_bytes(), &bytes].concat())
 }

@@ -1,6 +1,7 @@
 //! The device's one queue. Each command waits for the one before it, as on a stream.
 
 use std::collections::VecDeque;
+use std::time::Duration;
 
 use ash::vk;
 use warploom_core::Result;
@@ -34,6 +35,8 @@ struct Batch {
     commands: vk::CommandBuffer,
     /// What must live until they complete.
     kept: Vec<Box<dyn Send>>,
+    /// How long its dispatches are estimated to take.
+    load: Duration,
 }
 
 pub(super) struct Queue {
@@ -42,7 +45,7 @@ pub(super) struct Queue {
     pool: vk::CommandPool,
     /// Counts the batches that have completed.
     progress: vk::Semaphore,
-    submitted: u64,
+    pub submitted: u64,
     /// The last batches that were submitted and are not known to be complete, oldest first.
     pending: VecDeque<Batch>,
     recording: Option<Batch>,
@@ -50,6 +53,9 @@ pub(super) struct Queue {
     last_stage: Stage,
     /// How many callers want commands gathered in one batch.
     pub holds: usize,
+    /// The longest that a batch should take by its estimate. A system resets a GPU that spends 2 s on one, as amdgpu
+    /// and Windows do, and the estimates know little of the device, least of an integrated one.
+    pub batch_limit: Duration,
 }
 
 impl Queue {
@@ -81,6 +87,7 @@ impl Queue {
             spare: Vec::new(),
             last_stage: Stage::Transfer,
             holds: 0,
+            batch_limit: Duration::from_millis(if adapter.facts.is_discrete() { 100 } else { 20 }),
         })
     }
 
@@ -125,7 +132,19 @@ impl Queue {
         let once = vk::CommandBufferBeginInfo::default().flags(vk::CommandBufferUsageFlags::ONE_TIME_SUBMIT);
         // SAFETY: the command buffer is new or complete.
         unsafe { self.device.begin_command_buffer(commands, &once) }.checked("record commands")?;
-        self.recording = Some(Batch { commands, kept: Vec::new() });
+        self.recording = Some(Batch { commands, kept: Vec::new(), load: Duration::ZERO });
+        Ok(commands)
+    }
+
+    /// Where to record a dispatch that is estimated to take `time`: in a new batch, if the one that is recording would
+    /// pass the limit with it.
+    pub(super) fn with_room_for(&mut self, time: Duration) -> Result<vk::CommandBuffer> {
+        let load = self.recording.as_ref().map_or(Duration::ZERO, |batch| batch.load);
+        if !load.is_zero() && load.saturating_add(time) > self.batch_limit {
+            self.submit()?;
+        }
+        let commands = self.commands()?;
+        self.recording.iter_mut().for_each(|batch| batch.load = batch.load.saturating_add(time));
         Ok(commands)
     }
 

@@ -18,7 +18,7 @@ pub(super) struct Clock {
 
 impl Clock {
     pub(super) fn of(adapter: &Adapter) -> Self {
-        let nanoseconds_per_tick = adapter.properties.limits.timestamp_period.into();
+        let nanoseconds_per_tick = adapter.facts.properties.limits.timestamp_period.into();
         Self { nanoseconds_per_tick, mask: u64::MAX >> (64 - adapter.timestamp_bits) }
     }
 }

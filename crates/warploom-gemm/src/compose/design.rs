@@ -1,7 +1,7 @@
 //! A plan resolved against a problem and a target: every part's spec, or the reason why the plan is illegal.
 
 use warploom_core::{Error, Result};
-use warploom_kernel::Target;
+use warploom_kernel::{Capability, Target};
 
 use super::resources::{SharedMemory, Warps};
 use crate::auxiliary::{FinalReduction, Repack, SplitKFinish};
@@ -96,7 +96,8 @@ impl Design {
                 .map(|(sliced, finish)| (sliced, Some(finish)))?,
             false => (gemm, None),
         };
-        let any_multicast = stages.by_tma && mma.is_asynchronous() && !kind.alternates();
+        let any_multicast =
+            target.has(Capability::Multicast) && stages.by_tma && mma.is_asynchronous() && !kind.alternates();
         let schedule = ScheduleSpec::new(&gemm, plan, target, any_multicast)?;
 
         *phase = Phase::Epilogue;

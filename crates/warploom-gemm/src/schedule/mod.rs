@@ -56,7 +56,9 @@ impl ScheduleSpec {
         let cluster = ClusterSpec::new(plan, target, any_multicast && gemm.grouped_axis().is_none())?;
         require!(items < SIZE_LIMIT, "{items} tiles are too many to count in 31 bits. Use larger tiles.");
         let resident = resident_clusters(gemm.sms, plan);
-        let clusters = if plan.persistent { items.min(resident.into()) } else { items };
+        // Under a watchdog each tile gets a block of its own, unless the caller keeps the kernel to some SMs.
+        let is_cut = target.hardware.has_watchdog && gemm.sms == target.hardware.sm_count;
+        let clusters = if plan.persistent && !is_cut { items.min(resident.into()) } else { items };
         let (blocks, most, name) =
             (clusters * u64::from(plan.cluster()), target.hardware.max_blocks, &target.name);
         require!(blocks <= most.into(), "{blocks} blocks; {name} takes {most}. Use persistent=yes.");

@@ -11,7 +11,7 @@ pub struct Fragment<'k> {
     id: FragmentId,
 }
 
-/// A tile in shared memory, as an atom that completes later reads it.
+/// A tile in shared memory, as an atom that reads it from there sees it.
 #[derive(Clone, Copy)]
 pub struct Descriptor<'k> {
     /// The address, and the distance between panels, each in units of 16 bytes.
@@ -201,9 +201,8 @@ impl<'k> Fragment<'k> {
             }
             MmaOperand::Shared(Descriptor { low, high, major }) => {
                 // The hardware transposes only 16-bit elements.
-                let reads = |atom: &Atom| {
-                    atom.completes_later() && (major == Major::Inner || atom.input.bytes() == 2)
-                };
+                let reads =
+                    |atom: &Atom| atom.reads_shared && (major == Major::Inner || atom.input.bytes() == 2);
                 let descriptor = k.typed(Type::U64, low.join(high, Type::U64)).id;
                 (self.inspect(|atom, _| reads(atom)), OperandSource::Shared { descriptor, major })
             }

@@ -7,6 +7,7 @@
 //! Global addresses are `i64`. Shared addresses are `u32`, counted from [`Special::SharedBase`]. Memory moves in
 //! `u32` words, in which narrower elements lie packed, the first in the lowest bits.
 
+mod cost;
 mod dead;
 pub(crate) mod eval;
 mod expr;

@@ -92,6 +92,8 @@ impl Target {
                 0x1100 | 0x1101 | 0x1151 | 0x1200 | 0x1201 => 96 << 10,
                 _ => 64 << 10,
             },
+            spill_free_registers: None,
+            has_watchdog: false,
             megahertz: card.megahertz,
             bandwidth: card.bandwidth,
             l2_bytes: card.l2_mib << 20,

@@ -54,6 +54,10 @@ pub struct Atom {
     pub layouts: [Option<Layout>; 3],
     /// Multiply-adds by one SM in one cycle.
     pub rate: u32,
+    /// Whether it completes after the threads have passed it.
+    pub is_asynchronous: bool,
+    /// Whether it can read A and B from shared memory, through descriptors.
+    pub reads_shared: bool,
     /// Whether it reads subnormal elements of A and B as zero, as the f16 and bf16 MFMAs of gfx90a do.
     pub flushes_subnormals: bool,
 }
@@ -67,7 +71,17 @@ impl Atom {
         layouts: [Option<Layout>; 3],
         rate: u32,
     ) -> Self {
-        Self { family, shape, input, threads, layouts, rate, flushes_subnormals: false }
+        Self {
+            family,
+            shape,
+            input,
+            threads,
+            layouts,
+            rate,
+            is_asynchronous: false,
+            reads_shared: false,
+            flushes_subnormals: false,
+        }
     }
 
     /// Who holds which element of an operand.
@@ -86,9 +100,9 @@ impl Atom {
         if role == Role::Accumulator { self.input.sum_type() } else { self.input }
     }
 
-    /// Whether the threads run on while it works. Such an atom reads its operands through descriptors.
+    /// Whether the threads run on while it works, and must commit it and wait for it.
     pub fn completes_later(&self) -> bool {
-        self.family == Family::Wgmma
+        self.is_asynchronous
     }
 
     /// Whether its operands are fragments of unknown layout.

@@ -73,8 +73,14 @@ pub struct Hardware {
     pub registers_per_thread: u32,
     /// The percentage of registers that the compiler takes beyond those which hold a kernel's data.
     pub register_overhead: u32,
+    /// The most registers that a thread's data can take before the compiler is likely to spill, if that comes well
+    /// before the limit. A kernel that takes more still runs.
+    pub spill_free_registers: Option<u32>,
     /// 32-bit registers on an SM.
     pub registers_per_sm: u32,
+    /// Whether a product of ordinary size could outlast the time after which the system resets the device. Its driver
+    /// then submits a grid in parts, which takes blocks that each do little of the work.
+    pub has_watchdog: bool,
     /// The clock under load.
     pub megahertz: u32,
     /// Gigabytes a second from device memory.
@@ -151,6 +157,14 @@ impl Target {
             let names: Vec<_> = Self::names().collect();
             error!(Invalid, "unknown target {name:?}; the targets are {}", names.join(", "))
         })
+    }
+
+    /// Allows at most `blocks` in a cluster, as a device must that has only some of its GPU's SMs.
+    pub fn limit_clusters(&mut self, blocks: u32) {
+        self.hardware.max_cluster = blocks.clamp(1, self.hardware.max_cluster);
+        if self.hardware.max_cluster == 1 {
+            self.capabilities.retain(|has| !matches!(has, Capability::Clusters | Capability::Multicast));
+        }
     }
 
     /// Whether it has that capability.

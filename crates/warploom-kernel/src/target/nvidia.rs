@@ -82,6 +82,8 @@ pub(super) fn named(name: &str) -> Option<Target> {
         registers_per_thread: 255,
         register_overhead: 0,
         registers_per_sm: 65536,
+        spill_free_registers: None,
+        has_watchdog: false,
         megahertz: card.megahertz,
         bandwidth: card.bandwidth,
         l2_bytes: card.l2_mib << 20,
@@ -121,7 +123,8 @@ fn wgmma(input: DType, n: u32) -> Atom {
     let k = 32 / input.bytes();
     let warps = |layout: Layout| Some(layout.tiled([Digit::rows(4, 16)], []));
     let layouts = [warps(operand(input, 16, k)), None, warps(accumulator(16, n))];
-    Atom::new(Family::Wgmma, [64, n, k], input, 128, layouts, 4096 / input.bytes())
+    let atom = Atom::new(Family::Wgmma, [64, n, k], input, 128, layouts, 4096 / input.bytes());
+    Atom { is_asynchronous: true, reads_shared: true, ..atom }
 }
 
 /// Four lanes share a row, each with a word's worth of K; further words go down 8 rows first, then along K.

@@ -39,6 +39,8 @@ pub(super) fn named(name: &str) -> Option<Target> {
         registers_per_thread: 255,
         register_overhead: 0,
         registers_per_sm: 65536,
+        spill_free_registers: None,
+        has_watchdog: false,
         megahertz: 2000,
         bandwidth: 500,
         l2_bytes: 32 << 20,

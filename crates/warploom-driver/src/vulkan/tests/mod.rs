@@ -1,26 +1,39 @@
 //! The runtime and the SPIR-V emitter on a live device, with kernels that are no matrix products.
 
 mod arithmetic;
+mod facts;
 mod matrices;
 
 use std::sync::LazyLock;
 
 use warploom_core::DType;
-use warploom_kernel::{Buffer::Bound, Builder, Isa, Space, Type};
+use warploom_kernel::{Buffer::Bound, Builder, Capability, Isa, Space, SpirvFeatures, Type};
 
 use super::*;
 use crate::{Allocation, Loaded};
 
 const STREAM: Stream = Stream(0);
 
+fn first_device() -> Vulkan {
+    let adapters = Loader::get().and_then(Loader::adapters).unwrap();
+    Vulkan::open(adapters.iter().flatten().next().expect("a usable device")).unwrap()
+}
+
 /// The first device, and the same as if it could not alias shared memory.
 static DEVICES: LazyLock<[Vulkan; 2]> = LazyLock::new(|| {
-    let adapters = Loader::get().and_then(Loader::adapters).unwrap();
-    let open = || Vulkan::open(adapters.iter().flatten().next().expect("a usable device")).unwrap();
-    let mut plain = open();
-    plain.target.isa =
-        Isa::Spirv(warploom_kernel::SpirvFeatures { aliased_shared: false, ..plain.shared.context.features });
-    [open(), plain]
+    let mut plain = first_device();
+    plain.target.isa = Isa::Spirv(SpirvFeatures { aliased_shared: false, ..plain.shared.context.features });
+    [first_device(), plain]
+});
+
+/// The first device as if it lacked f16, and as if it could not promise subgroups as narrow as its warps.
+static LESSER: LazyLock<Vulkan> = LazyLock::new(|| {
+    let mut device = first_device();
+    let target = &mut device.target;
+    target.isa = Isa::Spirv(SpirvFeatures { wider_subgroups: true, ..device.shared.context.features });
+    target.hardware.warp_size /= 2;
+    target.capabilities.remove(&Capability::F16Conversions);
+    device
 });
 
 fn uploaded<'a>(device: &'a Vulkan, bytes: &[u8]) -> Allocation<'a> {
@@ -120,7 +133,10 @@ fn accesses_of_every_size_pass_through_shared_memory_and_obey_their_masks() {
 #[test]
 #[ignore = "needs a Vulkan device"]
 fn lanes_and_warps_agree_with_the_thread_index_through_loops_and_atomics() {
-    let device = &DEVICES[0];
+    [&DEVICES[0], &*LESSER].into_iter().for_each(lanes_and_warps_agree_on);
+}
+
+fn lanes_and_warps_agree_on(device: &Vulkan) {
     let lanes = device.target.hardware.warp_size;
     let k = Builder::new("lanes", &device.target, 4 * lanes);
     let (counter, count) = (k.shared("counter", 4, 4), k.variable(Type::U32, 0));
@@ -179,4 +195,67 @@ fn timing_survives_a_wait_or_a_failure_in_its_work() {
     };
     assert_eq!(device.time(STREAM, &mut || Err(error!(Io, "no"))), Err(error!(Io, "no")));
     assert!(device.time(STREAM, &mut wait).unwrap() > Duration::ZERO);
+}
+
+#[test]
+#[ignore = "needs a Vulkan device"]
+fn every_f16_widens_and_narrows_again_to_itself_with_or_without_the_device_s_help() {
+    let halves: Vec<_> =
+        (0..=u16::MAX).filter(|half| half & 0x7FFF <= 0x7C00).flat_map(u16::to_le_bytes).collect();
+    for device in [&DEVICES[0], &*LESSER] {
+        let k = Builder::new("halves", &device.target, 64);
+        let own = (k.block() * 64 + k.thread()) * 2;
+        let (inside, own) = (own.lt(halves.len() as u32), own.to(Type::I64));
+        let number = k.load(Space::ReadOnly, DType::F16, k.tensor(0) + own, inside);
+        k.store(Space::Global, DType::F16, k.tensor(1) + own, number * 4.0 * 0.25, inside);
+        assert!(run(device, vec![k.finish(1024).unwrap()], &halves, halves.len()) == halves);
+    }
+}
+
+#[test]
+#[ignore = "needs a Vulkan device"]
+fn long_work_goes_in_many_submissions_even_while_it_is_timed() {
+    let device = &first_device();
+    let (blocks, submitted) =
+        (64 * device.target.hardware.sm_count, || lock(&device.shared.state).queue.submitted);
+    let k = Builder::new("long", &device.target, device.target.hardware.warp_size);
+    let sum = k.variable(Type::U32, k.block());
+    k.for_range(0, k.argument(100), |index| sum.set(sum.get() + index));
+    k.store(
+        Space::Global,
+        DType::U32,
+        k.tensor(1) + (k.block() * 4).to(Type::I64),
+        sum.get(),
+        k.thread().eq(0),
+    );
+    let launch = k.finish(blocks).unwrap();
+    let time = launch.block_time(&device.target.hardware, |_| 100) * blocks;
+
+    // A limit of a sixteenth of the launch, and then of two and a half launches.
+    for (limit, launches, least) in [(time / 16, 1, 16), (time * 5 / 2, 40, 20)] {
+        lock(&device.shared.state).queue.batch_limit = limit;
+        let (before, mut got) = (submitted(), Vec::new());
+        let mut work = || {
+            got = words(&run(device, vec![launch.clone(); launches], &[0], 4 * blocks as usize));
+            Ok(())
+        };
+        device.time(STREAM, &mut work).unwrap();
+        assert!((least..least + 8).contains(&(submitted() - before)), "{}", submitted() - before);
+        assert!(got.into_iter().eq((0..blocks).map(|block| block + 4950)));
+    }
+}
+
+#[test]
+#[ignore = "needs a Vulkan device"]
+fn a_large_buffer_that_was_released_goes_back_at_the_next_wait() {
+    let device = &first_device();
+    let held = || lock(&device.shared.context.allocator).generate_report().total_allocated_bytes;
+    let before = held();
+    drop(
+        Allocation::new(device, crate::pool::idle_limit(device.description.memory_bytes) + 1, STREAM)
+            .unwrap(),
+    );
+    assert!(held() > before);
+    device.synchronize(STREAM).unwrap();
+    assert_eq!(held(), before);
 }
