@@ -26,7 +26,7 @@ fn products() -> Vec<Matmul<'static>> {
     let fp8 = Matmul::new(tensor(E4M3, [24, 256]), tensor(E4M3, [384, 256]).t());
     let block_scales = tensor(F32, [2, 24]).t();
     let with_zeros = Quantization::INT4.zero_points(true);
-    let ordered = "v1 int4 bf16 384x256 group=64 scales=f16 zeros order";
+    let ordered = "v1 int4 bf16 384x256 group=64 scales=f16 zeros order moderate";
     let data = tensor(DType::U8, [ordered.parse::<Encoding>().unwrap().parts().1]);
     vec![
         Matmul::new(x, w).constant_weight(true),
