@@ -51,3 +51,15 @@ fn each_layer_imports_only_from_those_before_it() {
         }
     }
 }
+
+#[test]
+fn the_architecture_page_lists_the_layers_and_quotes_the_source() {
+    let (page, code) = (include_str!("../../../docs/architecture.md"), source(Path::new("src")));
+    let rows = LAYERS.map(|layer| page.find(&format!("\n| `{layer}` |")).expect(layer));
+    assert!(rows.is_sorted());
+    let unindented = |text: &str| text.lines().map(str::trim).collect::<Vec<_>>().join("\n");
+    let (code, blocks) = (unindented(&code), page.split("```rust").skip(1));
+    for quote in blocks.flat_map(|block| block.split("```").next().unwrap().split("// ...")) {
+        assert!(code.contains(&unindented(quote)), "the source no longer has:{quote}");
+    }
+}
