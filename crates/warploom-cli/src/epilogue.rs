@@ -1,9 +1,11 @@
 //! The flags for a user's own epilogue, for gating and for gathered rows.
 
+use std::num::ParseFloatError;
 use std::str::FromStr;
 
 use clap::Args;
 use warploom::{DType, Expr, Matmul, Result, TensorView};
+use warploom_core::Scalar;
 
 use crate::operand::{Operand, Source};
 
@@ -33,9 +35,13 @@ struct Named(String, Given);
 
 #[derive(Clone)]
 enum Given {
-    Integer(i64),
-    Float(f64),
+    Number(Scalar),
     Array(Source),
+}
+
+/// Reads a number. A whole one stays an integer, since an f64 does not hold every i64.
+pub(crate) fn number(text: &str) -> Result<Scalar, ParseFloatError> {
+    text.trim().parse().map(Scalar::Integer).or_else(|_| text.trim().parse().map(Scalar::Float))
 }
 
 impl FromStr for Named {
@@ -43,9 +49,8 @@ impl FromStr for Named {
 
     fn from_str(text: &str) -> Result<Self, String> {
         let (name, value) = text.split_once('=').ok_or("write NAME=FILE or NAME=NUMBER")?;
-        let number =
-            value.trim().parse().map(Given::Integer).or_else(|_| value.trim().parse().map(Given::Float));
-        Ok(Self(name.trim().into(), number.or_else(|_| value.parse().map(Given::Array))?))
+        let given = number(value).map(Given::Number).or_else(|_| value.parse().map(Given::Array))?;
+        Ok(Self(name.trim().into(), given))
     }
 }
 
@@ -110,8 +115,8 @@ impl EpilogueFlags {
         let matmul =
             self.epilogue.iter().cloned().fold(matmul.interleaved(self.interleaved), Matmul::epilogue);
         self.operands.iter().fold(matmul, |matmul, Named(name, given)| match *given {
-            Given::Integer(number) => matmul.integer(name, number),
-            Given::Float(number) => matmul.scalar(name, number),
+            Given::Number(Scalar::Integer(number)) => matmul.integer(name, number),
+            Given::Number(Scalar::Float(number)) => matmul.scalar(name, number),
             Given::Array(_) => matmul,
         })
     }

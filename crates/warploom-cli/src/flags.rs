@@ -2,8 +2,9 @@
 
 use clap::Args;
 use warploom::{Activation, DType, Device, Expr, Matmul, Plan, Result, Target, TensorView};
+use warploom_core::Scalar;
 
-use crate::epilogue::{EpilogueFlags, Role};
+use crate::epilogue::{EpilogueFlags, Role, number};
 use crate::failure::{Failure, Outcome};
 use crate::operand::{Operand, Source};
 use crate::quantized::{Arrays, QuantizedFlags};
@@ -29,11 +30,11 @@ pub(crate) struct ProductFlags {
     #[arg(long, value_name = "FILE")]
     add: Option<Source>,
     /// Scales the product [default: 1]
-    #[arg(long, value_name = "X", allow_hyphen_values = true)]
-    alpha: Option<f64>,
+    #[arg(long, value_name = "X", allow_hyphen_values = true, value_parser = number)]
+    alpha: Option<Scalar>,
     /// Scales --add [default: 1]
-    #[arg(long, value_name = "X", allow_hyphen_values = true, requires = "add")]
-    beta: Option<f64>,
+    #[arg(long, value_name = "X", allow_hyphen_values = true, requires = "add", value_parser = number)]
+    beta: Option<Scalar>,
     /// Converts A and B first: f64, f32, tf32, f16, bf16, e4m3, e5m2, i8, u8, i32, u32 or i64 [default: as stored; f32 if random]
     #[arg(long, value_name = "T")]
     dtype: Option<DType>,
@@ -175,11 +176,19 @@ impl Product<'_> {
         let mut matmul = self
             .arrays
             .bind(matmul, |array, side| Ok(oriented(view(array)?, is_transposed(side))))?
-            .alpha(flags.alpha.unwrap_or(1.0))
-            .beta(flags.beta.unwrap_or(1.0))
             .plan(flags.plan.clone().unwrap_or_default())
             .batch_invariant(flags.batch_invariant)
             .constant_weight(flags.constant_weight);
+        matmul = match flags.alpha {
+            Some(Scalar::Integer(alpha)) => matmul.integer_alpha(alpha),
+            Some(Scalar::Float(alpha)) => matmul.alpha(alpha),
+            None => matmul,
+        };
+        matmul = match flags.beta {
+            Some(Scalar::Integer(beta)) => matmul.integer_beta(beta),
+            Some(Scalar::Float(beta)) => matmul.beta(beta),
+            None => matmul,
+        };
         if let Some(bias) = &self.bias {
             matmul = matmul.bias(view(bias)?);
         }

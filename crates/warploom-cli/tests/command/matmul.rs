@@ -60,6 +60,11 @@ fn mixed_types_promote_and_i64_stays_exact() {
     let (printed, _) = folder.succeeds("matmul wide.npy wide.npy");
     assert!(printed.starts_with("device  cpu") && printed.ends_with("\n1152921506754330625\n"), "{printed}");
     assert_eq!(folder.product("wide.npy wide.npy").0, I64);
+
+    folder.save("one.npy", &[1_i64], &[1, 1]);
+    let factors = "--alpha 9007199254740993 --add one.npy --beta 18014398509481985";
+    let (printed, _) = folder.succeeds(&format!("matmul one.npy one.npy {factors}"));
+    assert!(printed.ends_with("\n[[27021597764222978]]\n"), "{printed}");
 }
 
 #[test]

@@ -6,7 +6,7 @@ use std::ops::{Deref, Range};
 use std::path::Path;
 use std::sync::Arc;
 
-use warploom_core::{DType, Result, error};
+use warploom_core::{DType, Result, memory};
 
 use super::io_error;
 
@@ -49,18 +49,10 @@ impl Bytes {
 
 /// A copy with each element's bytes reversed.
 pub(super) fn swapped(bytes: &[u8], dtype: DType) -> Result<Bytes> {
-    let mut swapped = with_capacity(bytes.len())?;
+    let mut swapped = memory::with_capacity(bytes.len())?;
     swapped.extend_from_slice(bytes);
     swapped.chunks_exact_mut(dtype.bytes() as usize).for_each(<[u8]>::reverse);
     Ok(Bytes::new(swapped))
-}
-
-/// An empty buffer, or an error where [`Vec::with_capacity`] would abort.
-pub(super) fn with_capacity(capacity: usize) -> Result<Vec<u8>> {
-    let mut buffer = Vec::new();
-    let refusal = |_| error!(OutOfMemory, "there is no memory for the array's {capacity} bytes");
-    buffer.try_reserve_exact(capacity).map_err(refusal)?;
-    Ok(buffer)
 }
 
 impl Deref for Bytes {

@@ -6,9 +6,9 @@ use std::path::Path;
 
 use serde::de::DeserializeOwned;
 use serde_json::Value;
-use warploom_core::{Result, ensure, error};
+use warploom_core::{Result, ensure, error, memory};
 
-use super::{bytes, io_error, refuse_stand_ins};
+use super::{io_error, refuse_stand_ins};
 
 /// A model's settings, which are all held in memory.
 const LONGEST_CONFIG: u64 = 16 << 20;
@@ -18,7 +18,7 @@ pub(super) fn expect_room(length: u64) -> Result<()> {
     // Two bytes of a list make a value of 32, and a growing vector holds up to twice what it needs.
     const GROWTH: u64 = 32;
     // The compiler may drop an allocation that is never used.
-    let room = bytes::with_capacity(usize::try_from(GROWTH * length).unwrap_or(usize::MAX));
+    let room = memory::with_capacity::<u8>(usize::try_from(GROWTH * length).unwrap_or(usize::MAX));
     std::hint::black_box(room)
         .map(drop)
         .map_err(|_| error!(OutOfMemory, "there is no memory to parse {length} bytes of JSON"))

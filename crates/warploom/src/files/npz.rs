@@ -3,10 +3,10 @@
 use std::io::{Cursor, Read};
 use std::sync::Arc;
 
-use warploom_core::{Error, Result, ensure, error};
+use warploom_core::{Error, Result, ensure, error, memory};
 use zip::{CompressionMethod, ZipArchive};
 
-use super::{Bytes, FORMATS, bytes, choose};
+use super::{Bytes, FORMATS, choose};
 
 pub(super) const MAGIC: &[u8] = b"PK";
 
@@ -53,7 +53,7 @@ impl Npz {
             ensure!(is_sound, Io, "the archive is damaged: the checksum of {file:?} is wrong");
             return Ok(contents.slice(range));
         }
-        let mut inflated = bytes::with_capacity(size)?;
+        let mut inflated = memory::with_capacity(size)?;
         // Asking for one byte more reaches the stream's end, where its checksum is tested.
         member.take(size as u64 + 1).read_to_end(&mut inflated).map_err(damaged)?;
         Ok(Bytes::new(inflated))

@@ -8,10 +8,10 @@ use std::sync::Arc;
 
 use safetensors::Dtype;
 use safetensors::tensor::{Metadata, TensorInfo};
-use warploom_core::{DType, Result, ensure, error};
+use warploom_core::{DType, Result, ensure, error, memory};
 
 use super::memo::{Memo, Stamp};
-use super::{Array, Bytes, bytes, choose, io_error, json, refuse_stand_ins};
+use super::{Array, Bytes, choose, io_error, json, refuse_stand_ins};
 use crate::tensor::Layout;
 
 /// The header's length comes first, in this many bytes.
@@ -167,7 +167,7 @@ pub(super) fn read_part(path: &Path, name: &str) -> Result<Array> {
 fn read_as(path: &Path, name: &str, meaning: fn(Dtype) -> Dtype) -> Result<Array> {
     let (header, mut file) = Header::open(path)?;
     let (_, info, place) = header.find(Some(name))?;
-    let mut data = bytes::with_capacity(place.len())?;
+    let mut data = memory::with_capacity(place.len())?;
     file.seek(SeekFrom::Start(place.start as u64)).map_err(io_error)?;
     file.take(place.len() as u64).read_to_end(&mut data).map_err(io_error)?;
     array(name, meaning(info.dtype), &info.shape, &Bytes::new(data))

@@ -3,7 +3,7 @@
 use std::fmt;
 use std::ops::Range;
 
-use warploom_core::{HostMatrix, HostMatrixMut, ensure, error};
+use warploom_core::{HostMatrix, HostMatrixMut, ensure, error, memory};
 
 use super::layout::Layout;
 use crate::{Device, Result};
@@ -193,10 +193,5 @@ fn gather(layout: &Layout, source: HostMatrix, target: &mut [u8]) {
 
 /// Zeros in host memory, or an error where `vec!` would abort.
 pub(crate) fn zeroed<T: bytemuck::Zeroable>(count: usize) -> Result<Vec<T>> {
-    bytemuck::try_zeroed_vec(count).map_err(|()| {
-        let mebibytes = count as f64 * size_of::<T>() as f64 / f64::from(1 << 20);
-        let (amount, unit) =
-            if mebibytes < 1024.0 { (mebibytes, "MiB") } else { (mebibytes / 1024.0, "GiB") };
-        error!(OutOfMemory, "cannot allocate {amount:.1} {unit} of host memory")
-    })
+    bytemuck::try_zeroed_vec(count).map_err(|()| memory::exhausted::<T>(count))
 }
