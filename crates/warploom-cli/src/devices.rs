@@ -5,7 +5,7 @@ use std::io::Write;
 use clap::Args;
 use warploom::{Device, DeviceInfo};
 
-use crate::failure::Outcome;
+use crate::failure::{Failure, Outcome, tell};
 
 const AMD_STANDING: &str = "The AMD back end (hip) is compiled and simulated, but has not run on hardware.";
 
@@ -18,7 +18,7 @@ pub(crate) struct Devices {
 
 impl Devices {
     pub(crate) fn run(self, out: &mut dyn Write) -> Outcome {
-        let (devices, best) = (Device::list(), Device::best()?.to_string());
+        let (devices, best) = (Device::list(), open("auto")?.to_string());
         if self.json {
             let objects = devices.iter().map(|device| as_json(device, device.name == best)).collect();
             return Ok(writeln!(out, "{:#}", serde_json::Value::Array(objects))?);
@@ -28,6 +28,18 @@ impl Devices {
         }
         Ok(writeln!(out, "\n{AMD_STANDING}")?)
     }
+}
+
+/// Opens the device that a flag names. For `auto`, it first says why any GPU of this machine is passed over.
+pub(crate) fn open(name: &str) -> Outcome<Device> {
+    if is_auto(name) {
+        Device::obstacles().iter().for_each(|why| tell(format_args!("note: {why}")));
+    }
+    Device::open(name).map_err(Failure::of_argument)
+}
+
+pub(crate) fn is_auto(name: &str) -> bool {
+    name.trim().eq_ignore_ascii_case("auto")
 }
 
 fn as_json(device: &DeviceInfo, is_auto: bool) -> serde_json::Value {

@@ -4,6 +4,7 @@ use clap::Args;
 use warploom::{Activation, DType, Device, Expr, Matmul, Plan, Result, Target, TensorView};
 use warploom_core::Scalar;
 
+use crate::devices;
 use crate::epilogue::{EpilogueFlags, Role, number};
 use crate::failure::{Failure, Outcome};
 use crate::operand::{Operand, Source};
@@ -102,7 +103,7 @@ impl ProblemFlags {
             return Ok(self.target.clone().expect("one of the two is given"));
         };
         let refusal = || Failure::Failed("the CPU has no kernels; name a GPU, or give --target".into());
-        Device::open(name).map_err(Failure::of_argument)?.target().ok_or_else(refusal)
+        devices::open(name)?.target().ok_or_else(refusal)
     }
 
     /// The product of random operands of these sizes.

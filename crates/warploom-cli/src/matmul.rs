@@ -12,7 +12,7 @@ use crate::failure::{Failure, Outcome, tell};
 use crate::flags::ProductFlags;
 use crate::operand::Source;
 use crate::shape::Shape;
-use crate::{output, print};
+use crate::{devices, output, print};
 
 #[derive(Args)]
 pub(crate) struct Multiply {
@@ -56,8 +56,8 @@ impl Multiply {
         }
         output::expect_distinct(files.iter().map(Destination::path))?;
         let device = match dtype {
-            DType::I64 if self.device.trim().eq_ignore_ascii_case("auto") => Device::cpu(),
-            _ => Device::open(&self.device).map_err(Failure::of_argument)?,
+            DType::I64 if devices::is_auto(&self.device) => Device::cpu(),
+            _ => devices::open(&self.device)?,
         };
         if device.to_string().starts_with("sim:") {
             planned.fits_simulator()?;

@@ -5,10 +5,9 @@ use std::io::Write;
 use std::time::{Duration, Instant};
 
 use clap::Args;
-use warploom::Device;
 use warploom_conformance::Suite;
 
-use crate::devices::describe;
+use crate::devices::{self, describe};
 use crate::failure::{Failure, Outcome, tell};
 
 /// One fault tends to fail many tests, and the first few say all that there is to say.
@@ -29,7 +28,7 @@ pub(crate) struct Selftest {
 
 impl Selftest {
     pub(crate) fn run(self, out: &mut dyn Write) -> Outcome {
-        let device = Device::open(&self.device).map_err(Failure::of_argument)?;
+        let device = devices::open(&self.device)?;
         let (start, limit) = (Instant::now(), Duration::from_secs(self.seconds.into()));
         let within = |time| Suite { time_limit: Some(time), ..Suite::new(&device) };
         let (mut known, mut random) = (Tally::default(), Tally::default());

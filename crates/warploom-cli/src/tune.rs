@@ -4,8 +4,9 @@ use std::io::Write;
 use std::path::PathBuf;
 
 use clap::Args;
-use warploom::{Device, Tuning};
+use warploom::Tuning;
 
+use crate::devices;
 use crate::failure::{Failure, Outcome, tell};
 use crate::suite::{self, Row};
 
@@ -31,7 +32,7 @@ pub(crate) struct Tune {
 impl Tune {
     pub(crate) fn run(self, out: &mut dyn Write) -> Outcome {
         let rows = suite::read(&self.suite)?;
-        let device = Device::open(&self.device).map_err(Failure::of_argument)?;
+        let device = devices::open(&self.device)?;
         if device.is_cpu() {
             return Err(Failure::Failed(
                 "the CPU has no plans to tune; `warploom devices` lists the GPUs".into(),

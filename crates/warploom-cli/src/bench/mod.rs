@@ -35,6 +35,7 @@ use warploom::{Device, Plan};
 use self::lineup::{Case, Requests};
 use self::report::{Measurement, Summary};
 use self::worker::{Settings, Worker};
+use crate::devices;
 use crate::failure::{Failure, Outcome, tell};
 use crate::output;
 use crate::suite::{self, Row};
@@ -145,7 +146,7 @@ impl Bench {
             return worker::serve(settings, out);
         }
         let suite = self.suite.as_deref().map(suite::read).transpose()?.unwrap_or_default();
-        let device = Device::open(&self.device).map_err(Failure::of_argument)?;
+        let device = devices::open(&self.device)?;
         if let Some(line) = &self.first_call {
             return latency::first_call(&device, line, self.constant_weight, out);
         }
