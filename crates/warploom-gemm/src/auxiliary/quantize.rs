@@ -1,7 +1,6 @@
 //! The kernel that quantises activations, with one scale for each *span* of a row.
 //!
-//! A team of threads takes each span. It reads the span once for its largest magnitude, and again, from L2,
-//! to write the codes.
+//! Some threads share each span. They read it for its largest magnitude, and again, from L2, to write the codes.
 
 use warploom_core::{DType, Matrix, Result, Scalar, element, ensure};
 use warploom_kernel::{Builder, Digit, Layout, Program, Space, Target, Type, Value};
@@ -34,16 +33,12 @@ pub fn quantize_rows(
         "a scale covers {BLOCK} elements or a row, not {span}"
     );
     let spans = k.div_ceil(span.max(1));
-    ensure!(
-        m.saturating_mul(spans).max(k) < SIZE_LIMIT,
-        Unsupported,
-        "{m}x{k} is too large to quantise on a GPU"
-    );
+    require!(m.saturating_mul(spans).max(k) < SIZE_LIMIT, "{m}x{k} is too large to quantise on a GPU");
     if m == 0 || k == 0 {
         return Ok(Program::default());
     }
     let (threads, length) = (1 << block_threads(target).ilog2(), span.min(k) as u32);
-    let team = if length <= 8 * BLOCK { FAN } else { threads };
+    let sharers = if length <= 8 * BLOCK { FAN } else { threads };
     let tensors = [
         Tensor::bound(0, input, [m, k]),
         Tensor::bound(1, &Matrix::dense(to, &[], [m, k]), [m, k]),
@@ -53,8 +48,8 @@ pub fn quantize_rows(
     let k = Builder::new("quantize", target, threads);
     let [input, codes, scales] = tensors.each_ref().map(|tensor| View::new(&k, tensor));
     let (row, place) =
-        Divisor::new(&k, spans as u32).divide(k.block() * (threads / team) + k.thread() / team);
-    let (member, length_here, zero) = (k.thread() % team, k.argument(length), k.constant(Type::U32, 0));
+        Divisor::new(&k, spans as u32).divide(k.block() * (threads / sharers) + k.thread() / sharers);
+    let (sharer, length_here, zero) = (k.thread() % sharers, k.argument(length), k.constant(Type::U32, 0));
     let cells = Cells::new(&Layout::new([], [Digit::columns(VECTOR, 1)]), zero, [zero; 2]);
     let read = |column| {
         let at = [row, place * length_here + column];
@@ -64,29 +59,32 @@ pub fn quantize_rows(
     await_previous_kernel(&k);
     // Magnitudes order as their bits do, with NaN above infinity, where a float's maximum would drop it.
     let peak = k.variable(Type::U32, 0);
-    k.for_step(member * VECTOR, length_here, team * VECTOR, |column| {
+    k.for_step(sharer * VECTOR, length_here, sharers * VECTOR, |column| {
         peak.set(read(column).1.fold(peak.get(), |peak, x| peak.max(x.bitcast(Type::U32) << 1)));
     });
-    let peak = (largest_of_team(peak.get(), team, threads) >> 1).bitcast(Type::F32);
+    let peak = (largest_of(peak.get(), sharers, threads) >> 1).bitcast(Type::F32);
     let scale = peak / largest;
     let clips = scale.lt(f64::from(f32::MIN_POSITIVE)) & (scale * largest).lt(peak);
     let scale = (scale.bitcast(Type::U32) + clips.to(Type::U32)).bitcast(Type::F32);
     let scale = scale.ne(0).select(scale, 1);
     let at = scales.window(&[], [row, place]);
-    k.store(Space::Global, DType::F32, at.address([0, 0]), scale, at.contains([0, 0]) & member.eq(0));
-    k.for_step(member * VECTOR, length_here, team * VECTOR, |column| {
+    k.store(Space::Global, DType::F32, at.address([0, 0]), scale, at.contains([0, 0]) & sharer.eq(0));
+    k.for_step(sharer * VECTOR, length_here, sharers * VECTOR, |column| {
         let (at, numbers) = read(column);
         let words = k.pack(to, &numbers.map(|x| x / scale).collect::<Vec<_>>());
         codes.store(codes.window(&[], at), &cells, &Element::split(to, &words, VECTOR as usize));
     });
-    Ok(Program { launches: vec![k.finish(((m * spans) as u32).div_ceil(threads / team))?], scratch_bytes: 0 })
+    Ok(Program {
+        launches: vec![k.finish(((m * spans) as u32).div_ceil(threads / sharers))?],
+        scratch_bytes: 0,
+    })
 }
 
-/// The largest of a team's numbers, through shared memory, since a team may be wider than a warp.
-fn largest_of_team(mut own: Value<'_>, team: u32, threads: u32) -> Value<'_> {
+/// The largest `own` among each run of `sharers` of the block's `threads`, which may be more than a warp.
+fn largest_of(mut own: Value<'_>, sharers: u32, threads: u32) -> Value<'_> {
     let k = own.builder();
-    for apart in [1, FAN].into_iter().filter(|&apart| apart < team) {
-        let (all, count) = (k.shared("peaks", 4 * threads, 16), (team / apart).min(FAN));
+    for apart in [1, FAN].into_iter().filter(|&apart| apart < sharers) {
+        let (all, count) = (k.shared("peaks", 4 * threads, 16), (sharers / apart).min(FAN));
         k.store(Space::Shared, DType::U32, all + k.thread() * 4, own, true);
         k.barrier();
         let first = all + k.thread() / (apart * count) * (4 * apart * count);

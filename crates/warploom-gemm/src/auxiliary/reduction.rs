@@ -1,5 +1,5 @@
-//! An epilogue's reductions. The kernel that runs the epilogue reduces each small *patch* of values, and stores that partial result
-//! in scratch memory. A last kernel reduces the partial results in a fixed order, so no atomic is needed.
+//! An epilogue's reductions. The kernel that runs the epilogue reduces each small *patch* of values to a partial result
+//! in scratch memory. A last kernel reduces those in a fixed order, so no atomic is needed.
 
 use warploom_core::{DType, Fold, Per, Reduction, Result};
 use warploom_kernel::{Builder, Launch, Space, Target, Type, Value};

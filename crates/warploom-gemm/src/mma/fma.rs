@@ -149,7 +149,7 @@ impl<'k> Multiplier<'k> for FmaMultiplier<'k> {
         // of the one before and reads one register fewer.
         let (outer, inner) = (a.len().max(b.len()), a.len().min(b.len()));
         let back_and_forth =
-            |x: usize| (0..inner).map(move |y| (x, if x % 2 == 0 { y } else { inner - 1 - y }));
+            |x: usize| (0..inner).map(move |y| (x, if x.is_multiple_of(2) { y } else { inner - 1 - y }));
         for term in 0..a[0].1.len() {
             for (x, y) in (0..outer).flat_map(back_and_forth) {
                 let ((row, a), (column, b)) = if a.len() >= b.len() { (a[x], b[y]) } else { (a[y], b[x]) };

@@ -127,33 +127,26 @@ spellings!([bool; 2] {
     "both" | "yes" => [true, true],
 });
 
-impl Word for u32 {
-    fn parse(text: &str) -> Option<Self> {
-        text.parse().ok().filter(|number| (1..=MAX_NUMBER).contains(number))
-    }
+/// A [`Word`] from each integer type and the range that it takes.
+macro_rules! numbers {
+    ($($type:ty: $range:expr),*) => {$(
+        impl Word for $type {
+            fn parse(text: &str) -> Option<Self> {
+                text.parse().ok().filter(|number| $range.contains(number))
+            }
 
-    fn text(self) -> String {
-        self.to_string()
-    }
+            fn text(self) -> String {
+                self.to_string()
+            }
 
-    fn expected() -> String {
-        format!("a number from 1 to {MAX_NUMBER}")
-    }
+            fn expected() -> String {
+                format!("a number from {} to {}", $range.start(), $range.end())
+            }
+        }
+    )*};
 }
 
-impl Word for u8 {
-    fn parse(text: &str) -> Option<Self> {
-        text.parse().ok()
-    }
-
-    fn text(self) -> String {
-        self.to_string()
-    }
-
-    fn expected() -> String {
-        "a number from 0 to 255".into()
-    }
-}
+numbers!(u32: 1..=MAX_NUMBER, u8: 0..=u8::MAX);
 
 impl<const N: usize> Word for [u32; N] {
     fn parse(text: &str) -> Option<Self> {
