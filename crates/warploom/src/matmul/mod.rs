@@ -4,6 +4,7 @@ mod accumulate;
 mod call;
 mod check;
 mod epilogue;
+mod gaps;
 mod grouped;
 mod lower;
 mod offline;

@@ -1,9 +1,7 @@
 //! Products whose epilogue has several results.
 
-use warploom_core::ensure;
-
+use super::Matmul;
 use super::sizes::Sizes;
-use super::{Matmul, Role};
 use crate::tensor::Region;
 use crate::{Result, Tensor, TensorView, TensorViewMut};
 
@@ -26,18 +24,11 @@ impl Matmul<'_> {
     /// # Ok::<(), warploom::Error>(())
     /// ```
     pub fn run_all(&self) -> Result<Vec<Tensor>> {
-        ensure!(!self.adds_in_place, Invalid, "add_in_place needs an output; use run_into");
         let fresh = self.fresh_outputs()?;
         let device = self.tensors(&fresh[0], &[]).device()?;
-        // Neither an address map nor groups need reach every element.
-        let has_gaps = self.first_result().is_some_and(|result| result.is_scattered())
-            || self.given(&Role::Ends).is_some();
-        let allocate = |Region { layout, .. }: &Region| match has_gaps {
-            true => Tensor::zeros(device, layout.dtype, layout.shape()),
-            false => Tensor::uninitialised(device, *layout),
-        };
+        let allocate = |output: &Region| Tensor::uninitialised(device, output.layout);
         let mut outputs = fresh.iter().map(allocate).collect::<Result<Vec<_>>>()?;
-        self.run_all_into(&mut outputs)?;
+        self.run_all_into_new(&mut outputs)?;
         Ok(outputs)
     }
 

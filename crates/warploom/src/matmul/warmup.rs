@@ -26,6 +26,7 @@ impl Matmul<'_> {
         self.expect_no_step("warm-up; prepare it")?;
         let problem = self.problem()?;
         let Some(gpu) = device.gpu else { return Ok(()) };
+        self.warm_up_clearing(gpu)?;
         gpu.build(&problem, gpu.target.plan(&problem, &self.plan)?)?;
         for &rows in gpu.store.rows_like(&problem).range(..=problem.m) {
             // A call ignores a stored plan that does not build.
