@@ -42,7 +42,8 @@ torch_python() {
   local torch environment
   # PyPI has PyTorch only with gigabytes of CUDA libraries.
   torch=$(conda_env torch python=3.11 pytorch-cpu=2.13.0 numpy) || return
-  environment=$(PYTHON=$torch/bin/python python_env python jax ml_dtypes mypy==2.5.0 pytest transformers==5.17.0) || return
+  environment=$(PYTHON=$torch/bin/python python_env python \
+    accelerate==1.16.0 jax ml_dtypes mypy==2.5.0 peft==0.22.0 pytest transformers==5.17.0) || return
   echo "$environment/bin/python"
 }
 

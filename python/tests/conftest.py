@@ -1,4 +1,7 @@
-"""`--device=cuda` moves the PyTorch tests to a GPU, and adds those of streams, graphs and CuPy."""
+"""`--device=cuda` moves the PyTorch tests to a GPU, and adds those of streams, graphs and CuPy.
+
+`--offline` gives the tests that download a published model a small generated one of its architecture instead.
+"""
 
 import pytest
 import torch
@@ -6,6 +9,9 @@ import torch
 
 def pytest_addoption(parser):
     parser.addoption("--device", default="cpu", help="where the PyTorch tests put their tensors")
+    parser.addoption(
+        "--offline", action="store_true", help="generate small models in place of published ones"
+    )
 
 
 def pytest_ignore_collect(collection_path, config):
@@ -32,3 +38,24 @@ def call(request):
         return lambda function, *arguments: function(*arguments)
     options = {"fullgraph": True, "dynamic": True, "backend": "aot_eager"}
     return lambda function, *arguments: torch.compile(function, **options)(*arguments)
+
+
+@pytest.fixture
+def published_models(request, tmp_path, monkeypatch):
+    """Under `--offline`, moves to a folder in which each published model's name is a generated model's path."""
+    if not request.config.getoption("offline"):
+        return
+    import transformers
+
+    sizes = {"vocab_size": 384, "hidden_size": 32, "num_attention_heads": 2, "initializer_range": 0.2}
+    sizes |= {"bos_token_id": 1, "eos_token_id": 1}
+    configs = {
+        "openai-community/gpt2": transformers.GPT2Config(**sizes),
+        "HuggingFaceTB/SmolLM2-135M-Instruct": transformers.LlamaConfig(
+            **sizes, num_hidden_layers=2, intermediate_size=48
+        ),
+    }
+    torch.manual_seed(0)
+    for name, config in configs.items():
+        transformers.AutoModelForCausalLM.from_config(config).save_pretrained(tmp_path / name)
+    monkeypatch.chdir(tmp_path)

@@ -72,3 +72,48 @@ def test_running_out_of_memory_raises_cupy_s_own_error():
     tall = cupy.broadcast_to(cupy.ones(1, np.float32), (1_000_000, 1))
     with pytest.raises(cupy.cuda.memory.OutOfMemoryError):
         warploom.matmul(tall, tall.T)
+
+
+@pytest.mark.parametrize("route", ["cupy", "torch", "autograd"])
+def test_a_temporary_of_another_library_lives_until_the_kernel_ends(route):
+    ours, theirs = (cupy, torch) if route == "cupy" else (torch, cupy)
+
+    def full(library, value):
+        return library.full(
+            (64, 64), float(value), **({"device": "cuda"} if library is torch else {"dtype": "f4"})
+        )
+
+    a, busy = full(ours, 1), torch.cuda.Stream()
+    if route == "autograd":
+        a.requires_grad_()
+    warploom.matmul(a, full(theirs, 1))
+    torch.cuda.synchronize()
+    with torch.cuda.stream(busy):
+        torch.cuda._sleep(500_000_000)
+    with cupy.cuda.ExternalStream(busy.cuda_stream) if ours is cupy else torch.cuda.stream(busy):
+        result = warploom.matmul(a, full(theirs, 2))
+    # This takes the temporary's memory, on a stream that is not busy.
+    full(theirs, 0)
+    torch.cuda.synchronize()
+    assert (result == 128).all()
+
+
+def test_libraries_on_one_stream_do_not_wait_and_may_be_captured_together():
+    a, b = torch.ones(64, 64, device="cuda"), cupy.ones((64, 64), np.float32)
+    warploom.matmul(a, b)
+    torch.cuda._sleep(500_000_000)
+    result = warploom.matmul(a, b)
+    assert not torch.cuda.current_stream().query() and (result == 64).all()
+    graph = torch.cuda.CUDAGraph()
+    with torch.cuda.graph(graph), cupy.cuda.ExternalStream(torch.cuda.current_stream().cuda_stream):
+        result = warploom.matmul(a, b)
+    b.fill(2)
+    graph.replay()
+    assert (result == 128).all()
+
+
+def test_rows_in_no_group_are_zeros():
+    a, experts = cupy.ones((4, 8), np.float32), cupy.ones((2, 8, 2), np.float32)
+    offs = cupy.asarray([1, 2], np.int32)
+    cupy.full((4, 2), np.nan, np.float32)
+    assert warploom.grouped_mm(a, experts, offs)[:, 0].tolist() == [8, 8, 0, 0]

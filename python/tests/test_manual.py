@@ -14,5 +14,6 @@ PAGES = {
 
 
 @pytest.mark.parametrize("page", PAGES)
+@pytest.mark.usefixtures("published_models")
 def test_the_examples_run(page):
     exec("\n".join(PAGES[page]), {})  # noqa: S102

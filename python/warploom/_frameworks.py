@@ -39,20 +39,44 @@ class Framework:
         """A new contiguous array on `like`'s device. `strides` are those that it will have, in elements."""
         raise NotImplementedError
 
-    def zeros(self, like: Any, shape: Sizes, strides: Sizes, dtype: str) -> Any:
-        """The same, filled with zeros."""
-        array = self.empty(like, shape, strides, dtype)
-        array[...] = 0
-        return array
-
     def stream(self, like: Any) -> int:
         """The handle of the stream on which the library would work on `like`."""
         return 0
+
+    def is_capturing(self, like: Any) -> bool:
+        """Whether the stream of `like`, which is on a GPU, is being captured into a graph."""
+        return False
+
+    def must_wait_for(self, first: Any, other: Any) -> bool:
+        """Whether a call on the stream of `first` must wait for its kernels, since they use `other`.
+
+        Another library frees, reads and writes its arrays in the order of its own stream, which may not be ours.
+        """
+        library = _library_of(other)
+        if library is not None and library.follows_stream and library.stream(other) == self.stream(first):
+            return False
+        # A capture runs nothing, and whoever replays a graph keeps its inputs.
+        return not self.is_capturing(first)
+
+    def export(self, array: Any, name: str, stream: int) -> tuple[Any, str | None]:
+        """A DLPack capsule that is ready for use on `stream`, and the true type if the capsule has another."""
+        return capsule(array, name, stream), None
 
 
 class NumPy(Framework):
     def empty(self, like: Any, shape: Sizes, strides: Sizes, dtype: str) -> Any:
         return sys.modules["numpy"].empty(shape, _known(dtype))
+
+    def export(self, array: Any, name: str, stream: int) -> tuple[Any, str | None]:
+        # DLPack does not cover NumPy's numbers, such as a reduction gives.
+        if isinstance(array, sys.modules["numpy"].generic) and name != "out":
+            array = array[...]
+        if not hasattr(array, "dtype") or array.dtype.isbuiltin != 2:
+            return capsule(array, name, stream), None
+        dtype = array.dtype.name
+        if dtype not in _CARRIERS:
+            raise TypeError(f"{name} has elements of type {dtype}, which is not supported")
+        return capsule(array.view(_CARRIERS[dtype]), name, stream), dtype
 
 
 class CuPy(Framework):
@@ -64,6 +88,11 @@ class CuPy(Framework):
         with like.device:
             return int(sys.modules["cupy"].cuda.get_current_stream().ptr)
 
+    def is_capturing(self, like: Any) -> bool:
+        with like.device:
+            stream = sys.modules["cupy"].cuda.get_current_stream()
+            return bool(stream.ptr and stream.is_capturing())
+
 
 class Jax(Framework):
     follows_stream = False
@@ -72,22 +101,34 @@ class Jax(Framework):
         # JAX has no uninitialised arrays. Nothing else knows of this one yet, so it can still be written.
         return sys.modules["jax"].numpy.zeros(shape, dtype, device=next(iter(like.devices()))).copy()
 
-    zeros = empty
+    def export(self, array: Any, name: str, stream: int) -> tuple[Any, str | None]:
+        if name == "out":
+            raise ValueError("out is a JAX array, which is read-only")
+        return capsule(array, name, stream), None
 
 
 _BY_PACKAGE = {"numpy": NumPy(), "cupy": CuPy(), "jax": Jax(), "jaxlib": Jax()}
+#: Any other library that has DLPack. Its arrays can be any argument but the first.
+_OTHER = Framework()
 
 
 def of(array: Any, name: str) -> Framework:
     """The library that `array`, the argument called `name`, belongs to."""
-    if hasattr(array, "__torch_function__"):
+    framework = _library_of(array)
+    if framework is None:
+        raise no_array(array, name)
+    return framework
+
+
+def _library_of(array: Any) -> Framework | None:
+    if hasattr(type(array), "__torch_function__"):
         import warploom._pytorch
 
         return warploom._pytorch.FRAMEWORK
     for kind in type(array).__mro__:
         if framework := _BY_PACKAGE.get(kind.__module__.partition(".")[0]):
             return framework
-    raise no_array(array, name)
+    return None
 
 
 def no_array(given: Any, name: str) -> TypeError:
@@ -102,25 +143,15 @@ def refuse_mask(array: Any, name: str) -> None:
 
 
 def export(array: Any, name: str, stream: int) -> tuple[Any, str | None]:
-    """A DLPack capsule that is ready for use on `stream`, and the true type if the capsule has another."""
-    if _is_numpy_scalar(array) and name != "out":
-        array = array[...]
+    """`Framework.export` of the library that `array` belongs to."""
+    return (_library_of(array) or _OTHER).export(array, name, stream)
+
+
+def capsule(array: Any, name: str, stream: int) -> Any:
+    """What `__dlpack__` gives of `array`, the argument called `name`, for use on `stream`."""
     if not hasattr(array, "__dlpack_device__"):
         raise no_array(array, name)
     refuse_mask(array, name)
-    dtype = None
-    if hasattr(array, "__torch_function__"):
-        import warploom._pytorch
-
-        array = warploom._pytorch.exportable(array, name)
-    elif _is_numpy(array) and array.dtype.isbuiltin == 2:
-        dtype = array.dtype.name
-        if dtype not in _CARRIERS:
-            raise TypeError(f"{name} has elements of type {dtype}, which is not supported")
-        array = array.view(_CARRIERS[dtype])
-    elif hasattr(array, "is_deleted") and name == "out":
-        raise ValueError("out is a JAX array, which is read-only")
-
     try:
         device, _ = array.__dlpack_device__()
         # DLPack forbids 0 on CUDA, where it could mean either of two default streams.
@@ -128,21 +159,11 @@ def export(array: Any, name: str, stream: int) -> tuple[Any, str | None]:
             None if device in _HOST_DEVICES else stream or (_LEGACY_STREAM if device in _CUDA_DEVICES else 0)
         )
         try:
-            return array.__dlpack__(stream=consumer, max_version=_VERSION, copy=False), dtype
+            return array.__dlpack__(stream=consumer, max_version=_VERSION, copy=False)
         except TypeError:  # The protocol's way to meet a library from before its version 1.
-            return array.__dlpack__(stream=consumer), dtype
+            return array.__dlpack__(stream=consumer)
     except BufferError as refusal:
         raise TypeError(f"{name}, of type {array.dtype}, cannot be used without a copy: {refusal}") from None
-
-
-def _is_numpy(array: Any) -> bool:
-    # The class is asked, since an instance would take microseconds to build the whole description.
-    return hasattr(type(array), "__array_interface__")
-
-
-def _is_numpy_scalar(array: Any) -> bool:
-    """Whether it is one of NumPy's numbers, such as a reduction gives, which DLPack does not cover."""
-    return _is_numpy(array) and hasattr(array, "dtype") and not hasattr(array, "__len__")
 
 
 def _known(dtype: str) -> str:

@@ -1,35 +1,19 @@
 """The public products, which hand each call to the library of its first argument."""
 
-from collections.abc import Mapping
-from typing import Any, TypeVar
+from typing import TYPE_CHECKING, Any, TypeVar
 
 from warploom import _frameworks, _native
 from warploom._quantized import QuantizedWeight
-from warploom._request import Request
+from warploom._request import Keywords, Request, expect_keywords, show_keywords
+
+if TYPE_CHECKING:
+    from typing_extensions import Unpack
 
 Array = TypeVar("Array")
 
 
-def matmul(
-    a: Array,
-    b: Any,
-    *,
-    bias: Any = None,
-    activation: str | None = None,
-    add: Any = None,
-    alpha: float = 1.0,
-    beta: float = 1.0,
-    epilogue: str | None = None,
-    operands: Mapping[str, Any] | None = None,
-    up: Any = None,
-    interleaved: bool = False,
-    rows: Any = None,
-    out: Array | tuple[Array, ...] | None = None,
-    out_dtype: Any = None,
-    tf32: bool = False,
-    batch_invariant: bool = False,
-    plan: str | None = None,
-) -> Array | Any:
+@show_keywords
+def matmul(a: Array, b: Any, *, bias: Any = None, **keywords: "Unpack[Keywords]") -> Array | Any:
     """Computes `activation(alpha * a @ b + beta * add + bias)` and rounds it once.
 
     The arguments are NumPy, PyTorch, JAX or CuPy arrays on one device, with any strides. None is copied.
@@ -62,33 +46,15 @@ def matmul(
     """
     if isinstance(b, QuantizedWeight):
         raise TypeError("b is a QuantizedWeight, which is [N, K]; give it to linear")
-    request = Request(
-        False, a, b, None, None, None, bias, add, up, rows, interleaved,
-        activation, alpha, beta, epilogue, operands, out, out_dtype, tf32, batch_invariant, plan,
-    )  # fmt: skip
-    return _run(request)
+    if keywords:
+        expect_keywords("matmul", keywords)
+    request: Any = {"a": a, "b": b, "bias": bias, **keywords}
+    return _frameworks.of(a, "a").product(request)
 
 
+@show_keywords
 def linear(
-    x: Array,
-    weight: Any,
-    bias: Any = None,
-    *,
-    constant_weight: bool = False,
-    activation: str | None = None,
-    add: Any = None,
-    alpha: float = 1.0,
-    beta: float = 1.0,
-    epilogue: str | None = None,
-    operands: Mapping[str, Any] | None = None,
-    up: Any = None,
-    interleaved: bool = False,
-    rows: Any = None,
-    out: Array | tuple[Array, ...] | None = None,
-    out_dtype: Any = None,
-    tf32: bool = False,
-    batch_invariant: bool = False,
-    plan: str | None = None,
+    x: Array, weight: Any, bias: Any = None, *, constant_weight: bool = False, **keywords: "Unpack[Keywords]"
 ) -> Array | Any:
     """Computes `matmul(x, weight.T, bias=bias, ...)` for a `weight` of shape [N, K].
 
@@ -98,12 +64,17 @@ def linear(
         constant_weight: Promises that no earlier kernel in the stream is still writing `weight`, which lets
             this one start to load it early.
     """
-    # Matching keywords would cost a warm call a tenth of its time.
-    request = Request(
-        True, x, weight, None, None, None, bias, add, up, rows, interleaved,
-        activation, alpha, beta, epilogue, operands, out, out_dtype, tf32, batch_invariant, plan, constant_weight,
-    )  # fmt: skip
-    return _run(request)
+    request: Request = {
+        "a": x,
+        "b": weight,
+        "is_linear": True,
+        "bias": bias,
+        "constant_weight": constant_weight,
+    }
+    if keywords:
+        expect_keywords("linear", keywords)
+        request.update(keywords)  # type: ignore[typeddict-item]
+    return _frameworks.of(x, "x").product(request)
 
 
 def scaled_mm(a: Array, b: Any, scale_a: Any, scale_b: Any, bias: Any = None, **keywords: Any) -> Array | Any:
@@ -117,7 +88,7 @@ def scaled_mm(a: Array, b: Any, scale_a: Any, scale_b: Any, bias: Any = None, **
     """
     if isinstance(b, QuantizedWeight):
         raise TypeError("b is a QuantizedWeight, which has its own scales; give it to linear")
-    return _run(Request(False, a, b, *_scales(scale_a, scale_b), None, bias, **keywords))
+    return _run("scaled_mm", {"a": a, "b": b, "bias": bias, **_scales(scale_a, scale_b)}, keywords)
 
 
 def grouped_mm(
@@ -137,7 +108,8 @@ def grouped_mm(
     Args:
         b: May also be a `QuantizedWeight` of shape [G, N, K].
         offs: G of int32 on the same device, which the host never reads. Group `g` has the rows from
-            `offs[g - 1]`, or 0, up to `offs[g]`. The rows after the last are not written.
+            `offs[g - 1]`, or 0, up to `offs[g]`. The rows after the last are zeros in a new result, and stay
+            as they are in `out`.
         bias: [N], or [G, N] for one for each group.
         scale_a: As for `scaled_mm`.
         scale_b: As for `scaled_mm` after an axis of G; or [G, N].
@@ -145,9 +117,8 @@ def grouped_mm(
     bias, scale_b = (x[:, None] if getattr(x, "ndim", None) == 2 else x for x in (bias, scale_b))
     if offs is None:
         raise _frameworks.no_array(offs, "offs")
-    if scale_a is not None or scale_b is not None:
-        scale_a, scale_b = _scales(scale_a, scale_b)
-    return _run(Request(False, a, b, scale_a, scale_b, offs, bias, **keywords))
+    scales: Request = {} if scale_a is None and scale_b is None else _scales(scale_a, scale_b)
+    return _run("grouped_mm", {"a": a, "b": b, "bias": bias, "offs": offs, **scales}, keywords)
 
 
 def warmup(weight: Any, max_m: int = 8192, *, dtype: Any = None, **keywords: Any) -> None:
@@ -167,15 +138,22 @@ def warmup(weight: Any, max_m: int = 8192, *, dtype: Any = None, **keywords: Any
         raise ValueError("weight has no axes, but must be [N, K]")
     if dtype is None:
         dtype = _native.describe(weight.description, weight.nbytes)[0] if is_quantized else weight.dtype
-    request = Request(True, None, weight, None, None, None, **keywords)
-    _native.warmup(framework, like, request, dtype, (max_m, weight.shape[-1]))
+    expect_keywords("warmup", keywords, "bias", "constant_weight")
+    request: Any = {"a": None, "b": weight, "is_linear": True, **keywords}
+    _native.warmup(framework, request, dtype, (max_m, weight.shape[-1]))
 
 
-def _scales(scale_a: Any, scale_b: Any) -> tuple[Any, Any]:
+def _scales(scale_a: Any, scale_b: Any) -> Request:
     if scale_a is None or scale_b is None:
         raise TypeError("a scaled product needs both scale_a and scale_b")
-    return scale_a[:, None] if getattr(scale_a, "ndim", None) == 1 else scale_a, scale_b
+    return {
+        "scale_a": scale_a[:, None] if getattr(scale_a, "ndim", None) == 1 else scale_a,
+        "scale_b": scale_b,
+    }
 
 
-def _run(request: Request) -> Any:
-    return _frameworks.of(request.a, "x" if request.is_linear else "a").product(request)
+def _run(function: str, request: Request, keywords: Any) -> Any:
+    """Computes `request` with the `keywords` of `linear` that were given to `function`."""
+    expect_keywords(function, keywords, "constant_weight")
+    request.update(keywords)
+    return _frameworks.of(request["a"], "a").product(request)

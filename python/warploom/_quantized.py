@@ -44,21 +44,11 @@ class QuantizedWeight:
 
     def to(self, device: Any) -> "QuantizedWeight":
         """The same weight on a device of PyTorch, CuPy or JAX. A name such as `"cuda"` is PyTorch's."""
-        library = type(device).__module__.partition(".")[0]
-        if library == "cupy":
-            with device:
-                return replace(self, data=sys.modules["cupy"].asarray(self.data))
-        if library in ("jax", "jaxlib"):
-            return replace(self, data=sys.modules["jax"].device_put(self.data, device))
-        import torch
-
-        if isinstance(device, torch.dtype):
-            raise TypeError(
-                f"{device} is no device; a quantised weight takes activations of any type as it is"
-            )
-        is_tensor = isinstance(self.data, torch.Tensor)
-        data = self.data if is_tensor else torch.from_dlpack(self.data)  # type: ignore[attr-defined]
-        return replace(self, data=data.to(device))
+        description = self.description
+        if hasattr(self.data, "__array_interface__"):
+            # On the host this is cheap, and it may allow the GPU a faster kernel.
+            description = _native.measure(_frameworks.of(self.data, "data"), description, self.data)
+        return replace(self, description=description, data=_moved(self.data, device))
 
     @staticmethod
     def stack(weights: Sequence["QuantizedWeight"]) -> "QuantizedWeight":
@@ -70,6 +60,21 @@ class QuantizedWeight:
         framework = _frameworks.of(weights[0].data, "data")
         description, data = _native.stack(framework, [(each.description, each.data) for each in weights])
         return replace(weights[0], description=description, data=data)
+
+
+def _moved(data: Any, device: Any) -> Any:
+    """`data` as an array of the library that `device` belongs to, and on that device."""
+    library = type(device).__module__.partition(".")[0]
+    if library == "cupy":
+        with device:
+            return sys.modules["cupy"].asarray(data)
+    if library in ("jax", "jaxlib"):
+        return sys.modules["jax"].device_put(data, device)
+    import warploom._pytorch as pytorch
+
+    if isinstance(device, sys.modules["torch"].dtype):
+        raise TypeError(f"{device} is no device; a quantised weight takes activations of any type as it is")
+    return pytorch.as_tensor(data, "data").to(device)
 
 
 def quantize(

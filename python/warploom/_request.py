@@ -1,55 +1,85 @@
-"""One call's arguments, as every public product hands them on."""
+"""The one description of a product, which every caller builds and the native module reads."""
 
-from collections.abc import Mapping
-from typing import Any, NamedTuple
+import inspect
+from collections.abc import Callable, Mapping
+from typing import Any, TypedDict, TypeVar
+
+Function = TypeVar("Function", bound=Callable[..., Any])
 
 
-class Request(NamedTuple):
-    """The native module reads the fields in this order.
+class Keywords(TypedDict, total=False):
+    """The keywords that every product takes. `warploom.matmul` explains them."""
 
-    Those without a default are always given by position, so that no user's keyword can reach them.
-    """
+    activation: str | None
+    add: Any
+    alpha: float
+    beta: float
+    epilogue: str | None
+    operands: Mapping[str, Any] | None
+    up: Any
+    interleaved: bool
+    rows: Any
+    out: Any
+    out_dtype: Any
+    tf32: bool
+    batch_invariant: bool
+    plan: str | None
 
-    #: Whether a plain `b` and `up` are [N, K].
-    is_linear: bool
+
+class Request(Keywords, total=False):
+    """A product. Only `a` and `b` must be there, and a call pays only for the entries that it has."""
+
     a: Any
     b: Any
+    #: Whether a plain `b` and `up` are [N, K].
+    is_linear: bool
+    bias: Any
     scale_a: Any
     scale_b: Any
     offs: Any
-    bias: Any = None
-    add: Any = None
-    up: Any = None
-    rows: Any = None
-    interleaved: bool = False
-    activation: str | None = None
-    alpha: float = 1.0
-    beta: float = 1.0
-    epilogue: str | None = None
-    operands: Mapping[str, Any] | None = None
-    out: Any = None
-    out_dtype: Any = None
-    tf32: bool = False
-    batch_invariant: bool = False
-    plan: str | None = None
-    constant_weight: bool = False
-
-    def is_basic(self) -> bool:
-        """Whether it asks for no more than `activation(alpha * a @ b + beta * add + bias)`."""
-        return (
-            self.up is None
-            and self.rows is None
-            and self.scale_a is None
-            and self.offs is None
-            and self.epilogue is None
-            and not self.operands
-            and not self.interleaved
-        )
-
-    def outputs(self) -> tuple[Any, ...]:
-        """The arrays of `out`."""
-        return () if self.out is None else self.out if isinstance(self.out, tuple) else (self.out,)
+    constant_weight: bool
 
 
-#: The fields that each hold an array that is read, or `None`.
-INPUTS = slice(Request._fields.index("a"), Request._fields.index("rows") + 1)
+#: What a missing entry stands for, where that is not `None`.
+SWITCHES = dict.fromkeys(["interleaved", "tf32", "batch_invariant", "constant_weight"], False)
+_DEFAULTS = {"alpha": 1.0, "beta": 1.0, **SWITCHES}
+
+_KEYWORDS = {*Keywords.__annotations__}
+
+
+def expect_keywords(function: str, keywords: Mapping[str, Any], *further: str) -> None:
+    """Refuses any of a call's `keywords` that is neither in `Keywords` nor among `further`."""
+    for name in keywords:
+        if name not in _KEYWORDS and name not in further:
+            raise TypeError(f"{function}() got an unexpected keyword argument '{name}'")
+
+
+def show_keywords(function: Function) -> Function:
+    """Makes `help` and `inspect.signature` list each of `Keywords` in place of `function`'s `**keywords`."""
+    signature = inspect.signature(function)
+    *named, _ = signature.parameters.values()
+    listed = [
+        inspect.Parameter(name, inspect.Parameter.KEYWORD_ONLY, default=_DEFAULTS.get(name), annotation=kind)
+        for name, kind in Keywords.__annotations__.items()
+    ]
+    vars(function)["__signature__"] = signature.replace(parameters=[*named, *listed])
+    del function.__annotations__["keywords"]
+    function.__annotations__.update(Keywords.__annotations__)
+    return function
+
+
+def is_basic(request: Request) -> bool:
+    """Whether `request` asks for no more than `activation(alpha * a @ b + beta * add + bias)`."""
+    for name in request:
+        if name in _BEYOND_BASIC and request.get(name) is not None:
+            return False
+    return not request.get("operands") and not request.get("interleaved")
+
+
+_BEYOND_BASIC = {"up", "rows", "scale_a", "offs", "epilogue"}
+
+
+def outputs(request: Request) -> tuple[Any, ...]:
+    """The arrays of the request's `out`."""
+    out = request.get("out")
+    return () if out is None else out if isinstance(out, tuple) else (out,)

@@ -54,6 +54,14 @@ pub(crate) fn type_of(object: &Bound<PyAny>, argument: &str) -> PyResult<DType> 
     }
 }
 
+/// The type in which the elements of `argument` are read, given its `dtype`. Unlike [`type_of`], it takes booleans.
+pub(crate) fn element_type(dtype: &Bound<PyAny>, argument: &str) -> PyResult<DType> {
+    match dtype.str()?.to_str()?.trim_start_matches("torch.") {
+        "bool" => Ok(DType::U8),
+        _ => type_of(dtype, argument),
+    }
+}
+
 fn unsupported(DLDataType { code, bits, .. }: DLDataType, argument: &str) -> PyErr {
     let name = match code {
         Code::INT => format!("int{bits}"),
@@ -79,6 +87,10 @@ impl Place {
                 "{argument} is on a device of DLPack's kind {kind}; the kinds supported are CPU, CUDA and ROCm"
             ))),
         }
+    }
+
+    pub(crate) fn is_cpu(self) -> bool {
+        self.0.is_none()
     }
 
     pub(crate) fn open(self) -> PyResult<Device> {

@@ -1,9 +1,11 @@
 //! The library that a call's first argument belongs to, which lends its device, stream and allocator.
 
+use std::sync::atomic::{AtomicBool, Ordering};
+
 use pyo3::exceptions::{PyTypeError, PyValueError};
 use pyo3::intern;
 use pyo3::prelude::*;
-use pyo3::types::{PyString, PyTuple};
+use pyo3::types::PyTuple;
 use warploom::{Device, TensorView};
 
 use crate::OrRaise;
@@ -18,10 +20,12 @@ pub(crate) struct Caller<'a> {
     exchanged: Py<PyAny>,
     place: Place,
     stream: usize,
+    /// Whether an argument's own library may free, read or write it without waiting for `stream`.
+    has_unordered_argument: AtomicBool,
 }
 
 impl<'a> Caller<'a> {
-    /// Also returns the first argument as an array.
+    /// The caller whose first argument is `first`, which errors call `first_name`, and that argument as an array.
     pub(crate) fn new<'py>(
         framework: &'a Bound<'py, PyAny>,
         first: &'a Bound<'py, PyAny>,
@@ -36,7 +40,8 @@ impl<'a> Caller<'a> {
             }
         };
         let (framework, first) = (framework.as_unbound(), first.as_unbound());
-        Ok((Self { framework, first, first_name, exchanged, place: array.place, stream }, array))
+        let (place, has_unordered_argument) = (array.place, AtomicBool::new(false));
+        Ok((Self { framework, first, first_name, exchanged, place, stream, has_unordered_argument }, array))
     }
 
     /// The first argument's device, on the library's stream.
@@ -47,10 +52,10 @@ impl<'a> Caller<'a> {
 
     /// Another argument, which must be on the first one's device.
     pub(crate) fn argument<'py>(&self, object: &Bound<'py, PyAny>, name: &str) -> PyResult<Array<'py>> {
-        let array = match exchange(&self.exchanged, object, name)? {
-            // Its library is the first argument's, so on the same device it has the same stream.
-            Some((array, _)) => array,
-            None => Array::exported(object, name, self.stream)?,
+        // An exchanged array's library is the first argument's, so on the same device it has the same stream.
+        let (array, is_exchanged) = match exchange(&self.exchanged, object, name)? {
+            Some((array, _)) => (array, true),
+            None => (Array::exported(object, name, self.stream)?, false),
         };
         let Self { first_name, place, .. } = *self;
         if array.place != place {
@@ -59,25 +64,23 @@ impl<'a> Caller<'a> {
                 array.place
             )));
         }
+        let py = object.py();
+        if !is_exchanged && !place.is_cpu() && !object.get_type().is(self.first.bind(py).get_type()) {
+            let answer =
+                self.framework.call_method1(py, intern!(py, "must_wait_for"), (self.first, object))?;
+            self.has_unordered_argument.fetch_or(answer.is_truthy(py)?, Ordering::Relaxed);
+        }
         Ok(array)
     }
 
-    /// A new array from the library's allocator, with the type and the shape of a contiguous one.
+    /// A new contiguous array from the library's allocator, with the type and the shape of `model`.
     pub(crate) fn empty<'py>(&self, py: Python<'py>, model: &TensorView) -> PyResult<Array<'py>> {
-        self.allocate(intern!(py, "empty"), model)
-    }
-
-    /// The same, filled with zeros.
-    pub(crate) fn zeros<'py>(&self, py: Python<'py>, model: &TensorView) -> PyResult<Array<'py>> {
-        self.allocate(intern!(py, "zeros"), model)
-    }
-
-    fn allocate<'py>(&self, method: &Bound<'py, PyString>, model: &TensorView) -> PyResult<Array<'py>> {
-        let (py, dtype) = (method.py(), model.dtype());
+        let dtype = model.dtype();
         let name = name_of(dtype)?;
         let arguments =
             (self.first, PyTuple::new(py, model.shape())?, PyTuple::new(py, model.strides())?, name);
-        let array = self.argument(&self.framework.bind(py).call_method1(method, arguments)?, "the result")?;
+        let array = self.framework.bind(py).call_method1(intern!(py, "empty"), arguments)?;
+        let array = self.argument(&array, "the result")?;
         if array.dtype != dtype {
             let refusal = format!("the result is {name}, which {}'s library does not allow", self.first_name);
             return Err(PyTypeError::new_err(refusal));
@@ -85,9 +88,10 @@ impl<'a> Caller<'a> {
         Ok(array)
     }
 
-    /// Waits for the queued work, unless the library orders its later work after ours.
+    /// Waits for the queued work, unless the library of every argument orders its later work after ours.
     pub(crate) fn hand_back(&self, py: Python, device: &Device) -> PyResult<()> {
-        if device.is_cpu() || self.framework.bind(py).getattr(intern!(py, "follows_stream"))?.is_truthy()? {
+        let follows_stream = || self.framework.bind(py).getattr(intern!(py, "follows_stream"))?.is_truthy();
+        if device.is_cpu() || (follows_stream()? && !self.has_unordered_argument.load(Ordering::Relaxed)) {
             return Ok(());
         }
         py.detach(|| device.synchronize()).or_raise()

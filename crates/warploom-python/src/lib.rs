@@ -3,15 +3,15 @@
 #![cfg(feature = "extension")]
 
 mod array;
-mod epilogue;
 mod framework;
 mod product;
 mod quantized;
 mod request;
+mod signature;
 
 use pyo3::exceptions::{PyMemoryError, PyNotImplementedError, PyOSError, PyRuntimeError, PyValueError};
 use pyo3::prelude::*;
-use warploom::{Activation, ErrorKind, Expr};
+use warploom::{Activation, ErrorKind};
 
 /// Turns Warploom's errors into Python's ordinary exceptions.
 trait OrRaise<T> {
@@ -45,22 +45,18 @@ fn activation_name(activation: &str) -> PyResult<String> {
     Ok(activation.parse::<Activation>().or_raise()?.to_string())
 }
 
-/// Whether an activation halves the product's columns.
-#[pyfunction]
-fn is_gated(activation: &str) -> PyResult<bool> {
-    Ok(Expr::acc().activate(activation.parse().or_raise()?).is_gated())
-}
-
 #[pymodule(name = "_native")]
 mod native {
     #[pymodule_export]
-    use crate::epilogue::{sample_results, scatters};
-    #[pymodule_export]
     use crate::product::{product, warmup};
     #[pymodule_export]
-    use crate::quantized::{dequantize, describe, load_quantized, quantize, quantize_activations, stack};
+    use crate::quantized::{
+        dequantize, describe, load_quantized, measure, quantize, quantize_activations, stack,
+    };
     #[pymodule_export]
-    use crate::{activation_name, is_gated, type_name};
+    use crate::signature::{Signature, signature};
+    #[pymodule_export]
+    use crate::{activation_name, type_name};
 
     #[pymodule_export]
     #[expect(non_upper_case_globals, reason = "it is Python's name")]

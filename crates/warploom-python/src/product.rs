@@ -4,36 +4,39 @@ use std::sync::OnceLock;
 
 use pyo3::exceptions::{PyTypeError, PyValueError};
 use pyo3::prelude::*;
-use pyo3::types::PyTuple;
-use warploom::{DType, Error, ErrorKind, Matmul, TensorView, TensorViewMut};
+use pyo3::types::{PyDict, PyTuple};
+use warploom::{DType, Error, ErrorKind, Matmul, TensorView};
 
 use crate::OrRaise;
 use crate::array::{Array, type_of};
 use crate::framework::Caller;
-use crate::request::{Inputs, Request};
+use crate::request::{Input, Request, View};
 
-/// Computes the product into the request's `out`, or into a new array of `a`'s library.
+/// Computes the product into the request's `out`, or into new arrays of `a`'s library.
 #[pyfunction]
 pub(crate) fn product<'py>(
     framework: &Bound<'py, PyAny>,
-    request: &Bound<'py, PyTuple>,
+    request: &Bound<'py, PyDict>,
 ) -> PyResult<Bound<'py, PyAny>> {
     let (py, request) = (request.py(), &Request::new(request)?);
-    let is_linear = request.is_linear.value()?;
-    let (caller, a) = Caller::new(framework, &request.a.object, if is_linear { "x" } else { "a" })?;
-    let (inputs, device) = (Inputs::new(&caller, request, is_linear)?, caller.device()?);
-    let matmul = inputs.matmul(a.view(&device)?, request, &device)?;
+    let (caller, arrays) = take(framework, request, &request.inputs)?;
+    let device = caller.device()?;
+    let views = request.inputs.iter().zip(&arrays).map(|(input, array)| input.view(array.view(&device)?));
+    let matmul = request.matmul(&views.collect::<PyResult<Vec<_>>>()?)?;
 
-    let outputs = match request.out.given(|out, _| given_outputs(&caller, out))? {
-        Some(outputs) => outputs,
+    let outputs = match &request.out {
+        Some(out) => given_outputs(&caller, out)?,
         None => {
-            let allocate = if inputs.leaves_gaps(&device)? { Caller::zeros } else { Caller::empty };
-            let new = |result: &TensorView| allocate(&caller, py, result);
+            let new = |result: &TensorView| caller.empty(py, result);
             matmul.outputs().or_raise()?.iter().map(new).collect::<PyResult<_>>()?
         }
     };
-    let views = outputs.iter().map(|output| output.view_mut(&device)).collect::<PyResult<_>>()?;
-    let scratch = launch(py, &caller, matmul, views)?;
+    let views: Vec<_> = outputs.iter().map(|output| output.view_mut(&device)).collect::<PyResult<_>>()?;
+    let is_new = request.out.is_none();
+    let scratch = launch(py, &caller, matmul, |matmul| match is_new {
+        true => matmul.run_all_into_new(views),
+        false => matmul.run_all_into(views),
+    })?;
     caller.hand_back(py, &device)?;
     drop(scratch);
     match &outputs[..] {
@@ -42,20 +45,39 @@ pub(crate) fn product<'py>(
     }
 }
 
-/// Compiles a linear layer's kernels on `like`'s device, for an `x` of this type and of up to this shape.
+/// Compiles a linear layer's kernels on its weight's device. The request's `a` is not read: it is of `dtype`, and of
+/// up to `shape`.
 #[pyfunction]
 pub(crate) fn warmup(
     framework: &Bound<PyAny>,
-    like: &Bound<PyAny>,
-    request: &Bound<PyTuple>,
+    request: &Bound<PyDict>,
     dtype: &Bound<PyAny>,
     shape: [usize; 2],
 ) -> PyResult<()> {
-    let (request, (caller, _)) = (&Request::new(request)?, Caller::new(framework, like, "weight")?);
-    let (inputs, device) = (Inputs::new(&caller, request, true)?, caller.device()?);
-    let x = TensorView::placeholder(type_of(dtype, "dtype")?, shape).or_raise()?;
-    let matmul = inputs.matmul(x, request, &device)?;
-    like.py().detach(|| matmul.warmup(&device)).or_raise()
+    let (py, request) = (request.py(), &Request::new(request)?);
+    let (caller, arrays) = take(framework, request, &request.inputs[1..])?;
+    let device = caller.device()?;
+    let mut views = vec![View::Plain(TensorView::placeholder(type_of(dtype, "dtype")?, shape).or_raise()?)];
+    for (input, array) in request.inputs[1..].iter().zip(&arrays) {
+        views.push(input.view(array.view(&device)?)?);
+    }
+    let matmul = request.matmul(&views)?;
+    py.detach(|| matmul.warmup(&device)).or_raise()
+}
+
+/// The arrays of `inputs`, and the library of the first, which is `framework`.
+fn take<'a, 'py>(
+    framework: &'a Bound<'py, PyAny>,
+    request: &Request,
+    inputs: &'a [Input<'py>],
+) -> PyResult<(Caller<'a>, Vec<Array<'py>>)> {
+    let (caller, first) = Caller::new(framework, &inputs[0].object, request.name(&inputs[0]))?;
+    let mut arrays = Vec::with_capacity(inputs.len());
+    arrays.push(first);
+    for input in &inputs[1..] {
+        arrays.push(caller.argument(&input.object, request.name(input))?);
+    }
+    Ok((caller, arrays))
 }
 
 /// `out`, which is an array or a tuple of one for each result.
@@ -71,12 +93,13 @@ fn given_outputs<'py>(caller: &Caller, out: &Bound<'py, PyAny>) -> PyResult<Vec<
     }
 }
 
-/// Runs the product without the interpreter's lock. Returns the array that holds its scratch memory, if any.
+/// Calls `run` on `matmul` without the interpreter's lock, but lets a signal's handler stop it, as Ctrl-C's does. Returns
+/// the array that holds its scratch memory, if any.
 fn launch(
     py: Python,
     caller: &Caller,
     matmul: Matmul,
-    outputs: Vec<TensorViewMut>,
+    run: impl FnOnce(&Matmul) -> warploom::Result<()> + Send,
 ) -> PyResult<Option<Py<PyAny>>> {
     let scratch = OnceLock::new();
     let allocate = |bytes: usize| {
@@ -91,7 +114,13 @@ fn launch(
     // SAFETY: the array is new, and GPU allocators align to 256 bytes or more. It is released after the launch
     // is queued, to an allocator that keeps the stream's order, or else after the launch has ended.
     let matmul = unsafe { matmul.scratch_from(&allocate) };
-    let outcome = py.detach(move || matmul.run_all_into(outputs));
+    let signalled = OnceLock::new();
+    let should_stop =
+        || Python::attach(|py| py.check_signals()).map_err(|raised| signalled.set(raised)).is_err();
+    let outcome = py.detach(move || warploom::interruptible(should_stop, || run(&matmul)));
+    if let Some(raised) = signalled.into_inner() {
+        return Err(raised);
+    }
     // The allocator's own exception, such as PyTorch's OutOfMemoryError, is the one that its users catch.
     let scratch = scratch.into_inner().transpose()?;
     outcome.or_raise().map(|()| scratch)

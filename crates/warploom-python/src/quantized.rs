@@ -13,6 +13,7 @@ use crate::framework::Caller;
 /// A weight's description and its data.
 type Weight<'py> = (String, Bound<'py, PyAny>);
 
+/// Quantises `weight` on the host, into an array of its own library and device.
 #[pyfunction]
 pub(crate) fn quantize<'py>(
     framework: &Bound<'py, PyAny>,
@@ -30,6 +31,7 @@ pub(crate) fn quantize<'py>(
     Ok((weight.view().description(), hand_over(py, &caller, weight.view().data())?))
 }
 
+/// Decodes a weight on the host, into an array of `data`'s library and device.
 #[pyfunction]
 pub(crate) fn dequantize<'py>(
     framework: &Bound<'py, PyAny>,
@@ -44,6 +46,7 @@ pub(crate) fn dequantize<'py>(
     hand_over(py, &caller, plain.view())
 }
 
+/// Joins `weights`, of which there is at least one, along a new first axis.
 #[pyfunction]
 pub(crate) fn stack<'py>(framework: &Bound<'py, PyAny>, weights: Vec<Weight<'py>>) -> PyResult<Weight<'py>> {
     let (py, (caller, _)) = (framework.py(), Caller::new(framework, &weights[0].1, "the first weight")?);
@@ -59,16 +62,20 @@ pub(crate) fn stack<'py>(framework: &Bound<'py, PyAny>, weights: Vec<Weight<'py>
     Ok((stacked.view().description(), hand_over(py, &caller, stacked.view().data())?))
 }
 
+/// Reads the layer `name` of `checkpoint`. Its data is a `bytearray`.
 #[pyfunction]
 pub(crate) fn load_quantized<'py>(py: Python<'py>, checkpoint: PathBuf, name: &str) -> PyResult<Weight<'py>> {
     let weight = py.detach(|| warploom::files::load_quantized(checkpoint, name)).or_raise()?;
-    Ok((
-        weight.view().description(),
-        PyByteArray::new(py, weight.view().data().as_bytes().or_raise()?).into_any(),
-    ))
+    let bytes = weight.view().data().as_bytes().or_raise()?;
+    // Unlike `PyByteArray::new`, this raises if memory runs out.
+    let data = PyByteArray::new_with(py, bytes.len(), |data| {
+        data.copy_from_slice(bytes);
+        Ok(())
+    })?;
+    Ok((weight.view().description(), data.into_any()))
 }
 
-/// The codes, and the scales as `[spans, M]`.
+/// Quantises `x` to `dtype`, with `spans` scales for each row. Returns the codes, and the scales as `[spans, M]`.
 #[pyfunction]
 pub(crate) fn quantize_activations<'py>(
     framework: &Bound<'py, PyAny>,
@@ -88,7 +95,16 @@ pub(crate) fn quantize_activations<'py>(
     Ok((codes.object.clone(), scales.object.clone()))
 }
 
-/// The type and the shape of the weight that so many bytes with this description stand for.
+/// The `description` of a stored weight, with all that the scales in its `data` allow, which may be a faster kernel.
+#[pyfunction]
+pub(crate) fn measure(framework: &Bound<PyAny>, description: &str, data: &Bound<PyAny>) -> PyResult<String> {
+    let (py, (caller, data)) = (data.py(), Caller::new(framework, data, "the weight")?);
+    let device = caller.device()?;
+    let weight = QuantizedView::from_data(description, data.view(&device)?).or_raise()?;
+    Ok(py.detach(|| weight.measured()).or_raise()?.description())
+}
+
+/// The type and the shape of the weight that has this `description`, and data of so many `bytes`.
 #[pyfunction]
 pub(crate) fn describe(description: &str, bytes: usize) -> PyResult<(&'static str, Vec<usize>)> {
     let data = TensorView::placeholder(DType::U8, [bytes]).or_raise()?;
@@ -100,7 +116,6 @@ pub(crate) fn describe(description: &str, bytes: usize) -> PyResult<(&'static st
 fn hand_over<'py>(py: Python<'py>, caller: &Caller, source: TensorView) -> PyResult<Bound<'py, PyAny>> {
     let (device, array) = (caller.device()?, caller.empty(py, &source)?);
     let mut target = array.view_mut(&device)?;
-    py.detach(|| target.copy_from_bytes(&source.to_bytes()?).and_then(|()| device.synchronize()))
-        .or_raise()?;
+    py.detach(|| target.copy_from(source).and_then(|()| device.synchronize())).or_raise()?;
     Ok(array.object.clone())
 }

@@ -1,201 +1,284 @@
-//! A call's arguments, which Python gathers in a `warploom._request.Request`, as a product.
+//! A product as Python asks for it: the dictionary `warploom._request.Request`, which holds only what was given.
 
 use std::str::FromStr;
 
-use pyo3::exceptions::PyTypeError;
+use pyo3::exceptions::{PyTypeError, PyValueError};
 use pyo3::intern;
 use pyo3::prelude::*;
 use pyo3::pybacked::PyBackedStr;
 use pyo3::sync::PyOnceLock;
-use pyo3::types::{PyFloat, PyTuple, PyType};
-use warploom::{Device, Expr, Matmul, QuantizedView, TensorView};
+use pyo3::types::{PyDict, PyFloat, PyInt, PyMapping, PyType};
+use warploom::{Activation, DType, Expr, Matmul, Plan, QuantizedView, TensorView};
 
 use crate::OrRaise;
-use crate::array::{Array, type_of};
-use crate::epilogue::{Operands, is_scattered};
-use crate::framework::Caller;
+use crate::array::type_of;
 
-macro_rules! request {
-    ($($name:ident),+) => {
-        /// The fields are in Python's order. Finding them by name would cost a warm call a microsecond.
-        pub(crate) struct Request<'py> {
-            $(pub(crate) $name: Field<'py>),+
+/// The arrays that a product reads, and what is done with them.
+pub(crate) struct Request<'py> {
+    /// In the order of their roles, so A and B come first.
+    pub(crate) inputs: Vec<Input<'py>>,
+    /// The array for the result, or a tuple of one for each result.
+    pub(crate) out: Option<Bound<'py, PyAny>>,
+    pub(crate) options: Options,
+}
+
+/// An array that a product reads.
+pub(crate) struct Input<'py> {
+    pub(crate) role: Role,
+    /// Its key in the request, or in the request's `operands`.
+    pub(crate) key: PyBackedStr,
+    /// The array, or a quantised weight's data.
+    pub(crate) object: Bound<'py, PyAny>,
+    /// A quantised weight's description.
+    pub(crate) description: Option<PyBackedStr>,
+}
+
+/// What an array is to the product.
+#[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
+pub(crate) enum Role {
+    A,
+    B,
+    Up,
+    Bias,
+    Add,
+    Rows,
+    Offs,
+    ScaleA,
+    ScaleB,
+    /// An array that the epilogue names.
+    Named,
+}
+
+/// All of a request that is no array. It serves any arrays of the same roles.
+#[derive(Default)]
+pub(crate) struct Options {
+    /// Whether plain weights are `[N, K]`.
+    pub(crate) is_linear: bool,
+    epilogue: Option<Expr>,
+    numbers: Vec<(PyBackedStr, Number)>,
+    activation: Option<Activation>,
+    alpha: Option<Number>,
+    beta: Option<Number>,
+    out_dtype: Option<DType>,
+    plan: Option<Plan>,
+    interleaved: bool,
+    tf32: bool,
+    batch_invariant: bool,
+    constant_weight: bool,
+}
+
+#[derive(Clone, Copy)]
+enum Number {
+    Integer(i64),
+    Float(f64),
+}
+
+/// An [`Input`]'s elements, or a placeholder for them.
+#[derive(Clone, Copy)]
+pub(crate) enum View<'a> {
+    Plain(TensorView<'a>),
+    Quantized(QuantizedView<'a>),
+}
+
+impl<'py> Request<'py> {
+    /// Reads and parses every entry of `dictionary`.
+    pub(crate) fn new(dictionary: &Bound<'py, PyDict>) -> PyResult<Self> {
+        let mut request = Self { inputs: Vec::new(), out: None, options: Options::default() };
+        for (key, value) in dictionary {
+            request.set(key.extract()?, value)?;
         }
+        request.inputs.sort_by_key(|input| input.role);
+        match request.inputs[..] {
+            [Input { role: Role::A, .. }, Input { role: Role::B, .. }, ..] => Ok(request),
+            _ => Err(PyTypeError::new_err("a request needs both a and b")),
+        }
+    }
 
-        impl<'py> Request<'py> {
-            pub(crate) fn new(tuple: &Bound<'py, PyTuple>) -> PyResult<Self> {
-                let mut objects = tuple.iter();
-                let mut next = |name| match objects.next() {
-                    Some(object) => Ok(Field { name, object }),
-                    None => Err(PyTypeError::new_err(format!("the request has no {name}"))),
-                };
-                Ok(Self { $($name: next(stringify!($name))?),+ })
+    fn set(&mut self, key: PyBackedStr, value: Bound<'py, PyAny>) -> PyResult<()> {
+        let (options, field) = (&mut self.options, Field { name: &key, value: &value });
+        let mut role = None;
+        match &*key {
+            "a" => role = Some(Role::A),
+            "b" => role = Some(Role::B),
+            "is_linear" => options.is_linear = field.extract()?,
+            "interleaved" => options.interleaved = field.extract()?,
+            "tf32" => options.tf32 = field.extract()?,
+            "batch_invariant" => options.batch_invariant = field.extract()?,
+            "constant_weight" => options.constant_weight = field.extract()?,
+            "alpha" => options.alpha = Some(field.factor()?),
+            "beta" => options.beta = Some(field.factor()?),
+            // The rest are optional.
+            _ if value.is_none() => {}
+            "up" => role = Some(Role::Up),
+            "bias" => role = Some(Role::Bias),
+            "add" => role = Some(Role::Add),
+            "rows" => role = Some(Role::Rows),
+            "offs" => role = Some(Role::Offs),
+            "scale_a" => role = Some(Role::ScaleA),
+            "scale_b" => role = Some(Role::ScaleB),
+            "activation" => options.activation = Some(field.parse()?),
+            "epilogue" => options.epilogue = Some(field.parse()?),
+            "plan" => options.plan = Some(field.parse()?),
+            "out_dtype" => options.out_dtype = Some(type_of(&value, &key)?),
+            "out" => self.out = Some(value.clone()),
+            "operands" => self.set_operands(&field.extract()?)?,
+            other => return Err(PyTypeError::new_err(format!("a request has no {other}"))),
+        }
+        if let Some(role) = role {
+            self.inputs.push(Input::new(role, key, value)?);
+        }
+        Ok(())
+    }
+
+    fn set_operands(&mut self, operands: &Bound<'py, PyMapping>) -> PyResult<()> {
+        for item in operands.items()? {
+            let (name, value): (PyBackedStr, Bound<PyAny>) =
+                item.extract().map_err(|_| PyTypeError::new_err("the keys of operands are names, as str"))?;
+            if value.is_instance_of::<PyInt>() {
+                let too_large = |_| PyValueError::new_err(format!("{name} does not fit in 64 bits"));
+                let integer = value.extract().map_err(too_large)?;
+                self.options.numbers.push((name, Number::Integer(integer)));
+            } else if value.is_instance_of::<PyFloat>() {
+                self.options.numbers.push((name, Number::Float(value.extract()?)));
+            } else {
+                self.inputs.push(Input::new(Role::Named, name, value)?);
             }
         }
-    };
-}
-
-request! {
-    is_linear, a, b, scale_a, scale_b, offs, bias, add, up, rows, interleaved,
-    activation, alpha, beta, epilogue, operands, out, out_dtype, tf32, batch_invariant, plan, constant_weight
-}
-
-/// An argument, with its name for errors.
-pub(crate) struct Field<'py> {
-    name: &'static str,
-    pub(crate) object: Bound<'py, PyAny>,
-}
-
-impl<'py> Field<'py> {
-    pub(crate) fn value<T: FromPyObjectOwned<'py>>(&self) -> PyResult<T> {
-        let Self { name, object } = self;
-        let named = |error: PyErr| PyTypeError::new_err(format!("{name}: {}", error.value(object.py())));
-        object.extract::<T>().map_err(|error| named(error.into()))
+        Ok(())
     }
 
-    /// An array would convert too, but only by waiting for its device, and without its gradient.
-    fn number(&self) -> PyResult<f64> {
-        let Self { name, object } = self;
-        if !object.is_instance_of::<PyFloat>() && object.hasattr(intern!(object.py(), "__dlpack__"))? {
-            let refusal = format!("{name} must be a number; an array can be an operand of an epilogue");
-            return Err(PyTypeError::new_err(refusal));
+    /// What the user calls `input`, for errors.
+    pub(crate) fn name<'a>(&self, input: &'a Input) -> &'a str {
+        match input.role {
+            Role::A if self.options.is_linear => "x",
+            Role::B if self.options.is_linear => "weight",
+            _ => &input.key,
         }
-        self.value()
     }
 
-    /// What the text spells, unless it is `None`.
-    fn parsed<T: FromStr<Err = warploom::Error>>(&self) -> PyResult<Option<T>> {
-        self.value::<Option<PyBackedStr>>()?.map(|text| text.parse()).transpose().or_raise()
-    }
-
-    /// What `take` makes of the argument and its name, unless it is `None`.
-    pub(crate) fn given<T>(
-        &self,
-        take: impl FnOnce(&Bound<'py, PyAny>, &str) -> PyResult<T>,
-    ) -> PyResult<Option<T>> {
-        (!self.object.is_none()).then(|| take(&self.object, self.name)).transpose()
+    /// The product of `views`, which has one for each of the [`inputs`](Self::inputs).
+    pub(crate) fn matmul<'a>(&self, views: &[View<'a>]) -> PyResult<Matmul<'a>> {
+        let weight = |view: TensorView<'a>| if self.options.is_linear { view.t() } else { view };
+        let mut matmul = match *views {
+            [View::Plain(a), View::Plain(b), ..] => Matmul::new(a, weight(b)),
+            [View::Plain(a), View::Quantized(b), ..] => Matmul::quantized(a, b),
+            _ => unreachable!("a request has A and B, and only weights are quantised"),
+        };
+        let mut scale_a = None;
+        for (input, &view) in self.inputs.iter().zip(views).skip(2) {
+            matmul = match (input.role, view) {
+                (_, View::Quantized(up)) => matmul.up_quantized(up),
+                (Role::Up, View::Plain(up)) => matmul.up(weight(up)),
+                (Role::Bias, View::Plain(bias)) => matmul.bias(bias),
+                (Role::Add, View::Plain(addend)) => matmul.add(addend),
+                (Role::Rows, View::Plain(rows)) => matmul.gather_rows(rows),
+                (Role::Offs, View::Plain(ends)) => matmul.groups(ends),
+                (Role::Named, View::Plain(operand)) => matmul.operand(&input.key, operand),
+                (Role::ScaleA, View::Plain(scale)) => {
+                    scale_a = Some(scale);
+                    matmul
+                }
+                (Role::ScaleB, View::Plain(scale)) => {
+                    matmul.scales(scale_a.take().ok_or_else(lone_scale)?, scale)
+                }
+                (Role::A | Role::B, _) => unreachable!("a dictionary has each key once"),
+            };
+        }
+        scale_a.map_or_else(|| self.options.apply(matmul), |_| Err(lone_scale()))
     }
 }
 
-/// B or up: an array, or a quantised weight's data with its description.
-struct Weight<'py>(Array<'py>, Option<PyBackedStr>);
+fn lone_scale() -> PyErr {
+    PyTypeError::new_err("a scaled product needs both scale_a and scale_b")
+}
 
-impl<'py> Weight<'py> {
-    fn new(caller: &Caller, object: &Bound<'py, PyAny>, name: &str) -> PyResult<Self> {
+impl<'py> Input<'py> {
+    fn new(role: Role, key: PyBackedStr, object: Bound<'py, PyAny>) -> PyResult<Self> {
         static QUANTIZED: PyOnceLock<Py<PyType>> = PyOnceLock::new();
         let py = object.py();
-        if !object.get_type().is_subclass(QUANTIZED.import(
-            py,
-            "warploom._quantized",
-            "QuantizedWeight",
-        )?)? {
-            return Ok(Self(caller.argument(object, name)?, None));
+        let quantized = QUANTIZED.import(py, "warploom._quantized", "QuantizedWeight")?;
+        if !matches!(role, Role::B | Role::Up) || !object.get_type().is_subclass(quantized)? {
+            return Ok(Self { role, key, object, description: None });
         }
-        let data = caller.argument(&object.getattr(intern!(py, "data"))?, name)?;
-        Ok(Self(data, Some(object.getattr(intern!(py, "description"))?.extract()?)))
+        let description = Some(object.getattr(intern!(py, "description"))?.extract()?);
+        Ok(Self { role, key, object: object.getattr(intern!(py, "data"))?, description })
+    }
+
+    /// The input whose [`object`](Self::object) has these `elements`.
+    pub(crate) fn view<'a>(&self, elements: TensorView<'a>) -> PyResult<View<'a>> {
+        match &self.description {
+            None => Ok(View::Plain(elements)),
+            Some(text) => QuantizedView::from_data(text, elements).map(View::Quantized).or_raise(),
+        }
     }
 }
 
-/// Every array that a product reads, except A.
-pub(crate) struct Inputs<'py> {
-    b: Weight<'py>,
-    up: Option<Weight<'py>>,
-    bias: Option<Array<'py>>,
-    add: Option<Array<'py>>,
-    rows: Option<Array<'py>>,
-    offs: Option<Array<'py>>,
-    scales: Option<(Array<'py>, Array<'py>)>,
-    operands: Operands<Array<'py>>,
-    epilogue: Option<Expr>,
-    /// Whether plain weights are `[N, K]`.
-    is_linear: bool,
-}
-
-impl<'py> Inputs<'py> {
-    pub(crate) fn new(caller: &Caller, request: &Request<'py>, is_linear: bool) -> PyResult<Self> {
-        let array = |object: &Bound<'py, PyAny>, name: &str| caller.argument(object, name);
-        Ok(Self {
-            b: Weight::new(caller, &request.b.object, if is_linear { "weight" } else { "b" })?,
-            up: request.up.given(|object, name| Weight::new(caller, object, name))?,
-            bias: request.bias.given(array)?,
-            add: request.add.given(array)?,
-            rows: request.rows.given(array)?,
-            offs: request.offs.given(array)?,
-            scales: request.scale_a.given(|scale_a, name| {
-                Ok((array(scale_a, name)?, array(&request.scale_b.object, "scale_b")?))
-            })?,
-            operands: Operands::new(request.operands.value()?, array)?,
-            epilogue: request.epilogue.parsed()?,
-            is_linear,
-        })
-    }
-
-    /// Whether a new result should start as zeros, since the product need not write all of it.
-    pub(crate) fn leaves_gaps(&self, device: &Device) -> PyResult<bool> {
-        // On a GPU, clearing the rows that are in no group would take a second launch.
-        Ok((self.offs.is_some() && device.is_cpu())
-            || self.epilogue.as_ref().map_or(Ok(false), is_scattered)?)
-    }
-
-    /// The product of `a` and these, with the request's options.
-    pub(crate) fn matmul<'a>(
-        &'a self,
-        a: TensorView<'a>,
-        request: &Request,
-        device: &'a Device,
-    ) -> PyResult<Matmul<'a>> {
-        let view = |array: &'a Array| array.view(device);
-        let plain = |array| view(array).map(|weight| if self.is_linear { weight.t() } else { weight });
-        let quantized = |data, description| QuantizedView::from_data(description, view(data)?).or_raise();
-        let mut matmul = match &self.b {
-            Weight(b, None) => Matmul::new(a, plain(b)?),
-            Weight(data, Some(description)) => Matmul::quantized(a, quantized(data, description)?),
-        };
-        match &self.up {
-            Some(Weight(up, None)) => matmul = matmul.up(plain(up)?),
-            Some(Weight(data, Some(description))) => {
-                matmul = matmul.up_quantized(quantized(data, description)?)
-            }
-            None => {}
-        }
-        if let Some(bias) = &self.bias {
-            matmul = matmul.bias(view(bias)?);
-        }
-        if let Some(addend) = &self.add {
-            matmul = matmul.add(view(addend)?);
-        }
-        if let Some(rows) = &self.rows {
-            matmul = matmul.gather_rows(view(rows)?);
-        }
-        if let Some(ends) = &self.offs {
-            matmul = matmul.groups(view(ends)?);
-        }
-        if let Some((of_a, of_b)) = &self.scales {
-            matmul = matmul.scales(view(of_a)?, view(of_b)?);
-        }
+impl Options {
+    fn apply<'a>(&self, mut matmul: Matmul<'a>) -> PyResult<Matmul<'a>> {
         if let Some(epilogue) = &self.epilogue {
             matmul = matmul.epilogue(epilogue.clone());
         }
-        with_options(self.operands.bind(matmul, view)?, request)
+        for (name, number) in &self.numbers {
+            matmul = match *number {
+                Number::Integer(number) => matmul.integer(name, number),
+                Number::Float(number) => matmul.scalar(name, number),
+            };
+        }
+        if let Some(activation) = self.activation {
+            matmul = matmul.activation(activation);
+        }
+        if let Some(plan) = &self.plan {
+            matmul = matmul.plan(plan.clone());
+        }
+        if let Some(dtype) = self.out_dtype {
+            matmul = matmul.out_dtype(dtype);
+        }
+        matmul = match self.alpha {
+            Some(Number::Integer(alpha)) => matmul.integer_alpha(alpha),
+            Some(Number::Float(alpha)) => matmul.alpha(alpha),
+            None => matmul,
+        };
+        matmul = match self.beta {
+            Some(Number::Integer(beta)) => matmul.integer_beta(beta),
+            Some(Number::Float(beta)) => matmul.beta(beta),
+            None => matmul,
+        };
+        Ok(matmul
+            .interleaved(self.interleaved)
+            .tf32(self.tf32)
+            .batch_invariant(self.batch_invariant)
+            .constant_weight(self.constant_weight))
     }
 }
 
-/// Sets all that is no array.
-fn with_options<'a>(mut matmul: Matmul<'a>, request: &Request) -> PyResult<Matmul<'a>> {
-    if let Some(activation) = request.activation.parsed()? {
-        matmul = matmul.activation(activation);
+/// An entry of the request, with its name for errors.
+struct Field<'a, 'py> {
+    name: &'a str,
+    value: &'a Bound<'py, PyAny>,
+}
+
+impl<'py> Field<'_, 'py> {
+    fn extract<T: FromPyObjectOwned<'py>>(&self) -> PyResult<T> {
+        let Self { name, value } = self;
+        let named = |error: PyErr| PyTypeError::new_err(format!("{name}: {}", error.value(value.py())));
+        value.extract::<T>().map_err(|error| named(error.into()))
     }
-    if let Some(plan) = request.plan.parsed()? {
-        matmul = matmul.plan(plan);
+
+    fn parse<T: FromStr<Err = warploom::Error>>(&self) -> PyResult<T> {
+        self.extract::<PyBackedStr>()?.parse().or_raise()
     }
-    if let Some(dtype) = request.out_dtype.given(type_of)? {
-        matmul = matmul.out_dtype(dtype);
+
+    /// `alpha` or `beta`. An integer stays one, since an f64 would round it past 2^53.
+    fn factor(&self) -> PyResult<Number> {
+        let (Self { name, value }, py) = (self, self.value.py());
+        if value.is_instance_of::<PyFloat>() {
+            return self.extract().map(Number::Float);
+        }
+        // An array would convert too, but only by waiting for its device, and without its gradient.
+        if !value.is_instance_of::<PyInt>() && value.hasattr(intern!(py, "__dlpack__"))? {
+            let refusal = format!("{name} must be a number; an array can be an operand of an epilogue");
+            return Err(PyTypeError::new_err(refusal));
+        }
+        value.extract().map(Number::Integer).or_else(|_| self.extract().map(Number::Float))
     }
-    Ok(matmul
-        .alpha(request.alpha.number()?)
-        .beta(request.beta.number()?)
-        .interleaved(request.interleaved.value()?)
-        .tf32(request.tf32.value()?)
-        .batch_invariant(request.batch_invariant.value()?)
-        .constant_weight(request.constant_weight.value()?))
 }

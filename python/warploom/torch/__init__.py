@@ -3,6 +3,7 @@
 Importing this module registers the operators, which a saved graph needs before it is loaded.
 """
 
+from warploom import _torch_version as _torch_version
 from warploom.torch import _operators as _operators
 from warploom.torch._accelerate import Report, accelerate
 

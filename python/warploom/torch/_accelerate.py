@@ -3,12 +3,12 @@
 from collections import Counter
 from collections.abc import Collection
 from dataclasses import dataclass
+from functools import partial
 
-import torch
 from torch import nn
 
 from warploom import _quantized
-from warploom.torch import _modules
+from warploom.torch import _modules, _saving, _stock
 from warploom.torch._patterns import steps_of
 
 
@@ -54,7 +54,8 @@ def accelerate(
 
     Args:
         quantize: A format of `warploom.quantize`, which also explains `group_size` and `zero_points`. Weights
-            are then replaced for good, and have no gradient. Tied weights are kept as they are.
+            are then replaced for good, and can be read but not changed or trained. Tied and offloaded weights
+            are kept as they are.
         keep: The layers that are not to be quantised, by their names or the last parts of those. By
             default it is `lm_head`.
         constant_weights: Promises that no kernel writes a weight just before a layer reads it, as in plain
@@ -78,6 +79,9 @@ def accelerate(
 
     for name, layer in layers.items():
         _modules.convert_linear(layer, weights.get(name), bool(constant_weights), bool(batch_invariant))
+        _rebind(layer)
+    if weights:
+        _saving.wrap_savers()
     quantized = [name for name, layer in layers.items() if isinstance(layer, _modules.QuantizedLinear)]
     return Report([*layers], quantized, _fuse(model), skipped)
 
@@ -94,21 +98,45 @@ def _linear_layers(model: nn.Module) -> tuple[dict[str, nn.Module], dict[str, st
         weight = module._parameters.get("weight")
         if not is_conv1d and kind is not nn.Linear:
             skipped[name] = f"{kind.__name__} is a subclass, which may compute something else"
-        elif "forward" in vars(module):
+        elif not _stock.is_unpatched(kind):
+            skipped[name] = f"{kind.__name__}.forward, or the function that it calls, has been patched"
+        elif not _reaches_class_forward(module):
             skipped[name] = "its forward has been replaced"
         elif module in bypassed:
             skipped[name] = "TransformerEncoderLayer reads its weight itself"
-        elif weight is not None and not type(weight).__module__.startswith("torch."):
-            skipped[name] = f"its weight is of another library's class, {type(weight).__name__}"
-        elif weight is not None and (weight.is_complex() or weight.layout != torch.strided):
-            skipped[name] = "its weight is complex or sparse"
+        elif weight is not None and type(weight) not in _modules.SERVED:
+            skipped[name] = f"its weight is of another class, {type(weight).__name__}"
+        elif weight is not None and not _modules.is_served(weight):
+            skipped[name] = "its weight is complex, integer, fp8 or sparse"
         else:
             layers[name] = module
     return layers, skipped
 
 
+def _forward_slot(layer: nn.Module) -> str:
+    """The attribute that holds `layer`'s own `forward`. A `device_map` moves that aside, and wraps it."""
+    forward = vars(layer).get("forward")
+    is_wrapped = (
+        isinstance(forward, partial) and getattr(forward.func, "__module__", "") == "accelerate.hooks"
+    )
+    return "_old_forward" if is_wrapped else "forward"
+
+
+def _reaches_class_forward(layer: nn.Module) -> bool:
+    """Whether calling `layer` ends in the `forward` of its class."""
+    return bool(getattr(layer, _forward_slot(layer), None) == type(layer).forward.__get__(layer))
+
+
+def _rebind(layer: nn.Module) -> None:
+    """Points a `forward` that `layer` keeps as an attribute to that of its new class."""
+    if (slot := _forward_slot(layer)) in vars(layer):
+        del vars(layer)[slot]
+    if slot != "forward":
+        vars(layer)[slot] = type(layer).forward.__get__(layer)
+
+
 def _quantizable(model: nn.Module, layers: dict[str, nn.Module], keep: Collection[str] | None) -> list[str]:
-    """The names of the layers that are not to be kept, and that have a weight to themselves."""
+    """The names of the layers that are not to be kept, and that have a resident weight to themselves."""
     kept = set()
     for ending in ["lm_head"] if keep is None else [keep] if isinstance(keep, str) else keep:
         matches = {name for name in layers if f".{name}".endswith(f".{ending}")}
@@ -120,7 +148,8 @@ def _quantizable(model: nn.Module, layers: dict[str, nn.Module], keep: Collectio
         if isinstance(layers[name], _modules.QuantizedLinear):
             raise ValueError(f"{name or 'the model'} is quantised already; leave out quantize")  # noqa: TRY004
     owners = Counter(id(weight) for module in model.modules() for weight in module.parameters(recurse=False))
-    return [name for name in names if owners[id(layers[name]._parameters.get("weight"))] == 1]
+    names = [name for name in names if owners[id(layers[name]._parameters.get("weight"))] == 1]
+    return [name for name in names if not (layers[name].weight.is_meta and hasattr(layers[name], "_hf_hook"))]
 
 
 def _fuse(model: nn.Module) -> dict[str, str]:
@@ -130,8 +159,8 @@ def _fuse(model: nn.Module) -> dict[str, str]:
         if isinstance(module, _modules.Mlp):
             module.__class__ = _modules.original(module)
         linears = {name for name, child in module.named_children() if isinstance(child, _modules.Linear)}
-        is_watched = "forward" in vars(module) or any(map(_modules.is_watched, module.children()))
-        if not is_watched and (steps := steps_of(module, linears)):
+        steps = None if "forward" in vars(module) else steps_of(module, linears)
+        if steps and all(_modules.can_fuse(module, step) for step in steps if step.activation):
             _modules.convert_mlp(module, steps)
             fused[name] = " -> ".join(map(str, steps))
     return fused

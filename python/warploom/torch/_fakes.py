@@ -1,5 +1,6 @@
-"""The shapes and types of the operators' results, for compilers and meta tensors. Sizes may be symbols."""
+"""The shapes, types and costs of the operators' results, for compilers and meta tensors. Sizes may be symbols."""
 
+import math
 from typing import Any
 
 import torch
@@ -11,54 +12,63 @@ from warploom._request import Request
 
 
 def results(request: Request) -> list[Tensor]:
+    """An uninitialised tensor for each result of `request`."""
     _expect_one_device(request)
-    a, b = request.a, request.b
-    if isinstance(b, QuantizedWeight):
-        b = a.new_empty(_native.describe(b.description, int(b.data.numel()))[1]).mT
-    batch, rows, columns = _sizes(a, b)
-    if request.offs is not None:
-        batch = []
-    if request.rows is not None:
-        rows = [*request.rows.shape[-1:]] or [1]
-    factors = [x.dtype if request.scale_a is None else torch.bfloat16 for x in (a, b)]
-    operands = {name: _sample(x) for name, x in (request.operands or {}).items()}
-    samples = _native.sample_results(factors[0], factors[1], request.activation, request.epilogue, operands)
-    # The sample has 1 row, and 4 columns that gating halves.
-    axes = {1: rows, 4: columns, 2: columns if request.up is not None else [size // 2 for size in columns]}
-    first, *others = (getattr(torch, name) for name, _ in samples)
+    signature, sizes = _solve(request)
     return [
-        a.new_empty([*batch, *(size for axis in shape for size in axes[axis])], dtype=dtype)
-        for (_, shape), dtype in zip(samples, [request.out_dtype or first, *others], strict=True)
+        request["a"].new_empty(
+            [sizes[axis] // divisor for axis, divisor in axes], dtype=getattr(torch, dtype)
+        )
+        for dtype, axes in signature.results
     ]
+
+
+def flops(request: Request) -> int:
+    """The multiplies and adds of `request`'s sums, which is all that PyTorch counts of its own products."""
+    signature, sizes = _solve(request)
+    weights = 1 if request.get("up") is None else 2
+    return 2 * weights * sizes["k"] * math.prod(sizes[axis] for axis, _ in signature.results[0][1])
 
 
 def quantized_activations(x: Tensor, dtype: torch.dtype, spans: int) -> tuple[Tensor, Tensor]:
     return x.new_empty(x.shape, dtype=dtype), x.new_empty([spans, x.shape[0]], dtype=torch.float32)
 
 
+def dequantized(data: Tensor, description: str, dtype: torch.dtype) -> Tensor:
+    return data.new_empty(QuantizedWeight(description, data).shape, dtype=dtype)
+
+
 def gradient(grad: Tensor, shape: list[int], dtype: torch.dtype) -> Tensor:
     return grad.new_empty(shape, dtype=dtype)
 
 
+def _solve(request: Request) -> tuple[_native.Signature, dict[str, int]]:
+    """The signature of `request`, and the size of each axis that it names."""
+    entries: Any = {name: _sample(x) for name, x in request.items()}
+    entries["operands"] = {name: _sample(x) for name, x in (request.get("operands") or {}).items()}
+    signature = _native.signature(entries)
+    sizes = {"one": 1}
+    for name, axes in signature.inputs.items():
+        for axis, size in zip(axes, entries[name].shape, strict=True):
+            if axis.startswith("batch"):
+                (sizes[axis],) = torch.broadcast_shapes([sizes.get(axis, 1)], [size])
+            elif axis != "one":
+                torch._check(
+                    sizes.setdefault(axis, size) == size,
+                    lambda: f"cannot multiply {list(entries['a'].shape)} by {list(entries['b'].shape)}",
+                )
+    return signature, sizes
+
+
+def _sample(entry: Any) -> Any:
+    """`entry`, or if it is a symbolic number any other of its kind."""
+    return 1 if isinstance(entry, torch.SymInt) else 1.0 if isinstance(entry, torch.SymFloat) else entry
+
+
 def _expect_one_device(request: Request) -> None:
     """One meta tensor is enough to bring a call here, and the others may be real."""
-    for name, given in [*request._asdict().items(), *(request.operands or {}).items()]:
+    device = request["a"].device
+    for name, given in [*request.items(), *(request.get("operands") or {}).items()]:
         tensor = given.data if isinstance(given, QuantizedWeight) else given
-        if isinstance(tensor, Tensor) and tensor.device != request.a.device:
-            raise ValueError(f"{name} is on {tensor.device}, but a is on {request.a.device}")
-
-
-def _sizes(a: Tensor, b: Tensor) -> tuple[list[int], list[int], list[int]]:
-    """The sizes of the batch, of the rows and of B's columns. A vector lacks an axis."""
-    torch._check(a.dim() > 0 and b.dim() > 0, lambda: "a scalar cannot be an operand")
-    inner = b.shape[-2 if b.dim() > 1 else 0]
-    torch._check(a.shape[-1] == inner, lambda: f"cannot multiply {list(a.shape)} by {list(b.shape)}")
-    batch = torch.broadcast_shapes(a.shape[:-2], b.shape[:-2])
-    return [*batch], [*a.shape[-2:-1]], [b.shape[-1]] if b.dim() > 1 else []
-
-
-def _sample(operand: Any) -> Any:
-    """An array's type, or a number of the same kind."""
-    if isinstance(operand, Tensor):
-        return operand.dtype
-    return 1 if isinstance(operand, int | torch.SymInt) else 0.5
+        if isinstance(tensor, Tensor) and tensor.device != device:
+            raise ValueError(f"{name} is on {tensor.device}, but a is on {device}")

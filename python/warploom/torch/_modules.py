@@ -1,22 +1,40 @@
 """The subclasses that `accelerate` gives to a model's modules, whose `forward` calls Warploom.
 
-The modules stay the same objects, so their parameters, ties, hooks and `isinstance` are untouched. A pickled model
-holds the names of `_blank`, of the three mixins and of their settings.
+The modules stay the same objects, so their parameters, ties, hooks and `isinstance` are untouched. Each call first
+asks whether Warploom would compute what the stock `forward` does, and runs that one if not. A pickled model holds
+the names of `_blank`, of the three mixins and of their settings.
 """
 
 import functools
-from typing import Any
+import inspect
+from collections.abc import Callable
+from types import SimpleNamespace
+from typing import Any, NoReturn
 
 import torch
 from torch import Tensor, nn
+from torch._C import _is_any_autocast_enabled, _is_tracing
+from torch._subclasses.fake_tensor import FakeTensor
+from torch._subclasses.functional_tensor import FunctionalTensor
+from torch.compiler import is_compiling
 
-from warploom._products import linear
+from warploom import _native
+from warploom._pytorch import FRAMEWORK, has_function_mode, is_transformed
 from warploom._quantized import QuantizedWeight
-from warploom.torch._patterns import Step, activation_of
+from warploom._request import Request
+from warploom.torch import _gradients, _saving, _sharding, _stock
+from warploom.torch._patterns import Step, activation_of, fingerprint
+from warploom.torch._quantized_tensor import QuantizedTensor, refuse_write
 
 _GATED = {"silu": "swiglu", "gelu": "geglu"}
 #: The room for a quantised weight's description in the state dict.
 _DESCRIPTION_BYTES = 128
+#: The classes of ordinary tensors, and of those that stand for them while a model is traced.
+_ORDINARY = (Tensor, nn.Parameter, FakeTensor, FunctionalTensor)
+#: The classes of tensors for which `warploom::matmul` means what `F.linear` does.
+SERVED = (*_ORDINARY, *_sharding.TENSORS)
+_MAX_AXES = 8
+_FLOATS = (torch.bfloat16, torch.float16, torch.float32, torch.float64)
 
 
 def convert_linear(
@@ -28,20 +46,24 @@ def convert_linear(
         del layer.weight
         layer.register_buffer("weight_data", weight.data)
         text = weight.description.ljust(_DESCRIPTION_BYTES).encode()
-        layer.register_buffer("weight_description", weight.data.new_tensor(list(text)))
-        vars(layer)["_warploom_description"] = weight.description
+        with torch.inference_mode(False):
+            layer.register_buffer("weight_description", weight.data.new_tensor(list(text)))
     settings = {"is_conv1d": is_conv1d(layer), "constant": constant, "batch_invariant": batch_invariant}
     mixin = QuantizedLinear if "weight_data" in layer._buffers else Linear
     layer.__class__ = _subclass(mixin, original(layer), *settings.items())
+    if isinstance(layer, QuantizedLinear):
+        layer._warploom_description = layer._warploom_read_description()
 
 
 def convert_mlp(module: nn.Module, steps: tuple[Step, ...]) -> None:
-    """Makes a module take these steps, for as long as its children stay what they are."""
-    module.__class__ = _subclass(Mlp, original(module), ("steps", steps), ("layout", _layout(module)))
+    """Makes a module take these steps, for as long as it and its children stay what they are."""
+    base = original(module)
+    settings = {"steps": steps, "children": tuple(module._modules), "fingerprint": fingerprint(base)}
+    module.__class__ = _subclass(Mlp, base, *settings.items())
 
 
 def is_conv1d(module: nn.Module) -> bool:
-    """Whether it is the linear layer of transformers, whose weight is [K, N]."""
+    """Whether `module` is the linear layer of transformers, whose weight is [K, N]."""
     kind = original(module)
     return (kind.__module__, kind.__name__) == ("transformers.pytorch_utils", "Conv1D")
 
@@ -52,10 +74,24 @@ def weight_of(layer: nn.Module) -> Tensor:
     return weight.t() if is_conv1d(layer) else weight
 
 
+def original(module: nn.Module) -> Any:
+    """The class that `module` had before it was converted."""
+    kind: Any = type(module)
+    return kind._recipe[1] if "_recipe" in kind.__dict__ else kind
+
+
 class _Accelerated(nn.Module):
     """The first base of each class that `_subclass` makes."""
 
     _recipe: tuple[Any, ...]
+    _warploom_base: type
+
+    def _warploom_forward(self, x: Any) -> Tensor | None:
+        """What the stock `forward` gives for `x`, or `None` if only that one can tell."""
+        raise NotImplementedError
+
+    def _warploom_stock(self, *arguments: Any, **keywords: Any) -> Any:
+        return super().forward(*arguments, **keywords)
 
     def _get_name(self) -> str:
         return f"Warploom{type(self).__name__}"
@@ -63,22 +99,63 @@ class _Accelerated(nn.Module):
     def __reduce_ex__(self, protocol: Any) -> tuple[Any, ...]:
         return _blank, self._recipe, self.__getstate__()
 
+    def __prepare_scriptable__(self) -> NoReturn:
+        raise NotImplementedError(
+            f"torch.jit.script cannot compile a {type(self).__name__} that Warploom has accelerated; "
+            "use torch.compile, torch.export or torch.jit.trace"
+        )
+
 
 @functools.cache
-def _subclass(mixin: type, base: type, *settings: tuple[str, Any]) -> type:
-    """Keeps the base's name, by which transformers finds the modules that it must not split."""
-    attributes = {f"_warploom_{name}": value for name, value in settings}
-    return type(base.__name__, (mixin, base), {"_recipe": (mixin, base, *settings), **attributes})
+def _subclass(mixin: type, base: Any, *settings: tuple[str, Any]) -> type:
+    """The class of a `base` that `mixin` accelerates.
+
+    It has the base's name, module and signature, by which transformers and `torch.fx` decide how to treat it.
+    """
+    names = tuple(inspect.signature(base.forward).parameters)[1:2]
+
+    @functools.wraps(base.forward, updated=())
+    def forward(self: _Accelerated, *arguments: Any, **keywords: Any) -> Any:
+        result = None
+        if len(arguments) == 1 and not keywords:
+            result = self._warploom_forward(arguments[0])
+        elif len(keywords) == 1 and not arguments and tuple(keywords) == names:
+            result = self._warploom_forward(keywords[names[0]])
+        return self._warploom_stock(*arguments, **keywords) if result is None else result
+
+    attributes = {f"_warploom_{name}": value for name, value in [*settings, ("base", base)]}
+    attributes |= {"_recipe": (mixin, base, *settings), "forward": forward, "__module__": base.__module__}
+    return type(base.__name__, (mixin, base), attributes)
 
 
 def _blank(*recipe: Any) -> object:
+    if recipe[0] is QuantizedLinear:
+        _saving.wrap_savers()
     return object.__new__(_subclass(*recipe))
 
 
-def original(module: nn.Module) -> Any:
-    """The class that `module` had before it was converted."""
-    kind: Any = type(module)
-    return kind._recipe[1] if "_recipe" in kind.__dict__ else kind
+def is_served(tensor: Any, classes: tuple[type, ...] = SERVED) -> bool:
+    """Whether `tensor` is a strided one of floats, of one of `classes`."""
+    return (
+        type(tensor) in classes
+        and tensor.dtype in _FLOATS
+        and tensor.layout == torch.strided
+        and not tensor.is_nested
+    )
+
+
+def _is_recorded(*tensors: Any) -> bool:
+    """Whether autograd records an operation on `tensors`, among which there may be other things."""
+    if torch.is_grad_enabled():
+        for tensor in tensors:
+            if isinstance(tensor, Tensor) and tensor.requires_grad:
+                return True
+    return False
+
+
+def _needs_stock_operators() -> bool:
+    """Whether something is at work that knows PyTorch's own operators alone."""
+    return is_transformed() or has_function_mode() or (not is_compiling() and _is_tracing())
 
 
 class Linear(_Accelerated):
@@ -86,85 +163,120 @@ class Linear(_Accelerated):
     _warploom_constant: bool
     _warploom_batch_invariant: bool
 
-    def forward(self, input: Tensor, *, activation: str | None = None, up: Any = None) -> Tensor:
-        """`activation(layer(input)) * up(input)`, in one kernel unless it needs a gradient."""
-        weight = self._warploom_weight()
-        bias: Any = self.bias
-        second = epilogue = biases = None
-        if activation is not None and up is not None:
-            second = up._warploom_weight()
-            if not _can_pair(input, weight, second, bias, up.bias):
-                return self.forward(input, activation=activation) * up(input)
-            if bias is None and up.bias is None and activation in _GATED:
-                activation = _GATED[activation]
-            else:
-                biases = {"b": 0.0 if bias is None else bias, "c": 0.0 if up.bias is None else up.bias}
-                epilogue, activation, bias = (
-                    activation.replace("-", "_") + "(gate + b) * (up + c)",
-                    None,
-                    None,
-                )
-        return linear(
-            input,
-            weight,
-            bias,
-            activation=activation,
-            up=second,
-            epilogue=epilogue,
-            operands=biases,
-            # Under autocast, the kernel just before this one is the one that writes the narrowed weight.
-            constant_weight=self._warploom_constant and not torch._C._is_any_autocast_enabled(),
-            tf32=input.dtype is torch.float32 and input.is_cuda and _allows_tf32(),
-            batch_invariant=self._warploom_batch_invariant,
-        )
+    def _warploom_forward(self, x: Any) -> Tensor | None:
+        request = None if _needs_stock_operators() else self._warploom_request(x, SERVED)
+        return None if request is None else self._warploom_product(request)
 
-    def _warploom_weight(self) -> Any:
-        """The weight as [N, K]."""
+    def _warploom_fused(self, x: Any, activation: str, up: "Linear | None") -> Tensor | None:
+        """`activation(self(x)) * up(x)` as one product, or `None` if it cannot be one.
+
+        With a gradient to record it is not one, since the backward pass would have to multiply again.
+        """
+        request = self._warploom_request(x, _ORDINARY)
+        if request is None or _is_recorded(x, request["b"], request["bias"]):
+            return None
+        if up is None:
+            request["activation"] = activation
+            return self._warploom_product(request)
+        second = up._warploom_request(x, _ORDINARY)
+        if second is None or _is_recorded(second["b"], second["bias"]) or not _can_pair(request, second):
+            return None
+        request["up"], biases = second["b"], {"b": request["bias"], "c": second["bias"]}
+        if biases["b"] is None and biases["c"] is None and activation in _GATED:
+            request["activation"] = _GATED[activation]
+        else:
+            request["epilogue"] = activation.replace("-", "_") + "(gate + b) * (up + c)"
+            request["operands"] = {name: 0.0 if bias is None else bias for name, bias in biases.items()}
+            request["bias"] = None
+        return self._warploom_product(request)
+
+    def _warploom_request(self, x: Any, classes: tuple[type, ...]) -> Request | None:
+        """The product that the stock `forward` would compute, if Warploom can and its tensors are of `classes`."""
+        if (
+            not is_served(x, classes)
+            or not (x.is_cuda or x.is_cpu)
+            or x.ndim > _MAX_AXES
+            or not _stock.is_unpatched(type(self)._warploom_base)
+            or _stock.has_node_hook(self)
+            # A parametrisation runs each time that the weight is read.
+            or "parametrizations" in self._modules
+        ):
+            return None
+        bias = self.bias
+        weight = self._warploom_weight(x, bias, classes) if bias is None or is_served(bias, classes) else None
+        if weight is None:
+            return None
+        request: Request = {"a": x, "b": weight, "is_linear": not self._warploom_is_conv1d, "bias": bias}
+        if self._warploom_constant:
+            # Autocast writes the weight just before the product, and so may a hook, as those of offloading do.
+            request["constant_weight"] = not (_is_any_autocast_enabled() or _stock.is_watched(self))
+        if self._warploom_batch_invariant:
+            request["batch_invariant"] = True
+        if x.dtype == torch.float32 and x.is_cuda:
+            request["tf32"] = _allows_tf32()
+        return request
+
+    def _warploom_weight(self, x: Tensor, bias: Any, classes: tuple[type, ...]) -> Any:
+        """The weight, if Warploom can multiply `x` by it and add `bias` as the stock layer would."""
         weight: Any = self.weight
-        return weight.t() if self._warploom_is_conv1d else weight
+        if not is_served(weight, classes) or weight.ndim != 2:
+            return None
+        if weight.dtype == x.dtype and (bias is None or bias.dtype == x.dtype):
+            return weight
+        is_narrowed = torch.is_autocast_enabled(x.device.type) and torch.float64 not in (
+            x.dtype,
+            weight.dtype,
+        )
+        return weight if is_narrowed else None
 
-
-class QuantizedLinear(Linear):
-    weight_data: Tensor
-    weight_description: Tensor
-    _warploom_description: str
-
-    @property
-    def weight(self) -> QuantizedWeight:
-        return self._warploom_weight()
-
-    def _warploom_weight(self) -> QuantizedWeight:
-        return QuantizedWeight(self._warploom_description, self.weight_data)
+    def _warploom_product(self, request: Request) -> Tensor | None:
+        try:
+            return FRAMEWORK.product(request)
+        except ValueError:
+            # The shapes or the devices do not fit. Programs expect the stock layer's error for that.
+            return None
 
     def _load_from_state_dict(
         self, state_dict: dict[str, Any], prefix: str, *rest: Any, **keywords: Any
     ) -> None:
-        data, description = (state_dict.get(prefix + name) for name in ("weight_data", "weight_description"))
-        if getattr(data, "shape", None) != self.weight_data.shape:
-            # PyTorch reports data that is missing or of another size, but would still load its description.
-            state_dict = {**state_dict, prefix + "weight_description": self.weight_description}
-        elif description is not None:
-            given, own = QuantizedWeight(_text(description), data).shape, self.weight.shape
-            if given != own:
-                raise RuntimeError(f"size mismatch for {prefix}weight: {given} cannot be loaded into {own}")
+        if prefix + "weight_description" in state_dict and "weight_description" not in self._buffers:
+            raise RuntimeError(f"{prefix}weight is quantised in the state dict, so accelerate with quantize=")
         super()._load_from_state_dict(state_dict, prefix, *rest, **keywords)
-        self._warploom_description = _text(self.weight_description)
 
 
-def _text(description: Tensor) -> str:
-    return bytes(description.tolist()).decode().rstrip()
+def _can_pair(gate: Request, up: Request) -> bool:
+    """Whether one product can take the weights of both."""
+    first, second = gate["b"], up["b"]
+    if isinstance(first, QuantizedWeight) or isinstance(second, QuantizedWeight):
+        return type(first) is type(second) and _are_alike(
+            first.description, int(first.data.numel()), second.description, int(second.data.numel())
+        )
+    return (
+        gate["is_linear"] == up["is_linear"] and first.dtype == second.dtype and first.shape == second.shape
+    )
 
 
-def _can_pair(x: Tensor, gate: Any, up: Any, *biases: Any) -> bool:
-    """Whether one product can take both weights. It has no gradient, and no rule for sharding or `vmap`."""
-    if torch._C._are_functorch_transforms_active():
+@torch.compiler.assume_constant_result
+def _are_alike(*weights: Any) -> bool:
+    """Whether one product can take two quantised weights, each given as its description and its size in bytes."""
+    return _is_gated_pair(*weights)
+
+
+@functools.cache
+def _is_gated_pair(gate: str, gate_bytes: int, up: str, up_bytes: int) -> bool:
+    def array(dtype: str, *shape: int) -> SimpleNamespace:
+        return SimpleNamespace(dtype=dtype, shape=shape)
+
+    x = array("float32", _native.describe(gate, gate_bytes)[1][-1])
+    first, second = (
+        QuantizedWeight(gate, array("uint8", gate_bytes)),
+        QuantizedWeight(up, array("uint8", up_bytes)),
+    )
+    try:
+        _native.signature({"a": x, "b": first, "up": second, "activation": "swiglu"})
+    except (ValueError, NotImplementedError):
         return False
-    if isinstance(gate, Tensor) and isinstance(up, Tensor):
-        tensors = [tensor for tensor in (x, gate, up, *biases) if tensor is not None]
-        is_recorded = torch.is_grad_enabled() and any(tensor.requires_grad for tensor in tensors)
-        is_plain = all(type(tensor) in (Tensor, nn.Parameter) for tensor in tensors)
-        return is_plain and not is_recorded and (gate.dtype, gate.shape) == (up.dtype, up.shape)
-    return type(gate) is type(up) and gate.description == up.description
+    return True
 
 
 @torch.compiler.assume_constant_result
@@ -174,46 +286,192 @@ def _allows_tf32() -> bool:
     return bool(matmul.fp32_precision == "tf32" if hasattr(matmul, "fp32_precision") else matmul.allow_tf32)
 
 
+class QuantizedLinear(Linear):
+    weight_data: Tensor
+    weight_description: Tensor
+    #: The text of `weight_description` when it was last loaded, for a tracer whose tensors hold nothing.
+    _warploom_description: str
+    #: The buffer that was last read, with its version and its text. Reading one on a GPU waits for the device.
+    _warploom_last_read: tuple[Tensor | None, int, str] = (None, 0, "")
+    #: The type that the module has been converted to, if any.
+    _warploom_dtype: torch.dtype | None = None
+
+    @property
+    def weight(self) -> Tensor:
+        quantized = self._warploom_quantized()
+        dtype = self._warploom_dtype or _dtype_of(quantized.description, int(quantized.data.numel()))
+        if is_compiling() or _is_tracing() or is_transformed() or type(quantized.data) is not Tensor:
+            # A compiler drops this unless the values are read.
+            plain = torch.ops.warploom.dequantize(quantized.data, quantized.description, dtype)
+            return plain.t() if self._warploom_is_conv1d else plain
+        geometry = torch.empty(quantized.shape, dtype=dtype, device="meta")
+        return QuantizedTensor(quantized, geometry.t() if self._warploom_is_conv1d else geometry, True)
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        if name != "weight":
+            super().__setattr__(name, value)
+        # peft gives a layer its own weight back when it unloads an adapter.
+        elif not (
+            isinstance(value, QuantizedTensor) and value.is_whole and value.quantized.data is self.weight_data
+        ):
+            refuse_write()
+
+    def _warploom_quantized(self) -> QuantizedWeight:
+        """The weight. `functional_call` and collectives change the buffers without loading a state dict."""
+        (source, version, text), buffer = self._warploom_last_read, self.weight_description
+        if buffer is not source or not (is_compiling() or _version(buffer) == version):
+            text = self._warploom_read_description()
+        return QuantizedWeight(text, self.weight_data)
+
+    def _warploom_read_description(self) -> str:
+        buffer = self.weight_description
+        if type(buffer) is not Tensor or buffer.is_meta:
+            return self._warploom_description
+        self._warploom_last_read = buffer, _version(buffer), _text(buffer)
+        return self._warploom_last_read[2]
+
+    def _warploom_weight(self, x: Tensor, bias: Any, classes: tuple[type, ...]) -> Any:
+        return self._warploom_quantized() if x.dtype != torch.float64 and type(x) in _ORDINARY else None
+
+    def _warploom_product(self, request: Request) -> Tensor | None:
+        if not _is_recorded(request["a"], request["bias"]):
+            return super()._warploom_product(request)
+        weight = request["b"]
+        settings = {name: value for name, value in request.items() if name not in ("a", "b", "bias")}
+        return _FrozenProduct.apply(request["a"], request["bias"], weight.data, weight.description, settings)
+
+    def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> "QuantizedLinear":
+        # A model may convert its activations to `weight.dtype`, so that follows the module's type.
+        weight = self._warploom_quantized()
+        dtype = self._warploom_dtype or _dtype_of(weight.description, weight.nbytes)
+        self._warploom_dtype = fn(weight.data.new_empty(0, dtype=dtype)).dtype
+        super()._apply(fn, recurse)
+        buffer = self.weight_description
+        self._warploom_last_read = buffer, _version(buffer), weight.description
+        return self
+
+    def _load_from_state_dict(
+        self, state_dict: dict[str, Any], prefix: str, *rest: Any, **keywords: Any
+    ) -> None:
+        data, description = (state_dict.get(prefix + name) for name in ("weight_data", "weight_description"))
+        if data is None and prefix + "weight" in state_dict:
+            # A trainer resumes from what `save_pretrained` wrote. Any other plain weight would be dropped.
+            plain = state_dict[prefix + "weight"]
+            if not torch.equal(plain, self.weight.to(plain)):
+                raise RuntimeError(f"{prefix}weight is plain in the state dict, so load it before quantising")
+            own = {prefix + name: buffer for name, buffer in self._buffers.items()}
+            state_dict = {key: value for key, value in state_dict.items() if key != prefix + "weight"} | own
+        elif getattr(data, "shape", None) != self.weight_data.shape:
+            # PyTorch reports data that is missing or of another size, but would still load its description.
+            state_dict = {**state_dict, prefix + "weight_description": self.weight_description}
+        elif description is None:
+            raise RuntimeError(f"{prefix}weight_data cannot be read without {prefix}weight_description")
+        else:
+            given = QuantizedWeight(_text(description), data).shape
+            shape = QuantizedWeight(self._warploom_description, self.weight_data).shape
+            if given != shape:
+                raise RuntimeError(f"size mismatch for {prefix}weight: {given} cannot be loaded into {shape}")
+        super()._load_from_state_dict(state_dict, prefix, *rest, **keywords)
+        text, data, buffer = self._warploom_read_description(), self.weight_data, self.weight_description
+        # A stored description may say less than the scales allow, and so get a slower kernel.
+        text = text if data.is_meta else _native.measure(FRAMEWORK, text, data)
+        self._warploom_description, self._warploom_last_read = text, (buffer, _version(buffer), text)
+
+    def _warploom_unpack(self, state: dict[str, Any], prefix: str) -> None:
+        """Replaces this layer's entries in `state`, which start with `prefix`, with a plain weight on the host."""
+        if prefix + "weight_data" in state:
+            description, data = (state.pop(prefix + name) for name in ("weight_description", "weight_data"))
+            plain = QuantizedWeight(_text(description), data.cpu()).dequantize(self.weight.dtype)
+            state[prefix + "weight"] = plain.t().contiguous() if self._warploom_is_conv1d else plain
+
+
+def _text(description: Tensor) -> str:
+    return bytes(description.tolist()).decode().rstrip()
+
+
+def _version(tensor: Tensor) -> int:
+    return 0 if tensor.is_inference() else tensor._version
+
+
+@torch.compiler.assume_constant_result
+def _dtype_of(description: str, nbytes: int) -> torch.dtype:
+    return getattr(torch, _native.describe(description, nbytes)[0])
+
+
+class _FrozenProduct(torch.autograd.Function):
+    """A quantised layer's product, with the gradients of its input and its bias. Adapters train through it."""
+
+    @staticmethod
+    def forward(ctx: Any, x: Tensor, bias: Any, data: Tensor, description: str, settings: Any) -> Tensor:
+        ctx.save_for_backward(data)
+        ctx.description, ctx.dtype = description, x.dtype
+        ctx.hints = settings.get("tf32", False), settings.get("batch_invariant", False)
+        request: Any = {**settings, "a": x, "b": QuantizedWeight(description, data), "bias": bias}
+        return FRAMEWORK.product(request)
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
+        grad_x = None
+        if ctx.needs_input_grad[0]:
+            weight = torch.ops.warploom.dequantize(ctx.saved_tensors[0], ctx.description, grad.dtype)
+            grad_x = _gradients.multiply(grad, weight, ctx.dtype, 1, *ctx.hints)
+        return grad_x, grad.float() if ctx.needs_input_grad[1] else None, None, None, None
+
+
 class Mlp(_Accelerated):
     _warploom_steps: tuple[Step, ...]
-    _warploom_layout: tuple[tuple[Any, ...], ...]
+    #: The children's names, and the `fingerprint` of the class, when its `forward` was traced.
+    _warploom_children: tuple[str, ...]
+    _warploom_fingerprint: Any = None
 
-    def forward(self, x: Any = None, **keywords: Any) -> Any:
-        """The stock `forward` has one argument, under any name."""
-        if keywords:
-            return super().forward(**keywords)
-        # An adapter that has taken a child's place, or a hook on a child, must see what the stock model computes.
-        every = nn.modules.module
-        if (
-            every._global_forward_hooks
-            or every._global_forward_pre_hooks
-            or _layout(self) != self._warploom_layout
-        ):
-            return super().forward(x)
-        for step in self._warploom_steps:
+    def _warploom_forward(self, x: Any) -> Tensor | None:
+        if not is_served(x, _ORDINARY) or _needs_stock_operators() or not self._warploom_is_as_traced():
+            return None
+        for step in type(self)._warploom_steps:
             child = getattr(self, step.child)
             if step.activation is None:
                 x = child(x)
-            else:
-                x = child(x, activation=step.activation, up=getattr(self, step.up) if step.up else None)
+                continue
+            up = None if step.up is None else getattr(self, step.up)
+            y = child._warploom_fused(x, step.activation, up)
+            if y is None:
+                y = getattr(self, step.activator)(child(x))
+                y = y if up is None else y * up(x)
+            x = y
         return x
 
+    def _warploom_is_as_traced(self) -> bool:
+        """Whether the steps still stand for `forward`, and nobody would miss the calls that they leave out."""
+        if (
+            fingerprint(type(self)._warploom_base) != self._warploom_fingerprint
+            or tuple(self._modules) != self._warploom_children
+            or _stock.has_global_hooks()
+        ):
+            return False
+        for step in type(self)._warploom_steps:
+            if step.activation is not None and not can_fuse(self, step):
+                return False
+        return True
 
-def _layout(module: nn.Module) -> tuple[tuple[Any, ...], ...]:
-    """All that an MLP's steps assume of its children."""
-    return tuple(
-        (name, activation_of(child), type(child).forward is Linear.forward, is_watched(child))
-        for name, child in module._modules.items()
-        if child is not None
-    )
+
+def can_fuse(module: nn.Module, step: Step) -> bool:
+    """Whether the children of `module` in `step`, which has an activation, can be left uncalled."""
+    activator = getattr(module, step.activator)
+    if activation_of(activator) != step.activation or not _is_unseen(activator):
+        return False
+    for name in (step.child,) if step.up is None else (step.child, step.up):
+        layer = getattr(module, name)
+        # A class derived from one of ours, as for a parametrisation or for sharding, may do anything.
+        if not isinstance(layer, Linear) or not _is_converted(type(layer)) or not _is_unseen(layer):
+            return False
+    return True
 
 
-def is_watched(module: nn.Module) -> bool:
-    """Whether anything but its class's `forward` runs when it is called."""
-    return bool(
-        module._forward_hooks
-        or module._forward_pre_hooks
-        or module._backward_hooks
-        or module._backward_pre_hooks
-        or "forward" in module.__dict__
-    )
+def _is_unseen(module: nn.Module) -> bool:
+    return not _stock.is_watched(module) and _stock.is_called_plainly(type(module))
+
+
+@torch.compiler.assume_constant_result
+def _is_converted(kind: Any) -> bool:
+    """Whether `_subclass` made `kind` and its `forward`."""
+    return "_recipe" in kind.__dict__ and getattr(kind.forward, "__globals__", None) is globals()

@@ -6,21 +6,25 @@ Saved graphs hold these schemas, so an argument can only be added at the end, wi
 from collections.abc import Mapping, Sequence
 from functools import partial
 from itertools import chain
-from numbers import Real
+from numbers import Integral, Real
 from typing import Any
 
 import torch
 from torch import SymFloat, SymInt, Tensor
 from torch._C import _is_any_autocast_enabled
 from torch._C._functorch import is_functorch_wrapped_tensor
+from torch.utils.flop_counter import register_flop_formula
 
 from warploom import _native
-from warploom._frameworks import no_array, refuse_mask
-from warploom._pytorch import FRAMEWORK
+from warploom._pytorch import FRAMEWORK, as_tensor
 from warploom._quantized import QuantizedWeight
-from warploom._request import Request
+from warploom._request import SWITCHES, Request, is_basic, outputs
 from warploom.torch import _fakes, _gradients, _sharding
+from warploom.torch._autocast import narrowed
+from warploom.torch._quantized_tensor import QuantizedTensor, dequantize
 
+# An argument has the name of its entry in a `Request`.
+#
 # DTensor caches a sharding by the arguments from the first integer on, and a ScalarType counts as one. So
 # `out_dtype` must come before `activation`.
 _COMMON = (
@@ -34,62 +38,88 @@ _FURTHER = (
     "str? b_description, str? up_description, str? epilogue, str[] names, Tensor[] tensors, "
     "SymInt[] integers, float[] floats"
 )
+_MATMUL, _PRODUCT = (
+    tuple(argument.split()[1] for argument in schema.split(", "))
+    for schema in (_COMMON, f"{_COMMON}, {_FURTHER}")
+)
 
 
 def product(request: Request) -> Tensor | tuple[Tensor, ...]:
     """Makes a call through the dispatcher."""
     if torch.autograd.forward_ad._current_level >= 0:
         raise NotImplementedError("Warploom's products have no forward-mode gradient")
-    outputs, epilogue, operands = request.outputs(), request.epilogue, request.operands or {}
+    given, arguments = outputs(request), _arguments(request)
+    if is_basic(request) and arguments["b_description"] is None:
+        results = [torch.ops.warploom.matmul(*[arguments.get(name) for name in _MATMUL])]
+    elif given and (request.get("offs") is not None or "scatter" in (request.get("epilogue") or "")):
+        # These need not write all of `out`, whose other elements must stay.
+        results = torch.ops.warploom.product_onto([*given], *[arguments.get(name) for name in _PRODUCT])
+    else:
+        results = torch.ops.warploom.product(*[arguments.get(name) for name in _PRODUCT])
+    if request.get("out") is not None:
+        results = _copy(results, given)
+    return results[0] if len(results) == 1 else tuple(results)
+
+
+def _arguments(request: Request) -> dict[str, Any]:
+    """`request` as the operators' arguments, by name. One that is missing is `None`."""
+    given, operands, is_linear = (
+        outputs(request),
+        request.get("operands") or {},
+        request.get("is_linear", False),
+    )
     if not isinstance(operands, Mapping):
         raise TypeError(f"operands must be a mapping of names, not {type(operands).__name__}")
-    if not all(isinstance(out, Tensor) for out in outputs):
+    if not all(isinstance(out, Tensor) for out in given):
         raise TypeError("under autograd, autocast or a compiler, out must be a tensor or a tuple of them")
-    if outputs and epilogue is not None and _scatters(epilogue):
-        raise NotImplementedError("under autograd, autocast or a compiler, a scatter cannot take out")
-    if request.out_dtype is not None:
-        dtype = getattr(torch, _type_name(request.out_dtype, "out_dtype"))
-    else:
-        dtype = outputs[0].dtype if outputs else None
-    b, b_description = _weight(request.b, "weight" if request.is_linear else "b", request.is_linear)
-    common = (
-        _autocast(request.a), b, _optional(request.bias, "bias"), _optional(request.add, "add"), dtype,
-        request.activation, _number(request.alpha, "alpha"), _number(request.beta, "beta"),
-        request.tf32, request.batch_invariant, request.constant_weight, request.plan,
-    )  # fmt: skip
+    arguments: dict[str, Any] = {**SWITCHES, **request, "a": narrowed(request["a"])}
+    arguments["b"], arguments["b_description"] = _weight(
+        request["b"], "weight" if is_linear else "b", is_linear
+    )
+    if request.get("up") is not None:
+        arguments["up"], arguments["up_description"] = _weight(request["up"], "up", is_linear)
+    for name in ("bias", "add", "rows", "scale_a", "scale_b", "offs"):
+        if arguments.get(name) is not None:
+            arguments[name] = as_tensor(arguments[name], name)
+    for name in ("alpha", "beta"):
+        arguments[name] = _number(arguments.get(name, 1), name)
+    if request.get("out_dtype") is not None:
+        arguments["out_dtype"] = getattr(torch, _type_name(request["out_dtype"], "out_dtype"))
+    elif given:
+        arguments["out_dtype"] = given[0].dtype
 
-    if request.is_basic() and b_description is None:
-        results = [torch.ops.warploom.matmul(*common)]
-    else:
-        up, up_description = (
-            (None, None) if request.up is None else _weight(request.up, "up", request.is_linear)
-        )
-        sides = [_optional(getattr(request, name), name) for name in ("rows", "scale_a", "scale_b", "offs")]
-        integers = {name: x for name, x in operands.items() if isinstance(x, int | SymInt)}
-        floats = {name: x for name, x in operands.items() if isinstance(x, float)}
-        tensors = {
-            name: _tensor(x, name) for name, x in operands.items() if not isinstance(x, int | SymInt | float)
-        }
-        results = torch.ops.warploom.product(
-            *common, up, *sides, request.interleaved, b_description, up_description, epilogue,
-            [*tensors, *integers, *floats], [*tensors.values()], [*integers.values()], [*floats.values()],
-        )  # fmt: skip
-    if request.out is not None:
-        results = _copy(results, outputs)
-    return results[0] if len(results) == 1 else tuple(results)
+    integers = {name: x for name, x in operands.items() if isinstance(x, (int, SymInt))}
+    floats = {name: x for name, x in operands.items() if isinstance(x, float)}
+    tensors = {name: x for name, x in operands.items() if name not in integers and name not in floats}
+    arguments["names"] = [*tensors, *integers, *floats]
+    arguments["tensors"] = [as_tensor(x, name) for name, x in tensors.items()]
+    arguments["integers"], arguments["floats"] = [*integers.values()], [*floats.values()]
+    return arguments
+
+
+def _request(arguments: Sequence[Any]) -> Request:
+    """What the `arguments` of `warploom::matmul` or `warploom::product` ask for."""
+    request: Any = dict(zip(_PRODUCT, arguments, strict=False))
+    if len(arguments) > len(_MATMUL):
+        for name, key in [("b", "b_description"), ("up", "up_description")]:
+            if (description := request.pop(key)) is not None:
+                request[name] = QuantizedWeight(description, request[name])
+        values = chain(request.pop("tensors"), request.pop("integers"), request.pop("floats"))
+        request["operands"] = dict(zip(request.pop("names"), values, strict=True)) or None
+    return request
 
 
 def quantize_activations(x: Tensor, dtype: Any, spans: int) -> tuple[Tensor, Tensor]:
     return torch.ops.warploom.quantize_activations(x, getattr(torch, _type_name(dtype, "dtype")), spans)
 
 
-def _copy(results: Sequence[Tensor], outputs: Sequence[Tensor]) -> list[Tensor]:
-    if len(outputs) != len(results):
-        raise ValueError(f"the product has {len(results)} results, but out has {len(outputs)}")
-    for out, result in zip(outputs, results, strict=True):
-        if (out.shape, out.dtype, out.device) != (result.shape, result.dtype, result.device):
+def _copy(results: Sequence[Tensor], given: Sequence[Tensor]) -> list[Tensor]:
+    if len(given) != len(results):
+        raise ValueError(f"the product has {len(results)} results, but out has {len(given)}")
+    for out, result in zip(given, results, strict=True):
+        if out.shape != result.shape or out.dtype != result.dtype or out.device != result.device:
             raise ValueError(f"out is {_describe(out)}, but the result is {_describe(result)}")
-    return [out.copy_(result) for out, result in zip(outputs, results, strict=True)]
+    return [out.copy_(result) for out, result in zip(given, results, strict=True)]
 
 
 def _describe(tensor: Tensor) -> str:
@@ -98,46 +128,21 @@ def _describe(tensor: Tensor) -> str:
 
 def _weight(array: Any, name: str, is_linear: bool) -> tuple[Tensor, str | None]:
     """A weight as [K, N], or a quantised one's data and description."""
+    if isinstance(array, QuantizedTensor) and is_linear and array.is_whole and array.is_contiguous():
+        array = array.quantized
     if isinstance(array, QuantizedWeight):
-        return _tensor(array.data, name), array.description
-    weight = _autocast(_tensor(array, name))
+        return as_tensor(array.data, name), array.description
+    weight = narrowed(as_tensor(array, name))
     return weight.mT if is_linear and weight.dim() > 1 else weight, None
 
 
 def _number(factor: Any, name: str) -> Any:
-    """The dispatcher does not take NumPy's numbers."""
-    if isinstance(factor, int | float | SymInt | SymFloat):
+    """`factor` as a number of Python's own, since the dispatcher does not take NumPy's."""
+    if isinstance(factor, (int, float, SymInt, SymFloat)):
         return factor
     if not isinstance(factor, Real):
         raise TypeError(f"{name} must be a number; an array can be an operand of an epilogue")
-    return float(factor)
-
-
-def _optional(array: Any, name: str) -> Tensor | None:
-    return None if array is None else _tensor(array, name)
-
-
-def _tensor(array: Any, name: str) -> Tensor:
-    if isinstance(array, Tensor):
-        return array
-    refuse_mask(array, name)
-    # PyTorch has no negative strides. It refuses NumPy's here, but ends the process if DLPack brings them.
-    if hasattr(array, "__array_interface__") or hasattr(array, "__cuda_array_interface__"):
-        return torch.as_tensor(array)
-    if not hasattr(array, "__dlpack__"):
-        raise no_array(array, name)
-    return torch.from_dlpack(array)  # type: ignore[attr-defined]
-
-
-def _autocast(operand: Tensor) -> Tensor:
-    """Casts as autocast does for `torch.matmul`. The epilogue's operands keep their precision."""
-    if not _is_any_autocast_enabled():
-        return operand
-    device = operand.device.type
-    is_eligible = operand.dtype in (torch.float32, torch.float16, torch.bfloat16) and device != "meta"
-    if is_eligible and torch.is_autocast_enabled(device):
-        return operand.to(torch.get_autocast_dtype(device))
-    return operand
+    return int(factor) if isinstance(factor, Integral) else float(factor)
 
 
 @torch.compiler.assume_constant_result
@@ -145,35 +150,24 @@ def _type_name(dtype: Any, argument: str) -> str:
     return _native.type_name(dtype, argument)
 
 
-@torch.compiler.assume_constant_result
-def _scatters(epilogue: str) -> bool:
-    return _native.scatters(epilogue)
-
-
-def _request(
-    a: Tensor, b: Tensor, bias: Any, add: Any, out_dtype: Any, activation: str | None, alpha: float, beta: float,
-    tf32: bool, batch_invariant: bool, constant_weight: bool, plan: str | None,
-    up: Any = None, rows: Any = None, scale_a: Any = None, scale_b: Any = None, offs: Any = None,
-    interleaved: bool = False, b_description: str | None = None, up_description: str | None = None,
-    epilogue: str | None = None, names: Sequence[str] = (), *values: Sequence[Any],
-) -> Request:  # fmt: skip
-    """What either operator's arguments ask for."""
-    weight = b if b_description is None else QuantizedWeight(b_description, b)
-    up = up if up_description is None else QuantizedWeight(up_description, up)
-    operands = dict(zip(names, chain(*values), strict=True)) if names else None
-    return Request(
-        False, a, weight, scale_a, scale_b, offs, bias, add, up, rows, interleaved,
-        activation, alpha, beta, epilogue, operands, None, out_dtype, tf32, batch_invariant, plan, constant_weight,
-    )  # fmt: skip
-
-
 def _matmul(*arguments: Any) -> Tensor:
-    return _native.product(FRAMEWORK, _request(*arguments))
+    return _native.product(FRAMEWORK, _request(arguments))
 
 
 def _product(*arguments: Any) -> list[Tensor]:
-    results = _native.product(FRAMEWORK, _request(*arguments))
+    results = _native.product(FRAMEWORK, _request(arguments))
     return list(results) if isinstance(results, tuple) else [results]
+
+
+def _product_onto(initial: list[Tensor], *arguments: Any) -> list[Tensor]:
+    """`warploom::product`, whose results start as copies of `initial`."""
+    results = _clones(initial)
+    _native.product(FRAMEWORK, {**_request(arguments), "out": tuple(results)})
+    return results
+
+
+def _clones(initial: list[Tensor], *_: Any) -> list[Tensor]:
+    return [tensor.clone(memory_format=torch.contiguous_format) for tensor in initial]
 
 
 class _EagerMatmul(torch.autograd.Function):
@@ -193,19 +187,21 @@ _record = super(torch.autograd.Function, _EagerMatmul).apply
 
 def eager_product(request: Request) -> Tensor | tuple[Tensor, ...]:
     """Makes a call that only autograd and autocast must see."""
-    if request.out is not None or request.b is None or not request.is_basic():
+    if not is_basic(request) or request.get("out") is not None or request["b"] is None:
         return product(request)
-    if not (isinstance(request.alpha, (int, float)) and isinstance(request.beta, (int, float))):
+    if not isinstance(request.get("alpha", 1), (int, float)) or not isinstance(
+        request.get("beta", 1), (int, float)
+    ):
         return product(request)
-    arrays = request.a, request.b, request.bias, request.add
+    a, b, bias, add = arrays = request["a"], request["b"], request.get("bias"), request.get("add")
     for array in arrays:
         # A tensor that has outlived a transform of `torch.func` is still wrapped.
         if array is not None and (not isinstance(array, Tensor) or is_functorch_wrapped_tensor(array)):
             return product(request)
     if _is_any_autocast_enabled():
-        request = request._replace(a=_autocast(request.a), b=_autocast(request.b))
-        arrays = request.a, request.b, request.bias, request.add
-    return _record(*arrays, request)
+        a, b = narrowed(a), narrowed(b)
+        request = {**request, "a": a, "b": b}
+    return _record(a, b, bias, add, request)
 
 
 _LIBRARY = torch.library.Library("warploom", "DEF")
@@ -217,12 +213,21 @@ def _define(name: str, signature: str, run: Any, fake: Any) -> None:
     torch.library.register_fake(f"warploom::{name}", fake, lib=_LIBRARY)
 
 
-_define("matmul", f"({_COMMON}) -> Tensor", _matmul, lambda *given: _fakes.results(_request(*given))[0])
+def _flops(*arguments: Any, out_val: Any) -> int:
+    # `warploom::product_onto` has one more argument in front.
+    return _fakes.flops(_request(arguments[-len(_PRODUCT) :]))
+
+
+_define("matmul", f"({_COMMON}) -> Tensor", _matmul, lambda *given: _fakes.results(_request(given))[0])
 _define(
     "product",
     f"({_COMMON}, {_FURTHER}) -> Tensor[]",
     _product,
-    lambda *given: _fakes.results(_request(*given)),
+    lambda *given: _fakes.results(_request(given)),
+)
+_define("product_onto", f"(Tensor[] initial, {_COMMON}, {_FURTHER}) -> Tensor[]", _product_onto, _clones)
+_define(
+    "dequantize", "(Tensor data, str description, ScalarType dtype) -> Tensor", dequantize, _fakes.dequantized
 )
 _define(
     "quantize_activations",
@@ -238,3 +243,5 @@ _define(
 )
 _gradients.register(_LIBRARY, _request)
 _sharding.register()
+for _name in ("matmul", "product", "product_onto"):
+    register_flop_formula(getattr(torch.ops.warploom, _name), get_raw=True)(_flops)

@@ -1,15 +1,27 @@
 """Recognises MLPs by tracing what their `forward` does. Names of classes and children prove nothing."""
 
 import dis
+import functools
 import inspect
 import operator
-from dataclasses import dataclass
+import zlib
+from dataclasses import dataclass, replace
+from typing import Any
 
 import torch
 import torch.fx
 from torch import nn
 
-_ACTIVATIONS: dict[type, str] = {nn.ReLU: "relu", nn.SiLU: "silu", nn.Sigmoid: "sigmoid", nn.Tanh: "tanh"}
+from warploom.torch import _stock
+
+_GELU = torch._C._nn.gelu
+_ACTIVATIONS: dict[type, str] = {
+    nn.GELU: "gelu",
+    nn.ReLU: "relu",
+    nn.SiLU: "silu",
+    nn.Sigmoid: "sigmoid",
+    nn.Tanh: "tanh",
+}
 _TRANSFORMERS_ACTIVATIONS = {
     "GELUActivation": "gelu",
     "GELUTanh": "gelu-tanh",
@@ -26,6 +38,8 @@ class Step:
     child: str
     activation: str | None = None
     up: str | None = None
+    #: The child that computes the activation.
+    activator: str = ""
 
     def __str__(self) -> str:
         activated = f"{self.activation}({self.child})" if self.activation else self.child
@@ -35,11 +49,37 @@ class Step:
 def activation_of(module: nn.Module) -> str | None:
     """Warploom's name for what `module` computes, if it is an activation."""
     kind = type(module)
+    name = _activation_of_class(kind)
+    if name is None:
+        return None
     if kind is nn.GELU:
-        return "gelu-tanh" if module.approximate == "tanh" else "gelu"
+        return "gelu-tanh" if module.approximate == "tanh" else name
+    # Some of transformers' classes call whatever this attribute holds.
+    act = module.__dict__.get("act")
+    if isinstance(act, functools.partial):
+        return "gelu-tanh" if act.func is _GELU and act.keywords == {"approximate": "tanh"} else None
+    return name if act is None else "gelu" if act is _GELU else None
+
+
+@torch.compiler.assume_constant_result
+def _activation_of_class(kind: type) -> str | None:
     if kind.__module__ == "transformers.activations":
-        return _TRANSFORMERS_ACTIVATIONS.get(kind.__name__)
-    return _ACTIVATIONS.get(kind)
+        name = _TRANSFORMERS_ACTIVATIONS.get(kind.__name__)
+    else:
+        name = _ACTIVATIONS.get(kind)
+    return name if name and _stock.is_unpatched(kind) else None
+
+
+@torch.compiler.assume_constant_result
+def fingerprint(kind: Any) -> int:
+    """A number that changes if the `forward` of `kind` is patched, and is the same in another process if not."""
+    functions = (kind.forward, kind.__iter__) if issubclass(kind, nn.Sequential) else (kind.forward,)
+    return _checksum(*[getattr(function, "__code__", None) for function in functions])
+
+
+@functools.cache
+def _checksum(*codes: Any) -> int:
+    return zlib.crc32(repr([code and (code.co_code, code.co_names) for code in codes]).encode())
 
 
 def steps_of(module: nn.Module, linears: set[str]) -> tuple[Step, ...] | None:
@@ -59,8 +99,9 @@ def _is_straight(module: nn.Module) -> bool:
     It may name nothing but the module's children, since any other function could hide a branch.
     """
     forward = type(module).forward
-    if forward is nn.Sequential.forward:
-        return type(module).__iter__ is nn.Sequential.__iter__  # type: ignore[attr-defined]
+    if forward is nn.Sequential.forward and _stock.is_own(nn.Sequential, "forward"):
+        iterate = type(module).__iter__  # type: ignore[attr-defined]
+        return iterate is nn.Sequential.__iter__ and _stock.is_own(nn.Sequential, "__iter__")
     code = forward.__code__ if inspect.isfunction(forward) else None
     if code is None or code.co_freevars or any(map(inspect.iscode, code.co_consts)):
         return False
@@ -86,12 +127,12 @@ def _chain(module: nn.Module, linears: set[str]) -> tuple[Step, ...] | None:
             return None
         return str(node.target) if len(node.args) == 1 and node.target in module._modules else None
 
-    def activated(node: torch.fx.Node) -> tuple[str, str] | None:
+    def activated(node: torch.fx.Node) -> Step | None:
         """The linear child and the activation that give `node`."""
         name = child(node)
         activation = name and activation_of(module.get_submodule(name))
         linear = activation and child(node.args[0])
-        return (linear, activation) if activation and linear and linear in linears else None
+        return Step(linear, activation, None, name) if name and linear and linear in linears else None
 
     # Walk back from the result. Every node must be passed, or `forward` does something more.
     steps, passed = [], 2
@@ -102,9 +143,9 @@ def _chain(module: nn.Module, linears: set[str]) -> tuple[Step, ...] | None:
             pair = activated(gate)
             if not pair or child(up) not in linears or up.args[0] is not gate.args[0].args[0]:
                 return None
-            step, node, count = Step(*pair, child(up)), up.args[0], 4
+            step, node, count = replace(pair, up=child(up)), up.args[0], 4
         elif pair := activated(node):
-            step, node, count = Step(*pair), node.args[0].args[0], 2
+            step, node, count = pair, node.args[0].args[0], 2
         elif name := child(node):
             step, node, count = Step(name), node.args[0], 1
         else:

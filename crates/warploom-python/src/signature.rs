@@ -1,0 +1,126 @@
+//! The shapes of a product's results, for compilers whose sizes are symbols.
+//!
+//! The rules are [`Matmul`](warploom::Matmul)'s alone. Each axis of the inputs gets a name and a size that no other
+//! name has, and the sizes of the results then tell which axes they came from.
+
+use std::collections::BTreeMap;
+
+use pyo3::intern;
+use pyo3::prelude::*;
+use pyo3::types::{PyDict, PyInt};
+use warploom::{DType, Quantization, QuantizedView, TensorView};
+
+use crate::OrRaise;
+use crate::array::{element_type, name_of};
+use crate::request::{Input, Request, Role, View};
+
+/// An axis's name, and the size that stands for it.
+type Axis = (&'static str, usize);
+
+const BATCH: [Axis; 6] =
+    [("batch6", 13), ("batch5", 11), ("batch4", 9), ("batch3", 7), ("batch2", 5), ("batch1", 3)];
+const M: Axis = ("m", 16);
+const GATHERED: Axis = ("gathered", 18);
+const K: Axis = ("k", 32);
+const N: Axis = ("n", 40);
+/// An axis that decides nothing.
+const ONE: Axis = ("one", 1);
+
+/// A product's axes by name, as `einsum` would write them.
+#[pyclass(frozen, get_all)]
+pub(crate) struct Signature {
+    /// The axes of `a` and `b`, and of `rows` if it is given. Those named `batch…` broadcast.
+    inputs: BTreeMap<String, Vec<&'static str>>,
+    /// Each result's type, and for each of its axes a name and what divides that axis's size.
+    results: Vec<(&'static str, Vec<(&'static str, usize)>)>,
+}
+
+/// The signature of `request`, whose arrays need only a `dtype` and a `shape` of integers or symbols.
+#[pyfunction]
+pub(crate) fn signature(request: &Bound<PyDict>) -> PyResult<Signature> {
+    let request = &Request::new(request)?;
+    let arrays = request.inputs.iter().map(Described::new).collect::<PyResult<Vec<_>>>()?;
+    let is_batched = arrays[1].rank > 2;
+    let axes: Vec<_> = arrays.iter().map(|array| array.axes(request.options.is_linear, is_batched)).collect();
+    let outputs = |views: PyResult<Vec<View>>| request.matmul(&views?)?.outputs().or_raise();
+
+    let results = outputs(arrays.iter().zip(&axes).map(|(array, axes)| array.stand_in(axes)).collect());
+    // The true sizes make a mistake's message. Reading a symbol's value would fix it in the compiled graph.
+    if results.is_err() || arrays.iter().all(Described::is_concrete) {
+        outputs(arrays.iter().map(Described::placeholder).collect())?;
+    }
+    let source = |&size: &usize| match BATCH.iter().chain(&[M, GATHERED, N, ONE]).find(|it| it.1 == size) {
+        Some(&(name, _)) => (name, 1),
+        None => (N.0, N.1 / size),
+    };
+    let result = |view: &TensorView| Ok((name_of(view.dtype())?, view.shape().iter().map(source).collect()));
+    let inputs = request.inputs.iter().zip(&axes);
+    Ok(Signature {
+        inputs: inputs
+            .filter(|(input, _)| matches!(input.role, Role::A | Role::B | Role::Rows))
+            .map(|(input, axes)| (input.key.to_string(), axes.iter().map(|axis| axis.0).collect()))
+            .collect(),
+        results: results?.iter().map(result).collect::<PyResult<_>>()?,
+    })
+}
+
+/// An input of which only the type and the shape are read.
+struct Described<'a, 'py> {
+    input: &'a Input<'py>,
+    dtype: DType,
+    sizes: Vec<Bound<'py, PyAny>>,
+    /// The number of axes; for a quantised weight, of the one that it stands for.
+    rank: usize,
+}
+
+impl<'a, 'py> Described<'a, 'py> {
+    fn new(input: &'a Input<'py>) -> PyResult<Self> {
+        let py = input.object.py();
+        let dtype = element_type(&input.object.getattr(intern!(py, "dtype"))?, &input.key)?;
+        let sizes: Vec<_> = input.object.getattr(intern!(py, "shape"))?.extract()?;
+        let mut described = Self { input, dtype, rank: sizes.len(), sizes };
+        if input.description.is_some()
+            && let View::Quantized(weight) = described.placeholder()?
+        {
+            described.rank = weight.shape().len();
+        }
+        Ok(described)
+    }
+
+    fn is_concrete(&self) -> bool {
+        self.sizes.iter().all(Bound::is_instance_of::<PyInt>)
+    }
+
+    /// The input with its true sizes.
+    fn placeholder(&self) -> PyResult<View<'static>> {
+        let shape = self.sizes.iter().map(PyAnyMethods::extract).collect::<PyResult<Vec<usize>>>()?;
+        self.input.view(TensorView::placeholder(self.dtype, shape).or_raise()?)
+    }
+
+    /// Names the axes. `is_linear` is whether a plain weight is `[N, K]`, and `is_batched` whether B has a batch.
+    fn axes(&self, is_linear: bool, is_batched: bool) -> Vec<Axis> {
+        let last = match self.input.role {
+            Role::A | Role::B | Role::Up if self.rank == 1 => vec![K],
+            Role::A => [&BATCH[..], &[M, K]].concat(),
+            Role::B | Role::Up if is_linear || self.input.description.is_some() => {
+                [&BATCH[..], &[N, K]].concat()
+            }
+            Role::B | Role::Up => [&BATCH[..], &[K, N]].concat(),
+            Role::Rows => vec![GATHERED],
+            Role::Offs if is_batched => BATCH.to_vec(),
+            _ => Vec::new(),
+        };
+        let all = [vec![ONE; self.rank], last].concat();
+        all[all.len() - self.rank..].to_vec()
+    }
+
+    /// The input with the sizes that stand for `axes`.
+    fn stand_in(&self, axes: &[Axis]) -> PyResult<View<'static>> {
+        let shape: Vec<_> = axes.iter().map(|axis| axis.1).collect();
+        match self.input.description {
+            None => TensorView::placeholder(self.dtype, shape).map(View::Plain),
+            Some(_) => QuantizedView::placeholder(Quantization::INT8, DType::F32, shape).map(View::Quantized),
+        }
+        .or_raise()
+    }
+}
