@@ -9,9 +9,10 @@ use crate::copy;
 use crate::job::Job;
 use crate::reduction::Partial;
 use crate::simd::Processor;
-use crate::view::{Tile, View, ViewMut, pieces};
+use crate::view::output::Tile;
+use crate::view::{View, ViewMut, pieces};
 
-/// The elements in a block. Every node's values then stay in the first-level cache.
+/// The elements in a block. Every node's values then stay in L1.
 const BLOCK: usize = 512;
 
 /// Room for one node's values, of whatever type.
@@ -37,10 +38,11 @@ type Finish<'a> = dyn Fn(&Sums, &mut Results, &mut [Slot]) + Sync + 'a;
 pub(crate) struct Epilogue<'a> {
     finish: Box<Finish<'a>>,
     nodes: usize,
+    is_identity: bool,
 }
 
 impl<'a> Epilogue<'a> {
-    pub(crate) fn new<P: Processor + 'a>(processor: P, job: &'a Job) -> Self {
+    pub(crate) fn new<P: Processor>(processor: P, job: &'a Job) -> Self {
         let finish = match job.problem.epilogue_type() {
             DType::F32 => finish::<P, f32>,
             DType::F64 => finish::<P, f64>,
@@ -51,6 +53,7 @@ impl<'a> Epilogue<'a> {
         Self {
             finish: Box::new(move |sums, results, slots| finish(processor, job, sums, results, slots)),
             nodes: job.problem.epilogue.nodes().len(),
+            is_identity: job.problem.epilogue.is_identity(),
         }
     }
 
@@ -61,6 +64,9 @@ impl<'a> Epilogue<'a> {
 
     /// Turns any number of sums into results.
     pub(crate) fn apply(&self, all: &Sums, results: &mut Results, slots: &mut [Slot]) {
+        if self.is_identity {
+            return (self.finish)(all, results, slots);
+        }
         let [height, width] = all.sums.shape();
         for rows in pieces(height, BLOCK / width.min(BLOCK)) {
             for columns in pieces(width, BLOCK) {
@@ -91,6 +97,9 @@ fn finish<P: Processor, T: Arithmetic>(
     slots: &mut [Slot],
 ) {
     let (graph, Results { tile, partials }) = (&job.problem.epilogue, results);
+    if graph.is_identity() {
+        return copy::store_view::<P, T>(processor, block.sums, tile.block(0, block.place.clone()));
+    }
     let (spare, slots) = slots.split_last_mut().expect("there is a spare");
     for (id, node) in graph.steps() {
         let step = if graph.is_index(id) { step::<P, i64> } else { step::<P, T> };
@@ -106,7 +115,7 @@ fn finish<P: Processor, T: Arithmetic>(
     };
     if let (Some(Scatter { offset, valid, .. }), Some(output)) = (graph.scatter, &job.scattered) {
         let dtype = job.problem.output.dtype;
-        copy::store(processor, result, ViewMut::of_row(dtype, spare, count));
+        copy::store(processor, result, ViewMut::of_rows(dtype, spare, [1, count]));
         let elements = bytemuck::bytes_of(spare).chunks_exact(dtype.bytes() as usize);
         let [offsets, valid] = [offset, valid].map(|id| values::<i64>(slots, id, count));
         for ((element, &offset), _) in elements.zip(offsets).zip(valid).filter(|&(_, &valid)| valid != 0) {
@@ -184,8 +193,8 @@ fn step<P: Processor, T: Arithmetic>(
         }
         Node::Activate(activation, x) => vectorized!(T::activate(activation, input(x), result)),
         Node::Round(dtype, x) => {
-            copy::store(processor, input(x), ViewMut::of_row(dtype, spare, count));
-            copy::load(processor, ViewMut::of_row(dtype, spare, count).as_view(), result, count);
+            copy::store(processor, input(x), ViewMut::of_rows(dtype, spare, [1, count]));
+            copy::load(processor, ViewMut::of_rows(dtype, spare, [1, count]).as_view(), result, count);
         }
     }
 }

@@ -43,12 +43,17 @@ pub fn interruptible<R>(should_stop: impl Fn() -> bool, body: impl FnOnce() -> R
 pub(crate) struct Interrupt {
     caller: usize,
     is_stopped: AtomicBool,
+    is_abandoned: AtomicBool,
 }
 
 impl Interrupt {
     /// For a product that this thread calls.
     pub(crate) fn new() -> Self {
-        Self { caller: this_thread(), is_stopped: AtomicBool::new(false) }
+        Self {
+            caller: this_thread(),
+            is_stopped: AtomicBool::new(false),
+            is_abandoned: AtomicBool::new(false),
+        }
     }
 
     /// Whether to leave the rest of the work undone. Every thread asks at least every few milliseconds.
@@ -56,10 +61,19 @@ impl Interrupt {
         if !self.is_stopped.load(Relaxed) && self.caller == this_thread() && ask() {
             self.is_stopped.store(true, Relaxed);
         }
-        self.is_stopped.load(Relaxed)
+        self.is_stopped.load(Relaxed) || self.is_abandoned()
     }
 
-    /// Fails if the product was stopped.
+    /// Stops the product because a kernel met a subnormal that its instructions would take as zero.
+    pub(crate) fn abandon(&self) {
+        self.is_abandoned.store(true, Relaxed);
+    }
+
+    pub(crate) fn is_abandoned(&self) -> bool {
+        self.is_abandoned.load(Relaxed)
+    }
+
+    /// Fails if the caller stopped the product.
     pub(crate) fn outcome(&self) -> Result<()> {
         ensure!(
             !self.is_stopped.load(Relaxed),

@@ -1,24 +1,25 @@
-//! A problem turned the way that the kernels like, and bound to its data.
+//! A problem bound to its data, and transposed if that suits the kernels.
 
 use std::borrow::Cow;
 use std::ops::Range;
 
 use warploom_core::{
     Groups, HostInputs, HostMatrixMut, Matrix, Node, OperandId, Problem, Reduction, Result, Scalar, Slot,
-    ensure,
+    ensure, error,
 };
 
-use crate::gather::{bind, index};
-use crate::view::{Batch, Output, Scattered};
-use crate::weight::Weights;
+use crate::kernels::small;
+use crate::operand::{Operands, bind, index};
+use crate::view::Batch;
+use crate::view::output::{Output, Scattered};
 
 /// Everything that the threads share.
 pub(crate) struct Job<'a> {
     pub problem: Cow<'a, Problem>,
-    pub a: Batch<'a>,
-    pub b: Weights<'a>,
+    pub a: Operands<'a>,
+    pub b: Operands<'a>,
     /// The second weight, beside B.
-    pub up: Option<Weights<'a>>,
+    pub up: Option<Operands<'a>>,
     /// The rows of each matrix of the batch, if they are groups.
     pub groups: Option<Vec<Range<usize>>>,
     /// `None` stands for the output.
@@ -42,13 +43,19 @@ impl<'a> Job<'a> {
         outputs: Vec<HostMatrixMut<'a>>,
     ) -> Result<(Self, Outputs<'a>)> {
         check_bindings(problem, inputs, outputs.len())?;
+        let mut a = Operands::new("A", (OperandId::A, 0), problem, inputs)?;
+        let mut b = Operands::new("B", (OperandId::B, 0), problem, inputs)?;
+        let up = problem
+            .is_gated()
+            .then(|| Operands::new("up", (OperandId::B, 1), problem, inputs))
+            .transpose()?;
+        let ends = bind("the groups' ends", Slot::Ends(OperandId::A), problem, inputs)?;
+        let groups = ends.map(|ends| rows_of(&ends, problem)).transpose()?;
         let mut problem = Cow::Borrowed(problem);
-        let (mut inputs, mut names) = (Cow::Borrowed(inputs), ["A", "B"]);
         if is_better_transposed(&problem) {
-            inputs = Cow::Owned(HostInputs { a: inputs.b, b: inputs.a, ..inputs.into_owned() });
-            (problem, names) = (Cow::Owned(problem.transposed()), ["B", "A"]);
+            (problem, a, b) = (Cow::Owned(problem.transposed()), b, a);
         }
-        let Problem { m, n, k, ref batch, ref epilogue, .. } = *problem;
+        let Problem { m, n, ref batch, ref epilogue, .. } = *problem;
 
         let (mut tiled, mut reduced, mut scattered) = (Vec::new(), Vec::new(), None);
         for (index, data) in outputs.into_iter().enumerate() {
@@ -76,11 +83,10 @@ impl<'a> Job<'a> {
             data.map(|data| Batch::new("an operand", matrix, batch, [m, n], data)).transpose()
         };
         let job = Self {
-            a: Batch::new(names[0], problem.a.data(), batch, [m, k], inputs.a)?,
-            b: Weights::new(names[1], 0, &problem, &inputs)?,
-            up: problem.is_gated().then(|| Weights::new("up", 1, &problem, &inputs)).transpose()?,
-            groups: bind("the groups' ends", Slot::Ends(OperandId::A), &problem, &inputs)?
-                .map(|ends| rows_of(&ends, &problem)),
+            a,
+            b,
+            up,
+            groups,
             operands: problem.operands.iter().zip(&inputs.operands).map(operand).collect::<Result<_>>()?,
             scalars: inputs.scalars,
             scattered,
@@ -97,10 +103,14 @@ fn shared_by_groups<'a>(shape: [u64; 2], outputs: Vec<(&Matrix, HostMatrixMut<'a
     Output::new(&[], shape, matrices.iter().zip(data).collect())
 }
 
-fn rows_of(ends: &Batch, problem: &Problem) -> Vec<Range<usize>> {
-    let ends =
-        (0..problem.batch_count() as usize).map(|group| index(ends.matrix(group), 0).cast_signed() as i64);
-    Groups::rows(ends, problem.m).map(|rows| rows.start as usize..rows.end as usize).collect()
+fn rows_of(ends: &Batch, problem: &Problem) -> Result<Vec<Range<usize>>> {
+    let (count, mut groups) = (problem.batch_count() as usize, Vec::new());
+    groups
+        .try_reserve_exact(count)
+        .map_err(|_| error!(OutOfMemory, "the host has no memory for {count} groups"))?;
+    let ends = (0..count).map(|group| index(ends.matrix(group), 0).cast_signed() as i64);
+    groups.extend(Groups::rows(ends, problem.m).map(|rows| rows.start as usize..rows.end as usize));
+    Ok(groups)
 }
 
 fn check_bindings(problem: &Problem, inputs: &HostInputs, outputs: usize) -> Result<()> {
@@ -128,13 +138,18 @@ fn check_bindings(problem: &Problem, inputs: &HostInputs, outputs: usize) -> Res
 /// Vectors run along N, so N should be long enough to fill them, and then the output's dense axis.
 fn is_better_transposed(problem: &Problem) -> bool {
     const SHORT: u64 = 16;
-    if problem.is_quantized() || problem.is_grouped() || problem.is_gated() {
+    if problem.is_quantized() || problem.is_grouped() || problem.is_gated() || small::suits_directly(problem)
+    {
         return false;
     }
-    // Turning would change the order of a row's reduction with M.
+    // Transposing would change the order of a row's reduction with M.
     if problem.epilogue.extras.iter().any(|extra| extra.reduction.is_some()) {
         return false;
     }
     let [down, across] = problem.output.strides.map(i64::unsigned_abs);
-    if problem.m.min(problem.n) <= SHORT { problem.n < problem.m } else { down < across }
+    if problem.m.min(problem.n) <= SHORT && problem.m != problem.n {
+        problem.n < problem.m
+    } else {
+        down < across
+    }
 }

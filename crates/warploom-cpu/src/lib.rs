@@ -4,6 +4,10 @@
 //! each other and their number cannot change a result. Operands are converted a cache block at a time, which
 //! gives every type and stride the same few inner loops.
 //!
+//! `job` binds a problem to its data, and `schedule` deals its tiles to `threads`. One of the `kernels` computes a tile's
+//! sums: it reads each `operand` through `pack` or `decode`, and multiplies by a record from `micro`. The `epilogue` then
+//! stores them. `simd` has the vector operations, and `view` the checked access to memory.
+//!
 //! This crate is internal. Only what the `warploom` crate re-exports keeps working across releases.
 
 #![deny(unsafe_code)]
@@ -15,12 +19,15 @@ mod epilogue;
 #[expect(unsafe_code, reason = "the mode is a register")]
 mod float_mode;
 mod functions;
-mod gather;
 #[expect(unsafe_code, reason = "a thread keeps a borrowed closure")]
 mod interrupt;
 mod job;
+mod kernels;
+#[cfg_attr(target_arch = "x86_64", expect(unsafe_code, reason = "intrinsics need their instruction set"))]
+mod micro;
 mod number;
-mod packed;
+mod operand;
+mod pack;
 mod quantize;
 mod reduction;
 mod schedule;
@@ -28,16 +35,13 @@ mod scratch;
 #[expect(unsafe_code, reason = "intrinsics need their instruction set")]
 mod simd;
 mod stored;
-mod thin;
-mod thin_coded;
 #[expect(unsafe_code, reason = "helpers borrow the caller's work")]
 mod threads;
 mod upcoming;
 #[expect(unsafe_code, reason = "threads write interleaved parts of one buffer")]
 mod view;
-mod weight;
 
-use warploom_core::{HostInputs, HostMatrix, HostMatrixMut, Problem, Result};
+use warploom_core::{HostInputs, HostMatrixMut, Problem, Result};
 
 pub use float_mode::with_standard_floats;
 pub use interrupt::interruptible;
@@ -58,7 +62,7 @@ pub fn run(problem: &Problem, inputs: &HostInputs, outputs: Vec<HostMatrixMut>) 
     run_with(InstructionSet::best(), problem, inputs, outputs)
 }
 
-/// The name of the vector instructions that [`run`] uses on this machine.
+/// The name of the instructions that [`run`] uses on this machine.
 pub fn instruction_set() -> &'static str {
     InstructionSet::best().name()
 }
@@ -68,17 +72,8 @@ pub fn thread_count() -> usize {
     threads::Threads::current().count()
 }
 
-/// As [`run`], with those instructions.
+/// As [`run`], with the instructions of `set`.
 pub fn run_with(
-    set: InstructionSet,
-    problem: &Problem,
-    inputs: &HostInputs,
-    outputs: Vec<HostMatrixMut>,
-) -> Result<()> {
-    with_standard_floats(|| copy_and_multiply(set, problem, inputs, outputs))
-}
-
-fn copy_and_multiply(
     set: InstructionSet,
     problem: &Problem,
     inputs: &HostInputs,
@@ -89,21 +84,6 @@ fn copy_and_multiply(
     if problem.batch.contains(&0) || (problem.is_empty() && problem.epilogue.extras.is_empty()) {
         return Ok(());
     }
-    if problem.a.rows.gather.is_none() && !problem.is_quantized() {
-        return multiply(set, problem, inputs, outputs);
-    }
-    let (copied, bytes) = simd::with_isa!(set, |isa| gather::copy_a(isa, problem, inputs))?;
-    let operands = copied.further_inputs().map(|slot| inputs.get(problem, slot)).collect();
-    let inputs = HostInputs { a: HostMatrix { bytes: &bytes, origin: 0 }, operands, ..*inputs };
-    multiply(set, &copied, &inputs, outputs)
-}
-
-fn multiply(
-    set: InstructionSet,
-    problem: &Problem,
-    inputs: &HostInputs,
-    outputs: Vec<HostMatrixMut>,
-) -> Result<()> {
     let (job, outputs) = Job::new(problem, inputs, outputs)?;
-    simd::with_isa!(set, |isa| schedule::run(isa, &job, outputs))
+    with_standard_floats(|| schedule::run(set, &job, outputs))
 }

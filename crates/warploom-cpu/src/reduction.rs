@@ -1,34 +1,93 @@
 //! Reductions: each tile folds its own elements, and the tiles' results are joined in the order of their places.
 
-use std::ops::Range;
+use std::ops::{ControlFlow, Range};
+use std::sync::{Mutex, PoisonError};
 
-use warploom_core::{DType, Fold, Per, Reduction};
+use warploom_core::{DType, Fold, Per, Problem, Reduction, Result, error};
 
 use crate::arithmetic::Arithmetic;
 use crate::copy;
 use crate::simd::{MAX_LANES, Processor};
-use crate::view::{Output, Tile};
+use crate::view::output::{Output, Tile};
 
 /// The tile of a product that reduces. Being fixed, it makes the order depend on neither M nor the threads.
 pub(crate) const TILE: [usize; 2] = [240, 512];
 
+/// Every tile's share of one reduction.
+pub(crate) struct Shares {
+    reduction: Reduction,
+    /// How many tiles a matrix has, down and across.
+    tiles: [usize; 2],
+    /// How many numbers a whole tile's share has.
+    length: usize,
+    /// Room for so many of any type for each tile, in the order of their [indices](Tile::index).
+    numbers: Mutex<Vec<u64>>,
+}
+
+impl Shares {
+    pub(crate) fn new(reduction: Reduction, problem: &Problem) -> Result<Self> {
+        let size = [problem.m as usize, problem.n as usize];
+        let tiles = [0, 1].map(|axis| size[axis].div_ceil(TILE[axis]));
+        let [rows, columns] = reduction.shape([0, 1].map(|axis| size[axis].min(TILE[axis]) as u64));
+        let length = (rows * columns) as usize;
+        let count =
+            tiles.into_iter().chain([problem.batch_count() as usize]).fold(length, usize::saturating_mul);
+        let numbers = bytemuck::try_zeroed_vec(count).map_err(|()| {
+            error!(OutOfMemory, "the host has no memory for a reduction's {count} partial results")
+        })?;
+        Ok(Self { reduction, tiles, length, numbers: Mutex::new(numbers) })
+    }
+
+    /// The share of a tile that has folded nothing yet.
+    pub(crate) fn start(&self) -> Partial {
+        Partial { reduction: self.reduction, length: self.length, numbers: Vec::new() }
+    }
+
+    /// Keeps the share of `tile`.
+    pub(crate) fn keep(&self, tile: &Tile, Partial { numbers, .. }: &Partial) {
+        let mut all = self.numbers.lock().unwrap_or_else(PoisonError::into_inner);
+        all[tile.index * self.length..][..numbers.len()].copy_from_slice(numbers);
+    }
+
+    /// Joins the shares, which are numbers of `dtype`, and stores the result.
+    pub(crate) fn finish(self, processor: impl Processor, dtype: DType, output: &mut Output) {
+        match dtype {
+            DType::F32 => self.finish_as::<f32>(processor, output),
+            DType::F64 => self.finish_as::<f64>(processor, output),
+            DType::I32 => self.finish_as::<i32>(processor, output),
+            DType::U32 => self.finish_as::<u32>(processor, output),
+            _ => self.finish_as::<i64>(processor, output),
+        }
+    }
+
+    fn finish_as<T: Arithmetic>(self, processor: impl Processor, output: &mut Output) {
+        let Self { reduction: Reduction { fold, per }, tiles: [down, across], length, numbers } = self;
+        let numbers = numbers.into_inner().unwrap_or_else(PoisonError::into_inner);
+        output.tiles(TILE, 1).drain(|mut part| {
+            let (top, left) = (part.rows.start / TILE[0], part.columns.start / TILE[1]);
+            let shape = [part.rows.len(), part.columns.len()];
+            let totals = &mut [identity::<T>(fold); TILE[1]][..shape[0] * shape[1]];
+            for row in if per == Per::Row { top..top + 1 } else { 0..down } {
+                for column in if per == Per::Column { left..left + 1 } else { 0..across } {
+                    let tile = (part.batch * down + row) * across + column;
+                    join(fold, totals, bytemuck::cast_slice(&numbers[tile * length..][..length]));
+                }
+            }
+            copy::store(processor, totals, part.block(0, [0..shape[0], 0..shape[1]]));
+            ControlFlow::Continue(())
+        });
+    }
+}
+
 /// One tile's share of one reduction.
 pub(crate) struct Partial {
     reduction: Reduction,
-    /// The tile's matrix, first row and first column.
-    place: [usize; 3],
     length: usize,
     /// Room for `length` numbers of the epilogue's type, or nothing before the first block.
     numbers: Vec<u64>,
 }
 
 impl Partial {
-    pub(crate) fn new(reduction: Reduction, tile: &Tile) -> Self {
-        let [rows, columns] = reduction.shape([tile.rows.len() as u64, tile.columns.len() as u64]);
-        let place = [tile.batch, tile.rows.start, tile.columns.start];
-        Self { reduction, place, length: (rows * columns) as usize, numbers: Vec::new() }
-    }
-
     /// Takes in the adjacent rows of a block at that place in the tile.
     pub(crate) fn add<T: Arithmetic>(
         &mut self,
@@ -73,46 +132,4 @@ fn join<T: Arithmetic>(fold: Fold, totals: &mut [T], values: &[T]) {
     for (total, &value) in totals.iter_mut().zip(values) {
         *total = if fold == Fold::Sum { total.plus(value) } else { total.larger(value) };
     }
-}
-
-/// Joins every tile's share of one reduction, which ran in `dtype`, and stores the result.
-pub(crate) fn finish(
-    processor: impl Processor,
-    dtype: DType,
-    fold: Fold,
-    partials: Vec<Partial>,
-    output: &mut Output,
-) {
-    match dtype {
-        DType::F32 => finish_as::<f32>(processor, fold, partials, output),
-        DType::F64 => finish_as::<f64>(processor, fold, partials, output),
-        DType::I32 => finish_as::<i32>(processor, fold, partials, output),
-        DType::U32 => finish_as::<u32>(processor, fold, partials, output),
-        _ => finish_as::<i64>(processor, fold, partials, output),
-    }
-}
-
-fn finish_as<T: Arithmetic>(
-    processor: impl Processor,
-    fold: Fold,
-    mut partials: Vec<Partial>,
-    output: &mut Output,
-) {
-    partials.sort_unstable_by_key(|partial| partial.place);
-    let mut matrices = partials.chunk_by(|one, other| one.place[0] == other.place[0]);
-    let [rows, columns] = output.shape();
-    output.tiles([rows, columns]).drain(|mut matrix| {
-        let mut totals = vec![identity::<T>(fold); rows * columns];
-        for Partial { reduction, place: [_, top, left], length, numbers } in
-            matrices.next().unwrap_or_default()
-        {
-            let start = match reduction.per {
-                Per::Row => *top,
-                Per::Column => *left,
-                _ => 0,
-            };
-            join(fold, &mut totals[start..], &bytemuck::cast_slice(numbers)[..*length]);
-        }
-        copy::store(processor, &totals, matrix.block(0, [0..rows, 0..columns]));
-    });
 }

@@ -1,22 +1,24 @@
 //! The few vector operations that the compiler cannot be trusted to find, for each instruction set.
 //!
 //! A value of an [`Isa`] type proves that the processor has those instructions, so its methods are safe.
-//! Everything else is plain loops, which [`Isa::vectorize`] compiles for the same instructions.
+//! Everything else is plain loops, which [`Processor::vectorize`] compiles for the same instructions.
+//!
+//! The `pulp` crate works the same way. Version 0.22.3 has no `vpdpbusd`, `vdpbf16ps`, conversion to bf16 or AMX, which are
+//! the instructions that set the speed, so this crate would keep its own proofs and `unsafe` for those beside pulp's for the
+//! rest. It would also add five crates and 6 s of CPU time to every user's build (`cargo build` of an empty crate, on a Zen 5).
 
 #[cfg(target_arch = "aarch64")]
 mod neon;
-#[cfg(target_arch = "x86_64")]
-pub(crate) mod pairs;
-#[cfg(target_arch = "x86_64")]
-pub(crate) mod planes;
 mod portable;
+mod set;
 #[cfg(target_arch = "x86_64")]
-mod x86;
+pub(crate) mod x86;
 
 use bytemuck::Pod;
 
 use crate::number::Number;
-use portable::Portable;
+pub use set::InstructionSet;
+pub(crate) use set::{Extension, Vectors, vectorized, with_isa};
 
 /// No vector holds more elements.
 pub(crate) const MAX_LANES: usize = 16;
@@ -27,22 +29,19 @@ pub(crate) trait Isa: Simd<f32> + Simd<f64> + Simd<i32> + Simd<i64> {}
 impl<I: Simd<f32> + Simd<f64> + Simd<i32> + Simd<i64>> Isa for I {}
 
 /// What an instruction set offers whatever the element's type.
-pub(crate) trait Processor: Copy + Send + Sync {
-    /// The rows of the tile of sums that stays in registers.
+pub(crate) trait Processor: Copy + Send + Sync + 'static {
+    /// The rows of the tile of accumulators that stays in registers.
     const TILE_ROWS: usize;
     /// That tile's width.
     const TILE_VECTORS: usize;
+    /// How many rows of four vectors of accumulators stay in registers, where vectors run along K.
+    const DOTS_ROWS: usize;
+
+    /// The proof that this processor has the instructions, if it does.
+    fn detect() -> Option<Self>;
 
     /// Runs `body` with these instructions enabled. It and all that it calls must be `#[inline(always)]`.
     fn vectorize<R>(self, body: impl FnOnce() -> R) -> R;
-
-    /// Asks for a cache line. The address need not be valid.
-    #[inline(always)]
-    fn prefetch<T>(self, _address: *const T) {}
-
-    /// The same, but only as far as the second-level cache, which can wait for many more lines at once.
-    #[inline(always)]
-    fn prefetch_far<T>(self, _address: *const T) {}
 
     /// The numbers whose f16 bits these are.
     #[inline(always)]
@@ -50,10 +49,23 @@ pub(crate) trait Processor: Copy + Send + Sync {
         crate::stored::widen_f16(halves)
     }
 
-    /// The table's entry for the low half of each byte, and for the high half of each.
+    /// The table's entry for each 4-bit code of a packed run, in the order of K.
     #[inline(always)]
     fn look_up(self, table: [f32; 16], bytes: &[u8; 16]) -> [[f32; 16]; 2] {
-        [0, 4].map(|shift| bytes.map(|byte| table[usize::from(byte >> shift & 15)]))
+        let entry = |k: usize| table[usize::from(bytes[k % 8 * 2 + k / 16] >> (k / 8 % 2 * 4) & 15)];
+        [0, 16].map(|first| std::array::from_fn(|lane| entry(first + lane)))
+    }
+
+    /// The even bytes, then the odd ones, as numbers.
+    #[inline(always)]
+    fn widen_unzipped(self, bytes: [u8; 16]) -> [f32; 16] {
+        self.unzip(bytes).map(f32::from)
+    }
+
+    /// The even bytes, then the odd ones.
+    #[inline(always)]
+    fn unzip(self, bytes: [u8; 16]) -> [u8; 16] {
+        std::array::from_fn(|place| bytes[place % 8 * 2 + place / 8])
     }
 }
 
@@ -70,6 +82,20 @@ pub(crate) trait Simd<T: Number>: Processor {
         bytemuck::pod_read_unaligned(bytemuck::cast_slice(&elements[index * Self::LANES..][..Self::LANES]))
     }
 
+    /// The vector that starts with `bytes`, and has zeros after them.
+    #[inline(always)]
+    fn load_partial(self, bytes: &[u8]) -> Self::Vector {
+        load_by_copy(bytes)
+    }
+
+    /// Fills `bytes`, which are whole elements, from the start of `vector`.
+    #[inline(always)]
+    fn store_partial(self, vector: Self::Vector, bytes: &mut [u8]) {
+        bytes.copy_from_slice(&bytemuck::bytes_of(&vector)[..bytes.len()]);
+    }
+
+    fn add(self, a: Self::Vector, b: Self::Vector) -> Self::Vector;
+
     /// `a * b + c`, fused where the processor can.
     fn mul_add(self, a: Self::Vector, b: Self::Vector, c: Self::Vector) -> Self::Vector;
 
@@ -77,75 +103,87 @@ pub(crate) trait Simd<T: Number>: Processor {
     fn interleave(self, a: Self::Vector, b: Self::Vector) -> [Self::Vector; 2];
 }
 
-/// Vector instructions that this processor has, chosen at run time.
-#[derive(Clone, Copy, Debug)]
-pub enum InstructionSet {
-    /// AVX-512 F, BW, DQ and VL.
-    #[cfg(target_arch = "x86_64")]
-    Avx512(x86::Avx512),
-    /// AVX2 with FMA and F16C.
-    #[cfg(target_arch = "x86_64")]
-    Avx2(x86::Avx2),
-    /// Arm's NEON.
-    #[cfg(target_arch = "aarch64")]
-    Neon(neon::Neon),
-    /// Plain code.
-    Portable(Portable),
+#[inline(always)]
+fn load_by_copy<V: Pod>(bytes: &[u8]) -> V {
+    let mut vector = V::zeroed();
+    bytemuck::bytes_of_mut(&mut vector)[..bytes.len()].copy_from_slice(bytes);
+    vector
 }
 
-impl InstructionSet {
-    /// Those that this processor has, fastest first.
-    pub fn available() -> impl Iterator<Item = Self> {
-        let detected = [
-            #[cfg(target_arch = "x86_64")]
-            x86::Avx512::detect().map(Self::Avx512),
-            #[cfg(target_arch = "x86_64")]
-            x86::Avx2::detect().map(Self::Avx2),
-            #[cfg(target_arch = "aarch64")]
-            neon::Neon::detect().map(Self::Neon),
-            Some(Self::Portable(Portable)),
-        ];
-        detected.into_iter().flatten()
-    }
+/// Asks for a cache line. The address need not be valid.
+#[inline(always)]
+pub(crate) fn prefetch<T>(_address: *const T) {
+    #[cfg(target_arch = "x86_64")]
+    x86::prefetch::<{ std::arch::x86_64::_MM_HINT_T0 }>(_address.cast());
+}
 
-    /// The fastest of those.
-    pub fn best() -> Self {
-        Self::available().next().unwrap_or(Self::Portable(Portable))
-    }
+/// Asks for a cache line only as far as L2, which can wait for many more lines at once.
+#[inline(always)]
+pub(crate) fn prefetch_far<T>(_address: *const T) {
+    #[cfg(target_arch = "x86_64")]
+    x86::prefetch::<{ std::arch::x86_64::_MM_HINT_T1 }>(_address.cast());
+}
 
-    pub(crate) fn name(self) -> &'static str {
-        match self {
-            #[cfg(target_arch = "x86_64")]
-            Self::Avx512(_) => "AVX-512",
-            #[cfg(target_arch = "x86_64")]
-            Self::Avx2(_) => "AVX2",
-            #[cfg(target_arch = "aarch64")]
-            Self::Neon(_) => "NEON",
-            Self::Portable(_) => "portable",
+/// The sum of a power of two of `lanes`. It adds halves together, which takes a few vector steps.
+#[inline(always)]
+pub(crate) fn total<T: Number>(lanes: &mut [T]) -> T {
+    for half in (0..lanes.len().ilog2()).rev().map(|level| 1 << level) {
+        for lane in 0..half {
+            lanes[lane] = lanes[lane].plus(lanes[lane + half]);
         }
     }
+    lanes[0]
 }
 
-/// Evaluates `$body` with `$isa` bound to the [`Isa`] inside an [`InstructionSet`].
-macro_rules! with_isa {
-    ($set:expr, |$isa:ident| $body:expr) => {
-        match $set {
-            #[cfg(target_arch = "x86_64")]
-            $crate::simd::InstructionSet::Avx512($isa) => $body,
-            #[cfg(target_arch = "x86_64")]
-            $crate::simd::InstructionSet::Avx2($isa) => $body,
-            #[cfg(target_arch = "aarch64")]
-            $crate::simd::InstructionSet::Neon($isa) => $body,
-            $crate::simd::InstructionSet::Portable($isa) => $body,
+/// Evaluates `$body` with `$name` as a constant that equals `$rows`, which is from 1 to `$most`, and at most 6.
+macro_rules! with_rows {
+    ($rows:expr, at most $most:expr, |$name:ident| $body:expr) => {
+        with_rows!($rows, $most, $name, $body, 1 2 3 4 5 6)
+    };
+    ($rows:expr, $most:expr, $name:ident, $body:expr, $($count:literal)+) => {
+        match $rows {
+            $($count if const { $count <= $most } => {
+                const $name: usize = $count;
+                $body
+            })+
+            _ => unreachable!("the registers hold no more rows"),
         }
     };
 }
-pub(crate) use with_isa;
+pub(crate) use with_rows;
 
-/// Implements [`Simd`] from three expressions of intrinsics.
+/// A loop over at most 6 rows, written out. The compiler leaves a long body rolled, and an index that is not constant then
+/// puts the accumulators in memory throughout.
+macro_rules! unrolled {
+    ($row:ident in $rows:expr => $body:expr) => {
+        unrolled!($row, $rows, $body, 0 1 2 3 4 5)
+    };
+    ($row:ident, $rows:expr, $body:expr, $($index:literal)+) => {$(
+        let $row: usize = $index;
+        if $row < $rows {
+            $body;
+        }
+    )+};
+}
+pub(crate) use unrolled;
+
+/// Transposes the square that the first of these vectors make.
+#[inline(always)]
+pub(crate) fn transpose<I: Simd<T>, T: Number>(isa: I, square: &mut [I::Vector; MAX_LANES]) {
+    // Each perfect shuffle rotates the bits of an element's index by one place.
+    for _ in 0..I::LANES.ilog2() {
+        let before = *square;
+        for pair in 0..I::LANES / 2 {
+            [square[2 * pair], square[2 * pair + 1]] =
+                isa.interleave(before[pair], before[pair + I::LANES / 2]);
+        }
+    }
+}
+
+/// Implements [`Simd`] from expressions of intrinsics, and any further methods.
 #[cfg(any(target_arch = "x86_64", target_arch = "aarch64"))]
 macro_rules! vectors {
-    ($isa:ty, $element:ty, $vector:ty, $splat:expr, $mul_add:expr, |$a:ident, $b:ident| $interleave:expr) => {
+    ($isa:ty, $element:ty, $vector:ty, $splat:expr, $add:expr, $mul_add:expr, |$a:ident, $b:ident| $interleave:expr $(, $more:ident)?) => {
         impl $crate::simd::Simd<$element> for $isa {
             type Vector = $vector;
 
@@ -153,6 +191,14 @@ macro_rules! vectors {
             fn splat(self, value: $element) -> $vector {
                 // SAFETY: `self` exists only where the instructions do.
                 unsafe { $splat(value) }
+            }
+
+            $($more!();)?
+
+            #[inline(always)]
+            fn add(self, a: $vector, b: $vector) -> $vector {
+                // SAFETY: as above.
+                unsafe { $add(a, b) }
             }
 
             #[inline(always)]

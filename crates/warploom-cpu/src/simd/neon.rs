@@ -6,29 +6,28 @@ use super::portable::array_vectors;
 use super::{Processor, vectors};
 
 #[derive(Clone, Copy, Debug)]
-pub struct Neon(());
-
-impl Neon {
-    /// Every AArch64 target that has an operating system is compiled with NEON.
-    pub(super) fn detect() -> Option<Self> {
-        cfg!(target_feature = "neon").then_some(Self(()))
-    }
-}
+pub(crate) struct Neon(());
 
 impl Processor for Neon {
     const TILE_ROWS: usize = 6;
     const TILE_VECTORS: usize = 4;
+    const DOTS_ROWS: usize = 6;
+
+    /// Every AArch64 target that has an operating system is compiled with NEON.
+    fn detect() -> Option<Self> {
+        cfg!(target_feature = "neon").then_some(Self(()))
+    }
 
     fn vectorize<R>(self, body: impl FnOnce() -> R) -> R {
         body()
     }
 }
 
-vectors!(Neon, f32, float32x4_t, vdupq_n_f32, |a, b, c| vfmaq_f32(c, a, b), |a, b| [
+vectors!(Neon, f32, float32x4_t, vdupq_n_f32, vaddq_f32, |a, b, c| vfmaq_f32(c, a, b), |a, b| [
     vzip1q_f32(a, b),
     vzip2q_f32(a, b)
 ]);
-vectors!(Neon, f64, float64x2_t, vdupq_n_f64, |a, b, c| vfmaq_f64(c, a, b), |a, b| [
+vectors!(Neon, f64, float64x2_t, vdupq_n_f64, vaddq_f64, |a, b, c| vfmaq_f64(c, a, b), |a, b| [
     vzip1q_f64(a, b),
     vzip2q_f64(a, b)
 ]);

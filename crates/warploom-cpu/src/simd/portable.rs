@@ -4,11 +4,16 @@ use super::Processor;
 
 /// What every processor has.
 #[derive(Clone, Copy, Debug)]
-pub struct Portable;
+pub(crate) struct Portable;
 
 impl Processor for Portable {
     const TILE_ROWS: usize = 4;
     const TILE_VECTORS: usize = 2;
+    const DOTS_ROWS: usize = 2;
+
+    fn detect() -> Option<Self> {
+        Some(Self)
+    }
 
     fn vectorize<R>(self, body: impl FnOnce() -> R) -> R {
         body()
@@ -24,6 +29,11 @@ macro_rules! array_vectors {
             #[inline(always)]
             fn splat(self, value: $element) -> Self::Vector {
                 [value; $lanes]
+            }
+
+            #[inline(always)]
+            fn add(self, a: Self::Vector, b: Self::Vector) -> Self::Vector {
+                std::array::from_fn(|lane| $crate::number::Number::plus(a[lane], b[lane]))
             }
 
             #[inline(always)]

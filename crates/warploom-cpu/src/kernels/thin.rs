@@ -1,21 +1,20 @@
-//! The kernel for a few rows of A. Memory sets its pace, so B is read once, where it lies, and never packed.
+//! The kernel for up to four rows of A that converts B in registers. Memory sets its pace, so B is read once, where it lies.
 
-use std::marker::PhantomData;
+use bytemuck::cast_slice_mut;
+use warploom_core::DType;
 
-use warploom_core::{DType, Problem};
-
-use crate::copy;
+use super::{Finish, Kernel};
 use crate::interrupt::Interrupt;
 use crate::number::Number;
-use crate::schedule::Kernel;
+use crate::operand::Operand;
+use crate::pack::Packer;
 use crate::scratch::{CACHE_LINE, Scratch};
-use crate::simd::{MAX_LANES, Processor, Simd};
+use crate::simd::{InstructionSet, MAX_LANES, Processor, Simd, prefetch_far, total, with_isa};
 use crate::stored::{Stored, with_stored};
 use crate::view::{View, pieces};
-use crate::weight::Weight;
 
 /// With more rows, packing B pays.
-pub(crate) const MAX_ROWS: usize = 4;
+pub(super) const MAX_ROWS: usize = 4;
 /// The length of a slice of K.
 const DEPTH: usize = 8192;
 /// How many columns are summed before they are finished.
@@ -27,27 +26,14 @@ const AHEAD: usize = 2048;
 /// How many rows ahead, where B is read by rows.
 const ROWS_AHEAD: usize = 2 * STREAMS;
 
-/// Whether a thin kernel can and should take so many rows. It sums in another order than the packed one.
-pub(crate) fn suits(problem: &Problem, rows: usize, b: Weight) -> bool {
-    let is_dense = |b: View| b.has_dense_rows() || b.transposed().has_dense_rows();
-    let is_streamed = b.plain().map_or(b.code().is_some() && problem.k > 0, is_dense);
-    rows <= MAX_ROWS && is_streamed && !problem.options.batch_invariant
+pub(super) struct Thin {
+    pub set: InstructionSet,
+    pub sums: DType,
+    /// Whether B is dense along K, or else along N.
+    pub runs_along_k: bool,
 }
 
-/// Sums in `T`, whose bits are those of `dtype`.
-pub(crate) struct Thin<P, T> {
-    processor: P,
-    dtype: DType,
-    sums: PhantomData<T>,
-}
-
-impl<P, T> Thin<P, T> {
-    pub(crate) fn new(processor: P, dtype: DType) -> Self {
-        Self { processor, dtype, sums: PhantomData }
-    }
-}
-
-impl<P: Simd<T>, T: Number> Kernel for Thin<P, T> {
+impl Kernel for Thin {
     fn granule(&self) -> [usize; 2] {
         [MAX_ROWS, MAX_LANES]
     }
@@ -57,55 +43,62 @@ impl<P: Simd<T>, T: Number> Kernel for Thin<P, T> {
     }
 
     fn scratch_bytes(&self, [m, n]: [usize; 2], k: usize) -> usize {
-        Scratch::bytes::<T>(m * k.min(DEPTH)) + Scratch::bytes::<T>(m * n.min(COLUMNS))
+        let bytes = |count| Scratch::bytes::<u8>(m * count * self.sums.bytes() as usize);
+        bytes(k.min(DEPTH).next_multiple_of(MAX_LANES)) + bytes(n.min(COLUMNS))
     }
 
-    fn multiply(
-        &self,
-        a: View,
-        b: Weight,
-        mut scratch: Scratch,
-        interrupt: &Interrupt,
-        finish: &mut dyn FnMut([usize; 2], View),
-    ) {
+    fn multiply(&self, a: Operand, b: Operand, mut scratch: Scratch, interrupt: &Interrupt, finish: Finish) {
         let b = b.plain().expect("this kernel suits the weight");
-        let ([m, k], [_, n]) = (a.shape(), b.shape());
-        let rows = scratch.take::<T>(m * k.min(DEPTH));
-        let sums = scratch.take::<T>(m * n.min(COLUMNS));
+        let ([m, k], [n, _]) = (a.shape(), b.shape());
+        let element = if self.sums == DType::U32 { DType::I32 } else { self.sums };
+        let packer = Packer { set: self.set, element };
+        let rows = scratch.take::<u8>(packer.bytes(m * k.min(DEPTH).next_multiple_of(MAX_LANES)));
+        let sums = scratch.take::<u8>(packer.bytes(m * n.min(COLUMNS)));
         for columns in pieces(n, COLUMNS) {
-            let sums = &mut sums[..m * columns.len()];
-            sums.fill(T::default());
+            let sums = &mut sums[..packer.bytes(m * columns.len())];
+            sums.fill(0);
             for slice in pieces(k, DEPTH) {
                 if interrupt.should_stop() {
                     return;
                 }
-                let rows = &mut rows[..m * slice.len()];
-                copy::load(self.processor, a.part(0..m, slice.clone()), rows, slice.len());
-                let b = b.part(slice, columns.clone());
-                with_stored!(b.dtype(), |S| self.accumulate::<S>(rows, b, sums));
+                let pitch = packer.bytes(slice.len().next_multiple_of(MAX_LANES));
+                a.part(0..m, slice.clone()).load(packer, rows, pitch);
+                let b = b.part(columns.clone(), slice);
+                with_isa!(self.set, |isa| match element {
+                    DType::F32 => self.accumulate::<_, f32>(isa, rows, b, sums),
+                    DType::F64 => self.accumulate::<_, f64>(isa, rows, b, sums),
+                    DType::I32 => self.accumulate::<_, i32>(isa, rows, b, sums),
+                    _ => self.accumulate::<_, i64>(isa, rows, b, sums),
+                });
             }
-            finish([0, columns.start], View::of_rows(self.dtype, sums, [m, columns.len()], columns.len()));
+            finish([0, columns.start], View::of_rows(self.sums, sums, [m, columns.len()], columns.len()));
         }
     }
 }
 
-impl<P: Simd<T>, T: Number> Thin<P, T> {
-    /// Adds the product of `rows` and `b` to `sums`.
-    fn accumulate<S: Stored>(&self, rows: &[T], b: View, sums: &mut [T]) {
-        if const { S::DTYPE.is_float() && !T::DTYPE.is_float() } {
+impl Thin {
+    /// Adds the product of `rows` and the transpose of `b` to `sums`.
+    fn accumulate<I: Simd<T>, T: Number>(&self, isa: I, rows: &[u8], b: View, sums: &mut [u8]) {
+        let (rows, sums) = (bytemuck::cast_slice(rows), cast_slice_mut(sums));
+        with_stored!(b.dtype(), |S| if const { !holds(T::DTYPE, <S as Stored>::DTYPE) } {
             unreachable!("the sums' type holds B's values");
-        } else if b.transposed().has_dense_rows() {
-            self.processor.vectorize(
+        } else if self.runs_along_k {
+            isa.vectorize(
                 #[inline(always)]
-                || by_columns::<P, S, T>(self.processor, rows, b.transposed(), sums),
+                || by_columns::<I, S, T>(isa, rows, b, sums),
             );
         } else {
-            self.processor.vectorize(
+            isa.vectorize(
                 #[inline(always)]
-                || by_rows::<P, S, T>(self.processor, rows, b, sums),
+                || by_rows::<I, S, T>(isa, rows, b.transposed(), sums),
             );
-        }
+        });
     }
+}
+
+/// Whether an operand of type `stored` can have such `sums`. No loop is compiled for the other pairs.
+const fn holds(sums: DType, stored: DType) -> bool {
+    stored.bytes() <= sums.bytes() && (sums.is_float() || !stored.is_float())
 }
 
 /// Takes dot products with the dense rows of `columns`, which is B transposed.
@@ -118,8 +111,8 @@ fn by_columns<I: Simd<T>, S: Stored, T: Number>(isa: I, a: &[T], columns: View, 
         // A stream that has run out repeats the last column.
         let streams: [_; STREAMS] =
             std::array::from_fn(|i| columns.run((first + i * stretch).min(width - 1), 0, depth));
-        for (a, sums) in a.chunks_exact(depth).zip(sums.chunks_exact_mut(width)) {
-            let (vectors, rest) = a.as_chunks::<MAX_LANES>();
+        for (a, sums) in a.chunks_exact(depth.next_multiple_of(MAX_LANES)).zip(sums.chunks_exact_mut(width)) {
+            let (vectors, rest) = a[..depth].as_chunks::<MAX_LANES>();
             let mut lanes = [isa.splat(T::default()); STREAMS];
             for (step, a) in vectors.iter().enumerate() {
                 for (lanes, stream) in lanes.iter_mut().zip(&streams) {
@@ -130,10 +123,9 @@ fn by_columns<I: Simd<T>, S: Stored, T: Number>(isa: I, a: &[T], columns: View, 
                 }
             }
             for ((sum, lanes), stream) in sums[first..].iter_mut().step_by(stretch).zip(lanes).zip(streams) {
-                let lanes = bytemuck::cast_slice::<_, T>(std::slice::from_ref(&lanes));
                 let tail = stream[(depth - rest.len()) * S::BYTES..].chunks_exact(S::BYTES);
                 let products = rest.iter().zip(tail).map(|(a, b)| a.times(S::read(b)));
-                *sum = sum.plus(lanes.iter().copied().chain(products).fold(T::default(), T::plus));
+                *sum = sum.plus(products.fold(total(cast_slice_mut(&mut [lanes])), T::plus));
             }
         }
     }
@@ -149,7 +141,7 @@ fn read_ahead<S: Stored, T: Number>(
 ) -> [T; MAX_LANES] {
     let bytes = &stream[step * MAX_LANES * S::BYTES..];
     for line in (0..MAX_LANES * S::BYTES).step_by(CACHE_LINE) {
-        processor.prefetch_far(bytes.as_ptr().wrapping_add(ahead).wrapping_add(line));
+        prefetch_far(bytes.as_ptr().wrapping_add(ahead).wrapping_add(line));
     }
     S::read_vector(processor, bytes)
 }
@@ -159,7 +151,7 @@ fn read_ahead<S: Stored, T: Number>(
 fn by_rows<I: Simd<T>, S: Stored, T: Number>(isa: I, a: &[T], b: View, sums: &mut [T]) {
     let [depth, width] = b.shape();
     for group in pieces(depth, STREAMS) {
-        for (a, sums) in a.chunks_exact(depth).zip(sums.chunks_exact_mut(width)) {
+        for (a, sums) in a.chunks_exact(depth.next_multiple_of(MAX_LANES)).zip(sums.chunks_exact_mut(width)) {
             if group.len() == STREAMS {
                 add_rows::<I, S, T, STREAMS>(isa, a, b, group.start, sums);
             } else {

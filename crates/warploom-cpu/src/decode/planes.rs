@@ -7,32 +7,48 @@ use std::arch::x86_64::*;
 
 use bytemuck::cast;
 
-/// Proves that the processor has those instructions. The entries are f16, or else bf16.
+use super::Format;
+use super::decoders::{Decoder, Floats, accumulate};
+use crate::simd::Processor;
+use crate::simd::x86::Avx2;
+
+/// The entries are f16, or else bf16.
 #[derive(Clone, Copy)]
-pub(crate) struct Planes<const IS_F16: bool>(());
+pub(super) struct Planes<const IS_F16: bool>(pub Avx2);
 
 impl<const IS_F16: bool> Planes<IS_F16> {
-    pub(crate) fn detect() -> Option<Self> {
-        let has_avx2 = is_x86_feature_detected!("avx2") && is_x86_feature_detected!("fma");
-        (has_avx2 && is_x86_feature_detected!("f16c")).then_some(Self(()))
-    }
-
-    /// As [`Processor::vectorize`](super::Processor::vectorize).
+    /// Adding 2¹⁶ times a number pushes out all but 8 of its bits, and ties go to even.
     #[inline(always)]
-    pub(crate) fn vectorize<R>(self, body: impl FnOnce() -> R) -> R {
-        #[target_feature(enable = "avx2,fma,f16c")]
-        fn enabled<R>(body: impl FnOnce() -> R) -> R {
-            body()
+    fn to_bf16(self, weights: __m256) -> __m256i {
+        // SAFETY: `self` exists only where the instructions do.
+        unsafe {
+            let shifter = _mm256_set1_ps(65536.0);
+            cast(_mm256_fnmadd_ps(weights, shifter, _mm256_fmadd_ps(weights, shifter, weights)))
         }
-        // SAFETY: `detect` found these features.
-        unsafe { enabled(body) }
+    }
+}
+
+impl<const IS_F16: bool> Decoder for Planes<IS_F16> {
+    type Codes = [u8; 16];
+    type Group = [__m256i; 2];
+    type Run = Floats;
+    type Accumulator = __m256;
+
+    #[inline(always)]
+    fn vectorize<R>(self, body: impl FnOnce() -> R) -> R {
+        self.0.vectorize(body)
     }
 
-    /// Rounds a group's weights under a [tame](crate::decode::Format::are_tame) scale, and splits them into planes.
+    #[inline(always)]
+    fn accumulate(self, accumulator: __m256, a: &Floats, b: &Floats) -> __m256 {
+        accumulate(self.0, accumulator, a, b)
+    }
+
+    /// Rounds a group's weights under a [tame](Format::are_tame) scale, and splits them into planes.
     /// Each half of a vector has a whole plane, since a shuffle stays within its half.
     #[inline(always)]
-    pub(crate) fn table(self, weights: [f32; 16]) -> [__m256i; 2] {
-        let [first, second]: [__m256; 2] = cast(weights);
+    fn group(self, format: &Format, scale: f32, zero: f32) -> [__m256i; 2] {
+        let [first, second]: [__m256; 2] = cast(format.weights(scale, zero));
         // SAFETY: `self` exists only where the instructions do.
         unsafe {
             if IS_F16 {
@@ -57,43 +73,14 @@ impl<const IS_F16: bool> Planes<IS_F16> {
         }
     }
 
-    /// Adding 2¹⁶ times a number pushes out all but 8 of its bits, and ties go to even.
     #[inline(always)]
-    fn to_bf16(self, weights: __m256) -> __m256i {
-        // SAFETY: as above.
-        unsafe {
-            let shifter = _mm256_set1_ps(65536.0);
-            cast(_mm256_fnmadd_ps(weights, shifter, _mm256_fmadd_ps(weights, shifter, weights)))
-        }
-    }
-
-    /// Adds the products of a run of A and the codes' entries in `table` to `sums`.
-    #[inline(always)]
-    pub(crate) fn accumulate(
-        self,
-        sums: &mut __m256,
-        a: &[[f32; 16]; 2],
-        table: [__m256i; 2],
-        codes: &[u8; 16],
-    ) {
-        let (a, b): ([__m256; 4], [__m256; 4]) = (cast(*a), cast(self.look_up(table, codes)));
-        for index in 0..4 {
-            // SAFETY: as above.
-            *sums = unsafe { _mm256_fmadd_ps(a[index], b[index], *sums) };
-        }
-    }
-
-    /// As [`Processor::look_up`](super::Processor::look_up).
-    #[inline(always)]
-    pub(crate) fn look_up(self, [low, high]: [__m256i; 2], bytes: &[u8; 16]) -> [[f32; 16]; 2] {
+    fn decode(self, _: &Format, &[low, high]: &[__m256i; 2], bytes: &[u8; 16]) -> Floats {
         // SAFETY: as above.
         unsafe {
             let bytes = _mm256_broadcastsi128_si256(cast(*bytes));
             // The codes are put where widening will leave their entries in order.
-            let codes = match IS_F16 {
-                true => _mm256_srlv_epi64(bytes, cast([0_u64, 0, 4, 4])),
-                false => _mm256_srlv_epi64(_mm256_shuffle_epi8(bytes, cast(ZIPPED)), cast([0_u64, 4, 0, 4])),
-            };
+            let order = if IS_F16 { UNZIPPED } else { DOUBLED };
+            let codes = _mm256_srlv_epi64(_mm256_shuffle_epi8(bytes, cast(order)), cast([0_u64, 4, 0, 4]));
             let codes = _mm256_and_si256(codes, _mm256_set1_epi8(15));
             let (low, high) = (_mm256_shuffle_epi8(low, codes), _mm256_shuffle_epi8(high, codes));
             let (first, second) = (_mm256_unpacklo_epi8(low, high), _mm256_unpackhi_epi8(low, high));
@@ -108,8 +95,8 @@ impl<const IS_F16: bool> Planes<IS_F16> {
                 let upper = _mm256_set1_epi32(-1 << 16);
                 cast([
                     _mm256_slli_epi32::<16>(first),
-                    _mm256_and_si256(first, upper),
                     _mm256_slli_epi32::<16>(second),
+                    _mm256_and_si256(first, upper),
                     _mm256_and_si256(second, upper),
                 ])
             }
@@ -117,7 +104,9 @@ impl<const IS_F16: bool> Planes<IS_F16> {
     }
 }
 
-/// Shuffles of bytes: of 8 pairs into two planes, of 4 words into four, and of bytes 8 apart into pairs.
+/// Shuffles of bytes: of 8 pairs into two planes, and of 4 words into four.
 const LOW_THEN_HIGH: [u8; 16] = [0, 2, 4, 6, 8, 10, 12, 14, 1, 3, 5, 7, 9, 11, 13, 15];
 const TRANSPOSED: [u8; 16] = [0, 4, 8, 12, 1, 5, 9, 13, 2, 6, 10, 14, 3, 7, 11, 15];
-const ZIPPED: [[[u8; 8]; 2]; 2] = [[[0, 8, 1, 9, 2, 10, 3, 11]; 2], [[4, 12, 5, 13, 6, 14, 7, 15]; 2]];
+/// Shuffles that give each half of a vector 8 of a run's bytes twice: the even or the odd ones, and the first or the last.
+const UNZIPPED: [[[u8; 8]; 2]; 2] = [[[0, 2, 4, 6, 8, 10, 12, 14]; 2], [[1, 3, 5, 7, 9, 11, 13, 15]; 2]];
+const DOUBLED: [[[u8; 8]; 2]; 2] = [[[0, 1, 2, 3, 4, 5, 6, 7]; 2], [[8, 9, 10, 11, 12, 13, 14, 15]; 2]];

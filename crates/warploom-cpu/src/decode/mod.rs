@@ -1,0 +1,290 @@
+//! Streams through a quantised weight's codes, to multiply them by a few rows of A or to write their weights out.
+
+mod decoders;
+mod format;
+#[cfg(target_arch = "x86_64")]
+#[expect(unsafe_code, reason = "intrinsics need their instruction set")]
+mod pairs;
+#[cfg(target_arch = "x86_64")]
+#[expect(unsafe_code, reason = "intrinsics need their instruction set")]
+mod planes;
+
+use std::ops::Range;
+
+use bytemuck::{Zeroable, cast_slice, cast_slice_mut};
+use warploom_core::Code;
+
+use crate::copy;
+use crate::micro::STREAMS;
+use crate::pack::Packer;
+use crate::scratch::{CACHE_LINE, Scratch};
+use crate::simd::{
+    InstructionSet, MAX_LANES, prefetch_far, total, unrolled, vectorized, with_isa, with_rows,
+};
+use crate::view::View;
+pub(crate) use decoders::most_rows;
+use decoders::{Decoder, Task, with_decoder};
+pub(crate) use format::Format;
+
+/// How many codes are decoded at once.
+pub(crate) const RUN: usize = Code::RUN as usize;
+/// About how many bytes of codes ahead are prefetched.
+const CODES_AHEAD: usize = 8 << 10;
+/// How many rows ahead the scales are prefetched. Each group's lie too far apart for the processor to foresee.
+const SCALES_AHEAD: usize = 64;
+
+/// Whether this processor can decode to bf16.
+pub(crate) fn has_bf16() -> bool {
+    #[cfg(target_arch = "x86_64")]
+    return crate::simd::x86::Avx512Bf16::detect().is_some();
+    #[cfg(not(target_arch = "x86_64"))]
+    false
+}
+
+/// Up to [`MAX_LANES`] rows of a quantised weight. The views have the whole of K.
+pub(crate) struct Codes<'a> {
+    pub format: &'a Format,
+    pub bytes: View<'a>,
+    pub scales: View<'a>,
+    pub zeros: Option<View<'a>>,
+    /// The steps of K that share a scale.
+    pub group: usize,
+    /// The steps that are wanted. They start at a whole run.
+    pub steps: Range<usize>,
+}
+
+/// Room for the scales and the zero points of some [`Codes`], as f32 and by group.
+pub(crate) struct Scales<'a>([&'a mut [[f32; MAX_LANES]]; 2]);
+
+/// The same, filled.
+pub(crate) struct Loaded<'a> {
+    scales: &'a [[f32; MAX_LANES]],
+    zeros: &'a [[f32; MAX_LANES]],
+    are_tame: bool,
+}
+
+impl<'a> Scales<'a> {
+    /// The scratch that [`new`](Self::new) takes.
+    pub(crate) fn bytes(steps: usize) -> usize {
+        2 * Scratch::bytes::<[f32; MAX_LANES]>(steps.div_ceil(RUN))
+    }
+
+    pub(crate) fn new(steps: usize, scratch: &mut Scratch<'a>) -> Self {
+        Self([(); 2].map(|()| scratch.take(steps.div_ceil(RUN))))
+    }
+
+    pub(crate) fn load(&mut self, set: InstructionSet, codes: &Codes) -> Loaded<'_> {
+        let groups = codes.steps.start / codes.group..codes.steps.end.div_ceil(codes.group);
+        let rows = codes.bytes.shape()[0];
+        let [scales, zeros] = self.0.each_mut().map(|all| &mut all[..groups.len()]);
+        if rows < MAX_LANES {
+            // What earlier rows left behind must not decide how these are summed.
+            scales.fill([0.0; MAX_LANES]);
+        }
+        for (source, target) in [(Some(codes.scales), &mut *scales), (codes.zeros, &mut *zeros)] {
+            let target = target.as_flattened_mut();
+            let Some(source) = source.map(|source| source.transposed().part(groups.clone(), 0..rows)) else {
+                vectorized!(set, target.fill(codes.format.code.default_zero().into()));
+                continue;
+            };
+            with_isa!(set, |isa| copy::load(isa, source, target, MAX_LANES));
+            (0..groups.len()).for_each(|group| prefetch_far(source.address(group, SCALES_AHEAD)));
+        }
+        Loaded { are_tame: vectorized!(set, codes.format.are_tame(scales.as_flattened())), scales, zeros }
+    }
+}
+
+impl Codes<'_> {
+    /// Writes whole runs of the weights of `rows`, `pitch` bytes apart. `target` has room for a multiple of [`STREAMS`] rows.
+    pub(crate) fn decode(
+        &self,
+        packer: Packer,
+        scales: &Loaded,
+        rows: Range<usize>,
+        target: &mut [u8],
+        pitch: usize,
+    ) {
+        with_decoder(
+            packer,
+            self.format,
+            scales.are_tame,
+            Decode { codes: self, scales, rows, target, pitch },
+        );
+    }
+
+    /// Adds the dot products with each row of `a`, which is whole runs of the packer's element, to a row of `sums`. Both come
+    /// with their pitch.
+    pub(crate) fn multiply(
+        &self,
+        packer: Packer,
+        scales: &Loaded,
+        a: (&[u8], usize),
+        sums: (&mut [f32], usize),
+    ) {
+        with_decoder(packer, self.format, scales.are_tame, Multiply { codes: self, scales, a, sums });
+    }
+
+    /// Decodes [`STREAMS`] rows side by side, and shows `visit` each stream, run and its weights. A stream past the last row
+    /// repeats that.
+    #[inline(always)]
+    fn walk<D: Decoder>(
+        &self,
+        decoder: D,
+        scales: &Loaded,
+        first: usize,
+        visit: impl FnMut(usize, usize, D::Run),
+    ) {
+        let has_whole_fours = (self.group | self.steps.start | self.steps.end).is_multiple_of(4 * RUN);
+        if const { D::IS_QUICK } && has_whole_fours {
+            self.walk_by::<D, 4>(decoder, scales, first, visit);
+        } else {
+            self.walk_by::<D, 1>(decoder, scales, first, visit);
+        }
+    }
+
+    #[inline(always)]
+    fn walk_by<D: Decoder, const RUNS: usize>(
+        &self,
+        decoder: D,
+        Loaded { scales, zeros, .. }: &Loaded,
+        first: usize,
+        mut visit: impl FnMut(usize, usize, D::Run),
+    ) {
+        let (format, last, size) = (*self.format, self.bytes.shape()[0] - 1, RUNS * size_of::<D::Codes>());
+        let (start, turns) = (self.steps.start / (RUNS * RUN) * size, self.steps.len().div_ceil(RUNS * RUN));
+        // Rows of one length need no further bounds checks.
+        let mut rows: [&[D::Codes]; STREAMS] = [&[]; STREAMS];
+        for (stream, row) in rows.iter_mut().enumerate() {
+            *row = &cast_slice(self.bytes.run(last.min(first + stream), start, turns * size))[..turns * RUNS];
+        }
+        // Rows are short, so later ones are fetched meanwhile, at the pace at which these are read.
+        let ahead = self.bytes.address(first + (CODES_AHEAD >> (turns * size).ilog2()).clamp(8, 32), start);
+        let pitch = self.bytes.address(1, 0).addr().wrapping_sub(self.bytes.address(0, 0).addr());
+        let lines = STREAMS * size / CACHE_LINE;
+
+        // One flat loop keeps the accumulators in the same registers throughout.
+        let (mut groups, mut group, mut group_end) = ([decoder.group(&format, 0.0, 0.0); STREAMS], 0, 0);
+        let (group_turns, turns_gone) =
+            (self.group / (RUNS * RUN), self.steps.start % self.group / (RUNS * RUN));
+        for turn in 0..turns {
+            if turn == group_end {
+                let (scales, zeros) = (&scales[group][first..][..STREAMS], &zeros[group][first..][..STREAMS]);
+                for stream in 0..STREAMS {
+                    groups[stream] = decoder.group(&format, scales[stream], zeros[stream]);
+                }
+                group += 1;
+                group_end = group * group_turns - turns_gone;
+            }
+            for line in 0..lines {
+                let stream = (turn * lines + line) % STREAMS;
+                prefetch_far(ahead.wrapping_add(pitch.wrapping_mul(stream)).wrapping_add(turn * size));
+            }
+            for run in 0..RUNS {
+                let run = turn * RUNS + run;
+                for stream in 0..STREAMS {
+                    visit(stream, run, decoder.decode(&format, &groups[stream], &rows[stream][run]));
+                }
+            }
+        }
+    }
+}
+
+struct Decode<'a> {
+    codes: &'a Codes<'a>,
+    scales: &'a Loaded<'a>,
+    rows: Range<usize>,
+    target: &'a mut [u8],
+    pitch: usize,
+}
+
+impl Task for Decode<'_> {
+    fn run<D: Decoder>(self, decoder: D) {
+        let Self { codes, scales, rows, target, pitch } = self;
+        decoder.vectorize(
+            #[inline(always)]
+            move || {
+                let (runs, mut targets) = (codes.steps.len().div_ceil(RUN), target.chunks_exact_mut(pitch));
+                for first in rows.step_by(STREAMS) {
+                    let mut rows: [&mut [D::Run]; STREAMS] = Default::default();
+                    for row in &mut rows {
+                        let bytes = targets.next().expect("there is room for every stream");
+                        *row = &mut cast_slice_mut(&mut bytes[..runs * size_of::<D::Run>()])[..runs];
+                    }
+                    codes.walk(
+                        decoder,
+                        scales,
+                        first,
+                        #[inline(always)]
+                        |stream, run, weights| rows[stream][run] = weights,
+                    );
+                }
+            },
+        );
+    }
+}
+
+struct Multiply<'a> {
+    codes: &'a Codes<'a>,
+    scales: &'a Loaded<'a>,
+    a: (&'a [u8], usize),
+    sums: (&'a mut [f32], usize),
+}
+
+impl Task for Multiply<'_> {
+    fn run<D: Decoder>(mut self, decoder: D) {
+        let (rows, mut top) = (self.a.0.len() / self.a.1, 0);
+        for passes_left in (1..=rows.div_ceil(D::ROWS)).rev() {
+            let height = (rows - top).div_ceil(passes_left);
+            with_rows!(height, at most D::ROWS, |ROWS| decoder.vectorize(
+                #[inline(always)]
+                || self.pass::<D, ROWS>(decoder, top)
+            ));
+            top += height;
+        }
+    }
+}
+
+impl Multiply<'_> {
+    /// Multiplies `ROWS` rows of A, from `top` on.
+    #[inline(always)]
+    fn pass<D: Decoder, const ROWS: usize>(&mut self, decoder: D, top: usize) {
+        let Self { codes, scales, a: (bytes, a_pitch), sums: (ref mut sums, pitch) } = *self;
+        let (runs, columns) = (codes.steps.len() / RUN, codes.bytes.shape()[0]);
+        let mut a: [&[D::Run]; ROWS] = [&[]; ROWS];
+        for (row, a) in (top..).zip(&mut a) {
+            *a = &cast_slice(&bytes[row * a_pitch..][..runs * size_of::<D::Run>()])[..runs];
+        }
+        // A lone row would wait for its accumulators, so two sets take turns.
+        let takes_turns = ROWS == 1 && D::IS_QUICK;
+        for first in (0..columns).step_by(STREAMS) {
+            let mut accumulators = [[D::Accumulator::zeroed(); STREAMS]; ROWS];
+            let mut resting = accumulators[0];
+            codes.walk(
+                decoder,
+                scales,
+                first,
+                #[inline(always)]
+                |stream, run, weights| {
+                    for row in 0..ROWS {
+                        accumulators[row][stream] =
+                            decoder.accumulate(accumulators[row][stream], &a[row][run], &weights);
+                    }
+                    if takes_turns {
+                        (accumulators[0][stream], resting[stream]) =
+                            (resting[stream], accumulators[0][stream]);
+                    }
+                },
+            );
+            let mut totals = [[0.0; STREAMS]; ROWS];
+            unrolled!(row in ROWS => for stream in 0..STREAMS {
+                let mut both = [accumulators[row][stream], resting[stream]];
+                totals[row][stream] = total(cast_slice_mut(&mut both[..1 + usize::from(takes_turns)]));
+            });
+            for (row, totals) in (top..).zip(totals) {
+                for (sum, total) in sums[row * pitch..][first..columns].iter_mut().zip(totals) {
+                    *sum += total;
+                }
+            }
+        }
+    }
+}

@@ -1,0 +1,117 @@
+//! Decoding to bf16, for AVX-512's dot product of pairs and for AMX.
+//!
+//! One instruction rounds 32 weights, but flushes subnormals. So the scales must be bf16 and bounded.
+
+use std::arch::x86_64::*;
+use std::mem::transmute;
+
+use bytemuck::cast;
+use warploom_core::Code;
+
+use super::Format;
+use super::decoders::{Decoder, Task, values};
+use crate::simd::x86::Avx512Bf16;
+
+pub(super) fn with_decoder(code: Code, task: impl Task) {
+    let features = Avx512Bf16::detect().expect("codes are decoded to bf16 only where that is quick");
+    match code {
+        Code::Int4 | Code::E2M1 => task.run(Table(features)),
+        Code::Int8 => task.run(Bytes::<false>(features)),
+        Code::E4M3 => task.run(Bytes::<true>(features)),
+    }
+}
+
+/// A run of bf16.
+type Halves = [u16; 32];
+
+/// Looks 4-bit codes up among their group's 16 weights.
+#[derive(Clone, Copy)]
+struct Table(Avx512Bf16);
+
+impl Decoder for Table {
+    type Codes = [u8; 16];
+    type Group = Halves;
+    type Run = Halves;
+    type Accumulator = __m512;
+    const ROWS: usize = 5;
+    const IS_QUICK: bool = true;
+
+    #[inline(always)]
+    fn vectorize<R>(self, body: impl FnOnce() -> R) -> R {
+        self.0.enable(body)
+    }
+
+    /// The weights are there twice, since a look-up reads five bits.
+    #[inline(always)]
+    fn group(self, format: &Format, scale: f32, zero: f32) -> Halves {
+        rounded(self.0, [format.weights(scale, zero); 2])
+    }
+
+    #[inline(always)]
+    fn decode(self, _: &Format, table: &Halves, codes: &[u8; 16]) -> Halves {
+        // Each quarter of the vector has all the codes, and shifts another field of each half-word into place.
+        let shifts = cast([[0_u16; 8], [4; 8], [8; 8], [12; 8]]);
+        // SAFETY: `self` exists only where the instructions do.
+        cast(unsafe {
+            let indices = _mm512_srlv_epi16(_mm512_broadcast_i32x4(cast(*codes)), shifts);
+            _mm512_permutexvar_epi16(indices, cast(*table))
+        })
+    }
+
+    #[inline(always)]
+    fn accumulate(self, accumulator: __m512, a: &Halves, b: &Halves) -> __m512 {
+        accumulate(self.0, accumulator, a, b)
+    }
+}
+
+/// Scales 8-bit codes in f32, where that is exact.
+#[derive(Clone, Copy)]
+struct Bytes<const IS_FLOAT: bool>(Avx512Bf16);
+
+impl<const IS_FLOAT: bool> Decoder for Bytes<IS_FLOAT> {
+    type Codes = [[u8; 16]; 2];
+    type Group = [__m512; 2];
+    type Run = Halves;
+    type Accumulator = __m512;
+    const ROWS: usize = 4;
+
+    #[inline(always)]
+    fn vectorize<R>(self, body: impl FnOnce() -> R) -> R {
+        self.0.enable(body)
+    }
+
+    #[inline(always)]
+    fn group(self, _: &Format, scale: f32, zero: f32) -> [__m512; 2] {
+        cast([[scale; 16], [scale * zero; 16]])
+    }
+
+    #[inline(always)]
+    fn decode(self, _: &Format, &[scale, offset]: &[__m512; 2], codes: &[[u8; 16]; 2]) -> Halves {
+        let mut weights = [[0.0; 16]; 2];
+        for (weights, &codes) in weights.iter_mut().zip(codes) {
+            let values = cast(values::<IS_FLOAT>(self.0.base(), codes));
+            // SAFETY: `self` exists only where the instructions do.
+            *weights = cast(unsafe { _mm512_fmsub_ps(values, scale, offset) });
+        }
+        rounded(self.0, weights)
+    }
+
+    #[inline(always)]
+    fn accumulate(self, accumulator: __m512, a: &Halves, b: &Halves) -> __m512 {
+        accumulate(self.0, accumulator, a, b)
+    }
+}
+
+#[inline(always)]
+fn rounded(_: Avx512Bf16, [low, high]: [[f32; 16]; 2]) -> Halves {
+    // SAFETY: an `Avx512Bf16` exists only where the instruction does, and any bits are a value of either type.
+    unsafe { transmute::<__m512bh, Halves>(_mm512_cvtne2ps_pbh(cast(high), cast(low))) }
+}
+
+#[inline(always)]
+fn accumulate(_: Avx512Bf16, accumulator: __m512, a: &Halves, b: &Halves) -> __m512 {
+    // SAFETY: as above.
+    unsafe {
+        _mm512_dpbf16_ps(accumulator, transmute::<Halves, __m512bh>(*a), transmute::<Halves, __m512bh>(*b))
+    }
+}

@@ -1,0 +1,81 @@
+//! The kernel for a few rows of A and a quantised weight, whose codes are decoded in registers as they stream by.
+
+use warploom_core::DType;
+
+use super::{Finish, Kernel};
+use crate::decode::Scales;
+use crate::interrupt::Interrupt;
+use crate::operand::Operand;
+use crate::pack::Packer;
+use crate::scratch::{CACHE_LINE, Scratch};
+use crate::simd::MAX_LANES;
+use crate::view::{View, pieces};
+
+/// How many columns are summed before they are finished.
+const COLUMNS: usize = 1024;
+/// The sums from one row to the next. The padding keeps neighbours in different sets of the cache.
+const PITCH: usize = COLUMNS + MAX_LANES;
+
+/// K is whole runs of codes.
+pub(super) struct Decoding {
+    pub packer: Packer,
+    /// The most rows that a tile has.
+    pub rows: usize,
+}
+
+impl Decoding {
+    /// The steps in a slice of `k`.
+    fn depth(&self, k: usize) -> usize {
+        k.min(if self.rows <= 5 { 16384 } else { 4096 })
+    }
+
+    /// How many rows are multiplied for a tile of `m`. A lone row is summed in another order, so a tile that has one row of
+    /// several gets a second, of zeros.
+    fn padded_rows(&self, m: usize) -> usize {
+        m.max(self.rows.min(2))
+    }
+}
+
+impl Kernel for Decoding {
+    fn granule(&self) -> [usize; 2] {
+        [self.rows, 2 * MAX_LANES]
+    }
+
+    fn tiles_per_thread(&self) -> usize {
+        if self.rows <= 5 { 8 } else { 3 }
+    }
+
+    fn scratch_bytes(&self, [m, _]: [usize; 2], k: usize) -> usize {
+        let row = self.packer.bytes(self.depth(k)) + CACHE_LINE + PITCH * size_of::<f32>();
+        self.padded_rows(m) * row + Scales::bytes(self.depth(k))
+    }
+
+    fn multiply(&self, a: Operand, b: Operand, mut scratch: Scratch, interrupt: &Interrupt, finish: Finish) {
+        let ([m, k], [n, _], packer) = (a.shape(), b.shape(), self.packer);
+        let (height, pitch) = (self.padded_rows(m), packer.bytes(self.depth(k)) + CACHE_LINE);
+        let (rows, sums) = (scratch.take::<u8>(height * pitch), scratch.take::<f32>(height * PITCH));
+        let mut scales = Scales::new(self.depth(k), &mut scratch);
+        rows[m * pitch..].fill(0);
+        for columns in pieces(n, COLUMNS) {
+            sums.chunks_exact_mut(PITCH).for_each(|row| row[..columns.len()].fill(0.0));
+            for slice in pieces(k, self.depth(k)) {
+                a.part(0..m, slice.clone()).load(packer, rows, pitch);
+                let length = packer.bytes(slice.len());
+                if rows.chunks_exact(pitch).any(|row| packer.would_flush(a.dtype(), &row[..length])) {
+                    interrupt.abandon();
+                }
+                if interrupt.should_stop() {
+                    return;
+                }
+                let b = b.part(columns.clone(), slice.clone());
+                for vector in pieces(columns.len(), MAX_LANES) {
+                    let codes =
+                        b.part(vector.clone(), 0..slice.len()).codes().expect("the weight is quantised");
+                    let scales = scales.load(packer.set, &codes);
+                    codes.multiply(packer, &scales, (rows, pitch), (&mut sums[vector.start..], PITCH));
+                }
+            }
+            finish([0, columns.start], View::of_rows(DType::F32, sums, [m, columns.len()], PITCH));
+        }
+    }
+}

@@ -1,0 +1,119 @@
+//! The ways to compute one tile's sums, and the choice among them.
+
+mod block_scaled;
+mod decoding;
+mod few_rows;
+mod packed;
+pub(crate) mod small;
+mod thin;
+
+use warploom_core::{BlockScales, DType, Problem};
+
+use crate::decode::{self, RUN};
+use crate::interrupt::Interrupt;
+use crate::job::Job;
+use crate::micro::{self, Types};
+use crate::operand::Operand;
+use crate::pack::Packer;
+use crate::scratch::{CACHE_LINE, Scratch};
+use crate::simd::InstructionSet;
+use crate::view::View;
+use block_scaled::BlockScaled;
+use decoding::Decoding;
+use few_rows::FewRows;
+use packed::Packed;
+use small::Small;
+use thin::Thin;
+
+/// Takes a block of full sums, with the position of its first element in the tile.
+pub(crate) type Finish<'a> = &'a mut dyn FnMut([usize; 2], View);
+
+/// A way to compute one tile's sums. An element's bits do not depend on how the output is cut into tiles.
+pub(crate) trait Kernel: Sync {
+    /// Tiles start at multiples of this shape. Its width is a multiple of 16, so only the last tile of a row has columns
+    /// that fill no vector.
+    fn granule(&self) -> [usize; 2];
+
+    /// How many tiles each thread should get at least. More even out the threads' pace, but reuse less.
+    fn tiles_per_thread(&self) -> usize;
+
+    fn scratch_bytes(&self, tile: [usize; 2], k: usize) -> usize;
+
+    /// Multiplies each row of `a` by each row of `b`, and gives every sum to `finish`, unless it is interrupted.
+    fn multiply(&self, a: Operand, b: Operand, scratch: Scratch, interrupt: &Interrupt, finish: Finish);
+}
+
+/// What decides the kernel, beside the job.
+#[derive(Clone, Copy)]
+pub(crate) struct Choice {
+    pub set: InstructionSet,
+    /// Whether the product can be [abandoned](Interrupt::abandon) and run again, should an operand hold a subnormal bf16.
+    pub can_retry: bool,
+}
+
+impl Choice {
+    /// The kernel for matrices or groups of so many `rows`.
+    pub(crate) fn kernel(self, job: &Job, rows: usize) -> Box<dyn Kernel> {
+        let k = job.problem.k as usize;
+        if !job.problem.is_block_scaled() {
+            return self.unscaled(job, rows, k);
+        }
+        let inner = self.unscaled(job, rows, k.min(BlockScales::DEPTH as usize));
+        Box::new(BlockScaled::new(self.set, inner, rows))
+    }
+
+    fn unscaled(self, job: &Job, rows: usize, k: usize) -> Box<dyn Kernel> {
+        let (set, problem, types) = (self.set, &*job.problem, self.types(&job.problem));
+        let sums = types.sums;
+        let best =
+            micro::candidates(set, types).find(|it| (it.is_quick)()).expect("every type has a micro-kernel");
+        let packed = || Box::new(Packed::new(set, best, sums));
+        // The other kernels sum in other orders.
+        if problem.options.batch_invariant || k == 0 {
+            return packed();
+        }
+        if small::suits(problem) {
+            return Box::new(Small(Packer { set, element: sums }));
+        }
+
+        let weights = || [&job.b].into_iter().chain(&job.up).map(|b| b.matrix(0));
+        let is_plain = weights().all(|b| b.plain().is_some());
+        let runs_along_k = k > 1 && weights().all(|b| b.has_dense_rows());
+        let runs_along_n = weights().all(|b| b.plain().is_some_and(|b| b.transposed().has_dense_rows()));
+        let is_in_place = |element| is_plain && Packer { set, element }.keeps(types.operands[1]);
+        let with_dots = micro::candidates(set, types)
+            .filter(|it| runs_along_k && ((it.is_quick)() || is_in_place(it.element)))
+            .find_map(|it| Some((Packer { set, element: it.element }, it.dots?)));
+        if let Some((packer, dots)) = with_dots {
+            let is_in_place = is_in_place(packer.element);
+            // Summing each element's lanes costs about a third of packing a vector.
+            let most = best.few_rows[usize::from(is_in_place)]
+                .min(3 * packer.bytes(k) / CACHE_LINE)
+                .max(thin::MAX_ROWS);
+            let decoded =
+                problem.b.format.packing().map_or(0, |packing| decode::most_rows(packer, packing.code));
+            if rows <= most.min(decoded) && k.is_multiple_of(RUN) {
+                return Box::new(Decoding { packer, rows });
+            }
+            // The thin kernel converts B in registers, once for each row.
+            let is_thin = is_plain && sums.is_float() && rows <= if is_in_place { 1 } else { thin::MAX_ROWS };
+            if rows <= most && !is_thin {
+                return Box::new(FewRows::new(packer, dots, sums, rows, is_in_place));
+            }
+        }
+        if rows <= thin::MAX_ROWS && is_plain && (runs_along_k || runs_along_n) {
+            return Box::new(Thin { set, sums, runs_along_k });
+        }
+        packed()
+    }
+
+    fn types(self, problem: &Problem) -> Types {
+        let operands @ [a, b] = [problem.a.data().dtype, problem.b.data().dtype];
+        let is_held = |dtype: DType| dtype.bytes() == 1 || (dtype == DType::BF16 && self.can_retry);
+        let is_b_held = problem.b.format.packing().map_or(is_held(b), |packing| {
+            let scales = problem.b.parts[0].scales.as_ref().map(|scales| scales.dtype);
+            packing.bounded && scales == Some(DType::BF16) && decode::has_bf16()
+        });
+        Types { operands, sums: problem.compute.sum_type(), suit_bf16: is_held(a) && is_b_held }
+    }
+}

@@ -1,0 +1,114 @@
+//! The micro-kernel for Intel's AMX, written once for the processor's tile registers and for a model of them.
+//!
+//! There are eight registers of 16 rows of 16 words. Four hold 32 x 32 accumulators, two hold A and two B.
+
+#[cfg(target_arch = "x86_64")]
+pub(super) mod hardware;
+pub(super) mod model;
+
+use warploom_core::DType;
+
+use super::{A_PITCH, MicroKernel, Sweep};
+use crate::simd::{prefetch, prefetch_far};
+use crate::upcoming::Stretches;
+
+/// The rows of a register, and the words in each.
+const SIDE: usize = 16;
+const WORD: usize = 4;
+const ROW_BYTES: usize = SIDE * WORD;
+
+/// The tile registers, named by number. In memory, a tile's rows are `pitch` bytes apart.
+pub(super) trait Tiles: Sized {
+    fn is_available() -> bool;
+
+    /// Lends `body` the registers, all configured to their full size.
+    fn with(body: impl FnOnce(&mut Self));
+
+    fn zero<const T: usize>(&mut self);
+
+    fn load<const T: usize>(&mut self, bytes: &[u8], pitch: usize);
+
+    /// Loads bytes that are used once, and so should not displace others from L1.
+    fn stream<const T: usize>(&mut self, bytes: &[u8], pitch: usize) {
+        self.load::<T>(bytes, pitch);
+    }
+
+    fn store<const T: usize>(&mut self, bytes: &mut [u8], pitch: usize);
+
+    /// Adds the dot product of words `A[i][k]` and `B[k][j]` to `C[i][j]`, for every `k`. `element` is as in
+    /// [`MicroKernel`].
+    fn multiply<const C: usize, const A: usize, const B: usize>(&mut self, element: DType);
+}
+
+pub(super) const fn records<R: Tiles>() -> [MicroKernel; 3] {
+    let bf16 = MicroKernel {
+        element: DType::BF16,
+        sums: DType::F32,
+        tile: [2 * SIDE; 2],
+        word_granule: SIDE,
+        few_rows: [8, 14],
+        is_available: R::is_available,
+        is_quick: || true,
+        sweep: |work| sweep::<R>(DType::BF16, work),
+        dots: None,
+    };
+    let bytes = MicroKernel { sums: DType::I32, few_rows: [32; 2], ..bf16 };
+    [
+        bf16,
+        MicroKernel { element: DType::I8, sweep: |work| sweep::<R>(DType::I8, work), ..bytes },
+        MicroKernel { element: DType::U8, sweep: |work| sweep::<R>(DType::U8, work), ..bytes },
+    ]
+}
+
+fn sweep<R: Tiles>(element: DType, work: Sweep) {
+    let Sweep { a, panels, shape: [rows, columns, depth], sums, pitch, is_fresh, upcoming: [next_a, next_b] } =
+        work;
+    let (a_pitch, b_pitch, pitch) = (A_PITCH * WORD, 2 * ROW_BYTES, pitch * WORD);
+    let (has_lower_half, lower) = (rows > SIDE, SIDE * pitch);
+    R::with(|tiles| {
+        for column in (0..columns).step_by(2 * SIDE) {
+            let (panel, sums) = (&panels[column * depth * WORD..], &mut sums[column * WORD..]);
+            let upcoming: [_; 6] = Stretches::share(next_a, next_b, a.as_ptr());
+            if is_fresh {
+                tiles.zero::<0>();
+                tiles.zero::<1>();
+                tiles.zero::<2>();
+                tiles.zero::<3>();
+            } else {
+                tiles.load::<0>(sums, pitch);
+                tiles.load::<1>(&sums[ROW_BYTES..], pitch);
+                if has_lower_half {
+                    tiles.load::<2>(&sums[lower..], pitch);
+                    tiles.load::<3>(&sums[lower + ROW_BYTES..], pitch);
+                }
+            }
+            for step in 0..depth / SIDE {
+                let (a, b) = (&a[step * ROW_BYTES..], &panel[step * SIDE * b_pitch..]);
+                tiles.load::<4>(a, a_pitch);
+                tiles.stream::<6>(b, b_pitch);
+                tiles.multiply::<0, 4, 6>(element);
+                tiles.stream::<7>(&b[ROW_BYTES..], b_pitch);
+                tiles.multiply::<1, 4, 7>(element);
+                if has_lower_half {
+                    tiles.load::<5>(&a[SIDE * a_pitch..], a_pitch);
+                    tiles.multiply::<2, 5, 6>(element);
+                    tiles.multiply::<3, 5, 7>(element);
+                }
+
+                // A whole slice's steps cover each stretch, and the next tile's sums.
+                for stretch in upcoming {
+                    prefetch_far(stretch.wrapping_add(step * ROW_BYTES));
+                }
+                for place in [0, ROW_BYTES, pitch, pitch + ROW_BYTES] {
+                    prefetch(sums.as_ptr().wrapping_add(2 * (step * pitch + ROW_BYTES) + place));
+                }
+            }
+            tiles.store::<0>(sums, pitch);
+            tiles.store::<1>(&mut sums[ROW_BYTES..], pitch);
+            if has_lower_half {
+                tiles.store::<2>(&mut sums[lower..], pitch);
+                tiles.store::<3>(&mut sums[lower + ROW_BYTES..], pitch);
+            }
+        }
+    });
+}

@@ -1,0 +1,130 @@
+//! Micro-kernels as records: the inner loops of the packed and the few-row kernel, and the table that they are chosen from.
+//!
+//! All of them read operands as *words*. A word is as wide as a sum, and holds one step of K, two of bf16 or four of
+//! bytes. Packed A is rows of words, and packed B is panels in which each word of K is a row of the tile's width.
+
+mod amx;
+mod vector;
+#[cfg(target_arch = "x86_64")]
+mod x86;
+
+use warploom_core::DType;
+
+use crate::simd::{Extension, InstructionSet, Isa, MAX_LANES, with_isa};
+use crate::upcoming::Stretches;
+use amx::model::Model;
+use vector::{Fma, record, with_dots};
+
+#[cfg(target_arch = "x86_64")]
+pub(crate) use amx::hardware::is_present as has_amx;
+
+/// The words in a slice of K, for [`Sweep`].
+pub(crate) const DEPTH: usize = 256;
+/// The words from one packed row of A to the next. The padding keeps neighbours in different sets of the cache.
+pub(crate) const A_PITCH: usize = DEPTH + MAX_LANES;
+/// The most bytes of a row in a slice of K, for [`Dots`].
+pub(crate) const DOTS_DEPTH: usize = 16384;
+/// The bytes from one of its rows of A to the next.
+pub(crate) const DOTS_PITCH: usize = DOTS_DEPTH + 64;
+/// How many rows of B it reads side by side.
+pub(crate) const STREAMS: usize = 4;
+
+/// One way to multiply packed operands.
+#[derive(Clone, Copy)]
+pub(crate) struct MicroKernel {
+    /// The type to which operands are packed. With I8 or U8 it is A's, and B's bytes have the other signedness.
+    pub element: DType,
+    /// The type of the sums, in which I32 also stands for U32.
+    pub sums: DType,
+    /// The rows and the columns of the accumulators. A panel of B has so many columns.
+    pub tile: [usize; 2],
+    /// A slice of K is padded with zeros to a multiple of this many words.
+    pub word_granule: usize,
+    /// Up to so many rows of A, dot products are faster than packing B for this: where B has to be converted for them,
+    /// and where it is read as it lies.
+    pub few_rows: [usize; 2],
+    /// Whether this processor has the instructions. The other functions panic if not.
+    pub is_available: fn() -> bool,
+    /// Whether it multiplies faster on this processor than those after it in the table. If not, it only saves converting B.
+    pub is_quick: fn() -> bool,
+    pub sweep: fn(Sweep),
+    pub dots: Option<fn(Dots)>,
+}
+
+/// The work of adding the product of a tile's rows of A and every panel of a block of B to their sums.
+pub(crate) struct Sweep<'a> {
+    /// Has room for a whole tile's rows, [`A_PITCH`] words apart, as do the sums.
+    pub a: &'a [u8],
+    pub panels: &'a [u8],
+    /// The rows of A, the columns of B and the words of K.
+    pub shape: [usize; 3],
+    pub sums: &'a mut [u8],
+    /// The words from one row of sums to the next.
+    pub pitch: usize,
+    /// Whether the sums hold nothing yet.
+    pub is_fresh: bool,
+    /// What to prefetch meanwhile, of A and of B.
+    pub upcoming: [&'a mut Stretches; 2],
+}
+
+/// The work of adding the dot products of some rows of A and [`STREAMS`] rows of B to their sums.
+pub(crate) struct Dots<'a> {
+    /// Rows [`DOTS_PITCH`] bytes apart, each padded with zeros to whole cache lines.
+    pub a: &'a [u8],
+    /// Rows of one length, with any alignment.
+    pub b: [&'a [u8]; STREAMS],
+    /// What each byte of B is to be xored with, if the elements are bytes.
+    pub flip: u8,
+    pub sums: &'a mut [u8],
+    /// The words from a sum to that of the next row of A, and to that of the next stream.
+    pub strides: [usize; 2],
+    /// The rows of B to prefetch meanwhile.
+    pub upcoming: [*const u8; STREAMS],
+}
+
+/// What a micro-kernel is chosen by.
+#[derive(Clone, Copy)]
+pub(crate) struct Types {
+    /// The stored types of A and B.
+    pub operands: [DType; 2],
+    pub sums: DType,
+    /// Whether both operands may be multiplied as bf16, by instructions that take subnormals as zero.
+    pub suit_bf16: bool,
+}
+
+impl MicroKernel {
+    fn takes(&self, Types { operands, sums, suit_bf16 }: Types) -> bool {
+        let are_bytes = operands.iter().all(|dtype| matches!(dtype, DType::I8 | DType::U8));
+        self.sums == if sums == DType::U32 { DType::I32 } else { sums }
+            && match self.element {
+                DType::BF16 => suit_bf16,
+                DType::I8 | DType::U8 => are_bytes && operands[0] == self.element,
+                element => are_bytes || element == self.sums,
+            }
+    }
+}
+
+/// The micro-kernels of `set` that take these `types` on this processor, fastest first. There is at least one.
+pub(crate) fn candidates(set: InstructionSet, types: Types) -> impl Iterator<Item = &'static MicroKernel> {
+    fn plain<I: Isa>(_: I) -> &'static [MicroKernel] {
+        const {
+            &[
+                with_dots::<Fma<I, f32>>(record::<Fma<I, f32>, f32>(DType::F32)),
+                with_dots::<Fma<I, f64>>(record::<Fma<I, f64>, f64>(DType::F64)),
+                record::<Fma<I, f32>, i32>(DType::F32),
+                record::<Fma<I, i32>, i32>(DType::I32),
+                record::<Fma<I, i64>, i64>(DType::I64),
+            ]
+        }
+    }
+    let tiles: &[_] = match set.extension {
+        #[cfg(target_arch = "x86_64")]
+        Extension::Amx => const { &amx::records::<amx::hardware::Hardware>() },
+        Extension::AmxModel => const { &amx::records::<Model>() },
+        _ => &[],
+    };
+    let all = tiles.iter();
+    #[cfg(target_arch = "x86_64")]
+    let all = all.chain(x86::records(set));
+    all.chain(with_isa!(set, |isa| plain(isa))).filter(move |it| it.takes(types) && (it.is_available)())
+}
