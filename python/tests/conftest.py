@@ -3,8 +3,13 @@
 `--offline` gives the tests that download a published model a small generated one of its architecture instead.
 """
 
+import os
+
 import pytest
 import torch
+
+# JAX would take most of a GPU for itself.
+os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
 
 
 def pytest_addoption(parser):

@@ -23,7 +23,7 @@ from warploom._pytorch import FRAMEWORK, has_function_mode, is_transformed
 from warploom._quantized import QuantizedWeight
 from warploom._request import Request
 from warploom.torch import _gradients, _saving, _sharding, _stock
-from warploom.torch._patterns import Step, activation_of, fingerprint
+from warploom.torch._patterns import Step, activation_of, fingerprint, traced_functions
 from warploom.torch._quantized_tensor import QuantizedTensor, refuse_write
 
 _GATED = {"silu": "swiglu", "gelu": "geglu"}
@@ -34,7 +34,8 @@ _ORDINARY = (Tensor, nn.Parameter, FakeTensor, FunctionalTensor)
 #: The classes of tensors for which `warploom::matmul` means what `F.linear` does.
 SERVED = (*_ORDINARY, *_sharding.TENSORS)
 _MAX_AXES = 8
-_FLOATS = (torch.bfloat16, torch.float16, torch.float32, torch.float64)
+_NARROWED = (torch.bfloat16, torch.float16, torch.float32)
+_FLOATS = (*_NARROWED, torch.float64)
 
 
 def convert_linear(
@@ -202,8 +203,9 @@ class Linear(_Accelerated):
             or "parametrizations" in self._modules
         ):
             return None
-        bias = self.bias
-        weight = self._warploom_weight(x, bias, classes) if bias is None or is_served(bias, classes) else None
+        # Reading a module's attribute takes ten times as long as reading its dictionary.
+        bias = self._parameters["bias"] if "bias" in self._parameters else self.bias  # noqa: SIM401
+        weight = self._warploom_weight(x, bias, classes) if bias is None or type(bias) in classes else None
         if weight is None:
             return None
         request: Request = {"a": x, "b": weight, "is_linear": not self._warploom_is_conv1d, "bias": bias}
@@ -218,16 +220,15 @@ class Linear(_Accelerated):
 
     def _warploom_weight(self, x: Tensor, bias: Any, classes: tuple[type, ...]) -> Any:
         """The weight, if Warploom can multiply `x` by it and add `bias` as the stock layer would."""
-        weight: Any = self.weight
-        if not is_served(weight, classes) or weight.ndim != 2:
+        weight: Any = self._parameters["weight"] if "weight" in self._parameters else self.weight  # noqa: SIM401
+        if type(weight) not in classes or weight.layout != torch.strided or weight.ndim != 2:
             return None
         if weight.dtype == x.dtype and (bias is None or bias.dtype == x.dtype):
             return weight
-        is_narrowed = torch.is_autocast_enabled(x.device.type) and torch.float64 not in (
-            x.dtype,
-            weight.dtype,
-        )
-        return weight if is_narrowed else None
+        # The stock layer takes several types only where autocast narrows them all.
+        tensors = (x, weight) if bias is None else (x, weight, bias)
+        is_narrowed = all(tensor.dtype in _NARROWED for tensor in tensors)
+        return weight if is_narrowed and torch.is_autocast_enabled(x.device.type) else None
 
     def _warploom_product(self, request: Request) -> Tensor | None:
         try:
@@ -248,7 +249,9 @@ def _can_pair(gate: Request, up: Request) -> bool:
     """Whether one product can take the weights of both."""
     first, second = gate["b"], up["b"]
     if isinstance(first, QuantizedWeight) or isinstance(second, QuantizedWeight):
-        return type(first) is type(second) and _are_alike(
+        if type(first) is not type(second):
+            return False
+        return first.description == second.description or _are_alike(
             first.description, int(first.data.numel()), second.description, int(second.data.numel())
         )
     return (
@@ -292,7 +295,7 @@ class QuantizedLinear(Linear):
     #: The text of `weight_description` when it was last loaded, for a tracer whose tensors hold nothing.
     _warploom_description: str
     #: The buffer that was last read, with its version and its text. Reading one on a GPU waits for the device.
-    _warploom_last_read: tuple[Tensor | None, int, str] = (None, 0, "")
+    _warploom_last_read: tuple[Any, int, str] = (None, 0, "")
     #: The type that the module has been converted to, if any.
     _warploom_dtype: torch.dtype | None = None
 
@@ -318,10 +321,11 @@ class QuantizedLinear(Linear):
 
     def _warploom_quantized(self) -> QuantizedWeight:
         """The weight. `functional_call` and collectives change the buffers without loading a state dict."""
-        (source, version, text), buffer = self._warploom_last_read, self.weight_description
+        (source, version, text), buffers = self._warploom_last_read, self._buffers
+        buffer: Any = buffers["weight_description"]
         if buffer is not source or not (is_compiling() or _version(buffer) == version):
             text = self._warploom_read_description()
-        return QuantizedWeight(text, self.weight_data)
+        return QuantizedWeight(text, buffers["weight_data"])
 
     def _warploom_read_description(self) -> str:
         buffer = self.weight_description
@@ -422,56 +426,65 @@ class Mlp(_Accelerated):
     _warploom_steps: tuple[Step, ...]
     #: The children's names, and the `fingerprint` of the class, when its `forward` was traced.
     _warploom_children: tuple[str, ...]
-    _warploom_fingerprint: Any = None
+    _warploom_fingerprint: int | None = None
 
     def _warploom_forward(self, x: Any) -> Tensor | None:
-        if not is_served(x, _ORDINARY) or _needs_stock_operators() or not self._warploom_is_as_traced():
+        if type(x) not in _ORDINARY or _needs_stock_operators() or not self._warploom_is_as_traced():
             return None
+        children: Any = self._modules
         for step in type(self)._warploom_steps:
-            child = getattr(self, step.child)
+            child = children[step.child]
             if step.activation is None:
                 x = child(x)
                 continue
-            up = None if step.up is None else getattr(self, step.up)
+            up = None if step.up is None else children[step.up]
             y = child._warploom_fused(x, step.activation, up)
             if y is None:
-                y = getattr(self, step.activator)(child(x))
+                y = children[step.activator](child(x))
                 y = y if up is None else y * up(x)
             x = y
         return x
 
     def _warploom_is_as_traced(self) -> bool:
         """Whether the steps still stand for `forward`, and nobody would miss the calls that they leave out."""
-        if (
-            fingerprint(type(self)._warploom_base) != self._warploom_fingerprint
-            or tuple(self._modules) != self._warploom_children
-            or _stock.has_global_hooks()
-        ):
+        kind = type(self)
+        if not _has_traced_forward(kind) or tuple(self._modules) != kind._warploom_children:
             return False
-        for step in type(self)._warploom_steps:
+        for step in kind._warploom_steps:
             if step.activation is not None and not can_fuse(self, step):
                 return False
-        return True
+        return not _stock.has_global_hooks()
+
+
+@_stock.until_patched
+def _has_traced_forward(kind: type[Mlp]) -> _stock.Attributes | None:
+    base = kind._warploom_base
+    return traced_functions(base) if fingerprint(base) == kind._warploom_fingerprint else None
 
 
 def can_fuse(module: nn.Module, step: Step) -> bool:
     """Whether the children of `module` in `step`, which has an activation, can be left uncalled."""
-    activator = getattr(module, step.activator)
-    if activation_of(activator) != step.activation or not _is_unseen(activator):
-        return False
-    for name in (step.child,) if step.up is None else (step.child, step.up):
-        layer = getattr(module, name)
+    children: Any = module._modules
+    activator, layer = children[step.activator], children[step.child]
+    up = layer if step.up is None else children[step.up]
+    return (
+        _are_stock(type(activator), type(layer), type(up))
+        and activation_of(activator) == step.activation
+        and not (_stock.is_watched(activator) or _stock.is_watched(layer) or _stock.is_watched(up))
+    )
+
+
+@_stock.until_patched
+def _are_stock(activation: type, *layers: Any) -> _stock.Attributes | None:
+    """Whether modules of these classes, an activation's and linear layers', do no more than a fused product."""
+    for kind in layers:
         # A class derived from one of ours, as for a parametrisation or for sharding, may do anything.
-        if not isinstance(layer, Linear) or not _is_converted(type(layer)) or not _is_unseen(layer):
-            return False
-    return True
-
-
-def _is_unseen(module: nn.Module) -> bool:
-    return not _stock.is_watched(module) and _stock.is_called_plainly(type(module))
-
-
-@torch.compiler.assume_constant_result
-def _is_converted(kind: Any) -> bool:
-    """Whether `_subclass` made `kind` and its `forward`."""
-    return "_recipe" in kind.__dict__ and getattr(kind.forward, "__globals__", None) is globals()
+        is_ours = issubclass(kind, Linear) and "_recipe" in vars(kind)
+        if not is_ours or getattr(kind.forward, "__globals__", None) is not globals():
+            return None
+    attributes = [(kind, "forward") for kind in layers]
+    for found in [*map(_stock.stock_call, (activation, *layers)), _stock.stock_forward(activation)]:
+        if found is None:
+            return None
+        attributes += found
+    return attributes

@@ -6,7 +6,6 @@ import inspect
 import operator
 import zlib
 from dataclasses import dataclass, replace
-from typing import Any
 
 import torch
 import torch.fx
@@ -47,7 +46,7 @@ class Step:
 
 
 def activation_of(module: nn.Module) -> str | None:
-    """Warploom's name for what `module` computes, if it is an activation."""
+    """Warploom's name for what `module` computes unless its class is patched, if it is an activation."""
     kind = type(module)
     name = _activation_of_class(kind)
     if name is None:
@@ -64,21 +63,18 @@ def activation_of(module: nn.Module) -> str | None:
 @torch.compiler.assume_constant_result
 def _activation_of_class(kind: type) -> str | None:
     if kind.__module__ == "transformers.activations":
-        name = _TRANSFORMERS_ACTIVATIONS.get(kind.__name__)
-    else:
-        name = _ACTIVATIONS.get(kind)
-    return name if name and _stock.is_unpatched(kind) else None
+        return _TRANSFORMERS_ACTIVATIONS.get(kind.__name__)
+    return _ACTIVATIONS.get(kind)
 
 
-@torch.compiler.assume_constant_result
-def fingerprint(kind: Any) -> int:
+def traced_functions(kind: type) -> _stock.Attributes:
+    """The functions of `kind` that a trace of its `forward` runs."""
+    return [(kind, "forward"), (kind, "__iter__")] if issubclass(kind, nn.Sequential) else [(kind, "forward")]
+
+
+def fingerprint(kind: type) -> int:
     """A number that changes if the `forward` of `kind` is patched, and is the same in another process if not."""
-    functions = (kind.forward, kind.__iter__) if issubclass(kind, nn.Sequential) else (kind.forward,)
-    return _checksum(*[getattr(function, "__code__", None) for function in functions])
-
-
-@functools.cache
-def _checksum(*codes: Any) -> int:
+    codes = [getattr(getattr(*each), "__code__", None) for each in traced_functions(kind)]
     return zlib.crc32(repr([code and (code.co_code, code.co_names) for code in codes]).encode())
 
 

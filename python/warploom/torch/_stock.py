@@ -1,14 +1,19 @@
 """Tells whether a module would still compute what its library wrote, and whether anyone is watching it do so."""
 
+from collections.abc import Callable
 from types import BuiltinFunctionType, FunctionType
 from typing import Any
 
 import torch
 import torch.nn.functional as F
 from torch import nn
+from torch.nn.modules import module as _every
+
+#: Functions, each as the class or the Python module that holds it and its name there.
+Attributes = list[tuple[Any, str]]
 
 #: The functions that the `forward` of each class calls, by the class's name.
-_CALLS: dict[str, list[tuple[Any, str]]] = {
+_CALLS: dict[str, Attributes] = {
     "Linear": [(F, "linear")],
     "Conv1D": [(torch, "addmm")],
     "ReLU": [(F, "relu")],
@@ -19,28 +24,49 @@ _CALLS: dict[str, list[tuple[Any, str]]] = {
     "Tanh": [(torch, "tanh")],
     "NewGELUActivation": [(torch, "tanh")],
 }
-#: What each owner's attribute was when it was last found to be the library's own.
-_verified: dict[tuple[Any, str], Any] = {}
 
 
-@torch.compiler.assume_constant_result
-def is_unpatched(kind: type) -> bool:
-    """Whether the `forward` of `kind`, a linear layer or an activation, and all that it calls are stock."""
-    for owner, name in _CALLS.get(kind.__name__, ()):
-        if not is_own(owner, name):
-            return False
-    return is_own(kind, "forward")
+def until_patched(check: Callable[..., Attributes | None]) -> Callable[..., bool]:
+    """Makes a predicate of `check`, which gives the attributes that its yes rests on, or `None` for no.
+
+    Every call of a module asks, so a yes is remembered for as long as those attributes stay what they were.
+    """
+    remembered: dict[tuple[Any, ...], list[tuple[Any, str, Any]]] = {}
+
+    @torch.compiler.assume_constant_result
+    def holds(*arguments: Any) -> bool:
+        if known := remembered.get(arguments):
+            for owner, name, value in known:
+                if getattr(owner, name) is not value:
+                    break
+            else:
+                return True
+        attributes = check(*arguments)
+        if attributes is not None:
+            remembered[arguments] = [(*each, getattr(*each)) for each in dict.fromkeys(attributes)]
+        return attributes is not None
+
+    return holds
 
 
-@torch.compiler.assume_constant_result
-def is_called_plainly(kind: Any) -> bool:
-    """Whether calling a module of class `kind` does nothing but run its hooks and its `forward`."""
-    return (
+def stock_forward(kind: type) -> Attributes | None:
+    """The `forward` of `kind`, a linear layer or an activation, and all that it calls, if they are stock."""
+    attributes = [(kind, "forward"), *_CALLS.get(kind.__name__, ())]
+    return attributes if all(is_own(*each) for each in attributes) else None
+
+
+is_unpatched = until_patched(stock_forward)
+
+
+def stock_call(kind: Any) -> Attributes | None:
+    """What runs when a module of class `kind` is called, if it runs nothing but its hooks and its `forward`."""
+    is_stock = (
         kind.__call__ is nn.Module._wrapped_call_impl
         and kind._call_impl is nn.Module._call_impl
         and is_own(nn.Module, "_wrapped_call_impl")
         and is_own(nn.Module, "_call_impl")
     )
+    return [(kind, "__call__"), (kind, "_call_impl")] if is_stock else None
 
 
 def is_own(owner: Any, name: str) -> bool:
@@ -50,17 +76,11 @@ def is_own(owner: Any, name: str) -> bool:
     function's names, but not its globals.
     """
     function = getattr(owner, name)
-    if function is _verified.get((owner, name)):
-        return True
-    if type(function) is FunctionType:
-        is_class = isinstance(owner, type)
-        home = (owner.__module__, f"{owner.__qualname__}.{name}") if is_class else (owner.__name__, name)
-        if (function.__globals__.get("__name__"), function.__qualname__) != home:
-            return False
-    elif type(function) is not BuiltinFunctionType or function.__name__ != name:
-        return False
-    _verified[owner, name] = function
-    return True
+    if type(function) is not FunctionType:
+        return type(function) is BuiltinFunctionType and function.__name__ == name
+    is_class = isinstance(owner, type)
+    home = (owner.__module__, f"{owner.__qualname__}.{name}") if is_class else (owner.__name__, name)
+    return (function.__globals__.get("__name__"), function.__qualname__) == home
 
 
 def is_watched(module: nn.Module) -> bool:
@@ -76,18 +96,16 @@ def is_watched(module: nn.Module) -> bool:
 
 def has_global_hooks() -> bool:
     """Whether a hook runs for every module that is called."""
-    every = nn.modules.module
     return bool(
-        every._global_forward_hooks
-        or every._global_forward_pre_hooks
-        or every._global_backward_hooks
-        or every._global_backward_pre_hooks
+        _every._global_forward_hooks
+        or _every._global_forward_pre_hooks
+        or _every._global_backward_hooks
+        or _every._global_backward_pre_hooks
     )
 
 
 def has_node_hook(module: nn.Module) -> bool:
     """Whether `register_backward_hook` watches `module`. Such a hook sees the arguments of its last operator."""
-    every = nn.modules.module
     return module._is_full_backward_hook is False or (
-        every._global_is_full_backward_hook is False and bool(every._global_backward_hooks)
+        _every._global_is_full_backward_hook is False and bool(_every._global_backward_hooks)
     )
