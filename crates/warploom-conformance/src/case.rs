@@ -6,8 +6,8 @@ use std::hash::{BuildHasher, BuildHasherDefault, DefaultHasher};
 use warploom::{Activation, DType, Device, Error, Matmul, Plan, Result, Target, Tensor, TensorView};
 use warploom_core::{Problem, ensure, error};
 
+use crate::Suite;
 use crate::operand::{Operand, Values, numbers};
-use crate::{Scale, Suite};
 
 #[derive(Clone, Debug)]
 pub(crate) struct Case {
@@ -155,8 +155,7 @@ impl Case {
 
         matmul.run_into(self.output.view_mut(&mut target)?)?;
         let first = target.to_device(&Device::cpu())?;
-        // On hardware a race shows only now and then.
-        for _ in 0..if suite.scale == Scale::Full { 2 } else { 0 } {
+        for matmul in [&matmul; 2].into_iter().filter_map(|matmul| suite.again(matmul)) {
             target.view_mut().copy_from_bytes(output.as_bytes()?)?;
             matmul.run_into(self.output.view_mut(&mut target)?)?;
             ensure!(

@@ -8,6 +8,7 @@ use warploom_core::expression::random::Vocabulary;
 use warploom_core::random::Random;
 use warploom_core::{Problem, ensure, error};
 
+use crate::hard::Lines;
 use crate::operand::{Operand, Values};
 use crate::{Scale, Suite};
 
@@ -41,8 +42,20 @@ pub(crate) struct Fused {
 
 impl Fused {
     pub(crate) fn new(scale: Scale, seed: u64) -> Self {
+        Self::among(TYPES, 0, scale, seed)
+    }
+
+    /// A product of f32 that is long enough for planes, in which a few of A's rows are sparse.
+    pub(crate) fn in_f32(scale: Scale, seed: u64) -> Self {
+        let mut fused = Self::among(&[F32], 128, scale, seed);
+        fused.inputs[0].1.values = Values::Lines(Lines::with_sparse_rows(seed));
+        fused
+    }
+
+    /// A product of one of `types`, whose K is above `least_k`.
+    fn among(types: &[DType], least_k: usize, scale: Scale, seed: u64) -> Self {
         let random = &mut Random::new(seed);
-        let dtype = random.pick(TYPES);
+        let dtype = random.pick(types);
         let integers = !dtype.is_float() && random.below(3) > 0;
         let batch = random.pick::<&[usize]>(&[&[], &[], &[], &[2]]);
         let most = if scale == Scale::Full { 700 } else { 150 };
@@ -54,8 +67,11 @@ impl Fused {
         };
         // Multiples of 8 suit the fastest loaders.
         let step = random.pick(&[1, 8, 8]);
-        let [m, n, k] =
-            [size(random), size(random).next_multiple_of(step), size(random).next_multiple_of(step)];
+        let [m, n, k] = [
+            size(random),
+            size(random).next_multiple_of(step),
+            least_k + size(random).next_multiple_of(step),
+        ];
         let values = random.pick::<fn(u64) -> Values>(&[Values::Integers, Values::Integers, Values::Normals]);
         let tensor = |random: &mut Random, dtype, shape: [usize; 2]| {
             let batch = random.pick(&[batch, &[]]);
@@ -152,15 +168,15 @@ impl Fused {
         let dirty = |output: TensorView| Operand::dense(output.dtype(), output.shape(), Values::Poison);
         let outputs: Vec<_> = matmul.outputs()?.into_iter().map(dirty).collect();
         let before = outputs.iter().map(Operand::buffer).collect::<Result<Vec<_>>>()?;
-        let run = || {
+        let run = |matmul: &Matmul| {
             let mut buffers = copy(&before, &suite.device)?;
             let views = outputs.iter().zip(&mut buffers).map(|(output, buffer)| output.view_mut(buffer));
             matmul.run_all_into(views.collect::<Result<Vec<_>>>()?)?;
             copy(&buffers, &Device::cpu())
         };
-        let after = run()?;
-        if suite.scale == Scale::Full {
-            for (first, second) in after.iter().zip(run()?) {
+        let after = run(&matmul)?;
+        if let Some(again) = suite.again(&matmul) {
+            for (first, second) in after.iter().zip(run(&again)?) {
                 ensure!(
                     first.as_bytes()? == second.as_bytes()?,
                     Internal,

@@ -13,6 +13,7 @@ mod case;
 mod choices;
 mod epilogues;
 mod generate;
+mod hard;
 mod operand;
 mod pairs;
 mod pitfalls;
@@ -74,6 +75,8 @@ pub struct Suite {
     pub plan: Plan,
     /// No test starts later than this after the first.
     pub time_limit: Option<Duration>,
+    /// If set, each product is run again with only this much scratch memory, and must give the same bits in panels.
+    pub scratch_limit: Option<u64>,
 }
 
 impl Suite {
@@ -87,6 +90,7 @@ impl Suite {
             share: (0, 1),
             plan: Plan::default(),
             time_limit: None,
+            scratch_limit: None,
         }
     }
 
@@ -154,10 +158,30 @@ impl Suite {
         self.run_all(seeds.map(test), report);
     }
 
+    /// Runs f32 products for each seed, under random legal plans: one of operands that are hard on f16 planes, and one
+    /// with a random expression and a few sparse rows, whose tiles planes leave to FMAs.
+    pub fn hard_f32(&self, seeds: impl Iterator<Item = u64>, report: impl FnMut(Outcome)) {
+        let target = &self.device.target();
+        let run = move |seed| {
+            epilogues::Fused::in_f32(self.scale, seed).verify(self)?;
+            hard::case(self, seed)
+                .under_random_plan(target.as_ref(), seed)?
+                .map(|case| case.verify(self))
+                .transpose()
+        };
+        self.run_all(seeds.map(|seed| (format!("hard f32 {seed}"), move || run(seed))), report);
+    }
+
     /// Runs one product with a quantised weight, with scales or in groups for each seed, under a random legal plan.
     pub fn quantized(&self, seeds: impl Iterator<Item = u64>, report: impl FnMut(Outcome)) {
         let verify = |seed| quantized::Quantized::random(self.scale, seed).verify_if_planned(self);
         self.run_all(seeds.map(|seed| (format!("quantized {seed}"), move || verify(seed))), report);
+    }
+
+    /// `matmul` as it is to be run again for the same bits, if it is: on hardware a race shows only now and then.
+    fn again<'a>(&self, matmul: &Matmul<'a>) -> Option<Matmul<'a>> {
+        let again = self.scratch_limit.into_iter().fold(matmul.clone(), Matmul::scratch_limit);
+        (self.scale == Scale::Full || self.scratch_limit.is_some()).then_some(again)
     }
 
     fn target(&self) -> Result<Target> {

@@ -5,6 +5,8 @@ use std::fmt;
 use warploom::{DType, Device, Result, Tensor, TensorView, TensorViewMut};
 use warploom_core::{element, ensure, random};
 
+use crate::hard::Lines;
+
 /// What a tensor's elements are.
 #[derive(Clone, Copy, Debug)]
 pub(crate) enum Values {
@@ -19,6 +21,8 @@ pub(crate) enum Values {
     Normals(u64),
     /// The same with the first row moved to the end.
     RotatedNormals(u64),
+    /// Rows or columns that are hard on f16 planes.
+    Lines(Lines),
 }
 
 /// How to lay out and fill one tensor.
@@ -75,6 +79,9 @@ impl Operand {
             Values::Poison => {}
             Values::All(value) => each(&|_| value),
             Values::Each(value) => each(&value),
+            Values::Lines(lines) => {
+                each(&|index| lines.element(index, *self.shape.last_chunk().expect("a matrix")))
+            }
             Values::Integers(seed) => random::fill_integers(self.dtype, seed, &mut bytes),
             Values::Normals(seed) => random::fill(self.dtype, seed, &mut bytes),
             Values::RotatedNormals(seed) => {

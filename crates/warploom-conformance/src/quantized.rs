@@ -198,13 +198,14 @@ impl Quantized {
         let matmul = matmul.plan(plan.clone());
         let output = Operand::dense(matmul.output_dtype(), &matmul.output_shape()?, Values::Poison);
         let before = output.buffer()?;
-        let run = || {
+        let run = |matmul: &Matmul| {
             let mut buffer = before.to_device(device)?;
             matmul.run_into(output.view_mut(&mut buffer)?)?;
             buffer.to_device(&Device::cpu())
         };
-        let after = run()?;
-        let is_steady = suite.scale == Scale::Small || after.as_bytes()? == run()?.as_bytes()?;
+        let after = run(&matmul)?;
+        let again = suite.again(&matmul).map(|again| run(&again)?.to_bytes()).transpose()?;
+        let is_steady = again.is_none_or(|again| after.as_bytes().is_ok_and(|first| *first == again));
         ensure!(is_steady, Internal, "the same call gave other bits the next time");
         let mut result = output.view(&after)?;
         suite.check(&self.matmul(&on_host)?, [result])?;

@@ -14,6 +14,13 @@ pub struct Options {
     pub batch_invariant: bool,
     /// The most SMs (CUs on AMD) that a persistent kernel may occupy.
     pub core_limit: Option<u32>,
+    /// The bytes of scratch memory past which a GPU computes a product in panels, if not [`Self::SCRATCH_LIMIT`].
+    pub scratch_limit: Option<u64>,
+}
+
+impl Options {
+    /// The usual limit on a product's scratch memory.
+    pub const SCRATCH_LIMIT: u64 = 512 << 20;
 }
 
 /// `output[b, i, j] = epilogue(Σₖ a[b, i, k] · b[b, j, k])`, for every batch index `b`.

@@ -69,6 +69,10 @@ fn problems() -> Vec<Problem> {
     all.extend([BF16, F16, F32, TF32, F64, I8, E4M3].map(|dtype| linear(dtype, &[], CUBE)));
     all.extend([Problem::dense(BF16, &[], CUBE), Problem::dense(BF16, &[256], [128, 128, 64])]);
     all.extend([with_bias_and_gelu(half([4096, 3072, 768])), with_swiglu(half(CUBE))]);
+    all.extend([
+        with_bias_and_gelu(linear(F32, &[], [4096, 3072, 768])),
+        Problem::dense(F32, &[], [1001; 3]),
+    ]);
     all.extend([CUBE, [64, 7168, 16384]].map(block_scaled));
     all.extend([(8, 8192), (128, 512)].map(|(experts, m)| linear(BF16, &[experts], [m, 4096, 2048])));
     all.extend([1, 64, 4096].map(|m| packed(half([m, 28672, 4096]), Code::Int4, 128, false)));

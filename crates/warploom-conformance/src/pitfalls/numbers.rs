@@ -5,6 +5,7 @@ use warploom::{Activation, ErrorKind, Expr, Matmul, Result};
 use warploom_core::ensure;
 
 use crate::case::{Case, compare};
+use crate::hard::Lines;
 use crate::operand::{Operand, Values, numbers};
 use crate::{Scale, Suite};
 
@@ -18,6 +19,8 @@ super::rows![
     a_remainder_has_the_sign_of_its_divisor,
     a_thin_f64_product_keeps_every_term,
     f32_is_not_rounded_to_tf32,
+    a_permutation_or_a_diagonal_of_f32_is_exact,
+    f32_gives_the_same_bits_every_time,
     fp8_sums_keep_their_small_terms,
     each_gelu_is_the_one_named,
     a_batch_invariant_row_ignores_its_neighbours,
@@ -101,6 +104,42 @@ fn a_thin_f64_product_keeps_every_term(suite: &Suite) -> Result<()> {
 fn f32_is_not_rounded_to_tf32(suite: &Suite) -> Result<()> {
     let case = Case::ones(F32, &[], [16, 16, 16]).with(|case| case.a.values = Values::All(65537.0));
     case.expect_of_each_atom(suite, |_| 16.0 * 65537.0)
+}
+
+/// Two f16 planes hold only 23 of an element's 24 bits.
+fn a_permutation_or_a_diagonal_of_f32_is_exact(suite: &Suite) -> Result<()> {
+    const K: usize = 160;
+    fn dense(index: usize) -> f64 {
+        1.0 + 2_f64.powi(-11) - (2 * index + 1) as f64 * 2_f64.powi(-23)
+    }
+    let mut case = Case::ones(F32, &[], [K, 40, K]);
+    case.a.values = Values::Each(|index| f64::from(u8::from(index % K == (index / K * 7 + 3) % K)));
+    case.b.values = Values::Each(dense);
+    case.expect_of_each_atom(suite, |index| dense((index / 40 * 7 + 3) % K * 40 + index % 40))?;
+
+    let mut case = Case::ones(F32, &[], [40, K, K]);
+    case.a.values = Values::Each(dense);
+    case.b.values = Values::Each(|index| if index % K == index / K { dense(index) } else { 0.0 });
+    case.expect_of_each_atom(suite, |index| {
+        f64::from(dense(index) as f32 * dense(index % K * (K + 1)) as f32)
+    })
+}
+
+/// Most tiles are multiplied in planes where the device has them, and a few are repaired.
+fn f32_gives_the_same_bits_every_time(suite: &Suite) -> Result<()> {
+    let (size, runs) = if suite.scale == Scale::Full { (1500, 200) } else { (130, 2) };
+    let case = Case::ones(F32, &[], [size; 3]).with(|case| {
+        case.a.values = Values::Lines(Lines { odds: size as u64 / 3, ..Lines::with_sparse_rows(1) });
+        case.b.values = Values::Normals(2);
+    });
+    let (first, [a, b]) =
+        (case.verify(suite)?, [&case.a, &case.b].map(|it| it.buffer()?.to_device(&suite.device)));
+    let (a, b) = (a?, b?);
+    for run in 0..runs {
+        let again = Matmul::new(case.a.view(&a)?, case.b.view(&b)?).run()?.to_bytes()?;
+        ensure!(again == first.as_bytes()?, Internal, "run {run} gave other bits");
+    }
+    Ok(())
 }
 
 fn fp8_sums_keep_their_small_terms(suite: &Suite) -> Result<()> {

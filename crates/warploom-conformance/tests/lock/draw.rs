@@ -21,6 +21,13 @@ const FURTHER_ROWS: [&str; 9] = [
     "min-plus,1,1000,1000,1000,f32,nn,",
 ];
 
+/// Products in planes: with both operands along K, with both across it and an epilogue, and in panels.
+const IN_PLANES: [&str; 3] = [
+    "plain,3,512,512,512,f32,nt,",
+    "plain,1,1531,2777,1203,f32,tn,bias+gelu",
+    "plain,1,20000,20000,8192,f32,nt,",
+];
+
 /// One target for each family of atoms and of loaders. These get every pair of choices.
 const FAMILIES: [&str; 7] = ["sm_75", "sm_80", "sm_90a", "sm_120", "vulkan", "gfx942", "gfx1201"];
 
@@ -47,6 +54,7 @@ fn for_target(target: &str, number: u64) -> Vec<Case> {
         let plan = (!is_searched).then(|| best(&open.problem().unwrap(), Plan::default()).ok()).flatten();
         cases.push(plan.map_or(open, |plan| Case::new(target, row, plan)));
     }
+    cases.extend(IN_PLANES.map(|row| Case::new(target, row, "planes=yes")));
 
     let suite = simulated(target);
     let mut drawn = if FAMILIES.contains(&target) { Sample::pairs(&suite).unwrap() } else { Vec::new() };

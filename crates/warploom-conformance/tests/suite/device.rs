@@ -73,3 +73,21 @@ fn the_device_computes_random_epilogues() {
 fn the_device_computes_random_quantized_products() {
     in_shares(|suite| passes(|report| suite.quantized(seeds(400), report)));
 }
+
+#[test]
+#[ignore = "needs a GPU with a matrix unit whose layout is known"]
+fn the_device_keeps_the_bound_on_hard_f32_in_planes() {
+    let plan = || setting("PLAN").unwrap_or("planes=yes".parse().unwrap());
+    in_shares(|suite| passes(|report| Suite { plan: plan(), ..suite }.hard_f32(seeds(400), report)));
+}
+
+#[test]
+#[ignore = "needs a GPU"]
+fn the_device_gives_the_same_bits_in_panels() {
+    in_shares(|suite| {
+        let suite = Suite { scratch_limit: Some(512 << 10), plan: "repack=both".parse().unwrap(), ..suite };
+        passes(|report| suite.epilogues(seeds(48), report));
+        passes(|report| suite.quantized(seeds(48), report));
+        passes(|report| Suite { plan: Default::default(), ..suite }.hard_f32(seeds(48), report));
+    });
+}

@@ -51,6 +51,31 @@ fn the_families_other_generations_avoid_the_pitfalls() {
     }
 }
 
+fn under(plan: &str, device: &str) -> Suite {
+    Suite { plan: plan.parse().unwrap(), ..suite(device) }
+}
+
+/// The simulator adds as Hopper's tensor cores do, so on `sm_90a` this tests the accuracy that the card has.
+#[test]
+fn f32_in_planes_keeps_the_bound_on_hard_inputs() {
+    passes(|report| under("planes=yes,atom=wgmma", "sim:sm_90a").hard_f32(0..100, report));
+    passes(|report| under("planes=yes,split=3", "sim:sm_90a").hard_f32(150..170, report));
+    for (device, first) in [("sim:sm_80", 200), ("sim:gfx942", 300), ("sim:gfx1201", 400)] {
+        passes(|report| under("planes=yes", device).hard_f32(first..first + 12, report));
+    }
+}
+
+#[test]
+fn panels_give_the_bits_of_the_whole_product() {
+    let limited = |plan| Suite { scratch_limit: Some(8 << 10), ..under(plan, "sim:sm_90a") };
+    for plan in ["repack=both,swap=no", "repack=a,swap=yes", "split=2,reduce=global"] {
+        passes(|report| limited(plan).random(0..15, report));
+        passes(|report| limited(plan).epilogues(0..25, report));
+        passes(|report| limited(plan).quantized(0..25, report));
+    }
+    passes(|report| limited("planes=yes").hard_f32(500..525, report));
+}
+
 /// The pairs that no target may refuse, lest a planner that refuses much should pass.
 fn classic_pairs(atom: &str) -> Vec<String> {
     let in_key_order: [&[&str]; 5] = [

@@ -74,9 +74,12 @@ fn float_dot(compute: DType, a: &Floats, b: &Floats) -> Interval {
         _ => 0.0,
     };
     let error = summing + narrowing + block_scaling_error(a, b) + operand_error(a, b) + operand_error(b, a);
+    // An infinite term becomes NaN if the terms of the other sign overflow before they meet it.
+    let opposed =
+        || terms().map(|(a, b)| (-a * b * sum.signum()).max(0.0)).sum::<f64>() * (1.0 + steps * step);
     let may_overflow = match peak.is_finite() {
         true => peak + error > limits.largest,
-        false => terms().all(|(a, b)| a.is_finite() && b.is_finite()),
+        false => terms().all(|(a, b)| a.is_finite() && b.is_finite()) || opposed() > limits.largest,
     };
     let scales_overflow = zip(&a.block_scales, &b.block_scales).any(|(a, b)| (a * b).abs() > limits.largest);
     if may_overflow || scales_overflow { Interval::unbounded(sum) } else { Interval::exact(sum).widen(error) }

@@ -150,6 +150,12 @@ fn nan_and_infinity_must_appear_exactly_where_they_belong() {
 }
 
 #[test]
+fn an_infinity_may_become_nan_only_if_the_other_terms_can_overflow_against_it() {
+    let accepts_nan = |x: f64| Case::dot(F32, F32, &[x, x, f64::INFINITY], &[1.0; 3]).accepts(f64::NAN);
+    assert_eq!([-3e38, -1e38, 3e38].map(accepts_nan), [true, false, false]);
+}
+
+#[test]
 fn integer_sums_wrap_and_then_saturate() {
     let (a, b) = ([65536.0, 1.0], [32768.0, 5.0]);
     assert!(Case::dot(I32, I64, &a, &b).accepts(f64::from(i32::MIN) + 5.0));

@@ -1,11 +1,14 @@
 //! The small kernels that run before or after the main one.
 
 mod elementwise;
+mod planes;
 mod quantize;
 mod reduction;
 mod repack;
 mod split_k;
+mod summary;
 
+pub(crate) use planes::SplitPlanes;
 pub use quantize::quantize_rows;
 pub(crate) use reduction::FinalReduction;
 pub(crate) use repack::Repack;

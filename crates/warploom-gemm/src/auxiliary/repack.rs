@@ -23,6 +23,11 @@ impl Repack {
         Ok(Self { copy, vectors })
     }
 
+    /// The side of the product whose operand it copies.
+    pub(crate) fn side(&self) -> usize {
+        self.copy.side
+    }
+
     /// One launch for `all` of a program's repacks.
     pub(crate) fn launch(all: &[Self], target: &Target) -> Result<Launch> {
         let k = Builder::new("repack", target, block_threads(target));

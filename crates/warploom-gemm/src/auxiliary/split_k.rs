@@ -3,7 +3,6 @@
 use warploom_core::Result;
 use warploom_kernel::{Builder, Launch, Layout, Target};
 
-use super::FinalReduction;
 use super::elementwise::{Vectors, block_threads};
 use crate::epilogue::{Expression, Scattered};
 use crate::math::oriented;
@@ -15,7 +14,7 @@ use crate::tile::{Element, View};
 #[derive(Clone, Debug)]
 pub(crate) struct SplitKFinish {
     /// The whole product, of which this kernel does the epilogue.
-    gemm: Gemm,
+    pub gemm: Gemm,
     slices: u32,
     partials: Vec<Tensor>,
     vectors: Vectors,
@@ -30,10 +29,9 @@ impl SplitKFinish {
         Ok((sliced, Self { gemm, slices, partials, vectors }))
     }
 
-    /// Makes this kernel store partial results for the epilogue's reductions. A patch is one thread's vector.
-    pub(crate) fn reductions(&mut self, scratch: &mut Scratch) -> Result<Vec<FinalReduction>> {
-        let patch = oriented(self.gemm.output.axis(), 16 / self.partials[0].dtype.bytes(), 1);
-        FinalReduction::all(&mut self.gemm, patch, scratch)
+    /// The largest patch that this kernel reduces for an epilogue's reduction: one thread's vector.
+    pub(crate) fn patch(&self) -> [u32; 2] {
+        oriented(self.gemm.output.axis(), 16 / self.partials[0].dtype.bytes(), 1)
     }
 
     pub(crate) fn launch(&self, target: &Target) -> Result<Launch> {

@@ -4,9 +4,10 @@ use warploom_core::{Error, Result};
 use warploom_kernel::{Capability, Target};
 
 use super::resources::{SharedMemory, Warps};
-use crate::auxiliary::{FinalReduction, Repack, SplitKFinish};
+use crate::auxiliary::{FinalReduction, Repack, SplitKFinish, SplitPlanes};
 use crate::epilogue::EpilogueSpec;
 use crate::load::{self, LoadSpec};
+use crate::math::gcd;
 use crate::mma::{self, MmaSpec};
 use crate::pipeline::{KLoop, KLoopSpec};
 use crate::plan::{AtomKind, Loading, Plan};
@@ -44,6 +45,8 @@ pub(crate) struct Design {
     pub plan: Plan,
     /// The kernels before and after the main one, and the scratch memory that joins them.
     pub repacks: Vec<Repack>,
+    pub planes: Vec<SplitPlanes>,
+    pub repair: Option<Box<Design>>,
     pub split_k: Option<SplitKFinish>,
     pub reductions: Vec<FinalReduction>,
     pub scratch: Scratch,
@@ -63,17 +66,96 @@ pub(crate) struct Design {
 impl Design {
     /// Sizes `gemm` on `target` under `plan`. `custom` is whether the caller gives the accumulate step.
     pub(crate) fn new(gemm: &Gemm, target: &Target, plan: &Plan, custom: bool) -> Result<Self, Refusal> {
+        let gemm = if plan.swap { gemm.clone().transposed() } else { gemm.clone() };
         let mut phase = Phase::Operands;
-        Self::size(gemm.clone(), target, plan, custom, &mut phase).map_err(|error| Refusal { phase, error })
+        let design = Self::size(gemm, target, plan, custom, (Scratch::default(), None), &mut phase);
+        design.and_then(|design| design.with_reductions(target)).map_err(|error| Refusal { phase, error })
     }
 
-    /// Leaves the phase that it has reached in `phase`.
-    fn size(gemm: Gemm, target: &Target, plan: &Plan, custom: bool, phase: &mut Phase) -> Result<Self> {
-        let (gemm, mut scratch) = (if plan.swap { gemm.transposed() } else { gemm }, Scratch::default());
+    /// The design of `panel`, a part of the product that this one is for, with scratch memory after `scratch`.
+    pub(super) fn of_panel(&self, panel: Gemm, target: &Target, scratch: Scratch) -> Result<Self> {
+        let repair = self.repair.as_ref().map(|repair| repair.plan);
+        Self::size(panel, target, &self.plan, false, (scratch, repair), &mut Phase::Operands)
+    }
+
+    /// Sizes all kernels but the last one of any reductions, for `plain`, which is already transposed if `plan` swaps.
+    /// A panel must follow the `repair` plan of its whole product. Leaves the phase that it has reached in `phase`.
+    fn size(
+        plain: Gemm,
+        target: &Target,
+        plan: &Plan,
+        custom: bool,
+        (mut scratch, repair): (Scratch, Option<Plan>),
+        phase: &mut Phase,
+    ) -> Result<Self> {
         check_custom(plan, custom)?;
+        let (gemm, splits, plain) = match plan.planes {
+            true => plain.in_planes(&mut scratch).map(|(gemm, splits)| (gemm, splits, Some(plain)))?,
+            false => (plain, Vec::new(), None),
+        };
+        require!(
+            !plan.planes || plan.repack == [false; 2],
+            "planes are already aligned copies. Use repack=no."
+        );
         let requirements = mma::requirements(plan.atom, target, gemm.compute, custom)?;
         let (gemm, copies) = gemm.repacked(plan.repack, requirements, &mut scratch)?;
         let repacks = copies.into_iter().map(Repack::new).collect::<Result<_>>()?;
+        let planes = splits
+            .into_iter()
+            .map(|split| SplitPlanes::new(split, target, &mut scratch))
+            .collect::<Result<_>>()?;
+
+        *phase = Phase::Schedule;
+        let (gemm, split_k) = match plan.has_workspace() {
+            true => SplitKFinish::new(gemm, plan.split, &mut scratch)
+                .map(|(sliced, finish)| (sliced, Some(finish)))?,
+            false => (gemm, None),
+        };
+        let mut main = Self::of_kernel(gemm, target, plan, custom, phase)?;
+
+        *phase = Phase::Mma;
+        let k = u64::from(main.schedule.k_steps) * u64::from(plan.tile[2] * plan.split);
+        let redone =
+            plain.map(|plain| main.gemm.with_marks(&plain, plan.tile, k, &mut scratch)).transpose()?;
+        let repairing = |gemm| match repair {
+            Some(plan) => Self::of_kernel(gemm, target, &plan, false, &mut Phase::Operands),
+            None => Self::repairing(&gemm, target, plan),
+        };
+        let repair = redone.map(repairing).transpose()?.map(Box::new);
+        *phase = Phase::Epilogue;
+        Ok(Self { repacks, planes, repair, split_k, scratch, ..main })
+    }
+
+    /// The largest patch that every kernel which runs the epilogue can reduce by itself.
+    pub(super) fn patch(&self, target: &Target) -> [u32; 2] {
+        match (&self.split_k, self.repair.as_ref().map(|repair| repair.patch(target))) {
+            (Some(finish), _) => finish.patch(),
+            (_, Some(other)) => [0, 1].map(|axis| gcd(self.epilogue.patch(target)[axis], other[axis])),
+            _ => self.epilogue.patch(target),
+        }
+    }
+
+    /// Makes the kernels that run the epilogue store partial results of its reductions, for a last kernel to finish.
+    fn with_reductions(mut self, target: &Target) -> Result<Self> {
+        let patch = self.patch(target);
+        let gemm = self.split_k.as_mut().map_or(&mut self.gemm, |finish| &mut finish.gemm);
+        self.reductions = FinalReduction::all(gemm, patch, &mut self.scratch)?;
+        if let Some(repair) = &mut self.repair {
+            repair.gemm.epilogue.extras.clone_from(&self.gemm.epilogue.extras);
+        }
+        Ok(self)
+    }
+
+    /// The design of one kernel, which computes `gemm` as it is.
+    pub(super) fn of_kernel(
+        gemm: Gemm,
+        target: &Target,
+        plan: &Plan,
+        custom: bool,
+        phase: &mut Phase,
+    ) -> Result<Self> {
+        *phase = Phase::Operands;
+        let requirements = mma::requirements(plan.atom, target, gemm.compute, custom)?;
         let staged_as = |side| load::staged_as(&gemm, plan, target, requirements, side);
         let staged = [staged_as(0)?, staged_as(1)?];
 
@@ -91,11 +173,6 @@ impl Design {
         *phase = Phase::Schedule;
         kind.check_scheduling(plan)?;
         reduce::check_order(&gemm, plan)?;
-        let (mut gemm, mut split_k) = match plan.has_workspace() {
-            true => SplitKFinish::new(gemm, plan.split, &mut scratch)
-                .map(|(sliced, finish)| (sliced, Some(finish)))?,
-            false => (gemm, None),
-        };
         let any_multicast =
             target.has(Capability::Multicast) && stages.by_tma && mma.is_asynchronous() && !kind.alternates();
         let schedule = ScheduleSpec::new(&gemm, plan, target, any_multicast)?;
@@ -104,10 +181,6 @@ impl Design {
         let epilogue = EpilogueSpec::new(&gemm, plan, target, &mma.tile.blocks)?;
         let per_lane = epilogue.branches * epilogue.layout.slot_count();
         let reduce = ReduceSpec::new(plan, target, epilogue.subtiles, per_lane, gemm.accumulator_type());
-        let reductions = match &mut split_k {
-            Some(finish) => finish.reductions(&mut scratch)?,
-            None => FinalReduction::all(&mut gemm, epilogue.patch(target), &mut scratch)?,
-        };
 
         *phase = Phase::Resources;
         Ring::check(plan)?;
@@ -119,13 +192,14 @@ impl Design {
             Warps::new(plan, target, &mma, load.registers(&gemm, plan, &stages) + epilogue.held_registers)?;
         let has_spare_registers = warps.needed + warps.held <= warps.allowed;
         let k_loop = KLoopSpec::new(kind, plan, &mma, target.hardware.warp_size, has_spare_registers)?;
-        let plan = *plan;
         Ok(Self {
-            plan,
-            repacks,
-            split_k,
-            reductions,
-            scratch,
+            plan: *plan,
+            repacks: Vec::new(),
+            planes: Vec::new(),
+            repair: None,
+            split_k: None,
+            reductions: Vec::new(),
+            scratch: Scratch::default(),
             gemm,
             schedule,
             stages,
@@ -143,7 +217,7 @@ impl Design {
 fn check_custom(plan: &Plan, custom: bool) -> Result<()> {
     let is_plain = plan.atom == AtomKind::Fma && plan.loader == Loading::Sync && plan.repack == [false; 2];
     require!(
-        !custom || is_plain && plan.split == 1 && plan.warps[2] == 1 && !plan.swap,
+        !custom || is_plain && plan.split == 1 && plan.warps[2] == 1 && !plan.swap && !plan.planes,
         "an accumulate step of one's own takes atom=fma and loader=sync, with no repack, swap, split or warps along K"
     );
     Ok(())

@@ -10,13 +10,18 @@ use crate::mma::{Accumulate, Mma, Warp};
 use crate::pipeline::{ConsumerLoop, LockstepLoop};
 use crate::problem::Part;
 use crate::reduce::Reducer;
-use crate::schedule::{Scheduler, await_previous_kernel, let_next_kernel_start};
-use crate::stage::{Ring, Stages};
+use crate::schedule::{OutputTile, Scheduler, TileMarks, await_previous_kernel, let_next_kernel_start};
+use crate::stage::{Ring, Stages, Vote};
 
-/// The main kernel of `design`. `step` is the caller's accumulate step, if any.
-pub(super) fn launch(design: &Design, target: &Target, step: Option<&dyn Accumulate>) -> Result<Launch> {
+/// The kernel of `design`, called `name`. `step` is the caller's accumulate step, if any.
+pub(super) fn launch(
+    name: &str,
+    design: &Design,
+    target: &Target,
+    step: Option<&dyn Accumulate>,
+) -> Result<Launch> {
     let Design { plan, gemm, .. } = design;
-    let k = Builder::new("gemm", target, design.warps.total * target.hardware.warp_size);
+    let k = Builder::new(name, target, design.warps.total * target.hardware.warp_size);
     k.set_cluster(plan.cluster());
     k.set_blocks_per_core(plan.blocks);
     for operand in gemm.operands.iter().filter(|operand| operand.constant) {
@@ -46,6 +51,9 @@ struct Kernel<'k> {
     mbarriers: Barrier<'k>,
     epilogue_memory: Value<'k>,
     reducer: Reducer<'k>,
+    /// If the product is in planes or repairs one, its marks. In planes, also the consumer's vote on them.
+    marks: Option<TileMarks<'k>>,
+    vote: Option<Vote<'k>>,
 }
 
 impl<'k> Kernel<'k> {
@@ -53,7 +61,7 @@ impl<'k> Kernel<'k> {
         let Design { stages: layout, memory, epilogue, reduce, .. } = design;
         let first = k.shared_at("stages", 0, layout.bytes * layout.count);
         let place = |name, offset, bytes| if bytes == 0 { first } else { k.shared_at(name, offset, bytes) };
-        let mbarriers = Barrier::at(place("barriers", memory.mbarriers, memory.total - memory.mbarriers));
+        let mbarriers = Barrier::at(place("barriers", memory.mbarriers, memory.vote - memory.mbarriers));
         let stages =
             Stages::new(layout, first, || place("scales", memory.scales, memory.mbarriers - memory.scales));
         let epilogue_memory = place("epilogue", memory.epilogue, epilogue.bytes() + reduce.bytes);
@@ -61,7 +69,12 @@ impl<'k> Kernel<'k> {
             ((epilogue_memory, epilogue.bytes()), mbarriers.nth(layout.count * layout.mbarriers()));
         let scheduler = Scheduler::new(k, &design.schedule, &design.gemm);
         let reducer = Reducer { spec: *reduce, rank: scheduler.cluster.rank, buffer, full };
-        Self { k, design, step, scheduler, stages, mbarriers, epilogue_memory, reducer }
+        let marks = design.gemm.marks.as_ref().map(|marks| TileMarks::new(k, marks));
+        let vote = design
+            .mma
+            .in_planes
+            .then(|| Vote::new(&design.plan, place("vote", memory.vote, memory.total - memory.vote)));
+        Self { k, design, step, scheduler, stages, mbarriers, epilogue_memory, reducer, marks, vote }
     }
 
     /// The loader of the operand on `side`, for number `thread` among the threads that load it.
@@ -78,6 +91,16 @@ impl<'k> Kernel<'k> {
         (mma, Epilogue::new(epilogue, gemm, warp, self.epilogue_memory, &self.reducer))
     }
 
+    /// Whether `tile`, whose K loop has ended in `mma`, goes on to its epilogue. One in planes may be marked instead.
+    fn passes_guard(&self, mma: &Mma<'k>, tile: &OutputTile<'k>) -> Value<'k> {
+        let (Some(fails), Some(vote), Some(marks)) = (mma.join_planes(tile), &self.vote, &self.marks) else {
+            return self.k.constant(Type::Bool, true);
+        };
+        let is_marked = vote.any(fails);
+        marks.set(tile, is_marked);
+        !is_marked
+    }
+
     /// Every warp both loads and multiplies.
     fn in_lockstep(&self, loads: &'k [ThreadLoadSpec; 2]) {
         let Self { k, design, .. } = *self;
@@ -89,10 +112,15 @@ impl<'k> Kernel<'k> {
         await_previous_kernel(k);
         self.scheduler.for_each(|item| {
             let work = self.scheduler.work(item);
-            LockstepLoop::run(&design.k_loop, &loaders, &mma, &work);
-            let mut tile = epilogue.begin(&work.tile);
-            epilogue.prefetch(&mut tile);
-            epilogue.run(&mma, tile);
+            let repaired = self.marks.as_ref().filter(|_| !design.mma.in_planes);
+            k.when(repaired.map_or(k.constant(Type::Bool, true), |marks| marks.covers(&work.tile)), || {
+                LockstepLoop::run(&design.k_loop, &loaders, &mma, &work);
+                k.when(self.passes_guard(&mma, &work.tile), || {
+                    let mut tile = epilogue.begin(&work.tile);
+                    epilogue.prefetch(&mut tile);
+                    epilogue.run(&mma, tile);
+                });
+            });
             epilogue.drain();
             if design.plan.persistent {
                 // The next tile's first loads go to memory that a slower warp may still be using.
@@ -162,15 +190,16 @@ impl<'k> Kernel<'k> {
             mma.start(&work);
             let mut tile = epilogue.begin(&work.tile);
             let last_stage = k_loop.run(&work, deferred.as_ref());
+            let passes = self.passes_guard(&mma, &work.tile);
             // The last multiplies hide the wait for the epilogue's first inputs.
             epilogue.prefetch(&mut tile);
             last_stage.inspect(|&stage| k_loop.release(stage, 0));
             k_loop.with_inputs(|first_strip| {
                 first_strip.inspect(|&stage| epilogue.find_strips_at(stage));
-                match &deferred {
+                k.when(passes, || match &deferred {
                     Some(deferred) => deferred.hold(&mma, &tile),
                     None => epilogue.run(&mma, tile),
-                }
+                });
             });
         });
         deferred.inspect(Deferred::flush);

@@ -2,6 +2,8 @@
 
 mod design;
 mod kernel;
+mod panels;
+mod repair;
 mod resources;
 
 use warploom_core::{Problem, Result};
@@ -10,7 +12,7 @@ use warploom_kernel::{Program, Target};
 pub(crate) use design::{Design, Phase, Refusal};
 pub(crate) use resources::shared_limit;
 
-use crate::auxiliary::{FinalReduction, Repack};
+use crate::auxiliary::{FinalReduction, Repack, SplitPlanes};
 use crate::mma::Accumulate;
 use crate::plan::Plan;
 use crate::problem::Gemm;
@@ -18,27 +20,29 @@ use crate::problem::Gemm;
 /// The program that computes `problem` on `target`. It binds the problem's [matrices](Problem::matrices) in their
 /// order, and the epilogue's scalars. A `plan` that does not suit the problem or the target is refused with the reason.
 pub fn build(problem: &Problem, target: &Target, plan: &Plan) -> Result<Program> {
-    Design::new(&Gemm::new(problem, target)?, target, plan, false)?.program(problem, target, None)
+    program(&Gemm::new(problem, target)?, target, plan, None)
 }
 
-impl Design {
-    /// Emits the launches for `problem`, for which this is a design. `step` is the caller's accumulate step, if any.
-    pub(crate) fn program(
-        &self,
-        problem: &Problem,
-        target: &Target,
-        step: Option<&dyn Accumulate>,
-    ) -> Result<Program> {
-        let mut launches = Vec::new();
-        if !problem.is_empty() {
-            launches.extend((!self.repacks.is_empty()).then(|| Repack::launch(&self.repacks, target)));
-            launches.push(kernel::launch(self, target, step));
-            launches.extend(self.split_k.as_ref().map(|finish| finish.launch(target)));
+/// The program that computes `gemm` under `plan`. `step` is the caller's accumulate step, if any.
+pub(crate) fn program(
+    gemm: &Gemm,
+    target: &Target,
+    plan: &Plan,
+    step: Option<&dyn Accumulate>,
+) -> Result<Program> {
+    let (mut launches, mut scratch_bytes) = (Vec::new(), 0);
+    for design in Design::new(gemm, target, plan, step.is_some())?.in_panels(gemm, target)? {
+        let Design { repacks, planes, repair, split_k, reductions, .. } = &design;
+        if !gemm.is_empty() {
+            launches.extend((!repacks.is_empty()).then(|| Repack::launch(repacks, target)));
+            launches.extend(SplitPlanes::launches(planes, target));
+            launches.push(kernel::launch("gemm", &design, target, step));
+            launches.extend(repair.as_ref().map(|repair| kernel::launch("repair", repair, target, None)));
+            launches.extend(split_k.as_ref().map(|finish| finish.launch(target)));
         }
         // A reduction of no elements still has a result.
-        launches
-            .extend((!self.reductions.is_empty()).then(|| FinalReduction::launch(&self.reductions, target)));
-        let launches = launches.into_iter().collect::<Result<_>>()?;
-        Ok(Program { launches, scratch_bytes: self.scratch.bytes })
+        launches.extend((!reductions.is_empty()).then(|| FinalReduction::launch(reductions, target)));
+        scratch_bytes = design.scratch.bytes.max(scratch_bytes);
     }
+    Ok(Program { launches: launches.into_iter().collect::<Result<_>>()?, scratch_bytes })
 }

@@ -7,7 +7,7 @@ use crate::epilogue::EpilogueSpec;
 use crate::mma::MmaSpec;
 use crate::plan::{Loading, Plan};
 use crate::reduce::ReduceSpec;
-use crate::stage::StageLayout;
+use crate::stage::{StageLayout, Vote};
 
 /// The offsets of a block's shared memory. The stages come first.
 #[derive(Clone, Copy, Debug)]
@@ -17,6 +17,8 @@ pub(crate) struct SharedMemory {
     pub(super) scales: u32,
     /// The ring's mbarriers, and then the reducer's.
     pub(super) mbarriers: u32,
+    /// The vote on whether a tile in planes is marked.
+    pub(super) vote: u32,
     pub total: u32,
 }
 
@@ -42,8 +44,14 @@ impl SharedMemory {
                 if plan.alias || after == 0 { 0 } else { ring.next_multiple_of(epilogue.alignment()) };
             let scales = ring.max(epilogue + after).next_multiple_of(if scale_bytes == 0 { 1 } else { 128 });
             let mbarriers = scales + count * scale_bytes;
-            let total = mbarriers + (count * stages.mbarriers() + reduce.mbarriers()) * Barrier::BYTES;
-            Self { epilogue, scales, mbarriers, total }
+            let vote = mbarriers + (count * stages.mbarriers() + reduce.mbarriers()) * Barrier::BYTES;
+            Self {
+                epilogue,
+                scales,
+                mbarriers,
+                vote,
+                total: vote + if plan.planes { Vote::bytes(plan) } else { 0 },
+            }
         };
         let (Plan { tile: [m, n, k], stages, blocks, .. }, name) = (*plan, &target.name);
         let (memory @ Self { total, .. }, limit) = (with(stages), shared_limit(target, blocks));

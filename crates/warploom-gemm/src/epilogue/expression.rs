@@ -5,7 +5,7 @@ use warploom_kernel::{Builder, Layout, Type, Value};
 
 use super::extra::ExtraOutput;
 use super::functions;
-use crate::problem::Gemm;
+use crate::problem::{BATCH_AXIS, Gemm};
 use crate::schedule::OutputTile;
 use crate::tile::{Cells, Element, View};
 
@@ -19,6 +19,8 @@ pub(crate) struct Expression<'k> {
     /// The sizes of the batch's axes but the first, if the expression counts matrices.
     inner_batch: Vec<Value<'k>>,
     extras: Vec<ExtraOutput<'k>>,
+    /// Where this panel starts, if it is one: along M and N, and in matrices.
+    origin: [Value<'k>; 3],
 }
 
 /// A thread's cells of a tile, with each input's elements there, which may still be on their way.
@@ -45,6 +47,10 @@ impl<'k> Expression<'k> {
             scalars: gemm.epilogue.graph.steps().map(scalar).collect(),
             inner_batch: inner_batch.map(|&size| k.argument(size as u32)).collect(),
             extras: gemm.epilogue.extras.iter().map(extra).collect(),
+            origin: gemm
+                .epilogue
+                .origin
+                .map_or([k.constant(Type::I64, 0); 3], |at| at.map(|at| k.wide_argument(at as i64))),
         }
     }
 
@@ -142,13 +148,16 @@ impl<'k> Expression<'k> {
             Position::Column => 1 - self.gemm.row_axis(),
             Position::Batch => {
                 let Some((&first, inner)) = tile.batch.split_first() else {
-                    return self.k.constant(Type::I64, 0);
+                    return self.origin[BATCH_AXIS];
                 };
                 let digits = inner.iter().zip(&self.inner_batch);
-                return digits.fold(first, |index, (&digit, &size)| index * size + digit).to(Type::I64);
+                return digits.fold(first, |index, (&digit, &size)| index * size + digit).to(Type::I64)
+                    + self.origin[BATCH_AXIS];
             }
         };
-        (tile.corner[axis] + cells.origin()[axis]).to(Type::I64) + cells.offsets[cell][axis]
+        (tile.corner[axis] + cells.origin()[axis]).to(Type::I64)
+            + self.origin[axis]
+            + cells.offsets[cell][axis]
     }
 }
 

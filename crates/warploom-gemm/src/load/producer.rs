@@ -68,7 +68,7 @@ impl<'a, 'k> TmaProducer<'a, 'k> {
     pub(crate) fn run(&self) {
         let Self { k, scheduler, ring, stages: Stages { layout, .. }, .. } = *self;
         let loaded = k.variable(Type::U32, 0);
-        self.start(&scheduler.work(scheduler.first()), loaded);
+        self.start(&scheduler.expected_work(scheduler.first()), loaded);
         let input = |index: usize| &self.gemm.epilogue.inputs[index];
         let view = |index, tile: &SharedTile| {
             BoxView::new(k, input(index), &self.gemm.batch, tile, tile.layout.rows)

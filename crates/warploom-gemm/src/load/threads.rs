@@ -7,7 +7,7 @@ use warploom_kernel::{Builder, Type, Value, Variable};
 
 use super::ThreadLoadSpec;
 use super::dequantize::{Dequantizer, ScaleStream};
-use crate::problem::{Operand, Part, same_bits};
+use crate::problem::{Format, Operand, Part, same_bits};
 use crate::schedule::Work;
 use crate::stage::{Interleaving, Stages};
 use crate::tile::{Cells, Element, SharedTile, View, Window};
@@ -27,7 +27,7 @@ pub(crate) struct ThreadLoader<'k> {
     padding: Option<Value<'k>>,
     /// If the operand holds codes. Its coordinates along K then count bytes.
     dequantizer: Option<Dequantizer<'k>>,
-    packing: u32,
+    format: Format,
 }
 
 /// The words of one vector, in registers.
@@ -72,15 +72,16 @@ impl<'k> ThreadLoader<'k> {
             cells,
             padding,
             dequantizer: Dequantizer::new(k, operand, stages.layout, side),
-            packing: operand.packing(),
+            format: operand.format,
         }
     }
 
     /// Starts at the first tile of `work`.
     pub(crate) fn start<'a>(&'a self, work: &Work<'k>) -> Stream<'a, 'k> {
         let Self { k, spec, .. } = *self;
-        let mut window =
-            self.view.window(&work.tile.batch, [work.tile.corner[spec.side], work.k_start / self.packing]);
+        let mut window = self
+            .view
+            .window(&work.tile.batch, [work.tile.corner[spec.side], self.format.stored(work.k_start)]);
         window.room[1] = window.room[1].min((work.k_steps * spec.extent[1]).to(Type::I32));
         let window = window.moved(self.cells.origin());
         let words = if spec.asynchronous { 0 } else { self.vector_bytes().div_ceil(4) };

@@ -5,7 +5,7 @@ use warploom_kernel::{Barrier, Eviction, Swizzle, Target, TensorMap, TensorMapHa
 
 use super::scales::ScaleLoader;
 use crate::math::{gcd, oriented};
-use crate::problem::{Gemm, Part};
+use crate::problem::{Format, Gemm, Part};
 use crate::schedule::{Scheduler, Work};
 use crate::stage::{StageLayout, Stages};
 use crate::tile::{BoxView, SharedTile};
@@ -57,7 +57,7 @@ pub(super) struct TmaLoader<'k> {
     /// One for each part of the operand.
     views: Vec<BoxView<'k>>,
     scales: Option<ScaleLoader<'k>>,
-    packing: u32,
+    format: Format,
     /// The operand's rows, and whether L2 need not keep them.
     size: Value<'k>,
     evicts_first: Value<'k>,
@@ -95,7 +95,7 @@ impl<'k> TmaLoader<'k> {
             stages,
             views: operand.parts.iter().map(view).collect(),
             scales: ScaleLoader::new(gemm, stages, side),
-            packing: operand.packing(),
+            format: operand.format,
             size: k.argument(operand.data().size[0] as u32),
             evicts_first: k.argument(evicts_first.into()).ne(0),
             boxes: (0..count).map(nth).collect(),
@@ -134,7 +134,7 @@ impl<'k> TmaLoader<'k> {
         depth: Value<'k>,
         body: impl Fn(TensorMapHandle<'k>, &[Value<'k>], Value<'k>),
     ) {
-        let (k, depth) = (depth.builder(), (work.k_start + depth) / self.packing);
+        let (k, depth) = (depth.builder(), self.format.stored(work.k_start + depth));
         let SharedTile { dtype, axis, layout } = self.stages.layout.tiles[self.side];
         let one_box = |panel: u32, first: Value<'k>, eviction: Eviction| {
             let [row, column] =

@@ -126,8 +126,8 @@ impl<'k> AtomMultiplier<'k> {
             let tile = &stages.layout.tiles[side];
             Descriptor::new(stages.tiles[side], &tile.layout, tile.major())
         };
-        // Atoms that are promoted as each completes take turns with one set of registers.
-        let shared = (atom.completes_later() && spec.promotes).then(|| k.fragment(atom, Role::Accumulator));
+
+        let shared = spec.shares_accumulators().then(|| k.fragment(atom, Role::Accumulator));
         let row = |_| {
             (0..atoms[1]).map(|_| shared.unwrap_or_else(|| k.fragment(atom, Role::Accumulator))).collect()
         };

@@ -7,6 +7,7 @@ mod accumulate;
 mod atoms;
 mod dequantize;
 mod fma;
+mod planes;
 mod promote;
 mod spec;
 
@@ -20,12 +21,13 @@ use atoms::AtomMultiplier;
 pub(crate) use atoms::vector_depth;
 use dequantize::Dequantizer;
 use fma::FmaMultiplier;
+use planes::Planes;
 use promote::Promotion;
 use spec::Unit;
 pub(crate) use spec::{Blocks, MmaSpec, WarpTile, atom_input, atom_of, atoms_of, requirements};
 
 use crate::problem::Gemm;
-use crate::schedule::Work;
+use crate::schedule::{OutputTile, Work};
 use crate::stage::Stages;
 
 /// Some rows of one operand for one inner step, ready for one or more instructions.
@@ -95,6 +97,18 @@ impl<'k> Warp<'k> {
         }
     }
 
+    /// The row of the operand on `side` at which its warpgroup's share of `tile` starts.
+    fn first_row(&self, tile: &OutputTile<'k>, side: usize) -> Value<'k> {
+        tile.corner[side] + self.warpgroup_corner[side] / self.spec.interleavings[side].parts
+    }
+
+    /// The rows along `side` from [`Self::first_row`] to this lane's first accumulator.
+    fn lane_row(&self, side: usize) -> Value<'k> {
+        let layout =
+            self.spec.tile.blocks.layout.as_ref().expect("a lane of an opaque accumulator has no rows");
+        self.corner[side] - self.warpgroup_corner[side] + layout.origin(self.k.lane())[side]
+    }
+
     /// Where its warpgroup's share of the tile on `side` starts in a stage.
     fn in_stage(&self, side: usize) -> [Value<'k>; 2] {
         [self.warpgroup_corner[side], self.k_slice * (self.spec.inner_steps * self.spec.k_inner)]
@@ -108,24 +122,30 @@ pub(crate) struct Mma<'k> {
     multiplier: Box<dyn Multiplier<'k> + 'k>,
     dequantizer: Option<Dequantizer<'k>>,
     promotion: Option<Promotion<'k>>,
+    planes: Option<Planes<'k>>,
 }
 
 impl<'k> Mma<'k> {
     /// `step` replaces the multiply-add, if the caller gave one.
     pub(crate) fn new(warp: Warp<'k>, gemm: &Gemm, step: Option<&'k dyn Accumulate>) -> Self {
-        let multiplier: Box<dyn Multiplier<'k>> = match &warp.spec.unit {
-            Unit::Atom(atom) => Box::new(AtomMultiplier::new(warp, atom)),
-            Unit::Fma(map) => Box::new(FmaMultiplier::new(warp, *map, step)),
+        let unit = || -> Box<dyn Multiplier<'k>> {
+            match &warp.spec.unit {
+                Unit::Atom(atom) => Box::new(AtomMultiplier::new(warp, atom)),
+                Unit::Fma(map) => Box::new(FmaMultiplier::new(warp, *map, step)),
+            }
         };
+        let multiplier = unit();
         let dequantizer = Dequantizer::new(warp, &gemm.operands[0]);
         let promotion = warp.spec.promotes.then(|| Promotion::new(warp, gemm));
-        Self { spec: warp.spec, warp, multiplier, dequantizer, promotion }
+        let planes = warp.spec.in_planes.then(|| Planes::new(warp, gemm, unit()));
+        Self { spec: warp.spec, warp, multiplier, dequantizer, promotion, planes }
     }
 
     /// Zeroes the accumulators. Asynchronous atoms do that in their first [`Self::multiply`] instead.
     pub(crate) fn clear(&self) {
         self.multiplier.clear();
         self.promotion.iter().for_each(Promotion::clear);
+        self.planes.iter().for_each(|planes| planes.cross.clear());
     }
 
     /// Finds the block scales of `work`, if there are any, and starts to load the first.
@@ -135,8 +155,9 @@ impl<'k> Mma<'k> {
 
     /// Reads fragment number `index` of the operand on `side`, for step `inner` of `stage`.
     pub(crate) fn load(&self, side: usize, index: u32, stage: Value<'k>, inner: u32) -> OperandFragment<'k> {
-        match &self.dequantizer {
-            Some(dequantizer) if side == 0 => dequantizer.load(index, stage, inner),
+        match (&self.dequantizer, &self.planes) {
+            (Some(dequantizer), _) if side == 0 => dequantizer.load(index, stage, inner),
+            (_, Some(planes)) => planes.load(side, index, stage, inner),
             _ => self.multiplier.load(side, index, stage, inner),
         }
     }
@@ -144,7 +165,28 @@ impl<'k> Mma<'k> {
     /// Accumulates the product of each of `a` with each of `b`. An asynchronous atom overwrites its accumulators
     /// instead, unless `keep` holds.
     pub(crate) fn multiply(&self, a: Fragments<'_, 'k>, b: Fragments<'_, 'k>, keep: Value<'k>) {
-        self.multiplier.multiply(a, b, keep);
+        if self.planes.is_none() {
+            return self.multiplier.multiply(a, b, keep);
+        }
+        self.multiply_high(a, b, keep);
+        self.multiply_cross(a, b, keep);
+    }
+
+    /// The part of [`Self::multiply`] that takes the high planes of both `a` and `b`, and is promoted.
+    pub(crate) fn multiply_high(&self, a: Fragments<'_, 'k>, b: Fragments<'_, 'k>, keep: Value<'k>) {
+        Planes::multiply(&*self.multiplier, [a, b], [0, 0], keep);
+    }
+
+    /// The part of [`Self::multiply`] that takes the high plane of one of `a` and `b`, and the low plane of the other.
+    pub(crate) fn multiply_cross(&self, a: Fragments<'_, 'k>, b: Fragments<'_, 'k>, keep: Value<'k>) {
+        let cross = &*self.planes.as_ref().expect("only planes have cross terms").cross;
+        Planes::multiply(cross, [a, b], [0, 1], keep);
+        Planes::multiply(cross, [a, b], [1, 0], keep | true);
+    }
+
+    /// Joins the terms of `tile` after its K loop, if it is in planes. Then gives whether this thread's guard fails.
+    pub(crate) fn join_planes(&self, tile: &OutputTile<'k>) -> Option<Value<'k>> {
+        Some(self.planes.as_ref()?.finish(tile, &self.promotion.as_ref()?.promoted))
     }
 
     /// Ends `stage` for some rows and columns of `blocks`, promoting them if this product does. `wait` must

@@ -25,7 +25,7 @@ fn rows_sharing(spec: &MmaSpec, operand: &Operand, side: usize) -> Option<u32> {
 }
 
 /// The offsets along `side` at which a thread's accumulators, in blocks of `layout`, start runs of `shared` rows.
-fn scale_offsets(spec: &MmaSpec, layout: &Layout, side: usize, shared: u32) -> BTreeSet<u32> {
+pub(super) fn scale_offsets(spec: &MmaSpec, layout: &Layout, side: usize, shared: u32) -> BTreeSet<u32> {
     let blocks = (0..spec.tile.span[side]).step_by(spec.tile.blocks.step[side] as usize);
     let offsets =
         blocks.flat_map(|first| (0..layout.slot_count()).map(move |slot| first + layout.offset(slot)[side]));
@@ -45,7 +45,8 @@ pub(super) fn registers(spec: &MmaSpec, gemm: &Gemm, k_tile: u32) -> Result<u32>
         Some(scale_offsets(spec, layout, side, shared).len() as u32)
     };
     // Each scale takes three: its value for this stage, its value for the next, and its address.
-    let partial = spec.in_flight_registers().unwrap_or(spec.tile.accumulator_registers);
+    let partial = spec.in_flight_registers().filter(|_| spec.shares_accumulators());
+    let partial = partial.unwrap_or(spec.tile.accumulator_registers);
     Ok(partial + 3 * (0..2).filter_map(scales).sum::<u32>())
 }
 
@@ -86,7 +87,7 @@ pub(super) struct Promotion<'k> {
     warp: Warp<'k>,
     layout: &'k Layout,
     /// The f32 accumulators of each row of blocks, block after block.
-    promoted: Vec<Vec<Variable<'k>>>,
+    pub promoted: Vec<Vec<Variable<'k>>>,
     /// If there are block scales: where each operand's are, and the index of the last block of K.
     sources: Option<([Source<'k>; 2], Value<'k>)>,
     scales: RefCell<Option<Scales<'k>>>,
@@ -135,8 +136,7 @@ impl<'k> Promotion<'k> {
         let (warp @ Warp { k, .. }, interleaving) = (self.warp, self.warp.spec.interleavings[side]);
         let (part, zero, now) =
             (offset / interleaving.run, k.constant(Type::U32, 0), k.constant(Type::F32, 0));
-        let own = warp.corner[side] - warp.warpgroup_corner[side] + self.layout.origin(k.lane())[side];
-        let first = tile.corner[side] + warp.warpgroup_corner[side] / interleaving.parts;
+        let (own, first) = (warp.lane_row(side), warp.first_row(tile, side));
         let mut row = first + if source.shared == 1 { own } else { zero } + offset % interleaving.run;
         if let Some(staged) = self.warp.stages.layout.block_scales[side] {
             return Scale { origin: Origin::Stage(staged.place(part, tile.corner[side], row)), now };
@@ -194,13 +194,11 @@ impl<'k> Promotion<'k> {
         if (rows.start, columns.start) == (0, 0) {
             self.take_scales(stage);
         }
-        let (step, slots, scales) =
-            (self.warp.spec.tile.blocks.step, self.layout.slot_count(), self.scales.borrow());
+        let (slots, scales) = (self.layout.slot_count(), self.scales.borrow());
         let scale = |row: u32, index: u32| {
             let ((sources, _), scales) = self.sources.as_ref().zip(scales.as_ref())?;
-            let ([down, across], shared) =
-                (self.layout.offset(index % slots), sources.each_ref().map(|it| it.shared));
-            let offsets = [row * step[0] + down, index / slots * step[1] + across];
+            let offsets = self.warp.spec.tile.blocks.offset(self.layout, row, index);
+            let shared = sources.each_ref().map(|source| source.shared);
             let [a, b] =
                 [0, 1].map(|side| scales.sides[side][&(offsets[side] / shared[side] * shared[side])].now);
             Some(a * b)

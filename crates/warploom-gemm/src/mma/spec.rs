@@ -3,7 +3,7 @@
 use warploom_core::{DType, Result, error};
 use warploom_kernel::{Atom, Digit, Family, Layout, Target, Value};
 
-use super::{atoms, dequantize, fma, promote};
+use super::{atoms, dequantize, fma, planes, promote};
 use crate::plan::{AtomKind, Loading, Plan, Schedule};
 use crate::problem::{Gemm, Requirements, is_fp8};
 use crate::stage::Interleaving;
@@ -26,6 +26,8 @@ pub(crate) struct MmaSpec {
     pub dequantizes: bool,
     /// Whether the accumulators are added to f32 ones after every stage.
     pub promotes: bool,
+    /// Whether the operands are planes of f32, so that each step of K takes three multiplies.
+    pub in_planes: bool,
 }
 
 #[derive(Clone, Debug)]
@@ -64,6 +66,12 @@ pub(crate) struct Blocks {
 }
 
 impl Blocks {
+    /// The row and column, from a lane's first, of number `index` of its accumulators in one `row` of blocks of `layout`.
+    pub(super) fn offset(&self, layout: &Layout, row: u32, index: u32) -> [u32; 2] {
+        let [down, across] = layout.offset(index % layout.slot_count());
+        [row * self.step[0] + down, index / layout.slot_count() * self.step[1] + across]
+    }
+
     /// This lane's cells in `columns` blocks side by side from `corner` on, unless the layout is opaque.
     pub(crate) fn cells<'k>(&self, columns: u32, corner: [Value<'k>; 2]) -> Option<Cells<'k>> {
         let layout = self.layout.as_ref()?.tiled([], [Digit::columns(columns, self.step[1])]);
@@ -104,9 +112,16 @@ impl MmaSpec {
             inner_steps: k / (slices * k_inner),
             dequantizes: codes.is_some(),
             promotes: gemm.promotes(dtype),
+            in_planes: gemm.is_in_planes(),
         };
         if spec.promotes {
             spec.tile.accumulator_registers += promote::registers(&spec, gemm, k)?;
+        }
+        if spec.in_planes {
+            planes::check(&spec, target, k)?;
+            // The cross terms have a third set of accumulators.
+            spec.tile.accumulator_registers += spec.tile.accumulator_registers / 2;
+            spec.tile.fragment_registers *= 2;
         }
         if let Some(codes) = codes {
             spec.tile.fragment_registers = dequantize::registers(&spec, codes, k)?;
@@ -121,6 +136,11 @@ impl MmaSpec {
     /// Whether its multiplies run on after they are issued, as `wgmma` does.
     pub(crate) fn is_asynchronous(&self) -> bool {
         self.atom().is_some_and(Atom::completes_later)
+    }
+
+    /// Whether all atoms take turns with one set of accumulators, which is promoted as each completes.
+    pub(super) fn shares_accumulators(&self) -> bool {
+        self.is_asynchronous() && self.promotes && !self.in_planes
     }
 
     /// A thread's registers for the accumulators of one instruction, if that is asynchronous.

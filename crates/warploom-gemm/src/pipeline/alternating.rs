@@ -6,6 +6,7 @@
 use warploom_kernel::{Type, Value};
 
 use super::ConsumerLoop;
+use super::inner::InnerLoop;
 use crate::schedule::Work;
 
 impl<'k> ConsumerLoop<'_, 'k> {
@@ -30,6 +31,30 @@ impl<'k> ConsumerLoop<'_, 'k> {
             self.finish_reading();
             self.release(stage.index, 0);
             ring.advance();
+        });
+    }
+
+    /// The high planes' product is promoted while the cross terms, which take twice as long, are multiplied.
+    pub(super) fn in_planes(&self, work: &Work<'k>) {
+        let Self { k, spec, ring, mma, .. } = *self;
+        let (inner, [rows, columns]) =
+            (InnerLoop { k, mma, schedule: spec.schedule }, mma.spec.tile.blocks.count);
+        k.for_range(0, work.k_steps, |step| {
+            let stage = ring.wait();
+            let steps: Vec<_> =
+                (0..mma.spec.inner_steps).map(|at| (at > 0, inner.load(stage.offset, at))).collect();
+            k.fence_multiplies();
+            for (keep, [a, b]) in &steps {
+                mma.multiply_high((0, a), (0, b), k.constant(Type::Bool, *keep));
+            }
+            k.commit_multiplies();
+            for (keep, [a, b]) in &steps {
+                mma.multiply_cross((0, a), (0, b), step.gt(0) | *keep);
+            }
+            k.commit_multiplies();
+            mma.end_stage(stage.offset, [0..rows, 0..columns], || k.wait_multiplies(1));
+            ring.advance();
+            self.release(stage.index, 0);
         });
     }
 

@@ -26,7 +26,7 @@ enum Held<'k> {
 }
 
 impl<'k> InnerLoop<'_, 'k> {
-    fn load(&self, stage: Value<'k>, inner: u32) -> Step<'k> {
+    pub(super) fn load(&self, stage: Value<'k>, inner: u32) -> Step<'k> {
         let of = |side: usize| {
             (0..self.mma.spec.tile.fragments[side]).map(move |at| self.mma.load(side, at, stage, inner))
         };

@@ -30,6 +30,8 @@ pub(crate) enum KLoop {
     Dequantizing,
     /// Consumers promote each asynchronous atom's accumulators as it completes.
     Promoting,
+    /// Consumers promote the product of the high planes while an asynchronous atom multiplies the cross terms.
+    Planes,
 }
 
 impl KLoop {
@@ -37,6 +39,7 @@ impl KLoop {
     pub(crate) fn of(plan: &Plan, mma: &MmaSpec) -> Result<Self> {
         let kind = match plan.stages {
             _ if mma.is_asynchronous() && mma.dequantizes => Self::Dequantizing,
+            _ if mma.is_asynchronous() && mma.in_planes => Self::Planes,
             _ if mma.is_asynchronous() && mma.promotes => Self::Promoting,
             _ if plan.is_warp_specialized() => Self::Specialized,
             1 if plan.loader == Loading::Sync && plan.schedule == Schedule::Prefetch => Self::RegisterStaged,
@@ -47,13 +50,14 @@ impl KLoop {
             !kind.alternates() || plan.loader == Loading::Tma && !plan.pingpong,
             "this atom takes turns with scaling or dequantising, which needs loader=tma and pingpong=no"
         );
+        require!(!mma.in_planes || !plan.pingpong, "planes take one consumer. Use pingpong=no.");
         Ok(kind)
     }
 
     /// Whether the warps have work of their own between asynchronous multiplies, which then never outlast a stage.
     /// Such a loop has no room for a deferred store either.
     pub(crate) fn alternates(self) -> bool {
-        matches!(self, Self::Dequantizing | Self::Promoting)
+        matches!(self, Self::Dequantizing | Self::Promoting | Self::Planes)
     }
 
     /// Whether warpgroups can be made to take turns at the matrix unit under `plan`, by ping-pong or by a stagger.
@@ -105,6 +109,10 @@ impl KLoopSpec {
         require!(
             !kind.alternates() || !plan.defer && stages > 1,
             "this atom takes turns with scaling or dequantising, which needs defer=no and 2 stages or more"
+        );
+        require!(
+            !mma.in_planes || !plan.defer,
+            "a marked tile has nothing to store. With planes, use defer=no."
         );
         let (threads, lead) = (plan.consumer_warps() * warp_size, [lead.into(), lead_between_tiles(plan)]);
         Ok(Self { kind, schedule, consumers: plan.consumers(), threads, lead, has_spare_registers })

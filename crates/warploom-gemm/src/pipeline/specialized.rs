@@ -38,6 +38,7 @@ impl<'k> ConsumerLoop<'_, 'k> {
             KLoop::Specialized => return self.overlapping(work, deferred),
             KLoop::Dequantizing => self.dequantizing(work),
             KLoop::Promoting => self.promoting(work),
+            KLoop::Planes => self.in_planes(work),
             kind => unreachable!("{kind:?} has no producer"),
         }
         None

@@ -124,9 +124,18 @@ keys! {
     swap: bool = false,
     /// Whether the kernel's A, and its B, are first copied to an aligned layout.
     repack: [bool; 2] = [false; 2],
+    /// Whether f32 operands are first cut into two f16 planes each, for an f16 atom to multiply.
+    planes: bool = false,
 }
 
 impl Plan {
+    /// The usual choices for FMAs, but for those that depend on sizes.
+    pub(crate) fn fma() -> Self {
+        let text = "atom=fma,tile=1x1x1,warps=1x1x1,kstep=1,schedule=prefetch,loader=sync,transpose=yes,stage=padded,\
+                    stages=2,store=direct";
+        text.parse().expect("the text is a whole plan")
+    }
+
     /// The consumers in a block: sets of warps that each multiply a tile of their own.
     pub(crate) fn consumers(&self) -> u32 {
         1 + u32::from(self.pingpong)
@@ -165,6 +174,7 @@ impl Plan {
             "loaders" | "vector" | "transpose" => self.loader != Loading::Tma,
             "multicast" | "warm" | "ahead" | "lead" => self.loader == Loading::Tma,
             "pingpong" | "defer" => self.is_warp_specialized(),
+            "planes" => self.planes,
             "reduce" => self.split > 1,
             _ => true,
         }

@@ -59,6 +59,7 @@ pub(super) fn overlap(a: f64, b: f64, penalty: f64) -> f64 {
 pub(super) fn rate(design: &Design, target: &Target) -> f64 {
     let hardware = &target.hardware;
     f64::from(match (design.mma.atom(), design.mma.dtype) {
+        (Some(atom), _) if design.mma.in_planes => atom.rate / 3,
         (Some(atom), _) => atom.rate,
         (None, dtype) if dtype.bytes() == 8 => hardware.f64_rate,
         (None, dtype) if dtype.bytes() == 1 && target.has(Capability::Dot4) => 2 * hardware.f32_rate,

@@ -82,6 +82,7 @@ impl Search<'_> {
             let in_workspace =
                 in_workspace.map(|multicast| Division { multicast, split, reduce: Reduce::Global });
             let fits_cluster = (2..=self.target.hardware.max_cluster).contains(&split)
+                && !plan.planes
                 && own.multicast == [1; 2]
                 && !plan.persistent
                 && is_allowed(Reduce::Cluster);

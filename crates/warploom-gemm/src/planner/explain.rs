@@ -53,12 +53,21 @@ impl fmt::Display for Explanation {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         let Self { design, target, estimate, bounds: [operations, bytes], .. } = self;
         let (Design { plan, schedule, warps, .. }, hardware) = (design, &target.hardware);
-        let before = if design.repacks.is_empty() { "" } else { "a repack, then " };
+        let (before, repair) = match plan.planes {
+            true => ("the planes, then ", ", then the repair of marked tiles"),
+            false => (if design.repacks.is_empty() { "" } else { "a repack, then " }, ""),
+        };
+        let panels = if design.scratch.bytes > design.gemm.scratch_limit {
+            " if it were not cut into panels"
+        } else {
+            ""
+        };
+
         let after = if design.split_k.is_some() { ", then the sum of its slices" } else { "" };
         writeln!(f, "plan       {plan}")?;
         writeln!(
             f,
-            "kernels    {before}the product{after}; {} bytes of scratch memory",
+            "kernels    {before}the product{repair}{after}; {} bytes of scratch memory{panels}",
             design.scratch.bytes
         )?;
         let (blocks, threads) = (schedule.clusters * plan.cluster(), warps.total * hardware.warp_size);

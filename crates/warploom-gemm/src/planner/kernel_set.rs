@@ -86,7 +86,10 @@ fn kernel_count<'a>(plans: impl Iterator<Item = &'a Plan> + Clone) -> usize {
     let repacked = plans.clone().filter(|plan| plan.repack.contains(&true));
     let adding: HashSet<_> = sliced.map(|plan| plan.swap).collect();
     let repacking: HashSet<_> = repacked.map(|plan| (plan.swap, plan.repack)).collect();
-    plans.count() + adding.len() + repacking.len()
+    let in_planes = plans.clone().filter(|plan| plan.planes);
+    let cutting: HashSet<_> = in_planes.clone().map(|plan| plan.swap).collect();
+    // Each plan in planes has a repair kernel, and a weight's planes may need its summaries.
+    plans.count() + adding.len() + repacking.len() + in_planes.count() + 2 * cutting.len()
 }
 
 impl KernelSet {

@@ -9,6 +9,7 @@ mod kernel_set;
 mod load_cost;
 mod model;
 mod options;
+mod planes;
 mod quantized;
 mod search;
 mod tilings;
@@ -25,7 +26,7 @@ pub use explain::{Explanation, explain};
 pub use kernel_set::{KernelSet, weight_of, with_rows};
 use search::Search;
 
-use crate::compose::Design;
+use crate::compose::program;
 use crate::mma::{Accumulate, Confined};
 use crate::plan::{PartialPlan, Plan};
 use crate::problem::Gemm;
@@ -78,7 +79,7 @@ pub fn build_with(
 ) -> Result<(Plan, Program)> {
     let gemm = Gemm::new(problem, target)?;
     let best = Search { custom: true, ..Search::new(&gemm, target, fixed) }.plan()?;
-    Ok((best, Design::new(&gemm, target, &best, true)?.program(problem, target, Some(&Confined(step)))?))
+    Ok((best, program(&gemm, target, &best, Some(&Confined(step)))?))
 }
 
 /// Legal plans that make the `fixed` choices, the one that [`plan`] gives first and then by their estimates: the

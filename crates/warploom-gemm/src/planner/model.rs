@@ -63,7 +63,7 @@ impl Costs {
 pub(super) struct Run<'a> {
     pub costs: &'a Costs,
     pub c: &'a Constants,
-    gemm: &'a Gemm,
+    pub gemm: &'a Gemm,
     pub plan: Plan,
     /// The kernel's M, N and K, the caller's M, and the clusters along M and N.
     pub size: [u64; 3],
@@ -203,7 +203,8 @@ impl<'a> Run<'a> {
         let before = if repacked > 0.0 { launch + c.repack_start + repacked / bandwidth } else { 0.0 };
         let slices = f64::from(self.plan.split)
             * (c.workspace_slice + costs.workspace * self.rows / c.workspace_share / bandwidth);
-        before + if self.has_workspace() { launch + c.workspace_start + slices } else { 0.0 }
+        let planes = if self.plan.planes { self.around_planes(launch, bandwidth) } else { 0.0 };
+        before + planes + if self.has_workspace() { launch + c.workspace_start + slices } else { 0.0 }
     }
 
     fn estimate(&self) -> Estimate {

@@ -86,12 +86,6 @@ pub(super) const DECISIONS: &[Decision] = &[
     decide!(FIRST, Resources, lead, |search, plan| ([search.lead(plan)], [])),
 ];
 
-/// The plan from which the decisions start. They replace every choice in it.
-pub(super) fn first_plan() -> Plan {
-    let text = "atom=fma,tile=1x1x1,warps=1x1x1,kstep=1,loader=sync,stage=plain,stages=1,store=direct";
-    text.parse().expect("the text is a whole plan")
-}
-
 /// The `fixed` choices with one more, for each value of each key that has a list of values.
 pub(super) fn alternatives(fixed: &PartialPlan) -> Vec<PartialPlan> {
     let mut all = Vec::new();
@@ -103,7 +97,7 @@ pub(super) fn alternatives(fixed: &PartialPlan) -> Vec<PartialPlan> {
     vary!(
         atom in FAMILIES.map(AtomKind::Matrix).into_iter().chain([AtomKind::Fma]),
         loader in LOADERS, stage in STAGINGS, schedule in SCHEDULES, store in STORES, alias in EITHER, swap in EITHER,
-        persistent in EITHER, defer in EITHER, ahead in EITHER, pingpong in EITHER, transpose in EITHER, split in [1, 2, 3], stages in [1, 2, 3],
+        persistent in EITHER, defer in EITHER, ahead in EITHER, pingpong in EITHER, planes in EITHER, transpose in EITHER, split in [1, 2, 3], stages in [1, 2, 3],
         lead in [0, 1], loaders in [Pair([1, 2])], repack in REPACKS
     );
     if fixed.atom.is_none_or(|atom| atom == AtomKind::Fma) {
@@ -149,6 +143,9 @@ impl Search<'_> {
 
     /// The type of a stage's elements, near enough to size it.
     pub(super) fn staged_type(&self, plan: &Plan) -> DType {
+        if plan.planes {
+            return DType::F32;
+        }
         let as_stored = plan.atom == AtomKind::Fma && plan.loader != Loading::Sync;
         self.requirements(plan)
             .filter(|_| !as_stored)

@@ -8,7 +8,7 @@ use crate::compose::Design;
 use crate::math::gcd;
 use crate::plan::Plan;
 use crate::plan::{AtomKind, Loading};
-use crate::problem::BLOCK;
+use crate::problem::{BLOCK, PLANE_RUN};
 
 impl Search<'_> {
     /// Whether the warps could decode the weight into their fragments, were it the kernel's A.
@@ -32,6 +32,10 @@ impl Search<'_> {
 
     /// The tiles to weigh in place of `tiles`, which are those for plain operands.
     pub(super) fn quantized_tiles(&self, plan: &Plan, mut tiles: Vec<[u32; 3]>) -> Vec<[u32; 3]> {
+        if plan.planes {
+            tiles.retain(|tile| tile[0].is_multiple_of(32) && tile[1].is_multiple_of(32));
+            tiles.iter_mut().for_each(|tile| tile[2] = tile[2].max(PLANE_RUN));
+        }
         if self.promotes(plan) {
             tiles.iter_mut().for_each(|tile| tile[2] = tile[2].min(BLOCK));
         }

@@ -7,7 +7,7 @@ use super::constants::Constants;
 use super::costs::Costs;
 use super::division::Division;
 use super::model::Estimate;
-use super::options::{DECISIONS, first_plan};
+use super::options::DECISIONS;
 use crate::compose::{Design, Phase, Refusal};
 use crate::plan::{PartialPlan, Plan};
 use crate::problem::Gemm;
@@ -21,7 +21,9 @@ const ATTEMPTS: usize = 12;
 
 #[derive(Clone, Copy)]
 pub(super) struct Search<'a> {
+    /// The product whose options are listed, and the caller's. They differ while plans in planes are searched.
     pub gemm: &'a Gemm,
+    pub callers: &'a Gemm,
     pub target: &'a Target,
     pub fixed: PartialPlan,
     /// Whether the caller gives the accumulate step.
@@ -62,6 +64,7 @@ impl<'a> Search<'a> {
     pub(super) fn new(gemm: &'a Gemm, target: &'a Target, fixed: &PartialPlan) -> Self {
         Self {
             gemm,
+            callers: gemm,
             target,
             fixed: *fixed,
             custom: false,
@@ -113,8 +116,8 @@ impl<'a> Search<'a> {
     }
 
     pub(super) fn costs(&self, plan: &Plan) -> Result<Costs, Refusal> {
-        let design = Design::new(self.gemm, self.target, plan, self.custom)?;
-        Ok(Costs::new(self.gemm, &design, self.target, &Constants::of(self.target)))
+        let design = Design::new(self.callers, self.target, plan, self.custom)?;
+        Ok(Costs::new(self.callers, &design, self.target, &Constants::of(self.target)))
     }
 
     pub(super) fn estimate(&self, plan: &Plan) -> Result<Estimate> {
@@ -122,14 +125,17 @@ impl<'a> Search<'a> {
         Ok(costs.estimate(self.gemm, Division::of(plan), self.gemm.rows()))
     }
 
-    /// At least one legal plan, with no more of a division than the fixed choices need.
-    pub(super) fn tilings(&self) -> Result<Vec<Costs>> {
+    /// [`Self::tilings`] of the product in the form that it has.
+    pub(super) fn tilings_as_it_is(&self) -> Result<Vec<Costs>> {
         let mut progress = Progress::default();
         for (thorough, unusual) in
             [(false, false), (true, false), (true, true)].into_iter().skip(self.thorough.into())
         {
             (progress.unusual, progress.designs) = (unusual, 0);
-            if (Search { thorough, ..*self }).decide(DECISIONS, first_plan(), &mut progress).is_ok() {
+            if (Search { thorough, ..*self })
+                .decide(DECISIONS, Plan { planes: self.gemm.is_in_planes(), ..Plan::fma() }, &mut progress)
+                .is_ok()
+            {
                 return Ok(progress.found);
             }
         }

@@ -59,8 +59,8 @@ pub(super) fn tiles(search: &Search<'_>, plan: &Plan) -> (Vec<[u32; 3]>, Vec<[u3
         };
         let crowded = search.gemm.batch_count().saturating_mul(fewest[0] * fewest[1])
             > 128 * 256 * u64::from(search.gemm.sms);
-        let least =
-            cover(fewest[axis]).min(if crowded && plan.threads != ThreadMap::Single { 128 } else { 32 });
+        let stays_small = plan.threads == ThreadMap::Single || plan.planes && !is_wgmma(plan);
+        let least = cover(fewest[axis]).min(if crowded && !stays_small { 128 } else { 32 });
         let cover = cover(size[axis]);
         let within: Vec<_> =
             sizes.iter().copied().filter(|extent| (least..=cover).contains(extent)).collect();

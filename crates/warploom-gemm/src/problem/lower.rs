@@ -1,6 +1,6 @@
 //! From the caller's [`Problem`] to a [`Gemm`].
 
-use warploom_core::{DType, Format as Stored, OperandId, Problem, Result, Slot};
+use warploom_core::{DType, Format as Stored, OperandId, Options, Problem, Result, Slot};
 use warploom_kernel::{Capability, Precision, Target};
 
 use super::{Codes, EpilogueOp, Extra, Format, Gemm, Operand, Part, Rows, SIZE_LIMIT, Tensor};
@@ -28,6 +28,7 @@ impl Gemm {
             precision: if problem.allows_coarse_functions() { Precision::Coarse } else { Precision::Full },
             inputs: (0..problem.operands.len()).map(Slot::EpilogueOperand).map(tensor).collect(),
             extras: problem.epilogue.extras.iter().enumerate().map(extra).collect(),
+            origin: None,
         };
         let sms = target.hardware.sm_count;
         let mut gemm = Self {
@@ -37,8 +38,10 @@ impl Gemm {
             operands,
             output: tensor(Slot::Output),
             epilogue,
+            marks: None,
             batch_invariant: problem.options.batch_invariant,
             sms: problem.options.core_limit.unwrap_or(sms).clamp(1, sms),
+            scratch_limit: problem.options.scratch_limit.unwrap_or(Options::SCRATCH_LIMIT),
         };
         gemm.allow_for_groups();
         gemm.merge_batch_axes();
@@ -59,7 +62,7 @@ impl Gemm {
         }
     }
 
-    fn tensors_mut(&mut self) -> impl Iterator<Item = &mut Tensor> {
+    pub(super) fn tensors_mut(&mut self) -> impl Iterator<Item = &mut Tensor> {
         let operands = self.operands.iter_mut().flat_map(Operand::tensors_mut);
         operands.chain(self.epilogue.tensors_mut()).chain([&mut self.output])
     }

@@ -3,14 +3,18 @@
 mod groups;
 mod lower;
 mod operand;
+mod panels;
 mod passes;
+mod planes;
 mod tensor;
 
 use warploom_core::{BlockScales, Code, DType, Epilogue, NodeId, Reduction};
 use warploom_kernel::{Buffer, Precision};
 
 pub(crate) use operand::{Codes, Format, Operand, Part, Rows};
+pub(crate) use panels::BATCH_AXIS;
 pub(crate) use passes::{Repacked, Requirements};
+pub(crate) use planes::{LIFT, Marks, PLANE_RUN, RowRecord, Split};
 pub(crate) use tensor::{Scratch, Tensor};
 
 /// Sizes and counts of tiles are below this, so that kernels index with signed 32-bit numbers.
@@ -34,10 +38,14 @@ pub(crate) struct Gemm {
     pub operands: [Operand; 2],
     pub output: Tensor,
     pub epilogue: EpilogueOp,
+    /// Which tiles are left to FMAs. A product in planes writes them, and one that is not computes only those tiles.
+    pub marks: Option<Marks>,
     /// Whether a row's bits must not depend on M.
     pub batch_invariant: bool,
     /// The SMs that a persistent kernel may take.
     pub sms: u32,
+    /// The bytes of scratch memory past which it is computed in panels.
+    pub scratch_limit: u64,
 }
 
 /// What is done to the accumulators.
@@ -50,6 +58,8 @@ pub(crate) struct EpilogueOp {
     /// The tensors that it reads, such as a bias.
     pub inputs: Vec<Tensor>,
     pub extras: Vec<Extra>,
+    /// In a panel, where it starts in the whole product: along the kernel's M and N, and in matrices.
+    pub origin: Option<[u64; 3]>,
 }
 
 /// An output beside the first.
@@ -66,6 +76,11 @@ impl Gemm {
     /// The kernel's axis that runs along the caller's M.
     pub(crate) fn row_axis(&self) -> usize {
         self.operands[0].id as usize
+    }
+
+    /// Whether the output has no elements.
+    pub(crate) fn is_empty(&self) -> bool {
+        self.output.size.contains(&0) || self.batch.contains(&0)
     }
 
     /// The caller's M.
@@ -86,7 +101,7 @@ impl Gemm {
 
     /// The extent of one operand's share of `tile`, in stored elements.
     pub(crate) fn stored_extent(&self, tile: [u32; 3], side: usize) -> [u32; 2] {
-        [tile[side], tile[2] / self.operands[side].packing()]
+        [tile[side], self.operands[side].format.stored(tile[2])]
     }
 
     /// Whether K is so short that the time goes into writing the output.
@@ -111,7 +126,7 @@ impl Gemm {
 
     /// Whether accumulators are promoted to f32 after each stage, if the operands are multiplied as `dtype`.
     pub(crate) fn promotes(&self, dtype: DType) -> bool {
-        self.is_block_scaled() || is_fp8(dtype)
+        self.is_block_scaled() || self.is_in_planes() || is_fp8(dtype)
     }
 
     /// The output's buffer, if an address map scatters the elements in it.

@@ -1,5 +1,7 @@
 //! One operand of a product, with everything that belongs to it.
 
+use std::ops::{Div, Mul};
+
 use warploom_core::{Arrangement, Code, OperandId};
 
 use super::Tensor;
@@ -36,6 +38,19 @@ pub(crate) enum Format {
     },
     /// The data is bytes of packed codes, which are dequantised before they are multiplied.
     Codes(Codes),
+    /// f32 as two f16 [planes](super::Gemm::in_planes). A part's scales are its rows' records.
+    Planes,
+}
+
+impl Format {
+    /// The stored elements that `k` steps of K take in a row.
+    pub(crate) fn stored<T: Mul<u32, Output = T> + Div<u32, Output = T>>(self, k: T) -> T {
+        match self {
+            Self::Codes(codes) => k / codes.per_byte(),
+            Self::Planes => k * 2,
+            _ => k,
+        }
+    }
 }
 
 /// How packed codes are dequantised.
@@ -95,9 +110,9 @@ impl Operand {
         if let Format::BlockScaled { span } = self.format { Some(span) } else { None }
     }
 
-    /// The steps of K in one stored element: more than one if codes are packed in bytes.
-    pub(crate) fn packing(&self) -> u32 {
-        self.codes().map_or(1, Codes::per_byte)
+    /// Makes it the same for each index of a new outermost axis of the batch.
+    pub(super) fn broadcast_outermost(&mut self) {
+        self.tensors_mut().for_each(|tensor| tensor.batch_strides.insert(0, 0));
     }
 
     /// Why no loader can read it where it lies, if none can.

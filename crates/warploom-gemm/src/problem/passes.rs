@@ -2,7 +2,7 @@
 
 use warploom_core::{DType, Epilogue, Node, Reduction, Result, error};
 
-use super::{EpilogueOp, Extra, Gemm, Part, Scratch, Tensor};
+use super::{EpilogueOp, Extra, Gemm, Operand, Part, Scratch, Tensor};
 
 /// What the multiplying instructions ask of their operands.
 #[derive(Clone, Copy, Debug)]
@@ -20,6 +20,8 @@ pub(crate) struct Requirements {
 pub(crate) struct Repacked {
     pub from: Tensor,
     pub to: Tensor,
+    /// The side of the product that it is on.
+    pub side: usize,
     /// The sizes of the copy's batch.
     pub batch: Vec<u64>,
     /// For each row of the copy, and for each column, its index in the original.
@@ -84,7 +86,14 @@ impl Gemm {
         let copy = |part: &mut Part| {
             let to = scratch.take(dtype, &batch, size, axis)?.with_whole_vectors();
             let from = std::mem::replace(&mut part.data, to.clone());
-            Ok(Repacked { from, to, batch: batch.clone(), gather: gather.clone(), k_order: k_order.clone() })
+            Ok(Repacked {
+                from,
+                to,
+                side,
+                batch: batch.clone(),
+                gather: gather.clone(),
+                k_order: k_order.clone(),
+            })
         };
         self.operands[side].constant = false;
         self.operands[side].parts.iter_mut().map(copy).collect()
@@ -95,9 +104,7 @@ impl Gemm {
     pub(crate) fn split(&self, slices: u32, scratch: &mut Scratch) -> Result<(Self, Vec<Tensor>)> {
         let (dtype, batch) = (self.accumulator_type(), [&[slices.into()], &self.batch[..]].concat());
         let mut operands = self.operands.clone();
-        for tensor in operands.iter_mut().flat_map(|operand| operand.tensors_mut()) {
-            tensor.batch_strides.insert(0, 0);
-        }
+        operands.iter_mut().for_each(Operand::broadcast_outermost);
         let partials = (0..operands[0].branches() * operands[1].branches())
             .map(|_| scratch.take(dtype, &batch, self.output.size, self.output.axis()))
             .collect::<Result<Vec<_>>>()?;
@@ -109,6 +116,6 @@ impl Gemm {
             graph.push(Node::Up);
         }
         let epilogue = EpilogueOp { graph, dtype, inputs: Vec::new(), extras, ..self.epilogue };
-        Ok((Self { batch, operands, output, epilogue, ..*self }, partials))
+        Ok((Self { batch, operands, output, epilogue, marks: None, ..*self }, partials))
     }
 }

@@ -5,6 +5,7 @@
 mod cluster;
 mod divisor;
 mod grouped;
+mod marks;
 mod overlap;
 mod raster;
 
@@ -14,6 +15,8 @@ use warploom_kernel::{Builder, Target, Type, Value};
 pub(crate) use cluster::{Cluster, ClusterSpec};
 pub(crate) use divisor::{BatchIndex, Divisor};
 use grouped::Grouped;
+use marks::Forecast;
+pub(crate) use marks::TileMarks;
 pub(crate) use overlap::{await_previous_kernel, let_next_kernel_start};
 use raster::Raster;
 
@@ -123,6 +126,7 @@ pub(crate) struct Scheduler<'k> {
     items: Value<'k>,
     resident: Value<'k>,
     order: Order<'k>,
+    forecast: Option<Forecast<'k>>,
 }
 
 enum Order<'k> {
@@ -136,7 +140,7 @@ impl<'k> Scheduler<'k> {
         let [k_steps, items, resident] = [spec.k_steps, spec.items, spec.resident].map(|it| k.argument(it));
         let raster = || Order::Raster(Raster::new(k, spec, gemm));
         let order = Grouped::new(k, spec, gemm).map_or_else(raster, Order::Grouped);
-        Self { k, spec, cluster, k_steps, items, resident, order }
+        Self { k, spec, cluster, k_steps, items, resident, order, forecast: Forecast::new(k, gemm) }
     }
 
     /// The first of this block's items.
@@ -154,7 +158,7 @@ impl<'k> Scheduler<'k> {
         (work.item + self.cluster.count(self.k.blocks())).ge(self.items)
     }
 
-    /// The stages that `count` units of work take, for a consumer that skips them. All units are equally long.
+    /// The stages that `count` units of work take, for a consumer that skips them. They must all be equally long.
     pub(crate) fn k_steps_of(&self, count: Value<'k>) -> Value<'k> {
         count * self.k_steps
     }
@@ -177,8 +181,15 @@ impl<'k> Scheduler<'k> {
         }
     }
 
-    /// This block's part of `item`.
+    /// This block's part of `item`. The previous kernel must have ended.
     pub(crate) fn work(&self, item: Value<'k>) -> Work<'k> {
+        let work = self.expected_work(item);
+        let Some(forecast) = &self.forecast else { return work };
+        Work { k_steps: (!forecast.is_marked(&work.tile)).select(work.k_steps, 1), ..work }
+    }
+
+    /// The same as far as the arguments tell, which is enough to prefetch it while the previous kernel runs.
+    pub(crate) fn expected_work(&self, item: Value<'k>) -> Work<'k> {
         let Self { spec, cluster, k_steps, .. } = *self;
         let offset = |place: [Value<'k>; 2], axis: usize| {
             (place[axis] * cluster.span(axis) + cluster.place(axis)) * spec.extent[axis]

@@ -7,6 +7,7 @@ mod inputs;
 mod interleave;
 mod operands;
 mod ring;
+mod vote;
 
 use warploom_core::Result;
 use warploom_kernel::{Target, Value};
@@ -18,6 +19,7 @@ pub(crate) use inputs::{InputStrips, can_come_ahead};
 pub(crate) use interleave::Interleaving;
 pub(crate) use operands::operand_tiles;
 pub(crate) use ring::{Ring, Stage};
+pub(crate) use vote::Vote;
 
 use crate::plan::{Loading, Plan};
 use crate::problem::Gemm;

@@ -19,9 +19,9 @@ pub(crate) fn operand_tiles(
     let cuts_codes = gemm.has_codes() && !k_tile.is_multiple_of(RUN);
     require!(!cuts_codes, "codes come in runs of {RUN}, which do not divide the tile's K of {k_tile}");
     let tile = |side: usize| {
-        // Only TMA stages codes as they are stored.
-        let packing = if plan.loader == Loading::Tma { gemm.operands[side].packing() } else { 1 };
-        operand_tile(plan, atom, side, [plan.tile[side], k_tile / packing], staged[side])
+        let is_dequantized = plan.loader != Loading::Tma && gemm.operands[side].codes().is_some();
+        let [rows, stored] = gemm.stored_extent(plan.tile, side);
+        operand_tile(plan, atom, side, [rows, if is_dequantized { k_tile } else { stored }], staged[side])
     };
     Ok([tile(0)?, tile(1)?])
 }

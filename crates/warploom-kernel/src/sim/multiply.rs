@@ -42,19 +42,19 @@ impl<'a> Cluster<'a> {
             self.mma_operand(&group, accumulator, Role::B, b)?,
         );
 
-        let [m, n, k] = atom.shape.map(|size| size as usize);
-        let mut products = Vec::with_capacity(m * n);
-        for row in a.chunks_exact(k) {
-            products.extend(b.chunks_exact(k).map(|column| dot(row, column)));
-        }
+        let [_, n, k] = atom.shape.map(|size| size as usize);
         let ty = Type::holding(atom.input);
         for (member, slot, elements) in slots(&group, accumulator, Role::Accumulator) {
             for (cell, &element) in member.slot(accumulator, slot).iter().zip(elements) {
-                let (old, product) = (if keeps { cell.get() } else { 0 }, products[element as usize]);
+                let (row, column) =
+                    (&a[element as usize / n * k..][..k], &b[element as usize % n * k..][..k]);
+                let old = if keeps { cell.get() } else { 0 };
                 cell.set(if ty.is_float() {
-                    eval::from_float(ty, eval::to_float(ty, old) + product)
+                    let old = eval::to_float(ty, old);
+                    let aligned = atom.aligned_bits.and_then(|bits| aligned_sum(old, row, column, bits));
+                    eval::from_float(ty, aligned.unwrap_or_else(|| old + dot(row, column)))
                 } else {
-                    old.wrapping_add_signed(product as i64) & ty.mask()
+                    old.wrapping_add_signed(dot(row, column) as i64) & ty.mask()
                 });
             }
         }
@@ -213,6 +213,24 @@ fn decode(dtype: DType, bits: u64) -> f64 {
         DType::TF32 => f32::from_bits(bits as u32 & TF32).into(),
         _ => element::read_f64(dtype, &bits.to_le_bytes()[..dtype.bytes() as usize]),
     }
+}
+
+/// `old` plus the products of f16 factors, added as [`Atom::aligned_bits`](crate::Atom::aligned_bits) says. `None`
+/// if a term is not finite.
+fn aligned_sum(old: f64, a: &[f64], b: &[f64], fraction_bits: u32) -> Option<f64> {
+    /// The bits of an f64 that an f32 keeps.
+    const F32: u64 = !0 << (f64::MANTISSA_DIGITS - f32::MANTISSA_DIGITS);
+    let exponent = |x: f64| (x.to_bits() >> 52 & 0x7FF) as i32 - 1023;
+    // A product is not normalised: its exponent is the sum of its factors', and a subnormal f16's is -14.
+    let factor = |x: f64| if x == 0.0 { exponent(x) } else { exponent(x).max(-14) };
+    let factors = || a.iter().zip(b);
+    let largest = factors().map(|(&a, &b)| factor(a) + factor(b)).fold(exponent(old).max(-126), i32::max);
+    let scale = 2_f64.powi(fraction_bits as i32 - largest);
+    let terms = factors().map(|(a, b)| a * b).chain([old]);
+    let sum = terms
+        .map(|term| term * scale)
+        .try_fold(0, |sum, term| term.is_finite().then(|| sum + term as i64))?;
+    Some(f64::from_bits((sum as f64 / scale).to_bits() & F32))
 }
 
 /// Summed as four chains, which keeps the processor's adders busy.

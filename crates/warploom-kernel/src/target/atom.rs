@@ -60,6 +60,9 @@ pub struct Atom {
     pub reads_shared: bool,
     /// Whether it reads subnormal elements of A and B as zero, as the f16 and bf16 MFMAs of gfx90a do.
     pub flushes_subnormals: bool,
+    /// If its way of adding is known: it aligns the products and the accumulator to the largest of their exponents,
+    /// truncates each to this many fraction bits, adds them exactly, and truncates the result.
+    pub aligned_bits: Option<u32>,
 }
 
 impl Atom {
@@ -81,6 +84,7 @@ impl Atom {
             is_asynchronous: false,
             reads_shared: false,
             flushes_subnormals: false,
+            aligned_bits: None,
         }
     }
 

@@ -124,7 +124,8 @@ fn wgmma(input: DType, n: u32) -> Atom {
     let warps = |layout: Layout| Some(layout.tiled([Digit::rows(4, 16)], []));
     let layouts = [warps(operand(input, 16, k)), None, warps(accumulator(16, n))];
     let atom = Atom::new(Family::Wgmma, [64, n, k], input, 128, layouts, 4096 / input.bytes());
-    Atom { is_asynchronous: true, reads_shared: true, ..atom }
+    let aligned_bits = (input == DType::F16).then_some(25);
+    Atom { is_asynchronous: true, reads_shared: true, aligned_bits, ..atom }
 }
 
 /// Four lanes share a row, each with a word's worth of K; further words go down 8 rows first, then along K.

@@ -160,6 +160,41 @@ fn wgmma_reads_both_majors_in_every_swizzle() {
 }
 
 #[test]
+fn an_f16_wgmma_truncates_each_product_and_the_sum() {
+    let target = Target::named("sm_90a").unwrap();
+    let wanted = |atom: &&Atom| (atom.family, atom.input, atom.shape[1]) == (Family::Wgmma, DType::F16, 8);
+    let atom = target.atoms.iter().find(wanted).unwrap();
+    let layout = SharedLayout::swizzled(64, 32, Swizzle::Bytes32);
+    let mut case = Case::on(target.clone(), 1, 128, |k| {
+        let (tile, sum) = (stage(k, 128), k.fragment(atom, Role::Accumulator));
+        let [a, b] = [0, B_OFFSET]
+            .map(|start| MmaOperand::Shared(Descriptor::new(tile + start, &layout, Major::Inner)));
+        k.fence_proxy();
+        k.barrier();
+        sum.fill(1);
+        k.fence_multiplies();
+        sum.accumulate(a, b);
+        k.commit_multiplies();
+        k.wait_multiplies(0);
+        store_sum(k, atom, sum);
+    });
+    // Each row of A has one value 15 times. B's first column is all 2⁻¹³, and the accumulator starts at 1.
+    let unit = 2_f64.powi(-13);
+    let rows = [(0, unit), (1, 2.0 * unit), (2, -2.0 * unit), (3, f64::INFINITY)];
+    case.input.fill(0);
+    for (start, (row, value)) in rows.map(|row| (0, row)).into_iter().chain([(B_OFFSET, (0, unit))]) {
+        for k in 0..15 {
+            let bytes = &mut case.input[(start + layout.offset(row, 2 * k)) as usize..][..2];
+            element::write_f64(DType::F16, value, bytes);
+        }
+    }
+    case.output_words = 64 * 8;
+    let sums: Vec<_> = case.output().into_iter().step_by(8).take(4).map(f32::from_bits).collect();
+    // The exact sums lie 1.875, 3.75 and -3.75 epsilons from 1.
+    assert_eq!(sums, [1.0, 1.0 + 3.0 * f32::EPSILON, 1.0 - 4.0 * f32::EPSILON, f32::INFINITY]);
+}
+
+#[test]
 fn cooperative_matrices_multiply_and_refuse_what_is_undefined() {
     let target = Target::named("vulkan").unwrap();
     for atom in target.atoms.iter() {

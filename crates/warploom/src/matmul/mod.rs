@@ -226,6 +226,14 @@ impl<'a> Matmul<'a> {
         self
     }
 
+    /// Bounds the scratch memory in which a GPU keeps copies of the operands and slices of K, in place of 512 MiB. A
+    /// product that would need more than `bytes` is computed in panels, with the same bits. A panel is at least one
+    /// tile over all of K.
+    pub fn scratch_limit(mut self, bytes: u64) -> Self {
+        self.options.scratch_limit = Some(bytes);
+        self
+    }
+
     /// Fixes some or all of the planner's choices. An illegal plan is refused, and so is any on the CPU.
     pub fn plan(self, plan: Plan) -> Self {
         Self { plan, ..self }

@@ -11,7 +11,7 @@ fn report(target: &str, dtype: DType, is_weight: bool, fixed: &str) -> Report {
     let (target, large): (Target, _) =
         (target.parse().unwrap(), TensorView::placeholder(dtype, [4096; 2]).unwrap());
     let plan = product(large, large, is_weight).plan(fixed.parse().unwrap()).best_plan(&target).unwrap();
-    let small = Tensor::zeros(&Device::cpu(), dtype, [64; 2]).unwrap();
+    let small = Tensor::zeros(&Device::cpu(), dtype, [128; 2]).unwrap();
     let simulation = product(small.view(), small.view(), is_weight).plan(plan).simulate(&target).unwrap();
     simulation.report.into_result().unwrap()
 }

@@ -5,7 +5,7 @@ use warploom_core::{DType, Result, error};
 use super::register::{list, vector};
 use super::{Guard, Writer};
 use crate::ir::{FragmentId, Op, OperandSource, ValueId};
-use crate::{Atom, Family, Major};
+use crate::{Atom, Family, Kernel, Major};
 
 /// The types of an atom's accumulator and of its operands. Unsigned bytes are summed as signed, which wraps the same.
 fn types(atom: &Atom) -> (&'static str, String) {
@@ -17,11 +17,13 @@ fn types(atom: &Atom) -> (&'static str, String) {
     }
 }
 
-/// The accumulator that `op` writes, and whether it is a `wgmma` with A in registers that may drop what that held.
-fn written(op: &Op) -> Option<(FragmentId, bool)> {
+/// The accumulator that `op` of `kernel` writes, and whether it is a `wgmma` that may drop what that held, but has A in
+/// registers or decides only as it runs.
+fn written(kernel: &Kernel, op: &Op) -> Option<(FragmentId, bool)> {
     match op {
         Op::Multiply { accumulator, a, keep, .. } => {
-            Some((*accumulator, keep.is_some() && matches!(a, OperandSource::Words(_))))
+            let has_words = matches!(a, OperandSource::Words(_));
+            Some((*accumulator, keep.is_some_and(|keep| has_words || kernel.constant(keep).is_none())))
         }
         Op::Fill(accumulator, _) | Op::SetSlot(accumulator, ..) => Some((*accumulator, false)),
         _ => None,
@@ -29,14 +31,15 @@ fn written(op: &Op) -> Option<(FragmentId, bool)> {
 }
 
 impl Writer<'_> {
-    /// Before a loop, zeroes the accumulators that a `wgmma` with A in registers is the first to write there. That
+    /// Before a loop, zeroes the accumulators that [such a `wgmma`](written) is the first to write there. That
     /// instruction is told to ignore their values, but ptxas 12.1 to 12.8 defines them itself, between the fence and
     /// the multiply, and then waits after every multiply of the kernel (C7515).
     pub(super) fn define_accumulators(&mut self, op: &Op) {
-        let mut writes = Vec::from_iter(written(op));
+        let mut writes = Vec::from_iter(written(self.kernel, op));
         let is_loop = matches!(op, Op::For { .. } | Op::While { .. });
         if is_loop {
-            op.blocks().for_each(|block| block.walk(&mut |inner| writes.extend(written(&inner.op))));
+            op.blocks()
+                .for_each(|block| block.walk(&mut |inner| writes.extend(written(self.kernel, &inner.op))));
         }
         for (accumulator, needs_zeros) in writes {
             if !std::mem::replace(&mut self.is_defined[accumulator.index()], true) && is_loop && needs_zeros {

@@ -1,0 +1,92 @@
+//! Bounding scratch memory: a product that would need too much is computed panel by panel, which all reuse it.
+//!
+//! Panels are whole tiles and K is never cut, so every element has the same bits as it would have had in one piece.
+
+use std::ops::Range;
+
+use warploom_core::Result;
+use warploom_kernel::Target;
+
+use super::Design;
+use crate::auxiliary::FinalReduction;
+use crate::math::gcd;
+use crate::problem::{BATCH_AXIS, BLOCK, Gemm, Scratch};
+
+impl Design {
+    /// The designs that compute `gemm`, for which this is the design, one after the other and within its limit on
+    /// scratch memory. The limit is passed only where no smaller panel would need less.
+    pub(crate) fn in_panels(self, gemm: &Gemm, target: &Target) -> Result<Vec<Self>> {
+        if self.scratch.bytes <= gemm.scratch_limit || gemm.is_empty() {
+            return Ok(vec![self]);
+        }
+        // Partial results are small, and stay for the whole product.
+        let (mut whole, mut kept) =
+            (if self.plan.swap { gemm.clone().transposed() } else { gemm.clone() }, Scratch::default());
+        let reductions = FinalReduction::all(&mut whole, self.patch(target), &mut kept)?;
+        let design = |ranges: &[Option<Range<u64>>]| {
+            let cuts = ranges.iter().cloned().enumerate().filter_map(|(axis, range)| Some((axis, range?)));
+            self.of_panel(
+                cuts.fold(whole.clone(), |gemm, (axis, range)| gemm.panel(axis, range)),
+                target,
+                kept,
+            )
+        };
+        let cuts = |counts: [u64; 3]| [0, 1, BATCH_AXIS].map(|axis| self.cut(&whole, axis, counts[axis]));
+        // The last panel is the largest.
+        let bytes = |counts| -> Result<u64> {
+            Ok(design(&cuts(counts).map(|mut ranges| ranges.pop().flatten()))?.scratch.bytes - kept.bytes)
+        };
+
+        let (mut counts, mut needed) = ([1; 3], bytes([1; 3])?);
+        while needed > gemm.scratch_limit {
+            let finer = |axis: usize| {
+                let mut counts = counts;
+                counts[axis] *= 2;
+                bytes(counts).map(|bytes| (bytes, counts))
+            };
+            let options: Result<Vec<_>> = [BATCH_AXIS, 1, 0].into_iter().map(finer).collect();
+            match options?.into_iter().min_by_key(|&(bytes, _)| bytes) {
+                Some(best) if best.0 < needed => (needed, counts) = best,
+                _ => break,
+            }
+        }
+
+        let ([rows, columns, matrices], mut panels) = (cuts(counts), Vec::new());
+        for (matrices, rows) in
+            matrices.iter().flat_map(|matrices| rows.iter().map(move |rows| (matrices, rows)))
+        {
+            for (index, columns) in columns.iter().enumerate() {
+                let mut panel = design(&[rows.clone(), columns.clone(), matrices.clone()])?;
+                if index > 0 {
+                    // The first operand's copy comes first in scratch memory, so it is still there.
+                    panel.repacks.retain(|repack| repack.side() != 0);
+                    panel.planes.retain(|planes| planes.side() != 0);
+                }
+                panels.push(panel);
+            }
+        }
+        panels.last_mut().expect("every axis has a range").reductions = reductions;
+        Ok(panels)
+    }
+
+    /// About `count` ranges that cover `axis` of `gemm` in whole tiles, or one `None` if it stays whole. What is left
+    /// over joins the last, so that no panel is thin enough to need another plan.
+    fn cut(&self, gemm: &Gemm, axis: usize, count: u64) -> Vec<Option<Range<u64>>> {
+        let unit = u64::from(match axis {
+            BATCH_AXIS => 1,
+            _ => {
+                let tiles = gemm.output_extent(self.plan.tile)[axis] * self.plan.multicast[axis];
+                let aligned = if gemm.is_block_scaled() { BLOCK } else { 16 };
+                tiles / gcd(tiles, aligned) * aligned
+            }
+        });
+        let length = gemm.length(axis).unwrap_or(0);
+        let (units, count) = (length / unit, count.min(length / unit));
+        let edge = |index: u64| if index == count { length } else { units * index / count * unit };
+        if count < 2 {
+            vec![None]
+        } else {
+            (0..count).map(|index| Some(edge(index)..edge(index + 1))).collect()
+        }
+    }
+}
