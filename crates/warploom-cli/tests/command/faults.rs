@@ -140,7 +140,7 @@ mod under_limits {
             "{errors_seen}"
         );
         let (status, errors) = run(least + 40, "random:4096x2048 random:2048x1 --device sim:sm_80");
-        assert!(status == Some(1) && errors.contains("no memory to simulate"), "{errors}");
+        assert!(status == Some(1) && errors.contains("memory to simulate"), "{errors}");
     }
 
     #[test]

@@ -100,7 +100,8 @@ fn each_script_that_a_page_runs_is_there() {
 #[test]
 fn each_page_with_rust_is_tested() {
     let read = |file| fs::read_to_string(root().join("crates/warploom").join(file)).unwrap();
-    let library = read("src/lib.rs") + &read("tests/api/tutorial.rs");
+    let library =
+        ["src/lib.rs", "tests/api/tutorial.rs", "../warploom-gemm/tests/layers.rs"].map(read).concat();
     for (path, _) in pages().filter(|(_, page)| page.contains("```rust")) {
         let name = path.file_name().unwrap().to_str().unwrap();
         assert!(library.contains(&format!("/{name}\")")), "include {name} at the end of warploom's lib.rs");

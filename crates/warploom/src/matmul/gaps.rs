@@ -76,7 +76,8 @@ unsafe fn clear(output: &Region, ends: Option<&Region>) -> Result<()> {
     };
     let (groups, stride) = ends.map_or((0, 0), |ends| (ends.layout.count(), ends.layout.strides()[0] as i64));
     let buffers = [output.address, ends.unwrap_or(output).address];
-    let scalars = [(bytes / row_bytes) as u64, row_bytes as u64, groups as u64, (stride * 4).cast_unsigned()];
+    let scalars =
+        [(bytes / row_bytes) as u64, row_bytes as u64, groups as u64, stride.wrapping_mul(4).cast_unsigned()];
     // SAFETY: these are the arguments that `build` describes.
     unsafe { loaded(gpu, vector_bytes(output))?.launch(&buffers, &scalars, None, device.stream) }
 }
