@@ -1,11 +1,13 @@
 //! Numbers that are bound at each launch.
 
 use std::fmt;
+use std::hash::{Hash, Hasher};
 
 use crate::DType;
 
-/// The value of a run-time scalar such as alpha. Only its variant is part of a problem.
-#[derive(Clone, Copy, Debug, PartialEq)]
+/// The value of a run-time scalar such as alpha. Only its variant is part of a problem. Two are equal if their
+/// variants and their bits are.
+#[derive(Clone, Copy, Debug)]
 pub enum Scalar {
     /// Leaves an integer epilogue in integers.
     Integer(i64),
@@ -22,7 +24,29 @@ impl fmt::Display for Scalar {
     }
 }
 
+impl PartialEq for Scalar {
+    fn eq(&self, other: &Self) -> bool {
+        self.key() == other.key()
+    }
+}
+
+impl Eq for Scalar {}
+
+impl Hash for Scalar {
+    fn hash<H: Hasher>(&self, state: &mut H) {
+        self.key().hash(state);
+    }
+}
+
 impl Scalar {
+    /// Whether it is an integer, and its bits.
+    fn key(self) -> (bool, u64) {
+        match self {
+            Self::Integer(value) => (true, value.cast_unsigned()),
+            Self::Float(value) => (false, value.to_bits()),
+        }
+    }
+
     /// The nearest f64.
     #[inline]
     pub fn to_f64(self) -> f64 {

@@ -45,7 +45,11 @@ impl Matmul<'_> {
     ) -> Result<Accuracy> {
         let outputs: Vec<_> = outputs.into_iter().map(|output| output.into().0).collect();
         self.expect_no_step("reference to check it against")?;
-        ensure!(!self.adds_in_place, Invalid, "an addend in place is gone; check with a copy of it as add");
+        ensure!(
+            !self.settings.adds_in_place,
+            Invalid,
+            "an addend in place is gone; check with a copy of it as add"
+        );
         let download = |(_, region): (_, &Region)| {
             (!region.device()?.is_cpu()).then(|| TensorView(*region).to_device(&CPU)).transpose()
         };

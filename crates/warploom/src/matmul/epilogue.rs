@@ -28,12 +28,12 @@ impl<'a> Matmul<'a> {
     /// # Ok::<(), warploom::Error>(())
     /// ```
     pub fn epilogue(self, epilogue: Expr) -> Self {
-        Self { epilogue: Some(epilogue), ..self }
+        self.with_setting(|it| it.epilogue = Some(epilogue))
     }
 
     /// Names a tensor for the [`epilogue`](Self::epilogue). It has any type, and broadcasts to the output.
     pub fn operand(mut self, name: &str, operand: impl Into<TensorView<'a>>) -> Self {
-        self.scalars.retain(|(given, _)| given != name);
+        self.settings.scalars.retain(|(given, _)| given != name);
         self.with_operand(Role::Named(name.into()), operand.into())
     }
 
@@ -50,15 +50,15 @@ impl<'a> Matmul<'a> {
 
     fn with_scalar(mut self, name: &str, value: Scalar) -> Self {
         self.operands.retain(|(role, _)| !matches!(role, Role::Named(given) if given == name));
-        self.scalars.retain(|(given, _)| given != name);
-        self.scalars.push((name.into(), value));
+        self.settings.scalars.retain(|(given, _)| given != name);
+        self.settings.scalars.push((name.into(), value));
         self
     }
 
     /// In a gated product, takes the even columns as the gate and the odd ones as up, in place of the first
     /// half and the second.
     pub fn interleaved(self, interleaved: bool) -> Self {
-        Self { interleaved, ..self }
+        self.with_setting(|it| it.interleaved = interleaved)
     }
 
     /// In a gated product, takes B as the gate's weight alone, and this one of the same type and shape as up's.
@@ -74,7 +74,7 @@ impl<'a> Matmul<'a> {
     /// # Ok::<(), warploom::Error>(())
     /// ```
     pub fn up(self, weight: impl Into<TensorView<'a>>) -> Self {
-        Self { encodings: [self.encodings[0], None], ..self }.with_operand(Role::Up, weight.into())
+        self.with_setting(|it| it.encodings[1] = None).with_operand(Role::Up, weight.into())
     }
 
     /// Multiplies `a[.., rows, :]` in place of A. `rows` holds `[.., M]` integers, and one that is negative or
@@ -91,15 +91,15 @@ impl<'a> Matmul<'a> {
 
     /// The caller's expression, or else the one that the options stand for.
     fn asked_expression(&self) -> Result<Cow<'_, Expr>> {
-        let has_addend = self.adds_in_place || self.given(&Role::Addend).is_some();
+        let has_addend = self.settings.adds_in_place || self.given(&Role::Addend).is_some();
         let has_bias = self.given(&Role::Bias).is_some();
-        if let Some(epilogue) = &self.epilogue {
+        if let Some(epilogue) = &self.settings.epilogue {
             let options = [
                 ("bias", has_bias),
                 ("add", has_addend),
-                ("alpha", !is_one(self.alpha)),
-                ("beta", !is_one(self.beta)),
-                ("activation", self.activation.is_some()),
+                ("alpha", !is_one(self.settings.alpha)),
+                ("beta", !is_one(self.settings.beta)),
+                ("activation", self.settings.activation.is_some()),
             ];
             for (option, given) in options {
                 ensure!(
@@ -112,21 +112,21 @@ impl<'a> Matmul<'a> {
         }
         let has_names = self.operands.iter().any(|(role, _)| matches!(role, Role::Named(_)));
         ensure!(
-            !has_names && self.scalars.is_empty(),
+            !has_names && self.settings.scalars.is_empty(),
             Invalid,
             "operands are named, but there is no epilogue to use them"
         );
         let scaled = |value, name, factor| {
             if is_one(factor) || is_zero(factor) { value } else { Expr::named(name) * value }
         };
-        let mut value = scaled(Expr::acc(), "alpha", self.alpha);
-        if has_addend && !is_zero(self.beta) {
-            value = value + scaled(Expr::named("add"), "beta", self.beta);
+        let mut value = scaled(Expr::acc(), "alpha", self.settings.alpha);
+        if has_addend && !is_zero(self.settings.beta) {
+            value = value + scaled(Expr::named("add"), "beta", self.settings.beta);
         }
         if has_bias {
             value = value + Expr::named("bias");
         }
-        Ok(Cow::Owned(self.activation.into_iter().fold(value, Expr::activate)))
+        Ok(Cow::Owned(self.settings.activation.into_iter().fold(value, Expr::activate)))
     }
 
     /// The graph of `expression` for an output of that type, and where each of its operands comes from.
@@ -141,16 +141,20 @@ impl<'a> Matmul<'a> {
                 sources.push(Source::Given(index));
             }
         }
-        if self.adds_in_place {
+        if self.settings.adds_in_place {
             names.push(("add", Binding::Tensor(output)));
             sources.push(Source::Output);
         }
-        names.extend(self.scalars.iter().map(|(name, value)| (name.as_str(), Binding::Scalar(*value))));
+        names.extend(
+            self.settings.scalars.iter().map(|(name, value)| (name.as_str(), Binding::Scalar(*value))),
+        );
         // Scaled sums are floats, whatever A and B hold.
         let compute = if self.given(&Role::ScaleA).is_some() { DType::F32 } else { self.compute_type() };
-        let has_addend = self.adds_in_place || self.given(&Role::Addend).is_some();
-        let factors =
-            [("alpha", self.alpha), ("beta", if has_addend { self.beta } else { Scalar::Integer(1) })];
+        let has_addend = self.settings.adds_in_place || self.given(&Role::Addend).is_some();
+        let factors = [
+            ("alpha", self.settings.alpha),
+            ("beta", if has_addend { self.settings.beta } else { Scalar::Integer(1) }),
+        ];
         for (name, factor) in factors.into_iter().filter(|&(_, factor)| !is_one(factor)) {
             names.push((name, Binding::Scalar(factor_for(compute, name, factor)?)));
         }
@@ -173,7 +177,7 @@ impl<'a> Matmul<'a> {
     }
 
     pub(super) fn columns(&self, half: Half) -> Columns {
-        Columns { half, interleaved: self.interleaved }
+        Columns { half, interleaved: self.settings.interleaved }
     }
 }
 

@@ -28,7 +28,7 @@ impl Matmul<'_> {
         let (first, extras) = split(&outputs)?;
         let are_contiguous = outputs.iter().all(|output| output.layout.is_contiguous());
         ensure!(are_contiguous, Invalid, "a new output must be contiguous");
-        ensure!(!self.adds_in_place, Invalid, "add_in_place needs an output; use run_into");
+        ensure!(!self.settings.adds_in_place, Invalid, "add_in_place needs an output; use run_into");
         let is_scattered = self.is_scattered();
         // SAFETY: the outputs came from mutable views, and the product has checked the offsets before they are read.
         unsafe {

@@ -36,16 +36,16 @@ impl Matmul<'_> {
     /// The type in which A and B are multiplied.
     pub(super) fn compute_type(&self) -> DType {
         let a = self.a.layout.dtype;
-        let dtype = match &self.encodings[0] {
+        let dtype = match &self.settings.encodings[0] {
             Some(weight) => self.scale_range().compute_type(a, weight.scale_type),
             None => a.promote(self.b.layout.dtype),
         };
-        if dtype == DType::F32 && self.tf32 { DType::TF32 } else { dtype }
+        if dtype == DType::F32 && self.settings.tf32 { DType::TF32 } else { dtype }
     }
 
     /// The type of an output that is given none.
     pub(super) fn natural_output_type(&self) -> DType {
-        match self.encodings[0] {
+        match self.settings.encodings[0] {
             _ if self.given(&Role::ScaleA).is_some() => DType::BF16,
             Some(_) => self.a.layout.dtype,
             None => self.compute_type().output_type(),
@@ -69,7 +69,7 @@ impl Matmul<'_> {
         self.validate_outputs(&sizes, &compiled, output, extras)?;
         self.validate_operands(&sizes, expression.is_gated(), &sources)?;
         ensure!(
-            self.options.core_limit != Some(0),
+            self.settings.options.core_limit != Some(0),
             Invalid,
             "the core limit is 0; a product needs at least 1"
         );
@@ -96,22 +96,22 @@ impl Matmul<'_> {
         let mut problem = Problem {
             m: m.unwrap_or(1) as u64,
             n: n.unwrap_or(1) as u64,
-            k: if is_zero(self.alpha) { 0 } else { k as u64 },
+            k: if is_zero(self.settings.alpha) { 0 } else { k as u64 },
             compute: self.compute_type(),
             a,
             b,
             output: scatter.map_or_else(|| sizes.matrix(output, [m, n]), flat),
             operands,
             epilogue: graph,
-            options: self.options,
+            options: self.settings.options,
             batch: sizes.batch.clone(),
         };
         sources.extend(problem.further_inputs().filter_map(|slot| binder.source(slot)));
         fold_batch(&mut problem);
-        if is_zero(self.alpha) || problem.is_quantized() {
+        if is_zero(self.settings.alpha) || problem.is_quantized() {
             self.expect_no_step("alpha of 0, and no quantised operands")?;
         }
-        Ok(Call { problem, plan: self.plan.clone(), step: self.step.clone(), sources, scalars })
+        Ok(Call { problem, plan: self.settings.plan.clone(), step: self.step.clone(), sources, scalars })
     }
 
     /// A and B, with all that belongs to each.
@@ -136,7 +136,7 @@ impl Matmul<'_> {
         let separate = given(Role::Up);
         let gate = if is_gated && separate.is_none() { self.columns(Half::Gate).of(&self.b) } else { self.b };
         let mut b = Operand::plain(sizes.matrix(&gate, shape_of_b).transposed());
-        b.constant = self.constant_weight;
+        b.constant = self.settings.constant_weight;
         if is_gated {
             let source = separate.unwrap_or(Source::HalfOfB(self.columns(Half::Up)));
             b = b.gated(Part::plain(binder.bind(Slot::Data(B, 1), source, shape_of_b)));
@@ -167,7 +167,7 @@ impl Matmul<'_> {
             Invalid,
             "the product has {wanted} results, and needs an output for each, not {given}"
         );
-        if let Some(asked) = self.out_dtype {
+        if let Some(asked) = self.settings.out_dtype {
             let dtype = output.layout.dtype;
             ensure!(asked == dtype, Invalid, "out holds {dtype}, but out_dtype is {asked}");
         }

@@ -55,10 +55,18 @@ pub(crate) use warm::{Signature, Warm};
 pub struct Matmul<'a> {
     a: Region<'a>,
     b: Region<'a>,
-    /// How B and a separate up weight are quantised, if they are. Their regions then hold the codes.
-    encodings: [Option<Encoding>; 2],
     /// Every other tensor that is read, in the order in which they were given.
     operands: Vec<(Role, Region<'a>)>,
+    settings: Settings,
+    step: Option<accumulate::Step>,
+    allocator: Option<Allocator<'a>>,
+}
+
+/// All that lowering reads of a product beside its tensors.
+#[derive(Clone, PartialEq, Eq, Hash)]
+struct Settings {
+    /// How B and a separate up weight are quantised, if they are. Their regions then hold the codes.
+    encodings: [Option<Encoding>; 2],
     epilogue: Option<Expr>,
     scalars: Vec<(String, Scalar)>,
     interleaved: bool,
@@ -71,8 +79,6 @@ pub struct Matmul<'a> {
     constant_weight: bool,
     options: Options,
     plan: Plan,
-    step: Option<accumulate::Step>,
-    allocator: Option<Allocator<'a>>,
 }
 
 /// Gives the address of so many bytes of scratch memory.
@@ -112,11 +118,8 @@ impl Role {
 impl<'a> Matmul<'a> {
     /// The product of `a`, which is `[.., M, K]`, and `b`, which is `[.., K, N]`.
     pub fn new(a: impl Into<TensorView<'a>>, b: impl Into<TensorView<'a>>) -> Self {
-        Self {
-            a: a.into().0,
-            b: b.into().0,
+        let settings = Settings {
             encodings: [None; 2],
-            operands: Vec::new(),
             epilogue: None,
             scalars: Vec::new(),
             interleaved: false,
@@ -129,9 +132,8 @@ impl<'a> Matmul<'a> {
             constant_weight: false,
             options: Options::default(),
             plan: Plan::default(),
-            step: None,
-            allocator: None,
-        }
+        };
+        Self { a: a.into().0, b: b.into().0, operands: Vec::new(), settings, step: None, allocator: None }
     }
 
     /// Adds a tensor of any type that broadcasts to the output, usually `[N]`.
@@ -142,13 +144,18 @@ impl<'a> Matmul<'a> {
     /// Adds `beta` times a tensor of any type that broadcasts to the output.
     #[expect(clippy::should_implement_trait, reason = "it is the option's name in the command and in Python")]
     pub fn add(self, addend: impl Into<TensorView<'a>>) -> Self {
-        Self { adds_in_place: false, ..self }.with_operand(Role::Addend, addend.into())
+        self.with_setting(|it| it.adds_in_place = false).with_operand(Role::Addend, addend.into())
     }
 
     /// Takes what the output of [`run_into`](Self::run_into) already holds as the addend.
     pub fn add_in_place(mut self) -> Self {
         self.operands.retain(|(role, _)| *role != Role::Addend);
-        Self { adds_in_place: true, ..self }
+        self.with_setting(|it| it.adds_in_place = true)
+    }
+
+    fn with_setting(mut self, change: impl FnOnce(&mut Settings)) -> Self {
+        change(&mut self.settings);
+        self
     }
 
     fn with_operand(mut self, role: Role, view: TensorView<'a>) -> Self {
@@ -175,54 +182,54 @@ impl<'a> Matmul<'a> {
 
     /// Scales the product. At zero, A and B are not read. A whole number keeps an integer product exact.
     pub fn alpha(self, alpha: f64) -> Self {
-        Self { alpha: Scalar::Float(alpha), ..self }
+        self.with_setting(|it| it.alpha = Scalar::Float(alpha))
     }
 
     /// As [`alpha`](Self::alpha), for an integer that an f64 may not hold.
     pub fn integer_alpha(self, alpha: i64) -> Self {
-        Self { alpha: Scalar::Integer(alpha), ..self }
+        self.with_setting(|it| it.alpha = Scalar::Integer(alpha))
     }
 
     /// Scales the addend. At zero, it is not read.
     pub fn beta(self, beta: f64) -> Self {
-        Self { beta: Scalar::Float(beta), ..self }
+        self.with_setting(|it| it.beta = Scalar::Float(beta))
     }
 
     /// As [`beta`](Self::beta), for an integer that an f64 may not hold.
     pub fn integer_beta(self, beta: i64) -> Self {
-        Self { beta: Scalar::Integer(beta), ..self }
+        self.with_setting(|it| it.beta = Scalar::Integer(beta))
     }
 
     /// Applies a function to each element, last of all. A gated one halves the columns.
     pub fn activation(self, activation: Activation) -> Self {
-        Self { activation: Some(activation), ..self }
+        self.with_setting(|it| it.activation = Some(activation))
     }
 
     /// Sets the output's type, which is otherwise the [`DType::output_type`] of the operands.
     pub fn out_dtype(self, dtype: DType) -> Self {
-        Self { out_dtype: Some(dtype), ..self }
+        self.with_setting(|it| it.out_dtype = Some(dtype))
     }
 
     /// Allows f32 operands to be rounded to TF32, which matrix units multiply several times as fast.
     pub fn tf32(self, tf32: bool) -> Self {
-        Self { tf32, ..self }
+        self.with_setting(|it| it.tf32 = tf32)
     }
 
     /// Demands that a row's bits depend neither on M nor on the other rows.
     pub fn batch_invariant(mut self, batch_invariant: bool) -> Self {
-        self.options.batch_invariant = batch_invariant;
+        self.settings.options.batch_invariant = batch_invariant;
         self
     }
 
     /// Promises that no earlier kernel in the stream is still writing B, so that loading it may start early.
     pub fn constant_weight(self, constant_weight: bool) -> Self {
-        Self { constant_weight, ..self }
+        self.with_setting(|it| it.constant_weight = constant_weight)
     }
 
     /// Keeps a persistent kernel to this many of a GPU's SMs (CUs on AMD), which leaves room
     /// for communication kernels beside it.
     pub fn core_limit(mut self, cores: u32) -> Self {
-        self.options.core_limit = Some(cores);
+        self.settings.options.core_limit = Some(cores);
         self
     }
 
@@ -230,13 +237,13 @@ impl<'a> Matmul<'a> {
     /// product that would need more than `bytes` is computed in panels, with the same bits. A panel is at least one
     /// tile over all of K.
     pub fn scratch_limit(mut self, bytes: u64) -> Self {
-        self.options.scratch_limit = Some(bytes);
+        self.settings.options.scratch_limit = Some(bytes);
         self
     }
 
     /// Fixes some or all of the planner's choices. An illegal plan is refused, and so is any on the CPU.
     pub fn plan(self, plan: Plan) -> Self {
-        Self { plan, ..self }
+        self.with_setting(|it| it.plan = plan)
     }
 
     /// Takes a GPU's scratch memory from a framework's allocator. `allocate` is given a size in bytes, at most
@@ -257,13 +264,16 @@ impl<'a> Matmul<'a> {
 
     /// The type of the result.
     pub fn output_dtype(&self) -> DType {
-        self.out_dtype.or_else(|| self.first_result()?.dtype).unwrap_or(self.natural_output_type())
+        self.settings.out_dtype.or_else(|| self.first_result()?.dtype).unwrap_or(self.natural_output_type())
     }
 
     /// Computes the product into a new tensor on the operands' device.
     pub fn run(&self) -> Result<Tensor> {
-        let count =
-            self.epilogue.as_ref().map_or(Ok(1), |epilogue| epilogue.outputs().map(|all| all.len()))?;
+        let count = self
+            .settings
+            .epilogue
+            .as_ref()
+            .map_or(Ok(1), |epilogue| epilogue.outputs().map(|all| all.len()))?;
         warploom_core::ensure!(count == 1, Invalid, "the epilogue has {count} results; use run_all");
         Ok(self.run_all()?.remove(0))
     }

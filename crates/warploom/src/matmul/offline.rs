@@ -22,7 +22,7 @@ impl Matmul<'_> {
     /// The planner's candidates on `target` that agree with [`plan`](Self::plan), best first. All are legal.
     pub fn plans(&self, target: &Target) -> Result<Vec<Candidate>> {
         self.expect_no_step("list of plans; ask for the best one")?;
-        let found = warploom_gemm::plans(&self.problem()?, &target.0, &self.plan.0)?;
+        let found = warploom_gemm::plans(&self.problem()?, &target.0, &self.settings.plan.0)?;
         Ok(found.iter().map(|it| Candidate { plan: Plan::whole(&it.plan), estimate: it.estimate }).collect())
     }
 
@@ -37,14 +37,14 @@ impl Matmul<'_> {
         let problem = self.problem_for(output)?;
         match self.step {
             Some(_) => Ok(self.planned(&problem, target)?.0),
-            None => Ok(Plan::whole(&target.plan(&problem, &self.plan)?)),
+            None => Ok(Plan::whole(&target.plan(&problem, &self.settings.plan)?)),
         }
     }
 
     /// The plan that would run on `target`, its resources, its bound and the runners-up, as text for people.
     pub fn explain(&self, target: &Target) -> Result<String> {
         self.expect_no_step("explanation; ask for its best plan")?;
-        Ok(warploom_gemm::explain(&self.problem()?, &target.0, &self.plan.0)?.to_string())
+        Ok(warploom_gemm::explain(&self.problem()?, &target.0, &self.settings.plan.0)?.to_string())
     }
 
     /// The kernels that would run on `target`, in order.
@@ -71,10 +71,11 @@ impl Matmul<'_> {
     /// The plan and the launches for this product, lowered to that problem.
     pub(super) fn planned(&self, problem: &Problem, target: &Target) -> Result<(Plan, Program)> {
         if let Some(step) = &self.step {
-            let (plan, program) = warploom_gemm::build_with(problem, &target.0, &self.plan.0, &*step.0)?;
+            let (plan, program) =
+                warploom_gemm::build_with(problem, &target.0, &self.settings.plan.0, &*step.0)?;
             return Ok((Plan::whole(&plan), program));
         }
-        let plan = target.plan(problem, &self.plan)?;
+        let plan = target.plan(problem, &self.settings.plan)?;
         Ok((Plan::whole(&plan), warploom_gemm::build(problem, &target.0, &plan)?))
     }
 }

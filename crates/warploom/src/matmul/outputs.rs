@@ -48,8 +48,15 @@ impl Matmul<'_> {
         let expression = self.expression()?;
         let sizes = Sizes::of(self, expression.is_gated())?;
         let mut outputs = vec![Region::placeholder(sizes.output(self.output_dtype(), None)?)];
-        for result in
-            self.epilogue.as_ref().map(|epilogue| epilogue.outputs()).transpose()?.iter().flatten().skip(1)
+        for result in self
+            .settings
+            .epilogue
+            .as_ref()
+            .map(|epilogue| epilogue.outputs())
+            .transpose()?
+            .iter()
+            .flatten()
+            .skip(1)
         {
             let dtype = match (result.dtype, result.reduction) {
                 (Some(dtype), _) => dtype,
@@ -62,7 +69,7 @@ impl Matmul<'_> {
     }
 
     pub(super) fn first_result(&self) -> Option<warploom_core::expression::Output> {
-        Some(self.epilogue.as_ref()?.outputs().ok()?[0])
+        Some(self.settings.epilogue.as_ref()?.outputs().ok()?[0])
     }
 }
 

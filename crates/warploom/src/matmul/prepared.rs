@@ -133,41 +133,16 @@ impl Matmul<'_> {
         })
     }
 
-    /// The same product of placeholders, with Warploom's own scratch memory.
+    /// This product of placeholders, with Warploom's own scratch memory.
     fn without_tensors(&self) -> Matmul<'static> {
         let blank = |region: &Region| Region::placeholder(region.layout);
-        let Self {
-            encodings,
-            interleaved,
-            adds_in_place,
-            alpha,
-            beta,
-            activation,
-            out_dtype,
-            tf32,
-            constant_weight,
-            options,
-            ..
-        } = *self;
         Matmul {
             a: blank(&self.a),
             b: blank(&self.b),
             operands: self.operands.iter().map(|(role, region)| (role.clone(), blank(region))).collect(),
-            epilogue: self.epilogue.clone(),
-            scalars: self.scalars.clone(),
-            plan: self.plan.clone(),
+            settings: self.settings.clone(),
             step: self.step.clone(),
             allocator: None,
-            encodings,
-            interleaved,
-            adds_in_place,
-            alpha,
-            beta,
-            activation,
-            out_dtype,
-            tf32,
-            constant_weight,
-            options,
         }
     }
 }
@@ -228,10 +203,10 @@ impl Prepared {
                 region.layout
             );
         }
-        if given.encodings != self.product.encodings {
+        if given.settings.encodings != self.product.settings.encodings {
             // The kernel depends on the format, and on the range of the weight's scales.
-            let mut product =
-                Matmul { a: given.a, b: given.b, encodings: given.encodings, ..self.product.clone() };
+            let mut product = Matmul { a: given.a, b: given.b, ..self.product.clone() };
+            product.settings.encodings = given.settings.encodings;
             product
                 .operands
                 .iter_mut()
@@ -261,12 +236,12 @@ impl Prepared {
     ) -> Result<Vec<(&'t str, &'t Region<'t>)>> {
         let (prepared, roles) = (&self.product, || self.product.operands.iter().map(|(role, _)| role));
         let is_of_weight = |role: &Role| {
-            matches!(role, Role::OfWeight(_)) || *role == Role::Up && prepared.encodings[1].is_some()
+            matches!(role, Role::OfWeight(_)) || *role == Role::Up && prepared.settings.encodings[1].is_some()
         };
         let parts = roles().filter(|role| is_of_weight(role));
         let is_alike = parts.clone().count() == given.operands.len()
             && parts.clone().all(|role| given.given(role).is_some());
-        let describe = |product: &Matmul| match product.encodings {
+        let describe = |product: &Matmul| match product.settings.encodings {
             [Some(gate), Some(_)] => format!("a gate and an up of {gate}"),
             [Some(weight), _] => weight.to_string(),
             _ => "a plain tensor".into(),

@@ -18,10 +18,8 @@ impl<'a> Matmul<'a> {
     pub fn quantized(x: impl Into<TensorView<'a>>, weight: impl Into<QuantizedView<'a>>) -> Self {
         let weight = weight.into();
         let parts @ [.., order] = weight.parts();
-        let product = Self {
-            encodings: [Some(weight.encoding), None],
-            ..Self::new(x, codes(&weight.encoding, parts[0]))
-        };
+        let mut product = Self::new(x, codes(&weight.encoding, parts[0]));
+        product.settings.encodings[0] = Some(weight.encoding);
         let product = product.with_scales_and_zeros(0, &weight);
         order.into_iter().fold(product, |product, order| {
             product.with_operand(Role::OfWeight(Slot::Order(A)), TensorView(order))
@@ -32,7 +30,7 @@ impl<'a> Matmul<'a> {
     pub fn up_quantized(mut self, weight: impl Into<QuantizedView<'a>>) -> Self {
         let weight = weight.into();
         self = self.up(codes(&weight.encoding, weight.parts()[0]));
-        self.encodings[1] = Some(weight.encoding);
+        self.settings.encodings[1] = Some(weight.encoding);
         self.with_scales_and_zeros(1, &weight)
     }
 
@@ -49,7 +47,7 @@ impl<'a> Matmul<'a> {
     /// Refuses what cannot meet a quantised weight.
     pub(super) fn validate_encodings(&self) -> Result<()> {
         let has_up = self.given(&Role::Up).is_some();
-        let (gate, up) = match &self.encodings {
+        let (gate, up) = match &self.settings.encodings {
             [None, None] => return Ok(()),
             [Some(gate), up] if up.is_some() == has_up => (gate, up.as_ref()),
             _ => return Err(error!(Invalid, "only one of the gate's weight and up's is quantised")),
@@ -77,12 +75,17 @@ impl<'a> Matmul<'a> {
 
     /// The range that holds the scales of every quantised weight.
     pub(super) fn scale_range(&self) -> ScaleRange {
-        self.encodings.iter().flatten().map(|encoding| encoding.range).fold(ScaleRange::Narrow, Ord::min)
+        self.settings
+            .encodings
+            .iter()
+            .flatten()
+            .map(|encoding| encoding.range)
+            .fold(ScaleRange::Narrow, Ord::min)
     }
 
     /// Gives the operand `b` its format, scales and zero points, if it holds codes.
     pub(super) fn bind_codes(&self, binder: &mut Binder, b: &mut Operand) {
-        let [Some(encoding), up] = &self.encodings else { return };
+        let [Some(encoding), up] = &self.settings.encodings else { return };
         let bounded = self.scale_range() >= ScaleRange::Bounded;
         b.format = Format::Codes(Packing { code: encoding.code, group: encoding.group as u64, bounded });
         let (parts, shape) = (b.parts.len(), [Some(encoding.groups()), binder.sizes.n]);

@@ -86,8 +86,8 @@ impl<'a> Matmul<'a> {
         let span = |role: Role, scale: &Region, axis: usize, size: usize, weights: usize| {
             let (name, dtype, shape) = (role.name(), scale.layout.dtype, scale.layout.shape());
             ensure!(dtype == DType::F32, Invalid, "{name} holds {dtype}, but scales are f32");
-            let is_taken =
-                self.given(&Role::Named(name.into())).is_some() || self.scalars.iter().any(|it| it.0 == name);
+            let is_taken = self.given(&Role::Named(name.into())).is_some()
+                || self.settings.scalars.iter().any(|it| it.0 == name);
             ensure!(!is_taken, Invalid, "{name} is the product's own scale; give the operand another name");
             let oriented = |count, steps| if axis == 0 { [count, steps] } else { [steps, count] };
             let (each, blocks) = (size * weights, size.div_ceil(BLOCK) * weights);
@@ -141,7 +141,10 @@ impl<'a> Matmul<'a> {
         let (mut span, n, steps) =
             (self.spans([scale_a, scale_b], sizes)?, sizes.n.unwrap_or(1), sizes.k.div_ceil(BLOCK));
         ensure!(
-            parts == 1 || span[1] == 1 || self.weights() == 2 || (n % BLOCK == 0 && !self.interleaved),
+            parts == 1
+                || span[1] == 1
+                || self.weights() == 2
+                || (n % BLOCK == 0 && !self.settings.interleaved),
             Unsupported,
             "a block of scale_b would hold both gate and up columns; give a scale for each column, [{steps}, {}]",
             2 * n

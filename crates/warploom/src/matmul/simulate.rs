@@ -55,7 +55,7 @@ impl Matmul<'_> {
         change: impl FnOnce(Program) -> Result<Program>,
     ) -> Result<Simulation> {
         ensure!(
-            !self.adds_in_place,
+            !self.settings.adds_in_place,
             Invalid,
             "add_in_place needs an output; simulate with a copy of it as add"
         );

@@ -21,7 +21,7 @@ impl Sizes {
     pub(super) fn of(matmul: &Matmul, is_gated: bool) -> Result<Self> {
         let (a, b) = (&matmul.a.layout, &matmul.b.layout);
         matmul.validate_encodings()?;
-        let decoded = matmul.encodings[0].map(|encoding| encoding.weight.transposed());
+        let decoded = matmul.settings.encodings[0].map(|encoding| encoding.weight.transposed());
         let mut sizes = Self::of_factors(a.shape(), decoded.as_ref().unwrap_or(b).shape())?;
         matmul.group(&mut sizes)?;
         matmul.validate_scales(&sizes)?;
@@ -45,7 +45,7 @@ impl Sizes {
             expect_broadcast("rows", rows, "the output's rows", &wanted)?;
         }
         let up = matmul.given(&Role::Up).map(|(_, up)| &up.layout);
-        for (option, given) in [("up", up.is_some()), ("interleaved", matmul.interleaved)] {
+        for (option, given) in [("up", up.is_some()), ("interleaved", matmul.settings.interleaved)] {
             ensure!(
                 is_gated || !given,
                 Invalid,
@@ -54,7 +54,11 @@ impl Sizes {
         }
         ensure!(!is_gated || sizes.n.is_some(), Invalid, "a gated product pairs columns, but B is a vector");
         if let Some(up) = up {
-            ensure!(!matmul.interleaved, Invalid, "a separate up weight is not interleaved with the gate's");
+            ensure!(
+                !matmul.settings.interleaved,
+                Invalid,
+                "a separate up weight is not interleaved with the gate's"
+            );
             ensure!(
                 (up.dtype, up.shape()) == (b.dtype, b.shape()),
                 Invalid,

@@ -2,14 +2,13 @@
 
 use std::sync::Arc;
 
-use warploom_core::{Matrix, Options, Scalar};
+use warploom_core::Matrix;
 
 use super::call::{Call, Tensors};
-use super::{Matmul, Role};
+use super::{Matmul, Role, Settings};
+use crate::Result;
 use crate::gpu::Ready;
-use crate::quantized::Encoding;
 use crate::tensor::{Layout, Region};
-use crate::{Activation, DType, Expr, Plan, Result};
 
 /// All that lowering reads of a product and its outputs.
 #[derive(Clone, PartialEq, Eq, Hash)]
@@ -17,19 +16,8 @@ pub(crate) struct Signature {
     /// Each tensor's layout, and the bits of its address that decide its alignment and its parts'.
     tensors: Vec<(Layout, u64)>,
     roles: Vec<Role>,
-    encodings: [Option<Encoding>; 2],
-    epilogue: Option<Expr>,
-    scalars: Vec<(String, ScalarBits)>,
-    factors: [ScalarBits; 2],
-    switches: [bool; 4],
-    activation: Option<Activation>,
-    out_dtype: Option<DType>,
-    options: Options,
-    plan: Plan,
+    settings: Settings,
 }
-
-/// Whether a scalar is an integer, and its bits.
-type ScalarBits = (bool, u64);
 
 /// A lowered product and its program.
 pub(crate) struct Warm {
@@ -59,44 +47,11 @@ impl Matmul<'_> {
     }
 
     fn signature(&self, tensors: &Tensors) -> Signature {
-        // Every field is named, so that a new one cannot be forgotten.
-        let Self {
-            a: _,
-            b: _,
-            encodings,
-            ref operands,
-            ref epilogue,
-            ref scalars,
-            interleaved,
-            adds_in_place,
-            alpha,
-            beta,
-            activation,
-            out_dtype,
-            tf32,
-            constant_weight,
-            options,
-            ref plan,
-            step: _,
-            allocator: _,
-        } = *self;
         let placed = |region: &Region| (region.layout, region.address % u64::from(Matrix::MAX_ALIGNMENT));
-        let exact = |scalar| match scalar {
-            Scalar::Integer(value) => (true, value.cast_unsigned()),
-            Scalar::Float(value) => (false, value.to_bits()),
-        };
         Signature {
             tensors: tensors.named().map(|(_, region)| placed(region)).collect(),
-            roles: operands.iter().map(|(role, _)| role.clone()).collect(),
-            encodings,
-            epilogue: epilogue.clone(),
-            scalars: scalars.iter().map(|(name, value)| (name.clone(), exact(*value))).collect(),
-            factors: [alpha, beta].map(exact),
-            switches: [interleaved, adds_in_place, tf32, constant_weight],
-            activation,
-            out_dtype,
-            options,
-            plan: plan.clone(),
+            roles: self.operands.iter().map(|(role, _)| role.clone()).collect(),
+            settings: self.settings.clone(),
         }
     }
 }

@@ -27,20 +27,20 @@ impl Matmul<'_> {
         let problem = self.problem()?;
         let Some(gpu) = device.gpu else { return Ok(()) };
         self.warm_up_clearing(gpu)?;
-        gpu.build(&problem, gpu.target.plan(&problem, &self.plan)?)?;
+        gpu.build(&problem, gpu.target.plan(&problem, &self.settings.plan)?)?;
         for &rows in gpu.store.rows_like(&problem).range(..=problem.m) {
             // A call ignores a stored plan that does not build.
             let problem = with_rows(&problem, rows);
-            _ = gpu.store.find(&problem, &self.plan).map(|plan| gpu.build(&problem, plan));
+            _ = gpu.store.find(&problem, &self.settings.plan).map(|plan| gpu.build(&problem, plan));
         }
-        let Some(weight) = weight_of(&problem).filter(|_| self.plan == Plan::default()) else {
+        let Some(weight) = weight_of(&problem).filter(|_| self.settings.plan == Plan::default()) else {
             return Ok(());
         };
         for most in gpu.target.kernel_set(&weight)?.rows_of_each_plan(&gpu.target.0, problem.m) {
             // A kernel that reads a vector with a number for each row depends on the powers of two in its length.
             for rows in [0, 1, 2, 4, 7].map(|fewer| most - fewer) {
                 let problem = with_rows(&weight, rows);
-                gpu.build(&problem, gpu.target.plan(&problem, &self.plan)?)?;
+                gpu.build(&problem, gpu.target.plan(&problem, &self.settings.plan)?)?;
             }
         }
         Ok(())

@@ -89,7 +89,7 @@ impl Matmul<'_> {
         self.expect_no_step("reference to verify a tuned plan against")?;
         ensure!(candidates > 0, Invalid, "tuning needs at least 1 candidate");
         ensure!(
-            !self.options.batch_invariant,
+            !self.settings.options.batch_invariant,
             Unsupported,
             "a batch-invariant product is not tuned, since a plan for one M could change a row's bits"
         );
@@ -98,7 +98,7 @@ impl Matmul<'_> {
         let problem = &stand_ins.call.problem;
 
         let (mut entrants, mut rejected) = (Vec::new(), Vec::new());
-        let plans = warploom_gemm::plans(problem, gpu.backend.target(), &self.plan.0)?;
+        let plans = warploom_gemm::plans(problem, gpu.backend.target(), &self.settings.plan.0)?;
         for candidate in plans.iter().take(candidates) {
             let launches = (TURN.as_nanos() / candidate.estimate.as_nanos().max(1)).clamp(1, MOST_LAUNCHES);
             match build(gpu, problem, candidate.plan)
@@ -124,8 +124,8 @@ impl Matmul<'_> {
                 rejected.push((plan, failure));
                 continue;
             }
-            let stored = gpu.store.keep(problem, &self.plan, &entrant.ready.plan);
-            gpu.prefer(problem, &self.plan, entrant.ready);
+            let stored = gpu.store.keep(problem, &self.settings.plan, &entrant.ready.plan);
+            gpu.prefer(problem, &self.settings.plan, entrant.ready);
             return Ok(Tuning { plan, time, untuned_time, rejected, stored });
         }
         let (plan, failure) = rejected.swap_remove(0);

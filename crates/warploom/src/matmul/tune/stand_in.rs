@@ -60,7 +60,7 @@ fn stand_in(matmul: &Matmul, region: &Region, role: Option<&Role>, seed: u64) ->
 impl<'a> StandIns<'a> {
     pub(super) fn new(matmul: &Matmul<'a>, device: &'a Device) -> Result<Self> {
         // An addend that is laid out as the output makes the same problem as one in place.
-        let original = match matmul.adds_in_place {
+        let original = match matmul.settings.adds_in_place {
             true => matmul.clone().add(TensorView(matmul.fresh_output()?)),
             false => matmul.clone(),
         };
