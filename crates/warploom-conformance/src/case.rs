@@ -200,7 +200,7 @@ impl fmt::Display for Case {
             self.activation.map(|activation| activation.to_string()),
             self.batch_invariant.then(|| "batch invariant".to_owned()),
             self.constant_weight.then(|| "constant weight".to_owned()),
-            self.core_limit.map(|cores| format!("{cores} cores")),
+            self.core_limit.map(|count| format!("at most {count} SMs")),
         ];
         options.iter().flatten().try_for_each(|option| write!(f, "; {option}"))
     }

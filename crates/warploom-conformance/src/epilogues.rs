@@ -221,6 +221,6 @@ impl fmt::Display for Fused {
         if self.interleaved {
             write!(f, "; interleaved")?;
         }
-        self.core_limit.map_or(Ok(()), |cores| write!(f, "; {cores} cores"))
+        self.core_limit.map_or(Ok(()), |count| write!(f, "; at most {count} SMs"))
     }
 }

@@ -17,7 +17,7 @@ pub(crate) fn case(suite: &Suite, seed: u64) -> Case {
     Generator::new(suite, seed).case()
 }
 
-/// The same but for its values and its sizes, which grow by multiples of 16 and so suit the same kernels.
+/// The product of `seed` with other values and sizes. The sizes grow by multiples of 16 and so suit the same kernels.
 pub(crate) fn variant(suite: &Suite, seed: u64, number: u64) -> Case {
     let mut variation = Random::new(seed << 32 | number);
     let growth = [0; 3].map(|_| 16 * variation.below(10) as usize);
@@ -87,7 +87,7 @@ impl Generator {
         case.plan = self.plan.clone();
         case.batch_invariant = self.one_in(10) && self.only_type.is_none();
         case.constant_weight = self.one_in(5);
-        // Few cores make a persistent kernel take many tiles each, even of a small product.
+        // Few SMs make a persistent kernel take many tiles each, even of a small product.
         case.core_limit = self.one_in(2).then(|| self.between(1, 4) as u32);
         case
     }

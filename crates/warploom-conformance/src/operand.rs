@@ -19,7 +19,7 @@ pub(crate) enum Values {
     Integers(u64),
     /// Seeded standard normals.
     Normals(u64),
-    /// The same with the first row moved to the end.
+    /// Seeded standard normals, with the first row moved to the end.
     RotatedNormals(u64),
     /// Rows or columns that are hard on f16 planes.
     Lines(Lines),

@@ -11,9 +11,9 @@ use crate::{Suite, generate};
 /// Which pairs of a plan's choices a run brought together, such as `loader=async with store=staged`.
 #[derive(Clone, Debug, Default)]
 pub struct Coverage {
-    /// Those that met.
+    /// The pairs that met.
     pub met: Vec<String>,
-    /// Those that the planner refused, though it takes each of the two alone.
+    /// The pairs that the planner refused, though it takes each of the two alone.
     pub refused: Vec<String>,
 }
 

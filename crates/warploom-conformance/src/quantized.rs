@@ -177,7 +177,7 @@ impl Quantized {
         self.verify_if_planned(suite).map(Option::unwrap_or_default)
     }
 
-    /// The same, but `None` if the suite's plan excludes the product.
+    /// As [`verify`](Self::verify), but `None` if the suite's plan excludes the product.
     pub(crate) fn verify_if_planned(&self, suite: &Suite) -> Result<Option<Vec<f64>>> {
         let mut plan = suite.plan.clone();
         self.run_and_check(suite, &mut plan).map_err(|failure| {
@@ -243,7 +243,7 @@ fn random_ends(random: &mut Random, m: usize) -> Vec<i32> {
     ends
 }
 
-/// The same codes, meeting A's columns from the middle backwards and round again.
+/// The codes of `weight`, meeting A's columns from the middle backwards and round again.
 fn shuffled(weight: &QuantizedWeight) -> Result<QuantizedWeight> {
     let (cpu, k) = (Device::cpu(), weight.shape()[weight.shape().len() - 1]);
     let mut data = weight.view().data().to_bytes()?;
@@ -263,7 +263,7 @@ impl fmt::Display for Quantized {
             self.ends.as_ref().map(|ends| format!("ends {ends:?}")),
             self.interleaved.then(|| "interleaved".to_owned()),
             self.constant_weight.then(|| "constant weight".to_owned()),
-            self.core_limit.map(|cores| format!("{cores} cores")),
+            self.core_limit.map(|count| format!("at most {count} SMs")),
         ];
         options.iter().flatten().try_for_each(|option| write!(f, "; {option}"))
     }

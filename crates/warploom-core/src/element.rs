@@ -78,7 +78,7 @@ pub struct Limits {
 }
 
 impl Limits {
-    /// Those of `dtype`.
+    /// The limits of `dtype`.
     ///
     /// # Panics
     ///

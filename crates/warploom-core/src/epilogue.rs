@@ -18,11 +18,11 @@ impl NodeId {
 /// One of an element's coordinates in the output.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub enum Position {
-    /// Its matrix's index in the flattened batch.
+    /// The index of the element's matrix in the flattened batch.
     Batch,
-    /// Its row.
+    /// The element's row.
     Row,
-    /// Its column.
+    /// The element's column.
     Column,
 }
 
@@ -83,7 +83,7 @@ pub enum Node {
     Operand(usize),
     /// A scalar that is bound at each launch.
     Scalar {
-        /// Its place among the launch's scalars.
+        /// The scalar's place among the launch's scalars.
         index: usize,
         /// Whether it is a [`Scalar::Float`](crate::Scalar::Float).
         float: bool,
@@ -166,7 +166,7 @@ pub struct Reduction {
 }
 
 impl Reduction {
-    /// The same with rows and columns exchanged.
+    /// This reduction in the transposed product, where rows and columns are exchanged.
     #[must_use]
     pub fn transposed(self) -> Self {
         let per = match self.per {
@@ -177,7 +177,7 @@ impl Reduction {
         Self { per, ..self }
     }
 
-    /// The shape of the result, with 1 for an axis that is reduced.
+    /// The shape of the result for an `[m, n]` output, with 1 for an axis that is reduced.
     pub fn shape(self, [m, n]: [u64; 2]) -> [u64; 2] {
         [if self.per == Per::Row { m } else { 1 }, if self.per == Per::Column { n } else { 1 }]
     }
@@ -255,7 +255,7 @@ impl Epilogue {
         &self.nodes
     }
 
-    /// The same with their places.
+    /// Each node with its place, after its inputs.
     pub fn steps(&self) -> impl Iterator<Item = (NodeId, Node)> {
         (0..).map(NodeId).zip(self.nodes.iter().copied())
     }
@@ -275,20 +275,24 @@ impl Epilogue {
         self.nodes.len() == 1 && self.extras.is_empty() && self.scatter.is_none()
     }
 
-    /// The type in which it runs, on sums and operands of those types.
-    pub(crate) fn dtype(&self, sums: DType, mut operands: impl Iterator<Item = DType> + Clone) -> DType {
+    /// The type in which the epilogue runs, given the types of the `accumulators` and of its `operands`.
+    pub(crate) fn dtype(
+        &self,
+        accumulators: DType,
+        mut operands: impl Iterator<Item = DType> + Clone,
+    ) -> DType {
         let any = |test: fn(Node) -> bool| self.nodes.iter().copied().any(test);
         let is_signed = |dtype| !matches!(dtype, DType::U8 | DType::U32);
-        if !sums.is_float() && (any(Node::needs_floats) || operands.clone().any(DType::is_float)) {
+        if !accumulators.is_float() && (any(Node::needs_floats) || operands.clone().any(DType::is_float)) {
             DType::F32
-        } else if !is_signed(sums) && (any(Node::may_be_negative) || operands.any(is_signed)) {
+        } else if !is_signed(accumulators) && (any(Node::may_be_negative) || operands.any(is_signed)) {
             DType::I64
         } else {
-            sums
+            accumulators
         }
     }
 
-    /// The same with rows and columns exchanged.
+    /// This epilogue in the transposed product, where rows and columns are exchanged.
     pub(crate) fn transposed(&self) -> Self {
         let mut graph = self.clone();
         for node in &mut graph.nodes {

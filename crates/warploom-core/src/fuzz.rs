@@ -29,7 +29,7 @@ pub fn damaged<S: AsRef<[u8]>>(samples: &[S], words: &str, count: usize) -> impl
     })
 }
 
-/// The same as text.
+/// [`damaged`] copies of `samples`, as text.
 pub fn damaged_text<S: AsRef<[u8]>>(
     samples: &[S],
     words: &str,

@@ -34,7 +34,7 @@ impl Matrix {
         }
     }
 
-    /// The same elements with rows and columns exchanged.
+    /// The matrix with its rows and columns exchanged.
     #[must_use]
     pub fn transposed(&self) -> Self {
         Self { strides: [self.strides[1], self.strides[0]], ..self.clone() }

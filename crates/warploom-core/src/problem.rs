@@ -80,12 +80,12 @@ impl Problem {
         self.m == 0 || self.n == 0 || self.batch.contains(&0)
     }
 
-    /// The type in which the sums are kept. Integer sums wrap.
+    /// The type of the accumulators. Integer ones wrap.
     pub fn sum_type(&self) -> DType {
         if self.is_block_scaled() { DType::F32 } else { self.compute.sum_type() }
     }
 
-    /// The type in which the epilogue runs: that of the sums, f32 where integer sums meet anything floating,
+    /// The type in which the epilogue runs: that of the accumulators, f32 where integer ones meet anything floating,
     /// or i64 where unsigned ones meet anything signed. Integer operands of an integer epilogue wrap into it.
     pub fn epilogue_type(&self) -> DType {
         self.epilogue.dtype(self.sum_type(), self.operands.iter().map(|operand| operand.dtype))
@@ -97,7 +97,7 @@ impl Problem {
         self.epilogue_type() == DType::F32 && outputs.all(|output| output.dtype.bytes() <= 2)
     }
 
-    /// The bits of each scalar, in the type of the node that reads it.
+    /// The bits of each of `scalars`, in the type of the node that reads it.
     pub fn scalar_bits(&self, scalars: &[Scalar]) -> Vec<u64> {
         let dtype = self.epilogue_type();
         let mut bits: Vec<_> = scalars.iter().map(|scalar| scalar.bits(dtype)).collect();

@@ -77,11 +77,11 @@ impl Code {
         (vector * 16 + bit / 8, (bit % 8) as u32)
     }
 
-    /// Code `k` of the packed row `line`.
+    /// Code `k` of a packed `row`.
     #[inline]
-    pub fn read(self, line: &[u8], k: usize) -> u8 {
+    pub fn read(self, row: &[u8], k: usize) -> u8 {
         let (byte, shift) = self.place(k);
-        self.field(line[byte], shift)
+        self.field(row[byte], shift)
     }
 
     /// The code whose lowest bit is bit `shift` of `byte`.

@@ -7,6 +7,9 @@
 //! plan: atom=wgmma,tile=64x16x128,..
 //! ```
 //!
+//! The two middle lines are the key, so their words are part of the format, in which `cores` counts SMs. The product's
+//! matrices come in the order of [`Problem::slots`].
+//!
 //! A file appears whole or not at all, so processes need no lock. One that is cut, damaged, of another version or
 //! from another device counts as absent. Compiled code is not kept here, since each driver has a cache of its own.
 
@@ -126,7 +129,7 @@ fn describe(problem: &Problem, fixed: &Plan) -> String {
         (!epilogue.is_identity()).then(|| format!("an epilogue of {} steps", epilogue.nodes().len())),
         problem.b.constant.then(|| "constant weight".to_owned()),
         options.batch_invariant.then(|| "batch invariant".to_owned()),
-        options.core_limit.map(|cores| format!("{cores} cores")),
+        options.core_limit.map(|count| format!("{count} cores")),
         (*fixed != Plan::default()).then(|| format!("given {fixed}")),
     ];
     let head = format!("{} in {}", sizes(problem), problem.compute);

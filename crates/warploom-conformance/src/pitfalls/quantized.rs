@@ -23,7 +23,7 @@ super::rows![
 const ONES: Values = Values::All(1.0);
 
 impl Quantized {
-    /// It must compute so many elements, each `want` of its row-major index.
+    /// Fails unless the product computes `count` elements, each `want` of its row-major index.
     fn expect(&self, suite: &Suite, count: usize, want: impl Fn(usize) -> f64) -> Result<()> {
         let result = self.verify(&Suite { plan: Plan::default(), ..suite.clone() })?;
         ensure!(

@@ -61,9 +61,14 @@ impl Suite {
         Ok(())
     }
 
-    /// Runs `test` for so many seeds: `few` where a kernel is slow to run or to compile, and more elsewhere.
+    /// Runs `test` for some seeds: `few` where a driver is slow to compile, and more elsewhere.
     fn for_seeds(&self, few: u64, test: impl Fn(&mut Random) -> Result<()>) -> Result<()> {
-        let count = few * if self.device.is_cpu() { 50 } else { 1 + u64::from(self.scale == Scale::Full) };
+        let count = few
+            * match self.scale {
+                _ if self.device.is_cpu() => 50,
+                Scale::Small if !self.is_emulated => 1,
+                _ => 3,
+            };
         // Each device takes its own seeds.
         let first = 1000 * self.device.to_string().bytes().map(u64::from).sum::<u64>();
         (first..first + count).try_for_each(|seed| {

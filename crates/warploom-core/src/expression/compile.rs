@@ -69,7 +69,7 @@ impl Expr {
         self.terms.iter().any(|term| matches!(term.operation, Operation::Half(_)))
     }
 
-    /// Its results, in order.
+    /// The expression's results, in order.
     #[doc(hidden)]
     pub fn outputs(&self) -> Result<Vec<Output>> {
         ensure!(
@@ -193,7 +193,7 @@ struct Facts {
     name: usize,
     /// Whether it can be evaluated as an index.
     is_whole: bool,
-    /// Its nodes so far: by half, and then by whether they are indices.
+    /// The term's nodes so far: by half, and then by whether they are indices.
     nodes: [[Option<NodeId>; 2]; 3],
 }
 

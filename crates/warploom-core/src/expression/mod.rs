@@ -64,9 +64,9 @@ enum Operation {
 /// One of the two sets of columns of a gated product.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub enum Half {
-    /// Those that the activation is usually applied to.
+    /// The columns that the activation is usually applied to.
     Gate,
-    /// The others.
+    /// The columns that are paired with the gate's.
     Up,
 }
 
@@ -109,7 +109,7 @@ impl Expr {
         (place < MAX_TERMS).then_some(place as u8)
     }
 
-    /// The same expression of `sum` in place of the bare product.
+    /// This expression with `sum` in place of the bare product.
     #[doc(hidden)]
     pub fn of_sum(&self, sum: &Expr) -> Self {
         let (mut result, mut places) = (Self { terms: Vec::new() }, Vec::new());

@@ -63,7 +63,7 @@ impl FromStr for Expr {
 
 struct Parser<'a> {
     source: &'a str,
-    /// Those still to be read, the next one last. The end is never taken.
+    /// The tokens still to be read, the next one last. The end is never taken.
     tokens: Vec<Token<'a>>,
     definitions: Vec<Definition<'a>>,
     depth: usize,

@@ -31,7 +31,7 @@ use reduction::Folded;
 pub enum Coverage {
     /// Every one.
     All,
-    /// Every one of a small product. Of a large one, the four edges and a grid of scattered rows and columns,
+    /// Every one of a small product. Of a large one, the four edges and where scattered rows and columns cross,
     /// in the first and last matrices of the batch and a few between. Reducing a whole matrix takes all of it.
     Sampled,
 }
@@ -58,8 +58,8 @@ pub struct Report {
 
 /// Up to this many multiplies, sampling takes everything.
 const SMALL: u64 = 1 << 25;
-/// How many rows and columns cross in a sample's grid, and how many rows of A are decoded at once.
-const LINES: u64 = 64;
+/// How many rows and columns cross in a sample, and how many rows of A are decoded at once.
+const SAMPLED: u64 = 64;
 /// Long rows are decoded fewer at a time, so that they have about so many elements together.
 const DECODED: u64 = 1 << 22;
 /// How many matrices are sampled between a batch's first and last.
@@ -104,7 +104,7 @@ pub fn check_all(
     let work = [m, n, k.max(16)].into_iter().fold(problem.batch_count(), u64::saturating_mul);
     if coverage == Coverage::All || work <= SMALL {
         for batch in 0..problem.batch_count() {
-            checker.grid(batch, 0..m, 0..n)?;
+            checker.crossings(batch, 0..m, 0..n)?;
         }
         return Ok(checker.report);
     }
@@ -113,7 +113,7 @@ pub fn check_all(
     let needs_all = reductions.any(|reduction| reduction.per == Per::Matrix);
     for batch in ends(problem.batch_count()).chain(between(problem.batch_count(), MATRICES, &mut random)) {
         if needs_all {
-            checker.grid(batch, 0..m, 0..n)?;
+            checker.crossings(batch, 0..m, 0..n)?;
             continue;
         }
         checker.sample(batch, 0..m, &mut random)?;
@@ -126,7 +126,7 @@ fn ends(size: u64) -> impl Iterator<Item = u64> + Clone {
     [0, size - 1].into_iter().take(size.min(2) as usize)
 }
 
-/// One index from each of up to `count` equal stretches between the [`ends`].
+/// One index from each of up to `count` equal stretches between the [`ends`] of `size`.
 fn between(size: u64, count: u64, random: &mut Random) -> std::vec::IntoIter<u64> {
     let inner = size.saturating_sub(2);
     let count = count.min(inner);
@@ -156,12 +156,12 @@ struct Checker<'a> {
 }
 
 impl<'a> Checker<'a> {
-    /// Checks the four edges of some rows, and a grid between.
+    /// Checks the four edges of some `rows` of one matrix of the `batch`, and scattered elements between.
     fn sample(&mut self, batch: u64, rows: Range<u64>, random: &mut Random) -> Result<()> {
         let (count, n, shift) = (rows.end - rows.start, self.problem.n, |row| rows.start + row);
-        self.grid(batch, ends(count).map(shift), 0..n)?;
-        self.grid(batch, rows.start + 1..rows.end - 1, ends(n))?;
-        self.grid(batch, between(count, LINES, random).map(shift), between(n, LINES, random))
+        self.crossings(batch, ends(count).map(shift), 0..n)?;
+        self.crossings(batch, rows.start + 1..rows.end - 1, ends(n))?;
+        self.crossings(batch, between(count, SAMPLED, random).map(shift), between(n, SAMPLED, random))
     }
 
     /// Of a large grouped product, samples the first and last groups that have rows, and the others' corners.
@@ -175,18 +175,18 @@ impl<'a> Checker<'a> {
         let work = [n, k.max(16)].into_iter().fold(m, u64::saturating_mul);
         while let Some((group, rows)) = groups.next() {
             if coverage == Coverage::All || work <= SMALL {
-                self.grid(group, rows, 0..n)?;
+                self.crossings(group, rows, 0..n)?;
             } else if rows.start == 0 || groups.peek().is_none() {
                 self.sample(group, rows, &mut Random::new(work))?;
             } else {
-                self.grid(group, ends(rows.end - rows.start).map(|row| rows.start + row), ends(n))?;
+                self.crossings(group, ends(rows.end - rows.start).map(|row| rows.start + row), ends(n))?;
             }
         }
         Ok(())
     }
 
     /// Checks the elements where `rows` cross `columns`.
-    fn grid(
+    fn crossings(
         &mut self,
         batch: u64,
         rows: impl Iterator<Item = u64>,
@@ -202,7 +202,7 @@ impl<'a> Checker<'a> {
             (0..problem.operands.len()).map(Slot::EpilogueOperand).filter_map(open).collect();
 
         let mut values = Vec::new();
-        let (mut rows, at_once) = (rows.peekable(), DECODED.div_ceil(problem.k.max(1)).min(LINES));
+        let (mut rows, at_once) = (rows.peekable(), DECODED.div_ceil(problem.k.max(1)).min(SAMPLED));
         while rows.peek().is_some() {
             let decode = |row| Ok((row, a.rows(row)?));
             let block: Vec<_> = rows.by_ref().take(at_once as usize).map(decode).collect::<Result<_>>()?;

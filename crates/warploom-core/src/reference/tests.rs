@@ -97,10 +97,10 @@ fn a_sum_that_truncates_at_every_step_passes_for_tensor_core_types() {
     let truncating = |products: &[f64]| {
         products.iter().fold(0.0, |sum, product| f64::from_bits((sum + product).to_bits() >> 29 << 29))
     };
-    let mut factors = [power_of_two(-12) * 1.375; 1000];
-    factors[0] = 1.0;
-    assert!(Case::dot(BF16, F32, &factors, &factors).check(truncating).is_ok());
-    assert!(Case::dot(F32, F32, &factors, &factors).check(truncating).is_err());
+    let mut numbers = [power_of_two(-12) * 1.375; 1000];
+    numbers[0] = 1.0;
+    assert!(Case::dot(BF16, F32, &numbers, &numbers).check(truncating).is_ok());
+    assert!(Case::dot(F32, F32, &numbers, &numbers).check(truncating).is_err());
 }
 
 #[test]
@@ -124,9 +124,9 @@ fn only_tf32_may_truncate_its_operands() {
 
 #[test]
 fn fp8_sums_must_be_promoted() {
-    let mut factors = vec![0.25; 4096];
-    factors[0] = 256.0;
-    let case = Case::dot(E4M3, F32, &factors, &factors);
+    let mut numbers = vec![0.25; 4096];
+    numbers[0] = 256.0;
+    let case = Case::dot(E4M3, F32, &numbers, &numbers);
     assert!(case.accepts(65791.94) && case.accepts(65784.0));
     assert!(!case.accepts(65536.0));
 }
@@ -169,7 +169,7 @@ fn a_sample_covers_every_edge_and_names_the_element() {
     let case = Case::filled(I8, [m, n, 256], |_, _, _| ());
     let mut output = vec![0; (m * n * 4) as usize];
     let checked = case.check_output(&output, Coverage::Sampled).unwrap().checked;
-    assert_eq!(checked, 2 * (m + n - 2) + LINES * LINES);
+    assert_eq!(checked, 2 * (m + n - 2) + SAMPLED * SAMPLED);
     for (row, column) in [(0, 77), (m - 1, n - 1), (123, 0), (201, n - 1)] {
         output.fill(0);
         element::write_f64(I32, 7.0, &mut output[((row * n + column) * 4) as usize..]);

@@ -116,7 +116,7 @@ impl Call {
         }
     }
 
-    /// The same call for tensors that differ only in their addresses.
+    /// This call for `tensors` that differ only in their addresses.
     pub(super) fn aligned_as(&self, tensors: &Tensors) -> Self {
         let mut call = self.clone();
         let mut addresses = self.addresses(tensors);

@@ -211,7 +211,7 @@ pub(super) struct Columns {
 }
 
 impl Columns {
-    /// Those columns of `whole`, or all of it if it is broadcast across them.
+    /// These columns of `whole`, or all of it if it is broadcast across them.
     pub(super) fn of<'a>(self, whole: &Region<'a>) -> Region<'a> {
         let (mut shape, mut strides) = (whole.layout.shape().to_vec(), whole.layout.strides().to_vec());
         let (Some(size @ (0 | 2..)), Some(stride)) = (shape.last_mut(), strides.last_mut()) else {

@@ -71,7 +71,7 @@ impl Matmul<'_> {
         ensure!(
             self.settings.options.core_limit != Some(0),
             Invalid,
-            "the core limit is 0; a product needs at least 1"
+            "the core limit is 0; a product needs at least 1 SM"
         );
 
         let (Sizes { m, n, k, .. }, tensors) = (&sizes, self.tensors(output, extras));

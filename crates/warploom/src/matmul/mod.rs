@@ -175,7 +175,7 @@ impl<'a> Matmul<'a> {
         [&self.a, &self.b].into_iter().chain(self.operands.iter().map(|(_, region)| region))
     }
 
-    /// The same, to be replaced with others of their layouts.
+    /// The [`inputs`](Self::inputs), to be replaced with others of their layouts.
     fn inputs_mut(&mut self) -> impl Iterator<Item = &mut Region<'a>> {
         [&mut self.a, &mut self.b].into_iter().chain(self.operands.iter_mut().map(|(_, region)| region))
     }
@@ -226,10 +226,10 @@ impl<'a> Matmul<'a> {
         self.with_setting(|it| it.constant_weight = constant_weight)
     }
 
-    /// Keeps a persistent kernel to this many of a GPU's SMs (CUs on AMD), which leaves room
+    /// Keeps a persistent kernel to `sm_count` of a GPU's SMs (CUs on AMD), which leaves room
     /// for communication kernels beside it.
-    pub fn core_limit(mut self, cores: u32) -> Self {
-        self.settings.options.core_limit = Some(cores);
+    pub fn core_limit(mut self, sm_count: u32) -> Self {
+        self.settings.options.core_limit = Some(sm_count);
         self
     }
 

@@ -22,7 +22,7 @@ impl Sizes {
         let (a, b) = (&matmul.a.layout, &matmul.b.layout);
         matmul.validate_encodings()?;
         let decoded = matmul.settings.encodings[0].map(|encoding| encoding.weight.transposed());
-        let mut sizes = Self::of_factors(a.shape(), decoded.as_ref().unwrap_or(b).shape())?;
+        let mut sizes = Self::of_operands(a.shape(), decoded.as_ref().unwrap_or(b).shape())?;
         matmul.group(&mut sizes)?;
         matmul.validate_scales(&sizes)?;
         if let Some((_, rows)) = matmul.given(&Role::Rows) {
@@ -76,7 +76,7 @@ impl Sizes {
         Ok(sizes)
     }
 
-    fn of_factors(a: &[usize], b: &[usize]) -> Result<Self> {
+    fn of_operands(a: &[usize], b: &[usize]) -> Result<Self> {
         let refusal = |why: &str| error!(Invalid, "cannot multiply shapes {a:?} and {b:?}: {why}");
         let (a_batch, m, k) = match *a {
             [] => return Err(refusal("A has no axes")),
@@ -141,7 +141,7 @@ impl Sizes {
         let row = sizes[0].map(&mut stride);
         let mut batch_strides: Vec<_> = self.batch.iter().rev().map(|&size| stride(size as usize)).collect();
         batch_strides.reverse();
-        // A vector is planned as the one line of a matrix that holds more.
+        // A vector is planned as the one row or column of a matrix that holds more.
         let across = |size: Option<usize>, stride: Option<i64>| {
             stride.map_or(1, |stride| stride.wrapping_mul(size.unwrap_or(1) as i64))
         };

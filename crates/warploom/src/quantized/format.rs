@@ -140,7 +140,7 @@ impl Encoding {
     }
 
     /// The bytes from one row of codes to the next. Long rows start on whole cache lines of a GPU.
-    pub(crate) fn line_pitch(&self) -> usize {
+    pub(crate) fn row_pitch(&self) -> usize {
         let bytes = self.code.line_bytes(self.sizes().2 as u64) as usize;
         if bytes > 1024 { bytes.next_multiple_of(128) } else { bytes }
     }
@@ -150,7 +150,7 @@ impl Encoding {
         self.sizes().1.next_multiple_of(16)
     }
 
-    /// Its parts, and the size of the data.
+    /// The weight's parts, and the size of the data.
     pub(crate) fn parts(&self) -> (Parts, usize) {
         self.lay_out().expect("the parts fitted when the encoding was made")
     }
@@ -163,7 +163,7 @@ impl Encoding {
             Ok((start, layout))
         };
         let [rows, per_group] =
-            [[n, self.line_pitch()], [self.groups(), self.group_pitch()]].map(|last| [batch, &last].concat());
+            [[n, self.row_pitch()], [self.groups(), self.group_pitch()]].map(|last| [batch, &last].concat());
         let parts: [Option<Result<_>>; 4] = [
             Some(part(DType::U8, &rows)),
             Some(part(self.scale_type, &per_group)),

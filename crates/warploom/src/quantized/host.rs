@@ -20,7 +20,7 @@ impl QuantizedWeight {
         let encoding @ Encoding { code, group, has_zeros, scale_type, .. } = quantized.encoding;
         let (k, mut groups) = (encoding.sizes().2, zeroed::<(f32, u8)>(encoding.rows() * encoding.groups())?);
         weight.with_host_bytes(|source| {
-            let results = quantized.lines()?.zip(groups.chunks_exact_mut(encoding.groups()));
+            let results = quantized.packed_rows()?.zip(groups.chunks_exact_mut(encoding.groups()));
             let rows = source.chunks_exact(k * dtype.bytes() as usize).zip(results);
             let rows = rows.map(|(source, (packed, groups))| Row { source, packed, groups });
             Quantizer { code, group, has_zeros, scale_type }.run(dtype, k, rows)
@@ -78,8 +78,8 @@ impl QuantizedWeight {
     }
 
     /// The packed codes of each row.
-    pub(crate) fn lines(&mut self) -> Result<ChunksExactMut<'_, u8>> {
-        let (pitch, [codes, ..]) = (self.encoding.line_pitch(), self.parts_mut()?);
+    pub(crate) fn packed_rows(&mut self) -> Result<ChunksExactMut<'_, u8>> {
+        let (pitch, [codes, ..]) = (self.encoding.row_pitch(), self.parts_mut()?);
         Ok(codes.chunks_exact_mut(pitch))
     }
 
@@ -160,7 +160,7 @@ impl QuantizedView<'_> {
         let (k, size) = (encoding.sizes().2, weight.element_bytes());
         let mut result = Tensor::zeros(&CPU, weight.dtype, weight.shape())?;
         let rows =
-            result.as_bytes_mut()?.chunks_exact_mut(k * size).zip(codes.chunks_exact(encoding.line_pitch()));
+            result.as_bytes_mut()?.chunks_exact_mut(k * size).zip(codes.chunks_exact(encoding.row_pitch()));
         for (row, (target, packed)) in rows.enumerate() {
             for group in 0..encoding.groups() {
                 let place = encoding.place(row, group);

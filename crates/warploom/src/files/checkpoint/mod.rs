@@ -209,7 +209,7 @@ fn assemble(
     groups: impl Fn(usize, usize) -> (f32, u8),
 ) -> Result<QuantizedWeight> {
     let mut weight = QuantizedWeight::zeros(encoding)?;
-    warploom_cpu::pack(encoding.code, encoding.sizes().2, weight.lines()?, &codes)?;
+    warploom_cpu::pack(encoding.code, encoding.sizes().2, weight.packed_rows()?, &codes)?;
     weight.set_groups(groups)?;
     Ok(weight)
 }

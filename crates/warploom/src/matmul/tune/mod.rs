@@ -31,7 +31,7 @@ const MARGIN: f64 = 1.01;
 pub struct Tuning {
     /// The fastest plan that gave the right result.
     pub plan: Plan,
-    /// Its time for one call.
+    /// That plan's time for one call.
     pub time: Duration,
     /// The time of the planner's own choice, unless that failed.
     pub untuned_time: Option<Duration>,
