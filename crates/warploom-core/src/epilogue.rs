@@ -41,6 +41,10 @@ pub enum Unary {
     Sqrt,
     /// The error function.
     Erf,
+    /// The sine of an angle in radians.
+    Sin,
+    /// The cosine of an angle in radians.
+    Cos,
 }
 
 /// A function of two numbers. Integers wrap.
@@ -54,6 +58,8 @@ pub enum Binary {
     Multiply,
     /// `x / y`, of floats.
     Divide,
+    /// `x` to the power of `y`, of floats, with the special cases of C's `pow`.
+    Power,
     /// The quotient of integers, rounded down, or 0 if `y` is 0.
     FloorDivide,
     /// What that leaves, with the sign of `y`, or 0 if `y` is 0.
@@ -113,7 +119,7 @@ impl Node {
     fn needs_floats(self) -> bool {
         match self {
             Self::Scalar { float, .. } => float,
-            Self::Float(_) | Self::Binary(Binary::Divide, ..) => true,
+            Self::Float(_) | Self::Binary(Binary::Divide | Binary::Power, ..) => true,
             Self::Unary(function, _) => !matches!(function, Unary::Negate | Unary::Abs),
             Self::Activate(activation, _) => activation != Activation::Relu,
             Self::Round(dtype, _) => dtype.is_float(),
@@ -154,6 +160,19 @@ pub enum Fold {
     Max,
     /// By [`Binary::Max`], starting from zero. The node is already a magnitude.
     AbsMax,
+    /// By [`Binary::Min`], starting from the greatest number of the type.
+    Min,
+}
+
+impl Fold {
+    /// The function that joins two numbers.
+    pub fn function(self) -> Binary {
+        match self {
+            Self::Sum => Binary::Add,
+            Self::Max | Self::AbsMax => Binary::Max,
+            Self::Min => Binary::Min,
+        }
+    }
 }
 
 /// Many elements joined into one, in the epilogue's type and in an order that the plan fixes.

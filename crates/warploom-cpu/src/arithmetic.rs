@@ -9,9 +9,11 @@ use crate::number::Number;
 pub(crate) trait Arithmetic: Number + PartialOrd {
     /// Where a search for the largest starts.
     const LEAST: Self;
+    /// Where a search for the smallest starts.
+    const GREATEST: Self;
 
     fn unary(function: Unary, x: &[Self], result: &mut [Self]);
-    /// Subtracts or divides. The other functions of two numbers are the same for every type.
+    /// Subtracts, divides or takes powers. The other functions of two numbers are the same for every type.
     fn inverse(function: Binary, x: &[Self], y: &[Self], result: &mut [Self]);
     fn activate(activation: Activation, x: &[Self], result: &mut [Self]);
 
@@ -19,6 +21,12 @@ pub(crate) trait Arithmetic: Number + PartialOrd {
     #[inline(always)]
     fn larger(self, other: Self) -> Self {
         if self > other || self.is_nan() { self } else { other }
+    }
+
+    /// The smaller, or NaN if either is.
+    #[inline(always)]
+    fn smaller(self, other: Self) -> Self {
+        if self < other || self.is_nan() { self } else { other }
     }
 
     #[inline(always)]
@@ -47,13 +55,13 @@ pub(crate) fn binary<T: Arithmetic>(function: Binary, x: &[T], y: &[T], result: 
     match function {
         Binary::Add => map!(result = |x, y| x.plus(y)),
         Binary::Multiply => map!(result = |x, y| x.times(y)),
-        Binary::Min => map!(result = |x, y| if x < y || x.is_nan() { x } else { y }),
+        Binary::Min => map!(result = |x, y| x.smaller(y)),
         Binary::Max => map!(result = |x, y| x.larger(y)),
         Binary::Less => map!(result = |x, y| if x < y { yes } else { no }),
         Binary::LessOrEqual => map!(result = |x, y| if x <= y { yes } else { no }),
         Binary::Equal => map!(result = |x, y| if x == y { yes } else { no }),
         Binary::NotEqual => map!(result = |x, y| if x != y { yes } else { no }),
-        Binary::Subtract | Binary::Divide | Binary::FloorDivide | Binary::Remainder => {
+        Binary::Subtract | Binary::Divide | Binary::Power | Binary::FloorDivide | Binary::Remainder => {
             T::inverse(function, x, y, result)
         }
     }
@@ -83,6 +91,7 @@ macro_rules! floats {
     ($($type:ty),+) => {$(
         impl Arithmetic for $type {
             const LEAST: Self = Self::NEG_INFINITY;
+            const GREATEST: Self = Self::INFINITY;
 
             #[inline(always)]
             fn unary(function: Unary, x: &[Self], result: &mut [Self]) {
@@ -93,6 +102,8 @@ macro_rules! floats {
                     Unary::Log => map!(result = |x| x.ln()),
                     Unary::Sqrt => map!(result = |x| x.sqrt()),
                     Unary::Erf => map!(result = |x| functions::erf(x)),
+                    Unary::Sin => map!(result = |x| x.sin()),
+                    Unary::Cos => map!(result = |x| x.cos()),
                 }
             }
 
@@ -101,6 +112,7 @@ macro_rules! floats {
                 match function {
                     Binary::Subtract => map!(result = |x, y| x - y),
                     Binary::Divide => map!(result = |x, y| x / y),
+                    Binary::Power => map!(result = |x, y| x.powf(y)),
                     _ => unreachable!("only integers have {function:?}"),
                 }
             }
@@ -131,6 +143,7 @@ macro_rules! integers {
     ($($type:ty),+) => {$(
         impl Arithmetic for $type {
             const LEAST: Self = Self::MIN;
+            const GREATEST: Self = Self::MAX;
 
             #[inline(always)]
             fn unary(function: Unary, x: &[Self], result: &mut [Self]) {

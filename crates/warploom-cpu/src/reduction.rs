@@ -123,13 +123,21 @@ impl Partial {
 }
 
 fn identity<T: Arithmetic>(fold: Fold) -> T {
-    if fold == Fold::Max { T::LEAST } else { T::default() }
+    match fold {
+        Fold::Sum | Fold::AbsMax => T::default(),
+        Fold::Max => T::LEAST,
+        Fold::Min => T::GREATEST,
+    }
 }
 
 /// Joins each value to the total in its place.
 #[inline(always)]
 fn join<T: Arithmetic>(fold: Fold, totals: &mut [T], values: &[T]) {
     for (total, &value) in totals.iter_mut().zip(values) {
-        *total = if fold == Fold::Sum { total.plus(value) } else { total.larger(value) };
+        *total = match fold {
+            Fold::Sum => total.plus(value),
+            Fold::Max | Fold::AbsMax => total.larger(value),
+            Fold::Min => total.smaller(value),
+        };
     }
 }

@@ -1,4 +1,4 @@
-//! The ends of each type's range: quantising, scaling, decoding and functions, from subnormals to NaN.
+//! The ends of each type's range: quantising, scaling and decoding, from subnormals to NaN.
 
 use warploom::DType::{self, BF16, E4M3, E5M2, F16, F32, I8, I32};
 use warploom::{Device, Error, ErrorKind, Expr, Matmul, Quantization, QuantizedWeight, Result, Tensor};
@@ -20,13 +20,17 @@ super::rows![
     activations_of_any_size_are_quantised,
     scales_of_any_size_cancel,
     subnormal_operands_count_in_full,
-    functions_are_right_at_the_ends_of_the_range,
     rows_in_no_group_are_zeros_in_a_new_result,
 ];
 
 impl Suite {
     /// A row-major tensor on the device, of each `value` of an index, rounded to `dtype`.
-    fn tensor(&self, dtype: DType, shape: &[usize], mut value: impl FnMut(usize) -> f64) -> Result<Tensor> {
+    pub(super) fn tensor(
+        &self,
+        dtype: DType,
+        shape: &[usize],
+        mut value: impl FnMut(usize) -> f64,
+    ) -> Result<Tensor> {
         let mut tensor = Tensor::zeros(&Device::cpu(), dtype, shape)?;
         let elements = tensor.as_bytes_mut()?.chunks_exact_mut(dtype.bytes() as usize).enumerate();
         elements.for_each(|(index, bytes)| element::write_f64(dtype, value(index), bytes));
@@ -77,22 +81,22 @@ impl Suite {
     }
 
     /// The magnitude below which the device may take an f32 as zero, as a Vulkan driver may.
-    fn flushed_below(&self) -> f64 {
+    pub(super) fn flushed_below(&self) -> f64 {
         if self.device.to_string().starts_with("vulkan") { f32::MIN_POSITIVE.into() } else { 0.0 }
     }
 
     /// The smallest magnitude of `dtype` that must count.
-    fn smallest(&self, dtype: DType) -> f64 {
+    pub(super) fn smallest(&self, dtype: DType) -> f64 {
         Limits::of(dtype).smallest.max(self.flushed_below())
     }
 }
 
-fn about(subject: &str, failure: &Error) -> Error {
+pub(super) fn about(subject: &str, failure: &Error) -> Error {
     Error::new(failure.kind(), format!("{subject}: {failure}"))
 }
 
 /// A magnitude from `least` to `most`, uniform in its exponent, except that half of all are at one end.
-fn magnitude(random: &mut Random, least: f64, most: f64) -> f64 {
+pub(super) fn magnitude(random: &mut Random, least: f64, most: f64) -> f64 {
     let share = uniform(random).abs();
     let near_ends = [least * (12.0 * share).exp2(), most];
     let between = least * (most / least).powf(share);
@@ -100,7 +104,7 @@ fn magnitude(random: &mut Random, least: f64, most: f64) -> f64 {
 }
 
 /// A number from -1 to 1.
-fn uniform(random: &mut Random) -> f64 {
+pub(super) fn uniform(random: &mut Random) -> f64 {
     f64::from(random.bits() as i32) / -f64::from(i32::MIN)
 }
 
@@ -278,32 +282,6 @@ fn subnormal_operands_count_in_full(suite: &Suite) -> Result<()> {
                 about(&format!("{m} rows of {of_a:e} by {of_b:e} in {dtype}"), &failure)
             })?;
         }
-    }
-    Ok(())
-}
-
-/// The arguments are operands of the epilogue, so the bound allows for no error in them.
-fn functions_are_right_at_the_ends_of_the_range(suite: &Suite) -> Result<()> {
-    let least = suite.smallest(F32);
-    let sizes =
-        [0.0, least, 1000.0 * least, 2e-38, 1e-20, 0.3, 1.0, 87.0, 89.0, 104.0, 1e20, 3.4e38, f64::INFINITY];
-    let arguments: Vec<_> = sizes.into_iter().flat_map(|size| [size, -size]).chain([f64::NAN]).collect();
-    let count = arguments.len();
-    let (a, b) = (suite.tensor(F32, &[count, 1], |_| 0.0)?, suite.tensor(F32, &[1, count], |_| 0.0)?);
-    let x = suite.tensor(F32, &[count], |index| arguments[index])?;
-    let product = Matmul::new(&a, &b).operand("x", &x).operand("y", x.view().reshape([count, 1])?);
-    let quotient = format!("where(abs(x / y) < {:e}, 0, x / y)", 1.01 * suite.flushed_below());
-    let functions: [&[&str]; 2] = [
-        &["exp(x)", "log(x)", "sqrt(x)", "erf(x)", &quotient, "min(x, y)", "max(x, y)"],
-        &["relu(x)", "gelu(x)", "gelu_tanh(x)", "silu(x)", "sigmoid(x)", "tanh(x)"],
-    ];
-    // Functions may be coarser if no output has more than 16 bits.
-    for (functions, dtype) in
-        functions.into_iter().flat_map(|functions| [(functions, F32), (functions, BF16)])
-    {
-        let cast: Vec<_> = functions.iter().map(|result| format!("{dtype}({result})")).collect();
-        let product = product.clone().epilogue(cast.join(", ").parse::<Expr>()?);
-        product.check_all(&product.run_all()?).map_err(|failure| about(&cast.join(", "), &failure))?;
     }
     Ok(())
 }

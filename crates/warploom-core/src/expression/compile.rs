@@ -230,7 +230,7 @@ impl<'a> Compiler<'a> {
                     true
                 }
                 Operation::Unary(function) => matches!(function, Unary::Negate | Unary::Abs),
-                Operation::Binary(function) => function != Binary::Divide,
+                Operation::Binary(function) => !matches!(function, Binary::Divide | Binary::Power),
                 Operation::Activate(activation) => activation == Activation::Relu,
                 _ => false,
             };

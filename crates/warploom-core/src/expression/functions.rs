@@ -27,8 +27,8 @@ pub(super) fn equivalent(name: &str) -> Option<String> {
     let ours = match name {
         "maximum" | "fmax" => "max(x, y)",
         "minimum" | "fmin" => "min(x, y)",
-        "pow" | "power" | "square" => "x ** 2",
-        "rsqrt" => "1 / sqrt(x)",
+        "power" => "pow(x, y)",
+        "square" => "x ** 2",
         _ => {
             let cast = name.parse().map(|dtype: DType| dtype.to_string());
             let known = cast.or_else(|_| name.parse().map(|it: Activation| it.to_string().replace('-', "_")));
@@ -58,7 +58,11 @@ impl Function {
             ("exp", One(Expr::exp)),
             ("log", One(Expr::log)),
             ("sqrt", One(Expr::sqrt)),
+            ("rsqrt", One(Expr::rsqrt)),
             ("erf", One(Expr::erf)),
+            ("sin", One(Expr::sin)),
+            ("cos", One(Expr::cos)),
+            ("pow", Two(Expr::pow)),
             ("gate", One(Expr::gate)),
             ("up", One(Expr::up)),
             ("min", Two(Expr::min)),
@@ -73,6 +77,7 @@ impl Function {
             [("row", Per::Row), ("column", Per::Column), ("total", Per::Matrix)].map(|(name, per)| {
                 [
                     ("sum", Reduce(Expr::sum, per)),
+                    ("min", Reduce(Expr::smallest, per)),
                     ("max", Reduce(Expr::largest, per)),
                     ("absmax", Reduce(Expr::absmax, per)),
                 ]

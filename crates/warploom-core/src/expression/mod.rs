@@ -16,6 +16,8 @@ pub use compile::{Binding, Compiled, Output};
 
 /// The most distinct names, numbers and operations in an expression.
 const MAX_TERMS: usize = 256;
+/// The largest exponent that is multiplied out.
+const MAX_EXPONENT: i64 = 8;
 
 /// What a product does with each of its sums, fused into its kernel. `docs/epilogues.md` is the reference.
 ///
@@ -187,6 +189,32 @@ impl Expr {
         self.unary(Unary::Erf)
     }
 
+    /// One over the square root.
+    pub fn rsqrt(self) -> Self {
+        1_i64 / self.sqrt()
+    }
+
+    /// The sine of an angle in radians.
+    pub fn sin(self) -> Self {
+        self.unary(Unary::Sin)
+    }
+
+    /// The cosine of an angle in radians.
+    pub fn cos(self) -> Self {
+        self.unary(Unary::Cos)
+    }
+
+    /// This to the power of `exponent`. An integer constant from 1 to 8 is multiplied out, which keeps integers exact.
+    pub fn pow(self, exponent: impl Into<Expr>) -> Self {
+        let exponent = exponent.into();
+        match exponent.terms[..] {
+            [Term { operation: Operation::Integer(count @ 1..=MAX_EXPONENT), .. }] => {
+                (1..count).fold(self.clone(), |power, _| power * &self)
+            }
+            _ => self.binary(Binary::Power, exponent),
+        }
+    }
+
     /// The hyperbolic tangent.
     pub fn tanh(self) -> Self {
         self.activate(Activation::Tanh)
@@ -291,12 +319,17 @@ impl Expr {
         self.reduce(Fold::Sum, per)
     }
 
-    /// Its largest values, likewise.
+    /// The smallest values of this expression, as a result after the first.
+    pub fn smallest(self, per: Per) -> Self {
+        self.reduce(Fold::Min, per)
+    }
+
+    /// The largest values of this expression, as a result after the first.
     pub fn largest(self, per: Per) -> Self {
         self.reduce(Fold::Max, per)
     }
 
-    /// Its largest magnitudes, likewise.
+    /// The largest magnitudes of this expression, as a result after the first.
     pub fn absmax(self, per: Per) -> Self {
         self.abs().reduce(Fold::AbsMax, per)
     }

@@ -8,15 +8,13 @@ use std::str::FromStr;
 
 use super::functions::{self, Function, WORDS};
 use super::lex::{self, Kind, Token};
-use super::{Expr, MAX_TERMS, suggestion};
+use super::{Expr, MAX_EXPONENT, MAX_TERMS, suggestion};
 use crate::{Error, Result, ensure};
 
 /// The longest text, in bytes.
 const MAX_TEXT: usize = 16 << 10;
 /// How deeply parentheses and operators may nest, which bounds the parser's stack.
 const MAX_DEPTH: usize = 64;
-/// The largest exponent of `**`.
-const MAX_EXPONENT: usize = 8;
 
 /// How tightly `not`, the comparisons and a sign bind, among the infix operators.
 const NOT: u8 = 3;
@@ -165,12 +163,13 @@ impl<'a> Parser<'a> {
         if !self.eat("**") {
             return Ok(base);
         }
-        let Some(exponent) = self.peek().text.parse().ok().filter(|it| (1..=MAX_EXPONENT).contains(it))
+        let Some(exponent) =
+            self.peek().text.parse::<i64>().ok().filter(|it| (1..=MAX_EXPONENT).contains(it))
         else {
-            return Err(self.expected(&format!("a whole exponent from 1 to {MAX_EXPONENT}")));
+            return Err(self.expected(&format!("a whole exponent from 1 to {MAX_EXPONENT} (pow takes any)")));
         };
         self.take();
-        Ok((1..exponent).fold(base.clone(), |power, _| power * &base))
+        Ok(base.pow(exponent))
     }
 
     fn atom(&mut self) -> Result<Expr> {

@@ -40,6 +40,7 @@ fn text_and_operators_spell_the_same_expression() {
 fn operators_bind_as_in_python() {
     for (text, meaning) in [
         ("a - b - c * d / e", "(a - b) - ((c * d) / e)"),
+        ("pow(a, 3) * rsqrt(b)", "(a * a * a) * (1 / sqrt(b))"),
         ("-a ** 2 * -b", "(-(a * a)) * (-b)"),
         ("not a < b + 1 or c and d", "(not (a < (b + 1))) or (c and d)"),
         ("a // 2 % 3", "(a // 2) % 3"),
@@ -72,7 +73,7 @@ fn mistakes_are_named_and_placed() {
         ("0 < acc < 1", "epilogue, column 9: comparisons do not chain; join two with and"),
         ("clamp(acc, 1)", "epilogue, column 1: clamp takes 3 arguments, not 2"),
         ("1 + tahn(acc)", "epilogue, column 5: unknown function \"tahn\"; did you mean \"tanh\"?"),
-        ("rsqrt(acc)", "epilogue, column 1: unknown function \"rsqrt\"; write 1 / sqrt(x)"),
+        ("power(acc, 2)", "epilogue, column 1: unknown function \"power\"; write pow(x, y)"),
         ("float16(acc)", "epilogue, column 1: unknown function \"float16\"; write f16(x)"),
         ("gelu_new(acc)", "epilogue, column 1: unknown function \"gelu_new\"; write gelu_tanh(x)"),
         ("acc * 1,5", "epilogue, column 8: write a point in a number, or a space between two results"),

@@ -76,7 +76,7 @@ pub(super) fn binary(dtype: DType, function: Binary, x: Value, y: Value) -> Valu
         Binary::Add => x + y,
         Binary::Subtract => x - y,
         Binary::Multiply => x * y,
-        Binary::Divide => unreachable!("it makes the epilogue run in floats"),
+        Binary::Divide | Binary::Power => unreachable!("it makes the epilogue run in floats"),
         Binary::FloorDivide | Binary::Remainder if y == 0 => 0,
         Binary::FloorDivide => quotient(),
         Binary::Remainder => x - quotient() * y,

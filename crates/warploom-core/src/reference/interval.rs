@@ -53,9 +53,10 @@ impl Interval {
         self.low <= 0.0 && 0.0 <= self.high
     }
 
-    /// Allows a positive number below `tiny` to become zero.
+    /// Allows a magnitude below `tiny` to become zero.
     pub(super) fn flushed(self, tiny: f64) -> Self {
-        Self { low: if self.low < tiny { 0.0 } else { self.low }, ..self }
+        let flush = |end: f64| if end.abs() < tiny { 0.0 } else { end };
+        Self { low: self.low.min(flush(self.low)), high: self.high.max(flush(self.high)), ..self }
     }
 
     /// Allows a further relative error.

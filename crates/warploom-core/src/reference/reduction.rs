@@ -2,7 +2,7 @@
 
 use super::{Interval, Value, graph};
 use crate::element::{self, power_of_two};
-use crate::{Binary, DType, Fold, Scalar};
+use crate::{DType, Fold, Scalar};
 
 #[derive(Clone, Copy)]
 pub(super) struct Folded {
@@ -19,11 +19,10 @@ impl Folded {
     }
 
     pub(super) fn join(self, other: Self, fold: Fold, dtype: DType) -> Self {
-        let function = if fold == Fold::Sum { Binary::Add } else { Binary::Max };
         // The back end's own roundings are allowed for at the end, since their order is its own.
         let dtype = if dtype.is_float() { DType::F64 } else { dtype };
         Self {
-            value: graph::binary(dtype, function, self.value, other.value),
+            value: graph::binary(dtype, fold.function(), self.value, other.value),
             count: self.count + other.count,
             magnitude: self.magnitude + other.magnitude,
         }
@@ -49,7 +48,11 @@ impl Folded {
 
 /// The reduction of no numbers of `dtype`.
 pub(super) fn identity(fold: Fold, dtype: DType) -> Value {
-    let number = if fold == Fold::Max { f64::NEG_INFINITY } else { 0.0 };
+    let number = match fold {
+        Fold::Sum | Fold::AbsMax => 0.0,
+        Fold::Max => f64::NEG_INFINITY,
+        Fold::Min => f64::INFINITY,
+    };
     match element::round(dtype, Scalar::Float(number)) {
         Scalar::Integer(integer) => Value::Exact(integer),
         Scalar::Float(float) => Value::Within(Interval::exact(float)),

@@ -14,6 +14,8 @@ pub(super) fn unary(function: Unary, x: Value<'_>) -> Value<'_> {
         Unary::Log => x.ln(),
         Unary::Sqrt => x.sqrt(),
         Unary::Erf => x.erf(),
+        Unary::Sin => x.sin(),
+        Unary::Cos => x.cos(),
     }
 }
 
@@ -24,6 +26,7 @@ pub(super) fn binary<'k>(function: Binary, x: Value<'k>, y: Value<'k>) -> Value<
         Binary::Subtract => x - y,
         Binary::Multiply => x * y,
         Binary::Divide => x / y,
+        Binary::Power => x.pow(y),
         Binary::FloorDivide => floor_divide(x, y).0,
         Binary::Remainder => floor_divide(x, y).1,
         // A target's own minimum and maximum drop a NaN.
@@ -104,7 +107,7 @@ pub(super) fn round(dtype: DType, x: Value<'_>) -> Value<'_> {
 
 /// Combines `x` and `y`, two numbers of a reduction.
 pub(crate) fn fold<'k>(how: Fold, x: Value<'k>, y: Value<'k>) -> Value<'k> {
-    binary(if how == Fold::Sum { Binary::Add } else { Binary::Max }, x, y)
+    binary(how.function(), x, y)
 }
 
 /// The result of reducing no numbers of type `ty`.
@@ -112,6 +115,8 @@ pub(crate) fn identity(k: &Builder, how: Fold, ty: Type) -> Value<'_> {
     match how {
         Fold::Max if ty.is_float() => k.constant(ty, f64::NEG_INFINITY),
         Fold::Max if ty.is_signed() => k.constant(ty, -1_i64 << (ty.bits() - 1)),
+        Fold::Min if ty.is_float() => k.constant(ty, f64::INFINITY),
+        Fold::Min => k.constant(ty, u64::MAX >> (64 - ty.bits() + u32::from(ty.is_signed()))),
         _ => k.constant(ty, 0),
     }
 }

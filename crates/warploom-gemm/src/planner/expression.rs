@@ -54,6 +54,7 @@ fn instructions(node: Node, precision: Precision) -> f64 {
         Node::Operand(_) => 0.5,
         Node::Activate(Activation::Relu, _) => 2.0,
         Node::Activate(Activation::Gelu, _) | Node::Unary(Unary::Erf, _) => 24.0,
+        Node::Unary(Unary::Sin | Unary::Cos, _) | Node::Binary(Binary::Power, ..) => 50.0,
         Node::Activate(..) if precision == Precision::Coarse => 8.0,
         Node::Activate(..) => 20.0,
         Node::Binary(Binary::Divide, ..) if precision == Precision::Coarse => 2.0,

@@ -62,25 +62,52 @@ impl Value<'_> {
     /// The natural logarithm.
     #[track_caller]
     pub fn ln(self) -> Self {
-        let (k, ty) = (self.builder, self.ty());
+        let ty = self.ty();
         // Subnormal numbers are scaled up first.
         let tiny = self.lt(if ty == Type::F64 { f64::MIN_POSITIVE } else { f32::MIN_POSITIVE.into() });
         let (x, scale) = (tiny.select(self * 2_f64.powi(64), self), tiny.to(ty) * 64.0);
         if ty != Type::F64 {
             return (x.unary(Unary::Log2) - scale) * LN_2;
         }
-        // x = 2ⁿ · m with m from √½ to √2, and ln m = 2 atanh((m - 1) / (m + 1)).
+        // x = 2ⁿ · m with m from √½ to √2.
         const HIGH_WORD_OF_ROOT_HALF: u32 = 0x3FE6_A09E;
         let words = x.to_words();
         let n = (words[1] - HIGH_WORD_OF_ROOT_HALF).to(Type::I32) >> 20;
         let m = words[0].join(words[1] - (n.to(Type::U32) << 20), ty);
         let s = (m - 1.0) / (m + 1.0);
-        let series = (0..11)
-            .rev()
-            .fold(k.constant(ty, 0), |sum, term| sum.mul_add(s * s, 2.0 / f64::from(2 * term + 1)));
+        let series = ln_series(s, 11);
         let finite = (n.to(ty) - scale).mul_add(LN_2, series * s);
         let special = self.ne(0.0).select(self.gt(0.0).select(self, f64::NAN), f64::NEG_INFINITY);
         (self.gt(0.0) & self.lt(f64::INFINITY)).select(finite, special)
+    }
+
+    /// This number to the power of `exponent`, with the special cases of C's `pow`. Its relative error grows with the
+    /// logarithm of the result.
+    #[track_caller]
+    pub fn pow(self, exponent: Self) -> Self {
+        let (k, ty, size) = (self.builder, self.ty(), self.abs());
+        let mut logarithm = size.ln();
+        if ty != Type::F64 {
+            // Near 1 the hardware's logarithm has only an absolute bound, which a large exponent would magnify.
+            let s = (size - 1.0) * (size + 1.0).recip();
+            logarithm = (size.gt(0.5) & size.lt(2.0)).select(ln_series(s, 7) * s, logarithm);
+        }
+        let is_one = exponent.eq(0.0) | self.eq(1.0) | (size.eq(1.0) & exponent.eq(exponent));
+        let magnitude = is_one.select(k.constant(ty, 1), (exponent * logarithm).exp());
+        let is_odd = exponent.is_whole() & !(exponent * 0.5).is_whole();
+        let has_sign = self.to_words().last().expect("a float has a word").ge(1_u32 << 31);
+        let is_complex = self.lt(0.0) & size.lt(f64::INFINITY) & !exponent.is_whole();
+        is_complex.select(k.constant(ty, f64::NAN), (has_sign & is_odd).select(-magnitude, magnitude))
+    }
+
+    /// Whether this float is an integer or infinite. It reads bits, since a compiler may undo an added power of two.
+    fn is_whole(self) -> Self {
+        let (bits, fraction, bias) =
+            if self.ty() == Type::F64 { (Type::U64, 52, 1023) } else { (Type::U32, 23, 127) };
+        let size = self.abs().bitcast(bits);
+        let exponent = (size >> fraction).to(Type::U32).max(bias).min(bias + fraction) - bias;
+        let below_point = (size << (bits.bits() - fraction)) << exponent;
+        self.eq(0.0) | (self.abs().ge(1.0) & below_point.eq(0))
     }
 
     /// The hyperbolic tangent.
@@ -137,6 +164,13 @@ impl Value<'_> {
             && self.ty() == Type::F32
             && self.builder.target.has(Capability::FastTanh)
     }
+}
+
+/// `ln(m) / s` for `s = (m - 1) / (m + 1)`, from so many `terms` of the series of `ln m = 2 atanh s`.
+#[track_caller]
+fn ln_series(s: Value<'_>, terms: u32) -> Value<'_> {
+    let zero = s.builder.constant(s.ty(), 0);
+    (0..terms).rev().fold(zero, |sum, term| sum.mul_add(s * s, 2.0 / f64::from(2 * term + 1)))
 }
 
 #[cfg(test)]

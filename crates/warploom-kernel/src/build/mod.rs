@@ -10,6 +10,7 @@ mod math;
 mod matrix;
 mod memory;
 mod narrow;
+mod periodic;
 mod sync;
 mod value;
 
