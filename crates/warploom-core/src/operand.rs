@@ -125,7 +125,7 @@ impl Format {
 
     /// The stored elements in a row of `k` numbers.
     pub fn stored_columns(self, k: u64) -> u64 {
-        self.packing().map_or(k, |packing| packing.code.line_bytes(k))
+        self.packing().map_or(k, |packing| packing.code.row_bytes(k))
     }
 }
 

@@ -61,7 +61,7 @@ impl Code {
     }
 
     /// The bytes in a row of `k` codes: a multiple of 16.
-    pub const fn line_bytes(self, k: u64) -> u64 {
+    pub const fn row_bytes(self, k: u64) -> u64 {
         k.div_ceil(Self::RUN) * (Self::RUN / 8 * self.bits() as u64)
     }
 
@@ -104,7 +104,7 @@ impl Code {
     }
 }
 
-/// How an operand's rows are packed as codes, each row in [`Code::line_bytes`] bytes.
+/// How an operand's rows are packed as codes, each row in [`Code::row_bytes`] bytes.
 ///
 /// A weight is its scale times its code's [value](Code::value), rounded to the scale's type, as the formats' own
 /// packages have it. If the product's type does not hold that type, a back end may round the scale, the weight or both

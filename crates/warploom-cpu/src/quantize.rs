@@ -183,7 +183,7 @@ fn scale_of_span(values: &[f32], limit: f32) -> f32 {
 /// Adds whole runs of `codes`, one a byte, to a packed `row` of zeros.
 fn pack_row(code: Code, codes: &[u8], row: &mut [u8]) {
     let places: [_; RUN] = std::array::from_fn(|k| code.place(k));
-    for (codes, bytes) in codes.chunks_exact(RUN).zip(row.chunks_exact_mut(code.line_bytes(1) as usize)) {
+    for (codes, bytes) in codes.chunks_exact(RUN).zip(row.chunks_exact_mut(code.row_bytes(1) as usize)) {
         for (code, (byte, shift)) in codes.iter().zip(places) {
             bytes[byte] |= code << shift;
         }

@@ -45,7 +45,7 @@ fn packed(mut problem: Problem, code: Code, group: u64, has_zeros: bool) -> Prob
     let Problem { n, k, ref batch, .. } = problem;
     let per_group = |dtype| Matrix::dense(dtype, batch, [k / group, n]).transposed();
     problem.b.parts[0] = Part {
-        data: Matrix::dense(U8, batch, [n, code.line_bytes(k)]),
+        data: Matrix::dense(U8, batch, [n, code.row_bytes(k)]),
         scales: Some(per_group(problem.compute)),
         zeros: has_zeros.then(|| per_group(U8)),
     };

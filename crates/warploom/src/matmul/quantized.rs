@@ -104,7 +104,7 @@ impl<'a> Matmul<'a> {
 
 /// A weight's codes as B.
 fn codes<'a>(encoding: &Encoding, part: Option<Region<'a>>) -> TensorView<'a> {
-    let bytes = encoding.code.line_bytes(encoding.sizes().2 as u64);
+    let bytes = encoding.code.row_bytes(encoding.sizes().2 as u64);
     unpadded(part.expect("every weight has codes"), bytes as usize).t()
 }
 

@@ -141,7 +141,7 @@ impl Encoding {
 
     /// The bytes from one row of codes to the next. Long rows start on whole cache lines of a GPU.
     pub(crate) fn row_pitch(&self) -> usize {
-        let bytes = self.code.line_bytes(self.sizes().2 as u64) as usize;
+        let bytes = self.code.row_bytes(self.sizes().2 as u64) as usize;
         if bytes > 1024 { bytes.next_multiple_of(128) } else { bytes }
     }
 
