@@ -258,7 +258,7 @@ fn activations_of_any_size_are_quantised(suite: &Suite) -> Result<()> {
 fn scales_of_any_size_cancel(suite: &Suite) -> Result<()> {
     suite.for_seeds(6, |random| {
         let (dtype, code) = random.pick(&[(I8, 127.0), (E4M3, 448.0), (E4M3, 1.0 / 256.0), (E5M2, 57344.0)]);
-        let (m, blocks, of_a) = (random.pick(&[1, 24]), random.pick(&[1]), magnitude(random, 2e-38, 5e37));
+        let (m, blocks, of_a) = (random.pick(&[1, 24]), random.pick(&[1, 2]), magnitude(random, 2e-38, 5e37));
         let (a, b) = (suite.tensor(dtype, &[m, 256], |_| code)?, suite.tensor(dtype, &[16, 256], |_| code)?);
         let scale_a = suite.tensor(F32, &[m, blocks], |_| of_a)?;
         let scale_b = suite.tensor(F32, &[blocks, 16], |_| 1.0 / of_a)?;
