@@ -87,14 +87,12 @@ fn float_dot(compute: DType, a: &Floats, b: &Floats) -> Interval {
 
 /// What the products lose in three roundings to f32, one of which is that of the product of a block's two scales.
 fn block_scaling_error(a: &Floats, b: &Floats) -> f64 {
-    let blocks = |row| <[f64]>::chunks(row, BlockScales::DEPTH as usize);
-    let error = |((a_scale, b_scale), (a, b)): ((&f64, &f64), (&[f64], &[f64]))| {
-        let (magnitude, scale) =
-            (zip(a, b).map(|(a, b)| (a * b).abs()).sum::<f64>(), (a_scale * b_scale).abs());
-        let of_scale = (power_of_two(-150) / scale).clamp(power_of_two(-24), 1.0);
-        magnitude * (of_scale + 2.0 * power_of_two(-24))
-    };
-    zip(zip(&a.block_scales, &b.block_scales), zip(blocks(&a.values), blocks(&b.values))).map(error).sum()
+    const DEPTH: usize = BlockScales::DEPTH as usize;
+    let scales = zip(&a.block_scales, &b.block_scales).map(|(a, b)| (a * b).abs());
+    let blocks = zip(a.values.chunks(DEPTH), b.values.chunks(DEPTH));
+    let magnitudes = blocks.map(|(a, b)| zip(a, b).map(|(a, b)| (a * b).abs()).sum::<f64>());
+    let rounding_of = |scale: f64| (power_of_two(-150) / scale).clamp(power_of_two(-24), 1.0);
+    zip(scales, magnitudes).map(|(scale, all)| all * (rounding_of(scale) + 2.0 * power_of_two(-24))).sum()
 }
 
 /// What the products with `other` lose through the errors in `row`.
