@@ -5,6 +5,7 @@
 mod bench;
 mod check;
 mod devices;
+mod emit;
 mod epilogue;
 mod failure;
 mod flags;
@@ -39,7 +40,7 @@ enum Command {
     /// Show the chosen plan, its resources and its bound, and why it was chosen
     Explain(planner::Explain),
     /// Write a product's kernels as PTX, LLVM IR or SPIR-V
-    Emit(planner::Emit),
+    Emit(emit::Emit),
     /// Time a suite of products, against cuBLASLt where there is one
     Bench(bench::Bench),
     /// Simulate a product's kernels: compare their values, find their races, and count bank conflicts

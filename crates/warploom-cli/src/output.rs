@@ -5,7 +5,7 @@ use std::fs::File;
 use std::io::Read;
 use std::path::Path;
 
-use warploom::files::{Output, Recogniser};
+use warploom::files::{Manifest, Output, Recogniser};
 use warploom_core::{Result, ensure, error};
 
 use crate::failure::{Failure, Outcome};
@@ -18,6 +18,15 @@ pub(crate) fn kernel(path: &Path) -> Outcome<Output> {
         let is_kernel = |start: &[u8]| STARTS.iter().any(|known| start.starts_with(known));
         expect("kernel", &["ptx", "ll", "spv", "ir"], is_kernel, path, file)
     })
+}
+
+/// The manifest of a product's kernels. Other JSON, such as a checkpoint's index, is spared.
+pub(crate) fn manifest(path: &Path) -> Outcome<Output> {
+    fn is_manifest(start: &[u8]) -> bool {
+        let dense: Vec<_> = start.iter().copied().filter(|byte| !byte.is_ascii_whitespace()).collect();
+        dense.starts_with(format!(r#"{{"format":"{}""#, Manifest::FORMAT).as_bytes())
+    }
+    open(path, |path, file| expect("manifest", &[], is_manifest, path, file))
 }
 
 /// A benchmark's plot.

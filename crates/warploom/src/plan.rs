@@ -1,5 +1,6 @@
 //! Plans and targets: what a product's kernels are made of, and what they are made for.
 
+use std::collections::HashMap;
 use std::fmt;
 use std::path::PathBuf;
 use std::str::FromStr;
@@ -133,5 +134,22 @@ impl EmittedKernel {
         let kernel = &launch.kernel;
         let code = warploom_kernel::emit::emit(kernel, &target.0)?;
         Ok(Self { name: kernel.name().to_owned(), code, ir: kernel.to_string() })
+    }
+
+    /// Each distinct kernel of `program`, and for each launch the index of its kernel among those.
+    pub(crate) fn all_of(
+        program: &warploom_kernel::Program,
+        target: &Target,
+    ) -> Result<(Vec<Self>, Vec<usize>)> {
+        let (mut kernels, mut indices, mut seen) = (Vec::new(), Vec::new(), HashMap::new());
+        for launch in &program.launches {
+            let identity = (launch.kernel.fingerprint(), launch.kernel.parameter_names());
+            let index = *seen.entry(identity).or_insert(kernels.len());
+            if index == kernels.len() {
+                kernels.push(Self::of(launch, target)?);
+            }
+            indices.push(index);
+        }
+        Ok((kernels, indices))
     }
 }

@@ -7,6 +7,7 @@ mod checkpoints;
 mod epilogues;
 mod faults;
 mod files;
+mod manifest;
 mod manual;
 mod matmul;
 mod names;

@@ -3,7 +3,7 @@
 use crate::{Folder, npy, safetensors, texts};
 
 /// Each command that writes to the path that follows it, and an extension that it takes.
-const WRITERS: [(&str, &str); 7] = [
+const WRITERS: [(&str, &str); 8] = [
     ("matmul a.npy b.npy --device cpu -o", "npy"),
     ("matmul a.npy b.npy --device cpu -o", "safetensors"),
     ("emit 8x8x8 --target sm_80 -o", "ptx"),
@@ -11,6 +11,7 @@ const WRITERS: [(&str, &str); 7] = [
     ("emit 8x8x8 --target vulkan -o", "npy"),
     ("bench suite.csv --device cpu --rounds 1 --plot", "svg"),
     ("bench suite.csv --device cpu --rounds 1 --log", "json"),
+    ("emit 8x8x8 --target sm_80 -o k.ptx --manifest", "json"),
 ];
 
 fn folder() -> Folder {
@@ -55,6 +56,7 @@ fn text_outputs_spare_a_whole_array_a_table_and_an_index() {
         let before = folder.read(name);
         folder.fails(&format!("{} {name}", WRITERS[2].0), 2, &["no earlier kernel"]);
         folder.fails(&format!("{} {name}", WRITERS[6].0), 2, &["no earlier log"]);
+        folder.fails(&format!("{} {name}", WRITERS[7].0), 2, &["no earlier manifest"]);
         assert_eq!(folder.read(name), before);
     }
 }

@@ -56,6 +56,8 @@ pub struct Compiled {
     pub operands: Vec<(usize, Option<Half>)>,
     /// The value of each scalar.
     pub scalars: Vec<Scalar>,
+    /// The name of each scalar.
+    pub scalar_names: Vec<String>,
     /// The results after the first.
     pub extras: Vec<(NodeId, Output)>,
     /// The offset and the valid flag of the first result.
@@ -150,11 +152,12 @@ impl Expr {
             Invalid,
             "// and % are for integers, such as row and column, but here they meet {dtype}"
         );
-        let scalars: Vec<_> = scalars.into_iter().map(|(_, _, scalar)| scalar).collect();
+        let (scalar_names, scalars): (_, Vec<_>) =
+            scalars.into_iter().map(|(name, _, scalar)| (names[name].0.to_owned(), scalar)).unzip();
         if !dtype.is_float() {
             check_numbers(&graph, &scalars, dtype)?;
         }
-        Ok(Compiled { graph, dtype, operands, scalars, extras, scatter })
+        Ok(Compiled { graph, dtype, operands, scalars, scalar_names, extras, scatter })
     }
 }
 

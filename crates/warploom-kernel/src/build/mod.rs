@@ -93,6 +93,7 @@ impl Builder {
             warp_size: target.hardware.warp_size,
             blocks_per_sm: 1,
             parameters: Vec::new(),
+            parameter_names: Vec::new(),
             shared: Vec::new(),
             values: Vec::new(),
             variables: Vec::new(),
@@ -242,9 +243,11 @@ impl Builder {
 
     fn declare(&self, parameter: Parameter, argument: Argument) -> usize {
         let mut state = self.state.borrow_mut();
+        let index = state.arguments.len();
         state.kernel.parameters.push(parameter);
+        state.kernel.parameter_names.push(format!("parameter{index}"));
         state.arguments.push(argument);
-        state.arguments.len() - 1
+        index
     }
 
     /// The value of that type which `body` gives. It is a mistake if `body` does anything but compute.

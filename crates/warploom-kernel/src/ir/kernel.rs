@@ -105,6 +105,7 @@ pub struct Kernel {
     /// The blocks that should fit on one SM, which bounds the registers that the compiler may use.
     pub(crate) blocks_per_sm: u32,
     pub(crate) parameters: Vec<Parameter>,
+    pub(crate) parameter_names: Vec<String>,
     pub(crate) shared: Vec<SharedBuffer>,
     /// Values that no instruction defines are constants, or were dropped as dead.
     pub(crate) values: Vec<ValueInfo>,
@@ -133,6 +134,12 @@ impl Kernel {
     /// What it takes.
     pub fn parameters(&self) -> &[Parameter] {
         &self.parameters
+    }
+
+    /// A name for each of the [`parameters`](Self::parameters), no two alike. Only people read them, so they are no
+    /// part of the [`fingerprint`](Self::fingerprint).
+    pub fn parameter_names(&self) -> &[String] {
+        &self.parameter_names
     }
 
     /// Whether it waits for the stream's earlier kernels by itself, and so may be started before they end.

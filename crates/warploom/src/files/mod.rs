@@ -1,4 +1,4 @@
-//! Arrays in `.npy`, `.npz` and safetensors files. Needs the `files` feature.
+//! Arrays in `.npy`, `.npz` and safetensors files, and the [`Manifest`] of a product's kernels. Needs the `files` feature.
 //!
 //! ```
 //! use warploom::TensorView;
@@ -17,6 +17,7 @@ mod bytes;
 mod checkpoint;
 mod destination;
 mod json;
+pub(crate) mod manifest;
 mod memo;
 mod npy;
 mod npz;
@@ -34,6 +35,7 @@ use crate::tensor::Layout;
 use bytes::Bytes;
 pub use checkpoint::load_quantized;
 pub use destination::Destination;
+pub use manifest::Manifest;
 use npz::Npz;
 #[doc(hidden)]
 pub use output::{Lines, Output, Recogniser};

@@ -7,6 +7,8 @@ mod epilogue;
 mod gaps;
 mod grouped;
 mod lower;
+#[cfg(feature = "files")]
+mod manifest;
 mod offline;
 mod outputs;
 mod prepared;

@@ -47,7 +47,7 @@ impl Matmul<'_> {
         Ok(warploom_gemm::explain(&self.problem()?, &target.0, &self.settings.plan.0)?.to_string())
     }
 
-    /// The kernels that would run on `target`, in order.
+    /// The kernels that would run on `target`, each once, in the order of their first launch.
     pub fn emit(&self, target: &Target) -> Result<Vec<EmittedKernel>> {
         self.emit_for(target, TensorView(self.fresh_output()?))
     }
@@ -60,7 +60,7 @@ impl Matmul<'_> {
         output: impl Into<TensorView<'o>>,
     ) -> Result<Vec<EmittedKernel>> {
         let (_, program) = self.planned(&self.problem_for(output)?, target)?;
-        program.launches.iter().map(|launch| EmittedKernel::of(launch, target)).collect()
+        Ok(EmittedKernel::all_of(&program, target)?.0)
     }
 
     /// The launches that [`run`](Self::run) would make on `target`.
