@@ -91,11 +91,11 @@ impl Matmul<'_> {
 
     /// The description of `whole`, which starts where `region` does.
     fn buffer(&self, whole: Whole, region: &Region) -> Result<BufferEntry> {
-        let [of_b, of_up] = self.encodings;
+        let [of_b, of_up] = self.settings.encodings;
         let (name, access, encoding) = match whole {
             Whole::A => ("a".into(), Access::Read, None),
             Whole::B => ("b".into(), Access::Read, of_b),
-            Whole::Output(0) if self.adds_in_place => ("out".into(), Access::ReadWrite, None),
+            Whole::Output(0) if self.settings.adds_in_place => ("out".into(), Access::ReadWrite, None),
             Whole::Output(0) => ("out".into(), Access::Write, None),
             Whole::Output(index) => (format!("out{index}"), Access::Write, None),
             Whole::Operand(index) => match &self.operands[index].0 {
