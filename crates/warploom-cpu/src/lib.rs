@@ -23,7 +23,7 @@ mod functions;
 mod interrupt;
 mod job;
 mod kernels;
-#[cfg_attr(target_arch = "x86_64", expect(unsafe_code, reason = "intrinsics need their instruction set"))]
+
 mod micro;
 mod number;
 mod operand;

@@ -217,20 +217,21 @@ fn transpose<I: Simd<T>, T: Number>(
     }
 }
 
-/// Dot products of bytes take one operand as signed and the other as unsigned. Where A and B are alike, B's top bits are
-/// flipped, which moves its values by 128, and each row of A then owes its sums 128 times its own total.
+/// A dot product of bytes is chosen for A's signedness, and fixes B's. Where B has the other, its top bits are flipped, which
+/// moves its values by 128, and each row of A then owes its sums 128 times its own total.
 #[derive(Clone, Copy)]
 pub(crate) struct SignFlip {
     set: InstructionSet,
-    is_signed: bool,
+    /// The types that the micro-kernel takes.
+    elements: [DType; 2],
 }
 
 impl SignFlip {
     pub(crate) const MASK: u8 = 0x80;
 
-    /// The flip that a B of `dtype` needs, if any.
-    pub(crate) fn of(Packer { set, element }: Packer, dtype: DType) -> Option<Self> {
-        (element.bytes() == 1 && element == dtype).then_some(Self { set, is_signed: dtype == DType::I8 })
+    /// The flip, if any, that makes a B of `dtype` one of a micro-kernel's `elements`.
+    pub(crate) fn of(set: InstructionSet, elements: [DType; 2], dtype: DType) -> Option<Self> {
+        (elements[1].bytes() == 1 && elements[1] != dtype).then_some(Self { set, elements })
     }
 
     pub(crate) fn apply(self, b: &mut [u8]) {
@@ -244,7 +245,7 @@ impl SignFlip {
 
     /// What a slice of a `row` of A owes.
     pub(crate) fn debt(self, row: &[u8]) -> i32 {
-        let bias = if self.is_signed { Self::MASK } else { 0 };
+        let bias = if self.elements[0] == DType::I8 { Self::MASK } else { 0 };
         let biased = vectorized!(self.set, {
             let mut total = 0;
             for &byte in row {
@@ -252,7 +253,7 @@ impl SignFlip {
             }
             total
         });
-        (biased - i32::from(bias) * row.len() as i32) * if self.is_signed { -128 } else { 128 }
+        (biased - i32::from(bias) * row.len() as i32) * if self.elements[1] == DType::U8 { -128 } else { 128 }
     }
 
     /// Adds each of the `debts` to so many `columns` of its row of `sums`, which are `pitch` sums apart.

@@ -169,7 +169,10 @@ fn check_numbers(graph: &Epilogue, scalars: &[Scalar], dtype: DType) -> Result<(
         let both = |x, y, function: fn(i64, i64) -> i64| Some(function(at(x)?, at(y)?));
         let number = match node {
             Node::Integer(value) => Some(value),
-            Node::Scalar { index, .. } if let Scalar::Integer(value) = scalars[index] => Some(value),
+            Node::Scalar { index, .. } => match scalars[index] {
+                Scalar::Integer(value) => Some(value),
+                Scalar::Float(_) => None,
+            },
             Node::FromIndex(x) => at(x),
             Node::Unary(Unary::Negate, x) => at(x).map(i64::wrapping_neg),
             Node::Binary(Binary::Add, x, y) => both(x, y, i64::wrapping_add),

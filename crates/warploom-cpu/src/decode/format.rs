@@ -6,6 +6,10 @@ use warploom_core::{Code, DType};
 #[derive(Clone, Copy)]
 pub(crate) struct Format {
     pub(super) code: Code,
+    #[cfg_attr(
+        not(target_arch = "x86_64"),
+        expect(dead_code, reason = "only AVX2 has a decoder for each type")
+    )]
     pub(super) scale_type: DType,
     /// What the first 16 codes stand for.
     values: [f32; 16],

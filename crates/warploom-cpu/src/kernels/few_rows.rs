@@ -7,11 +7,11 @@ use warploom_core::DType;
 
 use super::{Finish, Kernel};
 use crate::interrupt::Interrupt;
-use crate::micro::{DOTS_DEPTH, DOTS_PITCH, Dots, STREAMS};
+use crate::micro::{DOTS_DEPTH, DOTS_PITCH, Dots, MicroKernel, STREAMS};
 use crate::operand::{Operand, Stage};
 use crate::pack::{Packer, SignFlip};
 use crate::scratch::Scratch;
-use crate::simd::MAX_LANES;
+use crate::simd::{InstructionSet, MAX_LANES};
 use crate::view::{View, pieces};
 
 /// How many columns are summed before they are finished.
@@ -28,6 +28,7 @@ const SHORT_SLICE: usize = 4096;
 
 pub(super) struct FewRows {
     packer: Packer,
+    elements: [DType; 2],
     dots: fn(Dots),
     sums: DType,
     rows: usize,
@@ -37,10 +38,17 @@ pub(super) struct FewRows {
 
 impl FewRows {
     /// For at most so many `rows`, and a B that `is_in_place` or else has to be staged.
-    pub(super) fn new(packer: Packer, dots: fn(Dots), sums: DType, rows: usize, is_in_place: bool) -> Self {
+    pub(super) fn new(
+        set: InstructionSet,
+        micro: &MicroKernel,
+        sums: DType,
+        rows: usize,
+        is_in_place: bool,
+    ) -> Self {
         // Long slices keep memory busy, and short ones keep B in L1 for a further pass of rows.
         let bytes = if is_in_place && rows <= ONE_PASS { DOTS_DEPTH } else { SHORT_SLICE };
-        Self { packer, dots, sums, rows, depth: bytes / packer.bytes(1) }
+        let (packer, dots) = (micro.packer(set), micro.dots.expect("the micro-kernel has the loop"));
+        Self { packer, elements: micro.elements, dots, sums, rows, depth: bytes / packer.bytes(1) }
     }
 }
 
@@ -64,7 +72,7 @@ impl Kernel for FewRows {
         let mut stage = Stage::new(packer, STREAMS, k.min(self.depth), &mut scratch);
         let debts = scratch.take::<i32>(m);
         let [rows, sums] = [DOTS_PITCH, PITCH * word].map(|pitch| scratch.take::<u8>(m * pitch));
-        let flip = SignFlip::of(packer, b.dtype());
+        let flip = SignFlip::of(packer.set, self.elements, b.dtype());
         let check = |operand: Operand, row: &[u8]| {
             if packer.would_flush(operand.dtype(), row) {
                 interrupt.abandon();

@@ -12,7 +12,7 @@ use warploom_core::{BlockScales, DType, Problem};
 use crate::decode::{self, RUN};
 use crate::interrupt::Interrupt;
 use crate::job::Job;
-use crate::micro::{self, Types};
+use crate::micro::{self, MicroKernel, Types};
 use crate::operand::Operand;
 use crate::pack::Packer;
 use crate::scratch::{CACHE_LINE, Scratch};
@@ -80,12 +80,11 @@ impl Choice {
         let is_plain = weights().all(|b| b.plain().is_some());
         let runs_along_k = k > 1 && weights().all(|b| b.has_dense_rows());
         let runs_along_n = weights().all(|b| b.plain().is_some_and(|b| b.transposed().has_dense_rows()));
-        let is_in_place = |element| is_plain && Packer { set, element }.keeps(types.operands[1]);
-        let with_dots = micro::candidates(set, types)
-            .filter(|it| runs_along_k && ((it.is_quick)() || is_in_place(it.element)))
-            .find_map(|it| Some((Packer { set, element: it.element }, it.dots?)));
-        if let Some((packer, dots)) = with_dots {
-            let is_in_place = is_in_place(packer.element);
+        let is_in_place = |micro: &MicroKernel| is_plain && micro.packer(set).keeps(types.operands[1]);
+        let has_dots =
+            |micro: &&MicroKernel| micro.dots.is_some() && ((micro.is_quick)() || is_in_place(micro));
+        if runs_along_k && let Some(micro) = micro::candidates(set, types).find(has_dots) {
+            let (packer, is_in_place) = (micro.packer(set), is_in_place(micro));
             // Summing each element's lanes costs about a third of packing a vector.
             let most = best.few_rows[usize::from(is_in_place)]
                 .min(3 * packer.bytes(k) / CACHE_LINE)
@@ -98,7 +97,7 @@ impl Choice {
             // The thin kernel converts B in registers, once for each row.
             let is_thin = is_plain && sums.is_float() && rows <= if is_in_place { 1 } else { thin::MAX_ROWS };
             if rows <= most && !is_thin {
-                return Box::new(FewRows::new(packer, dots, sums, rows, is_in_place));
+                return Box::new(FewRows::new(set, micro, sums, rows, is_in_place));
             }
         }
         if rows <= thin::MAX_ROWS && is_plain && (runs_along_k || runs_along_n) {

@@ -44,7 +44,7 @@ struct Sizes {
 
 impl Packed {
     pub(super) fn new(set: InstructionSet, micro: &'static MicroKernel, sums: DType) -> Self {
-        let packer = Packer { set, element: micro.element };
+        let packer = micro.packer(set);
         let word = packer.word_bytes();
         let (depth, block_columns) = (DEPTH * packer.word_steps(), BLOCK_BYTES / (DEPTH * word));
         Self { micro, packer, sums, word, depth, block_columns }
@@ -162,7 +162,7 @@ impl Kernel for Packed {
         let debts = scratch.take::<i32>(a_rows);
         let [packed_a, panels, sums] =
             [a_rows * A_PITCH, b_words, sum_rows * pitch].map(|words| scratch.take::<u8>(words * word));
-        let flip = SignFlip::of(self.packer, b.dtype());
+        let flip = SignFlip::of(self.packer.set, self.micro.elements, b.dtype());
         debts.fill(0);
 
         // With K = 0 there is still one slice, whose sums are zero.

@@ -4,12 +4,17 @@
 //! bytes. Packed A is rows of words, and packed B is panels in which each word of K is a row of the tile's width.
 
 mod amx;
+#[cfg(target_arch = "aarch64")]
+#[expect(unsafe_code, reason = "instructions need their extension")]
+mod arm;
 mod vector;
 #[cfg(target_arch = "x86_64")]
+#[expect(unsafe_code, reason = "instructions need their extension")]
 mod x86;
 
 use warploom_core::DType;
 
+use crate::pack::Packer;
 use crate::simd::{Extension, InstructionSet, Isa, MAX_LANES, with_isa};
 use crate::upcoming::Stretches;
 use amx::model::Model;
@@ -32,8 +37,8 @@ pub(crate) const STREAMS: usize = 4;
 /// One way to multiply packed operands.
 #[derive(Clone, Copy)]
 pub(crate) struct MicroKernel {
-    /// The type to which operands are packed. With I8 or U8 it is A's, and B's bytes have the other signedness.
-    pub element: DType,
+    /// The types to which A and B are packed. Only bytes can differ, in their signedness.
+    pub elements: [DType; 2],
     /// The type of the sums, in which I32 also stands for U32.
     pub sums: DType,
     /// The rows and the columns of the accumulators. A panel of B has so many columns.
@@ -93,12 +98,17 @@ pub(crate) struct Types {
 }
 
 impl MicroKernel {
+    /// What packs its operands with the vectors of `set`.
+    pub(crate) fn packer(&self, set: InstructionSet) -> Packer {
+        Packer { set, element: self.elements[0] }
+    }
+
     fn takes(&self, Types { operands, sums, suit_bf16 }: Types) -> bool {
         let are_bytes = operands.iter().all(|dtype| matches!(dtype, DType::I8 | DType::U8));
         self.sums == if sums == DType::U32 { DType::I32 } else { sums }
-            && match self.element {
+            && match self.elements[0] {
                 DType::BF16 => suit_bf16,
-                DType::I8 | DType::U8 => are_bytes && operands[0] == self.element,
+                element @ (DType::I8 | DType::U8) => are_bytes && operands[0] == element,
                 element => are_bytes || element == self.sums,
             }
     }
@@ -109,11 +119,11 @@ pub(crate) fn candidates(set: InstructionSet, types: Types) -> impl Iterator<Ite
     fn plain<I: Isa>(_: I) -> &'static [MicroKernel] {
         const {
             &[
-                with_dots::<Fma<I, f32>>(record::<Fma<I, f32>, f32>(DType::F32)),
-                with_dots::<Fma<I, f64>>(record::<Fma<I, f64>, f64>(DType::F64)),
-                record::<Fma<I, f32>, i32>(DType::F32),
-                record::<Fma<I, i32>, i32>(DType::I32),
-                record::<Fma<I, i64>, i64>(DType::I64),
+                with_dots::<Fma<I, f32>>([DType::F32; 2]),
+                with_dots::<Fma<I, f64>>([DType::F64; 2]),
+                record::<Fma<I, f32>, i32>([DType::F32; 2]),
+                record::<Fma<I, i32>, i32>([DType::I32; 2]),
+                record::<Fma<I, i64>, i64>([DType::I64; 2]),
             ]
         }
     }
@@ -126,5 +136,7 @@ pub(crate) fn candidates(set: InstructionSet, types: Types) -> impl Iterator<Ite
     let all = tiles.iter();
     #[cfg(target_arch = "x86_64")]
     let all = all.chain(x86::records(set));
+    #[cfg(target_arch = "aarch64")]
+    let all = all.chain(arm::records(set));
     all.chain(with_isa!(set, |isa| plain(isa))).filter(move |it| it.takes(types) && (it.is_available)())
 }

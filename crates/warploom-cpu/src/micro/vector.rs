@@ -90,10 +90,10 @@ impl Sum<f32> for i32 {
     }
 }
 
-/// The micro-kernel that multiplies words of `element` by the instruction `X`, and keeps sums in `S`.
-pub(super) const fn record<X: Instruction, S: Sum<X::Word>>(element: DType) -> MicroKernel {
+/// The micro-kernel that multiplies words of `elements` by the instruction `X`, and keeps sums in `S`.
+pub(super) const fn record<X: Instruction, S: Sum<X::Word>>(elements: [DType; 2]) -> MicroKernel {
     MicroKernel {
-        element,
+        elements,
         sums: S::DTYPE,
         tile: [X::Isa::TILE_ROWS, width::<X>()],
         word_granule: 1,
@@ -105,9 +105,9 @@ pub(super) const fn record<X: Instruction, S: Sum<X::Word>>(element: DType) -> M
     }
 }
 
-/// Gives `record` its loop for few rows.
-pub(super) const fn with_dots<X: Instruction>(record: MicroKernel) -> MicroKernel {
-    MicroKernel { dots: Some(dots::<X>), ..record }
+/// The [`record`] that keeps sums in the accumulators' type, with its loop for few rows.
+pub(super) const fn with_dots<X: Instruction>(elements: [DType; 2]) -> MicroKernel {
+    MicroKernel { dots: Some(dots::<X>), ..record::<X, X::Word>(elements) }
 }
 
 const fn width<X: Instruction>() -> usize {

@@ -4,30 +4,27 @@ use std::arch::x86_64::*;
 use std::mem::transmute;
 use std::sync::atomic::{AtomicU8, Ordering::Relaxed};
 
-use warploom_core::DType;
+use warploom_core::DType::{BF16, I8, U8};
 
 use super::MicroKernel;
-use super::vector::{Instruction, record, with_dots};
+use super::vector::{Instruction, with_dots};
 use crate::simd::x86::{Avx2, Avx512, Avx512Bf16, Avx512Vnni, AvxVnni};
 use crate::simd::{Extension, InstructionSet, Vectors};
 
 /// Those that belong to `set`.
 pub(super) fn records(set: InstructionSet) -> &'static [MicroKernel] {
-    const fn of<X: Instruction>(element: DType) -> MicroKernel {
-        with_dots::<X>(record::<X, X::Word>(element))
-    }
     match (set.vectors, set.extension) {
         (Vectors::Avx512(_), Extension::DotProducts | Extension::Amx) => {
             const {
                 &[
-                    MicroKernel { is_quick: is_amd, ..of::<Avx512Bf16>(DType::BF16) },
-                    of::<Vnni<Avx512Vnni, true>>(DType::I8),
-                    of::<Vnni<Avx512Vnni, false>>(DType::U8),
+                    MicroKernel { is_quick: is_amd, ..with_dots::<Avx512Bf16>([BF16; 2]) },
+                    with_dots::<Vnni<Avx512Vnni, true>>([I8, U8]),
+                    with_dots::<Vnni<Avx512Vnni, false>>([U8, I8]),
                 ]
             }
         }
         (Vectors::Avx2(_), Extension::DotProducts) => {
-            const { &[of::<Vnni<AvxVnni, true>>(DType::I8), of::<Vnni<AvxVnni, false>>(DType::U8)] }
+            const { &[with_dots::<Vnni<AvxVnni, true>>([I8, U8]), with_dots::<Vnni<AvxVnni, false>>([U8, I8])] }
         }
         _ => &[],
     }

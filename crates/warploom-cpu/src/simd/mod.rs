@@ -8,7 +8,7 @@
 //! rest. It would also add five crates and 6 s of CPU time to every user's build (`cargo build` of an empty crate, on a Zen 5).
 
 #[cfg(target_arch = "aarch64")]
-mod neon;
+pub(crate) mod neon;
 mod portable;
 mod set;
 #[cfg(target_arch = "x86_64")]

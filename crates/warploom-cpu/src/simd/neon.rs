@@ -31,4 +31,8 @@ vectors!(Neon, f64, float64x2_t, vdupq_n_f64, vaddq_f64, |a, b, c| vfmaq_f64(c, 
     vzip1q_f64(a, b),
     vzip2q_f64(a, b)
 ]);
-array_vectors!(Neon: [i32; 4], [i64; 2]);
+vectors!(Neon, i32, int32x4_t, vdupq_n_s32, vaddq_s32, |a, b, c| vmlaq_s32(c, a, b), |a, b| [
+    vzip1q_s32(a, b),
+    vzip2q_s32(a, b)
+]);
+array_vectors!(Neon: [i64; 2]);

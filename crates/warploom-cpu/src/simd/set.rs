@@ -31,7 +31,7 @@ pub(crate) enum Vectors {
 pub(crate) enum Extension {
     None,
     /// Whichever dot products the vectors have.
-    #[cfg(target_arch = "x86_64")]
+    #[cfg(any(target_arch = "x86_64", target_arch = "aarch64"))]
     DotProducts,
     /// Those, and AMX.
     #[cfg(target_arch = "x86_64")]
@@ -67,6 +67,13 @@ impl InstructionSet {
             #[cfg(target_arch = "x86_64")]
             with(avx2, Extension::None),
             #[cfg(target_arch = "aarch64")]
+            with(
+                Neon::detect()
+                    .filter(|_| std::arch::is_aarch64_feature_detected!("dotprod"))
+                    .map(Vectors::Neon),
+                Extension::DotProducts,
+            ),
+            #[cfg(target_arch = "aarch64")]
             with(Neon::detect().map(Vectors::Neon), Extension::None),
             with(Portable::detect().map(Vectors::Portable), Extension::None),
         ];
@@ -89,6 +96,8 @@ impl InstructionSet {
             (Vectors::Avx2(_), Extension::DotProducts) => "AVX2 with VNNI",
             #[cfg(target_arch = "x86_64")]
             (Vectors::Avx2(_), _) => "AVX2",
+            #[cfg(target_arch = "aarch64")]
+            (Vectors::Neon(_), Extension::DotProducts) => "NEON with dot products",
             #[cfg(target_arch = "aarch64")]
             (Vectors::Neon(_), _) => "NEON",
             (Vectors::Portable(_), _) => "portable",

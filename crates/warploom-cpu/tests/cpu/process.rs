@@ -2,7 +2,6 @@
 
 use std::alloc::{GlobalAlloc, Layout, System};
 use std::cell::Cell;
-use std::iter::repeat;
 
 use warploom_core::DType::*;
 use warploom_core::random::{self, Random};
@@ -14,17 +13,19 @@ use warploom_cpu::{InstructionSet, interruptible};
 use crate::arbitrary::{block_scaled, layer, quantized, reduce};
 use crate::case::{A, B, Case, on_threads};
 
-#[cfg(target_arch = "x86_64")]
+#[cfg(any(target_arch = "x86_64", target_arch = "aarch64"))]
 mod float_mode {
     use std::arch::asm;
+    use std::iter::repeat;
 
     use super::*;
 
-    const STANDARD: u32 = 0x1f80;
-    const FLUSHING: u32 = STANDARD | 0x8040;
-    const TOWARDS_ZERO: u32 = STANDARD | 0x6000;
+    /// The standard mode, the one that flushes subnormals, and the one that rounds towards zero.
+    const MODES: [u32; 3] =
+        if cfg!(target_arch = "x86_64") { [0x1f80, 0x9fc0, 0x7f80] } else { [0, 1 << 24, 3 << 22] };
 
     /// Sets this thread's mode, and gives the one that it had.
+    #[cfg(target_arch = "x86_64")]
     fn replace(mode: u32) -> u32 {
         let mut old = 0_u32;
         // SAFETY: the mode is valid, and the tests do no arithmetic of their own under it.
@@ -32,12 +33,20 @@ mod float_mode {
         old & !0x3f
     }
 
+    #[cfg(target_arch = "aarch64")]
+    fn replace(mode: u32) -> u32 {
+        let old: u64;
+        // SAFETY: the mode is valid, and the tests do no arithmetic of their own under it.
+        unsafe { asm!("mrs {}, fpcr", "msr fpcr, {}", out(reg) old, in(reg) u64::from(mode)) };
+        old as u32
+    }
+
     /// Runs the case on three threads that are all in `mode`, and must be so afterwards.
     fn run_in(mode: u32, case: &Case) -> Vec<crate::case::Buffer> {
         let pool = rayon::ThreadPoolBuilder::new().num_threads(3).build().unwrap();
         pool.broadcast(|_| replace(mode));
         let outputs = pool.install(|| case.run(InstructionSet::best()).unwrap());
-        assert_eq!(pool.broadcast(|_| replace(STANDARD)), [mode; 3]);
+        assert_eq!(pool.broadcast(|_| replace(MODES[0])), [mode; 3]);
         outputs
     }
 
@@ -46,7 +55,7 @@ mod float_mode {
         let mut case = Case::new(Problem::dense(F32, &[], [2048, 64, 64]), random::fill);
         case.set(A, repeat(1e-39));
         case.set(B, repeat(1.0));
-        let sums = run_in(FLUSHING, &case)[0].get(F32);
+        let sums = run_in(MODES[1], &case)[0].get(F32);
         assert!(sums.iter().all(|&sum| sum == sums[0] && (sum / 64e-39 - 1.0).abs() < 1e-5), "{}", sums[0]);
     }
 
@@ -59,8 +68,7 @@ mod float_mode {
             if random.below(2) == 0 {
                 case.set(A, [1e-39, -3e-40, 6e-8, 1e-310].into_iter().cycle().take(shape[2] as usize));
             }
-            let [standard, flushing, truncating] =
-                [STANDARD, FLUSHING, TOWARDS_ZERO].map(|mode| run_in(mode, &case));
+            let [standard, flushing, truncating] = MODES.map(|mode| run_in(mode, &case));
             assert!(standard == flushing && standard == truncating, "{:?}", case.problem);
         }
     }

@@ -81,14 +81,34 @@ fn functions_are_accurate_everywhere() {
     }
 }
 
-#[test]
-fn layers_of_every_format_and_number_of_rows_match_the_reference() {
+fn check_layers(count: usize, depths: &[u64]) {
     let mut random = Random::new(2);
-    for _ in 0..1200 {
-        let m = random.pick(&[1, 1, 1, 2, 3, 4, 5, 6, 7, 13, 16, 17, 33, 49, 70]);
-        let n = random.pick(&[1, 3, 4, 15, 16, 17, 35, 67]);
-        let k = random.pick(&[0, 1, 31, 32, 33, 128, 200, 512, 515, 1152, 2176, 4133]);
-        Case::new(layer(&mut random, [m, n, k]), random.pick(&[random::fill, random::fill_integers])).check();
+    for _ in 0..count {
+        let m = random.pick(&[1, 1, 1, 2, 3, 4, 5, 6, 7, 10, 13, 17, 24, 33, 70]);
+        let shape = [m, random.pick(&[1, 3, 4, 15, 16, 17, 35, 67]), random.pick(depths)];
+        Case::new(layer(&mut random, shape), random.pick(&[random::fill, random::fill_integers])).check();
+    }
+}
+
+#[test]
+fn short_layers_of_every_format_and_number_of_rows_match_the_reference() {
+    check_layers(300, &[0, 1, 31, 32, 33, 128, 200]);
+}
+
+#[test]
+fn long_layers_of_every_format_and_number_of_rows_match_the_reference() {
+    check_layers(600, &[512, 515, 1152, 2176, 4133]);
+}
+
+#[test]
+fn bytes_of_either_sign_are_exact() {
+    for [a, b] in [[I8, I8], [I8, U8], [U8, I8], [U8, U8]] {
+        for (m, transpose_b) in [(1, true), (7, true), (7, false), (35, true)] {
+            let mut problem =
+                with_layout(Problem::dense(a.promote(b), &[], [m, 37, 1043]), [false, transpose_b]);
+            (problem.a.data_mut().dtype, problem.b.data_mut().dtype) = (a, b);
+            Case::new(problem, random::fill).check();
+        }
     }
 }
 

@@ -3,6 +3,7 @@
 //! There are eight registers of 16 rows of 16 words. Four hold 32 x 32 accumulators, two hold A and two B.
 
 #[cfg(target_arch = "x86_64")]
+#[expect(unsafe_code, reason = "the instructions are inline assembly")]
 pub(super) mod hardware;
 pub(super) mod model;
 
@@ -35,14 +36,14 @@ pub(super) trait Tiles: Sized {
 
     fn store<const T: usize>(&mut self, bytes: &mut [u8], pitch: usize);
 
-    /// Adds the dot product of words `A[i][k]` and `B[k][j]` to `C[i][j]`, for every `k`. `element` is as in
-    /// [`MicroKernel`].
+    /// Adds the dot product of words `A[i][k]` and `B[k][j]` to `C[i][j]`, for every `k`. `element` is A's type,
+    /// and B's bytes have the other signedness.
     fn multiply<const C: usize, const A: usize, const B: usize>(&mut self, element: DType);
 }
 
 pub(super) const fn records<R: Tiles>() -> [MicroKernel; 3] {
     let bf16 = MicroKernel {
-        element: DType::BF16,
+        elements: [DType::BF16; 2],
         sums: DType::F32,
         tile: [2 * SIDE; 2],
         word_granule: SIDE,
@@ -55,8 +56,8 @@ pub(super) const fn records<R: Tiles>() -> [MicroKernel; 3] {
     let bytes = MicroKernel { sums: DType::I32, few_rows: [32; 2], ..bf16 };
     [
         bf16,
-        MicroKernel { element: DType::I8, sweep: |work| sweep::<R>(DType::I8, work), ..bytes },
-        MicroKernel { element: DType::U8, sweep: |work| sweep::<R>(DType::U8, work), ..bytes },
+        MicroKernel { elements: [DType::I8, DType::U8], sweep: |work| sweep::<R>(DType::I8, work), ..bytes },
+        MicroKernel { elements: [DType::U8, DType::I8], sweep: |work| sweep::<R>(DType::U8, work), ..bytes },
     ]
 }
 
