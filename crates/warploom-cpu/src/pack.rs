@@ -122,23 +122,10 @@ impl Packer {
         pitch: usize,
     ) {
         // Shuffles keep any bits, so floats stand for every type.
+        let (source, target) = ((source, source_pitch), (target, pitch));
         match self.word_bytes() {
-            4 => vectorized!(self.set, |isa| transpose::<_, f32>(
-                isa,
-                source,
-                source_pitch,
-                shape,
-                target,
-                pitch
-            )),
-            _ => vectorized!(self.set, |isa| transpose::<_, f64>(
-                isa,
-                source,
-                source_pitch,
-                shape,
-                target,
-                pitch
-            )),
+            4 => vectorized!(self.set, |isa| transpose::<_, f32>(isa, source, shape, target)),
+            _ => vectorized!(self.set, |isa| transpose::<_, f64>(isa, source, shape, target)),
         }
     }
 
@@ -194,11 +181,9 @@ fn interleave<const STEPS: usize, const BYTES: usize>(
 #[inline(always)]
 fn transpose<I: Simd<T>, T: Number>(
     isa: I,
-    source: &[u8],
-    source_pitch: usize,
+    (source, source_pitch): (&[u8], usize),
     [rows, columns]: [usize; 2],
-    target: &mut [u8],
-    pitch: usize,
+    (target, pitch): (&mut [u8], usize),
 ) {
     let size = size_of::<I::Vector>();
     for top in (0..rows).step_by(I::LANES) {

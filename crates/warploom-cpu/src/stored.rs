@@ -166,12 +166,12 @@ fn lanes<T: Copy + Default>(lane: impl Fn(usize) -> T) -> [T; MAX_LANES] {
 fn read_as_f16<T: Number>(
     processor: impl Processor,
     halves: [u16; MAX_LANES],
-    factor: f32,
+    multiplier: f32,
 ) -> [T; MAX_LANES] {
     let wide = processor.widen_f16(halves);
     lanes(
         #[inline(always)]
-        |lane| T::from_f32(wide[lane] * factor),
+        |lane| T::from_f32(wide[lane] * multiplier),
     )
 }
 

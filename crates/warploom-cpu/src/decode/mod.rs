@@ -151,36 +151,36 @@ impl Codes<'_> {
         mut visit: impl FnMut(usize, usize, D::Run),
     ) {
         let (format, last, size) = (*self.format, self.bytes.shape()[0] - 1, RUNS * size_of::<D::Codes>());
-        let (start, turns) = (self.steps.start / (RUNS * RUN) * size, self.steps.len().div_ceil(RUNS * RUN));
+        let (start, trips) = (self.steps.start / (RUNS * RUN) * size, self.steps.len().div_ceil(RUNS * RUN));
         // Rows of one length need no further bounds checks.
         let mut rows: [&[D::Codes]; STREAMS] = [&[]; STREAMS];
         for (stream, row) in rows.iter_mut().enumerate() {
-            *row = &cast_slice(self.bytes.run(last.min(first + stream), start, turns * size))[..turns * RUNS];
+            *row = &cast_slice(self.bytes.run(last.min(first + stream), start, trips * size))[..trips * RUNS];
         }
         // Rows are short, so later ones are fetched meanwhile, at the pace at which these are read.
-        let ahead = self.bytes.address(first + (CODES_AHEAD >> (turns * size).ilog2()).clamp(8, 32), start);
+        let ahead = self.bytes.address(first + (CODES_AHEAD >> (trips * size).ilog2()).clamp(8, 32), start);
         let pitch = self.bytes.address(1, 0).addr().wrapping_sub(self.bytes.address(0, 0).addr());
         let lines = STREAMS * size / CACHE_LINE;
 
         // One flat loop keeps the accumulators in the same registers throughout.
         let (mut groups, mut group, mut group_end) = ([decoder.group(&format, 0.0, 0.0); STREAMS], 0, 0);
-        let (group_turns, turns_gone) =
+        let (group_trips, trips_gone) =
             (self.group / (RUNS * RUN), self.steps.start % self.group / (RUNS * RUN));
-        for turn in 0..turns {
-            if turn == group_end {
+        for trip in 0..trips {
+            if trip == group_end {
                 let (scales, zeros) = (&scales[group][first..][..STREAMS], &zeros[group][first..][..STREAMS]);
                 for stream in 0..STREAMS {
                     groups[stream] = decoder.group(&format, scales[stream], zeros[stream]);
                 }
                 group += 1;
-                group_end = group * group_turns - turns_gone;
+                group_end = group * group_trips - trips_gone;
             }
             for line in 0..lines {
-                let stream = (turn * lines + line) % STREAMS;
-                prefetch_far(ahead.wrapping_add(pitch.wrapping_mul(stream)).wrapping_add(turn * size));
+                let stream = (trip * lines + line) % STREAMS;
+                prefetch_far(ahead.wrapping_add(pitch.wrapping_mul(stream)).wrapping_add(trip * size));
             }
             for run in 0..RUNS {
-                let run = turn * RUNS + run;
+                let run = trip * RUNS + run;
                 for stream in 0..STREAMS {
                     visit(stream, run, decoder.decode(&format, &groups[stream], &rows[stream][run]));
                 }
@@ -254,8 +254,8 @@ impl Multiply<'_> {
         for (row, a) in (top..).zip(&mut a) {
             *a = &cast_slice(&bytes[row * a_pitch..][..runs * size_of::<D::Run>()])[..runs];
         }
-        // A lone row would wait for its accumulators, so two sets take turns.
-        let takes_turns = ROWS == 1 && D::IS_QUICK;
+        // A lone row would wait for its accumulators, so two sets alternate.
+        let alternates = ROWS == 1 && D::IS_QUICK;
         for first in (0..columns).step_by(STREAMS) {
             let mut accumulators = [[D::Accumulator::zeroed(); STREAMS]; ROWS];
             let mut resting = accumulators[0];
@@ -269,7 +269,7 @@ impl Multiply<'_> {
                         accumulators[row][stream] =
                             decoder.accumulate(accumulators[row][stream], &a[row][run], &weights);
                     }
-                    if takes_turns {
+                    if alternates {
                         (accumulators[0][stream], resting[stream]) =
                             (resting[stream], accumulators[0][stream]);
                     }
@@ -278,7 +278,7 @@ impl Multiply<'_> {
             let mut totals = [[0.0; STREAMS]; ROWS];
             unrolled!(row in ROWS => for stream in 0..STREAMS {
                 let mut both = [accumulators[row][stream], resting[stream]];
-                totals[row][stream] = total(cast_slice_mut(&mut both[..1 + usize::from(takes_turns)]));
+                totals[row][stream] = total(cast_slice_mut(&mut both[..1 + usize::from(alternates)]));
             });
             for (row, totals) in (top..).zip(totals) {
                 for (sum, total) in sums[row * pitch..][first..columns].iter_mut().zip(totals) {

@@ -200,8 +200,8 @@ impl Kernel for Packed {
                     };
                 }
                 // The next block of B is asked for as late as can be, so that it stays in the cache.
-                let turns = (m - rows.end).div_ceil(height) * columns.len().div_ceil(width);
-                let due = if turns < next_b.len() { &mut next_b } else { &mut Stretches::default() };
+                let tiles_left = (m - rows.end).div_ceil(height) * columns.len().div_ceil(width);
+                let due = if tiles_left < next_b.len() { &mut next_b } else { &mut Stretches::default() };
                 let sums =
                     &mut sums[if k > self.depth { (rows.start * pitch + columns.start) * word } else { 0 }..];
                 (self.micro.sweep)(Sweep {

@@ -21,8 +21,8 @@ use crate::view::{Series, SeriesMut, View, ViewMut, pieces};
 /// The largest M, N and K of operands that have to be converted or transposed first.
 const SIDE: usize = 32;
 const DEPTH: usize = 64;
-/// No sum is longer, since a product cannot be interrupted within one.
-const LONGEST: u64 = 1 << 24;
+/// No sum is longer. The other kernels add in slices, which loses less.
+const LONGEST: u64 = 8192;
 /// About how many elements of A, B and the output make a tile.
 const TILE_ELEMENTS: usize = 1 << 16;
 
