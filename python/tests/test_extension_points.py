@@ -18,6 +18,7 @@ from accelerate.hooks import remove_hook_from_module
 from torch import nn
 from torch.autograd import forward_ad
 from torch.autograd.functional import hessian, jacobian
+from torch.fx.experimental.proxy_tensor import make_fx
 from torch.nn.utils import parametrizations, prune
 from torch.overrides import TorchFunctionMode
 from torch.testing import assert_close
@@ -326,6 +327,24 @@ def checkpointing(module, x):
         checkpoint(module, x.requires_grad_(), use_reentrant=is_reentrant).square().sum().backward()
         seen.append([each.grad.clone() for each in (x, *module.parameters())])
     return seen
+
+
+@scenario
+def an_empty_batch(module, x):
+    return with_and_without_gradients(module, x[:0])
+
+
+@scenario
+def tracing_both_passes(module, x):
+    return make_fx(lambda x: gradients(module, x, module(x)))(x.requires_grad_())(x)
+
+
+@scenario
+def loading_through_the_meta_device(module, x):
+    state = copy.deepcopy(module.state_dict())
+    shape = module.to("meta")(x.to("meta")).shape
+    module.to_empty(device=x.device).load_state_dict(state)
+    return shape, module(x)
 
 
 @scenario

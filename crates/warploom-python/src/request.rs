@@ -105,8 +105,8 @@ impl<'py> Request<'py> {
             "tf32" => options.tf32 = field.extract()?,
             "batch_invariant" => options.batch_invariant = field.extract()?,
             "constant_weight" => options.constant_weight = field.extract()?,
-            "alpha" => options.alpha = Some(field.factor()?),
-            "beta" => options.beta = Some(field.factor()?),
+            "alpha" => options.alpha = Some(field.coefficient()?),
+            "beta" => options.beta = Some(field.coefficient()?),
             // The rest are optional.
             _ if value.is_none() => {}
             "up" => role = Some(Role::Up),
@@ -269,7 +269,7 @@ impl<'py> Field<'_, 'py> {
     }
 
     /// `alpha` or `beta`. An integer stays one, since an f64 would round it past 2^53.
-    fn factor(&self) -> PyResult<Number> {
+    fn coefficient(&self) -> PyResult<Number> {
         let (Self { name, value }, py) = (self, self.value.py());
         if value.is_instance_of::<PyFloat>() {
             return self.extract().map(Number::Float);

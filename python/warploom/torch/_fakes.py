@@ -24,7 +24,7 @@ def results(request: Request) -> list[Tensor]:
 
 
 def flops(request: Request) -> int:
-    """The multiplies and adds of `request`'s sums, which is all that PyTorch counts of its own products."""
+    """The multiplies and adds of `request`'s main loop, which is all that PyTorch counts of its own products."""
     signature, sizes = _solve(request)
     weights = 1 if request.get("up") is None else 2
     return 2 * weights * sizes["k"] * math.prod(sizes[axis] for axis, _ in signature.results[0][1])

@@ -136,13 +136,13 @@ def _weight(array: Any, name: str, is_linear: bool) -> tuple[Tensor, str | None]
     return weight.mT if is_linear and weight.dim() > 1 else weight, None
 
 
-def _number(factor: Any, name: str) -> Any:
-    """`factor` as a number of Python's own, since the dispatcher does not take NumPy's."""
-    if isinstance(factor, (int, float, SymInt, SymFloat)):
-        return factor
-    if not isinstance(factor, Real):
+def _number(coefficient: Any, name: str) -> Any:
+    """`coefficient` as a number of Python's own, since the dispatcher does not take NumPy's."""
+    if isinstance(coefficient, (int, float, SymInt, SymFloat)):
+        return coefficient
+    if not isinstance(coefficient, Real):
         raise TypeError(f"{name} must be a number; an array can be an operand of an epilogue")
-    return int(factor) if isinstance(factor, Integral) else float(factor)
+    return int(coefficient) if isinstance(coefficient, Integral) else float(coefficient)
 
 
 @torch.compiler.assume_constant_result
