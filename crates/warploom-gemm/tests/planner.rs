@@ -72,3 +72,31 @@ fn one_kernel_serves_every_multicast_and_every_number_of_slices() {
     assert_eq!(kernels("split=2,multicast=1x1"), kernels("split=11,multicast=2x2"));
     assert_ne!(kernels("split=1,multicast=1x1")[0], kernels("split=2,multicast=1x1")[0]);
 }
+
+#[test]
+fn planes_are_listed_unasked_only_where_their_error_has_been_measured() {
+    let lists_planes = |(target, fixed): (&str, &str)| {
+        let (problem, target) = (Problem::dense(F32, &[], [1024; 3]), Target::named(target).unwrap());
+        let all = plans(&problem, &target, &fixed.parse().unwrap()).unwrap();
+        let texts = all.into_iter().map(|candidate| candidate.plan.to_string());
+        texts.filter(|plan| plan.contains("planes=yes")).map(|plan| plan.contains("wgmma")).min()
+    };
+    let listed = [("sm_90a", ""), ("sm_80", ""), ("sm_80", "planes=yes")].map(lists_planes);
+    assert_eq!(listed, [Some(true), None, Some(false)]);
+}
+
+#[test]
+fn panels_need_no_kernel_that_the_whole_product_lacks() {
+    let target = Target::named("sm_90a").unwrap();
+    for (dtype, k) in [(F32, 4096), (BF16, 4095)] {
+        let mut problem = Problem::dense(dtype, &[], [4096, 4096, k]);
+        *problem.b.data_mut() = Matrix::dense(dtype, &[], [4096, k]);
+        let plan = plan(&problem, &target, &PartialPlan::default()).unwrap();
+        let whole = build(&problem, &target, &plan).unwrap().launches;
+        problem.options.scratch_limit = Some(20 << 20);
+        let panels = build(&problem, &target, &plan).unwrap();
+        assert!(panels.launches.len() > 4 * whole.len() && panels.scratch_bytes <= 20 << 20);
+        let known: Vec<_> = whole.iter().map(|launch| launch.kernel.fingerprint()).collect();
+        assert!(panels.launches.iter().all(|launch| known.contains(&launch.kernel.fingerprint())));
+    }
+}

@@ -61,11 +61,6 @@ impl SplitPlanes {
         Ok(Self { split, layout, extent, segments, turns, summaries: summaries.transpose()?, strips, blocks })
     }
 
-    /// The side of the product whose operand it cuts.
-    pub(crate) fn side(&self) -> usize {
-        self.split.side
-    }
-
     /// Whether the K of the operand `from` is cut into segments, which takes one more launch.
     pub(crate) fn segments(from: &Tensor) -> bool {
         from.axis() == 0 && from.size[1] > WHOLE_K
@@ -75,15 +70,20 @@ impl SplitPlanes {
         self.summaries.is_some()
     }
 
-    /// The launches for `all` of a product's planes.
-    pub(crate) fn launches(all: &[Self], target: &Target) -> impl Iterator<Item = Result<Launch>> {
+    /// The launches for `all` of a product's planes. Those before `first_side` get no blocks.
+    pub(crate) fn launches(
+        all: &[Self],
+        first_side: usize,
+        target: &Target,
+    ) -> impl Iterator<Item = Result<Launch>> {
         let launch = |name, parts: Vec<&Self>, run: fn(&Self, Value<'_>)| {
             let k = Builder::new(name, target, block_threads(target));
             k.set_blocks_per_core(4);
             let_next_kernel_start(&k);
             await_previous_kernel(&k);
-            let blocks = share_grid(&k, &parts, |part| part.blocks, |part, block| run(part, block));
-            (!parts.is_empty()).then(|| k.finish(blocks))
+            let count = |part: &&Self| if part.split.side < first_side { 0 } else { part.blocks };
+            let blocks = share_grid(&k, &parts, count, |part, block| run(part, block));
+            (blocks > 0).then(|| k.finish(blocks))
         };
         let segmented = all.iter().filter(|part| part.is_segmented()).collect();
         [launch("summarize", segmented, Self::summarize), launch("planes", all.iter().collect(), Self::cut)]

@@ -23,19 +23,15 @@ impl Repack {
         Ok(Self { copy, vectors })
     }
 
-    /// The side of the product whose operand it copies.
-    pub(crate) fn side(&self) -> usize {
-        self.copy.side
-    }
-
-    /// One launch for `all` of a program's repacks.
-    pub(crate) fn launch(all: &[Self], target: &Target) -> Result<Launch> {
+    /// One launch for `all` of a program's repacks. Those before `first_side` get no blocks, and with none it has none.
+    pub(crate) fn launch(all: &[Self], first_side: usize, target: &Target) -> Option<Result<Launch>> {
         let k = Builder::new("repack", target, block_threads(target));
         await_previous_kernel(&k);
-        let blocks = share_grid(&k, all, |repack| repack.vectors.blocks(target), Self::run);
+        let count = |it: &Self| if it.copy.side < first_side { 0 } else { it.vectors.blocks(target) };
+        let blocks = share_grid(&k, all, count, Self::run);
         // Not before: the main kernel's waiting blocks would take the room of this one's.
         let_next_kernel_start(&k);
-        k.finish(blocks)
+        (blocks > 0).then(|| k.finish(blocks))
     }
 
     /// Where the vector of the copy at `tile` starts in the original. A row that is not there is the one past the last.

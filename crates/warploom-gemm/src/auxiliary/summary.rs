@@ -73,7 +73,7 @@ impl<'k> Summary<'k> {
         let floor = non_zeros
             .lt(SPARSE)
             .select(number(RowRecord::UNREACHABLE_FLOOR), tiny.to(Type::F32) * FLOOR_OF_TINY);
-        let floor = non_zeros.eq(0).select(number(-(2_f64.powi(120))), floor);
+        let floor = non_zeros.eq(0).select(number(RowRecord::FLOOR_OF_ZEROS), floor);
         let floor = (largest >> 23).eq(255).select(number(f64::INFINITY), floor);
         let whole = (kinds & WIDE | tiny).ne(0).select(k.constant(Type::U32, 3), 1 << side);
         RowRecord::new(shift(largest), floor, (kinds & FRACTION).eq(0).select(whole, 0))

@@ -50,6 +50,8 @@ pub(crate) struct Design {
     pub split_k: Option<SplitKFinish>,
     pub reductions: Vec<FinalReduction>,
     pub scratch: Scratch,
+    /// The first side whose repack or planes must be made. A panel may find those of side 0 in place.
+    pub first_copied: usize,
     /// What the main kernel computes, and its parts.
     pub gemm: Gemm,
     pub schedule: ScheduleSpec,
@@ -200,6 +202,7 @@ impl Design {
             split_k: None,
             reductions: Vec::new(),
             scratch: Scratch::default(),
+            first_copied: 0,
             gemm,
             schedule,
             stages,

@@ -34,8 +34,8 @@ pub(crate) fn program(
     for design in Design::new(gemm, target, plan, step.is_some())?.in_panels(gemm, target)? {
         let Design { repacks, planes, repair, split_k, reductions, .. } = &design;
         if !gemm.is_empty() {
-            launches.extend((!repacks.is_empty()).then(|| Repack::launch(repacks, target)));
-            launches.extend(SplitPlanes::launches(planes, target));
+            launches.extend(Repack::launch(repacks, design.first_copied, target));
+            launches.extend(SplitPlanes::launches(planes, design.first_copied, target));
             launches.push(kernel::launch("gemm", &design, target, step));
             launches.extend(repair.as_ref().map(|repair| kernel::launch("repair", repair, target, None)));
             launches.extend(split_k.as_ref().map(|finish| finish.launch(target)));

@@ -56,13 +56,9 @@ impl Design {
             matrices.iter().flat_map(|matrices| rows.iter().map(move |rows| (matrices, rows)))
         {
             for (index, columns) in columns.iter().enumerate() {
-                let mut panel = design(&[rows.clone(), columns.clone(), matrices.clone()])?;
-                if index > 0 {
-                    // The first operand's copy comes first in scratch memory, so it is still there.
-                    panel.repacks.retain(|repack| repack.side() != 0);
-                    panel.planes.retain(|planes| planes.side() != 0);
-                }
-                panels.push(panel);
+                let panel = design(&[rows.clone(), columns.clone(), matrices.clone()])?;
+                // The first operand's copy comes first in scratch memory, so the next columns find it still there.
+                panels.push(Self { first_copied: index.min(1), ..panel });
             }
         }
         panels.last_mut().expect("every axis has a range").reductions = reductions;

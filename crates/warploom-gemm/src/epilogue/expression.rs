@@ -5,6 +5,7 @@ use warploom_kernel::{Builder, Layout, Type, Value};
 
 use super::extra::ExtraOutput;
 use super::functions;
+use crate::math::oriented;
 use crate::problem::{BATCH_AXIS, Gemm};
 use crate::schedule::OutputTile;
 use crate::tile::{Cells, Element, View};
@@ -38,8 +39,13 @@ impl<'k> Expression<'k> {
             _ => None,
         };
         let extra = |extra| ExtraOutput::new(k, gemm, extra, layout);
-        let counts_matrices = gemm.epilogue.graph.nodes().contains(&Node::Position(Position::Batch));
-        let inner_batch = gemm.batch.iter().skip(1).filter(|_| counts_matrices);
+        let counts = |position| gemm.epilogue.graph.nodes().contains(&Node::Position(position));
+        let inner_batch = gemm.batch.iter().skip(1).filter(|_| counts(Position::Batch));
+        let positions = oriented(gemm.row_axis(), Position::Row, Position::Column);
+        let origin = |axis: usize| match counts(*positions.get(axis).unwrap_or(&Position::Batch)) {
+            true => k.wide_argument(gemm.epilogue.origin[axis] as i64),
+            false => k.constant(Type::I64, 0),
+        };
         Self {
             k,
             gemm,
@@ -47,10 +53,7 @@ impl<'k> Expression<'k> {
             scalars: gemm.epilogue.graph.steps().map(scalar).collect(),
             inner_batch: inner_batch.map(|&size| k.argument(size as u32)).collect(),
             extras: gemm.epilogue.extras.iter().map(extra).collect(),
-            origin: gemm
-                .epilogue
-                .origin
-                .map_or([k.constant(Type::I64, 0); 3], |at| at.map(|at| k.wide_argument(at as i64))),
+            origin: [0, 1, BATCH_AXIS].map(origin),
         }
     }
 

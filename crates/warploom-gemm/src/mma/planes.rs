@@ -109,13 +109,17 @@ impl<'k> Planes<'k> {
         fails.get()
     }
 
-    /// The record of this thread's row at `offset` along `side` of `tile`. Past an edge it is zeros.
+    /// The record of this thread's row at `offset` along `side` of `tile`. A row past an edge counts as zeros.
     fn record(&self, tile: &OutputTile<'k>, side: usize, offset: u32) -> RowRecord<'k> {
         let (k, run) = (self.warp.k, self.warp.spec.interleavings[side].run);
         let at = [self.warp.first_row(tile, side) + self.warp.lane_row(side), k.constant(Type::U32, 0)];
-        let words =
-            self.records[side][(offset / run) as usize].window(&tile.batch, at).load([offset % run, 0], 8);
-        RowRecord([words[0], words[1]])
+        let (window, at) =
+            (self.records[side][(offset / run) as usize].window(&tile.batch, at), [offset % run, 0]);
+        let words = window.load(at, 8);
+        RowRecord([
+            words[0],
+            window.contains(at).select(words[1], (RowRecord::FLOOR_OF_ZEROS as f32).to_bits()),
+        ])
     }
 }
 

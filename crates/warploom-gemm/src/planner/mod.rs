@@ -91,7 +91,7 @@ pub fn plans(problem: &Problem, target: &Target, fixed: &PartialPlan) -> Result<
     let others = options::alternatives(fixed).into_iter().filter_map(|fixed| {
         Search { patience: ALTERNATIVE_DESIGNS, ..Search::new(&gemm, target, &fixed) }.plan().ok()
     });
-    for plan in search.plans(LISTED)?.chain(others) {
+    for plan in search.plans(LISTED)?.chain(others.filter(|plan| search.admits_planes_of(plan))) {
         if !all.contains(&plan) {
             all.push(plan);
         }

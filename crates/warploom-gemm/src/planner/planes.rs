@@ -8,7 +8,7 @@ use super::model::Run;
 use super::search::Search;
 use crate::auxiliary::SplitPlanes;
 use crate::mma::atoms_of;
-use crate::plan::{AtomKind, PartialPlan};
+use crate::plan::{AtomKind, PartialPlan, Plan};
 use crate::problem::Scratch;
 
 /// The only atoms whose error on planes has been measured, and so the only ones that get planes unasked.
@@ -34,6 +34,11 @@ impl Search<'_> {
             }
             _ => self.tilings_as_it_is(),
         }
+    }
+
+    /// Whether `plan` is not in planes, or the caller has asked for that, or its error has been measured.
+    pub(super) fn admits_planes_of(&self, plan: &Plan) -> bool {
+        !plan.planes || plan.atom == MEASURED || self.fixed.planes.is_some() || self.fixed.atom.is_some()
     }
 
     /// The options are those for f16 operands that are aligned and contiguous along K, as planes are.

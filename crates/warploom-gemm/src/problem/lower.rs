@@ -28,7 +28,7 @@ impl Gemm {
             precision: if problem.allows_coarse_functions() { Precision::Coarse } else { Precision::Full },
             inputs: (0..problem.operands.len()).map(Slot::EpilogueOperand).map(tensor).collect(),
             extras: problem.epilogue.extras.iter().enumerate().map(extra).collect(),
-            origin: None,
+            origin: [0; 3],
         };
         let sms = target.hardware.sm_count;
         let mut gemm = Self {

@@ -59,7 +59,7 @@ pub(crate) struct EpilogueOp {
     pub inputs: Vec<Tensor>,
     pub extras: Vec<Extra>,
     /// In a panel, where it starts in the whole product: along the kernel's M and N, and in matrices.
-    pub origin: Option<[u64; 3]>,
+    pub origin: [u64; 3],
 }
 
 /// An output beside the first.

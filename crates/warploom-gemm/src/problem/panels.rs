@@ -20,7 +20,7 @@ impl Gemm {
     /// The product that computes only `range` along `axis` of this one's output. Along M and N, `range` must start
     /// on a block of any scales and on a patch of any reduction.
     pub(crate) fn panel(mut self, axis: usize, range: Range<u64>) -> Self {
-        let origin = self.epilogue.origin.get_or_insert([0; 3]);
+        let origin = &mut self.epilogue.origin;
         if axis == BATCH_AXIS {
             origin[axis] += range.start * self.batch[1..].iter().product::<u64>();
             self.batch[0] = range.end - range.start;

@@ -49,8 +49,9 @@ impl<'k> RowRecord<'k> {
     /// The type of a stored record.
     pub(crate) const DTYPE: DType = DType::I64;
 
-    /// A [floor](Self::floor) far above any sum of scaled products.
+    /// A [floor](Self::floor) far above any sum of scaled products, and that of a row of zeros, which outweighs it.
     pub(crate) const UNREACHABLE_FLOOR: f64 = (1_u128 << 100) as f64;
+    pub(crate) const FLOOR_OF_ZEROS: f64 = -((1_u128 << 120) as f64);
 
     /// The record of a row that was scaled by `2^shift`. `floor` and the two bits of `whole` are as their getters say.
     pub(crate) fn new(shift: Value<'k>, floor: Value<'k>, whole: Value<'k>) -> Self {

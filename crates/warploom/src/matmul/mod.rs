@@ -237,7 +237,7 @@ impl<'a> Matmul<'a> {
 
     /// Bounds the scratch memory in which a GPU keeps copies of the operands and slices of K, in place of 512 MiB. A
     /// product that would need more than `bytes` is computed in panels, with the same bits. A panel is at least one
-    /// tile over all of K.
+    /// tile over all of K, and only the outermost axis of a batch is cut.
     pub fn scratch_limit(mut self, bytes: u64) -> Self {
         self.settings.options.scratch_limit = Some(bytes);
         self

@@ -96,3 +96,22 @@ fn only_a_weight_beyond_the_range_of_the_activations_is_multiplied_in_f32() -> R
     }
     Ok(())
 }
+
+/// A tile that goes to the FMAs gets other last bits in all of its rows.
+#[test]
+fn a_tiny_element_sends_no_tile_at_an_edge_to_the_fmas() -> Result<()> {
+    let (device, cpu) = (Device::open("sim:sm_90a")?, Device::cpu());
+    let (mut values, b) = (
+        Tensor::random(&cpu, F32, [60, 128], 1)?.to_vec::<f32>()?,
+        Tensor::random(&device, F32, [128, 60], 2)?,
+    );
+    let mut other_rows = |first: f32| -> Result<Vec<f32>> {
+        values[0] = first;
+        let a = Tensor::from_slice(&device, &values, [60, 128])?;
+        let product = Matmul::new(&a, &b).plan("planes=yes,tile=64x64x32,swap=no".parse()?).run()?;
+        Ok(product.to_vec::<f32>()?.split_off(60))
+    };
+    let ordinary = other_rows(1.0)?;
+    assert!(other_rows(1e-12)? == ordinary && other_rows(f32::INFINITY)? != ordinary);
+    Ok(())
+}
