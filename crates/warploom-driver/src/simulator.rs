@@ -93,7 +93,11 @@ struct Simulation {
 impl Executable for Simulation {
     /// The simulator brings its own scratch memory, so as to know that it starts uninitialised.
     unsafe fn launch(&mut self, bindings: &Bindings, _: Stream) -> Result<()> {
-        let setup = Setup { stops_early: true, ..Setup::new(bindings.buffers, bindings.scalars) };
+        let setup = Setup {
+            stops_early: true,
+            flushes_subnormals: true,
+            ..Setup::new(bindings.buffers, bindings.scalars)
+        };
         sim::run(&self.program, &self.machine.target, &mut self.machine.memory(), &setup)?
             .into_result()
             .map(drop)

@@ -12,7 +12,8 @@ pub mod sim;
 mod target;
 
 pub use build::{
-    Barrier, Builder, Descriptor, Fragment, MmaOperand, Operand, Precision, TensorMapHandle, Value, Variable,
+    Barrier, Builder, Descriptor, Fragment, Matrix, MatrixShape, MmaOperand, Operand, Order, Precision,
+    TensorMapHandle, Tile, TileMap, Value, Variable,
 };
 pub use ir::{Eviction, Kernel, Major, Parameter, Space, Type};
 pub use program::{Address, Argument, Buffer, Launch, Program, TensorMap};

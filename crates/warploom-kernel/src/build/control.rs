@@ -26,7 +26,46 @@ impl<'k> Variable<'k> {
     }
 }
 
+/// Variables that hold one word each.
+#[derive(Clone, Copy)]
+pub(super) struct Variables<'k> {
+    builder: &'k Builder,
+    first: u32,
+    count: u32,
+}
+
+impl<'k> Variables<'k> {
+    fn each(self) -> impl Iterator<Item = Variable<'k>> {
+        let Self { builder, first, count } = self;
+        (first..first + count).map(move |id| Variable { builder, id: VariableId(id), ty: Type::U32 })
+    }
+
+    #[track_caller]
+    pub(super) fn get(self) -> Vec<Value<'k>> {
+        let mut words = Vec::new();
+        for variable in self.each() {
+            words.push(variable.get());
+        }
+        words
+    }
+
+    #[track_caller]
+    pub(super) fn set(self, words: &[Value<'k>]) {
+        for (variable, &word) in self.each().zip(words) {
+            variable.set(word);
+        }
+    }
+}
+
 impl Builder {
+    /// `count` words that have no values yet.
+    pub(super) fn unset_variables(&self, count: u32) -> Variables<'_> {
+        let variables = &mut self.state.borrow_mut().kernel.variables;
+        let first = variables.len() as u32;
+        variables.extend((0..count).map(|_| Type::U32));
+        Variables { builder: self, first, count }
+    }
+
     /// A variable with its first value.
     #[track_caller]
     pub fn variable<'k>(&'k self, ty: Type, initial: impl Operand<'k>) -> Variable<'k> {
@@ -54,7 +93,8 @@ impl Builder {
             Some(0) => otherwise(),
             Some(_) => then(),
             None => {
-                let (then, otherwise) = (self.nested(then).0, self.nested(otherwise).0);
+                let (then, otherwise) =
+                    (self.side(condition, true, then), self.side(condition, false, otherwise));
                 self.effect(Op::If { condition: condition.id, then, otherwise });
             }
         }
@@ -103,17 +143,45 @@ impl Builder {
         self.effect(Op::While { test, condition, body: self.nested(body).0 });
     }
 
+    /// Starts the body of a loop from 0, and gives its index. What is built until [`Self::close_loop`] has the caller's
+    /// line, as it would not in a closure.
+    pub(super) fn open_loop(&self) -> Value<'_> {
+        let mut state = self.state.borrow_mut();
+        state.open.push(Block::default());
+        Value { builder: self, id: state.unknown(Type::U32) }
+    }
+
+    /// Ends the body of the loop whose `index` runs up to `end`.
+    #[track_caller]
+    pub(super) fn close_loop(&self, index: Value<'_>, end: Value<'_>) {
+        let (body, start, step) = (self.close(), self.word(0), self.word(1));
+        self.effect(Op::For { index: index.id, start, end: end.id, step, body });
+    }
+
+    /// The side of a branch on which `condition` is `taken`.
+    fn side(&self, condition: Value<'_>, taken: bool, build: impl FnOnce()) -> Block {
+        self.state.borrow_mut().branches.push((condition.id, taken));
+        let (block, ()) = self.nested(build);
+        self.state.borrow_mut().branches.pop();
+        block
+    }
+
     fn nested<T>(&self, build: impl FnOnce() -> T) -> (Block, T) {
         self.state.borrow_mut().open.push(Block::default());
         let result = build();
+        (self.close(), result)
+    }
+
+    /// Ends the innermost open block.
+    fn close(&self) -> Block {
         let mut state = self.state.borrow_mut();
-        let block = state.open.pop().expect("pushed above");
+        let block = state.open.pop().expect("a block is open");
         for instruction in &block.instructions {
             if let Op::Pure(expr) = instruction.op {
                 let ty = state.kernel.type_of(instruction.results[0]);
                 state.computed.remove(&(ty, expr));
             }
         }
-        (block, result)
+        block
     }
 }

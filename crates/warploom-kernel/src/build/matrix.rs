@@ -8,7 +8,7 @@ use crate::{Atom, Major, Role, SharedLayout, Space, Swizzle, Type};
 #[derive(Clone, Copy)]
 pub struct Fragment<'k> {
     builder: &'k Builder,
-    id: FragmentId,
+    pub(super) id: FragmentId,
 }
 
 /// A tile in shared memory, as an atom that reads it from there sees it.
@@ -73,22 +73,19 @@ impl Builder {
         Fragment { builder: self, id: FragmentId(fragments.len() as u32 - 1) }
     }
 
-    /// Orders earlier accesses to registers before the multiplies that follow and complete later.
-    #[doc(hidden)]
+    /// Orders earlier accesses to registers before the `wgmma`s that follow.
     #[track_caller]
     pub fn fence_multiplies(&self) {
         self.effect(Op::FenceMultiplies);
     }
 
-    /// Closes the group of multiplies that complete later.
-    #[doc(hidden)]
+    /// Closes this warpgroup's group of `wgmma`s.
     #[track_caller]
     pub fn commit_multiplies(&self) {
         self.effect(Op::CommitMultiplies);
     }
 
-    /// Waits until at most so many groups of multiplies are incomplete.
-    #[doc(hidden)]
+    /// Waits until at most `pending` of this warpgroup's latest groups of `wgmma`s are incomplete.
     #[track_caller]
     pub fn wait_multiplies(&self, pending: u32) {
         self.effect(Op::WaitMultiplies(pending));

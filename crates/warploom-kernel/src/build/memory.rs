@@ -184,15 +184,13 @@ impl Builder {
         TensorMapHandle { builder: self, parameter, axes, eviction }
     }
 
-    /// Closes this thread's group of tensor stores.
-    #[doc(hidden)]
+    /// Closes this thread's group of TMA stores.
     #[track_caller]
     pub fn commit_stores(&self) {
         self.effect(Op::CommitStores);
     }
 
-    /// Waits until at most so many of this thread's groups of tensor stores still read shared memory.
-    #[doc(hidden)]
+    /// Waits until at most `pending` of this thread's latest groups of TMA stores still read shared memory.
     #[track_caller]
     pub fn wait_stores(&self, pending: u32) {
         self.effect(Op::WaitStores(pending));

@@ -5,13 +5,17 @@
 //! The `warploom` crate re-exports these types. Methods that are hidden from its documentation are not promised.
 
 mod control;
+mod cooperative;
 mod fold;
+mod lanes;
 mod math;
 mod matrix;
 mod memory;
 mod narrow;
 mod periodic;
 mod sync;
+mod tile;
+mod uniform;
 mod value;
 
 use std::cell::RefCell;
@@ -23,10 +27,12 @@ use std::sync::{Arc, OnceLock};
 use warploom_core::{Error, Result, ensure, error};
 
 pub use control::Variable;
+pub use cooperative::{Matrix, MatrixShape, Order};
 pub use math::Precision;
 pub use matrix::{Descriptor, Fragment, MmaOperand};
 pub use memory::TensorMapHandle;
 pub use sync::Barrier;
+pub use tile::{Tile, TileMap};
 pub use value::{Operand, Value};
 
 use crate::ir::{self, Block, Expr, Instruction, Op, Special, ValueId, ValueInfo};
@@ -48,6 +54,10 @@ struct State {
     constant_buffers: Vec<Buffer>,
     /// The blocks that are being built, outermost first.
     open: Vec<Block>,
+    /// The condition of each open branch, outermost first, and whether that is the side on which it holds.
+    branches: Vec<(ValueId, bool)>,
+    /// The latest such list that has been searched for a warp that is only partly inside.
+    searched: Vec<(ValueId, bool)>,
     /// What folding knows of each value.
     facts: Vec<Facts>,
     constants: HashMap<(Type, u64), ValueId>,
@@ -107,6 +117,8 @@ impl Builder {
             arguments: Vec::new(),
             constant_buffers: Vec::new(),
             open: vec![Block::default()],
+            branches: Vec::new(),
+            searched: Vec::new(),
             facts: Vec::new(),
             constants: HashMap::new(),
             computed: HashMap::new(),
@@ -372,6 +384,13 @@ impl Builder {
         let results: Vec<_> = (0..count).map(|_| state.unknown(ty)).collect();
         state.push(op, results.clone());
         results.into_iter().map(|id| Value { builder: self, id }).collect()
+    }
+
+    /// Notes that the kernel asks for something which the target does not have.
+    #[track_caller]
+    fn lack(&self, what: impl Display) {
+        let error = error!(Unsupported, "{}: {what}", Location::caller());
+        self.state.borrow_mut().mistake.get_or_insert(error);
     }
 
     /// Notes a mistake unless the condition holds, and returns the condition.

@@ -59,8 +59,7 @@ impl<'k> Barrier<'k> {
         k.effect(Op::Arrive { barrier: k.word(self.address), bytes: None, remote: self.remote });
     }
 
-    /// Arrives, and makes this phase wait for so many more bytes.
-    #[doc(hidden)]
+    /// Arrives, and makes this phase wait for `bytes` more from TMA loads.
     #[track_caller]
     pub fn arrive_expecting(self, bytes: impl Operand<'k>) {
         let k = self.local();
@@ -152,15 +151,13 @@ impl Builder {
         self.effect(Op::ClusterWait);
     }
 
-    /// Makes the barriers that this thread has initialised visible to copies and to the cluster.
-    #[doc(hidden)]
+    /// Makes the barriers that this thread has initialised visible to TMA and to the cluster.
     #[track_caller]
     pub fn fence_barrier_init(&self) {
         self.effect(Op::FenceBarrierInit);
     }
 
-    /// Orders this thread's accesses to shared memory before later tensor copies and reads through descriptors.
-    #[doc(hidden)]
+    /// Orders this thread's accesses to shared memory before later ones by TMA and by `wgmma`.
     #[track_caller]
     pub fn fence_proxy(&self) {
         self.effect(Op::FenceProxy);

@@ -49,7 +49,7 @@ impl Walker<'_> {
                 self.known[results[0].index()] = self.evaluate(expr, ty);
                 if ty == Type::F64 { 1.0 / f64::from(hardware.f64_rate) } else { simple }
             }
-            Op::Get(_) | Op::Set(..) | Op::GetSlot(..) | Op::SetSlot(..) => 0.0,
+            Op::Get(_) | Op::Set(..) | Op::GetSlot(..) | Op::SetSlot(..) | Op::AssertUniform { .. } => 0.0,
             Op::For { index, start, end, step, ref body } => {
                 let [start, end, step] = [start, end, step].map(|bound| self.known[bound.index()]);
                 self.known[index.index()] = start;

@@ -252,6 +252,17 @@ pub(crate) enum Op {
     /// Gives this thread's slot of an accumulator whose layout is known.
     GetSlot(FragmentId, u32),
     SetSlot(FragmentId, u32, ValueId),
+    /// Gives the number of an opaque fragment's elements that each lane holds, a `u32`.
+    FragmentLength(FragmentId),
+    /// Gives the lane's element of an opaque fragment at a uniform `u32` index, in the type that holds it.
+    GetElement(FragmentId, ValueId),
+    /// Sets the element at that index to the value, rounding it as `Fill` does.
+    SetElement(FragmentId, ValueId, ValueId),
+    /// Collective, and no code. The simulator checks that each named value is uniform and a multiple of `alignment`.
+    AssertUniform {
+        values: Vec<(ValueId, &'static str)>,
+        alignment: u32,
+    },
     /// Collective.
     LoadFragment(FragmentAccess),
     /// Collective.
@@ -279,6 +290,9 @@ impl Op {
         match self {
             Self::Pure(expr) => expr.for_each_operand(|value| all(&[value])),
             Self::Set(_, value) | Self::Fill(_, value) | Self::SetSlot(_, _, value) => all(&[*value]),
+            Self::GetElement(_, index) => all(&[*index]),
+            Self::SetElement(_, index, value) => all(&[*index, *value]),
+            Self::AssertUniform { values, .. } => values.iter().for_each(|&(value, _)| all(&[value])),
             Self::If { condition, .. } | Self::While { condition, .. } => all(&[*condition]),
             Self::For { start, end, step, .. } => all(&[*start, *end, *step]),
             Self::Load(access) => [&[access.address], access.mask.as_slice()].into_iter().for_each(all),
@@ -341,6 +355,7 @@ impl Op {
             | Self::WaitForPrevious
             | Self::RegisterBudget { .. }
             | Self::GetSlot(..)
+            | Self::FragmentLength(_)
             | Self::FenceMultiplies
             | Self::CommitMultiplies
             | Self::WaitMultiplies(_) => {}

@@ -157,6 +157,12 @@ impl Kernel {
             Op::Fill(fragment, _) => format!("fill {fragment:?} with {all}"),
             Op::GetSlot(fragment, slot) => format!("{fragment:?}[{slot}]"),
             Op::SetSlot(fragment, slot, _) => format!("{fragment:?}[{slot}] = {all}"),
+            Op::FragmentLength(fragment) => format!("length of {fragment:?}"),
+            Op::GetElement(fragment, _) => format!("{fragment:?}[{all}]"),
+            Op::SetElement(fragment, index, value) => {
+                format!("{fragment:?}[{}] = {}", one(index), one(value))
+            }
+            Op::AssertUniform { alignment, .. } => format!("assert_uniform [{all}], aligned to {alignment}"),
             Op::LoadFragment(access) | Op::StoreFragment(access) => {
                 let verb = if matches!(op, Op::LoadFragment(_)) { "load" } else { "store" };
                 let (space, major) = (lower(access.space), lower(access.major));

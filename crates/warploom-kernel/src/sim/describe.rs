@@ -38,6 +38,8 @@ impl From<&Warp<'_>> for Witness {
 pub(super) fn operation_name(op: &Op) -> &'static str {
     match op {
         Op::Pure(_) | Op::Get(_) | Op::Set(..) | Op::GetSlot(..) | Op::SetSlot(..) => "arithmetic",
+        Op::FragmentLength(_) | Op::GetElement(..) | Op::SetElement(..) => "map of a matrix",
+        Op::AssertUniform { .. } => "matrix operation",
         Op::If { .. } => "branch",
         Op::For { .. } | Op::While { .. } => "loop",
         Op::Load(_) => "load",

@@ -114,8 +114,15 @@ impl<'a> Cluster<'a> {
             Op::RegisterBudget { registers, increase } => return self.set_budget(warp, registers, increase),
 
             Op::Fill(fragment, value) => self.fill(warp, fragment, value)?,
-            Op::GetSlot(fragment, slot) => self.get_slot(warp, fragment, slot),
+            Op::GetSlot(fragment, slot) => self.get_slot(warp, fragment, slot)?,
             Op::SetSlot(fragment, slot, value) => self.set_slot(warp, fragment, slot, value),
+            Op::FragmentLength(fragment) => {
+                let slots = warp.fragment(fragment).len() / warp.size;
+                warp.result(0).iter().for_each(|cell| cell.set(slots as u64));
+            }
+            Op::GetElement(fragment, index) => self.get_element(warp, fragment, index)?,
+            Op::SetElement(fragment, index, value) => self.set_element(warp, fragment, index, value),
+            Op::AssertUniform { ref values, alignment } => self.assert_uniform(warp, values, alignment)?,
             Op::LoadFragment(ref access) => self.load_fragment(warp, access)?,
             Op::StoreFragment(ref access) => self.store_fragment(warp, access)?,
             Op::Multiply { accumulator, ref a, ref b, keep } => {
@@ -192,6 +199,19 @@ impl<'a> Cluster<'a> {
         warp.running(&mut self.threads).for_each(|thread| thread.wait(queue, pending));
     }
 
+    fn assert_uniform(&mut self, warp: &Warp, values: &[(ValueId, &str)], alignment: u32) -> Outcome {
+        for &(value, name) in values {
+            if !self.uniform(&[*warp], value, name)?.is_multiple_of(alignment.into()) {
+                return Err(self.fail(
+                    Fault::Misaligned,
+                    warp,
+                    format!("{name} is not a multiple of {alignment} bytes"),
+                ));
+            }
+        }
+        Ok(())
+    }
+
     /// The value that all running lanes of the warps must agree on.
     pub(super) fn uniform(&mut self, warps: &[Warp], value: ValueId, what: &str) -> Outcome<u64> {
         let bits = warps[0].get(value, warps[0].lanes.first());
@@ -216,6 +236,7 @@ fn is_collective(op: &Op) -> bool {
             | Op::ClusterArrive { .. }
             | Op::ClusterWait
             | Op::RegisterBudget { .. }
+            | Op::AssertUniform { .. }
             | Op::LoadFragment(_)
             | Op::StoreFragment(_)
             | Op::Multiply { .. }

@@ -1,6 +1,6 @@
 //! Fragments: their slots in a warp's registers, and their way to and from memory.
 
-use warploom_core::{Scalar, element};
+use warploom_core::{DType, Scalar, element};
 
 use super::access::Deed;
 use super::cluster::Cluster;
@@ -10,7 +10,7 @@ use super::place::Place;
 use super::report::{Fault, Outcome};
 use super::warp::{Row, Warp, map};
 use crate::ir::{FragmentAccess, FragmentId, FragmentType, ValueId, eval};
-use crate::{Atom, Major, Role, Space};
+use crate::{Atom, Major, Role, Space, Type};
 
 /// What a warp has done to a fragment.
 #[derive(Clone, Copy, Default)]
@@ -85,6 +85,18 @@ pub(super) fn ones(bytes: u32) -> u64 {
     u64::MAX >> (64 - 8 * bytes)
 }
 
+/// The bits of the element of `dtype` that is nearest to the `bits` of a value of `ty`.
+fn to_element(dtype: DType, ty: Type, bits: u64) -> u64 {
+    let number = if ty.is_float() {
+        Scalar::Float(eval::to_float(ty, bits))
+    } else {
+        Scalar::Integer(eval::to_integer(ty, bits) as i64)
+    };
+    let mut bytes = [0; 8];
+    element::write(dtype, number, &mut bytes[..dtype.bytes() as usize]);
+    u64::from_le_bytes(bytes)
+}
+
 impl<'a> Warp<'a> {
     /// A fragment's slots, each for all lanes. They hold the bits of its elements as memory would.
     pub(super) fn fragment(&self, fragment: FragmentId) -> &'a Row {
@@ -116,23 +128,36 @@ impl Cluster<'_> {
             return Err(self.fail(Fault::Divergence, warp, "only some lanes fill an opaque fragment"));
         }
         let (ty, bits) = (warp.code.kernel.type_of(value), self.uniform(&[*warp], value, "the value")?);
-        let number = if ty.is_float() {
-            Scalar::Float(eval::to_float(ty, bits))
-        } else {
-            Scalar::Integer(eval::to_integer(ty, bits) as i64)
-        };
-        let (dtype, mut bytes) = (atom.dtype(*role), [0; 8]);
-        element::write(dtype, number, &mut bytes[..dtype.bytes() as usize]);
+        let element = to_element(atom.dtype(*role), ty, bits);
         for slot in warp.fragment(fragment).chunks(warp.size) {
-            warp.lanes.iter().for_each(|lane| slot[lane].set(u64::from_le_bytes(bytes)));
+            warp.lanes.iter().for_each(|lane| slot[lane].set(element));
         }
         self.mark_set(warp, fragment);
         Ok(())
     }
 
-    pub(super) fn get_slot(&mut self, warp: &Warp, fragment: FragmentId, slot: u32) {
+    pub(super) fn get_slot(&mut self, warp: &Warp, fragment: FragmentId, slot: u32) -> Outcome {
         map(warp.result(0), [warp.slot(fragment, slot)], |[bits]| bits);
         self.warps[warp.index].fragments[fragment.index()].is_fenced = false;
+        self.expect_set(warp, fragment)
+    }
+
+    pub(super) fn get_element(&mut self, warp: &Warp, fragment: FragmentId, index: ValueId) -> Outcome {
+        let FragmentType { atom, role } = warp.fragment_type(fragment);
+        let (dtype, slot) = (atom.dtype(*role), warp.slot(fragment, warp.get(index, 0) as u32));
+        let (ty, bytes) = (Type::holding(dtype), dtype.bytes() as usize);
+        map(warp.result(0), [slot], |[bits]| {
+            let number = element::read_f64(dtype, &bits.to_le_bytes()[..bytes]);
+            if ty.is_float() { eval::from_float(ty, number) } else { number as i64 as u64 & ty.mask() }
+        });
+        self.expect_set(warp, fragment)
+    }
+
+    pub(super) fn set_element(&mut self, warp: &Warp, fragment: FragmentId, index: ValueId, value: ValueId) {
+        let FragmentType { atom, role } = warp.fragment_type(fragment);
+        let (dtype, slot) = (atom.dtype(*role), warp.slot(fragment, warp.get(index, 0) as u32));
+        map(slot, [warp.row(value)], |[bits]| to_element(dtype, Type::holding(dtype), bits));
+        self.mark_set(warp, fragment);
     }
 
     pub(super) fn set_slot(&mut self, warp: &Warp, fragment: FragmentId, slot: u32, value: ValueId) {
@@ -152,6 +177,7 @@ impl Cluster<'_> {
     }
 
     pub(super) fn store_fragment(&mut self, warp: &Warp, access: &FragmentAccess) -> Outcome {
+        self.expect_set(warp, access.fragment)?;
         let ((rows, place), cells) = (self.request_fragment(warp, access)?, warp.fragment(access.fragment));
         for (index, run) in rows.runs().enumerate() {
             // Nobody knows which lane moves which element, so a store is given other lanes than a load.
@@ -186,6 +212,13 @@ impl Cluster<'_> {
             self.count_global(warp, rows.runs().map(|run| (place(run), rows.run_bytes)));
         }
         Ok((rows, place))
+    }
+
+    pub(super) fn expect_set(&mut self, warp: &Warp, fragment: FragmentId) -> Outcome {
+        if self.warps[warp.index].fragments[fragment.index()].is_set {
+            return Ok(());
+        }
+        self.report(Fault::Uninitialised, &[warp.into()], "a fragment is read before it is set")
     }
 
     fn mark_set(&mut self, warp: &Warp, fragment: FragmentId) {

@@ -70,6 +70,8 @@ pub struct Setup<'a> {
     pub counts_traffic: bool,
     /// Whether to stop at the first finding, even if the kernel could go on.
     pub stops_early: bool,
+    /// Whether atoms that flush subnormal inputs do so, as on the device. Otherwise values are as on any other target.
+    pub flushes_subnormals: bool,
 }
 
 impl<'a> Setup<'a> {
@@ -88,6 +90,7 @@ impl<'a> Setup<'a> {
             step_limit: Self::STEP_LIMIT,
             counts_traffic: false,
             stops_early: false,
+            flushes_subnormals: false,
         }
     }
 }

@@ -87,10 +87,7 @@ impl<'a> Cluster<'a> {
             OperandSource::Fragment(fragment) => Some(fragment),
             _ => None,
         });
-        if fragments.chain(addend).all(|read| self.warps[warp.index].fragments[read.index()].is_set) {
-            return Ok(());
-        }
-        self.report(Fault::Uninitialised, &[warp.into()], "a fragment is read before it is set")
+        fragments.chain(addend).try_for_each(|read| self.expect_set(warp, read))
     }
 
     /// An operand's elements, row by row. An f64 holds each of them, and any atom's integer sums, exactly.
@@ -114,6 +111,10 @@ impl<'a> Cluster<'a> {
                 let descriptor = self.uniform(group, descriptor, "the descriptor")?;
                 self.read_shared(group, Rows::new(atom, role, major), descriptor, set)?;
             }
+        }
+        if atom.flushes_subnormals && self.grid.setup.flushes_subnormals {
+            let least = if atom.input == DType::F16 { 2_f64.powi(-14) } else { f32::MIN_POSITIVE.into() };
+            elements.iter_mut().filter(|element| element.abs() < least).for_each(|element| *element = 0.0);
         }
         Ok(elements)
     }

@@ -27,14 +27,15 @@ impl fmt::Display for Family {
     }
 }
 
-/// One of an atom's operands.
+/// One of a matrix instruction's operands.
+// An atom gives B's elements the coordinates (n, k), so that K is the second of both A's and B's.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub enum Role {
-    /// The left operand, with coordinates (m, k).
+    /// The left operand, of M x K.
     A = 0,
-    /// The right operand, with coordinates (n, k).
+    /// The right operand, of K x N.
     B = 1,
-    /// The accumulator, with coordinates (m, n).
+    /// The accumulator, of M x N.
     Accumulator = 2,
 }
 

@@ -100,40 +100,51 @@ pub enum Capability {
     /// Double precision.
     F64,
     /// The dot product of four bytes.
+    #[doc(hidden)]
     Dot4,
     /// Conversions between f16 and f32 in one instruction. Without them the builder uses integer arithmetic.
+    #[doc(hidden)]
     F16Conversions,
     /// Rounding to bf16 in one instruction.
+    #[doc(hidden)]
     NarrowBf16,
     /// Multiply-adds on two f16 or two bf16 in a word.
+    #[doc(hidden)]
     PairArithmetic,
     /// A coarse hyperbolic tangent in one instruction.
+    #[doc(hidden)]
     FastTanh,
     /// Reading another lane's value.
     Shuffles,
     /// Stores that the hardware checks against a range.
+    #[doc(hidden)]
     BufferStores,
     /// `ldmatrix`.
+    #[doc(hidden)]
     LoadMatrices,
     /// `stmatrix`.
+    #[doc(hidden)]
     StoreMatrices,
-    /// Copies from global to shared memory that bypass the registers.
+    /// `cp.async`: copies from global to shared memory that bypass the registers.
     AsyncCopies,
-    /// TMA's copies of boxes by tensor maps, with the proxy fence and the election of a lane.
+    /// TMA's copies of tiles between global and shared memory, with the proxy fence.
     Tma,
     /// TMA loads that the hardware delivers to several blocks of a cluster.
+    #[doc(hidden)]
     Multicast,
     /// Barriers among some warps of a block.
     NamedBarriers,
-    /// Barriers in shared memory that count arrivals and bytes.
+    /// Mbarriers: barriers in shared memory that count arrivals and bytes.
     Mbarriers,
     /// Blocks that reach each other's shared memory.
     Clusters,
     /// Kernels that start before the previous one ends.
+    #[doc(hidden)]
     DependentLaunch,
     /// Moving registers between the warpgroups of a block.
+    #[doc(hidden)]
     RegisterBudgets,
-    /// Atoms that complete later.
+    /// `wgmma`: matrix instructions of a warpgroup, which read shared memory and complete later.
     AsyncMultiplies,
 }
 

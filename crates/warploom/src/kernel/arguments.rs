@@ -1,7 +1,7 @@
 //! What one run of an author's kernel is bound to.
 
 use warploom_core::{ensure, error};
-use warploom_kernel::{Address, Argument, Buffer, Launch, Parameter, Type};
+use warploom_kernel::{Address, Argument, Buffer, Launch, Parameter, TensorMap, Type};
 
 use super::replica::Replica;
 use crate::tensor::Region;
@@ -102,7 +102,14 @@ impl<'a> Arguments<'a> {
         }
         for (argument, &parameter) in launch.arguments.iter().zip(launch.kernel.parameters()) {
             match (argument, parameter) {
-                (&Argument::Address(Address { buffer: Buffer::Bound(index), .. }), _) => {
+                (
+                    &Argument::Address(Address { buffer: Buffer::Bound(index), .. })
+                    | &Argument::TensorMap(TensorMap {
+                        base: Address { buffer: Buffer::Bound(index), .. },
+                        ..
+                    }),
+                    _,
+                ) => {
                     let given = self.tensors.len();
                     ensure!(index < given, Invalid, "the kernel uses tensor {index}, but {given} are given");
                 }

@@ -19,6 +19,9 @@
 //! # Ok::<(), warploom::Error>(())
 //! ```
 //!
+//! A [`Matrix`] is a fragment for the matrix instructions of any target. [`Tile`] and [`TileMap`] are for Hopper's
+//! `wgmma` and TMA.
+//!
 //! To change only the step with which a product sums, implement [`Accumulate`] instead.
 
 mod arguments;
@@ -28,15 +31,41 @@ use std::fmt;
 
 pub use warploom_gemm::{Accumulate, MinPlus};
 pub use warploom_kernel::sim::{Event, Fault, Finding, Report, SyncPoint, Traffic};
-pub use warploom_kernel::{Barrier, Builder, Operand, Precision, Space, Type, Value, Variable};
+pub use warploom_kernel::{
+    Barrier, Builder, Capability, Matrix, MatrixShape, Operand, Order, Precision, Role, Space, Tile, TileMap,
+    Type, Value, Variable,
+};
 
 use warploom_core::{ensure, error};
 use warploom_driver::Loaded;
 use warploom_kernel::{Launch, Program, sim};
 
-use crate::{EmittedKernel, Result, Target};
+use crate::{DType, EmittedKernel, Result, Target};
 pub use arguments::Arguments;
 use replica::Replica;
+
+/// What the author of a kernel needs to know.
+impl Target {
+    /// The lanes in a warp, wave or subgroup.
+    pub fn warp_size(&self) -> u32 {
+        self.0.hardware.warp_size
+    }
+
+    /// The most bytes of shared memory for a block.
+    pub fn shared_bytes(&self) -> u32 {
+        self.0.hardware.shared_per_block
+    }
+
+    /// Whether kernels for it may use the operations of `capability`.
+    pub fn has(&self, capability: Capability) -> bool {
+        self.0.has(capability)
+    }
+
+    /// The shapes of its warps' matrix instructions for A and B of `dtype`, the usual choice first. There may be none.
+    pub fn matrix_shapes(&self, dtype: DType) -> Vec<MatrixShape> {
+        self.0.matrix_shapes(dtype)
+    }
+}
 
 /// A verified kernel for one target, with the size of its grid.
 #[derive(Clone)]

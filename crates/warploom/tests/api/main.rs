@@ -6,6 +6,7 @@ mod devices;
 mod epilogues;
 mod extremes;
 mod kernels;
+mod matrices;
 #[cfg(target_os = "linux")]
 mod memory;
 mod numbers;

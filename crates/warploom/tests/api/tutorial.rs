@@ -1,4 +1,4 @@
-//! The tutorial in the manual's page on kernels, whose every snippet is a part of this file.
+//! The tutorial in the manual's page on kernels, whose every snippet is a part of this file or of an example.
 
 use warploom::kernel::{Arguments, Fault, Kernel, Space, Type};
 use warploom::{DType, Device, Matmul, Result, Target, Tensor};
@@ -80,8 +80,8 @@ fn expect_in_manual(text: &str) {
 
 #[test]
 fn the_manual_s_snippets_are_those_that_run_here() {
-    let source = words(include_str!("tutorial.rs"));
+    let source = words(concat!(include_str!("tutorial.rs"), include_str!("../../examples/tensor_cores.rs")));
     let snippets: Vec<_> = MANUAL.split("```").filter_map(|block| block.strip_prefix("rust")).collect();
-    assert_eq!(snippets.len(), 6);
+    assert_eq!(snippets.len(), 7);
     snippets.iter().for_each(|snippet| assert!(source.contains(&words(snippet)), "{snippet}"));
 }

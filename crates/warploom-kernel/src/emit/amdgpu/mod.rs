@@ -131,6 +131,7 @@ impl Emitter<'_> {
             Op::GetSlot(fragment, slot) => return Ok(vec![self.get_slot(*fragment, *slot)]),
             Op::SetSlot(fragment, slot, value) => self.set_slot(*fragment, *slot, *value),
             Op::Multiply { accumulator, a, b, keep: None } => self.multiply(*accumulator, [a, b])?,
+            Op::AssertUniform { .. } => {}
 
             Op::LoadMatrices { .. }
             | Op::StoreMatrices { .. }
@@ -156,6 +157,9 @@ impl Emitter<'_> {
             | Op::LaunchDependents
             | Op::WaitForPrevious
             | Op::RegisterBudget { .. }
+            | Op::FragmentLength(_)
+            | Op::GetElement(..)
+            | Op::SetElement(..)
             | Op::LoadFragment(_)
             | Op::StoreFragment(_)
             | Op::FenceMultiplies

@@ -192,7 +192,14 @@ impl<'a> Writer<'a> {
             Op::CommitMultiplies => ptx!(self, "wgmma.commit_group.sync.aligned"),
             Op::WaitMultiplies(pending) => ptx!(self, "wgmma.wait_group.sync.aligned {pending}"),
 
-            Op::BufferStore { .. } | Op::LoadFragment(_) | Op::StoreFragment(_) => {
+            Op::AssertUniform { .. } => {}
+
+            Op::BufferStore { .. }
+            | Op::FragmentLength(_)
+            | Op::GetElement(..)
+            | Op::SetElement(..)
+            | Op::LoadFragment(_)
+            | Op::StoreFragment(_) => {
                 return Err(error!(Invalid, "{at}: PTX lacks this; the kernel was built for another target"));
             }
         }

@@ -3,7 +3,7 @@
 use rspirv::dr::Operand;
 use rspirv::spirv::{
     Capability, CooperativeMatrixLayout, CooperativeMatrixOperands, CooperativeMatrixUse, GlslStd450Op, Op,
-    Word,
+    StorageClass, Word,
 };
 use warploom_core::DType;
 
@@ -15,10 +15,53 @@ use crate::{Major, Role, Type};
 
 impl Emitter<'_> {
     pub(super) fn fill(&mut self, fragment: FragmentId, value: ValueId) {
+        let ((variable, matrix), element) = (self.fragment(fragment), self.element(fragment, value));
+        let filled = self.module.op(Op::CompositeConstruct, matrix, &[element]);
+        self.module.effect(Op::Store, &[variable, filled], &[]);
+    }
+
+    pub(super) fn fragment_length(&mut self, fragment: FragmentId) -> Word {
+        let (_, matrix) = self.fragment(fragment);
+        let matrix = self.module.ty(matrix);
+        self.module.op(Op::CooperativeMatrixLengthKHR, WORD, &[matrix])
+    }
+
+    pub(super) fn get_element(&mut self, fragment: FragmentId, index: ValueId) -> Word {
+        let (dtype, (pointer, ty)) = (self.dtype(fragment), self.element_pointer(fragment, index));
+        let element = self.module.op(Op::Load, ty, &[pointer]);
+        let widening = match dtype {
+            DType::F16 | DType::BF16 => Op::FConvert,
+            DType::I8 => Op::SConvert,
+            DType::U8 => Op::UConvert,
+            DType::I32 => Op::Bitcast,
+            _ => return element,
+        };
+        self.module.op(widening, Type::holding(dtype), &[element])
+    }
+
+    pub(super) fn set_element(&mut self, fragment: FragmentId, index: ValueId, value: ValueId) {
+        let ((pointer, _), element) = (self.element_pointer(fragment, index), self.element(fragment, value));
+        self.module.effect(Op::Store, &[pointer, element], &[]);
+    }
+
+    /// A pointer to the lane's element of `fragment` at `index`, and that element's type.
+    fn element_pointer(&mut self, fragment: FragmentId, index: ValueId) -> (Word, Ty) {
+        let (ty, chain) =
+            (self.element_type(self.dtype(fragment)), [self.fragment(fragment).0, self.value(index)]);
+        let pointer = self.module.pointer(StorageClass::Function, ty);
+        (self.module.op(Op::AccessChain, pointer, &chain), ty)
+    }
+
+    fn dtype(&self, fragment: FragmentId) -> DType {
         let FragmentType { atom, role } = &self.kernel.fragments[fragment.index()];
-        let (dtype, (variable, matrix)) = (atom.dtype(*role), self.fragment(fragment));
+        atom.dtype(*role)
+    }
+
+    /// `value`, rounded to an element of `fragment`.
+    fn element(&mut self, fragment: FragmentId, value: ValueId) -> Word {
+        let dtype = self.dtype(fragment);
         let (ty, value) = (self.element_type(dtype), self.value(value));
-        let element = match dtype {
+        match dtype {
             DType::F16 => self.module.op(Op::FConvert, ty, &[value]),
             DType::BF16 => {
                 let exact = self.round_to_bf16(value);
@@ -36,9 +79,7 @@ impl Emitter<'_> {
             }
             DType::I32 => self.module.op(Op::Bitcast, ty, &[value]),
             _ => value,
-        };
-        let filled = self.module.op(Op::CompositeConstruct, matrix, &[element]);
-        self.module.effect(Op::Store, &[variable, filled], &[]);
+        }
     }
 
     pub(super) fn load_fragment(&mut self, access: FragmentAccess) {

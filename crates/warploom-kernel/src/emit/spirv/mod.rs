@@ -93,6 +93,8 @@ impl Emitter<'_> {
                 let (ty, variable) = (result_type(), self.variable(variable));
                 return Ok(vec![self.module.op(spirv::Op::Load, ty, &[variable])]);
             }
+            Op::FragmentLength(fragment) => return Ok(vec![self.fragment_length(fragment)]),
+            Op::GetElement(fragment, index) => return Ok(vec![self.get_element(fragment, index)]),
             Op::Load(access) => return Ok(self.load(access)),
             Op::AtomicAdd(access, addend) => return Ok(vec![self.atomic_add(access, addend)]),
             Op::Shuffle { value, lane } => {
@@ -115,6 +117,8 @@ impl Emitter<'_> {
             Op::WarpBarrier => self.barrier(Scope::Subgroup),
             Op::BlockBarrier => self.barrier(Scope::Workgroup),
             Op::Fill(fragment, value) => self.fill(fragment, value),
+            Op::SetElement(fragment, index, value) => self.set_element(fragment, index, value),
+            Op::AssertUniform { .. } => {}
             Op::LoadFragment(access) => self.load_fragment(access),
             Op::StoreFragment(access) => self.store_fragment(access),
             Op::Multiply {
@@ -183,21 +187,25 @@ impl Emitter<'_> {
             this.module.effect(spirv::Op::Store, &[counter, next], &[]);
             Ok(this.module.op(spirv::Op::ULessThan, Ty::Bool, &[current, end]))
         };
-        self.repeat(test, body)
+        // A fragment stays in registers only if each index into it is a constant.
+        let indexes = |inner: &Instruction| matches!(inner.op, Op::SetElement(_, at, _) if at == index);
+        let is_over_elements = body.instructions.iter().any(indexes);
+        self.repeat(test, body, if is_over_elements { LoopControl::UNROLL } else { LoopControl::DONT_UNROLL })
     }
 
     fn while_loop(&mut self, test: &Block, condition: ValueId, body: &Block) -> Result<()> {
-        self.repeat(|this| this.block(test).map(|()| this.value(condition)), body)
+        self.repeat(|this| this.block(test).map(|()| this.value(condition)), body, LoopControl::DONT_UNROLL)
     }
 
-    fn repeat(&mut self, test: impl FnOnce(&mut Self) -> Result<Word>, body: &Block) -> Result<()> {
+    fn repeat(
+        &mut self,
+        test: impl FnOnce(&mut Self) -> Result<Word>,
+        body: &Block,
+        control: LoopControl,
+    ) -> Result<()> {
         let [header, first, latch, merge] = [(); 4].map(|()| self.module.id());
         self.jump_and_begin(header, header);
-        self.module.effect(
-            spirv::Op::LoopMerge,
-            &[merge, latch],
-            &[Operand::LoopControl(LoopControl::DONT_UNROLL)],
-        );
+        self.module.effect(spirv::Op::LoopMerge, &[merge, latch], &[Operand::LoopControl(control)]);
         self.jump_and_begin(first, first);
         let condition = test(self)?;
         self.branch(condition, merge);
