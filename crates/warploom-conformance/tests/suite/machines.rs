@@ -37,7 +37,7 @@ fn integrated_gpus() -> [Target; 4] {
             let mut target = Target::named("vulkan").unwrap();
             let hardware = &mut target.hardware;
             (hardware.sm_count, hardware.warp_size, hardware.has_watchdog) = (8, lanes, true);
-            (hardware.registers_per_thread, hardware.spill_free_registers) = (128, Some(spill_free));
+            hardware.spill_free_registers = Some(spill_free);
             (hardware.max_threads, hardware.shared_per_block) = (512, 32 << 10);
             target.atoms = Arc::from_iter(shape.map(|shape| Atom::cooperative(F16, shape, lanes, 512)));
             target

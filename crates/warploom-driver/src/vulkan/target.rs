@@ -151,10 +151,10 @@ fn estimate(facts: &Facts, typical: Hardware) -> (Hardware, u32) {
     let hardware = small(if facts.is_discrete() { with_sms(32, 14) } else { with_sms(8, 10) });
     // Intel's and Apple's threads have 128 registers, of which Mesa's compilers take many for addresses and for loads
     // that they move ahead. Other makers' GPUs are taken to be like Apple's.
-    let (registers_per_thread, spill_free_registers) = match facts.properties.vendor_id {
-        NVIDIA | AMD => (typical.registers_per_thread, None),
-        INTEL => (128, Some(40)),
-        _ => (typical.registers_per_thread, Some(72)),
+    let spill_free_registers = match facts.properties.vendor_id {
+        NVIDIA | AMD => None,
+        INTEL => Some(40),
+        _ => Some(72),
     };
-    (Hardware { registers_per_thread, spill_free_registers, ..hardware }, 512)
+    (Hardware { spill_free_registers, ..hardware }, 512)
 }
