@@ -48,7 +48,11 @@ impl<'a> Matmul<'a> {
         let Some([(_, a), (_, b)]) = self.given_scales() else { return false };
         let ([rows, a_steps], [b_steps, columns]) = (last_two(a), last_two(b));
         let is_per_row = rows == 1 || (rows == last_two(&self.a)[0] && self.given(&Role::Rows).is_none());
-        a_steps == 1
+        // With one block of K, A's scale for each 128 rows is a lone element up to 128 rows, and no longer above.
+        let would_depend_on_m =
+            self.settings.options.batch_invariant && (1..=BLOCK).contains(&last_two(&self.a)[1]);
+        !would_depend_on_m
+            && a_steps == 1
             && b_steps == 1
             && is_per_row
             && (columns == 1 || columns == last_two(&self.b)[1] * self.weights())

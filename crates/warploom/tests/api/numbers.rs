@@ -1,6 +1,6 @@
 //! Numbers that a caller gives keep their value or are refused, and `check` excuses no more than the manual says.
 
-use warploom::DType::{BF16, F16, F32};
+use warploom::DType::{BF16, E4M3, F16, F32};
 use warploom::ErrorKind::{Internal, Invalid};
 use warploom::{
     DType, Device, Expr, Matmul, Quantization, QuantizedView, QuantizedWeight, Result, Tensor, TensorView,
@@ -113,5 +113,22 @@ fn a_tiny_element_sends_no_tile_at_an_edge_to_the_fmas() -> Result<()> {
     };
     let ordinary = other_rows(1.0)?;
     assert!(other_rows(1e-12)? == ordinary && other_rows(f32::INFINITY)? != ordinary);
+    Ok(())
+}
+
+#[test]
+fn a_batch_invariant_row_is_scaled_alike_in_one_block_of_rows_and_in_two() -> Result<()> {
+    for device in [Device::cpu(), "sim:sm_90a".parse()?] {
+        let random = |dtype, shape: &[usize]| Tensor::random(&device, dtype, shape, 1);
+        let (a, b, bias) = (random(E4M3, &[130, 128])?, random(E4M3, &[24, 128])?, random(F32, &[24])?);
+        let (scale_a, scale_b) = (random(F32, &[2, 1])?, random(F32, &[1, 24])?);
+        let first_rows = |m: usize| {
+            let (a, scale_a) = (a.view().narrow(0, 0..m)?, scale_a.view().narrow(0, 0..m.div_ceil(128))?);
+            let product = Matmul::new(a, b.t()).scales(scale_a, &scale_b).bias(&bias).batch_invariant(true);
+            assert!(product.problem()?.is_block_scaled());
+            product.out_dtype(F32).run()?.view().narrow(0, 0..5)?.to_bytes()
+        };
+        assert_eq!(first_rows(5)?, first_rows(130)?, "{device}");
+    }
     Ok(())
 }
