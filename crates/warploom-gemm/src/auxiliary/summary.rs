@@ -36,7 +36,7 @@ impl<'k> Summary<'k> {
     /// The summary of the one element `x`.
     pub(super) fn of(x: Value<'k>) -> Self {
         let bits = x.abs().bitcast(Type::U32);
-        Self([bits, -bits, bits.min(1), bits & WIDE | (!is_whole(x)).to(Type::U32) * FRACTION])
+        Self([bits, -bits, bits.min(1), (bits & WIDE) | ((!is_whole(x)).to(Type::U32) * FRACTION)])
     }
 
     pub(super) fn merge(self, other: Self) -> Self {
