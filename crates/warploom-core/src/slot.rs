@@ -27,6 +27,22 @@ pub enum Slot {
 }
 
 impl Slot {
+    /// What a kernel's parameters for the tensor are called. The second part of B is a gated product's up weight.
+    pub fn name(self) -> &'static str {
+        let of_part = |names: [&'static str; 3], id: OperandId, part: usize| names[id as usize + part.min(1)];
+        match self {
+            Self::Data(id, part) => of_part(["a", "b", "up"], id, part),
+            Self::Scales(id, part) => of_part(["a_scales", "b_scales", "up_scales"], id, part),
+            Self::Zeros(id, part) => of_part(["a_zeros", "b_zeros", "up_zeros"], id, part),
+            Self::Indices(_) => "gather",
+            Self::Ends(_) => "group_ends",
+            Self::Order(_) => "k_order",
+            Self::EpilogueOperand(_) => "operand",
+            Self::Output => "out",
+            Self::Extra(_) => "extra_out",
+        }
+    }
+
     /// The operand that the tensor belongs to, unless it is the epilogue's.
     pub fn operand(self) -> Option<OperandId> {
         match self {

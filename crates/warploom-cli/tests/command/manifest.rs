@@ -43,6 +43,20 @@ fn each_file_declares_the_entry_and_the_parameters_that_the_manifest_lists() {
 }
 
 #[test]
+fn the_same_code_serves_another_m_with_other_arguments() {
+    let folder = Folder::new();
+    folder.succeeds(&format!("emit {THREE_KERNELS} -o k.ptx --manifest k.json"));
+    let plan = text(&serde_json::from_slice(&folder.read("k.json")).unwrap(), "plan").to_owned();
+    folder.succeeds(&format!(
+        "emit 777x203x1025 --target sm_90a --dtype f16 --plan {plan} -o m.ptx --manifest m.json"
+    ));
+    for (first, second) in folder.launches("k.json").iter().zip(&folder.launches("m.json")) {
+        assert!(folder.read(text(first, "file")) == folder.read(text(second, "file")), "{}", first["entry"]);
+        assert_ne!(first["arguments"], second["arguments"]);
+    }
+}
+
+#[test]
 fn on_vulkan_each_argument_has_its_place_in_the_push_constants_or_in_memory() {
     let (folder, mut kinds) = (Folder::new(), Vec::new());
     folder

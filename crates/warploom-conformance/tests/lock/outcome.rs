@@ -34,6 +34,8 @@ impl Outcome {
         let plan = Some(plan.to_string()).filter(|plan| *plan != self.case.fixed).unwrap_or_default();
         let mut line = format!("{plan}\t{nanoseconds}\t{}", program.scratch_bytes);
         for launch @ Launch { kernel, blocks, cluster, .. } in &program.launches {
+            let is_named = kernel.parameter_names().iter().all(|name| !name.starts_with("parameter"));
+            assert!(is_named, "{}: give each parameter a name: {:?}", self.case, kernel.parameter_names());
             let code = emit::emit(kernel, &self.target).unwrap();
             let [arguments, code] = [arguments(launch).into_bytes(), code].map(Sha256::digest);
             write!(line, "\t{} {blocks} {cluster} {arguments:.8x} {code:.12x}", kernel.name()).unwrap();

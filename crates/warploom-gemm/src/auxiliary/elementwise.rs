@@ -32,8 +32,8 @@ pub(super) fn share_grid<'k, T>(
     run: impl Fn(&T, Value<'k>),
 ) -> u32 {
     jobs.iter().fold(0, |before: u32, job| {
-        let block = k.block() - k.argument(before);
-        k.when(block.lt(k.argument(count(job))), || run(job, block));
+        let block = k.block() - k.argument(before).named("first_block");
+        k.when(block.lt(k.argument(count(job)).named("blocks")), || run(job, block));
         before.saturating_add(count(job))
     })
 }
@@ -63,10 +63,10 @@ impl Vectors {
     ) {
         let k: &Builder = block.builder();
         let (index, zero) = (block * block_threads(k.target()) + k.thread(), k.constant(Type::U32, 0));
-        k.when(index.lt(k.argument(self.total)), || {
+        k.when(index.lt(k.argument(self.total).named("vectors")), || {
             let (batch, within) =
                 BatchIndex::new(k, &self.batch, self.counts[0] * self.counts[1]).split(index);
-            let (outer, inner) = Divisor::new(k, self.counts[dense]).divide(within);
+            let (outer, inner) = Divisor::new(k, "row_vectors", self.counts[dense]).divide(within);
             let mut corner = oriented(dense, inner, outer);
             corner[self.axis] = corner[self.axis] * self.length;
             let cells =

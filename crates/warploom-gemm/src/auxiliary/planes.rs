@@ -56,7 +56,8 @@ impl SplitPlanes {
         let (segments, strips) = (k.div_ceil(turns * u64::from(extent[1])), rows.div_ceil(extent[0].into()));
         let blocks = split.batch.iter().fold(segments * strips, |blocks, &size| blocks.saturating_mul(size));
         require!(blocks < SIZE_LIMIT / 4, "{blocks} blocks are too many to make planes. Use planes=no.");
-        let summaries = is_segmented.then(|| scratch.take(DType::U32, &split.batch, [rows, 4 * segments], 1));
+        let summaries = is_segmented
+            .then(|| scratch.take("summaries", DType::U32, &split.batch, [rows, 4 * segments], 1));
         let [segments, turns, strips, blocks] = [segments, turns, strips, blocks].map(|count| count as u32);
         Ok(Self { split, layout, extent, segments, turns, summaries: summaries.transpose()?, strips, blocks })
     }
@@ -108,8 +109,8 @@ impl SplitPlanes {
     fn cut(&self, block: Value<'_>) {
         // Reading backwards finds the most still in the caches.
         let k = block.builder();
-        let strip =
-            Strip::new(self, if self.is_segmented() { k.argument(self.blocks - 1) - block } else { block });
+        let backwards = || k.argument(self.blocks - 1).named("last_block") - block;
+        let strip = Strip::new(self, if self.is_segmented() { backwards() } else { block });
         let own = match &self.summaries {
             Some(summaries) => strip.summaries_of_segments(&View::new(k, summaries)),
             None => strip.summaries_of_elements(),
@@ -201,15 +202,18 @@ impl<'a, 'k> Strip<'a, 'k> {
     fn new(spec: &'a SplitPlanes, block: Value<'k>) -> Self {
         let (k, zero) = (block.builder(), block.builder().constant(Type::U32, 0));
         let (batch, block) = BatchIndex::new(k, &spec.split.batch, spec.segments * spec.strips).split(block);
-        let (segment, strip) =
-            if spec.is_segmented() { Divisor::new(k, spec.strips).divide(block) } else { (zero, block) };
+        let (segment, strip) = if spec.is_segmented() {
+            Divisor::new(k, "strips", spec.strips).divide(block)
+        } else {
+            (zero, block)
+        };
         let cells = Cells::new(&spec.layout, k.thread(), [strip * spec.extent[0], zero]);
         Self {
             spec,
             from: View::new(k, &spec.split.from),
             batch,
             segment,
-            turns: k.argument(spec.turns),
+            turns: k.argument(spec.turns).named("turns"),
             cells,
         }
     }

@@ -40,16 +40,17 @@ pub fn quantize_rows(
     let (threads, length) = (1 << block_threads(target).ilog2(), span.min(k) as u32);
     let sharers = if length <= 8 * BLOCK { FAN } else { threads };
     let tensors = [
-        Tensor::bound(0, input, [m, k]),
-        Tensor::bound(1, &Matrix::dense(to, &[], [m, k]), [m, k]),
-        Tensor::bound(2, &Matrix::dense(DType::F32, &[], [spans, m]).transposed(), [m, spans]),
+        Tensor::bound("x", 0, input, [m, k]),
+        Tensor::bound("codes", 1, &Matrix::dense(to, &[], [m, k]), [m, k]),
+        Tensor::bound("scales", 2, &Matrix::dense(DType::F32, &[], [spans, m]).transposed(), [m, spans]),
     ];
 
     let k = Builder::new("quantize", target, threads);
     let [input, codes, scales] = tensors.each_ref().map(|tensor| View::new(&k, tensor));
-    let (row, place) =
-        Divisor::new(&k, spans as u32).divide(k.block() * (threads / sharers) + k.thread() / sharers);
-    let (sharer, length_here, zero) = (k.thread() % sharers, k.argument(length), k.constant(Type::U32, 0));
+    let (row, place) = Divisor::new(&k, "spans", spans as u32)
+        .divide(k.block() * (threads / sharers) + k.thread() / sharers);
+    let (sharer, length_here, zero) =
+        (k.thread() % sharers, k.argument(length).named("span_length"), k.constant(Type::U32, 0));
     let cells = Cells::new(&Layout::new([], [Digit::columns(VECTOR, 1)]), zero, [zero; 2]);
     let read = |column| {
         let at = [row, place * length_here + column];

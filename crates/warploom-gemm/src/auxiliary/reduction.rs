@@ -51,7 +51,7 @@ impl FinalReduction {
             let count = terms.max(blocks.saturating_mul(matrices));
             require!(count < SIZE_LIMIT, "{count} partial results are too many to count in 31 bits");
             let axis = usize::from(reduction.per != Per::Row);
-            let partial = scratch.take(gemm.epilogue.dtype, &gemm.batch, patches, axis)?;
+            let partial = scratch.take("patch_results", gemm.epilogue.dtype, &gemm.batch, patches, axis)?;
             let output = std::mem::replace(&mut extra.tensor, partial.clone());
             let (batch, blocks, terms) = (gemm.batch.clone(), blocks as u32, terms as u32);
             all.push(Self { reduction, batch, partial, output, width, blocks, terms });
@@ -80,7 +80,7 @@ impl FinalReduction {
         let (partial, output) = (View::new(k, &self.partial), View::new(k, &self.output));
         let (batch, block) = BatchIndex::new(k, &self.batch, self.blocks).split(block);
         let (result, zero) = (block * self.width + k.thread() % self.width, k.constant(Type::U32, 0));
-        let columns = Divisor::new(k, self.partial.size[1].max(1) as u32);
+        let columns = Divisor::new(k, "patch_columns", self.partial.size[1].max(1) as u32);
         let place = |term: Value<'k>| match per {
             Per::Row => [result, term],
             Per::Column => [term, result],
@@ -90,7 +90,8 @@ impl FinalReduction {
         let (dtype, height) = (self.partial.dtype, block_threads(k.target()) / self.width);
         let none = identity(k, how, Type::holding(dtype));
         let total = k.variable(none.ty(), none);
-        k.for_step(k.thread() / self.width, k.argument(self.terms), UNROLL * height, |first| {
+        let (start, end) = (k.thread() / self.width, k.argument(self.terms).named("terms"));
+        k.for_step(start, end, UNROLL * height, |first| {
             let term = |index: u32| {
                 let window = partial.window(&batch, place(first + index * height));
                 let inside = window.contains([0, 0]);

@@ -38,7 +38,8 @@ impl Repack {
     fn source<'k>(&self, tile: &OutputTile<'k>) -> [Value<'k>; 2] {
         let ([row, column], Some(gathered)) = (tile.corner, &self.copy.gather) else { return tile.corner };
         let k = row.builder();
-        let (indices, rows) = (View::new(k, gathered), k.argument(self.copy.from.size[0] as u32));
+        let (indices, rows) =
+            (View::new(k, gathered), k.argument(self.copy.from.size[0] as u32).named("source_rows"));
         let address = indices.window(&tile.batch, [row, k.constant(Type::U32, 0)]).address([0, 0]);
         let index = k.load(Space::Global, gathered.dtype, address, true).to(Type::I64).to(Type::U64);
         [index.min(rows.to(Type::U64)).to(Type::U32), column]
@@ -79,7 +80,8 @@ impl Repack {
     /// The vector at `tile`, read from the columns that `order` names, with zeros for those that are not there.
     fn in_order<'k>(&self, order: &View<'k>, tile: &OutputTile<'k>, source: Window<'k>) -> Vec<Value<'k>> {
         let (k, first) = (tile.corner[1].builder(), tile.corner[1]);
-        let (zero, columns) = (k.constant(Type::U32, 0), k.argument(self.copy.from.size[1] as u32));
+        let (zero, columns) =
+            (k.constant(Type::U32, 0), k.argument(self.copy.from.size[1] as u32).named("source_columns"));
         let indices = order.window(&tile.batch, [first, zero]);
         self.convert((0..16 / self.copy.to.dtype.bytes()).map(|place| {
             let column =

@@ -211,7 +211,7 @@ impl<'k> Kernel<'k> {
     fn starts_next_late(&self) -> Value<'k> {
         let Self { k, design: Design { plan, gemm, mma, .. }, .. } = *self;
         if mma.dequantizes && plan.blocks > 1 {
-            k.blocks().le(k.argument(gemm.sms))
+            k.blocks().le(k.argument(gemm.sms).named("sm_count"))
         } else {
             k.constant(Type::Bool, false)
         }

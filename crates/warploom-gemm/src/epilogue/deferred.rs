@@ -33,7 +33,9 @@ impl<'a, 'k> Deferred<'a, 'k> {
             corner: [0, 1].map(word),
             end: gemm.grouped_axis().map(|axis| (axis, word(0))),
             subtiles: (0..spec.held_subtiles).map(subtile).collect(),
-            spacing: k.argument((k_steps / (spec.held_subtiles * epilogue.store.tasks())).clamp(1, 2)),
+            spacing: k
+                .argument((k_steps / (spec.held_subtiles * epilogue.store.tasks())).clamp(1, 2))
+                .named("store_spacing"),
         })
     }
 

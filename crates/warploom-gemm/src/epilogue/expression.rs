@@ -43,7 +43,7 @@ impl<'k> Expression<'k> {
         let inner_batch = gemm.batch.iter().skip(1).filter(|_| counts(Position::Batch));
         let positions = oriented(gemm.row_axis(), Position::Row, Position::Column);
         let origin = |axis: usize| match counts(*positions.get(axis).unwrap_or(&Position::Batch)) {
-            true => k.wide_argument(gemm.epilogue.origin[axis] as i64),
+            true => k.wide_argument(gemm.epilogue.origin[axis] as i64).named(format!("panel_origin{axis}")),
             false => k.constant(Type::I64, 0),
         };
         Self {
@@ -51,7 +51,7 @@ impl<'k> Expression<'k> {
             gemm,
             inputs: gemm.epilogue.inputs.iter().map(|input| View::broadcasting(k, input)).collect(),
             scalars: gemm.epilogue.graph.steps().map(scalar).collect(),
-            inner_batch: inner_batch.map(|&size| k.argument(size as u32)).collect(),
+            inner_batch: inner_batch.map(|&size| k.argument(size as u32).named("batch_size")).collect(),
             extras: gemm.epilogue.extras.iter().map(extra).collect(),
             origin: [0, 1, BATCH_AXIS].map(origin),
         }

@@ -26,7 +26,7 @@ pub(super) struct ExtraOutput<'k> {
 impl<'k> ExtraOutput<'k> {
     pub(super) fn new(k: &'k Builder, gemm: &Gemm, extra: &Extra, layout: &Layout) -> Self {
         let shares = |bit: &u32| (0..2).all(|axis| layout.origin(*bit)[axis] < extra.patch[axis]);
-        let size = || gemm.output.size.map(|size| k.argument(size as u32).to(Type::I32));
+        let size = || gemm.output.size.map(|size| k.argument(size as u32).named("out_edge").to(Type::I32));
         Self {
             k,
             view: View::new(k, &extra.tensor),

@@ -20,7 +20,8 @@ impl<'k> Scattered<'k> {
     /// The store for the results of `expression`, if that has an address map.
     pub(crate) fn new(expression @ &Expression { k, gemm, .. }: &Expression<'k>) -> Option<Self> {
         let map = gemm.epilogue.graph.scatter?;
-        let (view, extent) = (View::broadcasting(k, &gemm.output), k.wide_argument(map.extent as i64));
+        let (view, extent) =
+            (View::broadcasting(k, &gemm.output), k.wide_argument(map.extent as i64).named("out_elements"));
         Some(Self { expression: expression.clone(), map, view, extent })
     }
 

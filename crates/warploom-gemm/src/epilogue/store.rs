@@ -95,7 +95,7 @@ impl<'k> TmaStore<'k> {
         let view = BoxView::new(k, output, &gemm.batch, &staged, staged.layout.rows);
         k.when(k.thread().eq(0), || view.map.prefetch());
         let is_large = gemm.is_shallow() && gemm.footprint(output) > k.target().hardware.l2_bytes.into();
-        let evicts_first = k.argument(is_large.into()).ne(0);
+        let evicts_first = k.argument(is_large.into()).named("out_evicts_first").ne(0);
         let lanes = gemm.grouped_axis().map(|_| View::new(k, output));
         Self { k, spec, view, staged, staging, evicts_first, lanes }
     }

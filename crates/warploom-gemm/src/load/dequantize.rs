@@ -44,7 +44,7 @@ impl<'k> Dequantizer<'k> {
             k_tile: stages.k_tile,
             interleaving: stages.interleavings[side],
             views: operand.parts.iter().flat_map(Part::scales_and_zeros).map(|it| View::new(k, it)).collect(),
-            group_size: Divisor::new(k, codes.group_size),
+            group_size: Divisor::new(k, "group_size", codes.group_size),
         })
     }
 

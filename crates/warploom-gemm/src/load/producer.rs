@@ -107,7 +107,8 @@ impl<'a, 'k> TmaProducer<'a, 'k> {
         // read a tile.
         let prefetch = |side: usize, from: u32| {
             let is_first = self.scheduler.starts_at_once() & work.tile.corner[1 - side].eq(0);
-            let steps = is_first.select(work.k_steps.min(k.argument(self.spec.prefetch_steps)), 0);
+            let steps = is_first
+                .select(work.k_steps.min(k.argument(self.spec.prefetch_steps).named("prefetch_steps")), 0);
             k.for_range(from, steps, |step| self.loaders[side].prefetch(work, step));
         };
         let Some(constant) = self.gemm.operands.iter().position(|operand| operand.constant) else {

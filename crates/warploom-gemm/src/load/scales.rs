@@ -32,7 +32,7 @@ impl<'k> ScaleLoader<'k> {
         if let Some((codes, layout)) = operand.codes().zip(stages.layout.code_scales.as_ref()) {
             let tensors = operand.parts.iter().flat_map(Part::scales_and_zeros);
             views.extend(tensors.zip(layout.tiles.iter().cycle()).map(|(tensor, tile)| view(tensor, tile)));
-            let boxes = Boxes::OfCodes(layout, Divisor::new(k, codes.group_size));
+            let boxes = Boxes::OfCodes(layout, Divisor::new(k, "group_size", codes.group_size));
             return Some(Self { stages, views, boxes });
         }
         let mut boxes = Vec::new();

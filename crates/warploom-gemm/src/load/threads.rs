@@ -7,7 +7,7 @@ use warploom_kernel::{Builder, Type, Value, Variable};
 
 use super::ThreadLoadSpec;
 use super::dequantize::{Dequantizer, ScaleStream};
-use crate::problem::{Format, Operand, Part, same_bits};
+use crate::problem::{Format, Operand, Part, Tensor, same_bits};
 use crate::schedule::Work;
 use crate::stage::{Interleaving, Stages};
 use crate::tile::{Cells, Element, SharedTile, View, Window};
@@ -57,7 +57,8 @@ impl<'k> ThreadLoader<'k> {
         let (k, side) = (thread.builder(), spec.side);
         let view = View::new(k, operand.data());
         let cells = Cells::new(&spec.layout, thread, [k.constant(Type::U32, 0); 2]);
-        let distance = |part: &Part| k.pointer(part.data.address) - k.pointer(operand.data().address);
+        let start = |data: &Tensor| k.pointer(data.address).named(data.name);
+        let distance = |part: &Part| start(&part.data) - start(operand.data());
         Self {
             k,
             spec,

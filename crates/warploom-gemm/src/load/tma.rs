@@ -83,7 +83,9 @@ impl<'k> TmaLoader<'k> {
         // A block that shares with nobody has the most boxes.
         let alone = box_rows(stages.layout, side, 1).ok().filter(|_| cluster.spec.is_dynamic);
         let count = alone.map_or(share / rows, |rows| tile.layout.rows / rows);
-        let (share, step) = (cluster.number(share), cluster.number(rows));
+        let of = |what| format!("{}_{what}", operand.data().name);
+        let (share, step) =
+            (cluster.number(share).named(of("share")), cluster.number(rows).named(of("box_rows")));
         let nth = |index: u32| {
             let is_own = if index == 0 { k.constant(Type::Bool, true) } else { (step * index).lt(share) };
             (cluster.place(1 - side) * share + step * index, is_own)
@@ -96,8 +98,8 @@ impl<'k> TmaLoader<'k> {
             views: operand.parts.iter().map(view).collect(),
             scales: ScaleLoader::new(gemm, stages, side),
             format: operand.format,
-            size: k.argument(operand.data().size[0] as u32),
-            evicts_first: k.argument(evicts_first.into()).ne(0),
+            size: k.argument(operand.data().size[0] as u32).named(of("size0")),
+            evicts_first: k.argument(evicts_first.into()).named(of("evicts_first")).ne(0),
             boxes: (0..count).map(nth).collect(),
             is_shared: cluster.span(1 - side).gt(1),
             ranks: cluster.ranks_sharing(side),

@@ -101,7 +101,7 @@ impl<'k> FmaMultiplier<'k> {
     pub(super) fn new(warp: Warp<'k>, map: LaneMap, step: Option<&'k dyn Accumulate>) -> Self {
         let (k, ty) = (warp.k, Type::holding(warp.spec.dtype));
         let row = |_| (0..map.owned[1]).map(|_| k.variable(ty, 0)).collect();
-        let one = k.argument(1_f32.to_bits()).bitcast(Type::F32);
+        let one = k.argument(1_f32.to_bits()).named("one").bitcast(Type::F32);
         Self { warp, map, step, ty, one, accumulators: (0..map.owned[0]).map(row).collect() }
     }
 

@@ -101,7 +101,9 @@ impl<'k> Promotion<'k> {
             let operand = &gemm.operands[side];
             let (span, shared) = operand.scale_span().zip(rows_sharing(spec, operand, side))?;
             let scales = operand.parts.iter().flat_map(|part| &part.scales);
-            let views = scales.map(|it| (View::new(k, it), k.argument(it.size[0] as u32 - 1))).collect();
+            let views = scales
+                .map(|it| (View::new(k, it), k.argument(it.size[0] as u32 - 1).named("last_scale_row")))
+                .collect();
             Some(Source { span, shared, views, gather: None })
         };
         let sources = source(0).zip(source(1)).map(|(a, b)| {
@@ -109,7 +111,7 @@ impl<'k> Promotion<'k> {
             for (source, operand) in sources.iter_mut().zip(&gemm.operands) {
                 source.gather = operand.rows.scale_gather.as_ref().map(|indices| View::new(k, indices));
             }
-            (sources, k.argument((gemm.size[2] as u32).div_ceil(BLOCK) - 1))
+            (sources, k.argument((gemm.size[2] as u32).div_ceil(BLOCK) - 1).named("last_k_block"))
         });
         let row = |_| (0..blocks.count[1] * layout.slot_count()).map(|_| k.variable(Type::F32, 0)).collect();
         let promoted = (0..blocks.count[0]).map(row).collect();

@@ -33,7 +33,9 @@ impl<'k> Stagger<'k> {
             // With fewer steps than stages, the leader could end the next tile too before the others came to wait.
             let (applies, is_first) =
                 (work.k_steps.ge(stages.count), mma.warp.index.lt(mma.spec.tile.warpgroup));
-            let lead = scheduler.is_last(work).select(k.argument(spec.lead[0]), k.argument(spec.lead[1]));
+            let lead = scheduler
+                .is_last(work)
+                .select(k.argument(spec.lead[0]).named("last_lead"), k.argument(spec.lead[1]).named("lead"));
             let (leads, waits_at) =
                 (applies & is_first, (applies & !is_first).select(work.k_steps - lead, 0));
             Self { k, threads: spec.threads, leads, waits_at }

@@ -107,7 +107,7 @@ impl Operand {
         let part = |index| {
             let mut data = Tensor { alignment: alignment?, ..bind(Slot::Data(id, index))? };
             if operand.rows.gather.is_some() && !is_read {
-                data = Tensor::bound(id as usize, operand.data(), [*m, *k]);
+                data = Tensor::bound(data.name, id as usize, operand.data(), [*m, *k]);
             }
             let [scales, zeros] = [Slot::Scales(id, index), Slot::Zeros(id, index)].map(of_format);
             Some(Part { data, scales, zeros })
@@ -125,7 +125,7 @@ impl Operand {
 
 /// The tensor in `slot` of `problem`, if it has one.
 fn bind(problem: &Problem, slot: Slot) -> Option<Tensor> {
-    Some(Tensor::bound(problem.binding(slot)?, problem.matrix(slot)?, problem.shape(slot)))
+    Some(Tensor::bound(slot.name(), problem.binding(slot)?, problem.matrix(slot)?, problem.shape(slot)))
 }
 
 fn check_types(problem: &Problem, target: &Target) -> Result<()> {

@@ -84,8 +84,9 @@ impl Gemm {
             batch.iter_mut().zip(self.batch_of(other)).for_each(|(size, other)| *size = other.max(*size));
         }
         let copy = |part: &mut Part| {
-            let to = scratch.take(dtype, &batch, size, axis)?.with_whole_vectors();
-            let from = std::mem::replace(&mut part.data, to.clone());
+            let to = scratch.take("copy", dtype, &batch, size, axis)?.with_whole_vectors();
+            let from = part.data.clone();
+            part.data = Tensor { name: from.name, ..to.clone() };
             Ok(Repacked {
                 from,
                 to,
@@ -106,7 +107,7 @@ impl Gemm {
         let mut operands = self.operands.clone();
         operands.iter_mut().for_each(Operand::broadcast_outermost);
         let partials = (0..operands[0].branches() * operands[1].branches())
-            .map(|_| scratch.take(dtype, &batch, self.output.size, self.output.axis()))
+            .map(|_| scratch.take("partial", dtype, &batch, self.output.size, self.output.axis()))
             .collect::<Result<Vec<_>>>()?;
         let mut output = partials[0].clone().with_whole_vectors();
         let (mut graph, mut extras) = (Epilogue::default(), Vec::new());

@@ -125,9 +125,20 @@ impl Gemm {
             (operand.format, operand.constant) = (Format::Planes, false);
             for part in &mut operand.parts {
                 let (from, batch, [rows, k]) = (part.data.clone(), self.batch_of(&part.data), part.data.size);
-                let planes =
-                    scratch.take(DType::F16, &batch, [rows, 2 * k.next_multiple_of(PLANE_RUN.into())], 1)?;
-                let records = scratch.take(RowRecord::DTYPE, &batch, [rows, 1], 0)?;
+                let planes = scratch.take(
+                    ["a_planes", "b_planes"][operand.id as usize],
+                    DType::F16,
+                    &batch,
+                    [rows, 2 * k.next_multiple_of(PLANE_RUN.into())],
+                    1,
+                )?;
+                let records = scratch.take(
+                    ["a_records", "b_records"][operand.id as usize],
+                    RowRecord::DTYPE,
+                    &batch,
+                    [rows, 1],
+                    0,
+                )?;
                 *part = Part { data: planes.clone(), scales: Some(records.clone()), zeros: None };
                 splits.push(Split { from, planes, records, batch, side });
             }
@@ -146,7 +157,8 @@ impl Gemm {
     ) -> Result<Self> {
         let extent = self.output_extent(tile);
         let tiles = [0, 1].map(|axis| self.output.size[axis].div_ceil(extent[axis].into()));
-        self.marks = Some(Marks { tensor: scratch.take(DType::U32, &self.batch, tiles, 1)?, extent });
+        self.marks =
+            Some(Marks { tensor: scratch.take("marks", DType::U32, &self.batch, tiles, 1)?, extent });
         let mut operands = plain.operands.clone();
         if self.batch.len() > plain.batch.len() {
             operands.iter_mut().for_each(|operand| operand.broadcast_outermost());

@@ -11,6 +11,8 @@ const SCRATCH_PITCH: u64 = 128;
 /// A batch of matrices in global memory. A *stored row* runs along its [contiguous axis](Self::axis).
 #[derive(Clone, Debug)]
 pub(crate) struct Tensor {
+    /// What a kernel's parameters for it are called.
+    pub name: &'static str,
     pub dtype: DType,
     pub address: Address,
     pub size: [u64; 2],
@@ -23,8 +25,9 @@ pub(crate) struct Tensor {
 
 impl Tensor {
     /// The launch's buffer number `index`, laid out as `matrix`.
-    pub(crate) fn bound(index: usize, matrix: &Matrix, size: [u64; 2]) -> Self {
+    pub(crate) fn bound(name: &'static str, index: usize, matrix: &Matrix, size: [u64; 2]) -> Self {
         Self {
+            name,
             dtype: matrix.dtype,
             address: Buffer::Bound(index).into(),
             size,
@@ -91,6 +94,7 @@ impl Scratch {
     /// has size 1 is broadcast.
     pub(crate) fn take(
         &mut self,
+        name: &'static str,
         dtype: DType,
         batch: &[u64],
         size: [u64; 2],
@@ -109,6 +113,6 @@ impl Scratch {
         let address = Address { buffer: Buffer::Scratch, offset: self.bytes as i64 };
         self.bytes += (elements * bytes).next_multiple_of(SCRATCH_PITCH);
         let strides = oriented(axis, 1, pitch as i64);
-        Ok(Tensor { dtype, address, size, strides, batch_strides, alignment: SCRATCH_PITCH as u32 })
+        Ok(Tensor { name, dtype, address, size, strides, batch_strides, alignment: SCRATCH_PITCH as u32 })
     }
 }

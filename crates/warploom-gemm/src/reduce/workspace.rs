@@ -24,7 +24,8 @@ impl<'k> Workspace<'k> {
     /// The full accumulators at `cells` of `tile`, tensor after tensor.
     pub(crate) fn add_up(&self, tile: &OutputTile<'k>, cells: &Cells<'k>) -> Vec<Value<'k>> {
         // The count is an argument, so one kernel serves every split.
-        let (k, count, ty) = (self.k, self.k.argument(self.slices), Type::holding(self.partials[0].dtype));
+        let (k, count, ty) =
+            (self.k, self.k.argument(self.slices).named("slices"), Type::holding(self.partials[0].dtype));
         let accumulators: Vec<_> =
             (0..self.partials.len() * cells.offsets.len()).map(|_| k.variable(ty, 0)).collect();
         let read = |slice: Value<'k>| {

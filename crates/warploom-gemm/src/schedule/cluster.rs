@@ -48,7 +48,8 @@ impl<'k> Cluster<'k> {
     pub(super) fn new(k: &'k Builder, spec: ClusterSpec) -> Self {
         let zero = k.constant(Type::U32, 0);
         let mut cluster = Self { k, spec, bits: [zero; 2], rank: zero };
-        cluster.bits = spec.multicast.map(|blocks| cluster.number(blocks.ilog2()));
+        cluster.bits = [0, 1]
+            .map(|axis| cluster.number(spec.multicast[axis].ilog2()).named(format!("multicast{axis}_log2")));
         cluster.rank =
             if spec.split > 1 { k.block() % spec.split } else { k.block() & (cluster.sharers() - 1) };
         cluster
@@ -84,8 +85,11 @@ impl<'k> Cluster<'k> {
     pub(crate) fn ranks_sharing(&self, side: usize) -> Value<'k> {
         let [tall, wide] = self.spec.multicast;
         match side {
-            0 => self.number((0..wide).map(|column| 1 << (column * tall)).sum()) << self.place(0),
-            _ => self.number((1 << tall) - 1) << (self.rank - self.place(0)),
+            0 => {
+                self.number((0..wide).map(|column| 1 << (column * tall)).sum()).named("multicast1_mask")
+                    << self.place(0)
+            }
+            _ => self.number((1 << tall) - 1).named("multicast0_mask") << (self.rank - self.place(0)),
         }
     }
 }

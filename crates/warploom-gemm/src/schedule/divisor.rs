@@ -11,10 +11,12 @@ pub(crate) struct Divisor<'k> {
 }
 
 impl<'k> Divisor<'k> {
-    pub(crate) fn new(k: &'k Builder, value: u32) -> Self {
+    pub(crate) fn new(k: &'k Builder, name: &str, value: u32) -> Self {
         let shift = 31 + value.next_power_of_two().ilog2();
         let multiplier = (1_u64 << shift).div_ceil(value.into()) as u32;
-        Self { value: k.argument(value), multiplier: k.argument(multiplier), shift: k.argument(shift) }
+        let value = k.argument(value).named(name);
+        let part = |number, part| k.argument(number).named(format!("{}_{part}", value.name()));
+        Self { value, multiplier: part(multiplier, "multiplier"), shift: part(shift, "shift") }
     }
 
     /// The quotient and the remainder of `dividend`.
@@ -40,7 +42,7 @@ impl<'k> BatchIndex<'k> {
     /// For `per_matrix` indices in each matrix of `batch`.
     pub(crate) fn new(k: &'k Builder, batch: &[u64], per_matrix: u32) -> Self {
         let inner = batch.iter().skip(1).map(|&size| size as u32).chain([per_matrix]);
-        Self(inner.take(batch.len()).map(|size| Divisor::new(k, size)).collect())
+        Self(inner.take(batch.len()).map(|size| Divisor::new(k, "batch_divisor", size)).collect())
     }
 
     /// The batch's indices, outermost first, and what is left of `index` within the matrix.

@@ -137,7 +137,9 @@ enum Order<'k> {
 impl<'k> Scheduler<'k> {
     pub(crate) fn new(k: &'k Builder, spec: &'k ScheduleSpec, gemm: &Gemm) -> Self {
         let cluster = Cluster::new(k, spec.cluster);
-        let [k_steps, items, resident] = [spec.k_steps, spec.items, spec.resident].map(|it| k.argument(it));
+        let (k_steps, items) =
+            (k.argument(spec.k_steps).named("k_steps"), k.argument(spec.items).named("items"));
+        let resident = k.argument(spec.resident).named("resident");
         let raster = || Order::Raster(Raster::new(k, spec, gemm));
         let order = Grouped::new(k, spec, gemm).map_or_else(raster, Order::Grouped);
         Self { k, spec, cluster, k_steps, items, resident, order, forecast: Forecast::new(k, gemm) }

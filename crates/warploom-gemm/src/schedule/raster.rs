@@ -27,10 +27,13 @@ impl<'k> Raster<'k> {
         let height = if follows_output { [rows, 1][axis] } else { square };
         Self {
             batch: BatchIndex::new(k, &gemm.batch, rows * columns),
-            columns: k.argument(columns),
-            per_band: Divisor::new(k, height * columns),
-            height: Divisor::new(k, height),
-            last_band: (k.argument(rows / height), Divisor::new(k, (rows % height).max(1))),
+            columns: k.argument(columns).named("item_columns"),
+            per_band: Divisor::new(k, "band_items", height * columns),
+            height: Divisor::new(k, "band_height", height),
+            last_band: (
+                k.argument(rows / height).named("last_band"),
+                Divisor::new(k, "last_band_height", (rows % height).max(1)),
+            ),
         }
     }
 

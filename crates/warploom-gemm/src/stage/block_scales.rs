@@ -71,9 +71,9 @@ impl BlockScaleTile {
     /// bytes from the start of that box to its first scale.
     pub(crate) fn corner<'k>(self, row: Value<'k>, depth: Value<'k>) -> ([Value<'k>; 2], Value<'k>) {
         let (k, axis, [row, block]) = (row.builder(), self.tile.axis, [row / self.span, depth / BLOCK]);
-        let at = self
-            .joined
-            .map_or([row, block], |pitch| [row + block * k.argument(pitch), k.constant(Type::U32, 0)]);
+        let at = self.joined.map_or([row, block], |pitch| {
+            [row + block * k.argument(pitch).named("scale_pitch"), k.constant(Type::U32, 0)]
+        });
         (oriented(axis, at[axis] / VECTOR * VECTOR, at[1 - axis]), at[axis] % VECTOR * 4)
     }
 

@@ -47,19 +47,23 @@ type Cut<'k> = (Value<'k>, Vec<Write<'k>>);
 impl<'k> View<'k> {
     pub(crate) fn new(k: &'k Builder, tensor: &Tensor) -> Self {
         let (axis, bytes) = (tensor.axis(), i64::from(tensor.dtype.bytes()));
+        let base = k.pointer(tensor.address).named(tensor.name);
+        let name = base.name();
+        let batch_stride =
+            |(index, it)| k.wide_argument(it * bytes).named(format!("{name}_batch_stride{index}"));
         let stride = |along: usize| match along == axis && tensor.is_contiguous() {
             true => k.constant(Type::I64, bytes),
-            false => k.wide_argument(tensor.strides[along] * bytes),
+            false => k.wide_argument(tensor.strides[along] * bytes).named(format!("{name}_stride{along}")),
         };
         Self {
             dtype: tensor.dtype,
             axis,
             vector: tensor.widest_vector(),
             whole_vector: tensor.widest_whole_vector(),
-            base: k.pointer(tensor.address),
+            base,
             strides: [stride(0), stride(1)],
-            batch_strides: tensor.batch_strides.iter().map(|it| k.wide_argument(it * bytes)).collect(),
-            size: tensor.size.map(|size| k.argument(size as u32)),
+            batch_strides: tensor.batch_strides.iter().enumerate().map(batch_stride).collect(),
+            size: [0, 1].map(|axis| k.argument(tensor.size[axis] as u32).named(format!("{name}_size{axis}"))),
         }
     }
 

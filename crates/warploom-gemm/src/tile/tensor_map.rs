@@ -62,7 +62,8 @@ impl<'k> BoxView<'k> {
             map.strides.push(tensor.batch_strides[index] as u64 * u64::from(bytes));
             map.box_sizes.push(1);
         }
-        Self { map: k.tensor_map(map, Eviction::Normal), axis, batch_axes }
+        let map = k.tensor_map(map, Eviction::Normal).named(format!("{}_map", tensor.name));
+        Self { map, axis, batch_axes }
     }
 
     /// The map's coordinates of the element `at` in the matrix with the indices `batch`.

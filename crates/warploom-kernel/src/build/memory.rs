@@ -237,6 +237,13 @@ impl Builder {
 }
 
 impl<'k> TensorMapHandle<'k> {
+    /// Gives this map, after calling its parameter `name`, as [`Value::named`] does.
+    #[must_use]
+    pub fn named(self, name: impl std::fmt::Display) -> Self {
+        self.builder.name_parameter(self.parameter, name);
+        self
+    }
+
     /// The same map, with another hint for its copies.
     #[must_use]
     pub fn evicting(self, eviction: Eviction) -> Self {

@@ -11,6 +11,7 @@ mod lanes;
 mod math;
 mod matrix;
 mod memory;
+mod names;
 mod narrow;
 mod periodic;
 mod sync;
@@ -196,13 +197,14 @@ impl Builder {
     #[track_caller]
     pub fn scalar(&self, index: usize, ty: Type) -> Value<'_> {
         self.require(ty != Type::Bool, "a scalar must be a number");
-        self.shared_parameter(ty, Argument::Scalar(index))
+        self.shared_parameter(ty, Argument::Scalar(index)).named(format_args!("scalar{index}"))
     }
 
     /// The global address of the launch's tensor of that index, as an `i64`.
     #[track_caller]
     pub fn tensor(&self, index: usize) -> Value<'_> {
-        self.shared_parameter(Type::I64, Argument::Address(Buffer::Bound(index).into()))
+        let address = Argument::Address(Buffer::Bound(index).into());
+        self.shared_parameter(Type::I64, address).named(format_args!("tensor{index}"))
     }
 
     /// Promises that no earlier kernel is still writing a buffer, which may so be read before waiting for them.

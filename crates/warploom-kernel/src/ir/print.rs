@@ -9,8 +9,8 @@ impl Display for Kernel {
     fn fmt(&self, f: &mut Formatter<'_>) -> fmt::Result {
         let Self { name, threads, blocks_per_sm, .. } = self;
         writeln!(f, "kernel {name}: {threads} threads, {blocks_per_sm} an SM")?;
-        for (index, parameter) in self.parameters.iter().enumerate() {
-            writeln!(f, "  parameter {index}: {}", lower(parameter))?;
+        for (index, (parameter, name)) in self.parameters.iter().zip(&self.parameter_names).enumerate() {
+            writeln!(f, "  parameter {index}: {}, {name}", lower(parameter))?;
         }
         for buffer in &self.shared {
             writeln!(f, "  shared {}: {} bytes at {}", buffer.name, buffer.bytes, buffer.offset)?;

@@ -17,7 +17,9 @@ impl Emitter<'_> {
         let value = |id: ValueId| &values[id.index()];
         let (f, result) = (&mut self.function, scalar(ty));
         Ok(match *expr {
-            Expr::Parameter(index) => Operand::new(result, format_args!("%p{index}")),
+            Expr::Parameter(index) => {
+                Operand::new(result, format_args!("%p.{}", self.kernel.parameter_names[index]))
+            }
             Expr::Special(special) => self.special(special),
             Expr::Unary(op, a) => self.unary(op, ty, &self.value(a))?,
             Expr::Binary(op, a, b) => self.binary(op, ty, a, b),

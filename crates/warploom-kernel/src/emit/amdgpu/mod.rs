@@ -35,9 +35,9 @@ pub(super) fn emit(kernel: &Kernel, target: &Target, gfx: u32) -> Result<String>
     ir::verify(kernel, target)?;
 
     let mut parameters = Vec::new();
-    for (index, parameter) in kernel.parameters.iter().enumerate() {
+    for (parameter, name) in kernel.parameters.iter().zip(&kernel.parameter_names) {
         let Parameter::Value(ty) = parameter else { return Err(unsupported(parameter)) };
-        parameters.push(format!("{} %p{index}", scalar(*ty)));
+        parameters.push(format!("{} %p.{name}", scalar(*ty)));
     }
     let mut emitter = Emitter {
         kernel,

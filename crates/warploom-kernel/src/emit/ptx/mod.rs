@@ -108,9 +108,9 @@ impl<'a> Writer<'a> {
             let policy = self.compute(Class::B64, "createpolicy.fractional.L2::evict_first.b64", &[&"1.0"]);
             self.evict_first = Some(policy);
         }
-        for (index, &parameter) in self.kernel.parameters.iter().enumerate() {
+        for (&parameter, name) in self.kernel.parameters.iter().zip(&self.kernel.parameter_names) {
             let map = (parameter == Parameter::TensorMap).then(|| {
-                let address = self.compute(Class::B64, "mov.u64", &[&format_args!("$parameter{index}")]);
+                let address = self.compute(Class::B64, "mov.u64", &[&format_args!("${name}")]);
                 self.compute(Class::B64, "cvta.param.u64", &[&address])
             });
             self.maps.push(map);
@@ -218,10 +218,11 @@ impl<'a> Writer<'a> {
     /// Symbols start with `$`, which no kernel's name does.
     fn finish(self) -> String {
         let Self { kernel, sm, version, body, registers, .. } = self;
-        let parameters = kernel.parameters.iter().enumerate().map(|(index, parameter)| match parameter {
-            Parameter::Value(ty) => format!("\n\t.param .b{} $parameter{index}", ty.bits()),
-            Parameter::TensorMap => format!("\n\t.param .align 64 .b8 $parameter{index}[128]"),
-        });
+        let parameters =
+            kernel.parameters.iter().zip(&kernel.parameter_names).map(|(parameter, name)| match parameter {
+                Parameter::Value(ty) => format!("\n\t.param .b{} ${name}", ty.bits()),
+                Parameter::TensorMap => format!("\n\t.param .align 64 .b8 ${name}[128]"),
+            });
         let lines = [
             format!(".version {}.{}", version / 10, version % 10),
             format!(".target sm_{sm}{}", if sm == 90 { "a" } else { "" }),

@@ -174,7 +174,7 @@ impl Writer<'_> {
         };
         let home = self.define(value);
         self.registers.read.push(value);
-        ptx!(self, "ld.param.{class} {home}, [$parameter{index}]");
+        ptx!(self, "ld.param.{class} {home}, [${}]", self.kernel.parameter_names[index]);
         home
     }
 

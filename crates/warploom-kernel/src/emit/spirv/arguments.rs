@@ -76,6 +76,8 @@ impl Arguments {
         let mut pushed = vec![(module.ty(WORD), 0), (module.ty(WORD), 4)];
         pushed.extend(members.iter().map(|&(ty, offset)| (ty, offset + ArgumentLayout::HEADER_BYTES as u32)));
         let block = module.block(&pushed, None);
+        let (holder, first) = indirect.map_or((block, Self::REST), |in_memory| (in_memory, 0));
+        module.name_members(holder, first, kernel.parameter_names());
         Self { variable: module.global(StorageClass::PushConstant, block), indirect }
     }
 }

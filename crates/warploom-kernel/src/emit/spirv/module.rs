@@ -145,6 +145,11 @@ impl Module {
         block
     }
 
+    /// Gives `names` to the members of `block` from the `first` on, for debuggers and disassemblers.
+    pub(super) fn name_members(&mut self, block: Word, first: u32, names: &[String]) {
+        (first..).zip(names).for_each(|(index, name)| self.builder.member_name(block, index, name));
+    }
+
     pub(super) fn decorate<const N: usize>(&mut self, id: Word, what: Decoration, operands: [Operand; N]) {
         self.builder.decorate(id, what, operands);
     }

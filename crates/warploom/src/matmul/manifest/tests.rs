@@ -143,6 +143,16 @@ fn repacks_tensor_maps_clusters_and_split_k_launch_from_the_json_alone() -> Resu
 }
 
 #[test]
+fn panels_launch_from_the_json_alone_and_share_their_files() -> Result<()> {
+    let (a, b) = (random(DType::F32, [600, 130], 1), random(DType::F32, [130, 40], 2));
+    let product = Matmul::new(&a, &b).plan("planes=yes".parse()?).scratch_limit(300_000);
+    let json = launch(&product, "sm_90a", &[("a", a.view()), ("b", b.view())])?;
+    let files = of_launches::<String>(&json, "file");
+    assert!(product.emit(&"sm_90a".parse()?)?.len() < files.len(), "{files:?}");
+    Ok(())
+}
+
+#[test]
 fn every_kind_of_buffer_and_scalar_launches_from_the_json_alone() -> Result<()> {
     let (a, b) = (random(DType::F16, [2, 9, 64], 1), random(DType::F16, [48, 64], 2));
     let (bias, add) = (random(DType::F32, [48], 3), random(DType::F16, [9, 48], 4));
