@@ -11,7 +11,7 @@ pub struct Matrix {
     pub dtype: DType,
     /// From one row to the next, and from one column to the next.
     pub strides: [i64; 2],
-    /// One stride for each size in [`Problem::batch`].
+    /// One stride for each size in [`Problem::batch`](crate::Problem::batch).
     pub batch_strides: Vec<i64>,
     /// A power of two that divides the first element's address: at least the element's size, at most
     /// [`Matrix::MAX_ALIGNMENT`].

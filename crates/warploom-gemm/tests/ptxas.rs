@@ -61,7 +61,7 @@ fn block_scaled(size @ [m, n, k]: [u64; 3]) -> Problem {
     problem
 }
 
-fn problems() -> Vec<Problem> {
+fn problems(target: &Target) -> Vec<Problem> {
     let half = |size| linear(BF16, &[], size);
     let sizes =
         [[1, 4096, 4096], [64, 28672, 4096], [512, 4096, 4096], [256, 256, 65536], [4095, 4097, 4099]];
@@ -69,10 +69,11 @@ fn problems() -> Vec<Problem> {
     all.extend([BF16, F16, F32, TF32, F64, I8, E4M3].map(|dtype| linear(dtype, &[], CUBE)));
     all.extend([Problem::dense(BF16, &[], CUBE), Problem::dense(BF16, &[256], [128, 128, 64])]);
     all.extend([with_bias_and_gelu(half([4096, 3072, 768])), with_swiglu(half(CUBE))]);
-    all.extend([
-        with_bias_and_gelu(linear(F32, &[], [4096, 3072, 768])),
-        Problem::dense(F32, &[], [1001; 3]),
-    ]);
+    if target.name == "sm_90a" {
+        // In planes: with an epilogue, and with odd pitches across K.
+        all.push(with_bias_and_gelu(linear(F32, &[], [4096, 3072, 768])));
+        all.push(Problem::dense(F32, &[], [1001; 3]));
+    }
     all.extend([CUBE, [64, 7168, 16384]].map(block_scaled));
     all.extend([(8, 8192), (128, 512)].map(|(experts, m)| linear(BF16, &[experts], [m, 4096, 2048])));
     all.extend([1, 64, 4096].map(|m| packed(half([m, 28672, 4096]), Code::Int4, 128, false)));
@@ -100,7 +101,7 @@ fn remarks(ptx: &[u8], target: &Target) -> String {
 fn no_default_kernel_spills_or_draws_a_remark() {
     let faults_of = |name| {
         let (target, mut seen, mut faults) = (Target::named(name).unwrap(), HashSet::new(), String::new());
-        for problem @ Problem { m, n, k, compute, .. } in &problems() {
+        for problem @ Problem { m, n, k, compute, .. } in &problems(&target) {
             let plan = plan(problem, &target, &PartialPlan::default()).unwrap();
             let launches = build(problem, &target, &plan).unwrap().launches;
             for launch in launches.iter().filter(|launch| seen.insert(launch.kernel.fingerprint())) {

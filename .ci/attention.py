@@ -1,4 +1,4 @@
-"""Compares the attention example with PyTorch: kernels.py DEVICE COMMAND..."""
+"""Compares the attention example with PyTorch: attention.py DEVICE COMMAND..."""
 
 import subprocess
 import sys
