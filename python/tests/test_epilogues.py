@@ -8,6 +8,7 @@ import numpy as np
 import pytest
 import torch
 import torch.nn.functional as F
+import transformers
 from torch.testing import assert_close
 
 import warploom
@@ -95,7 +96,13 @@ def test_a_mistake_names_its_cause(keywords, kind, cause):
         warploom.matmul(np.ones((2, 2)), np.ones((2, 2)), **keywords)
 
 
-def test_the_gpt2_example_matches_numpy(monkeypatch, capsys, device):
-    monkeypatch.setattr(sys, "argv", ["gpt2_mlp.py", "--device", device])
+def test_the_gpt2_example_matches_numpy(monkeypatch, capsys, device, request, tmp_path):
+    arguments = ["gpt2_mlp.py", "--device", device]
+    if request.config.getoption("offline"):
+        torch.manual_seed(0)
+        config = transformers.GPT2Config(vocab_size=256, n_layer=1, bos_token_id=0, eos_token_id=0)
+        transformers.GPT2Model(config).save_pretrained(tmp_path)
+        arguments.append(str(tmp_path / "model.safetensors"))
+    monkeypatch.setattr(sys, "argv", arguments)
     runpy.run_path(str(Path(__file__).parents[1] / "examples/gpt2_mlp.py"), run_name="__main__")
     assert "(256, 768)" in capsys.readouterr().out
