@@ -34,6 +34,11 @@ impl Facts {
         self.properties.device_type == vk::PhysicalDeviceType::DISCRETE_GPU
     }
 
+    /// Only NVIDIA's own driver has been tried, and not Mesa's for the same GPUs.
+    pub(super) fn has_run_on_hardware(&self) -> bool {
+        self.v12.driver_id == vk::DriverId::NVIDIA_PROPRIETARY
+    }
+
     pub(super) fn is_software(&self) -> bool {
         self.properties.device_type == vk::PhysicalDeviceType::CPU
     }

@@ -65,7 +65,7 @@ fn describe(adapter: &Adapter) -> Description {
         memory_bytes: adapter.memory_bytes(),
         is_software: kind == vk::PhysicalDeviceType::CPU,
         is_integrated: kind == vk::PhysicalDeviceType::INTEGRATED_GPU,
-        has_run_on_hardware: adapter.facts.properties.vendor_id == facts::NVIDIA,
+        has_run_on_hardware: adapter.facts.has_run_on_hardware(),
     }
 }
 

@@ -53,3 +53,12 @@ fn under_moltenvk_only_apple_s_gpus_are_trusted_to_keep_their_subgroup_size() {
         assert_eq!((target.hardware.warp_size, target::spirv_features(&facts).wider_subgroups), want);
     }
 }
+
+#[test]
+fn a_gpu_under_mesa_s_driver_for_nvidia_is_not_said_to_have_been_tested() {
+    for (driver, want) in [(vk::DriverId::NVIDIA_PROPRIETARY, true), (vk::DriverId::MESA_NVK, false)] {
+        let mut facts = plain(NVIDIA, [32; 2]);
+        facts.v12.driver_id = driver;
+        assert_eq!(facts.has_run_on_hardware(), want);
+    }
+}
