@@ -35,6 +35,6 @@ pub use compose::build;
 pub use mma::{Accumulate, MinPlus};
 pub use plan::{PartialPlan, Plan};
 pub use planner::{
-    Candidate, Constants, Explanation, KernelSet, build_with, estimate, explain, plan, plan_recalling, plans,
-    weight_of, with_rows,
+    Candidate, Constants, Estimator, KernelSet, build_with, estimate, estimator, explain, plan,
+    plan_recalling, plans, weight_of, with_rows,
 };

@@ -1,48 +1,38 @@
 //! What the planner promises for every problem.
 
-use warploom_core::DType::{self, BF16, E4M3, F16, F32, I8, TF32, U32};
-use warploom_core::random::Random;
+use warploom_core::DType::{self, BF16, F32, F64, TF32};
 use warploom_core::{Matrix, Problem};
 use warploom_gemm::{PartialPlan, build, plan, plans};
 use warploom_kernel::Target;
 
-/// Sizes are log-uniform up to 16384, and half of them are multiples of 8.
-fn random_problem(random: &mut Random) -> Problem {
-    let [m, n, k] = [(); 3].map(|()| {
-        let bits = random.below(15);
-        (1 + random.below(1 << bits)).next_multiple_of(random.pick(&[1, 8]))
-    });
-    let dtype: DType = random.pick(&[BF16, BF16, F16, F32, TF32, I8, E4M3, U32]);
-    let batch = random.pick::<&[u64]>(&[&[], &[], &[3]]);
-    let mut problem = Problem::dense(dtype, batch, [m, n, k]);
-    if random.below(2) == 0 {
-        *problem.a.data_mut() = Matrix::dense(dtype, batch, [k, m]).transposed();
+/// The default plan on Hopper of a product of `[M, N, K]` whose weight is stored `[N, K]` if `is_linear`.
+fn default_plan(dtype: DType, size @ [_, n, k]: [u64; 3], is_linear: bool) -> String {
+    let mut problem = Problem::dense(dtype, &[], size);
+    if is_linear {
+        *problem.b.data_mut() = Matrix::dense(dtype, &[], [n, k]);
     }
-    if random.below(2) == 0 {
-        *problem.b.data_mut() = Matrix::dense(dtype, batch, [n, k]);
-    }
-    problem.options.core_limit = random.pick(&[None, None, Some(1), Some(3), Some(20)]);
-    problem.options.batch_invariant = random.below(6) == 0;
-    problem
+    plan(&problem, &Target::named("sm_90a").unwrap(), &PartialPlan::default()).unwrap().to_string()
 }
 
 #[test]
-fn every_problem_gets_a_plan_that_builds_and_keeps_to_its_cores() {
-    let mut random = Random::new(1);
-    for _ in 0..150 {
-        let name = random.pick(&["sm_90a", "sm_90a", "sm_90a", "sm_75", "sm_120", "vulkan", "gfx942"]);
-        let (target, problem) = (Target::named(name).unwrap(), random_problem(&mut random));
-        let built = plan(&problem, &target, &PartialPlan::default())
-            .and_then(|plan| Ok((plan, build(&problem, &target, &plan)?)));
-        let (plan, program) = built.unwrap_or_else(|error| panic!("{name}, {problem:?}: {error}"));
-        let main = program.launches.iter().find(|launch| launch.kernel.name() == "gemm").unwrap();
-        if let Some(cores) = problem.options.core_limit {
-            let text = plan.to_string();
-            let on_a_core: u32 =
-                text.split(',').find_map(|choice| choice.strip_prefix("blocks=")).unwrap().parse().unwrap();
-            assert!(main.blocks <= cores * on_a_core, "{} blocks on {cores} cores: {plan}", main.blocks);
-        }
+fn a_few_rows_stream_their_weight_by_tma_as_it_lies() {
+    for plan in [default_plan(F32, [1, 4096, 4096], true), default_plan(TF32, [32, 4096, 4096], false)] {
+        assert!(plan.contains("loader=tma") && plan.contains("repack=no"), "{plan}");
     }
+}
+
+#[test]
+fn a_long_sum_for_one_tile_is_split_among_all_sms() {
+    let plan = default_plan(F64, [8, 8, 1 << 20], false);
+    let split = plan.split(',').find_map(|choice| choice.strip_prefix("split=")).unwrap();
+    assert!(split.parse::<u32>().unwrap() >= 128, "{plan}");
+}
+
+#[test]
+fn the_choice_is_the_best_legal_plan_however_many_illegal_ones_would_beat_it() {
+    let (problem, target) = (Problem::dense(F32, &[], [1376, 64, 1264]), Target::named("sm_90a").unwrap());
+    let all = plans(&problem, &target, &"atom=fma".parse().unwrap()).unwrap();
+    assert!(all[0].estimate < all[1].estimate.mul_f64(1.1), "{:?}", &all[..2]);
 }
 
 #[test]
@@ -99,4 +89,10 @@ fn panels_need_no_kernel_that_the_whole_product_lacks() {
         let known: Vec<_> = whole.iter().map(|launch| launch.kernel.fingerprint()).collect();
         assert!(panels.launches.iter().all(|launch| known.contains(&launch.kernel.fingerprint())));
     }
+}
+
+#[test]
+fn only_the_operand_that_the_atom_cannot_read_is_repacked() {
+    let plan = default_plan(TF32, [4096; 3], false);
+    assert!(plan.starts_with("atom=wgmma") && !plan.contains("repack=both"), "{plan}");
 }

@@ -40,7 +40,7 @@ impl KernelSets {
     /// A weight's file and its first line. Each release has sets of its own.
     fn entry(&self, weight: &Problem, target: &Target) -> Option<(PathBuf, String)> {
         let mut hasher = DefaultHasher::new();
-        (&target.name, target.hardware.sm_count, weight).hash(&mut hasher);
+        (target, weight).hash(&mut hasher);
         let (key, version) = (hasher.finish(), env!("CARGO_PKG_VERSION"));
         let path = self.folder.as_ref()?.join(format!("{}.txt", key % FILES));
         Some((path, format!("warploom {version} kernel set {key:016x}\n")))

@@ -2,12 +2,12 @@
 
 use super::costs::Costs;
 use super::search::Search;
-use crate::plan::Reduce;
-use crate::plan::{PartialPlan, Plan};
-use crate::schedule::resident_clusters;
+use crate::plan::{PartialPlan, Plan, Reduce};
+use crate::reduce::check_order;
+use crate::schedule::{ScheduleSpec, resident_clusters};
 
 const MULTICASTS: [[u32; 2]; 8] = [[1, 1], [2, 1], [1, 2], [2, 2], [4, 1], [1, 4], [4, 2], [2, 4]];
-const SPLITS: [u32; 12] = [2, 3, 4, 5, 6, 8, 10, 12, 16, 24, 32, 64];
+const SPLITS: [u32; 19] = [2, 3, 4, 5, 6, 8, 10, 12, 16, 24, 32, 48, 64, 96, 128, 192, 256, 384, 512];
 
 /// The keys of a plan that say which blocks share loads, and which share a tile's K.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -38,17 +38,18 @@ impl Search<'_> {
     /// The divisions worth weighing for `tiling` and `rows` rows, the tiling's own first.
     pub(super) fn divisions(&self, tiling: &Costs, rows: u64) -> Vec<Division> {
         let (plan, own) = (&tiling.plan, Division::of(&tiling.plan));
-        let size = self.size_with(plan, rows);
+        let size = self.gemm.size_with(rows, plan.swap);
         let tiles = [0, 1].map(|axis| size[axis].div_ceil(plan.tile[axis].into()));
         // L2 keeps up with aligned rows for a large tile, and a short K does not repay a cluster's start.
         let is_aligned =
             (0..2).all(|side| plan.repack[side] || self.operand(plan, side).data().row_alignment() >= 128);
-        let keeps_up = is_aligned && (plan.tile[0] * plan.tile[1] >= 128 * 192 || size[2] <= 1024);
+        let cells = plan.tile[0] * plan.tile[1];
+        let keeps_up = is_aligned && (cells >= 128 * 192 || size[2] <= 1024);
         let shares = !keeps_up && self.fixed.multicast.is_none();
         let suits = |blocks: &[u32; 2]| {
             let most = |axis: usize| tiles[axis].min(tiling.loads[1 - axis].most_sharers.into());
-            // Eight blocks start slowly and strand SMs, which only a long K on misaligned rows repays.
-            let largest = if !is_aligned && size[2] >= 2048 { 8 } else { 4 };
+            // Eight blocks start slowly and strand SMs, which only a small tile's long K on misaligned rows repays.
+            let largest = if !is_aligned && size[2] >= 2048 && cells <= 128 * 128 { 8 } else { 4 };
             let fits = blocks[0] * blocks[1] <= self.gemm.sms.min(largest);
             *blocks == own.multicast
                 || shares && fits && (0..2).all(|axis| u64::from(blocks[axis]) <= most(axis))
@@ -59,15 +60,17 @@ impl Search<'_> {
         let all = self.gemm.batch_count().saturating_mul(tiles[0] * tiles[1]).max(1);
         let room = u64::from(self.gemm.sms * plan.blocks) / all;
         let most = room.min(size[2] / u64::from(2 * plan.tile[2]));
-        let may_split = self.fixed.split.is_none()
-            && !(plan.pingpong
-                || self.custom
-                || self.gemm.batch_invariant
-                || self.gemm.grouped_axis().is_some())
-            && (!plan.persistent || self.gemm.sms < self.target.hardware.sm_count);
+        let is_idle = !plan.pingpong && (!plan.persistent || self.gemm.sms < self.target.hardware.sm_count);
+        let may_split = is_idle && self.fixed.split.is_none() && !self.custom;
         let is_worthwhile =
             |&split: &u32| split != own.split && may_split && (most / 3 + 1..=most).contains(&split.into());
-        let is_allowed = |reduce| self.fixed.reduce.is_none_or(|fixed| fixed == reduce);
+        let is_allowed = |division: &Division| {
+            let plan = &division.applied(plan);
+            *division != own
+                && self.fixed.reduce.is_none_or(|fixed| fixed == division.reduce)
+                && check_order(self.gemm, plan).is_ok()
+                && ScheduleSpec::new(self.gemm, plan, self.target, false).is_ok()
+        };
 
         let mut divisions = vec![own];
         for split in SPLITS.into_iter().filter(is_worthwhile).chain([own.split]) {
@@ -78,16 +81,11 @@ impl Search<'_> {
                     resident_clusters(self.gemm.sms, &Plan { multicast: *multicast, split: 1, ..*plan });
                 split == own.split || self.gemm.batch_count() * clusters * u64::from(split) <= resident.into()
             };
-            let in_workspace = multicasts().filter(fits).filter(|_| is_allowed(Reduce::Global));
-            let in_workspace =
-                in_workspace.map(|multicast| Division { multicast, split, reduce: Reduce::Global });
-            let fits_cluster = (2..=self.target.hardware.max_cluster).contains(&split)
-                && !plan.planes
-                && own.multicast == [1; 2]
-                && !plan.persistent
-                && is_allowed(Reduce::Cluster);
-            let in_cluster = fits_cluster.then_some(Division { split, reduce: Reduce::Cluster, ..own });
-            divisions.extend(in_workspace.chain(in_cluster).filter(|&division| division != own));
+            let in_workspace = |multicast| Division { multicast, split, reduce: Reduce::Global };
+            let in_cluster =
+                (split > 1 && !plan.planes).then_some(Division { split, reduce: Reduce::Cluster, ..own });
+            divisions
+                .extend(multicasts().filter(fits).map(in_workspace).chain(in_cluster).filter(is_allowed));
         }
         divisions
     }
@@ -99,16 +97,8 @@ impl Search<'_> {
         }
         let PartialPlan { store, defer, alias, ahead, stages, warm, lead, .. } = self.fixed;
         let store = store.or((division.split == plan.split).then_some(plan.store));
-        let fixed = PartialPlan {
-            store,
-            defer,
-            alias,
-            ahead,
-            stages,
-            warm,
-            lead,
-            ..(&division.applied(plan)).into()
-        };
+        let whole = (&division.applied(plan)).into();
+        let fixed = PartialPlan { store, defer, alias, ahead, stages, warm, lead, ..whole };
         Some(Search { fixed, ..*self }.tilings().ok()?.first()?.plan)
     }
 }

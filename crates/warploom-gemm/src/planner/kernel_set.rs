@@ -18,7 +18,7 @@ use crate::plan::{PartialPlan, Plan};
 use crate::problem::Gemm;
 
 /// The most kernels that a set's plans have between them.
-const KERNELS: usize = 12;
+const KERNELS: usize = 16;
 /// The rows of the product that stands for all with its weight.
 const REFERENCE_ROWS: u64 = 8192;
 /// How many of the best plans are shortlisted for each sample of rows.
@@ -58,11 +58,8 @@ pub fn weight_of(problem: &Problem) -> Option<Problem> {
 /// `problem` with `m` rows.
 pub fn with_rows(problem: &Problem, m: u64) -> Problem {
     let mut other = Problem { m, ..problem.clone() };
-    if let Some(scales) =
-        other.a.parts[0].scales.as_mut().filter(|scales| scales.strides[1] == problem.m as i64)
-    {
-        scales.strides[1] = m as i64;
-    }
+    let pitches = other.a.parts[0].scales.iter_mut().map(|scales| &mut scales.strides[1]);
+    pitches.filter(|pitch| **pitch == problem.m as i64).for_each(|pitch| *pitch = m as i64);
     other
 }
 
@@ -71,18 +68,18 @@ fn rounded(rows: u64) -> u64 {
     rows.next_multiple_of((rows.next_power_of_two() / 2048).max(8))
 }
 
-/// The numbers of rows that a kernel set is made for, with how much each counts. The most common are powers of two, and
-/// the one that makes the output square.
+/// The numbers of rows that a kernel set is made for, with how much each counts. The most common are the one that
+/// makes the output square and the powers of two, above all those of decoding.
 fn samples(gemm: &Gemm) -> Vec<(u64, f64)> {
     let between = |power: u64| [9, 11, 13, 15].map(|eighths| (rounded(power * eighths / 8), 1.0));
     let rest = (4..14).map(|bits| 1 << bits).flat_map(between);
     let common = (3..=16).map(|bits| 1 << bits).chain([rounded(gemm.output.size[1])]);
-    common.map(|rows| (rows, 12.0)).chain(rest).collect()
+    common.map(|rows| (rows, if rows <= 64 { 24.0 } else { 12.0 })).chain(rest).collect()
 }
 
 /// The most kernels that `plans` have between them.
 fn kernel_count<'a>(plans: impl Iterator<Item = &'a Plan> + Clone) -> usize {
-    let sliced = plans.clone().filter(|plan| plan.split > plan.cluster_split());
+    let sliced = plans.clone().filter(|plan| plan.has_workspace());
     let repacked = plans.clone().filter(|plan| plan.repack.contains(&true));
     let adding: HashSet<_> = sliced.map(|plan| plan.swap).collect();
     let repacking: HashSet<_> = repacked.map(|plan| (plan.swap, plan.repack)).collect();
@@ -158,21 +155,18 @@ fn shortlist(search: &Search<'_>, samples: &[(u64, f64)]) -> Result<Vec<Finalist
     let best = samples.iter().flat_map(|&(rows, _)| search.best(&tilings, rows, FINALISTS));
     let finalist = |(plan, division): (Plan, Division)| {
         let costs = search.costs(&search.divided(&plan, division)?).ok()?;
-        Some(Finalist {
-            times: samples.iter().map(|&(rows, _)| fastest(search, &costs, rows).0).collect(),
-            costs,
-        })
+        let times = samples.iter().map(|&(rows, _)| fastest(search, &costs, rows).0).collect();
+        Some(Finalist { costs, times })
     };
-    let kernels = best.map(|(_, tiling, division)| (tiling.plan, division.kernel()));
+    let kernels = best.map(|(_, plan, division)| (plan, division.kernel()));
     Ok(kernels.filter(|(plan, division)| seen.insert(division.applied(plan))).filter_map(finalist).collect())
 }
 
 /// The few `finalists` that together lose the least against all of them.
 fn pick(mut finalists: Vec<Finalist>, samples: &[(u64, f64)]) -> Vec<Costs> {
     let least = |among: &[Finalist]| -> Vec<f64> {
-        (0..samples.len())
-            .map(|sample| among.iter().map(|it| it.times[sample]).fold(f64::MAX, f64::min))
-            .collect()
+        let at = |sample: usize| among.iter().map(|it| it.times[sample]).fold(f64::MAX, f64::min);
+        (0..samples.len()).map(at).collect()
     };
     let best = least(&finalists);
     // Fill the set, then let each kernel in turn give way to a better one: the first were picked to stand alone.

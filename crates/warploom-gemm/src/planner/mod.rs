@@ -3,8 +3,8 @@
 mod constants;
 mod costs;
 mod division;
+mod epilogue_cost;
 mod explain;
-mod expression;
 mod kernel_set;
 mod load_cost;
 mod model;
@@ -12,6 +12,7 @@ mod options;
 mod planes;
 mod quantized;
 mod search;
+mod step_cost;
 mod tilings;
 mod traffic;
 
@@ -22,19 +23,20 @@ use warploom_core::{Problem, Result};
 use warploom_kernel::{Program, Target};
 
 pub use constants::Constants;
-pub use explain::{Explanation, explain};
+pub use explain::explain;
 pub use kernel_set::{KernelSet, weight_of, with_rows};
-use search::Search;
+use {costs::Costs, division::Division, search::Search};
 
-use crate::compose::program;
+use crate::compose::{Design, program};
 use crate::mma::{Accumulate, Confined};
 use crate::plan::{PartialPlan, Plan};
 use crate::problem::Gemm;
 
-/// How many of the plans that are weighed are listed.
-const LISTED: usize = 200;
 /// Many alternatives are impossible on a target, and to prove that of each would take seconds in all.
 const ALTERNATIVE_DESIGNS: u32 = 2000;
+
+/// The model's estimate of one plan in seconds, by any constants.
+pub type Estimator = Box<dyn Fn(&Arc<Constants>) -> f64 + Send + Sync>;
 
 /// A legal plan, and the time that the planner expects of it.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -65,9 +67,18 @@ pub fn plan_recalling(
 
 /// The time that the planner expects of `problem` under a legal `plan`.
 pub fn estimate(problem: &Problem, target: &Target, plan: &Plan) -> Result<Duration> {
-    let estimate =
-        Search::new(&Gemm::new(problem, target)?, target, &PartialPlan::default()).estimate(plan)?;
-    Ok(Duration::from_secs_f64(estimate.total.min(1e9)))
+    Ok(duration(estimator(problem, target, plan)?(&Constants::of(target))))
+}
+
+/// The seconds that the model expects of `problem` under a legal `plan`, as a function of its constants.
+pub fn estimator(problem: &Problem, target: &Target, plan: &Plan) -> Result<Estimator> {
+    let (gemm, target) = (Gemm::new(problem, target)?, target.clone());
+    let (design, division) = (Design::new(&gemm, &target, plan, false)?, Division::of(plan));
+    Ok(Box::new(move |c| Costs::new(&gemm, &design, &target, c).estimate(&gemm, division, gemm.rows()).total))
+}
+
+fn duration(seconds: f64) -> Duration {
+    Duration::from_secs_f64(seconds.min(1e9))
 }
 
 /// Plans and builds `problem` with `step`, an accumulate step of the caller's own, under the `fixed` choices.
@@ -91,7 +102,8 @@ pub fn plans(problem: &Problem, target: &Target, fixed: &PartialPlan) -> Result<
     let others = options::alternatives(fixed).into_iter().filter_map(|fixed| {
         Search { patience: ALTERNATIVE_DESIGNS, ..Search::new(&gemm, target, &fixed) }.plan().ok()
     });
-    for plan in search.plans(LISTED)?.chain(others.filter(|plan| search.admits_planes_of(plan))) {
+    let others = others.filter(|plan| search.admits_planes_of(plan));
+    for plan in search.plans(&search.tilings()?, search::LISTED).chain(others) {
         if !all.contains(&plan) {
             all.push(plan);
         }

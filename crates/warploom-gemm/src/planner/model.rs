@@ -3,12 +3,11 @@
 //! Times are in cycles, except in an [`Estimate`].
 
 use super::constants::Constants;
-use super::costs::{Costs, overlap};
+use super::costs::{Costs, overlap, when};
 use super::division::Division;
 use super::traffic::Demand;
 use crate::pipeline::{KLoop, lead_between_tiles};
-use crate::plan::Plan;
-use crate::plan::{Loading, Store};
+use crate::plan::{Loading, Plan, Store};
 use crate::problem::Gemm;
 use crate::schedule::resident_clusters;
 
@@ -27,13 +26,8 @@ pub(super) struct Estimate {
 }
 
 impl Costs {
-    /// The least time in which a step's tiles come in.
-    pub(super) fn arriving(&self) -> f64 {
-        self.loads[0].arrival + self.loads[1].arrival
-    }
-
-    /// Seconds that no division beats on `rows` rows, which are quick to find. They are infinite for a tiling that makes
-    /// no sense for that many, which is then weighed only for want of others.
+    /// A time in seconds that no division beats on `rows` rows. It is quick to find, and infinite for a tiling
+    /// that makes no sense for that many, which is then weighed only for want of others.
     pub(super) fn floor(&self, gemm: &Gemm, rows: u64) -> f64 {
         let (plan, size, sms) = (&self.plan, gemm.size_with(rows, self.plan.swap), f64::from(gemm.sms));
         let along = |axis: usize| size[axis].div_ceil(plan.tile[axis].into()) as f64;
@@ -49,8 +43,7 @@ impl Costs {
 
         let may_split = 2.0 * tiles <= sms * f64::from(plan.blocks) || plan.split > 1;
         let waves = if may_split { tiles / sms } else { (tiles / sms).ceil() };
-        (self.constants.launch + waves * along(2) * self.busy[0].min(self.busy[1]).max(self.arriving()))
-            / self.machine.hertz
+        (self.constants.launch + waves * along(2) * self.busy[0].min(self.busy[1])) / self.hertz
     }
 
     /// The time of this tiling under `division`, with `rows` in place of the M of `gemm`.
@@ -89,19 +82,8 @@ impl<'a> Run<'a> {
         let sms = f64::from(resident_clusters(gemm.sms, &plan) * plan.cluster()) / f64::from(plan.blocks);
         let steps = size[2].div_ceil((plan.tile[2] * plan.split).into()).max(1) as f64;
         let plan = if steps < plan.stages.into() { Plan { lead: 0, ..plan } } else { plan };
-        Self {
-            costs,
-            c: &costs.constants,
-            gemm,
-            plan,
-            size,
-            rows: rows as f64,
-            across,
-            tiles,
-            sms,
-            waves: (tiles / sms).ceil(),
-            steps,
-        }
+        let (c, rows, waves) = (&costs.constants, rows as f64, (tiles / sms).ceil());
+        Self { costs, c, gemm, plan, size, rows, across, tiles, sms, waves, steps }
     }
 
     /// The blocks on the busiest SM at once.
@@ -113,20 +95,22 @@ impl<'a> Run<'a> {
     fn step(&self, demand: &Demand, running: f64) -> f64 {
         let (Self { plan, costs, c, .. }, together) = (self, self.together());
         let crowding = (1.0 - together.recip()) / (1.0 - f64::from(plan.blocks).recip()).max(0.5);
-        let zeroing = if self.gemm.has_codes() { c.zero_row_decoding * demand.empty } else { 0.0 };
-        let busy = costs.busy[0] + (costs.busy[1] - costs.busy[0]) * crowding + zeroing;
+
+        let busy = costs.busy[0] + (costs.busy[1] - costs.busy[0]) * crowding;
         let incoming = self.incoming(demand, running);
-        let latency = match plan.multicast {
-            _ if plan.loader != Loading::Tma => c.thread_latency,
-            [1, 1] => c.tma_latency,
-            _ => c.multicast_latency,
+        let (latency, penalty) = match plan.loader {
+            Loading::Sync => (c.thread_latency, c.thread_latency_penalty),
+            Loading::Async => (c.async_latency, c.thread_latency_penalty),
+            Loading::Tma => (c.tma_latency, c.latency_penalty),
         };
         let (stages, refills) = (f64::from(plan.stages), self.steps * self.waves >= plan.stages.into());
-        let held = if plan.is_warp_specialized() { c.held_stages } else { 1.0 };
-        let in_flight =
-            if self.costs.k_loop == KLoop::RegisterStaged { 1.0 } else { (stages - held).max(0.6) };
-        let waiting = if refills { (latency + incoming) / (in_flight * together) } else { 0.0 };
-        overlap(overlap(busy, incoming, c.load_penalty), waiting, c.latency_penalty)
+
+        // Registers hold one tile in flight, however many stages there are.
+        let in_registers =
+            plan.loader == Loading::Sync && matches!(costs.k_loop, KLoop::RegisterStaged | KLoop::Multistage);
+        let in_flight = if in_registers { 1.0 } else { (stages - 1.0).max(0.6) };
+        let waiting = when(refills, (latency + incoming) / (in_flight * together));
+        overlap(overlap(busy, incoming, c.load_penalty), waiting, penalty)
     }
 
     /// What is left of a `pause` in the MMAs, if the first warpgroup leads by `lead` steps of the length `step`.
@@ -134,20 +118,14 @@ impl<'a> Run<'a> {
         pause - (self.c.lead_limit * pause).min(self.c.lead_step * f64::from(lead) * step)
     }
 
-    fn has_workspace(&self) -> bool {
-        self.plan.split > self.plan.cluster_split()
-    }
-
     /// A block's time for a tile's expression, and for the rest of its epilogue.
     fn ending(&self) -> [f64; 2] {
         let (Self { plan, costs, c, .. }, peers) = (self, f64::from(self.plan.cluster_split()));
-        let reduction = if peers > 1.0 {
-            4.0 * f64::from(plan.tile[0] * plan.tile[1]) / c.cluster_reduction_rate
-        } else {
-            0.0
-        };
-        let storing = if self.has_workspace() { costs.workspace_storing } else { costs.storing };
-        [costs.expression / peers, storing / peers + reduction]
+        let reduction = c.cluster_reduction_start
+            + c.cluster_peer * peers
+            + 4.0 * f64::from(plan.tile[0] * plan.tile[1]) / c.cluster_reduction_rate;
+        let storing = if self.plan.has_workspace() { costs.workspace_storing } else { costs.storing };
+        [costs.expression / peers, storing / peers + when(peers > 1.0, reduction)]
     }
 
     /// An SM's time for a tile that another follows, if each K step takes `step`. The other ping-pong consumer or the
@@ -156,19 +134,11 @@ impl<'a> Run<'a> {
         let (plan, together, [expression, storing]) = (&self.plan, self.together(), self.ending());
         let (multiplying, lead, c) = (self.steps * step, lead_between_tiles(plan), self.c);
         if plan.pingpong {
-            overlap(
-                multiplying + c.pingpong_store * storing,
-                (multiplying + expression + storing) / 2.0,
-                c.store_penalty,
-            )
+            (multiplying + c.pingpong_store * storing).max((multiplying + expression + storing) / 2.0)
         } else if plan.defer {
-            let exposed =
-                if plan.store == Store::Shifted { c.deferred_shifted_store } else { c.deferred_store };
-            overlap(
-                multiplying + self.staggered(expression + exposed * storing, lead, step),
-                storing,
-                c.store_penalty,
-            )
+            let exposed = if plan.store == Store::Shifted { c.deferred_shifted_store } else { 1.0 };
+            let pause = self.staggered(expression + exposed * storing, lead, step);
+            overlap(multiplying + pause, storing, c.store_penalty)
         } else {
             let oversized = if plan.tile[0] * plan.tile[1] > 128 * 256 { c.oversized_tile } else { 1.0 };
             let starting = if plan.persistent && plan.is_warp_specialized() { 0.0 } else { c.block_start };
@@ -193,49 +163,56 @@ impl<'a> Run<'a> {
         let Self { costs, c, .. } = self;
         let step =
             costs.math * c.energy_of_math + (costs.loads[0].bytes + costs.loads[1].bytes) * c.energy_of_stage;
-        self.tiles * self.steps * step / f64::from(costs.machine.sms) + memory * c.energy_of_dram
+        self.tiles * self.steps * step / f64::from(costs.sms) + memory * c.energy_of_dram
     }
 
     /// The time of the kernels before and after the main one, if each launch adds `launch`.
     fn other_kernels(&self, launch: f64) -> f64 {
-        let (Self { costs, c, .. }, bandwidth) = (self, self.costs.machine.bandwidth);
-        let repacked: f64 = (0..2).map(|side| costs.loads[side].repacked * self.stored_rows(side)).sum();
+        let (Self { costs, c, .. }, bandwidth) = (self, self.costs.bandwidth);
+        let repacking = |side: usize| {
+            let bytes = costs.loads[side].repacked * self.stored_rows(side);
+            let slower = c.repack_transposed + c.repack_uncached * (bytes / 1e8).min(1.0);
+            bytes * (1.0 + when(costs.loads[side].is_transposed, slower))
+        };
+        let repacked = repacking(0) + repacking(1);
         let before = if repacked > 0.0 { launch + c.repack_start + repacked / bandwidth } else { 0.0 };
         let slices = f64::from(self.plan.split)
             * (c.workspace_slice + costs.workspace * self.rows / c.workspace_share / bandwidth);
         let planes = if self.plan.planes { self.around_planes(launch, bandwidth) } else { 0.0 };
-        before + planes + if self.has_workspace() { launch + c.workspace_start + slices } else { 0.0 }
+        before + planes + when(self.plan.has_workspace(), launch + c.workspace_start + slices)
     }
 
     fn estimate(&self) -> Estimate {
-        let (&Self { ref plan, gemm, tiles, sms, waves, steps, c, .. }, machine) =
-            (self, &self.costs.machine);
-        let serial = if machine.overlaps_launches { 0.0 } else { c.serial_launch * machine.hertz };
-        let sharing = if plan.multicast == [1; 2] { 0.0 } else { c.multicast_launch };
-        let crowding = if plan.blocks > 1 && machine.overlaps_launches { c.shared_launch } else { 0.0 };
+        let &Self { ref plan, costs, gemm, tiles, sms, waves, steps, c, .. } = self;
+        let serial = when(!costs.overlaps_launches, c.serial_launch * costs.hertz);
+        let start = c.launch
+            + serial
+            + when(plan.multicast != [1; 2], c.multicast_launch)
+            + when(plan.blocks > 1 && costs.overlaps_launches, c.shared_launch)
+            + when(plan.loader != Loading::Tma, c.thread_launch)
+            + when(gemm.grouped_axis().is_some(), c.group_walk * gemm.batch_count() as f64);
 
         let (demand, memory, last) = (self.demand(), self.memory(), tiles - (waves - 1.0) * sms);
         let full = if waves > 1.0 { (waves - 1.0) * self.tile(self.step(&demand, sms)) } else { 0.0 };
         let step = self.step(&demand, last);
-        let tail = steps * step;
+        // Blocks start as the previous kernel's end, so SMs that are free early take more than their share.
+        let spare = (costs.resident / waves).ln().max(0.0) * (tiles / sms).min(1.0);
+        let tail = steps * step * (1.0 + when(plan.repack == [false; 2], c.piling * spare));
         // The SMs of a TPC share one path, so those that both run get half as much as a lone one, and end last.
-        let unfair = if self.fills_a_tpc(last) {
-            c.tpc_start + memory * sms / 2.0 / tiles + c.tpc_steps * tail
-        } else {
-            0.0
-        };
-        let ends = c.launch + serial + sharing + crowding + self.last_pause(step, memory);
+        let unfair =
+            when(self.fills_a_tpc(last), c.tpc_start + memory * sms / 2.0 / tiles + c.tpc_steps * tail);
+        let ends = start + self.last_pause(step, memory);
         let main = overlap(full, memory * (1.0 - last / tiles), c.dram_penalty)
             + overlap(tail, memory * last / tiles, c.dram_penalty).max(unfair)
             + ends;
         let others = self.other_kernels(serial);
         let total = main + c.energy_weight * (self.energy(memory) - main).max(0.0) + others;
-        let is_greedy = gemm.sms < machine.sms && !plan.persistent && tiles > f64::from(gemm.sms);
+        let is_greedy = gemm.sms < costs.sms && !plan.persistent && tiles > f64::from(gemm.sms);
         Estimate {
-            sms: (full + tail) / machine.hertz,
-            memory: memory / machine.hertz,
-            fixed: (ends + others) / machine.hertz,
-            total: if is_greedy { f64::INFINITY } else { total / machine.hertz },
+            sms: (full + tail) / costs.hertz,
+            memory: memory / costs.hertz,
+            fixed: (ends + others) / costs.hertz,
+            total: if is_greedy { f64::INFINITY } else { total / costs.hertz },
             waves,
         }
     }

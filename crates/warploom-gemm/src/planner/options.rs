@@ -4,16 +4,15 @@ use warploom_core::DType;
 use warploom_kernel::{Atom, Capability, Family};
 
 use super::search::{Decision, Options, Search};
-use super::tilings;
-use crate::compose::Phase;
-use crate::compose::shared_limit;
+use super::tilings::{self, is_wgmma};
+use crate::compose::{Phase, shared_limit};
+use crate::load::staged_as;
 use crate::math::gcd;
 use crate::mma::{atom_input, atoms_of, requirements};
 use crate::plan::{AtomKind, Loading, Order, Pair, Reduce, Schedule, Staging, Store, ThreadMap};
 use crate::plan::{PartialPlan, Plan};
 use crate::problem::{Operand, Requirements, same_bits};
 use crate::stage::can_come_ahead;
-use crate::tile::is_mappable;
 
 /// A decision on one key. A fixed choice replaces the usual and the unusual values.
 macro_rules! decide {
@@ -52,7 +51,7 @@ const MAPS: [ThreadMap; 3] = [ThreadMap::Interleaved, ThreadMap::Block, ThreadMa
 const FAMILIES: [Family; 5] = [Family::Wgmma, Family::Mma, Family::Coopmat, Family::Mfma, Family::Wmma];
 
 pub(super) const DECISIONS: &[Decision] = &[
-    decide!(ALL, Operands, atom, |search, _| (search.atoms(), [])),
+    decide!(ALL, Operands, atom, |search, plan| (search.atoms(plan), [])),
     decide!(ALL, Operands, swap, |search, plan| (search.swaps(plan), EITHER)),
     decide!(ALL, Operands, loader, |search, plan| (search.loaders(plan), LOADERS)),
     decide!(ALL, Operands, repack, |search, plan| (search.repacks(plan), REPACKS)),
@@ -70,10 +69,7 @@ pub(super) const DECISIONS: &[Decision] = &[
     decide!(FIRST, Load, loaders, |_, _| ([Pair([0; 2])], [Pair([2; 2])])),
     decide!(FIRST, Load, vector, |search, plan| ([search.vectors(plan)], [])),
     decide!(FIRST, Load, multicast, |_, _| ([[1; 2]], [])),
-    decide!(FIRST, Schedule, split, |search, _| (
-        [1 + u32::from(search.fixed.reduce == Some(Reduce::Cluster))],
-        []
-    )),
+    decide!(FIRST, Schedule, split, |it, _| ([1 + u32::from(it.fixed.reduce == Some(Reduce::Cluster))], [])),
     decide!(FIRST, Schedule, reduce, |_, _| ([Reduce::Global], [])),
     decide!(ALL, Schedule, persistent, |search, plan| (search.persistence(plan), EITHER)),
     decide!(ALL, Epilogue, store, |search, plan| (search.stores(plan), STORES)),
@@ -96,9 +92,10 @@ pub(super) fn alternatives(fixed: &PartialPlan) -> Vec<PartialPlan> {
     }
     vary!(
         atom in FAMILIES.map(AtomKind::Matrix).into_iter().chain([AtomKind::Fma]),
-        loader in LOADERS, stage in STAGINGS, schedule in SCHEDULES, store in STORES, alias in EITHER, swap in EITHER,
-        persistent in EITHER, defer in EITHER, ahead in EITHER, pingpong in EITHER, planes in EITHER, transpose in EITHER, split in [1, 2, 3], stages in [1, 2, 3],
-        lead in [0, 1], loaders in [Pair([1, 2])], repack in REPACKS
+        loader in LOADERS, stage in STAGINGS, schedule in SCHEDULES, store in STORES, alias in EITHER,
+        swap in EITHER, persistent in EITHER, defer in EITHER, ahead in EITHER, pingpong in EITHER, planes in EITHER,
+        transpose in EITHER, split in [1, 2, 3], stages in [1, 2, 3], lead in [0, 1], loaders in [Pair([1, 2])],
+        repack in REPACKS
     );
     if fixed.atom.is_none_or(|atom| atom == AtomKind::Fma) {
         vary!(threads in MAPS, order in [Order::Rows]);
@@ -107,25 +104,13 @@ pub(super) fn alternatives(fixed: &PartialPlan) -> Vec<PartialPlan> {
 }
 
 fn schedules(plan: &Plan) -> Vec<Schedule> {
-    match plan.atom {
-        AtomKind::Matrix(Family::Wgmma) => vec![Schedule::Simple],
-        _ => vec![Schedule::Prefetch, Schedule::Simple],
-    }
+    SCHEDULES[usize::from(is_wgmma(plan))..2].into()
 }
 
 impl Search<'_> {
-    fn has(&self, capability: Capability) -> bool {
-        self.target.has(capability)
-    }
-
-    /// M, N and K of the kernel.
-    pub(super) fn size(&self, plan: &Plan) -> [u64; 3] {
-        self.size_with(plan, self.gemm.rows())
-    }
-
-    /// M, N and K of the kernel, if the caller's M were `rows`.
-    pub(super) fn size_with(&self, plan: &Plan, rows: u64) -> [u64; 3] {
-        self.gemm.size_with(rows, plan.swap)
+    /// M, N and K of the kernel of `plan`, with the fewest rows and with the most.
+    pub(super) fn sizes(&self, plan: &Plan) -> [[u64; 3]; 2] {
+        [self.fewest_rows, self.gemm.rows()].map(|rows| self.gemm.size_with(rows, plan.swap))
     }
 
     /// The caller's operand that `plan` puts on the kernel's `side`.
@@ -146,42 +131,27 @@ impl Search<'_> {
         if plan.planes {
             return DType::F32;
         }
-        let as_stored = plan.atom == AtomKind::Fma && plan.loader != Loading::Sync;
-        self.requirements(plan)
-            .filter(|_| !as_stored)
-            .map_or(atom_input(plan.atom, self.gemm.compute), |requirements| requirements.dtype)
+        let required =
+            self.requirements(plan).filter(|_| plan.atom != AtomKind::Fma || plan.loader == Loading::Sync);
+        required.map_or(atom_input(plan.atom, self.gemm.compute), |it| it.dtype)
     }
 
-    fn atoms(&self) -> Vec<AtomKind> {
-        let fixed = &self.fixed;
-        if self.custom
-            || fixed.threads.is_some_and(|map| map != ThreadMap::Interleaved)
-            || fixed.lanes.is_some_and(|lanes| lanes > 1)
-            || fixed.order == Some(Order::Rows)
-        {
-            return vec![AtomKind::Fma];
-        }
-        let matrix = FAMILIES.map(AtomKind::Matrix).into_iter();
-        let kinds = matrix.filter(|&kind| atoms_of(self.target, kind, self.gemm.compute).next().is_some());
-        // Atoms round differently, so a row's bits stay the same only if M has no say in the choice.
-        let mut kinds: Vec<_> = kinds.chain([AtomKind::Fma]).collect();
-        if self.gemm.batch_invariant {
-            kinds.truncate(1);
-        } else if self.is_fallback(AtomKind::Fma) {
-            kinds.truncate(1 + usize::from(self.needs_threads()));
+    /// The kinds of atom to weigh, the fastest first. `plan` has no choice made yet.
+    pub(super) fn atoms(&self, plan: &Plan) -> Vec<AtomKind> {
+        let PartialPlan { threads, lanes, order, .. } = self.fixed;
+        let maps_threads =
+            threads.is_some_and(|map| map != ThreadMap::Interleaved) || order == Some(Order::Rows);
+        let is_fma = self.custom || maps_threads || lanes.is_some_and(|lanes| lanes > 1);
+        let has =
+            |&kind: &AtomKind| !is_fma && atoms_of(self.target, kind, self.gemm.compute).next().is_some();
+        let mut kinds: Vec<_> =
+            FAMILIES.map(AtomKind::Matrix).into_iter().filter(has).chain([AtomKind::Fma]).collect();
+        // Only `mma` can rival `wgmma`, and only on codes, or where it spares a repack.
+        let fastest = Plan { atom: kinds[0], loader: Loading::Tma, ..*plan };
+        if is_wgmma(&fastest) && !self.thorough && self.gemm.size[2] > 0 {
+            kinds.truncate(1 + usize::from(self.gemm.has_codes() || self.repacks(&fastest).len() > 1));
         }
         kinds
-    }
-
-    /// Whether `kind` is weighed only for operands that TMA cannot read, as the target has a faster one.
-    pub(super) fn is_fallback(&self, kind: AtomKind) -> bool {
-        let fastest = AtomKind::Matrix(Family::Wgmma);
-        let is_free = !self.thorough && self.gemm.size[2] > 0;
-        is_free && kind != fastest && atoms_of(self.target, fastest, self.gemm.compute).next().is_some()
-    }
-
-    fn needs_threads(&self) -> bool {
-        self.gemm.has_codes() || !self.gemm.operands.iter().all(|it| is_mappable(it.data(), self.target))
     }
 
     /// An atom's N can be smaller than its M, so few rows are better as columns, and it may come in finer steps.
@@ -189,83 +159,68 @@ impl Search<'_> {
         let narrow = self.family_atoms(plan).any(|atom| atom.shape[1] < atom.shape[0]);
         let [m, n, _] = self.gemm.size_with(self.fewest_rows, false);
         let is_few = m < n && m <= 256;
-        let helps =
-            narrow && (is_few || plan.atom == AtomKind::Matrix(Family::Wgmma)) && !self.gemm.batch_invariant;
+        let helps = narrow && (is_few || is_wgmma(plan)) && !self.gemm.batch_invariant;
         if helps || self.may_decode_fragments() { EITHER.into() } else { vec![false] }
     }
 
-    fn is_along_k(&self) -> bool {
+    pub(super) fn is_along_k(&self) -> bool {
         self.gemm.operands.iter().map(Operand::data).all(|operand| operand.axis() == 1)
     }
 
     fn loaders(&self, plan: &Plan) -> Vec<Loading> {
-        let copies = self.has(Capability::AsyncCopies).then_some(Loading::Async);
+        let copies = self.target.has(Capability::AsyncCopies).then_some(Loading::Async);
         // TMA transposes nothing, and warps would read bytes that lie across K one at a time.
         let is_readable = self.staged_type(plan).bytes() > 1 || self.is_along_k();
-        let boxes = (self.has(Capability::Tma) && is_readable).then_some(Loading::Tma);
+        let boxes = (self.target.has(Capability::Tma) && is_readable).then_some(Loading::Tma);
         match plan.atom {
-            AtomKind::Matrix(Family::Wgmma) if self.gemm.size[2] > 0 => vec![Loading::Tma],
-            AtomKind::Fma => [Loading::Sync].into_iter().chain(copies).collect(),
-            AtomKind::Matrix(_) if self.is_fallback(plan.atom) && !self.gemm.has_codes() => {
-                vec![Loading::Sync]
-            }
-            // TMA cannot pad, and its swizzles leave bank conflicts between elements of 8 bytes.
-            AtomKind::Matrix(_) => boxes
+            _ if is_wgmma(plan) && self.gemm.size[2] > 0 => vec![Loading::Tma],
+            // FMAs would widen narrow elements each time that they read them.
+            AtomKind::Fma => [Loading::Sync]
                 .into_iter()
-                .filter(|_| self.gemm.compute.bytes() < 8)
                 .chain(copies)
-                .chain([Loading::Sync])
+                .chain(boxes.filter(|_| self.gemm.compute.bytes() >= 4))
                 .collect(),
+            AtomKind::Matrix(_) => boxes.into_iter().chain(copies).chain([Loading::Sync]).collect(),
         }
     }
 
     /// No repack, or one of each operand that the loader would read slowly or not at all.
     fn repacks(&self, plan: &Plan) -> Vec<[bool; 2]> {
+        let plain = Plan { transpose: false, vector: Pair([1; 2]), ..*plan };
         let suits = |side: usize| {
-            let (operand, requirements) = (self.operand(plan, side).data(), self.requirements(plan)?);
-            let as_it_is = (requirements.widens || same_bits(operand.dtype, requirements.dtype))
-                && (requirements.transposes || operand.axis() == requirements.axis);
-            Some(match plan.loader {
-                _ if self.operand(plan, side).codes().is_some() => true,
-                Loading::Tma => as_it_is && is_mappable(operand, self.target),
-                _ => as_it_is && operand.widest_whole_vector() * operand.dtype.bytes() == 16,
-            })
+            let (data, own) = (self.operand(plan, side).data(), side ^ usize::from(plan.swap));
+            let (dtype, _) = staged_as(self.gemm, &plain, self.target, self.requirements(plan)?, own).ok()?;
+            let is_wide =
+                plan.loader == Loading::Tma || data.widest_whole_vector() * data.dtype.bytes() == 16;
+            Some(is_wide && same_bits(dtype, data.dtype))
         };
         let least = [0, 1].map(|side| self.operand(plan, side).repack_reason().is_some());
-        let needed = [0, 1].map(|side| least[side] || suits(side) == Some(false));
-        if needed == least || plan.atom == AtomKind::Fma || self.is_fallback(plan.atom) {
-            vec![least]
-        } else {
-            vec![needed, least]
-        }
+        let gains = |side| self.operand(plan, side).codes().is_none() && suits(side) != Some(true);
+        let needed = [0, 1].map(|side| least[side] || plan.atom != AtomKind::Fma && gains(side));
+        if needed == least { vec![least] } else { vec![needed, least] }
     }
 
     /// `ldmatrix` and opaque fragments transpose a tile as they read it; other products read only one way fast.
     fn transposes(&self, plan: &Plan) -> bool {
-        let transposes_freely = self
-            .family_atoms(plan)
-            .any(|atom| atom.is_opaque() || self.has(Capability::LoadMatrices) && atom.input.bytes() > 1);
-        plan.loader != Loading::Tma && !transposes_freely
+        let has_ldmatrix = self.target.has(Capability::LoadMatrices);
+        let is_free = |atom: &Atom| atom.is_opaque() || has_ldmatrix && atom.input.bytes() > 1;
+        plan.loader != Loading::Tma && !self.family_atoms(plan).any(is_free)
     }
 
     fn pingpongs(&self, plan: &Plan) -> Vec<bool> {
         let [m, n, _] = self.gemm.size;
         let many_tiles =
             self.gemm.batch_count().saturating_mul(m.div_ceil(64) * n.div_ceil(64)) > self.gemm.sms.into();
-        if plan.atom == AtomKind::Matrix(Family::Wgmma) && many_tiles && !self.runs_in_batches(plan) {
-            EITHER.into()
-        } else {
-            vec![false]
-        }
+        if is_wgmma(plan) && many_tiles && !self.alternates(plan) { EITHER.into() } else { vec![false] }
     }
 
     fn stagings(&self, plan: &Plan) -> Vec<Staging> {
         let widest = if self.is_along_k() { 4 } else { 2 };
-        let by_matrices = self.has(Capability::LoadMatrices) && self.staged_type(plan).bytes() <= widest;
+        let by_matrices =
+            self.target.has(Capability::LoadMatrices) && self.staged_type(plan).bytes() <= widest;
         let in_vectors = plan.transpose && tilings::vector_unit(self, plan).is_some();
         match plan.atom {
-            _ if plan.loader == Loading::Tma => vec![Staging::Swizzled],
-            AtomKind::Matrix(Family::Wgmma) => vec![Staging::Swizzled],
+            _ if plan.loader == Loading::Tma || is_wgmma(plan) => vec![Staging::Swizzled],
             AtomKind::Matrix(_) if by_matrices || in_vectors => vec![Staging::Swizzled, Staging::Padded],
             _ => vec![Staging::Padded],
         }
@@ -276,7 +231,7 @@ impl Search<'_> {
         let Some(requirements) = self.requirements(plan).filter(|_| plan.loader != Loading::Tma) else {
             return Pair([1; 2]);
         };
-        let threads = plan.warps.iter().product::<u32>().saturating_mul(self.target.hardware.warp_size);
+        let threads = plan.consumer_warps().saturating_mul(self.target.hardware.warp_size);
         Pair([0, 1].map(|side| {
             let (operand, extent) = (self.operand(plan, side).data(), [plan.tile[side], plan.tile[2]]);
             let (bytes, axis, widest) = match plan.repack[side] {
@@ -288,20 +243,14 @@ impl Search<'_> {
                 && axis.is_some_and(|axis| axis != requirements.axis);
             let row = axis.map_or(gcd(extent[0], extent[1]), |axis| extent[axis]);
             let each = (extent[0] * extent[1] / threads).max(4 / bytes).max(1).next_power_of_two();
-            if self.operand(plan, side).codes().is_some() {
-                16
-            } else if transposes {
-                1
-            } else {
-                gcd(gcd(widest, row), each)
-            }
+            let widest = if transposes { 1 } else { gcd(gcd(widest, row), each) };
+            if self.operand(plan, side).codes().is_some() { 16 } else { widest }
         }))
     }
 
     /// The tiles of `plan` over the whole batch, with the fewest rows and with the most.
     pub(super) fn tiles(&self, plan: &Plan) -> [u64; 2] {
-        [self.fewest_rows, self.gemm.rows()].map(|rows| {
-            let size = self.size_with(plan, rows);
+        self.sizes(plan).map(|size| {
             let along = |axis: usize| size[axis].div_ceil(plan.tile[axis].into());
             self.gemm.batch_count().saturating_mul(along(0) * along(1))
         })
@@ -316,7 +265,7 @@ impl Search<'_> {
             () if plan.pingpong || self.gemm.grouped_axis().is_some() => vec![true],
             () if plan.cluster_split() > 1 || !is_limited && plan.loader != Loading::Tma => vec![false],
             () if fewest > sms => vec![true],
-            // A kernel set also serves more rows than its gemm's.
+            // A kernel set also serves more rows than its product's.
             () if most > sms || self.fewest_rows < self.gemm.rows() => EITHER.into(),
             () => vec![false],
         }
@@ -326,40 +275,34 @@ impl Search<'_> {
         let output = &self.gemm.output;
         let is_aligned = output.widest_vector() * output.dtype.bytes() == 16;
         let is_small = plan.tile[0] * plan.tile[1] <= 64 * 32 || plan.swap && output.widest_vector() == 1;
-        let is_boxed = plan.loader == Loading::Tma;
+        let (is_boxed, is_plain) = (plan.loader == Loading::Tma, self.gemm.epilogue.graph.scatter.is_none());
         // The workspace is aligned.
-        let takes_boxes = plan.split > plan.cluster_split()
-            || is_aligned && output.widest_whole_vector() == output.widest_vector();
+        let is_whole =
+            plan.has_workspace() || is_aligned && output.widest_whole_vector() == output.widest_vector();
+        let takes_boxes = is_boxed && is_plain && is_whole;
         let shifts = matches!(plan.atom, AtomKind::Matrix(Family::Wgmma | Family::Mma))
             && output.is_contiguous()
             && (output.axis() == 1) != plan.swap;
-        let is_plain = self.gemm.epilogue.graph.scatter.is_none();
+        // Where rows straddle sectors and writing is most of the work, whole rows are written faster than boxes.
+        let is_slow = output.row_alignment() < 32 && self.gemm.is_shallow() && self.gemm.size[1] >= 512;
         match plan.atom {
-            AtomKind::Fma => vec![Store::Direct],
+            AtomKind::Fma if is_aligned => vec![Store::Direct],
+            AtomKind::Fma => vec![Store::Direct, Store::Staged],
             AtomKind::Matrix(Family::Wgmma | Family::Mma) if is_small && !is_boxed => vec![Store::Direct],
-            // Where rows straddle sectors and writing is most of the work, whole rows are written faster than boxes.
-            _ if is_boxed
-                && takes_boxes
-                && is_plain
-                && shifts
-                && output.row_alignment() < 32
-                && self.gemm.is_shallow()
-                && self.gemm.size[1] >= 512 =>
-            {
-                vec![Store::Tma, Store::Shifted]
-            }
-            _ if is_boxed && takes_boxes && is_plain => vec![Store::Tma],
-            _ if shifts && is_plain && !is_aligned => vec![Store::Shifted],
+            _ if takes_boxes && shifts && is_slow => vec![Store::Tma, Store::Shifted],
+            _ if takes_boxes => vec![Store::Tma],
+            _ if shifts && is_plain && !is_aligned && !self.is_last_resort() => vec![Store::Shifted],
             _ => vec![Store::Staged],
         }
     }
 
+    /// Whether `plan` has one consumer, whose MMAs can run during its own epilogue.
+    fn overlaps_itself(&self, plan: &Plan) -> bool {
+        is_wgmma(plan) && !plan.pingpong && !self.alternates(plan)
+    }
+
     fn deferrals(&self, plan: &Plan) -> Vec<bool> {
-        let hides = plan.persistent
-            && !plan.pingpong
-            && plan.atom == AtomKind::Matrix(Family::Wgmma)
-            && plan.split == 1
-            && !self.runs_in_batches(plan);
+        let hides = plan.persistent && self.overlaps_itself(plan) && plan.split == 1;
         if hides && self.gemm.output.dtype.bytes() <= 4 { vec![true, false] } else { vec![false] }
     }
 
@@ -373,27 +316,16 @@ impl Search<'_> {
     /// Reusing the stages costs a barrier and frees memory for more of them.
     fn aliasing(&self, plan: &Plan) -> Vec<bool> {
         let is_small = plan.tile[0] * plan.tile[1] <= 64 * 64 && plan.is_warp_specialized();
-        if is_small || plan.ahead || plan.persistent && plan.is_warp_specialized() {
-            vec![false]
-        } else if self.may_stagger(plan)
-            && plan.cluster_split() == 1
-            && 4 * self.stage_bytes(plan) + (8 << 10) <= shared_limit(self.target, 1)
-        {
-            // That barrier would undo a lead, which is worth more than a fifth stage.
-            vec![false, true]
-        } else {
-            vec![true, false]
-        }
+        // That barrier would undo a lead, which is worth more than a fifth stage.
+        let has_room = 4 * self.stage_bytes(plan) + (8 << 10) <= shared_limit(self.target, 1);
+        let leads = has_room && self.may_stagger(plan) && plan.cluster_split() == 1;
+        let is_apart = is_small || plan.ahead || plan.persistent && plan.is_warp_specialized();
+        if is_apart { vec![false] } else { vec![!leads, leads] }
     }
 
     fn may_stagger(&self, plan: &Plan) -> bool {
-        plan.atom == AtomKind::Matrix(Family::Wgmma)
-            && plan.loader == Loading::Tma
-            && plan.warps[0] > 4
-            && plan.tile[0] * plan.tile[1] >= 128 * 128
-            && plan.warps[2] == 1
-            && !plan.pingpong
-            && !self.runs_in_batches(plan)
+        let is_large = plan.warps[0] > 4 && plan.warps[2] == 1 && plan.tile[0] * plan.tile[1] >= 128 * 128;
+        is_large && plan.loader == Loading::Tma && self.overlaps_itself(plan)
     }
 
     /// The first warpgroup's lead. With `ahead`, the waiting warps would keep the epilogue's inputs out of the ring.
@@ -406,11 +338,8 @@ impl Search<'_> {
     }
 
     fn prefetched_steps(&self, plan: &Plan) -> u8 {
-        if plan.loader == Loading::Tma {
-            (PREFETCH_BYTES / self.stage_bytes(plan)).clamp(2, 12) as u8
-        } else {
-            0
-        }
+        let steps = (PREFETCH_BYTES / self.stage_bytes(plan)).clamp(2, 12) as u8;
+        if plan.loader == Loading::Tma { steps } else { 0 }
     }
 
     /// The numbers of stages to try, from the most that can help downwards.

@@ -1,13 +1,11 @@
-//! The options and the costs that are particular to quantised weights and promoted accumulators.
+//! The options that are particular to quantised weights and promoted accumulators.
 
-use warploom_kernel::{Capability, Family};
+use warploom_kernel::Capability;
 
-use super::constants::Constants;
 use super::search::Search;
-use crate::compose::Design;
+use super::tilings::is_wgmma;
 use crate::math::gcd;
-use crate::plan::Plan;
-use crate::plan::{AtomKind, Loading};
+use crate::plan::{AtomKind, Loading, Plan};
 use crate::problem::{BLOCK, PLANE_RUN};
 
 impl Search<'_> {
@@ -26,8 +24,14 @@ impl Search<'_> {
     }
 
     /// Whether the warps have work of their own between asynchronous MMAs.
-    pub(super) fn runs_in_batches(&self, plan: &Plan) -> bool {
-        plan.atom == AtomKind::Matrix(Family::Wgmma) && (self.decodes_fragments(plan) || self.promotes(plan))
+    pub(super) fn alternates(&self, plan: &Plan) -> bool {
+        is_wgmma(plan) && (self.decodes_fragments(plan) || self.promotes(plan))
+    }
+
+    /// The one K of a stage that a batch-invariant product may take if it is promoted, which rounds after each stage.
+    pub(super) fn invariant_depth(&self, plan: &Plan) -> Option<u32> {
+        let depth = if is_wgmma(plan) { BLOCK } else { 32 << u32::from(plan.atom != AtomKind::Fma) };
+        (self.gemm.batch_invariant && self.promotes(plan) && !plan.planes).then_some(depth)
     }
 
     /// The tiles to weigh in place of `tiles`, which are those for plain operands.
@@ -37,7 +41,8 @@ impl Search<'_> {
             tiles.iter_mut().for_each(|tile| tile[2] = tile[2].max(PLANE_RUN));
         }
         if self.promotes(plan) {
-            tiles.iter_mut().for_each(|tile| tile[2] = tile[2].min(BLOCK));
+            let invariant = self.invariant_depth(plan);
+            tiles.iter_mut().for_each(|tile| tile[2] = invariant.unwrap_or(tile[2].min(BLOCK)));
         }
         if self.decodes_fragments(plan) {
             // A stage of codes is small, so it can be deep while there are few tokens.
@@ -66,31 +71,7 @@ impl Search<'_> {
 
     /// A longer inner step reads each scale less often, and takes more registers.
     pub(super) fn decoding_kstep(plan: &Plan) -> u32 {
-        let is_roomy = plan.atom == AtomKind::Matrix(Family::Wgmma) && plan.tile[0] == 16 * plan.warps[0];
+        let is_roomy = is_wgmma(plan) && plan.tile[0] == 16 * plan.warps[0];
         gcd(plan.tile[2] / plan.warps[2], if is_roomy { 128 } else { 64 })
     }
-}
-
-/// An SM's cycles to dequantise or promote one stage of `design`, beyond those of its MMAs.
-pub(super) fn cycles(design: &Design, c: &Constants) -> f64 {
-    let Design { plan, gemm, mma, .. } = design;
-    let [m, n, k] = plan.tile.map(f64::from);
-    let groups = f64::from(design.plan.consumer_warps() / mma.tile.warpgroup);
-    let decoding = match (0..2).find(|&side| gemm.operands[side].codes().is_some()) {
-        None => 0.0,
-        Some(_) if mma.dequantizes => {
-            // Longer MMAs, and those of other warpgroups, hide the decoding and the pauses.
-            let (batches, exposed) = (m * k / f64::from(64 * plan.kstep), (64.0 / n).min(1.0));
-            let pauses = batches * c.decoding_pause / groups.powi(2) + c.decoded_stage_pause / groups;
-            m * k / 8192.0 * (4.0 * (c.decoded_columns - n).max(0.0) + c.fragment_decoding * exposed)
-                + pauses * exposed
-        }
-        Some(side) => [m, n][side] * k / c.loader_decoding_rate,
-    };
-    let promoting = match gemm.promotes(design.mma.dtype) {
-        false => 0.0,
-        true if mma.is_asynchronous() && groups > 1.0 => c.hidden_promotion + m * n / c.hidden_promotion_rate,
-        true => c.exposed_promotion + m * n / c.exposed_promotion_rate,
-    };
-    decoding + promoting
 }

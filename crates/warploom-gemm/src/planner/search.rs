@@ -6,7 +6,7 @@ use warploom_kernel::Target;
 use super::constants::Constants;
 use super::costs::Costs;
 use super::division::Division;
-use super::model::Estimate;
+
 use super::options::DECISIONS;
 use crate::compose::{Design, Phase, Refusal};
 use crate::plan::{PartialPlan, Plan};
@@ -16,8 +16,9 @@ use crate::problem::Gemm;
 /// second count of designs.
 const UNUSUAL_PLANS: usize = 24;
 const UNUSUAL_DESIGNS: u32 = 40_000;
-/// How many of the best divisions are tried, until one is legal.
+/// How many of the best divisions are tried at first, until one is legal, and how many at most are tried or listed.
 const ATTEMPTS: usize = 12;
+pub(super) const LISTED: usize = 200;
 
 #[derive(Clone, Copy)]
 pub(super) struct Search<'a> {
@@ -28,9 +29,9 @@ pub(super) struct Search<'a> {
     pub fixed: PartialPlan,
     /// Whether the caller gives the accumulate step.
     pub custom: bool,
-    /// Plans are for any number of rows from this to the gemm's.
+    /// Plans are for any number of rows from this to the product's.
     pub fewest_rows: u64,
-    /// Whether slower atoms are weighed in full beside the fastest.
+    /// Whether slower atoms are weighed beside the fastest, as they are if a choice is fixed or nothing else is legal.
     pub thorough: bool,
     /// The designs with unusual options that are sized before giving up.
     pub patience: u32,
@@ -62,42 +63,31 @@ struct Progress {
 
 impl<'a> Search<'a> {
     pub(super) fn new(gemm: &'a Gemm, target: &'a Target, fixed: &PartialPlan) -> Self {
-        Self {
-            gemm,
-            callers: gemm,
-            target,
-            fixed: *fixed,
-            custom: false,
-            fewest_rows: gemm.rows(),
-            thorough: *fixed != PartialPlan::default(),
-            patience: UNUSUAL_DESIGNS,
-        }
+        let (fewest_rows, thorough) = (gemm.rows(), *fixed != PartialPlan::default());
+        let (fixed, patience) = (*fixed, UNUSUAL_DESIGNS);
+        Self { gemm, callers: gemm, target, fixed, custom: false, fewest_rows, thorough, patience }
+    }
+
+    /// Whether nothing is fixed and yet none of the options that are weighed first is legal.
+    pub(super) fn is_last_resort(&self) -> bool {
+        self.thorough && self.fixed == PartialPlan::default()
     }
 
     /// The best plan.
     pub(super) fn plan(&self) -> Result<Plan> {
-        let mut plans = self.plans(ATTEMPTS)?;
-        plans.next().ok_or_else(|| error!(Internal, "a legal tiling gave no plan"))
+        let tilings = self.tilings()?;
+        let best = [ATTEMPTS, LISTED].into_iter().find_map(|most| self.plans(&tilings, most).next());
+        Ok(best.unwrap_or(tilings[0].plan))
     }
 
-    /// Up to `most` plans, the best first, and then a tiling as it is, in case none of their divisions is legal.
-    pub(super) fn plans(&self, most: usize) -> Result<impl Iterator<Item = Plan>> {
-        let tilings = self.tilings()?;
-        let best = self.best(&tilings, self.gemm.rows(), most).into_iter();
-        let best: Vec<_> = best.map(|(_, tiling, division)| (tiling.plan, division)).collect();
-        Ok(best
-            .into_iter()
-            .filter_map(|(plan, division)| self.divided(&plan, division))
-            .chain([tilings[0].plan]))
+    /// The legal ones of the `most` best plans that divide one of the `tilings`, in order.
+    pub(super) fn plans(&self, tilings: &[Costs], most: usize) -> impl Iterator<Item = Plan> {
+        let best = self.best(tilings, self.gemm.rows(), most).into_iter();
+        best.filter_map(|(_, plan, division)| self.divided(&plan, division))
     }
 
     /// The `count` best pairs of one of the `tilings` and a division for `rows` rows, in order and with their times.
-    pub(super) fn best<'t>(
-        &self,
-        tilings: &'t [Costs],
-        rows: u64,
-        count: usize,
-    ) -> Vec<(f64, &'t Costs, Division)> {
+    pub(super) fn best(&self, tilings: &[Costs], rows: u64, count: usize) -> Vec<(f64, Plan, Division)> {
         let mut promising: Vec<_> =
             tilings.iter().map(|tiling| (tiling.floor(self.gemm, rows), tiling)).collect();
         promising.sort_by(|a, b| a.0.total_cmp(&b.0));
@@ -108,7 +98,7 @@ impl<'a> Search<'a> {
             }
             for division in self.divisions(tiling, rows) {
                 let time = tiling.estimate(self.gemm, division, rows).total;
-                best.insert(best.partition_point(|other| other.0 <= time), (time, tiling, division));
+                best.insert(best.partition_point(|other| other.0 <= time), (time, tiling.plan, division));
                 best.truncate(count);
             }
         }
@@ -120,23 +110,23 @@ impl<'a> Search<'a> {
         Ok(Costs::new(self.callers, &design, self.target, &Constants::of(self.target)))
     }
 
-    pub(super) fn estimate(&self, plan: &Plan) -> Result<Estimate> {
-        let costs = self.costs(plan)?;
-        Ok(costs.estimate(self.gemm, Division::of(plan), self.gemm.rows()))
-    }
-
     /// [`Self::tilings`] of the product in the form that it has.
     pub(super) fn tilings_as_it_is(&self) -> Result<Vec<Costs>> {
-        let mut progress = Progress::default();
-        for (thorough, unusual) in
-            [(false, false), (true, false), (true, true)].into_iter().skip(self.thorough.into())
-        {
-            (progress.unusual, progress.designs) = (unusual, 0);
-            if (Search { thorough, ..*self })
-                .decide(DECISIONS, Plan { planes: self.gemm.is_in_planes(), ..Plan::fma() }, &mut progress)
-                .is_ok()
+        let (first, mut progress) =
+            (Plan { planes: self.gemm.is_in_planes(), ..Plan::fma() }, Progress::default());
+        let mut starts = vec![(DECISIONS, first)];
+        if self.gemm.batch_invariant && self.fixed.atom.is_none() {
+            // Atoms round differently, so a row's bits stay the same only if M has no say: the first legal kind wins.
+            let kinds = Search { thorough: true, ..*self }.atoms(&first);
+            starts = kinds.into_iter().map(|atom| (&DECISIONS[1..], Plan { atom, ..first })).collect();
+        }
+        for (decisions, start) in starts {
+            for &(thorough, unusual) in &[(false, false), (true, false), (true, true)][self.thorough.into()..]
             {
-                return Ok(progress.found);
+                (progress.unusual, progress.designs) = (unusual, 0);
+                if (Search { thorough, ..*self }).decide(decisions, start, &mut progress).is_ok() {
+                    return Ok(progress.found);
+                }
             }
         }
         let nothing = || error!(Unsupported, "no plan on {} has {}", self.target.name, self.fixed);
@@ -173,18 +163,12 @@ impl<'a> Search<'a> {
 
     fn weigh(&self, plan: Plan, progress: &mut Progress) -> Result<(), Phase> {
         progress.designs += 1;
-        match self.costs(&plan) {
-            Ok(costs) => {
-                progress.found.push(costs);
-                Ok(())
-            }
-            Err(refusal) => {
-                let phase = refusal.phase;
-                if progress.nearest.as_ref().is_none_or(|nearest| nearest.phase < phase) {
-                    progress.nearest = Some(refusal);
-                }
-                Err(phase)
-            }
-        }
+        self.costs(&plan).map(|costs| progress.found.push(costs)).map_err(
+            |refusal @ Refusal { phase, .. }| {
+                progress.nearest =
+                    progress.nearest.take().filter(|nearest| nearest.phase >= phase).or(Some(refusal));
+                phase
+            },
+        )
     }
 }

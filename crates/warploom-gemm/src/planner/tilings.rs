@@ -5,13 +5,12 @@ use warploom_kernel::{Atom, Family};
 use super::search::Search;
 use crate::math::gcd;
 use crate::mma::vector_depth;
-use crate::plan::Plan;
-use crate::plan::{AtomKind, Loading, ThreadMap};
-use crate::problem::{Operand, RUN};
+use crate::plan::{AtomKind, Loading, Plan, ThreadMap};
+use crate::problem::RUN;
 
 const POWERS: [u32; 6] = [256, 128, 64, 32, 16, 8];
 
-fn is_wgmma(plan: &Plan) -> bool {
+pub(super) fn is_wgmma(plan: &Plan) -> bool {
     plan.atom == AtomKind::Matrix(Family::Wgmma)
 }
 
@@ -32,21 +31,27 @@ fn unit(search: &Search<'_>, plan: &Plan) -> [u32; 3] {
     let along =
         |axis: usize| search.fixed.shape.map(|shape| shape[axis]).or(least(axis)).unwrap_or(of_threads[axis]);
     let [m, n, k] = vector_unit(search, plan).unwrap_or_else(|| [0, 1, 2].map(along));
-    [m, n, if search.gemm.has_codes() { k.max(RUN) } else { k }]
+    let branches = |side| search.operand(plan, side).branches();
+    [m * branches(0), n * branches(1), if search.gemm.has_codes() { k.max(RUN) } else { k }]
 }
 
 pub(super) fn tiles(search: &Search<'_>, plan: &Plan) -> (Vec<[u32; 3]>, Vec<[u32; 3]>) {
-    let (size, unit, bytes) = (search.size(plan), unit(search, plan), search.staged_type(plan).bytes());
-    let fewest = search.size_with(plan, search.fewest_rows);
+    let (unit, bytes) = (unit(search, plan), search.staged_type(plan).bytes());
+    let [fewest, size] = search.sizes(plan);
     let (rows, columns): (&[u32], &[u32]) = match plan.atom {
         AtomKind::Fma if plan.threads == ThreadMap::Single => (&[16, 8], &[16, 32, 8]),
         _ if is_wgmma(plan) && plan.pingpong => (&[128, 64], &[256, 208, 192, 128, 64, 32]),
         _ if is_wgmma(plan) => {
             (&[256, 192, 128, 64], &[256, 224, 208, 192, 176, 160, 144, 128, 112, 96, 80, 64, 48, 32, 16, 8])
         }
-        _ if search.is_fallback(plan.atom) && !search.gemm.has_codes() => (&[64, 32, 16], &[64, 32, 8]),
+
         _ => (&POWERS, &POWERS),
     };
+    let cells = search.gemm.batch_count().saturating_mul(fewest[0] * fewest[1]);
+
+    let is_crowded = cells > 128 * 256 * u64::from(search.gemm.sms) && !search.is_last_resort();
+    let stays_small = plan.threads == ThreadMap::Single || plan.planes && !is_wgmma(plan);
+    let has_room = !stays_small && search.target.hardware.spill_free_registers.is_none();
     // No tile is wider than the narrowest that covers the problem, or needlessly narrow.
     let worth = |sizes: &[u32], axis: usize| {
         // Rows across K must fill a swizzle's 32 bytes, and are slow to load if they fill no more.
@@ -54,26 +59,16 @@ pub(super) fn tiles(search: &Search<'_>, plan: &Plan) -> (Vec<[u32; 3]>, Vec<[u3
         let suits =
             |&extent: &u32| extent >= unit[axis] && (!is_across || extent == 16 || extent.is_multiple_of(32));
         let sizes: Vec<_> = sizes.iter().copied().filter(suits).collect();
-        let cover = |size: u64| {
-            sizes.iter().copied().filter(|&extent| u64::from(extent) >= size).min().unwrap_or(256)
-        };
-        let crowded = search.gemm.batch_count().saturating_mul(fewest[0] * fewest[1])
-            > 128 * 256 * u64::from(search.gemm.sms);
-        let stays_small = plan.threads == ThreadMap::Single || plan.planes && !is_wgmma(plan);
-        let least = cover(fewest[axis]).min(if crowded && !stays_small { 128 } else { 32 });
+        let cover = |size: u64| sizes.iter().copied().filter(|&it| size <= it.into()).min().unwrap_or(256);
+        let least = cover(fewest[axis]).min(if is_crowded && has_room { 128 } else { 32 });
         let cover = cover(size[axis]);
         let within: Vec<_> =
             sizes.iter().copied().filter(|extent| (least..=cover).contains(extent)).collect();
         if within.is_empty() { sizes } else { within }
     };
     // A loader transposes without bank conflicts only into rows that span all banks.
-    let is_transposed =
-        plan.transpose && search.gemm.operands.iter().map(Operand::data).any(|operand| operand.axis() == 0);
-    let shortest = if is_transposed && vector_unit(search, plan).is_some() {
-        (128 / bytes).max(unit[2])
-    } else {
-        unit[2]
-    };
+    let is_transposed = plan.transpose && !search.is_along_k() && vector_unit(search, plan).is_some();
+    let shortest = if is_transposed { (128 / bytes).max(unit[2]) } else { unit[2] };
     let mut usual = Vec::new();
     for m in worth(rows, 0) {
         // A thread has too few registers for more accumulators.
@@ -99,8 +94,11 @@ pub(super) fn tiles(search: &Search<'_>, plan: &Plan) -> (Vec<[u32; 3]>, Vec<[u3
     let warps = search.fixed.warps.unwrap_or([if is_wgmma(plan) { 4 } else { 2 }, 2, 1]);
     let groups = if is_wgmma(plan) { warps[0].div_ceil(4) } else { warps[0] };
     let depth = search.fixed.kstep.unwrap_or(unit[2]) * warps[2];
+    let invariant = search.invariant_depth(plan);
     let built = [4, 2, 1].into_iter().flat_map(|times| {
-        [8, 4, 2, 1].map(|steps| [groups * unit[0] * times, warps[1] * unit[1] * times, depth * steps])
+        [8, 4, 2, 1].map(|steps| {
+            [groups * unit[0] * times, warps[1] * unit[1] * times, invariant.unwrap_or(depth * steps)]
+        })
     });
     (usual, built.filter(|tile| tile.iter().all(|&extent| extent <= 1024)).collect())
 }
@@ -116,14 +114,8 @@ pub(super) fn warp_grids(search: &Search<'_>, plan: &Plan) -> (Vec<[u32; 3]>, Ve
         return (search.decoding_warps(plan), all);
     }
     if is_wgmma(plan) {
-        let groups = if plan.pingpong {
-            1
-        } else if m == 256 {
-            2
-        } else {
-            (m / 64).max(1)
-        };
-        return (vec![[4 * groups, 1, 1]], all);
+        let groups = if m == 256 { 2 } else { (m / 64).max(1) };
+        return (vec![[if plan.pingpong { 4 } else { 4 * groups }, 1, 1]], all);
     }
     // For each number of accumulators a thread, the grid with the squarest warps, which read the least.
     all.sort_by_key(|[tall, wide, _]| m / tall + n / wide);
@@ -166,79 +158,58 @@ pub(super) fn shapes(search: &Search<'_>, plan: &Plan) -> Vec<[u32; 3]> {
         atoms.retain(|atom| atom.shape[1] <= 128);
     }
     let divides = |atom: &&Atom| {
-        let span = [
-            plan.tile[0] * (atom.threads / lanes) / plan.warps[0],
-            plan.tile[1] / plan.warps[1],
-            plan.tile[2] / plan.warps[2],
-        ];
-        (0..3).all(|axis| span[axis].is_multiple_of(atom.shape[axis]))
+        let span = |axis: usize| plan.tile[axis] * [atom.threads / lanes, 1, 1][axis] / plan.warps[axis];
+        (0..3).all(|axis| span(axis).is_multiple_of(atom.shape[axis]))
     };
     let first = vector_unit(search, plan).and(atoms.iter().copied().find(divides));
     let merit = |atom: &&Atom| (divides(atom), atom.rate, atom.shape[0] * atom.shape[1], atom.shape[2]);
     let [m, n, k] = first.or(atoms.into_iter().max_by_key(merit)).map_or([1; 3], |atom| atom.shape);
     // Three warpgroups start with too few registers for one instruction with that many accumulators.
-    if is_wgmma(plan) && plan.warps[0] == 12 && n > 192 {
-        vec![[m, n, k], [m, n / 2, k]]
-    } else {
-        vec![[m, n, k]]
-    }
+    let may_halve = is_wgmma(plan) && plan.warps[0] == 12 && n > 192;
+    [[m, n, k]].into_iter().chain(may_halve.then_some([m, n / 2, k])).collect()
 }
 
-/// The lanes along M that give each thread the squarest tile, the taller of two such.
+/// The lanes along M that give each thread the squarest tile, the taller of two such. A small gated tile may have
+/// to be wider, so with few registers the other counts follow.
 pub(super) fn lanes(search: &Search<'_>, plan: &Plan) -> Vec<u32> {
     let (all, [m, n]) =
         (search.target.hardware.warp_size, [0, 1].map(|axis| plan.tile[axis] / plan.warps[axis]));
     let divides = |&lanes: &u32| plan.atom == AtomKind::Fma && m % lanes == 0 && n % (all / lanes) == 0;
-    vec![
-        (0..=all.ilog2())
-            .map(|bits| 1 << bits)
-            .filter(divides)
-            .min_by_key(|lanes| m / lanes + n / (all / lanes))
-            .unwrap_or(1),
-    ]
+    let mut counts: Vec<_> = (0..=all.ilog2()).map(|bits| 1 << bits).filter(divides).collect();
+    counts.sort_by_key(|lanes| m / lanes + n / (all / lanes));
+    counts.resize(search.target.hardware.spill_free_registers.map_or(1, |_| counts.len().max(1)), 1);
+    counts
 }
 
 /// One atom, or enough of K to read a stage along K in whole vectors.
 pub(super) fn kstep(search: &Search<'_>, plan: &Plan) -> u32 {
-    let bytes = search.staged_type(plan).bytes();
+    let (bytes, compute) = (search.staged_type(plan).bytes(), search.gemm.compute);
+    let slice = plan.tile[2] / plan.warps[2];
     match plan.atom {
         _ if search.decodes_fragments(plan) => Search::decoding_kstep(plan),
         AtomKind::Matrix(_) => {
             let atom = search.family_atoms(plan).find(|atom| atom.shape == plan.shape);
             let depth = atom.and_then(|atom| vector_depth(atom, search.target)).unwrap_or(1);
-            gcd(plan.tile[2] / plan.warps[2], depth).max(plan.shape[2])
+            gcd(slice, depth).max(plan.shape[2])
         }
-        AtomKind::Fma
-            if bytes == 1 && search.gemm.compute.bytes() == 1 && !search.gemm.compute.is_float() =>
-        {
-            gcd(plan.tile[2] / plan.warps[2], 8).max(4)
-        }
+        AtomKind::Fma if bytes == 1 && compute.bytes() == 1 && !compute.is_float() => gcd(slice, 8).max(4),
         AtomKind::Fma if plan.transpose => 1,
-        AtomKind::Fma => gcd(plan.tile[2] / plan.warps[2], (8 / bytes).max(1)),
+        AtomKind::Fma => gcd(slice, (8 / bytes).max(1)),
     }
 }
 
 /// The blocks on an SM: as many as the accumulators leave registers for, while there are tiles for them.
 pub(super) fn blocks(search: &Search<'_>, plan: &Plan) -> Vec<u32> {
     let hardware = &search.target.hardware;
-    let threads = (plan.warps.iter().product::<u32>() * plan.consumers()
-        + u32::from(plan.is_warp_specialized()))
-    .saturating_mul(hardware.warp_size);
-    let accumulators = plan.tile[0]
-        * plan.tile[1]
-        * plan.warps[2].min(16)
-        * plan.consumers()
-        * search.gemm.compute.sum_type().bytes()
-        / 4;
+    let warps = plan.consumer_warps() * plan.consumers() + u32::from(plan.is_warp_specialized());
+    let (threads, cells) = (warps.saturating_mul(hardware.warp_size), plan.tile[0] * plan.tile[1]);
+    let words = search.gemm.compute.sum_type().bytes() / 4;
+    let accumulators = cells * plan.warps[2].min(16) * plan.consumers() * words;
     let registers = accumulators.saturating_add(threads.saturating_mul(if is_wgmma(plan) { 48 } else { 64 }));
     // Threads that load need many blocks to hide their waits, and get them by splitting K if there are few tiles.
     let tiles = search.tiles(plan)[1].saturating_mul(plan.split.into()).div_ceil(search.gemm.sms.into());
     let work = match plan.loader {
-        Loading::Tma
-            if is_wgmma(plan) && !search.runs_in_batches(plan) && plan.tile[0] * plan.tile[1] > 64 * 32 =>
-        {
-            1
-        }
+        Loading::Tma if is_wgmma(plan) && !search.alternates(plan) && cells > 64 * 32 => 1,
         Loading::Tma => tiles,
         _ => tiles.max(4),
     };

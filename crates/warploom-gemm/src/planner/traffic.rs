@@ -1,22 +1,22 @@
 //! What a launch asks of the things that its SMs share: L2 and DRAM.
 
-use super::costs::overlap;
+use super::costs::{overlap, when};
 use super::model::Run;
 use crate::plan::Loading;
 
 /// What the loads of one step of one block ask for.
 pub(super) struct Demand {
-    /// The rows past an edge, which TMA fills with zeros.
-    pub empty: f64,
     /// TMA's time in the block's own SM, and L2's time for each block that is running.
     issue: f64,
     l2: f64,
 }
 
 impl Run<'_> {
-    /// The size along M or N of the kernel's operand `side`.
+    /// How much along M or N is read of the kernel's operand `side`. The weight of an empty group is not.
     pub(super) fn stored_rows(&self, side: usize) -> f64 {
-        if side == usize::from(self.plan.swap) { self.rows } else { self.size[side] as f64 }
+        let empty =
+            when(self.gemm.grouped_axis().is_some(), (-self.rows / self.gemm.batch_count() as f64).exp());
+        if side == usize::from(self.plan.swap) { self.rows } else { self.size[side] as f64 * (1.0 - empty) }
     }
 
     /// The clusters along M and N of one matrix that run at once. The scheduler makes them as square as it can.
@@ -48,12 +48,11 @@ impl Run<'_> {
 
         let filled = (size[side] as f64 / f64::from(plan.tile[side])).min(1.0);
         let depth = (size[2] as f64 / (steps * f64::from(plan.tile[2] * plan.split))).min(1.0);
-        let inside = (filled * load.abreast).ceil() / load.abreast * if load.along_k { 1.0 } else { depth };
+
         let along = size[if load.along_k { 2 } else { side }];
         let cut =
             if along.is_multiple_of(load.length) { 0.0 } else { 1.0 / along.div_ceil(load.length) as f64 };
-        let bytes =
-            load.rows * load.width * (inside + c.l2_zero_row * (1.0 - inside)) * (1.0 + cut * c.l2_cut_row);
+        let bytes = load.rows * load.width * (1.0 + cut * c.l2_cut_row);
 
         // Blocks land on SMs in no useful order, so a tile's readers meet in a GPC by chance.
         let asking = c.l2_askers * (1.0 - (1.0 - c.l2_askers.recip()).powf(readers));
@@ -63,14 +62,14 @@ impl Run<'_> {
         let distinct = (self.tiles.min(self.sms) / sharers / readers).max(1.0);
         let in_flight = load.bytes * filled * depth * steps.min(plan.stages.into()) * distinct;
         let spot = c.l2_hot_rate * (in_flight.max(1.0) / 16384.0).powf(c.l2_hot_power);
-        let l2 = bytes * asked * (load.l2 / (self.costs.machine.bandwidth * c.l2_speedup) + spot.recip());
-        Demand { empty: load.rows * empty, issue: issue / sharers, l2: l2 / sharers }
+        let l2 = bytes * asked * (load.l2 / (self.costs.bandwidth * c.l2_speedup) + spot.recip());
+        Demand { issue: issue / sharers, l2: l2 / sharers }
     }
 
     pub(super) fn demand(&self) -> Demand {
         let [tall, wide] = self.wave();
         let (a, b) = (self.side_demand(0, wide), self.side_demand(1, tall));
-        Demand { empty: a.empty + b.empty, issue: a.issue + b.issue, l2: a.l2 + b.l2 }
+        Demand { issue: a.issue + b.issue, l2: a.l2 + b.l2 }
     }
 
     /// Whether some TPC runs both its SMs, while `running` SMs run. Blocks without a cluster take one of each first.
@@ -82,26 +81,21 @@ impl Run<'_> {
     pub(super) fn incoming(&self, demand: &Demand, running: f64) -> f64 {
         let (fills_a_tpc, c) = (self.fills_a_tpc(running), self.c);
         let crowd = if fills_a_tpc { running + c.l2_crowding * (self.sms - running) } else { running };
-        let arriving = self.costs.arriving() * if fills_a_tpc || self.plan.cluster() > 1 { 2.0 } else { 1.0 };
+
         let sharing = if self.plan.multicast.contains(&1) { 1.0 } else { c.square_multicast };
-        overlap(demand.issue, demand.l2 * crowd, c.l2_penalty).max(arriving) * sharing
+        overlap(demand.issue, demand.l2 * crowd, c.l2_penalty) * sharing
     }
 
     /// The time of all traffic to DRAM.
     pub(super) fn memory(&self) -> f64 {
-        let Self { plan, costs, rows, c, .. } = self;
+        let Self { costs, rows, c, .. } = self;
         let read = |side: usize| {
             let (load, readers) = (&costs.loads[side], self.across[1 - side] as f64);
-            let rereading = if plan.cluster() > 1 { c.dram_cluster_rereading } else { c.dram_rereading };
-            let factor = if load.may_evict_first && readers == 1.0 {
-                c.dram_evict_first
-            } else {
-                1.0 + rereading * (1.0 - readers.recip())
-            };
-            load.read * self.stored_rows(side) * factor
+
+            let factor = if load.may_evict_first && readers == 1.0 { c.dram_evict_first } else { 1.0 };
+            load.read * self.stored_rows(side) * (factor + c.dram_rereading * (1.0 - readers.recip()))
         };
-        ((read(0) + read(1) + costs.inputs * rows) / c.dram_read_share
-            + costs.output * rows / c.dram_write_share)
-            / costs.machine.bandwidth
+        let reading = (read(0) + read(1) + costs.inputs * rows) / c.dram_read_share;
+        (reading + costs.output * rows / c.dram_write_share) / costs.bandwidth
     }
 }

@@ -44,7 +44,7 @@ impl Matmul<'_> {
     /// The plan that would run on `target`, its resources, its bound and the runners-up, as text for people.
     pub fn explain(&self, target: &Target) -> Result<String> {
         self.expect_no_step("explanation; ask for its best plan")?;
-        Ok(warploom_gemm::explain(&self.problem()?, &target.0, &self.settings.plan.0)?.to_string())
+        warploom_gemm::explain(&self.problem()?, &target.0, &self.settings.plan.0)
     }
 
     /// The kernels that would run on `target`, each once, in the order of their first launch.

@@ -9,7 +9,7 @@ impl Matmul<'_> {
     /// Compiles on `device` the kernels that this product needs with any number of rows up to A's, so that no later
     /// call waits for the compiler. It runs nothing, so the tensors may be placeholders.
     ///
-    /// That takes up to a dozen kernels if A and the output are row-major and no plan is fixed. Other products are
+    /// That takes up to 16 kernels if A and the output are row-major and no plan is fixed. Other products are
     /// planned afresh for each size, so only the kernels for A's own rows are compiled. Those of
     /// [tuned](Self::tune) plans come on top.
     ///
@@ -125,10 +125,10 @@ mod tests {
     }
 
     #[test]
-    fn a_dozen_kernels_serve_any_number_of_rows() {
-        assert!(kernels_of(&[], |m| Matmul::new(matrix(m, 4096), matrix(4096, 4096).t())) <= 12);
+    fn sixteen_kernels_serve_any_number_of_rows() {
+        assert!(kernels_of(&[], |m| Matmul::new(matrix(m, 4096), matrix(4096, 4096).t())) <= 16);
         assert!(
-            kernels_of(&[], |m| Matmul::new(matrix(m, 768), matrix(768, 3072)).bias(matrix(1, 3072))) <= 12
+            kernels_of(&[], |m| Matmul::new(matrix(m, 768), matrix(768, 3072)).bias(matrix(1, 3072))) <= 16
         );
     }
 

@@ -1,0 +1,91 @@
+//! The cycles that a block spends on a tile's epilogue.
+
+use warploom_core::{Activation, Binary, Node, Unary};
+use warploom_kernel::{Precision, Target};
+
+use super::constants::Constants;
+use super::costs::{SHARED_RATE, when};
+use crate::compose::Design;
+use crate::epilogue::is_row;
+use crate::math::gcd;
+use crate::plan::Store;
+use crate::problem::{EpilogueOp, Tensor};
+use crate::stage::can_come_ahead;
+
+/// The time for the expression of a whole tile and for any further outputs, with its waits for inputs. A deferred
+/// store hides none of it.
+pub(super) fn expression(design: &Design, target: &Target, c: &Constants) -> f64 {
+    let Design { plan, gemm, epilogue, .. } = design;
+    let EpilogueOp { graph, precision, inputs, extras, .. } = &gemm.epilogue;
+    let cells = f64::from(plan.tile[0] * plan.tile[1] / epilogue.branches);
+    let nodes: f64 = graph.nodes().iter().map(|&node| instructions(node, *precision)).sum();
+
+    let reductions = extras.iter().filter(|extra| extra.reduction.is_some()).count() as f64;
+    let rate = f64::from(target.hardware.f32_rate) * (f64::from(plan.consumer_warps()) / 4.0).min(1.0);
+
+    // An access takes a cycle for each cache line that a warp's lanes touch.
+    let accesses = |tensor: &Tensor| {
+        let side_by_side = epilogue.layout.threads.iter().filter(|digit| digit.step[1 - tensor.axis()] == 0);
+        let lanes: u32 = side_by_side.map(|digit| digit.size).product();
+        cells / f64::from(lanes * epilogue.layout.run(tensor.axis()).min(tensor.widest_vector()))
+    };
+    let is_early = |input| plan.ahead && can_come_ahead(input, target) || is_row(input, epilogue, target);
+    let loaded = || inputs.iter().filter(|input| !is_early(input));
+    let stored = extras.iter().filter(|extra| extra.reduction.is_none()).map(|extra| &extra.tensor);
+    let accessing: f64 =
+        loaded().filter(|input| !input.strides.contains(&0)).chain(stored).map(accesses).sum();
+    let waits = if plan.store == Store::Direct && !plan.defer { 1 } else { epilogue.subtiles.min(4) };
+    let waiting = when(loaded().next().is_some(), c.input_latency * f64::from(waits));
+    cells * (nodes + 3.0 * reductions) / rate + accessing + waiting
+}
+
+/// Roughly how many instructions `node` takes for one element. A special function counts as several.
+fn instructions(node: Node, precision: Precision) -> f64 {
+    match node {
+        Node::Sum | Node::Up | Node::Position(_) => 0.0,
+        Node::Scalar { .. } | Node::Integer(_) | Node::Float(_) => 0.0,
+        Node::Operand(_) => 0.5,
+        Node::Activate(Activation::Relu, _) => 2.0,
+        Node::Activate(Activation::Gelu, _) | Node::Unary(Unary::Erf, _) => 24.0,
+        Node::Unary(Unary::Sin | Unary::Cos, _) | Node::Binary(Binary::Power, ..) => 50.0,
+        Node::Activate(..) if precision == Precision::Coarse => 8.0,
+        Node::Activate(..) => 20.0,
+        Node::Binary(Binary::Divide, ..) if precision == Precision::Coarse => 2.0,
+        Node::Unary(Unary::Exp | Unary::Log | Unary::Sqrt, _) | Node::Binary(Binary::Divide, ..) => 10.0,
+        _ => 1.0,
+    }
+}
+
+/// The alignment in bytes of each run of the output that a warp stores at once.
+pub(super) fn written_alignment(Design { plan, gemm, epilogue, .. }: &Design) -> u32 {
+    let (axis, bytes) = (gemm.output.axis(), gemm.output.dtype.bytes());
+    let run = if matches!(plan.store, Store::Tma | Store::Staged) {
+        epilogue.extent[axis]
+    } else {
+        plan.tile[axis]
+    };
+    gcd(run * bytes, gemm.output.row_alignment())
+}
+
+/// A block's time from the end of a whole tile's expression to its last store, as if K were not split.
+pub(super) fn storing(design: &Design, target: &Target, c: &Constants) -> f64 {
+    let Design { plan, gemm, epilogue, .. } = design;
+    let cells = f64::from(plan.tile[0] * plan.tile[1] / epilogue.branches);
+    let (bytes, axis) = (f64::from(gemm.output.dtype.bytes()), gemm.output.axis());
+    let accesses = cells
+        / f64::from(epilogue.layout.run(axis).min(gemm.output.widest_vector()) * target.hardware.warp_size);
+    let [warps, slices] = [plan.consumer_warps(), plan.warps[2]].map(f64::from);
+    let storing = match plan.store {
+        Store::Tma => {
+            let short = if f64::from(epilogue.extent[axis]) * bytes < 64.0 { c.tma_store_short } else { 1.0 };
+            let slowness = short * if written_alignment(design) < 32 { c.tma_store_misaligned } else { 1.0 };
+            cells * bytes / c.tma_store_rate * slowness + c.tma_store_start * f64::from(epilogue.subtiles)
+        }
+        Store::Shifted => cells * bytes / c.shifted_store_rate * (8.0 / warps).cbrt(),
+        Store::Staged => {
+            cells * (bytes / c.thread_store_rate + 8.0 / SHARED_RATE) + accesses * c.staged_access
+        }
+        Store::Direct => (cells * bytes / c.thread_store_rate).max(accesses * c.direct_access),
+    };
+    storing + when(slices > 1.0, c.sliced_k_start + slices * cells * 8.0 / SHARED_RATE)
+}
