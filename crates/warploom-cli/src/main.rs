@@ -8,6 +8,7 @@ mod devices;
 mod emit;
 mod epilogue;
 mod failure;
+mod fit;
 mod flags;
 mod matmul;
 mod operand;
@@ -49,6 +50,8 @@ enum Command {
     Selftest(selftest::Selftest),
     /// Find and store the fastest plan for each product of a suite
     Tune(tune::Tune),
+    /// Judge the planner's model by a benchmark's timings, or fit its constants to them
+    Fit(fit::Fit),
 }
 
 impl Command {
@@ -64,6 +67,7 @@ impl Command {
             Self::Check(command) => command.run(out),
             Self::Selftest(command) => command.run(out),
             Self::Tune(command) => command.run(out),
+            Self::Fit(command) => command.run(out),
         }?;
         Ok(out.flush()?)
     }

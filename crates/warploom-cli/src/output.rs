@@ -43,6 +43,22 @@ pub(crate) fn log(path: &Path) -> Outcome<Output> {
     open(path, |path, file| expect("log", &["jsonl", "ndjson", "log", ""], is_log, path, file))
 }
 
+/// The source of the planner's table of constants.
+pub(crate) fn constants(path: &Path) -> Outcome<Output> {
+    fn is_table(start: &[u8]) -> bool {
+        start.starts_with(crate::fit::TABLE_HEADING.as_bytes())
+    }
+    open(path, |path, file| expect("table of constants", &[], is_table, path, file))
+}
+
+/// Timings for the planner's fit.
+pub(crate) fn timings(path: &Path) -> Outcome<Output> {
+    fn is_timings(start: &[u8]) -> bool {
+        start.starts_with(crate::fit::TIMINGS_HEADING.as_bytes())
+    }
+    open(path, |path, file| expect("file of timings", &[], is_timings, path, file))
+}
+
 /// Refuses two outputs that lead to one file.
 pub(crate) fn expect_distinct<'a>(paths: impl IntoIterator<Item = &'a Path>) -> Outcome {
     let mut seen = HashSet::new();

@@ -63,9 +63,9 @@ fn work(settings: &Settings, say: &mut dyn FnMut(Message)) -> Result<()> {
     let device = Device::open(&settings.device)?;
     let (own, model) = (cuda::index(&settings.device), device.info().model);
     // Under another interface, the peer runs on the same card.
-    let twin =
+    let same_card =
         || Device::list().iter().filter(|gpu| gpu.model == model).find_map(|gpu| cuda::index(&gpu.name));
-    let stream = own.or_else(|| device.target().and_then(|_| twin())).map(Stream::new).transpose()?;
+    let stream = own.or_else(|| device.target().and_then(|_| same_card())).map(Stream::new).transpose()?;
     let peer = stream.as_ref().filter(|_| settings.with_peer).map(Peer::open);
     say(Message::Ready(peer.as_ref().map(|peer| peer.as_ref().map(Peer::name).map_err(Error::to_string))));
 

@@ -17,7 +17,7 @@ use warploom::Device;
 use crate::failure::{Failure, Outcome};
 pub(crate) use problem::{Aid, BLOCK, Kind, Problem};
 pub(crate) use random::{random, wide};
-pub(crate) use row::Row;
+pub(crate) use row::{Row, kind_of};
 
 /// Room for the million empty rows of a spreadsheet that was formatted to its end.
 const MOST_BYTES: usize = 16 << 20;
@@ -52,8 +52,7 @@ pub(crate) fn parse(text: &str) -> Result<Vec<Row>, String> {
         }
         let row = Row::parse(&cells)?;
         // Of merged cells, a spreadsheet saves only the first.
-        if let Some(above) = rows.last().filter(|above| row::kind_of(&above.group).is_some() && row.is_in(""))
-        {
+        if let Some(above) = rows.last().filter(|above| kind_of(&above.group).is_some() && row.is_in("")) {
             return Err(format!("its group is empty; write {:?} again, or another name", above.group));
         }
         rows.push(row);

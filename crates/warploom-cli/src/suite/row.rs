@@ -15,7 +15,7 @@ const LONGEST_GROUP: usize = 100;
 const KINDS: [(&str, Kind); 3] = [("int4", Kind::Plain), ("fp8", Kind::Scaled), ("grouped", Kind::Grouped)];
 
 /// The one of the [`KINDS`] that `group` is, or starts with before a hyphen.
-pub(super) fn kind_of(group: &str) -> Option<(&'static str, Kind)> {
+pub(crate) fn kind_of(group: &str) -> Option<(&'static str, Kind)> {
     let stem = group.split_once('-').map_or(group, |(stem, _)| stem).trim();
     KINDS.into_iter().find(|(name, _)| name.eq_ignore_ascii_case(stem))
 }
@@ -67,7 +67,8 @@ impl Problem {
 
     /// The problem of which `line` is the [`to_line`](Self::to_line).
     pub(crate) fn from_line(line: &str) -> Result<Self, String> {
-        Ok(super::parse(&format!("{}\n{line}\n", COLUMNS.join(",")))?[0].problem)
+        let rows = super::parse(&format!("{}\n{line}\n", COLUMNS.join(",")));
+        Ok(rows.map_err(|why| why.trim_start_matches("line 2: ").to_owned())?[0].problem)
     }
 
     fn parse(cells: &Cells) -> Result<Self, String> {

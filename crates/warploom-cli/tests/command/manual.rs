@@ -36,10 +36,16 @@ fn command(line: &str) -> Option<(Vec<&str>, bool)> {
     Some((words.collect(), comment.contains("fails")))
 }
 
-/// A folder with the project's suites, each cut down to one small product of each group.
+/// A folder with the project's suites, each cut down to one small product of each group, and a few of its timings.
 fn checkout() -> Folder {
     let folder = Folder::new();
-    ["bench", "docs"].iter().for_each(|name| fs::create_dir(folder.path(name)).unwrap());
+    for name in ["bench/timings", "docs", "crates/warploom-gemm/src/planner"] {
+        fs::create_dir_all(folder.path(name)).unwrap();
+    }
+    let timings = fs::read_to_string(root().join("bench/timings/sm_90a.txt")).unwrap();
+    for name in ["bench/timings/sm_90a.txt", "times.jsonl"] {
+        folder.write(name, timings.split_inclusive('\n').take(150).collect::<String>());
+    }
     for name in ["bench/suite.csv", "bench/climb.csv"] {
         let text = fs::read_to_string(root().join(name)).unwrap();
         let small = |cell| str::parse(cell).map_or(cell.into(), |size: u32| size.min(16).to_string());
