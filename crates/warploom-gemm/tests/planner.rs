@@ -96,3 +96,18 @@ fn only_the_operand_that_the_atom_cannot_read_is_repacked() {
     let plan = default_plan(TF32, [4096; 3], false);
     assert!(plan.starts_with("atom=wgmma") && !plan.contains("repack=both"), "{plan}");
 }
+
+#[test]
+fn the_panels_of_a_long_product_each_fill_most_of_the_sms() {
+    let target = Target::named("sm_90a").unwrap();
+    for (dtype, size) in
+        [(F32, [4096, 4096, 131072]), (F32, [1024, 1024, 131072]), (BF16, [4097, 4097, 131071])]
+    {
+        let problem = Problem::dense(dtype, &[], size);
+        let plan = plan(&problem, &target, &PartialPlan::default()).unwrap();
+        let launches = build(&problem, &target, &plan).unwrap().launches;
+        let blocks =
+            launches.iter().filter(|launch| launch.kernel.name() == "gemm").map(|launch| launch.blocks);
+        assert!(blocks.min().unwrap() >= 88, "{size:?}: {plan}");
+    }
+}

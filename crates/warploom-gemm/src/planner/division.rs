@@ -1,6 +1,7 @@
 //! How a tiling's work is divided among blocks. The model weighs these choices without sizing a design for each.
 
 use super::costs::Costs;
+use super::model::Run;
 use super::search::Search;
 use crate::plan::{PartialPlan, Plan, Reduce};
 use crate::reduce::check_order;
@@ -56,8 +57,9 @@ impl Search<'_> {
         };
         let multicasts = || MULTICASTS.into_iter().filter(suits);
 
-        // Slices bring the blocks up to about the SMs.
-        let all = self.gemm.batch_count().saturating_mul(tiles[0] * tiles[1]).max(1);
+        // Slices bring a panel's blocks up to about the SMs.
+        let panels = Run::new(tiling, self.gemm, *plan, rows).panels().iter().product::<f64>() as u64;
+        let all = (self.gemm.batch_count().saturating_mul(tiles[0] * tiles[1]) / panels).max(1);
         let room = u64::from(self.gemm.sms * plan.blocks) / all;
         let most = room.min(size[2] / u64::from(2 * plan.tile[2]));
         let is_idle = !plan.pingpong && (!plan.persistent || self.gemm.sms < self.target.hardware.sm_count);
@@ -79,7 +81,8 @@ impl Search<'_> {
                 let clusters: u64 = (0..2).map(|axis| tiles[axis].div_ceil(multicast[axis].into())).product();
                 let resident =
                     resident_clusters(self.gemm.sms, &Plan { multicast: *multicast, split: 1, ..*plan });
-                split == own.split || self.gemm.batch_count() * clusters * u64::from(split) <= resident.into()
+                split == own.split
+                    || self.gemm.batch_count() * clusters / panels * u64::from(split) <= resident.into()
             };
             let in_workspace = |multicast| Division { multicast, split, reduce: Reduce::Global };
             let in_cluster =

@@ -9,6 +9,7 @@ mod kernel_set;
 mod load_cost;
 mod model;
 mod options;
+mod panels;
 mod planes;
 mod quantized;
 mod search;

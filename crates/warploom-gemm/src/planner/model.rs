@@ -70,7 +70,7 @@ pub(super) struct Run<'a> {
 }
 
 impl<'a> Run<'a> {
-    fn new(costs: &'a Costs, gemm: &'a Gemm, plan: Plan, rows: u64) -> Self {
+    pub(super) fn new(costs: &'a Costs, gemm: &'a Gemm, plan: Plan, rows: u64) -> Self {
         let size = gemm.size_with(rows, plan.swap);
         let extent = [0, 1].map(|axis| u64::from(plan.tile[axis] * plan.multicast[axis]));
         let across = [0, 1].map(|axis| size[axis].div_ceil(extent[axis]).max(1));
@@ -205,7 +205,7 @@ impl<'a> Run<'a> {
         let main = overlap(full, memory * (1.0 - last / tiles), c.dram_penalty)
             + overlap(tail, memory * last / tiles, c.dram_penalty).max(unfair)
             + ends;
-        let others = self.other_kernels(serial);
+        let others = self.other_kernels(serial) + self.in_panels(main);
         let total = main + c.energy_weight * (self.energy(memory) - main).max(0.0) + others;
         let is_greedy = gemm.sms < costs.sms && !plan.persistent && tiles > f64::from(gemm.sms);
         Estimate {

@@ -3,7 +3,7 @@
 use warploom_core::Result;
 use warploom_kernel::Family;
 
-use super::costs::Costs;
+use super::costs::{Costs, when};
 use super::model::Run;
 use super::search::Search;
 use crate::auxiliary::SplitPlanes;
@@ -49,22 +49,23 @@ impl Search<'_> {
 }
 
 impl Run<'_> {
+    /// The bytes of all parts of the caller's A, if `side` is 0, or of its B.
+    pub(super) fn operand_bytes(&self, side: usize) -> f64 {
+        let (operand, share) = (&self.gemm.operands[side], [self.rows / self.gemm.rows() as f64, 1.0][side]);
+        self.gemm.footprint(operand.data()) * share * operand.parts.len() as f64
+    }
+
     /// The cycles to make planes, to join each tile's terms and to find nothing to repair, if each launch adds `launch`.
     pub(super) fn around_planes(&self, launch: f64, bandwidth: f64) -> f64 {
         let Self { gemm, c, plan, .. } = *self;
         let cutting = |side: usize| {
-            let (operand, share) = (&gemm.operands[side], [self.rows / gemm.rows() as f64, 1.0][side]);
-            let bytes = 2.0 * gemm.footprint(operand.data()) * share * operand.parts.len() as f64;
+            let (bytes, axis) = (2.0 * self.operand_bytes(side), gemm.operands[side].data().axis());
             let transposing = c.planes_transposed + c.planes_uncached * (bytes / 1e8).min(1.0);
-            bytes * (c.planes_traffic + if operand.data().axis() == 0 { transposing } else { 0.0 })
-                / bandwidth
+            bytes * (c.planes_traffic + when(axis == 0, transposing)) / bandwidth
         };
         let is_segmented = gemm.operands.iter().any(|operand| SplitPlanes::segments(operand.data()));
-        let starts =
-            2.0 * launch + c.planes_start + if is_segmented { launch + c.planes_summary_start } else { 0.0 };
-        starts
-            + cutting(0)
-            + cutting(1)
-            + self.waves * f64::from(plan.tile[0] * plan.tile[1]) / c.planes_join_rate
+        let starts = 2.0 * launch + c.planes_start + when(is_segmented, launch + c.planes_summary_start);
+        let joining = self.waves * f64::from(plan.tile[0] * plan.tile[1]) / c.planes_join_rate;
+        starts + cutting(0) + cutting(1) + joining
     }
 }
