@@ -104,3 +104,19 @@ fn a_long_product_on_an_integrated_gpu_is_known_to_be_long_and_can_be_cut_into_s
         }
     }
 }
+
+/// `scripts/mesa/spills` counts the spills themselves.
+#[test]
+fn a_thread_s_accumulators_fit_the_registers_that_an_integrated_gpu_keeps() {
+    for target in integrated_gpus() {
+        for problem in [[16, 4096, 4096], [2048, 2048, 1024], [8192; 3]].into_iter().flat_map(problems) {
+            let plan = warploom_gemm::plan(&problem, &target, &Default::default()).unwrap().to_string();
+            let area = |key: &str| -> u32 {
+                let extents = plan.split(',').find_map(|choice| choice.strip_prefix(key)).unwrap();
+                extents.split('x').take(2).map(|extent| extent.parse::<u32>().unwrap()).product()
+            };
+            let accumulators = area("tile=") / (area("warps=") * target.hardware.warp_size);
+            assert!(Some(accumulators) < target.hardware.spill_free_registers, "{plan} for {problem:?}");
+        }
+    }
+}
