@@ -69,7 +69,6 @@ fn product(target: &Target, size: u32) -> Result<Kernel> {
             }
             // This step's stage is now full, and every warp has finished with the last step's.
             k.barrier();
-            fetch(step + (stages - 1));
             for term in (0..depth).step_by(shape.k as usize) {
                 let start = ring + step % stages * stage_bytes + 2 * term;
                 for (a, &row) in a.iter().zip(&rows) {
@@ -84,6 +83,10 @@ fn product(target: &Target, size: u32) -> Result<Kernel> {
                     );
                 }
                 c.iter().zip(&places).for_each(|(c, &(i, j))| c.accumulate(a[i], b[j]));
+                // Behind the first multiplies, the copies' instructions leave no tensor core idle.
+                if term == 0 {
+                    fetch(step + (stages - 1));
+                }
             }
         });
         for (c, &(i, j)) in c.iter().zip(&places) {
