@@ -67,9 +67,9 @@ ERRORS: list[tuple[str, int, Inputs]] = [
     (
         "Subnormal times large",
         1024,
-        lambda size, k: (normal(size, k) * 2**-70 * 2**-66, normal(size, k) * 2**100),
+        lambda size, k: (normal(size, k) * 2**-70 * 2**-66, normal(size, k) * 2.0**100),
     ),
-    ("Near the largest f32", 1024, lambda size, k: (normal(size, k) * 2**125, normal(size, k) * 2**-20)),
+    ("Near the largest f32", 1024, lambda size, k: (normal(size, k) * 2.0**125, normal(size, k) * 2**-20)),
     ("A peaked softmax", 1024, lambda size, k: ((8 * normal(size, k)).softmax(1), normal(size, k))),
     ("Identity", 1024, identity),
     ("Whole numbers of 12 bits", 1024, wide_whole_numbers),

@@ -5,7 +5,7 @@ use std::sync::OnceLock;
 
 use warploom::{DType, Device, Error, Matmul, Plan, Result, Tensor};
 use warploom_core::error;
-use warploom_kernel::Target;
+use warploom_kernel::{Atom, Target};
 
 use super::cuda::Stream;
 use super::data::{Operands, Pool, Sample};
@@ -54,8 +54,13 @@ fn serve<'a>(slot: &'a mut Option<Pool>, device: &Device, jobs: &[Job]) -> Resul
 /// The least time in which a card could do the arithmetic or move the bytes.
 fn bound(problem: &Problem, Target { hardware, atoms, .. }: &Target) -> f64 {
     let plain = if problem.dtype == DType::F64 { hardware.f64_rate } else { hardware.f32_rate };
-    let rate =
-        atoms.iter().filter(|atom| atom.input == problem.dtype).map(|atom| atom.rate).fold(plain, u32::max);
+    let rate_of = |atom: &Atom| match (atom.input, problem.dtype) {
+        (input, dtype) if input == dtype => atom.rate,
+        // In planes, f32 takes three multiplies of f16.
+        (DType::F16, DType::F32) if !atom.is_opaque() => atom.rate / 3,
+        _ => 0,
+    };
+    let rate = atoms.iter().map(rate_of).fold(plain, u32::max);
     let peak = 2e6 * f64::from(rate) * f64::from(hardware.sm_count) * f64::from(hardware.megahertz);
     (problem.operations() / peak).max(problem.bytes() as f64 / (1e9 * f64::from(hardware.bandwidth)))
 }
