@@ -164,3 +164,14 @@ fn no_grid_dimension_overflows() {
         assert_eq!(bench.read(4 * n - 3, 3), [4.0; 3]);
     }
 }
+
+#[test]
+fn an_f64_atom_of_16_rows_is_refused_fewer_registers_than_ptxas_asks() {
+    let (problem, target) = (Problem::dense(DType::F64, &[], [128; 3]), Target::named("sm_90a").unwrap());
+    let is_legal = |blocks: u32| {
+        let fixed =
+            format!("atom=mma,tile=32x32x8,warps=2x2x1,shape=16x8x8,loader=sync,loaders=1+2,blocks={blocks}");
+        warploom_gemm::plan(&problem, &target, &fixed.parse().unwrap()).is_ok()
+    };
+    assert_eq!([4, 5].map(is_legal), [true, false]);
+}

@@ -10,6 +10,7 @@ use warploom_core::{Problem, Result};
 use warploom_kernel::{Program, Target};
 
 pub(crate) use design::{Design, Phase, Refusal};
+pub(crate) use repair::repaired_tile;
 pub(crate) use resources::shared_limit;
 
 use crate::auxiliary::{FinalReduction, Repack, SplitPlanes};

@@ -11,6 +11,13 @@ use crate::problem::Gemm;
 /// The least M and N of a repaired tile, and so what must divide those of a tile in planes.
 const UNIT: u32 = 32;
 
+/// The M and N of the tiles that repair those of `main`. Large ones are the fastest if all are marked, and small ones
+/// fill a small grid.
+pub(crate) fn repaired_tile(main: &Plan) -> [u32; 2] {
+    let largest = if main.tile[0] * main.tile[1] >= 128 * 128 { 128 } else { 64 };
+    [0, 1].map(|axis| gcd(main.tile[axis], largest))
+}
+
 impl Design {
     /// The kernel that computes the marked tiles of `gemm`, whose main kernel follows `main`.
     pub(super) fn repairing(gemm: &Gemm, target: &Target, main: &Plan) -> Result<Self> {
@@ -18,9 +25,7 @@ impl Design {
             main.tile[0].is_multiple_of(UNIT) && main.tile[1].is_multiple_of(UNIT) && main.cluster() == 1,
             "with planes, a tile's M and N are multiples of {UNIT}, and there are no clusters"
         );
-        // Large tiles are the fastest if all are marked, and small ones fill a small grid.
-        let (lanes, is_large) = (target.hardware.warp_size, main.tile[0] * main.tile[1] >= 128 * 128);
-        let [m, n] = [0, 1].map(|axis| gcd(main.tile[axis], if is_large { 128 } else { 64 }));
+        let (lanes, [m, n]) = (target.hardware.warp_size, repaired_tile(main));
         let [tall, wide] = [(m / lanes).max(1), (n / 64).max(1)];
         let slices = (256 / (tall * wide * lanes)).clamp(1, 4);
         let plan = Plan {

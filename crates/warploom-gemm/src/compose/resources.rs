@@ -122,12 +122,13 @@ impl Warps {
         // One instruction's accumulators must also fit what the block was launched with, or it does not assemble.
         let in_flight = mma.in_flight_registers();
         let spare = if in_flight.is_some() { 26 } else { 8 + needed / 10 * hardware.register_overhead / 10 };
-        let assembles = in_flight.unwrap_or(0) + spare <= share(warps.total);
+        let least = (in_flight.unwrap_or(0) + spare).max(mma.least_registers());
+        let assembles = least <= share(warps.total);
         require!(
             needed + spare <= warps.allowed && assembles,
             "a thread needs about {} registers, and with {blocks} blocks of {threads} threads {name} leaves it {}. \
              Use a smaller tile or more warps.",
-            needed + spare,
+            least.max(needed + spare),
             if assembles { warps.allowed } else { share(warps.total) }
         );
         Ok(warps)

@@ -150,6 +150,12 @@ impl MmaSpec {
             .map(|atom| atom.shape[0] * atom.shape[1] / atom.threads)
     }
 
+    /// The fewest registers with which its instruction assembles. ptxas asks 64 for an f64 `mma.sync` of 16 rows.
+    pub(crate) fn least_registers(&self) -> u32 {
+        let is_wide = |atom: &Atom| (atom.family, atom.input, atom.shape[0]) == (Family::Mma, DType::F64, 16);
+        if self.atom().is_some_and(is_wide) { 64 } else { 0 }
+    }
+
     /// A thread's registers for accumulators and fragments, if it reads fragments by `schedule`.
     pub(crate) fn registers(&self, schedule: Schedule) -> u32 {
         // The driver reads an opaque fragment ahead only as registers come free.

@@ -13,7 +13,8 @@ use warploom_kernel::Target;
 use super::costs::Costs;
 use super::division::Division;
 use super::search::Search;
-use crate::compose::Design;
+use crate::auxiliary::SplitPlanes;
+use crate::compose::{Design, repaired_tile};
 use crate::plan::{PartialPlan, Plan};
 use crate::problem::Gemm;
 
@@ -77,16 +78,18 @@ fn samples(gemm: &Gemm) -> Vec<(u64, f64)> {
     common.map(|rows| (rows, if rows <= 64 { 24.0 } else { 12.0 })).chain(rest).collect()
 }
 
-/// The most kernels that `plans` have between them.
-fn kernel_count<'a>(plans: impl Iterator<Item = &'a Plan> + Clone) -> usize {
+/// The most kernels that `plans` for `gemm` have between them.
+fn kernel_count<'a>(gemm: &Gemm, plans: impl Iterator<Item = &'a Plan> + Clone) -> usize {
     let sliced = plans.clone().filter(|plan| plan.has_workspace());
     let repacked = plans.clone().filter(|plan| plan.repack.contains(&true));
     let adding: HashSet<_> = sliced.map(|plan| plan.swap).collect();
     let repacking: HashSet<_> = repacked.map(|plan| (plan.swap, plan.repack)).collect();
     let in_planes = plans.clone().filter(|plan| plan.planes);
     let cutting: HashSet<_> = in_planes.clone().map(|plan| plan.swap).collect();
-    // Each plan in planes has a repair kernel, and a weight's planes may need its summaries.
-    plans.count() + adding.len() + repacking.len() + in_planes.count() + 2 * cutting.len()
+    let repairing: HashSet<_> =
+        in_planes.map(|plan| (repaired_tile(plan), plan.swap, plan.has_workspace())).collect();
+    let passes = 1 + usize::from(SplitPlanes::segments(gemm.operands[1].data()));
+    plans.count() + adding.len() + repacking.len() + repairing.len() + passes * cutting.len()
 }
 
 impl KernelSet {
@@ -95,7 +98,7 @@ impl KernelSet {
         let gemm = Gemm::new(weight, target)?;
         let search = Search { fewest_rows: 1, ..Search::new(&gemm, target, &PartialPlan::default()) };
         let samples = samples(&gemm);
-        let kernels = pick(shortlist(&search, &samples)?, &samples);
+        let kernels = pick(&gemm, shortlist(&search, &samples)?, &samples);
         Ok(Self { gemm, kernels })
     }
 
@@ -163,7 +166,7 @@ fn shortlist(search: &Search<'_>, samples: &[(u64, f64)]) -> Result<Vec<Finalist
 }
 
 /// The few `finalists` that together lose the least against all of them.
-fn pick(mut finalists: Vec<Finalist>, samples: &[(u64, f64)]) -> Vec<Costs> {
+fn pick(gemm: &Gemm, mut finalists: Vec<Finalist>, samples: &[(u64, f64)]) -> Vec<Costs> {
     let least = |among: &[Finalist]| -> Vec<f64> {
         let at = |sample: usize| among.iter().map(|it| it.times[sample]).fold(f64::MAX, f64::min);
         (0..samples.len()).map(at).collect()
@@ -184,7 +187,7 @@ fn pick(mut finalists: Vec<Finalist>, samples: &[(u64, f64)]) -> Vec<Costs> {
             (0..samples.len()).map(loss).sum()
         };
         let fits = |(_, it): &(usize, &Finalist)| {
-            kernel_count(chosen.iter().chain([*it]).map(|it| &it.costs.plan)) <= KERNELS
+            kernel_count(gemm, chosen.iter().chain([*it]).map(|it| &it.costs.plan)) <= KERNELS
         };
         let losses =
             finalists.iter().enumerate().filter(fits).map(|(index, it)| (loss_with(&it.times), index));

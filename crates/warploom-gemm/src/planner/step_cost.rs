@@ -35,8 +35,12 @@ pub(super) fn busy(design: &Design, target: &Target, c: &Constants) -> [f64; 2] 
     let [a, b] = [0, 1].map(|side| ThreadLoads::new(design, c, side));
     let (loading, accessing) = (a.issue + b.issue, (a.accessing + b.accessing) * warps);
 
+    // Three multiplies read two planes.
+    let passes = if mma.in_planes { 1.5 } else { 1.0 };
     let read = |side: usize| match mma.atom() {
-        Some(atom) if atom.completes_later() => staged[side] * [n, m][side] / f64::from(atom.shape[1 - side]),
+        Some(atom) if atom.completes_later() => {
+            passes * staged[side] * [n, m][side] / f64::from(atom.shape[1 - side])
+        }
         Some(_) => staged[side] * f64::from(plan.warps[1 - side]),
         None => fragments / 2.0 * warps * c.fma_read * f64::from(target.hardware.warp_size),
     };
@@ -64,6 +68,7 @@ pub(super) fn busy(design: &Design, target: &Target, c: &Constants) -> [f64; 2] 
             let least = c.wgmma_step + c.wgmma_atom * f64::from(mma.inner_steps * mma.tile.blocks.count[0]);
             overlap(math, shared, c.wgmma_shared_penalty).max(least / together)
                 + loading * c.wgmma_thread_loads / together
+                + when(mma.in_planes, c.planes_stage_pause)
         } else {
             // Each of an SM's four schedulers issues one instruction a cycle, and each warp far fewer.
             let [share, beside, waiting] = match mma.atom() {

@@ -2,25 +2,28 @@
 
 use warploom_kernel::{Builder, Space, Type, Value};
 
-use super::OutputTile;
+use super::{Divisor, OutputTile};
 use crate::problem::{Gemm, Marks, RowRecord};
 use crate::tile::View;
 
 pub(crate) struct TileMarks<'k> {
     k: &'k Builder,
     view: View<'k>,
-    extent: [u32; 2],
+    /// The rows and columns under one mark. As arguments, they let one repair kernel serve many tiles.
+    extent: [Divisor<'k>; 2],
 }
 
 impl<'k> TileMarks<'k> {
     pub(crate) fn new(k: &'k Builder, marks: &Marks) -> Self {
-        Self { k, view: View::new(k, &marks.tensor), extent: marks.extent }
+        let extent =
+            [0, 1].map(|axis| Divisor::new(k, ["marked_rows", "marked_columns"][axis], marks.extent[axis]));
+        Self { k, view: View::new(k, &marks.tensor), extent }
     }
 
     /// The address of the mark that covers `tile`.
     fn address(&self, tile: &OutputTile<'k>) -> Value<'k> {
         self.view
-            .window(&tile.batch, [0, 1].map(|axis| tile.corner[axis] / self.extent[axis]))
+            .window(&tile.batch, [0, 1].map(|axis| self.extent[axis].divide(tile.corner[axis]).0))
             .address([0, 0])
     }
 
