@@ -42,6 +42,7 @@ impl DType {
     pub const ALL: &[DType] = &[F64, F32, TF32, F16, BF16, E4M3, E5M2, I8, U8, I32, U32, I64];
 
     /// The size of one element.
+    #[inline]
     pub const fn bytes(self) -> u32 {
         match self {
             F64 | I64 => 8,
@@ -52,11 +53,13 @@ impl DType {
     }
 
     /// Whether this is a floating-point type.
+    #[inline]
     pub const fn is_float(self) -> bool {
         matches!(self, F64 | F32 | TF32 | F16 | BF16 | E4M3 | E5M2)
     }
 
     /// The type in which products of this type are summed.
+    #[inline]
     pub const fn sum_type(self) -> DType {
         match self {
             F64 => F64,
