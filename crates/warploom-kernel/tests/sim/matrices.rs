@@ -122,6 +122,23 @@ fn a_matrix_store_undoes_a_matrix_load() {
     }
 }
 
+/// One multiply of operands that lie in shared memory in `layout`, onto accumulators of 1.
+fn one_wgmma(target: &Target, atom: &Atom, layout: &SharedLayout, major: Major) -> Case {
+    Case::on(target.clone(), 1, 128, |k| {
+        let (tile, sum) = (stage(k, 128), k.fragment(atom, Role::Accumulator));
+        let [a, b] =
+            [0, B_OFFSET].map(|start| MmaOperand::Shared(Descriptor::new(tile + start, layout, major)));
+        k.fence_proxy();
+        k.barrier();
+        sum.fill(1);
+        k.fence_multiplies();
+        sum.accumulate(a, b);
+        k.commit_multiplies();
+        k.wait_multiplies(0);
+        store_sum(k, atom, sum);
+    })
+}
+
 #[test]
 fn wgmma_reads_both_majors_in_every_swizzle() {
     let target = Target::named("sm_90a").unwrap();
@@ -133,19 +150,7 @@ fn wgmma_reads_both_majors_in_every_swizzle() {
                 Major::Inner => SharedLayout::swizzled(64, swizzle.bytes(), swizzle),
                 Major::Outer => SharedLayout::swizzled(16, 128, swizzle),
             };
-            let case = Case::on(target.clone(), 1, 128, |k| {
-                let (tile, sum) = (stage(k, 128), k.fragment(atom, Role::Accumulator));
-                let [a, b] = [0, B_OFFSET]
-                    .map(|start| MmaOperand::Shared(Descriptor::new(tile + start, &layout, major)));
-                k.fence_proxy();
-                k.barrier();
-                sum.fill(1);
-                k.fence_multiplies();
-                sum.accumulate(a, b);
-                k.commit_multiplies();
-                k.wait_multiplies(0);
-                store_sum(k, atom, sum);
-            });
+            let case = one_wgmma(&target, atom, &layout, major);
             let place = |_, row, k| {
                 if major == Major::Inner { layout.offset(row, 2 * k) } else { layout.offset(k, 2 * row) }
             };
@@ -165,19 +170,7 @@ fn an_f16_wgmma_truncates_each_product_and_the_sum() {
     let wanted = |atom: &&Atom| (atom.family, atom.input, atom.shape[1]) == (Family::Wgmma, DType::F16, 8);
     let atom = target.atoms.iter().find(wanted).unwrap();
     let layout = SharedLayout::swizzled(64, 32, Swizzle::Bytes32);
-    let mut case = Case::on(target.clone(), 1, 128, |k| {
-        let (tile, sum) = (stage(k, 128), k.fragment(atom, Role::Accumulator));
-        let [a, b] = [0, B_OFFSET]
-            .map(|start| MmaOperand::Shared(Descriptor::new(tile + start, &layout, Major::Inner)));
-        k.fence_proxy();
-        k.barrier();
-        sum.fill(1);
-        k.fence_multiplies();
-        sum.accumulate(a, b);
-        k.commit_multiplies();
-        k.wait_multiplies(0);
-        store_sum(k, atom, sum);
-    });
+    let mut case = one_wgmma(&target, atom, &layout, Major::Inner);
     // Each row of A has one value 15 times. B's first column is all 2⁻¹³, and the accumulator starts at 1.
     let unit = 2_f64.powi(-13);
     let rows = [(0, unit), (1, 2.0 * unit), (2, -2.0 * unit), (3, f64::INFINITY)];
