@@ -111,3 +111,14 @@ fn the_panels_of_a_long_product_each_fill_most_of_the_sms() {
         assert!(blocks.min().unwrap() >= 88, "{size:?}: {plan}");
     }
 }
+
+#[test]
+fn scratch_memory_stays_within_512_mib() {
+    let target = Target::named("sm_90a").unwrap();
+    for (dtype, size) in [(BF16, [16384, 16385, 16383]), (F32, [16384; 3]), (F32, [1_000_000, 768, 768])] {
+        let problem = Problem::dense(dtype, &[], size);
+        let plan = plan(&problem, &target, &PartialPlan::default()).unwrap();
+        let bytes = build(&problem, &target, &plan).unwrap().scratch_bytes;
+        assert!((1..=512 << 20).contains(&bytes), "{size:?}: {bytes} bytes");
+    }
+}
