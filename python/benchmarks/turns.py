@@ -47,7 +47,7 @@ def short_turn(product: Product, sets: list[Operands]) -> Turn:
 
 
 def race(turns: list[Turn], rounds: int, settling: float, timed: float) -> tuple[list[float], float]:
-    """Each side's microseconds, and the median ratio, if each runs alone for so many milliseconds."""
+    """Each side's microseconds, and the median ratio, if each runs `settling` and then `timed` ms."""
     lengths = [turn.take()() * turn.calls for turn in turns]
     readings: list[list[Callable[[], float]]] = [[] for _ in turns]
     turns[0].take(2)

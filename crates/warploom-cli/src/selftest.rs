@@ -18,7 +18,7 @@ pub(crate) struct Selftest {
     /// auto, cpu, cuda[:N], vulkan[:N], hip[:N] or sim:TARGET
     #[arg(long, value_name = "D", default_value = "auto")]
     device: String,
-    /// Starts no test after so many seconds
+    /// Starts no test after this many seconds
     #[arg(long, value_name = "S", default_value_t = 60, value_parser = clap::value_parser!(u32).range(1..))]
     seconds: u32,
     /// The seed of the first random product

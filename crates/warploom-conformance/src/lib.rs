@@ -68,7 +68,7 @@ pub struct Suite {
     pub scale: Scale,
     /// Whether the device runs its threads one by one, which rules out products of very many.
     pub is_emulated: bool,
-    /// Which of so many runs this is. Each takes its share of the same tests, which is the way to use many cores:
+    /// The index of this run, and the number of runs. Each takes its share of the same tests, which is the way to use many cores:
     /// CUDA's driver compiles one kernel at a time in each process.
     pub share: (usize, usize),
     /// Only plans that agree with this one are drawn for random products.

@@ -16,7 +16,7 @@ const NUMBERS: [u128; 20] = [
     (1 << 31) - 1, 1 << 32, 1 << 62, (1 << 63) - 1, (1 << 64) - 1, 1 << 64,
 ];
 
-/// So many seeded copies of the samples, each with up to three changes. `words` are the format's own, with spaces
+/// `count` seeded copies of the samples, each with up to three changes. `words` are the format's own, with spaces
 /// between. With `WARPLOOM_FUZZ_SECONDS` set, the copies keep coming for that long.
 pub fn damaged<S: AsRef<[u8]>>(samples: &[S], words: &str, count: usize) -> impl Iterator<Item = Vec<u8>> {
     let seconds = std::env::var("WARPLOOM_FUZZ_SECONDS").map_or(0, |text| text.parse().expect("seconds"));

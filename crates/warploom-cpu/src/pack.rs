@@ -21,7 +21,7 @@ pub(crate) struct Packer {
 const STAGED_COLUMNS: usize = 64;
 
 impl Packer {
-    /// The bytes of so many elements.
+    /// The bytes of this number of `elements`.
     pub(crate) fn bytes(self, elements: usize) -> usize {
         elements * self.element.bytes() as usize
     }
@@ -241,7 +241,7 @@ impl SignFlip {
         (biased - i32::from(bias) * row.len() as i32) * if self.elements[1] == DType::U8 { -128 } else { 128 }
     }
 
-    /// Adds each of the `debts` to so many `columns` of its row of `sums`, which are `pitch` sums apart.
+    /// Adds each of the `debts` to the first `columns` of its row of `sums`, which are `pitch` sums apart.
     pub(crate) fn pay(self, debts: &[i32], sums: &mut [u8], columns: usize, pitch: usize) {
         let rows = cast_slice_mut::<_, i32>(sums).chunks_mut(pitch).zip(debts);
         vectorized!(

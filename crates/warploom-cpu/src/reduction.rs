@@ -20,7 +20,7 @@ pub(crate) struct Shares {
     tiles: [usize; 2],
     /// How many numbers a whole tile's share has.
     length: usize,
-    /// Room for so many of any type for each tile, in the order of their [indices](Tile::index).
+    /// Room for the partial results, of any type, for each tile, in the order of their [indices](Tile::index).
     numbers: Mutex<Vec<u64>>,
 }
 

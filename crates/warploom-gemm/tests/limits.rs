@@ -45,7 +45,7 @@ impl Bench {
         bytes.chunks(size as usize).map(|bytes| element::read_f64(dtype, bytes)).collect()
     }
 
-    /// Runs up to so many of the last blocks. The checker fails two writes of one element, and any stray access.
+    /// Runs up to `last` of the last blocks. The checker fails two writes of one element, and any stray access.
     fn run(&mut self, target: &Target, fixed: &str, last: u32) {
         let plan = warploom_gemm::plan(&self.problem, target, &fixed.parse().unwrap()).unwrap();
         let program = warploom_gemm::build(&self.problem, target, &plan).unwrap();

@@ -32,7 +32,7 @@ fn layer(dtype: DType, [m, n, k]: [u64; 3]) -> Problem {
     problem
 }
 
-/// The plan with at most two slices, and the smallest product that makes it reuse all that it can: each crew that
+/// The plan with at most two slices, and the smallest product that makes it reuse all that it can: each consumer that
 /// stays stores a second tile, and the ring goes round more than once.
 fn exercise(plan: &Plan, dtype: DType, is_odd: bool) -> (Plan, Problem) {
     let text = plan.to_string();

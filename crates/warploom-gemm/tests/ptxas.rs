@@ -13,7 +13,7 @@ use warploom_kernel::{Target, emit};
 
 const CUBE: [u64; 3] = [4096; 3];
 
-/// A linear layer, or one for each of so many experts.
+/// A linear layer, or one for each of the `experts`.
 fn linear(dtype: DType, experts: &[u64], [m, n, k]: [u64; 3]) -> Problem {
     let mut problem = Problem::dense(dtype, experts, [m, n, k]);
     *problem.b.data_mut() = Matrix::dense(dtype, experts, [n, k]);

@@ -104,7 +104,7 @@ pub(crate) fn measure(framework: &Bound<PyAny>, description: &str, data: &Bound<
     Ok(py.detach(|| weight.measured()).or_raise()?.description())
 }
 
-/// The type and the shape of the weight that has this `description`, and data of so many `bytes`.
+/// The type and the shape of the weight that has this `description`, and data of `bytes` bytes.
 #[pyfunction]
 pub(crate) fn describe(description: &str, bytes: usize) -> PyResult<(&'static str, Vec<usize>)> {
     let data = TensorView::placeholder(DType::U8, [bytes]).or_raise()?;

@@ -16,14 +16,14 @@ use crate::suite::{Aid, Kind, Problem};
 /// The length of the sequence: a prime, so that no two rows of a matrix are alike.
 const PERIOD: usize = 1_048_573;
 
-/// Launches rotate through sets of operands that are four times as large as an H100's L2, or so many.
+/// Launches rotate through sets of operands of this many bytes in all, four times an H100's L2.
 const ROTATED_BYTES: usize = 200_000_000;
 const MOST_SETS: usize = 256;
 
-/// Packed weights are kept for so many shapes.
+/// Packed weights are kept for this many shapes.
 const KEPT_AIDS: usize = 4;
 
-/// Operands start at multiples of so many elements, which aligns them as fresh allocations are.
+/// Operands start at multiples of this many elements, which aligns them as fresh allocations are.
 const ALIGNMENT: usize = 256;
 
 /// Repeated, this is no result in any output type.

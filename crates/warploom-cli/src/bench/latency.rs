@@ -14,7 +14,7 @@ use super::race::median;
 use crate::failure::{Failure, Outcome};
 use crate::suite::{self, Problem};
 
-/// The sweep goes from one row to so many.
+/// The sweep goes from one row to this many.
 const MOST_ROWS: usize = 8192;
 
 /// Prepared calls are timed in bursts that fit a driver's queue, so that none waits for the device.

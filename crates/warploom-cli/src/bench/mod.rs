@@ -68,13 +68,13 @@ pub(crate) struct Bench {
     /// Runs only these groups [default: the one named after the device, or else all that are named after none]
     #[arg(long, value_name = "G", value_delimiter = ',', requires = "suite")]
     group: Vec<String>,
-    /// Adds so many bf16 problems in any layout, whose sizes are multiples of 8, log-uniform up to 16384
+    /// Adds N bf16 problems in any layout, whose sizes are multiples of 8, log-uniform up to 16384
     #[arg(long, value_name = "N", value_parser = count())]
     random: Option<usize>,
-    /// Adds so many bf16 problems in any layout, with any sizes, log-uniform up to 16384
+    /// Adds N bf16 problems in any layout, with any sizes, log-uniform up to 16384
     #[arg(long, value_name = "N", value_parser = count())]
     random_any: Option<usize>,
-    /// Adds so many problems of any type, layout, epilogue and weight format, with scales and in groups too
+    /// Adds N problems of any type, layout, epilogue and weight format, with scales and in groups too
     #[arg(long, value_name = "N", value_parser = count())]
     wide: Option<usize>,
     /// Chooses the random problems
@@ -92,7 +92,7 @@ pub(crate) struct Bench {
     /// The rounds in which each contender takes one turn
     #[arg(long, value_name = "N", default_value_t = 40, value_parser = count())]
     rounds: usize,
-    /// Also times each contender at its own power draw, for 2.1 seconds in each of so many rounds [default: 3]
+    /// Also times each contender at its own power draw, for 2.1 seconds in each of N rounds [default: 3]
     #[arg(long, value_name = "N", num_args = 0..=1, require_equals = true, default_missing_value = "3", value_parser = count())]
     sustained: Option<usize>,
     /// Promises that no earlier kernel writes B
@@ -101,7 +101,7 @@ pub(crate) struct Bench {
     /// Leaves cuBLASLt out
     #[arg(long)]
     no_peer: bool,
-    /// Gives up on a product that takes so many seconds longer than it should, and goes on with the rest
+    /// Gives up on a product that takes SECONDS seconds longer than it should, and goes on with the rest
     #[arg(long, value_name = "SECONDS", value_parser = seconds)]
     timeout: Option<Duration>,
     /// Instead measures the host's costs, on the first problem of each group

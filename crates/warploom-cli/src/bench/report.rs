@@ -114,7 +114,7 @@ pub(super) fn heading() -> String {
     )
 }
 
-/// A number to so many decimals, or a dash.
+/// A number to `decimals` places, or a dash.
 fn shown(number: Option<f64>, decimals: usize) -> String {
     number.map_or("-".into(), |number| format!("{number:.decimals$}"))
 }

@@ -36,7 +36,7 @@ pub(super) struct Settings {
 pub(super) enum Message {
     /// The device is open. It names the peer, or says why one that was looked for is absent.
     Ready(Option<Result<String, String>>),
-    /// It starts on something that should take so many seconds, for the job's plan of that index or for all.
+    /// It starts on something that should take `seconds`, for the job's plan of that index or for all.
     Busy { plan: Option<usize>, seconds: f64 },
     /// The job is done. For each plan: its figures, or whether it was at fault and why it has none.
     Done(Vec<Result<Figures, (bool, String)>>),

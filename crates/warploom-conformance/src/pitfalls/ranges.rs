@@ -182,7 +182,7 @@ fn tiny_activations_meet_4_bit_weights(suite: &Suite) -> Result<()> {
     suite.expect_about(&Matmul::quantized(&x, &weight), DECODERS, -16.0 * size, 0.0)
 }
 
-/// The codes and the scales of `x`, with a scale for each of so many `spans` of a row.
+/// The codes and the scales of `x`, with a scale for each of the `spans` of a row.
 fn quantized(suite: &Suite, x: &Tensor, dtype: DType, spans: usize) -> Result<(Tensor, Tensor)> {
     let mut codes = suite.tensor(dtype, x.shape(), |_| 7.0)?;
     let mut scales = suite.tensor(F32, &[spans, x.shape()[0]], |_| 7.0)?;

@@ -12,7 +12,7 @@ pub(crate) fn program(launch: Launch) -> Program {
     Program { launches: vec![launch], scratch_bytes: 0 }
 }
 
-/// Runs a kernel on an output of so many zero words, and gives them back.
+/// Runs a kernel on an output of `words` zero words, and gives them back.
 pub(crate) fn run(backend: &dyn Backend, launch: Launch, words: usize) -> Result<Vec<u32>> {
     let (mut bytes, stream) = (vec![0; 4 * words], Stream::default());
     let output = Allocation::new(backend, bytes.len() as u64, stream)?;

@@ -60,7 +60,7 @@ pub struct Report {
 const SMALL: u64 = 1 << 25;
 /// How many rows and columns cross in a sample, and how many rows of A are decoded at once.
 const SAMPLED: u64 = 64;
-/// Long rows are decoded fewer at a time, so that they have about so many elements together.
+/// Long rows are decoded fewer at a time, so that they have about this many elements together.
 const DECODED: u64 = 1 << 22;
 /// How many matrices are sampled between a batch's first and last.
 const MATRICES: u64 = 2;

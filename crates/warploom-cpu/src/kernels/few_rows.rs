@@ -19,7 +19,7 @@ const COLUMNS: usize = 512;
 /// The sums from one row to the next. The padding keeps neighbours in different sets of the cache.
 const PITCH: usize = COLUMNS + MAX_LANES;
 
-/// Up to so many rows, B is read about once.
+/// Up to this many rows, B is read about once.
 const ONE_PASS: usize = 6;
 /// How many bytes ahead it is then prefetched.
 const AHEAD: usize = 2048;
@@ -37,7 +37,7 @@ pub(super) struct FewRows {
 }
 
 impl FewRows {
-    /// For at most so many `rows`, and a B that `is_in_place` or else has to be staged.
+    /// For at most `rows` rows, and a B that `is_in_place` or else has to be staged.
     pub(super) fn new(
         set: InstructionSet,
         micro: &MicroKernel,

@@ -52,7 +52,7 @@ pub(crate) struct Choice {
 }
 
 impl Choice {
-    /// The kernel for matrices or groups of so many `rows`.
+    /// The kernel for matrices or groups of `rows` rows.
     pub(crate) fn kernel(self, job: &Job, rows: usize) -> Box<dyn Kernel> {
         let k = job.problem.k as usize;
         if !job.problem.is_block_scaled() {

@@ -19,7 +19,7 @@ use crate::view::{View, pieces};
 
 /// The size of a packed block of B.
 const BLOCK_BYTES: usize = 512 << 10;
-/// At least so many rows of A are packed at a time.
+/// At least this many rows of A are packed at a time.
 const ROWS_AT_ONCE: usize = 48;
 
 pub(super) struct Packed {
@@ -50,7 +50,7 @@ impl Packed {
         Self { micro, packer, sums, word, depth, block_columns }
     }
 
-    /// The words that hold so many `steps` of K, with their padding.
+    /// The words that hold `steps` steps of K, with their padding.
     fn words(&self, steps: usize) -> usize {
         steps.div_ceil(self.packer.word_steps()).next_multiple_of(self.micro.word_granule)
     }

@@ -131,7 +131,7 @@ fn by_columns<I: Simd<T>, S: Stored, T: Number>(isa: I, a: &[T], columns: View, 
     }
 }
 
-/// Converts one step of a stream, and asks for what lies so many bytes further on.
+/// Converts one step of a stream, and asks for what lies `ahead` bytes further on.
 #[inline(always)]
 fn read_ahead<S: Stored, T: Number>(
     processor: impl Processor,

@@ -41,11 +41,11 @@ pub(crate) struct MicroKernel {
     pub elements: [DType; 2],
     /// The type of the sums, in which I32 also stands for U32.
     pub sums: DType,
-    /// The rows and the columns of the accumulators. A panel of B has so many columns.
+    /// The rows and the columns of the accumulators. A panel of B has as many columns.
     pub tile: [usize; 2],
     /// A slice of K is padded with zeros to a multiple of this many words.
     pub word_granule: usize,
-    /// Up to so many rows of A, dot products are faster than packing B for this: where B has to be converted for them,
+    /// Up to this many rows of A, dot products are faster than packing B for this: where B has to be converted for them,
     /// and where it is read as it lies.
     pub few_rows: [usize; 2],
     /// Whether this processor has the instructions. The other functions panic if not.

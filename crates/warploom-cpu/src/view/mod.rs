@@ -194,7 +194,7 @@ impl<'a> Batch<'a> {
         View { first, ..self.first }
     }
 
-    /// So many matrices from `index` on, along the last batch axis.
+    /// `count` matrices from `index` on, along the last batch axis.
     pub(crate) fn series(&self, index: usize, count: usize) -> Series<'a> {
         let (size, step) = self.axes.last().copied().unwrap_or((1, 0));
         assert!(index % size + count <= size);

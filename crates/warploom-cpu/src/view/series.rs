@@ -22,7 +22,7 @@ impl<'a> From<View<'a>> for Series<'a> {
 }
 
 impl<'a> Series<'a> {
-    /// So many dense matrices in `elements`, which start `step` elements apart.
+    /// `count` dense matrices in `elements`, which start `step` elements apart.
     pub(crate) fn of_dense<T: Number>(
         elements: &'a [T],
         shape: [usize; 2],

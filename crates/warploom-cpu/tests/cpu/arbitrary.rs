@@ -87,7 +87,7 @@ pub(crate) fn quantized(dtype: DType, code: Code, group: u64, batch: &[u64], [m,
     Problem { b, ..Problem::dense(dtype, batch, [m, n, k]) }
 }
 
-/// Gives A and B a scale for each block of so many rows.
+/// Gives A and B a scale for each block of as many rows as `spans` says.
 pub(crate) fn block_scaled(mut problem: Problem, spans: [u64; 2]) -> Problem {
     let blocks = problem.k.div_ceil(BlockScales::DEPTH);
     for ((operand, rows), span) in

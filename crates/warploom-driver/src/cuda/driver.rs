@@ -80,7 +80,7 @@ impl LaunchAttribute {
     /// Lets a kernel start before the stream's previous one ends.
     pub(super) const DEPENDENT: Self = Self { id: 6, value: [1, 0, 0, 0, 0, 0, 0, 0] };
 
-    /// Clusters of so many blocks along x, and one along y and z. Each extent takes 32 bits.
+    /// Clusters of `blocks` blocks along x, and one along y and z. Each extent takes 32 bits.
     pub(super) fn cluster(blocks: u32) -> Self {
         Self { id: 4, value: [u64::from(blocks) | 1 << 32, 1, 0, 0, 0, 0, 0, 0] }
     }

@@ -189,7 +189,7 @@ impl Queue {
         sent.checked("submit commands")
     }
 
-    /// Waits until so many batches have completed, and recycles all that have.
+    /// Waits until `least` batches have completed, and recycles all that have.
     fn retire(&mut self, least: u64) -> Result<()> {
         let (semaphores, values) = ([self.progress], [least]);
         let wait = vk::SemaphoreWaitInfo::default().semaphores(&semaphores).values(&values);

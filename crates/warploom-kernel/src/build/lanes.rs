@@ -36,7 +36,7 @@ impl<'k> Place<'k> {
         usize::from(self.major == Major::Inner)
     }
 
-    /// The address so many `strides` and `bytes` past the first.
+    /// The address that is `strides` strides and `bytes` bytes past the first.
     fn at(&self, strides: Value<'k>, bytes: Value<'k>) -> Value<'k> {
         let ty = self.address.ty();
         self.address + strides.to(ty) * self.stride.to(ty) + bytes.to(ty)

@@ -166,7 +166,7 @@ impl Value<'_> {
     }
 }
 
-/// `ln(m) / s` for `s = (m - 1) / (m + 1)`, from so many `terms` of the series of `ln m = 2 atanh s`.
+/// `ln(m) / s` for `s = (m - 1) / (m + 1)`, from the first `terms` of the series of `ln m = 2 atanh s`.
 #[track_caller]
 fn ln_series(s: Value<'_>, terms: u32) -> Value<'_> {
     let zero = s.builder.constant(s.ty(), 0);

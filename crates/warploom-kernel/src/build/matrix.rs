@@ -52,7 +52,7 @@ impl<'k> Descriptor<'k> {
         }
     }
 
-    /// The same tile from so many units of 16 bytes further on, counted before swizzling.
+    /// The same tile from `chunks` units of 16 bytes further on, counted before swizzling.
     #[track_caller]
     pub fn advanced(self, chunks: impl Operand<'k>) -> Self {
         Self { low: self.low + chunks, ..self }

@@ -16,7 +16,7 @@ pub struct TensorMapHandle<'k> {
 }
 
 impl Builder {
-    /// The address of so many bytes of shared memory past all others, at a multiple of `alignment`.
+    /// The address of `bytes` bytes of shared memory past all others, at a multiple of `alignment`.
     #[track_caller]
     pub fn shared(&self, name: &str, bytes: u32, alignment: u32) -> Value<'_> {
         let fits = alignment.is_power_of_two() && alignment <= 1024;
@@ -25,7 +25,7 @@ impl Builder {
         self.shared_at(name, used.checked_next_multiple_of(alignment).unwrap_or(used), bytes)
     }
 
-    /// The address of so many bytes at an offset in shared memory, which other buffers may use too.
+    /// The address of `bytes` bytes at `offset` in shared memory, which other buffers may use too.
     #[track_caller]
     pub fn shared_at(&self, name: &str, offset: u32, bytes: u32) -> Value<'_> {
         self.state.borrow_mut().kernel.shared.push(SharedBuffer { name: name.into(), offset, bytes });
@@ -158,7 +158,7 @@ impl Builder {
         self.effect(Op::CommitCopies);
     }
 
-    /// Waits until at most so many of this thread's groups of copies are incomplete.
+    /// Waits until at most `pending` of this thread's groups of copies are incomplete.
     #[track_caller]
     pub fn wait_copies(&self, pending: u32) {
         self.effect(Op::WaitCopies(pending));

@@ -93,7 +93,7 @@ impl State {
 }
 
 impl Builder {
-    /// Starts a kernel whose blocks have so many threads.
+    /// Starts a kernel whose blocks have `threads` threads.
     #[doc(hidden)]
     #[track_caller]
     pub fn new(name: &str, target: &Target, threads: u32) -> Self {
@@ -139,17 +139,17 @@ impl Builder {
         self.target.hardware.warp_size
     }
 
-    /// Groups the grid into clusters of so many blocks.
+    /// Groups the grid into clusters of `blocks` blocks.
     pub fn set_cluster(&self, blocks: u32) {
         self.state.borrow_mut().cluster = blocks;
     }
 
-    /// Asks the target's compiler to leave registers for so many blocks on an SM.
+    /// Asks the target's compiler to leave registers for `blocks` blocks on an SM.
     pub fn set_blocks_per_core(&self, blocks: u32) {
         self.state.borrow_mut().kernel.blocks_per_sm = blocks.max(1);
     }
 
-    /// Drops dead code, verifies the kernel, and gives its launch on so many blocks.
+    /// Drops dead code, verifies the kernel, and gives its launch on `blocks` blocks.
     #[doc(hidden)]
     pub fn finish(self, blocks: u32) -> Result<Launch> {
         let State { mut kernel, cluster, arguments, constant_buffers, mut open, mistake, .. } =

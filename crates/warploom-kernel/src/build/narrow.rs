@@ -108,7 +108,7 @@ fn to_odd_f32(number: Value<'_>) -> Value<'_> {
             (towards_zero | back.ne(number.abs()).to(Type::U32)).bitcast(Type::F32)
         }
         ty => {
-            // Past so many bits, the low ones matter only in whether they are all zero. 13 to 24 bits are left.
+            // Past `bits` bits, the low ones matter only in whether they are all zero. 13 to 24 bits are left.
             let steps = [(24, 8), (32, 20), (44, 32), (56, 44)].into_iter().filter(|step| step.0 < ty.bits());
             let shortened = steps.fold(number, |shortened, (bits, dropped): (u32, u32)| {
                 let most = 1_i64 << bits;

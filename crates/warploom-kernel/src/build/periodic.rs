@@ -33,7 +33,7 @@ impl Value<'_> {
         self.abs().sine_after(1)
     }
 
-    /// The sine of this magnitude plus so many `quarters` of a turn.
+    /// The sine of this magnitude plus `quarters` quarters of a turn.
     #[track_caller]
     fn sine_after(self, quarters: u32) -> Self {
         let (k, ty, is_small) = (self.builder, self.ty(), self.lt(0.5));

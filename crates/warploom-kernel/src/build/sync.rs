@@ -24,7 +24,7 @@ impl<'k> Barrier<'k> {
         Self { address, remote: false }
     }
 
-    /// The barrier that lies so many barriers further on.
+    /// The barrier that lies `index` barriers further on.
     #[track_caller]
     pub fn nth(self, index: impl Operand<'k>) -> Self {
         Self { address: self.address + self.address.builder.typed(Type::U32, index) * Self::BYTES, ..self }
@@ -38,7 +38,7 @@ impl<'k> Barrier<'k> {
         Self { address: self.address.builder.in_block(self.address, rank), remote: true }
     }
 
-    /// Starts phase 0. Each phase ends when so many threads have arrived and all expected bytes have come.
+    /// Starts phase 0. Each phase ends when `arrivals` threads have arrived and all expected bytes have come.
     #[track_caller]
     pub fn init(self, arrivals: impl Operand<'k>) {
         let k = self.local();
@@ -105,7 +105,7 @@ impl Builder {
         self.effect(Op::WarpBarrier);
     }
 
-    /// The same for the so many threads, in whole warps, that use barrier `id`, from 1 to 15. They may meet from
+    /// The same for the `threads` threads, in whole warps, that use barrier `id`, from 1 to 15. They may meet from
     /// different branches.
     #[track_caller]
     pub fn named_barrier<'k>(&'k self, id: impl Operand<'k>, threads: u32) {
@@ -177,14 +177,14 @@ impl Builder {
         self.effect(Op::WaitForPrevious);
     }
 
-    /// Gives up this warpgroup's registers beyond so many a thread. It must come first in its branch.
+    /// Gives up this warpgroup's registers beyond `registers` a thread. It must come first in its branch.
     #[doc(hidden)]
     #[track_caller]
     pub fn lower_registers(&self, registers: u32) {
         self.effect(Op::RegisterBudget { registers, increase: false });
     }
 
-    /// Waits until this warpgroup has so many registers a thread. It must come first in its branch.
+    /// Waits until this warpgroup has `registers` registers a thread. It must come first in its branch.
     #[doc(hidden)]
     #[track_caller]
     pub fn raise_registers(&self, registers: u32) {

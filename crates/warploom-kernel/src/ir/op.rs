@@ -163,7 +163,7 @@ pub(crate) enum Op {
     },
     /// Closes this thread's group of `CopyAsync`s, even an empty one.
     CommitCopies,
-    /// Waits until at most so many of this thread's latest groups are incomplete.
+    /// Waits until at most this many of this thread's latest groups are incomplete.
     WaitCopies(u32),
 
     /// A hint to fetch the tensor map that is this parameter.
@@ -184,7 +184,7 @@ pub(crate) enum Op {
     TensorStore(TensorCopy),
     /// Closes this thread's group of `TensorStore`s, even an empty one.
     CommitStores,
-    /// Waits until at most so many of this thread's latest groups still read shared memory.
+    /// Waits until at most this many of this thread's latest groups still read shared memory.
     WaitStores(u32),
     /// Orders this thread's earlier accesses to shared memory before later ones by tensor copies and by atoms
     /// that read through descriptors.
@@ -194,7 +194,7 @@ pub(crate) enum Op {
     WarpBarrier,
     /// Waits for every thread of the block to reach this instruction, and orders their memory accesses.
     BlockBarrier,
-    /// Collective. Arrives at barrier `id` (a `u32`, 1 to 15), which opens when so many threads have; and may wait
+    /// Collective. Arrives at barrier `id` (a `u32`, 1 to 15), which opens when `threads` threads have; and may wait
     /// for that. Accesses before arriving are ordered before those after waiting.
     NamedBarrier {
         id: ValueId,
@@ -279,7 +279,7 @@ pub(crate) enum Op {
     FenceMultiplies,
     /// Closes the group of such multiplies.
     CommitMultiplies,
-    /// Waits until at most so many of the latest groups are incomplete.
+    /// Waits until at most this many of the latest groups are incomplete.
     WaitMultiplies(u32),
 }
 

@@ -37,7 +37,7 @@ impl Actor {
         Self { site: warp.site(lane), rank: warp.rank, stamp, by_proxy: false, is_queued: false }
     }
 
-    /// Its access of so many bytes within one chunk.
+    /// Its access of `bytes` bytes within one chunk.
     #[inline]
     pub(super) fn record(&self, place: Place, bytes: u32, effect: Effect) -> Record {
         Record {
@@ -88,7 +88,7 @@ impl Cluster<'_> {
         }
     }
 
-    /// Stops the run unless a place is a multiple of so many bytes, a power of two.
+    /// Stops the run unless `place` is a multiple of `alignment`, a power of two.
     #[inline]
     pub(super) fn check_alignment(&mut self, site: Site, place: Place, alignment: u32) -> Outcome {
         if place.offset & i64::from(alignment - 1) == 0 {

@@ -12,11 +12,11 @@ use crate::Isa;
 use crate::ir::Op;
 use crate::target::Generation;
 
-/// Shared memory serves one word from each of so many banks at a time. CDNA 4 has twice as many for wide loads.
+/// Shared memory serves one word from each of this many banks at a time. CDNA 4 has twice as many for wide loads.
 const BANKS: usize = 32;
 /// The order in which CDNA serves the 16-byte loads of 32 lanes, four lanes at a time.
 const CDNA_QUADS: [usize; 8] = [0, 5, 3, 6, 1, 4, 2, 7];
-/// Global memory moves in aligned pieces of so many bytes.
+/// Global memory moves in aligned pieces of this many bytes.
 const SECTOR: i64 = 32;
 
 /// What one kind of operation on one line of source has moved.
@@ -80,7 +80,7 @@ impl Counters {
 }
 
 impl Cluster<'_> {
-    /// Counts a request in which each of the lanes moves so many bytes.
+    /// Counts a request in which each of the lanes moves `bytes` bytes.
     #[inline]
     pub(super) fn count_request(
         &mut self,
@@ -102,7 +102,7 @@ impl Cluster<'_> {
         traffic.bank_conflicts += bank_conflicts(offsets, bytes, is_load, self.grid.target.isa);
     }
 
-    /// Counts a request for so many bytes of shared memory, whose use of the banks is the hardware's own affair.
+    /// Counts a request for `bytes` bytes of shared memory, whose use of the banks is the hardware's own affair.
     pub(super) fn count_shared(&mut self, warp: &Warp, bytes: u64) {
         if let Some(Counters(steps)) = &mut self.counters {
             steps[warp.step].shared_requests += 1;

@@ -79,7 +79,7 @@ impl Rows {
     }
 }
 
-/// The bits of an element of so many bytes.
+/// The bits of an element of `bytes` bytes.
 #[inline]
 pub(super) fn ones(bytes: u32) -> u64 {
     u64::MAX >> (64 - 8 * bytes)

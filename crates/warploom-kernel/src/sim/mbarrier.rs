@@ -60,7 +60,7 @@ impl Mbarrier {
         Stamp { agent: self.agent, epoch: 3 + phase }
     }
 
-    /// The end of the phase so many before the current one, if there has been such a phase.
+    /// The end of the phase that is `phases` before the current one, if there has been such a phase.
     fn end_before(&self, phases: u32) -> Option<Stamp> {
         self.phase.checked_sub(phases).map(|phase| self.end_of(phase))
     }
@@ -157,7 +157,7 @@ impl Cluster<'_> {
         Ok(())
     }
 
-    /// Runs an asynchronous write that counts so many bytes off a barrier, and so is complete when that phase ends.
+    /// Runs an asynchronous write that counts `bytes` bytes off a barrier, and so is complete when that phase ends.
     pub(super) fn transact(
         &mut self,
         warp: &Warp,

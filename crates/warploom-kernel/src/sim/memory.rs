@@ -29,7 +29,7 @@ impl Chunk {
     const POISON: Self = Self { data: u128::MAX, initialised: 0, history: History::EMPTY };
     const ZERO: Self = Self { data: 0, initialised: u16::MAX, history: History::EMPTY };
 
-    /// The bits of so many bytes from that one on, for [`Self::initialised`] and the like.
+    /// The bits of `bytes` bytes from `first` on, for [`Self::initialised`] and the like.
     #[inline]
     pub(super) fn span(first: u32, bytes: u32) -> u16 {
         (((1_u32 << bytes) - 1) << first) as u16
@@ -78,7 +78,7 @@ impl Region {
         if self.pages[(offset / CHUNK) as usize / PAGE_CHUNKS].is_some() { 0 } else { PAGE_BYTES }
     }
 
-    /// Whether so many bytes at an offset lie within it.
+    /// Whether `bytes` bytes at `offset` lie within it.
     #[inline]
     pub(super) fn holds(&self, offset: i64, bytes: u64) -> bool {
         offset >= 0 && offset as u64 + bytes <= self.bytes
@@ -114,7 +114,7 @@ impl Memory {
     /// The most bytes that one allocation may have.
     pub const LARGEST_ALLOCATION: u64 = 1 << 38;
 
-    /// The address of so many uninitialised bytes, aligned to 256. Until they are written they read as all ones.
+    /// The address of `bytes` uninitialised bytes, aligned to 256. Until they are written they read as all ones.
     pub fn allocate(&mut self, bytes: u64) -> Result<u64> {
         ensure!(
             bytes <= Self::LARGEST_ALLOCATION,

@@ -80,7 +80,7 @@ pub fn without_sync(program: &Program, index: usize) -> Result<Program> {
     ))
 }
 
-/// The block and the position of the sync point that follows so many others.
+/// The block and the position of the sync point that follows `to_skip` others.
 fn find<'b>(block: &'b mut Block, to_skip: &mut usize) -> Option<(&'b mut Block, usize)> {
     for position in 0..block.instructions.len() {
         let op = &block.instructions[position].op;

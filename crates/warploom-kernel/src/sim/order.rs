@@ -35,7 +35,7 @@ pub(super) struct Agents {
 }
 
 impl Agents {
-    /// For a cluster of so many blocks.
+    /// For a cluster of `blocks` blocks.
     pub(super) fn new(blocks: usize) -> Self {
         Self { next: Stamp::start_of(blocks).agent }
     }

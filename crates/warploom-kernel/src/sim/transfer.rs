@@ -154,7 +154,7 @@ impl Cluster<'_> {
         })
     }
 
-    /// The request for the rows of so many matrices. A row's access counts as that of the lane that names it.
+    /// The request for the rows of `matrices` matrices. A row's access counts as that of the lane that names it.
     fn request_rows<'w>(
         &mut self,
         warp: &Warp<'w>,

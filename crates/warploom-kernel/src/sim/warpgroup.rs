@@ -15,7 +15,7 @@ pub(super) fn first_budget(kernel: &Kernel, target: &Target) -> u32 {
 }
 
 impl<'a> Cluster<'a> {
-    /// All warps of the running one's group of so many threads, once the others are parked at the same step.
+    /// All warps of the running one's group of `threads` threads, once the others are parked at the same step.
     pub(super) fn gather(&mut self, warp: &Warp<'a>, threads: u32) -> Outcome<Option<Vec<Warp<'a>>>> {
         let (per_block, count) =
             (warp.code.kernel.threads as usize / warp.size, threads as usize / warp.size);

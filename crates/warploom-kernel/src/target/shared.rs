@@ -17,7 +17,7 @@ pub enum Swizzle {
 }
 
 impl Swizzle {
-    /// The widest swizzle whose rows divide so many bytes.
+    /// The widest swizzle whose rows divide `bytes`.
     pub fn dividing(bytes: u32) -> Self {
         let divides = |swizzle: &Self| bytes.is_multiple_of(swizzle.bytes());
         [Self::Bytes128, Self::Bytes64, Self::Bytes32].into_iter().find(divides).unwrap_or(Self::None)

@@ -20,7 +20,7 @@ pub struct SpirvFeatures {
 }
 
 impl Atom {
-    /// A cooperative matrix that a subgroup of so many lanes multiplies.
+    /// A cooperative matrix that a subgroup of `threads` lanes multiplies.
     pub fn cooperative(input: DType, shape: [u32; 3], threads: u32, rate: u32) -> Self {
         Self::new(Family::Coopmat, shape, input, threads, [None, None, None], rate)
     }

@@ -2,7 +2,7 @@
 
 use super::*;
 
-/// The conflicts of one warp's store and load of so many bytes a lane, with `pitch` bytes between groups of lanes.
+/// The conflicts of one warp's store and load of `bytes` bytes a lane, with `pitch` bytes between groups of lanes.
 fn conflicts(bytes: u32, pitch: u32, group: u32) -> [u64; 2] {
     let case = Case::new("sm_80", 1, 32, |k| {
         let place = k.shared("tile", 8192, 16) + k.lane() / group * pitch;

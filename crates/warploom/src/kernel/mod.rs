@@ -76,7 +76,7 @@ pub struct Kernel {
 }
 
 impl Kernel {
-    /// Builds a kernel of so many `blocks`, each of so many `threads`, which `body` describes.
+    /// Builds a kernel of `blocks` blocks, each of `threads` threads, which `body` describes.
     ///
     /// The error gives the line of the first mistake, or of the first operation that `target` lacks.
     #[track_caller]

@@ -13,7 +13,7 @@ pub(crate) const MOST_BYTES: u64 = 1 << 27;
 /// A copy is misaligned as its original is, up to the alignment that every fresh tensor has.
 const KEPT_ALIGNMENT: u64 = 64;
 
-/// Refuses tensors of so many bytes in all, if that is past the limit.
+/// Refuses tensors of `bytes` bytes in all, if that is past the limit.
 pub(crate) fn expect_room(bytes: u64) -> Result<()> {
     let most = MOST_BYTES >> 20;
     ensure!(
@@ -31,7 +31,7 @@ pub(crate) struct Replica {
 }
 
 impl Replica {
-    /// The address of so many uninitialised bytes.
+    /// The address of `bytes` uninitialised bytes.
     pub(crate) fn allocate(&mut self, bytes: u64) -> Result<u64> {
         self.bytes = self.bytes.saturating_add(bytes);
         expect_room(self.bytes)?;

@@ -83,7 +83,7 @@ struct Settings {
     plan: Plan,
 }
 
-/// Gives the address of so many bytes of scratch memory.
+/// Gives the address of the given number of bytes of scratch memory.
 type Allocator<'a> = &'a (dyn Fn(usize) -> Result<*mut c_void> + Sync);
 
 /// What a tensor is to the product.

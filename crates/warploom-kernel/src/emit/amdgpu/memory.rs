@@ -87,7 +87,7 @@ impl Emitter<'_> {
         self.function.run(format_args!("fence syncscope(\"{scope}\") acquire"));
     }
 
-    /// Some words as one operand of so many bytes.
+    /// Some words as one operand of `bytes` bytes.
     pub(super) fn data(&mut self, words: &[ValueId], bytes: u32) -> Operand {
         let words: Vec<_> = words.iter().map(|&word| self.value(word)).collect();
         let data = self.function.gather(&words);

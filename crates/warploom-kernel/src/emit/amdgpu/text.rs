@@ -17,7 +17,7 @@ pub(super) fn scalar(ty: Type) -> &'static str {
     }
 }
 
-/// The type of so many elements: a vector, unless there is one.
+/// The type of `count` elements: a vector, unless there is one.
 pub(super) fn vector(count: u32, element: &str) -> String {
     if count == 1 { element.into() } else { format!("<{count} x {element}>") }
 }
@@ -173,7 +173,7 @@ impl Function {
         format!("call {ty} @llvm.{name}({})", arguments.join(", "))
     }
 
-    /// Names so many basic blocks, each to be entered once.
+    /// Names `N` basic blocks, each to be entered once.
     pub(super) fn labels<const N: usize>(&mut self) -> [Label; N] {
         std::array::from_fn(|_| {
             self.labels += 1;

@@ -13,7 +13,7 @@ fn space(space: Space) -> &'static str {
     }
 }
 
-/// The suffix and the operand that move so many bytes in these registers.
+/// The suffix and the operand that move `bytes` bytes in these registers.
 fn data(bytes: u32, registers: &[Register]) -> (String, String) {
     match registers {
         [word] => (format!("u{}", 8 * bytes), word.to_string()),

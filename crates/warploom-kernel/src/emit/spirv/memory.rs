@@ -62,7 +62,7 @@ impl Emitter<'_> {
         self.module.effect(Op::ControlBarrier, &operands, &[]);
     }
 
-    /// The size of the elements through which an access of so many bytes sees its space.
+    /// The size of the elements through which an access of `bytes` bytes sees its space.
     pub(super) fn element_bytes(&self, space: Space, bytes: u32) -> u32 {
         if space == Space::Shared && !self.features.aliased_shared { 4 } else { bytes }
     }

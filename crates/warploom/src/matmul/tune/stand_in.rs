@@ -11,7 +11,7 @@ use crate::matmul::{Matmul, Role};
 use crate::tensor::Region;
 use crate::{Device, Result, Tensor, TensorView};
 
-/// Launches take turns on copies of the inputs that together outgrow the device's L2, or on so many.
+/// Launches take turns on copies of the inputs that together outgrow the device's L2, or on this many.
 const MOST_COPIES: usize = 32;
 /// Drawing every element of a large weight would take longer than timing it, so this many repeat. It is prime, so no
 /// tile meets the same ones as its neighbour.
@@ -92,7 +92,7 @@ impl<'a> StandIns<'a> {
         tensors.device().map(|_| self.call.addresses(&tensors).collect())
     }
 
-    /// The time of one launch among so many in a row.
+    /// The time of one launch among `launches` in a row.
     pub(super) fn time(&self, ready: &Ready, launches: u32) -> Result<Duration> {
         let bound =
             self.copies.iter().map(|copy| self.buffers(copy, &self.outputs)).collect::<Result<Vec<_>>>()?;
