@@ -46,7 +46,7 @@ fn checkout() -> Folder {
     for name in ["bench/timings/sm_90a.txt", "times.jsonl"] {
         folder.write(name, timings.split_inclusive('\n').take(150).collect::<String>());
     }
-    for name in ["bench/suite.csv", "bench/climb.csv"] {
+    for name in ["bench/suite.csv", "bench/climb.csv", "bench/f32.csv"] {
         let text = fs::read_to_string(root().join(name)).unwrap();
         let small = |cell| str::parse(cell).map_or(cell.into(), |size: u32| size.min(16).to_string());
         let mut rows: Vec<Vec<_>> = text.lines().map(|line| line.split(',').map(small).collect()).collect();
