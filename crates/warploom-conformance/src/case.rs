@@ -155,7 +155,7 @@ impl Case {
 
         matmul.run_into(self.output.view_mut(&mut target)?)?;
         let first = target.to_device(&Device::cpu())?;
-        for matmul in [&matmul; 2].into_iter().filter_map(|matmul| suite.again(matmul)) {
+        for matmul in std::iter::repeat_n(suite.again(&matmul), 2).flatten() {
             target.view_mut().copy_from_bytes(output.as_bytes()?)?;
             matmul.run_into(self.output.view_mut(&mut target)?)?;
             ensure!(

@@ -78,13 +78,17 @@ impl SplitPlanes {
         target: &Target,
     ) -> impl Iterator<Item = Result<Launch>> {
         let launch = |name, parts: Vec<&Self>, run: fn(&Self, Value<'_>)| {
+            if parts.iter().all(|part| part.split.side < first_side) {
+                return None;
+            }
+
             let k = Builder::new(name, target, block_threads(target));
             k.set_blocks_per_core(4);
             let_next_kernel_start(&k);
             await_previous_kernel(&k);
             let count = |part: &&Self| if part.split.side < first_side { 0 } else { part.blocks };
             let blocks = share_grid(&k, &parts, count, |part, block| run(part, block));
-            (blocks > 0).then(|| k.finish(blocks))
+            Some(k.finish(blocks))
         };
         let segmented = all.iter().filter(|part| part.is_segmented()).collect();
         [launch("summarize", segmented, Self::summarize), launch("planes", all.iter().collect(), Self::cut)]

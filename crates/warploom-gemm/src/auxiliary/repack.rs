@@ -23,15 +23,19 @@ impl Repack {
         Ok(Self { copy, vectors })
     }
 
-    /// One launch for `all` of a program's repacks. Those before `first_side` get no blocks, and with none it has none.
+    /// One launch for `all` of a program's repacks. Those before `first_side` get no blocks. `None` if no others are left.
     pub(crate) fn launch(all: &[Self], first_side: usize, target: &Target) -> Option<Result<Launch>> {
+        if all.iter().all(|it| it.copy.side < first_side) {
+            return None;
+        }
+
         let k = Builder::new("repack", target, block_threads(target));
         await_previous_kernel(&k);
         let count = |it: &Self| if it.copy.side < first_side { 0 } else { it.vectors.blocks(target) };
         let blocks = share_grid(&k, all, count, Self::run);
         // Not before: the main kernel's waiting blocks would take the room of this one's.
         let_next_kernel_start(&k);
-        (blocks > 0).then(|| k.finish(blocks))
+        Some(k.finish(blocks))
     }
 
     /// Where the vector of the copy at `tile` starts in the original. A row that is not there is the one past the last.

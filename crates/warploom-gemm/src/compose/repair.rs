@@ -36,7 +36,6 @@ impl Design {
             split: main.split,
             reduce: main.reduce,
             persistent: gemm.sms < target.hardware.sm_count,
-
             store: Store::Direct,
             ..Plan::fma()
         };
