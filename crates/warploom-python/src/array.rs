@@ -2,6 +2,7 @@
 
 use std::ffi::c_void;
 use std::fmt;
+use std::sync::{Mutex, PoisonError};
 
 use dlpark::ffi::{DLDataType, DLDataTypeCode as Code, DLDeviceType};
 use dlpark::python::consumer::exchange::ExchangeApi;
@@ -94,7 +95,15 @@ impl Place {
     }
 
     pub(crate) fn open(self) -> PyResult<Device> {
-        self.0.map_or(Ok(Device::cpu()), |_| Device::open(&self.to_string())).or_raise()
+        // Printing and parsing a device's name would add to the host's time for every call.
+        static OPEN: Mutex<Vec<(Place, Device)>> = Mutex::new(Vec::new());
+        let mut open = OPEN.lock().unwrap_or_else(PoisonError::into_inner);
+        if let Some((_, device)) = open.iter().find(|(place, _)| *place == self) {
+            return Ok(device.clone());
+        }
+        let device = Device::open(&self.to_string()).or_raise()?;
+        open.push((self, device.clone()));
+        Ok(device)
     }
 }
 

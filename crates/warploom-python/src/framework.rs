@@ -14,7 +14,7 @@ use crate::array::{Array, Place, name_of};
 /// A `warploom._frameworks.Framework`, with the first argument and its stream.
 pub(crate) struct Caller<'a> {
     framework: &'a Py<PyAny>,
-    first: &'a Py<PyAny>,
+    first: Py<PyAny>,
     first_name: &'a str,
     /// The class whose arrays may be [exchanged](Array::exchanged), or `None`.
     exchanged: Py<PyAny>,
@@ -28,7 +28,7 @@ impl<'a> Caller<'a> {
     /// The caller whose first argument is `first`, which errors call `first_name`, and that argument as an array.
     pub(crate) fn new<'py>(
         framework: &'a Bound<'py, PyAny>,
-        first: &'a Bound<'py, PyAny>,
+        first: &Bound<'py, PyAny>,
         first_name: &'a str,
     ) -> PyResult<(Self, Array<'py>)> {
         let exchanged = framework.getattr(intern!(first.py(), "exchanged"))?.unbind();
@@ -39,7 +39,7 @@ impl<'a> Caller<'a> {
                 (Array::exported(first, first_name, stream)?, stream)
             }
         };
-        let (framework, first) = (framework.as_unbound(), first.as_unbound());
+        let (framework, first) = (framework.as_unbound(), first.clone().unbind());
         let (place, has_unordered_argument) = (array.place, AtomicBool::new(false));
         Ok((Self { framework, first, first_name, exchanged, place, stream, has_unordered_argument }, array))
     }
@@ -67,7 +67,7 @@ impl<'a> Caller<'a> {
         let py = object.py();
         if !is_exchanged && !place.is_cpu() && !object.get_type().is(self.first.bind(py).get_type()) {
             let answer =
-                self.framework.call_method1(py, intern!(py, "must_wait_for"), (self.first, object))?;
+                self.framework.call_method1(py, intern!(py, "must_wait_for"), (&self.first, object))?;
             self.has_unordered_argument.fetch_or(answer.is_truthy(py)?, Ordering::Relaxed);
         }
         Ok(array)
@@ -78,7 +78,7 @@ impl<'a> Caller<'a> {
         let dtype = model.dtype();
         let name = name_of(dtype)?;
         let arguments =
-            (self.first, PyTuple::new(py, model.shape())?, PyTuple::new(py, model.strides())?, name);
+            (&self.first, PyTuple::new(py, model.shape())?, PyTuple::new(py, model.strides())?, name);
         let array = self.framework.bind(py).call_method1(intern!(py, "empty"), arguments)?;
         let array = self.argument(&array, "the result")?;
         if array.dtype != dtype {

@@ -4,6 +4,7 @@
 
 mod array;
 mod framework;
+mod prepared;
 mod product;
 mod quantized;
 mod request;
@@ -47,6 +48,8 @@ fn activation_name(activation: &str) -> PyResult<String> {
 
 #[pymodule(name = "_native")]
 mod native {
+    #[pymodule_export]
+    use crate::prepared::{Argument, Prepared};
     #[pymodule_export]
     use crate::product::{product, warmup};
     #[pymodule_export]

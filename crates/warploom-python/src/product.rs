@@ -10,6 +10,7 @@ use warploom::{DType, Error, ErrorKind, Matmul, TensorView};
 use crate::OrRaise;
 use crate::array::{Array, type_of};
 use crate::framework::Caller;
+use crate::prepared::Arguments;
 use crate::request::{Input, Request, View};
 
 /// Computes the product into the request's `out`, or into new arrays of `a`'s library.
@@ -18,14 +19,23 @@ pub(crate) fn product<'py>(
     framework: &Bound<'py, PyAny>,
     request: &Bound<'py, PyDict>,
 ) -> PyResult<Bound<'py, PyAny>> {
-    let (py, request) = (request.py(), &Request::new(request)?);
-    let (caller, arrays) = take(framework, request, &request.inputs)?;
+    compute(framework, &Request::new(request)?, Arguments(&PyTuple::empty(request.py())))
+}
+
+/// As [`product`], for a parsed `request`, some of whose arrays may be among `arguments`.
+pub(crate) fn compute<'py>(
+    framework: &Bound<'py, PyAny>,
+    request: &Request,
+    arguments: Arguments<'_, 'py>,
+) -> PyResult<Bound<'py, PyAny>> {
+    let py = framework.py();
+    let (caller, arrays) = take(framework, request, &request.inputs, arguments)?;
     let device = caller.device()?;
     let views = request.inputs.iter().zip(&arrays).map(|(input, array)| input.view(array.view(&device)?));
     let matmul = request.matmul(&views.collect::<PyResult<Vec<_>>>()?)?;
 
     let outputs = match &request.out {
-        Some(out) => given_outputs(&caller, out)?,
+        Some(out) => given_outputs(&caller, out.bind(py), arguments)?,
         None => {
             let new = |result: &TensorView| caller.empty(py, result);
             matmul.outputs().or_raise()?.iter().map(new).collect::<PyResult<_>>()?
@@ -55,7 +65,7 @@ pub(crate) fn warmup(
     shape: [usize; 2],
 ) -> PyResult<()> {
     let (py, request) = (request.py(), &Request::new(request)?);
-    let (caller, arrays) = take(framework, request, &request.inputs[1..])?;
+    let (caller, arrays) = take(framework, request, &request.inputs[1..], Arguments(&PyTuple::empty(py)))?;
     let device = caller.device()?;
     let mut views = vec![View::Plain(TensorView::placeholder(type_of(dtype, "dtype")?, shape).or_raise()?)];
     for (input, array) in request.inputs[1..].iter().zip(&arrays) {
@@ -68,21 +78,29 @@ pub(crate) fn warmup(
 /// The arrays of `inputs`, and the library of the first, which is `framework`.
 fn take<'a, 'py>(
     framework: &'a Bound<'py, PyAny>,
-    request: &Request,
-    inputs: &'a [Input<'py>],
+    request: &'a Request,
+    inputs: &'a [Input],
+    arguments: Arguments<'_, 'py>,
 ) -> PyResult<(Caller<'a>, Vec<Array<'py>>)> {
-    let (caller, first) = Caller::new(framework, &inputs[0].object, request.name(&inputs[0]))?;
+    let (caller, first) =
+        Caller::new(framework, &arguments.resolve(&inputs[0].object)?, request.name(&inputs[0]))?;
     let mut arrays = Vec::with_capacity(inputs.len());
     arrays.push(first);
     for input in &inputs[1..] {
-        arrays.push(caller.argument(&input.object, request.name(input))?);
+        arrays.push(caller.argument(&arguments.resolve(&input.object)?, request.name(input))?);
     }
     Ok((caller, arrays))
 }
 
 /// `out`, which is an array or a tuple of one for each result.
-fn given_outputs<'py>(caller: &Caller, out: &Bound<'py, PyAny>) -> PyResult<Vec<Array<'py>>> {
-    let output = |object: &Bound<'py, PyAny>| match caller.argument(object, "out")? {
+fn given_outputs<'py>(
+    caller: &Caller,
+    out: &Bound<'py, PyAny>,
+    arguments: Arguments<'_, 'py>,
+) -> PyResult<Vec<Array<'py>>> {
+    let output = |object: &Bound<'py, PyAny>| match caller
+        .argument(&arguments.resolve(object.as_unbound())?, "out")?
+    {
         out if out.is_read_only => Err(PyValueError::new_err("out is read-only")),
         out if out.is_boolean => Err(PyTypeError::new_err("out holds booleans, not numbers")),
         out => Ok(out),

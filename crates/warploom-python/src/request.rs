@@ -14,23 +14,23 @@ use crate::OrRaise;
 use crate::array::type_of;
 
 /// The arrays that a product reads, and what is done with them.
-pub(crate) struct Request<'py> {
+pub(crate) struct Request {
     /// In the order of their roles, so A and B come first.
-    pub(crate) inputs: Vec<Input<'py>>,
+    pub(crate) inputs: Vec<Input>,
     /// The array for the result, or a tuple of one for each result.
-    pub(crate) out: Option<Bound<'py, PyAny>>,
+    pub(crate) out: Option<Py<PyAny>>,
     pub(crate) options: Options,
 }
 
 /// An array that a product reads.
-pub(crate) struct Input<'py> {
+pub(crate) struct Input {
     pub(crate) role: Role,
     /// Its key in the request, or in the request's `operands`.
     pub(crate) key: PyBackedStr,
     /// The array, or a quantised weight's data.
-    pub(crate) object: Bound<'py, PyAny>,
-    /// A quantised weight's description.
-    pub(crate) description: Option<PyBackedStr>,
+    pub(crate) object: Py<PyAny>,
+    /// A placeholder for the quantised weight that its description stands for.
+    pub(crate) quantized: Option<QuantizedView<'static>>,
 }
 
 /// What an array is to the product.
@@ -80,9 +80,9 @@ pub(crate) enum View<'a> {
     Quantized(QuantizedView<'a>),
 }
 
-impl<'py> Request<'py> {
+impl Request {
     /// Reads and parses every entry of `dictionary`.
-    pub(crate) fn new(dictionary: &Bound<'py, PyDict>) -> PyResult<Self> {
+    pub(crate) fn new(dictionary: &Bound<PyDict>) -> PyResult<Self> {
         let mut request = Self { inputs: Vec::new(), out: None, options: Options::default() };
         for (key, value) in dictionary {
             request.set(key.extract()?, value)?;
@@ -94,7 +94,7 @@ impl<'py> Request<'py> {
         }
     }
 
-    fn set(&mut self, key: PyBackedStr, value: Bound<'py, PyAny>) -> PyResult<()> {
+    fn set(&mut self, key: PyBackedStr, value: Bound<PyAny>) -> PyResult<()> {
         let (options, field) = (&mut self.options, Field { name: &key, value: &value });
         let mut role = None;
         match &*key {
@@ -120,7 +120,7 @@ impl<'py> Request<'py> {
             "epilogue" => options.epilogue = Some(field.parse()?),
             "plan" => options.plan = Some(field.parse()?),
             "out_dtype" => options.out_dtype = Some(type_of(&value, &key)?),
-            "out" => self.out = Some(value.clone()),
+            "out" => self.out = Some(value.clone().unbind()),
             "operands" => self.set_operands(&field.extract()?)?,
             other => return Err(PyTypeError::new_err(format!("a request has no {other}"))),
         }
@@ -130,7 +130,7 @@ impl<'py> Request<'py> {
         Ok(())
     }
 
-    fn set_operands(&mut self, operands: &Bound<'py, PyMapping>) -> PyResult<()> {
+    fn set_operands(&mut self, operands: &Bound<PyMapping>) -> PyResult<()> {
         for item in operands.items()? {
             let (name, value): (PyBackedStr, Bound<PyAny>) =
                 item.extract().map_err(|_| PyTypeError::new_err("the keys of operands are names, as str"))?;
@@ -192,23 +192,24 @@ fn lone_scale() -> PyErr {
     PyTypeError::new_err("a scaled product needs both scale_a and scale_b")
 }
 
-impl<'py> Input<'py> {
-    fn new(role: Role, key: PyBackedStr, object: Bound<'py, PyAny>) -> PyResult<Self> {
+impl Input {
+    fn new(role: Role, key: PyBackedStr, object: Bound<PyAny>) -> PyResult<Self> {
         static QUANTIZED: PyOnceLock<Py<PyType>> = PyOnceLock::new();
         let py = object.py();
         let quantized = QUANTIZED.import(py, "warploom._quantized", "QuantizedWeight")?;
         if !matches!(role, Role::B | Role::Up) || !object.get_type().is_subclass(quantized)? {
-            return Ok(Self { role, key, object, description: None });
+            return Ok(Self { role, key, object: object.unbind(), quantized: None });
         }
-        let description = Some(object.getattr(intern!(py, "description"))?.extract()?);
-        Ok(Self { role, key, object: object.getattr(intern!(py, "data"))?, description })
+        let description: PyBackedStr = object.getattr(intern!(py, "description"))?.extract()?;
+        let quantized = Some(QuantizedView::described(&description).or_raise()?);
+        Ok(Self { role, key, object: object.getattr(intern!(py, "data"))?.unbind(), quantized })
     }
 
     /// The input whose [`object`](Self::object) has these `elements`.
     pub(crate) fn view<'a>(&self, elements: TensorView<'a>) -> PyResult<View<'a>> {
-        match &self.description {
+        match self.quantized {
             None => Ok(View::Plain(elements)),
-            Some(text) => QuantizedView::from_data(text, elements).map(View::Quantized).or_raise(),
+            Some(weight) => weight.with_data(elements).map(View::Quantized).or_raise(),
         }
     }
 }

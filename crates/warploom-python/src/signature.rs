@@ -38,8 +38,9 @@ pub(crate) struct Signature {
 /// The signature of `request`, whose arrays need only a `dtype` and a `shape` of integers or symbols.
 #[pyfunction]
 pub(crate) fn signature(request: &Bound<PyDict>) -> PyResult<Signature> {
-    let request = &Request::new(request)?;
-    let arrays = request.inputs.iter().map(Described::new).collect::<PyResult<Vec<_>>>()?;
+    let (py, request) = (request.py(), &Request::new(request)?);
+    let arrays =
+        request.inputs.iter().map(|input| Described::new(py, input)).collect::<PyResult<Vec<_>>>()?;
     let is_batched = arrays[1].rank > 2;
     let axes: Vec<_> = arrays.iter().map(|array| array.axes(request.options.is_linear, is_batched)).collect();
     let outputs = |views: PyResult<Vec<View>>| request.matmul(&views?)?.outputs().or_raise();
@@ -66,7 +67,7 @@ pub(crate) fn signature(request: &Bound<PyDict>) -> PyResult<Signature> {
 
 /// An input of which only the type and the shape are read.
 struct Described<'a, 'py> {
-    input: &'a Input<'py>,
+    input: &'a Input,
     dtype: DType,
     sizes: Vec<Bound<'py, PyAny>>,
     /// The number of axes; for a quantised weight, of the one that it stands for.
@@ -74,12 +75,12 @@ struct Described<'a, 'py> {
 }
 
 impl<'a, 'py> Described<'a, 'py> {
-    fn new(input: &'a Input<'py>) -> PyResult<Self> {
-        let py = input.object.py();
-        let dtype = element_type(&input.object.getattr(intern!(py, "dtype"))?, &input.key)?;
-        let sizes: Vec<_> = input.object.getattr(intern!(py, "shape"))?.extract()?;
+    fn new(py: Python<'py>, input: &'a Input) -> PyResult<Self> {
+        let object = input.object.bind(py);
+        let dtype = element_type(&object.getattr(intern!(py, "dtype"))?, &input.key)?;
+        let sizes: Vec<_> = object.getattr(intern!(py, "shape"))?.extract()?;
         let mut described = Self { input, dtype, rank: sizes.len(), sizes };
-        if input.description.is_some()
+        if input.quantized.is_some()
             && let View::Quantized(weight) = described.placeholder()?
         {
             described.rank = weight.shape().len();
@@ -102,7 +103,7 @@ impl<'a, 'py> Described<'a, 'py> {
         let last = match self.input.role {
             Role::A | Role::B | Role::Up if self.rank == 1 => vec![K],
             Role::A => [&BATCH[..], &[M, K]].concat(),
-            Role::B | Role::Up if is_linear || self.input.description.is_some() => {
+            Role::B | Role::Up if is_linear || self.input.quantized.is_some() => {
                 [&BATCH[..], &[N, K]].concat()
             }
             Role::B | Role::Up => [&BATCH[..], &[K, N]].concat(),
@@ -117,7 +118,7 @@ impl<'a, 'py> Described<'a, 'py> {
     /// The input with the sizes that stand for `axes`.
     fn stand_in(&self, axes: &[Axis]) -> PyResult<View<'static>> {
         let shape: Vec<_> = axes.iter().map(|axis| axis.1).collect();
-        match self.input.description {
+        match self.input.quantized {
             None => TensorView::placeholder(self.dtype, shape).map(View::Plain),
             Some(_) => QuantizedView::placeholder(Quantization::INT8, DType::F32, shape).map(View::Quantized),
         }

@@ -77,20 +77,33 @@ impl QuantizedWeight {
 impl<'a> QuantizedView<'a> {
     /// A weight with no data and no device, for which a product can be planned but not run.
     pub fn placeholder(format: Quantization, dtype: DType, shape: impl AsRef<[usize]>) -> Result<Self> {
-        let encoding = Encoding::new(format, dtype, shape.as_ref())?;
-        Ok(Self { encoding, data: TensorView::placeholder(DType::U8, [encoding.parts().1])?.0 })
+        Self::without_data(Encoding::new(format, dtype, shape.as_ref())?)
     }
 
     /// Joins a [`description`](Self::description) with a copy of the [`data`](Self::data). So a framework can keep
     /// the weight in its own memory, move it and save it.
     pub fn from_data(description: &str, data: impl Into<TensorView<'a>>) -> Result<Self> {
-        let (encoding, data) = (description.parse::<Encoding>()?, data.into().0);
+        Self::described(description)?.with_data(data)
+    }
+
+    /// A [`placeholder`](Self::placeholder) for the weight that has this [`description`](Self::description).
+    pub fn described(description: &str) -> Result<Self> {
+        Self::without_data(description.parse()?)
+    }
+
+    fn without_data(encoding: Encoding) -> Result<Self> {
+        Ok(Self { encoding, data: TensorView::placeholder(DType::U8, [encoding.parts().1])?.0 })
+    }
+
+    /// The weight that has this one's description, and `data` in place of its own.
+    pub fn with_data<'d>(&self, data: impl Into<TensorView<'d>>) -> Result<QuantizedView<'d>> {
+        let (encoding, data) = (self.encoding, data.into().0);
         let (layout, bytes) = (data.layout, encoding.parts().1);
         let fits = layout.dtype == DType::U8 && layout.shape() == [bytes] && layout.is_contiguous();
         ensure!(fits, Invalid, "the weight's data is {layout}, but {encoding} is {bytes} contiguous bytes");
         let is_aligned = data.address.is_multiple_of(16) || data.device.is_some_and(Device::is_cpu);
         ensure!(is_aligned, Invalid, "on a GPU, a quantised weight's data starts at a multiple of 16 bytes");
-        Ok(Self { encoding, data })
+        Ok(QuantizedView { encoding, data })
     }
 
     /// One line that says how to read the data. It starts with a version, and another version's is refused.
