@@ -51,7 +51,7 @@ const NEEDS: &[(&[&str], &str, &[&str])] = &[
     (&["defer", "pingpong"], "persistent", &["yes"]),
     (&["defer", "pingpong", "ahead"], "alias", &["no"]),
     (&["defer", "pingpong", "ahead"], "warps", &[]),
-    (&["ahead", "lead"], "pingpong", &[]),
+    (&["lead"], "pingpong", &[]),
     (&["lead"], "atom", &["wgmma"]),
     (&["lead"], "warps", &[]),
     (&["lead"], "stages", &["2", "3"]),

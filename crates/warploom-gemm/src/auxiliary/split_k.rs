@@ -4,12 +4,11 @@ use warploom_core::Result;
 use warploom_kernel::{Builder, Launch, Layout, Target};
 
 use super::elementwise::{Vectors, block_threads};
-use crate::epilogue::{Expression, Scattered};
+use crate::epilogue::{Expression, Reductions, Stores};
 use crate::math::oriented;
 use crate::problem::{Gemm, Scratch, Tensor};
 use crate::reduce::Workspace;
 use crate::schedule::{await_previous_kernel, let_next_kernel_start};
-use crate::tile::{Element, View};
 
 #[derive(Clone, Debug)]
 pub(crate) struct SplitKFinish {
@@ -36,20 +35,16 @@ impl SplitKFinish {
 
     pub(crate) fn launch(&self, target: &Target) -> Result<Launch> {
         let (k, gemm) = (Builder::new("add_slices", target, block_threads(target)), &self.gemm);
-        let (workspace, output) =
-            (Workspace::new(&k, &self.partials, self.slices), View::new(&k, &gemm.output));
-        let expression = Expression::new(&k, gemm, &Layout::default());
-        let scattered = Scattered::new(&expression);
+        let (workspace, expression) =
+            (Workspace::new(&k, &self.partials, self.slices), Expression::new(&k, gemm));
+        let (reductions, stores) =
+            (Reductions::new(&k, gemm, &Layout::default()), Stores::by_lanes(&expression));
         let_next_kernel_start(&k);
         await_previous_kernel(&k);
-        self.vectors.each(k.block(), output.axis, |tile, cells| {
+        self.vectors.each(k.block(), gemm.output.axis(), |tile, cells| {
             let accumulators = workspace.add_up(tile, cells);
-            let words = expression.apply(&expression.load(tile, cells.clone()), &accumulators);
-            let elements = Element::split(output.dtype, &words, cells.offsets.len());
-            match &scattered {
-                Some(scattered) => scattered.store(tile, cells, &elements),
-                None => output.store(tile.window(&output), cells, &elements),
-            }
+            let words = expression.apply(&expression.load(tile, cells.clone()), &accumulators, &reductions);
+            stores.all(0, tile, cells, &words);
         });
         Ok(Launch { written_once: gemm.scattered_buffer(), ..k.finish(self.vectors.blocks(target))? })
     }

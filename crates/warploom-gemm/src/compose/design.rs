@@ -180,14 +180,15 @@ impl Design {
         let schedule = ScheduleSpec::new(&gemm, plan, target, any_multicast)?;
 
         *phase = Phase::Epilogue;
-        let epilogue = EpilogueSpec::new(&gemm, plan, target, &mma.tile.blocks)?;
+        let room = SharedMemory::left_by(&stages, plan, target);
+        let epilogue = EpilogueSpec::new(&gemm, plan, target, &mma.tile.blocks, room)?;
         let per_lane = epilogue.branches * epilogue.layout.slot_count();
         let reduce = ReduceSpec::new(plan, target, epilogue.subtiles, per_lane, gemm.accumulator_type());
 
         *phase = Phase::Resources;
         Ring::check(plan)?;
         let memory = SharedMemory::new(plan, target, &stages, &epilogue, &reduce)?;
-        if plan.ahead {
+        if plan.ahead && !plan.pingpong {
             stages.inputs = InputStrips::new(&gemm, plan, target, stages.bytes, epilogue.extent[0])?;
         }
         let warps =

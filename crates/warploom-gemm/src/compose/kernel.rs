@@ -86,9 +86,10 @@ impl<'k> Kernel<'k> {
 
     /// The multiplies and the epilogue of `warp`.
     fn consumer(&self, warp: Warp<'k>) -> (Mma<'k>, Epilogue<'k>) {
-        let Design { gemm, epilogue, .. } = self.design;
+        let Design { gemm, epilogue, reduce, .. } = self.design;
+        let memory = (self.epilogue_memory, self.reducer.full.nth(reduce.mbarriers()));
         let mma = Mma::new(warp, gemm, self.step);
-        (mma, Epilogue::new(epilogue, gemm, warp, self.epilogue_memory, &self.reducer))
+        (mma, Epilogue::new(epilogue, gemm, warp, memory, &self.reducer))
     }
 
     /// Whether `tile`, whose K loop has ended in `mma`, goes on to its epilogue. One in planes may be marked instead.
@@ -189,7 +190,7 @@ impl<'k> Kernel<'k> {
             let work = scheduler.work(item);
             mma.start(&work);
             let mut tile = epilogue.begin(&work.tile);
-            let last_stage = k_loop.run(&work, deferred.as_ref());
+            let last_stage = k_loop.run(&work, deferred.as_ref(), epilogue.fetch(&work.tile));
             let passes = self.passes_guard(&mma, &work.tile);
             // The last multiplies hide the wait for the epilogue's first inputs.
             epilogue.prefetch(&mut tile);

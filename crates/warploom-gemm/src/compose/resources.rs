@@ -15,7 +15,7 @@ pub(crate) struct SharedMemory {
     /// The epilogue's buffers, and then the reducer's.
     pub(super) epilogue: u32,
     pub(super) scales: u32,
-    /// The ring's mbarriers, and then the reducer's.
+    /// The ring's mbarriers, then the reducer's, and then the epilogue's.
     pub(super) mbarriers: u32,
     /// The vote on whether a tile in planes is marked.
     pub(super) vote: u32,
@@ -29,7 +29,16 @@ pub(crate) fn shared_limit(target: &Target, blocks: u32) -> u32 {
     (hardware.shared_per_sm / blocks).saturating_sub(reserved).min(hardware.shared_per_block)
 }
 
+/// The bytes that are set aside for mbarriers and alignment when the epilogue takes what the stages leave.
+const SMALL_PARTS: u32 = 3 << 10;
+
 impl SharedMemory {
+    /// The bytes that `stages` leave for the epilogue of `plan`.
+    pub(super) fn left_by(stages: &StageLayout, plan: &Plan, target: &Target) -> u32 {
+        let ring = (stages.bytes + stages.scale_bytes()).saturating_mul(stages.count);
+        shared_limit(target, plan.blocks).saturating_sub(ring).saturating_sub(SMALL_PARTS)
+    }
+
     pub(super) fn new(
         plan: &Plan,
         target: &Target,
@@ -38,13 +47,14 @@ impl SharedMemory {
         reduce: &ReduceSpec,
     ) -> Result<Self> {
         let (after, scale_bytes) = (epilogue.bytes() + reduce.bytes, stages.scale_bytes());
+        let own = reduce.mbarriers() + epilogue.mbarriers();
         let with = |count: u32| {
             let ring = stages.bytes.saturating_mul(count).min(1 << 30);
             let epilogue =
-                if plan.alias || after == 0 { 0 } else { ring.next_multiple_of(epilogue.alignment()) };
+                if plan.alias || after == 0 { 0 } else { ring.next_multiple_of(epilogue.alignment) };
             let scales = ring.max(epilogue + after).next_multiple_of(if scale_bytes == 0 { 1 } else { 128 });
             let mbarriers = scales + count * scale_bytes;
-            let vote = mbarriers + (count * stages.mbarriers() + reduce.mbarriers()) * Barrier::BYTES;
+            let vote = mbarriers + (count * stages.mbarriers() + own) * Barrier::BYTES;
             Self {
                 epilogue,
                 scales,

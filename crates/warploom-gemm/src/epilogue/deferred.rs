@@ -6,16 +6,17 @@ use warploom_kernel::{Type, Value, Variable};
 
 use super::{Epilogue, Finishing};
 use crate::mma::Mma;
+use crate::problem::Tensor;
 use crate::schedule::OutputTile;
 
 pub(crate) struct Deferred<'a, 'k> {
     epilogue: &'a Epilogue<'k>,
-    /// Whether a tile is held, where it lies, and each held subtile's words.
+    /// Whether a tile is held, where it lies, and each held subtile's words for each output.
     holds: Variable<'k>,
     batch: Vec<Variable<'k>>,
     corner: [Variable<'k>; 2],
     end: Option<(usize, Variable<'k>)>,
-    subtiles: Vec<Vec<Variable<'k>>>,
+    subtiles: Vec<Vec<Vec<Variable<'k>>>>,
     /// The steps of K from one task to the next. Two leave TMA time for the loads, if K is long enough.
     spacing: Value<'k>,
 }
@@ -25,7 +26,9 @@ impl<'a, 'k> Deferred<'a, 'k> {
     pub(crate) fn new(epilogue: &'a Epilogue<'k>, k_steps: u32) -> Option<Self> {
         let Epilogue { k, spec, gemm, .. } = *epilogue;
         let word = |_| k.variable(Type::U32, 0);
-        let subtile = |_| (0..(spec.held_registers / spec.held_subtiles) as usize).map(word).collect();
+        let output = |(_, output): (_, &Tensor)| (0..spec.words(output) as usize).map(word).collect();
+        let subtile = |_| gemm.stored().map(output).collect();
+        let tasks = spec.held_subtiles * epilogue.stores.tasks().len() as u32;
         (spec.held_subtiles > 0).then(|| Self {
             epilogue,
             holds: k.variable(Type::Bool, false),
@@ -33,14 +36,12 @@ impl<'a, 'k> Deferred<'a, 'k> {
             corner: [0, 1].map(word),
             end: gemm.grouped_axis().map(|axis| (axis, word(0))),
             subtiles: (0..spec.held_subtiles).map(subtile).collect(),
-            spacing: k
-                .argument((k_steps / (spec.held_subtiles * epilogue.store.tasks())).clamp(1, 2))
-                .named("store_spacing"),
+            spacing: k.argument((k_steps / tasks.max(1)).clamp(1, 2)).named("store_spacing"),
         })
     }
 
     fn tasks(&self) -> u32 {
-        self.subtiles.len() as u32 * self.epilogue.store.tasks()
+        (self.subtiles.len() * self.epilogue.stores.tasks().len()) as u32
     }
 
     fn first_held(&self) -> u32 {
@@ -52,10 +53,11 @@ impl<'a, 'k> Deferred<'a, 'k> {
         let (epilogue, OutputTile { batch, corner, end }) = (self.epilogue, tile.tile);
         for subtile in 0..self.first_held() {
             let (cells, words) = (epilogue.fixed_cells(subtile), epilogue.round(mma, tile, subtile));
-            epilogue.store.all(subtile, tile.tile, &cells, &words);
+            epilogue.stores.all(subtile, tile.tile, &cells, &words);
         }
         for (held, subtile) in self.subtiles.iter().zip(self.first_held()..) {
-            held.iter().zip(epilogue.round(mma, tile, subtile)).for_each(|(held, word)| held.set(word));
+            let words = epilogue.round(mma, tile, subtile).into_iter().flatten();
+            held.iter().flatten().zip(words).for_each(|(held, word)| held.set(word));
         }
         let place = self.batch.iter().chain(&self.corner).zip(batch.iter().chain(corner));
         place.for_each(|(held, &value)| held.set(value));
@@ -82,14 +84,15 @@ impl<'a, 'k> Deferred<'a, 'k> {
 
     fn run(&self, task: u32) {
         let (epilogue, get) = (self.epilogue, |held: &Variable<'k>| held.get());
-        let (held, task) = (task / epilogue.store.tasks(), task % epilogue.store.tasks());
+        let tasks = epilogue.stores.tasks();
+        let (held, task @ (output, _)) = (task as usize / tasks.len(), tasks[task as usize % tasks.len()]);
         let tile = OutputTile {
             batch: self.batch.iter().map(get).collect(),
             corner: self.corner.each_ref().map(get),
             end: self.end.map(|(axis, held)| (axis, held.get())),
         };
         let (words, subtile) =
-            (Vec::from_iter(self.subtiles[held as usize].iter().map(get)), self.first_held() + held);
-        epilogue.store.run(subtile, task, &tile, &epilogue.fixed_cells(subtile), &words);
+            (Vec::from_iter(self.subtiles[held][output].iter().map(get)), self.first_held() + held as u32);
+        epilogue.stores.run(subtile, task, &tile, &epilogue.fixed_cells(subtile), &words);
     }
 }

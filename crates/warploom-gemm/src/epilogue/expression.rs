@@ -1,10 +1,9 @@
 //! The epilogue's expression at a thread's cells, and the one rounding that follows it.
 
 use warploom_core::{Activation, Binary, Node, NodeId, Position};
-use warploom_kernel::{Builder, Layout, Type, Value};
+use warploom_kernel::{Builder, Type, Value};
 
-use super::extra::ExtraOutput;
-use super::functions;
+use super::{Reductions, functions};
 use crate::math::oriented;
 use crate::problem::{BATCH_AXIS, Gemm};
 use crate::schedule::OutputTile;
@@ -19,26 +18,28 @@ pub(crate) struct Expression<'k> {
     scalars: Vec<Option<Value<'k>>>,
     /// The sizes of the batch's axes but the first, if the expression counts matrices.
     inner_batch: Vec<Value<'k>>,
-    extras: Vec<ExtraOutput<'k>>,
+
     /// Where this panel starts, if it is one: along M and N, and in matrices.
     origin: [Value<'k>; 3],
 }
 
 /// A thread's cells of a tile, with each input's elements there, which may still be on their way.
 pub(crate) struct Inputs<'a, 'k> {
-    tile: &'a OutputTile<'k>,
+    pub tile: &'a OutputTile<'k>,
     pub cells: Cells<'k>,
-    elements: Vec<Vec<Element<'k>>>,
+    pub(super) elements: Vec<Vec<Element<'k>>>,
 }
 
+/// For each [stored](Gemm::stored) result, its rounded elements at a thread's cells, packed in the cells' order.
+pub(crate) type Words<'k> = Vec<Vec<Value<'k>>>;
+
 impl<'k> Expression<'k> {
-    /// The expression of `gemm`, for a kernel whose warps hold their cells in `layout`.
-    pub(crate) fn new(k: &'k Builder, gemm: &'k Gemm, layout: &Layout) -> Self {
+    pub(crate) fn new(k: &'k Builder, gemm: &'k Gemm) -> Self {
         let scalar = |(id, node)| match node {
             Node::Scalar { index, .. } => Some(k.scalar(index, type_of(gemm, id))),
             _ => None,
         };
-        let extra = |extra| ExtraOutput::new(k, gemm, extra, layout);
+
         let counts = |position| gemm.epilogue.graph.nodes().contains(&Node::Position(position));
         let inner_batch = gemm.batch.iter().skip(1).filter(|_| counts(Position::Batch));
         let positions = oriented(gemm.row_axis(), Position::Row, Position::Column);
@@ -52,7 +53,7 @@ impl<'k> Expression<'k> {
             inputs: gemm.epilogue.inputs.iter().map(|input| View::broadcasting(k, input)).collect(),
             scalars: gemm.epilogue.graph.steps().map(scalar).collect(),
             inner_batch: inner_batch.map(|&size| k.argument(size as u32).named("batch_size")).collect(),
-            extras: gemm.epilogue.extras.iter().map(extra).collect(),
+
             origin: [0, 1, BATCH_AXIS].map(origin),
         }
     }
@@ -75,16 +76,25 @@ impl<'k> Expression<'k> {
         Inputs { tile, elements: self.inputs.iter().enumerate().map(load).collect(), cells }
     }
 
-    /// The first output's elements, packed in the cells' order. There is one of `accumulators` for each cell, and in a
-    /// gated product then as many for up. Any other outputs are stored at once. A whole warp calls it together.
-    pub(crate) fn apply(&self, inputs: &Inputs<'_, 'k>, accumulators: &[Value<'k>]) -> Vec<Value<'k>> {
-        let extras = self.gemm.epilogue.extras.iter().map(|extra| extra.node);
-        let nodes: Vec<_> = [self.gemm.epilogue.graph.result()].into_iter().chain(extras).collect();
+    /// The results at the cells of `inputs`: gives those that are stored, and adds the others to `reductions`. There is
+    /// one of `accumulators` for each cell, and in a gated product then as many for up. A whole warp calls it together.
+    pub(crate) fn apply(
+        &self,
+        inputs: &Inputs<'_, 'k>,
+        accumulators: &[Value<'k>],
+        reductions: &Reductions<'k>,
+    ) -> Words<'k> {
+        let reduced = self.gemm.epilogue.extras.iter().filter(|extra| extra.reduction.is_some());
+        let nodes: Vec<_> =
+            self.gemm.stored().map(|(node, _)| node).chain(reduced.map(|it| it.node)).collect();
         let results = self.evaluate(inputs, accumulators, &nodes);
-        for (extra, values) in self.extras.iter().zip(&results[1..]) {
-            extra.store(inputs.tile, &inputs.cells, values);
-        }
-        self.k.pack(self.gemm.output.dtype, &results[0])
+        let (stored, reduced) = results.split_at(self.gemm.stored().count());
+        reductions.add(inputs.tile, &inputs.cells, reduced);
+        self.gemm
+            .stored()
+            .zip(stored)
+            .map(|((_, output), values)| self.k.pack(output.dtype, values))
+            .collect()
     }
 
     /// For each of `nodes`, its value at each cell of `inputs`. Indices need no `accumulators`.

@@ -5,26 +5,30 @@
 
 mod deferred;
 mod expression;
-mod extra;
+mod fetch;
 mod functions;
 mod ranged;
+mod reduction;
 mod row;
 mod scatter;
 mod shifted;
+mod slots;
 mod spec;
 mod store;
+mod tma_store;
 
-use warploom_kernel::{Builder, Space, Type, Value, Variable};
+use warploom_kernel::{Barrier, Builder, Space, Type, Value, Variable};
 
 pub(crate) use deferred::Deferred;
 pub(crate) use expression::Expression;
-use expression::Inputs;
+use expression::{Inputs, Words};
+use fetch::Fetcher;
 pub(crate) use functions::{fold, identity};
+pub(crate) use reduction::Reductions;
 use row::Row;
 pub(crate) use row::is_row;
-pub(crate) use scatter::Scattered;
 pub(crate) use spec::EpilogueSpec;
-use store::OutputStore;
+pub(crate) use store::Stores;
 
 use crate::mma::{Accumulators, Mma, Warp};
 use crate::plan::Store;
@@ -44,8 +48,11 @@ pub(crate) struct Epilogue<'k> {
     staging: Value<'k>,
     reducer: Option<WarpReducer<'k>>,
     expression: Expression<'k>,
-    store: OutputStore<'k>,
-    /// If inputs come ahead, the index of the stage with the current tile's first strip.
+    reductions: Reductions<'k>,
+    stores: Stores<'k>,
+    /// If inputs come ahead under ping-pong, what fetches them.
+    fetcher: Option<Fetcher<'k>>,
+    /// If they come through the ring, the index of the stage with the current tile's first strip.
     strips: Option<Variable<'k>>,
 }
 
@@ -58,20 +65,25 @@ pub(crate) struct Finishing<'a, 'k> {
 }
 
 impl<'k> Epilogue<'k> {
-    /// The epilogue of `warp`. `memory` is the address of the spec's shared memory.
+    /// The epilogue of `warp`. `memory` is the address of the spec's shared memory, and `mbarriers` its first mbarrier.
     pub(crate) fn new(
         spec: &'k EpilogueSpec,
         gemm: &'k Gemm,
         warp: Warp<'k>,
-        memory: Value<'k>,
+        (memory, mbarriers): (Value<'k>, Barrier<'k>),
         reducer: &Reducer<'k>,
     ) -> Self {
-        let (k, staging) = (warp.k, memory + warp.index * (spec.buffers * spec.buffer_bytes()));
-        let expression = Expression::new(k, gemm, &spec.layout);
+        let (k, staging) = (warp.k, memory + warp.index * spec.slots.total_bytes());
+        let (expression, reductions) = (Expression::new(k, gemm), Reductions::new(k, gemm, &spec.layout));
         let reducer = reducer.for_warp(warp);
-        let store = OutputStore::new(spec, &expression, staging);
+        let stores = Stores::new(spec, &expression, staging);
+        let fetcher = (!spec.fetched.is_empty()).then(|| {
+            let corners =
+                (0..spec.subtiles).map(|at| spec.corner(&warp, k.constant(Type::U32, at))).collect();
+            Fetcher::new(spec, gemm, staging, corners, mbarriers.nth(warp.index * spec.subtiles))
+        });
         let strips = (warp.stages.layout.inputs.count > 0).then(|| k.variable(Type::U32, 0));
-        Self { k, spec, gemm, warp, staging, reducer, expression, store, strips }
+        Self { k, spec, gemm, warp, staging, reducer, expression, reductions, stores, fetcher, strips }
     }
 
     /// Before the multiplies of `tile`: starts to load the inputs that are rows, which take few registers to hold.
@@ -82,6 +94,11 @@ impl<'k> Epilogue<'k> {
         };
         let rows = self.gemm.epilogue.inputs.iter().zip(&self.expression.inputs).map(row).collect();
         Finishing { tile, rows, first: None }
+    }
+
+    /// What starts to fetch the inputs of `tile` a few steps before its multiplies end, if warps fetch their own.
+    pub(crate) fn fetch<'a>(&'a self, tile: &'a OutputTile<'k>) -> Option<impl Fn()> {
+        self.fetcher.as_ref().map(|fetcher| move || fetcher.start(tile))
     }
 
     /// While the last multiplies run: starts to load the first subtile's inputs, if [`Self::run`] goes subtile by
@@ -107,7 +124,8 @@ impl<'k> Epilogue<'k> {
         if let Some(reducer) = &self.reducer {
             let finish = |number, subtile, accumulators: Vec<_>| {
                 let inputs = self.expression.load(place, self.cells(subtile));
-                self.store.all(number, place, &inputs.cells, &self.expression.apply(&inputs, &accumulators));
+                let words = self.expression.apply(&inputs, &accumulators, &self.reductions);
+                self.stores.all(number, place, &inputs.cells, &words);
             };
             reducer.reduce(|subtile| self.accumulators(mma, subtile), finish);
         } else if self.spec.store != Store::Direct {
@@ -115,8 +133,7 @@ impl<'k> Epilogue<'k> {
             let load = |subtile| subtiles.contains(&subtile).then(|| self.load(&tile, subtile));
             let (mut subtile, mut next) = (0, first.or_else(|| load(0)));
             while let Some(inputs) = std::mem::replace(&mut next, load(subtile + 1)) {
-                let words = self.expression.apply(&inputs, &self.accumulators(mma, subtile));
-                self.store.all(subtile, place, &inputs.cells, &words);
+                self.finish(mma, subtile, inputs);
                 subtile += 1;
             }
         } else {
@@ -124,26 +141,42 @@ impl<'k> Epilogue<'k> {
             let rounded: Vec<_> = subtiles.clone().map(|subtile| self.round(mma, &tile, subtile)).collect();
             subtiles
                 .zip(rounded)
-                .for_each(|(at, words)| self.store.all(at, place, &self.fixed_cells(at), &words));
+                .for_each(|(at, words)| self.stores.all(at, place, &self.fixed_cells(at), &words));
         }
     }
 
     /// Waits until the stores have finished with shared memory.
     pub(crate) fn drain(&self) {
-        self.store.drain();
+        if self.spec.store == Store::Tma {
+            self.k.wait_stores(0);
+        }
     }
 
-    /// The output's elements in `subtile` of `tile`, packed in the order of their cells.
-    fn round(&self, mma: &Mma<'k>, tile: &Finishing<'_, 'k>, subtile: u32) -> Vec<Value<'k>> {
-        self.expression.apply(&self.load(tile, subtile), &self.accumulators(mma, subtile))
+    /// Finishes and stores `subtile`, whose `inputs` still lack those that the warp has fetched for itself.
+    fn finish(&self, mma: &Mma<'k>, subtile: u32, mut inputs: Inputs<'_, 'k>) {
+        for (input, elements) in self.fetcher.iter().flat_map(|it| it.read(subtile, &inputs.cells)) {
+            inputs.elements[input] = elements;
+        }
+        let words = self.expression.apply(&inputs, &self.accumulators(mma, subtile), &self.reductions);
+        let store = || self.stores.all(subtile, inputs.tile, &inputs.cells, &words);
+        match &self.fetcher {
+            Some(fetcher) => fetcher.around_store(inputs.tile, subtile, store),
+            None => store(),
+        }
+    }
+
+    /// The outputs' elements in `subtile` of `tile`.
+    fn round(&self, mma: &Mma<'k>, tile: &Finishing<'_, 'k>, subtile: u32) -> Words<'k> {
+        self.expression.apply(&self.load(tile, subtile), &self.accumulators(mma, subtile), &self.reductions)
     }
 
     /// Starts to fetch the inputs of `subtile` of `tile`, each from the nearest place that has it.
     fn load<'a>(&self, tile: &Finishing<'a, 'k>, subtile: u32) -> Inputs<'a, 'k> {
-        let start = subtile % self.spec.subtiles_across * self.spec.extent[1];
+        let start = self.spec.place(subtile)[1] * self.spec.extent[1];
         self.expression.load_unless(tile.tile, self.fixed_cells(subtile), |input, cells| {
             let in_row = tile.rows[input].as_ref().map(|row| row.read(cells, start));
-            in_row.or_else(|| self.read_strip(input, cells))
+            let is_fetched = self.fetcher.as_ref().is_some_and(|fetcher| fetcher.has(input));
+            in_row.or_else(|| self.read_strip(input, cells)).or(is_fetched.then(Vec::new))
         })
     }
 
@@ -163,21 +196,14 @@ impl<'k> Epilogue<'k> {
 
     /// This lane's cells of `subtile`, within the block's tile of the output.
     fn cells(&self, subtile: Value<'k>) -> Cells<'k> {
-        let (spec, Warp { corner, warpgroup_corner, .. }) = (self.spec, self.warp);
-        let [top, left] = [0, 1].map(|axis| match self.warp.spec.interleavings[axis].parts {
-            1 => corner[axis],
-            parts => corner[axis] - warpgroup_corner[axis] + warpgroup_corner[axis] / parts,
-        });
-        let (row, column) = (subtile / spec.subtiles_across, subtile % spec.subtiles_across);
-        let corner = [top + row * self.warp.spec.tile.blocks.step[0], left + column * spec.extent[1]];
-        Cells::new(&spec.layout, self.k.lane(), corner)
+        Cells::new(&self.spec.layout, self.k.lane(), self.spec.corner(&self.warp, subtile))
     }
 
     /// This lane's accumulators at its cells of `subtile`: in a gated product the gate's, and then up's.
     fn accumulators(&self, mma: &Mma<'k>, subtile: u32) -> Vec<Value<'k>> {
         let (spec, step) = (self.spec, self.warp.spec.tile.blocks.step);
         let columns = spec.extent[1] / step[1];
-        let first = [subtile / spec.subtiles_across, subtile % spec.subtiles_across * columns];
+        let first = [spec.place(subtile)[0], spec.place(subtile)[1] * columns];
         let of_branch = |branch: u32| {
             let skipped = self.warp.spec.interleavings.map(|rows| branch % rows.parts * rows.run);
             let [row, column] = [0, 1].map(|axis| first[axis] + skipped[axis] / step[axis]);

@@ -8,7 +8,7 @@ use super::Expression;
 use crate::schedule::OutputTile;
 use crate::tile::{Cells, Element, View};
 
-pub(crate) struct Scattered<'k> {
+pub(super) struct Scattered<'k> {
     expression: Expression<'k>,
     map: Scatter,
     /// Has the product's edges, and no strides.
@@ -18,7 +18,7 @@ pub(crate) struct Scattered<'k> {
 
 impl<'k> Scattered<'k> {
     /// The store for the results of `expression`, if that has an address map.
-    pub(crate) fn new(expression @ &Expression { k, gemm, .. }: &Expression<'k>) -> Option<Self> {
+    pub(super) fn new(expression @ &Expression { k, gemm, .. }: &Expression<'k>) -> Option<Self> {
         let map = gemm.epilogue.graph.scatter?;
         let (view, extent) =
             (View::broadcasting(k, &gemm.output), k.wide_argument(map.extent as i64).named("out_elements"));
@@ -26,7 +26,7 @@ impl<'k> Scattered<'k> {
     }
 
     /// Stores `elements`, which are at `cells` of `tile`: as vectors wherever the map turns out to keep them together.
-    pub(crate) fn store(&self, tile: &OutputTile<'k>, cells: &Cells<'k>, elements: &[Element<'k>]) {
+    pub(super) fn store(&self, tile: &OutputTile<'k>, cells: &Cells<'k>, elements: &[Element<'k>]) {
         let (k, output) = (self.expression.k, &self.expression.gemm.output);
         let (window, bytes) = (tile.window(&self.view), output.dtype.bytes());
         let (base, window) = (window.address([0, 0]), window.moved(cells.origin()));

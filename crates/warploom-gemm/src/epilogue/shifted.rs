@@ -16,7 +16,7 @@ const ROWS: u32 = 8;
 const PASSES: u32 = 2;
 
 /// How the rows of a subtile in `layout` are staged on their way to `output`.
-pub(super) fn staging(output: &Tensor, layout: &Layout, [_, columns]: [u32; 2]) -> Result<SharedLayout> {
+pub(super) fn staging(output: &Tensor, layout: &Layout, [_, columns]: [u32; 2]) -> Result<SharedTile> {
     let bytes = columns * output.dtype.bytes();
     require!(
         output.is_contiguous() && output.axis() == 1,
@@ -26,7 +26,8 @@ pub(super) fn staging(output: &Tensor, layout: &Layout, [_, columns]: [u32; 2]) 
         quad(layout) == Some(2) && bytes.is_multiple_of(16),
         "store=shifted takes accumulators in sets of 8 rows of whole 16-byte vectors, as mma and wgmma hold them. Use store=staged."
     );
-    Ok(SharedLayout::padded(ROWS, bytes, if bytes.is_multiple_of(32) { 16 } else { 0 }))
+    let layout = SharedLayout::padded(ROWS, bytes, if bytes.is_multiple_of(32) { 16 } else { 0 });
+    Ok(SharedTile { dtype: output.dtype, axis: 1, layout })
 }
 
 pub(super) struct Shifted<'k> {

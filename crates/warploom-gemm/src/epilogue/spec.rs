@@ -1,11 +1,14 @@
 //! The sizes of an epilogue: its subtiles, their layout, and the shared memory that they pass through.
 
+use std::ops::{Div, Rem};
+
 use warploom_core::{Result, error};
-use warploom_kernel::{Capability, Digit, Layout, SharedLayout, Swizzle, Target, TensorMap};
+use warploom_kernel::{Capability, Digit, Eviction, Layout, SharedLayout, Swizzle, Target, TensorMap, Value};
 
 use super::shifted;
+use super::slots::Slots;
 use crate::math::gcd;
-use crate::mma::Blocks;
+use crate::mma::{Blocks, Warp};
 use crate::plan::{Loading, Plan, Store};
 use crate::problem::{Gemm, Tensor};
 use crate::reduce;
@@ -17,6 +20,9 @@ const RESTAGED_BYTES: u32 = 2048;
 
 /// The registers in which wide elements wait. Rounding does not shrink them, so a large tile is held only in part.
 const HELD_REGISTERS: u32 = 64;
+
+/// The slots that keep a ping-pong consumer's epilogue from waiting for TMA, which are worth more than a fifth stage.
+const PINGPONG_SLOTS: u32 = 4;
 
 #[derive(Clone, Debug)]
 pub(crate) struct EpilogueSpec {
@@ -33,9 +39,15 @@ pub(crate) struct EpilogueSpec {
     pub layout: Layout,
     /// How a subtile's accumulators lie in shared memory on their way to that layout, if it is not the atom's.
     pub(super) restaged: Option<SharedTile>,
-    /// How rounded elements lie in shared memory on their way out, and the buffers that a warp has for them.
-    pub(super) rounded: Option<SharedTile>,
-    pub(super) buffers: u32,
+    /// For each stored result, how its rounded elements lie in shared memory on their way out, if they pass through it.
+    pub(super) rounded: Vec<Option<SharedTile>>,
+    /// The index of each input that warps fetch for themselves, and how a subtile of it lies in shared memory.
+    pub(super) fetched: Vec<(usize, SharedTile)>,
+    pub(super) slots: Slots,
+    /// What must divide the address of its shared memory.
+    pub alignment: u32,
+    /// The hint for L2 with which TMA moves subtiles.
+    pub(super) eviction: Eviction,
     /// Whether accumulators pass through an on-chip split-K reduction, after which a warp has only some subtiles.
     pub(super) is_reduced: bool,
     /// How many of a tile's last subtiles wait for a deferred store, and the registers that they take.
@@ -50,11 +62,19 @@ pub(crate) struct EpilogueSpec {
 }
 
 impl EpilogueSpec {
-    /// The epilogue for warps whose accumulators are `blocks`.
-    pub(crate) fn new(gemm: &Gemm, plan: &Plan, target: &Target, blocks: &Blocks) -> Result<Self> {
+    /// The epilogue for warps whose accumulators are `blocks`, in a block whose stages leave `room` bytes over.
+    pub(crate) fn new(gemm: &Gemm, plan: &Plan, target: &Target, blocks: &Blocks, room: u32) -> Result<Self> {
         let (output, dtype, peers) = (&gemm.output, gemm.accumulator_type(), reduce::peers(plan));
         let (axis, bytes) = (output.axis(), output.dtype.bytes());
         check_choices(gemm, plan, target, peers)?;
+
+        let is_fetched =
+            |(_, input): &(usize, &Tensor)| plan.ahead && plan.pingpong && can_come_ahead(input, target);
+        let inputs = || gemm.epilogue.inputs.iter().enumerate().filter(is_fetched);
+        let outputs = || gemm.stored().map(|(_, output)| output);
+        let boxed =
+            outputs().filter(|output| check_boxes(output, target).is_ok()).chain(inputs().map(|(_, it)| it));
+        let widest = boxed.map(|tensor| tensor.dtype.bytes()).fold(bytes, u32::max);
 
         // The widest subtile that suits the store, of which every peer gets as many if that can be.
         let [down, across] = [0, 1].map(|side| blocks.count[side] / gemm.operands[side].branches());
@@ -62,7 +82,7 @@ impl EpilogueSpec {
             (Store::Direct, _) => true,
             (Store::Staged, width) => count == 1 || blocks.rows * width * dtype.bytes() <= RESTAGED_BYTES,
             (Store::Tma, width) => {
-                count == 1 || width * bytes <= 128 && (axis == 0 || width.is_power_of_two())
+                count == 1 || width * widest <= 128 && (axis == 0 || width.is_power_of_two())
             }
             (Store::Shifted, _) => count == across,
         };
@@ -87,13 +107,33 @@ impl EpilogueSpec {
                 "the lanes of an opaque accumulator do not know their coordinates. Use store=staged."
             ))?,
         };
-        let rounded = match plan.store {
-            Store::Direct | Store::Staged => None,
-            Store::Tma => Some(box_layout(rows, length, bytes)?),
-            Store::Shifted => Some(shifted::staging(output, &layout, extent)?),
+        let stage = |output: &Tensor| match plan.store {
+            Store::Direct | Store::Staged => Ok(None),
+            Store::Tma => check_boxes(output, target).and_then(|()| box_tile(output, extent)).map(Some),
+            Store::Shifted => shifted::staging(output, &layout, extent).map(Some),
         };
-        let words = (layout.slot_count() * bytes).div_ceil(4);
-        let fit = if bytes > 2 { (HELD_REGISTERS / words).max(1) } else { subtiles };
+        // The plan's store must suit the first output. Lanes write any other that it does not.
+        let others = outputs().skip(1).map(|output| stage(output).ok().flatten());
+        let rounded: Vec<_> = [stage(output)?].into_iter().chain(others).collect();
+        let fetched: Vec<_> =
+            inputs().map(|(index, input)| Ok((index, box_tile(input, extent)?))).collect::<Result<_>>()?;
+
+        let tiles = rounded.iter().flatten().chain(fetched.iter().map(|(_, tile)| tile));
+        let alignment = tiles.clone().map(|tile| tile.layout.alignment().max(128)).fold(16, u32::max);
+        let largest = tiles.chain(&restaged).map(|tile| tile.layout.bytes()).fold(0, u32::max);
+        let (slot, warps) = (largest.next_multiple_of(alignment), plan.consumer_warps() * plan.consumers());
+        let slots = if plan.store == Store::Tma {
+            let counts = [fetched.len(), rounded.iter().flatten().count()].map(|count| count as u32);
+            let least = if plan.pingpong { PINGPONG_SLOTS } else { 0 };
+            let available = if peers > 1 { 0 } else { (room / warps / slot).max(least) };
+            Slots::new(slot, counts, subtiles.div_ceil(peers), available)
+        } else {
+            Slots::single(slot)
+        };
+
+        let words: u32 = outputs().map(|output| words(&layout, output)).sum();
+        let fit =
+            if 2 * words > layout.slot_count() + 1 { (HELD_REGISTERS / words).max(1) } else { subtiles };
         let held_subtiles = if plan.defer { subtiles.min(fit) } else { 0 };
         Ok(Self {
             store: plan.store,
@@ -104,15 +144,18 @@ impl EpilogueSpec {
             branches: gemm.operands[0].branches() * gemm.operands[1].branches(),
             layout,
             restaged,
-            rounded: rounded.map(|layout| SharedTile { dtype: output.dtype, axis, layout }),
-            buffers: if plan.store == Store::Tma { subtiles.div_ceil(peers).min(2) } else { 1 },
+            rounded,
+            fetched,
+            slots,
+            alignment,
+            eviction: gemm.epilogue_eviction(target),
             is_reduced: peers > 1,
             held_subtiles,
             held_registers: held_subtiles * words,
             aliases_stages: plan.alias.then(|| Consumers::of(plan, target)),
             persistent: plan.persistent,
             runs_on: plan.persistent && plan.is_warp_specialized(),
-            warps: plan.consumer_warps() * plan.consumers(),
+            warps,
         })
     }
 
@@ -121,28 +164,57 @@ impl EpilogueSpec {
         if target.has(Capability::Shuffles) { self.extent } else { [0, 1].map(|axis| self.layout.run(axis)) }
     }
 
-    /// What must divide the address of its shared memory.
-    pub(crate) fn alignment(&self) -> u32 {
-        self.rounded.map_or(16, |tile| tile.layout.alignment().max(128))
-    }
-
-    pub(super) fn buffer_bytes(&self) -> u32 {
-        self.restaged
-            .or(self.rounded)
-            .map_or(0, |tile| tile.layout.bytes().next_multiple_of(self.alignment()))
-    }
-
-    /// Its shared memory: every warp's buffers.
+    /// Its shared memory: every warp's slots.
     pub(crate) fn bytes(&self) -> u32 {
-        (self.buffers * self.buffer_bytes()).saturating_mul(self.warps).min(1 << 29)
+        self.slots.total_bytes().saturating_mul(self.warps).min(1 << 29)
     }
+
+    /// Its mbarriers: one for each subtile of each warp, if warps fetch inputs.
+    pub(crate) fn mbarriers(&self) -> u32 {
+        if self.fetched.is_empty() { 0 } else { self.warps * self.subtiles }
+    }
+
+    /// Whether number `index` of the stored results goes by the plan's store, and not from each lane's registers.
+    pub(crate) fn is_staged(&self, index: usize) -> bool {
+        self.rounded[index].or(self.restaged).is_some()
+    }
+
+    /// The words that a lane's elements of `output` fill in one subtile.
+    pub(super) fn words(&self, output: &Tensor) -> u32 {
+        words(&self.layout, output)
+    }
+
+    /// The row and the column of `subtile` among a warp's. They count down first, so that a column of subtiles, which
+    /// shares its bias and its column sums, is finished before the next is begun.
+    pub(super) fn place<T: Copy + Div<u32, Output = T> + Rem<u32, Output = T>>(&self, subtile: T) -> [T; 2] {
+        let down = self.subtiles / self.subtiles_across;
+        [subtile % down, subtile / down]
+    }
+
+    /// The corner of `subtile` of `warp`, within the block's tile of the output.
+    pub(super) fn corner<'k>(&self, warp: &Warp<'k>, subtile: Value<'k>) -> [Value<'k>; 2] {
+        let (Warp { corner, warpgroup_corner, .. }, [row, column]) = (*warp, self.place(subtile));
+        let [top, left] = [0, 1].map(|axis| match warp.spec.interleavings[axis].parts {
+            1 => corner[axis],
+            parts => corner[axis] - warpgroup_corner[axis] + warpgroup_corner[axis] / parts,
+        });
+        [top + row * warp.spec.tile.blocks.step[0], left + column * self.extent[1]]
+    }
+}
+
+fn words(layout: &Layout, output: &Tensor) -> u32 {
+    (layout.slot_count() * output.dtype.bytes()).div_ceil(4)
 }
 
 fn check_choices(gemm: &Gemm, plan: &Plan, target: &Target, peers: u32) -> Result<()> {
     let runs_on = plan.persistent && plan.is_warp_specialized();
     require!(
-        !plan.ahead || plan.loader == Loading::Tma && !plan.pingpong && !plan.alias && peers == 1,
-        "operands come ahead only with loader=tma, pingpong=no and alias=no, to warps that hold full accumulators"
+        !plan.ahead || plan.loader == Loading::Tma && !plan.alias && peers == 1,
+        "operands come ahead only with loader=tma and alias=no, to warps that hold full accumulators"
+    );
+    require!(
+        !(plan.ahead && plan.pingpong) || plan.store == Store::Tma && !plan.defer,
+        "under ping-pong, operands come ahead into the slots of store=tma, which needs defer=no"
     );
     require!(
         !plan.ahead || gemm.epilogue.inputs.iter().any(|input| can_come_ahead(input, target)),
@@ -157,10 +229,7 @@ fn check_choices(gemm: &Gemm, plan: &Plan, target: &Target, peers: u32) -> Resul
         "store=shifted does not stop at the end of a group. Use store=staged or direct."
     );
     if plan.store == Store::Tma {
-        let (output, way_out) = (&gemm.output, "Use store=shifted, staged or direct.");
-        check_mappable("the output", output, target, way_out)?;
-        let row = output.size[output.axis()] * u64::from(output.dtype.bytes());
-        require!(row.is_multiple_of(16), "TMA would write past the output's rows of {row} bytes. {way_out}");
+        check_boxes(&gemm.output, target)?;
     }
     require!(
         !plan.alias || plan.store != Store::Direct || peers > 1,
@@ -184,15 +253,27 @@ fn coalesced(extent: [u32; 2], output: &Tensor, lanes: u32) -> Layout {
     deal(extent, axis, vector, gcd(extent[axis] / vector, lanes), lanes)
 }
 
-/// One TMA box of `rows` stored rows, each of `length` elements of `size` bytes.
-fn box_layout(rows: u32, length: u32, size: u32) -> Result<SharedLayout> {
-    let (bytes, swizzle) = (length * size, Swizzle::dividing(length * size));
+/// Refuses an `output` that TMA cannot store on `target`.
+fn check_boxes(output: &Tensor, target: &Target) -> Result<()> {
+    let way_out = "Use store=shifted, staged or direct.";
+    check_mappable("the output", output, target, way_out)?;
+    let row = output.size[output.axis()] * u64::from(output.dtype.bytes());
+    require!(row.is_multiple_of(16), "TMA would write past the output's rows of {row} bytes. {way_out}");
+    Ok(())
+}
+
+/// A subtile of `extent` of `tensor` as one TMA box.
+fn box_tile(tensor: &Tensor, extent: [u32; 2]) -> Result<SharedTile> {
+    let (dtype, axis) = (tensor.dtype, tensor.axis());
+    let (rows, length) = (extent[1 - axis], extent[axis]);
+    let (bytes, swizzle) = (length * dtype.bytes(), Swizzle::dividing(length * dtype.bytes()));
     require!(
         bytes.is_multiple_of(16) && rows.max(length) <= TensorMap::MAX_BOX,
-        "TMA cannot store a warp's {rows} rows of {bytes} bytes. Use store=staged or direct."
+        "TMA cannot move a warp's {rows} rows of {bytes} bytes. Use store=staged or direct."
     );
-    Ok(match swizzle.bytes() == bytes && rows.is_multiple_of(8) {
+    let layout = match swizzle.bytes() == bytes && rows.is_multiple_of(8) {
         true => SharedLayout::swizzled(rows, bytes, swizzle),
         false => SharedLayout::padded(rows, bytes, 0),
-    })
+    };
+    Ok(SharedTile { dtype, axis, layout })
 }

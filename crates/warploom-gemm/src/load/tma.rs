@@ -58,9 +58,9 @@ pub(super) struct TmaLoader<'k> {
     views: Vec<BoxView<'k>>,
     scales: Option<ScaleLoader<'k>>,
     format: Format,
-    /// The operand's rows, and whether L2 need not keep them.
+    /// The operand's rows, and the number of the [`Eviction`] with which they are loaded.
     size: Value<'k>,
-    evicts_first: Value<'k>,
+    eviction: Value<'k>,
     /// The first stored row of each box that this block may load, and whether it does.
     boxes: Vec<(Value<'k>, Value<'k>)>,
     /// Whether other blocks share the tile, and the mask of the ranks that do.
@@ -91,7 +91,8 @@ impl<'k> TmaLoader<'k> {
             (cluster.place(1 - side) * share + step * index, is_own)
         };
         let view = |part: &Part| BoxView::new(k, &part.data, &gemm.batch, tile, rows);
-        let evicts_first = scheduler.spec.tiles[1 - side] == 1 && is_streamed(gemm, side, k.target());
+        let is_read_once = scheduler.spec.tiles[1 - side] == 1 && is_streamed(gemm, side, k.target());
+        let eviction = if is_read_once { Eviction::First } else { Eviction::Normal };
         Self {
             side,
             stages,
@@ -99,7 +100,7 @@ impl<'k> TmaLoader<'k> {
             scales: ScaleLoader::new(gemm, stages, side),
             format: operand.format,
             size: k.argument(operand.data().size[0] as u32).named(of("size0")),
-            evicts_first: k.argument(evicts_first.into()).named(of("evicts_first")).ne(0),
+            eviction: k.argument(eviction as u32).named(of("eviction")),
             boxes: (0..count).map(nth).collect(),
             is_shared: cluster.span(1 - side).gt(1),
             ranks: cluster.ranks_sharing(side),
@@ -138,7 +139,7 @@ impl<'k> TmaLoader<'k> {
     ) {
         let (k, depth) = (depth.builder(), self.format.stored(work.k_start + depth));
         let SharedTile { dtype, axis, layout } = self.stages.layout.tiles[self.side];
-        let one_box = |panel: u32, first: Value<'k>, eviction: Eviction| {
+        let one_box = |panel: u32, first: Value<'k>| {
             let [row, column] =
                 oriented(axis, k.constant(Type::U32, panel * layout.width / dtype.bytes()), first);
             let offset = first * layout.pitch + panel * layout.panel_bytes();
@@ -148,14 +149,11 @@ impl<'k> TmaLoader<'k> {
                 let row = work.tile.corner[self.side] + row;
                 let at =
                     view.coordinates(&work.tile.batch, [row.lt(self.size).select(row, 0), depth + column]);
-                body(view.map.evicting(eviction), &at, offset);
+                body(view.map.evicting(self.eviction), &at, offset);
             });
         };
-        let all = |eviction| {
-            for &(first, is_own) in &self.boxes {
-                k.when(is_own, || (0..layout.panels).for_each(|panel| one_box(panel, first, eviction)));
-            }
-        };
-        k.if_else(self.evicts_first, || all(Eviction::First), || all(Eviction::Normal));
+        for &(first, is_own) in &self.boxes {
+            k.when(is_own, || (0..layout.panels).for_each(|panel| one_box(panel, first)));
+        }
     }
 }

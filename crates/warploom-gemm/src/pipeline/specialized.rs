@@ -10,6 +10,9 @@ use crate::mma::Mma;
 use crate::schedule::{Scheduler, Work};
 use crate::stage::{Ring, StageLayout, TURN_BARRIERS};
 
+/// The steps of K that hide the latency of the epilogue's first fetches.
+const FETCH_LEAD: u32 = 2;
+
 pub(crate) struct ConsumerLoop<'a, 'k> {
     pub k: &'k Builder,
     pub spec: &'k KLoopSpec,
@@ -31,11 +34,17 @@ impl<'k> ConsumerLoop<'_, 'k> {
         }
     }
 
-    /// Multiplies the K range of `work`, running the tasks of any `deferred` store between its steps. Gives the index
-    /// of the stage that multiplies are still reading, if any are; the caller must [release](Self::release) it.
-    pub(crate) fn run(&self, work: &Work<'k>, deferred: Option<&Deferred<'_, 'k>>) -> Option<Value<'k>> {
+    /// Multiplies the K range of `work`, running the tasks of any `deferred` store between its steps, and any `fetch`
+    /// shortly before the last. Gives the index of the stage that multiplies are still reading, if any are; the caller
+    /// must [release](Self::release) it.
+    pub(crate) fn run(
+        &self,
+        work: &Work<'k>,
+        deferred: Option<&Deferred<'_, 'k>>,
+        fetch: Option<impl Fn()>,
+    ) -> Option<Value<'k>> {
         match self.spec.kind {
-            KLoop::Specialized => return self.overlapping(work, deferred),
+            KLoop::Specialized => return self.overlapping(work, deferred, fetch),
             KLoop::Dequantizing => self.dequantizing(work),
             KLoop::Promoting => self.promoting(work),
             KLoop::Planes => self.in_planes(work),
@@ -44,7 +53,12 @@ impl<'k> ConsumerLoop<'_, 'k> {
         None
     }
 
-    fn overlapping(&self, work: &Work<'k>, deferred: Option<&Deferred<'_, 'k>>) -> Option<Value<'k>> {
+    fn overlapping(
+        &self,
+        work: &Work<'k>,
+        deferred: Option<&Deferred<'_, 'k>>,
+        fetch: Option<impl Fn()>,
+    ) -> Option<Value<'k>> {
         let Self { k, spec, ring, mma, .. } = *self;
         if spec.consumers > 1 {
             k.named_barrier(self.index + TURN_BARRIERS, spec.consumers * spec.threads);
@@ -65,6 +79,9 @@ impl<'k> ConsumerLoop<'_, 'k> {
             }
             previous.set(stage.index);
             ring.advance();
+            if let Some(fetch) = &fetch {
+                k.when((index + 1).eq(work.k_steps.max(FETCH_LEAD + 1) - FETCH_LEAD), fetch);
+            }
         };
         let mut done = k.constant(Type::U32, 0);
         if mma.spec.is_asynchronous() {

@@ -84,7 +84,7 @@ impl Costs {
             workspace_storing: m * n * bytes / c.tma_store_rate,
             expression: epilogue_cost::expression(design, target, c),
             inputs: gemm.epilogue.inputs.iter().map(|input| gemm.footprint(input)).sum::<f64>() / rows,
-            output: gemm.footprint(&gemm.output) / rows * writing,
+            output: gemm.stored().map(|(_, output)| gemm.footprint(output)).sum::<f64>() / rows * writing,
             workspace: gemm.size[1] as f64 * gemm.batch_count() as f64 * bytes,
         }
     }

@@ -31,7 +31,8 @@ pub(super) fn expression(design: &Design, target: &Target, c: &Constants) -> f64
     };
     let is_early = |input| plan.ahead && can_come_ahead(input, target) || is_row(input, epilogue, target);
     let loaded = || inputs.iter().filter(|input| !is_early(input));
-    let stored = extras.iter().filter(|extra| extra.reduction.is_none()).map(|extra| &extra.tensor);
+    let stored = gemm.stored().enumerate().skip(1).filter(|(index, _)| !epilogue.is_staged(*index));
+    let stored = stored.map(|(_, (_, output))| output);
     let accessing: f64 =
         loaded().filter(|input| !input.strides.contains(&0)).chain(stored).map(accesses).sum();
     let waits = if plan.store == Store::Direct && !plan.defer { 1 } else { epilogue.subtiles.min(4) };
@@ -71,7 +72,9 @@ pub(super) fn written_alignment(Design { plan, gemm, epilogue, .. }: &Design) ->
 pub(super) fn storing(design: &Design, target: &Target, c: &Constants) -> f64 {
     let Design { plan, gemm, epilogue, .. } = design;
     let cells = f64::from(plan.tile[0] * plan.tile[1] / epilogue.branches);
+    let staged = gemm.stored().enumerate().filter(|(index, _)| *index == 0 || epilogue.is_staged(*index));
     let (bytes, axis) = (f64::from(gemm.output.dtype.bytes()), gemm.output.axis());
+    let outputs = staged.map(|(_, (_, output))| f64::from(output.dtype.bytes())).sum::<f64>() / bytes;
     let accesses = cells
         / f64::from(epilogue.layout.run(axis).min(gemm.output.widest_vector()) * target.hardware.warp_size);
     let [warps, slices] = [plan.consumer_warps(), plan.warps[2]].map(f64::from);
@@ -87,5 +90,5 @@ pub(super) fn storing(design: &Design, target: &Target, c: &Constants) -> f64 {
         }
         Store::Direct => (cells * bytes / c.thread_store_rate).max(accesses * c.direct_access),
     };
-    storing + when(slices > 1.0, c.sliced_k_start + slices * cells * 8.0 / SHARED_RATE)
+    outputs * storing + when(slices > 1.0, c.sliced_k_start + slices * cells * 8.0 / SHARED_RATE)
 }

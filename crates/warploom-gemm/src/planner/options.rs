@@ -306,10 +306,10 @@ impl Search<'_> {
         if hides && self.gemm.output.dtype.bytes() <= 4 { vec![true, false] } else { vec![false] }
     }
 
-    /// Whether TMA should bring the epilogue's inputs. A ping-pong consumer already hides the wait for them.
+    /// Whether TMA should bring the epilogue's inputs.
     fn fetches(&self, plan: &Plan) -> Vec<bool> {
         let any = self.gemm.epilogue.inputs.iter().any(|operand| can_come_ahead(operand, self.target));
-        let helps = any && plan.loader == Loading::Tma && !plan.pingpong && plan.split == 1;
+        let helps = any && plan.loader == Loading::Tma && plan.split == 1;
         if helps { vec![true, false] } else { vec![false] }
     }
 

@@ -1,5 +1,6 @@
 //! A product as kernels see it: every matrix with its address, and the batch in as few axes as it takes.
 
+mod cache;
 mod groups;
 mod lower;
 mod operand;
@@ -127,6 +128,13 @@ impl Gemm {
     /// Whether accumulators are promoted to f32 after each stage, if the operands are multiplied as `dtype`.
     pub(crate) fn promotes(&self, dtype: DType) -> bool {
         self.is_block_scaled() || self.is_in_planes() || is_fp8(dtype)
+    }
+
+    /// Each result that is stored element by element, and its output.
+    pub(crate) fn stored(&self) -> impl Iterator<Item = (NodeId, &Tensor)> {
+        let extras = self.epilogue.extras.iter().filter(|extra| extra.reduction.is_none());
+        let first = (self.epilogue.graph.result(), &self.output);
+        [first].into_iter().chain(extras.map(|extra| (extra.node, &extra.tensor)))
     }
 
     /// The output's buffer, if an address map scatters the elements in it.

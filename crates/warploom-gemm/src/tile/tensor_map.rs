@@ -1,7 +1,7 @@
 //! Matrices in global memory as TMA sees them.
 
 use warploom_core::Result;
-use warploom_kernel::{Builder, Capability, Eviction, Target, TensorMap, TensorMapHandle, Value};
+use warploom_kernel::{Builder, Capability, Target, TensorMap, TensorMapHandle, Value};
 
 use super::SharedTile;
 use crate::problem::Tensor;
@@ -62,7 +62,7 @@ impl<'k> BoxView<'k> {
             map.strides.push(tensor.batch_strides[index] as u64 * u64::from(bytes));
             map.box_sizes.push(1);
         }
-        let map = k.tensor_map(map, Eviction::Normal).named(format!("{}_map", tensor.name));
+        let map = k.tensor_map(map).named(format!("{}_map", tensor.name));
         Self { map, axis, batch_axes }
     }
 

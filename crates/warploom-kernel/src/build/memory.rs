@@ -4,7 +4,7 @@ use warploom_core::DType;
 
 use super::{Barrier, Builder, Operand, Value};
 use crate::ir::{Access, Expr, Op, SharedBuffer, Special, TensorCopy, ValueId, eval};
-use crate::{Argument, Eviction, Parameter, Space, TensorMap, Type};
+use crate::{Argument, Parameter, Space, TensorMap, Type};
 
 /// A kernel's parameter that is bound to a [`TensorMap`].
 #[derive(Clone, Copy)]
@@ -12,7 +12,7 @@ pub struct TensorMapHandle<'k> {
     builder: &'k Builder,
     parameter: usize,
     axes: usize,
-    eviction: Eviction,
+    policy: Option<ValueId>,
 }
 
 impl Builder {
@@ -172,16 +172,16 @@ impl Builder {
         self.effect(Op::StoreAsync { address, barrier, words: self.vector(words) });
     }
 
-    /// A parameter that this launch binds to a tensor map, whose copies carry that hint.
+    /// A parameter that this launch binds to a tensor map.
     #[doc(hidden)]
     #[track_caller]
-    pub fn tensor_map(&self, map: TensorMap, eviction: Eviction) -> TensorMapHandle<'_> {
+    pub fn tensor_map(&self, map: TensorMap) -> TensorMapHandle<'_> {
         if let Err(mistake) = map.validate() {
             self.require(false, mistake);
         }
         let axes = map.sizes.len();
         let parameter = self.declare(Parameter::TensorMap, Argument::TensorMap(map));
-        TensorMapHandle { builder: self, parameter, axes, eviction }
+        TensorMapHandle { builder: self, parameter, axes, policy: None }
     }
 
     /// Closes this thread's group of TMA stores.
@@ -244,10 +244,12 @@ impl<'k> TensorMapHandle<'k> {
         self
     }
 
-    /// The same map, with another hint for its copies.
+    /// The same map, whose copies give L2 a hint: `eviction` is the number of an [`Eviction`](crate::Eviction).
     #[must_use]
-    pub fn evicting(self, eviction: Eviction) -> Self {
-        Self { eviction, ..self }
+    #[track_caller]
+    pub fn evicting(self, eviction: Value<'k>) -> Self {
+        let policy = self.builder.produce(Op::CachePolicy(self.builder.word(eviction)), Type::U64, 1)[0];
+        Self { policy: Some(policy.id), ..self }
     }
 
     /// A hint to fetch the map before its first copy.
@@ -260,7 +262,7 @@ impl<'k> TensorMapHandle<'k> {
     #[track_caller]
     pub fn prefetch_box(self, coordinates: &[Value<'k>]) {
         let (map, coordinates) = (self.parameter, self.coordinates(coordinates));
-        self.builder.effect(Op::PrefetchBox { map, coordinates, eviction: self.eviction });
+        self.builder.effect(Op::PrefetchBox { map, coordinates, policy: self.policy });
     }
 
     /// Starts to load the box at those coordinates, counting its bytes off the barrier. With a mask of ranks, it
@@ -301,6 +303,6 @@ impl<'k> TensorMapHandle<'k> {
     #[track_caller]
     fn copy(self, coordinates: &[Value<'k>], shared: Value<'k>) -> TensorCopy {
         let (coordinates, shared) = (self.coordinates(coordinates), self.builder.word(shared));
-        TensorCopy { map: self.parameter, coordinates, shared, eviction: self.eviction }
+        TensorCopy { map: self.parameter, coordinates, shared, policy: self.policy }
     }
 }

@@ -198,6 +198,20 @@ impl Builder {
         self.produce(Op::Elect, Type::Bool, 1)[0]
     }
 
+    /// The SM's count of cycles, which wraps. It is only for [`Self::sleep_until`].
+    #[doc(hidden)]
+    #[track_caller]
+    pub fn clock(&self) -> Value<'_> {
+        self.produce(Op::Clock, Type::U32, 1)[0]
+    }
+
+    /// A hint to leave the SM to other warps until [`Self::clock`] has passed `due`.
+    #[doc(hidden)]
+    #[track_caller]
+    pub fn sleep_until<'k>(&'k self, due: Value<'k>) {
+        self.effect(Op::SleepUntil(self.word(due)));
+    }
+
     /// The value that another lane holds.
     #[track_caller]
     pub fn shuffle<'k>(&'k self, value: Value<'k>, lane: impl Operand<'k>) -> Value<'k> {

@@ -4,7 +4,7 @@ use warploom_core::DType;
 
 use super::lanes::{Parts, Storage};
 use super::{Barrier, Builder, Descriptor, Matrix, MmaOperand, Operand, TensorMapHandle, Value};
-use crate::{Buffer, Eviction, Major, Role, SharedLayout, Swizzle, TensorMap, Type};
+use crate::{Buffer, Major, Role, SharedLayout, Swizzle, TensorMap, Type};
 
 /// A matrix in shared memory whose rows are swizzled as TMA and `wgmma` expect.
 #[derive(Clone, Copy)]
@@ -61,7 +61,7 @@ impl Builder {
             box_sizes: vec![layout.width / element_bytes, layout.rows],
             swizzle: layout.swizzle,
         };
-        TileMap { map: self.tensor_map(map, Eviction::Normal), like }
+        TileMap { map: self.tensor_map(map), like }
     }
 
     /// An accumulator of 64 x `n` for `wgmma` on A and B of `dtype`, which a warpgroup of 128 threads holds together.

@@ -28,14 +28,16 @@ pub enum Major {
     Outer,
 }
 
-/// How soon L2 should evict what a copy reads.
+/// How soon L2 should evict what a copy reads or writes.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash)]
 pub enum Eviction {
-    /// No hint.
+    /// In its turn.
     #[default]
     Normal,
-    /// They will not be read again.
+    /// Before all else, since it will not be read again soon.
     First,
+    /// After all else, since it will be read again and again.
+    Last,
 }
 
 /// 1, 2, 4, 8 or 16 bytes at `address + offset`, which is a multiple of that size. The sum wraps.
@@ -73,7 +75,8 @@ pub(crate) struct TensorCopy {
     pub coordinates: Vec<ValueId>,
     /// A multiple of 128. The swizzle follows the address's own bits.
     pub shared: ValueId,
-    pub eviction: Eviction,
+    /// The result of an [`Op::CachePolicy`].
+    pub policy: Option<ValueId>,
 }
 
 /// Where a matrix atom finds A or B.
@@ -166,13 +169,20 @@ pub(crate) enum Op {
     /// Waits until at most this many of this thread's latest groups are incomplete.
     WaitCopies(u32),
 
+    /// Gives a `u32` count of the SM's cycles, which wraps. Only a `SleepUntil` may depend on it.
+    Clock,
+    /// A hint to leave the SM to other warps until the clock has passed this `u32`.
+    SleepUntil(ValueId),
+
+    /// Gives the `u64` by which tensor copies ask for the [`Eviction`] whose number is this `u32`.
+    CachePolicy(ValueId),
     /// A hint to fetch the tensor map that is this parameter.
     PrefetchTensorMap(usize),
     /// A hint to bring a box into L2. It reads nothing, so it races with nothing.
     PrefetchBox {
         map: usize,
         coordinates: Vec<ValueId>,
-        eviction: Eviction,
+        policy: Option<ValueId>,
     },
     /// Starts a load that counts its bytes off the mbarrier. With a `u32` mask of ranks it writes to
     /// the same address, and signals the same barrier, in each of those blocks.
@@ -312,13 +322,16 @@ impl Op {
             Self::Shuffle { value, lane } => all(&[*value, *lane]),
             Self::CopyAsync { shared, global, valid } => all(&[shared.address, global.address, *valid]),
             Self::TensorLoad { copy, barrier, multicast } => {
+                all(copy.policy.as_slice());
                 [&[copy.shared, *barrier], multicast.as_slice(), &copy.coordinates].into_iter().for_each(all);
             }
             Self::TensorStore(copy) => {
-                all(&[copy.shared]);
-                all(&copy.coordinates);
+                [&[copy.shared], copy.policy.as_slice(), &copy.coordinates].into_iter().for_each(all)
             }
-            Self::PrefetchBox { coordinates, .. } => all(coordinates),
+            Self::PrefetchBox { coordinates, policy, .. } => {
+                [coordinates, policy.as_slice()].into_iter().for_each(all)
+            }
+            Self::SleepUntil(value) | Self::CachePolicy(value) => all(&[*value]),
             Self::NamedBarrier { id, .. } => all(&[*id]),
             Self::InitBarrier { barrier, arrivals } => all(&[*barrier, *arrivals]),
             Self::Arrive { barrier, bytes, .. } => [&[*barrier], bytes.as_slice()].into_iter().for_each(all),
@@ -339,6 +352,7 @@ impl Op {
                 all(keep.as_slice());
             }
             Self::Get(_)
+            | Self::Clock
             | Self::Elect
             | Self::CommitCopies
             | Self::WaitCopies(_)
@@ -405,6 +419,9 @@ impl Op {
             Self::CopyAsync { .. } | Self::CommitCopies | Self::WaitCopies(_) => Capability::AsyncCopies,
             Self::TensorLoad { multicast: Some(_), .. } => Capability::Multicast,
             Self::Elect
+            | Self::Clock
+            | Self::SleepUntil(_)
+            | Self::CachePolicy(_)
             | Self::PrefetchTensorMap(_)
             | Self::PrefetchBox { .. }
             | Self::TensorLoad { .. }

@@ -67,9 +67,10 @@ impl Kernel {
         format!("{bytes} bytes of {}[{}{offset:+}]{mask}", lower(space), self.value(address))
     }
 
-    fn tensor_copy(&self, TensorCopy { map, coordinates, shared, eviction }: &TensorCopy) -> String {
+    fn tensor_copy(&self, TensorCopy { map, coordinates, shared, policy }: &TensorCopy) -> String {
         let (coordinates, shared) = (self.list(coordinates), self.value(*shared));
-        format!("parameter {map}[{coordinates}], shared[{shared}], evict {}", lower(eviction))
+        let policy = policy.map(|policy| format!(", policy {}", self.value(policy))).unwrap_or_default();
+        format!("parameter {map}[{coordinates}], shared[{shared}]{policy}")
     }
 
     fn mma_operand(&self, source: &OperandSource) -> String {
@@ -113,6 +114,9 @@ impl Kernel {
             }
             Op::Shuffle { .. } => format!("shuffle {all}"),
             Op::Elect => "elect".into(),
+            Op::Clock => "clock".into(),
+            Op::SleepUntil(_) => format!("sleep_until {all}"),
+            Op::CachePolicy(_) => format!("cache_policy {all}"),
             Op::CopyAsync { shared, global, valid } => {
                 format!(
                     "copy_async {}, {} valid, to {}",

@@ -49,6 +49,7 @@ pub(super) fn operation_name(op: &Op) -> &'static str {
         Op::StoreMatrices { .. } | Op::StoreFragment(_) => "matrix store",
         Op::Shuffle { .. } => "shuffle",
         Op::Elect => "election",
+        Op::Clock | Op::SleepUntil(_) | Op::CachePolicy(_) => "hint",
         Op::CopyAsync { .. } => "asynchronous copy",
         Op::CommitCopies => "commit of copies",
         Op::WaitCopies(_) => "wait for copies",

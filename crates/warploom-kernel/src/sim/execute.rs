@@ -107,7 +107,8 @@ impl<'a> Cluster<'a> {
                 return self.wait_barrier(warp, barrier, parity, cluster_scope);
             }
 
-            Op::PrefetchTensorMap(_) | Op::PrefetchBox { .. } | Op::LaunchDependents => {}
+            Op::Clock | Op::CachePolicy(_) => warp.lanes.iter().for_each(|lane| warp.result(0)[lane].set(0)),
+            Op::PrefetchTensorMap(_) | Op::PrefetchBox { .. } | Op::SleepUntil(_) | Op::LaunchDependents => {}
             Op::WaitForPrevious => {
                 order::update(warp.running(&mut self.threads), |clock| clock.learn(Stamp::EARLIER_KERNELS));
             }

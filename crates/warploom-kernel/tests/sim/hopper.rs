@@ -1,6 +1,6 @@
 //! Tensor copies, transaction barriers, clusters, register budgets and dependent launch.
 
-use warploom_kernel::{Barrier, Eviction, Swizzle, TensorMap, TensorMapHandle};
+use warploom_kernel::{Barrier, Swizzle, TensorMap, TensorMapHandle};
 
 use super::*;
 
@@ -13,10 +13,7 @@ fn map(
     swizzle: Swizzle,
 ) -> TensorMapHandle<'_> {
     let (base, sizes, box_sizes) = (Buffer::Bound(buffer).into(), sizes.into(), box_sizes.into());
-    k.tensor_map(
-        TensorMap { base, element_bytes: 4, sizes, strides: vec![256], box_sizes, swizzle },
-        Eviction::Normal,
-    )
+    k.tensor_map(TensorMap { base, element_bytes: 4, sizes, strides: vec![256], box_sizes, swizzle })
 }
 
 /// Barriers that thread 0 has initialised with those counts, and fenced.

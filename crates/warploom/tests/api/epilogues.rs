@@ -199,6 +199,35 @@ fn operands_that_come_ahead_meet_their_own_sums() {
 }
 
 #[test]
+fn outputs_and_operands_share_a_warps_slots_with_no_race() {
+    let random = |dtype, shape: [usize; 2], seed| Tensor::random(&Device::cpu(), dtype, shape, seed).unwrap();
+    let [a, b] = [random(DType::BF16, [264, 72], 1), random(DType::BF16, [72, 392], 2)];
+    let [x, y] = [random(DType::BF16, [264, 392], 3), random(DType::F16, [392, 264], 4)];
+    let pingpong = "pingpong=yes,tile=128x192x64,ahead=yes";
+    for (text, plan) in [
+        ("acc * x", pingpong),
+        ("acc * x", "pingpong=yes,tile=64x64x64,ahead=yes,multicast=2x1"),
+        ("acc + x, acc", pingpong),
+        ("acc * x + y, f32(acc), e4m3(x)", pingpong),
+        ("acc * x + y", "pingpong=yes,tile=64x256x64,ahead=yes,swap=yes"),
+        ("acc, -acc, abs(acc)", "pingpong=yes,tile=128x192x64"),
+        ("acc + x, acc", "pingpong=no,tile=128x256x64,defer=yes"),
+        ("acc, f32(acc)", "pingpong=no,store=shifted,defer=yes"),
+    ] {
+        let mut product = Matmul::new(&a, &b).epilogue(parsed(text)).core_limit(2);
+        for (name, operand) in
+            [("x", x.view()), ("y", y.t())].into_iter().filter(|(name, _)| text.contains(name))
+        {
+            product = product.operand(name, operand);
+        }
+        let product = product.plan(format!("atom=wgmma,{plan}").parse().unwrap());
+        let simulation = product.simulate(&"sm_90a".parse().unwrap()).unwrap();
+        assert_eq!(simulation.report.findings, [], "{text} under {plan}");
+        product.check_all(&simulation.outputs).unwrap();
+    }
+}
+
+#[test]
 fn a_gathered_row_that_does_not_exist_is_zeros() {
     let product = two_rows().gather_rows(view(&[1_i64, -1, 2, 1 << 32], [4])).bias(view(&ONE, [1]));
     assert_eq!(result(product)[..], [[-9.0, -19.0, -29.0], [1.0; 3], [1.0; 3], [1.0; 3]].concat());

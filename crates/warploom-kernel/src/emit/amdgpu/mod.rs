@@ -136,6 +136,9 @@ impl Emitter<'_> {
             Op::LoadMatrices { .. }
             | Op::StoreMatrices { .. }
             | Op::Elect
+            | Op::Clock
+            | Op::SleepUntil(_)
+            | Op::CachePolicy(_)
             | Op::CopyAsync { .. }
             | Op::CommitCopies
             | Op::WaitCopies(_)

@@ -125,12 +125,12 @@ impl Writer<'_> {
         self.tensor_copy(copy, "global.shared::cta.bulk_group", &operands);
     }
 
-    pub(super) fn prefetch_box(&mut self, map: usize, coordinates: &[ValueId], eviction: Eviction) {
+    pub(super) fn prefetch_box(&mut self, map: usize, coordinates: &[ValueId], policy: Option<ValueId>) {
         let (axes, map, at) = (coordinates.len(), self.map(map), self.vector(coordinates));
-        self.with_eviction(
+        self.with_policy(
             &format!("cp.async.bulk.prefetch.tensor.{axes}d.L2.global"),
             format!("[{map}, {at}]"),
-            eviction,
+            policy,
         );
     }
 
@@ -140,13 +140,24 @@ impl Writer<'_> {
 
     fn tensor_copy(&mut self, copy: &TensorCopy, form: &str, operands: &[String]) {
         let opcode = format!("cp.async.bulk.tensor.{}d.{form}", copy.coordinates.len());
-        self.with_eviction(&opcode, list(operands), copy.eviction);
+        self.with_policy(&opcode, list(operands), copy.policy);
     }
 
-    fn with_eviction(&mut self, opcode: &str, operands: String, eviction: Eviction) {
-        match self.evict_first.filter(|_| eviction == Eviction::First) {
+    fn with_policy(&mut self, opcode: &str, operands: String, policy: Option<ValueId>) {
+        match policy.map(|policy| self.register(policy)) {
             Some(policy) => ptx!(self, "{opcode}.L2::cache_hint {operands}, {policy}"),
             None => ptx!(self, "{opcode} {operands}"),
         }
+    }
+
+    pub(super) fn cache_policy(&mut self, eviction: ValueId, result: ValueId) {
+        let eviction = self.register(eviction);
+        let [normal, first, last] = ["normal", "first", "last"].map(|priority| {
+            self.compute(Class::B64, &format!("createpolicy.fractional.L2::evict_{priority}.b64"), &[&"1.0"])
+        });
+        let [is_first, is_last] = [Eviction::First, Eviction::Last]
+            .map(|number| self.compute(Class::Pred, "setp.eq.u32", &[&eviction, &(number as u32)]));
+        let other = self.compute(Class::B64, "selp.b64", &[&last, &normal, &is_last]);
+        ptx!(self, "selp.b64 {}, {first}, {other}, {is_first}", self.define(result));
     }
 }

@@ -25,7 +25,7 @@ use warploom_core::{Result, error};
 
 use self::register::{Class, Register, Registers};
 use crate::ir::{Expr, Instruction, Op, Special};
-use crate::{Eviction, Kernel, Parameter, Role, Type};
+use crate::{Kernel, Parameter, Role, Type};
 
 /// A release of the PTX ISA, times ten.
 type Version = u32;
@@ -58,8 +58,6 @@ struct Writer<'a> {
     maps: Vec<Option<Register>>,
     /// The warp's index, if the kernel asks for it.
     warp: Option<Register>,
-    /// The cache policy for [`Eviction::First`], if a copy has that hint.
-    evict_first: Option<Register>,
 }
 
 impl<'a> Writer<'a> {
@@ -83,30 +81,18 @@ impl<'a> Writer<'a> {
             registers,
             maps: Vec::new(),
             warp: None,
-            evict_first: None,
         }
     }
 
     /// Computes, while every lane is still running, what operations anywhere in the kernel may need.
     fn prologue(&mut self) {
-        let (mut warp, mut evict_first) = (false, false);
-        self.kernel.body.walk(&mut |instruction| match &instruction.op {
-            Op::Pure(Expr::Special(Special::Warp)) => warp = true,
-            Op::TensorLoad { copy, .. } | Op::TensorStore(copy) => {
-                evict_first |= copy.eviction == Eviction::First;
-            }
-            Op::PrefetchBox { eviction, .. } => evict_first |= *eviction == Eviction::First,
-            _ => {}
-        });
+        let mut warp = false;
+        self.kernel.body.walk(&mut |it| warp |= matches!(it.op, Op::Pure(Expr::Special(Special::Warp))));
         if warp {
             // The shuffle shows ptxas that the index is uniform, so what follows from it stays in uniform registers.
             let thread = self.compute(Class::B32, "mov.u32", &[&"%tid.x"]);
             let index = self.compute(Class::B32, "shr.u32", &[&thread, &5]);
             self.warp = Some(self.compute(Class::B32, "shfl.sync.idx.b32", &[&index, &0, &31, &-1]));
-        }
-        if evict_first {
-            let policy = self.compute(Class::B64, "createpolicy.fractional.L2::evict_first.b64", &[&"1.0"]);
-            self.evict_first = Some(policy);
         }
         for (&parameter, name) in self.kernel.parameters.iter().zip(&self.kernel.parameter_names) {
             let map = (parameter == Parameter::TensorMap).then(|| {
@@ -148,7 +134,10 @@ impl<'a> Writer<'a> {
             Op::WaitCopies(pending) => ptx!(self, "cp.async.wait_group {pending}"),
 
             Op::PrefetchTensorMap(map) => ptx!(self, "prefetch.tensormap [{}]", self.map(*map)),
-            Op::PrefetchBox { map, coordinates, eviction } => self.prefetch_box(*map, coordinates, *eviction),
+            Op::Clock => ptx!(self, "mov.u32 {}, %clock", self.define(results[0])),
+            Op::SleepUntil(due) => self.sleep_until(*due),
+            Op::CachePolicy(eviction) => self.cache_policy(*eviction, results[0]),
+            Op::PrefetchBox { map, coordinates, policy } => self.prefetch_box(*map, coordinates, *policy),
             Op::TensorLoad { copy, barrier, multicast } => self.tensor_load(copy, *barrier, *multicast),
             Op::TensorStore(copy) => self.tensor_store(copy),
             Op::CommitStores => ptx!(self, "cp.async.bulk.commit_group"),

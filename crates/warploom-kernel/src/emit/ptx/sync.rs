@@ -33,6 +33,17 @@ impl Writer<'_> {
         }
     }
 
+    /// `nanosleep` may take twice as long as it is asked to, so the thread sleeps in short naps.
+    pub(super) fn sleep_until(&mut self, due: ValueId) {
+        let (due, retry) = (self.operand(due), self.label());
+        self.place(retry);
+        let now = self.compute(Class::B32, "mov.u32", &[&"%clock"]);
+        let left = self.compute(Class::B32, "sub.s32", &[&due, &now]);
+        let is_early = self.compute(Class::Pred, "setp.gt.s32", &[&left, &0]);
+        ptx!(self, "@{is_early} nanosleep.u32 40");
+        ptx!(self, "@{is_early} bra {retry}");
+    }
+
     pub(super) fn wait_barrier(&mut self, barrier: ValueId, parity: ValueId, cluster_scope: bool) {
         let (barrier, parity, retry) = (self.address(barrier, 0), self.operand(parity), self.label());
         self.place(retry);

@@ -113,7 +113,7 @@ fn tensor_copies(k: &Builder) {
     k.cluster_wait();
     k.launch_dependents();
     k.wait_for_previous();
-    for (axes, eviction) in [(1, Eviction::Normal), (2, Eviction::First), (5, Eviction::Normal)] {
+    for (axes, eviction) in [(1, Eviction::Normal), (2, Eviction::First), (5, Eviction::Last)] {
         let map = TensorMap {
             base: Buffer::Bound(0).into(),
             element_bytes: 4,
@@ -122,8 +122,10 @@ fn tensor_copies(k: &Builder) {
             box_sizes: vec![4; axes],
             swizzle: Swizzle::None,
         };
-        let (map, mut coordinates) = (k.tensor_map(map, eviction), vec![k.constant(Type::U32, 0); axes]);
+        let (map, mut coordinates) =
+            (k.tensor_map(map).evicting(k.argument(eviction as u32)), vec![k.constant(Type::U32, 0); axes]);
         coordinates[0] = k.block();
+        k.sleep_until(k.clock() + 100);
         k.when(k.elect(), || {
             map.prefetch();
             barrier.arrive_expecting(1024);

@@ -1,6 +1,4 @@
-//! The outputs after the first, which each lane stores from its own cells.
-//!
-//! For a reduction, a warp first reduces each patch of its values: within each lane, and then across lanes.
+//! The epilogue's reductions. A warp reduces each patch of its values: within each lane, and then across lanes.
 
 use std::collections::BTreeMap;
 
@@ -10,38 +8,50 @@ use warploom_kernel::{Builder, Layout, Type, Value};
 use super::functions::{fold, identity};
 use crate::problem::{Extra, Gemm};
 use crate::schedule::OutputTile;
-use crate::tile::{Cells, Element, View, Window};
+use crate::tile::{Cells, Element, View};
 
-#[derive(Clone)]
-pub(super) struct ExtraOutput<'k> {
+/// Each reduction of a product.
+pub(crate) struct Reductions<'k>(Vec<Patches<'k>>);
+
+impl<'k> Reductions<'k> {
+    /// The reductions of `gemm`, for a kernel whose warps hold their cells in `layout`.
+    pub(crate) fn new(k: &'k Builder, gemm: &Gemm, layout: &Layout) -> Self {
+        Self(gemm.epilogue.extras.iter().filter_map(|extra| Patches::new(k, gemm, extra, layout)).collect())
+    }
+
+    /// Reduces each one's `values`, which are at `cells` of `tile`. A whole warp calls it together.
+    pub(crate) fn add(&self, tile: &OutputTile<'k>, cells: &Cells<'k>, values: &[Vec<Value<'k>>]) {
+        self.0.iter().zip(values).for_each(|(patches, values)| patches.store(tile, cells, values));
+    }
+}
+
+/// The partial results of one reduction.
+struct Patches<'k> {
     k: &'k Builder,
     view: View<'k>,
-    /// How values are reduced, and the rows and columns of the product.
-    reduction: Option<(Fold, [Value<'k>; 2])>,
+    how: Fold,
+    /// The rows and columns of the product, and of a patch.
+    size: [Value<'k>; 2],
     patch: [u32; 2],
     /// The bits in which the indices of the lanes that share a patch differ.
     sharers: u32,
 }
 
-impl<'k> ExtraOutput<'k> {
-    pub(super) fn new(k: &'k Builder, gemm: &Gemm, extra: &Extra, layout: &Layout) -> Self {
+impl<'k> Patches<'k> {
+    fn new(k: &'k Builder, gemm: &Gemm, extra: &Extra, layout: &Layout) -> Option<Self> {
         let shares = |bit: &u32| (0..2).all(|axis| layout.origin(*bit)[axis] < extra.patch[axis]);
-        let size = || gemm.output.size.map(|size| k.argument(size as u32).named("out_edge").to(Type::I32));
-        Self {
+        Some(Self {
             k,
+            how: extra.reduction?.fold,
             view: View::new(k, &extra.tensor),
-            reduction: extra.reduction.map(|reduction| (reduction.fold, size())),
+            size: gemm.output.size.map(|size| k.argument(size as u32).named("out_edge").to(Type::I32)),
             patch: extra.patch,
             sharers: (0..layout.thread_count().ilog2()).map(|place| 1 << place).filter(shares).sum(),
-        }
+        })
     }
 
-    /// Stores `values`, which are at `cells` of `tile`. A whole warp calls it together.
-    pub(super) fn store(&self, tile: &OutputTile<'k>, cells: &Cells<'k>, values: &[Value<'k>]) {
-        let Some((how, size)) = self.reduction else {
-            return self.write(tile.window(&self.view), cells, values);
-        };
-        let (k, patch) = (self.k, self.patch);
+    fn store(&self, tile: &OutputTile<'k>, cells: &Cells<'k>, values: &[Value<'k>]) {
+        let Self { k, how, size, patch, .. } = *self;
         let origin = [0, 1].map(|axis| tile.corner[axis] + cells.origin()[axis]);
         let mut patches = BTreeMap::new();
         for (offset, &value) in cells.offsets.iter().zip(values) {
@@ -63,11 +73,8 @@ impl<'k> ExtraOutput<'k> {
         let cells = Cells { corner: [zero; 2], lane: [zero; 2], offsets, run, quad: None };
         k.when((k.lane() & self.sharers).eq(0), || {
             let corner = [0, 1].map(|axis| origin[axis] / patch[axis]);
-            self.write(self.view.window(&tile.batch, corner), &cells, &totals);
+            let window = self.view.window(&tile.batch, corner);
+            self.view.store(window, &cells, &Element::pack(self.view.dtype, &totals));
         });
-    }
-
-    fn write(&self, window: Window<'k>, cells: &Cells<'k>, values: &[Value<'k>]) {
-        self.view.store(window, cells, &Element::pack(self.view.dtype, values));
     }
 }

@@ -1,0 +1,122 @@
+//! Epilogue inputs that each warp fetches for itself by TMA, a few subtiles ahead of their use.
+//!
+//! Under ping-pong the ring belongs to the other consumer while the epilogue runs, so the inputs cannot come through
+//! it. Each of a warp's subtiles has an mbarrier, which goes through one phase a tile.
+
+use warploom_kernel::{Barrier, Builder, Type, Value, Variable};
+
+use super::EpilogueSpec;
+use crate::problem::Gemm;
+use crate::schedule::OutputTile;
+use crate::tile::{BoxView, Cells, Element, SharedTile};
+
+pub(super) struct Fetcher<'k> {
+    k: &'k Builder,
+    spec: &'k EpilogueSpec,
+    inputs: Vec<Fetched<'k>>,
+    /// The address of the warp's slots, and each subtile's corner in the block's tile.
+    slots: Value<'k>,
+    corners: Vec<[Value<'k>; 2]>,
+    landed: Barrier<'k>,
+    /// The parity of the tiles that this warp has finished.
+    parity: Variable<'k>,
+    eviction: Value<'k>,
+}
+
+struct Fetched<'k> {
+    /// The input's index among the epilogue's.
+    input: usize,
+    staged: SharedTile,
+    view: BoxView<'k>,
+}
+
+impl<'k> Fetcher<'k> {
+    /// The fetcher of a warp with these `slots`, whose subtiles have `corners` and the mbarriers from `landed` on.
+    pub(super) fn new(
+        spec: &'k EpilogueSpec,
+        gemm: &Gemm,
+        slots: Value<'k>,
+        corners: Vec<[Value<'k>; 2]>,
+        landed: Barrier<'k>,
+    ) -> Self {
+        let k = slots.builder();
+        let fetched = |&(input, staged): &(usize, SharedTile)| {
+            let view =
+                BoxView::new(k, &gemm.epilogue.inputs[input], &gemm.batch, &staged, staged.layout.rows);
+            Fetched { input, staged, view }
+        };
+        let inputs: Vec<_> = spec.fetched.iter().map(fetched).collect();
+        k.when(k.elect(), || {
+            inputs.iter().for_each(|input| input.view.map.prefetch());
+            (0..spec.subtiles).for_each(|subtile| landed.nth(subtile).init(1));
+            k.fence_barrier_init();
+        });
+        k.warp_barrier();
+        let eviction = k.argument(spec.eviction as u32).named("inputs_eviction");
+        Self { k, spec, inputs, slots, corners, landed, parity: k.variable(Type::U32, 0), eviction }
+    }
+
+    pub(super) fn has(&self, input: usize) -> bool {
+        self.inputs.iter().any(|fetched| fetched.input == input)
+    }
+
+    /// Starts to fetch the first subtiles of `tile`.
+    pub(super) fn start(&self, tile: &OutputTile<'k>) {
+        let (k, slots) = (self.k, self.spec.slots);
+        k.when(k.elect(), || {
+            if slots.is_in_place() {
+                k.wait_stores(0);
+            }
+            (0..slots.depth).for_each(|subtile| self.fetch(tile, subtile));
+        });
+    }
+
+    /// Waits for `subtile`, and gives each input's index with its elements at the subtile's `cells`.
+    pub(super) fn read(&self, subtile: u32, cells: &Cells<'k>) -> Vec<(usize, Vec<Element<'k>>)> {
+        self.landed.nth(subtile).wait(self.parity.get());
+        let in_box = Cells { corner: [self.k.constant(Type::U32, 0); 2], ..cells.clone() };
+        let read = |(fetched, index): (&Fetched<'k>, u32)| {
+            let slot = self.slots + self.spec.slots.of_input(subtile, index);
+            (fetched.input, fetched.staged.read(slot, &in_box))
+        };
+        self.inputs.iter().zip(0..).map(read).collect()
+    }
+
+    /// Runs `store`, which stores `subtile` of `tile`, and refills whichever slots are free first.
+    pub(super) fn around_store(&self, tile: &OutputTile<'k>, subtile: u32, store: impl FnOnce()) {
+        let (k, slots, subtiles) = (self.k, self.spec.slots, self.spec.subtiles);
+        let next = subtile + slots.depth;
+        if slots.is_in_place() {
+            store();
+            // TMA has had one subtile's time to read the stores before these.
+            if subtile > 0 && next <= subtiles {
+                k.when(k.elect(), || {
+                    k.wait_stores(slots.outputs);
+                    self.fetch(tile, next - 1);
+                });
+            }
+        } else {
+            if next < subtiles || subtile + 1 == subtiles {
+                k.fence_proxy();
+                k.warp_barrier();
+            }
+            if next < subtiles {
+                k.when(k.elect(), || self.fetch(tile, next));
+            }
+            store();
+        }
+        if subtile + 1 == subtiles {
+            self.parity.set(self.parity.get() ^ 1);
+        }
+    }
+
+    fn fetch(&self, tile: &OutputTile<'k>, subtile: u32) {
+        let (landed, corner) = (self.landed.nth(subtile), self.corners[subtile as usize]);
+        landed.arrive_expecting(self.inputs.iter().map(|input| input.staged.layout.bytes()).sum::<u32>());
+        for (Fetched { view, .. }, index) in self.inputs.iter().zip(0..) {
+            let at = view.coordinates(&tile.batch, [0, 1].map(|axis| tile.corner[axis] + corner[axis]));
+            let slot = self.slots + self.spec.slots.of_input(subtile, index);
+            view.map.evicting(self.eviction).load(&at, slot, landed, None);
+        }
+    }
+}
