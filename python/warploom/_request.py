@@ -38,6 +38,8 @@ class Request(Keywords, total=False):
     scale_b: Any
     offs: Any
     constant_weight: bool
+    #: The further products of a sum, each `(a, b)` or `(a, b, up)`.
+    terms: list[tuple[Any, ...]]
 
 
 #: What a missing entry stands for, where that is not `None`.

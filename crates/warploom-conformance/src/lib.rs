@@ -2,7 +2,7 @@
 //!
 //! [`Suite::pitfalls`] are the faults that users of GEMM libraries have met, each with its known answer. The rest are
 //! seeded products under forced plans: [`Suite::pairs`], [`Suite::random`], [`Suite::variants`],
-//! [`Suite::epilogues`] and [`Suite::quantized`].
+//! [`Suite::epilogues`], [`Suite::quantized`], [`Suite::siblings`] and [`Suite::sums`].
 //! In all, every tensor lies among NaNs, and no byte around the output may change.
 //!
 //! This crate is internal. `cargo test` runs it on the CPU and in the simulator, and `warploom selftest` on a GPU.
@@ -14,6 +14,7 @@ mod choices;
 mod epilogues;
 mod generate;
 mod hard;
+mod joint;
 mod operand;
 mod pairs;
 mod pitfalls;
@@ -176,6 +177,18 @@ impl Suite {
     pub fn quantized(&self, seeds: impl Iterator<Item = u64>, report: impl FnMut(Outcome)) {
         let verify = |seed| quantized::Quantized::random(self.scale, seed).verify_if_planned(self);
         self.run_all(seeds.map(|seed| (format!("quantized {seed}"), move || verify(seed))), report);
+    }
+
+    /// Runs several weights in one launch for each seed, each with an epilogue of its own.
+    pub fn siblings(&self, seeds: impl Iterator<Item = u64>, report: impl FnMut(Outcome)) {
+        let verify = |seed| joint::Joint::siblings(self.scale, seed).verify(self);
+        self.run_all(seeds.map(|seed| (format!("siblings {seed}"), move || verify(seed))), report);
+    }
+
+    /// Runs one sum of several products for each seed.
+    pub fn sums(&self, seeds: impl Iterator<Item = u64>, report: impl FnMut(Outcome)) {
+        let verify = |seed| joint::Joint::sum(self.scale, seed).verify(self);
+        self.run_all(seeds.map(|seed| (format!("sum {seed}"), move || verify(seed))), report);
     }
 
     /// `matmul` as it is to be run again for the same bits, if it is: on hardware a race shows only now and then.

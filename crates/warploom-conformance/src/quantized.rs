@@ -223,7 +223,7 @@ impl Quantized {
     }
 }
 
-fn random_format(random: &mut Random) -> Quantization {
+pub(crate) fn random_format(random: &mut Random) -> Quantization {
     let integers = random.pick(&[Quantization::INT4, Quantization::INT4, Quantization::INT8]);
     let integers = integers.zero_points(random.below(2) == 0);
     let sized = [32, 64, 128, 128, 128].map(|size| integers.group_size(size));

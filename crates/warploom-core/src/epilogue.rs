@@ -115,6 +115,20 @@ pub enum Node {
 }
 
 impl Node {
+    /// This node with `new` of each of its inputs in that input's place.
+    fn with_inputs(self, new: impl Fn(NodeId) -> NodeId) -> Self {
+        match self {
+            Self::Sum | Self::Up | Self::Operand(_) | Self::Position(_) => self,
+            Self::Scalar { .. } | Self::Integer(_) | Self::Float(_) => self,
+            Self::FromIndex(x) => Self::FromIndex(new(x)),
+            Self::Unary(function, x) => Self::Unary(function, new(x)),
+            Self::Binary(function, x, y) => Self::Binary(function, new(x), new(y)),
+            Self::Select(condition, x, y) => Self::Select(new(condition), new(x), new(y)),
+            Self::Activate(activation, x) => Self::Activate(activation, new(x)),
+            Self::Round(dtype, x) => Self::Round(dtype, new(x)),
+        }
+    }
+
     /// Whether it has no meaning in integers.
     fn needs_floats(self) -> bool {
         match self {
@@ -267,6 +281,26 @@ impl Epilogue {
 
     pub(crate) fn set_result(&mut self, result: NodeId) {
         self.result = result;
+    }
+
+    /// This epilogue with the node that `build` adds to a graph wherever it has `leaf`.
+    pub(crate) fn replacing(&self, leaf: Node, build: impl Fn(&mut Self) -> NodeId) -> Self {
+        let (mut graph, mut ids) = (Self::default(), Vec::<NodeId>::new());
+        for (id, node) in self.steps() {
+            let kept = node.with_inputs(|input| ids[input.index()]);
+            ids.push(if node == leaf { build(&mut graph) } else { graph.intern(kept, self.is_index(id)) });
+        }
+        let new = |id: NodeId| ids[id.index()];
+        Self {
+            result: new(self.result),
+            extras: self
+                .extras
+                .iter()
+                .map(|extra| Extra { node: new(extra.node), ..extra.clone() })
+                .collect(),
+            scatter: self.scatter.map(|it| Scatter { offset: new(it.offset), valid: new(it.valid), ..it }),
+            ..graph
+        }
     }
 
     /// The nodes, each after its inputs.

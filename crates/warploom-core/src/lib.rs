@@ -21,6 +21,7 @@ pub mod random;
 pub mod reference;
 mod scalar;
 mod slot;
+mod terms;
 
 pub use activation::Activation;
 pub use dtype::DType;
@@ -33,3 +34,4 @@ pub use problem::{Options, Problem};
 pub use quantized::{BlockScales, Code, Packing};
 pub use scalar::Scalar;
 pub use slot::Slot;
+pub use terms::{Link, Place, Term};

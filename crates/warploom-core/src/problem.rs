@@ -4,7 +4,7 @@ use std::ops::{Index, IndexMut};
 
 use crate::{
     Arrangement, DType, Epilogue, Format, Matrix, Node, Operand, OperandId, Per, Position, Result, Rows,
-    Scalar, ensure,
+    Scalar, Term, ensure,
 };
 
 /// What a caller may demand beside the product itself.
@@ -23,7 +23,7 @@ impl Options {
     pub const SCRATCH_LIMIT: u64 = 512 << 20;
 }
 
-/// `output[b, i, j] = epilogue(Σₖ a[b, i, k] · b[b, j, k])`, for every batch index `b`.
+/// `output[b, i, j] = epilogue(Σₖ a[b, i, k] · b[b, j, k])`, for every batch index `b`. Further terms extend the sum.
 #[derive(Clone, Debug, PartialEq, Eq, Hash)]
 pub struct Problem {
     /// The batch's sizes, outermost first. Empty for a single product.
@@ -32,7 +32,7 @@ pub struct Problem {
     pub m: u64,
     /// The output's columns.
     pub n: u64,
-    /// The length of each sum.
+    /// The length of each sum in the first term.
     pub k: u64,
     /// The type in which A and B are multiplied. It holds every value of both, except that
     /// [`DType::TF32`] may stand over f32 operands.
@@ -41,6 +41,9 @@ pub struct Problem {
     pub a: Operand,
     /// The right operand, N x K: the transpose of the matrix that a caller multiplies by.
     pub b: Operand,
+    /// The further products that are added to that of A and B. With any, no rows are gathered or grouped, and there are
+    /// no block scales.
+    pub terms: Vec<Term>,
     /// The result, M x N. No two of its elements share an address.
     pub output: Matrix,
     /// The epilogue's operands, each M x N, with a stride of zero where it is broadcast. One may be the
@@ -63,6 +66,7 @@ impl Problem {
             compute: dtype,
             a: Operand::plain(Matrix::dense(dtype, batch, [m, k])),
             b: Operand::plain(Matrix::dense(dtype, batch, [k, n]).transposed()),
+            terms: Vec::new(),
             output: Matrix::dense(dtype.output_type(), batch, [m, n]),
             operands: Vec::new(),
             epilogue: Epilogue::default(),
@@ -162,6 +166,7 @@ impl Problem {
             n: self.m,
             a: self.b.clone(),
             b: self.a.clone(),
+            terms: self.terms.iter().map(Term::transposed).collect(),
             output: self.output.transposed(),
             operands: self.operands.iter().map(Matrix::transposed).collect(),
             epilogue: self.epilogue.transposed(),

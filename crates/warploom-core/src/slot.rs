@@ -18,6 +18,8 @@ pub enum Slot {
     Ends(OperandId),
     /// [`Rows::order`](crate::Rows::order).
     Order(OperandId),
+    /// In one of [`Problem::terms`], a part of one operand.
+    Term(usize, OperandId, usize),
     /// One of [`Problem::operands`].
     EpilogueOperand(usize),
     /// [`Problem::output`].
@@ -34,6 +36,7 @@ impl Slot {
             Self::Data(id, part) => of_part(["a", "b", "up"], id, part),
             Self::Scales(id, part) => of_part(["a_scales", "b_scales", "up_scales"], id, part),
             Self::Zeros(id, part) => of_part(["a_zeros", "b_zeros", "up_zeros"], id, part),
+            Self::Term(_, id, part) => of_part(["term_a", "term_b", "term_up"], id, part),
             Self::Indices(_) => "gather",
             Self::Ends(_) => "group_ends",
             Self::Order(_) => "k_order",
@@ -47,7 +50,7 @@ impl Slot {
     pub fn operand(self) -> Option<OperandId> {
         match self {
             Self::Data(id, _) | Self::Scales(id, _) | Self::Zeros(id, _) => Some(id),
-            Self::Indices(id) | Self::Ends(id) | Self::Order(id) => Some(id),
+            Self::Indices(id) | Self::Ends(id) | Self::Order(id) | Self::Term(_, id, _) => Some(id),
             Self::EpilogueOperand(_) | Self::Output | Self::Extra(_) => None,
         }
     }
@@ -63,6 +66,7 @@ macro_rules! borrow {
             Slot::Indices(id) => &$($mut)? $problem[id].rows.gather.$as_ref()?.indices,
             Slot::Ends(id) => &$($mut)? $problem[id].rows.groups.$as_ref()?.ends,
             Slot::Order(id) => $problem[id].rows.order.$as_ref()?,
+            Slot::Term(index, id, part) => $problem.terms.$get(index)?.parts[id as usize].$get(part)?,
             Slot::EpilogueOperand(index) => $problem.operands.$get(index)?,
             Slot::Output => &$($mut)? $problem.output,
             Slot::Extra(index) => &$($mut)? $problem.epilogue.extras.$get(index)?.matrix,
@@ -86,6 +90,7 @@ impl Problem {
             let parts = move |id| (first..self[id].parts.len()).map(move |part| slot(id, part));
             OperandId::BOTH.into_iter().flat_map(parts)
         };
+        let of_term = |index| [(A, 0), (A, 1), (B, 0), (B, 1)].map(|(id, part)| Slot::Term(index, id, part));
         (0..self.operands.len())
             .map(Slot::EpilogueOperand)
             .chain(of_parts(1, Slot::Data))
@@ -94,6 +99,7 @@ impl Problem {
             .chain(of_parts(0, Slot::Scales))
             .chain(of_parts(0, Slot::Zeros))
             .chain(OperandId::BOTH.map(Slot::Order))
+            .chain((0..self.terms.len()).flat_map(of_term))
             .filter(|&slot| self.matrix(slot).is_some())
     }
 
@@ -136,6 +142,7 @@ impl Problem {
                     self[id].format.scale_block().expect("an operand with scales is not plain");
                 [stored_rows(id).div_ceil(span), k.div_ceil(depth)]
             }
+            Slot::Term(index, id, _) => [rows(id), self.terms[index].k],
             Slot::Indices(id) => [rows(id), 1],
             Slot::Ends(_) => [1, 1],
             Slot::Order(_) => [k, 1],

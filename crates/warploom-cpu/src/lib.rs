@@ -35,6 +35,7 @@ mod scratch;
 #[expect(unsafe_code, reason = "intrinsics need their instruction set")]
 mod simd;
 mod stored;
+mod terms;
 #[expect(unsafe_code, reason = "helpers borrow the caller's work")]
 mod threads;
 mod upcoming;
@@ -83,6 +84,9 @@ pub fn run_with(
     // A reduction of no elements still has a result.
     if problem.batch.contains(&0) || (problem.is_empty() && problem.epilogue.extras.is_empty()) {
         return Ok(());
+    }
+    if !problem.terms.is_empty() {
+        return terms::run(set, problem, inputs, outputs);
     }
     let (job, outputs) = Job::new(problem, inputs, outputs)?;
     with_standard_floats(|| schedule::run(set, &job, outputs))

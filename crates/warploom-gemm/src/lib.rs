@@ -18,6 +18,7 @@ mod auxiliary;
 mod compose;
 mod decode;
 mod epilogue;
+mod joint;
 mod load;
 mod math;
 mod mma;
@@ -31,7 +32,7 @@ mod stage;
 mod tile;
 
 pub use auxiliary::quantize_rows;
-pub use compose::build;
+pub use joint::{build, build_siblings};
 pub use mma::{Accumulate, MinPlus};
 pub use plan::{PartialPlan, Plan};
 pub use planner::{

@@ -4,7 +4,7 @@ use std::fs;
 use std::path::Path;
 
 /// The top-level modules, lowest first. `docs/architecture.md` describes each.
-const LAYERS: [&str; 15] = [
+const LAYERS: [&str; 16] = [
     "math",
     "plan",
     "problem",
@@ -20,6 +20,7 @@ const LAYERS: [&str; 15] = [
     "pipeline",
     "compose",
     "planner",
+    "joint",
 ];
 
 /// The text of a source file, or of all in a folder.

@@ -5,6 +5,7 @@
 #![forbid(unsafe_code)]
 
 mod build;
+mod combine;
 pub mod emit;
 mod ir;
 mod program;

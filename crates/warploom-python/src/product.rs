@@ -1,11 +1,12 @@
 //! Running a product, and compiling one ahead of time.
 
+use std::ffi::c_void;
 use std::sync::OnceLock;
 
 use pyo3::exceptions::{PyTypeError, PyValueError};
 use pyo3::prelude::*;
 use pyo3::types::{PyDict, PyTuple};
-use warploom::{DType, Error, ErrorKind, Matmul, TensorView};
+use warploom::{DType, Device, Error, ErrorKind, Matmul, Siblings, TensorView};
 
 use crate::OrRaise;
 use crate::array::{Array, type_of};
@@ -31,25 +32,79 @@ pub(crate) fn compute<'py>(
     let py = framework.py();
     let (caller, arrays) = take(framework, request, &request.inputs, arguments)?;
     let device = caller.device()?;
-    let views = request.inputs.iter().zip(&arrays).map(|(input, array)| input.view(array.view(&device)?));
-    let matmul = request.matmul(&views.collect::<PyResult<Vec<_>>>()?)?;
-
-    let outputs = match &request.out {
-        Some(out) => given_outputs(&caller, out.bind(py), arguments)?,
-        None => {
-            let new = |result: &TensorView| caller.empty(py, result);
-            matmul.outputs().or_raise()?.iter().map(new).collect::<PyResult<_>>()?
-        }
-    };
+    let matmul = matmul_of(request, &arrays, &device)?;
+    let outputs = outputs_of(request, &matmul, &caller, arguments)?;
     let views: Vec<_> = outputs.iter().map(|output| output.view_mut(&device)).collect::<PyResult<_>>()?;
     let is_new = request.out.is_none();
-    let scratch = launch(py, &caller, matmul, |matmul| match is_new {
-        true => matmul.run_all_into_new(views),
-        false => matmul.run_all_into(views),
+    launch(py, &caller, &device, |allocate| {
+        // SAFETY: as `launch` says.
+        let matmul = unsafe { matmul.scratch_from(allocate) };
+        if is_new { matmul.run_all_into_new(views) } else { matmul.run_all_into(views) }
     })?;
-    caller.hand_back(py, &device)?;
-    drop(scratch);
-    match &outputs[..] {
+    result_of(py, &outputs)
+}
+
+/// Computes the products of several requests in one launch, and gives what [`product`] would for each.
+#[pyfunction]
+pub(crate) fn siblings<'py>(
+    framework: &Bound<'py, PyAny>,
+    requests: Vec<Bound<'py, PyDict>>,
+) -> PyResult<Bound<'py, PyTuple>> {
+    let requests = requests.iter().map(Request::new).collect::<PyResult<Vec<_>>>()?;
+    compute_siblings(framework, &requests, Arguments(&PyTuple::empty(framework.py())))
+}
+
+/// As [`siblings`], for parsed `requests`, some of whose arrays may be among `arguments`.
+pub(crate) fn compute_siblings<'py>(
+    framework: &Bound<'py, PyAny>,
+    requests: &[Request],
+    arguments: Arguments<'_, 'py>,
+) -> PyResult<Bound<'py, PyTuple>> {
+    let py = framework.py();
+    let first = requests.first().ok_or_else(|| PyValueError::new_err("no weight was given"))?;
+    let (caller, arrays) = take(framework, first, &first.inputs, arguments)?;
+    let (device, mut arrays) = (caller.device()?, vec![arrays]);
+    for request in &requests[1..] {
+        let array = |input: &Input| caller.argument(&arguments.resolve(&input.object)?, request.name(input));
+        arrays.push(request.inputs.iter().map(array).collect::<PyResult<_>>()?);
+    }
+    let products = requests.iter().zip(&arrays).map(|(request, arrays)| matmul_of(request, arrays, &device));
+    let siblings = Siblings::new(products.collect::<PyResult<Vec<_>>>()?).or_raise()?;
+    let outputs = requests.iter().zip(siblings.products());
+    let outputs = outputs.map(|(request, matmul)| outputs_of(request, matmul, &caller, arguments));
+    let outputs = outputs.collect::<PyResult<Vec<_>>>()?;
+    let views: Vec<_> = outputs.iter().flatten().map(|it| it.view_mut(&device)).collect::<PyResult<_>>()?;
+    let are_new: Vec<_> = requests.iter().map(|request| request.out.is_none()).collect();
+    launch(py, &caller, &device, |allocate| {
+        // SAFETY: as `launch` says.
+        unsafe { siblings.scratch_from(allocate) }.run_all_into_partly_new(views, |index| are_new[index])
+    })?;
+    PyTuple::new(py, outputs.iter().map(|outputs| result_of(py, outputs)).collect::<PyResult<Vec<_>>>()?)
+}
+
+/// The product that `request` asks of `arrays`, one for each of its inputs.
+fn matmul_of<'a>(request: &Request, arrays: &'a [Array], device: &'a Device) -> PyResult<Matmul<'a>> {
+    let views = request.inputs.iter().zip(arrays).map(|(input, array)| input.view(array.view(device)?));
+    request.matmul(&views.collect::<PyResult<Vec<_>>>()?)
+}
+
+/// The arrays of the `out` of `request`, or else a new one for each result of its `matmul`.
+fn outputs_of<'py>(
+    request: &Request,
+    matmul: &Matmul,
+    caller: &Caller,
+    arguments: Arguments<'_, 'py>,
+) -> PyResult<Vec<Array<'py>>> {
+    let py = arguments.0.py();
+    match &request.out {
+        Some(out) => given_outputs(caller, out.bind(py), arguments),
+        None => matmul.outputs().or_raise()?.iter().map(|result| caller.empty(py, result)).collect(),
+    }
+}
+
+/// The one array of `outputs`, or a tuple of them.
+fn result_of<'py>(py: Python<'py>, outputs: &[Array<'py>]) -> PyResult<Bound<'py, PyAny>> {
+    match outputs {
         [output] => Ok(output.object.clone()),
         _ => Ok(PyTuple::new(py, outputs.iter().map(|output| &output.object))?.into_any()),
     }
@@ -111,14 +166,18 @@ fn given_outputs<'py>(
     }
 }
 
-/// Calls `run` on `matmul` without the interpreter's lock, but lets a signal's handler stop it, as Ctrl-C's does. Returns
-/// the array that holds its scratch memory, if any.
+/// Calls `run` without the interpreter's lock, but lets a signal's handler stop it, as Ctrl-C's does. Then hands `device`
+/// back to the `caller`.
+///
+/// `run` gets an allocator that keeps the contract of [`Matmul::scratch_from`]. Its array is new, and GPU allocators align
+/// to 256 bytes or more. It is released after the launch is queued, to an allocator that keeps the stream's order, or else
+/// after the launch has ended.
 fn launch(
     py: Python,
     caller: &Caller,
-    matmul: Matmul,
-    run: impl FnOnce(&Matmul) -> warploom::Result<()> + Send,
-) -> PyResult<Option<Py<PyAny>>> {
+    device: &Device,
+    run: impl FnOnce(&(dyn Fn(usize) -> warploom::Result<*mut c_void> + Sync)) -> warploom::Result<()> + Send,
+) -> PyResult<()> {
     let scratch = OnceLock::new();
     let allocate = |bytes: usize| {
         let model = TensorView::placeholder(DType::U8, [bytes])?;
@@ -129,17 +188,15 @@ fn launch(
             address.ok_or_else(|| Error::new(ErrorKind::OutOfMemory, "no scratch memory"))
         })
     };
-    // SAFETY: the array is new, and GPU allocators align to 256 bytes or more. It is released after the launch
-    // is queued, to an allocator that keeps the stream's order, or else after the launch has ended.
-    let matmul = unsafe { matmul.scratch_from(&allocate) };
     let signalled = OnceLock::new();
     let should_stop =
         || Python::attach(|py| py.check_signals()).map_err(|raised| signalled.set(raised)).is_err();
-    let outcome = py.detach(move || warploom::interruptible(should_stop, || run(&matmul)));
+    let outcome = py.detach(|| warploom::interruptible(should_stop, || run(&allocate)));
     if let Some(raised) = signalled.into_inner() {
         return Err(raised);
     }
     // The allocator's own exception, such as PyTorch's OutOfMemoryError, is the one that its users catch.
-    let scratch = scratch.into_inner().transpose()?;
-    outcome.or_raise().map(|()| scratch)
+    let _scratch = scratch.into_inner().transpose()?;
+    outcome.or_raise()?;
+    caller.hand_back(py, device)
 }

@@ -7,7 +7,7 @@ use pyo3::intern;
 use pyo3::prelude::*;
 use pyo3::pybacked::PyBackedStr;
 use pyo3::sync::PyOnceLock;
-use pyo3::types::{PyDict, PyFloat, PyInt, PyMapping, PyType};
+use pyo3::types::{PyDict, PyFloat, PyInt, PyMapping, PyString, PyType};
 use warploom::{Activation, DType, Expr, Matmul, Plan, QuantizedView, TensorView};
 
 use crate::OrRaise;
@@ -47,6 +47,8 @@ pub(crate) enum Role {
     ScaleB,
     /// An array that the epilogue names.
     Named,
+    /// In a further term of a sum: its a, its b or its up.
+    Term(usize, usize),
 }
 
 /// All of a request that is no array. It serves any arrays of the same roles.
@@ -122,6 +124,7 @@ impl Request {
             "out_dtype" => options.out_dtype = Some(type_of(&value, &key)?),
             "out" => self.out = Some(value.clone().unbind()),
             "operands" => self.set_operands(&field.extract()?)?,
+            "terms" => self.set_terms(field.extract()?)?,
             other => return Err(PyTypeError::new_err(format!("a request has no {other}"))),
         }
         if let Some(role) = role {
@@ -147,6 +150,19 @@ impl Request {
         Ok(())
     }
 
+    fn set_terms(&mut self, terms: Vec<Vec<Bound<PyAny>>>) -> PyResult<()> {
+        for (index, factors) in terms.into_iter().enumerate() {
+            if !(2..=3).contains(&factors.len()) {
+                return Err(PyTypeError::new_err("a term is (a, b) or (a, b, up)"));
+            }
+            for (place, (name, factor)) in ["a", "b", "up"].into_iter().zip(factors).enumerate() {
+                let key = PyString::new(factor.py(), &format!("{name}[{}]", index + 1)).try_into()?;
+                self.inputs.push(Input::new(Role::Term(index, place), key, factor)?);
+            }
+        }
+        Ok(())
+    }
+
     /// What the user calls `input`, for errors.
     pub(crate) fn name<'a>(&self, input: &'a Input) -> &'a str {
         match input.role {
@@ -164,8 +180,8 @@ impl Request {
             [View::Plain(a), View::Quantized(b), ..] => Matmul::quantized(a, b),
             _ => unreachable!("a request has A and B, and only weights are quantised"),
         };
-        let mut scale_a = None;
-        for (input, &view) in self.inputs.iter().zip(views).skip(2) {
+        let (mut scale_a, mut others) = (None, self.inputs.iter().zip(views).skip(2).peekable());
+        while let Some((input, &view)) = others.next() {
             matmul = match (input.role, view) {
                 (_, View::Quantized(up)) => matmul.up_quantized(up),
                 (Role::Up, View::Plain(up)) => matmul.up(weight(up)),
@@ -180,6 +196,17 @@ impl Request {
                 }
                 (Role::ScaleB, View::Plain(scale)) => {
                     matmul.scales(scale_a.take().ok_or_else(lone_scale)?, scale)
+                }
+                (Role::Term(index, _), View::Plain(a)) => {
+                    let mut factor =
+                        |place| match others.next_if(|it| it.0.role == Role::Term(index, place))? {
+                            (_, &View::Plain(factor)) => Some(weight(factor)),
+                            _ => None,
+                        };
+                    match (factor(1).expect("a term has a plain b"), factor(2)) {
+                        (gate, Some(up)) => matmul.plus_gated(a, gate, up),
+                        (b, None) => matmul.plus(a, b),
+                    }
                 }
                 (Role::A | Role::B, _) => unreachable!("a dictionary has each key once"),
             };
@@ -197,8 +224,14 @@ impl Input {
         static QUANTIZED: PyOnceLock<Py<PyType>> = PyOnceLock::new();
         let py = object.py();
         let quantized = QUANTIZED.import(py, "warploom._quantized", "QuantizedWeight")?;
-        if !matches!(role, Role::B | Role::Up) || !object.get_type().is_subclass(quantized)? {
+        if !matches!(role, Role::B | Role::Up | Role::Term(..))
+            || !object.get_type().is_subclass(quantized)?
+        {
             return Ok(Self { role, key, object: object.unbind(), quantized: None });
+        } else if matches!(role, Role::Term(..)) {
+            return Err(PyTypeError::new_err(format!(
+                "{key} is quantised, but in a sum only the first weight may be"
+            )));
         }
         let description: PyBackedStr = object.getattr(intern!(py, "description"))?.extract()?;
         let quantized = Some(QuantizedView::described(&description).or_raise()?);

@@ -100,7 +100,11 @@ impl<'a, 'py> Described<'a, 'py> {
 
     /// Names the axes. `is_linear` is whether a plain weight is `[N, K]`, and `is_batched` whether B has a batch.
     fn axes(&self, is_linear: bool, is_batched: bool) -> Vec<Axis> {
-        let last = match self.input.role {
+        let role = match self.input.role {
+            Role::Term(_, place) => [Role::A, Role::B, Role::Up][place],
+            role => role,
+        };
+        let last = match role {
             Role::A | Role::B | Role::Up if self.rank == 1 => vec![K],
             Role::A => [&BATCH[..], &[M, K]].concat(),
             Role::B | Role::Up if is_linear || self.input.quantized.is_some() => {

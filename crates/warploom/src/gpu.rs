@@ -7,7 +7,7 @@ use warploom_core::Problem;
 use warploom_driver::{Backend, Cache, Loaded};
 use warploom_kernel::Program;
 
-use crate::matmul::{Signature, Warm};
+use crate::matmul::{Signature, Warm, WarmSiblings};
 use crate::store::Store;
 use crate::{Plan, Result, Target};
 
@@ -24,6 +24,7 @@ pub(crate) struct Gpu {
     programs: Cache<(Problem, Plan), Arc<Ready>>,
     /// The same programs, by the products that were lowered to those problems.
     pub(crate) calls: Cache<Signature, Arc<Warm>>,
+    pub(crate) siblings: Cache<Vec<Signature>, Arc<WarmSiblings>>,
 }
 
 /// A product's program, loaded on its device.
@@ -68,7 +69,8 @@ impl Gpu {
             cache.as_ref().ok().filter(|_| !is_simulated(&name)).map(|cache| cache.join("kernel-sets"));
         let store = Store::new(cache, &*backend);
         let (target, programs) = (Target::new(backend.target().clone(), sets), Cache::new(KEPT_PROGRAMS));
-        Box::leak(Box::new(Self { name, backend, target, store, programs, calls: Cache::new(KEPT_PROGRAMS) }))
+        let (calls, siblings) = (Cache::new(KEPT_PROGRAMS), Cache::new(KEPT_PROGRAMS));
+        Box::leak(Box::new(Self { name, backend, target, store, programs, calls, siblings }))
     }
 
     /// The program for a problem under the `fixed` choices, which is planned and compiled if it is new.

@@ -22,6 +22,7 @@
 //! | Own data, or borrow it | [`Tensor`], [`TensorView`], [`TensorViewMut`] |
 //! | Work on another library's buffers and stream | [`TensorView::from_raw_parts`], [`Device::with_stream`] |
 //! | Multiply | [`Matmul`]; [`Prepared`] to launch often |
+//! | Multiply by several weights in one launch, or add several products | [`Siblings`], [`Matmul::plus`] |
 //! | Avoid a stall at the first call, or find a faster plan | [`Matmul::warmup`], [`Matmul::tune`] |
 //! | Stop a long product on the CPU | [`interruptible`] |
 //! | Fuse your own expression, gating, reductions or a scatter | [`Expr`], [`Matmul::epilogue`] |
@@ -60,7 +61,7 @@ pub use warploom_core::{Activation, DType, Error, ErrorKind, Per, Result};
 pub use warploom_cpu::interruptible;
 
 pub use device::{Device, DeviceInfo};
-pub use matmul::{Accuracy, Matmul, Prepared, Simulation, Tuning, Weight};
+pub use matmul::{Accuracy, Matmul, Prepared, Siblings, Simulation, Tuning, Weight};
 pub use plan::{Candidate, EmittedKernel, Plan, Target};
 pub use quantized::{Quantization, QuantizedView, QuantizedWeight, quantize_activations};
 pub use tensor::{Element, Tensor, TensorView, TensorViewMut};

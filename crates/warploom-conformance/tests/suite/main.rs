@@ -4,6 +4,7 @@ mod caches;
 mod cuda;
 mod device;
 mod faults;
+mod joint;
 mod machines;
 mod simulated;
 mod soak;

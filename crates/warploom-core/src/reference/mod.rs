@@ -10,6 +10,7 @@ mod interval;
 mod operands;
 mod reduction;
 mod sum;
+mod terms;
 #[cfg(test)]
 mod tests;
 
@@ -23,8 +24,8 @@ use crate::{
 };
 use graph::Leaves;
 use interval::Interval;
-use operands::OperandReader;
 use reduction::Folded;
+use terms::SumReader;
 
 /// Which elements [`check`] compares.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -97,7 +98,7 @@ pub fn check_all(
     if problem.is_empty() {
         return checker.empty_reductions().map(|()| checker.report);
     }
-    let Problem { m, n, k, .. } = *problem;
+    let (m, n, k) = (problem.m, problem.n, problem.whole_k());
     if let Some(groups) = &problem.a.rows.groups {
         return checker.groups(groups, coverage).map(|()| checker.report);
     }
@@ -197,12 +198,13 @@ impl<'a> Checker<'a> {
             let matrix = problem.matrix(slot)?;
             Some(reader(problem, matrix, inputs.get(problem, slot).expect("a copy of the old output"), batch))
         };
-        let [a, b] = OperandId::BOTH.map(|id| OperandReader::new(problem, id, self.subnormals, open));
+        let terms = terms::products(problem);
+        let [a, b] = OperandId::BOTH.map(|id| SumReader::new(problem, &terms, id, self.subnormals, open));
         let operands: Vec<_> =
             (0..problem.operands.len()).map(Slot::EpilogueOperand).filter_map(open).collect();
 
         let mut values = Vec::new();
-        let (mut rows, at_once) = (rows.peekable(), DECODED.div_ceil(problem.k.max(1)).min(SAMPLED));
+        let (mut rows, at_once) = (rows.peekable(), DECODED.div_ceil(problem.whole_k().max(1)).min(SAMPLED));
         while rows.peek().is_some() {
             let decode = |row| Ok((row, a.rows(row)?));
             let block: Vec<_> = rows.by_ref().take(at_once as usize).map(decode).collect::<Result<_>>()?;

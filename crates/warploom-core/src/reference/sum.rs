@@ -7,7 +7,7 @@ use crate::element::{Limits, power_of_two};
 use crate::{BlockScales, DType, Problem};
 
 /// fp8 units sum this many products in few bits before the partial sum is added in f32.
-const FP8_RUN: usize = 128;
+pub(super) const FP8_RUN: usize = 128;
 /// The products of one fp8 instruction.
 const FP8_INSTRUCTION: usize = 32;
 

@@ -91,6 +91,7 @@ impl Design {
         phase: &mut Phase,
     ) -> Result<Self> {
         check_custom(plan, custom)?;
+        let plain = plain.with_terms_on(plan.tile[2]);
         let (gemm, splits, plain) = match plan.planes {
             true => plain.in_planes(&mut scratch).map(|(gemm, splits)| (gemm, splits, Some(plain)))?,
             false => (plain, Vec::new(), None),

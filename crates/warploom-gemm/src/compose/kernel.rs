@@ -28,7 +28,8 @@ pub(super) fn launch(
         // Block scales change with the activations, so the promise covers only those of codes.
         let scales =
             operand.parts.iter().flat_map(Part::scales_and_zeros).filter(|_| operand.codes().is_some());
-        let tensors = operand.parts.iter().map(|part| &part.data).chain(scales);
+        let terms = operand.terms.iter().flat_map(|term| &term.parts);
+        let tensors = operand.parts.iter().map(|part| &part.data).chain(scales).chain(terms);
         tensors.for_each(|tensor| k.promise_constant(tensor.address.buffer));
     }
     let kernel = Kernel::new(&k, design, step);

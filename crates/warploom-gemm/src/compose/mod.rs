@@ -6,7 +6,7 @@ mod panels;
 mod repair;
 mod resources;
 
-use warploom_core::{Problem, Result};
+use warploom_core::Result;
 use warploom_kernel::{Program, Target};
 
 pub(crate) use design::{Design, Phase, Refusal};
@@ -17,12 +17,6 @@ use crate::auxiliary::{FinalReduction, Repack, SplitPlanes};
 use crate::mma::Accumulate;
 use crate::plan::Plan;
 use crate::problem::Gemm;
-
-/// The program that computes `problem` on `target`. It binds the problem's [matrices](Problem::matrices) in their
-/// order, and the epilogue's scalars. A `plan` that does not suit the problem or the target is refused with the reason.
-pub fn build(problem: &Problem, target: &Target, plan: &Plan) -> Result<Program> {
-    program(&Gemm::new(problem, target)?, target, plan, None)
-}
 
 /// The program that computes `gemm` under `plan`. `step` is the caller's accumulate step, if any.
 pub(crate) fn program(

@@ -75,6 +75,10 @@ pub(crate) fn staged_as(
     let (operand, wanted) = (&gemm.operands[side], requirements.dtype);
     let (data, name) = (operand.data(), operand.name());
     let axis = if plan.transpose { requirements.axis } else { data.axis() };
+    require!(
+        plan.loader == Loading::Tma || !gemm.is_sum(),
+        "TMA brings the terms of this sum. Use loader=tma."
+    );
     if operand.codes().is_some() {
         check_codes(operand, plan, target, wanted, side)?;
         return Ok((if plan.loader == Loading::Tma { DType::U8 } else { wanted }, axis));

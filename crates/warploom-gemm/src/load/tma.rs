@@ -5,7 +5,7 @@ use warploom_kernel::{Barrier, Eviction, Swizzle, Target, TensorMap, TensorMapHa
 
 use super::scales::ScaleLoader;
 use crate::math::{gcd, oriented};
-use crate::problem::{Format, Gemm, Part};
+use crate::problem::{Format, Gemm, Tensor, Term};
 use crate::schedule::{Scheduler, Work};
 use crate::stage::{StageLayout, Stages};
 use crate::tile::{BoxView, SharedTile};
@@ -56,6 +56,8 @@ pub(super) struct TmaLoader<'k> {
     stages: Stages<'k>,
     /// One for each part of the operand.
     views: Vec<BoxView<'k>>,
+    /// For each further term of a sum, where it starts along K, and its views.
+    terms: Vec<(Value<'k>, Vec<BoxView<'k>>)>,
     scales: Option<ScaleLoader<'k>>,
     format: Format,
     /// The operand's rows, and the number of the [`Eviction`] with which they are loaded.
@@ -90,13 +92,17 @@ impl<'k> TmaLoader<'k> {
             let is_own = if index == 0 { k.constant(Type::Bool, true) } else { (step * index).lt(share) };
             (cluster.place(1 - side) * share + step * index, is_own)
         };
-        let view = |part: &Part| BoxView::new(k, &part.data, &gemm.batch, tile, rows);
+        let view = |data: &Tensor| BoxView::new(k, data, &gemm.batch, tile, rows);
+        let term = |Term { parts, start }: &Term| {
+            (k.argument(*start as u32).named(of("term_start")), parts.iter().map(view).collect())
+        };
         let is_read_once = scheduler.spec.tiles[1 - side] == 1 && is_streamed(gemm, side, k.target());
         let eviction = if is_read_once { Eviction::First } else { Eviction::Normal };
         Self {
             side,
             stages,
-            views: operand.parts.iter().map(view).collect(),
+            views: operand.parts.iter().map(|part| view(&part.data)).collect(),
+            terms: operand.terms.iter().map(term).collect(),
             scales: ScaleLoader::new(gemm, stages, side),
             format: operand.format,
             size: k.argument(operand.data().size[0] as u32).named(of("size0")),
@@ -111,7 +117,8 @@ impl<'k> TmaLoader<'k> {
     pub(super) fn prefetch_maps(&self) {
         self.views[0].map.prefetch();
         self.scales.iter().for_each(ScaleLoader::prefetch_maps);
-        self.views[1..].iter().for_each(|view| view.map.prefetch());
+        let further = self.terms.iter().flat_map(|(_, views)| views);
+        self.views[1..].iter().chain(further).for_each(|view| view.map.prefetch());
     }
 
     /// Starts to load the tile for `step` of `work` to `stage`. Its bytes complete on the mbarrier `full`.
@@ -137,14 +144,38 @@ impl<'k> TmaLoader<'k> {
         depth: Value<'k>,
         body: impl Fn(TensorMapHandle<'k>, &[Value<'k>], Value<'k>),
     ) {
-        let (k, depth) = (depth.builder(), self.format.stored(work.k_start + depth));
+        let depth = self.format.stored(work.k_start + depth);
+        self.in_term(&self.terms, depth, &|views, depth| self.each_box_of(views, work, depth, &body));
+    }
+
+    /// Runs `body` with the views of the term that holds `depth`, the first or one of `terms`, and the depth in that term.
+    fn in_term(
+        &self,
+        terms: &[(Value<'k>, Vec<BoxView<'k>>)],
+        depth: Value<'k>,
+        body: &dyn Fn(&[BoxView<'k>], Value<'k>),
+    ) {
+        let Some(((start, views), earlier)) = terms.split_last() else { return body(&self.views, depth) };
+        let (in_last, in_earlier) = (|| body(views, depth - *start), || self.in_term(earlier, depth, body));
+        depth.builder().if_else(depth.ge(*start), in_last, in_earlier);
+    }
+
+    /// [`Self::each_box`] in the term with these `views`, `depth` stored elements into it.
+    fn each_box_of(
+        &self,
+        views: &[BoxView<'k>],
+        work: &Work<'k>,
+        depth: Value<'k>,
+        body: impl Fn(TensorMapHandle<'k>, &[Value<'k>], Value<'k>),
+    ) {
+        let k = depth.builder();
         let SharedTile { dtype, axis, layout } = self.stages.layout.tiles[self.side];
         let one_box = |panel: u32, first: Value<'k>| {
             let [row, column] =
                 oriented(axis, k.constant(Type::U32, panel * layout.width / dtype.bytes()), first);
             let offset = first * layout.pitch + panel * layout.panel_bytes();
             let (part, row) = self.stages.layout.interleavings[self.side].source(row);
-            part.branch(&self.views, &|view| {
+            part.branch(views, &|view| {
                 // The results of a box past the edge are never stored, and any other box loads faster than zeros.
                 let row = work.tile.corner[self.side] + row;
                 let at =

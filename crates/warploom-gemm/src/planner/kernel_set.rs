@@ -45,10 +45,12 @@ pub fn weight_of(problem: &Problem) -> Option<Problem> {
     let (a, output) = (problem.a.data(), &problem.output);
     let is_one_matrix = a.batch_strides.iter().chain(&output.batch_strides).all(|&stride| stride == 0);
     let is_by_rows = a.strides[1] == 1 && output.strides[1] == 1 && problem.k > 0 && !problem.is_empty();
-    (is_one_matrix && is_by_rows).then(|| {
+    let are_terms_by_rows = problem.terms.iter().all(|term| term.parts[0][0].strides[1] == 1);
+    (is_one_matrix && is_by_rows && are_terms_by_rows).then(|| {
         let mut weight = with_rows(problem, REFERENCE_ROWS);
         if problem.m == 1 {
             (weight.a.data_mut().strides[0], weight.output.strides[0]) = (problem.k as i64, problem.n as i64);
+            weight.terms.iter_mut().for_each(|term| term.parts[0][0].strides[0] = term.k as i64);
             // With one row, a bias of shape [1, N] looks like an addend.
             weight.operands.iter_mut().for_each(|operand| operand.strides[0] = 0);
         }

@@ -56,7 +56,9 @@ impl LoadCost {
         };
         let slowness = if plan.loader == Loading::Tma { 1.0 } else { c.dram_thread_loads };
         let bytes = f64::from(extent[0] * extent[1] * operand.dtype.bytes());
-        let stored = gemm.footprint(source) / source.size[0].max(1) as f64;
+        let terms = gemm.operands[side ^ usize::from(plan.swap)].terms.iter().map(|term| &term.parts[0]);
+        let stored =
+            terms.chain([source]).map(|it| gemm.footprint(it)).sum::<f64>() / source.size[0].max(1) as f64;
         let widened = f64::from(operand.dtype.bytes()) / f64::from(source.dtype.bytes());
 
         Self {

@@ -3,17 +3,23 @@
 use warploom_core::{DType, Format as Stored, OperandId, Options, Problem, Result, Slot};
 use warploom_kernel::{Capability, Precision, Target};
 
-use super::{Codes, EpilogueOp, Extra, Format, Gemm, Operand, Part, Rows, SIZE_LIMIT, Tensor};
+use super::terms::USUAL_STAGE;
+use super::{
+    Codes, EpilogueOp, Extra, Format, Gemm, Operand, Part, Rows, SIZE_LIMIT, Tensor, Term, is_chained,
+};
 
 impl Gemm {
-    /// Refuses a `problem` that no kernel on `target` could compute.
+    /// Refuses a `problem` that no kernel on `target` could compute. Of a sum that [`is_chained`], this is the last link.
     pub(crate) fn new(problem: &Problem, target: &Target) -> Result<Self> {
+        if is_chained(problem, target) {
+            return Self::new(&problem.chain().pop().expect("a chain has links").problem, target);
+        }
         let &Problem { m, n, k, compute, .. } = problem;
         check_types(problem, target)?;
         problem.expect_weight_in_b()?;
         let operands = OperandId::BOTH.map(|id| Operand::new(problem, id));
         let (rows, columns) = (m.max(operands[0].data().size[0]), n * u64::from(operands[1].branches()));
-        let fits = rows.max(columns).max(k) < SIZE_LIMIT;
+        let fits = rows.max(columns).max(problem.whole_k()) < SIZE_LIMIT;
         require!(fits, "{rows}x{columns}x{k}: on a GPU, sizes are below {SIZE_LIMIT}");
         let tensor = |slot| bind(problem, slot).expect("the problem has the tensor");
         let extra = |(index, &warploom_core::Extra { node, reduction, .. })| Extra {
@@ -45,7 +51,7 @@ impl Gemm {
         };
         gemm.allow_for_groups();
         gemm.merge_batch_axes();
-        Ok(gemm)
+        Ok(gemm.with_terms_on(USUAL_STAGE))
     }
 
     fn allow_for_groups(&mut self) {
@@ -87,7 +93,7 @@ impl Gemm {
 
 impl Operand {
     /// Leaves out whatever an empty product would not read. Zero times any scale counts as zero.
-    fn new(problem: &Problem, id: OperandId) -> Self {
+    pub(super) fn new(problem: &Problem, id: OperandId) -> Self {
         let (Problem { m, k, .. }, operand, bind) = (problem, &problem[id], |slot| bind(problem, slot));
         let (is_read, has_rows) = (*m > 0 && *k > 0, problem.shape(Slot::Data(OperandId::A, 0))[0] > 0);
         let format = match operand.format {
@@ -119,12 +125,13 @@ impl Operand {
             k_order: bind(Slot::Order(id)).filter(|_| is_read),
         };
         let parts = (0..operand.parts.len()).filter_map(part).collect();
-        Self { id, parts, arrangement: operand.arrangement, format, rows, constant: operand.constant }
+        let (terms, arrangement, constant) = (Term::all(problem, id), operand.arrangement, operand.constant);
+        Self { id, parts, terms, arrangement, format, rows, constant }
     }
 }
 
 /// The tensor in `slot` of `problem`, if it has one.
-fn bind(problem: &Problem, slot: Slot) -> Option<Tensor> {
+pub(super) fn bind(problem: &Problem, slot: Slot) -> Option<Tensor> {
     Some(Tensor::bound(slot.name(), problem.binding(slot)?, problem.matrix(slot)?, problem.shape(slot)))
 }
 

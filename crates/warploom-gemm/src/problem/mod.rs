@@ -8,6 +8,7 @@ mod panels;
 mod passes;
 mod planes;
 mod tensor;
+mod terms;
 
 use warploom_core::{BlockScales, Code, DType, Epilogue, NodeId, Reduction};
 use warploom_kernel::{Buffer, Precision};
@@ -17,6 +18,7 @@ pub(crate) use panels::BATCH_AXIS;
 pub(crate) use passes::{Repacked, Requirements};
 pub(crate) use planes::{LIFT, Marks, PLANE_RUN, RowRecord, Split};
 pub(crate) use tensor::{Scratch, Tensor};
+pub(crate) use terms::{Term, is_chained};
 
 /// Sizes and counts of tiles are below this, so that kernels index with signed 32-bit numbers.
 pub(crate) const SIZE_LIMIT: u64 = (1 << 31) - (1 << 21);
@@ -33,7 +35,7 @@ pub(crate) struct Gemm {
     /// The batch's sizes, outermost first, each above 1.
     pub batch: Vec<u64>,
     /// M, N and K. M and N count accumulators, so on a gated side they are twice the output's. Along a grouped
-    /// axis, the size is that of a large group.
+    /// axis, the size is that of a large group. K runs through all terms of a sum.
     pub size: [u64; 3],
     pub compute: DType,
     pub operands: [Operand; 2],

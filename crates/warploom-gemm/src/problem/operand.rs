@@ -4,7 +4,7 @@ use std::ops::{Div, Mul};
 
 use warploom_core::{Arrangement, Code, OperandId};
 
-use super::Tensor;
+use super::{Tensor, Term};
 
 /// A or B, indexed as (M or N, K).
 #[derive(Clone, Debug)]
@@ -13,6 +13,8 @@ pub(crate) struct Operand {
     pub id: OperandId,
     /// The matrices that make it up, all of one size and type. The arrangement says how they combine.
     pub parts: Vec<Part>,
+    /// Its matrices in the further terms of a sum.
+    pub terms: Vec<Term>,
     pub arrangement: Arrangement,
     pub format: Format,
     pub rows: Rows,
@@ -132,7 +134,8 @@ impl Operand {
         let Rows { gather, scale_gather, group_ends, k_order } = &mut self.rows;
         let parts =
             self.parts.iter_mut().flat_map(|it| [Some(&mut it.data), it.scales.as_mut(), it.zeros.as_mut()]);
-        parts.chain([gather, scale_gather, group_ends, k_order].map(Option::as_mut)).flatten()
+        let terms = self.terms.iter_mut().flat_map(|term| &mut term.parts);
+        parts.chain([gather, scale_gather, group_ends, k_order].map(Option::as_mut)).flatten().chain(terms)
     }
 }
 

@@ -51,6 +51,7 @@ impl Operand {
             indices.iter_mut().for_each(|indices| indices.narrow(0, range, 1));
             indices.is_none()
         });
+        self.terms.iter_mut().flat_map(|term| &mut term.parts).for_each(|data| data.narrow(0, range, 1));
         for part in &mut self.parts {
             data.then(|| part.data.narrow(0, range, 1));
             part.scales

@@ -48,6 +48,11 @@ impl Gemm {
         requirements: Requirements,
         scratch: &mut Scratch,
     ) -> Result<(Self, Vec<Repacked>)> {
+        let is_copied = chosen.contains(&true);
+        require!(
+            !(is_copied && self.is_sum()),
+            "the terms of this sum are read where they lie. Use repack=no."
+        );
         let mut copies = Vec::new();
         for (side, is_chosen) in chosen.into_iter().enumerate() {
             if is_chosen {

@@ -1,7 +1,7 @@
 //! Matrices in global memory: the caller's, and those in scratch memory.
 
 use warploom_core::{DType, Matrix, Result};
-use warploom_kernel::{Address, Buffer};
+use warploom_kernel::{Address, Buffer, TensorMap};
 
 use crate::math::oriented;
 
@@ -70,6 +70,15 @@ impl Tensor {
         let strides = self.batch_strides.iter().chain([&self.strides[1 - self.axis()]]);
         let all = strides.fold(0, |all, stride| all | stride.wrapping_mul(self.dtype.bytes().into()));
         1 << (all | i64::from(self.alignment)).trailing_zeros()
+    }
+
+    /// Whether its stored rows are contiguous, start on 16 bytes and advance, as those of a tensor map must.
+    pub(crate) fn has_tma_strides(&self) -> bool {
+        let (across, limit) =
+            (1 - self.axis(), (TensorMap::STRIDE_LIMIT / u64::from(self.dtype.bytes())) as i64);
+        let rows_advance = self.size[across] == 1 || (1..limit).contains(&self.strides[across]);
+        let batch_advances = self.batch_strides.iter().all(|stride| (0..limit).contains(stride));
+        self.is_contiguous() && rows_advance && batch_advances && self.row_alignment() >= TensorMap::ALIGNMENT
     }
 
     /// The most elements that an aligned access can move at once.

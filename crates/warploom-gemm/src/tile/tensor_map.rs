@@ -15,13 +15,9 @@ pub(crate) fn is_mappable(tensor: &Tensor, target: &Target) -> bool {
 pub(crate) fn check_mappable(name: &str, tensor: &Tensor, target: &Target, way_out: &str) -> Result<()> {
     require!(target.has(Capability::Tma), "{} has no TMA. {way_out}", target.name);
     require!(!tensor.size.contains(&0), "{name} is empty, which TMA cannot describe. {way_out}");
-    let (across, limit) =
-        (1 - tensor.axis(), (TensorMap::STRIDE_LIMIT / u64::from(tensor.dtype.bytes())) as i64);
-    let rows_advance = tensor.size[across] == 1 || (1..limit).contains(&tensor.strides[across]);
     let alignment = tensor.row_alignment();
-    let batch_advances = tensor.batch_strides.iter().all(|stride| (0..limit).contains(stride));
     require!(
-        tensor.is_contiguous() && rows_advance && batch_advances && alignment >= TensorMap::ALIGNMENT,
+        tensor.has_tma_strides(),
         "TMA needs contiguous rows that advance and start on 16 bytes; {name} has strides {:?} and rows on {alignment}. {way_out}",
         tensor.strides
     );

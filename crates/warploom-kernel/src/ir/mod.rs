@@ -12,9 +12,11 @@ mod dead;
 pub(crate) mod eval;
 mod expr;
 mod flight;
+mod join;
 mod kernel;
 mod op;
 mod print;
+mod renumber;
 mod types;
 mod verify;
 

@@ -46,12 +46,17 @@ fn check_limits(kernel: &Kernel, target: &Target) -> Result<()> {
         kernel.shared_bytes(),
         hardware.shared_per_block
     );
-    // A tensor map has 128 bytes, and is aligned to 64.
-    let bytes = |parameter: &Parameter| if *parameter == Parameter::TensorMap { 128 + 64 } else { 8 };
+    let end_of = |end: usize, parameter: &Parameter| match parameter {
+        Parameter::TensorMap => end.next_multiple_of(64) + 128,
+        Parameter::Value(ty) => {
+            let bytes = ty.bits().div_ceil(8) as usize;
+            end.next_multiple_of(bytes) + bytes
+        }
+    };
     ensure!(
-        kernel.parameters.iter().map(bytes).sum::<usize>() <= PARAMETER_BYTES,
+        kernel.parameters.iter().fold(0, end_of) <= PARAMETER_BYTES,
         Unsupported,
-        "{at}: {} parameters may not fit in {PARAMETER_BYTES} bytes. Pass the numbers in a tensor.",
+        "{at}: {} parameters do not fit in {PARAMETER_BYTES} bytes. Pass the numbers in a tensor.",
         kernel.parameters.len()
     );
     for fragment in &kernel.fragments {

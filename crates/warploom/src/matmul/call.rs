@@ -4,6 +4,7 @@ use std::borrow::Cow;
 use std::sync::Arc;
 
 use warploom_core::{HostInputs, Matrix, Problem, Scalar, Slot, ensure};
+use warploom_driver::Loaded;
 
 use super::Allocator;
 use super::accumulate::Step;
@@ -97,6 +98,12 @@ pub(crate) fn shared_device<'t, 'a: 't>(
     Ok(chosen)
 }
 
+/// The address of scratch memory for `program` from `allocator`, if there is one and the program needs any.
+pub(super) fn scratch_for(program: &Loaded, allocator: Option<Allocator>) -> Result<Option<u64>> {
+    let bytes = program.scratch_bytes() as usize;
+    allocator.filter(|_| bytes > 0).map(|allocate| Ok(allocate(bytes)?.addr() as u64)).transpose()
+}
+
 impl Call {
     /// Computes the product, or queues it.
     ///
@@ -160,9 +167,7 @@ impl Call {
         allocator: Option<Allocator>,
     ) -> Result<()> {
         let buffers: Vec<_> = self.addresses(tensors).collect();
-        let scratch = allocator.filter(|_| program.scratch_bytes() > 0);
-        let scratch = scratch.map(|allocate| allocate(program.scratch_bytes() as usize)).transpose()?;
-        let scratch = scratch.map(|address| address.addr() as u64);
+        let scratch = scratch_for(program, allocator)?;
         // SAFETY: passed on to the caller, and to whoever gave the allocator.
         unsafe { program.launch(&buffers, &self.scalar_bits(), scratch, device.stream) }
     }

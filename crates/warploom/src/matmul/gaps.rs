@@ -26,19 +26,38 @@ impl Matmul<'_> {
     ) -> Result<()> {
         let outputs: Vec<_> = outputs.into_iter().map(|output| output.into().0).collect();
         let (first, extras) = split(&outputs)?;
+        // SAFETY: the outputs came from mutable views, and the product has run before the groups are read.
+        unsafe {
+            self.clear_before(&outputs)?;
+            self.run_regions(first, extras)?;
+            self.clear_after(&outputs)
+        }
+    }
+
+    /// Before the product runs into these new `outputs`, clears one that it scatters to.
+    ///
+    /// # Safety
+    ///
+    /// The outputs are writable, and there is at least one.
+    pub(super) unsafe fn clear_before(&self, outputs: &[Region]) -> Result<()> {
         let are_contiguous = outputs.iter().all(|output| output.layout.is_contiguous());
         ensure!(are_contiguous, Invalid, "a new output must be contiguous");
         ensure!(!self.settings.adds_in_place, Invalid, "add_in_place needs an output; use run_into");
-        let is_scattered = self.is_scattered();
-        // SAFETY: the outputs came from mutable views, and the product has checked the offsets before they are read.
-        unsafe {
-            if is_scattered {
-                clear(first, None)?;
-            }
-            self.run_regions(first, extras)?;
-            let Some((_, ends)) = self.given(&Role::Ends) else { return Ok(()) };
-            outputs[is_scattered.into()..].iter().try_for_each(|output| clear(output, Some(ends)))
-        }
+        // SAFETY: passed on to the caller.
+        if self.is_scattered() { unsafe { clear(&outputs[0], None) } } else { Ok(()) }
+    }
+
+    /// Clears the rows in no group.
+    ///
+    /// # Safety
+    ///
+    /// The product has run into these `outputs` after [`clear_before`](Self::clear_before), and so has checked its groups.
+    pub(super) unsafe fn clear_after(&self, outputs: &[Region]) -> Result<()> {
+        let Some((_, ends)) = self.given(&Role::Ends) else { return Ok(()) };
+        // SAFETY: passed on to the caller.
+        outputs[self.is_scattered().into()..]
+            .iter()
+            .try_for_each(|output| unsafe { clear(output, Some(ends)) })
     }
 
     /// Compiles what [`run_all_into_new`](Self::run_all_into_new) needs beside the product.

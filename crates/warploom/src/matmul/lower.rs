@@ -80,6 +80,8 @@ impl Matmul<'_> {
             sources.iter().map(|&source| sizes.matrix(&tensors.operand(source).1, [m, n])).collect();
         let mut binder = Binder { sizes: &sizes, tensors: &tensors, sources: Vec::new() };
         let [a, b] = self.bind_operands(&mut binder, expression.is_gated())?;
+        let is_read = !is_zero(self.settings.alpha);
+        let terms = if is_read { self.bind_terms(&mut binder, expression.is_gated()) } else { Vec::new() };
 
         let Compiled { mut graph, scalars, extras: results, scatter, .. } = compiled;
         let extent = output.layout.count() as u64;
@@ -96,10 +98,11 @@ impl Matmul<'_> {
         let mut problem = Problem {
             m: m.unwrap_or(1) as u64,
             n: n.unwrap_or(1) as u64,
-            k: if is_zero(self.settings.alpha) { 0 } else { k as u64 },
+            k: if is_read { k as u64 } else { 0 },
             compute: self.compute_type(),
             a,
             b,
+            terms,
             output: scatter.map_or_else(|| sizes.matrix(output, [m, n]), flat),
             operands,
             epilogue: graph,
@@ -108,7 +111,7 @@ impl Matmul<'_> {
         };
         sources.extend(problem.further_inputs().filter_map(|slot| binder.source(slot)));
         fold_batch(&mut problem);
-        if is_zero(self.settings.alpha) || problem.is_quantized() {
+        if !is_read || problem.is_quantized() {
             self.expect_no_step("alpha of 0, and no quantised operands")?;
         }
         Ok(Call { problem, plan: self.settings.plan.clone(), step: self.step.clone(), sources, scalars })

@@ -14,15 +14,17 @@ mod outputs;
 mod prepared;
 mod quantized;
 mod scaled;
+mod siblings;
 mod simulate;
 mod sizes;
+mod terms;
 mod tune;
 mod warm;
 mod warmup;
 
 use std::ffi::c_void;
 
-use warploom_core::{Options, Scalar, Slot};
+use warploom_core::{OperandId, Options, Scalar, Slot};
 
 use crate::quantized::Encoding;
 use crate::tensor::Region;
@@ -30,6 +32,8 @@ use crate::{Activation, DType, Expr, Plan, Result, Tensor, TensorView, TensorVie
 pub(crate) use call::shared_device;
 pub use check::Accuracy;
 pub use prepared::{Prepared, Weight};
+pub use siblings::Siblings;
+pub(crate) use siblings::WarmSiblings;
 pub use simulate::Simulation;
 pub(crate) use simulate::fits_simulator;
 pub(crate) use sizes::alignment;
@@ -99,6 +103,8 @@ enum Role {
     Ends,
     /// A quantised weight's scales, zero points or order.
     OfWeight(Slot),
+    /// In a further term of a sum, a part of one factor.
+    Term(usize, OperandId, usize),
 }
 
 impl Role {
@@ -113,6 +119,7 @@ impl Role {
             Self::ScaleB => "scale_b",
             Self::Ends => "the groups' offsets",
             Self::OfWeight(_) => "a part of the weight",
+            &Self::Term(index, id, part) => Slot::Term(index, id, part).name(),
         }
     }
 }
@@ -269,13 +276,13 @@ impl<'a> Matmul<'a> {
         self.settings.out_dtype.or_else(|| self.first_result()?.dtype).unwrap_or(self.natural_output_type())
     }
 
+    fn result_count(&self) -> Result<usize> {
+        self.settings.epilogue.as_ref().map_or(Ok(1), |epilogue| epilogue.outputs().map(|all| all.len()))
+    }
+
     /// Computes the product into a new tensor on the operands' device.
     pub fn run(&self) -> Result<Tensor> {
-        let count = self
-            .settings
-            .epilogue
-            .as_ref()
-            .map_or(Ok(1), |epilogue| epilogue.outputs().map(|all| all.len()))?;
+        let count = self.result_count()?;
         warploom_core::ensure!(count == 1, Invalid, "the epilogue has {count} results; use run_all");
         Ok(self.run_all()?.remove(0))
     }

@@ -117,7 +117,7 @@ pub(crate) fn fits_simulator(problem: &Problem) -> Result<()> {
         let bytes = batch * (m * k * widths[0] + k * n * widths[1] + m * n * widths[2]);
         batch * m * n * k <= MOST_TERMS as f64 && bytes <= (MOST_BYTES / 2) as f64
     };
-    let given = [batch, problem.m, problem.n, problem.k];
+    let given = [batch, problem.m, problem.n, problem.whole_k()];
     let mut smaller = given;
     while !fits(smaller) {
         let largest = smaller.iter_mut().max().expect("there are four sizes");

@@ -23,6 +23,7 @@ impl Sizes {
         matmul.validate_encodings()?;
         let decoded = matmul.settings.encodings[0].map(|encoding| encoding.weight.transposed());
         let mut sizes = Self::of_operands(a.shape(), decoded.as_ref().unwrap_or(b).shape())?;
+        matmul.validate_terms(&sizes)?;
         matmul.group(&mut sizes)?;
         matmul.validate_scales(&sizes)?;
         if let Some((_, rows)) = matmul.given(&Role::Rows) {
@@ -76,7 +77,7 @@ impl Sizes {
         Ok(sizes)
     }
 
-    fn of_operands(a: &[usize], b: &[usize]) -> Result<Self> {
+    pub(super) fn of_operands(a: &[usize], b: &[usize]) -> Result<Self> {
         let refusal = |why: &str| error!(Invalid, "cannot multiply shapes {a:?} and {b:?}: {why}");
         let (a_batch, m, k) = match *a {
             [] => return Err(refusal("A has no axes")),

@@ -46,7 +46,7 @@ impl Matmul<'_> {
         unsafe { warm.call.launch(&warm.ready, &tensors, device, self.allocator) }
     }
 
-    fn signature(&self, tensors: &Tensors) -> Signature {
+    pub(super) fn signature(&self, tensors: &Tensors) -> Signature {
         let placed = |region: &Region| (region.layout, region.address % u64::from(Matrix::MAX_ALIGNMENT));
         Signature {
             tensors: tensors.named().map(|(_, region)| placed(region)).collect(),

@@ -5,6 +5,7 @@ mod banks;
 mod devices;
 mod epilogues;
 mod extremes;
+mod joint;
 mod kernels;
 mod matrices;
 #[cfg(target_os = "linux")]

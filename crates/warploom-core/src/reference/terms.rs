@@ -1,0 +1,77 @@
+//! The rows of a sum of products: those of its terms, end to end.
+
+use super::Subnormals;
+use super::operands::OperandReader;
+use super::sum::{FP8_RUN, Row};
+use crate::{
+    Arrangement, DType, Format, Operand, OperandId, Part, Problem, Result, Rows, Scalar, Slot, Term,
+};
+
+/// Each further term of `problem` as a product of its own.
+pub(super) fn products(problem: &Problem) -> Vec<Problem> {
+    let product = |Term { k, parts }: &Term| {
+        let [a, b] = parts.each_ref().map(|parts| Operand {
+            parts: parts.iter().cloned().map(Part::plain).collect(),
+            arrangement: if parts.len() > 1 { Arrangement::Gated } else { Arrangement::Single },
+            format: Format::Plain,
+            rows: Rows::default(),
+            constant: false,
+        });
+        Problem { k: *k, a, b, terms: Vec::new(), ..problem.clone() }
+    };
+    problem.terms.iter().map(product).collect()
+}
+
+/// One operand in every term.
+pub(super) struct SumReader<'a, R> {
+    first: OperandReader<'a, R>,
+    further: Vec<OperandReader<'a, R>>,
+    /// Each term starts on a multiple of this.
+    run: usize,
+}
+
+impl<'a, R: Fn(u64, u64) -> Scalar> SumReader<'a, R> {
+    /// `terms` are the [`products`] of `problem`, and `open` gives the reader of each slot that `problem` has.
+    pub(super) fn new(
+        problem: &'a Problem,
+        terms: &'a [Problem],
+        id: OperandId,
+        subnormals: Subnormals,
+        open: impl Fn(Slot) -> Option<R>,
+    ) -> Self {
+        let further = terms.iter().enumerate().map(|(index, term)| {
+            let in_term =
+                |slot| if let Slot::Data(id, part) = slot { open(Slot::Term(index, id, part)) } else { None };
+            OperandReader::new(term, id, subnormals, in_term)
+        });
+        let run = if matches!(problem.compute, DType::E4M3 | DType::E5M2) { FP8_RUN } else { 1 };
+        Self { further: further.collect(), first: OperandReader::new(problem, id, subnormals, open), run }
+    }
+
+    /// As [`OperandReader::rows`].
+    pub(super) fn rows(&self, index: u64) -> Result<Vec<Row>> {
+        let mut rows = self.first.rows(index)?;
+        for term in &self.further {
+            rows.iter_mut().zip(term.rows(index)?).for_each(|(row, more)| append(row, more, self.run));
+        }
+        Ok(rows)
+    }
+}
+
+/// Puts `more` after `row`, from a multiple of `run` on.
+fn append(row: &mut Row, more: Row, run: usize) {
+    match (row, more) {
+        (Row::Integers(row), Row::Integers(more)) => row.extend(more),
+        (Row::Floats(row), Row::Floats(more)) => {
+            let start = row.values.len().next_multiple_of(run);
+            for (numbers, more) in [(&mut row.values, more.values), (&mut row.errors, more.errors)] {
+                if !more.is_empty() {
+                    numbers.resize(start, 0.0);
+                    numbers.extend(more);
+                }
+            }
+            row.are_whole &= more.are_whole;
+        }
+        _ => unreachable!("all terms have one type of sum"),
+    }
+}
