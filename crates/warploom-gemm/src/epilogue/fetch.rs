@@ -6,6 +6,7 @@
 use warploom_kernel::{Barrier, Builder, Type, Value, Variable};
 
 use super::EpilogueSpec;
+use super::slots::Staging;
 use crate::problem::Gemm;
 use crate::schedule::OutputTile;
 use crate::tile::{BoxView, Cells, Element, SharedTile};
@@ -14,13 +15,12 @@ pub(super) struct Fetcher<'k> {
     k: &'k Builder,
     spec: &'k EpilogueSpec,
     inputs: Vec<Fetched<'k>>,
-    /// The address of the warp's slots, and each subtile's corner in the block's tile.
-    slots: Value<'k>,
+    staging: Staging<'k>,
+    /// Each subtile's corner in the block's tile.
     corners: Vec<[Value<'k>; 2]>,
     landed: Barrier<'k>,
     /// The parity of the tiles that this warp has finished.
     parity: Variable<'k>,
-    eviction: Value<'k>,
 }
 
 struct Fetched<'k> {
@@ -31,15 +31,15 @@ struct Fetched<'k> {
 }
 
 impl<'k> Fetcher<'k> {
-    /// The fetcher of a warp with these `slots`, whose subtiles have `corners` and the mbarriers from `landed` on.
+    /// The fetcher of a warp with that `staging`, whose subtiles have `corners` and the mbarriers from `landed` on.
     pub(super) fn new(
         spec: &'k EpilogueSpec,
         gemm: &Gemm,
-        slots: Value<'k>,
+        staging: Staging<'k>,
         corners: Vec<[Value<'k>; 2]>,
         landed: Barrier<'k>,
     ) -> Self {
-        let k = slots.builder();
+        let k = staging.address.builder();
         let fetched = |&(input, staged): &(usize, SharedTile)| {
             let view =
                 BoxView::new(k, &gemm.epilogue.inputs[input], &gemm.batch, &staged, staged.layout.rows);
@@ -52,8 +52,8 @@ impl<'k> Fetcher<'k> {
             k.fence_barrier_init();
         });
         k.warp_barrier();
-        let eviction = k.argument(spec.eviction as u32).named("inputs_eviction");
-        Self { k, spec, inputs, slots, corners, landed, parity: k.variable(Type::U32, 0), eviction }
+
+        Self { k, spec, inputs, staging, corners, landed, parity: k.variable(Type::U32, 0) }
     }
 
     pub(super) fn has(&self, input: usize) -> bool {
@@ -76,7 +76,7 @@ impl<'k> Fetcher<'k> {
         self.landed.nth(subtile).wait(self.parity.get());
         let in_box = Cells { corner: [self.k.constant(Type::U32, 0); 2], ..cells.clone() };
         let read = |(fetched, index): (&Fetched<'k>, u32)| {
-            let slot = self.slots + self.spec.slots.of_input(subtile, index);
+            let slot = self.staging.address + self.spec.slots.of_input(subtile, index);
             (fetched.input, fetched.staged.read(slot, &in_box))
         };
         self.inputs.iter().zip(0..).map(read).collect()
@@ -115,8 +115,8 @@ impl<'k> Fetcher<'k> {
         landed.arrive_expecting(self.inputs.iter().map(|input| input.staged.layout.bytes()).sum::<u32>());
         for (Fetched { view, .. }, index) in self.inputs.iter().zip(0..) {
             let at = view.coordinates(&tile.batch, [0, 1].map(|axis| tile.corner[axis] + corner[axis]));
-            let slot = self.slots + self.spec.slots.of_input(subtile, index);
-            view.map.evicting(self.eviction).load(&at, slot, landed, None);
+            let slot = self.staging.address + self.spec.slots.of_input(subtile, index);
+            self.staging.hinted(view).load(&at, slot, landed, None);
         }
     }
 }

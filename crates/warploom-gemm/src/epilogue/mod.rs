@@ -27,6 +27,7 @@ pub(crate) use functions::{fold, identity};
 pub(crate) use reduction::Reductions;
 use row::Row;
 pub(crate) use row::is_row;
+use slots::Staging;
 pub(crate) use spec::EpilogueSpec;
 pub(crate) use store::Stores;
 
@@ -76,11 +77,13 @@ impl<'k> Epilogue<'k> {
         let (k, staging) = (warp.k, memory + warp.index * spec.slots.total_bytes());
         let (expression, reductions) = (Expression::new(k, gemm), Reductions::new(k, gemm, &spec.layout));
         let reducer = reducer.for_warp(warp);
-        let stores = Stores::new(spec, &expression, staging);
+        let policy = (spec.store == Store::Tma).then(|| k.cache_policy(spec.eviction, "epilogue_eviction"));
+        let slots = Staging { address: staging, policy };
+        let stores = Stores::new(spec, &expression, slots);
         let fetcher = (!spec.fetched.is_empty()).then(|| {
             let corners =
                 (0..spec.subtiles).map(|at| spec.corner(&warp, k.constant(Type::U32, at))).collect();
-            Fetcher::new(spec, gemm, staging, corners, mbarriers.nth(warp.index * spec.subtiles))
+            Fetcher::new(spec, gemm, slots, corners, mbarriers.nth(warp.index * spec.subtiles))
         });
         let strips = (warp.stages.layout.inputs.count > 0).then(|| k.variable(Type::U32, 0));
         Self { k, spec, gemm, warp, staging, reducer, expression, reductions, stores, fetcher, strips }

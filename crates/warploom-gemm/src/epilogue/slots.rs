@@ -3,6 +3,24 @@
 //! Outputs go round their slots, so that TMA reads one while the warp fills the next. Inputs that the warp fetches for
 //! itself have slots for a few subtiles ahead. Where that leaves too few, the outputs overwrite the inputs.
 
+use warploom_kernel::{TensorMapHandle, Value};
+
+use crate::tile::BoxView;
+
+/// Where one warp's slots are, and the cache policy with which TMA fills and empties them, if it does.
+#[derive(Clone, Copy)]
+pub(super) struct Staging<'k> {
+    pub address: Value<'k>,
+    pub policy: Option<Value<'k>>,
+}
+
+impl<'k> Staging<'k> {
+    /// The map of `view`, with the policy.
+    pub(super) fn hinted(&self, view: &BoxView<'k>) -> TensorMapHandle<'k> {
+        self.policy.map_or(view.map, |policy| view.map.evicting(policy))
+    }
+}
+
 #[derive(Clone, Copy, Debug)]
 pub(super) struct Slots {
     /// The size of one.

@@ -6,6 +6,7 @@ use warploom_kernel::Value;
 use super::ranged::Ranged;
 use super::scatter::Scattered;
 use super::shifted::Shifted;
+use super::slots::Staging;
 use super::tma_store::TmaStore;
 use super::{EpilogueSpec, Expression, Words};
 use crate::plan::Store;
@@ -26,15 +27,17 @@ enum Way<'k> {
 }
 
 impl<'k> Stores<'k> {
-    /// The stores for the results of `expression`, in a warp whose own shared memory is at `slots`.
-    pub(super) fn new(spec: &'k EpilogueSpec, expression: &Expression<'k>, slots: Value<'k>) -> Self {
+    /// The stores for the results of `expression`, in a warp with that `staging`.
+    pub(super) fn new(spec: &'k EpilogueSpec, expression: &Expression<'k>, staging: Staging<'k>) -> Self {
         let (k, gemm) = (expression.k, expression.gemm);
         Self::each(expression, |index, output| match (spec.store, spec.rounded[index]) {
             (Store::Tma, Some(tile)) => {
                 let before = spec.rounded[..index].iter().flatten().count() as u32;
-                Way::Tma(TmaStore::new(spec, gemm, (before, output), tile, slots))
+                Way::Tma(TmaStore::new(spec, gemm, (before, output), tile, staging))
             }
-            (_, Some(tile)) => Way::Shifted(Shifted::new(View::new(k, output), tile, slots, spec.extent)),
+            (_, Some(tile)) => {
+                Way::Shifted(Shifted::new(View::new(k, output), tile, staging.address, spec.extent))
+            }
             _ => Ranged::new(k, output, spec.tile)
                 .map_or_else(|| Way::Lanes(View::new(k, output)), Way::Ranged),
         })

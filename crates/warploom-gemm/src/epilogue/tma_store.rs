@@ -1,8 +1,9 @@
 //! The store in which each warp stages a box and hands it to TMA, so that no warp waits for another.
 
-use warploom_kernel::{Builder, Type, Value};
+use warploom_kernel::{Builder, Type};
 
 use super::EpilogueSpec;
+use super::slots::Staging;
 use crate::problem::{Gemm, Tensor};
 use crate::schedule::OutputTile;
 use crate::tile::{BoxView, Cells, Element, SharedTile, View};
@@ -12,29 +13,28 @@ pub(super) struct TmaStore<'k> {
     spec: &'k EpilogueSpec,
     view: BoxView<'k>,
     staged: SharedTile,
-    /// The address of the warp's slots, and this output's index among those that pass through them.
-    slots: Value<'k>,
+    staging: Staging<'k>,
+    /// This output's index among those that pass through the slots.
     index: u32,
-    eviction: Value<'k>,
     /// For the lanes to write a box that reaches past its group, where TMA would not stop.
     lanes: Option<View<'k>>,
 }
 
 impl<'k> TmaStore<'k> {
-    /// The store to `output`, which is number `index` of those that are `staged` in the warp's `slots`.
+    /// The store to `output`, which is number `index` of those that are `staged` in the slots of `staging`.
     pub(super) fn new(
         spec: &'k EpilogueSpec,
         gemm: &Gemm,
         (index, output): (u32, &Tensor),
         staged: SharedTile,
-        slots: Value<'k>,
+        staging: Staging<'k>,
     ) -> Self {
-        let k = slots.builder();
+        let k = staging.address.builder();
         let view = BoxView::new(k, output, &gemm.batch, &staged, staged.layout.rows);
         k.when(k.thread().eq(0), || view.map.prefetch());
-        let eviction = k.argument(spec.eviction as u32).named(format!("{}_eviction", output.name));
+
         let lanes = gemm.grouped_axis().map(|_| View::new(k, output));
-        Self { k, spec, view, staged, slots, index, eviction, lanes }
+        Self { k, spec, view, staged, staging, index, lanes }
     }
 
     /// Stores `elements` at `cells` of `tile`. `number` counts the subtiles that this warp has stored of it before.
@@ -46,7 +46,7 @@ impl<'k> TmaStore<'k> {
         elements: &[Element<'k>],
     ) {
         let Self { k, spec, .. } = *self;
-        let slot = self.slots + spec.slots.of_output(number, self.index);
+        let slot = self.staging.address + spec.slots.of_output(number, self.index);
         self.await_slot(number);
         let in_box = Cells { corner: [k.constant(Type::U32, 0); 2], ..cells.clone() };
         self.staged.write(slot, &in_box, elements);
@@ -57,7 +57,7 @@ impl<'k> TmaStore<'k> {
         let is_whole = tile.end.map_or(k.constant(Type::Bool, true), is_inside);
         k.when(k.elect(), || {
             let coordinates = self.view.coordinates(&tile.batch, at);
-            k.when(is_whole, || self.view.map.evicting(self.eviction).store(&coordinates, slot));
+            k.when(is_whole, || self.staging.hinted(&self.view).store(&coordinates, slot));
             k.commit_stores();
         });
         if let Some(view) = &self.lanes {

@@ -60,9 +60,9 @@ pub(super) struct TmaLoader<'k> {
     terms: Vec<(Value<'k>, Vec<BoxView<'k>>)>,
     scales: Option<ScaleLoader<'k>>,
     format: Format,
-    /// The operand's rows, and the number of the [`Eviction`] with which they are loaded.
+    /// The operand's rows, and the cache policy with which they are loaded.
     size: Value<'k>,
-    eviction: Value<'k>,
+    policy: Value<'k>,
     /// The first stored row of each box that this block may load, and whether it does.
     boxes: Vec<(Value<'k>, Value<'k>)>,
     /// Whether other blocks share the tile, and the mask of the ranks that do.
@@ -106,7 +106,7 @@ impl<'k> TmaLoader<'k> {
             scales: ScaleLoader::new(gemm, stages, side),
             format: operand.format,
             size: k.argument(operand.data().size[0] as u32).named(of("size0")),
-            eviction: k.argument(eviction as u32).named(of("eviction")),
+            policy: k.cache_policy(eviction, of("eviction")),
             boxes: (0..count).map(nth).collect(),
             is_shared: cluster.span(1 - side).gt(1),
             ranks: cluster.ranks_sharing(side),
@@ -180,7 +180,7 @@ impl<'k> TmaLoader<'k> {
                 let row = work.tile.corner[self.side] + row;
                 let at =
                     view.coordinates(&work.tile.batch, [row.lt(self.size).select(row, 0), depth + column]);
-                body(view.map.evicting(self.eviction), &at, offset);
+                body(view.map.evicting(self.policy), &at, offset);
             });
         };
         for &(first, is_own) in &self.boxes {

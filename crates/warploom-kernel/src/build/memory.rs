@@ -4,7 +4,7 @@ use warploom_core::DType;
 
 use super::{Barrier, Builder, Operand, Value};
 use crate::ir::{Access, Expr, Op, SharedBuffer, Special, TensorCopy, ValueId, eval};
-use crate::{Argument, Parameter, Space, TensorMap, Type};
+use crate::{Argument, Eviction, Parameter, Space, TensorMap, Type};
 
 /// A kernel's parameter that is bound to a [`TensorMap`].
 #[derive(Clone, Copy)]
@@ -184,6 +184,14 @@ impl Builder {
         TensorMapHandle { builder: self, parameter, axes, policy: None }
     }
 
+    /// The policy by which tensor copies ask for `eviction`, which is an argument called `name`. It takes some twenty
+    /// instructions, so make it outside any loop.
+    #[doc(hidden)]
+    #[track_caller]
+    pub fn cache_policy(&self, eviction: Eviction, name: impl std::fmt::Display) -> Value<'_> {
+        self.produce(Op::CachePolicy(self.argument(eviction as u32).named(name).id), Type::U64, 1)[0]
+    }
+
     /// Closes this thread's group of TMA stores.
     #[track_caller]
     pub fn commit_stores(&self) {
@@ -244,11 +252,9 @@ impl<'k> TensorMapHandle<'k> {
         self
     }
 
-    /// The same map, whose copies give L2 a hint: `eviction` is the number of an [`Eviction`](crate::Eviction).
+    /// The same map, whose copies carry the [`Builder::cache_policy`] `policy`.
     #[must_use]
-    #[track_caller]
-    pub fn evicting(self, eviction: Value<'k>) -> Self {
-        let policy = self.builder.produce(Op::CachePolicy(self.builder.word(eviction)), Type::U64, 1)[0];
+    pub fn evicting(self, policy: Value<'k>) -> Self {
         Self { policy: Some(policy.id), ..self }
     }
 

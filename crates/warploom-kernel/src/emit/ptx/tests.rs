@@ -122,8 +122,10 @@ fn tensor_copies(k: &Builder) {
             box_sizes: vec![4; axes],
             swizzle: Swizzle::None,
         };
-        let (map, mut coordinates) =
-            (k.tensor_map(map).evicting(k.argument(eviction as u32)), vec![k.constant(Type::U32, 0); axes]);
+        let (map, mut coordinates) = (
+            k.tensor_map(map).evicting(k.cache_policy(eviction, "eviction")),
+            vec![k.constant(Type::U32, 0); axes],
+        );
         coordinates[0] = k.block();
         k.sleep_until(k.clock() + 100);
         k.when(k.elect(), || {
