@@ -30,7 +30,8 @@ fn a_layers_three_projections_take_one_main_kernel_on_every_target() -> Result<(
         let scattered = product(1024)
             .epilogue("scatter(acc, (column // 128 * 4096 + row) * 128 + column % 128)".parse()?);
         let siblings = Siblings::new([product(4096).bias(blank(BF16, [1, 4096])), product(1024), scattered])?;
-        let mut names: Vec<_> = siblings.emit(&name.parse()?)?.into_iter().map(|kernel| kernel.name).collect();
+        let mut names: Vec<_> =
+            siblings.emit(&name.parse()?)?.into_iter().map(|kernel| kernel.name).collect();
         names.retain(|kernel| name == "sm_90a" || kernel != "add_slices");
         assert_eq!(names, ["gemm"], "{m} rows on {name}");
     }

@@ -25,6 +25,10 @@ fn matrices(count: usize, transposed: bool) -> String {
     format!("sync.aligned.m8n8.x{count}{}.shared.b16", if transposed { ".trans" } else { "" })
 }
 
+/// The policy that acts as no hint at all, which CUTLASS also passes. With `createpolicy`'s own `evict_normal`, SMs no
+/// longer share L2's answers, and a large product takes 30% longer on an H100.
+const NO_POLICY: &str = "0x1000000000000000";
+
 impl Writer<'_> {
     pub(super) fn address(&mut self, base: ValueId, offset: i32) -> String {
         match (self.register(base), offset) {
@@ -152,12 +156,12 @@ impl Writer<'_> {
 
     pub(super) fn cache_policy(&mut self, eviction: ValueId, result: ValueId) {
         let eviction = self.register(eviction);
-        let [normal, first, last] = ["normal", "first", "last"].map(|priority| {
+        let [first, last] = ["first", "last"].map(|priority| {
             self.compute(Class::B64, &format!("createpolicy.fractional.L2::evict_{priority}.b64"), &[&"1.0"])
         });
         let [is_first, is_last] = [Eviction::First, Eviction::Last]
             .map(|number| self.compute(Class::Pred, "setp.eq.u32", &[&eviction, &(number as u32)]));
-        let other = self.compute(Class::B64, "selp.b64", &[&last, &normal, &is_last]);
+        let other = self.compute(Class::B64, "selp.b64", &[&last, &NO_POLICY, &is_last]);
         ptx!(self, "selp.b64 {}, {first}, {other}, {is_first}", self.define(result));
     }
 }
