@@ -40,3 +40,9 @@ def test_mistakes_are_refused(whole):
         Prepared(FRAMEWORK, {"a": X, "b": WEIGHT, "epilogue": "acc + *"})
     with pytest.raises(TypeError, match="argument 1 is needed, but 1 were given"):
         Prepared(FRAMEWORK, {"a": X, "b": WEIGHT})(whole(2, 2))
+
+
+def test_several_requests_are_siblings(whole):
+    x, first, second = whole(3, 8), whole(8, 5), whole(8, 2)
+    results = Prepared(FRAMEWORK, {"a": X, "b": WEIGHT}, {"a": X, "b": THIRD, "alpha": 2})(x, first, second)
+    assert [each.tolist() for each in results] == [(x @ first).tolist(), (2 * x @ second).tolist()]

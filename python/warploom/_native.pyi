@@ -1,6 +1,8 @@
 from os import PathLike
 from typing import Any, TypeAlias
 
+from typing_extensions import Self
+
 from warploom._frameworks import Framework
 from warploom._request import Request
 
@@ -15,10 +17,10 @@ class Signature:
 
 class Argument:
     position: int
-    def __new__(cls, position: int) -> Argument: ...
+    def __new__(cls, position: int) -> Self: ...
 
 class Prepared:
-    def __new__(cls, framework: Framework, request: Request) -> Prepared: ...
+    def __new__(cls, framework: Framework, *requests: Request) -> Self: ...
     def __call__(self, *arguments: Any) -> Any: ...
 
 def product(framework: Framework, request: Request) -> Any: ...

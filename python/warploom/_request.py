@@ -38,6 +38,8 @@ class Request(Keywords, total=False):
     scale_b: Any
     offs: Any
     constant_weight: bool
+    #: Whether `out` is uninitialised, so that what the product does not write must be cleared.
+    out_is_new: bool
     #: The further products of a sum, each `(a, b)` or `(a, b, up)`.
     terms: list[tuple[Any, ...]]
 

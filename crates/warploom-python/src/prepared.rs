@@ -4,7 +4,7 @@ use pyo3::exceptions::PyTypeError;
 use pyo3::prelude::*;
 use pyo3::types::{PyDict, PyTuple};
 
-use crate::product::compute;
+use crate::product::{compute, compute_siblings};
 use crate::request::Request;
 
 /// Stands in a prepared request for the array that each call gives at this position.
@@ -37,23 +37,28 @@ impl<'py> Arguments<'_, 'py> {
     }
 }
 
-/// A product as a function of its [`Argument`]s, which may have any shapes, strides and device. The device keeps a
+/// A product, or several siblings, as a function of its [`Argument`]s, which may have any shapes, strides and device. The device keeps a
 /// program for each signature that it has met, so a warm call neither parses nor plans.
 #[pyclass(frozen)]
 pub(crate) struct Prepared {
     framework: Py<PyAny>,
-    request: Request,
+    requests: Vec<Request>,
 }
 
 #[pymethods]
 impl Prepared {
     #[new]
-    fn new(framework: Py<PyAny>, request: &Bound<PyDict>) -> PyResult<Self> {
-        Ok(Self { framework, request: Request::new(request)? })
+    #[pyo3(signature = (framework, *requests))]
+    fn new(framework: Py<PyAny>, requests: Vec<Bound<PyDict>>) -> PyResult<Self> {
+        Ok(Self { framework, requests: requests.iter().map(Request::new).collect::<PyResult<_>>()? })
     }
 
     #[pyo3(signature = (*arguments))]
     fn __call__<'py>(&self, arguments: &Bound<'py, PyTuple>) -> PyResult<Bound<'py, PyAny>> {
-        compute(self.framework.bind(arguments.py()), &self.request, Arguments(arguments))
+        let (framework, arguments) = (self.framework.bind(arguments.py()), Arguments(arguments));
+        match &self.requests[..] {
+            [request] => compute(framework, request, arguments),
+            siblings => compute_siblings(framework, siblings, arguments).map(Bound::into_any),
+        }
     }
 }

@@ -35,7 +35,7 @@ pub(crate) fn compute<'py>(
     let matmul = matmul_of(request, &arrays, &device)?;
     let outputs = outputs_of(request, &matmul, &caller, arguments)?;
     let views: Vec<_> = outputs.iter().map(|output| output.view_mut(&device)).collect::<PyResult<_>>()?;
-    let is_new = request.out.is_none();
+    let is_new = request.has_new_outputs();
     launch(py, &caller, &device, |allocate| {
         // SAFETY: as `launch` says.
         let matmul = unsafe { matmul.scratch_from(allocate) };
@@ -74,7 +74,7 @@ pub(crate) fn compute_siblings<'py>(
     let outputs = outputs.map(|(request, matmul)| outputs_of(request, matmul, &caller, arguments));
     let outputs = outputs.collect::<PyResult<Vec<_>>>()?;
     let views: Vec<_> = outputs.iter().flatten().map(|it| it.view_mut(&device)).collect::<PyResult<_>>()?;
-    let are_new: Vec<_> = requests.iter().map(|request| request.out.is_none()).collect();
+    let are_new: Vec<_> = requests.iter().map(Request::has_new_outputs).collect();
     launch(py, &caller, &device, |allocate| {
         // SAFETY: as `launch` says.
         unsafe { siblings.scratch_from(allocate) }.run_all_into_partly_new(views, |index| are_new[index])

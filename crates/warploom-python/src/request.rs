@@ -19,6 +19,8 @@ pub(crate) struct Request {
     pub(crate) inputs: Vec<Input>,
     /// The array for the result, or a tuple of one for each result.
     pub(crate) out: Option<Py<PyAny>>,
+    /// Whether `out` is uninitialised, so that what the product does not write must be cleared.
+    out_is_new: bool,
     pub(crate) options: Options,
 }
 
@@ -85,7 +87,8 @@ pub(crate) enum View<'a> {
 impl Request {
     /// Reads and parses every entry of `dictionary`.
     pub(crate) fn new(dictionary: &Bound<PyDict>) -> PyResult<Self> {
-        let mut request = Self { inputs: Vec::new(), out: None, options: Options::default() };
+        let mut request =
+            Self { inputs: Vec::new(), out: None, out_is_new: false, options: Options::default() };
         for (key, value) in dictionary {
             request.set(key.extract()?, value)?;
         }
@@ -107,6 +110,7 @@ impl Request {
             "tf32" => options.tf32 = field.extract()?,
             "batch_invariant" => options.batch_invariant = field.extract()?,
             "constant_weight" => options.constant_weight = field.extract()?,
+            "out_is_new" => self.out_is_new = field.extract()?,
             "alpha" => options.alpha = Some(field.coefficient()?),
             "beta" => options.beta = Some(field.coefficient()?),
             // The rest are optional.
@@ -161,6 +165,11 @@ impl Request {
             }
         }
         Ok(())
+    }
+
+    /// Whether the outputs hold nothing that must be kept.
+    pub(crate) fn has_new_outputs(&self) -> bool {
+        self.out.is_none() || self.out_is_new
     }
 
     /// What the user calls `input`, for errors.
