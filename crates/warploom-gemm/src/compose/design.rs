@@ -182,7 +182,7 @@ impl Design {
 
         *phase = Phase::Epilogue;
         let room = SharedMemory::left_by(&stages, plan, target);
-        let epilogue = EpilogueSpec::new(&gemm, plan, target, &mma.tile.blocks, room)?;
+        let epilogue = EpilogueSpec::new(&gemm, plan, target, &mma, schedule.k_steps, room)?;
         let per_lane = epilogue.branches * epilogue.layout.slot_count();
         let reduce = ReduceSpec::new(plan, target, epilogue.subtiles, per_lane, gemm.accumulator_type());
 

@@ -118,7 +118,7 @@ impl<'k> Kernel<'k> {
             k.when(repaired.map_or(k.constant(Type::Bool, true), |marks| marks.covers(&work.tile)), || {
                 LockstepLoop::run(&design.k_loop, &loaders, &mma, &work);
                 k.when(self.passes_guard(&mma, &work.tile), || {
-                    let mut tile = epilogue.begin(&work.tile);
+                    let mut tile = epilogue.begin(&work.tile, self.scheduler.is_last(&work));
                     epilogue.prefetch(&mut tile);
                     epilogue.run(&mma, tile);
                 });
@@ -190,7 +190,7 @@ impl<'k> Kernel<'k> {
             mma.clear();
             let work = scheduler.work(item);
             mma.start(&work);
-            let mut tile = epilogue.begin(&work.tile);
+            let mut tile = epilogue.begin(&work.tile, self.scheduler.is_last(&work));
             let last_stage = k_loop.run(&work, deferred.as_ref(), epilogue.fetch(&work.tile));
             let passes = self.passes_guard(&mma, &work.tile);
             // The last multiplies hide the wait for the epilogue's first inputs.

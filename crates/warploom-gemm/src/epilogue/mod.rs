@@ -7,6 +7,7 @@ mod deferred;
 mod expression;
 mod fetch;
 mod functions;
+mod pace;
 mod ranged;
 mod reduction;
 mod row;
@@ -24,6 +25,7 @@ pub(crate) use expression::Expression;
 use expression::{Inputs, Words};
 use fetch::Fetcher;
 pub(crate) use functions::{fold, identity};
+use pace::Pace;
 pub(crate) use reduction::Reductions;
 use row::Row;
 pub(crate) use row::is_row;
@@ -63,6 +65,8 @@ pub(crate) struct Finishing<'a, 'k> {
     /// Each input that is loaded as one row, and all inputs of the first subtile.
     rows: Vec<Option<Row<'k>>>,
     first: Option<Inputs<'a, 'k>>,
+    /// Whether no multiplies follow in this block.
+    is_last: Value<'k>,
 }
 
 impl<'k> Epilogue<'k> {
@@ -89,14 +93,14 @@ impl<'k> Epilogue<'k> {
         Self { k, spec, gemm, warp, staging, reducer, expression, reductions, stores, fetcher, strips }
     }
 
-    /// Before the multiplies of `tile`: starts to load the inputs that are rows, which take few registers to hold.
-    pub(crate) fn begin<'a>(&self, tile: &'a OutputTile<'k>) -> Finishing<'a, 'k> {
+    /// Before the multiplies of `tile`, which may be the block's last: starts to load the inputs that are rows, which take few registers to hold.
+    pub(crate) fn begin<'a>(&self, tile: &'a OutputTile<'k>, is_last: Value<'k>) -> Finishing<'a, 'k> {
         let (corner, columns) = (self.fixed_cells(0).corner, self.spec.subtiles_across * self.spec.extent[1]);
         let row = |(input, view)| {
             is_row(input, self.spec, self.k.target()).then(|| Row::load(view, tile, corner, columns))
         };
         let rows = self.gemm.epilogue.inputs.iter().zip(&self.expression.inputs).map(row).collect();
-        Finishing { tile, rows, first: None }
+        Finishing { tile, rows, first: None, is_last }
     }
 
     /// What starts to fetch the inputs of `tile` a few steps before its multiplies end, if warps fetch their own.
@@ -134,9 +138,12 @@ impl<'k> Epilogue<'k> {
         } else if self.spec.store != Store::Direct {
             // No load moves past a subtile's barriers. One subtile's lead hides the wait, and takes few registers.
             let load = |subtile| subtiles.contains(&subtile).then(|| self.load(&tile, subtile));
+            let interval =
+                |cycles| (!tile.is_last).select(self.k.argument(cycles).named("store_interval"), 0);
+            let pace = self.spec.store_interval.map(|cycles| Pace::start(interval(cycles), self.warp.index));
             let (mut subtile, mut next) = (0, first.or_else(|| load(0)));
             while let Some(inputs) = std::mem::replace(&mut next, load(subtile + 1)) {
-                self.finish(mma, subtile, inputs);
+                self.finish(mma, subtile, inputs, pace);
                 subtile += 1;
             }
         } else {
@@ -156,12 +163,15 @@ impl<'k> Epilogue<'k> {
     }
 
     /// Finishes and stores `subtile`, whose `inputs` still lack those that the warp has fetched for itself.
-    fn finish(&self, mma: &Mma<'k>, subtile: u32, mut inputs: Inputs<'_, 'k>) {
+    fn finish(&self, mma: &Mma<'k>, subtile: u32, mut inputs: Inputs<'_, 'k>, pace: Option<Pace<'k>>) {
         for (input, elements) in self.fetcher.iter().flat_map(|it| it.read(subtile, &inputs.cells)) {
             inputs.elements[input] = elements;
         }
         let words = self.expression.apply(&inputs, &self.accumulators(mma, subtile), &self.reductions);
-        let store = || self.stores.all(subtile, inputs.tile, &inputs.cells, &words);
+        let store = || {
+            pace.inspect(|pace| pace.wait_for(subtile));
+            self.stores.all(subtile, inputs.tile, &inputs.cells, &words);
+        };
         match &self.fetcher {
             Some(fetcher) => fetcher.around_store(inputs.tile, subtile, store),
             None => store(),

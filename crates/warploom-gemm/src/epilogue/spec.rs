@@ -5,10 +5,10 @@ use std::ops::{Div, Rem};
 use warploom_core::{Result, error};
 use warploom_kernel::{Capability, Digit, Eviction, Layout, SharedLayout, Swizzle, Target, TensorMap, Value};
 
-use super::shifted;
 use super::slots::Slots;
+use super::{pace, shifted};
 use crate::math::gcd;
-use crate::mma::{Blocks, Warp};
+use crate::mma::{MmaSpec, Warp};
 use crate::plan::{Loading, Plan, Store};
 use crate::problem::{Gemm, Tensor};
 use crate::reduce;
@@ -44,6 +44,8 @@ pub(crate) struct EpilogueSpec {
     /// The index of each input that warps fetch for themselves, and how a subtile of it lies in shared memory.
     pub(super) fetched: Vec<(usize, SharedTile)>,
     pub(super) slots: Slots,
+    /// If stores are paced, the cycles from one subtile to the next.
+    pub(super) store_interval: Option<u32>,
     /// What must divide the address of its shared memory.
     pub alignment: u32,
     /// The hint for L2 with which TMA moves subtiles.
@@ -62,8 +64,16 @@ pub(crate) struct EpilogueSpec {
 }
 
 impl EpilogueSpec {
-    /// The epilogue for warps whose accumulators are `blocks`, in a block whose stages leave `room` bytes over.
-    pub(crate) fn new(gemm: &Gemm, plan: &Plan, target: &Target, blocks: &Blocks, room: u32) -> Result<Self> {
+    /// The epilogue after `k_steps` steps of `mma`, in a block whose stages leave `room` bytes over.
+    pub(crate) fn new(
+        gemm: &Gemm,
+        plan: &Plan,
+        target: &Target,
+        mma: &MmaSpec,
+        k_steps: u32,
+        room: u32,
+    ) -> Result<Self> {
+        let blocks = &mma.tile.blocks;
         let (output, dtype, peers) = (&gemm.output, gemm.accumulator_type(), reduce::peers(plan));
         let (axis, bytes) = (output.axis(), output.dtype.bytes());
         check_choices(gemm, plan, target, peers)?;
@@ -146,6 +156,7 @@ impl EpilogueSpec {
             restaged,
             rounded,
             fetched,
+            store_interval: pace::interval(plan, mma, k_steps, subtiles),
             slots,
             alignment,
             eviction: gemm.epilogue_eviction(target),

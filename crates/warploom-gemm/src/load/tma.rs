@@ -97,7 +97,11 @@ impl<'k> TmaLoader<'k> {
             (k.argument(*start as u32).named(of("term_start")), parts.iter().map(view).collect())
         };
         let is_read_once = scheduler.spec.tiles[1 - side] == 1 && is_streamed(gemm, side, k.target());
-        let eviction = if is_read_once { Eviction::First } else { Eviction::Normal };
+        let eviction = match gemm.kept(k.target()) {
+            _ if is_read_once => Eviction::First,
+            Some(kept) if kept.side == side => Eviction::Last,
+            _ => Eviction::Normal,
+        };
         Self {
             side,
             stages,

@@ -40,6 +40,8 @@ pub(super) struct Costs {
     pub inputs: f64,
     pub output: f64,
     pub workspace: f64,
+    /// For each of the caller's rows, the bytes of the matrices that the epilogue reads, and stores beside the first.
+    pub further: [f64; 2],
 }
 
 /// The time of `a` and `b` at once: the longer, and up to `penalty` times the shorter as the two come close.
@@ -85,6 +87,7 @@ impl Costs {
             expression: epilogue_cost::expression(design, target, c),
             inputs: gemm.epilogue.inputs.iter().map(|input| gemm.footprint(input)).sum::<f64>() / rows,
             output: gemm.stored().map(|(_, output)| gemm.footprint(output)).sum::<f64>() / rows * writing,
+            further: gemm.further_bytes().map(|bytes| bytes / rows),
             workspace: gemm.size[1] as f64 * gemm.batch_count() as f64 * bytes,
         }
     }

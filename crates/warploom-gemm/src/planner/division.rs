@@ -41,11 +41,12 @@ impl Search<'_> {
         let (plan, own) = (&tiling.plan, Division::of(&tiling.plan));
         let size = self.gemm.size_with(rows, plan.swap);
         let tiles = [0, 1].map(|axis| size[axis].div_ceil(plan.tile[axis].into()));
-        // L2 keeps up with aligned rows for a large tile, and a short K does not repay a cluster's start.
+        // L2 keeps up with aligned rows for a large tile, and a short K does not repay a cluster's start. Neither
+        // holds while an epilogue streams further matrices through L2.
         let is_aligned =
             (0..2).all(|side| plan.repack[side] || self.operand(plan, side).data().row_alignment() >= 128);
         let cells = plan.tile[0] * plan.tile[1];
-        let keeps_up = is_aligned && (cells >= 128 * 192 || size[2] <= 1024);
+        let keeps_up = is_aligned && tiling.further == [0.0; 2] && (cells >= 128 * 192 || size[2] <= 1024);
         let shares = !keeps_up && self.fixed.multicast.is_none();
         let suits = |blocks: &[u32; 2]| {
             let most = |axis: usize| tiles[axis].min(tiling.loads[1 - axis].most_sharers.into());

@@ -204,6 +204,7 @@ impl<'a> Run<'a> {
         let ends = start + self.last_pause(step, memory);
         let main = overlap(full, memory * (1.0 - last / tiles), c.dram_penalty)
             + overlap(tail, memory * last / tiles, c.dram_penalty).max(unfair)
+            + self.interference(full)
             + ends;
         let others = self.other_kernels(serial) + self.in_panels(main);
         let total = main + c.energy_weight * (self.energy(memory) - main).max(0.0) + others;

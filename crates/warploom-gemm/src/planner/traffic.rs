@@ -86,6 +86,15 @@ impl Run<'_> {
         overlap(demand.issue, demand.l2 * crowd, c.l2_penalty) * sharing
     }
 
+    /// The time by which the epilogue's further matrices delay the loads of the tiles that follow, which take `busy`.
+    pub(super) fn interference(&self, busy: f64) -> f64 {
+        let Self { plan, costs, rows, c, .. } = self;
+        let [inputs, outputs] = costs.further.map(|bytes| (bytes * rows / costs.bandwidth).min(busy));
+        let share =
+            when(!plan.pingpong, c.further_exposed) + when(plan.multicast == [1; 2], c.further_unshared);
+        c.further_input * inputs + share * (inputs + outputs)
+    }
+
     /// The time of all traffic to DRAM.
     pub(super) fn memory(&self) -> f64 {
         let Self { costs, rows, c, .. } = self;

@@ -13,6 +13,7 @@ mod terms;
 use warploom_core::{BlockScales, Code, DType, Epilogue, NodeId, Reduction};
 use warploom_kernel::{Buffer, Precision};
 
+pub(crate) use cache::Kept;
 pub(crate) use operand::{Codes, Format, Operand, Part, Rows};
 pub(crate) use panels::BATCH_AXIS;
 pub(crate) use passes::{Repacked, Requirements};

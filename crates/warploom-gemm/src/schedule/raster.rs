@@ -6,7 +6,7 @@
 use warploom_kernel::{Builder, Value};
 
 use super::{BatchIndex, Divisor, ScheduleSpec};
-use crate::problem::Gemm;
+use crate::problem::{Gemm, Kept};
 
 pub(super) struct Raster<'k> {
     batch: BatchIndex<'k>,
@@ -24,7 +24,13 @@ impl<'k> Raster<'k> {
         let reread = gemm.size[axis].saturating_mul(gemm.size[2] * u64::from(gemm.compute.bytes()));
         let follows_output = gemm.is_shallow() && reread <= u64::from(k.target().hardware.l2_bytes / 4);
         let square = (spec.resident * wide / tall).isqrt().clamp(1, rows);
-        let height = if follows_output { [rows, 1][axis] } else { square };
+        let items = |band_rows: u64| (band_rows / u64::from(tall)).clamp(1, rows.into()) as u32;
+        let height = match gemm.kept(k.target()) {
+            _ if follows_output => [rows, 1][axis],
+            Some(Kept { side: 0, band_rows }) => items(band_rows).max(square),
+            Some(Kept { band_rows, .. }) => items(band_rows),
+            None => square,
+        };
         Self {
             batch: BatchIndex::new(k, &gemm.batch, rows * columns),
             columns: k.argument(columns).named("item_columns"),
