@@ -18,7 +18,7 @@ from transformers.models.llama.modeling_llama import LlamaMLP
 from transformers.pytorch_utils import Conv1D
 
 import warploom
-from warploom.torch import _quantized_tensor, accelerate
+from warploom.torch import accelerate
 
 STORED = Path(__file__).parent / "stored"
 SIZES = {"vocab_size": 50, "hidden_size": 32, "num_hidden_layers": 1, "num_attention_heads": 2}
@@ -104,15 +104,6 @@ def test_a_quantised_weight_follows_its_module_s_type(layers, call):
         assert_close(
             call(lambda x, got=got: got(x.to(got.weight.dtype)), x), want(x.to(dtype)), atol=0.02, rtol=0
         )
-
-
-@pytest.mark.parametrize("format", ["int4", "int8", "mxfp4", "fp8"])
-@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16, torch.float32])
-def test_decoding_by_products_gives_what_the_host_does(format, dtype, device, monkeypatch):
-    monkeypatch.setattr(_quantized_tensor, "_PANEL", 128)
-    torch.manual_seed(0)
-    weight = warploom.quantize(torch.randn(24, 200, dtype=dtype, device=device), format)
-    assert_close(_quantized_tensor.times_identity(weight), weight.dequantize(), rtol=0, atol=0)
 
 
 def test_a_quantised_layer_gives_the_gradients_of_its_input_and_its_bias(layers, call):

@@ -1,4 +1,4 @@
-"""Weights and activations in 4 or 8 bits."""
+"""Weights and activations in 2 to 8 bits."""
 
 import sys
 from collections.abc import Sequence
@@ -36,11 +36,16 @@ class QuantizedWeight:
         """The memory that it takes."""
         return len(self.data)
 
-    def dequantize(self, dtype: Any = None) -> Any:
-        """The weight that products see, of the original's kind, device and type. A loaded one gives float32."""
+    def dequantize(self, dtype: Any = None, *, rows: Any = None) -> Any:
+        """The weight that products see, of the original's kind, device and type. A loaded one gives float32.
+
+        Args:
+            rows: Contiguous int32 or int64 on the weight's device. Only those rows are decoded, as by an embedding,
+                and the result has their shape and then K. A row that the weight lacks is zeros.
+        """
         if dtype is None:
             dtype = self._dequantized_type or _native.describe(self.description, self.nbytes)[0]
-        return _native.dequantize(_frameworks.of(self.data, "data"), self.description, self.data, dtype)
+        return _native.dequantize(_frameworks.of(self.data, "data"), self.description, self.data, dtype, rows)
 
     def to(self, device: Any) -> "QuantizedWeight":
         """The same weight on a device of PyTorch, CuPy or JAX. A name such as `"cuda"` is PyTorch's."""
@@ -80,12 +85,12 @@ def _moved(data: Any, device: Any) -> Any:
 def quantize(
     weight: Any, format: str = "int4", group_size: int | None = None, *, zero_points: bool = False
 ) -> QuantizedWeight:
-    """Rounds each element of `weight`, which is [..., N, K], to its nearest code. The host does the work.
+    """Quantises `weight`, which is [..., N, K], on its own device, under the scales that give the least error.
 
     Args:
-        format: `int4`, `int8`, `mxfp4` or `fp8`.
+        format: `int4`, `int8`, `mxfp4`, `fp8`, `nvfp4`, or one of GGUF's types, such as `q4_k`.
         group_size: How many neighbours in a row share a scale: a multiple of 32, or -1 for a whole row. By
-            default it is 128, and for `mxfp4` it is always 32.
+            default it is 128, and formats other than `int4`, `int8` and `fp8` have their own.
         zero_points: Gives each group of integers a zero point, so that its codes need not be centred on zero.
     """
     if group_size is not None and group_size < _WHOLE_ROW:

@@ -16,7 +16,7 @@ use crate::{devices, output, print};
 
 #[derive(Args)]
 pub(crate) struct Multiply {
-    /// x.npy, arrays.npz:NAME, model.safetensors:NAME, a checkpoint's FOLDER:NAME or INDEX.json:NAME, or random:[Bx]MxK
+    /// x.npy, arrays.npz:NAME, model.safetensors:NAME, model.gguf:NAME, a checkpoint's FOLDER:NAME or INDEX.json:NAME, or random:[Bx]MxK
     a: Source,
     /// The same for B, which is KxN; NAME may also be a checkpoint's quantised NxK layer
     b: Source,

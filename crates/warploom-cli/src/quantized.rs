@@ -8,10 +8,10 @@ use crate::operand::{Operand, Source};
 #[derive(Args, Clone)]
 #[command(next_help_heading = "Quantised and grouped products")]
 pub(crate) struct QuantizedFlags {
-    /// Quantises B first: int4, int8, mxfp4 or fp8
+    /// Quantises B first: int4, int8, mxfp4, fp8, nvfp4, or one of GGUF's types, such as q4_k
     #[arg(long, value_name = "FORMAT")]
     quantize: Option<Quantization>,
-    /// How many steps of K share a scale: a multiple of 32, or K [default: 128; 32 for mxfp4]
+    /// How many steps of K share a scale: a multiple of 32, or K [default: 128; formats other than int4, int8 and fp8 have their own]
     #[arg(long, value_name = "G", requires = "quantize")]
     group_size: Option<usize>,
     /// Gives each group a zero point

@@ -4,7 +4,7 @@
 
 use std::ops::Range;
 
-use crate::{BlockScales, Matrix, Packing};
+use crate::{BlockScales, Matrix, Packing, Sidecar};
 
 /// Names one of a product's two operands.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
@@ -74,14 +74,25 @@ pub struct Part {
     /// of codes f16, bf16 or f32.
     pub scales: Option<Matrix>,
     /// For integer codes, a u8 zero point for each scale, in place of
-    /// [`Code::default_zero`](crate::Code::default_zero). Each is within the codes' range.
+    /// [`Code::default_zero`](crate::Code::default_zero). Each is within the codes' range. For a format with
+    /// minimums, those, as f16.
     pub zeros: Option<Matrix>,
+    /// [`Sidecar::Subscales`], if the format has them.
+    pub subscales: Option<Matrix>,
+    /// [`Sidecar::HighBits`], if the format has them.
+    pub high_bits: Option<Matrix>,
 }
 
 impl Part {
-    /// The part that has neither scales nor zero points.
+    /// The part that has nothing beside its `data`.
     pub fn plain(data: Matrix) -> Self {
-        Self { data, scales: None, zeros: None }
+        Self::with_sidecars(data, |_| None)
+    }
+
+    /// The part that has beside its `data` whichever tensors `sidecar` gives.
+    pub fn with_sidecars(data: Matrix, sidecar: impl FnMut(Sidecar) -> Option<Matrix>) -> Self {
+        let [scales, zeros, subscales, high_bits] = Sidecar::ALL.map(sidecar);
+        Self { data, scales, zeros, subscales, high_bits }
     }
 }
 

@@ -1,7 +1,7 @@
 //! The one list of a problem's tensors: which there are, their sizes, and the order in which a launch binds them.
 
 use crate::OperandId::{self, A, B};
-use crate::{Matrix, Problem};
+use crate::{Matrix, Problem, Sidecar};
 
 /// Names one of a problem's tensors. A number counts an operand's parts, or else the tensors of that kind.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
@@ -12,6 +12,10 @@ pub enum Slot {
     Scales(OperandId, usize),
     /// [`Part::zeros`](crate::Part::zeros).
     Zeros(OperandId, usize),
+    /// [`Part::subscales`](crate::Part::subscales).
+    Subscales(OperandId, usize),
+    /// [`Part::high_bits`](crate::Part::high_bits).
+    HighBits(OperandId, usize),
     /// [`Gather::indices`](crate::Gather::indices).
     Indices(OperandId),
     /// [`Groups::ends`](crate::Groups::ends).
@@ -36,6 +40,8 @@ impl Slot {
             Self::Data(id, part) => of_part(["a", "b", "up"], id, part),
             Self::Scales(id, part) => of_part(["a_scales", "b_scales", "up_scales"], id, part),
             Self::Zeros(id, part) => of_part(["a_zeros", "b_zeros", "up_zeros"], id, part),
+            Self::Subscales(id, part) => of_part(["a_subscales", "b_subscales", "up_subscales"], id, part),
+            Self::HighBits(id, part) => of_part(["a_high_bits", "b_high_bits", "up_high_bits"], id, part),
             Self::Term(_, id, part) => of_part(["term_a", "term_b", "term_up"], id, part),
             Self::Indices(_) => "gather",
             Self::Ends(_) => "group_ends",
@@ -50,6 +56,7 @@ impl Slot {
     pub fn operand(self) -> Option<OperandId> {
         match self {
             Self::Data(id, _) | Self::Scales(id, _) | Self::Zeros(id, _) => Some(id),
+            Self::Subscales(id, _) | Self::HighBits(id, _) => Some(id),
             Self::Indices(id) | Self::Ends(id) | Self::Order(id) | Self::Term(_, id, _) => Some(id),
             Self::EpilogueOperand(_) | Self::Output | Self::Extra(_) => None,
         }
@@ -63,6 +70,8 @@ macro_rules! borrow {
             Slot::Data(id, part) => &$($mut)? $problem[id].parts.$get(part)?.data,
             Slot::Scales(id, part) => $problem[id].parts.$get(part)?.scales.$as_ref()?,
             Slot::Zeros(id, part) => $problem[id].parts.$get(part)?.zeros.$as_ref()?,
+            Slot::Subscales(id, part) => $problem[id].parts.$get(part)?.subscales.$as_ref()?,
+            Slot::HighBits(id, part) => $problem[id].parts.$get(part)?.high_bits.$as_ref()?,
             Slot::Indices(id) => &$($mut)? $problem[id].rows.gather.$as_ref()?.indices,
             Slot::Ends(id) => &$($mut)? $problem[id].rows.groups.$as_ref()?.ends,
             Slot::Order(id) => $problem[id].rows.order.$as_ref()?,
@@ -86,7 +95,7 @@ impl Problem {
 
     /// The tensors that are read beside the first parts' data of A and B, in the order in which they are bound.
     pub fn further_inputs(&self) -> impl Iterator<Item = Slot> {
-        let of_parts = |first: usize, slot: fn(OperandId, usize) -> Slot| {
+        let of_parts = move |first: usize, slot: fn(OperandId, usize) -> Slot| {
             let parts = move |id| (first..self[id].parts.len()).map(move |part| slot(id, part));
             OperandId::BOTH.into_iter().flat_map(parts)
         };
@@ -97,7 +106,11 @@ impl Problem {
             .chain(OperandId::BOTH.map(Slot::Indices))
             .chain(OperandId::BOTH.map(Slot::Ends))
             .chain(of_parts(0, Slot::Scales))
-            .chain(of_parts(0, Slot::Zeros))
+            .chain(
+                [Slot::Zeros, Slot::Subscales, Slot::HighBits]
+                    .into_iter()
+                    .flat_map(move |it| of_parts(0, it)),
+            )
             .chain(OperandId::BOTH.map(Slot::Order))
             .chain((0..self.terms.len()).flat_map(of_term))
             .filter(|&slot| self.matrix(slot).is_some())
@@ -135,7 +148,13 @@ impl Problem {
         let Self { m, n, k, .. } = *self;
         let rows = |id| if id == A { m } else { n };
         let stored_rows = |id| self[id].rows.gather.as_ref().map_or(rows(id), |gather| gather.rows);
+        let of_codes = |id: OperandId, sidecar| {
+            let packing = self[id].format.packing().expect("only codes have this tensor");
+            [stored_rows(id), k.div_ceil(packing.depth(sidecar))]
+        };
         match slot {
+            Slot::Subscales(id, _) => of_codes(id, Sidecar::Subscales),
+            Slot::HighBits(id, _) => of_codes(id, Sidecar::HighBits),
             Slot::Data(id, _) => [stored_rows(id), self[id].format.stored_columns(k)],
             Slot::Scales(id, _) | Slot::Zeros(id, _) => {
                 let [span, depth] =

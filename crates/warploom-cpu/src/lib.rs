@@ -41,14 +41,16 @@ mod threads;
 mod upcoming;
 #[expect(unsafe_code, reason = "threads write interleaved parts of one buffer")]
 mod view;
+mod weights;
 
 use warploom_core::{HostInputs, HostMatrixMut, Problem, Result};
 
 pub use float_mode::with_standard_floats;
 pub use interrupt::interruptible;
 use job::Job;
-pub use quantize::{Quantizer, Row, pack, quantize_rows};
+pub use quantize::quantize_rows;
 pub use simd::InstructionSet;
+pub use weights::{Unpacked, dequantize_weight, pack_weight, quantize_weight};
 
 /// Computes `problem` into the first output and then each of the epilogue's extra ones.
 ///

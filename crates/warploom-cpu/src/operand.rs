@@ -19,6 +19,8 @@ pub(crate) struct Operands<'a> {
     order: Option<Batch<'a>>,
     scales: Option<Batch<'a>>,
     zeros: Option<Batch<'a>>,
+    subscales: Option<Batch<'a>>,
+    high_bits: Option<Batch<'a>>,
     /// The rows and the steps of K that share a scale.
     block: [usize; 2],
     format: Option<Format>,
@@ -47,6 +49,8 @@ impl<'a> Operands<'a> {
             order: bind("the order of K", Slot::Order(id))?,
             scales: bind("the scales", Slot::Scales(id, part))?,
             zeros: bind("the zero points", Slot::Zeros(id, part))?,
+            subscales: bind("the subscales", Slot::Subscales(id, part))?,
+            high_bits: bind("the high bits", Slot::HighBits(id, part))?,
             block: operand.format.scale_block().unwrap_or([1; 2]).map(|size| size as usize),
             format: codes.map(|(packing, scales)| Format::new(packing.code, scales.dtype)),
         })
@@ -123,13 +127,15 @@ impl<'a> Operand<'a> {
 
     /// The codes, if the operand holds them.
     pub(crate) fn codes(&self) -> Option<Codes<'a>> {
-        let Operands { scales, zeros, format, block, .. } = self.whole;
+        let Operands { scales, zeros, subscales, high_bits, format, block, .. } = self.whole;
         let rows = |matrix: View<'a>| matrix.part(self.range(0), 0..matrix.shape()[1]);
         Some(Codes {
             format: format.as_ref()?,
             bytes: rows(self.stored),
             scales: rows(scales.as_ref()?.matrix(self.index)),
             zeros: zeros.as_ref().map(|zeros| rows(zeros.matrix(self.index))),
+            subscales: subscales.as_ref().map(|all| rows(all.matrix(self.index))),
+            high_bits: high_bits.as_ref().map(|all| rows(all.matrix(self.index))),
             group: block[1],
             steps: self.range(1),
         })

@@ -43,12 +43,11 @@ fn with_swiglu(mut problem: Problem) -> Problem {
 
 fn packed(mut problem: Problem, code: Code, group: u64, has_zeros: bool) -> Problem {
     let Problem { n, k, ref batch, .. } = problem;
-    let per_group = |dtype| Matrix::dense(dtype, batch, [k / group, n]).transposed();
-    problem.b.parts[0] = Part {
-        data: Matrix::dense(U8, batch, [n, code.row_bytes(k)]),
-        scales: Some(per_group(problem.compute)),
-        zeros: has_zeros.then(|| per_group(U8)),
-    };
+    let scale_type = if code.is_rounded() { problem.compute } else { F16 };
+    problem.b.parts[0] = Part::with_sidecars(Matrix::dense(U8, batch, [n, code.row_bytes(k)]), |sidecar| {
+        let dtype = code.sidecar_type(sidecar, scale_type, has_zeros)?;
+        Some(Matrix::dense(dtype, batch, [k / code.depth(sidecar, group), n]).transposed())
+    });
     problem.b.format = Format::Codes(Packing { code, group, bounded: true });
     problem
 }
@@ -80,6 +79,9 @@ fn problems(target: &Target) -> Vec<Problem> {
     all.push(with_swiglu(packed(half([16, 14336, 4096]), Code::Int4, 128, false)));
     all.push(packed(linear(F16, &[], [16, 4096, 4096]), Code::Int8, 64, true));
     all.push(packed(linear(BF16, &[32], [256, 2880, 2880]), Code::E2M1, 32, false));
+    all.extend(
+        [(16, Code::Q4K), (4096, Code::Q6K)].map(|(m, code)| packed(half([m, 4096, 4096]), code, 256, false)),
+    );
     all
 }
 

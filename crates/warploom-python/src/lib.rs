@@ -4,6 +4,7 @@
 
 mod array;
 mod framework;
+mod gguf;
 mod prepared;
 mod product;
 mod quantized;
@@ -48,6 +49,8 @@ fn activation_name(activation: &str) -> PyResult<String> {
 
 #[pymodule(name = "_native")]
 mod native {
+    #[pymodule_export]
+    use crate::gguf::{gguf_tensor, gguf_tensors};
     #[pymodule_export]
     use crate::prepared::{Argument, Prepared};
     #[pymodule_export]

@@ -4,7 +4,7 @@ use std::path::PathBuf;
 
 use pyo3::prelude::*;
 use pyo3::types::PyByteArray;
-use warploom::{DType, Device, Quantization, QuantizedView, QuantizedWeight, TensorView};
+use warploom::{DType, Quantization, QuantizedView, QuantizedWeight, TensorView};
 
 use crate::OrRaise;
 use crate::array::{name_of, type_of};
@@ -13,7 +13,7 @@ use crate::framework::Caller;
 /// A weight's description and its data.
 type Weight<'py> = (String, Bound<'py, PyAny>);
 
-/// Quantises `weight` on the host, into an array of its own library and device.
+/// Quantises `weight` into an array of its own library and device.
 #[pyfunction]
 pub(crate) fn quantize<'py>(
     framework: &Bound<'py, PyAny>,
@@ -31,19 +31,28 @@ pub(crate) fn quantize<'py>(
     Ok((weight.view().description(), hand_over(py, &caller, weight.view().data())?))
 }
 
-/// Decodes a weight on the host, into an array of `data`'s library and device.
+/// Decodes a weight, or its chosen `rows`, into an array of `data`'s library and device.
 #[pyfunction]
+#[pyo3(signature = (framework, description, data, dtype, rows=None))]
 pub(crate) fn dequantize<'py>(
     framework: &Bound<'py, PyAny>,
     description: &str,
     data: &Bound<'py, PyAny>,
     dtype: &Bound<PyAny>,
+    rows: Option<&Bound<'py, PyAny>>,
 ) -> PyResult<Bound<'py, PyAny>> {
     let (py, (caller, data)) = (data.py(), Caller::new(framework, data, "the weight")?);
     let (device, dtype) = (caller.device()?, type_of(dtype, "dtype")?);
     let weight = QuantizedView::from_data(description, data.view(&device)?).or_raise()?;
-    let plain = py.detach(|| weight.to_device(&Device::cpu())?.dequantize()?.to_dtype(dtype)).or_raise()?;
-    hand_over(py, &caller, plain.view())
+    let rows = rows.map(|rows| caller.argument(rows, "rows")).transpose()?;
+    let rows = rows.as_ref().map(|rows| rows.view(&device)).transpose()?;
+    let (all_rows, k) = weight.shape().split_at(weight.shape().len() - 1);
+    let shape = [rows.as_ref().map_or(all_rows, TensorView::shape), k].concat();
+    let plain = caller.empty(py, &TensorView::placeholder(dtype, shape).or_raise()?)?;
+    let target = plain.view_mut(&device)?;
+    py.detach(|| weight.dequantize_into(rows, target)).or_raise()?;
+    caller.hand_back(py, &device)?;
+    Ok(plain.object.clone())
 }
 
 /// Joins `weights`, of which there is at least one, along a new first axis.
@@ -66,13 +75,16 @@ pub(crate) fn stack<'py>(framework: &Bound<'py, PyAny>, weights: Vec<Weight<'py>
 #[pyfunction]
 pub(crate) fn load_quantized<'py>(py: Python<'py>, checkpoint: PathBuf, name: &str) -> PyResult<Weight<'py>> {
     let weight = py.detach(|| warploom::files::load_quantized(checkpoint, name)).or_raise()?;
-    let bytes = weight.view().data().as_bytes().or_raise()?;
-    // Unlike `PyByteArray::new`, this raises if memory runs out.
-    let data = PyByteArray::new_with(py, bytes.len(), |data| {
+    let data = byte_array(py, weight.view().data().as_bytes().or_raise()?)?;
+    Ok((weight.view().description(), data.into_any()))
+}
+
+/// A copy of `bytes`. Unlike `PyByteArray::new`, this raises if memory runs out.
+pub(crate) fn byte_array<'py>(py: Python<'py>, bytes: &[u8]) -> PyResult<Bound<'py, PyByteArray>> {
+    PyByteArray::new_with(py, bytes.len(), |data| {
         data.copy_from_slice(bytes);
         Ok(())
-    })?;
-    Ok((weight.view().description(), data.into_any()))
+    })
 }
 
 /// Quantises `x` to `dtype`, with `spans` scales for each row. Returns the codes, and the scales as `[spans, M]`.

@@ -6,13 +6,9 @@ import torch
 from torch import Tensor
 from torch.utils._pytree import tree_leaves, tree_map_only
 
-from warploom import _native
-from warploom._pytorch import FRAMEWORK
 from warploom._quantized import QuantizedWeight
 
 _aten = torch.ops.aten
-#: How many of a weight's columns one product decodes.
-_PANEL = 4096
 
 
 class QuantizedTensor(Tensor):
@@ -113,17 +109,4 @@ def refuse_write() -> NoReturn:
 
 def dequantize(data: Tensor, description: str, dtype: torch.dtype) -> Tensor:
     """The [N, K] weight that `data` and `description` stand for, as `dtype`, decoded on its own device."""
-    weight = QuantizedWeight(description, data)
-    return weight.dequantize(dtype) if data.is_cpu else times_identity(weight).to(dtype)
-
-
-def times_identity(weight: QuantizedWeight) -> Tensor:
-    """Decodes `weight` exactly, by products with rows of the identity. No data goes through the host."""
-    name, (n, k) = _native.describe(weight.description, weight.nbytes)
-    dtype = torch.float32 if name == "float64" else getattr(torch, name)
-    plain = weight.data.new_empty([n, k], dtype=dtype)
-    for first in range(0, k, _PANEL):
-        rows = plain.new_zeros([min(_PANEL, k - first), k])
-        rows.diagonal(first).fill_(1)
-        _native.product(FRAMEWORK, {"a": rows, "b": weight, "out": plain[:, first : first + _PANEL].t()})
-    return plain
+    return QuantizedWeight(description, data).dequantize(dtype)

@@ -14,6 +14,7 @@
 //! that no wrong plan wins a tuning, and the command that GPTQ's two versions are read alike.
 
 mod calls;
+mod formats;
 mod functions;
 mod grids;
 mod large;
@@ -42,10 +43,20 @@ use rows;
 pub(crate) fn applicable(suite: &Suite) -> impl Iterator<Item = Row> {
     let grids = if suite.is_emulated { &[] } else { grids::ROWS };
     let large = if suite.scale == Scale::Full { large::ROWS } else { &[] };
-    [layouts::ROWS, numbers::ROWS, calls::ROWS, quantized::ROWS, ranges::ROWS, functions::ROWS, grids, large]
-        .into_iter()
-        .flatten()
-        .copied()
+    [
+        layouts::ROWS,
+        numbers::ROWS,
+        calls::ROWS,
+        quantized::ROWS,
+        formats::ROWS,
+        ranges::ROWS,
+        functions::ROWS,
+        grids,
+        large,
+    ]
+    .into_iter()
+    .flatten()
+    .copied()
 }
 
 impl Case {

@@ -39,7 +39,7 @@ impl Suite {
 
     /// Runs `product` under each of `plans` that suits it here, and holds each result to the reference's bound. Matrix
     /// instructions that are known to flush subnormals are left out.
-    fn results(&self, product: &Matmul, plans: &[&str]) -> Result<Vec<Vec<f64>>> {
+    pub(super) fn results(&self, product: &Matmul, plans: &[&str]) -> Result<Vec<Vec<f64>>> {
         let (mut results, exact) =
             (Vec::new(), if self.device.flushes_subnormals() { "atom=fma," } else { "" });
         for plan in [""].iter().chain(plans) {
@@ -109,7 +109,7 @@ pub(super) fn uniform(random: &mut Random) -> f64 {
 }
 
 /// Codes are decoded by a loader's threads, or else in the registers of the warps that multiply.
-const DECODERS: &[&str] = &["loader=sync", "loader=tma"];
+pub(super) const DECODERS: &[&str] = &["loader=sync", "loader=tma"];
 
 fn a_tiny_weight_meets_f16_activations(suite: &Suite) -> Result<()> {
     for (x, weight) in [(100.0, 1e-5), (100.0, 1e-3), (1e-3, 1e6)] {
@@ -127,16 +127,16 @@ fn a_tiny_f16_weight_survives_quantising(suite: &Suite) -> Result<()> {
     suite.expect_about(&Matmul::quantized(&x, &weight).out_dtype(F32), DECODERS, 128e-5, 1.0 / 16.0)
 }
 
-/// Each weight must come back within half a step between codes, and the product must be within its bound.
+/// Each weight must come back within what the search for its scale may clip, and the product must be within its bound.
 fn weights_of_any_size_are_quantised_and_multiplied(suite: &Suite) -> Result<()> {
     const SHAPE: [usize; 2] = [16, 128];
     // Each format, with the share of a row's largest magnitude by which a weight may move.
     let formats = [
-        (Quantization::INT4, 1.0 / 15.0),
-        (Quantization::INT4.zero_points(true), 2.0 / 15.0),
-        (Quantization::INT8, 1.0 / 255.0),
-        (Quantization::INT8.zero_points(true), 2.0 / 255.0),
-        (Quantization::FP8, 1.0 / 16.0),
+        (Quantization::INT4, 3.0 / 10.0),
+        (Quantization::INT4.zero_points(true), 3.0 / 17.0),
+        (Quantization::INT8, 3.0 / 130.0),
+        (Quantization::INT8.zero_points(true), 3.0 / 257.0),
+        (Quantization::FP8, 1.0 / 9.0),
         (Quantization::MXFP4, 1.0 / 4.0),
     ];
     suite.for_seeds(12, |random| {
@@ -157,9 +157,10 @@ fn weights_of_any_size_are_quantised_and_multiplied(suite: &Suite) -> Result<()>
         let subject = format!("{of_x} by {quantized:?} of {size:e}");
         let pairs = numbers(weight.view())?.into_iter().zip(numbers(quantized.dequantize()?.view())?);
         for (index, (was, is)) in pairs.enumerate() {
-            // An MXFP4 weight is rounded to bf16, whatever its own type.
+            // An MXFP4 weight is rounded to bf16, whatever its own type. A group whose scale is flushed is lost.
             let floor =
                 limits.smallest.max(Limits::of(BF16).smallest * f64::from(format == Quantization::MXFP4));
+            let floor = floor.max(512.0 * suite.flushed_below());
             let bound = row_size(index / SHAPE[1]) * (share + 2.0 * limits.epsilon()) + 2.0 * floor;
             ensure!((was - is).abs() <= bound, Internal, "{subject}: {was:e} became {is:e}");
         }
@@ -176,7 +177,7 @@ fn weights_of_any_size_are_quantised_and_multiplied(suite: &Suite) -> Result<()>
 
 /// The shortest way to decode makes every weight much smaller, and makes up for that in the finished sum.
 fn tiny_activations_meet_4_bit_weights(suite: &Suite) -> Result<()> {
-    let weight = QuantizedWeight::new(&suite.tensor(BF16, &[64, 128], |_| -7.5 / 64.0)?, Quantization::INT4)?;
+    let weight = QuantizedWeight::new(&suite.tensor(BF16, &[64, 128], |_| -8.0 / 64.0)?, Quantization::INT4)?;
     let size = 2_f64.powi(-116);
     let x = suite.tensor(BF16, &[8, 128], |_| size)?;
     suite.expect_about(&Matmul::quantized(&x, &weight), DECODERS, -16.0 * size, 0.0)

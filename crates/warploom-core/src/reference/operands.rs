@@ -3,7 +3,7 @@
 use super::Subnormals;
 use super::sum::{Floats, Row};
 use crate::element::{self, Limits, power_of_two};
-use crate::{BlockScales, DType, Format, OperandId, Packing, Problem, Result, Scalar, Slot, memory};
+use crate::{BlockScales, DType, Format, OperandId, Packing, Problem, Result, Scalar, Sidecar, Slot, memory};
 
 /// One matrix of the batch of each of an operand's tensors. `R` reads an element by row and column.
 pub(super) struct OperandReader<'a, R> {
@@ -17,8 +17,7 @@ pub(super) struct OperandReader<'a, R> {
 
 struct PartReader<R> {
     data: R,
-    scales: Option<R>,
-    zeros: Option<R>,
+    sidecars: [Option<R>; 4],
 }
 
 impl<'a, R: Fn(u64, u64) -> Scalar> OperandReader<'a, R> {
@@ -31,8 +30,7 @@ impl<'a, R: Fn(u64, u64) -> Scalar> OperandReader<'a, R> {
     ) -> Self {
         let part = |part| PartReader {
             data: open(Slot::Data(id, part)).expect("every part has data"),
-            scales: open(Slot::Scales(id, part)),
-            zeros: open(Slot::Zeros(id, part)),
+            sidecars: Sidecar::ALL.map(|sidecar| open(sidecar.slot(id, part))),
         };
         let parts = (0..problem[id].parts.len()).map(part).collect();
         Self {
@@ -74,12 +72,14 @@ impl<'a, R: Fn(u64, u64) -> Scalar> OperandReader<'a, R> {
             }
             Format::Codes(packing) => {
                 let scale_type = operand.parts[0].scales.as_ref().expect("codes have scales").dtype;
+                let weight_type = packing.code.weight_type(scale_type);
                 let code =
-                    |step| place(step).map_or([0.0; 2], |(row, column)| part.code(packing, row, column));
-                let weight =
-                    |[value, scale]: [f64; 2]| element::round(scale_type, Scalar::Float(value * scale));
+                    |step| place(step).map_or([0.0; 3], |(row, column)| part.code(packing, row, column));
+                let weight = |[value, scale, minimum]: [f64; 3]| {
+                    element::round(weight_type, Scalar::Float(value * scale + minimum))
+                };
                 floats.values = memory::from_fn(k as usize, |step| weight(code(step)).to_f64())?;
-                if problem.compute.bytes() == 2 && problem.compute != scale_type {
+                if problem.compute.bytes() == 2 && problem.compute != weight_type {
                     let error =
                         |step| decoding_error(packing, problem.compute, code(step), floats.values[step]);
                     floats.errors = memory::from_fn(k as usize, error)?;
@@ -107,25 +107,35 @@ impl<'a, R: Fn(u64, u64) -> Scalar> OperandReader<'a, R> {
 
 impl<R: Fn(u64, u64) -> Scalar> PartReader<R> {
     fn scale(&self, row: u64, column: u64) -> f64 {
-        self.scales.as_ref().expect("the format has scales")(row, column).to_f64()
+        self.sidecars[Sidecar::Scales as usize].as_ref().expect("the format has scales")(row, column).to_f64()
     }
 
-    /// The value of the code for step `k` of a `row`, and its scale.
-    fn code(&self, Packing { code, group, .. }: Packing, row: u64, k: u64) -> [f64; 2] {
-        let byte = |matrix: &R, column| matrix(row, column).bits(DType::U8) as u8;
+    /// The value of the code for step `k` of a `row`, what that is multiplied by, and what is then added.
+    fn code(&self, packing @ Packing { code, group, .. }: Packing, row: u64, k: u64) -> [f64; 3] {
+        let read = |sidecar| Some(self.sidecars[sidecar as usize].as_ref()?(row, k / packing.depth(sidecar)));
+        let bits = |sidecar: Sidecar| read(sidecar).map_or(0, |element| element.bits(DType::I64));
         let (place, shift) = code.place(k as usize);
-        let zero = self.zeros.as_ref().map_or(code.default_zero(), |zeros| byte(zeros, k / group));
-        [code.value(code.field(byte(&self.data, place as u64), shift), zero), self.scale(row, k / group)]
+        let low = code.field((self.data)(row, place as u64).bits(DType::U8) as u8, shift);
+        let (zero, minimum) = match read(Sidecar::Zeros).map(Scalar::to_f64) {
+            Some(zero) if !code.has_minimums() => (zero as u8, 0.0),
+            minimum => (code.default_zero(), minimum.unwrap_or(0.0)),
+        };
+        let stored = [self.scale(row, k / group), minimum].map(|number| number as f32);
+        let [scale, minimum] =
+            code.factors(k as usize, stored, bits(Sidecar::Subscales) as u32).map(f64::from);
+        [code.value(low | code.read_high(bits(Sidecar::HighBits), k as usize), zero), scale, minimum]
     }
 }
 
-/// How far from `weight` a back end may land if it rounds `scale`, and then its product with `value`, to `compute`.
-fn decoding_error(packing: Packing, compute: DType, [value, scale]: [f64; 2], weight: f64) -> f64 {
-    let (limits, exact) = (Limits::of(compute), value * scale);
+/// How far from `weight` a back end may land if it rounds `scale` and `minimum`, and then the weight that they make of
+/// `value`, to `compute`.
+fn decoding_error(packing: Packing, compute: DType, [value, scale, minimum]: [f64; 3], weight: f64) -> f64 {
+    let (limits, exact) = (Limits::of(compute), value * scale + minimum);
     let rounding = limits.epsilon() / 2.0;
+    let of_factors = rounding * ((value * scale).abs() + minimum.abs());
     // A subnormal weight is rounded more coarsely, which must stay small beside the group's largest.
     let top = (scale.abs() * power_of_two(packing.code.top_exponent())).min(limits.smallest_normal);
-    (exact - weight).abs() + rounding * (exact.abs() + (exact.abs() * (1.0 + rounding)).max(top))
+    (exact - weight).abs() + of_factors + rounding * (exact.abs() + of_factors).max(top)
 }
 
 /// Where `index` leads through a `list` of places, if that is below `count`. With no list, it leads to itself.

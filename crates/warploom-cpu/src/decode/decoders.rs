@@ -49,6 +49,7 @@ pub(super) fn with_decoder(packer: Packer, format: &Format, is_tame: bool, task:
             Code::Int4 | Code::E2M1 => task.run(Table::<I, IS_TAME>(isa)),
             Code::Int8 => task.run(Bytes::<I, false, IS_TAME>(isa)),
             Code::E4M3 => task.run(Bytes::<I, true, IS_TAME>(isa)),
+            _ => unreachable!("{code:?} is decoded from its record"),
         }
     }
     #[cfg(target_arch = "x86_64")]
@@ -75,6 +76,7 @@ pub(crate) fn most_rows(packer: Packer, code: Code) -> usize {
         I::LANES
     }
     match (code.bits(), with_isa!(packer.set, |isa| lanes(isa)), packer.element) {
+        _ if !code.is_rounded() => 0,
         // The look-ups take other ports than the multiplies.
         (4, 16, _) => 10,
         (_, _, DType::BF16) => 4,

@@ -2,6 +2,7 @@
 
 mod decoders;
 mod format;
+mod general;
 #[cfg(target_arch = "x86_64")]
 #[expect(unsafe_code, reason = "intrinsics need their instruction set")]
 mod pairs;
@@ -47,6 +48,8 @@ pub(crate) struct Codes<'a> {
     pub bytes: View<'a>,
     pub scales: View<'a>,
     pub zeros: Option<View<'a>>,
+    pub subscales: Option<View<'a>>,
+    pub high_bits: Option<View<'a>>,
     /// The steps of K that share a scale.
     pub group: usize,
     /// The steps that are wanted. They start at a whole run.
@@ -104,6 +107,9 @@ impl Codes<'_> {
         target: &mut [u8],
         pitch: usize,
     ) {
+        if !self.format.code.is_rounded() {
+            return self.decode_by_record(rows, target, pitch);
+        }
         with_decoder(
             packer,
             self.format,

@@ -18,6 +18,7 @@ pub(super) fn with_decoder(code: Code, task: impl Task) {
         Code::Int4 | Code::E2M1 => task.run(Table(features)),
         Code::Int8 => task.run(Bytes::<false>(features)),
         Code::E4M3 => task.run(Bytes::<true>(features)),
+        _ => unreachable!("{code:?} is decoded from its record"),
     }
 }
 

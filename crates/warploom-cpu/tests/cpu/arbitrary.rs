@@ -79,9 +79,8 @@ pub(crate) fn with_layout(mut problem: Problem, [transpose_a, transpose_b]: [boo
 /// `x Wᵀ` for a weight of `code`, with scales of the activations' `dtype`.
 pub(crate) fn quantized(dtype: DType, code: Code, group: u64, batch: &[u64], [m, n, k]: [u64; 3]) -> Problem {
     let part = Part {
-        data: Matrix::dense(U8, batch, [n, code.row_bytes(k)]),
         scales: Some(Matrix::dense(dtype, batch, [k.div_ceil(group), n]).transposed()),
-        zeros: None,
+        ..Part::plain(Matrix::dense(U8, batch, [n, code.row_bytes(k)]))
     };
     let b = Operand::new(Format::Codes(Packing { code, group, bounded: true }), part);
     Problem { b, ..Problem::dense(dtype, batch, [m, n, k]) }

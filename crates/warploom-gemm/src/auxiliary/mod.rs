@@ -7,9 +7,11 @@ mod reduction;
 mod repack;
 mod split_k;
 mod summary;
+mod weights;
 
 pub(crate) use planes::SplitPlanes;
 pub use quantize::quantize_rows;
 pub(crate) use reduction::FinalReduction;
 pub(crate) use repack::Repack;
 pub(crate) use split_k::SplitKFinish;
+pub use weights::{can_quantize, dequantize_weight, quantize_weight};

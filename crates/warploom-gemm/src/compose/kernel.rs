@@ -26,8 +26,7 @@ pub(super) fn launch(
     k.set_blocks_per_core(plan.blocks);
     for operand in gemm.operands.iter().filter(|operand| operand.constant) {
         // Block scales change with the activations, so the promise covers only those of codes.
-        let scales =
-            operand.parts.iter().flat_map(Part::scales_and_zeros).filter(|_| operand.codes().is_some());
+        let scales = operand.parts.iter().flat_map(Part::sidecars).filter(|_| operand.codes().is_some());
         let terms = operand.terms.iter().flat_map(|term| &term.parts);
         let tensors = operand.parts.iter().map(|part| &part.data).chain(scales).chain(terms);
         tensors.for_each(|tensor| k.promise_constant(tensor.address.buffer));

@@ -126,7 +126,7 @@ fn check_codes(operand: &Operand, plan: &Plan, target: &Target, wanted: DType, s
         "with loader=tma the weight is dequantised as the A of a 16-bit atom, which takes swap=yes. {way_out}"
     );
     require!(!plan.transpose, "loader=tma takes no transpose. {way_out}");
-    for scales in operand.parts.iter().flat_map(|part| part.scales_and_zeros()) {
+    for scales in operand.parts.iter().flat_map(|part| part.sidecars()) {
         require!(scales.axis() == 0, "TMA needs the scales of a group side by side. {way_out}");
         check_mappable("a group's scales", scales, target, way_out)?;
     }

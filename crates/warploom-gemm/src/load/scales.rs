@@ -1,9 +1,9 @@
 //! The scales that TMA brings with each stage.
 
-use warploom_core::OperandId;
+use warploom_core::{OperandId, Sidecar};
 use warploom_kernel::{Barrier, Value};
 
-use crate::problem::{Gemm, Part};
+use crate::problem::{Codes, Gemm, Part};
 use crate::schedule::{Divisor, OutputTile};
 use crate::stage::{BlockScaleTile, CodeScales, Stages};
 use crate::tile::{BoxView, SharedTile};
@@ -15,8 +15,8 @@ pub(super) struct ScaleLoader<'k> {
 }
 
 enum Boxes<'k> {
-    /// The views are each part's scales and any zero points. The divisor is the size of a group.
-    OfCodes(&'k CodeScales, Divisor<'k>),
+    /// The views are each part's sidecars. The divisor is the size of a group.
+    OfCodes(&'k CodeScales, Codes, Divisor<'k>),
     /// For each view, its operand's side and layout, and its part.
     OfBlocks(Vec<(usize, BlockScaleTile, u32)>),
 }
@@ -30,9 +30,9 @@ impl<'k> ScaleLoader<'k> {
             |tensor: &_, tile: &SharedTile| BoxView::new(k, tensor, &gemm.batch, tile, tile.layout.rows);
         let mut views = Vec::new();
         if let Some((codes, layout)) = operand.codes().zip(stages.layout.code_scales.as_ref()) {
-            let tensors = operand.parts.iter().flat_map(Part::scales_and_zeros);
+            let tensors = operand.parts.iter().flat_map(Part::sidecars);
             views.extend(tensors.zip(layout.tiles.iter().cycle()).map(|(tensor, tile)| view(tensor, tile)));
-            let boxes = Boxes::OfCodes(layout, Divisor::new(k, "group_size", codes.group_size));
+            let boxes = Boxes::OfCodes(layout, codes, Divisor::new(k, "group_size", codes.group_size));
             return Some(Self { stages, views, boxes });
         }
         let mut boxes = Vec::new();
@@ -56,12 +56,16 @@ impl<'k> ScaleLoader<'k> {
             view.map.load(&view.coordinates(&tile.batch, at), self.stages.scales(stage) + offset, full, None);
         };
         match &self.boxes {
-            Boxes::OfCodes(layout, group_size) => {
+            Boxes::OfCodes(layout, codes, group_size) => {
                 let (parts, group) = (self.views.chunks(layout.tiles.len()), group_size.divide(depth).0);
                 for (index, views) in (0..layout.boxes).zip(parts.clone().cycle()) {
-                    let at = [tile.corner[0] + index / parts.len() as u32 * layout.run, group];
+                    let row = tile.corner[0] + index / parts.len() as u32 * layout.run;
                     for (kind, view) in views.iter().enumerate() {
-                        load(view, at, layout.offset(kind) + index * layout.pitch(kind));
+                        let column = match layout.kinds[kind] {
+                            Sidecar::Scales | Sidecar::Zeros => group,
+                            sidecar => depth / codes.depth(sidecar),
+                        };
+                        load(view, [row, column], layout.offset(kind) + index * layout.pitch(kind));
                     }
                 }
             }

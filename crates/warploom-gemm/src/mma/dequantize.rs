@@ -1,13 +1,13 @@
 //! Dequantising in the consumer warps. The weight is the kernel's A, since an atom takes that from registers.
 //!
-//! A stage holds the codes as they are stored, with their scales and zero points. A row's words are already in the
+//! A stage holds the codes as they are stored, with their sidecars. A row's words are already in the
 //! order of an atom's lanes, so one `ldmatrix` gives each lane its own codes.
 
-use warploom_core::{DType, Result};
-use warploom_kernel::{Digit, Layout, Role, Space, Type, Value};
+use warploom_core::{DType, Result, Sidecar};
+use warploom_kernel::{Digit, Layout, Role, Space, Value};
 
 use super::{MmaSpec, OperandFragment, Warp};
-use crate::decode::Pairs;
+use crate::decode::{Factors, Pairs, Stored};
 use crate::problem::{Codes, Operand, RUN};
 use crate::stage::CodeScales;
 use crate::tile::{Cells, Element};
@@ -30,15 +30,22 @@ pub(super) fn registers(spec: &MmaSpec, codes: Codes, k_tile: u32) -> Result<u32
     );
     let nests =
         |length: u32| length.is_multiple_of(codes.group_size) || codes.group_size.is_multiple_of(length);
+    let (run, subscales) = (codes.code.run() as u32, codes.code.record().subscales);
+    let depth = subscales.map_or(run, |_| codes.depth(Sidecar::Subscales));
     require!(
-        k_inner.is_multiple_of(RUN) && nests(k_inner) && nests(k_tile),
-        "an inner step dequantises runs of {RUN} codes, and neither it nor the tile may end inside a later group; \
+        k_tile.is_multiple_of(depth),
+        "a stage holds the subscales of {depth} steps of K at a time, not of {k_tile}"
+    );
+    require!(
+        k_inner.is_multiple_of(run) && nests(k_inner) && nests(k_tile),
+        "an inner step dequantises runs of {run} codes, and neither it nor the tile may end inside a later group; \
          kstep={k_inner} and a K of {k_tile} do not fit"
     );
     // An asynchronous atom multiplies one fragment while the next is dequantised.
     let in_flight = (spec.tile.fragments[0] * spec.inner_steps).min(2) * k_inner / 4;
     let weights = if spec.is_asynchronous() { in_flight } else { spec.tile.fragment_registers };
-    Ok(weights + k_inner / (8 * codes.per_byte()))
+    let sidecars = if codes.code.is_rounded() { 0 } else { k_inner / 16 * (1 + codes.code.high_bits()) };
+    Ok(weights + k_inner / (8 * codes.per_byte()) + sidecars)
 }
 
 pub(super) struct Dequantizer<'k> {
@@ -54,8 +61,8 @@ impl<'k> Dequantizer<'k> {
     /// The dequantiser for `operand`, the kernel's A, if the stages hold it as codes.
     pub(super) fn new(warp: Warp<'k>, operand: &Operand) -> Option<Self> {
         let (codes, scales) = operand.codes().zip(warp.stages.layout.code_scales.as_ref())?;
-        let pairs =
-            Pairs::new(codes, scales.tiles[0].dtype, operand.parts[0].zeros.is_some(), warp.spec.dtype);
+        let has_zeros = operand.parts[0].zeros.is_some() && !codes.code.has_minimums();
+        let pairs = Pairs::new(codes, scales.tiles[0].dtype, has_zeros, warp.spec.dtype);
         Some(Self { warp, codes, pairs, scales, corner: [warp.corner[0], warp.in_stage(0)[1]] })
     }
 
@@ -64,38 +71,112 @@ impl<'k> Dequantizer<'k> {
         self.pairs.correction()
     }
 
-    /// The scale, in both halves of a word, and the zero point at `row` and element `depth` of K in `stage`.
-    fn scale_and_zero(&self, stage: Value<'k>, [row, depth]: [Value<'k>; 2]) -> (Value<'k>, Value<'k>) {
+    /// The words of `sidecar`, if the weight has it, that cover `row` and element `depth` of K in `stage`. Of subscales, they
+    /// are those of one run.
+    fn read(&self, stage: Value<'k>, sidecar: Sidecar, [row, depth]: [Value<'k>; 2]) -> Vec<Value<'k>> {
         let Self { warp: Warp { k, stages, .. }, codes, scales, .. } = *self;
+        let Some(kind) = scales.kinds.iter().position(|&kind| kind == sidecar) else { return Vec::new() };
         let (index, row) =
             if scales.boxes == 1 { (None, row) } else { (Some(row / scales.run), row % scales.run) };
-        let read = |kind: usize| {
-            let (tile, first) = (&scales.tiles[kind], stages.scales(stage) + scales.offset(kind));
-            let start = index.map_or(first, |index| first + index * scales.pitch(kind));
-            let address = start + tile.offset([row, depth / codes.group_size], [0, 0]);
-            k.load_words(Space::Shared, address, tile.dtype.bytes(), true)[0]
+        let (tile, first) = (&scales.tiles[kind], stages.scales(stage) + scales.offset(kind));
+        let start = index.map_or(first, |index| first + index * scales.pitch(kind));
+        let address = start + tile.offset([row, depth / codes.depth(sidecar)], [0, 0]);
+        match sidecar {
+            Sidecar::Subscales => k.load_words(Space::Shared, address + depth / RUN % 2 * 2, 2, true),
+            _ => k.load_words(Space::Shared, address, tile.dtype.bytes(), true),
+        }
+    }
+
+    /// The factors at `at` in `stage`, of a format whose scales each lane can take as they are.
+    fn own_factors(&self, stage: Value<'k>, at: [Value<'k>; 2]) -> Factors<'k> {
+        let scale = self.pairs.scale(self.read(stage, Sidecar::Scales, at)[0]);
+        Factors { scale, minimum: None, zero: self.read(stage, Sidecar::Zeros, at).pop() }
+    }
+
+    /// For each `span` of the inner step from `depth` on in `stage`, the factors of this lane's `row` and of the one 8 below.
+    ///
+    /// They are worked out in f32, which takes about as long as decoding a run. The four lanes of a quad need the same
+    /// ones, so each works out those of one row and one run in two, and passes them round.
+    fn shared_factors(
+        &self,
+        stage: Value<'k>,
+        [row, depth]: [Value<'k>; 2],
+        span: u32,
+    ) -> Vec<[Factors<'k>; 2]> {
+        let Self { warp: Warp { k, spec, .. }, codes: Codes { code, group_size, .. }, pairs, .. } = *self;
+        let (lane, runs) = (k.lane(), spec.k_inner / RUN);
+        let (row, quad) = (row + lane % 2 * 8, lane / 4 * 4);
+        let of_group = |depth| {
+            let mut stored = Stored::default();
+            for sidecar in [Sidecar::Scales, Sidecar::Zeros] {
+                stored.set(sidecar, self.read(stage, sidecar, [row, depth]));
+            }
+            pairs.lifted(stored.scale_and_minimum(code, self.scales.tiles[0].dtype))
         };
-        let default_zero = k.constant(Type::U32, u32::from(codes.code.default_zero()));
-        (self.pairs.scale(read(0)), if scales.tiles.len() > 1 { read(1) } else { default_zero })
+        let (common, mut factors) = ((group_size >= spec.k_inner).then(|| of_group(depth)), Vec::new());
+        for first in (0..runs).step_by(2) {
+            let count = (runs - first).min(2);
+            let (depth, mut stored) = (depth + (lane / 2 % count + first) * RUN, Stored::default());
+            let group = common.unwrap_or_else(|| of_group(depth));
+            stored.set(Sidecar::Subscales, self.read(stage, Sidecar::Subscales, [row, depth]));
+            let spans = (0..RUN).step_by(span as usize).map(|index| stored.subscaled(code, group, index));
+            let numbers: Vec<_> =
+                spans.flat_map(|(scale, minimum)| [Some(scale), minimum]).flatten().collect();
+            let words = k.pack(spec.dtype, &numbers);
+            for run in 0..count {
+                let [mut upper, mut lower] = [0, 1].map(|half| {
+                    let words =
+                        Vec::from_iter(words.iter().map(|&word| k.shuffle(word, quad + (2 * run + half))));
+                    (0..numbers.len())
+                        .map(move |at| words[at / 2].permute(0, 0x1010 + at as u32 % 2 * 0x2222))
+                });
+                let next = |numbers: &mut dyn Iterator<Item = Value<'k>>| {
+                    let scale = numbers.next()?;
+                    Some(Factors {
+                        scale,
+                        minimum: code.has_minimums().then(|| numbers.next()).flatten(),
+                        zero: None,
+                    })
+                };
+                factors.extend(std::iter::from_fn(|| Some([next(&mut upper)?, next(&mut lower)?])));
+            }
+        }
+        factors
     }
 
     /// Reads and dequantises fragment number `index` for step `inner` of `stage`.
     pub(super) fn load(&self, index: u32, stage: Value<'k>, inner: u32) -> OperandFragment<'k> {
-        let Self { warp: Warp { k, spec, stages, .. }, codes, corner, .. } = *self;
-        let (lane, per_byte, group) = (k.lane(), codes.per_byte(), codes.group_size.min(spec.k_inner));
+        let Self { warp: Warp { k, spec, stages, .. }, codes, corner, pairs, .. } = *self;
+        let (lane, code, per_byte) = (k.lane(), codes.code, codes.per_byte());
         let [row, depth] = [corner[0] + index * spec.tile.fragment_rows[0], corner[1] + inner * spec.k_inner];
         let cells = Cells::new(&quads(4, spec.k_inner / per_byte / 16), lane, [row, depth / per_byte]);
         let words = Element::join(DType::U8, &stages.layout.tiles[0].read(stages.tiles[0] + stage, &cells));
+        // This lane's word of each vector, in its row and in the one 8 below.
+        let (words, _) = words.as_chunks::<2>();
+        let at = |half: usize, step: u32| [row + lane / 4 + 8 * half as u32, depth + step];
+        let high_plane = |step| [0, 1].map(|half| self.read(stage, Sidecar::HighBits, at(half, step)));
+        let steps = (0..spec.k_inner).step_by(code.vector() as usize).filter(|_| code.high_bits() > 0);
+        let high: Vec<_> = steps.map(high_plane).collect();
 
+        let span = code.record().subscales.map_or(codes.group_size.min(spec.k_inner), |level| level.span);
+        let span = if code.is_rounded() { span } else { span.min(RUN) };
+        let shared = (!code.is_rounded()).then(|| self.shared_factors(stage, at(0, 0), span));
         let (pairs_a_word, mut weights) = (2 * per_byte, Vec::new());
-        for start in (0..spec.k_inner).step_by(group as usize) {
-            let rows = [0, 8].map(|down| self.scale_and_zero(stage, [row + lane / 4 + down, depth + start]));
+        for start in (0..spec.k_inner).step_by(span as usize) {
+            let vectors =
+                &words[(start / code.vector()) as usize..(start + span).div_ceil(code.vector()) as usize];
+            let factors = [0, 1].map(|half| {
+                let shared = shared.as_ref().map(|all| all[(start / span) as usize][half]);
+                let factors = shared.unwrap_or_else(|| self.own_factors(stage, at(half, start)));
+                pairs.minding_nans(factors, &Vec::from_iter(vectors.iter().map(|words| words[half])))
+            });
             // Four lanes with a pair each make 8 steps of K.
-            for pair in start / 8..(start + group) / 8 {
-                let words = &words[(pair / pairs_a_word * 2) as usize..];
-                let decode =
-                    |(&word, &(scale, zero))| self.pairs.weights(word, pair % pairs_a_word, scale, zero);
-                weights.extend(words.iter().zip(&rows).map(decode));
+            for pair in start / 8..(start + span) / 8 {
+                let vector = (pair / pairs_a_word) as usize;
+                weights.extend([0, 1].map(|half| {
+                    let high = high.get(vector).map_or(&[][..], |planes| &planes[half]);
+                    pairs.weights(words[vector][half], high, pair % pairs_a_word, factors[half])
+                }));
             }
         }
         OperandFragment::Registers(weights)

@@ -25,8 +25,7 @@ pub fn explain(problem: &Problem, target: &Target, fixed: &PartialPlan) -> Resul
         [matrices, gemm.rows(), gemm.size[1], gemm.size[2]].map(|size| size as f64).iter().product();
     let peak = rate(&design, target) * f64::from(costs.sms) * costs.hertz;
     let parts = gemm.operands.iter().flat_map(|operand| &operand.parts);
-    let read =
-        parts.flat_map(|part| part.scales_and_zeros().chain([&part.data])).chain(&gemm.epilogue.inputs);
+    let read = parts.flat_map(|part| part.sidecars().chain([&part.data])).chain(&gemm.epilogue.inputs);
     let written = gemm.epilogue.extras.iter().map(|extra| &extra.tensor).chain([&gemm.output]);
     let bytes: f64 = read.chain(written).map(|tensor| gemm.footprint(tensor)).sum();
     let [math, bytes] = [terms / peak, bytes / costs.bandwidth / costs.hertz].map(duration);

@@ -1,12 +1,26 @@
 //! The options that are particular to quantised weights and promoted accumulators.
 
+use warploom_core::Code;
+use warploom_core::quantized::Values;
 use warploom_kernel::Capability;
 
+use super::constants::Constants;
 use super::search::Search;
 use super::tilings::is_wgmma;
 use crate::math::gcd;
 use crate::plan::{AtomKind, Loading, Plan};
 use crate::problem::{BLOCK, PLANE_RUN};
+
+/// How many times as long as int4 a format takes to dequantise. Those that were not timed count as the one that takes
+/// about as many instructions.
+pub(super) fn decoding_factor(code: Code, c: &Constants) -> f64 {
+    match (code.record().values, code.bits()) {
+        (Values::Floats(_), 8) => c.fp8_decoding,
+        (Values::Integers(_), 4) if code.is_rounded() => 1.0,
+        (Values::Integers(_), 2 | 4 | 8) => c.int8_decoding,
+        _ => c.mxfp4_decoding,
+    }
+}
 
 impl Search<'_> {
     /// Whether the warps could decode the weight into their fragments, were it the kernel's A.

@@ -1,10 +1,10 @@
 //! The cycles that an SM's own units spend on one step along K: MMAs, other instructions and shared memory.
 
-use warploom_core::Code;
 use warploom_kernel::{Capability, Family, Target};
 
 use super::constants::Constants;
 use super::costs::{SHARED_RATE, overlap, when};
+use super::quantized::decoding_factor;
 use crate::compose::Design;
 use crate::load::LoadSpec;
 use crate::math::gcd;
@@ -156,12 +156,7 @@ fn dequantizing(Design { plan, gemm, mma, .. }: &Design, c: &Constants) -> f64 {
     };
     let ([m, n, k], groups) =
         (plan.tile.map(f64::from), f64::from(plan.consumer_warps() / mma.tile.warpgroup));
-    let format = match codes.code {
-        Code::Int4 => 1.0,
-        Code::Int8 => c.int8_decoding,
-        Code::E2M1 => c.mxfp4_decoding,
-        Code::E4M3 => c.fp8_decoding,
-    };
+    let format = decoding_factor(codes.code, c);
     if !mma.dequantizes {
         return [m, n][side] * k / c.loader_decoding_rate * format;
     }

@@ -6,7 +6,6 @@ use super::search::Search;
 use crate::math::gcd;
 use crate::mma::vector_depth;
 use crate::plan::{AtomKind, Loading, Plan, ThreadMap};
-use crate::problem::RUN;
 
 const POWERS: [u32; 6] = [256, 128, 64, 32, 16, 8];
 
@@ -32,7 +31,7 @@ fn unit(search: &Search<'_>, plan: &Plan) -> [u32; 3] {
         |axis: usize| search.fixed.shape.map(|shape| shape[axis]).or(least(axis)).unwrap_or(of_threads[axis]);
     let [m, n, k] = vector_unit(search, plan).unwrap_or_else(|| [0, 1, 2].map(along));
     let branches = |side| search.operand(plan, side).branches();
-    [m * branches(0), n * branches(1), if search.gemm.has_codes() { k.max(RUN) } else { k }]
+    [m * branches(0), n * branches(1), k.max(search.gemm.code_run())]
 }
 
 pub(super) fn tiles(search: &Search<'_>, plan: &Plan) -> (Vec<[u32; 3]>, Vec<[u32; 3]>) {

@@ -115,8 +115,7 @@ impl Operand {
             if operand.rows.gather.is_some() && !is_read {
                 data = Tensor::bound(data.name, id as usize, operand.data(), [*m, *k]);
             }
-            let [scales, zeros] = [Slot::Scales(id, index), Slot::Zeros(id, index)].map(of_format);
-            Some(Part { data, scales, zeros })
+            Some(Part::new(data, |sidecar| of_format(sidecar.slot(id, index))))
         };
         let rows = Rows {
             gather: bind(Slot::Indices(id)).filter(|_| is_read),

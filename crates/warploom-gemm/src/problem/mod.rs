@@ -27,7 +27,7 @@ pub(crate) const SIZE_LIMIT: u64 = (1 << 31) - (1 << 21);
 /// The steps of K that share a block scale, and the most after which fp8 accumulators are promoted to f32.
 pub(crate) const BLOCK: u32 = BlockScales::DEPTH as u32;
 
-/// Packed codes come in runs of this many steps of K, which no tile may cut.
+/// A group of packed codes is a multiple of this many steps of K.
 pub(crate) const RUN: u32 = Code::RUN as u32;
 
 /// `output = epilogue(operands[0] · operands[1]ᵀ)` for each index of the batch.
@@ -116,6 +116,11 @@ impl Gemm {
     /// Whether an operand holds packed codes.
     pub(crate) fn has_codes(&self) -> bool {
         self.operands.iter().any(|operand| operand.codes().is_some())
+    }
+
+    /// The steps of K in a run of packed codes, which no tile may cut, or 1 if there are no codes.
+    pub(crate) fn code_run(&self) -> u32 {
+        self.operands.iter().find_map(Operand::codes).map_or(1, |codes| codes.code.run() as u32)
     }
 
     /// Whether the operands have block scales. Either both have, or neither.

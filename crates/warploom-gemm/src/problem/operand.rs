@@ -2,7 +2,7 @@
 
 use std::ops::{Div, Mul};
 
-use warploom_core::{Arrangement, Code, OperandId};
+use warploom_core::{Arrangement, Code, OperandId, Sidecar};
 
 use super::{Tensor, Term};
 
@@ -22,12 +22,14 @@ pub(crate) struct Operand {
     pub constant: bool,
 }
 
-/// One matrix of an operand. Its scales and zero points have a column for each group or block of K.
+/// One matrix of an operand. The other tensors are its [`Sidecar`]s, or its block scales.
 #[derive(Clone, Debug)]
 pub(crate) struct Part {
     pub data: Tensor,
     pub scales: Option<Tensor>,
     pub zeros: Option<Tensor>,
+    pub subscales: Option<Tensor>,
+    pub high_bits: Option<Tensor>,
 }
 
 /// What an operand's stored elements mean.
@@ -79,8 +81,14 @@ pub(crate) struct Rows {
 }
 
 impl Codes {
+    /// The codes in a byte of the low plane.
     pub(crate) fn per_byte(self) -> u32 {
-        8 / self.code.bits()
+        8 / self.code.low_bits()
+    }
+
+    /// The steps of K that a column of `sidecar` covers.
+    pub(crate) fn depth(self, sidecar: Sidecar) -> u32 {
+        self.code.depth(sidecar, self.group_size.into()) as u32
     }
 }
 
@@ -132,16 +140,33 @@ impl Operand {
 
     pub(super) fn tensors_mut(&mut self) -> impl Iterator<Item = &mut Tensor> {
         let Rows { gather, scale_gather, group_ends, k_order } = &mut self.rows;
-        let parts =
-            self.parts.iter_mut().flat_map(|it| [Some(&mut it.data), it.scales.as_mut(), it.zeros.as_mut()]);
+        let parts = self.parts.iter_mut().flat_map(Part::tensors_mut);
         let terms = self.terms.iter_mut().flat_map(|term| &mut term.parts);
-        parts.chain([gather, scale_gather, group_ends, k_order].map(Option::as_mut)).flatten().chain(terms)
+        parts.chain([gather, scale_gather, group_ends, k_order].into_iter().flatten()).chain(terms)
     }
 }
 
 impl Part {
-    /// Its scales and then its zero points, as far as it has them.
-    pub(crate) fn scales_and_zeros(&self) -> impl Iterator<Item = &Tensor> {
-        self.scales.iter().chain(&self.zeros)
+    /// The part that has beside its `data` whichever tensors `sidecar` gives.
+    pub(super) fn new(data: Tensor, sidecar: impl FnMut(Sidecar) -> Option<Tensor>) -> Self {
+        let [scales, zeros, subscales, high_bits] = Sidecar::ALL.map(sidecar);
+        Self { data, scales, zeros, subscales, high_bits }
+    }
+
+    /// The tensors that it has beside its data, each with its kind.
+    pub(crate) fn named_sidecars(&self) -> impl Iterator<Item = (Sidecar, &Tensor)> {
+        let all = Sidecar::ALL.into_iter().zip([&self.scales, &self.zeros, &self.subscales, &self.high_bits]);
+        all.filter_map(|(sidecar, tensor)| Some((sidecar, tensor.as_ref()?)))
+    }
+
+    /// The tensors that it has beside its data.
+    pub(crate) fn sidecars(&self) -> impl Iterator<Item = &Tensor> {
+        self.named_sidecars().map(|(_, tensor)| tensor)
+    }
+
+    /// Its data, and then the tensors beside that.
+    pub(super) fn tensors_mut(&mut self) -> impl Iterator<Item = &mut Tensor> {
+        let Self { data, scales, zeros, subscales, high_bits } = self;
+        std::iter::once(data).chain([scales, zeros, subscales, high_bits].into_iter().flatten())
     }
 }

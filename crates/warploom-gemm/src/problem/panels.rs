@@ -54,11 +54,7 @@ impl Operand {
         self.terms.iter_mut().flat_map(|term| &mut term.parts).for_each(|data| data.narrow(0, range, 1));
         for part in &mut self.parts {
             data.then(|| part.data.narrow(0, range, 1));
-            part.scales
-                .iter_mut()
-                .chain(&mut part.zeros)
-                .filter(|_| scales)
-                .for_each(|it| it.narrow(0, range, span));
+            part.tensors_mut().skip(1).filter(|_| scales).for_each(|it| it.narrow(0, range, span));
         }
     }
 }

@@ -139,7 +139,7 @@ impl Gemm {
                     [rows, 1],
                     0,
                 )?;
-                *part = Part { data: planes.clone(), scales: Some(records.clone()), zeros: None };
+                *part = Part { scales: Some(records.clone()), ..Part::new(planes.clone(), |_| None) };
                 splits.push(Split { from, planes, records, batch, side });
             }
         }

@@ -1,17 +1,18 @@
-//! The scales and zero points that TMA brings beside a stage of packed codes.
+//! The sidecars that TMA brings beside a stage of packed codes.
 
-use warploom_core::Result;
+use warploom_core::{Result, Sidecar};
 use warploom_kernel::{SharedLayout, TensorMap};
 
 use super::{BOX_ALIGNMENT, Interleaving};
 use crate::problem::{Codes, Part, Tensor};
 use crate::tile::SharedTile;
 
-/// The scales and then any zero points, each as `boxes` boxes. A box is contiguous across `run` rows of the operand,
-/// and has a stored row for each group of K in the stage.
+/// The scales and then any other sidecars, each as `boxes` boxes. A box is contiguous across `run` rows of the operand,
+/// and has a stored row for each of its columns in the stage.
 #[derive(Clone, Debug)]
 pub(crate) struct CodeScales {
-    /// The layout of a box of scales, and of a box of zero points.
+    /// Which sidecars there are, and the layout of a box of each.
+    pub kinds: Vec<Sidecar>,
     pub tiles: Vec<SharedTile>,
     pub run: u32,
     pub boxes: u32,
@@ -25,19 +26,20 @@ impl CodeScales {
             run <= TensorMap::MAX_BOX && run.is_multiple_of(16),
             "TMA takes the scales of 16 to 256 rows at once, not {run}. Use another tile."
         );
-        let of = |&Tensor { dtype, .. }: &Tensor| {
-            let layout = SharedLayout::padded(tile[2].div_ceil(codes.group_size), run * dtype.bytes(), 0);
+        let of = |(sidecar, &Tensor { dtype, .. }): (Sidecar, &Tensor)| {
+            let layout = SharedLayout::padded(tile[2].div_ceil(codes.depth(sidecar)), run * dtype.bytes(), 0);
             SharedTile { dtype, axis: 0, layout }
         };
-        Ok(Self { tiles: part.scales_and_zeros().map(of).collect(), run, boxes: tile[0] / run })
+        let kinds = part.named_sidecars().map(|(sidecar, _)| sidecar).collect();
+        Ok(Self { kinds, tiles: part.named_sidecars().map(of).collect(), run, boxes: tile[0] / run })
     }
 
-    /// The bytes from one box to the next, of the scales (`kind` 0) or of the zero points (1).
+    /// The bytes from one box to the next, of number `kind` of the sidecars.
     pub(crate) fn pitch(&self, kind: usize) -> u32 {
         self.tiles[kind].layout.bytes().next_multiple_of(BOX_ALIGNMENT)
     }
 
-    /// The bytes before the first box of the scales (`kind` 0) or of the zero points (1).
+    /// The bytes before the first box of number `kind` of the sidecars.
     pub(crate) fn offset(&self, kind: usize) -> u32 {
         (0..kind).map(|earlier| self.boxes * self.pitch(earlier)).sum()
     }

@@ -5,7 +5,7 @@ use warploom_kernel::{Atom, SharedLayout, Swizzle};
 
 use crate::math::gcd;
 use crate::plan::{Loading, Plan, Staging};
-use crate::problem::{Gemm, RUN};
+use crate::problem::Gemm;
 use crate::tile::SharedTile;
 
 /// Both operands' tiles, for `atom` to read. `staged` has each one's type and contiguous axis in the stage.
@@ -15,9 +15,11 @@ pub(crate) fn operand_tiles(
     atom: Option<&Atom>,
     staged: [(DType, usize); 2],
 ) -> Result<[SharedTile; 2]> {
-    let k_tile = plan.tile[2];
-    let cuts_codes = gemm.has_codes() && !k_tile.is_multiple_of(RUN);
-    require!(!cuts_codes, "codes come in runs of {RUN}, which do not divide the tile's K of {k_tile}");
+    let (k_tile, run) = (plan.tile[2], gemm.code_run());
+    require!(
+        k_tile.is_multiple_of(run),
+        "codes come in runs of {run}, which do not divide the tile's K of {k_tile}"
+    );
     let tile = |side: usize| {
         let is_dequantized = plan.loader != Loading::Tma && gemm.operands[side].codes().is_some();
         let [rows, stored] = gemm.stored_extent(plan.tile, side);

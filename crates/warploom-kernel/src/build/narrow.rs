@@ -59,6 +59,11 @@ impl Builder {
             if dtype.bytes() == 2 && self.target.has(instruction) {
                 return self.pure(Type::U32, Expr::Narrow(dtype, single(0).id, single(1).id));
             }
+            if dtype.bytes() == 1 && dtype.is_float() && self.target.has(Capability::NarrowFp8) {
+                let pair =
+                    |first| self.pure(Type::U32, Expr::Narrow(dtype, single(first).id, single(first + 1).id));
+                return if numbers.len() > 2 { pair(0).permute(pair(2), 0x5410) } else { pair(0) };
+            }
             let element = |index: usize| match dtype {
                 DType::F16 => to_f16(single(index)),
                 DType::BF16 => to_bf16(single(index)),

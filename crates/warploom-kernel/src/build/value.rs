@@ -183,6 +183,15 @@ impl<'k> Value<'k> {
         k.pure(Type::U32, Expr::FunnelShift(k.word(self), k.word(high), k.word(shift)))
     }
 
+    /// Four bytes of this word, which has bytes 0 to 3, and of `high`. Each nibble in the low half of `picks` names one,
+    /// or with 8 added asks for eight copies of its top bit.
+    #[doc(hidden)]
+    #[track_caller]
+    pub fn permute(self, high: impl Operand<'k>, picks: impl Operand<'k>) -> Self {
+        let k = self.builder;
+        k.pure(Type::U32, Expr::Permute(k.word(self), k.word(high), k.word(picks)))
+    }
+
     /// The smaller. A NaN loses to a number.
     #[track_caller]
     pub fn min(self, other: impl Operand<'k>) -> Self {

@@ -21,7 +21,10 @@ pub(crate) fn evaluate(expr: &Expr, ty: Type, operand: impl Fn(ValueId) -> (Type
         Expr::Bitcast(a) => bits(a),
         Expr::Join(low, high) => bits(low) | bits(high) << 32,
         Expr::Split(a, word) => (bits(a) >> (32 * word)) & Type::U32.mask(),
-        Expr::Narrow(dtype, low, high) => narrow(dtype, bits(low)) | narrow(dtype, bits(high)) << 16,
+        Expr::Narrow(dtype, low, high) => {
+            narrow(dtype, bits(low)) | narrow(dtype, bits(high)) << (8 * dtype.bytes())
+        }
+        Expr::Permute(low, high, picks) => permute(bits(low) | bits(high) << 32, bits(picks)),
         Expr::Widen(word, half) => from_float(ty, f16::from_bits((bits(word) >> (16 * half)) as u16).into()),
         Expr::FunnelShift(low, high, shift) => {
             ((bits(low) | bits(high) << 32) >> (bits(shift) % 32)) & Type::U32.mask()
@@ -153,5 +156,22 @@ pub(crate) fn convert(from: Type, to: Type, bits: u64) -> u64 {
 #[inline]
 fn narrow(dtype: DType, bits: u64) -> u64 {
     let value = f32::from_bits(bits as u32);
-    if dtype == DType::F16 { f16::from_f32(value).to_bits() } else { bf16::from_f32(value).to_bits() }.into()
+    match dtype {
+        DType::F16 => f16::from_f32(value).to_bits().into(),
+        DType::BF16 => bf16::from_f32(value).to_bits().into(),
+        _ => {
+            let mut byte = [0];
+            element::write_f64(dtype, value.into(), &mut byte);
+            byte[0].into()
+        }
+    }
+}
+
+#[inline]
+fn permute(bytes: u64, picks: u64) -> u64 {
+    let picked = [0, 4, 8, 12].map(|shift| {
+        let byte = bytes.to_le_bytes()[(picks >> shift & 7) as usize];
+        if picks >> shift & 8 == 0 { byte } else { (byte.cast_signed() >> 7).cast_unsigned() }
+    });
+    u32::from_le_bytes(picked).into()
 }

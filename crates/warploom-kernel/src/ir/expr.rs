@@ -32,12 +32,16 @@ pub(crate) enum Expr {
     Join(ValueId, ValueId),
     /// Word 0 (low) or 1 (high) of a 64-bit value.
     Split(ValueId, u32),
-    /// Two `f32`, rounded to nearest even as f16 or bf16, in the low and high halves of a word.
+    /// Two `f32`, rounded to nearest even as f16 or bf16, in the low and high halves of a word. As fp8 they saturate,
+    /// and are its two lowest bytes.
     Narrow(DType, ValueId, ValueId),
     /// Half 0 (low) or 1 (high) of a word, read as f16, as an `f32`.
     Widen(ValueId, u32),
     /// The low word of `(high:low) >> (shift % 32)`, given as low, high, shift.
     FunnelShift(ValueId, ValueId, ValueId),
+    /// Four of the eight bytes of two words, each picked by a nibble of the third operand's low half. A nibble of 8 or
+    /// more gives eight copies of the top bit of the byte that its other bits pick.
+    Permute(ValueId, ValueId, ValueId),
     /// The cluster address of a shared address in the block of the given rank.
     InBlock(ValueId, ValueId),
 }
@@ -125,6 +129,7 @@ impl Expr {
             | Self::Fma(a, b, c)
             | Self::PairFma(_, a, b, c)
             | Self::Dot4(a, b, c)
+            | Self::Permute(a, b, c)
             | Self::FunnelShift(a, b, c) => {
                 [a, b, c].into_iter().for_each(visit);
             }

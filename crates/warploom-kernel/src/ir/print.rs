@@ -206,6 +206,7 @@ fn mnemonic(expr: &Expr) -> String {
         Expr::Narrow(dtype, ..) => format!("narrow to {dtype}"),
         Expr::Widen(_, half) => format!("widen half {half} of"),
         Expr::FunnelShift(..) => "funnel_shift".into(),
+        Expr::Permute(..) => "permute".into(),
         Expr::InBlock(..) => "in_block".into(),
     }
 }

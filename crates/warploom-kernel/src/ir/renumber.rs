@@ -121,7 +121,9 @@ impl Renumbering<'_> {
             Expr::Binary(_, a, b) | Expr::Compare(_, a, b) | Expr::Narrow(_, a, b) => self.values([a, b]),
             Expr::Join(a, b) | Expr::InBlock(a, b) => self.values([a, b]),
             Expr::Select(a, b, c) | Expr::Fma(a, b, c) | Expr::PairFma(_, a, b, c) => self.values([a, b, c]),
-            Expr::Dot4(a, b, c) | Expr::FunnelShift(a, b, c) => self.values([a, b, c]),
+            Expr::Dot4(a, b, c) | Expr::Permute(a, b, c) | Expr::FunnelShift(a, b, c) => {
+                self.values([a, b, c])
+            }
         }
     }
 

@@ -108,6 +108,12 @@ pub enum Capability {
     /// Rounding to bf16 in one instruction.
     #[doc(hidden)]
     NarrowBf16,
+    /// Rounding to fp8 in one instruction.
+    #[doc(hidden)]
+    NarrowFp8,
+    /// Picking any four bytes of two words.
+    #[doc(hidden)]
+    Permute,
     /// Multiply-adds on two f16 or two bf16 in a word.
     #[doc(hidden)]
     PairArithmetic,

@@ -31,10 +31,11 @@ const CARDS: [Card; 7] = [
 ];
 
 /// The first architecture with each capability that every later one keeps.
-const SINCE: [(u32, Capability); 15] = [
+const SINCE: [(u32, Capability); 17] = [
     (75, Capability::F64),
     (75, Capability::F16Conversions),
     (75, Capability::Dot4),
+    (75, Capability::Permute),
     (75, Capability::FastTanh),
     (75, Capability::Shuffles),
     (75, Capability::LoadMatrices),
@@ -42,6 +43,7 @@ const SINCE: [(u32, Capability); 15] = [
     (80, Capability::NarrowBf16),
     (80, Capability::PairArithmetic),
     (80, Capability::AsyncCopies),
+    (89, Capability::NarrowFp8),
     (90, Capability::StoreMatrices),
     (90, Capability::Tma),
     (90, Capability::Mbarriers),

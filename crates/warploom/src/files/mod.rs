@@ -1,4 +1,4 @@
-//! Arrays in `.npy`, `.npz` and safetensors files, and the [`Manifest`] of a product's kernels. Needs the `files` feature.
+//! Arrays in `.npy`, `.npz`, safetensors and GGUF files, and the [`Manifest`] of a product's kernels. Needs the `files` feature.
 //!
 //! ```
 //! use warploom::TensorView;
@@ -16,6 +16,7 @@
 mod bytes;
 mod checkpoint;
 mod destination;
+mod gguf;
 mod json;
 pub(crate) mod manifest;
 mod memo;
@@ -35,6 +36,8 @@ use crate::tensor::Layout;
 use bytes::Bytes;
 pub use checkpoint::load_quantized;
 pub use destination::Destination;
+use gguf::Gguf;
+pub use gguf::{GgufTensor, gguf_tensors};
 pub use manifest::Manifest;
 use npz::Npz;
 #[doc(hidden)]
@@ -42,15 +45,17 @@ pub use output::{Lines, Output, Recogniser};
 use safetensors::Safetensors;
 use shards::Shards;
 
-const FORMATS: &str = ".npy, .npz, .safetensors and .safetensors.index.json";
+const FORMATS: &str = ".npy, .npz, .safetensors, .safetensors.index.json and .gguf";
 
-/// An opened `.npy`, `.npz` or safetensors file, or a safetensors checkpoint given by its folder or its index.
+/// An opened `.npy`, `.npz`, safetensors or GGUF file, or a safetensors checkpoint given by its folder or its index.
 #[derive(Clone, Debug)]
 pub struct ArrayFile {
     path: PathBuf,
     contents: Contents,
     /// Takes an array from a shard, as this file was opened.
     from_shard: fn(&Path, &str) -> Result<Array>,
+    /// Maps a file, if this one was mapped.
+    map: Option<fn(&Path) -> Result<Bytes>>,
     untyped_bytes: Option<DType>,
 }
 
@@ -60,12 +65,16 @@ enum Contents {
     Npz(Npz),
     Safetensors(Arc<Safetensors>),
     Checkpoint(Arc<Shards>),
+    Gguf(Arc<Gguf>),
 }
 
 impl Contents {
     fn open(path: &Path, load: fn(&Path) -> Result<Bytes>) -> Result<Self> {
         if path.is_dir() || has_extension(path, "json") {
             return Shards::open(path).map(Self::Checkpoint);
+        }
+        if gguf::is_gguf(path) {
+            return Gguf::open(path).map(Self::Gguf);
         }
         let bytes = load(path)?;
         refuse_stand_ins(&bytes)?;
@@ -82,9 +91,9 @@ impl Contents {
 }
 
 impl ArrayFile {
-    /// Reads the whole file into memory. Of a checkpoint, each array is read when it is taken.
+    /// Reads the whole file into memory. Of a checkpoint or a GGUF file, each array is read when it is taken.
     pub fn read(path: impl AsRef<Path>) -> Result<Self> {
-        Self::open(path.as_ref(), Bytes::read, safetensors::read)
+        Self::open(path.as_ref(), None, safetensors::read)
     }
 
     /// Maps the file into memory, so that only the arrays in use are read and none is copied. A compressed
@@ -97,16 +106,17 @@ impl ArrayFile {
     pub unsafe fn map(path: impl AsRef<Path>) -> Result<Self> {
         // SAFETY: only this file and its shards are given to it, and the caller keeps them unchanged.
         const MAP: fn(&Path) -> Result<Bytes> = |path| unsafe { Bytes::map(path) };
-        Self::open(path.as_ref(), MAP, |shard, name| safetensors::take(shard, name, &MAP(shard)?))
+        Self::open(path.as_ref(), Some(MAP), |shard, name| safetensors::take(shard, name, &MAP(shard)?))
     }
 
     fn open(
         path: &Path,
-        load: fn(&Path) -> Result<Bytes>,
+        map: Option<fn(&Path) -> Result<Bytes>>,
         from_shard: fn(&Path, &str) -> Result<Array>,
     ) -> Result<Self> {
-        let contents = Contents::open(path, load).map_err(|error| about(path, &error))?;
-        Ok(Self { path: path.to_owned(), contents, from_shard, untyped_bytes: None })
+        let contents =
+            Contents::open(path, map.unwrap_or(Bytes::read)).map_err(|error| about(path, &error))?;
+        Ok(Self { path: path.to_owned(), contents, from_shard, map, untyped_bytes: None })
     }
 
     /// Says what untyped single bytes are. NumPy saves fp8 so, and without this such an array is an error.
@@ -122,6 +132,7 @@ impl ArrayFile {
             Contents::Npz(archive) => archive.names().map(str::to_owned).collect(),
             Contents::Safetensors(file) => file.names(),
             Contents::Checkpoint(shards) => shards.names().map(str::to_owned).collect(),
+            Contents::Gguf(model) => model.names().map(str::to_owned).collect(),
         }
     }
 
@@ -144,6 +155,7 @@ impl ArrayFile {
             (Contents::Npz(archive), _) => npy::decode(&archive.member(name)?, self.untyped_bytes),
             (Contents::Safetensors(file), _) => file.array(name),
             (Contents::Checkpoint(shards), _) => shards.read(name, self.from_shard),
+            (Contents::Gguf(model), _) => model.array(name, self.map),
         }
     }
 }

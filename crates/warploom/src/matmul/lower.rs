@@ -37,7 +37,7 @@ impl Matmul<'_> {
     pub(super) fn compute_type(&self) -> DType {
         let a = self.a.layout.dtype;
         let dtype = match &self.settings.encodings[0] {
-            Some(weight) => self.scale_range().compute_type(a, weight.scale_type),
+            Some(weight) => self.scale_range().compute_type(a, weight),
             None => a.promote(self.b.layout.dtype),
         };
         if dtype == DType::F32 && self.settings.tf32 { DType::TF32 } else { dtype }

@@ -1,7 +1,7 @@
 //! Products with a quantised weight.
 
 use warploom_core::OperandId::{A, B};
-use warploom_core::{Format, Operand, Packing, Slot, ensure, error};
+use warploom_core::{Format, Operand, Packing, Part, Sidecar, Slot, ensure, error};
 
 use super::call::Source;
 use super::lower::Binder;
@@ -20,7 +20,7 @@ impl<'a> Matmul<'a> {
         let parts @ [.., order] = weight.parts();
         let mut product = Self::new(x, codes(&weight.encoding, parts[0]));
         product.settings.encodings[0] = Some(weight.encoding);
-        let product = product.with_scales_and_zeros(0, &weight);
+        let product = product.with_sidecars(0, &weight);
         order.into_iter().fold(product, |product, order| {
             product.with_operand(Role::OfWeight(Slot::Order(A)), TensorView(order))
         })
@@ -31,13 +31,13 @@ impl<'a> Matmul<'a> {
         let weight = weight.into();
         self = self.up(codes(&weight.encoding, weight.parts()[0]));
         self.settings.encodings[1] = Some(weight.encoding);
-        self.with_scales_and_zeros(1, &weight)
+        self.with_sidecars(1, &weight)
     }
 
-    /// Gives a `part` of B the scales and any zero points of `weight`.
-    fn with_scales_and_zeros(mut self, part: usize, weight: &QuantizedView<'a>) -> Self {
-        let ([_, scales, zeros, _], (_, n, _)) = (weight.parts(), weight.encoding.sizes());
-        for (slot, region) in [(Slot::Scales(B, part), scales), (Slot::Zeros(B, part), zeros)] {
+    /// Gives a `part` of B the sidecars of `weight`.
+    fn with_sidecars(mut self, part: usize, weight: &QuantizedView<'a>) -> Self {
+        let ([_, sidecars @ .., _], (_, n, _)) = (weight.parts(), weight.encoding.sizes());
+        for (slot, region) in Sidecar::ALL.map(|sidecar| sidecar.slot(B, part)).into_iter().zip(sidecars) {
             self.operands.retain(|(role, _)| *role != Role::OfWeight(slot));
             self.operands.extend(region.map(|region| (Role::OfWeight(slot), unpadded(region, n).0)));
         }
@@ -83,20 +83,20 @@ impl<'a> Matmul<'a> {
             .fold(ScaleRange::Narrow, Ord::min)
     }
 
-    /// Gives the operand `b` its format, scales and zero points, if it holds codes.
+    /// Gives the operand `b` its format and its sidecars, if it holds codes.
     pub(super) fn bind_codes(&self, binder: &mut Binder, b: &mut Operand) {
         let [Some(encoding), up] = &self.settings.encodings else { return };
         let bounded = self.scale_range() >= ScaleRange::Bounded;
         b.format = Format::Codes(Packing { code: encoding.code, group: encoding.group as u64, bounded });
-        let (parts, shape) = (b.parts.len(), [Some(encoding.groups()), binder.sizes.n]);
+        let (parts, n) = (b.parts.len(), binder.sizes.n);
         let place = |slot| Some(self.given(&Role::OfWeight(slot))?.0);
         for (index, part) in b.parts.iter_mut().enumerate() {
-            [part.scales, part.zeros] = [Slot::Scales, Slot::Zeros].map(|slot| {
+            *part = Part::with_sidecars(part.data.clone(), |sidecar| {
                 let source = match up {
-                    Some(_) => Source::Given(place(slot(B, index))?),
-                    None => self.share_of(place(slot(B, 0))?, index, parts),
+                    Some(_) => Source::Given(place(sidecar.slot(B, index))?),
+                    None => self.share_of(place(sidecar.slot(B, 0))?, index, parts),
                 };
-                Some(binder.bind(slot(B, index), source, shape))
+                Some(binder.bind(sidecar.slot(B, index), source, [Some(encoding.columns(sidecar)), n]))
             });
         }
     }

@@ -3,22 +3,21 @@
 use std::fmt;
 use std::str::FromStr;
 
-use warploom_core::{Code, ensure, error};
+use warploom_core::quantized::{Offset, Scales, Storage};
+use warploom_core::{Code, Sidecar, ensure, error};
 
 use super::ScaleRange;
 use crate::tensor::Layout;
 use crate::{DType, Error, Result};
 
-const NAMES: [(Code, &str); 4] =
-    [(Code::Int4, "int4"), (Code::Int8, "int8"), (Code::E2M1, "mxfp4"), (Code::E4M3, "fp8")];
-
-/// A format for [`QuantizedWeight::new`](crate::QuantizedWeight::new). It parses from `int4`, `int8`, `mxfp4` or `fp8`.
+/// A format for [`QuantizedWeight::new`](crate::QuantizedWeight::new). It parses from `int4`, `int8`, `mxfp4`, `fp8`,
+/// `nvfp4`, or the name of one of GGUF's types, such as `q4_k`.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 #[must_use]
 pub struct Quantization {
     code: Code,
     /// `None` for a whole row.
-    group: Option<usize>,
+    pub(super) group: Option<usize>,
     has_zeros: bool,
 }
 
@@ -32,8 +31,19 @@ impl Quantization {
     /// [`DType::E4M3`] in groups of 128.
     pub const FP8: Self = Self::of(Code::E4M3);
 
-    const fn of(code: Code) -> Self {
-        Self { code, group: Some(if matches!(code, Code::E2M1) { 32 } else { 128 }), has_zeros: false }
+    pub(crate) const fn of(code: Code) -> Self {
+        let group = match code.record().scales {
+            Scales::Chosen => Some(128),
+            Scales::PowersOfTwo => Some(32),
+            Scales::F16(group) => Some(group as usize),
+            Scales::PerRow => None,
+        };
+        Self { code, group, has_zeros: false }
+    }
+
+    /// The name of every format.
+    pub fn names() -> impl Iterator<Item = &'static str> {
+        Code::ALL.iter().map(|code| code.record().name)
     }
 
     /// Sets how many neighbours in a row share a scale: a multiple of 32. A row's last group may be shorter.
@@ -56,15 +66,19 @@ impl FromStr for Quantization {
     type Err = Error;
 
     fn from_str(text: &str) -> Result<Self> {
-        let found = NAMES.iter().find(|(_, name)| name.eq_ignore_ascii_case(text.trim()));
-        let refusal =
-            || error!(Invalid, "unknown weight format {text:?}; the formats are int4, int8, mxfp4 and fp8");
-        found.map(|&(code, _)| Self::of(code)).ok_or_else(refusal)
+        let found = Code::ALL.iter().find(|code| code.record().name.eq_ignore_ascii_case(text.trim()));
+        found.map(|&code| Self::of(code)).ok_or_else(|| {
+            error!(
+                Invalid,
+                "unknown weight format {text:?}; the formats are {}",
+                Vec::from_iter(Self::names()).join(", ")
+            )
+        })
     }
 }
 
-/// The codes, the scales, the zero points and the order, each with its first byte in a weight's data.
-type Parts = [Option<(usize, Layout)>; 4];
+/// The low plane, the [`Sidecar`]s and the order, each with its first byte in a weight's data.
+type Parts = [Option<(usize, Layout)>; 6];
 
 /// Everything about a quantised weight but its data.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
@@ -87,15 +101,23 @@ impl Encoding {
         let Quantization { code, group, has_zeros } = format;
         let is_float = dtype.is_float() && dtype.bytes() > 1;
         ensure!(is_float, Invalid, "the weight holds {dtype}, but only f16, bf16, f32 and f64 are quantised");
-        let is_integer = matches!(code, Code::Int4 | Code::Int8);
-        ensure!(is_integer || !has_zeros, Invalid, "only int4 and int8 have zero points");
-        ensure!(code != Code::E2M1 || group == Some(32), Invalid, "mxfp4 always has groups of 32");
-        let scale_type = match dtype {
-            _ if code == Code::E2M1 => DType::BF16,
-            DType::F16 | DType::BF16 => dtype,
-            _ => DType::F32,
+        let (name, plain) = (code.record().name, Self::plain(code, group, dtype, shape)?);
+        let may_have_zeros = code.record().offset == Offset::ZeroPoint;
+        ensure!(may_have_zeros || !has_zeros, Invalid, "only int4 and int8 have zero points");
+        let scale_type = match code.record().scales {
+            Scales::Chosen if dtype.bytes() == 2 => dtype,
+            Scales::Chosen | Scales::PerRow => DType::F32,
+            Scales::PowersOfTwo => DType::BF16,
+            Scales::F16(_) => DType::F16,
         };
-        Ok(Self { has_zeros, scale_type, ..Self::plain(code, group, dtype, shape)? })
+        let own = Quantization::of(code).group;
+        if code.record().scales != Scales::Chosen
+            && plain.group != Self::plain(code, own, dtype, shape)?.group
+        {
+            let groups = own.map_or("one scale for each row".into(), |size| format!("groups of {size}"));
+            return Err(error!(Invalid, "{name} always has {groups}"));
+        }
+        Ok(Self { has_zeros, scale_type, ..plain })
     }
 
     /// With scales of the weight's own type, and neither zero points nor an order.
@@ -136,18 +158,40 @@ impl Encoding {
 
     /// How many groups a row has.
     pub(crate) fn groups(&self) -> usize {
-        self.sizes().2.div_ceil(self.group)
+        self.columns(Sidecar::Scales)
     }
 
-    /// The bytes from one row of codes to the next. Long rows start on whole cache lines of a GPU.
-    pub(crate) fn row_pitch(&self) -> usize {
+    /// The bytes from one row of the low plane to the next. Long rows start on whole cache lines of a GPU. GGUF's files have
+    /// no padding, so the formats that came with them take it only where it adds little.
+    fn row_pitch(&self) -> usize {
         let bytes = self.code.row_bytes(self.sizes().2 as u64) as usize;
-        if bytes > 1024 { bytes.next_multiple_of(128) } else { bytes }
+        let padded = bytes.next_multiple_of(128);
+        let is_padded = if self.code.is_rounded() { bytes > 1024 } else { padded - bytes <= bytes / 16 };
+        if is_padded { padded } else { bytes }
     }
 
-    /// The elements from one group's scales or zero points to the next's, so that TMA can fetch them.
-    pub(crate) fn group_pitch(&self) -> usize {
-        self.sizes().1.next_multiple_of(16)
+    /// The elements from one column of a sidecar to the next, which make a multiple of 16 bytes for TMA.
+    fn column_pitch(&self) -> usize {
+        self.sizes().1.next_multiple_of(if self.code.is_rounded() { 16 } else { 8 })
+    }
+
+    /// How many columns `sidecar` has, or would have.
+    pub(crate) fn columns(&self, sidecar: Sidecar) -> usize {
+        self.sizes().2.div_ceil(self.code.depth(sidecar, self.group as u64) as usize)
+    }
+
+    /// Where everything lies in the weight's data.
+    pub(crate) fn storage(&self) -> Storage {
+        let (([_, sidecars @ .., order], _), (_, n, k)) = (self.parts(), self.sizes());
+        Storage {
+            code: self.code,
+            group: self.group,
+            shape: [self.rows() / n, n, k],
+            row_pitch: self.row_pitch(),
+            sidecars: sidecars.map(|part| part.map(|(start, layout)| (start, layout.dtype))),
+            column_pitch: self.column_pitch(),
+            order: order.map(|(start, _)| start),
+        }
     }
 
     /// The weight's parts, and the size of the data.
@@ -157,25 +201,20 @@ impl Encoding {
 
     fn lay_out(&self) -> Result<(Parts, usize)> {
         let ((batch, n, k), mut used) = (self.sizes(), 0);
-        let mut part = |dtype, shape: &[usize]| {
+        let mut part = |dtype, shape: &[usize]| -> Result<_> {
             let (start, layout) = (used, Layout::dense(dtype, shape)?);
             used = Layout::dense(DType::U8, &[start + layout.bytes()])?.bytes().next_multiple_of(128);
             Ok((start, layout))
         };
-        let [rows, per_group] =
-            [[n, self.row_pitch()], [self.groups(), self.group_pitch()]].map(|last| [batch, &last].concat());
-        let parts: [Option<Result<_>>; 4] = [
-            Some(part(DType::U8, &rows)),
-            Some(part(self.scale_type, &per_group)),
-            self.has_zeros.then(|| part(DType::U8, &per_group)),
-            self.has_order.then(|| part(DType::I32, &[k])),
-        ];
-        let [codes, scales, zeros, order] = parts.map(Option::transpose);
-        Ok(([codes?, scales?, zeros?, order?], used))
-    }
-
-    pub(crate) fn name(&self) -> &'static str {
-        NAMES.iter().find(|(code, _)| *code == self.code).expect("every code has a name").1
+        let mut parts: Parts = [None; 6];
+        parts[0] = Some(part(DType::U8, &[batch, &[n, self.row_pitch()]].concat())?);
+        for (place, sidecar) in parts[1..].iter_mut().zip(Sidecar::ALL) {
+            let shape = [batch, &[self.columns(sidecar), self.column_pitch()]].concat();
+            let dtype = self.code.sidecar_type(sidecar, self.scale_type, self.has_zeros);
+            *place = dtype.map(|dtype| part(dtype, &shape)).transpose()?;
+        }
+        parts[5] = self.has_order.then(|| part(DType::I32, &[k])).transpose()?;
+        Ok((parts, used))
     }
 
     fn flags(&self) -> impl Iterator<Item = &'static str> {
@@ -199,7 +238,7 @@ impl fmt::Display for Encoding {
             f,
             "{} {} {} {shape} group={group} scales={scale_type}",
             Self::VERSION,
-            self.name(),
+            self.code.record().name,
             weight.dtype
         )?;
         self.flags().try_for_each(|flag| write!(f, " {flag}"))
@@ -229,8 +268,10 @@ impl FromStr for Encoding {
                 }
             }
             // What could not have been quantised has no meaning.
-            Self::new(format.zero_points(encoding.has_zeros), encoding.weight.dtype, &shape).ok()?;
-            is_weight_type(encoding.scale_type).then_some(encoding)
+            let usual =
+                Self::new(format.zero_points(encoding.has_zeros), encoding.weight.dtype, &shape).ok()?;
+            let is_free = encoding.code.is_rounded() && is_weight_type(encoding.scale_type);
+            (is_free || encoding.scale_type == usual.scale_type).then_some(encoding)
         };
         read().ok_or_else(|| {
             error!(

@@ -1,6 +1,8 @@
-//! Weights in 4 or 8 bits: owned and borrowed here, made and undone in [`host`].
+//! Weights in 2 to 8 bits: owned and borrowed here, made and undone in [`convert`].
 
 mod activations;
+mod blocks;
+mod convert;
 mod format;
 mod host;
 mod range;
@@ -9,16 +11,18 @@ mod released;
 
 use std::fmt;
 
-use warploom_core::ensure;
+use warploom_core::{Sidecar, ensure};
 
 use crate::tensor::Region;
 use crate::{DType, Device, Result, Tensor, TensorView};
 pub use activations::quantize_activations;
+#[cfg(feature = "files")]
+pub(crate) use blocks::Block;
 pub use format::Quantization;
 pub(crate) use format::{Encoding, is_weight_type};
 pub(crate) use range::ScaleRange;
 
-/// A linear layer's `[.., N, K]` weight as 4-bit or 8-bit codes, with a scale for each group of K.
+/// A linear layer's `[.., N, K]` weight as codes of 2 to 8 bits, with a scale for each group of K.
 ///
 /// [`Matmul::quantized`](crate::Matmul::quantized) multiplies by it as it is. One layout serves every device.
 ///
@@ -131,8 +135,13 @@ impl<'a> QuantizedView<'a> {
         Ok(QuantizedWeight { encoding: self.encoding, data: self.data().to_device(device)? })
     }
 
-    /// The codes, the scales, the zero points and the order.
-    pub(crate) fn parts(&self) -> [Option<Region<'a>>; 4] {
+    /// One of the tensors beside the low plane, if the weight has it.
+    pub(crate) fn sidecar(&self, sidecar: Sidecar) -> Option<Region<'a>> {
+        self.parts()[1 + sidecar as usize]
+    }
+
+    /// The low plane, the sidecars and the order.
+    pub(crate) fn parts(&self) -> [Option<Region<'a>>; 6] {
         let region =
             |(start, layout)| Region { address: self.data.address + start as u64, layout, ..self.data };
         self.encoding.parts().0.map(|part| part.map(region))

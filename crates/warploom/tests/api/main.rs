@@ -5,6 +5,8 @@ mod banks;
 mod devices;
 mod epilogues;
 mod extremes;
+#[cfg(feature = "files")]
+mod gguf;
 mod joint;
 mod kernels;
 mod matrices;

@@ -22,38 +22,49 @@ fn placeholder(dtype: DType, shape: &[usize]) -> TensorView<'static> {
     TensorView::placeholder(dtype, shape).unwrap()
 }
 
+/// The root mean square of what quantising in `format` changes in `weight`.
+fn error_of(weight: &Tensor, format: Quantization) -> Result<f64> {
+    let (before, after) = (numbers(weight), numbers(&QuantizedWeight::new(weight, format)?.dequantize()?));
+    Ok((before.iter().zip(after).map(|(x, y)| (x - y).powi(2)).sum::<f64>() / before.len() as f64).sqrt())
+}
+
 #[test]
-fn a_weight_moves_by_at_most_half_a_step_of_its_group() -> Result<()> {
-    let weight = random(F32, &[2, 9, 300], 1);
-    let formats = [
-        (Quantization::INT4, 128, 1.0 / 15.0),
-        (Quantization::INT4.group_size(32).zero_points(true), 32, 1.0 / 15.0),
-        (Quantization::INT8.whole_rows(), 300, 1.0 / 255.0),
-        (Quantization::FP8, 128, 1.0 / 28.0),
-        // Its largest code is 6, and a group's largest weight may be nearly 8.
-        (Quantization::MXFP4, 32, 1.0 / 4.0),
-    ];
-    for (format, group, share) in formats {
-        let (before, after) =
-            (numbers(&weight), numbers(&QuantizedWeight::new(&weight, format)?.dequantize()?));
-        let rows = before.chunks(300).zip(after.chunks(300));
-        for (before, after) in rows.flat_map(|(before, after)| before.chunks(group).zip(after.chunks(group)))
-        {
-            let largest = before.iter().fold(0.0, |largest, x| x.abs().max(largest));
-            let moved = before.iter().zip(after).fold(0.0, |moved, (x, y)| (x - y).abs().max(moved));
-            assert!(0.0 < moved && moved <= 1.0001 * share * largest, "{format:?}: {moved} of {largest}");
-        }
+fn each_format_has_the_error_that_its_bits_allow() -> Result<()> {
+    let weight = random(F32, &[2, 9, 1000], 1);
+    let bounds = "int4 0.1 int8 0.0064 mxfp4 0.116 fp8 0.024 nvfp4 0.09 q4_0 0.084 q4_1 0.077 q5_0 0.043 q5_1 0.039 \
+                  q8_0 0.0055 q2_k 0.3 q3_k 0.16 q4_k 0.078 q5_k 0.04 q6_k 0.019 iq4_nl 0.08 iq4_xs 0.081";
+    let bounds: Vec<_> = bounds.split_whitespace().collect();
+    assert!(Quantization::names().eq(bounds.iter().step_by(2).copied()));
+    let mut strays = Vec::new();
+    for &[name, bound] in bounds.as_chunks().0 {
+        let (error, bound) = (error_of(&weight, name.parse()?)?, bound.parse::<f64>().unwrap());
+        strays.extend((!(0.8 * bound..bound).contains(&error)).then_some((name, error)));
     }
+    assert_eq!(strays, []);
+    Ok(())
+}
+
+/// Q4_0's rule gives the last code to a group's extreme, and rounds the others to nearest.
+#[test]
+fn int4_has_less_error_than_the_rule_of_q4_0_and_keeps_a_lone_weight() -> Result<()> {
+    let weight = random(BF16, &[64, 256], 1);
+    let squares = |group: &[f64]| {
+        let scale =
+            group.iter().fold(0.0, |peak: f64, &x| if x.abs() > peak.abs() { x } else { peak }) / -8.0;
+        group.iter().map(|x| (x - scale * (x / scale).round().min(7.0)).powi(2)).sum::<f64>()
+    };
+    let by_the_rule = (numbers(&weight).chunks(32).map(squares).sum::<f64>() / (64.0 * 256.0)).sqrt();
+    assert!(error_of(&weight, Quantization::INT4.group_size(32))? < 0.97 * by_the_rule);
+    let lone = Tensor::from_slice(&Device::cpu(), &[1.0_f32, 0.0, 0.0, -3.0], [2, 2])?;
+    assert_eq!(error_of(&lone, Quantization::INT4)?, 0.0);
     Ok(())
 }
 
 #[test]
 fn zeros_stay_zeros_and_mxfp4_rounds_ties_to_even() -> Result<()> {
     let zeros = Tensor::zeros(&Device::cpu(), F16, [2, 40])?;
-    for format in
-        [Quantization::INT4, Quantization::INT8.zero_points(true), Quantization::MXFP4, Quantization::FP8]
-    {
-        assert_eq!(numbers(&QuantizedWeight::new(&zeros, format)?.dequantize()?), [0.0; 80]);
+    for format in Quantization::names().map(str::parse).chain([Ok(Quantization::INT8.zero_points(true))]) {
+        assert_eq!(numbers(&QuantizedWeight::new(&zeros, format?)?.dequantize()?), [0.0; 80]);
     }
     let ties = TensorView::from_slice(&[0.25_f32, 0.75, -1.25, 1.75, 2.5, -3.5, 5.0, 7.0], [1, 8])?;
     let rounded = QuantizedWeight::new(ties, Quantization::MXFP4)?.dequantize()?;
@@ -154,7 +165,12 @@ fn what_cannot_be_quantised_is_refused() -> Result<()> {
     refuses(new(F32, &[4, 64], Quantization::INT4.group_size(0)), Invalid, "multiple of 32");
     refuses(new(F32, &[4, 64], Quantization::MXFP4.group_size(64)), Invalid, "groups of 32");
     refuses(new(F32, &[4, 64], Quantization::FP8.zero_points(true)), Invalid, "zero points");
-    refuses("nf4".parse::<Quantization>(), Invalid, "int4, int8, mxfp4 and fp8");
+    refuses("nf4".parse::<Quantization>(), Invalid, "int4, int8, mxfp4, fp8, nvfp4, q4_0");
+    refuses(new(F32, &[4, 512], "q4_k".parse::<Quantization>()?.group_size(64)), Invalid, "groups of 256");
+    for name in ["q4_0", "q4_1", "q4_k", "q6_k"] {
+        let huge = TensorView::from_slice(&[1.0_f32, 2.0, -1e12, 3.0], [2, 2])?;
+        refuses(QuantizedWeight::new(huge, name.parse()?), Invalid, &format!("beyond {name}'s range"));
+    }
     for bad in [f32::NAN, -f32::NAN, f32::NEG_INFINITY] {
         let weight = [1.0, 2.0, bad, 3.0];
         refuses(
@@ -212,6 +228,7 @@ fn a_damaged_description_is_refused_or_gives_a_weight_that_multiplies() {
         "v1 int4 bf16 5x200 group=128 scales=bf16 zeros moderate",
         "v1 fp8 f16 2x3x64 group=32 scales=f32",
         "v1 int8 f32 4x64 group=32 scales=f16 zeros order",
+        "v1 q3_k f32 3x300 group=256 scales=f16 narrow",
     ];
     let noise = random(F32, &[1024], 1);
     let multiply = |description: &str| {
@@ -223,8 +240,11 @@ fn a_damaged_description_is_refused_or_gives_a_weight_that_multiplies() {
         weight.dequantize()?;
         Matmul::quantized(&random(F16, &weight.shape()[weight.shape().len() - 1..], 2), weight).run()
     };
-    let damaged =
-        fuzz::damaged_text(&samples, "x int mxfp fp f bf i u e4m3 zeros order moderate bounded narrow", 1000);
+    let damaged = fuzz::damaged_text(
+        &samples,
+        "x int mxfp nvfp q k fp f bf i u e4m3 zeros order moderate bounded narrow",
+        1000,
+    );
     assert!(damaged.filter(|text| fuzz::is_taken(&multiply(text), text)).count() > 20);
 }
 

@@ -53,7 +53,7 @@ impl Emitter<'_> {
             Expr::FunnelShift(low, high, shift) => {
                 self.overloaded("fshr", &[high, low, shift].map(|id| self.value(id)))
             }
-            Expr::PairFma(..) | Expr::InBlock(..) => return Err(unsupported(expr)),
+            Expr::PairFma(..) | Expr::Permute(..) | Expr::InBlock(..) => return Err(unsupported(expr)),
         })
     }
 

@@ -73,6 +73,7 @@ impl Writer<'_> {
                 self.compute(Class::B32, "cvt.f32.f16", &[&half])
             }
             Expr::FunnelShift(low, high, shift) => self.apply(ty, "shf.r.wrap.b32", &[low, high, shift]),
+            Expr::Permute(low, high, picks) => self.apply(ty, "prmt.b32", &[low, high, picks]),
             Expr::InBlock(address, rank) => {
                 let (address, rank) = (self.register(address), self.operand(rank));
                 self.compute(Class::B32, "mapa.shared::cluster.u32", &[&address, &rank])
@@ -227,6 +228,11 @@ impl Writer<'_> {
 
     fn narrow(&mut self, dtype: DType, low: ValueId, high: ValueId) -> Register {
         let [low, high] = [low, high].map(|number| self.register(number));
+        if dtype.bytes() == 1 {
+            self.require_version(if self.sm < 90 { 81 } else { 78 });
+            let pair = self.compute(Class::B16, &format!("cvt.rn.satfinite.{dtype}x2.f32"), &[&high, &low]);
+            return self.compute(Class::B32, "cvt.u32.u16", &[&pair]);
+        }
         if self.sm >= 80 {
             return self.compute(Class::B32, &format!("cvt.rn.{dtype}x2.f32"), &[&high, &low]);
         }

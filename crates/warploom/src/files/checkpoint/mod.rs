@@ -15,6 +15,7 @@ use std::sync::Arc;
 
 use warploom_core::{Code, DType, ErrorKind, Result, ensure, error};
 
+use super::gguf::{Gguf, is_gguf};
 use super::memo::{Memo, Stamp};
 use super::{ArrayFile, Contents, Shards, about, choose};
 use crate::QuantizedWeight;
@@ -58,7 +59,8 @@ static METHODS: [Method; 6] = [
 /// layer's bias, if it has one, is a plain array of the checkpoint.
 ///
 /// `checkpoint` is a folder with `config.json` and safetensors files, or one such file or index in it. Its index, headers
-/// and settings are parsed again only after they change, so a model may be loaded one layer a call.
+/// and settings are parsed again only after they change, so a model may be loaded one layer a call. It may also be a GGUF file,
+/// or any file of a split one, where a name is such as `blk.0.ffn_up.weight`.
 ///
 /// # Errors
 ///
@@ -67,7 +69,9 @@ static METHODS: [Method; 6] = [
 /// `name` that is no quantised layer's.
 pub fn load_quantized(checkpoint: impl AsRef<Path>, name: &str) -> Result<QuantizedWeight> {
     let path = checkpoint.as_ref();
-    load(path, name).map_err(|error| about(path, &error))
+    let weight =
+        if is_gguf(path) { Gguf::open(path).and_then(|model| model.weight(name)) } else { load(path, name) };
+    weight.map_err(|error| about(path, &error))
 }
 
 impl ArrayFile {
@@ -77,6 +81,7 @@ impl ArrayFile {
     pub fn has_quantized(&self, name: &str) -> bool {
         let folder = match &self.contents {
             Contents::Npy(_) | Contents::Npz(_) => return false,
+            Contents::Gguf(model) => return model.has_quantized(name),
             Contents::Safetensors(_) => self.path.with_file_name(""),
             Contents::Checkpoint(shards) => shards.folder().to_owned(),
         };
@@ -206,10 +211,13 @@ fn encoding(code: Code, group: Option<usize>, scales: DType, shape: &[usize]) ->
 fn assemble(
     encoding: Encoding,
     codes: impl Fn(usize, &mut [u8]) + Sync,
-    groups: impl Fn(usize, usize) -> (f32, u8),
+    groups: impl Fn(usize, usize) -> (f32, u8) + Sync,
 ) -> Result<QuantizedWeight> {
-    let mut weight = QuantizedWeight::zeros(encoding)?;
-    warploom_cpu::pack(encoding.code, encoding.sizes().2, weight.packed_rows()?, &codes)?;
-    weight.set_groups(groups)?;
-    Ok(weight)
+    QuantizedWeight::from_rows(encoding, |row, unpacked| {
+        codes(row, &mut unpacked.codes[..encoding.sizes().2]);
+        for (group, (scale, zero)) in unpacked.scales.iter_mut().zip(&mut unpacked.zeros).enumerate() {
+            let stored = groups(row, group);
+            (*scale, *zero) = (stored.0, stored.1.into());
+        }
+    })
 }

@@ -16,7 +16,7 @@ pub(super) fn in_order(
     indices: Option<Part>,
     needs_indices: bool,
     code: impl Fn(usize, usize) -> u8 + Sync,
-    groups: impl Fn(usize, usize) -> (f32, u8),
+    groups: impl Fn(usize, usize) -> (f32, u8) + Sync,
 ) -> Result<QuantizedWeight> {
     let is_lost = needs_indices && indices.is_none() && encoding.groups() > 1;
     ensure!(!is_lost, Io, "its config says that columns are in activation order, but the layer has no g_idx");

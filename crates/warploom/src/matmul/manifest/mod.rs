@@ -74,15 +74,15 @@ impl Matmul<'_> {
         Manifest::new(target, plan, program, Bindings { buffers, places, scalars })
     }
 
-    /// The tensor in which `source` lies. A quantised weight's scales, zero points and order follow its codes.
+    /// The tensor in which `source` lies. A quantised weight's sidecars and order follow its codes.
     fn whole_of(&self, source: Source) -> Whole {
         match source {
             Source::Output => Whole::Output(0),
             Source::HalfOfB(_) => Whole::B,
             Source::Given(index) | Source::HalfOf(index, _) => match self.operands[index].0 {
-                Role::OfWeight(Slot::Scales(_, 1) | Slot::Zeros(_, 1)) => {
-                    Whole::Operand(self.given(&Role::Up).expect("a second weight was given").0)
-                }
+                Role::OfWeight(
+                    Slot::Scales(_, 1) | Slot::Zeros(_, 1) | Slot::Subscales(_, 1) | Slot::HighBits(_, 1),
+                ) => Whole::Operand(self.given(&Role::Up).expect("a second weight was given").0),
                 Role::OfWeight(_) => Whole::B,
                 _ => Whole::Operand(index),
             },
