@@ -65,6 +65,22 @@ def test_a_scatter_leaves_out_alone_elsewhere_and_a_new_result_zero(whole):
     )
 
 
+def test_a_product_may_give_reductions_alone(whole, call):
+    a, b = whole(2, 5, 7) * 1000, whole(7, 6)
+    assert_close(call(lambda: warploom.matmul(a, b, epilogue="row_logsumexp(acc)")), (a @ b).logsumexp(-1))
+    got = call(lambda: warploom.matmul(a, b, epilogue="head_absmax(acc, 3), column_sum(acc)"))
+    assert_close(got, ((a @ b).view(2, 5, 2, 3).abs().amax(-1), (a @ b).sum(-2)))
+
+
+@pytest.mark.parametrize("name", ["relu", "gelu", "gelu_tanh", "silu", "sigmoid", "tanh"])
+def test_a_slope_is_the_gradient_that_pytorch_finds(device, name):
+    h = torch.linspace(-9, 9, 181, device=device).round(decimals=1)[None].requires_grad_()
+    function = (lambda x: F.gelu(x, approximate="tanh")) if name == "gelu_tanh" else getattr(F, name)
+    (expected,) = torch.autograd.grad(function(h).sum(), h)
+    got = warploom.matmul(torch.ones(1, 1, device=device), h.detach(), epilogue=f"{name}_slope(acc)")
+    assert_close(got, expected)
+
+
 def test_only_a_backward_pass_through_an_expression_is_refused(whole, call):
     a, b, scale = whole(3, 7).requires_grad_(), whole(7, 4), whole(4).requires_grad_()
     results = call(
@@ -88,6 +104,10 @@ def test_only_a_backward_pass_through_an_expression_is_refused(whole, call):
         ({"epilogue": "acc", "operands": [1]}, TypeError, "operands"),
         ({"operands": {"x": 1}}, ValueError, "no epilogue"),
         ({"up": np.ones((2, 2))}, ValueError, "gated"),
+        ({"epilogue": "partner(acc, 2)"}, ValueError, "outside the output's 2 columns"),
+        ({"epilogue": "head_sum(acc, 4)"}, ValueError, "heads of 4 columns do not divide"),
+        ({"epilogue": "x[row]", "operands": {"x": np.ones((2, 2))}}, ValueError, "but 1 index"),
+        ({"epilogue": "acc, acc", "out": (None,)}, ValueError, "2 results"),
         ({"rows": 1}, TypeError, "rows must be .* not int"),
     ],
 )

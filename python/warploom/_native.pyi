@@ -14,6 +14,7 @@ _Weight: TypeAlias = tuple[str, Any]
 class Signature:
     inputs: dict[str, list[str]]
     results: list[tuple[str, list[tuple[str, int]]]]
+    scattered: list[bool]
 
 class Argument:
     position: int

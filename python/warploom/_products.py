@@ -28,8 +28,8 @@ def matmul(a: Array, b: Any, *, bias: Any = None, **keywords: "Unpack[Keywords]"
         up: In a gated product, the weight of the up half. `b` is then the gate's alone.
         interleaved: In a gated product, takes the even columns as the gate.
         rows: The indices of the rows of `a` to multiply. One that is out of range stands for zeros.
-        out: Receives the result, or as a tuple each of them. It may be `add` itself, but may overlap no
-            other argument.
+        out: Receives the result, or as a tuple each of them, with `None` for one that is to be new. It may be
+            `add` itself, but may overlap no other argument.
         out_dtype: The result's type, as a name or a framework's own. By default it is the operands', except
             that fp8 gives bfloat16, and bytes give 32-bit integers.
         tf32: Lets a float32 product keep only 10 bits of each operand's fraction.

@@ -1,4 +1,4 @@
-//! Random expressions, with gating, further outputs, reductions, address maps and gathered rows.
+//! Random expressions, with gating, partners, indexed operands, further outputs, reductions, address maps and gathered rows.
 
 use std::fmt;
 
@@ -17,7 +17,14 @@ const TYPES: &[DType] = &[BF16, BF16, BF16, BF16, F16, F16, F32, F32, TF32, F64,
 /// An address map as text, and as a function of batch, row, column, M and N.
 type Map = (&'static str, fn([i64; 5]) -> Option<i64>);
 
-const MAPS: [Map; 3] = [
+const MAPS: [Map; 4] = [
+    // Heads of 16 columns, as a cache of keys has them.
+    (
+        "(column // 16 * 2 * m + batch * m + row) * 16 + column % 16, column >= 16",
+        |[batch, row, column, m, _]| {
+            (column >= 16).then_some((column / 16 * 2 * m + batch * m + row) * 16 + column % 16)
+        },
+    ),
     ("(batch * n + column) * m + row", |[batch, row, column, m, n]| Some((batch * n + column) * m + row)),
     ("(batch * m + row) * n + column, column <= row", |[batch, row, column, m, n]| {
         (column <= row).then_some((batch * m + row) * n + column)
@@ -28,6 +35,18 @@ const MAPS: [Map; 3] = [
     }),
 ];
 
+/// Elements of a vector, of a matrix and of a vector of small integers, some of which lie outside them.
+const ELEMENTS: [&str; 8] = [
+    "vector[column]",
+    "vector[row - 2]",
+    "vector[column % 24 + 1]",
+    "table[row, column % 16]",
+    "table[places[row], column // 8 % 2 * 8 + column % 8]",
+    "table[column // 6, row + batch]",
+    "table[batch, (column < 16) + 20 - column]",
+    "places[places[column % 8]]",
+];
+
 pub(crate) struct Fused {
     /// A, B, and then the others by name.
     inputs: Vec<(&'static str, Operand)>,
@@ -35,7 +54,8 @@ pub(crate) struct Fused {
     /// The batch's size, M, and the output's columns.
     sizes: [usize; 3],
     interleaved: bool,
-    map: Option<Map>,
+    /// Each result's.
+    maps: Vec<Option<Map>>,
     core_limit: Option<u32>,
     seed: u64,
 }
@@ -67,9 +87,11 @@ impl Fused {
         };
         // Multiples of 8 suit the fastest loaders.
         let step = random.pick(&[1, 8, 8]);
+        // The columns that partners and heads divide.
+        let unit = random.pick(&[1, 1, 1, 1, 2, 8, 32, 64, 64, 128, 128, 40, 48]);
         let [m, n, k] = [
             size(random),
-            size(random).next_multiple_of(step),
+            size(random).next_multiple_of(if unit == 1 { step } else { unit }),
             least_k + size(random).next_multiple_of(step),
         ];
         let values = random.pick::<fn(u64) -> Values>(&[Values::Integers, Values::Integers, Values::Normals]);
@@ -100,27 +122,62 @@ impl Fused {
             inputs.push((name, tensor(random, dtype, shape)));
         }
 
+        let mut table =
+            Operand::dense(random.pick(&types), &[random.pick(&[3, m]), 16], values(random.bits()));
+        if random.below(4) == 0 {
+            table.strides = vec![1, table.shape[0] as isize];
+        }
+        inputs.push(("table", table));
+        inputs.push((
+            "vector",
+            Operand::dense(random.pick(&types), &[random.pick(&[24, n])], values(random.bits())),
+        ));
+        inputs.push((
+            "places",
+            Operand::dense(random.pick(&[I32, I64]), &[m], Values::Integers(random.bits())),
+        ));
+
         let gated = ["(relu(gate) * up)", "(gate(acc + wide) - 2 * up(acc * wide))", "swiglu(acc + wide)"];
         let sums = if is_gated { &gated[..3 - usize::from(integers)] } else { &["acc"] };
+        let names = ["x", "y", "z", "m", random.pick(&ELEMENTS), random.pick(&ELEMENTS), "scale"];
+        let runs: Vec<_> = (1..=unit as u32).filter(|&run| unit.is_multiple_of(run as usize)).collect();
+        let halves_of_runs: Vec<_> = runs.iter().filter(|run| *run % 2 == 0).map(|run| run / 2).collect();
+        let distances = match halves_of_runs[..] {
+            [.., longest] => {
+                let other = random.pick(&halves_of_runs);
+                random.pick::<&[u32]>(&[&[], &[longest], &[longest], &[other], &[longest, other]]).to_vec()
+            }
+            [] => Vec::new(),
+        };
         let vocabulary =
-            Vocabulary { sums, names: &["x", "y", "z", "m", "scale"][..5 - usize::from(integers)], integers };
-        let depth = 1 + random.below(3) as u32;
-        let mut text = vocabulary.expression(random, depth);
-        let map = (random.below(5) == 0).then(|| random.pick(&MAPS));
-        text = format!("{}({text})", random.pick(&["", "", "f32", "f16"]));
-        text = map.map_or(text.clone(), |(map, _)| format!("scatter({text}, {map})"));
-        for _ in 0..random.pick(&[0, 0, 1, 2]) {
-            let reduction = format!(
-                "{}_{}",
-                random.pick(&["row", "column", "total"]),
-                random.pick(&["sum", "max", "absmax"])
+            Vocabulary { sums, names: &names[..7 - usize::from(integers)], distances: &distances, integers };
+        let count = random.pick(&[1, 1, 2, 3]);
+        let result = |number: usize| {
+            let depth = if number == 0 { 1 + random.below(3) as u32 } else { 1 };
+            let value = vocabulary.expression(random, depth);
+            if random.below(8) < if number == 0 { 1 } else { 4 } {
+                let fold = random
+                    .pick(&["sum", "sum", "max", "min", "absmax", "logsumexp"][..6 - usize::from(integers)]);
+                let per = random.pick(&["row", "column", "total", "head"]);
+                let head = if per == "head" {
+                    format!(", {}", random.pick(&runs).max(random.pick(&runs)))
+                } else {
+                    String::new()
+                };
+                return (format!("{per}_{fold}({value}{head})"), None);
+            }
+            let value = format!(
+                "{}({value})",
+                random.pick(if number == 0 { &["", "", "f32", "f16"] } else { &["", "f32", "bf16", "i8"] })
             );
-            let function = random.pick(&[&reduction, &reduction, &reduction, "f32", "bf16", "i8"]);
-            text = format!("{text}, {function}({})", vocabulary.expression(random, 1));
-        }
+            let map = (random.below(4) == 0).then(|| random.pick(&MAPS));
+            (map.map_or(value.clone(), |(map, _)| format!("scatter({value}, {map})")), map)
+        };
+        let (results, maps): (Vec<_>, Vec<_>) = (0..count).map(result).unzip();
+        let text = results.join(", ");
         let core_limit = (random.below(2) == 0).then(|| 1 + random.below(4) as u32);
         let sizes = [batch.iter().product(), m, n];
-        Self { inputs, text, sizes, interleaved: interleaved && halves == 2, map, core_limit, seed }
+        Self { inputs, text, sizes, interleaved: interleaved && halves == 2, maps, core_limit, seed }
     }
 
     fn matmul<'a>(&self, buffers: &'a [Tensor]) -> Result<Matmul<'a>> {
@@ -190,15 +247,17 @@ impl Fused {
             .map(|(output, buffer)| output.view(buffer))
             .collect::<Result<Vec<_>>>()?;
         suite.check(&self.matmul(&on_host)?, views.clone())?;
-        self.check_holes(outputs[0].view(&before[0])?, views[0])?;
+        for (index, map) in self.maps.iter().enumerate() {
+            map.map_or(Ok(()), |map| {
+                self.check_holes(map, outputs[index].view(&before[index])?, views[index])
+            })?;
+        }
         outputs.iter().zip(after).try_for_each(|(output, buffer)| output.check_surroundings(buffer)).map(Some)
     }
 
-    /// Fails if an element that the address map does not reach has changed.
-    fn check_holes(&self, before: TensorView, after: TensorView) -> Result<()> {
-        let (Some((_, map)), [batch, m, n]) = (self.map, self.sizes.map(|size| size as i64)) else {
-            return Ok(());
-        };
+    /// Fails if an element that `map` does not reach has changed.
+    fn check_holes(&self, (_, map): Map, before: TensorView, after: TensorView) -> Result<()> {
+        let [batch, m, n] = self.sizes.map(|size| size as i64);
         let (size, mut expected, after) =
             (before.dtype().bytes() as usize, before.to_bytes()?, after.to_bytes()?);
         let offsets =

@@ -2,7 +2,7 @@
 //!
 //! Users write an [`Expr`](crate::expression::Expr), which is compiled to this.
 
-use crate::{Activation, DType, Matrix};
+use crate::{Activation, DType, Extra, Matrix, Reduction, Scatter};
 
 /// A node's place in its [`Epilogue`].
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
@@ -78,7 +78,8 @@ pub enum Binary {
     NotEqual,
 }
 
-/// One step of an [`Epilogue`]. Its inputs have its own type, except that of [`Node::FromIndex`].
+/// One step of an [`Epilogue`]. Its inputs have its own type, except that [`Node::FromIndex`] and
+/// [`Node::Element`] take indices.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub enum Node {
     /// The full sum over K. In a gated product, that is the gate.
@@ -87,6 +88,10 @@ pub enum Node {
     Up,
     /// This element of [`Problem::operands`](crate::Problem::operands)`[index]`.
     Operand(usize),
+    /// The sum that [`Epilogue::partners`]`[index]` names, in another column of this row.
+    Partner(usize),
+    /// The element of [`Epilogue::tables`]`[index]` at a row and a column, or 0 if it has none there.
+    Element(usize, [NodeId; 2]),
     /// A scalar that is bound at each launch.
     Scalar {
         /// The scalar's place among the launch's scalars.
@@ -110,30 +115,45 @@ pub enum Node {
     Select(NodeId, NodeId, NodeId),
     /// One of [`Activation::UNGATED`].
     Activate(Activation, NodeId),
+    /// The derivative of either GELU, of SiLU or of the sigmoid.
+    Slope(Activation, NodeId),
     /// The value that an output of this type would hold. The type is neither i64 nor TF32.
     Round(DType, NodeId),
 }
 
 impl Node {
-    /// This node with `new` of each of its inputs in that input's place.
-    fn with_inputs(self, new: impl Fn(NodeId) -> NodeId) -> Self {
+    /// This node with each of its inputs replaced by what `replace` gives for it, in order.
+    #[must_use]
+    pub fn map_inputs(self, mut replace: impl FnMut(NodeId) -> NodeId) -> Self {
         match self {
-            Self::Sum | Self::Up | Self::Operand(_) | Self::Position(_) => self,
-            Self::Scalar { .. } | Self::Integer(_) | Self::Float(_) => self,
-            Self::FromIndex(x) => Self::FromIndex(new(x)),
-            Self::Unary(function, x) => Self::Unary(function, new(x)),
-            Self::Binary(function, x, y) => Self::Binary(function, new(x), new(y)),
-            Self::Select(condition, x, y) => Self::Select(new(condition), new(x), new(y)),
-            Self::Activate(activation, x) => Self::Activate(activation, new(x)),
-            Self::Round(dtype, x) => Self::Round(dtype, new(x)),
+            Self::Sum | Self::Up | Self::Operand(_) | Self::Partner(_) | Self::Scalar { .. } => self,
+            Self::Integer(_) | Self::Float(_) | Self::Position(_) => self,
+            Self::Element(table, place) => Self::Element(table, place.map(replace)),
+            Self::FromIndex(x) => Self::FromIndex(replace(x)),
+            Self::Unary(function, x) => Self::Unary(function, replace(x)),
+            Self::Binary(function, x, y) => Self::Binary(function, replace(x), replace(y)),
+            Self::Select(condition, x, y) => Self::Select(replace(condition), replace(x), replace(y)),
+            Self::Activate(activation, x) => Self::Activate(activation, replace(x)),
+            Self::Slope(activation, x) => Self::Slope(activation, replace(x)),
+            Self::Round(dtype, x) => Self::Round(dtype, replace(x)),
         }
+    }
+
+    /// The nodes that it reads, in order.
+    pub fn inputs(self) -> impl Iterator<Item = NodeId> {
+        let (mut inputs, mut count) = ([NodeId(0); 3], 0);
+        _ = self.map_inputs(|input| {
+            (inputs[count], count) = (input, count + 1);
+            input
+        });
+        inputs.into_iter().take(count)
     }
 
     /// Whether it has no meaning in integers.
     fn needs_floats(self) -> bool {
         match self {
             Self::Scalar { float, .. } => float,
-            Self::Float(_) | Self::Binary(Binary::Divide | Binary::Power, ..) => true,
+            Self::Float(_) | Self::Slope(..) | Self::Binary(Binary::Divide | Binary::Power, ..) => true,
             Self::Unary(function, _) => !matches!(function, Unary::Negate | Unary::Abs),
             Self::Activate(activation, _) => activation != Activation::Relu,
             Self::Round(dtype, _) => dtype.is_float(),
@@ -153,89 +173,38 @@ impl Node {
     }
 }
 
-/// What a reduction gives one number for.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
-#[non_exhaustive]
-pub enum Per {
-    /// Each row: the result is `[.., M]`.
-    Row,
-    /// Each column: the result is `[.., N]`.
-    Column,
-    /// Each matrix of the batch: the result is `[..]`.
-    Matrix,
-}
-
-/// How a reduction joins two numbers.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
-pub enum Fold {
-    /// By [`Binary::Add`], starting from zero.
-    Sum,
-    /// By [`Binary::Max`], starting from the least number of the type.
-    Max,
-    /// By [`Binary::Max`], starting from zero. The node is already a magnitude.
-    AbsMax,
-    /// By [`Binary::Min`], starting from the greatest number of the type.
-    Min,
-}
-
-impl Fold {
-    /// The function that joins two numbers.
-    pub fn function(self) -> Binary {
-        match self {
-            Self::Sum => Binary::Add,
-            Self::Max | Self::AbsMax => Binary::Max,
-            Self::Min => Binary::Min,
-        }
-    }
-}
-
-/// Many elements joined into one, in the epilogue's type and in an order that the plan fixes.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
-pub struct Reduction {
-    /// How they are joined.
-    pub fold: Fold,
-    /// Which of them are.
-    pub per: Per,
-}
-
-impl Reduction {
-    /// This reduction in the transposed product, where rows and columns are exchanged.
-    #[must_use]
-    pub fn transposed(self) -> Self {
-        let per = match self.per {
-            Per::Row => Per::Column,
-            Per::Column => Per::Row,
-            Per::Matrix => Per::Matrix,
-        };
-        Self { per, ..self }
-    }
-
-    /// The shape of the result for an `[m, n]` output, with 1 for an axis that is reduced.
-    pub fn shape(self, [m, n]: [u64; 2]) -> [u64; 2] {
-        [if self.per == Per::Row { m } else { 1 }, if self.per == Per::Column { n } else { 1 }]
-    }
-}
-
-/// An output beside the first. It shares no memory with anything else.
+/// One of the sums of another column of an element's row.
 #[derive(Clone, Debug, PartialEq, Eq, Hash)]
-pub struct Extra {
-    /// What is stored, or reduced.
-    pub node: NodeId,
-    /// M x N, or of its reduction's [shape](Reduction::shape).
-    pub matrix: Matrix,
-    /// How the node's values are joined first.
-    pub reduction: Option<Reduction>,
+pub struct Partner {
+    /// Whether it is that column's [`Node::Up`], and not its [`Node::Sum`].
+    pub is_up: bool,
+    /// The way there. Each step goes so many columns, within a run of twice as many. Every such run divides N.
+    pub distances: Vec<u32>,
 }
 
-/// An address map, which takes the place of the first output's strides.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
-pub struct Scatter {
-    /// The index that says how many elements past the output's first this one goes.
-    pub offset: NodeId,
-    /// The index that is zero where an element is not to be stored.
-    pub valid: NodeId,
-    /// How many elements the output has. Nothing is stored at an offset outside them.
-    pub extent: u64,
+impl Partner {
+    /// The column that is the partner of `column`.
+    pub fn column(&self, column: u64) -> u64 {
+        let step = |column: u64, distance: u64| match column / distance % 2 {
+            0 => column + distance,
+            _ => column - distance,
+        };
+        self.distances.iter().map(|&distance| distance.into()).fold(column, step)
+    }
+}
+
+/// A tensor whose elements the epilogue reads by index. It keeps its axes when the product is transposed.
+#[derive(Clone, Debug, PartialEq, Eq, Hash)]
+pub struct Table {
+    /// Its layout. It shares no memory with an output.
+    pub matrix: Matrix,
+    /// Its rows and columns. A vector is one row.
+    pub shape: [u64; 2],
+}
+
+/// The fewest columns that all `runs` divide, or `u64::MAX` if that is more.
+pub fn common_multiple(runs: impl Iterator<Item = u64>) -> u64 {
+    runs.fold(1, |all, run| (all / num_integer::gcd(all, run)).saturating_mul(run))
 }
 
 /// An expression graph, in which each node refers to earlier ones only, and what is stored of it.
@@ -252,13 +221,27 @@ pub struct Epilogue {
     pub extras: Vec<Extra>,
     /// Where the first output's elements go, if not to their own row and column.
     pub scatter: Option<Scatter>,
+    /// How the first output's values are joined, if it is a reduction.
+    pub reduction: Option<Reduction>,
+    /// What each [`Node::Partner`] stands for.
+    pub partners: Vec<Partner>,
+    /// What each [`Node::Element`] reads.
+    pub tables: Vec<Table>,
 }
 
 impl Default for Epilogue {
     /// The bare sum.
     fn default() -> Self {
-        let (nodes, is_index) = (vec![Node::Sum], vec![false]);
-        Self { nodes, is_index, result: NodeId(0), extras: Vec::new(), scatter: None }
+        Self {
+            nodes: vec![Node::Sum],
+            is_index: vec![false],
+            result: NodeId(0),
+            extras: Vec::new(),
+            scatter: None,
+            reduction: None,
+            partners: Vec::new(),
+            tables: Vec::new(),
+        }
     }
 }
 
@@ -269,8 +252,8 @@ impl Epilogue {
         self.result
     }
 
-    /// Finds a node, or appends it.
-    pub(crate) fn intern(&mut self, node: Node, is_index: bool) -> NodeId {
+    /// Finds `node`, or appends it. `is_index` is whether it is evaluated in i64.
+    pub fn intern(&mut self, node: Node, is_index: bool) -> NodeId {
         let found = self.steps().find(|&(id, known)| known == node && self.is_index(id) == is_index);
         found.map(|(id, _)| id).unwrap_or_else(|| {
             self.nodes.push(node);
@@ -279,7 +262,8 @@ impl Epilogue {
         })
     }
 
-    pub(crate) fn set_result(&mut self, result: NodeId) {
+    /// Makes the first output store the node `result`.
+    pub fn set_result(&mut self, result: NodeId) {
         self.result = result;
     }
 
@@ -287,20 +271,39 @@ impl Epilogue {
     pub(crate) fn replacing(&self, leaf: Node, build: impl Fn(&mut Self) -> NodeId) -> Self {
         let (mut graph, mut ids) = (Self::default(), Vec::<NodeId>::new());
         for (id, node) in self.steps() {
-            let kept = node.with_inputs(|input| ids[input.index()]);
+            let kept = node.map_inputs(|input| ids[input.index()]);
             ids.push(if node == leaf { build(&mut graph) } else { graph.intern(kept, self.is_index(id)) });
         }
         let new = |id: NodeId| ids[id.index()];
-        Self {
-            result: new(self.result),
-            extras: self
-                .extras
-                .iter()
-                .map(|extra| Extra { node: new(extra.node), ..extra.clone() })
-                .collect(),
-            scatter: self.scatter.map(|it| Scatter { offset: new(it.offset), valid: new(it.valid), ..it }),
-            ..graph
+        let map = |map: Option<Scatter>| {
+            map.map(|it| Scatter { offset: new(it.offset), valid: new(it.valid), ..it })
+        };
+        let extra =
+            |extra: &Extra| Extra { node: new(extra.node), scatter: map(extra.scatter), ..extra.clone() };
+        let (result, extras, scatter) =
+            (new(self.result), self.extras.iter().map(extra).collect(), map(self.scatter));
+        Self { nodes: graph.nodes, is_index: graph.is_index, result, extras, scatter, ..self.clone() }
+    }
+
+    /// Adds the index of the column that a [`Partner`] with `distances` is in. Its digits stay apart, so a kernel can tell
+    /// that neighbours stay neighbours.
+    pub(crate) fn partner_column(&mut self, distances: &[u32]) -> NodeId {
+        use Binary::{Add, FloorDivide, Multiply, Remainder};
+        let mut column = self.intern(Node::Position(Position::Column), true);
+        for distance in distances.iter().map(|&distance| i64::from(distance)) {
+            let mut apply = |steps: &[(Binary, i64)]| {
+                steps.iter().fold(column, |x, &(function, number)| {
+                    let number = self.intern(Node::Integer(number), true);
+                    self.intern(Node::Binary(function, x, number), true)
+                })
+            };
+            let run = apply(&[(FloorDivide, 2 * distance), (Multiply, 2 * distance)]);
+            let half = apply(&[(FloorDivide, distance), (Add, 1), (Remainder, 2), (Multiply, distance)]);
+            let within = apply(&[(Remainder, distance)]);
+            let start = self.intern(Node::Binary(Add, run, half), true);
+            column = self.intern(Node::Binary(Add, start, within), true);
         }
+        column
     }
 
     /// The nodes, each after its inputs.
@@ -325,7 +328,29 @@ impl Epilogue {
 
     /// Whether the sum itself is stored in its own place, and nothing else is.
     pub fn is_identity(&self) -> bool {
-        self.nodes.len() == 1 && self.extras.is_empty() && self.scatter.is_none()
+        self.nodes.len() == 1 && self.extras.is_empty() && self.places_first()
+    }
+
+    /// Whether the first output is M x N, with each element in its own row and column.
+    pub fn places_first(&self) -> bool {
+        self.scatter.is_none() && self.reduction.is_none()
+    }
+
+    /// The fewest columns in whose runs every [`Partner`] stays, and that are a multiple of `unit`.
+    pub fn partner_period(&self, unit: u64) -> u64 {
+        let distances = self.partners.iter().flat_map(|partner| &partner.distances);
+        common_multiple(distances.map(|&distance| 2 * u64::from(distance)).chain([unit]))
+    }
+
+    /// Makes this the epilogue of a product whose rows are the matrices of this one's batch, of one row each.
+    pub fn take_batch_as_rows(&mut self) {
+        for node in &mut self.nodes {
+            match node {
+                Node::Position(Position::Row) => *node = Node::Integer(0),
+                Node::Position(position @ Position::Batch) => *position = Position::Row,
+                _ => {}
+            }
+        }
     }
 
     /// The type in which the epilogue runs, given the types of the `accumulators` and of its `operands`.
@@ -345,9 +370,10 @@ impl Epilogue {
         }
     }
 
-    /// This epilogue in the transposed product, where rows and columns are exchanged.
+    /// This epilogue in the transposed product, where rows and columns are exchanged. It has no partners.
     pub(crate) fn transposed(&self) -> Self {
-        let mut graph = self.clone();
+        assert!(self.partners.is_empty(), "a partner is in the same row");
+        let mut graph = Self { reduction: self.reduction.map(Reduction::transposed), ..self.clone() };
         for node in &mut graph.nodes {
             match node {
                 Node::Position(position @ Position::Row) => *position = Position::Column,

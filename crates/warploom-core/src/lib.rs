@@ -5,6 +5,7 @@
 #![forbid(unsafe_code)]
 
 mod activation;
+mod coarse;
 mod dtype;
 pub mod element;
 mod epilogue;
@@ -19,19 +20,25 @@ mod problem;
 pub mod quantized;
 pub mod random;
 pub mod reference;
+mod results;
 mod scalar;
 mod slot;
 mod terms;
 
 pub use activation::Activation;
 pub use dtype::DType;
-pub use epilogue::{Binary, Epilogue, Extra, Fold, Node, NodeId, Per, Position, Reduction, Scatter, Unary};
+pub use epilogue::{Binary, Epilogue, Node, NodeId, Partner, Position, Table, Unary, common_multiple};
 pub use error::{Error, ErrorKind, Result};
 pub use host::{HostInputs, HostMatrix, HostMatrixMut};
 pub use matrix::Matrix;
 pub use operand::{Arrangement, Format, Gather, Groups, Operand, OperandId, Part, Rows};
 pub use problem::{Options, Problem};
+<<<<<<< HEAD
 pub use quantized::{BlockScales, Code, Packing, Sidecar};
+=======
+pub use quantized::{BlockScales, Code, Packing};
+pub use results::{Extra, Fold, Per, Reduction, Scatter, Stored};
+>>>>>>> 8f7c1f2 (Let epilogues index, pair, scatter and reduce as a transformer needs)
 pub use scalar::Scalar;
 pub use slot::Slot;
 pub use terms::{Link, Place, Term};

@@ -3,8 +3,8 @@
 use std::ops::{Index, IndexMut};
 
 use crate::{
-    Arrangement, DType, Epilogue, Format, Matrix, Node, Operand, OperandId, Per, Position, Result, Rows,
-    Scalar, Term, ensure,
+    Arrangement, DType, Epilogue, Extra, Format, Matrix, Node, Operand, OperandId, Position, Result, Rows,
+    Scalar, Stored, Table, Term, ensure,
 };
 
 /// What a caller may demand beside the product itself.
@@ -44,7 +44,7 @@ pub struct Problem {
     /// The further products that are added to that of A and B. With any, no rows are gathered or grouped, and there are
     /// no block scales.
     pub terms: Vec<Term>,
-    /// The result, M x N. No two of its elements share an address.
+    /// The first result, which is M x N unless it is a reduction. No two of its elements share an address.
     pub output: Matrix,
     /// The epilogue's operands, each M x N, with a stride of zero where it is broadcast. One may be the
     /// output itself, element for element.
@@ -92,13 +92,44 @@ impl Problem {
     /// The type in which the epilogue runs: that of the accumulators, f32 where integer ones meet anything floating,
     /// or i64 where unsigned ones meet anything signed. Integer operands of an integer epilogue wrap into it.
     pub fn epilogue_type(&self) -> DType {
-        self.epilogue.dtype(self.sum_type(), self.operands.iter().map(|operand| operand.dtype))
+        let tables = self.epilogue.tables.iter().map(|table| &table.matrix);
+        self.epilogue.dtype(self.sum_type(), self.operands.iter().chain(tables).map(|operand| operand.dtype))
     }
 
-    /// Whether functions may use a target's coarser approximations, because no output could show them.
-    pub fn allows_coarse_functions(&self) -> bool {
-        let mut outputs = self.epilogue.extras.iter().map(|extra| &extra.matrix).chain([&self.output]);
-        self.epilogue_type() == DType::F32 && outputs.all(|output| output.dtype.bytes() <= 2)
+    /// What each output receives, in order.
+    pub fn results(&self) -> impl Iterator<Item = Stored<'_>> + Clone {
+        let Epilogue { reduction, scatter, ref extras, .. } = self.epilogue;
+        let first = Stored { node: self.epilogue.result(), matrix: &self.output, reduction, scatter };
+        let further = extras.iter().map(|&Extra { node, ref matrix, reduction, scatter }| Stored {
+            node,
+            matrix,
+            reduction,
+            scatter,
+        });
+        [first].into_iter().chain(further)
+    }
+
+    /// Sets what may change with M beside M itself, and has no bearing on a plan, as if there were `rows` rows: the
+    /// sizes of scattered outputs, the lengths of tables, and the pitch of a result with one number for each row.
+    pub fn forget_lengths(&mut self, rows: u64) {
+        let Epilogue { extras, scatter, reduction, tables, .. } = &mut self.epilogue;
+        for Table { shape, .. } in tables.iter_mut().filter(|table| table.shape != [1, self.n]) {
+            shape[usize::from(shape[0] == 1)] = rows;
+        }
+        let further = extras.iter_mut().map(|extra| (&mut extra.matrix, extra.reduction, &mut extra.scatter));
+        for (matrix, reduction, scatter) in further.chain([(&mut self.output, *reduction, scatter)]) {
+            scatter.iter_mut().for_each(|scatter| scatter.extent = rows);
+            match reduction.map(|reduction| reduction.span) {
+                Some([Some(_), None]) => matrix.strides = [1, rows as i64],
+                None if scatter.is_some() => matrix.strides = [0; 2],
+                _ => {}
+            }
+        }
+    }
+
+    /// Whether no output could show the last bits of an f32 quotient.
+    pub fn has_narrow_outputs(&self) -> bool {
+        self.epilogue_type() == DType::F32 && self.results().all(|result| result.matrix.dtype.bytes() <= 2)
     }
 
     /// The bits of each of `scalars`, in the type of the node that reads it.
@@ -133,16 +164,21 @@ impl Problem {
         [&self.a, &self.b].iter().any(|operand| operand.format != Format::Plain)
     }
 
-    /// Whether it matters which row of which matrix a row is, so that a batch cannot be taken as more rows.
-    pub fn tells_rows_apart(&self) -> bool {
-        let Epilogue { extras, scatter, .. } = &self.epilogue;
-        let counts_rows = |node: &Node| matches!(node, Node::Position(Position::Row | Position::Batch));
+    /// Whether a row's results depend on other rows of its matrix, or on tensors that tell them apart, so that a batch
+    /// cannot be taken as more rows.
+    pub fn ties_rows_together(&self) -> bool {
         self.a.rows.gather.is_some()
             || self.is_grouped()
             || self.a.format.scale_block().is_some_and(|[rows, _]| rows > 1)
-            || scatter.is_some()
-            || self.epilogue.nodes().iter().any(counts_rows)
-            || extras.iter().any(|extra| extra.reduction.is_some_and(|reduction| reduction.per != Per::Row))
+            || self.results().any(|result| result.reduction.is_some_and(|it| it.span[0].is_none()))
+    }
+
+    /// Whether the epilogue reads an element's row or its matrix's index.
+    pub fn counts_rows(&self) -> bool {
+        self.epilogue
+            .nodes()
+            .iter()
+            .any(|node| matches!(node, Node::Position(Position::Row | Position::Batch)))
     }
 
     /// Refuses a problem whose weight is A, which only [`transposed`](Self::transposed) makes. Back ends take a

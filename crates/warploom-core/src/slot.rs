@@ -26,6 +26,8 @@ pub enum Slot {
     Term(usize, OperandId, usize),
     /// One of [`Problem::operands`].
     EpilogueOperand(usize),
+    /// One of [`Epilogue::tables`](crate::Epilogue::tables).
+    Table(usize),
     /// [`Problem::output`].
     Output,
     /// One of [`Epilogue::extras`](crate::Epilogue::extras).
@@ -47,6 +49,7 @@ impl Slot {
             Self::Ends(_) => "group_ends",
             Self::Order(_) => "k_order",
             Self::EpilogueOperand(_) => "operand",
+            Self::Table(_) => "table",
             Self::Output => "out",
             Self::Extra(_) => "extra_out",
         }
@@ -58,7 +61,7 @@ impl Slot {
             Self::Data(id, _) | Self::Scales(id, _) | Self::Zeros(id, _) => Some(id),
             Self::Subscales(id, _) | Self::HighBits(id, _) => Some(id),
             Self::Indices(id) | Self::Ends(id) | Self::Order(id) | Self::Term(_, id, _) => Some(id),
-            Self::EpilogueOperand(_) | Self::Output | Self::Extra(_) => None,
+            Self::EpilogueOperand(_) | Self::Table(_) | Self::Output | Self::Extra(_) => None,
         }
     }
 }
@@ -77,6 +80,7 @@ macro_rules! borrow {
             Slot::Order(id) => $problem[id].rows.order.$as_ref()?,
             Slot::Term(index, id, part) => $problem.terms.$get(index)?.parts[id as usize].$get(part)?,
             Slot::EpilogueOperand(index) => $problem.operands.$get(index)?,
+            Slot::Table(index) => &$($mut)? $problem.epilogue.tables.$get(index)?.matrix,
             Slot::Output => &$($mut)? $problem.output,
             Slot::Extra(index) => &$($mut)? $problem.epilogue.extras.$get(index)?.matrix,
         })
@@ -102,6 +106,7 @@ impl Problem {
         let of_term = |index| [(A, 0), (A, 1), (B, 0), (B, 1)].map(|(id, part)| Slot::Term(index, id, part));
         (0..self.operands.len())
             .map(Slot::EpilogueOperand)
+            .chain((0..self.epilogue.tables.len()).map(Slot::Table))
             .chain(of_parts(1, Slot::Data))
             .chain(OperandId::BOTH.map(Slot::Indices))
             .chain(OperandId::BOTH.map(Slot::Ends))
@@ -165,7 +170,9 @@ impl Problem {
             Slot::Indices(id) => [rows(id), 1],
             Slot::Ends(_) => [1, 1],
             Slot::Order(_) => [k, 1],
-            Slot::EpilogueOperand(_) | Slot::Output => [m, n],
+            Slot::EpilogueOperand(_) => [m, n],
+            Slot::Table(index) => self.epilogue.tables[index].shape,
+            Slot::Output => self.epilogue.reduction.map_or([m, n], |it| it.shape([m, n])),
             Slot::Extra(index) => self.epilogue.extras[index].reduction.map_or([m, n], |it| it.shape([m, n])),
         }
     }

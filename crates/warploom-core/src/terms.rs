@@ -1,7 +1,7 @@
 //! Sums of several products, and how a back end that cannot keep them in one set of accumulators computes them.
 
 use crate::OperandId::{A, B};
-use crate::{Binary, Epilogue, Matrix, Node, Operand, Problem, Slot};
+use crate::{Binary, Epilogue, Matrix, Node, Operand, Position, Problem, Slot, Table};
 
 /// A further product in a problem's sum. Its matrices are plain, and indexed as the problem's own operands are.
 #[derive(Clone, Debug, PartialEq, Eq, Hash)]
@@ -103,9 +103,10 @@ impl Problem {
 }
 
 impl Link {
-    /// Makes the epilogue read `sum` plus the `partial` sums of `part` wherever it reads `sum`.
+    /// Makes the epilogue read `sum` plus the `partial` sums of `part` wherever it reads `sum`, and likewise in a
+    /// partner's column.
     fn add_partial(&mut self, sum: Node, partial: &Matrix, part: usize) {
-        let Problem { operands, epilogue, .. } = &mut self.problem;
+        let Problem { operands, epilogue, m, n, .. } = &mut self.problem;
         let (index, with) = (operands.len(), |graph: &mut Epilogue, node| graph.intern(node, false));
         self.moved.push((Slot::EpilogueOperand(index), Place::Partial(part)));
         operands.push(partial.clone());
@@ -113,5 +114,21 @@ impl Link {
             let [own, earlier] = [sum, Node::Operand(index)].map(|node| with(graph, node));
             with(graph, Node::Binary(Binary::Add, own, earlier))
         });
+        let (table, partners) = (epilogue.tables.len(), epilogue.partners.clone());
+        for (index, partner) in partners.iter().enumerate().filter(|(_, it)| usize::from(it.is_up) == part) {
+            if epilogue.tables.len() == table {
+                self.moved.push((Slot::Table(table), Place::Partial(part)));
+                epilogue.tables.push(Table { matrix: partial.clone(), shape: [*m, *n] });
+            }
+            *epilogue = epilogue.replacing(Node::Partner(index), |graph| {
+                let place = [
+                    graph.intern(Node::Position(Position::Row), true),
+                    graph.partner_column(&partner.distances),
+                ];
+                let [own, earlier] =
+                    [Node::Partner(index), Node::Element(table, place)].map(|node| with(graph, node));
+                with(graph, Node::Binary(Binary::Add, own, earlier))
+            });
+        }
     }
 }

@@ -4,6 +4,7 @@ use warploom_core::{Activation, Binary, Unary};
 
 use crate::functions::{self, Float};
 use crate::number::Number;
+use crate::simd::MAX_LANES;
 
 /// What the epilogue does with a type. The slices all have one length.
 pub(crate) trait Arithmetic: Number + PartialOrd {
@@ -16,6 +17,15 @@ pub(crate) trait Arithmetic: Number + PartialOrd {
     /// Subtracts, divides or takes powers. The other functions of two numbers are the same for every type.
     fn inverse(function: Binary, x: &[Self], y: &[Self], result: &mut [Self]);
     fn activate(activation: Activation, x: &[Self], result: &mut [Self]);
+
+    fn slope(activation: Activation, _: &[Self], _: &mut [Self]) {
+        unreachable!("the slope of {activation} makes the epilogue run in floats")
+    }
+
+    /// The logarithm of the sum of the exponentials of `values`.
+    fn log_sum_exp(_values: &[Self]) -> Self {
+        unreachable!("logsumexp makes the epilogue run in floats")
+    }
 
     /// The larger, or NaN if either is.
     #[inline(always)]
@@ -87,6 +97,17 @@ fn activate_floats<T: Float>(activation: Activation, x: &[T], result: &mut [T]) 
     }
 }
 
+#[inline(always)]
+fn slope_of_floats<T: Float>(activation: Activation, x: &[T], result: &mut [T]) {
+    match activation {
+        Activation::Gelu => map!(result = |x| functions::gelu_slope(x)),
+        Activation::GeluTanh => map!(result = |x| functions::gelu_tanh_slope(x)),
+        Activation::Silu => map!(result = |x| functions::sigmoid(x) + x * functions::sigmoid_slope(x)),
+        Activation::Sigmoid => map!(result = |x| functions::sigmoid_slope(x)),
+        _ => unreachable!("a graph spells the slope of {activation} out"),
+    }
+}
+
 macro_rules! floats {
     ($($type:ty),+) => {$(
         impl Arithmetic for $type {
@@ -120,6 +141,24 @@ macro_rules! floats {
             #[inline(always)]
             fn activate(activation: Activation, x: &[Self], result: &mut [Self]) {
                 activate_floats(activation, x, result);
+            }
+
+            #[inline(always)]
+            fn slope(activation: Activation, x: &[Self], result: &mut [Self]) {
+                slope_of_floats(activation, x, result);
+            }
+
+            #[inline(always)]
+            fn log_sum_exp(values: &[Self]) -> Self {
+                // A finite shift keeps an infinity from meeting itself.
+                let shift = values.iter().copied().fold(Self::MIN, Self::max).min(Self::MAX);
+                let mut lanes = [0.0; MAX_LANES];
+                for values in values.chunks(MAX_LANES) {
+                    for (lane, value) in lanes.iter_mut().zip(values) {
+                        *lane += functions::full_range_exp(value - shift);
+                    }
+                }
+                shift + lanes.iter().sum::<Self>().ln()
             }
         }
     )+};

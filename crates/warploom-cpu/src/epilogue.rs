@@ -2,7 +2,7 @@
 
 use std::ops::Range;
 
-use warploom_core::{DType, Node, NodeId, Position, Scatter};
+use warploom_core::{DType, Node, NodeId, Position, Scatter, Stored};
 
 use crate::arithmetic::{self, Arithmetic};
 use crate::copy;
@@ -26,6 +26,7 @@ pub(crate) struct Results<'a> {
 }
 
 /// Some full sums, and their rows and columns within the tile.
+#[derive(Clone)]
 pub(crate) struct Sums<'a> {
     pub place: [Range<usize>; 2],
     pub sums: View<'a>,
@@ -33,7 +34,14 @@ pub(crate) struct Sums<'a> {
     pub up: Option<View<'a>>,
 }
 
-type Finish<'a> = dyn Fn(&Sums, &mut Results, &mut [Slot]) + Sync + 'a;
+/// As much of some [`Sums`] as is evaluated at once.
+struct Block<'a> {
+    own: Sums<'a>,
+    /// All of them. If the epilogue has partners, they are the whole tile's.
+    all: &'a Sums<'a>,
+}
+
+type Finish<'a> = dyn Fn(&Block, &mut Results, &mut [Slot]) + Sync + 'a;
 
 pub(crate) struct Epilogue<'a> {
     finish: Box<Finish<'a>>,
@@ -62,20 +70,20 @@ impl<'a> Epilogue<'a> {
         self.nodes + 1
     }
 
-    /// Turns any number of sums into results.
+    /// Turns `all` of some sums into results. If the epilogue has partners, they are all of the tile's.
     pub(crate) fn apply(&self, all: &Sums, results: &mut Results, slots: &mut [Slot]) {
         if self.is_identity {
-            return (self.finish)(all, results, slots);
+            return (self.finish)(&Block { own: all.clone(), all }, results, slots);
         }
         let [height, width] = all.sums.shape();
         for rows in pieces(height, BLOCK / width.min(BLOCK)) {
             for columns in pieces(width, BLOCK) {
-                let block = Sums {
+                let own = Sums {
                     place: [shifted(&rows, all.place[0].start), shifted(&columns, all.place[1].start)],
                     sums: all.sums.part(rows.clone(), columns.clone()),
                     up: all.up.map(|up| up.part(rows.clone(), columns)),
                 };
-                (self.finish)(&block, results, slots);
+                (self.finish)(&Block { own, all }, results, slots);
             }
         }
     }
@@ -92,7 +100,7 @@ fn values<T: Arithmetic>(slots: &[Slot], id: NodeId, count: usize) -> &[T] {
 fn finish<P: Processor, T: Arithmetic>(
     processor: P,
     job: &Job,
-    block: &Sums,
+    whole @ Block { own: block, .. }: &Block,
     results: &mut Results,
     slots: &mut [Slot],
 ) {
@@ -103,35 +111,51 @@ fn finish<P: Processor, T: Arithmetic>(
     let (spare, slots) = slots.split_last_mut().expect("there is a spare");
     for (id, node) in graph.steps() {
         let step = if graph.is_index(id) { step::<P, i64> } else { step::<P, T> };
-        step(processor, job, node, block, tile, &mut slots[..=id.index()], spare);
+        step(processor, job, node, whole, tile, &mut slots[..=id.index()], spare);
     }
 
     let count = block.place[0].len() * block.place[1].len();
-    let result = values::<T>(slots, graph.result(), count);
-    let mut written = 0..;
-    let mut store = |values| {
-        let output = written.next().expect("the range is endless");
-        copy::store(processor, values, tile.block(output, block.place.clone()));
-    };
-    if let (Some(Scatter { offset, valid, .. }), Some(output)) = (graph.scatter, &job.scattered) {
-        let dtype = job.problem.output.dtype;
-        copy::store(processor, result, ViewMut::of_rows(dtype, spare, [1, count]));
-        let elements = bytemuck::bytes_of(spare).chunks_exact(dtype.bytes() as usize);
-        let [offsets, valid] = [offset, valid].map(|id| values::<i64>(slots, id, count));
-        for ((element, &offset), _) in elements.zip(offsets).zip(valid).filter(|&(_, &valid)| valid != 0) {
-            output.write(offset, element);
-        }
-    } else {
-        store(result);
-    }
-    let mut partials = partials.iter_mut();
-    for extra in &graph.extras {
-        let values = values::<T>(slots, extra.node, count);
-        match extra.reduction.and_then(|_| partials.next()) {
-            Some(partial) => partial.add(processor, values, &block.place),
-            None => store(values),
+    let (mut tiled, mut scattered, mut partials) = (0.., job.scattered.iter(), partials.iter_mut());
+    for Stored { node, matrix, reduction, scatter } in job.problem.results() {
+        let result = values::<T>(slots, node, count);
+        if let Some(partial) = reduction.and_then(|_| partials.next()) {
+            partial.add(processor, result, &block.place);
+        } else if let Some((Scatter { offset, valid, .. }, output)) =
+            scatter.and_then(|map| Some((map, scattered.next()?)))
+        {
+            copy::store(processor, result, ViewMut::of_rows(matrix.dtype, spare, [1, count]));
+            let elements = bytemuck::bytes_of(spare).chunks_exact(matrix.dtype.bytes() as usize);
+            let [offsets, valid] = [offset, valid].map(|id| values::<i64>(slots, id, count));
+            for ((element, &offset), _) in elements.zip(offsets).zip(valid).filter(|&(_, &valid)| valid != 0)
+            {
+                output.write(offset, element);
+            }
+        } else {
+            let output = tiled.next().expect("the range is endless");
+            copy::store(processor, result, tile.block(output, block.place.clone()));
         }
     }
+}
+
+/// Sets `result` to the elements of `source` at `places`, or to zero for a place outside it.
+fn gather<T: Arithmetic>(
+    processor: impl Processor,
+    source: View,
+    places: impl Iterator<Item = [u64; 2]>,
+    result: &mut [T],
+    spare: &mut Slot,
+) {
+    let (dtype, [rows, columns], count) =
+        (source.dtype(), source.shape().map(|size| size as u64), result.len());
+    for (element, [row, column]) in
+        bytemuck::bytes_of_mut(spare).chunks_exact_mut(dtype.bytes() as usize).zip(places)
+    {
+        match row < rows && column < columns {
+            true => element.copy_from_slice(source.run(row as usize, column as usize, 1)),
+            false => element.fill(0),
+        }
+    }
+    copy::load(processor, View::of_rows(dtype, spare, [1, count], count), result, count);
 }
 
 /// Evaluates a node into the last slot.
@@ -139,7 +163,7 @@ fn step<P: Processor, T: Arithmetic>(
     processor: P,
     job: &Job,
     node: Node,
-    block: &Sums,
+    Block { own: block, all }: &Block,
     tile: &mut Tile,
     slots: &mut [Slot],
     spare: &mut Slot,
@@ -167,6 +191,18 @@ fn step<P: Processor, T: Arithmetic>(
             }
             None => copy::load(processor, tile.block(0, block.place.clone()).as_view(), result, width),
         },
+        Node::Partner(index) => {
+            let (partner, [rows, columns]) = (&job.problem.epilogue.partners[index], block.place.clone());
+            let sums = all.up.filter(|_| partner.is_up).unwrap_or(all.sums);
+            let of_row = |row| columns.clone().map(move |column| [row as u64, partner.column(column as u64)]);
+            gather(processor, sums, rows.flat_map(of_row), result, spare);
+        }
+        Node::Element(table, indices) => {
+            let [rows, columns] = indices.map(|id| values::<i64>(earlier, id, count));
+            let places =
+                rows.iter().zip(columns).map(|(&row, &column)| [row, column].map(i64::cast_unsigned));
+            gather(processor, job.tables[table].matrix(tile.batch), places, result, spare);
+        }
         Node::Scalar { index, .. } => result.fill(T::from_scalar(job.scalars[index])),
         Node::Integer(value) => result.fill(T::from_i64(value)),
         Node::Float(bits) => result.fill(T::from_f64(f64::from_bits(bits))),
@@ -192,6 +228,7 @@ fn step<P: Processor, T: Arithmetic>(
             vectorized!(arithmetic::select([condition, x, y].map(input), result))
         }
         Node::Activate(activation, x) => vectorized!(T::activate(activation, input(x), result)),
+        Node::Slope(activation, x) => vectorized!(T::slope(activation, input(x), result)),
         Node::Round(dtype, x) => {
             copy::store(processor, input(x), ViewMut::of_rows(dtype, spare, [1, count]));
             copy::load(processor, ViewMut::of_rows(dtype, spare, [1, count]).as_view(), result, count);

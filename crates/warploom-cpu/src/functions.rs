@@ -144,6 +144,26 @@ pub(crate) fn gelu_tanh<T: Float>(x: T) -> T {
 }
 
 #[inline(always)]
+pub(crate) fn gelu_slope<T: Float>(x: T) -> T {
+    normal_distribution(x) + x * exp(T::from_f64(-0.5) * x * x) * T::from_f64(FRAC_2_PI.sqrt() / 2.0)
+}
+
+#[inline(always)]
+pub(crate) fn gelu_tanh_slope<T: Float>(x: T) -> T {
+    // The slope is 0 or 1 long before this, and further out the square would overflow.
+    let (x, scale) = (at_most(at_least(x, -100.0), 100.0), 2.0 * FRAC_2_PI.sqrt());
+    let (linear, cubic) = (T::from_f64(scale), T::from_f64(scale * 0.044715) * x * x);
+    let inner = x * (linear + cubic);
+    sigmoid(inner) + x * sigmoid_slope(inner) * (linear + T::from_f64(3.0) * cubic)
+}
+
+#[inline(always)]
+pub(crate) fn sigmoid_slope<T: Float>(x: T) -> T {
+    let small = exp(if x > T::default() { -x } else { x });
+    small / ((T::from_f64(1.0) + small) * (T::from_f64(1.0) + small))
+}
+
+#[inline(always)]
 pub(crate) fn erf<T: Float>(x: T) -> T {
     let (number, square) = (T::from_f64, x * x);
     // Near zero the closed form cancels, and the series is short.

@@ -5,7 +5,7 @@ use std::ops::Range;
 
 use warploom_core::{
     Groups, HostInputs, HostMatrixMut, Matrix, Node, OperandId, Problem, Reduction, Result, Scalar, Slot,
-    ensure, error,
+    Stored, ensure, error,
 };
 
 use crate::kernels::small;
@@ -25,8 +25,9 @@ pub(crate) struct Job<'a> {
     /// `None` stands for the output.
     pub operands: Vec<Option<Batch<'a>>>,
     pub scalars: &'a [Scalar],
-    /// The first output, if it has an address map.
-    pub scattered: Option<Scattered<'a>>,
+    pub tables: Vec<Batch<'a>>,
+    /// The outputs that have address maps, in order.
+    pub scattered: Vec<Scattered<'a>>,
 }
 
 /// What is written by row and column.
@@ -57,21 +58,17 @@ impl<'a> Job<'a> {
         }
         let Problem { m, n, ref batch, ref epilogue, .. } = *problem;
 
-        let (mut tiled, mut reduced, mut scattered) = (Vec::new(), Vec::new(), None);
-        for (index, data) in outputs.into_iter().enumerate() {
-            let extra = index.checked_sub(1).map(|index| &epilogue.extras[index]);
-            match (extra.map(|extra| (&extra.matrix, extra.reduction)), epilogue.scatter) {
-                (None, None) => tiled.push((&problem.output, data)),
-                (None, Some(scatter)) => {
-                    scattered = Some(Scattered::new(problem.output.dtype, scatter.extent, data)?)
-                }
-                (Some((matrix, None)), _) => tiled.push((matrix, data)),
-                (Some((matrix, Some(reduction))), _) => {
+        let (mut tiled, mut reduced, mut scattered) = (Vec::new(), Vec::new(), Vec::new());
+        for (Stored { matrix, reduction, scatter, .. }, data) in problem.results().zip(outputs) {
+            match (reduction, scatter) {
+                (Some(reduction), _) => {
                     reduced.push((
                         reduction,
                         Output::new(batch, reduction.shape([m, n]), vec![(matrix, data)])?,
                     ));
                 }
+                (_, Some(scatter)) => scattered.push(Scattered::new(matrix.dtype, scatter.extent, data)?),
+                _ => tiled.push((matrix, data)),
             }
         }
         let tiled = match problem.a.rows.groups {
@@ -82,7 +79,12 @@ impl<'a> Job<'a> {
         let operand = |(matrix, data): (_, &Option<_>)| {
             data.map(|data| Batch::new("an operand", matrix, batch, [m, n], data)).transpose()
         };
+        let table = |index| {
+            let table = bind("a table", Slot::Table(index), &problem, inputs)?;
+            table.ok_or_else(|| error!(Invalid, "the epilogue's table {index} is missing"))
+        };
         let job = Self {
+            tables: (0..epilogue.tables.len()).map(table).collect::<Result<_>>()?,
             a,
             b,
             up,
@@ -142,8 +144,8 @@ fn is_better_transposed(problem: &Problem) -> bool {
     {
         return false;
     }
-    // Transposing would change the order of a row's reduction with M.
-    if problem.epilogue.extras.iter().any(|extra| extra.reduction.is_some()) {
+    // Transposing would change the order of a row's reduction with M, and a partner is in its own row.
+    if problem.results().any(|result| result.reduction.is_some()) || !problem.epilogue.partners.is_empty() {
         return false;
     }
     let [down, across] = problem.output.strides.map(i64::unsigned_abs);

@@ -84,7 +84,9 @@ pub fn run_with(
 ) -> Result<()> {
     problem.expect_weight_in_b()?;
     // A reduction of no elements still has a result.
-    if problem.batch.contains(&0) || (problem.is_empty() && problem.epilogue.extras.is_empty()) {
+    if problem.batch.contains(&0)
+        || (problem.is_empty() && problem.results().all(|it| it.reduction.is_none()))
+    {
         return Ok(());
     }
     if !problem.terms.is_empty() {

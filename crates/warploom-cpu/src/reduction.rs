@@ -3,50 +3,58 @@
 use std::ops::{ControlFlow, Range};
 use std::sync::{Mutex, PoisonError};
 
-use warploom_core::{DType, Fold, Per, Problem, Reduction, Result, error};
+use warploom_core::{DType, Fold, Problem, Reduction, Result, common_multiple, error};
 
 use crate::arithmetic::Arithmetic;
 use crate::copy;
 use crate::simd::{MAX_LANES, Processor};
 use crate::view::output::{Output, Tile};
 
-/// The tile of a product that reduces. Being fixed, it makes the order depend on neither M nor the threads.
-pub(crate) const TILE: [usize; 2] = [240, 512];
+/// The tile of `problem`, which reduces. It depends on neither M nor the threads, so nor does the order. It cuts no head
+/// and parts no partners.
+pub(crate) fn tile(problem: &Problem) -> [usize; 2] {
+    const USUAL: [usize; 2] = [240, 512];
+    let heads = problem.results().filter_map(|result| result.reduction?.span[1]);
+    let unit = common_multiple(heads.map(u64::from).chain([problem.epilogue.partner_period(16)]));
+    let width = USUAL[1].checked_next_multiple_of(unit as usize).unwrap_or(usize::MAX);
+    [(USUAL[0] * USUAL[1] / width).max(1), width]
+}
 
 /// Every tile's share of one reduction.
 pub(crate) struct Shares {
     reduction: Reduction,
     /// How many tiles a matrix has, down and across.
     tiles: [usize; 2],
-    /// How many numbers a whole tile's share has.
-    length: usize,
+    /// The rows and columns of a whole tile's share.
+    shape: [usize; 2],
     /// Room for the partial results, of any type, for each tile, in the order of their [indices](Tile::index).
     numbers: Mutex<Vec<u64>>,
 }
 
 impl Shares {
     pub(crate) fn new(reduction: Reduction, problem: &Problem) -> Result<Self> {
-        let size = [problem.m as usize, problem.n as usize];
-        let tiles = [0, 1].map(|axis| size[axis].div_ceil(TILE[axis]));
-        let [rows, columns] = reduction.shape([0, 1].map(|axis| size[axis].min(TILE[axis]) as u64));
-        let length = (rows * columns) as usize;
+        let (size, tile) = ([problem.m as usize, problem.n as usize], tile(problem));
+        let tiles = [0, 1].map(|axis| size[axis].div_ceil(tile[axis]));
+        let shape = reduction
+            .shape([0, 1].map(|axis| size[axis].clamp(1, tile[axis]) as u64))
+            .map(|size| size as usize);
         let count =
-            tiles.into_iter().chain([problem.batch_count() as usize]).fold(length, usize::saturating_mul);
+            tiles.into_iter().chain(shape).fold(problem.batch_count() as usize, usize::saturating_mul);
         let numbers = bytemuck::try_zeroed_vec(count).map_err(|()| {
             error!(OutOfMemory, "the host has no memory for a reduction's {count} partial results")
         })?;
-        Ok(Self { reduction, tiles, length, numbers: Mutex::new(numbers) })
+        Ok(Self { reduction, tiles, shape, numbers: Mutex::new(numbers) })
     }
 
     /// The share of a tile that has folded nothing yet.
     pub(crate) fn start(&self) -> Partial {
-        Partial { reduction: self.reduction, length: self.length, numbers: Vec::new() }
+        Partial { reduction: self.reduction, shape: self.shape, numbers: Vec::new() }
     }
 
     /// Keeps the share of `tile`.
     pub(crate) fn keep(&self, tile: &Tile, Partial { numbers, .. }: &Partial) {
         let mut all = self.numbers.lock().unwrap_or_else(PoisonError::into_inner);
-        all[tile.index * self.length..][..numbers.len()].copy_from_slice(numbers);
+        all[tile.index * self.shape[0] * self.shape[1]..][..numbers.len()].copy_from_slice(numbers);
     }
 
     /// Joins the shares, which are numbers of `dtype`, and stores the result.
@@ -61,19 +69,26 @@ impl Shares {
     }
 
     fn finish_as<T: Arithmetic>(self, processor: impl Processor, output: &mut Output) {
-        let Self { reduction: Reduction { fold, per }, tiles: [down, across], length, numbers } = self;
-        let numbers = numbers.into_inner().unwrap_or_else(PoisonError::into_inner);
-        output.tiles(TILE, 1).drain(|mut part| {
-            let (top, left) = (part.rows.start / TILE[0], part.columns.start / TILE[1]);
-            let shape = [part.rows.len(), part.columns.len()];
-            let totals = &mut [identity::<T>(fold); TILE[1]][..shape[0] * shape[1]];
-            for row in if per == Per::Row { top..top + 1 } else { 0..down } {
-                for column in if per == Per::Column { left..left + 1 } else { 0..across } {
-                    let tile = (part.batch * down + row) * across + column;
-                    join(fold, totals, bytemuck::cast_slice(&numbers[tile * length..][..length]));
+        let Self { reduction: Reduction { fold, span }, tiles, shape, numbers } = self;
+        let (numbers, length) =
+            (numbers.into_inner().unwrap_or_else(PoisonError::into_inner), shape[0] * shape[1]);
+        output.tiles(shape, 1).drain(|mut part| {
+            let (corner, size) =
+                ([part.rows.start, part.columns.start], [part.rows.len(), part.columns.len()]);
+            let [rows, columns] = [0, 1].map(|axis| match (span[axis], corner[axis] / shape[axis]) {
+                (Some(_), own) => own..own + 1,
+                (None, _) => 0..tiles[axis],
+            });
+            let mut totals = vec![identity::<T>(fold); length];
+            for row in rows {
+                for column in columns.clone() {
+                    let tile = (part.batch * tiles[0] + row) * tiles[1] + column;
+                    join(fold, &mut totals, bytemuck::cast_slice(&numbers[tile * length..][..length]));
                 }
             }
-            copy::store(processor, totals, part.block(0, [0..shape[0], 0..shape[1]]));
+            for (row, totals) in totals.chunks(shape[1]).take(size[0]).enumerate() {
+                copy::store(processor, &totals[..size[1]], part.block(0, [row..row + 1, 0..size[1]]));
+            }
             ControlFlow::Continue(())
         });
     }
@@ -82,8 +97,8 @@ impl Shares {
 /// One tile's share of one reduction.
 pub(crate) struct Partial {
     reduction: Reduction,
-    length: usize,
-    /// Room for `length` numbers of the epilogue's type, or nothing before the first block.
+    shape: [usize; 2],
+    /// Room for that many numbers of the epilogue's type, or nothing before the first block.
     numbers: Vec<u64>,
 }
 
@@ -95,9 +110,9 @@ impl Partial {
         values: &[T],
         [rows, columns]: &[Range<usize>; 2],
     ) {
-        let Reduction { fold, per } = self.reduction;
+        let (Reduction { fold, span }, [height, width]) = (self.reduction, self.shape);
         if self.numbers.is_empty() {
-            self.numbers.resize(self.length, 0);
+            self.numbers.resize(height * width, 0);
             bytemuck::cast_slice_mut(&mut self.numbers).fill(identity::<T>(fold));
         }
         let totals = bytemuck::cast_slice_mut::<_, T>(&mut self.numbers);
@@ -105,16 +120,19 @@ impl Partial {
             #[inline(always)]
             || {
                 for (row, values) in rows.clone().zip(values.chunks_exact(columns.len())) {
-                    if per == Per::Column {
-                        join(fold, &mut totals[columns.clone()], values);
-                        continue;
-                    }
-                    let mut lanes = [identity(fold); MAX_LANES];
-                    for values in values.chunks(MAX_LANES) {
-                        join(fold, &mut lanes, values);
-                    }
-                    for lane in lanes {
-                        join(fold, &mut totals[if per == Per::Row { row } else { 0 }..], &[lane]);
+                    let totals = &mut totals[span[0].map_or(0, |_| row * width)..];
+                    match span[1].map(|span| span as usize) {
+                        Some(1) => join(fold, &mut totals[columns.clone()], values),
+                        Some(span) => {
+                            let (first, rest) =
+                                values.split_at((span - columns.start % span).min(values.len()));
+                            for (values, head) in
+                                [first].into_iter().chain(rest.chunks(span)).zip(columns.start / span..)
+                            {
+                                join_all(fold, &mut totals[head..], values);
+                            }
+                        }
+                        None => join_all(fold, totals, values),
                     }
                 }
             },
@@ -125,8 +143,23 @@ impl Partial {
 fn identity<T: Arithmetic>(fold: Fold) -> T {
     match fold {
         Fold::Sum | Fold::AbsMax => T::default(),
-        Fold::Max => T::LEAST,
+        Fold::Max | Fold::LogSumExp => T::LEAST,
         Fold::Min => T::GREATEST,
+    }
+}
+
+/// Joins all `values` to the first of `totals`.
+#[inline(always)]
+fn join_all<T: Arithmetic>(fold: Fold, totals: &mut [T], values: &[T]) {
+    if fold == Fold::LogSumExp {
+        return join(fold, totals, &[T::log_sum_exp(values)]);
+    }
+    let mut lanes = [identity(fold); MAX_LANES];
+    for values in values.chunks(MAX_LANES) {
+        join(fold, &mut lanes, values);
+    }
+    for lane in lanes {
+        join(fold, totals, &[lane]);
     }
 }
 
@@ -138,6 +171,7 @@ fn join<T: Arithmetic>(fold: Fold, totals: &mut [T], values: &[T]) {
             Fold::Sum => total.plus(value),
             Fold::Max | Fold::AbsMax => total.larger(value),
             Fold::Min => total.smaller(value),
+            Fold::LogSumExp => T::log_sum_exp(&[*total, value]),
         };
     }
 }

@@ -81,7 +81,7 @@ fn run_tiles(
     let epilogue = with_isa!(choice.set, |isa| Epilogue::new(isa, job));
     let shape = match shares {
         [] => workers.cut(problem, kernel),
-        _ => [0, 1].map(|axis| reduction::TILE[axis].min(output.shape()[axis])),
+        _ => [0, 1].map(|axis| reduction::tile(problem)[axis].min(output.shape()[axis])),
     };
     // Each group has the kernel for its own rows.
     let tile_bytes = match &job.groups {
@@ -98,24 +98,34 @@ fn run_tiles(
         let (slots, size) = (scratch.take(epilogue.slots()), [tile.rows.len(), tile.columns.len()]);
         let a = job.a.matrix(tile.batch).part(tile.rows.clone(), 0..k);
         let b = job.b.matrix(tile.batch).part(tile.columns.clone(), 0..k);
-        // The sums with the second weight wait here for those with the first.
-        let up = job.up.as_ref().map(|up| {
-            let (kept, dtype) = (scratch.take::<u8>(kept_bytes(problem, size)), problem.sum_type());
-            let up = up.matrix(tile.batch).part(tile.columns.clone(), 0..k);
-            kernel.multiply(a, up, scratch.reborrow(), interrupt, &mut |[top, left], sums| {
+        // All of the tile's sums with one weight, to wait for those with the other or for their partners.
+        let keep = |b, kept: &mut [u8], scratch: Scratch| {
+            kernel.multiply(a, b, scratch, interrupt, &mut |[top, left], sums| {
                 for row in 0..sums.shape()[0] {
                     let (bytes, first) = (sums.run(row, 0, sums.shape()[1]), (top + row) * size[1] + left);
-                    kept[first * dtype.bytes() as usize..][..bytes.len()].copy_from_slice(bytes);
+                    kept[first * sums.dtype().bytes() as usize..][..bytes.len()].copy_from_slice(bytes);
                 }
             });
-            View::of_rows(dtype, kept, size, size[1])
+        };
+        let (dtype, kept) = (problem.sum_type(), scratch.take::<u8>(kept_bytes(problem, size)));
+        let (kept_up, kept) =
+            kept.split_at_mut(usize::from(problem.is_gated()) * size[0] * size[1] * dtype.bytes() as usize);
+        let up = job.up.as_ref().map(|up| {
+            keep(up.matrix(tile.batch).part(tile.columns.clone(), 0..k), kept_up, scratch.reborrow());
+            View::of_rows(dtype, kept_up, size, size[1])
         });
         let mut results = Results { tile, partials: shares.iter().map(Shares::start).collect() };
-        kernel.multiply(a, b, scratch, interrupt, &mut |[top, left], sums| {
+        let mut finish = |[top, left]: [usize; 2], sums: View| {
             let place = [top..top + sums.shape()[0], left..left + sums.shape()[1]];
             let up = up.map(|up| up.part(place[0].clone(), place[1].clone()));
             epilogue.apply(&Sums { place, sums, up }, &mut results, slots);
-        });
+        };
+        if problem.epilogue.partners.is_empty() {
+            kernel.multiply(a, b, scratch, interrupt, &mut finish);
+        } else {
+            keep(b, kept, scratch);
+            finish([0, 0], View::of_rows(dtype, kept, size, size[1]));
+        }
         for (shares, partial) in shares.iter().zip(&results.partials) {
             shares.keep(&results.tile, partial);
         }
@@ -133,7 +143,8 @@ fn run_tiles(
 }
 
 fn kept_bytes(problem: &Problem, [rows, columns]: [usize; 2]) -> usize {
-    if problem.is_gated() { rows * columns * problem.sum_type().bytes() as usize } else { 0 }
+    let weights = usize::from(problem.is_gated()) + usize::from(!problem.epilogue.partners.is_empty());
+    weights * rows * columns * problem.sum_type().bytes() as usize
 }
 
 fn tile_scratch(problem: &Problem, kernel: &dyn Kernel, tile: [usize; 2]) -> usize {
@@ -172,7 +183,8 @@ impl Workers {
         let (count, batch) = (self.count, matrices(problem));
         let budget = THREAD_SCRATCH.min(TOTAL_SCRATCH / self.threads.count());
 
-        let granule = kernel.granule();
+        let mut granule = kernel.granule();
+        granule[1] = problem.epilogue.partner_period(granule[1] as u64) as usize;
         let side = |axis: usize, parts: usize| {
             size[axis].div_ceil(parts).next_multiple_of(granule[axis]).min(size[axis])
         };

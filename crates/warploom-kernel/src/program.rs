@@ -28,8 +28,8 @@ pub struct Launch {
     pub arguments: Vec<Argument>,
     /// The buffers that no earlier kernel of the stream is still writing, by the caller's promise.
     pub constant_buffers: Vec<Buffer>,
-    /// The buffer in which no byte may be stored twice, if there is one.
-    pub written_once: Option<Buffer>,
+    /// The buffers in which no byte may be stored twice.
+    pub written_once: Vec<Buffer>,
 }
 
 /// What a parameter is bound to.

@@ -33,13 +33,16 @@ pub(crate) fn compute<'py>(
     let (caller, arrays) = take(framework, request, &request.inputs, arguments)?;
     let device = caller.device()?;
     let matmul = matmul_of(request, &arrays, &device)?;
-    let outputs = outputs_of(request, &matmul, &caller, arguments)?;
+    let (outputs, are_new) = outputs_of(request, &matmul, &caller, arguments)?;
     let views: Vec<_> = outputs.iter().map(|output| output.view_mut(&device)).collect::<PyResult<_>>()?;
-    let is_new = request.has_new_outputs();
+
     launch(py, &caller, &device, |allocate| {
         // SAFETY: as `launch` says.
         let matmul = unsafe { matmul.scratch_from(allocate) };
-        if is_new { matmul.run_all_into_new(views) } else { matmul.run_all_into(views) }
+        match are_new.contains(&true) {
+            true => matmul.run_all_into_partly_new(views, |index| are_new[index]),
+            false => matmul.run_all_into(views),
+        }
     })?;
     result_of(py, &outputs)
 }
@@ -72,9 +75,9 @@ pub(crate) fn compute_siblings<'py>(
     let siblings = Siblings::new(products.collect::<PyResult<Vec<_>>>()?).or_raise()?;
     let outputs = requests.iter().zip(siblings.products());
     let outputs = outputs.map(|(request, matmul)| outputs_of(request, matmul, &caller, arguments));
-    let outputs = outputs.collect::<PyResult<Vec<_>>>()?;
+    let (outputs, are_new): (Vec<_>, Vec<_>) = outputs.collect::<PyResult<_>>()?;
     let views: Vec<_> = outputs.iter().flatten().map(|it| it.view_mut(&device)).collect::<PyResult<_>>()?;
-    let are_new: Vec<_> = requests.iter().map(Request::has_new_outputs).collect();
+    let are_new = are_new.concat();
     launch(py, &caller, &device, |allocate| {
         // SAFETY: as `launch` says.
         unsafe { siblings.scratch_from(allocate) }.run_all_into_partly_new(views, |index| are_new[index])
@@ -88,18 +91,27 @@ fn matmul_of<'a>(request: &Request, arrays: &'a [Array], device: &'a Device) -> 
     request.matmul(&views.collect::<PyResult<Vec<_>>>()?)
 }
 
-/// The arrays of the `out` of `request`, or else a new one for each result of its `matmul`.
+/// An array for each result of `matmul`: the one in the `out` of `request`, or else a new one. Also tells which are new.
 fn outputs_of<'py>(
     request: &Request,
     matmul: &Matmul,
     caller: &Caller,
     arguments: Arguments<'_, 'py>,
-) -> PyResult<Vec<Array<'py>>> {
+) -> PyResult<(Vec<Array<'py>>, Vec<bool>)> {
     let py = arguments.0.py();
-    match &request.out {
-        Some(out) => given_outputs(caller, out.bind(py), arguments),
-        None => matmul.outputs().or_raise()?.iter().map(|result| caller.empty(py, result)).collect(),
+    let given = request.out.as_ref().map(|out| given_outputs(caller, out.bind(py), arguments)).transpose()?;
+    let is_whole = given.as_ref().is_some_and(|given| given.iter().all(Option::is_some));
+    let fresh = if is_whole { Vec::new() } else { matmul.outputs().or_raise()? };
+    let given = given.unwrap_or_else(|| fresh.iter().map(|_| None).collect());
+    let (wanted, count) = (fresh.len(), given.len());
+    if !is_whole && count != wanted {
+        return Err(PyValueError::new_err(format!("the product has {wanted} results, but out has {count}")));
     }
+    let output = |(index, given): (usize, Option<_>)| match given {
+        Some(array) => Ok((array, request.has_new_outputs())),
+        None => Ok((caller.empty(py, &fresh[index])?, true)),
+    };
+    given.into_iter().enumerate().map(output).collect()
 }
 
 /// The one array of `outputs`, or a tuple of them.
@@ -147,12 +159,12 @@ fn take<'a, 'py>(
     Ok((caller, arrays))
 }
 
-/// `out`, which is an array or a tuple of one for each result.
+/// `out`, which is an array, or a tuple of an array or `None` for each result.
 fn given_outputs<'py>(
     caller: &Caller,
     out: &Bound<'py, PyAny>,
     arguments: Arguments<'_, 'py>,
-) -> PyResult<Vec<Array<'py>>> {
+) -> PyResult<Vec<Option<Array<'py>>>> {
     let output = |object: &Bound<'py, PyAny>| match caller
         .argument(&arguments.resolve(object.as_unbound())?, "out")?
     {
@@ -161,8 +173,10 @@ fn given_outputs<'py>(
         out => Ok(out),
     };
     match out.cast::<PyTuple>() {
-        Ok(tuple) => tuple.iter().map(|object| output(&object)).collect(),
-        Err(_) => Ok(vec![output(out)?]),
+        Ok(tuple) => {
+            tuple.iter().map(|object| (!object.is_none()).then(|| output(&object)).transpose()).collect()
+        }
+        Err(_) => Ok(vec![Some(output(out)?)]),
     }
 }
 

@@ -58,7 +58,7 @@ pub(crate) enum Role {
 pub(crate) struct Options {
     /// Whether plain weights are `[N, K]`.
     pub(crate) is_linear: bool,
-    epilogue: Option<Expr>,
+    pub(crate) epilogue: Option<Expr>,
     numbers: Vec<(PyBackedStr, Number)>,
     activation: Option<Activation>,
     alpha: Option<Number>,

@@ -8,7 +8,7 @@ use std::collections::BTreeMap;
 use pyo3::intern;
 use pyo3::prelude::*;
 use pyo3::types::{PyDict, PyInt};
-use warploom::{DType, Quantization, QuantizedView, TensorView};
+use warploom::{DType, Expr, Quantization, QuantizedView, TensorView};
 
 use crate::OrRaise;
 use crate::array::{element_type, name_of};
@@ -22,6 +22,7 @@ const BATCH: [Axis; 6] =
 const M: Axis = ("m", 16);
 const GATHERED: Axis = ("gathered", 18);
 const K: Axis = ("k", 32);
+/// Its size is multiplied by what the epilogue's partners and heads need.
 const N: Axis = ("n", 40);
 /// An axis that decides nothing.
 const ONE: Axis = ("one", 1);
@@ -33,6 +34,8 @@ pub(crate) struct Signature {
     inputs: BTreeMap<String, Vec<&'static str>>,
     /// Each result's type, and for each of its axes a name and what divides that axis's size.
     results: Vec<(&'static str, Vec<(&'static str, usize)>)>,
+    /// Whether each of an epilogue's results has an address map.
+    scattered: Vec<bool>,
 }
 
 /// The signature of `request`, whose arrays need only a `dtype` and a `shape` of integers or symbols.
@@ -42,7 +45,10 @@ pub(crate) fn signature(request: &Bound<PyDict>) -> PyResult<Signature> {
     let arrays =
         request.inputs.iter().map(|input| Described::new(py, input)).collect::<PyResult<Vec<_>>>()?;
     let is_batched = arrays[1].rank > 2;
-    let axes: Vec<_> = arrays.iter().map(|array| array.axes(request.options.is_linear, is_batched)).collect();
+    let least = request.options.epilogue.as_ref().map_or(1, Expr::least_columns);
+    let n = (N.0, N.1.saturating_mul(usize::try_from(least).unwrap_or(usize::MAX)));
+    let axes: Vec<_> =
+        arrays.iter().map(|array| array.axes(request.options.is_linear, is_batched, n)).collect();
     let outputs = |views: PyResult<Vec<View>>| request.matmul(&views?)?.outputs().or_raise();
 
     let results = outputs(arrays.iter().zip(&axes).map(|(array, axes)| array.stand_in(axes)).collect());
@@ -50,13 +56,15 @@ pub(crate) fn signature(request: &Bound<PyDict>) -> PyResult<Signature> {
     if results.is_err() || arrays.iter().all(Described::is_concrete) {
         outputs(arrays.iter().map(Described::placeholder).collect())?;
     }
-    let source = |&size: &usize| match BATCH.iter().chain(&[M, GATHERED, N, ONE]).find(|it| it.1 == size) {
+    let source = |&size: &usize| match BATCH.iter().chain(&[M, GATHERED, n, ONE]).find(|it| it.1 == size) {
         Some(&(name, _)) => (name, 1),
-        None => (N.0, N.1 / size),
+        None => (n.0, n.1 / size),
     };
     let result = |view: &TensorView| Ok((name_of(view.dtype())?, view.shape().iter().map(source).collect()));
     let inputs = request.inputs.iter().zip(&axes);
+    let outputs = request.options.epilogue.as_ref().map_or(Ok(Vec::new()), Expr::outputs).or_raise()?;
     Ok(Signature {
+        scattered: outputs.iter().map(|output| output.is_scattered()).collect(),
         inputs: inputs
             .filter(|(input, _)| matches!(input.role, Role::A | Role::B | Role::Rows))
             .map(|(input, axes)| (input.key.to_string(), axes.iter().map(|axis| axis.0).collect()))
@@ -98,8 +106,8 @@ impl<'a, 'py> Described<'a, 'py> {
         self.input.view(TensorView::placeholder(self.dtype, shape).or_raise()?)
     }
 
-    /// Names the axes. `is_linear` is whether a plain weight is `[N, K]`, and `is_batched` whether B has a batch.
-    fn axes(&self, is_linear: bool, is_batched: bool) -> Vec<Axis> {
+    /// Names the axes. `is_linear` is whether a plain weight is `[N, K]`, `is_batched` whether B has a batch, and `n` is N.
+    fn axes(&self, is_linear: bool, is_batched: bool, n: Axis) -> Vec<Axis> {
         let role = match self.input.role {
             Role::Term(_, place) => [Role::A, Role::B, Role::Up][place],
             role => role,
@@ -108,9 +116,9 @@ impl<'a, 'py> Described<'a, 'py> {
             Role::A | Role::B | Role::Up if self.rank == 1 => vec![K],
             Role::A => [&BATCH[..], &[M, K]].concat(),
             Role::B | Role::Up if is_linear || self.input.quantized.is_some() => {
-                [&BATCH[..], &[N, K]].concat()
+                [&BATCH[..], &[n, K]].concat()
             }
-            Role::B | Role::Up => [&BATCH[..], &[K, N]].concat(),
+            Role::B | Role::Up => [&BATCH[..], &[K, n]].concat(),
             Role::Rows => vec![GATHERED],
             Role::Offs if is_batched => BATCH.to_vec(),
             _ => Vec::new(),

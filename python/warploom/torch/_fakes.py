@@ -25,9 +25,11 @@ def results(request: Request) -> list[Tensor]:
 
 def flops(request: Request) -> int:
     """The multiplies and adds of `request`'s main loop, which is all that PyTorch counts of its own products."""
-    signature, sizes = _solve(request)
+    _, sizes = _solve(request)
     weights = 1 if request.get("up") is None else 2
-    return 2 * weights * sizes["k"] * math.prod(sizes[axis] for axis, _ in signature.results[0][1])
+    rows = "gathered" if "gathered" in sizes else "m"
+    batches = [] if request.get("offs") is not None else [axis for axis in sizes if axis.startswith("batch")]
+    return 2 * weights * math.prod(sizes.get(axis, 1) for axis in [*batches, rows, "n", "k"])
 
 
 def quantized_activations(x: Tensor, dtype: torch.dtype, spans: int) -> tuple[Tensor, Tensor]:

@@ -46,12 +46,20 @@ fn functions_are_right_at_the_ends_of_the_range(suite: &Suite) -> Result<()> {
     let arguments =
         with_signs_and_nan(&[&small[..], &[87.0, 89.0, 104.0, 1e20, 3.4e38, f64::INFINITY]].concat());
     let quotient = format!("where(abs(x / y) < {:e}, 0, x / y)", 1.01 * suite.flushed_below());
-    let functions: [&[&str]; 3] = [
+    let functions: [&[&str]; 4] = [
         &["exp(x)", "log(x)", "sqrt(x)", "erf(x)", &quotient, "min(x, y)", "max(x, y)"],
         &["relu(x)", "gelu(x)", "gelu_tanh(x)", "silu(x)", "sigmoid(x)", "tanh(x)"],
+        &[
+            "relu_slope(x)",
+            "gelu_slope(x)",
+            "gelu_tanh_slope(x)",
+            "silu_slope(x)",
+            "sigmoid_slope(x)",
+            "tanh_slope(x)",
+        ],
         &["sin(x)", "cos(x)", "rsqrt(x)", "pow(x, y)"],
     ];
-    // Functions may be coarser if no output has more than 16 bits.
+    // Functions may be coarser in bf16.
     let mut cases = functions.into_iter().flat_map(|functions| [(functions, F32), (functions, BF16)]);
     cases.try_for_each(|(functions, output)| check_on_pairs(suite, functions, [F32, output], [&arguments; 2]))
 }

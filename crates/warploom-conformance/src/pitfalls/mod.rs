@@ -22,6 +22,7 @@ mod layouts;
 mod numbers;
 mod quantized;
 mod ranges;
+mod transformer;
 
 use std::collections::HashSet;
 
@@ -48,9 +49,15 @@ pub(crate) fn applicable(suite: &Suite) -> impl Iterator<Item = Row> {
         numbers::ROWS,
         calls::ROWS,
         quantized::ROWS,
+<<<<<<< HEAD
         formats::ROWS,
         ranges::ROWS,
         functions::ROWS,
+=======
+        ranges::ROWS,
+        functions::ROWS,
+        transformer::ROWS,
+>>>>>>> 8f7c1f2 (Let epilogues index, pair, scatter and reduce as a transformer needs)
         grids,
         large,
     ]

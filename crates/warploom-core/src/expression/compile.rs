@@ -1,146 +1,80 @@
 //! From an expression and the meaning of its names to a graph.
 //!
-//! Two things are settled on the way. `gate` and `up` are pushed down to the leaves, where they pick a sum or
-//! half an operand's columns. And whatever is made of integers and coordinates alone becomes an index, so that it
+//! Two things are settled on the way. `gate`, `up` and `partner` are pushed down to the leaves, where they pick a sum
+//! or some of an operand's columns. And whatever is made of integers and coordinates alone becomes an index, so that it
 //! is exact whatever the epilogue's type.
 
+use std::collections::HashMap;
+
 use super::functions::WORDS;
-use super::{Expr, Half, MAX_TERMS, Operation, suggestion};
+use super::{Expr, Half, Operation, Output, suggestion};
 use crate::{
-    Activation, Binary, DType, Epilogue, Node, NodeId, Reduction, Result, Scalar, Unary, element, ensure,
-    error,
+    Activation, Binary, DType, Epilogue, Fold, Node, NodeId, Partner, Position, Result, Scalar, Unary,
+    element, ensure, error,
 };
 
-/// The most results of an expression.
-const MAX_RESULTS: usize = 8;
 /// The most tensors and scalars that an expression may name.
 const MAX_NAMES: usize = 16;
+/// The most other columns that an expression may read through `partner`. Each may repeat all of its operations.
+const MAX_PARTNERS: usize = 7;
 
 /// What a name stands for.
 #[derive(Clone, Copy, Debug, PartialEq)]
-pub enum Binding {
-    /// A tensor of this type.
-    Tensor(DType),
+pub enum Binding<'a> {
+    /// A tensor of this type and shape.
+    Tensor(DType, &'a [usize]),
     /// A number that is bound at each launch.
     Scalar(Scalar),
 }
 
-/// One of an expression's results.
+/// A tensor that a graph reads.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub struct Output {
-    /// The type of the cast around it.
-    pub dtype: Option<DType>,
-    /// How its elements are joined.
-    pub reduction: Option<Reduction>,
-    /// The term that is stored or reduced.
-    term: usize,
-    /// The terms of the offset and the valid flag.
-    scatter: Option<[usize; 2]>,
+pub struct Read {
+    /// The place of its name.
+    pub name: usize,
+    /// Which of its columns are meant, if it has both halves of a gated product.
+    pub half: Option<Half>,
+    /// Whether it broadcasts to the output. Otherwise the expression indexes its own axes.
+    pub broadcasts: bool,
 }
 
-impl Output {
-    /// Whether an address map places its elements.
-    pub fn is_scattered(&self) -> bool {
-        self.scatter.is_some()
-    }
-}
-
-/// A graph, and what its owner must add once the outputs' layouts are known.
+/// A graph, and what its owner must add once the tensors' layouts are known.
 #[derive(Clone, Debug)]
 pub struct Compiled {
-    /// Has neither extras nor a scatter yet.
+    /// Has no tables, extras, reduction or scatter yet.
     pub graph: Epilogue,
     /// The type in which it runs.
     pub dtype: DType,
-    /// For each operand, the place of its name, and which of its columns are meant if it has both halves.
-    pub operands: Vec<(usize, Option<Half>)>,
+    /// What each [`Node::Operand`] reads.
+    pub operands: Vec<Read>,
+    /// What each [`Node::Element`] reads.
+    pub tables: Vec<Read>,
     /// The value of each scalar.
     pub scalars: Vec<Scalar>,
     /// The name of each scalar.
     pub scalar_names: Vec<String>,
-    /// The results after the first.
-    pub extras: Vec<(NodeId, Output)>,
-    /// The offset and the valid flag of the first result.
-    pub scatter: Option<[NodeId; 2]>,
+    /// Each result with its node, and with the offset and the valid flag of any address map.
+    pub results: Vec<(Output, NodeId, Option<[NodeId; 2]>)>,
 }
 
 impl Expr {
-    /// Whether it takes the product as a gate and an up half.
-    #[doc(hidden)]
-    pub fn is_gated(&self) -> bool {
-        self.terms.iter().any(|term| matches!(term.operation, Operation::Half(_)))
-    }
-
-    /// The expression's results, in order.
-    #[doc(hidden)]
-    pub fn outputs(&self) -> Result<Vec<Output>> {
-        ensure!(
-            !self.terms.is_empty(),
-            Invalid,
-            "the epilogue has more than {MAX_TERMS} names, numbers and operations"
-        );
-        let (mut outputs, mut pending) = (Vec::new(), vec![self.terms.len() - 1]);
-        while let Some(term) = pending.pop() {
-            match self.terms[term].operation {
-                Operation::Also => pending.extend([self.input(term, 1), self.input(term, 0)]),
-                _ => outputs.push(self.output(term)),
-            }
-            ensure!(
-                outputs.len() <= MAX_RESULTS,
-                Invalid,
-                "the epilogue has more than {MAX_RESULTS} results"
-            );
-        }
-        ensure!(
-            outputs[0].reduction.is_none(),
-            Invalid,
-            "the epilogue's first result is the output matrix; put a reduction after it, as in \"acc, row_sum(acc)\""
-        );
-        ensure!(
-            !outputs[1..].iter().any(Output::is_scattered),
-            Invalid,
-            "only the first result can be scattered"
-        );
-        Ok(outputs)
-    }
-
-    /// Peels off what says how a result is stored.
-    fn output(&self, term: usize) -> Output {
-        let mut output = Output { dtype: None, reduction: None, term, scatter: None };
-        while output.reduction.is_none() {
-            let input = |index| self.input(output.term, index);
-            match self.terms[output.term].operation {
-                Operation::Cast(dtype) if output.dtype.is_none() => output.dtype = Some(dtype),
-                Operation::Scatter if output.scatter.is_none() => output.scatter = Some([input(1), input(2)]),
-                Operation::Reduce(reduction) => output.reduction = Some(reduction),
-                _ => break,
-            }
-            output.term = self.input(output.term, 0);
-        }
-        output
-    }
-
-    fn input(&self, term: usize, index: usize) -> usize {
-        self.terms[term].inputs[index].expect("a term has as many inputs as its operation").into()
-    }
-
-    /// The graph for a product that multiplies in `compute`.
+    /// The graph for a product that multiplies in `compute`, where `names` says what each name stands for.
     #[doc(hidden)]
     pub fn compile(&self, names: &[(&str, Binding)], compute: DType) -> Result<Compiled> {
         let outputs = self.outputs()?;
         let mut compiler = Compiler::new(self, names, compute)?;
-        let result = compiler.node(outputs[0].term, None, false)?;
-        compiler.graph.set_result(result);
-        let extra = |&output: &Output| Ok((compiler.node(output.term, None, false)?, output));
-        let extras = outputs[1..].iter().map(extra).collect::<Result<_>>()?;
-        let scatter = match outputs[0].scatter {
-            Some([offset, valid]) => Some([compiler.address(offset)?, compiler.address(valid)?]),
-            None => None,
-        };
+        let nodes = outputs.iter().map(|output| compiler.result(output)).collect::<Result<Vec<_>>>()?;
+        compiler.graph.set_result(nodes[0]);
+        let mut results = Vec::with_capacity(outputs.len());
+        for (output, node) in outputs.into_iter().zip(nodes) {
+            let mut address = |term| compiler.index(term, Place::default(), "scatter's offset and flag");
+            let map = output.scatter.map(|[offset, valid]| Ok([address(offset)?, address(valid)?]));
+            results.push((output, node, map.map_or(Ok(None), |map: Result<_>| map.map(Some))?));
+        }
 
-        let Compiler { graph, operands, scalars, .. } = compiler;
-        let types = operands.iter().filter_map(|&(name, _)| match names[name].1 {
-            Binding::Tensor(dtype) => Some(dtype),
+        let Compiler { graph, operands, tables, scalars, .. } = compiler;
+        let types = operands.iter().chain(&tables).filter_map(|read| match names[read.name].1 {
+            Binding::Tensor(dtype, _) => Some(dtype),
             Binding::Scalar(_) => None,
         });
         let dtype = graph.dtype(compute.sum_type(), types);
@@ -157,7 +91,7 @@ impl Expr {
         if !dtype.is_float() {
             check_numbers(&graph, &scalars, dtype)?;
         }
-        Ok(Compiled { graph, dtype, operands, scalars, scalar_names, extras, scatter })
+        Ok(Compiled { graph, dtype, operands, tables, scalars, scalar_names, results })
     }
 }
 
@@ -193,48 +127,64 @@ fn check_numbers(graph: &Epilogue, scalars: &[Scalar], dtype: DType) -> Result<(
 }
 
 /// What is known of a term.
-#[derive(Clone, Copy, Default)]
+#[derive(Clone, Copy)]
 struct Facts {
-    /// The place of its name, if it is one.
+    /// The place of its name, if it has one.
     name: usize,
     /// Whether it can be evaluated as an index.
     is_whole: bool,
-    /// The term's nodes so far: by half, and then by whether they are indices.
-    nodes: [[Option<NodeId>; 2]; 3],
+}
+
+/// The columns in which a term is evaluated.
+#[derive(Clone, Copy, Default, PartialEq, Eq, Hash)]
+struct Place {
+    half: Option<Half>,
+    /// An index into [`Compiler::routes`]. The first stays in the element's own column.
+    route: usize,
 }
 
 struct Compiler<'a> {
     expr: &'a Expr,
-    names: &'a [(&'a str, Binding)],
+    names: &'a [(&'a str, Binding<'a>)],
     compute: DType,
     facts: Vec<Facts>,
+    /// The node of each term so far, by its place and by whether it is an index.
+    nodes: HashMap<(usize, Place, bool), NodeId>,
+    /// Each way to a column that the expression takes, as [`Partner::distances`].
+    routes: Vec<Vec<u32>>,
     graph: Epilogue,
-    operands: Vec<(usize, Option<Half>)>,
+    operands: Vec<Read>,
+    tables: Vec<Read>,
     /// Each one's name, whether it is an index, and its value.
     scalars: Vec<(usize, bool, Scalar)>,
 }
 
 impl<'a> Compiler<'a> {
-    fn new(expr: &'a Expr, names: &'a [(&'a str, Binding)], compute: DType) -> Result<Self> {
+    fn new(expr: &'a Expr, names: &'a [(&'a str, Binding<'a>)], compute: DType) -> Result<Self> {
         if let Some((name, _)) = names.iter().find(|(name, _)| WORDS.contains(name)) {
             return Err(error!(Invalid, "{name:?} is built into epilogues; give the operand another name"));
         }
-        let named = expr.terms.iter().filter(|term| matches!(term.operation, Operation::Name(_))).count();
+        let mut named = Vec::new();
+        for term in &expr.terms {
+            if let Operation::Name(text) | Operation::Element(text) = &term.operation {
+                intern(&mut named, text);
+            }
+        }
+        let named = named.len();
         ensure!(named <= MAX_NAMES, Invalid, "the epilogue names {named} operands; the limit is {MAX_NAMES}");
         let mut facts: Vec<Facts> = Vec::with_capacity(expr.terms.len());
         for term in &expr.terms {
             let mut name = 0;
             let keeps_whole = match term.operation {
-                Operation::Name(ref text) => {
+                Operation::Name(ref text) | Operation::Element(ref text) => {
                     name = find(text, names)?;
                     match names[name].1 {
-                        Binding::Tensor(dtype) => !dtype.is_float(),
+                        Binding::Tensor(dtype, _) => !dtype.is_float(),
                         Binding::Scalar(scalar) => matches!(scalar, Scalar::Integer(_)),
                     }
                 }
-                Operation::Position(_) | Operation::Integer(_) | Operation::Select | Operation::Half(_) => {
-                    true
-                }
+                Operation::Position(_) | Operation::Integer(_) | Operation::Select => true,
+                Operation::Half(_) | Operation::Partner(_) => true,
                 Operation::Unary(function) => matches!(function, Unary::Negate | Unary::Abs),
                 Operation::Binary(function) => !matches!(function, Binary::Divide | Binary::Power),
                 Operation::Activate(activation) => activation == Activation::Relu,
@@ -242,61 +192,85 @@ impl<'a> Compiler<'a> {
             };
             let mut inputs = term.inputs.iter().flatten();
             let is_whole = keeps_whole && inputs.all(|&input| facts[usize::from(input)].is_whole);
-            facts.push(Facts { name, is_whole, ..Facts::default() });
+            facts.push(Facts { name, is_whole });
         }
-        let (graph, operands, scalars) = Default::default();
-        Ok(Self { expr, names, compute, facts, graph, operands, scalars })
+        let (nodes, graph, operands, tables, scalars) = Default::default();
+        Ok(Self {
+            expr,
+            names,
+            compute,
+            facts,
+            nodes,
+            routes: vec![Vec::new()],
+            graph,
+            operands,
+            tables,
+            scalars,
+        })
     }
 
-    fn address(&mut self, term: usize) -> Result<NodeId> {
+    /// The node that `output` stores or reduces.
+    fn result(&mut self, output: &Output) -> Result<NodeId> {
+        let node = self.node(output.term, Place::default(), false)?;
+        if self.compute.is_float() || output.reduction.is_none_or(|it| it.fold != Fold::LogSumExp) {
+            return Ok(node);
+        }
+        // This takes an integer product's epilogue to floats.
+        let one = self.graph.intern(Node::Float(1_f64.to_bits()), false);
+        Ok(self.graph.intern(Node::Binary(Binary::Multiply, node, one), false))
+    }
+
+    /// The node of `term` as an index. `what` names the indices of its kind, should it be none.
+    fn index(&mut self, term: usize, place: Place, what: &str) -> Result<NodeId> {
         ensure!(
             self.facts[term].is_whole,
             Invalid,
-            "scatter's offset and flag are made of row, column, batch, integers and integer operands; divide with //"
+            "{what} are made of row, column, batch, integers and integer operands; divide with //"
         );
-        self.node(term, None, true)
+        self.node(term, place, true)
     }
 
-    fn node(&mut self, term: usize, half: Option<Half>, is_index: bool) -> Result<NodeId> {
-        let place = half.map_or(0, |half| 1 + half as usize);
-        if let Some(id) = self.facts[term].nodes[place][usize::from(is_index)] {
+    fn node(&mut self, term: usize, place: Place, is_index: bool) -> Result<NodeId> {
+        if let Some(&id) = self.nodes.get(&(term, place, is_index)) {
             return Ok(id);
         }
-        let id = self.new_node(term, half, is_index)?;
-        self.facts[term].nodes[place][usize::from(is_index)] = Some(id);
+        let id = self.new_node(term, place, is_index)?;
+        self.nodes.insert((term, place, is_index), id);
         Ok(id)
     }
 
-    fn new_node(&mut self, term: usize, half: Option<Half>, is_index: bool) -> Result<NodeId> {
-        let (expr, Facts { name, is_whole, .. }) = (self.expr, self.facts[term]);
-        let mut input = |index| self.node(expr.input(term, index), half, is_index);
+    fn new_node(&mut self, term: usize, place: Place, is_index: bool) -> Result<NodeId> {
+        let (expr, Facts { name, is_whole }) = (self.expr, self.facts[term]);
+        let mut input = |index| self.node(expr.input(term, index), place, is_index);
         let node = match expr.terms[term].operation {
-            Operation::Acc if half == Some(Half::Up) => Node::Up,
-            Operation::Acc => {
-                ensure!(
-                    half.is_some() || !expr.is_gated(),
-                    Invalid,
-                    "in a gated epilogue, acc has twice the output's columns; write gate or up"
-                );
-                Node::Sum
-            }
-            Operation::Name(_) => self.named(name, half, is_index),
+            Operation::Acc => self.sum(place)?,
+            Operation::Name(_) => self.named(name, place, is_index),
+            Operation::Element(_) => self.element(term, place)?,
             Operation::Integer(value) => Node::Integer(value),
             Operation::Float(bits) => Node::Float(bits),
-            Operation::Half(inner) => {
+            Operation::Half(half) => {
                 ensure!(
-                    half.is_none(),
+                    place.half.is_none(),
                     Invalid,
                     "gate and up cannot stand inside each other or a gated activation"
                 );
-                return self.node(expr.input(term, 0), Some(inner), is_index);
+                return self.node(expr.input(term, 0), Place { half: Some(half), ..place }, is_index);
             }
-            _ if is_whole && !is_index => Node::FromIndex(self.node(term, half, true)?),
+            Operation::Partner(distance) => {
+                let place = self.step(place, distance)?;
+                return self.node(expr.input(term, 0), place, is_index);
+            }
+            _ if is_whole && !is_index => Node::FromIndex(self.node(term, place, true)?),
+            Operation::Position(Position::Column) => return Ok(self.column(place)),
             Operation::Position(position) => Node::Position(position),
             Operation::Unary(function) => Node::Unary(function, input(0)?),
             Operation::Binary(function) => Node::Binary(function, input(0)?, input(1)?),
             Operation::Select => Node::Select(input(0)?, input(1)?, input(2)?),
             Operation::Activate(activation) => Node::Activate(activation, input(0)?),
+            Operation::Slope(activation @ (Activation::Swiglu | Activation::Geglu)) => {
+                return Err(error!(Invalid, "{activation} has two arguments, and so no one slope"));
+            }
+            Operation::Slope(activation) => Node::Slope(activation, input(0)?),
             Operation::Cast(dtype @ (DType::I64 | DType::TF32)) => {
                 return Err(error!(
                     Invalid,
@@ -314,10 +288,63 @@ impl<'a> Compiler<'a> {
         Ok(self.graph.intern(node, is_index))
     }
 
-    fn named(&mut self, name: usize, half: Option<Half>, is_index: bool) -> Node {
-        let Binding::Scalar(scalar) = self.names[name].1 else {
-            let known = self.operands.iter().position(|&operand| operand == (name, half));
-            return Node::Operand(known.unwrap_or_else(|| append(&mut self.operands, (name, half))));
+    /// The place of the partner that is `distance` columns from `place`.
+    fn step(&mut self, place: Place, distance: u32) -> Result<Place> {
+        ensure!(
+            place.half.is_none(),
+            Invalid,
+            "partner counts the output's columns, so it stands outside gate, up and gated activations"
+        );
+        let mut route = self.routes[place.route].clone();
+        // A column is its partner's partner.
+        if route.pop_if(|last| *last == distance).is_none() {
+            route.push(distance);
+        }
+        let route = intern(&mut self.routes, route);
+        ensure!(
+            route <= MAX_PARTNERS,
+            Invalid,
+            "the epilogue's partners reach more than {MAX_PARTNERS} other columns"
+        );
+        Ok(Place { route, ..place })
+    }
+
+    fn sum(&mut self, place: Place) -> Result<Node> {
+        ensure!(
+            place.half.is_some() || !self.expr.is_gated(),
+            Invalid,
+            "in a gated epilogue, acc has twice the output's columns; write gate or up"
+        );
+        let (is_up, distances) = (place.half == Some(Half::Up), self.routes[place.route].clone());
+        Ok(match (distances.is_empty(), is_up) {
+            (true, false) => Node::Sum,
+            (true, true) => Node::Up,
+            (false, _) => Node::Partner(intern(&mut self.graph.partners, Partner { is_up, distances })),
+        })
+    }
+
+    /// The index of the column of `place`.
+    fn column(&mut self, place: Place) -> NodeId {
+        self.graph.partner_column(&self.routes[place.route])
+    }
+
+    fn named(&mut self, name: usize, place: Place, is_index: bool) -> Node {
+        let read = Read { name, half: place.half, broadcasts: true };
+        let scalar = match self.names[name].1 {
+            Binding::Scalar(scalar) => scalar,
+            Binding::Tensor(_, [] | [.., 1]) => return Node::Operand(intern(&mut self.operands, read)),
+            Binding::Tensor(..) if place.route == 0 => {
+                return Node::Operand(intern(&mut self.operands, read));
+            }
+            Binding::Tensor(_, shape) => {
+                let row = if matches!(shape, [_] | [.., 1, _]) {
+                    Node::Integer(0)
+                } else {
+                    Node::Position(Position::Row)
+                };
+                let indices = [self.graph.intern(row, true), self.column(place)];
+                return Node::Element(intern(&mut self.tables, read), indices);
+            }
         };
         let known = self.scalars.iter().position(|known| (known.0, known.1) == (name, is_index));
         let index = known.unwrap_or_else(|| append(&mut self.scalars, (name, is_index, scalar)));
@@ -325,6 +352,32 @@ impl<'a> Compiler<'a> {
         let float = !is_index && (self.compute.is_float() || matches!(scalar, Scalar::Float(_)));
         Node::Scalar { index, float }
     }
+
+    /// The node of `term`, which indexes a tensor.
+    fn element(&mut self, term: usize, place: Place) -> Result<Node> {
+        let (name, inputs) = (self.facts[term].name, self.expr.terms[term].inputs);
+        let (text, Binding::Tensor(_, shape)) = self.names[name] else {
+            return Err(error!(Invalid, "{} is a number, and has no elements to index", self.names[name].0));
+        };
+        let count = inputs.iter().flatten().count();
+        ensure!(
+            shape.len() == count,
+            Invalid,
+            "{text} has shape {shape:?}, but {count} {}; index a vector with one, and a matrix with two",
+            if count == 1 { "index" } else { "indices" }
+        );
+        let mut index = |number| self.index(self.expr.input(term, number), place, "indices");
+        let indices = match (index(0)?, count) {
+            (row, 2) => [row, index(1)?],
+            (column, _) => [self.graph.intern(Node::Integer(0), true), column],
+        };
+        Ok(Node::Element(intern(&mut self.tables, Read { name, half: None, broadcasts: false }), indices))
+    }
+}
+
+/// The place of `item` in `list`, to which it is added if it is new.
+fn intern<T: PartialEq>(list: &mut Vec<T>, item: T) -> usize {
+    list.iter().position(|known| *known == item).unwrap_or_else(|| append(list, item))
 }
 
 fn append<T>(list: &mut Vec<T>, item: T) -> usize {

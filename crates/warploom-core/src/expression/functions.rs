@@ -2,7 +2,7 @@
 
 use std::ops::RangeInclusive;
 
-use super::Expr;
+use super::{Expr, Operation, Term};
 use crate::{Activation, DType, Per};
 
 /// The names that stand for a value, and the keywords.
@@ -44,8 +44,11 @@ pub(super) enum Function {
     Two(fn(Expr, Expr) -> Expr),
     Three(fn(Expr, Expr, Expr) -> Expr),
     Activate(Activation),
+    Slope(Activation),
     Cast(DType),
     Reduce(fn(Expr, Per) -> Expr, Per),
+    ReduceHeads(fn(Expr, Per) -> Expr),
+    Partner,
     Scatter,
 }
 
@@ -69,22 +72,31 @@ impl Function {
             ("max", Two(Expr::max)),
             ("clamp", Three(Expr::clamp)),
             ("where", Three(Expr::select)),
+            ("partner", Partner),
             ("scatter", Scatter),
         ];
-        let activations = Activation::with_gated().map(|it| (it.to_string().replace('-', "_"), Activate(it)));
+        let spelled = |activation: Activation| activation.to_string().replace('-', "_");
+        let activations = Activation::with_gated().map(move |it| (spelled(it), Activate(it)));
+        let slopes = Activation::UNGATED.iter().map(move |&it| (spelled(it) + "_slope", Slope(it)));
         let casts = DType::ALL.iter().map(|&dtype| (dtype.to_string(), Cast(dtype)));
-        let reductions =
-            [("row", Per::Row), ("column", Per::Column), ("total", Per::Matrix)].map(|(name, per)| {
-                [
-                    ("sum", Reduce(Expr::sum, per)),
-                    ("min", Reduce(Expr::smallest, per)),
-                    ("max", Reduce(Expr::largest, per)),
-                    ("absmax", Reduce(Expr::absmax, per)),
-                ]
-                .map(|(fold, function)| (format!("{name}_{fold}"), function))
-            });
+        let folds: [(_, fn(Expr, Per) -> Expr); 5] = [
+            ("sum", Expr::sum),
+            ("min", Expr::smallest),
+            ("max", Expr::largest),
+            ("absmax", Expr::absmax),
+            ("logsumexp", Expr::logsumexp),
+        ];
+        let reductions = folds.into_iter().flat_map(|(name, fold)| {
+            [
+                ("row", Reduce(fold, Per::Row)),
+                ("column", Reduce(fold, Per::Column)),
+                ("total", Reduce(fold, Per::Matrix)),
+                ("head", ReduceHeads(fold)),
+            ]
+            .map(|(per, function)| (format!("{per}_{name}"), function))
+        });
         let plain = plain.into_iter().map(|(name, function)| (name.to_owned(), function));
-        plain.chain(activations).chain(casts).chain(reductions.into_iter().flatten())
+        plain.chain(activations).chain(slopes).chain(casts).chain(reductions)
     }
 
     pub(super) fn named(name: &str) -> Option<Self> {
@@ -94,25 +106,33 @@ impl Function {
     /// How many arguments it takes.
     pub(super) fn arity(self) -> RangeInclusive<usize> {
         match self {
-            Self::Two(_) => 2..=2,
+            Self::Two(_) | Self::ReduceHeads(_) | Self::Partner => 2..=2,
             Self::Three(_) => 3..=3,
             Self::Scatter => 2..=3,
             _ => 1..=1,
         }
     }
 
-    /// Applies it. An argument that is left out is 1.
-    pub(super) fn call(self, arguments: Vec<Expr>) -> Expr {
+    /// Applies it to `arguments`, of which one that is left out is 1. Gives `None` if it takes a count of columns, and
+    /// that is no constant above 0.
+    pub(super) fn call(self, arguments: Vec<Expr>) -> Option<Expr> {
         let mut arguments = arguments.into_iter();
         let mut next = || arguments.next().unwrap_or_else(|| 1.into());
-        match self {
+        let columns = |count: Expr| match count.terms[..] {
+            [Term { operation: Operation::Integer(count @ 1..), .. }] => u32::try_from(count).ok(),
+            _ => None,
+        };
+        Some(match self {
             Self::One(function) => function(next()),
             Self::Two(function) => function(next(), next()),
             Self::Three(function) => function(next(), next(), next()),
             Self::Activate(activation) => next().activate(activation),
+            Self::Slope(activation) => next().slope(activation),
             Self::Cast(dtype) => next().cast(dtype),
             Self::Reduce(function, per) => function(next(), per),
+            Self::ReduceHeads(function) => function(next(), Per::Head(columns(next())?)),
+            Self::Partner => next().partner(columns(next())?),
             Self::Scatter => next().scatter(next(), next()),
-        }
+        })
     }
 }

@@ -7,7 +7,7 @@ pub(super) enum Kind {
     Name,
     Number,
     Symbol,
-    /// One that is outside all parentheses.
+    /// One that is outside all parentheses and brackets.
     LineBreak,
     End,
 }
@@ -21,8 +21,9 @@ pub(super) struct Token<'a> {
 }
 
 /// Longer ones come before those that they start with.
-const SYMBOLS: [&str; 18] =
-    ["**", "//", "<=", ">=", "==", "!=", "+", "-", "*", "/", "%", "<", ">", "=", "(", ")", ",", ";"];
+const SYMBOLS: [&str; 20] = [
+    "**", "//", "<=", ">=", "==", "!=", "+", "-", "*", "/", "%", "<", ">", "=", "(", ")", "[", "]", ",", ";",
+];
 
 /// The tokens of `source`, of which the last is [`Kind::End`].
 pub(super) fn tokens(source: &str) -> Result<Vec<Token<'_>>> {
@@ -40,7 +41,8 @@ pub(super) fn tokens(source: &str) -> Result<Vec<Token<'_>>> {
                 None => return Err(mistake(source, start, &stray(first))),
             },
         };
-        open = (open + usize::from(first == '(')).saturating_sub(usize::from(first == ')'));
+        open = (open + usize::from(matches!(first, '(' | '[')))
+            .saturating_sub(usize::from(matches!(first, ')' | ']')));
         tokens.extend(kind.map(|kind| Token { kind, text: &rest[..length], start }));
         start += length;
     }
@@ -68,7 +70,7 @@ fn stray(character: char) -> String {
         '!' | '~' => "; write not",
         '^' => "; a power is written **",
         '?' => "; write where(condition, x, y)",
-        '[' => "; operands are not indexed, but broadcast to the output",
+        ':' => "; an index is one integer, not a slice",
         '−' | '–' | '—' => "; a minus is written -",
         '×' | '·' => "; a product is written *",
         '"' | '\'' | '“' | '‘' => "; an epilogue has no quotes",

@@ -6,13 +6,15 @@ mod lex;
 mod operators;
 mod parse;
 pub mod random;
+mod results;
 #[cfg(test)]
 mod tests;
 
 use std::borrow::Cow;
 
 use crate::{Activation, Binary, DType, Fold, Per, Position, Reduction, Unary};
-pub use compile::{Binding, Compiled, Output};
+pub use compile::{Binding, Compiled, Read};
+pub use results::Output;
 
 /// The most distinct names, numbers and operations in an expression.
 const MAX_TERMS: usize = 256;
@@ -49,12 +51,16 @@ enum Operation {
     Acc,
     Position(Position),
     Name(Cow<'static, str>),
+    /// Of the named tensor, by one index or two.
+    Element(Cow<'static, str>),
+    Partner(u32),
     Integer(i64),
     Float(u64),
     Unary(Unary),
     Binary(Binary),
     Select,
     Activate(Activation),
+    Slope(Activation),
     Cast(DType),
     Half(Half),
     Reduce(Reduction),
@@ -136,7 +142,7 @@ impl Expr {
     }
 
     fn reduce(self, fold: Fold, per: Per) -> Self {
-        self.apply(Operation::Reduce(Reduction { fold, per }), [])
+        self.apply(Operation::Reduce(Reduction::new(fold, per)), [])
     }
 
     /// The bare product.
@@ -147,6 +153,28 @@ impl Expr {
     /// The tensor or the scalar that the product is given under this name.
     pub fn named(name: impl Into<Cow<'static, str>>) -> Self {
         Self::leaf(Operation::Name(name.into()))
+    }
+
+    /// The element at `index` of the vector that the product is given under `name`, or 0 outside it. The index is made
+    /// of places and integers. In text it is `name[index]`.
+    pub fn element(name: impl Into<Cow<'static, str>>, index: impl Into<Expr>) -> Self {
+        index.into().apply(Operation::Element(name.into()), [])
+    }
+
+    /// The element at `row` and `column` of the matrix that the product is given under `name`, or 0 outside it. The
+    /// indices are made of places and integers. In text it is `name[row, column]`.
+    pub fn matrix_element(
+        name: impl Into<Cow<'static, str>>,
+        row: impl Into<Expr>,
+        column: impl Into<Expr>,
+    ) -> Self {
+        row.into().apply(Operation::Element(name.into()), [column.into()])
+    }
+
+    /// This expression in the column that is `distance` away, within each run of `2 * distance` columns. Such runs must
+    /// divide the output's columns.
+    pub fn partner(self, distance: u32) -> Self {
+        self.apply(Operation::Partner(distance), [])
     }
 
     /// The element's row in the output.
@@ -226,6 +254,16 @@ impl Expr {
             Activation::Swiglu => self.clone().gate().activate(Activation::Silu) * self.up(),
             Activation::Geglu => self.clone().gate().activate(Activation::Gelu) * self.up(),
             _ => self.apply(Operation::Activate(activation), []),
+        }
+    }
+
+    /// The derivative of `activation` here. A product refuses that of a gated one, which has two arguments.
+    pub fn slope(self, activation: Activation) -> Self {
+        match activation {
+            // As in PyTorch, a gradient passes a NaN.
+            Activation::Relu => self.le(0).select(0, 1),
+            Activation::Tanh => (self * 2.0).slope(Activation::Sigmoid) * 4.0,
+            _ => self.apply(Operation::Slope(activation), []),
         }
     }
 
@@ -314,27 +352,32 @@ impl Expr {
         self.apply(Operation::Also, [other.into()])
     }
 
-    /// The sums of this expression, as a result after the first.
+    /// The sums of this expression, as a whole result.
     pub fn sum(self, per: Per) -> Self {
         self.reduce(Fold::Sum, per)
     }
 
-    /// The smallest values of this expression, as a result after the first.
+    /// The smallest values of this expression, as a whole result.
     pub fn smallest(self, per: Per) -> Self {
         self.reduce(Fold::Min, per)
     }
 
-    /// The largest values of this expression, as a result after the first.
+    /// The largest values of this expression, as a whole result.
     pub fn largest(self, per: Per) -> Self {
         self.reduce(Fold::Max, per)
     }
 
-    /// The largest magnitudes of this expression, as a result after the first.
+    /// The largest magnitudes of this expression, as a whole result.
     pub fn absmax(self, per: Per) -> Self {
         self.abs().reduce(Fold::AbsMax, per)
     }
 
-    /// Stores the first result `offset` elements into a contiguous output, where `valid` is not zero and the
+    /// The logarithm of the sum of this expression's exponentials, as a whole result. No finite value makes it overflow.
+    pub fn logsumexp(self, per: Per) -> Self {
+        self.reduce(Fold::LogSumExp, per)
+    }
+
+    /// Stores this result `offset` elements into a contiguous output, where `valid` is not zero and the
     /// output reaches that far. Both are integers, and no two stored elements may have the same offset.
     pub fn scatter(self, offset: impl Into<Expr>, valid: impl Into<Expr>) -> Self {
         self.apply(Operation::Scatter, [offset.into(), valid.into()])

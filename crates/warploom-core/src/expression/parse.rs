@@ -190,7 +190,11 @@ impl<'a> Parser<'a> {
             }
             Kind::Name if infix(token.text).is_none() => {
                 self.take();
-                if self.eat("(") { self.call(token) } else { self.name(token) }
+                match () {
+                    () if self.eat("(") => self.call(token),
+                    () if self.eat("[") => self.element(token),
+                    () => self.name(token),
+                }
             }
             _ if self.eat("(") => {
                 let value = self.expression(0)?;
@@ -213,6 +217,23 @@ impl<'a> Parser<'a> {
         Ok(functions::value(token.text).unwrap_or_else(|| Expr::named(token.text.to_owned())))
     }
 
+    /// What follows the name in `token` and its opening bracket.
+    fn element(&mut self, token: Token) -> Result<Expr> {
+        let name = token.text;
+        if WORDS.contains(&name) || self.definitions.iter().any(|it| it.name.text == name) {
+            let hint = "partner(x, d) reads another column";
+            return Err(
+                self.mistake(token, &format!("only an operand is indexed, and {name} is none; {hint}"))
+            );
+        }
+        let first = self.expression(0)?;
+        let element = match self.eat(",") {
+            true => Expr::matrix_element(name.to_owned(), first, self.expression(0)?),
+            false => Expr::element(name.to_owned(), first),
+        };
+        if self.eat("]") { Ok(element) } else { Err(self.expected("\"]\" after one index or two")) }
+    }
+
     /// What follows a function's name and its opening parenthesis.
     fn call(&mut self, token: Token) -> Result<Expr> {
         let name = token.text;
@@ -230,7 +251,10 @@ impl<'a> Parser<'a> {
         }
         self.close("\",\" or \")\"")?;
         let wanted = match function.arity().into_inner() {
-            (least, most) if (least..=most).contains(&arguments.len()) => return Ok(function.call(arguments)),
+            (least, most) if (least..=most).contains(&arguments.len()) => {
+                let count = format!("{name}'s second argument counts columns, and is a constant such as 64");
+                return function.call(arguments).ok_or_else(|| self.mistake(token, &count));
+            }
             (1, 1) => "1 argument".into(),
             (least, most) if least == most => format!("{least} arguments"),
             (least, most) => format!("{least} or {most} arguments"),
@@ -274,6 +298,7 @@ impl<'a> Parser<'a> {
         let found = if token.kind == Kind::End { "the end".into() } else { format!("{:?}", token.text) };
         let hint = match token.text {
             "if" => "; write where(condition, x, y)",
+            "[" => "; only an operand is indexed, as in table[i] or table[i, j]",
             text if text.starts_with('.') && text[1..].starts_with(char::is_alphabetic) => {
                 "; call a function by its bare name, as in relu(x)"
             }

@@ -7,8 +7,10 @@ use crate::random::Random;
 pub struct Vocabulary<'a> {
     /// Text for the sums, such as `acc`, or `gate` and `up`.
     pub sums: &'a [&'a str],
-    /// The names of tensors and scalars.
+    /// Text for other values: the names of tensors and scalars, and tensors' elements by index.
     pub names: &'a [&'a str],
+    /// The distances of partners, of which there are at most two.
+    pub distances: &'a [u32],
     /// Whether it keeps to what leaves an integer product in integers, which allows `//` and `%`.
     pub integers: bool,
 }
@@ -21,6 +23,12 @@ impl Vocabulary<'_> {
         }
         let x = self.expression(random, depth - 1);
         let [y, z] = [(); 2].map(|()| self.operand(random, depth - 1));
+        let x = match self.distances.is_empty() || random.below(2) == 0 {
+            true => x,
+            false => {
+                format!("(partner({x} + {z}, {}) - {})", random.pick(self.distances), random.pick(self.sums))
+            }
+        };
         let [x, y] = if random.below(3) == 0 { [y, x] } else { [x, y] };
         let comparison = random.pick(&["<", "<=", ">", ">=", "==", "!="]);
         match (random.below(12), self.integers) {
@@ -38,8 +46,12 @@ impl Vocabulary<'_> {
                 format!("({}({x}) * {y})", random.pick(&["f16", "bf16", "e4m3", "e5m2", "f32", "f64"]))
             }
             _ => {
-                let function = random.pick(&["exp", "erf", "tanh", "sigmoid", "silu", "gelu", "gelu_tanh"]);
-                format!("({function}(clamp({x} / 8, -6, 6)) + {y})")
+                let activation =
+                    random.pick(&["relu", "tanh", "sigmoid", "silu", "gelu", "gelu", "gelu_tanh"]);
+                let slope = format!("{activation}_slope");
+                let function =
+                    random.pick(&["exp", "erf", activation, activation, activation, &slope, &slope]);
+                format!("({function}(clamp({x} / 8, -6, 6)) {} {y})", random.pick(&["+", "*"]))
             }
         }
     }

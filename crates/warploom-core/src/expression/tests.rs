@@ -3,10 +3,11 @@ use super::*;
 use crate::random::Random;
 use crate::{Node, Result, Scalar, fuzz};
 
-const NAMES: [(&str, Binding); 4] = [
-    ("bias", Binding::Tensor(DType::F32)),
-    ("row_scale", Binding::Tensor(DType::BF16)),
-    ("rows", Binding::Tensor(DType::I32)),
+const NAMES: [(&str, Binding); 5] = [
+    ("bias", Binding::Tensor(DType::F32, &[8])),
+    ("row_scale", Binding::Tensor(DType::BF16, &[4, 1])),
+    ("rows", Binding::Tensor(DType::I32, &[4])),
+    ("table", Binding::Tensor(DType::F32, &[9, 8])),
     ("width", Binding::Scalar(Scalar::Integer(7))),
 ];
 
@@ -86,7 +87,19 @@ fn mistakes_are_named_and_placed() {
     }
     assert!(refusal("acc if acc > 0 else 0").ends_with("write where(condition, x, y)"));
     assert!(refusal("torch.relu(acc)").ends_with("as in relu(x)"));
-    assert!(refusal("row_sum(acc)").contains("first result"));
+    assert!(refusal("scatter(row_sum(acc), row)").contains("cannot be scattered"));
+    assert!(refusal("table[row]").starts_with("table has shape [9, 8], but 1 index;"));
+    assert!(refusal("table[row, column, batch]").contains("after one index or two"));
+    assert!(refusal("table[row, acc]").starts_with("indices are made of row"));
+    assert!(refusal("table[row, :]").ends_with("not a slice"));
+    assert!(refusal("width[0]").contains("is a number"));
+    assert!(refusal("acc[row, 0]").contains("only an operand is indexed"));
+    assert!(refusal("h = acc; (h)[0]").contains("only an operand is indexed"));
+    assert!(refusal("gate(partner(acc, 1))").contains("stands outside gate"));
+    for count in ["0", "-1", "width", "2.0", "4294967296"] {
+        assert!(refusal(&format!("partner(acc, {count})")).ends_with("a constant such as 64"));
+        assert!(refusal(&format!("head_sum(acc, {count})")).ends_with("a constant such as 64"));
+    }
     assert!(refusal("acc / row_sum(acc)").contains("whole result"));
     assert!(refusal("scatter(acc, row / 2)").contains("divide with //"));
     assert!(refusal("swiglu(gate)").contains("inside each other"));
@@ -99,6 +112,11 @@ fn every_limit_is_refused() {
     assert!(refusal(&" ".repeat(20_000)).ends_with("the limit is 16384"));
     assert!(refusal(&("h = acc;".to_owned() + &"h = h * h;".repeat(300) + "h")).contains("more than 256"));
     assert!(refusal(&["acc"; 9].join(",")).contains("more than 8 results"));
+    let butterflies = (0..4).fold(Expr::acc(), |x, bit| x.clone().partner(1 << bit) + x);
+    assert!(
+        butterflies.compile(&[], DType::F32).unwrap_err().to_string().contains("more than 7 other columns")
+    );
+    assert!(Expr::acc().partner(0).compile(&[], DType::F32).unwrap_err().to_string().contains("at least 1"));
     let endless = (0..100_000).fold(Expr::acc(), |sum, _| &sum + &sum);
     assert!(endless.compile(&[], DType::F32).unwrap_err().to_string().contains("more than 256"));
     let largest = (0..255).fold(Expr::acc(), |sum, _| &sum + &sum);
@@ -118,20 +136,66 @@ fn integers_stay_integers_until_they_meet_a_float() {
 #[test]
 fn a_gated_operand_is_read_as_its_two_halves() {
     let compiled = compile("swiglu(acc + bias) * row_scale", DType::F32).unwrap();
-    assert_eq!(compiled.operands, [(0, Some(Half::Gate)), (0, Some(Half::Up)), (1, None)]);
+    let operands: Vec<_> = compiled.operands.iter().map(|read| (read.name, read.half)).collect();
+    assert_eq!(operands, [(0, Some(Half::Gate)), (0, Some(Half::Up)), (1, None)]);
     assert!(compiled.graph.nodes().contains(&Node::Up));
+}
+
+#[test]
+fn a_partner_is_pushed_down_to_the_sums_and_to_operands_that_have_columns() {
+    let Compiled { graph, operands, tables, .. } =
+        compile("partner(acc * row_scale + bias, 4)", DType::F32).unwrap();
+    assert_eq!(graph.partners, [crate::Partner { is_up: false, distances: vec![4] }]);
+    assert_eq!((operands[0].name, tables[0].name, tables[0].broadcasts), (1, 0, true));
+    assert!(compile("partner(partner(acc, 4), 4)", DType::F32).unwrap().graph.is_identity());
+}
+
+#[test]
+fn a_function_is_coarse_only_where_no_stored_result_could_show_it() {
+    let coarse = |text: &str| {
+        let Compiled { graph, results, .. } = compile(text, DType::BF16).unwrap();
+        let mut problem =
+            crate::Problem { epilogue: graph, ..crate::Problem::dense(DType::BF16, &[], [4, 8, 2]) };
+        problem.output.dtype = results[0].0.dtype.unwrap_or(DType::BF16);
+        for &(Output { dtype, reduction, .. }, node, _) in &results[1..] {
+            let matrix = crate::Matrix::dense(dtype.unwrap_or(DType::BF16), &[], [4, 8]);
+            problem.epilogue.extras.push(crate::Extra { node, matrix, reduction, scatter: None });
+        }
+        problem.coarse_nodes().into_iter().filter(|&is_coarse| is_coarse).count()
+    };
+    for (text, count) in [
+        ("gelu(acc + bias), f32(acc)", 1),
+        ("g = gelu_tanh_slope(bias) * acc; g, f32(column_sum(g)), f32(total_absmax(g))", 1),
+        ("gelu(gate) * up, gelu_slope(gate) * up", 2),
+        ("where(row < 2, -gelu(acc), gelu_tanh(acc))", 2),
+        ("gelu(acc) * tanh(acc)", 1),
+        ("gelu(acc) ** 2", 0),
+        ("gelu(acc) + bias", 0),
+        ("f16(gelu(acc))", 0),
+        ("gelu(acc), f32(gelu(acc))", 0),
+        ("acc, row_sum(gelu(acc))", 0),
+        ("gelu(acc), row_logsumexp(gelu(acc))", 0),
+        ("where(gelu(acc) < 1, acc, 0)", 0),
+    ] {
+        assert_eq!(coarse(text), count, "{text}");
+    }
 }
 
 #[test]
 fn damaged_text_is_compiled_or_refused_in_one_line() {
     let mut random = Random::new(7);
     let sample = |index: usize| {
-        let vocabulary = Vocabulary { sums: &["acc"], names: &["rows", "width"], integers: index < 500 };
+        let vocabulary = Vocabulary {
+            sums: &["acc"],
+            names: &["rows", "width", "rows[row]"],
+            distances: &[1, 4],
+            integers: index < 500,
+        };
         vocabulary.expression(&mut random, 3)
     };
     let samples: Vec<_> = (0..1000).map(sample).collect();
     samples.iter().for_each(|whole| _ = compile(whole, DType::I8).expect(whole));
-    let words = ") ; = ** // e 9e999 # not if h= gate gate( row_sum scatter i64 swiglu where inf";
+    let words = ") ; = ** // e 9e999 # not if h= gate gate( row_sum scatter i64 swiglu where inf [ ] table[ partner head_sum";
     let damaged = fuzz::damaged_text(&samples, words, 3000);
     assert!(damaged.filter(|text| fuzz::is_taken(&compile(text, DType::I8), text)).count() > 100);
 }

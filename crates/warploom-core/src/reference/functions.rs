@@ -1,13 +1,11 @@
 //! Each function of floats, over the whole of its arguments' intervals and with its own error allowed for.
 
-use std::f64::consts::{FRAC_1_SQRT_2, FRAC_2_PI};
-
 use super::Interval;
-use crate::element::{self, Limits, power_of_two};
-use crate::{Activation, Binary, DType, Problem, Scalar, Unary};
+use crate::element::{self, Limits};
+use crate::{Binary, DType, Scalar, Unary};
 
 /// How far a function may err.
-fn accuracy(dtype: DType) -> f64 {
+pub(super) fn accuracy(dtype: DType) -> f64 {
     if dtype == DType::F64 { 2e-13 } else { 2e-6 }
 }
 
@@ -107,45 +105,4 @@ pub(super) fn select(condition: Interval, then: Interval, otherwise: Interval) -
 
 pub(super) fn round(dtype: DType, to: DType, x: Interval) -> Interval {
     x.map(|x| element::round(to, Scalar::Float(x)).to_f64()).rounded(dtype)
-}
-
-pub(super) fn activate(problem: &Problem, activation: Activation, x: Interval) -> Interval {
-    if x.want.is_nan() {
-        return x;
-    }
-    let function = |x| exact(activation, x);
-    let reach = x.low.abs().max(x.high.abs());
-    // Where the function is least, and by how much it multiplies an error in its inner tanh or erf.
-    let (trough, gain) = match activation {
-        Activation::Relu => (0.0, 0.0),
-        Activation::Gelu => (-0.751_791_524_693_564_5, reach / 2.0),
-        Activation::GeluTanh => (-0.752_461_422_071_016_3, reach / 2.0),
-        Activation::Silu => (-1.278_464_542_761_074, reach / 2.0),
-        Activation::Sigmoid => (0.0, 0.5),
-        Activation::Tanh => (0.0, 1.0),
-        Activation::Swiglu | Activation::Geglu => unreachable!("a graph spells these out"),
-    };
-    let want = function(x.want);
-    if x.is_unbounded() {
-        return Interval::unbounded(want);
-    }
-    let dtype = problem.epilogue_type();
-    // `tanh.approx` errs by 2⁻¹¹ of its result, which is below both 1 and its argument.
-    let coarseness = if problem.allows_coarse_functions() { power_of_two(-11) * reach.min(1.0) } else { 0.0 };
-    let accuracy = accuracy(dtype) + coarseness;
-    let extremes = [x.low, x.high, x.low.max(trough).min(x.high)].map(function);
-    Interval::spanning(want, extremes).widen(gain * accuracy).rounded(dtype)
-}
-
-fn exact(activation: Activation, x: f64) -> f64 {
-    match activation {
-        Activation::Relu if x < 0.0 => 0.0,
-        Activation::Relu => x,
-        Activation::Gelu => x / 2.0 * libm::erfc(-x * FRAC_1_SQRT_2),
-        Activation::GeluTanh => x / 2.0 * (1.0 + (FRAC_2_PI.sqrt() * (x + 0.044715 * x.powi(3))).tanh()),
-        Activation::Silu => x / (1.0 + (-x).exp()),
-        Activation::Sigmoid => 1.0 / (1.0 + (-x).exp()),
-        Activation::Tanh => x.tanh(),
-        Activation::Swiglu | Activation::Geglu => unreachable!("a graph spells these out"),
-    }
 }

@@ -1,21 +1,24 @@
 //! The epilogue of one element, with the sum's interval carried through each node.
 
 use super::sum::wrap;
-use super::{Interval, Value, functions};
+use super::{Interval, Value, activations, functions};
 use crate::{Binary, DType, Node, NodeId, Problem, Scalar, Unary, element};
 
 /// What the leaves of the graph stand for at one element.
 pub(super) struct Leaves<'a> {
     pub sum: Value,
     pub up: Option<Value>,
+    pub partners: Vec<Value>,
     /// In the order of [`Position`](crate::Position).
     pub position: [u64; 3],
     pub operand: &'a dyn Fn(usize) -> Scalar,
+    /// A table's element by its indices, which may lie outside it.
+    pub element: &'a dyn Fn(usize, [i64; 2]) -> Scalar,
     pub scalars: &'a [Scalar],
 }
 
-/// The value of every node.
-pub(super) fn evaluate(problem: &Problem, leaves: &Leaves, values: &mut Vec<Value>) {
+/// Sets `values` to that of every node, of which the `coarse` ones may take their coarse forms.
+pub(super) fn evaluate(problem: &Problem, coarse: &[bool], leaves: &Leaves, values: &mut Vec<Value>) {
     use Value::{Exact, Within};
     let epilogue_type = problem.epilogue_type();
     values.clear();
@@ -33,6 +36,11 @@ pub(super) fn evaluate(problem: &Problem, leaves: &Leaves, values: &mut Vec<Valu
             Node::Sum => converted(leaves.sum),
             Node::Up => converted(leaves.up.expect("the product is gated")),
             Node::Operand(index) => number((leaves.operand)(index)),
+            Node::Partner(index) => converted(leaves.partners[index]),
+            Node::Element(table, indices) => match indices.map(at) {
+                [Exact(row), Exact(column)] => number((leaves.element)(table, [row, column])),
+                _ => unreachable!("indices are integers"),
+            },
             Node::Scalar { index, .. } => number(leaves.scalars[index]),
             Node::Integer(value) => number(Scalar::Integer(value)),
             Node::Float(bits) => number(Scalar::Float(f64::from_bits(bits))),
@@ -52,7 +60,11 @@ pub(super) fn evaluate(problem: &Problem, leaves: &Leaves, values: &mut Vec<Valu
             Node::Activate(activation, x) => match at(x) {
                 // Any other activation makes the epilogue run in floats.
                 Exact(x) => Exact(x.max(0)),
-                Within(x) => Within(functions::activate(problem, activation, x)),
+                Within(x) => Within(activations::activate(dtype, activation, x, coarse[id.index()])),
+            },
+            Node::Slope(activation, x) => match at(x) {
+                Exact(_) => unreachable!("a slope makes the epilogue run in floats"),
+                Within(x) => Within(activations::slope(dtype, activation, x, coarse[id.index()])),
             },
             Node::Round(to, x) => match at(x) {
                 Exact(x) => number(element::round(to, Scalar::Integer(x))),

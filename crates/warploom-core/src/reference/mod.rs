@@ -4,6 +4,7 @@
 //! passes if it lies between the interval's two ends, each rounded to the output's type. `docs/numerics.md`
 //! derives the bound. No back end shares this arithmetic.
 
+mod activations;
 mod functions;
 mod graph;
 mod interval;
@@ -19,8 +20,8 @@ use std::ops::Range;
 
 use crate::random::Random;
 use crate::{
-    DType, Groups, HostInputs, HostMatrix, Matrix, OperandId, Per, Problem, Reduction, Result, Scalar,
-    Scatter, Slot, element, error, memory,
+    DType, Groups, HostInputs, HostMatrix, Matrix, OperandId, Partner, Problem, Reduction, Result, Scalar,
+    Scatter, Slot, Stored, element, error, memory,
 };
 use graph::Leaves;
 use interval::Interval;
@@ -93,8 +94,15 @@ pub fn check_all(
     coverage: Coverage,
     subnormals: Subnormals,
 ) -> Result<Report> {
-    let mut checker =
-        Checker { problem, inputs, outputs, subnormals, folds: HashMap::new(), report: Report::default() };
+    let mut checker = Checker {
+        problem,
+        inputs,
+        outputs,
+        subnormals,
+        coarse: problem.coarse_nodes(),
+        folds: HashMap::new(),
+        report: Report::default(),
+    };
     if problem.is_empty() {
         return checker.empty_reductions().map(|()| checker.report);
     }
@@ -110,8 +118,8 @@ pub fn check_all(
         return Ok(checker.report);
     }
     let mut random = Random::new(work);
-    let mut reductions = problem.epilogue.extras.iter().filter_map(|extra| extra.reduction);
-    let needs_all = reductions.any(|reduction| reduction.per == Per::Matrix);
+    let mut reductions = problem.results().filter_map(|result| result.reduction);
+    let needs_all = reductions.any(|reduction| reduction.span == [None; 2]);
     for batch in ends(problem.batch_count()).chain(between(problem.batch_count(), MATRICES, &mut random)) {
         if needs_all {
             checker.crossings(batch, 0..m, 0..n)?;
@@ -151,6 +159,8 @@ struct Checker<'a> {
     inputs: &'a HostInputs<'a>,
     outputs: &'a [HostMatrix<'a>],
     subnormals: Subnormals,
+    /// Which nodes may take their coarse forms.
+    coarse: Vec<bool>,
     /// The reductions that are under way.
     folds: HashMap<FoldKey, Folded>,
     report: Report,
@@ -203,6 +213,13 @@ impl<'a> Checker<'a> {
         let operands: Vec<_> =
             (0..problem.operands.len()).map(Slot::EpilogueOperand).filter_map(open).collect();
 
+        let tables: Vec<_> = (0..problem.epilogue.tables.len()).map(Slot::Table).filter_map(open).collect();
+        let element = |table: usize, indices: [i64; 2]| {
+            let ([row, column], [rows, columns]) =
+                (indices.map(i64::cast_unsigned), problem.shape(Slot::Table(table)));
+            if row < rows && column < columns { tables[table](row, column) } else { Scalar::Integer(0) }
+        };
+
         let mut values = Vec::new();
         let (mut rows, at_once) = (rows.peekable(), DECODED.div_ceil(problem.whole_k().max(1)).min(SAMPLED));
         while rows.peek().is_some() {
@@ -210,18 +227,22 @@ impl<'a> Checker<'a> {
             let block: Vec<_> = rows.by_ref().take(at_once as usize).map(decode).collect::<Result<_>>()?;
             for column in columns.clone() {
                 let b_rows = b.rows(column)?;
+                let of_partner = |it: &Partner| Ok(b.rows(it.column(column))?.swap_remove(it.is_up.into()));
+                let partners =
+                    problem.epilogue.partners.iter().map(of_partner).collect::<Result<Vec<_>>>()?;
                 for &(row, ref a_rows) in &block {
                     let up = || sum::dot(problem, &a_rows[a_rows.len() - 1], &b_rows[b_rows.len() - 1]);
                     let leaves = Leaves {
                         sum: sum::dot(problem, &a_rows[0], &b_rows[0]),
                         up: problem.is_gated().then(up),
+                        partners: partners.iter().map(|b_row| sum::dot(problem, &a_rows[0], b_row)).collect(),
                         position: [batch, row, column],
                         operand: &|index| operands[index](row, column),
+                        element: &element,
                         scalars: inputs.scalars,
                     };
-                    graph::evaluate(problem, &leaves, &mut values);
-                    self.first_output(leaves.position, &values)?;
-                    self.extra_outputs(leaves.position, &values)?;
+                    graph::evaluate(problem, &self.coarse, &leaves, &mut values);
+                    self.results(leaves.position, &values)?;
                 }
             }
         }
@@ -231,8 +252,8 @@ impl<'a> Checker<'a> {
     /// Checks that each reduction of an empty product holds the reduction of no numbers.
     fn empty_reductions(&mut self) -> Result<()> {
         let problem @ &Problem { m, n, .. } = self.problem;
-        for (output, extra) in (1..).zip(&problem.epilogue.extras) {
-            let Some(reduction @ Reduction { fold, .. }) = extra.reduction else { continue };
+        for (output, Stored { matrix, reduction, .. }) in problem.results().enumerate() {
+            let Some(reduction @ Reduction { fold, .. }) = reduction else { continue };
             let ([rows, columns], value) =
                 (reduction.shape([m, n]), reduction::identity(fold, problem.epilogue_type()));
             for index in
@@ -240,39 +261,21 @@ impl<'a> Checker<'a> {
             {
                 let position @ [batch, row, column] =
                     [index / columns / rows, index / columns % rows, index % columns];
-                let got = reader(problem, &extra.matrix, self.outputs[output], batch)(row, column);
-                self.expect(output, extra.matrix.dtype, position, got, value)?;
+                let got = reader(problem, matrix, self.outputs[output], batch)(row, column);
+                self.expect(output, matrix.dtype, position, got, value)?;
             }
         }
         Ok(())
     }
 
-    fn first_output(&mut self, position @ [batch, row, column]: [u64; 3], values: &[Value]) -> Result<()> {
-        let Problem { output, epilogue, .. } = self.problem;
-        let got = match epilogue.scatter {
-            None => reader(self.problem, output, self.outputs[0], batch)(row, column),
-            Some(Scatter { offset, valid, extent }) => match [offset, valid].map(|id| values[id.index()]) {
-                [Value::Exact(offset), Value::Exact(valid)] if valid != 0 && (offset as u64) < extent => {
-                    let HostMatrix { bytes, origin } = self.outputs[0];
-                    element::read(
-                        output.dtype,
-                        &bytes[origin + offset as usize * output.dtype.bytes() as usize..],
-                    )
-                }
-                _ => return Ok(()),
-            },
-        };
-        self.expect(0, output.dtype, position, got, values[epilogue.result().index()])
-    }
-
-    /// Checks an element of each extra output, and each reduction that this element completes.
-    fn extra_outputs(&mut self, [batch, row, column]: [u64; 3], values: &[Value]) -> Result<()> {
+    /// Checks the element at a batch, row and column of each output, and each reduction that this element completes.
+    fn results(&mut self, [batch, row, column]: [u64; 3], values: &[Value]) -> Result<()> {
         let problem @ &Problem { m, n, .. } = self.problem;
-        for (output, extra) in (1..).zip(&problem.epilogue.extras) {
-            let (mut position, mut value) = ([batch, row, column], values[extra.node.index()]);
-            if let Some(reduction) = extra.reduction {
+        for (output, Stored { node, matrix, reduction, scatter }) in problem.results().enumerate() {
+            let (mut position, mut value) = ([batch, row, column], values[node.index()]);
+            if let Some(reduction) = reduction {
                 let ([rows, columns], dtype) = (reduction.shape([m, n]), problem.epilogue_type());
-                position = [batch, row % rows, column % columns];
+                position[1..].copy_from_slice(&reduction.place([row, column]));
                 let join = |earlier: Folded| earlier.join(Folded::of(value), reduction.fold, dtype);
                 let folded = self.folds.remove(&(output, position)).map_or(Folded::of(value), join);
                 if folded.count < (m / rows) * (n / columns) {
@@ -283,8 +286,21 @@ impl<'a> Checker<'a> {
                 }
                 value = folded.finish(reduction.fold, dtype);
             }
-            let got = reader(problem, &extra.matrix, self.outputs[output], batch)(position[1], position[2]);
-            self.expect(output, extra.matrix.dtype, position, got, value)?;
+            let data @ HostMatrix { bytes, origin } = self.outputs[output];
+            let got = match scatter {
+                None => reader(problem, matrix, data, batch)(position[1], position[2]),
+                Some(Scatter { offset, valid, extent }) => match [offset, valid].map(|id| values[id.index()])
+                {
+                    [Value::Exact(offset), Value::Exact(valid)] if valid != 0 && (offset as u64) < extent => {
+                        element::read(
+                            matrix.dtype,
+                            &bytes[origin + offset as usize * matrix.dtype.bytes() as usize..],
+                        )
+                    }
+                    _ => continue,
+                },
+            };
+            self.expect(output, matrix.dtype, position, got, value)?;
         }
         Ok(())
     }

@@ -101,10 +101,11 @@ pub(crate) fn block_scaled(mut problem: Problem, spans: [u64; 2]) -> Problem {
 
 /// Adds an output that sums the results.
 pub(crate) fn reduce(problem: &mut Problem, per: Per) {
-    let reduction = Reduction { fold: Fold::Sum, per };
+    let reduction = Reduction::new(Fold::Sum, per);
     let matrix =
         Matrix::dense(problem.epilogue_type(), &problem.batch, reduction.shape([problem.m, problem.n]));
     problem.epilogue.extras.push(Extra {
+        scatter: None,
         node: problem.epilogue.result(),
         matrix,
         reduction: Some(reduction),

@@ -1,14 +1,16 @@
 //! The kernel that ends split-K through a workspace: it adds the slices up, and runs the epilogue on the result.
+//!
+//! It reads any column, so it also ends a product of one slice whose tiles do not hold its partners.
 
 use warploom_core::Result;
-use warploom_kernel::{Builder, Launch, Layout, Target};
+use warploom_kernel::{Builder, Launch, Target};
 
 use super::elementwise::{Vectors, block_threads};
-use crate::epilogue::{Expression, Reductions, Stores};
-use crate::math::oriented;
+use crate::epilogue::{Expression, Reductions, Stores, partner_column};
+use crate::math::gcd;
 use crate::problem::{Gemm, Scratch, Tensor};
 use crate::reduce::Workspace;
-use crate::schedule::{await_previous_kernel, let_next_kernel_start};
+use crate::schedule::{OutputTile, await_previous_kernel, let_next_kernel_start};
 
 #[derive(Clone, Debug)]
 pub(crate) struct SplitKFinish {
@@ -17,35 +19,47 @@ pub(crate) struct SplitKFinish {
     slices: u32,
     partials: Vec<Tensor>,
     vectors: Vectors,
+    /// The cells in a thread's vector.
+    length: u32,
 }
 
 impl SplitKFinish {
     /// Splits `gemm` into `slices`. Gives the product that the main kernel then computes, and this kernel.
     pub(crate) fn new(gemm: Gemm, slices: u32, scratch: &mut Scratch) -> Result<(Gemm, Self)> {
         let (sliced, partials) = gemm.split(slices, scratch)?;
-        let length = 16 / gemm.accumulator_type().bytes();
+        // The partners of a vector's cells must be a vector too.
+        let along_row = gemm.epilogue.graph.partners.iter().filter(|_| gemm.output.axis() != gemm.row_axis());
+        let length = along_row
+            .flat_map(|it| it.distances.iter().copied())
+            .fold(16 / gemm.accumulator_type().bytes(), gcd);
         let vectors = Vectors::new(gemm.batch.clone(), gemm.output.size, gemm.output.axis(), length)?;
-        Ok((sliced, Self { gemm, slices, partials, vectors }))
+        Ok((sliced, Self { gemm, slices, partials, vectors, length }))
     }
 
-    /// The largest patch that this kernel reduces for an epilogue's reduction: one thread's vector.
-    pub(crate) fn patch(&self) -> [u32; 2] {
-        oriented(self.gemm.output.axis(), 16 / self.partials[0].dtype.bytes(), 1)
+    /// Whether this kernel can reduce each run of `length` cells along `axis`: those within one thread's vector.
+    pub(crate) fn can_reduce(&self, axis: usize, length: u32) -> bool {
+        axis == self.gemm.output.axis() && self.length.is_multiple_of(length)
     }
 
     pub(crate) fn launch(&self, target: &Target) -> Result<Launch> {
         let (k, gemm) = (Builder::new("add_slices", target, block_threads(target)), &self.gemm);
         let (workspace, expression) =
             (Workspace::new(&k, &self.partials, self.slices), Expression::new(&k, gemm));
-        let (reductions, stores) =
-            (Reductions::new(&k, gemm, &Layout::default()), Stores::by_lanes(&expression));
+        let (reductions, stores) = (Reductions::by_lanes(&k, gemm), Stores::by_lanes(&expression));
         let_next_kernel_start(&k);
         await_previous_kernel(&k);
         self.vectors.each(k.block(), gemm.output.axis(), |tile, cells| {
-            let accumulators = workspace.add_up(tile, cells);
+            let (partners, axis) = (&gemm.epilogue.graph.partners, 1 - gemm.row_axis());
+            let mut tiles: Vec<OutputTile> = vec![tile.clone(); 1 + partners.len()];
+            for (tile, partner) in tiles[1..].iter_mut().zip(partners) {
+                tile.corner[axis] = partner_column(tile.corner[axis], &partner.distances);
+            }
+            let own = (0..self.partials.len()).map(|branch| (branch, &tiles[0]));
+            let theirs = partners.iter().map(|partner| partner.is_up.into()).zip(&tiles[1..]);
+            let accumulators = workspace.add_up(&Vec::from_iter(own.chain(theirs)), cells);
             let words = expression.apply(&expression.load(tile, cells.clone()), &accumulators, &reductions);
             stores.all(0, tile, cells, &words);
         });
-        Ok(Launch { written_once: gemm.scattered_buffer(), ..k.finish(self.vectors.blocks(target))? })
+        Ok(Launch { written_once: gemm.scattered_buffers(), ..k.finish(self.vectors.blocks(target))? })
     }
 }

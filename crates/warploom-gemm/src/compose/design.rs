@@ -7,7 +7,7 @@ use super::resources::{SharedMemory, Warps};
 use crate::auxiliary::{FinalReduction, Repack, SplitKFinish, SplitPlanes};
 use crate::epilogue::EpilogueSpec;
 use crate::load::{self, LoadSpec};
-use crate::math::gcd;
+
 use crate::mma::{self, MmaSpec};
 use crate::pipeline::{KLoop, KLoopSpec};
 use crate::plan::{AtomKind, Loading, Plan};
@@ -71,7 +71,7 @@ impl Design {
         let gemm = if plan.swap { gemm.clone().transposed() } else { gemm.clone() };
         let mut phase = Phase::Operands;
         let design = Self::size(gemm, target, plan, custom, (Scratch::default(), None), &mut phase);
-        design.and_then(|design| design.with_reductions(target)).map_err(|error| Refusal { phase, error })
+        design.and_then(Self::with_reductions).map_err(|error| Refusal { phase, error })
     }
 
     /// The design of `panel`, a part of the product that this one is for, with scratch memory after `scratch`.
@@ -109,12 +109,7 @@ impl Design {
             .collect::<Result<_>>()?;
 
         *phase = Phase::Schedule;
-        let (gemm, split_k) = match plan.has_workspace() {
-            true => SplitKFinish::new(gemm, plan.split, &mut scratch)
-                .map(|(sliced, finish)| (sliced, Some(finish)))?,
-            false => (gemm, None),
-        };
-        let mut main = Self::of_kernel(gemm, target, plan, custom, phase)?;
+        let (mut main, split_k) = Self::with_finish(gemm, target, plan, custom, &mut scratch, phase)?;
 
         *phase = Phase::Mma;
         let k = u64::from(main.schedule.k_steps) * u64::from(plan.tile[2] * plan.split);
@@ -129,20 +124,58 @@ impl Design {
         Ok(Self { repacks, planes, repair, split_k, scratch, ..main })
     }
 
-    /// The largest patch that every kernel which runs the epilogue can reduce by itself.
-    pub(super) fn patch(&self, target: &Target) -> [u32; 2] {
-        match (&self.split_k, self.repair.as_ref().map(|repair| repair.patch(target))) {
-            (Some(finish), _) => finish.patch(),
-            (_, Some(other)) => [0, 1].map(|axis| gcd(self.epilogue.patch(target)[axis], other[axis])),
-            _ => self.epilogue.patch(target),
+    /// The main kernel for `gemm`, and the kernel that runs the epilogue if that one does not. That is so if K is split
+    /// through a workspace, and if a thread cannot reach its partners.
+    fn with_finish(
+        gemm: Gemm,
+        target: &Target,
+        plan: &Plan,
+        custom: bool,
+        scratch: &mut Scratch,
+        phase: &mut Phase,
+    ) -> Result<(Self, Option<SplitKFinish>)> {
+        // The tiles that repair planes have other shapes than the main kernel's.
+        let is_alone = !plan.has_workspace() && (!plan.planes || gemm.epilogue.graph.partners.is_empty());
+        let gemm = match is_alone {
+            true => match Self::of_kernel(gemm, target, plan, custom, phase)? {
+                main if main.epilogue.finds_partners() => return Ok((main, None)),
+                main => main.gemm,
+            },
+            false => gemm,
+        };
+        require!(
+            plan.has_workspace() || gemm.grouped_axis().is_none(),
+            "a grouped product's partners must lie in one warp's or one tile's columns. Use another tile."
+        );
+        let (sliced, finish) =
+            SplitKFinish::new(gemm, if plan.has_workspace() { plan.split } else { 1 }, scratch)?;
+        Ok((Self::of_kernel(sliced, target, plan, custom, phase)?, Some(finish)))
+    }
+
+    /// Whether every kernel that runs the epilogue can reduce each run of `length` cells along `axis` by itself.
+    pub(super) fn can_reduce(&self, axis: usize, length: u32) -> bool {
+        match &self.split_k {
+            Some(finish) => finish.can_reduce(axis, length),
+            None => self
+                .repair
+                .iter()
+                .map(|repair| &**repair)
+                .chain([self])
+                .all(|it| it.epilogue.can_reduce(axis, length)),
         }
     }
 
     /// Makes the kernels that run the epilogue store partial results of its reductions, for a last kernel to finish.
-    fn with_reductions(mut self, target: &Target) -> Result<Self> {
-        let patch = self.patch(target);
-        let gemm = self.split_k.as_mut().map_or(&mut self.gemm, |finish| &mut finish.gemm);
-        self.reductions = FinalReduction::all(gemm, patch, &mut self.scratch)?;
+    fn with_reductions(mut self) -> Result<Self> {
+        let gemm = self.split_k.as_ref().map_or(&self.gemm, |finish| &finish.gemm);
+        if gemm.epilogue.extras.iter().all(|extra| extra.reduction.is_none()) {
+            return Ok(self);
+        }
+        let (mut gemm, mut scratch) = (gemm.clone(), self.scratch);
+        self.reductions =
+            FinalReduction::all(&mut gemm, |axis, length| self.can_reduce(axis, length), &mut scratch)?;
+        *self.split_k.as_mut().map_or(&mut self.gemm, |finish| &mut finish.gemm) = gemm;
+        self.scratch = scratch;
         if let Some(repair) = &mut self.repair {
             repair.gemm.epilogue.extras.clone_from(&self.gemm.epilogue.extras);
         }
@@ -183,7 +216,7 @@ impl Design {
         *phase = Phase::Epilogue;
         let room = SharedMemory::left_by(&stages, plan, target);
         let epilogue = EpilogueSpec::new(&gemm, plan, target, &mma, schedule.k_steps, room)?;
-        let per_lane = epilogue.branches * epilogue.layout.slot_count();
+        let per_lane = epilogue.sums() * epilogue.layout.slot_count();
         let reduce = ReduceSpec::new(plan, target, epilogue.subtiles, per_lane, gemm.accumulator_type());
 
         *phase = Phase::Resources;

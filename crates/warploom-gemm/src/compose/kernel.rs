@@ -38,7 +38,7 @@ pub(super) fn launch(
     }
     drop(kernel);
     let launch = k.finish(design.schedule.clusters * plan.cluster())?;
-    Ok(Launch { written_once: gemm.scattered_buffer(), ..launch })
+    Ok(Launch { written_once: gemm.scattered_buffers(), ..launch })
 }
 
 /// What all of a block's warps share.

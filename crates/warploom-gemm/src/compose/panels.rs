@@ -22,7 +22,8 @@ impl Design {
         // Partial results are small, and stay for the whole product.
         let (mut whole, mut kept) =
             (if self.plan.swap { gemm.clone().transposed() } else { gemm.clone() }, Scratch::default());
-        let reductions = FinalReduction::all(&mut whole, self.patch(target), &mut kept)?;
+        let reductions =
+            FinalReduction::all(&mut whole, |axis, length| self.can_reduce(axis, length), &mut kept)?;
         let design = |ranges: &[Option<Range<u64>>]| {
             let cuts = ranges.iter().cloned().enumerate().filter_map(|(axis, range)| Some((axis, range?)));
             self.of_panel(
@@ -68,14 +69,15 @@ impl Design {
     /// About `count` ranges that cover `axis` of `gemm` in whole tiles, or one `None` if it stays whole. What is left
     /// over joins the last, so that no panel is thin enough to need another plan.
     fn cut(&self, gemm: &Gemm, axis: usize, count: u64) -> Vec<Option<Range<u64>>> {
-        let unit = u64::from(match axis {
+        let unit = match axis {
             BATCH_AXIS => 1,
             _ => {
                 let tiles = gemm.output_extent(self.plan.tile)[axis] * self.plan.multicast[axis];
                 let aligned = if gemm.is_block_scaled() { BLOCK } else { 16 };
-                tiles / gcd(tiles, aligned) * aligned
+                let unit = u64::from(tiles / gcd(tiles, aligned) * aligned);
+                if axis == gemm.row_axis() { unit } else { gemm.epilogue.graph.partner_period(unit) }
             }
-        });
+        };
         let length = gemm.length(axis).unwrap_or(0);
         let (units, count) = (length / unit, count.min(length / unit));
         let edge = |index: u64| if index == count { length } else { units * index / count * unit };

@@ -1,26 +1,32 @@
 //! The epilogue's expression at a thread's cells, and the one rounding that follows it.
 
-use warploom_core::{Activation, Binary, Node, NodeId, Position};
-use warploom_kernel::{Builder, Type, Value};
+use warploom_core::{Binary, Node, NodeId, Position};
+use warploom_kernel::{Builder, Precision, Type, Value};
 
-use super::{Reductions, functions};
+use super::table::Table;
+use super::{Reductions, activations, functions};
 use crate::math::oriented;
 use crate::problem::{BATCH_AXIS, Gemm};
 use crate::schedule::OutputTile;
 use crate::tile::{Cells, Element, View};
+
+/// The largest power of two in a panel's origin that its kernel depends on.
+const ORIGIN_ALIGNMENT: u64 = 256;
 
 #[derive(Clone)]
 pub(crate) struct Expression<'k> {
     pub(super) k: &'k Builder,
     pub(super) gemm: &'k Gemm,
     pub(super) inputs: Vec<View<'k>>,
-    /// For each node, its value if it is a scalar.
+    tables: Vec<Table<'k>>,
+    /// For each node, its value if it is a scalar, and whether it is a product that its one user can add in one step.
     scalars: Vec<Option<Value<'k>>>,
+    fuses: Vec<bool>,
     /// The sizes of the batch's axes but the first, if the expression counts matrices.
     inner_batch: Vec<Value<'k>>,
-
     /// Where this panel starts, if it is one: along M and N, and in matrices.
-    origin: [Value<'k>; 3],
+    origin: [Value<'k>; 2],
+    first_matrix: Value<'k>,
 }
 
 /// A thread's cells of a tile, with each input's elements there, which may still be on their way.
@@ -33,28 +39,50 @@ pub(crate) struct Inputs<'a, 'k> {
 /// For each [stored](Gemm::stored) result, its rounded elements at a thread's cells, packed in the cells' order.
 pub(crate) type Words<'k> = Vec<Vec<Value<'k>>>;
 
+/// The values of the nodes at some cells, as far as they have been needed.
+struct Evaluation<'a, 'k> {
+    expression: &'a Expression<'k>,
+    inputs: &'a Inputs<'a, 'k>,
+    accumulators: &'a [Value<'k>],
+    /// By cell, and then by node.
+    known: Vec<Vec<Option<Value<'k>>>>,
+}
+
 impl<'k> Expression<'k> {
     pub(crate) fn new(k: &'k Builder, gemm: &'k Gemm) -> Self {
+        let (graph, [.., first_matrix]) = (&gemm.epilogue.graph, gemm.epilogue.origin);
         let scalar = |(id, node)| match node {
             Node::Scalar { index, .. } => Some(k.scalar(index, type_of(gemm, id))),
             _ => None,
         };
-
-        let counts = |position| gemm.epilogue.graph.nodes().contains(&Node::Position(position));
+        let fuses = |(id, node)| {
+            matches!(node, Node::Binary(Binary::Multiply, ..))
+                && type_of(gemm, id).is_float()
+                && gemm.uses(id) == 1
+        };
+        let counts = |position| graph.nodes().contains(&Node::Position(position));
         let inner_batch = gemm.batch.iter().skip(1).filter(|_| counts(Position::Batch));
-        let positions = oriented(gemm.row_axis(), Position::Row, Position::Column);
-        let origin = |axis: usize| match counts(*positions.get(axis).unwrap_or(&Position::Batch)) {
-            true => k.wide_argument(gemm.epilogue.origin[axis] as i64).named(format!("panel_origin{axis}")),
-            false => k.constant(Type::I64, 0),
+        let origin = |axis: usize| {
+            let origin = gemm.epilogue.origin[axis];
+            let unit = 1_u32 << (origin | ORIGIN_ALIGNMENT).trailing_zeros();
+            match counts(oriented(gemm.row_axis(), Position::Row, Position::Column)[axis]) {
+                true => k.argument(origin as u32 / unit).named(format!("panel_origin{axis}")) * unit,
+                false => k.constant(Type::U32, 0),
+            }
         };
         Self {
             k,
             gemm,
             inputs: gemm.epilogue.inputs.iter().map(|input| View::broadcasting(k, input)).collect(),
-            scalars: gemm.epilogue.graph.steps().map(scalar).collect(),
+            tables: gemm.epilogue.tables.iter().map(|table| Table::new(k, table)).collect(),
+            scalars: graph.steps().map(scalar).collect(),
+            fuses: graph.steps().map(fuses).collect(),
             inner_batch: inner_batch.map(|&size| k.argument(size as u32).named("batch_size")).collect(),
-
-            origin: [0, 1, BATCH_AXIS].map(origin),
+            origin: [0, 1].map(origin),
+            first_matrix: match counts(Position::Batch) {
+                true => k.wide_argument(first_matrix as i64).named(format!("panel_origin{BATCH_AXIS}")),
+                false => k.constant(Type::I64, 0),
+            },
         }
     }
 
@@ -77,16 +105,15 @@ impl<'k> Expression<'k> {
     }
 
     /// The results at the cells of `inputs`: gives those that are stored, and adds the others to `reductions`. There is
-    /// one of `accumulators` for each cell, and in a gated product then as many for up. A whole warp calls it together.
+    /// one of `accumulators` for each cell, then as many for up in a gated product, and as many for each partner. A whole
+    /// warp calls it together.
     pub(crate) fn apply(
         &self,
         inputs: &Inputs<'_, 'k>,
         accumulators: &[Value<'k>],
         reductions: &Reductions<'k>,
     ) -> Words<'k> {
-        let reduced = self.gemm.epilogue.extras.iter().filter(|extra| extra.reduction.is_some());
-        let nodes: Vec<_> =
-            self.gemm.stored().map(|(node, _)| node).chain(reduced.map(|it| it.node)).collect();
+        let nodes: Vec<_> = self.gemm.stored().map(|(node, _)| node).chain(reductions.nodes()).collect();
         let results = self.evaluate(inputs, accumulators, &nodes);
         let (stored, reduced) = results.split_at(self.gemm.stored().count());
         reductions.add(inputs.tile, &inputs.cells, reduced);
@@ -104,73 +131,98 @@ impl<'k> Expression<'k> {
         accumulators: &[Value<'k>],
         nodes: &[NodeId],
     ) -> Vec<Vec<Value<'k>>> {
-        let mut results = vec![Vec::new(); nodes.len()];
+        let (count, mut results) = (inputs.cells.offsets.len(), vec![Vec::new(); nodes.len()]);
+        let known = vec![vec![None; self.scalars.len()]; count];
+        let mut evaluation = Evaluation { expression: self, inputs, accumulators, known };
         // Cell by cell, so that few values are alive at once.
-        for cell in 0..inputs.cells.offsets.len() {
-            let known = &mut vec![None; self.scalars.len()];
+        for cell in 0..count {
             for (values, &node) in results.iter_mut().zip(nodes) {
-                values.push(self.value(node, inputs, accumulators, cell, known));
+                values.push(evaluation.value(node, cell));
             }
         }
         results
     }
 
-    fn value(
+    /// The index that `position` is at number `cell` of the cells of `inputs`.
+    fn position(
         &self,
-        id: NodeId,
-        inputs: &Inputs<'_, 'k>,
-        accumulators: &[Value<'k>],
+        position: Position,
+        Inputs { tile, cells, .. }: &Inputs<'_, 'k>,
         cell: usize,
-        known: &mut [Option<Value<'k>>],
     ) -> Value<'k> {
-        if let Some(value) = known[id.index()] {
-            return value;
-        }
-        let (k, ty, precision) = (self.k, type_of(self.gemm, id), self.gemm.epilogue.precision);
-        let mut input = |id| self.value(id, inputs, accumulators, cell, known);
-        let node = |id: NodeId| self.gemm.epilogue.graph.nodes()[id.index()];
-        let value = match node(id) {
-            Node::Sum => accumulators[cell].to(ty),
-            Node::Up => accumulators[inputs.cells.offsets.len() + cell].to(ty),
-            Node::Operand(index) => inputs.elements[index][cell].number(self.inputs[index].dtype).to(ty),
-            Node::Scalar { .. } => self.scalars[id.index()].expect("every scalar node has its parameter"),
-            Node::Integer(number) => k.constant(Type::I64, number).to(ty),
-            Node::Float(bits) => k.constant(ty, f64::from_bits(bits)),
-            Node::Position(position) => self.position(position, inputs, cell),
-            Node::FromIndex(x) => input(x).to(ty),
-            Node::Unary(function, x) => functions::unary(function, input(x)),
-            Node::Binary(Binary::Divide, x, y) => functions::divide(input(x), input(y), precision),
-            Node::Binary(function, x, y) => functions::binary(function, input(x), input(y)),
-            Node::Select(condition, x, y) => input(condition).ne(0).select(input(x), input(y)),
-            Node::Activate(activation, x) => match (activation, node(x)) {
-                // Cells share the half of a bias, so half of the sum takes each of them one instruction, not two.
-                (Activation::Gelu | Activation::GeluTanh, Node::Binary(Binary::Add, sum, bias)) => {
-                    functions::gelu(activation, input(sum).mul_add(0.5, input(bias) * 0.5), precision)
-                }
-                _ => functions::activate(activation, input(x), precision),
-            },
-            Node::Round(dtype, x) => functions::round(dtype, input(x)),
-        };
-        *known[id.index()].insert(value)
-    }
-
-    fn position(&self, position: Position, inputs: &Inputs<'_, 'k>, cell: usize) -> Value<'k> {
-        let Inputs { tile, cells, .. } = inputs;
         let axis = match position {
             Position::Row => self.gemm.row_axis(),
             Position::Column => 1 - self.gemm.row_axis(),
             Position::Batch => {
-                let Some((&first, inner)) = tile.batch.split_first() else {
-                    return self.origin[BATCH_AXIS];
-                };
+                let Some((&first, inner)) = tile.batch.split_first() else { return self.first_matrix };
                 let digits = inner.iter().zip(&self.inner_batch);
                 return digits.fold(first, |index, (&digit, &size)| index * size + digit).to(Type::I64)
-                    + self.origin[BATCH_AXIS];
+                    + self.first_matrix;
             }
         };
-        (tile.corner[axis] + cells.origin()[axis]).to(Type::I64)
-            + self.origin[axis]
-            + cells.offsets[cell][axis]
+        // All of a thread's cells share one value, and stating its 31 bits lets it be divided in 32.
+        let (first, offset) = (self.origin[axis] + tile.corner[axis] + cells.origin()[axis]).split_constant();
+        (first & i32::MAX.cast_unsigned()).to(Type::I64) + offset + cells.offsets[cell][axis]
+    }
+}
+
+impl<'k> Evaluation<'_, 'k> {
+    /// The value of the node `id` at number `cell` of the cells.
+    fn value(&mut self, id: NodeId, cell: usize) -> Value<'k> {
+        if let Some(value) = self.known[cell][id.index()] {
+            return value;
+        }
+        let Self { expression: expression @ &Expression { k, gemm, .. }, inputs, accumulators, .. } = *self;
+        let (ty, node) = (type_of(gemm, id), |id: NodeId| gemm.epilogue.graph.nodes()[id.index()]);
+        let sum = |number: usize| accumulators[number * inputs.cells.offsets.len() + cell].to(ty);
+        let factors = |id: NodeId| match node(id) {
+            Node::Binary(_, x, y) if expression.fuses[id.index()] => Some([x, y]),
+            _ => None,
+        };
+        let precision = if gemm.epilogue.coarse.contains(&id) { Precision::Coarse } else { Precision::Full };
+        let mut input = |id| self.value(id, cell);
+        let value = match node(id) {
+            Node::Sum => sum(0),
+            Node::Up => sum(1),
+            Node::Partner(index) => sum(gemm.branches() as usize + index),
+            Node::Operand(index) => {
+                inputs.elements[index][cell].number(expression.inputs[index].dtype).to(ty)
+            }
+            Node::Element(table, indices) => self.look_up(id, table, indices)[cell],
+            Node::Scalar { .. } => {
+                expression.scalars[id.index()].expect("every scalar node has its parameter")
+            }
+            Node::Integer(number) => k.constant(Type::I64, number).to(ty),
+            Node::Float(bits) => k.constant(ty, f64::from_bits(bits)),
+            Node::Position(position) => expression.position(position, inputs, cell),
+            Node::FromIndex(x) => input(x).to(ty),
+            Node::Unary(function, x) => functions::unary(function, input(x)),
+            Node::Binary(Binary::Divide, x, y) => {
+                functions::divide(input(x), input(y), gemm.epilogue.precision)
+            }
+            Node::Binary(function, x, y) => match (function, factors(x), factors(y)) {
+                (Binary::Add, Some([a, b]), _) => input(a).mul_add(input(b), input(y)),
+                (Binary::Add, _, Some([a, b])) => input(a).mul_add(input(b), input(x)),
+                _ => functions::binary(function, input(x), input(y)),
+            },
+            Node::Select(condition, x, y) => input(condition).ne(0).select(input(x), input(y)),
+            Node::Activate(activation, x) => activations::activate(activation, input(x), precision),
+            Node::Slope(activation, x) => activations::slope(activation, input(x), precision),
+            Node::Round(dtype, x) => functions::round(dtype, input(x)),
+        };
+        *self.known[cell][id.index()].insert(value)
+    }
+
+    /// Evaluates the node `id`, which reads `table` at `indices`, at every cell, so that its loads are in flight together.
+    fn look_up(&mut self, id: NodeId, table: usize, indices: [NodeId; 2]) -> Vec<Value<'k>> {
+        let (Expression { gemm, tables, .. }, Inputs { tile, cells, .. }) = (self.expression, self.inputs);
+        let [rows, columns] =
+            indices.map(|index| Vec::from_iter((0..self.known.len()).map(|cell| self.value(index, cell))));
+        let numbers = tables[table].read(&tile.batch, cells, 1 - gemm.row_axis(), [&rows, &columns]);
+        let keep = |(known, number): (&mut Vec<Option<_>>, Value<'k>)| {
+            *known[id.index()].insert(number.to(type_of(gemm, id)))
+        };
+        self.known.iter_mut().zip(numbers).map(keep).collect()
     }
 }
 

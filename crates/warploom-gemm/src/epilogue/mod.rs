@@ -3,29 +3,38 @@
 //! A warp cuts its accumulators into equal *subtiles*. Each may be restaged into a layout that suits the output and
 //! may pass through a split-K reduction. It then goes through the expression, is rounded once, and is stored.
 
+mod activations;
 mod deferred;
+mod exchange;
 mod expression;
 mod fetch;
+mod fold;
 mod functions;
+mod index;
 mod pace;
+mod partner;
 mod ranged;
 mod reduction;
 mod row;
 mod scatter;
+mod share;
 mod shifted;
 mod slots;
 mod spec;
 mod store;
+mod table;
 mod tma_store;
 
 use warploom_kernel::{Barrier, Builder, Space, Type, Value, Variable};
 
 pub(crate) use deferred::Deferred;
+use exchange::Exchange;
 pub(crate) use expression::Expression;
 use expression::{Inputs, Words};
 use fetch::Fetcher;
-pub(crate) use functions::{fold, identity};
+pub(crate) use fold::{Total, fold, identity};
 use pace::Pace;
+pub(crate) use partner::partner_column;
 pub(crate) use reduction::Reductions;
 use row::Row;
 pub(crate) use row::is_row;
@@ -49,6 +58,7 @@ pub(crate) struct Epilogue<'k> {
     warp: Warp<'k>,
     /// This warp's own shared memory.
     staging: Value<'k>,
+    exchange: Exchange<'k>,
     reducer: Option<WarpReducer<'k>>,
     expression: Expression<'k>,
     reductions: Reductions<'k>,
@@ -79,7 +89,12 @@ impl<'k> Epilogue<'k> {
         reducer: &Reducer<'k>,
     ) -> Self {
         let (k, staging) = (warp.k, memory + warp.index * spec.slots.total_bytes());
-        let (expression, reductions) = (Expression::new(k, gemm), Reductions::new(k, gemm, &spec.layout));
+        let exchange = Exchange {
+            memory: memory + spec.slot_bytes(),
+            words: spec.exchanged_words,
+            threads: spec.threads(),
+        };
+        let (expression, reductions) = (Expression::new(k, gemm), Reductions::new(gemm, spec, exchange));
         let reducer = reducer.for_warp(warp);
         let policy = (spec.store == Store::Tma).then(|| k.cache_policy(spec.eviction, "epilogue_eviction"));
         let slots = Staging { address: staging, policy };
@@ -90,7 +105,20 @@ impl<'k> Epilogue<'k> {
             Fetcher::new(spec, gemm, slots, corners, mbarriers.nth(warp.index * spec.subtiles))
         });
         let strips = (warp.stages.layout.inputs.count > 0).then(|| k.variable(Type::U32, 0));
-        Self { k, spec, gemm, warp, staging, reducer, expression, reductions, stores, fetcher, strips }
+        Self {
+            k,
+            spec,
+            gemm,
+            warp,
+            staging,
+            exchange,
+            reducer,
+            expression,
+            reductions,
+            stores,
+            fetcher,
+            strips,
+        }
     }
 
     /// Before the multiplies of `tile`, which may be the block's last: starts to load the inputs that are rows, which take few registers to hold.
@@ -112,7 +140,7 @@ impl<'k> Epilogue<'k> {
     /// subtile and they come from global memory.
     pub(crate) fn prefetch(&self, tile: &mut Finishing<'_, 'k>) {
         let is_stepwise =
-            self.reducer.is_none() && self.spec.store != Store::Direct && self.spec.held_subtiles == 0;
+            self.reducer.is_none() && self.stores_each_subtile() && self.spec.held_subtiles == 0;
         tile.first = (is_stepwise && self.strips.is_none()).then(|| self.load(tile, 0));
     }
 
@@ -124,9 +152,9 @@ impl<'k> Epilogue<'k> {
     /// Finishes and stores `tile`, from the accumulators of `mma`.
     pub(crate) fn run(&self, mma: &Mma<'k>, mut tile: Finishing<'_, 'k>) {
         let (subtiles, place, first) = (0..self.spec.subtiles, tile.tile, tile.first.take());
-        if let Some(consumers) = self.spec.aliases_stages {
+        if self.spec.aliases_stages {
             // The epilogue reuses the stages' bytes, which a slower warp may still be reading.
-            consumers.barrier(self.k);
+            self.spec.consumers.barrier(self.k);
         }
         if let Some(reducer) = &self.reducer {
             let finish = |number, subtile, accumulators: Vec<_>| {
@@ -135,7 +163,7 @@ impl<'k> Epilogue<'k> {
                 self.stores.all(number, place, &inputs.cells, &words);
             };
             reducer.reduce(|subtile| self.accumulators(mma, subtile), finish);
-        } else if self.spec.store != Store::Direct {
+        } else if self.stores_each_subtile() {
             // No load moves past a subtile's barriers. One subtile's lead hides the wait, and takes few registers.
             let load = |subtile| subtiles.contains(&subtile).then(|| self.load(&tile, subtile));
             let interval =
@@ -160,6 +188,11 @@ impl<'k> Epilogue<'k> {
         if self.spec.store == Store::Tma {
             self.k.wait_stores(0);
         }
+    }
+
+    /// Whether each subtile is stored before the next is begun.
+    fn stores_each_subtile(&self) -> bool {
+        self.spec.store != Store::Direct || !self.gemm.places_output()
     }
 
     /// Finishes and stores `subtile`, whose `inputs` still lack those that the warp has fetched for itself.
@@ -212,17 +245,24 @@ impl<'k> Epilogue<'k> {
         Cells::new(&self.spec.layout, self.k.lane(), self.spec.corner(&self.warp, subtile))
     }
 
-    /// This lane's accumulators at its cells of `subtile`: in a gated product the gate's, and then up's.
-    fn accumulators(&self, mma: &Mma<'k>, subtile: u32) -> Vec<Value<'k>> {
-        let (spec, step) = (self.spec, self.warp.spec.tile.blocks.step);
-        let columns = spec.extent[1] / step[1];
-        let first = [spec.place(subtile)[0], spec.place(subtile)[1] * columns];
-        let of_branch = |branch: u32| {
-            let skipped = self.warp.spec.interleavings.map(|rows| branch % rows.parts * rows.run);
-            let [row, column] = [0, 1].map(|axis| first[axis] + skipped[axis] / step[axis]);
-            self.arrange(mma.accumulators(row, column..column + columns))
-        };
-        (0..spec.branches).flat_map(of_branch).collect()
+    /// This lane's accumulators of one `branch` at its cells of `subtile`. Each block of them is taken from the row and
+    /// the column of blocks that `source` gives, for an axis and the block's own index along it.
+    fn blocks(
+        &self,
+        mma: &Mma<'k>,
+        subtile: u32,
+        branch: u32,
+        source: impl Fn(usize, u32) -> u32,
+    ) -> Vec<Value<'k>> {
+        let (step, [row, column]) = (self.warp.spec.tile.blocks.step, self.spec.place(subtile));
+        let skipped = self.warp.spec.interleavings.map(|rows| branch % rows.parts * rows.run);
+        let [top, left] = [0, 1].map(|axis| skipped[axis] / step[axis]);
+        let count = self.spec.extent[1] / step[1];
+        let columns: Vec<_> =
+            (column * count..(column + 1) * count).map(|block| left + source(1, block)).collect();
+        let runs = columns.chunk_by(|before, next| before + 1 == *next);
+        let parts = runs.map(|run| mma.accumulators(top + source(0, row), run[0]..run[0] + run.len() as u32));
+        self.arrange(parts.reduce(Accumulators::followed_by).expect("a subtile has a block"))
     }
 
     /// One subtile's `accumulators` in the spec's layout.
@@ -248,7 +288,7 @@ impl<'k> Epilogue<'k> {
         }
         k.warp_barrier();
         let elements = tile.read(staging, &Cells::new(&spec.layout, k.lane(), corner));
-        if spec.subtiles * spec.branches > 1 || spec.runs_on {
+        if spec.subtiles * spec.sums() > 1 || spec.runs_on {
             // The next subtile overwrites what a slower lane may still be reading.
             k.warp_barrier();
         }

@@ -3,20 +3,26 @@
 use std::ops::{Div, Rem};
 
 use warploom_core::{Result, error};
-use warploom_kernel::{Capability, Digit, Eviction, Layout, SharedLayout, Swizzle, Target, TensorMap, Value};
+use warploom_kernel::{Digit, Eviction, Layout, SharedLayout, Swizzle, Target, TensorMap, Value};
+
+use super::exchange::{PARTNER_WORDS, REDUCED_WORDS};
+use super::share::{Pairing, Shares};
 
 use super::slots::Slots;
 use super::{pace, shifted};
 use crate::math::gcd;
 use crate::mma::{MmaSpec, Warp};
 use crate::plan::{Loading, Plan, Store};
-use crate::problem::{Gemm, Tensor};
+use crate::problem::{Extra, Gemm, Placement, Tensor};
 use crate::reduce;
 use crate::stage::{Consumers, can_come_ahead};
 use crate::tile::{SharedTile, check_mappable, deal, quad};
 
 /// The most bytes of accumulators that a warp restages at once. Small subtiles leave shared memory to the stages.
 const RESTAGED_BYTES: u32 = 2048;
+
+/// The widest subtile that goes through an address map or only into reductions. Its offsets take many registers.
+const UNPLACED_COLUMNS: u32 = 64;
 
 /// The registers in which wide elements wait. Rounding does not shrink them, so a large tile is held only in part.
 const HELD_REGISTERS: u32 = 64;
@@ -37,6 +43,12 @@ pub(crate) struct EpilogueSpec {
     pub branches: u32,
     /// Which lane finishes which cell of a subtile.
     pub layout: Layout,
+    pub(super) shares: Shares,
+    /// Where a thread finds each partner's accumulators, if all are within its reach.
+    pub(super) pairings: Option<Vec<Pairing>>,
+    /// The words of shared memory through which each thread meets those of other warps.
+    pub(super) exchanged_words: u32,
+    pub(super) consumers: Consumers,
     /// How a subtile's accumulators lie in shared memory on their way to that layout, if it is not the atom's.
     pub(super) restaged: Option<SharedTile>,
     /// For each stored result, how its rounded elements lie in shared memory on their way out, if they pass through it.
@@ -55,12 +67,13 @@ pub(crate) struct EpilogueSpec {
     /// How many of a tile's last subtiles wait for a deferred store, and the registers that they take.
     pub(super) held_subtiles: u32,
     pub held_registers: u32,
-    /// The warps that must have finished with the stages first, if the epilogue reuses their memory.
-    pub(super) aliases_stages: Option<Consumers>,
+    /// Whether it reuses the stages' memory, with which the consumer's warps must then all have finished.
+    pub(super) aliases_stages: bool,
     /// Whether another tile may follow, and whether it does so with no barrier of the block in between.
     pub(super) persistent: bool,
     pub(super) runs_on: bool,
     warps: u32,
+    lanes: u32,
 }
 
 impl EpilogueSpec {
@@ -89,7 +102,7 @@ impl EpilogueSpec {
         // The widest subtile that suits the store, of which every peer gets as many if that can be.
         let [down, across] = [0, 1].map(|side| blocks.count[side] / gemm.operands[side].branches());
         let suits = |&count: &u32| match (plan.store, count * blocks.step[1]) {
-            (Store::Direct, _) => true,
+            (Store::Direct, width) => gemm.places_output() || count == 1 || width <= UNPLACED_COLUMNS,
             (Store::Staged, width) => count == 1 || blocks.rows * width * dtype.bytes() <= RESTAGED_BYTES,
             (Store::Tma, width) => {
                 count == 1 || width * widest <= 128 && (axis == 0 || width.is_power_of_two())
@@ -123,10 +136,17 @@ impl EpilogueSpec {
             Store::Shifted => shifted::staging(output, &layout, extent).map(Some),
         };
         // The plan's store must suit the first output. Lanes write any other that it does not.
-        let others = outputs().skip(1).map(|output| stage(output).ok().flatten());
+        let other =
+            |(output, placement)| stage(output).ok().flatten().filter(|_| placement == Placement::Own);
+        let others = outputs().zip(gemm.placements()).skip(1).map(other);
         let rounded: Vec<_> = [stage(output)?].into_iter().chain(others).collect();
         let fetched: Vec<_> =
             inputs().map(|(index, input)| Ok((index, box_tile(input, extent)?))).collect::<Result<_>>()?;
+
+        let shares = Shares::new(plan, target, mma, extent, &layout);
+        let pairing = |partner| shares.pairing(1 - gemm.row_axis(), partner);
+        let pairings: Option<Vec<_>> = gemm.epilogue.graph.partners.iter().map(pairing).collect();
+        let exchanged_words = exchanged_words(gemm, &shares, pairings.as_deref().unwrap_or_default());
 
         let tiles = rounded.iter().flatten().chain(fetched.iter().map(|(_, tile)| tile));
         let alignment = tiles.clone().map(|tile| tile.layout.alignment().max(128)).fold(16, u32::max);
@@ -151,8 +171,12 @@ impl EpilogueSpec {
             extent,
             subtiles,
             subtiles_across: across / count,
-            branches: gemm.operands[0].branches() * gemm.operands[1].branches(),
+            branches: gemm.branches(),
             layout,
+            shares,
+            pairings,
+            exchanged_words,
+            consumers: Consumers::of(plan, target),
             restaged,
             rounded,
             fetched,
@@ -163,21 +187,42 @@ impl EpilogueSpec {
             is_reduced: peers > 1,
             held_subtiles,
             held_registers: held_subtiles * words,
-            aliases_stages: plan.alias.then(|| Consumers::of(plan, target)),
+            aliases_stages: plan.alias,
             persistent: plan.persistent,
             runs_on: plan.persistent && plan.is_warp_specialized(),
             warps,
+            lanes: target.hardware.warp_size,
         })
     }
 
-    /// The largest patch of a subtile that a warp on `target` can reduce by itself.
-    pub(crate) fn patch(&self, target: &Target) -> [u32; 2] {
-        if target.has(Capability::Shuffles) { self.extent } else { [0, 1].map(|axis| self.layout.run(axis)) }
+    /// Whether its kernel can reduce each run of `length` cells along `axis` to one partial result.
+    pub(crate) fn can_reduce(&self, axis: usize, length: u32) -> bool {
+        self.shares.can_reduce(axis, length)
     }
 
-    /// Its shared memory: every warp's slots.
-    pub(crate) fn bytes(&self) -> u32 {
+    /// Whether every partner's accumulators are within reach.
+    pub(crate) fn finds_partners(&self) -> bool {
+        self.pairings.is_some()
+    }
+
+    /// The sums that one element's expression reads: its own branches', and its partners'.
+    pub(crate) fn sums(&self) -> u32 {
+        self.branches + self.pairings.as_ref().map_or(0, Vec::len) as u32
+    }
+
+    /// The threads of all consumers.
+    pub(super) fn threads(&self) -> u32 {
+        self.warps.saturating_mul(self.lanes)
+    }
+
+    /// The bytes of every warp's slots, with which its shared memory starts.
+    pub(super) fn slot_bytes(&self) -> u32 {
         self.slots.total_bytes().saturating_mul(self.warps).min(1 << 29)
+    }
+
+    /// Its shared memory: the slots, and then the words that threads exchange.
+    pub(crate) fn bytes(&self) -> u32 {
+        self.slot_bytes() + self.threads().saturating_mul(4 * self.exchanged_words).min(1 << 29)
     }
 
     /// Its mbarriers: one for each subtile of each warp, if warps fetch inputs.
@@ -202,6 +247,12 @@ impl EpilogueSpec {
         [subtile % down, subtile / down]
     }
 
+    /// The rows and the columns from a warp's first subtile to `subtile`.
+    pub(super) fn offset(&self, subtile: u32) -> [u32; 2] {
+        let (place, steps) = (self.place(subtile), self.shares.subtile_steps());
+        [0, 1].map(|axis| place[axis] * steps[axis])
+    }
+
     /// The corner of `subtile` of `warp`, within the block's tile of the output.
     pub(super) fn corner<'k>(&self, warp: &Warp<'k>, subtile: Value<'k>) -> [Value<'k>; 2] {
         let (Warp { corner, warpgroup_corner, .. }, [row, column]) = (*warp, self.place(subtile));
@@ -210,6 +261,18 @@ impl EpilogueSpec {
             parts => corner[axis] - warpgroup_corner[axis] + warpgroup_corner[axis] / parts,
         });
         [top + row * warp.spec.tile.blocks.step[0], left + column * self.extent[1]]
+    }
+}
+
+/// The words that each thread exchanges with other warps at once, for the reductions of `gemm` and for `pairings`.
+fn exchanged_words(gemm: &Gemm, shares: &Shares, pairings: &[Pairing]) -> u32 {
+    let spans_rows = |extra: &Extra| extra.reduction.is_some_and(|reduction| reduction.span[0] != Some(1));
+    if pairings.iter().any(|pairing| matches!(pairing, Pairing::Threads { by_shuffle: false, .. })) {
+        PARTNER_WORDS
+    } else if shares.joins_warps() && gemm.epilogue.extras.iter().any(spans_rows) {
+        REDUCED_WORDS
+    } else {
+        0
     }
 }
 
@@ -232,8 +295,8 @@ fn check_choices(gemm: &Gemm, plan: &Plan, target: &Target, peers: u32) -> Resul
         "no operand is a whole matrix that TMA can read. Use ahead=no."
     );
     require!(
-        gemm.scattered_buffer().is_none() || matches!(plan.store, Store::Direct | Store::Staged),
-        "an address map places each element by itself. Use store=direct or staged."
+        gemm.places_output() || matches!(plan.store, Store::Direct | Store::Staged),
+        "no result is a matrix with its own rows and columns. Use store=direct or staged."
     );
     require!(
         gemm.grouped_axis().is_none() || plan.store != Store::Shifted,

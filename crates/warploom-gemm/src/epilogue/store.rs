@@ -10,7 +10,7 @@ use super::slots::Staging;
 use super::tma_store::TmaStore;
 use super::{EpilogueSpec, Expression, Words};
 use crate::plan::Store;
-use crate::problem::Tensor;
+use crate::problem::{Placement, Tensor};
 use crate::schedule::OutputTile;
 use crate::tile::{Cells, Element, View};
 
@@ -24,6 +24,7 @@ enum Way<'k> {
     Tma(TmaStore<'k>),
     Shifted(Shifted<'k>),
     Scattered(Scattered<'k>),
+    Nowhere,
 }
 
 impl<'k> Stores<'k> {
@@ -48,13 +49,17 @@ impl<'k> Stores<'k> {
         Self::each(expression, |_, output| Way::Lanes(View::new(expression.k, output)))
     }
 
-    /// Gives each output that has no address map the `way` for its index and its tensor.
+    /// Gives each output whose elements go to their own places the `way` for its index and its tensor.
     fn each(expression: &Expression<'k>, way: impl Fn(usize, &Tensor) -> Way<'k>) -> Self {
-        let store = |(index, (_, output)): (usize, (_, &Tensor))| {
-            let scattered = (index == 0).then(|| Scattered::new(expression)).flatten();
-            (output.dtype, scattered.map_or_else(|| way(index, output), Way::Scattered))
+        let store = |(index, ((_, output), placement)): (usize, ((_, &Tensor), _))| {
+            let way = match placement {
+                Placement::Own => way(index, output),
+                Placement::Scattered(map) => Way::Scattered(Scattered::new(expression, output, map)),
+                Placement::Nowhere => Way::Nowhere,
+            };
+            (output.dtype, way)
         };
-        Self(expression.gemm.stored().enumerate().map(store).collect())
+        Self(expression.gemm.stored().zip(expression.gemm.placements()).enumerate().map(store).collect())
     }
 
     /// The tasks that store one subtile, in order: each one's output, and its number among that output's.
@@ -88,6 +93,7 @@ impl<'k> Stores<'k> {
             Way::Tma(tma) => tma.store(number, tile, cells, &elements),
             Way::Shifted(shifted) => shifted.run(task, tile, cells, &elements),
             Way::Scattered(scattered) => scattered.store(tile, cells, &elements),
+            Way::Nowhere => {}
         }
     }
 }

@@ -57,6 +57,17 @@ pub(crate) enum Accumulators<'k> {
     Opaque(Vec<Fragment<'k>>),
 }
 
+impl Accumulators<'_> {
+    /// These blocks, and then those of `next`.
+    pub(crate) fn followed_by(self, next: Self) -> Self {
+        match (self, next) {
+            (Self::Registers(first), Self::Registers(next)) => Self::Registers([first, next].concat()),
+            (Self::Opaque(first), Self::Opaque(next)) => Self::Opaque([first, next].concat()),
+            _ => unreachable!("a warp's accumulators are all of one kind"),
+        }
+    }
+}
+
 /// What a matrix unit, or a thread's FMAs, must do. [`Mma`] has each method's meaning.
 trait Multiplier<'k> {
     fn clear(&self);

@@ -19,6 +19,8 @@ pub(super) const SHARED_RATE: f64 = 128.0;
 pub(super) struct Costs {
     pub plan: Plan,
     pub k_loop: KLoop,
+    /// Whether a tile lacks its partners, so that even with K in one slice the epilogue has a kernel of its own.
+    pub lacks_partners: bool,
     pub constants: Arc<Constants>,
     /// The target's clock, its SMs, DRAM's nominal bytes a cycle, and whether it has dependent launch.
     pub hertz: f64,
@@ -73,6 +75,7 @@ impl Costs {
         Self {
             plan,
             k_loop: design.k_loop.kind,
+            lacks_partners: design.split_k.is_some() && !plan.has_workspace(),
             constants: c.clone(),
             hertz,
             sms: hardware.sm_count,

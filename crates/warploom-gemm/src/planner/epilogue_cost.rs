@@ -16,9 +16,10 @@ use crate::stage::can_come_ahead;
 /// store hides none of it.
 pub(super) fn expression(design: &Design, target: &Target, c: &Constants) -> f64 {
     let Design { plan, gemm, epilogue, .. } = design;
-    let EpilogueOp { graph, precision, inputs, extras, .. } = &gemm.epilogue;
+    let EpilogueOp { graph, precision, coarse, inputs, extras, .. } = &gemm.epilogue;
     let cells = f64::from(plan.tile[0] * plan.tile[1] / epilogue.branches);
-    let nodes: f64 = graph.nodes().iter().map(|&node| instructions(node, *precision)).sum();
+    let nodes: f64 =
+        graph.steps().map(|(id, node)| instructions(node, *precision, coarse.contains(&id))).sum();
 
     let reductions = extras.iter().filter(|extra| extra.reduction.is_some()).count() as f64;
     let rate = f64::from(target.hardware.f32_rate) * (f64::from(plan.consumer_warps()) / 4.0).min(1.0);
@@ -40,17 +41,23 @@ pub(super) fn expression(design: &Design, target: &Target, c: &Constants) -> f64
     cells * (nodes + 3.0 * reductions) / rate + accessing + waiting
 }
 
-/// Roughly how many instructions `node` takes for one element. A special function counts as several.
-fn instructions(node: Node, precision: Precision) -> f64 {
+/// Roughly how many instructions `node` takes for one element. A special function counts as several. `precision` is
+/// that of quotients, and `is_coarse` whether the node takes a coarse form.
+fn instructions(node: Node, precision: Precision, is_coarse: bool) -> f64 {
     match node {
-        Node::Sum | Node::Up | Node::Position(_) => 0.0,
+        Node::Sum | Node::Up | Node::Partner(_) | Node::Position(_) => 0.0,
         Node::Scalar { .. } | Node::Integer(_) | Node::Float(_) => 0.0,
         Node::Operand(_) => 0.5,
+        Node::Element(..) => 2.0,
         Node::Activate(Activation::Relu, _) => 2.0,
-        Node::Activate(Activation::Gelu, _) | Node::Unary(Unary::Erf, _) => 24.0,
+        Node::Activate(..) if is_coarse => 8.0,
+        Node::Slope(..) if is_coarse => 10.0,
+        Node::Activate(Activation::Gelu, _)
+        | Node::Slope(Activation::Gelu, _)
+        | Node::Unary(Unary::Erf, _) => 24.0,
         Node::Unary(Unary::Sin | Unary::Cos, _) | Node::Binary(Binary::Power, ..) => 50.0,
-        Node::Activate(..) if precision == Precision::Coarse => 8.0,
-        Node::Activate(..) => 20.0,
+        Node::Activate(Activation::Silu | Activation::Sigmoid, _) => 8.0,
+        Node::Activate(..) | Node::Slope(..) => 16.0,
         Node::Binary(Binary::Divide, ..) if precision == Precision::Coarse => 2.0,
         Node::Unary(Unary::Exp | Unary::Log | Unary::Sqrt, _) | Node::Binary(Binary::Divide, ..) => 10.0,
         _ => 1.0,

@@ -44,7 +44,10 @@ struct Finalist {
 pub fn weight_of(problem: &Problem) -> Option<Problem> {
     let (a, output) = (problem.a.data(), &problem.output);
     let is_one_matrix = a.batch_strides.iter().chain(&output.batch_strides).all(|&stride| stride == 0);
-    let is_by_rows = a.strides[1] == 1 && output.strides[1] == 1 && problem.k > 0 && !problem.is_empty();
+    let is_by_rows = a.strides[1] == 1
+        && (output.strides[1] == 1 || !problem.epilogue.places_first())
+        && problem.k > 0
+        && !problem.is_empty();
     let are_terms_by_rows = problem.terms.iter().all(|term| term.parts[0][0].strides[1] == 1);
     (is_one_matrix && is_by_rows && are_terms_by_rows).then(|| {
         let mut weight = with_rows(problem, REFERENCE_ROWS);
@@ -54,6 +57,7 @@ pub fn weight_of(problem: &Problem) -> Option<Problem> {
             // With one row, a bias of shape [1, N] looks like an addend.
             weight.operands.iter_mut().for_each(|operand| operand.strides[0] = 0);
         }
+        weight.forget_lengths(REFERENCE_ROWS);
         weight
     })
 }

@@ -179,7 +179,9 @@ impl<'a> Run<'a> {
         let slices = f64::from(self.plan.split)
             * (c.workspace_slice + costs.workspace * self.rows / c.workspace_share / bandwidth);
         let planes = if self.plan.planes { self.around_planes(launch, bandwidth) } else { 0.0 };
-        before + planes + when(self.plan.has_workspace(), launch + c.workspace_start + slices)
+        before
+            + planes
+            + when(self.plan.has_workspace() || costs.lacks_partners, launch + c.workspace_start + slices)
     }
 
     fn estimate(&self) -> Estimate {

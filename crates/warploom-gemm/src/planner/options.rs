@@ -275,7 +275,7 @@ impl Search<'_> {
         let output = &self.gemm.output;
         let is_aligned = output.widest_vector() * output.dtype.bytes() == 16;
         let is_small = plan.tile[0] * plan.tile[1] <= 64 * 32 || plan.swap && output.widest_vector() == 1;
-        let (is_boxed, is_plain) = (plan.loader == Loading::Tma, self.gemm.epilogue.graph.scatter.is_none());
+        let (is_boxed, is_plain) = (plan.loader == Loading::Tma, self.gemm.places_output());
         // The workspace is aligned.
         let is_whole =
             plan.has_workspace() || is_aligned && output.widest_whole_vector() == output.widest_vector();
@@ -286,6 +286,10 @@ impl Search<'_> {
         // Where rows straddle sectors and writing is most of the work, whole rows are written faster than boxes.
         let is_slow = output.row_alignment() < 32 && self.gemm.is_shallow() && self.gemm.size[1] >= 512;
         match plan.atom {
+            // Lanes gather the rows of an address map by shuffles, and reductions alone store nothing.
+            AtomKind::Matrix(Family::Wgmma | Family::Mma) if !is_plain && !plan.has_workspace() => {
+                vec![Store::Direct]
+            }
             AtomKind::Fma if is_aligned => vec![Store::Direct],
             AtomKind::Fma => vec![Store::Direct, Store::Staged],
             AtomKind::Matrix(Family::Wgmma | Family::Mma) if is_small && !is_boxed => vec![Store::Direct],

@@ -1,12 +1,10 @@
 //! From the caller's [`Problem`] to a [`Gemm`].
 
 use warploom_core::{DType, Format as Stored, OperandId, Options, Problem, Result, Slot};
-use warploom_kernel::{Capability, Precision, Target};
+use warploom_kernel::{Capability, Target};
 
 use super::terms::USUAL_STAGE;
-use super::{
-    Codes, EpilogueOp, Extra, Format, Gemm, Operand, Part, Rows, SIZE_LIMIT, Tensor, Term, is_chained,
-};
+use super::{Codes, EpilogueOp, Format, Gemm, Operand, Part, Rows, SIZE_LIMIT, Tensor, Term, is_chained};
 
 impl Gemm {
     /// Refuses a `problem` that no kernel on `target` could compute. Of a sum that [`is_chained`], this is the last link.
@@ -21,28 +19,19 @@ impl Gemm {
         let (rows, columns) = (m.max(operands[0].data().size[0]), n * u64::from(operands[1].branches()));
         let fits = rows.max(columns).max(problem.whole_k()) < SIZE_LIMIT;
         require!(fits, "{rows}x{columns}x{k}: on a GPU, sizes are below {SIZE_LIMIT}");
-        let tensor = |slot| bind(problem, slot).expect("the problem has the tensor");
-        let extra = |(index, &warploom_core::Extra { node, reduction, .. })| Extra {
-            node,
-            tensor: tensor(Slot::Extra(index)),
-            reduction,
-            patch: [1; 2],
-        };
-        let epilogue = EpilogueOp {
-            graph: problem.epilogue.clone(),
-            dtype: problem.epilogue_type(),
-            precision: if problem.allows_coarse_functions() { Precision::Coarse } else { Precision::Full },
-            inputs: (0..problem.operands.len()).map(Slot::EpilogueOperand).map(tensor).collect(),
-            extras: problem.epilogue.extras.iter().enumerate().map(extra).collect(),
-            origin: [0; 3],
-        };
+        let longest = problem.epilogue.tables.iter().flat_map(|table| table.shape).fold(0, u64::max);
+        require!(
+            longest < SIZE_LIMIT,
+            "an indexed operand has an axis of {longest}: on a GPU, sizes are below {SIZE_LIMIT}"
+        );
+        let (epilogue, output) = EpilogueOp::new(problem);
         let sms = target.hardware.sm_count;
         let mut gemm = Self {
             batch: problem.batch.clone(),
             size: [m, columns, k],
             compute,
             operands,
-            output: tensor(Slot::Output),
+            output,
             epilogue,
             marks: None,
             batch_invariant: problem.options.batch_invariant,
@@ -70,7 +59,7 @@ impl Gemm {
 
     pub(super) fn tensors_mut(&mut self) -> impl Iterator<Item = &mut Tensor> {
         let operands = self.operands.iter_mut().flat_map(Operand::tensors_mut);
-        operands.chain(self.epilogue.tensors_mut()).chain([&mut self.output])
+        operands.chain(self.epilogue.all_tensors_mut()).chain([&mut self.output])
     }
 
     /// Drops batch axes of size 1, and joins neighbours that every tensor steps through evenly.
@@ -135,11 +124,13 @@ pub(super) fn bind(problem: &Problem, slot: Slot) -> Option<Tensor> {
 }
 
 fn check_types(problem: &Problem, target: &Target) -> Result<()> {
-    let outputs = || problem.epilogue.extras.iter().map(|extra| &extra.matrix).chain([&problem.output]);
+    let outputs = || problem.results().map(|result| result.matrix);
     let floats_to_i64 =
         outputs().any(|output| output.dtype == DType::I64) && problem.epilogue_type().is_float();
     require!(problem.compute != DType::I64 && !floats_to_i64, "i64 products run only on the CPU");
-    let doubles = problem.operands.iter().chain(outputs()).any(|matrix| matrix.dtype == DType::F64);
+    let tables = problem.epilogue.tables.iter().map(|table| &table.matrix);
+    let doubles =
+        problem.operands.iter().chain(tables).chain(outputs()).any(|matrix| matrix.dtype == DType::F64);
     let supported = target.has(Capability::F64) || !(doubles || problem.compute == DType::F64);
     require!(supported, "{} has no f64. Use f32, or the CPU.", target.name);
     Ok(())

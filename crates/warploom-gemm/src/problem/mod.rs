@@ -7,17 +7,18 @@ mod operand;
 mod panels;
 mod passes;
 mod planes;
+mod results;
 mod tensor;
 mod terms;
 
-use warploom_core::{BlockScales, Code, DType, Epilogue, NodeId, Reduction};
-use warploom_kernel::{Buffer, Precision};
+use warploom_core::{BlockScales, Code, DType};
 
 pub(crate) use cache::Kept;
 pub(crate) use operand::{Codes, Format, Operand, Part, Rows};
 pub(crate) use panels::BATCH_AXIS;
 pub(crate) use passes::{Repacked, Requirements};
 pub(crate) use planes::{LIFT, Marks, PLANE_RUN, RowRecord, Split};
+pub(crate) use results::{AddressMap, EpilogueOp, Extra, Placement};
 pub(crate) use tensor::{Scratch, Tensor};
 pub(crate) use terms::{Term, is_chained};
 
@@ -50,30 +51,6 @@ pub(crate) struct Gemm {
     pub sms: u32,
     /// The bytes of scratch memory past which it is computed in panels.
     pub scratch_limit: u64,
-}
-
-/// What is done to the accumulators.
-#[derive(Clone, Debug)]
-pub(crate) struct EpilogueOp {
-    /// The expression. Its rows and columns are the caller's, even in a transposed product.
-    pub graph: Epilogue,
-    pub dtype: DType,
-    pub precision: Precision,
-    /// The tensors that it reads, such as a bias.
-    pub inputs: Vec<Tensor>,
-    pub extras: Vec<Extra>,
-    /// In a panel, where it starts in the whole product: along the kernel's M and N, and in matrices.
-    pub origin: [u64; 3],
-}
-
-/// An output beside the first.
-#[derive(Clone, Debug)]
-pub(crate) struct Extra {
-    pub node: NodeId,
-    pub tensor: Tensor,
-    pub reduction: Option<Reduction>,
-    /// The rows and columns of values that are reduced to one element of `tensor`.
-    pub patch: [u32; 2],
 }
 
 impl Gemm {
@@ -138,18 +115,6 @@ impl Gemm {
         self.is_block_scaled() || self.is_in_planes() || is_fp8(dtype)
     }
 
-    /// Each result that is stored element by element, and its output.
-    pub(crate) fn stored(&self) -> impl Iterator<Item = (NodeId, &Tensor)> {
-        let extras = self.epilogue.extras.iter().filter(|extra| extra.reduction.is_none());
-        let first = (self.epilogue.graph.result(), &self.output);
-        [first].into_iter().chain(extras.map(|extra| (extra.node, &extra.tensor)))
-    }
-
-    /// The output's buffer, if an address map scatters the elements in it.
-    pub(crate) fn scattered_buffer(&self) -> Option<Buffer> {
-        self.epilogue.graph.scatter.map(|_| self.output.address.buffer)
-    }
-
     pub(crate) fn batch_count(&self) -> u64 {
         self.batch.iter().fold(1, |count, &size| count.saturating_mul(size))
     }
@@ -166,13 +131,6 @@ impl Gemm {
             self.batch.iter().zip(&tensor.batch_strides).chain(tensor.size.iter().zip(&tensor.strides));
         let elements: f64 = sizes.filter(|(_, stride)| **stride != 0).map(|(&size, _)| size as f64).product();
         elements * f64::from(tensor.dtype.bytes())
-    }
-}
-
-impl EpilogueOp {
-    /// The tensors that it reads, and its further outputs.
-    fn tensors_mut(&mut self) -> impl Iterator<Item = &mut Tensor> {
-        self.inputs.iter_mut().chain(self.extras.iter_mut().map(|extra| &mut extra.tensor))
     }
 }
 

@@ -2,7 +2,7 @@
 
 use warploom_core::{DType, Epilogue, Node, Reduction, Result, error};
 
-use super::{EpilogueOp, Extra, Gemm, Operand, Part, Scratch, Tensor};
+use super::{EpilogueOp, Extra, Gemm, Operand, Part, Placement, Scratch, Tensor};
 
 /// What the multiplying instructions ask of their operands.
 #[derive(Clone, Copy, Debug)]
@@ -118,10 +118,16 @@ impl Gemm {
         let (mut graph, mut extras) = (Epilogue::default(), Vec::new());
         if let Some(up) = partials.get(1) {
             let gate = std::mem::replace(&mut output, up.clone().with_whole_vectors());
-            extras.push(Extra { node: graph.result(), tensor: gate, reduction: None, patch: [1; 2] });
+            extras.push(Extra {
+                node: graph.result(),
+                tensor: gate,
+                placement: Placement::Own,
+                reduction: None,
+                patch: [1; 2],
+            });
             graph.push(Node::Up);
         }
-        let epilogue = EpilogueOp { graph, dtype, inputs: Vec::new(), extras, ..self.epilogue };
+        let epilogue = EpilogueOp::bare(graph, dtype, extras);
         Ok((Self { batch, operands, output, epilogue, marks: None, ..*self }, partials))
     }
 }

@@ -21,20 +21,21 @@ impl<'k> Workspace<'k> {
         Self { k, partials: partials.iter().map(|partial| View::new(k, partial)).collect(), slices }
     }
 
-    /// The full accumulators at `cells` of `tile`, tensor after tensor.
-    pub(crate) fn add_up(&self, tile: &OutputTile<'k>, cells: &Cells<'k>) -> Vec<Value<'k>> {
+    /// The full accumulators at `cells` of each of `places` in turn, which are the index of a tensor and a tile of it.
+    pub(crate) fn add_up(&self, places: &[(usize, &OutputTile<'k>)], cells: &Cells<'k>) -> Vec<Value<'k>> {
         // The count is an argument, so one kernel serves every split.
         let (k, count, ty) =
             (self.k, self.k.argument(self.slices).named("slices"), Type::holding(self.partials[0].dtype));
         let accumulators: Vec<_> =
-            (0..self.partials.len() * cells.offsets.len()).map(|_| k.variable(ty, 0)).collect();
+            (0..places.len() * cells.offsets.len()).map(|_| k.variable(ty, 0)).collect();
         let read = |slice: Value<'k>| {
-            let of = |partial: &View<'k>| {
+            let of = |&(index, tile): &(usize, &OutputTile<'k>)| {
+                let partial = &self.partials[index];
                 let mut window = partial.window(&[&[slice], &tile.batch[..]].concat(), tile.corner);
                 window.room = window.room.map(|room| slice.lt(count).select(room, 0));
                 partial.read(window, cells)
             };
-            Vec::from_iter(self.partials.iter().flat_map(of))
+            Vec::from_iter(places.iter().flat_map(of))
         };
         k.for_step(0, count, AT_ONCE, |first| {
             for terms in Vec::from_iter((0..AT_ONCE).map(|next| read(first + next))) {

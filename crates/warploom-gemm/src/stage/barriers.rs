@@ -11,6 +11,12 @@ const CONSUMER_BARRIER: u32 = 13;
 /// The first of two that order warpgroups at the matrix unit, for ping-pong or for a stagger.
 pub(crate) const TURN_BARRIERS: u32 = 14;
 
+/// Waits for the `warps` of this warp's warpgroup, in a kernel whose ring TMA fills and so has no named barriers.
+#[track_caller]
+pub(crate) fn warpgroup_barrier(k: &Builder, warps: u32) {
+    k.named_barrier(k.warp() / warps + RING_BARRIERS, warps * k.warp_size());
+}
+
 /// The warps that multiply one tile, as something to synchronise.
 #[derive(Clone, Copy, Debug)]
 pub(crate) struct Consumers {

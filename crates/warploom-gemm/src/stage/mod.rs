@@ -12,7 +12,7 @@ mod vote;
 use warploom_core::Result;
 use warploom_kernel::{Target, Value};
 
-pub(crate) use barriers::{Consumers, TURN_BARRIERS};
+pub(crate) use barriers::{Consumers, TURN_BARRIERS, warpgroup_barrier};
 pub(crate) use block_scales::BlockScaleTile;
 pub(crate) use code_scales::CodeScales;
 pub(crate) use inputs::{InputStrips, can_come_ahead};

@@ -94,7 +94,7 @@ impl State {
         }
     }
 
-    fn ones(&self, value: ValueId) -> u64 {
+    pub(super) fn ones(&self, value: ValueId) -> u64 {
         self.facts[value.index()].ones
     }
 
@@ -216,7 +216,8 @@ impl State {
             (Binary::And, _) => x & y,
             (Binary::Or | Binary::Xor, _) => x | y,
             (Binary::Add, _) if x & y == 0 => x | y,
-            (Binary::Add, _) => up_to(x.saturating_add(y)) & multiple_of((x | y).trailing_zeros()),
+            // Nothing is carried below the lowest bit that both may have.
+            (Binary::Add, _) => up_to(x.saturating_add(y)) & (x | y | multiple_of((x & y).trailing_zeros())),
             (Binary::Multiply, Some(c)) if c.is_power_of_two() => x << c.ilog2(),
             (Binary::Multiply, _) => {
                 up_to(x.saturating_mul(y)) & multiple_of(x.trailing_zeros() + y.trailing_zeros())

@@ -40,11 +40,18 @@ impl Value<'_> {
         }
     }
 
+    /// 2 to the power of this f32. A subnormal result may be zero.
+    #[doc(hidden)]
+    #[track_caller]
+    pub fn exp2(self) -> Self {
+        self.unary(Unary::Exp2)
+    }
+
     /// `e` to this power.
     #[track_caller]
     pub fn exp(self) -> Self {
         if self.ty() != Type::F64 {
-            return (self * LOG2_E).unary(Unary::Exp2);
+            return (self * LOG2_E).exp2();
         }
         // eˣ = 2ⁿ · eʳ with |r| ≤ ln 2 / 2. The power is applied in two halves, so that it may overflow or underflow.
         const LN_2_TAIL: f64 = 2.319_046_813_846_299_6e-17;

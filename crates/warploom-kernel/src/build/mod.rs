@@ -177,7 +177,7 @@ impl Builder {
             cluster,
             arguments,
             constant_buffers,
-            written_once: None,
+            written_once: Vec::new(),
         })
     }
 

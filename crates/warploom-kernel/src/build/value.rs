@@ -204,6 +204,49 @@ impl<'k> Value<'k> {
         self.binary(Binary::Max, other)
     }
 
+    /// The smaller, or NaN if either is.
+    #[doc(hidden)]
+    #[track_caller]
+    pub fn min_or_nan(self, other: impl Operand<'k>) -> Self {
+        self.extreme(Binary::Min, Binary::MinOrNan, other)
+    }
+
+    /// The larger, or NaN if either is.
+    #[doc(hidden)]
+    #[track_caller]
+    pub fn max_or_nan(self, other: impl Operand<'k>) -> Self {
+        self.extreme(Binary::Max, Binary::MaxOrNan, other)
+    }
+
+    /// The operation `or_nan`, which is built from a comparison where the target has only its `plain` form.
+    #[track_caller]
+    fn extreme(self, plain: Binary, or_nan: Binary, other: impl Operand<'k>) -> Self {
+        let other = other.to_value(self.builder, self.ty());
+        match self.ty() {
+            Type::F32 if self.builder.target.has(crate::Capability::NanExtremes) => {
+                self.binary(or_nan, other)
+            }
+            Type::F32 | Type::F64 => {
+                let wins = if plain == Binary::Min { other.lt(self) } else { other.gt(self) };
+                (wins | other.ne(other)).select(other, self)
+            }
+            _ => self.binary(plain, other),
+        }
+    }
+
+    /// An integer as the sum of a value and a constant, which is as much of it as is known to be one.
+    #[doc(hidden)]
+    pub fn split_constant(self) -> (Self, u64) {
+        let (id, constant) = self.builder.state.borrow().split(self.id);
+        (Self { id, ..self }, constant)
+    }
+
+    /// The bits that may be set in it, as far as is known, and so also a bound on it as an unsigned number.
+    #[doc(hidden)]
+    pub fn possible_bits(self) -> u64 {
+        self.builder.state.borrow().ones(self.id)
+    }
+
     /// `self == other`.
     #[track_caller]
     pub fn eq(self, other: impl Operand<'k>) -> Self {
@@ -266,6 +309,7 @@ impl<'k> Value<'k> {
         let (k, ty) = (self.builder, self.ty());
         let (defined, other_type) = match op {
             Add | Subtract | Multiply | Divide | Min | Max => (ty != Type::Bool, ty),
+            MinOrNan | MaxOrNan => (ty == Type::F32, ty),
             Remainder => (ty.is_integer(), ty),
             And | Or | Xor => (!ty.is_float(), ty),
             ShiftLeft | ShiftRight => (ty.is_integer(), Type::U32),

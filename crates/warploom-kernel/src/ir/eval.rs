@@ -91,6 +91,8 @@ pub(crate) fn binary(op: Binary, ty: Type, a: u64, b: u64) -> u64 {
         Binary::Divide if ty.is_float() => float(|x, y| x / y),
         Binary::Min if ty.is_float() => float(f64::min),
         Binary::Max if ty.is_float() => float(f64::max),
+        Binary::MinOrNan => float(|x, y| if x.is_nan() || y.is_nan() { f64::NAN } else { x.min(y) }),
+        Binary::MaxOrNan => float(|x, y| if x.is_nan() || y.is_nan() { f64::NAN } else { x.max(y) }),
         Binary::Add => a.wrapping_add(b),
         Binary::Subtract => a.wrapping_sub(b),
         Binary::Multiply => a.wrapping_mul(b),

@@ -90,6 +90,9 @@ pub(crate) enum Binary {
     /// Of two floats of which one is NaN, the other; likewise `Max`.
     Min,
     Max,
+    /// Of two `f32`, and NaN if either is; likewise `MaxOrNan`.
+    MinOrNan,
+    MaxOrNan,
     /// Of integers or `bool`s, as are `Or` and `Xor`.
     And,
     Or,

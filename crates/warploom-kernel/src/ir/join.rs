@@ -47,7 +47,7 @@ impl Launch {
             cluster: parts[0].cluster,
             arguments,
             constant_buffers: parts.iter().flat_map(|part| part.constant_buffers.iter().copied()).collect(),
-            written_once: parts.iter().find_map(|part| part.written_once),
+            written_once: parts.iter().flat_map(|part| part.written_once.iter().copied()).collect(),
         })
     }
 }

@@ -401,6 +401,9 @@ impl Op {
     /// What a target needs for it, beside its types and its atom. Operations that need nothing are portable.
     pub(crate) fn capability(&self) -> Option<Capability> {
         Some(match self {
+            Self::Pure(Expr::Binary(super::Binary::MinOrNan | super::Binary::MaxOrNan, ..)) => {
+                Capability::NanExtremes
+            }
             Self::Pure(Expr::PairFma(..)) => Capability::PairArithmetic,
             Self::Pure(Expr::Dot4(..)) => Capability::Dot4,
             Self::Pure(Expr::Permute(..)) => Capability::Permute,

@@ -21,8 +21,8 @@ pub(super) struct Grid<'a> {
     pub scratch: Home,
     /// Where [`Launch::constant_buffers`] lie.
     pub constant_buffers: Vec<Home>,
-    /// Where [`Launch::written_once`] lies.
-    pub written_once: Option<Home>,
+    /// Where [`Launch::written_once`] lie.
+    pub written_once: Vec<Home>,
     pub is_dependent: bool,
     /// The registers of each warp of a cluster. Clusters take turns with them, so constants are set only once.
     pub files: Vec<Vec<Cell<u64>>>,
@@ -49,7 +49,7 @@ impl<'a> Grid<'a> {
             bits: bits.collect::<Result<_>>()?,
             scratch: Place::global(scratch).home,
             constant_buffers: launch.constant_buffers.iter().filter_map(home).collect(),
-            written_once: launch.written_once.as_ref().and_then(home),
+            written_once: launch.written_once.iter().filter_map(home).collect(),
             is_dependent: kernel.is_dependent(),
             files: vec![file; warps as usize],
             code,

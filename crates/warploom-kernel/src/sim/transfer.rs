@@ -79,7 +79,7 @@ impl Cluster<'_> {
         words: &[ValueId],
     ) -> Outcome {
         let mut actor = self.actor(warp, lane, Queue::Own);
-        if self.grid.written_once == Some(place.home) {
+        if self.grid.written_once.contains(&place.home) {
             // Nothing counts as coming after such a store, so any other to its bytes conflicts with it.
             actor.stamp = Stamp::NEVER;
         }

@@ -120,6 +120,9 @@ pub enum Capability {
     /// A coarse hyperbolic tangent in one instruction.
     #[doc(hidden)]
     FastTanh,
+    /// A minimum and a maximum of f32 that keep a NaN, in one instruction each.
+    #[doc(hidden)]
+    NanExtremes,
     /// Reading another lane's value.
     Shuffles,
     /// Stores that the hardware checks against a range.

@@ -31,7 +31,7 @@ const CARDS: [Card; 7] = [
 ];
 
 /// The first architecture with each capability that every later one keeps.
-const SINCE: [(u32, Capability); 17] = [
+const SINCE: [(u32, Capability); 18] = [
     (75, Capability::F64),
     (75, Capability::F16Conversions),
     (75, Capability::Dot4),
@@ -41,6 +41,7 @@ const SINCE: [(u32, Capability); 17] = [
     (75, Capability::LoadMatrices),
     (75, Capability::NamedBarriers),
     (80, Capability::NarrowBf16),
+    (80, Capability::NanExtremes),
     (80, Capability::PairArithmetic),
     (80, Capability::AsyncCopies),
     (89, Capability::NarrowFp8),

@@ -3,7 +3,7 @@
 use std::borrow::Cow;
 use std::sync::Arc;
 
-use warploom_core::{HostInputs, Matrix, Problem, Scalar, Slot, ensure};
+use warploom_core::{HostInputs, Matrix, Node, Problem, Scalar, Slot, ensure};
 use warploom_driver::Loaded;
 
 use super::Allocator;
@@ -212,8 +212,12 @@ impl Call {
             let same_batches = batch.is_empty() || operand.batch_strides == output.batch_strides;
             operand.dtype == output.dtype && same(0, *m) && same(1, *n) && same_batches
         };
+        // A kernel may read an address map's operands after it has stored the first output.
+        let is_index =
+            || epilogue.steps().any(|(id, node)| node == Node::Operand(index) && epilogue.is_index(id));
         tensors.operand(self.sources[index]).1.address == tensors.output.address
-            && epilogue.scatter.is_none()
+            && epilogue.places_first()
+            && !(epilogue.extras.iter().any(|extra| extra.scatter.is_some()) && is_index())
             && operands.get(index).is_some_and(agrees)
     }
 

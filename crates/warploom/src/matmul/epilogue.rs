@@ -2,7 +2,7 @@
 
 use std::borrow::Cow;
 
-use warploom_core::expression::{Binding, Compiled, Half};
+use warploom_core::expression::{Binding, Compiled, Half, Read};
 use warploom_core::{Scalar, element, ensure, error};
 use warploom_cpu::with_standard_floats;
 
@@ -31,7 +31,8 @@ impl<'a> Matmul<'a> {
         self.with_setting(|it| it.epilogue = Some(epilogue))
     }
 
-    /// Names a tensor for the [`epilogue`](Self::epilogue). It has any type, and broadcasts to the output.
+    /// Names a tensor for the [`epilogue`](Self::epilogue). It has any type, and broadcasts to the output unless the
+    /// epilogue indexes it.
     pub fn operand(mut self, name: &str, operand: impl Into<TensorView<'a>>) -> Self {
         self.settings.scalars.retain(|(given, _)| given != name);
         self.with_operand(Role::Named(name.into()), operand.into())
@@ -129,7 +130,8 @@ impl<'a> Matmul<'a> {
         Ok(Cow::Owned(self.settings.activation.into_iter().fold(value, Expr::activate)))
     }
 
-    /// The graph of `expression` for an output of that type, and where each of its operands comes from.
+    /// The graph of `expression` for an output of that type, and where each of its operands and then of its tables
+    /// comes from.
     pub(super) fn compile(&self, expression: &Expr, output: DType) -> Result<(Compiled, Vec<Source>)> {
         let (mut names, mut sources) = (Vec::new(), Vec::new());
         for (index, (role, region)) in self.operands.iter().enumerate() {
@@ -137,12 +139,12 @@ impl<'a> Matmul<'a> {
             if matches!(role, Role::Bias | Role::Addend | Role::Named(_))
                 || (is_scale && self.scales_in_epilogue())
             {
-                names.push((role.name(), Binding::Tensor(region.layout.dtype)));
+                names.push((role.name(), Binding::Tensor(region.layout.dtype, region.layout.shape())));
                 sources.push(Source::Given(index));
             }
         }
         if self.settings.adds_in_place {
-            names.push(("add", Binding::Tensor(output)));
+            names.push(("add", Binding::Tensor(output, &[])));
             sources.push(Source::Output);
         }
         names.extend(
@@ -164,7 +166,7 @@ impl<'a> Matmul<'a> {
             let is_kept = rounded.is_normal() || !factor.to_f64().is_finite() || is_zero(factor);
             ensure!(is_kept, Invalid, "{name} is {factor}, beyond the range of f32, in which it is applied");
         }
-        let source = |&(name, half): &(usize, Option<Half>)| match (sources[name], half) {
+        let source = |&Read { name, half, .. }: &Read| match (sources[name], half) {
             (Source::Given(index), Some(half)) => Ok(Source::HalfOf(index, self.columns(half))),
             (Source::Output, Some(_)) => Err(error!(
                 Invalid,
@@ -172,7 +174,7 @@ impl<'a> Matmul<'a> {
             )),
             (source, _) => Ok(source),
         };
-        let sources = compiled.operands.iter().map(source).collect::<Result<_>>()?;
+        let sources = compiled.operands.iter().chain(&compiled.tables).map(source).collect::<Result<_>>()?;
         Ok((compiled, sources))
     }
 

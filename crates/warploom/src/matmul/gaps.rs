@@ -12,7 +12,7 @@ use super::outputs::split;
 use super::{Matmul, Role, shared_device};
 use crate::gpu::Gpu;
 use crate::tensor::Region;
-use crate::{DType, Result, TensorView, TensorViewMut};
+use crate::{DType, Expr, Result, TensorView, TensorViewMut};
 
 const BLOCKS: u32 = 128;
 const THREADS: u32 = 128;
@@ -24,54 +24,88 @@ impl Matmul<'_> {
         &self,
         outputs: impl IntoIterator<Item = impl Into<TensorViewMut<'o>>>,
     ) -> Result<()> {
+        self.run_all_into_partly_new(outputs, |_| true)
+    }
+
+    /// As [`run_all_into_new`](Self::run_all_into_new) for each of `outputs` whose index `is_new` takes. The others keep
+    /// what the product does not write.
+    #[doc(hidden)]
+    pub fn run_all_into_partly_new<'o>(
+        &self,
+        outputs: impl IntoIterator<Item = impl Into<TensorViewMut<'o>>>,
+        is_new: impl Fn(usize) -> bool,
+    ) -> Result<()> {
         let outputs: Vec<_> = outputs.into_iter().map(|output| output.into().0).collect();
         let (first, extras) = split(&outputs)?;
         // SAFETY: the outputs came from mutable views, and the product has run before the groups are read.
         unsafe {
-            self.clear_before(&outputs)?;
+            self.clear_before(&outputs, &is_new)?;
             self.run_regions(first, extras)?;
-            self.clear_after(&outputs)
+            self.clear_after(&outputs, &is_new)
         }
     }
 
-    /// Before the product runs into these new `outputs`, clears one that it scatters to.
+    /// Before the product runs into `outputs`, clears those that it scatters to and whose indices `is_new` takes.
     ///
     /// # Safety
     ///
-    /// The outputs are writable, and there is at least one.
-    pub(super) unsafe fn clear_before(&self, outputs: &[Region]) -> Result<()> {
-        let are_contiguous = outputs.iter().all(|output| output.layout.is_contiguous());
-        ensure!(are_contiguous, Invalid, "a new output must be contiguous");
-        ensure!(!self.settings.adds_in_place, Invalid, "add_in_place needs an output; use run_into");
+    /// The outputs are writable.
+    pub(super) unsafe fn clear_before(
+        &self,
+        outputs: &[Region],
+        is_new: impl Fn(usize) -> bool,
+    ) -> Result<()> {
+        let mut new = outputs.iter().enumerate().filter(|(index, _)| is_new(*index));
+        ensure!(
+            new.clone().all(|(_, it)| it.layout.is_contiguous()),
+            Invalid,
+            "a new output must be contiguous"
+        );
+        ensure!(
+            !(self.settings.adds_in_place && is_new(0)),
+            Invalid,
+            "add_in_place needs an output; use run_into"
+        );
+        let scattered = self.scattered()?;
         // SAFETY: passed on to the caller.
-        if self.is_scattered() { unsafe { clear(&outputs[0], None) } } else { Ok(()) }
+        new.try_for_each(
+            |(index, output)| {
+                if scattered.contains(&index) { unsafe { clear(output, None) } } else { Ok(()) }
+            },
+        )
     }
 
-    /// Clears the rows in no group.
+    /// Clears the rows in no group, of those `outputs` whose indices `is_new` takes.
     ///
     /// # Safety
     ///
-    /// The product has run into these `outputs` after [`clear_before`](Self::clear_before), and so has checked its groups.
-    pub(super) unsafe fn clear_after(&self, outputs: &[Region]) -> Result<()> {
+    /// The product has run into the outputs after [`clear_before`](Self::clear_before), and so has checked its groups.
+    pub(super) unsafe fn clear_after(
+        &self,
+        outputs: &[Region],
+        is_new: impl Fn(usize) -> bool,
+    ) -> Result<()> {
         let Some((_, ends)) = self.given(&Role::Ends) else { return Ok(()) };
+        let scattered = self.scattered()?;
+        let mut new =
+            outputs.iter().enumerate().filter(|(index, _)| is_new(*index) && !scattered.contains(index));
         // SAFETY: passed on to the caller.
-        outputs[self.is_scattered().into()..]
-            .iter()
-            .try_for_each(|output| unsafe { clear(output, Some(ends)) })
+        new.try_for_each(|(_, output)| unsafe { clear(output, Some(ends)) })
     }
 
     /// Compiles what [`run_all_into_new`](Self::run_all_into_new) needs beside the product.
     pub(super) fn warm_up_clearing(&self, gpu: &'static Gpu) -> Result<()> {
-        let is_grouped = self.given(&Role::Ends).is_some();
-        let count = if is_grouped { usize::MAX } else { self.is_scattered().into() };
-        self.fresh_outputs()?
-            .iter()
-            .take(count)
-            .try_for_each(|output| loaded(gpu, vector_bytes(output)).map(drop))
+        let (is_grouped, scattered, outputs) =
+            (self.given(&Role::Ends).is_some(), self.scattered()?, self.fresh_outputs()?);
+        let mut cleared =
+            outputs.iter().enumerate().filter(|(index, _)| is_grouped || scattered.contains(index));
+        cleared.try_for_each(|(_, output)| loaded(gpu, vector_bytes(output)).map(drop))
     }
 
-    fn is_scattered(&self) -> bool {
-        self.first_result().is_some_and(|result| result.is_scattered())
+    /// The indices of the results that have address maps.
+    fn scattered(&self) -> Result<Vec<usize>> {
+        let results = self.settings.epilogue.as_ref().map_or(Ok(Vec::new()), Expr::outputs)?;
+        Ok((0..results.len()).filter(|&index| results[index].is_scattered()).collect())
     }
 }
 

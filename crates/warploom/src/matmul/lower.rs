@@ -1,8 +1,8 @@
 //! From NumPy's shapes to a [`Problem`].
 
 use warploom_core::OperandId::{A, B};
-use warploom_core::expression::{Compiled, Half, Output};
-use warploom_core::{Extra, Gather, Groups, Matrix, Operand, Part, Problem, Scatter, Slot, ensure};
+use warploom_core::expression::{Compiled, Half, Output, Read};
+use warploom_core::{Extra, Gather, Groups, Matrix, Operand, Part, Problem, Scatter, Slot, Table, ensure};
 
 use super::call::{Call, Source, Tensors};
 use super::epilogue::is_zero;
@@ -27,9 +27,31 @@ impl Binder<'_> {
         if slot.operand() == Some(B) { matrix.transposed() } else { matrix }
     }
 
+    /// The epilogue's table number `index`, which `source` holds and `read` describes.
+    fn table(&mut self, index: usize, read: &Read, source: Source) -> Table {
+        let (Sizes { m, n, .. }, region) = (self.sizes, self.tensors.operand(source).1);
+        if read.broadcasts {
+            let matrix = self.bind(Slot::Table(index), source, [*m, *n]);
+            // The graph reads only the first row of an operand that has no more.
+            let rows = m.filter(|_| !matches!(region.layout.shape(), [_] | [.., 1, _]));
+            return Table { matrix, shape: [rows, *n].map(|size| size.unwrap_or(1) as u64) };
+        }
+        self.sources.push((Slot::Table(index), source));
+        let mut axes = region.layout.axes().rev();
+        let [columns, rows] = [(); 2].map(|()| axes.next().unwrap_or((1, 0)));
+        let matrix = unbatched(self.sizes, &region, [rows.1 as i64, columns.1 as i64]);
+        Table { matrix, shape: [rows.0 as u64, columns.0 as u64] }
+    }
+
     fn source(&self, slot: Slot) -> Option<Source> {
         self.sources.iter().find(|(bound, _)| *bound == slot).map(|&(_, source)| source)
     }
+}
+
+/// The matrix with `strides` that starts where `region` does, and is the same for the whole batch of `sizes`.
+fn unbatched(sizes: &Sizes, region: &Region, strides: [i64; 2]) -> Matrix {
+    let (dtype, batch_strides) = (region.layout.dtype, vec![0; sizes.batch.len()]);
+    Matrix { dtype, strides, batch_strides, alignment: alignment(region.address, dtype) }
 }
 
 impl Matmul<'_> {
@@ -64,10 +86,14 @@ impl Matmul<'_> {
 
     pub(super) fn lower_all(&self, output: &Region, extras: &[Region]) -> Result<Call> {
         let expression = self.expression()?;
-        let sizes = Sizes::of(self, expression.is_gated())?;
+        let sizes = self.sizes(&expression)?;
         let (compiled, mut sources) = self.compile(&expression, output.layout.dtype)?;
         self.validate_outputs(&sizes, &compiled, output, extras)?;
-        self.validate_operands(&sizes, expression.is_gated(), &sources)?;
+        let reads = compiled.operands.iter().chain(&compiled.tables).zip(&sources);
+        let broadcast: Vec<_> =
+            reads.filter(|(read, _)| read.broadcasts).map(|(_, &source)| source).collect();
+        self.validate_operands(&sizes, expression.is_gated(), &broadcast)?;
+        let table_sources = sources.split_off(compiled.operands.len());
         ensure!(
             self.settings.options.core_limit != Some(0),
             Invalid,
@@ -83,18 +109,28 @@ impl Matmul<'_> {
         let is_read = !is_zero(self.settings.alpha);
         let terms = if is_read { self.bind_terms(&mut binder, expression.is_gated()) } else { Vec::new() };
 
-        let Compiled { mut graph, scalars, extras: results, scatter, .. } = compiled;
-        let extent = output.layout.count() as u64;
-        graph.scatter = scatter.map(|[offset, valid]| Scatter { offset, valid, extent });
-        for (&(node, Output { reduction, .. }), region) in results.iter().zip(extras) {
-            graph.extras.push(Extra { node, matrix: sizes.matrix(region, sizes.axes(reduction)), reduction });
-        }
-        let flat = |_| Matrix {
-            dtype: output.layout.dtype,
-            strides: [0; 2],
-            batch_strides: vec![0; sizes.batch.len()],
-            alignment: alignment(output.address, output.layout.dtype),
-        };
+        let Compiled { mut graph, scalars, results, tables, .. } = compiled;
+        graph.tables = (0..)
+            .zip(&tables)
+            .zip(table_sources)
+            .map(|((index, read), source)| binder.table(index, read, source))
+            .collect();
+        let mut results = results.into_iter().zip(tensors.outputs()).map(
+            |((Output { reduction, .. }, node, map), region)| {
+                let scatter = map.map(|[offset, valid]| Scatter {
+                    offset,
+                    valid,
+                    extent: region.layout.count() as u64,
+                });
+                let matrix = scatter.map_or_else(
+                    || sizes.matrix(region, sizes.axes(reduction)),
+                    |_| unbatched(&sizes, region, [0; 2]),
+                );
+                Extra { node, matrix, reduction, scatter }
+            },
+        );
+        let first = results.next().expect("an epilogue has a result");
+        (graph.scatter, graph.reduction, graph.extras) = (first.scatter, first.reduction, results.collect());
         let mut problem = Problem {
             m: m.unwrap_or(1) as u64,
             n: n.unwrap_or(1) as u64,
@@ -103,7 +139,7 @@ impl Matmul<'_> {
             a,
             b,
             terms,
-            output: scatter.map_or_else(|| sizes.matrix(output, [m, n]), flat),
+            output: first.matrix,
             operands,
             epilogue: graph,
             options: self.settings.options,
@@ -164,7 +200,7 @@ impl Matmul<'_> {
         output: &Region,
         extras: &[Region],
     ) -> Result<()> {
-        let (wanted, given) = (1 + compiled.extras.len(), 1 + extras.len());
+        let (wanted, given) = (compiled.results.len(), 1 + extras.len());
         ensure!(
             given == wanted,
             Invalid,
@@ -174,11 +210,9 @@ impl Matmul<'_> {
             let dtype = output.layout.dtype;
             ensure!(asked == dtype, Invalid, "out holds {dtype}, but out_dtype is {asked}");
         }
-        let first = (self.first_result().and_then(|result| result.dtype), None);
-        let results =
-            [first].into_iter().chain(compiled.extras.iter().map(|(_, it)| (it.dtype, it.reduction)));
-        for (index, ((cast, reduction), Region { layout, .. })) in
-            results.zip([output].into_iter().chain(extras)).enumerate()
+        let results = compiled.results.iter().zip([output].into_iter().chain(extras));
+        for (index, (&(Output { dtype: cast, reduction, .. }, _, map), Region { layout, .. })) in
+            results.enumerate()
         {
             let name = || if index == 0 { "out".into() } else { format!("output {index}") };
             let (dtype, shape) = (layout.dtype, layout.shape());
@@ -192,7 +226,7 @@ impl Matmul<'_> {
             }
             // This also refuses a product with more elements than can be counted, which an address map could ask for.
             let wanted = sizes.output(dtype, reduction)?;
-            if index == 0 && compiled.scatter.is_some() {
+            if map.is_some() {
                 ensure!(
                     layout.is_contiguous(),
                     Invalid,
@@ -257,12 +291,15 @@ fn fold_batch(problem: &mut Problem) {
         }
     }
     let (Some(last), m) = (problem.batch.len().checked_sub(1), problem.m) else { return };
-    let has_rows = |slot: Slot| slot.operand() != Some(B) && slot != Slot::Order(A);
+    let has_rows = |slot: Slot| slot.operand() != Some(B) && !matches!(slot, Slot::Order(A) | Slot::Table(_));
     let continues = |(slot, matrix): (Slot, &Matrix)| match has_rows(slot) {
         true => m == 1 || follows(matrix.batch_strides[last], m, matrix.strides[0]),
         false => matrix.batch_strides[last] == 0,
     };
-    if !problem.tells_rows_apart() && problem.matrices().all(continues) {
+    // In decoding, each matrix of the one batch axis has a single row, and so its index can be the row's.
+    let keeps_places = !problem.counts_rows() || (m, last) == (1, 0);
+    if keeps_places && !problem.ties_rows_together() && problem.matrices().all(continues) {
+        problem.epilogue.take_batch_as_rows();
         problem.change_matrices(|slot, matrix| {
             let stride = matrix.batch_strides.remove(last);
             matrix.strides[0] = if m == 1 && has_rows(slot) { stride } else { matrix.strides[0] };

@@ -273,7 +273,7 @@ impl<'a> Matmul<'a> {
 
     /// The type of the result.
     pub fn output_dtype(&self) -> DType {
-        self.settings.out_dtype.or_else(|| self.first_result()?.dtype).unwrap_or(self.natural_output_type())
+        self.settings.out_dtype.or_else(|| self.first_result_type()).unwrap_or(self.natural_output_type())
     }
 
     fn result_count(&self) -> Result<usize> {

@@ -1,9 +1,11 @@
 //! Products whose epilogue has several results.
 
+use warploom_core::expression::Output;
+
 use super::Matmul;
 use super::sizes::Sizes;
 use crate::tensor::Region;
-use crate::{Result, Tensor, TensorView, TensorViewMut};
+use crate::{DType, Expr, Result, Tensor, TensorView, TensorViewMut};
 
 impl Matmul<'_> {
     /// A placeholder with the type and shape of each result, or why the shapes do not fit.
@@ -46,30 +48,37 @@ impl Matmul<'_> {
     /// Placeholders for the outputs that [`run_all`](Self::run_all) would allocate.
     pub(super) fn fresh_outputs(&self) -> Result<Vec<Region<'static>>> {
         let expression = self.expression()?;
-        let sizes = Sizes::of(self, expression.is_gated())?;
-        let mut outputs = vec![Region::placeholder(sizes.output(self.output_dtype(), None)?)];
-        for result in self
-            .settings
-            .epilogue
-            .as_ref()
-            .map(|epilogue| epilogue.outputs())
-            .transpose()?
-            .iter()
-            .flatten()
-            .skip(1)
-        {
-            let dtype = match (result.dtype, result.reduction) {
-                (Some(dtype), _) => dtype,
-                (None, None) => self.natural_output_type(),
-                (None, Some(_)) => self.compile(&expression, self.output_dtype())?.0.dtype,
+        let sizes = self.sizes(&expression)?;
+        let output = |(index, result): (usize, Output)| {
+            let dtype = match self.settings.out_dtype.filter(|_| index == 0) {
+                Some(dtype) => dtype,
+                None => self.result_type(&expression, &result)?,
             };
-            outputs.push(Region::placeholder(sizes.output(dtype, result.reduction)?));
-        }
-        Ok(outputs)
+            Ok(Region::placeholder(sizes.output(dtype, result.reduction)?))
+        };
+        expression.outputs()?.into_iter().enumerate().map(output).collect()
     }
 
-    pub(super) fn first_result(&self) -> Option<warploom_core::expression::Output> {
-        Some(self.settings.epilogue.as_ref()?.outputs().ok()?[0])
+    /// The sizes of this product with `expression`, whose partners and heads must fit them.
+    pub(super) fn sizes(&self, expression: &Expr) -> Result<Sizes> {
+        let sizes = Sizes::of(self, expression.is_gated())?;
+        expression.expect_columns(sizes.n.unwrap_or(1) as u64)?;
+        Ok(sizes)
+    }
+
+    /// The type of a new output for `result` of `expression`.
+    pub(super) fn result_type(&self, expression: &Expr, result: &Output) -> Result<DType> {
+        Ok(match (result.dtype, result.reduction) {
+            (Some(dtype), _) => dtype,
+            (None, None) => self.natural_output_type(),
+            (None, Some(_)) => self.compile(expression, self.natural_output_type())?.0.dtype,
+        })
+    }
+
+    /// The type of a new output for the first result, if the caller's own epilogue has one.
+    pub(super) fn first_result_type(&self) -> Option<DType> {
+        let first = self.settings.epilogue.as_ref()?.outputs().ok()?[0];
+        self.result_type(&*self.expression().ok()?, &first).ok()
     }
 }
 

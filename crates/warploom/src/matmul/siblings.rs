@@ -112,8 +112,8 @@ impl<'a> Siblings<'a> {
         self.run_all_into_partly_new(outputs, |_| false)
     }
 
-    /// As [`run_all_into`](Self::run_all_into), where the outputs of each product whose index `is_new` are taken as
-    /// [`Matmul::run_all_into_new`] takes them.
+    /// As [`run_all_into`](Self::run_all_into), where each output whose index `is_new` is taken as
+    /// [`Matmul::run_all_into_new`] takes it.
     pub fn run_all_into_partly_new<'o>(
         &self,
         outputs: impl IntoIterator<Item = impl Into<TensorViewMut<'o>>>,
@@ -121,12 +121,19 @@ impl<'a> Siblings<'a> {
     ) -> Result<()> {
         let outputs: Vec<_> = outputs.into_iter().map(|output| output.into().0).collect();
         let outputs = self.dealt(&outputs)?;
-        let new = || self.products.iter().zip(&outputs).enumerate().filter(|(index, _)| is_new(*index));
+        let is_new = &is_new;
+        let shifted = |first: &mut usize, (product, outputs): (_, &&[Region])| {
+            let first = std::mem::replace(first, *first + outputs.len());
+            Some((product, move |index| is_new(first + index)))
+        };
+        let all = || self.products.iter().zip(&outputs).scan(0, shifted).zip(&outputs);
         // SAFETY: the outputs came from mutable views, and the products have run before any groups are read.
         unsafe {
-            new().try_for_each(|(_, (product, outputs))| product.clear_before(outputs))?;
+            all().try_for_each(|((product, is_new), outputs)| {
+                Matmul::clear_before(product, outputs, is_new)
+            })?;
             self.run_regions(&outputs)?;
-            new().try_for_each(|(_, (product, outputs))| product.clear_after(outputs))
+            all().try_for_each(|((product, is_new), outputs)| Matmul::clear_after(product, outputs, is_new))
         }
     }
 

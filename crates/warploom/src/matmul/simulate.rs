@@ -69,11 +69,11 @@ impl Matmul<'_> {
         }
         let (call, tensors) =
             (copy.lower_all(&outputs[0], &outputs[1..])?, copy.tensors(&outputs[0], &outputs[1..]));
-        let with_gaps = match call.problem.is_grouped() {
-            true => outputs.len(),
-            false => usize::from(call.problem.epilogue.scatter.is_some()),
-        };
-        outputs[..with_gaps].iter().for_each(|output| replica.clear(output.address));
+        for (output, result) in outputs.iter().zip(call.problem.results()) {
+            if call.problem.is_grouped() || result.scatter.is_some() {
+                replica.clear(output.address);
+            }
+        }
 
         let (plan, program) = self.planned(&call.problem, target)?;
         let program = change(program)?;

@@ -1,6 +1,6 @@
 //! NumPy's rules for the shapes of a product.
 
-use warploom_core::{Matrix, Per, Reduction, ensure, error};
+use warploom_core::{Matrix, Reduction, ensure, error};
 
 use super::{Matmul, Role};
 use crate::tensor::{Layout, MAX_RANK, Region};
@@ -111,8 +111,8 @@ impl Sizes {
 
     /// The axes that a result has beside the batch's.
     pub(super) fn axes(&self, reduction: Option<Reduction>) -> [Option<usize>; 2] {
-        let keeps = |per| reduction.is_none_or(|reduction| reduction.per == per);
-        [self.m.filter(|_| keeps(Per::Row)), self.n.filter(|_| keeps(Per::Column))]
+        let span = reduction.map_or([Some(1); 2], |reduction| reduction.span);
+        [0, 1].map(|axis| Some([self.m, self.n][axis]? / span[axis]? as usize))
     }
 
     /// The shape to which an operand broadcasts. One that is halved has both halves of a gated product.

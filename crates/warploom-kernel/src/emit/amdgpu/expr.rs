@@ -114,6 +114,8 @@ impl Emitter<'_> {
             Binary::Remainder => pick("frem", "srem", "urem"),
             Binary::Min => return self.overloaded(pick("minnum", "smin", "umin"), &[a, b]),
             Binary::Max => return self.overloaded(pick("maxnum", "smax", "umax"), &[a, b]),
+            Binary::MinOrNan => return self.overloaded("minimum", &[a, b]),
+            Binary::MaxOrNan => return self.overloaded("maximum", &[a, b]),
             Binary::And => "and",
             Binary::Or => "or",
             Binary::Xor => "xor",

@@ -138,6 +138,8 @@ impl Writer<'_> {
             Binary::Remainder => format!("rem.{name}"),
             Binary::Min => format!("min.{name}"),
             Binary::Max => format!("max.{name}"),
+            Binary::MinOrNan => format!("min.NaN.{name}"),
+            Binary::MaxOrNan => format!("max.NaN.{name}"),
             Binary::And => format!("and.{class}"),
             Binary::Or => format!("or.{class}"),
             Binary::Xor => format!("xor.{class}"),

@@ -135,8 +135,12 @@ impl Emitter<'_> {
             }
             Binary::Divide => return self.divide(Op::UDiv, ty, a, b),
             Binary::Remainder => return self.divide(Op::UMod, ty, a, b),
-            Binary::Min => return self.call(if signed { Glsl::SMin } else { Glsl::UMin }, ty, [a, b]),
-            Binary::Max => return self.call(if signed { Glsl::SMax } else { Glsl::UMax }, ty, [a, b]),
+            Binary::Min | Binary::MinOrNan => {
+                return self.call(if signed { Glsl::SMin } else { Glsl::UMin }, ty, [a, b]);
+            }
+            Binary::Max | Binary::MaxOrNan => {
+                return self.call(if signed { Glsl::SMax } else { Glsl::UMax }, ty, [a, b]);
+            }
             Binary::And if logical => Op::LogicalAnd,
             Binary::Or if logical => Op::LogicalOr,
             Binary::Xor if logical => Op::LogicalNotEqual,

@@ -73,7 +73,7 @@ fn read_back(product: &Matmul, target: &Target) -> Result<(Value, Program)> {
                 .map(|it| argument(it, &names))
                 .collect(),
             constant_buffers: Vec::new(),
-            written_once: None,
+            written_once: Vec::new(),
         }
     };
     let launches = field::<Vec<Value>>(&json, "launches").iter().map(launch).collect();
