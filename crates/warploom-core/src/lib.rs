@@ -33,12 +33,8 @@ pub use host::{HostInputs, HostMatrix, HostMatrixMut};
 pub use matrix::Matrix;
 pub use operand::{Arrangement, Format, Gather, Groups, Operand, OperandId, Part, Rows};
 pub use problem::{Options, Problem};
-<<<<<<< HEAD
 pub use quantized::{BlockScales, Code, Packing, Sidecar};
-=======
-pub use quantized::{BlockScales, Code, Packing};
 pub use results::{Extra, Fold, Per, Reduction, Scatter, Stored};
->>>>>>> 8f7c1f2 (Let epilogues index, pair, scatter and reduce as a transformer needs)
 pub use scalar::Scalar;
 pub use slot::Slot;
 pub use terms::{Link, Place, Term};

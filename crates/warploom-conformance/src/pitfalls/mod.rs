@@ -49,15 +49,10 @@ pub(crate) fn applicable(suite: &Suite) -> impl Iterator<Item = Row> {
         numbers::ROWS,
         calls::ROWS,
         quantized::ROWS,
-<<<<<<< HEAD
         formats::ROWS,
         ranges::ROWS,
         functions::ROWS,
-=======
-        ranges::ROWS,
-        functions::ROWS,
         transformer::ROWS,
->>>>>>> 8f7c1f2 (Let epilogues index, pair, scatter and reduce as a transformer needs)
         grids,
         large,
     ]
