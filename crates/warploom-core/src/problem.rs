@@ -12,6 +12,9 @@ use crate::{
 pub struct Options {
     /// A row's bits must not depend on M or on the other rows.
     pub batch_invariant: bool,
+    /// The type to which A may be rounded before it meets codes, with a scale for each [block](crate::BlockScales::DEPTH) of
+    /// a row. A back end need not do so.
+    pub activations: Option<DType>,
     /// The most SMs (CUs on AMD) that a persistent kernel may occupy.
     pub core_limit: Option<u32>,
     /// The bytes of scratch memory past which a GPU computes a product in panels, if not [`Self::SCRATCH_LIMIT`].

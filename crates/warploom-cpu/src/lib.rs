@@ -32,6 +32,7 @@ mod quantize;
 mod reduction;
 mod schedule;
 mod scratch;
+mod sign_flip;
 #[expect(unsafe_code, reason = "intrinsics need their instruction set")]
 mod simd;
 mod stored;
@@ -50,12 +51,13 @@ pub use interrupt::interruptible;
 use job::Job;
 pub use quantize::quantize_rows;
 pub use simd::InstructionSet;
+pub use threads::use_openmp_of;
 pub use weights::{Unpacked, dequantize_weight, pack_weight, quantize_weight};
 
 /// Computes `problem` into the first output and then each of the epilogue's extra ones.
 ///
-/// Called from a rayon pool, it uses that pool's threads; otherwise one for each core, or
-/// `RAYON_NUM_THREADS`.
+/// Called from a rayon pool, it uses that pool's threads; otherwise those of [`use_openmp_of`], or one for each core,
+/// or `RAYON_NUM_THREADS`.
 ///
 /// # Errors
 ///

@@ -4,10 +4,12 @@ use std::ops::Range;
 
 use warploom_core::{DType, HostInputs, OperandId, Problem, Result, Slot, element, ensure, error};
 
-use crate::decode::{Codes, Format, Scales};
+use crate::decode::{Codes, Format, Scales, Unpacker};
 use crate::pack::Packer;
 use crate::scratch::{CACHE_LINE, Scratch};
+use crate::sign_flip::SignFlip;
 use crate::simd::MAX_LANES;
+use crate::upcoming::Upcoming;
 use crate::view::{Batch, View, pieces};
 
 /// One part of an operand, for the whole batch.
@@ -24,6 +26,8 @@ pub(crate) struct Operands<'a> {
     /// The rows and the steps of K that share a scale.
     block: [usize; 2],
     format: Option<Format>,
+    /// What turns its codes into bytes, if it holds such.
+    pub unpacker: Option<Unpacker>,
 }
 
 impl<'a> Operands<'a> {
@@ -53,6 +57,8 @@ impl<'a> Operands<'a> {
             high_bits: bind("the high bits", Slot::HighBits(id, part))?,
             block: operand.format.scale_block().unwrap_or([1; 2]).map(|size| size as usize),
             format: codes.map(|(packing, scales)| Format::new(packing.code, scales.dtype)),
+            unpacker: codes
+                .and_then(|(it, _)| Unpacker::new(it.code, it.group as usize, matrices.zeros.is_some())),
         })
     }
 
@@ -125,12 +131,29 @@ impl<'a> Operand<'a> {
             .then(|| self.stored.part(self.range(0), self.range(1)))
     }
 
+    /// The stored elements or the low plane of codes, to prefetch. Rows that are gathered or reordered have none.
+    pub(crate) fn upcoming(&self) -> Upcoming {
+        let column = |k: usize| self.whole.format.map_or(k, |format| format.row_bytes(k));
+        let stored = || self.stored.part(self.range(0), column(self.corner[1])..column(self.range(1).end));
+        if self.whole.gather.is_some() || self.whole.order.is_some() {
+            Upcoming::default()
+        } else {
+            Upcoming::of(stored())
+        }
+    }
+
+    /// Whether it holds codes that have no decoder along K, and so are only ever unpacked.
+    pub(crate) fn is_unpacked(&self) -> bool {
+        self.whole.format.is_some_and(|format| !format.code.is_rounded())
+    }
+
     /// The codes, if the operand holds them.
     pub(crate) fn codes(&self) -> Option<Codes<'a>> {
         let Operands { scales, zeros, subscales, high_bits, format, block, .. } = self.whole;
         let rows = |matrix: View<'a>| matrix.part(self.range(0), 0..matrix.shape()[1]);
         Some(Codes {
             format: format.as_ref()?,
+            unpacker: self.whole.unpacker.as_ref(),
             bytes: rows(self.stored),
             scales: rows(scales.as_ref()?.matrix(self.index)),
             zeros: zeros.as_ref().map(|zeros| rows(zeros.matrix(self.index))),
@@ -179,6 +202,45 @@ impl<'a> Operand<'a> {
             }
         }
         self.pad(packer, self.shape[0], target, pitch);
+    }
+
+    /// As [`load`](Self::load), and returns whether the rows [would flush](Packer::would_flush).
+    pub(crate) fn load_checked(&self, packer: Packer, target: &mut [u8], pitch: usize) -> bool {
+        if let Some(plain) =
+            self.plain().filter(|plain| plain.has_dense_rows() && packer.keeps(plain.dtype()))
+        {
+            return packer.copy_rows(plain, None, target, pitch);
+        }
+        self.load(packer, target, pitch);
+        let mut rows = target.chunks(pitch).take(self.shape[0]);
+        rows.any(|row| packer.would_flush(self.dtype(), &row[..packer.bytes(self.shape[1])]))
+    }
+
+    /// Copies, converts or decodes dense rows, padded as by [`load`](Self::load), and applies the `flip`. `target` has room for
+    /// a multiple of four rows. Returns whether they [would flush](Packer::would_flush).
+    pub(crate) fn load_strip(
+        &self,
+        packer: Packer,
+        flip: Option<SignFlip>,
+        scales: &mut Scales,
+        target: &mut [u8],
+        pitch: usize,
+    ) -> bool {
+        if let Some(plain) = self.plain().filter(|plain| packer.keeps(plain.dtype())) {
+            return packer.copy_rows(plain, flip, target, pitch);
+        }
+        for rows in pieces(self.shape[0], MAX_LANES) {
+            let (part, target) =
+                (self.part(rows.clone(), 0..self.shape[1]), &mut target[rows.start * pitch..]);
+            match part.codes() {
+                Some(codes) => {
+                    codes.decode(packer, &scales.load(packer.set, &codes), 0..rows.len(), target, pitch);
+                    self.pad(packer, rows.len(), target, pitch);
+                }
+                None => part.load(packer, target, pitch),
+            }
+        }
+        false
     }
 
     fn pad(&self, packer: Packer, rows: usize, target: &mut [u8], pitch: usize) {

@@ -6,7 +6,8 @@ use warploom_core::DType;
 use crate::copy;
 use crate::number::Number;
 use crate::scratch::CACHE_LINE;
-use crate::simd::{self, InstructionSet, MAX_LANES, Simd, prefetch_far, vectorized, with_isa};
+use crate::sign_flip::SignFlip;
+use crate::simd::{InstructionSet, MAX_LANES, Simd, lanes, prefetch_far, vectorized, with_isa};
 use crate::view::{View, pieces};
 
 /// Packs to one type of element.
@@ -15,6 +16,32 @@ pub(crate) struct Packer {
     pub set: InstructionSet,
     /// F32, F64, I32, I64 or BF16, or I8 or U8 for bytes, which are copied as they are.
     pub element: DType,
+}
+
+/// Where the words of K go: in panels side by side, each with a row for each word.
+#[derive(Clone, Copy)]
+pub(crate) struct Layout {
+    /// The bytes from one row of a panel to the next.
+    pub pitch: usize,
+    /// The columns of a panel, a power of two, and the bytes from one panel to the next. Words of several steps need 16
+    /// columns or more.
+    pub width: usize,
+    pub stride: usize,
+}
+
+impl Layout {
+    /// One panel of any width, whose rows are `pitch` bytes apart.
+    pub(crate) fn rows(pitch: usize) -> Self {
+        Self { pitch, width: 1 << (usize::BITS - 1), stride: 0 }
+    }
+
+    /// The first byte of a `column`'s word of 4 bytes in a `row`.
+    #[inline(always)]
+    fn place(self, row: usize, column: usize) -> usize {
+        (column >> self.width.trailing_zeros()) * self.stride
+            + row * self.pitch
+            + 4 * (column & (self.width - 1))
+    }
 }
 
 /// How many columns are converted at a time where they take a second step.
@@ -54,7 +81,12 @@ impl Packer {
         let (stage, stage_pitch) = (cast_slice_mut(&mut stage), STAGED_COLUMNS * self.word_bytes());
         for steps in pieces(depth, CACHE_LINE / self.bytes(1)) {
             for rows in pieces(rows, STAGED_COLUMNS) {
-                self.interleave(source.part(rows.clone(), steps.clone()).transposed(), 0, stage, stage_pitch);
+                self.interleave(
+                    source.part(rows.clone(), steps.clone()).transposed(),
+                    0,
+                    stage,
+                    Layout::rows(stage_pitch),
+                );
                 let target = &mut target[rows.start * pitch + self.bytes(steps.start)..];
                 let shape = [steps.len().div_ceil(self.word_steps()), rows.len()];
                 self.transpose(stage, stage_pitch, shape, target, pitch);
@@ -84,27 +116,35 @@ impl Packer {
         }
     }
 
-    /// Turns `source`, which has a dense row for each step of K, into rows of words `pitch` bytes apart. Bytes are xored with
-    /// `flip`.
-    pub(crate) fn interleave(self, source: View, flip: u8, target: &mut [u8], pitch: usize) {
+    /// Turns `source`, which has a dense row for each step of K, into rows of words. Bytes are xored with `flip`.
+    pub(crate) fn interleave(self, source: View, flip: u8, target: &mut [u8], layout: Layout) {
+        let [depth, columns] = source.shape();
         match self.word_steps() {
-            1 => self.convert(source, target, pitch),
-            4 => vectorized!(self.set, interleave::<4, 1>(source, flip, target, pitch)),
-            _ if self.keeps(source.dtype()) => {
-                vectorized!(self.set, interleave::<2, 2>(source, 0, target, pitch))
+            4 => vectorized!(self.set, interleave::<4, 1>(source, flip, target, layout)),
+            2 if self.keeps(source.dtype()) => {
+                vectorized!(self.set, interleave::<2, 2>(source, 0, target, layout))
+            }
+            // Memory is read along its dense axis, a few long rows at a time.
+            1 => {
+                for steps in pieces(depth, MAX_LANES / 2) {
+                    for (panel, columns) in pieces(columns, layout.width).enumerate() {
+                        let target = &mut target[panel * layout.stride + steps.start * layout.pitch..];
+                        self.convert(source.part(steps.clone(), columns), target, layout.pitch);
+                    }
+                }
             }
             _ => {
                 let mut stage = [0_u16; MAX_LANES * STAGED_COLUMNS];
-                for steps in pieces(source.shape()[0], MAX_LANES) {
-                    for columns in pieces(source.shape()[1], STAGED_COLUMNS) {
+                for steps in pieces(depth, MAX_LANES) {
+                    for columns in pieces(columns, STAGED_COLUMNS) {
                         let part = source.part(steps.clone(), columns.clone());
                         self.convert(part, cast_slice_mut(&mut stage), self.bytes(STAGED_COLUMNS));
                         let staged = View::of_rows(self.element, &stage, part.shape(), STAGED_COLUMNS);
                         self.interleave(
                             staged,
                             0,
-                            &mut target[steps.start / 2 * pitch + 4 * columns.start..],
-                            pitch,
+                            &mut target[layout.place(steps.start / 2, columns.start)..],
+                            layout,
                         );
                     }
                 }
@@ -131,16 +171,71 @@ impl Packer {
 
     /// Whether `packed` elements of an operand of `dtype` hold a subnormal that the micro-kernel would take as zero.
     pub(crate) fn would_flush(self, dtype: DType, packed: &[u8]) -> bool {
-        // Without its sign, and less one, zero is the largest number and the subnormals are the smallest.
         (self.element, dtype) == (DType::BF16, DType::BF16)
             && vectorized!(self.set, {
                 let mut least = u16::MAX;
                 for &bytes in packed.as_chunks().0 {
-                    least = least.min((u16::from_ne_bytes(bytes) << 1).wrapping_sub(1));
+                    least = least.min(rank(u16::from_ne_bytes(bytes)));
                 }
-                least < 0xff
+                least < LEAST_NORMAL_RANK
             })
     }
+
+    /// Copies the dense rows of `source`, which need no conversion, `pitch` bytes apart and padded with zeros to whole cache
+    /// lines. In the same pass it applies the `flip`, and finds whether they [would flush](Self::would_flush).
+    pub(crate) fn copy_rows(
+        self,
+        source: View,
+        flip: Option<SignFlip>,
+        target: &mut [u8],
+        pitch: usize,
+    ) -> bool {
+        let mask = flip.map_or(0, |_| SignFlip::MASK);
+        match self.element {
+            DType::BF16 => vectorized!(self.set, copy_rows::<true>(source, 0, target, pitch)),
+            _ => vectorized!(self.set, copy_rows::<false>(source, mask, target, pitch)),
+        }
+    }
+}
+
+/// Orders the `bits` of bf16 so that the subnormals come first: without its sign, and less one, zero is the largest.
+#[inline(always)]
+fn rank(bits: u16) -> u16 {
+    (bits << 1).wrapping_sub(1)
+}
+
+const LEAST_NORMAL_RANK: u16 = 0xff;
+
+#[inline(always)]
+fn copy_rows<const IS_BF16: bool>(source: View, mask: u8, target: &mut [u8], pitch: usize) -> bool {
+    type Line = [u16; CACHE_LINE / 2];
+    let ([rows, columns], mask) = (source.shape(), u16::from_ne_bytes([mask; 2]));
+    let mut least: Line = [u16::MAX; _];
+    macro_rules! copy {
+        ($line:expr, $target:expr) => {
+            let mut line: Line = bytemuck::cast($line);
+            for lane in 0..line.len() {
+                if IS_BF16 {
+                    least[lane] = least[lane].min(rank(line[lane]));
+                }
+                line[lane] ^= mask;
+            }
+            $target = bytemuck::cast(line);
+        };
+    }
+    for row in 0..rows {
+        let (lines, rest) = source.run(row, 0, columns).as_chunks::<CACHE_LINE>();
+        let targets = target[row * pitch..].as_chunks_mut::<CACHE_LINE>().0;
+        for (target, &line) in targets.iter_mut().zip(lines) {
+            copy!(line, *target);
+        }
+        if !rest.is_empty() {
+            let mut last = [0; CACHE_LINE];
+            last[..rest.len()].copy_from_slice(rest);
+            copy!(last, targets[lines.len()]);
+        }
+    }
+    IS_BF16 && least.into_iter().fold(u16::MAX, u16::min) < LEAST_NORMAL_RANK
 }
 
 /// Puts `STEPS` rows of elements of `BYTES` side by side. A last word's missing steps are zeros before the flip.
@@ -149,33 +244,61 @@ fn interleave<const STEPS: usize, const BYTES: usize>(
     source: View,
     flip: u8,
     target: &mut [u8],
-    pitch: usize,
+    layout: Layout,
 ) {
-    let [depth, columns] = source.shape();
+    /// Addresses are worked out once for this many columns.
+    const RUN: usize = 4 * MAX_LANES;
+    let ([depth, columns], flip) = (source.shape(), u32::from_ne_bytes([flip; 4]));
+    let ahead = source.address(8 * STEPS, 0).addr().wrapping_sub(source.address(0, 0).addr());
+    let places = [0, 1, 2, 3].map(|vector| layout.place(0, vector * MAX_LANES));
     for (index, steps) in pieces(depth, STEPS).enumerate() {
-        let words = &mut cast_slice_mut::<_, u32>(&mut target[index * pitch..][..4 * columns])[..columns];
         let mut rows: [&[[u8; BYTES]]; STEPS] = [&[]; STEPS];
         for (step, row) in (steps.start..).zip(&mut rows) {
             *row = &source.run(step.min(depth - 1), 0, columns).as_chunks().0[..columns];
-            for line in (0..columns * BYTES).step_by(CACHE_LINE) {
-                prefetch_far(source.address(step + 8 * STEPS, 0).wrapping_add(line));
+        }
+        let kept = u32::MAX >> ((STEPS - steps.len()) * BYTES * 8);
+        macro_rules! write_vector {
+            ($rows:expr, $column:expr, $target:expr) => {
+                let mut words = [0; MAX_LANES];
+                for (step, row) in $rows.iter().enumerate() {
+                    let elements = &row[$column..][..MAX_LANES];
+                    words = lanes!(|lane| words[lane] | field(elements[lane], step));
+                }
+                let words = lanes!(|lane| (words[lane] & kept ^ flip).to_le());
+                $target[..CACHE_LINE].copy_from_slice(bytemuck::bytes_of(&words));
+            };
+        }
+        for run in 0..columns / RUN {
+            let mut runs = [&[[0; BYTES]; RUN]; STEPS];
+            for step in 0..STEPS {
+                runs[step] = &rows[step].as_chunks().0[run];
+                for line in 0..BYTES {
+                    prefetch_far(
+                        runs[step].as_ptr().wrapping_byte_add(ahead).wrapping_byte_add(line * CACHE_LINE),
+                    );
+                }
+            }
+            let target = &mut target[layout.place(index, run * RUN)..];
+            for (vector, place) in places.into_iter().enumerate() {
+                write_vector!(runs, vector * MAX_LANES, target[place..]);
             }
         }
-        let (kept, flip) = (u32::MAX >> ((STEPS - steps.len()) * BYTES * 8), u32::from_ne_bytes([flip; 4]));
-        for column in 0..columns {
-            let mut word = 0;
-            for (step, row) in rows.iter().enumerate() {
-                let element = row[column];
-                let bits = if BYTES == 1 {
-                    element[0].into()
-                } else {
-                    u16::from_ne_bytes([element[0], element[BYTES - 1]])
-                };
-                word |= u32::from(bits) << (step * BYTES * 8);
-            }
-            words[column] = (word & kept ^ flip).to_le();
+        for column in (columns / RUN * RUN..columns / MAX_LANES * MAX_LANES).step_by(MAX_LANES) {
+            write_vector!(rows, column, target[layout.place(index, column)..]);
+        }
+        for column in columns / MAX_LANES * MAX_LANES..columns {
+            let word: u32 = rows.iter().enumerate().map(|(step, row)| field(row[column], step)).sum();
+            target[layout.place(index, column)..][..4].copy_from_slice(&(word & kept ^ flip).to_le_bytes());
         }
     }
+}
+
+/// An `element` in the place of a word that its `step` has.
+#[inline(always)]
+fn field<const BYTES: usize>(element: [u8; BYTES], step: usize) -> u32 {
+    let bits =
+        if BYTES == 1 { element[0].into() } else { u16::from_ne_bytes([element[0], element[BYTES - 1]]) };
+    u32::from(bits) << (step * BYTES * 8)
 }
 
 #[inline(always)]
@@ -193,64 +316,11 @@ fn transpose<I: Simd<T>, T: Number>(
                 let start = (top + lane) * source_pitch + columns.start * size_of::<T>();
                 *vector = bytemuck::pod_read_unaligned(&source[start..][..size]);
             }
-            simd::transpose::<I, T>(isa, &mut square);
+            isa.transpose(&mut square);
             for (row, vector) in columns.zip(&square) {
                 target[row * pitch + top * size_of::<T>()..][..size]
                     .copy_from_slice(bytemuck::bytes_of(vector));
             }
         }
-    }
-}
-
-/// A dot product of bytes is chosen for A's signedness, and fixes B's. Where B has the other, its top bits are flipped, which
-/// moves its values by 128, and each row of A then owes its sums 128 times its own total.
-#[derive(Clone, Copy)]
-pub(crate) struct SignFlip {
-    set: InstructionSet,
-    /// The types that the micro-kernel takes.
-    elements: [DType; 2],
-}
-
-impl SignFlip {
-    pub(crate) const MASK: u8 = 0x80;
-
-    /// The flip, if any, that makes a B of `dtype` one of a micro-kernel's `elements`.
-    pub(crate) fn of(set: InstructionSet, elements: [DType; 2], dtype: DType) -> Option<Self> {
-        (elements[1].bytes() == 1 && elements[1] != dtype).then_some(Self { set, elements })
-    }
-
-    pub(crate) fn apply(self, b: &mut [u8]) {
-        vectorized!(
-            self.set,
-            for byte in b {
-                *byte ^= Self::MASK;
-            }
-        );
-    }
-
-    /// What a slice of a `row` of A owes.
-    pub(crate) fn debt(self, row: &[u8]) -> i32 {
-        let bias = if self.elements[0] == DType::I8 { Self::MASK } else { 0 };
-        let biased = vectorized!(self.set, {
-            let mut total = 0;
-            for &byte in row {
-                total += i32::from(byte ^ bias);
-            }
-            total
-        });
-        (biased - i32::from(bias) * row.len() as i32) * if self.elements[1] == DType::U8 { -128 } else { 128 }
-    }
-
-    /// Adds each of the `debts` to the first `columns` of its row of `sums`, which are `pitch` sums apart.
-    pub(crate) fn pay(self, debts: &[i32], sums: &mut [u8], columns: usize, pitch: usize) {
-        let rows = cast_slice_mut::<_, i32>(sums).chunks_mut(pitch).zip(debts);
-        vectorized!(
-            self.set,
-            for (row, &debt) in rows {
-                for sum in &mut row[..columns] {
-                    *sum = sum.wrapping_add(debt);
-                }
-            }
-        );
     }
 }

@@ -8,7 +8,7 @@ use warploom_core::{Problem, Result, ensure};
 use crate::epilogue::{Epilogue, Results, Slot, Sums};
 use crate::interrupt::Interrupt;
 use crate::job::{Job, Outputs};
-use crate::kernels::{Choice, Kernel, small};
+use crate::kernels::{Choice, Kernel, SplitK, small};
 use crate::pack::Packer;
 use crate::reduction::{self, Shares};
 use crate::scratch::Scratch;
@@ -78,6 +78,8 @@ fn run_tiles(
 ) -> Result<()> {
     let (problem, k) = (&*job.problem, job.problem.k as usize);
     let (kernel, workers) = (&*choice.kernel(job, problem.m as usize), Workers::for_problem(problem));
+    let split = if shares.is_empty() { split_k(choice.set, job, kernel, workers, interrupt)? } else { None };
+    let (kernel, workers) = split.as_ref().map_or((kernel, workers), |split| (split, Workers::ALONE));
     let epilogue = with_isa!(choice.set, |isa| Epilogue::new(isa, job));
     let shape = match shares {
         [] => workers.cut(problem, kernel),
@@ -100,11 +102,8 @@ fn run_tiles(
         let b = job.b.matrix(tile.batch).part(tile.columns.clone(), 0..k);
         // All of the tile's sums with one weight, to wait for those with the other or for their partners.
         let keep = |b, kept: &mut [u8], scratch: Scratch| {
-            kernel.multiply(a, b, scratch, interrupt, &mut |[top, left], sums| {
-                for row in 0..sums.shape()[0] {
-                    let (bytes, first) = (sums.run(row, 0, sums.shape()[1]), (top + row) * size[1] + left);
-                    kept[first * sums.dtype().bytes() as usize..][..bytes.len()].copy_from_slice(bytes);
-                }
+            kernel.multiply(a, b, scratch, interrupt, &mut |corner, sums| {
+                sums.copy_into(kept, corner, size[1])
             });
         };
         let (dtype, kept) = (problem.sum_type(), scratch.take::<u8>(kept_bytes(problem, size)));
@@ -142,6 +141,30 @@ fn run_tiles(
     })
 }
 
+/// Computes the splits of K, if the product is one matrix by one weight, and its `kernel` prefers that.
+fn split_k(
+    set: InstructionSet,
+    job: &Job,
+    kernel: &dyn Kernel,
+    workers: Workers,
+    interrupt: &Interrupt,
+) -> Result<Option<SplitK>> {
+    let problem = &*job.problem;
+    if !kernel.prefers_split_k()
+        || problem.batch_count() > 1
+        || problem.is_grouped()
+        || problem.b.parts.len() > 1
+    {
+        return Ok(None);
+    }
+    let shape @ [m, n, k] = [problem.m, problem.n, problem.k].map(|size| size as usize);
+    let Some(split) = SplitK::new(set, problem.sum_type(), shape)? else { return Ok(None) };
+    workers.run(usize::MAX, kernel.scratch_bytes([m, n], k), interrupt, &|scratch| {
+        split.compute(kernel, [job.a.matrix(0), job.b.matrix(0)], scratch, interrupt);
+    })?;
+    Ok(Some(split))
+}
+
 fn kept_bytes(problem: &Problem, [rows, columns]: [usize; 2]) -> usize {
     let weights = usize::from(problem.is_gated()) + usize::from(!problem.epilogue.partners.is_empty());
     weights * rows * columns * problem.sum_type().bytes() as usize
@@ -170,6 +193,8 @@ struct Workers {
 }
 
 impl Workers {
+    const ALONE: Self = Self { threads: Threads::None, count: 1 };
+
     fn for_problem(problem: &Problem) -> Self {
         let each = work([problem.m as usize, problem.n as usize], problem.k as usize);
         let useful = (matrices(problem) as f64 * each / THREAD_WORK as f64) as usize;
@@ -218,18 +243,31 @@ impl Workers {
         interrupt: &Interrupt,
         visit: &(dyn Fn(Tile, Scratch) + Sync),
     ) -> Result<()> {
-        // A thread that finds no memory leaves the tiles to the others.
+        self.run(tiles.count(), scratch_bytes, interrupt, &|mut scratch| {
+            tiles.drain(|tile| {
+                visit(tile, scratch.reborrow());
+                if interrupt.should_stop() { ControlFlow::Break(()) } else { ControlFlow::Continue(()) }
+            });
+        })
+    }
+
+    /// Has at `most` so many of the threads call `drain` with so much scratch. Each call goes on until no work is left.
+    fn run(
+        self,
+        most: usize,
+        scratch_bytes: usize,
+        interrupt: &Interrupt,
+        drain: &(dyn Fn(Scratch) + Sync),
+    ) -> Result<()> {
+        // A thread that finds no memory leaves the work to the others.
         let has_begun = AtomicBool::new(false);
         let work = || {
-            Scratch::with(scratch_bytes, |mut scratch| {
+            Scratch::with(scratch_bytes, |scratch| {
                 has_begun.store(true, Relaxed);
-                tiles.drain(|tile| {
-                    visit(tile, scratch.reborrow());
-                    if interrupt.should_stop() { ControlFlow::Break(()) } else { ControlFlow::Continue(()) }
-                });
+                drain(scratch);
             });
         };
-        self.threads.run_and_wait(self.count.min(tiles.count()), &work, &|| _ = interrupt.should_stop());
+        self.threads.run_and_wait(self.count.min(most), &work, &|| _ = interrupt.should_stop());
         ensure!(
             has_begun.into_inner(),
             OutOfMemory,

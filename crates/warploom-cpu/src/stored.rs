@@ -3,7 +3,7 @@
 use warploom_core::{DType, element};
 
 use crate::number::Number;
-use crate::simd::{MAX_LANES, Processor};
+use crate::simd::{MAX_LANES, Processor, lanes};
 
 /// How one element lies in memory. The slices are exactly one element long.
 pub(crate) trait Stored {
@@ -16,10 +16,7 @@ pub(crate) trait Stored {
     #[inline(always)]
     fn read_vector<T: Number>(_: impl Processor, bytes: &[u8]) -> [T; MAX_LANES] {
         let bytes = &bytes[..MAX_LANES * Self::BYTES];
-        lanes(
-            #[inline(always)]
-            |lane| Self::read(&bytes[lane * Self::BYTES..][..Self::BYTES]),
-        )
+        lanes!(|lane| Self::read(&bytes[lane * Self::BYTES..][..Self::BYTES]))
     }
 
     /// Rounds once, as [`element::write`] does.
@@ -118,14 +115,11 @@ impl Stored for E4m3 {
     #[inline(always)]
     fn read_vector<T: Number>(processor: impl Processor, bytes: &[u8]) -> [T; MAX_LANES] {
         let bytes = &bytes[..MAX_LANES];
-        let halves = lanes(
-            #[inline(always)]
-            |lane| {
-                let bits = (i16::from(bytes[lane].cast_signed()) << 7).cast_unsigned() & !0x4000;
-                // Only NaN's bits, all ones, carry into the exponent's top bit.
-                bits | (bits + 0x80) & 0x4000
-            },
-        );
+        let halves = lanes!(|lane| {
+            let bits = (i16::from(bytes[lane].cast_signed()) << 7).cast_unsigned() & !0x4000;
+            // Only NaN's bits, all ones, carry into the exponent's top bit.
+            bits | (bits + 0x80) & 0x4000
+        });
         read_as_f16(processor, halves, 256.0)
     }
 }
@@ -141,25 +135,8 @@ impl Stored for E5m2 {
     #[inline(always)]
     fn read_vector<T: Number>(processor: impl Processor, bytes: &[u8]) -> [T; MAX_LANES] {
         let bytes = &bytes[..MAX_LANES];
-        read_as_f16(
-            processor,
-            lanes(
-                #[inline(always)]
-                |lane| u16::from(bytes[lane]) << 8,
-            ),
-            1.0,
-        )
+        read_as_f16(processor, lanes!(|lane| u16::from(bytes[lane]) << 8), 1.0)
     }
-}
-
-/// As `array::from_fn`, which is not always inlined.
-#[inline(always)]
-fn lanes<T: Copy + Default>(lane: impl Fn(usize) -> T) -> [T; MAX_LANES] {
-    let mut vector = [T::default(); MAX_LANES];
-    for (index, element) in vector.iter_mut().enumerate() {
-        *element = lane(index);
-    }
-    vector
 }
 
 #[inline(always)]
@@ -169,19 +146,13 @@ fn read_as_f16<T: Number>(
     multiplier: f32,
 ) -> [T; MAX_LANES] {
     let wide = processor.widen_f16(halves);
-    lanes(
-        #[inline(always)]
-        |lane| T::from_f32(wide[lane] * multiplier),
-    )
+    lanes!(|lane| T::from_f32(wide[lane] * multiplier))
 }
 
 /// Widens f16 bits without an instruction for it.
 #[inline(always)]
 pub(crate) fn widen_f16(halves: [u16; MAX_LANES]) -> [f32; MAX_LANES] {
-    lanes(
-        #[inline(always)]
-        |lane| widen::<5, 10>(halves[lane].into(), 0x7c00),
-    )
+    lanes!(|lane| widen::<5, 10>(halves[lane].into(), 0x7c00))
 }
 
 #[inline(always)]

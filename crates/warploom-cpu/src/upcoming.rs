@@ -1,69 +1,66 @@
-//! The memory that is packed or swept next. The inner loop asks for it a cache line at a time, so that it arrives while
-//! the multiplies run. One core of a server reads memory slowly enough for that to matter.
+//! The memory that is packed or swept next. The inner loop asks for it at an even pace and in the order in which it lies, so
+//! that it arrives while the multiplies run.
 
 use crate::scratch::CACHE_LINE;
+use crate::simd::prefetch_far;
 use crate::view::View;
 
-/// The cache lines in a stretch.
-pub(crate) const STRETCH_LINES: usize = 16;
-const STRETCH_BYTES: usize = STRETCH_LINES * CACHE_LINE;
-
-/// The addresses of a matrix's stretches, in the order in which it lies in memory.
+/// The cache lines of a matrix that have not been asked for yet.
 #[derive(Clone, Copy, Default)]
-pub(crate) struct Stretches {
-    /// The address of the current row or column, whichever is dense, and the bytes to the next.
-    row: usize,
+pub(crate) struct Upcoming {
+    /// The next address, and the end of its row or column, whichever is dense.
+    next: usize,
+    end: usize,
+    /// The bytes of such a row, and from one to the next.
+    length: usize,
     pitch: usize,
-    /// The stretches in each of those, the ones given of the current one, and all that are left.
-    per_row: usize,
-    given: usize,
-    left: usize,
+    lines: usize,
+    /// The lines to ask for at each beat.
+    pace: usize,
 }
 
-impl Stretches {
-    /// A matrix that is dense along neither axis has none.
+impl Upcoming {
+    /// A `matrix` that is dense along neither axis has none.
     pub(crate) fn of(matrix: View) -> Self {
         let Some(rows) = [matrix, matrix.transposed()].into_iter().find(View::has_dense_rows) else {
             return Self::default();
         };
-        let ([count, length], row) = (rows.shape(), rows.address(0, 0).addr());
-        let per_row = (length * rows.dtype().bytes() as usize).div_ceil(STRETCH_BYTES);
-        Self {
-            row,
-            pitch: rows.address(1, 0).addr().wrapping_sub(row),
-            per_row,
-            given: 0,
-            left: count * per_row,
-        }
+        let ([count, columns], next) = (rows.shape(), rows.address(0, 0).addr());
+        let pitch = rows.address(1, 0).addr().wrapping_sub(next);
+        let (count, length) = match columns * rows.dtype().bytes() as usize {
+            length if length == pitch => (1, count * length),
+            length => (count, length),
+        };
+        // A row that starts within a line may end in one more.
+        let lines = length.div_ceil(CACHE_LINE) + usize::from(!(next | pitch).is_multiple_of(CACHE_LINE));
+        let length = lines * CACHE_LINE;
+        Self { next, end: next.wrapping_add(length), length, pitch, lines: count * lines, pace: 0 }
     }
 
-    pub(crate) fn len(&self) -> usize {
-        self.left
+    /// Spreads the lines that are left over so many `beats`.
+    pub(crate) fn spread(&mut self, beats: usize) {
+        self.pace = self.lines.div_ceil(beats.max(1));
     }
 
-    /// The addresses for one tile to prefetch: up to two of A's, which is needed first, and then B's. `idle` stands in for
-    /// those that are not there.
+    /// As [`spread`](Self::spread), but waits while there are more `beats` than lines. What arrives late stays in the cache.
+    pub(crate) fn spread_late(&mut self, beats: usize) {
+        self.spread(beats);
+        self.pace *= usize::from(self.lines >= beats);
+    }
+
+    /// Asks for one beat's lines.
     #[inline(always)]
-    pub(crate) fn share<const COUNT: usize>(
-        a: &mut Self,
-        b: &mut Self,
-        idle: *const u8,
-    ) -> [*const u8; COUNT] {
-        let mut addresses = [idle; COUNT];
-        for (index, address) in addresses.iter_mut().enumerate() {
-            let of_a = if index < 2 { a.take() } else { None };
-            *address = of_a.or_else(|| b.take()).unwrap_or(idle);
+    pub(crate) fn beat(&mut self) {
+        let count = self.pace.min(self.lines);
+        let (mut next, mut end) = (self.next, self.end);
+        for _ in 0..count {
+            prefetch_far(std::ptr::without_provenance::<u8>(next));
+            next = next.wrapping_add(CACHE_LINE);
+            if next == end {
+                end = end.wrapping_add(self.pitch);
+                next = end.wrapping_sub(self.length);
+            }
         }
-        addresses
-    }
-
-    #[inline(always)]
-    fn take(&mut self) -> Option<*const u8> {
-        self.left = self.left.checked_sub(1)?;
-        if self.given == self.per_row {
-            (self.row, self.given) = (self.row.wrapping_add(self.pitch), 0);
-        }
-        self.given += 1;
-        Some(std::ptr::without_provenance(self.row + (self.given - 1) * STRETCH_BYTES))
+        (self.next, self.end, self.lines) = (next, end, self.lines - count);
     }
 }

@@ -5,6 +5,9 @@ use super::sum::{Floats, Row};
 use crate::element::{self, Limits, power_of_two};
 use crate::{BlockScales, DType, Format, OperandId, Packing, Problem, Result, Scalar, Sidecar, Slot, memory};
 
+/// The activations that share a scale when they are rounded.
+const BLOCK: usize = BlockScales::DEPTH as usize;
+
 /// One matrix of the batch of each of an operand's tensors. `R` reads an element by row and column.
 pub(super) struct OperandReader<'a, R> {
     problem: &'a Problem,
@@ -86,6 +89,29 @@ impl<'a, R: Fn(u64, u64) -> Scalar> OperandReader<'a, R> {
                 }
             }
         }
+        if problem.options.activations == Some(DType::I8)
+            && let Some(packing) = problem.b.format.packing()
+        {
+            let peak = |block: usize| {
+                let values = floats.values[block * BLOCK..].iter().take(BLOCK);
+                values.fold(
+                    0.0,
+                    |peak: f64, value| if value.is_finite() { peak.max(value.abs()) } else { f64::INFINITY },
+                )
+            };
+            let peaks = memory::from_fn((k as usize).div_ceil(BLOCK), peak)?;
+            let error = |step: usize| match (operand.format, place(step)) {
+                (Format::Codes(_), None) => 0.0,
+                (Format::Codes(_), Some((row, column))) => {
+                    let unrounded =
+                        unrounded_error(packing, part.code(packing, row, column), floats.values[step]);
+                    unrounded.max(floats.errors.get(step).copied().unwrap_or(0.0))
+                }
+                // Half a step between bytes, and a 32nd more for what that loses against the weight's own error.
+                _ => (peaks[step / BLOCK] / 127.0).max(f32::MIN_POSITIVE.into()) * (33.0 / 64.0),
+            };
+            floats.errors = memory::from_fn(k as usize, error)?;
+        }
         if self.subnormals == Subnormals::Flushed && problem.compute.bytes() <= 2 {
             // Without fp8 instructions, fp8 is multiplied as f16.
             let least = Limits::of(if problem.compute == DType::BF16 { DType::BF16 } else { DType::F16 })
@@ -136,6 +162,13 @@ fn decoding_error(packing: Packing, compute: DType, [value, scale, minimum]: [f6
     // A subnormal weight is rounded more coarsely, which must stay small beside the group's largest.
     let top = (scale.abs() * power_of_two(packing.code.top_exponent())).min(limits.smallest_normal);
     (exact - weight).abs() + of_factors + rounding * (exact.abs() + of_factors).max(top)
+}
+
+/// How far from `weight` a back end may land if it applies `scale` and `minimum` to sums of codes, and so rounds no weight.
+fn unrounded_error(packing: Packing, [value, scale, minimum]: [f64; 3], weight: f64) -> f64 {
+    let terms = scale.abs() * power_of_two(packing.code.top_exponent() + 1) + minimum.abs();
+    // A rounded activation is at most twice the true one.
+    2.0 * (value * scale + minimum - weight).abs() + power_of_two(-20) * terms
 }
 
 /// Where `index` leads through a `list` of places, if that is below `count`. With no list, it leads to itself.

@@ -82,7 +82,13 @@ fn float_dot(compute: DType, a: &Floats, b: &Floats) -> Interval {
         false => terms().all(|(a, b)| a.is_finite() && b.is_finite()) || opposed() > limits.largest,
     };
     let scales_overflow = zip(&a.block_scales, &b.block_scales).any(|(a, b)| (a * b).abs() > limits.largest);
-    if may_overflow || scales_overflow { Interval::unbounded(sum) } else { Interval::exact(sum).widen(error) }
+    // An infinity or a NaN spoils the scale of the activations that are rounded with it.
+    let is_spoilt = a.errors.contains(&f64::INFINITY);
+    if may_overflow || scales_overflow || is_spoilt {
+        Interval::unbounded(sum)
+    } else {
+        Interval::exact(sum).widen(error)
+    }
 }
 
 /// What the products lose in three roundings to f32, one of which is that of the product of a block's two scales.

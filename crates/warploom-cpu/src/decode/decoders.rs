@@ -76,7 +76,6 @@ pub(crate) fn most_rows(packer: Packer, code: Code) -> usize {
         I::LANES
     }
     match (code.bits(), with_isa!(packer.set, |isa| lanes(isa)), packer.element) {
-        _ if !code.is_rounded() => 0,
         // The look-ups take other ports than the multiplies.
         (4, 16, _) => 10,
         (_, _, DType::BF16) => 4,

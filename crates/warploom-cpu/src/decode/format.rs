@@ -5,7 +5,7 @@ use warploom_core::{Code, DType};
 /// What all the groups of a weight share. It is numbers, not cases, so that decoding has no branch.
 #[derive(Clone, Copy)]
 pub(crate) struct Format {
-    pub(super) code: Code,
+    pub(crate) code: Code,
     #[cfg_attr(
         not(target_arch = "x86_64"),
         expect(dead_code, reason = "only AVX2 has a decoder for each type")
@@ -35,6 +35,11 @@ impl Format {
         let values = std::array::from_fn(|bits| code.value(bits as u8, 0) as f32);
         let shifter = if dropped > 0 { 2.0_f32.powi(dropped as i32) } else { 0.0 };
         Self { code, scale_type: scales, values, dropped, headroom, tiny, shifter, largest }
+    }
+
+    /// The bytes of a row's first `k` codes, in whole runs.
+    pub(crate) fn row_bytes(&self, k: usize) -> usize {
+        self.code.row_bytes(k as u64) as usize
     }
 
     /// Whether every weight under these scales is finite in their type, and too large for a product of two to be

@@ -1,11 +1,16 @@
 //! Streams through a quantised weight's codes, to multiply them by a few rows of A or to write their weights out.
+//!
+//! `blocks` unpacks any format from its record, with vectors across the weight's rows. The formats whose weights are rounded
+//! to their scales' type have `decoders` instead, whose vectors run along K and which round a group's weights once.
 
+mod blocks;
 mod decoders;
+mod factors;
 mod format;
-mod general;
 #[cfg(target_arch = "x86_64")]
 #[expect(unsafe_code, reason = "intrinsics need their instruction set")]
 mod pairs;
+mod panel;
 #[cfg(target_arch = "x86_64")]
 #[expect(unsafe_code, reason = "intrinsics need their instruction set")]
 mod planes;
@@ -23,9 +28,15 @@ use crate::simd::{
     InstructionSet, MAX_LANES, prefetch_far, total, unrolled, vectorized, with_isa, with_rows,
 };
 use crate::view::View;
+pub(crate) use blocks::{
+    BLOCK, BLOCKS, Block, Form, FormOf, Lanes, PART, PARTS, RUN_STEPS, Unpacker, load, step_of, store,
+    with_form,
+};
 pub(crate) use decoders::most_rows;
 use decoders::{Decoder, Task, with_decoder};
+pub(crate) use factors::{Factors, Spans};
 pub(crate) use format::Format;
+pub(crate) use panel::PanelWriter;
 
 /// How many codes are decoded at once.
 pub(crate) const RUN: usize = Code::RUN as usize;
@@ -45,6 +56,7 @@ pub(crate) fn has_bf16() -> bool {
 /// Up to [`MAX_LANES`] rows of a quantised weight. The views have the whole of K.
 pub(crate) struct Codes<'a> {
     pub format: &'a Format,
+    pub unpacker: Option<&'a Unpacker>,
     pub bytes: View<'a>,
     pub scales: View<'a>,
     pub zeros: Option<View<'a>>,
@@ -107,9 +119,6 @@ impl Codes<'_> {
         target: &mut [u8],
         pitch: usize,
     ) {
-        if !self.format.code.is_rounded() {
-            return self.decode_by_record(rows, target, pitch);
-        }
         with_decoder(
             packer,
             self.format,

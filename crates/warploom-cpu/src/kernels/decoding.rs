@@ -42,7 +42,7 @@ impl Kernel for Decoding {
     }
 
     fn tiles_per_thread(&self) -> usize {
-        if self.rows <= 5 { 8 } else { 3 }
+        3
     }
 
     fn scratch_bytes(&self, [m, _]: [usize; 2], k: usize) -> usize {
@@ -59,9 +59,7 @@ impl Kernel for Decoding {
         for columns in pieces(n, COLUMNS) {
             sums.chunks_exact_mut(PITCH).for_each(|row| row[..columns.len()].fill(0.0));
             for slice in pieces(k, self.depth(k)) {
-                a.part(0..m, slice.clone()).load(packer, rows, pitch);
-                let length = packer.bytes(slice.len());
-                if rows.chunks_exact(pitch).any(|row| packer.would_flush(a.dtype(), &row[..length])) {
+                if a.part(0..m, slice.clone()).load_checked(packer, rows, pitch) {
                     interrupt.abandon();
                 }
                 if interrupt.should_stop() {

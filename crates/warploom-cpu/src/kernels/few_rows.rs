@@ -9,8 +9,9 @@ use super::{Finish, Kernel};
 use crate::interrupt::Interrupt;
 use crate::micro::{DOTS_DEPTH, DOTS_PITCH, Dots, MicroKernel, STREAMS};
 use crate::operand::{Operand, Stage};
-use crate::pack::{Packer, SignFlip};
+use crate::pack::Packer;
 use crate::scratch::Scratch;
+use crate::sign_flip::SignFlip;
 use crate::simd::{InstructionSet, MAX_LANES};
 use crate::view::{View, pieces};
 
@@ -58,7 +59,7 @@ impl Kernel for FewRows {
     }
 
     fn tiles_per_thread(&self) -> usize {
-        3
+        2
     }
 
     fn scratch_bytes(&self, [m, _]: [usize; 2], k: usize) -> usize {
@@ -73,11 +74,6 @@ impl Kernel for FewRows {
         let debts = scratch.take::<i32>(m);
         let [rows, sums] = [DOTS_PITCH, PITCH * word].map(|pitch| scratch.take::<u8>(m * pitch));
         let flip = SignFlip::of(packer.set, self.elements, b.dtype());
-        let check = |operand: Operand, row: &[u8]| {
-            if packer.would_flush(operand.dtype(), row) {
-                interrupt.abandon();
-            }
-        };
         for columns in pieces(n, COLUMNS) {
             debts.fill(0);
             for row in sums.chunks_exact_mut(PITCH * word) {
@@ -88,11 +84,10 @@ impl Kernel for FewRows {
                     return;
                 }
                 let length = packer.bytes(slice.len());
-                a.part(0..m, slice.clone()).load(packer, rows, DOTS_PITCH);
-                for (row, debt) in rows.chunks_exact(DOTS_PITCH).zip(&mut *debts) {
-                    *debt = debt.wrapping_add(flip.map_or(0, |flip| flip.debt(&row[..length])));
-                    check(a, &row[..length]);
+                if a.part(0..m, slice.clone()).load_checked(packer, rows, DOTS_PITCH) {
+                    interrupt.abandon();
                 }
+                flip.inspect(|flip| flip.add_debts(rows, DOTS_PITCH, length, debts));
                 let mut multiply = |first: usize, stretch, streams: [&[u8]; STREAMS], upcoming| {
                     let (flip, sums) = (flip.map_or(0, |_| SignFlip::MASK), &mut sums[first * word..]);
                     (self.dots)(Dots {
@@ -103,7 +98,9 @@ impl Kernel for FewRows {
                         strides: [PITCH, stretch],
                         upcoming,
                     });
-                    streams.into_iter().for_each(|row| check(b, row));
+                    if streams.into_iter().any(|row| packer.would_flush(b.dtype(), row)) {
+                        interrupt.abandon();
+                    }
                 };
                 // A stream that has run out repeats the last row.
                 let b = b.part(columns.clone(), slice.clone());

@@ -4,8 +4,12 @@ mod block_scaled;
 mod decoding;
 mod few_rows;
 mod packed;
+mod panels;
 pub(crate) mod small;
+mod split_k;
 mod thin;
+mod transposed;
+mod unpacking;
 
 use warploom_core::{BlockScales, DType, Problem};
 
@@ -16,14 +20,17 @@ use crate::micro::{self, MicroKernel, Types};
 use crate::operand::Operand;
 use crate::pack::Packer;
 use crate::scratch::{CACHE_LINE, Scratch};
-use crate::simd::InstructionSet;
+use crate::simd::{InstructionSet, MAX_LANES};
 use crate::view::View;
 use block_scaled::BlockScaled;
 use decoding::Decoding;
 use few_rows::FewRows;
 use packed::Packed;
 use small::Small;
+pub(crate) use split_k::SplitK;
 use thin::Thin;
+use transposed::Transposed;
+use unpacking::Unpacking;
 
 /// Takes a block of full sums, with the position of its first element in the tile.
 pub(crate) type Finish<'a> = &'a mut dyn FnMut([usize; 2], View);
@@ -36,6 +43,11 @@ pub(crate) trait Kernel: Sync {
 
     /// How many tiles each thread should get at least. More even out the threads' pace, but reuse less.
     fn tiles_per_thread(&self) -> usize;
+
+    /// Whether threads read B faster if they divide K than if they divide N.
+    fn prefers_split_k(&self) -> bool {
+        false
+    }
 
     fn scratch_bytes(&self, tile: [usize; 2], k: usize) -> usize;
 
@@ -67,9 +79,12 @@ impl Choice {
         let sums = types.sums;
         let best =
             micro::candidates(set, types).find(|it| (it.is_quick)()).expect("every type has a micro-kernel");
-        let packed = || Box::new(Packed::new(set, best, sums));
+        let packed = || Box::new(Packed::new(set, best, sums, rows));
+        if let Some(kernel) = self.unpacking(job, rows, best).filter(|_| k > 0) {
+            return Box::new(kernel);
+        }
         // The other kernels sum in other orders.
-        if problem.options.batch_invariant || k == 0 {
+        if problem.options.batch_invariant || k == 0 || job.b.matrix(0).is_unpacked() {
             return packed();
         }
         if small::suits(problem) {
@@ -103,7 +118,31 @@ impl Choice {
         if rows <= thin::MAX_ROWS && is_plain && (runs_along_k || runs_along_n) {
             return Box::new(Thin { set, sums, runs_along_k });
         }
+        // The rows of A are padded to whole registers, which a weight that has to be decoded anyway makes up for less.
+        let is_decoded = problem.b.format.packing().is_some();
+        let streams = is_plain
+            || (is_decoded
+                && (best.tile[0] > MAX_LANES || rows.wrapping_neg() % best.lanes <= best.lanes / 2));
+        if runs_along_k && streams && rows <= transposed::MAX_ROWS && 2 * rows <= problem.n as usize {
+            let mut swapped = micro::candidates(set, Types { is_swapped: true, ..types });
+            let micro = swapped.find(|it| (it.is_quick)()).expect("every type has a micro-kernel");
+            return Box::new(Transposed::new(set, micro, sums));
+        }
         packed()
+    }
+
+    /// The kernel that multiplies so many `rows` by unpacked codes, if it may and beats packing them for `best`.
+    fn unpacking(self, job: &Job, rows: usize, best: &MicroKernel) -> Option<Unpacking> {
+        let (packing, unpacker, options) =
+            (job.problem.b.format.packing()?, job.b.unpacker?, job.problem.options);
+        // Under unbounded scales a sum could overflow before it met A's scale.
+        let may_round = options.activations == Some(DType::I8) && packing.bounded;
+        // AMX multiplies many rows of bf16 faster than vectors do bytes.
+        let is_outrun = best.tile[0] > MAX_LANES && rows > 64 && !options.batch_invariant;
+        let rounding = micro::rounding(self.set, &unpacker).filter(|_| may_round && !is_outrun);
+        let exact = (!packing.code.is_rounded() && !options.batch_invariant).then(|| micro::exact(self.set));
+        let inner = rounding.or(exact).filter(|inner| rows <= inner.most_rows)?;
+        Some(Unpacking::new(self.set, inner, unpacker, rows))
     }
 
     fn types(self, problem: &Problem) -> Types {
@@ -111,8 +150,18 @@ impl Choice {
         let is_held = |dtype: DType| dtype.bytes() == 1 || (dtype == DType::BF16 && self.can_retry);
         let is_b_held = problem.b.format.packing().map_or(is_held(b), |packing| {
             let scales = problem.b.parts[0].scales.as_ref().map(|scales| scales.dtype);
-            packing.bounded && scales == Some(DType::BF16) && decode::has_bf16()
+            // A weight that its format leaves in f32 may be rounded to the product's type.
+            let is_bf16 = match packing.code.is_rounded() {
+                true => scales == Some(DType::BF16) && decode::has_bf16(),
+                false => problem.compute == DType::BF16,
+            };
+            packing.bounded && is_bf16
         });
-        Types { operands, sums: problem.compute.sum_type(), suit_bf16: is_held(a) && is_b_held }
+        Types {
+            operands,
+            sums: problem.compute.sum_type(),
+            suit_bf16: is_held(a) && is_b_held,
+            is_swapped: false,
+        }
     }
 }

@@ -3,18 +3,18 @@
 //! For each slice of K, a block of B is packed to stay in L2, and a few rows of A at a time sweep across it from L1. Each
 //! element is summed in the order of K, one slice after another.
 
-use std::ops::Range;
-
 use warploom_core::DType;
 
+use super::panels::Panels;
 use super::{Finish, Kernel};
 use crate::interrupt::Interrupt;
 use crate::micro::{A_PITCH, DEPTH, MicroKernel, Sweep};
-use crate::operand::{Operand, Stage};
-use crate::pack::{Packer, SignFlip};
+use crate::operand::Operand;
+use crate::pack::Packer;
 use crate::scratch::{CACHE_LINE, Scratch};
+use crate::sign_flip::SignFlip;
 use crate::simd::{InstructionSet, MAX_LANES};
-use crate::upcoming::Stretches;
+use crate::upcoming::Upcoming;
 use crate::view::{View, pieces};
 
 /// The size of a packed block of B.
@@ -25,6 +25,7 @@ const ROWS_AT_ONCE: usize = 48;
 pub(super) struct Packed {
     micro: &'static MicroKernel,
     packer: Packer,
+    panels: Panels,
     sums: DType,
     /// The bytes of a word, and of a sum.
     word: usize,
@@ -39,20 +40,17 @@ struct Sizes {
     b_words: usize,
     sum_rows: usize,
     sum_pitch: usize,
-    stage_rows: usize,
 }
 
 impl Packed {
-    pub(super) fn new(set: InstructionSet, micro: &'static MicroKernel, sums: DType) -> Self {
+    /// For about so many `rows`, which change no bit of a sum.
+    pub(super) fn new(set: InstructionSet, micro: &'static MicroKernel, sums: DType, rows: usize) -> Self {
         let packer = micro.packer(set);
         let word = packer.word_bytes();
-        let (depth, block_columns) = (DEPTH * packer.word_steps(), BLOCK_BYTES / (DEPTH * word));
-        Self { micro, packer, sums, word, depth, block_columns }
-    }
-
-    /// The words that hold `steps` steps of K, with their padding.
-    fn words(&self, steps: usize) -> usize {
-        steps.div_ceil(self.packer.word_steps()).next_multiple_of(self.micro.word_granule)
+        // With few rows, the next block arrives while this one is still in use, and L2 must hold both.
+        let bytes = if rows <= 256 { BLOCK_BYTES / 2 } else { BLOCK_BYTES };
+        let (depth, block_columns) = (DEPTH * packer.word_steps(), bytes / (DEPTH * word));
+        Self { micro, packer, panels: Panels::new(set, micro), sums, word, depth, block_columns }
     }
 
     fn sizes(&self, [m, n]: [usize; 2], k: usize) -> Sizes {
@@ -63,54 +61,10 @@ impl Packed {
         let [sum_rows, sum_columns] = if k > self.depth { [m, n] } else { [height, block_columns] };
         Sizes {
             a_rows: m,
-            b_words: self.words(k.min(self.depth)) * block_columns,
+            b_words: self.panels.words(k.min(self.depth)) * block_columns,
             sum_rows,
             sum_pitch: sum_columns + CACHE_LINE / self.word,
-            stage_rows: width.min(MAX_LANES),
         }
-    }
-
-    /// Packs a block of B as panels, and gives them.
-    fn pack_b<'p>(
-        &self,
-        b: Operand,
-        flip: Option<SignFlip>,
-        stage: &mut Stage,
-        panels: &'p mut [u8],
-    ) -> &'p [u8] {
-        let ([columns, depth], width, packer) = (b.shape(), self.micro.tile[1], self.packer);
-        let (words, pitch) = (self.words(depth), width * self.word);
-        let panels = &mut panels[..columns.div_ceil(width) * words * pitch];
-        if depth == 0 {
-            return panels;
-        }
-        let place =
-            |column: usize, word: usize| (column / width * words + word) * pitch + column % width * self.word;
-        // Sums beyond the edge are dropped, but stale subnormals there would slow or stop the product.
-        panels[place(columns / width * width, 0)..].fill(0);
-        if let Some(steps) = b.plain().map(View::transposed).filter(View::has_dense_rows) {
-            let (word_steps, mask) = (packer.word_steps(), flip.map_or(0, |_| SignFlip::MASK));
-            // Memory is read along its dense axis, a few long rows at a time.
-            for slab in pieces(depth, 8 * word_steps) {
-                for (columns, panel) in pieces(columns, width).zip(panels.chunks_exact_mut(words * pitch)) {
-                    let target = &mut panel[slab.start / word_steps * pitch..];
-                    packer.interleave(steps.part(slab.clone(), columns), mask, target, pitch);
-                }
-            }
-            for panel in panels.chunks_exact_mut(words * pitch) {
-                panel[depth.div_ceil(word_steps) * pitch..].fill(0);
-            }
-        } else {
-            let stage_pitch = stage.pitch;
-            b.stage(packer, stage, &mut |columns, staged| {
-                let (filled, rest) = staged.split_at_mut(columns.len() * stage_pitch);
-                flip.inspect(|flip| flip.apply(filled));
-                rest.fill(0);
-                let target = &mut panels[place(columns.start, 0)..];
-                packer.transpose(staged, stage_pitch, [columns.len(), words], target, pitch);
-            });
-        }
-        panels
     }
 
     /// Packs a slice of some rows of A, and adds to their `debts` for the `flip`.
@@ -123,14 +77,10 @@ impl Packed {
         interrupt: &Interrupt,
     ) {
         let pitch = A_PITCH * self.word;
-        a.load(self.packer, target, pitch);
-        for (row, debt) in target.chunks(pitch).zip(debts) {
-            let row = &row[..self.packer.bytes(a.shape()[1])];
-            *debt = debt.wrapping_add(flip.map_or(0, |flip| flip.debt(row)));
-            if self.packer.would_flush(a.dtype(), row) {
-                interrupt.abandon();
-            }
+        if a.load_checked(self.packer, target, pitch) {
+            interrupt.abandon();
         }
+        flip.inspect(|flip| flip.add_debts(target, pitch, a.shape()[1], debts));
     }
 }
 
@@ -144,9 +94,9 @@ impl Kernel for Packed {
     }
 
     fn scratch_bytes(&self, tile: [usize; 2], k: usize) -> usize {
-        let Sizes { a_rows, b_words, sum_rows, sum_pitch, stage_rows } = self.sizes(tile, k);
+        let Sizes { a_rows, b_words, sum_rows, sum_pitch } = self.sizes(tile, k);
         let bytes = |words| Scratch::bytes::<u8>(words * self.word);
-        Stage::bytes(self.packer, stage_rows, k.min(self.depth))
+        self.panels.stage_bytes(k)
             + Scratch::bytes::<i32>(a_rows)
             + bytes(a_rows * A_PITCH)
             + bytes(b_words)
@@ -154,11 +104,11 @@ impl Kernel for Packed {
     }
 
     fn multiply(&self, a: Operand, b: Operand, mut scratch: Scratch, interrupt: &Interrupt, finish: Finish) {
-        let ([m, k], [n, _], [height, width]) = (a.shape(), b.shape(), self.micro.tile);
-        let Sizes { a_rows, b_words, sum_rows, sum_pitch: pitch, stage_rows } = self.sizes([m, n], k);
+        let ([m, k], [n, _], [height, _]) = (a.shape(), b.shape(), self.micro.tile);
+        let Sizes { a_rows, b_words, sum_rows, sum_pitch: pitch } = self.sizes([m, n], k);
         let (word, a_pitch, at_once) =
             (self.word, A_PITCH * self.word, ROWS_AT_ONCE.next_multiple_of(height));
-        let mut stage = Stage::new(self.packer, stage_rows, k.min(self.depth), &mut scratch);
+        let mut stage = self.panels.stage(k, &mut scratch);
         let debts = scratch.take::<i32>(a_rows);
         let [packed_a, panels, sums] =
             [a_rows * A_PITCH, b_words, sum_rows * pitch].map(|words| scratch.take::<u8>(words * word));
@@ -170,19 +120,19 @@ impl Kernel for Packed {
         let mut blocks = slices
             .flat_map(|slice| pieces(n, self.block_columns).map(move |columns| (columns, slice.clone())))
             .peekable();
-        let stretches = |operand: Operand, rows: Range<usize>, slice: &Range<usize>| {
-            operand.part(rows, slice.clone()).plain().map(Stretches::of).unwrap_or_default()
-        };
         while let Some((columns, slice)) = blocks.next() {
-            let panels = self.pack_b(b.part(columns.clone(), slice.clone()), flip, &mut stage, panels);
+            let panels = self.panels.pack(b.part(columns.clone(), slice.clone()), flip, &mut stage, panels);
             if self.packer.would_flush(b.dtype(), panels) {
                 interrupt.abandon();
             }
             if interrupt.should_stop() {
                 return;
             }
-            let next_b = blocks.peek().map(|(columns, slice)| stretches(b, columns.clone(), slice));
-            let (mut next_a, mut next_b) = (Stretches::default(), next_b.unwrap_or_default());
+            let next_b =
+                blocks.peek().map(|(columns, slice)| b.part(columns.clone(), slice.clone()).upcoming());
+            let (mut next_a, mut next_b) = (Upcoming::default(), next_b.unwrap_or_default());
+            let words = self.panels.words(slice.len());
+            let beats = |rows: usize| self.micro.beats([rows, columns.len(), words]);
             for rows in pieces(m, height) {
                 if rows.start % at_once == 0 && k > 0 {
                     let [these, next] = [0, 1].map(|index| {
@@ -193,25 +143,24 @@ impl Kernel for Packed {
                         let (target, debts) =
                             (&mut packed_a[rows.start * a_pitch..], &mut debts[these.clone()]);
                         self.pack_a(a.part(these, slice.clone()), flip, target, debts, interrupt);
-                        stretches(a, next, &slice)
+                        a.part(next, slice.clone()).upcoming()
                     } else {
                         let next = &packed_a[next.start * a_pitch..next.end * a_pitch];
-                        Stretches::of(View::of_rows(DType::U8, next, [1, next.len()], next.len()))
+                        Upcoming::of(View::of_rows(DType::U8, next, [1, next.len()], next.len()))
                     };
+                    next_a.spread(beats(at_once));
                 }
-                // The next block of B is asked for as late as can be, so that it stays in the cache.
-                let tiles_left = (m - rows.end).div_ceil(height) * columns.len().div_ceil(width);
-                let due = if tiles_left < next_b.len() { &mut next_b } else { &mut Stretches::default() };
+                next_b.spread_late(beats(m - rows.start));
                 let sums =
                     &mut sums[if k > self.depth { (rows.start * pitch + columns.start) * word } else { 0 }..];
                 (self.micro.sweep)(Sweep {
                     a: &packed_a[rows.start * a_pitch..],
                     panels,
-                    shape: [rows.len(), columns.len(), self.words(slice.len())],
+                    shape: [rows.len(), columns.len(), words],
                     sums,
                     pitch,
                     is_fresh: slice.start == 0,
-                    upcoming: [&mut next_a, due],
+                    upcoming: [&mut next_a, &mut next_b],
                 });
                 if slice.end == k {
                     flip.inspect(|flip| flip.pay(&debts[rows.clone()], sums, columns.len(), pitch));

@@ -19,12 +19,12 @@ pub(super) const MAX_ROWS: usize = 4;
 const DEPTH: usize = 8192;
 /// How many columns are summed before they are finished.
 const COLUMNS: usize = 4096;
-/// How many rows or columns of B are read side by side, to keep many cache misses in flight.
+/// How many columns of B are read side by side, to keep many cache misses in flight.
 const STREAMS: usize = 4;
 /// How many bytes ahead each of them is prefetched.
 const AHEAD: usize = 2048;
-/// How many rows ahead, where B is read by rows.
-const ROWS_AHEAD: usize = 2 * STREAMS;
+/// How many rows are read side by side where B is read by rows, and so how many rows ahead it is prefetched.
+const ROWS_AHEAD: usize = 8;
 
 pub(super) struct Thin {
     pub set: InstructionSet,
@@ -39,7 +39,12 @@ impl Kernel for Thin {
     }
 
     fn tiles_per_thread(&self) -> usize {
-        6
+        // Across B's rows, a narrow tile would read short stretches of memory.
+        if self.runs_along_k { 4 } else { 1 }
+    }
+
+    fn prefers_split_k(&self) -> bool {
+        !self.runs_along_k
     }
 
     fn scratch_bytes(&self, [m, n]: [usize; 2], k: usize) -> usize {
@@ -150,10 +155,10 @@ fn read_ahead<S: Stored, T: Number>(
 #[inline(always)]
 fn by_rows<I: Simd<T>, S: Stored, T: Number>(isa: I, a: &[T], b: View, sums: &mut [T]) {
     let [depth, width] = b.shape();
-    for group in pieces(depth, STREAMS) {
+    for group in pieces(depth, ROWS_AHEAD) {
         for (a, sums) in a.chunks_exact(depth.next_multiple_of(MAX_LANES)).zip(sums.chunks_exact_mut(width)) {
-            if group.len() == STREAMS {
-                add_rows::<I, S, T, STREAMS>(isa, a, b, group.start, sums);
+            if group.len() == ROWS_AHEAD {
+                add_rows::<I, S, T, ROWS_AHEAD>(isa, a, b, group.start, sums);
             } else {
                 for row in group.clone() {
                     add_rows::<I, S, T, 1>(isa, a, b, row, sums);

@@ -7,6 +7,7 @@ mod amx;
 #[cfg(target_arch = "aarch64")]
 #[expect(unsafe_code, reason = "instructions need their extension")]
 mod arm;
+mod blocks;
 mod vector;
 #[cfg(target_arch = "x86_64")]
 #[expect(unsafe_code, reason = "instructions need their extension")]
@@ -14,10 +15,12 @@ mod x86;
 
 use warploom_core::DType;
 
+use crate::decode::Unpacker;
 use crate::pack::Packer;
 use crate::simd::{Extension, InstructionSet, Isa, MAX_LANES, with_isa};
-use crate::upcoming::Stretches;
+use crate::upcoming::Upcoming;
 use amx::model::Model;
+pub(crate) use blocks::{BlockKernel, Blocks};
 use vector::{Fma, record, with_dots};
 
 #[cfg(target_arch = "x86_64")]
@@ -27,6 +30,8 @@ pub(crate) use amx::hardware::is_present as has_amx;
 pub(crate) const DEPTH: usize = 256;
 /// The words from one packed row of A to the next. The padding keeps neighbours in different sets of the cache.
 pub(crate) const A_PITCH: usize = DEPTH + MAX_LANES;
+/// The words of K from one round of prefetches to the next.
+pub(crate) const BEAT: usize = 16;
 /// The most bytes of a row in a slice of K, for [`Dots`].
 pub(crate) const DOTS_DEPTH: usize = 16384;
 /// The bytes from one of its rows of A to the next.
@@ -43,8 +48,13 @@ pub(crate) struct MicroKernel {
     pub sums: DType,
     /// The rows and the columns of the accumulators. A panel of B has as many columns.
     pub tile: [usize; 2],
+    /// The columns in a register. The last panel is only as many registers wide as it needs.
+    pub lanes: usize,
     /// A slice of K is padded with zeros to a multiple of this many words.
     pub word_granule: usize,
+    /// Whether a panel's rows come in pairs, in which a column's two words are adjacent: a register of the first row has the
+    /// first half of its columns, and that of the second row the rest.
+    pub pairs_words: bool,
     /// Up to this many rows of A, dot products are faster than packing B for this: where B has to be converted for them,
     /// and where it is read as it lies.
     pub few_rows: [usize; 2],
@@ -56,9 +66,9 @@ pub(crate) struct MicroKernel {
     pub dots: Option<fn(Dots)>,
 }
 
-/// The work of adding the product of a tile's rows of A and every panel of a block of B to their sums.
+/// The work of adding the product of some rows of A and every panel of a block of B to their sums.
 pub(crate) struct Sweep<'a> {
-    /// Has room for a whole tile's rows, [`A_PITCH`] words apart, as do the sums.
+    /// Has room for whole tiles' rows, [`A_PITCH`] words apart, as do the sums.
     pub a: &'a [u8],
     pub panels: &'a [u8],
     /// The rows of A, the columns of B and the words of K.
@@ -68,8 +78,8 @@ pub(crate) struct Sweep<'a> {
     pub pitch: usize,
     /// Whether the sums hold nothing yet.
     pub is_fresh: bool,
-    /// What to prefetch meanwhile, of A and of B.
-    pub upcoming: [&'a mut Stretches; 2],
+    /// What to prefetch meanwhile. Each gets a beat for every [`BEAT`] words of every tile.
+    pub upcoming: [&'a mut Upcoming; 2],
 }
 
 /// The work of adding the dot products of some rows of A and [`STREAMS`] rows of B to their sums.
@@ -95,6 +105,8 @@ pub(crate) struct Types {
     pub sums: DType,
     /// Whether both operands may be multiplied as bf16, by instructions that take subnormals as zero.
     pub suit_bf16: bool,
+    /// Whether A is to be the micro-kernel's second operand, and B its first.
+    pub is_swapped: bool,
 }
 
 impl MicroKernel {
@@ -103,10 +115,25 @@ impl MicroKernel {
         Packer { set, element: self.elements[0] }
     }
 
-    fn takes(&self, Types { operands, sums, suit_bf16 }: Types) -> bool {
+    /// The rows of a tile whose panel has at most half the width. No [`Sweep`] has more.
+    pub(crate) fn tallest(&self) -> usize {
+        if self.tile[0] < MAX_LANES { 2 * self.tile[0] } else { self.tile[0] }
+    }
+
+    /// About how many beats sweeps over this `shape` have.
+    pub(crate) fn beats(&self, [rows, columns, words]: [usize; 3]) -> usize {
+        let [height, width] = self.tile;
+        let last = match columns % width {
+            0 => 0,
+            rest => rows.div_ceil(if 2 * rest <= width { self.tallest() } else { height }),
+        };
+        (columns / width * rows.div_ceil(height) + last) * words.div_ceil(BEAT)
+    }
+
+    fn takes(&self, Types { operands, sums, suit_bf16, is_swapped }: Types) -> bool {
         let are_bytes = operands.iter().all(|dtype| matches!(dtype, DType::I8 | DType::U8));
         self.sums == if sums == DType::U32 { DType::I32 } else { sums }
-            && match self.elements[0] {
+            && match self.elements[usize::from(is_swapped)] {
                 DType::BF16 => suit_bf16,
                 element @ (DType::I8 | DType::U8) => are_bytes && operands[0] == element,
                 element => are_bytes || element == self.sums,
@@ -139,4 +166,23 @@ pub(crate) fn candidates(set: InstructionSet, types: Types) -> impl Iterator<Ite
     #[cfg(target_arch = "aarch64")]
     let all = all.chain(arm::records(set));
     all.chain(with_isa!(set, |isa| plain(isa))).filter(move |it| it.takes(types) && (it.is_available)())
+}
+
+/// The kernel of `set` that multiplies blocks by A as it is.
+pub(crate) fn exact(set: InstructionSet) -> &'static BlockKernel {
+    fn of<I: Isa>(_: I) -> &'static BlockKernel {
+        const { &blocks::exact::<I>() }
+    }
+    with_isa!(set, |isa| of(isa))
+}
+
+/// The fastest kernel of `set` that rounds A to bytes and takes those of `unpacker`, if this processor has one.
+pub(crate) fn rounding(set: InstructionSet, unpacker: &Unpacker) -> Option<&'static BlockKernel> {
+    #[cfg(target_arch = "x86_64")]
+    let all = x86::rounding(set);
+    #[cfg(target_arch = "aarch64")]
+    let all = arm::rounding(set);
+    #[cfg(not(any(target_arch = "x86_64", target_arch = "aarch64")))]
+    let (all, _): (&[BlockKernel], _) = (&[], set);
+    all.iter().find(|it| unpacker.largest <= it.largest && (it.is_available)())
 }

@@ -5,16 +5,16 @@ use std::marker::PhantomData;
 use bytemuck::{Zeroable, cast_slice, cast_slice_mut, pod_read_unaligned};
 use warploom_core::DType;
 
-use super::{A_PITCH, DEPTH, DOTS_DEPTH, DOTS_PITCH, Dots, MicroKernel, STREAMS, Sweep};
+use super::{A_PITCH, BEAT, DEPTH, DOTS_DEPTH, DOTS_PITCH, Dots, MicroKernel, STREAMS, Sweep};
 use crate::number::Number;
 use crate::scratch::CACHE_LINE;
 use crate::simd::{MAX_LANES, Processor, Simd, exact_i32, prefetch, prefetch_far, unrolled, with_rows};
-use crate::upcoming::{STRETCH_LINES, Stretches};
+use crate::upcoming::Upcoming;
 
 /// How many bytes ahead a panel of B is prefetched.
 const PANEL_AHEAD: usize = 2048;
-/// No instruction set has a larger register tile.
-const MAX_TILE: [usize; 2] = [6, 4];
+/// No tile has more rows.
+const MAX_ROWS: usize = 12;
 
 pub(super) type Vector<X> = <<X as Instruction>::Isa as Simd<<X as Instruction>::Word>>::Vector;
 
@@ -96,8 +96,10 @@ pub(super) const fn record<X: Instruction, S: Sum<X::Word>>(elements: [DType; 2]
         elements,
         sums: S::DTYPE,
         tile: [X::Isa::TILE_ROWS, width::<X>()],
+        lanes: X::Isa::LANES,
         word_granule: 1,
-        few_rows: [24; 2],
+        pairs_words: false,
+        few_rows: [24, 11],
         is_available: || X::detect().is_some(),
         is_quick: || true,
         sweep: sweep::<X, S>,
@@ -123,77 +125,81 @@ struct Sums<'a, S> {
 
 fn sweep<X: Instruction, S: Sum<X::Word>>(work: Sweep) {
     let x = X::detect().expect("the micro-kernel is available");
-    let Sweep { a, panels, shape: [rows, columns, depth], sums, pitch, is_fresh, upcoming: [next_a, next_b] } =
-        work;
-    let a = &cast_slice::<_, X::Word>(a).as_chunks::<A_PITCH>().0[..rows];
+    let Sweep { a, panels, shape: [rows, columns, depth], sums, pitch, is_fresh, mut upcoming } = work;
+    let a = &cast_slice::<_, X::Word>(a).as_chunks::<A_PITCH>().0[..rows.next_multiple_of(2)];
     let (panels, elements) = (cast_slice::<_, X::Word>(panels), cast_slice_mut::<_, S>(sums));
     x.vectorize(
         #[inline(always)]
         || {
             for column in (0..columns).step_by(width::<X>()) {
-                let panel = cast_slice(&panels[column * depth..][..depth * width::<X>()]);
-                let upcoming = Stretches::share(next_a, next_b, a.as_ptr().cast());
+                let vectors = (columns - column).div_ceil(X::Isa::LANES).min(X::Isa::TILE_VECTORS);
+                let panel = cast_slice(&panels[column * depth..][..depth * vectors * X::Isa::LANES]);
                 let mut row = 0;
                 while row < rows {
                     let sums = Sums { elements: &mut elements[row * pitch + column..], pitch, is_fresh };
-                    row += match rows - row {
-                        left if left == X::Isa::TILE_ROWS => {
-                            tile(x, X::Isa::TILE_ROWS, a, panel, sums, upcoming)
+                    let (a, upcoming, height) = (&a[row..], &mut upcoming, X::Isa::TILE_ROWS);
+                    // A narrow tile is tall, so that it has enough accumulators to hide the instruction's latency.
+                    row += with_rows!(vectors, at most X::Isa::TILE_VECTORS, |VECTORS| match rows - row {
+                        left if const { 2 * VECTORS <= X::Isa::TILE_VECTORS } && left >= 2 * height => {
+                            tile::<X, S, VECTORS>(x, 2 * height, a, panel, sums, upcoming)
                         }
-                        1 => tile(x, 1, &a[row..], panel, sums, upcoming),
-                        _ => tile(x, 2, &a[row..], panel, sums, upcoming),
-                    };
+                        left if left >= height => tile::<X, S, VECTORS>(x, height, a, panel, sums, upcoming),
+                        1 if const { VECTORS == X::Isa::TILE_VECTORS } => {
+                            tile::<X, S, VECTORS>(x, 1, a, panel, sums, upcoming)
+                        }
+                        _ => tile::<X, S, VECTORS>(x, 2, a, panel, sums, upcoming),
+                    });
                 }
             }
         },
     );
 }
 
-/// Multiplies rows of A by one panel. `rows`, which it returns, is a constant once this is inlined, so the loops unroll.
+/// Multiplies `rows` of A by one panel, and returns `rows`. That is a constant once this is inlined, so the loops unroll.
 #[inline(always)]
-fn tile<X: Instruction, S: Sum<X::Word>>(
+fn tile<X: Instruction, S: Sum<X::Word>, const VECTORS: usize>(
     x: X,
     rows: usize,
     a: &[[X::Word; A_PITCH]],
     panel: &[Vector<X>],
     mut sums: Sums<S>,
-    upcoming: [*const u8; 3],
+    upcoming: &mut [&mut Upcoming; 2],
 ) -> usize {
     let a = &a[..rows];
     for row in 0..rows {
-        for column in (0..width::<X>()).step_by(CACHE_LINE / size_of::<S>()) {
+        for column in (0..VECTORS * X::Isa::LANES).step_by(CACHE_LINE / size_of::<S>()) {
             prefetch(sums.elements.as_ptr().wrapping_add(row * sums.pitch + column));
         }
     }
-    let mut accumulators = [[Vector::<X>::zeroed(); MAX_TILE[1]]; MAX_TILE[0]];
-    for (k, b) in (0..DEPTH).zip(panel.chunks_exact(X::Isa::TILE_VECTORS)) {
-        if k % (DEPTH / STRETCH_LINES) == 0 {
-            for stretch in upcoming {
-                prefetch_far(stretch.wrapping_add(k / (DEPTH / STRETCH_LINES) * CACHE_LINE));
+    let mut accumulators = [[Vector::<X>::zeroed(); VECTORS]; MAX_ROWS];
+    for (beat, steps) in (0..DEPTH / BEAT).zip(panel.as_chunks::<VECTORS>().0.chunks(BEAT)) {
+        upcoming[0].beat();
+        upcoming[1].beat();
+        for (step, b) in steps[..steps.len().min(BEAT)].iter().enumerate() {
+            for line in (0..size_of_val(b)).step_by(CACHE_LINE) {
+                prefetch(b.as_ptr().wrapping_byte_add(PANEL_AHEAD + line));
             }
-        }
-        for line in (0..size_of_val(b)).step_by(CACHE_LINE) {
-            prefetch(b.as_ptr().wrapping_byte_add(PANEL_AHEAD + line));
-        }
-        for row in 0..rows {
-            let a = x.isa().splat(a[row][k]);
-            for vector in 0..X::Isa::TILE_VECTORS {
-                accumulators[row][vector] = x.mul_add(a, b[vector], accumulators[row][vector]);
+            for row in 0..rows {
+                let a = x.isa().splat(a[row].as_chunks::<BEAT>().0[beat][step]);
+                for vector in 0..VECTORS {
+                    accumulators[row][vector] = x.mul_add(a, b[vector], accumulators[row][vector]);
+                }
             }
         }
     }
-    unrolled!(row in rows => add_row::<X, S>(accumulators[row], row, &mut sums));
+    unrolled!(row, rows, add_row::<X, S, VECTORS>(accumulators[row], row, &mut sums), 0 1 2 3 4 5 6 7 8 9 10 11);
     rows
 }
 
 #[inline(always)]
-fn add_row<X: Instruction, S: Sum<X::Word>>(
-    accumulators: [Vector<X>; MAX_TILE[1]],
+fn add_row<X: Instruction, S: Sum<X::Word>, const VECTORS: usize>(
+    accumulators: [Vector<X>; VECTORS],
     row: usize,
     sums: &mut Sums<S>,
 ) {
-    let (row, count) = (&mut sums.elements[row * sums.pitch..][..width::<X>()], X::Isa::LANES);
-    for (vector, accumulators) in accumulators.into_iter().enumerate().take(X::Isa::TILE_VECTORS) {
+    let count = X::Isa::LANES;
+    let row = &mut sums.elements[row * sums.pitch..][..VECTORS * count];
+    for (vector, accumulators) in accumulators.into_iter().enumerate() {
         let accumulators = cast_slice::<_, X::Word>(std::slice::from_ref(&accumulators));
         let row = &mut row[vector * count..][..count];
         let mut lanes = [S::default(); MAX_LANES];

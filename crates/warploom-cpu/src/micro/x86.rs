@@ -6,8 +6,8 @@ use std::sync::atomic::{AtomicU8, Ordering::Relaxed};
 
 use warploom_core::DType::{BF16, I8, U8};
 
-use super::MicroKernel;
 use super::vector::{Instruction, with_dots};
+use super::{BlockKernel, MicroKernel, blocks};
 use crate::simd::x86::{Avx2, Avx512, Avx512Bf16, Avx512Vnni, AvxVnni};
 use crate::simd::{Extension, InstructionSet, Vectors};
 
@@ -26,6 +26,20 @@ pub(super) fn records(set: InstructionSet) -> &'static [MicroKernel] {
         (Vectors::Avx2(_), Extension::DotProducts) => {
             const { &[with_dots::<Vnni<AvxVnni, true>>([I8, U8]), with_dots::<Vnni<AvxVnni, false>>([U8, I8])] }
         }
+        _ => &[],
+    }
+}
+
+/// The kernels of `set` that round A, fastest first.
+pub(super) fn rounding(set: InstructionSet) -> &'static [BlockKernel] {
+    match (set.vectors, set.extension) {
+        (Vectors::Avx512(_), Extension::DotProducts | Extension::Amx) => {
+            const { &[blocks::rounding::<Vnni<Avx512Vnni, true>>(u8::MAX)] }
+        }
+        (Vectors::Avx2(_), Extension::DotProducts) => {
+            const { &[blocks::rounding::<Vnni<AvxVnni, true>>(u8::MAX)] }
+        }
+        (Vectors::Avx512(_) | Vectors::Avx2(_), _) => const { &[blocks::rounding::<Pairs>(127)] },
         _ => &[],
     }
 }
@@ -120,3 +134,32 @@ macro_rules! vnni {
 
 vnni!(Avx512Vnni, Avx512, __m512i, _mm512_dpbusd_epi32, _mm512_xor_si512, _mm512_set1_epi8);
 vnni!(AvxVnni, Avx2, __m256i, _mm256_dpbusd_avx_epi32, _mm256_xor_si256, _mm256_set1_epi8);
+
+/// AVX2's three instructions for `vpdpbusd` with a signed A. Pairs of products saturate at 16 bits, so B must be below 128.
+#[derive(Clone, Copy)]
+struct Pairs(Avx2);
+
+impl Instruction for Pairs {
+    type Word = i32;
+    type Isa = Avx2;
+
+    fn detect() -> Option<Self> {
+        Avx2::detect().map(Self)
+    }
+
+    #[inline(always)]
+    fn isa(self) -> Avx2 {
+        self.0
+    }
+
+    #[inline(always)]
+    fn vectorize<R>(self, body: impl FnOnce() -> R) -> R {
+        self.0.enable(body)
+    }
+
+    #[inline(always)]
+    fn mul_add(self, a: __m256i, b: __m256i, c: __m256i) -> __m256i {
+        // SAFETY: `self` exists only where the instructions do.
+        unsafe { _mm256_add_epi32(c, _mm256_madd_epi16(_mm256_maddubs_epi16(b, a), _mm256_set1_epi16(1))) }
+    }
+}

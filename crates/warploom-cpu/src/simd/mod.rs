@@ -7,6 +7,7 @@
 //! the instructions that set the speed, so this crate would keep its own proofs and `unsafe` for those beside pulp's for the
 //! rest. It would also add five crates and 6 s of CPU time to every user's build (`cargo build` of an empty crate, on a Zen 5).
 
+mod bits;
 #[cfg(target_arch = "aarch64")]
 pub(crate) mod neon;
 mod portable;
@@ -17,6 +18,7 @@ pub(crate) mod x86;
 use bytemuck::Pod;
 
 use crate::number::Number;
+pub(crate) use bits::{Bits, Floats, Words};
 pub use set::InstructionSet;
 pub(crate) use set::{Extension, Vectors, vectorized, with_isa};
 
@@ -24,9 +26,9 @@ pub(crate) use set::{Extension, Vectors, vectorized, with_isa};
 pub(crate) const MAX_LANES: usize = 16;
 
 /// An instruction set.
-pub(crate) trait Isa: Simd<f32> + Simd<f64> + Simd<i32> + Simd<i64> {}
+pub(crate) trait Isa: Bits + Simd<f64> + Simd<i64> {}
 
-impl<I: Simd<f32> + Simd<f64> + Simd<i32> + Simd<i64>> Isa for I {}
+impl<I: Bits + Simd<f64> + Simd<i64>> Isa for I {}
 
 /// What an instruction set offers whatever the element's type.
 pub(crate) trait Processor: Copy + Send + Sync + 'static {
@@ -101,6 +103,19 @@ pub(crate) trait Simd<T: Number>: Processor {
 
     /// `a₀ b₀ a₁ b₁ ..`, in two halves.
     fn interleave(self, a: Self::Vector, b: Self::Vector) -> [Self::Vector; 2];
+
+    /// Transposes the square that the first of these vectors make.
+    #[inline(always)]
+    fn transpose(self, square: &mut [Self::Vector; MAX_LANES]) {
+        // Each perfect shuffle rotates the bits of an element's index by one place.
+        for _ in 0..Self::LANES.ilog2() {
+            let before = *square;
+            for pair in 0..Self::LANES / 2 {
+                [square[2 * pair], square[2 * pair + 1]] =
+                    self.interleave(before[pair], before[pair + Self::LANES / 2]);
+            }
+        }
+    }
 }
 
 #[inline(always)]
@@ -135,6 +150,18 @@ pub(crate) fn total<T: Number>(lanes: &mut [T]) -> T {
     lanes[0]
 }
 
+/// The array of `$value` for each `$lane` of the widest vector. `array::from_fn` is not always inlined.
+macro_rules! lanes {
+    (|$lane:ident| $value:expr) => {{
+        let mut vector = [Default::default(); $crate::simd::MAX_LANES];
+        for ($lane, element) in vector.iter_mut().enumerate() {
+            *element = $value;
+        }
+        vector
+    }};
+}
+pub(crate) use lanes;
+
 /// Evaluates `$body` with `$name` as a constant that equals `$rows`, which is from 1 to `$most`, and at most 6.
 macro_rules! with_rows {
     ($rows:expr, at most $most:expr, |$name:ident| $body:expr) => {
@@ -167,23 +194,10 @@ macro_rules! unrolled {
 }
 pub(crate) use unrolled;
 
-/// Transposes the square that the first of these vectors make.
-#[inline(always)]
-pub(crate) fn transpose<I: Simd<T>, T: Number>(isa: I, square: &mut [I::Vector; MAX_LANES]) {
-    // Each perfect shuffle rotates the bits of an element's index by one place.
-    for _ in 0..I::LANES.ilog2() {
-        let before = *square;
-        for pair in 0..I::LANES / 2 {
-            [square[2 * pair], square[2 * pair + 1]] =
-                isa.interleave(before[pair], before[pair + I::LANES / 2]);
-        }
-    }
-}
-
 /// Implements [`Simd`] from expressions of intrinsics, and any further methods.
 #[cfg(any(target_arch = "x86_64", target_arch = "aarch64"))]
 macro_rules! vectors {
-    ($isa:ty, $element:ty, $vector:ty, $splat:expr, $add:expr, $mul_add:expr, |$a:ident, $b:ident| $interleave:expr $(, $more:ident)?) => {
+    ($isa:ty, $element:ty, $vector:ty, $splat:expr, $add:expr, $mul_add:expr, |$a:ident, $b:ident| $interleave:expr $(, $more:ident)*) => {
         impl $crate::simd::Simd<$element> for $isa {
             type Vector = $vector;
 
@@ -193,7 +207,7 @@ macro_rules! vectors {
                 unsafe { $splat(value) }
             }
 
-            $($more!();)?
+            $($more!();)*
 
             #[inline(always)]
             fn add(self, a: $vector, b: $vector) -> $vector {

@@ -1,5 +1,8 @@
 //! Which instructions a product uses, chosen at run time.
 
+#[cfg(target_arch = "aarch64")]
+use std::arch::is_aarch64_feature_detected;
+
 use super::Processor;
 #[cfg(target_arch = "aarch64")]
 use super::neon::Neon;
@@ -36,6 +39,9 @@ pub(crate) enum Extension {
     /// Those, and AMX.
     #[cfg(target_arch = "x86_64")]
     Amx,
+    /// Those, and Arm's instructions for small matrices.
+    #[cfg(target_arch = "aarch64")]
+    Matrices,
     /// A model of AMX in plain code, which is for tests.
     AmxModel,
 }
@@ -55,6 +61,8 @@ impl InstructionSet {
         let with = |vectors: Option<Vectors>, extension| vectors.map(|vectors| Self { vectors, extension });
         #[cfg(target_arch = "x86_64")]
         let (avx512, avx2) = (Avx512::detect().map(Vectors::Avx512), Avx2::detect().map(Vectors::Avx2));
+        #[cfg(target_arch = "aarch64")]
+        let dots = Neon::detect().filter(|_| is_aarch64_feature_detected!("dotprod")).map(Vectors::Neon);
         let detected = [
             #[cfg(target_arch = "x86_64")]
             with(avx512.filter(|_| crate::micro::has_amx()), Extension::Amx),
@@ -67,12 +75,9 @@ impl InstructionSet {
             #[cfg(target_arch = "x86_64")]
             with(avx2, Extension::None),
             #[cfg(target_arch = "aarch64")]
-            with(
-                Neon::detect()
-                    .filter(|_| std::arch::is_aarch64_feature_detected!("dotprod"))
-                    .map(Vectors::Neon),
-                Extension::DotProducts,
-            ),
+            with(dots.filter(|_| is_aarch64_feature_detected!("i8mm")), Extension::Matrices),
+            #[cfg(target_arch = "aarch64")]
+            with(dots, Extension::DotProducts),
             #[cfg(target_arch = "aarch64")]
             with(Neon::detect().map(Vectors::Neon), Extension::None),
             with(Portable::detect().map(Vectors::Portable), Extension::None),
@@ -96,6 +101,10 @@ impl InstructionSet {
             (Vectors::Avx2(_), Extension::DotProducts) => "AVX2 with VNNI",
             #[cfg(target_arch = "x86_64")]
             (Vectors::Avx2(_), _) => "AVX2",
+            #[cfg(target_arch = "aarch64")]
+            (_, Extension::Matrices) if is_aarch64_feature_detected!("bf16") => "NEON with i8mm and bf16",
+            #[cfg(target_arch = "aarch64")]
+            (_, Extension::Matrices) => "NEON with i8mm",
             #[cfg(target_arch = "aarch64")]
             (Vectors::Neon(_), Extension::DotProducts) => "NEON with dot products",
             #[cfg(target_arch = "aarch64")]

@@ -216,6 +216,35 @@ macro_rules! partial_512 {
     };
 }
 
+/// These shuffles overwrite no input and need no indices, unlike those that interleave whole vectors.
+macro_rules! transpose_512 {
+    () => {
+        #[inline(always)]
+        fn transpose(self, square: &mut [Self::Vector; 16]) {
+            let mut rows: [__m512i; 16] = cast(*square);
+            macro_rules! exchange {
+                ($distance:literal, $low:expr, $high:expr) => {
+                    for pair in 0..8 {
+                        let row = pair / $distance * 2 * $distance + pair % $distance;
+                        let (x, y) = (rows[row], rows[row + $distance]);
+                        // SAFETY: `self` exists only where the instructions do.
+                        (rows[row], rows[row + $distance]) = unsafe { ($low(x, y), $high(x, y)) };
+                    }
+                };
+            }
+            exchange!(1, _mm512_unpacklo_epi32, _mm512_unpackhi_epi32);
+            exchange!(2, _mm512_unpacklo_epi64, _mm512_unpackhi_epi64);
+            exchange!(4, _mm512_shuffle_i32x4::<0b10_00_10_00>, _mm512_shuffle_i32x4::<0b11_01_11_01>);
+            exchange!(8, _mm512_shuffle_i32x4::<0b10_00_10_00>, _mm512_shuffle_i32x4::<0b11_01_11_01>);
+            // The first two steps leave the two low bits of a row's index exchanged.
+            for first in [0, 4, 8, 12] {
+                rows.swap(first + 1, first + 2);
+            }
+            *square = cast(rows);
+        }
+    };
+}
+
 #[inline(always)]
 fn byte_mask(bytes: usize) -> u64 {
     if bytes < 64 { (1 << bytes) - 1 } else { u64::MAX }
@@ -261,7 +290,7 @@ vectors!(
     },
     partial_256
 );
-array_vectors!(Avx2: [i64; 2]);
+array_vectors!(Avx2: [i64; 4]);
 
 #[inline]
 #[target_feature(enable = "avx2")]
@@ -282,7 +311,8 @@ vectors!(
     _mm512_add_ps,
     _mm512_fmadd_ps,
     |a, b| [_mm512_permutex2var_ps(a, cast(ZIPPED[0]), b), _mm512_permutex2var_ps(a, cast(ZIPPED[1]), b)],
-    partial_512
+    partial_512,
+    transpose_512
 );
 vectors!(
     Avx512,
@@ -309,7 +339,8 @@ vectors!(
         _mm512_permutex2var_epi32(a, cast(ZIPPED[0]), b),
         _mm512_permutex2var_epi32(a, cast(ZIPPED[1]), b)
     ],
-    partial_512
+    partial_512,
+    transpose_512
 );
 array_vectors!(Avx512: [i64; 8]);
 

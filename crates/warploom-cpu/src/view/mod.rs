@@ -8,6 +8,7 @@ use std::ops::Range;
 
 use warploom_core::{DType, HostMatrix, Matrix, Result, ensure};
 
+use crate::simd::prefetch_far;
 pub(crate) use series::{Series, SeriesMut};
 
 /// A matrix to read. Every element lies in memory that nothing writes during `'a`.
@@ -82,6 +83,52 @@ impl<'a> View<'a> {
         let (start, bytes) = self.checked_run(row, column, count);
         // SAFETY: these bytes are elements of the view.
         unsafe { std::slice::from_raw_parts(start, bytes) }
+    }
+
+    /// The first `length` bytes of a dense `row`.
+    #[inline(always)]
+    pub(crate) fn first_bytes(&self, row: usize, length: usize) -> &'a [u8] {
+        let is_within = self.has_dense_rows() & (length <= self.shape[1] * self.dtype.bytes() as usize);
+        assert!(is_within & (row < self.shape[0]));
+        // SAFETY: these bytes are elements of the view.
+        unsafe { std::slice::from_raw_parts(self.address(row, 0), length) }
+    }
+
+    /// Fills `values` from successive dense rows of bytes, from `top` on, at byte `start` of each. It prefetches the same
+    /// bytes so many rows `ahead`, if any.
+    #[inline(always)]
+    pub(crate) fn read_down<V: bytemuck::Pod>(
+        &self,
+        top: usize,
+        start: usize,
+        ahead: Option<usize>,
+        values: &mut [V],
+    ) {
+        let [rows, columns] = self.shape;
+        assert!(
+            top <= rows
+                && values.len() <= rows - top
+                && start <= columns
+                && size_of::<V>() <= columns - start
+        );
+        assert!(self.strides[1] == 1);
+        let mut address = self.address(top, start);
+        for value in values {
+            if let Some(rows) = ahead {
+                prefetch_far(address.wrapping_offset(rows.cast_signed().wrapping_mul(self.strides[0])));
+            }
+            // SAFETY: these bytes are elements of the view.
+            *value = unsafe { address.cast::<V>().read_unaligned() };
+            address = address.wrapping_offset(self.strides[0]);
+        }
+    }
+
+    /// Copies dense rows to the row and column at `corner` of `target`, whose rows are `pitch` elements apart.
+    pub(crate) fn copy_into(&self, target: &mut [u8], [top, left]: [usize; 2], pitch: usize) {
+        for row in 0..self.shape[0] {
+            let (bytes, first) = (self.run(row, 0, self.shape[1]), (top + row) * pitch + left);
+            target[first * self.dtype.bytes() as usize..][..bytes.len()].copy_from_slice(bytes);
+        }
     }
 
     #[inline(always)]

@@ -1,10 +1,11 @@
 //! Seeded problems.
 
 use warploom_core::DType::*;
+use warploom_core::quantized::Scales;
 use warploom_core::random::Random;
 use warploom_core::{
     Activation, Binary, BlockScales, Code, DType, Extra, Fold, Format, Gather, Groups, Matrix, Node, Operand,
-    Packing, Part, Per, Problem, Reduction,
+    Packing, Part, Per, Problem, Reduction, Sidecar,
 };
 
 /// Axes in either order, some padded, spaced, reversed or (if `input`) broadcast.
@@ -76,12 +77,20 @@ pub(crate) fn with_layout(mut problem: Problem, [transpose_a, transpose_b]: [boo
     problem
 }
 
-/// `x Wᵀ` for a weight of `code`, with scales of the activations' `dtype`.
+/// `x Wᵀ` for a weight of `code`, with scales of the activations' `dtype` for each `group`, unless the format has its own.
 pub(crate) fn quantized(dtype: DType, code: Code, group: u64, batch: &[u64], [m, n, k]: [u64; 3]) -> Problem {
-    let part = Part {
-        scales: Some(Matrix::dense(dtype, batch, [k.div_ceil(group), n]).transposed()),
-        ..Part::plain(Matrix::dense(U8, batch, [n, code.row_bytes(k)]))
+    let (scale_type, group) = match code.record().scales {
+        Scales::F16(group) => (F16, group),
+        Scales::PerRow => (F32, k.max(1).next_multiple_of(Code::RUN)),
+        Scales::Chosen | Scales::PowersOfTwo => (dtype, group),
     };
+    let [scales, zeros, subscales, high_bits] = Sidecar::ALL.map(|sidecar| {
+        let shape = [k.div_ceil(code.depth(sidecar, group)), n];
+        code.sidecar_type(sidecar, scale_type, false)
+            .map(|dtype| Matrix::dense(dtype, batch, shape).transposed())
+    });
+    let part =
+        Part { data: Matrix::dense(U8, batch, [n, code.row_bytes(k)]), scales, zeros, subscales, high_bits };
     let b = Operand::new(Format::Codes(Packing { code, group, bounded: true }), part);
     Problem { b, ..Problem::dense(dtype, batch, [m, n, k]) }
 }
@@ -118,7 +127,7 @@ pub(crate) fn layer(random: &mut Random, shape @ [m, n, k]: [u64; 3]) -> Problem
     let batch: &[u64] = if is_grouped { &[4] } else { random.pick(&[&[][..], &[], &[2]]) };
     let layout = [random.below(4) == 0, random.below(4) != 0];
     let dense = |dtype| with_layout(Problem::dense(dtype, batch, shape), layout);
-    let mut problem = match random.below(8) {
+    let mut problem = match random.below(10) {
         0 => block_scaled(dense(random.pick(&[E4M3, E5M2, I8])), [(); 2].map(|()| random.pick(&[1, 128]))),
         1 | 2 => {
             let mut problem = dense(random.pick(&[I8, U8]));
@@ -129,7 +138,19 @@ pub(crate) fn layer(random: &mut Random, shape @ [m, n, k]: [u64; 3]) -> Problem
         }
         3 | 4 => dense(random.pick(&[BF16, BF16, F16, E4M3, F32, F64])),
         _ => {
-            let code = random.pick(&[Code::Int4, Code::Int4, Code::Int8, Code::E2M1, Code::E4M3]);
+            let code = random.pick(Code::ALL);
+            let code = random.pick(&[
+                code,
+                code,
+                code,
+                code,
+                code,
+                Code::Int4,
+                Code::Int4,
+                Code::Int8,
+                Code::E2M1,
+                Code::E4M3,
+            ]);
             let mut problem = quantized(
                 random.pick(&[BF16, BF16, F16, F32]),
                 code,
@@ -141,6 +162,7 @@ pub(crate) fn layer(random: &mut Random, shape @ [m, n, k]: [u64; 3]) -> Problem
             if matches!(code, Code::Int4 | Code::Int8) && random.below(2) == 0 {
                 part.zeros = part.scales.clone().map(|scales| Matrix { dtype: U8, ..scales });
             }
+            problem.options.activations = (random.below(3) == 0).then_some(I8);
             let shared = Matrix { batch_strides: vec![0; batch.len()], ..Matrix::dense(I32, &[], [k, 1]) };
             problem.a.rows.order = (random.below(4) == 0).then_some(shared);
             problem

@@ -74,7 +74,10 @@ impl Case {
             let code = slot.operand().and_then(|id| problem[id].format.packing()).map(|packing| packing.code);
             let fill: Fill = match (slot, code) {
                 (Slot::Data(..), Some(Code::E4M3)) => |_, seed, bytes| random::fill(DType::E4M3, seed, bytes),
-                (Slot::Data(..), Some(_)) => any_bytes,
+                (Slot::Subscales(..), Some(Code::Nvfp4)) => {
+                    |_, seed, bytes| random::fill(DType::E4M3, seed, bytes)
+                }
+                (Slot::Data(..) | Slot::Subscales(..) | Slot::HighBits(..), Some(_)) => any_bytes,
                 (Slot::Data(..), _) if matrix.dtype.bytes() == 1 && !matrix.dtype.is_float() => any_bytes,
                 (Slot::Output, _) if is_in_place => fill,
                 (Slot::Output | Slot::Extra(_), _) => |_, _, _| (),
@@ -145,7 +148,12 @@ impl Case {
 
     /// Holds every instruction set to the reference, and to leaving the bytes round the outputs alone.
     pub(crate) fn check(&self) {
-        let (problem, mut inputs, mut passed) = (&self.problem, self.inputs(), Vec::new());
+        self.check_as(&self.problem);
+    }
+
+    /// As [`check`](Self::check), with the reference for `problem`, which differs only in its options.
+    pub(crate) fn check_as(&self, problem: &Problem) {
+        let (mut inputs, mut passed) = (self.inputs(), Vec::new());
         inputs
             .operands
             .iter_mut()

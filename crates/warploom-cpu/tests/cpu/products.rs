@@ -27,6 +27,10 @@ fn products_that_cross_every_block_are_exact() {
         ([101, 530, 1031], BF16),
         ([70, 530, 1100], I8),
         ([9, 530, 600], E4M3),
+        ([27, 300, 4700], F32),
+        ([100, 290, 4300], BF16),
+        ([2, 600, 777], F64),
+        ([1, 530, 600], I8),
     ] {
         for layout in layouts {
             Case::new(with_layout(Problem::dense(dtype, &[], shape), layout), random::fill_integers).check();
@@ -103,7 +107,7 @@ fn long_layers_of_every_format_and_number_of_rows_match_the_reference() {
 #[test]
 fn bytes_of_either_sign_are_exact() {
     for [a, b] in [[I8, I8], [I8, U8], [U8, I8], [U8, U8]] {
-        for (m, transpose_b) in [(1, true), (7, true), (7, false), (35, true)] {
+        for (m, transpose_b) in [(1, true), (7, true), (7, false), (17, true), (35, true)] {
             let mut problem =
                 with_layout(Problem::dense(a.promote(b), &[], [m, 37, 1043]), [false, transpose_b]);
             (problem.a.data_mut().dtype, problem.b.data_mut().dtype) = (a, b);
@@ -117,6 +121,50 @@ fn a_quantised_row_crosses_slices_within_a_group() {
     for (dtype, group) in [(BF16, 384), (F16, 96), (F32, 16896)] {
         Case::new(quantized(dtype, Code::Int4, group, &[], [1, 18, 16896]), random::fill_integers).check();
     }
+}
+
+#[test]
+fn every_format_matches_the_reference_with_few_rows_and_with_many() {
+    let mut random = Random::new(8);
+    for (&code, m) in Code::ALL.iter().flat_map(|code| [1, 7, 20].map(|m| (code, m))) {
+        let mut problem =
+            quantized(random.pick(&[F32, BF16]), code, 64, &[], [m, 35, random.pick(&[200, 640])]);
+        problem.output.dtype = F32;
+        Case::new(problem, random::fill).check();
+    }
+}
+
+/// The reference's bound for rounded activations is wide. These need no rounding, so the bound without it must hold.
+#[test]
+fn activations_that_bytes_hold_lose_nothing_to_rounding() {
+    let mut random = Random::new(9);
+    for (&code, m) in Code::ALL.iter().flat_map(|code| [1, 15].map(|m| (code, m))) {
+        let (group, k) = (random.pick(&[32, 96, 128, 256]), random.pick(&[200, 640]));
+        let mut case = Case::new(quantized(F32, code, group, &[], [m, 35, k]), random::fill);
+        let byte = |place: u64| if place % k % 128 == 0 { 127.0 } else { random.below(255) as f64 - 127.0 };
+        case.set(
+            A,
+            (0..m * k)
+                .map(byte)
+                .zip(0..)
+                .map(|(byte, place)| byte * [1.0, 0.25, -8.0][(place % k / 128 % 3) as usize]),
+        );
+        let exact = case.problem.clone();
+        case.problem.options.activations = Some(I8);
+        case.check_as(&exact);
+    }
+}
+
+#[test]
+fn rounded_activations_cross_every_slice_and_a_row_does_not_depend_on_the_others() {
+    let first_rows = [1, 170].map(|m| {
+        let mut problem = quantized(F32, Code::Q4K, 256, &[], [m, 140, 2816]);
+        (problem.options.activations, problem.options.batch_invariant) = (Some(I8), true);
+        let case = Case::new(problem, random::fill);
+        case.check();
+        case.run(InstructionSet::best()).unwrap()[0].get(F32)[..140].to_vec()
+    });
+    assert_eq!(first_rows[0], first_rows[1]);
 }
 
 #[test]

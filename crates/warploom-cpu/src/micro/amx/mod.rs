@@ -10,8 +10,7 @@ pub(super) mod model;
 use warploom_core::DType;
 
 use super::{A_PITCH, MicroKernel, Sweep};
-use crate::simd::{prefetch, prefetch_far};
-use crate::upcoming::Stretches;
+use crate::simd::prefetch;
 
 /// The rows of a register, and the words in each.
 const SIDE: usize = 16;
@@ -46,7 +45,9 @@ pub(super) const fn records<R: Tiles>() -> [MicroKernel; 3] {
         elements: [DType::BF16; 2],
         sums: DType::F32,
         tile: [2 * SIDE; 2],
+        lanes: SIDE,
         word_granule: SIDE,
+        pairs_words: false,
         few_rows: [8, 14],
         is_available: R::is_available,
         is_quick: || true,
@@ -64,12 +65,14 @@ pub(super) const fn records<R: Tiles>() -> [MicroKernel; 3] {
 fn sweep<R: Tiles>(element: DType, work: Sweep) {
     let Sweep { a, panels, shape: [rows, columns, depth], sums, pitch, is_fresh, upcoming: [next_a, next_b] } =
         work;
-    let (a_pitch, b_pitch, pitch) = (A_PITCH * WORD, 2 * ROW_BYTES, pitch * WORD);
+    assert!(rows <= 2 * SIDE);
+    let (a_pitch, pitch) = (A_PITCH * WORD, pitch * WORD);
     let (has_lower_half, lower) = (rows > SIDE, SIDE * pitch);
     R::with(|tiles| {
         for column in (0..columns).step_by(2 * SIDE) {
             let (panel, sums) = (&panels[column * depth * WORD..], &mut sums[column * WORD..]);
-            let upcoming: [_; 6] = Stretches::share(next_a, next_b, a.as_ptr());
+            let has_right_half = columns - column > SIDE;
+            let b_pitch = if has_right_half { 2 * ROW_BYTES } else { ROW_BYTES };
             if is_fresh {
                 tiles.zero::<0>();
                 tiles.zero::<1>();
@@ -88,18 +91,21 @@ fn sweep<R: Tiles>(element: DType, work: Sweep) {
                 tiles.load::<4>(a, a_pitch);
                 tiles.stream::<6>(b, b_pitch);
                 tiles.multiply::<0, 4, 6>(element);
-                tiles.stream::<7>(&b[ROW_BYTES..], b_pitch);
-                tiles.multiply::<1, 4, 7>(element);
+                if has_right_half {
+                    tiles.stream::<7>(&b[ROW_BYTES..], b_pitch);
+                    tiles.multiply::<1, 4, 7>(element);
+                }
                 if has_lower_half {
                     tiles.load::<5>(&a[SIDE * a_pitch..], a_pitch);
                     tiles.multiply::<2, 5, 6>(element);
-                    tiles.multiply::<3, 5, 7>(element);
+                    if has_right_half {
+                        tiles.multiply::<3, 5, 7>(element);
+                    }
                 }
 
-                // A whole slice's steps cover each stretch, and the next tile's sums.
-                for stretch in upcoming {
-                    prefetch_far(stretch.wrapping_add(step * ROW_BYTES));
-                }
+                next_a.beat();
+                next_b.beat();
+                // A whole slice's steps cover the next tile's sums.
                 for place in [0, ROW_BYTES, pitch, pitch + ROW_BYTES] {
                     prefetch(sums.as_ptr().wrapping_add(2 * (step * pitch + ROW_BYTES) + place));
                 }

@@ -3,6 +3,8 @@
 //! The caller waits only for helpers that have begun, and for no lock. So a helper that is slow to wake costs nothing,
 //! and a forked child cannot hang on what one of its parent's threads held.
 
+mod openmp;
+
 use std::any::Any;
 use std::cell::Cell;
 use std::num::NonZero;
@@ -16,6 +18,8 @@ use rayon::{ThreadPool, ThreadPoolBuilder};
 
 use crate::float_mode::with_standard_floats;
 use crate::interrupt;
+use openmp::OpenMp;
+pub use openmp::use_openmp_of;
 
 /// How long a thread with nothing to do stays awake. Waking is slow, and often lands on the waker's own core.
 const PATIENCE: Duration = Duration::from_millis(1);
@@ -24,6 +28,8 @@ const PATIENCE: Duration = Duration::from_millis(1);
 pub(crate) enum Threads {
     /// The rayon pool that the caller runs in.
     Callers,
+    /// The team of another library's OpenMP.
+    Lent(&'static OpenMp),
     /// The caller and a pool of helpers.
     Own(&'static ThreadPool),
     /// The caller alone.
@@ -39,6 +45,9 @@ impl Threads {
             return Self::Callers;
         }
         let process = std::process::id();
+        if let Some(runtime) = OpenMp::of(process) {
+            return Self::Lent(runtime);
+        }
         loop {
             let known = POOL.load(Ordering::Acquire);
             // SAFETY: what is published is never changed or freed.
@@ -56,6 +65,7 @@ impl Threads {
     pub(crate) fn count(self) -> usize {
         match self {
             Self::Callers => rayon::current_num_threads(),
+            Self::Lent(runtime) => runtime.count(),
             Self::Own(pool) => pool.current_num_threads() + 1,
             Self::None => 1,
         }
@@ -68,25 +78,52 @@ impl Threads {
     }
 
     /// As [`run`](Self::run), and calls `waiting` now and then while the caller has finished and a helper has not.
-    pub(crate) fn run_and_wait(self, count: usize, work: &(dyn Fn() + Sync), waiting: &dyn Fn()) {
+    pub(crate) fn run_and_wait(self, count: usize, work: &(dyn Fn() + Sync), waiting: &(dyn Fn() + Sync)) {
+        if count <= 1 {
+            return with_standard_floats(work);
+        }
+        // SAFETY: each way ends with `lead`, which withdraws the offer, and nothing unwinds until then.
+        let erased = unsafe { std::mem::transmute::<&(dyn Fn() + Sync), &'static (dyn Fn() + Sync)>(work) };
+        let offer = Arc::new(Offer {
+            work: RwLock::new(Some(erased)),
+            caller: std::thread::current(),
+            panic: Mutex::new(None),
+        });
+        let spawn_and_lead = |spawn: &dyn Fn(Arc<Offer>)| {
+            offer.keep_panic(|| (1..count).for_each(|_| spawn(Arc::clone(&offer))));
+            offer.lead(work, waiting);
+        };
         match self {
-            Self::Callers if count > 1 => rayon::in_place_scope(|scope| {
-                share(count, work, waiting, |offer| scope.spawn(move |_| offer.take_up()));
+            Self::Callers => rayon::in_place_scope(|scope| {
+                spawn_and_lead(&|offer| scope.spawn(move |_| offer.take_up()));
             }),
-            Self::Own(pool) if count > 1 => share(count, work, waiting, |offer| {
+            Self::Lent(runtime) => runtime.on_each(&|index| match index {
+                0 => offer.lead(work, waiting),
+                _ if index < count => offer.take_up(),
+                _ => {}
+            }),
+            Self::Own(pool) => spawn_and_lead(&|offer| {
                 pool.spawn(move || {
                     offer.take_up();
                     linger();
                 });
             }),
-            _ => with_standard_floats(work),
+            Self::None => offer.lead(work, waiting),
+        }
+        let panic = offer.panic.lock().unwrap_or_else(PoisonError::into_inner).take();
+        if let Some(panic) = panic {
+            resume_unwind(panic);
         }
     }
 }
 
+/// The number of threads that the environment asks for.
+fn asked_count() -> Option<NonZero<usize>> {
+    std::env::var("RAYON_NUM_THREADS").ok()?.parse().ok()
+}
+
 fn start_helpers() -> Option<ThreadPool> {
-    let asked = std::env::var("RAYON_NUM_THREADS").ok().and_then(|text| text.parse().ok());
-    let count = asked.or_else(|| std::thread::available_parallelism().ok()).map_or(1, NonZero::get);
+    let count = asked_count().or_else(|| std::thread::available_parallelism().ok()).map_or(1, NonZero::get);
     let pool =
         ThreadPoolBuilder::new().num_threads(count - 1).thread_name(|index| format!("warploom-{index}"));
     (count > 1).then(|| pool.build().ok())?
@@ -114,13 +151,14 @@ impl Offer {
         }
     }
 
-    /// Returns once no helper is working, or ever will.
-    fn withdraw(&self, waiting: &dyn Fn()) {
+    /// Does the caller's share of `work`, and returns once no helper is working, or ever will.
+    fn lead(&self, work: &dyn Fn(), waiting: &dyn Fn()) {
+        self.keep_panic(|| with_standard_floats(work));
         let start = Instant::now();
         while self.work.try_write().map(|mut work| *work = None).is_err() {
             // The others are usually nearly done.
             if start.elapsed() < PATIENCE {
-                std::thread::yield_now();
+                pause(start);
             } else {
                 self.keep_panic(waiting);
                 std::thread::park_timeout(interrupt::PERIOD / 4);
@@ -129,24 +167,10 @@ impl Offer {
     }
 }
 
-/// Offers `work` to `count - 1` helpers through `spawn`, and starts on it while they wake.
-fn share(count: usize, work: &(dyn Fn() + Sync), waiting: &dyn Fn(), spawn: impl Fn(Arc<Offer>)) {
-    // SAFETY: the offer is withdrawn before this returns, and nothing unwinds until then.
-    let erased = unsafe { std::mem::transmute::<&(dyn Fn() + Sync), &'static (dyn Fn() + Sync)>(work) };
-    let offer = Arc::new(Offer {
-        work: RwLock::new(Some(erased)),
-        caller: std::thread::current(),
-        panic: Mutex::new(None),
-    });
-    offer.keep_panic(|| {
-        (1..count).for_each(|_| spawn(Arc::clone(&offer)));
-        with_standard_floats(work);
-    });
-    offer.withdraw(waiting);
-    let panic = offer.panic.lock().unwrap_or_else(PoisonError::into_inner).take();
-    if let Some(panic) = panic {
-        resume_unwind(panic);
-    }
+/// Lets a moment pass in a wait that began at `start`. On a busy machine, yielding loses the core for milliseconds, so only a
+/// long wait does.
+fn pause(start: Instant) {
+    if start.elapsed() < PATIENCE / 4 { std::hint::spin_loop() } else { std::thread::yield_now() }
 }
 
 /// Keeps a helper awake for the next product, since products tend to come in runs.
@@ -161,7 +185,7 @@ fn linger() {
     while idle_since.elapsed() < PATIENCE {
         match rayon::yield_now() {
             Some(rayon::Yield::Executed) => idle_since = Instant::now(),
-            _ => std::thread::yield_now(),
+            _ => pause(idle_since),
         }
     }
     LINGERING.set(false);

@@ -1,0 +1,130 @@
+//! Packs the operand that a micro-kernel reads as vectors.
+
+use crate::decode::PanelWriter;
+use crate::micro::{DEPTH, MicroKernel};
+use crate::operand::{Operand, Stage};
+use crate::pack::{Layout, Packer};
+use crate::scratch::Scratch;
+use crate::sign_flip::SignFlip;
+use crate::simd::{InstructionSet, MAX_LANES, Simd, with_isa};
+use crate::view::{View, pieces};
+
+/// The layout of a micro-kernel's panels.
+pub(super) struct Panels {
+    micro: &'static MicroKernel,
+    packer: Packer,
+}
+
+impl Panels {
+    pub(super) fn new(set: InstructionSet, micro: &'static MicroKernel) -> Self {
+        Self { micro, packer: micro.packer(set) }
+    }
+
+    /// The steps in a slice of K.
+    pub(super) fn depth(&self) -> usize {
+        DEPTH * self.packer.word_steps()
+    }
+
+    /// The words that hold `steps` steps of K, with their padding.
+    pub(super) fn words(&self, steps: usize) -> usize {
+        steps.div_ceil(self.packer.word_steps()).next_multiple_of(self.micro.word_granule)
+    }
+
+    /// The bytes of the panels for so many `columns` and a slice of `k`.
+    pub(super) fn bytes(&self, columns: usize, k: usize) -> usize {
+        columns.next_multiple_of(self.micro.lanes)
+            * self.words(k.min(self.depth()))
+            * self.packer.word_bytes()
+    }
+
+    /// The scratch that [`stage`](Self::stage) takes.
+    pub(super) fn stage_bytes(&self, k: usize) -> usize {
+        Stage::bytes(self.packer, self.micro.tile[1].min(MAX_LANES), k.min(self.depth()))
+    }
+
+    /// The stage through which a slice of `k` is packed.
+    pub(super) fn stage<'a>(&self, k: usize, scratch: &mut Scratch<'a>) -> Stage<'a> {
+        Stage::new(self.packer, self.micro.tile[1].min(MAX_LANES), k.min(self.depth()), scratch)
+    }
+
+    /// Packs the rows of `b`, which has at most a slice of K, as the columns of `panels`, and gives the part that they fill.
+    pub(super) fn pack<'p>(
+        &self,
+        b: Operand,
+        flip: Option<SignFlip>,
+        stage: &mut Stage,
+        panels: &'p mut [u8],
+    ) -> &'p [u8] {
+        let ([columns, depth], width, packer) = (b.shape(), self.micro.tile[1], self.packer);
+        let (words, word, padded) =
+            (self.words(depth), packer.word_bytes(), columns.next_multiple_of(self.micro.lanes));
+        let panels = &mut panels[..padded * words * word];
+        if depth == 0 {
+            return panels;
+        }
+        // Where a column starts, and the bytes from one of its words to the next.
+        let place = |column: usize| {
+            let first = column / width * width;
+            ((first * words + column - first) * word, width.min(padded - first) * word)
+        };
+        if columns < padded {
+            // Sums beyond the edge are dropped, but stale subnormals there would slow or stop the product.
+            panels[columns / width * width * words * word..].fill(0);
+        }
+        if let Some(steps) = b.plain().map(View::transposed).filter(View::has_dense_rows) {
+            let (word_steps, mask) = (packer.word_steps(), flip.map_or(0, |_| SignFlip::MASK));
+            let (whole, layout) =
+                (padded / width * width, Layout { pitch: width * word, width, stride: width * words * word });
+            if whole > 0 {
+                packer.interleave(steps.part(0..depth, 0..whole.min(columns)), mask, panels, layout);
+            }
+            if whole < columns {
+                let (start, pitch) = place(whole);
+                packer.interleave(
+                    steps.part(0..depth, whole..columns),
+                    mask,
+                    &mut panels[start..],
+                    Layout::rows(pitch),
+                );
+            }
+            for (start, pitch) in (0..columns).step_by(width).map(place) {
+                panels[start..][depth.div_ceil(word_steps) * pitch..words * pitch].fill(0);
+            }
+        } else if b.is_unpacked() {
+            let mut writer = PanelWriter::ZEROS;
+            for these in pieces(columns, width.min(MAX_LANES)) {
+                let codes = b.part(these.clone(), 0..depth).codes().expect("the operand holds codes");
+                let (start, pitch) = place(these.start);
+                let shape = [words, these.len().next_multiple_of(self.micro.lanes)];
+                writer.write(packer, &codes, shape, &mut panels[start..], pitch);
+            }
+        } else {
+            let stage_pitch = stage.pitch;
+            b.stage(packer, stage, &mut |columns, staged| {
+                let (filled, rest) = staged.split_at_mut(columns.len() * stage_pitch);
+                flip.inspect(|flip| flip.apply(filled));
+                rest.fill(0);
+                let (start, pitch) = place(columns.start);
+                packer.transpose(staged, stage_pitch, [columns.len(), words], &mut panels[start..], pitch);
+            });
+        }
+        if self.micro.pairs_words {
+            for (start, pitch) in (0..columns).step_by(width).map(place) {
+                with_isa!(packer.set, |isa| pair_words(isa, &mut panels[start..][..words * pitch], pitch));
+            }
+        }
+        panels
+    }
+}
+
+/// Makes the [pairs](MicroKernel::pairs_words) of a `panel` whose rows are `pitch` bytes apart.
+fn pair_words<I: Simd<i32>>(isa: I, panel: &mut [u8], pitch: usize) {
+    for rows in panel.chunks_exact_mut(2 * pitch) {
+        let (first, second) = rows.split_at_mut(pitch);
+        for (first, second) in
+            bytemuck::cast_slice_mut(first).iter_mut().zip(bytemuck::cast_slice_mut(second))
+        {
+            [*first, *second] = isa.interleave(*first, *second);
+        }
+    }
+}

@@ -1,0 +1,143 @@
+//! The kernel for a moderate number of rows of A and a B whose rows run along K, as a linear layer's do.
+//!
+//! It computes the tile's transpose. So A, which is small, is what gets transposed into panels, and stays in L2. B streams by
+//! once, a strip of rows at a time, and is only copied or decoded into L1 on its way.
+
+use warploom_core::DType;
+
+use super::panels::Panels;
+use super::{Finish, Kernel};
+use crate::decode::Scales;
+use crate::interrupt::Interrupt;
+use crate::micro::{A_PITCH, DEPTH, MicroKernel, STREAMS, Sweep};
+use crate::operand::Operand;
+use crate::pack::Packer;
+use crate::scratch::{CACHE_LINE, Scratch};
+use crate::sign_flip::SignFlip;
+use crate::simd::{InstructionSet, MAX_LANES};
+use crate::upcoming::Upcoming;
+use crate::view::{View, pieces};
+
+/// With more rows, transposing B costs little beside the multiplies.
+pub(super) const MAX_ROWS: usize = 160;
+/// How much of A is kept packed, in L2.
+const PACKED_BYTES: usize = 384 << 10;
+/// How many columns are transposed back and finished at a time.
+const FINISHED: usize = 128;
+
+pub(super) struct Transposed {
+    micro: &'static MicroKernel,
+    packer: Packer,
+    panels: Panels,
+    sums: DType,
+    /// The rows of B in a strip: the micro-kernel's tallest tile, in whole sets of the decoder's streams.
+    strip: usize,
+}
+
+impl Transposed {
+    /// `micro` takes B as its first operand, and A as its second.
+    pub(super) fn new(set: InstructionSet, micro: &'static MicroKernel, sums: DType) -> Self {
+        let strip = micro.tallest().next_multiple_of(STREAMS);
+        Self { micro, packer: micro.packer(set), panels: Panels::new(set, micro), sums, strip }
+    }
+
+    /// The bytes of a slice of `m` rows of A, and how many of the slices of `k` are packed at once.
+    fn slices(&self, m: usize, k: usize) -> (usize, usize) {
+        let (bytes, all) = (self.panels.bytes(m, k), k.div_ceil(self.panels.depth()));
+        let used = m.next_multiple_of(MAX_LANES) * DEPTH * self.packer.word_bytes();
+        (bytes, all.div_ceil(all.div_ceil((PACKED_BYTES / used).max(1))))
+    }
+
+    /// The words from one column's sums to the next's.
+    fn pitch(&self, m: usize) -> usize {
+        m.next_multiple_of(self.micro.tile[1].max(MAX_LANES)) + CACHE_LINE / self.packer.word_bytes()
+    }
+
+    /// The words of a tile's transposed sums, and of those that are being finished.
+    fn sum_words(&self, [m, n]: [usize; 2]) -> [usize; 2] {
+        [(n + self.strip + MAX_LANES) * self.pitch(m), m * (FINISHED + MAX_LANES)]
+    }
+}
+
+impl Kernel for Transposed {
+    fn granule(&self) -> [usize; 2] {
+        [self.micro.tile[1], 2 * MAX_LANES]
+    }
+
+    fn tiles_per_thread(&self) -> usize {
+        1
+    }
+
+    fn scratch_bytes(&self, tile @ [m, _]: [usize; 2], k: usize) -> usize {
+        let ((slice_bytes, slices), steps) = (self.slices(m, k), k.min(self.panels.depth()));
+        let bytes = |words| Scratch::bytes::<u8>(words * self.packer.word_bytes());
+        self.panels.stage_bytes(k)
+            + Scales::bytes(steps)
+            + Scratch::bytes::<i32>(m)
+            + Scratch::bytes::<u8>(slices * slice_bytes)
+            + bytes(self.strip * A_PITCH)
+            + self.sum_words(tile).map(bytes).iter().sum::<usize>()
+    }
+
+    fn multiply(&self, a: Operand, b: Operand, mut scratch: Scratch, interrupt: &Interrupt, finish: Finish) {
+        let ([m, k], [n, _], packer) = (a.shape(), b.shape(), self.packer);
+        let (word, depth, pitch) = (packer.word_bytes(), self.panels.depth(), self.pitch(m));
+        let (slice_bytes, slices) = self.slices(m, k);
+        let mut stage = self.panels.stage(k, &mut scratch);
+        let mut scales = Scales::new(k.min(depth), &mut scratch);
+        let (debts, packed_a) = (scratch.take::<i32>(m), scratch.take::<u8>(slices * slice_bytes));
+        let strip = scratch.take::<u8>(self.strip * A_PITCH * word);
+        let [sums, finished] = self.sum_words([m, n]).map(|words| scratch.take::<u8>(words * word));
+        let [of_b, of_a] = self.micro.elements;
+        let flip = SignFlip::of(packer.set, [of_a, of_b], b.dtype());
+        debts.fill(0);
+
+        for block in pieces(k, slices * depth) {
+            let slices = || pieces(block.len(), depth).map(|it| block.start + it.start..block.start + it.end);
+            for (slice, panels) in slices().zip(packed_a.chunks_exact_mut(slice_bytes)) {
+                let a = a.part(0..m, slice);
+                if packer.would_flush(a.dtype(), self.panels.pack(a, None, &mut stage, panels)) {
+                    interrupt.abandon();
+                }
+                if let Some(flip) = flip {
+                    let (pitch, length) = (stage.pitch, a.shape()[1]);
+                    a.stage(packer, &mut stage, &mut |rows, staged| {
+                        flip.add_debts(staged, pitch, length, &mut debts[rows]);
+                    });
+                }
+            }
+            let mut done = 0;
+            for columns in pieces(n, self.strip) {
+                if interrupt.should_stop() {
+                    return;
+                }
+                let next = columns.end..n.min(columns.end + self.strip);
+                let mut upcoming = b.part(next, block.clone()).upcoming();
+                upcoming.spread(self.micro.beats([columns.len(), m, self.panels.words(block.len())]));
+                for (slice, panels) in slices().zip(packed_a.chunks_exact(slice_bytes)) {
+                    let b = b.part(columns.clone(), slice.clone());
+                    if b.load_strip(packer, flip, &mut scales, strip, A_PITCH * word) {
+                        interrupt.abandon();
+                    }
+                    (self.micro.sweep)(Sweep {
+                        a: strip,
+                        panels,
+                        shape: [columns.len(), m, self.panels.words(slice.len())],
+                        sums: &mut sums[columns.start * pitch * word..],
+                        pitch,
+                        is_fresh: slice.start == 0,
+                        upcoming: [&mut Upcoming::default(), &mut upcoming],
+                    });
+                }
+                while block.end == k && done < n && n.min(done + FINISHED) <= columns.end {
+                    let (count, across) = (FINISHED.min(n - done), FINISHED + MAX_LANES);
+                    let sums = &sums[done * pitch * word..];
+                    packer.transpose(sums, pitch * word, [count, m], finished, across * word);
+                    flip.inspect(|flip| flip.pay(debts, finished, count, across));
+                    finish([0, done], View::of_rows(self.sums, finished, [m, count], across));
+                    done += count;
+                }
+            }
+        }
+    }
+}
