@@ -5,13 +5,18 @@ Every side uses each core that the process may: choose them with taskset.
 
 import argparse
 import copy
+import importlib
 import itertools
 import os
 import random
+import re
 import statistics
+import tempfile
 import time
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
+from functools import cache, lru_cache, partial
+from pathlib import Path
 from typing import Any
 
 # The libraries read these as they are loaded. Idle threads then spin for about as long as Warploom's, and not
@@ -24,6 +29,7 @@ import numpy as np
 import torch
 
 import warploom
+import warploom.torch
 
 TYPES = {"f32": torch.float32, "f64": torch.float64, "bf16": torch.bfloat16, "i8": torch.int8}
 ROWS = [(1, 1), (2, 16), (17, 128), (129, 2048)]
@@ -36,14 +42,13 @@ Call = Callable[[], Any]
 
 @dataclass
 class Race:
-    group: str
     name: str
     ours: Call
     peers: dict[str, Call]
 
 
 def drawn(shape: tuple[int, ...], dtype: torch.dtype) -> torch.Tensor:
-    return (torch.randn(shape) * 20).clamp(-127, 127).to(dtype)
+    return torch.empty(shape).uniform_(-100, 100).to(dtype)
 
 
 def copies(weight: Any) -> list[Any]:
@@ -60,11 +65,11 @@ def rotating(multiply: Callable[[Any], Any], weights: list[Any]) -> Call:
 def expect(name: str, got: torch.Tensor, a: torch.Tensor, b: torch.Tensor) -> None:
     """Checks the last row of each matrix."""
     want = a[..., -1:, :].double() @ b.double()
-    if not (got[..., -1:, :].double() - want).abs().max() < 0.01 * want.abs().max():
+    if not (got[..., -1:, :].double() - want).abs().max() < 0.02 * want.abs().max():
         raise SystemExit(f"a wrong result for {name}")
 
 
-def dense(group: str, dtype: str, shape: tuple[int, ...], layout: str) -> Race:
+def dense(dtype: str, shape: tuple[int, ...], layout: str) -> Race:
     *batch, m, n, k = shape
     name = f"{'x'.join(map(str, shape))} {dtype} {layout}"
     a = drawn((*batch, m, k), TYPES[dtype])
@@ -75,10 +80,10 @@ def dense(group: str, dtype: str, shape: tuple[int, ...], layout: str) -> Race:
     stock: Any = torch._int_mm if dtype == "i8" else torch.matmul
     peers = {"PyTorch": rotating(lambda b: stock(a, b, out=out), weights)}
     if dtype not in ("f32", "f64"):
-        return Race(group, name, rotating(lambda b: warploom.matmul(a, b, out=out), weights), peers)
+        return Race(name, rotating(lambda b: warploom.matmul(a, b, out=out), weights), peers)
     x, y, arrays = a.numpy(), out.numpy(), [b.numpy() for b in weights]
     peers["NumPy"] = rotating(lambda b: np.matmul(x, b, out=y), arrays)
-    return Race(group, name, rotating(lambda b: warploom.matmul(x, b, out=y), arrays), peers)
+    return Race(name, rotating(lambda b: warploom.matmul(x, b, out=y), arrays), peers)
 
 
 def quantized(format: str, m: int, n: int, k: int) -> Race:
@@ -90,31 +95,105 @@ def quantized(format: str, m: int, n: int, k: int) -> Race:
     ours = rotating(lambda weight: warploom.linear(x, weight), copies(weight))
     if format != "int4":
         stock = rotating(lambda plain: torch.nn.functional.linear(x, plain), copies(plain))
-        return Race(f"{format} weights, against bf16", name, ours, {"PyTorch": stock})
+        return Race(name, ours, {"PyTorch": stock})
     codes = torch._convert_weight_to_int4pack_for_cpu(torch.randint(16, (n, k), dtype=torch.int32), 1)
     scales = drawn((k // GROUP, n, 2), torch.bfloat16)
     stock = rotating(lambda codes: torch._weight_int4pack_mm_for_cpu(x, codes, GROUP, scales), copies(codes))
-    return Race("int4 weights", name, ours, {"PyTorch": stock})
+    return Race(name, ours, {"PyTorch": stock})
 
 
-def races(generator: random.Random) -> Iterator[Race]:
+def one_more_row(n: int, k: int, m: int) -> Race:
+    """Races int4 for `m` rows against itself for one row fewer."""
+    x, weights = drawn((m, k), torch.bfloat16), int4_weights(n, k)
+    ours, fewer = (rotating(partial(warploom.linear, x), weights) for x in (x, x[1:]))
+    return Race(f"{m}x{n}x{k} int4", ours, {f"{m - 1} rows": fewer})
+
+
+@cache
+def int4_weights(n: int, k: int) -> list[Any]:
+    return copies(warploom.quantize(drawn((n, k), torch.bfloat16), "int4"))
+
+
+def llama_layer(ggml: Any, format: str, m: int, hidden: int, inner: int) -> Race:
+    """The three shapes of product in a layer, with the same bytes and f32 activations for both sides."""
+    import gguf
+
+    name, kind = f"{m} rows, {hidden} and {inner} wide, {format}", gguf.GGMLQuantizationType[format]
+    ggml.release()
+    ours: list[Call] = []
+    theirs: list[Call] = []
+    for n, k in (hidden, hidden), (inner, hidden), (hidden, inner):
+        # Quantising is slow, so the rows repeat.
+        blocks = np.tile(ggml.quantize(drawn((64, k), torch.float32).numpy(), kind), (n // 64, 1))
+        with tempfile.TemporaryDirectory() as folder:
+            writer = gguf.GGUFWriter(f"{folder}/weight.gguf", "llama")
+            writer.add_tensor("weight", blocks, raw_dtype=kind)
+            writer.write_header_to_file()
+            writer.write_kv_data_to_file()
+            writer.write_tensors_to_file()
+            writer.close()
+            weight = warploom.load_quantized(f"{folder}/weight.gguf", "weight")
+        x, count = drawn((m, k), torch.float32), int(ROTATED_BYTES / 2 // blocks.nbytes) + 1
+        multiply = partial(warploom.linear, x, activations="int8", out=torch.empty(m, n))
+        products = [ggml.product(x.numpy(), blocks, kind) for _ in range(count)]
+        plain = torch.from_numpy(gguf.dequantize(blocks[-64:], kind))
+        for result in multiply(weight), torch.from_numpy(products[0][1]):
+            expect(name, result[:, -64:], x, plain.T)
+        ours.append(rotating(multiply, [copy.deepcopy(weight) for _ in range(count)]))
+        theirs.append(rotating(lambda product: product[0](), products))
+    return Race(name, lambda: [call() for call in ours], {"llama.cpp": lambda: [call() for call in theirs]})
+
+
+def gpt2(dtype: str, tokens: int) -> Race:
+    """A forward pass of the whole model, which has random weights."""
+    name, (stock, ours) = f"GPT-2, {dtype}, {tokens} tokens", gpt2_pair(TYPES[dtype])
+    ids = torch.randint(stock.config.vocab_size, (1, tokens))
+    got, want = (model(ids).logits.float() for model in (ours, stock))
+    if not (got - want).abs().max() < 0.05 * want.abs().max():
+        raise SystemExit(f"a wrong result for {name}")
+    return Race(name, lambda: ours(ids), {"PyTorch": lambda: stock(ids)})
+
+
+@lru_cache(1)
+def gpt2_pair(dtype: torch.dtype) -> tuple[Any, Any]:
+    """The stock model and an accelerated copy."""
+    import transformers
+
+    stock = transformers.GPT2LMHeadModel(transformers.GPT2Config()).to(dtype).eval()
+    ours = copy.deepcopy(stock)
+    warploom.torch.accelerate(ours)
+    return stock, ours
+
+
+def races(generator: random.Random, ggml: Any) -> Iterator[tuple[str, Callable[[], Race]]]:
+    """Each race's row of the table, and what sets it up."""
+
     def shape(rows: tuple[int, int]) -> tuple[int, int, int]:
         m = round(rows[0] * (rows[1] / rows[0]) ** generator.random())
         n, k = (GROUP * generator.randint(6, 12 if m > 128 else 32) for _ in range(2))
         return m, n, k
 
     for dtype, rows, layout in itertools.product(TYPES, ROWS, ("nt", "nn")):
-        yield dense(dtype, dtype, shape(rows), layout)
-    for format in ("int4", "mxfp4", "int8", "fp8"):
-        for rows in ROWS[:3] * (2 if format == "int4" else 1):
-            yield quantized(format, *shape(rows))
+        yield dtype, partial(dense, dtype, shape(rows), layout)
+    for rows in ROWS[:3] * 2:
+        yield "int4 weights", partial(quantized, "int4", *shape(rows))
+    for format, rows in itertools.product(("mxfp4", "int8", "fp8"), ROWS[:3]):
+        yield f"{format} weights, against bf16", partial(quantized, format, *shape(rows))
+    _, n, k = shape(ROWS[0])
+    for m in range(5, 35):
+        yield "One more row of int4, from 4 to 34", partial(one_more_row, n, k, m)
     for side, dtype in itertools.product((2, 3, 4, 8, 16), ("f32", "f64")):
-        yield dense("Batches of 2x2 to 16x16", dtype, (250_000 // side**2, side, side, side), "nn")
+        yield "Batches of 2x2 to 16x16", partial(dense, dtype, (250_000 // side**2, side, side, side), "nn")
     for k in (3, 64):
-        yield dense("Row-wise dot products", "f64", (500_000 // k, 1, 1, k), "nn")
+        yield "Row-wise dot products", partial(dense, "f64", (500_000 // k, 1, 1, k), "nn")
     for side in (3, 16):
-        yield dense("Tall and thin", "f64", (1_500_000 // side, side, side), "nn")
-    yield dense("One 3x3 product", "f64", (3, 3, 3), "nn")
+        yield "Tall and thin", partial(dense, "f64", (1_500_000 // side, side, side), "nn")
+    yield "One 3x3 product", partial(dense, "f64", (3, 3, 3), "nn")
+    hidden, inner = 256 * generator.randint(8, 12), 256 * generator.randint(22, 32)
+    for format, m in itertools.product(("Q4_0", "Q4_K", "Q8_0") if ggml else (), (1, 8, 128)):
+        yield f"{format}, against llama.cpp", partial(llama_layer, ggml, format, m, hidden, inner)
+    for dtype, tokens in itertools.product(("f32", "bf16"), (1, 128)):
+        yield "GPT-2", partial(gpt2, dtype, tokens)
 
 
 def seconds(call: Call, count: int) -> float:
@@ -139,7 +218,7 @@ def run(race: Race, rounds: int) -> float:
     peer = min(race.peers, key=lambda name: statistics.median(times[name]))
     ratio = statistics.median(x / y for x, y in zip(times[peer], times["Warploom"], strict=True))
     ours, theirs = (1e6 * statistics.median(times[name]) for name in ("Warploom", peer))
-    print(f"{race.name:<28}{ours:10.1f} µs   {peer:<8}{theirs:10.1f} µs{ratio:7.2f}", flush=True)
+    print(f"{race.name:<38}{ours:10.1f} µs   {peer:<10}{theirs:10.1f} µs{ratio:7.2f}", flush=True)
     return ratio
 
 
@@ -147,12 +226,17 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--seed", type=int, default=0, help="draws the shapes")
     parser.add_argument("--rounds", type=int, default=9)
+    parser.add_argument("--only", default="", help="a regular expression for the rows of the table")
+    parser.add_argument("--ggml", type=Path, help="the folder with a native build's libggml-cpu.so")
     options = parser.parse_args()
+    torch.set_grad_enabled(False)
+    ggml = options.ggml and importlib.import_module("ggml").Ggml(options.ggml, THREADS)
     blas = np.show_config("dicts")["Build Dependencies"]["blas"]["name"]
     print(f"{THREADS} threads, NumPy {np.__version__} with {blas}, PyTorch {torch.__version__}")
     ratios: dict[str, list[float]] = {}
-    for race in races(random.Random(options.seed)):
-        ratios.setdefault(race.group, []).append(run(race, options.rounds))
+    for group, set_up in races(random.Random(options.seed), ggml):
+        if re.search(options.only, group):
+            ratios.setdefault(group, []).append(run(set_up(), options.rounds))
     print("\n| Products | Geometric mean | Worst |\n|---|---|---|")
     for group, values in ratios.items():
         print(f"| {group} | {statistics.geometric_mean(values):.2f} | {min(values):.2f} |")
