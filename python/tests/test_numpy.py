@@ -192,3 +192,25 @@ def test_other_threads_run_during_a_product():
     finally:
         sys.setswitchinterval(interval)
     assert was_running and (out == 768).all()
+
+
+def test_small_arrays_give_what_the_general_way_does():
+    def outcome(*arguments, **keywords):
+        try:
+            result = warploom.matmul(*arguments, **keywords)
+        except (TypeError, ValueError) as refusal:
+            return type(refusal), str(refusal)
+        return type(result), result.dtype, result.shape, result.tolist(), result is keywords.get("out")
+
+    square, read_only = integers(3, 3), np.broadcast_to(integers(3), (3, 3))
+    fields = np.zeros((3, 3), [("x", "f4"), ("y", "i1")])["x"]
+    arrays = [square, square.T[::-1], square[0], square[:2], square[:0], square[0, 0, ...], read_only, fields]
+    arrays += [square.astype(kind) for kind in ("f8", "f2", ">f4", "i4")] + [np.ma.array(square)]
+    for a in arrays:
+        for b in arrays:
+            for out in [
+                {},
+                *({"out": out} for out in (None, np.ones((3, 3)), np.ones(3, "f4"), a, read_only)),
+            ]:
+                # A further keyword takes the general way.
+                assert outcome(a, b, **out) == outcome(a, b, **out, tf32=False)

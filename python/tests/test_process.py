@@ -3,6 +3,8 @@
 import subprocess
 import sys
 
+import pytest
+
 
 def run(program):
     done = subprocess.run(
@@ -62,3 +64,34 @@ for use in [lambda: warploom.matmul(tensor, tensor), lambda: __import__("warploo
         print(refusal)
 """
     assert run(program) == ["Warploom needs PyTorch 2.6 or later, but this is 2.5.1+cu124"] * 2
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="only Linux shares the threads")
+def test_products_on_tensors_run_on_pytorch_s_threads_except_in_a_forked_child():
+    program = """
+import os, signal, torch
+torch.set_num_threads(3)
+x = torch.ones(512, 512)
+x @ x + x
+def multiply():
+    import warploom
+    print(warploom.matmul(x, x)[-1, -1].item(), len(os.listdir("/proc/self/task")) == threads, flush=True)
+def in_child():
+    if os.fork() == 0:
+        signal.alarm(60)
+        os.environ["RAYON_NUM_THREADS"] = str(threads + 1)
+        multiply()
+        os._exit(0)
+    os.wait()
+threads = len(os.listdir("/proc/self/task"))
+in_child()
+multiply()
+in_child()
+signal.signal(signal.SIGALRM, signal.default_int_handler)
+signal.setitimer(signal.ITIMER_REAL, 0.2)
+try:
+    __import__("warploom").linear(*[torch.ones(()).expand(1024, 1 << 30)] * 2)
+except KeyboardInterrupt:
+    multiply()
+"""
+    assert run(program) == ["512.0 False", "512.0 True", "512.0 False", "512.0 True"]

@@ -178,3 +178,18 @@ def test_a_quantised_model_is_the_stock_one_with_its_dequantised_weights(family,
     for each in [model, other, compiled, pickle.loads(pickle.dumps(model))]:
         assert_close(each(tokens).logits, stock(tokens).logits)
     assert model.bfloat16()(tokens).logits.dtype == torch.bfloat16
+
+
+@pytest.mark.parametrize("format", ["int4", "q4_k", "q8_0"])
+def test_activations_are_rounded_to_bytes_only_on_request(format, call):
+    x, weight = torch.randn(3, 256), warploom.quantize(torch.randn(24, 256), format)
+    plain = weight.dequantize().double()
+    want, half_steps = x.double() @ plain.T, x.abs().amax(1, True) / 254 * plain.abs().sum(1)
+    assert_close(warploom.linear(x, weight).double(), want, atol=1e-3, rtol=0)
+    got = call(lambda x: warploom.linear(x, weight, activations="int8"), x)
+    assert ((got - want).abs() <= half_steps).all()
+    assert torch.equal(got, warploom.linear(x, weight, activations="int8"))
+    with pytest.raises(ValueError, match="only rounded for a quantised weight"):
+        warploom.linear(x, plain.float(), activations="int8")
+    with pytest.raises(ValueError, match="activations is f16"):
+        warploom.linear(x, weight, activations="float16")

@@ -33,6 +33,8 @@ def matmul(a: Array, b: Any, *, bias: Any = None, **keywords: "Unpack[Keywords]"
         out_dtype: The result's type, as a name or a framework's own. By default it is the operands', except
             that fp8 gives bfloat16, and bytes give 32-bit integers.
         tf32: Lets a float32 product keep only 10 bits of each operand's fraction.
+        activations: `"int8"` lets a product with a quantised weight round `a` to bytes, with a scale for each
+            128 of a row. The CPU is then faster and less accurate.
         batch_invariant: Makes a row's bits independent of the other rows and of their number.
         plan: Fixes some of the kernel's choices, such as `"atom=mma,stages=3"`.
 
@@ -44,6 +46,12 @@ def matmul(a: Array, b: Any, *, bias: Any = None, **keywords: "Unpack[Keywords]"
         ValueError: The shapes, devices or options do not fit together.
         NotImplementedError: The device or the plan cannot serve this product.
     """
+    if (
+        type(a).__name__ == "ndarray"
+        and bias is None
+        and (small := _native.small_product(a, b, keywords)) is not None
+    ):
+        return small
     if isinstance(b, QuantizedWeight):
         raise TypeError("b is a QuantizedWeight, which is [N, K]; give it to linear")
     if keywords:

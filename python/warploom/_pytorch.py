@@ -92,6 +92,8 @@ class PyTorch(Framework):
 
 
 FRAMEWORK = PyTorch()
+# PyTorch's threads spin after each operator, so threads of our own would have to fight them for the cores.
+_native.use_openmp_of(torch._C.__file__)
 
 
 def as_tensor(array: Any, name: str) -> Tensor:

@@ -22,6 +22,7 @@ class Keywords(TypedDict, total=False):
     out: Any
     out_dtype: Any
     tf32: bool
+    activations: str | None
     batch_invariant: bool
     plan: str | None
 
@@ -80,7 +81,7 @@ def is_basic(request: Request) -> bool:
     return not request.get("operands") and not request.get("interleaved")
 
 
-_BEYOND_BASIC = {"up", "rows", "scale_a", "offs", "epilogue"}
+_BEYOND_BASIC = {"up", "rows", "scale_a", "offs", "epilogue", "activations"}
 
 
 def outputs(request: Request) -> tuple[Any, ...]:

@@ -5,6 +5,7 @@
 mod array;
 mod framework;
 mod gguf;
+mod numpy;
 mod prepared;
 mod product;
 mod quantized;
@@ -47,10 +48,18 @@ fn activation_name(activation: &str) -> PyResult<String> {
     Ok(activation.parse::<Activation>().or_raise()?.to_string())
 }
 
+/// Runs later products on the CPU on the OpenMP threads of the loaded `library`, and says whether it has any.
+#[pyfunction]
+fn use_openmp_of(library: std::path::PathBuf) -> bool {
+    warploom::use_openmp_of(&library)
+}
+
 #[pymodule(name = "_native")]
 mod native {
     #[pymodule_export]
     use crate::gguf::{gguf_tensor, gguf_tensors};
+    #[pymodule_export]
+    use crate::numpy::small_product;
     #[pymodule_export]
     use crate::prepared::{Argument, Prepared};
     #[pymodule_export]
@@ -62,7 +71,7 @@ mod native {
     #[pymodule_export]
     use crate::signature::{Signature, signature};
     #[pymodule_export]
-    use crate::{activation_name, type_name};
+    use crate::{activation_name, type_name, use_openmp_of};
 
     #[pymodule_export]
     #[expect(non_upper_case_globals, reason = "it is Python's name")]

@@ -64,6 +64,7 @@ pub(crate) struct Options {
     alpha: Option<Number>,
     beta: Option<Number>,
     out_dtype: Option<DType>,
+    activations: Option<DType>,
     plan: Option<Plan>,
     interleaved: bool,
     tf32: bool,
@@ -126,6 +127,7 @@ impl Request {
             "epilogue" => options.epilogue = Some(field.parse()?),
             "plan" => options.plan = Some(field.parse()?),
             "out_dtype" => options.out_dtype = Some(type_of(&value, &key)?),
+            "activations" => options.activations = Some(type_of(&value, &key)?),
             "out" => self.out = Some(value.clone().unbind()),
             "operands" => self.set_operands(&field.extract()?)?,
             "terms" => self.set_terms(field.extract()?)?,
@@ -275,6 +277,9 @@ impl Options {
         }
         if let Some(dtype) = self.out_dtype {
             matmul = matmul.out_dtype(dtype);
+        }
+        if let Some(dtype) = self.activations {
+            matmul = matmul.activations(dtype);
         }
         matmul = match self.alpha {
             Some(Number::Integer(alpha)) => matmul.integer_alpha(alpha),

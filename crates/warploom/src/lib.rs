@@ -24,7 +24,7 @@
 //! | Multiply | [`Matmul`]; [`Prepared`] to launch often |
 //! | Multiply by several weights in one launch, or add several products | [`Siblings`], [`Matmul::plus`] |
 //! | Avoid a stall at the first call, or find a faster plan | [`Matmul::warmup`], [`Matmul::tune`] |
-//! | Stop a long product on the CPU | [`interruptible`] |
+//! | Stop a long product on the CPU, or share another library's threads | [`interruptible`], [`use_openmp_of`] |
 //! | Fuse your own expression, gating, reductions or a scatter | [`Expr`], [`Matmul::epilogue`] |
 //! | Multiply in 4 or 8 bits, or by groups | [`QuantizedWeight`], [`Matmul::scales`], [`Matmul::groups`] |
 //! | See what would run on a GPU that you do not have | [`Target`], [`TensorView::placeholder`] |
@@ -58,7 +58,7 @@ mod tensor;
 pub use half::{bf16, f16};
 pub use warploom_core::expression::Expr;
 pub use warploom_core::{Activation, DType, Error, ErrorKind, Per, Result};
-pub use warploom_cpu::interruptible;
+pub use warploom_cpu::{interruptible, use_openmp_of};
 
 pub use device::{Device, DeviceInfo};
 pub use matmul::{Accuracy, Matmul, Prepared, Siblings, Simulation, Tuning, Weight};

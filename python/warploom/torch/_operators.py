@@ -36,10 +36,10 @@ _COMMON = (
 _FURTHER = (
     "Tensor? up, Tensor? rows, Tensor? scale_a, Tensor? scale_b, Tensor? offs, bool interleaved, "
     "str? b_description, str? up_description, str? epilogue, str[] names, Tensor[] tensors, "
-    "SymInt[] integers, float[] floats"
+    "SymInt[] integers, float[] floats, str? activations=None"
 )
 _MATMUL, _PRODUCT = (
-    tuple(argument.split()[1] for argument in schema.split(", "))
+    tuple(argument.split()[1].partition("=")[0] for argument in schema.split(", "))
     for schema in (_COMMON, f"{_COMMON}, {_FURTHER}")
 )
 
@@ -215,7 +215,7 @@ def _define(name: str, signature: str, run: Any, fake: Any) -> None:
 
 def _flops(*arguments: Any, out_val: Any) -> int:
     # `warploom::product_onto` has one more argument in front.
-    return _fakes.flops(_request(arguments[-len(_PRODUCT) :]))
+    return _fakes.flops(_request(arguments[1:] if isinstance(arguments[0], list) else arguments))
 
 
 _define("matmul", f"({_COMMON}) -> Tensor", _matmul, lambda *given: _fakes.results(_request(given))[0])

@@ -8,7 +8,7 @@ use super::lower::Binder;
 use super::{Matmul, Role};
 use crate::quantized::{Encoding, ScaleRange, is_weight_type};
 use crate::tensor::Region;
-use crate::{QuantizedView, Result, TensorView};
+use crate::{DType, QuantizedView, Result, TensorView};
 
 impl<'a> Matmul<'a> {
     /// The product of `x`, which is `[.., M, K]`, and the transpose of `weight`, which is `[.., N, K]`.
@@ -34,6 +34,13 @@ impl<'a> Matmul<'a> {
         self.with_sidecars(1, &weight)
     }
 
+    /// Lets a [`quantized`](Self::quantized) product round `x` to `dtype`, which must be [`DType::I8`], with a scale for each 128
+    /// elements of a row. The CPU then multiplies bytes, which is faster and less accurate. Other devices leave `x` as it is.
+    pub fn activations(mut self, dtype: DType) -> Self {
+        self.settings.options.activations = Some(dtype);
+        self
+    }
+
     /// Gives a `part` of B the sidecars of `weight`.
     fn with_sidecars(mut self, part: usize, weight: &QuantizedView<'a>) -> Self {
         let ([_, sidecars @ .., _], (_, n, _)) = (weight.parts(), weight.encoding.sizes());
@@ -46,6 +53,18 @@ impl<'a> Matmul<'a> {
 
     /// Refuses what cannot meet a quantised weight.
     pub(super) fn validate_encodings(&self) -> Result<()> {
+        if let Some(dtype) = self.settings.options.activations {
+            ensure!(
+                dtype == DType::I8,
+                Invalid,
+                "activations is {dtype}, but they can only be rounded to i8"
+            );
+            ensure!(
+                self.settings.encodings[0].is_some(),
+                Invalid,
+                "activations are only rounded for a quantised weight"
+            );
+        }
         let has_up = self.given(&Role::Up).is_some();
         let (gate, up) = match &self.settings.encodings {
             [None, None] => return Ok(()),
