@@ -67,6 +67,16 @@ class QuantizedWeight:
         return replace(weights[0], description=description, data=data)
 
 
+def take_rows(weights: Sequence[QuantizedWeight], rows: list[int], shape: Sequence[int]) -> QuantizedWeight:
+    """A weight of this `shape` from `rows` of `weights`, which are alike and on the host. Rows count on through them."""
+    framework, given = (
+        _frameworks.of(weights[0].data, "data"),
+        [(each.description, each.data) for each in weights],
+    )
+    description, data = _native.take_rows(framework, given, rows, [*shape])
+    return replace(weights[0], description=description, data=data)
+
+
 def _moved(data: Any, device: Any) -> Any:
     """`data` as an array of the library that `device` belongs to, and on that device."""
     library = type(device).__module__.partition(".")[0]
@@ -116,7 +126,7 @@ def quantize_activations(x: Any, dtype: Any = "e4m3", *, per_row: bool = False) 
 
 
 def load_quantized(folder: str | PathLike[str], name: str) -> QuantizedWeight:
-    """Reads one layer of a GPTQ, AWQ, compressed-tensors, MXFP4 or block-scaled fp8 checkpoint, into NumPy.
+    """Reads one layer of a quantised safetensors checkpoint, or one tensor of a GGUF file, into NumPy.
 
     Args:
         folder: Holds `config.json` and the safetensors files.

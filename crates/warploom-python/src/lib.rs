@@ -66,7 +66,8 @@ mod native {
     use crate::product::{product, siblings, warmup};
     #[pymodule_export]
     use crate::quantized::{
-        dequantize, describe, load_quantized, measure, quantize, quantize_activations, stack,
+        dequantize, describe, load_quantized, measure, quantize, quantize_activations, quantized_layers,
+        settings_files, stack, take_rows,
     };
     #[pymodule_export]
     use crate::signature::{Signature, signature};

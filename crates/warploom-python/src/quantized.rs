@@ -4,6 +4,7 @@ use std::path::PathBuf;
 
 use pyo3::prelude::*;
 use pyo3::types::PyByteArray;
+use warploom::files::QuantizedLayers;
 use warploom::{DType, Quantization, QuantizedView, QuantizedWeight, TensorView};
 
 use crate::OrRaise;
@@ -58,6 +59,26 @@ pub(crate) fn dequantize<'py>(
 /// Joins `weights`, of which there is at least one, along a new first axis.
 #[pyfunction]
 pub(crate) fn stack<'py>(framework: &Bound<'py, PyAny>, weights: Vec<Weight<'py>>) -> PyResult<Weight<'py>> {
+    join(framework, &weights, |views| QuantizedWeight::stack(views))
+}
+
+/// A weight of this `shape` from `rows` of `weights`, of which there is at least one.
+#[pyfunction]
+pub(crate) fn take_rows<'py>(
+    framework: &Bound<'py, PyAny>,
+    weights: Vec<Weight<'py>>,
+    rows: Vec<usize>,
+    shape: Vec<usize>,
+) -> PyResult<Weight<'py>> {
+    join(framework, &weights, |views| QuantizedWeight::take_rows(&views, &rows, &shape))
+}
+
+/// What `make` makes of `weights`, in the library of the first.
+fn join<'py>(
+    framework: &Bound<'py, PyAny>,
+    weights: &[Weight<'py>],
+    make: impl FnOnce(Vec<QuantizedView>) -> warploom::Result<QuantizedWeight> + Send,
+) -> PyResult<Weight<'py>> {
     let (py, (caller, _)) = (framework.py(), Caller::new(framework, &weights[0].1, "the first weight")?);
     let device = caller.device()?;
     let arrays =
@@ -67,8 +88,25 @@ pub(crate) fn stack<'py>(framework: &Bound<'py, PyAny>, weights: Vec<Weight<'py>
         QuantizedView::from_data(description, data.view(&device)?).or_raise()
     });
     let views = views.collect::<PyResult<Vec<_>>>()?;
-    let stacked = py.detach(|| QuantizedWeight::stack(views)).or_raise()?;
-    Ok((stacked.view().description(), hand_over(py, &caller, stacked.view().data())?))
+    let joined = py.detach(|| make(views)).or_raise()?;
+    Ok((joined.view().description(), hand_over(py, &caller, joined.view().data())?))
+}
+
+/// A quantised weight of a checkpoint: its name, its tensors and their bytes.
+type Layer = (String, Vec<String>, usize);
+
+/// The quantised layers of a safetensors `checkpoint`, and whether its settings ask for activations in fp8.
+#[pyfunction]
+pub(crate) fn quantized_layers(py: Python, checkpoint: PathBuf) -> PyResult<(Vec<Layer>, bool)> {
+    let found = py.detach(|| QuantizedLayers::of(checkpoint)).or_raise()?;
+    let layers = found.layers.into_iter().map(|layer| (layer.name, layer.tensors, layer.bytes));
+    Ok((layers.collect(), found.has_fp8_activations))
+}
+
+/// The files that may hold a checkpoint's settings. The first is `config.json`.
+#[pyfunction]
+pub(crate) fn settings_files() -> Vec<&'static str> {
+    QuantizedLayers::settings_files().collect()
 }
 
 /// Reads the layer `name` of `checkpoint`. Its data is a `bytearray`.

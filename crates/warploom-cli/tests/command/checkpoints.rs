@@ -164,7 +164,7 @@ fn compressed_tensors_also_has_an_activation_order_and_mxfp4() {
     });
     let floats = [bytes(".weight_packed", &[1, 16], &[0x72]), bytes(".weight_scale", &[1, 1], &[128])];
     expect(&checkpoint(&config("mxfp4-pack-quantized"), &floats), &[1, 32], |_, k| [2.0, 12.0][k % 2]);
-    checkpoint(&config("nvfp4-pack-quantized"), &floats).fails("matmul random:32 .:up", 1, &["nvfp4"]);
+    checkpoint(&config("mxfp6-pack-quantized"), &floats).fails("matmul random:32 .:up", 1, &["mxfp6"]);
 }
 
 #[test]

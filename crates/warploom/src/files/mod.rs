@@ -34,7 +34,7 @@ use warploom_core::{DType, Error, Result, ensure, error};
 use crate::TensorView;
 use crate::tensor::Layout;
 use bytes::Bytes;
-pub use checkpoint::load_quantized;
+pub use checkpoint::{QuantizedLayer, QuantizedLayers, load_quantized};
 pub use destination::Destination;
 use gguf::Gguf;
 pub use gguf::{GgufTensor, gguf_tensors};

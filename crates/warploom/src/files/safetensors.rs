@@ -140,10 +140,11 @@ pub(super) fn names_of(file: &File) -> Result<Vec<String>> {
     Ok(Header::of(file)?.metadata.offset_keys())
 }
 
-/// Whether an array holds floats of 16 bits or more, as a weight that is not quantised does.
-pub(super) fn holds_wide_floats(path: &Path, name: &str) -> Result<bool> {
-    let dtype = Header::open(path)?.0.find(Some(name))?.1.dtype;
-    Ok(matches!(dtype, Dtype::F16 | Dtype::BF16 | Dtype::F32 | Dtype::F64))
+/// An array's type, unless it is of no [`DType`], and its size in bytes. Only the header is read.
+pub(super) fn measure(path: &Path, name: &str) -> Result<(Option<DType>, usize)> {
+    let (header, _) = Header::open(path)?;
+    let (_, info, place) = header.find(Some(name))?;
+    Ok((CODES.iter().find(|(code, _)| *code == info.dtype).map(|&(_, dtype)| dtype), place.len()))
 }
 
 /// One array of the file at `path`, whose mapped `contents` it shares.

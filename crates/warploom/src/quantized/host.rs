@@ -13,22 +13,13 @@ impl QuantizedWeight {
     /// Joins weights of one format and shape along a new first axis, as the experts of a grouped product.
     pub fn stack<'w>(weights: impl IntoIterator<Item = impl Into<QuantizedView<'w>>>) -> Result<Self> {
         let weights: Vec<QuantizedView> = weights.into_iter().map(Into::into).collect();
-        let first = weights.first().ok_or_else(|| error!(Invalid, "there are no weights to stack"))?;
-        let range = weights.iter().map(|it| it.encoding.range).fold(ScaleRange::Narrow, Ord::min);
-        let encoding = Encoding { range, ..first.encoding };
-        for (index, QuantizedView { encoding: other, .. }) in weights.iter().enumerate() {
-            ensure!(
-                !other.has_order,
+        if let Some(index) = weights.iter().position(|weight| weight.encoding.has_order) {
+            return Err(error!(
                 Unsupported,
                 "weight {index} has an activation order, so it cannot be stacked"
-            );
-            ensure!(
-                encoding.is_like(other),
-                Invalid,
-                "weight {index} is {other}, but the first is {}",
-                first.encoding
-            );
+            ));
         }
+        let (encoding, first) = (Encoding::shared_by(&weights)?, weights[0]);
         let weight = Layout::dense(first.dtype(), &[&[weights.len()], first.shape()].concat())?;
         let mut stacked = Self::zeros(Encoding { weight, ..encoding })?;
         let ((places, _), target) = (stacked.encoding.parts(), stacked.data.as_bytes_mut()?);
@@ -74,6 +65,20 @@ impl QuantizedWeight {
                 .copy_from_slice(bytemuck::cast_slice(columns));
         }
         Ok(())
+    }
+}
+
+impl Encoding {
+    /// The encoding of each of `weights`, with a range of scales that holds them all.
+    pub(super) fn shared_by(weights: &[QuantizedView]) -> Result<Self> {
+        let first = weights.first().ok_or_else(|| error!(Invalid, "there are no weights to join"))?.encoding;
+        for (index, QuantizedView { encoding: other, .. }) in weights.iter().enumerate() {
+            ensure!(first.is_like(other), Invalid, "weight {index} is {other}, but the first is {first}");
+        }
+        Ok(Self {
+            range: weights.iter().map(|it| it.encoding.range).fold(ScaleRange::Narrow, Ord::min),
+            ..first
+        })
     }
 }
 

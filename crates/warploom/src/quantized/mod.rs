@@ -8,6 +8,7 @@ mod host;
 mod range;
 #[cfg(test)]
 mod released;
+mod rows;
 
 use std::fmt;
 

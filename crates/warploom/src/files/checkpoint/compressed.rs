@@ -1,6 +1,6 @@
 //! compressed-tensors, whose config has a scheme for each group of layers.
 
-use warploom_core::DType::{E4M3, I8, I32, I64, U8};
+use warploom_core::DType::{E4M3, F32, I8, I32, I64, U8};
 use warploom_core::{Code, DType, Result, ensure, error};
 
 use super::floats::{self, Coverage};
@@ -34,6 +34,9 @@ const GROUP: Vocabulary = Vocabulary {
     passed: &["weights targets input_activations output_activations"],
 };
 
+/// Set in a scheme whose `input_activations` are fp8.
+const FP8_ACTIVATIONS: &str = "fp8 activations";
+
 const WEIGHTS: Vocabulary = Vocabulary {
     read: &[
         &["num_bits"],
@@ -60,11 +63,15 @@ pub(super) fn schemes(sources: &[Source]) -> Result<Vec<Settings>> {
             let (scheme, weights) =
                 (checkpoint.with(Settings::new([&group], &GROUP)?), &group.values["weights"]);
             if !weights.is_null() {
-                let scheme = scheme.with(Settings::new([&group.nested("weights", weights)], &WEIGHTS)?);
+                let mut scheme = scheme.with(Settings::new([&group.nested("weights", weights)], &WEIGHTS)?);
                 // No tensor would tell a layer of such a scheme from one of another.
                 scheme.one_of("dynamic", &["false"])?;
                 if scheme.get("format") == "pack-quantized" {
                     scheme.one_of("type", &["int"])?;
+                }
+                let inputs = &group.values["input_activations"];
+                if inputs["type"] == "float" && inputs["num_bits"] == 8 {
+                    scheme.set(FP8_ACTIVATIONS);
                 }
                 schemes.push(scheme);
             }
@@ -73,14 +80,32 @@ pub(super) fn schemes(sources: &[Source]) -> Result<Vec<Settings>> {
     Ok(schemes)
 }
 
+pub(super) fn has_fp8_activations(scheme: &Settings) -> bool {
+    !scheme.get(FP8_ACTIVATIONS).is_null()
+}
+
 pub(super) fn import(layer: &Layer, scheme: &Settings) -> Result<QuantizedWeight> {
-    const FORMATS: [&str; 5] =
-        ["pack-quantized", "mxfp4-pack-quantized", "float-quantized", "int-quantized", "naive-quantized"];
-    match scheme.one_of("format", &FORMATS)? {
-        Some("pack-quantized") => packed(layer, scheme),
-        Some("mxfp4-pack-quantized") => mxfp4(layer, scheme),
-        Some(_) => bytes(layer, scheme),
-        None => Err(error!(Io, "{}", scheme.said("format"))),
+    const FORMATS: [&str; 8] = [
+        "pack-quantized",
+        "mxfp4-pack-quantized",
+        "nvfp4-pack-quantized",
+        "float-quantized",
+        "int-quantized",
+        "naive-quantized",
+        "mxfp8-quantized",
+        "mixed-precision",
+    ];
+    match scheme.one_of("format", &FORMATS)?.ok_or_else(|| error!(Io, "{}", scheme.said("format")))? {
+        "pack-quantized" => packed(layer, scheme),
+        "mxfp4-pack-quantized" => mxfp4(layer, scheme),
+        "nvfp4-pack-quantized" => nvfp4(layer, scheme),
+        // The first mixed checkpoints gave their groups no formats of their own.
+        "mixed-precision" if layer.has(".weight_packed") => match scheme.one_of("type", &["int", "float"])? {
+            Some("float") if scheme.get("group_size") == 16 => nvfp4(layer, scheme),
+            Some("float") => mxfp4(layer, scheme),
+            _ => packed(layer, scheme),
+        },
+        _ => bytes(layer, scheme),
     }
 }
 
@@ -148,22 +173,38 @@ fn packed(layer: &Layer, scheme: &Settings) -> Result<QuantizedWeight> {
     )
 }
 
-fn mxfp4(layer: &Layer, scheme: &Settings) -> Result<QuantizedWeight> {
+/// The codes of a layer of e2m1, which has this `strategy` and `group_size`, and no tensors but `own`.
+fn four_bit_floats(
+    layer: &Layer,
+    scheme: &Settings,
+    strategy: &'static str,
+    group_size: &'static str,
+    own: &[&str],
+) -> Result<Part> {
     let codes = layer.part(".weight_packed", &[U8])?;
-    layer.expect_only(&[&[".weight_packed", ".weight_scale"], ACTIVATION_SCALES].concat())?;
+    layer.expect_only(&[&[".weight_packed", ".weight_scale"], own, ACTIVATION_SCALES].concat())?;
     for (name, only) in [
         ("num_bits", "4"),
         ("type", "float"),
-        ("strategy", "group"),
-        ("group_size", "32"),
+        ("strategy", strategy),
+        ("group_size", group_size),
         ("symmetric", "true"),
     ] {
         scheme.one_of(name, &[only])?;
     }
     scheme.one_of("actorder", &["weight", "static", "false"])?;
-    let [n, bytes] = codes.matrix()?;
-    let scales = layer.part(".weight_scale", &[U8])?.shaped(&[n, bytes.div_ceil(16)])?;
-    floats::microscaled(&[n, 2 * bytes], &codes, &scales)
+    Ok(codes)
+}
+
+fn mxfp4(layer: &Layer, scheme: &Settings) -> Result<QuantizedWeight> {
+    floats::mxfp4(&four_bit_floats(layer, scheme, "group", "32", &[])?, layer.part(".weight_scale", &[U8])?)
+}
+
+/// The global scale divides.
+fn nvfp4(layer: &Layer, scheme: &Settings) -> Result<QuantizedWeight> {
+    let codes = four_bit_floats(layer, scheme, "tensor_group", "16", &[".weight_global_scale"])?;
+    let divisor = layer.part(".weight_global_scale", &[F32])?.only_number()?;
+    floats::nvfp4(&codes, layer.part(".weight_scale", &[E4M3])?, divisor.recip())
 }
 
 /// One e4m3 or i8 code a byte.
@@ -174,22 +215,16 @@ fn bytes(layer: &Layer, scheme: &Settings) -> Result<QuantizedWeight> {
     scheme.one_of("num_bits", if is_float { &["8"] } else { &["4", "8"] })?;
     scheme.one_of("symmetric", if is_float { &["true"] } else { &["true", "false"] })?;
     scheme.one_of("actorder", &["weight", "static", "false"])?;
-    let ([n, k], coverage, scales) =
-        (codes.matrix()?, coverage(scheme)?, layer.part(".weight_scale", SCALE_TYPES)?);
-    let code = if is_float { Code::E4M3 } else { Code::Int8 };
-    let encoding = encoding(code, coverage.columns, scales.dtype(), &[n, k])?;
-    let scales = coverage.fit(scales, &encoding)?;
-    let zeros = zero_points(layer, scheme, I8)?.map(|zeros| coverage.fit(zeros, &encoding)).transpose()?;
+    let (coverage, zeros) = (coverage(scheme)?, zero_points(layer, scheme, I8)?);
+    let scales = layer.part(".weight_scale", if is_float { floats::FP8_SCALES } else { SCALE_TYPES })?;
+    let Some(zeros) = zeros else { return floats::scaled_bytes(&codes, scales, coverage) };
 
-    // Adding the default zero point to an i8 flips its sign bit.
-    let (codes, offset) = (codes.bytes(), code.default_zero());
-    let zero =
-        |row, group| zeros.as_ref().map_or(0, |zeros| zeros(row, group) as i8).cast_unsigned() ^ offset;
+    let encoding = encoding(Code::Int8, coverage.columns, scales.dtype(), &codes.matrix()?)?;
+    let (scales, zeros) = (coverage.fit(scales, &encoding)?, coverage.fit(zeros, &encoding)?);
+    let zero = |row, group| (zeros(row, group) as i8).cast_unsigned() ^ Code::Int8.default_zero();
     assemble(
-        Encoding { has_zeros: zeros.is_some(), ..encoding },
-        |row, target| {
-            target.iter_mut().zip(&codes[row * k..]).for_each(|(target, code)| *target = code ^ offset)
-        },
+        Encoding { has_zeros: true, ..encoding },
+        floats::rows_of_bytes(&codes, Code::Int8),
         |row, group| (scales(row, group) as f32, zero(row, group)),
     )
 }

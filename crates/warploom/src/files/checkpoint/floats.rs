@@ -1,13 +1,16 @@
-//! MXFP4, and fp8 with a scale for each tensor, row or block.
+//! MXFP4 and NVFP4, and codes of a byte with a scale for each tensor, row or block.
 
 use warploom_core::{Code, DType, Result, ensure, error};
 
 use super::gptq::{CALIBRATION, SELECTION};
-use super::layer::{ACTIVATION_SCALES, Layer, Part, SCALE_TYPES};
+use super::layer::{ACTIVATION_SCALES, Layer, Part};
 use super::settings::{Settings, Source, Vocabulary};
 use super::{assemble, encoding};
 use crate::QuantizedWeight;
 use crate::quantized::Encoding;
+
+/// Bytes among them are bare exponents (E8M0).
+pub(super) const FP8_SCALES: &[DType] = &[DType::F16, DType::BF16, DType::F32, DType::U8];
 
 const MXFP4: Vocabulary =
     Vocabulary { read: &[], implied: &[], passed: &["modules_to_not_convert dequantize"] };
@@ -15,6 +18,7 @@ const MXFP4: Vocabulary =
 /// The keys of transformers, vLLM and FBGEMM, and then of gptqmodel.
 const FP8: Vocabulary = Vocabulary {
     read: &[
+        &["activation_scheme"],
         &["weight_block_size"],
         &["scale_fmt"],
         &["fmt"],
@@ -28,7 +32,7 @@ const FP8: Vocabulary = Vocabulary {
     ],
     implied: &[],
     passed: &[
-        "activation_scheme activation_scale_ub act_per_tensor weight_per_tensor kv_cache_scheme",
+        "activation_scale_ub act_per_tensor weight_per_tensor kv_cache_scheme",
         "ignored_layers modules_to_convert dequantize pack_dtype dynamic",
         CALIBRATION,
         SELECTION,
@@ -66,16 +70,39 @@ pub(super) fn import_mxfp4(layer: &Layer, _: &Settings) -> Result<QuantizedWeigh
     microscaled(&[if experts == [1] { &[] } else { experts }, &[n, 32 * groups]].concat(), &codes, &scales)
 }
 
-/// Two codes to a byte, the even one low, and an exponent for each 32.
-pub(super) fn microscaled(shape: &[usize], codes: &Part, scales: &Part) -> Result<QuantizedWeight> {
-    let encoding = encoding(Code::E2M1, Some(32), DType::BF16, shape)?;
-    let (codes, exponents, pitch) = (codes.bytes(), scales.bytes(), encoding.sizes().2 / 2);
-    let row = |row: usize, target: &mut [u8]| {
-        for (pair, byte) in target.as_chunks_mut().0.iter_mut().zip(&codes[row * pitch..]) {
-            *pair = [byte & 15, byte >> 4];
+/// A matrix of `codes`, two to a byte, with one of `exponents` for each 32.
+pub(super) fn mxfp4(codes: &Part, exponents: Part) -> Result<QuantizedWeight> {
+    let [n, bytes] = codes.matrix()?;
+    microscaled(&[n, 2 * bytes], codes, &exponents.shaped(&[n, bytes.div_ceil(16)])?)
+}
+
+fn microscaled(shape: &[usize], codes: &Part, exponents: &Part) -> Result<QuantizedWeight> {
+    let (encoding, exponents) = (encoding(Code::E2M1, Some(32), DType::BF16, shape)?, exponents.bytes());
+    let scale = |row, group| (power_of_two(exponents[row * encoding.groups() + group]), 0);
+    assemble(encoding, |row, target| unpack_nibbles(codes, row, target), scale)
+}
+
+/// A matrix of `codes`, two to a byte, with one of `scales`, in e4m3, for each 16. All are multiplied by `whole`.
+pub(super) fn nvfp4(codes: &Part, scales: Part, whole: f64) -> Result<QuantizedWeight> {
+    let [n, bytes] = codes.matrix()?;
+    let (k, spans) = (2 * bytes, bytes.div_ceil(8));
+    let (encoding, scales) = (encoding(Code::Nvfp4, None, DType::F32, &[n, k])?, scales.shaped(&[n, spans])?);
+    QuantizedWeight::from_rows(encoding, |row, unpacked| {
+        unpack_nibbles(codes, row, &mut unpacked.codes[..k]);
+        for (subscale, &stored) in unpacked.subscales.iter_mut().zip(&scales.bytes()[row * spans..][..spans])
+        {
+            *subscale = stored;
         }
-    };
-    assemble(encoding, row, |row, group| (power_of_two(exponents[row * encoding.groups() + group]), 0))
+        unpacked.scales[0] = whole as f32;
+    })
+}
+
+/// Fills `target` with a `row` of `codes`, whose bytes hold two each, the even one low.
+fn unpack_nibbles(codes: &Part, row: usize, target: &mut [u8]) {
+    let stored = &codes.bytes()[row * target.len() / 2..];
+    for (pair, byte) in target.as_chunks_mut().0.iter_mut().zip(stored) {
+        *pair = [byte & 15, byte >> 4];
+    }
 }
 
 /// What an E8M0 byte stands for, which a bf16 holds exactly.
@@ -128,9 +155,9 @@ pub(super) fn import_fp8(layer: &Layer, settings: &Settings) -> Result<Quantized
         if divides || layer.has(".weight_scale_inv") { ".weight_scale_inv" } else { ".weight_scale" };
     layer.expect_only(&[&[".weight", ending], ACTIVATION_SCALES].concat())?;
     let codes = layer.part(".weight", &[DType::E4M3])?;
-    let [n, k] = codes.matrix()?;
-    let may_be_exponents = settings.one_of("scale_fmt", &["float", "ue8m0"])? == Some("ue8m0");
-    let scales = layer.part(ending, &[SCALE_TYPES, &[DType::U8][..may_be_exponents.into()]].concat())?;
+    let [n, _] = codes.matrix()?;
+    settings.one_of("scale_fmt", &["float", "ue8m0"])?;
+    let scales = layer.part(ending, FP8_SCALES)?;
 
     let has_blocks = !settings.get("weight_block_size").is_null();
     let methods: &[_] = if has_blocks { &["block"] } else { &["block", "row", "tensor"] };
@@ -141,21 +168,37 @@ pub(super) fn import_fp8(layer: &Layer, settings: &Settings) -> Result<Quantized
         None if !has_blocks && (scales.shape() == [n] || scales.shape() == [n, 1]) => Coverage::ROW,
         _ => Coverage::block(settings, "weight_block_size")?,
     };
-    // The reciprocal of a 16-bit scale needs more bits.
-    let (are_exponents, stored) = (scales.dtype() == DType::U8, scales.dtype());
-    let dtype = if divides {
-        DType::F32
-    } else if are_exponents {
-        DType::BF16
-    } else {
-        stored
+    bytes(&codes, scales, coverage, divides)
+}
+
+/// A matrix of `codes` in e4m3 or i8, with no zero points, which `scales` multiply.
+pub(super) fn scaled_bytes(codes: &Part, scales: Part, coverage: Coverage) -> Result<QuantizedWeight> {
+    bytes(codes, scales, coverage, false)
+}
+
+fn bytes(codes: &Part, scales: Part, coverage: Coverage, divides: bool) -> Result<QuantizedWeight> {
+    let ([n, k], are_exponents) = (codes.matrix()?, scales.dtype() == DType::U8);
+    let dtype = match (divides, are_exponents) {
+        // The reciprocal of a 16-bit scale needs more bits.
+        (true, _) => DType::F32,
+        (false, true) => DType::BF16,
+        (false, false) => scales.dtype(),
     };
-    let encoding = encoding(Code::E4M3, coverage.columns, dtype, &[n, k])?;
-    let (codes, scales) = (codes.bytes(), coverage.fit(scales, &encoding)?);
+    let code = if codes.dtype() == DType::I8 { Code::Int8 } else { Code::E4M3 };
+    let encoding = encoding(code, coverage.columns, dtype, &[n, k])?;
+    let scales = coverage.fit(scales, &encoding)?;
     let scale = |row, group| {
         let scale =
             if are_exponents { power_of_two(scales(row, group) as u8) } else { scales(row, group) as f32 };
         (if divides { scale.recip() } else { scale }, 0)
     };
-    assemble(encoding, |row, target| target.copy_from_slice(&codes[row * k..][..k]), scale)
+    assemble(encoding, rows_of_bytes(codes, code), scale)
+}
+
+/// Copies a row of a matrix of `codes`. Adding the default zero point to an i8 flips its sign bit.
+pub(super) fn rows_of_bytes(codes: &Part, code: Code) -> impl Fn(usize, &mut [u8]) + Sync {
+    move |row, target| {
+        let (stored, offset) = (&codes.bytes()[row * target.len()..], code.default_zero());
+        target.iter_mut().zip(stored).for_each(|(target, stored)| *target = stored ^ offset);
+    }
 }

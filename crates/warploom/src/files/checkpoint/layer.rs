@@ -21,6 +21,8 @@ pub(super) const ACTIVATION_SCALES: &[&str] = &[
     ".output_zero_point",
     ".k_scale",
     ".v_scale",
+    ".k_bias",
+    ".v_bias",
 ];
 
 /// The tensors whose names start with one stem.
@@ -49,9 +51,19 @@ impl Layer<'_> {
         })
     }
 
+    /// The endings of all the layer's tensors but its bias, and a bare parameter's own.
+    fn weight_endings(&self) -> impl Iterator<Item = &str> {
+        self.endings().filter(|ending| &ending[1..] != "bias")
+    }
+
+    /// The names of all the layer's tensors but its bias.
+    pub(super) fn weight_tensors(&self) -> impl Iterator<Item = String> {
+        self.weight_endings().chain(self.has("").then_some("")).map(|ending| format!("{}{ending}", self.stem))
+    }
+
     /// Refuses a tensor of the layer that is neither its bias nor one of `known`.
     pub(super) fn expect_only(&self, known: &[&str]) -> Result<()> {
-        let mut unknown = self.endings().filter(|ending| !known.contains(ending) && &ending[1..] != "bias");
+        let mut unknown = self.weight_endings().filter(|ending| !known.contains(ending));
         unknown.next().map_or(Ok(()), |ending| {
             Err(error!(
                 Unsupported,
@@ -60,14 +72,19 @@ impl Layer<'_> {
         })
     }
 
+    /// Whether the tensor called `name` holds anything but the wide floats of a weight that is not quantised.
+    pub(super) fn holds_codes(&self, name: &str) -> Result<bool> {
+        let (dtype, _) = self.shards.read(Some(name), safetensors::measure)?;
+        Ok(!dtype.is_some_and(|dtype| dtype.is_float() && dtype.bytes() > 1))
+    }
+
     /// Says why a layer that exists has none of its format's `marks`. Succeeds if there is no such layer.
     pub(super) fn explain_lack_of(&self, marks: &[&str]) -> Result<()> {
         if self.endings().all(|ending| ending[1..].contains('.')) {
             return Ok(());
         }
         let (stem, weight) = (self.stem, format!("{}.weight", self.stem));
-        let is_plain =
-            self.has(".weight") && self.shards.read(Some(&weight), safetensors::holds_wide_floats)?;
+        let is_plain = self.has(".weight") && !self.holds_codes(&weight)?;
         let has_state = self.endings().any(|ending| ending.starts_with(".weight") && ending != ".weight");
         ensure!(
             !is_plain || has_state,
@@ -134,6 +151,23 @@ impl Part {
 
     pub(super) fn shaped(self, shape: &[usize]) -> Result<Self> {
         if self.shape() == shape { Ok(self) } else { Err(self.misshapen(&format!("{shape:?}"))) }
+    }
+
+    /// A tensor of `[rows, 1, columns, 1]`, which broadcasts over a weight's blocks, as the matrix that it holds.
+    pub(super) fn into_matrix_of_blocks(mut self) -> Self {
+        if let [rows, 1, columns, 1] = *self.shape() {
+            self.array.shape = vec![rows, columns];
+        }
+        self
+    }
+
+    /// The element of a tensor that has one.
+    pub(super) fn only_number(&self) -> Result<f64> {
+        if self.shape().iter().all(|&size| size == 1) {
+            Ok(self.number(0))
+        } else {
+            Err(self.misshapen("one element"))
+        }
     }
 
     pub(super) fn misshapen(&self, wanted: &str) -> Error {

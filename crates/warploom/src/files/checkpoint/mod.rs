@@ -1,12 +1,15 @@
-//! Quantised layers of published checkpoints. `docs/quantized.md` lists the formats.
+//! Quantised layers of published checkpoints. `docs/models.md` lists the formats.
 //!
 //! Nothing that bears on a layer's values is ignored. Each format lists the settings and the tensors that it knows, and
 //! any other is refused by name.
 
 mod compressed;
+mod contents;
 mod floats;
 mod gptq;
 mod layer;
+mod modelopt;
+mod own;
 mod settings;
 mod words;
 
@@ -20,6 +23,7 @@ use super::memo::{Memo, Stamp};
 use super::{ArrayFile, Contents, Shards, about, choose};
 use crate::QuantizedWeight;
 use crate::quantized::Encoding;
+pub use contents::{QuantizedLayer, QuantizedLayers};
 use layer::Layer;
 use settings::{Settings, Source};
 
@@ -31,31 +35,71 @@ struct Method {
     /// Each set of settings that a layer of the checkpoint may follow.
     schemes: fn(&[Source]) -> Result<Vec<Settings>>,
     import: fn(&Layer, &Settings) -> Result<QuantizedWeight>,
+    /// Whether a scheme rounds a layer's inputs to fp8.
+    has_fp8_activations: fn(&Settings) -> bool,
 }
 
-const FP8_MARKS: &[&str] = &[".weight_scale_inv", ".weight_scale"];
+impl Method {
+    /// If the tensor called `name` marks a layer: that one's stem, and whether it is a module's and not a bare parameter's.
+    fn stem_of<'n>(&self, name: &'n str) -> Option<(&'n str, bool)> {
+        self.marks.iter().find_map(|mark| Some((name.strip_suffix(mark)?, mark.starts_with('.'))))
+    }
+}
 
-static METHODS: [Method; 6] = [
-    Method { name: "gptq", marks: &[".qweight"], schemes: gptq::schemes, import: gptq::import },
-    Method { name: "awq", marks: &[".qweight"], schemes: gptq::awq_schemes, import: gptq::import_awq },
+const GPTQ: Method = Method {
+    name: "gptq",
+    marks: &[".qweight"],
+    schemes: gptq::schemes,
+    import: gptq::import,
+    has_fp8_activations: |_| false,
+};
+
+const FP8: Method = Method {
+    name: "fp8",
+    marks: &[".weight_scale_inv", ".weight_scale"],
+    schemes: floats::fp8_schemes,
+    import: floats::import_fp8,
+    has_fp8_activations: |settings| !settings.get("activation_scheme").is_null(),
+};
+
+static METHODS: [Method; 9] = [
+    GPTQ,
+    Method { name: "awq", schemes: gptq::awq_schemes, import: gptq::import_awq, ..GPTQ },
     Method {
         name: "compressed-tensors",
         marks: &[".weight_packed", ".weight_scale"],
         schemes: compressed::schemes,
         import: compressed::import,
+        has_fp8_activations: compressed::has_fp8_activations,
     },
     Method {
         name: "mxfp4",
         marks: &["_blocks"],
         schemes: floats::mxfp4_schemes,
         import: floats::import_mxfp4,
+        has_fp8_activations: |_| false,
     },
-    Method { name: "fp8", marks: FP8_MARKS, schemes: floats::fp8_schemes, import: floats::import_fp8 },
-    Method { name: "fbgemm_fp8", marks: FP8_MARKS, schemes: floats::fp8_schemes, import: floats::import_fp8 },
+    FP8,
+    Method { name: "mxfp8", ..FP8 },
+    Method { name: "fbgemm_fp8", has_fp8_activations: |_| true, ..FP8 },
+    Method {
+        name: "modelopt",
+        marks: &[".weight_scale"],
+        schemes: modelopt::schemes,
+        import: modelopt::import,
+        has_fp8_activations: modelopt::has_fp8_activations,
+    },
+    Method {
+        name: "warploom",
+        marks: &[".weight_description", "_description"],
+        schemes: own::schemes,
+        import: own::import,
+        has_fp8_activations: |settings| settings.get("activations") == "fp8",
+    },
 ];
 
 /// Reads the weight of the layer called `name`, such as `model.layers.0.mlp.up_proj`, from a GPTQ, AWQ,
-/// compressed-tensors, MXFP4 or fp8 checkpoint. Only that layer's bytes are read, and the result is on the CPU. The
+/// compressed-tensors, Model Optimizer, MXFP4 or fp8 checkpoint, or one that Warploom saved. Only that layer's bytes are read, and the result is on the CPU. The
 /// layer's bias, if it has one, is a plain array of the checkpoint.
 ///
 /// `checkpoint` is a folder with `config.json` and safetensors files, or one such file or index in it. Its index, headers
@@ -148,7 +192,7 @@ impl Config {
             match ((self.method.import)(layer, scheme), &found) {
                 (Ok(weight), None) => found = Some(weight),
                 (Ok(other), Some(first)) => ensure!(
-                    first.dequantize()?.as_bytes()? == other.dequantize()?.as_bytes()?,
+                    are_equal(first, &other)?,
                     Unsupported,
                     "{:?} fits two of the config's schemes, as {} and as {}; leave only its own in the config",
                     layer.stem,
@@ -163,6 +207,14 @@ impl Config {
         let likeliest = refusals.into_iter().min_by_key(|refusal| refusal.kind() != ErrorKind::Unsupported);
         found.ok_or_else(|| likeliest.unwrap_or_else(|| error!(Io, "its config quantises no weights")))
     }
+}
+
+/// Whether two weights have the same values. Decoding them is the last resort, since it takes their full size.
+fn are_equal(first: &QuantizedWeight, second: &QuantizedWeight) -> Result<bool> {
+    let [one, other] = [first.view(), second.view()];
+    let are_same =
+        one.description() == other.description() && one.data().as_bytes()? == other.data().as_bytes()?;
+    Ok(are_same || first.dequantize()?.as_bytes()? == second.dequantize()?.as_bytes()?)
 }
 
 /// Each layer is tried under every scheme. Mixed checkpoints have a handful.
@@ -184,8 +236,7 @@ fn load(path: &Path, name: &str) -> Result<QuantizedWeight> {
         )),
         (Some(Config { method, .. }), false) => {
             layer.explain_lack_of(method.marks)?;
-            let stems =
-                shards.names().filter_map(|name| marks.iter().find_map(|mark| name.strip_suffix(mark)));
+            let stems = shards.names().filter_map(|name| Some(method.stem_of(name)?.0));
             let stems: std::collections::BTreeSet<_> = stems.collect();
             ensure!(
                 !stems.is_empty(),

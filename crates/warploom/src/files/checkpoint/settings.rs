@@ -12,7 +12,7 @@ use warploom_core::{Result, ensure, error};
 use crate::files::{json, within};
 
 /// Each file that may hold settings, where in it they are, and the method that the file's name implies.
-const PLACES: [(&str, &[&str], Option<&str>); 4] = [
+const PLACES: [(&str, &[&str], Option<&str>); 5] = [
     (
         "config.json",
         &["/quantization_config", "/text_config/quantization_config", "/compression_config"],
@@ -21,7 +21,12 @@ const PLACES: [(&str, &[&str], Option<&str>); 4] = [
     ("quantize_config.json", &[""], Some("gptq")),
     ("quant_config.json", &[""], Some("awq")),
     ("quantization_config.json", &[""], None),
+    ("hf_quant_config.json", &["/quantization"], Some("modelopt")),
 ];
+
+pub(super) fn file_names() -> impl Iterator<Item = &'static str> {
+    PLACES.iter().map(|&(file, ..)| file)
+}
 
 /// The names of the setting that gives the method. Every vocabulary knows them.
 const METHOD: &[&str] = &["quant_method", "method"];
@@ -37,7 +42,7 @@ pub(super) struct Source {
 impl Source {
     /// The files of settings that `folder` has.
     pub(super) fn files(folder: &Path) -> Vec<PathBuf> {
-        PLACES.iter().map(|(file, ..)| folder.join(file)).filter(|path| path.exists()).collect()
+        file_names().map(|file| folder.join(file)).filter(|path| path.exists()).collect()
     }
 
     /// Reads those files.
