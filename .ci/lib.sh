@@ -43,8 +43,13 @@ torch_python() {
   # PyPI has PyTorch only with gigabytes of CUDA libraries.
   torch=$(conda_env torch python=3.11 pytorch-cpu=2.13.0 numpy) || return
   environment=$(PYTHON=$torch/bin/python python_env python \
-    accelerate==1.16.0 jax ml_dtypes mypy==2.5.0 peft==0.22.0 pytest transformers==5.17.0) || return
+    accelerate==1.16.0 gguf==0.19.0 jax ml_dtypes mypy==2.5.0 peft==0.22.0 pytest transformers==5.17.0) || return
   echo "$environment/bin/python"
+}
+
+# llama_cpp: installs llama.cpp's programs, and prints the folder whose bin holds them.
+llama_cpp() {
+  conda_env llama llama.cpp=9222
 }
 
 is_installed() {

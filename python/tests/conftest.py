@@ -4,6 +4,7 @@
 """
 
 import os
+from importlib.metadata import version
 
 import pytest
 import torch
@@ -21,6 +22,9 @@ def pytest_addoption(parser):
 
 def pytest_ignore_collect(collection_path, config):
     if collection_path.name in ("test_cuda.py", "test_cupy.py") and config.getoption("device") == "cpu":
+        return True
+    # These need transformers 5.
+    if collection_path.name.startswith(("test_experts", "test_pretrained")) and version("transformers") < "5":
         return True
     return None
 

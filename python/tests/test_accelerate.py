@@ -16,10 +16,18 @@ CONFIGS = {
     "silu(gate_proj) * up_proj -> down_proj": transformers.LlamaConfig(
         **SIZES, intermediate_size=48, mlp_bias=True, tie_word_embeddings=True
     ),
+    "silu(gate_up_proj[0]) * gate_up_proj[1] -> down_proj": transformers.Phi3Config(
+        **SIZES,
+        intermediate_size=48,
+        tie_word_embeddings=True,
+        pad_token_id=0,
+        bos_token_id=0,
+        eos_token_id=0,
+    ),
 }
 
 
-@pytest.fixture(params=CONFIGS, ids=["gpt2", "llama"])
+@pytest.fixture(params=CONFIGS, ids=["gpt2", "llama", "phi3"])
 def models(request, device):
     """A stock model, an accelerated copy with its report, the MLP that it should find, and an input."""
     torch.manual_seed(0)
@@ -52,14 +60,24 @@ def test_logits_match_with_no_stock_product_or_activation_left(models):
             model(tokens)
     assert "matmul" in operators.names
     assert not operators.names & {"mm", "addmm", "silu", "tanh"}
-    assert ("product" in operators.names) == ("up_proj" in mlp)
+    assert ("product" in operators.names) == ("* up_proj" in mlp)
 
 
-def test_training_gives_the_stock_gradients(models):
+def test_training_gives_the_stock_gradients_with_no_kernel_for_an_activation_or_its_slope(models):
     stock, model, *_, tokens = models
     for each in (stock, model):
-        each(tokens, labels=tokens).loss.backward()
+        with Operators() as operators:
+            each(tokens, labels=tokens).loss.backward()
     assert_close([p.grad for p in model.parameters()], [p.grad for p in stock.parameters()])
+    assert not operators.names & {
+        "mm",
+        "addmm",
+        "silu",
+        "silu_backward",
+        "tanh",
+        "tanh_backward",
+        "gelu_backward",
+    }
 
 
 def test_the_state_dict_its_memory_and_its_ties_stay(models):
@@ -93,6 +111,11 @@ def lookalike(forward):
     return type("Mlp", (Lookalike,), {"forward": forward})()
 
 
+def halves(m, x):
+    gate, up = m.gate_proj(x).chunk(2, -1)
+    return m.act_fn(gate) * up
+
+
 def keeps_its_input(m, x):
     m.last_input = x
     return m.act_fn(m.gate_proj(x))
@@ -117,6 +140,11 @@ def keeps_its_input(m, x):
         (lambda m, x: m.act_fn(m.gate_proj(x if m.scale is None else x * m.scale)), None),
         (lambda m, x: None if x is None else m.act_fn(m.gate_proj(x)), None),
         (keeps_its_input, None),
+        (halves, "silu(gate_proj[0]) * gate_proj[1]"),
+        (lambda m, x: m.act_fn((z := m.gate_proj(x).chunk(2, -1))[0]) * z[0], None),
+        (lambda m, x: m.act_fn((z := m.gate_proj(x).chunk(2, 0))[0]) * z[1], None),
+        (lambda m, x: m.act_fn((z := m.gate_proj(x).chunk(4, -1))[0]) * z[1], None),
+        (lambda m, x: m.act_fn(m.gate_proj(x).chunk(2, -1)[0]) * m.up_proj(x).chunk(2, -1)[1], None),
     ],
 )
 def test_an_mlp_is_fused_by_what_it_computes_and_not_by_its_names(forward, fused):
@@ -207,10 +235,26 @@ class Foreign(torch.Tensor):
 def test_layers_that_might_compute_something_else_are_reported_and_left_alone():
     foreign, complex_layer = nn.Linear(4, 4), nn.Linear(4, 4, dtype=torch.cfloat)
     foreign.weight = nn.Parameter(foreign.weight.detach().as_subclass(Foreign))
-    model = nn.Sequential(nn.TransformerEncoderLayer(4, 2, 8), foreign, complex_layer)
+    model = nn.Sequential(
+        nn.MultiheadAttention(4, 2, add_zero_attn=True), foreign, complex_layer, nn.LazyLinear(4)
+    )
     report = accelerate(model, quantize="int8")
-    causes = {"0.self_attn.out_proj": "subclass", "0.linear1": "itself", "1": "Foreign", "2": "complex"}
+    causes = {"0": "add_zero_attn", "1": "Foreign", "2": "complex", "3": "subclass"}
     assert not report.replaced and all(cause in report.skipped[name] for name, cause in causes.items())
+    assert report.left["0.out_proj.weight"] == report.left["0.in_proj_weight"] == report.skipped["0"]
+
+
+def test_the_report_accounts_for_every_matrix_that_is_left():
+    layers = {"table": nn.Embedding(2**12, 64), "tied": nn.Linear(64, 2**12), "conv": nn.Conv2d(4, 4, 3)}
+    model = nn.ModuleDict(
+        {**layers, "plain": nn.Linear(64, 4), "lm_head": nn.Linear(64, 4), "norm": nn.LayerNorm(4)}
+    )
+    assert [*accelerate(model).left] == ["table.weight", "conv.weight"]
+    model.tied.weight = model.table.weight
+    report = accelerate(model, quantize="int4")
+    causes = {"tied.weight": "tied", "lm_head.weight": "keep", "conv.weight": "Conv2d"}
+    assert report.left.keys() == causes.keys() and all(causes[name] in report.left[name] for name in causes)
+    assert "weights left: 1 of 1.0 MiB, such as tied.weight: not quantised" in str(report)
 
 
 def test_a_refusal_names_the_layer_and_leaves_the_model_as_it_was():

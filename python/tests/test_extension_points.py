@@ -41,11 +41,22 @@ class Gated(nn.Module):
         return self.down(self.act(self.gate(hidden)) * self.up(hidden))
 
 
+class Merged(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.both, self.act, self.down = nn.Linear(8, 12), nn.GELU(), nn.Linear(6, 8, bias=False)
+
+    def forward(self, hidden):
+        up, gate = self.both(hidden).chunk(2, dim=-1)
+        return self.down(up * self.act(gate))
+
+
 MODULES = {
     "linear": lambda: nn.Linear(8, 8),
     "chain": lambda: nn.Sequential(nn.Linear(8, 6), nn.ReLU(), nn.Linear(6, 8, bias=False)),
     "conv1d": lambda: nn.Sequential(Conv1D(6, 8), ACT2FN["gelu_pytorch_tanh"], Conv1D(8, 6)),
     "gated": Gated,
+    "merged": Merged,
 }
 SCENARIOS = {}
 
@@ -257,17 +268,6 @@ def saved_bytes():
 
 
 @scenario
-def what_is_kept_for_the_backward_pass(module, x):
-    kept = []
-    for is_trained, needs_x, is_narrowed in [(1, 0, 0), (0, 1, 0), (1, 1, 0), (1, 0, 1), (0, 1, 1)]:
-        module.requires_grad_(bool(is_trained))
-        with saved_bytes() as sizes, torch.autocast(x.device.type, torch.bfloat16, bool(is_narrowed)):
-            y = module(module(x.requires_grad_(bool(needs_x))))
-        kept.append((sum(sizes.values()), y.element_size()))
-    return kept
-
-
-@scenario
 def overwriting_the_input_and_the_result_of_a_frozen_module(module, x):
     hidden = x.requires_grad_().clone()
     hidden += module.requires_grad_(False)(hidden).mul_(2)
@@ -406,6 +406,17 @@ def test_an_accelerated_module_behaves_as_the_stock_one(name, pair):
     stock, module, x = pair
     want, got = (SCENARIOS[name](each, x.clone()) for each in (stock, module))
     assert_close(got, want, rtol=1e-4, atol=1e-4)
+
+
+@pytest.mark.parametrize("case", [(1, 0, 0), (0, 1, 0), (1, 1, 0), (1, 0, 1), (0, 1, 1)])
+def test_no_more_is_kept_for_the_backward_pass_than_the_stock_module_keeps(pair, case):
+    (*both, x), (is_trained, needs_x, is_narrowed), kept = pair, map(bool, case), []
+    for module in both:
+        module.requires_grad_(is_trained)
+        with saved_bytes() as sizes, torch.autocast(x.device.type, torch.bfloat16, is_narrowed):
+            y = module(module(x.requires_grad_(needs_x)))
+        kept.append((sum(sizes.values()), y.dtype))
+    assert kept[1][0] <= kept[0][0] and kept[1][1] == kept[0][1]
 
 
 @torch.no_grad()

@@ -80,13 +80,20 @@ def test_a_file_s_weight_is_multiplied_and_looked_up_on_the_device(tmp_path, dev
 
 def test_a_split_model_is_read_through_any_of_its_files(tmp_path):
     floats = np.linspace(-1, 1, 64, dtype=np.float32).reshape(2, 32)
-    plain = {kind: (kind, gguf.quantize(floats, gguf.GGMLQuantizationType[kind])) for kind in ("F32", "F16", "BF16")}
+    plain = {
+        kind: (kind, gguf.quantize(floats, gguf.GGMLQuantizationType[kind]))
+        for kind in ("F32", "F16", "BF16")
+    }
     blocks = random_blocks("Q4_K", (2, 256))
-    write(tmp_path / "model.gguf", plain | {"up": ("Q4_K", blocks)}, split_max_tensors=2, small_first_shard=True)
+    write(
+        tmp_path / "model.gguf", plain | {"up": ("Q4_K", blocks)}, split_max_tensors=2, small_first_shard=True
+    )
     for path in (tmp_path / f"model-0000{number}-of-00003.gguf" for number in (1, 3)):
         listed = [(name, [2, 32], data.nbytes, False) for name, (_, data) in plain.items()]
         assert _native.gguf_tensors(path) == [*listed, ("up", [2, 256], 288, True)]
-        np.testing.assert_array_equal(warploom.load_quantized(path, "up").dequantize(), values("Q4_K", blocks))
+        np.testing.assert_array_equal(
+            warploom.load_quantized(path, "up").dequantize(), values("Q4_K", blocks)
+        )
         for name, dtype in (("F32", "float32"), ("F16", "float16"), ("BF16", "bfloat16")):
             assert _native.gguf_tensor(path, name) == (dtype, [2, 32], plain[name][1].tobytes())
 

@@ -147,11 +147,6 @@ def test_a_mistake_names_its_cause():
         (lambda: warploom.quantize_activations(torch.ones(())), ValueError, r"must be \[M, K\]"),
         (lambda: warploom.grouped_mm(byte, byte[None], None), TypeError, "offs must be"),
         (lambda: warploom.grouped_mm(byte, byte[None], np.array([2])), ValueError, "vector of i32"),
-        (
-            lambda: warploom.linear(torch.ones(64).requires_grad_(), weight).sum().backward(),
-            NotImplementedError,
-            "no gradient",
-        ),
     ]
     for mistake, kind, cause in mistakes:
         with pytest.raises(kind, match=cause):

@@ -3,6 +3,7 @@
 import copy
 import pickle
 from pathlib import Path
+from unittest import mock
 
 import huggingface_hub
 import numpy as np
@@ -18,7 +19,7 @@ from transformers.models.llama.modeling_llama import LlamaMLP
 from transformers.pytorch_utils import Conv1D
 
 import warploom
-from warploom.torch import accelerate
+from warploom.torch import _loading, _repeated, accelerate
 
 STORED = Path(__file__).parent / "stored"
 SIZES = {"vocab_size": 50, "hidden_size": 32, "num_hidden_layers": 1, "num_attention_heads": 2}
@@ -172,6 +173,60 @@ def test_adapters_train_on_a_quantised_model_and_come_off_again(models, use_dora
                     adapted.merge_and_unload(safe_merge=is_safe)
         assert_close(adapted.unload()(tokens).logits, before)
     assert_close(*results)
+
+
+@pytest.mark.filterwarnings("ignore:fan_in_fan_out")
+def test_a_model_that_already_has_adapters_is_quantised_beneath_them(models):
+    _, plain, tokens = models
+    config = peft.LoraConfig(target_modules="all-linear", init_lora_weights=False)
+    model, stock = quantized_and_plain(peft.get_peft_model(plain, config).eval())
+    names = accelerate(model).quantized
+    assert names and all(name.endswith(".base_layer") for name in names)
+    trained = [[p for p in each.parameters() if p.requires_grad] for each in (model, stock)]
+    losses = [each(tokens, labels=tokens).loss for each in (model, stock)]
+    assert_close(*map(torch.autograd.grad, losses, trained))
+
+
+@torch.no_grad()
+def rounded_activations(model, tokens):
+    """The `activations` of each product with a quantised weight that `model` makes."""
+    with mock.patch.object(_repeated, "unobserved_product", wraps=_repeated.unobserved_product) as product:
+        model(tokens)
+    requests = [call.args[0] for call in product.call_args_list]
+    return {each.get("activations") for each in requests if isinstance(each["b"], warploom.QuantizedWeight)}
+
+
+@pytest.mark.parametrize("activations", ["int8"])
+@torch.no_grad()
+def test_activations_are_rounded_only_on_request(models, activations, call):
+    model, stock, tokens = models
+    assert rounded_activations(model, tokens) == {None}
+    accelerate(model, activations=activations)
+    assert rounded_activations(model, tokens) == {activations}
+    assert_close(call(lambda x: model(x).logits, tokens), stock(tokens).logits, atol=0.02, rtol=0)
+    for given, cause in [(activations, "the model has none"), ("fp4", "must be")]:
+        with pytest.raises(ValueError, match=cause):
+            accelerate(stock, activations=given)
+
+
+def test_from_pretrained_refuses_an_old_transformers_by_name(monkeypatch):
+    monkeypatch.setattr(_loading, "version", lambda _: "4.57.6")
+    with pytest.raises(ImportError, match=r"needs transformers 5\.17 or later, but this is 4\.57\.6"):
+        warploom.torch.from_pretrained("any")
+
+
+def test_a_backward_pass_keeps_no_decoded_weight(device, call):
+    layer, x, kept = (
+        nn.Linear(256, 256, device=device),
+        torch.ones(256, device=device, requires_grad=True),
+        [],
+    )
+    accelerate(layer, quantize="int4")
+    with torch.autograd.graph.saved_tensors_hooks(
+        lambda saved: kept.append(saved) or saved, lambda saved: saved
+    ):
+        call(layer, x)
+    assert [saved.data_ptr() for saved in kept] == [layer.weight_data.data_ptr()]
 
 
 @pytest.mark.parametrize("how", ["whole", "part", "given state", "unpickled"])

@@ -40,6 +40,10 @@ def dequantized(data: Tensor, description: str, dtype: torch.dtype) -> Tensor:
     return data.new_empty(QuantizedWeight(description, data).shape, dtype=dtype)
 
 
+def dequantized_rows(data: Tensor, description: str, dtype: torch.dtype, rows: Tensor) -> Tensor:
+    return data.new_empty([*rows.shape, QuantizedWeight(description, data).shape[-1]], dtype=dtype)
+
+
 def gradient(grad: Tensor, shape: list[int], dtype: torch.dtype) -> Tensor:
     return grad.new_empty(shape, dtype=dtype)
 

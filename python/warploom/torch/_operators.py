@@ -19,9 +19,9 @@ from warploom import _native
 from warploom._pytorch import FRAMEWORK, as_tensor
 from warploom._quantized import QuantizedWeight
 from warploom._request import SWITCHES, Request, is_basic, outputs
-from warploom.torch import _fakes, _gradients, _sharding
+from warploom.torch import _fakes, _gradients, _operator_gradients, _sharding
 from warploom.torch._autocast import narrowed
-from warploom.torch._quantized_tensor import QuantizedTensor, dequantize
+from warploom.torch._quantized_tensor import QuantizedTensor, dequantize, dequantize_rows
 
 # An argument has the name of its entry in a `Request`.
 #
@@ -230,6 +230,12 @@ _define(
     "dequantize", "(Tensor data, str description, ScalarType dtype) -> Tensor", dequantize, _fakes.dequantized
 )
 _define(
+    "dequantize_rows",
+    "(Tensor data, str description, ScalarType dtype, Tensor rows) -> Tensor",
+    dequantize_rows,
+    _fakes.dequantized_rows,
+)
+_define(
     "quantize_activations",
     "(Tensor x, ScalarType dtype, SymInt spans) -> (Tensor, Tensor)",
     partial(_native.quantize_activations, FRAMEWORK),
@@ -238,10 +244,16 @@ _define(
 _define(
     "no_gradient",
     "(Tensor grad, SymInt[] shape, ScalarType dtype) -> Tensor",
-    _gradients.refuse,
+    _operator_gradients.refuse,
     _fakes.gradient,
 )
-_gradients.register(_LIBRARY, _request)
+_define(
+    "grouped_outer",
+    "(Tensor left, Tensor right, Tensor offs, bool tf32) -> Tensor",
+    _operator_gradients.grouped_outer,
+    _operator_gradients.empty_grouped_outer,
+)
+_operator_gradients.register(_LIBRARY, _request)
 _sharding.register()
 for _name in ("matmul", "product", "product_onto"):
     register_flop_formula(getattr(torch.ops.warploom, _name), get_raw=True)(_flops)

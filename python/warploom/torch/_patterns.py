@@ -5,7 +5,8 @@ import functools
 import inspect
 import operator
 import zlib
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
+from typing import Any
 
 import torch
 import torch.fx
@@ -39,8 +40,12 @@ class Step:
     up: str | None = None
     #: The child that computes the activation.
     activator: str = ""
+    #: Where `child` is a merged gate and up: which half of its result is activated, to multiply the other.
+    gate_half: int | None = None
 
     def __str__(self) -> str:
+        if self.gate_half is not None:
+            return f"{self.activation}({self.child}[{self.gate_half}]) * {self.child}[{1 - self.gate_half}]"
         activated = f"{self.activation}({self.child})" if self.activation else self.child
         return f"{activated} * {self.up}" if self.up else activated
 
@@ -92,7 +97,7 @@ def steps_of(module: nn.Module, linears: set[str]) -> tuple[Step, ...] | None:
 def _is_straight(module: nn.Module) -> bool:
     """Whether `forward` has no branch or loop, so that one trace stands for every call.
 
-    It may name nothing but the module's children, since any other function could hide a branch.
+    It may name nothing but the module's children and `chunk`, since any other function could hide a branch.
     """
     forward = type(module).forward
     if forward is nn.Sequential.forward and _stock.is_own(nn.Sequential, "forward"):
@@ -102,7 +107,7 @@ def _is_straight(module: nn.Module) -> bool:
     if code is None or code.co_freevars or any(map(inspect.iscode, code.co_consts)):
         return False
     jumps = any(instruction.is_jump_target for instruction in dis.get_instructions(code))
-    return not jumps and set(code.co_names) <= module._modules.keys()
+    return not jumps and set(code.co_names) <= {*module._modules, "chunk"}
 
 
 class _Tracer(torch.fx.Tracer):
@@ -123,25 +128,35 @@ def _chain(module: nn.Module, linears: set[str]) -> tuple[Step, ...] | None:
             return None
         return str(node.target) if len(node.args) == 1 and node.target in module._modules else None
 
-    def activated(node: torch.fx.Node) -> Step | None:
-        """The linear child and the activation that give `node`."""
-        name = child(node)
-        activation = name and activation_of(module.get_submodule(name))
-        linear = activation and child(node.args[0])
-        return Step(linear, activation, None, name) if name and linear and linear in linears else None
+    def linear(node: object) -> str | None:
+        return name if (name := child(node)) in linears else None
+
+    def activation(node: object) -> str | None:
+        return (name := child(node)) and activation_of(module.get_submodule(name))
+
+    def gated(gate: Any, up: Any) -> tuple[Step, Any, int] | None:
+        """The step that gives `gate * up`, the node that it starts from, and how many nodes it stands for."""
+        function, activator = activation(gate), child(gate)
+        if not function or not activator:
+            return None
+        (z,) = gate.args
+        if (name := linear(z)) and linear(up) and up.args[0] is z.args[0]:
+            return Step(name, function, linear(up), activator), z.args[0], 4
+        (whole, half), other = _half(z), _half(up)
+        if (name := linear(whole)) and other == (whole, 1 - half):
+            return Step(name, function, None, activator, half), whole.args[0], 6
+        return None
 
     # Walk back from the result. Every node must be passed, or `forward` does something more.
     steps, passed = [], 2
-    node = nodes[-1].args[0]
+    node: Any = nodes[-1].args[0]
     while node is not nodes[0]:
         if getattr(node, "target", None) is operator.mul:
-            gate, up = node.args if activated(node.args[0]) else reversed(node.args)
-            pair = activated(gate)
-            if not pair or child(up) not in linears or up.args[0] is not gate.args[0].args[0]:
+            if not (found := gated(*node.args) or gated(*reversed(node.args))):
                 return None
-            step, node, count = replace(pair, up=child(up)), up.args[0], 4
-        elif pair := activated(node):
-            step, node, count = pair, node.args[0].args[0], 2
+            step, node, count = found
+        elif (function := activation(node)) and (name := linear(node.args[0])):
+            step, node, count = Step(name, function, None, node.target), node.args[0].args[0], 2
         elif name := child(node):
             step, node, count = Step(name), node.args[0], 1
         else:
@@ -149,3 +164,14 @@ def _chain(module: nn.Module, linears: set[str]) -> tuple[Step, ...] | None:
         steps.append(step)
         passed += count
     return tuple(reversed(steps)) if passed == len(nodes) else None
+
+
+def _half(node: Any) -> tuple[Any, int]:
+    """The node whose last axis `chunk` has halved to give `node`, if any, and which half that is."""
+    chunk, half = node.args if getattr(node, "target", None) is operator.getitem else (None, 0)
+    if getattr(chunk, "op", None) != "call_method" or chunk.target != "chunk" or half not in (0, 1):
+        return None, 0
+    arguments = dict(zip(["self", "chunks", "dim"], chunk.args, strict=False)) | chunk.kwargs
+    return (
+        (arguments["self"], half) if (arguments.get("chunks"), arguments.get("dim")) == (2, -1) else (None, 0)
+    )

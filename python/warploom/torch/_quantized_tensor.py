@@ -110,3 +110,8 @@ def refuse_write() -> NoReturn:
 def dequantize(data: Tensor, description: str, dtype: torch.dtype) -> Tensor:
     """The [N, K] weight that `data` and `description` stand for, as `dtype`, decoded on its own device."""
     return QuantizedWeight(description, data).dequantize(dtype)
+
+
+def dequantize_rows(data: Tensor, description: str, dtype: torch.dtype, rows: Tensor) -> Tensor:
+    """`dequantize(data, description, dtype)[rows]`, with no other row decoded."""
+    return QuantizedWeight(description, data).dequantize(dtype, rows=rows.contiguous())

@@ -2,7 +2,8 @@
 
 `from_pretrained` builds stock layers, and leaves at random any weight that it does not find. Neither function has
 a hook, and `accelerate` may be given only a part of the model that is saved, so the method itself is wrapped. The
-wrapper does nothing for a model without a quantised layer.
+wrapper does nothing for a model without a quantised layer, or for one that Warploom's own `from_pretrained` has
+loaded, whose quantiser saves the codes.
 """
 
 import contextlib
@@ -14,6 +15,8 @@ from typing import Any
 
 from torch import nn
 
+#: The `quant_method` of a model that is saved with its codes.
+METHOD = "warploom"
 _SAVERS = {"transformers.modeling_utils": "PreTrainedModel", "huggingface_hub.hub_mixin": "ModelHubMixin"}
 
 
@@ -31,7 +34,8 @@ def _with_plain_weights(save: Callable[..., Any]) -> Callable[..., Any]:
         modules = model.named_modules(remove_duplicate=False) if isinstance(model, nn.Module) else ()
         layers = {name: layer for name, layer in modules if hasattr(type(layer), "_warploom_unpack")}
         # With adapters loaded, transformers saves nothing else.
-        if not layers or getattr(model, "_hf_peft_config_loaded", False):
+        has_adapters = getattr(model, "_hf_peft_config_loaded", False)
+        if not layers or has_adapters or getattr(model, "quantization_method", None) == METHOD:
             return save(model, *arguments, **keywords)
 
         call = inspect.signature(save).bind(model, *arguments, **keywords)

@@ -16,6 +16,7 @@ Attributes = list[tuple[Any, str]]
 _CALLS: dict[str, Attributes] = {
     "Linear": [(F, "linear")],
     "Conv1D": [(torch, "addmm")],
+    "MultiheadAttention": [(F, "multi_head_attention_forward"), (F, "linear")],
     "ReLU": [(F, "relu")],
     "GELU": [(F, "gelu")],
     "SiLU": [(F, "silu")],
@@ -50,7 +51,7 @@ def until_patched(check: Callable[..., Attributes | None]) -> Callable[..., bool
 
 
 def stock_forward(kind: type) -> Attributes | None:
-    """The `forward` of `kind`, a linear layer or an activation, and all that it calls, if they are stock."""
+    """The `forward` of `kind`, a layer or an activation, and all that it calls, if they are stock."""
     attributes = [(kind, "forward"), *_CALLS.get(kind.__name__, ())]
     return attributes if all(is_own(*each) for each in attributes) else None
 

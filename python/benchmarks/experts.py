@@ -1,0 +1,47 @@
+"""Races a block of Qwen3-30B-A3B after `accelerate` against the compiled stock block, under CUDA graphs."""
+
+import copy
+from typing import Any
+
+import torch
+import transformers
+from transformers.models.qwen3_moe.modeling_qwen3_moe import Qwen3MoeSparseMoeBlock
+from turns import race, short_turn
+
+from warploom.torch import accelerate
+
+CONFIG = transformers.Qwen3MoeConfig(
+    hidden_size=2048, moe_intermediate_size=768, num_experts=128, num_experts_per_tok=8, norm_topk_prob=True
+)
+#: Each input chooses other experts, so that the weights do not stay in L2.
+INPUTS = 8
+
+
+def accelerated(stock: torch.nn.Module, **options: Any) -> torch.nn.Module:
+    block = copy.deepcopy(stock)
+    accelerate(block, **options)
+    return block
+
+
+@torch.no_grad()
+def main() -> None:
+    CONFIG._experts_implementation = "grouped_mm"
+    with torch.device("cuda"):
+        stock = Qwen3MoeSparseMoeBlock(CONFIG).bfloat16()
+    for parameter in stock.parameters():
+        parameter.normal_(std=0.02)
+    int4 = accelerated(stock, quantize="int4")
+    ours = {"bf16": accelerated(stock), "int4": int4, "int4, compiled": torch.compile(int4, dynamic=False)}
+    compiled = torch.compile(stock, dynamic=False)
+    for tokens in (16,):
+        sets = [(torch.randn(1, tokens, 2048, device="cuda", dtype=torch.bfloat16),) for _ in range(INPUTS)]
+        peer = short_turn(compiled, sets)
+        for name, block in ours.items():
+            (theirs, own), ratio = race([peer, short_turn(block, sets)], rounds=20, settling=5, timed=10)
+            print(
+                f"{tokens} tokens, {name}: {own:.1f} µs against {theirs:.1f}, {ratio:.2f} times", flush=True
+            )
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,87 @@
+"""Writes a model of transformers as a GGUF file, as llama.cpp's converter would."""
+
+import json
+
+import gguf
+import torch
+
+ARCHITECTURES = {"qwen3_moe": "qwen3moe", "gemma3_text": "gemma3"}
+
+
+def write_gguf(model, path, kind, *, tokenizer=None, metadata=None, tensors=None, **keywords):
+    """Stores the matrices as `kind`. `metadata` and `tensors` are added, and `keywords` go to the writer."""
+    config = model.config
+    architecture = ARCHITECTURES.get(config.model_type, config.model_type)
+    writer = gguf.GGUFWriter(path, architecture, **keywords)
+    for key, value in (
+        {key: x for key, x in _sizes(config).items() if x is not None} | (metadata or {})
+    ).items():
+        kind_of_value = (
+            gguf.GGUFValueType.UINT32 if type(value) is int else gguf.GGUFValueType.get_type(value)
+        )
+        writer.add_key_value(f"{architecture}.{key}", value, kind_of_value)
+    writer.add_tokenizer_model("gpt2")
+    if tokenizer is None:
+        writer.add_token_list([str(token) for token in range(config.vocab_size)])
+    else:
+        writer.add_token_list(tokenizer.convert_ids_to_tokens([*range(config.vocab_size)]))
+        writer.add_token_merges(
+            [*map(" ".join, json.loads(tokenizer.backend_tokenizer.to_str())["model"]["merges"])]
+        )
+
+    for name, tensor in (dict(_tensors(model, architecture)) | (tensors or {})).items():
+        is_matrix = tensor.ndim > 1 and "gate_inp" not in name and "position" not in name
+        stored = gguf.GGMLQuantizationType[kind if is_matrix else "F32"]
+        writer.add_tensor(name, gguf.quantize(tensor.float().contiguous().numpy(), stored), raw_dtype=stored)
+    writer.write_header_to_file()
+    writer.write_kv_data_to_file()
+    writer.write_tensors_to_file()
+    writer.close()
+
+
+def _sizes(config):
+    rope = getattr(config, "rope_parameters", None) or {}
+    names = {
+        "block_count": "num_hidden_layers",
+        "context_length": "max_position_embeddings",
+        "embedding_length": "hidden_size",
+        "feed_forward_length": "intermediate_size",
+        "attention.head_count": "num_attention_heads",
+        "attention.head_count_kv": "num_key_value_heads",
+        "attention.key_length": "head_dim",
+        "attention.value_length": "head_dim",
+        "attention.layer_norm_rms_epsilon": "rms_norm_eps",
+        "rope.dimension_count": "head_dim",
+        "expert_count": "num_experts",
+        "expert_used_count": "num_experts_per_tok",
+        "expert_feed_forward_length": "moe_intermediate_size",
+    }
+    sizes = {key: getattr(config, name, None) for key, name in names.items()}
+    return sizes | {"rope.freq_base": float(rope["rope_theta"]) if "rope_theta" in rope else None}
+
+
+def _tensors(model, architecture):
+    number = next(number for number, name in gguf.MODEL_ARCH_NAMES.items() if name == architecture)
+    names = gguf.get_tensor_name_map(number, model.config.num_hidden_layers)
+    for key, parameter in model.named_parameters():
+        tensor, block = parameter.detach(), "blk." + "".join(key.split(".")[2:3])
+        if key.endswith("experts.gate_up_proj"):
+            yield from zip(
+                [f"{block}.ffn_{half}_exps.weight" for half in ("gate", "up")],
+                tensor.chunk(2, 1),
+                strict=True,
+            )
+        elif key.endswith("experts.down_proj"):
+            yield f"{block}.ffn_down_exps.weight", tensor
+        else:
+            name = names.get_name(key, try_suffixes=(".weight", ".bias"))
+            if architecture == "llama" and (".attn_q." in name or ".attn_k." in name):
+                # llama.cpp rotates neighbours, where transformers rotates the halves of a head.
+                tensor = (
+                    tensor.unflatten(0, (-1, 2, model.config.head_dim // 2)).transpose(1, 2).flatten(0, 2)
+                )
+            elif architecture == "gpt2" and ".c_" in key:
+                tensor = tensor.t()
+            elif architecture == "gemma3" and "norm" in key:
+                tensor = torch.add(tensor, 1)
+            yield name, tensor

@@ -1,0 +1,131 @@
+"""`from_pretrained` on GGUF files."""
+
+import pytest
+import torch
+import transformers
+from gguf_files import write_gguf
+from test_pretrained import TOKENS, expect_round_trip, logits
+from torch import nn
+from torch.testing import assert_close
+from transformers import AutoModelForCausalLM
+
+from warploom.torch import accelerate, from_pretrained
+
+SIZES = {"vocab_size": 50, "hidden_size": 32, "num_hidden_layers": 2, "intermediate_size": 64, "head_dim": 16}
+SIZES |= {"num_attention_heads": 2, "num_key_value_heads": 1}
+EXPERTS = {"num_experts": 3, "num_experts_per_tok": 2, "moe_intermediate_size": 32, "norm_topk_prob": True}
+CONFIGS = {
+    "llama": lambda **more: transformers.LlamaConfig(**SIZES, tie_word_embeddings=True, **more),
+    "gpt2": lambda: transformers.GPT2Config(
+        vocab_size=50, n_embd=32, n_head=2, n_layer=1, bos_token_id=0, eos_token_id=0
+    ),
+    "gemma3": lambda: transformers.Gemma3TextConfig(**SIZES),
+    "qwen3-moe": lambda: transformers.Qwen3MoeConfig(**SIZES, **EXPERTS),
+}
+
+
+def exact_model(family, **more):
+    """A model whose matrices every format here holds exactly: sixteenths, of which each run of 32 has the extremes."""
+    torch.manual_seed(0)
+    model = AutoModelForCausalLM.from_config(CONFIGS[family](**more)).eval()
+    for name, parameter in model.named_parameters():
+        nn.init.normal_(parameter, std=0.3)
+        if parameter.ndim > 1:
+            rows = parameter.data.t() if ".c_" in name else parameter.data
+            rows.copy_(torch.randint_like(rows, -7, 8) / 16)[..., ::32] = -0.5
+    return model
+
+
+@pytest.mark.parametrize("kind", ["Q4_0", "F16"])
+@pytest.mark.parametrize("family", CONFIGS)
+def test_a_file_gives_the_model_that_it_was_made_from(family, kind, device, tmp_path):
+    write_gguf(stock := exact_model(family), tmp_path / "model.gguf", kind)
+    model, problems = from_pretrained(
+        tmp_path, gguf_file="model.gguf", device_map=device, output_loading_info=True
+    )
+    assert not any(problems.values()) and model.name_or_path == str(tmp_path)
+    assert_close(logits(model), logits(stock), atol=1e-4, rtol=1e-4)
+    plain = [
+        name
+        for name, each in model.named_parameters()
+        if each.ndim > 1 and "gate." not in name and "wpe" not in name
+    ]
+    assert bool(plain) == (kind == "F16") != hasattr(model, "hf_quantizer")
+    for each in (model, expect_round_trip(model, tmp_path / "saved")):
+        each.tie_weights()
+        tables = [
+            next(iter(x.state_dict().values())).data_ptr()
+            for x in (each.lm_head, each.get_input_embeddings())
+        ]
+        assert (tables[0] == tables[1]) == (family != "qwen3-moe")
+
+
+def test_a_quantised_embedding_decodes_only_its_rows_and_refuses_what_the_stock_one_does(tmp_path):
+    write_gguf(stock := exact_model("gemma3"), tmp_path / "model.gguf", "Q4_0")
+    model = from_pretrained(tmp_path, gguf_file="model.gguf", dtype=torch.bfloat16)
+    got, want = model.get_input_embeddings(), stock.bfloat16().get_input_embeddings()
+    torch.compiler.reset()
+    for lookup in (got, torch.compile(got, fullgraph=True, backend="aot_eager")):
+        assert_close(lookup(TOKENS), want(TOKENS).detach())
+        with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CPU]) as profile:
+            lookup(TOKENS)
+        assert {event.name for event in profile.events() if "warploom" in event.name} == {
+            "warploom::dequantize_rows"
+        }
+    assert_close(got.weight, want.weight.detach())
+    for token in (-1, 50):
+        with pytest.raises(IndexError):
+            got(torch.tensor([token]))
+
+
+def test_a_split_file_is_read_whole_and_a_plain_one_can_be_quantised(tmp_path):
+    write_gguf(stock := exact_model("qwen3-moe"), tmp_path / "model.gguf", "F16", split_max_tensors=10)
+    first = min(tmp_path.iterdir()).name
+    assert_close(logits(from_pretrained(tmp_path, gguf_file=first)), logits(stock), atol=1e-4, rtol=1e-4)
+    accelerate(stock, quantize="int4")
+    assert_close(from_pretrained(tmp_path, gguf_file=first, quantize="int4").state_dict(), stock.state_dict())
+
+
+@pytest.mark.parametrize("kind", ["llama3", "yarn", "linear"])
+def test_stretched_rotary_positions_are_kept(kind, tmp_path):
+    rope = {"rope_type": kind, "rope_theta": 500000.0, "factor": 8.0}
+    rope |= {} if kind == "linear" else {"original_max_position_embeddings": 8192}
+    rope |= {"low_freq_factor": 1.0, "high_freq_factor": 4.0} if kind == "llama3" else {}
+    stock = exact_model("llama", rope_parameters=rope, max_position_embeddings=65536)
+    want = stock.model.rotary_emb
+    stored = {
+        "metadata": {
+            "rope.scaling.type": kind,
+            "rope.scaling.factor": 8.0,
+            "rope.scaling.original_context_length": 8192,
+        }
+    }
+    if kind == "llama3":
+        stored = {"tensors": {"rope_freqs.weight": 500000 ** -(torch.arange(8) / 8) / want.inv_freq}}
+    write_gguf(stock, tmp_path / "model.gguf", "F16", **stored)
+    got = from_pretrained(tmp_path, gguf_file="model.gguf").model.rotary_emb
+    assert_close(
+        [got.inv_freq, got.attention_scaling], [want.inv_freq, want.attention_scaling], rtol=1e-5, atol=0
+    )
+
+
+@pytest.mark.parametrize(
+    ("tensors", "cause"),
+    [
+        ({"blk.0.attn_sinks.weight": torch.ones(2)}, "no place for the tensor blk.0.attn_sinks"),
+        ({"rope_freqs.weight": torch.arange(1, 9)}, "config="),
+    ],
+)
+def test_a_tensor_that_would_be_ignored_is_refused(tensors, cause, tmp_path):
+    write_gguf(exact_model("llama"), tmp_path / "model.gguf", "F16", tensors=tensors)
+    with pytest.raises(NotImplementedError, match=cause):
+        from_pretrained(tmp_path, gguf_file="model.gguf")
+
+
+def test_a_missing_cut_or_foreign_file_is_named(tmp_path):
+    write_gguf(exact_model("llama"), tmp_path / "whole.gguf", "Q4_0")
+    (tmp_path / "cut.gguf").write_bytes((tmp_path / "whole.gguf").read_bytes()[:-100])
+    (tmp_path / "foreign.gguf").write_text("a list of things to buy")
+    for file in ("missing.gguf", "cut.gguf", "foreign.gguf"):
+        with pytest.raises(OSError, match=file):
+            from_pretrained(tmp_path, gguf_file=file)
