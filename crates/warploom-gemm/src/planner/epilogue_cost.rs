@@ -1,6 +1,6 @@
 //! The cycles that a block spends on a tile's epilogue.
 
-use warploom_core::{Activation, Binary, Node, Unary};
+use warploom_core::{Activation, Binary, Fold, Node, Reduction, Unary};
 use warploom_kernel::{Precision, Target};
 
 use super::constants::Constants;
@@ -9,19 +9,15 @@ use crate::compose::Design;
 use crate::epilogue::is_row;
 use crate::math::gcd;
 use crate::plan::Store;
-use crate::problem::{EpilogueOp, Tensor};
+use crate::problem::{EpilogueOp, Placement, Tensor};
 use crate::stage::can_come_ahead;
 
-/// The time for the expression of a whole tile and for any further outputs, with its waits for inputs. A deferred
-/// store hides none of it.
+/// The time for the expression of a whole tile and for the outputs that lanes store beside the plan's own store, with
+/// its waits for inputs. A deferred store hides none of it.
 pub(super) fn expression(design: &Design, target: &Target, c: &Constants) -> f64 {
     let Design { plan, gemm, epilogue, .. } = design;
-    let EpilogueOp { graph, precision, coarse, inputs, extras, .. } = &gemm.epilogue;
+    let EpilogueOp { inputs, tables, .. } = &gemm.epilogue;
     let cells = f64::from(plan.tile[0] * plan.tile[1] / epilogue.branches);
-    let nodes: f64 =
-        graph.steps().map(|(id, node)| instructions(node, *precision, coarse.contains(&id))).sum();
-
-    let reductions = extras.iter().filter(|extra| extra.reduction.is_some()).count() as f64;
     let rate = f64::from(target.hardware.f32_rate) * (f64::from(plan.consumer_warps()) / 4.0).min(1.0);
 
     // An access takes a cycle for each cache line that a warp's lanes touch.
@@ -32,13 +28,40 @@ pub(super) fn expression(design: &Design, target: &Target, c: &Constants) -> f64
     };
     let is_early = |input| plan.ahead && can_come_ahead(input, target) || is_row(input, epilogue, target);
     let loaded = || inputs.iter().filter(|input| !is_early(input));
-    let stored = gemm.stored().enumerate().skip(1).filter(|(index, _)| !epilogue.is_staged(*index));
-    let stored = stored.map(|(_, (_, output))| output);
-    let accessing: f64 =
-        loaded().filter(|input| !input.strides.contains(&0)).chain(stored).map(accesses).sum();
-    let waits = if plan.store == Store::Direct && !plan.defer { 1 } else { epilogue.subtiles.min(4) };
-    let waiting = when(loaded().next().is_some(), c.input_latency * f64::from(waits));
-    cells * (nodes + 3.0 * reductions) / rate + accessing + waiting
+    let loading: f64 = loaded().filter(|input| !input.strides.contains(&0)).map(accesses).sum();
+    let store = |(index, ((_, output), placement))| match placement {
+        Placement::Own if index > 0 && !epilogue.is_staged(index) => accesses(output),
+        Placement::Scattered(_) => cells / if plan.swap { 8.0 } else { 32.0 },
+        _ => 0.0,
+    };
+    let storing: f64 = gemm.stored().zip(gemm.placements()).enumerate().map(store).sum();
+
+    // Inputs are loaded a subtile ahead, but a table's elements only once their indices are known.
+    let waits = match () {
+        () if !tables.is_empty() => epilogue.subtiles,
+        () if loaded().next().is_none() => 0,
+        () if plan.store == Store::Direct && !plan.defer => 1,
+        () => epilogue.subtiles.min(4),
+    };
+    cells * arithmetic(design) / rate + loading + storing + c.input_latency * f64::from(waits)
+}
+
+/// Roughly how many instructions the epilogue of `design` takes for one element.
+fn arithmetic(Design { plan, gemm, .. }: &Design) -> f64 {
+    let EpilogueOp { graph, precision, coarse, extras, .. } = &gemm.epilogue;
+    // In a swapped product, a thread's neighbouring cells lie in different rows, and share no load and no store.
+    let apart = if plan.swap { 3.5 } else { 1.0 };
+    let node = |(id, node)| match node {
+        Node::Element(..) if !graph.is_index(id) => 2.0 * apart,
+        // A thread's cells share most of their indices.
+        _ if graph.is_index(id) => 0.1,
+        _ => instructions(node, *precision, coarse.contains(&id)),
+    };
+    let reduction = |reduction: Reduction| if reduction.fold == Fold::LogSumExp { 5.0 } else { 1.3 };
+    let scattered = gemm.placements().filter(|placement| matches!(placement, Placement::Scattered(_)));
+    graph.steps().map(node).sum::<f64>()
+        + extras.iter().filter_map(|extra| extra.reduction).map(reduction).sum::<f64>()
+        + 3.0 * apart * scattered.count() as f64
 }
 
 /// Roughly how many instructions `node` takes for one element. A special function counts as several. `precision` is
@@ -48,7 +71,7 @@ fn instructions(node: Node, precision: Precision, is_coarse: bool) -> f64 {
         Node::Sum | Node::Up | Node::Partner(_) | Node::Position(_) => 0.0,
         Node::Scalar { .. } | Node::Integer(_) | Node::Float(_) => 0.0,
         Node::Operand(_) => 0.5,
-        Node::Element(..) => 2.0,
+
         Node::Activate(Activation::Relu, _) => 2.0,
         Node::Activate(..) if is_coarse => 8.0,
         Node::Slope(..) if is_coarse => 10.0,
@@ -79,7 +102,8 @@ pub(super) fn written_alignment(Design { plan, gemm, epilogue, .. }: &Design) ->
 pub(super) fn storing(design: &Design, target: &Target, c: &Constants) -> f64 {
     let Design { plan, gemm, epilogue, .. } = design;
     let cells = f64::from(plan.tile[0] * plan.tile[1] / epilogue.branches);
-    let staged = gemm.stored().enumerate().filter(|(index, _)| *index == 0 || epilogue.is_staged(*index));
+    let is_staged = |index| if index == 0 { gemm.places_output() } else { epilogue.is_staged(index) };
+    let staged = gemm.stored().enumerate().filter(|(index, _)| is_staged(*index));
     let (bytes, axis) = (f64::from(gemm.output.dtype.bytes()), gemm.output.axis());
     let outputs = staged.map(|(_, (_, output))| f64::from(output.dtype.bytes())).sum::<f64>() / bytes;
     let accesses = cells
