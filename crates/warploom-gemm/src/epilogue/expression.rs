@@ -1,10 +1,10 @@
 //! The epilogue's expression at a thread's cells, and the one rounding that follows it.
 
-use warploom_core::{Binary, Node, NodeId, Position};
+use warploom_core::{Activation, Binary, Node, NodeId, Position};
 use warploom_kernel::{Builder, Precision, Type, Value};
 
 use super::table::Table;
-use super::{Reductions, activations, functions};
+use super::{Reductions, activations, functions, pace};
 use crate::math::oriented;
 use crate::problem::{BATCH_AXIS, Gemm};
 use crate::schedule::OutputTile;
@@ -27,6 +27,8 @@ pub(crate) struct Expression<'k> {
     /// Where this panel starts, if it is one: along M and N, and in matrices.
     origin: [Value<'k>; 2],
     first_matrix: Value<'k>,
+    /// The arguments of the activations that are throttled, each with a zero that the compiler cannot see.
+    throttled: Vec<(NodeId, Value<'k>)>,
 }
 
 /// A thread's cells of a tile, with each input's elements there, which may still be on their way.
@@ -79,11 +81,25 @@ impl<'k> Expression<'k> {
             fuses: graph.steps().map(fuses).collect(),
             inner_batch: inner_batch.map(|&size| k.argument(size as u32).named("batch_size")).collect(),
             origin: [0, 1].map(origin),
+            throttled: Vec::new(),
             first_matrix: match counts(Position::Batch) {
                 true => k.wide_argument(first_matrix as i64).named(format!("panel_origin{BATCH_AXIS}")),
                 false => k.constant(Type::I64, 0),
             },
         }
+    }
+
+    /// This expression, evaluating only a few coarse activations at a time if `throttles`.
+    pub(super) fn throttled(mut self, throttles: bool) -> Self {
+        let epilogue = &self.gemm.epilogue;
+        for id in epilogue.coarse.iter().filter(|_| throttles) {
+            if let Node::Activate(Activation::Gelu | Activation::GeluTanh, x)
+            | Node::Slope(Activation::Gelu | Activation::GeluTanh, x) = epilogue.graph.nodes()[id.index()]
+            {
+                self.throttled.push((x, self.k.argument(0).named("zero")));
+            }
+        }
+        self
     }
 
     /// Starts to load the inputs at `cells` of `tile`.
@@ -136,6 +152,13 @@ impl<'k> Expression<'k> {
         let mut evaluation = Evaluation { expression: self, inputs, accumulators, known };
         // Cell by cell, so that few values are alive at once.
         for cell in 0..count {
+            for &(x, zero) in
+                self.throttled.iter().filter(|_| cell >= pace::IN_FLIGHT && !accumulators.is_empty())
+            {
+                let argument =
+                    pace::after(evaluation.value(x, cell), results[0][cell - pace::IN_FLIGHT], zero);
+                evaluation.known[cell][x.index()] = Some(argument);
+            }
             for (values, &node) in results.iter_mut().zip(nodes) {
                 values.push(evaluation.value(node, cell));
             }

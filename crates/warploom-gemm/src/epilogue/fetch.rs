@@ -82,32 +82,24 @@ impl<'k> Fetcher<'k> {
         self.inputs.iter().zip(0..).map(read).collect()
     }
 
-    /// Runs `store`, which stores `subtile` of `tile`, and refills whichever slots are free first.
-    pub(super) fn around_store(&self, tile: &OutputTile<'k>, subtile: u32, store: impl FnOnce()) {
-        let (k, slots, subtiles) = (self.k, self.spec.slots, self.spec.subtiles);
+    /// In the one lane that runs `send`, which starts the stores of `subtile` of `tile`: refills the slots that are free.
+    pub(super) fn refill(&self, tile: &OutputTile<'k>, subtile: u32, send: impl FnOnce()) {
+        let (slots, subtiles) = (self.spec.slots, self.spec.subtiles);
         let next = subtile + slots.depth;
-        if slots.is_in_place() {
-            store();
+        if !slots.is_in_place() && next < subtiles {
+            self.fetch(tile, next);
+        }
+        send();
+        if slots.is_in_place() && subtile > 0 && next <= subtiles {
             // TMA has had one subtile's time to read the stores before these.
-            if subtile > 0 && next <= subtiles {
-                k.when(k.elect(), || {
-                    k.wait_stores(slots.outputs);
-                    self.fetch(tile, next - 1);
-                });
-            }
-        } else {
-            if next < subtiles || subtile + 1 == subtiles {
-                k.fence_proxy();
-                k.warp_barrier();
-            }
-            if next < subtiles {
-                k.when(k.elect(), || self.fetch(tile, next));
-            }
-            store();
+            self.k.wait_stores(slots.outputs);
+            self.fetch(tile, next - 1);
         }
-        if subtile + 1 == subtiles {
-            self.parity.set(self.parity.get() ^ 1);
-        }
+    }
+
+    /// Moves on to the mbarriers' next phase.
+    pub(super) fn end_tile(&self) {
+        self.parity.set(self.parity.get() ^ 1);
     }
 
     fn fetch(&self, tile: &OutputTile<'k>, subtile: u32) {

@@ -22,6 +22,7 @@ mod shifted;
 mod slots;
 mod spec;
 mod store;
+mod streamed;
 mod table;
 mod tma_store;
 
@@ -33,7 +34,7 @@ pub(crate) use expression::Expression;
 use expression::{Inputs, Words};
 use fetch::Fetcher;
 pub(crate) use fold::{Total, fold, identity};
-use pace::Pace;
+
 pub(crate) use partner::partner_column;
 pub(crate) use reduction::Reductions;
 use row::Row;
@@ -94,7 +95,8 @@ impl<'k> Epilogue<'k> {
             words: spec.exchanged_words,
             threads: spec.threads(),
         };
-        let (expression, reductions) = (Expression::new(k, gemm), Reductions::new(gemm, spec, exchange));
+        let expression = Expression::new(k, gemm).throttled(spec.pace.is_some_and(|pace| pace.throttles));
+        let reductions = Reductions::new(gemm, spec, exchange);
         let reducer = reducer.for_warp(warp);
         let policy = (spec.store == Store::Tma).then(|| k.cache_policy(spec.eviction, "epilogue_eviction"));
         let slots = Staging { address: staging, policy };
@@ -121,7 +123,8 @@ impl<'k> Epilogue<'k> {
         }
     }
 
-    /// Before the multiplies of `tile`, which may be the block's last: starts to load the inputs that are rows, which take few registers to hold.
+    /// Before the multiplies of `tile`, which may be the block's last: starts to load the inputs that are rows, which
+    /// take few registers to hold.
     pub(crate) fn begin<'a>(&self, tile: &'a OutputTile<'k>, is_last: Value<'k>) -> Finishing<'a, 'k> {
         let (corner, columns) = (self.fixed_cells(0).corner, self.spec.subtiles_across * self.spec.extent[1]);
         let row = |(input, view)| {
@@ -166,13 +169,15 @@ impl<'k> Epilogue<'k> {
         } else if self.stores_each_subtile() {
             // No load moves past a subtile's barriers. One subtile's lead hides the wait, and takes few registers.
             let load = |subtile| subtiles.contains(&subtile).then(|| self.load(&tile, subtile));
-            let interval =
-                |cycles| (!tile.is_last).select(self.k.argument(cycles).named("store_interval"), 0);
-            let pace = self.spec.store_interval.map(|cycles| Pace::start(interval(cycles), self.warp.index));
-            let (mut subtile, mut next) = (0, first.or_else(|| load(0)));
-            while let Some(inputs) = std::mem::replace(&mut next, load(subtile + 1)) {
-                self.finish(mma, subtile, inputs, pace);
-                subtile += 1;
+            let mut next = first.or_else(|| load(0));
+            let loads = (0..).map_while(|at| Some((at, std::mem::replace(&mut next, load(at + 1))?)));
+            if let Some(pace) = self.spec.pace {
+                return self.stream(mma, pace, &tile, loads);
+            }
+            for (subtile, inputs) in loads {
+                let words =
+                    self.expression.apply(&inputs, &self.accumulators(mma, subtile), &self.reductions);
+                self.stores.all(subtile, place, &inputs.cells, &words);
             }
         } else {
             // All of the inputs' loads come before the first store, which they could not be moved past.
@@ -193,22 +198,6 @@ impl<'k> Epilogue<'k> {
     /// Whether each subtile is stored before the next is begun.
     fn stores_each_subtile(&self) -> bool {
         self.spec.store != Store::Direct || !self.gemm.places_output()
-    }
-
-    /// Finishes and stores `subtile`, whose `inputs` still lack those that the warp has fetched for itself.
-    fn finish(&self, mma: &Mma<'k>, subtile: u32, mut inputs: Inputs<'_, 'k>, pace: Option<Pace<'k>>) {
-        for (input, elements) in self.fetcher.iter().flat_map(|it| it.read(subtile, &inputs.cells)) {
-            inputs.elements[input] = elements;
-        }
-        let words = self.expression.apply(&inputs, &self.accumulators(mma, subtile), &self.reductions);
-        let store = || {
-            pace.inspect(|pace| pace.wait_for(subtile));
-            self.stores.all(subtile, inputs.tile, &inputs.cells, &words);
-        };
-        match &self.fetcher {
-            Some(fetcher) => fetcher.around_store(inputs.tile, subtile, store),
-            None => store(),
-        }
     }
 
     /// The outputs' elements in `subtile` of `tile`.

@@ -1,22 +1,48 @@
-//! Spreading a ping-pong consumer's stores over the other consumer's multiplies.
+//! Spreading a ping-pong consumer's epilogue over the other consumer's multiplies, which a hasty one slows.
 //!
 //! All SMs end their tiles at about the same time. If each then stores as fast as it can, the burst fills L2's queues,
-//! and the loads of the next tile wait behind it.
+//! and the loads of the next tile wait behind it. Dense arithmetic delays `wgmma` too, by some 5% for a GELU.
 
-use warploom_kernel::Value;
+use warploom_kernel::{Type, Value};
 
 use crate::mma::MmaSpec;
 use crate::plan::{Plan, Store};
 
 /// The share of the other consumer's multiplies, at their peak rate, over which the stores are spread.
-const SPREAD: f64 = 0.95;
+const SPREAD: f64 = 0.97;
+/// The activations that a throttled thread evaluates at a time, and the cycles that it then needs for each.
+pub(super) const IN_FLIGHT: usize = 3;
+const THROTTLED_CYCLES: f64 = 48.0;
 
-/// The cycles from one of a tile's `subtiles` to the next, if `plan` paces its stores. A tile takes `k_steps` steps.
-pub(super) fn interval(plan: &Plan, mma: &MmaSpec, k_steps: u32, subtiles: u32) -> Option<u32> {
-    let atom = mma.atom().filter(|_| plan.pingpong && plan.store == Store::Tma)?;
-    let cycles = plan.tile.map(f64::from).iter().product::<f64>() * f64::from(k_steps) / f64::from(atom.rate);
-    // The clock wraps, so only a time that is less than 2^31 cycles away can be waited for.
-    Some((SPREAD * cycles).min(1e9) as u32 / subtiles)
+#[derive(Clone, Copy, Debug)]
+pub(super) struct PaceSpec {
+    /// The cycles from one subtile's stores to the next's.
+    interval: u32,
+    /// Whether there is time to throttle the coarse activations.
+    pub throttles: bool,
+}
+
+impl PaceSpec {
+    /// The pace of `plan`, if it runs under ping-pong and stores by TMA. A tile takes `k_steps` steps of `mma`, and has
+    /// `subtiles` subtiles, in each of which a thread has `cells` cells.
+    pub(super) fn new(plan: &Plan, mma: &MmaSpec, k_steps: u32, [subtiles, cells]: [u32; 2]) -> Option<Self> {
+        let terms = plan.tile.map(f64::from).iter().product::<f64>() * f64::from(k_steps);
+        let cycles = mma.atom().map_or(0.0, |atom| terms / f64::from(atom.rate));
+        (plan.pingpong && plan.store == Store::Tma).then(|| Self {
+            // The clock wraps, so only a time that is less than 2^31 cycles away can be waited for.
+            interval: (SPREAD * cycles).min(1e9) as u32 / subtiles,
+            throttles: cycles >= THROTTLED_CYCLES * f64::from(subtiles * cells),
+        })
+    }
+
+    /// Starts a tile's stores in number `warp` of the warps. Those of the block's last tile delay nothing, and so do
+    /// not wait if `is_last`.
+    pub(super) fn start<'k>(self, warp: Value<'k>, is_last: Value<'k>) -> Pace<'k> {
+        let k = warp.builder();
+        let interval = (!is_last).select(k.argument(self.interval).named("store_interval"), 0);
+        // The four warps of a warpgroup take turns within each interval.
+        Pace { first: k.clock() + warp % 4 * (interval / 4), interval }
+    }
 }
 
 /// When each of a warp's subtiles of one tile is due.
@@ -26,14 +52,13 @@ pub(super) struct Pace<'k> {
     interval: Value<'k>,
 }
 
-impl<'k> Pace<'k> {
-    /// Starts now, with `interval` cycles from one subtile to the next. The four warps of a warpgroup, of which this
-    /// is number `warp`, take turns within each interval.
-    pub(super) fn start(interval: Value<'k>, warp: Value<'k>) -> Self {
-        Self { first: interval.builder().clock() + warp % 4 * (interval / 4), interval }
-    }
-
+impl Pace<'_> {
     pub(super) fn wait_for(self, subtile: u32) {
         self.first.builder().sleep_until(self.first + self.interval * subtile);
     }
+}
+
+/// The f32 `value`, but not before `earlier` is known. `zero` is one that the compiler cannot see.
+pub(super) fn after<'k>(value: Value<'k>, earlier: Value<'k>, zero: Value<'k>) -> Value<'k> {
+    (value.bitcast(Type::U32) | earlier.bitcast(Type::U32) & zero).bitcast(Type::F32)
 }

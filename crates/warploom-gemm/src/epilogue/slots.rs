@@ -40,11 +40,11 @@ impl Slots {
         Self { bytes, inputs: 0, outputs: 1, depth: 0, for_outputs: 1 }
     }
 
-    /// Up to `available` slots of `bytes`, for TMA to move `inputs` and `outputs` in each of `subtiles` subtiles. It
-    /// takes more only if it cannot work with so few.
+    /// Up to `available` slots of `bytes`, for TMA to move `inputs` and `outputs` in each of `subtiles` subtiles. With
+    /// inputs, there must be a slot for each input and each output.
     pub(super) fn new(bytes: u32, [inputs, outputs]: [u32; 2], subtiles: u32, available: u32) -> Self {
         let (slots, available) =
-            (Self { bytes, inputs, outputs, depth: 0, for_outputs: 0 }, available.max(inputs + 2));
+            (Self { bytes, inputs, outputs, depth: 0, for_outputs: 0 }, available.max(2));
         if inputs == 0 {
             // A lone output gains nothing from a third slot.
             let useful = if outputs == 1 { 2 } else { available };
@@ -53,7 +53,7 @@ impl Slots {
         if inputs >= outputs && available / inputs >= subtiles.min(3) {
             return Self { depth: subtiles.min(available / inputs), ..slots };
         }
-        let depth = (available / (inputs + outputs)).max(2).min((available - 2) / inputs).min(subtiles);
+        let depth = (available / (inputs + outputs)).max(2).min((available - outputs) / inputs).min(subtiles);
         Self { depth, for_outputs: (available - depth * inputs).min(subtiles * outputs), ..slots }
     }
 

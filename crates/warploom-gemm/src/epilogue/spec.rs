@@ -6,10 +6,10 @@ use warploom_core::{Result, error};
 use warploom_kernel::{Digit, Eviction, Layout, SharedLayout, Swizzle, Target, TensorMap, Value};
 
 use super::exchange::{PARTNER_WORDS, REDUCED_WORDS};
+use super::pace::PaceSpec;
 use super::share::{Pairing, Shares};
-
+use super::shifted;
 use super::slots::Slots;
-use super::{pace, shifted};
 use crate::math::gcd;
 use crate::mma::{MmaSpec, Warp};
 use crate::plan::{Loading, Plan, Store};
@@ -56,8 +56,8 @@ pub(crate) struct EpilogueSpec {
     /// The index of each input that warps fetch for themselves, and how a subtile of it lies in shared memory.
     pub(super) fetched: Vec<(usize, SharedTile)>,
     pub(super) slots: Slots,
-    /// If stores are paced, the cycles from one subtile to the next.
-    pub(super) store_interval: Option<u32>,
+    /// Its pace, if it runs under ping-pong and by TMA. It then has slots for all of a subtile's outputs at once.
+    pub(super) pace: Option<PaceSpec>,
     /// What must divide the address of its shared memory.
     pub alignment: u32,
     /// The hint for L2 with which TMA moves subtiles.
@@ -154,7 +154,7 @@ impl EpilogueSpec {
         let (slot, warps) = (largest.next_multiple_of(alignment), plan.consumer_warps() * plan.consumers());
         let slots = if plan.store == Store::Tma {
             let counts = [fetched.len(), rounded.iter().flatten().count()].map(|count| count as u32);
-            let least = if plan.pingpong { PINGPONG_SLOTS } else { 0 };
+            let least = if plan.pingpong { PINGPONG_SLOTS.max(counts[0] + counts[1]) } else { 0 };
             let available = if peers > 1 { 0 } else { (room / warps / slot).max(least) };
             Slots::new(slot, counts, subtiles.div_ceil(peers), available)
         } else {
@@ -172,6 +172,7 @@ impl EpilogueSpec {
             subtiles,
             subtiles_across: across / count,
             branches: gemm.branches(),
+            pace: PaceSpec::new(plan, mma, k_steps, [subtiles, layout.slot_count()]),
             layout,
             shares,
             pairings,
@@ -180,7 +181,7 @@ impl EpilogueSpec {
             restaged,
             rounded,
             fetched,
-            store_interval: pace::interval(plan, mma, k_steps, subtiles),
+
             slots,
             alignment,
             eviction: gemm.epilogue_eviction(target),

@@ -76,6 +76,31 @@ impl<'k> Stores<'k> {
         }
     }
 
+    /// Like [`Self::all`], but leaves whatever goes by TMA in its slot, for [`Self::send`].
+    pub(super) fn stage(&self, number: u32, tile: &OutputTile<'k>, cells: &Cells<'k>, words: &Words<'k>) {
+        self.boxed().next().inspect(|first| first.await_slots(number, self.boxed().count() as u32));
+        for task @ (output, _) in self.tasks() {
+            match &self.0[output] {
+                (dtype, Way::Tma(tma)) => tma.stage(
+                    number,
+                    tile,
+                    cells,
+                    &Element::split(*dtype, &words[output], cells.offsets.len()),
+                ),
+                _ => self.run(number, task, tile, cells, &words[output]),
+            }
+        }
+    }
+
+    /// In one lane, after a proxy fence: starts the stores that [`Self::stage`] has left.
+    pub(super) fn send(&self, number: u32, tile: &OutputTile<'k>, cells: &Cells<'k>) {
+        self.boxed().for_each(|tma| tma.send(number, tile, cells));
+    }
+
+    fn boxed(&self) -> impl Iterator<Item = &TmaStore<'k>> {
+        self.0.iter().filter_map(|(_, way)| if let Way::Tma(tma) = way { Some(tma) } else { None })
+    }
+
     /// Runs one of the [tasks](Self::tasks) of [`Self::all`], on its output's `words`. They must all come in order.
     pub(super) fn run(
         &self,

@@ -1,6 +1,6 @@
 //! The store in which each warp stages a box and hands it to TMA, so that no warp waits for another.
 
-use warploom_kernel::{Builder, Type};
+use warploom_kernel::{Builder, Type, Value};
 
 use super::EpilogueSpec;
 use super::slots::Staging;
@@ -45,38 +45,63 @@ impl<'k> TmaStore<'k> {
         cells: &Cells<'k>,
         elements: &[Element<'k>],
     ) {
-        let Self { k, spec, .. } = *self;
-        let slot = self.staging.address + spec.slots.of_output(number, self.index);
-        self.await_slot(number);
-        let in_box = Cells { corner: [k.constant(Type::U32, 0); 2], ..cells.clone() };
-        self.staged.write(slot, &in_box, elements);
+        let k = self.k;
+        self.await_slots(number, 1);
+        self.stage(number, tile, cells, elements);
         k.fence_proxy();
         k.warp_barrier();
-        let at = [0, 1].map(|axis| tile.corner[axis] + cells.corner[axis]);
-        let is_inside = |(axis, end): (usize, _)| (at[axis] + spec.extent[axis]).le(end);
-        let is_whole = tile.end.map_or(k.constant(Type::Bool, true), is_inside);
-        k.when(k.elect(), || {
-            let coordinates = self.view.coordinates(&tile.batch, at);
-            k.when(is_whole, || self.staging.hinted(&self.view).store(&coordinates, slot));
-            k.commit_stores();
-        });
-        if let Some(view) = &self.lanes {
-            k.when(!is_whole, || view.store(tile.window(view), cells, elements));
-        }
+        k.when(k.elect(), || self.send(number, tile, cells));
     }
 
-    /// Waits until nothing reads the slot that this output takes in the warp's subtile `number`.
-    fn await_slot(&self, number: u32) {
+    /// Waits until nothing reads the slots of `count` outputs, from this one on, for the warp's subtile `number`.
+    pub(super) fn await_slots(&self, number: u32, count: u32) {
         let Self { k, spec: spec @ EpilogueSpec { slots, .. }, .. } = *self;
         let earlier = number * slots.outputs + self.index;
         if slots.is_in_place() {
             k.warp_barrier();
-        } else if spec.persistent || earlier >= slots.for_outputs {
+        } else if spec.persistent || earlier + count > slots.for_outputs {
             // If the last tile did not end on the last slot, TMA may have only just begun to read the first.
             let goes_round =
                 !spec.is_reduced && (spec.subtiles * slots.outputs).is_multiple_of(slots.for_outputs);
-            k.wait_stores(if earlier > 0 || goes_round { slots.for_outputs - 1 } else { 0 });
+            k.wait_stores(if earlier > 0 || goes_round { slots.for_outputs - count } else { 0 });
             k.warp_barrier();
         }
+    }
+
+    /// Writes `elements`, which are at `cells` of `tile`, to their slot for the warp's subtile `number`.
+    pub(super) fn stage(
+        &self,
+        number: u32,
+        tile: &OutputTile<'k>,
+        cells: &Cells<'k>,
+        elements: &[Element<'k>],
+    ) {
+        let in_box = Cells { corner: [self.k.constant(Type::U32, 0); 2], ..cells.clone() };
+        self.staged.write(self.slot(number), &in_box, elements);
+        if let Some(view) = &self.lanes {
+            self.k.when(!self.is_whole(tile, cells), || view.store(tile.window(view), cells, elements));
+        }
+    }
+
+    /// In one lane, after a proxy fence: starts to store the warp's subtile `number`, which has `cells` of `tile`.
+    pub(super) fn send(&self, number: u32, tile: &OutputTile<'k>, cells: &Cells<'k>) {
+        let at =
+            self.view.coordinates(&tile.batch, [0, 1].map(|axis| tile.corner[axis] + cells.corner[axis]));
+        self.k.when(self.is_whole(tile, cells), || {
+            self.staging.hinted(&self.view).store(&at, self.slot(number))
+        });
+        self.k.commit_stores();
+    }
+
+    fn slot(&self, number: u32) -> Value<'k> {
+        self.staging.address + self.spec.slots.of_output(number, self.index)
+    }
+
+    /// Whether the subtile with `cells` of `tile` ends within its group.
+    fn is_whole(&self, tile: &OutputTile<'k>, cells: &Cells<'k>) -> Value<'k> {
+        let is_inside = |(axis, end): (usize, _)| {
+            (tile.corner[axis] + cells.corner[axis] + self.spec.extent[axis]).le(end)
+        };
+        tile.end.map_or(self.k.constant(Type::Bool, true), is_inside)
     }
 }

@@ -49,8 +49,9 @@ pub(super) fn expression(design: &Design, target: &Target, c: &Constants) -> f64
 /// Roughly how many instructions the epilogue of `design` takes for one element.
 fn arithmetic(Design { plan, gemm, .. }: &Design) -> f64 {
     let EpilogueOp { graph, precision, coarse, extras, .. } = &gemm.epilogue;
-    // In a swapped product, a thread's neighbouring cells lie in different rows, and share no load and no store.
-    let apart = if plan.swap { 3.5 } else { 1.0 };
+    // In a swapped product, a thread's neighbouring cells lie in different rows, and share no load and no store. So
+    // many accesses take more registers than there are, and wait for each other.
+    let apart = if plan.swap { 20.0 } else { 1.0 };
     let node = |(id, node)| match node {
         Node::Element(..) if !graph.is_index(id) => 2.0 * apart,
         // A thread's cells share most of their indices.

@@ -8,7 +8,7 @@ use warploom_kernel::{Eviction, Target};
 use super::{Format, Gemm};
 
 /// The rows in a band of tiles while all of B stays in L2, so that A's band takes little room beside it.
-const SHORT_BAND: u64 = 768;
+const SHORT_BAND: u64 = 512;
 
 /// An operand that is loaded as evict-last.
 #[derive(Clone, Copy, Debug)]

@@ -27,7 +27,11 @@ impl<'k> Raster<'k> {
         let items = |band_rows: u64| (band_rows / u64::from(tall)).clamp(1, rows.into()) as u32;
         let height = match gemm.kept(k.target()) {
             _ if follows_output => [rows, 1][axis],
-            Some(Kept { side: 0, band_rows }) => items(band_rows).max(square),
+            // Each band reads all of B again, so none should be a mere remainder.
+            Some(Kept { side: 0, band_rows }) => {
+                let height = items(band_rows).max(square);
+                rows.div_ceil((rows + height / 2) / height)
+            }
             Some(Kept { band_rows, .. }) => items(band_rows),
             None => square,
         };

@@ -228,6 +228,21 @@ fn outputs_and_operands_share_a_warps_slots_with_no_race() {
 }
 
 #[test]
+fn throttling_an_activation_changes_no_bit() {
+    let random = |shape: [usize; 2], seed| Tensor::random(&Device::cpu(), DType::BF16, shape, seed).unwrap();
+    let (a, b, x) = (random([70, 768], 1), random([768, 72], 2), random([70, 72], 3));
+    let product =
+        Matmul::new(&a, &b).epilogue(parsed("gelu(acc / 16) * gelu_tanh_slope(x)")).operand("x", &x);
+    // Only ping-pong throttles, and only with so long a K.
+    let [throttled, free] = ["yes", "no"].map(|pingpong| {
+        let plan = format!("atom=wgmma,tile=64x64x64,swap=no,split=1,pingpong={pingpong}");
+        let simulation = product.clone().plan(plan.parse().unwrap()).simulate(&"sm_90a".parse().unwrap());
+        simulation.unwrap().outputs[0].to_dtype(DType::F32).unwrap().to_vec::<f32>().unwrap()
+    });
+    assert_eq!(throttled, free);
+}
+
+#[test]
 fn a_gathered_row_that_does_not_exist_is_zeros() {
     let product = two_rows().gather_rows(view(&[1_i64, -1, 2, 1 << 32], [4])).bias(view(&ONE, [1]));
     assert_eq!(result(product)[..], [[-9.0, -19.0, -29.0], [1.0; 3], [1.0; 3], [1.0; 3]].concat());
