@@ -1,8 +1,8 @@
 //! The host back end: any [`Problem`] on the CPU, vectorised and threaded.
 //!
-//! The output is cut into tiles, and one thread takes a tile through the whole of K, so threads never wait for
-//! each other and their number cannot change a result. Operands are converted a cache block at a time, which
-//! gives every type and stride the same few inner loops.
+//! The output is cut into tiles, and one thread takes a tile through the whole of K, or through a split of it that
+//! the shape decides. So the number of threads cannot change a result. Operands are converted a cache block at a time,
+//! which gives every type and stride the same few inner loops.
 //!
 //! `job` binds a problem to its data, and `schedule` deals its tiles to `threads`. One of the `kernels` computes a tile's
 //! sums: it reads each `operand` through `pack` or `decode`, and multiplies by a record from `micro`. The `epilogue` then

@@ -15,6 +15,8 @@ use crate::view::{Batch, View, pieces};
 /// One part of an operand, for the whole batch.
 pub(crate) struct Operands<'a> {
     pub stored: Batch<'a>,
+    /// The buffer in which that lies.
+    buffer: &'a [u8],
     /// The rows that are multiplied, and K.
     shape: [usize; 2],
     gather: Option<Batch<'a>>,
@@ -47,6 +49,7 @@ impl<'a> Operands<'a> {
         );
         Ok(Self {
             stored: bind(name, Slot::Data(id, part))?.expect("the operand has this part"),
+            buffer: inputs.get(problem, Slot::Data(id, part)).map_or(&[], |data| data.bytes),
             shape: [if id == OperandId::A { problem.m } else { problem.n }, problem.k]
                 .map(|size| size as usize),
             gather: bind("the row indices", Slot::Indices(id))?,
@@ -129,6 +132,13 @@ impl<'a> Operand<'a> {
         let Operands { gather, order, format, .. } = self.whole;
         (gather.is_none() && order.is_none() && format.is_none())
             .then(|| self.stored.part(self.range(0), self.range(1)))
+    }
+
+    /// The bytes from the first element on, and those from one row to the next, if the rows are plain, dense and ascending.
+    pub(crate) fn in_place(&self) -> Option<(&'a [u8], usize)> {
+        let (rows, buffer) = (self.plain().filter(View::has_dense_rows)?, self.whole.buffer);
+        let [first, second] = [0, 1].map(|row| rows.address(row, 0).addr());
+        Some((&buffer[first - buffer.as_ptr().addr()..], second.checked_sub(first)?))
     }
 
     /// The stored elements or the low plane of codes, to prefetch. Rows that are gathered or reordered have none.

@@ -158,7 +158,7 @@ fn split_k(
         return Ok(None);
     }
     let shape @ [m, n, k] = [problem.m, problem.n, problem.k].map(|size| size as usize);
-    let Some(split) = SplitK::new(set, problem.sum_type(), shape)? else { return Ok(None) };
+    let Some(split) = SplitK::new(set, problem.sum_type(), shape, workers.count)? else { return Ok(None) };
     workers.run(usize::MAX, kernel.scratch_bytes([m, n], k), interrupt, &|scratch| {
         split.compute(kernel, [job.a.matrix(0), job.b.matrix(0)], scratch, interrupt);
     })?;

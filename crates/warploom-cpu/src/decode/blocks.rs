@@ -195,8 +195,8 @@ impl Unpacker {
                         self.is_signed,
                         #[inline(always)]
                         |part, words| {
-                            for word in 0..4 {
-                                store(&mut block.0[part][word], lanes, words[word]);
+                            for (target, words) in block.0[part].iter_mut().zip(words) {
+                                store(target, lanes, words);
                             }
                         },
                     );
@@ -254,8 +254,8 @@ impl<I: Bits, F: Form> Planes<'_, I, F> {
             unrolled!(vector, per_square.min(F::LOW), {
                 let high = self.high_words(block * F::LOW + first + vector, lanes);
                 let parts = self.parts(words.as_chunks().0[vector], high);
-                for part in 0..Self::FIELDS {
-                    visit((first + vector) * Self::FIELDS + part, self.bytes(parts[part], is_signed));
+                for (part, codes) in parts.into_iter().enumerate().take(Self::FIELDS) {
+                    visit((first + vector) * Self::FIELDS + part, self.bytes(codes, is_signed));
                 }
             }, 0 1 2 3);
         }

@@ -155,6 +155,7 @@ impl Kernel for Packed {
                     &mut sums[if k > self.depth { (rows.start * pitch + columns.start) * word } else { 0 }..];
                 (self.micro.sweep)(Sweep {
                     a: &packed_a[rows.start * a_pitch..],
+                    a_pitch,
                     panels,
                     shape: [rows.len(), columns.len(), words],
                     sums,

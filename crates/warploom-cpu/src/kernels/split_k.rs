@@ -14,7 +14,7 @@ use crate::number::Number;
 use crate::operand::Operand;
 use crate::scratch::Scratch;
 use crate::simd::{InstructionSet, MAX_LANES, vectorized};
-use crate::view::View;
+use crate::view::{View, pieces};
 
 const MOST_SPLITS: usize = 16;
 /// A split has at least this many steps for each row of A, so that its sums are small beside its share of B.
@@ -29,22 +29,39 @@ pub(crate) struct SplitK {
     set: InstructionSet,
     sums: DType,
     shape: [usize; 2],
-    /// Rows of sums for each split, in words that align them.
+    splits: usize,
+    /// The columns that a thread takes at a time, where there are more threads than splits.
+    width: usize,
+    /// Rows of sums for each split of the first so many columns, and then for the next. Their words align them.
     partials: Vec<Mutex<Vec<u64>>>,
     next: AtomicUsize,
 }
 
 impl SplitK {
-    /// Room for the splits of a product of that shape, if it pays to split it.
-    pub(crate) fn new(set: InstructionSet, sums: DType, [m, n, k]: [usize; 3]) -> Result<Option<Self>> {
-        let count = (k / (SHORTEST * m)).min(MOST_SPLITS) & !1;
-        if count == 0 || n > WIDEST || n.saturating_mul(k) < FEWEST_ELEMENTS {
+    /// Room for the splits of a product of that shape among so many `threads`, if it pays to split it.
+    pub(crate) fn new(
+        set: InstructionSet,
+        sums: DType,
+        [m, n, k]: [usize; 3],
+        threads: usize,
+    ) -> Result<Option<Self>> {
+        let Some(splits) = (k / (SHORTEST * m)).min(MOST_SPLITS).checked_ilog2().map(|level| 1 << level)
+        else {
+            return Ok(None);
+        };
+        if splits == 1 || n > WIDEST || n.saturating_mul(k) < FEWEST_ELEMENTS {
             return Ok(None);
         }
-        let words = (m * n * sums.bytes() as usize).div_ceil(size_of::<u64>());
-        let partials =
-            (0..count).map(|_| memory::from_fn(words, |_| 0).map(Mutex::new)).collect::<Result<_>>()?;
-        Ok(Some(Self { set, sums, shape: [m, n], partials, next: AtomicUsize::new(0) }))
+        // Enough pieces that the threads' shares differ by a quarter at most.
+        let is_even =
+            |across: &usize| (across * splits).is_multiple_of(threads) || across * splits >= 4 * threads;
+        let width = n.div_ceil((1..).find(is_even).unwrap_or(1)).next_multiple_of(MAX_LANES);
+        let room = |_| {
+            memory::from_fn((m * width * sums.bytes() as usize).div_ceil(size_of::<u64>()), |_| 0)
+                .map(Mutex::new)
+        };
+        let partials = (0..splits * n.div_ceil(width)).map(room).collect::<Result<_>>()?;
+        Ok(Some(Self { set, sums, shape: [m, n], splits, width, partials, next: AtomicUsize::new(0) }))
     }
 
     /// Takes splits of the whole matrices `a` and `b` until none is left, and multiplies them by `kernel`. Any number of
@@ -56,23 +73,25 @@ impl SplitK {
         mut scratch: Scratch,
         interrupt: &Interrupt,
     ) {
-        let ([m, n], k, count) = (self.shape, a.shape()[1], self.partials.len());
-        let boundary = |split: usize| k.min((split * k.div_ceil(count)).next_multiple_of(MAX_LANES / 2));
-        for split in
-            std::iter::repeat_with(|| self.next.fetch_add(1, Relaxed)).take_while(|&split| split < count)
-        {
+        let ([m, n], k) = (self.shape, a.shape()[1]);
+        let boundary =
+            |split: usize| k.min((split * k.div_ceil(self.splits)).next_multiple_of(MAX_LANES / 2));
+        let indices = std::iter::repeat_with(|| self.next.fetch_add(1, Relaxed));
+        for index in indices.take_while(|&index| index < self.partials.len()) {
+            let (left, split) = (index / self.splits * self.width, index % self.splits);
             let steps = boundary(split)..boundary(split + 1);
-            let mut partial = self.partials[split].lock().unwrap_or_else(PoisonError::into_inner);
-            let (a, b) = (a.part(0..m, steps.clone()), b.part(0..n, steps));
-            let keep = &mut |corner, sums: View| sums.copy_into(cast_slice_mut(&mut partial), corner, n);
+            let mut partial = self.partials[index].lock().unwrap_or_else(PoisonError::into_inner);
+            let (a, b) = (a.part(0..m, steps.clone()), b.part(left..n.min(left + self.width), steps));
+            let keep =
+                &mut |corner, sums: View| sums.copy_into(cast_slice_mut(&mut partial), corner, self.width);
             kernel.multiply(a, b, scratch.reborrow(), interrupt, keep);
         }
     }
 
-    fn add_up<T: Number>(&self, totals: &mut [u8]) {
+    fn add_up<T: Number>(&self, partials: &[Mutex<Vec<u64>>], totals: &mut [u8]) {
         let totals = cast_slice_mut::<_, T>(totals);
         totals.fill(T::default());
-        for partial in &self.partials {
+        for partial in partials {
             let partial = partial.lock().unwrap_or_else(PoisonError::into_inner);
             vectorized!(
                 self.set,
@@ -94,17 +113,20 @@ impl Kernel for SplitK {
     }
 
     fn scratch_bytes(&self, _: [usize; 2], _: usize) -> usize {
-        Scratch::bytes::<u8>(self.shape[0] * self.shape[1] * self.sums.bytes() as usize)
+        Scratch::bytes::<u8>(self.shape[0] * self.width * self.sums.bytes() as usize)
     }
 
     fn multiply(&self, _: Operand, _: Operand, mut scratch: Scratch, _: &Interrupt, finish: Finish) {
-        let totals = scratch.take::<u8>(self.shape[0] * self.shape[1] * self.sums.bytes() as usize);
-        match self.sums {
-            DType::F32 => self.add_up::<f32>(totals),
-            DType::F64 => self.add_up::<f64>(totals),
-            DType::I64 => self.add_up::<i64>(totals),
-            _ => self.add_up::<i32>(totals),
+        let [m, n] = self.shape;
+        let totals = scratch.take::<u8>(m * self.width * self.sums.bytes() as usize);
+        for (columns, partials) in pieces(n, self.width).zip(self.partials.chunks(self.splits)) {
+            match self.sums {
+                DType::F32 => self.add_up::<f32>(partials, totals),
+                DType::F64 => self.add_up::<f64>(partials, totals),
+                DType::I64 => self.add_up::<i64>(partials, totals),
+                _ => self.add_up::<i32>(partials, totals),
+            }
+            finish([0, columns.start], View::of_rows(self.sums, totals, [m, columns.len()], self.width));
         }
-        finish([0, 0], View::of_rows(self.sums, totals, self.shape, self.shape[1]));
     }
 }

@@ -1,4 +1,4 @@
-//! The kernel for up to four rows of A that converts B in registers. Memory sets its pace, so B is read once, where it lies.
+//! The kernel for very few rows of A that converts B in registers. Memory sets its pace, so B is read once, where it lies.
 
 use bytemuck::cast_slice_mut;
 use warploom_core::DType;
@@ -15,10 +15,12 @@ use crate::view::{View, pieces};
 
 /// With more rows, packing B pays.
 pub(super) const MAX_ROWS: usize = 4;
+/// The same for a B that is dense along N and needs no conversion, which all the rows meet in registers.
+pub(super) const MAX_NATIVE_ROWS: usize = 20;
 /// The length of a slice of K.
 const DEPTH: usize = 8192;
-/// How many columns are summed before they are finished.
-const COLUMNS: usize = 4096;
+/// The bytes of the sums that are made before they are finished. They stay in L1.
+const SUMS_BYTES: usize = 24 << 10;
 /// How many columns of B are read side by side, to keep many cache misses in flight.
 const STREAMS: usize = 4;
 /// How many bytes ahead each of them is prefetched.
@@ -31,11 +33,13 @@ pub(super) struct Thin {
     pub sums: DType,
     /// Whether B is dense along K, or else along N.
     pub runs_along_k: bool,
+    /// The most rows that a tile has.
+    pub rows: usize,
 }
 
 impl Kernel for Thin {
     fn granule(&self) -> [usize; 2] {
-        [MAX_ROWS, MAX_LANES]
+        [self.rows, MAX_LANES]
     }
 
     fn tiles_per_thread(&self) -> usize {
@@ -49,7 +53,7 @@ impl Kernel for Thin {
 
     fn scratch_bytes(&self, [m, n]: [usize; 2], k: usize) -> usize {
         let bytes = |count| Scratch::bytes::<u8>(m * count * self.sums.bytes() as usize);
-        bytes(k.min(DEPTH).next_multiple_of(MAX_LANES)) + bytes(n.min(COLUMNS))
+        bytes(k.min(DEPTH).next_multiple_of(MAX_LANES)) + bytes(n.min(self.columns()))
     }
 
     fn multiply(&self, a: Operand, b: Operand, mut scratch: Scratch, interrupt: &Interrupt, finish: Finish) {
@@ -58,8 +62,8 @@ impl Kernel for Thin {
         let element = if self.sums == DType::U32 { DType::I32 } else { self.sums };
         let packer = Packer { set: self.set, element };
         let rows = scratch.take::<u8>(packer.bytes(m * k.min(DEPTH).next_multiple_of(MAX_LANES)));
-        let sums = scratch.take::<u8>(packer.bytes(m * n.min(COLUMNS)));
-        for columns in pieces(n, COLUMNS) {
+        let sums = scratch.take::<u8>(packer.bytes(m * n.min(self.columns())));
+        for columns in pieces(n, self.columns()) {
             let sums = &mut sums[..packer.bytes(m * columns.len())];
             sums.fill(0);
             for slice in pieces(k, DEPTH) {
@@ -82,6 +86,11 @@ impl Kernel for Thin {
 }
 
 impl Thin {
+    /// How many columns are summed at a time.
+    fn columns(&self) -> usize {
+        (SUMS_BYTES / (self.rows * self.sums.bytes() as usize)).next_multiple_of(2 * MAX_LANES)
+    }
+
     /// Adds the product of `rows` and the transpose of `b` to `sums`.
     fn accumulate<I: Simd<T>, T: Number>(&self, isa: I, rows: &[u8], b: View, sums: &mut [u8]) {
         let (rows, sums) = (bytemuck::cast_slice(rows), cast_slice_mut(sums));
@@ -155,10 +164,21 @@ fn read_ahead<S: Stored, T: Number>(
 #[inline(always)]
 fn by_rows<I: Simd<T>, S: Stored, T: Number>(isa: I, a: &[T], b: View, sums: &mut [T]) {
     let [depth, width] = b.shape();
+    let pitch = depth.next_multiple_of(MAX_LANES);
     for group in pieces(depth, ROWS_AHEAD) {
-        for (a, sums) in a.chunks_exact(depth.next_multiple_of(MAX_LANES)).zip(sums.chunks_exact_mut(width)) {
-            if group.len() == ROWS_AHEAD {
-                add_rows::<I, S, T, ROWS_AHEAD>(isa, a, b, group.start, sums);
+        let is_whole = group.len() == ROWS_AHEAD;
+        let done = match const {
+            matches!((S::DTYPE, T::DTYPE), (DType::F32, DType::F32) | (DType::F64, DType::F64))
+        } && is_whole
+            && sums.len() > width
+        {
+            true => add_to_all_rows(isa, (&a[group.start..], pitch), b.part(group.clone(), 0..width), sums),
+            false => 0,
+        };
+        let b = b.part(0..depth, done..width);
+        for (a, sums) in a.chunks_exact(pitch).zip(sums.chunks_exact_mut(width)).filter(|_| done < width) {
+            if is_whole {
+                add_rows::<I, S, T, ROWS_AHEAD>(isa, a, b, group.start, &mut sums[done..]);
             } else {
                 for row in group.clone() {
                     add_rows::<I, S, T, 1>(isa, a, b, row, sums);
@@ -166,6 +186,48 @@ fn by_rows<I: Simd<T>, S: Stored, T: Number>(isa: I, a: &[T], b: View, sums: &mu
             }
         }
     }
+}
+
+/// Adds to each row of `sums` its multiples of the [`ROWS_AHEAD`] rows of `b`, which it loads once. The rows of `a` come with
+/// their pitch. It returns how many columns it took, and gives them the bits that [`add_rows`] would.
+#[inline(always)]
+fn add_to_all_rows<I: Simd<T>, T: Number>(
+    isa: I,
+    (a, pitch): (&[T], usize),
+    b: View,
+    sums: &mut [T],
+) -> usize {
+    let (width, vectors) = (b.shape()[1], I::TILE_VECTORS / 2);
+    let (taken, size) = (width / (2 * MAX_LANES) * (2 * MAX_LANES), size_of::<I::Vector>());
+    let mut rows: [&[u8]; ROWS_AHEAD] = [&[]; ROWS_AHEAD];
+    for (index, row) in rows.iter_mut().enumerate() {
+        *row = &b.run(index, 0, width)[..taken * size_of::<T>()];
+    }
+    let ahead = b.address(ROWS_AHEAD, 0).addr().wrapping_sub(b.address(0, 0).addr());
+    for column in (0..taken).step_by(vectors * I::LANES) {
+        let mut held = [[isa.splat(T::default()); 2]; ROWS_AHEAD];
+        for (held, row) in held.iter_mut().zip(rows) {
+            let bytes = &row[column * size_of::<T>()..][..vectors * size];
+            for vector in 0..vectors {
+                prefetch_far(bytes.as_ptr().wrapping_add(ahead).wrapping_add(vector * size));
+                held[vector] = bytemuck::pod_read_unaligned(&bytes[vector * size..][..size]);
+            }
+        }
+        let mut row = 0;
+        while row * width < sums.len() {
+            let (a, sums) =
+                (&a[row * pitch..][..ROWS_AHEAD], &mut sums[row * width + column..][..vectors * I::LANES]);
+            for vector in 0..vectors {
+                let mut sum = I::vector(sums, vector);
+                for step in 0..ROWS_AHEAD {
+                    sum = isa.mul_add(isa.splat(a[step]), held[step][vector], sum);
+                }
+                sums[vector * I::LANES..][..I::LANES].copy_from_slice(bytemuck::cast_slice(&[sum]));
+            }
+            row += 1;
+        }
+    }
+    taken
 }
 
 #[inline(always)]

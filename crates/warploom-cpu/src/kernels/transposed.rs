@@ -19,7 +19,7 @@ use crate::upcoming::Upcoming;
 use crate::view::{View, pieces};
 
 /// With more rows, transposing B costs little beside the multiplies.
-pub(super) const MAX_ROWS: usize = 160;
+pub(super) const MAX_ROWS: usize = 256;
 /// How much of A is kept packed, in L2.
 const PACKED_BYTES: usize = 384 << 10;
 /// How many columns are transposed back and finished at a time.
@@ -90,6 +90,8 @@ impl Kernel for Transposed {
         let [sums, finished] = self.sum_words([m, n]).map(|words| scratch.take::<u8>(words * word));
         let [of_b, of_a] = self.micro.elements;
         let flip = SignFlip::of(packer.set, [of_a, of_b], b.dtype());
+        // Bytes need no check for subnormals, so a copy in L1 only pays if many panels meet it.
+        let may_stay = self.micro.is_amx && of_b.bytes() == 1 && m <= 2 * self.micro.tile[1];
         debts.fill(0);
 
         for block in pieces(k, slices * depth) {
@@ -116,11 +118,16 @@ impl Kernel for Transposed {
                 upcoming.spread(self.micro.beats([columns.len(), m, self.panels.words(block.len())]));
                 for (slice, panels) in slices().zip(packed_a.chunks_exact(slice_bytes)) {
                     let b = b.part(columns.clone(), slice.clone());
-                    if b.load_strip(packer, flip, &mut scales, strip, A_PITCH * word) {
-                        interrupt.abandon();
-                    }
+                    let is_whole = columns.len() == self.strip && slice.len().is_multiple_of(CACHE_LINE);
+                    let (b, b_pitch) = b.in_place().filter(|_| may_stay && is_whole).unwrap_or_else(|| {
+                        if b.load_strip(packer, flip, &mut scales, strip, A_PITCH * word) {
+                            interrupt.abandon();
+                        }
+                        (strip, A_PITCH * word)
+                    });
                     (self.micro.sweep)(Sweep {
-                        a: strip,
+                        a: b,
+                        a_pitch: b_pitch,
                         panels,
                         shape: [columns.len(), m, self.panels.words(slice.len())],
                         sums: &mut sums[columns.start * pitch * word..],

@@ -98,7 +98,7 @@ impl Kernel for Unpacking {
         {
             self.prepare(a.part(rows.clone(), slice.clone()), stage, prepared);
             for (columns, sums) in pieces(n, MAX_LANES).zip(sums.chunks_mut(rows.len())) {
-                if interrupt.should_stop() {
+                if columns.start.is_multiple_of(FINISHED) && interrupt.should_stop() {
                     return;
                 }
                 if slice.start == 0 {

@@ -80,6 +80,7 @@ fn multiply_exact<I: Bits>(Blocks { unpacker, factors, a, sums, upcoming }: Bloc
 
 /// Multiplies `ROWS` rows by one `vector` of a block's lanes. Each byte of a word has its own accumulators.
 #[inline(always)]
+#[expect(clippy::needless_range_loop, reason = "a byte is also a shift and a step")]
 fn exact_tile<I: Bits, const ROWS: usize>(
     isa: I,
     (block, spans): (&Block, Spans),

@@ -1,6 +1,6 @@
-//! Micro-kernels as records: the inner loops of the packed and the few-row kernel, and the table that they are chosen from.
+//! Micro-kernels as records: the inner loops of the kernels, and the tables that they are chosen from.
 //!
-//! All of them read operands as *words*. A word is as wide as a sum, and holds one step of K, two of bf16 or four of
+//! All but those of `blocks` read operands as *words*. A word is as wide as a sum, and holds one step of K, two of bf16 or four of
 //! bytes. Packed A is rows of words, and packed B is panels in which each word of K is a row of the tile's width.
 
 mod amx;
@@ -55,6 +55,8 @@ pub(crate) struct MicroKernel {
     /// Whether a panel's rows come in pairs, in which a column's two words are adjacent: a register of the first row has the
     /// first half of its columns, and that of the second row the rest.
     pub pairs_words: bool,
+    /// Whether it multiplies tile registers. It then has a record for every pair of signs, and reads A at any pitch.
+    pub is_amx: bool,
     /// Up to this many rows of A, dot products are faster than packing B for this: where B has to be converted for them,
     /// and where it is read as it lies.
     pub few_rows: [usize; 2],
@@ -68,8 +70,10 @@ pub(crate) struct MicroKernel {
 
 /// The work of adding the product of some rows of A and every panel of a block of B to their sums.
 pub(crate) struct Sweep<'a> {
-    /// Has room for whole tiles' rows, [`A_PITCH`] words apart, as do the sums.
+    /// Has room for whole tiles' rows, as do the sums.
     pub a: &'a [u8],
+    /// The bytes from one to the next: [`A_PITCH`] words, except for AMX.
+    pub a_pitch: usize,
     pub panels: &'a [u8],
     /// The rows of A, the columns of B and the words of K.
     pub shape: [usize; 3],
@@ -117,7 +121,7 @@ impl MicroKernel {
 
     /// The rows of a tile whose panel has at most half the width. No [`Sweep`] has more.
     pub(crate) fn tallest(&self) -> usize {
-        if self.tile[0] < MAX_LANES { 2 * self.tile[0] } else { self.tile[0] }
+        if self.is_amx { self.tile[0] } else { 2 * self.tile[0] }
     }
 
     /// About how many beats sweeps over this `shape` have.
@@ -135,7 +139,10 @@ impl MicroKernel {
         self.sums == if sums == DType::U32 { DType::I32 } else { sums }
             && match self.elements[usize::from(is_swapped)] {
                 DType::BF16 => suit_bf16,
-                element @ (DType::I8 | DType::U8) => are_bytes && operands[0] == element,
+                element @ (DType::I8 | DType::U8) => {
+                    let is_b_taken = !self.is_amx || operands[1] == self.elements[usize::from(!is_swapped)];
+                    are_bytes && operands[0] == element && is_b_taken
+                }
                 element => are_bytes || element == self.sums,
             }
     }

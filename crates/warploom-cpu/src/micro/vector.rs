@@ -99,6 +99,7 @@ pub(super) const fn record<X: Instruction, S: Sum<X::Word>>(elements: [DType; 2]
         lanes: X::Isa::LANES,
         word_granule: 1,
         pairs_words: false,
+        is_amx: false,
         few_rows: [24, 11],
         is_available: || X::detect().is_some(),
         is_quick: || true,
@@ -125,7 +126,7 @@ struct Sums<'a, S> {
 
 fn sweep<X: Instruction, S: Sum<X::Word>>(work: Sweep) {
     let x = X::detect().expect("the micro-kernel is available");
-    let Sweep { a, panels, shape: [rows, columns, depth], sums, pitch, is_fresh, mut upcoming } = work;
+    let Sweep { a, panels, shape: [rows, columns, depth], sums, pitch, is_fresh, mut upcoming, .. } = work;
     let a = &cast_slice::<_, X::Word>(a).as_chunks::<A_PITCH>().0[..rows.next_multiple_of(2)];
     let (panels, elements) = (cast_slice::<_, X::Word>(panels), cast_slice_mut::<_, S>(sums));
     x.vectorize(

@@ -225,7 +225,7 @@ macro_rules! transpose_512 {
             macro_rules! exchange {
                 ($distance:literal, $low:expr, $high:expr) => {
                     for pair in 0..8 {
-                        let row = pair / $distance * 2 * $distance + pair % $distance;
+                        let row = pair + pair / $distance * $distance;
                         let (x, y) = (rows[row], rows[row + $distance]);
                         // SAFETY: `self` exists only where the instructions do.
                         (rows[row], rows[row + $distance]) = unsafe { ($low(x, y), $high(x, y)) };

@@ -30,6 +30,8 @@ fn products_that_cross_every_block_are_exact() {
         ([27, 300, 4700], F32),
         ([100, 290, 4300], BF16),
         ([2, 600, 777], F64),
+        ([11, 700, 1100], F32),
+        ([20, 100, 1152], I8),
         ([1, 530, 600], I8),
     ] {
         for layout in layouts {
@@ -141,7 +143,9 @@ fn activations_that_bytes_hold_lose_nothing_to_rounding() {
     for (&code, m) in Code::ALL.iter().flat_map(|code| [1, 15].map(|m| (code, m))) {
         let (group, k) = (random.pick(&[32, 96, 128, 256]), random.pick(&[200, 640]));
         let mut case = Case::new(quantized(F32, code, group, &[], [m, 35, k]), random::fill);
-        let byte = |place: u64| if place % k % 128 == 0 { 127.0 } else { random.below(255) as f64 - 127.0 };
+        let byte = |place: u64| {
+            if (place % k).is_multiple_of(128) { 127.0 } else { random.below(255) as f64 - 127.0 }
+        };
         case.set(
             A,
             (0..m * k)
@@ -199,10 +203,11 @@ fn reductions_join_many_tiles() {
 #[test]
 fn the_number_of_threads_does_not_change_a_bit() {
     let mut random = Random::new(4);
-    for _ in 0..60 {
-        let shape =
-            random.pick(&[[130, 150, 600], [1, 1001, 640], [2, 1001, 700], [9, 403, 1100], [70, 200, 640]]);
-        let case = Case::new(layer(&mut random, shape), random::fill);
+    let shapes = [[130, 150, 600], [1, 1001, 640], [2, 1001, 700], [9, 403, 1100], [70, 200, 640]];
+    let layers = (0..60).map(|index| layer(&mut random, shapes[index % shapes.len()]));
+    // These split K.
+    for problem in layers.chain([1, 5].map(|m| Problem::dense(F32, &[], [m, 1001, 1000]))) {
+        let case = Case::new(problem, random::fill);
         for set in InstructionSet::available() {
             let [one, three, seven] = [1, 3, 7].map(|count| on_threads(count, || case.run(set).unwrap()));
             assert!(one == three && one == seven, "{set:?} {:?}", case.problem);

@@ -97,17 +97,19 @@ impl Tiles for Hardware {
     }
 
     #[inline(always)]
-    fn multiply<const C: usize, const A: usize, const B: usize>(&mut self, element: DType) {
+    fn multiply<const C: usize, const A: usize, const B: usize>(&mut self, elements: [DType; 2]) {
         macro_rules! instruction {
             ($name:literal) => {
                 // SAFETY: the registers are configured, all to one shape.
                 unsafe { asm!(concat!($name, " tmm{}, tmm{}, tmm{}"), const C, const A, const B, options(nostack, nomem)) }
             };
         }
-        match element {
-            DType::BF16 => instruction!("tdpbf16ps"),
-            DType::I8 => instruction!("tdpbsud"),
-            _ => instruction!("tdpbusd"),
+        match elements {
+            [DType::BF16, _] => instruction!("tdpbf16ps"),
+            [DType::I8, DType::I8] => instruction!("tdpbssd"),
+            [DType::I8, _] => instruction!("tdpbsud"),
+            [_, DType::I8] => instruction!("tdpbusd"),
+            _ => instruction!("tdpbuud"),
         }
     }
 }

@@ -9,7 +9,7 @@ pub(super) mod model;
 
 use warploom_core::DType;
 
-use super::{A_PITCH, MicroKernel, Sweep};
+use super::{MicroKernel, Sweep};
 use crate::simd::prefetch;
 
 /// The rows of a register, and the words in each.
@@ -35,12 +35,12 @@ pub(super) trait Tiles: Sized {
 
     fn store<const T: usize>(&mut self, bytes: &mut [u8], pitch: usize);
 
-    /// Adds the dot product of words `A[i][k]` and `B[k][j]` to `C[i][j]`, for every `k`. `element` is A's type,
-    /// and B's bytes have the other signedness.
-    fn multiply<const C: usize, const A: usize, const B: usize>(&mut self, element: DType);
+    /// Adds the dot product of words `A[i][k]` and `B[k][j]` to `C[i][j]`, for every `k`. `elements` are the types of A
+    /// and B.
+    fn multiply<const C: usize, const A: usize, const B: usize>(&mut self, elements: [DType; 2]);
 }
 
-pub(super) const fn records<R: Tiles>() -> [MicroKernel; 3] {
+pub(super) const fn records<R: Tiles>() -> [MicroKernel; 5] {
     let bf16 = MicroKernel {
         elements: [DType::BF16; 2],
         sums: DType::F32,
@@ -48,25 +48,40 @@ pub(super) const fn records<R: Tiles>() -> [MicroKernel; 3] {
         lanes: SIDE,
         word_granule: SIDE,
         pairs_words: false,
-        few_rows: [8, 14],
+        is_amx: true,
+        few_rows: [5, 6],
         is_available: R::is_available,
         is_quick: || true,
-        sweep: |work| sweep::<R>(DType::BF16, work),
+        sweep: |work| sweep::<R>([DType::BF16; 2], work),
         dots: None,
     };
-    let bytes = MicroKernel { sums: DType::I32, few_rows: [32; 2], ..bf16 };
-    [
-        bf16,
-        MicroKernel { elements: [DType::I8, DType::U8], sweep: |work| sweep::<R>(DType::I8, work), ..bytes },
-        MicroKernel { elements: [DType::U8, DType::I8], sweep: |work| sweep::<R>(DType::U8, work), ..bytes },
-    ]
+    macro_rules! bytes {
+        ($a:ident, $b:ident) => {
+            MicroKernel {
+                elements: [DType::$a, DType::$b],
+                sums: DType::I32,
+                few_rows: [8; 2],
+                sweep: |work| sweep::<R>([DType::$a, DType::$b], work),
+                ..bf16
+            }
+        };
+    }
+    [bf16, bytes!(I8, I8), bytes!(I8, U8), bytes!(U8, I8), bytes!(U8, U8)]
 }
 
-fn sweep<R: Tiles>(element: DType, work: Sweep) {
-    let Sweep { a, panels, shape: [rows, columns, depth], sums, pitch, is_fresh, upcoming: [next_a, next_b] } =
-        work;
+fn sweep<R: Tiles>(elements: [DType; 2], work: Sweep) {
+    let Sweep {
+        a,
+        a_pitch,
+        panels,
+        shape: [rows, columns, depth],
+        sums,
+        pitch,
+        is_fresh,
+        upcoming: [next_a, next_b],
+    } = work;
     assert!(rows <= 2 * SIDE);
-    let (a_pitch, pitch) = (A_PITCH * WORD, pitch * WORD);
+    let pitch = pitch * WORD;
     let (has_lower_half, lower) = (rows > SIDE, SIDE * pitch);
     R::with(|tiles| {
         for column in (0..columns).step_by(2 * SIDE) {
@@ -90,16 +105,16 @@ fn sweep<R: Tiles>(element: DType, work: Sweep) {
                 let (a, b) = (&a[step * ROW_BYTES..], &panel[step * SIDE * b_pitch..]);
                 tiles.load::<4>(a, a_pitch);
                 tiles.stream::<6>(b, b_pitch);
-                tiles.multiply::<0, 4, 6>(element);
+                tiles.multiply::<0, 4, 6>(elements);
                 if has_right_half {
                     tiles.stream::<7>(&b[ROW_BYTES..], b_pitch);
-                    tiles.multiply::<1, 4, 7>(element);
+                    tiles.multiply::<1, 4, 7>(elements);
                 }
                 if has_lower_half {
                     tiles.load::<5>(&a[SIDE * a_pitch..], a_pitch);
-                    tiles.multiply::<2, 5, 6>(element);
+                    tiles.multiply::<2, 5, 6>(elements);
                     if has_right_half {
-                        tiles.multiply::<3, 5, 7>(element);
+                        tiles.multiply::<3, 5, 7>(elements);
                     }
                 }
 

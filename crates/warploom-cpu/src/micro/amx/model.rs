@@ -34,15 +34,14 @@ impl Tiles for Model {
         }
     }
 
-    fn multiply<const C: usize, const A: usize, const B: usize>(&mut self, element: DType) {
+    fn multiply<const C: usize, const A: usize, const B: usize>(&mut self, elements: [DType; 2]) {
         let [c, a, b] = self.0.get_disjoint_mut([C, A, B]).expect("the three registers differ");
         for (c, a) in c.iter_mut().zip(a) {
             for (column, c) in c.iter_mut().enumerate() {
                 let words = a.iter().zip(b.iter()).map(|(&a, b)| (a, b[column]));
-                *c = match element {
+                *c = match elements[0] {
                     DType::BF16 => cast(dot_bf16(cast(*c), words)),
-                    DType::I8 => cast(words.fold(cast(*c), |sum, (a, b)| dot_bytes(sum, b, a))),
-                    _ => cast(words.fold(cast(*c), |sum, (a, b)| dot_bytes(sum, a, b))),
+                    _ => cast(words.fold(cast(*c), |sum, (a, b)| dot_bytes(sum, [a, b], elements))),
                 };
             }
         }
@@ -63,7 +62,10 @@ fn dot_bf16(sum: f32, words: impl Iterator<Item = (Word, Word)>) -> f32 {
     flushed(flushed(sum) + flushed(halves[0] + halves[1]))
 }
 
-fn dot_bytes(sum: i32, unsigned: Word, signed: Word) -> i32 {
-    let product = |index: usize| i32::from(unsigned[index]) * i32::from(signed[index].cast_signed());
-    sum.wrapping_add((0..WORD).map(product).sum())
+fn dot_bytes(sum: i32, words: [Word; 2], elements: [DType; 2]) -> i32 {
+    let value = |operand: usize, index: usize| match (words[operand][index], elements[operand]) {
+        (byte, DType::I8) => i32::from(byte.cast_signed()),
+        (byte, _) => i32::from(byte),
+    };
+    sum.wrapping_add((0..WORD).map(|index| value(0, index) * value(1, index)).sum())
 }

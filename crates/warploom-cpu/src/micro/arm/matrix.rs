@@ -46,7 +46,7 @@ pub(super) const fn record<X: Matrices>(elements: [DType; 2]) -> MicroKernel {
 
 fn sweep<X: Matrices>(work: Sweep) {
     let x = X::detect().expect("the micro-kernel is available");
-    let Sweep { a, panels, shape: [rows, columns, depth], sums, pitch, is_fresh, mut upcoming } = work;
+    let Sweep { a, panels, shape: [rows, columns, depth], sums, pitch, is_fresh, mut upcoming, .. } = work;
     let (a, sums) = (cast_slice(a).as_chunks::<{ A_PITCH / 2 }>().0, cast_slice_mut::<_, Word<X>>(sums));
     x.vectorize(
         #[inline(always)]

@@ -1,0 +1,169 @@
+//! Which kernel takes a product. The limits were measured on a Zen 5 and on a Xeon with AMX.
+
+use warploom_core::{BlockScales, DType, Problem};
+
+use super::Kernel;
+use super::block_scaled::BlockScaled;
+use super::decoding::Decoding;
+use super::few_rows::FewRows;
+use super::packed::Packed;
+use super::small::{self, Small};
+use super::thin::{self, Thin};
+use super::transposed::{self, Transposed};
+use super::unpacking::Unpacking;
+use crate::decode::{self, RUN};
+use crate::job::Job;
+use crate::micro::{self, MicroKernel, Types};
+use crate::pack::Packer;
+use crate::scratch::CACHE_LINE;
+use crate::simd::InstructionSet;
+
+/// What decides the kernel, beside the job.
+#[derive(Clone, Copy)]
+pub(crate) struct Choice {
+    pub set: InstructionSet,
+    /// Whether the product can be [abandoned](Interrupt::abandon) and run again, should an operand hold a subnormal bf16.
+    pub can_retry: bool,
+}
+
+impl Choice {
+    /// The kernel for matrices or groups of `rows` rows.
+    pub(crate) fn kernel(self, job: &Job, rows: usize) -> Box<dyn Kernel> {
+        let k = job.problem.k as usize;
+        if !job.problem.is_block_scaled() {
+            return self.unscaled(job, rows, k);
+        }
+        let inner = self.unscaled(job, rows, k.min(BlockScales::DEPTH as usize));
+        Box::new(BlockScaled::new(self.set, inner, rows))
+    }
+
+    fn unscaled(self, job: &Job, rows: usize, k: usize) -> Box<dyn Kernel> {
+        let (set, problem, types) = (self.set, &*job.problem, self.types(&job.problem));
+        let best = quickest(set, types);
+        let packed = || Box::new(Packed::new(set, best, types.sums, rows)) as _;
+        if let Some(kernel) = self.unpacking(job, rows, best).filter(|_| k > 0) {
+            return Box::new(kernel);
+        }
+        // The other kernels sum in other orders.
+        if problem.options.batch_invariant || k == 0 || job.b.matrix(0).is_unpacked() {
+            return packed();
+        }
+        if small::suits(problem) {
+            return Box::new(Small(Packer { set, element: types.sums }));
+        }
+        let weights = || [&job.b].into_iter().chain(&job.up).map(|b| b.matrix(0));
+        let is_plain = weights().all(|b| b.plain().is_some());
+        let product = Product { set, problem, types, best, rows, k, is_plain };
+        let kernel = if k > 1 && weights().all(|b| b.has_dense_rows()) {
+            product.dots().or_else(|| product.thin(true)).or_else(|| product.transposed())
+        } else {
+            product
+                .thin(false)
+                .filter(|_| weights().all(|b| b.plain().is_some_and(|b| b.transposed().has_dense_rows())))
+        };
+        kernel.unwrap_or_else(packed)
+    }
+
+    /// The kernel that multiplies so many `rows` by unpacked codes, if it may and beats packing them for `best`.
+    fn unpacking(self, job: &Job, rows: usize, best: &MicroKernel) -> Option<Unpacking> {
+        let (packing, unpacker, options) =
+            (job.problem.b.format.packing()?, job.b.unpacker?, job.problem.options);
+        // Under unbounded scales a sum could overflow before it met A's scale.
+        let may_round = options.activations == Some(DType::I8) && packing.bounded;
+        // AMX multiplies many rows of bf16 faster than vectors do bytes.
+        let is_outrun = best.is_amx && rows > 16 && !options.batch_invariant;
+        let rounding = micro::rounding(self.set, &unpacker).filter(|_| may_round && !is_outrun);
+        let exact = (!packing.code.is_rounded() && !options.batch_invariant).then(|| micro::exact(self.set));
+        let inner = rounding.or(exact).filter(|inner| rows <= inner.most_rows)?;
+        Some(Unpacking::new(self.set, inner, unpacker, rows))
+    }
+
+    fn types(self, problem: &Problem) -> Types {
+        let operands @ [a, b] = [problem.a.data().dtype, problem.b.data().dtype];
+        let is_held = |dtype: DType| dtype.bytes() == 1 || (dtype == DType::BF16 && self.can_retry);
+        let is_b_held = problem.b.format.packing().map_or(is_held(b), |packing| {
+            let scales = problem.b.parts[0].scales.as_ref().map(|scales| scales.dtype);
+            // A weight that its format leaves in f32 may be rounded to the product's type.
+            let is_bf16 = match packing.code.is_rounded() {
+                true => scales == Some(DType::BF16) && decode::has_bf16(),
+                false => problem.compute == DType::BF16,
+            };
+            packing.bounded && is_bf16
+        });
+        Types {
+            operands,
+            sums: problem.compute.sum_type(),
+            suit_bf16: is_held(a) && is_b_held,
+            is_swapped: false,
+        }
+    }
+}
+
+fn quickest(set: InstructionSet, types: Types) -> &'static MicroKernel {
+    micro::candidates(set, types).find(|it| (it.is_quick)()).expect("every type has a micro-kernel")
+}
+
+/// A product for which the kernels that do not pack B are tried. Each method gives its kernel if that is faster.
+struct Product<'a> {
+    set: InstructionSet,
+    problem: &'a Problem,
+    types: Types,
+    /// The micro-kernel for which B would be packed.
+    best: &'static MicroKernel,
+    rows: usize,
+    k: usize,
+    /// Whether B is multiplied as it lies.
+    is_plain: bool,
+}
+
+impl Product<'_> {
+    /// One of those that take dot products with a B that is dense along K.
+    fn dots(&self) -> Option<Box<dyn Kernel>> {
+        let Self { set, types, rows, k, is_plain, .. } = *self;
+        let is_in_place = |micro: &MicroKernel| is_plain && micro.packer(set).keeps(types.operands[1]);
+        let micro = micro::candidates(set, types)
+            .find(|it| it.dots.is_some() && ((it.is_quick)() || is_in_place(it)))?;
+        let (packer, is_in_place) = (micro.packer(set), is_in_place(micro));
+        // Summing each element's lanes costs about a third of packing a vector.
+        let most = self.best.few_rows[usize::from(is_in_place)]
+            .min(3 * packer.bytes(k) / CACHE_LINE)
+            .max(thin::MAX_ROWS);
+        let decoded =
+            self.problem.b.format.packing().map_or(0, |packing| decode::most_rows(packer, packing.code));
+        if rows <= most.min(decoded) && k.is_multiple_of(RUN) {
+            return Some(Box::new(Decoding { packer, rows }));
+        }
+        // The thin kernel converts B in registers, once for each row.
+        let is_thin =
+            is_plain && types.sums.is_float() && rows <= if is_in_place { 1 } else { thin::MAX_ROWS };
+        (rows <= most && !is_thin)
+            .then(|| Box::new(FewRows::new(set, micro, types.sums, rows, is_in_place)) as _)
+    }
+
+    /// The thin kernel, for a B that `runs_along_k` or else along N.
+    fn thin(&self, runs_along_k: bool) -> Option<Box<dyn Kernel>> {
+        let Self { set, types: Types { sums, operands, .. }, rows, .. } = *self;
+        let most = match runs_along_k {
+            true => thin::MAX_ROWS,
+            false if sums.is_float() && (Packer { set, element: sums }).keeps(operands[1]) => {
+                thin::MAX_NATIVE_ROWS
+            }
+            // A dot product takes several steps at once, which soon pays for packing B.
+            false => thin::MAX_ROWS / self.best.packer(set).word_steps(),
+        };
+        (self.is_plain && rows <= most).then(|| Box::new(Thin { set, sums, runs_along_k, rows }) as _)
+    }
+
+    /// The transposed kernel, for a B that is dense along K.
+    fn transposed(&self) -> Option<Box<dyn Kernel>> {
+        let Self { set, problem, types, best, rows, k, .. } = *self;
+        // The rows of A are padded to whole registers, which a weight that has to be decoded anyway makes up for less.
+        let fills_registers = best.is_amx || rows.wrapping_neg() % best.lanes <= best.lanes / 2;
+        let streams = self.is_plain || (problem.b.format.packing().is_some() && fills_registers);
+        // It transposes A and the sums, which must be much smaller than B.
+        let most =
+            transposed::MAX_ROWS.min(problem.n as usize / 2).min(k / best.packer(set).word_steps() / 2);
+        let micro = || quickest(set, Types { is_swapped: true, ..types });
+        (streams && rows <= most).then(|| Box::new(Transposed::new(set, micro(), types.sums)) as _)
+    }
+}
