@@ -15,6 +15,7 @@ use pyo3::types::{PyFloat, PyInt, PyType};
 use warploom::{DType, Device, TensorView, TensorViewMut};
 
 use crate::OrRaise;
+use crate::numpy::Floats;
 
 /// Each type with DLPack's code and NumPy's name. The first row of a type names it.
 const TYPES: [(DType, Code, &str); 13] = [
@@ -147,9 +148,22 @@ impl<'py> Array<'py> {
         })?
     }
 
-    /// Takes the array through `__dlpack__`, which makes it ready for use on `stream`.
+    /// Takes the array through `__dlpack__`, which makes it ready for use on `stream`, unless it is NumPy's floats.
     pub(crate) fn exported(object: &Bound<'py, PyAny>, argument: &str, stream: usize) -> PyResult<Self> {
         static EXPORT: PyOnceLock<Py<PyAny>> = PyOnceLock::new();
+        if let Some(floats) = Floats::of(object) {
+            return Ok(Self {
+                place: Place(None),
+                dtype: floats.dtype,
+                first: floats.data,
+                is_read_only: !floats.is_writable,
+                is_boolean: false,
+                object: object.clone(),
+                shape: floats.shape().to_vec(),
+                strides: floats.strides().to_vec(),
+                _export: None,
+            });
+        }
         let export = EXPORT.import(object.py(), "warploom._frameworks", "export")?;
         let (capsule, dtype): (Bound<PyAny>, Option<Bound<PyAny>>) =
             export.call1((object, argument, stream))?.extract()?;

@@ -1,4 +1,4 @@
-//! The short way for a plain product of small NumPy arrays, whose time is nearly all that of the call.
+//! NumPy's arrays of floats without DLPack, whose Python takes longer than a small product, and a short way for those.
 
 use std::ffi::{c_char, c_int, c_void};
 
@@ -8,7 +8,9 @@ use pyo3::sync::PyOnceLock;
 use pyo3::types::{PyDict, PyTuple, PyType};
 use warploom::{DType, Device, Matmul, TensorView, TensorViewMut};
 
-/// No array has more elements, so the product is over too soon to release the interpreter's lock or to heed a signal.
+/// An array with more axes goes through DLPack.
+const MOST_AXES: usize = 4;
+/// On the short way no array has more elements, so the product is over too soon to release the interpreter's lock or to heed a signal.
 const MOST_ELEMENTS: usize = 1024;
 
 /// What `__array_struct__` points to.
@@ -24,24 +26,26 @@ struct Interface {
     data: *mut c_void,
 }
 
-/// A small vector or matrix of floats, which the caller keeps alive.
-struct Small {
-    data: *mut c_void,
-    dtype: DType,
+/// An array of f32 or f64 that is not empty, and that the caller keeps alive.
+pub(crate) struct Floats {
+    pub(crate) data: *mut c_void,
+    pub(crate) dtype: DType,
+    pub(crate) is_writable: bool,
     rank: usize,
-    shape: [usize; 2],
-    strides: [isize; 2],
-    is_writable: bool,
+    shape: [usize; MOST_AXES],
+    strides: [isize; MOST_AXES],
 }
 
-impl Small {
+impl Floats {
     /// Describes `object`, if it is such an array of NumPy's own class.
-    fn of(object: &Bound<PyAny>) -> Option<Self> {
+    pub(crate) fn of(object: &Bound<PyAny>) -> Option<Self> {
         const NATIVE_ORDER: c_int = 0x200;
         const WRITABLE: c_int = 0x400;
         static NDARRAY: PyOnceLock<Py<PyType>> = PyOnceLock::new();
         let py = object.py();
-        if !object.is_exact_instance(NDARRAY.import(py, "numpy", "ndarray").ok()?) {
+        // NumPy is not imported for another library's array.
+        let is_loaded = NDARRAY.get(py).is_some() || object.get_type().name().ok()? == "ndarray";
+        if !is_loaded || !object.is_exact_instance(NDARRAY.import(py, "numpy", "ndarray").ok()?) {
             return None;
         }
         let capsule = object.getattr(intern!(py, "__array_struct__")).ok()?;
@@ -49,13 +53,14 @@ impl Small {
         let array = unsafe {
             pyo3::ffi::PyCapsule_GetPointer(capsule.as_ptr(), std::ptr::null()).cast::<Interface>().as_ref()
         }?;
-        let dtype = match (array.kind as u8, array.element_bytes, array.rank, array.flags & NATIVE_ORDER) {
-            (b'f', 4, 1..=2, NATIVE_ORDER) => DType::F32,
-            (b'f', 8, 1..=2, NATIVE_ORDER) => DType::F64,
-            _ => return None,
-        };
+        let dtype =
+            match (array.kind as u8, array.element_bytes, array.rank as usize, array.flags & NATIVE_ORDER) {
+                (b'f', 4, 1..=MOST_AXES, NATIVE_ORDER) => DType::F32,
+                (b'f', 8, 1..=MOST_AXES, NATIVE_ORDER) => DType::F64,
+                _ => return None,
+            };
         let (rank, bytes, mut shape, mut strides) =
-            (array.rank as usize, dtype.bytes() as isize, [1; 2], [0; 2]);
+            (array.rank as usize, dtype.bytes() as isize, [1; MOST_AXES], [0; MOST_AXES]);
         for axis in 0..rank {
             // SAFETY: both lists have `rank` entries.
             let (size, stride) = unsafe { (*array.shape.add(axis), *array.strides.add(axis)) };
@@ -63,26 +68,32 @@ impl Small {
                 (stride % bytes == 0 && size > 0).then_some((size, stride / bytes))?;
         }
         let is_writable = array.flags & WRITABLE != 0;
-        (shape[0] * shape[1] <= MOST_ELEMENTS).then_some(Self {
-            data: array.data,
-            dtype,
-            rank,
-            shape,
-            strides,
-            is_writable,
-        })
+        Some(Self { data: array.data, dtype, is_writable, rank, shape, strides })
+    }
+
+    /// As [`of`](Self::of), for a vector or a matrix that may take the short way.
+    fn small(object: &Bound<PyAny>) -> Option<Self> {
+        Self::of(object).filter(|it| it.rank <= 2 && it.shape[0] * it.shape[1] <= MOST_ELEMENTS)
+    }
+
+    pub(crate) fn shape(&self) -> &[usize] {
+        &self.shape[..self.rank]
+    }
+
+    /// In elements.
+    pub(crate) fn strides(&self) -> &[isize] {
+        &self.strides[..self.rank]
     }
 
     fn view<'a>(&'a self, cpu: &'a Device) -> Option<TensorView<'a>> {
-        let Self { data, dtype, rank, ref shape, ref strides, .. } = *self;
         // SAFETY: NumPy's description is of live memory, and the interpreter's lock is held throughout.
-        unsafe { TensorView::from_raw_parts(cpu, data, dtype, &shape[..rank], &strides[..rank]) }.ok()
+        unsafe { TensorView::from_raw_parts(cpu, self.data, self.dtype, self.shape(), self.strides()) }.ok()
     }
 
     fn view_mut<'a>(&'a self, cpu: &'a Device) -> Option<TensorViewMut<'a>> {
-        let Self { data, dtype, rank, ref shape, ref strides, .. } = *self.is_writable.then_some(self)?;
+        let data = self.is_writable.then_some(self.data)?;
         // SAFETY: as in `view`. A product refuses an output that overlaps its inputs.
-        unsafe { TensorViewMut::from_raw_parts(cpu, data, dtype, &shape[..rank], &strides[..rank]) }.ok()
+        unsafe { TensorViewMut::from_raw_parts(cpu, data, self.dtype, self.shape(), self.strides()) }.ok()
     }
 }
 
@@ -101,7 +112,7 @@ pub(crate) fn small_product<'py>(
         1 => Some(keywords.get_item(intern!(py, "out")).ok()??),
         _ => return None,
     };
-    let (left, right) = (Small::of(a)?, Small::of(b)?);
+    let (left, right) = (Floats::small(a)?, Floats::small(b)?);
     let out = match given {
         Some(out) => out,
         None if left.dtype == right.dtype => {
@@ -115,6 +126,6 @@ pub(crate) fn small_product<'py>(
         }
         None => return None,
     };
-    Matmul::new(left.view(&cpu)?, right.view(&cpu)?).run_into(Small::of(&out)?.view_mut(&cpu)?).ok()?;
+    Matmul::new(left.view(&cpu)?, right.view(&cpu)?).run_into(Floats::small(&out)?.view_mut(&cpu)?).ok()?;
     Some(out)
 }
