@@ -15,6 +15,8 @@ pub struct Options {
     /// The type to which A may be rounded before it meets codes, with a scale for each [block](crate::BlockScales::DEPTH) of
     /// a row. A back end need not do so.
     pub activations: Option<DType>,
+    /// M will not change, so the product need not share its kernels with those of other numbers of rows.
+    pub fixed_size: bool,
     /// The most SMs (CUs on AMD) that a persistent kernel may occupy.
     pub core_limit: Option<u32>,
     /// The bytes of scratch memory past which a GPU computes a product in panels, if not [`Self::SCRATCH_LIMIT`].

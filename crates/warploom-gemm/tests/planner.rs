@@ -48,6 +48,20 @@ fn the_list_starts_with_the_chosen_plan_and_goes_on_by_estimates() {
 }
 
 #[test]
+fn a_product_of_a_fixed_size_gets_the_best_plan_where_the_weight_s_kernels_lack_it() {
+    let target = Target::named("sm_90a").unwrap();
+    let gains = [200, 700, 1500, 3000].map(|rows| {
+        let mut problem = Problem::dense(BF16, &[], [rows, 1024, 2816]);
+        let shared = plans(&problem, &target, &PartialPlan::default()).unwrap()[0].estimate;
+        problem.options.fixed_size = true;
+        let all = plans(&problem, &target, &PartialPlan::default()).unwrap();
+        assert!(all[0].estimate <= all[1].estimate.mul_f64(1.02), "{:?}", &all[..2]);
+        shared > all[0].estimate
+    });
+    assert!(gains.contains(&true));
+}
+
+#[test]
 fn one_kernel_serves_every_multicast_and_every_number_of_slices() {
     let target = Target::named("sm_90a").unwrap();
     let mut problem = Problem::dense(BF16, &[], [1000, 1024, 8192]);

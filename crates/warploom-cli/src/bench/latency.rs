@@ -9,7 +9,7 @@ use rayon::prelude::*;
 use serde_json::{Value, json};
 use warploom::{Device, Plan, Result, Target, Tensor};
 
-use super::lineup::Case;
+use super::lineup::{CallOptions, Case};
 use super::race::median;
 use crate::failure::{Failure, Outcome};
 use crate::suite::{self, Problem};
@@ -44,7 +44,8 @@ pub(super) fn measure(device: &Device, case: &Case) -> Outcome<Latency> {
     let first_call = || -> Outcome<f64> {
         let mut arguments =
             vec!["--first-call".to_owned(), case.problem.to_line(), format!("--device={device}")];
-        arguments.extend(case.constant_weight.then(|| "--constant-weight".into()));
+        let options = case.options.named().into_iter().filter(|&(_, is_on)| is_on);
+        arguments.extend(options.map(|(name, _)| format!("--{}", name.replace('_', "-"))));
         let output = super::child(&arguments).and_then(|mut command| {
             let variables = [
                 "WARPLOOM_CACHE_DIR",
@@ -69,14 +70,12 @@ pub(super) fn measure(device: &Device, case: &Case) -> Outcome<Latency> {
 }
 
 /// The child's side: prints the seconds that a process's first call takes to return, with the device open.
-pub(super) fn first_call(device: &Device, line: &str, constant_weight: bool, out: &mut dyn Write) -> Outcome {
+pub(super) fn first_call(device: &Device, line: &str, options: CallOptions, out: &mut dyn Write) -> Outcome {
     let problem = suite::Problem::from_line(line).map_err(Failure::Usage)?;
     let (inputs, mut output) = tensors(device, &problem)?;
     device.synchronize()?;
     let start = Instant::now();
-    problem
-        .product(inputs.each_ref().map(Tensor::view))?
-        .constant_weight(constant_weight)
+    options.applied(problem.product(inputs.each_ref().map(Tensor::view))?)
         .run_into(&mut output)?;
     let seconds = start.elapsed().as_secs_f64();
     device.synchronize()?;

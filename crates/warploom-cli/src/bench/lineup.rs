@@ -2,7 +2,9 @@
 
 use std::time::Duration;
 
+use clap::Args;
 use rayon::prelude::*;
+use serde::{Deserialize, Serialize};
 use warploom::{Device, Matmul, Plan, Result};
 use warploom_core::random::Random;
 
@@ -14,12 +16,42 @@ const HOPELESS: u32 = 3;
 const VARIED: &str = "tile tile tile tile tile split split reduce multicast swap repack atom loader warps blocks \
                       pingpong persistent store stages";
 
+/// The options that every call of a run is given.
+#[derive(Args, Clone, Copy, Serialize, Deserialize)]
+pub(super) struct CallOptions {
+    /// Promises that no earlier kernel writes B
+    #[arg(long)]
+    constant_weight: bool,
+    /// Plans each product for its own M alone, outside its weight's kernel set
+    #[arg(long)]
+    fixed_size: bool,
+    /// Makes a row's bits independent of the other rows and of their number
+    #[arg(long)]
+    batch_invariant: bool,
+}
+
+impl CallOptions {
+    pub(super) fn applied(self, product: Matmul<'_>) -> Matmul<'_> {
+        let Self { constant_weight, fixed_size, batch_invariant } = self;
+        product.constant_weight(constant_weight).fixed_size(fixed_size).batch_invariant(batch_invariant)
+    }
+
+    /// Each option's name, and whether it is on.
+    pub(super) fn named(self) -> [(&'static str, bool); 3] {
+        [
+            ("constant_weight", self.constant_weight),
+            ("fixed_size", self.fixed_size),
+            ("batch_invariant", self.batch_invariant),
+        ]
+    }
+}
+
 /// A problem with all that is timed on it. They share its data and its peer.
 pub(super) struct Case {
     pub group: String,
     pub problem: Problem,
     pub entrants: Vec<Entrant>,
-    pub constant_weight: bool,
+    pub options: CallOptions,
 }
 
 /// Why a plan is timed.
@@ -46,7 +78,7 @@ pub(super) struct Requests<'a> {
     pub plans: &'a [Plan],
     pub candidates: usize,
     pub varied: bool,
-    pub constant_weight: bool,
+    pub options: CallOptions,
 }
 
 impl Entrant {
@@ -62,7 +94,7 @@ impl Case {
     }
 
     pub(super) fn configure<'a>(&self, product: Matmul<'a>, plan: &Plan) -> Matmul<'a> {
-        product.constant_weight(self.constant_weight).plan(plan.clone())
+        self.options.applied(product).plan(plan.clone())
     }
 
     fn enter(&mut self, device: &Device, fixed: Plan, requests: &Requests) {
@@ -131,8 +163,8 @@ pub(super) fn cases(rows: Vec<Row>, device: &Device, requests: &Requests) -> Vec
         match gathered.iter_mut().find(|(case, _)| case.group == group && case.problem == problem) {
             Some((_, plans)) => plans.push(plan),
             None => {
-                let constant_weight = requests.constant_weight;
-                gathered.push((Case { group, problem, entrants: Vec::new(), constant_weight }, vec![plan]));
+                let options = requests.options;
+                gathered.push((Case { group, problem, entrants: Vec::new(), options }, vec![plan]));
             }
         }
     }

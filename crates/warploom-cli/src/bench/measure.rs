@@ -128,7 +128,7 @@ impl Track<'_> {
     }
 
     fn product<'a>(&self, plan: &Plan, operands: &'a Operands, set: usize) -> Result<Matmul<'a>> {
-        Ok(operands.product(set)?.constant_weight(self.settings.constant_weight).plan(plan.clone()))
+        Ok(self.settings.options.applied(operands.product(set)?).plan(plan.clone()))
     }
 
     /// Warploom's launch. As the peer does, it has its scratch memory before it is timed.

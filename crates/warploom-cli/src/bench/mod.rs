@@ -32,7 +32,7 @@ use serde_json::{Value, json};
 use warploom::files::Output;
 use warploom::{Device, Plan};
 
-use self::lineup::{Case, Requests};
+use self::lineup::{CallOptions, Case, Requests};
 use self::report::{Measurement, Summary};
 use self::worker::{Settings, Worker};
 use crate::devices;
@@ -95,9 +95,8 @@ pub(crate) struct Bench {
     /// Also times each contender at its own power draw, for 2.1 seconds in each of N rounds [default: 3]
     #[arg(long, value_name = "N", num_args = 0..=1, require_equals = true, default_missing_value = "3", value_parser = count())]
     sustained: Option<usize>,
-    /// Promises that no earlier kernel writes B
-    #[arg(long)]
-    constant_weight: bool,
+    #[command(flatten)]
+    options: CallOptions,
     /// Leaves cuBLASLt out
     #[arg(long)]
     no_peer: bool,
@@ -148,15 +147,15 @@ impl Bench {
         let suite = self.suite.as_deref().map(suite::read).transpose()?.unwrap_or_default();
         let device = devices::open(&self.device)?;
         if let Some(line) = &self.first_call {
-            return latency::first_call(&device, line, self.constant_weight, out);
+            return latency::first_call(&device, line, self.options, out);
         }
         let rows = self.select(suite, &device)?;
         if self.latency { self.latencies(&device, rows, out) } else { self.speeds(&device, rows, out) }
     }
 
     fn cases(&self, rows: Vec<Row>, device: &Device) -> Vec<Case> {
-        let Self { candidates, varied, constant_weight, .. } = *self;
-        lineup::cases(rows, device, &Requests { plans: &self.plan, candidates, varied, constant_weight })
+        let Self { candidates, varied, options, .. } = *self;
+        lineup::cases(rows, device, &Requests { plans: &self.plan, candidates, varied, options })
     }
 
     fn select(&self, rows: Vec<Row>, device: &Device) -> Outcome<Vec<Row>> {
@@ -184,7 +183,7 @@ impl Bench {
             document["version"] = JSON_VERSION.into();
             document["device"] = device.to_string().into();
             document["model"] = device.info().model.into();
-            document["constant_weight"] = self.constant_weight.into();
+            self.options.named().into_iter().for_each(|(name, is_on)| document[name] = is_on.into());
             writeln!(out, "{document:#}")?;
         }
         Ok(())
@@ -215,7 +214,7 @@ impl Bench {
         let settings = Settings {
             device: device.to_string(),
             with_peer: !self.no_peer,
-            constant_weight: self.constant_weight,
+            options: self.options,
             rounds: self.rounds,
             sustained_rounds: self.sustained.unwrap_or(0),
         };

@@ -14,7 +14,7 @@ use warploom::{Device, Error, ErrorKind, Result};
 use warploom_core::error;
 
 use super::cuda::{self, Stream};
-use super::lineup::Case;
+use super::lineup::{CallOptions, Case};
 use super::measure::{Job, Pools, Track};
 use super::peer::Peer;
 use super::report::{Figures, Measurement};
@@ -26,7 +26,7 @@ use crate::suite;
 pub(super) struct Settings {
     pub device: String,
     pub with_peer: bool,
-    pub constant_weight: bool,
+    pub options: CallOptions,
     pub rounds: usize,
     pub sustained_rounds: usize,
 }

@@ -40,7 +40,8 @@ struct Finalist {
     times: Vec<f64>,
 }
 
-/// The product that stands for all that differ from `problem` only in their rows, if A's rows look like tokens.
+/// The product that stands for all that differ from `problem` only in their rows, if A's rows look like tokens
+/// and their number is not fixed.
 pub fn weight_of(problem: &Problem) -> Option<Problem> {
     let (a, output) = (problem.a.data(), &problem.output);
     let is_one_matrix = a.batch_strides.iter().chain(&output.batch_strides).all(|&stride| stride == 0);
@@ -49,7 +50,7 @@ pub fn weight_of(problem: &Problem) -> Option<Problem> {
         && problem.k > 0
         && !problem.is_empty();
     let are_terms_by_rows = problem.terms.iter().all(|term| term.parts[0][0].strides[1] == 1);
-    (is_one_matrix && is_by_rows && are_terms_by_rows).then(|| {
+    (is_one_matrix && is_by_rows && are_terms_by_rows && !problem.options.fixed_size).then(|| {
         let mut weight = with_rows(problem, REFERENCE_ROWS);
         if problem.m == 1 {
             (weight.a.data_mut().strides[0], weight.output.strides[0]) = (problem.k as i64, problem.n as i64);

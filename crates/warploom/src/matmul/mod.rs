@@ -230,6 +230,14 @@ impl<'a> Matmul<'a> {
         self
     }
 
+    /// Says that this weight meets only a few numbers of rows, as in a compiled or captured model. On a GPU each then
+    /// gets the best plan for its own size, which may take a kernel of its own, in place of the best of the 16 kernels
+    /// that serve the weight at every M. That plan may add in another order.
+    pub fn fixed_size(mut self, fixed_size: bool) -> Self {
+        self.settings.options.fixed_size = fixed_size;
+        self
+    }
+
     /// Promises that no earlier kernel in the stream is still writing B, so that loading it may start early.
     pub fn constant_weight(self, constant_weight: bool) -> Self {
         self.with_setting(|it| it.constant_weight = constant_weight)

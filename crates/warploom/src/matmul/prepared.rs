@@ -109,7 +109,8 @@ impl Packed {
 
 impl Matmul<'_> {
     /// Plans and compiles the product for a contiguous output. It also makes later calls of
-    /// [`run`](Self::run) warm.
+    /// [`run`](Self::run) warm, and gives their bits. With [`fixed_size`](Self::fixed_size), both take the best plan
+    /// for these very sizes.
     pub fn prepare(&self) -> Result<Prepared> {
         self.prepare_region(&self.fresh_output()?)
     }

@@ -9,8 +9,8 @@ impl Matmul<'_> {
     /// Compiles on `device` the kernels that this product needs with any number of rows up to A's, so that no later
     /// call waits for the compiler. It runs nothing, so the tensors may be placeholders.
     ///
-    /// That takes up to 16 kernels if A and the output are row-major and no plan is fixed. Other products are
-    /// planned afresh for each size, so only the kernels for A's own rows are compiled. Those of
+    /// That takes up to 16 kernels if A and the output are row-major, and neither a plan nor the size is fixed. Other
+    /// products are planned afresh for each size, so only the kernels for A's own rows are compiled. Those of
     /// [tuned](Self::tune) plans come on top.
     ///
     /// ```
