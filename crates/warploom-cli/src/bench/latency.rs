@@ -75,8 +75,7 @@ pub(super) fn first_call(device: &Device, line: &str, options: CallOptions, out:
     let (inputs, mut output) = tensors(device, &problem)?;
     device.synchronize()?;
     let start = Instant::now();
-    options.applied(problem.product(inputs.each_ref().map(Tensor::view))?)
-        .run_into(&mut output)?;
+    options.applied(problem.product(inputs.each_ref().map(Tensor::view))?).run_into(&mut output)?;
     let seconds = start.elapsed().as_secs_f64();
     device.synchronize()?;
     Ok(writeln!(out, "{seconds}")?)

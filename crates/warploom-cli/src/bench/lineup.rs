@@ -6,15 +6,16 @@ use clap::Args;
 use rayon::prelude::*;
 use serde::{Deserialize, Serialize};
 use warploom::{Device, Matmul, Plan, Result};
-use warploom_core::random::Random;
 
 use crate::suite::{Problem, Row};
 
 /// With `--varied`, no candidate's estimate is more than this many times the first one's.
 const HOPELESS: u32 = 3;
-/// The keys in which varied candidates differ, each as often as it is drawn.
-const VARIED: &str = "tile tile tile tile tile split split reduce multicast swap repack atom loader warps blocks \
-                      pingpong persistent store stages";
+/// The keys in which varied candidates differ. Each of a value's sizes counts by itself.
+const VARIED: &str = "atom tile warps threads transpose loader store split reduce multicast swap repack blocks pingpong \
+                      persistent planes spread";
+/// The differences that make up for an estimate which is e times as long.
+const DIFFERENCES_FOR_SLOWNESS: f64 = 8.0;
 
 /// The options that every call of a run is given.
 #[derive(Args, Clone, Copy, Serialize, Deserialize)]
@@ -135,23 +136,32 @@ impl Case {
     }
 }
 
-/// The indices of up to `count` of the `ranked` plans: the first quarter in order, and then for one key after another the best
-/// plan that gives it a new value.
+/// The indices of up to `count` of the `ranked` plans, no two of which agree in all [`VARIED`] keys. The first quarter
+/// are the best such. Each other one is the most unlike those before it, for how slow it seems.
 fn varied(ranked: &[(Plan, Duration)], count: usize) -> Vec<usize> {
     let Some(&(_, best)) = ranked.first() else { return Vec::new() };
     let hopeful = ranked.iter().take_while(|(_, estimate)| *estimate <= HOPELESS * best);
     let texts: Vec<_> = hopeful.map(|(plan, _)| plan.to_string()).collect();
-    let (keys, mut random) = (Vec::from_iter(VARIED.split(' ')), Random::new(best.as_nanos() as u64));
-    let mut taken: Vec<_> = (0..count.div_ceil(4).min(texts.len())).collect();
-    for _ in 0..4 * count {
-        let key = random.pick(&keys);
-        let value =
-            |index: usize| texts[index].split(',').find_map(|it| it.strip_prefix(key)?.strip_prefix('='));
-        let is_new = |&index: &usize| taken.iter().all(|&other| value(other) != value(index));
-        let next = (0..texts.len()).find(is_new);
-        taken.extend(next);
+    let differences = |a: usize, b: usize| -> usize {
+        let in_key = |key: &str| {
+            let value =
+                |at: usize| texts[at].split(',').find_map(|it| it.strip_prefix(key)?.strip_prefix('='));
+            let [a, b] = [a, b].map(|at| value(at).unwrap_or_default().split('x'));
+            a.zip(b).filter(|(a, b)| a != b).count()
+        };
+        VARIED.split(' ').map(in_key).sum()
+    };
+    let (mut taken, mut nearest) = (vec![0], Vec::from_iter((0..texts.len()).map(|at| differences(0, at))));
+    while taken.len() < count {
+        let merit = |&at: &usize| {
+            let novelty = if 4 * taken.len() < count { 0.0 } else { nearest[at] as f64 };
+            novelty - DIFFERENCES_FOR_SLOWNESS * ranked[at].1.div_duration_f64(best).ln()
+        };
+        let unlike = (0..texts.len()).filter(|&at| nearest[at] > 0);
+        let Some(next) = unlike.max_by(|a, b| merit(a).total_cmp(&merit(b))) else { break };
+        nearest.iter_mut().zip(0..).for_each(|(nearest, at)| *nearest = differences(next, at).min(*nearest));
+        taken.push(next);
     }
-    taken.truncate(count);
     taken.sort_unstable();
     taken
 }
@@ -189,11 +199,12 @@ mod tests {
     use super::*;
 
     #[test]
-    fn varied_candidates_are_the_leading_ones_and_the_best_with_each_other_value() {
-        let plans = "split=1 split=1 split=1 split=1 split=2 split=2 split=1,swap=yes split=3".split(' ');
-        let times = [10, 11, 12, 13, 14, 15, 30, 31].map(Duration::from_micros);
+    fn varied_candidates_are_the_most_unlike_of_those_that_may_be_fast() {
+        let plans = "split=1 split=1,stages=3 split=2 split=3,swap=yes split=4 split=5".split(' ');
+        let times = [100, 101, 102, 110, 300, 301].map(Duration::from_micros);
         let ranked: Vec<_> = plans.map(|plan| plan.parse().unwrap()).zip(times).collect();
-        assert_eq!(varied(&ranked, 12), [0, 1, 2, 4, 6]);
+        assert_eq!(varied(&ranked, 12), [0, 2, 3, 4]);
+        assert_eq!(varied(&ranked, 2), [0, 3]);
         assert_eq!(varied(&ranked, 1), [0]);
     }
 }

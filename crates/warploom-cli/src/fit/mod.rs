@@ -39,6 +39,9 @@ pub(crate) struct Fit {
     /// Fits the target's constants, and writes the planner's whole table [default: only judges the present ones]
     #[arg(short, long, value_name = "table.rs")]
     output: Option<PathBuf>,
+    /// Fits only the constants whose names contain one of these words, so that other kinds of plan stay as they are
+    #[arg(long, value_name = "WORD", value_delimiter = ',', requires = "output")]
+    only: Vec<String>,
     /// Writes all the timings as one compact file
     #[arg(long, value_name = "FILE")]
     keep: Option<PathBuf>,
@@ -61,11 +64,15 @@ impl Fit {
         kept_file.map_or(Ok(()), |file| file.replace(&[timings::text(&races).as_bytes()]))?;
 
         let mut values = present_values(&self.target);
+
         writeln!(out, "The present constants\n{}", report(&values, &fitted, &held_out))?;
         let Some(file) = table_file else { return Ok(()) };
         // Short turns hide energy, and a term whose constant is zero is one that the architecture does without.
-        let is_free =
-            |&index: &usize| values[index] > 0.0 && !Constants::TABLE[index].0.starts_with("energy");
+        let is_free = |&index: &usize| {
+            let name = Constants::TABLE[index].0;
+            let is_asked = self.only.is_empty() || self.only.iter().any(|word| name.contains(word));
+            is_asked && values[index] > 0.0 && !name.starts_with("energy")
+        };
         let free: Vec<_> = (0..values.len()).filter(is_free).collect();
         let rounded = |value: f64| format!("{value:.2e}").parse().expect("a number's text parses");
         values = solve::fit(&values, &free, &fitted.races).into_iter().map(rounded).collect();
