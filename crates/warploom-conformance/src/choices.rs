@@ -10,7 +10,7 @@ use crate::case::Case;
 /// Every part, and of each size a few values that take different paths through the builder.
 const KEYS: &[(&str, &[&str])] = &[
     ("atom", &["fma", "mma", "wgmma", "coopmat", "mfma", "wmma"]),
-    ("threads", &["single", "block", "interleaved"]),
+    ("threads", &["single", "block", "interleaved", "strided"]),
     ("order", &["rows", "columns"]),
     ("warps", &["4x1x2"]),
     ("kstep", &["4", "32"]),
@@ -46,7 +46,7 @@ const NEEDS: &[(&[&str], &str, &[&str])] = &[
     (&["atom=coopmat"], "stage", &["padded", "plain"]),
     (&["atom=coopmat"], "store", &["staged"]),
     (&["loaders", "vector", "transpose", "stage=padded"], "loader", &["sync", "async"]),
-    (&["multicast", "pingpong", "ahead", "warm", "lead"], "loader", &["tma"]),
+    (&["multicast", "pingpong", "ahead", "lead"], "loader", &["tma"]),
     (&["defer"], "loader", &["tma", "sync", "async"]),
     (&["defer", "pingpong"], "persistent", &["yes"]),
     (&["defer", "pingpong", "ahead"], "alias", &["no"]),

@@ -62,6 +62,19 @@ fn a_product_of_a_fixed_size_gets_the_best_plan_where_the_weight_s_kernels_lack_
 }
 
 #[test]
+fn blocks_that_are_spread_leave_an_sm_no_room_beyond_its_share() {
+    let target = Target::named("sm_90a").unwrap();
+    let hardware = &target.hardware;
+    for (tiles, share) in [(100, 1), (133, 2), (500, 4)] {
+        let problem = Problem::dense(F32, &[], [32 * tiles, 32, 64]);
+        let fixed = "loader=sync,tile=32x32x16,split=1,blocks=4,spread=yes".parse().unwrap();
+        let launches = build(&problem, &target, &plan(&problem, &target, &fixed).unwrap()).unwrap().launches;
+        let taken = launches[0].reserved_shared_bytes(hardware) + hardware.shared_overhead();
+        assert_eq!(hardware.shared_per_sm / taken.next_multiple_of(128), share);
+    }
+}
+
+#[test]
 fn one_kernel_serves_every_multicast_and_every_number_of_slices() {
     let target = Target::named("sm_90a").unwrap();
     let mut problem = Problem::dense(BF16, &[], [1000, 1024, 8192]);

@@ -4,7 +4,7 @@ use std::sync::Arc;
 
 use warploom_core::{Result, ensure};
 
-use crate::{Kernel, Swizzle};
+use crate::{Hardware, Kernel, Swizzle};
 
 /// Launches that run in order on one stream.
 #[derive(Clone, Debug, Default)]
@@ -30,6 +30,20 @@ pub struct Launch {
     pub constant_buffers: Vec<Buffer>,
     /// The buffers in which no byte may be stored twice.
     pub written_once: Vec<Buffer>,
+    /// A hint that an SM should hold no more than this many blocks at once. Under dependent launch, blocks otherwise
+    /// pile onto whichever SMs have room first.
+    pub most_per_sm: Option<u32>,
+}
+
+impl Launch {
+    /// The shared memory to launch a block with on `hardware`: the kernel's own, or as much more as keeps an SM to
+    /// [`Self::most_per_sm`] blocks.
+    pub fn reserved_shared_bytes(&self, hardware: &Hardware) -> u32 {
+        let crowding = |most: u32| {
+            (hardware.shared_per_sm / (most + 1) + 128).saturating_sub(hardware.shared_overhead())
+        };
+        self.most_per_sm.map_or(0, crowding).max(self.kernel.shared_bytes())
+    }
 }
 
 /// What a parameter is bound to.

@@ -244,6 +244,11 @@ impl Bench {
         drop((bar, worker));
 
         let summaries = report::summaries(&measurements, &self.plan);
+        let losses = report::losses(&measurements);
+        if !losses.is_empty() {
+            self.show(out, "\nThe losses, worst first")?;
+            losses.iter().try_for_each(|loss| self.show(out, loss))?;
+        }
         if peer_name.is_some() {
             self.show(out, "")?;
             summaries.iter().try_for_each(|summary| self.show(out, summary))?;

@@ -196,6 +196,15 @@ pub(super) fn summaries(measurements: &[Measurement], asked: &[Plan]) -> Vec<Sum
     summaries
 }
 
+/// The default plans that are slower than their peers, the worst first.
+pub(super) fn losses(measurements: &[Measurement]) -> Vec<&Measurement> {
+    let ratio = |it: &Measurement| it.ratio().unwrap_or(f64::INFINITY);
+    let mut losses =
+        Vec::from_iter(measurements.iter().filter(|it| it.origin == Origin::Default && ratio(it) < 1.0));
+    losses.sort_by(|a, b| ratio(a).total_cmp(&ratio(b)));
+    losses
+}
+
 impl Summary {
     fn of(group: &str, series: String, members: &[&Measurement]) -> Self {
         let ratios = || members.iter().filter_map(|member| Some((member.ratio()?, member.problem)));
@@ -271,6 +280,18 @@ pub(super) mod tests {
             estimate: None,
             figures,
         }
+    }
+
+    #[test]
+    fn the_losses_of_default_plans_are_listed_worst_first() {
+        let measurements = [
+            measurement("mid", 1, Origin::Default, Some(0.9)),
+            measurement("mid", 2, Origin::Candidate(2), Some(0.1)),
+            measurement("mid", 3, Origin::Default, Some(1.0)),
+            measurement("mid", 4, Origin::Default, None),
+            measurement("int4", 5, Origin::Default, Some(0.5)),
+        ];
+        assert_eq!(Vec::from_iter(losses(&measurements).iter().map(|loss| loss.problem.m)), [5, 1]);
     }
 
     #[test]

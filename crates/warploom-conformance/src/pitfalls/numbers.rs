@@ -1,7 +1,7 @@
 //! Arithmetic and the epilogue.
 
 use warploom::DType::{BF16, E4M3, F16, F32, F64, I8, I32, U8};
-use warploom::{Activation, ErrorKind, Expr, Matmul, Result};
+use warploom::{Activation, ErrorKind, Expr, Matmul, Quantization, QuantizedWeight, Result, Tensor};
 use warploom_core::ensure;
 
 use crate::case::{Case, compare};
@@ -24,6 +24,7 @@ super::rows![
     fp8_sums_keep_their_small_terms,
     each_gelu_is_the_one_named,
     a_batch_invariant_row_ignores_its_neighbours,
+    a_batch_invariant_row_of_a_long_sum_ignores_their_number,
 ];
 
 fn an_empty_sum_still_meets_the_epilogue(suite: &Suite) -> Result<()> {
@@ -186,6 +187,29 @@ fn a_batch_invariant_row_ignores_its_neighbours(suite: &Suite) -> Result<()> {
                 Internal,
                 "a row of {dtype} has other bits among {m} than alone"
             );
+        }
+    }
+    Ok(())
+}
+
+/// So long a K is split, and few rows take other tiles, sides and reductions than many do.
+fn a_batch_invariant_row_of_a_long_sum_ignores_their_number(suite: &Suite) -> Result<()> {
+    const K: usize = 7168;
+    let (n, counts): (_, &[usize]) =
+        if suite.scale == Scale::Full { (1024, &[9, 64, 200, 700, 3000]) } else { (8, &[40]) };
+    let weight = Tensor::random(&suite.device, BF16, [n, K], 1)?;
+    let codes = QuantizedWeight::new(&weight, Quantization::INT4)?;
+    let rows = Tensor::random(&suite.device, BF16, [counts[counts.len() - 1], K], 2)?;
+    for is_quantized in [false, true] {
+        let first_of = |m: usize| {
+            let a = rows.view().narrow(0, 0..m)?;
+            let product =
+                if is_quantized { Matmul::quantized(a, &codes) } else { Matmul::new(a, weight.t()) };
+            product.batch_invariant(true).out_dtype(F32).run()?.view().narrow(0, 0..1)?.to_bytes()
+        };
+        let alone = first_of(1)?;
+        for &m in counts {
+            ensure!(first_of(m)? == alone, Internal, "a row has other bits among {m} than alone");
         }
     }
     Ok(())

@@ -16,6 +16,7 @@ super::rows![
     zero_points_are_subtracted_as_stored,
     a_group_smaller_than_a_tile_keeps_its_own_weight,
     empty_groups_are_passed_over,
+    each_of_many_groups_is_found_among_empty_ones,
     rows_in_no_group_are_left_alone,
     offsets_that_decrease_or_overrun_stay_in_bounds,
 ];
@@ -124,6 +125,24 @@ fn empty_groups_are_passed_over(suite: &Suite) -> Result<()> {
     expect_groups(suite, 3268, &[162, 162, 2739, 3185, 3185, 3268], &[162, 0, 2577, 446, 0, 83])?;
     expect_groups(suite, 20, &[0; 6], &[0; 6])?;
     expect_groups(suite, 0, &[0; 6], &[0; 6])
+}
+
+/// An offset that decreases leaves its group empty, even where it is the first of a lane's share of the index.
+fn each_of_many_groups_is_found_among_empty_ones(suite: &Suite) -> Result<()> {
+    [17, 64, 130, 200].into_iter().try_for_each(|count: usize| {
+        let size =
+            |group| if group == count / 2 { 70 } else { usize::from(group % 23 == 5 || group + 1 == count) };
+        let rows: Vec<_> = (0..count).map(size).collect();
+        let end = |group: usize| {
+            if rows[group] == 0 && group.is_multiple_of(4) {
+                -1
+            } else {
+                rows[..=group].iter().sum::<usize>() as i32
+            }
+        };
+        let ends: Vec<_> = (0..count).map(end).collect();
+        expect_groups(suite, rows.iter().sum::<usize>() + 3, &ends, &rows)
+    })
 }
 
 fn rows_in_no_group_are_left_alone(suite: &Suite) -> Result<()> {

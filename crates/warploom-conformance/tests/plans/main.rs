@@ -44,12 +44,15 @@ fn planned(problem: &Problem, target: &Target) -> Result<Plan> {
     Ok(plan)
 }
 
-/// What decides the order in which a sum is rounded: the atom, its K, and how often accumulators are promoted.
-fn rounding(problem: &Problem, plan: &Plan) -> [String; 3] {
+/// What decides the order in which a sum is rounded: the atom, its K, how often accumulators are promoted, the slices,
+/// and where codes are dequantised.
+fn rounding(problem: &Problem, plan: &Plan) -> [String; 5] {
     let depth = |key| choice(plan, key).rsplit('x').next().unwrap_or_default().to_owned();
     let is_fp8 = matches!(problem.compute, DType::E4M3 | DType::E5M2) && choice(plan, "atom") == "wgmma";
     let promotes = is_fp8 || matches!(problem.a.format, Format::BlockScaled(_));
-    [choice(plan, "atom"), depth("shape"), if promotes { depth("tile") } else { String::new() }]
+    let decodes_fragments = matches!(problem.b.format, Format::Codes(_)) && choice(plan, "loader") == "tma";
+    let promoted = if promotes { depth("tile") } else { String::new() };
+    [choice(plan, "atom"), depth("shape"), promoted, choice(plan, "split"), decodes_fragments.to_string()]
 }
 
 /// Checks the product of `seed`, and says whether it is a legal one.

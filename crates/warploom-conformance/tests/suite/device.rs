@@ -75,7 +75,7 @@ fn the_device_computes_random_quantized_products() {
 }
 
 #[test]
-#[ignore = "needs a GPU with a matrix unit whose layout is known"]
+#[ignore = "needs a GPU with a matrix unit"]
 fn the_device_keeps_the_bound_on_hard_f32_in_planes() {
     let plan = || setting("PLAN").unwrap_or("planes=yes".parse().unwrap());
     in_shares(|suite| passes(|report| Suite { plan: plan(), ..suite }.hard_f32(seeds(400), report)));

@@ -60,7 +60,9 @@ fn under(plan: &str, device: &str) -> Suite {
 fn f32_in_planes_keeps_the_bound_on_hard_inputs() {
     passes(|report| under("planes=yes,atom=wgmma", "sim:sm_90a").hard_f32(0..100, report));
     passes(|report| under("planes=yes,split=3", "sim:sm_90a").hard_f32(150..170, report));
-    for (device, first) in [("sim:sm_80", 200), ("sim:gfx942", 300), ("sim:gfx1201", 400)] {
+    for (device, first) in
+        [("sim:sm_80", 200), ("sim:gfx942", 300), ("sim:gfx1201", 400), ("sim:vulkan", 600)]
+    {
         passes(|report| under("planes=yes", device).hard_f32(first..first + 12, report));
     }
 }

@@ -19,7 +19,6 @@ use crate::{Bindings, Executable, Stream};
 pub(super) struct Function {
     handle: Handle,
     threads: u32,
-    shared_bytes: u32,
     is_dependent: bool,
 }
 
@@ -50,16 +49,17 @@ impl Function {
     pub(super) fn compile(context: Context, kernel: &Kernel, target: &Target) -> Result<Self> {
         let module = load_module(context, emit::emit(kernel, target)?)?;
         let (name, _entered) = (c_string(kernel.name())?, context.enter_primary()?);
-        let (mut handle, shared_bytes) = (Handle::default(), kernel.shared_bytes());
+        // A launch may reserve more shared memory than its kernel uses.
+        let (mut handle, most) = (Handle::default(), target.hardware.shared_per_block);
         // SAFETY: the module is loaded, and the name ends with a zero.
         unsafe {
             call!(context.driver, cuModuleGetFunction(&mut handle, module, name.as_ptr()))?;
             call!(
                 context.driver,
-                cuFuncSetAttribute(handle, FUNCTION_MAX_DYNAMIC_SHARED_BYTES, shared_bytes as i32)
+                cuFuncSetAttribute(handle, FUNCTION_MAX_DYNAMIC_SHARED_BYTES, most as i32)
             )?;
         }
-        Ok(Self { handle, threads: kernel.threads(), shared_bytes, is_dependent: kernel.is_dependent() })
+        Ok(Self { handle, threads: kernel.threads(), is_dependent: kernel.is_dependent() })
     }
 }
 
@@ -68,12 +68,11 @@ impl Function {
 pub(super) fn largest_cluster(context: Context, target: &Target) -> Result<u32> {
     let k = Builder::new("cluster_probe", target, target.hardware.max_threads);
     k.shared("all", target.hardware.shared_per_block, 16);
-    let Function { handle, threads, shared_bytes, .. } =
-        Function::compile(context, &k.finish(1)?.kernel, target)?;
+    let Function { handle, threads, .. } = Function::compile(context, &k.finish(1)?.kernel, target)?;
     let config = LaunchConfig {
         grid: [target.hardware.max_cluster, 1, 1],
         block: [threads, 1, 1],
-        shared_bytes,
+        shared_bytes: target.hardware.shared_per_block,
         stream: Handle::default(),
         attributes: null(),
         attribute_count: 0,
@@ -154,18 +153,20 @@ fn encode(driver: &Driver, map: &TensorMap, base: u64) -> Result<ArgumentBytes> 
 pub(super) struct Step {
     function: Function,
     blocks: u32,
+    shared_bytes: u32,
     attributes: Vec<LaunchAttribute>,
     slots: Vec<Slot>,
 }
 
 impl Step {
-    pub(super) fn new(function: Function, launch: &Launch) -> Self {
+    pub(super) fn new(function: Function, launch: &Launch, target: &Target) -> Self {
         let slot = |argument| Slot { argument, bytes: ArgumentBytes::default(), encoded_for: None };
         let dependent = function.is_dependent.then_some(LaunchAttribute::DEPENDENT);
         let cluster = (launch.cluster > 1).then(|| LaunchAttribute::cluster(launch.cluster));
         Self {
             function,
             blocks: launch.blocks,
+            shared_bytes: launch.reserved_shared_bytes(&target.hardware),
             attributes: dependent.into_iter().chain(cluster).collect(),
             slots: launch.arguments.iter().cloned().map(slot).collect(),
         }
@@ -180,13 +181,13 @@ pub(super) struct Steps {
 impl Executable for Steps {
     unsafe fn launch(&mut self, bindings: &Bindings, stream: Stream) -> Result<()> {
         let (driver, _entered) = (self.context.driver, self.context.enter(stream)?);
-        for Step { function, blocks, attributes, slots } in &mut self.steps {
+        for Step { function, blocks, shared_bytes, attributes, slots } in &mut self.steps {
             slots.iter_mut().try_for_each(|slot| slot.bind(driver, bindings))?;
             let mut arguments: Vec<_> = slots.iter_mut().map(|slot| from_mut(&mut slot.bytes)).collect();
             let config = LaunchConfig {
                 grid: [*blocks, 1, 1],
                 block: [function.threads, 1, 1],
-                shared_bytes: function.shared_bytes,
+                shared_bytes: *shared_bytes,
                 stream: Handle(stream.0),
                 attributes: attributes.as_ptr(),
                 attribute_count: attributes.len() as u32,

@@ -117,7 +117,11 @@ impl Backend for Cuda {
     fn prepare(&self, program: &Program) -> Result<Box<dyn Executable>> {
         let step = |launch: &Launch| {
             let compile = || Function::compile(self.context, &launch.kernel, &self.target);
-            Ok(Step::new(self.functions.get_or_make(&launch.kernel.fingerprint(), compile)?, launch))
+            Ok(Step::new(
+                self.functions.get_or_make(&launch.kernel.fingerprint(), compile)?,
+                launch,
+                &self.target,
+            ))
         };
         Ok(Box::new(Steps {
             context: self.context,

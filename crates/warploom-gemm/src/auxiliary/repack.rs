@@ -2,13 +2,18 @@
 //! the axis that the atom takes, and with zeros up to the end of each row's last vector. It also gathers rows.
 
 use warploom_core::Result;
-use warploom_kernel::{Builder, Launch, Space, Target, Type, Value};
+use warploom_kernel::{Builder, Digit, Launch, Layout, Space, Target, Type, Value};
 
 use super::elementwise::{Vectors, block_threads, share_grid};
 use crate::math::oriented;
 use crate::problem::{Repacked, same_bits};
 use crate::schedule::{OutputTile, await_previous_kernel, let_next_kernel_start};
 use crate::tile::{Cells, Element, View, Window, shift_down};
+
+/// In a transposing copy a thread takes a vector of this many of the copy's stored rows, which lie side by side in the
+/// original, and this many threads together write a whole L2 line of each.
+const BLOCK_ROWS: u32 = 4;
+const LINE_THREADS: u32 = 8;
 
 #[derive(Clone, Debug)]
 pub(crate) struct Repack {
@@ -18,9 +23,12 @@ pub(crate) struct Repack {
 
 impl Repack {
     pub(crate) fn new(copy: Repacked) -> Result<Self> {
-        let vectors =
-            Vectors::new(copy.batch.clone(), copy.to.size, copy.to.axis(), 16 / copy.to.dtype.bytes())?;
-        Ok(Self { copy, vectors })
+        let (mut size, axis, length) = (copy.to.size, copy.to.axis(), 16 / copy.to.dtype.bytes());
+        if is_transposing(&copy) {
+            size[axis] = size[axis].div_ceil(LINE_THREADS.into());
+            size[1 - axis] = size[1 - axis].div_ceil(BLOCK_ROWS.into()) * u64::from(LINE_THREADS);
+        }
+        Ok(Self { vectors: Vectors::new(copy.batch.clone(), size, axis, length)?, copy })
     }
 
     /// One launch for `all` of a program's repacks. Those before `first_side` get no blocks. `None` if no others are left.
@@ -55,6 +63,9 @@ impl Repack {
         let is_plain =
             from.axis == to.axis && self.copy.from.is_contiguous() && same_bits(from.dtype, to.dtype);
         self.vectors.each(block, from.axis, |tile, cells| {
+            if is_transposing(&self.copy) {
+                return self.transpose(&from, &to, tile);
+            }
             let (source, target) =
                 (from.window(&tile.batch, self.source(tile)), to.window(&tile.batch, tile.corner));
             let store =
@@ -68,6 +79,26 @@ impl Repack {
             let by_vector = || store(&shifted_vector(source.address([0, 0])));
             k.if_else(self.is_interior(tile, source), by_vector, || store(&self.gather(source, cells)));
         });
+    }
+
+    /// Copies one block of `from` to `to`, transposed in registers. Threads that are neighbours across the copy's stored
+    /// rows by their `place` take neighbouring vectors along them instead.
+    fn transpose<'k>(&self, from: &View<'k>, to: &View<'k>, place: &OutputTile<'k>) {
+        let (axis, length) = (to.axis, 16 / to.dtype.bytes());
+        let (along, across) = (place.corner[axis], place.corner[1 - axis]);
+        let corner = oriented(
+            axis,
+            along * LINE_THREADS + across % LINE_THREADS * length,
+            across / LINE_THREADS * BLOCK_ROWS,
+        );
+        let (k, zero) = (along.builder(), along.builder().constant(Type::U32, 0));
+        let block = Layout::new([], [Digit::along(axis, length, 1), Digit::along(1 - axis, BLOCK_ROWS, 1)]);
+        let elements = from.load(from.window(&place.batch, corner), &Cells::new(&block, zero, [zero; 2]));
+        let target = to.window(&place.batch, corner);
+        for (vector, row) in elements.chunks(length as usize).zip(0..) {
+            let at = oriented(axis, 0, row);
+            k.store_words(Space::Global, target.address(at), 16, &self.stored(vector), target.contains(at));
+        }
     }
 
     /// Whether a whole vector of the row lies on either side of the one at `tile`, which comes from `source`.
@@ -98,15 +129,24 @@ impl Repack {
 
     /// The copy's words, from those of each element of the original.
     fn convert<'k>(&self, loaded: impl Iterator<Item = Vec<Value<'k>>>) -> Vec<Value<'k>> {
+        self.stored(&Vec::from_iter(loaded.map(|words| Element::split(self.copy.from.dtype, &words, 1)[0])))
+    }
+
+    /// The copy's words for `elements` of the original.
+    fn stored<'k>(&self, elements: &[Element<'k>]) -> Vec<Value<'k>> {
         let (from, to) = (self.copy.from.dtype, self.copy.to.dtype);
-        let elements: Vec<_> = loaded.map(|words| Element::split(from, &words, 1)[0]).collect();
         if same_bits(from, to) {
-            return Element::join(to, &elements);
+            return Element::join(to, elements);
         }
         let numbers: Vec<_> =
             elements.iter().map(|element| element.number(from).to(Type::holding(to))).collect();
         numbers[0].builder().pack(to, &numbers)
     }
+}
+
+/// Whether `copy` turns whole contiguous rows into columns, and takes them in their order.
+fn is_transposing(Repacked { from, to, gather, k_order, .. }: &Repacked) -> bool {
+    from.axis() != to.axis() && from.is_contiguous() && gather.is_none() && k_order.is_none()
 }
 
 /// The 16 bytes at any `address`, from the two aligned vectors that they lie in.

@@ -221,7 +221,7 @@ impl Design {
 
         *phase = Phase::Resources;
         Ring::check(plan)?;
-        let memory = SharedMemory::new(plan, target, &stages, &epilogue, &reduce)?;
+        let memory = SharedMemory::new(plan, target, &stages, &epilogue, &reduce, (&schedule, &mma))?;
         if plan.ahead && !plan.pingpong {
             stages.inputs = InputStrips::new(&gemm, plan, target, stages.bytes, epilogue.extent[0])?;
         }

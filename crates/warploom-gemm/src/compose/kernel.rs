@@ -1,11 +1,13 @@
 //! The main kernel: each part built from its spec, and joined.
 
 use warploom_core::Result;
-use warploom_kernel::{Barrier, Builder, Launch, Target, Type, Value};
+use warploom_kernel::{Barrier, Builder, Capability, Launch, Target, Type, Value};
 
 use super::Design;
 use crate::epilogue::{Deferred, Epilogue};
-use crate::load::{LoadSpec, ThreadLoadSpec, ThreadLoader, TmaProducer, produce_with_threads};
+use crate::load::{
+    LoadSpec, ThreadLoadSpec, ThreadLoader, TmaProducer, prefetch_by_threads, produce_with_threads,
+};
 use crate::mma::{Accumulate, Mma, Warp};
 use crate::pipeline::{ConsumerLoop, LockstepLoop};
 use crate::problem::Part;
@@ -38,7 +40,7 @@ pub(super) fn launch(
     }
     drop(kernel);
     let launch = k.finish(design.schedule.clusters * plan.cluster())?;
-    Ok(Launch { written_once: gemm.scattered_buffers(), ..launch })
+    Ok(Launch { written_once: gemm.scattered_buffers(), most_per_sm: design.schedule.most_per_sm, ..launch })
 }
 
 /// What all of a block's warps share.
@@ -67,13 +69,14 @@ impl<'k> Kernel<'k> {
         let epilogue_memory = place("epilogue", memory.epilogue, epilogue.bytes() + reduce.bytes);
         let (buffer, full) =
             ((epilogue_memory, epilogue.bytes()), mbarriers.nth(layout.count * layout.mbarriers()));
-        let scheduler = Scheduler::new(k, &design.schedule, &design.gemm);
+        let index_memory = place("groups", memory.groups, design.schedule.index_bytes);
+        let scheduler = Scheduler::new(k, &design.schedule, &design.gemm, index_memory);
         let reducer = Reducer { spec: *reduce, rank: scheduler.cluster.rank, buffer, full };
         let marks = design.gemm.marks.as_ref().map(|marks| TileMarks::new(k, marks));
         let vote = design
             .mma
             .in_planes
-            .then(|| Vote::new(&design.plan, place("vote", memory.vote, memory.total - memory.vote)));
+            .then(|| Vote::new(&design.plan, place("vote", memory.vote, Vote::bytes(&design.plan))));
         Self { k, design, step, scheduler, stages, mbarriers, epilogue_memory, reducer, marks, vote }
     }
 
@@ -86,9 +89,11 @@ impl<'k> Kernel<'k> {
 
     /// The multiplies and the epilogue of `warp`.
     fn consumer(&self, warp: Warp<'k>) -> (Mma<'k>, Epilogue<'k>) {
-        let Design { gemm, epilogue, reduce, .. } = self.design;
+        let Design { gemm, epilogue, reduce, mma, .. } = self.design;
+        let (offset, bytes) = (self.design.memory.exchange, mma.exchange_bytes);
+        let exchange = (bytes > 0).then(|| self.k.shared_at("exchange", offset, bytes));
         let memory = (self.epilogue_memory, self.reducer.full.nth(reduce.mbarriers()));
-        let mma = Mma::new(warp, gemm, self.step);
+        let mma = Mma::new(warp, gemm, self.step, exchange);
         (mma, Epilogue::new(epilogue, gemm, warp, memory, &self.reducer))
     }
 
@@ -109,8 +114,14 @@ impl<'k> Kernel<'k> {
         let loaders = [0, 1].map(|side| self.loader(loads, side, k.thread()));
         let (mma, epilogue) = self.consumer(warp);
         self.reducer.init();
-        let_next_kernel_start(k);
+        if design.plan.warm > 0 && k.target().has(Capability::DependentLaunch) {
+            let first = self.scheduler.expected_work(self.scheduler.first());
+            prefetch_by_threads(&design.gemm, &design.plan, &self.scheduler, &first);
+        }
         await_previous_kernel(k);
+        // Not before: several kernels' blocks would wait on the SMs at once, and pile onto those that have room first.
+        let_next_kernel_start(k);
+        self.scheduler.index_groups();
         self.scheduler.for_each(|item| {
             let work = self.scheduler.work(item);
             let repaired = self.marks.as_ref().filter(|_| !design.mma.in_planes);
@@ -139,6 +150,7 @@ impl<'k> Kernel<'k> {
         let branch = |produce: &dyn Fn()| {
             self.reducer.init();
             k.when(!self.starts_next_late(), || let_next_kernel_start(k));
+            scheduler.index_groups();
             let producer = || {
                 // `warploom check --json` reports the roles by these names.
                 k.name_role("loader");

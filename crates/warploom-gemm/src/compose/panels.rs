@@ -10,7 +10,7 @@ use warploom_kernel::Target;
 use super::Design;
 use crate::auxiliary::FinalReduction;
 use crate::math::gcd;
-use crate::problem::{BATCH_AXIS, BLOCK, Gemm, Scratch};
+use crate::problem::{BATCH_AXIS, BLOCK, Gemm, Scratch, panel_counts};
 
 impl Design {
     /// The designs that compute `gemm`, for which this is the design, one after the other and within its limit on
@@ -38,20 +38,7 @@ impl Design {
             Ok(design(&cuts(counts).map(|mut ranges| ranges.pop().flatten()))?.scratch.bytes - kept.bytes)
         };
 
-        let (mut counts, mut needed) = ([1; 3], bytes([1; 3])?);
-        while needed > gemm.scratch_limit {
-            let finer = |axis: usize| {
-                let mut counts = counts;
-                counts[axis] *= 2;
-                bytes(counts).map(|bytes| (bytes, counts))
-            };
-            let options: Result<Vec<_>> = [BATCH_AXIS, 1, 0].into_iter().map(finer).collect();
-            match options?.into_iter().min_by_key(|&(bytes, _)| bytes) {
-                Some(best) if best.0 < needed => (needed, counts) = best,
-                _ => break,
-            }
-        }
-
+        let counts = panel_counts(gemm.scratch_limit, bytes)?;
         let ([rows, columns, matrices], mut panels) = (cuts(counts), Vec::new());
         for (matrices, rows) in
             matrices.iter().flat_map(|matrices| rows.iter().map(move |rows| (matrices, rows)))

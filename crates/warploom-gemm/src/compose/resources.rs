@@ -7,6 +7,7 @@ use crate::epilogue::EpilogueSpec;
 use crate::mma::MmaSpec;
 use crate::plan::{Loading, Plan};
 use crate::reduce::ReduceSpec;
+use crate::schedule::ScheduleSpec;
 use crate::stage::{StageLayout, Vote};
 
 /// The offsets of a block's shared memory. The stages come first.
@@ -19,14 +20,18 @@ pub(crate) struct SharedMemory {
     pub(super) mbarriers: u32,
     /// The vote on whether a tile in planes is marked.
     pub(super) vote: u32,
+    /// The index of many groups, and the buffers through which opaque accumulators reach known lanes.
+    pub(super) groups: u32,
+    pub(super) exchange: u32,
     pub total: u32,
 }
 
 /// The bytes of shared memory that each of `blocks` blocks on an SM of `target` may have.
 pub(crate) fn shared_limit(target: &Target, blocks: u32) -> u32 {
     let hardware = &target.hardware;
-    let reserved = hardware.shared_per_sm.saturating_sub(hardware.shared_per_block).min(1024);
-    (hardware.shared_per_sm / blocks).saturating_sub(reserved).min(hardware.shared_per_block)
+    (hardware.shared_per_sm / blocks)
+        .saturating_sub(hardware.shared_overhead())
+        .min(hardware.shared_per_block)
 }
 
 /// The bytes that are set aside for mbarriers and alignment when the epilogue takes what the stages leave.
@@ -45,6 +50,7 @@ impl SharedMemory {
         stages: &StageLayout,
         epilogue: &EpilogueSpec,
         reduce: &ReduceSpec,
+        (schedule, mma): (&ScheduleSpec, &MmaSpec),
     ) -> Result<Self> {
         let (after, scale_bytes) = (epilogue.bytes() + reduce.bytes, stages.scale_bytes());
         let own = reduce.mbarriers() + epilogue.mbarriers();
@@ -55,13 +61,9 @@ impl SharedMemory {
             let scales = ring.max(epilogue + after).next_multiple_of(if scale_bytes == 0 { 1 } else { 128 });
             let mbarriers = scales + count * scale_bytes;
             let vote = mbarriers + (count * stages.mbarriers() + own) * Barrier::BYTES;
-            Self {
-                epilogue,
-                scales,
-                mbarriers,
-                vote,
-                total: vote + if plan.planes { Vote::bytes(plan) } else { 0 },
-            }
+            let groups = vote + if plan.planes { Vote::bytes(plan) } else { 0 };
+            let exchange = (groups + schedule.index_bytes).next_multiple_of(mma.exchange_bytes.clamp(1, 16));
+            Self { epilogue, scales, mbarriers, vote, groups, exchange, total: exchange + mma.exchange_bytes }
         };
         let (Plan { tile: [m, n, k], stages, blocks, .. }, name) = (*plan, &target.name);
         let (memory @ Self { total, .. }, limit) = (with(stages), shared_limit(target, blocks));

@@ -1,6 +1,7 @@
 //! Producers: from an operand in global memory to its tile in a stage, by threads or by TMA.
 
 mod dequantize;
+mod prefetch;
 mod producer;
 mod scales;
 mod tasks;
@@ -10,6 +11,7 @@ mod tma;
 use warploom_core::{DType, Result};
 use warploom_kernel::{Capability, Target};
 
+pub(crate) use prefetch::prefetch_by_threads;
 pub(crate) use producer::{TmaProducer, TmaProducerSpec, produce_with_threads};
 pub(crate) use tasks::ThreadLoadSpec;
 pub(crate) use threads::{Stream, ThreadLoader};

@@ -103,10 +103,9 @@ impl<'a, 'k> TmaProducer<'a, 'k> {
     /// Sets `loaded` to the number of steps that are in the ring.
     fn start(&self, work: &Work<'k>, loaded: Variable<'k>) {
         let Self { k, ring, stages: Stages { layout, .. }, .. } = *self;
-        // Any operand may be brought as far as L2, which later writes still reach. One block does that for all that
-        // read a tile.
+        // Any operand may be brought as far as L2, which later writes still reach.
         let prefetch = |side: usize, from: u32| {
-            let is_first = self.scheduler.starts_at_once() & work.tile.corner[1 - side].eq(0);
+            let is_first = self.scheduler.prefetches(work, side);
             let steps = is_first
                 .select(work.k_steps.min(k.argument(self.spec.prefetch_steps).named("prefetch_steps")), 0);
             k.for_range(from, steps, |step| self.loaders[side].prefetch(work, step));

@@ -7,7 +7,7 @@ use warploom_kernel::{
     Atom, Capability, Descriptor, Digit, Family, Fragment, Layout, MmaOperand, Role, Space, Target, Value,
 };
 
-use super::{Accumulators, Blocks, Fragments, Multiplier, OperandFragment, Warp, WarpTile};
+use super::{Accumulators, Blocks, Fragments, Multiplier, OperandFragment, Warp, WarpTile, exchange};
 use crate::math::gcd;
 use crate::plan::{Plan, Schedule};
 
@@ -117,10 +117,17 @@ pub(super) struct AtomMultiplier<'k> {
     /// Each operand's opaque fragments for a stage's first inner step. They are fixed, so that a loop can carry them.
     leading: [Vec<Fragment<'k>>; 2],
     accumulators: Vec<Vec<Fragment<'k>>>,
+    /// This warp's buffer and its address, if opaque accumulators are exchanged.
+    buffer: Option<(SharedTile, Value<'k>)>,
 }
 
 impl<'k> AtomMultiplier<'k> {
-    pub(super) fn new(warp @ Warp { k, spec, stages, .. }: Warp<'k>, atom: &'k Atom) -> Self {
+    /// `exchange` is the address of all warps' buffers, if opaque accumulators are exchanged.
+    pub(super) fn new(
+        warp @ Warp { k, spec, stages, .. }: Warp<'k>,
+        atom: &'k Atom,
+        exchange: Option<Value<'k>>,
+    ) -> Self {
         let atoms = [0, 1].map(|side| spec.tile.span[side] / atom.shape[side]);
         let describe = |side: usize| {
             let tile = &stages.layout.tiles[side];
@@ -137,7 +144,17 @@ impl<'k> AtomMultiplier<'k> {
         });
         let corners = [0, 1].map(|side| warp.in_stage(side));
         let descriptors = atom.completes_later().then(|| [0, 1].map(describe));
-        Self { warp, atom, corners, descriptors, leading, accumulators: (0..atoms[0]).map(row).collect() }
+        let tile = exchange::buffer(atom);
+        let buffer = exchange.map(|first| (tile, first + warp.index * tile.layout.bytes()));
+        Self {
+            warp,
+            atom,
+            corners,
+            descriptors,
+            leading,
+            accumulators: (0..atoms[0]).map(row).collect(),
+            buffer,
+        }
     }
 
     /// The atoms in a fragment of the operand on `side`, along its rows and along K.
@@ -227,6 +244,10 @@ impl<'k> Multiplier<'k> for AtomMultiplier<'k> {
         let Some(layout) = &blocks.layout else {
             return Accumulators::Opaque(columns.map(|column| row[column as usize]).collect());
         };
+        if let Some(buffer) = self.buffer {
+            let exchanged = |column: u32| exchange::exchanged(row[column as usize], layout, buffer);
+            return Accumulators::Registers(columns.flat_map(exchanged).collect());
+        }
         let (per_atom, slots) = (self.atom.shape[1] / blocks.step[1], layout.slot_count());
         let block = |at: u32| {
             (0..slots).map(move |slot| row[(at / per_atom) as usize].get(at % per_atom * slots + slot))

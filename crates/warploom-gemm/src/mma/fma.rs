@@ -2,6 +2,7 @@
 //!
 //! Along each axis a thread's accumulators come in runs, and a run of each lane lies between one run and its next.
 //! `threads=block` has one run; `threads=interleaved` has runs of one vector, so that a warp's reads are dense.
+//! `threads=strided` has runs of one column, so that its stores are dense even where the output takes no vectors.
 
 use std::ops::Range;
 
@@ -66,8 +67,9 @@ pub(super) fn share(
     require!(is_whole, "bytes are multiplied four at a time. Use kstep=4.");
     let run = [0, 1].map(|axis| match plan.threads {
         ThreadMap::Single | ThreadMap::Block => owned[axis],
-        ThreadMap::Interleaved if tiles[axis].axis == 1 => 1,
-        ThreadMap::Interleaved => gcd(owned[axis], tiles[axis].widest_vector()),
+        ThreadMap::Strided if axis == 1 => 1,
+        _ if tiles[axis].axis == 1 => 1,
+        _ => gcd(owned[axis], tiles[axis].widest_vector()),
     });
     let (map, step) =
         (LaneMap { order: plan.order, lanes, owned, run }, [0, 1].map(|axis| run[axis] * lanes[axis]));

@@ -6,6 +6,7 @@
 mod accumulate;
 mod atoms;
 mod dequantize;
+mod exchange;
 mod fma;
 mod planes;
 mod promote;
@@ -137,11 +138,16 @@ pub(crate) struct Mma<'k> {
 }
 
 impl<'k> Mma<'k> {
-    /// `step` replaces the multiply-add, if the caller gave one.
-    pub(crate) fn new(warp: Warp<'k>, gemm: &Gemm, step: Option<&'k dyn Accumulate>) -> Self {
+    /// `step` replaces the multiply-add, if the caller gave one. `exchange` is the address of the spec's shared memory.
+    pub(crate) fn new(
+        warp: Warp<'k>,
+        gemm: &Gemm,
+        step: Option<&'k dyn Accumulate>,
+        exchange: Option<Value<'k>>,
+    ) -> Self {
         let unit = || -> Box<dyn Multiplier<'k>> {
             match &warp.spec.unit {
-                Unit::Atom(atom) => Box::new(AtomMultiplier::new(warp, atom)),
+                Unit::Atom(atom) => Box::new(AtomMultiplier::new(warp, atom, exchange)),
                 Unit::Fma(map) => Box::new(FmaMultiplier::new(warp, *map, step)),
             }
         };

@@ -54,6 +54,9 @@ impl<'k> Planes<'k> {
             (OperandFragment::Descriptors(high), OperandFragment::Descriptors(low)) => {
                 OperandFragment::Descriptors([high, low].concat())
             }
+            (OperandFragment::Opaque(high), OperandFragment::Opaque(low)) => {
+                OperandFragment::Opaque([high, low].concat())
+            }
             (high, low) => OperandFragment::Registers([high.registers(), low.registers()].concat()),
         }
     }
@@ -71,7 +74,8 @@ impl<'k> Planes<'k> {
         let of = |fragments: &[OperandFragment<'k>], plane| {
             Vec::from_iter(fragments.iter().map(|fragment| match fragment {
                 OperandFragment::Descriptors(both) => OperandFragment::Descriptors(half(both, plane)),
-                _ => OperandFragment::Registers(half(fragment.registers(), plane)),
+                OperandFragment::Opaque(both) => OperandFragment::Opaque(half(both, plane)),
+                OperandFragment::Registers(both) => OperandFragment::Registers(half(both, plane)),
             }))
         };
         multiplier.multiply((a.0, &of(a.1, planes[0])), (b.0, &of(b.1, planes[1])), keep);

@@ -3,7 +3,7 @@
 use warploom_core::{DType, Result, error};
 use warploom_kernel::{Atom, Digit, Family, Layout, Target, Value};
 
-use super::{atoms, dequantize, fma, planes, promote};
+use super::{atoms, dequantize, exchange, fma, planes, promote};
 use crate::plan::{AtomKind, Loading, Plan, Schedule};
 use crate::problem::{Gemm, Requirements, is_fp8};
 use crate::stage::Interleaving;
@@ -28,6 +28,8 @@ pub(crate) struct MmaSpec {
     pub promotes: bool,
     /// Whether the operands are planes of f32, so that each step of K takes three multiplies.
     pub in_planes: bool,
+    /// The shared memory through which all warps exchange opaque accumulators, if they must.
+    pub exchange_bytes: u32,
 }
 
 #[derive(Clone, Debug)]
@@ -94,10 +96,14 @@ impl MmaSpec {
             m.is_multiple_of(tall) && n.is_multiple_of(wide) && k.is_multiple_of(slices * k_inner),
             "tile {m}x{n}x{k} does not divide among {tall}x{wide}x{slices} warps in inner steps of {k_inner}"
         );
-        let (tile, unit) = match atom {
+        let (mut tile, unit) = match atom {
             Some(atom) => (atoms::share(plan, target, atom, tiles)?, Unit::Atom(atom.clone())),
             None => fma::share(plan, target, dtype, tiles).map(|(tile, map)| (tile, Unit::Fma(map)))?,
         };
+        let exchanged = atom.filter(|atom| atom.is_opaque() && gemm.is_in_planes());
+        if let Some(atom) = exchanged {
+            tile.blocks.layout = Some(exchange::layout(plan, atom)?);
+        }
         let interleave = |side: usize| {
             Interleaving::new(gemm.operands[side].branches(), tile.span[side], tile.blocks.step[side])
         };
@@ -113,6 +119,8 @@ impl MmaSpec {
             dequantizes: codes.is_some(),
             promotes: gemm.promotes(dtype),
             in_planes: gemm.is_in_planes(),
+            exchange_bytes: exchanged
+                .map_or(0, |atom| exchange::buffer(atom).layout.bytes() * plan.consumer_warps()),
         };
         if spec.promotes {
             spec.tile.accumulator_registers += promote::registers(&spec, gemm, k)?;

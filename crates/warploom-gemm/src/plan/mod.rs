@@ -96,7 +96,7 @@ keys! {
     stage: Staging,
     /// The stages in the ring.
     stages: u32,
-    /// The steps of K that TMA prefetches to L2 while the previous kernel is still running.
+    /// The steps of K that are prefetched to L2 while the previous kernel is still running.
     warm: u8 = 0,
     /// How the output is written.
     store: Store,
@@ -120,6 +120,8 @@ keys! {
     lead: u8 = 0,
     /// The blocks on an SM at once.
     blocks: u32 = 1,
+    /// Whether an SM is left room for no more than its share of the blocks, if all run at once.
+    spread: bool = false,
     /// Whether the kernel computes the transposed product.
     swap: bool = false,
     /// Whether the kernel's A, and its B, are first copied to an aligned layout.
@@ -172,9 +174,11 @@ impl Plan {
             "shape" => self.atom != AtomKind::Fma,
             "threads" | "lanes" | "order" => self.atom == AtomKind::Fma,
             "loaders" | "vector" | "transpose" => self.loader != Loading::Tma,
-            "multicast" | "warm" | "ahead" | "lead" => self.loader == Loading::Tma,
+            "warm" => self.loader == Loading::Tma || self.warm > 0 && !self.is_warp_specialized(),
+            "multicast" | "ahead" | "lead" => self.loader == Loading::Tma,
             "pingpong" | "defer" => self.is_warp_specialized(),
             "planes" => self.planes,
+            "spread" => self.spread,
             "reduce" => self.split > 1,
             _ => true,
         }

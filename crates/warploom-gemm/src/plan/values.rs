@@ -56,6 +56,8 @@ choices! {
         Block = "block",
         /// Sub-tiles a warp's width apart, so that neighbouring lanes read neighbouring vectors.
         Interleaved = "interleaved",
+        /// Such sub-tiles along M, and single columns along N, so that a warp's stores are dense at any alignment.
+        Strided = "strided",
     }
     Order {
         Rows = "rows",

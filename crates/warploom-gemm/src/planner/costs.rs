@@ -2,7 +2,7 @@
 
 use std::sync::Arc;
 
-use warploom_kernel::{Capability, Target};
+use warploom_kernel::{Capability, Digit, Target};
 
 use super::constants::Constants;
 use super::load_cost::LoadCost;
@@ -33,6 +33,8 @@ pub(super) struct Costs {
     pub busy: [f64; 2],
     /// The time of a step's MMAs at the peak rate.
     pub math: f64,
+    /// The SM's time to issue a tile's instructions outside its K loop.
+    pub around_loop: f64,
     pub loads: [LoadCost; 2],
     /// The time to store a tile as results and to the workspace, and to evaluate its epilogue's expression.
     pub storing: f64,
@@ -57,6 +59,23 @@ pub(super) fn when(condition: bool, amount: f64) -> f64 {
     if condition { amount } else { 0.0 }
 }
 
+/// The factor on DRAM's time for the output of `design`, if threads write rows that start within a sector. Each store
+/// ends in sectors that it fills only in part, and those at a tile's edge wait long for their other part.
+fn writing_by_threads(design @ Design { plan, gemm, mma, epilogue, .. }: &Design, c: &Constants) -> f64 {
+    let (output, axis) = (&gemm.output, gemm.output.axis());
+    let vector = epilogue.layout.run(axis).min(output.widest_vector());
+    let extended = |run: u32, digit: &Digit| {
+        if *digit == Digit::along(axis, digit.size, run) { run * digit.size } else { run }
+    };
+    let [stores, tiles] = [epilogue.layout.threads.iter().fold(vector, extended), plan.tile[axis]]
+        .map(|run| 128.0 / f64::from(run * output.dtype.bytes()));
+    let in_turns =
+        when(plan.store == Store::Staged && epilogue.extent[1] < mma.tile.span[1] && axis == 1, stores);
+    let cut = 1.0 - f64::from(epilogue_cost::written_alignment(design)) / 32.0;
+    (1.0 + cut * (c.write_piece * stores.max(1.0).powi(2) + c.write_edge * tiles + c.write_turns * in_turns))
+        .min(c.write_worst)
+}
+
 impl Costs {
     /// The costs of `design`, which was made from `gemm`, by the constants `c`.
     pub(super) fn new(gemm: &Gemm, design: &Design, target: &Target, c: &Arc<Constants>) -> Self {
@@ -68,8 +87,11 @@ impl Costs {
         let registers = (design.warps.needed + 40) * design.warps.total * hardware.warp_size;
         let writing = match plan.store {
             _ if epilogue_cost::written_alignment(design) >= 32 => 1.0,
-            Store::Shifted => c.write_shifted,
-            Store::Direct => c.write_direct,
+            Store::Shifted => {
+                c.write_shifted
+                    + c.write_shifted_edge * 128.0 / f64::from(plan.tile[1] * gemm.output.dtype.bytes())
+            }
+            Store::Direct | Store::Staged => writing_by_threads(design, c),
             _ => c.write_misaligned,
         } * if design.gemm.output.axis() == 0 { c.write_transposed } else { 1.0 };
         Self {
@@ -81,9 +103,10 @@ impl Costs {
             sms: hardware.sm_count,
             bandwidth: f64::from(hardware.bandwidth) * 1e9 / hertz,
             overlaps_launches: target.has(Capability::DependentLaunch),
-            resident: room.min(hardware.registers_per_sm / registers).into(),
+            resident: room.min((hardware.registers_per_sm / registers).max(plan.blocks)).into(),
             busy: step_cost::busy(design, target, c),
             math: m * n * k / step_cost::rate(design, target),
+            around_loop: step_cost::around_loop(design, c),
             loads: [0, 1].map(|side| LoadCost::new(gemm, design, target, c, side)),
             storing: epilogue_cost::storing(design, target, c),
             workspace_storing: m * n * bytes / c.tma_store_rate,

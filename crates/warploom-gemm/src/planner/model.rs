@@ -7,9 +7,9 @@ use super::costs::{Costs, overlap, when};
 use super::division::Division;
 use super::traffic::Demand;
 use crate::pipeline::{KLoop, lead_between_tiles};
-use crate::plan::{Loading, Plan, Store};
+use crate::plan::{AtomKind, Loading, Plan, Store};
 use crate::problem::Gemm;
-use crate::schedule::resident_clusters;
+use crate::schedule::{FEW_GROUPS, resident_clusters};
 
 /// Seconds spent on each thing that may bound a program.
 #[derive(Clone, Copy, Debug)]
@@ -75,7 +75,9 @@ impl<'a> Run<'a> {
         let extent = [0, 1].map(|axis| u64::from(plan.tile[axis] * plan.multicast[axis]));
         let across = [0, 1].map(|axis| size[axis].div_ceil(extent[axis]).max(1));
         let items = match gemm.grouped_axis().map(|_| usize::from(plan.swap)) {
-            Some(axis) => gemm.likely_tiles(rows, extent[axis]) as f64 * across[1 - axis] as f64,
+            Some(axis) => {
+                gemm.grouped_tiles(rows, extent[axis], plan.persistent) as f64 * across[1 - axis] as f64
+            }
             None => gemm.batch_count() as f64 * across[0] as f64 * across[1] as f64,
         };
         let tiles = items.max(1.0) * f64::from(plan.multicast[0] * plan.multicast[1] * plan.split);
@@ -103,7 +105,9 @@ impl<'a> Run<'a> {
             Loading::Async => (c.async_latency, c.thread_latency_penalty),
             Loading::Tma => (c.tma_latency, c.latency_penalty),
         };
-        let (stages, refills) = (f64::from(plan.stages), self.steps * self.waves >= plan.stages.into());
+        // The wait for a block's first stages is part of its start.
+        let (stages, tiles) = (f64::from(plan.stages), if plan.persistent { self.waves } else { 1.0 });
+        let refills = self.steps * tiles >= stages.max(2.0);
 
         // Registers hold one tile in flight, however many stages there are.
         let in_registers =
@@ -121,9 +125,10 @@ impl<'a> Run<'a> {
     /// A block's time for a tile's expression, and for the rest of its epilogue.
     fn ending(&self) -> [f64; 2] {
         let (Self { plan, costs, c, .. }, peers) = (self, f64::from(self.plan.cluster_split()));
+        let slices = 1.0 + when(plan.atom == AtomKind::Fma, c.cluster_slice * f64::from(plan.warps[2] - 1));
         let reduction = c.cluster_reduction_start
             + c.cluster_peer * peers
-            + 4.0 * f64::from(plan.tile[0] * plan.tile[1]) / c.cluster_reduction_rate;
+            + 4.0 * f64::from(plan.tile[0] * plan.tile[1]) * slices / c.cluster_reduction_rate;
         let storing = if self.plan.has_workspace() { costs.workspace_storing } else { costs.storing };
         [costs.expression / peers, storing / peers + when(peers > 1.0, reduction)]
     }
@@ -132,7 +137,8 @@ impl<'a> Run<'a> {
     /// other blocks fill the pause between the two.
     fn tile(&self, step: f64) -> f64 {
         let (plan, together, [expression, storing]) = (&self.plan, self.together(), self.ending());
-        let (multiplying, lead, c) = (self.steps * step, lead_between_tiles(plan), self.c);
+        let (multiplying, lead, c) =
+            (self.steps * step + self.costs.around_loop, lead_between_tiles(plan), self.c);
         if plan.pingpong {
             (multiplying + c.pingpong_store * storing).max((multiplying + expression + storing) / 2.0)
         } else if plan.defer {
@@ -187,27 +193,23 @@ impl<'a> Run<'a> {
     fn estimate(&self) -> Estimate {
         let &Self { ref plan, costs, gemm, tiles, sms, waves, steps, c, .. } = self;
         let serial = when(!costs.overlaps_launches, c.serial_launch * costs.hertz);
-        let start = c.launch
-            + serial
-            + when(plan.multicast != [1; 2], c.multicast_launch)
-            + when(plan.blocks > 1 && costs.overlaps_launches, c.shared_launch)
-            + when(plan.loader != Loading::Tma, c.thread_launch)
-            + when(gemm.grouped_axis().is_some(), c.group_walk * gemm.batch_count() as f64);
+        let walk =
+            when(gemm.grouped_axis().is_some(), c.group_walk * gemm.batch_count().min(FEW_GROUPS) as f64);
+        let start = self.launch() + serial + walk;
 
         let (demand, memory, last) = (self.demand(), self.memory(), tiles - (waves - 1.0) * sms);
         let full = if waves > 1.0 { (waves - 1.0) * self.tile(self.step(&demand, sms)) } else { 0.0 };
         let step = self.step(&demand, last);
-        // Blocks start as the previous kernel's end, so SMs that are free early take more than their share.
-        let spare = (costs.resident / waves).ln().max(0.0) * (tiles / sms).min(1.0);
-        let tail = steps * step * (1.0 + when(plan.repack == [false; 2], c.piling * spare));
+        let tail = steps * step * (1.0 + self.piling());
         // The SMs of a TPC share one path, so those that both run get half as much as a lone one, and end last.
         let unfair =
             when(self.fills_a_tpc(last), c.tpc_start + memory * sms / 2.0 / tiles + c.tpc_steps * tail);
-        let ends = start + self.last_pause(step, memory);
+        let ends = start + costs.around_loop + self.last_pause(step, memory);
         let main = overlap(full, memory * (1.0 - last / tiles), c.dram_penalty)
             + overlap(tail, memory * last / tiles, c.dram_penalty).max(unfair)
             + self.interference(full)
             + ends;
+        let main = main * self.packing();
         let others = self.other_kernels(serial) + self.in_panels(main);
         let total = main + c.energy_weight * (self.energy(memory) - main).max(0.0) + others;
         let is_greedy = gemm.sms < costs.sms && !plan.persistent && tiles > f64::from(gemm.sms);

@@ -47,7 +47,8 @@ const LOADERS: [Loading; 3] = [Loading::Tma, Loading::Async, Loading::Sync];
 const STAGINGS: [Staging; 3] = [Staging::Swizzled, Staging::Padded, Staging::Plain];
 const SCHEDULES: [Schedule; 3] = [Schedule::Prefetch, Schedule::Simple, Schedule::Interleaved];
 const STORES: [Store; 4] = [Store::Tma, Store::Shifted, Store::Staged, Store::Direct];
-const MAPS: [ThreadMap; 3] = [ThreadMap::Interleaved, ThreadMap::Block, ThreadMap::Single];
+const MAPS: [ThreadMap; 4] =
+    [ThreadMap::Interleaved, ThreadMap::Strided, ThreadMap::Block, ThreadMap::Single];
 const FAMILIES: [Family; 5] = [Family::Wgmma, Family::Mma, Family::Coopmat, Family::Mfma, Family::Wmma];
 
 pub(super) const DECISIONS: &[Decision] = &[
@@ -55,8 +56,8 @@ pub(super) const DECISIONS: &[Decision] = &[
     decide!(ALL, Operands, swap, |search, plan| (search.swaps(plan), EITHER)),
     decide!(ALL, Operands, loader, |search, plan| (search.loaders(plan), LOADERS)),
     decide!(ALL, Operands, repack, |search, plan| (search.repacks(plan), REPACKS)),
-    decide!(FIRST, Operands, transpose, |search, plan| ([search.transposes(plan)], EITHER)),
-    decide!(FIRST, Mma, threads, |_, _| ([ThreadMap::Interleaved], [])),
+    decide!(ALL, Operands, transpose, |search, plan| (search.transposes(plan), EITHER)),
+    decide!(ALL, Mma, threads, |search, plan| (search.thread_maps(plan), [])),
     decide!(FIRST, Mma, order, |_, _| ([Order::Columns], [])),
     decide!(ALL, Mma, pingpong, |search, plan| (search.pingpongs(plan), [false])),
     decide!(ALL, Mma, tile, |search, plan| tilings::tiles(search, plan)),
@@ -70,6 +71,7 @@ pub(super) const DECISIONS: &[Decision] = &[
     decide!(FIRST, Load, vector, |search, plan| ([search.vectors(plan)], [])),
     decide!(FIRST, Load, multicast, |_, _| ([[1; 2]], [])),
     decide!(FIRST, Schedule, split, |it, _| ([1 + u32::from(it.fixed.reduce == Some(Reduce::Cluster))], [])),
+    decide!(FIRST, Schedule, spread, |_, _| ([false], [])),
     decide!(FIRST, Schedule, reduce, |_, _| ([Reduce::Global], [])),
     decide!(ALL, Schedule, persistent, |search, plan| (search.persistence(plan), EITHER)),
     decide!(ALL, Epilogue, store, |search, plan| (search.stores(plan), STORES)),
@@ -159,7 +161,7 @@ impl Search<'_> {
         let narrow = self.family_atoms(plan).any(|atom| atom.shape[1] < atom.shape[0]);
         let [m, n, _] = self.gemm.size_with(self.fewest_rows, false);
         let is_few = m < n && m <= 256;
-        let helps = narrow && (is_few || is_wgmma(plan)) && !self.gemm.batch_invariant;
+        let helps = narrow && (is_few && !self.gemm.batch_invariant || is_wgmma(plan));
         if helps || self.may_decode_fragments() { EITHER.into() } else { vec![false] }
     }
 
@@ -174,11 +176,11 @@ impl Search<'_> {
         let boxes = (self.target.has(Capability::Tma) && is_readable).then_some(Loading::Tma);
         match plan.atom {
             _ if is_wgmma(plan) && self.gemm.size[2] > 0 => vec![Loading::Tma],
-            // FMAs would widen narrow elements each time that they read them.
+            // FMAs would widen narrow elements each time that they read them, and a box of a tiny K is mostly zeros.
             AtomKind::Fma => [Loading::Sync]
                 .into_iter()
                 .chain(copies)
-                .chain(boxes.filter(|_| self.gemm.compute.bytes() >= 4))
+                .chain(boxes.filter(|_| self.gemm.compute.bytes() >= 4 && self.gemm.size[2] >= 16))
                 .collect(),
             AtomKind::Matrix(_) => boxes.into_iter().chain(copies).chain([Loading::Sync]).collect(),
         }
@@ -201,10 +203,33 @@ impl Search<'_> {
     }
 
     /// `ldmatrix` and opaque fragments transpose a tile as they read it; other products read only one way fast.
-    fn transposes(&self, plan: &Plan) -> bool {
+    /// An async copy transposes only single elements, which costs a thin tile of FMAs more than reading along K does.
+    fn transposes(&self, plan: &Plan) -> Vec<bool> {
         let has_ldmatrix = self.target.has(Capability::LoadMatrices);
         let is_free = |atom: &Atom| atom.is_opaque() || has_ldmatrix && atom.input.bytes() > 1;
-        plan.loader != Loading::Tma && !self.family_atoms(plan).any(is_free)
+        let any_along_k = self.gemm.operands.iter().any(|operand| operand.data().axis() == 1);
+        match (plan.atom, plan.loader) {
+            (AtomKind::Fma, Loading::Async) if any_along_k && self.gemm.compute.bytes() >= 4 => {
+                vec![true, false]
+            }
+            _ => vec![plan.loader != Loading::Tma && !self.family_atoms(plan).any(is_free)],
+        }
+    }
+
+    /// Where writing is most of the work and rows take no whole vectors, lanes had better own neighbouring columns.
+    fn thread_maps(&self, plan: &Plan) -> Vec<ThreadMap> {
+        let (output, lanes) = (&self.gemm.output, u64::from(self.target.hardware.warp_size));
+        let helps =
+            self.writes_misaligned_rows(plan) && output.row_alignment() < 16 && 2 * output.size[1] > lanes;
+        MAPS[..1 + usize::from(helps && !self.custom)].into()
+    }
+
+    /// Whether the FMAs of `plan` spend much of their time on writing rows that start within a sector. That is fast only
+    /// if a warp stores long pieces of them, for which threads need registers to spare.
+    pub(super) fn writes_misaligned_rows(&self, plan: &Plan) -> bool {
+        let (output, has_room) = (&self.gemm.output, self.target.hardware.spill_free_registers.is_none());
+        let is_misaligned = output.axis() == 1 && !plan.swap && output.row_alignment() < 32;
+        plan.atom == AtomKind::Fma && is_misaligned && self.gemm.is_shallow() && has_room
     }
 
     fn pingpongs(&self, plan: &Plan) -> Vec<bool> {
@@ -262,13 +287,25 @@ impl Search<'_> {
         let [fewest, most] = self.tiles(plan).map(|tiles| tiles.saturating_mul(plan.split.into()));
         let is_limited = self.gemm.sms < self.target.hardware.sm_count;
         match () {
-            () if plan.pingpong || self.gemm.grouped_axis().is_some() => vec![true],
-            () if plan.cluster_split() > 1 || !is_limited && plan.loader != Loading::Tma => vec![false],
+            () if plan.pingpong => vec![true],
+            () if plan.cluster_split() > 1 => vec![false],
+            // A block for each tile that groups could have is worth its start only where there are few.
+            () if self.gemm.grouped_axis().is_some() => {
+                [true, false][..1 + usize::from(self.has_few_rows())].into()
+            }
+            () if !is_limited && plan.loader != Loading::Tma => vec![false],
+            // Only blocks that take one tile each are weighed with a split.
+            () if self.needs_panels(plan) || self.invariant_split() > 1 => EITHER.into(),
             () if fewest > sms => vec![true],
             // A kernel set also serves more rows than its product's.
             () if most > sms || self.fewest_rows < self.gemm.rows() => EITHER.into(),
             () => vec![false],
         }
+    }
+
+    /// Whether the groups may have no more than a few rows each.
+    fn has_few_rows(&self) -> bool {
+        self.fewest_rows <= 4 * self.gemm.batch_count() && self.target.has(Capability::Clusters)
     }
 
     fn stores(&self, plan: &Plan) -> Vec<Store> {
@@ -290,7 +327,7 @@ impl Search<'_> {
             AtomKind::Matrix(Family::Wgmma | Family::Mma) if !is_plain && !plan.has_workspace() => {
                 vec![Store::Direct]
             }
-            AtomKind::Fma if is_aligned => vec![Store::Direct],
+            AtomKind::Fma if is_aligned || plan.threads == ThreadMap::Strided => vec![Store::Direct],
             AtomKind::Fma => vec![Store::Direct, Store::Staged],
             AtomKind::Matrix(Family::Wgmma | Family::Mma) if is_small && !is_boxed => vec![Store::Direct],
             _ if takes_boxes && shifts && is_slow => vec![Store::Tma, Store::Shifted],
@@ -343,7 +380,8 @@ impl Search<'_> {
 
     fn prefetched_steps(&self, plan: &Plan) -> u8 {
         let steps = (PREFETCH_BYTES / self.stage_bytes(plan)).clamp(2, 12) as u8;
-        if plan.loader == Loading::Tma { steps } else { 0 }
+        let overlaps = self.target.has(Capability::DependentLaunch) && self.gemm.grouped_axis().is_none();
+        if plan.loader == Loading::Tma || overlaps && !plan.is_warp_specialized() { steps } else { 0 }
     }
 
     /// The numbers of stages to try, from the most that can help downwards.
@@ -354,14 +392,16 @@ impl Search<'_> {
         let bytes = plan.tile[0] * first + plan.tile[1] * row;
         // Overwriting one stage is as fast as having two, so it is worth a barrier where that allows a larger tile.
         let is_scarce = self.target.hardware.shared_per_block < 64 << 10;
+        let steps = self.gemm.size[2].div_ceil(plan.tile[2].into()).clamp(1, 16) as u32;
         let (least, useful) = match plan.loader {
             Loading::Sync if is_scarce && plan.schedule == Schedule::Prefetch => (1, 1),
             Loading::Tma => (2, 16),
-            Loading::Async => (2, 4),
+            // A ring fills all of its stages but one at the start, if only with zeros.
+            Loading::Async if steps == 1 && !plan.is_warp_specialized() => (1, 1),
+            Loading::Async => (2, (steps + 1).min(4)),
             Loading::Sync => (2, 2),
         };
         // Loads for many tiles at once would keep the first stores waiting.
-        let steps = self.gemm.size[2].div_ceil(plan.tile[2].into()).min(16) as u32;
         let useful = if plan.persistent { useful.min(2 * steps + 1).max(least) } else { useful };
         let most = (shared_limit(self.target, plan.blocks) / bytes).clamp(least, useful);
         (least.max(most.saturating_sub(3))..=most).rev().collect()

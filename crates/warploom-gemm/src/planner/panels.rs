@@ -3,6 +3,20 @@
 use warploom_core::Options;
 
 use super::model::Run;
+use super::search::Search;
+use crate::plan::Plan;
+use crate::problem::panel_counts;
+
+impl Search<'_> {
+    /// Whether the planes or repacks of `plan` outgrow scratch memory, so that a launch has only a panel's tiles.
+    pub(super) fn needs_panels(&self, plan: &Plan) -> bool {
+        let copied = (0..2).filter(|&side| plan.planes || plan.repack[side]);
+        let operands = copied.map(|side| &self.callers.operands[side ^ usize::from(plan.swap)]);
+        let bytes: f64 =
+            operands.flat_map(|it| &it.parts).map(|part| self.callers.footprint(&part.data)).sum();
+        bytes >= Options::SCRATCH_LIMIT as f64
+    }
+}
 
 impl Run<'_> {
     /// The bytes of the planes or the repack of the kernel's operand `side`.
@@ -19,21 +33,14 @@ impl Run<'_> {
         let (Self { costs, gemm, plan, .. }, copies) = (self, [0, 1].map(|side| self.copy(side)));
         let workspace =
             if plan.has_workspace() { f64::from(plan.split) * costs.workspace * self.rows } else { 0.0 };
-        let bytes = |[tall, wide, deep]: [f64; 3]| {
-            (copies[0] / tall + copies[1] / wide + workspace / tall / wide) / deep
+        let most = [self.across[0], self.across[1], gemm.batch_count().max(1)];
+        let bytes = |counts: [u64; 3]| {
+            let [tall, wide, deep] = [0, 1, 2].map(|axis| counts[axis].min(most[axis]) as f64);
+            Ok(((copies[0] / tall + copies[1] / wide + workspace / tall / wide) / deep) as u64)
         };
-
-        // As when they are built, each round halves the panels along the axis that saves the most.
-        let (mut counts, most) = ([1.0; 3], [self.across[0], self.across[1], gemm.batch_count()]);
-        while bytes(counts) >= Options::SCRATCH_LIMIT as f64 {
-            let finer = |axis| std::array::from_fn(|at| counts[at] * if at == axis { 2.0 } else { 1.0 });
-            let possible = (0..3).rev().filter(|&axis| 2.0 * counts[axis] <= most[axis] as f64);
-            let Some(best) = possible.map(finer).min_by(|&a, &b| bytes(a).total_cmp(&bytes(b))) else {
-                break;
-            };
-            counts = best;
-        }
-        counts
+        // Records and marks come on top, so copies of exactly the limit do not fit.
+        let counts = panel_counts(Options::SCRATCH_LIMIT - 1, bytes).expect("the estimate never fails");
+        [0, 1, 2].map(|axis| counts[axis].min(most[axis]) as f64)
     }
 
     /// The cycles that panels add to `main`, the main kernel's time in one piece.

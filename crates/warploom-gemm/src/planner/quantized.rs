@@ -26,7 +26,7 @@ impl Search<'_> {
     /// Whether the warps could decode the weight into their fragments, were it the kernel's A.
     pub(super) fn may_decode_fragments(&self) -> bool {
         let is_able = [Capability::Tma, Capability::PairArithmetic].map(|it| self.target.has(it));
-        self.gemm.has_codes() && is_able == [true; 2] && !self.gemm.batch_invariant
+        self.gemm.has_codes() && is_able == [true; 2]
     }
 
     pub(super) fn decodes_fragments(&self, plan: &Plan) -> bool {

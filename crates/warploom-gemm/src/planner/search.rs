@@ -11,6 +11,7 @@ use super::options::DECISIONS;
 use crate::compose::{Design, Phase, Refusal};
 use crate::plan::{PartialPlan, Plan};
 use crate::problem::Gemm;
+use crate::reduce::check_order;
 
 /// When unusual options are needed, the search stops at the first count of plans, or gives up after sizing the
 /// second count of designs.
@@ -77,7 +78,13 @@ impl<'a> Search<'a> {
     pub(super) fn plan(&self) -> Result<Plan> {
         let tilings = self.tilings()?;
         let best = [ATTEMPTS, LISTED].into_iter().find_map(|most| self.plans(&tilings, most).next());
-        Ok(best.unwrap_or(tilings[0].plan))
+        let (split, name) = (self.invariant_split(), &self.target.name);
+        best.or((split == 1).then_some(tilings[0].plan)).ok_or_else(|| {
+            error!(
+                Unsupported,
+                "no plan on {name} cuts this batch-invariant product in {split} slices. Use split=1."
+            )
+        })
     }
 
     /// The legal ones of the `most` best plans that divide one of the `tilings`, in order.
@@ -118,7 +125,14 @@ impl<'a> Search<'a> {
         if self.gemm.batch_invariant && self.fixed.atom.is_none() {
             // Atoms round differently, so a row's bits stay the same only if M has no say: the first legal kind wins.
             let kinds = Search { thorough: true, ..*self }.atoms(&first);
-            starts = kinds.into_iter().map(|atom| (&DECISIONS[1..], Plan { atom, ..first })).collect();
+            // So do decoders, and the one that takes the weight as its A comes first.
+            let has_two_decoders = self.gemm.has_codes() && self.fixed.swap.is_none();
+            let of_kind = |atom| match has_two_decoders {
+                true => [true, false].map(|swap| (&DECISIONS[2..], Plan { atom, swap, ..first })).into(),
+                false => vec![(&DECISIONS[1..], Plan { atom, ..first })],
+            };
+            let may_start = |(_, plan): &(_, Plan)| check_order(self.gemm, plan).is_ok();
+            starts = kinds.into_iter().flat_map(of_kind).filter(may_start).collect();
         }
         for (decisions, start) in starts {
             for &(thorough, unusual) in &[(false, false), (true, false), (true, true)][self.thorough.into()..]

@@ -1,9 +1,11 @@
-//! The cycles that an SM's own units spend on one step along K: MMAs, other instructions and shared memory.
+//! The cycles that an SM's own units spend on one step along K (MMAs, other instructions and shared memory), and
+//! around the K loop.
 
 use warploom_kernel::{Capability, Family, Target};
 
 use super::constants::Constants;
 use super::costs::{SHARED_RATE, overlap, when};
+use super::fma_cost;
 use super::quantized::decoding_factor;
 use crate::compose::Design;
 use crate::load::LoadSpec;
@@ -42,7 +44,7 @@ pub(super) fn busy(design: &Design, target: &Target, c: &Constants) -> [f64; 2] 
             passes * staged[side] * [n, m][side] / f64::from(atom.shape[1 - side])
         }
         Some(_) => staged[side] * f64::from(plan.warps[1 - side]),
-        None => fragments / 2.0 * warps * c.fma_read * f64::from(target.hardware.warp_size),
+        None => fma_cost::reading(design, target.hardware.warp_size, c, side),
     };
     let reading = (read(0) + read(1)) * if plan.stage == Staging::Plain { c.bank_conflicts } else { 1.0 };
     // `ldmatrix` transposes only 16-bit elements. Lanes read any others that lie across K one at a time.
@@ -55,7 +57,11 @@ pub(super) fn busy(design: &Design, target: &Target, c: &Constants) -> [f64; 2] 
         mma.atom().is_none() && stages.tiles[0].dtype.bytes() < mma.dtype.bytes(),
         c.convert_issue * fragments,
     );
-    let instructions = loading + gathering + widening + fragments / c.fragment_registers + c.step_issue;
+    let instructions = loading
+        + gathering
+        + widening
+        + fragments / c.fragment_registers
+        + if mma.atom().is_some() { c.step_issue } else { c.fma_step_issue };
     // Spills go to memory in every step, which no gain from a larger tile repays.
     let crowding = |most: u32| (f64::from(design.warps.needed) / f64::from(most)).max(1.0).powi(8);
     let is_conflicted = plan.stage == Staging::Swizzled && mma.dtype.bytes() == 8;
@@ -66,9 +72,10 @@ pub(super) fn busy(design: &Design, target: &Target, c: &Constants) -> [f64; 2] 
         let time = if mma.is_asynchronous() {
             let shared = (reading + c.wgmma_filling * (staged[0] + staged[1])) / SHARED_RATE + accessing;
             let least = c.wgmma_step + c.wgmma_atom * f64::from(mma.inner_steps * mma.tile.blocks.count[0]);
+            let is_alone = active <= f64::from(mma.tile.warpgroup);
             overlap(math, shared, c.wgmma_shared_penalty).max(least / together)
                 + loading * c.wgmma_thread_loads / together
-                + when(mma.in_planes, c.planes_stage_pause)
+                + when(mma.in_planes, if is_alone { c.planes_lone_pause } else { c.planes_stage_pause })
         } else {
             // Each of an SM's four schedulers issues one instruction a cycle, and each warp far fewer.
             let [share, beside, waiting] = match mma.atom() {
@@ -86,6 +93,12 @@ pub(super) fn busy(design: &Design, target: &Target, c: &Constants) -> [f64; 2] 
         };
         time * penalty * starvation(design, c, [a, b], active)
     })
+}
+
+/// An SM's time for one tile's instructions outside its K loop. Only those of FMAs count.
+pub(super) fn around_loop(design: &Design, c: &Constants) -> f64 {
+    let loading = || (0..2).map(|side| ThreadLoads::new(design, c, side).issue).sum();
+    design.mma.atom().map_or_else(|| fma_cost::around_loop(design, c, loading()), |_| 0.0)
 }
 
 /// What a thread does to load its share of one operand's tile. TMA leaves it nothing to do.
@@ -111,15 +124,24 @@ impl ThreadLoads {
         let widens = tile.dtype.bytes() != data.dtype.bytes() && gemm.operands[side].codes().is_none();
         let each = |load: f64, element: f64| f64::from(elements) * (load / f64::from(vector) + element);
         let row_bytes = f64::from([plan.tile[side], plan.tile[2]][data.axis()] * data.dtype.bytes());
+        // A load takes its turn at L1 for each stored row that a warp's lanes touch.
+        let side_by_side = specs[side].layout.threads.iter().filter(|digit| digit.step[1 - data.axis()] == 0);
+        let piece = side_by_side.map(|digit| digit.size).product::<u32>().min(32) * bytes;
+        let rows = f64::from(32 * bytes) / f64::from(piece.min(128));
+        let [issue, access] = match mma.atom() {
+            Some(_) => [c.load_issue, c.thread_access],
+            None if is_sync => [c.fma_load_issue, c.fma_load_access + rows * c.fma_row_access],
+            None => [c.fma_copy_issue, c.fma_copy_access + rows * c.fma_row_access],
+        };
         Self {
             count: elements / vector,
             bytes,
             is_narrow: data.dtype.bytes() < 4 && bytes <= 4,
             issue: each(
-                c.load_issue,
+                issue,
                 when(transposes && is_sync, c.transpose_issue) + when(widens, c.convert_issue),
             ),
-            accessing: each(c.thread_access, when(transposes, c.transposing_access)),
+            accessing: each(access, when(transposes, c.transposing_access)),
             // Beside opaque atoms shared memory is taken to be L1 too, which a load into registers passes in and out of.
             passes: match mma.atom() {
                 Some(atom) if atom.is_opaque() => 2.0 + (SHARED_RATE / row_bytes).max(1.0),
@@ -146,7 +168,18 @@ fn starvation(design: &Design, c: &Constants, loads: [ThreadLoads; 2], active: f
     // One warp to a scheduler cannot hide the fetching of a loop too long for the instruction cache.
     let is_long = mma.atom().is_none() && mma.tile.accumulator_registers * mma.inner_steps >= 2048;
     let is_cramped = warps.needed + 24 + staging > warps.allowed || count > 40 || is_long && active <= 4.0;
-    if is_cramped { c.cramped } else { 1.0 }
+    // Beside FMAs a load into registers keeps its address in two more, and a copy in about one.
+    let spilling = match (mma.atom(), plan.loader) {
+        (None, Loading::Sync) => {
+            when(count > 8 && mma.tile.accumulator_registers >= 64 && lacks(2 * count), c.address_spilling)
+        }
+        (None, _) => {
+            c.copy_spilling * f64::from((warps.needed + 24 + count).saturating_sub(warps.allowed).min(count))
+                / 16.0
+        }
+        _ => 0.0,
+    };
+    spilling + if is_cramped { c.cramped } else { 1.0 }
 }
 
 /// The cycles to dequantise one stage of `design`, beyond those of its MMAs.

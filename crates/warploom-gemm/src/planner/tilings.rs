@@ -8,6 +8,7 @@ use crate::mma::vector_depth;
 use crate::plan::{AtomKind, Loading, Plan, ThreadMap};
 
 const POWERS: [u32; 6] = [256, 128, 64, 32, 16, 8];
+const SNUG: [u32; 3] = [96, 48, 24];
 
 pub(super) fn is_wgmma(plan: &Plan) -> bool {
     plan.atom == AtomKind::Matrix(Family::Wgmma)
@@ -26,7 +27,8 @@ fn unit(search: &Search<'_>, plan: &Plan) -> [u32; 3] {
     let lanes = search.target.hardware.warp_size;
     let tall = search.fixed.lanes.unwrap_or(1 << (lanes.ilog2() / 2));
     let least = |axis: usize| search.family_atoms(plan).map(|atom| atom.shape[axis]).min();
-    let of_threads = [tall, (lanes / tall).max(1), 4];
+    let of_threads =
+        [tall, if plan.threads == ThreadMap::Strided { lanes } else { (lanes / tall).max(1) }, 4];
     let along =
         |axis: usize| search.fixed.shape.map(|shape| shape[axis]).or(least(axis)).unwrap_or(of_threads[axis]);
     let [m, n, k] = vector_unit(search, plan).unwrap_or_else(|| [0, 1, 2].map(along));
@@ -49,7 +51,9 @@ pub(super) fn tiles(search: &Search<'_>, plan: &Plan) -> (Vec<[u32; 3]>, Vec<[u3
     let cells = search.gemm.batch_count().saturating_mul(fewest[0] * fewest[1]);
 
     let is_crowded = cells > 128 * 256 * u64::from(search.gemm.sms) && !search.is_last_resort();
-    let stays_small = plan.threads == ThreadMap::Single || plan.planes && !is_wgmma(plan);
+    // FMAs on a short K need many blocks on an SM, so that some multiply while others store.
+    let is_brief = plan.atom == AtomKind::Fma && search.gemm.is_shallow();
+    let stays_small = plan.threads == ThreadMap::Single || is_brief || plan.planes && !is_wgmma(plan);
     let has_room = !stays_small && search.target.hardware.spill_free_registers.is_none();
     // No tile is wider than the narrowest that covers the problem, or needlessly narrow.
     let worth = |sizes: &[u32], axis: usize| {
@@ -57,10 +61,20 @@ pub(super) fn tiles(search: &Search<'_>, plan: &Plan) -> (Vec<[u32; 3]>, Vec<[u3
         let is_across = plan.loader == Loading::Tma && search.operand(plan, axis).data().axis() == 0;
         let suits =
             |&extent: &u32| extent >= unit[axis] && (!is_across || extent == 16 || extent.is_multiple_of(32));
-        let sizes: Vec<_> = sizes.iter().copied().filter(suits).collect();
+        // FMAs are slow enough for padding to count, so a short side that never changes gets a tile that fits it better.
+        let is_snug = |&extent: &u32| {
+            let fits = fewest[axis] > u64::from(extent / 3 * 2) && size[axis] <= extent.into();
+            plan.atom == AtomKind::Fma
+                && plan.threads == ThreadMap::Interleaved
+                && plan.loader != Loading::Tma
+                && fits
+        };
+        let sizes: Vec<_> =
+            sizes.iter().copied().chain(SNUG.into_iter().filter(is_snug)).filter(suits).collect();
         let cover = |size: u64| sizes.iter().copied().filter(|&it| size <= it.into()).min().unwrap_or(256);
         let least = cover(fewest[axis]).min(if is_crowded && has_room { 128 } else { 32 });
         let cover = cover(size[axis]);
+        let cover = if SNUG.contains(&cover) && plan.atom == AtomKind::Fma { cover / 3 * 4 } else { cover };
         let within: Vec<_> =
             sizes.iter().copied().filter(|extent| (least..=cover).contains(extent)).collect();
         if within.is_empty() { sizes } else { within }
@@ -68,6 +82,8 @@ pub(super) fn tiles(search: &Search<'_>, plan: &Plan) -> (Vec<[u32; 3]>, Vec<[u3
     // A loader transposes without bank conflicts only into rows that span all banks.
     let is_transposed = plan.transpose && !search.is_along_k() && vector_unit(search, plan).is_some();
     let shortest = if is_transposed { (128 / bytes).max(unit[2]) } else { unit[2] };
+    let lies_as_stored = !plan.transpose && search.fixed.transpose.is_none();
+    let least_depth = if is_brief && plan.loader != Loading::Tma { 16 } else { 32 } / bytes;
     let mut usual = Vec::new();
     for m in worth(rows, 0) {
         // A thread has too few registers for more accumulators.
@@ -76,12 +92,16 @@ pub(super) fn tiles(search: &Search<'_>, plan: &Plan) -> (Vec<[u32; 3]>, Vec<[u3
             let depths: &[u32] = match plan.atom {
                 _ if is_wgmma(plan) && m + n <= 192 && size[2] >= 256 => &[128, 256],
                 _ if plan.loader == Loading::Tma => &[128],
+                // Large tiles of FMAs run at full speed only on transposed stages.
+                AtomKind::Fma if lies_as_stored && m * n > 128 * 64 => &[],
+                AtomKind::Fma if lies_as_stored && m + n <= 96 => &[64, 128, 256],
                 AtomKind::Fma if m * n >= 128 * 128 => &[32, 64],
+                AtomKind::Fma if is_brief => &[32, 64, 128],
                 AtomKind::Fma => &[64, 128],
                 AtomKind::Matrix(_) if m + n <= 96 => &[64, 128, 256],
                 AtomKind::Matrix(_) => &[64, 128],
             };
-            let needed = size[2].next_power_of_two().clamp(u64::from(32 / bytes), 1024) as u32;
+            let needed = size[2].next_power_of_two().clamp(least_depth.into(), 1024) as u32;
             usual.extend(depths.iter().map(|depth| [m, n, (depth / bytes).min(needed).max(shortest)]));
         }
     }
@@ -117,7 +137,13 @@ pub(super) fn warp_grids(search: &Search<'_>, plan: &Plan) -> (Vec<[u32; 3]>, Ve
         return (vec![[if plan.pingpong { 4 } else { 4 * groups }, 1, 1]], all);
     }
     // For each number of accumulators a thread, the grid with the squarest warps, which read the least.
-    all.sort_by_key(|[tall, wide, _]| m / tall + n / wide);
+    // With strided threads a whole warp reads each row's vector at once, and each lane a column by itself.
+    let side_by_side = if plan.threads == ThreadMap::Strided { (lanes / 2).max(1) } else { 1 };
+    // The pieces of a misaligned row had best be stored at the same time, so each warp should stage only one.
+    let stages_pieces = search.writes_misaligned_rows(plan) && plan.threads == ThreadMap::Interleaved;
+    all.sort_by_key(|[tall, wide, _]| {
+        (stages_pieces && n / wide != n.min(32), m / tall + n / wide / side_by_side)
+    });
     let words = search.gemm.compute.sum_type().bytes() / 4;
     let with = |warps: u32| {
         all.iter().copied().find(|&[tall, wide, _]| {
@@ -169,13 +195,16 @@ pub(super) fn shapes(search: &Search<'_>, plan: &Plan) -> Vec<[u32; 3]> {
 }
 
 /// The lanes along M that give each thread the squarest tile, the taller of two such. A small gated tile may have
-/// to be wider, so with few registers the other counts follow.
+/// to be wider, so with few registers the other counts follow. Strided threads take the fewest.
 pub(super) fn lanes(search: &Search<'_>, plan: &Plan) -> Vec<u32> {
     let (all, [m, n]) =
         (search.target.hardware.warp_size, [0, 1].map(|axis| plan.tile[axis] / plan.warps[axis]));
     let divides = |&lanes: &u32| plan.atom == AtomKind::Fma && m % lanes == 0 && n % (all / lanes) == 0;
     let mut counts: Vec<_> = (0..=all.ilog2()).map(|bits| 1 << bits).filter(divides).collect();
-    counts.sort_by_key(|lanes| m / lanes + n / (all / lanes));
+    if plan.threads != ThreadMap::Strided {
+        let least_across = if search.writes_misaligned_rows(plan) { 8 } else { 0 };
+        counts.sort_by_key(|lanes| (all / lanes < least_across, m / lanes + n / (all / lanes)));
+    }
     counts.resize(search.target.hardware.spill_free_registers.map_or(1, |_| counts.len().max(1)), 1);
     counts
 }
@@ -193,7 +222,13 @@ pub(super) fn kstep(search: &Search<'_>, plan: &Plan) -> u32 {
         }
         AtomKind::Fma if bytes == 1 && compute.bytes() == 1 && !compute.is_float() => gcd(slice, 8).max(4),
         AtomKind::Fma if plan.transpose => 1,
-        AtomKind::Fma => gcd(slice, (8 / bytes).max(1)),
+        AtomKind::Fma => {
+            let lanes = [plan.lanes, (search.target.hardware.warp_size / plan.lanes).max(1)];
+            let rows: u32 = (0..2).map(|axis| plan.tile[axis] / plan.warps[axis] / lanes[axis]).sum();
+            // Each of a thread's rows holds two vectors at once.
+            let vector = if plan.loader == Loading::Async && rows <= 12 { 16 } else { 8 };
+            gcd(slice, (vector / bytes).max(1))
+        }
     }
 }
 

@@ -14,9 +14,11 @@ pub(super) struct Demand {
 impl Run<'_> {
     /// How much along M or N is read of the kernel's operand `side`. The weight of an empty group is not.
     pub(super) fn stored_rows(&self, side: usize) -> f64 {
-        let empty =
-            when(self.gemm.grouped_axis().is_some(), (-self.rows / self.gemm.batch_count() as f64).exp());
-        if side == usize::from(self.plan.swap) { self.rows } else { self.size[side] as f64 * (1.0 - empty) }
+        let Self { gemm, plan, rows, .. } = *self;
+        let read = gemm
+            .grouped_axis()
+            .map_or(1.0, |_| gemm.likely_groups(rows as u64) / gemm.batch_count().max(1) as f64);
+        if side == usize::from(plan.swap) { rows } else { self.size[side] as f64 * read }
     }
 
     /// The clusters along M and N of one matrix that run at once. The scheduler makes them as square as it can.

@@ -14,16 +14,26 @@ impl Gemm {
         if self.grouped_axis().is_some() { self.likely_rows(rows)[3] } else { rows }
     }
 
-    /// Estimates how many tiles of height `tile_rows` cover `rows` once they are divided among the groups.
-    pub(crate) fn likely_tiles(&self, rows: u64, tile_rows: u64) -> u64 {
+    /// The tiles of height `tile_rows` that cover `rows` once they are divided among the groups. That is an estimate for
+    /// `persistent` blocks, which count them. Others must be launched for the most that there can be.
+    pub(crate) fn grouped_tiles(&self, rows: u64, tile_rows: u64, persistent: bool) -> u64 {
+        if !persistent {
+            return ((rows + rows.min(self.batch_count()) * (tile_rows - 1)) / tile_rows).max(1);
+        }
         let sampled: u64 = self.likely_rows(rows).iter().map(|rows| rows.div_ceil(tile_rows)).sum();
-        (sampled * self.batch_count()).div_ceil(4).max(1)
+        ((sampled as f64 * self.likely_groups(rows) / 4.0).ceil() as u64).max(1)
     }
 
-    /// Four typical sizes of a group, ascending, if `rows` are dealt out at random but not quite fairly.
+    /// How many groups get any of `rows`, if those are dealt out at random.
+    pub(crate) fn likely_groups(&self, rows: u64) -> f64 {
+        let groups = self.batch_count().max(1) as f64;
+        groups * (1.0 - (-(rows as f64) / groups).exp())
+    }
+
+    /// Four typical sizes of a group that has any rows, ascending, if `rows` are dealt out at random but not quite fairly.
     fn likely_rows(&self, rows: u64) -> [u64; 4] {
-        let mean = rows as f64 / self.batch_count().max(1) as f64;
+        let mean = rows as f64 / self.likely_groups(rows).max(1.0);
         let spread = mean.sqrt().max(mean / 8.0);
-        [-1.5, -0.4, 0.4, 1.5].map(|deviations| ((mean + deviations * spread).ceil() as u64).min(rows))
+        [-1.5, -0.4, 0.4, 1.5].map(|deviations| ((mean + deviations * spread).ceil() as u64).max(1).min(rows))
     }
 }

@@ -15,7 +15,7 @@ use warploom_core::{BlockScales, Code, DType};
 
 pub(crate) use cache::Kept;
 pub(crate) use operand::{Codes, Format, Operand, Part, Rows};
-pub(crate) use panels::BATCH_AXIS;
+pub(crate) use panels::{BATCH_AXIS, panel_counts};
 pub(crate) use passes::{Repacked, Requirements};
 pub(crate) use planes::{LIFT, Marks, PLANE_RUN, RowRecord, Split};
 pub(crate) use results::{AddressMap, EpilogueOp, Extra, Placement};

@@ -2,10 +2,31 @@
 
 use std::ops::Range;
 
+use warploom_core::Result;
+
 use super::{Gemm, Operand, Tensor};
 
 /// What a product can be cut along: the kernel's M and N, which are axes 0 and 1, and the batch's outermost axis.
 pub(crate) const BATCH_AXIS: usize = 2;
+
+/// The panels along M, N and the batch with which a product's scratch memory is within `limit`, or as near as halving
+/// them brings it. `bytes` gives that memory for any such counts. Each round halves along the axis that saves the most.
+pub(crate) fn panel_counts(limit: u64, bytes: impl Fn([u64; 3]) -> Result<u64>) -> Result<[u64; 3]> {
+    let (mut counts, mut needed) = ([1; 3], bytes([1; 3])?);
+    while needed > limit {
+        let finer = |axis: usize| {
+            let mut counts = counts;
+            counts[axis] *= 2;
+            bytes(counts).map(|bytes| (bytes, counts))
+        };
+        let options: Result<Vec<_>> = [BATCH_AXIS, 1, 0].into_iter().map(finer).collect();
+        match options?.into_iter().min_by_key(|&(bytes, _)| bytes) {
+            Some(best) if best.0 < needed => (needed, counts) = best,
+            _ => break,
+        }
+    }
+    Ok(counts)
+}
 
 impl Gemm {
     /// The output's size along `axis`, or `None` if it cannot be cut there. Groups tie rows and the batch together.

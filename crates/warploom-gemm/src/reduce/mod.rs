@@ -7,11 +7,12 @@ mod on_chip;
 mod workspace;
 
 use warploom_core::Result;
+use warploom_kernel::Family;
 
 pub(crate) use on_chip::{ReduceSpec, Reducer, WarpReducer};
 pub(crate) use workspace::Workspace;
 
-use crate::plan::Plan;
+use crate::plan::{AtomKind, Plan};
 use crate::problem::Gemm;
 
 /// The warps of a cluster that each hold a slice of the same accumulators under `plan`.
@@ -21,9 +22,24 @@ pub(crate) fn peers(plan: &Plan) -> u32 {
 
 /// Refuses a `plan` whose order of summation a batch-invariant `gemm` could not keep for every M.
 pub(crate) fn check_order(gemm: &Gemm, plan: &Plan) -> Result<()> {
+    let (k, k_tile, split) = (gemm.size[2], plan.tile[2], plan.split);
+    if !gemm.batch_invariant {
+        return Ok(());
+    }
     require!(
-        !gemm.batch_invariant || plan.split == 1 && plan.warps[2] == 1 && !plan.swap,
-        "a batch-invariant product sums along K in one fixed order. Use split=1, swap=no and one warp along K."
+        plan.warps[2] == 1,
+        "a batch-invariant product sums along K in one fixed order. Use one warp along K."
+    );
+    require!(
+        split == 1 || k.is_multiple_of((split * k_tile).into()),
+        "a batch-invariant product's slices must not depend on the tile, but a K of {k} is not {split} equal slices of \
+         whole stages of {k_tile}. Use split=1."
+    );
+    // Only `wgmma` is known to round alike whichever operand is its A. Reductions of rows and of columns differ.
+    let reduces = gemm.epilogue.extras.iter().any(|extra| extra.reduction.is_some());
+    require!(
+        !plan.swap || plan.atom == AtomKind::Matrix(Family::Wgmma) && !reduces,
+        "a batch-invariant product is swapped only with wgmma, and without reductions. Use swap=no."
     );
     Ok(())
 }

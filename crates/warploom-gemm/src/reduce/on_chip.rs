@@ -80,17 +80,13 @@ pub(crate) struct Reducer<'k> {
 impl<'k> Reducer<'k> {
     /// Initialises a cluster's mbarriers. Every thread of the block runs this first.
     pub(crate) fn init(&self) {
-        let (k, ReduceSpec { slices, blocks, peers, subtiles, bytes, .. }) = (self.rank.builder(), self.spec);
+        let (k, blocks) = (self.rank.builder(), self.spec.blocks);
         if blocks == 1 {
             return;
         }
         k.when(k.thread().eq(0), || {
-            let before = self.rank * slices;
-            let extra = (before + slices).min(subtiles % peers).max(before) - before;
-            let bytes_a_subtile = bytes / (subtiles.div_ceil(peers) * slices);
             self.full.init(1);
             self.full.nth(1).init(blocks);
-            self.full.arrive_expecting((extra + subtiles / peers * slices) * bytes_a_subtile);
             k.fence_barrier_init();
         });
         k.cluster_arrive_relaxed();
@@ -126,6 +122,8 @@ impl<'k> WarpReducer<'k> {
         let (k, spec @ ReduceSpec { slices, blocks, peers, subtiles, consumers, .. }) =
             (self.warp.k, self.spec);
         if blocks > 1 {
+            // Not at the start: a block of a grouped product may find no tile, and then receives nothing.
+            k.when(k.thread().eq(0), || self.full.arrive_expecting(self.received_bytes()));
             k.cluster_wait();
             if spec.aliases_stages {
                 // A buffer lies over the stages, which its block has finished with only now.
@@ -158,6 +156,13 @@ impl<'k> WarpReducer<'k> {
             // The next tile's accumulators overwrite these.
             consumers.barrier(k);
         }
+    }
+
+    /// The bytes of the subtiles that the block owns, from all peers. Only its first warp, its first peer, calls this.
+    fn received_bytes(&self) -> Value<'k> {
+        let ReduceSpec { slices, peers, subtiles, bytes, .. } = self.spec;
+        let extra = (self.peer + slices).min(subtiles % peers).max(self.peer) - self.peer;
+        (extra + subtiles / peers * slices) * (bytes / (subtiles.div_ceil(peers) * slices))
     }
 
     /// The addresses of this lane's vectors from `peer`, for number `slot` of the subtiles that a block owns.

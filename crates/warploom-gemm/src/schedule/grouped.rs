@@ -1,13 +1,14 @@
 //! The order of tiles in a grouped product.
 //!
-//! The groups' ranges are on the device, so the host cannot count the tiles. Blocks are persistent, and each walks
-//! the groups once, numbering their tiles as it goes. A tile starts at its group's first row. It may read rows past
-//! the group's last, but stores none of them.
+//! The groups' ranges are on the device, so the host cannot count the tiles. Either blocks are persistent, or
+//! there is one for each tile that there could be. Each walks the groups, numbering their tiles as it goes, and passes
+//! over most of many by an [index](GroupIndex). A tile starts at its group's first row. It may read rows past the
+//! group's last, but stores none of them.
 
 use warploom_core::{DType, Result};
 use warploom_kernel::{Builder, Space, Type, Value, Variable};
 
-use super::{Divisor, OutputTile, ScheduleSpec};
+use super::{Divisor, GroupIndex, OutputTile, ScheduleSpec};
 use crate::math::oriented;
 use crate::plan::Plan;
 use crate::problem::{Gemm, SIZE_LIMIT};
@@ -18,10 +19,7 @@ const BAND_ROWS: u32 = 2048;
 
 /// Refuses a `plan` that cannot walk groups which divide `axis`.
 pub(super) fn check(gemm: &Gemm, plan: &Plan, axis: usize) -> Result<()> {
-    require!(
-        plan.persistent && plan.split == 1,
-        "only the kernel can count the tiles of groups. Use persistent=yes and split=1."
-    );
+    require!(!plan.has_workspace(), "groups split K only within a cluster. Use reduce=cluster or split=1.");
     let [rows, columns] =
         [axis, 1 - axis].map(|axis| gemm.output.size[axis].div_ceil(plan.tile[axis].into()));
     let most = (rows + gemm.batch_count() + u64::from(BAND_ROWS)).saturating_mul(2 * columns);
@@ -46,11 +44,17 @@ pub(super) struct Grouped<'k> {
     reached: Variable<'k>,
     range: [Variable<'k>; 2],
     items: [Variable<'k>; 2],
+    index: Option<GroupIndex<'k>>,
 }
 
 impl<'k> Grouped<'k> {
-    /// The walk, if `gemm` has groups.
-    pub(super) fn new(k: &'k Builder, spec: &ScheduleSpec, gemm: &Gemm) -> Option<Self> {
+    /// The walk, if `gemm` has groups. Any index of them is kept at `index_memory`.
+    pub(super) fn new(
+        k: &'k Builder,
+        spec: &ScheduleSpec,
+        gemm: &Gemm,
+        index_memory: Value<'k>,
+    ) -> Option<Self> {
         let axis = gemm.grouped_axis()?;
         let (height, zero) = (spec.item_extent[axis], |_| k.variable(Type::U32, 0));
         Some(Self {
@@ -66,7 +70,20 @@ impl<'k> Grouped<'k> {
             reached: zero(0),
             range: [0, 1].map(zero),
             items: [0, 1].map(zero),
+            index: (spec.index_bytes > 0).then(|| GroupIndex::new(index_memory, gemm.batch_count())),
         })
+    }
+
+    /// Fills the index, if there is one. All of the block's threads call it together.
+    pub(super) fn make_index(&self) {
+        let items = |rows: Value<'k>| (rows + (self.height - 1)) / self.height * self.columns;
+        self.index.inspect(|index| index.make(|group, start| self.end(group, start), items));
+    }
+
+    /// Runs `body` for `item`, if the groups have that many.
+    pub(super) fn if_any(&self, item: Value<'k>, body: impl FnOnce(Value<'k>)) {
+        self.seek(item);
+        self.k.when(item.lt(self.items[1].get()), || body(item));
     }
 
     /// Runs `body` for every `step`th item from `first` on.
@@ -85,20 +102,32 @@ impl<'k> Grouped<'k> {
 
     /// Moves on to the group that has `item`, or else to the last.
     fn seek(&self, item: Value<'k>) {
-        let (k, zero) = (self.k, self.k.constant(Type::U32, 0));
+        let k = self.k;
+        if let Some(index) = &self.index {
+            k.when(item.ge(self.items[1].get()), || {
+                let state = [self.reached, self.range[1], self.items[1]];
+                state.iter().zip(index.find(item)).for_each(|(held, found)| held.set(found));
+            });
+        }
         k.while_loop(
             || item.ge(self.items[1].get()) & self.reached.get().lt(self.count),
             || {
                 let (group, start, first) = (self.reached.get(), self.range[1].get(), self.items[1].get());
-                let address = self.ends.window(&[group], [zero; 2]).address([0, 0]);
-                let given = k.load(Space::Global, DType::I32, address, true);
-                let end = given.max(start.to(Type::I32)).to(Type::U32).min(self.rows);
+                let end = self.end(group, start);
                 self.range.iter().zip([start, end]).for_each(|(held, row)| held.set(row));
                 let past = first + self.tall() * self.columns;
                 self.items.iter().zip([first, past]).for_each(|(held, item)| held.set(item));
                 self.reached.set(group + 1);
             },
         );
+    }
+
+    /// The row at which `group` ends, if it starts at `start`. Offsets that decrease or overrun stay in bounds, and a
+    /// group past the last is empty.
+    fn end(&self, group: Value<'k>, start: Value<'k>) -> Value<'k> {
+        let address = self.ends.window(&[group], [self.k.constant(Type::U32, 0); 2]).address([0, 0]);
+        let given = self.k.load(Space::Global, DType::I32, address, group.lt(self.count));
+        given.max(start.to(Type::I32)).to(Type::U32).min(self.rows)
     }
 
     /// The items one below the other in the current group.

@@ -4,6 +4,7 @@
 
 mod cluster;
 mod divisor;
+mod group_index;
 mod grouped;
 mod marks;
 mod overlap;
@@ -14,6 +15,8 @@ use warploom_kernel::{Builder, Target, Type, Value};
 
 pub(crate) use cluster::{Cluster, ClusterSpec};
 pub(crate) use divisor::{BatchIndex, Divisor};
+pub(crate) use group_index::FEW_GROUPS;
+use group_index::GroupIndex;
 use grouped::Grouped;
 use marks::Forecast;
 pub(crate) use marks::TileMarks;
@@ -42,6 +45,10 @@ pub(crate) struct ScheduleSpec {
     /// The clusters that fit the device at once, and those that are launched.
     resident: u32,
     pub clusters: u32,
+    /// The blocks that an SM is kept to, if the plan spreads them.
+    pub most_per_sm: Option<u32>,
+    /// The shared memory for an index of the groups, if there is one.
+    pub index_bytes: u32,
 }
 
 impl ScheduleSpec {
@@ -52,7 +59,8 @@ impl ScheduleSpec {
         let items = match gemm.grouped_axis() {
             Some(axis) => {
                 grouped::check(gemm, plan, axis)?;
-                gemm.likely_tiles(gemm.rows(), item_extent[axis].into()).saturating_mul(tiles[1 - axis])
+                gemm.grouped_tiles(gemm.rows(), item_extent[axis].into(), plan.persistent)
+                    .saturating_mul(tiles[1 - axis])
             }
             None => gemm.batch_count().max(1).saturating_mul(tiles[0] * tiles[1]),
         };
@@ -77,6 +85,8 @@ impl ScheduleSpec {
             persistent: plan.persistent,
             resident,
             clusters: clusters as u32,
+            most_per_sm: fewest_per_sm(gemm.sms, plan, clusters).filter(|_| plan.spread),
+            index_bytes: GroupIndex::bytes(gemm, target),
         })
     }
 }
@@ -86,6 +96,13 @@ impl ScheduleSpec {
 pub(crate) fn resident_clusters(sms: u32, plan: &Plan) -> u32 {
     let (usable, within) = (sms * 10 / 11, |sms: u32| sms * plan.blocks / plan.cluster());
     if plan.cluster() > 2 { usable / 16 * within(16) + within(usable % 16) } else { within(sms) }.max(1)
+}
+
+/// The fewest blocks on each of `sms` SMs with which `clusters` clusters of `plan` run at once, unless that is more than
+/// the plan has room for.
+fn fewest_per_sm(sms: u32, plan: &Plan, clusters: u64) -> Option<u32> {
+    (1..=plan.blocks.min(16))
+        .find(|&blocks| clusters <= resident_clusters(sms, &Plan { blocks, ..*plan }).into())
 }
 
 /// Where a tile lies in the output.
@@ -135,14 +152,22 @@ enum Order<'k> {
 }
 
 impl<'k> Scheduler<'k> {
-    pub(crate) fn new(k: &'k Builder, spec: &'k ScheduleSpec, gemm: &Gemm) -> Self {
+    /// `index_memory` is the address of the spec's shared memory.
+    pub(crate) fn new(k: &'k Builder, spec: &'k ScheduleSpec, gemm: &Gemm, index_memory: Value<'k>) -> Self {
         let cluster = Cluster::new(k, spec.cluster);
         let (k_steps, items) =
             (k.argument(spec.k_steps).named("k_steps"), k.argument(spec.items).named("items"));
         let resident = k.argument(spec.resident).named("resident");
         let raster = || Order::Raster(Raster::new(k, spec, gemm));
-        let order = Grouped::new(k, spec, gemm).map_or_else(raster, Order::Grouped);
+        let order = Grouped::new(k, spec, gemm, index_memory).map_or_else(raster, Order::Grouped);
         Self { k, spec, cluster, k_steps, items, resident, order, forecast: Forecast::new(k, gemm) }
+    }
+
+    /// Indexes the groups, if there are many. All of the block's threads call it before any takes an item.
+    pub(crate) fn index_groups(&self) {
+        if let Order::Grouped(groups) = &self.order {
+            groups.make_index();
+        }
     }
 
     /// The first of this block's items.
@@ -150,9 +175,11 @@ impl<'k> Scheduler<'k> {
         self.cluster.count(self.k.block())
     }
 
-    /// Whether this block is in the first wave, and knows its first tile before the previous kernel has ended.
-    pub(crate) fn starts_at_once(&self) -> Value<'k> {
-        self.first().lt(self.resident) & matches!(self.order, Order::Raster(_))
+    /// Whether this block prefetches the operand on `side` of `work`, its first, for all blocks that read that tile. It
+    /// must be in the first wave, and know its tile before the previous kernel has ended.
+    pub(crate) fn prefetches(&self, work: &Work<'k>, side: usize) -> Value<'k> {
+        let starts_at_once = self.first().lt(self.resident) & matches!(self.order, Order::Raster(_));
+        starts_at_once & work.tile.corner[1 - side].eq(0)
     }
 
     /// Whether no work follows `work` for this block. Of groups, that is only a guess.
@@ -172,8 +199,10 @@ impl<'k> Scheduler<'k> {
 
     /// Runs `body` for every `every`th of this block's items, after the first `skip`.
     pub(crate) fn for_every(&self, skip: Value<'k>, every: u32, body: impl FnOnce(Value<'k>)) {
-        if !self.spec.persistent {
-            return body(self.first());
+        match &self.order {
+            _ if self.spec.persistent => {}
+            Order::Raster(_) => return body(self.first()),
+            Order::Grouped(groups) => return groups.if_any(self.first(), body),
         }
         let clusters = self.cluster.count(self.k.blocks());
         let (first, step) = (self.first() + skip * clusters, clusters * every);
@@ -206,7 +235,7 @@ impl<'k> Scheduler<'k> {
             Order::Grouped(groups) => {
                 let (group, place) = groups.place(item);
                 let corner = [0, 1].map(|axis| group.corner[axis] + offset(place, axis));
-                let k_start = self.k.constant(Type::U32, 0);
+                let k_start = cluster.rank % spec.cluster.split * k_steps * spec.k_tile;
                 Work { item, tile: OutputTile { corner, ..group }, k_start, k_steps }
             }
         }

@@ -178,6 +178,7 @@ impl Builder {
             arguments,
             constant_buffers,
             written_once: Vec::new(),
+            most_per_sm: None,
         })
     }
 

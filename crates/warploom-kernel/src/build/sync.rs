@@ -170,6 +170,13 @@ impl Builder {
         self.effect(Op::LaunchDependents);
     }
 
+    /// Hints that the sector at the global `address` should be brought into L2, which earlier kernels' writes still reach.
+    #[doc(hidden)]
+    #[track_caller]
+    pub fn prefetch<'k>(&'k self, address: Value<'k>) {
+        self.effect(Op::Prefetch(self.typed(Type::I64, address).id));
+    }
+
     /// Waits for the stream's earlier kernels. Until here, this one may run beside them.
     #[doc(hidden)]
     #[track_caller]

@@ -168,6 +168,8 @@ pub(crate) enum Op {
     CommitCopies,
     /// Waits until at most this many of this thread's latest groups are incomplete.
     WaitCopies(u32),
+    /// A hint to bring the sector at this global address into L2. It reads nothing, so it races with nothing.
+    Prefetch(ValueId),
 
     /// Gives a `u32` count of the SM's cycles, which wraps. Only a `SleepUntil` may depend on it.
     Clock,
@@ -314,7 +316,7 @@ impl Op {
                 all(&[*base, *size, *offset]);
                 all(words);
             }
-            Self::LoadMatrices { address, .. } => all(&[*address]),
+            Self::LoadMatrices { address, .. } | Self::Prefetch(address) => all(&[*address]),
             Self::StoreMatrices { address, words, .. } => {
                 all(&[*address]);
                 all(words);
@@ -439,7 +441,7 @@ impl Op {
             | Self::FenceBarrierInit
             | Self::Arrive { .. }
             | Self::WaitBarrier { .. } => Capability::Mbarriers,
-            Self::LaunchDependents | Self::WaitForPrevious => Capability::DependentLaunch,
+            Self::LaunchDependents | Self::WaitForPrevious | Self::Prefetch(_) => Capability::DependentLaunch,
             Self::RegisterBudget { .. } => Capability::RegisterBudgets,
             Self::FenceMultiplies | Self::CommitMultiplies | Self::WaitMultiplies(_) => {
                 Capability::AsyncMultiplies

@@ -153,6 +153,7 @@ impl Kernel {
                 format!("wait_barrier{} {all}", if *cluster_scope { " cluster" } else { "" })
             }
             Op::StoreAsync { .. } => format!("store_async {all}"),
+            Op::Prefetch(_) => format!("prefetch global[{all}]"),
             Op::LaunchDependents => "launch_dependents".into(),
             Op::WaitForPrevious => "wait_for_previous".into(),
             Op::RegisterBudget { registers, increase } => {

@@ -53,7 +53,7 @@ pub(super) fn operation_name(op: &Op) -> &'static str {
         Op::CopyAsync { .. } => "asynchronous copy",
         Op::CommitCopies => "commit of copies",
         Op::WaitCopies(_) => "wait for copies",
-        Op::PrefetchTensorMap(_) | Op::PrefetchBox { .. } => "prefetch",
+        Op::Prefetch(_) | Op::PrefetchTensorMap(_) | Op::PrefetchBox { .. } => "prefetch",
         Op::TensorLoad { .. } => "tensor load",
         Op::TensorStore(_) => "tensor store",
         Op::CommitStores => "commit of stores",

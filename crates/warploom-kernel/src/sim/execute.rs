@@ -109,6 +109,7 @@ impl<'a> Cluster<'a> {
 
             Op::Clock | Op::CachePolicy(_) => warp.lanes.iter().for_each(|lane| warp.result(0)[lane].set(0)),
             Op::PrefetchTensorMap(_) | Op::PrefetchBox { .. } | Op::SleepUntil(_) | Op::LaunchDependents => {}
+            Op::Prefetch(_) => {}
             Op::WaitForPrevious => {
                 order::update(warp.running(&mut self.threads), |clock| clock.learn(Stamp::EARLIER_KERNELS));
             }

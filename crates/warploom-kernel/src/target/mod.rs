@@ -50,6 +50,13 @@ pub enum Isa {
     },
 }
 
+impl Hardware {
+    /// The shared memory that each block takes of an SM beside its own.
+    pub fn shared_overhead(&self) -> u32 {
+        self.shared_per_sm.saturating_sub(self.shared_per_block).min(1024)
+    }
+}
+
 /// A device's limits, and the speeds from which a planner estimates. On AMD's GPUs, read compute unit for SM.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub struct Hardware {

@@ -157,6 +157,7 @@ impl Emitter<'_> {
             | Op::Arrive { .. }
             | Op::WaitBarrier { .. }
             | Op::StoreAsync { .. }
+            | Op::Prefetch(_)
             | Op::LaunchDependents
             | Op::WaitForPrevious
             | Op::RegisterBudget { .. }

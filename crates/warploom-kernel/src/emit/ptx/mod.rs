@@ -159,6 +159,7 @@ impl<'a> Writer<'a> {
             }
             Op::StoreAsync { address, barrier, words } => self.store_async(*address, *barrier, words),
 
+            Op::Prefetch(address) => ptx!(self, "prefetch.global.L2 {}", self.address(*address, 0)),
             Op::LaunchDependents => ptx!(self, "griddepcontrol.launch_dependents"),
             Op::WaitForPrevious => ptx!(self, "griddepcontrol.wait"),
             Op::RegisterBudget { registers, increase } => {

@@ -74,6 +74,7 @@ fn read_back(product: &Matmul, target: &Target) -> Result<(Value, Program)> {
                 .collect(),
             constant_buffers: Vec::new(),
             written_once: Vec::new(),
+            most_per_sm: None,
         }
     };
     let launches = field::<Vec<Value>>(&json, "launches").iter().map(launch).collect();
