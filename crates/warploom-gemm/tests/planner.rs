@@ -75,6 +75,14 @@ fn blocks_that_are_spread_leave_an_sm_no_room_beyond_its_share() {
 }
 
 #[test]
+fn a_block_takes_many_of_a_batch_s_tiny_matrices() {
+    let (problem, target) = (Problem::dense(F32, &[100_000], [3; 3]), Target::named("sm_90a").unwrap());
+    let plan = plan(&problem, &target, &PartialPlan::default()).unwrap();
+    let launch = &build(&problem, &target, &plan).unwrap().launches[0];
+    assert!(launch.kernel.threads() == 32 && (3000..5000).contains(&launch.blocks), "{plan}");
+}
+
+#[test]
 fn one_kernel_serves_every_multicast_and_every_number_of_slices() {
     let target = Target::named("sm_90a").unwrap();
     let mut problem = Problem::dense(BF16, &[], [1000, 1024, 8192]);

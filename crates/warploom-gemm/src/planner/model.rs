@@ -177,8 +177,7 @@ impl<'a> Run<'a> {
         let (Self { costs, c, .. }, bandwidth) = (self, self.costs.bandwidth);
         let repacking = |side: usize| {
             let bytes = costs.loads[side].repacked * self.stored_rows(side);
-            let slower = c.repack_transposed + c.repack_uncached * (bytes / 1e8).min(1.0);
-            bytes * (1.0 + when(costs.loads[side].is_transposed, slower))
+            bytes * (1.0 + when(costs.loads[side].is_transposed, c.repack_transposed))
         };
         let repacked = repacking(0) + repacking(1);
         let before = if repacked > 0.0 { launch + c.repack_start + repacked / bandwidth } else { 0.0 };

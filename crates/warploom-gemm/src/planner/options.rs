@@ -293,6 +293,7 @@ impl Search<'_> {
             () if self.gemm.grouped_axis().is_some() => {
                 [true, false][..1 + usize::from(self.has_few_rows())].into()
             }
+            () if self.has_tiny_matrices(plan) => vec![true],
             () if !is_limited && plan.loader != Loading::Tma => vec![false],
             // Only blocks that take one tile each are weighed with a split.
             () if self.needs_panels(plan) || self.invariant_split() > 1 => EITHER.into(),
@@ -301,6 +302,15 @@ impl Search<'_> {
             () if most > sms || self.fewest_rows < self.gemm.rows() => EITHER.into(),
             () => vec![false],
         }
+    }
+
+    /// Whether the FMAs of `plan` are for so many tiny matrices that starting a block for each would take longest. An SM
+    /// is then best filled with persistent blocks of one warp. That has been timed only on a card with dependent launch.
+    pub(super) fn has_tiny_matrices(&self, plan: &Plan) -> bool {
+        let (gemm, [m, n, _]) = (self.gemm, self.gemm.size);
+        let are_many = gemm.batch_count() > 32 * u64::from(gemm.sms) && gemm.grouped_axis().is_none();
+        let by_threads = plan.atom == AtomKind::Fma && plan.loader != Loading::Tma;
+        by_threads && are_many && m.max(n) <= 16 && self.target.has(Capability::DependentLaunch)
     }
 
     /// Whether the groups may have no more than a few rows each.

@@ -158,7 +158,7 @@ pub(super) fn warp_grids(search: &Search<'_>, plan: &Plan) -> (Vec<[u32; 3]>, Ve
         let (grid, accumulators) = (with(threads / lanes), m * n * words / threads);
         let least = if threads <= 64 || m.min(n) <= 16 { 1 } else { 16 };
         let Some([tall, wide, _]) = grid.filter(|_| (least..=128).contains(&accumulators)) else { continue };
-        if threads >= 128 || usual.is_empty() {
+        if threads >= 128 || usual.is_empty() || search.has_tiny_matrices(plan) {
             usual.push([tall, wide, 1]);
         }
         // Sliced-K groups give a small tile enough warps without shrinking each one's share.
@@ -247,7 +247,8 @@ pub(super) fn blocks(search: &Search<'_>, plan: &Plan) -> Vec<u32> {
         Loading::Tma => tiles,
         _ => tiles.max(4),
     };
-    let most = (hardware.registers_per_sm / registers).min(work.min(8) as u32).max(1);
+    let useful = if search.has_tiny_matrices(plan) { hardware.threads_per_sm / 64 } else { 8 };
+    let most = (hardware.registers_per_sm / registers).min(work.min(useful.into()) as u32).max(1);
     let mut counts = vec![1, most.min(2), most.div_ceil(2).max(most.min(2)), most];
     counts.dedup();
     counts
