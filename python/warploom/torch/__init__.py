@@ -7,6 +7,7 @@ from warploom import _torch_version as _torch_version
 from warploom.torch import _operators as _operators
 from warploom.torch._accelerate import accelerate
 from warploom.torch._loading import from_pretrained
+from warploom.torch._loss import linear_cross_entropy
 from warploom.torch._report import Report
 
-__all__ = ["Report", "accelerate", "from_pretrained"]
+__all__ = ["Report", "accelerate", "from_pretrained", "linear_cross_entropy"]

@@ -1,0 +1,226 @@
+"""The operators that hold the products of `linear_cross_entropy`, which work through the rows in chunks.
+
+They are opaque, so that no compiler reorders the chunks and keeps several in memory. `_loss` explains the terms. The
+gradient of a chunk's logits is called its slopes, and `needs` says which of x, the weight and the bias need a gradient.
+"""
+
+from collections.abc import Iterator, Sequence
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from warploom import _native
+from warploom._pytorch import FRAMEWORK
+from warploom.torch._operators import _define
+
+#: The fewest rows in a chunk, by kind of device. Each further chunk reads and writes the weight's gradient once more.
+_ROWS = {"cpu": 512, "cuda": 4096}
+#: The exponential of up to this, and its products with the weight, stay far inside bf16's range.
+_LARGEST_EXPONENT = 40
+#: The workspace's rows are padded to a multiple of this, so that TMA can read them.
+_PITCH = 64
+
+
+class _Layer(NamedTuple):
+    x: Tensor
+    weight: Tensor
+    bias: Tensor | None
+    #: Each row's class. It is a float, since a GPU compares those several times as fast as 64-bit integers.
+    classes: Tensor
+
+    def chunks(self) -> Iterator[tuple[slice, "_Layer"]]:
+        """The rows of each chunk, and the layer for those alone. Only the first may be short."""
+        size = _chunk_rows(self.x)
+        for end in reversed(range(len(self.x), 0, -size)):
+            rows = slice(max(end - size, 0), end)
+            yield rows, self._replace(x=self.x[rows], classes=self.classes[rows])
+
+    def logits(self, epilogue: str, out: Any, offs: Tensor | None = None, **operands: Any) -> None:
+        """Computes an `epilogue` of the logits `z` and of `is_target`. With `offs`, of only that many rows."""
+        operands |= {"classes": self.classes[:, None]} | ({} if self.bias is None else {"bias": self.bias})
+        z = "acc" if self.bias is None else "acc + bias"
+        epilogue = f"z = {z}; is_target = column * 1.0 == classes; {epilogue}"
+        _product(
+            self.x, self.weight.T if offs is None else self.weight.T[None], epilogue, out, offs, **operands
+        )
+
+
+def _product(a: Tensor, b: Tensor, epilogue: str | None, out: Any, offs: Any = None, **operands: Any) -> Any:
+    request: Any = {
+        "a": a,
+        "b": b,
+        "epilogue": epilogue,
+        "operands": operands or None,
+        "offs": offs,
+        "out": out,
+    }
+    return _native.product(FRAMEWORK, request)
+
+
+def _chunk_rows(x: Tensor) -> int:
+    """With twice K, a chunk takes no more memory than the f32 gradient that a second chunk makes necessary."""
+    return max(_ROWS.get(x.device.type, _ROWS["cuda"]), 2 * x.shape[1])
+
+
+def _workspace(x: Tensor, weight: Tensor) -> Tensor:
+    rows, classes = torch.sym_min(x.shape[0], _chunk_rows(x)), weight.shape[0]
+    return x.new_empty_strided([rows, classes], [classes + -classes % _PITCH, 1])
+
+
+def _wide(like: Tensor, *shape: int) -> Tensor:
+    return like.new_empty(shape, dtype=torch.promote_types(like.dtype, torch.float32))
+
+
+def _allocate_gradients(x: Tensor, weight: Tensor, bias: Any, *rest: Any) -> list[Tensor]:
+    """A gradient that is not needed is empty."""
+    pairs = zip((x, weight, bias), rest[-1], strict=True)
+    return [each.new_empty(each.shape) if is_needed else x.new_empty(0) for each, is_needed in pairs]
+
+
+# With the logits computed again
+
+
+def _others(*arguments: Any) -> Tensor:
+    layer = _Layer(*arguments)
+    others = _wide(layer.x, len(layer.x))
+    # A chunk bounds the reduction's partial results too.
+    for rows, chunk in layer.chunks():
+        chunk.logits("row_logsumexp(where(is_target, -inf, z))", others[rows])
+    return others
+
+
+def _gradients(*arguments: Any) -> list[Tensor]:
+    """`missed` is each row's upstream gradient, times the probability of all classes but its own."""
+    *given, others, missed, needs = arguments
+    x, weight, *_ = layer = _Layer(*given)
+    grad_x, grad_weight, grad_bias = results = _allocate_gradients(*arguments)
+    workspace, sums, total = _workspace(x, weight), _wide(x, len(weight)), _wide(x, len(weight)).zero_()
+    partial = _wide(x, *weight.shape) if needs[1] and len(x) > len(workspace) else None
+    # `others` is -inf where the target is the only class that is left.
+    slope = "s = where(is_target, -1, where(missed == 0, 0, exp(min(z - others, 0)))) * missed; "
+    for rows, chunk in layer.chunks():
+        slopes = workspace[: len(chunk.x)]
+        epilogue, out = (slope + "s, column_sum(s)", (slopes, sums)) if needs[2] else (slope + "s", slopes)
+        chunk.logits(epilogue, out, others=others[rows, None], missed=missed[rows, None])
+        if needs[0]:
+            _product(slopes, weight, None, grad_x[rows])
+        if needs[1]:
+            into = grad_weight if rows.stop == len(x) else partial
+            _product(slopes.T, chunk.x, "acc + earlier", into, earlier=partial if rows.start else 0.0)
+        if needs[2]:
+            total += sums
+    if needs[2]:
+        grad_bias.copy_(total)
+    return results if len(x) else [each.zero_() for each in results]
+
+
+# With the gradients made early
+
+
+def _allocate_early(x: Tensor, weight: Tensor, *rest: Any) -> list[Tensor]:
+    """The margins; the last chunk's slopes and their scales; and the earlier chunks' shares of the three gradients."""
+    needs, (rows, depth), classes, slopes = rest[-1], x.shape, weight.shape[0], _workspace(x, weight)
+    has_earlier = [is_needed and rows > _chunk_rows(x) for is_needed in needs]
+    shapes = [(rows - slopes.shape[0], depth), (classes, depth), (classes,)]
+    earlier = [_wide(x, *(shape if has else [0])) for shape, has in zip(shapes, has_earlier, strict=True)]
+    return [_wide(x, rows), slopes, _wide(x, slopes.shape[0], 1), *earlier]
+
+
+def _early(*arguments: Any) -> list[Tensor]:
+    *given, picked, _ = arguments
+    layer = _Layer(*given)
+    margins, workspace, scales, *earlier = results = _allocate_early(*arguments)
+    for rows, chunk in layer.chunks():
+        slopes, scale = workspace[: len(chunk.x)], scales[: len(chunk.x)]
+        _unscaled_slopes(chunk, picked[rows, None], slopes, scale, margins[rows, None])
+        if rows.stop < len(layer.x):
+            outs = [earlier[0][rows], *earlier[1:]]
+            _add_share(chunk.x, layer.weight, slopes, scale, earlier[1:] if rows.start else [], 1.0, outs)
+    return results
+
+
+def _unscaled_slopes(chunk: _Layer, picked: Tensor, slopes: Tensor, scale: Tensor, margins: Tensor) -> None:
+    """Fills `margins`, and `slopes` but for the factor in each row that goes into `scale`.
+
+    The exponentials are taken before their sum is known, relative to the target's. If any is then too large, two more
+    products replace and add them. Those have a group whose rows the device counts, so the host never waits to decide.
+    """
+    sums, largest = picked.new_empty([2, *picked.shape])
+    exponent = "d = where(is_target, -inf, z - picked); "
+    epilogue = exponent + "e = exp(d); e, row_sum(e), row_max(d)"
+    chunk.logits(epilogue, (slopes, sums[:, 0], largest[:, 0]), picked=picked)
+
+    is_large = largest > _LARGEST_EXPONENT
+    offs, shift = (is_large.any() * len(slopes)).int()[None], largest.where(is_large, 0)
+    chunk.logits(
+        exponent + f"exp(min(d - shift, {_LARGEST_EXPONENT}))", slopes, offs, picked=picked, shift=shift
+    )
+    ones = slopes.new_empty_strided([1, 1, slopes.shape[1]], [0, slopes.stride(0), 1]).fill_(1)
+    repeated = _product(slopes, ones.mT, None, torch.empty_like(sums), offs)
+    sums = torch.where(is_large, repeated.clamp_(min=1), sums)
+
+    slopes.scatter_(1, chunk.classes[:, None].long(), -sums.to(slopes.dtype))
+    torch.reciprocal(sums + (-shift).exp(), out=scale)
+    torch.add(sums.log(), shift, out=margins)
+
+
+def _add_share(
+    x: Tensor,
+    weight: Tensor,
+    slopes: Tensor,
+    scale: Tensor,
+    earlier: Sequence[Tensor],
+    grad: Any,
+    outs: list[Tensor],
+) -> None:
+    """Writes the gradients of one chunk, times `grad`, to those of `outs` that are not empty.
+
+    `earlier` is empty, or has what to add to the weight's and to the bias's.
+    """
+    of_weight, of_bias = earlier or (0.0, 0.0)
+    added = "(acc + earlier) * grad"
+    if outs[1].numel():
+        _product(
+            slopes.T,
+            torch.mul(x, scale, out=x.new_empty(x.shape)),
+            added,
+            outs[1],
+            earlier=of_weight,
+            grad=grad,
+        )
+    if outs[2].numel():
+        _product(scale[:, 0].to(x.dtype), slopes, added, outs[2], earlier=of_bias, grad=grad)
+    if outs[0].numel():
+        _product(slopes, weight, "acc * (scale * grad)", outs[0], scale=scale, grad=grad)
+
+
+def _last(*arguments: Any) -> list[Tensor]:
+    """The gradients, from what `_early` left and the upstream `grad` of the sum of the losses."""
+    x, weight, _, slopes, scale, of_x, *earlier, grad, needs = arguments
+    grad_x, *others = results = _allocate_gradients(*arguments)
+    first = len(x) - len(slopes)
+    _add_share(x[first:], weight, slopes, scale, earlier if first else [], grad, [grad_x[first:], *others])
+    if first and needs[0]:
+        torch.mul(of_x, grad, out=grad_x[:first])
+    return results
+
+
+_LAYER = "Tensor x, Tensor weight, Tensor? bias"
+_SAVED = "Tensor slopes, Tensor scale, Tensor of_x, Tensor of_weight, Tensor of_bias"
+_define("loss_others", f"({_LAYER}, Tensor classes) -> Tensor", _others, lambda x, *_: _wide(x, x.shape[0]))
+_define(
+    "loss_gradients",
+    f"({_LAYER}, Tensor classes, Tensor others, Tensor missed, bool[] needs) -> Tensor[]",
+    _gradients,
+    _allocate_gradients,
+)
+_define(
+    "loss_early",
+    f"({_LAYER}, Tensor classes, Tensor picked, bool[] needs) -> Tensor[]",
+    _early,
+    _allocate_early,
+)
+_define(
+    "loss_last", f"({_LAYER}, {_SAVED}, Tensor grad, bool[] needs) -> Tensor[]", _last, _allocate_gradients
+)
