@@ -1,0 +1,85 @@
+"""The one operator that a rewritten graph calls, and that Inductor prints as a prepared call.
+
+Its `spec` is JSON: for each product a request, whose arrays are positions among the call's arguments, and the kinds of
+its results. So code from the disk cache needs nothing of the process that compiled it.
+"""
+
+import functools
+import json
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from warploom import _native
+from warploom._pytorch import FRAMEWORK
+from warploom._quantized import QuantizedWeight
+from warploom.torch._compile import inductor
+from warploom.torch._compile.product import Result
+from warploom.torch._compile.terms import ACC
+
+
+def _array(entry: dict[str, Any]) -> Any:
+    if "position" not in entry:
+        return entry
+    argument = _native.Argument(entry["position"])
+    return QuantizedWeight(entry["description"], argument) if "description" in entry else argument
+
+
+@functools.cache
+def _products(spec: str) -> list[dict[str, Any]]:
+    return json.loads(spec, object_hook=_array)
+
+
+@functools.cache
+def prepare(spec: str) -> _native.Prepared:
+    """The function that computes `spec` from its inputs, followed by its new results."""
+    requests: list[Any] = [
+        {**each["request"], "out": tuple(each["request"]["out"])} for each in _products(spec)
+    ]
+    for request in requests:
+        if "terms" in request:
+            request["terms"] = [*map(tuple, request["terms"])]
+    return _native.Prepared(FRAMEWORK, *requests)
+
+
+def _targets(spec: str) -> list[int | None]:
+    """For each result, the position of the input that it overwrites, if any."""
+    return [result["target"] for each in _products(spec) for result in each["results"]]
+
+
+def _allocate(inputs: Sequence[Tensor], spec: str) -> list[Tensor]:
+    results = []
+    for each in _products(spec):
+        request = each["request"]
+        a, b = inputs[request["a"].position], request["b"]
+        if isinstance(b, QuantizedWeight):
+            columns = QuantizedWeight(b.description, inputs[b.data.position]).shape[-2]
+        else:
+            columns = inputs[b.position].shape[-2 if request["is_linear"] else -1]
+        for kind in each["results"]:
+            target = None if kind["target"] is None else inputs[kind["target"]]
+            result = Result(ACC, getattr(torch, kind["dtype"]), kind["kept"], kind["is_padded"], target)
+            results.append(result.allocate(a, [*a.shape[:-1], columns]))
+    return results
+
+
+def _run(inputs: Sequence[Tensor], spec: str) -> list[Tensor]:
+    """The operator itself changes no input. Only its lowering writes in place."""
+    arguments, results = [*inputs], _allocate(inputs, spec)
+    for result, target in zip(results, _targets(spec), strict=True):
+        if target is None:
+            arguments.append(result)
+        else:
+            arguments[target] = result.copy_(inputs[target])
+    prepare(spec)(*arguments)
+    return results
+
+
+_LIBRARY = torch.library.Library("warploom", "FRAGMENT")
+_LIBRARY.define("launch(Tensor[] inputs, str spec) -> Tensor[]", tags=[torch.Tag.flexible_layout])
+_LIBRARY.impl("launch", _run, "CompositeExplicitAutograd")
+torch.library.register_fake("warploom::launch", _allocate, lib=_LIBRARY)
+LAUNCH = torch.ops.warploom.launch.default
+inductor.lower_as_direct_call(LAUNCH, lambda spec: (__name__, f"prepare({spec!r})"), _targets)

@@ -1,0 +1,218 @@
+"""Gives each product the epilogue under which it and the work round it take the least time."""
+
+import itertools
+from collections.abc import Iterator
+
+import torch
+from torch.fx import Graph, Node
+
+from warploom import _native
+from warploom._quantized import QuantizedWeight
+from warploom.torch._compile import inductor, machine
+from warploom.torch._compile.caches import cache_write
+from warploom.torch._compile.graph import (
+    CAST,
+    Emitter,
+    Hoister,
+    base,
+    consumers,
+    elements,
+    erase_unused,
+    identity,
+    is_view,
+    nbytes,
+    value,
+)
+from warploom.torch._compile.inductor import aten, same
+from warploom.torch._compile.product import (
+    Product,
+    Result,
+    Weight,
+    add,
+    pending,
+    product_of,
+    products,
+    result_of,
+)
+from warploom.torch._compile.region import Region
+from warploom.torch._compile.take import OWN
+from warploom.torch._compile.terms import ACC, GATE, UP, Term, vanishes, walk
+
+#: The limits of an epilogue. The language counts some functions as several terms.
+_MOST_RESULTS, _MOST_OPERANDS, _MOST_TERMS = 8, 16, 96
+#: Narrower rows than this are not worth padding.
+_NARROWEST_PADDED = 256
+
+
+class Cut:
+    """The epilogue that takes the first `count` steps of `region`."""
+
+    def __init__(self, region: Region, count: int) -> None:
+        self.region = region
+        self.taken = dict.fromkeys([*region.seeds, *region.steps[:count]])
+        stored = [node for node in self.taken if any(x not in self.taken for x in consumers(node))]
+        #: The nodes that others read. A kernel stores its first result fastest, so sums come last.
+        self.stored = sorted(stored, key=lambda node: (node in region.ends, node in region.seeds))
+        self.terms = [region.term(node) for node in self.stored]
+        self.operands = region.operands.used_by(self.terms)
+
+    def is_legal(self, keeps_strides: bool) -> bool:
+        members = {
+            node: self.region.members[node].frame for node in self.stored if node in self.region.members
+        }
+        if not 0 < len(self.stored) <= _MOST_RESULTS or len(self.operands) > _MOST_OPERANDS:
+            return False
+        if len([*walk(self.terms)]) > _MOST_TERMS or any(frame.gap for frame in members.values()):
+            return False
+        if keeps_strides and not all(self._has_same_strides(node) for node in members):
+            return False
+        return not self.needs_zeros or all(map(vanishes, self.terms))
+
+    @property
+    def needs_zeros(self) -> bool:
+        """Whether the graph may read the rows in no group, which a grouped product does not write.
+
+        They are unspecified in PyTorch too, until a `where` replaces them.
+        """
+        return "offs" in self.region.product.entries and any(x.target is aten.where.self for x in self.taken)
+
+    def _has_same_strides(self, node: Node) -> bool:
+        frame, fake = self.region.members[node].frame, value(node)
+        return fake.permute(*frame.order, *frame.along(None)).is_contiguous()
+
+    def cost(self) -> float:
+        """The microseconds that the epilogue adds to its product, and that Inductor's kernels round it take."""
+        region, costs = self.region, machine.costs(self.region.result.device)
+        millions = elements(next(iter(region.seeds))) / 1e6
+        writes = [write for node in self.stored if (write := cache_write(node))]
+        sums = sum(node in region.ends for node in self.stored) - len(writes)
+        moved = sum(nbytes(node) for node in self.stored if not cache_write(node))
+        moved += sum(nbytes(x.values) for x in writes) + sum(nbytes(x.node) for x in self.operands)
+        indexed = len(writes) + sum(x.is_table for x in self.operands)
+        own = costs.fused_megabyte * moved / 1e6 + millions * (
+            costs.summing * sums + costs.indexing * indexed
+        )
+        own += costs.join * (sums > 0) + costs.launch * self.needs_zeros
+        return own + region.around.cost(self.taken, (x.node for x in self.operands), costs)
+
+    def notes(self) -> Iterator[str]:
+        """What stays in a kernel of Inductor's, and why."""
+        region = self.region
+        if declined := [
+            _name(node) for node in region.steps if node not in self.taken and node.target is not CAST
+        ]:
+            yield f"left to Inductor, since fusing would not pay: {', '.join(dict.fromkeys(declined))}"
+        for node, reason in region.stops.items():
+            yield f"left to Inductor, since {reason}: {_name(node)}"
+
+
+def _name(node: Node) -> str:
+    return getattr(node.target, "__name__", "").partition(".")[0]
+
+
+def fuse_epilogues(graph: Graph, only_their_own: bool) -> None:
+    """If `only_their_own`, a product gets back no more than it had before `take`, such as its bias."""
+
+    def cheapest(anchor: Node, seeds: dict[Node, Term]) -> Cut:
+        """Of equals, the one that takes least. The bare product is always possible."""
+        region = Region(anchor, seeds)
+        steps = [*itertools.takewhile(lambda x: OWN in x.meta or not only_their_own, region.steps)]
+        bare, *others = (Cut(region, count) for count in range(len(steps) + 1))
+        return min([bare, *(cut for cut in others if cut.is_legal(keeps_strides))], key=Cut.cost)
+
+    keeps_strides = reads_strides(graph)
+    absorbed: set[Node] = set()
+    for node in products(graph):
+        if node in absorbed or not node.users:
+            continue
+        for up in _partners(node):
+            cut = cheapest(node, {result_of(node): GATE, result_of(up): UP})
+            if any({GATE, UP} <= {*walk([each])} for each in cut.terms):
+                absorbed.add(up)
+                _apply(node, cut, product_of(up).b, keeps_strides)
+                break
+        else:
+            _apply(node, cheapest(node, {result_of(node): ACC}), None, keeps_strides)
+
+
+def reads_strides(graph: Graph) -> bool:
+    """Whether an operator of `graph` may depend on the strides that its inputs had when it was traced."""
+    names = {inductor.schema(node).name for node in graph.nodes if inductor.schema(node)}
+    is_foreign = any(name.partition("::")[0] not in ("aten", "prims", "warploom") for name in names)
+    reinterprets = any(node.target in (aten.view.dtype, aten.view_as_complex.default) for node in graph.nodes)
+    has_kernels = any("triton" in str(node.target) for node in graph.nodes if node.op == "call_function")
+    return is_foreign or reinterprets or has_kernels or any("as_strided" in name for name in names)
+
+
+def _partners(node: Node) -> Iterator[Node]:
+    """The later products that could be the up half of the one at `node`."""
+    gate, hoister = product_of(node), Hoister(node)
+    for other in sorted({x for x in consumers(base(gate.a)) if x.target is pending and node < x}):
+        up = product_of(other)
+        is_alike = len(gate.pairs) == len(up.pairs) == 1 and gate.entries == up.entries and up.is_bare
+        is_alike = is_alike and identity(gate.a) == identity(up.a) and "scale_a" not in gate.entries
+        if is_alike and hoister.can_hoist(up.b.array) and _can_pair(gate, up.b):
+            yield other
+
+
+def _can_pair(gate: Product, up: Weight) -> bool:
+    first, second = value(gate.b.array), value(up.array)
+    if not gate.b.description or not up.description:
+        is_plain = gate.b.description == up.description
+        return is_plain and same((first.shape, first.stride()), (second.shape, second.stride()))
+    b, other = QuantizedWeight(gate.b.description, first), QuantizedWeight(up.description, second)
+    try:
+        a = torch.empty(1, b.shape[-1], dtype=value(gate.a).dtype, device="meta")
+        _native.signature({"a": a, "b": b, "up": other, "activation": "swiglu"})
+    except (ValueError, NotImplementedError):
+        return False
+    return True
+
+
+def _apply(node: Node, cut: Cut, up: Weight | None, keeps_strides: bool) -> None:
+    """Replaces the bare product at `node`, and the nodes that `cut` takes, with one product."""
+    region, emit = cut.region, Emitter(node)
+    region.around.hoister.hoist([*(x.node for x in cut.operands), *([up.array] if up else [])])
+    product = region.product._replace(
+        up=up,
+        operands={x.name: x.array(emit) for x in cut.operands},
+        results=tuple(_result(region, x, keeps_strides) for x in cut.stored),
+        entries={**region.product.entries, **({"out_is_new": True} if cut.needs_zeros else {})},
+    )
+    for old, new in zip(cut.stored, add(emit, product.noting(*cut.notes())), strict=True):
+        old.replace_all_uses_with(_shaped_as(region, old, new))
+    erase_unused(cut.taken)
+
+
+def _result(region: Region, node: Node, keeps_strides: bool) -> Result:
+    dtype, columns = value(node).dtype, region.result.shape[-1]
+    if node in region.ends:
+        write = cache_write(node)
+        return Result(region.term(node), dtype, region.ends[node].kept, target=write and write.cache)
+    is_odd = isinstance(columns, int) and columns > _NARROWEST_PADDED and columns * dtype.itemsize % 16 != 0
+    may_pad = region.product.is_plain and dtype != torch.bool and not keeps_strides and not _is_returned(node)
+    return Result(
+        region.term(node), torch.uint8 if dtype == torch.bool else dtype, is_padded=is_odd and may_pad
+    )
+
+
+def _is_returned(node: Node) -> bool:
+    """Whether the user gets `node` or a view of it, and so with the strides that it has without a compiler."""
+    return any(
+        inductor.is_returned_to_user(node, user)
+        if user.op == "output"
+        else is_view(user) and _is_returned(user)
+        for user in node.users
+    )
+
+
+def _shaped_as(region: Region, old: Node, result: Node) -> Node:
+    """The product's `result` in the shape and the type of `old`."""
+    if old in region.seeds or cache_write(old):
+        return result
+    emit = Emitter(old)
+    if old in region.ends:
+        return emit(aten.reshape.default, result, [*region.ends[old].sizes])
+    if value(old).dtype == torch.bool:
+        result = emit(aten.view.dtype, result, torch.bool)
+    return emit.replay(result, region.members[old].views)

@@ -1,0 +1,250 @@
+"""Every private interface of PyTorch that the back end uses. The tests run it on the oldest and newest versions."""
+
+import contextlib
+import hashlib
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.fx import Graph, GraphModule, Node
+
+try:
+    import sympy  # type: ignore[import-untyped]
+    from torch._dispatch.python import enable_python_dispatcher
+    from torch._inductor import config, ir, list_mode_options, lowering
+    from torch._inductor.compile_fx import compile_fx
+    from torch._inductor.custom_graph_pass import CustomGraphPass
+    from torch._inductor.runtime.benchmarking import benchmarker
+    from torch._inductor.virtualized import V
+    from torch._subclasses.fake_tensor import FakeTensor, unset_fake_temporarily
+    from torch.fx.experimental.symbolic_shapes import statically_known_true, sym_eq
+    from torch.utils._python_dispatch import _disable_current_modes
+except ImportError as missing:
+    raise ImportError(
+        f"Warploom's back end serves PyTorch 2.6 to 2.13, and {torch.__version__} lacks a part: {missing}"
+    ) from None
+
+aten, prims = torch.ops.aten, torch.ops.prims
+
+#: The operators that Inductor lowers to a library's kernel, into which it fuses nothing.
+_LIBRARY_CALLS = {
+    "mm", "addmm", "bmm", "baddbmm", "_int_mm", "_scaled_mm", "_scaled_mm_v2", "_grouped_mm", "_scaled_grouped_mm",
+    "_weight_int8pack_mm", "convolution", "_convolution", "convolution_backward", "sort",
+}  # fmt: skip
+#: What is assumed of a size that depends on a tensor's values.
+_UNKNOWN_SIZE = 1024
+
+
+# Options
+
+
+def mode_options(mode: str | None) -> dict[str, Any]:
+    """Inductor's options for one of `torch.compile`'s modes. PyTorch 2.6 raises `KeyError` for an unknown one."""
+    return list_mode_options(mode or "default")
+
+
+def modes() -> list[str]:
+    return [*list_mode_options()]
+
+
+def current_options() -> dict[str, Any]:
+    """Each of Inductor's options, with the value that it has outside the back end."""
+    return config.get_config_copy()
+
+
+# Compiling
+
+
+class _Pass(CustomGraphPass):
+    """Runs the user's own last passes, and then `rewrite`."""
+
+    def __init__(self, theirs: Any, rewrite: Callable[[Graph], None], key: str | None) -> None:
+        self.theirs = [*theirs] if isinstance(theirs, (list, tuple)) else [theirs] if theirs else []
+        self.rewrite, self.key = rewrite, key
+
+    def __call__(self, graph: Graph) -> None:
+        for each in (*self.theirs, self.rewrite):
+            each(graph)
+
+    def uuid(self) -> str | None:
+        keys = [
+            self.key,
+            *(each.uuid() if isinstance(each, CustomGraphPass) else None for each in self.theirs),
+        ]
+        return None if None in keys else repr(keys)
+
+
+def compile_with(
+    module: GraphModule,
+    inputs: Sequence[Any],
+    options: Mapping[str, Any],
+    rewrite: Callable[[Graph], None],
+    key: str | None,
+) -> Any:
+    """Compiles `module` under `options`, which reach its backward pass too and change nothing global.
+
+    `rewrite` sees each graph just before it is lowered. `key` stands for it in the disk cache, which `None` avoids.
+    """
+    hook = "post_grad_custom_post_pass"
+    last = _Pass(options.get(hook, getattr(config, hook)), rewrite, key)
+    return compile_fx(module, [*inputs], config_patches={**options, hook: last})
+
+
+def reset_cuda_graphs() -> None:
+    from torch._inductor.cudagraph_trees import reset_cudagraph_trees
+
+    reset_cudagraph_trees()
+
+
+# Reading and writing graphs
+
+
+def same(x: Any, y: Any) -> bool:
+    """Whether two sizes, or sequences of them, are equal for every input. It adds no guard."""
+    return statically_known_true(sym_eq(x, y))
+
+
+def hint(size: Any) -> int:
+    """The value that `size` had in the call that is being compiled. It adds no guard."""
+    if isinstance(size, int):
+        return size
+    return _UNKNOWN_SIZE if size.node.hint is None else int(size.node.hint)
+
+
+def evaluate(function: Callable[..., Any], *arguments: Any, **keywords: Any) -> Any:
+    """The fake result of `function`, for the graph that is being rewritten."""
+    with V.fake_mode, enable_python_dispatcher():
+        return function(*arguments, **keywords)
+
+
+def schema(node: Node) -> Any:
+    """The schema of the operator that `node` calls, or `None` if it calls none."""
+    return getattr(node.target, "_schema", None)
+
+
+def is_generated(node: Node) -> bool:
+    """Whether Inductor writes the code of `node` itself, and so can fuse it with its neighbours."""
+    namespace, _, name = schema(node).name.partition("::") if schema(node) else ("", "", "")
+    return (
+        namespace in ("aten", "prims")
+        and name not in _LIBRARY_CALLS
+        and not schema(node).is_mutable
+        and node.target in lowering.lowerings
+        and node.target not in lowering.fallbacks
+    )
+
+
+def traced_tensor(node: Any) -> Tensor | None:
+    """The fake value of a node of Dynamo's graph, if it stands for an ordinary tensor and no subclass or transform."""
+    fake = node.meta.get("example_value") if isinstance(node, Node) else None
+    return fake if type(fake) is FakeTensor else None
+
+
+def share_memory(x: Tensor, y: Tensor) -> bool:
+    return torch._C._is_alias_of(x, y)  # type: ignore[attr-defined]
+
+
+def is_returned_to_user(node: Node, output: Node) -> bool:
+    """Whether the graph's `output` gives `node` to the user, and not only to the backward pass."""
+    returned: Any = output.args[0]
+    return any(
+        returned[at] is node for at in output.meta.get("user_visible_output_idxs", range(len(returned)))
+    )
+
+
+@contextlib.contextmanager
+def real_tensors() -> Iterator[None]:
+    """Lets a pass, which runs among fake tensors, compute."""
+    with unset_fake_temporarily(), _disable_current_modes(), torch.no_grad():
+        yield
+
+
+def milliseconds(function: Callable[..., Any], *arguments: Any) -> float:
+    """The device's time for a call, as Inductor's own tuning measures it."""
+    return benchmarker.benchmark(function, arguments, {}, warmup=5, rep=20)
+
+
+# Lowering
+
+
+class _DirectCall(ir.ExternKernelOut):
+    """One line of the generated Python, which calls `function` with `arguments` and skips the dispatcher.
+
+    Inductor allocates a buffer of `layout`, as for its own `mm`, and `None` among `arguments` stands for that.
+    The call also writes the buffers in `written`.
+    """
+
+    def __init__(
+        self, layout: Any, function: tuple[str, str], arguments: list[Any], written: list[Any]
+    ) -> None:
+        self.module, self.function = function
+        self.name_of_function = "warploom_" + hashlib.sha256(self.function.encode()).hexdigest()[:12]
+        self.place = next((at for at, x in enumerate(arguments) if x is None), None)
+        super().__init__(
+            layout, [x for x in arguments if x is not None], python_kernel_name=self.name_of_function
+        )
+        self.mutation_outputs = [
+            ir.MutationOutput(ir.NoneLayout(device=layout.device), x, self) for x in written
+        ]
+
+    def should_allocate(self) -> bool:
+        return self.place is not None
+
+    def codegen(self, wrapper: Any) -> None:
+        outermost = wrapper
+        while hasattr(outermost, "parent_wrapper"):
+            outermost = outermost.parent_wrapper
+        outermost.add_import_once(f"import {self.module}")
+        outermost.add_import_once(f"{self.name_of_function} = {self.module}.{self.function}")
+        inputs: Any = self.inputs
+        names = [x.codegen_reference() for x in inputs]
+        if self.place is not None:
+            names.insert(self.place, self.get_name())
+        wrapper.writeline(f"{self.name_of_function}({', '.join(names)})")
+
+
+def _realized(box: Any) -> Any:
+    """The buffer, or the view of one, that holds `box`."""
+    x: Any = ir.ExternKernel.realize_input(box)
+    if isinstance(x, ir.StorageBox) and isinstance(x.data.get_output_spec(), ir.FlexibleLayout):
+        buffer: Any = x.data
+        sizes = buffer.get_size()
+        # Inductor has yet to choose this layout. Rows that it pads need no repack.
+        if len(sizes) > 1 and sizes[-1].is_number and sizes[-1] * buffer.get_dtype().itemsize % 16:
+            buffer.freeze_layout_with_stride_order([*reversed(range(len(sizes)))], allow_padding=True)
+    return x
+
+
+def lower_as_direct_call(
+    operator: Any, function: Callable[[str], tuple[str, str]], targets: Callable[[str], Sequence[int | None]]
+) -> None:
+    """Makes Inductor print `operator(inputs, spec)` as a call that takes the inputs and then the new results.
+
+    `function(spec)` gives a module's name, and the expression in that module that makes the callee once.
+    `targets(spec)` gives for each result the position of the input that it overwrites, or `None` if it is new.
+    """
+
+    def lower(inputs: list[Any], spec: str) -> list[Any]:
+        fakes: list[Tensor] = V.graph.current_node.meta["val"]
+        device, places = fakes[0].device, targets(spec)
+        first = places.index(None) if None in places else None
+        arguments, results, layout = [*map(_realized, inputs)], [], ir.NoneLayout(device=device)
+        written = [arguments[place] for place in places if place is not None]
+        for at, (fake, place) in enumerate(zip(fakes, places, strict=True)):
+            sizes, strides = ([*map(sympy.sympify, each)] for each in (fake.shape, fake.stride()))
+            if place is not None:
+                results.append(inputs[place])
+            elif at == first:
+                layout = ir.FixedLayout(device, fake.dtype, sizes, strides)  # type: ignore[assignment]
+                results.append(None)
+                arguments.append(None)
+            else:
+                results.append(lowering.empty_strided(sizes, strides, dtype=fake.dtype, device=device))
+                arguments.append(ir.ExternKernel.realize_input(results[-1]))
+                written.append(arguments[-1])
+        call = _DirectCall(layout, function(spec), arguments, written)
+        return [ir.TensorBox.create(call) if x is None else x for x in results]
+
+    lowering.register_lowering(operator, type_promotion_kind=None)(lower)
+    lowering.add_needs_realized_inputs(operator)

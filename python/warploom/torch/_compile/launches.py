@@ -1,0 +1,117 @@
+"""Turns the pending products of a graph into calls of the operator `warploom::launch`."""
+
+import itertools
+import json
+import operator
+from collections.abc import Iterator
+from typing import Any
+
+import torch
+from torch.fx import Graph, Node
+
+from warploom.torch._compile import terms
+from warploom.torch._compile.call import LAUNCH
+from warploom.torch._compile.graph import Emitter, argument, base, erase_unused, identity, is_loop, value
+from warploom.torch._compile.inductor import aten
+from warploom.torch._compile.product import TYPE_NAMES, Product, Result, Weight, product_of
+from warploom.torch._compile.terms import term
+
+_CASTS = {**TYPE_NAMES, torch.uint8: "u8"}
+
+
+def emit_launches(graph: Graph, launches: list[list[Node]]) -> None:
+    """Replaces each of `launches`, which is the nodes of one product or of siblings, with one call."""
+    fenced = _after_a_kernel(graph)
+    for nodes in launches:
+        emit, call = Emitter(nodes[0]), _Call()
+        products = [product_of(node) for node in nodes]
+        requests = [call.request(each, any(node in fenced for node in nodes)) for each in products]
+        kinds = [[call.kind(result) for result in each.results] for each in products]
+        new = itertools.count(len(call.inputs))
+        spec = [
+            {"request": request | {"out": [*_outputs(results, new)]}, "results": results}
+            for request, results in zip(requests, kinds, strict=True)
+        ]
+        launch, first = emit(LAUNCH, [*call.inputs.values()], json.dumps(spec)), 0
+        for node, product in zip(nodes, products, strict=True):
+            for user in node.users:
+                user.replace_all_uses_with(emit(operator.getitem, launch, first + argument(user, 1)))
+            first += len(product.results)
+        erase_unused([user for node in nodes for user in node.users])
+
+
+def epilogue(product: Product) -> str | None:
+    """The text of the epilogue of `product`, if it needs one."""
+    if product.is_bare:
+        return None
+    return terms.text(
+        [x.term if x.target else term(_CASTS[x.dtype] + "({})", x.term) for x in product.results]
+    )
+
+
+def _outputs(kinds: list[dict[str, Any]], new: Iterator[int]) -> Iterator[dict[str, int]]:
+    for kind in kinds:
+        yield {"position": next(new) if kind["target"] is None else kind["target"]}
+
+
+def _after_a_kernel(graph: Graph) -> set[Node]:
+    """The nodes that wait for one of Inductor's kernels, which starts only when all earlier work has ended.
+
+    Nothing is still writing the graph's inputs by then.
+    """
+    fenced: set[Node] = set()
+    for node in graph.nodes:
+        if is_loop(node) or any(
+            x in fenced for x in node.all_input_nodes if isinstance(value(x), (torch.Tensor, list, tuple))
+        ):
+            fenced.add(node)
+    return fenced
+
+
+class _Call:
+    """Collects the inputs of one call."""
+
+    def __init__(self) -> None:
+        self.inputs: dict[Any, Node] = {}
+
+    def position(self, node: Node) -> int:
+        self.inputs.setdefault(identity(node), node)
+        return [*self.inputs].index(identity(node))
+
+    def array(self, node: Node) -> dict[str, Any]:
+        return {"position": self.position(node)}
+
+    def kind(self, result: Result) -> dict[str, Any]:
+        target = None if result.target is None else self.position(result.target)
+        dtype = str(result.dtype).removeprefix("torch.")
+        return {"dtype": dtype, "kept": result.kept, "is_padded": result.is_padded, "target": target}
+
+    def request(self, product: Product, is_fenced: bool) -> dict[str, Any]:
+        weights = [*(pair.b for pair in product.pairs), *([product.up] if product.up else [])]
+        # A view costs the host a microsecond or two in every call.
+        is_linear = "scale_a" not in product.entries and all(
+            x.description or _is_transposed(x.array) for x in weights
+        )
+
+        def weight(given: Weight) -> dict[str, Any]:
+            if given.description:
+                return self.array(given.array) | {"description": given.description}
+            return self.array(argument(given.array, 0) if is_linear else given.array)
+
+        request: dict[str, Any] = {"a": self.array(product.a), "b": weight(product.b), "is_linear": is_linear}
+        request |= {key: self.array(x) if isinstance(x, Node) else x for key, x in product.entries.items()}
+        request["constant_weight"] = is_fenced and all(base(x.array).op == "placeholder" for x in weights)
+        if len(product.pairs) > 1:
+            request["terms"] = [[self.array(pair.a), weight(pair.b)] for pair in product.pairs[1:]]
+        if product.up:
+            request["up"] = weight(product.up)
+        if text := epilogue(product):
+            request |= {
+                "epilogue": text,
+                "operands": {name: self.array(x) for name, x in product.operands.items()},
+            }
+        return request
+
+
+def _is_transposed(matrix: Node) -> bool:
+    return matrix.target is aten.permute.default and [*argument(matrix, 1)] == [1, 0]

@@ -1,0 +1,129 @@
+"""Joins products that are added into one sum along K, as for the gradient of a shared input and for LoRA."""
+
+import torch
+from torch.fx import Graph, Node
+
+from warploom.torch._compile import machine
+from warploom.torch._compile.graph import (
+    CAST,
+    Emitter,
+    argument,
+    calling,
+    replace,
+    sole_user,
+    value,
+)
+from warploom.torch._compile.inductor import aten, hint, same
+from warploom.torch._compile.product import Pair, Product, pending, producer, product_of, update
+from warploom.torch._compile.scales import constant_factor
+
+#: One kernel on Hopper takes no more.
+_MOST_TERMS = 7
+#: A product waits for no more other products than this, since its operands stay in memory meanwhile.
+_FURTHEST = 24
+#: A term's constant factor goes onto its A, if that has this many times fewer columns than the result.
+_THIN = 4
+
+
+def join_sums(graph: Graph) -> None:
+    for node in calling(graph, aten.add.Tensor):
+        left, right = argument(node, 0), argument(node, 1)
+        is_plain = (
+            not node.kwargs and isinstance(left, Node) and isinstance(right, Node) and left is not right
+        )
+        if is_plain and not _join(node, left, right):
+            _join(node, right, left)
+
+
+def _join(addition: Node, kept: Node, absorbed: Node) -> bool:
+    """Adds the product that `absorbed` is to one that is a term of `kept`, and so removes their `addition`."""
+    path, factor = _scaled_product(absorbed)
+    if not path or not same(value(absorbed).shape, value(addition).shape):
+        return False
+    for route in _addends(kept, addition):
+        node, other = route[0], path[0]
+        host, guest = product_of(node), product_of(other)
+        is_thin = len(guest.pairs) == 1 and _THIN * hint(value(guest.a).shape[1]) <= hint(guest.b.columns)
+        # A wider sum of two f16 results may lie beyond f16.
+        types = {value(x).dtype for x in (*route[1:], addition)}
+        has_range = torch.float16 not in types or value(addition).dtype == torch.float16
+        if not (_can_join(node, other) and has_range and _is_near(min(node, other), addition)):
+            continue
+        if factor != 1 and (not is_thin or value(guest.a).dtype == torch.float16):
+            continue
+        emit = Emitter(addition)
+        added = guest.pairs if factor == 1 else (Pair(emit(aten.mul.Tensor, guest.a, factor), guest.b),)
+        for each in route:
+            addition.prepend(each)
+        # Only the first weight may be quantised.
+        pairs = sorted([*host.pairs, *added], key=lambda pair: pair.b.description is None)
+        update(node, host._replace(pairs=tuple(pairs)).noting(*guest.notes))
+        replace(addition, emit.cast(kept, value(addition).dtype))
+        return True
+    return False
+
+
+def _scaled_product(node: Node) -> tuple[list[Node], float]:
+    """The nodes from a product to `node`, if they only reshape, cast and scale it and have no other reader."""
+    path, factor = [node], 1.0
+    while sole_user(path[0]) and not producer(path[0]):
+        if found := constant_factor(path[0]):
+            factor *= found[1]
+        elif not _keeps_values(path[0]):
+            return [], factor
+        path.insert(0, argument(path[0], 0))
+    first = producer(path[0])
+    return ([first, *path] if first and sole_user(path[0]) else []), factor
+
+
+def _addends(node: Node, user: Node) -> list[list[Node]]:
+    """For each product that is a term of `node`, and that nothing but `user` depends on, the nodes from it to `node`."""
+    if not isinstance(node, Node) or sole_user(node) is not user or sum(x is node for x in user.args) != 1:
+        return []
+    if user.target is aten.add.Tensor and not same(getattr(value(node), "shape", ()), value(user).shape):
+        return []
+    if first := producer(node):
+        return [[first, node]]
+    if _keeps_values(node) or (node.target is aten.add.Tensor and not node.kwargs):
+        inputs = node.args[:1] if _keeps_values(node) else node.args
+        return [[*route, node] for x in inputs for route in _addends(x, node)]  # type: ignore[arg-type]
+    return []
+
+
+def _keeps_values(node: Node) -> bool:
+    is_float_cast = node.target is CAST and value(node).dtype in (
+        torch.float32,
+        torch.float16,
+        torch.bfloat16,
+    )
+    return is_float_cast or node.target is aten.reshape.default
+
+
+def _can_join(first: Node, second: Node) -> bool:
+    host, guest = product_of(first), product_of(second)
+    pairs = [*host.pairs, *guest.pairs]
+    if not (host.is_plain and guest.is_plain and same(value(first)[0].shape, value(second)[0].shape)):
+        return False
+    if len(pairs) > _MOST_TERMS or sum(pair.b.description is not None for pair in pairs) > 1:
+        return False
+    is_alike = value(host.a).dtype == value(guest.a).dtype and host.entries.get("tf32") == guest.entries.get(
+        "tf32"
+    )
+    return is_alike and machine.joins_products(value(host.a)) and _share_a_kernel(host, guest)
+
+
+def _share_a_kernel(host: Product, guest: Product) -> bool:
+    """Whether one K loop can load all terms. If not, a GPU passes partial sums through memory, which gains nothing."""
+    if value(host.a).is_cpu:
+        return True
+    if host.b.description or guest.b.description:
+        return False
+    layouts = [[machine.layout(value(x)) for x in (product.a, product.b.array)] for product in (host, guest)]
+    return layouts[0] == layouts[1] and None not in layouts[0]
+
+
+def _is_near(first: Node, last: Node) -> bool:
+    count, node = 0, first
+    while node is not last and count <= _FURTHEST:
+        count, node = count + (node.target is pending), node.next
+    return node is last
