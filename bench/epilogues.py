@@ -57,7 +57,9 @@ class Case:
             return torch.empty(shape, dtype=torch.bfloat16, device="cuda").normal_(0, deviation)
 
         def weight() -> Tensor:
-            return normal(n, k, deviation=k**-0.5).T if self.layout == "nt" else normal(k, n, deviation=k**-0.5)
+            return (
+                normal(n, k, deviation=k**-0.5).T if self.layout == "nt" else normal(k, n, deviation=k**-0.5)
+            )
 
         return [[normal(m, k), weight(), normal(m, n), normal(m, n), normal(n)] for _ in range(count)]
 
@@ -104,10 +106,14 @@ def table() -> None:
     for shape, names in TABLE.items():
         case = Case(shape, "nt")
         sets = case.operands(RESTED_CALLS)
-        graphs = [capture(product(EPILOGUES.get(name, "acc")), sets, RESTED_CALLS) for name in ["plain", *names]]
+        graphs = [
+            capture(product(EPILOGUES.get(name, "acc")), sets, RESTED_CALLS) for name in ["plain", *names]
+        ]
         plain, *fused = (statistics.median(it) for it in race(graphs, rested_milliseconds, 11))
         for name, taken in zip(names, fused, strict=True):
-            print(f"{case!s:<22}{name:<18}{1000 * taken / RESTED_CALLS:8.1f} µs{plain / taken:7.3f}", flush=True)
+            print(
+                f"{case!s:<22}{name:<18}{1000 * taken / RESTED_CALLS:8.1f} µs{plain / taken:7.3f}", flush=True
+            )
 
 
 def random_cases(count: int, seed: int, multiple: int) -> list[Case]:
@@ -117,7 +123,9 @@ def random_cases(count: int, seed: int, multiple: int) -> list[Case]:
         return round(least * (most / least) ** draw.random() / multiple) * multiple
 
     layouts = ["nt", "nn"]
-    return [Case((size(2048, 16384), size(2048, 16384), size(768, 8192)), layouts[at % 2]) for at in range(count)]
+    return [
+        Case((size(2048, 16384), size(2048, 16384), size(768, 8192)), layouts[at % 2]) for at in range(count)
+    ]
 
 
 def random_shapes(cases: list[Case], rounds: int) -> None:
