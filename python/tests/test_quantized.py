@@ -188,3 +188,16 @@ def test_activations_are_rounded_to_bytes_only_on_request(format, call):
         warploom.linear(x, plain.float(), activations="int8")
     with pytest.raises(ValueError, match="activations is f16"):
         warploom.linear(x, weight, activations="float16")
+
+
+@pytest.mark.parametrize(
+    ("format", "zero_points"), [("int4", False), ("int4", True), ("fp8", False), ("q4_k", False)]
+)
+def test_fp8_activations_stay_near_the_product_on_any_device(format, zero_points, device):
+    torch.manual_seed(0)
+    x = torch.randn([256 if device == "cpu" else 2048] * 2, device=device).bfloat16()
+    weight = warploom.quantize(
+        torch.randn(x.shape[1], x.shape[1], device=device).bfloat16(), format, zero_points=zero_points
+    )
+    want = x.float() @ weight.dequantize(torch.float32).T
+    assert (warploom.linear(x, weight, activations="fp8") - want).norm() < 0.03 * want.norm()

@@ -34,7 +34,7 @@ def matmul(a: Array, b: Any, *, bias: Any = None, **keywords: "Unpack[Keywords]"
             that fp8 gives bfloat16, and bytes give 32-bit integers.
         tf32: Lets a float32 product keep only 10 bits of each operand's fraction.
         activations: `"int8"` lets a product with a quantised weight round `a` to bytes, with a scale for each
-            128 of a row. The CPU is then faster and less accurate.
+            128 of a row. The CPU is then faster and less accurate. `"fp8"` lets Hopper do the like for many rows.
         batch_invariant: Makes a row's bits independent of the other rows and of their number.
         plan: Fixes some of the kernel's choices, such as `"atom=mma,stages=3"`.
 

@@ -17,6 +17,9 @@ pub(crate) struct QuantizedFlags {
     /// Gives each group a zero point
     #[arg(long, requires = "quantize")]
     zero_points: bool,
+    /// Lets a product with a quantised weight round A where that is faster: fp8 on Hopper, or int8 on the CPU
+    #[arg(long, value_name = "TYPE", value_parser = rounded_type)]
+    activations: Option<DType>,
     /// Scales an A of fp8 or i8: one element, Mx1, or one for each row and 128 steps of K. It is stored transposed if A is
     #[arg(long, value_name = "FILE", requires = "scale_b", conflicts_with = "quantize")]
     scale_a: Option<Source>,
@@ -39,10 +42,15 @@ fn offsets(text: &str) -> Result<Offsets, String> {
     listed.map(Offsets::Listed).or_else(|_| text.parse().map(Offsets::Array))
 }
 
-/// The arrays that those flags name.
+fn rounded_type(text: &str) -> Result<DType> {
+    if text.eq_ignore_ascii_case("fp8") { Ok(DType::E4M3) } else { text.parse() }
+}
+
+/// The arrays that those flags name, and the type to which A may be rounded.
 pub(crate) struct Arrays {
     scales: Option<[Operand; 2]>,
     ends: Option<Operand>,
+    activations: Option<DType>,
 }
 
 impl QuantizedFlags {
@@ -75,7 +83,7 @@ impl QuantizedFlags {
             }),
         });
         let scales = scales.map(|(a, b)| Ok([scale(a)?, scale(b)?]) as Result<_>);
-        Ok(Arrays { scales: scales.transpose()?, ends: ends.transpose()? })
+        Ok(Arrays { scales: scales.transpose()?, ends: ends.transpose()?, activations: self.activations })
     }
 }
 
@@ -90,6 +98,7 @@ impl Arrays {
         mut matmul: Matmul<'a>,
         view: impl Fn(&'a Operand, Option<usize>) -> Result<TensorView<'a>>,
     ) -> Result<Matmul<'a>> {
+        matmul = self.activations.into_iter().fold(matmul, Matmul::activations);
         if let Some([a, b]) = &self.scales {
             matmul = matmul.scales(view(a, Some(0))?, view(b, Some(1))?);
         }

@@ -2,7 +2,7 @@
 
 use std::fmt;
 
-use warploom::DType::*;
+use warploom::DType::{self, *};
 use warploom::{
     Device, Error, Expr, Matmul, Plan, Quantization, QuantizedView, QuantizedWeight, Result, Tensor,
     TensorView,
@@ -20,7 +20,9 @@ pub(crate) struct Quantized {
     /// What B and a separate up weight, which are then `[.., N, K]`, are turned into.
     pub(crate) format: Option<Quantization>,
     /// Whether the codes meet A's columns in another order.
-    is_shuffled: bool,
+    pub(crate) is_shuffled: bool,
+    /// The type to which A may be rounded.
+    pub(crate) activations: Option<DType>,
     pub(crate) ends: Option<Vec<i32>>,
     epilogue: &'static str,
     interleaved: bool,
@@ -43,6 +45,7 @@ impl Quantized {
             inputs,
             format: None,
             is_shuffled: false,
+            activations: None,
             ends: None,
             epilogue: "f32(acc)",
             interleaved: false,
@@ -163,6 +166,7 @@ impl Quantized {
         }
         let matmul = matmul.epilogue(self.epilogue.parse::<Expr>()?).interleaved(self.interleaved);
         let matmul = ends.iter().fold(matmul.constant_weight(self.constant_weight), Matmul::groups);
+        let matmul = self.activations.into_iter().fold(matmul, Matmul::activations);
         Ok(self.core_limit.into_iter().fold(matmul, Matmul::core_limit))
     }
 
@@ -259,6 +263,7 @@ impl fmt::Display for Quantized {
         self.inputs.iter().try_for_each(|(name, operand)| write!(f, "; {name} {operand}"))?;
         let options = [
             self.format.map(|format| format!("{format:?}")),
+            self.activations.map(|dtype| format!("activations {dtype}")),
             self.is_shuffled.then(|| "activation order".to_owned()),
             self.ends.as_ref().map(|ends| format!("ends {ends:?}")),
             self.interleaved.then(|| "interleaved".to_owned()),

@@ -12,8 +12,8 @@ use crate::{
 pub struct Options {
     /// A row's bits must not depend on M or on the other rows.
     pub batch_invariant: bool,
-    /// The type to which A may be rounded before it meets codes, with a scale for each [block](crate::BlockScales::DEPTH) of
-    /// a row. A back end need not do so.
+    /// The type to which A may be rounded before it meets codes: i8 with a scale for each
+    /// [block](crate::BlockScales::DEPTH) of a row, or e4m3 with one for each row. A back end need not do so.
     pub activations: Option<DType>,
     /// M will not change, so the product need not share its kernels with those of other numbers of rows.
     pub fixed_size: bool,

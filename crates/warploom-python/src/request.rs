@@ -127,6 +127,7 @@ impl Request {
             "epilogue" => options.epilogue = Some(field.parse()?),
             "plan" => options.plan = Some(field.parse()?),
             "out_dtype" => options.out_dtype = Some(type_of(&value, &key)?),
+            "activations" if value.eq("fp8")? => options.activations = Some(DType::E4M3),
             "activations" => options.activations = Some(type_of(&value, &key)?),
             "out" => self.out = Some(value.clone().unbind()),
             "operands" => self.set_operands(&field.extract()?)?,

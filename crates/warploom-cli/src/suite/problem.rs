@@ -8,8 +8,16 @@ use warploom_core::ensure;
 /// The rows, columns and steps of K in a block that shares a scale.
 pub(crate) const BLOCK: usize = 128;
 
-/// The formats in which B can be quantised, each with its usual size of group.
+/// The formats of B in random problems, each with its usual size of group.
 pub(super) const WEIGHTS: [&str; 4] = ["int4", "int8", "mxfp4", "fp8"];
+
+/// What a weight's name ends in if the activations may be rounded to fp8.
+const ROUNDED: &str = "-a8";
+
+/// Every weight that a suite may list.
+pub(super) fn weight_names() -> impl Iterator<Item = &'static str> {
+    Quantization::names().chain(["int4-a8", "fp8-a8"])
+}
 
 /// What a row stands for, which the name of its group says.
 #[derive(Clone, Copy, Debug, PartialEq)]
@@ -42,7 +50,7 @@ pub(crate) struct Problem {
     pub n: usize,
     pub k: usize,
     pub dtype: DType,
-    /// One of the [`WEIGHTS`], if B is quantised.
+    /// One of the [`weight_names`], if B is quantised.
     pub weight: Option<&'static str>,
     /// Whether A and B are stored transposed.
     pub transposed: [bool; 2],
@@ -70,7 +78,9 @@ impl Problem {
 
     /// The format of B, if it is quantised.
     pub(crate) fn quantization(&self) -> Option<Quantization> {
-        self.weight.map(|name| name.parse().expect("the library knows each of the formats"))
+        self.weight.map(|name| {
+            name.trim_end_matches(ROUNDED).parse().expect("the library knows each of the formats")
+        })
     }
 
     /// Whether the product needs no [`Aid`].
@@ -128,6 +138,9 @@ impl Problem {
         let a = if aid.ends.is_some() { a.reshape([self.m, self.k])? } else { a };
         let product = aid.weight.map_or_else(|| Matmul::new(a, b), |weight| Matmul::quantized(a, weight));
         let mut product = product.tf32(self.dtype == DType::TF32);
+        if aid.weight.is_some() && self.weight.is_some_and(|name| name.ends_with(ROUNDED)) {
+            product = product.activations(DType::E4M3);
+        }
         if let Some([of_a, of_b]) = aid.scales {
             product = product.scales(of_a, of_b);
         }

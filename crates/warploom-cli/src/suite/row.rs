@@ -2,7 +2,7 @@
 
 use warploom::{Activation, Plan};
 
-use super::problem::{Kind, Problem, WEIGHTS};
+use super::problem::{Kind, Problem, weight_names};
 use super::table::{COLUMNS, Cells};
 use crate::shape;
 
@@ -102,8 +102,11 @@ impl Problem {
             ("int4" | "fp8", other) => {
                 return Err(format!("the group {group:?} takes no weight {other:.40?}"));
             }
-            (_, other) => Some(WEIGHTS.into_iter().find(|known| *known == other).ok_or_else(|| {
-                format!("the weight is one of {}, or empty; not {other:.40?}", WEIGHTS.join(", "))
+            (_, other) => Some(weight_names().find(|known| *known == other).ok_or_else(|| {
+                format!(
+                    "the weight is one of {}, or empty; not {other:.40?}",
+                    Vec::from_iter(weight_names()).join(", ")
+                )
             })?),
         };
         let problem = Self { kind, weight, ..Self::plain([batch, m, n, k], dtype, transposed) };

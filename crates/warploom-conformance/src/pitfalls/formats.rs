@@ -1,7 +1,7 @@
 //! Every weight format's record: quantised, dequantised and multiplied.
 
-use warploom::DType::{BF16, F16, F32, I32, I64};
-use warploom::{Device, Matmul, Quantization, QuantizedView, QuantizedWeight, Result, Tensor};
+use warploom::DType::{BF16, E4M3, F16, F32, I32, I64};
+use warploom::{Device, Matmul, Plan, Quantization, QuantizedView, QuantizedWeight, Result, Tensor};
 use warploom_core::ensure;
 
 use super::ranges::{DECODERS, about};
@@ -15,6 +15,8 @@ super::rows![
     every_format_is_multiplied_by_each_decoder,
     every_format_takes_a_random_product_and_plan,
     a_nan_among_fp8_codes_spoils_only_its_own_column,
+    activations_that_e4m3_holds_lose_nothing_by_being_rounded,
+    rounded_activations_take_a_random_product_and_plan,
 ];
 
 impl Suite {
@@ -100,5 +102,59 @@ fn a_nan_among_fp8_codes_spoils_only_its_own_column(suite: &Suite) -> Result<()>
         let nans = Vec::from_iter((0..16).filter(|&column| result[column].is_nan()));
         ensure!(nans == [3, 12], Internal, "columns {nans:?} are NaN");
     }
+    Ok(())
+}
+
+impl Suite {
+    /// The choices that make a product round its activations, where this device can, and else none.
+    fn rounding_plan(&self, atom_columns: u32) -> Result<Plan> {
+        let is_hopper = self.device.target().is_some_and(|target| target.to_string() == "sm_90a");
+        if is_hopper { format!("atom=wgmma,shape=64x{atom_columns}x32").parse() } else { Ok(Plan::default()) }
+    }
+}
+
+/// Each row of x is small whole numbers and one 448, times a power of two of its own. Each group of the weight has all of
+/// int4's values, times another. So every sum is exact, and any step of K that is out of its place shows.
+fn activations_that_e4m3_holds_lose_nothing_by_being_rounded(suite: &Suite) -> Result<()> {
+    let [m, n, k] = [21, 70, 360];
+    let of_x = |row: usize, step: usize| {
+        (if step == k - 1 { 448.0 } else { ((row + step * step) % 7 * 16) as f64 - 48.0 })
+            / f64::from(1 << (row % 5))
+    };
+    let x = suite.tensor(BF16, &[m, k], |index| of_x(index / k, index % k))?;
+    for (format, lowest) in
+        [(Quantization::INT4, 8.0), (Quantization::INT4.zero_points(true), 3.0), (Quantization::FP8, 7.0)]
+    {
+        let of_weight = |row: usize, step: usize| {
+            let value = ((row + step * 5 + step / 16) % 16) as f64 - lowest;
+            (if format == Quantization::FP8 { value.min(7.0) } else { value })
+                * f64::from(1 << ((row + step / 128) % 3))
+        };
+        let weight = QuantizedWeight::new(
+            &suite.tensor(BF16, &[n, k], |index| of_weight(index / k, index % k))?,
+            format,
+        )?;
+        let product =
+            Matmul::quantized(&x, &weight).activations(E4M3).out_dtype(F32).plan(suite.rounding_plan(16)?);
+        compare(product.run()?.view(), |index| {
+            (0..k).map(|step| of_x(index / n, step) * of_weight(index % n, step)).sum()
+        })
+        .map_err(|failure| about(&format!("{format:?}"), &failure))?;
+    }
+    Ok(())
+}
+
+fn rounded_activations_take_a_random_product_and_plan(suite: &Suite) -> Result<()> {
+    let formats = [Quantization::INT4, Quantization::FP8.whole_rows(), Quantization::INT4.zero_points(true)];
+    let count = if suite.rounding_plan(8)? == Plan::default() { 1 } else { 12 };
+    let cases = (0..).map(|seed| Quantized::random(suite.scale, seed)).filter(|case| case.format.is_some());
+    let mut rounded = 0;
+    for (mut case, number) in cases.filter(|case| !case.is_shuffled).zip(0..count) {
+        (case.format, case.activations) = (Some(formats[number % 3]), Some(E4M3));
+        let plan = suite.rounding_plan([32, 128, 8, 64][number % 4])?;
+        rounded += usize::from(case.verify_if_planned(&Suite { plan, ..suite.clone() })?.is_some());
+    }
+    // TMA cannot load the scales of a gate and an up weight that are interleaved, or of halves that start anywhere.
+    ensure!(2 * rounded >= count, Internal, "only {rounded} of {count} products had a plan that rounds");
     Ok(())
 }

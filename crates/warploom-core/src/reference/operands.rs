@@ -89,7 +89,7 @@ impl<'a, R: Fn(u64, u64) -> Scalar> OperandReader<'a, R> {
                 }
             }
         }
-        if problem.options.activations == Some(DType::I8)
+        if let Some(rounded) = problem.options.activations
             && let Some(packing) = problem.b.format.packing()
         {
             let peak = |block: usize| {
@@ -100,12 +100,19 @@ impl<'a, R: Fn(u64, u64) -> Scalar> OperandReader<'a, R> {
                 )
             };
             let peaks = memory::from_fn((k as usize).div_ceil(BLOCK), peak)?;
+            let row_peak = peaks.iter().copied().fold(0.0, f64::max);
             let error = |step: usize| match (operand.format, place(step)) {
                 (Format::Codes(_), None) => 0.0,
                 (Format::Codes(_), Some((row, column))) => {
                     let unrounded =
                         unrounded_error(packing, part.code(packing, row, column), floats.values[step]);
                     unrounded.max(floats.errors.get(step).copied().unwrap_or(0.0))
+                }
+                // Half a step between e4m3 numbers under the row's scale, and a quarter more for the bits that its sums lose.
+                _ if rounded == DType::E4M3 => {
+                    let least =
+                        (row_peak / 448.0).max(f32::MIN_POSITIVE.into()) * Limits::of(rounded).smallest;
+                    (floats.values[step].abs() / 8.0).max(least) * (5.0 / 8.0)
                 }
                 // Half a step between bytes, and a 32nd more for what that loses against the weight's own error.
                 _ => (peaks[step / BLOCK] / 127.0).max(f32::MIN_POSITIVE.into()) * (33.0 / 64.0),

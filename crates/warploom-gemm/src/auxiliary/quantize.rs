@@ -1,18 +1,23 @@
 //! The kernel that quantises activations, with one scale for each *span* of a row.
 //!
-//! Some threads share each span. They read it for its largest magnitude, and again, from L2, to write the codes.
+//! Some threads share each span. Each holds its vectors in registers while they find the largest magnitude, so memory is
+//! read once. Only a span that is too long for that is read again, from L2.
 
-use warploom_core::{DType, Matrix, Result, Scalar, element, ensure};
-use warploom_kernel::{Builder, Digit, Layout, Program, Space, Target, Type, Value};
+use warploom_core::{Code, DType, Matrix, Result, Scalar, element, ensure};
+use warploom_kernel::{Builder, Capability, Digit, Launch, Layout, Program, Space, Target, Type, Value};
 
 use super::elementwise::block_threads;
-use crate::problem::{BLOCK, SIZE_LIMIT, Tensor};
-use crate::schedule::{Divisor, await_previous_kernel, let_next_kernel_start};
-use crate::tile::{Cells, Element, View};
+use crate::decode::bytes;
+use crate::problem::{BLOCK, RUN, Repacked, SIZE_LIMIT, Tensor};
+use crate::schedule::{BatchIndex, Divisor, await_previous_kernel, let_next_kernel_start};
+use crate::tile::{Cells, Element, View, Window};
 
-/// The elements that a thread takes at once, and the threads that compare their findings at once.
-const VECTOR: u32 = 8;
-const FAN: u32 = BLOCK / VECTOR;
+/// The codes that a thread writes at once, and the most such vectors that it holds.
+const VECTOR: u32 = 16;
+const MOST_HELD: u32 = 4;
+/// The most threads that share a span, and the most findings that one compares through shared memory at once.
+const MOST_SHARERS: u32 = 512;
+const FAN: u32 = 16;
 
 /// The program that quantises an `[m, k]` matrix to e4m3, e5m2 or i8, in spans of 128 or, if `span >= k`, of a row.
 ///
@@ -26,72 +31,199 @@ pub fn quantize_rows(
     span: u64,
     target: &Target,
 ) -> Result<Program> {
-    let largest = element::round(to, Scalar::Float(f64::MAX)).to_f64();
     ensure!(
         span == BLOCK.into() || span >= k,
         Invalid,
         "a scale covers {BLOCK} elements or a row, not {span}"
     );
-    let spans = k.div_ceil(span.max(1));
-    require!(m.saturating_mul(spans).max(k) < SIZE_LIMIT, "{m}x{k} is too large to quantise on a GPU");
     if m == 0 || k == 0 {
         return Ok(Program::default());
     }
-    let (threads, length) = (1 << block_threads(target).ilog2(), span.min(k) as u32);
-    let sharers = if length <= 8 * BLOCK { FAN } else { threads };
-    let tensors = [
-        Tensor::bound("x", 0, input, [m, k]),
-        Tensor::bound("codes", 1, &Matrix::dense(to, &[], [m, k]), [m, k]),
-        Tensor::bound("scales", 2, &Matrix::dense(DType::F32, &[], [spans, m]).transposed(), [m, spans]),
-    ];
-
-    let k = Builder::new("quantize", target, threads);
-    let [input, codes, scales] = tensors.each_ref().map(|tensor| View::new(&k, tensor));
-    let (row, place) = Divisor::new(&k, "spans", spans as u32)
-        .divide(k.block() * (threads / sharers) + k.thread() / sharers);
-    let (sharer, length_here, zero) =
-        (k.thread() % sharers, k.argument(length).named("span_length"), k.constant(Type::U32, 0));
-    let cells = Cells::new(&Layout::new([], [Digit::columns(VECTOR, 1)]), zero, [zero; 2]);
-    let read = |column| {
-        let at = [row, place * length_here + column];
-        (at, input.read(input.window(&[], at), &cells).into_iter().map(|x| x.to(Type::F32)))
+    let spans = k.div_ceil(span);
+    let quantize = Quantize {
+        from: &Tensor::bound("x", 0, input, [m, k]),
+        to: &Tensor::bound("codes", 1, &Matrix::dense(to, &[], [m, k]), [m, k]),
+        scales: &Tensor::bound(
+            "scales",
+            2,
+            &Matrix::dense(DType::F32, &[], [spans, m]).transposed(),
+            [m, spans],
+        ),
+        batch: &[],
+        gather: None,
+        order: None,
     };
-    let_next_kernel_start(&k);
-    await_previous_kernel(&k);
-    // Magnitudes order as their bits do, with NaN above infinity, where a float's maximum would drop it.
-    let peak = k.variable(Type::U32, 0);
-    k.for_step(sharer * VECTOR, length_here, sharers * VECTOR, |column| {
-        peak.set(read(column).1.fold(peak.get(), |peak, x| peak.max(x.bitcast(Type::U32) << 1)));
-    });
-    let peak = (largest_of(peak.get(), sharers, threads) >> 1).bitcast(Type::F32);
+    Ok(Program { launches: vec![quantize.launch(target)?], scratch_bytes: 0 })
+}
+
+/// What one launch quantises. A span is a whole row if there is one scale for each, and else [`BLOCK`] elements.
+pub(super) struct Quantize<'a> {
+    from: &'a Tensor,
+    to: &'a Tensor,
+    scales: &'a Tensor,
+    batch: &'a [u64],
+    /// For each row of the codes, the row of the input.
+    gather: Option<&'a Tensor>,
+    /// The format of the weight whose [order of K](bytes::place) the codes take.
+    order: Option<Code>,
+}
+
+impl<'a> Quantize<'a> {
+    /// The work of `copy`, if that rounds activations.
+    pub(super) fn of(copy: &'a Repacked) -> Option<Self> {
+        let Repacked { from, to, batch, gather, rounding, .. } = copy;
+        let (scales, code) = rounding.as_ref()?;
+        Some(Self { from, to, scales, batch, gather: gather.as_ref(), order: Some(*code) })
+    }
+
+    pub(super) fn launch(&self, target: &Target) -> Result<Launch> {
+        let [rows, columns] = self.to.size;
+        require!(
+            self.spans().max(columns) < SIZE_LIMIT,
+            "{rows}x{columns} is too large to quantise on a GPU"
+        );
+        let most = 1 << target.hardware.max_threads.min(MOST_SHARERS).ilog2();
+        let sharers = self.length().div_ceil(VECTOR).next_power_of_two().clamp(BLOCK / VECTOR, most);
+        let threads = sharers.max(1 << block_threads(target).ilog2());
+        let k = Builder::new("quantize", target, threads);
+        self.run(&k, sharers, threads);
+        k.finish((self.spans() as u32).div_ceil(threads / sharers))
+    }
+
+    /// The spans in all rows of all matrices.
+    fn spans(&self) -> u64 {
+        self.batch.iter().chain(&self.scales.size).fold(1, |total, &size| total.saturating_mul(size))
+    }
+
+    /// The elements in a span.
+    fn length(&self) -> u32 {
+        if self.scales.size[1] == 1 { self.to.size[1] as u32 } else { BLOCK }
+    }
+
+    /// The kernel, in blocks of `threads`, of which `sharers` take a span.
+    fn run<'k>(&self, k: &'k Builder, sharers: u32, threads: u32) {
+        let [input, codes, scales] = [self.from, self.to, self.scales].map(|tensor| View::new(k, tensor));
+        let (index, sharer) = (k.block() * (threads / sharers) + k.thread() / sharers, k.thread() % sharers);
+        let [rows, spans] = self.scales.size.map(|size| size as u32);
+        let (batch, within) = BatchIndex::new(k, self.batch, rows * spans).split(index);
+        let (row, span) = Divisor::new(k, "spans", spans).divide(within);
+        // Threads past the last span take a row past the edge, so that all reach the barrier.
+        let row = index.lt(k.argument(self.spans() as u32).named("all_spans")).select(row, SIZE_LIMIT as u32);
+        let_next_kernel_start(k);
+        await_previous_kernel(k);
+        let source = input.window(&batch, [self.source_row(&batch, row), span * BLOCK]);
+        let vectors = Vectors { input: &input, source, order: self.order };
+        let (first, stride) = (sharer * VECTOR, sharers * VECTOR);
+        let held = Some(self.length().div_ceil(stride)).filter(|&count| count <= MOST_HELD).map(|count| {
+            Vec::from_iter((0..count).map(|index| first + index * stride).map(|at| (at, vectors.read(at))))
+        });
+        let each_vector = |body: &dyn Fn(Value<'k>, &[Value<'k>])| match &held {
+            Some(held) => held.iter().for_each(|(column, numbers)| body(*column, numbers)),
+            None => k.for_step(first, k.argument(self.length()).named("span_length"), stride, |column| {
+                body(column, &vectors.read(column));
+            }),
+        };
+
+        // Magnitudes order as their bits do, with NaN above infinity, where a float's maximum would drop it.
+        let peak = k.variable(Type::U32, 0);
+        each_vector(&|_, numbers| {
+            peak.set(numbers.iter().fold(peak.get(), |peak, x| peak.max(x.bitcast(Type::U32) & 0x7FFF_FFFF)));
+        });
+        let scale = scale_for(largest_of(peak.get(), sharers, threads).bitcast(Type::F32), codes.dtype);
+        let at = scales.window(&batch, [row, span]);
+        k.store(Space::Global, DType::F32, at.address([0, 0]), scale, at.contains([0, 0]) & sharer.eq(0));
+
+        let divide = dividing_by(scale);
+        each_vector(&|column, numbers| {
+            let elements = Element::pack(codes.dtype, &Vec::from_iter(numbers.iter().copied().map(&divide)));
+            codes.store(
+                codes.window(&batch, [row, span * BLOCK + column]),
+                &neighbours(k, VECTOR),
+                &elements,
+            );
+        });
+    }
+
+    /// The input's row for `row` of the codes in the matrix with the indices `batch`. One that is not there is past the edge.
+    fn source_row<'k>(&self, batch: &[Value<'k>], row: Value<'k>) -> Value<'k> {
+        let (k, Some(gather)) = (row.builder(), self.gather) else { return row };
+        let at = View::new(k, gather).window(batch, [row, k.constant(Type::U32, 0)]);
+        let index = k.load(Space::Global, gather.dtype, at.address([0, 0]), at.contains([0, 0]));
+        let index = index.to(Type::I64).to(Type::U64).min(SIZE_LIMIT).to(Type::U32);
+        at.contains([0, 0]).select(index, SIZE_LIMIT as u32)
+    }
+}
+
+/// The cells of `count` neighbours in a row.
+pub(super) fn neighbours(k: &Builder, count: u32) -> Cells<'_> {
+    let zero = k.constant(Type::U32, 0);
+    Cells::new(&Layout::new([], [Digit::columns(count, 1)]), zero, [zero; 2])
+}
+
+/// One span of the input.
+struct Vectors<'a, 'k> {
+    input: &'a View<'k>,
+    source: Window<'k>,
+    order: Option<Code>,
+}
+
+impl<'k> Vectors<'_, 'k> {
+    /// The elements that become the vector of codes at `column` of the span.
+    fn read(&self, column: Value<'k>) -> Vec<Value<'k>> {
+        let k = column.builder();
+        let read = |column, count| {
+            self.input.read(self.source.moved([k.constant(Type::U32, 0), column]), &neighbours(k, count))
+        };
+        let Some(code) = self.order else { return read(column, VECTOR) };
+        // The second vector of a run is made as the first is, from steps of K that are a fixed distance on.
+        let step_at = |place: u32| {
+            (0..RUN).find(|&step| bytes::place(code, step) == place).expect("each place is taken")
+        };
+        let start = column / RUN * RUN + column / VECTOR % 2 * step_at(VECTOR);
+        let steps = Vec::from_iter((0..VECTOR).map(step_at));
+        let halves = [0, steps[VECTOR as usize - 1] / 8 * 8].map(|first| read(start + first, 8));
+        steps.into_iter().map(|step| halves[usize::from(step >= 8)][step as usize % 8]).collect()
+    }
+}
+
+/// The scale that takes the magnitude `peak` to the largest number of `dtype`.
+fn scale_for(peak: Value<'_>, dtype: DType) -> Value<'_> {
+    let largest = element::round(dtype, Scalar::Float(f64::MAX)).to_f64();
     let scale = peak / largest;
     let clips = scale.lt(f64::from(f32::MIN_POSITIVE)) & (scale * largest).lt(peak);
     let scale = (scale.bitcast(Type::U32) + clips.to(Type::U32)).bitcast(Type::F32);
-    let scale = scale.ne(0).select(scale, 1);
-    let at = scales.window(&[], [row, place]);
-    k.store(Space::Global, DType::F32, at.address([0, 0]), scale, at.contains([0, 0]) & sharer.eq(0));
-    k.for_step(sharer * VECTOR, length_here, sharers * VECTOR, |column| {
-        let (at, numbers) = read(column);
-        let words = k.pack(to, &numbers.map(|x| x / scale).collect::<Vec<_>>());
-        codes.store(codes.window(&[], at), &cells, &Element::split(to, &words, VECTOR as usize));
-    });
-    Ok(Program {
-        launches: vec![k.finish(((m * spans) as u32).div_ceil(threads / sharers))?],
-        scratch_bytes: 0,
-    })
+    scale.ne(0).select(scale, 1)
+}
+
+/// Divides numbers by `scale`, rounding as a division does, in a third of its instructions: a product with the inverse is
+/// corrected once by its remainder.
+fn dividing_by<'k>(scale: Value<'k>) -> impl Fn(Value<'k>) -> Value<'k> {
+    let k = scale.builder();
+    // A tiny scale has no finite inverse, and its remainders would be subnormal.
+    let lift = scale.lt(2_f64.powi(-60)).select(k.constant(Type::F32, 2_f64.powi(64)), 1);
+    let (scale, inverse) = (scale * lift, k.constant(Type::F32, 1) / (scale * lift));
+    move |number| {
+        let quotient = number * lift * inverse;
+        (-quotient.mul_add(scale, -(number * lift))).mul_add(inverse, quotient)
+    }
 }
 
 /// The largest `own` among each run of `sharers` of the block's `threads`, which may be more than a warp.
 fn largest_of(mut own: Value<'_>, sharers: u32, threads: u32) -> Value<'_> {
-    let k = own.builder();
-    for apart in [1, FAN].into_iter().filter(|&apart| apart < sharers) {
-        let (all, count) = (k.shared("peaks", 4 * threads, 16), (sharers / apart).min(FAN));
-        k.store(Space::Shared, DType::U32, all + k.thread() * 4, own, true);
+    let (k, mut apart) = (own.builder(), 1);
+    while k.target().has(Capability::Shuffles) && apart < sharers.min(k.warp_size()) {
+        own = own.max(k.shuffle(own, k.lane() ^ apart));
+        apart *= 2;
+    }
+    while apart < sharers {
+        let (all, count) = (k.shared("peaks", 4 * threads / apart, 16), (sharers / apart).min(FAN));
+        k.store(Space::Shared, DType::U32, all + k.thread() / apart * 4, own, (k.thread() % apart).eq(0));
         k.barrier();
-        let first = all + k.thread() / (apart * count) * (4 * apart * count);
-        let peaks =
-            (0..count).map(|other| k.load(Space::Shared, DType::U32, first + 4 * apart * other, true));
-        own = peaks.fold(own, Value::max);
+        let first = all + k.thread() / (apart * count) * (4 * count);
+        own = (0..count)
+            .map(|other| k.load(Space::Shared, DType::U32, first + 4 * other, true))
+            .fold(own, Value::max);
+        apart *= count;
     }
     own
 }

@@ -5,6 +5,7 @@ use warploom_core::Result;
 use warploom_kernel::{Builder, Digit, Launch, Layout, Space, Target, Type, Value};
 
 use super::elementwise::{Vectors, block_threads, share_grid};
+use super::quantize::Quantize;
 use crate::math::oriented;
 use crate::problem::{Repacked, same_bits};
 use crate::schedule::{OutputTile, await_previous_kernel, let_next_kernel_start};
@@ -35,6 +36,8 @@ impl Repack {
     pub(crate) fn launch(all: &[Self], first_side: usize, target: &Target) -> Option<Result<Launch>> {
         if all.iter().all(|it| it.copy.side < first_side) {
             return None;
+        } else if let Some(quantize) = Quantize::of(&all[0].copy) {
+            return Some(quantize.launch(target));
         }
 
         let k = Builder::new("repack", target, block_threads(target));

@@ -5,13 +5,14 @@ use std::ops::{Add, Div, Mul, Sub};
 use warploom_core::quantized::search::{Grid, Real, Search};
 use warploom_core::quantized::{Storage, Values};
 use warploom_core::{Code, DType, Matrix, Result, Sidecar};
-use warploom_kernel::{Address, Buffer, Builder, Digit, Layout, Program, Space, Target, Type, Value};
+use warploom_kernel::{Address, Buffer, Builder, Program, Space, Target, Type, Value};
 
 use super::elementwise::{Vectors, block_threads};
+use super::quantize::neighbours;
 use crate::decode::{self, Stored};
 use crate::problem::{SIZE_LIMIT, Tensor};
 use crate::schedule::{Divisor, await_previous_kernel};
-use crate::tile::{Cells, Element, View, Window};
+use crate::tile::{Element, View, Window};
 
 /// A weight's tensors as kernel parameters.
 struct Weight<'k> {
@@ -47,12 +48,6 @@ impl<'k> Weight<'k> {
             n: Divisor::new(k, "n", n as u32),
         })
     }
-}
-
-/// The cells of `count` neighbours in a row.
-fn neighbours(k: &Builder, count: u32) -> Cells<'_> {
-    let zero = k.constant(Type::U32, 0);
-    Cells::new(&Layout::new([], [Digit::columns(count, 1)]), zero, [zero; 2])
 }
 
 /// The program that writes the weight in `storage` to `plain`, which has a row for each of its rows. With `rows`, the type

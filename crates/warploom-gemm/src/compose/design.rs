@@ -91,6 +91,8 @@ impl Design {
         phase: &mut Phase,
     ) -> Result<Self> {
         check_custom(plan, custom)?;
+        let plain =
+            plan.has_8_bit_atom().then(|| plain.with_rounded_activations()).flatten().unwrap_or(plain);
         let plain = plain.with_terms_on(plan.tile[2]);
         let (gemm, splits, plain) = match plan.planes {
             true => plain.in_planes(&mut scratch).map(|(gemm, splits)| (gemm, splits, Some(plain)))?,

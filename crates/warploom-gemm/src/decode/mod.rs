@@ -1,6 +1,7 @@
-//! From packed codes to weights, as a format's record says: here a vector at a time in f32, and in `pairs` two at a
-//! time in 16 bits.
+//! From packed codes to weights, as a format's record says: here a vector at a time in f32, in `pairs` two at a
+//! time in 16 bits, and in `bytes` four at a time in e4m3.
 
+pub(crate) mod bytes;
 mod pairs;
 
 use warploom_core::quantized::Values;

@@ -124,7 +124,7 @@ fn check_codes(operand: &Operand, plan: &Plan, target: &Target, wanted: DType, s
         return Ok(());
     }
     require!(
-        side == 0 && wanted.bytes() == 2 && target.has(Capability::PairArithmetic),
+        side == 0 && wanted.bytes() <= 2 && target.has(Capability::PairArithmetic),
         "with loader=tma the weight is dequantised as the A of a 16-bit atom, which takes swap=yes. {way_out}"
     );
     require!(!plan.transpose, "loader=tma takes no transpose. {way_out}");

@@ -7,7 +7,7 @@ use warploom_core::{DType, Result, Sidecar};
 use warploom_kernel::{Digit, Layout, Role, Space, Value};
 
 use super::{MmaSpec, OperandFragment, Warp};
-use crate::decode::{Factors, Pairs, Stored};
+use crate::decode::{Factors, Pairs, Stored, bytes};
 use crate::problem::{Codes, Operand, RUN};
 use crate::stage::CodeScales;
 use crate::tile::{Cells, Element};
@@ -23,7 +23,7 @@ fn quads(run: u32, runs: u32) -> Layout {
 /// A thread's registers for fragments if it dequantises `codes` from stages of `k_tile`, or why it cannot.
 pub(super) fn registers(spec: &MmaSpec, codes: Codes, k_tile: u32) -> Result<u32> {
     let (layout, wanted, k_inner) =
-        (spec.atom().and_then(|atom| atom.layout(Role::A)), quads(2, 2), spec.k_inner);
+        (spec.atom().and_then(|atom| atom.layout(Role::A)), quads(4 / spec.dtype.bytes(), 2), spec.k_inner);
     require!(
         layout.is_some_and(|it| it.threads.starts_with(&wanted.threads) && it.slots == wanted.slots),
         "codes are not stored in the order of this atom's lanes. Use loader=sync."
@@ -41,6 +41,10 @@ pub(super) fn registers(spec: &MmaSpec, codes: Codes, k_tile: u32) -> Result<u32
         "an inner step dequantises runs of {run} codes, and neither it nor the tile may end inside a later group; \
          kstep={k_inner} and a K of {k_tile} do not fit"
     );
+    if spec.promotes {
+        // A row of fragments is held for the whole stage.
+        return Ok(spec.inner_steps * k_inner / 8);
+    }
     // An asynchronous atom multiplies one fragment while the next is dequantised.
     let in_flight = (spec.tile.fragments[0] * spec.inner_steps).min(2) * k_inner / 4;
     let weights = if spec.is_asynchronous() { in_flight } else { spec.tile.fragment_registers };
@@ -144,6 +148,34 @@ impl<'k> Dequantizer<'k> {
         factors
     }
 
+    /// The scales of this lane's two rows of fragment number `index` in `stage`, for codes that became [`bytes`].
+    pub(super) fn scales_in_f32(&self, index: u32, stage: Value<'k>) -> [Value<'k>; 2] {
+        let Self { warp: Warp { k, spec, .. }, codes, corner, scales, .. } = *self;
+        [0, 8].map(|down| {
+            let row = corner[0] + index * spec.tile.fragment_rows[0] + k.lane() / 4 + down;
+            let stored = self.read(stage, Sidecar::Scales, [row, corner[1]]);
+            k.unpack(scales.tiles[0].dtype, &stored, 1)[0] * bytes::correction(codes.code)
+        })
+    }
+
+    /// The fragment of e4m3 for `words`, which lie in `stage` from `[row, depth]` on and in the row 8 below.
+    fn as_bytes(
+        &self,
+        words: &[[Value<'k>; 2]],
+        stage: Value<'k>,
+        [row, depth]: [Value<'k>; 2],
+    ) -> Vec<Value<'k>> {
+        let code = self.codes.code;
+        let zeros = [0, 8].map(|down| self.read(stage, Sidecar::Zeros, [row + down, depth]).pop());
+        let shifts = (0..8).step_by(code.bits() as usize);
+        let fields = words.iter().flat_map(|words| shifts.clone().map(move |shift| (words, shift)));
+        fields
+            .flat_map(|(words, shift)| {
+                [0, 1].map(|half| bytes::numbers(code, words[half], shift, zeros[half]))
+            })
+            .collect()
+    }
+
     /// Reads and dequantises fragment number `index` for step `inner` of `stage`.
     pub(super) fn load(&self, index: u32, stage: Value<'k>, inner: u32) -> OperandFragment<'k> {
         let Self { warp: Warp { k, spec, stages, .. }, codes, corner, pairs, .. } = *self;
@@ -154,6 +186,9 @@ impl<'k> Dequantizer<'k> {
         // This lane's word of each vector, in its row and in the one 8 below.
         let (words, _) = words.as_chunks::<2>();
         let at = |half: usize, step: u32| [row + lane / 4 + 8 * half as u32, depth + step];
+        if spec.promotes {
+            return OperandFragment::Registers(self.as_bytes(words, stage, at(0, 0)));
+        }
         let high_plane = |step| [0, 1].map(|half| self.read(stage, Sidecar::HighBits, at(half, step)));
         let steps = (0..spec.k_inner).step_by(code.vector() as usize).filter(|_| code.high_bits() > 0);
         let high: Vec<_> = steps.map(high_plane).collect();

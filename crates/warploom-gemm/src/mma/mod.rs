@@ -10,6 +10,7 @@ mod exchange;
 mod fma;
 mod planes;
 mod promote;
+mod rounded;
 mod spec;
 
 use std::ops::Range;
@@ -30,6 +31,7 @@ pub(crate) use spec::{Blocks, MmaSpec, WarpTile, atom_input, atom_of, atoms_of, 
 use crate::problem::Gemm;
 use crate::schedule::{OutputTile, Work};
 use crate::stage::Stages;
+use crate::tile::View;
 
 /// Some rows of one operand for one inner step, ready for one or more instructions.
 #[derive(Clone)]
@@ -135,6 +137,8 @@ pub(crate) struct Mma<'k> {
     dequantizer: Option<Dequantizer<'k>>,
     promotion: Option<Promotion<'k>>,
     planes: Option<Planes<'k>>,
+    /// The scale of each row of the activations, if those are rounded.
+    row_scales: Option<View<'k>>,
 }
 
 impl<'k> Mma<'k> {
@@ -155,7 +159,9 @@ impl<'k> Mma<'k> {
         let dequantizer = Dequantizer::new(warp, &gemm.operands[0]);
         let promotion = warp.spec.promotes.then(|| Promotion::new(warp, gemm));
         let planes = warp.spec.in_planes.then(|| Planes::new(warp, gemm, unit()));
-        Self { spec: warp.spec, warp, multiplier, dequantizer, promotion, planes }
+        let row_scales = gemm.operands[1].parts[0].scales.as_ref().filter(|_| dequantizer.is_some());
+        let row_scales = row_scales.map(|scales| View::new(warp.k, scales));
+        Self { spec: warp.spec, warp, multiplier, dequantizer, promotion, planes, row_scales }
     }
 
     /// Zeroes the accumulators. Asynchronous atoms do that in their first [`Self::multiply`] instead.

@@ -34,6 +34,52 @@ impl<'k> ConsumerLoop<'_, 'k> {
         });
     }
 
+    /// Each row of fragments of A is decoded once, and then meets each column of B in one set of accumulators.
+    pub(super) fn with_rounded_activations(&self, work: &Work<'k>) {
+        self.ring.wait();
+        self.k.for_range(0, work.k_steps, |step| self.rounded_stage((step + 1).lt(work.k_steps)));
+        self.mma.apply_row_scales(&work.tile);
+    }
+
+    /// Multiplies the current stage, which is known to be full. `has_next` is whether another follows in this tile.
+    fn rounded_stage(&self, has_next: Value<'k>) {
+        let (&Self { k, mma, .. }, stage) = (self, self.ring.current());
+        let [rows, columns] = mma.spec.tile.fragments;
+        let blocks = mma.spec.tile.blocks.count[1] / columns;
+        for row in 0..rows {
+            let scales = mma.code_scales(row, stage.offset);
+            // Decoding an inner step under the multiplies of the one before it measured 2 to 3% slower than this.
+            let a: Vec<_> =
+                (0..mma.spec.inner_steps).map(|inner| [mma.load(0, row, stage.offset, inner)]).collect();
+            for column in 0..columns {
+                k.fence_multiplies();
+                for (a, inner) in a.iter().zip(0..) {
+                    let b = [mma.load(1, column, stage.offset, inner)];
+                    mma.multiply((row, a), (column, &b), k.constant(Type::Bool, inner > 0));
+                }
+                k.commit_multiplies();
+                if (row + 1, column + 1) == (rows, columns) {
+                    self.release_and_await_next(stage.index, has_next, true);
+                } else {
+                    k.wait_multiplies(0);
+                }
+                mma.promote_row(row, column * blocks..(column + 1) * blocks, scales);
+            }
+        }
+    }
+
+    /// Releases the stage at `index` once its multiplies complete, and meanwhile waits for the next if the tile `has_next`.
+    /// Under these multiplies that wait is free. Before the next ones, it would cost 6%. `was_read` is whether the warps
+    /// read any of the stage themselves.
+    fn release_and_await_next(&self, index: Value<'k>, has_next: Value<'k>, was_read: bool) {
+        self.ring.advance();
+        self.k.when(has_next, || _ = self.ring.wait());
+        if was_read {
+            self.finish_reading();
+        }
+        self.release(index, 0);
+    }
+
     /// The high planes' product is promoted while the cross terms, which take twice as long, are multiplied.
     pub(super) fn in_planes(&self, work: &Work<'k>) {
         let Self { k, spec, ring, mma, .. } = *self;
@@ -66,7 +112,7 @@ impl<'k> ConsumerLoop<'_, 'k> {
 
     /// Multiplies the current stage, which is known to be full. `has_next` is whether another follows in this tile.
     fn promote_stage(&self, has_next: Value<'k>) {
-        let (&Self { k, ring, mma, .. }, stage) = (self, self.ring.current());
+        let (&Self { k, mma, .. }, stage) = (self, self.ring.current());
         let ([rows, columns], is_staged) =
             (mma.spec.tile.fragments, self.stages.block_scales.map(|it| it.is_some()));
         let blocks = mma.spec.tile.blocks.count[1] / columns;
@@ -86,13 +132,7 @@ impl<'k> ConsumerLoop<'_, 'k> {
                 if (row + 1, column + 1) != (rows, columns) {
                     return k.wait_multiplies(0);
                 }
-                // Under these multiplies the wait is free. Before the next ones, it would cost 6%.
-                ring.advance();
-                k.when(has_next, || _ = ring.wait());
-                if is_staged.contains(&true) {
-                    self.finish_reading();
-                }
-                self.release(stage.index, 0);
+                self.release_and_await_next(stage.index, has_next, is_staged.contains(&true));
             });
         }
     }

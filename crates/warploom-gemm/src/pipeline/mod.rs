@@ -28,6 +28,8 @@ pub(crate) enum KLoop {
     Specialized,
     /// Consumers dequantise each fragment while an asynchronous atom multiplies the one before.
     Dequantizing,
+    /// Consumers decode a stage's codes to e4m3, and promote each asynchronous atom's accumulators by the codes' scales.
+    Rounded,
     /// Consumers promote each asynchronous atom's accumulators as it completes.
     Promoting,
     /// Consumers promote the product of the high planes while an asynchronous atom multiplies the cross terms.
@@ -38,6 +40,7 @@ impl KLoop {
     /// The loop that `plan` takes with `mma`.
     pub(crate) fn of(plan: &Plan, mma: &MmaSpec) -> Result<Self> {
         let kind = match plan.stages {
+            _ if mma.is_asynchronous() && mma.dequantizes && mma.promotes => Self::Rounded,
             _ if mma.is_asynchronous() && mma.dequantizes => Self::Dequantizing,
             _ if mma.is_asynchronous() && mma.in_planes => Self::Planes,
             _ if mma.is_asynchronous() && mma.promotes => Self::Promoting,
@@ -57,7 +60,7 @@ impl KLoop {
     /// Whether the warps have work of their own between asynchronous multiplies, which then never outlast a stage.
     /// Such a loop has no room for a deferred store either.
     pub(crate) fn alternates(self) -> bool {
-        matches!(self, Self::Dequantizing | Self::Promoting | Self::Planes)
+        matches!(self, Self::Dequantizing | Self::Rounded | Self::Promoting | Self::Planes)
     }
 
     /// Whether warpgroups can be made to take turns at the matrix unit under `plan`, by ping-pong or by a stagger.

@@ -46,6 +46,7 @@ impl<'k> ConsumerLoop<'_, 'k> {
         match self.spec.kind {
             KLoop::Specialized => return self.overlapping(work, deferred, fetch),
             KLoop::Dequantizing => self.dequantizing(work),
+            KLoop::Rounded => self.with_rounded_activations(work),
             KLoop::Promoting => self.promoting(work),
             KLoop::Planes => self.in_planes(work),
             kind => unreachable!("{kind:?} has no producer"),

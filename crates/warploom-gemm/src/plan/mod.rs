@@ -153,6 +153,11 @@ impl Plan {
         if self.reduce == Reduce::Cluster { self.split } else { 1 }
     }
 
+    /// Whether its atom is a `wgmma` of 8-bit operands, which a quantised weight meets with rounded activations.
+    pub(crate) fn has_8_bit_atom(&self) -> bool {
+        self.atom == AtomKind::Matrix(warploom_kernel::Family::Wgmma) && self.shape[2] == 32
+    }
+
     /// Whether slices of K go to a workspace in scratch memory, for a second kernel to add up.
     pub(crate) fn has_workspace(&self) -> bool {
         self.split > self.cluster_split()

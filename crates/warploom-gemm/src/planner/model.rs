@@ -5,6 +5,7 @@
 use super::constants::Constants;
 use super::costs::{Costs, overlap, when};
 use super::division::Division;
+use super::quantized::ROUNDING_START;
 use super::traffic::Demand;
 use crate::pipeline::{KLoop, lead_between_tiles};
 use crate::plan::{AtomKind, Loading, Plan, Store};
@@ -180,7 +181,8 @@ impl<'a> Run<'a> {
             bytes * (1.0 + when(costs.loads[side].is_transposed, c.repack_transposed))
         };
         let repacked = repacking(0) + repacking(1);
-        let before = if repacked > 0.0 { launch + c.repack_start + repacked / bandwidth } else { 0.0 };
+        let start = c.repack_start + when(costs.k_loop == KLoop::Rounded, ROUNDING_START);
+        let before = if repacked > 0.0 { launch + start + repacked / bandwidth } else { 0.0 };
         let slices = f64::from(self.plan.split)
             * (c.workspace_slice + costs.workspace * self.rows / c.workspace_share / bandwidth);
         let planes = if self.plan.planes { self.around_planes(launch, bandwidth) } else { 0.0 };

@@ -32,7 +32,7 @@ impl Search<'_> {
                     (plain, Err(_)) => plain,
                 }
             }
-            _ => self.tilings_as_it_is(),
+            _ => self.and_with_rounded_activations(self.tilings_as_it_is()),
         }
     }
 

@@ -1,15 +1,20 @@
 //! The options that are particular to quantised weights and promoted accumulators.
 
-use warploom_core::Code;
 use warploom_core::quantized::Values;
-use warploom_kernel::Capability;
+use warploom_core::{Code, Result};
+use warploom_kernel::{Capability, Family};
 
 use super::constants::Constants;
+use super::costs::Costs;
 use super::search::Search;
 use super::tilings::is_wgmma;
 use crate::math::gcd;
-use crate::plan::{AtomKind, Loading, Plan};
+use crate::plan::{AtomKind, Loading, PartialPlan, Plan};
 use crate::problem::{BLOCK, PLANE_RUN};
+
+/// The cycles that rounding activations adds to a repack's start. On an H100, products of 64 to 512 rows took 1 to 4.4 µs
+/// longer than the model said without it. It is the upper end, since a tie should go to the more accurate plan.
+pub(super) const ROUNDING_START: f64 = 7500.0;
 
 /// How many times as long as int4 a format takes to dequantise. Those that were not timed count as the one that takes
 /// about as many instructions.
@@ -23,6 +28,21 @@ pub(super) fn decoding_factor(code: Code, c: &Constants) -> f64 {
 }
 
 impl Search<'_> {
+    /// The `plain` tilings, and those that round the activations if the product and the fixed choices allow any.
+    pub(super) fn and_with_rounded_activations(&self, plain: Result<Vec<Costs>>) -> Result<Vec<Costs>> {
+        let atom = AtomKind::Matrix(Family::Wgmma);
+        let is_free =
+            self.fixed.atom.is_none_or(|fixed| fixed == atom) && self.target.has(Capability::AsyncMultiplies);
+        let Some(gemm) = self.gemm.with_rounded_activations().filter(|_| is_free) else { return plain };
+        let (fixed, patience) =
+            (PartialPlan { atom: Some(atom), ..self.fixed }, if plain.is_ok() { 0 } else { self.patience });
+        match (plain, Search { gemm: &gemm, fixed, patience, ..*self }.tilings_as_it_is()) {
+            (Ok(plain), Ok(rounded)) => Ok([plain, rounded].concat()),
+            (Err(_), Ok(rounded)) => Ok(rounded),
+            (plain, Err(_)) => plain,
+        }
+    }
+
     /// Whether the warps could decode the weight into their fragments, were it the kernel's A.
     pub(super) fn may_decode_fragments(&self) -> bool {
         let is_able = [Capability::Tma, Capability::PairArithmetic].map(|it| self.target.has(it));
@@ -58,7 +78,9 @@ impl Search<'_> {
             let invariant = self.invariant_depth(plan);
             tiles.iter_mut().for_each(|tile| tile[2] = invariant.unwrap_or(tile[2].min(BLOCK)));
         }
-        if self.decodes_fragments(plan) {
+        if self.decodes_fragments(plan) && self.promotes(plan) {
+            tiles = tiles.into_iter().map(|[m, n, _]| [m, n, BLOCK]).collect();
+        } else if self.decodes_fragments(plan) {
             // A stage of codes is small, so it can be deep while there are few tokens.
             let needed = self.gemm.size[2].next_power_of_two().clamp(64, 512) as u32;
             let deepen = |[m, n, _]: [u32; 3]| {

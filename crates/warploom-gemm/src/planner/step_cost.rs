@@ -189,12 +189,13 @@ fn dequantizing(Design { plan, gemm, mma, .. }: &Design, c: &Constants) -> f64 {
     };
     let ([m, n, k], groups) =
         (plan.tile.map(f64::from), f64::from(plan.consumer_warps() / mma.tile.warpgroup));
-    let format = decoding_factor(codes.code, c);
+    let format = if mma.promotes { 1.0 } else { decoding_factor(codes.code, c) };
     if !mma.dequantizes {
         return [m, n][side] * k / c.loader_decoding_rate * format;
     }
-    // Longer MMAs, and those of other warpgroups, hide the decoding and the pauses.
-    let (inner_steps, exposed) = (m * k / f64::from(64 * plan.kstep), (c.hiding_columns / n).min(1.0));
+    // Longer MMAs, and those of other warpgroups, hide the decoding and the pauses, unless promoting takes that time.
+    let hiding = if mma.promotes { n } else { c.hiding_columns };
+    let (inner_steps, exposed) = (m * k / f64::from(64 * plan.kstep), (hiding / n).min(1.0));
     let pauses = inner_steps * c.decoding_pause / groups.powi(2) + c.decoded_stage_pause / groups;
     let decoding = format * if mma.is_asynchronous() { c.fragment_decoding } else { c.mma_decoding };
     m * k / 8192.0 * (4.0 * (c.decoded_columns - n).max(0.0) + decoding * exposed)

@@ -35,6 +35,7 @@ impl Gemm {
             epilogue,
             marks: None,
             batch_invariant: problem.options.batch_invariant,
+            may_round: super::rounded::may_round(problem),
             sms: problem.options.core_limit.unwrap_or(sms).clamp(1, sms),
             scratch_limit: problem.options.scratch_limit.unwrap_or(Options::SCRATCH_LIMIT),
         };

@@ -8,6 +8,7 @@ mod panels;
 mod passes;
 mod planes;
 mod results;
+mod rounded;
 mod tensor;
 mod terms;
 
@@ -47,6 +48,8 @@ pub(crate) struct Gemm {
     pub marks: Option<Marks>,
     /// Whether a row's bits must not depend on M.
     pub batch_invariant: bool,
+    /// Whether a plan may [round](Self::with_rounded_activations) the activations.
+    pub may_round: bool,
     /// The SMs that a persistent kernel may take.
     pub sms: u32,
     /// The bytes of scratch memory past which it is computed in panels.

@@ -44,6 +44,8 @@ pub(crate) enum Format {
     Codes(Codes),
     /// f32 as two f16 [planes](super::Gemm::in_planes). A part's scales are its rows' records.
     Planes,
+    /// Activations that their repack [rounds](super::Gemm::with_rounded_activations). From then on they have scales.
+    Rounded,
 }
 
 impl Format {
@@ -129,7 +131,9 @@ impl Operand {
     pub(crate) fn repack_reason(&self) -> Option<&'static str> {
         let layout = |data: &Tensor| (data.strides, data.batch_strides.clone());
         let differs = self.parts[1..].iter().any(|part| layout(&part.data) != layout(self.data()));
-        if self.rows.gather.is_some() {
+        if matches!(self.format, Format::Rounded) && self.parts[0].scales.is_none() {
+            Some("the activations are rounded to fp8")
+        } else if self.rows.gather.is_some() {
             Some("the rows of A are gathered")
         } else if self.rows.k_order.is_some() {
             Some("the weight takes the columns of A in its own order")

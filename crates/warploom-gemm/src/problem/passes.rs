@@ -1,8 +1,8 @@
 //! Passes that turn a product into the one that the main kernel computes.
 
-use warploom_core::{DType, Epilogue, Node, Reduction, Result, error};
+use warploom_core::{Code, DType, Epilogue, Node, Reduction, Result, error};
 
-use super::{EpilogueOp, Extra, Gemm, Operand, Part, Placement, Scratch, Tensor};
+use super::{EpilogueOp, Extra, Format, Gemm, Operand, Part, Placement, RUN, Scratch, Tensor};
 
 /// What the multiplying instructions ask of their operands.
 #[derive(Clone, Copy, Debug)]
@@ -27,6 +27,8 @@ pub(crate) struct Repacked {
     /// For each row of the copy, and for each column, its index in the original.
     pub gather: Option<Tensor>,
     pub k_order: Option<Tensor>,
+    /// If the copy rounds activations: its scale for each row, and the format of the codes that it meets.
+    pub rounding: Option<(Tensor, Code)>,
 }
 
 impl Gemm {
@@ -73,9 +75,20 @@ impl Gemm {
             (self.operands[side].rows.gather.take(), self.operands[side].rows.k_order.take());
         let operand = &self.operands[side];
         let (data, has_codes) = (operand.data(), operand.codes().is_some());
-        let size = [gather.as_ref().unwrap_or(data).size[0], data.size[1]];
+        let met = self.operands[1 - side].codes().filter(|_| matches!(operand.format, Format::Rounded));
+        let is_alone = !matches!(self.operands[1 - side].format, Format::Rounded);
+        require!(
+            is_alone,
+            "beside rounded activations, the weight is not repacked. Leave repack to the planner."
+        );
+        let columns = data.size[1].next_multiple_of(met.map_or(1, |_| RUN.into()));
+        let size = [gather.as_ref().unwrap_or(data).size[0], columns];
         require!(!size.contains(&0), "{} is empty, so there is nothing to repack", operand.name());
-        let axis = if has_codes || gather.is_some() || k_order.is_some() || operand.rows.group_ends.is_some()
+        let axis = if has_codes
+            || met.is_some()
+            || gather.is_some()
+            || k_order.is_some()
+            || operand.rows.group_ends.is_some()
         {
             1
         } else if needs.transposes && data.is_contiguous() && size[data.axis()] >= 16 {
@@ -92,7 +105,13 @@ impl Gemm {
             let to = scratch.take("copy", dtype, &batch, size, axis)?.with_whole_vectors();
             let from = part.data.clone();
             part.data = Tensor { name: from.name, ..to.clone() };
+            let mut rounding = None;
+            if let Some(codes) = met {
+                let scales = scratch.take("a_scales", DType::F32, &batch, [size[0], 1], 0)?;
+                rounding = Some((part.scales.insert(scales).clone(), codes.code));
+            }
             Ok(Repacked {
+                rounding,
                 from,
                 to,
                 side,

@@ -34,8 +34,11 @@ impl<'a> Matmul<'a> {
         self.with_sidecars(1, &weight)
     }
 
-    /// Lets a [`quantized`](Self::quantized) product round `x` to `dtype`, which must be [`DType::I8`], with a scale for each 128
-    /// elements of a row. The CPU then multiplies bytes, which is faster and less accurate. Other devices leave `x` as it is.
+    /// Lets a [`quantized`](Self::quantized) product round `x` to `dtype` where that is faster, which is less accurate.
+    ///
+    /// With [`DType::I8`] the CPU multiplies bytes, with a scale for each 128 elements of a row. With [`DType::E4M3`] Hopper
+    /// multiplies many rows on its 8-bit tensor cores, with a scale for each row, if the weight is int4 or fp8 in groups of
+    /// a multiple of 128. Any other product leaves `x` as it is.
     pub fn activations(mut self, dtype: DType) -> Self {
         self.settings.options.activations = Some(dtype);
         self
@@ -55,9 +58,9 @@ impl<'a> Matmul<'a> {
     pub(super) fn validate_encodings(&self) -> Result<()> {
         if let Some(dtype) = self.settings.options.activations {
             ensure!(
-                dtype == DType::I8,
+                matches!(dtype, DType::I8 | DType::E4M3),
                 Invalid,
-                "activations is {dtype}, but they can only be rounded to i8"
+                "activations is {dtype}, but they can only be rounded to i8 or e4m3"
             );
             ensure!(
                 self.settings.encodings[0].is_some(),

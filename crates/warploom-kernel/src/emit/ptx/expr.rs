@@ -73,7 +73,7 @@ impl Writer<'_> {
                 self.compute(Class::B32, "cvt.f32.f16", &[&half])
             }
             Expr::FunnelShift(low, high, shift) => self.apply(ty, "shf.r.wrap.b32", &[low, high, shift]),
-            Expr::Permute(low, high, picks) => self.apply(ty, "prmt.b32", &[low, high, picks]),
+            Expr::Permute(low, high, picks) => self.permute(low, high, picks),
             Expr::InBlock(address, rank) => {
                 let (address, rank) = (self.register(address), self.operand(rank));
                 self.compute(Class::B32, "mapa.shared::cluster.u32", &[&address, &rank])
@@ -226,6 +226,17 @@ impl Writer<'_> {
             self.register(value)
         );
         halves
+    }
+
+    /// ptxas makes a half in both halves part of the instruction that reads it, but only if it is written as a move.
+    fn permute(&mut self, low: ValueId, high: ValueId, picks: ValueId) -> Register {
+        let Some(half) =
+            [0x1010, 0x3232].iter().position(|&twice| self.kernel.constant(picks) == Some(twice))
+        else {
+            return self.apply(Type::U32, "prmt.b32", &[low, high, picks]);
+        };
+        let half = self.halves(low, Class::B16)[half];
+        self.compute(Class::B32, "mov.b32", &[&vector(&[half; 2])])
     }
 
     fn narrow(&mut self, dtype: DType, low: ValueId, high: ValueId) -> Register {
