@@ -42,17 +42,18 @@ def test_a_q4_k_m_file_gives_the_logits_of_transformers_own_dequantised_model(tm
     assert_close(model(tokens).logits, theirs(tokens).logits, atol=1e-3, rtol=0)
 
 
-def test_int4_in_groups_of_32_has_no_higher_perplexity_than_q4_0():
+def test_int4_in_groups_of_32_predicts_more_like_the_plain_model_than_q4_0():
+    """Their perplexities differ by less than so short a text can tell, but divergence is steadier."""
     theirs, tokens = AutoModelForCausalLM.from_pretrained(MODEL, dtype=torch.float32), perplexity.text()
+    plain = perplexity.predictions(theirs, tokens)
     for layer in projections(theirs).values():
         codes = gguf.quantize(layer.weight.detach().numpy(), gguf.GGMLQuantizationType.Q4_0)
         layer.weight.data = torch.from_numpy(gguf.dequantize(codes, gguf.GGMLQuantizationType.Q4_0))
     model = from_pretrained(MODEL, dtype=torch.float32, quantize="int4", group_size=32)
-    ours, q4_0 = (
-        perplexity.perplexity(perplexity.predictions(each, tokens), tokens) for each in (model, theirs)
-    )
-    print(f"perplexity: int4 {ours:.2f}, Q4_0 {q4_0:.2f}")
-    assert ours <= q4_0
+    ours, q4_0 = (perplexity.predictions(each, tokens) for each in (model, theirs))
+    for name, predicted in [("int4", ours), ("Q4_0", q4_0)]:
+        print(name, perplexity.perplexity(predicted, tokens), perplexity.divergence(predicted, plain))
+    assert perplexity.divergence(ours, plain) < perplexity.divergence(q4_0, plain)
 
 
 def test_lora_on_int4_lowers_the_loss_as_on_the_dequantised_model():

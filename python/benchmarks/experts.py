@@ -15,6 +15,7 @@ CONFIG = transformers.Qwen3MoeConfig(
 )
 #: Each input chooses other experts, so that the weights do not stay in L2.
 INPUTS = 8
+TOKENS = 16
 
 
 def accelerated(stock: torch.nn.Module, **options: Any) -> torch.nn.Module:
@@ -33,14 +34,11 @@ def main() -> None:
     int4 = accelerated(stock, quantize="int4")
     ours = {"bf16": accelerated(stock), "int4": int4, "int4, compiled": torch.compile(int4, dynamic=False)}
     compiled = torch.compile(stock, dynamic=False)
-    for tokens in (16,):
-        sets = [(torch.randn(1, tokens, 2048, device="cuda", dtype=torch.bfloat16),) for _ in range(INPUTS)]
-        peer = short_turn(compiled, sets)
-        for name, block in ours.items():
-            (theirs, own), ratio = race([peer, short_turn(block, sets)], rounds=20, settling=5, timed=10)
-            print(
-                f"{tokens} tokens, {name}: {own:.1f} µs against {theirs:.1f}, {ratio:.2f} times", flush=True
-            )
+    sets = [(torch.randn(1, TOKENS, 2048, device="cuda", dtype=torch.bfloat16),) for _ in range(INPUTS)]
+    peer = short_turn(compiled, sets)
+    for name, turn in {name: short_turn(block, sets) for name, block in ours.items()}.items():
+        (theirs, own), ratio = race([peer, turn], rounds=20, settling=5, timed=10)
+        print(f"{name}: {own:.1f} µs against {theirs:.1f}, {ratio:.2f} times", flush=True)
 
 
 if __name__ == "__main__":

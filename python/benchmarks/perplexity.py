@@ -40,6 +40,11 @@ def perplexity(predicted: Tensor, tokens: Tensor) -> float:
     return math.exp(torch.nn.functional.nll_loss(predicted, tokens[1:]))
 
 
+def divergence(predicted: Tensor, plain: Tensor) -> float:
+    """The mean Kullback-Leibler divergence of `predicted` from the `plain` model's predictions, in nats."""
+    return float(torch.nn.functional.kl_div(predicted, plain, reduction="batchmean", log_target=True))
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("gguf", nargs="*", type=Path, help="further rows: GGUF files of the model")
@@ -53,11 +58,8 @@ def main() -> None:
         model = from_pretrained(name, dtype=torch.float32, **options)
         predicted = predictions(model, tokens)
         plain = predicted if plain is None else plain
-        divergence = torch.nn.functional.kl_div(predicted, plain, reduction="batchmean", log_target=True)
-        print(
-            f"perplexity {perplexity(predicted, tokens):7.2f}   KL {divergence:.4f}   {options or 'plain'}",
-            flush=True,
-        )
+        figures = f"perplexity {perplexity(predicted, tokens):7.2f}   KL {divergence(predicted, plain):.4f}"
+        print(f"{figures}   {options or 'plain'}", flush=True)
 
 
 if __name__ == "__main__":

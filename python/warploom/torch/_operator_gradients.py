@@ -71,7 +71,7 @@ def _backward(ctx: Any, grads: list[Tensor]) -> tuple[Any, ...]:
     (grad,), (a, b, bias, add, rows, offs) = grads, ctx.saved_tensors
     description, activation, alpha, beta, hints = ctx.settings
     b = b if description is None or b is None else QuantizedWeight(description, b)
-    kind_a, kind_b, kind_bias, kind_add, *others = ctx.kinds
+    kind_a, kind_b, kind_bias, kind_add, *others = _kinds(ctx)
 
     grad_z = grad
     if activation:
@@ -184,6 +184,11 @@ def _save_kinds(ctx: Any, inputs: tuple[Any, ...], output: Any) -> None:
     ctx.kinds = [kind(x) for x in inputs]
 
 
+def _kinds(ctx: Any) -> list[Any]:
+    """What `_save_kinds` kept, less the arguments that were left at their defaults, which may have no gradients."""
+    return ctx.kinds[: len(ctx.needs_input_grad)]
+
+
 def _missing(grad: Tensor, kind: Any) -> Any:
     """Stands for the gradient of an input of this `kind`, or of each in a list, and raises when it is computed.
 
@@ -196,4 +201,4 @@ def _missing(grad: Tensor, kind: Any) -> Any:
 
 def _backward_that_refuses(ctx: Any, *grads: Any) -> tuple[Any, ...]:
     grad = next(x for x in (grads[0] if isinstance(grads[0], list) else grads) if x is not None)
-    return tuple(_missing(grad, ctx.kinds))
+    return tuple(_missing(grad, _kinds(ctx)))
