@@ -17,8 +17,8 @@ use crate::simd::{InstructionSet, MAX_LANES, vectorized};
 use crate::view::{View, pieces};
 
 const MOST_SPLITS: usize = 16;
-/// A split has at least this many steps for each row of A, so that its sums are small beside its share of B.
-const SHORTEST: usize = 48;
+/// A split has at least this many steps for each row of A, since one thread adds up what all the others summed.
+const SHORTEST: usize = 192;
 /// A wider output gives each thread long pieces anyway.
 const WIDEST: usize = 8192;
 /// A smaller B is not worth the second pass.

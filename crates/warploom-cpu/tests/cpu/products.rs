@@ -30,7 +30,7 @@ fn products_that_cross_every_block_are_exact() {
         ([27, 300, 4700], F32),
         ([100, 290, 4300], BF16),
         ([2, 600, 777], F64),
-        ([11, 700, 1100], F32),
+        ([11, 700, 300], F32),
         ([20, 100, 1152], I8),
         ([1, 530, 600], I8),
     ] {
@@ -206,7 +206,7 @@ fn the_number_of_threads_does_not_change_a_bit() {
     let shapes = [[130, 150, 600], [1, 1001, 640], [2, 1001, 700], [9, 403, 1100], [70, 200, 640]];
     let layers = (0..60).map(|index| layer(&mut random, shapes[index % shapes.len()]));
     // These split K.
-    for problem in layers.chain([1, 5].map(|m| Problem::dense(F32, &[], [m, 1001, 1000]))) {
+    for problem in layers.chain([1, 5].map(|m| Problem::dense(F32, &[], [m, 1001, 2000]))) {
         let case = Case::new(problem, random::fill);
         for set in InstructionSet::available() {
             let [one, three, seven] = [1, 3, 7].map(|count| on_threads(count, || case.run(set).unwrap()));
