@@ -233,6 +233,12 @@ WarploomStatus warploom_matmul_prepare(const struct WarploomMatmul *matmul,
                                        const struct WarploomView *output,
                                        struct WarploomPrepared **result);
 
+// As warploom_matmul_prepare, for `count` results like `outputs`, such as the caches that an epilogue scatters into.
+WarploomStatus warploom_matmul_prepare_all(const struct WarploomMatmul *matmul,
+                                           const struct WarploomView *outputs,
+                                           size_t count,
+                                           struct WarploomPrepared **result);
+
 // Computes the product of `a` and `b` into `outputs`. `operands` are all the other views that it reads, such as the
 // bias, in the order in which the WarploomMatmul was given them. They may be null if there are none.
 WarploomStatus warploom_prepared_launch(const struct WarploomPrepared *prepared,

@@ -24,6 +24,20 @@ pub unsafe extern "C" fn warploom_matmul_prepare(
     create(result, || given(matmul, "matmul")?.0.prepare_for(input(output, "output")?).map(WarploomPrepared))
 }
 
+/// As warploom_matmul_prepare, for `count` results like `outputs`, such as the caches that an epilogue scatters into.
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn warploom_matmul_prepare_all(
+    matmul: Option<&WarploomMatmul>,
+    outputs: *const WarploomView,
+    count: usize,
+    result: Option<&mut MaybeUninit<*mut WarploomPrepared>>,
+) -> WarploomStatus {
+    create(result, || {
+        let outputs = array(outputs, count, "outputs")?.iter().map(|output| input(Some(output), "an output"));
+        given(matmul, "matmul")?.0.prepare_for_all(outputs.collect::<Result<Vec<_>>>()?).map(WarploomPrepared)
+    })
+}
+
 /// Computes the product of `a` and `b` into `outputs`. `operands` are all the other views that it reads, such as the
 /// bias, in the order in which the WarploomMatmul was given them. They may be null if there are none.
 #[unsafe(no_mangle)]

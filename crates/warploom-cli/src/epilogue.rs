@@ -106,6 +106,11 @@ impl EpilogueFlags {
             .filter_map(|Named(_, given)| if let Given::Array(source) = given { Some(source) } else { None })
     }
 
+    /// The indices of the results that have address maps.
+    pub(crate) fn scattered(&self) -> Result<Vec<usize>> {
+        self.epilogue.as_ref().map_or(Ok(Vec::new()), Expr::scattered)
+    }
+
     pub(crate) fn is_gated(&self) -> bool {
         self.epilogue.as_ref().is_some_and(Expr::is_gated)
     }

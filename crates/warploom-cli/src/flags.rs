@@ -52,7 +52,7 @@ pub(crate) struct ProductFlags {
     #[arg(long)]
     constant_weight: bool,
     #[command(flatten)]
-    epilogue: EpilogueFlags,
+    pub(crate) epilogue: EpilogueFlags,
     #[command(flatten)]
     quantized: QuantizedFlags,
 }

@@ -23,9 +23,9 @@ pub(crate) struct Multiply {
     /// Writes the result to a .npy or .safetensors file, instead of printing it. Repeat it for further results
     #[arg(short, long, value_name = "OUT")]
     output: Vec<PathBuf>,
-    /// The shape of the array that an epilogue scatters into [default: the product's]
+    /// The shape of the array that an epilogue scatters into. Repeat it for further ones [default: the product's]
     #[arg(long, value_name = "SHAPE", requires = "epilogue")]
-    out_shape: Option<Shape>,
+    out_shape: Vec<Shape>,
     /// auto, cpu, cuda[:N], vulkan[:N], hip[:N] or sim:TARGET
     #[arg(long, value_name = "D", default_value = "auto")]
     device: String,
@@ -62,24 +62,36 @@ impl Multiply {
         if device.to_string().starts_with("sim:") {
             planned.fits_simulator()?;
         }
+        let scattered = self.product.epilogue.scattered()?;
+        if self.out_shape.len() > scattered.len().max(1) {
+            let (given, wanted) = (self.out_shape.len(), scattered.len());
+            return Err(Failure::Usage(format!(
+                "--out-shape is given for {given} scattered results, but the epilogue has {wanted}"
+            )));
+        }
         let mut results = Vec::new();
-        for output in &outputs {
-            let asked = self.out_shape.as_ref().filter(|_| results.is_empty());
+        for (index, output) in outputs.iter().enumerate() {
+            let place =
+                if scattered.is_empty() { Some(index) } else { scattered.iter().position(|&at| at == index) };
+            let asked = place.and_then(|place| self.out_shape.get(place));
             let (dtype, shape) = (output.dtype(), asked.map_or(output.shape(), |shape| &shape.0));
             let refusal = |error| Failure::Failed(format!("the result is {dtype} {shape:?}: {error}"));
             results.push(Tensor::zeros(&device, dtype, shape).map_err(refusal)?);
         }
 
         let matmul = product.load(&device, self.seed)?;
-        let plan = matmul.prepare()?.plan();
+        let plan = matmul.prepare_for_all(&results)?.plan();
         let time = best_time(&device, &matmul, &mut results)?;
         let accuracy = self.check.then(|| matmul.check_all(&results)).transpose()?;
         // The file comes before the report, whose reader may go away.
         files.into_iter().zip(&results).try_for_each(|(file, result)| file.write(result))?;
         self.output.iter().zip(&results).for_each(|(path, result)| note_if_untyped(path, result.dtype()));
 
+        let problem = matmul.problem()?;
+        let matrices = if problem.is_grouped() { 1 } else { problem.batch_count() };
         let operations =
-            2.0 * terms as f64 * outputs[0].shape().iter().map(|&size| size as f64).product::<f64>();
+            [terms as u64, matrices, problem.m, problem.n].map(|size| size as f64).iter().product::<f64>()
+                * 2.0;
         let unit = if dtype.is_float() { "FLOP/s" } else { "OP/s" };
         writeln!(out, "device  {device} ({})", device.info().model)?;
         writeln!(

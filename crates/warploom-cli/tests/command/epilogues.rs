@@ -47,6 +47,16 @@ fn rows_are_gathered_and_scattered() {
 }
 
 #[test]
+fn each_scattered_result_takes_its_own_shape() {
+    let folder = Folder::new();
+    let epilogue = "row_logsumexp(acc),scatter(acc,row*4+column),scatter(partner(acc,1),row*2+column)";
+    let (printed, _) = folder
+        .succeeds(&format!("matmul a.npy b.npy --check --epilogue {epilogue} --out-shape 3x4 --out-shape 7"));
+    let shapes: Vec<_> = printed.lines().filter_map(|line| line.strip_prefix("result  f32 ")).collect();
+    assert_eq!(shapes, ["[2]", "[3, 4]", "[7]"]);
+}
+
+#[test]
 fn mistakes_name_their_cause() {
     let folder = Folder::new();
     for (flags, status, cause) in [
@@ -57,6 +67,8 @@ fn mistakes_name_their_cause() {
         ("--epilogue acc,acc -o x.npy -o x.npy", 2, "same file"),
         ("--epilogue acc+bais --operand bias=1", 1, "did you mean \"bias\""),
         ("--epilogue acc+x --operand x=a.npy", 1, "[2, 3], which does not broadcast to the output's [2, 2]"),
+        ("--epilogue partner(acc,2)", 1, "outside the output's 2 columns"),
+        ("--epilogue scatter(acc,row) --out-shape 2 --out-shape 3", 2, "but the epilogue has 1"),
         ("--epilogue scatter(acc,row) --device sim:sm_80", 1, "collision"),
     ] {
         folder.fails(&format!("matmul a.npy b.npy {flags}"), status, &[cause]);

@@ -1,7 +1,7 @@
 //! What a transformer block asks of an epilogue, at the sizes and under the plans that it meets.
 
-use warploom::DType::{BF16, F16, F32, F64, I64};
-use warploom::{Device, Expr, Matmul, Result, Tensor};
+use warploom::DType::{BF16, F16, F32, F64, I32, I64};
+use warploom::{Device, Expr, Matmul, Quantization, QuantizedWeight, Result, Tensor};
 
 use super::ranges::about;
 use crate::Suite;
@@ -13,6 +13,7 @@ super::rows![
     logsumexp_neither_overflows_nor_loses_an_infinity,
     an_index_outside_an_operand_reads_zero,
     rotary_embedding_writes_a_cache_at_a_position_on_the_device,
+    partners_are_found_with_a_quantised_weight_and_in_groups,
     reductions_of_a_training_step_are_right_on_ragged_edges,
 ];
 
@@ -130,8 +131,25 @@ fn rotary_embedding_writes_a_cache_at_a_position_on_the_device(suite: &Suite) ->
             "scatter(acc, (column // 128 * 9 + start + row) * 128 + column % 128, row < 2)",
         );
         let product = product.epilogue(text.parse()?);
-        product.run_into(&mut cache)?;
+        product.prepare_for_all([&cache])?.launch(
+            &x,
+            w.t(),
+            &[bias.view(), angles.view(), start.view()],
+            &mut cache,
+        )?;
         product.check(&cache)?;
+    }
+    Ok(())
+}
+
+fn partners_are_found_with_a_quantised_weight_and_in_groups(suite: &Suite) -> Result<()> {
+    let weight = QuantizedWeight::new(&suite.tensor(BF16, &[256, 256], varied)?, Quantization::INT4)?;
+    let (x, experts) = (suite.tensor(BF16, &[5, 256], varied)?, suite.tensor(BF16, &[2, 256, 128], varied)?);
+    let ends = suite.tensor(I32, &[2], |group| [2.0, 5.0][group])?;
+    for distance in [1, 32, 64] {
+        let text = format!("acc - 3 * partner(acc, {distance})");
+        check_under(suite, &Matmul::quantized(&x, &weight), &text, &["split=2,reduce=cluster"])?;
+        check_under(suite, &Matmul::new(&x, &experts).groups(&ends), &text, &[])?;
     }
     Ok(())
 }

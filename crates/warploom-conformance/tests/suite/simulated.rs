@@ -55,6 +55,17 @@ fn under(plan: &str, device: &str) -> Suite {
     Suite { plan: plan.parse().unwrap(), ..suite(device) }
 }
 
+/// A random plan is seldom one of these, in which partners and reductions cross warps, blocks and subtiles.
+#[test]
+fn hoppers_usual_plans_compute_random_epilogues() {
+    let plans =
+        ["pingpong=yes", "swap=yes", "defer=yes", "swap=yes,split=2,reduce=cluster", "warps=8x1x1,swap=yes"];
+    for (plan, first) in plans.into_iter().zip((0..).step_by(100)) {
+        let suite = under(&format!("atom=wgmma,loader=tma,{plan}"), "sim:sm_90a");
+        passes(|report| suite.epilogues(first..first + 25, report));
+    }
+}
+
 /// The simulator adds as Hopper's tensor cores do, so on `sm_90a` this tests the accuracy that the card has.
 #[test]
 fn f32_in_planes_keeps_the_bound_on_hard_inputs() {

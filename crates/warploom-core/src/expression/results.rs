@@ -67,6 +67,16 @@ impl Expr {
         Ok(outputs)
     }
 
+    /// The indices of the results that have address maps.
+    #[doc(hidden)]
+    pub fn scattered(&self) -> Result<Vec<usize>> {
+        Ok((0..)
+            .zip(self.outputs()?)
+            .filter(|(_, output)| output.is_scattered())
+            .map(|(index, _)| index)
+            .collect())
+    }
+
     /// Refuses an output with `columns` columns, unless the runs of every partner and head divide them.
     #[doc(hidden)]
     pub fn expect_columns(&self, columns: u64) -> Result<()> {

@@ -56,8 +56,10 @@ impl SplitKFinish {
             }
             let own = (0..self.partials.len()).map(|branch| (branch, &tiles[0]));
             let theirs = partners.iter().map(|partner| partner.is_up.into()).zip(&tiles[1..]);
+            // The inputs are on their way while the slices are.
+            let inputs = expression.load(tile, cells.clone());
             let accumulators = workspace.add_up(&Vec::from_iter(own.chain(theirs)), cells);
-            let words = expression.apply(&expression.load(tile, cells.clone()), &accumulators, &reductions);
+            let words = expression.apply(&inputs, &accumulators, &reductions);
             stores.all(0, tile, cells, &words);
         });
         Ok(Launch { written_once: gemm.scattered_buffers(), ..k.finish(self.vectors.blocks(target))? })

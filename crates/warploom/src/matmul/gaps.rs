@@ -104,8 +104,7 @@ impl Matmul<'_> {
 
     /// The indices of the results that have address maps.
     fn scattered(&self) -> Result<Vec<usize>> {
-        let results = self.settings.epilogue.as_ref().map_or(Ok(Vec::new()), Expr::outputs)?;
-        Ok((0..results.len()).filter(|&index| results[index].is_scattered()).collect())
+        self.settings.epilogue.as_ref().map_or(Ok(Vec::new()), Expr::scattered)
     }
 }
 

@@ -5,6 +5,7 @@ use std::sync::Arc;
 use warploom_core::ensure;
 
 use super::call::{Call, Tensors};
+use super::outputs::split;
 use super::{Matmul, Role};
 use crate::gpu::Ready;
 use crate::tensor::{Layout, Region};
@@ -120,8 +121,20 @@ impl Matmul<'_> {
         self.prepare_region(&output.into().0)
     }
 
+    /// As [`prepare`](Self::prepare), for results with the types, shapes and strides of `outputs`, which has one for each.
+    pub fn prepare_for_all<'o>(
+        &self,
+        outputs: impl IntoIterator<Item = impl Into<TensorView<'o>>>,
+    ) -> Result<Prepared> {
+        let outputs: Vec<_> = outputs.into_iter().map(|output| output.into().0).collect();
+        split(&outputs).and_then(|(output, extras)| self.prepare_regions(output, extras))
+    }
+
     fn prepare_region(&self, output: &Region) -> Result<Prepared> {
-        let extras = &self.fresh_outputs()?[1..];
+        self.prepare_regions(output, &self.fresh_outputs()?[1..])
+    }
+
+    fn prepare_regions(&self, output: &Region, extras: &[Region]) -> Result<Prepared> {
         let (call, tensors) = (self.lower_all(output, extras)?, self.tensors(output, extras));
         let device = tensors.device()?.clone();
         let on_gpu = call.ready_on(&device)?.map(|ready| Packed::new(&call, ready));
@@ -168,7 +181,7 @@ impl Prepared {
     }
 
     /// As [`launch`](Self::launch), with an output for each of the epilogue's results. All but the first are
-    /// contiguous.
+    /// contiguous, unless they were [prepared for](Matmul::prepare_for_all).
     pub fn launch_all<'t>(
         &self,
         a: impl Into<TensorView<'t>>,
