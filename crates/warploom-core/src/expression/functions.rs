@@ -38,6 +38,9 @@ pub(super) fn equivalent(name: &str) -> Option<String> {
     Some(ours.into())
 }
 
+/// Reduces an expression to one number per row, column, matrix or head.
+type Fold = fn(Expr, Per) -> Expr;
+
 #[derive(Clone, Copy)]
 pub(super) enum Function {
     One(fn(Expr) -> Expr),
@@ -46,8 +49,8 @@ pub(super) enum Function {
     Activate(Activation),
     Slope(Activation),
     Cast(DType),
-    Reduce(fn(Expr, Per) -> Expr, Per),
-    ReduceHeads(fn(Expr, Per) -> Expr),
+    Reduce(Fold, Per),
+    ReduceHeads(Fold),
     Partner,
     Scatter,
 }
@@ -79,7 +82,7 @@ impl Function {
         let activations = Activation::with_gated().map(move |it| (spelled(it), Activate(it)));
         let slopes = Activation::UNGATED.iter().map(move |&it| (spelled(it) + "_slope", Slope(it)));
         let casts = DType::ALL.iter().map(|&dtype| (dtype.to_string(), Cast(dtype)));
-        let folds: [(_, fn(Expr, Per) -> Expr); 5] = [
+        let folds: [(_, Fold); 5] = [
             ("sum", Expr::sum),
             ("min", Expr::smallest),
             ("max", Expr::largest),

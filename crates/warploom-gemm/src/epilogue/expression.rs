@@ -3,6 +3,7 @@
 use warploom_core::{Activation, Binary, Node, NodeId, Position};
 use warploom_kernel::{Builder, Precision, Type, Value};
 
+use super::index::narrowed;
 use super::table::Table;
 use super::{Reductions, activations, functions, pace};
 use crate::math::oriented;
@@ -218,7 +219,7 @@ impl<'k> Evaluation<'_, 'k> {
             Node::Integer(number) => k.constant(Type::I64, number).to(ty),
             Node::Float(bits) => k.constant(ty, f64::from_bits(bits)),
             Node::Position(position) => expression.position(position, inputs, cell),
-            Node::FromIndex(x) => input(x).to(ty),
+            Node::FromIndex(x) => narrowed(input(x)).to(ty),
             Node::Unary(function, x) => functions::unary(function, input(x)),
             Node::Binary(Binary::Divide, x, y) => {
                 functions::divide(input(x), input(y), gemm.epilogue.precision)
@@ -228,12 +229,28 @@ impl<'k> Evaluation<'_, 'k> {
                 (Binary::Add, _, Some([a, b])) => input(a).mul_add(input(b), input(x)),
                 _ => functions::binary(function, input(x), input(y)),
             },
-            Node::Select(condition, x, y) => input(condition).ne(0).select(input(x), input(y)),
+            Node::Select(condition, x, y) => {
+                self.holds(condition, cell).select(self.value(x, cell), self.value(y, cell))
+            }
             Node::Activate(activation, x) => activations::activate(activation, input(x), precision),
             Node::Slope(activation, x) => activations::slope(activation, input(x), precision),
             Node::Round(dtype, x) => functions::round(dtype, input(x)),
         };
         *self.known[cell][id.index()].insert(value)
+    }
+
+    /// Whether the node `id` is not zero at number `cell` of the cells. A comparison says so without becoming a number.
+    fn holds(&mut self, id: NodeId, cell: usize) -> Value<'k> {
+        let gemm = self.expression.gemm;
+        let comparison = match gemm.epilogue.graph.nodes()[id.index()] {
+            // A narrower integer could wrap to zero.
+            Node::FromIndex(x) if type_of(gemm, id).is_float() => return self.holds(x, cell),
+            Node::Binary(function, x, y) => {
+                functions::compare(function, self.value(x, cell), self.value(y, cell))
+            }
+            _ => None,
+        };
+        comparison.unwrap_or_else(|| self.value(id, cell).ne(0))
     }
 
     /// Evaluates the node `id`, which reads `table` at `indices`, at every cell, so that its loads are in flight together.

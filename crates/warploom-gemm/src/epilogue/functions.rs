@@ -20,7 +20,6 @@ pub(super) fn unary(function: Unary, x: Value<'_>) -> Value<'_> {
 }
 
 pub(super) fn binary<'k>(function: Binary, x: Value<'k>, y: Value<'k>) -> Value<'k> {
-    let ty = x.ty();
     match function {
         Binary::Add => x + y,
         Binary::Subtract => x - y,
@@ -31,10 +30,18 @@ pub(super) fn binary<'k>(function: Binary, x: Value<'k>, y: Value<'k>) -> Value<
         Binary::Remainder => floor_divide(x, y).1,
         Binary::Min => x.min_or_nan(y),
         Binary::Max => x.max_or_nan(y),
-        Binary::Less => less(x, y).to(ty),
-        Binary::LessOrEqual => less_or_equal(x, y).to(ty),
-        Binary::Equal => x.eq(y).to(ty),
-        Binary::NotEqual => x.ne(y).to(ty),
+        _ => compare(function, x, y).expect("the other functions compare").to(x.ty()),
+    }
+}
+
+/// Whether `function` holds of `x` and `y`, if it is a comparison.
+pub(super) fn compare<'k>(function: Binary, x: Value<'k>, y: Value<'k>) -> Option<Value<'k>> {
+    match function {
+        Binary::Less => Some(less(x, y)),
+        Binary::LessOrEqual => Some(less_or_equal(x, y)),
+        Binary::Equal => Some(x.eq(y)),
+        Binary::NotEqual => Some(x.ne(y)),
+        _ => None,
     }
 }
 

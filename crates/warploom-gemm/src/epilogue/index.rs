@@ -17,6 +17,11 @@ fn without_low_bits(index: Value<'_>, unit: u64) -> (Value<'_>, u64) {
     (index - low, low)
 }
 
+/// `index` in 32 bits, if it is known to fit them. GPUs convert those to floats many times as fast.
+pub(super) fn narrowed(index: Value<'_>) -> Value<'_> {
+    if index.possible_bits() <= u32::MAX.into() { index.to(Type::U32) } else { index }
+}
+
 /// `x < y`.
 pub(super) fn less<'k>(x: Value<'k>, y: Value<'k>) -> Value<'k> {
     y.as_constant().filter(|_| !x.ty().is_float()).map_or(x, |limit| without_low_bits(x, limit).0).lt(y)
@@ -67,10 +72,6 @@ pub(super) fn rise_by(step: u64, indices: &[Value<'_>], cells: &[usize]) -> bool
 
 /// Whether `index` is from 0 to below `size`. As an unsigned number, a negative one is past the end too.
 pub(super) fn is_within<'k>(index: Value<'k>, size: Value<'k>) -> Value<'k> {
-    let ty = if index.possible_bits() <= u32::MAX.into() && size.ty().bits() == 32 {
-        Type::U32
-    } else {
-        Type::U64
-    };
+    let ty = if narrowed(index).ty().bits() == 32 && size.ty().bits() == 32 { Type::U32 } else { Type::U64 };
     index.to(ty).lt(size.to(ty))
 }

@@ -55,7 +55,7 @@ impl Matmul<'_> {
         outputs: &[Region],
         is_new: impl Fn(usize) -> bool,
     ) -> Result<()> {
-        let mut new = outputs.iter().enumerate().filter(|(index, _)| is_new(*index));
+        let new = outputs.iter().enumerate().filter(|(index, _)| is_new(*index));
         ensure!(
             new.clone().all(|(_, it)| it.layout.is_contiguous()),
             Invalid,
@@ -67,12 +67,9 @@ impl Matmul<'_> {
             "add_in_place needs an output; use run_into"
         );
         let scattered = self.scattered()?;
+        let mut cleared = new.filter(|(index, _)| scattered.contains(index));
         // SAFETY: passed on to the caller.
-        new.try_for_each(
-            |(index, output)| {
-                if scattered.contains(&index) { unsafe { clear(output, None) } } else { Ok(()) }
-            },
-        )
+        cleared.try_for_each(|(_, output)| unsafe { clear(output, None) })
     }
 
     /// Clears the rows in no group, of those `outputs` whose indices `is_new` takes.
