@@ -80,6 +80,14 @@ impl Family<'_> {
     fn together(&self, siblings: &[Sibling]) -> Result<Program> {
         let whole = joint_problem(siblings)?;
         let plan = (self.plan)(&whole)?;
+        for sibling in siblings.iter().filter(|it| it.problem.options.batch_invariant) {
+            // M may decide which siblings go together, so their joint width must not decide a row's bits.
+            let own = (self.plan)(sibling.problem)?;
+            require!(
+                (own.split, own.atom) == (plan.split, plan.atom),
+                "together they would add in another order"
+            );
+        }
         let designs = siblings.iter().map(|it| self.design(it.problem, &plan)).collect::<Result<Vec<_>>>()?;
         let are_alike = designs.iter().all(|design| design.warps.total == designs[0].warps.total);
         require!(are_alike, "their blocks differ in size");

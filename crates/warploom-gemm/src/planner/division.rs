@@ -115,7 +115,7 @@ impl Search<'_> {
             divisions
                 .extend(multicasts().filter(fits).map(in_workspace).chain(in_cluster).filter(is_allowed));
         }
-        if self.fixed.spread.is_none() {
+        if self.fixed.spread.is_none() && undivided.prefetches_by_threads() {
             let may_pile =
                 |division: &&Division| Run::new(tiling, self.gemm, division.applied(plan), rows).may_pile();
             let spread =

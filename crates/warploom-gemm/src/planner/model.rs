@@ -27,8 +27,8 @@ pub(super) struct Estimate {
 }
 
 impl Costs {
-    /// A time in seconds that no division beats on `rows` rows. It is quick to find, and infinite for a tiling
-    /// that makes no sense for that many, which is then weighed only for want of others.
+    /// A time in seconds that no division beats on `rows` rows by more than a part of a launch. It is quick to find, and
+    /// infinite for a tiling that makes no sense for that many, which is then weighed only for want of others.
     pub(super) fn floor(&self, gemm: &Gemm, rows: u64) -> f64 {
         let (plan, size, sms) = (&self.plan, gemm.size_with(rows, self.plan.swap), f64::from(gemm.sms));
         let along = |axis: usize| size[axis].div_ceil(plan.tile[axis].into()) as f64;

@@ -48,6 +48,16 @@ fn siblings_share_the_kernels_around_the_main_one_too() -> Result<()> {
 }
 
 #[test]
+fn batch_invariant_siblings_stay_apart_if_their_joint_width_would_change_their_slices() -> Result<()> {
+    let kernels = |k| {
+        let siblings = Siblings::new([2048, 1024].map(|n| linear(16, n, k).batch_invariant(true)))?;
+        siblings.emit(&"sm_90a".parse()?).map(|kernels| kernels.len())
+    };
+    assert_eq!((kernels(4096)?, kernels(14336)? > 1), (1, true));
+    Ok(())
+}
+
+#[test]
 fn an_adapter_and_input_gradients_take_one_kernel_on_hopper() -> Result<()> {
     let target: Target = "sm_90a".parse()?;
     for m in [1, 16, 4096] {
