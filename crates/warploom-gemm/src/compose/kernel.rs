@@ -69,7 +69,7 @@ impl<'k> Kernel<'k> {
         let epilogue_memory = place("epilogue", memory.epilogue, epilogue.bytes() + reduce.bytes);
         let (buffer, full) =
             ((epilogue_memory, epilogue.bytes()), mbarriers.nth(layout.count * layout.mbarriers()));
-        let index_memory = place("groups", memory.groups, design.schedule.index_bytes);
+        let index_memory = memory.groups.map(|offset| place("groups", offset, design.schedule.index_bytes));
         let scheduler = Scheduler::new(k, &design.schedule, &design.gemm, index_memory);
         let reducer = Reducer { spec: *reduce, rank: scheduler.cluster.rank, buffer, full };
         let marks = design.gemm.marks.as_ref().map(|marks| TileMarks::new(k, marks));

@@ -20,9 +20,10 @@ pub(crate) struct SharedMemory {
     pub(super) mbarriers: u32,
     /// The vote on whether a tile in planes is marked.
     pub(super) vote: u32,
-    /// The index of many groups, and the buffers through which opaque accumulators reach known lanes.
-    pub(super) groups: u32,
+    /// The buffers through which opaque accumulators reach known lanes.
     pub(super) exchange: u32,
+    /// The index of many groups. It is not worth a stage, so it gets only room that is left over.
+    pub(super) groups: Option<u32>,
     pub total: u32,
 }
 
@@ -61,9 +62,17 @@ impl SharedMemory {
             let scales = ring.max(epilogue + after).next_multiple_of(if scale_bytes == 0 { 1 } else { 128 });
             let mbarriers = scales + count * scale_bytes;
             let vote = mbarriers + (count * stages.mbarriers() + own) * Barrier::BYTES;
-            let groups = vote + if plan.planes { Vote::bytes(plan) } else { 0 };
-            let exchange = (groups + schedule.index_bytes).next_multiple_of(mma.exchange_bytes.clamp(1, 16));
-            Self { epilogue, scales, mbarriers, vote, groups, exchange, total: exchange + mma.exchange_bytes }
+            let voted = vote + if plan.planes { Vote::bytes(plan) } else { 0 };
+            let exchange = voted.next_multiple_of(mma.exchange_bytes.clamp(1, 16));
+            Self {
+                epilogue,
+                scales,
+                mbarriers,
+                vote,
+                exchange,
+                groups: None,
+                total: exchange + mma.exchange_bytes,
+            }
         };
         let (Plan { tile: [m, n, k], stages, blocks, .. }, name) = (*plan, &target.name);
         let (memory @ Self { total, .. }, limit) = (with(stages), shared_limit(target, blocks));
@@ -77,7 +86,9 @@ impl SharedMemory {
              of {blocks} blocks on an SM. {}",
             way_out()
         );
-        Ok(memory)
+        let indexed = total + schedule.index_bytes;
+        let has_index = total < indexed && indexed <= limit;
+        Ok(if has_index { Self { groups: Some(total), total: indexed, ..memory } } else { memory })
     }
 }
 

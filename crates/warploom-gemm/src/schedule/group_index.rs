@@ -12,7 +12,7 @@ use crate::problem::Gemm;
 /// Up to this many groups, walking them all is as quick as making an index.
 pub(crate) const FEW_GROUPS: u64 = 16;
 
-/// The runs, and the bytes of each one's entry. They fit beside stages that fill shared memory to the last KiB.
+/// The runs, and the bytes of each one's entry. They fit what Hopper's stages and mbarriers leave of the last KiB.
 const RUNS: u32 = 64;
 const ENTRY: u32 = 8;
 

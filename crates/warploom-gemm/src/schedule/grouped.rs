@@ -53,7 +53,7 @@ impl<'k> Grouped<'k> {
         k: &'k Builder,
         spec: &ScheduleSpec,
         gemm: &Gemm,
-        index_memory: Value<'k>,
+        index_memory: Option<Value<'k>>,
     ) -> Option<Self> {
         let axis = gemm.grouped_axis()?;
         let (height, zero) = (spec.item_extent[axis], |_| k.variable(Type::U32, 0));
@@ -70,7 +70,7 @@ impl<'k> Grouped<'k> {
             reached: zero(0),
             range: [0, 1].map(zero),
             items: [0, 1].map(zero),
-            index: (spec.index_bytes > 0).then(|| GroupIndex::new(index_memory, gemm.batch_count())),
+            index: index_memory.map(|memory| GroupIndex::new(memory, gemm.batch_count())),
         })
     }
 

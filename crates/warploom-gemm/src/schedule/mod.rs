@@ -47,7 +47,7 @@ pub(crate) struct ScheduleSpec {
     pub clusters: u32,
     /// The blocks that an SM is kept to, if the plan spreads them.
     pub most_per_sm: Option<u32>,
-    /// The shared memory for an index of the groups, if there is one.
+    /// The shared memory that an index of the groups would take, or 0 if it would not help.
     pub index_bytes: u32,
 }
 
@@ -152,8 +152,13 @@ enum Order<'k> {
 }
 
 impl<'k> Scheduler<'k> {
-    /// `index_memory` is the address of the spec's shared memory.
-    pub(crate) fn new(k: &'k Builder, spec: &'k ScheduleSpec, gemm: &Gemm, index_memory: Value<'k>) -> Self {
+    /// `index_memory` is the address of the shared memory for an index of the groups, if they get one.
+    pub(crate) fn new(
+        k: &'k Builder,
+        spec: &'k ScheduleSpec,
+        gemm: &Gemm,
+        index_memory: Option<Value<'k>>,
+    ) -> Self {
         let cluster = Cluster::new(k, spec.cluster);
         let (k_steps, items) =
             (k.argument(spec.k_steps).named("k_steps"), k.argument(spec.items).named("items"));
