@@ -1,8 +1,11 @@
 //! Which of an epilogue's functions may take their coarse forms.
 //!
-//! A coarse form errs by less than half a unit in bf16's last place, relative to its own value. Products and quotients
-//! hand a relative error on unchanged, so a result that has one such factor, and is rounded to bf16, is within one
-//! unit. A sum could cancel and magnify the error, and two factors would double it.
+//! A coarse form errs by less than half a unit in bf16's last place, relative to its own value. A product hands a
+//! relative error on unchanged, so a result that has one such factor, and is rounded to bf16, is within one unit. A sum
+//! could cancel and magnify the error, and two factors would double it.
+//!
+//! Far in GELU's negative tail the bound is absolute instead, as that of the full form is. Other factors scale it with
+//! the result, but a quotient by such a value would make it large.
 
 use crate::{Activation, Binary, DType, Fold, Node, NodeId, Problem, Stored, Unary};
 
@@ -35,7 +38,8 @@ impl Problem {
             let of = |id: NodeId| errors[id.index()];
             let inherited = match node {
                 Node::Unary(Unary::Negate | Unary::Abs, x) => of(x),
-                Node::Binary(Binary::Multiply | Binary::Divide, x, y) => of(x) + of(y),
+                Node::Binary(Binary::Multiply, x, y) => of(x) + of(y),
+                Node::Binary(Binary::Divide, x, y) if of(y) == 0 => of(x),
                 Node::Select(condition, x, y) if of(condition) == 0 => of(x).max(of(y)),
                 _ if node.inputs().any(|input| of(input) > 0) => TOO_MANY,
                 _ => 0,

@@ -1,5 +1,6 @@
 //! The suite in the simulator, on one target of each family of matrix atoms.
 
+use warploom::{DType, Device, ErrorKind, Matmul, Result, Tensor, TensorView};
 use warploom_conformance::Suite;
 
 use crate::{meets_in_pairs, passes, suite};
@@ -87,6 +88,41 @@ fn panels_give_the_bits_of_the_whole_product() {
         passes(|report| limited(plan).quantized(0..25, report));
     }
     passes(|report| limited("planes=yes").hard_f32(500..525, report));
+}
+
+#[test]
+fn batch_invariant_rows_are_reduced_within_the_limit_on_scratch_memory() -> Result<()> {
+    let [x, vocabulary] = [8192, 128_256].map(|rows| TensorView::placeholder(DType::BF16, [rows, 4096]));
+    let loss = Matmul::new(x?, vocabulary?.t()).batch_invariant(true).epilogue("row_logsumexp(acc)".parse()?);
+    let (problem, target) = (loss.problem()?, warploom_kernel::Target::named("sm_90a")?);
+    let plan = warploom_gemm::plan(&problem, &target, &Default::default())?;
+    assert!(warploom_gemm::build(&problem, &target, &plan)?.scratch_bytes <= 512 << 20);
+
+    let device: Device = "sim:sm_90a".parse()?;
+    let (a, b) = (
+        Tensor::random(&device, DType::BF16, [2, 200, 21], 1)?,
+        Tensor::random(&device, DType::BF16, [21, 168], 2)?,
+    );
+    let product = Matmul::new(&a, &b).batch_invariant(true).plan("tile=64x64x64,repack=both".parse()?);
+    let product = product.epilogue("row_logsumexp(acc), column_sum(acc), head_sum(acc, 24)".parse()?);
+    let (whole, in_panels) = (product.run_all()?, product.clone().scratch_limit(8 << 10).run_all()?);
+    product.check_all(&in_panels)?;
+    for (whole, in_panels) in whole.iter().zip(in_panels) {
+        assert_eq!(whole.to_bytes()?, in_panels.to_bytes()?);
+    }
+    Ok(())
+}
+
+#[test]
+fn a_grouped_product_names_the_partners_that_it_cannot_take() -> Result<()> {
+    let (x, experts) =
+        (TensorView::placeholder(DType::BF16, [8, 64])?, TensorView::placeholder(DType::BF16, [2, 64, 96])?);
+    let product = Matmul::new(x, experts).groups(TensorView::placeholder(DType::I32, [2])?);
+    let refusal =
+        product.epilogue("partner(partner(acc, 1), 2)".parse()?).best_plan(&"sm_80".parse()?).unwrap_err();
+    assert_eq!(refusal.kind(), ErrorKind::Unsupported);
+    assert!(refusal.to_string().contains("cannot be nested"), "{refusal}");
+    Ok(())
 }
 
 /// The pairs that no target may refuse, lest a planner that refuses much should pass.

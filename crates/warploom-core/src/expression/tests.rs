@@ -170,6 +170,8 @@ fn a_function_is_coarse_only_where_no_stored_result_could_show_it() {
         ("where(row < 2, -gelu(acc), gelu_tanh(acc))", 2),
         ("gelu(acc) * tanh(acc)", 1),
         ("gelu(acc) ** 2", 0),
+        ("gelu(acc) / bias", 1),
+        ("1 / gelu(acc)", 0),
         ("gelu(acc) + bias", 0),
         ("f16(gelu(acc))", 0),
         ("gelu(acc), f32(gelu(acc))", 0),

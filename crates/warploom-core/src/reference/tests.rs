@@ -132,12 +132,14 @@ fn fp8_sums_must_be_promoted() {
 }
 
 #[test]
-fn the_two_gelus_are_told_apart_unless_the_output_is_narrow() {
+fn the_two_gelus_are_told_apart_and_a_coarse_one_keeps_within_one_unit() {
     let case = |output, activation| Case::dot(F32, output, &[1.0], &[-3.0]).activated(activation);
     let (erf, tanh) = (-0.00404969, -0.00363739);
     assert_eq!([erf, tanh].map(|x| case(F32, Activation::Gelu).accepts(x)), [true, false]);
     assert_eq!([erf, tanh].map(|x| case(F32, Activation::GeluTanh).accepts(x)), [false, true]);
-    assert!(case(BF16, Activation::GeluTanh).accepts(tanh + 1.5 * 0.997 * power_of_two(-11)));
+    // The exact value is 238.4 units of bf16.
+    let accepts = |units: f64| case(BF16, Activation::GeluTanh).accepts(-units * power_of_two(-16));
+    assert_eq!([237.0, 238.0, 239.0, 240.0].map(accepts), [false, true, true, false]);
 }
 
 #[test]

@@ -1,7 +1,7 @@
 //! An epilogue's reductions. The kernel that runs the epilogue reduces each *patch* of values to a partial result in
 //! scratch memory. A last kernel reduces those in a fixed order, so no atomic is needed.
 
-use warploom_core::{DType, Fold, Result};
+use warploom_core::{DType, Fold, Reduction, Result};
 use warploom_kernel::{Builder, Launch, Space, Target, Type, Value};
 
 use super::elementwise::share_grid;
@@ -35,19 +35,27 @@ pub(crate) struct FinalReduction {
 }
 
 impl FinalReduction {
-    /// Makes `gemm` store partial results for each of its reductions. Their patches are as large as `can_reduce` allows,
-    /// which gets an axis and a length. A head that is one patch is stored at once, and leaves nothing to do.
+    /// Whether each value of `reduction` in `gemm` is a partial result by itself. M has a say in the tile, and so in any
+    /// larger patch, which a batch-invariant row's bits must not show.
+    pub(crate) fn keeps_order(gemm: &Gemm, reduction: Reduction) -> bool {
+        gemm.batch_invariant && reduction.span[gemm.row_axis()].is_some()
+    }
+
+    /// Makes `gemm` store partial results for each of its reductions that `is_wanted`. Their patches are as large as
+    /// `can_reduce` allows, which gets an axis and a length. A head that is one patch is stored at once, and leaves
+    /// nothing to do.
     pub(crate) fn all(
         gemm: &mut Gemm,
+        is_wanted: impl Fn(Reduction) -> bool,
         can_reduce: impl Fn(usize, u32) -> bool,
         scratch: &mut Scratch,
     ) -> Result<Vec<Self>> {
-        let (size, matrices, rows, mut all) =
-            (gemm.output.size, gemm.batch_count(), gemm.row_axis(), Vec::new());
-        for extra in &mut gemm.epilogue.extras {
-            let Some(reduction) = extra.reduction else { continue };
-            // M has a say in the tile, and so in the patch.
-            let keeps_order = gemm.batch_invariant && reduction.span[rows].is_some();
+        let (size, matrices, mut all) = (gemm.output.size, gemm.batch_count(), Vec::new());
+        for index in 0..gemm.epilogue.extras.len() {
+            let Some(reduction) = gemm.epilogue.extras[index].reduction.filter(|&it| is_wanted(it)) else {
+                continue;
+            };
+            let (keeps_order, extra) = (Self::keeps_order(gemm, reduction), &mut gemm.epilogue.extras[index]);
             extra.patch = [0, 1].map(|axis| {
                 let divides =
                     |length: &u32| reduction.span[axis].is_none_or(|span| span.is_multiple_of(*length));

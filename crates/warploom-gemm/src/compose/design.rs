@@ -147,7 +147,8 @@ impl Design {
         };
         require!(
             plan.has_workspace() || gemm.grouped_axis().is_none(),
-            "a grouped product's partners must lie in one warp's or one tile's columns. Use another tile."
+            "a grouped product's tiles must hold its partners, so they cannot be nested, and twice each distance must \
+             divide a tile's columns. Use a power of two up to 64, or a product for each group."
         );
         let (sliced, finish) =
             SplitKFinish::new(gemm, if plan.has_workspace() { plan.split } else { 1 }, scratch)?;
@@ -174,8 +175,12 @@ impl Design {
             return Ok(self);
         }
         let (mut gemm, mut scratch) = (gemm.clone(), self.scratch);
-        self.reductions =
-            FinalReduction::all(&mut gemm, |axis, length| self.can_reduce(axis, length), &mut scratch)?;
+        self.reductions = FinalReduction::all(
+            &mut gemm,
+            |_| true,
+            |axis, length| self.can_reduce(axis, length),
+            &mut scratch,
+        )?;
         *self.split_k.as_mut().map_or(&mut self.gemm, |finish| &mut finish.gemm) = gemm;
         self.scratch = scratch;
         if let Some(repair) = &mut self.repair {

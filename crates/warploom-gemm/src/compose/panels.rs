@@ -19,18 +19,20 @@ impl Design {
         if self.scratch.bytes <= gemm.scratch_limit || gemm.is_empty() {
             return Ok(vec![self]);
         }
-        // Partial results are small, and stay for the whole product.
+        // Most partial results are small, and stay for the whole product. Those that are as many as the values are joined
+        // after each panel of rows.
         let (mut whole, mut kept) =
             (if self.plan.swap { gemm.clone().transposed() } else { gemm.clone() }, Scratch::default());
-        let reductions =
-            FinalReduction::all(&mut whole, |axis, length| self.can_reduce(axis, length), &mut kept)?;
-        let design = |ranges: &[Option<Range<u64>>]| {
-            let cuts = ranges.iter().cloned().enumerate().filter_map(|(axis, range)| Some((axis, range?)));
-            self.of_panel(
-                cuts.fold(whole.clone(), |gemm, (axis, range)| gemm.panel(axis, range)),
-                target,
-                kept,
-            )
+        let (can_reduce, is_large) =
+            (|axis, length| self.can_reduce(axis, length), |it| FinalReduction::keeps_order(gemm, it));
+        let reductions = FinalReduction::all(&mut whole, |it| !is_large(it), can_reduce, &mut kept)?;
+        let design = |ranges: &[Option<Range<u64>>]| -> Result<Self> {
+            let cut = |gemm: Gemm, axis: usize| {
+                ranges[axis].clone().into_iter().fold(gemm, |gemm, range| gemm.panel(axis, range))
+            };
+            let (mut rows, mut scratch) = ([0, BATCH_AXIS].into_iter().fold(whole.clone(), cut), kept);
+            let reductions = FinalReduction::all(&mut rows, is_large, can_reduce, &mut scratch)?;
+            Ok(Self { reductions, ..self.of_panel(cut(rows, 1), target, scratch)? })
         };
         let cuts = |counts: [u64; 3]| [0, 1, BATCH_AXIS].map(|axis| self.cut(&whole, axis, counts[axis]));
         // The last panel is the largest.
@@ -43,13 +45,14 @@ impl Design {
         for (matrices, rows) in
             matrices.iter().flat_map(|matrices| rows.iter().map(move |rows| (matrices, rows)))
         {
-            for (index, columns) in columns.iter().enumerate() {
-                let panel = design(&[rows.clone(), columns.clone(), matrices.clone()])?;
+            for (index, range) in columns.iter().enumerate() {
+                let mut panel = design(&[rows.clone(), range.clone(), matrices.clone()])?;
+                panel.reductions.retain(|_| index + 1 == columns.len());
                 // The first operand's copy comes first in scratch memory, so the next columns find it still there.
                 panels.push(Self { first_copied: index.min(1), ..panel });
             }
         }
-        panels.last_mut().expect("every axis has a range").reductions = reductions;
+        panels.last_mut().expect("every axis has a range").reductions.extend(reductions);
         Ok(panels)
     }
 
