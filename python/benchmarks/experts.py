@@ -6,7 +6,7 @@ from typing import Any
 import torch
 import transformers
 from transformers.models.qwen3_moe.modeling_qwen3_moe import Qwen3MoeSparseMoeBlock
-from turns import race, short_turn
+from turns import Operands, race, short_turn
 
 from warploom.torch import accelerate
 
@@ -32,9 +32,15 @@ def main() -> None:
     for parameter in stock.parameters():
         parameter.normal_(std=0.02)
     int4 = accelerated(stock, quantize="int4")
-    ours = {"bf16": accelerated(stock), "int4": int4, "int4, compiled": torch.compile(int4, dynamic=False)}
+    ours: dict[str, Any] = {
+        "bf16": accelerated(stock),
+        "int4": int4,
+        "int4, compiled": torch.compile(int4, dynamic=False),
+    }
     compiled = torch.compile(stock, dynamic=False)
-    sets = [(torch.randn(1, TOKENS, 2048, device="cuda", dtype=torch.bfloat16),) for _ in range(INPUTS)]
+    sets: list[Operands] = [
+        (torch.randn(1, TOKENS, 2048, device="cuda", dtype=torch.bfloat16),) for _ in range(INPUTS)
+    ]
     peer = short_turn(compiled, sets)
     for name, turn in {name: short_turn(block, sets) for name, block in ours.items()}.items():
         (theirs, own), ratio = race([peer, turn], rounds=20, settling=5, timed=10)

@@ -1,6 +1,6 @@
 """The time and the peak memory that `from_pretrained` takes, each load in a process of its own. It needs Linux.
 
-Without arguments it makes random Llamas of 4 and of 40 layers, and loads each as a plain checkpoint to be quantised
+It makes random Llamas of 3 and of 30 layers, and loads each as a plain checkpoint to be quantised
 and as a quantised one. Memory is the peak resident set, mapped files included, above that of the idle process.
 """
 
@@ -19,9 +19,9 @@ import transformers
 from warploom.torch import from_pretrained
 
 SIZES: dict[str, Any] = {
-    "hidden_size": 1024,
-    "intermediate_size": 2816,
-    "num_attention_heads": 8,
+    "hidden_size": 768,
+    "intermediate_size": 2048,
+    "num_attention_heads": 4,
     "vocab_size": 1024,
 }
 
@@ -62,14 +62,14 @@ def report(folder: Path, tiny: Path, options: dict[str, Any], save_to: Path | No
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("checkpoints", nargs="*", type=Path, help="quantised folders or GGUF files")
+    parser.add_argument("checkpoints", nargs="*", type=Path, help="further quantised folders or GGUF files")
     checkpoints = parser.parse_args().checkpoints
     transformers.logging.disable_progress_bar()
     with TemporaryDirectory() as work:
         save_random(tiny := Path(work, "tiny"), num_hidden_layers=1, hidden_size=32, intermediate_size=32)
         for path in checkpoints:
             report(*((path, tiny, {}) if path.is_dir() else (path.parent, tiny, {"gguf_file": path.name})))
-        for layers in () if checkpoints else (4, 40):
+        for layers in (3, 30):
             plain, packed = Path(work, f"plain-{layers}"), Path(work, f"int4-{layers}")
             save_random(plain, num_hidden_layers=layers)
             report(plain, tiny, {"quantize": "int4"}, packed)

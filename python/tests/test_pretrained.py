@@ -14,6 +14,7 @@ import torch
 import transformers
 from safetensors.torch import load_file, save_file
 from test_experts import SIZES, random_model
+from test_quantized_models import rounded_activations
 from torch.testing import assert_close
 from transformers import AutoModelForCausalLM
 
@@ -189,6 +190,30 @@ def test_a_saved_folder_fails_loudly_without_warploom_and_in_an_earlier_release(
     rewrite(folder, quantization_config={"quant_method": "warploom", "version": 2})
     with pytest.raises(NotImplementedError, match="version 2 of its format"):
         from_pretrained(folder)
+
+
+def test_a_given_state_dict_is_the_one_saved_and_a_saved_file_loads_as_a_state_dict(tmp_path):
+    model = from_pretrained(saved("qwen3", tmp_path / "plain"), quantize="int4")
+    other = from_pretrained(
+        published("qwen3", "fp8", tmp_path / "other")[0].with_name("plain"), quantize="int4"
+    )
+    model.save_pretrained(tmp_path / "saved", state_dict=other.state_dict())
+    assert not torch.equal(logits(model), logits(other))
+    model.load_state_dict(load_file(tmp_path / "saved" / "model.safetensors"))
+    for each in (model, from_pretrained(tmp_path / "saved")):
+        assert_close(each.state_dict(), other.state_dict(), rtol=0, atol=0)
+
+
+def test_activations_are_fp8_where_the_checkpoint_says_so_unless_that_is_declined(tmp_path):
+    folder, stock = published("qwen3", "fp8", tmp_path)
+    assert rounded_activations(from_pretrained(folder), TOKENS) == {None}
+    rewrite(folder, quantization_config={"quant_method": "fp8", "activation_scheme": "dynamic"})
+    (model := from_pretrained(folder)).save_pretrained(tmp_path / "saved")
+    for each in (model, from_pretrained(tmp_path / "saved")):
+        assert rounded_activations(each, TOKENS) == {"fp8"}
+    model = from_pretrained(folder, activations=None)
+    assert rounded_activations(model, TOKENS) == {None}
+    assert_close(logits(model), logits(stock), atol=1e-3, rtol=1e-4)
 
 
 def test_settings_in_a_file_of_their_own_are_found(tmp_path):

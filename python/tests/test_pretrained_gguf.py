@@ -110,6 +110,20 @@ def test_stretched_rotary_positions_are_kept(kind, tmp_path):
 
 
 @pytest.mark.parametrize(
+    ("metadata", "factor"),
+    [
+        ({"rope.scale_linear": 4.0}, 4),
+        ({"rope.scaling.factor": 4.0}, 4),
+        ({"rope.scaling.type": "linear"}, 1),
+    ],
+)
+def test_a_stretch_that_is_half_stated_is_read_as_llama_cpp_reads_it(metadata, factor, tmp_path):
+    write_gguf(stock := exact_model("llama"), tmp_path / "model.gguf", "F16", metadata=metadata)
+    got = from_pretrained(tmp_path, gguf_file="model.gguf").model.rotary_emb.inv_freq
+    assert_close(got * factor, stock.model.rotary_emb.inv_freq)
+
+
+@pytest.mark.parametrize(
     ("tensors", "cause"),
     [
         ({"blk.0.attn_sinks.weight": torch.ones(2)}, "no place for the tensor blk.0.attn_sinks"),
@@ -122,10 +136,16 @@ def test_a_tensor_that_would_be_ignored_is_refused(tensors, cause, tmp_path):
         from_pretrained(tmp_path, gguf_file="model.gguf")
 
 
-def test_a_missing_cut_or_foreign_file_is_named(tmp_path):
+def test_a_missing_cut_or_foreign_file_is_named(tmp_path, monkeypatch):
+    del (partial := exact_model("llama")).model.layers[1].mlp.down_proj
+    write_gguf(partial, tmp_path / "partial.gguf", "Q4_0")
+    # The working directory's file of the missing one's name is another model's.
+    (tmp_path / "elsewhere").mkdir()
+    monkeypatch.chdir(tmp_path / "elsewhere")
+    write_gguf(exact_model("llama"), "missing.gguf", "Q4_0")
     write_gguf(exact_model("llama"), tmp_path / "whole.gguf", "Q4_0")
     (tmp_path / "cut.gguf").write_bytes((tmp_path / "whole.gguf").read_bytes()[:-100])
     (tmp_path / "foreign.gguf").write_text("a list of things to buy")
-    for file in ("missing.gguf", "cut.gguf", "foreign.gguf"):
+    for file in ("missing.gguf", "cut.gguf", "foreign.gguf", "partial.gguf"):
         with pytest.raises(OSError, match=file):
             from_pretrained(tmp_path, gguf_file=file)

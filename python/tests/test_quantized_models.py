@@ -19,7 +19,7 @@ from transformers.models.llama.modeling_llama import LlamaMLP
 from transformers.pytorch_utils import Conv1D
 
 import warploom
-from warploom.torch import _loading, _repeated, accelerate
+from warploom.torch import _loading, _operators, accelerate
 
 STORED = Path(__file__).parent / "stored"
 SIZES = {"vocab_size": 50, "hidden_size": 32, "num_hidden_layers": 1, "num_attention_heads": 2}
@@ -190,13 +190,15 @@ def test_a_model_that_already_has_adapters_is_quantised_beneath_them(models):
 @torch.no_grad()
 def rounded_activations(model, tokens):
     """The `activations` of each product with a quantised weight that `model` makes."""
-    with mock.patch.object(_repeated, "unobserved_product", wraps=_repeated.unobserved_product) as product:
+    # Under the profiler, every product takes the one way.
+    profiler = torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CPU])
+    with profiler, mock.patch.object(_operators, "product", wraps=_operators.product) as product:
         model(tokens)
     requests = [call.args[0] for call in product.call_args_list]
     return {each.get("activations") for each in requests if isinstance(each["b"], warploom.QuantizedWeight)}
 
 
-@pytest.mark.parametrize("activations", ["int8"])
+@pytest.mark.parametrize("activations", ["fp8", "int8"])
 @torch.no_grad()
 def test_activations_are_rounded_only_on_request(models, activations, call):
     model, stock, tokens = models
@@ -204,6 +206,11 @@ def test_activations_are_rounded_only_on_request(models, activations, call):
     accelerate(model, activations=activations)
     assert rounded_activations(model, tokens) == {activations}
     assert_close(call(lambda x: model(x).logits, tokens), stock(tokens).logits, atol=0.02, rtol=0)
+    layer = model.get_submodule(accelerate(model, activations=activations).quantized[0])
+    x = torch.randn(40, 32, device=tokens.device)
+    assert torch.equal(
+        layer(x), warploom.linear(x, layer.weight.quantized, layer.bias, activations=activations)
+    )
     for given, cause in [(activations, "the model has none"), ("fp4", "must be")]:
         with pytest.raises(ValueError, match=cause):
             accelerate(stock, activations=given)

@@ -39,7 +39,7 @@ def accelerate(
         constant_weights: Promises that no kernel writes a weight just before a layer reads it, as in plain
             inference. A layer may then start to load its weight while the kernel before it still runs.
         batch_invariant: Makes each layer's result for a token independent of the other tokens.
-        activations: `"int8"` lets the products with quantised weights round their inputs to that, on a
+        activations: `"fp8"` or `"int8"` lets the products with quantised weights round their inputs to that, on a
             device where it is faster. It is less accurate.
     """
     if not isinstance(model, nn.Module):
@@ -72,8 +72,8 @@ def expect_options(
     quantize: str | None, group_size: Any, zero_points: bool, keep: Any, activations: Any
 ) -> None:
     """Refuses those of the options of `accelerate` that are wrong for any model."""
-    if activations not in (None, "int8"):
-        raise ValueError(f'activations is {activations!r}, but must be "int8" or None')
+    if activations not in (None, "fp8", "int8"):
+        raise ValueError(f'activations is {activations!r}, but must be "fp8", "int8" or None')
     if quantize is None and (group_size is not None or zero_points or keep is not None):
         raise ValueError("group_size, zero_points and keep are for quantize, which is not given")
 

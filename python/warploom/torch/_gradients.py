@@ -125,7 +125,7 @@ def through_activation(grad: Tensor, activation: str, request: Any) -> Tensor:
 
     The forward pass never stored the activation's input, so it is computed again, unrounded.
     """
-    z = FRAMEWORK.product({**request, "out_dtype": wide(grad.dtype)})
+    z = FRAMEWORK.product(request | {"out_dtype": wide(grad.dtype)})
     return THROUGH[_native.activation_name(activation)](grad.to(z.dtype), z)
 
 

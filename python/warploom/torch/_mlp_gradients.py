@@ -118,7 +118,7 @@ class _SecondLayer(torch.autograd.Function):
             grads = [through(inner * up[0], gate), inner * activated] if up else [through(inner, gate)]
             hidden = activated * up[0] if up else activated
         else:
-            request: Request = {**ctx.hints, "a": grad, "b": weight, "is_linear": not ctx.is_linear}
+            request: Any = {**ctx.hints, "a": grad, "b": weight, "is_linear": not ctx.is_linear}
             request["operands"] = {f"z{i}": z for i, z in enumerate([gate, *up])}
             request["epilogue"] = _backward_epilogue(ctx.activation, bool(up))
             results = _repeated.product(request)

@@ -29,13 +29,14 @@ def register(library: torch.library.Library, request_of: Callable[..., Request])
         _save_kinds(ctx, inputs, output)
         _save(ctx, request_of(inputs))
 
-    for name, backward, save in [
+    passes: list[tuple[str, Any, Any]] = [
         ("matmul", _gradients.backward, save_plain),
         ("product", _backward, save_any),
         ("grouped_outer", _backward_of_outer, _save_outer),
         ("product_onto", _backward_that_refuses, _save_kinds),
         ("quantize_activations", _backward_that_refuses, _save_kinds),
-    ]:
+    ]
+    for name, backward, save in passes:
         torch.library.register_autograd(f"warploom::{name}", backward, setup_context=save, lib=library)
 
 
@@ -97,7 +98,7 @@ def _backward(ctx: Any, grads: list[Tensor]) -> tuple[Any, ...]:
     )
     grad_z, grad_a, grad_b = grad_z.to(grad.dtype), None, None
     if kind_a:
-        transposed = _gradients.decoded(b, grad_z) if description else b.transpose(-1, -2)
+        transposed = _gradients.decoded(b, grad_z) if isinstance(b, QuantizedWeight) else b.transpose(-1, -2)
         if offs is None:
             grad_a = _gradients.multiply(grad_z, transposed, kind_a[1], hints, alpha)
         else:

@@ -168,7 +168,9 @@ def _chain(module: nn.Module, linears: set[str]) -> tuple[Step, ...] | None:
 
 def _half(node: Any) -> tuple[Any, int]:
     """The node whose last axis `chunk` has halved to give `node`, if any, and which half that is."""
-    chunk, half = node.args if getattr(node, "target", None) is operator.getitem else (None, 0)
+    if getattr(node, "target", None) is not operator.getitem:
+        return None, 0
+    chunk, half = node.args
     if getattr(chunk, "op", None) != "call_method" or chunk.target != "chunk" or half not in (0, 1):
         return None, 0
     arguments = dict(zip(["self", "chunks", "dim"], chunk.args, strict=False)) | chunk.kwargs

@@ -17,7 +17,6 @@ from torch.compiler import is_compiling
 from warploom import _native
 from warploom._pytorch import FRAMEWORK, PLAIN
 from warploom._quantized import QuantizedWeight
-from warploom._request import Request
 
 
 def is_observed() -> bool:
@@ -34,13 +33,10 @@ def is_observed() -> bool:
     )
 
 
-def product(request: Request) -> Any:
+def product(request: Any) -> Any:
     """`FRAMEWORK.product(request)`, for a request that has no `out`."""
-    return FRAMEWORK.product(request) if is_observed() else unobserved_product(request)
-
-
-def unobserved_product(request: Any) -> Any:
-    """`product`, where `is_observed` has said no."""
+    if is_observed():
+        return FRAMEWORK.product(request)
     may_record, arrays = torch.is_grad_enabled(), []
     # The form is the request with `...` for each tensor, and a quantised weight's description in a tuple.
     form: list[Any] = []
@@ -66,14 +62,14 @@ def unobserved_product(request: Any) -> Any:
                 return FRAMEWORK.product(request)
             arrays.append(value)
         form += None, None
-    return prepared(*form)(*arrays)
+    return _prepared(*form)(*arrays)
 
 
 _CONSTANTS = {type(None), bool, str, int, float, torch.dtype}
 
 
 @functools.lru_cache(maxsize=4096)
-def prepared(*form: Any) -> _native.Prepared:
+def _prepared(*form: Any) -> _native.Prepared:
     """The product of a `form`: each name and value of a request, a pair of `None`, and the same of any operands.
 
     It takes an argument for each value that is `...`, or that is a quantised weight's description in a tuple.

@@ -2,8 +2,8 @@
 
 `from_pretrained` builds stock layers, and leaves at random any weight that it does not find. Neither function has
 a hook, and `accelerate` may be given only a part of the model that is saved, so the method itself is wrapped. The
-wrapper does nothing for a model without a quantised layer, or for one that Warploom's own `from_pretrained` has
-loaded, whose quantiser saves the codes.
+wrapper does nothing for a model without a quantised layer. One that Warploom's own `from_pretrained` has loaded is
+saved with its codes, by its quantiser.
 """
 
 import contextlib
@@ -33,12 +33,16 @@ def _with_plain_weights(save: Callable[..., Any]) -> Callable[..., Any]:
     def save_pretrained(model: Any, *arguments: Any, **keywords: Any) -> Any:
         modules = model.named_modules(remove_duplicate=False) if isinstance(model, nn.Module) else ()
         layers = {name: layer for name, layer in modules if hasattr(type(layer), "_warploom_unpack")}
+        if not layers:
+            return save(model, *arguments, **keywords)
+        call = inspect.signature(save).bind(model, *arguments, **keywords)
+        if getattr(model, "quantization_method", None) == METHOD:
+            with model.hf_quantizer.saving(call.arguments.get("state_dict")):
+                return save(model, *arguments, **keywords)
         # With adapters loaded, transformers saves nothing else.
-        has_adapters = getattr(model, "_hf_peft_config_loaded", False)
-        if not layers or has_adapters or getattr(model, "quantization_method", None) == METHOD:
+        if getattr(model, "_hf_peft_config_loaded", False):
             return save(model, *arguments, **keywords)
 
-        call = inspect.signature(save).bind(model, *arguments, **keywords)
         if call.arguments.get("state_dict") is not None:
             state = call.arguments["state_dict"] = dict(call.arguments["state_dict"])
             for name, layer in layers.items():

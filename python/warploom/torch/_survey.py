@@ -126,7 +126,7 @@ def _reaches_class_forward(module: nn.Module) -> bool:
 
 def kept_plain(model: nn.Module, found: Survey, keep: Collection[str] | None) -> dict[str, str]:
     """Those of `found.weights()` that are not to be quantised, each with the reason."""
-    weights, reasons = found.weights(), {}
+    weights, reasons = found.weights(), dict[str, str]()
     # An adapter's wrapper has the name that its layer had before.
     paths = {key: ".".join(["", *(x for x in key.split(".")[:-1] if x not in _WRAPPED)]) for key in weights}
     for ending in ["lm_head"] if keep is None else [keep] if isinstance(keep, str) else keep:

@@ -60,6 +60,7 @@ def from_pretrained(
     name = fspath(name)
     options: dict[str, Any] = {"constant_weights": constant_weights, "batch_invariant": batch_invariant}
     options |= {} if activations == "auto" else {"activations": activations}
+    kind: Any
     if gguf_file is None:
         keywords, stored = safetensors.with_config(name, keywords)
         if stored is None and quantize is None:

@@ -46,8 +46,11 @@ def with_config(name: str, file: str, keywords: dict[str, Any]) -> tuple[dict[st
     """`keywords` with the `config` and the `state_dict` by which transformers loads `file` of the model `name`."""
     path = _fetched(name, file, {key: keywords[key] for key in HUB if key in keywords})
     # This comes first, since it names what is wrong with a file.
-    tensors = {name: _Tensor(*rest) for name, *rest in _native.gguf_tensors(path)}
-    metadata, _ = read_gguf_metadata(path)
+    tensors = {entry[0]: _Tensor(*entry[1:]) for entry in _native.gguf_tensors(path)}
+    try:
+        metadata, _ = read_gguf_metadata(path)
+    except ValueError as refusal:
+        raise OSError(f"{path}: {refusal}") from None
     if (architecture := metadata["general.architecture"]) in GGUF_ARCHS:
         raise NotImplementedError(f"{path}: the architecture {architecture} is not read")
     keywords = {key: value for key, value in keywords.items() if key not in (*HUB, "trust_remote_code")}
@@ -73,7 +76,7 @@ def class_of(config: Any) -> Any:
 
 def _fetched(name: str, file: str, hub: dict[str, Any]) -> str:
     """The path of `file`, once it and any others that it is split into are on this machine."""
-    if Path(file).is_file():
+    if Path(file).is_absolute():
         return file
     if split := re.fullmatch(r"(.*)-\d{5}-of-(\d{5})\.gguf", file):
         for number in range(2, int(split[2]) + 1):
@@ -122,14 +125,19 @@ def _config(path: str, metadata: dict[str, Any], tensors: dict[str, "_Tensor"]) 
 
 def _scale_rope(config: Any, metadata: dict[str, Any], divisors: Tensor | None) -> None:
     """Gives `config` the stretching of rotary positions that its file has, and that transformers would drop."""
-    kind = metadata.get("rope.scaling.type", "none")
+    # The defaults are llama.cpp's.
+    factor = float(metadata.get("rope.scaling.factor", metadata.get("rope.scale_linear")) or 1)
+    kind = metadata.get("rope.scaling.type", "linear")
+    kind = "none" if kind in ("linear", "yarn") and factor == 1 else kind
     if kind == "none" and divisors is None:
         return
     rope = config.rope_parameters.get("full_attention", config.rope_parameters)
     if rope["rope_type"] == "default" and kind in ("linear", "yarn") and divisors is None:
-        rope |= {"rope_type": kind, "factor": metadata["rope.scaling.factor"]}
+        rope |= {"rope_type": kind, "factor": factor}
         if kind == "yarn":
-            rope["original_max_position_embeddings"] = metadata["rope.scaling.original_context_length"]
+            rope["original_max_position_embeddings"] = metadata.get(
+                "rope.scaling.original_context_length", config.max_position_embeddings
+            )
         return
     if rope is config.rope_parameters and kind == "none" and divisors is not None:
         # Llama 3's differ only in their factor.
@@ -180,13 +188,17 @@ class File:
     processor: Any
 
     def checkpoint(self, model: Any) -> Checkpoint:
-        """The file as a checkpoint of `model`, which must have a place for each of its tensors."""
+        """The file as a checkpoint of `model`, whose parameters must be those of its tensors."""
         keys = _keys_by_name(model, self.architecture)
         for name in self.tensors:
             if name not in keys and name != _ROPE:
                 raise NotImplementedError(
                     f"{self.path}: {type(model).__name__} has no place for the tensor {name}"
                 )
+        present = {re.sub(r"gguf_\w+$", "gate_up_proj", keys.get(name, "")) for name in self.tensors}
+        for key, _ in model.named_parameters():
+            if key not in present and key not in model.all_tied_weights_keys:
+                raise OSError(f"{self.path} has no tensor for {key} of {type(model).__name__}")
         weights = {
             name: Stored(partial(self.read, name), [name], tensor.nbytes if tensor.is_quantized else None)
             for name, tensor in self.tensors.items()
@@ -232,7 +244,8 @@ def _keys_by_name(model: Any, architecture: str) -> dict[str, str]:
     number = {name: number for number, name in gguf.MODEL_ARCH_NAMES.items()}.get(architecture)
     if number is None:
         raise NotImplementedError(f"the package gguf does not know the architecture {architecture}")
-    names, keys = gguf.get_tensor_name_map(number, model.config.num_hidden_layers), {}
+    names = gguf.get_tensor_name_map(number, model.config.num_hidden_layers)
+    keys: dict[str, str] = {}
     for key in model.state_dict():
         if experts := re.fullmatch(r"(.*\.(\d+)\..*\.experts)\.(gate_up|down)_proj", key):
             module, block, projection = experts.groups()

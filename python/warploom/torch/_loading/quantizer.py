@@ -1,7 +1,8 @@
 """Warploom as a quantiser of transformers', under the `quant_method` "warploom"."""
 
 import warnings
-from collections.abc import Collection, Mapping
+from collections.abc import Collection, Iterator, Mapping
+from contextlib import contextmanager
 from dataclasses import dataclass, field
 from functools import cache
 from typing import Any
@@ -48,9 +49,11 @@ class Task:
 class WarploomConfig(QuantizationConfigMixin):
     """The `quantization_config` of a loaded model. Each weight's own description says how it is quantised."""
 
-    def __init__(self, task: Task | None = None, **stored: Any) -> None:
+    def __init__(self, task: Task | None = None, activations: str | None = None, **stored: Any) -> None:
         self.expect_known(stored)
         self.quant_method, self.version, self.task = _saving.METHOD, _VERSION, task  # type: ignore[assignment]
+        #: What the checkpoint's settings round activations to.
+        self.activations = activations
 
     @staticmethod
     def expect_known(stored: Mapping[str, Any]) -> None:
@@ -73,6 +76,7 @@ class WarploomQuantizer(HfQuantizer):
         self._loading: _Loading | None = None
         #: The key of each weight that is another's too, with that one's.
         self._ties: dict[str, str] = {}
+        self._given_state: Mapping[str, Tensor] | None = None
 
     def validate_environment(self, *_: Any, device_map: Any = None, **__: Any) -> None:
         places = {str(place) for place in device_map.values()} if isinstance(device_map, dict) else set()
@@ -94,13 +98,23 @@ class WarploomQuantizer(HfQuantizer):
         loading, self._loading = self._loading, None
         assert loading is not None
         self._ties = loading.finish()
-        self.quantization_config = model.config.quantization_config = WarploomConfig()
+        activations = "fp8" if loading.checkpoint.has_fp8_activations else None
+        self.quantization_config = model.config.quantization_config = WarploomConfig(activations=activations)
         # Bytes cannot be split or transposed back into the checkpoint's layout, so the model's own is saved.
         model._weight_conversions = []
-        options = loading.task.options
+        options: Any = {"activations": activations, **loading.task.options}
         if not accelerate(model, **options).quantized:
             self.remove_quantization_config(model)
         return model
+
+    @contextmanager
+    def saving(self, state: Mapping[str, Tensor] | None) -> Iterator[None]:
+        """Saves `state`, if that is given. transformers drops the `state_dict` argument of a model with a quantiser."""
+        self._given_state = state
+        try:
+            yield
+        finally:
+            self._given_state = None
 
     def get_state_dict_and_metadata(self, model: Any) -> tuple[dict[str, Tensor], dict[str, str]]:
         """Saves each weight's bytes under the name of its plain form.
@@ -108,10 +122,11 @@ class WarploomQuantizer(HfQuantizer):
         Without Warploom, transformers skips a `quant_method` that it does not know, and leaves at random a weight
         that it does not find. One of the wrong shape makes it raise.
         """
-        state = model.state_dict()
+        state = model.state_dict() if self._given_state is None else dict(self._given_state)
         for name, module in model.named_modules():
             for key in (qualified(name, each) for each in _modules.held(module)):
-                state[key] = state.pop(f"{key}_data")
+                if f"{key}_data" in state:
+                    state[key] = state.pop(f"{key}_data")
         for key, other in self._ties.items():
             if (
                 key in state
@@ -197,8 +212,10 @@ class _Loading:
         # With a quantiser at work, transformers takes a tensor of any shape.
         for key, tensor in self.model.state_dict().items():
             self._expect_shape(key, tensor.shape)
-        values, decoded = {}, []
-        keys = [*self.assigned, *self.ties, *sorted(self.chosen - self.assigned.keys())]
+        values, decoded = dict[str, Any](), []
+        # A weight is held twice while it is read, which adds least to the peak if the largest come first.
+        largest_first = sorted(self.assigned, key=lambda key: -self.state[key].numel())
+        keys = [*largest_first, *self.ties, *sorted(self.chosen - self.assigned.keys())]
         for key in tqdm(keys, desc="Quantising weights" if self.chosen else "Loading quantised weights"):
             (module, name), parameter = self._place_of(key), self.state[key]
             if key in self.assigned or key in self.ties:

@@ -25,7 +25,7 @@ from warploom.torch._modules.base import (
 class Attention(Multiplier):
     _warploom_parameters = 8
 
-    def _warploom_forward(  # type: ignore[override]
+    def _warploom_forward(
         self: Any,
         query: Any,
         key: Any,
@@ -115,9 +115,7 @@ class Attention(Multiplier):
         is_plain = is_served(weight, ORDINARY) and (bias is None or is_served(bias, ORDINARY))
         if not is_plain or not have_one_type(x, weight, bias):
             return None
-        return product_or_none(
-            self._warploom_with_options({"a": x, "b": weight, "is_linear": True, "bias": bias})
-        )
+        return product_or_none(self._warploom_request_of(x, weight, bias, True))
 
     def _warploom_batch_first(self, x: Tensor) -> Tensor:
         return x[None] if x.ndim == 2 else x if self.batch_first else x.transpose(0, 1)
@@ -143,7 +141,7 @@ class EncoderLayer(Accelerated):
 
     _warploom_parameters = 4
 
-    def _warploom_forward(self: Any, x: Any, mask: Any, padding: Any, is_causal: bool) -> Tensor | None:  # type: ignore[override]
+    def _warploom_forward(self: Any, x: Any, mask: Any, padding: Any, is_causal: bool) -> Tensor | None:
         if (
             not is_activation(x)
             or (is_causal and mask is None)

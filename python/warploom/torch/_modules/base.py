@@ -22,7 +22,7 @@ ORDINARY = (Tensor, nn.Parameter, FakeTensor, FunctionalTensor)
 SERVED = (*ORDINARY, *_sharding.TENSORS)
 _MAX_AXES = 8
 _NARROWED = (torch.bfloat16, torch.float16, torch.float32)
-_FLOATS = (*_NARROWED, torch.float64)
+FLOATS = (*_NARROWED, torch.float64)
 
 
 class Accelerated(nn.Module):
@@ -65,18 +65,23 @@ class Multiplier(Accelerated):
     _warploom_batch_invariant: bool
     _warploom_activations: str | None = None
 
-    def _warploom_with_options(self, request: Request) -> Request:
-        """Adds to `request` what `accelerate` and PyTorch's TF32 switch ask for."""
+    def _warploom_request_of(self, x: Tensor, weight: Any, bias: Tensor | None, is_linear: bool) -> Request:
+        options = self._warploom_options(x, isinstance(weight, QuantizedWeight))
+        return {"a": x, "b": weight, "is_linear": is_linear, "bias": bias, **options}
+
+    def _warploom_options(self, x: Tensor, is_quantized: bool) -> Request:
+        """What `accelerate` and PyTorch's TF32 switch ask of a product of `x`, whose weight `is_quantized` or not."""
+        options: Request = {}
         if self._warploom_constant:
             # Autocast writes the weight just before the product, and so may a hook, as those of offloading do.
-            request["constant_weight"] = not (_is_any_autocast_enabled() or _stock.is_watched(self))
+            options["constant_weight"] = not (_is_any_autocast_enabled() or _stock.is_watched(self))
         if self._warploom_batch_invariant:
-            request["batch_invariant"] = True
-        if self._warploom_activations is not None and isinstance(request["b"], QuantizedWeight):
-            request["activations"] = self._warploom_activations
-        if request["a"].dtype == torch.float32 and request["a"].is_cuda:
-            request["tf32"] = _allows_tf32()
-        return request
+            options["batch_invariant"] = True
+        if is_quantized and self._warploom_activations is not None:
+            options["activations"] = self._warploom_activations
+        if x.dtype == torch.float32 and x.is_cuda:
+            options["tf32"] = _allows_tf32()
+        return options
 
 
 @functools.cache
@@ -136,7 +141,7 @@ def is_served(tensor: Any, classes: tuple[type, ...] = SERVED) -> bool:
     """Whether `tensor` is a strided one of floats, of one of `classes`."""
     return (
         type(tensor) in classes
-        and tensor.dtype in _FLOATS
+        and tensor.dtype in FLOATS
         and tensor.layout == torch.strided
         and not tensor.is_nested
     )

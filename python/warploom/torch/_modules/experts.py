@@ -60,7 +60,7 @@ def _is_stock_activation(kind: type) -> _stock.Attributes | None:
 class Experts(Multiplier):
     _warploom_parameters = 3
 
-    def _warploom_forward(self: Any, x: Any, choices: Any, shares: Any) -> Tensor | None:  # type: ignore[override]
+    def _warploom_forward(self: Any, x: Any, choices: Any, shares: Any) -> Tensor | None:
         """`x` is [tokens, K]. Each token goes to the experts in its row of `choices`, weighted by `shares`."""
         if not self._warploom_takes(x, choices, shares):
             return None
@@ -71,10 +71,12 @@ class Experts(Multiplier):
             return None
 
         # A slot is one choice of one token. An expert that is not here, as under expert parallelism, sorts last.
-        experts, slots = choices.flatten().sort()
+        # A radix sort takes a pass for each few bits of its keys.
+        experts, slots = choices.flatten().to(torch.int16 if self.num_experts < 2**15 else torch.int32).sort()
+        places = slots.int()
         numbers = torch.arange(self.num_experts, dtype=experts.dtype, device=x.device)
         first["offs"] = second["offs"] = torch.searchsorted(experts, numbers, right=True, out_int32=True)
-        first["rows"] = slots.int() // choices.shape[1]
+        first["rows"] = places // choices.shape[1]
         shares = shares.flatten().index_select(0, slots)[:, None]
 
         if is_recorded(x, shares, first["bias"], second["bias"]):
@@ -86,7 +88,7 @@ class Experts(Multiplier):
             second["a"] = (
                 _repeated.product(fused) if fused else self._warploom_activate(_repeated.product(first))
             )
-            parts = _repeated.product(_scattered(second, shares, slots, x.shape[1]))
+            parts = _repeated.product(_scattered(second, shares, places, x.shape[1]))
         # Unlike atomic additions, this gives the same bits every time.
         return parts.unflatten(0, choices.shape).sum(1).to(x.dtype)
 
@@ -115,9 +117,7 @@ class Experts(Multiplier):
         if weight is None or not (bias is None or is_served(bias, ORDINARY)):
             return None
         bias = None if bias is None else bias[:, None]
-        return self._warploom_with_options(
-            {"a": x, "b": weight, "is_linear": not self.is_transposed, "bias": bias}
-        )
+        return self._warploom_request_of(x, weight, bias, not self.is_transposed)
 
     def _warploom_weight(self, name: str, x: Tensor) -> Tensor | QuantizedWeight | None:
         weight = getattr(self, name)
@@ -169,7 +169,7 @@ class Experts(Multiplier):
 
 def _scattered(request: Request, shares: Tensor, slots: Tensor, width: int) -> Request:
     """`request` with each row, of `width` columns, weighted by its one of `shares` and sent to its one of `slots`."""
-    operands = {"share": shares, "slot": slots.int()[:, None], "width": width}
+    operands = {"share": shares, "slot": slots[:, None], "width": width}
     if request["bias"] is not None:
         operands["bias"] = request["bias"]
     total = "acc" if request["bias"] is None else "(acc + bias)"

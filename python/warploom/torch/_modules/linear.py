@@ -1,16 +1,20 @@
 """`torch.nn.Linear` and the `Conv1D` of transformers, with plain or quantised weights."""
 
+import functools
+from dataclasses import dataclass
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 from torch._C._functorch import is_functorch_wrapped_tensor
 
-from warploom._pytorch import PLAIN
+from warploom import _native
+from warploom._pytorch import FRAMEWORK, PLAIN
 from warploom._quantized import QuantizedWeight
 from warploom._request import Request
 from warploom.torch import _gradients, _repeated, _stock
 from warploom.torch._modules.base import (
+    FLOATS,
     ORDINARY,
     SERVED,
     Multiplier,
@@ -23,6 +27,11 @@ from warploom.torch._modules.base import (
 )
 from warploom.torch._modules.weights import QuantizedWeights, refuse_quantized_entries, weight_property
 
+#: The multiplies that an H100 makes in the 15 µs that recording through Python adds, forwards and backwards.
+_SHORTEST_RECORDED = 2**32
+#: Reading a weight takes as long as multiplying this many rows by it.
+_ROWS_OF_A_READ = 200
+
 
 def is_conv1d(module: nn.Module) -> bool:
     """Whether `module` is the linear layer of transformers, whose weight is [K, N]."""
@@ -33,20 +42,55 @@ def is_conv1d(module: nn.Module) -> bool:
 class Linear(Multiplier):
     _warploom_is_conv1d: bool
 
-    def _warploom_forward(self, x: Any) -> Tensor | None:  # type: ignore[override]
-        if _repeated.is_observed() or type(x) is not Tensor:
-            request = None if needs_stock_operators() else self._warploom_request(x, SERVED)
-            return None if request is None else product_or_none(request)
-        if (request := self._warploom_request(x, SERVED)) is None:
-            return None
-        weight, bias = request["b"], request["bias"]
-        weight = weight.data if type(weight) is QuantizedWeight else weight
-        try:
-            if is_recorded(x, weight, bias) and _are_plain(x, weight, bias):
-                return _record(x, weight, bias, request)
-            return _repeated.unobserved_product(request)
-        except ValueError:
-            return None
+    def _warploom_forward(self, x: Any) -> Tensor | None:
+        if type(x) is Tensor and not _repeated.is_observed() and (direct := self._warploom_direct(x)):
+            description, weight, bias = direct
+            is_kept = torch.is_grad_enabled() and is_recorded(x, weight, bias)
+            if is_kept and description is None and self._warploom_is_too_short_to_record(x, weight):
+                return None
+            call = self._warploom_call(x, description, bias)
+            try:
+                return _record(x, weight, bias, call) if is_kept else call.forward(x, weight, bias)
+            except (TypeError, ValueError, NotImplementedError):
+                # What follows tells a tensor that is the stock layer's to multiply from a mistake.
+                pass
+        request = None if needs_stock_operators() else self._warploom_request(x, SERVED)
+        return None if request is None else product_or_none(request)
+
+    def _warploom_direct(self, x: Tensor) -> tuple[str | None, Tensor, Tensor | None] | None:
+        """The weight's description if any, its tensor and the bias, in the usual case that needs no request.
+
+        Decoding is bound by the host, so this leaves to the native call whatever that refuses by itself.
+        """
+        description, weight = self._warploom_stored(x)
+        bias: Any = self._parameters.get("bias", self)
+        is_usual = (
+            type(weight) in PLAIN
+            and (bias is None or (type(bias) in PLAIN and bias.dtype is x.dtype and not bias.is_neg()))
+            and x.dtype in FLOATS
+            and not (x.is_neg() or weight.is_neg() or x.is_nested or is_functorch_wrapped_tensor(x))
+            and _stock.is_unpatched(self._warploom_base)
+            and not _stock.has_node_hook(self)
+        )
+        return (description, weight, bias) if is_usual else None
+
+    def _warploom_stored(self, x: Tensor) -> tuple[str | None, Any]:
+        """The weight's description and its data; or `None` and the weight, if that is a matrix of the type of `x`."""
+        weight = self._parameters.get("weight")
+        return None, weight if weight is not None and weight.dtype is x.dtype and weight.ndim == 2 else None
+
+    def _warploom_call(self, x: Tensor, description: str | None, bias: Tensor | None) -> "_Call":
+        options = self._warploom_options(x, description is not None)
+        return _call_of(description, not self._warploom_is_conv1d, bias is None, *options.items())
+
+    def _warploom_is_too_short_to_record(self, x: Tensor, weight: Tensor) -> bool:
+        """Whether the host would take longer to record the product of `x` and `weight` than a GPU to compute it.
+
+        PyTorch records its own without Python, so it is then the faster, as for an adapter's layers.
+        """
+        if not x.is_cuda or x.element_size() != 2 or self._warploom_batch_invariant:
+            return False
+        return (x.shape[:-1].numel() + _ROWS_OF_A_READ) * weight.numel() < _SHORTEST_RECORDED
 
     def _warploom_request(self, x: Any, classes: tuple[type, ...] = ORDINARY) -> Request | None:
         """The product that the stock `forward` would compute, if Warploom can and its tensors are of `classes`."""
@@ -59,13 +103,11 @@ class Linear(Multiplier):
         ):
             return None
         # Reading a module's attribute takes ten times as long as reading its dictionary.
-        bias = self._parameters["bias"] if "bias" in self._parameters else self.bias  # noqa: SIM401
+        bias: Any = self._parameters["bias"] if "bias" in self._parameters else self.bias  # noqa: SIM401
         weight = self._warploom_weight(x, bias, classes) if bias is None or type(bias) in classes else None
         if weight is None:
             return None
-        return self._warploom_with_options(
-            {"a": x, "b": weight, "is_linear": not self._warploom_is_conv1d, "bias": bias}
-        )
+        return self._warploom_request_of(x, weight, bias, not self._warploom_is_conv1d)
 
     def _warploom_weight(self, x: Tensor, bias: Any, classes: tuple[type, ...]) -> Any:
         """The weight, if Warploom can multiply `x` by it and add `bias` as the stock layer would."""
@@ -87,49 +129,57 @@ class QuantizedLinear(QuantizedWeights, Linear):
     def _warploom_is_transposed(self) -> bool:
         return self._warploom_is_conv1d
 
+    def _warploom_stored(self, x: Tensor) -> tuple[str | None, Any]:
+        return self._warploom_describe("weight"), self._buffers["weight_data"]
+
     def _warploom_weight(self, x: Tensor, bias: Any, classes: tuple[type, ...]) -> Any:
         return (
             self._warploom_quantized("weight") if x.dtype != torch.float64 and type(x) in ORDINARY else None
         )
 
 
-def _are_plain(*tensors: Tensor | None) -> bool:
-    """Whether none of `tensors` is of a subclass, or has outlived a transform of `torch.func` and is still wrapped."""
-    for tensor in tensors:
-        if tensor is not None and (type(tensor) not in PLAIN or is_functorch_wrapped_tensor(tensor)):
-            return False
-    return True
+@dataclass(frozen=True)
+class _Call:
+    """A layer's product, and what its gradients need to know of it."""
+
+    #: Takes `x`, the weight's tensor and the bias.
+    forward: _native.Prepared
+    description: str | None
+    is_linear: bool
+    hints: Request
+
+
+@functools.lru_cache(maxsize=4096)
+def _call_of(description: str | None, is_linear: bool, lacks_bias: bool, *options: tuple[str, Any]) -> _Call:
+    x, weight, bias = map(_native.Argument, range(3))
+    request: Any = {"a": x, "is_linear": is_linear, "bias": None if lacks_bias else bias, **dict(options)}
+    request["b"] = weight if description is None else QuantizedWeight(description, weight)
+    return _Call(_native.Prepared(FRAMEWORK, request), description, is_linear, _gradients.hints_of(request))
 
 
 class _Layer(torch.autograd.Function):
     """A layer's product and its gradients, in less of the host's time than those of any product take."""
 
     @staticmethod
-    def forward(ctx: Any, x: Tensor, weight: Tensor, bias: Tensor | None, request: Request) -> Tensor:
+    def forward(ctx: Any, x: Tensor, weight: Tensor, bias: Tensor | None, call: _Call) -> Tensor:
         # Each operand serves only the other's gradient. One that is not kept may be freed or overwritten.
         needs = ctx.needs_input_grad
         ctx.save_for_backward(x if needs[1] else None, weight if needs[0] else None)
-        description = None if request["b"] is weight else request["b"].description
-        ctx.settings = (
-            description,
-            request["is_linear"],
-            _gradients.kind_of(bias),
-            _gradients.hints_of(request),
-        )
-        return _repeated.unobserved_product(request)
+        ctx.call = call
+        return call.forward(x, weight, bias)
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
-        (x, weight), (description, is_linear, bias, hints) = ctx.saved_tensors, ctx.settings
-        needs, grad_x = ctx.needs_input_grad, None
+        (x, weight), call, needs, grad_x = ctx.saved_tensors, ctx.call, ctx.needs_input_grad, None
         if needs[0]:
-            if description is not None:
-                weight = _gradients.decoded(QuantizedWeight(description, weight), grad)
-            elif not is_linear:
+            if call.description is not None:
+                weight = _gradients.decoded(QuantizedWeight(call.description, weight), grad)
+            elif not call.is_linear:
                 weight = weight.t()
-            grad_x = _gradients.multiply(grad, weight, grad.dtype, hints)
-        grad_weight = _gradients.of_weight(grad, x, is_linear, hints) if needs[1] else None
-        return grad_x, grad_weight, _gradients.of_addend(grad, bias) if needs[2] else None, None
+            grad_x = _gradients.multiply(grad, weight, grad.dtype, call.hints)
+        grad_weight = _gradients.of_weight(grad, x, call.is_linear, call.hints) if needs[1] else None
+        # Autograd sums the bias's gradient over the rows.
+        return grad_x, grad_weight, grad if needs[2] else None, None
 
 
 # `Function.apply` only adds the handling of `torch.func` to this, and takes nearly twice as long.

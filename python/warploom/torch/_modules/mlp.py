@@ -41,7 +41,7 @@ class Mlp(Accelerated):
     _warploom_children: tuple[str, ...]
     _warploom_fingerprint: int | None = None
 
-    def _warploom_forward(self, x: Any) -> Tensor | None:  # type: ignore[override]
+    def _warploom_forward(self, x: Any) -> Tensor | None:
         if type(x) not in ORDINARY or needs_stock_operators() or not self._warploom_is_as_traced():
             return None
         children: Any = self._modules
@@ -76,12 +76,15 @@ def _activated(children: Any, step: Step, x: Any, following: Any) -> tuple[Any, 
     second = None if request is None or up is None else up._warploom_request(x)
     if request is not None and (up is None or (second is not None and _can_pair(request, second))):
         requests = [request] if second is None else [request, second]
-        if not is_recorded(x, *[each[name] for each in requests for name in ("b", "bias")]):  # type: ignore[literal-required]
+        if not is_recorded(x, *[each[name] for each in requests for name in ("b", "bias")]):
             if (
                 y := product_or_none(with_activation(step.activation, step.gate_half, *requests))
             ) is not None:
                 return y, False
-        elif _trains_fused(step, layer, following) and (y := _trained(step, requests, following)) is not None:
+        elif (
+            _trains_fused(step, layer, request, following)
+            and (y := _trained(step, requests, following)) is not None
+        ):
             return y, True
     z, activate = layer(x), children[step.activator]
     if step.gate_half is not None:
@@ -116,12 +119,13 @@ def with_activation(
     return request
 
 
-def _trains_fused(step: Step, layer: nn.Module, following: Any) -> bool:
+def _trains_fused(step: Step, layer: Linear, request: Request, following: Any) -> bool:
     """Whether `step` and the module `following` it can share their gradients' kernels. A compiler does its own."""
     return (
         not is_compiling()
         and step.activation in _mlp_gradients.ACTIVATIONS
         and not (isinstance(layer, QuantizedLinear) or isinstance(following, QuantizedLinear))
+        and not layer._warploom_is_too_short_to_record(request["a"], request["b"])
         and _is_stock_layer(type(following))
         and not _stock.is_watched(following)
     )

@@ -80,12 +80,14 @@ class QuantizedWeights(Accelerated):
         self._warploom_descriptions = {**self._warploom_descriptions, **new}
 
     def _warploom_quantized(self, name: str) -> QuantizedWeight:
-        """The weight `name`. `functional_call` and collectives change the buffers without loading a state dict."""
-        (source, version, text), buffers = self._warploom_reads[name], self._buffers
-        buffer: Any = buffers[name + "_description"]
-        if buffer is not source or not (is_compiling() or _version(buffer) == version):
-            text = self._warploom_read(name)
-        return QuantizedWeight(text, buffers[name + "_data"])
+        return QuantizedWeight(self._warploom_describe(name), self._buffers[name + "_data"])
+
+    def _warploom_describe(self, name: str) -> str:
+        """The description of the weight `name`. `functional_call` and collectives change it without a state dict."""
+        source, version, text = self._warploom_reads[name]
+        if self._buffers[name + "_description"] is source and (is_compiling() or _version(source) == version):
+            return text
+        return self._warploom_read(name)
 
     def _warploom_read(self, name: str) -> str:
         buffer: Any = self._buffers[name + "_description"]
@@ -141,6 +143,10 @@ class QuantizedWeights(Accelerated):
         """`state` with entries that PyTorch may safely load for the weight `name`, whose key is `key`."""
         own_data, own_description = (self.get_buffer(name + ending) for ending in ("_data", "_description"))
         data, description = state.get(f"{key}_data"), state.get(f"{key}_description")
+        if data is None and key in state and description is not None:
+            # After `from_pretrained`, `save_pretrained` writes the data under the weight's own name.
+            state = {f"{key}_data" if other == key else other: value for other, value in state.items()}
+            data = state[f"{key}_data"]
         if data is None and key in state:
             # A trainer resumes from what `save_pretrained` wrote. Any other plain weight would be dropped.
             if not torch.equal(state[key], getattr(self, name).to(state[key])):
