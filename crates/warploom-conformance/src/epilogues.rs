@@ -36,11 +36,13 @@ const MAPS: [Map; 4] = [
 ];
 
 /// Elements of a vector, of a matrix and of a vector of small integers, some of which lie outside them.
-const ELEMENTS: [&str; 8] = [
+const ELEMENTS: [&str; 10] = [
     "vector[column]",
     "vector[row - 2]",
     "vector[column % 24 + 1]",
     "table[row, column % 16]",
+    "sum(table[row])",
+    "sum(table[places[row] + column // 32])",
     "table[places[row], column // 8 % 2 * 8 + column % 8]",
     "table[column // 6, row + batch]",
     "table[batch, (column < 16) + 20 - column]",

@@ -1,4 +1,4 @@
-//! Several weights in one launch, and sums of several products.
+//! Several weights in one launch, sums of several products, and sums that groups divide.
 
 use std::fmt;
 
@@ -10,7 +10,7 @@ use warploom_core::random::Random;
 
 use crate::choices::Planner;
 use crate::operand::{Operand, Values};
-use crate::quantized::random_format;
+use crate::quantized::{random_ends, random_format};
 use crate::{Scale, Suite};
 
 const TYPES: &[DType] = &[BF16, BF16, BF16, BF16, BF16, BF16, F16, F16, F32, F64, E4M3, I8];
@@ -33,6 +33,8 @@ pub(crate) struct Joint {
     members: Vec<Member>,
     /// What each first weight is turned into.
     format: Option<Quantization>,
+    /// Where each group along K ends, if there are any.
+    k_ends: Option<Vec<i32>>,
     constant_weight: bool,
     core_limit: Option<u32>,
     seed: u64,
@@ -47,7 +49,7 @@ struct Member {
     sizes: [usize; 2],
 }
 
-/// The buffer of each operand, and each quantised weight, in the order in which [`Joint::products`] takes them.
+/// The buffer of each operand, and then of any ends, and each quantised weight, in the order in which [`Joint::products`] takes them.
 struct Data(Vec<Tensor>, Vec<QuantizedWeight>);
 
 impl Joint {
@@ -59,6 +61,22 @@ impl Joint {
     /// One sum of two to four products.
     pub(crate) fn sum(scale: Scale, seed: u64) -> Self {
         Self::random(scale, seed, 1, 2 + seed as usize % 3)
+    }
+
+    /// One product whose groups divide K. Most have the layout of a weight's gradient, with K outermost in both factors.
+    pub(crate) fn k_groups(scale: Scale, seed: u64) -> Self {
+        let (mut joint, random) =
+            (Self { format: None, ..Self::random(scale, seed, 1, 1) }, &mut Random::new(!seed));
+        let factors = joint.inputs.iter_mut().chain(&mut joint.members[0].weights[0]);
+        let is_usual = random.below(4) > 0;
+        for factor in factors {
+            let [rows, k] = *factor.shape.last_chunk().expect("a factor is a matrix");
+            let strides =
+                if is_usual { vec![1, rows.next_multiple_of(8) as isize] } else { vec![k as isize, 1] };
+            (factor.shape, factor.strides) = (vec![rows, k], strides);
+        }
+        let ends = random_ends(random, joint.inputs[0].shape[1]);
+        Self { k_ends: Some(ends.into_iter().take(6).collect()), ..joint }
     }
 
     fn random(scale: Scale, seed: u64, siblings: usize, terms: usize) -> Self {
@@ -101,7 +119,15 @@ impl Joint {
         };
         let members = (0..siblings).map(member).collect();
         let core_limit = (random.below(2) == 0).then(|| 2 + random.below(6) as u32);
-        Self { inputs, members, format, constant_weight: random.below(2) == 0, core_limit, seed }
+        Self {
+            inputs,
+            members,
+            format,
+            k_ends: None,
+            constant_weight: random.below(2) == 0,
+            core_limit,
+            seed,
+        }
     }
 
     fn on_host(&self) -> Result<Data> {
@@ -114,10 +140,13 @@ impl Joint {
                 data.1.push(QuantizedWeight::new(weight.view(&weight.buffer()?)?, format)?);
             }
         }
+        let ends = self.k_ends.as_ref().map(|ends| Tensor::from_slice(&Device::cpu(), ends, [ends.len()]));
+        data.0.extend(ends.transpose()?);
         Ok(data)
     }
 
     fn products<'a>(&self, Data(buffers, quantized): &'a Data) -> Result<Vec<Matmul<'a>>> {
+        let k_ends = buffers.last().filter(|_| self.k_ends.is_some());
         let (mut buffers, mut quantized) = (buffers.iter(), quantized.iter());
         let mut view = |operand: &Operand| operand.view(buffers.next().expect("each operand has a buffer"));
         let inputs = self.inputs.iter().map(&mut view).collect::<Result<Vec<_>>>()?;
@@ -141,7 +170,9 @@ impl Joint {
                 product = product.operand(name, view(operand)?);
             }
             let product = product.integer("m", *m as i64).integer("n", *n as i64).integer("scale", number);
-            let product = product.constant_weight(self.constant_weight);
+            let product = k_ends
+                .into_iter()
+                .fold(product.constant_weight(self.constant_weight), Matmul::groups_along_k);
             products.push(self.core_limit.into_iter().fold(product, Matmul::core_limit));
         }
         Ok(products)
@@ -224,7 +255,7 @@ impl fmt::Display for Joint {
             weights.iter().flatten().try_for_each(|weight| write!(f, " {weight}"))?;
             write!(f, "; ")?;
         }
-        let Self { format, constant_weight, core_limit, .. } = self;
-        write!(f, "format {format:?}; constant weight {constant_weight}; SMs {core_limit:?}")
+        let Self { format, k_ends, constant_weight, core_limit, .. } = self;
+        write!(f, "format {format:?}; ends {k_ends:?}; constant weight {constant_weight}; SMs {core_limit:?}")
     }
 }

@@ -2,7 +2,7 @@
 //!
 //! [`Suite::pitfalls`] are the faults that users of GEMM libraries have met, each with its known answer. The rest are
 //! seeded products under forced plans: [`Suite::pairs`], [`Suite::random`], [`Suite::variants`],
-//! [`Suite::epilogues`], [`Suite::quantized`], [`Suite::siblings`] and [`Suite::sums`].
+//! [`Suite::epilogues`], [`Suite::quantized`], [`Suite::siblings`], [`Suite::sums`] and [`Suite::k_groups`].
 //! In all, every tensor lies among NaNs, and no byte around the output may change.
 //!
 //! This crate is internal. `cargo test` runs it on the CPU and in the simulator, and `warploom selftest` on a GPU.
@@ -189,6 +189,12 @@ impl Suite {
     pub fn sums(&self, seeds: impl Iterator<Item = u64>, report: impl FnMut(Outcome)) {
         let verify = |seed| joint::Joint::sum(self.scale, seed).verify(self);
         self.run_all(seeds.map(|seed| (format!("sum {seed}"), move || verify(seed))), report);
+    }
+
+    /// Runs one product whose groups divide K for each seed.
+    pub fn k_groups(&self, seeds: impl Iterator<Item = u64>, report: impl FnMut(Outcome)) {
+        let verify = |seed| joint::Joint::k_groups(self.scale, seed).verify(self);
+        self.run_all(seeds.map(|seed| (format!("groups along K {seed}"), move || verify(seed))), report);
     }
 
     /// `matmul` as it is to be run again for the same bits, if it is: on hardware a race shows only now and then.

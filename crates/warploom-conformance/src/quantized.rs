@@ -235,7 +235,7 @@ pub(crate) fn random_format(random: &mut Random) -> Quantization {
 }
 
 /// Most are sound, with empty and tiny groups among them. The rest decrease, or overrun both ways.
-fn random_ends(random: &mut Random, m: usize) -> Vec<i32> {
+pub(crate) fn random_ends(random: &mut Random, m: usize) -> Vec<i32> {
     let (count, m) = (random.pick(&[1, 2, 3, 5, 8, 8, 40]), m as i32);
     let mut ends: Vec<_> = (0..count).map(|_| random.below(m as u64 + 1) as i32).collect();
     if random.below(5) > 0 {

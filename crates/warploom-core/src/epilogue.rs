@@ -78,8 +78,8 @@ pub enum Binary {
     NotEqual,
 }
 
-/// One step of an [`Epilogue`]. Its inputs have its own type, except that [`Node::FromIndex`] and
-/// [`Node::Element`] take indices.
+/// One step of an [`Epilogue`]. Its inputs have its own type, except that [`Node::FromIndex`],
+/// [`Node::Element`] and [`Node::RowSum`] take indices.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub enum Node {
     /// The full sum over K. In a gated product, that is the gate.
@@ -92,6 +92,8 @@ pub enum Node {
     Partner(usize),
     /// The element of [`Epilogue::tables`]`[index]` at a row and a column, or 0 if it has none there.
     Element(usize, [NodeId; 2]),
+    /// The sum of a row of [`Epilogue::tables`]`[index]`, in an order that the plan fixes, or 0 if it has no such row.
+    RowSum(usize, NodeId),
     /// A scalar that is bound at each launch.
     Scalar {
         /// The scalar's place among the launch's scalars.
@@ -129,6 +131,7 @@ impl Node {
             Self::Sum | Self::Up | Self::Operand(_) | Self::Partner(_) | Self::Scalar { .. } => self,
             Self::Integer(_) | Self::Float(_) | Self::Position(_) => self,
             Self::Element(table, place) => Self::Element(table, place.map(replace)),
+            Self::RowSum(table, row) => Self::RowSum(table, replace(row)),
             Self::FromIndex(x) => Self::FromIndex(replace(x)),
             Self::Unary(function, x) => Self::Unary(function, replace(x)),
             Self::Binary(function, x, y) => Self::Binary(function, replace(x), replace(y)),
@@ -225,7 +228,7 @@ pub struct Epilogue {
     pub reduction: Option<Reduction>,
     /// What each [`Node::Partner`] stands for.
     pub partners: Vec<Partner>,
-    /// What each [`Node::Element`] reads.
+    /// What each [`Node::Element`] and [`Node::RowSum`] reads.
     pub tables: Vec<Table>,
 }
 
@@ -319,6 +322,15 @@ impl Epilogue {
     /// Whether a node is evaluated in i64.
     pub fn is_index(&self, id: NodeId) -> bool {
         self.is_index[id.index()]
+    }
+
+    /// For each node, whether it or anything that it is computed from passes `test`.
+    pub fn depends_on(&self, test: impl Fn(Node) -> bool) -> Vec<bool> {
+        let mut depends: Vec<bool> = Vec::with_capacity(self.nodes.len());
+        for &node in &self.nodes {
+            depends.push(test(node) || node.inputs().any(|input| depends[input.index()]));
+        }
+        depends
     }
 
     /// The node that the first output stores.

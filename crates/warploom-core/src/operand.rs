@@ -147,6 +147,9 @@ pub struct Rows {
     pub gather: Option<Gather>,
     /// The rows that each matrix of the batch has, if not all.
     pub groups: Option<Groups>,
+    /// The steps of K that each matrix of the batch sums over, if not all. The batch then has one axis, along which both
+    /// operands are broadcast. They are plain, and their rows are all multiplied as stored.
+    pub k_groups: Option<Groups>,
     /// K x 1 of i32, to meet a weight that was quantised in another order (GPTQ's `desc_act`). Step `k` of a sum
     /// takes column `order[k]`, or zero if there is no such column.
     pub order: Option<Matrix>,
@@ -161,12 +164,13 @@ pub struct Gather {
     pub rows: u64,
 }
 
-/// The batch has one axis, of groups that divide the M rows among them. Matrix `g` is computed only for the rows
+/// Groups that divide an axis among them. As [`Rows::groups`], they divide the M rows and are the batch's one axis. Matrix `g` is computed only for the rows
 /// from the end of group `g - 1` to its own, so A, the outputs and the gathered indices have a batch stride of
 /// zero, while a weight or a bias may have any. Rows in no group are left alone, and nothing is reduced.
 #[derive(Clone, Debug, PartialEq, Eq, Hash)]
 pub struct Groups {
-    /// One i32 for each matrix of the batch. Each counts as no less than the one before it, or 0, and at most M.
+    /// One i32 for each matrix of the batch. Each counts as no less than the one before it, or 0, and at most the
+    /// axis's size.
     pub ends: Matrix,
 }
 

@@ -159,6 +159,19 @@ impl Problem {
         [&self.a, &self.b].iter().any(|operand| operand.rows.groups.is_some())
     }
 
+    /// The product of the one matrix of `group`, over the `k` steps that it has, if the groups divide K. Each tensor starts
+    /// where that group's share of it does.
+    pub fn of_k_group(&self, group: u64, k: u64) -> Self {
+        let index = |graph: &mut Epilogue| graph.intern(Node::Integer(group as i64), true);
+        let epilogue = self.epilogue.replacing(Node::Position(Position::Batch), index);
+        let mut own = Self { batch: Vec::new(), k, epilogue, ..self.clone() };
+        own.a.rows.k_groups = None;
+        own.change_matrices(|_, matrix| {
+            (matrix.batch_strides, matrix.alignment) = (Vec::new(), matrix.dtype.bytes())
+        });
+        own
+    }
+
     /// Whether the operands have a scale for each block.
     pub fn is_block_scaled(&self) -> bool {
         [&self.a, &self.b].iter().any(|operand| matches!(operand.format, Format::BlockScaled(_)))

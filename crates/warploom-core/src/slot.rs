@@ -20,6 +20,8 @@ pub enum Slot {
     Indices(OperandId),
     /// [`Groups::ends`](crate::Groups::ends).
     Ends(OperandId),
+    /// The ends of [`Rows::k_groups`](crate::Rows::k_groups).
+    KEnds(OperandId),
     /// [`Rows::order`](crate::Rows::order).
     Order(OperandId),
     /// In one of [`Problem::terms`], a part of one operand.
@@ -46,7 +48,7 @@ impl Slot {
             Self::HighBits(id, part) => of_part(["a_high_bits", "b_high_bits", "up_high_bits"], id, part),
             Self::Term(_, id, part) => of_part(["term_a", "term_b", "term_up"], id, part),
             Self::Indices(_) => "gather",
-            Self::Ends(_) => "group_ends",
+            Self::Ends(_) | Self::KEnds(_) => "group_ends",
             Self::Order(_) => "k_order",
             Self::EpilogueOperand(_) => "operand",
             Self::Table(_) => "table",
@@ -60,7 +62,9 @@ impl Slot {
         match self {
             Self::Data(id, _) | Self::Scales(id, _) | Self::Zeros(id, _) => Some(id),
             Self::Subscales(id, _) | Self::HighBits(id, _) => Some(id),
-            Self::Indices(id) | Self::Ends(id) | Self::Order(id) | Self::Term(_, id, _) => Some(id),
+            Self::Indices(id) | Self::Ends(id) | Self::KEnds(id) | Self::Order(id) | Self::Term(_, id, _) => {
+                Some(id)
+            }
             Self::EpilogueOperand(_) | Self::Table(_) | Self::Output | Self::Extra(_) => None,
         }
     }
@@ -77,6 +81,7 @@ macro_rules! borrow {
             Slot::HighBits(id, part) => $problem[id].parts.$get(part)?.high_bits.$as_ref()?,
             Slot::Indices(id) => &$($mut)? $problem[id].rows.gather.$as_ref()?.indices,
             Slot::Ends(id) => &$($mut)? $problem[id].rows.groups.$as_ref()?.ends,
+            Slot::KEnds(id) => &$($mut)? $problem[id].rows.k_groups.$as_ref()?.ends,
             Slot::Order(id) => $problem[id].rows.order.$as_ref()?,
             Slot::Term(index, id, part) => $problem.terms.$get(index)?.parts[id as usize].$get(part)?,
             Slot::EpilogueOperand(index) => $problem.operands.$get(index)?,
@@ -110,6 +115,7 @@ impl Problem {
             .chain(of_parts(1, Slot::Data))
             .chain(OperandId::BOTH.map(Slot::Indices))
             .chain(OperandId::BOTH.map(Slot::Ends))
+            .chain(OperandId::BOTH.map(Slot::KEnds))
             .chain(of_parts(0, Slot::Scales))
             .chain(
                 [Slot::Zeros, Slot::Subscales, Slot::HighBits]
@@ -168,7 +174,7 @@ impl Problem {
             }
             Slot::Term(index, id, _) => [rows(id), self.terms[index].k],
             Slot::Indices(id) => [rows(id), 1],
-            Slot::Ends(_) => [1, 1],
+            Slot::Ends(_) | Slot::KEnds(_) => [1, 1],
             Slot::Order(_) => [k, 1],
             Slot::EpilogueOperand(_) => [m, n],
             Slot::Table(index) => self.epilogue.tables[index].shape,

@@ -158,6 +158,21 @@ fn gather<T: Arithmetic>(
     copy::load(processor, View::of_rows(dtype, spare, [1, count], count), result, count);
 }
 
+/// The sum of `row` of `table` in the order of its columns, or zero if there is no such row.
+fn row_sum<T: Arithmetic>(processor: impl Processor, table: View, row: u64, spare: &mut Slot) -> T {
+    let ([rows, columns], numbers) = (table.shape(), bytemuck::cast_slice_mut::<_, T>(spare));
+    pieces(if row < rows as u64 { columns } else { 0 }, BLOCK).fold(T::default(), |sum, columns| {
+        let count = columns.len();
+        copy::load(
+            processor,
+            table.part(row as usize..row as usize + 1, columns),
+            &mut numbers[..count],
+            count,
+        );
+        numbers[..count].iter().fold(sum, |sum, &number| sum.plus(number))
+    })
+}
+
 /// Evaluates a node into the last slot.
 fn step<P: Processor, T: Arithmetic>(
     processor: P,
@@ -202,6 +217,13 @@ fn step<P: Processor, T: Arithmetic>(
             let places =
                 rows.iter().zip(columns).map(|(&row, &column)| [row, column].map(i64::cast_unsigned));
             gather(processor, job.tables[table].matrix(tile.batch), places, result, spare);
+        }
+        Node::RowSum(table, row) => {
+            let (table, mut sums) = (job.tables[table].matrix(tile.batch), result.iter_mut());
+            for run in values::<i64>(earlier, row, count).chunk_by(i64::eq) {
+                let sum = row_sum(processor, table, run[0].cast_unsigned(), spare);
+                sums.by_ref().take(run.len()).for_each(|result| *result = sum);
+            }
         }
         Node::Scalar { index, .. } => result.fill(T::from_scalar(job.scalars[index])),
         Node::Integer(value) => result.fill(T::from_i64(value)),

@@ -51,7 +51,7 @@ impl<'a> Job<'a> {
             .then(|| Operands::new("up", (OperandId::B, 1), problem, inputs))
             .transpose()?;
         let ends = bind("the groups' ends", Slot::Ends(OperandId::A), problem, inputs)?;
-        let groups = ends.map(|ends| rows_of(&ends, problem)).transpose()?;
+        let groups = ends.map(|ends| ranges_of(&ends, problem.batch_count(), problem.m)).transpose()?;
         let mut problem = Cow::Borrowed(problem);
         if is_better_transposed(&problem) {
             (problem, a, b) = (Cow::Owned(problem.transposed()), b, a);
@@ -105,13 +105,14 @@ fn shared_by_groups<'a>(shape: [u64; 2], outputs: Vec<(&Matrix, HostMatrixMut<'a
     Output::new(&[], shape, matrices.iter().zip(data).collect())
 }
 
-fn rows_of(ends: &Batch, problem: &Problem) -> Result<Vec<Range<usize>>> {
-    let (count, mut groups) = (problem.batch_count() as usize, Vec::new());
+/// The share of an axis of `size` that each of `count` groups has, by their `ends`.
+pub(crate) fn ranges_of(ends: &Batch, count: u64, size: u64) -> Result<Vec<Range<usize>>> {
+    let (count, mut groups) = (count as usize, Vec::new());
     groups
         .try_reserve_exact(count)
         .map_err(|_| error!(OutOfMemory, "the host has no memory for {count} groups"))?;
     let ends = (0..count).map(|group| index(ends.matrix(group), 0).cast_signed() as i64);
-    groups.extend(Groups::rows(ends, problem.m).map(|rows| rows.start as usize..rows.end as usize));
+    groups.extend(Groups::rows(ends, size).map(|rows| rows.start as usize..rows.end as usize));
     Ok(groups)
 }
 

@@ -22,6 +22,7 @@ mod functions;
 #[expect(unsafe_code, reason = "a thread keeps a borrowed closure")]
 mod interrupt;
 mod job;
+mod k_groups;
 mod kernels;
 
 mod micro;
@@ -90,6 +91,9 @@ pub fn run_with(
         || (problem.is_empty() && problem.results().all(|it| it.reduction.is_none()))
     {
         return Ok(());
+    }
+    if problem.a.rows.k_groups.is_some() {
+        return k_groups::run(set, problem, inputs, outputs);
     }
     if !problem.terms.is_empty() {
         return terms::run(set, problem, inputs, outputs);

@@ -14,7 +14,7 @@ mod signature;
 
 use pyo3::exceptions::{PyMemoryError, PyNotImplementedError, PyOSError, PyRuntimeError, PyValueError};
 use pyo3::prelude::*;
-use warploom::{Activation, ErrorKind};
+use warploom::{Activation, ErrorKind, Expr};
 
 /// Turns Warploom's errors into Python's ordinary exceptions.
 trait OrRaise<T> {
@@ -40,6 +40,12 @@ impl<T> OrRaise<T> for warploom::Result<T> {
 #[pyfunction]
 fn type_name(dtype: &Bound<PyAny>, argument: &str) -> PyResult<&'static str> {
     array::name_of(array::type_of(dtype, argument)?)
+}
+
+/// How many results an epilogue has.
+#[pyfunction]
+fn count_results(epilogue: &str) -> PyResult<usize> {
+    Ok(epilogue.parse::<Expr>().and_then(|epilogue| epilogue.outputs()).or_raise()?.len())
 }
 
 /// An activation's name as the documentation spells it.
@@ -72,7 +78,7 @@ mod native {
     #[pymodule_export]
     use crate::signature::{Signature, signature};
     #[pymodule_export]
-    use crate::{activation_name, type_name, use_openmp_of};
+    use crate::{activation_name, count_results, type_name, use_openmp_of};
 
     #[pymodule_export]
     #[expect(non_upper_case_globals, reason = "it is Python's name")]

@@ -200,6 +200,9 @@ impl Request {
                 (Role::Bias, View::Plain(bias)) => matmul.bias(bias),
                 (Role::Add, View::Plain(addend)) => matmul.add(addend),
                 (Role::Rows, View::Plain(rows)) => matmul.gather_rows(rows),
+                (Role::Offs, View::Plain(ends)) if matches!(views[1], View::Plain(b) if b.shape().len() == 2) => {
+                    matmul.groups_along_k(ends)
+                }
                 (Role::Offs, View::Plain(ends)) => matmul.groups(ends),
                 (Role::Named, View::Plain(operand)) => matmul.operand(&input.key, operand),
                 (Role::ScaleA, View::Plain(scale)) => {

@@ -30,7 +30,7 @@ const ONE: Axis = ("one", 1);
 /// A product's axes by name, as `einsum` would write them.
 #[pyclass(frozen, get_all)]
 pub(crate) struct Signature {
-    /// The axes of `a` and `b`, and of `rows` if it is given. Those named `batch…` broadcast.
+    /// The axes of `a` and `b`, and of `rows` and `offs` if they are given. Those named `batch…` broadcast.
     inputs: BTreeMap<String, Vec<&'static str>>,
     /// Each result's type, and for each of its axes a name and what divides that axis's size.
     results: Vec<(&'static str, Vec<(&'static str, usize)>)>,
@@ -44,7 +44,7 @@ pub(crate) fn signature(request: &Bound<PyDict>) -> PyResult<Signature> {
     let (py, request) = (request.py(), &Request::new(request)?);
     let arrays =
         request.inputs.iter().map(|input| Described::new(py, input)).collect::<PyResult<Vec<_>>>()?;
-    let is_batched = arrays[1].rank > 2;
+    let is_batched = arrays[1].rank > 1 + usize::from(arrays[1].input.quantized.is_some());
     let least = request.options.epilogue.as_ref().map_or(1, Expr::least_columns);
     let n = (N.0, N.1.saturating_mul(usize::try_from(least).unwrap_or(usize::MAX)));
     let axes: Vec<_> =
@@ -66,7 +66,7 @@ pub(crate) fn signature(request: &Bound<PyDict>) -> PyResult<Signature> {
     Ok(Signature {
         scattered: outputs.iter().map(|output| output.is_scattered()).collect(),
         inputs: inputs
-            .filter(|(input, _)| matches!(input.role, Role::A | Role::B | Role::Rows))
+            .filter(|(input, _)| matches!(input.role, Role::A | Role::B | Role::Rows | Role::Offs))
             .map(|(input, axes)| (input.key.to_string(), axes.iter().map(|axis| axis.0).collect()))
             .collect(),
         results: results?.iter().map(result).collect::<PyResult<_>>()?,
@@ -106,7 +106,7 @@ impl<'a, 'py> Described<'a, 'py> {
         self.input.view(TensorView::placeholder(self.dtype, shape).or_raise()?)
     }
 
-    /// Names the axes. `is_linear` is whether a plain weight is `[N, K]`, `is_batched` whether B has a batch, and `n` is N.
+    /// Names the axes. `is_linear` is whether a plain weight is `[N, K]`, `is_batched` whether any offsets make a batch, and `n` is N.
     fn axes(&self, is_linear: bool, is_batched: bool, n: Axis) -> Vec<Axis> {
         let role = match self.input.role {
             Role::Term(_, place) => [Role::A, Role::B, Role::Up][place],

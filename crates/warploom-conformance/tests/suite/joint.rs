@@ -1,4 +1,4 @@
-//! Siblings and sums of products, on every kind of device.
+//! Siblings, sums of products and groups along K, on every kind of device.
 
 use warploom_conformance::Suite;
 
@@ -27,6 +27,26 @@ fn the_simulator_computes_siblings_and_sums_under_split_k() {
     for (seeds, plan) in [(60..66, "split=3,reduce=global"), (70..76, "split=2,reduce=cluster,swap=yes")] {
         computes_both(&Suite { plan: plan.parse().unwrap(), ..suite("sim:sm_90a") }, seeds);
     }
+}
+
+#[test]
+fn groups_may_divide_k() {
+    let devices = [
+        (0..200, "cpu"),
+        (0..24, "sim:sm_90a"),
+        (30..36, "sim:sm_80"),
+        (40..44, "sim:vulkan"),
+        (50..54, "sim:gfx942"),
+    ];
+    for (seeds, device) in devices {
+        passes(|report| suite(device).k_groups(seeds, report));
+    }
+}
+
+#[test]
+#[ignore = "needs a GPU"]
+fn groups_may_divide_k_on_the_device() {
+    in_shares(|suite| passes(|report| suite.k_groups(seeds(96), report)));
 }
 
 #[test]

@@ -47,7 +47,7 @@ pub struct Compiled {
     pub dtype: DType,
     /// What each [`Node::Operand`] reads.
     pub operands: Vec<Read>,
-    /// What each [`Node::Element`] reads.
+    /// What each [`Node::Element`] and [`Node::RowSum`] reads.
     pub tables: Vec<Read>,
     /// The value of each scalar.
     pub scalars: Vec<Scalar>,
@@ -166,7 +166,9 @@ impl<'a> Compiler<'a> {
         }
         let mut named = Vec::new();
         for term in &expr.terms {
-            if let Operation::Name(text) | Operation::Element(text) = &term.operation {
+            if let Operation::Name(text) | Operation::Element(text) | Operation::RowSum(text) =
+                &term.operation
+            {
                 intern(&mut named, text);
             }
         }
@@ -182,6 +184,10 @@ impl<'a> Compiler<'a> {
                         Binding::Tensor(dtype, _) => !dtype.is_float(),
                         Binding::Scalar(scalar) => matches!(scalar, Scalar::Integer(_)),
                     }
+                }
+                Operation::RowSum(ref text) => {
+                    name = find(text, names)?;
+                    false
                 }
                 Operation::Position(_) | Operation::Integer(_) | Operation::Select => true,
                 Operation::Half(_) | Operation::Partner(_) => true,
@@ -246,6 +252,7 @@ impl<'a> Compiler<'a> {
             Operation::Acc => self.sum(place)?,
             Operation::Name(_) => self.named(name, place, is_index),
             Operation::Element(_) => self.element(term, place)?,
+            Operation::RowSum(_) => self.row_sum(term, place)?,
             Operation::Integer(value) => Node::Integer(value),
             Operation::Float(bits) => Node::Float(bits),
             Operation::Half(half) => {
@@ -351,6 +358,18 @@ impl<'a> Compiler<'a> {
         // Where it cannot matter whether a scalar is whole, the graph does not say, and one kernel serves both.
         let float = !is_index && (self.compute.is_float() || matches!(scalar, Scalar::Float(_)));
         Node::Scalar { index, float }
+    }
+
+    /// The node of `term`, which adds up a row of a tensor.
+    fn row_sum(&mut self, term: usize, place: Place) -> Result<Node> {
+        let (name, row) = (self.facts[term].name, self.index(self.expr.input(term, 0), place, "indices")?);
+        let (text, binding) = self.names[name];
+        ensure!(
+            matches!(binding, Binding::Tensor(_, [_, _])),
+            Invalid,
+            "sum takes a row of a matrix, but {text} is none"
+        );
+        Ok(Node::RowSum(intern(&mut self.tables, Read { name, half: None, broadcasts: false }), row))
     }
 
     /// The node of `term`, which indexes a tensor.

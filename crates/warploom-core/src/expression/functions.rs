@@ -52,6 +52,7 @@ pub(super) enum Function {
     Reduce(Fold, Per),
     ReduceHeads(Fold),
     Partner,
+    SumOfRow,
     Scatter,
 }
 
@@ -76,6 +77,7 @@ impl Function {
             ("clamp", Three(Expr::clamp)),
             ("where", Three(Expr::select)),
             ("partner", Partner),
+            ("sum", SumOfRow),
             ("scatter", Scatter),
         ];
         let spelled = |activation: Activation| activation.to_string().replace('-', "_");
@@ -116,8 +118,18 @@ impl Function {
         }
     }
 
-    /// Applies it to `arguments`, of which one that is left out is 1. Gives `None` if it takes a count of columns, and
-    /// that is no constant above 0.
+    /// What it asks of its arguments beside their number, as words that follow its name.
+    pub(super) fn demand(self) -> &'static str {
+        match self {
+            Self::SumOfRow => {
+                " takes one row of an operand, as in sum(squares[row]); row_sum reduces the product's own"
+            }
+            _ => "'s second argument counts columns, and is a constant such as 64",
+        }
+    }
+
+    /// Applies it to `arguments`, of which one that is left out is 1. Gives `None` if they do not meet its
+    /// [demand](Self::demand).
     pub(super) fn call(self, arguments: Vec<Expr>) -> Option<Expr> {
         let mut arguments = arguments.into_iter();
         let mut next = || arguments.next().unwrap_or_else(|| 1.into());
@@ -135,6 +147,13 @@ impl Function {
             Self::Reduce(function, per) => function(next(), per),
             Self::ReduceHeads(function) => function(next(), Per::Head(columns(next())?)),
             Self::Partner => next().partner(columns(next())?),
+            Self::SumOfRow => {
+                let mut row = next();
+                let Term { operation, inputs: [_, None, _] } = row.terms.last_mut()? else { return None };
+                let Operation::Element(name) = operation else { return None };
+                *operation = Operation::RowSum(std::mem::take(name));
+                row
+            }
             Self::Scatter => next().scatter(next(), next()),
         })
     }

@@ -53,6 +53,8 @@ enum Operation {
     Name(Cow<'static, str>),
     /// Of the named tensor, by one index or two.
     Element(Cow<'static, str>),
+    /// Of one row of the named tensor.
+    RowSum(Cow<'static, str>),
     Partner(u32),
     Integer(i64),
     Float(u64),
@@ -169,6 +171,12 @@ impl Expr {
         column: impl Into<Expr>,
     ) -> Self {
         row.into().apply(Operation::Element(name.into()), [column.into()])
+    }
+
+    /// The sum of `row` of the matrix that the product is given under `name`, or 0 if it has no such row. The index is
+    /// made of places and integers. In text it is `sum(name[row])`.
+    pub fn sum_of_row(name: impl Into<Cow<'static, str>>, row: impl Into<Expr>) -> Self {
+        row.into().apply(Operation::RowSum(name.into()), [])
     }
 
     /// This expression in the column that is `distance` away, within each run of `2 * distance` columns. Such runs must

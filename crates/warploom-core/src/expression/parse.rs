@@ -252,8 +252,8 @@ impl<'a> Parser<'a> {
         self.close("\",\" or \")\"")?;
         let wanted = match function.arity().into_inner() {
             (least, most) if (least..=most).contains(&arguments.len()) => {
-                let count = format!("{name}'s second argument counts columns, and is a constant such as 64");
-                return function.call(arguments).ok_or_else(|| self.mistake(token, &count));
+                let demand = format!("{name}{}", function.demand());
+                return function.call(arguments).ok_or_else(|| self.mistake(token, &demand));
             }
             (1, 1) => "1 argument".into(),
             (least, most) if least == most => format!("{least} arguments"),

@@ -1,8 +1,9 @@
 //! The epilogue of one element, with the sum's interval carried through each node.
 
+use super::reduction::{Folded, identity};
 use super::sum::wrap;
 use super::{Interval, Value, activations, functions};
-use crate::{Binary, DType, Node, NodeId, Problem, Scalar, Unary, element};
+use crate::{Binary, DType, Fold, Node, NodeId, Problem, Scalar, Unary, element};
 
 /// What the leaves of the graph stand for at one element.
 pub(super) struct Leaves<'a> {
@@ -41,6 +42,13 @@ pub(super) fn evaluate(problem: &Problem, coarse: &[bool], leaves: &Leaves, valu
                 [Exact(row), Exact(column)] => number((leaves.element)(table, [row, column])),
                 _ => unreachable!("indices are integers"),
             },
+            Node::RowSum(table, row) => {
+                let Exact(row) = at(row) else { unreachable!("indices are integers") };
+                let term = |column| Folded::of(number((leaves.element)(table, [row, column as i64])));
+                let terms = (0..problem.epilogue.tables[table].shape[1]).map(term);
+                let sum = terms.reduce(|sum, term| sum.join(term, Fold::Sum, dtype));
+                sum.map_or(identity(Fold::Sum, dtype), |sum| sum.finish(Fold::Sum, dtype))
+            }
             Node::Scalar { index, .. } => number(leaves.scalars[index]),
             Node::Integer(value) => number(Scalar::Integer(value)),
             Node::Float(bits) => number(Scalar::Float(f64::from_bits(bits))),

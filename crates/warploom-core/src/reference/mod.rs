@@ -107,8 +107,8 @@ pub fn check_all(
         return checker.empty_reductions().map(|()| checker.report);
     }
     let (m, n, k) = (problem.m, problem.n, problem.whole_k());
-    if let Some(groups) = &problem.a.rows.groups {
-        return checker.groups(groups, coverage).map(|()| checker.report);
+    if problem.is_grouped() {
+        return checker.groups(coverage).map(|()| checker.report);
     }
     let work = [m, n, k.max(16)].into_iter().fold(problem.batch_count(), u64::saturating_mul);
     if coverage == Coverage::All || work <= SMALL {
@@ -175,13 +175,19 @@ impl<'a> Checker<'a> {
         self.crossings(batch, between(count, SAMPLED, random).map(shift), between(n, SAMPLED, random))
     }
 
+    /// Each group's share of an axis of `size`, by the ends in `slot`.
+    fn ranges(&self, slot: Slot, size: u64) -> impl Iterator<Item = Range<u64>> + use<'a> {
+        let (problem, stored) =
+            (self.problem, self.inputs.get(self.problem, slot).expect("the ends are no output"));
+        let ends = problem.matrix(slot).expect("the problem has groups");
+        let end = move |group| reader(problem, ends, stored, group)(0, 0).bits(DType::I64) as i64;
+        Groups::rows((0..problem.batch_count()).map(end), size)
+    }
+
     /// Of a large grouped product, samples the first and last groups that have rows, and the others' corners.
-    fn groups(&mut self, groups: &'a Groups, coverage: Coverage) -> Result<()> {
-        let problem @ &Problem { m, n, k, .. } = self.problem;
-        let stored = self.inputs.get(problem, Slot::Ends(OperandId::A)).expect("the ends are no output");
-        let end = |group| reader(problem, &groups.ends, stored, group)(0, 0);
-        let rows =
-            Groups::rows((0..problem.batch_count()).map(|group| end(group).bits(DType::I64) as i64), m);
+    fn groups(&mut self, coverage: Coverage) -> Result<()> {
+        let Problem { m, n, k, .. } = *self.problem;
+        let rows = self.ranges(Slot::Ends(OperandId::A), m);
         let mut groups = (0..).zip(rows).filter(|(_, rows)| !rows.is_empty()).peekable();
         let work = [n, k.max(16)].into_iter().fold(m, u64::saturating_mul);
         while let Some((group, rows)) = groups.next() {
@@ -208,8 +214,10 @@ impl<'a> Checker<'a> {
             let matrix = problem.matrix(slot)?;
             Some(reader(problem, matrix, inputs.get(problem, slot).expect("a copy of the old output"), batch))
         };
-        let terms = terms::products(problem);
-        let [a, b] = OperandId::BOTH.map(|id| SumReader::new(problem, &terms, id, self.subnormals, open));
+        let (terms, k_ends) = (terms::products(problem), Slot::KEnds(OperandId::A));
+        let steps = problem.matrix(k_ends).and_then(|_| self.ranges(k_ends, problem.k).nth(batch as usize));
+        let [a, b] = OperandId::BOTH
+            .map(|id| SumReader::new(problem, &terms, (id, steps.clone()), self.subnormals, open));
         let operands: Vec<_> =
             (0..problem.operands.len()).map(Slot::EpilogueOperand).filter_map(open).collect();
 

@@ -1,4 +1,6 @@
-//! The rows of a sum of products: those of its terms, end to end.
+//! The rows that meet in a sum: those of its terms end to end, or one group's share of them.
+
+use std::ops::Range;
 
 use super::Subnormals;
 use super::operands::OperandReader;
@@ -28,14 +30,17 @@ pub(super) struct SumReader<'a, R> {
     further: Vec<OperandReader<'a, R>>,
     /// Each term starts on a multiple of this.
     run: usize,
+    /// The steps that are summed over, if groups divide K.
+    steps: Option<Range<u64>>,
 }
 
 impl<'a, R: Fn(u64, u64) -> Scalar> SumReader<'a, R> {
-    /// `terms` are the [`products`] of `problem`, and `open` gives the reader of each slot that `problem` has.
+    /// `terms` are the [`products`] of `problem`, and `open` gives the reader of each slot that `problem` has. With
+    /// `steps`, only those are read.
     pub(super) fn new(
         problem: &'a Problem,
         terms: &'a [Problem],
-        id: OperandId,
+        (id, steps): (OperandId, Option<Range<u64>>),
         subnormals: Subnormals,
         open: impl Fn(Slot) -> Option<R>,
     ) -> Self {
@@ -45,7 +50,12 @@ impl<'a, R: Fn(u64, u64) -> Scalar> SumReader<'a, R> {
             OperandReader::new(term, id, subnormals, in_term)
         });
         let run = if matches!(problem.compute, DType::E4M3 | DType::E5M2) { FP8_RUN } else { 1 };
-        Self { further: further.collect(), first: OperandReader::new(problem, id, subnormals, open), run }
+        Self {
+            further: further.collect(),
+            first: OperandReader::new(problem, id, subnormals, open),
+            run,
+            steps,
+        }
     }
 
     /// As [`OperandReader::rows`].
@@ -54,7 +64,22 @@ impl<'a, R: Fn(u64, u64) -> Scalar> SumReader<'a, R> {
         for term in &self.further {
             rows.iter_mut().zip(term.rows(index)?).for_each(|(row, more)| append(row, more, self.run));
         }
+        self.steps.iter().for_each(|steps| rows.iter_mut().for_each(|row| keep(row, steps)));
         Ok(rows)
+    }
+}
+
+/// Keeps only `steps` of `row`.
+fn keep(row: &mut Row, steps: &Range<u64>) {
+    fn cut<T>(numbers: &mut Vec<T>, steps: &Range<u64>) {
+        numbers.truncate(steps.end as usize);
+        numbers.drain(..numbers.len().min(steps.start as usize));
+    }
+    match row {
+        Row::Integers(numbers) => cut(numbers, steps),
+        Row::Floats(row) => {
+            [&mut row.values, &mut row.errors].into_iter().for_each(|numbers| cut(numbers, steps))
+        }
     }
 }
 

@@ -1,9 +1,10 @@
 //! The epilogue's expression at a thread's cells, and the one rounding that follows it.
 
 use warploom_core::{Activation, Binary, Node, NodeId, Position};
-use warploom_kernel::{Builder, Precision, Type, Value};
+use warploom_kernel::{Builder, Capability, Layout, Precision, Type, Value};
 
 use super::index::narrowed;
+use super::row_sum::row_sums;
 use super::table::Table;
 use super::{Reductions, activations, functions, pace};
 use crate::math::oriented;
@@ -30,13 +31,18 @@ pub(crate) struct Expression<'k> {
     first_matrix: Value<'k>,
     /// The arguments of the activations that are throttled, each with a zero that the compiler cannot see.
     throttled: Vec<(NodeId, Value<'k>)>,
+    /// The bits in which the indices of the lanes differ whose cells lie in the same rows, and that may share a row's sum.
+    row_sharers: Vec<u32>,
 }
 
 /// A thread's cells of a tile, with each input's elements there, which may still be on their way.
+#[derive(Clone)]
 pub(crate) struct Inputs<'a, 'k> {
     pub tile: &'a OutputTile<'k>,
     pub cells: Cells<'k>,
     pub(super) elements: Vec<Vec<Element<'k>>>,
+    /// By cell and then by node, the values that were found before the accumulators, if any were.
+    early: Option<Vec<Vec<Option<Value<'k>>>>>,
 }
 
 /// For each [stored](Gemm::stored) result, its rounded elements at a thread's cells, packed in the cells' order.
@@ -87,6 +93,7 @@ impl<'k> Expression<'k> {
                 true => k.wide_argument(first_matrix as i64).named(format!("panel_origin{BATCH_AXIS}")),
                 false => k.constant(Type::I64, 0),
             },
+            row_sharers: Vec::new(),
         }
     }
 
@@ -101,6 +108,15 @@ impl<'k> Expression<'k> {
             }
         }
         self
+    }
+
+    /// This expression in a warp that holds its cells in `layout`. A batch-invariant row is summed in one order, whatever
+    /// the layout.
+    pub(super) fn in_layout(self, layout: &Layout) -> Self {
+        let may_share = self.k.target().has(Capability::Shuffles) && !self.gemm.batch_invariant;
+        let bits = (0..layout.thread_count().ilog2()).rev().map(|place| 1 << place);
+        let shares = |bit: &u32| may_share && layout.origin(*bit)[self.gemm.row_axis()] == 0;
+        Self { row_sharers: bits.filter(shares).collect(), ..self }
     }
 
     /// Starts to load the inputs at `cells` of `tile`.
@@ -118,7 +134,31 @@ impl<'k> Expression<'k> {
         let load = |(index, view): (usize, &View<'k>)| {
             at_hand(index, &cells).unwrap_or_else(|| view.load(tile.window(view), &cells))
         };
-        Inputs { tile, elements: self.inputs.iter().enumerate().map(load).collect(), cells }
+        Inputs { tile, elements: self.inputs.iter().enumerate().map(load).collect(), cells, early: None }
+    }
+
+    /// `inputs`, with all that can be computed from them without the accumulators.
+    pub(super) fn evaluate_early<'a>(&self, inputs: Inputs<'a, 'k>) -> Inputs<'a, 'k> {
+        let (graph, mut evaluation) = (&self.gemm.epilogue.graph, self.evaluation(&inputs, &[]));
+        let is_late = graph.depends_on(|node| matches!(node, Node::Sum | Node::Up | Node::Partner(_)));
+        for (id, _) in graph.steps().filter(|(id, _)| !is_late[id.index()]) {
+            (0..inputs.cells.offsets.len()).for_each(|cell| _ = evaluation.value(id, cell));
+        }
+        Inputs { early: Some(evaluation.known), ..inputs }
+    }
+
+    fn evaluation<'a>(
+        &'a self,
+        inputs: &'a Inputs<'a, 'k>,
+        accumulators: &'a [Value<'k>],
+    ) -> Evaluation<'a, 'k> {
+        let nothing = || vec![vec![None; self.scalars.len()]; inputs.cells.offsets.len()];
+        Evaluation {
+            expression: self,
+            inputs,
+            accumulators,
+            known: inputs.early.clone().unwrap_or_else(nothing),
+        }
     }
 
     /// The results at the cells of `inputs`: gives those that are stored, and adds the others to `reductions`. There is
@@ -149,8 +189,7 @@ impl<'k> Expression<'k> {
         nodes: &[NodeId],
     ) -> Vec<Vec<Value<'k>>> {
         let (count, mut results) = (inputs.cells.offsets.len(), vec![Vec::new(); nodes.len()]);
-        let known = vec![vec![None; self.scalars.len()]; count];
-        let mut evaluation = Evaluation { expression: self, inputs, accumulators, known };
+        let mut evaluation = self.evaluation(inputs, accumulators);
         // Cell by cell, so that few values are alive at once.
         for cell in 0..count {
             for &(x, zero) in
@@ -213,6 +252,7 @@ impl<'k> Evaluation<'_, 'k> {
                 inputs.elements[index][cell].number(expression.inputs[index].dtype).to(ty)
             }
             Node::Element(table, indices) => self.look_up(id, table, indices)[cell],
+            Node::RowSum(table, row) => self.add_up(id, table, row)[cell],
             Node::Scalar { .. } => {
                 expression.scalars[id.index()].expect("every scalar node has its parameter")
             }
@@ -256,12 +296,29 @@ impl<'k> Evaluation<'_, 'k> {
     /// Evaluates the node `id`, which reads `table` at `indices`, at every cell, so that its loads are in flight together.
     fn look_up(&mut self, id: NodeId, table: usize, indices: [NodeId; 2]) -> Vec<Value<'k>> {
         let (Expression { gemm, tables, .. }, Inputs { tile, cells, .. }) = (self.expression, self.inputs);
-        let [rows, columns] =
-            indices.map(|index| Vec::from_iter((0..self.known.len()).map(|cell| self.value(index, cell))));
-        let numbers = tables[table].read(&tile.batch, cells, 1 - gemm.row_axis(), [&rows, &columns]);
-        let keep = |(known, number): (&mut Vec<Option<_>>, Value<'k>)| {
-            *known[id.index()].insert(number.to(type_of(gemm, id)))
-        };
+        let [rows, columns] = indices.map(|index| self.everywhere(index));
+        self.keep(id, tables[table].read(&tile.batch, cells, 1 - gemm.row_axis(), [&rows, &columns]))
+    }
+
+    /// Evaluates the node `id`, which is the sum of `row` of `table`, at every cell.
+    fn add_up(&mut self, id: NodeId, table: usize, row: NodeId) -> Vec<Value<'k>> {
+        let (Expression { gemm, tables, row_sharers, .. }, tile) = (self.expression, self.inputs.tile);
+        let varies = |node| matches!(node, Node::Position(Position::Column) | Node::Operand(_));
+        let sharers = if gemm.epilogue.graph.depends_on(varies)[row.index()] { &[][..] } else { row_sharers };
+        let rows = self.everywhere(row);
+        self.keep(id, row_sums(&tables[table].view, &tile.batch, &rows, type_of(gemm, id), sharers))
+    }
+
+    /// The value of the node `id` at each cell.
+    fn everywhere(&mut self, id: NodeId) -> Vec<Value<'k>> {
+        (0..self.known.len()).map(|cell| self.value(id, cell)).collect()
+    }
+
+    /// Takes `numbers` as the values of the node `id` at each cell, and gives them in its type.
+    fn keep(&mut self, id: NodeId, numbers: Vec<Value<'k>>) -> Vec<Value<'k>> {
+        let ty = type_of(self.expression.gemm, id);
+        let keep =
+            |(known, number): (&mut Vec<Option<_>>, Value<'k>)| *known[id.index()].insert(number.to(ty));
         self.known.iter_mut().zip(numbers).map(keep).collect()
     }
 }

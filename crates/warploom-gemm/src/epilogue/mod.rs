@@ -16,6 +16,7 @@ mod partner;
 mod ranged;
 mod reduction;
 mod row;
+mod row_sum;
 mod scatter;
 mod share;
 mod shifted;
@@ -45,7 +46,7 @@ pub(crate) use store::Stores;
 
 use crate::mma::{Accumulators, Mma, Warp};
 use crate::plan::Store;
-use crate::problem::Gemm;
+use crate::problem::{Gemm, SIZE_LIMIT};
 use crate::reduce::{Reducer, WarpReducer};
 use crate::schedule::OutputTile;
 use crate::stage::Stages;
@@ -76,6 +77,8 @@ pub(crate) struct Finishing<'a, 'k> {
     /// Each input that is loaded as one row, and all inputs of the first subtile.
     rows: Vec<Option<Row<'k>>>,
     first: Option<Inputs<'a, 'k>>,
+    /// The inputs of the warp's only subtile, if they were evaluated early.
+    early: Option<Inputs<'a, 'k>>,
     /// Whether no multiplies follow in this block.
     is_last: Value<'k>,
 }
@@ -95,7 +98,9 @@ impl<'k> Epilogue<'k> {
             words: spec.exchanged_words,
             threads: spec.threads(),
         };
-        let expression = Expression::new(k, gemm).throttled(spec.pace.is_some_and(|pace| pace.throttles));
+        let expression = Expression::new(k, gemm)
+            .in_layout(&spec.layout)
+            .throttled(spec.pace.is_some_and(|pace| pace.throttles));
         let reductions = Reductions::new(gemm, spec, exchange);
         let reducer = reducer.for_warp(warp);
         let policy = (spec.store == Store::Tma).then(|| k.cache_policy(spec.eviction, "epilogue_eviction"));
@@ -126,12 +131,16 @@ impl<'k> Epilogue<'k> {
     /// Before the multiplies of `tile`, which may be the block's last: starts to load the inputs that are rows, which
     /// take few registers to hold.
     pub(crate) fn begin<'a>(&self, tile: &'a OutputTile<'k>, is_last: Value<'k>) -> Finishing<'a, 'k> {
+        if self.spec.evaluates_early {
+            let early = Some(self.expression.evaluate_early(self.expression.load(tile, self.own_cells())));
+            return Finishing { tile, rows: Vec::new(), first: None, early, is_last };
+        }
         let (corner, columns) = (self.fixed_cells(0).corner, self.spec.subtiles_across * self.spec.extent[1]);
         let row = |(input, view)| {
             is_row(input, self.spec, self.k.target()).then(|| Row::load(view, tile, corner, columns))
         };
         let rows = self.gemm.epilogue.inputs.iter().zip(&self.expression.inputs).map(row).collect();
-        Finishing { tile, rows, first: None, is_last }
+        Finishing { tile, rows, first: None, early: None, is_last }
     }
 
     /// What starts to fetch the inputs of `tile` a few steps before its multiplies end, if warps fetch their own.
@@ -161,7 +170,8 @@ impl<'k> Epilogue<'k> {
         }
         if let Some(reducer) = &self.reducer {
             let finish = |number, subtile, accumulators: Vec<_>| {
-                let inputs = self.expression.load(place, self.cells(subtile));
+                let inputs =
+                    tile.early.clone().unwrap_or_else(|| self.expression.load(place, self.cells(subtile)));
                 let words = self.expression.apply(&inputs, &accumulators, &self.reductions);
                 self.stores.all(number, place, &inputs.cells, &words);
             };
@@ -207,6 +217,9 @@ impl<'k> Epilogue<'k> {
 
     /// Starts to fetch the inputs of `subtile` of `tile`, each from the nearest place that has it.
     fn load<'a>(&self, tile: &Finishing<'a, 'k>, subtile: u32) -> Inputs<'a, 'k> {
+        if let Some(inputs) = &tile.early {
+            return inputs.clone();
+        }
         let start = self.spec.place(subtile)[1] * self.spec.extent[1];
         self.expression.load_unless(tile.tile, self.fixed_cells(subtile), |input, cells| {
             let in_row = tile.rows[input].as_ref().map(|row| row.read(cells, start));
@@ -223,6 +236,16 @@ impl<'k> Epilogue<'k> {
         let stage = (first.get() + top / rows) % layout.count;
         let cells = Cells { corner: [top % rows, left], ..cells.clone() };
         Some(strip.tile.read(tiles[0] + stage * layout.bytes + strip.offset, &cells))
+    }
+
+    /// This lane's cells of the one subtile that its warp finishes. If it has none they lie past the edge, and read nothing.
+    fn own_cells(&self) -> Cells<'k> {
+        let Some(subtile) = self.reducer.as_ref().map(WarpReducer::first_subtile) else {
+            return self.fixed_cells(0);
+        };
+        let (mut cells, axis) = (self.cells(subtile), self.gemm.row_axis());
+        cells.corner[axis] = subtile.lt(self.spec.subtiles).select(cells.corner[axis], SIZE_LIMIT as u32);
+        cells
     }
 
     fn fixed_cells(&self, subtile: u32) -> Cells<'k> {

@@ -30,6 +30,9 @@ const HELD_REGISTERS: u32 = 64;
 /// The slots that keep a ping-pong consumer's epilogue from waiting for TMA, which are worth more than a fifth stage.
 const PINGPONG_SLOTS: u32 = 4;
 
+/// The most cells for which a thread holds values through its multiplies. A few rows make no more.
+const EARLY_CELLS: u32 = 8;
+
 #[derive(Clone, Debug)]
 pub(crate) struct EpilogueSpec {
     pub(super) store: Store,
@@ -64,6 +67,8 @@ pub(crate) struct EpilogueSpec {
     pub(super) eviction: Eviction,
     /// Whether accumulators pass through an on-chip split-K reduction, after which a warp has only some subtiles.
     pub(super) is_reduced: bool,
+    /// Whether a warp finishes so few cells that it evaluates all but their accumulators while the first stage loads.
+    pub(super) evaluates_early: bool,
     /// How many of a tile's last subtiles wait for a deferred store, and the registers that they take.
     pub(super) held_subtiles: u32,
     pub held_registers: u32,
@@ -146,6 +151,11 @@ impl EpilogueSpec {
         let shares = Shares::new(plan, target, mma, extent, &layout);
         let pairing = |partner| shares.pairing(1 - gemm.row_axis(), partner);
         let pairings: Option<Vec<_>> = gemm.epilogue.graph.partners.iter().map(pairing).collect();
+        let evaluates_early = plan.loader == Loading::Tma
+            && !plan.ahead
+            && subtiles <= peers
+            && layout.slot_count() <= EARLY_CELLS
+            && !(gemm.epilogue.inputs.is_empty() && gemm.epilogue.tables.is_empty());
         let exchanged_words = exchanged_words(gemm, &shares, pairings.as_deref().unwrap_or_default());
 
         let tiles = rounded.iter().flatten().chain(fetched.iter().map(|(_, tile)| tile));
@@ -186,6 +196,7 @@ impl EpilogueSpec {
             alignment,
             eviction: gemm.epilogue_eviction(target),
             is_reduced: peers > 1,
+            evaluates_early,
             held_subtiles,
             held_registers: held_subtiles * words,
             aliases_stages: plan.alias,

@@ -12,7 +12,7 @@ const LARGEST_BOUND: u64 = 1 << 12;
 #[derive(Clone)]
 pub(super) struct Table<'k> {
     tensor: &'k Tensor,
-    view: View<'k>,
+    pub view: View<'k>,
 }
 
 impl<'k> Table<'k> {

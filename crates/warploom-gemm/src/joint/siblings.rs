@@ -4,7 +4,7 @@
 //! share of the SMs, and the kernels are joined side by side. So no part knows of siblings, and each sibling keeps the
 //! store that suits its epilogue.
 
-use warploom_core::{ErrorKind, Options, Problem, Result};
+use warploom_core::{ErrorKind, Options, Problem, Result, common_multiple};
 use warploom_kernel::{Address, Buffer, Program, Target};
 
 use super::build;
@@ -154,6 +154,8 @@ fn joint_problem(siblings: &[Sibling]) -> Result<Problem> {
         "they differ in more than their widths"
     );
     let more = others.iter().map(|other| width(other).div_ceil(widest.b.parts.len() as u64));
-    let n = more.fold(widest.n, |n, more| n.saturating_add(more.next_multiple_of(WIDTH_UNIT)));
+    let heads = widest.results().filter_map(|result| result.reduction?.span[1].map(u64::from));
+    let unit = widest.epilogue.partner_period(common_multiple(heads.chain([WIDTH_UNIT])));
+    let n = more.fold(widest.n, |n, more| n.saturating_add(more.div_ceil(unit).saturating_mul(unit)));
     Ok(Problem { n, ..widest.clone() })
 }

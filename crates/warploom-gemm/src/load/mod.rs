@@ -106,6 +106,10 @@ pub(crate) fn staged_as(
             );
         }
         Loading::Tma => {
+            require!(
+                gemm.k_ends().is_none(),
+                "TMA cannot stop where a group along K ends. Use another loader."
+            );
             check_mappable(name, data, target, "Use another loader, or a repack.")?;
             let is_plain = !plan.transpose && plan.loaders.0 == [0; 2] && plan.vector.0 == [1; 2];
             require!(is_plain, "loader=tma takes no transpose, loaders or vector. Use another loader.");

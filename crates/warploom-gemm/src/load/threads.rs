@@ -84,6 +84,7 @@ impl<'k> ThreadLoader<'k> {
             .view
             .window(&work.tile.batch, [work.tile.corner[spec.side], self.format.stored(work.k_start)]);
         window.room[1] = window.room[1].min((work.k_steps * spec.extent[1]).to(Type::I32));
+        work.k_end.inspect(|&end| window.room[1] = (end - work.k_start).to(Type::I32));
         let window = window.moved(self.cells.origin());
         let words = if spec.asynchronous { 0 } else { self.vector_bytes().div_ceil(4) };
         let registers = |_| (0..words).map(|_| k.variable(Type::U32, 0)).collect();

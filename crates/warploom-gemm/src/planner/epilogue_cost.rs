@@ -72,7 +72,7 @@ fn instructions(node: Node, precision: Precision, is_coarse: bool) -> f64 {
         Node::Sum | Node::Up | Node::Partner(_) | Node::Position(_) => 0.0,
         Node::Scalar { .. } | Node::Integer(_) | Node::Float(_) => 0.0,
         Node::Operand(_) => 0.5,
-
+        Node::RowSum(..) => 16.0,
         Node::Activate(Activation::Relu, _) => 2.0,
         Node::Activate(..) if is_coarse => 8.0,
         Node::Slope(..) if is_coarse => 10.0,

@@ -175,7 +175,9 @@ impl Search<'_> {
         let is_readable = self.staged_type(plan).bytes() > 1 || self.is_along_k();
         let boxes = (self.target.has(Capability::Tma) && is_readable).then_some(Loading::Tma);
         match plan.atom {
-            _ if is_wgmma(plan) && self.gemm.size[2] > 0 => vec![Loading::Tma],
+            _ if is_wgmma(plan) && self.gemm.size[2] > 0 && self.gemm.k_ends().is_none() => {
+                vec![Loading::Tma]
+            }
             // FMAs would widen narrow elements each time that they read them, and a box of a tiny K is mostly zeros.
             AtomKind::Fma => [Loading::Sync]
                 .into_iter()

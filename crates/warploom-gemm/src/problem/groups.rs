@@ -1,9 +1,14 @@
 //! Grouped products, in which each matrix of the batch has its own range of the caller's rows. The ranges are on
 //! the device, so the host plans for their likely sizes.
 
-use super::Gemm;
+use super::{Gemm, Tensor};
 
 impl Gemm {
+    /// For each matrix of the batch, the end of its range of K, if groups divide that.
+    pub(crate) fn k_ends(&self) -> Option<&Tensor> {
+        self.operands.iter().find_map(|operand| operand.rows.k_ends.as_ref())
+    }
+
     /// The kernel's axis that the groups divide, if there are any.
     pub(crate) fn grouped_axis(&self) -> Option<usize> {
         self.operands.iter().position(|operand| operand.rows.group_ends.is_some())

@@ -40,6 +40,7 @@ impl Gemm {
             scratch_limit: problem.options.scratch_limit.unwrap_or(Options::SCRATCH_LIMIT),
         };
         gemm.allow_for_groups();
+        gemm.allow_for_k_groups();
         gemm.merge_batch_axes();
         Ok(gemm.with_terms_on(USUAL_STAGE))
     }
@@ -55,6 +56,20 @@ impl Gemm {
         for tensor in self.epilogue.tensors_mut().chain(by_rows).filter(|tensor| tensor.axis() == 0) {
             // A group may start at any row.
             tensor.alignment = tensor.dtype.bytes();
+        }
+    }
+
+    fn allow_for_k_groups(&mut self) {
+        if self.k_ends().is_none() {
+            return;
+        }
+        self.size[2] = self.size[2].div_ceil(self.batch_count().max(1));
+        for operand in &mut self.operands {
+            operand.constant = false;
+            for data in operand.parts.iter_mut().map(|part| &mut part.data).filter(|data| data.axis() == 1) {
+                // A group may start and end at any step.
+                data.alignment = data.dtype.bytes();
+            }
         }
     }
 
@@ -111,6 +126,7 @@ impl Operand {
             gather: bind(Slot::Indices(id)).filter(|_| is_read),
             scale_gather: of_format(Slot::Indices(id)),
             group_ends: bind(Slot::Ends(id)),
+            k_ends: bind(Slot::KEnds(id)),
             k_order: bind(Slot::Order(id)).filter(|_| is_read),
         };
         let parts = (0..operand.parts.len()).filter_map(part).collect();

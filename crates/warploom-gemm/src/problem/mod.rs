@@ -38,7 +38,7 @@ pub(crate) struct Gemm {
     /// The batch's sizes, outermost first, each above 1.
     pub batch: Vec<u64>,
     /// M, N and K. M and N count accumulators, so on a gated side they are twice the output's. Along a grouped
-    /// axis, the size is that of a large group. K runs through all terms of a sum.
+    /// axis, the size is that of a large group. K runs through all terms of a sum, and is the mean of any groups along it.
     pub size: [u64; 3],
     pub compute: DType,
     pub operands: [Operand; 2],

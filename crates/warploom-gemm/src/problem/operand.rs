@@ -78,6 +78,8 @@ pub(crate) struct Rows {
     pub scale_gather: Option<Tensor>,
     /// For each matrix of the batch, the end of its range of rows.
     pub group_ends: Option<Tensor>,
+    /// For each matrix of the batch, the end of its range of K.
+    pub k_ends: Option<Tensor>,
     /// For each step of K, the column of a row that is multiplied there. Only a repack applies it.
     pub k_order: Option<Tensor>,
 }
@@ -143,10 +145,10 @@ impl Operand {
     }
 
     pub(super) fn tensors_mut(&mut self) -> impl Iterator<Item = &mut Tensor> {
-        let Rows { gather, scale_gather, group_ends, k_order } = &mut self.rows;
+        let Rows { gather, scale_gather, group_ends, k_ends, k_order } = &mut self.rows;
         let parts = self.parts.iter_mut().flat_map(Part::tensors_mut);
         let terms = self.terms.iter_mut().flat_map(|term| &mut term.parts);
-        parts.chain([gather, scale_gather, group_ends, k_order].into_iter().flatten()).chain(terms)
+        parts.chain([gather, scale_gather, group_ends, k_ends, k_order].into_iter().flatten()).chain(terms)
     }
 }
 

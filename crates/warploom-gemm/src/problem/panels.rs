@@ -32,7 +32,7 @@ impl Gemm {
     /// The output's size along `axis`, or `None` if it cannot be cut there. Groups tie rows and the batch together.
     pub(crate) fn length(&self, axis: usize) -> Option<u64> {
         match (axis, self.grouped_axis()) {
-            (BATCH_AXIS, None) => self.batch.first().copied(),
+            (BATCH_AXIS, None) if self.k_ends().is_none() => self.batch.first().copied(),
             (0 | 1, grouped) if grouped != Some(axis) => Some(self.output.size[axis]),
             _ => None,
         }

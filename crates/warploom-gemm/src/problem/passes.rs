@@ -91,6 +91,8 @@ impl Gemm {
             || operand.rows.group_ends.is_some()
         {
             1
+        } else if self.k_ends().is_some() {
+            0
         } else if needs.transposes && data.is_contiguous() && size[data.axis()] >= 16 {
             data.axis()
         } else {

@@ -102,7 +102,7 @@ impl Gemm {
             "planes keep the error bound only from a K of {LEAST_K} on, not {k}. {way_out}"
         );
         require!(
-            is_plain && self.grouped_axis().is_none() && !self.is_empty(),
+            is_plain && self.grouped_axis().is_none() && self.k_ends().is_none() && !self.is_empty(),
             "planes are made of whole matrices, not of empty, quantised, gathered or grouped ones. {way_out}"
         );
         require!(

@@ -36,14 +36,18 @@ pub(crate) fn is_chained(problem: &Problem, target: &Target) -> bool {
         let is_alike = tensor.dtype == problem.compute && tensor.axis() == first.axis();
         (is_alike && !tensor.size.contains(&0) && tensor.has_tma_strides()).then_some(())
     };
-    let needs_repack = || Operand::new(problem, OperandId::B).repack_reason().is_some();
+    let is_tileable = |weight: Operand| {
+        // Across K, a box holds only one branch of a gated tile, and the tiles for a narrow weight are one box wide.
+        let is_too_narrow = weight.branches() > 1 && weight.data().axis() == 0 && problem.n <= 64;
+        weight.repack_reason().is_none() && !is_too_narrow
+    };
     // Whether TMA can read A depends on M, since a lone row has no pitch. A batch-invariant row's bits must not.
     let is_single = target.has(Capability::Tma)
         && matches!(problem.compute, DType::F16 | DType::BF16)
         && !problem.options.batch_invariant
         && slots.len() <= MOST_MAPS + 2
         && problem.batch.len() + 2 <= TensorMap::MAX_AXES
-        && !needs_repack()
+        && is_tileable(Operand::new(problem, OperandId::B))
         && slots.iter().all(|slot| suits(slot).is_some());
     !is_single
 }

@@ -112,6 +112,11 @@ pub(crate) struct WarpReducer<'k> {
 }
 
 impl<'k> WarpReducer<'k> {
+    /// The first subtile that this warp owns, if there are that many.
+    pub(crate) fn first_subtile(&self) -> Value<'k> {
+        self.peer
+    }
+
     /// Sends the `partial` accumulators of each subtile to its owner. Then, for each subtile that this warp owns,
     /// calls `finish` with its number among those, its index, and its full accumulators.
     pub(crate) fn reduce(

@@ -6,6 +6,7 @@ mod cluster;
 mod divisor;
 mod group_index;
 mod grouped;
+mod k_groups;
 mod marks;
 mod overlap;
 mod raster;
@@ -18,6 +19,7 @@ pub(crate) use divisor::{BatchIndex, Divisor};
 pub(crate) use group_index::FEW_GROUPS;
 use group_index::GroupIndex;
 use grouped::Grouped;
+use k_groups::KGroups;
 use marks::Forecast;
 pub(crate) use marks::TileMarks;
 pub(crate) use overlap::{await_previous_kernel, let_next_kernel_start};
@@ -64,6 +66,7 @@ impl ScheduleSpec {
             }
             None => gemm.batch_count().max(1).saturating_mul(tiles[0] * tiles[1]),
         };
+        k_groups::check(gemm, plan)?;
         let cluster = ClusterSpec::new(plan, target, any_multicast && gemm.grouped_axis().is_none())?;
         require!(items < SIZE_LIMIT, "{items} tiles are too many to count in 31 bits. Use larger tiles.");
         let resident = resident_clusters(gemm.sms, plan);
@@ -132,6 +135,8 @@ pub(crate) struct Work<'k> {
     pub tile: OutputTile<'k>,
     pub k_start: Value<'k>,
     pub k_steps: Value<'k>,
+    /// If groups divide K, where this one ends. Its last stage has zeros from there on.
+    pub k_end: Option<Value<'k>>,
 }
 
 /// Gives each block its [`Work`], in raster order or group by group.
@@ -144,6 +149,7 @@ pub(crate) struct Scheduler<'k> {
     resident: Value<'k>,
     order: Order<'k>,
     forecast: Option<Forecast<'k>>,
+    k_groups: Option<KGroups<'k>>,
 }
 
 enum Order<'k> {
@@ -165,7 +171,8 @@ impl<'k> Scheduler<'k> {
         let resident = k.argument(spec.resident).named("resident");
         let raster = || Order::Raster(Raster::new(k, spec, gemm));
         let order = Grouped::new(k, spec, gemm, index_memory).map_or_else(raster, Order::Grouped);
-        Self { k, spec, cluster, k_steps, items, resident, order, forecast: Forecast::new(k, gemm) }
+        let (forecast, k_groups) = (Forecast::new(k, gemm), KGroups::new(k, gemm));
+        Self { k, spec, cluster, k_steps, items, resident, order, forecast, k_groups }
     }
 
     /// Indexes the groups, if there are many. All of the block's threads call it before any takes an item.
@@ -220,6 +227,9 @@ impl<'k> Scheduler<'k> {
     /// This block's part of `item`. The previous kernel must have ended.
     pub(crate) fn work(&self, item: Value<'k>) -> Work<'k> {
         let work = self.expected_work(item);
+        if let Some(groups) = &self.k_groups {
+            return groups.narrow(work, self.spec.k_tile);
+        }
         let Some(forecast) = &self.forecast else { return work };
         Work { k_steps: (!forecast.is_marked(&work.tile)).select(work.k_steps, 1), ..work }
     }
@@ -235,13 +245,13 @@ impl<'k> Scheduler<'k> {
                 let (batch, place) = raster.place(item);
                 let slice = if spec.slices_in_batch { batch[0] } else { cluster.rank % spec.cluster.split };
                 let tile = OutputTile { batch, corner: [0, 1].map(|axis| offset(place, axis)), end: None };
-                Work { item, tile, k_start: slice * k_steps * spec.k_tile, k_steps }
+                Work { item, tile, k_start: slice * k_steps * spec.k_tile, k_steps, k_end: None }
             }
             Order::Grouped(groups) => {
                 let (group, place) = groups.place(item);
                 let corner = [0, 1].map(|axis| group.corner[axis] + offset(place, axis));
                 let k_start = cluster.rank % spec.cluster.split * k_steps * spec.k_tile;
-                Work { item, tile: OutputTile { corner, ..group }, k_start, k_steps }
+                Work { item, tile: OutputTile { corner, ..group }, k_start, k_steps, k_end: None }
             }
         }
     }

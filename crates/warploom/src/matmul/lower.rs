@@ -169,6 +169,8 @@ impl Matmul<'_> {
         });
         a.rows.groups =
             given(Role::Ends).map(|source| Groups { ends: binder.bind(Slot::Ends(A), source, [None; 2]) });
+        a.rows.k_groups =
+            given(Role::KEnds).map(|source| Groups { ends: binder.bind(Slot::KEnds(A), source, [None; 2]) });
         a.rows.order = given(Role::OfWeight(Slot::Order(A)))
             .map(|source| binder.bind(Slot::Order(A), source, [Some(k), None]));
 
@@ -275,7 +277,11 @@ impl Matmul<'_> {
 /// Leaves as few batch axes as the strides allow. A batch that shares one B becomes more rows of one product,
 /// which fills tiles that a linear layer's `[batch, 1, K]` input would leave almost empty.
 fn fold_batch(problem: &mut Problem) {
-    if problem.batch.is_empty() || problem.is_empty() || problem.is_grouped() {
+    if problem.batch.is_empty()
+        || problem.is_empty()
+        || problem.is_grouped()
+        || problem.a.rows.k_groups.is_some()
+    {
         return;
     }
     let follows = |outer: i64, size: u64, inner: i64| inner.checked_mul(size as i64) == Some(outer);

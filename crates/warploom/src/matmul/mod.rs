@@ -101,6 +101,7 @@ enum Role {
     ScaleA,
     ScaleB,
     Ends,
+    KEnds,
     /// A quantised weight's scales, zero points or order.
     OfWeight(Slot),
     /// In a further term of a sum, a part of one factor.
@@ -117,7 +118,7 @@ impl Role {
             Self::Rows => "rows",
             Self::ScaleA => "scale_a",
             Self::ScaleB => "scale_b",
-            Self::Ends => "the groups' offsets",
+            Self::Ends | Self::KEnds => "the groups' offsets",
             Self::OfWeight(_) => "a part of the weight",
             &Self::Term(index, id, part) => Slot::Term(index, id, part).name(),
         }

@@ -107,7 +107,8 @@ impl Matmul<'_> {
 
 /// As [`Matmul::fits_simulator`].
 pub(crate) fn fits_simulator(problem: &Problem) -> Result<()> {
-    let batch = if problem.is_grouped() { &[][..] } else { &problem.batch };
+    let batch =
+        if problem.is_grouped() || problem.a.rows.k_groups.is_some() { &[][..] } else { &problem.batch };
     let batch = batch.iter().fold(1_u64, |count, &size| count.saturating_mul(size));
     let widths =
         [problem.a.data(), problem.b.data(), &problem.output].map(|matrix| f64::from(matrix.dtype.bytes()));

@@ -62,8 +62,12 @@ impl<'a> Matmul<'a> {
         }
         ensure!(count <= MOST_TERMS, Invalid, "the sum has {count} products; the limit is {MOST_TERMS}");
         self.expect_no_step("further products to add")?;
-        for (role, what) in [(Role::Rows, "gathered rows"), (Role::Ends, "groups"), (Role::ScaleA, "scales")]
-        {
+        for (role, what) in [
+            (Role::Rows, "gathered rows"),
+            (Role::Ends, "groups"),
+            (Role::KEnds, "groups"),
+            (Role::ScaleA, "scales"),
+        ] {
             ensure!(self.given(&role).is_none(), Unsupported, "a sum of products takes no {what}");
         }
         let first = [&self.a, if self.settings.encodings[0].is_some() { &self.a } else { &self.b }];

@@ -99,7 +99,7 @@ impl Matmul<'_> {
             Whole::Output(0) => ("out".into(), Access::Write, None),
             Whole::Output(index) => (format!("out{index}"), Access::Write, None),
             Whole::Operand(index) => match &self.operands[index].0 {
-                Role::Ends => ("offsets".into(), Access::Read, None),
+                Role::Ends | Role::KEnds => ("offsets".into(), Access::Read, None),
                 role => (role.name().into(), Access::Read, of_up.filter(|_| *role == Role::Up)),
             },
         };
