@@ -26,6 +26,6 @@ def members(owner, names):
 def test_the_public_names_and_the_operators_are_those_of_the_snapshot():
     lines = [line for module in (warploom, warploom.torch) for line in members(module, module.__all__)]
     operators = ["matmul", "product", "quantize_activations", "no_gradient", "product_onto", "dequantize"]
-    operators += ["dequantize_rows", "grouped_outer"]
+    operators += ["dequantize_rows", "grouped_outer", "products", "new_results", "products_into"]
     lines += [str(getattr(torch.ops.warploom, name).default._schema) for name in operators]
     assert lines == (Path(__file__).parents[1] / "surface.txt").read_text("utf-8").splitlines()

@@ -31,6 +31,10 @@ class Framework:
         """Computes a product whose first argument is of this library."""
         return _native.product(self, request)
 
+    def siblings(self, requests: list[Request]) -> tuple[Any, ...]:
+        """Computes several products of one first argument, which is of this library, in one launch."""
+        return _native.siblings(self, requests)
+
     def quantize_activations(self, x: Any, dtype: Any, spans: int) -> tuple[Any, Any]:
         """The codes, and the scales as [spans, M]."""
         return _native.quantize_activations(self, x, dtype, spans)

@@ -1,8 +1,8 @@
 """The public products, which hand each call to the library of its first argument."""
 
-from typing import TYPE_CHECKING, Any, TypeVar
+from typing import TYPE_CHECKING, Any, TypeVar, overload
 
-from warploom import _frameworks, _native
+from warploom import _frameworks, _lists, _native
 from warploom._quantized import QuantizedWeight
 from warploom._request import Keywords, Request, expect_keywords, show_keywords
 
@@ -12,12 +12,19 @@ if TYPE_CHECKING:
 Array = TypeVar("Array")
 
 
-@show_keywords
+@overload
+def matmul(a: Any, b: list[Any] | tuple[Any, ...], **keywords: Any) -> Any: ...
+@overload
+def matmul(a: Array, b: Any, *, bias: Any = None, **keywords: "Unpack[Keywords]") -> Array | Any: ...
+@show_keywords  # type: ignore[misc]
 def matmul(a: Array, b: Any, *, bias: Any = None, **keywords: "Unpack[Keywords]") -> Array | Any:
     """Computes `activation(alpha * a @ b + beta * add + bias)` and rounds it once.
 
     The arguments are NumPy, PyTorch, JAX or CuPy arrays on one device, with any strides. None is copied.
     Vectors and batches mean what they do in `numpy.matmul`, and `bias` and `add` broadcast to the result.
+
+    With a list for `b`, it multiplies `a` by each in one launch and returns a tuple. Any other argument may then
+    be a list too, with an item for each. With lists for both `a` and `b`, it adds their products in one sum.
 
     Args:
         activation: `relu`, `gelu`, `gelu-tanh`, `silu`, `sigmoid` or `tanh`; or `swiglu` or `geglu`, which
@@ -52,21 +59,29 @@ def matmul(a: Array, b: Any, *, bias: Any = None, **keywords: "Unpack[Keywords]"
         and (small := _native.small_product(a, b, keywords)) is not None
     ):
         return small
-    if isinstance(b, QuantizedWeight):
+    is_list = isinstance(b, _lists.LISTS)
+    if any(isinstance(x, QuantizedWeight) for x in b) if is_list else isinstance(b, QuantizedWeight):
         raise TypeError("b is a QuantizedWeight, which is [N, K]; give it to linear")
     if keywords:
         expect_keywords("matmul", keywords)
     request: Any = {"a": a, "b": b, "bias": bias, **keywords}
-    return _frameworks.of(a, "a").product(request)
+    return _lists.compute(request, ("a", "b")) if is_list else _frameworks.of(a, "a").product(request)
 
 
-@show_keywords
+@overload
+def linear(x: Any, weight: list[Any] | tuple[Any, ...], bias: Any = None, **keywords: Any) -> Any: ...
+@overload
+def linear(
+    x: Array, weight: Any, bias: Any = None, *, constant_weight: bool = False, **keywords: "Unpack[Keywords]"
+) -> Array | Any: ...
+@show_keywords  # type: ignore[misc]
 def linear(
     x: Array, weight: Any, bias: Any = None, *, constant_weight: bool = False, **keywords: "Unpack[Keywords]"
 ) -> Array | Any:
     """Computes `matmul(x, weight.T, bias=bias, ...)` for a `weight` of shape [N, K].
 
-    `weight` and `up` may be `QuantizedWeight`s. The product then has the type of `x`.
+    `weight` and `up` may be `QuantizedWeight`s. The product then has the type of `x`. In a sum of
+    products, only the first weight may be one.
 
     Args:
         constant_weight: Promises that no earlier kernel in the stream is still writing `weight`, which lets
@@ -82,6 +97,8 @@ def linear(
     if keywords:
         expect_keywords("linear", keywords)
         request.update(keywords)  # type: ignore[typeddict-item]
+    if isinstance(weight, _lists.LISTS):
+        return _lists.compute(request, ("x", "weight"))
     return _frameworks.of(x, "x").product(request)
 
 
@@ -110,6 +127,8 @@ def grouped_mm(
     **keywords: Any,
 ) -> Array | Any:
     """Multiplies each group of the rows of `a`, which is [M, K], by its own matrix of `b`, which is [G, K, N].
+
+    If `b` is [K, N], the groups divide K instead, and the result is [G, M, N], as the gradient of such weights is.
 
     Every keyword of `linear` works here. The arrays that an epilogue names broadcast to [G, M, N].
 

@@ -41,13 +41,26 @@ class PyTorch(Framework):
 
     def product(self, request: Request) -> Any:
         if watcher := _watcher(request):
+            import warploom.torch._joint as joint
             import warploom.torch._operators as operators
 
+            if "terms" in request or (joint.scatters_into_out(request) and "offs" not in request):
+                return joint.compute([request])[0]
             return operators.eager_product(request) if watcher == "autograd" else operators.product(request)
         result = _native.product(self, request)
         if "out" in request:
-            torch.autograd.graph.increment_version([x for x in outputs(request) if isinstance(x, Tensor)])
+            _mark_written(request)
         return result
+
+    def siblings(self, requests: list[Request]) -> tuple[Any, ...]:
+        if any(_watcher(request) for request in requests):
+            import warploom.torch._joint as joint
+
+            return joint.compute(requests)
+        results = _native.siblings(self, requests)
+        for request in requests:
+            _mark_written(request)
+        return results
 
     def quantize_activations(self, x: Tensor, dtype: Any, spans: int) -> tuple[Tensor, Tensor]:
         import warploom.torch._operators as operators
@@ -131,6 +144,10 @@ def has_function_mode() -> bool:
     return False
 
 
+def _mark_written(request: Request) -> None:
+    torch.autograd.graph.increment_version([x for x in outputs(request) if isinstance(x, Tensor)])
+
+
 def _watcher(request: Request) -> Literal["dispatcher", "autograd"] | None:
     """The part of PyTorch that must see this call."""
     if (
@@ -147,6 +164,8 @@ def _watcher(request: Request) -> Literal["dispatcher", "autograd"] | None:
         arguments = (*arguments, *outputs(request))
     if "operands" in request and isinstance(request["operands"], Mapping):
         arguments = (*arguments, *request["operands"].values())
+    if "terms" in request:
+        arguments = (*arguments, *[factor for term in request["terms"] or [] for factor in term])
     may_record, is_recorded = torch.is_grad_enabled(), False
     for argument in arguments:
         if argument is None or argument is True or argument is False:

@@ -42,7 +42,7 @@ class Request(Keywords, total=False):
     #: Whether `out` is uninitialised, so that what the product does not write must be cleared.
     out_is_new: bool
     #: The further products of a sum, each `(a, b)` or `(a, b, up)`.
-    terms: list[tuple[Any, ...]]
+    terms: list[tuple[Any, ...]] | None
 
 
 #: What a missing entry stands for, where that is not `None`.
@@ -81,7 +81,7 @@ def is_basic(request: Request) -> bool:
     return not request.get("operands") and not request.get("interleaved")
 
 
-_BEYOND_BASIC = {"up", "rows", "scale_a", "offs", "epilogue", "activations"}
+_BEYOND_BASIC = {"up", "rows", "scale_a", "offs", "epilogue", "activations", "terms"}
 
 
 def outputs(request: Request) -> tuple[Any, ...]:

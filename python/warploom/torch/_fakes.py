@@ -13,13 +13,16 @@ from warploom._request import Request
 
 def results(request: Request) -> list[Tensor]:
     """An uninitialised tensor for each result of `request`."""
+    return [request["a"].new_empty(shape, dtype=dtype) for shape, dtype, _ in kinds(request)]
+
+
+def kinds(request: Request) -> list[tuple[list[int], torch.dtype, bool]]:
+    """The shape and type of each result of `request`, and whether it is scattered."""
     _expect_one_device(request)
     signature, sizes = _solve(request)
     return [
-        request["a"].new_empty(
-            [sizes[axis] // divisor for axis, divisor in axes], dtype=getattr(torch, dtype)
-        )
-        for dtype, axes in signature.results
+        ([sizes[axis] // divisor for axis, divisor in axes], getattr(torch, dtype), is_scattered)
+        for (dtype, axes), is_scattered in zip(signature.results, signature.scattered or [False], strict=True)
     ]
 
 

@@ -46,7 +46,8 @@ def _has_gradient(request: Any) -> bool:
     a, b, is_indexed = request["a"], request["b"], request["rows"] is not None or request["offs"] is not None
     if isinstance(b, QuantizedWeight) and not is_indexed:
         return a.ndim > 1 or len(b.shape) == 2
-    return a.ndim == 2 and len(b.shape) > 1
+    divides_k = request["offs"] is not None and isinstance(b, Tensor) and b.ndim == 2
+    return a.ndim == 2 and len(b.shape) > 1 and not divides_k
 
 
 def _save(ctx: Any, request: Any) -> None:
@@ -139,15 +140,8 @@ def _spread(grad: Tensor, offs: Tensor, addend: _gradients.Kind) -> Tensor:
 
 
 def grouped_outer(left: Tensor, right: Tensor, offs: Tensor, tf32: bool) -> Tensor:
-    """`left[rows].T @ right[rows]` for the rows of each group, as [G, K, N]. The host waits to read `offs`."""
-    result, start = empty_grouped_outer(left, right, offs, tf32), 0
-    for out, offset in zip(result, offs.tolist(), strict=True):
-        end = min(max(offset, start), left.shape[0])
-        _native.product(
-            FRAMEWORK, {"a": left[start:end].t(), "b": right[start:end], "out": out, "tf32": tf32}
-        )
-        start = end
-    return result
+    """`left[rows].T @ right[rows]` for the rows of each group, as [G, K, N]."""
+    return _native.product(FRAMEWORK, {"a": left.t(), "b": right, "offs": offs, "tf32": tf32})
 
 
 def empty_grouped_outer(left: Tensor, right: Tensor, offs: Tensor, tf32: bool) -> Tensor:
@@ -171,8 +165,8 @@ def _backward_of_outer(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
 
 def refuse(*_: Any) -> NoReturn:
     raise NotImplementedError(
-        "a product with epilogue=, up=, interleaved= or scales, or with groups and out=, has no gradient; "
-        "use bias=, add= and activation= alone, or torch.no_grad()"
+        "a product with epilogue=, up=, interleaved= or scales, or with groups that divide K or have out=, "
+        "has no gradient; use bias=, add= and activation= alone, or torch.no_grad()"
     )
 
 

@@ -53,6 +53,8 @@ def product(request: Request) -> Tensor | tuple[Tensor, ...]:
         results = [torch.ops.warploom.matmul(*[arguments.get(name) for name in _MATMUL])]
     elif given and (request.get("offs") is not None or "scatter" in (request.get("epilogue") or "")):
         # These need not write all of `out`, whose other elements must stay.
+        if any(out is None for out in given):
+            raise TypeError("with groups, gradients or a transform, out must have a tensor for each result")
         results = torch.ops.warploom.product_onto([*given], *[arguments.get(name) for name in _PRODUCT])
     else:
         results = torch.ops.warploom.product(*[arguments.get(name) for name in _PRODUCT])
@@ -70,7 +72,7 @@ def _arguments(request: Request) -> dict[str, Any]:
     )
     if not isinstance(operands, Mapping):
         raise TypeError(f"operands must be a mapping of names, not {type(operands).__name__}")
-    if not all(isinstance(out, Tensor) for out in given):
+    if not all(out is None or isinstance(out, Tensor) for out in given):
         raise TypeError("under autograd, autocast or a compiler, out must be a tensor or a tuple of them")
     arguments: dict[str, Any] = {**SWITCHES, **request, "a": narrowed(request["a"])}
     arguments["b"], arguments["b_description"] = _weight(
@@ -85,7 +87,7 @@ def _arguments(request: Request) -> dict[str, Any]:
         arguments[name] = _number(arguments.get(name, 1), name)
     if request.get("out_dtype") is not None:
         arguments["out_dtype"] = getattr(torch, _type_name(request["out_dtype"], "out_dtype"))
-    elif given:
+    elif given and given[0] is not None:
         arguments["out_dtype"] = given[0].dtype
 
     integers = {name: x for name, x in operands.items() if isinstance(x, (int, SymInt))}
@@ -113,13 +115,17 @@ def quantize_activations(x: Tensor, dtype: Any, spans: int) -> tuple[Tensor, Ten
     return torch.ops.warploom.quantize_activations(x, getattr(torch, _type_name(dtype, "dtype")), spans)
 
 
-def _copy(results: Sequence[Tensor], given: Sequence[Tensor]) -> list[Tensor]:
+def _copy(results: Sequence[Tensor], given: Sequence[Tensor | None]) -> list[Tensor]:
     if len(given) != len(results):
         raise ValueError(f"the product has {len(results)} results, but out has {len(given)}")
     for out, result in zip(given, results, strict=True):
-        if out.shape != result.shape or out.dtype != result.dtype or out.device != result.device:
+        if out is not None and (out.shape, out.dtype, out.device) != (
+            result.shape,
+            result.dtype,
+            result.device,
+        ):
             raise ValueError(f"out is {_describe(out)}, but the result is {_describe(result)}")
-    return [out.copy_(result) for out, result in zip(given, results, strict=True)]
+    return [result if out is None else out.copy_(result) for out, result in zip(given, results, strict=True)]
 
 
 def _describe(tensor: Tensor) -> str:
