@@ -65,6 +65,43 @@ def test_a_scatter_leaves_out_alone_elsewhere_and_a_new_result_zero(whole):
     )
 
 
+def test_rotary_embedding_writes_both_caches_in_place_at_a_position_on_the_device(whole, call):
+    x, w, cos, sin = whole(3, 7), whole(48, 7), whole(9, 8), whole(9, 8)
+    start, keys, values = torch.tensor([4], device=x.device), whole(2, 9, 8), whole(2, 9, 8)
+    text = """
+        at = start + row; c = column % 8; place = (column % 16 // 8 * 9 + at) * 8 + c
+        turned = acc * cos[at, c] + where(c < 4, -1, 1) * partner(acc, 4) * sin[at, c]
+        turned, scatter(turned, place, column // 16 == 1), scatter(acc, place, column >= 32), head_sum(acc, 8)
+    """
+    heads = (x @ w.T).view(3, 6, 8)
+    turned = heads * cos[4:7, None] + torch.cat([-heads[..., 4:], heads[..., :4]], -1) * sin[4:7, None]
+    expected = [keys.clone(), values.clone()]
+    expected[0][:, 4:7], expected[1][:, 4:7] = turned[:, 2:4].transpose(0, 1), heads[:, 4:].transpose(0, 1)
+
+    def project(x, keys, values):
+        operands = {"start": start, "cos": cos, "sin": sin}
+        return warploom.linear(x, w, epilogue=text, operands=operands, out=(None, keys, values, None))
+
+    q, *caches, sums = call(project, x, keys, values)
+    assert_close([q, sums, keys, values, *caches], [turned.view(3, 48), heads.sum(-1), *expected, *expected])
+
+
+def test_inductor_scatters_into_a_cache_without_copying_it(whole):
+    from torch._inductor.utils import run_and_get_code
+
+    def append(x, w, cache, start):
+        text, operands = "acc, scatter(acc, (start + row) * 4 + column)", {"start": start}
+        return warploom.matmul(x, w, epilogue=text, operands=operands, out=(None, cache))[0]
+
+    x, w, cache = whole(2, 7), whole(7, 4), whole(1000, 4)
+    expected = torch.cat([cache[:5], x @ w, cache[7:]])
+    start = torch.tensor([5], device=x.device)
+    y, (code,) = run_and_get_code(torch.compile(append, fullgraph=True), x, w, cache, start)
+    assert_close([y, cache], [x @ w, expected])
+    assert "products_into" in code
+    assert not any("empty_strided" in line and "1000" in line for line in code.splitlines())
+
+
 def test_a_product_may_give_reductions_alone(whole, call):
     a, b = whole(2, 5, 7) * 1000, whole(7, 6)
     assert_close(call(lambda: warploom.matmul(a, b, epilogue="row_logsumexp(acc)")), (a @ b).logsumexp(-1))
