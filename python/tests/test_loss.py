@@ -74,6 +74,14 @@ def test_huge_logits_do_not_overflow(scale, reduction, layer):
     assert_like_stock(layer(70, scale=scale), reduction=reduction)
 
 
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float32])
+@pytest.mark.parametrize("mask", [-1e30, -torch.inf])
+def test_a_target_that_the_bias_masks_leaves_the_other_classes_their_gradients(mask, dtype, layer):
+    x, weight, target, bias = layer(70, dtype=dtype)
+    bias.data[target[0]] = mask
+    assert_like_stock((x, weight, target, bias))
+
+
 def test_a_sure_row_keeps_the_digits_of_its_loss(device):
     x, weight = torch.tensor([[30.0]], device=device), torch.tensor([[1.0], [0.0]], device=device)
     loss = linear_cross_entropy(x, weight, torch.tensor([0], device=device))
@@ -84,7 +92,8 @@ def test_a_sure_row_keeps_the_digits_of_its_loss(device):
 def test_no_rows_and_only_ignored_rows(dtype, layer):
     x, weight, target, bias = layer(5, dtype=dtype)
     for given in [(x[:0], weight, target[:0], bias), (x, weight, torch.full_like(target, 7), bias)]:
-        assert linear_cross_entropy(*given, ignore_index=7).isnan()
+        loss, *gradients = with_gradients(lambda *given: linear_cross_entropy(*given, 7), *given)
+        assert loss.isnan() and not any(each.any() for each in gradients)
         results = with_gradients(lambda *given: linear_cross_entropy(*given, 7, "sum"), *given)
         assert not any(each.any() for each in results)
 

@@ -12,6 +12,7 @@ from torch import Tensor
 
 from warploom.torch import _loss_operators  # noqa: F401
 from warploom.torch._autocast import narrowed
+from warploom.torch._gradients import wide
 
 _REDUCTIONS = ("mean", "sum", "none")
 #: f32 holds the number of each.
@@ -95,17 +96,16 @@ def _composite(
     """`warploom::linear_cross_entropy`. A compiler sees through it, and fuses the work on single rows."""
     is_counted = target != ignore_index
     classes = target.where(is_counted, 0)
-    wide = torch.promote_types(x.dtype, torch.float32)
-    picked = (x.detach().to(wide) * F.embedding(classes, weight.detach()).to(wide)).sum(1)
-    picked = picked if bias is None else picked + bias.detach()[classes].to(wide)
+    dtype = wide(x.dtype)
+    picked = (x.detach().to(dtype) * F.embedding(classes, weight.detach()).to(dtype)).sum(1)
+    picked = picked if bias is None else picked + bias.detach()[classes].to(dtype)
     # So sure a row has no gradient.
     picked = picked.where(is_counted, torch.inf)
-    arguments = x, weight, bias, classes.to(wide), picked, is_counted
-    is_recorded = torch.is_grad_enabled() and any(
-        each is not None and each.requires_grad for each in arguments
-    )
+    arguments = x, weight, bias, classes.to(dtype), picked, is_counted
+    is_recorded = torch.is_grad_enabled() and any(getattr(y, "requires_grad", False) for y in arguments)
     if is_recorded and _has_early_gradients(x.dtype, reduction):
-        total = _Early.apply(*arguments)
+        # The mean of no rows sends an infinite gradient back, which must reach none.
+        total = _Early.apply(*arguments).where(is_counted.any(), 0)
     else:
         losses = _Recomputed.apply(*arguments)
         total = losses if reduction == "none" else losses.sum()

@@ -12,6 +12,7 @@ from torch import Tensor
 
 from warploom import _native
 from warploom._pytorch import FRAMEWORK
+from warploom.torch._gradients import wide
 from warploom.torch._operators import _define
 
 #: The fewest rows in a chunk, by kind of device. Each further chunk reads and writes the weight's gradient once more.
@@ -69,7 +70,7 @@ def _workspace(x: Tensor, weight: Tensor) -> Tensor:
 
 
 def _wide(like: Tensor, *shape: int) -> Tensor:
-    return like.new_empty(shape, dtype=torch.promote_types(like.dtype, torch.float32))
+    return like.new_empty(shape, dtype=wide(like.dtype))
 
 
 def _allocate_gradients(x: Tensor, weight: Tensor, bias: Any, *rest: Any) -> list[Tensor]:
@@ -147,15 +148,15 @@ def _unscaled_slopes(chunk: _Layer, picked: Tensor, slopes: Tensor, scale: Tenso
     products replace and add them. Those have a group whose rows the device counts, so the host never waits to decide.
     """
     sums, largest = picked.new_empty([2, *picked.shape])
-    exponent = "d = where(is_target, -inf, z - picked); "
-    epilogue = exponent + "e = exp(d); e, row_sum(e), row_max(d)"
+    others = "other = where(is_target, -inf, z); "
+    epilogue = others + "e = exp(other - picked); e, row_sum(e), row_max(other)"
     chunk.logits(epilogue, (slopes, sums[:, 0], largest[:, 0]), picked=picked)
 
-    is_large = largest > _LARGEST_EXPONENT
-    offs, shift = (is_large.any() * len(slopes)).int()[None], largest.where(is_large, 0)
-    chunk.logits(
-        exponent + f"exp(min(d - shift, {_LARGEST_EXPONENT}))", slopes, offs, picked=picked, shift=shift
-    )
+    excess = largest - picked
+    is_large = excess > _LARGEST_EXPONENT
+    offs, shift = (is_large.any() * len(slopes)).int()[None], excess.where(is_large, 0)
+    epilogue = others + f"exp(min(other - base, {_LARGEST_EXPONENT}))"
+    chunk.logits(epilogue, slopes, offs, base=largest.where(is_large, picked))
     ones = slopes.new_empty_strided([1, 1, slopes.shape[1]], [0, slopes.stride(0), 1]).fill_(1)
     repeated = _product(slopes, ones.mT, None, torch.empty_like(sums), offs)
     sums = torch.where(is_large, repeated.clamp_(min=1), sums)
