@@ -10,7 +10,7 @@ from rewriting import check
 
 #: A longer search sets another range, as in `WARPLOOM_SEEDS=100:400`.
 SEEDS = range(*map(int, os.environ.get("WARPLOOM_SEEDS", "0:24").split(":")))
-WIDTHS = (16, 32, 48)
+WIDTHS = (16, 48, 64, 64, 128)
 
 
 def turned(x):
@@ -20,6 +20,11 @@ def turned(x):
 
 def normalised(x):
     return x * torch.rsqrt(x.pow(2).mean(-1, keepdim=True) + 0.1)
+
+
+def gated(x):
+    gate, up = x.chunk(2, -1)
+    return (F.silu(gate) * up.tanh()).repeat(1, 1, 2)
 
 
 # Each has a bounded slope and no jump in it, so that one rounding cannot change a result by much.
@@ -40,6 +45,7 @@ UNARY = [
     lambda x: x + x.sum((0, 1)) / 32,
     lambda x: x.softmax(-1),
     lambda x: x.flip(1),
+    gated,
     lambda x: (x.transpose(0, 1) * 2).transpose(0, 1),
     lambda x: x.to(torch.promote_types(x.dtype, torch.float32)).erf().to(x.dtype),
 ]
@@ -70,8 +76,11 @@ def random_graph(seed, device):
             argument(width),
             choose.random() + 0.5,
         )
+        y = choose.randrange(len(widths))
+        wider = argument(width, widths[x] + widths[y], scale=(widths[x] + widths[y]) ** -0.5)
         return choose.choice(
             [
+                lambda values, given: F.linear(torch.cat([values[x] * scale, values[y]], -1), given[wider]),
                 lambda values, given: F.linear(values[x], given[weight]),
                 lambda values, given: F.linear(values[x], given[weight], given[bias]),
                 lambda values, given: (values[x] * scale) @ given[weight].T.contiguous(),

@@ -114,6 +114,31 @@ def test_the_gradients_of_one_weight_for_several_outputs_need_no_concatenation(i
     )
 
 
+def test_a_factor_of_one_piece_of_a_concatenation_stays_with_it(normal):
+    arguments = normal(2, 9, 64), normal(2, 9, 64), normal(24, 128)
+    check(lambda x, y, w: F.linear(torch.cat([x * 0.25, y], -1), w), *arguments)
+
+
+def test_a_norm_of_one_piece_of_a_concatenation_stays_with_it(normal):
+    def layer(x, y, v, gain, w):
+        return F.linear(torch.cat([rms_norm(F.linear(x, v), gain), y], -1), w)
+
+    check(layer, normal(3, 1, 32), normal(3, 1, 64), normal(64, 32), normal(64), normal(24, 128))
+
+
+@pytest.mark.parametrize("axis", [0, 1])
+def test_a_count_stays_in_integers(axis, whole):
+    x, w = whole(40, 32).bfloat16(), whole(32, 300).bfloat16()
+    assert torch.equal(Rewritten(lambda x, w: (x @ w > 0).sum(axis))(x, w), (x @ w > 0).sum(axis))
+
+
+def test_a_product_is_not_added_to_one_that_is_then_rounded_more_coarsely(normal):
+    arguments = [normal(*shape, dtype=torch.float32) for shape in [(9, 32), (9, 32), (32, 24)]]
+    x, y, w = arguments
+    got = Rewritten(lambda x, y, w: ((x @ w).bfloat16().float() + y @ w).cumsum(0))(x / 1e6, y, w)
+    torch.testing.assert_close(got, (y @ w).cumsum(0), atol=1e-4, rtol=0)
+
+
 def test_without_fusing_a_product_keeps_only_its_bias(normal):
     arguments = normal(2, 9, 32), normal(24, 32), normal(24)
     compiled = check(lambda x, w, b: F.linear(x, w, b).relu(), *arguments, options={"warploom.fuse": False})
@@ -144,14 +169,16 @@ def test_a_norm_between_products_has_no_kernel_with_few_rows(normal):
         normed = rms_norm(x, gain)
         return x, F.silu(F.linear(normed, g)) * F.linear(normed, u)
 
-    def others(rows, dtype):
+    def compiled(rows, dtype):
         shapes = [(rows, 1, 32), (rows, 1, 64), (64, 32), (64,), (48, 64), (48, 64)]
-        return check(block, *(normal(*shape, dtype=dtype) for shape in shapes)).others()
+        return check(block, *(normal(*shape, dtype=dtype) for shape in shapes))
 
-    assert others(1, torch.bfloat16) == others(3, torch.bfloat16) == set()
-    assert "rsqrt" in others(200, torch.bfloat16)
+    for rows, reduction in [(1, "head_sum"), (3, "head_sum"), (40, "row_sum")]:
+        folded = compiled(rows, torch.bfloat16)
+        assert folded.others() == set() and reduction in folded.epilogues()[0]
+    assert "rsqrt" in compiled(200, torch.bfloat16).others()
     # `x * gain` could overflow in f16.
-    assert "rsqrt" in others(3, torch.float16)
+    assert "rsqrt" in compiled(3, torch.float16).others()
 
 
 @pytest.mark.parametrize("rotation", [rotate, rotate_by_halves])
@@ -240,6 +267,19 @@ def test_rows_in_no_group_are_as_the_graph_masks_them(normal, device):
         want = experts(x, w, offs, is_spare, fill)
         torch.testing.assert_close(compiled(x, w, offs, is_spare), want, atol=0.05, rtol=0.05)
         assert (compiled.others() == set()) == is_fused
+
+
+@pytest.mark.skipif(not hasattr(F, "grouped_mm"), reason="this PyTorch has no grouped product")
+def test_experts_train(normal, device):
+    offs = torch.tensor([8, 8, 24], device=device).int()
+
+    def one_by_one(x, w):
+        return torch.cat([rows @ each.T for rows, each in zip(x.split([8, 0, 16]), w, strict=True)]).tanh()
+
+    arguments = normal(24, 32, grad=True), normal(3, 48, 32, grad=True)
+    compiled = check(lambda x, w: F.grouped_mm(x, w.mT, offs=offs).tanh(), *arguments, exact=one_by_one)
+    # On a GPU, the weights' gradient goes to whichever side is the faster.
+    assert len(compiled.launches(1)) >= (2 if device == "cpu" else 1)
 
 
 def test_fp8_with_scales(normal, device):

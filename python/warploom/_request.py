@@ -41,6 +41,8 @@ class Request(Keywords, total=False):
     constant_weight: bool
     #: Whether `out` is uninitialised, so that what the product does not write must be cleared.
     out_is_new: bool
+    #: Whether the number of rows never changes, so that a kernel may be chosen for it alone.
+    fixed_size: bool
     #: The further products of a sum, each `(a, b)` or `(a, b, up)`.
     terms: list[tuple[Any, ...]] | None
 

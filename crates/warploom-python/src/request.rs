@@ -70,6 +70,7 @@ pub(crate) struct Options {
     tf32: bool,
     batch_invariant: bool,
     constant_weight: bool,
+    fixed_size: bool,
 }
 
 #[derive(Clone, Copy)]
@@ -111,6 +112,7 @@ impl Request {
             "tf32" => options.tf32 = field.extract()?,
             "batch_invariant" => options.batch_invariant = field.extract()?,
             "constant_weight" => options.constant_weight = field.extract()?,
+            "fixed_size" => options.fixed_size = field.extract()?,
             "out_is_new" => self.out_is_new = field.extract()?,
             "alpha" => options.alpha = Some(field.coefficient()?),
             "beta" => options.beta = Some(field.coefficient()?),
@@ -299,6 +301,7 @@ impl Options {
             .interleaved(self.interleaved)
             .tf32(self.tf32)
             .batch_invariant(self.batch_invariant)
+            .fixed_size(self.fixed_size)
             .constant_weight(self.constant_weight))
     }
 }

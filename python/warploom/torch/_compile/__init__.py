@@ -25,6 +25,7 @@ from warploom.torch._compile.options import Settings, read_options
 from warploom.torch._compile.product import products
 from warploom.torch._compile.scales import fold_norms, move_constants
 from warploom.torch._compile.siblings import gather_siblings
+from warploom.torch._compile.statistics import defer_row_sums
 from warploom.torch._compile.sums import join_sums
 from warploom.torch._compile.take import take_products
 
@@ -70,6 +71,7 @@ def rewrite(graph: Graph, settings: Settings) -> None:
         for each in _REWRITES:
             each(graph)
     fuse_epilogues(graph, only_their_own=not settings.fuse)
+    defer_row_sums(graph)
     launches = gather_siblings(graph) if settings.fuse else [[node] for node in products(graph)]
     if settings.explain:
         print(explanation(launches, left), file=sys.stderr)

@@ -16,7 +16,7 @@ from warploom import _native
 from warploom._pytorch import FRAMEWORK
 from warploom._quantized import QuantizedWeight
 from warploom.torch._compile import inductor
-from warploom.torch._compile.product import Result
+from warploom.torch._compile.product import Result, Weight, result_shape
 from warploom.torch._compile.terms import ACC
 
 
@@ -55,13 +55,14 @@ def _allocate(inputs: Sequence[Tensor], spec: str) -> list[Tensor]:
         request = each["request"]
         a, b = inputs[request["a"].position], request["b"]
         if isinstance(b, QuantizedWeight):
-            columns = QuantizedWeight(b.description, inputs[b.data.position]).shape[-2]
+            weight = Weight(inputs[b.data.position], b.description)
         else:
-            columns = inputs[b.position].shape[-2 if request["is_linear"] else -1]
+            weight = Weight(inputs[b.position].mT if request["is_linear"] else inputs[b.position])
+        shape = result_shape(a, weight, inputs[request["offs"].position] if "offs" in request else None)
         for kind in each["results"]:
             target = None if kind["target"] is None else inputs[kind["target"]]
             result = Result(ACC, getattr(torch, kind["dtype"]), kind["kept"], kind["is_padded"], target)
-            results.append(result.allocate(a, [*a.shape[:-1], columns]))
+            results.append(result.allocate(a, shape))
     return results
 
 

@@ -78,12 +78,7 @@ def _is_transposed(operand: Node, cat: Node) -> bool | None:
 
 def _can_split(node: Node, cat: Node) -> bool:
     product = product_of(node)
-    if (
-        not product.is_plain
-        or product.b.description
-        or len(product.pairs) > 1
-        or base(product.a) is base(product.b.array)
-    ):
+    if not product.is_simple or product.b.description or base(product.a) is base(product.b.array):
         return False
     in_a, in_b = (_is_transposed(x, cat) for x in (product.a, product.b.array))
     is_small = _SMALLER * elements(node) <= elements(cat)

@@ -11,8 +11,9 @@ from torch.fx import Node
 
 from warploom.torch._compile.graph import argument, value
 from warploom.torch._compile.inductor import aten, prims
-from warploom.torch._compile.product import TYPE_NAMES, wide_type
+from warploom.torch._compile.product import TYPE_NAMES
 from warploom.torch._compile.terms import Term, term
+from warploom.torch._gradients import wide
 
 Build = Callable[..., Term]
 
@@ -98,7 +99,7 @@ def operation_of(node: Node) -> Operation | None:
 def runs_in(node: Node, dtype: torch.dtype) -> bool:
     """Whether an epilogue in `dtype` computes `node` as precisely as Inductor would, and no more so."""
     types = [value(x).dtype for x in (node, *node.all_input_nodes) if isinstance(value(x), Tensor)]
-    return all(wide_type(each) == dtype for each in types if each != torch.bool)
+    return all(wide(each) == dtype for each in types if each != torch.bool)
 
 
 def _power(exponent: Any) -> Build | None:

@@ -28,17 +28,10 @@ def explanation(launches: list[list[Node]], left: list[tuple[Node, str]]) -> str
 def _describe(product: Product) -> str:
     a = value(product.a)
     depths = [str(hint(value(pair.a).shape[-1])) for pair in product.pairs]
-    sizes = [
-        *map(hint, a.shape[:-1]),
-        hint(product.b.columns),
-        depths[0] if len(depths) == 1 else f"({'+'.join(depths)})",
-    ]
+    depth = depths[0] if len(depths) == 1 else f"({'+'.join(depths)})"
+    sizes = "x".join(map(str, [*map(hint, a.shape[:-1]), hint(product.b.columns), depth]))
     kinds = {"quantised": product.b.description, "gated": product.up, "grouped": product.entries.get("offs")}
-    words = [
-        "x".join(map(str, sizes)),
-        TYPE_NAMES.get(a.dtype, "fp8"),
-        *(name for name, x in kinds.items() if x),
-    ]
+    words = [sizes, TYPE_NAMES.get(a.dtype, "fp8"), *(name for name, x in kinds.items() if x)]
     head = " ".join(words) + (f": {text}" if (text := epilogue(product)) else "")
     return "\n    ".join([head, *dict.fromkeys(product.notes)])
 

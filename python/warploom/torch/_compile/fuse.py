@@ -21,6 +21,7 @@ from warploom.torch._compile.graph import (
     identity,
     is_view,
     nbytes,
+    reads_strides,
     value,
 )
 from warploom.torch._compile.inductor import aten, same
@@ -36,10 +37,10 @@ from warploom.torch._compile.product import (
 )
 from warploom.torch._compile.region import Region
 from warploom.torch._compile.take import OWN
-from warploom.torch._compile.terms import ACC, GATE, UP, Term, vanishes, walk
+from warploom.torch._compile.terms import ACC, GATE, PARTNER, UP, Term, vanishes, walk
 
-#: The limits of an epilogue. The language counts some functions as several terms.
-_MOST_RESULTS, _MOST_OPERANDS, _MOST_TERMS = 8, 16, 96
+#: Within an epilogue's limits, which count some functions as several terms, and each partner's operands again.
+_MOST_RESULTS, _MOST_OPERANDS, _MOST_TERMS = 8, 8, 80
 #: Narrower rows than this are not worth padding.
 _NARROWEST_PADDED = 256
 
@@ -57,14 +58,15 @@ class Cut:
         self.operands = region.operands.used_by(self.terms)
 
     def is_legal(self, keeps_strides: bool) -> bool:
-        members = {
-            node: self.region.members[node].frame for node in self.stored if node in self.region.members
-        }
-        if not 0 < len(self.stored) <= _MOST_RESULTS or len(self.operands) > _MOST_OPERANDS:
+        members, terms = [x for x in self.stored if x in self.region.members], [*walk(self.terms)]
+        fits = len(self.stored) <= _MOST_RESULTS and len(self.operands) <= _MOST_OPERANDS
+        if not fits or len(terms) > _MOST_TERMS or any(self.region.members[x].frame.gap for x in members):
             return False
-        if len([*walk(self.terms)]) > _MOST_TERMS or any(frame.gap for frame in members.values()):
+        # The partner of a partner would pass through scratch memory.
+        partnered = walk(each.arguments[0] for each in terms if each.form == PARTNER)
+        if not self.stored or any(each.form == PARTNER for each in partnered):
             return False
-        if keeps_strides and not all(self._has_same_strides(node) for node in members):
+        if keeps_strides and not all(map(self._has_same_strides, members)):
             return False
         return not self.needs_zeros or all(map(vanishes, self.terms))
 
@@ -89,18 +91,15 @@ class Cut:
         moved = sum(nbytes(node) for node in self.stored if not cache_write(node))
         moved += sum(nbytes(x.values) for x in writes) + sum(nbytes(x.node) for x in self.operands)
         indexed = len(writes) + sum(x.is_table for x in self.operands)
-        own = costs.fused_megabyte * moved / 1e6 + millions * (
-            costs.summing * sums + costs.indexing * indexed
-        )
-        own += costs.join * (sums > 0) + costs.launch * self.needs_zeros
+        own = costs.fused_megabyte * moved / 1e6 + costs.join * (sums > 0) + costs.launch * self.needs_zeros
+        own += millions * (costs.summing * sums + costs.indexing * indexed)
         return own + region.around.cost(self.taken, (x.node for x in self.operands), costs)
 
     def notes(self) -> Iterator[str]:
         """What stays in a kernel of Inductor's, and why."""
         region = self.region
-        if declined := [
-            _name(node) for node in region.steps if node not in self.taken and node.target is not CAST
-        ]:
+        declined = [_name(x) for x in region.steps if x not in self.taken and x.target is not CAST]
+        if declined:
             yield f"left to Inductor, since fusing would not pay: {', '.join(dict.fromkeys(declined))}"
         for node, reason in region.stops.items():
             yield f"left to Inductor, since {reason}: {_name(node)}"
@@ -123,7 +122,7 @@ def fuse_epilogues(graph: Graph, only_their_own: bool) -> None:
     keeps_strides = reads_strides(graph)
     absorbed: set[Node] = set()
     for node in products(graph):
-        if node in absorbed or not node.users:
+        if node in absorbed or not node.users or product_of(node).divides_k:
             continue
         for up in _partners(node):
             cut = cheapest(node, {result_of(node): GATE, result_of(up): UP})
@@ -133,15 +132,6 @@ def fuse_epilogues(graph: Graph, only_their_own: bool) -> None:
                 break
         else:
             _apply(node, cheapest(node, {result_of(node): ACC}), None, keeps_strides)
-
-
-def reads_strides(graph: Graph) -> bool:
-    """Whether an operator of `graph` may depend on the strides that its inputs had when it was traced."""
-    names = {inductor.schema(node).name for node in graph.nodes if inductor.schema(node)}
-    is_foreign = any(name.partition("::")[0] not in ("aten", "prims", "warploom") for name in names)
-    reinterprets = any(node.target in (aten.view.dtype, aten.view_as_complex.default) for node in graph.nodes)
-    has_kernels = any("triton" in str(node.target) for node in graph.nodes if node.op == "call_function")
-    return is_foreign or reinterprets or has_kernels or any("as_strided" in name for name in names)
 
 
 def _partners(node: Node) -> Iterator[Node]:
@@ -191,19 +181,14 @@ def _result(region: Region, node: Node, keeps_strides: bool) -> Result:
         return Result(region.term(node), dtype, region.ends[node].kept, target=write and write.cache)
     is_odd = isinstance(columns, int) and columns > _NARROWEST_PADDED and columns * dtype.itemsize % 16 != 0
     may_pad = region.product.is_plain and dtype != torch.bool and not keeps_strides and not _is_returned(node)
-    return Result(
-        region.term(node), torch.uint8 if dtype == torch.bool else dtype, is_padded=is_odd and may_pad
-    )
+    stored = torch.uint8 if dtype == torch.bool else dtype
+    return Result(region.term(node), stored, is_padded=is_odd and may_pad)
 
 
 def _is_returned(node: Node) -> bool:
     """Whether the user gets `node` or a view of it, and so with the strides that it has without a compiler."""
-    return any(
-        inductor.is_returned_to_user(node, user)
-        if user.op == "output"
-        else is_view(user) and _is_returned(user)
-        for user in node.users
-    )
+    is_output = any(x.op == "output" and inductor.is_returned_to_user(node, x) for x in node.users)
+    return is_output or any(is_view(x) and _is_returned(x) for x in node.users)
 
 
 def _shaped_as(region: Region, old: Node, result: Node) -> Node:

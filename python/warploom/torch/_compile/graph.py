@@ -128,16 +128,24 @@ def calling(graph: Graph, *targets: Any) -> list[Node]:
     return [node for node in graph.nodes if node.target in targets]
 
 
+def reads_strides(graph: Graph) -> bool:
+    """Whether an operator of `graph` may depend on the strides that its inputs had when it was traced."""
+    names = {inductor.schema(node).name for node in graph.nodes if inductor.schema(node)}
+    is_foreign = any(name.partition("::")[0] not in ("aten", "prims", "warploom") for name in names)
+    reinterprets = any(node.target in (aten.view.dtype, aten.view_as_complex.default) for node in graph.nodes)
+    has_kernels = any("triton" in str(node.target) for node in graph.nodes if node.op == "call_function")
+    return is_foreign or reinterprets or has_kernels or any("as_strided" in name for name in names)
+
+
 def erase_unused(nodes: Iterable[Node]) -> None:
     """Erases those of `nodes` that nothing reads, and then likewise their inputs, unless they may have effects."""
-    remaining, erased = [*nodes], set()
+    remaining = [*nodes]
     while remaining:
         node = remaining.pop()
-        if node.users or node in erased:
+        if node.users or inductor.is_erased(node):
             continue
         if _is_movable(node) or node.target is operator.getitem or node.meta.get(PURE):
             remaining += node.all_input_nodes
-            erased.add(node)
             node.graph.erase_node(node)
 
 

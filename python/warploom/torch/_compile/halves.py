@@ -8,15 +8,15 @@ import itertools
 from torch.fx import Graph, Node
 
 from warploom.torch._compile.elementwise import operation_of
-from warploom.torch._compile.graph import Emitter, argument, half_of, replace, sole_user, value
+from warploom.torch._compile.graph import Emitter, argument, half_of, reads_strides, replace, sole_user, value
 from warploom.torch._compile.inductor import aten, same
 from warploom.torch._compile.product import Pair, Weight, add, product_of, products, result_of
 
 
 def split_halves(graph: Graph) -> None:
-    for node in products(graph):
+    for node in [] if reads_strides(graph) else products(graph):
         product = product_of(node)
-        if product.b.description or "scale_a" in product.entries:
+        if product.b.description or product.divides_k or "scale_a" in product.entries:
             continue
         chain = _chain(result_of(node))
         halves = _halves(chain[-1])

@@ -123,6 +123,10 @@ def schema(node: Node) -> Any:
     return getattr(node.target, "_schema", None)
 
 
+def is_erased(node: Node) -> bool:
+    return node._erased
+
+
 def is_generated(node: Node) -> bool:
     """Whether Inductor writes the code of `node` itself, and so can fuse it with its neighbours."""
     namespace, _, name = schema(node).name.partition("::") if schema(node) else ("", "", "")
@@ -130,6 +134,9 @@ def is_generated(node: Node) -> bool:
         namespace in ("aten", "prims")
         and name not in _LIBRARY_CALLS
         and not schema(node).is_mutable
+        and not (
+            namespace == "aten" and torch.Tag.nondeterministic_seeded in getattr(node.target, "tags", ())
+        )
         and node.target in lowering.lowerings
         and node.target not in lowering.fallbacks
     )

@@ -11,7 +11,16 @@ from torch.fx import Graph, Node
 
 from warploom.torch._compile import terms
 from warploom.torch._compile.call import LAUNCH
-from warploom.torch._compile.graph import Emitter, argument, base, erase_unused, identity, is_loop, value
+from warploom.torch._compile.graph import (
+    Emitter,
+    argument,
+    base,
+    erase_unused,
+    identity,
+    is_loop,
+    is_size,
+    value,
+)
 from warploom.torch._compile.inductor import aten
 from warploom.torch._compile.product import TYPE_NAMES, Product, Result, Weight, product_of
 from warploom.torch._compile.terms import term
@@ -61,9 +70,11 @@ def _after_a_kernel(graph: Graph) -> set[Node]:
     """
     fenced: set[Node] = set()
     for node in graph.nodes:
-        if is_loop(node) or any(
-            x in fenced for x in node.all_input_nodes if isinstance(value(x), (torch.Tensor, list, tuple))
-        ):
+        is_kernel = (
+            is_loop(node) and getattr(value(node), "is_cuda", False) and "empty" not in str(node.target)
+        )
+        # A size is known before its tensor is.
+        if is_kernel or any(x in fenced and not is_size(x) for x in node.all_input_nodes):
             fenced.add(node)
     return fenced
 
@@ -101,6 +112,8 @@ class _Call:
         request: dict[str, Any] = {"a": self.array(product.a), "b": weight(product.b), "is_linear": is_linear}
         request |= {key: self.array(x) if isinstance(x, Node) else x for key, x in product.entries.items()}
         request["constant_weight"] = is_fenced and all(base(x.array).op == "placeholder" for x in weights)
+        # Otherwise each number of rows might compile a kernel.
+        request["fixed_size"] = all(isinstance(size, int) for size in value(product.a).shape)
         if len(product.pairs) > 1:
             request["terms"] = [[self.array(pair.a), weight(pair.b)] for pair in product.pairs[1:]]
         if product.up:

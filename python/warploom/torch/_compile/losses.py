@@ -20,7 +20,7 @@ from warploom.torch._loss import MOST_CLASSES, is_faster_than_stock
 #: The methods that may lie between the two, if they keep the classes and do not narrow the type.
 _KEEP_LOGITS = {"view", "reshape", "flatten", "contiguous", "float", "to"}
 #: On a GPU, fewer logits than this save less time than the host needs for the further calls.
-_FEWEST_LOGITS = 2**26
+_FEWEST_LOGITS = 2**28
 
 
 def fuse_losses(module: GraphModule) -> list[str]:
@@ -80,37 +80,41 @@ def _layer(linear: Node) -> list[Any]:
 
 
 def _objection(loss: Node, given: dict[str, Any], chain: list[Node]) -> str | None:
-    linear = chain[0]
+    linear, inputs = chain[0], [x for x in _layer(chain[0]) if x is not None]
     if linear.target is not F.linear:
         return "its logits are not those of a linear layer"
     if not all(map(sole_user, chain)):
         return "its logits are used elsewhere too, or leave the graph"
-    tensors: list[Any] = [
-        traced_tensor(x) for x in (*chain, given["target"], *_layer(linear)) if x is not None
-    ]
-    if any(x is None for x in tensors):
+    if any(traced_tensor(x) is None for x in (*chain, given["target"], *inputs)):
         return "it has tensors of a subclass, or under a transform"
-    logits, target, _, weight, *bias = tensors[len(chain) - 1 :]
-    options = [given[name] for name in ("weight", "size_average", "reduce", "label_smoothing")]
-    if any(x not in (None, 0.0) or x is False for x in options) or not isinstance(given["ignore_index"], int):
+    has_options = any(given[name] is not None for name in ("weight", "size_average", "reduce"))
+    if has_options or given["label_smoothing"] != 0 or not isinstance(given["ignore_index"], int):
         return "it has weights for the classes, or label smoothing"
-    is_plain = (logits.dim(), weight.dim(), target.dim(), target.dtype) == (2, 2, 1, torch.int64)
-    is_sliced_first = all(
-        same(x.shape[:-1], tensors[0].shape[:-1])
-        for x, y in zip(tensors, chain[1:], strict=False)
-        if _selects_rows(y)
-    )
-    if not is_plain or not is_sliced_first or any(not same(x.shape, weight.shape[:1]) for x in bias):
+    logits, layer = _fake(chain[-1]), [*map(_fake, inputs)]
+    if not _has_a_class_for_each_row(chain, layer, _fake(given["target"])):
         return "it does not have one class for each row"
     if logits.device.type not in ("cpu", "cuda") or not machine.is_modelled(logits.device):
         return "Warploom's has not been measured on this device"
     is_large = logits.is_cpu or hint(logits.numel()) >= _FEWEST_LOGITS
-    is_large = is_large and hint(weight.shape[0]) <= MOST_CLASSES
-    if not is_large or not is_faster_than_stock(tensors[0].dtype, given["reduction"], logits.requires_grad):
+    is_faster = is_faster_than_stock(_fake(linear).dtype, given["reduction"], logits.requires_grad)
+    if not (is_large and is_faster and 0 < hint(logits.shape[1]) <= MOST_CLASSES):
         return "Warploom's would be no faster for this size, type and reduction"
-    if _may_change(linear, loss, chain, tensors[len(chain) + 1 :]):
+    if _may_change(linear, loss, chain, layer):
         return "the layer's arguments or PyTorch's modes may change before it"
     return None
+
+
+def _fake(node: Node) -> Any:
+    return traced_tensor(node)
+
+
+def _has_a_class_for_each_row(chain: list[Node], layer: list[Tensor], target: Tensor) -> bool:
+    x, weight, *bias = layer
+    # Rows can be selected from x only while they have its shape.
+    selected = [_fake(argument(node, 0)) for node in chain[1:] if _selects_rows(node)]
+    is_plain = (_fake(chain[-1]).dim(), weight.dim(), target.dim(), target.dtype) == (2, 2, 1, torch.int64)
+    has_plain_bias = all(same(each.shape, weight.shape[:1]) for each in bias)
+    return is_plain and has_plain_bias and all(same(each.shape[:-1], x.shape[:-1]) for each in selected)
 
 
 def _may_change(linear: Node, loss: Node, chain: list[Node], tensors: list[Tensor]) -> bool:
@@ -127,8 +131,7 @@ def _may_change(linear: Node, loss: Node, chain: list[Node], tensors: list[Tenso
 
 def _replace(loss: Node, given: dict[str, Any], chain: list[Node]) -> None:
     graph = loss.graph
-    product: Any = traced_tensor(chain[0])
-    result: Any = traced_tensor(loss)
+    product, result = _fake(chain[0]), _fake(loss)
     with graph.inserting_before(loss):
         # Autocast may have narrowed the layer's arguments.
         x, weight, bias = (x and graph.call_method("to", (x, product.dtype)) for x in _layer(chain[0]))

@@ -12,10 +12,13 @@ from warploom._quantized import QuantizedWeight
 from warploom.torch._compile.graph import PURE, Emitter, argument, calling, replace, sole_user, value
 from warploom.torch._compile.inductor import aten, hint
 from warploom.torch._compile.terms import ACC, Term
+from warploom.torch._gradients import wide
 
 TYPE_NAMES = {torch.float64: "f64", torch.float32: "f32", torch.float16: "f16", torch.bfloat16: "bf16"}
 #: A padded row starts on a multiple of this many bytes, as TMA likes best.
 _PITCH_BYTES = 128
+#: The columns in a partial sum of a row. Every warp holds as many, so no further kernel joins them.
+RUN = 16
 
 
 class Weight(NamedTuple):
@@ -40,7 +43,7 @@ class Pair(NamedTuple):
 class Result(NamedTuple):
     term: Term
     dtype: torch.dtype
-    #: The coordinate that a sum keeps: `"row"` or `"column"`. `None` if the result has every element.
+    #: What a sum has one number for: each `"row"`, `"column"` or `"run"`. `None` if the result has every element.
     kept: str | None = None
     #: Whether its rows are padded.
     is_padded: bool = False
@@ -51,6 +54,8 @@ class Result(NamedTuple):
         """An uninitialised tensor for this result of a product of `shape`."""
         if self.target is not None:
             return torch.empty_like(self.target)
+        if self.kept == "run":
+            return like.new_empty([shape[0], shape[1] // RUN], dtype=self.dtype)
         if self.kept:
             return like.new_empty([shape[-2 if self.kept == "row" else -1]], dtype=self.dtype)
         if not self.is_padded:
@@ -92,6 +97,16 @@ class Product(NamedTuple):
         return value(self.a).dim() == 2 and not {"offs", "scale_a"} & self.entries.keys()
 
     @property
+    def divides_k(self) -> bool:
+        """Whether its groups lie along K, as in the gradient of experts' weights. It then gets no epilogue."""
+        return "offs" in self.entries and value(self.b.array).dim() == 2
+
+    @property
+    def is_simple(self) -> bool:
+        """Whether it is plain, and has one weight."""
+        return self.is_plain and len(self.pairs) == 1 and self.up is None
+
+    @property
     def is_bare(self) -> bool:
         """Whether it has no epilogue yet."""
         return [(x.term, x.kept, x.target) for x in self.results] == [(ACC, None, None)]
@@ -105,9 +120,15 @@ def bare(a: Node, b: Weight, dtype: torch.dtype, entries: Mapping[str, Any]) -> 
     return Product((Pair(a, b),), (Result(ACC, dtype),), entries)
 
 
+def result_shape(a: Tensor, b: Weight, offs: Tensor | None) -> list[Any]:
+    """The shape of the product of `a` and the tensor in `b`. Groups along K give a matrix each."""
+    groups = [offs.shape[0]] if offs is not None and b.array.dim() == 2 else []
+    return [*groups, *a.shape[:-1], b.columns]
+
+
 def pending(product: Product) -> list[Tensor]:
     """The target of a product's node, which only ever meets fake tensors."""
-    shape = [*product.a.shape[:-1], product.b.columns]
+    shape = result_shape(product.a, product.b, product.entries.get("offs"))
     return [result.allocate(product.a, shape) for result in product.results]
 
 
@@ -137,10 +158,11 @@ def producer(result: Node) -> Node | None:
     return argument(result, 0) if is_result else None
 
 
-def rescale(node: Node, product: Product, factor: Node | float) -> None:
-    """Replaces the bare product at `node` with `factor` times another bare `product`, rounded only once."""
+def rescale(node: Node, pair: Pair, factor: Node | float, note: str) -> None:
+    """Replaces the bare, simple product at `node` with `factor` times that of `pair`, rounded only once."""
     emit, old = Emitter(node), result_of(node)
-    (sums,) = add(emit, product._replace(results=(Result(ACC, wide_type(value(old).dtype)),)))
+    result = Result(ACC, wide(value(old).dtype))
+    (sums,) = add(emit, product_of(node)._replace(pairs=(pair,), results=(result,)).noting(note))
     replace(old, emit.cast(emit(aten.mul.Tensor, sums, factor), value(old).dtype))
 
 
@@ -149,8 +171,3 @@ def result_of(node: Node) -> Node:
     result = sole_user(node)
     assert result is not None
     return result
-
-
-def wide_type(dtype: torch.dtype) -> torch.dtype:
-    """The type of the sums, and so of the epilogue, of a product whose result is of `dtype`."""
-    return torch.float64 if dtype == torch.float64 else torch.float32

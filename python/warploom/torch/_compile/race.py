@@ -46,7 +46,7 @@ def objection(node: Node, request: Mapping[str, Any]) -> str | None:
     key = repr((node.target, _with(node, request, _Layout.of)))
     try:
         ours, theirs = _TIMES[key] = _TIMES.get(key) or _time(node, request)
-    except (NotImplementedError, torch.OutOfMemoryError) as error:
+    except (RuntimeError, MemoryError) as error:
         return "it could not be timed: " + str(error).partition("\n")[0]
     return (
         None if ours <= theirs else f"it took {1000 * theirs:.1f} µs there, and {1000 * ours:.1f} in Warploom"
@@ -63,8 +63,9 @@ def _time(node: Node, request: Mapping[str, Any]) -> tuple[float, float]:
     with inductor.real_tensors():
         tensors = {x: _Layout.of(x).random() for x in node.all_input_nodes}
         if (offs := tensors.get(request.get("offs"))) is not None:  # type: ignore[arg-type]
-            rows = len(tensors[request["a"]])
-            offs.copy_(torch.arange(1, len(offs) + 1) * rows // len(offs))
+            length = tensors[request["a"]].shape[0 if tensors[request["b"]].dim() == 3 else 1]
+            # PyTorch's kernel wants some groups to end on whole vectors.
+            offs.copy_(torch.arange(1, len(offs) + 1) * length // len(offs) // 16 * 16)
         arguments, keywords, ours = _with(node, request, tensors.__getitem__)
         target: Any = node.target
         # The first call compiles.

@@ -13,12 +13,15 @@ from warploom.torch._compile.graph import CAST, RESHAPES, argument, half_of, is_
 from warploom.torch._compile.inductor import aten, same
 from warploom.torch._compile.neighbourhood import Neighbourhood
 from warploom.torch._compile.operands import InexpressibleError, Operands
-from warploom.torch._compile.product import TYPE_NAMES, product_of, wide_type
-from warploom.torch._compile.terms import Term, term
+from warploom.torch._compile.product import TYPE_NAMES, product_of
+from warploom.torch._compile.terms import PARTNER, Term, term
+from warploom.torch._gradients import wide
 
 #: Partners lie in one tile.
 _WIDEST_GAP = 128
 _MOST_STEPS = 64
+#: The coordinate that a sum keeps, and the one that it runs along.
+_KEPT = {"row": "column", "column": "row"}
 
 
 class Member(NamedTuple):
@@ -88,15 +91,13 @@ class Region:
             raise InexpressibleError("it joins different elements of the product")
         if write := cache_write(node):
             self.ends[node] = self._scatter(write, parent.frame)
-        elif not runs_in(node, wide_type(self.result.dtype)):
+        elif not runs_in(node, wide(self.result.dtype)):
             raise InexpressibleError("it runs in another type")
         elif node.target in (aten.sum.dim_IntList, aten.mean.dim):
             self.ends[node] = self._sum(node, parent)
         else:
-            is_cat = node.target is aten.cat.default
-            self.members[node] = (
-                self._rejoined(node, parent) if is_cat else self._elementwise(node, parent, parents)
-            )
+            admit = self._rejoined if node.target is aten.cat.default else self._elementwise
+            self.members[node] = admit(node, parent)
             self.term(node)
         self.steps.append(node)
 
@@ -112,10 +113,12 @@ class Region:
         frame = parent.frame.reshaped(value(node).shape) if node.target in RESHAPES else None
         return Member(frame, (*parent.views, node)) if frame else None
 
-    def _elementwise(self, node: Node, parent: Member, parents: list[Node]) -> Member:
+    def _elementwise(self, node: Node, parent: Member) -> Member:
         if operation_of(node) is None:
             raise InexpressibleError("an epilogue cannot compute it")
-        if not all(same(value(node).shape, value(x).shape) for x in parents):
+        if not all(
+            same(value(node).shape, value(x).shape) for x in node.all_input_nodes if x in self.members
+        ):
             raise InexpressibleError("it broadcasts the product")
         if node.target is aten.clone.default and not parent.frame.is_in_order:
             raise InexpressibleError("it changes the layout")
@@ -131,22 +134,15 @@ class Region:
 
     def _sum(self, node: Node, parent: Member) -> End:
         frame, count = parent.frame, self.result.shape[-1]
-        axes = (
-            {axis % len(frame.axes) for axis in argument(node, 1) or range(len(frame.axes))}
-            if frame.axes
-            else set()
-        )
+        given = argument(node, 1) or range(len(frame.axes))
+        axes = {at for at in range(len(frame.axes)) if at in given or at - len(frame.axes) in given}
         summed = axes & {*frame.order}
-        kept = (
-            "row"
-            if summed == {*frame.along("column")}
-            else "column"
-            if summed == {*frame.along("row")}
-            else None
-        )
+        kept = next((own for own, other in _KEPT.items() if summed == {*frame.along(other)}), None)
         is_reshaped = all(view.target is aten.reshape.default for view in parent.views)
         if not kept or not summed or frame.gap or not is_reshaped or not self.product.is_plain:
             raise InexpressibleError("it is no sum over the rows or the columns of one matrix")
+        if value(node).dtype not in TYPE_NAMES:
+            raise InexpressibleError("it counts in integers")
         # A row's statistics must be those of the values that are stored beside them.
         total = self._rounded(argument(node, 0), 0) if kept == "row" else self.term(argument(node, 0))
         if node.target is aten.mean.dim:
@@ -160,12 +156,8 @@ class Region:
 
     def _scatter(self, write: CacheWrite, frame: Frame) -> End:
         cache = value(write.cache)
-        if (
-            write.values not in self.members
-            or frame.gap
-            or cache.dtype not in TYPE_NAMES
-            or not self.product.is_plain
-        ):
+        is_whole = write.values in self.members and not frame.gap
+        if not is_whole or cache.dtype not in TYPE_NAMES or not self.product.is_plain:
             raise InexpressibleError("it writes more than the product's elements")
         if frame.axes[write.axis].coordinate == "column":
             raise InexpressibleError("it moves columns")
@@ -180,7 +172,7 @@ class Region:
         frame = self.members[node].frame
         if half := half_of(node):
             whole = self.term(half.whole)
-            return whole if side == half.side else term("partner({}, {})", whole, frame.gap)
+            return whole if side == half.side else term(PARTNER, whole, frame.gap)
         if is_view(node):
             return self.term(argument(node, 0), side)
         if node.target is aten.cat.default:
@@ -254,4 +246,4 @@ class Region:
         return operation_of(node) if is_own or sum(map(nbytes, leaves)) <= nbytes(node) else None
 
     def _is_elementwise(self, node: Node) -> bool:
-        return operation_of(node) is not None and runs_in(node, wide_type(self.result.dtype))
+        return operation_of(node) is not None and runs_in(node, wide(self.result.dtype))

@@ -1,5 +1,7 @@
 """Moves a factor of an operand behind its product, where an epilogue applies it for nothing."""
 
+import functools
+
 import torch
 from torch.fx import Graph, Node
 
@@ -17,14 +19,23 @@ from warploom.torch._compile.graph import (
     value,
 )
 from warploom.torch._compile.inductor import aten, same
-from warploom.torch._compile.product import Pair, Weight, pending, producer, product_of, products, rescale
+from warploom.torch._compile.product import (
+    Pair,
+    Product,
+    Weight,
+    pending,
+    producer,
+    product_of,
+    products,
+    rescale,
+)
 
 #: A constant moves if it is within this factor of 1, so the sums keep nearly all of their range.
-_FURTHEST_CONSTANT = 256
+_FURTHEST = 256
 #: With more rows than this, a norm's own kernel costs less than what it adds to two epilogues.
 _MOST_FOLDED_ROWS = 64
 #: How many element-wise nodes may lie between a product and the norm that it takes a part of.
-_FURTHEST_PRODUCT = 8
+_REACH = 8
 
 
 def move_constants(graph: Graph) -> None:
@@ -34,14 +45,10 @@ def move_constants(graph: Graph) -> None:
             product = product_of(node)
             scaled, views = _through_views([product.a, product.b.array][side])
             found = constant_factor(scaled)
-            if found and product.is_plain and _feeds_only_products(scaled):
+            if found and product.is_simple and _feeds_only_products(scaled):
                 plain = Emitter(node).replay(found[0], views)
                 pair = Pair(product.a, Weight(plain)) if side else Pair(plain, product.b)
-                rescale(
-                    node,
-                    product._replace(pairs=(pair,)).noting("an operand's constant factor moved behind it"),
-                    found[1],
-                )
+                rescale(node, pair, found[1], "an operand's constant factor moved behind it")
 
 
 def constant_factor(node: Node) -> tuple[Node, float] | None:
@@ -49,9 +56,7 @@ def constant_factor(node: Node) -> tuple[Node, float] | None:
     if node.target not in (aten.mul.Tensor, aten.mul.Scalar):
         return None
     tensor, factor = argument(node, 0), argument(node, 1)
-    is_moderate = (
-        isinstance(factor, (int, float)) and 1 / _FURTHEST_CONSTANT <= abs(factor) <= _FURTHEST_CONSTANT
-    )
+    is_moderate = isinstance(factor, (int, float)) and 1 / _FURTHEST <= abs(factor) <= _FURTHEST
     is_alike = isinstance(tensor, Node) and value(tensor).dtype == value(node).dtype
     return (tensor, factor) if is_moderate and is_alike else None
 
@@ -65,38 +70,35 @@ def fold_norms(graph: Graph) -> None:
     for node in products(graph):
         product = product_of(node)
         normed, views = _through_views(product.a)
-        a, factors = value(product.a), _factors(normed)
-        # f16 lacks the range for `x * gain`.
-        is_suited = (
-            product.is_plain
-            and product.rows <= _MOST_FOLDED_ROWS
-            and a.dtype in (torch.bfloat16, torch.float32)
-        )
-        keeps_rows = all(x.target in RESHAPES for x in views) and same(value(normed).shape[-1:], a.shape[-1:])
-        if not (is_suited and keeps_rows and machine.is_modelled(a.device) and _feeds_only_products(normed)):
+        keeps_rows = all(x.target in RESHAPES for x in views)
+        if not (keeps_rows and _may_fold(product, normed) and (found := _norm_factors(normed))):
             continue
-        roots = [
-            x
-            for x in factors
-            if x.target is aten.rsqrt.default and same(value(x).shape, (*value(normed).shape[:-1], 1))
-        ]
-        others = [x for x in factors if x not in roots]
-        if len(roots) != 1 or not any(
-            same(value(x).shape, value(normed).shape) and _follows_product(x) for x in others
-        ):
-            continue
-        emit = Emitter(node)
+        emit, (root, others) = Emitter(node), found
         if normed not in unscaled:
-            first, *rest = (emit.cast(x, torch.float32) for x in others)
-            for each in rest:
-                first = emit(aten.mul.Tensor, first, each)
-            unscaled[normed] = emit.cast(first, a.dtype)
+            factors = [emit.cast(x, torch.float32) for x in others]
+            total = functools.reduce(functools.partial(emit, aten.mul.Tensor), factors)
+            unscaled[normed] = emit.cast(total, value(normed).dtype)
         pair = Pair(emit.replay(unscaled[normed], views), product.b)
-        rescale(
-            node,
-            product._replace(pairs=(pair,)).noting("a norm's scale moved behind it"),
-            emit.matrix(roots[0]),
-        )
+        rescale(node, pair, emit.matrix(root), "a norm's scale moved behind it")
+
+
+def _may_fold(product: Product, normed: Node) -> bool:
+    a = value(product.a)
+    # f16 lacks the range for `x * gain`.
+    has_range = a.dtype in (torch.bfloat16, torch.float32)
+    pays = (
+        product.rows <= _MOST_FOLDED_ROWS and machine.is_modelled(a.device) and _feeds_only_products(normed)
+    )
+    return product.is_simple and has_range and pays and same(value(normed).shape[-1:], a.shape[-1:])
+
+
+def _norm_factors(normed: Node) -> tuple[Node, list[Node]] | None:
+    """The factor of `normed` that is a row's `rsqrt`, and the others, if one of those follows from a product."""
+    factors, shape = _factors(normed), value(normed).shape
+    roots = [x for x in factors if x.target is aten.rsqrt.default and same(value(x).shape, (*shape[:-1], 1))]
+    others = [x for x in factors if x not in roots]
+    has_source = any(same(value(x).shape, shape) and _follows_product(x) for x in others)
+    return (roots[0], others) if len(roots) == 1 and has_source else None
 
 
 def _through_views(node: Node) -> tuple[Node, list[Node]]:
@@ -125,7 +127,7 @@ def _factors(node: Node, is_first: bool = True) -> list[Node]:
     return [factor for x in operation.arguments for factor in _factors(x, False)]
 
 
-def _follows_product(node: Node, reach: int = _FURTHEST_PRODUCT) -> bool:
+def _follows_product(node: Node, reach: int = _REACH) -> bool:
     if is_view(node):
         return node.target in RESHAPES and _follows_product(argument(node, 0), reach)
     if producer(base(node)):

@@ -44,10 +44,9 @@ def _join(addition: Node, kept: Node, absorbed: Node) -> bool:
         node, other = route[0], path[0]
         host, guest = product_of(node), product_of(other)
         is_thin = len(guest.pairs) == 1 and _THIN * hint(value(guest.a).shape[1]) <= hint(guest.b.columns)
-        # A wider sum of two f16 results may lie beyond f16.
-        types = {value(x).dtype for x in (*route[1:], addition)}
-        has_range = torch.float16 not in types or value(addition).dtype == torch.float16
-        if not (_can_join(node, other) and has_range and _is_near(min(node, other), addition)):
+        if not (_can_join(node, other) and _can_carry(route, path, addition)):
+            continue
+        if not _is_near(min(node, other), addition):
             continue
         if factor != 1 and (not is_thin or value(guest.a).dtype == torch.float16):
             continue
@@ -61,6 +60,15 @@ def _join(addition: Node, kept: Node, absorbed: Node) -> bool:
         replace(addition, emit.cast(kept, value(addition).dtype))
         return True
     return False
+
+
+def _can_carry(route: list[Node], path: list[Node], addition: Node) -> bool:
+    """Whether the nodes of `route` lose nothing if they also carry the product that took `path` to `addition`."""
+    own, theirs = ({value(x).dtype for x in nodes[1:]} for nodes in (route, [*path, addition]))
+    is_as_precise = max(torch.finfo(x).eps for x in own) <= max(torch.finfo(x).eps for x in theirs)
+    # A wider sum of two f16 results may lie beyond f16.
+    has_range = torch.float16 not in own or value(addition).dtype == torch.float16
+    return is_as_precise and has_range and same(value(route[-1]).stride(), value(addition).stride())
 
 
 def _scaled_product(node: Node) -> tuple[list[Node], float]:

@@ -17,7 +17,8 @@ from warploom.torch import _operators
 from warploom.torch._compile import inductor, machine, race
 from warploom.torch._compile.graph import Emitter, value
 from warploom.torch._compile.inductor import aten, same
-from warploom.torch._compile.product import TYPE_NAMES, Weight, add, bare, wide_type
+from warploom.torch._compile.product import TYPE_NAMES, Weight, add, bare
+from warploom.torch._gradients import wide
 
 #: The key in `Node.meta` that marks what was part of a product.
 OWN = "warploom_own"
@@ -32,6 +33,7 @@ _KEYS = {
 }
 _FP8 = (torch.float8_e4m3fn, torch.float8_e5m2)
 _OURS = ("warploom::matmul", "warploom::product")
+_KEPT_AS_GIVEN = {"epilogue", "plan", "batch_invariant", "interleaved", "rows", "offs", "scale_a"}
 _GATED = {"swiglu": "silu", "geglu": "gelu"}
 
 
@@ -69,7 +71,7 @@ def _take_theirs(node: Node, always_race: bool) -> str | None:
         node.replace_all_uses_with(Emitter(node)(aten.mul.Tensor, request["a"], request["b"]))
         node.graph.erase_node(node)
         return None
-    is_uncertain = always_race or not machine.has_known_lead(a, b, request["tf32"])
+    is_uncertain = always_race or not machine.has_known_lead(a, b, request["tf32"], "offs" in request)
     if is_uncertain and (reason := race.objection(node, request)):
         return reason
     # These two scale the product and what is added, as Warploom's do. Where beta is 0, the addend is not read.
@@ -93,8 +95,8 @@ def _unsupported(node: Node, request: dict[str, Any]) -> str | None:
         return f"its result is {value(node).dtype}"
     if not all(isinstance(node.kwargs.get(name, 1), (int, float)) for name in ("alpha", "beta")):
         return "its alpha or beta is a symbol"
-    if "offs" in request and (a.dim(), b.dim()) != (2, 3):
-        return "its groups are not of rows"
+    if "offs" in request and a.dim() != 2:
+        return "its groups are of columns"
     if "scale_a" in request:
         scales = [value(request[name]) for name in ("scale_a", "scale_b")]
         is_whole = all(same(x.numel(), 1) for x in scales)
@@ -109,35 +111,32 @@ def _take_ours(node: Node) -> str | None:
     """Takes apart a call that `accelerate` or the user made, so that more can be fused into it."""
     request: Any = _operators._request(_arguments(node))
     request = {key: x for key, x in request.items() if x is not None and x is not False}
-    if own := request.keys() & {
-        "epilogue",
-        "plan",
-        "batch_invariant",
-        "interleaved",
-        "rows",
-        "offs",
-        "scale_a",
-    }:
+    if own := request.keys() & _KEPT_AS_GIVEN:
         return f"it is Warploom's already, and its {min(own)} stays as it was given"
-    result, a, b = value(node), value(request["a"]), _weight(request["b"])
-    result = result[0] if isinstance(result, list) else result
-    is_matrix = (
-        len(QuantizedWeight(b.description, value(b.array)).shape if b.description else value(b.array).shape)
-        == 2
-    )
-    is_halved = request.get("activation") in _GATED and "up" not in request
-    is_float = (
-        a.dtype in TYPE_NAMES and result.dtype in TYPE_NAMES and wide_type(a.dtype) == wide_type(result.dtype)
-    )
-    has_numbers = (
-        all(isinstance(request[name], (int, float)) for name in ("alpha", "beta")) and request["alpha"] != 0
-    )
-    is_like = b.description or value(b.array).dtype == a.dtype
-    has_addends = "up" in request and request.keys() & {"bias", "add"}
-    if a.dim() < 2 or not (is_matrix and is_float and has_numbers and is_like) or is_halved or has_addends:
+    if "activation" in request:
+        request["activation"] = _native.activation_name(request["activation"])
+    result = value(node)[0] if isinstance(value(node), list) else value(node)
+    if not _is_linear_layer(request, result.dtype):
         return "it is Warploom's already, and no plain linear layer"
     _replace(node, request, result.dtype)
     return None
+
+
+def _is_linear_layer(request: dict[str, Any], dtype: torch.dtype) -> bool:
+    """Whether `request`, whose result is of `dtype`, multiplies rows of floats by one matrix, or by a gate and an up."""
+    a = value(request["a"])
+    if a.dim() < 2 or not {a.dtype, dtype} <= TYPE_NAMES.keys() or wide(a.dtype) != wide(dtype):
+        return False
+    for weight in (_weight(request[key]) for key in ("b", "up") if key in request):
+        fake = value(weight.array)
+        shape = QuantizedWeight(weight.description, fake).shape if weight.description else fake.shape
+        if len(shape) != 2 or not (weight.description or fake.dtype == a.dtype):
+            return False
+    if not all(isinstance(request[key], (int, float)) for key in ("alpha", "beta")) or not request["alpha"]:
+        return False
+    return (
+        not request.keys() & {"bias", "add"} if "up" in request else request.get("activation") not in _GATED
+    )
 
 
 def _weight(given: Any) -> Weight:
@@ -170,7 +169,7 @@ def _expand(emit: Emitter, request: dict[str, Any], dtype: torch.dtype) -> Node:
         weight, leading = _weight(given), range(value(a).dim() - 1)
         is_flattened = len(leading) > 1 and (weight.description or value(weight.array).dim() == 2)
         product = bare(
-            emit.matrix(a) if is_flattened else a, weight, dtype if is_bare else wide_type(dtype), entries
+            emit.matrix(a) if is_flattened else a, weight, dtype if is_bare else wide(dtype), entries
         )
         (result,) = add(emit, product)
         if is_flattened:
@@ -180,7 +179,7 @@ def _expand(emit: Emitter, request: dict[str, Any], dtype: torch.dtype) -> Node:
 
     def widened(node: Node) -> Node:
         # An addition widens 16 bits by itself.
-        return node if value(node).dtype.itemsize == 2 else emit.cast(node, wide_type(dtype))
+        return node if value(node).dtype.itemsize == 2 else emit.cast(node, wide(dtype))
 
     x = multiply(request["b"])
     up = multiply(request["up"]) if "up" in request else None
@@ -188,15 +187,12 @@ def _expand(emit: Emitter, request: dict[str, Any], dtype: torch.dtype) -> Node:
         x = emit(
             aten.add.Tensor,
             x,
-            widened(addend)
-            if beta == 1
-            else emit(aten.mul.Tensor, emit.cast(addend, wide_type(dtype)), beta),
+            widened(addend) if beta == 1 else emit(aten.mul.Tensor, emit.cast(addend, wide(dtype)), beta),
         )
     if bias:
         x = emit(aten.add.Tensor, x, widened(bias))
     if activation:
-        name = _native.activation_name(activation)
-        x = _activate(emit, _GATED.get(name, name), x)
+        x = _activate(emit, _GATED.get(activation, activation), x)
     return emit.cast(x if up is None else emit(aten.mul.Tensor, x, up), dtype)
 
 
