@@ -66,7 +66,7 @@ class Experts(Multiplier):
             return None
         first = self._warploom_request("gate_up_proj" if self.has_gate else "up_proj", x)
         second = self._warploom_request("down_proj", x)
-        # The weights' own gradients have no kernel that spares the host from reading the groups.
+        # The kernel for the weights' own gradients has no TMA, and is not known to match PyTorch's.
         if first is None or second is None or is_recorded(first["b"], second["b"]):
             return None
 

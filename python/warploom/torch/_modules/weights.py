@@ -102,7 +102,8 @@ class QuantizedWeights(Accelerated):
         return text
 
     def __setattr__(self, name: str, value: Any) -> None:
-        data = self._buffers.get(f"{name}_data")
+        # A blank module, such as PyTorch's tracers make, has no buffers yet.
+        data = self.__dict__.get("_buffers", {}).get(f"{name}_data")
         if data is None:
             super().__setattr__(name, value)
         # peft gives a layer its own weight back when it unloads an adapter.
