@@ -168,6 +168,28 @@ fn compressed_tensors_also_has_an_activation_order_and_mxfp4() {
 }
 
 #[test]
+fn nvfp4_s_scale_for_the_tensor_divides_in_compressed_tensors_and_multiplies_in_model_optimizer() {
+    let scales = || tiled(".weight_scale", "F8_E4M3", &[2, 3], &[0x38, 0x40, 0x44, 0x30], u8::to_le_bytes);
+    let want = |row: usize, k: usize| [1.0, -6.0][k % 2] * [1.0, 2.0, 3.0, 0.5][(3 * row + k / 16) % 4] / 4.0;
+    let weights = json!({"num_bits": 4, "type": "float", "strategy": "tensor_group", "group_size": 16});
+    let tensors =
+        [bytes(".weight_packed", &[2, 24], &[0xf2]), scales(), floats(".weight_global_scale", &[1], &[4.0])];
+    for format in ["nvfp4-pack-quantized", "mixed-precision"] {
+        let config = json!({"quant_method": "compressed-tensors", "format": format, "config_groups": {"0": {"weights": weights}}});
+        expect(&checkpoint(&config, &tensors), &[2, 48], want);
+    }
+
+    let tensors = [bytes(".weight", &[2, 24], &[0xf2]), scales(), floats(".weight_scale_2", &[], &[0.25])];
+    let layers = json!({"down": {"quant_algo": "FP8"}, "up": {"quant_algo": "NVFP4", "group_size": 16}});
+    let mixed =
+        json!({"quant_method": "modelopt", "quant_algo": "MIXED_PRECISION", "quantized_layers": layers});
+    expect(&checkpoint(&mixed, &tensors), &[2, 48], want);
+    let folder = checkpoint(&Value::Null, &tensors);
+    folder.write("hf_quant_config.json", r#"{"quantization": {"quant_algo": "NVFP4", "group_size": 16}}"#);
+    expect(&folder, &[2, 48], want);
+}
+
+#[test]
 fn mxfp4_holds_the_even_code_low_and_a_matrix_for_each_expert() {
     let tensors =
         [bytes("_blocks", &[2, 1, 1, 16], &[0x72, 0x09]), bytes("_scales", &[2, 1, 1], &[128, 125])];

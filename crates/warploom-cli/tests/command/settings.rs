@@ -1,8 +1,10 @@
 //! Whatever in a checkpoint bears on a layer's values is honoured, or refused by name.
 
+use std::collections::BTreeSet;
+
 use serde_json::{Value, json};
 use warploom::ErrorKind::{self, Invalid, Io, Unsupported};
-use warploom::files::load_quantized;
+use warploom::files::{QuantizedLayers, load_quantized};
 
 use crate::checkpoints::{bytes, checkpoint, expect, floats, gptq, gptq_config, tiled, words};
 use crate::{Folder, Stored, safetensors_of};
@@ -74,6 +76,10 @@ fn formats() -> Vec<(Value, Vec<Stored>)> {
         ),
         (fp8, vec![eights(), floats(".weight_scale_inv", &[2, 2], &[4.0])]),
         (json!({"quant_method": "fbgemm_fp8"}), vec![eights(), scales()]),
+        (
+            json!({"quant_method": "modelopt", "quant_algo": "FP8_PER_CHANNEL_PER_TOKEN", "has_zero_point": false}),
+            vec![eights(), scales()],
+        ),
     ]
 }
 
@@ -119,6 +125,32 @@ fn in_every_format_an_unknown_tensor_is_refused_by_name_and_none_may_be_missing(
         for index in 0..tensors.len() {
             let rest = [&tensors[..index], &tensors[index + 1..]].concat();
             assert_eq!(values(&checkpoint(&config, &rest)).unwrap_err().kind(), Io, "{}", tensors[index].0);
+        }
+    }
+}
+
+#[test]
+fn in_every_format_a_layer_is_listed_with_its_tensors_and_codes_without_one_are_refused() {
+    for (config, tensors) in formats() {
+        let is_module = tensors[0].0.starts_with("up.");
+        let others = [
+            floats(if is_module { ".bias" } else { "_bias" }, &[1], &[2.0]),
+            floats("per.weight", &[1], &[2.0]),
+        ];
+        let list = |tensors: &[Stored]| {
+            QuantizedLayers::of(checkpoint(&config, &[tensors, &others].concat()).path(""))
+        };
+        let found = list(&tensors).unwrap();
+        let [layer] = &found.layers[..] else { panic!("{found:?}") };
+        assert_eq!(layer.name, if is_module { "up.weight" } else { "up" });
+        assert_eq!(BTreeSet::from_iter(&layer.tensors), tensors.iter().map(|it| &it.0).collect());
+        assert_eq!(layer.bytes, tensors.iter().map(|it| it.3.len()).sum::<usize>());
+        assert_eq!(
+            found.has_fp8_activations,
+            ["fbgemm_fp8", "modelopt"].iter().any(|&it| config["quant_method"] == it)
+        );
+        if tensors[0].0 == "up.weight" {
+            assert!(list(&tensors[..1]).unwrap_err().to_string().contains("is missing"), "{config}");
         }
     }
 }
@@ -204,7 +236,9 @@ fn inverse_fp8_scales_divide_and_exponents_are_powers_of_two() {
     let inverse = changed(config.clone(), json!({"weight_scale_semantics": "inverse"}));
     expect(&checkpoint(&inverse, &tensors), &[3, 64], |_, _| 2.0);
     let tensors = [eights(), tiled(".weight_scale_inv", "F8_E8M0", &[1, 1], &[125], u8::to_le_bytes)];
-    expect(&checkpoint(&changed(config, json!({"scale_fmt": "ue8m0"})), &tensors), &[3, 64], |_, _| 2.0);
+    for more in [json!({"scale_fmt": "ue8m0"}), json!({"quant_method": "mxfp8"})] {
+        expect(&checkpoint(&changed(config.clone(), more), &tensors), &[3, 64], |_, _| 2.0);
+    }
 }
 
 #[test]
@@ -240,7 +274,7 @@ fn zero_points_that_contradict_a_symmetric_config_are_refused() {
         let config = changed(gptq_config(format), json!({"sym": true}));
         refused(&checkpoint(&config, &gptq(0x9999_9999, zeros)), Io, &[found, "sym", "checkpoint_format"]);
     }
-    let [_, (awq, layer), (packed, mut tensors), ..] = <[_; 9]>::try_from(formats()).unwrap();
+    let [_, (awq, layer), (packed, mut tensors), ..] = <[_; 10]>::try_from(formats()).unwrap();
     refused(&checkpoint(&changed(awq, json!({"zero_point": false})), &layer), Io, &["qzeros", "zero_point"]);
     tensors.push(words(".weight_zero_point", &[1, 1], &[0x123]));
     refused(&checkpoint(&packed, &tensors), Io, &["weight_zero_point", "symmetric"]);
