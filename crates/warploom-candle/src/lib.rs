@@ -16,12 +16,14 @@
 
 #[cfg(feature = "cuda")]
 mod cuda;
+mod quantized;
 mod storage;
 
 use candle_core::{CpuStorage, Error, InplaceOp1, Layout, Result, Tensor, bail};
 pub use warploom;
-use warploom::{Activation, Matmul, TensorView};
+use warploom::{Activation, Matmul, TensorView, TensorViewMut};
 
+pub use quantized::QMatMul;
 use storage::Elements;
 
 /// `a @ b`, with vectors and broadcast batches as in NumPy, and any strides.
@@ -86,6 +88,25 @@ fn compute<const N: usize>(
     fill: Fill,
     build: impl for<'a> FnOnce([TensorView<'a>; N]) -> warploom::Result<Matmul<'a>>,
 ) -> Result<Tensor> {
+    with_views(tensors, |device, views| {
+        let (matmul, place) = (build(views).map_err(Error::wrap)?, tensors[0].device());
+        let (shape, dtype) =
+            (matmul.output_shape().map_err(Error::wrap)?, storage::theirs(matmul.output_dtype())?);
+        let result = if fill == Fill::Whole && !place.is_cpu() {
+            // SAFETY: the product writes every element before the tensor is returned.
+            unsafe { Tensor::empty(shape, dtype, place)? }
+        } else {
+            Tensor::zeros(shape, dtype, place)?
+        };
+        written(result, device, &|output| matmul.run_into(output))
+    })
+}
+
+/// Lends `work` the device of `tensors`, and a view of each.
+fn with_views<const N: usize>(
+    tensors: [&Tensor; N],
+    work: impl for<'a> FnOnce(&'a warploom::Device, [TensorView<'a>; N]) -> Result<Tensor>,
+) -> Result<Tensor> {
     let Some(place) = tensors.first().map(|first| first.device()) else { bail!("a product needs tensors") };
     for (index, tensor) in tensors.iter().enumerate() {
         if !tensor.device().same_device(place) {
@@ -100,23 +121,22 @@ fn compute<const N: usize>(
     let elements = locked.iter().map(|(storage, _)| Elements::of(storage)).collect::<Result<Vec<_>>>()?;
     let views = (0..N).map(|index| elements[index].view(&device, tensors[index].dtype(), locked[index].1));
     let views = views.collect::<Result<Vec<_>>>()?.try_into().expect("there is a view for each tensor");
-    let matmul = build(views).map_err(Error::wrap)?;
+    work(&device, views)
+}
 
-    let (shape, dtype) =
-        (matmul.output_shape().map_err(Error::wrap)?, storage::theirs(matmul.output_dtype())?);
-    let result = if fill == Fill::Whole && !place.is_cpu() {
-        // SAFETY: the product writes every element before the tensor is returned.
-        unsafe { Tensor::empty(shape, dtype, place)? }
-    } else {
-        Tensor::zeros(shape, dtype, place)?
-    };
-    result.inplace_op1(&Writing { matmul, device: &device, dtype })?;
+/// `result`, which lies on `device`, once `write` has been lent it.
+fn written(
+    result: Tensor,
+    device: &warploom::Device,
+    write: &dyn Fn(TensorViewMut) -> warploom::Result<()>,
+) -> Result<Tensor> {
+    result.inplace_op1(&Writing { write, device, dtype: result.dtype() })?;
     Ok(result)
 }
 
 /// candle lends a tensor's storage for writing only to an operation.
 struct Writing<'a> {
-    matmul: Matmul<'a>,
+    write: &'a dyn Fn(TensorViewMut) -> warploom::Result<()>,
     device: &'a warploom::Device,
     dtype: candle_core::DType,
 }
@@ -125,7 +145,7 @@ impl Writing<'_> {
     fn run(&self, mut elements: Elements, layout: &Layout) -> Result<()> {
         // SAFETY: both callers make the elements from a mutable borrow.
         let output = unsafe { elements.view_mut(self.device, self.dtype, layout)? };
-        self.matmul.run_into(output).map_err(Error::wrap)
+        (self.write)(output).map_err(Error::wrap)
     }
 }
 

@@ -1,10 +1,11 @@
 //! The adapter against candle's own operations, on its first GPU if it has one.
 
-use candle_core::{DType, Device, Result, Tensor, Var};
+use candle_core::quantized::{GgmlDType, QTensor};
+use candle_core::{DType, Device, Module, Result, Tensor, Var};
 use warploom_candle::warploom::{
     Activation, Matmul, Quantization, QuantizedView, QuantizedWeight, TensorView,
 };
-use warploom_candle::{linear, matmul, product};
+use warploom_candle::{QMatMul, linear, matmul, product};
 
 /// Small whole numbers, whose products are exact.
 fn whole(shape: &[usize]) -> Result<Tensor> {
@@ -53,6 +54,34 @@ fn a_quantised_weight_lives_in_a_tensor_of_bytes() -> std::result::Result<(), Bo
         Ok(Matmul::quantized(x, QuantizedView::from_data(&description, data)?))
     })?;
     assert_eq!(numbers(&got)?, numbers(&x.matmul(&Tensor::from_vec(values, (4, 32), x.device())?.t()?)?)?);
+    Ok(())
+}
+
+#[test]
+fn each_of_candle_s_quantised_types_keeps_its_values_and_multiplies() -> Result<()> {
+    use GgmlDType::*;
+    let (x, bias) = (whole(&[2, 3, 512])?, whole(&[12])?);
+    let plain = Tensor::arange(0.0_f32, 12.0 * 512.0, x.device())?.sqr()?.sin()?.reshape((12, 512))?;
+    let is_near = |got: Tensor, want: Tensor| {
+        let [distance, size] = [(got - &want)?, want].map(|it| it.abs()?.max_all()?.to_scalar::<f32>());
+        Result::Ok(distance? <= 1e-5 * size?)
+    };
+    for dtype in [F32, F16, BF16, Q4_0, Q4_1, Q5_0, Q5_1, Q8_0, Q2K, Q3K, Q4K, Q5K, Q6K] {
+        let theirs = QTensor::quantize(&plain, dtype)?;
+        let (ours, weight) = (QMatMul::from_qtensor(&theirs)?, theirs.dequantize(x.device())?);
+        let ids = Tensor::new(&[11_u32, 0, 4], x.device())?;
+        assert_eq!(numbers(&ours.embedding(&ids, DType::F32)?)?, numbers(&weight.index_select(&ids, 0)?)?);
+        let sums = x.broadcast_matmul(&weight.t()?)?;
+        assert!(is_near(ours.forward(&x)?, sums.clone())?, "{dtype:?}");
+        assert!(is_near(
+            ours.linear(&x, Some(&bias), Some(Activation::Relu))?,
+            sums.broadcast_add(&bias)?.relu()?
+        )?);
+        assert!(is_near(ours.gated(&x, &ours, Activation::Swiglu)?, (sums.silu()? * sums)?)?);
+    }
+    let refusal =
+        QMatMul::from_qtensor(&QTensor::quantize(&plain.to_device(&Device::Cpu)?, Q8K)?).unwrap_err();
+    assert!(refusal.to_string().contains("blocks of Q8_K are not read"));
     Ok(())
 }
 

@@ -157,6 +157,7 @@ impl Encoding {
     }
 
     /// How many groups a row has.
+    #[cfg(feature = "files")]
     pub(crate) fn groups(&self) -> usize {
         self.columns(Sidecar::Scales)
     }
