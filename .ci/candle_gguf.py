@@ -10,7 +10,8 @@ from gguf_files import write_gguf
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
-PROMPT = "The capital of France is"
+#: candle's tokeniser puts a space before a prompt that has none.
+PROMPT = " The capital of France is"
 NEW_TOKENS = 6
 
 

@@ -60,6 +60,25 @@ fn block_scaled(size @ [m, n, k]: [u64; 3]) -> Problem {
     problem
 }
 
+fn with_fp8_activations(mut problem: Problem) -> Problem {
+    problem.options.activations = Some(E4M3);
+    problem
+}
+
+#[test]
+fn activations_are_rounded_where_that_measured_faster() {
+    let (faster, slower) = (
+        [[4096; 3], [4096, 28672, 4096], [4096, 4096, 14336], [256, 28672, 4096]],
+        [[16, 4096, 14336], [256, 4096, 4096], [512, 4096, 4096]],
+    );
+    for size in faster.into_iter().chain(slower) {
+        let problem = with_fp8_activations(packed(linear(BF16, &[], size), Code::Int4, 128, false));
+        let plan =
+            plan(&problem, &Target::named("sm_90a").unwrap(), &PartialPlan::default()).unwrap().to_string();
+        assert_eq!(plan.contains("x32,kstep=128"), faster.contains(&size), "{size:?}: {plan}");
+    }
+}
+
 fn problems(target: &Target) -> Vec<Problem> {
     let half = |size| linear(BF16, &[], size);
     let sizes =
@@ -72,6 +91,10 @@ fn problems(target: &Target) -> Vec<Problem> {
         // In planes: with an epilogue, and with odd pitches across K.
         all.push(with_bias_and_gelu(linear(F32, &[], [4096, 3072, 768])));
         all.push(Problem::dense(F32, &[], [1001; 3]));
+        all.extend(
+            [false, true]
+                .map(|has_zeros| with_fp8_activations(packed(half(CUBE), Code::Int4, 128, has_zeros))),
+        );
     }
     all.extend([CUBE, [64, 7168, 16384]].map(block_scaled));
     all.extend([(8, 8192), (128, 512)].map(|(experts, m)| linear(BF16, &[experts], [m, 4096, 2048])));

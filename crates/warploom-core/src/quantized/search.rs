@@ -126,7 +126,7 @@ impl Search {
             }
             () => number(self.code.default_zero().into()),
         };
-        let poison = (below - below) + (above - above);
+        let poison = below * zero + above * zero;
         let reach = size.if_less(offset.magnitude(), offset.magnitude(), size);
         self.grid(number(self.scales.largest).if_less(reach, number(f64::NAN), scale + poison), offset)
     }

@@ -106,17 +106,19 @@ impl QuantizedView<'_> {
     /// Both are zero if all are.
     fn magnitudes(&self, sidecar: Sidecar, dtype: DType) -> Result<[f64; 2]> {
         /// Magnitudes order as their bits do, and zero less one is the largest.
-        fn ends<const BYTES: usize>(bytes: &[u8]) -> [u32; 2] {
+        fn ends<const BYTES: usize>(bytes: &[u8], widen: impl Fn([u8; BYTES]) -> u32) -> [u32; 2] {
             let (mut least, mut most) = (u32::MAX, 0);
-            for element in bytes.as_chunks::<BYTES>().0 {
-                let mut word = [0; 4];
-                word[..BYTES].copy_from_slice(element);
-                let bits = u32::from_le_bytes(word) & u32::MAX >> (33 - 8 * BYTES);
+            for &element in bytes.as_chunks().0 {
+                let bits = widen(element) & u32::MAX >> (33 - 8 * BYTES);
                 (least, most) = (least.min(bits.wrapping_sub(1)), most.max(bits));
             }
             [least.wrapping_add(1), most]
         }
-        let ends = [ends::<1>, ends::<2>, ends::<4>][dtype.bytes().ilog2() as usize];
+        let ends = |bytes: &[u8]| match dtype.bytes() {
+            1 => ends(bytes, |[byte]| byte.into()),
+            2 => ends(bytes, |half| u16::from_le_bytes(half).into()),
+            _ => ends(bytes, u32::from_le_bytes),
+        };
         let stored = TensorView(self.sidecar(sidecar).expect("the format has this sidecar"));
         let ends = stored.with_host_bytes(|bytes| Ok(ends(bytes)))?;
         Ok(with_standard_floats(|| ends.map(|bits| element::read_f64(dtype, &bits.to_le_bytes()))))
