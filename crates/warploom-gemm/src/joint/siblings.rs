@@ -67,9 +67,9 @@ impl Family<'_> {
         if let [only] = siblings {
             return only.program(self.target, &(self.plan)(only.problem)?, None);
         }
-        let (left, right) = siblings.split_at(siblings.len() / 2);
         match self.together(siblings) {
             Err(refusal) if refusal.kind() == ErrorKind::Unsupported => {
+                let (left, right) = siblings.split_at(siblings.len() / 2);
                 Ok(Program::in_turn([self.program(left)?, self.program(right)?]))
             }
             outcome => outcome,

@@ -177,7 +177,8 @@ impl Matmul<'_> {
         let separate = given(Role::Up);
         let gate = if is_gated && separate.is_none() { self.columns(Half::Gate).of(&self.b) } else { self.b };
         let mut b = Operand::plain(sizes.matrix(&gate, shape_of_b).transposed());
-        b.constant = self.settings.constant_weight;
+        // A kernel would load every term's weight early, but the promise is only about the first.
+        b.constant = self.settings.constant_weight && self.further_terms() == 0;
         if is_gated {
             let source = separate.unwrap_or(Source::HalfOfB(self.columns(Half::Up)));
             b = b.gated(Part::plain(binder.bind(Slot::Data(B, 1), source, shape_of_b)));

@@ -45,7 +45,7 @@ impl<'a> Matmul<'a> {
         self.plus(a, gate).with_operand(Role::Term(index, B, 1), up.into())
     }
 
-    fn further_terms(&self) -> usize {
+    pub(super) fn further_terms(&self) -> usize {
         self.operands.iter().filter(|(role, _)| matches!(role, Role::Term(_, A, _))).count()
     }
 
