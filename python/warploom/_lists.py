@@ -37,7 +37,7 @@ def _sum(request: Request, name: str) -> Request:
         _expect_one_each("up", ups if isinstance(ups, LISTS) else [ups], name, request["b"])
         factors.append(ups if isinstance(ups, LISTS) else [ups])
     first, *terms = zip(*factors, strict=True)
-    entries: Any = dict(zip(("a", "b", "up"), first, strict=False))
+    entries: Any = dict(zip(("a", "b", "up")[: len(first)], first, strict=True))
     return {**request, **entries, "terms": terms}
 
 

@@ -84,7 +84,7 @@ def _term_by_term(request: Request) -> Any:
             "beta": first.get("beta", 1),
             "out_dtype": dtype,
         }
-        first |= {"add": FRAMEWORK.product(term), "beta": 1}
+        first = {**first, "add": FRAMEWORK.product(term), "beta": 1}
     return FRAMEWORK.product(first)
 
 
