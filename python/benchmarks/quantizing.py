@@ -45,8 +45,9 @@ def main() -> None:
     print("activations: µs for a cast, for spans of 128, for whole rows")
     for shape in ACTIVATIONS:
         x = torch.randn(shape, device="cuda", dtype=torch.bfloat16)
-        ours = [partial(warploom.quantize_activations, x, per_row=per_row) for per_row in (False, True)]
-        print(shape, *(f"{in_a_graph(call):.1f}" for call in [partial(x.to, torch.float8_e4m3fn), *ours]))
+        calls: list[Callable[[], object]] = [partial(x.to, torch.float8_e4m3fn)]
+        calls += [partial(warploom.quantize_activations, x, per_row=per_row) for per_row in (False, True)]
+        print(shape, *(f"{in_a_graph(call):.1f}" for call in calls))
     print(f"a weight of {WEIGHT}: ms to quantise, to dequantise")
     plain = torch.randn(WEIGHT, device="cuda", dtype=torch.bfloat16)
     for name, group in [("int4", 128), ("int4", 32), ("int8", 128), ("fp8", -1), ("mxfp4", 32)]:
