@@ -14,7 +14,10 @@ use crate::gpu::Gpu;
 use crate::tensor::Region;
 use crate::{DType, Expr, Result, TensorView, TensorViewMut};
 
-const BLOCKS: u32 = 128;
+/// The blocks for an output that is small or usually has no gaps, and for a large one that is cleared whole. Under
+/// dependent launch, a few blocks all land on the first SMs to come free.
+const BLOCKS: [u32; 2] = [128, 4096];
+const LARGE_BYTES: usize = 4 << 20;
 const THREADS: u32 = 128;
 
 impl Matmul<'_> {
@@ -96,7 +99,7 @@ impl Matmul<'_> {
             (self.given(&Role::Ends).is_some(), self.scattered()?, self.fresh_outputs()?);
         let mut cleared =
             outputs.iter().enumerate().filter(|(index, _)| is_grouped || scattered.contains(index));
-        cleared.try_for_each(|(_, output)| loaded(gpu, vector_bytes(output)).map(drop))
+        cleared.try_for_each(|(_, output)| loaded(gpu, output, is_grouped).map(drop))
     }
 
     /// The indices of the results that have address maps.
@@ -128,7 +131,7 @@ unsafe fn clear(output: &Region, ends: Option<&Region>) -> Result<()> {
     let scalars =
         [(bytes / row_bytes) as u64, row_bytes as u64, groups as u64, stride.wrapping_mul(4).cast_unsigned()];
     // SAFETY: these are the arguments that `build` describes.
-    unsafe { loaded(gpu, vector_bytes(output))?.launch(&buffers, &scalars, None, device.stream) }
+    unsafe { loaded(gpu, output, ends.is_some())?.launch(&buffers, &scalars, None, device.stream) }
 }
 
 fn row_bytes(output: &Region) -> usize {
@@ -140,17 +143,20 @@ fn vector_bytes(output: &Region) -> u32 {
     1 << (output.address | row_bytes(output) as u64 | 16).trailing_zeros()
 }
 
-fn loaded(gpu: &'static Gpu, vector_bytes: u32) -> Result<Arc<Loaded<'static>>> {
-    /// By device and width of store.
-    static PROGRAMS: LazyLock<Cache<(usize, u32), Arc<Loaded>>> = LazyLock::new(|| Cache::new(256));
-    PROGRAMS.get_or_make(&(std::ptr::from_ref(gpu).addr(), vector_bytes), || {
-        Loaded::new(&*gpu.backend, &build(gpu.backend.target(), vector_bytes)?).map(Arc::new)
+/// The kernel that clears `output`: after its last group if `is_grouped`, and else all of it.
+fn loaded(gpu: &'static Gpu, output: &Region, is_grouped: bool) -> Result<Arc<Loaded<'static>>> {
+    /// By device, width of store and number of blocks.
+    static PROGRAMS: LazyLock<Cache<(usize, u32, u32), Arc<Loaded>>> = LazyLock::new(|| Cache::new(256));
+    let is_large = !is_grouped && output.layout.bytes() > LARGE_BYTES;
+let (vector_bytes, blocks) = (vector_bytes(output), BLOCKS[usize::from(is_large)]);
+PROGRAMS.get_or_make(&(std::ptr::from_ref(gpu).addr(), vector_bytes, blocks), || {
+        Loaded::new(&*gpu.backend, &build(gpu.backend.target(), vector_bytes, blocks)?).map(Arc::new)
     })
 }
 
 /// The kernel of [`clear`]. Its tensors are the output and the groups' ends. Its scalars are the output's rows, the
 /// bytes of one, the number of groups, and the bytes from one end to the next.
-fn build(target: &Target, vector_bytes: u32) -> Result<Program> {
+fn build(target: &Target, vector_bytes: u32, blocks: u32) -> Result<Program> {
     let k = Builder::new("clear", target, THREADS);
     let (output, ends) = (k.tensor(0), k.tensor(1));
     let [rows, row_bytes, groups, stride] = [0, 1, 2, 3].map(|index| k.scalar(index, Type::I64));
@@ -168,13 +174,13 @@ fn build(target: &Target, vector_bytes: u32) -> Result<Program> {
 
     let (start, stop) = (end.get().min(rows) * row_bytes, rows * row_bytes);
     let own = start + ((k.block() * THREADS + k.thread()) * vector_bytes).to(Type::I64);
-    let round_bytes = BLOCKS * THREADS * vector_bytes;
+    let round_bytes = (k.blocks() * (THREADS * vector_bytes)).to(Type::I64);
     let zeros = vec![k.constant(Type::U32, 0); vector_bytes.div_ceil(4) as usize];
     k.for_step(0, ((stop - start + (round_bytes - 1)) / round_bytes).to(Type::U32), 1, |round| {
         let offset = own + round.to(Type::I64) * round_bytes;
         k.store_words(Space::Global, output + offset, vector_bytes, &zeros, offset.lt(stop));
     });
-    Ok(Program { launches: vec![k.finish(BLOCKS)?], scratch_bytes: 0 })
+    Ok(Program { launches: vec![k.finish(blocks)?], scratch_bytes: 0 })
 }
 
 #[cfg(test)]
