@@ -300,7 +300,7 @@ fn check_choices(gemm: &Gemm, plan: &Plan, target: &Target, peers: u32) -> Resul
     );
     require!(
         !(plan.ahead && plan.pingpong) || plan.store == Store::Tma && !plan.defer,
-        "under ping-pong, operands come ahead into the slots of store=tma, which needs defer=no"
+        "under ping-pong, operands come ahead into the slots of store=tma, which needs defer=no and a first result that is a plain matrix. Use ahead=no."
     );
     require!(
         !plan.ahead || gemm.epilogue.inputs.iter().any(|input| can_come_ahead(input, target)),

@@ -65,8 +65,8 @@ impl<'k> Stores<'k> {
     /// The tasks that store one subtile, in order: each one's output, and its number among that output's.
     pub(super) fn tasks(&self) -> Vec<(usize, u32)> {
         let count = |way: &Way<'k>| if let Way::Shifted(shifted) = way { shifted.tasks() } else { 1 };
-        let of_output = |(index, (_, way))| (0..count(way)).map(move |task| (index, task));
-        self.0.iter().map(|(dtype, way)| (dtype, way)).enumerate().flat_map(of_output).collect()
+        let of_output = |index: usize| (0..count(&self.0[index].1)).map(move |task| (index, task));
+        (0..self.0.len()).flat_map(of_output).collect()
     }
 
     /// Stores `words` at `cells` of `tile`. `number` counts the subtiles that this warp has stored of it before.

@@ -148,8 +148,8 @@ fn loaded(gpu: &'static Gpu, output: &Region, is_grouped: bool) -> Result<Arc<Lo
     /// By device, width of store and number of blocks.
     static PROGRAMS: LazyLock<Cache<(usize, u32, u32), Arc<Loaded>>> = LazyLock::new(|| Cache::new(256));
     let is_large = !is_grouped && output.layout.bytes() > LARGE_BYTES;
-let (vector_bytes, blocks) = (vector_bytes(output), BLOCKS[usize::from(is_large)]);
-PROGRAMS.get_or_make(&(std::ptr::from_ref(gpu).addr(), vector_bytes, blocks), || {
+    let (vector_bytes, blocks) = (vector_bytes(output), BLOCKS[usize::from(is_large)]);
+    PROGRAMS.get_or_make(&(std::ptr::from_ref(gpu).addr(), vector_bytes, blocks), || {
         Loaded::new(&*gpu.backend, &build(gpu.backend.target(), vector_bytes, blocks)?).map(Arc::new)
     })
 }
