@@ -1,7 +1,7 @@
 //! Whose threads do the work.
 //!
-//! The caller waits only for helpers that have begun, and for no lock. So a helper that is slow to wake costs nothing,
-//! and a forked child cannot hang on what one of its parent's threads held.
+//! Outside OpenMP, the caller waits only for helpers that have begun, and for no lock. So a helper that is slow to wake
+//! costs nothing, and a forked child cannot hang on what one of its parent's threads held.
 
 mod openmp;
 
