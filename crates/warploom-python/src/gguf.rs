@@ -10,9 +10,12 @@ use crate::OrRaise;
 use crate::array::name_of;
 use crate::quantized::byte_array;
 
-/// Each tensor's name, shape and bytes, and whether it is quantised.
+/// A tensor's name, shape and bytes, and whether it is quantised.
+type Listing = (String, Vec<usize>, u64, bool);
+
+/// Each tensor of the GGUF file at `path`.
 #[pyfunction]
-pub(crate) fn gguf_tensors(py: Python, path: PathBuf) -> PyResult<Vec<(String, Vec<usize>, u64, bool)>> {
+pub(crate) fn gguf_tensors(py: Python, path: PathBuf) -> PyResult<Vec<Listing>> {
     let tensors = py.detach(|| files::gguf_tensors(path)).or_raise()?.into_iter();
     Ok(tensors
         .map(|GgufTensor { name, shape, bytes, is_quantized, .. }| (name, shape, bytes, is_quantized))

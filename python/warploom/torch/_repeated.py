@@ -68,7 +68,7 @@ def product(request: Any) -> Any:
 _CONSTANTS = {type(None), bool, str, int, float, torch.dtype}
 
 
-@functools.lru_cache(maxsize=4096)
+@functools.lru_cache(maxsize=4096, typed=True)
 def _prepared(*form: Any) -> _native.Prepared:
     """The product of a `form`: each name and value of a request, a pair of `None`, and the same of any operands.
 

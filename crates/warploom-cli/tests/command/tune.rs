@@ -32,7 +32,7 @@ fn matmul_runs_the_plan_that_the_cache_holds() {
 #[test]
 fn packed_scaled_and_grouped_products_are_tuned_as_the_benchmark_runs_them() {
     let folder = Folder::new();
-    let rows = "int4,1,1,64,128,bf16,nt\nfp8,1,16,128,128,e4m3,nt\ngrouped,2,16,64,64,bf16,nt\n";
+    let rows = "int4,1,1,64,1024,bf16,nt\nfp8,1,16,128,128,e4m3,nt\ngrouped,2,16,64,64,bf16,nt\n";
     folder.write("suite.csv", format!("group,batch,m,n,k,dtype,layout\n{rows}"));
     folder.succeeds("tune suite.csv --device sim:sm_90a --candidates 2");
     let entries: Vec<_> =
