@@ -41,7 +41,7 @@ _SILENCE = ctypes.CFUNCTYPE(None, c_int, c_char_p, c_void_p)(lambda *_: None)
 
 
 class Ggml:
-    """The CPU back end in `folder`, on so many `threads`."""
+    """The CPU back end in `folder`, on `threads` threads."""
 
     def __init__(self, folder: Path, threads: int) -> None:
         self._library = ctypes.CDLL(str(folder / "libggml-cpu.so"))

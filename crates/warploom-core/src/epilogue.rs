@@ -181,7 +181,7 @@ impl Node {
 pub struct Partner {
     /// Whether it is that column's [`Node::Up`], and not its [`Node::Sum`].
     pub is_up: bool,
-    /// The way there. Each step goes so many columns, within a run of twice as many. Every such run divides N.
+    /// The way there. Each step is a distance in columns, within a run of twice that length. Every such run divides N.
     pub distances: Vec<u32>,
 }
 

@@ -251,7 +251,7 @@ impl Workers {
         })
     }
 
-    /// Has at `most` so many of the threads call `drain` with so much scratch. Each call goes on until no work is left.
+    /// Has up to `most` of the threads call `drain`, each with its own scratch. Each call goes on until no work is left.
     fn run(
         self,
         most: usize,

@@ -37,7 +37,7 @@ impl Upcoming {
         Self { next, end: next.wrapping_add(length), length, pitch, lines: count * lines, pace: 0 }
     }
 
-    /// Spreads the lines that are left over so many `beats`.
+    /// Spreads the lines that are left over `beats` beats.
     pub(crate) fn spread(&mut self, beats: usize) {
         self.pace = self.lines.div_ceil(beats.max(1));
     }

@@ -121,7 +121,7 @@ def _backward(ctx: Any, grads: list[Tensor]) -> tuple[Any, ...]:
 
 
 def _within(rows: Tensor, count: int) -> Tensor:
-    """`rows`, with `count` in place of each index that is not one of so many rows, and so stands for zeros."""
+    """`rows`, with `count` in place of each index outside `range(count)`, which stands for zeros."""
     rows = rows.long()
     return rows.where((rows >= 0) & (rows < count), count)
 

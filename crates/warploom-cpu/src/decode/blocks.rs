@@ -240,7 +240,7 @@ impl<I: Bits, F: Form> Planes<'_, I, F> {
         is_signed: bool,
         mut visit: impl FnMut(usize, [Words<I>; 4]),
     ) {
-        // A block of a row is `LOW` of the low plane's vectors, and a square is so many of those.
+        // A block of a row is `LOW` of the low plane's vectors, and a square is `per_square` of those.
         let per_square = I::WORDS / 4;
         for square in 0..F::LOW.div_ceil(per_square) {
             let first = square * per_square;

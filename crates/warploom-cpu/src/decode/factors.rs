@@ -86,7 +86,7 @@ impl Factors {
         }
     }
 
-    /// As [`repeat`](Self::repeat), times the subscales of that `level`, of which a word has so many `SPANS`.
+    /// As [`repeat`](Self::repeat), times the subscales of that `level`, of which a word has `SPANS` spans.
     #[inline(always)]
     fn spread<I: Bits, const SPANS: usize>(
         &mut self,

@@ -15,7 +15,7 @@ pub(crate) struct PanelWriter([Block; 1], Factors);
 impl PanelWriter {
     pub(crate) const ZEROS: Self = Self([Block::ZEROS], Factors::ZEROS);
 
-    /// Writes the weights of `codes`, of at most [`RUN_STEPS`](super::RUN_STEPS), as f32 or as pairs of bf16, in so many rows of
+    /// Writes the weights of `codes`, of at most [`RUN_STEPS`](super::RUN_STEPS), as f32 or as pairs of bf16, in rows of
     /// `words` that are `pitch` bytes apart. The `columns` are whole vectors. What lies beyond K is finite.
     pub(crate) fn write(
         &mut self,
@@ -48,7 +48,7 @@ impl PanelWriter {
     }
 }
 
-/// Writes the first `rows` words of `block`, each of so many `STEPS`.
+/// Writes the first `rows` words of `block`, each of `STEPS` steps.
 #[inline(always)]
 fn write_block<I: Bits, const STEPS: usize>(
     isa: I,

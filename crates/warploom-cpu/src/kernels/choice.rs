@@ -64,7 +64,7 @@ impl Choice {
         kernel.unwrap_or_else(packed)
     }
 
-    /// The kernel that multiplies so many `rows` by unpacked codes, if it may and beats packing them for `best`.
+    /// The kernel that multiplies `rows` rows by unpacked codes, if it may and beats packing them for `best`.
     fn unpacking(self, job: &Job, rows: usize, best: &MicroKernel) -> Option<Unpacking> {
         let (packing, unpacker, options) =
             (job.problem.b.format.packing()?, job.b.unpacker?, job.problem.options);

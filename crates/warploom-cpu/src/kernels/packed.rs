@@ -43,7 +43,7 @@ struct Sizes {
 }
 
 impl Packed {
-    /// For about so many `rows`, which change no bit of a sum.
+    /// For about `rows` rows, which change no bit of a sum.
     pub(super) fn new(set: InstructionSet, micro: &'static MicroKernel, sums: DType, rows: usize) -> Self {
         let packer = micro.packer(set);
         let word = packer.word_bytes();

@@ -30,7 +30,7 @@ impl Panels {
         steps.div_ceil(self.packer.word_steps()).next_multiple_of(self.micro.word_granule)
     }
 
-    /// The bytes of the panels for so many `columns` and a slice of `k`.
+    /// The bytes of the panels for `columns` columns and a slice of `k`.
     pub(super) fn bytes(&self, columns: usize, k: usize) -> usize {
         columns.next_multiple_of(self.micro.lanes)
             * self.words(k.min(self.depth()))

@@ -32,13 +32,13 @@ pub(crate) struct SplitK {
     splits: usize,
     /// The columns that a thread takes at a time, where there are more threads than splits.
     width: usize,
-    /// Rows of sums for each split of the first so many columns, and then for the next. Their words align them.
+    /// Rows of sums for each split of the first run of columns, and then for the next. Their words align them.
     partials: Vec<Mutex<Vec<u64>>>,
     next: AtomicUsize,
 }
 
 impl SplitK {
-    /// Room for the splits of a product of that shape among so many `threads`, if it pays to split it.
+    /// Room for the splits of a product of that shape among `threads` threads, if it pays to split it.
     pub(crate) fn new(
         set: InstructionSet,
         sums: DType,

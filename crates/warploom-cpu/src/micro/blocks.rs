@@ -22,7 +22,7 @@ pub(crate) struct BlockKernel {
     /// Up to this many rows of A, it is faster than packing the weight.
     pub most_rows: usize,
     pub is_available: fn() -> bool,
-    /// Prepares each block of a row of A, and puts them so many words apart.
+    /// Prepares each block of a row of A, and puts them apart by the words that the last argument gives.
     pub prepare: fn(&Unpacker, &[[f32; BLOCK]], &mut [u32], usize),
     pub multiply: fn(Blocks, &[Block]),
     /// The same for one row, and the blocks of some codes from a given one on, which it unpacks in registers and

@@ -95,7 +95,7 @@ impl<'a> View<'a> {
     }
 
     /// Fills `values` from successive dense rows of bytes, from `top` on, at byte `start` of each. It prefetches the same
-    /// bytes so many rows `ahead`, if any.
+    /// bytes that are `ahead` rows further on, if any.
     #[inline(always)]
     pub(crate) fn read_down<V: bytemuck::Pod>(
         &self,

@@ -12,9 +12,9 @@ use crate::plan::{Loading, Plan};
 /// Where a thread finds the accumulators of a [`Partner`]. Each is some `distance` along a digit, forwards or back.
 #[derive(Clone, Copy, Debug)]
 pub(super) enum Pairing {
-    /// In its own registers, so many blocks of accumulators away.
+    /// In its own registers, at this distance in blocks of accumulators.
     Blocks { distance: u32 },
-    /// In its own subtile, so many slots away along a digit whose values are `weight` slots apart.
+    /// In its own subtile, at a distance in slots along a digit whose values are `weight` slots apart.
     Slots { weight: u32, size: u32, distance: u32 },
     /// In the same slots of another thread, along a digit whose values are `weight` threads apart.
     Threads { weight: u32, size: u32, distance: u32, by_shuffle: bool },

@@ -65,7 +65,7 @@ fn sweep<X: Matrices>(work: Sweep) {
     );
 }
 
-/// Multiplies a tile's rows of `a`, as pairs of words, by a `panel` of so many `VECTORS`.
+/// Multiplies a tile's rows of `a`, as pairs of words, by a `panel` of `VECTORS` vectors.
 #[inline(always)]
 fn tile<X: Matrices, const VECTORS: usize>(
     x: X,
