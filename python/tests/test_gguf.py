@@ -31,7 +31,9 @@ def random_blocks(kind, shape, seed=0):
 
 def write(path, tensors, **keywords):
     """`tensors` has each one's type and bytes by name."""
-    writer = gguf.GGUFWriter(path, "llama", **keywords)
+    writer = gguf.GGUFWriter(path, "gpt-oss", **keywords)
+    # A key starts with the architecture's name, which may have a hyphen.
+    writer.add_block_count(1)
     writer.add_token_list(["é", "", "a b"])
     for name, (kind, data) in tensors.items():
         writer.add_tensor(name, data, raw_dtype=gguf.GGMLQuantizationType[kind])

@@ -13,6 +13,7 @@ use crate::quantized::Quantized;
 super::rows![
     every_format_is_quantised_and_dequantised_as_on_the_host,
     every_format_is_multiplied_by_each_decoder,
+    a_row_shorter_than_a_group_keeps_every_level_of_its_scales,
     every_format_takes_a_random_product_and_plan,
     a_nan_among_fp8_codes_spoils_only_its_own_column,
     activations_that_e4m3_holds_lose_nothing_by_being_rounded,
@@ -75,6 +76,20 @@ fn every_format_is_multiplied_by_each_decoder(suite: &Suite) -> Result<()> {
                     &DECODERS[usize::from(dtype == F16)..2],
                 )
                 .map(drop)
+        })
+    })
+}
+
+fn a_row_shorter_than_a_group_keeps_every_level_of_its_scales(suite: &Suite) -> Result<()> {
+    suite.for_formats(|format, number| {
+        // The host's decoders take other paths at each of these, and a GPU's one.
+        let lengths = if suite.device == Device::cpu() { &[1, 16, 17, 32, 33, 64, 128][..] } else { &[32] };
+        lengths.iter().try_for_each(|&k| {
+            let plain = Tensor::random(&suite.device, BF16, [16, k], number as u64)?;
+            let (x, weight) =
+                (Tensor::random(&suite.device, BF16, [2, k], 1)?, QuantizedWeight::new(&plain, format)?);
+            let product = Matmul::quantized(&x, &weight).out_dtype(F32);
+            product.check(&product.run()?)
         })
     })
 }

@@ -51,7 +51,7 @@ impl Factors {
     pub(crate) fn load(&mut self, set: InstructionSet, unpacker: &Unpacker, codes: &Codes, first: usize) {
         let (end, span) = (codes.steps.end.min(first + RUN_STEPS), unpacker.span);
         self.count = (end - first + span - 1) >> span.trailing_zeros();
-        let are_spans = codes.group == span;
+        let are_spans = codes.group == span && unpacker.code.record().subscales.is_none();
         let groups = if are_spans {
             (first >> span.trailing_zeros(), self.count)
         } else {

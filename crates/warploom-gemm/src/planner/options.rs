@@ -393,7 +393,9 @@ impl Search<'_> {
     fn prefetched_steps(&self, plan: &Plan) -> u8 {
         let steps = (PREFETCH_BYTES / self.stage_bytes(plan)).clamp(2, 12) as u8;
         let overlaps = self.target.has(Capability::DependentLaunch) && self.gemm.grouped_axis().is_none();
-        if plan.loader == Loading::Tma || overlaps && !plan.is_warp_specialized() { steps } else { 0 }
+        // Threads spend registers on a prefetch, and fresh copies of both operands are in L2 without one.
+        let by_threads = overlaps && !plan.is_warp_specialized() && plan.repack != [true; 2];
+        if plan.loader == Loading::Tma || by_threads { steps } else { 0 }
     }
 
     /// The numbers of stages to try, from the most that can help downwards.

@@ -13,6 +13,8 @@ use warploom_core::{Error, Result, ensure, error};
 use crate::files::{io_error, refuse_stand_ins};
 
 pub(super) const MAGIC: &[u8] = b"GGUF";
+/// The format's limit on the bytes of a setting's key.
+const LONGEST_KEY: u64 = 65535;
 
 /// One tensor of a file.
 #[derive(Debug)]
@@ -37,19 +39,10 @@ impl Header {
     pub(super) fn read(file: impl Read + Seek, size: u64) -> Result<Self> {
         let mut file = BufReader::new(file);
         let [tensors, settings] = counts(&mut file)?;
-        // A byte of the file becomes at most one value, so a small file cannot ask for much memory.
-        let room = usize::try_from(size).unwrap_or(usize::MAX).saturating_mul(128).saturating_add(1 << 20);
-        let metadata = Metadata::read_from_with_limits(
-            &mut file,
-            settings,
-            GGUF_MAX_METADATA_SIZE,
-            room.min(GGUF_MAX_METADATA_SIZE),
-        );
-        let metadata = metadata.map_err(refusal)?;
+        let metadata = layout_settings(&mut file, settings, size)?;
         let alignment = metadata.tensor_alignment().map_err(refusal)? as u64;
         let split =
             [("split.no", 0), ("split.count", 1)].map(|(key, usual)| metadata.get_u64(key).unwrap_or(usual));
-        drop(metadata);
 
         let mut infos = Vec::new();
         for _ in 0..tensors {
@@ -62,6 +55,37 @@ impl Header {
         let entries = infos.into_iter().map(|info| Entry::new(info, data, size)).collect::<Result<_>>()?;
         Ok(Self { entries, split })
     }
+}
+
+/// Reads `count` settings from a `file` of `size` bytes, and keeps those that say where its tensors are. The library
+/// refuses keys that real files have, such as `gpt-oss.block_count`, so it gets each value under a key that it takes.
+fn layout_settings(file: impl Read, count: u64, size: u64) -> Result<Metadata> {
+    const KEPT: [&str; 3] = ["general.alignment", "split.no", "split.count"];
+    // A byte of the file becomes at most one value, so a small file cannot ask for much memory.
+    let room = usize::try_from(size).unwrap_or(usize::MAX).saturating_mul(128).saturating_add(1 << 20);
+    let (mut file, mut kept) = (file.take(GGUF_MAX_METADATA_SIZE as u64), Metadata::new());
+    for _ in 0..count {
+        let mut length = [0; 8];
+        file.read_exact(&mut length).map_err(|cause| refusal(GGUFError::Io(cause)))?;
+        let length = u64::from_le_bytes(length);
+        ensure!(
+            length <= LONGEST_KEY,
+            Io,
+            "its header is damaged or beyond the limits: a key has {length} bytes"
+        );
+        let mut key = vec![0; length as usize];
+        file.read_exact(&mut key).map_err(|cause| refusal(GGUFError::Io(cause)))?;
+
+        let key = KEPT.into_iter().find(|kept| kept.as_bytes() == key).unwrap_or("other");
+        let start = [&(key.len() as u64).to_le_bytes()[..], key.as_bytes()].concat();
+        let (mut setting, most) = (start.as_slice().chain(&mut file), GGUF_MAX_METADATA_SIZE);
+        let setting =
+            Metadata::read_from_with_limits(&mut setting, 1, most, room.min(most)).map_err(refusal)?;
+        if let Some(value) = setting.get(key).filter(|_| KEPT.contains(&key)) {
+            kept.insert(key.into(), value.clone());
+        }
+    }
+    Ok(kept)
 }
 
 /// The numbers of tensors and of settings, from the first bytes of `file`. The library would refuse version 2, which
