@@ -89,7 +89,7 @@ fn a_row_shorter_than_a_group_keeps_every_level_of_its_scales(suite: &Suite) -> 
             let (x, weight) =
                 (Tensor::random(&suite.device, BF16, [2, k], 1)?, QuantizedWeight::new(&plain, format)?);
             let product = Matmul::quantized(&x, &weight).out_dtype(F32);
-            product.check(&product.run()?)
+            product.check(&product.run()?).map(drop)
         })
     })
 }
