@@ -186,11 +186,11 @@ def train_one_of_two(rank, store):
     def tensor_parallel(model):
         return parallelize_module(model, mesh, {"up": ColwiseParallel(), "down": RowwiseParallel()})
 
-    for distribute, own in [
-        (nn.parallel.DistributedDataParallel, x[rank, None]),
-        (lambda model: fully_shard(model, mesh=mesh), x[rank, None]),
-        (tensor_parallel, x),
-    ]:
+    ways = [(nn.parallel.DistributedDataParallel, x[rank, None]), (tensor_parallel, x)]
+    # PyTorch 2.6's own FSDP2 does not run on the CPU.
+    if hasattr(torch.cpu.Stream, "record_event"):
+        ways.append((lambda model: fully_shard(model, mesh=mesh), x[rank, None]))
+    for distribute, own in ways:
         model = copy.deepcopy(stock)
         model.zero_grad()
         compiled = Rewritten(distribute(model), fullgraph=False)

@@ -1,5 +1,8 @@
 """Lists of weights, which are siblings, and lists of both factors, which are one sum."""
 
+import gc
+import weakref
+
 import numpy as np
 import pytest
 import torch
@@ -119,6 +122,18 @@ def test_gradients_are_pytorchs(whole, call, alpha):
 
     arguments = [whole(2, 3, 8), whole(6, 8), whole(4, 8), whole(6), whole(2, 3, 2), whole(6, 2)]
     assert all_equal(gradients(lambda *leaves: call(ours, *leaves), arguments), gradients(stock, arguments))
+
+
+def test_a_recorded_call_leaves_no_cycle_that_holds_its_tensors(whole):
+    x, weight = whole(3, 8).requires_grad_(), whole(4, 8)
+    alive = weakref.ref(weight)
+    gc.disable()
+    try:
+        sum(y.sum() for y in warploom.linear(x, [weight, whole(2, 8)])).backward()
+        del weight
+        assert alive() is None
+    finally:
+        gc.enable()
 
 
 def test_gradients_of_gradients(device):

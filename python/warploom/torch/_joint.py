@@ -122,6 +122,14 @@ def _encode(value: Any, lists: dict[str, list[Any]]) -> Any:
     return {name: len(lists[name]) - 1}
 
 
+def _decode(value: Any, lists: dict[str, Sequence[Any]]) -> Any:
+    """Undoes `_encode`. As a closure it would be a cycle, which keeps the tensors until the collector runs."""
+    if isinstance(value, dict):
+        ((name, place),) = value.items()
+        return getattr(torch, place) if name == "dtype" else lists[name][place]
+    return [_decode(item, lists) for item in value] if isinstance(value, list) else value
+
+
 @torch.compiler.assume_constant_result
 def _dumps(entries: list[Any]) -> str:
     return json.dumps(entries)
@@ -140,14 +148,7 @@ def _requests(
 ) -> list[Request]:
     """What the arguments of `warploom::products` ask for."""
     lists = {"tensors": tensors, "integers": integers, "floats": floats}
-
-    def decode(value: Any) -> Any:
-        if isinstance(value, dict):
-            ((name, place),) = value.items()
-            return getattr(torch, place) if name == "dtype" else lists[name][place]
-        return [*map(decode, value)] if isinstance(value, list) else value
-
-    entries = decode(_loads(spec))
+    entries = _decode(_loads(spec), lists)
     return [{**_operators._request([entries[0][0], *each[1:-1]]), "terms": each[-1]} for each in entries]
 
 
