@@ -13,7 +13,7 @@ from collections.abc import Callable
 from dataclasses import dataclass
 
 import torch
-from fused import ROTATED_BYTES, capture, milliseconds
+from fused import ROTATED_BYTES, capture, milliseconds, race
 from torch import Tensor
 
 import warploom
@@ -67,13 +67,13 @@ class Case:
         return f"{'x'.join(map(str, self.shape))} {self.layout}"
 
 
-def product(epilogue: str, plan: str = "") -> Callable[..., Tensor]:
+def product(epilogue: str) -> Callable[..., Tensor]:
     """The product with `epilogue`, as a function of one set of operands."""
     used = set(re.findall(r"\w+", epilogue))
 
     def run(a: Tensor, b: Tensor, *arrays: Tensor) -> Tensor:
         operands = {name: array for name, array in zip("xyv", arrays, strict=True) if name in used}
-        return warploom.matmul(a, b, epilogue=epilogue, operands=operands, plan=plan)
+        return warploom.matmul(a, b, epilogue=epilogue, operands=operands)
 
     return run
 
@@ -89,17 +89,6 @@ def rested_milliseconds(graph: torch.cuda.CUDAGraph) -> float:
     end.record()
     end.synchronize()
     return start.elapsed_time(end)
-
-
-def race(
-    graphs: list[torch.cuda.CUDAGraph], timer: Callable[[torch.cuda.CUDAGraph], float], rounds: int
-) -> list[list[float]]:
-    """Each graph's milliseconds in each round. Every round takes the graphs in a new order."""
-    times: list[list[float]] = [[] for _ in graphs]
-    for _ in range(rounds):
-        for index in random.sample(range(len(graphs)), len(graphs)):
-            times[index].append(timer(graphs[index]))
-    return times
 
 
 def table() -> None:

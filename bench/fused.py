@@ -63,6 +63,17 @@ def milliseconds(graph: torch.cuda.CUDAGraph) -> float:
     return start.elapsed_time(end)
 
 
+def race(
+    graphs: list[torch.cuda.CUDAGraph], timer: Callable[[torch.cuda.CUDAGraph], float], rounds: int
+) -> list[list[float]]:
+    """Each graph's milliseconds in each round. Every round takes the graphs in a new order."""
+    times: list[list[float]] = [[] for _ in graphs]
+    for _ in range(rounds):
+        for index in random.sample(range(len(graphs)), len(graphs)):
+            times[index].append(timer(graphs[index]))
+    return times
+
+
 def compare(m: int, n: int, k: int, epilogue: str, mode: str) -> list[float]:
     """The fused product's microseconds, and its ratios to the plain one and to the compiled one."""
     count = int(ROTATED_BYTES // (2 * (m * k + n * k + m * n))) + 1
@@ -80,11 +91,9 @@ def compare(m: int, n: int, k: int, epilogue: str, mode: str) -> list[float]:
     calls = count * max(1, round(TURN_MILLISECONDS / milliseconds(capture(fused, sets, count))))
     contenders = [fused, lambda x, weight, *_: warploom.linear(x, weight), compiled]
     graphs = [capture(function, sets, calls) for function in contenders]
-    rounds = [
-        {side: milliseconds(graphs[side]) for side in random.sample(range(3), 3)} for _ in range(ROUNDS)
-    ]
-    ratios = [statistics.median(times[side] / times[0] for times in rounds) for side in (1, 2)]
-    return [1000 * statistics.median(times[0] for times in rounds) / calls, *ratios]
+    ours, *others = race(graphs, milliseconds, ROUNDS)
+    ratios = [statistics.median(t / own for t, own in zip(times, ours, strict=True)) for times in others]
+    return [1000 * statistics.median(ours) / calls, *ratios]
 
 
 def main() -> None:
