@@ -25,7 +25,7 @@ FORMATS: list[dict[str, Any]] = [
 
 def text() -> Tensor:
     """The first tokens of the Apache licence, with single spaces between its words."""
-    words = (Path(__file__).parents[2] / "LICENSE-APACHE").read_text("utf-8").split()
+    words = (Path(__file__).parents[1] / "LICENSE-APACHE").read_text("utf-8").split()
     tokenizer: Any = transformers.AutoTokenizer.from_pretrained(MODEL)
     return tokenizer(" ".join(words), return_tensors="pt").input_ids[0, :TOKENS]
 
