@@ -8,7 +8,6 @@ import collections
 import json
 import multiprocessing
 import os
-import random
 import signal
 import statistics
 import sys
@@ -21,6 +20,7 @@ from pathlib import Path
 from typing import Any
 
 import torch
+from method import Calls, race
 from torch import Tensor
 
 #: Through 32 random layers in bf16, two correct programs differ by up to half of this.
@@ -137,8 +137,9 @@ def work(case: Case, rules: Rules, pipe: Any, cache: Path) -> None:
     pipe.recv()
     for name in [*contenders]:
         attempt(name, check)
-    for name, times in rounds(contenders, rules).items():
-        records[name] |= {"ms": statistics.median(times), "rounds": [round(each, 4) for each in times]}
+    turns = {name: Calls(each.step, TURN_SECONDS, rules.device) for name, each in contenders.items()}
+    for name, times in race(turns, FEWEST_ROUNDS, seconds=rules.seconds).items():
+        records[name] |= {"ms": 1e3 * statistics.median(times), "rounds": [round(1e3 * x, 4) for x in times]}
     for name in [*contenders] if rules.profile else []:
         attempt(name, lambda name: records[name].update(kernels=kernels(contenders[name])))
     pipe.send(dict(records))
@@ -163,27 +164,6 @@ def first_step(contender: Contender, device: str, record: dict[str, Any]) -> Ten
         contender.step = replay
         replay()
     return value.detach().float().clone()
-
-
-def rounds(contenders: dict[str, Contender], rules: Rules) -> dict[str, list[float]]:
-    """Each contender's milliseconds for a step, the host's included, in every round."""
-    synchronize = torch.get_device_module(rules.device).synchronize
-
-    def turn(contender: Contender, steps: int) -> float:
-        synchronize()
-        start = time.perf_counter()
-        for _ in range(steps):
-            contender.step()
-        synchronize()
-        return (time.perf_counter() - start) / steps
-
-    steps = {name: max(1, round(TURN_SECONDS / turn(each, 1))) for name, each in contenders.items()}
-    times: dict[str, list[float]] = {name: [] for name in contenders}
-    end = time.monotonic() + rules.seconds
-    while any(len(each) < FEWEST_ROUNDS for each in times.values()) or time.monotonic() < end:
-        for name in random.sample([*contenders], len(contenders)):
-            times[name].append(1000 * turn(contenders[name], steps[name]))
-    return times
 
 
 def kernels(contender: Contender) -> list[str]:

@@ -27,6 +27,8 @@ os.environ |= {"KMP_BLOCKTIME": "2", "GOMP_SPINCOUNT": "20000", "OPENBLAS_THREAD
 
 import numpy as np
 import torch
+from method import Calls
+from method import race as take_turns
 
 import warploom
 import warploom.torch
@@ -196,28 +198,25 @@ def races(generator: random.Random, ggml: Any) -> Iterator[tuple[str, Callable[[
         yield "GPT-2", partial(gpt2, dtype, tokens)
 
 
-def seconds(call: Call, count: int) -> float:
-    start = time.perf_counter()
-    for _ in range(count):
-        call()
-    return (time.perf_counter() - start) / count
+class RestedCalls(Calls):
+    """Times a short product with its own threads awake, and the other sides' asleep."""
+
+    def before(self) -> None:
+        time.sleep(0.002)
+        if self.count > 1:
+            self.call()
 
 
 def run(race: Race, rounds: int) -> float:
     """Prints the median times, and gives the median of the fastest peer's time over ours."""
     sides = {"Warploom": race.ours, **race.peers}
-    counts = {name: int(TURN_SECONDS / seconds(call, 2)) + 1 for name, call in sides.items()}
-    times: dict[str, list[float]] = {name: [] for name in sides}
-    for _ in range(rounds):
-        for name in random.sample(list(sides), len(sides)):
-            # A short product is timed with its own threads awake, and the other sides' asleep.
-            time.sleep(0.002)
-            if counts[name] > 1:
-                sides[name]()
-            times[name].append(seconds(sides[name], counts[name]))
-    peer = min(race.peers, key=lambda name: statistics.median(times[name]))
-    ratio = statistics.median(x / y for x, y in zip(times[peer], times["Warploom"], strict=True))
-    ours, theirs = (1e6 * statistics.median(times[name]) for name in ("Warploom", peer))
+    times = take_turns({name: RestedCalls(call, TURN_SECONDS) for name, call in sides.items()}, rounds)
+    peer = times.fastest(race.peers)
+    ours, theirs, ratio = (
+        times.microseconds("Warploom"),
+        times.microseconds(peer),
+        times.ratio(peer, "Warploom"),
+    )
     print(f"{race.name:<38}{ours:10.1f} µs   {peer:<10}{theirs:10.1f} µs{ratio:7.2f}", flush=True)
     return ratio
 

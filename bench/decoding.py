@@ -8,13 +8,13 @@ Attention is PyTorch's FlashAttention, which here takes up to 2 µs less than it
 import argparse
 import copy
 import itertools
-import statistics
 import sys
 from pathlib import Path
 from typing import Any
 
 import torch
-from llama_layer import CONFIG, ROUNDS, milliseconds
+from llama_layer import CONFIG
+from method import Graph, machine, race
 from torch import Tensor
 from torch.nn.attention import SDPBackend, sdpa_kernel
 from transformers.models.llama.modeling_llama import LlamaDecoderLayer, LlamaRotaryEmbedding
@@ -64,12 +64,15 @@ def measure(stock: list[Any], tokens: int, context: int, quantize: str | None) -
     if not error <= 0.02:
         raise SystemExit(f"the layer is off by {error:.1e}")
 
-    graph, result = torch.cuda.CUDAGraph(), stream
-    with torch.cuda.graph(graph), sdpa_kernel(SDPBackend.FLASH_ATTENTION):
+    def passes() -> Stream:
+        result = stream
         for layer in layers * PASSES:
             result = layer(result, positions, context, layer.gain)
-    time = statistics.median(milliseconds(graph, 1) for _ in range(ROUNDS))
-    return 1000 * time / (LAYERS * PASSES), error
+        return result
+
+    with sdpa_kernel(SDPBackend.FLASH_ATTENTION):
+        turn = Graph(passes)
+    return race({"layers": turn}).microseconds("layers") / (LAYERS * PASSES), error
 
 
 @torch.no_grad()
@@ -84,7 +87,7 @@ def main() -> None:
     torch.manual_seed(0)
     with torch.device("cuda"):
         stock = [LlamaDecoderLayer(CONFIG, layer_idx=0).to(torch.bfloat16).eval() for _ in range(LAYERS)]
-    print(f"{torch.cuda.get_device_name()}, PyTorch {torch.__version__}")
+    print(machine())
     print(f"tokens  weights  context{'µs':>9}{'error':>9}")
     for tokens, quantize, context in itertools.product(arguments.tokens, (None, "int4"), arguments.contexts):
         time, error = measure(stock, tokens, context, quantize)

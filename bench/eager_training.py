@@ -1,14 +1,13 @@
 """Times an eager training step of whole models with random bf16 weights, stock and after `accelerate`, in turn."""
 
 import copy
-import statistics
-import time
 from collections.abc import Callable
 from typing import Any
 
 import peft
 import torch
 import transformers
+from method import Calls, race
 
 from warploom.torch import accelerate
 
@@ -21,11 +20,11 @@ LLAMA_1B = transformers.LlamaConfig(
 CASES = {"GPT-2": (GPT2, (16, 1024), False), "Llama-1B": (LLAMA_1B, (2, 2048), False)}
 CASES["Llama-1B with LoRA"] = LLAMA_1B, (2, 2048), True
 
-Step = Callable[[], tuple[float, int]]
+Step = Callable[[], None]
 
 
-def steps(config: Any, shape: tuple[int, int], has_adapters: bool) -> list[Step]:
-    """A warm step of the stock model and one of its accelerated twin. Each gives its seconds and its peak bytes."""
+def steps(config: Any, shape: tuple[int, int], has_adapters: bool) -> dict[str, Step]:
+    """A warm step of the stock model, and one of its accelerated twin. No gradient is kept."""
     config.tie_word_embeddings = True
     with torch.device("cuda"):
         stock: Any = transformers.AutoModelForCausalLM.from_config(config, dtype=torch.bfloat16)
@@ -37,29 +36,30 @@ def steps(config: Any, shape: tuple[int, int], has_adapters: bool) -> list[Step]
     accelerate(twin)
 
     def step_of(model: Any) -> Step:
-        def step() -> tuple[float, int]:
-            model.zero_grad()
-            torch.cuda.synchronize()
-            torch.cuda.reset_peak_memory_stats()
-            start, before = time.perf_counter(), torch.cuda.memory_allocated()
+        def step() -> None:
             model(tokens, labels=tokens, use_cache=False).loss.backward()
-            torch.cuda.synchronize()
-            return time.perf_counter() - start, torch.cuda.max_memory_allocated() - before
+            model.zero_grad()
 
         step()
         return step
 
-    return [step_of(stock), step_of(twin)]
+    return {"stock": step_of(stock), "accelerated": step_of(twin)}
 
 
-def report(name: str, pair: list[Step]) -> None:
-    rounds = [[step() for step in pair] for _ in range(ROUNDS)]
-    ratio = statistics.median(stock[0] / ours[0] for stock, ours in rounds)
+def peak_gibibytes(step: Step) -> float:
+    torch.cuda.reset_peak_memory_stats()
+    before = torch.cuda.memory_allocated()
+    step()
+    return (torch.cuda.max_memory_allocated() - before) / 2**30
+
+
+def report(name: str, pair: dict[str, Step]) -> None:
+    times = race({side: Calls(step, 0, "cuda") for side, step in pair.items()}, ROUNDS)
     sides = [
-        f"{1e3 * statistics.median(x for x, _ in side):.1f} ms, {side[-1][1] / 2**30:.2f} GiB"
-        for side in zip(*rounds, strict=True)
+        f"{side} {times.microseconds(side) / 1e3:.1f} ms, {peak_gibibytes(pair[side]):.2f} GiB"
+        for side in pair
     ]
-    print(f"{name}: stock {sides[0]}; accelerated {sides[1]}; {ratio:.3f} times", flush=True)
+    print(f"{name}: {'; '.join(sides)}; {times.ratio('stock', 'accelerated'):.3f} times", flush=True)
 
 
 if __name__ == "__main__":

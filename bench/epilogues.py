@@ -13,7 +13,7 @@ from collections.abc import Callable
 from dataclasses import dataclass
 
 import torch
-from fused import ROTATED_BYTES, capture, milliseconds, race
+from method import Graph, Reading, count_sets, machine, race
 from torch import Tensor
 
 import warploom
@@ -78,31 +78,26 @@ def product(epilogue: str) -> Callable[..., Tensor]:
     return run
 
 
-def rested_milliseconds(graph: torch.cuda.CUDAGraph) -> float:
-    torch.cuda.synchronize()
-    time.sleep(REST_SECONDS)
-    start, end = torch.cuda.Event(enable_timing=True), torch.cuda.Event(enable_timing=True)
-    # An idle kernel keeps the launch's latency out of the reading.
-    torch.cuda._sleep(400_000)
-    start.record()
-    graph.replay()
-    end.record()
-    end.synchronize()
-    return start.elapsed_time(end)
+class RestedGraph(Graph):
+    """Is replayed on a card that has had a rest, and so is at its full clock."""
+
+    def take(self, repeats: int = 1) -> Reading:
+        torch.cuda.synchronize()
+        time.sleep(REST_SECONDS)
+        # An idle kernel keeps the launch's latency out of the reading.
+        torch.cuda._sleep(400_000)
+        return super().take(repeats)
 
 
 def table() -> None:
     for shape, names in TABLE.items():
         case = Case(shape, "nt")
         sets = case.operands(RESTED_CALLS)
-        graphs = [
-            capture(product(EPILOGUES.get(name, "acc")), sets, RESTED_CALLS) for name in ["plain", *names]
-        ]
-        plain, *fused = (statistics.median(it) for it in race(graphs, rested_milliseconds, 11))
-        for name, taken in zip(names, fused, strict=True):
-            print(
-                f"{case!s:<22}{name:<18}{1000 * taken / RESTED_CALLS:8.1f} µs{plain / taken:7.3f}", flush=True
-            )
+        texts = {"plain": "acc"} | {name: EPILOGUES[name] for name in names}
+        times = race({name: RestedGraph(product(text), sets, 0) for name, text in texts.items()}, 11)
+        for name in names:
+            plain, taken = times.microseconds("plain"), times.microseconds(name)
+            print(f"{case!s:<22}{name:<18}{taken:8.1f} µs{plain / taken:7.3f}", flush=True)
 
 
 def random_cases(count: int, seed: int, multiple: int) -> list[Case]:
@@ -122,14 +117,13 @@ def random_shapes(cases: list[Case], rounds: int) -> None:
     print(f"{'':<22}{'plain µs':>9}  " + ", ".join(EPILOGUES))
     for case in cases:
         m, n, k = case.shape
-        sets = case.operands(int(ROTATED_BYTES // (2 * (m * k + n * k + m * n))) + 1)
-        calls = len(sets) * max(1, round(3e11 / (m * n * k * len(sets))))
-        graphs = [capture(product(text), sets, calls) for text in ["acc", *EPILOGUES.values()]]
-        plain, *fused = race(graphs, milliseconds, rounds)
-        for name, times in zip(EPILOGUES, fused, strict=True):
-            ratios[name].append(statistics.median(p / t for p, t in zip(plain, times, strict=True)))
+        sets = case.operands(count_sets(2 * (m * k + n * k + m * n)))
+        texts = {"plain": "acc"} | EPILOGUES
+        times = race({name: Graph(product(text), sets) for name, text in texts.items()}, rounds)
+        for name in EPILOGUES:
+            ratios[name].append(times.ratio("plain", name))
         row = "".join(f"{it[-1]:7.3f}" for it in ratios.values())
-        print(f"{case!s:<22}{1000 * statistics.median(plain) / calls:9.1f}{row}", flush=True)
+        print(f"{case!s:<22}{times.microseconds('plain'):9.1f}{row}", flush=True)
     for name, some in [*ratios.items(), ("all", [ratio for it in ratios.values() for ratio in it])]:
         print(f"{name:<18} geometric mean {statistics.geometric_mean(some):.3f}, worst {min(some):.3f}")
 
@@ -141,7 +135,7 @@ def main() -> None:
     parser.add_argument("--multiple", type=int, default=16, help="what divides the random sizes")
     parser.add_argument("--rounds", type=int, default=9)
     options = parser.parse_args()
-    print(f"{torch.cuda.get_device_name()}, PyTorch {torch.__version__}")
+    print(machine())
     if options.random:
         random_shapes(random_cases(options.random, options.seed, options.multiple), options.rounds)
     else:

@@ -5,8 +5,8 @@ from typing import Any
 
 import torch
 import transformers
+from method import Graph, Regime, race
 from transformers.models.qwen3_moe.modeling_qwen3_moe import Qwen3MoeSparseMoeBlock
-from turns import Operands, race, short_turn
 
 from warploom.torch import accelerate
 
@@ -38,13 +38,12 @@ def main() -> None:
         "int4, compiled": torch.compile(int4, dynamic=False),
     }
     compiled = torch.compile(stock, dynamic=False)
-    sets: list[Operands] = [
-        (torch.randn(1, TOKENS, 2048, device="cuda", dtype=torch.bfloat16),) for _ in range(INPUTS)
-    ]
-    peer = short_turn(compiled, sets)
-    for name, turn in {name: short_turn(block, sets) for name, block in ours.items()}.items():
-        (theirs, own), ratio = race([peer, turn], rounds=20, settling=5, timed=10)
-        print(f"{name}: {own:.1f} µs against {theirs:.1f}, {ratio:.2f} times", flush=True)
+    sets = [(torch.randn(1, TOKENS, 2048, device="cuda", dtype=torch.bfloat16),) for _ in range(INPUTS)]
+    turns = {name: Graph(block, sets) for name, block in {"peer": compiled, **ours}.items()}
+    times = race(turns, 20, Regime(settling=0.005, timed=0.01))
+    for name in ours:
+        own, theirs = times.microseconds(name), times.microseconds("peer")
+        print(f"{name}: {own:.1f} µs against {theirs:.1f}, {times.ratio('peer', name):.2f} times", flush=True)
 
 
 if __name__ == "__main__":

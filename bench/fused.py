@@ -5,20 +5,15 @@ The method is that of docs/benchmark.md. A ratio is the other side's time over t
 
 import argparse
 import csv
-import random
-import statistics
 from collections.abc import Callable
 from pathlib import Path
 
 import torch
 import torch.nn.functional as F
+from method import Graph, count_sets, machine, race
 from torch import Tensor
 
 import warploom
-
-ROUNDS = 40
-TURN_MILLISECONDS = 2.0
-ROTATED_BYTES = 200e6
 
 
 def gelu(x: Tensor, weight: Tensor, bias: Tensor, _: Tensor) -> Tensor:
@@ -42,41 +37,9 @@ EPILOGUES: dict[str, tuple[Callable[..., Tensor], Callable[..., Tensor]]] = {
 }
 
 
-def capture(function: Callable[..., Tensor], sets: list[list[Tensor]], calls: int) -> torch.cuda.CUDAGraph:
-    function(*sets[0])
-    graph, results = torch.cuda.CUDAGraph(), {}
-    with torch.cuda.graph(graph):
-        for call in range(calls):
-            # Keeping a result for each set makes the outputs rotate too.
-            results[call % len(sets)] = function(*sets[call % len(sets)])
-    return graph
-
-
-def milliseconds(graph: torch.cuda.CUDAGraph) -> float:
-    start, end = torch.cuda.Event(enable_timing=True), torch.cuda.Event(enable_timing=True)
-    # The first replay keeps the GPU busy while the timed one is queued.
-    graph.replay()
-    start.record()
-    graph.replay()
-    end.record()
-    end.synchronize()
-    return start.elapsed_time(end)
-
-
-def race(
-    graphs: list[torch.cuda.CUDAGraph], timer: Callable[[torch.cuda.CUDAGraph], float], rounds: int
-) -> list[list[float]]:
-    """Each graph's milliseconds in each round. Every round takes the graphs in a new order."""
-    times: list[list[float]] = [[] for _ in graphs]
-    for _ in range(rounds):
-        for index in random.sample(range(len(graphs)), len(graphs)):
-            times[index].append(timer(graphs[index]))
-    return times
-
-
 def compare(m: int, n: int, k: int, epilogue: str, mode: str) -> list[float]:
     """The fused product's microseconds, and its ratios to the plain one and to the compiled one."""
-    count = int(ROTATED_BYTES // (2 * (m * k + n * k + m * n))) + 1
+    count = count_sets(2 * (m * k + n * k + m * n))
     shapes = [(m, k), (n, k), (n,), (m, n)]
     sets = [
         [torch.randn(shape, dtype=torch.bfloat16, device="cuda") for shape in shapes] for _ in range(count)
@@ -88,12 +51,13 @@ def compare(m: int, n: int, k: int, epilogue: str, mode: str) -> list[float]:
         if not (function(*sets[0]) - want).norm() < 0.01 * want.norm():
             raise SystemExit(f"{name} is wrong on {m}x{n}x{k} {epilogue}")
 
-    calls = count * max(1, round(TURN_MILLISECONDS / milliseconds(capture(fused, sets, count))))
-    contenders = [fused, lambda x, weight, *_: warploom.linear(x, weight), compiled]
-    graphs = [capture(function, sets, calls) for function in contenders]
-    ours, *others = race(graphs, milliseconds, ROUNDS)
-    ratios = [statistics.median(t / own for t, own in zip(times, ours, strict=True)) for times in others]
-    return [1000 * statistics.median(ours) / calls, *ratios]
+    contenders = {
+        "fused": fused,
+        "plain": lambda x, weight, *_: warploom.linear(x, weight),
+        "compiled": compiled,
+    }
+    times = race({name: Graph(function, sets) for name, function in contenders.items()})
+    return [times.microseconds("fused"), times.ratio("plain", "fused"), times.ratio("compiled", "fused")]
 
 
 def main() -> None:
@@ -103,7 +67,7 @@ def main() -> None:
         "--mode", default="default", help="torch.compile's, such as max-autotune-no-cudagraphs"
     )
     options = parser.parse_args()
-    print(f"{torch.cuda.get_device_name()}, PyTorch {torch.__version__}")
+    print(machine())
     print(f"{'problem':<34}{'µs':>8}{'plain':>8}{'torch.compile':>15}")
     for row in csv.DictReader(options.suite.read_text().splitlines()):
         if row["group"] == "fused":

@@ -7,8 +7,8 @@ import math
 from collections.abc import Callable
 
 import torch
+from method import SUSTAINED, Graph, machine, race
 from torch import Tensor
-from turns import race, short_turn
 
 import warploom
 
@@ -76,24 +76,25 @@ ERRORS: list[tuple[str, int, Inputs]] = [
     ("Rows that share one term", 1024, one_shared_term),
 ]
 SPEEDS: list[tuple[str, Inputs]] = [("Identity", identity), ("Whole numbers of 12 bits", wide_whole_numbers)]
-PRODUCTS: list[Callable[[Tensor, Tensor], Tensor]] = [torch.mm, warploom.matmul]
+PRODUCTS: dict[str, Callable[[Tensor, Tensor], Tensor]] = {"peer": torch.mm, "ours": warploom.matmul}
 
 
 def main() -> None:
     torch.manual_seed(0)
-    torch.cuda.set_stream(torch.cuda.Stream())
-    print(f"{torch.cuda.get_device_name()}, PyTorch {torch.__version__}")
+    print(machine())
     print(f"{'error':<32}{'K':>6}{'peer':>8}{'ours':>8}")
     for name, k, inputs in ERRORS:
         a, b = inputs(2048, k)
         want, unit = a.double() @ b.double().T, 2**-24 * a.double().abs() @ b.double().abs().T
-        errors = [(product(a, b.T) - want).abs() / unit.clamp(min=math.ulp(0)) for product in PRODUCTS]
+        errors = [
+            (product(a, b.T) - want).abs() / unit.clamp(min=math.ulp(0)) for product in PRODUCTS.values()
+        ]
         print(f"{name:<32}{k:>6}" + "".join(f"{error.max():>8.1f}" for error in errors), flush=True)
     print(f"{'4096 cubed, sustained':<32}{'ratio':>6}")
     for name, inputs in SPEEDS:
         a, b = inputs(4096, 4096)
-        turns = [short_turn(product, [(a, b.T)]) for product in PRODUCTS]
-        print(f"{name:<32}{race(turns, 1, 500, 1600)[1]:>6.2f}", flush=True)
+        turns = {side: Graph(product, [(a, b.T)]) for side, product in PRODUCTS.items()}
+        print(f"{name:<32}{race(turns, 1, SUSTAINED).ratio('peer', 'ours'):>6.2f}", flush=True)
 
 
 if __name__ == "__main__":

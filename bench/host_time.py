@@ -5,13 +5,13 @@ The product is tiny, and a burst of calls fits the GPU's queue, so the host neve
 
 import argparse
 import copy
-import statistics
-import time
 from collections.abc import Callable
+from functools import partial
 
 import torch
 import torch.nn.functional as F
 import transformers
+from method import Calls, race
 from transformers.models.llama.modeling_llama import LlamaMLP
 
 import warploom
@@ -21,14 +21,24 @@ ROUNDS = 50
 BURST = 200
 
 
-def microseconds(linear: Callable[..., object], x: torch.Tensor, *parameters: torch.Tensor) -> float:
-    start = time.perf_counter()
-    for _ in range(BURST):
-        linear(x, *parameters)
-    elapsed = time.perf_counter() - start
-    if x.is_cuda:
-        torch.cuda.synchronize()
-    return 1e6 * elapsed / BURST
+class Burst(Calls):
+    """Stops the clock once the calls are queued."""
+
+    def __init__(self, call: Callable[[], object], device: str) -> None:
+        super().__init__(call, 0, device)
+        self.count = BURST
+
+    def after(self) -> None:
+        pass
+
+
+def microseconds(
+    ours: Callable[..., object], stock: Callable[..., object], *arguments: torch.Tensor
+) -> list[float]:
+    """The host's time for one call of `ours` with these `arguments`, and for one of `stock`."""
+    sides, device = {"ours": ours, "stock": stock}, arguments[0].device.type
+    times = race({side: Burst(partial(call, *arguments), device) for side, call in sides.items()}, ROUNDS)
+    return [times.microseconds(side) for side in sides]
 
 
 def main() -> None:
@@ -42,11 +52,7 @@ def main() -> None:
     for records_gradients in (False, True):
         for parameters in [(layer.weight,), (layer.weight, layer.bias)]:
             with torch.set_grad_enabled(records_gradients):
-                rounds = [
-                    [microseconds(linear, x, *parameters) for linear in (warploom.linear, F.linear)]
-                    for _ in range(ROUNDS)
-                ]
-            ours, theirs = map(statistics.median, zip(*rounds, strict=True))
+                ours, theirs = microseconds(warploom.linear, F.linear, x, *parameters)
             case = ("training" if records_gradients else "inference") + (", bias" * (len(parameters) - 1))
             print(f"{case:<16} warploom.linear {ours:5.1f} µs   F.linear {theirs:5.1f} µs")
 
@@ -56,8 +62,7 @@ def main() -> None:
         accelerate(module, quantize=quantize)
         for records_gradients in (False, True):
             with torch.set_grad_enabled(records_gradients):
-                rounds = [[microseconds(each, x) for each in (module, stock)] for _ in range(ROUNDS)]
-            ours, theirs = map(statistics.median, zip(*rounds, strict=True))
+                ours, theirs = microseconds(module, stock, x)
             case = "training" if records_gradients else "inference"
             print(f"{name:<9} {case:<9} accelerated {ours:5.1f} µs   stock {theirs:5.1f} µs")
 

@@ -7,12 +7,12 @@ the contender's.
 
 import argparse
 import copy
-import random
-import statistics
 from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 import torch
+from method import Graph, machine, race
 from torch import Tensor, nn
 from transformers import LlamaConfig
 from transformers.models.llama.modeling_llama import LlamaDecoderLayer, LlamaRotaryEmbedding
@@ -23,8 +23,6 @@ CONFIG = LlamaConfig.from_dict(
     {"hidden_size": 4096, "intermediate_size": 14336, "num_attention_heads": 32, "num_key_value_heads": 8},
     attn_implementation="sdpa",
 )
-ROUNDS = 40
-ROUND_MILLISECONDS = 2.0
 
 
 def contenders(stock: nn.Module, compiles: bool, quantizes: bool) -> dict[str, Callable[..., Tensor]]:
@@ -55,35 +53,14 @@ def references(stock: nn.Module, layers: dict[str, Any]) -> dict[str, nn.Module]
     return exact
 
 
-def capture(layer: Callable[..., Tensor], x: Tensor, rotation: object) -> tuple[torch.cuda.CUDAGraph, Tensor]:
-    for _ in range(3):
-        layer(x, position_embeddings=rotation)
-    graph = torch.cuda.CUDAGraph()
-    with torch.cuda.graph(graph):
-        result = layer(x, position_embeddings=rotation)
-    graph.replay()
-    return graph, result
-
-
-def milliseconds(graph: torch.cuda.CUDAGraph, replays: int) -> float:
-    start, end = torch.cuda.Event(enable_timing=True), torch.cuda.Event(enable_timing=True)
-    # The first replay keeps the GPU busy while the timed ones are queued.
-    graph.replay()
-    start.record()
-    for _ in range(replays):
-        graph.replay()
-    end.record()
-    end.synchronize()
-    return start.elapsed_time(end) / replays
-
-
 def compare(layers: dict[str, Callable[..., Tensor]], exact: dict[str, nn.Module], tokens: int) -> None:
     x = torch.randn(1, tokens, CONFIG.hidden_size, dtype=torch.bfloat16, device="cuda")
     rotary, positions = LlamaRotaryEmbedding(CONFIG).to(x.device), torch.arange(tokens, device=x.device)[None]
     rotation = rotary(x, positions)
-    captured = {name: capture(layer, x, rotation) for name, layer in layers.items()}
+    calls = {name: partial(layer, x, position_embeddings=rotation) for name, layer in layers.items()}
     errors = {}
-    for name, (_, got) in captured.items():
+    for name, call in calls.items():
+        got = call()
         want = exact[name](x.float(), position_embeddings=rotary(x.float(), positions))
         errors[name] = error = float((got - want).norm() / (want - x).norm())
         if not error <= 1.5 * errors["stock"]:
@@ -91,14 +68,9 @@ def compare(layers: dict[str, Callable[..., Tensor]], exact: dict[str, nn.Module
                 f"{name} is off by {error:.1e}, and the stock layer by only {errors['stock']:.1e}"
             )
 
-    replays = max(1, round(ROUND_MILLISECONDS / milliseconds(captured["stock"][0], 1)))
-    rounds = [
-        {name: milliseconds(captured[name][0], replays) for name in random.sample([*layers], len(layers))}
-        for _ in range(ROUNDS)
-    ]
+    times = race({name: Graph(call) for name, call in calls.items()})
     for name in layers:
-        time = 1000 * statistics.median(times[name] for times in rounds)
-        speed_up = statistics.median(times["stock"] / times[name] for times in rounds)
+        time, speed_up = times.microseconds(name), times.ratio("stock", name)
         print(f"{tokens:>6}  {name:<18}{time:>9.1f}{speed_up:>10.3f}{errors[name]:>9.1e}", flush=True)
 
 
@@ -116,7 +88,7 @@ def main() -> None:
         stock = LlamaDecoderLayer(CONFIG, layer_idx=0).to(torch.bfloat16).eval()
     layers = contenders(stock, compiles=not arguments.no_compile, quantizes=not arguments.no_int4)
     exact = references(stock, layers)
-    print(f"{torch.cuda.get_device_name()}, PyTorch {torch.__version__}")
+    print(machine())
     print(f"tokens  {'layer':<18}{'µs':>9}{'speed-up':>10}{'error':>9}")
     with torch.no_grad():
         for tokens in arguments.tokens:

@@ -31,12 +31,14 @@ CONTEXT = 512
 
 torch._dynamo.config.recompile_limit = 64
 # While a graph is captured, transformers would build masks that it otherwise does without.
-transformers.masking_utils.is_tracing = lambda *_: False
+transformers.masking_utils.is_tracing = lambda *_: False  # type: ignore[attr-defined]
 
 Compiler = Callable[[Any], Any]
 Makers = dict[str, Callable[[], Contender]]
 
-inductor: Compiler = partial(torch.compile, dynamic=False, backend="aot_eager" if IS_TINY else "inductor")
+inductor: Callable[..., Any] = partial(
+    torch.compile, dynamic=False, backend="aot_eager" if IS_TINY else "inductor"
+)
 warploom: Compiler = partial(torch.compile, dynamic=False, backend="warploom")
 COMPILERS: dict[str, Compiler] = {
     "eager": lambda function: function,

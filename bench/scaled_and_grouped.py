@@ -12,11 +12,13 @@ from dataclasses import dataclass
 from pathlib import Path
 
 import torch
+from method import SUSTAINED, Graph, race
 from torch import Tensor
-from turns import Operands, Product, Turn, race, short_turn
 
 import warploom
 
+Operands = tuple[Tensor, ...]
+Product = Callable[..., Tensor]
 BLOCK = 128
 ROUNDS = 40
 ROTATED_BYTES = 200e6
@@ -70,11 +72,11 @@ KINDS = {
 }
 
 
-def checked_turn(product: Product, sets: list[Operands], want: Tensor) -> Turn:
+def checked_turn(product: Product, sets: list[Operands], want: Tensor) -> Graph:
     error = float((product(*sets[0]) - want).norm() / want.norm())
     if not error < TOLERANCE:
         raise SystemExit(f"a result is off by {error:.1e}")
-    return short_turn(product, sets)
+    return Graph(product, sets)
 
 
 def compare(kind: Kind, sizes: list[int], sustained: bool) -> float:
@@ -82,9 +84,10 @@ def compare(kind: Kind, sizes: list[int], sustained: bool) -> float:
     want = kind.reference(*sets[0])
     size = sum(operand.nbytes for operand in sets[0]) + want.nbytes // 2
     sets += [kind.operands(*sizes) for _ in range(1, math.ceil(ROTATED_BYTES / size))]
-    turns = [checked_turn(product, sets, want) for product in (kind.peer, kind.ours)]
-    (peer, ours), ratio = race(turns, ROUNDS, 0, 0)
-    long_ratio = f"{race(turns, 3, 500, 1600)[1]:.3f}" if sustained else "-"
+    turns = {"peer": checked_turn(kind.peer, sets, want), "ours": checked_turn(kind.ours, sets, want)}
+    times = race(turns, ROUNDS)
+    peer, ours, ratio = times.microseconds("peer"), times.microseconds("ours"), times.ratio("peer", "ours")
+    long_ratio = f"{race(turns, 3, SUSTAINED).ratio('peer', 'ours'):.3f}" if sustained else "-"
     print(f"{'x'.join(map(str, sizes)):<24}{ours:>9.1f}{peer:>9.1f}{ratio:>8.3f}{long_ratio:>10}", flush=True)
     return ratio
 
