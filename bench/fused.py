@@ -4,13 +4,13 @@ The method is that of docs/benchmark.md. A ratio is the other side's time over t
 """
 
 import argparse
-import csv
 from collections.abc import Callable
 from pathlib import Path
 
 import torch
 import torch.nn.functional as F
 from method import Graph, count_sets, machine, race
+from problems import SUITE, suite
 from torch import Tensor
 
 import warploom
@@ -62,19 +62,17 @@ def compare(m: int, n: int, k: int, epilogue: str, mode: str) -> list[float]:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("suite", nargs="?", type=Path, default=Path(__file__).with_name("suite.csv"))
+    parser.add_argument("suite", nargs="?", type=Path, default=SUITE)
     parser.add_argument(
         "--mode", default="default", help="torch.compile's, such as max-autotune-no-cudagraphs"
     )
     options = parser.parse_args()
     print(machine())
     print(f"{'problem':<34}{'µs':>8}{'plain':>8}{'torch.compile':>15}")
-    for row in csv.DictReader(options.suite.read_text().splitlines()):
-        if row["group"] == "fused":
-            m, n, k = (int(row[size]) for size in "mnk")
-            time, plain, compiled = compare(m, n, k, row["epilogue"], options.mode)
-            name = f"{m}x{n}x{k} {row['epilogue']}"
-            print(f"{name:<34}{time:8.1f}{plain:8.3f}{compiled:15.3f}", flush=True)
+    for problem in suite(["fused"], options.suite):
+        m, n, k, epilogue = problem.m, problem.n, problem.k, problem.epilogue
+        time, plain, compiled = compare(m, n, k, epilogue, options.mode)
+        print(f"{f'{m}x{n}x{k} {epilogue}':<34}{time:8.1f}{plain:8.3f}{compiled:15.3f}", flush=True)
 
 
 if __name__ == "__main__":

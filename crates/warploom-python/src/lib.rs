@@ -69,7 +69,7 @@ mod native {
     #[pymodule_export]
     use crate::prepared::{Argument, Prepared};
     #[pymodule_export]
-    use crate::product::{product, siblings, warmup};
+    use crate::product::{plans, product, siblings, warmup};
     #[pymodule_export]
     use crate::quantized::{
         dequantize, describe, load_quantized, measure, quantize, quantize_activations, quantized_layers,

@@ -47,6 +47,25 @@ pub(crate) fn compute<'py>(
     result_of(py, &outputs)
 }
 
+/// The plan that [`product`] runs for `request` unless one was tuned, and then the planner's best `others`. The CPU has
+/// no plans.
+#[pyfunction]
+pub(crate) fn plans(
+    framework: &Bound<PyAny>,
+    request: &Bound<PyDict>,
+    others: usize,
+) -> PyResult<Vec<String>> {
+    let (py, request) = (request.py(), &Request::new(request)?);
+    let (caller, arrays) = take(framework, request, &request.inputs, Arguments(&PyTuple::empty(py)))?;
+    let device = caller.device()?;
+    let Some(target) = device.target() else { return Ok(Vec::new()) };
+    let matmul = matmul_of(request, &arrays, &device)?;
+    let chosen = matmul.best_plan(&target).or_raise()?;
+    let candidates = if others > 0 { matmul.plans(&target).or_raise()? } else { Vec::new() };
+    let rivals = candidates.iter().map(|candidate| &candidate.plan).filter(|&plan| *plan != chosen);
+    Ok([&chosen].into_iter().chain(rivals.take(others)).map(ToString::to_string).collect())
+}
+
 /// Computes the products of several requests in one launch, and gives what [`product`] would for each.
 #[pyfunction]
 pub(crate) fn siblings<'py>(
