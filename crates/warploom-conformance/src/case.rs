@@ -101,6 +101,11 @@ impl Case {
         plan.map_err(|failure| self.blame(&fixed, &failure))
     }
 
+    /// What the planner says of this product under its plan.
+    pub(crate) fn explanation(&self, target: &Target) -> Result<String> {
+        self.planned(self.plan.clone())?.explain(target)
+    }
+
     /// The product as the planner sees it.
     pub(crate) fn problem(&self) -> Result<Problem> {
         self.planned(Plan::default())?.problem_for(self.output.placeholder()?)

@@ -27,7 +27,7 @@ pub(crate) struct Quantized {
     epilogue: &'static str,
     interleaved: bool,
     constant_weight: bool,
-    core_limit: Option<u32>,
+    pub(crate) core_limit: Option<u32>,
     /// Chooses among the legal plans.
     seed: u64,
 }

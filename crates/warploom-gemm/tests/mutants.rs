@@ -44,11 +44,15 @@ fn exercise(plan: &Plan, dtype: DType, is_odd: bool) -> (Plan, Problem) {
     let span = |axis| number("tile", axis) * number("multicast", axis);
     let rounds = (2 + says("defer")) * (1 + says("pingpong"));
     let tiles = if says("persistent") == 1 { rounds * number("blocks", 0) } else { 1 };
-    let mut sizes =
-        [span(0) * tiles, span(1), number("tile", 2) * number("split", 0) * (number("stages", 0) + 1)];
+    let (tiles, sms, steps) = match says("streamk") {
+        // Two clusters, and a last wave of one tile that is long enough to share.
+        1 => (2 * tiles - 1, 2 * number("multicast", 0) * number("multicast", 1), 60),
+        _ => (tiles, 1, number("split", 0) * (number("stages", 0) + 1)),
+    };
+    let mut sizes = [span(0) * tiles, span(1), number("tile", 2) * steps];
     sizes.swap(0, says("swap") as usize);
     let mut problem = layer(dtype, sizes.map(|size| size - u64::from(is_odd)));
-    problem.options.core_limit = Some(1);
+    problem.options.core_limit = Some(sms as u32);
     let words: Vec<_> = choices.iter().map(|(key, value)| format!("{key}={value}")).collect();
     (words.join(",").parse().unwrap(), problem)
 }
@@ -130,7 +134,7 @@ families! {
     every_sync_of_mma_with_loads_through_registers_matters: "sm_75" F16 "atom=mma",
     every_sync_of_mma_with_asynchronous_copies_matters: "sm_80" F16 "atom=mma",
     every_sync_of_mma_with_tensor_copies_matters: "sm_120" F16 "atom=mma",
-    every_sync_of_wgmma_matters: "sm_90a" BF16 "atom=wgmma",
+    every_sync_of_wgmma_matters: "sm_90a" BF16 "atom=wgmma,streamk=no",
     every_sync_of_coopmat_matters: "vulkan" F16 "atom=coopmat",
     every_sync_of_mfma_matters: "gfx942" F16 "atom=mfma",
     every_sync_of_wmma_matters: "gfx1100" F16 "atom=wmma",
@@ -141,11 +145,19 @@ fn every_sync_of_the_other_protocols_matters() {
     for (target, fixed) in [
         ("sm_80", "atom=mma,tile=64x64x32,loaders=1+2"),
         ("sm_90a", "atom=wgmma,tile=64x64x64,stages=3,pingpong=yes"),
-        ("sm_90a", "atom=wgmma,tile=64x64x64,stages=3,persistent=yes,defer=yes,multicast=2x1"),
+        ("sm_90a", "atom=wgmma,tile=64x64x64,stages=3,persistent=yes,defer=yes,multicast=2x1,streamk=no"),
         ("sm_90a", "atom=wgmma,tile=64x64x64,stages=3,split=2,reduce=cluster,alias=yes"),
     ] {
         caught(target, DType::F16, SIZES[0], fixed);
     }
+}
+
+#[test]
+fn every_sync_of_stream_k_matters() {
+    let caught =
+        caught("sm_90a", DType::F16, SIZES[0], "tile=64x16x64,stages=3,streamk=yes,multicast=1x1,blocks=1");
+    let own = caught.iter().filter(|point| point.at.file().contains("partials")).map(|point| point.operation);
+    assert_eq!(Vec::from_iter(own), ["wait for a signal", "warp barrier"]);
 }
 
 #[test]

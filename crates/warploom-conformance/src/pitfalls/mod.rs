@@ -23,6 +23,7 @@ mod numbers;
 mod quantized;
 mod ranges;
 mod transformer;
+mod waves;
 
 use std::collections::HashSet;
 
@@ -53,6 +54,7 @@ pub(crate) fn applicable(suite: &Suite) -> impl Iterator<Item = Row> {
         ranges::ROWS,
         functions::ROWS,
         transformer::ROWS,
+        waves::ROWS,
         grids,
         large,
     ]

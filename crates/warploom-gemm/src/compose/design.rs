@@ -12,7 +12,7 @@ use crate::mma::{self, MmaSpec};
 use crate::pipeline::{KLoop, KLoopSpec};
 use crate::plan::{AtomKind, Loading, Plan};
 use crate::problem::{Gemm, Scratch};
-use crate::reduce::{self, ReduceSpec};
+use crate::reduce::{self, PartialsSpec, ReduceSpec};
 use crate::schedule::ScheduleSpec;
 use crate::stage::{self, InputStrips, Ring, StageLayout};
 
@@ -59,6 +59,7 @@ pub(crate) struct Design {
     pub load: LoadSpec,
     pub mma: MmaSpec,
     pub reduce: ReduceSpec,
+    pub partials: Option<PartialsSpec>,
     pub epilogue: EpilogueSpec,
     pub k_loop: KLoopSpec,
     pub memory: SharedMemory,
@@ -123,7 +124,15 @@ impl Design {
         };
         let repair = redone.map(repairing).transpose()?.map(Box::new);
         *phase = Phase::Epilogue;
-        Ok(Self { repacks, planes, repair, split_k, scratch, ..main })
+        // Panels would each have a last wave of their own, and so other bits.
+        require!(
+            !plan.streamk || scratch.bytes == 0,
+            "stream-K takes no product that repacks an operand or ends in a second kernel. Use streamk=no."
+        );
+        let lanes = target.hardware.warp_size;
+        let room = |shares| PartialsSpec::new(&main.gemm, plan, &main.mma, &shares, lanes, &mut scratch);
+        let partials = main.schedule.shares.map(room).transpose()?;
+        Ok(Self { repacks, planes, repair, split_k, partials, scratch, ..main })
     }
 
     /// The main kernel for `gemm`, and the kernel that runs the epilogue if that one does not. That is so if K is split
@@ -251,6 +260,7 @@ impl Design {
             load,
             mma,
             reduce,
+            partials: None,
             epilogue,
             k_loop,
             memory,

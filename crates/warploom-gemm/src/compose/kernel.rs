@@ -11,7 +11,7 @@ use crate::load::{
 use crate::mma::{Accumulate, Mma, Warp};
 use crate::pipeline::{ConsumerLoop, LockstepLoop};
 use crate::problem::Part;
-use crate::reduce::Reducer;
+use crate::reduce::{Partials, Reducer};
 use crate::schedule::{OutputTile, Scheduler, TileMarks, await_previous_kernel, let_next_kernel_start};
 use crate::stage::{Ring, Stages, Vote};
 
@@ -193,6 +193,7 @@ impl<'k> Kernel<'k> {
         let index = warp.index / design.plan.consumer_warps() % spec.consumers;
         let (mma, epilogue) = self.consumer(warp);
         let deferred = Deferred::new(&epilogue, design.schedule.k_steps);
+        let partials = design.partials.as_ref().map(|spec| Partials::new(spec, scheduler.cluster, &mma));
         let k_loop = ConsumerLoop { k, spec, stages: &design.stages, scheduler, ring, mma: &mma, index };
         k_loop.open();
         await_previous_kernel(k);
@@ -209,12 +210,24 @@ impl<'k> Kernel<'k> {
             last_stage.inspect(|&stage| k_loop.release(stage, 0));
             k_loop.with_inputs(|first_strip| {
                 first_strip.inspect(|&stage| epilogue.find_strips_at(stage));
-                k.when(passes, || match &deferred {
+                let finish = || match &deferred {
                     Some(deferred) => deferred.hold(&mma, &tile),
                     None => epilogue.run(&mma, tile),
+                };
+                let Some((partials, handover)) = partials.as_ref().zip(scheduler.handover(&work)) else {
+                    return k.when(passes, finish);
+                };
+                let help = || {
+                    partials.give(handover.given);
+                    deferred.iter().for_each(Deferred::forget);
+                };
+                k.if_else(handover.gives, help, || {
+                    partials.take(handover.taken);
+                    finish();
                 });
             });
         });
+        partials.zip(scheduler.given()).inspect(|(partials, given)| partials.announce(*given));
         deferred.inspect(Deferred::flush);
         epilogue.drain();
     }

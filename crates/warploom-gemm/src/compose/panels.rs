@@ -13,10 +13,15 @@ use crate::math::gcd;
 use crate::problem::{BATCH_AXIS, BLOCK, Gemm, Scratch, panel_counts};
 
 impl Design {
+    /// Whether it passes the limit of `gemm` on scratch memory. Stream-K's partial sums would be as many in any panel.
+    pub(crate) fn needs_panels(&self, gemm: &Gemm) -> bool {
+        self.scratch.bytes > gemm.scratch_limit && !self.plan.streamk
+    }
+
     /// The designs that compute `gemm`, for which this is the design, one after the other and within its limit on
     /// scratch memory. The limit is passed only where no smaller panel would need less.
     pub(crate) fn in_panels(self, gemm: &Gemm, target: &Target) -> Result<Vec<Self>> {
-        if self.scratch.bytes <= gemm.scratch_limit || gemm.is_empty() {
+        if !self.needs_panels(gemm) || gemm.is_empty() {
             return Ok(vec![self]);
         }
         // Most partial results are small, and stay for the whole product. Those that are as many as the values are joined

@@ -65,6 +65,12 @@ impl<'a, 'k> Deferred<'a, 'k> {
         self.holds.set(true);
     }
 
+    /// Says that what was held has been stored, where no other tile may take its place. That frees its registers.
+    pub(crate) fn forget(&self) {
+        self.subtiles.iter().flatten().flatten().for_each(|held| held.set(0));
+        self.holds.set(false);
+    }
+
     /// The steps of K over which what is held is stored.
     pub(crate) fn steps(&self) -> Value<'k> {
         self.holds.get().select(self.spacing * self.tasks(), 0)

@@ -19,6 +19,8 @@ pub(super) struct Fetcher<'k> {
     /// Each subtile's corner in the block's tile.
     corners: Vec<[Value<'k>; 2]>,
     landed: Barrier<'k>,
+    /// With slots for only one subtile's inputs, whether the next one's are prefetched to L2.
+    prefetches: Option<Value<'k>>,
     /// The parity of the tiles that this warp has finished.
     parity: Variable<'k>,
 }
@@ -52,8 +54,10 @@ impl<'k> Fetcher<'k> {
             k.fence_barrier_init();
         });
         k.warp_barrier();
-
-        Self { k, spec, inputs, staging, corners, landed, parity: k.variable(Type::U32, 0) }
+        let pace = spec.pace.filter(|_| spec.slots.depth == 1);
+        let prefetches =
+            pace.map(|pace| k.argument(u32::from(pace.outruns_dram())).named("prefetches_inputs").ne(0));
+        Self { k, spec, inputs, staging, corners, landed, prefetches, parity: k.variable(Type::U32, 0) }
     }
 
     pub(super) fn has(&self, input: usize) -> bool {
@@ -67,6 +71,7 @@ impl<'k> Fetcher<'k> {
             if slots.is_in_place() {
                 k.wait_stores(0);
             }
+            self.prefetch(tile, slots.depth);
             (0..slots.depth).for_each(|subtile| self.fetch(tile, subtile));
         });
     }
@@ -74,10 +79,9 @@ impl<'k> Fetcher<'k> {
     /// Waits for `subtile`, and gives each input's index with its elements at the subtile's `cells`.
     pub(super) fn read(&self, subtile: u32, cells: &Cells<'k>) -> Vec<(usize, Vec<Element<'k>>)> {
         self.landed.nth(subtile).wait(self.parity.get());
-        let in_box = Cells { corner: [self.k.constant(Type::U32, 0); 2], ..cells.clone() };
         let read = |(fetched, index): (&Fetched<'k>, u32)| {
             let slot = self.staging.address + self.spec.slots.of_input(subtile, index);
-            (fetched.input, fetched.staged.read(slot, &in_box))
+            (fetched.input, fetched.staged.read(slot, &cells.at_origin()))
         };
         self.inputs.iter().zip(0..).map(read).collect()
     }
@@ -86,6 +90,7 @@ impl<'k> Fetcher<'k> {
     pub(super) fn refill(&self, tile: &OutputTile<'k>, subtile: u32, send: impl FnOnce()) {
         let (slots, subtiles) = (self.spec.slots, self.spec.subtiles);
         let next = subtile + slots.depth;
+        self.prefetch(tile, next + 1);
         if !slots.is_in_place() && next < subtiles {
             self.fetch(tile, next);
         }
@@ -102,13 +107,27 @@ impl<'k> Fetcher<'k> {
         self.parity.set(self.parity.get() ^ 1);
     }
 
+    /// Starts to bring the inputs of `subtile` of `tile` as far as L2, if there is such a subtile and that pays.
+    fn prefetch(&self, tile: &OutputTile<'k>, subtile: u32) {
+        let Some(pays) = self.prefetches.filter(|_| subtile < self.spec.subtiles) else { return };
+        self.k.when(pays, || {
+            for Fetched { view, .. } in &self.inputs {
+                self.staging.hinted(view).prefetch_box(&self.coordinates(view, tile, subtile));
+            }
+        });
+    }
+
+    fn coordinates(&self, view: &BoxView<'k>, tile: &OutputTile<'k>, subtile: u32) -> Vec<Value<'k>> {
+        let corner = self.corners[subtile as usize];
+        view.coordinates(&tile.batch, [0, 1].map(|axis| tile.corner[axis] + corner[axis]))
+    }
+
     fn fetch(&self, tile: &OutputTile<'k>, subtile: u32) {
-        let (landed, corner) = (self.landed.nth(subtile), self.corners[subtile as usize]);
+        let landed = self.landed.nth(subtile);
         landed.arrive_expecting(self.inputs.iter().map(|input| input.staged.layout.bytes()).sum::<u32>());
         for (Fetched { view, .. }, index) in self.inputs.iter().zip(0..) {
-            let at = view.coordinates(&tile.batch, [0, 1].map(|axis| tile.corner[axis] + corner[axis]));
             let slot = self.staging.address + self.spec.slots.of_input(subtile, index);
-            self.staging.hinted(view).load(&at, slot, landed, None);
+            self.staging.hinted(view).load(&self.coordinates(view, tile, subtile), slot, landed, None);
         }
     }
 }

@@ -13,6 +13,8 @@ const SPREAD: f64 = 0.97;
 /// The activations that a throttled thread evaluates at a time, and the cycles that it then needs for each.
 pub(super) const IN_FLIGHT: usize = 3;
 const THROTTLED_CYCLES: f64 = 48.0;
+/// The cycles that a fetch from DRAM takes while all SMs stream their epilogues.
+const FETCH_CYCLES: u32 = 2500;
 
 #[derive(Clone, Copy, Debug)]
 pub(super) struct PaceSpec {
@@ -33,6 +35,11 @@ impl PaceSpec {
             interval: (SPREAD * cycles).min(1e9) as u32 / subtiles,
             throttles: cycles >= THROTTLED_CYCLES * f64::from(subtiles * cells),
         })
+    }
+
+    /// Whether a subtile's turn is over before a fetch from DRAM is. At a slower pace, prefetching only delays the operands.
+    pub(super) fn outruns_dram(self) -> bool {
+        self.interval < FETCH_CYCLES
     }
 
     /// Starts a tile's stores in number `warp` of the warps. Those of the block's last tile delay nothing, and so do

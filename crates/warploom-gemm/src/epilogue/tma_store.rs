@@ -76,8 +76,7 @@ impl<'k> TmaStore<'k> {
         cells: &Cells<'k>,
         elements: &[Element<'k>],
     ) {
-        let in_box = Cells { corner: [self.k.constant(Type::U32, 0); 2], ..cells.clone() };
-        self.staged.write(self.slot(number), &in_box, elements);
+        self.staged.write(self.slot(number), &cells.at_origin(), elements);
         if let Some(view) = &self.lanes {
             self.k.when(!self.is_whole(tile, cells), || view.store(tile.window(view), cells, elements));
         }

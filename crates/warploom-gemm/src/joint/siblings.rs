@@ -107,11 +107,21 @@ impl Family<'_> {
         let gemm = Gemm::new(problem, self.target)?;
         Design::new(&gemm, self.target, plan, false).or_else(|_| {
             let PartialPlan { atom, tile, warps, swap, planes, loader, loaders, .. } = plan.into();
-            let PartialPlan { split, reduce, multicast, persistent, pingpong, blocks, spread, .. } =
-                plan.into();
+            let PartialPlan {
+                split, reduce, multicast, persistent, pingpong, blocks, spread, streamk, ..
+            } = plan.into();
             let tiling = PartialPlan { atom, tile, warps, swap, planes, loader, loaders, ..*self.fixed };
-            let fixed =
-                PartialPlan { split, reduce, multicast, persistent, pingpong, blocks, spread, ..tiling };
+            let fixed = PartialPlan {
+                split,
+                reduce,
+                multicast,
+                persistent,
+                pingpong,
+                blocks,
+                spread,
+                streamk,
+                ..tiling
+            };
             Ok(Design::new(&gemm, self.target, &planner::plan(problem, self.target, &fixed)?, false)?)
         })
     }

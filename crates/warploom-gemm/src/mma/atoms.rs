@@ -7,7 +7,9 @@ use warploom_kernel::{
     Atom, Capability, Descriptor, Digit, Family, Fragment, Layout, MmaOperand, Role, Space, Target, Value,
 };
 
-use super::{Accumulators, Blocks, Fragments, Multiplier, OperandFragment, Warp, WarpTile, exchange};
+use super::{
+    Accumulators, Blocks, Fragments, Multiplier, OperandFragment, Register, Warp, WarpTile, exchange,
+};
 use crate::math::gcd;
 use crate::plan::{Plan, Schedule};
 
@@ -237,6 +239,12 @@ impl<'k> Multiplier<'k> for AtomMultiplier<'k> {
                 b.reverse();
             }
         }
+    }
+
+    fn registers(&self) -> Vec<Register<'k>> {
+        let slots = self.atom.layout(Role::Accumulator).expect("only known slots are reached").slot_count();
+        let of = |&fragment| (0..slots).map(move |slot| Register::Slot(fragment, slot));
+        self.accumulators.iter().flatten().flat_map(of).collect()
     }
 
     fn accumulators(&self, row: u32, columns: Range<u32>) -> Accumulators<'k> {

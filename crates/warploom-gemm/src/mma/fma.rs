@@ -9,7 +9,9 @@ use std::ops::Range;
 use warploom_core::{DType, Result};
 use warploom_kernel::{Digit, Layout, Target, Type, Value, Variable};
 
-use super::{Accumulate, Accumulators, Blocks, Fragments, Multiplier, OperandFragment, Warp, WarpTile};
+use super::{
+    Accumulate, Accumulators, Blocks, Fragments, Multiplier, OperandFragment, Register, Warp, WarpTile,
+};
 use crate::math::gcd;
 use crate::plan::{Order, Plan, Schedule, ThreadMap};
 
@@ -159,6 +161,10 @@ impl<'k> Multiplier<'k> for FmaMultiplier<'k> {
                 accumulator.set(self.add_term(accumulator.get(), a[term], b[term]));
             }
         }
+    }
+
+    fn registers(&self) -> Vec<Register<'k>> {
+        self.accumulators.iter().flatten().copied().map(Register::Variable).collect()
     }
 
     fn accumulators(&self, row: u32, columns: Range<u32>) -> Accumulators<'k> {

@@ -15,7 +15,7 @@ mod spec;
 
 use std::ops::Range;
 
-use warploom_kernel::{Builder, Descriptor, Fragment, Value};
+use warploom_kernel::{Builder, Descriptor, Fragment, Value, Variable};
 
 pub(crate) use accumulate::Confined;
 pub use accumulate::{Accumulate, MinPlus};
@@ -71,12 +71,36 @@ impl Accumulators<'_> {
     }
 }
 
+/// Where a lane keeps one accumulator.
+#[derive(Clone, Copy)]
+enum Register<'k> {
+    Variable(Variable<'k>),
+    Slot(Fragment<'k>, u32),
+}
+
+impl<'k> Register<'k> {
+    fn get(self) -> Value<'k> {
+        match self {
+            Self::Variable(variable) => variable.get(),
+            Self::Slot(fragment, slot) => fragment.get(slot),
+        }
+    }
+
+    fn set(self, value: Value<'k>) {
+        match self {
+            Self::Variable(variable) => variable.set(value),
+            Self::Slot(fragment, slot) => fragment.set(slot, value),
+        }
+    }
+}
+
 /// What a matrix unit, or a thread's FMAs, must do. [`Mma`] has each method's meaning.
 trait Multiplier<'k> {
     fn clear(&self);
     fn load(&self, side: usize, index: u32, stage: Value<'k>, inner: u32) -> OperandFragment<'k>;
     fn multiply(&self, a: Fragments<'_, 'k>, b: Fragments<'_, 'k>, keep: Value<'k>);
     fn accumulators(&self, row: u32, columns: Range<u32>) -> Accumulators<'k>;
+    fn registers(&self) -> Vec<Register<'k>>;
 }
 
 /// A multiplying warp: what it multiplies, and its coordinates among its consumer's warps, which count down M first.
@@ -224,6 +248,23 @@ impl<'k> Mma<'k> {
     /// Starts to load the next stage's block scales from global memory, after this stage's first [`Self::end_stage`].
     pub(crate) fn prefetch_scales(&self) {
         self.promotion.iter().for_each(Promotion::prefetch_scales);
+    }
+
+    /// All of this lane's accumulators after a K loop, in an order of their own.
+    pub(crate) fn sums(&self) -> Vec<Value<'k>> {
+        self.registers().into_iter().map(Register::get).collect()
+    }
+
+    /// Adds `terms`, the [sums](Self::sums) of another range of K, to those of this lane.
+    pub(crate) fn add_to_sums(&self, terms: &[Value<'k>]) {
+        self.registers().into_iter().zip(terms).for_each(|(held, &term)| held.set(held.get() + term));
+    }
+
+    fn registers(&self) -> Vec<Register<'k>> {
+        match &self.promotion {
+            Some(promotion) => promotion.promoted.iter().flatten().copied().map(Register::Variable).collect(),
+            None => self.multiplier.registers(),
+        }
     }
 
     /// The finished accumulators of some `columns` of blocks in one `row` of them.

@@ -110,6 +110,8 @@ keys! {
     split: u32 = 1,
     /// Where the slices are added up.
     reduce: Reduce = Reduce::Global,
+    /// Whether blocks that a last wave leaves idle take over some of its tiles' K.
+    streamk: bool = false,
     /// Blocks along M and N that share their loads.
     multicast: [u32; 2] = [1; 2],
     /// Whether a block stays for tile after tile.
@@ -184,6 +186,7 @@ impl Plan {
             "pingpong" | "defer" => self.is_warp_specialized(),
             "planes" => self.planes,
             "spread" => self.spread,
+            "streamk" => self.streamk,
             "reduce" => self.split > 1,
             _ => true,
         }

@@ -46,6 +46,8 @@ pub(super) struct Costs {
     pub workspace: f64,
     /// For each of the caller's rows, the bytes of the matrices that the epilogue reads, and stores beside the first.
     pub further: [f64; 2],
+    /// How much worse than whole cache lines the rows of its subtiles stream, from 0 up.
+    pub narrowness: f64,
 }
 
 /// The time of `a` and `b` at once: the longer, and up to `penalty` times the shorter as the two come close.
@@ -114,6 +116,7 @@ impl Costs {
             inputs: gemm.epilogue.inputs.iter().map(|input| gemm.footprint(input)).sum::<f64>() / rows,
             output: gemm.stored().map(|(_, output)| gemm.footprint(output)).sum::<f64>() / rows * writing,
             further: gemm.further_bytes().map(|bytes| bytes / rows),
+            narrowness: epilogue_cost::narrowness(design),
             workspace: gemm.size[1] as f64 * gemm.batch_count() as f64 * bytes,
         }
     }

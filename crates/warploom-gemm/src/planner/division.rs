@@ -3,6 +3,7 @@
 use super::costs::Costs;
 use super::model::Run;
 use super::search::Search;
+use super::tilings::is_wgmma;
 use crate::plan::{PartialPlan, Plan, Reduce};
 use crate::reduce::check_order;
 use crate::schedule::{ScheduleSpec, resident_clusters};
@@ -22,11 +23,12 @@ pub(super) struct Division {
     pub split: u32,
     pub reduce: Reduce,
     pub spread: bool,
+    pub streamk: bool,
 }
 
 impl Division {
-    pub(super) fn of(&Plan { multicast, split, reduce, spread, .. }: &Plan) -> Self {
-        Self { multicast, split, reduce, spread }
+    pub(super) fn of(&Plan { multicast, split, reduce, spread, streamk, .. }: &Plan) -> Self {
+        Self { multicast, split, reduce, spread, streamk }
     }
 
     /// The division that stands for all that run on one kernel. The planner weighs multicast only where it is an
@@ -37,9 +39,19 @@ impl Division {
     }
 
     pub(super) fn applied(self, plan: &Plan) -> Plan {
-        let Self { multicast, split, reduce, spread } = self;
-        Plan { multicast, split, reduce, spread, ..*plan }
+        let Self { multicast, split, reduce, spread, streamk } = self;
+        Plan { multicast, split, reduce, spread, streamk, ..*plan }
     }
+}
+
+/// Whether stream-K is weighed for `plan`. It has been timed only with `wgmma`.
+pub(super) fn may_stream(plan: &Plan) -> bool {
+    is_wgmma(plan)
+        && plan.persistent
+        && !plan.pingpong
+        && !plan.planes
+        && !plan.ahead
+        && plan.repack == [false; 2]
 }
 
 impl Search<'_> {
@@ -65,8 +77,12 @@ impl Search<'_> {
         let tiles = [0, 1].map(|axis| size[axis].div_ceil(plan.tile[axis].into()));
         // L2 keeps up with aligned rows for a large tile, and a short K does not repay a cluster's start. Neither
         // holds while an epilogue streams further matrices through L2.
-        let is_aligned =
-            (0..2).all(|side| plan.repack[side] || self.operand(plan, side).data().row_alignment() >= 128);
+        let rows_lie_on = |bytes| {
+            (0..2).all(|side| plan.repack[side] || self.operand(plan, side).data().row_alignment() >= bytes)
+        };
+        let is_aligned = rows_lie_on(128);
+        // A block whose epilogue waits for DRAM holds its whole cluster up, which only rows that straddle sectors repay.
+        let is_held_up = plan.pingpong && tiling.further != [0.0; 2] && rows_lie_on(32);
         let cells = plan.tile[0] * plan.tile[1];
         let keeps_up = is_aligned && tiling.further == [0.0; 2] && (cells >= 128 * 192 || size[2] <= 1024);
         let shares = !keeps_up && self.fixed.multicast.is_none();
@@ -74,6 +90,7 @@ impl Search<'_> {
             let most = |axis: usize| tiles[axis].min(tiling.loads[1 - axis].most_sharers.into());
             // Eight blocks start slowly and strand SMs, which only a small tile's long K on misaligned rows repays.
             let largest = if !is_aligned && size[2] >= 2048 && cells <= 128 * 128 { 8 } else { 4 };
+            let largest = if is_held_up { 2 } else { largest };
             let fits = blocks[0] * blocks[1] <= self.gemm.sms.min(largest);
             *blocks == own.multicast
                 || shares && fits && (0..2).all(|axis| u64::from(blocks[axis]) <= most(axis))
@@ -114,6 +131,14 @@ impl Search<'_> {
                 (split > 1 && !plan.planes).then_some(Division { split, reduce: Reduce::Cluster, ..own });
             divisions
                 .extend(multicasts().filter(fits).map(in_workspace).chain(in_cluster).filter(is_allowed));
+        }
+        if self.fixed.streamk.is_none() && !own.streamk && may_stream(plan) {
+            let gains = |division: &Division| {
+                Run::new(tiling, self.gemm, division.applied(plan), rows).shares().helpers > 0
+                    && is_allowed(division)
+            };
+            let streamed = divisions.iter().map(|&division| Division { streamk: true, ..division });
+            divisions.extend(Vec::from_iter(streamed.filter(gains)));
         }
         if self.fixed.spread.is_none() && undivided.prefetches_by_threads() {
             let may_pile =

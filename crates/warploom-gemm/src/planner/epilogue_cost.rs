@@ -99,6 +99,13 @@ pub(super) fn written_alignment(Design { plan, gemm, epilogue, .. }: &Design) ->
     gcd(run * bytes, gemm.output.row_alignment())
 }
 
+/// How much worse than whole cache lines the rows of the subtiles of `design` stream. Each halving doubles the requests,
+/// and leaves each line open for twice as long.
+pub(super) fn narrowness(Design { plan, gemm, epilogue, .. }: &Design) -> f64 {
+    let row = f64::from(epilogue.extent[gemm.output.axis()] * gemm.output.dtype.bytes());
+    when(plan.store == Store::Tma, ((128.0 / row).max(1.0).powi(2) - 1.0) / 4.0)
+}
+
 /// A block's time from the end of a whole tile's expression to its last store, as if K were not split.
 pub(super) fn storing(design: &Design, target: &Target, c: &Constants) -> f64 {
     let Design { plan, gemm, epilogue, .. } = design;

@@ -33,12 +33,14 @@ pub fn explain(problem: &Problem, target: &Target, fixed: &PartialPlan) -> Resul
     let repack = if design.repacks.is_empty() { "" } else { "a repack, then " };
     let [before, repair] =
         if plan.planes { ["the planes, then ", ", then the repair of marked tiles"] } else { [repack, ""] };
-    let panels =
-        if design.scratch.bytes > gemm.scratch_limit { " if it were not cut into panels" } else { "" };
+    let panels = if design.needs_panels(&gemm) { " if it were not cut into panels" } else { "" };
     let split = if design.split_k.is_some() { ", then the sum of its slices" } else { "" };
     let reduce = if design.reductions.is_empty() { "" } else { ", then the end of its reductions" };
     let (blocks, threads) = (schedule.clusters * plan.cluster(), warps.total * hardware.warp_size);
     let (tiles, steps) = (u64::from(schedule.items) * u64::from(plan.cluster()), schedule.k_steps);
+    let helpers = schedule.shares.map_or(0, |shares| shares.helpers * plan.cluster());
+    let helped =
+        if helpers > 0 { format!("; {helpers} blocks help with the last wave") } else { String::new() };
     let (used, most, stage) = (memory.total, hardware.shared_per_block, stages.bytes);
     let (waves, scratch, sm_count, needed, allowed) =
         (estimate.waves, design.scratch.bytes, gemm.sms, warps.needed, warps.allowed);
@@ -53,7 +55,7 @@ pub fn explain(problem: &Problem, target: &Target, fixed: &PartialPlan) -> Resul
         "plan       {plan}\n\
          kernels    {before}the product{repair}{split}{reduce}; {scratch} bytes of scratch memory{panels}\n\
          grid       {blocks} blocks of {threads} threads on {sm_count} SMs of {name}\n\
-         work       {tiles} tiles of {steps} steps; the busiest SM takes {waves}\n\
+         work       {tiles} tiles of {steps} steps; the busiest SM takes {waves}{helped}\n\
          shared     {used} of {most} bytes, in stages of {stage}\n\
          registers  {needed} for data, of {allowed} a thread\n\
          bound      by {limit}: {math:.1?} at the peak rate, {bytes:.1?} at the nominal bandwidth\n\

@@ -4,13 +4,13 @@
 
 use super::constants::Constants;
 use super::costs::{Costs, overlap, when};
-use super::division::Division;
+use super::division::{Division, may_stream};
 use super::quantized::ROUNDING_START;
 use super::traffic::Demand;
 use crate::pipeline::{KLoop, lead_between_tiles};
 use crate::plan::{AtomKind, Loading, Plan, Store};
 use crate::problem::Gemm;
-use crate::schedule::{FEW_GROUPS, resident_clusters};
+use crate::schedule::{FEW_GROUPS, Shares, resident_clusters};
 
 /// Seconds spent on each thing that may bound a program.
 #[derive(Clone, Copy, Debug)]
@@ -42,7 +42,7 @@ impl Costs {
             return f64::INFINITY;
         }
 
-        let may_split = 2.0 * tiles <= sms * f64::from(plan.blocks) || plan.split > 1;
+        let may_split = 2.0 * tiles <= sms * f64::from(plan.blocks) || plan.split > 1 || may_stream(plan);
         let waves = if may_split { tiles / sms } else { (tiles / sms).ceil() };
         (self.constants.launch + waves * along(2) * self.busy[0].min(self.busy[1])) / self.hertz
     }
@@ -87,6 +87,12 @@ impl<'a> Run<'a> {
         let plan = if steps < plan.stages.into() { Plan { lead: 0, ..plan } } else { plan };
         let (c, rows, waves) = (&costs.constants, rows as f64, (tiles / sms).ceil());
         Self { costs, c, gemm, plan, size, rows, across, tiles, sms, waves, steps }
+    }
+
+    /// How stream-K shares the last wave.
+    pub(super) fn shares(&self) -> Shares {
+        let Self { gemm, plan, tiles, .. } = self;
+        Shares::new(gemm, plan, (tiles / f64::from(plan.cluster())) as u32, resident_clusters(gemm.sms, plan))
     }
 
     /// The blocks on the busiest SM at once.
@@ -200,8 +206,10 @@ impl<'a> Run<'a> {
 
         let (demand, memory, last) = (self.demand(), self.memory(), tiles - (waves - 1.0) * sms);
         let full = if waves > 1.0 { (waves - 1.0) * self.tile(self.step(&demand, sms)) } else { 0.0 };
-        let step = self.step(&demand, last);
-        let tail = steps * step * (1.0 + self.piling());
+        let shares = self.shares();
+        let step =
+            self.step(&demand, last + f64::from(shares.helpers * plan.cluster()) / f64::from(plan.blocks));
+        let tail = (steps - f64::from(shares.saved)) * step * (1.0 + self.piling());
         // The SMs of a TPC share one path, so those that both run get half as much as a lone one, and end last.
         let unfair =
             when(self.fills_a_tpc(last), c.tpc_start + memory * sms / 2.0 / tiles + c.tpc_steps * tail);

@@ -74,6 +74,7 @@ pub(super) const DECISIONS: &[Decision] = &[
     decide!(FIRST, Schedule, spread, |_, _| ([false], [])),
     decide!(FIRST, Schedule, reduce, |_, _| ([Reduce::Global], [])),
     decide!(ALL, Schedule, persistent, |search, plan| (search.persistence(plan), EITHER)),
+    decide!(FIRST, Schedule, streamk, |_, _| ([false], [])),
     decide!(ALL, Epilogue, store, |search, plan| (search.stores(plan), STORES)),
     decide!(FIRST, Epilogue, defer, |search, plan| (search.deferrals(plan), EITHER)),
     decide!(FIRST, Epilogue, ahead, |search, plan| (search.fetches(plan), [])),
@@ -97,7 +98,7 @@ pub(super) fn alternatives(fixed: &PartialPlan) -> Vec<PartialPlan> {
         loader in LOADERS, stage in STAGINGS, schedule in SCHEDULES, store in STORES, alias in EITHER,
         swap in EITHER, persistent in EITHER, defer in EITHER, ahead in EITHER, pingpong in EITHER, planes in EITHER,
         transpose in EITHER, split in [1, 2, 3], stages in [1, 2, 3], lead in [0, 1], loaders in [Pair([1, 2])],
-        repack in REPACKS
+        repack in REPACKS, streamk in [true]
     );
     if fixed.atom.is_none_or(|atom| atom == AtomKind::Fma) {
         vary!(threads in MAPS, order in [Order::Rows]);
@@ -289,7 +290,7 @@ impl Search<'_> {
         let [fewest, most] = self.tiles(plan).map(|tiles| tiles.saturating_mul(plan.split.into()));
         let is_limited = self.gemm.sms < self.target.hardware.sm_count;
         match () {
-            () if plan.pingpong => vec![true],
+            () if plan.pingpong || self.fixed.streamk == Some(true) => vec![true],
             () if plan.cluster_split() > 1 => vec![false],
             // A block for each tile that groups could have is worth its start only where there are few.
             () if self.gemm.grouped_axis().is_some() => {
@@ -302,6 +303,8 @@ impl Search<'_> {
             () if fewest > sms => vec![true],
             // A kernel set also serves more rows than its product's.
             () if most > sms || self.fewest_rows < self.gemm.rows() => EITHER.into(),
+            // With a long K, stream-K may fill a wave that is too large to split.
+            () if is_wgmma(plan) && 2 * most > sms && self.gemm.size[2] >= 2048 => EITHER.into(),
             () => vec![false],
         }
     }

@@ -3,6 +3,7 @@ constants! {
     ["generic", "sm_90a"]
     launch                  [ 2330.0,  2090.0] "Cycles from one kernel's end to the next one's first MMA."
     multicast_launch        [  111.0,   122.0] "Cycles that multicast adds to a launch."
+    stream_k_launch         [  500.0,   500.0] "Cycles that stream-K's arguments and code add to a launch."
     shared_launch           [  324.0,   349.0] "Cycles that several blocks on an SM add to a dependent launch."
     piling                  [    0.0,   0.479] "How unevenly a dependent launch deals out blocks while SMs have room to spare."
     thread_launch           [    0.0,   959.0] "Cycles that a launch takes longer if threads load and prefetch nothing."
@@ -96,6 +97,7 @@ constants! {
     input_latency           [ 1000.0,   563.0] "Cycles that an epilogue subtile waits for its inputs."
     further_input           [    0.5,     0.5] "Share of DRAM's time for the epilogue's matrix inputs by which they delay the MMAs."
     further_exposed         [   0.14,    0.14] "Share of DRAM's time for those and for further outputs that only ping-pong hides."
+    further_narrow          [    0.5,     0.5] "Factor on what those lose if subtiles' rows are shorter than a cache line."
     further_unshared        [   0.04,    0.04] "Share of DRAM's time for those and for further outputs that only multicast hides."
     tma_store_rate          [   56.5,    61.2] "Bytes a cycle of a TMA store."
     tma_store_start         [   47.7,    46.3] "Cycles for each epilogue subtile that TMA stores."

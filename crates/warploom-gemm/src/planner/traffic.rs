@@ -94,7 +94,9 @@ impl Run<'_> {
         let [inputs, outputs] = costs.further.map(|bytes| (bytes * rows / costs.bandwidth).min(busy));
         let share =
             when(!plan.pingpong, c.further_exposed) + when(plan.multicast == [1; 2], c.further_unshared);
-        c.further_input * inputs + share * (inputs + outputs)
+        let streamed = when(inputs + outputs > 0.0, inputs + costs.output * rows / costs.bandwidth).min(busy);
+        let narrow = c.further_narrow * costs.narrowness * streamed * streamed / busy.max(1.0);
+        c.further_input * inputs + share * (inputs + outputs) + narrow
     }
 
     /// The time of all traffic to DRAM.

@@ -1,15 +1,17 @@
 //! Split-K reductions: adding up the accumulators of several slices of K, always in the same order.
 //!
 //! Slices that one block or one cluster holds are added on chip, by a [`Reducer`]. Others go through a [`Workspace`]
-//! in scratch memory. A plan may use both. Either way, the epilogue runs once, on the full accumulators.
+//! in scratch memory. A plan may use both. Under stream-K, [`Partials`] pass from block to block. Every way, the epilogue runs once, on the full accumulators.
 
 mod on_chip;
+mod partials;
 mod workspace;
 
 use warploom_core::Result;
 use warploom_kernel::Family;
 
 pub(crate) use on_chip::{ReduceSpec, Reducer, WarpReducer};
+pub(crate) use partials::{Partials, PartialsSpec};
 pub(crate) use workspace::Workspace;
 
 use crate::plan::{AtomKind, Plan};

@@ -10,6 +10,7 @@ mod k_groups;
 mod marks;
 mod overlap;
 mod raster;
+mod stream_k;
 
 use warploom_core::Result;
 use warploom_kernel::{Builder, Target, Type, Value};
@@ -24,6 +25,8 @@ use marks::Forecast;
 pub(crate) use marks::TileMarks;
 pub(crate) use overlap::{await_previous_kernel, let_next_kernel_start};
 use raster::Raster;
+pub(crate) use stream_k::Shares;
+use stream_k::{Handover, StreamK};
 
 use crate::plan::Plan;
 use crate::problem::{Gemm, SIZE_LIMIT};
@@ -44,6 +47,8 @@ pub(crate) struct ScheduleSpec {
     /// Whether the slice of K is the batch's outermost index, as it is for split-K through a workspace.
     slices_in_batch: bool,
     persistent: bool,
+    /// With stream-K, how the last wave is shared.
+    pub shares: Option<Shares>,
     /// The clusters that fit the device at once, and those that are launched.
     resident: u32,
     pub clusters: u32,
@@ -67,12 +72,15 @@ impl ScheduleSpec {
             None => gemm.batch_count().max(1).saturating_mul(tiles[0] * tiles[1]),
         };
         k_groups::check(gemm, plan)?;
+        stream_k::check(gemm, plan, target)?;
         let cluster = ClusterSpec::new(plan, target, any_multicast && gemm.grouped_axis().is_none())?;
         require!(items < SIZE_LIMIT, "{items} tiles are too many to count in 31 bits. Use larger tiles.");
         let resident = resident_clusters(gemm.sms, plan);
         // Under a watchdog each tile gets a block of its own, unless the caller keeps the kernel to some SMs.
         let is_cut = target.hardware.has_watchdog && gemm.sms == target.hardware.sm_count;
-        let clusters = if plan.persistent && !is_cut { items.min(resident.into()) } else { items };
+        let shares = Shares::new(gemm, plan, items as u32, resident);
+        let busy = items + u64::from(shares.helpers);
+        let clusters = if plan.persistent && !is_cut { busy.min(resident.into()) } else { items };
         let (blocks, most, name) =
             (clusters * u64::from(plan.cluster()), target.hardware.max_blocks, &target.name);
         require!(blocks <= most.into(), "{blocks} blocks; {name} takes {most}. Use persistent=yes.");
@@ -86,6 +94,7 @@ impl ScheduleSpec {
             k_steps: gemm.size[2].div_ceil((plan.tile[2] * plan.split).into()).max(1) as u32,
             slices_in_batch: plan.has_workspace(),
             persistent: plan.persistent,
+            shares: plan.streamk.then_some(shares),
             resident,
             clusters: clusters as u32,
             most_per_sm: fewest_per_sm(gemm.sms, plan, clusters).filter(|_| plan.spread),
@@ -150,6 +159,7 @@ pub(crate) struct Scheduler<'k> {
     order: Order<'k>,
     forecast: Option<Forecast<'k>>,
     k_groups: Option<KGroups<'k>>,
+    stream_k: Option<StreamK<'k>>,
 }
 
 enum Order<'k> {
@@ -172,7 +182,10 @@ impl<'k> Scheduler<'k> {
         let raster = || Order::Raster(Raster::new(k, spec, gemm));
         let order = Grouped::new(k, spec, gemm, index_memory).map_or_else(raster, Order::Grouped);
         let (forecast, k_groups) = (Forecast::new(k, gemm), KGroups::new(k, gemm));
-        Self { k, spec, cluster, k_steps, items, resident, order, forecast, k_groups }
+        let stream = |shares| StreamK::new(k, &shares, spec.items, cluster.count(k.block()), spec.clusters);
+        let stream_k = spec.shares.map(stream);
+        let items = stream_k.as_ref().map_or(items, StreamK::end);
+        Self { k, spec, cluster, k_steps, items, resident, order, forecast, k_groups, stream_k }
     }
 
     /// Indexes the groups, if there are many. All of the block's threads call it before any takes an item.
@@ -197,6 +210,16 @@ impl<'k> Scheduler<'k> {
     /// Whether no work follows `work` for this block. Of groups, that is only a guess.
     pub(crate) fn is_last(&self, work: &Work<'k>) -> Value<'k> {
         (work.item + self.cluster.count(self.k.blocks())).ge(self.items)
+    }
+
+    /// With stream-K, the partial sums that this block gives or takes after the K loop of `work`.
+    pub(crate) fn handover(&self, work: &Work<'k>) -> Option<Handover<'k>> {
+        self.stream_k.map(|stream| stream.handover(work.item))
+    }
+
+    /// With stream-K, the half-open range of all partial sums that this block gives.
+    pub(crate) fn given(&self) -> Option<[Value<'k>; 2]> {
+        self.stream_k.as_ref().map(StreamK::given)
     }
 
     /// The stages that `count` units of work take, for a consumer that skips them. They must all be equally long.
@@ -242,10 +265,12 @@ impl<'k> Scheduler<'k> {
         };
         match &self.order {
             Order::Raster(raster) => {
-                let (batch, place) = raster.place(item);
+                let streamed = self.stream_k.map(|stream| stream.work(item, k_steps));
+                let (batch, place) = raster.place(streamed.map_or(item, |[item, ..]| item));
                 let slice = if spec.slices_in_batch { batch[0] } else { cluster.rank % spec.cluster.split };
                 let tile = OutputTile { batch, corner: [0, 1].map(|axis| offset(place, axis)), end: None };
-                Work { item, tile, k_start: slice * k_steps * spec.k_tile, k_steps, k_end: None }
+                let [_, first, k_steps] = streamed.unwrap_or([item, slice * k_steps, k_steps]);
+                Work { item, tile, k_start: first * spec.k_tile, k_steps, k_end: None }
             }
             Order::Grouped(groups) => {
                 let (group, place) = groups.place(item);

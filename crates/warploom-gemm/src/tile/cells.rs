@@ -2,7 +2,7 @@
 
 use std::collections::BTreeSet;
 
-use warploom_kernel::{Digit, Layout, Value};
+use warploom_kernel::{Digit, Layout, Type, Value};
 
 use crate::math::{gcd, oriented};
 
@@ -34,6 +34,11 @@ impl<'k> Cells<'k> {
     /// The coordinates from which the offsets count.
     pub(crate) fn origin(&self) -> [Value<'k>; 2] {
         [0, 1].map(|axis| self.corner[axis] + self.lane[axis])
+    }
+
+    /// The same cells in a tile that starts at their corner.
+    pub(crate) fn at_origin(&self) -> Self {
+        Self { corner: [self.corner[0].builder().constant(Type::U32, 0); 2], ..self.clone() }
     }
 
     /// Only the cells at `indices`, which must form a box.

@@ -163,6 +163,22 @@ impl Builder {
         self.effect(Op::FenceProxy);
     }
 
+    /// Raises the signal that is the 8 aligned bytes at the global `address`, which need no clearing. One warp of a later
+    /// cluster must [await](Self::await_signal) it.
+    #[doc(hidden)]
+    #[track_caller]
+    pub fn signal<'k>(&'k self, address: Value<'k>) {
+        self.effect(Op::Signal(self.typed(Type::I64, address).id));
+    }
+
+    /// Waits for the signal at the uniform `address` and lowers it. The whole warp does so, and may then read what was written before it was raised.
+    /// It must come from an earlier cluster, since a later one may not start until this one ends.
+    #[doc(hidden)]
+    #[track_caller]
+    pub fn await_signal<'k>(&'k self, address: Value<'k>) {
+        self.effect(Op::AwaitSignal(self.typed(Type::I64, address).id));
+    }
+
     /// Lets the stream's next kernel start.
     #[doc(hidden)]
     #[track_caller]

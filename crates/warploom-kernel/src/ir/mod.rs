@@ -26,7 +26,7 @@ pub(crate) use kernel::{
     Block, FragmentId, FragmentType, Instruction, SharedBuffer, ValueId, ValueInfo, VariableId,
 };
 pub use kernel::{Kernel, Parameter};
-pub(crate) use op::{Access, FragmentAccess, Op, OperandSource, TensorCopy};
+pub(crate) use op::{Access, FragmentAccess, Op, OperandSource, RAISED, TensorCopy};
 pub use op::{Eviction, Major, Space};
 pub use types::Type;
 pub(crate) use verify::verify;

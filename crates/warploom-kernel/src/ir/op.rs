@@ -90,6 +90,11 @@ pub(crate) enum OperandSource {
     Fragment(FragmentId),
 }
 
+/// The bits of a raised signal. Any others are a lowered one, so memory needs no clearing, which would take a kernel of
+/// its own. No signal outlasts its kernel, and no floating-point instruction yields these bits: each quarter is a
+/// signalling NaN in bf16 and a NaN with a payload in f16. Arbitrary bytes match them once in 2^64 times.
+pub(crate) const RAISED: u64 = 0xFF93_7FA5_FFB1_7F8D;
+
 /// An operation. One that is *collective* must be reached by all lanes of a warp together.
 #[derive(Clone, Debug, Hash)]
 pub(crate) enum Op {
@@ -248,6 +253,12 @@ pub(crate) enum Op {
         words: Vec<ValueId>,
     },
 
+    /// Raises the signal that is the 8 bytes at this global address, by storing [`RAISED`] there.
+    Signal(ValueId),
+    /// Collective. Waits until a block of an earlier cluster has raised the signal at this uniform address, and lowers it.
+    /// Writes that came before the raising then come before the warp's reads. One warp awaits each signal that is raised.
+    AwaitSignal(ValueId),
+
     /// Lets the stream's next kernel start once every block has got here or ended.
     LaunchDependents,
     /// Waits until the stream's earlier kernels have ended and their writes are visible. A kernel that has this
@@ -317,6 +328,7 @@ impl Op {
                 all(words);
             }
             Self::LoadMatrices { address, .. } | Self::Prefetch(address) => all(&[*address]),
+            Self::Signal(address) | Self::AwaitSignal(address) => all(&[*address]),
             Self::StoreMatrices { address, words, .. } => {
                 all(&[*address]);
                 all(words);
@@ -442,6 +454,7 @@ impl Op {
             | Self::Arrive { .. }
             | Self::WaitBarrier { .. } => Capability::Mbarriers,
             Self::LaunchDependents | Self::WaitForPrevious | Self::Prefetch(_) => Capability::DependentLaunch,
+            Self::Signal(_) | Self::AwaitSignal(_) => Capability::Signals,
             Self::RegisterBudget { .. } => Capability::RegisterBudgets,
             Self::FenceMultiplies | Self::CommitMultiplies | Self::WaitMultiplies(_) => {
                 Capability::AsyncMultiplies

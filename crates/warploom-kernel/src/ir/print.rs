@@ -154,6 +154,8 @@ impl Kernel {
             }
             Op::StoreAsync { .. } => format!("store_async {all}"),
             Op::Prefetch(_) => format!("prefetch global[{all}]"),
+            Op::Signal(_) => format!("signal global[{all}]"),
+            Op::AwaitSignal(_) => format!("await_signal global[{all}]"),
             Op::LaunchDependents => "launch_dependents".into(),
             Op::WaitForPrevious => "wait_for_previous".into(),
             Op::RegisterBudget { registers, increase } => {

@@ -50,7 +50,7 @@ impl Renumbering<'_> {
             }
 
             Op::SleepUntil(value) | Op::CachePolicy(value) => self.values([value]),
-            Op::Prefetch(address) => self.values([address]),
+            Op::Prefetch(address) | Op::Signal(address) | Op::AwaitSignal(address) => self.values([address]),
             Op::PrefetchTensorMap(map) => self.map(map, []),
             Op::PrefetchBox { map, coordinates, policy } => {
                 self.map(map, coordinates.iter_mut().chain(policy))

@@ -143,7 +143,8 @@ impl Cluster<'_> {
             Deed::Write(value) => chunk.set(first, bytes, value),
             Deed::Add(value) => chunk.set(first, bytes, held + u128::from(value)),
         }
-        if let Some(conflict) = chunk.history.add(launch, record, &self.threads[actor.site.thread()]) {
+        let knowledge = &self.threads[actor.site.thread()];
+        if let Some(conflict) = chunk.history.add(launch, record, knowledge, &self.signals.acquired) {
             self.report_conflict(&record, place, &conflict)?;
         } else if unset != 0 {
             let reader = actor.site.at(place.first_of(unset));

@@ -11,6 +11,7 @@ use super::mbarrier::Mbarrier;
 use super::memory::{Memory, Region};
 use super::order::{Agents, Clock, Knowledge, Stamp};
 use super::report::{Fault, Log, Outcome};
+use super::signal::Signals;
 use super::warp::{Lanes, Warp};
 use super::warpgroup;
 
@@ -57,6 +58,7 @@ pub(super) struct Cluster<'a> {
     /// The index in the grid of the block of rank 0.
     pub first_block: u32,
     pub memory: &'a mut Memory,
+    pub signals: &'a mut Signals,
     pub log: &'a mut Log,
     pub counters: Option<&'a mut Counters>,
     pub blocks: Vec<BlockState<'a>>,
@@ -75,6 +77,7 @@ impl<'a> Cluster<'a> {
         first_block: u32,
         memory: &'a mut Memory,
         shared: &'a mut [Region],
+        signals: &'a mut Signals,
         log: &'a mut Log,
         counters: Option<&'a mut Counters>,
     ) -> Self {
@@ -102,6 +105,7 @@ impl<'a> Cluster<'a> {
             grid,
             first_block,
             memory,
+            signals,
             log,
             counters,
             blocks: shared.iter_mut().map(block).collect(),
@@ -124,6 +128,7 @@ impl<'a> Cluster<'a> {
             }
         }
         self.check_transactions_ended()?;
+        self.end_signals()?;
         self.check_guests_left()
     }
 

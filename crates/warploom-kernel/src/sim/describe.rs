@@ -69,6 +69,8 @@ pub(super) fn operation_name(op: &Op) -> &'static str {
         Op::Arrive { .. } => "arrival",
         Op::WaitBarrier { .. } => "wait for a phase",
         Op::StoreAsync { .. } => "asynchronous store",
+        Op::Signal(_) => "signal",
+        Op::AwaitSignal(_) => "wait for a signal",
         Op::LaunchDependents => "launch of dependents",
         Op::WaitForPrevious => "wait for earlier kernels",
         Op::RegisterBudget { .. } => "register budget",

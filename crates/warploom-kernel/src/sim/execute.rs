@@ -107,6 +107,9 @@ impl<'a> Cluster<'a> {
                 return self.wait_barrier(warp, barrier, parity, cluster_scope);
             }
 
+            Op::Signal(address) => self.signal(warp, address)?,
+            Op::AwaitSignal(address) => self.await_signal(warp, address)?,
+
             Op::Clock | Op::CachePolicy(_) => warp.lanes.iter().for_each(|lane| warp.result(0)[lane].set(0)),
             Op::PrefetchTensorMap(_) | Op::PrefetchBox { .. } | Op::SleepUntil(_) | Op::LaunchDependents => {}
             Op::Prefetch(_) => {}
@@ -237,6 +240,7 @@ fn is_collective(op: &Op) -> bool {
             | Op::NamedBarrier { .. }
             | Op::ClusterArrive { .. }
             | Op::ClusterWait
+            | Op::AwaitSignal(_)
             | Op::RegisterBudget { .. }
             | Op::AssertUniform { .. }
             | Op::LoadFragment(_)

@@ -2,7 +2,7 @@
 
 use std::cmp::Reverse;
 
-use super::order::{Knowledge, Stamp};
+use super::order::{Clock, Knowledge, Stamp};
 use super::warp::Site;
 
 /// What an access does.
@@ -23,6 +23,15 @@ pub(super) struct Record {
     pub effect: Effect,
     /// Whether it reaches shared memory through the asynchronous proxy, as tensor copies and descriptors do.
     pub by_proxy: bool,
+}
+
+/// What a thread has learnt of an earlier cluster by awaiting its signal.
+pub(super) struct Acquired {
+    /// That cluster's first block, and all that came before the signal in it.
+    pub first_block: u32,
+    pub released: Clock,
+    /// The wait.
+    pub at: Stamp,
 }
 
 /// An earlier access that a new one is not ordered after.
@@ -51,16 +60,31 @@ impl History {
         self.records.clear();
     }
 
-    /// Adds an access by a thread that knows so much.
+    /// Adds an access by a thread that knows so much, in a cluster that has `acquired` those signals.
     #[inline]
-    pub(super) fn add(&mut self, launch: u32, new: Record, knowledge: &Knowledge) -> Option<Conflict> {
+    pub(super) fn add(
+        &mut self,
+        launch: u32,
+        new: Record,
+        knowledge: &Knowledge,
+        acquired: &[Acquired],
+    ) -> Option<Conflict> {
         if self.launch != launch {
             self.launch = launch;
             self.clear();
         }
         let rivals =
             if new.effect == Effect::Read { &self.records[..self.writes as usize] } else { &self.records };
-        let conflict = rivals.iter().find_map(|old| conflict(old, &new, knowledge));
+        let is_handed_over = |old: &Record| {
+            let orders = |it: &Acquired| {
+                it.first_block == old.site.first_block
+                    && it.released.knows(old.stamp)
+                    && knowledge.knows(it.at)
+            };
+            new.effect == Effect::Read && new.stamp != Stamp::NEVER && acquired.iter().any(orders)
+        };
+        let conflict =
+            rivals.iter().find_map(|old| conflict(old, &new, knowledge).filter(|_| !is_handed_over(old)));
         match new.effect {
             Effect::Read => self.add_read(new),
             Effect::Write => self.add_write(new),
@@ -139,7 +163,7 @@ impl History {
     }
 }
 
-/// Whether no access from the new one on can be ordered after the old one. Nothing orders different clusters.
+/// Whether no write from the new access on can be ordered after the old one. Signals order only another cluster's reads.
 #[inline]
 fn is_out_of_reach(old: &Record, new: &Record) -> bool {
     old.site.first_block != new.site.first_block || old.stamp == Stamp::NEVER

@@ -287,7 +287,7 @@ impl Cluster<'_> {
         let history = &mut self.blocks[rank].shared.chunk(place.offset as u64).history;
         let record = actor.record(place, Barrier::BYTES, Effect::Read);
         // A fence can publish a barrier without ordering the write of its bytes, so `find_barrier` judges that.
-        history.add(self.memory.launch, record, &self.threads[actor.site.thread()]);
+        history.add(self.memory.launch, record, &self.threads[actor.site.thread()], &[]);
     }
 
     /// What is meant for a phase must follow the end of the one before.

@@ -8,7 +8,7 @@
 //! |---|---|
 //! | `code`, `grid`, `cluster`, `warp`, `execute` | Running a kernel, one step of one warp at a time |
 //! | `transfer`, `copy`, `fragment`, `multiply` | The operations that move data |
-//! | `barrier`, `mbarrier`, `warpgroup` | The operations at which threads meet |
+//! | `barrier`, `mbarrier`, `warpgroup`, `signal` | The operations at which threads meet |
 //! | `access`, `place`, `memory`, `history`, `order` | Memory, and the check of every access to it |
 //! | `describe`, `report`, `counters` | Findings and traffic |
 //! | `headroom` | An error, not an abort, when the host's memory runs out |
@@ -33,6 +33,7 @@ mod mutate;
 mod order;
 mod place;
 mod report;
+mod signal;
 mod transfer;
 mod warp;
 mod warpgroup;
@@ -52,6 +53,7 @@ use counters::Counters;
 use grid::Grid;
 use memory::Region;
 use report::Log;
+use signal::Signals;
 
 /// What a run binds a program to, and how it goes about it.
 #[derive(Clone, Debug)]
@@ -153,9 +155,10 @@ impl Run<'_> {
             (0..launch.cluster).map(|_| Region::new(kernel.shared_bytes().into())).collect();
         self.memory.begin_launch();
         let first = blocks.start - blocks.start % launch.cluster;
+        let mut signals = Signals::default();
         for block in (first..blocks.end).step_by(launch.cluster as usize) {
-            let cluster =
-                Cluster::new(&grid, block, self.memory, &mut shared, &mut self.log, counters.as_mut());
+            let (log, counters) = (&mut self.log, counters.as_mut());
+            let cluster = Cluster::new(&grid, block, self.memory, &mut shared, &mut signals, log, counters);
             if cluster.run().is_err() {
                 break;
             }

@@ -37,6 +37,7 @@ fn is_sync(op: &Op) -> bool {
             | Op::WaitCopies(_)
             | Op::WaitStores(_)
             | Op::WaitMultiplies(_)
+            | Op::AwaitSignal(_)
             | Op::WaitForPrevious
             | Op::FenceProxy
             | Op::FenceBarrierInit

@@ -157,6 +157,9 @@ pub enum Capability {
     /// Kernels that start before the previous one ends.
     #[doc(hidden)]
     DependentLaunch,
+    /// Signals to a later block of the grid, on a device that starts blocks in order.
+    #[doc(hidden)]
+    Signals,
     /// Moving registers between the warpgroups of a block.
     #[doc(hidden)]
     RegisterBudgets,

@@ -31,7 +31,7 @@ const CARDS: [Card; 7] = [
 ];
 
 /// The first architecture with each capability that every later one keeps.
-const SINCE: [(u32, Capability); 18] = [
+const SINCE: [(u32, Capability); 19] = [
     (75, Capability::F64),
     (75, Capability::F16Conversions),
     (75, Capability::Dot4),
@@ -50,6 +50,7 @@ const SINCE: [(u32, Capability); 18] = [
     (90, Capability::Mbarriers),
     (90, Capability::Clusters),
     (90, Capability::DependentLaunch),
+    (90, Capability::Signals),
 ];
 
 /// Each target's name, and that of its card.

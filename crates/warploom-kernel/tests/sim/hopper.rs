@@ -241,3 +241,29 @@ fn an_endless_loop_that_initialises_barriers_stops_too() {
     let case = Case::new("sm_90a", 1, 32, |k| k.while_loop(|| k.thread().eq(0), || _ = barriers(k, &[1])));
     assert!(case.finding(Fault::StepLimit).message.contains("8192 initialisations"));
 }
+
+/// Two blocks. The first thread of block `sender` writes a word `before` or after it signals. The other block waits for the
+/// signal and reads that word, if it `awaits`.
+fn handing_over(sender: u32, before: bool, awaits: bool) -> Case {
+    Case::new("sm_90a", 2, 32, |k| {
+        let (signal, word) = (k.pointer(Buffer::Scratch), k.pointer(Buffer::Scratch) + 16);
+        let write = |now: bool| k.store(Space::Global, DType::U32, word, 7, now);
+        k.when(k.block().eq(sender) & k.thread().eq(0), || {
+            write(before);
+            k.signal(signal);
+            write(!before);
+        });
+        k.when(k.block().ne(sender) & awaits, || {
+            k.await_signal(signal);
+            give(32, k.load(Space::Global, DType::U32, word, true));
+        });
+    })
+}
+
+#[test]
+fn a_signal_hands_earlier_writes_to_a_later_block() {
+    assert_eq!(handing_over(0, true, true).output()[32..], [7; 32]);
+    handing_over(0, false, true).finding(Fault::Race);
+    handing_over(1, true, true).finding(Fault::Deadlock);
+    assert!(handing_over(0, true, false).finding(Fault::Race).to_string().contains("outlasts the kernel"));
+}

@@ -158,6 +158,8 @@ impl Emitter<'_> {
             | Op::WaitBarrier { .. }
             | Op::StoreAsync { .. }
             | Op::Prefetch(_)
+            | Op::Signal(_)
+            | Op::AwaitSignal(_)
             | Op::LaunchDependents
             | Op::WaitForPrevious
             | Op::RegisterBudget { .. }

@@ -159,6 +159,9 @@ impl<'a> Writer<'a> {
             }
             Op::StoreAsync { address, barrier, words } => self.store_async(*address, *barrier, words),
 
+            Op::Signal(address) => self.signal(*address),
+            Op::AwaitSignal(address) => self.await_signal(*address),
+
             Op::Prefetch(address) => ptx!(self, "prefetch.global.L2 {}", self.address(*address, 0)),
             Op::LaunchDependents => ptx!(self, "griddepcontrol.launch_dependents"),
             Op::WaitForPrevious => ptx!(self, "griddepcontrol.wait"),

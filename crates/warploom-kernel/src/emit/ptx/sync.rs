@@ -2,7 +2,7 @@
 
 use super::register::Class;
 use super::{Guard, Writer};
-use crate::ir::ValueId;
+use crate::ir::{RAISED, ValueId};
 
 impl Writer<'_> {
     pub(super) fn shuffle(&mut self, value: ValueId, lane: ValueId, result: ValueId) {
@@ -31,6 +31,21 @@ impl Writer<'_> {
             }
             None => ptx!(self, "{guard}mbarrier.arrive.shared::{space}.b64 _, {barrier}"),
         }
+    }
+
+    pub(super) fn signal(&mut self, address: ValueId) {
+        ptx!(self, "st.release.gpu.global.b64 {}, {RAISED:#x}", self.address(address, 0));
+    }
+
+    /// The vote shows ptxas that the lanes stay together. It would else keep nothing in uniform registers.
+    pub(super) fn await_signal(&mut self, address: ValueId) {
+        let (signal, retry) = (self.address(address, 0), self.label());
+        self.place(retry);
+        let bits = self.compute(Class::B64, "ld.acquire.gpu.global.b64", &[&signal]);
+        let is_raised = self.compute(Class::Pred, "setp.eq.b64", &[&bits, &format!("{RAISED:#x}")]);
+        let all_see_it = self.compute(Class::Pred, "vote.sync.all.pred", &[&is_raised, &-1]);
+        ptx!(self, "@!{all_see_it} bra.uni {retry}");
+        ptx!(self, "st.relaxed.gpu.global.b64 {signal}, 0");
     }
 
     /// `nanosleep` may take twice as long as it is asked to, so the thread sleeps in short naps.
