@@ -5,11 +5,14 @@ cd "$(dirname "${BASH_SOURCE[0]}")/.."
 # Toolchains are installed here, once.
 tools=${WARPLOOM_CI_TOOLS:-${XDG_CACHE_HOME:-$HOME/.cache}/warploom-ci}
 
-# test_data FOLDER: prints where that test data is, which is not the project's own.
-test_data() {
-  local folder=${WARPLOOM_TEST_DATA:-$PWD/../shared}/$1
-  [ -d "$folder" ] || { echo "there is no $folder; see \"Test data\" in docs/support.md" >&2 && return 1; }
-  echo "$folder"
+# Files that other programs wrote, which the repository does not hold. CONTRIBUTING.md lists them.
+test_data=${WARPLOOM_TEST_DATA:-$PWD/../shared}
+
+# has_test_data WHAT: whether there is a folder of test data. If none is named or found, it says that WHAT is not run.
+has_test_data() {
+  [ -n "${WARPLOOM_TEST_DATA:-}" ] || [ -d "$test_data/quantized" ] && return
+  echo "NOT RUN, since WARPLOOM_TEST_DATA names no folder: $1" | tee -a "${WARPLOOM_CI_NOT_RUN:-/dev/null}"
+  return 1
 }
 
 # conda_env NAME PACKAGE...: installs conda-forge packages into $tools/NAME and prints that folder.

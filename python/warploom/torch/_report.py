@@ -10,24 +10,27 @@ from warploom.torch._survey import Survey, qualified
 
 @dataclass(frozen=True)
 class Report:
-    """What `accelerate` did, by the qualified names of modules and weights. Printing it gives a summary."""
+    """What `accelerate` did, by the qualified names of modules and weights. Printing it gives a summary.
 
-    #: The linear layers that now run on Warploom.
+    Attributes:
+        replaced: The linear layers that now run on Warploom.
+        quantized: The modules whose weights are quantised.
+        fused: The MLPs whose activations now run inside a product, each with what it computes.
+        skipped: The linear layers, experts and attention layers that were left alone, each with the reason.
+        experts: The mixtures of experts that now run on Warploom.
+        attention: The `MultiheadAttention` layers whose projections do.
+        left: Every parameter of two axes or more that Warploom does not multiply by, or was not allowed to quantise,
+            with the reason.
+    """
+
     replaced: list[str]
-    #: The modules whose weights are quantised.
     quantized: list[str]
-    #: The MLPs whose activations now run inside a product, each with what it computes.
     fused: dict[str, str]
-    #: The linear layers, experts and attention layers that were left alone, each with the reason.
     skipped: dict[str, str]
-    #: The mixtures of experts that now run on Warploom.
     experts: list[str] = field(default_factory=list)
-    #: The `MultiheadAttention` layers whose projections do.
     attention: list[str] = field(default_factory=list)
-    #: Every parameter of two axes or more that Warploom does not multiply by, or was not allowed to quantise,
-    #: with the reason.
     left: dict[str, str] = field(default_factory=dict)
-    #: The bytes of each of those.
+    # The bytes of each weight that was left.
     _bytes: Mapping[str, int] = field(default_factory=dict, repr=False)
 
     def __str__(self) -> str:

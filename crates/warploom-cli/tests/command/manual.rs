@@ -12,7 +12,9 @@ fn root() -> &'static Path {
 fn pages() -> impl Iterator<Item = (PathBuf, String)> {
     let manual = fs::read_dir(root().join("docs")).unwrap().map(|entry| entry.unwrap().path());
     let paths = manual.filter(|path| path.extension().is_some_and(|extension| extension == "md"));
-    paths.chain([root().join("README.md")]).map(|path| (path.clone(), fs::read_to_string(path).unwrap()))
+    paths
+        .chain(["README.md", "CONTRIBUTING.md"].map(|name| root().join(name)))
+        .map(|path| (path.clone(), fs::read_to_string(path).unwrap()))
 }
 
 /// The lines of a page's shell blocks and indented blocks.

@@ -3,7 +3,7 @@
 use std::ffi::c_int;
 
 use warploom_core::{Result, ensure};
-use warploom_kernel::Target;
+use warploom_kernel::{Capability, Target};
 
 use super::driver::{Attribute, Driver, text};
 use crate::Description;
@@ -121,6 +121,10 @@ impl Device {
         }
         if self.attribute(Attribute::HasClusters) == 0 {
             target.limit_clusters(1);
+        }
+        if !self.has_pools() {
+            // Signals lie in scratch memory, which would keep ordinary products out of graphs here.
+            target.capabilities.remove(&Capability::Signals);
         }
         Ok(target)
     }

@@ -167,7 +167,8 @@ fn scratch_memory_stays_mapped_beside_a_large_model() {
 #[test]
 fn a_captured_stream_takes_no_tensor_and_releases_one_only_after_the_capture() {
     for has_pools in [true, false] {
-        let cuda = open(|m| m.has_pools = has_pools).unwrap();
+        let cuda = open(|m| (m.major, m.has_pools) = (9, has_pools)).unwrap();
+        assert_eq!(cuda.target.has(Capability::Signals), has_pools);
         let earlier = Allocation::new(&cuda, 64, SIDE_STREAM).unwrap();
         machine(|m| m.captured = Some(Handle(SIDE_STREAM.0)));
         let refusal = Allocation::new(&cuda, 64, SIDE_STREAM).err().unwrap();
