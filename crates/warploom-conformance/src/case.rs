@@ -1,7 +1,6 @@
 //! One product with its tensors, and what makes its result right.
 
 use std::fmt;
-use std::hash::{BuildHasher, BuildHasherDefault, DefaultHasher};
 
 use warploom::{Activation, DType, Device, Error, Matmul, Plan, Result, Target, Tensor, TensorView};
 use warploom_core::{Problem, ensure, error};
@@ -109,13 +108,6 @@ impl Case {
     /// The product as the planner sees it.
     pub(crate) fn problem(&self) -> Result<Problem> {
         self.planned(Plan::default())?.problem_for(self.output.placeholder()?)
-    }
-
-    /// Tells kernels apart. An empty product has none.
-    pub(crate) fn hash_of_main_kernel(&self, target: &Target) -> Result<Option<u64>> {
-        let kernels = self.planned(self.plan.clone())?.emit_for(target, self.output.placeholder()?)?;
-        let main = kernels.into_iter().find(|kernel| kernel.name == "gemm");
-        Ok(main.map(|kernel| BuildHasherDefault::<DefaultHasher>::new().hash_one(kernel.code)))
     }
 
     /// Runs the product, holds it to the reference's bound, and returns it on the CPU.

@@ -3,7 +3,7 @@
 use std::fmt;
 
 use warploom::DType::{self, *};
-use warploom::{Device, Error, Expr, Matmul, Plan, Result, Tensor, TensorView};
+use warploom::{Device, Expr, Matmul, Plan, Result, Tensor, TensorView};
 use warploom_core::expression::random::Vocabulary;
 use warploom_core::random::Random;
 use warploom_core::{Problem, ensure, error};
@@ -63,38 +63,36 @@ pub(crate) struct Fused {
 }
 
 impl Fused {
-    pub(crate) fn new(scale: Scale, seed: u64) -> Self {
-        Self::among(TYPES, 0, scale, seed)
+    pub(crate) fn new(suite: &Suite, seed: u64) -> Self {
+        Self::among(TYPES, 0, suite, seed)
     }
 
     /// A product of f32 that is long enough for planes, in which a few of A's rows are sparse.
-    pub(crate) fn in_f32(scale: Scale, seed: u64) -> Self {
-        let mut fused = Self::among(&[F32], 128, scale, seed);
+    pub(crate) fn in_f32(suite: &Suite, seed: u64) -> Self {
+        let mut fused = Self::among(&[F32], 128, suite, seed);
         fused.inputs[0].1.values = Values::Lines(Lines::with_sparse_rows(seed));
         fused
     }
 
     /// A product of one of `types`, whose K is above `least_k`.
-    fn among(types: &[DType], least_k: usize, scale: Scale, seed: u64) -> Self {
+    fn among(types: &[DType], least_k: usize, suite: &Suite, seed: u64) -> Self {
         let random = &mut Random::new(seed);
         let dtype = random.pick(types);
         let integers = !dtype.is_float() && random.below(3) > 0;
         let batch = random.pick::<&[usize]>(&[&[], &[], &[], &[2]]);
-        let most = if scale == Scale::Full { 700 } else { 150 };
-        let size = |random: &mut Random| {
-            1 + {
-                let end = random.pick(&[4, 40, most]);
-                random.below(end) as usize
-            }
+        let most = if suite.scale == Scale::Full { 700 } else { 150 };
+        let size = |random: &mut Random, axis: usize| {
+            let end = random.pick(&[4, 40, most]);
+            1 + random.below(end) as usize + suite.growth[axis]
         };
         // Multiples of 8 suit the fastest loaders.
         let step = random.pick(&[1, 8, 8]);
         // The columns that partners and heads divide.
         let unit = random.pick(&[1, 1, 1, 1, 2, 8, 32, 64, 64, 128, 128, 40, 48]);
         let [m, n, k] = [
-            size(random),
-            size(random).next_multiple_of(if unit == 1 { step } else { unit }),
-            least_k + size(random).next_multiple_of(step),
+            size(random, 0),
+            size(random, 1).next_multiple_of(if unit == 1 { step } else { unit }),
+            least_k + size(random, 2).next_multiple_of(step),
         ];
         let values = random.pick::<fn(u64) -> Values>(&[Values::Integers, Values::Integers, Values::Normals]);
         let tensor = |random: &mut Random, dtype, shape: [usize; 2]| {
@@ -206,11 +204,8 @@ impl Fused {
     }
 
     /// Runs the product under one of its legal plans. It gives `None` if the suite's plan excludes it.
-    pub(crate) fn verify(&self, suite: &Suite) -> Result<Option<()>> {
-        let mut plan = suite.plan.clone();
-        self.run_and_check(suite, &mut plan).map_err(|failure| {
-            Error::new(failure.kind(), format!("{failure}\n    product: {self}\n    plan: {plan}"))
-        })
+    pub(crate) fn verify(&self, suite: &Suite) -> Result<Option<Plan>> {
+        suite.blaming(self, |plan| self.run_and_check(suite, plan)).map(|ran| ran.map(|(plan, ())| plan))
     }
 
     fn run_and_check(&self, suite: &Suite, plan: &mut Plan) -> Result<Option<()>> {

@@ -17,13 +17,6 @@ pub(crate) fn case(suite: &Suite, seed: u64) -> Case {
     Generator::new(suite, seed).case()
 }
 
-/// The product of `seed` with other values and sizes. The sizes grow by multiples of 16 and so suit the same kernels.
-pub(crate) fn variant(suite: &Suite, seed: u64, number: u64) -> Case {
-    let mut variation = Random::new(seed << 32 | number);
-    let growth = [0; 3].map(|_| 16 * variation.below(10) as usize);
-    Generator { growth, salt: variation.bits(), ..Generator::new(suite, seed) }.case()
-}
-
 /// What successive seeds of [`ragged`] give: any product, and then ones of these types that suit the fastest loaders.
 pub(crate) const TIDY_TYPES: [Option<DType>; 4] = [None, Some(BF16), Some(F16), Some(F32)];
 
@@ -46,8 +39,6 @@ struct Generator {
     only_type: Option<DType>,
     /// Added to each of M, N and K that is above 1.
     growth: [usize; 3],
-    /// Changes the values alone.
-    salt: u64,
     plan: Plan,
 }
 
@@ -61,8 +52,7 @@ impl Generator {
             scale: suite.scale,
             has_i64: suite.device.is_cpu(),
             only_type: None,
-            growth: [0; 3],
-            salt: 0,
+            growth: suite.growth,
             plan: suite.plan.clone(),
         }
     }
@@ -194,7 +184,7 @@ impl Generator {
     }
 
     fn values(&mut self) -> Values {
-        let seed = self.random.bits() ^ self.salt;
+        let seed = self.random.bits();
         if self.is_exact { Values::Integers(seed) } else { Values::Normals(seed) }
     }
 

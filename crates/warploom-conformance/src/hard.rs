@@ -126,8 +126,8 @@ pub(crate) fn case(suite: &Suite, seed: u64) -> Case {
     let random = &mut Random::new(seed);
     let (wide, long) = if suite.scale == Scale::Full { (400, 4000) } else { (70, 800) };
     let most = random.pick(&[2, wide]);
-    let [m, n, k] = [(1, most), (1, most), (128, random.pick(&[1, long / 8, long]))]
-        .map(|(least, more)| least + random.below(more) as usize);
+    let [m, n, k] = [(0, 1, most), (1, 1, most), (2, 128, random.pick(&[1, long / 8, long]))]
+        .map(|(axis, least, more)| least + random.below(more) as usize + suite.growth[axis]);
     // From subnormals up to the largest finite numbers, in pairs whose products may be finite.
     let exponents =
         random.pick(&[[0, 0], [0, 0], [0, 0], [-140, 120], [126, -140], [-60, -70], [126, -10], [60, 55]]);

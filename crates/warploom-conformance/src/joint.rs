@@ -3,7 +3,7 @@
 use std::fmt;
 
 use warploom::DType::{self, *};
-use warploom::{Device, Error, Expr, Matmul, Plan, Quantization, QuantizedWeight, Result, Siblings, Tensor};
+use warploom::{Device, Expr, Matmul, Plan, Quantization, QuantizedWeight, Result, Siblings, Tensor};
 use warploom::{Target, TensorView};
 use warploom_core::ensure;
 use warploom_core::random::Random;
@@ -54,19 +54,19 @@ struct Data(Vec<Tensor>, Vec<QuantizedWeight>);
 
 impl Joint {
     /// Two to four siblings, a few of which are sums too.
-    pub(crate) fn siblings(scale: Scale, seed: u64) -> Self {
-        Self::random(scale, seed, 2 + seed as usize % 3, 1 + usize::from(seed % 5 == 4))
+    pub(crate) fn siblings(suite: &Suite, seed: u64) -> Self {
+        Self::random(suite, seed, 2 + seed as usize % 3, 1 + usize::from(seed % 5 == 4))
     }
 
     /// One sum of two to four products.
-    pub(crate) fn sum(scale: Scale, seed: u64) -> Self {
-        Self::random(scale, seed, 1, 2 + seed as usize % 3)
+    pub(crate) fn sum(suite: &Suite, seed: u64) -> Self {
+        Self::random(suite, seed, 1, 2 + seed as usize % 3)
     }
 
     /// One product whose groups divide K. Most have the layout of a weight's gradient, with K outermost in both factors.
-    pub(crate) fn k_groups(scale: Scale, seed: u64) -> Self {
+    pub(crate) fn k_groups(suite: &Suite, seed: u64) -> Self {
         let (mut joint, random) =
-            (Self { format: None, ..Self::random(scale, seed, 1, 1) }, &mut Random::new(!seed));
+            (Self { format: None, ..Self::random(suite, seed, 1, 1) }, &mut Random::new(!seed));
         let factors = joint.inputs.iter_mut().chain(&mut joint.members[0].weights[0]);
         let is_usual = random.below(4) > 0;
         for factor in factors {
@@ -79,19 +79,19 @@ impl Joint {
         Self { k_ends: Some(ends.into_iter().take(6).collect()), ..joint }
     }
 
-    fn random(scale: Scale, seed: u64, siblings: usize, terms: usize) -> Self {
+    fn random(suite: &Suite, seed: u64, siblings: usize, terms: usize) -> Self {
         let random = &mut Random::new(seed ^ siblings as u64);
-        let (dtype, most) = (random.pick(TYPES), if scale == Scale::Full { 1200 } else { 200 });
+        let (dtype, most) = (random.pick(TYPES), if suite.scale == Scale::Full { 1200 } else { 200 });
         let format =
             (matches!(dtype, BF16 | F16 | F32) && random.below(4) == 0).then(|| random_format(random));
         // Multiples of 8 suit the fastest loaders, and so does a linear layer's layout.
         let (step, is_mixed, are_by_columns) =
             (random.pick(&[1, 8, 8, 8]), random.below(6) == 0, random.below(4) == 0);
-        let size = |random: &mut Random, step: usize| {
+        let size = |random: &mut Random, axis: usize, step: usize| {
             let end = random.pick(&[4, 16, most, most]);
-            (1 + random.below(end) as usize).next_multiple_of(step)
+            (1 + random.below(end) as usize + suite.growth[axis]).next_multiple_of(step)
         };
-        let (m, batch) = (size(random, 1), random.pick::<&[usize]>(&[&[], &[], &[], &[2]]));
+        let (m, batch) = (size(random, 0, 1), random.pick::<&[usize]>(&[&[], &[], &[], &[2]]));
         let values = random.pick::<fn(u64) -> Values>(&[Values::Integers, Values::Normals]);
         let tensor = |random: &mut Random, batch: &[usize], shape: [usize; 2], is_by_columns: bool| {
             let mut operand = Operand::dense(dtype, &[batch, &shape].concat(), values(random.bits()));
@@ -101,10 +101,10 @@ impl Joint {
             operand
         };
 
-        let depths: Vec<_> = (0..terms).map(|_| size(random, step)).collect();
+        let depths: Vec<_> = (0..terms).map(|_| size(random, 2, step)).collect();
         let inputs = depths.iter().map(|&k| tensor(random, batch, [m, k], false)).collect();
         let member = |_| {
-            let (n, own_batch) = (size(random, step), random.pick(&[batch, &[]]));
+            let (n, own_batch) = (size(random, 1, step), random.pick(&[batch, &[]]));
             let (halves, parts) = random.pick(&[(1, 1), (1, 1), (1, 1), (1, 1), (2, 1), (1, 2)]);
             let term = |&k: &usize| {
                 let is_by_columns = if is_mixed { random.below(2) == 0 } else { are_by_columns };
@@ -196,12 +196,9 @@ impl Joint {
         }
     }
 
-    /// Runs the products under a legal plan. It gives `None` if the suite's plan excludes one.
-    pub(crate) fn verify(&self, suite: &Suite) -> Result<Option<()>> {
-        let mut plan = suite.plan.clone();
-        self.run_and_check(suite, &mut plan).map_err(|failure| {
-            Error::new(failure.kind(), format!("{failure}\n    products: {self}\n    plan: {plan}"))
-        })
+    /// Runs the products under a legal plan. It gives that plan, or `None` if the suite's plan excludes one.
+    pub(crate) fn verify(&self, suite: &Suite) -> Result<Option<Plan>> {
+        suite.blaming(self, |plan| self.run_and_check(suite, plan)).map(|ran| ran.map(|(plan, ())| plan))
     }
 
     fn run_and_check(&self, suite: &Suite, plan: &mut Plan) -> Result<Option<()>> {

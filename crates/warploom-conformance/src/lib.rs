@@ -20,8 +20,8 @@ mod pairs;
 mod pitfalls;
 mod quantized;
 mod sample;
+mod variants;
 
-use std::cell::RefCell;
 use std::fmt;
 use std::time::{Duration, Instant};
 
@@ -78,6 +78,8 @@ pub struct Suite {
     pub time_limit: Option<Duration>,
     /// If set, each product is run again with only this much scratch memory, and must give the same bits in panels.
     pub scratch_limit: Option<u64>,
+    /// What is added to M, N and K of each random product.
+    pub growth: [usize; 3],
 }
 
 impl Suite {
@@ -92,6 +94,7 @@ impl Suite {
             plan: Plan::default(),
             time_limit: None,
             scratch_limit: None,
+            growth: [0; 3],
         }
     }
 
@@ -123,39 +126,10 @@ impl Suite {
         self.run_all(seeds.map(test), report);
     }
 
-    /// As [`random`](Self::random), but each test runs `count` products of different sizes under one plan. They share
-    /// their kernels, so many products take little compiling. The result has a hash of the main kernel of each test's first product.
-    pub fn variants(
-        &self,
-        seeds: impl Iterator<Item = u64>,
-        count: u64,
-        report: impl FnMut(Outcome),
-    ) -> Vec<u64> {
-        let (target, hashes) = (&self.device.target(), &RefCell::new(Vec::new()));
-        let run = move |seed| {
-            let first = generate::variant(self, seed, 0).under_random_plan(target.as_ref(), seed)?;
-            let Some(first @ Case { plan, .. }) = &first else { return Ok(None) };
-            if let Some(target) = target {
-                hashes.borrow_mut().extend(first.hash_of_main_kernel(target)?);
-            }
-            for number in 0..count {
-                let mut case = generate::variant(self, seed, number);
-                // A size may yet rule the plan out, and the planner's own choice then stands in.
-                if target.as_ref().is_some_and(|target| case.best_plan(target, plan.clone()).is_ok()) {
-                    case.plan = plan.clone();
-                }
-                case.verify(self)?;
-            }
-            Ok(Some(()))
-        };
-        self.run_all(seeds.map(|seed| (format!("variants of seed {seed}"), move || run(seed))), report);
-        hashes.take()
-    }
-
     /// Runs one product with a random expression of a user's own for each seed, under a random legal plan.
     pub fn epilogues(&self, seeds: impl Iterator<Item = u64>, report: impl FnMut(Outcome)) {
         let test =
-            |seed| (format!("epilogue {seed}"), move || epilogues::Fused::new(self.scale, seed).verify(self));
+            |seed| (format!("epilogue {seed}"), move || epilogues::Fused::new(self, seed).verify(self));
         self.run_all(seeds.map(test), report);
     }
 
@@ -164,7 +138,7 @@ impl Suite {
     pub fn hard_f32(&self, seeds: impl Iterator<Item = u64>, report: impl FnMut(Outcome)) {
         let target = &self.device.target();
         let run = move |seed| {
-            epilogues::Fused::in_f32(self.scale, seed).verify(self)?;
+            epilogues::Fused::in_f32(self, seed).verify(self)?;
             hard::case(self, seed)
                 .under_random_plan(target.as_ref(), seed)?
                 .map(|case| case.verify(self))
@@ -175,25 +149,25 @@ impl Suite {
 
     /// Runs one product with a quantised weight, with scales or in groups for each seed, under a random legal plan.
     pub fn quantized(&self, seeds: impl Iterator<Item = u64>, report: impl FnMut(Outcome)) {
-        let verify = |seed| quantized::Quantized::random(self.scale, seed).verify_if_planned(self);
+        let verify = |seed| quantized::Quantized::random(self, seed).verify_if_planned(self);
         self.run_all(seeds.map(|seed| (format!("quantized {seed}"), move || verify(seed))), report);
     }
 
     /// Runs several weights in one launch for each seed, each with an epilogue of its own.
     pub fn siblings(&self, seeds: impl Iterator<Item = u64>, report: impl FnMut(Outcome)) {
-        let verify = |seed| joint::Joint::siblings(self.scale, seed).verify(self);
+        let verify = |seed| joint::Joint::siblings(self, seed).verify(self);
         self.run_all(seeds.map(|seed| (format!("siblings {seed}"), move || verify(seed))), report);
     }
 
     /// Runs one sum of several products for each seed.
     pub fn sums(&self, seeds: impl Iterator<Item = u64>, report: impl FnMut(Outcome)) {
-        let verify = |seed| joint::Joint::sum(self.scale, seed).verify(self);
+        let verify = |seed| joint::Joint::sum(self, seed).verify(self);
         self.run_all(seeds.map(|seed| (format!("sum {seed}"), move || verify(seed))), report);
     }
 
     /// Runs one product whose groups divide K for each seed.
     pub fn k_groups(&self, seeds: impl Iterator<Item = u64>, report: impl FnMut(Outcome)) {
-        let verify = |seed| joint::Joint::k_groups(self.scale, seed).verify(self);
+        let verify = |seed| joint::Joint::k_groups(self, seed).verify(self);
         self.run_all(seeds.map(|seed| (format!("groups along K {seed}"), move || verify(seed))), report);
     }
 
@@ -214,6 +188,21 @@ impl Suite {
         }
         let results = results.into_iter().map(|result| result.to_device(&self.device));
         product.check_all(&results.collect::<Result<Vec<_>>>()?).map(drop)
+    }
+
+    /// What `run` gives, with the plan that it has drawn in place of this suite's. A failure names that and the `product`.
+    fn blaming<T>(
+        &self,
+        product: &dyn fmt::Display,
+        run: impl FnOnce(&mut Plan) -> Result<Option<T>>,
+    ) -> Result<Option<(Plan, T)>> {
+        let mut plan = self.plan.clone();
+        match run(&mut plan) {
+            Ok(result) => Ok(result.map(|result| (plan, result))),
+            Err(why) => {
+                Err(Error::new(why.kind(), format!("{why}\n    product: {product}\n    plan: {plan}")))
+            }
+        }
     }
 
     /// One of a product's legal plans, unless the suite's own excludes them all.

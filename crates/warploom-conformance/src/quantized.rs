@@ -4,8 +4,7 @@ use std::fmt;
 
 use warploom::DType::{self, *};
 use warploom::{
-    Device, Error, Expr, Matmul, Plan, Quantization, QuantizedView, QuantizedWeight, Result, Tensor,
-    TensorView,
+    Device, Expr, Matmul, Plan, Quantization, QuantizedView, QuantizedWeight, Result, Tensor, TensorView,
 };
 use warploom_core::random::Random;
 use warploom_core::{Groups, Problem, ensure};
@@ -56,14 +55,14 @@ impl Quantized {
     }
 
     /// By its remainder after dividing by 3, a seed gives a quantised weight, scales, or groups of any kind.
-    pub(crate) fn random(scale: Scale, seed: u64) -> Self {
+    pub(crate) fn random(suite: &Suite, seed: u64) -> Self {
         let random = &mut Random::new(seed);
         let kind = if seed % 3 == 2 { random.pick(&[0, 1, 2, 2]) } else { seed % 3 };
-        let most = if scale == Scale::Full { 900 } else { 200 };
+        let most = if suite.scale == Scale::Full { 900 } else { 200 };
         let step = random.pick(&[1, 16, 64, 128]);
-        let [m, n, k] = [(4, 1), (40, step), (most, step)].map(|(least, step)| {
+        let [m, n, k] = [(0, 4, 1), (1, 40, step), (2, most, step)].map(|(axis, least, step)| {
             let end = random.pick(&[least, 40, most, most]);
-            (1 + random.below(end) as usize).next_multiple_of(step)
+            (1 + random.below(end) as usize + suite.growth[axis]).next_multiple_of(step)
         });
         let ends = (seed % 3 == 2).then(|| random_ends(random, m));
         let batch = ends
@@ -178,15 +177,12 @@ impl Quantized {
     /// Runs the product under one of its legal plans, holds it to the reference's bound, and returns the rows that
     /// it computed. There are none if the suite's plan excludes it.
     pub(crate) fn verify(&self, suite: &Suite) -> Result<Vec<f64>> {
-        self.verify_if_planned(suite).map(Option::unwrap_or_default)
+        self.verify_if_planned(suite).map(|ran| ran.map(|(_, rows)| rows).unwrap_or_default())
     }
 
-    /// As [`verify`](Self::verify), but `None` if the suite's plan excludes the product.
-    pub(crate) fn verify_if_planned(&self, suite: &Suite) -> Result<Option<Vec<f64>>> {
-        let mut plan = suite.plan.clone();
-        self.run_and_check(suite, &mut plan).map_err(|failure| {
-            Error::new(failure.kind(), format!("{failure}\n    product: {self}\n    plan: {plan}"))
-        })
+    /// As [`verify`](Self::verify), but with the plan, and `None` if the suite's plan excludes the product.
+    pub(crate) fn verify_if_planned(&self, suite: &Suite) -> Result<Option<(Plan, Vec<f64>)>> {
+        suite.blaming(self, |plan| self.run_and_check(suite, plan))
     }
 
     fn run_and_check(&self, suite: &Suite, plan: &mut Plan) -> Result<Option<Vec<f64>>> {

@@ -36,8 +36,8 @@ impl Sample {
         let mut problem = match self {
             Self::Random(seed) => generate::case(suite, seed).problem(),
             Self::Ragged(seed) => generate::ragged(suite, seed).problem(),
-            Self::Epilogue(seed) => Fused::new(suite.scale, seed).problem(),
-            Self::Quantized(seed) => Quantized::random(suite.scale, seed).problem(),
+            Self::Epilogue(seed) => Fused::new(suite, seed).problem(),
+            Self::Quantized(seed) => Quantized::random(suite, seed).problem(),
         }?;
         // Host tensors start on 64 bytes, and on 128 only by chance.
         problem.change_matrices(|_, matrix| {

@@ -96,7 +96,7 @@ fn a_row_shorter_than_a_group_keeps_every_level_of_its_scales(suite: &Suite) -> 
 
 fn every_format_takes_a_random_product_and_plan(suite: &Suite) -> Result<()> {
     suite.for_formats(|format, number| {
-        let mut cases = (100 * number as u64..).map(|seed| Quantized::random(suite.scale, seed));
+        let mut cases = (100 * number as u64..).map(|seed| Quantized::random(suite, seed));
         let mut case = cases.find(|case| case.format.is_some() && case.ends.is_some() == (number % 3 == 0));
         case.iter_mut().try_for_each(|case| {
             case.format = Some(format);
@@ -162,7 +162,7 @@ fn activations_that_e4m3_holds_lose_nothing_by_being_rounded(suite: &Suite) -> R
 fn rounded_activations_take_a_random_product_and_plan(suite: &Suite) -> Result<()> {
     let formats = [Quantization::INT4, Quantization::FP8.whole_rows(), Quantization::INT4.zero_points(true)];
     let count = if suite.rounding_plan(8)? == Plan::default() { 1 } else { 12 };
-    let cases = (0..).map(|seed| Quantized::random(suite.scale, seed)).filter(|case| case.format.is_some());
+    let cases = (0..).map(|seed| Quantized::random(suite, seed)).filter(|case| case.format.is_some());
     let mut rounded = 0;
     for (mut case, number) in cases.filter(|case| !case.is_shuffled).zip(0..count) {
         (case.format, case.activations) = (Some(formats[number % 3]), Some(E4M3));

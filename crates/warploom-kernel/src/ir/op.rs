@@ -91,8 +91,8 @@ pub(crate) enum OperandSource {
 }
 
 /// The bits of a raised signal. Any others are a lowered one, so memory needs no clearing, which would take a kernel of
-/// its own. No signal outlasts its kernel, and no floating-point instruction yields these bits: each quarter is a
-/// signalling NaN in bf16 and a NaN with a payload in f16. Arbitrary bytes match them once in 2^64 times.
+/// its own. No signal outlasts its kernel, and no instruction on f32 or narrower floats yields these bits: each quarter is
+/// a signalling NaN in bf16 and a NaN with a payload in f16. Arbitrary bytes match them once in 2^64 times.
 pub(crate) const RAISED: u64 = 0xFF93_7FA5_FFB1_7F8D;
 
 /// An operation. One that is *collective* must be reached by all lanes of a warp together.
