@@ -68,9 +68,11 @@ impl Joint {
         let (mut joint, random) =
             (Self { format: None, ..Self::random(suite, seed, 1, 1) }, &mut Random::new(!seed));
         let factors = joint.inputs.iter_mut().chain(&mut joint.members[0].weights[0]);
-        let is_usual = random.below(4) > 0;
+        // TMA needs a K of two stages.
+        let (is_usual, further) = (random.below(4) > 0, random.pick(&[0, 128, 128, 256]));
         for factor in factors {
             let [rows, k] = *factor.shape.last_chunk().expect("a factor is a matrix");
+            let k = k + further;
             let strides =
                 if is_usual { vec![1, rows.next_multiple_of(8) as isize] } else { vec![k as isize, 1] };
             (factor.shape, factor.strides) = (vec![rows, k], strides);

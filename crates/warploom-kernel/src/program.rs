@@ -89,7 +89,7 @@ impl From<Buffer> for Address {
 /// of 16 bytes. In shared memory a box is dense, in the order of its axes, and then swizzled.
 #[derive(Clone, Debug, PartialEq, Eq, Hash)]
 pub struct TensorMap {
-    /// The first element, aligned to 16 bytes.
+    /// The first element. It is aligned to 16 bytes and lies in an allocation, even if no box reaches it.
     pub base: Address,
     /// 1, 2, 4 or 8.
     pub element_bytes: u32,

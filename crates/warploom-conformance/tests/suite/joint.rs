@@ -44,6 +44,14 @@ fn groups_may_divide_k() {
 }
 
 #[test]
+fn tma_stops_where_a_group_along_k_ends() {
+    for (seeds, plan) in [(100..120, "loader=tma"), (140..146, "multicast=2x1")] {
+        let suite = Suite { plan: plan.parse().unwrap(), ..suite("sim:sm_90a") };
+        passes(|report| suite.k_groups(seeds, report));
+    }
+}
+
+#[test]
 #[ignore = "needs a GPU"]
 fn groups_may_divide_k_on_the_device() {
     in_shares(|suite| passes(|report| suite.k_groups(seeds(96), report)));

@@ -7,6 +7,7 @@ mod scales;
 mod tasks;
 mod threads;
 mod tma;
+mod windows;
 
 use warploom_core::{DType, Result};
 use warploom_kernel::{Capability, Target};
@@ -47,6 +48,7 @@ impl LoadSpec {
             let (is_able, name) =
                 (plan.multicast == [1; 2] || target.has(Capability::Multicast), &target.name);
             require!(is_able, "{name} has no multicast in hardware. Use multicast=1x1.");
+            windows::check(gemm, stages.k_tile)?;
             return TmaProducerSpec::new(plan, stages).map(Self::Tma);
         }
         require!(plan.multicast == [1; 2], "multicast needs loader=tma");
@@ -107,8 +109,8 @@ pub(crate) fn staged_as(
         }
         Loading::Tma => {
             require!(
-                gemm.k_ends().is_none(),
-                "TMA cannot stop where a group along K ends. Use another loader."
+                gemm.k_ends().is_none() || axis == 0,
+                "{name} is contiguous along K, where TMA cannot stop at a group's end. Use another loader, or a repack."
             );
             check_mappable(name, data, target, "Use another loader, or a repack.")?;
             let is_plain = !plan.transpose && plan.loaders.0 == [0; 2] && plan.vector.0 == [1; 2];

@@ -103,6 +103,10 @@ impl<'a, 'k> TmaProducer<'a, 'k> {
     /// Sets `loaded` to the number of steps that are in the ring.
     fn start(&self, work: &Work<'k>, loaded: Variable<'k>) {
         let Self { k, ring, stages: Stages { layout, .. }, .. } = *self;
+        if self.gemm.k_ends().is_some() {
+            // The previous kernel may be writing the groups' ends, which say what to load.
+            return await_previous_kernel(k);
+        }
         // Any operand may be brought as far as L2, which later writes still reach.
         let prefetch = |side: usize, from: u32| {
             let is_first = self.scheduler.prefetches(work, side);

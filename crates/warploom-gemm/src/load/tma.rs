@@ -4,9 +4,10 @@ use warploom_core::Result;
 use warploom_kernel::{Barrier, Eviction, Swizzle, Target, TensorMap, TensorMapHandle, Type, Value};
 
 use super::scales::ScaleLoader;
+use super::windows;
 use crate::math::{gcd, oriented};
 use crate::problem::{Format, Gemm, Tensor, Term};
-use crate::schedule::{Scheduler, Work};
+use crate::schedule::{OutputTile, Scheduler, Work};
 use crate::stage::{StageLayout, Stages};
 use crate::tile::{BoxView, SharedTile};
 
@@ -92,7 +93,13 @@ impl<'k> TmaLoader<'k> {
             let is_own = if index == 0 { k.constant(Type::Bool, true) } else { (step * index).lt(share) };
             (cluster.place(1 - side) * share + step * index, is_own)
         };
-        let view = |data: &Tensor| BoxView::new(k, data, &gemm.batch, tile, rows);
+        let view = |data: &Tensor| {
+            if gemm.k_ends().is_none() {
+                return BoxView::new(k, data, &gemm.batch, tile, rows);
+            }
+            let (windows, count) = windows::windows(data, stages.layout.k_tile);
+            BoxView::new(k, &windows, &[count], tile, rows)
+        };
         let term = |Term { parts, start }: &Term| {
             (k.argument(*start as u32).named(of("term_start")), parts.iter().map(view).collect())
         };
@@ -149,7 +156,12 @@ impl<'k> TmaLoader<'k> {
         body: impl Fn(TensorMapHandle<'k>, &[Value<'k>], Value<'k>),
     ) {
         let depth = self.format.stored(work.k_start + depth);
-        self.in_term(&self.terms, depth, &|views, depth| self.each_box_of(views, work, depth, &body));
+        if let Some(end) = work.k_end {
+            let [window, depth] = windows::place(depth, end, self.stages.layout.k_tile);
+            let tile = OutputTile { batch: vec![window], ..work.tile };
+            return self.each_box_of(&self.views, &tile, depth, body);
+        }
+        self.in_term(&self.terms, depth, &|views, depth| self.each_box_of(views, &work.tile, depth, &body));
     }
 
     /// Runs `body` with the views of the term that holds `depth`, the first or one of `terms`, and the depth in that term.
@@ -164,11 +176,11 @@ impl<'k> TmaLoader<'k> {
         depth.builder().if_else(depth.ge(*start), in_last, in_earlier);
     }
 
-    /// [`Self::each_box`] in the term with these `views`, `depth` stored elements into it.
+    /// [`Self::each_box`] for `tile` in the term with these `views`, `depth` stored elements into it.
     fn each_box_of(
         &self,
         views: &[BoxView<'k>],
-        work: &Work<'k>,
+        tile: &OutputTile<'k>,
         depth: Value<'k>,
         body: impl Fn(TensorMapHandle<'k>, &[Value<'k>], Value<'k>),
     ) {
@@ -181,9 +193,8 @@ impl<'k> TmaLoader<'k> {
             let (part, row) = self.stages.layout.interleavings[self.side].source(row);
             part.branch(views, &|view| {
                 // The results of a box past the edge are never stored, and any other box loads faster than zeros.
-                let row = work.tile.corner[self.side] + row;
-                let at =
-                    view.coordinates(&work.tile.batch, [row.lt(self.size).select(row, 0), depth + column]);
+                let row = tile.corner[self.side] + row;
+                let at = view.coordinates(&tile.batch, [row.lt(self.size).select(row, 0), depth + column]);
                 body(view.map.evicting(self.policy), &at, offset);
             });
         };

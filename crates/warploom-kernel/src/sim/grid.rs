@@ -7,6 +7,7 @@ use warploom_core::{Result, ensure, error};
 use super::Setup;
 use super::code::Code;
 use super::headroom::Headroom;
+use super::memory::Memory;
 use super::place::{Home, Place};
 use crate::{Address, Argument, Buffer, Launch, Target, TensorMap};
 
@@ -53,6 +54,17 @@ impl<'a> Grid<'a> {
             is_dependent: kernel.is_dependent(),
             files: vec![file; warps as usize],
             code,
+        })
+    }
+
+    /// The base of a tensor map that begins outside every allocation in `memory`, if one does. The hardware faults on
+    /// such a map even if all of its boxes lie within one.
+    pub(super) fn stray_map(&self, memory: &mut Memory) -> Option<u64> {
+        let bound = self.launch.arguments.iter().zip(&self.bits);
+        let maps = bound.filter(|(argument, _)| matches!(argument, Argument::TensorMap(_)));
+        maps.map(|(_, &base)| base).find(|&base| {
+            let (window, offset) = Memory::split(base);
+            !memory.region(window).is_some_and(|region| region.holds(offset, 1))
         })
     }
 }

@@ -150,6 +150,11 @@ impl Run<'_> {
             verdict => verdict?,
         }
         let grid = Grid::new(launch, self.target, self.setup, self.scratch, &mut self.memory.headroom)?;
+        if let Some(base) = grid.stray_map(self.memory) {
+            let message = format!("a tensor map begins at {base:#x}, which lies in no allocation");
+            self.log.stop(Finding::new(Fault::OutOfBounds, &kernel.name, message, Vec::new()));
+            return Ok(());
+        }
         let mut counters = self.setup.counts_traffic.then(|| Counters::new(&grid.code));
         let mut shared: Vec<_> =
             (0..launch.cluster).map(|_| Region::new(kernel.shared_bytes().into())).collect();

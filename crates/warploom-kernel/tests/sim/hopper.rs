@@ -1,6 +1,6 @@
 //! Tensor copies, transaction barriers, clusters, register budgets and dependent launch.
 
-use warploom_kernel::{Barrier, Swizzle, TensorMap, TensorMapHandle};
+use warploom_kernel::{Address, Barrier, Swizzle, TensorMap, TensorMapHandle};
 
 use super::*;
 
@@ -48,6 +48,23 @@ fn a_box_is_swizzled_and_filled_with_zeros() {
     assert_eq!([at(0, 9), at(1, 3), at(1, 5), at(5, 31), at(6, 9)], [0, 0, 1, 4 * 64 + 27, 0]);
     assert_eq!(load_box([4, 0], Swizzle::None, 1024).output()[24..28], [28, 29, 0, 0]);
     load_box([2, 0], Swizzle::None, 1024).finding(Fault::Misaligned);
+}
+
+#[test]
+fn a_map_that_begins_before_its_buffer_is_found_although_its_box_lies_within() {
+    let case = Case::new("sm_90a", 1, 32, |k| {
+        let (tile, full) = (k.shared("tile", 1024, 1024), barriers(k, &[1]));
+        let base = Address { buffer: Buffer::Bound(0), offset: -256 };
+        let (sizes, strides, box_sizes) = (vec![32, 2], vec![256], vec![32, 1]);
+        let map = TensorMap { base, element_bytes: 4, sizes, strides, box_sizes, swizzle: Swizzle::None };
+        k.when(k.thread().eq(0), || {
+            full.arrive_expecting(128);
+            k.tensor_map(map).load(&[0, 1].map(|at| k.constant(Type::U32, at)), tile, full, None);
+            full.wait(0);
+        });
+    });
+    let finding = case.finding(Fault::OutOfBounds);
+    assert!(finding.to_string().contains("a tensor map begins"), "{finding}");
 }
 
 #[test]
