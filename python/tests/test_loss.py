@@ -61,8 +61,9 @@ def test_the_loss_and_its_gradients_are_as_accurate_as_pytorchs(leading, dtype, 
 
 
 @pytest.mark.parametrize("frozen", [0, 1, 3])
-def test_any_argument_may_need_no_gradient(frozen, layer):
-    arguments = layer(70)
+@pytest.mark.parametrize("rows", [40, 70])
+def test_any_argument_may_need_no_gradient(frozen, rows, layer):
+    arguments = layer(rows)
     arguments[frozen].requires_grad_(False)
     assert_like_stock(arguments)
     assert_like_stock(arguments[:3], reduction="none")
@@ -121,6 +122,19 @@ def test_no_tensor_grows_as_tokens_times_classes(reduction, layer, monkeypatch):
     with Watch():
         linear_cross_entropy(*arguments, reduction=reduction).sum().backward()
     assert max(largest) == 1000 * DEPTH
+
+
+@pytest.mark.parametrize("is_frozen", [False, True])
+@pytest.mark.parametrize("rows", [32, 33, 64, 80])
+def test_the_backward_pass_is_left_no_more_than_pytorchs(rows, is_frozen, layer):
+    x, weight, target, _ = layer(rows)
+    weight.requires_grad_(not is_frozen)
+    saved = {}
+    with torch.autograd.graph.saved_tensors_hooks(lambda x: saved.setdefault(x.data_ptr(), x), lambda x: x):
+        linear_cross_entropy(x, weight, target)
+    # PyTorch keeps the logits, and x if the weight trains. Each side also has a few numbers for each row.
+    stock = 2 * rows * CLASSES + weight.nbytes + (0 if is_frozen else x.nbytes)
+    assert sum(each.nbytes for each in saved.values()) <= stock + 24 * rows
 
 
 def test_mistakes_are_refused(layer, device):

@@ -129,16 +129,27 @@ class _Early(torch.autograd.Function):
 
     @staticmethod
     def forward(ctx: Any, *arguments: Any) -> Tensor:
-        *layer, classes, picked, is_counted = arguments
-        margins, *saved = torch.ops.warploom.loss_early(*layer, classes, picked, _needs(ctx))
-        ctx.save_for_backward(*layer, *saved)
+        x, weight, bias, classes, picked, is_counted = arguments
+        margins, *saved = torch.ops.warploom.loss_early(x, weight, bias, classes, picked, _needs(ctx))
+        ctx.save_for_backward(x if ctx.needs_input_grad[1] else None, weight, *saved)
+        ctx.bias_type = None if bias is None else bias.dtype
         return _losses(margins, is_counted).sum()
 
     @staticmethod
     @torch.autograd.function.once_differentiable
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
-        gradients = torch.ops.warploom.loss_last(*ctx.saved_tensors, grad, _needs(ctx))
-        return *_needed(gradients, ctx), None, None, None
+        x, weight, slopes, scale, of_x, of_weight, of_bias = ctx.saved_tensors
+        needs, last, dtype = _needs(ctx), torch.ops.warploom.loss_last, weight.dtype
+        grad_x = grad_weight = grad_bias = None
+        # Each gradient is an operator of its own, so that a compiler frees `x` before it makes room for that one's.
+        if needs[1]:
+            scaled = (x[x.shape[0] - slopes.shape[0] :] * scale).to(dtype)
+            grad_weight = last(slopes.T, scaled, of_weight, grad, dtype)
+        if needs[2]:
+            grad_bias = last(scale[:, 0].to(dtype), slopes, of_bias, grad, ctx.bias_type)
+        if needs[0]:
+            grad_x = torch.ops.warploom.loss_last_of_input(weight, slopes, scale, of_x, grad)
+        return grad_x, grad_weight, grad_bias, None, None, None
 
 
 class _Recomputed(torch.autograd.Function):

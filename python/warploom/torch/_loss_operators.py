@@ -4,7 +4,7 @@ They are opaque, so that no compiler reorders the chunks and keeps several in me
 gradient of a chunk's logits is called its slopes, and `needs` says which of x, the weight and the bias need a gradient.
 """
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from typing import Any, NamedTuple
 
 import torch
@@ -30,10 +30,9 @@ class _Layer(NamedTuple):
     #: Each row's class. It is a float, since a GPU compares those several times as fast as 64-bit integers.
     classes: Tensor
 
-    def chunks(self) -> Iterator[tuple[slice, "_Layer"]]:
-        """The rows of each chunk, and the layer for those alone. Only the first may be short."""
-        size = _chunk_rows(self.x)
-        for end in reversed(range(len(self.x), 0, -size)):
+    def chunks(self, size: int) -> Iterator[tuple[slice, "_Layer"]]:
+        """The rows of each chunk of `size`, and the layer for those alone. Only the first may be short."""
+        for end in reversed(range(len(self.x), 0, -max(size, 1))):
             rows = slice(max(end - size, 0), end)
             yield rows, self._replace(x=self.x[rows], classes=self.classes[rows])
 
@@ -59,13 +58,20 @@ def _product(a: Tensor, b: Tensor, epilogue: str | None, out: Any, offs: Any = N
     return _native.product(FRAMEWORK, request)
 
 
-def _chunk_rows(x: Tensor) -> int:
-    """With twice K, a chunk takes no more memory than the f32 gradient that a second chunk makes necessary."""
-    return max(_ROWS.get(x.device.type, _ROWS["cuda"]), 2 * x.shape[1])
+def _chunk_rows(x: Tensor, sums_weight: bool) -> Any:
+    """The rows of `x` in a chunk, so that the loss takes less memory than all of the logits would.
+
+    If it `sums_weight`'s gradient, a second chunk makes an f32 one necessary, which is as large as twice K rows of logits.
+    """
+    rows, depth = x.shape
+    usual = max(_ROWS.get(x.device.type, _ROWS["cuda"]), 2 * depth)
+    if rows > usual + 2 * depth:
+        return usual
+    return rows if sums_weight else torch.sym_min(rows, usual // 2)
 
 
-def _workspace(x: Tensor, weight: Tensor) -> Tensor:
-    rows, classes = torch.sym_min(x.shape[0], _chunk_rows(x)), weight.shape[0]
+def _workspace(x: Tensor, weight: Tensor, needs: list[bool]) -> Tensor:
+    rows, classes = _chunk_rows(x, needs[1]), weight.shape[0]
     return x.new_empty_strided([rows, classes], [classes + -classes % _PITCH, 1])
 
 
@@ -86,7 +92,7 @@ def _others(*arguments: Any) -> Tensor:
     layer = _Layer(*arguments)
     others = _wide(layer.x, len(layer.x))
     # A chunk bounds the reduction's partial results too.
-    for rows, chunk in layer.chunks():
+    for rows, chunk in layer.chunks(_chunk_rows(layer.x, sums_weight=True)):
         chunk.logits("row_logsumexp(where(is_target, -inf, z))", others[rows])
     return others
 
@@ -96,11 +102,15 @@ def _gradients(*arguments: Any) -> list[Tensor]:
     *given, others, missed, needs = arguments
     x, weight, *_ = layer = _Layer(*given)
     grad_x, grad_weight, grad_bias = results = _allocate_gradients(*arguments)
-    workspace, sums, total = _workspace(x, weight), _wide(x, len(weight)), _wide(x, len(weight)).zero_()
+    workspace, sums, total = (
+        _workspace(x, weight, needs),
+        _wide(x, len(weight)),
+        _wide(x, len(weight)).zero_(),
+    )
     partial = _wide(x, *weight.shape) if needs[1] and len(x) > len(workspace) else None
     # `others` is -inf where the target is the only class that is left.
     slope = "s = where(is_target, -1, where(missed == 0, 0, exp(min(z - others, 0)))) * missed; "
-    for rows, chunk in layer.chunks():
+    for rows, chunk in layer.chunks(len(workspace)):
         slopes = workspace[: len(chunk.x)]
         epilogue, out = (slope + "s, column_sum(s)", (slopes, sums)) if needs[2] else (slope + "s", slopes)
         chunk.logits(epilogue, out, others=others[rows, None], missed=missed[rows, None])
@@ -121,23 +131,30 @@ def _gradients(*arguments: Any) -> list[Tensor]:
 
 def _allocate_early(x: Tensor, weight: Tensor, *rest: Any) -> list[Tensor]:
     """The margins; the last chunk's slopes and their scales; and the earlier chunks' shares of the three gradients."""
-    needs, (rows, depth), classes, slopes = rest[-1], x.shape, weight.shape[0], _workspace(x, weight)
-    has_earlier = [is_needed and rows > _chunk_rows(x) for is_needed in needs]
+    needs, (rows, depth), classes = rest[-1], x.shape, weight.shape[0]
+    slopes = _workspace(x, weight, needs)
+    has_earlier = [is_needed and rows > slopes.shape[0] for is_needed in needs]
     shapes = [(rows - slopes.shape[0], depth), (classes, depth), (classes,)]
     earlier = [_wide(x, *(shape if has else [0])) for shape, has in zip(shapes, has_earlier, strict=True)]
     return [_wide(x, rows), slopes, _wide(x, slopes.shape[0], 1), *earlier]
 
 
 def _early(*arguments: Any) -> list[Tensor]:
-    *given, picked, _ = arguments
+    *given, picked, needs = arguments
     layer = _Layer(*given)
-    margins, workspace, scales, *earlier = results = _allocate_early(*arguments)
-    for rows, chunk in layer.chunks():
+    margins, workspace, scales, of_x, of_weight, of_bias = results = _allocate_early(*arguments)
+    for rows, chunk in layer.chunks(len(workspace)):
         slopes, scale = workspace[: len(chunk.x)], scales[: len(chunk.x)]
         _unscaled_slopes(chunk, picked[rows, None], slopes, scale, margins[rows, None])
-        if rows.stop < len(layer.x):
-            outs = [earlier[0][rows], *earlier[1:]]
-            _add_share(chunk.x, layer.weight, slopes, scale, earlier[1:] if rows.start else [], 1.0, outs)
+        if rows.stop == len(layer.x):
+            continue
+        if needs[0]:
+            _share_of_input(layer.weight, slopes, scale, 1.0, of_x[rows])
+        if needs[1]:
+            scaled = torch.mul(chunk.x, scale, out=torch.empty_like(chunk.x))
+            _share(slopes.T, scaled, of_weight if rows.start else None, 1.0, of_weight)
+        if needs[2]:
+            _share(scale[:, 0].to(slopes.dtype), slopes, of_bias if rows.start else None, 1.0, of_bias)
     return results
 
 
@@ -166,49 +183,42 @@ def _unscaled_slopes(chunk: _Layer, picked: Tensor, slopes: Tensor, scale: Tenso
     torch.add(sums.log(), shift, out=margins)
 
 
-def _add_share(
-    x: Tensor,
-    weight: Tensor,
-    slopes: Tensor,
-    scale: Tensor,
-    earlier: Sequence[Tensor],
-    grad: Any,
-    outs: list[Tensor],
-) -> None:
-    """Writes the gradients of one chunk, times `grad`, to those of `outs` that are not empty.
-
-    `earlier` is empty, or has what to add to the weight's and to the bias's.
-    """
-    of_weight, of_bias = earlier or (0.0, 0.0)
-    added = "(acc + earlier) * grad"
-    if outs[1].numel():
-        _product(
-            slopes.T,
-            torch.mul(x, scale, out=x.new_empty(x.shape)),
-            added,
-            outs[1],
-            earlier=of_weight,
-            grad=grad,
-        )
-    if outs[2].numel():
-        _product(scale[:, 0].to(x.dtype), slopes, added, outs[2], earlier=of_bias, grad=grad)
-    if outs[0].numel():
-        _product(slopes, weight, "acc * (scale * grad)", outs[0], scale=scale, grad=grad)
+def _share(left: Tensor, right: Tensor, earlier: Tensor | None, grad: Any, out: Tensor) -> Tensor:
+    """Writes one chunk's share of a parameter's gradient, `left @ right`, plus any `earlier` ones, times `grad`."""
+    added = 0.0 if earlier is None else earlier
+    return _product(left, right, "(acc + earlier) * grad", out, earlier=added, grad=grad)
 
 
-def _last(*arguments: Any) -> list[Tensor]:
-    """The gradients, from what `_early` left and the upstream `grad` of the sum of the losses."""
-    x, weight, _, slopes, scale, of_x, *earlier, grad, needs = arguments
-    grad_x, *others = results = _allocate_gradients(*arguments)
-    first = len(x) - len(slopes)
-    _add_share(x[first:], weight, slopes, scale, earlier if first else [], grad, [grad_x[first:], *others])
-    if first and needs[0]:
-        torch.mul(of_x, grad, out=grad_x[:first])
-    return results
+def _share_of_input(weight: Tensor, slopes: Tensor, scale: Tensor, grad: Any, out: Tensor) -> None:
+    _product(slopes, weight, "acc * (scale * grad)", out, scale=scale, grad=grad)
+
+
+def _allocate_last(left: Tensor, right: Tensor, earlier: Tensor, grad: Tensor, dtype: torch.dtype) -> Tensor:
+    return right.new_empty([*left.shape[:-1], right.shape[1]], dtype=dtype)
+
+
+def _last(*arguments: Any) -> Tensor:
+    """A parameter's gradient, from what `_early` left and the upstream `grad` of the sum of the losses."""
+    left, right, earlier, grad, _ = arguments
+    return _share(left, right, earlier if earlier.numel() else None, grad, _allocate_last(*arguments))
+
+
+def _allocate_last_of_input(
+    weight: Tensor, slopes: Tensor, scale: Tensor, earlier: Tensor, grad: Tensor
+) -> Tensor:
+    return weight.new_empty([earlier.shape[0] + slopes.shape[0], weight.shape[1]])
+
+
+def _last_of_input(*arguments: Any) -> Tensor:
+    """The same for the gradient of x."""
+    (weight, slopes, scale, earlier, grad), result = arguments, _allocate_last_of_input(*arguments)
+    _share_of_input(weight, slopes, scale, grad, result[len(earlier) :])
+    if len(earlier):
+        torch.mul(earlier, grad, out=result[: len(earlier)])
+    return result
 
 
 _LAYER = "Tensor x, Tensor weight, Tensor? bias"
-_SAVED = "Tensor slopes, Tensor scale, Tensor of_x, Tensor of_weight, Tensor of_bias"
 _define("loss_others", f"({_LAYER}, Tensor classes) -> Tensor", _others, lambda x, *_: _wide(x, x.shape[0]))
 _define(
     "loss_gradients",
@@ -223,5 +233,14 @@ _define(
     _allocate_early,
 )
 _define(
-    "loss_last", f"({_LAYER}, {_SAVED}, Tensor grad, bool[] needs) -> Tensor[]", _last, _allocate_gradients
+    "loss_last",
+    "(Tensor left, Tensor right, Tensor earlier, Tensor grad, ScalarType dtype) -> Tensor",
+    _last,
+    _allocate_last,
+)
+_define(
+    "loss_last_of_input",
+    "(Tensor weight, Tensor slopes, Tensor scale, Tensor earlier, Tensor grad) -> Tensor",
+    _last_of_input,
+    _allocate_last_of_input,
 )
