@@ -278,8 +278,32 @@ def test_experts_train(normal, device):
 
     arguments = normal(24, 32, grad=True), normal(3, 48, 32, grad=True)
     compiled = check(lambda x, w: F.grouped_mm(x, w.mT, offs=offs).tanh(), *arguments, exact=one_by_one)
-    # On a GPU, the weights' gradient goes to whichever side is the faster.
-    assert len(compiled.launches(1)) >= (2 if device == "cpu" else 1)
+    assert len(compiled.launches(1)) == 2
+
+
+def routed(x, w, repeats):
+    """Each row of `x` `repeats` times in a sorted order, through a product, and added up where it came from."""
+    order = x.topk(repeats).indices.flatten().argsort()
+    inverse = torch.empty_like(order)
+    inverse[order] = torch.arange(len(order), device=x.device)
+    return (x[order // repeats] @ w).tanh()[inverse].view(len(x), repeats, -1).sum(1)
+
+
+@pytest.mark.parametrize(("repeats", "is_dynamic"), [(1, False), (3, False), (8, False), (8, True)])
+def test_the_gradient_of_sorted_rows_is_gathered_and_a_few_are_added_one_by_one(repeats, is_dynamic, normal):
+    x, w = normal(6, 32, grad=True), normal(32, 48, grad=True)
+    if is_dynamic:
+        torch._dynamo.mark_dynamic(x, 0)
+    compiled = check(lambda x, w: routed(x, w, repeats), x, w, dynamic=None)
+    assert not any("index_put" in name for name in compiled.others(1))
+    assert repeats < 8 or "sum" not in compiled.others(0) | compiled.others(1)
+
+
+@pytest.mark.parametrize("arrange", [lambda keys: keys.sort().values, lambda keys: keys.argsort() // 2 * 2])
+def test_the_gradient_of_rows_that_may_repeat_is_still_added(arrange, normal, device):
+    keys = torch.randint(6, [6], device=device)
+    compiled = check(lambda x, w: x[arrange(keys)] @ w, normal(6, 32, grad=True), normal(32, 48, grad=True))
+    assert any("index_put" in name for name in compiled.others(1))
 
 
 def test_fp8_with_scales(normal, device):

@@ -22,6 +22,7 @@ from warploom.torch._compile.halves import split_halves
 from warploom.torch._compile.launches import emit_launches
 from warploom.torch._compile.losses import fuse_losses
 from warploom.torch._compile.options import Settings, read_options
+from warploom.torch._compile.permutations import gather_gradients, unroll_gathered_sums
 from warploom.torch._compile.product import products
 from warploom.torch._compile.scales import fold_norms, move_constants
 from warploom.torch._compile.siblings import gather_siblings
@@ -52,8 +53,9 @@ class _Backend:
                 print(f"warploom: {line}", file=sys.stderr)
         # A graph from the cache would explain nothing.
         key = None if settings.explain else f"{_fingerprint()} {settings}"
+        last = functools.partial(rewrite, settings=settings)
         return inductor.compile_with(
-            module, inputs, theirs, functools.partial(rewrite, settings=settings), key
+            module, inputs, theirs, gather_gradients if settings.fuse else None, last, key
         )
 
     def reset(self) -> None:
@@ -66,6 +68,8 @@ backend = _Backend()
 
 def rewrite(graph: Graph, settings: Settings) -> None:
     """Gives the products of `graph`, a forward or a backward pass in ATen operators, to Warploom."""
+    if settings.fuse:
+        unroll_gathered_sums(graph)
     left = take_products(graph, settings.race)
     if settings.fuse and products(graph):
         for each in _REWRITES:

@@ -12,6 +12,7 @@ from torch.fx import Graph, GraphModule, Node
 try:
     import sympy  # type: ignore[import-untyped]
     from torch._dispatch.python import enable_python_dispatcher
+    from torch._guards import detect_fake_mode
     from torch._inductor import config, ir, list_mode_options, lowering
     from torch._inductor.compile_fx import compile_fx
     from torch._inductor.custom_graph_pass import CustomGraphPass
@@ -79,16 +80,18 @@ def compile_with(
     module: GraphModule,
     inputs: Sequence[Any],
     options: Mapping[str, Any],
-    rewrite: Callable[[Graph], None],
+    joint: Callable[[Graph], None] | None,
+    last: Callable[[Graph], None],
     key: str | None,
 ) -> Any:
     """Compiles `module` under `options`, which reach its backward pass too and change nothing global.
 
-    `rewrite` sees each graph just before it is lowered. `key` stands for it in the disk cache, which `None` avoids.
+    `joint` sees the graph of both passes before it is divided, and `last` each graph just before it is lowered. `key`
+    stands for them in the disk cache, which `None` avoids.
     """
-    hook = "post_grad_custom_post_pass"
-    last = _Pass(options.get(hook, getattr(config, hook)), rewrite, key)
-    return compile_fx(module, [*inputs], config_patches={**options, hook: last})
+    hooks = {"joint_custom_post_pass": joint, "post_grad_custom_post_pass": last}
+    passes = {name: _Pass(options.get(name, getattr(config, name)), x, key) for name, x in hooks.items() if x}
+    return compile_fx(module, [*inputs], config_patches={**options, **passes})
 
 
 def reset_cuda_graphs() -> None:
@@ -114,7 +117,9 @@ def hint(size: Any) -> int:
 
 def evaluate(function: Callable[..., Any], *arguments: Any, **keywords: Any) -> Any:
     """The fake result of `function`, for the graph that is being rewritten."""
-    with V.fake_mode, enable_python_dispatcher():
+    # Inductor has not yet set its own mode while it rewrites the joint graph.
+    mode = detect_fake_mode((arguments, keywords)) or V.fake_mode
+    with mode, enable_python_dispatcher():
         return function(*arguments, **keywords)
 
 

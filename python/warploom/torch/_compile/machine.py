@@ -64,13 +64,10 @@ def layout(matrix: Tensor) -> int | None:
     return axis if strides[axis] == 1 and strides[1 - axis] * matrix.itemsize % 16 == 0 else None
 
 
-def has_known_lead(a: Tensor, b: Tensor, tf32: bool, is_grouped: bool) -> bool:
+def has_known_lead(a: Tensor, b: Tensor, tf32: bool) -> bool:
     """Whether Warploom is taken to multiply `a` by `b` faster than PyTorch, with no need to time them."""
     if a.is_cpu:
         return True
-    # No TMA loads the operands of groups along K.
-    if is_grouped and b.dim() == 2:
-        return False
     smallest = min(map(hint, (*a.shape[-2:], b.shape[-1])))
     if not is_modelled(a.device) or (a.dim() > 2 and smallest < _SMALLEST_BATCHED):
         return False

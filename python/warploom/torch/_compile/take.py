@@ -71,7 +71,7 @@ def _take_theirs(node: Node, always_race: bool) -> str | None:
         node.replace_all_uses_with(Emitter(node)(aten.mul.Tensor, request["a"], request["b"]))
         node.graph.erase_node(node)
         return None
-    is_uncertain = always_race or not machine.has_known_lead(a, b, request["tf32"], "offs" in request)
+    is_uncertain = always_race or not machine.has_known_lead(a, b, request["tf32"])
     if is_uncertain and (reason := race.objection(node, request)):
         return reason
     # These two scale the product and what is added, as Warploom's do. Where beta is 0, the addend is not read.
