@@ -9,6 +9,8 @@ from importlib.metadata import version
 import pytest
 import torch
 
+from warploom.torch._modules import linear
+
 # JAX would take most of a GPU for itself.
 os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
 
@@ -32,6 +34,12 @@ def pytest_ignore_collect(collection_path, config):
 @pytest.fixture
 def device(request):
     return request.config.getoption("device")
+
+
+@pytest.fixture(autouse=True)
+def short_products_are_recorded(monkeypatch):
+    """On a GPU, `accelerate` would leave the training of layers as small as the tests' to PyTorch."""
+    monkeypatch.setitem(linear._SHORTEST_RECORDED, "cuda", 0)
 
 
 @pytest.fixture

@@ -9,6 +9,7 @@ from torch.testing import assert_close
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from warploom.torch import accelerate
+from warploom.torch._modules import linear
 
 SIZES = {"vocab_size": 50, "hidden_size": 32, "num_hidden_layers": 2, "num_attention_heads": 2}
 CONFIGS = {
@@ -78,6 +79,20 @@ def test_training_gives_the_stock_gradients_with_no_kernel_for_an_activation_or_
         "tanh_backward",
         "gelu_backward",
     }
+
+
+def test_layers_that_the_host_would_bound_are_trained_by_pytorch(models, device, monkeypatch):
+    stock, model, _, mlp, tokens = models
+    monkeypatch.setitem(linear._SHORTEST_RECORDED, device, 2**35)
+    for each in (stock, model):
+        with Operators() as operators:
+            each(tokens, labels=tokens).loss.backward()
+    assert_close([p.grad for p in model.parameters()], [p.grad for p in stock.parameters()])
+    # GPT-2's activation costs PyTorch more of the host's time than any product of ours.
+    assert "mm" in operators.names and ("matmul" in operators.names) == mlp.startswith("gelu-tanh")
+    with torch.no_grad(), Operators() as operators:
+        model(tokens)
+    assert not operators.names & {"mm", "addmm"}
 
 
 def test_the_state_dict_its_memory_and_its_ties_stay(models):

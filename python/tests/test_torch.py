@@ -3,6 +3,7 @@ import pytest
 import torch
 import torch.nn.functional as F
 from torch.testing import assert_close
+from torch.utils.flop_counter import FlopCounterMode
 
 import warploom
 import warploom.torch
@@ -121,6 +122,21 @@ def test_bad_tensors_are_named(normal):
             warploom.matmul(a, a, bias=np.ma.masked_less(np.arange(3), 1))
         with pytest.raises(ValueError, match="bias is on meta"):
             warploom.matmul(a, a, bias=torch.empty(3, device="meta"))
+
+
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
+@pytest.mark.parametrize("activation", ["gelu", "silu", "sigmoid", "swiglu"])
+def test_the_backward_pass_does_not_multiply_again_for_an_activation(normal, activation, dtype):
+    inputs = [normal(*shape).div(4).to(dtype).requires_grad_() for shape in [(9, 32), (24, 32), (24,)]]
+    got = warploom.linear(*inputs, activation=activation)
+    with torch.no_grad():
+        assert torch.equal(got, warploom.linear(*inputs, activation=activation))
+    with FlopCounterMode(display=False) as counter:
+        gradients = torch.autograd.grad(got.sum(), inputs)
+    assert counter.get_total_flops() == 2 * (2 * 9 * 32 * 24)
+    z = F.linear(*[each.double() for each in inputs])
+    want = F.silu(z[:, :12]) * z[:, 12:] if activation == "swiglu" else ACTIVATIONS[activation](z)
+    assert_close(gradients, torch.autograd.grad(want.sum(), inputs), atol=0.02, rtol=0.02)
 
 
 @pytest.mark.parametrize("activation", ACTIVATIONS)

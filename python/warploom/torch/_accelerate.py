@@ -26,9 +26,9 @@ def accelerate(
 ) -> Report:
     """Makes `model`'s products with its weights run on Warploom, in place, and fuses the MLPs that it recognises.
 
-    It covers `torch.nn.Linear` and `MultiheadAttention`, and the `Conv1D` and the experts of transformers. The state
-    dict stays as it was, no weight is copied, and the model can still be trained, moved, saved and compiled. Calling
-    it again changes the options. If it raises, the model is as it was.
+    It covers `torch.nn.Linear` and `MultiheadAttention`, the `Conv1D` and the experts of transformers, and peft's LoRA
+    layers. The state dict stays as it was, no weight is copied, and the model can still be trained, moved, saved and
+    compiled. Calling it again changes the options. If it raises, the model is as it was.
 
     Args:
         quantize: A format of `warploom.quantize`, which also explains `group_size` and `zero_points`. The weights
@@ -102,6 +102,8 @@ def _convert_all(found: Survey, options: dict[str, Any]) -> None:
         _convert(attention, _modules.Attention, options)
     for encoder in found.encoders.values():
         _convert(encoder, _modules.EncoderLayer, {})
+    for wrapper in found.adapted.values():
+        _convert(wrapper, _modules.Lora, {})
     for embedding in filter(_modules.held, found.embeddings.values()):
         _convert(embedding, _modules.QuantizedEmbedding, {})
 

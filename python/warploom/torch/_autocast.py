@@ -41,6 +41,13 @@ def narrowed(operand: Tensor) -> Tensor:
     return entry[2]
 
 
+def with_narrowed_operands(request: Any) -> Any:
+    """`request` with its `a`, `b` and `up` narrowed, as far as they are ordinary tensors."""
+    return request | {
+        name: narrowed(request[name]) for name in ("a", "b", "up") if type(request.get(name)) in PLAIN
+    }
+
+
 def _is_cached(operand: Tensor) -> bool:
     """Whether PyTorch would keep its narrowed copy of `operand`."""
     return (

@@ -1,7 +1,7 @@
 """The gradients of a plain product, which are products of Warploom's too, and what other gradients share with them."""
 
+import functools
 from collections.abc import Callable
-from functools import partial
 from typing import Any
 
 import torch
@@ -13,7 +13,6 @@ from warploom import _native
 from warploom._pytorch import FRAMEWORK, is_transformed
 from warploom._quantized import QuantizedWeight
 from warploom._request import Request
-from warploom.torch import _repeated
 
 #: An addend's shape and type, which is all that its gradient needs of it.
 Kind = tuple[torch.Size, torch.dtype]
@@ -22,12 +21,15 @@ Kind = tuple[torch.Size, torch.dtype]
 ACTIVATE: dict[str, Callable[[Tensor], Tensor]] = {
     "relu": F.relu,
     "gelu": F.gelu,
-    "gelu-tanh": partial(F.gelu, approximate="tanh"),
+    "gelu-tanh": functools.partial(F.gelu, approximate="tanh"),
     "silu": F.silu,
 }
 
 
 def _silu(grad: Tensor, z: Tensor) -> Tensor:
+    if not torch.is_grad_enabled() and not is_vectorised(grad):
+        return torch.ops.aten.silu_backward(grad, z)
+    # That operator has no gradient of its own.
     sigmoid = z.sigmoid()
     return grad * sigmoid * (1 + z * (1 - sigmoid))
 
@@ -45,8 +47,8 @@ THROUGH: dict[str, Callable[[Tensor, Tensor], Tensor]] = {
     "silu": _silu,
     "sigmoid": lambda grad, z: torch.ops.aten.sigmoid_backward(grad, z.sigmoid()),
     "tanh": lambda grad, z: torch.ops.aten.tanh_backward(grad, z.tanh()),
-    "swiglu": partial(_gated, "silu"),
-    "geglu": partial(_gated, "gelu"),
+    "swiglu": functools.partial(_gated, "silu"),
+    "geglu": functools.partial(_gated, "gelu"),
 }
 
 
@@ -91,15 +93,33 @@ def multiply(
         request["alpha"] = alpha
     if add is not None:
         request["add"] = add
-    return _repeated.product(request)
+    return FRAMEWORK.product(request)
 
 
-def of_weight(grad: Tensor, x: Tensor, is_linear: bool, hints: Request) -> Tensor:
-    """The gradient of the matrix by which `x` was multiplied, in its own layout: [N, K] if it `is_linear`."""
+def of_weight(
+    grad: Tensor,
+    x: Tensor,
+    is_linear: bool,
+    hints: Request,
+    alpha: float = 1,
+    dtype: torch.dtype | None = None,
+) -> Tensor:
+    """The gradient of the matrix by which `x` was multiplied, in its own layout: [N, K] if it `is_linear`.
+
+    It is multiplied by `alpha`, and is of `dtype` or else of the type of `x`.
+    """
     if x.ndim != 2:
         rows = x.shape[:-1].numel()
         grad, x = grad.reshape(rows, grad.shape[-1]), x.reshape(rows, x.shape[-1])
-    return multiply(grad.t(), x, x.dtype, hints) if is_linear else multiply(x.t(), grad, x.dtype, hints)
+    left, right = (grad, x) if is_linear else (x, grad)
+    return multiply(left.t(), right, dtype or x.dtype, hints, alpha)
+
+
+def as_rows(weight: Tensor, description: str | None, is_linear: bool, grad: Tensor) -> Tensor:
+    """A layer's `weight` as the plain [N, K] by which `grad` is multiplied. With a `description`, it is quantised data."""
+    if description is not None:
+        return decoded(QuantizedWeight(description, weight), grad)
+    return weight if is_linear else weight.t()
 
 
 def decoded(weight: QuantizedWeight, grad: Tensor) -> Tensor:
@@ -121,19 +141,49 @@ def of_addend(grad: Tensor, addend: Kind, factor: float = 1) -> Tensor:
 
 
 def through_activation(grad: Tensor, activation: str, request: Any) -> Tensor:
-    """The gradient of the product `request`, where `grad` is that of its `activation`.
-
-    The forward pass never stored the activation's input, so it is computed again, unrounded.
-    """
+    """The gradient of the product `request`, where `grad` is that of its `activation`, whose input is computed again."""
     z = FRAMEWORK.product(request | {"out_dtype": wide(grad.dtype)})
     return THROUGH[_native.activation_name(activation)](grad.to(z.dtype), z)
 
 
-def save(ctx: Any, request: Request) -> None:
-    """Keeps what `backward` needs. The first arguments of `ctx`'s function are `a`, `b`, `bias` and `add`."""
+def with_activation_input(request: Request) -> Request | None:
+    """A product that gives the result of `request` and then its activation's input, in two halves if that is gated.
+
+    There is none for a forced plan, which might not suit it, or for a factor of 0, whose operand is not to be read.
+    """
+    given: Any = {"alpha": 1, "beta": 1, **request}
+    if given.get("plan") is not None or not (given["alpha"] and given["beta"]):
+        return None
+    operands = {name: x for name in ("bias", "add") if (x := given.pop(name, None)) is not None}
+    factors = {"alpha": given.pop("alpha"), "beta": given.pop("beta")}
+    names = ("alpha", "beta") if "add" in operands else ("alpha",)
+    operands |= {name: float(factors[name]) for name in names if factors[name] != 1}
+    # The input is rounded as PyTorch's own is, but never to f16, which lacks the range of the sums.
+    types = {given["a"].dtype, given["b"].dtype, given.get("out_dtype") or torch.bfloat16}
+    kept = "bf16" if types == {torch.bfloat16} else "f64" if torch.float64 in types else "f32"
+    epilogue = _keeping(given.pop("activation"), kept, *operands)
+    return given | {"epilogue": epilogue, "operands": operands}
+
+
+@functools.cache
+def _keeping(activation: str, kept: str, *operands: str) -> str:
+    """The epilogue that gives `activation` of the sum with those `operands`, and its input in the type `kept`."""
+    name = _native.activation_name(activation).replace("-", "_")
+    z = "alpha * acc" if "alpha" in operands else "acc"
+    z += " + beta * add" if "beta" in operands else " + add" if "add" in operands else ""
+    z += " + bias" if "bias" in operands else ""
+    inputs = ["gate(z)", "up(z)"] if name in ("swiglu", "geglu") else ["z"]
+    return f"z = {z}; {name}(z), " + ", ".join(f"{kept}({each})" for each in inputs)
+
+
+def save(ctx: Any, request: Request, *kept: Tensor) -> None:
+    """Keeps what `backward` needs. The first arguments of `ctx`'s function are `a`, `b`, `bias` and `add`.
+
+    `kept` is the activation's input, as `with_activation_input` gives it, if that was stored.
+    """
     a, b = request["a"], request["b"]
     if request.get("activation"):
-        ctx.save_for_backward(a, b, request.get("bias"), request.get("add"))
+        ctx.save_for_backward(a, b, request.get("bias"), request.get("add"), *kept)
     else:
         # Each operand serves only the other's gradient. One that is not kept may be freed or overwritten.
         needs = ctx.needs_input_grad
@@ -153,8 +203,12 @@ def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
     is_b_flipped = is_linear and not is_b_vector
     b = b.mT if is_b_flipped and b is not None else b
 
-    grad_z = grad
-    if activation:
+    grad_z, kept = grad, addends[2:]
+    # A pass that is itself differentiated needs to know how the activation's input came about.
+    if kept and not torch.is_grad_enabled():
+        z = kept[0] if len(kept) == 1 else torch.cat(kept, dim=-1)
+        grad_z = THROUGH[_native.activation_name(activation)](grad.to(z.dtype), z)
+    elif activation:
         again = {"a": a, "b": b, "bias": addends[0], "add": addends[1], "alpha": alpha, "beta": beta, **hints}
         grad_z = through_activation(grad, activation, again)
 

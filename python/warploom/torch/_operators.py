@@ -19,7 +19,7 @@ from warploom import _native
 from warploom._pytorch import FRAMEWORK, as_tensor
 from warploom._quantized import QuantizedWeight
 from warploom._request import SWITCHES, Request, is_basic, outputs
-from warploom.torch import _fakes, _gradients, _operator_gradients, _sharding
+from warploom.torch import _fakes, _gradients, _operator_gradients, _repeated, _sharding
 from warploom.torch._autocast import narrowed
 from warploom.torch._quantized_tensor import QuantizedTensor, dequantize, dequantize_rows
 
@@ -180,9 +180,15 @@ class _EagerMatmul(torch.autograd.Function):
     """`warploom::matmul` without its two trips through the dispatcher, and with no view of the weight."""
 
     @staticmethod
-    def forward(ctx: Any, a: Tensor, b: Tensor, bias: Any, add: Any, request: Request) -> Tensor:
-        _gradients.save(ctx, request)
-        return _native.product(FRAMEWORK, request)
+    def forward(
+        ctx: Any, a: Tensor, b: Tensor, bias: Any, add: Any, request: Request, keeping: Any
+    ) -> Tensor:
+        if keeping is None:
+            _gradients.save(ctx, request)
+            return _native.product(FRAMEWORK, request)
+        result, *kept = _repeated.product(keeping)
+        _gradients.save(ctx, request, *kept)
+        return result
 
     backward = staticmethod(_gradients.backward)
 
@@ -207,7 +213,9 @@ def eager_product(request: Request) -> Tensor | tuple[Tensor, ...]:
     if _is_any_autocast_enabled():
         a, b = narrowed(a), narrowed(b)
         request = {**request, "a": a, "b": b}
-    return _record(a, b, bias, add, request)
+    is_kept = request.get("activation") and torch.is_grad_enabled()
+    is_kept = is_kept and any(x is not None and x.requires_grad for x in (a, b, bias, add))
+    return _record(a, b, bias, add, request, _gradients.with_activation_input(request) if is_kept else None)
 
 
 _LIBRARY = torch.library.Library("warploom", "DEF")

@@ -17,15 +17,15 @@ from torch.compiler import is_compiling
 from warploom import _native
 from warploom._pytorch import FRAMEWORK, PLAIN
 from warploom._quantized import QuantizedWeight
+from warploom.torch._autocast import with_narrowed_operands
 
 
 def is_observed() -> bool:
-    """Whether a compiler, a mode, a tracer, a transform, the profiler or autocast is at work."""
+    """Whether a compiler, a mode, a tracer, a transform or the profiler is at work."""
     return bool(
         is_compiling()
         or _len_torch_dispatch_stack()
         or _len_torch_function_stack()
-        or _is_any_autocast_enabled()
         or _is_tracing()
         or profiler._is_profiler_enabled
         or _are_functorch_transforms_active()
@@ -37,6 +37,8 @@ def product(request: Any) -> Any:
     """`FRAMEWORK.product(request)`, for a request that has no `out`."""
     if is_observed():
         return FRAMEWORK.product(request)
+    if _is_any_autocast_enabled():
+        request = with_narrowed_operands(request)
     may_record, arrays = torch.is_grad_enabled(), []
     # The form is the request with `...` for each tensor, and a quantised weight's description in a tuple.
     form: list[Any] = []

@@ -21,6 +21,7 @@ class Report:
         attention: The `MultiheadAttention` layers whose projections do.
         left: Every parameter of two axes or more that Warploom does not multiply by, or was not allowed to quantise,
             with the reason.
+        adapted: The LoRA layers whose adapters now join their products.
     """
 
     replaced: list[str]
@@ -30,6 +31,7 @@ class Report:
     experts: list[str] = field(default_factory=list)
     attention: list[str] = field(default_factory=list)
     left: dict[str, str] = field(default_factory=dict)
+    adapted: list[str] = field(default_factory=list)
     # The bytes of each weight that was left.
     _bytes: Mapping[str, int] = field(default_factory=dict, repr=False)
 
@@ -38,6 +40,7 @@ class Report:
         for heading, names in [
             ("mixtures of experts replaced", self.experts),
             ("attention layers replaced", self.attention),
+            ("LoRA layers fused", self.adapted),
             ("modules quantised", self.quantized),
         ]:
             lines += [f"{heading}: {len(names)}"] if names else []
@@ -92,7 +95,9 @@ def report_on(
             )
         sizes[key] = parameter.numel() * parameter.element_size()
     replaced, experts, attention = [*found.linear], [*found.experts], [*found.attention]
-    return Report(replaced, quantized, fused, found.skipped, experts, attention, left, sizes)
+    return Report(
+        replaced, quantized, fused, found.skipped, experts, attention, left, [*found.adapted], sizes
+    )
 
 
 def _why(module: nn.Module) -> str:

@@ -50,6 +50,11 @@ def until_patched(check: Callable[..., Attributes | None]) -> Callable[..., bool
     return holds
 
 
+def all_of(checks: list[Attributes | None]) -> Attributes | None:
+    """The attributes on which all of `checks` rest, or `None` if one says no."""
+    return [each for found in checks for each in found or ()] if all(checks) else None
+
+
 def stock_forward(kind: type) -> Attributes | None:
     """The `forward` of `kind`, a layer or an activation, and all that it calls, if they are stock."""
     attributes = [(kind, "forward"), *_CALLS.get(kind.__name__, ())]

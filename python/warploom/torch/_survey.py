@@ -37,6 +37,7 @@ class Survey:
     experts: dict[str, nn.Module] = field(default_factory=dict)
     attention: dict[str, nn.Module] = field(default_factory=dict)
     encoders: dict[str, nn.Module] = field(default_factory=dict)
+    adapted: dict[str, nn.Module] = field(default_factory=dict)
     embeddings: dict[str, nn.Module] = field(default_factory=dict)
     #: The linear layers, experts and attention layers that must be left alone, each with the reason.
     skipped: dict[str, str] = field(default_factory=dict)
@@ -74,6 +75,8 @@ def survey(model: nn.Module) -> Survey:
                 found.encoders[name] = module
             elif issubclass(kind, nn.Embedding) and _reaches_class_forward(module):
                 found.embeddings[name] = module
+            elif _modules.is_lora(module) and _reaches_class_forward(module):
+                found.adapted[name] = module
             continue
         if obstacle:
             found.skipped[name] = obstacle

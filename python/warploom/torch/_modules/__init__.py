@@ -10,6 +10,7 @@ from warploom.torch._modules.base import SERVED, _blank, is_served, original, su
 from warploom.torch._modules.embedding import QuantizedEmbedding
 from warploom.torch._modules.experts import Experts, QuantizedExperts, has_experts_interface
 from warploom.torch._modules.linear import Linear, QuantizedLinear, is_conv1d
+from warploom.torch._modules.lora import Lora, is_lora
 from warploom.torch._modules.mlp import Mlp, can_fuse, convert_mlp
 from warploom.torch._modules.weights import QuantizedWeights, held, hold
 
@@ -19,6 +20,7 @@ __all__ = [
     "EncoderLayer",
     "Experts",
     "Linear",
+    "Lora",
     "Mlp",
     "QuantizedEmbedding",
     "QuantizedExperts",
@@ -31,6 +33,7 @@ __all__ = [
     "held",
     "hold",
     "is_conv1d",
+    "is_lora",
     "is_served",
     "original",
     "subclass",

@@ -5,14 +5,18 @@ from dataclasses import dataclass
 from typing import Any
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor, nn
+from torch._C import _is_any_autocast_enabled, _is_tracing
 from torch._C._functorch import is_functorch_wrapped_tensor
+from torch.compiler import is_compiling
 
 from warploom import _native
 from warploom._pytorch import FRAMEWORK, PLAIN
 from warploom._quantized import QuantizedWeight
 from warploom._request import Request
 from warploom.torch import _gradients, _repeated, _stock
+from warploom.torch._autocast import narrowed
 from warploom.torch._modules.base import (
     FLOATS,
     ORDINARY,
@@ -21,16 +25,20 @@ from warploom.torch._modules.base import (
     have_one_type,
     is_activation,
     is_recorded,
+    is_unchanged,
     needs_stock_operators,
     original,
     product_or_none,
 )
 from warploom.torch._modules.weights import QuantizedWeights, refuse_quantized_entries, weight_property
 
-#: The multiplies that an H100 makes in the 15 µs that recording through Python adds, forwards and backwards.
-_SHORTEST_RECORDED = 2**32
+#: By kind of device, the fewest multiplies of 16-bit floats for which a recorded product is taken from PyTorch. Python
+#: needs a tenth longer to record one, and with fewer an H100 is waiting for the host.
+_SHORTEST_RECORDED = {"cuda": 2**35, "cpu": 0}
 #: Reading a weight takes as long as multiplying this many rows by it.
 _ROWS_OF_A_READ = 200
+#: A multiply in f32 or f64 counts for this many. PyTorch's is 16 times as slow, and more of its time can be saved.
+_WIDE_WEIGHT = 64
 
 
 def is_conv1d(module: nn.Module) -> bool:
@@ -43,54 +51,67 @@ class Linear(Multiplier):
     _warploom_is_conv1d: bool
 
     def _warploom_forward(self, x: Any) -> Tensor | None:
-        if type(x) is Tensor and not _repeated.is_observed() and (direct := self._warploom_direct(x)):
-            description, weight, bias = direct
-            is_kept = torch.is_grad_enabled() and is_recorded(x, weight, bias)
-            if is_kept and description is None and self._warploom_is_too_short_to_record(x, weight):
-                return None
-            call = self._warploom_call(x, description, bias)
+        if type(x) is not Tensor or is_compiling():
+            return self._warploom_requested(x)
+        description, weight = self._warploom_stored()
+        bias: Any = self._parameters.get("bias", self)
+        is_kept = torch.is_grad_enabled() and is_recorded(x, weight, bias)
+        if is_kept and self._warploom_is_too_short_to_record(x):
+            # The stock `forward` is slow to find its parameters, which makes up for the time spent here.
+            is_linear = bias is not self and not self._warploom_is_conv1d
+            return F.linear(x, weight, bias) if is_linear and _stock.is_unpatched(nn.Linear) else None
+        # Decoding is bound by the host, so the usual case builds no request.
+        if not _repeated.is_observed() and self._warploom_is_usual(x, description, weight, bias):
+            a, b = (narrowed(x), narrowed(weight)) if _is_any_autocast_enabled() else (x, weight)
+            call = self._warploom_call(a, description, bias)
             try:
-                return _record(x, weight, bias, call) if is_kept else call.forward(x, weight, bias)
+                return _record(a, b, bias, call) if is_kept else call.forward(a, b, bias)
             except (TypeError, ValueError, NotImplementedError):
                 # What follows tells a tensor that is the stock layer's to multiply from a mistake.
                 pass
+        return self._warploom_requested(x)
+
+    def _warploom_requested(self, x: Any) -> Tensor | None:
+        """The product by way of a request, which serves every kind of tensor and whatever observes it."""
         request = None if needs_stock_operators() else self._warploom_request(x, SERVED)
         return None if request is None else product_or_none(request)
 
-    def _warploom_direct(self, x: Tensor) -> tuple[str | None, Tensor, Tensor | None] | None:
-        """The weight's description if any, its tensor and the bias, in the usual case that needs no request.
-
-        Decoding is bound by the host, so this leaves to the native call whatever that refuses by itself.
-        """
-        description, weight = self._warploom_stored(x)
-        bias: Any = self._parameters.get("bias", self)
-        is_usual = (
-            type(weight) in PLAIN
-            and (bias is None or (type(bias) in PLAIN and bias.dtype is x.dtype and not bias.is_neg()))
+    def _warploom_is_usual(self, x: Tensor, description: str | None, weight: Any, bias: Any) -> bool:
+        """Whether the native call may be given `x`, `weight` and `bias`. It refuses some further cases by itself."""
+        if type(weight) not in PLAIN or not (bias is None or (type(bias) in PLAIN and not bias.is_neg())):
+            return False
+        if description is None:
+            is_fitting = weight.ndim == 2 and have_one_type(x, weight, bias)
+        else:
+            is_fitting = bias is None or bias.dtype is x.dtype
+        return (
+            is_fitting
             and x.dtype in FLOATS
             and not (x.is_neg() or weight.is_neg() or x.is_nested or is_functorch_wrapped_tensor(x))
             and _stock.is_unpatched(self._warploom_base)
             and not _stock.has_node_hook(self)
         )
-        return (description, weight, bias) if is_usual else None
 
-    def _warploom_stored(self, x: Tensor) -> tuple[str | None, Any]:
-        """The weight's description and its data; or `None` and the weight, if that is a matrix of the type of `x`."""
-        weight = self._parameters.get("weight")
-        return None, weight if weight is not None and weight.dtype is x.dtype and weight.ndim == 2 else None
+    def _warploom_stored(self) -> tuple[str | None, Any]:
+        """The weight's description and its data; or `None` and the weight, if that is a parameter."""
+        return None, self._parameters.get("weight")
 
-    def _warploom_call(self, x: Tensor, description: str | None, bias: Tensor | None) -> "_Call":
+    def _warploom_call(self, x: Tensor, description: str | None, bias: Any) -> "_Call":
         options = self._warploom_options(x, description is not None)
         return _call_of(description, not self._warploom_is_conv1d, bias is None, *options.items())
 
-    def _warploom_is_too_short_to_record(self, x: Tensor, weight: Tensor) -> bool:
-        """Whether the host would take longer to record the product of `x` and `weight` than a GPU to compute it.
+    def _warploom_is_too_short_to_record(self, x: Tensor, products: int = 1) -> bool:
+        """Whether the host bounds the training of so many `products` like this layer's with `x`.
 
-        PyTorch records its own without Python, so it is then the faster, as for an adapter's layers.
+        PyTorch records its own without Python, so it is then the faster.
         """
-        if not x.is_cuda or x.element_size() != 2 or self._warploom_batch_invariant:
+        weight = self._parameters.get("weight")
+        if weight is None or self._warploom_batch_invariant or _is_tracing() or weight.ndim != 2:
             return False
-        return (x.shape[:-1].numel() + _ROWS_OF_A_READ) * weight.numel() < _SHORTEST_RECORDED
+        multiplies = x.numel() * weight.shape[self._warploom_is_conv1d] + _ROWS_OF_A_READ * weight.numel()
+        if x.element_size() > 2 and not _is_any_autocast_enabled():
+            products *= _WIDE_WEIGHT
+        return products * multiplies < _SHORTEST_RECORDED["cuda" if x.is_cuda else "cpu"]
 
     def _warploom_request(self, x: Any, classes: tuple[type, ...] = ORDINARY) -> Request | None:
         """The product that the stock `forward` would compute, if Warploom can and its tensors are of `classes`."""
@@ -129,13 +150,19 @@ class QuantizedLinear(QuantizedWeights, Linear):
     def _warploom_is_transposed(self) -> bool:
         return self._warploom_is_conv1d
 
-    def _warploom_stored(self, x: Tensor) -> tuple[str | None, Any]:
+    def _warploom_stored(self) -> tuple[str | None, Any]:
         return self._warploom_describe("weight"), self._buffers["weight_data"]
 
     def _warploom_weight(self, x: Tensor, bias: Any, classes: tuple[type, ...]) -> Any:
         return (
             self._warploom_quantized("weight") if x.dtype != torch.float64 and type(x) in ORDINARY else None
         )
+
+
+def stock_layer(kind: type) -> _stock.Attributes | None:
+    """All that runs when a module of class `kind` is called, if that is no more than one of our linear layers."""
+    call = _stock.stock_call(kind) if is_unchanged(kind, Linear) else None
+    return call and [(kind, "forward"), *call]
 
 
 @dataclass(frozen=True)
@@ -172,10 +199,7 @@ class _Layer(torch.autograd.Function):
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
         (x, weight), call, needs, grad_x = ctx.saved_tensors, ctx.call, ctx.needs_input_grad, None
         if needs[0]:
-            if call.description is not None:
-                weight = _gradients.decoded(QuantizedWeight(call.description, weight), grad)
-            elif not call.is_linear:
-                weight = weight.t()
+            weight = _gradients.as_rows(weight, call.description, call.is_linear, grad)
             grad_x = _gradients.multiply(grad, weight, grad.dtype, call.hints)
         grad_weight = _gradients.of_weight(grad, x, call.is_linear, call.hints) if needs[1] else None
         # Autograd sums the bias's gradient over the rows.

@@ -16,13 +16,12 @@ from warploom.torch._modules.base import (
     ORDINARY,
     Accelerated,
     is_recorded,
-    is_unchanged,
     needs_stock_operators,
     original,
     product_or_none,
     subclass,
 )
-from warploom.torch._modules.linear import Linear, QuantizedLinear
+from warploom.torch._modules.linear import Linear, QuantizedLinear, stock_layer
 from warploom.torch._patterns import Step, activation_of, fingerprint, traced_functions
 
 _GATED = {"silu": "swiglu", "gelu": "geglu"}
@@ -42,10 +41,12 @@ class Mlp(Accelerated):
     _warploom_fingerprint: int | None = None
 
     def _warploom_forward(self, x: Any) -> Tensor | None:
-        if type(x) not in ORDINARY or needs_stock_operators() or not self._warploom_is_as_traced():
-            return None
         children: Any = self._modules
         steps, is_done = type(self)._warploom_steps, False
+        if type(x) not in ORDINARY or (torch.is_grad_enabled() and _has_nothing_to_gain(children, steps, x)):
+            return None
+        if needs_stock_operators() or not self._warploom_is_as_traced():
+            return None
         for index, step in enumerate(steps):
             if is_done:
                 is_done = False
@@ -69,6 +70,22 @@ class Mlp(Accelerated):
         return not _stock.has_global_hooks()
 
 
+def _has_nothing_to_gain(children: Any, steps: tuple[Step, ...], x: Tensor) -> bool:
+    """Whether only the first of `steps` has an activation, and is too short to record. That is soon told."""
+    layer = children.get(steps[0].child)
+    if is_compiling() or not isinstance(layer, Linear) or not _is_too_short(children, steps[0], x):
+        return False
+    return is_recorded(x, layer._parameters.get("weight")) and not any(step.activation for step in steps[1:])
+
+
+def _is_too_short(children: Any, step: Step, x: Tensor) -> bool:
+    """Whether the host would bound the training of `step` on `x` and of the layer after it, and PyTorch need less."""
+    # This activation is eight of PyTorch's operators, which take the host longer than ours.
+    if type(children.get(step.activator)).__name__ == "NewGELUActivation":
+        return False
+    return bool(children[step.child]._warploom_is_too_short_to_record(x, 2 if step.up is None else 3))
+
+
 def _activated(children: Any, step: Step, x: Any, following: Any) -> tuple[Any, bool]:
     """What `step`, which has an activation, gives for `x`; and whether the module `following` has been applied too."""
     layer, up = children[step.child], None if step.up is None else children[step.up]
@@ -82,7 +99,8 @@ def _activated(children: Any, step: Step, x: Any, following: Any) -> tuple[Any, 
             ) is not None:
                 return y, False
         elif (
-            _trains_fused(step, layer, request, following)
+            _trains_fused(step, layer, following)
+            and not _is_too_short(children, step, x)
             and (y := _trained(step, requests, following)) is not None
         ):
             return y, True
@@ -119,13 +137,12 @@ def with_activation(
     return request
 
 
-def _trains_fused(step: Step, layer: Linear, request: Request, following: Any) -> bool:
+def _trains_fused(step: Step, layer: Linear, following: Any) -> bool:
     """Whether `step` and the module `following` it can share their gradients' kernels. A compiler does its own."""
     return (
         not is_compiling()
         and step.activation in _mlp_gradients.ACTIVATIONS
         and not (isinstance(layer, QuantizedLinear) or isinstance(following, QuantizedLinear))
-        and not layer._warploom_is_too_short_to_record(request["a"], request["b"])
         and _is_stock_layer(type(following))
         and not _stock.is_watched(following)
     )
@@ -200,25 +217,11 @@ def can_fuse(module: nn.Module, step: Step) -> bool:
     )
 
 
-def _stock_layer(kind: type) -> _stock.Attributes | None:
-    """All that runs when a module of class `kind` is called, if that is no more than one of our linear layers."""
-    call = _stock.stock_call(kind) if is_unchanged(kind, Linear) else None
-    return call and [(kind, "forward"), *call]
-
-
-_is_stock_layer = _stock.until_patched(_stock_layer)
+_is_stock_layer = _stock.until_patched(stock_layer)
 
 
 @_stock.until_patched
 def _are_stock(activation: type, *layers: type) -> _stock.Attributes | None:
     """Whether modules of these classes, an activation's and linear layers', do no more than a fused product."""
-    attributes = []
-    for found in [
-        *map(_stock_layer, layers),
-        _stock.stock_call(activation),
-        _stock.stock_forward(activation),
-    ]:
-        if found is None:
-            return None
-        attributes += found
-    return attributes
+    of_activation = _stock.stock_call(activation), _stock.stock_forward(activation)
+    return _stock.all_of([*map(stock_layer, layers), *of_activation])
