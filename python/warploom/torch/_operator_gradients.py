@@ -64,6 +64,7 @@ def _save(ctx: Any, request: Any) -> None:
         request["rows"],
         request["offs"],
     )
+    ctx.is_along_k = description is None and b.stride(-2) == 1
     ctx.settings = description, activation, request["alpha"], request["beta"], _gradients.hints_of(request)
 
 
@@ -115,7 +116,10 @@ def _backward(ctx: Any, grads: list[Tensor]) -> tuple[Any, ...]:
         if offs is None:
             grad_b = _gradients.multiply(left.transpose(-1, -2), grad_z, kind_b[1], hints, alpha)
         else:
-            grad_b = torch.ops.warploom.grouped_outer(left, grad_z, offs, "tf32" in hints)
+            # A gradient in its weight's own layout needs no copy when autograd stores it.
+            factors = (grad_z, left) if ctx.is_along_k else (left, grad_z)
+            grad_b = torch.ops.warploom.grouped_outer(*factors, offs, "tf32" in hints)
+            grad_b = grad_b.transpose(-1, -2) if ctx.is_along_k else grad_b
             grad_b = grad_b if alpha == 1 else alpha * grad_b
     return grad_a, grad_b, grad_bias, grad_add, *_missing(grad, others)
 
