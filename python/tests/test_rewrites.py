@@ -230,6 +230,31 @@ def test_a_comparison_sees_the_value_that_is_stored(normal):
     assert compiled(x, w, stored).all() and "eq" not in compiled.others()
 
 
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
+def test_a_number_is_rounded_where_pytorch_rounds_it(whole, dtype):
+    def cases(x, w, m, bound):
+        tests = [torch.eq, torch.ne, torch.le, torch.gt, torch.ge, torch.lt]
+        # Each of the tests has a bit of its own.
+        bits = sum(
+            torch.where(test(m, n), 2.0**i, 0.0) for i, test in enumerate(tests) for n in (0.3, -10001)
+        )
+        results = [
+            lambda y: y.float() + bits,
+            lambda y: torch.where(m == bound, 7.0, y),
+            lambda y: torch.where(y.clamp(max=0.3) == 0.3, 7.0, y),
+            lambda y: y.masked_fill(m < 0, 0.3).float() * 1024,
+            lambda y: torch.where(y > 0, y, 0.3).float() * 1024,
+            lambda y: torch.maximum(y, torch.full_like(y, 0.3)).float() * 1024,
+        ]
+        return [result(x @ each) for result, each in zip(results, w, strict=True)]
+
+    x, w = whole(8, 16).to(dtype), [whole(16, 24).to(dtype) for _ in range(6)]
+    m = x.new_tensor([0.3, -10001, 0]).repeat(8, 8)
+    arguments, compiled = (x, w, m, x.new_tensor(0.3, dtype=torch.float32)), Rewritten(cases)
+    torch.testing.assert_close(compiled(*arguments), cases(*arguments), rtol=0, atol=0)
+    assert not compiled.others() & {"eq", "where", "maximum"}
+
+
 def test_a_graph_that_reads_strides_gets_those_that_it_was_traced_with(normal):
     def window(x, w, cos, sin):
         return rotate_by_halves(heads(F.linear(x, w)), cos, sin).as_strided([7, 5], [16, 3]) * 2

@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
+from torch._subclasses.fake_tensor import unset_fake_temporarily
 from torch.fx import Node
 
 from warploom.torch._compile.graph import argument, value
@@ -18,6 +19,7 @@ from warploom.torch._gradients import wide
 Build = Callable[..., Term]
 
 _LARGEST_POWER = 8
+_HALVES = (torch.float16, torch.bfloat16)
 
 
 def _sigmoid(x: Term) -> Term:
@@ -73,9 +75,8 @@ def operation_of(node: Node) -> Operation | None:
         return None
     if packet is aten.full or packet is aten.scalar_tensor:
         number = argument(node, 1 if packet is aten.full else 0)
-        return (
-            Operation(lambda x: x, (number,)) if result.dtype in TYPE_NAMES and _is_constant(number) else None
-        )
+        is_known = result.dtype in TYPE_NAMES and _is_constant(number)
+        return Operation(lambda x: x, (_as(number, result.dtype),)) if is_known else None
     if node.kwargs.keys() - {"memory_format"}:
         return None
     if result.dtype == torch.bool and packet in _COMPARISONS:
@@ -93,7 +94,30 @@ def operation_of(node: Node) -> Operation | None:
     arguments = node.args[:count]
     if not all(_is_array(x, result) if isinstance(x, Node) else _is_constant(x) for x in arguments):
         return None
-    return Operation(build, arguments, packet in _COMPARISONS)
+    return _comparison(build, arguments) if packet in _COMPARISONS else Operation(build, arguments)
+
+
+def _comparison(build: Build, arguments: tuple[Any, ...]) -> Operation:
+    """PyTorch compares in the tensor's type, so one of 16 bits rounds a number, or a wider tensor without axes."""
+    values: list[Any] = [value(x) if isinstance(x, Node) else x for x in arguments]
+    dtype = torch.result_type(values[0], values[-1])
+    if dtype not in _HALVES:
+        return Operation(build, arguments, True)
+    forms = [
+        TYPE_NAMES[dtype] + "({})" if getattr(x, "dtype", dtype) not in (dtype, torch.bool) else ""
+        for x in values
+    ]
+    return Operation(
+        lambda *terms: build(*(term(form, x) if form else x for form, x in zip(forms, terms, strict=True))),
+        tuple(x if isinstance(x, Node) else _as(x, dtype) for x in arguments),
+        True,
+    )
+
+
+def _as(number: float, dtype: torch.dtype) -> float:
+    """`number` as a tensor of `dtype` holds it. An epilogue itself rounds to the wider types."""
+    with unset_fake_temporarily():
+        return torch.tensor(float(number), dtype=dtype, device="cpu").item() if dtype in _HALVES else number
 
 
 def runs_in(node: Node, dtype: torch.dtype) -> bool:
