@@ -51,6 +51,7 @@ def _sizes(config):
         "attention.key_length": "head_dim",
         "attention.value_length": "head_dim",
         "attention.layer_norm_rms_epsilon": "rms_norm_eps",
+        "attention.sliding_window": "sliding_window",
         "rope.dimension_count": "head_dim",
         "expert_count": "num_experts",
         "expert_used_count": "num_experts_per_tok",
@@ -82,6 +83,6 @@ def _tensors(model, architecture):
                 )
             elif architecture == "gpt2" and ".c_" in key:
                 tensor = tensor.t()
-            elif architecture == "gemma3" and "norm" in key:
+            elif architecture.startswith("gemma") and "norm" in key:
                 tensor = torch.add(tensor, 1)
             yield name, tensor

@@ -10,6 +10,7 @@ from torch.testing import assert_close
 from transformers import AutoModelForCausalLM
 
 from warploom.torch import accelerate, from_pretrained
+from warploom.torch._loading import gguf
 
 SIZES = {"vocab_size": 50, "hidden_size": 32, "num_hidden_layers": 2, "intermediate_size": 64, "head_dim": 16}
 SIZES |= {"num_attention_heads": 2, "num_key_value_heads": 1}
@@ -19,7 +20,7 @@ CONFIGS = {
     "gpt2": lambda: transformers.GPT2Config(
         vocab_size=50, n_embd=32, n_head=2, n_layer=1, bos_token_id=0, eos_token_id=0
     ),
-    "gemma3": lambda: transformers.Gemma3TextConfig(**SIZES),
+    "gemma3": lambda: transformers.Gemma3TextConfig(**SIZES, query_pre_attn_scalar=16),
     "qwen3-moe": lambda: transformers.Qwen3MoeConfig(**SIZES, **EXPERTS),
 }
 
@@ -84,6 +85,86 @@ def test_a_split_file_is_read_whole_and_a_plain_one_can_be_quantised(tmp_path):
     assert_close(logits(from_pretrained(tmp_path, gguf_file=first)), logits(stock), atol=1e-4, rtol=1e-4)
     accelerate(stock, quantize="int4")
     assert_close(from_pretrained(tmp_path, gguf_file=first, quantize="int4").state_dict(), stock.state_dict())
+
+
+def rope(theta=1e4, **more):
+    return {"rope_parameters": {"rope_type": "default", "rope_theta": theta, **more}}
+
+
+GEMMA = {"query_pre_attn_scalar": 16, "sliding_window": 3}
+
+
+@pytest.mark.parametrize(
+    ("family", "settings", "metadata"),
+    [
+        ("starcoder2", rope(50.0) | {"sliding_window": 3}, {}),
+        ("stablelm", rope(50.0, partial_rotary_factor=0.5), {"rope.dimension_count": 8}),
+        ("phi3", rope(partial_rotary_factor=0.75) | {"sliding_window": 3}, {"rope.dimension_count": 12}),
+        ("phi3", {}, {"attention.sliding_window": 0, "rope.scaling.original_context_length": 4096}),
+        (
+            "starcoder2",
+            {"norm_epsilon": 0.5},
+            {"attention.layer_norm_epsilon": 0.5, "attention.causal": True},
+        ),
+        (
+            "gemma2",
+            GEMMA | {"attn_logit_softcapping": 0.5, "final_logit_softcapping": 2.0},
+            {"attn_logit_softcapping": 0.5, "final_logit_softcapping": 2.0},
+        ),
+        (
+            "gemma3_text",
+            GEMMA | {"sliding_window_pattern": 2, "rope_local_base_freq": 50.0},
+            {"attention.sliding_window_pattern": 2, "rope.freq_base_swa": 50.0},
+        ),
+        ("gemma3_text", GEMMA | {"sliding_window_pattern": 1}, {"attention.sliding_window": 0}),
+    ],
+)
+def test_the_file_s_settings_are_the_model_s(family, settings, metadata, tmp_path):
+    ids = dict.fromkeys(["bos_token_id", "eos_token_id", "pad_token_id"])
+    torch.manual_seed(0)
+    config = transformers.AutoConfig.for_model(family, **SIZES, **ids, **settings, initializer_range=0.3)
+    stock = AutoModelForCausalLM.from_config(config, attn_implementation="eager").eval()
+    write_gguf(stock, tmp_path / "model.gguf", "F32", metadata=metadata)
+    model = from_pretrained(tmp_path, gguf_file="model.gguf", attn_implementation="eager", **ids)
+    assert_close(logits(model), logits(stock), atol=1e-4, rtol=1e-4)
+
+
+@pytest.mark.parametrize(
+    ("architecture", "layers", "width", "heads", "size", "scalar"),
+    [
+        ("gemma2", 46, 4608, 32, 128, 144),
+        ("gemma3", 62, 5376, 32, 128, 168),
+        ("gemma3", 26, 1152, 4, 256, 256),
+    ],
+)
+def test_gemma_s_scores_are_scaled_as_its_size_has_them(architecture, layers, width, heads, size, scalar):
+    sizes = {"block_count": layers, "embedding_length": width}
+    sizes |= {"attention.head_count": heads, "attention.key_length": size}
+    metadata = {"general.architecture": architecture} | {
+        f"{architecture}.{key}": x for key, x in sizes.items()
+    }
+    config = gguf._config("", metadata, {"token_embd.weight": gguf._Tensor([50, width], 0, False)})
+    assert config.query_pre_attn_scalar == scalar
+
+
+@pytest.mark.parametrize(
+    "metadata",
+    [
+        {"logit_scale": 0.5},
+        {"attention.causal": False},
+        {"attention.sliding_window": 3},
+        {"rope.freq_base_swa": 50.0},
+        {"rope.dimension_count": 8},
+        {"of_a_later_release": "yes"},
+    ],
+    ids=min,
+)
+def test_a_setting_that_would_be_ignored_is_refused_unless_a_config_is_given(metadata, tmp_path):
+    write_gguf(stock := exact_model("llama"), tmp_path / "model.gguf", "F16", metadata=metadata)
+    with pytest.raises(NotImplementedError, match=f"{min(metadata)} of .* config="):
+        from_pretrained(tmp_path, gguf_file="model.gguf")
+    model = from_pretrained(tmp_path, gguf_file="model.gguf", config=stock.config)
+    assert_close(logits(model), logits(stock), atol=1e-4, rtol=1e-4)
 
 
 @pytest.mark.parametrize("kind", ["llama3", "yarn", "linear"])

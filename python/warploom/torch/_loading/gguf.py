@@ -14,22 +14,16 @@ from transformers import MODEL_FOR_CAUSAL_LM_MAPPING, AutoConfig, PreTrainedConf
 from transformers.core_model_loading import Concatenate, WeightConverter
 from transformers.integrations.gguf import GGUF_ARCHS, read_gguf_metadata
 from transformers.modeling_gguf_pytorch_utils import TENSOR_PROCESSORS, TensorProcessor
-from transformers.modeling_rope_utils import ROPE_INIT_FUNCTIONS
 from transformers.utils.hub import cached_file
 
 from warploom import _native
 from warploom._quantized import QuantizedWeight, load_quantized, take_rows
+from warploom.torch._loading import gguf_settings
 from warploom.torch._loading.checkpoint import HUB, Checkpoint, Renaming, Stored
 
 _EMBEDDING = "token_embd.weight"
 #: The divisors of the rotary frequencies, which a config holds as parameters.
 _ROPE = "rope_freqs.weight"
-#: What transformers leaves at its default for some architectures: a config's attribute by its key in the file.
-_SIZES = {
-    "attention.key_length": "head_dim",
-    "expert_feed_forward_length": "moe_intermediate_size",
-    "expert_shared_feed_forward_length": "shared_expert_intermediate_size",
-}
 
 
 def _package() -> Any:
@@ -116,43 +110,11 @@ def _config(path: str, metadata: dict[str, Any], tensors: dict[str, "_Tensor"]) 
         writer.close()
         config = AutoConfig.from_pretrained(folder, gguf_file="config.gguf")
     config.vocab_size = vocabulary
-    for key, attribute in _SIZES.items():
-        if key in own and config.model_type != "gemma4_text":
-            setattr(config, attribute, own[key])
-    _scale_rope(config, own, _plain(path, _ROPE) if _ROPE in tensors else None)
+    try:
+        gguf_settings.apply(config, own, _plain(path, _ROPE) if _ROPE in tensors else None)
+    except NotImplementedError as refusal:
+        raise NotImplementedError(f"{path}: {refusal}") from None
     return config
-
-
-def _scale_rope(config: Any, metadata: dict[str, Any], divisors: Tensor | None) -> None:
-    """Gives `config` the stretching of rotary positions that its file has, and that transformers would drop."""
-    # The defaults are llama.cpp's.
-    factor = float(metadata.get("rope.scaling.factor", metadata.get("rope.scale_linear")) or 1)
-    kind = metadata.get("rope.scaling.type", "linear")
-    kind = "none" if kind in ("linear", "yarn") and factor == 1 else kind
-    if kind == "none" and divisors is None:
-        return
-    rope = config.rope_parameters.get("full_attention", config.rope_parameters)
-    if rope["rope_type"] == "default" and kind in ("linear", "yarn") and divisors is None:
-        rope |= {"rope_type": kind, "factor": factor}
-        if kind == "yarn":
-            rope["original_max_position_embeddings"] = metadata.get(
-                "rope.scaling.original_context_length", config.max_position_embeddings
-            )
-        return
-    if rope is config.rope_parameters and kind == "none" and divisors is not None:
-        # Llama 3's differ only in their factor.
-        rope |= {
-            "rope_type": "llama3",
-            "factor": float(divisors.max()),
-            "low_freq_factor": 1.0,
-            "high_freq_factor": 4.0,
-        }
-        rope["original_max_position_embeddings"] = 8192
-        plain = rope["rope_theta"] ** -(torch.arange(len(divisors)) / len(divisors))
-        scaled, _ = ROPE_INIT_FUNCTIONS["llama3"](config, "cpu")
-        if scaled.shape == plain.shape and torch.allclose(scaled * divisors, plain.cpu(), rtol=1e-4, atol=0):
-            return
-    raise NotImplementedError("the file's scaling of rotary positions is not read; give the model's config=")
 
 
 def _plain(path: str, name: str) -> Tensor:
@@ -196,7 +158,7 @@ class File:
                     f"{self.path}: {type(model).__name__} has no place for the tensor {name}"
                 )
         present = {re.sub(r"gguf_\w+$", "gate_up_proj", keys.get(name, "")) for name in self.tensors}
-        for key, _ in model.named_parameters():
+        for key in model.state_dict():
             if key not in present and key not in model.all_tied_weights_keys:
                 raise OSError(f"{self.path} has no tensor for {key} of {type(model).__name__}")
         weights = {
