@@ -54,12 +54,13 @@ def from_pretrained(
     from warploom.torch._loading import gguf, safetensors
     from warploom.torch._loading.quantizer import Task, WarploomConfig
 
-    expect_options(quantize, group_size, zero_points, keep, None if activations == "auto" else activations)
+    expect_options(quantize, group_size, zero_points, keep, activations)
     if "quantization_config" in keywords:
         raise TypeError("from_pretrained takes quantize, not a quantization_config")
     name = fspath(name)
     options: dict[str, Any] = {"constant_weights": constant_weights, "batch_invariant": batch_invariant}
     options |= {} if activations == "auto" else {"activations": activations}
+    has_chosen_layers = not keywords.keys().isdisjoint(["config", "num_hidden_layers"])
     kind: Any
     if gguf_file is None:
         keywords, stored = safetensors.with_config(name, keywords)
@@ -73,8 +74,10 @@ def from_pretrained(
         keywords, file = gguf.with_config(name, gguf_file, keywords)
         # transformers takes a `state_dict` only without a name, which the automatic class needs.
         stored, kind = None, gguf.class_of(keywords["config"])
-    config = WarploomConfig(Task(file, stored is not None, quantize, group_size, zero_points, keep, options))
-    loaded = kind.from_pretrained(None if file else name, quantization_config=config, **keywords)
+    task = Task(file, stored is not None, quantize, group_size, zero_points, keep, options, has_chosen_layers)
+    loaded = kind.from_pretrained(
+        None if file else name, quantization_config=WarploomConfig(task), **keywords
+    )
     _model_in(loaded).name_or_path = _model_in(loaded).config.name_or_path = name
     return loaded
 

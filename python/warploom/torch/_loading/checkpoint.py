@@ -71,28 +71,49 @@ class _Sources:
         return [part for parts in self.parts.values() for part in parts]
 
 
-def assign(
-    checkpoint: Checkpoint, model: Any, conversions: list[Any], wanted: Collection[str]
-) -> dict[str, Stored]:
-    """How to read each weight of `model` that is quantised in `checkpoint`, and the `wanted` plain ones.
+@dataclass
+class Places:
+    """Where in a model the weights of a checkpoint go."""
 
-    `conversions` are those that transformers would apply. A plain weight that they split is left to it.
-    """
-    state, prefix = model.state_dict(), model.base_model_prefix
+    #: What each key of the model's state dict is made of. Of several that one weight is split into, the first.
+    sources: dict[str, _Sources] = field(default_factory=dict)
+    #: The name of each weight that has no place, with the key that it would have.
+    strays: dict[str, str] = field(default_factory=dict)
+
+    def filled(self) -> set[str]:
+        """The keys that get a value."""
+        keys = {*self.sources}
+        for key, sources in self.sources.items():
+            targets = [] if sources.converter is None else sources.converter.target_patterns
+            keys |= {key.replace(targets[0], target) for target in targets}
+        return keys
+
+
+def place(checkpoint: Checkpoint, model: Any, conversions: list[Any]) -> Places:
+    """Finds the place in `model` of each weight of `checkpoint`, as transformers would by `conversions`."""
+    state, prefix, places = model.state_dict(), model.base_model_prefix, Places()
     renamings = [each for each in conversions if isinstance(each, WeightRenaming)]
     converters = [each for each in conversions if isinstance(each, WeightConverter)]
     by_pattern = {pattern: converter for converter in converters for pattern in converter.source_patterns}
-    found: dict[str, _Sources] = {}
     for name in sorted(checkpoint.weights, key=dot_natural_key):
         key, pattern = rename_source_key(name, renamings, converters, prefix, state)
         if key not in state and name in state:
             key, pattern = name, None
         if key in state:
-            sources = found.setdefault(key, _Sources(by_pattern.get(pattern)))  # type: ignore[arg-type]
+            sources = places.sources.setdefault(key, _Sources(by_pattern.get(pattern)))  # type: ignore[arg-type]
             sources.parts.setdefault(pattern, []).append(checkpoint.weights[name])
+        else:
+            places.strays[name] = key
+    return places
 
-    assigned = {}
-    for key, sources in found.items():
+
+def assign(places: Places, model: Any, wanted: Collection[str]) -> dict[str, Stored]:
+    """How to read each weight of `model` that is quantised in its checkpoint, and the `wanted` plain ones.
+
+    A plain weight that transformers would split is left to it.
+    """
+    state, assigned = model.state_dict(), {}
+    for key, sources in places.sources.items():
         parts, converter = sources.all(), sources.converter
         tensors = [name for part in parts for name in part.tensors]
         if any(part.quantized_bytes is not None for part in parts):

@@ -17,8 +17,8 @@ from transformers.utils.quantization_config import QuantizationConfigMixin
 from warploom._quantized import QuantizedWeight
 from warploom.torch import _modules, _saving
 from warploom.torch._accelerate import accelerate, quantized
-from warploom.torch._loading import gguf, safetensors
-from warploom.torch._loading.checkpoint import Renaming, Stored, assign
+from warploom.torch._loading import fit, gguf, safetensors
+from warploom.torch._loading.checkpoint import Renaming, Stored, assign, place
 from warploom.torch._survey import Weight, kept_plain, qualified, survey
 
 #: Changes with the meaning of a saved folder's settings, or with the names of its tensors.
@@ -40,6 +40,8 @@ class Task:
     keep: Collection[str] | None = None
     #: Further keywords of `accelerate`.
     options: Mapping[str, Any] = field(default_factory=dict)
+    #: Whether the caller has said how many layers the model has.
+    has_chosen_layers: bool = False
 
     def __deepcopy__(self, memo: Any) -> "Task":
         return self
@@ -98,12 +100,13 @@ class WarploomQuantizer(HfQuantizer):
         loading, self._loading = self._loading, None
         assert loading is not None
         self._ties = loading.finish()
+        fit.fold_scales(model)
         activations = "fp8" if loading.checkpoint.has_fp8_activations else None
         self.quantization_config = model.config.quantization_config = WarploomConfig(activations=activations)
         # Bytes cannot be split or transposed back into the checkpoint's layout, so the model's own is saved.
         model._weight_conversions = []
         options: Any = {"activations": activations, **loading.task.options}
-        if not accelerate(model, **options).quantized:
+        if not accelerate(model, **options).quantized and not fit.has_experts_apart(model):
             self.remove_quantization_config(model)
         return model
 
@@ -152,9 +155,11 @@ class _Loading:
     """The weights of one model that Warploom loads, while transformers loads the others."""
 
     def __init__(self, model: Any, task: Task, files: list[str]) -> None:
-        self.model, self.task, found = model, task, survey(model)
-        file = task.gguf_file
+        self.model, self.task, file = model, task, task.gguf_file
         self.checkpoint = file.checkpoint(model) if file else safetensors.open_files(files, task.has_settings)
+        if task.has_settings:
+            fit.adapt(model, self.checkpoint)
+        found = survey(model)
         #: A meta tensor for each key of the stock model's state dict.
         self.state: dict[str, Tensor] = model.state_dict(keep_vars=True)
         self.holders = found.weights()
@@ -174,8 +179,10 @@ class _Loading:
     def withhold(self, conversions: list[Any]) -> list[Any]:
         """Takes Warploom's weights out of the model, and gives `conversions` that hide their tensors."""
         model, conversions = self.model, [*self.checkpoint.conversions, *conversions]
-        tied = model.all_tied_weights_keys
-        self.assigned = assign(self.checkpoint, model, conversions, self.chosen | tied.keys())
+        tied, places = model.all_tied_weights_keys, place(self.checkpoint, model, conversions)
+        if self.task.has_settings:
+            fit.expect_fit(model, self.checkpoint, places, self.task.has_chosen_layers)
+        self.assigned = assign(places, model, self.chosen | tied.keys())
         for key, other in [*tied.items()]:
             is_own = key in self.assigned and self.assigned[key].quantized_bytes is not None
             if is_own or other in self.assigned:
