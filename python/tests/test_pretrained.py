@@ -249,6 +249,50 @@ def test_adapters_train_and_are_saved_alone(tmp_path):
     )
 
 
+@pytest.mark.parametrize(
+    "targets",
+    [
+        {"target_modules": "all-linear"},
+        {"target_modules": r".*\.(q|gate|up)_proj"},
+        {"target_modules": ["q_proj"], "target_parameters": ["experts.down_proj"]},
+    ],
+)
+def test_experts_with_adapters_stay_plain_and_quantised_ones_refuse_adapters(targets, tmp_path):
+    folder, config = saved("qwen3", tmp_path / "plain"), peft.LoraConfig(**targets, init_lora_weights=False)
+    tuned = peft.get_peft_model(from_pretrained(folder), copy.deepcopy(config)).eval()
+    tuned.save_pretrained(adapter := tmp_path / "adapter")
+    model = from_pretrained(folder, quantize="int8")
+    before = copy.deepcopy(model.state_dict())
+    for adapt in (
+        lambda: peft.get_peft_model(model, config),
+        lambda: peft.PeftModel.from_pretrained(model, adapter),
+    ):
+        with pytest.raises(NotImplementedError, match=r"adapter is for .*experts\.\w+_proj"):
+            adapt()
+        assert_close(model.state_dict(), before, rtol=0, atol=0)
+    attention_only = peft.get_peft_model(model, peft.LoraConfig(target_modules=["q_proj"]))
+    assert [*attention_only.unload().state_dict()] == [*before]
+
+    assert len(accelerate(tuned, quantize="int8").quantized) == 4
+    kept = from_pretrained(folder, quantize="int8", keep=["experts", "lm_head"])
+    assert_close(logits(tuned), logits(peft.PeftModel.from_pretrained(kept, adapter)))
+
+
+def test_accelerating_again_changes_only_the_options_that_are_given(tmp_path):
+    options = {"constant_weights": True, "batch_invariant": True, "activations": "int8"}
+    model = from_pretrained(saved("qwen3", tmp_path), quantize="int8", **options)
+    want = {"constant_weight": True, "batch_invariant": True, "activations": "int8"}
+    for given, dropped in [
+        ({}, ""),
+        ({"batch_invariant": False}, "batch_invariant"),
+        ({"activations": None}, "activations"),
+    ]:
+        accelerate(model, **given)
+        want.pop(dropped, None)
+        for module in (model.model.layers[0].self_attn.q_proj, model.model.layers[0].mlp.experts):
+            assert module._warploom_options(TOKENS, True) == want
+
+
 EXPERT = "model.layers.0.mlp.experts.4.up_proj"
 
 

@@ -10,7 +10,10 @@ from warploom._quantized import QuantizedWeight
 from warploom.torch import _modules
 from warploom.torch._patterns import steps_of
 from warploom.torch._report import Report, report_on
-from warploom.torch._survey import Survey, forward_slot, kept_plain, survey
+from warploom.torch._survey import Survey, forward_slot, heads, kept_plain, survey
+
+#: The options of a module that has never been given any.
+_OFF = {"constant": False, "batch_invariant": False, "activations": None}
 
 
 def accelerate(
@@ -20,33 +23,38 @@ def accelerate(
     group_size: int | None = None,
     zero_points: bool = False,
     keep: Collection[str] | None = None,
-    constant_weights: bool = False,
-    batch_invariant: bool = False,
-    activations: str | None = None,
+    constant_weights: bool | None = None,
+    batch_invariant: bool | None = None,
+    activations: str | None = "auto",
 ) -> Report:
     """Makes `model`'s products with its weights run on Warploom, in place, and fuses the MLPs that it recognises.
 
     It covers `torch.nn.Linear` and `MultiheadAttention`, the `Conv1D` and the experts of transformers, and peft's LoRA
     layers. The state dict stays as it was, no weight is copied, and the model can still be trained, moved, saved and
-    compiled. Calling it again changes the options. If it raises, the model is as it was.
+    compiled. Calling it again changes the options that are given, and each module keeps its others, which are off at
+    first. If it raises, the model is as it was.
 
     Args:
         quantize: A format of `warploom.quantize`, which also explains `group_size` and `zero_points`. The weights
             of linear layers and experts are then replaced for good, and can be read but not changed or trained.
             Tied and offloaded weights, and those of adapters, are kept as they are.
         keep: The modules that are not to be quantised, by their names or the last parts of those. By
-            default it is `lm_head`.
+            default they are `lm_head`, and any other head of a model of transformers', such as a classifier's.
         constant_weights: Promises that no kernel writes a weight just before a layer reads it, as in plain
             inference. A layer may then start to load its weight while the kernel before it still runs.
         batch_invariant: Makes each layer's result for a token independent of the other tokens.
         activations: `"fp8"` or `"int8"` lets the products with quantised weights round their inputs to that, on a
-            device where it is faster. It is less accurate.
+            device where it is faster. It is less accurate. `None` turns it off.
     """
     if not isinstance(model, nn.Module):
         raise TypeError(f"model must be a torch.nn.Module, not {type(model).__name__}")
     expect_options(quantize, group_size, zero_points, keep, activations)
     found, plain = survey(model), {}
-    if activations is not None and quantize is None and not any(map(_modules.held, model.modules())):
+    if (
+        activations not in (None, "auto")
+        and quantize is None
+        and not any(map(_modules.held, model.modules()))
+    ):
         raise ValueError("activations is for quantised weights, and the model has none; give quantize")
     if quantize is not None:
         plain = kept_plain(model, found, keep)
@@ -61,9 +69,12 @@ def accelerate(
         ]
         for weight, data in zip(chosen.values(), made, strict=True):
             _modules.hold(weight.module, weight.name, data)
+        for head in heads(model) if keep is None else ():
+            _modules.accept_quantized_entries(head)
 
-    switches = {"constant": bool(constant_weights), "batch_invariant": bool(batch_invariant)}
-    _convert_all(found, {**switches, "activations": activations})
+    switches = {"constant": constant_weights, "batch_invariant": batch_invariant}
+    given: dict[str, Any] = {name: bool(each) for name, each in switches.items() if each is not None}
+    _convert_all(found, given if activations == "auto" else given | {"activations": activations})
     names = [name for name, module in model.named_modules() if isinstance(module, _modules.QuantizedWeights)]
     return report_on(model, found, names, _fuse(model), plain)
 
@@ -72,7 +83,7 @@ def expect_options(
     quantize: str | None, group_size: Any, zero_points: bool, keep: Any, activations: Any
 ) -> None:
     """Refuses those of the options of `accelerate` that are wrong for any model."""
-    if activations not in (None, "fp8", "int8"):
+    if activations not in (None, "auto", "fp8", "int8"):
         raise ValueError(f'activations is {activations!r}, but must be "fp8", "int8" or None')
     if quantize is None and (group_size is not None or zero_points or keep is not None):
         raise ValueError("group_size, zero_points and keep are for quantize, which is not given")
@@ -92,14 +103,19 @@ def _module_name(key: str) -> str:
     return key.rpartition(".")[0] or "the model"
 
 
-def _convert_all(found: Survey, options: dict[str, Any]) -> None:
+def _convert_all(found: Survey, given: dict[str, Any]) -> None:
+    def options(module: nn.Module) -> dict[str, Any]:
+        return {name: getattr(type(module), f"_warploom_{name}", off) for name, off in _OFF.items()} | given
+
+    mixin: Any
     for layer in found.linear.values():
         mixin = _modules.QuantizedLinear if _modules.held(layer) else _modules.Linear
-        _convert(layer, mixin, {"is_conv1d": _modules.is_conv1d(layer), **options})
+        _convert(layer, mixin, {"is_conv1d": _modules.is_conv1d(layer), **options(layer)})
     for experts in found.experts.values():
-        _convert(experts, _modules.QuantizedExperts if _modules.held(experts) else _modules.Experts, options)
+        mixin = _modules.QuantizedExperts if _modules.held(experts) else _modules.Experts
+        _convert(experts, mixin, options(experts))
     for attention in found.attention.values():
-        _convert(attention, _modules.Attention, options)
+        _convert(attention, _modules.Attention, options(attention))
     for encoder in found.encoders.values():
         _convert(encoder, _modules.EncoderLayer, {})
     for wrapper in found.adapted.values():

@@ -80,6 +80,19 @@ class QuantizedTensor(Tensor):
     def data(self, _: Tensor) -> None:
         refuse_write()
 
+    @property
+    def requires_grad(self) -> bool:
+        return False
+
+    @requires_grad.setter
+    def requires_grad(self, requires_grad: bool) -> None:
+        self.requires_grad_(requires_grad)
+
+    def requires_grad_(self, requires_grad: bool = True) -> Tensor:
+        if requires_grad:
+            refuse_training()
+        return self
+
     # PyTorch would read these straight from memory, of which this tensor has none.
 
     def tolist(self) -> Any:
@@ -100,10 +113,17 @@ class QuantizedTensor(Tensor):
         return f"QuantizedTensor({self.description!r}, {list(self.shape)}, {self.dtype}, {self.device})"
 
 
-def refuse_write() -> NoReturn:
+def refuse_write(weight: str = "this weight") -> NoReturn:
     raise NotImplementedError(
-        "a weight that Warploom has quantised cannot be changed; change it, or merge adapters into it, "
+        f"{weight} is one of Warploom's, and once quantised cannot be changed; change it, or merge adapters into it, "
         "before accelerate(quantize=...), or name its layer in keep"
+    )
+
+
+def refuse_training(weight: str = "this weight") -> NoReturn:
+    raise NotImplementedError(
+        f"{weight} is one of Warploom's, and once quantised cannot be trained; give it an adapter, or name its "
+        "layer in keep"
     )
 
 

@@ -9,6 +9,7 @@ from typing import Any
 from torch import Tensor, nn
 
 from warploom.torch import _modules, _stock
+from warploom.torch._adapters import adapters_of
 
 #: The children in which peft's wrappers keep the module that they wrap.
 _WRAPPED = ("base_layer", "original_module")
@@ -138,9 +139,16 @@ def kept_plain(model: nn.Module, found: Survey, keep: Collection[str] | None) ->
             raise ValueError(f"keep has {ending!r}, but no linear layer's or experts' name ends with that")
         reasons |= dict.fromkeys(matches, "it is named in keep")
 
-    modules = [*model.modules()]
+    modules: list[Any] = [*model.modules()]
     owners = Counter(id(weight) for module in modules for weight in module.parameters(recurse=False))
-    adapters = {layer for module in modules for adapter in _adapters(module) for layer in adapter.modules()}
+    adapters = {layer for module in modules for adapter in adapters_of(module) for layer in adapter.modules()}
+    # peft's wrapper of a bare parameter puts the sum of that and the adapter in its place, for each call.
+    adapted = {
+        module.get_base_layer()
+        for module in modules
+        if "parameter_name" in vars(module) and adapters_of(module)
+    }
+    tops = {*heads(model)} if keep is None else set()
     encoders = [module for module in modules if isinstance(module, nn.TransformerEncoderLayer)]
     bypassed = {child for encoder in encoders for child in encoder.children()}
     for key, weight in weights.items():
@@ -149,6 +157,10 @@ def kept_plain(model: nn.Module, found: Survey, keep: Collection[str] | None) ->
             continue
         if module in adapters:
             reasons[key] = "it belongs to an adapter"
+        elif module in adapted:
+            reasons[key] = "an adapter is added to it"
+        elif module in tops:
+            reasons[key] = "it belongs to the model's head"
         elif module in bypassed:
             reasons[key] = "TransformerEncoder may multiply by it itself"
         elif parameter is None:
@@ -160,7 +172,20 @@ def kept_plain(model: nn.Module, found: Survey, keep: Collection[str] | None) ->
     return reasons
 
 
-def _adapters(module: nn.Module) -> list[nn.Module]:
-    """The children of `module` that peft has added to be trained."""
-    children = map(module._modules.get, getattr(type(module), "adapter_layer_names", ()))
-    return [child for child in children if child is not None]
+def heads(model: nn.Module) -> list[nn.Module]:
+    """The modules that a model of transformers', at or within `model`, puts on top of the base model that it holds."""
+    if not _is_pretrained(model):
+        return [head for child in model.children() for head in heads(child)]
+    bodies = [
+        x for x in model.children() if any(_is_pretrained(y) or type(y) is nn.ModuleList for y in x.modules())
+    ]
+    tops = (
+        [child for child in model.children() if child not in bodies]
+        if any(map(_is_pretrained, bodies))
+        else []
+    )
+    return [module for top in tops for module in top.modules()]
+
+
+def _is_pretrained(module: nn.Module) -> bool:
+    return hasattr(type(module), "base_model_prefix")

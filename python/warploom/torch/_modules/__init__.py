@@ -12,7 +12,7 @@ from warploom.torch._modules.experts import Experts, QuantizedExperts, has_exper
 from warploom.torch._modules.linear import Linear, QuantizedLinear, is_conv1d
 from warploom.torch._modules.lora import Lora, is_lora
 from warploom.torch._modules.mlp import Mlp, can_fuse, convert_mlp
-from warploom.torch._modules.weights import QuantizedWeights, held, hold
+from warploom.torch._modules.weights import QuantizedWeights, accept_quantized_entries, held, hold
 
 __all__ = [
     "SERVED",
@@ -27,6 +27,7 @@ __all__ = [
     "QuantizedLinear",
     "QuantizedWeights",
     "_blank",
+    "accept_quantized_entries",
     "can_fuse",
     "convert_mlp",
     "has_experts_interface",

@@ -22,7 +22,7 @@ from warploom.torch._modules.base import (
     needs_stock_operators,
 )
 from warploom.torch._modules.mlp import with_activation
-from warploom.torch._modules.weights import QuantizedWeights, refuse_quantized_entries, weight_property
+from warploom.torch._modules.weights import QuantizedWeights, expect_plain_entries, weight_property
 from warploom.torch._patterns import activation_of
 
 _INTERFACE = "transformers.integrations.moe"
@@ -158,7 +158,7 @@ class Experts(Multiplier):
     def _load_from_state_dict(
         self, state_dict: dict[str, Any], prefix: str, *rest: Any, **keywords: Any
     ) -> None:
-        refuse_quantized_entries(self, state_dict, prefix)
+        expect_plain_entries(self, state_dict, prefix)
         super()._load_from_state_dict(state_dict, prefix, *rest, **keywords)
 
     @staticmethod

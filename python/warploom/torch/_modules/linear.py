@@ -30,7 +30,7 @@ from warploom.torch._modules.base import (
     original,
     product_or_none,
 )
-from warploom.torch._modules.weights import QuantizedWeights, refuse_quantized_entries, weight_property
+from warploom.torch._modules.weights import QuantizedWeights, expect_plain_entries, weight_property
 
 #: By kind of device, the fewest multiplies of 16-bit floats for which a recorded product is taken from PyTorch. Python
 #: needs a tenth longer to record one, and with fewer an H100 is waiting for the host.
@@ -140,7 +140,7 @@ class Linear(Multiplier):
     def _load_from_state_dict(
         self, state_dict: dict[str, Any], prefix: str, *rest: Any, **keywords: Any
     ) -> None:
-        refuse_quantized_entries(self, state_dict, prefix)
+        expect_plain_entries(self, state_dict, prefix)
         super()._load_from_state_dict(state_dict, prefix, *rest, **keywords)
 
 

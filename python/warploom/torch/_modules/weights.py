@@ -16,8 +16,9 @@ from warploom import _native
 from warploom._pytorch import FRAMEWORK, is_transformed
 from warploom._quantized import QuantizedWeight
 from warploom.torch import _saving
+from warploom.torch._adapters import guard_peft
 from warploom.torch._modules.base import Accelerated
-from warploom.torch._quantized_tensor import QuantizedTensor, refuse_write
+from warploom.torch._quantized_tensor import QuantizedTensor, refuse_training, refuse_write
 
 #: The room for a description in the state dict.
 _DESCRIPTION_BYTES = 128
@@ -31,6 +32,7 @@ def hold(module: nn.Module, name: str, weight: QuantizedWeight) -> None:
     with torch.inference_mode(False):
         module.register_buffer(f"{name}_description", weight.data.new_tensor(list(text)))
     _saving.wrap_savers()
+    guard_peft()
 
 
 def held(module: nn.Module) -> list[str]:
@@ -114,6 +116,12 @@ class QuantizedWeights(Accelerated):
         super().__setstate__(state)
         self._warploom_adopt()
         _saving.wrap_savers()
+        guard_peft()
+
+    def requires_grad_(self, requires_grad: bool = True) -> "QuantizedWeights":
+        if requires_grad:
+            refuse_training(f"the weight of this {type(self).__name__}")
+        return super().requires_grad_(False)
 
     def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> "QuantizedWeights":
         weights = {name: self._warploom_quantized(name) for name in held(self)}
@@ -171,18 +179,36 @@ class QuantizedWeights(Accelerated):
         """Replaces this module's entries in `state`, which start with `prefix`, with plain weights on the host."""
         for name in held(self):
             if f"{prefix}{name}_data" in state:
-                description, data = (
-                    state.pop(prefix + name + ending) for ending in ("_description", "_data")
+                _decode(
+                    state, prefix + name, "cpu", getattr(self, name).dtype, self._warploom_is_transposed()
                 )
-                plain = QuantizedWeight(_text(description), data.cpu()).dequantize(getattr(self, name).dtype)
-                state[prefix + name] = plain.mT.contiguous() if self._warploom_is_transposed() else plain
 
 
-def refuse_quantized_entries(module: nn.Module, state: Mapping[str, Any], prefix: str) -> None:
-    """Raises if `state` has in quantised form what `module` has as a parameter. A lenient load would drop it."""
-    for name in module._parameters:
-        if f"{prefix}{name}_description" in state:
-            raise RuntimeError(f"{prefix}{name} is quantised in the state dict, so accelerate with quantize=")
+def accept_quantized_entries(module: nn.Module) -> None:
+    """Lets `module` load a quantised weight into its parameter. Version 0.1.0 quantised heads, and so stored them."""
+    vars(module)["_warploom_decodes_entries"] = True
+
+
+def expect_plain_entries(module: nn.Module, state: dict[str, Any], prefix: str) -> None:
+    """Raises if `state` has in quantised form what `module` has as a parameter. A lenient load would drop it.
+
+    After `accept_quantized_entries`, it decodes such an entry in place.
+    """
+    for name, parameter in module._parameters.items():
+        key = prefix + name
+        if parameter is None or f"{key}_description" not in state:
+            continue
+        if "_warploom_decodes_entries" not in vars(module) or f"{key}_data" not in state:
+            raise RuntimeError(f"{key} is quantised in the state dict, so accelerate with quantize=")
+        is_transposed = getattr(module, "_warploom_is_conv1d", False)
+        _decode(state, key, state[f"{key}_data"].device, parameter.dtype, is_transposed)
+
+
+def _decode(state: dict[str, Any], key: str, device: Any, dtype: torch.dtype, is_transposed: bool) -> None:
+    """Replaces the entries of the quantised weight `key` in `state` with a plain one on `device`."""
+    description, data = (state.pop(key + ending) for ending in ("_description", "_data"))
+    plain = QuantizedWeight(_text(description), data.to(device)).dequantize(dtype)
+    state[key] = plain.mT.contiguous() if is_transposed else plain
 
 
 def _text(description: Tensor) -> str:
