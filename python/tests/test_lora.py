@@ -57,7 +57,7 @@ def results(layer, x):
     ],
     ids=str,
 )
-def test_six_products_and_no_other_kernel_make_a_training_step(settings, layers):
+def test_products_and_no_other_kernel_make_a_training_step(settings, layers):
     stock, twin, x = layers(**settings)
     exact = results(copy.deepcopy(stock).double(), x.detach().double().requires_grad_())
     assert_as_accurate(results(twin, x), results(stock, x), exact)

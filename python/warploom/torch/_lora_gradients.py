@@ -1,8 +1,10 @@
 """A linear layer with a low-rank adapter, `x @ W.T + bias + scaling * x @ A.T @ B.T`, and its gradients.
 
-Two products make it and four its gradients, and no other kernel reads a tensor as large as `x` or the result.
+Where the adapter's product can share the layer's kernel, two products make it and four its gradients. Otherwise each
+pass takes one more, which adds itself to the layer's. No other kernel reads a tensor as large as `x` or the result.
 """
 
+import functools
 from typing import Any
 
 import torch
@@ -36,8 +38,9 @@ class _Adapted(torch.autograd.Function):
         ctx.is_linear, ctx.hints = base["is_linear"], _gradients.hints_of(base)
         ctx.dtype, ctx.is_dropped = x.dtype, dropped is not None
         ctx.set_materialize_grads(False)
+        ctx.shares_kernel = ctx.is_linear and _shares_a_kernel(x, down)
         # In one sum the scale goes with the product with A, for which f16 may lack the range.
-        is_one_sum = ctx.description is None and x.dtype is up.dtype and x.dtype is not torch.float16
+        is_one_sum = ctx.shares_kernel and ctx.description is None and x.dtype is not torch.float16
         ctx.scales = first, second = (scaling, 1) if is_one_sum else (1, scaling)
         thin = x if dropped is None else dropped
         of_adapter: Any = {**ctx.hints, "is_linear": True}
@@ -45,7 +48,7 @@ class _Adapted(torch.autograd.Function):
         large = x if needs_weight else None, weight if needs_x else None, thin if needs_down else None
         ctx.save_for_backward(*large, down, up, hidden)
         if is_one_sum:
-            return FRAMEWORK.product(base | {"terms": [(hidden, up if ctx.is_linear else up.t())]}), hidden
+            return FRAMEWORK.product(base | {"terms": [(hidden, up)]}), hidden
         of_adapter |= {"a": hidden, "b": up, "alpha": second, "out_dtype": x.dtype}
         return FRAMEWORK.product(of_adapter | {"add": _repeated.product(base)}), hidden
 
@@ -61,7 +64,7 @@ class _Adapted(torch.autograd.Function):
         grad_x = None
         if needs_x:
             weight = _gradients.as_rows(weight, ctx.description, ctx.is_linear, grad)
-            grad_x = _sum(grad, weight, None if ctx.is_dropped else inner, down, hints)
+            grad_x = _sum(grad, weight, None if ctx.is_dropped else inner, down, ctx)
         return (
             grad_x,
             _gradients.of_weight(grad, x, ctx.is_linear, hints) if needs_weight else None,
@@ -79,9 +82,24 @@ class _Adapted(torch.autograd.Function):
 _record = super(torch.autograd.Function, _Adapted).apply
 
 
-def _sum(grad: Tensor, weight: Tensor, inner: Tensor | None, down: Tensor, hints: Request) -> Tensor:
-    """`grad @ weight`, plus `inner @ down` if there is an `inner`."""
-    if inner is not None and inner.dtype is grad.dtype and not _gradients.is_vectorised(grad, inner):
-        return FRAMEWORK.product({**hints, "a": grad, "b": weight, "terms": [(inner, down)]})
-    plain = _gradients.multiply(grad, weight, grad.dtype, hints)
-    return plain if inner is None else _gradients.multiply(inner, down, grad.dtype, hints, add=plain)
+def _sum(grad: Tensor, weight: Tensor, inner: Tensor | None, down: Tensor, ctx: Any) -> Tensor:
+    """`grad @ weight`, plus `inner @ down` if there is an `inner`, in the backward pass of `ctx`."""
+    if inner is not None and ctx.shares_kernel and not _gradients.is_vectorised(grad, inner):
+        return FRAMEWORK.product(ctx.hints | {"a": grad, "b": weight, "terms": [(inner, down)]})
+    plain = _gradients.multiply(grad, weight, grad.dtype, ctx.hints)
+    return plain if inner is None else _gradients.multiply(inner, down, grad.dtype, ctx.hints, add=plain)
+
+
+def _shares_a_kernel(x: Tensor, down: Tensor) -> bool:
+    """Whether one kernel would add the products of an adapter whose A is `down` to those of a layer with the input `x`.
+
+    Any other sum passes through accumulators in memory, which is slower than adding to a rounded result.
+    """
+    if x.dtype is not down.dtype:
+        return False
+    return x.is_cpu or (x.element_size() == 2 and down.shape[0] % 8 == 0 and _has_tma(x.get_device()))
+
+
+@functools.cache
+def _has_tma(device: int) -> bool:
+    return torch.version.hip is None and torch.cuda.get_device_capability(device) >= (9, 0)

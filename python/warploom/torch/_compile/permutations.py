@@ -17,7 +17,7 @@ from warploom.torch._gradients import wide
 
 _PUTS = (aten.index_put.default, aten._unsafe_index_put.default)
 _SORTS = (aten.sort.default, aten.sort.stable)
-#: Inductor itself unrolls sums of fewer terms than the first. Past the second, its reduction is as fast.
+#: Inductor itself unrolls sums of fewer terms than these. No mixture sends a token to more experts.
 _UNROLLED = range(8, 17)
 
 
@@ -25,12 +25,7 @@ def gather_gradients(graph: Graph) -> None:
     """Rewrites `graph`, which holds the forward and the backward pass, and so knows where an index came from."""
     for node in calling(graph, *_PUTS):
         zeros, index, rows = argument(node, 0), _only_index(node), argument(node, 2)
-        if (
-            index is None
-            or not argument(node, 3)
-            or not _is_zeros(zeros)
-            or not value(zeros).is_floating_point()
-        ):
+        if index is None or not argument(node, 3) or not _is_float_zeros(zeros):
             continue
         order, repeats = _without_division(index)
         (count, *rest), given = value(zeros).shape, value(rows)
@@ -43,7 +38,8 @@ def gather_gradients(graph: Graph) -> None:
             sizes = [emit.size(zeros, [axis]) for axis in range(1 + len(rest))]
             result = emit(aten.view.default, result, [sizes[0], repeats, *sizes[1:]])
             result = emit(aten.sum.dim_IntList, result, [1])
-        replace(node, result)
+        # The gathered rows lie as `rows` does, and a reader may depend on the strides that it was traced with.
+        replace(node, emit(aten.clone.default, result, memory_format=torch.contiguous_format))
 
 
 def unroll_gathered_sums(graph: Graph) -> None:
@@ -51,7 +47,8 @@ def unroll_gathered_sums(graph: Graph) -> None:
     for node in calling(graph, aten.sum.dim_IntList):
         grouped, fake = argument(node, 0), value(argument(node, 0))
         is_grouping = grouped.target in RESHAPES and fake.dim() == 3 and fake.is_floating_point()
-        if not is_grouping or argument(node, 1) not in ([1], [-2]) or argument(node, 2) or node.kwargs:
+        is_plain = argument(node, 1) in ([1], [-2]) and not argument(node, 2) and not node.kwargs
+        if not is_grouping or not is_plain or not fake.is_contiguous():
             continue
         gathered, count = argument(grouped, 0), fake.shape[1]
         if gathered.target is not aten.index.Tensor or not sole_user(gathered) or not sole_user(grouped):
@@ -59,15 +56,14 @@ def unroll_gathered_sums(graph: Graph) -> None:
         index, is_few = _only_index(gathered), isinstance(count, int) and count in _UNROLLED
         if index is None or not is_few or not same(value(gathered).shape[1:], fake.shape[2:]):
             continue
-        # Nothing that lies between the two may have written the rows.
         emit = Emitter(gathered)
-        indices, terms = emit(aten.reshape.default, index, [-1, count]), []
-        for at in range(count):
-            rows = emit(aten.index.Tensor, argument(gathered, 0), [emit(aten.select.int, indices, 1, at)])
-            terms.append(emit.cast(rows, wide(fake.dtype)))
-        replace(
-            node, emit.cast(functools.reduce(functools.partial(emit, aten.add.Tensor), terms), fake.dtype)
-        )
+        indices = emit(aten.reshape.default, index, [-1, count])
+        columns = [emit(aten.select.int, indices, 1, at) for at in range(count)]
+        terms = [
+            emit.cast(emit(gathered.target, argument(gathered, 0), [x]), wide(fake.dtype)) for x in columns
+        ]
+        total = functools.reduce(functools.partial(emit, aten.add.Tensor), terms)
+        replace(node, emit.cast(total, fake.dtype))
 
 
 def _only_index(node: Node) -> Node | None:
@@ -77,8 +73,8 @@ def _only_index(node: Node) -> Node | None:
     return index if is_vector and not others else None
 
 
-def _is_zeros(node: Node) -> bool:
-    return node.target is aten.full.default and argument(node, 1) == 0
+def _is_float_zeros(node: Node) -> bool:
+    return node.target is aten.full.default and argument(node, 1) == 0 and value(node).is_floating_point()
 
 
 def _without_division(index: Node) -> tuple[Node, int]:
@@ -101,7 +97,7 @@ def _is_permutation(node: Node) -> bool:
 def _inverted(node: Node) -> Node | None:
     """The permutation whose inverse `node` is, by `node[permutation] = arange(n)`."""
     order = _only_index(node) if node.target in _PUTS and not argument(node, 3) else None
-    if order is None or not _is_permutation(order):
+    if order is None or not _is_permutation(order) or value(node).dtype != torch.int64:
         return None
     places = argument(node, 2)
     counts = places.target is prims.iota.default and (places.kwargs["start"], places.kwargs["step"]) == (0, 1)
