@@ -21,6 +21,8 @@ _ROWS = {"cpu": 512, "cuda": 4096}
 _LARGEST_EXPONENT = 40
 #: The workspace's rows are padded to a multiple of this, so that TMA can read them.
 _PITCH = 64
+#: The bf16 numbers in the 16 bytes to which TMA clips a row.
+_VECTOR = 8
 
 
 class _Layer(NamedTuple):
@@ -36,6 +38,18 @@ class _Layer(NamedTuple):
             rows = slice(max(end - size, 0), end)
             yield rows, self._replace(x=self.x[rows], classes=self.classes[rows])
 
+    def parts(self) -> Iterator[tuple[slice, "_Layer"]]:
+        """The classes of each part, and the layer for those alone.
+
+        TMA stores only rows of whole vectors, and a reduction tests each cell of any other row for its edge. So the
+        last few of an odd number of classes are a part of their own.
+        """
+        count = len(self.weight)
+        whole = count - count % _PITCH if count % _VECTOR and count > _PITCH else count
+        for part in (slice(0, whole), slice(whole, count))[: 1 + (whole < count)]:
+            bias, classes = self.bias, self.classes - whole if part.start else self.classes
+            yield part, _Layer(self.x, self.weight[part], None if bias is None else bias[part], classes)
+
     def logits(self, epilogue: str, out: Any, offs: Tensor | None = None, **operands: Any) -> None:
         """Computes an `epilogue` of the logits `z` and of `is_target`. With `offs`, of only that many rows."""
         operands |= {"classes": self.classes[:, None]} | ({} if self.bias is None else {"bias": self.bias})
@@ -46,16 +60,11 @@ class _Layer(NamedTuple):
         )
 
 
-def _product(a: Tensor, b: Tensor, epilogue: str | None, out: Any, offs: Any = None, **operands: Any) -> Any:
-    request: Any = {
-        "a": a,
-        "b": b,
-        "epilogue": epilogue,
-        "operands": operands or None,
-        "offs": offs,
-        "out": out,
-    }
-    return _native.product(FRAMEWORK, request)
+def _product(
+    a: Tensor, b: Tensor, epilogue: str | None, out: Any, offs: Any = None, plan: Any = None, **operands: Any
+) -> Any:
+    request: Any = {"a": a, "b": b, "epilogue": epilogue, "offs": offs, "out": out, "plan": plan}
+    return _native.product(FRAMEWORK, request | {"operands": operands or None})
 
 
 def _chunk_rows(x: Tensor, sums_weight: bool) -> Any:
@@ -164,10 +173,12 @@ def _unscaled_slopes(chunk: _Layer, picked: Tensor, slopes: Tensor, scale: Tenso
     The exponentials are taken before their sum is known, relative to the target's. If any is then too large, two more
     products replace and add them. Those have a group whose rows the device counts, so the host never waits to decide.
     """
-    sums, largest = picked.new_empty([2, *picked.shape])
-    others = "other = where(is_target, -inf, z); "
+    parts, others = [*chunk.parts()], "other = where(is_target, -inf, z); "
+    sums, largest = picked.new_empty([2, len(parts), len(picked)])
     epilogue = others + "e = exp(other - picked); e, row_sum(e), row_max(other)"
-    chunk.logits(epilogue, (slopes, sums[:, 0], largest[:, 0]), picked=picked)
+    for at, (classes, part) in enumerate(parts):
+        part.logits(epilogue, (slopes[:, classes], sums[at], largest[at]), picked=picked)
+    sums, largest = (sums.sum(0)[:, None], largest.amax(0)[:, None]) if parts[1:] else (sums.T, largest.T)
 
     excess = largest - picked
     is_large = excess > _LARGEST_EXPONENT
@@ -175,7 +186,7 @@ def _unscaled_slopes(chunk: _Layer, picked: Tensor, slopes: Tensor, scale: Tenso
     epilogue = others + f"exp(min(other - base, {_LARGEST_EXPONENT}))"
     chunk.logits(epilogue, slopes, offs, base=largest.where(is_large, picked))
     ones = slopes.new_empty_strided([1, 1, slopes.shape[1]], [0, slopes.stride(0), 1]).fill_(1)
-    repeated = _product(slopes, ones.mT, None, torch.empty_like(sums), offs)
+    repeated = _product(slopes, ones.mT, None, sums.new_empty(sums.shape), offs)
     sums = torch.where(is_large, repeated.clamp_(min=1), sums)
 
     slopes.scatter_(1, chunk.classes[:, None].long(), -sums.to(slopes.dtype))
@@ -183,14 +194,26 @@ def _unscaled_slopes(chunk: _Layer, picked: Tensor, slopes: Tensor, scale: Tenso
     torch.add(sums.log(), shift, out=margins)
 
 
-def _share(left: Tensor, right: Tensor, earlier: Tensor | None, grad: Any, out: Tensor) -> Tensor:
+def _share(
+    left: Tensor, right: Tensor, earlier: Tensor | None, grad: Any, out: Tensor, plan: Any = None
+) -> Tensor:
     """Writes one chunk's share of a parameter's gradient, `left @ right`, plus any `earlier` ones, times `grad`."""
     added = 0.0 if earlier is None else earlier
-    return _product(left, right, "(acc + earlier) * grad", out, earlier=added, grad=grad)
+    return _product(left, right, "(acc + earlier) * grad", out, plan=plan, earlier=added, grad=grad)
 
 
-def _share_of_input(weight: Tensor, slopes: Tensor, scale: Tensor, grad: Any, out: Tensor) -> None:
-    _product(slopes, weight, "acc * (scale * grad)", out, scale=scale, grad=grad)
+def _share_of_input(
+    weight: Tensor, slopes: Tensor, scale: Tensor, grad: Any, out: Tensor, plan: Any = None
+) -> None:
+    _product(slopes, weight, "acc * (scale * grad)", out, plan=plan, scale=scale, grad=grad)
+
+
+def _last_plan(earlier: Tensor) -> str | None:
+    """The plan of a gradient's last product, where `earlier` is the share of the chunks before it.
+
+    A lone chunk is as large as PyTorch's logits, so stream-K's workspace would raise the peak of the whole step.
+    """
+    return "streamk=no" if earlier.is_cuda and not earlier.numel() else None
 
 
 def _allocate_last(left: Tensor, right: Tensor, earlier: Tensor, grad: Tensor, dtype: torch.dtype) -> Tensor:
@@ -200,7 +223,8 @@ def _allocate_last(left: Tensor, right: Tensor, earlier: Tensor, grad: Tensor, d
 def _last(*arguments: Any) -> Tensor:
     """A parameter's gradient, from what `_early` left and the upstream `grad` of the sum of the losses."""
     left, right, earlier, grad, _ = arguments
-    return _share(left, right, earlier if earlier.numel() else None, grad, _allocate_last(*arguments))
+    result = _allocate_last(*arguments)
+    return _share(left, right, earlier if earlier.numel() else None, grad, result, _last_plan(earlier))
 
 
 def _allocate_last_of_input(
@@ -212,7 +236,7 @@ def _allocate_last_of_input(
 def _last_of_input(*arguments: Any) -> Tensor:
     """The same for the gradient of x."""
     (weight, slopes, scale, earlier, grad), result = arguments, _allocate_last_of_input(*arguments)
-    _share_of_input(weight, slopes, scale, grad, result[len(earlier) :])
+    _share_of_input(weight, slopes, scale, grad, result[len(earlier) :], _last_plan(earlier))
     if len(earlier):
         torch.mul(earlier, grad, out=result[: len(earlier)])
     return result
