@@ -82,17 +82,28 @@ def test_training_gives_the_stock_gradients_with_no_kernel_for_an_activation_or_
 
 
 def test_layers_that_the_host_would_bound_are_trained_by_pytorch(models, device, monkeypatch):
-    stock, model, _, mlp, tokens = models
-    monkeypatch.setitem(linear._SHORTEST_RECORDED, device, 2**35)
+    stock, model, *_, tokens = models
+    monkeypatch.setitem(linear._SHORTEST_RECORDED, device, 2**36)
     for each in (stock, model):
         with Operators() as operators:
             each(tokens, labels=tokens).loss.backward()
     assert_close([p.grad for p in model.parameters()], [p.grad for p in stock.parameters()])
-    # GPT-2's activation costs PyTorch more of the host's time than any product of ours.
-    assert "mm" in operators.names and ("matmul" in operators.names) == mlp.startswith("gelu-tanh")
+    assert "mm" in operators.names and not operators.names & {"matmul", "product"}
     with torch.no_grad(), Operators() as operators:
         model(tokens)
     assert not operators.names & {"mm", "addmm"}
+
+
+@pytest.mark.parametrize(("trains", "batch_invariant"), [(False, False), (True, False), (True, True)])
+def test_a_compiler_sees_the_stock_layer_in_plain_training(trains, batch_invariant):
+    layer, graphs = nn.Linear(4, 4), []
+    accelerate(layer, batch_invariant=batch_invariant)
+    torch.compiler.reset()
+    with torch.set_grad_enabled(trains):
+        torch.compile(layer, backend=lambda graph, _: graphs.append(graph) or graph, fullgraph=True)(
+            torch.ones(4)
+        )
+    assert ("warploom" in graphs[0].code) == (batch_invariant or not trains)
 
 
 def test_the_state_dict_its_memory_and_its_ties_stay(models):

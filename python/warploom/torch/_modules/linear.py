@@ -9,7 +9,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 from torch._C import _is_any_autocast_enabled, _is_tracing
 from torch._C._functorch import is_functorch_wrapped_tensor
-from torch.compiler import is_compiling
+from torch.compiler import is_compiling, is_dynamo_compiling
 
 from warploom import _native
 from warploom._pytorch import FRAMEWORK, PLAIN
@@ -33,12 +33,12 @@ from warploom.torch._modules.base import (
 from warploom.torch._modules.weights import QuantizedWeights, expect_plain_entries, weight_property
 
 #: By kind of device, the fewest multiplies of 16-bit floats for which a recorded product is taken from PyTorch. Python
-#: needs a tenth longer to record one, and with fewer an H100 is waiting for the host.
-_SHORTEST_RECORDED = {"cuda": 2**35, "cpu": 0}
+#: needs longer to record one, and in a transformer whose largest layers have fewer, an H100 is waiting for the host.
+_SHORTEST_RECORDED = {"cuda": 2**36, "cpu": 0}
 #: Reading a weight takes as long as multiplying this many rows by it.
 _ROWS_OF_A_READ = 200
-#: A multiply in f32 or f64 counts for this many. PyTorch's is 16 times as slow, and more of its time can be saved.
-_WIDE_WEIGHT = 64
+#: How many times as long PyTorch takes for a multiply in f32 or f64, and for one in TF32.
+_WIDE_SLOWNESS, _TF32_SLOWNESS = 16, 2
 
 
 def is_conv1d(module: nn.Module) -> bool:
@@ -52,7 +52,11 @@ class Linear(Multiplier):
 
     def _warploom_forward(self, x: Any) -> Tensor | None:
         if type(x) is not Tensor or is_compiling():
-            return self._warploom_requested(x)
+            return (
+                None
+                if is_dynamo_compiling() and self._warploom_trains_plainly(x)
+                else self._warploom_requested(x)
+            )
         description, weight = self._warploom_stored()
         bias: Any = self._parameters.get("bias", self)
         is_kept = torch.is_grad_enabled() and is_recorded(x, weight, bias)
@@ -70,6 +74,14 @@ class Linear(Multiplier):
                 # What follows tells a tensor that is the stock layer's to multiply from a mistake.
                 pass
         return self._warploom_requested(x)
+
+    def _warploom_trains_plainly(self, x: Any) -> bool:
+        """Whether a gradient is recorded for `x` and a plain weight, with no option that only Warploom has.
+
+        Inductor does better with the stock layer then, and Warploom's back end takes that too, with any loss after it.
+        """
+        weight = self._parameters.get("weight")
+        return weight is not None and not self._warploom_batch_invariant and is_recorded(x, weight)
 
     def _warploom_requested(self, x: Any) -> Tensor | None:
         """The product by way of a request, which serves every kind of tensor and whatever observes it."""
@@ -100,18 +112,19 @@ class Linear(Multiplier):
         options = self._warploom_options(x, description is not None)
         return _call_of(description, not self._warploom_is_conv1d, bias is None, *options.items())
 
-    def _warploom_is_too_short_to_record(self, x: Tensor, products: int = 1) -> bool:
-        """Whether the host bounds the training of so many `products` like this layer's with `x`.
+    def _warploom_is_too_short_to_record(self, x: Tensor, slowness: int = 1) -> bool:
+        """Whether the host bounds the training of this layer on `x`, if PyTorch's work is `slowness` times the product's.
 
-        PyTorch records its own without Python, so it is then the faster.
+        PyTorch records its own operators without Python, so it is then the faster.
         """
         weight = self._parameters.get("weight")
         if weight is None or self._warploom_batch_invariant or _is_tracing() or weight.ndim != 2:
             return False
         multiplies = x.numel() * weight.shape[self._warploom_is_conv1d] + _ROWS_OF_A_READ * weight.numel()
-        if x.element_size() > 2 and not _is_any_autocast_enabled():
-            products *= _WIDE_WEIGHT
-        return products * multiplies < _SHORTEST_RECORDED["cuda" if x.is_cuda else "cpu"]
+        shortest = _SHORTEST_RECORDED["cuda" if x.is_cuda else "cpu"] // slowness
+        if multiplies * _WIDE_SLOWNESS < shortest or x.element_size() == 2 or _is_any_autocast_enabled():
+            return multiplies < shortest
+        return multiplies * _TF32_SLOWNESS < shortest and self._warploom_options(x, False).get("tf32", False)
 
     def _warploom_request(self, x: Any, classes: tuple[type, ...] = ORDINARY) -> Request | None:
         """The product that the stock `forward` would compute, if Warploom can and its tensors are of `classes`."""

@@ -79,11 +79,10 @@ def _has_nothing_to_gain(children: Any, steps: tuple[Step, ...], x: Tensor) -> b
 
 
 def _is_too_short(children: Any, step: Step, x: Tensor) -> bool:
-    """Whether the host would bound the training of `step` on `x` and of the layer after it, and PyTorch need less."""
-    # This activation is eight of PyTorch's operators, which take the host longer than ours.
-    if type(children.get(step.activator)).__name__ == "NewGELUActivation":
-        return False
-    return bool(children[step.child]._warploom_is_too_short_to_record(x, 2 if step.up is None else 3))
+    """Whether the host would bound the training of `step` on `x`."""
+    # GPT-2's activation is eight of PyTorch's kernels.
+    slowness = 8 if type(children.get(step.activator)).__name__ == "NewGELUActivation" else 1
+    return bool(children[step.child]._warploom_is_too_short_to_record(x, slowness))
 
 
 def _activated(children: Any, step: Step, x: Any, following: Any) -> tuple[Any, bool]:
