@@ -39,7 +39,7 @@ def device(request):
 @pytest.fixture(autouse=True)
 def short_products_are_recorded(monkeypatch):
     """On a GPU, `accelerate` would leave the training of layers as small as the tests' to PyTorch."""
-    monkeypatch.setitem(linear._SHORTEST_RECORDED, "cuda", 0)
+    monkeypatch.setitem(linear.SHORTEST_RECORDED, "cuda", 0)
 
 
 @pytest.fixture

@@ -83,7 +83,7 @@ def test_training_gives_the_stock_gradients_with_no_kernel_for_an_activation_or_
 
 def test_layers_that_the_host_would_bound_are_trained_by_pytorch(models, device, monkeypatch):
     stock, model, *_, tokens = models
-    monkeypatch.setitem(linear._SHORTEST_RECORDED, device, 2**36)
+    monkeypatch.setitem(linear.SHORTEST_RECORDED, device, 2**36)
     for each in (stock, model):
         with Operators() as operators:
             each(tokens, labels=tokens).loss.backward()

@@ -14,6 +14,7 @@ from transformers import AutoModelForCausalLM
 from transformers.integrations.moe import use_experts_implementation
 
 from warploom.torch import accelerate
+from warploom.torch._modules import linear
 
 SIZES = {"vocab_size": 50, "hidden_size": 32, "num_hidden_layers": 1, "intermediate_size": 48, "head_dim": 16}
 SIZES |= {"num_attention_heads": 2, "num_key_value_heads": 1, "num_experts_per_tok": 2}
@@ -88,6 +89,20 @@ def test_gradients_reach_the_router_and_the_layers_below(models, are_frozen):
         model(tokens, labels=tokens).loss.backward()
     got = {name: p.grad for name, p in both[0].named_parameters() if p.requires_grad}
     assert_close(got, {name: both[1].get_parameter(name).grad for name in got}, atol=1e-4, rtol=1e-3)
+
+
+@pytest.mark.parametrize(("shortest", "is_taken"), [(0, True), (2**36, False)])
+def test_grouped_experts_that_the_host_would_bound_are_trained_by_pytorch(
+    shortest, is_taken, device, monkeypatch
+):
+    model = random_model("qwen3").to(device, torch.bfloat16).requires_grad_(False)
+    model.set_experts_implementation("grouped_mm")
+    accelerate(model)
+    monkeypatch.setitem(linear.SHORTEST_RECORDED, device, shortest)
+    x, choices, shares = routed(device)
+    with Operators() as operators:
+        model.get_submodule(NAME)(x.bfloat16().requires_grad_(), choices, shares.bfloat16())
+    assert ("product" in operators.names) == is_taken
 
 
 @pytest.mark.parametrize("needs_gradient", [False, True])

@@ -9,6 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 from torch._C import _is_any_autocast_enabled
+from torch.compiler import is_compiling
 
 from warploom._quantized import QuantizedWeight
 from warploom._request import Request
@@ -21,6 +22,7 @@ from warploom.torch._modules.base import (
     is_served,
     needs_stock_operators,
 )
+from warploom.torch._modules.linear import SHORTEST_RECORDED
 from warploom.torch._modules.mlp import with_activation
 from warploom.torch._modules.weights import QuantizedWeights, expect_plain_entries, weight_property
 from warploom.torch._patterns import activation_of
@@ -66,8 +68,7 @@ class Experts(Multiplier):
             return None
         first = self._warploom_request("gate_up_proj" if self.has_gate else "up_proj", x)
         second = self._warploom_request("down_proj", x)
-        # The kernel for the weights' own gradients has no TMA, and is not known to match PyTorch's.
-        if first is None or second is None or is_recorded(first["b"], second["b"]):
+        if first is None or second is None or self._warploom_trains_better_stock(first, second, shares):
             return None
 
         # A slot is one choice of one token. An expert that is not here, as under expert parallelism, sorts last.
@@ -91,6 +92,21 @@ class Experts(Multiplier):
             parts = _repeated.product(_scattered(second, shares, places, x.shape[1]))
         # Unlike atomic additions, this gives the same bits every time.
         return parts.unflatten(0, choices.shape).sum(1).to(x.dtype)
+
+    def _warploom_trains_better_stock(self: Any, first: Request, second: Request, shares: Tensor) -> bool:
+        """Whether a gradient is recorded for the products `first` and `second`, and the stock experts need less for it.
+
+        They take less memory for the weights' own gradients, and their grouped products less of the host's time.
+        """
+        x, weight = first["a"], first["b"]
+        if is_recorded(weight, second["b"]):
+            return True
+        is_grouped = self.config._experts_implementation == "grouped_mm" and isinstance(weight, Tensor)
+        if not is_grouped or self._warploom_batch_invariant or not is_recorded(x, shares):
+            return False
+        # Sorting and gathering cost the host about as much again as a layer does.
+        shortest = 2 * SHORTEST_RECORDED[x.device.type]
+        return is_compiling() or shares.numel() * weight.shape[1:].numel() < shortest
 
     def _warploom_takes(self: Any, x: Any, choices: Any, shares: Any) -> bool:
         return (

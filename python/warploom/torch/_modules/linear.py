@@ -34,7 +34,7 @@ from warploom.torch._modules.weights import QuantizedWeights, expect_plain_entri
 
 #: By kind of device, the fewest multiplies of 16-bit floats for which a recorded product is taken from PyTorch. Python
 #: needs longer to record one, and in a transformer whose largest layers have fewer, an H100 is waiting for the host.
-_SHORTEST_RECORDED = {"cuda": 2**36, "cpu": 0}
+SHORTEST_RECORDED = {"cuda": 2**36, "cpu": 0}
 #: Reading a weight takes as long as multiplying this many rows by it.
 _ROWS_OF_A_READ = 200
 #: How many times as long PyTorch takes for a multiply in f32 or f64, and for one in TF32.
@@ -52,14 +52,11 @@ class Linear(Multiplier):
 
     def _warploom_forward(self, x: Any) -> Tensor | None:
         if type(x) is not Tensor or is_compiling():
-            return (
-                None
-                if is_dynamo_compiling() and self._warploom_trains_plainly(x)
-                else self._warploom_requested(x)
-            )
+            is_left = is_dynamo_compiling() and self._warploom_trains_plainly(x)
+            return None if is_left else self._warploom_requested(x)
         description, weight = self._warploom_stored()
         bias: Any = self._parameters.get("bias", self)
-        is_kept = torch.is_grad_enabled() and is_recorded(x, weight, bias)
+        is_kept = torch.is_grad_enabled() and (x.requires_grad or is_recorded(weight, bias))
         if is_kept and self._warploom_is_too_short_to_record(x):
             # The stock `forward` is slow to find its parameters, which makes up for the time spent here.
             is_linear = bias is not self and not self._warploom_is_conv1d
@@ -118,10 +115,12 @@ class Linear(Multiplier):
         PyTorch records its own operators without Python, so it is then the faster.
         """
         weight = self._parameters.get("weight")
-        if weight is None or self._warploom_batch_invariant or _is_tracing() or weight.ndim != 2:
+        shape = () if weight is None or _is_tracing() else weight.shape
+        if len(shape) != 2 or self._warploom_batch_invariant:
             return False
-        multiplies = x.numel() * weight.shape[self._warploom_is_conv1d] + _ROWS_OF_A_READ * weight.numel()
-        shortest = _SHORTEST_RECORDED["cuda" if x.is_cuda else "cpu"] // slowness
+        columns, depth = shape[self._warploom_is_conv1d], shape[not self._warploom_is_conv1d]
+        multiplies = (x.numel() + _ROWS_OF_A_READ * depth) * columns
+        shortest = SHORTEST_RECORDED["cuda" if x.is_cuda else "cpu"] // slowness
         if multiplies * _WIDE_SLOWNESS < shortest or x.element_size() == 2 or _is_any_autocast_enabled():
             return multiplies < shortest
         return multiplies * _TF32_SLOWNESS < shortest and self._warploom_options(x, False).get("tf32", False)

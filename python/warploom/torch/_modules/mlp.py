@@ -75,7 +75,10 @@ def _has_nothing_to_gain(children: Any, steps: tuple[Step, ...], x: Tensor) -> b
     layer = children.get(steps[0].child)
     if is_compiling() or not isinstance(layer, Linear) or not _is_too_short(children, steps[0], x):
         return False
-    return is_recorded(x, layer._parameters.get("weight")) and not any(step.activation for step in steps[1:])
+    for step in steps[1:]:
+        if step.activation is not None:
+            return False
+    return x.requires_grad or is_recorded(layer._parameters.get("weight"))
 
 
 def _is_too_short(children: Any, step: Step, x: Tensor) -> bool:
