@@ -67,6 +67,40 @@ fn each_tensor_is_read_as_what_it_is_from_a_file_of_any_name_and_either_version(
     Ok(())
 }
 
+/// `file` with a further setting, whose type and value are `value`. Its key pads it so that the tensors stay aligned.
+fn with_setting(file: &[u8], value: &[u8]) -> Vec<u8> {
+    let key = vec![b'k'; 32 - (8 + value.len()) % 32];
+    let mut bytes = [&file[..24], &(key.len() as u64).to_le_bytes(), &key, value, &file[24..]].concat();
+    bytes[16] += 1;
+    bytes
+}
+
+/// The start of an array's value: the type of its elements, and their number.
+fn array(kind: u32, count: u64) -> Vec<u8> {
+    [&kind.to_le_bytes()[..], &count.to_le_bytes()].concat()
+}
+
+/// A setting that is an array of arrays, of which one has a token that is not UTF-8.
+fn tokens() -> Vec<u8> {
+    let token = [&2_u64.to_le_bytes()[..], b"\xFF\xFE"].concat();
+    [9_u32.to_le_bytes().into(), array(9, 2), array(8, 1), token, array(2, 1), vec![7, 0]].concat()
+}
+
+#[test]
+fn a_token_that_is_not_utf_8_and_a_tensor_with_no_axes_are_no_damage() -> Result<()> {
+    let folder = tempfile::tempdir().unwrap();
+    let (path, scalar) =
+        (folder.path().join("model.gguf"), file(&[], &[("x", F32, &[], &1.5_f32.to_le_bytes())]));
+    fs::write(&path, with_setting(&scalar, &tokens())).unwrap();
+    let x = ArrayFile::read(&path)?.array(Some("x"))?;
+    assert_eq!((x.view()?.shape().len(), x.view()?.to_vec::<f32>()?), (0, vec![1.5]));
+    for value in [array(8, u64::MAX), array(9, 1).repeat(100)] {
+        fs::write(&path, with_setting(&scalar, &[9_u32.to_le_bytes().into(), value].concat())).unwrap();
+        refuses(gguf_tensors(&path), Io, "too large, or nested too deeply");
+    }
+    Ok(())
+}
+
 #[test]
 fn any_file_of_a_split_model_gives_all_its_tensors_or_names_the_one_at_fault() -> Result<()> {
     let (folder, blocks) = (tempfile::tempdir().unwrap(), blocks());
@@ -89,7 +123,7 @@ fn any_file_of_a_split_model_gives_all_its_tensors_or_names_the_one_at_fault() -
 
 #[test]
 fn a_cut_foreign_or_newer_file_is_refused_with_its_cause() {
-    let (folder, sound) = (tempfile::tempdir().unwrap(), sound());
+    let (folder, sound) = (tempfile::tempdir().unwrap(), with_setting(&sound(), &tokens()));
     let load = |bytes: &[u8]| {
         fs::write(folder.path().join("model.gguf"), bytes).unwrap();
         load_quantized(folder.path().join("model.gguf"), "up")
@@ -127,7 +161,10 @@ fn a_damaged_file_is_refused_or_read() {
             }
         })
     };
-    let samples = [sound(), file(&[("split.count", 1)], &[("up", 12, &[1, 1, 256], &[0x11; 144])])];
+    let samples = [
+        with_setting(&sound(), &tokens()),
+        file(&[("split.count", 1)], &[("up", 12, &[1, 1, 256], &[0x11; 144])]),
+    ];
     let damaged =
         fuzz::damaged(&samples, "split no count general alignment \u{1} \u{9} \u{e} \u{27} \u{7f}", 3000);
     assert!(damaged.filter(|bytes| fuzz::is_taken(&read(bytes), bytes)).count() > 50);
