@@ -1,11 +1,17 @@
 """Writes a model of transformers as a GGUF file, as llama.cpp's converter would."""
 
 import json
+import re
 
 import gguf
 import torch
 
-ARCHITECTURES = {"qwen3_moe": "qwen3moe", "gemma3_text": "gemma3"}
+ARCHITECTURES = {
+    "qwen2_moe": "qwen2moe",
+    "qwen3_moe": "qwen3moe",
+    "gemma3_text": "gemma3",
+    "mixtral": "llama",
+}
 
 
 def write_gguf(model, path, kind, *, tokenizer=None, metadata=None, tensors=None, **keywords):
@@ -75,14 +81,21 @@ def _tensors(model, architecture):
         elif key.endswith("experts.down_proj"):
             yield f"{block}.ffn_down_exps.weight", tensor
         else:
-            name = names.get_name(key, try_suffixes=(".weight", ".bias"))
-            if architecture == "llama" and (".attn_q." in name or ".attn_k." in name):
+            short = key.removeprefix("transformer.") if architecture == "bloom" else key
+            name = names.get_name(short, try_suffixes=(".weight", ".bias"))
+            if architecture in ("llama", "granite", "olmo", "smollm3") and re.search(r"attn_[qk]\.", name):
                 # llama.cpp rotates neighbours, where transformers rotates the halves of a head.
                 tensor = (
                     tensor.unflatten(0, (-1, 2, model.config.head_dim // 2)).transpose(1, 2).flatten(0, 2)
                 )
             elif architecture == "gpt2" and ".c_" in key:
                 tensor = tensor.t()
-            elif architecture.startswith("gemma") and "norm" in key:
+            elif architecture.startswith(("gemma", "nemotron")) and key.endswith("norm.weight"):
                 tensor = torch.add(tensor, 1)
+            elif architecture == "bloom" and "attn_qkv" in name:
+                tensor = tensor.unflatten(0, (model.config.n_head, 3, -1)).transpose(0, 1).flatten(0, 2)
+            elif key.endswith("A_log"):
+                tensor = -tensor.exp()
+            elif "conv" in name or "gate_inp_shexp" in name:
+                tensor = tensor.squeeze()
             yield name, tensor

@@ -92,6 +92,13 @@ def rope(theta=1e4, **more):
 
 
 GEMMA = {"query_pre_attn_scalar": 16, "sliding_window": 3}
+IDS = dict.fromkeys(["bos_token_id", "eos_token_id", "pad_token_id"])
+
+
+def random_model(family, **settings):
+    torch.manual_seed(0)
+    config = transformers.AutoConfig.for_model(family, **IDS, **settings, initializer_range=0.3)
+    return AutoModelForCausalLM.from_config(config, attn_implementation="eager").eval()
 
 
 @pytest.mark.parametrize(
@@ -120,13 +127,65 @@ GEMMA = {"query_pre_attn_scalar": 16, "sliding_window": 3}
     ],
 )
 def test_the_file_s_settings_are_the_model_s(family, settings, metadata, tmp_path):
-    ids = dict.fromkeys(["bos_token_id", "eos_token_id", "pad_token_id"])
-    torch.manual_seed(0)
-    config = transformers.AutoConfig.for_model(family, **SIZES, **ids, **settings, initializer_range=0.3)
-    stock = AutoModelForCausalLM.from_config(config, attn_implementation="eager").eval()
-    write_gguf(stock, tmp_path / "model.gguf", "F32", metadata=metadata)
-    model = from_pretrained(tmp_path, gguf_file="model.gguf", attn_implementation="eager", **ids)
+    write_gguf(
+        stock := random_model(family, **SIZES, **settings), tmp_path / "model.gguf", "F32", metadata=metadata
+    )
+    model = from_pretrained(tmp_path, gguf_file="model.gguf", attn_implementation="eager", **IDS)
     assert_close(logits(model), logits(stock), atol=1e-4, rtol=1e-4)
+
+
+FEW = {"vocab_size": 50, "hidden_size": 32, "num_hidden_layers": 1}
+SSM = {"ssm.conv_kernel": 4, "ssm.inner_size": 64, "ssm.state_size": 16, "ssm.time_step_rank": 2}
+
+
+@pytest.mark.parametrize(
+    ("family", "settings", "metadata"),
+    [
+        # These need their config.
+        *((family, SIZES, None) for family in ("gemma", "granite", "olmo", "smollm3")),
+        ("mixtral", SIZES | {"num_local_experts": 3}, None),
+        ("bloom", FEW, {}),
+        (
+            "falcon",
+            FEW | {"num_attention_heads": 2},
+            {"attention.head_count_kv": 1, "tensor_data_layout": "jploski"},
+        ),
+        (
+            "lfm2",
+            SIZES | {"full_attn_idxs": [1], "block_auto_adjust_ff_dim": False, "norm_eps": 0.5},
+            {
+                "attention.head_count_kv": [0, 1],
+                "shortconv.l_cache": 3,
+                "attention.layer_norm_rms_epsilon": 0.5,
+            },
+        ),
+        ("mamba", FEW, SSM | {"attention.head_count": 0, "ssm.dt_b_c_rms": False}),
+        ("nemotron", SIZES, {"rope.dimension_count": 8, "rope.scaling.type": "none"}),
+        ("qwen2", SIZES, {}),
+        ("qwen3", SIZES, {}),
+        (
+            "qwen2_moe",
+            SIZES | EXPERTS | {"shared_expert_intermediate_size": 32, "norm_topk_prob": False},
+            {"expert_shared_feed_forward_length": 32},
+        ),
+    ],
+)
+def test_what_the_converter_does_to_each_architecture_s_tensors_is_undone(
+    family, settings, metadata, tmp_path
+):
+    write_gguf(stock := random_model(family, **settings), tmp_path / "model.gguf", "F32", metadata=metadata)
+    keywords = {"config": stock.config} if metadata is None else IDS
+    model = from_pretrained(tmp_path, gguf_file="model.gguf", **keywords)
+    assert_close(logits(model), logits(stock), atol=1e-4, rtol=1e-4)
+
+
+def test_an_architecture_whose_tensors_may_have_been_changed_is_refused_even_with_a_config(tmp_path):
+    write_gguf(stock := random_model("arcee", **SIZES), tmp_path / "model.gguf", "F32")
+    with pytest.raises(NotImplementedError, match="architecture arcee is not read"):
+        from_pretrained(tmp_path, gguf_file="model.gguf", config=stock.config)
+    write_gguf(random_model("granite", **SIZES), tmp_path / "granite.gguf", "F32")
+    with pytest.raises(NotImplementedError, match="config="):
+        from_pretrained(tmp_path, gguf_file="granite.gguf")
 
 
 @pytest.mark.parametrize(

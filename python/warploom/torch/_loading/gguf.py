@@ -12,7 +12,7 @@ import torch
 from torch import Tensor
 from transformers import MODEL_FOR_CAUSAL_LM_MAPPING, AutoConfig, PreTrainedConfig
 from transformers.core_model_loading import Concatenate, WeightConverter
-from transformers.integrations.gguf import GGUF_ARCHS, read_gguf_metadata
+from transformers.integrations.gguf import read_gguf_metadata
 from transformers.modeling_gguf_pytorch_utils import TENSOR_PROCESSORS, TensorProcessor
 from transformers.utils.hub import cached_file
 
@@ -24,6 +24,14 @@ from warploom.torch._loading.checkpoint import HUB, Checkpoint, Renaming, Stored
 _EMBEDDING = "token_embd.weight"
 #: The divisors of the rotary frequencies, which a config holds as parameters.
 _ROPE = "rope_freqs.weight"
+#: llama.cpp's converter changes tensors in ways that no file states, so only known architectures are read.
+#: transformers knows the changes and the configs of these,
+_ARCHITECTURES = (
+    *("bloom", "falcon", "gemma2", "gemma3", "gpt2", "lfm2", "llama", "mamba", "nemotron", "phi3"),
+    *("qwen2", "qwen2moe", "qwen3", "qwen3moe", "stablelm", "starcoder2"),
+)
+#: and each of these needs a config, and has the changes of the one that it is paired with.
+_ALIKE = {"gemma": "gemma2", "granite": "llama", "olmo": "llama", "smollm3": "llama"}
 
 
 def _package() -> Any:
@@ -45,8 +53,8 @@ def with_config(name: str, file: str, keywords: dict[str, Any]) -> tuple[dict[st
         metadata, _ = read_gguf_metadata(path)
     except ValueError as refusal:
         raise OSError(f"{path}: {refusal}") from None
-    if (architecture := metadata["general.architecture"]) in GGUF_ARCHS:
-        raise NotImplementedError(f"{path}: the architecture {architecture} is not read")
+    architecture = metadata["general.architecture"]
+    _expect_known(path, metadata, keywords.get("config") is not None)
     keywords = {key: value for key, value in keywords.items() if key not in (*HUB, "trust_remote_code")}
     if not isinstance(config := keywords.get("config"), PreTrainedConfig):
         config = _config(path, metadata, tensors) if config is None else AutoConfig.from_pretrained(config)
@@ -54,11 +62,26 @@ def with_config(name: str, file: str, keywords: dict[str, Any]) -> tuple[dict[st
             setattr(config, key, keywords.pop(key))
     if keywords.get("dtype", keywords.get("torch_dtype")) in (None, "auto"):
         keywords["dtype"] = torch.get_default_dtype()
-    opened = File(
-        path, architecture, tensors, TENSOR_PROCESSORS.get(architecture, TensorProcessor)(config.to_dict())
-    )
+    processor = TENSOR_PROCESSORS.get(_ALIKE.get(architecture, architecture), TensorProcessor)
+    opened = File(path, architecture, tensors, processor(config.to_dict()))
     state = {name: _Lazy(partial(opened.read, name)) for name in tensors if name != _ROPE}
     return keywords | {"config": config, "state_dict": state}, opened
+
+
+def _expect_known(path: str, metadata: dict[str, Any], has_config: bool) -> None:
+    """Refuses the file at `path`, which has this `metadata`, unless its architecture is known to be read right."""
+    architecture, known = metadata["general.architecture"], sorted([*_ARCHITECTURES, *_ALIKE])
+    if architecture not in known:
+        raise NotImplementedError(
+            f"{path}: the architecture {architecture} is not read; those that are read are {', '.join(known)}"
+        )
+    if architecture in _ALIKE and not has_config:
+        raise NotImplementedError(
+            f"{path}: the settings of {architecture} are not read; give the model's config="
+        )
+    # The converter sorts the rows of Falcon's merged projection, which leaves only those of one group in place.
+    if metadata.get("falcon.attention.head_count_kv", 1) != 1:
+        raise NotImplementedError(f"{path}: a falcon with several heads of keys is not read")
 
 
 def class_of(config: Any) -> Any:
