@@ -49,16 +49,15 @@ _FACTORS = {
     ),
     *("expert_weights_scale", "expert_group_count", "expert_group_used_count"),
 }
-#: What a `model_type` computes whatever its config says. The gating functions are softmax, 1, and sigmoid, 2.
+#: What a `model_type` computes whatever its config says. The gating function 1 is softmax.
 _BUILT_IN: dict[str, dict[str, Any]] = {
     "bloom": {"attention.max_alibi_bias": 8},
-    "minimax_m2": {"expert_gating_func": 2, "expert_weights_norm": True},
     "qwen2_moe": {"expert_gating_func": 1},
     "qwen3_moe": {"expert_gating_func": 1},
 }
 _EPSILONS = ("rms_norm_eps", "norm_eps", "norm_epsilon", "layer_norm_eps", "layer_norm_epsilon")
 #: The values of `model_type` that can rotate a part of each head.
-_PARTLY_ROTATED = ("minimax_m2", "nemotron", "phi3", "stablelm")
+_PARTLY_ROTATED = ("nemotron", "phi3", "stablelm")
 #: The layers of each Gemma of 27B. That size alone scales its scores by a head's share of the hidden size.
 _GEMMA_27B_LAYERS = {"gemma2": 46, "gemma3_text": 62}
 
@@ -78,8 +77,7 @@ def apply(config: Any, settings: dict[str, Any], divisors: Tensor | None) -> Non
             value = unread.pop(key)
             setattr(config, attribute, None if key.endswith("softcapping") and not value else value)
     _set_epsilon(config, unread)
-    # The heads of Gemma 4 differ from layer to layer.
-    if config.model_type != "gemma4_text" and hasattr(config, "num_attention_heads"):
+    if hasattr(config, "num_attention_heads"):
         _set_heads(config, unread)
         _set_windows(config, unread)
         if _declares(config, "rope_parameters"):
