@@ -5,7 +5,7 @@ use warploom_core::DType;
 use crate::number::Number;
 use crate::scratch::CACHE_LINE;
 use crate::simd::{MAX_LANES, Processor, prefetch_far};
-use crate::stored::{E4m3, E5m2, Stored, with_stored};
+use crate::stored::{E4m3, E5m2, F16, Stored, with_stored};
 use crate::view::{View, ViewMut};
 
 /// A block's rows are too short for the processor's own prefetcher, so a later row is asked for with each.
@@ -19,20 +19,30 @@ pub(crate) fn load<P: Processor, T: Number>(processor: P, source: View, target: 
     ));
 }
 
-/// As [`load`], from a type of one byte to the bits of bf16, which holds all its values.
+/// As [`load`], to the bits of bf16. That holds every value of a type of one byte, and f16 and f32 are rounded.
 pub(crate) fn load_bf16(processor: impl Processor, source: View, target: &mut [u16], pitch: usize) {
     #[inline(always)]
     fn upper_half(value: f32) -> u16 {
         (value.to_bits() >> 16) as u16
     }
+    /// Only what is not finite stays so.
+    #[inline(always)]
+    fn rounded(value: f32) -> u16 {
+        const LARGEST: u32 = 0x7f7f_0000;
+        let magnitude = value.abs().to_bits().min(LARGEST);
+        let bits = value.to_bits() & 1 << 31 | (magnitude + 0x7fff + (magnitude >> 16 & 1));
+        upper_half(if value.is_finite() { f32::from_bits(bits) } else { f32::NAN })
+    }
     processor.vectorize(
         #[inline(always)]
         || match source.dtype() {
+            DType::F32 => load_as::<f32, f32, u16>(processor, source, target, pitch, rounded),
+            DType::F16 => load_as::<F16, f32, u16>(processor, source, target, pitch, rounded),
             DType::E4M3 => load_as::<E4m3, f32, u16>(processor, source, target, pitch, upper_half),
             DType::E5M2 => load_as::<E5m2, f32, u16>(processor, source, target, pitch, upper_half),
             DType::I8 => load_as::<i8, f32, u16>(processor, source, target, pitch, upper_half),
             DType::U8 => load_as::<u8, f32, u16>(processor, source, target, pitch, upper_half),
-            other => unreachable!("bf16 does not hold {other}"),
+            other => unreachable!("{other} is not multiplied as bf16"),
         },
     );
 }
@@ -132,6 +142,32 @@ fn store_as<S: Stored, T: Number>(source: View, mut target: ViewMut) {
             for (column, &value) in values.iter().enumerate() {
                 S::write(value, target.run(row, column, 1));
             }
+        }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::simd::{InstructionSet, with_isa};
+
+    #[test]
+    fn f32_rounds_to_the_nearest_bf16_and_only_what_is_not_finite_becomes_nan() {
+        let cases = [
+            (1.0 + 1.0 / 256.0, 0x3f80),
+            (1.0 + 3.0 / 256.0, 0x3f82),
+            (-1.004, 0xbf81),
+            (f32::MIN, 0xff7f),
+            (f32::INFINITY, 0x7fc0),
+            (f32::from_bits(0x7f80_0001), 0x7fc0),
+        ];
+        let (values, want): (Vec<f32>, Vec<u16>) =
+            cases.into_iter().cycle().take(MAX_LANES + cases.len()).unzip();
+        for set in InstructionSet::available() {
+            let (source, mut got) =
+                (View::of_rows(DType::F32, &values, [1, values.len()], 0), vec![0; want.len()]);
+            with_isa!(set, |isa| load_bf16(isa, source, &mut got, 0));
+            assert_eq!(got, want, "{set:?}");
         }
     }
 }

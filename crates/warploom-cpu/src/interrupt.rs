@@ -6,6 +6,8 @@ use std::time::{Duration, Instant};
 
 use warploom_core::{Result, ensure};
 
+use crate::micro::release_registers;
+
 /// How often the caller is asked. An answer can be slow: Python's waits for the interpreter's lock.
 pub(crate) const PERIOD: Duration = Duration::from_millis(100);
 
@@ -95,6 +97,9 @@ fn ask() -> bool {
     let Some(mut watch) = WATCH.take() else { return false };
     let now = Instant::now();
     let is_due = now >= *watch.due.get_or_insert(now + PERIOD);
+    if is_due {
+        release_registers();
+    }
     let stops = is_due && (watch.should_stop)();
     if is_due && !stops {
         watch.due = Some(Instant::now() + PERIOD);

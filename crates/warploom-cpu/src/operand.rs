@@ -2,7 +2,7 @@
 
 use std::ops::Range;
 
-use warploom_core::{DType, HostInputs, OperandId, Problem, Result, Slot, element, ensure, error};
+use warploom_core::{DType, HostInputs, OperandId, Problem, Result, Rows, Slot, element, ensure, error};
 
 use crate::decode::{Codes, Format, Scales, Unpacker};
 use crate::pack::Packer;
@@ -40,7 +40,10 @@ impl<'a> Operands<'a> {
         inputs: &HostInputs<'a>,
     ) -> Result<Self> {
         let (operand, matrices) = (&problem[id], &problem[id].parts[part]);
-        let bind = |name, slot| bind(name, slot, problem, inputs);
+        // Looking for the tensors that a plain operand lacks would take longer than a small product.
+        let is_plain = operand.format == warploom_core::Format::Plain && operand.rows == Rows::default();
+        let stored = bind(name, Slot::Data(id, part), problem, inputs)?.expect("the operand has this part");
+        let bind = |name, slot| if is_plain { Ok(None) } else { bind(name, slot, problem, inputs) };
         let codes = operand.format.packing().zip(matrices.scales.as_ref());
         ensure!(
             codes.is_none() || matrices.data.strides[1] == 1,
@@ -48,7 +51,7 @@ impl<'a> Operands<'a> {
             "{name}'s rows of codes are not contiguous"
         );
         Ok(Self {
-            stored: bind(name, Slot::Data(id, part))?.expect("the operand has this part"),
+            stored,
             buffer: inputs.get(problem, Slot::Data(id, part)).map_or(&[], |data| data.bytes),
             shape: [if id == OperandId::A { problem.m } else { problem.n }, problem.k]
                 .map(|size| size as usize),
@@ -122,6 +125,11 @@ impl<'a> Operand<'a> {
         self.corner[axis]..self.corner[axis] + self.shape[axis]
     }
 
+    /// Which rows of the whole matrix these are.
+    pub(crate) fn rows(&self) -> Range<usize> {
+        self.range(0)
+    }
+
     /// Whether each stored row is contiguous.
     pub(crate) fn has_dense_rows(&self) -> bool {
         self.stored.has_dense_rows()
@@ -152,7 +160,7 @@ impl<'a> Operand<'a> {
         }
     }
 
-    /// Whether it holds codes that have no decoder along K, and so are only ever unpacked.
+    /// Whether it holds codes that are unpacked into panels, and not decoded along K and then transposed.
     pub(crate) fn is_unpacked(&self) -> bool {
         self.whole.format.is_some_and(|format| !format.code.is_rounded())
     }
@@ -244,7 +252,7 @@ impl<'a> Operand<'a> {
                 (self.part(rows.clone(), 0..self.shape[1]), &mut target[rows.start * pitch..]);
             match part.codes() {
                 Some(codes) => {
-                    codes.decode(packer, &scales.load(packer.set, &codes), 0..rows.len(), target, pitch);
+                    codes.decode(packer, &scales.load(packer, &codes), 0..rows.len(), target, pitch);
                     self.pad(packer, rows.len(), target, pitch);
                 }
                 None => part.load(packer, target, pitch),
@@ -273,7 +281,7 @@ impl<'a> Operand<'a> {
         let Stage { bytes, rows, pitch, scales } = stage;
         for vector in pieces(self.shape[0], MAX_LANES) {
             let part = self.part(vector.clone(), 0..self.shape[1]);
-            let codes = part.codes().map(|codes| (scales.load(packer.set, &codes), codes));
+            let codes = part.codes().map(|codes| (scales.load(packer, &codes), codes));
             for rows in pieces(vector.len(), *rows) {
                 match &codes {
                     Some((scales, codes)) => {

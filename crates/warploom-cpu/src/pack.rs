@@ -171,14 +171,14 @@ impl Packer {
 
     /// Whether `packed` elements of an operand of `dtype` hold a subnormal that the micro-kernel would take as zero.
     pub(crate) fn would_flush(self, dtype: DType, packed: &[u8]) -> bool {
-        (self.element, dtype) == (DType::BF16, DType::BF16)
-            && vectorized!(self.set, {
-                let mut least = u16::MAX;
-                for &bytes in packed.as_chunks().0 {
-                    least = least.min(rank(u16::from_ne_bytes(bytes)));
-                }
-                least < LEAST_NORMAL_RANK
-            })
+        let halves = || View::of_rows(dtype, packed, [1, packed.len() / 2], 0);
+        dtype == DType::BF16 && self.rows_would_flush(halves())
+    }
+
+    /// As [`would_flush`](Self::would_flush), for dense `rows` as they are stored.
+    pub(crate) fn rows_would_flush(self, rows: View) -> bool {
+        (self.element, rows.dtype()) == (DType::BF16, DType::BF16)
+            && vectorized!(self.set, has_subnormal(rows))
     }
 
     /// Copies the dense rows of `source`, which need no conversion, `pitch` bytes apart and padded with zeros to whole cache
@@ -205,6 +205,17 @@ fn rank(bits: u16) -> u16 {
 }
 
 const LEAST_NORMAL_RANK: u16 = 0xff;
+
+#[inline(always)]
+fn has_subnormal(rows: View) -> bool {
+    let mut least = u16::MAX;
+    for row in 0..rows.shape()[0] {
+        for &bytes in rows.run(row, 0, rows.shape()[1]).as_chunks().0 {
+            least = least.min(rank(u16::from_ne_bytes(bytes)));
+        }
+    }
+    least < LEAST_NORMAL_RANK
+}
 
 #[inline(always)]
 fn copy_rows<const IS_BF16: bool>(source: View, mask: u8, target: &mut [u8], pitch: usize) -> bool {

@@ -72,7 +72,7 @@ impl Shares {
         let Self { reduction: Reduction { fold, span }, tiles, shape, numbers } = self;
         let (numbers, length) =
             (numbers.into_inner().unwrap_or_else(PoisonError::into_inner), shape[0] * shape[1]);
-        output.tiles(shape, 1).drain(|mut part| {
+        output.tiles(shape, 1, 1).drain(0, |mut part| {
             let (corner, size) =
                 ([part.rows.start, part.columns.start], [part.rows.len(), part.columns.len()]);
             let [rows, columns] = [0, 1].map(|axis| match (span[axis], corner[axis] / shape[axis]) {

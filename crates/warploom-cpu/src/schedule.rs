@@ -8,7 +8,8 @@ use warploom_core::{Problem, Result, ensure};
 use crate::epilogue::{Epilogue, Results, Slot, Sums};
 use crate::interrupt::Interrupt;
 use crate::job::{Job, Outputs};
-use crate::kernels::{Choice, Kernel, SplitK, small};
+use crate::kernels::{Choice, Kernel, Partials, SplitK, small};
+use crate::micro::release_registers;
 use crate::pack::Packer;
 use crate::reduction::{self, Shares};
 use crate::scratch::Scratch;
@@ -58,7 +59,7 @@ fn run_small(set: InstructionSet, job: &Job, output: &mut Output) -> Result<()> 
     let packer = Packer { set, element: job.problem.sum_type() };
     let workers = Workers::for_problem(&job.problem);
     workers.visit(
-        &output.tiles(shape, span),
+        &output.tiles(shape, span, workers.count),
         small::SCRATCH_BYTES,
         &Interrupt::new(),
         &|mut tile, scratch| {
@@ -79,7 +80,10 @@ fn run_tiles(
     let (problem, k) = (&*job.problem, job.problem.k as usize);
     let (kernel, workers) = (&*choice.kernel(job, problem.m as usize), Workers::for_problem(problem));
     let split = if shares.is_empty() { split_k(choice.set, job, kernel, workers, interrupt)? } else { None };
-    let (kernel, workers) = split.as_ref().map_or((kernel, workers), |split| (split, Workers::ALONE));
+    let (kernel, workers) = match &split {
+        Some(split) => (split as _, if split.are_few() { Workers::ALONE } else { workers }),
+        None => (kernel, workers),
+    };
     let epilogue = with_isa!(choice.set, |isa| Epilogue::new(isa, job));
     let shape = match shares {
         [] => workers.cut(problem, kernel),
@@ -130,15 +134,20 @@ fn run_tiles(
         }
     };
     let scratch_bytes = Scratch::bytes::<Slot>(epilogue.slots()) + tile_bytes;
-    workers.visit(&output.tiles(shape, 1), scratch_bytes, interrupt, &|mut tile, mut scratch| {
-        let Some(groups) = &job.groups else { return compute(tile, kernel, scratch) };
-        let first = groups.partition_point(|rows| rows.end <= tile.rows.start);
-        let last = groups.partition_point(|rows| rows.start < tile.rows.end);
-        for group in (first..last).filter(|&group| !groups[group].is_empty()) {
-            let kernel = choice.kernel(job, groups[group].len());
-            compute(tile.of_group(group, &groups[group]), &*kernel, scratch.reborrow());
-        }
-    })
+    workers.visit(
+        &output.tiles(shape, 1, workers.count),
+        scratch_bytes,
+        interrupt,
+        &|mut tile, mut scratch| {
+            let Some(groups) = &job.groups else { return compute(tile, kernel, scratch) };
+            let first = groups.partition_point(|rows| rows.end <= tile.rows.start);
+            let last = groups.partition_point(|rows| rows.start < tile.rows.end);
+            for group in (first..last).filter(|&group| !groups[group].is_empty()) {
+                let kernel = choice.kernel(job, groups[group].len());
+                compute(tile.of_group(group, &groups[group]), &*kernel, scratch.reborrow());
+            }
+        },
+    )
 }
 
 /// Computes the splits of K, if the product is one matrix by one weight, and its `kernel` prefers that.
@@ -148,7 +157,7 @@ fn split_k(
     kernel: &dyn Kernel,
     workers: Workers,
     interrupt: &Interrupt,
-) -> Result<Option<SplitK>> {
+) -> Result<Option<Partials>> {
     let problem = &*job.problem;
     if !kernel.prefers_split_k()
         || problem.batch_count() > 1
@@ -160,9 +169,15 @@ fn split_k(
     let shape @ [m, n, k] = [problem.m, problem.n, problem.k].map(|size| size as usize);
     let Some(split) = SplitK::new(set, problem.sum_type(), shape, workers.count)? else { return Ok(None) };
     workers.run(usize::MAX, kernel.scratch_bytes([m, n], k), interrupt, &|scratch| {
-        split.compute(kernel, [job.a.matrix(0), job.b.matrix(0)], scratch, interrupt);
+        split.compute(
+            kernel,
+            [job.a.matrix(0), job.b.matrix(0)],
+            workers.threads.index(),
+            scratch,
+            interrupt,
+        );
     })?;
-    Ok(Some(split))
+    Ok(Some(split.into_kernel()))
 }
 
 fn kept_bytes(problem: &Problem, [rows, columns]: [usize; 2]) -> usize {
@@ -229,8 +244,8 @@ impl Workers {
             let tiles = batch * size[0].div_ceil(tile[0]) * size[1].div_ceil(tile[1]);
             tiles.div_ceil(count) as f64 * work(*tile, k)
         };
-        let finer =
-            (0..count).flat_map(|down| (0..count.div_ceil(down + 1)).map(move |across| [down, across]));
+        let downs = 0..count.min(size[0].div_ceil(granule[0]));
+        let finer = downs.flat_map(|down| (0..count.div_ceil(down + 1)).map(move |across| [down, across]));
         let shapes = finer.map(|[down, across]| shape([parts[0] + down, parts[1] + across]));
         shapes.min_by(|x, y| time(x).total_cmp(&time(y))).unwrap_or(size)
     }
@@ -244,7 +259,7 @@ impl Workers {
         visit: &(dyn Fn(Tile, Scratch) + Sync),
     ) -> Result<()> {
         self.run(tiles.count(), scratch_bytes, interrupt, &|mut scratch| {
-            tiles.drain(|tile| {
+            tiles.drain(self.threads.index(), |tile| {
                 visit(tile, scratch.reborrow());
                 if interrupt.should_stop() { ControlFlow::Break(()) } else { ControlFlow::Continue(()) }
             });
@@ -265,6 +280,7 @@ impl Workers {
             Scratch::with(scratch_bytes, |scratch| {
                 has_begun.store(true, Relaxed);
                 drain(scratch);
+                release_registers();
             });
         };
         self.threads.run_and_wait(self.count.min(most), &work, &|| _ = interrupt.should_stop());

@@ -106,7 +106,10 @@ impl<'a, R: Fn(u64, u64) -> Scalar> OperandReader<'a, R> {
                 (Format::Codes(_), Some((row, column))) => {
                     let unrounded =
                         unrounded_error(packing, part.code(packing, row, column), floats.values[step]);
-                    unrounded.max(floats.errors.get(step).copied().unwrap_or(0.0))
+                    // Bytes may give way to bf16 for both operands.
+                    let narrowed =
+                        f64::from(rounded == DType::I8) * power_of_two(-8) * floats.values[step].abs();
+                    (unrounded + narrowed).max(floats.errors.get(step).copied().unwrap_or(0.0))
                 }
                 // Half a step between e4m3 numbers under the row's scale, and a quarter more for the bits that its sums lose.
                 _ if rounded == DType::E4M3 => {
@@ -115,7 +118,7 @@ impl<'a, R: Fn(u64, u64) -> Scalar> OperandReader<'a, R> {
                     (floats.values[step].abs() / 8.0).max(least) * (5.0 / 8.0)
                 }
                 // Half a step between bytes, and a 32nd more for what that loses against the weight's own error.
-                _ => (peaks[step / BLOCK] / 127.0).max(f32::MIN_POSITIVE.into()) * (33.0 / 64.0),
+                _ => (peaks[step / BLOCK] / 127.0).max(power_of_two(-125)) * (33.0 / 64.0),
             };
             floats.errors = memory::from_fn(k as usize, error)?;
         }

@@ -1,11 +1,12 @@
 //! The ways to decode a run of codes, and the choice among them.
 
 use bytemuck::Pod;
+use warploom_core::quantized::Record;
 use warploom_core::{Code, DType};
 
 use super::{Format, RUN};
 use crate::pack::Packer;
-use crate::simd::{Processor, Simd, with_isa};
+use crate::simd::{Processor, Simd, vectorized, with_isa};
 use crate::stored::{E4m3, Stored};
 
 /// A run of weights as f32.
@@ -29,9 +30,16 @@ pub(super) trait Decoder: Copy {
     /// As [`Processor::vectorize`].
     fn vectorize<R>(self, body: impl FnOnce() -> R) -> R;
 
-    fn group(self, format: &Format, scale: f32, zero: f32) -> Self::Group;
+    /// `shift` is one of the [loaded](super::Loaded::shifts) ones.
+    fn group(self, format: &Format, scale: f32, shift: f32) -> Self::Group;
 
     fn decode(self, format: &Format, group: &Self::Group, codes: &Self::Codes) -> Self::Run;
+
+    /// As [`decode`](Self::decode), in the order that [`arrange`] gives A.
+    #[inline(always)]
+    fn decode_arranged(self, format: &Format, group: &Self::Group, codes: &Self::Codes) -> Self::Run {
+        self.decode(format, group, codes)
+    }
 
     /// Adds the products of two runs to `accumulator`.
     fn accumulate(self, accumulator: Self::Accumulator, a: &Self::Run, b: &Self::Run) -> Self::Accumulator;
@@ -68,6 +76,25 @@ pub(super) fn with_decoder(packer: Packer, format: &Format, is_tame: bool, task:
         true => general::<_, true>(isa, format.code, task),
         false => general::<_, false>(isa, format.code, task),
     });
+}
+
+/// Puts each run of the `rows` of A in the order in which the decoder of `code` is quickest to multiply them.
+pub(crate) fn arrange(packer: Packer, code: Code, rows: &mut [u8]) {
+    if packer.element == DType::F32 && code.bits() == 4 {
+        vectorized!(packer.set, |isa| for run in bytemuck::cast_slice_mut::<_, Floats>(rows) {
+            *run = isa.arrange(*run);
+        });
+    }
+}
+
+/// Whether `code` has a decoder to the element of `packer`.
+pub(crate) fn has_decoder(packer: Packer, code: Code) -> bool {
+    let Record { planes, subscales, .. } = *code.record();
+    let is_in_runs = matches!(planes, [4 | 8, 0]) && subscales.is_none_or(|it| it.span as usize == RUN);
+    match packer.element {
+        DType::BF16 => is_in_runs && super::has_bf16(),
+        _ => code.is_rounded(),
+    }
 }
 
 /// Up to how many rows of A it is faster to decode in registers, once for every [few](Decoder::ROWS), than once into L1.
@@ -113,6 +140,11 @@ impl<I: Simd<f32>, const IS_TAME: bool> Decoder for Table<I, IS_TAME> {
     #[inline(always)]
     fn decode(self, _: &Format, table: &[f32; 16], codes: &[u8; 16]) -> Floats {
         self.0.look_up(*table, codes)
+    }
+
+    #[inline(always)]
+    fn decode_arranged(self, _: &Format, table: &[f32; 16], codes: &[u8; 16]) -> Floats {
+        self.0.look_up_arranged(*table, codes)
     }
 
     #[inline(always)]
@@ -193,18 +225,18 @@ mod tests {
     use super::*;
     use crate::simd::InstructionSet;
 
-    /// Decodes the first run of some codes under a scale and a zero point.
+    /// Decodes the first run of some codes under a scale and a shift.
     struct Decode<'a>(&'a Format, [f32; 2], &'a [u8; RUN], &'a mut [u8]);
 
     impl Task for Decode<'_> {
         fn run<D: Decoder>(self, decoder: D) {
-            let Self(format, [scale, zero], codes, weights) = self;
+            let Self(format, [scale, shift], codes, weights) = self;
             let run = decoder.vectorize(
                 #[inline(always)]
                 || {
                     decoder.decode(
                         format,
-                        &decoder.group(format, scale, zero),
+                        &decoder.group(format, scale, shift),
                         &bytemuck::cast_slice(codes)[0],
                     )
                 },
@@ -230,7 +262,9 @@ mod tests {
                     suits_bf16.then(|| Packer { set: InstructionSet::best(), element: DType::BF16 });
                 for packer in packers.chain(to_bf16) {
                     let mut weights = [0; 4 * RUN];
-                    let task = Decode(&format, [scale as f32, zero.into()], &codes, &mut weights);
+                    let shift =
+                        f32::from(zero) * if packer.element == DType::BF16 { -scale as f32 } else { 1.0 };
+                    let task = Decode(&format, [scale as f32, shift], &codes, &mut weights);
                     with_decoder(packer, &format, format.are_tame(&[scale as f32]), task);
                     for k in 0..RUN {
                         let exact = Scalar::Float(scale * code.value(code.read(&codes, k), zero));

@@ -16,13 +16,16 @@ use crate::view::View;
 const AHEAD: usize = 2 * MAX_LANES;
 const MOST_GROUPS: usize = RUN_STEPS / super::RUN + 1;
 
+/// Room for the scales of the groups in [`RUN_STEPS`], and for their offsets.
+pub(super) type Groups = [[Lanes<f32>; MOST_GROUPS]; 2];
+
 /// Those of up to [`BLOCKS`] blocks. A weight is its byte, less the [`Unpacker`]'s zero, times a scale, plus an offset.
 #[repr(C, align(64))]
 pub(crate) struct Factors {
     /// The scales of the spans, and their offsets.
     spans: [[Lanes<f32>; BLOCKS * PARTS]; 2],
     /// The same for the groups, where those are not the spans.
-    groups: [[Lanes<f32>; MOST_GROUPS]; 2],
+    groups: Groups,
     /// How many spans lie within K.
     count: usize,
 }
@@ -49,11 +52,32 @@ impl Factors {
 
     /// Loads those of `codes` from step `first` on, which starts a block.
     pub(crate) fn load(&mut self, set: InstructionSet, unpacker: &Unpacker, codes: &Codes, first: usize) {
+        let spans = self.spans.each_mut().map(|all| &mut all[..]);
+        self.count = Loader { spans, groups: &mut self.groups }.load(set, unpacker, codes, first);
+    }
+}
+
+/// Where factors are worked out. Offsets are only written for a weight that has some.
+pub(super) struct Loader<'a> {
+    /// For the scales of whole words of subscales, and for their offsets.
+    pub spans: [&'a mut [Lanes<f32>]; 2],
+    pub groups: &'a mut Groups,
+}
+
+impl Loader<'_> {
+    /// Loads up to [`RUN_STEPS`] of `codes` from step `first` on, which starts a block. Returns how many spans those are.
+    pub(super) fn load(
+        mut self,
+        set: InstructionSet,
+        unpacker: &Unpacker,
+        codes: &Codes,
+        first: usize,
+    ) -> usize {
         let (end, span) = (codes.steps.end.min(first + RUN_STEPS), unpacker.span);
-        self.count = (end - first + span - 1) >> span.trailing_zeros();
+        let count = (end - first + span - 1) >> span.trailing_zeros();
         let are_spans = codes.group == span && unpacker.code.record().subscales.is_none();
         let groups = if are_spans {
-            (first >> span.trailing_zeros(), self.count)
+            (first >> span.trailing_zeros(), count)
         } else {
             (first / codes.group, end.div_ceil(codes.group) - first / codes.group)
         };
@@ -63,9 +87,9 @@ impl Factors {
         };
         vectorized!(set, |isa| load_groups(isa, unpacker, codes, groups.0, [scales, offsets]));
         if are_spans {
-            return;
+            return count;
         }
-        let place = [first, groups.0];
+        let place = [first, groups.0, count];
         match unpacker.code.record().subscales {
             None => self.repeat(span, codes.group, place),
             Some(level) if span == PART => {
@@ -73,12 +97,13 @@ impl Factors {
             }
             Some(level) => vectorized!(set, |isa| self.spread::<_, 2>(isa, level, codes, place)),
         }
+        count
     }
 
-    /// Gives each `span` from step `first` on the factors of its `group` of steps. Those start with `first_group`.
-    fn repeat(&mut self, span: usize, group: usize, [first, first_group]: [usize; 2]) {
+    /// Gives each `span`, of `count` from step `first` on, the factors of its `group` of steps. Those start with `first_group`.
+    fn repeat(&mut self, span: usize, group: usize, [first, first_group, count]: [usize; 3]) {
         let (mut index, mut end) = (0, (first_group + 1) * group);
-        for (step, span) in (first..).step_by(span).zip(0..self.count) {
+        for (step, span) in (first..).step_by(span).zip(0..count) {
             if step == end {
                 (index, end) = (index + 1, end + group);
             }
@@ -93,7 +118,7 @@ impl Factors {
         isa: I,
         level: Subscales,
         codes: &Codes,
-        [first, first_group]: [usize; 2],
+        [first, first_group, count]: [usize; 3],
     ) {
         const DEPTH: usize = Subscales::DEPTH as usize;
         let mut subscales = Sidecar::new(codes.subscales.expect("the format has subscales"));
@@ -101,7 +126,7 @@ impl Factors {
         let [scales, offsets] = self.spans.each_mut().map(|all| all.as_chunks_mut::<SPANS>().0);
         let (mut index, mut end) = (0, ((first_group + 1) * codes.group).div_ceil(DEPTH));
         for (column, (scales, offsets)) in
-            (first / DEPTH..).zip(scales.iter_mut().zip(offsets).take(self.count.div_ceil(SPANS)))
+            (first / DEPTH..).zip(scales.iter_mut().zip(offsets).take(count.div_ceil(SPANS)))
         {
             if column == end {
                 (index, end) = (index + 1, end + codes.group / DEPTH);

@@ -12,7 +12,7 @@ pub(crate) struct Format {
     )]
     pub(super) scale_type: DType,
     /// What the first 16 codes stand for.
-    values: [f32; 16],
+    pub(super) values: [f32; 16],
     /// How many more bits an f32's fraction has than the scales'.
     dropped: u32,
     /// Lifts the scales' largest binade to f32's, so that a weight overflows where it would in their type.

@@ -1,7 +1,7 @@
 //! Streams through a quantised weight's codes, to multiply them by a few rows of A or to write their weights out.
 //!
-//! `blocks` unpacks any format from its record, with vectors across the weight's rows. The formats whose weights are rounded
-//! to their scales' type have `decoders` instead, whose vectors run along K and which round a group's weights once.
+//! `blocks` unpacks any format from its record, with vectors across the weight's rows. The formats with one plane of 4 or 8
+//! bits also have `decoders`, whose vectors run along K and which round a group's weights once.
 
 mod blocks;
 mod decoders;
@@ -14,36 +14,34 @@ mod panel;
 #[cfg(target_arch = "x86_64")]
 #[expect(unsafe_code, reason = "intrinsics need their instruction set")]
 mod planes;
+mod scales;
 
 use std::ops::Range;
 
 use bytemuck::{Zeroable, cast_slice, cast_slice_mut};
 use warploom_core::Code;
 
-use crate::copy;
 use crate::micro::STREAMS;
 use crate::pack::Packer;
-use crate::scratch::{CACHE_LINE, Scratch};
-use crate::simd::{
-    InstructionSet, MAX_LANES, prefetch_far, total, unrolled, vectorized, with_isa, with_rows,
-};
+use crate::scratch::CACHE_LINE;
+use crate::simd::{prefetch_far, total, unrolled, with_rows};
 use crate::view::View;
 pub(crate) use blocks::{
     BLOCK, BLOCKS, Block, Form, FormOf, Lanes, PART, PARTS, RUN_STEPS, Unpacker, load, step_of, store,
     with_form,
 };
-pub(crate) use decoders::most_rows;
 use decoders::{Decoder, Task, with_decoder};
+pub(crate) use decoders::{arrange, has_decoder, most_rows};
 pub(crate) use factors::{Factors, Spans};
 pub(crate) use format::Format;
 pub(crate) use panel::PanelWriter;
+use scales::Loaded;
+pub(crate) use scales::Scales;
 
 /// How many codes are decoded at once.
 pub(crate) const RUN: usize = Code::RUN as usize;
 /// About how many bytes of codes ahead are prefetched.
 const CODES_AHEAD: usize = 8 << 10;
-/// How many rows ahead the scales are prefetched. Each group's lie too far apart for the processor to foresee.
-const SCALES_AHEAD: usize = 64;
 
 /// Whether this processor can decode to bf16.
 pub(crate) fn has_bf16() -> bool {
@@ -53,7 +51,7 @@ pub(crate) fn has_bf16() -> bool {
     false
 }
 
-/// Up to [`MAX_LANES`] rows of a quantised weight. The views have the whole of K.
+/// Up to 16 rows of a quantised weight. The views have the whole of K.
 pub(crate) struct Codes<'a> {
     pub format: &'a Format,
     pub unpacker: Option<&'a Unpacker>,
@@ -66,47 +64,6 @@ pub(crate) struct Codes<'a> {
     pub group: usize,
     /// The steps that are wanted. They start at a whole run.
     pub steps: Range<usize>,
-}
-
-/// Room for the scales and the zero points of some [`Codes`], as f32 and by group.
-pub(crate) struct Scales<'a>([&'a mut [[f32; MAX_LANES]]; 2]);
-
-/// The same, filled.
-pub(crate) struct Loaded<'a> {
-    scales: &'a [[f32; MAX_LANES]],
-    zeros: &'a [[f32; MAX_LANES]],
-    are_tame: bool,
-}
-
-impl<'a> Scales<'a> {
-    /// The scratch that [`new`](Self::new) takes.
-    pub(crate) fn bytes(steps: usize) -> usize {
-        2 * Scratch::bytes::<[f32; MAX_LANES]>(steps.div_ceil(RUN))
-    }
-
-    pub(crate) fn new(steps: usize, scratch: &mut Scratch<'a>) -> Self {
-        Self([(); 2].map(|()| scratch.take(steps.div_ceil(RUN))))
-    }
-
-    pub(crate) fn load(&mut self, set: InstructionSet, codes: &Codes) -> Loaded<'_> {
-        let groups = codes.steps.start / codes.group..codes.steps.end.div_ceil(codes.group);
-        let rows = codes.bytes.shape()[0];
-        let [scales, zeros] = self.0.each_mut().map(|all| &mut all[..groups.len()]);
-        if rows < MAX_LANES {
-            // What earlier rows left behind must not decide how these are summed.
-            scales.fill([0.0; MAX_LANES]);
-        }
-        for (source, target) in [(Some(codes.scales), &mut *scales), (codes.zeros, &mut *zeros)] {
-            let target = target.as_flattened_mut();
-            let Some(source) = source.map(|source| source.transposed().part(groups.clone(), 0..rows)) else {
-                vectorized!(set, target.fill(codes.format.code.default_zero().into()));
-                continue;
-            };
-            with_isa!(set, |isa| copy::load(isa, source, target, MAX_LANES));
-            (0..groups.len()).for_each(|group| prefetch_far(source.address(group, SCALES_AHEAD)));
-        }
-        Loaded { are_tame: vectorized!(set, codes.format.are_tame(scales.as_flattened())), scales, zeros }
-    }
 }
 
 impl Codes<'_> {
@@ -127,7 +84,7 @@ impl Codes<'_> {
         );
     }
 
-    /// Adds the dot products with each row of `a`, which is whole runs of the packer's element, to a row of `sums`. Both come
+    /// Adds the dot products with each row of `a`, which is whole [arranged](arrange) runs of the packer's element, to a row of `sums`. Both come
     /// with their pitch.
     pub(crate) fn multiply(
         &self,
@@ -140,28 +97,28 @@ impl Codes<'_> {
     }
 
     /// Decodes [`STREAMS`] rows side by side, and shows `visit` each stream, run and its weights. A stream past the last row
-    /// repeats that.
+    /// repeats that. If a run `IS_ARRANGED`, it is in the order of [`arrange`].
     #[inline(always)]
-    fn walk<D: Decoder>(
+    fn walk<D: Decoder, const IS_ARRANGED: bool>(
         &self,
         decoder: D,
         scales: &Loaded,
         first: usize,
         visit: impl FnMut(usize, usize, D::Run),
     ) {
-        let has_whole_fours = (self.group | self.steps.start | self.steps.end).is_multiple_of(4 * RUN);
+        let has_whole_fours = (scales.group | self.steps.start | self.steps.end).is_multiple_of(4 * RUN);
         if const { D::IS_QUICK } && has_whole_fours {
-            self.walk_by::<D, 4>(decoder, scales, first, visit);
+            self.walk_by::<D, IS_ARRANGED, 4>(decoder, scales, first, visit);
         } else {
-            self.walk_by::<D, 1>(decoder, scales, first, visit);
+            self.walk_by::<D, IS_ARRANGED, 1>(decoder, scales, first, visit);
         }
     }
 
     #[inline(always)]
-    fn walk_by<D: Decoder, const RUNS: usize>(
+    fn walk_by<D: Decoder, const IS_ARRANGED: bool, const RUNS: usize>(
         &self,
         decoder: D,
-        Loaded { scales, zeros, .. }: &Loaded,
+        &Loaded { scales, shifts, group: group_steps, .. }: &Loaded,
         first: usize,
         mut visit: impl FnMut(usize, usize, D::Run),
     ) {
@@ -180,12 +137,13 @@ impl Codes<'_> {
         // One flat loop keeps the accumulators in the same registers throughout.
         let (mut groups, mut group, mut group_end) = ([decoder.group(&format, 0.0, 0.0); STREAMS], 0, 0);
         let (group_trips, trips_gone) =
-            (self.group / (RUNS * RUN), self.steps.start % self.group / (RUNS * RUN));
+            (group_steps / (RUNS * RUN), self.steps.start % group_steps / (RUNS * RUN));
         for trip in 0..trips {
             if trip == group_end {
-                let (scales, zeros) = (&scales[group][first..][..STREAMS], &zeros[group][first..][..STREAMS]);
+                let (scales, shifts) =
+                    (&scales[group][first..][..STREAMS], &shifts[group][first..][..STREAMS]);
                 for stream in 0..STREAMS {
-                    groups[stream] = decoder.group(&format, scales[stream], zeros[stream]);
+                    groups[stream] = decoder.group(&format, scales[stream], shifts[stream]);
                 }
                 group += 1;
                 group_end = group * group_trips - trips_gone;
@@ -197,7 +155,12 @@ impl Codes<'_> {
             for run in 0..RUNS {
                 let run = trip * RUNS + run;
                 for stream in 0..STREAMS {
-                    visit(stream, run, decoder.decode(&format, &groups[stream], &rows[stream][run]));
+                    let (group, codes) = (&groups[stream], &rows[stream][run]);
+                    let weights = match IS_ARRANGED {
+                        true => decoder.decode_arranged(&format, group, codes),
+                        false => decoder.decode(&format, group, codes),
+                    };
+                    visit(stream, run, weights);
                 }
             }
         }
@@ -225,7 +188,7 @@ impl Task for Decode<'_> {
                         let bytes = targets.next().expect("there is room for every stream");
                         *row = &mut cast_slice_mut(&mut bytes[..runs * size_of::<D::Run>()])[..runs];
                     }
-                    codes.walk(
+                    codes.walk::<D, false>(
                         decoder,
                         scales,
                         first,
@@ -274,7 +237,7 @@ impl Multiply<'_> {
         for first in (0..columns).step_by(STREAMS) {
             let mut accumulators = [[D::Accumulator::zeroed(); STREAMS]; ROWS];
             let mut resting = accumulators[0];
-            codes.walk(
+            codes.walk::<D, true>(
                 decoder,
                 scales,
                 first,

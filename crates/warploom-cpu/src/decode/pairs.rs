@@ -1,6 +1,6 @@
 //! Decoding to bf16, for AVX-512's dot product of pairs and for AMX.
 //!
-//! One instruction rounds 32 weights, but flushes subnormals. So the scales must be bf16 and bounded.
+//! One instruction rounds 32 weights, but flushes subnormals. So the scales must be bounded.
 
 use std::arch::x86_64::*;
 use std::mem::transmute;
@@ -10,15 +10,15 @@ use warploom_core::Code;
 
 use super::Format;
 use super::decoders::{Decoder, Task, values};
+use crate::simd::Simd;
 use crate::simd::x86::Avx512Bf16;
 
 pub(super) fn with_decoder(code: Code, task: impl Task) {
     let features = Avx512Bf16::detect().expect("codes are decoded to bf16 only where that is quick");
     match code {
-        Code::Int4 | Code::E2M1 => task.run(Table(features)),
-        Code::Int8 => task.run(Bytes::<false>(features)),
         Code::E4M3 => task.run(Bytes::<true>(features)),
-        _ => unreachable!("{code:?} is decoded from its record"),
+        _ if code.bits() == 8 => task.run(Bytes::<false>(features)),
+        _ => task.run(Table(features)),
     }
 }
 
@@ -44,8 +44,8 @@ impl Decoder for Table {
 
     /// The weights are there twice, since a look-up reads five bits.
     #[inline(always)]
-    fn group(self, format: &Format, scale: f32, zero: f32) -> Halves {
-        rounded(self.0, [format.weights(scale, zero); 2])
+    fn group(self, format: &Format, scale: f32, offset: f32) -> Halves {
+        rounded(self.0, [scaled(self.0, format.values, cast([[scale; 16], [offset; 16]])); 2])
     }
 
     #[inline(always)]
@@ -65,7 +65,7 @@ impl Decoder for Table {
     }
 }
 
-/// Scales 8-bit codes in f32, where that is exact.
+/// Scales 8-bit codes in f32.
 #[derive(Clone, Copy)]
 struct Bytes<const IS_FLOAT: bool>(Avx512Bf16);
 
@@ -82,17 +82,15 @@ impl<const IS_FLOAT: bool> Decoder for Bytes<IS_FLOAT> {
     }
 
     #[inline(always)]
-    fn group(self, _: &Format, scale: f32, zero: f32) -> [__m512; 2] {
-        cast([[scale; 16], [scale * zero; 16]])
+    fn group(self, _: &Format, scale: f32, offset: f32) -> [__m512; 2] {
+        cast([[scale; 16], [offset; 16]])
     }
 
     #[inline(always)]
-    fn decode(self, _: &Format, &[scale, offset]: &[__m512; 2], codes: &[[u8; 16]; 2]) -> Halves {
+    fn decode(self, _: &Format, &factors: &[__m512; 2], codes: &[[u8; 16]; 2]) -> Halves {
         let mut weights = [[0.0; 16]; 2];
         for (weights, &codes) in weights.iter_mut().zip(codes) {
-            let values = cast(values::<IS_FLOAT>(self.0.base(), codes));
-            // SAFETY: `self` exists only where the instructions do.
-            *weights = cast(unsafe { _mm512_fmsub_ps(values, scale, offset) });
+            *weights = scaled(self.0, values::<IS_FLOAT>(self.0.base(), codes), factors);
         }
         rounded(self.0, weights)
     }
@@ -101,6 +99,11 @@ impl<const IS_FLOAT: bool> Decoder for Bytes<IS_FLOAT> {
     fn accumulate(self, accumulator: __m512, a: &Halves, b: &Halves) -> __m512 {
         accumulate(self.0, accumulator, a, b)
     }
+}
+
+#[inline(always)]
+fn scaled(features: Avx512Bf16, values: [f32; 16], [scale, offset]: [__m512; 2]) -> [f32; 16] {
+    cast(Simd::<f32>::mul_add(features.base(), cast(values), scale, offset))
 }
 
 #[inline(always)]

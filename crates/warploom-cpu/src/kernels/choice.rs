@@ -1,6 +1,6 @@
 //! Which kernel takes a product. The limits were measured on a Zen 5 and on a Xeon with AMX.
 
-use warploom_core::{BlockScales, DType, Problem};
+use warploom_core::{BlockScales, DType, Packing, Problem};
 
 use super::Kernel;
 use super::block_scaled::BlockScaled;
@@ -38,14 +38,14 @@ impl Choice {
     }
 
     fn unscaled(self, job: &Job, rows: usize, k: usize) -> Box<dyn Kernel> {
-        let (set, problem, types) = (self.set, &*job.problem, self.types(&job.problem));
+        let (set, problem, types) = (self.set, &*job.problem, self.types(job, rows));
         let best = quickest(set, types);
         let packed = || Box::new(Packed::new(set, best, types.sums, rows)) as _;
         if let Some(kernel) = self.unpacking(job, rows, best).filter(|_| k > 0) {
             return Box::new(kernel);
         }
         // The other kernels sum in other orders.
-        if problem.options.batch_invariant || k == 0 || job.b.matrix(0).is_unpacked() {
+        if problem.options.batch_invariant || k == 0 || !can_decode(problem, best.packer(set)) {
             return packed();
         }
         if small::suits(problem) {
@@ -66,22 +66,23 @@ impl Choice {
 
     /// The kernel that multiplies `rows` rows by unpacked codes, if it may and beats packing them for `best`.
     fn unpacking(self, job: &Job, rows: usize, best: &MicroKernel) -> Option<Unpacking> {
-        let (packing, unpacker, options) =
-            (job.problem.b.format.packing()?, job.b.unpacker?, job.problem.options);
-        // Under unbounded scales a sum could overflow before it met A's scale.
-        let may_round = options.activations == Some(DType::I8) && packing.bounded;
-        // AMX multiplies many rows of bf16 faster than vectors do bytes.
-        let is_outrun = best.is_amx && rows > 16 && !options.batch_invariant;
-        let rounding = micro::rounding(self.set, &unpacker).filter(|_| may_round && !is_outrun);
-        let exact = (!packing.code.is_rounded() && !options.batch_invariant).then(|| micro::exact(self.set));
+        let (problem, unpacker) = (&*job.problem, job.b.unpacker?);
+        let is_invariant = problem.options.batch_invariant;
+        let is_outrun = best.is_amx && rows > most_rounded_rows(job);
+        let rounding = micro::rounding(self.set, &unpacker).filter(|_| may_round(job) && !is_outrun);
+        // AMX takes as long for one row as for 16, and only the formats that round their weights decode to f32.
+        let is_short = best.is_amx && rows <= 8 && job.b.matrix(0).is_unpacked();
+        let is_decoded = can_decode(problem, best.packer(self.set)) && !is_short;
+        let exact = (!is_invariant && !is_decoded).then(|| micro::exact(self.set));
         let inner = rounding.or(exact).filter(|inner| rows <= inner.most_rows)?;
         Some(Unpacking::new(self.set, inner, unpacker, rows))
     }
 
-    fn types(self, problem: &Problem) -> Types {
+    fn types(self, job: &Job, rows: usize) -> Types {
+        let (problem, packing) = (&*job.problem, job.problem.b.format.packing());
         let operands @ [a, b] = [problem.a.data().dtype, problem.b.data().dtype];
         let is_held = |dtype: DType| dtype.bytes() == 1 || (dtype == DType::BF16 && self.can_retry);
-        let is_b_held = problem.b.format.packing().map_or(is_held(b), |packing| {
+        let is_b_held = packing.map_or(is_held(b), |packing| {
             let scales = problem.b.parts[0].scales.as_ref().map(|scales| scales.dtype);
             // A weight that its format leaves in f32 may be rounded to the product's type.
             let is_bf16 = match packing.code.is_rounded() {
@@ -90,13 +91,37 @@ impl Choice {
             };
             packing.bounded && is_bf16
         });
-        Types {
-            operands,
-            sums: problem.compute.sum_type(),
-            suit_bf16: is_held(a) && is_b_held,
-            is_swapped: false,
-        }
+        let narrowed =
+            Types { operands, sums: problem.compute.sum_type(), suit_bf16: true, is_swapped: false };
+        // AMX multiplies many rows of bf16 faster than anything does bytes whose scales change every few steps.
+        let narrows = may_round(job)
+            && rows > most_rounded_rows(job)
+            && (a != DType::BF16 || self.can_retry)
+            && (job.b.matrix(0).is_unpacked() || decode::has_bf16())
+            && quickest(self.set, narrowed).is_amx;
+        Types { suit_bf16: narrows || (is_held(a) && is_b_held), ..narrowed }
     }
+}
+
+/// Whether the activations of `job` may be rounded. Under unbounded scales a sum could overflow before it met their scale.
+fn may_round(job: &Job) -> bool {
+    job.problem.options.activations == Some(DType::I8)
+        && job.problem.b.format.packing().is_some_and(|packing| packing.bounded)
+        && job.b.unpacker.is_some()
+}
+
+/// Up to how many rows of `job` are multiplied as bytes beside AMX. A format with one plane is quicker to decode for it.
+fn most_rounded_rows(job: &Job) -> usize {
+    match job.problem.b.format.packing().map(|packing| packing.code.record().planes) {
+        _ if job.problem.options.batch_invariant => usize::MAX,
+        Some([4 | 8, 0]) => 16,
+        _ => 32,
+    }
+}
+
+/// Whether the rows of `problem`'s B can be converted or decoded along K into the element of `packer`.
+fn can_decode(problem: &Problem, packer: Packer) -> bool {
+    problem.b.format.packing().is_none_or(|packing| decode::has_decoder(packer, packing.code))
 }
 
 fn quickest(set: InstructionSet, types: Types) -> &'static MicroKernel {
@@ -121,17 +146,24 @@ impl Product<'_> {
     fn dots(&self) -> Option<Box<dyn Kernel>> {
         let Self { set, types, rows, k, is_plain, .. } = *self;
         let is_in_place = |micro: &MicroKernel| is_plain && micro.packer(set).keeps(types.operands[1]);
+        // Weights of 8 bits are each rounded, and one instruction for 32 of them makes up for a slow dot product.
+        let has_byte_codes =
+            self.problem.b.format.packing().is_some_and(|it| it.code.is_rounded() && it.code.bits() == 8);
         let micro = micro::candidates(set, types)
-            .find(|it| it.dots.is_some() && ((it.is_quick)() || is_in_place(it)))?;
+            .find(|it| it.dots.is_some() && ((it.is_quick)() || is_in_place(it) || has_byte_codes))
+            .filter(|it| can_decode(self.problem, it.packer(set)))?;
         let (packer, is_in_place) = (micro.packer(set), is_in_place(micro));
+        // The transposed kernel would pad these rows by more than a third.
+        let is_awkward = !self.best.is_amx && 4 * rows < 3 * rows.next_multiple_of(self.best.lanes);
         // Summing each element's lanes costs about a third of packing a vector.
-        let most = self.best.few_rows[usize::from(is_in_place)]
+        let most = self.best.few_rows[usize::from(is_in_place && !is_awkward)]
             .min(3 * packer.bytes(k) / CACHE_LINE)
             .max(thin::MAX_ROWS);
-        let decoded =
-            self.problem.b.format.packing().map_or(0, |packing| decode::most_rows(packer, packing.code));
-        if rows <= most.min(decoded) && k.is_multiple_of(RUN) {
-            return Some(Box::new(Decoding { packer, rows }));
+        if let Some(Packing { code, .. }) = self.problem.b.format.packing()
+            && rows <= most.min(decode::most_rows(packer, code))
+            && k.is_multiple_of(RUN)
+        {
+            return Some(Box::new(Decoding { packer, code, rows }));
         }
         // The thin kernel converts B in registers, once for each row.
         let is_thin =

@@ -1,9 +1,9 @@
 //! The kernel for a few rows of A and a quantised weight, whose codes are decoded in registers as they stream by.
 
-use warploom_core::DType;
+use warploom_core::{Code, DType};
 
 use super::{Finish, Kernel};
-use crate::decode::Scales;
+use crate::decode::{self, Scales};
 use crate::interrupt::Interrupt;
 use crate::operand::Operand;
 use crate::pack::Packer;
@@ -19,6 +19,7 @@ const PITCH: usize = COLUMNS + MAX_LANES;
 /// K is whole runs of codes.
 pub(super) struct Decoding {
     pub packer: Packer,
+    pub code: Code,
     /// The most rows that a tile has.
     pub rows: usize,
 }
@@ -42,7 +43,7 @@ impl Kernel for Decoding {
     }
 
     fn tiles_per_thread(&self) -> usize {
-        3
+        1
     }
 
     fn scratch_bytes(&self, [m, _]: [usize; 2], k: usize) -> usize {
@@ -62,6 +63,9 @@ impl Kernel for Decoding {
                 if a.part(0..m, slice.clone()).load_checked(packer, rows, pitch) {
                     interrupt.abandon();
                 }
+                for row in rows.chunks_exact_mut(pitch).take(m) {
+                    decode::arrange(packer, self.code, &mut row[..packer.bytes(slice.len())]);
+                }
                 if interrupt.should_stop() {
                     return;
                 }
@@ -69,7 +73,7 @@ impl Kernel for Decoding {
                 for vector in pieces(columns.len(), MAX_LANES) {
                     let codes =
                         b.part(vector.clone(), 0..slice.len()).codes().expect("the weight is quantised");
-                    let scales = scales.load(packer.set, &codes);
+                    let scales = scales.load(packer, &codes);
                     codes.multiply(packer, &scales, (rows, pitch), (&mut sums[vector.start..], PITCH));
                 }
             }

@@ -17,7 +17,7 @@ use crate::operand::Operand;
 use crate::scratch::Scratch;
 use crate::view::View;
 pub(crate) use choice::Choice;
-pub(crate) use split_k::SplitK;
+pub(crate) use split_k::{Partials, SplitK};
 
 /// Takes a block of full sums, with the position of its first element in the tile.
 pub(crate) type Finish<'a> = &'a mut dyn FnMut([usize; 2], View);

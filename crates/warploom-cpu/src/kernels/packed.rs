@@ -13,12 +13,10 @@ use crate::operand::Operand;
 use crate::pack::Packer;
 use crate::scratch::{CACHE_LINE, Scratch};
 use crate::sign_flip::SignFlip;
-use crate::simd::{InstructionSet, MAX_LANES};
+use crate::simd::{InstructionSet, MAX_LANES, l2_bytes};
 use crate::upcoming::Upcoming;
 use crate::view::{View, pieces};
 
-/// The size of a packed block of B.
-const BLOCK_BYTES: usize = 512 << 10;
 /// At least this many rows of A are packed at a time.
 const ROWS_AT_ONCE: usize = 48;
 
@@ -36,6 +34,7 @@ pub(super) struct Packed {
 
 /// How a tile's scratch is divided.
 struct Sizes {
+    /// The rows of A that stay packed, which are all of them only if a further block of B needs them.
     a_rows: usize,
     b_words: usize,
     sum_rows: usize,
@@ -48,7 +47,7 @@ impl Packed {
         let packer = micro.packer(set);
         let word = packer.word_bytes();
         // With few rows, the next block arrives while this one is still in use, and L2 must hold both.
-        let bytes = if rows <= 256 { BLOCK_BYTES / 2 } else { BLOCK_BYTES };
+        let bytes = l2_bytes() / if rows <= 256 { 4 } else { 2 };
         let (depth, block_columns) = (DEPTH * packer.word_steps(), bytes / (DEPTH * word));
         Self { micro, packer, panels: Panels::new(set, micro), sums, word, depth, block_columns }
     }
@@ -60,11 +59,16 @@ impl Packed {
         // A single slice's sums are finished at once, so every strip of rows can use the same memory.
         let [sum_rows, sum_columns] = if k > self.depth { [m, n] } else { [height, block_columns] };
         Sizes {
-            a_rows: m,
+            a_rows: if block_columns < n { m } else { m.min(self.rows_at_once()) },
             b_words: self.panels.words(k.min(self.depth)) * block_columns,
             sum_rows,
             sum_pitch: sum_columns + CACHE_LINE / self.word,
         }
+    }
+
+    /// How many rows of A are packed at a time.
+    fn rows_at_once(&self) -> usize {
+        ROWS_AT_ONCE.next_multiple_of(self.micro.tile[0])
     }
 
     /// Packs a slice of some rows of A, and adds to their `debts` for the `flip`.
@@ -86,7 +90,8 @@ impl Packed {
 
 impl Kernel for Packed {
     fn granule(&self) -> [usize; 2] {
-        [self.micro.tile[0], self.micro.tile[1].max(MAX_LANES)]
+        // A narrow last panel costs vectors little, and AMX as much as a whole one.
+        [self.micro.tile[0], if self.micro.is_amx { self.micro.tile[1] } else { MAX_LANES }]
     }
 
     fn tiles_per_thread(&self) -> usize {
@@ -97,7 +102,7 @@ impl Kernel for Packed {
         let Sizes { a_rows, b_words, sum_rows, sum_pitch } = self.sizes(tile, k);
         let bytes = |words| Scratch::bytes::<u8>(words * self.word);
         self.panels.stage_bytes(k)
-            + Scratch::bytes::<i32>(a_rows)
+            + Scratch::bytes::<i32>(tile[0])
             + bytes(a_rows * A_PITCH)
             + bytes(b_words)
             + bytes(sum_rows * sum_pitch)
@@ -106,19 +111,19 @@ impl Kernel for Packed {
     fn multiply(&self, a: Operand, b: Operand, mut scratch: Scratch, interrupt: &Interrupt, finish: Finish) {
         let ([m, k], [n, _], [height, _]) = (a.shape(), b.shape(), self.micro.tile);
         let Sizes { a_rows, b_words, sum_rows, sum_pitch: pitch } = self.sizes([m, n], k);
-        let (word, a_pitch, at_once) =
-            (self.word, A_PITCH * self.word, ROWS_AT_ONCE.next_multiple_of(height));
+        let (word, a_pitch, at_once) = (self.word, A_PITCH * self.word, self.rows_at_once());
         let mut stage = self.panels.stage(k, &mut scratch);
-        let debts = scratch.take::<i32>(a_rows);
+        let debts = scratch.take::<i32>(m);
         let [packed_a, panels, sums] =
             [a_rows * A_PITCH, b_words, sum_rows * pitch].map(|words| scratch.take::<u8>(words * word));
         let flip = SignFlip::of(self.packer.set, self.micro.elements, b.dtype());
         debts.fill(0);
 
+        let block_columns = n.div_ceil(n.div_ceil(self.block_columns)).next_multiple_of(self.micro.tile[1]);
         // With K = 0 there is still one slice, whose sums are zero.
         let slices = pieces(k.max(1), self.depth).map(|slice| slice.start..slice.end.min(k));
         let mut blocks = slices
-            .flat_map(|slice| pieces(n, self.block_columns).map(move |columns| (columns, slice.clone())))
+            .flat_map(|slice| pieces(n, block_columns).map(move |columns| (columns, slice.clone())))
             .peekable();
         while let Some((columns, slice)) = blocks.next() {
             let panels = self.panels.pack(b.part(columns.clone(), slice.clone()), flip, &mut stage, panels);
@@ -141,7 +146,7 @@ impl Kernel for Packed {
                     next_a = if columns.start == 0 {
                         // Packed just before their first use, these rows are still in the cache for it.
                         let (target, debts) =
-                            (&mut packed_a[rows.start * a_pitch..], &mut debts[these.clone()]);
+                            (&mut packed_a[rows.start % a_rows * a_pitch..], &mut debts[these.clone()]);
                         self.pack_a(a.part(these, slice.clone()), flip, target, debts, interrupt);
                         a.part(next, slice.clone()).upcoming()
                     } else {
@@ -154,7 +159,7 @@ impl Kernel for Packed {
                 let sums =
                     &mut sums[if k > self.depth { (rows.start * pitch + columns.start) * word } else { 0 }..];
                 (self.micro.sweep)(Sweep {
-                    a: &packed_a[rows.start * a_pitch..],
+                    a: &packed_a[rows.start % a_rows * a_pitch..],
                     a_pitch,
                     panels,
                     shape: [rows.len(), columns.len(), words],

@@ -4,7 +4,7 @@ use crate::decode::PanelWriter;
 use crate::micro::{DEPTH, MicroKernel};
 use crate::operand::{Operand, Stage};
 use crate::pack::{Layout, Packer};
-use crate::scratch::Scratch;
+use crate::scratch::{CACHE_LINE, Scratch};
 use crate::sign_flip::SignFlip;
 use crate::simd::{InstructionSet, MAX_LANES, Simd, with_isa};
 use crate::view::{View, pieces};
@@ -99,12 +99,29 @@ impl Panels {
                 writer.write(packer, &codes, shape, &mut panels[start..], pitch);
             }
         } else {
+            // Whole squares that need no change are transposed from where they lie.
+            let is_ready =
+                flip.is_none() && packer.keeps(b.dtype()) && packer.bytes(depth).is_multiple_of(CACHE_LINE);
+            let (side, in_place) = (width.min(MAX_LANES), b.in_place().filter(|_| is_ready));
+            let whole = in_place.map_or(0, |(rows, row_pitch)| {
+                for column in (0..columns / side).map(|index| index * side) {
+                    let (start, pitch) = place(column);
+                    packer.transpose(
+                        &rows[column * row_pitch..],
+                        row_pitch,
+                        [side, words],
+                        &mut panels[start..],
+                        pitch,
+                    );
+                }
+                columns / side * side
+            });
             let stage_pitch = stage.pitch;
-            b.stage(packer, stage, &mut |columns, staged| {
+            b.part(whole..columns, 0..depth).stage(packer, stage, &mut |columns, staged| {
                 let (filled, rest) = staged.split_at_mut(columns.len() * stage_pitch);
                 flip.inspect(|flip| flip.apply(filled));
                 rest.fill(0);
-                let (start, pitch) = place(columns.start);
+                let (start, pitch) = place(whole + columns.start);
                 packer.transpose(staged, stage_pitch, [columns.len(), words], &mut panels[start..], pitch);
             });
         }

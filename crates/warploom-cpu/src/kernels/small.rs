@@ -14,8 +14,8 @@ use crate::interrupt::Interrupt;
 use crate::number::Number;
 use crate::operand::Operand;
 use crate::pack::Packer;
-use crate::scratch::Scratch;
-use crate::simd::{Simd, total, with_isa, with_rows};
+use crate::scratch::{CACHE_LINE, Scratch};
+use crate::simd::{Simd, prefetch, total, unrolled, with_isa, with_rows};
 use crate::view::{Series, SeriesMut, View, ViewMut, pieces};
 
 /// The largest M, N and K of operands that have to be converted or transposed first.
@@ -24,7 +24,9 @@ const DEPTH: usize = 64;
 /// No sum is longer. The other kernels add in slices, which loses less.
 const LONGEST: u64 = 8192;
 /// About how many elements of A, B and the output make a tile.
-const TILE_ELEMENTS: usize = 1 << 16;
+const TILE_ELEMENTS: usize = 1 << 14;
+/// How many bytes ahead a tall A and its output are prefetched.
+const AHEAD: usize = 4096;
 
 fn has_plain_floats(problem: &Problem) -> bool {
     [&problem.a, &problem.b].iter().all(|it| it.format == Format::Plain && it.rows == Rows::default())
@@ -167,10 +169,16 @@ fn in_registers<I: Simd<T>, T: Number>(isa: I, a: Series, b: Series, mut sums: S
     if takes_dots(a.get(0), b.get(0)) {
         return vectorized!(along_k::<I, T>);
     }
-    with_rows!(m.div_ceil(m.div_ceil(6)), at most 6, |ROWS| vectorized!(along_n::<I, T, ROWS>));
+    // The tallest strips of rows, among those that overlap least to within a 64th.
+    let height = if m <= 6 {
+        m
+    } else {
+        (4..=6).rev().min_by_key(|&height| m.next_multiple_of(height) * 64 / m).unwrap_or(6)
+    };
+    with_rows!(height, at most 6, |ROWS| vectorized!(along_n::<I, T, ROWS>));
 }
 
-/// Adds multiples of B's rows of N to `ROWS` accumulators.
+/// Multiplies strips of `ROWS` rows by up to two vectors of columns at a time.
 #[inline(always)]
 fn along_n<I: Simd<T>, T: Number, const ROWS: usize>(
     isa: I,
@@ -179,28 +187,59 @@ fn along_n<I: Simd<T>, T: Number, const ROWS: usize>(
     mut sums: SeriesMut,
     matrices: Range<usize>,
 ) {
-    let ([m, k], [n, _]) = (a.get(0).shape(), b.get(0).shape());
-    for columns in pieces(n, I::LANES) {
-        let mut top = 0;
-        while top < m {
-            // A last strip overlaps the one before it.
-            top = top.min(m - ROWS);
-            for index in matrices.clone() {
-                let (a, b, mut sums) = (a.get(index), b.get(index).transposed(), sums.get(index));
-                let mut accumulators = [I::Vector::zeroed(); ROWS];
-                for step in 0..k {
-                    let b = isa.load_partial(b.run(step, columns.start, columns.len()));
-                    for (row, accumulator) in accumulators.iter_mut().enumerate() {
-                        let a = isa.splat(pod_read_unaligned(a.run(top + row, step, 1)));
-                        *accumulator = isa.mul_add(a, b, *accumulator);
-                    }
-                }
-                for (row, &accumulator) in accumulators.iter().enumerate() {
-                    isa.store_partial(accumulator, sums.run(top + row, columns.start, columns.len()));
+    for columns in pieces(b.get(0).shape()[0], 2 * I::LANES) {
+        if columns.len() > I::LANES {
+            strips::<I, T, ROWS, 2>(isa, [a, b], &mut sums, matrices.clone(), columns);
+        } else {
+            strips::<I, T, ROWS, 1>(isa, [a, b], &mut sums, matrices.clone(), columns);
+        }
+    }
+}
+
+/// Adds multiples of some `columns` of B's rows, which take `VECTORS` vectors, to the accumulators of each strip.
+#[inline(always)]
+fn strips<I: Simd<T>, T: Number, const ROWS: usize, const VECTORS: usize>(
+    isa: I,
+    [a, b]: [Series; 2],
+    sums: &mut SeriesMut,
+    matrices: Range<usize>,
+    columns: Range<usize>,
+) {
+    let ([m, k], size, mut top) = (a.get(0).shape(), size_of::<I::Vector>(), 0);
+    while top < m {
+        // A last strip overlaps the one before it.
+        top = top.min(m - ROWS);
+        if m > SIDE {
+            for rows in [a.get(matrices.start), sums.get(matrices.start).as_view()] {
+                let strip = rows.address(top, 0).addr()..rows.address(top + ROWS, 0).addr();
+                for line in strip.step_by(CACHE_LINE).take(4 * ROWS) {
+                    prefetch(std::ptr::without_provenance::<u8>(line.wrapping_add(AHEAD)));
                 }
             }
-            top += ROWS;
         }
+        for index in matrices.clone() {
+            let (a, b, mut sums) = (a.get(index), b.get(index).transposed(), sums.get(index));
+            let mut accumulators = [[I::Vector::zeroed(); VECTORS]; ROWS];
+            for step in 0..k {
+                let bytes = b.run(step, columns.start, columns.len());
+                let mut b = [isa.load_partial(&bytes[(VECTORS - 1) * size..]); VECTORS];
+                if VECTORS == 2 {
+                    b[0] = pod_read_unaligned(&bytes[..size]);
+                }
+                for (row, accumulators) in accumulators.iter_mut().enumerate() {
+                    let a = isa.splat(pod_read_unaligned(a.run(top + row, step, 1)));
+                    for vector in 0..VECTORS {
+                        accumulators[vector] = isa.mul_add(a, b[vector], accumulators[vector]);
+                    }
+                }
+            }
+            unrolled!(row in ROWS => {
+                let (whole, last) = sums.run(top + row, columns.start, columns.len()).split_at_mut((VECTORS - 1) * size);
+                whole.copy_from_slice(bytemuck::cast_slice(&[accumulators[row][0]][..VECTORS - 1]));
+                isa.store_partial(accumulators[row][VECTORS - 1], last);
+            });
+        }
+        top += ROWS;
     }
 }
 

@@ -21,12 +21,10 @@ pub(super) const MAX_NATIVE_ROWS: usize = 20;
 const DEPTH: usize = 8192;
 /// The bytes of the sums that are made before they are finished. They stay in L1.
 const SUMS_BYTES: usize = 24 << 10;
-/// How many columns of B are read side by side, to keep many cache misses in flight.
-const STREAMS: usize = 4;
-/// How many bytes ahead each of them is prefetched.
+/// How many bytes ahead each stream through B is prefetched.
 const AHEAD: usize = 2048;
-/// How many rows are read side by side where B is read by rows, and so how many rows ahead it is prefetched.
-const ROWS_AHEAD: usize = 8;
+/// How many rows of a B that is dense along N meet the sums at once, unless [two](prefers_two_streams) do.
+const ROW_STREAMS: usize = 8;
 
 pub(super) struct Thin {
     pub set: InstructionSet,
@@ -44,7 +42,7 @@ impl Kernel for Thin {
 
     fn tiles_per_thread(&self) -> usize {
         // Across B's rows, a narrow tile would read short stretches of memory.
-        if self.runs_along_k { 4 } else { 1 }
+        if self.runs_along_k { 2 } else { 1 }
     }
 
     fn prefers_split_k(&self) -> bool {
@@ -99,12 +97,18 @@ impl Thin {
         } else if self.runs_along_k {
             isa.vectorize(
                 #[inline(always)]
-                || by_columns::<I, S, T>(isa, rows, b, sums),
+                || match prefers_two_streams::<S>() {
+                    true => by_columns::<I, S, T, 2>(isa, rows, b, sums),
+                    false => by_columns::<I, S, T, 4>(isa, rows, b, sums),
+                },
             );
         } else {
             isa.vectorize(
                 #[inline(always)]
-                || by_rows::<I, S, T>(isa, rows, b.transposed(), sums),
+                || match prefers_two_streams::<S>() && self.rows == 1 {
+                    true => by_rows::<I, S, T, 2>(isa, rows, b.transposed(), sums),
+                    false => by_rows::<I, S, T, ROW_STREAMS>(isa, rows, b.transposed(), sums),
+                },
             );
         });
     }
@@ -115,9 +119,24 @@ const fn holds(sums: DType, stored: DType) -> bool {
     stored.bytes() <= sums.bytes() && (sums.is_float() || !stored.is_float())
 }
 
-/// Takes dot products with the dense rows of `columns`, which is B transposed.
+/// Whether B, of `S`, is best read in two streams. A Zen 5 reads two half again as fast as four, but Intel's prefetcher needs
+/// more, and so do elements that take long to convert.
 #[inline(always)]
-fn by_columns<I: Simd<T>, S: Stored, T: Number>(isa: I, a: &[T], columns: View, sums: &mut [T]) {
+fn prefers_two_streams<S: Stored>() -> bool {
+    #[cfg(target_arch = "x86_64")]
+    return S::BYTES >= 4 && crate::micro::is_amd();
+    #[cfg(not(target_arch = "x86_64"))]
+    false
+}
+
+/// Takes dot products with the dense rows of `columns`, which is B transposed, `STREAMS` of them side by side.
+#[inline(always)]
+fn by_columns<I: Simd<T>, S: Stored, T: Number, const STREAMS: usize>(
+    isa: I,
+    a: &[T],
+    columns: View,
+    sums: &mut [T],
+) {
     let [width, depth] = columns.shape();
     // Each stream takes a stretch of adjacent columns, so that in a dense B it never jumps.
     let stretch = width.div_ceil(STREAMS);
@@ -127,21 +146,34 @@ fn by_columns<I: Simd<T>, S: Stored, T: Number>(isa: I, a: &[T], columns: View, 
             std::array::from_fn(|i| columns.run((first + i * stretch).min(width - 1), 0, depth));
         for (a, sums) in a.chunks_exact(depth.next_multiple_of(MAX_LANES)).zip(sums.chunks_exact_mut(width)) {
             let (vectors, rest) = a[..depth].as_chunks::<MAX_LANES>();
-            let mut lanes = [isa.splat(T::default()); STREAMS];
+            let mut lanes = [[T::default(); MAX_LANES]; STREAMS];
             for (step, a) in vectors.iter().enumerate() {
                 for (lanes, stream) in lanes.iter_mut().zip(&streams) {
-                    let b = read_ahead::<S, T>(isa, stream, step, AHEAD);
-                    for index in 0..MAX_LANES / I::LANES {
-                        *lanes = isa.mul_add(I::vector(a, index), I::vector(&b, index), *lanes);
-                    }
+                    add_products(isa, a, &read_ahead::<S, T>(isa, stream, step, AHEAD), lanes);
                 }
             }
-            for ((sum, lanes), stream) in sums[first..].iter_mut().step_by(stretch).zip(lanes).zip(streams) {
+            for ((sum, mut lanes), stream) in
+                sums[first..].iter_mut().step_by(stretch).zip(lanes).zip(streams)
+            {
                 let tail = stream[(depth - rest.len()) * S::BYTES..].chunks_exact(S::BYTES);
                 let products = rest.iter().zip(tail).map(|(a, b)| a.times(S::read(b)));
-                *sum = sum.plus(products.fold(total(cast_slice_mut(&mut [lanes])), T::plus));
+                *sum = sum.plus(products.fold(total(&mut lanes), T::plus));
             }
         }
+    }
+}
+
+/// Adds the product of each lane of `a` and `b` to that of `sums`.
+#[inline(always)]
+fn add_products<I: Simd<T>, T: Number>(
+    isa: I,
+    a: &[T; MAX_LANES],
+    b: &[T; MAX_LANES],
+    sums: &mut [T; MAX_LANES],
+) {
+    for index in 0..MAX_LANES / I::LANES {
+        let sum = isa.mul_add(I::vector(a, index), I::vector(b, index), I::vector(sums, index));
+        sums[index * I::LANES..][..I::LANES].copy_from_slice(bytemuck::cast_slice(&[sum]));
     }
 }
 
@@ -160,35 +192,41 @@ fn read_ahead<S: Stored, T: Number>(
     S::read_vector(processor, bytes)
 }
 
-/// Adds multiples of B's dense rows.
+/// Adds multiples of B's dense rows, `STREAMS` of them at a time.
 #[inline(always)]
-fn by_rows<I: Simd<T>, S: Stored, T: Number>(isa: I, a: &[T], b: View, sums: &mut [T]) {
+fn by_rows<I: Simd<T>, S: Stored, T: Number, const STREAMS: usize>(isa: I, a: &[T], b: View, sums: &mut [T]) {
     let [depth, width] = b.shape();
-    let pitch = depth.next_multiple_of(MAX_LANES);
-    for group in pieces(depth, ROWS_AHEAD) {
-        let is_whole = group.len() == ROWS_AHEAD;
-        let done = match const {
-            matches!((S::DTYPE, T::DTYPE), (DType::F32, DType::F32) | (DType::F64, DType::F64))
-        } && is_whole
-            && sums.len() > width
-        {
-            true => add_to_all_rows(isa, (&a[group.start..], pitch), b.part(group.clone(), 0..width), sums),
+    let (pitch, groups) = (depth.next_multiple_of(MAX_LANES), depth / STREAMS);
+    let is_native =
+        const { matches!((S::DTYPE, T::DTYPE), (DType::F32, DType::F32) | (DType::F64, DType::F64)) };
+    // Several rows of A share a load of adjacent rows of B. Otherwise each stream takes a stretch of rows, so that in a
+    // dense B it never jumps.
+    let is_shared = is_native && STREAMS == ROW_STREAMS && sums.len() > width;
+    let [advance, spacing] = if is_shared { [STREAMS, 1] } else { [1, groups] };
+    let ahead = match b.address(advance, 0).addr().wrapping_sub(b.address(0, 0).addr()) {
+        bytes if bytes == width * S::BYTES => AHEAD,
+        bytes => bytes.wrapping_mul(AHEAD.div_ceil(advance * width * S::BYTES)),
+    };
+    for first in (0..groups).map(|group| group * advance) {
+        let done = match is_shared {
+            true => {
+                add_to_all_rows(isa, (&a[first..], pitch), b.part(first..first + ROW_STREAMS, 0..width), sums)
+            }
             false => 0,
         };
         let b = b.part(0..depth, done..width);
         for (a, sums) in a.chunks_exact(pitch).zip(sums.chunks_exact_mut(width)).filter(|_| done < width) {
-            if is_whole {
-                add_rows::<I, S, T, ROWS_AHEAD>(isa, a, b, group.start, &mut sums[done..]);
-            } else {
-                for row in group.clone() {
-                    add_rows::<I, S, T, 1>(isa, a, b, row, sums);
-                }
-            }
+            add_rows::<I, S, T, STREAMS>(isa, a, b, [first, spacing, ahead], &mut sums[done..]);
+        }
+    }
+    for row in groups * STREAMS..depth {
+        for (a, sums) in a.chunks_exact(pitch).zip(sums.chunks_exact_mut(width)) {
+            add_rows::<I, S, T, 1>(isa, a, b, [row, 0, ahead], sums);
         }
     }
 }
 
-/// Adds to each row of `sums` its multiples of the [`ROWS_AHEAD`] rows of `b`, which it loads once. The rows of `a` come with
+/// Adds to each row of `sums` its multiples of the [`ROW_STREAMS`] rows of `b`, which it loads once. The rows of `a` come with
 /// their pitch. It returns how many columns it took, and gives them the bits that [`add_rows`] would.
 #[inline(always)]
 fn add_to_all_rows<I: Simd<T>, T: Number>(
@@ -199,13 +237,13 @@ fn add_to_all_rows<I: Simd<T>, T: Number>(
 ) -> usize {
     let (width, vectors) = (b.shape()[1], I::TILE_VECTORS / 2);
     let (taken, size) = (width / (2 * MAX_LANES) * (2 * MAX_LANES), size_of::<I::Vector>());
-    let mut rows: [&[u8]; ROWS_AHEAD] = [&[]; ROWS_AHEAD];
+    let mut rows: [&[u8]; ROW_STREAMS] = [&[]; ROW_STREAMS];
     for (index, row) in rows.iter_mut().enumerate() {
         *row = &b.run(index, 0, width)[..taken * size_of::<T>()];
     }
-    let ahead = b.address(ROWS_AHEAD, 0).addr().wrapping_sub(b.address(0, 0).addr());
+    let ahead = b.address(ROW_STREAMS, 0).addr().wrapping_sub(b.address(0, 0).addr());
     for column in (0..taken).step_by(vectors * I::LANES) {
-        let mut held = [[isa.splat(T::default()); 2]; ROWS_AHEAD];
+        let mut held = [[isa.splat(T::default()); 2]; ROW_STREAMS];
         for (held, row) in held.iter_mut().zip(rows) {
             let bytes = &row[column * size_of::<T>()..][..vectors * size];
             for vector in 0..vectors {
@@ -216,10 +254,10 @@ fn add_to_all_rows<I: Simd<T>, T: Number>(
         let mut row = 0;
         while row * width < sums.len() {
             let (a, sums) =
-                (&a[row * pitch..][..ROWS_AHEAD], &mut sums[row * width + column..][..vectors * I::LANES]);
+                (&a[row * pitch..][..ROW_STREAMS], &mut sums[row * width + column..][..vectors * I::LANES]);
             for vector in 0..vectors {
                 let mut sum = I::vector(sums, vector);
-                for step in 0..ROWS_AHEAD {
+                for step in 0..ROW_STREAMS {
                     sum = isa.mul_add(isa.splat(a[step]), held[step][vector], sum);
                 }
                 sums[vector * I::LANES..][..I::LANES].copy_from_slice(bytemuck::cast_slice(&[sum]));
@@ -230,30 +268,27 @@ fn add_to_all_rows<I: Simd<T>, T: Number>(
     taken
 }
 
+/// Adds to `sums` the multiples that `a` has of `ROWS` rows of `b`, which are `spacing` apart from the `first` on. It
+/// prefetches `ahead` bytes further on in each.
 #[inline(always)]
 fn add_rows<I: Simd<T>, S: Stored, T: Number, const ROWS: usize>(
     isa: I,
     a: &[T],
     b: View,
-    first: usize,
+    [first, spacing, ahead]: [usize; 3],
     sums: &mut [T],
 ) {
     let width = sums.len();
     let mut rows = [(T::default(), &[][..]); ROWS];
     for (index, row) in rows.iter_mut().enumerate() {
-        *row = (a[first + index], &b.run(first + index, 0, width)[..width * S::BYTES]);
+        let step = first + index * spacing;
+        *row = (a[step], &b.run(step, 0, width)[..width * S::BYTES]);
     }
-    // A tile's rows are too short to fetch ahead within them.
-    let ahead = b.address(ROWS_AHEAD, 0).addr().wrapping_sub(b.address(0, 0).addr());
     let (vectors, rest) = sums.as_chunks_mut::<MAX_LANES>();
     for (step, sums) in vectors.iter_mut().enumerate() {
         let mut held = *sums;
         for (a, row) in rows {
-            let b = read_ahead::<S, T>(isa, row, step, ahead);
-            for index in 0..MAX_LANES / I::LANES {
-                let sum = isa.mul_add(isa.splat(a), I::vector(&b, index), I::vector(&held, index));
-                held[index * I::LANES..][..I::LANES].copy_from_slice(bytemuck::cast_slice(&[sum]));
-            }
+            add_products(isa, &[a; MAX_LANES], &read_ahead::<S, T>(isa, row, step, ahead), &mut held);
         }
         *sums = held;
     }

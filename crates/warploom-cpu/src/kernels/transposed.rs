@@ -1,7 +1,7 @@
 //! The kernel for a moderate number of rows of A and a B whose rows run along K, as a linear layer's do.
 //!
 //! It computes the tile's transpose. So A, which is small, is what gets transposed into panels, and stays in L2. B streams by
-//! once, a strip of rows at a time, and is only copied or decoded into L1 on its way.
+//! once, a strip of rows at a time, and is at most copied or decoded into L1 on its way.
 
 use warploom_core::DType;
 
@@ -22,6 +22,8 @@ use crate::view::{View, pieces};
 pub(super) const MAX_ROWS: usize = 256;
 /// How much of A is kept packed, in L2.
 const PACKED_BYTES: usize = 384 << 10;
+/// AMX reads B where it lies if a step of K takes no more than this in all the rows of A.
+const IN_PLACE_BYTES: usize = 128;
 /// How many columns are transposed back and finished at a time.
 const FINISHED: usize = 128;
 
@@ -90,8 +92,12 @@ impl Kernel for Transposed {
         let [sums, finished] = self.sum_words([m, n]).map(|words| scratch.take::<u8>(words * word));
         let [of_b, of_a] = self.micro.elements;
         let flip = SignFlip::of(packer.set, [of_a, of_b], b.dtype());
-        // Bytes need no check for subnormals, so a copy in L1 only pays if many panels meet it.
-        let may_stay = self.micro.is_amx && of_b.bytes() == 1 && m <= 2 * self.micro.tile[1];
+        // AMX reads a strip's rows side by side, which the processor's own prefetcher follows faster than ours would ask. A
+        // copy in L1 only pays if many panels meet it.
+        let may_stay = self.micro.is_amx
+            && packer.keeps(b.dtype())
+            && b.in_place().is_some()
+            && packer.bytes(m) <= IN_PLACE_BYTES;
         debts.fill(0);
 
         for block in pieces(k, slices * depth) {
@@ -114,19 +120,21 @@ impl Kernel for Transposed {
                     return;
                 }
                 let next = columns.end..n.min(columns.end + self.strip);
-                let mut upcoming = b.part(next, block.clone()).upcoming();
+                let mut upcoming =
+                    if may_stay { Upcoming::default() } else { b.part(next, block.clone()).upcoming() };
                 upcoming.spread(self.micro.beats([columns.len(), m, self.panels.words(block.len())]));
                 for (slice, panels) in slices().zip(packed_a.chunks_exact(slice_bytes)) {
                     let b = b.part(columns.clone(), slice.clone());
                     let is_whole = columns.len() == self.strip && slice.len().is_multiple_of(CACHE_LINE);
-                    let (b, b_pitch) = b.in_place().filter(|_| may_stay && is_whole).unwrap_or_else(|| {
+                    let in_place = b.in_place().filter(|_| may_stay && is_whole);
+                    let (rows, b_pitch) = in_place.unwrap_or_else(|| {
                         if b.load_strip(packer, flip, &mut scales, strip, A_PITCH * word) {
                             interrupt.abandon();
                         }
                         (strip, A_PITCH * word)
                     });
                     (self.micro.sweep)(Sweep {
-                        a: b,
+                        a: rows,
                         a_pitch: b_pitch,
                         panels,
                         shape: [columns.len(), m, self.panels.words(slice.len())],
@@ -135,6 +143,9 @@ impl Kernel for Transposed {
                         is_fresh: slice.start == 0,
                         upcoming: [&mut Upcoming::default(), &mut upcoming],
                     });
+                    if in_place.and(b.plain()).is_some_and(|b| packer.rows_would_flush(b)) {
+                        interrupt.abandon();
+                    }
                 }
                 while block.end == k && done < n && n.min(done + FINISHED) <= columns.end {
                     let (count, across) = (FINISHED.min(n - done), FINISHED + MAX_LANES);

@@ -75,7 +75,7 @@ impl Kernel for Unpacking {
     }
 
     fn tiles_per_thread(&self) -> usize {
-        if self.rows <= 8 { 2 } else { 1 }
+        1
     }
 
     fn scratch_bytes(&self, [m, n]: [usize; 2], k: usize) -> usize {

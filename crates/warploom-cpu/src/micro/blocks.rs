@@ -6,7 +6,8 @@ use bytemuck::{Zeroable, cast, cast_slice};
 
 use super::vector::Instruction;
 use crate::decode::{
-    BLOCK, Block, Codes, Factors, Form, Lanes, PART, PARTS, Spans, Unpacker, load, step_of, store, with_form,
+    BLOCK, BLOCKS, Block, Codes, Factors, Form, Lanes, PART, PARTS, Spans, Unpacker, load, step_of, store,
+    with_form,
 };
 use crate::simd::{Bits, Floats, MAX_LANES, Processor, Simd, Words, lanes, unrolled, with_rows};
 use crate::upcoming::Upcoming;
@@ -22,7 +23,7 @@ pub(crate) struct BlockKernel {
     /// Up to this many rows of A, it is faster than packing the weight.
     pub most_rows: usize,
     pub is_available: fn() -> bool,
-    /// Prepares each block of a row of A, and puts them apart by the words that the last argument gives.
+    /// Prepares each of up to [`BLOCKS`] blocks of a row of A, and puts them apart by the words that the last argument gives.
     pub prepare: fn(&Unpacker, &[[f32; BLOCK]], &mut [u32], usize),
     pub multiply: fn(Blocks, &[Block]),
     /// The same for one row, and the blocks of some codes from a given one on, which it unpacks in registers and
@@ -138,11 +139,23 @@ pub(super) const fn rounding<X: Instruction<Word = i32, Isa: Bits>>(largest: u8)
         most_rows: usize::MAX,
         is_available: || X::detect().is_some(),
         prepare: |unpacker, row, target, pitch| {
-            X::detect().expect("the kernel is available").vectorize(
+            let x = X::detect().expect("the kernel is available");
+            x.vectorize(
                 #[inline(always)]
                 || {
-                    for (block, target) in row.iter().zip(target.chunks_mut(pitch)) {
-                        round(unpacker, block, target.first_chunk_mut().expect("there is room for a block"));
+                    // With the scales worked out first, no block waits for its divisions.
+                    let mut scales = [0.0; BLOCKS];
+                    for (scale, block) in scales.iter_mut().zip(row) {
+                        *scale = scale_of(block);
+                    }
+                    for ((block, scale), target) in row.iter().zip(scales).zip(target.chunks_mut(pitch)) {
+                        round(
+                            x,
+                            unpacker,
+                            block,
+                            scale,
+                            target.first_chunk_mut().expect("there is room for a block"),
+                        );
                     }
                 },
             );
@@ -157,25 +170,32 @@ pub(super) const fn rounding<X: Instruction<Word = i32, Isa: Bits>>(largest: u8)
     }
 }
 
-/// Rounds a `block` of a row to multiples of a 127th of its largest magnitude. A NaN or an infinity makes the scale NaN.
+/// A 127th of the largest magnitude in a `block` of a row, or NaN if that is not finite.
 #[inline(always)]
-fn round(unpacker: &Unpacker, block: &[f32; BLOCK], target: &mut Rounded) {
-    /// The last place of this number is 1, so adding it rounds, and leaves the integer in the low bits.
-    const SHIFTER: f32 = 1.5 * (1 << 23) as f32;
+fn scale_of(block: &[f32; BLOCK]) -> f32 {
     // Magnitudes order as their bits do, with NaN above infinity.
     let mut peak = 0;
     for value in block {
         peak = peak.max(value.abs().to_bits());
     }
     let peak = f32::from_bits(peak);
-    let scale = if peak.is_finite() { (peak / 127.0).max(f32::MIN_POSITIVE) } else { f32::NAN };
-    let (inverse, mut totals) = (1.0 / scale, [0_i32; PARTS]);
-    let mut bytes = [[0; PART]; PARTS];
-    for ((bytes, values), total) in bytes.iter_mut().zip(block.as_chunks::<PART>().0).zip(&mut totals) {
+    if peak.is_finite() { (peak / 127.0).max(f32::MIN_POSITIVE) } else { f32::NAN }
+}
+
+/// Rounds a `block` of a row to multiples of its `scale`.
+#[inline(always)]
+fn round<X: Instruction<Word = i32, Isa: Bits>>(
+    x: X,
+    unpacker: &Unpacker,
+    block: &[f32; BLOCK],
+    scale: f32,
+    target: &mut Rounded,
+) {
+    /// The last place of this number is 1, so adding it rounds, and leaves the integer in the low bits.
+    const SHIFTER: f32 = 1.5 * (1 << 23) as f32;
+    let (inverse, mut bytes) = (1.0 / scale, [[0; PART]; PARTS]);
+    for (bytes, values) in bytes.iter_mut().zip(block.as_chunks::<PART>().0) {
         *bytes = lanes!(|lane| (values[lane] * inverse + SHIFTER).to_bits() as u8);
-        for byte in *bytes {
-            *total += i32::from(byte ^ 0x80) - 0x80;
-        }
     }
     let is_in_order = unpacker.is_in_order();
     for (run, target) in
@@ -193,12 +213,44 @@ fn round(unpacker: &Unpacker, block: &[f32; BLOCK], target: &mut Rounded) {
         }
         *target = cast(ordered);
     }
-    for (span, totals) in totals.chunks(unpacker.span / PART).enumerate() {
-        let total: i32 = totals.iter().sum();
-        target[STARTS + span] = (-unpacker.zero() * total).cast_unsigned();
-        target[TOTALS + span] = (total as f32).to_bits();
+    // The dot product with ones totals each word. Then neighbours are added until each span has one total.
+    let mut totals = [[0_i32; MAX_LANES]; STARTS / MAX_LANES];
+    for (totals, words) in totals.iter_mut().zip(&cast::<_, [Lanes<u32>; 2]>(bytes)) {
+        for vector in 0..MAX_LANES / X::Isa::WORDS {
+            store(
+                totals,
+                vector,
+                x.mul_add(load(words, vector), x.isa().splat(0x0101_0101), Zeroable::zeroed()),
+            );
+        }
     }
+    let (isa, [mut totals, second]) = (x.isa(), totals);
+    totals = add_neighbours(isa, totals, second);
+    for _ in 0..(unpacker.span / 8).ilog2() {
+        totals = add_neighbours(isa, totals, totals);
+    }
+    let [starts, floats] = [
+        lanes!(|span| (-unpacker.zero() * totals[span]).cast_unsigned()),
+        lanes!(|span| (totals[span] as f32).to_bits()),
+    ];
+    target[STARTS..TOTALS].copy_from_slice(&starts[..PARTS]);
+    target[TOTALS..SCALE].copy_from_slice(&floats[..PARTS]);
     target[SCALE] = scale.to_bits();
+}
+
+/// The sum of each pair of adjacent words of `first`, and then of `second`.
+#[inline(always)]
+fn add_neighbours<I: Bits>(isa: I, first: Lanes<i32>, second: Lanes<i32>) -> Lanes<i32> {
+    let (both, mut sums) = ([first, second], [0; MAX_LANES]);
+    for vector in 0..MAX_LANES / I::WORDS {
+        let words = both.as_flattened();
+        let [even, odd] = isa.unzip_words(
+            <I as Simd<i32>>::vector(words, 2 * vector),
+            <I as Simd<i32>>::vector(words, 2 * vector + 1),
+        );
+        store(&mut sums, vector, Simd::<i32>::add(isa, even, odd));
+    }
+    sums
 }
 
 fn multiply_rounded<X: Instruction<Word = i32, Isa: Bits>, const HAS_OFFSETS: bool>(

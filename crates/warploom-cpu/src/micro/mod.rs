@@ -25,6 +25,8 @@ use vector::{Fma, record, with_dots};
 
 #[cfg(target_arch = "x86_64")]
 pub(crate) use amx::hardware::is_present as has_amx;
+#[cfg(target_arch = "x86_64")]
+pub(crate) use x86::is_amd;
 
 /// The words in a slice of K, for [`Sweep`].
 pub(crate) const DEPTH: usize = 256;
@@ -173,6 +175,13 @@ pub(crate) fn candidates(set: InstructionSet, types: Types) -> impl Iterator<Ite
     #[cfg(target_arch = "aarch64")]
     let all = all.chain(arm::records(set));
     all.chain(with_isa!(set, |isa| plain(isa))).filter(move |it| it.takes(types) && (it.is_available)())
+}
+
+/// Gives back the registers that micro-kernels keep from one sweep to the next. A thread calls this before it runs any code
+/// that is not this crate's.
+pub(crate) fn release_registers() {
+    #[cfg(target_arch = "x86_64")]
+    amx::hardware::release();
 }
 
 /// The kernel of `set` that multiplies blocks by A as it is.

@@ -17,6 +17,7 @@ pub(super) fn records(set: InstructionSet) -> &'static [MicroKernel] {
         (Vectors::Avx512(_), Extension::DotProducts | Extension::Amx) => {
             const {
                 &[
+                    // AMD's bf16 dot product has twice the rate of f32, and Intel's two thirds of it.
                     MicroKernel { is_quick: is_amd, ..with_dots::<Avx512Bf16>([BF16; 2]) },
                     with_dots::<Vnni<Avx512Vnni, true>>([I8, U8]),
                     with_dots::<Vnni<Avx512Vnni, false>>([U8, I8]),
@@ -44,8 +45,8 @@ pub(super) fn rounding(set: InstructionSet) -> &'static [BlockKernel] {
     }
 }
 
-/// AMD's bf16 dot product has twice the rate of f32, and Intel's two thirds of it.
-fn is_amd() -> bool {
+/// Whether AMD made this processor.
+pub(crate) fn is_amd() -> bool {
     static KNOWN: Answer = Answer::new();
     KNOWN.get_or(|| __cpuid(0).ebx.to_le_bytes() == *b"Auth")
 }

@@ -58,6 +58,18 @@ pub(crate) trait Processor: Copy + Send + Sync + 'static {
         [0, 16].map(|first| std::array::from_fn(|lane| entry(first + lane)))
     }
 
+    /// As [`look_up`](Self::look_up), in the order that takes the fewest instructions.
+    #[inline(always)]
+    fn look_up_arranged(self, table: [f32; 16], bytes: &[u8; 16]) -> [[f32; 16]; 2] {
+        self.look_up(table, bytes)
+    }
+
+    /// Puts a `run` that is in the order of K in that order.
+    #[inline(always)]
+    fn arrange(self, run: [[f32; 16]; 2]) -> [[f32; 16]; 2] {
+        run
+    }
+
     /// The even bytes, then the odd ones, as numbers.
     #[inline(always)]
     fn widen_unzipped(self, bytes: [u8; 16]) -> [f32; 16] {
@@ -123,6 +135,15 @@ fn load_by_copy<V: Pod>(bytes: &[u8]) -> V {
     let mut vector = V::zeroed();
     bytemuck::bytes_of_mut(&mut vector)[..bytes.len()].copy_from_slice(bytes);
     vector
+}
+
+/// The bytes of L2 that blocks are sized for: 1 MiB, or 2 where a core has that much.
+pub(crate) fn l2_bytes() -> usize {
+    #[cfg(target_arch = "x86_64")]
+    if x86::l2_bytes() >= 2 << 20 {
+        return 2 << 20;
+    }
+    1 << 20
 }
 
 /// Asks for a cache line. The address need not be valid.

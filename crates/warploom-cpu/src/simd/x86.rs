@@ -1,11 +1,12 @@
 //! AVX2 with FMA and F16C, AVX-512, and their extensions.
 
 use std::arch::x86_64::*;
+use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
 
 use bytemuck::cast;
 
 use super::portable::array_vectors;
-use super::{Processor, load_by_copy, vectors};
+use super::{Bits, Processor, load_by_copy, vectors};
 
 /// Declares a type whose values prove that the processor has some features, which may include those of a base.
 macro_rules! features {
@@ -46,6 +47,17 @@ features!(Avx512, ["avx512f", "avx512bw", "avx512dq", "avx512vl"]);
 features!(Avx512Vnni: Avx512, ["avx512bw", "avx512dq", "avx512vl", "avx512vnni"]);
 features!(Avx512Bf16: Avx512, ["avx512bw", "avx512dq", "avx512vl", "avx512bf16"]);
 
+/// The bytes of a core's L2, or 0 if the processor does not say. A virtual machine takes microseconds to answer.
+pub(super) fn l2_bytes() -> usize {
+    const CACHE_LEAF: u32 = 0x8000_0006;
+    static KNOWN: AtomicUsize = AtomicUsize::new(usize::MAX);
+    if KNOWN.load(Relaxed) == usize::MAX {
+        let kibibytes = if __cpuid(1 << 31).eax >= CACHE_LEAF { __cpuid(CACHE_LEAF).ecx >> 16 } else { 0 };
+        KNOWN.store((kibibytes as usize) << 10, Relaxed);
+    }
+    KNOWN.load(Relaxed)
+}
+
 #[inline(always)]
 pub(super) fn prefetch<const HINT: i32>(address: *const i8) {
     // SAFETY: every x86-64 processor has SSE, and a prefetch never faults.
@@ -53,7 +65,7 @@ pub(super) fn prefetch<const HINT: i32>(address: *const i8) {
 }
 
 macro_rules! processor {
-    ($name:ident, tile: $rows:literal x $vectors:literal, dots: $dots:literal, $widen_f16:ident, $look_up:ident, $widen_unzipped:ident) => {
+    ($name:ident, tile: $rows:literal x $vectors:literal, dots: $dots:literal, $widen_f16:ident, $look_up:ident, $widen_unzipped:ident $(, $more:ident)?) => {
         impl Processor for $name {
             const TILE_ROWS: usize = $rows;
             const TILE_VECTORS: usize = $vectors;
@@ -79,6 +91,8 @@ macro_rules! processor {
                 $look_up(self, table, bytes)
             }
 
+            $($more!();)?
+
             #[inline(always)]
             fn widen_unzipped(self, bytes: [u8; 16]) -> [f32; 16] {
                 $widen_unzipped(self, bytes)
@@ -94,9 +108,33 @@ macro_rules! processor {
     };
 }
 
+/// With a run's even steps in one vector and its odd ones in the other, a code's word is already in the right lane.
+macro_rules! arranged_512 {
+    () => {
+        #[inline(always)]
+        fn look_up_arranged(self, table: [f32; 16], bytes: &[u8; 16]) -> [[f32; 16]; 2] {
+            let [even, odd]: [__m512i; 2] =
+                cast([[0_u32; 4], [4; 4], [8; 4], [12; 4], [16; 4], [20; 4], [24; 4], [28; 4]]);
+            // SAFETY: `self` exists only where the instructions do.
+            unsafe {
+                let (table, codes) = (cast(table), _mm512_broadcast_i32x4(cast(*bytes)));
+                cast([
+                    _mm512_permutexvar_ps(_mm512_srlv_epi32(codes, even), table),
+                    _mm512_permutexvar_ps(_mm512_srlv_epi32(codes, odd), table),
+                ])
+            }
+        }
+
+        #[inline(always)]
+        fn arrange(self, [first, second]: [[f32; 16]; 2]) -> [[f32; 16]; 2] {
+            cast(self.unzip_words(cast(first), cast(second)))
+        }
+    };
+}
+
 // A tile takes three quarters of the registers, which leaves room for one step of B and an element of A.
 processor!(Avx2, tile: 6 x 2, dots: 2, widen_in_halves, look_up_in_halves, unzip_in_halves);
-processor!(Avx512, tile: 6 x 4, dots: 6, widen_at_once, look_up_at_once, unzip_at_once);
+processor!(Avx512, tile: 6 x 4, dots: 6, widen_at_once, look_up_at_once, unzip_at_once, arranged_512);
 
 #[inline(always)]
 fn widen_in_halves(_: Avx2, halves: [u16; 16]) -> [f32; 16] {

@@ -4,6 +4,7 @@
 //! costs nothing, and a forked child cannot hang on what one of its parent's threads held.
 
 mod openmp;
+mod queue;
 
 use std::any::Any;
 use std::cell::Cell;
@@ -20,6 +21,7 @@ use crate::float_mode::with_standard_floats;
 use crate::interrupt;
 use openmp::OpenMp;
 pub use openmp::use_openmp_of;
+pub(crate) use queue::Queue;
 
 /// How long a thread with nothing to do stays awake. Waking is slow, and often lands on the waker's own core.
 const PATIENCE: Duration = Duration::from_millis(1);
@@ -68,6 +70,16 @@ impl Threads {
             Self::Lent(runtime) => runtime.count(),
             Self::Own(pool) => pool.current_num_threads() + 1,
             Self::None => 1,
+        }
+    }
+
+    /// The number of the calling thread among these. It is the same in every product.
+    pub(crate) fn index(self) -> usize {
+        match self {
+            Self::Callers => rayon::current_thread_index().unwrap_or(0),
+            Self::Lent(runtime) => runtime.index(),
+            Self::Own(pool) => pool.current_thread_index().map_or(0, |index| index + 1),
+            Self::None => 0,
         }
     }
 

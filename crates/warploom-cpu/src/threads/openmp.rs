@@ -77,13 +77,18 @@ impl OpenMp {
         ((self.max_threads)() as usize).clamp(1, self.limit)
     }
 
+    /// The calling thread's index in the team.
+    pub(super) fn index(&self) -> usize {
+        (self.thread_index)() as usize
+    }
+
     /// Calls `body`, which must not unwind, with the index of each thread. The caller's is 0.
     pub(super) fn on_each(&self, body: &(dyn Fn(usize) + Sync)) {
         extern "C" fn enter(task: *mut c_void) {
             // SAFETY: this is the reference below, which outlives the region.
             unsafe { (*task.cast::<&(dyn Fn() + Sync)>())() }
         }
-        let task: &(dyn Fn() + Sync) = &|| body((self.thread_index)() as usize);
+        let task: &(dyn Fn() + Sync) = &|| body(self.index());
         // The team is always the whole one, since GNU's runtime ends the threads that a smaller one leaves out.
         // SAFETY: `enter` takes this pointer, and the call returns only after every thread has.
         unsafe { (self.parallel)(enter, (&raw const task).cast_mut().cast(), 0, 0) }

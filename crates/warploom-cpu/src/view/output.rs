@@ -1,11 +1,12 @@
 //! Outputs that many threads write at once: in tiles that each is handed once, or atomically.
 
 use std::ops::{ControlFlow, Range};
-use std::sync::atomic::{AtomicU8, AtomicUsize, Ordering};
+use std::sync::atomic::{AtomicU8, Ordering};
 
 use warploom_core::{DType, HostMatrixMut, Matrix, Result, ensure};
 
 use super::{Batch, SeriesMut, ViewMut};
+use crate::threads::Queue;
 
 /// Batches of one shape to write, which hand out each of their tiles once.
 pub(crate) struct Output<'a> {
@@ -81,15 +82,23 @@ impl<'a> Output<'a> {
         self.shape
     }
 
-    /// Cuts each matrix into tiles of at most `shape`, which span up to `span` matrices along the last batch axis.
-    pub(crate) fn tiles(&mut self, shape: [usize; 2], span: usize) -> Tiles<'_> {
+    /// Cuts each matrix into tiles of at most `shape`, which span up to `span` matrices along the last batch axis, to be
+    /// dealt to so many `threads`.
+    pub(crate) fn tiles(&mut self, shape: [usize; 2], span: usize, threads: usize) -> Tiles<'_> {
         let [down, across] = [0, 1].map(|axis| self.shape[axis].div_ceil(shape[axis]));
         let counts = [self.last_axis.div_ceil(span), down, across];
         let count = self.count / self.last_axis * counts.iter().product::<usize>();
         // Where the strides do not show that elements are distinct, one taker gets every tile.
         let takers = if count > 1 && self.batches.iter().all(Batch::is_nested) { MAX_TAKES } else { 1 };
-        let (shape, share) = ([span, shape[0], shape[1]], count.div_ceil(takers));
-        Tiles { output: self, shape, counts, count, share, next: AtomicUsize::new(0) }
+        let (shape, share) = ([span, shape[0], shape[1]], count.div_ceil(takers).max(1));
+        Tiles {
+            output: self,
+            shape,
+            counts,
+            count,
+            share,
+            shares: Queue::new(count.div_ceil(share), threads),
+        }
     }
 }
 
@@ -118,7 +127,7 @@ pub(crate) struct Tiles<'a> {
     counts: [usize; 3],
     count: usize,
     share: usize,
-    next: AtomicUsize,
+    shares: Queue,
 }
 
 impl Tiles<'_> {
@@ -126,10 +135,10 @@ impl Tiles<'_> {
         self.count
     }
 
-    /// Takes tiles and visits them until none is left, or `visit` breaks off. Any number of threads may call this at once.
-    pub(crate) fn drain(&self, mut visit: impl FnMut(Tile) -> ControlFlow<()>) {
-        let take = |first| (first < self.count).then_some(first + self.share);
-        while let Ok(first) = self.next.fetch_update(Ordering::Relaxed, Ordering::Relaxed, take) {
+    /// Takes tiles and visits them until none is left, or `visit` breaks off. Any number of threads may call this at once,
+    /// each with its number as `home`.
+    pub(crate) fn drain(&self, home: usize, mut visit: impl FnMut(Tile) -> ControlFlow<()>) {
+        for first in self.shares.take(home).map(|share| share * self.share) {
             for index in first..self.count.min(first + self.share) {
                 let Output { ref batches, shape: [m, n], last_axis, .. } = *self.output;
                 let mut outer = index;
@@ -139,7 +148,7 @@ impl Tiles<'_> {
                     start..size.min(start + self.shape[axis])
                 });
                 let (batch, span) = (outer * last_axis + matrices.start, matrices.len());
-                // The counter gives each tile to one thread, and `visit` cannot keep it.
+                // The queue gives each tile to one thread, and `visit` cannot keep it.
                 if visit(Tile { index, batch, span, rows, columns, outputs: batches }).is_break() {
                     return;
                 }

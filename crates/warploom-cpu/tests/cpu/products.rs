@@ -160,6 +160,17 @@ fn activations_that_bytes_hold_lose_nothing_to_rounding() {
 }
 
 #[test]
+fn many_rows_that_may_be_rounded_match_the_reference_in_every_format() {
+    let mut random = Random::new(10);
+    for &code in Code::ALL {
+        let mut problem =
+            quantized(random.pick(&[F32, F16]), code, 96, &[], [35, 75, random.pick(&[200, 1184])]);
+        (problem.options.activations, problem.output.dtype) = (Some(I8), F32);
+        Case::new(problem, random::fill).check();
+    }
+}
+
+#[test]
 fn rounded_activations_cross_every_slice_and_a_row_does_not_depend_on_the_others() {
     let first_rows = [1, 170].map(|m| {
         let mut problem = quantized(F32, Code::Q4K, 256, &[], [m, 140, 2816]);
@@ -206,7 +217,7 @@ fn the_number_of_threads_does_not_change_a_bit() {
     let shapes = [[130, 150, 600], [1, 1001, 640], [2, 1001, 700], [9, 403, 1100], [70, 200, 640]];
     let layers = (0..60).map(|index| layer(&mut random, shapes[index % shapes.len()]));
     // These split K.
-    for problem in layers.chain([1, 5].map(|m| Problem::dense(F32, &[], [m, 1001, 2000]))) {
+    for problem in layers.chain([1, 5].map(|m| Problem::dense(F32, &[], [m, 1001, 2003]))) {
         let case = Case::new(problem, random::fill);
         for set in InstructionSet::available() {
             let [one, three, seven] = [1, 3, 7].map(|count| on_threads(count, || case.run(set).unwrap()));

@@ -2,6 +2,7 @@
 
 use std::arch::asm;
 use std::arch::x86_64::{__cpuid, __cpuid_count};
+use std::cell::Cell;
 
 use warploom_core::DType;
 
@@ -34,12 +35,26 @@ fn is_granted() -> bool {
 /// Proves that this thread's tile registers are configured. The compiler never uses them itself.
 pub(crate) struct Hardware(());
 
-/// Palette 1, and then each register's bytes in a row and its rows.
+/// A palette, and then each register's bytes in a row and its rows. Palette 0 leaves the registers unused.
+#[derive(Clone, Copy)]
 #[repr(C, align(64))]
 struct Configuration([u8; 16], [[u16; 8]; 2], [[u8; 8]; 2]);
 
 static CONFIGURATION: Configuration =
     Configuration(1_u128.to_le_bytes(), [[ROW_BYTES as u16; 8], [0; 8]], [[SIDE as u8; 8], [0; 8]]);
+
+thread_local! {
+    /// The configuration that this thread had before ours, while ours is loaded.
+    static FOUND: Cell<Option<Configuration>> = const { Cell::new(None) };
+}
+
+/// Gives this thread's tile registers back as they were configured. ggml, for one, configures them only once.
+pub(crate) fn release() {
+    if let Some(found) = FOUND.take() {
+        // SAFETY: the process may use AMX, and the processor itself stored this configuration.
+        unsafe { asm!("ldtilecfg [{}]", in(reg) &raw const found, options(nostack, readonly)) };
+    }
+}
 
 #[inline(always)]
 fn expect_tile(bytes: &[u8], pitch: usize) {
@@ -52,15 +67,19 @@ impl Tiles for Hardware {
         KNOWN.get_or(|| is_present() && is_granted())
     }
 
-    /// Other libraries configure the registers differently, so nothing is assumed from one call to the next.
+    /// Loading a configuration drains the tile unit, so ours stays until [`release`].
     #[inline(always)]
     fn with(body: impl FnOnce(&mut Self)) {
-        assert!(Self::is_available());
-        // SAFETY: the process may use AMX, and the configuration is valid.
-        unsafe { asm!("ldtilecfg [{}]", in(reg) &raw const CONFIGURATION, options(nostack, readonly)) };
+        if FOUND.get().is_none() {
+            assert!(Self::is_available());
+            let mut found = CONFIGURATION;
+            // SAFETY: the process may use AMX, `found` has room for a configuration, and ours is valid.
+            unsafe {
+                asm!("sttilecfg [{}]", "ldtilecfg [{}]", in(reg) &raw mut found, in(reg) &raw const CONFIGURATION, options(nostack))
+            };
+            FOUND.set(Some(found));
+        }
         body(&mut Self(()));
-        // SAFETY: as above.
-        unsafe { asm!("tilerelease", options(nostack, nomem)) };
     }
 
     #[inline(always)]

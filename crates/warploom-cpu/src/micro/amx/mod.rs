@@ -103,21 +103,26 @@ fn sweep<R: Tiles>(elements: [DType; 2], work: Sweep) {
             }
             for step in 0..depth / SIDE {
                 let (a, b) = (&a[step * ROW_BYTES..], &panel[step * SIDE * b_pitch..]);
-                tiles.load::<4>(a, a_pitch);
+                // A register cannot be loaded while a multiply still reads it. In this order each of B's, which come
+                // from L2, has two multiplies' time for that.
                 tiles.stream::<6>(b, b_pitch);
+                tiles.load::<4>(a, a_pitch);
                 tiles.multiply::<0, 4, 6>(elements);
-                if has_right_half {
-                    tiles.stream::<7>(&b[ROW_BYTES..], b_pitch);
-                    tiles.multiply::<1, 4, 7>(elements);
-                }
                 if has_lower_half {
                     tiles.load::<5>(&a[SIDE * a_pitch..], a_pitch);
                     tiles.multiply::<2, 5, 6>(elements);
-                    if has_right_half {
+                }
+                if has_right_half {
+                    tiles.stream::<7>(&b[ROW_BYTES..], b_pitch);
+                    tiles.multiply::<1, 4, 7>(elements);
+                    if has_lower_half {
                         tiles.multiply::<3, 5, 7>(elements);
                     }
                 }
 
+                for line in (SIDE * b_pitch..2 * SIDE * b_pitch).step_by(ROW_BYTES) {
+                    prefetch(b.as_ptr().wrapping_add(line));
+                }
                 next_a.beat();
                 next_b.beat();
                 // A whole slice's steps cover the next tile's sums.

@@ -1,0 +1,107 @@
+//! The scales of a few rows of a weight, as the decoders read them: in f32, by group, and with a lane for each row.
+
+use warploom_core::DType;
+
+use super::factors::{Groups, Loader};
+use super::{Codes, Lanes, RUN, RUN_STEPS};
+use crate::copy;
+use crate::pack::Packer;
+use crate::scratch::Scratch;
+use crate::simd::{InstructionSet, MAX_LANES, lanes, prefetch_far, vectorized, with_isa};
+use crate::view::pieces;
+
+/// How many rows ahead the scales are prefetched. Each group's lie too far apart for the processor to foresee.
+const AHEAD: usize = 64;
+
+/// Room for the scales and the shifts of some [`Codes`].
+pub(crate) struct Scales<'a> {
+    factors: [&'a mut [Lanes<f32>]; 2],
+    groups: &'a mut Groups,
+}
+
+/// The same, filled.
+pub(crate) struct Loaded<'a> {
+    pub(super) scales: &'a [Lanes<f32>],
+    /// For decoders to f32, the zero points. For those to bf16, what is added to a scaled code, which can also be a minimum.
+    pub(super) shifts: &'a [Lanes<f32>],
+    /// The steps that share a scale.
+    pub(super) group: usize,
+    pub(super) are_tame: bool,
+}
+
+impl<'a> Scales<'a> {
+    /// The scratch that [`new`](Self::new) takes.
+    pub(crate) fn bytes(steps: usize) -> usize {
+        2 * Scratch::bytes::<Lanes<f32>>(Self::most_groups(steps)) + Scratch::bytes::<Groups>(1)
+    }
+
+    pub(crate) fn new(steps: usize, scratch: &mut Scratch<'a>) -> Self {
+        let factors = [(); 2].map(|()| scratch.take(Self::most_groups(steps)));
+        Self { factors, groups: &mut scratch.take(1)[0] }
+    }
+
+    /// A word of subscales serves two runs.
+    fn most_groups(steps: usize) -> usize {
+        steps.div_ceil(RUN).next_multiple_of(2)
+    }
+
+    /// Loads those of `codes`, for the decoder to the element of `packer`.
+    pub(crate) fn load(&mut self, packer: Packer, codes: &Codes) -> Loaded<'_> {
+        let (set, code) = (packer.set, codes.format.code);
+        let (group, count) = match code.is_rounded() {
+            true => (codes.group, self.load_groups(set, codes)),
+            false => (RUN, self.load_runs(set, codes)),
+        };
+        let [scales, shifts] = self.factors.each_mut().map(|all| &mut all[..count]);
+        let zero = f32::from(code.default_zero());
+        let pairs = scales.iter().zip(&mut *shifts);
+        match (packer.element, codes.zeros.is_some()) {
+            _ if code.has_minimums() => {}
+            (DType::BF16, true) => vectorized!(
+                set,
+                for (scales, shifts) in pairs {
+                    *shifts = lanes!(|lane| -shifts[lane] * scales[lane]);
+                }
+            ),
+            (DType::BF16, false) => vectorized!(
+                set,
+                for (scales, shifts) in pairs {
+                    *shifts = lanes!(|lane| -zero * scales[lane]);
+                }
+            ),
+            (_, true) => {}
+            (_, false) => vectorized!(set, shifts.as_flattened_mut().fill(zero)),
+        }
+        let are_tame =
+            packer.element == DType::BF16 || vectorized!(set, codes.format.are_tame(scales.as_flattened()));
+        Loaded { scales, shifts, group, are_tame }
+    }
+
+    /// Loads the scale and any zero point of each group, and returns how many groups there are.
+    fn load_groups(&mut self, set: InstructionSet, codes: &Codes) -> usize {
+        let groups = codes.steps.start / codes.group..codes.steps.end.div_ceil(codes.group);
+        let rows = codes.bytes.shape()[0];
+        for (source, target) in [Some(codes.scales), codes.zeros].into_iter().flatten().zip(&mut self.factors)
+        {
+            let (source, target) =
+                (source.transposed().part(groups.clone(), 0..rows), &mut target[..groups.len()]);
+            if rows < MAX_LANES {
+                // What earlier rows left behind must not decide how these are summed.
+                target.fill([0.0; MAX_LANES]);
+            }
+            with_isa!(set, |isa| copy::load(isa, source, target.as_flattened_mut(), MAX_LANES));
+            (0..groups.len()).for_each(|group| prefetch_far(source.address(group, AHEAD)));
+        }
+        groups.len()
+    }
+
+    /// Works out the scale and any minimum of each run from both levels, and returns how many runs there are.
+    fn load_runs(&mut self, set: InstructionSet, codes: &Codes) -> usize {
+        let unpacker = codes.unpacker.expect("bytes hold the format's values");
+        for steps in pieces(codes.steps.len(), RUN_STEPS) {
+            let spans = self.factors.each_mut().map(|all| &mut all[steps.start / RUN..]);
+            Loader { spans, groups: self.groups }.load(set, unpacker, codes, codes.steps.start + steps.start);
+        }
+        codes.steps.len().div_ceil(RUN)
+    }
+}
