@@ -56,9 +56,9 @@ def matmul(a: Array, b: Any, *, bias: Any = None, **keywords: "Unpack[Keywords]"
     if (
         type(a).__name__ == "ndarray"
         and bias is None
-        and (small := _native.small_product(a, b, keywords)) is not None
+        and (plain := _native.plain_product(a, b, keywords)) is not None
     ):
-        return small
+        return plain
     is_list = isinstance(b, _lists.LISTS)
     if any(isinstance(x, QuantizedWeight) for x in b) if is_list else isinstance(b, QuantizedWeight):
         raise TypeError("b is a QuantizedWeight, which is [N, K]; give it to linear")

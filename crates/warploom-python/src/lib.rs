@@ -65,7 +65,7 @@ mod native {
     #[pymodule_export]
     use crate::gguf::{gguf_tensor, gguf_tensors};
     #[pymodule_export]
-    use crate::numpy::small_product;
+    use crate::numpy::plain_product;
     #[pymodule_export]
     use crate::prepared::{Argument, Prepared};
     #[pymodule_export]

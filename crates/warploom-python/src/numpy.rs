@@ -8,9 +8,11 @@ use pyo3::sync::PyOnceLock;
 use pyo3::types::{PyDict, PyTuple, PyType};
 use warploom::{DType, Device, Matmul, TensorView, TensorViewMut};
 
+use crate::product::detached;
+
 /// An array with more axes goes through DLPack.
 const MOST_AXES: usize = 4;
-/// On the short way no array has more elements, so the product is over too soon to release the interpreter's lock or to heed a signal.
+/// If no array has more elements, the product is over too soon to release the interpreter's lock or to heed a signal.
 const MOST_ELEMENTS: usize = 1024;
 
 /// What `__array_struct__` points to.
@@ -72,8 +74,12 @@ impl Floats {
     }
 
     /// As [`of`](Self::of), for a vector or a matrix that may take the short way.
-    fn small(object: &Bound<PyAny>) -> Option<Self> {
-        Self::of(object).filter(|it| it.rank <= 2 && it.shape[0] * it.shape[1] <= MOST_ELEMENTS)
+    fn matrix(object: &Bound<PyAny>) -> Option<Self> {
+        Self::of(object).filter(|it| it.rank <= 2)
+    }
+
+    fn is_small(&self) -> bool {
+        self.shape[0].saturating_mul(self.shape[1]) <= MOST_ELEMENTS
     }
 
     pub(crate) fn shape(&self) -> &[usize] {
@@ -86,7 +92,8 @@ impl Floats {
     }
 
     fn view<'a>(&'a self, cpu: &'a Device) -> Option<TensorView<'a>> {
-        // SAFETY: NumPy's description is of live memory, and the interpreter's lock is held throughout.
+        // SAFETY: NumPy's description is of live memory, which the caller keeps. As with NumPy's own functions, the user
+        // does not write to it from another thread meanwhile.
         unsafe { TensorView::from_raw_parts(cpu, self.data, self.dtype, self.shape(), self.strides()) }.ok()
     }
 
@@ -97,35 +104,49 @@ impl Floats {
     }
 }
 
-/// `matmul(a, b, **keywords)`, if the arrays are small and of one floating type, and `out` is the only keyword. Otherwise, and
-/// for any mistake, it gives `None` with nothing written, and leaves the call to the general way.
+/// `matmul(a, b, **keywords)`, if the arrays are vectors or matrices of one floating type, and `out` is the only keyword.
+/// Otherwise, and for any mistake, it gives `None`, and leaves the call to the general way.
 #[pyfunction]
-pub(crate) fn small_product<'py>(
+pub(crate) fn plain_product<'py>(
     a: &Bound<'py, PyAny>,
     b: &Bound<'py, PyAny>,
     keywords: &Bound<'py, PyDict>,
-) -> Option<Bound<'py, PyAny>> {
+) -> PyResult<Option<Bound<'py, PyAny>>> {
+    let cpu = Device::cpu();
+    let Some((out, arrays @ [left, right, target])) = &arrays_of(a, b, keywords) else { return Ok(None) };
+    let (Some(left), Some(right), Some(target)) = (left.view(&cpu), right.view(&cpu), target.view_mut(&cpu))
+    else {
+        return Ok(None);
+    };
+    let run = || Matmul::new(left, right).run_into(target);
+    let outcome = if arrays.iter().all(Floats::is_small) { run() } else { detached(a.py(), run)? };
+    Ok(outcome.ok().map(|()| out.clone()))
+}
+
+/// The output of a [`plain_product`], and the descriptions of `a`, `b` and that.
+fn arrays_of<'py>(
+    a: &Bound<'py, PyAny>,
+    b: &Bound<'py, PyAny>,
+    keywords: &Bound<'py, PyDict>,
+) -> Option<(Bound<'py, PyAny>, [Floats; 3])> {
     static EMPTY: PyOnceLock<Py<PyAny>> = PyOnceLock::new();
-    let (py, cpu) = (a.py(), Device::cpu());
+    let py = a.py();
     let given = match keywords.len() {
         0 => None,
         1 => Some(keywords.get_item(intern!(py, "out")).ok()??),
         _ => return None,
     };
-    let (left, right) = (Floats::small(a)?, Floats::small(b)?);
+    let (left, right) = (Floats::matrix(a)?, Floats::matrix(b)?);
     let out = match given {
         Some(out) => out,
         None if left.dtype == right.dtype => {
             let sizes = [left.shape[0], right.shape[1]];
             let shape = PyTuple::new(py, &sizes[2 - left.rank..right.rank]).ok()?;
-            EMPTY
-                .import(py, "numpy", "empty")
-                .ok()?
-                .call1((shape, a.getattr(intern!(py, "dtype")).ok()?))
-                .ok()?
+            let dtype = a.getattr(intern!(py, "dtype")).ok()?;
+            EMPTY.import(py, "numpy", "empty").ok()?.call1((shape, dtype)).ok()?
         }
         None => return None,
     };
-    Matmul::new(left.view(&cpu)?, right.view(&cpu)?).run_into(Floats::small(&out)?.view_mut(&cpu)?).ok()?;
-    Some(out)
+    let target = Floats::matrix(&out)?;
+    Some((out, [left, right, target]))
 }

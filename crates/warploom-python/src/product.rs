@@ -199,8 +199,16 @@ fn given_outputs<'py>(
     }
 }
 
-/// Calls `run` without the interpreter's lock, but lets a signal's handler stop it, as Ctrl-C's does. Then hands `device`
-/// back to the `caller`.
+/// Calls `run` without the interpreter's lock, but lets a signal's handler stop it and raise, as Ctrl-C's does.
+pub(crate) fn detached<R: Send>(py: Python, run: impl FnOnce() -> R + Send) -> PyResult<R> {
+    let signalled = OnceLock::new();
+    let should_stop =
+        || Python::attach(|py| py.check_signals()).map_err(|raised| signalled.set(raised)).is_err();
+    let outcome = py.detach(|| warploom::interruptible(should_stop, run));
+    signalled.into_inner().map_or(Ok(outcome), Err)
+}
+
+/// Calls `run` as [`detached`] does, and then hands `device` back to the `caller`.
 ///
 /// `run` gets an allocator that keeps the contract of [`Matmul::scratch_from`]. Its array is new, and GPU allocators align
 /// to 256 bytes or more. It is released after the launch is queued, to an allocator that keeps the stream's order, or else
@@ -221,13 +229,7 @@ fn launch(
             address.ok_or_else(|| Error::new(ErrorKind::OutOfMemory, "no scratch memory"))
         })
     };
-    let signalled = OnceLock::new();
-    let should_stop =
-        || Python::attach(|py| py.check_signals()).map_err(|raised| signalled.set(raised)).is_err();
-    let outcome = py.detach(|| warploom::interruptible(should_stop, || run(&allocate)));
-    if let Some(raised) = signalled.into_inner() {
-        return Err(raised);
-    }
+    let outcome = detached(py, || run(&allocate))?;
     // The allocator's own exception, such as PyTorch's OutOfMemoryError, is the one that its users catch.
     let _scratch = scratch.into_inner().transpose()?;
     outcome.or_raise()?;

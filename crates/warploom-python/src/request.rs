@@ -1,5 +1,6 @@
 //! A product as Python asks for it: the dictionary `warploom._request.Request`, which holds only what was given.
 
+use std::cell::RefCell;
 use std::str::FromStr;
 
 use pyo3::exceptions::{PyTypeError, PyValueError};
@@ -232,6 +233,23 @@ impl Request {
     }
 }
 
+/// A placeholder for the weight that has this `description`. Parsing one takes longer than a small product.
+fn described(description: &str) -> PyResult<QuantizedView<'static>> {
+    const KEPT: usize = 64;
+    thread_local! {
+        static KNOWN: RefCell<Vec<(String, QuantizedView<'static>)>> = const { RefCell::new(Vec::new()) };
+    }
+    KNOWN.with_borrow_mut(|known| {
+        if let Some((_, weight)) = known.iter().find(|(text, _)| text == description) {
+            return Ok(*weight);
+        }
+        let weight = QuantizedView::described(description).or_raise()?;
+        known.truncate(KEPT - 1);
+        known.insert(0, (description.into(), weight));
+        Ok(weight)
+    })
+}
+
 fn lone_scale() -> PyErr {
     PyTypeError::new_err("a scaled product needs both scale_a and scale_b")
 }
@@ -251,7 +269,7 @@ impl Input {
             )));
         }
         let description: PyBackedStr = object.getattr(intern!(py, "description"))?.extract()?;
-        let quantized = Some(QuantizedView::described(&description).or_raise()?);
+        let quantized = Some(described(&description)?);
         Ok(Self { role, key, object: object.getattr(intern!(py, "data"))?.unbind(), quantized })
     }
 

@@ -225,20 +225,30 @@ impl Call {
     ///
     /// As for [`run`](Self::run).
     unsafe fn run_on_cpu(&self, tensors: &Tensors) -> Result<()> {
-        let further = (0..self.sources.len())
-            .map(|index| (!self.is_output(index, tensors)).then(|| tensors.operand(self.sources[index]).1));
-        let regions: Vec<_> = [Some(*tensors.a), Some(*tensors.b)].into_iter().chain(further).collect();
+        let region = |index: usize| match index.checked_sub(2) {
+            None => Some(*[tensors.a, tensors.b][index]),
+            Some(index) => (!self.is_output(index, tensors)).then(|| tensors.operand(self.sources[index]).1),
+        };
         // Inputs and outputs are borrowed as slices, so an input whose span meets an output's is copied.
-        let (mut problem, mut copies) = (Cow::Borrowed(&self.problem), Vec::new());
-        for (slot, region) in self.problem.slots().filter(|&slot| slot != Slot::Output).zip(&regions) {
-            let amid = region.filter(|region| tensors.outputs().any(|output| region.spans_meet(output)));
-            copies.push(amid.map(|region| copy_elements(problem.to_mut(), slot, region)).transpose()?);
+        let (mut problem, mut copies, count) =
+            (Cow::Borrowed(&self.problem), Vec::new(), 2 + self.sources.len());
+        for index in 0..count {
+            if let Some(amid) =
+                region(index).filter(|it| tensors.outputs().any(|output| it.spans_meet(output)))
+            {
+                let slot = self.problem.slots().filter(|&slot| slot != Slot::Output).nth(index);
+                copies.push((
+                    index,
+                    copy_elements(problem.to_mut(), slot.expect("each input has a slot"), amid)?,
+                ));
+            }
         }
-        let host =
-            |index: usize| Some(copies[index].as_ref().map(|copy| copy.view().0).or(regions[index])?.host());
+        let host = |index: usize| match copies.iter().find(|(copied, _)| *copied == index) {
+            Some((_, copy)) => Some(copy.view().0.host()),
+            None => region(index).map(|region| region.host()),
+        };
         let [a, b] = [0, 1].map(|index| host(index).expect("neither A nor B is the output"));
-        let inputs =
-            HostInputs { a, b, operands: (2..regions.len()).map(host).collect(), scalars: &self.scalars };
+        let inputs = HostInputs { a, b, operands: (2..count).map(host).collect(), scalars: &self.scalars };
         // SAFETY: the outputs are writable, and nothing else borrows any of their spans.
         let outputs = tensors.outputs().map(|output| unsafe { output.host_mut() });
         warploom_cpu::run(&problem, &inputs, outputs.collect())

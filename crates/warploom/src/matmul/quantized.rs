@@ -17,21 +17,20 @@ impl<'a> Matmul<'a> {
     /// weight is beyond its range, which takes f32. No copy of the weight is made.
     pub fn quantized(x: impl Into<TensorView<'a>>, weight: impl Into<QuantizedView<'a>>) -> Self {
         let weight = weight.into();
-        let parts @ [.., order] = weight.parts();
+        let parts = weight.parts();
         let mut product = Self::new(x, codes(&weight.encoding, parts[0]));
-        product.settings.encodings[0] = Some(weight.encoding);
-        let product = product.with_sidecars(0, &weight);
-        order.into_iter().fold(product, |product, order| {
-            product.with_operand(Role::OfWeight(Slot::Order(A)), TensorView(order))
-        })
+        product.set_weight(0, weight.encoding, &parts);
+        product.operands.extend(parts[5].map(|order| (Role::OfWeight(Slot::Order(A)), order)));
+        product
     }
 
     /// As [`up`](Self::up), for a [`quantized`](Self::quantized) product and a weight of the same format.
     pub fn up_quantized(mut self, weight: impl Into<QuantizedView<'a>>) -> Self {
         let weight = weight.into();
-        self = self.up(codes(&weight.encoding, weight.parts()[0]));
-        self.settings.encodings[1] = Some(weight.encoding);
-        self.with_sidecars(1, &weight)
+        let parts = weight.parts();
+        self = self.up(codes(&weight.encoding, parts[0]));
+        self.set_weight(1, weight.encoding, &parts);
+        self
     }
 
     /// Lets a [`quantized`](Self::quantized) product round `x` to `dtype` where that is faster, which is less accurate.
@@ -44,14 +43,14 @@ impl<'a> Matmul<'a> {
         self
     }
 
-    /// Gives a `part` of B the sidecars of `weight`.
-    fn with_sidecars(mut self, part: usize, weight: &QuantizedView<'a>) -> Self {
-        let ([_, sidecars @ .., _], (_, n, _)) = (weight.parts(), weight.encoding.sizes());
+    /// Gives a `part` of B its `encoding`, and the sidecars among a weight's `parts`.
+    fn set_weight(&mut self, part: usize, encoding: Encoding, parts: &[Option<Region<'a>>; 6]) {
+        let ([_, sidecars @ .., _], (_, n, _)) = (parts, encoding.sizes());
+        self.settings.encodings[part] = Some(encoding);
         for (slot, region) in Sidecar::ALL.map(|sidecar| sidecar.slot(B, part)).into_iter().zip(sidecars) {
             self.operands.retain(|(role, _)| *role != Role::OfWeight(slot));
             self.operands.extend(region.map(|region| (Role::OfWeight(slot), unpadded(region, n).0)));
         }
-        self
     }
 
     /// Refuses what cannot meet a quantised weight.

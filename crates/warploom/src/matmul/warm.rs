@@ -1,5 +1,7 @@
-//! Running a product that a GPU has met before. Lowering it again would cost the host as much as the launch.
+//! Running a product that was met before. Lowering it again would cost the host as much as a launch or a small product.
 
+use std::cell::RefCell;
+use std::rc::Rc;
 use std::sync::Arc;
 
 use warploom_core::Matrix;
@@ -25,6 +27,15 @@ pub(crate) struct Warm {
     ready: Arc<Ready>,
 }
 
+/// How many products each thread remembers for the CPU.
+const KEPT_ON_CPU: usize = 32;
+
+thread_local! {
+    /// The products that this thread ran last on the CPU, the latest first. They have no lock that a forked child could
+    /// find held, and are told apart in less time than a [`Signature`] takes to make.
+    static RECENT: RefCell<Vec<Rc<(Signature, Call)>>> = const { RefCell::new(Vec::new()) };
+}
+
 impl Matmul<'_> {
     /// # Safety
     ///
@@ -32,9 +43,13 @@ impl Matmul<'_> {
     pub(super) unsafe fn run_regions(&self, output: &Region, extras: &[Region]) -> Result<()> {
         let tensors = self.tensors(output, extras);
         // Nothing but its kernel tells one accumulate step from another.
-        let Some(gpu) = self.a.device.and_then(|device| device.gpu).filter(|_| self.step.is_none()) else {
+        if self.step.is_some() {
             // SAFETY: the call is lowered from these tensors.
             return unsafe { self.lower_all(output, extras)?.run(&tensors, self.allocator) };
+        }
+        let Some(gpu) = self.a.device.and_then(|device| device.gpu) else {
+            // SAFETY: the call was lowered from tensors of these layouts, and the CPU needs no alignment.
+            return unsafe { self.lower_for_cpu(&tensors)?.1.run(&tensors, None) };
         };
         let device = tensors.device()?;
         let warm = gpu.calls.get_or_make(&self.signature(&tensors), || {
@@ -44,6 +59,36 @@ impl Matmul<'_> {
         warm.call.refuse_overlap(&tensors)?;
         // SAFETY: the call was lowered from tensors of the same signature on this GPU.
         unsafe { warm.call.launch(&warm.ready, &tensors, device, self.allocator) }
+    }
+
+    /// The call for `tensors`, with its signature. Their addresses may differ from that in any way.
+    fn lower_for_cpu(&self, tensors: &Tensors) -> Result<Rc<(Signature, Call)>> {
+        let is_same = |known: &Signature| {
+            known
+                .tensors
+                .iter()
+                .map(|(layout, _)| layout)
+                .eq(tensors.named().map(|(_, region)| &region.layout))
+                && known.roles.iter().eq(self.operands.iter().map(|(role, _)| role))
+                && known.settings == self.settings
+        };
+        let look_up = |recent: &RefCell<Vec<Rc<(Signature, Call)>>>| {
+            let mut recent = recent.borrow_mut();
+            let place = recent.iter().position(|known| is_same(&known.0))?;
+            recent[..=place].rotate_right(1);
+            Some(Rc::clone(&recent[0]))
+        };
+        // A thread that is ending has lost its list.
+        if let Ok(Some(known)) = RECENT.try_with(look_up) {
+            return Ok(known);
+        }
+        let lowered = Rc::new((self.signature(tensors), self.lower_all(tensors.output, tensors.extras)?));
+        _ = RECENT.try_with(|recent| {
+            let mut recent = recent.borrow_mut();
+            recent.truncate(KEPT_ON_CPU - 1);
+            recent.insert(0, Rc::clone(&lowered));
+        });
+        Ok(lowered)
     }
 
     pub(super) fn signature(&self, tensors: &Tensors) -> Signature {
@@ -58,7 +103,28 @@ impl Matmul<'_> {
 
 #[cfg(test)]
 mod tests {
-    use crate::{Activation, Device, Expr, Matmul, Result, Tensor};
+    use crate::{Activation, DType, Device, Expr, Matmul, Result, Tensor, TensorViewMut};
+
+    #[test]
+    fn a_product_that_the_cpu_remembers_is_still_refused_if_its_output_overlaps_an_input() -> Result<()> {
+        let (cpu, mut memory) = (Device::cpu(), [1.0_f32; 12]);
+        let first = memory.as_mut_ptr();
+        let run = |output: usize| {
+            // SAFETY: each view lies within the array, and a product refuses an output that overlaps its inputs.
+            let (a, out) = unsafe {
+                let view = |at| {
+                    TensorViewMut::from_raw_parts(&cpu, first.add(at).cast(), DType::F32, &[2, 2], &[2, 1])
+                };
+                (view(0)?, view(output)?)
+            };
+            Matmul::new(a.view(), a.view()).run_into(out)
+        };
+        run(4)?;
+        assert!(run(3).is_err_and(|error| error.to_string().starts_with("out overlaps a")));
+        run(8)?;
+        assert_eq!(memory, [[1.0; 4], [2.0; 4], [2.0; 4]].as_flattened());
+        Ok(())
+    }
 
     #[test]
     fn products_that_differ_in_one_setting_are_told_apart_when_they_come_again() -> Result<()> {
@@ -85,7 +151,9 @@ mod tests {
             products.iter().map(|product| product.run()?.to_vec()).collect()
         };
         let want = results(&Device::cpu())?;
-        assert_eq!([results(&device)?, results(&device)?], [want.clone(), want]);
+        for device in [&device, &device, &Device::cpu()] {
+            assert_eq!(results(device)?, want);
+        }
         Ok(())
     }
 }

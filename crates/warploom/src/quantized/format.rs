@@ -7,7 +7,7 @@ use warploom_core::quantized::{Offset, Scales, Storage};
 use warploom_core::{Code, Sidecar, ensure, error};
 
 use super::ScaleRange;
-use crate::tensor::Layout;
+use crate::tensor::{Layout, MAX_RANK};
 use crate::{DType, Error, Result};
 
 /// A format for [`QuantizedWeight::new`](crate::QuantizedWeight::new). It parses from `int4`, `int8`, `mxfp4`, `fp8`,
@@ -202,19 +202,30 @@ impl Encoding {
 
     fn lay_out(&self) -> Result<(Parts, usize)> {
         let ((batch, n, k), mut used) = (self.sizes(), 0);
-        let mut part = |dtype, shape: &[usize]| -> Result<_> {
-            let (start, layout) = (used, Layout::dense(dtype, shape)?);
-            used = Layout::dense(DType::U8, &[start + layout.bytes()])?.bytes().next_multiple_of(128);
-            Ok((start, layout))
+        let mut part = |dtype, batch: &[usize], last: &[usize]| -> Result<_> {
+            let (mut shape, rank) = ([0; MAX_RANK], batch.len() + last.len());
+            shape.iter_mut().zip(batch.iter().chain(last)).for_each(|(size, given)| *size = *given);
+            let (start, layout) = (used, Layout::dense(dtype, &shape[..rank])?);
+            let end = start + layout.bytes();
+            ensure!(
+                end <= isize::MAX as usize,
+                OutOfMemory,
+                "a weight of shape {:?} is larger than any memory",
+                self.weight.shape()
+            );
+            used = end.next_multiple_of(128);
+            Ok(Some((start, layout)))
         };
         let mut parts: Parts = [None; 6];
-        parts[0] = Some(part(DType::U8, &[batch, &[n, self.row_pitch()]].concat())?);
+        parts[0] = part(DType::U8, batch, &[n, self.row_pitch()])?;
         for (place, sidecar) in parts[1..].iter_mut().zip(Sidecar::ALL) {
-            let shape = [batch, &[self.columns(sidecar), self.column_pitch()]].concat();
-            let dtype = self.code.sidecar_type(sidecar, self.scale_type, self.has_zeros);
-            *place = dtype.map(|dtype| part(dtype, &shape)).transpose()?;
+            if let Some(dtype) = self.code.sidecar_type(sidecar, self.scale_type, self.has_zeros) {
+                *place = part(dtype, batch, &[self.columns(sidecar), self.column_pitch()])?;
+            }
         }
-        parts[5] = self.has_order.then(|| part(DType::I32, &[k])).transpose()?;
+        if self.has_order {
+            parts[5] = part(DType::I32, &[], &[k])?;
+        }
         Ok((parts, used))
     }
 

@@ -103,7 +103,7 @@ impl<'a> QuantizedView<'a> {
     /// The weight that has this one's description, and `data` in place of its own.
     pub fn with_data<'d>(&self, data: impl Into<TensorView<'d>>) -> Result<QuantizedView<'d>> {
         let (encoding, data) = (self.encoding, data.into().0);
-        let (layout, bytes) = (data.layout, encoding.parts().1);
+        let (layout, bytes) = (data.layout, self.data.layout.bytes());
         let fits = layout.dtype == DType::U8 && layout.shape() == [bytes] && layout.is_contiguous();
         ensure!(fits, Invalid, "the weight's data is {layout}, but {encoding} is {bytes} contiguous bytes");
         let is_aligned = data.address.is_multiple_of(16) || data.device.is_some_and(Device::is_cpu);
