@@ -11,9 +11,11 @@ import os
 import random
 import re
 import statistics
+import subprocess
 import tempfile
 import time
 from collections.abc import Callable, Iterator
+from contextlib import ExitStack
 from dataclasses import dataclass
 from functools import cache, lru_cache, partial
 from pathlib import Path
@@ -27,7 +29,7 @@ os.environ |= {"KMP_BLOCKTIME": "2", "GOMP_SPINCOUNT": "20000", "OPENBLAS_THREAD
 
 import numpy as np
 import torch
-from method import Calls
+from method import Calls, Reading, Turn
 from method import race as take_turns
 
 import warploom
@@ -37,6 +39,8 @@ TYPES = {"f32": torch.float32, "f64": torch.float64, "bf16": torch.bfloat16, "i8
 ROWS = [(1, 1), (2, 16), (17, 128), (129, 2048)]
 ROTATED_BYTES = 100e6
 TURN_SECONDS = 0.004
+#: Waking threads can take milliseconds in a virtual machine, so a shorter call than this is first made once untimed.
+WAKING_SECONDS = 0.03
 GROUP = 128
 
 Call = Callable[[], Any]
@@ -47,6 +51,8 @@ class Race:
     name: str
     ours: Call
     peers: dict[str, Call]
+    #: The arguments with which the example `timed_turns` does the same in Rust, if it can.
+    rust: tuple[Any, ...] = ()
 
 
 def drawn(shape: tuple[int, ...], dtype: torch.dtype) -> torch.Tensor:
@@ -73,19 +79,21 @@ def expect(name: str, got: torch.Tensor, a: torch.Tensor, b: torch.Tensor) -> No
 
 def dense(dtype: str, shape: tuple[int, ...], layout: str) -> Race:
     *batch, m, n, k = shape
-    name = f"{'x'.join(map(str, shape))} {dtype} {layout}"
+    sizes = "x".join(map(str, shape))
+    name = f"{sizes} {dtype} {layout}"
     a = drawn((*batch, m, k), TYPES[dtype])
     b = drawn((*batch, n, k), a.dtype).mT if layout == "nt" else drawn((*batch, k, n), a.dtype)
     out = warploom.matmul(a, b)
     expect(name, out, a, b)
     weights = [b] if batch else copies(b)
+    rust = ((len(weights) - 1) * b.nbytes, dtype, layout, sizes)
     stock: Any = torch._int_mm if dtype == "i8" else torch.matmul
     peers = {"PyTorch": rotating(lambda b: stock(a, b, out=out), weights)}
     if dtype not in ("f32", "f64"):
-        return Race(name, rotating(lambda b: warploom.matmul(a, b, out=out), weights), peers)
+        return Race(name, rotating(lambda b: warploom.matmul(a, b, out=out), weights), peers, rust)
     x, y, arrays = a.numpy(), out.numpy(), [b.numpy() for b in weights]
     peers["NumPy"] = rotating(lambda b: np.matmul(x, b, out=y), arrays)
-    return Race(name, rotating(lambda b: warploom.matmul(x, b, out=y), arrays), peers)
+    return Race(name, rotating(lambda b: warploom.matmul(x, b, out=y), arrays), peers, rust)
 
 
 def quantized(format: str, m: int, n: int, k: int) -> Race:
@@ -94,14 +102,16 @@ def quantized(format: str, m: int, n: int, k: int) -> Race:
     x, plain = drawn((m, k), torch.bfloat16), drawn((n, k), torch.bfloat16)
     weight = warploom.quantize(plain, format)
     expect(name, warploom.linear(x, weight), x, weight.dequantize().T)
-    ours = rotating(lambda weight: warploom.linear(x, weight), copies(weight))
+    weights = copies(weight)
+    ours = rotating(lambda weight: warploom.linear(x, weight), weights)
+    rust = ((len(weights) - 1) * weight.nbytes, "bf16", format, f"{m}x{n}x{k}")
     if format != "int4":
         stock = rotating(lambda plain: torch.nn.functional.linear(x, plain), copies(plain))
-        return Race(name, ours, {"PyTorch": stock})
+        return Race(name, ours, {"PyTorch": stock}, rust)
     codes = torch._convert_weight_to_int4pack_for_cpu(torch.randint(16, (n, k), dtype=torch.int32), 1)
     scales = drawn((k // GROUP, n, 2), torch.bfloat16)
     stock = rotating(lambda codes: torch._weight_int4pack_mm_for_cpu(x, codes, GROUP, scales), copies(codes))
-    return Race(name, ours, {"PyTorch": stock})
+    return Race(name, ours, {"PyTorch": stock}, rust)
 
 
 def one_more_row(n: int, k: int, m: int) -> Race:
@@ -124,7 +134,8 @@ def llama_layer(ggml: Any, format: str, m: int, hidden: int, inner: int) -> Race
     ggml.release()
     ours: list[Call] = []
     theirs: list[Call] = []
-    for n, k in (hidden, hidden), (inner, hidden), (hidden, inner):
+    shapes = (hidden, hidden), (inner, hidden), (hidden, inner)
+    for n, k in shapes:
         # Quantising is slow, so the rows repeat.
         blocks = np.tile(ggml.quantize(drawn((64, k), torch.float32).numpy(), kind), (n // 64, 1))
         with tempfile.TemporaryDirectory() as folder:
@@ -143,7 +154,9 @@ def llama_layer(ggml: Any, format: str, m: int, hidden: int, inner: int) -> Race
             expect(name, result[:, -64:], x, plain.T)
         ours.append(rotating(multiply, [copy.deepcopy(weight) for _ in range(count)]))
         theirs.append(rotating(lambda product: product[0](), products))
-    return Race(name, lambda: [call() for call in ours], {"llama.cpp": lambda: [call() for call in theirs]})
+    rust = (int(ROTATED_BYTES / 2), "f32", f"{format}+i8", *(f"{m}x{n}x{k}" for n, k in shapes))
+    peers: dict[str, Call] = {"llama.cpp": lambda: [call() for call in theirs]}
+    return Race(name, lambda: [call() for call in ours], peers, rust)
 
 
 def gpt2(dtype: str, tokens: int) -> Race:
@@ -199,26 +212,52 @@ def races(generator: random.Random, ggml: Any) -> Iterator[tuple[str, Callable[[
 
 
 class RestedCalls(Calls):
-    """Times a short product with its own threads awake, and the other sides' asleep."""
+    """Times a product with its own threads awake, as they are in a model, and the other sides' asleep."""
+
+    call_seconds = 0.0
 
     def before(self) -> None:
         time.sleep(0.002)
-        if self.count > 1:
+        if self.call_seconds < WAKING_SECONDS:
             self.call()
 
 
-def run(race: Race, rounds: int) -> float:
-    """Prints the median times, and gives the median of the fastest peer's time over ours."""
-    sides = {"Warploom": race.ours, **race.peers}
-    times = take_turns({name: RestedCalls(call, TURN_SECONDS) for name, call in sides.items()}, rounds)
-    peer = times.fastest(race.peers)
-    ours, theirs, ratio = (
-        times.microseconds("Warploom"),
-        times.microseconds(peer),
-        times.ratio(peer, "Warploom"),
-    )
-    print(f"{race.name:<38}{ours:10.1f} µs   {peer:<10}{theirs:10.1f} µs{ratio:7.2f}", flush=True)
-    return ratio
+class RustCalls(Turn):
+    """The same for the calls that `child`, a process of the example `timed_turns`, makes and times."""
+
+    def __init__(self, child: "subprocess.Popen[str]") -> None:
+        self._child = child
+        self.call_seconds = min(self._time(1) for _ in range(3))
+        self._count = max(1, round(TURN_SECONDS / self.call_seconds))
+        self.seconds = self._count * self.call_seconds
+
+    def _time(self, *counts: int) -> float:
+        """The seconds of one call, in the last of some runs of these `counts`."""
+        assert self._child.stdin and self._child.stdout
+        print(*counts, sep="\n", file=self._child.stdin, flush=True)
+        return [float(self._child.stdout.readline()) / count for count in counts][-1]
+
+    def take(self, repeats: int = 1) -> Reading:
+        time.sleep(0.002)
+        seconds = self._time(*[1] * (self.call_seconds < WAKING_SECONDS), repeats * self._count)
+        return lambda: seconds
+
+
+def run(race: Race, rounds: int, rust: Path | None) -> dict[str, float]:
+    """Prints the median times, and gives the median of the fastest peer's time over ours, from each language."""
+    with ExitStack() as stack:
+        ours: dict[str, Turn] = {"Python": RestedCalls(race.ours, TURN_SECONDS)}
+        if rust and race.rust:
+            command, pipe = [rust, *map(str, race.rust)], subprocess.PIPE
+            child = stack.enter_context(subprocess.Popen(command, stdin=pipe, stdout=pipe, text=True))
+            ours["Rust"] = RustCalls(child)
+        peers = {name: RestedCalls(call, TURN_SECONDS) for name, call in race.peers.items()}
+        times = take_turns(ours | peers, rounds)
+    peer = times.fastest(peers)
+    ratios = {language: times.ratio(peer, language) for language in ours}
+    cells = [f"{name} {times.microseconds(name):9.1f} µs {ratio:5.2f}" for name, ratio in ratios.items()]
+    print(f"{race.name:<38}{peer:>9} {times.microseconds(peer):9.1f} µs", *cells, sep="   ", flush=True)
+    return ratios
 
 
 def main() -> None:
@@ -227,18 +266,23 @@ def main() -> None:
     parser.add_argument("--rounds", type=int, default=9)
     parser.add_argument("--only", default="", help="a regular expression for the rows of the table")
     parser.add_argument("--ggml", type=Path, help="the folder with a native build's libggml-cpu.so")
+    parser.add_argument("--rust", type=Path, help="a release build of the example timed_turns")
     options = parser.parse_args()
     torch.set_grad_enabled(False)
     ggml = options.ggml and importlib.import_module("ggml").Ggml(options.ggml, THREADS)
     blas = np.show_config("dicts")["Build Dependencies"]["blas"]["name"]
     print(f"{THREADS} threads, NumPy {np.__version__} with {blas}, PyTorch {torch.__version__}")
-    ratios: dict[str, list[float]] = {}
+    rows: dict[str, list[dict[str, float]]] = {}
     for group, set_up in races(random.Random(options.seed), ggml):
         if re.search(options.only, group):
-            ratios.setdefault(group, []).append(run(set_up(), options.rounds))
-    print("\n| Products | Geometric mean | Worst |\n|---|---|---|")
-    for group, values in ratios.items():
-        print(f"| {group} | {statistics.geometric_mean(values):.2f} | {min(values):.2f} |")
+            rows.setdefault(group, []).append(run(set_up(), options.rounds, options.rust))
+    print("\n| Products | Python: geometric mean, worst | Rust |\n|---|---|---|")
+    for group, shapes in rows.items():
+        columns = [[each[language] for each in shapes if language in each] for language in ("Python", "Rust")]
+        cells = [
+            f"{statistics.geometric_mean(each):.2f}, {min(each):.2f}" if each else "" for each in columns
+        ]
+        print(f"| {' | '.join([group, *cells])} |")
 
 
 if __name__ == "__main__":
