@@ -172,7 +172,7 @@ impl Packer {
     /// Whether `packed` elements of an operand of `dtype` hold a subnormal that the micro-kernel would take as zero.
     pub(crate) fn would_flush(self, dtype: DType, packed: &[u8]) -> bool {
         let halves = || View::of_rows(dtype, packed, [1, packed.len() / 2], 0);
-        dtype == DType::BF16 && self.rows_would_flush(halves())
+        dtype == DType::BF16 && !packed.is_empty() && self.rows_would_flush(halves())
     }
 
     /// As [`would_flush`](Self::would_flush), for dense `rows` as they are stored.

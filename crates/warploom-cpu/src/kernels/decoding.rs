@@ -39,7 +39,7 @@ impl Decoding {
 
 impl Kernel for Decoding {
     fn granule(&self) -> [usize; 2] {
-        [self.rows, 2 * MAX_LANES]
+        [self.rows, MAX_LANES]
     }
 
     fn tiles_per_thread(&self) -> usize {

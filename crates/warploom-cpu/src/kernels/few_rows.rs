@@ -55,7 +55,7 @@ impl FewRows {
 
 impl Kernel for FewRows {
     fn granule(&self) -> [usize; 2] {
-        [self.rows, 2 * MAX_LANES]
+        [self.rows, MAX_LANES]
     }
 
     fn tiles_per_thread(&self) -> usize {

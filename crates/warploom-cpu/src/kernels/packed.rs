@@ -90,8 +90,7 @@ impl Packed {
 
 impl Kernel for Packed {
     fn granule(&self) -> [usize; 2] {
-        // A narrow last panel costs vectors little, and AMX as much as a whole one.
-        [self.micro.tile[0], if self.micro.is_amx { self.micro.tile[1] } else { MAX_LANES }]
+        [self.micro.tile[0], MAX_LANES]
     }
 
     fn tiles_per_thread(&self) -> usize {

@@ -63,7 +63,7 @@ impl Transposed {
 
 impl Kernel for Transposed {
     fn granule(&self) -> [usize; 2] {
-        [self.micro.tile[1], 2 * MAX_LANES]
+        [self.micro.tile[1], MAX_LANES]
     }
 
     fn tiles_per_thread(&self) -> usize {

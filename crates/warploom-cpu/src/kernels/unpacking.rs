@@ -71,7 +71,7 @@ impl Unpacking {
 
 impl Kernel for Unpacking {
     fn granule(&self) -> [usize; 2] {
-        [self.rows.min(8 * MAX_LANES), 2 * MAX_LANES]
+        [self.rows.min(8 * MAX_LANES), MAX_LANES]
     }
 
     fn tiles_per_thread(&self) -> usize {
