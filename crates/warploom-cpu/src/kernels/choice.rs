@@ -190,8 +190,10 @@ impl Product<'_> {
     fn transposed(&self) -> Option<Box<dyn Kernel>> {
         let Self { set, problem, types, best, rows, k, .. } = *self;
         // The rows of A are padded to whole registers, which a weight that has to be decoded anyway makes up for less.
-        let fills_registers = best.is_amx || rows.wrapping_neg() % best.lanes <= best.lanes / 2;
-        let streams = self.is_plain || (problem.b.format.packing().is_some() && fills_registers);
+        let fills_registers = rows.wrapping_neg() % best.lanes <= best.lanes / 2;
+        // Only AMX has strips of whole vectors of rows, without which GGUF's scales are slow to load.
+        let is_quick = |packing: Packing| best.is_amx || (packing.code.is_rounded() && fills_registers);
+        let streams = self.is_plain || problem.b.format.packing().is_some_and(is_quick);
         // It transposes A and the sums, which must be much smaller than B.
         let most =
             transposed::MAX_ROWS.min(problem.n as usize / 2).min(k / best.packer(set).word_steps() / 2);
