@@ -36,6 +36,6 @@ pub use joint::{build, build_siblings};
 pub use mma::{Accumulate, MinPlus};
 pub use plan::{PartialPlan, Plan};
 pub use planner::{
-    Candidate, Constants, Estimator, KernelSet, build_with, estimate, estimator, explain, plan,
+    Candidate, Constants, Estimator, KernelSet, build_with, estimate, estimator, explain, faster_alike, plan,
     plan_recalling, plans, weight_of, with_rows,
 };

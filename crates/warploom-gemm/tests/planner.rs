@@ -1,8 +1,14 @@
 //! What the planner promises for every problem.
 
+use std::sync::Arc;
+
 use warploom_core::DType::{self, BF16, F32, F64, TF32};
+use warploom_core::random::Random;
 use warploom_core::{Matrix, Problem};
-use warploom_gemm::{PartialPlan, build, plan, plans};
+use warploom_gemm::{
+    KernelSet, PartialPlan, Plan, build, estimate, faster_alike, plan, plan_recalling, plans, weight_of,
+    with_rows,
+};
 use warploom_kernel::Target;
 
 /// The default plan on Hopper of a product of `[M, N, K]` whose weight is stored `[N, K]` if `is_linear`.
@@ -75,11 +81,70 @@ fn blocks_that_are_spread_leave_an_sm_no_room_beyond_its_share() {
 }
 
 #[test]
-fn a_block_takes_many_of_a_batch_s_tiny_matrices() {
+fn a_warp_takes_several_of_a_batch_s_tiny_matrices() {
     let (problem, target) = (Problem::dense(F32, &[100_000], [3; 3]), Target::named("sm_90a").unwrap());
     let plan = plan(&problem, &target, &PartialPlan::default()).unwrap();
     let launch = &build(&problem, &target, &plan).unwrap().launches[0];
-    assert!(launch.kernel.threads() == 32 && (3000..5000).contains(&launch.blocks), "{plan}");
+    assert!(launch.blocks * launch.kernel.threads() / 32 < 100_000 / 4, "{plan}");
+}
+
+#[test]
+fn fmas_on_a_short_k_repack_odd_operands_only_for_a_large_output() {
+    let repacks = |size| !default_plan(F32, size, true).contains("repack=no");
+    assert_eq!([[4001, 5003, 99], [401, 503, 99]].map(repacks), [true, false]);
+}
+
+#[test]
+fn a_weight_s_kernels_come_close_to_the_best_plan_for_any_number_of_rows() {
+    let (target, mut random, mut gaps) = (Target::named("sm_90a").unwrap(), Random::new(1), Vec::new());
+    let mut size = |least: u64, multiple| {
+        let power = least << random.below(14 - u64::from(least.ilog2()));
+        (power + random.below(power)).next_multiple_of(multiple)
+    };
+    for (dtype, multiple) in [(BF16, 128), (BF16, 8), (BF16, 1), (TF32, 16), (F32, 1)].repeat(2) {
+        let [n, k] = [(); 2].map(|()| size(256, multiple));
+        let weight = weight_of(&Problem::dense(dtype, &[], [2, n, k])).unwrap();
+        let set = Arc::new(KernelSet::new(&weight, &target).unwrap());
+        for _ in 0..12 {
+            let mut problem = with_rows(&weight, size(4, 1));
+            let [shared, own] = [false, true].map(|is_fixed| {
+                problem.options.fixed_size = is_fixed;
+                let plan = plan_recalling(&problem, &target, &PartialPlan::default(), |_| Ok(set.clone()));
+                estimate(&problem, &target, &plan.unwrap()).unwrap()
+            });
+            gaps.push(shared.div_duration_f64(own));
+        }
+    }
+    let mean = gaps.iter().sum::<f64>() / gaps.len() as f64;
+    assert!(mean < 1.02 && gaps.iter().all(|&gap| gap < 1.2), "{mean} {gaps:?}");
+}
+
+#[test]
+fn a_plan_that_replaces_a_shared_one_is_faster_and_cuts_k_alike() {
+    let target = Target::named("sm_90a").unwrap();
+    let weight = weight_of(&Problem::dense(BF16, &[], [2, 1408, 768])).unwrap();
+    let set = Arc::new(KernelSet::new(&weight, &target).unwrap());
+    let is_replaced = |&rows: &u64| {
+        let problem = with_rows(&weight, rows);
+        let shared = plan_recalling(&problem, &target, &PartialPlan::default(), |_| Ok(set.clone())).unwrap();
+        let Some(own) = faster_alike(&problem, &target, &shared) else { return false };
+        let [before, after] = [shared, own].map(|plan| estimate(&problem, &target, &plan).unwrap());
+        let cuts = |plan: Plan| ["split=1,", "streamk=yes"].map(|choice| plan.to_string().contains(choice));
+        assert!(after < before && cuts(own) == cuts(shared), "{shared} became {own}");
+        true
+    };
+    assert!((100..3000).step_by(116).filter(is_replaced).count() > 0);
+}
+
+#[test]
+fn a_batch_invariant_product_spreads_its_slices_over_blocks_only_for_few_rows() {
+    let target = Target::named("sm_90a").unwrap();
+    for (rows, choice) in [(8, "split=8"), (8192, "serial=8")] {
+        let mut problem = Problem::dense(BF16, &[], [rows, 256, 7168]);
+        problem.options.batch_invariant = true;
+        let plan = plan(&problem, &target, &PartialPlan::default()).unwrap().to_string();
+        assert!(plan.contains(choice), "{plan}");
+    }
 }
 
 #[test]

@@ -86,11 +86,17 @@ fn problems(target: &Target) -> Vec<Problem> {
     let mut all = Vec::from(sizes.map(half));
     all.extend([BF16, F16, F32, TF32, F64, I8, E4M3].map(|dtype| linear(dtype, &[], CUBE)));
     all.extend([Problem::dense(BF16, &[], CUBE), Problem::dense(BF16, &[256], [128, 128, 64])]);
+    all.push(Problem::dense(F32, &[100_000], [3; 3]));
     all.extend([with_bias_and_gelu(half([4096, 3072, 768])), with_swiglu(half(CUBE))]);
     if target.name == "sm_90a" {
         // In planes: with an epilogue, and with odd pitches across K.
         all.push(with_bias_and_gelu(linear(F32, &[], [4096, 3072, 768])));
         all.push(Problem::dense(F32, &[], [1001; 3]));
+        // In serial slices.
+        for mut problem in [half([8192, 640, 7168]), packed(half(CUBE), Code::Int4, 128, false)] {
+            problem.options.batch_invariant = true;
+            all.push(problem);
+        }
         all.extend(
             [false, true]
                 .map(|has_zeros| with_fp8_activations(packed(half(CUBE), Code::Int4, 128, has_zeros))),

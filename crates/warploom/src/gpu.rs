@@ -5,6 +5,7 @@ use std::sync::{Arc, Mutex, PoisonError};
 
 use warploom_core::Problem;
 use warploom_driver::{Backend, Cache, Loaded};
+use warploom_gemm::{faster_alike, weight_of};
 use warploom_kernel::Program;
 
 use crate::matmul::{Signature, Warm, WarmSiblings};
@@ -21,7 +22,7 @@ pub(crate) struct Gpu {
     pub(crate) target: Target,
     pub(crate) store: Store,
     /// By problem and fixed choices.
-    programs: Cache<(Problem, Plan), Arc<Ready>>,
+    programs: Cache<(Problem, Plan), Chosen>,
     /// The same programs, by the products that were lowered to those problems.
     pub(crate) calls: Cache<Signature, Arc<Warm>>,
     pub(crate) siblings: Cache<Vec<Signature>, Arc<WarmSiblings>>,
@@ -31,6 +32,13 @@ pub(crate) struct Gpu {
 pub(crate) struct Ready {
     pub(crate) plan: warploom_gemm::Plan,
     pub(crate) program: Loaded<'static>,
+}
+
+/// The program that runs for a product, and whether that is only the best of its weight's kernel set.
+#[derive(Clone)]
+struct Chosen {
+    ready: Arc<Ready>,
+    is_shared: bool,
 }
 
 impl fmt::Debug for Ready {
@@ -75,12 +83,30 @@ impl Gpu {
 
     /// The program for a problem under the `fixed` choices, which is planned and compiled if it is new.
     pub(crate) fn ready(&'static self, problem: &Problem, fixed: &Plan) -> Result<Arc<Ready>> {
-        self.programs.get_or_make(&(problem.clone(), fixed.clone()), || {
-            self.admit(problem)?;
-            // Building checks the plan, which another release may have tuned, or a person edited.
-            let tuned = self.store.find(problem, fixed).and_then(|plan| self.build(problem, plan).ok());
-            tuned.map_or_else(|| self.build(problem, self.target.plan(problem, fixed)?), Ok)
-        })
+        let key = (problem.clone(), fixed.clone());
+        Ok(self.programs.get_or_make(&key, || self.choose(problem, fixed, false))?.ready)
+    }
+
+    /// As [`ready`](Self::ready), which from now on gives the fastest program for these very sizes that has the same bits.
+    pub(crate) fn prepared(&'static self, problem: &Problem, fixed: &Plan) -> Result<Arc<Ready>> {
+        let (key, choose) = ((problem.clone(), fixed.clone()), || self.choose(problem, fixed, true));
+        match self.programs.get_or_make(&key, choose)? {
+            Chosen { ready, is_shared: false } => Ok(ready),
+            _ => Ok(choose()?.ready).inspect(|ready| self.prefer(problem, fixed, ready.clone())),
+        }
+    }
+
+    /// The tuned program, or else the planner's. One that `is_prepared` may leave its weight's kernel set.
+    fn choose(&'static self, problem: &Problem, fixed: &Plan, is_prepared: bool) -> Result<Chosen> {
+        self.admit(problem)?;
+        // Building checks the plan, which another release may have tuned, or a person edited.
+        if let Some(ready) = self.store.find(problem, fixed).and_then(|plan| self.build(problem, plan).ok()) {
+            return Ok(Chosen { ready, is_shared: false });
+        }
+        let plan = self.target.plan(problem, fixed)?;
+        let has_set = *fixed == Plan::default() && weight_of(problem).is_some();
+        let own = (has_set && is_prepared).then(|| faster_alike(problem, &self.target.0, &plan)).flatten();
+        Ok(Chosen { ready: self.build(problem, own.unwrap_or(plan))?, is_shared: has_set && !is_prepared })
     }
 
     /// Refuses what the simulator would take hours over.
@@ -90,7 +116,7 @@ impl Gpu {
 
     /// Makes [`ready`](Self::ready) give this program from now on.
     pub(crate) fn prefer(&self, problem: &Problem, fixed: &Plan, ready: Arc<Ready>) {
-        self.programs.insert((problem.clone(), fixed.clone()), ready);
+        self.programs.insert((problem.clone(), fixed.clone()), Chosen { ready, is_shared: false });
         self.calls.clear();
     }
 

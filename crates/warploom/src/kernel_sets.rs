@@ -37,10 +37,10 @@ impl KernelSets {
             .get_or_make(weight, || self.find(weight, target).map_or_else(search, Ok).map(Arc::new))
     }
 
-    /// A weight's file and its first line. Each release has sets of its own.
+    /// A weight's file and its first line. Each release, and each planner, has sets of its own.
     fn entry(&self, weight: &Problem, target: &Target) -> Option<(PathBuf, String)> {
         let mut hasher = DefaultHasher::new();
-        (target, weight).hash(&mut hasher);
+        (KernelSet::planner(), target, weight).hash(&mut hasher);
         let (key, version) = (hasher.finish(), env!("CARGO_PKG_VERSION"));
         let path = self.folder.as_ref()?.join(format!("{}.txt", key % FILES));
         Some((path, format!("warploom {version} kernel set {key:016x}\n")))

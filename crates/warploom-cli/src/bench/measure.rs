@@ -115,7 +115,7 @@ impl Track<'_> {
                 Some(race::quartiles(theirs.iter().zip(&times[place]).map(|(theirs, ours)| theirs / ours)))
             };
             Ok(Figures {
-                plan: self.product(plan, operands, 0)?.prepare()?.plan().map(|plan| plan.to_string()),
+                plan: self.product(plan, operands, 0)?.running_plan()?.map(|plan| plan.to_string()),
                 seconds: race::median(&interleaved[place]),
                 peer_seconds: peer_place.map(|place| race::median(&interleaved[place])),
                 ratio: ratios(&interleaved),

@@ -11,6 +11,7 @@ use crate::{Scale, Suite};
 
 super::rows![
     a_prepared_call_takes_less_aligned_tensors,
+    preparing_changes_no_bits,
     threads_share_no_scratch,
     a_kernel_for_another_target_is_refused,
     min_plus_ignores_the_padding,
@@ -31,6 +32,26 @@ fn a_prepared_call_takes_less_aligned_tensors(suite: &Suite) -> Result<()> {
         let mut output = outputs.view_mut().as_strided([m, n], [n as isize, 1], shifts[3])?;
         prepared.launch(a, b, &[bias], &mut output)?;
         Matmul::new(a, b).bias(bias).check(output.view())?;
+    }
+    Ok(())
+}
+
+/// Preparing may replace the plan that a weight shares among all numbers of rows.
+fn preparing_changes_no_bits(suite: &Suite) -> Result<()> {
+    let (n, k, counts): (_, _, &[usize]) = if suite.scale == Scale::Full {
+        (1408, 768, &[70, 330, 564, 900, 1500, 2300])
+    } else {
+        (24, 128, &[70])
+    };
+    let weight = Tensor::random(&suite.device, F16, [n, k], 1)?;
+    for &m in counts {
+        let a = Tensor::random(&suite.device, F16, [m, k], 2)?;
+        let product = Matmul::new(&a, weight.t()).out_dtype(F32);
+        let (before, mut output) =
+            (product.run()?.to_vec::<f32>()?, Tensor::zeros(&suite.device, F32, [m, n])?);
+        product.prepare()?.launch(&a, weight.t(), &[], &mut output)?;
+        let agree = output.to_vec::<f32>()? == before && product.run()?.to_vec::<f32>()? == before;
+        ensure!(agree, Internal, "preparing a product of {m} rows changed its bits");
     }
     Ok(())
 }

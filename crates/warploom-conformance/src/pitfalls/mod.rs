@@ -23,6 +23,7 @@ mod numbers;
 mod quantized;
 mod ranges;
 mod transformer;
+mod unstaged;
 mod waves;
 
 use std::collections::HashSet;
@@ -54,6 +55,7 @@ pub(crate) fn applicable(suite: &Suite) -> impl Iterator<Item = Row> {
         ranges::ROWS,
         functions::ROWS,
         transformer::ROWS,
+        unstaged::ROWS,
         waves::ROWS,
         grids,
         large,

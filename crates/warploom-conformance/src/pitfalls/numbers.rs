@@ -24,6 +24,7 @@ super::rows![
     fp8_sums_keep_their_small_terms,
     each_gelu_is_the_one_named,
     a_batch_invariant_row_ignores_its_neighbours,
+    serial_slices_give_the_bits_of_a_split,
     a_batch_invariant_row_of_a_long_sum_ignores_their_number,
 ];
 
@@ -189,6 +190,20 @@ fn a_batch_invariant_row_ignores_its_neighbours(suite: &Suite) -> Result<()> {
             );
         }
     }
+    Ok(())
+}
+
+fn serial_slices_give_the_bits_of_a_split(suite: &Suite) -> Result<()> {
+    // Opaque accumulators take no serial slices, and the CPU no plan.
+    let bits = |slices: &str| {
+        let plan =
+            if suite.device.is_cpu() { String::new() } else { format!("atom=fma,warps=2x1x1,{slices}") };
+        let mut case =
+            Case { batch_invariant: true, plan: plan.parse()?, ..Case::ones(F32, &[], [9, 20, 700]) };
+        (case.a.values, case.b.values) = (Values::Normals(1), Values::Normals(2));
+        case.verify(suite)?.view().to_bytes()
+    };
+    ensure!(bits("serial=3")? == bits("split=3")?, Internal, "serial slices have other bits than a split");
     Ok(())
 }
 

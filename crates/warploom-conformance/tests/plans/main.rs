@@ -52,7 +52,8 @@ fn rounding(problem: &Problem, plan: &Plan) -> [String; 5] {
     let promotes = is_fp8 || matches!(problem.a.format, Format::BlockScaled(_));
     let decodes_fragments = matches!(problem.b.format, Format::Codes(_)) && choice(plan, "loader") == "tma";
     let promoted = if promotes { depth("tile") } else { String::new() };
-    [choice(plan, "atom"), depth("shape"), promoted, choice(plan, "split"), decodes_fragments.to_string()]
+    let slices: u32 = ["split", "serial"].map(|key| choice(plan, key).parse().unwrap_or(1)).iter().product();
+    [choice(plan, "atom"), depth("shape"), promoted, slices.to_string(), decodes_fragments.to_string()]
 }
 
 /// Checks the product of `seed`, and says whether it is a legal one.

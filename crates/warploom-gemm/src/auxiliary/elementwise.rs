@@ -10,7 +10,7 @@ use crate::tile::Cells;
 
 /// A batch of matrices, cut into vectors along an axis.
 #[derive(Clone, Debug)]
-pub(super) struct Vectors {
+pub(crate) struct Vectors {
     batch: Vec<u64>,
     axis: usize,
     length: u32,
@@ -20,7 +20,7 @@ pub(super) struct Vectors {
 }
 
 /// The threads in a block of such a kernel.
-pub(super) fn block_threads(target: &Target) -> u32 {
+pub(crate) fn block_threads(target: &Target) -> u32 {
     target.hardware.max_threads.min(256)
 }
 
@@ -40,7 +40,7 @@ pub(super) fn share_grid<'k, T>(
 
 impl Vectors {
     /// A `batch` of matrices of `size`, in vectors of `length` along `axis`.
-    pub(super) fn new(batch: Vec<u64>, size: [u64; 2], axis: usize, length: u32) -> Result<Self> {
+    pub(crate) fn new(batch: Vec<u64>, size: [u64; 2], axis: usize, length: u32) -> Result<Self> {
         let counts =
             oriented(axis, size[axis].div_ceil(length.into()), size[1 - axis]).map(|count| count.max(1));
         let total =
@@ -49,13 +49,13 @@ impl Vectors {
         Ok(Self { batch, axis, length, counts: counts.map(|count| count as u32), total: total as u32 })
     }
 
-    pub(super) fn blocks(&self, target: &Target) -> u32 {
+    pub(crate) fn blocks(&self, target: &Target) -> u32 {
         self.total.div_ceil(block_threads(target))
     }
 
     /// Runs `body` with this thread's vector, if it has one in number `block` of the blocks. Neighbouring threads
     /// take neighbours along the axis `dense`.
-    pub(super) fn each<'k>(
+    pub(crate) fn each<'k>(
         &self,
         block: Value<'k>,
         dense: usize,

@@ -9,6 +9,7 @@ mod split_k;
 mod summary;
 mod weights;
 
+pub(crate) use elementwise::{Vectors, block_threads};
 pub(crate) use planes::SplitPlanes;
 pub use quantize::quantize_rows;
 pub(crate) use reduction::FinalReduction;

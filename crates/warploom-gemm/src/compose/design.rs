@@ -225,6 +225,7 @@ impl Design {
         *phase = Phase::Schedule;
         kind.check_scheduling(plan)?;
         reduce::check_order(&gemm, plan)?;
+        reduce::check_serial(&gemm, plan, &mma)?;
         let any_multicast =
             target.has(Capability::Multicast) && stages.by_tma && mma.is_asynchronous() && !kind.alternates();
         let schedule = ScheduleSpec::new(&gemm, plan, target, any_multicast)?;
@@ -272,7 +273,7 @@ impl Design {
 fn check_custom(plan: &Plan, custom: bool) -> Result<()> {
     let is_plain = plan.atom == AtomKind::Fma && plan.loader == Loading::Sync && plan.repack == [false; 2];
     require!(
-        !custom || is_plain && plan.split == 1 && plan.warps[2] == 1 && !plan.swap && !plan.planes,
+        !custom || is_plain && plan.slices() == 1 && plan.warps[2] == 1 && !plan.swap && !plan.planes,
         "an accumulate step of one's own takes atom=fma and loader=sync, with no repack, swap, split or warps along K"
     );
     Ok(())

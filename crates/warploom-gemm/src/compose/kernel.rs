@@ -11,8 +11,8 @@ use crate::load::{
 use crate::mma::{Accumulate, Mma, Warp};
 use crate::pipeline::{ConsumerLoop, LockstepLoop};
 use crate::problem::Part;
-use crate::reduce::{Partials, Reducer};
-use crate::schedule::{OutputTile, Scheduler, TileMarks, await_previous_kernel, let_next_kernel_start};
+use crate::reduce::{Partials, Reducer, SerialSlices};
+use crate::schedule::{OutputTile, Scheduler, TileMarks, Work, await_previous_kernel, let_next_kernel_start};
 use crate::stage::{Ring, Stages, Vote};
 
 /// The kernel of `design`, called `name`. `step` is the caller's accumulate step, if any.
@@ -113,6 +113,7 @@ impl<'k> Kernel<'k> {
         let warp = Warp::new(&design.mma, self.stages, k.warp());
         let loaders = [0, 1].map(|side| self.loader(loads, side, k.thread()));
         let (mma, epilogue) = self.consumer(warp);
+        let slices = SerialSlices::new(k, &design.gemm, &design.plan);
         self.reducer.init();
         if design.plan.warm > 0 && k.target().has(Capability::DependentLaunch) {
             let first = self.scheduler.expected_work(self.scheduler.first());
@@ -126,7 +127,11 @@ impl<'k> Kernel<'k> {
             let work = self.scheduler.work(item);
             let repaired = self.marks.as_ref().filter(|_| !design.mma.in_planes);
             k.when(repaired.map_or(k.constant(Type::Bool, true), |marks| marks.covers(&work.tile)), || {
-                LockstepLoop::run(&design.k_loop, &loaders, &mma, &work);
+                slices.run(&mma, &work, |slice| {
+                    LockstepLoop::run(&design.k_loop, &loaders, &mma, slice);
+                    // The next slice's first loads go to stages that a slower warp may still be reading.
+                    slices.are_several().then(|| k.barrier());
+                });
                 k.when(self.passes_guard(&mma, &work.tile), || {
                     let mut tile = epilogue.begin(&work.tile, self.scheduler.is_last(&work));
                     epilogue.prefetch(&mut tile);
@@ -195,6 +200,7 @@ impl<'k> Kernel<'k> {
         let deferred = Deferred::new(&epilogue, design.schedule.k_steps);
         let partials = design.partials.as_ref().map(|spec| Partials::new(spec, scheduler.cluster, &mma));
         let k_loop = ConsumerLoop { k, spec, stages: &design.stages, scheduler, ring, mma: &mma, index };
+        let slices = SerialSlices::new(k, &design.gemm, &design.plan);
         k_loop.open();
         await_previous_kernel(k);
         k.when(self.starts_next_late(), || let_next_kernel_start(k));
@@ -203,7 +209,17 @@ impl<'k> Kernel<'k> {
             let work = scheduler.work(item);
             mma.start(&work);
             let mut tile = epilogue.begin(&work.tile, self.scheduler.is_last(&work));
-            let last_stage = k_loop.run(&work, deferred.as_ref(), epilogue.fetch(&work.tile));
+            let multiply = |part: &Work<'k>| k_loop.run(part, deferred.as_ref(), epilogue.fetch(&work.tile));
+            let last_stage = if slices.are_several() {
+                slices.run(&mma, &work, |slice| {
+                    mma.clear();
+                    mma.start(slice);
+                    multiply(slice).inspect(|&stage| k_loop.release(stage, 0));
+                });
+                None
+            } else {
+                multiply(&work)
+            };
             let passes = self.passes_guard(&mma, &work.tile);
             // The last multiplies hide the wait for the epilogue's first inputs.
             epilogue.prefetch(&mut tile);

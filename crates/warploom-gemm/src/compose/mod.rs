@@ -5,6 +5,7 @@ mod kernel;
 mod panels;
 mod repair;
 mod resources;
+mod unstaged;
 
 use warploom_core::Result;
 use warploom_kernel::{Program, Target};
@@ -12,10 +13,11 @@ use warploom_kernel::{Program, Target};
 pub(crate) use design::{Design, Phase, Refusal};
 pub(crate) use repair::repaired_tile;
 pub(crate) use resources::shared_limit;
+pub(crate) use unstaged::Unstaged;
 
 use crate::auxiliary::{FinalReduction, Repack, SplitPlanes};
 use crate::mma::Accumulate;
-use crate::plan::Plan;
+use crate::plan::{Plan, Staging};
 use crate::problem::Gemm;
 
 /// The program that computes `gemm` under `plan`. `step` is the caller's accumulate step, if any.
@@ -25,6 +27,11 @@ pub(crate) fn program(
     plan: &Plan,
     step: Option<&dyn Accumulate>,
 ) -> Result<Program> {
+    if plan.stage == Staging::None && step.is_none() {
+        let kernel = Unstaged::new(gemm, plan)?;
+        let launch = (!gemm.is_empty()).then(|| kernel.launch(target)).transpose()?;
+        return Ok(Program { launches: launch.into_iter().collect(), scratch_bytes: 0 });
+    }
     let (mut launches, mut scratch_bytes) = (Vec::new(), 0);
     for design in Design::new(gemm, target, plan, step.is_some())?.in_panels(gemm, target)? {
         let Design { repacks, planes, repair, split_k, reductions, .. } = &design;

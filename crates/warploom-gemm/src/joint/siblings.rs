@@ -84,7 +84,7 @@ impl Family<'_> {
             // M may decide which siblings go together, so their joint width must not decide a row's bits.
             let own = (self.plan)(sibling.problem)?;
             require!(
-                (own.split, own.atom) == (plan.split, plan.atom),
+                (own.slices(), own.atom) == (plan.slices(), plan.atom),
                 "together they would add in another order"
             );
         }
@@ -106,11 +106,12 @@ impl Family<'_> {
     fn design(&self, problem: &Problem, plan: &Plan) -> Result<Design> {
         let gemm = Gemm::new(problem, self.target)?;
         Design::new(&gemm, self.target, plan, false).or_else(|_| {
-            let PartialPlan { atom, tile, warps, swap, planes, loader, loaders, .. } = plan.into();
+            let PartialPlan { atom, tile, warps, swap, planes, loader, loaders, serial, .. } = plan.into();
             let PartialPlan {
                 split, reduce, multicast, persistent, pingpong, blocks, spread, streamk, ..
             } = plan.into();
-            let tiling = PartialPlan { atom, tile, warps, swap, planes, loader, loaders, ..*self.fixed };
+            let tiling =
+                PartialPlan { atom, tile, warps, swap, planes, loader, loaders, serial, ..*self.fixed };
             let fixed = PartialPlan {
                 split,
                 reduce,

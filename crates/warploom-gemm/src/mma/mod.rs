@@ -15,7 +15,7 @@ mod spec;
 
 use std::ops::Range;
 
-use warploom_kernel::{Builder, Descriptor, Fragment, Value, Variable};
+use warploom_kernel::{Builder, Descriptor, Fragment, Type, Value, Variable};
 
 pub(crate) use accumulate::Confined;
 pub use accumulate::{Accumulate, MinPlus};
@@ -258,6 +258,21 @@ impl<'k> Mma<'k> {
     /// Adds `terms`, the [sums](Self::sums) of another range of K, to those of this lane.
     pub(crate) fn add_to_sums(&self, terms: &[Value<'k>]) {
         self.registers().into_iter().zip(terms).for_each(|(held, &term)| held.set(held.get() + term));
+    }
+
+    /// Replaces this lane's [sums](Self::sums).
+    pub(crate) fn set_sums(&self, sums: impl Iterator<Item = Value<'k>>) {
+        self.registers().into_iter().zip(sums).for_each(|(held, sum)| held.set(sum));
+    }
+
+    /// The number of this lane's [sums](Self::sums).
+    pub(crate) fn sum_count(&self) -> usize {
+        self.registers().len()
+    }
+
+    /// The type of the [sums](Self::sums).
+    pub(crate) fn sum_type(&self) -> Type {
+        if self.spec.promotes { Type::F32 } else { Type::holding(self.spec.dtype.sum_type()) }
     }
 
     fn registers(&self) -> Vec<Register<'k>> {

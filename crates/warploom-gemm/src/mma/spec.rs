@@ -122,6 +122,7 @@ impl MmaSpec {
             exchange_bytes: exchanged
                 .map_or(0, |atom| exchange::buffer(atom).layout.bytes() * plan.consumer_warps()),
         };
+        let totals = spec.tile.accumulator_registers * u32::from(plan.serial > 1);
         if spec.promotes {
             spec.tile.accumulator_registers += promote::registers(&spec, gemm, k)?;
         }
@@ -134,6 +135,7 @@ impl MmaSpec {
         if let Some(codes) = codes {
             spec.tile.fragment_registers = dequantize::registers(&spec, codes, k)?;
         }
+        spec.tile.accumulator_registers += totals;
         Ok(spec)
     }
 

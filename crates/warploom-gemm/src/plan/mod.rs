@@ -29,7 +29,7 @@ macro_rules! keys {
             $(pub(crate) $key: Option<$type>,)*
         }
 
-        const KEYS: &[&str] = &[$(stringify!($key)),*];
+        pub(crate) const KEYS: &[&str] = &[$(stringify!($key)),*];
 
         impl From<&Plan> for PartialPlan {
             fn from(plan: &Plan) -> Self {
@@ -50,6 +50,11 @@ macro_rules! keys {
                     _ => return Err(error!(Invalid, "unknown plan key {key:?}; the keys are {}", KEYS.join(", "))),
                 }
                 Ok(())
+            }
+
+            /// Whether `plan` makes all of these choices.
+            pub(crate) fn allows(&self, plan: &Plan) -> bool {
+                $(self.$key.is_none_or(|value| value == plan.$key))&&*
             }
 
             fn words(&self) -> impl Iterator<Item = (&'static str, String)> {
@@ -110,6 +115,8 @@ keys! {
     split: u32 = 1,
     /// Where the slices are added up.
     reduce: Reduce = Reduce::Global,
+    /// The slices of K that one block sums one after the other, each from zero. That gives the bits of such a split.
+    serial: u32 = 1,
     /// Whether blocks that a last wave leaves idle take over some of its tiles' K.
     streamk: bool = false,
     /// Blocks along M and N that share their loads.
@@ -140,6 +147,12 @@ impl Plan {
         text.parse().expect("the text is a whole plan")
     }
 
+    /// The plan under which each thread computes a `tile` of its own, with no stages.
+    pub(crate) fn unstaged(tile: [u32; 3]) -> Self {
+        let (schedule, stage) = (Schedule::Simple, Staging::None);
+        Self { tile, schedule, transpose: false, stage, stages: 1, ..Self::fma() }
+    }
+
     /// The consumers in a block: sets of warps that each multiply a tile of their own.
     pub(crate) fn consumers(&self) -> u32 {
         1 + u32::from(self.pingpong)
@@ -148,6 +161,11 @@ impl Plan {
     /// The warps in one consumer.
     pub(crate) fn consumer_warps(&self) -> u32 {
         self.warps.iter().product()
+    }
+
+    /// The slices of K that are summed apart, by several blocks or by one.
+    pub(crate) fn slices(&self) -> u32 {
+        self.split * self.serial
     }
 
     /// The slices of K whose blocks form one cluster.
@@ -188,6 +206,7 @@ impl Plan {
             "spread" => self.spread,
             "streamk" => self.streamk,
             "reduce" => self.split > 1,
+            "serial" => self.serial > 1,
             _ => true,
         }
     }

@@ -83,6 +83,8 @@ choices! {
         Plain = "plain",
         Padded = "padded",
         Swizzled = "swizzled",
+        /// There are no stages: each thread reads the operands of a tile of its own from global memory.
+        None = "none",
     }
     Store {
         /// From each lane's own coordinates.

@@ -6,7 +6,7 @@ use warploom_kernel::{Capability, Digit, Target};
 
 use super::constants::Constants;
 use super::load_cost::LoadCost;
-use super::{epilogue_cost, step_cost};
+use super::{epilogue_cost, fma_cost, step_cost};
 use crate::compose::Design;
 use crate::pipeline::KLoop;
 use crate::plan::{Plan, Store};
@@ -29,6 +29,8 @@ pub(super) struct Costs {
     pub overlaps_launches: bool,
     /// About how many blocks an SM has room for, which may be more than the plan says.
     pub resident: f64,
+    /// The registers of a thread's data.
+    pub registers: f64,
     /// An SM's time for a step's MMAs, with one block on it and with all of the plan's blocks.
     pub busy: [f64; 2],
     /// The time of a step's MMAs at the peak rate.
@@ -74,8 +76,8 @@ fn writing_by_threads(design @ Design { plan, gemm, mma, epilogue, .. }: &Design
     let in_turns =
         when(plan.store == Store::Staged && epilogue.extent[1] < mma.tile.span[1] && axis == 1, stores);
     let cut = 1.0 - f64::from(epilogue_cost::written_alignment(design)) / 32.0;
-    (1.0 + cut * (c.write_piece * stores.max(1.0).powi(2) + c.write_edge * tiles + c.write_turns * in_turns))
-        .min(c.write_worst)
+    let pieces = c.write_piece * stores.max(1.0).powi(2) + c.write_edge * tiles + c.write_turns * in_turns;
+    (1.0 + cut * (pieces + when(plan.is_warp_specialized(), c.write_drift))).min(c.write_worst)
 }
 
 impl Costs {
@@ -106,11 +108,12 @@ impl Costs {
             bandwidth: f64::from(hardware.bandwidth) * 1e9 / hertz,
             overlaps_launches: target.has(Capability::DependentLaunch),
             resident: room.min((hardware.registers_per_sm / registers).max(plan.blocks)).into(),
+            registers: design.warps.needed.into(),
             busy: step_cost::busy(design, target, c),
             math: m * n * k / step_cost::rate(design, target),
             around_loop: step_cost::around_loop(design, c),
             loads: [0, 1].map(|side| LoadCost::new(gemm, design, target, c, side)),
-            storing: epilogue_cost::storing(design, target, c),
+            storing: epilogue_cost::storing(design, target, c) + fma_cost::scattered_storing(design, c),
             workspace_storing: m * n * bytes / c.tma_store_rate,
             expression: epilogue_cost::expression(design, target, c),
             inputs: gemm.epilogue.inputs.iter().map(|input| gemm.footprint(input)).sum::<f64>() / rows,

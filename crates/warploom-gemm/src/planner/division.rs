@@ -11,11 +11,6 @@ use crate::schedule::{ScheduleSpec, resident_clusters};
 const MULTICASTS: [[u32; 2]; 8] = [[1, 1], [2, 1], [1, 2], [2, 2], [4, 1], [1, 4], [4, 2], [2, 4]];
 const SPLITS: [u32; 19] = [2, 3, 4, 5, 6, 8, 10, 12, 16, 24, 32, 48, 64, 96, 128, 192, 256, 384, 512];
 
-/// The shortest slice of a batch-invariant product, which many rows pay for with up to a fifth of their time, and the
-/// K that divides each slice, as most tiles' does. Some codes take twice that.
-const LEAST_INVARIANT_SLICE: u64 = 3584;
-const SLICE_UNIT: u64 = 128;
-
 /// The keys of a plan that say which blocks share loads, which share a tile's K, and how they are dealt to the SMs.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(super) struct Division {
@@ -51,25 +46,11 @@ pub(super) fn may_stream(plan: &Plan) -> bool {
         && !plan.pingpong
         && !plan.planes
         && !plan.ahead
+        && plan.serial == 1
         && plan.repack == [false; 2]
 }
 
 impl Search<'_> {
-    /// The slices of a batch-invariant product whose choices are all left to the planner, or else 1. They depend on N
-    /// and K alone: as many as a few rows need to keep memory busy, which takes half of the SMs, or all to dequantise.
-    pub(super) fn invariant_split(&self) -> u32 {
-        let (gemm, [_, n, k]) = (self.gemm, self.gemm.size);
-        let is_free = gemm.batch_invariant && self.fixed == PartialPlan::default() && !self.custom;
-        let applies = is_free && gemm.grouped_axis().is_none() && self.target.hardware.max_cluster > 1;
-        let sms = u64::from(self.target.hardware.sm_count) >> u32::from(!gemm.has_codes());
-        let suits = |&split: &u64| {
-            split * n.div_ceil(64) <= sms
-                && k >= split * LEAST_INVARIANT_SLICE
-                && k.is_multiple_of((split * SLICE_UNIT) << u32::from(gemm.has_codes()))
-        };
-        [8, 4, 2].into_iter().filter(|_| applies).find(suits).unwrap_or(1) as u32
-    }
-
     /// The divisions worth weighing for `tiling` and `rows` rows, the tiling's own first if it is one.
     pub(super) fn divisions(&self, tiling: &Costs, rows: u64) -> Vec<Division> {
         let (plan, own) = (&tiling.plan, Division::of(&tiling.plan));
@@ -104,7 +85,11 @@ impl Search<'_> {
         let room = u64::from(self.gemm.sms * plan.blocks) / all;
         let most = room.min(size[2] / u64::from(2 * plan.tile[2]));
         let is_idle = !plan.pingpong && (!plan.persistent || self.gemm.sms < self.target.hardware.sm_count);
-        let may_split = is_idle && self.fixed.split.is_none() && !self.custom && !self.gemm.batch_invariant;
+        let may_split = is_idle
+            && plan.serial == 1
+            && self.fixed.split.is_none()
+            && !self.custom
+            && !self.gemm.batch_invariant;
         let is_worthwhile =
             |&split: &u32| split != own.split && may_split && (most / 3 + 1..=most).contains(&split.into());
         let is_allowed = |division: &Division| {
@@ -115,7 +100,7 @@ impl Search<'_> {
                 && ScheduleSpec::new(self.gemm, plan, self.target, false).is_ok()
         };
 
-        let given = Some(self.invariant_split()).filter(|&split| split > 1).unwrap_or(own.split);
+        let given = Some(self.invariant_split()).filter(|&split| split > plan.serial).unwrap_or(own.split);
         let mut divisions = Vec::from_iter((own.split == given).then_some(own));
         for split in SPLITS.into_iter().filter(is_worthwhile).chain([given]) {
             // Clusters of four leave some SMs idle, and a second wave of slices would gain nothing.
@@ -127,8 +112,8 @@ impl Search<'_> {
                     || self.gemm.batch_count() * clusters / panels * u64::from(split) <= resident.into()
             };
             let in_workspace = |multicast| Division { multicast, split, reduce: Reduce::Global, ..own };
-            let in_cluster =
-                (split > 1 && !plan.planes).then_some(Division { split, reduce: Reduce::Cluster, ..own });
+            let in_cluster = ((2..=self.target.hardware.max_cluster).contains(&split) && !plan.planes)
+                .then_some(Division { split, reduce: Reduce::Cluster, ..own });
             divisions
                 .extend(multicasts().filter(fits).map(in_workspace).chain(in_cluster).filter(is_allowed));
         }

@@ -3,9 +3,9 @@
 use warploom_core::{Problem, Result};
 use warploom_kernel::Target;
 
-use super::{Constants, Costs, Division, duration, plans, step_cost::rate};
-use crate::compose::Design;
-use crate::plan::PartialPlan;
+use super::{Candidate, Constants, Costs, Division, duration, plans, step_cost::rate};
+use crate::compose::{Design, Unstaged};
+use crate::plan::{PartialPlan, Plan, Staging};
 use crate::problem::Gemm;
 
 const RUNNERS_UP: usize = 5;
@@ -13,6 +13,17 @@ const RUNNERS_UP: usize = 5;
 /// A few lines on the plan that [`plan`](super::plan) gives: its resources, its bound and its nearest rivals.
 pub fn explain(problem: &Problem, target: &Target, fixed: &PartialPlan) -> Result<String> {
     let (candidates, gemm) = (plans(problem, target, fixed)?, Gemm::new(problem, target)?);
+    let rivals = candidates[1..].iter().take(RUNNERS_UP);
+    let rivals: String = rivals.map(|rival| format!("\n  {:>8.1?} {}", rival.estimate, rival.plan)).collect();
+    if let Candidate { plan: plan @ Plan { stage: Staging::None, .. }, estimate } = &candidates[0] {
+        let (blocks, name) = (Unstaged::new(&gemm, plan)?.blocks(target), &target.name);
+        return Ok(format!(
+            "plan       {plan}\n\
+             grid       {blocks} blocks on {name}, in which each thread computes a tile\n\
+             estimate   {estimate:.1?}\n\
+             why        a stage would serve too few multiplies. The runners-up:{rivals}"
+        ));
+    }
     let design = Design::new(&gemm, target, &candidates[0].plan, false)?;
     let (Design { plan, schedule, stages, memory, warps, .. }, Target { name, hardware, .. }) =
         (&design, target);
@@ -49,8 +60,6 @@ pub fn explain(problem: &Problem, target: &Target, fixed: &PartialPlan) -> Resul
         [estimate.total, estimate.sms, estimate.memory, estimate.fixed].map(duration);
     let is_beaten = candidates.get(1).is_some_and(|rival| rival.estimate < total);
     let reason = if is_beaten { "that this weight keeps for any number of rows" } else { "weighed" };
-    let rivals = candidates[1..].iter().take(RUNNERS_UP);
-    let rivals: String = rivals.map(|rival| format!("\n  {:>8.1?} {}", rival.estimate, rival.plan)).collect();
     Ok(format!(
         "plan       {plan}\n\
          kernels    {before}the product{repair}{split}{reduce}; {scratch} bytes of scratch memory{panels}\n\

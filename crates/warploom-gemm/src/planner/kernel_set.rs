@@ -6,38 +6,36 @@
 //! before, so the same call always gives the same bits.
 
 use std::collections::HashSet;
+use std::hash::Hash;
 
 use warploom_core::{Problem, Result};
 use warploom_kernel::Target;
 
+use super::constants::Constants;
+use super::contenders::{Contender, SLACK, contenders};
 use super::costs::Costs;
 use super::division::Division;
 use super::search::Search;
+use super::tilings::THINNEST;
 use crate::auxiliary::SplitPlanes;
 use crate::compose::{Design, repaired_tile};
-use crate::plan::{PartialPlan, Plan};
+use crate::plan::{KEYS, PartialPlan, Plan};
 use crate::problem::Gemm;
 
+/// Raise this when the options or the search change, so that no set which was stored before is taken.
+const REVISION: u32 = 1;
 /// The most kernels that a set's plans have between them.
 const KERNELS: usize = 16;
 /// The rows of the product that stands for all with its weight.
 const REFERENCE_ROWS: u64 = 8192;
-/// How many of the best plans are shortlisted for each sample of rows.
-const FINALISTS: usize = 4;
-/// The weight of a loss's square beside the loss itself. One slow size is worse than many that are slightly so.
-const CLIFF: f64 = 60.0;
+/// The weight of a regret's cube beside the regret itself. One slow size is worse than many that are slightly so.
+const CLIFF: f64 = 600.0;
 
 /// The kernels among which all products with one weight choose.
 #[derive(Clone, Debug)]
 pub struct KernelSet {
     gemm: Gemm,
     kernels: Vec<Costs>,
-}
-
-/// A kernel, and its best time for each of the [`samples`].
-struct Finalist {
-    costs: Costs,
-    times: Vec<f64>,
 }
 
 /// The product that stands for all that differ from `problem` only in their rows, if A's rows look like tokens
@@ -73,16 +71,25 @@ pub fn with_rows(problem: &Problem, m: u64) -> Problem {
 
 /// The number of rows by which a product of `rows` chooses its plan. Tiles are multiples of its steps.
 fn rounded(rows: u64) -> u64 {
-    rows.next_multiple_of((rows.next_power_of_two() / 2048).max(8))
+    let step = if rows <= THINNEST.into() { THINNEST.into() } else { 8 };
+    rows.next_multiple_of((rows.next_power_of_two() / 2048).max(step))
 }
 
-/// The numbers of rows that a kernel set is made for, with how much each counts. The most common are the one that
+/// The numbers of rows that a kernel set is made for, in rising order, with how much each counts. The most common are the one that
 /// makes the output square and the powers of two, above all those of decoding.
 fn samples(gemm: &Gemm) -> Vec<(u64, f64)> {
-    let between = |power: u64| [9, 11, 13, 15].map(|eighths| (rounded(power * eighths / 8), 1.0));
-    let rest = (4..14).map(|bits| 1 << bits).flat_map(between);
-    let common = (3..=16).map(|bits| 1 << bits).chain([rounded(gemm.output.size[1])]);
-    common.map(|rows| (rows, if rows <= 64 { 24.0 } else { 12.0 })).chain(rest).collect()
+    let between = |bits: u32| {
+        // Most tiles step at multiples of 64 rows, and many waves even the steps out.
+        let count = if (8..13).contains(&bits) { 8 } else { 4 };
+        (0..count)
+            .map(move |at| (rounded(((2 * (count + at) + 1) << bits) / (2 * count) - 7), 4.0 / count as f64))
+    };
+    let common = (2..=16).map(|bits| 1 << bits).chain([rounded(gemm.output.size[1])]);
+    let common = common.map(|rows| (rows, if rows <= 64 { 16.0 } else { 8.0 }));
+    let mut all: Vec<_> = common.chain((4..14).flat_map(between)).collect();
+    all.sort_by_key(|&(rows, _)| rows);
+    all.dedup_by_key(|&mut (rows, _)| rows);
+    all
 }
 
 /// The most kernels that `plans` for `gemm` have between them.
@@ -104,9 +111,17 @@ impl KernelSet {
     pub fn new(weight: &Problem, target: &Target) -> Result<Self> {
         let gemm = Gemm::new(weight, target)?;
         let search = Search { fewest_rows: 1, ..Search::new(&gemm, target, &PartialPlan::default()) };
-        let samples = samples(&gemm);
-        let kernels = pick(&gemm, shortlist(&search, &samples)?, &samples);
+        let (tilings, samples) = (search.tilings()?, samples(&gemm));
+        let rows = Vec::from_iter(samples.iter().map(|&(rows, _)| rows));
+        let kernels = pick(&search, contenders(&search, &tilings, &rows), &samples);
         Ok(Self { gemm, kernels })
+    }
+
+    /// What differs between two planners that may pick different sets: the model's constants, the plans' keys, and the
+    /// revision of the search.
+    pub fn planner() -> impl Hash {
+        let constants = Constants::TABLE.iter().flat_map(|(_, values, _)| *values);
+        (REVISION, KEYS, Vec::from_iter(constants.map(|value| value.to_bits())))
     }
 
     /// The set whose [`Self::text`] is `text`, unless the planner now weighs any of its plans differently.
@@ -144,7 +159,7 @@ impl KernelSet {
 
     /// For each plan that some number of rows up to `most` takes, one such number.
     pub fn rows_of_each_plan(&self, target: &Target, most: u64) -> Vec<u64> {
-        let all = std::iter::successors(Some(8), |&rows| (rows < most).then(|| rounded(rows + 1)));
+        let all = std::iter::successors(Some(rounded(1)), |&rows| (rows < most).then(|| rounded(rows + 1)));
         let mut seen = HashSet::new();
         all.filter(|&rows| seen.insert(self.ranked(target, rows).next())).collect()
     }
@@ -159,49 +174,43 @@ fn fastest(search: &Search<'_>, kernel: &Costs, rows: u64) -> (f64, Plan) {
     (time, division.applied(&kernel.plan))
 }
 
-/// The kernels of the best few plans for each of the [`samples`].
-fn shortlist(search: &Search<'_>, samples: &[(u64, f64)]) -> Result<Vec<Finalist>> {
-    let (tilings, mut seen) = (search.tilings()?, HashSet::new());
-    let best = samples.iter().flat_map(|&(rows, _)| search.best(&tilings, rows, FINALISTS));
-    let finalist = |(plan, division): (Plan, Division)| {
-        let costs = search.costs(&search.divided(&plan, division)?).ok()?;
-        let times = samples.iter().map(|&(rows, _)| fastest(search, &costs, rows).0).collect();
-        Some(Finalist { costs, times })
-    };
-    let kernels = best.map(|(_, plan, division)| (plan, division.kernel()));
-    Ok(kernels.filter(|(plan, division)| seen.insert(division.applied(plan))).filter_map(finalist).collect())
-}
-
-/// The few `finalists` that together lose the least against all of them.
-fn pick(gemm: &Gemm, mut finalists: Vec<Finalist>, samples: &[(u64, f64)]) -> Vec<Costs> {
-    let least = |among: &[Finalist]| -> Vec<f64> {
-        let at = |sample: usize| among.iter().map(|it| it.times[sample]).fold(f64::MAX, f64::min);
-        (0..samples.len()).map(at).collect()
-    };
-    let best = least(&finalists);
+/// The few `contenders` that together lose the least over all `samples`.
+fn pick(search: &Search<'_>, mut contenders: Vec<Contender>, samples: &[(u64, f64)]) -> Vec<Costs> {
+    let loss = |sample: usize, regret: f64| regret * (samples[sample].1 + CLIFF * regret * regret);
+    let losses: Vec<Vec<_>> = (contenders.iter())
+        .map(|it| it.regrets.iter().map(|&(sample, regret)| (sample, loss(sample, regret))).collect())
+        .collect();
     // Fill the set, then let each kernel in turn give way to a better one: the first were picked to stand alone.
-    let mut chosen = Vec::new();
+    let mut chosen: Vec<(usize, Costs)> = Vec::new();
     for round in 0..3 * KERNELS {
         if round >= KERNELS && !chosen.is_empty() {
-            finalists.push(chosen.remove(0));
+            chosen.remove(0);
         }
-        let so_far = least(&chosen);
-        let loss_with = |times: &[f64]| -> f64 {
-            let loss = |sample: usize| {
-                let regret = (times[sample].min(so_far[sample]) / best[sample] - 1.0).min(1e3);
-                regret * (samples[sample].1 + CLIFF * regret)
-            };
-            (0..samples.len()).map(loss).sum()
+        // Where no chosen kernel contends, the regret is unknown but large.
+        let mut so_far = Vec::from_iter((0..samples.len()).map(|sample| loss(sample, 2.0 * SLACK)));
+        for &(sample, loss) in chosen.iter().flat_map(|(index, _)| &losses[*index]) {
+            so_far[sample] = so_far[sample].min(loss);
+        }
+        let gain = |losses: &Vec<(usize, f64)>| {
+            losses.iter().map(|&(sample, loss)| (so_far[sample] - loss).max(0.0)).sum::<f64>()
         };
-        let fits = |(_, it): &(usize, &Finalist)| {
-            kernel_count(gemm, chosen.iter().chain([*it]).map(|it| &it.costs.plan)) <= KERNELS
-        };
-        let losses =
-            finalists.iter().enumerate().filter(fits).map(|(index, it)| (loss_with(&it.times), index));
-        let gains = |&(loss, _): &(f64, usize)| chosen.is_empty() || loss < loss_with(&so_far);
-        if let Some((_, index)) = losses.min_by(|a, b| a.0.total_cmp(&b.0)).filter(gains) {
-            chosen.push(finalists.swap_remove(index));
+        let mut gains: Vec<_> = losses.iter().map(gain).collect();
+        while let Some(index) =
+            (0..gains.len()).filter(|&at| gains[at] > 0.0).max_by(|&a, &b| gains[a].total_cmp(&gains[b]))
+        {
+            let contender = &mut contenders[index];
+            let plan = contender.division.applied(&contender.tiling.plan);
+            let plans = chosen.iter().map(|(_, kernel)| &kernel.plan);
+            if kernel_count(search.gemm, plans.clone()) == KERNELS {
+                break;
+            }
+            let fits = kernel_count(search.gemm, plans.chain([&plan])) <= KERNELS;
+            if let Some(kernel) = fits.then(|| contender.kernel(search)).flatten() {
+                chosen.push((index, kernel.clone()));
+                break;
+            }
+            gains[index] = 0.0;
         }
     }
-    chosen.into_iter().map(|it| it.costs).collect()
+    chosen.into_iter().map(|(_, kernel)| kernel).collect()
 }

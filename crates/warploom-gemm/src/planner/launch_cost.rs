@@ -35,6 +35,7 @@ impl Run<'_> {
         }
         c.launch
             + when(plan.multicast != [1; 2], c.multicast_launch)
+            + when(plan.multicast[0] * plan.multicast[1] >= 4, c.wide_multicast_launch)
             + when(plan.streamk, c.stream_k_launch)
             + when(plan.blocks > 1 && costs.overlaps_launches, c.shared_launch)
             + when(plan.loader != Loading::Tma, c.thread_launch)

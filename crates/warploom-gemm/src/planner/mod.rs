@@ -1,11 +1,14 @@
 //! The planner: it lists plans, drops the illegal ones, and ranks the rest by a model of the hardware.
 
+mod alike;
 mod constants;
+mod contenders;
 mod costs;
 mod division;
 mod epilogue_cost;
 mod explain;
 mod fma_cost;
+mod invariant;
 mod kernel_set;
 mod launch_cost;
 mod load_cost;
@@ -18,6 +21,7 @@ mod search;
 mod step_cost;
 mod tilings;
 mod traffic;
+mod unstaged;
 
 use std::sync::Arc;
 use std::time::Duration;
@@ -30,9 +34,9 @@ pub use explain::explain;
 pub use kernel_set::{KernelSet, weight_of, with_rows};
 use {costs::Costs, division::Division, search::Search};
 
-use crate::compose::{Design, program};
+use crate::compose::{Design, Unstaged, program};
 use crate::mma::{Accumulate, Confined};
-use crate::plan::{PartialPlan, Plan};
+use crate::plan::{PartialPlan, Plan, Staging};
 use crate::problem::Gemm;
 
 /// Many alternatives are impossible on a target, and to prove that of each would take seconds in all.
@@ -63,9 +67,22 @@ pub fn plan_recalling(
     recall: impl FnOnce(&Problem) -> Result<Arc<KernelSet>>,
 ) -> Result<Plan> {
     let gemm = Gemm::new(problem, target)?;
+    let search = Search::new(&gemm, target, fixed);
+    let unstaged = search.unstaged_plans()?.first().copied();
+    if let Some((_, plan)) = unstaged.filter(|_| fixed.stage.is_some() || search.is_outer_product()) {
+        return Ok(plan);
+    }
     let weight = weight_of(problem).filter(|_| *fixed == PartialPlan::default());
     let shared = weight.and_then(|weight| recall(&weight).ok()?.choose(&gemm, target));
-    shared.map_or_else(|| Search::new(&gemm, target, fixed).plan(), Ok)
+    let staged = shared.map_or_else(|| search.plan(), Ok)?;
+    let wins = |&(time, _): &(f64, Plan)| search.time(&staged).is_none_or(|rival| time < rival);
+    Ok(unstaged.filter(wins).map_or(staged, |(_, plan)| plan))
+}
+
+/// The best plan for the very sizes of `problem` among those that give the bits of `shared`, a plan from its weight's
+/// [`KernelSet`]. `None` unless that is enough faster to be worth a kernel of its own.
+pub fn faster_alike(problem: &Problem, target: &Target, shared: &Plan) -> Option<Plan> {
+    Search::new(&Gemm::new(problem, target).ok()?, target, &PartialPlan::default()).faster_alike(shared)
 }
 
 /// The time that the planner expects of `problem` under a legal `plan`.
@@ -76,6 +93,10 @@ pub fn estimate(problem: &Problem, target: &Target, plan: &Plan) -> Result<Durat
 /// The seconds that the model expects of `problem` under a legal `plan`, as a function of its constants.
 pub fn estimator(problem: &Problem, target: &Target, plan: &Plan) -> Result<Estimator> {
     let (gemm, target) = (Gemm::new(problem, target)?, target.clone());
+    if plan.stage == Staging::None {
+        let plan = Unstaged::new(&gemm, plan).map(|_| *plan)?;
+        return Ok(Box::new(move |c| unstaged::estimate(&gemm, &target, &plan, c)));
+    }
     let (design, division) = (Design::new(&gemm, &target, plan, false)?, Division::of(plan));
     Ok(Box::new(move |c| Costs::new(&gemm, &design, &target, c).estimate(&gemm, division, gemm.rows()).total))
 }
@@ -106,7 +127,9 @@ pub fn plans(problem: &Problem, target: &Target, fixed: &PartialPlan) -> Result<
         Search { patience: ALTERNATIVE_DESIGNS, ..Search::new(&gemm, target, &fixed) }.plan().ok()
     });
     let others = others.filter(|plan| search.admits_planes_of(plan));
-    for plan in search.plans(&search.tilings()?, search::LISTED).chain(others) {
+    let unstaged = search.unstaged_plans()?.into_iter().map(|(_, plan)| plan);
+    let tilings = if fixed.stage == Some(Staging::None) { Vec::new() } else { search.tilings()? };
+    for plan in search.plans(&tilings, search::LISTED).chain(others).chain(unstaged) {
         if !all.contains(&plan) {
             all.push(plan);
         }

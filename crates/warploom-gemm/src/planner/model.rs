@@ -27,7 +27,7 @@ pub(super) struct Estimate {
 }
 
 impl Costs {
-    /// A time in seconds that no division beats on `rows` rows by more than a part of a launch. It is quick to find, and
+    /// A time in seconds that no division beats on `rows` rows. It is quick to find, and
     /// infinite for a tiling that makes no sense for that many, which is then weighed only for want of others.
     pub(super) fn floor(&self, gemm: &Gemm, rows: u64) -> f64 {
         let (plan, size, sms) = (&self.plan, gemm.size_with(rows, self.plan.swap), f64::from(gemm.sms));
@@ -44,7 +44,9 @@ impl Costs {
 
         let may_split = 2.0 * tiles <= sms * f64::from(plan.blocks) || plan.split > 1 || may_stream(plan);
         let waves = if may_split { tiles / sms } else { (tiles / sms).ceil() };
-        (self.constants.launch + waves * along(2) * self.busy[0].min(self.busy[1])) / self.hertz
+        let (c, busy) = (&self.constants, along(2) * self.busy[0].min(self.busy[1]) + self.around_loop);
+        let writing = self.output * rows as f64 / c.dram_write_share / self.bandwidth;
+        (c.launch.min(c.prefetched_launch) + (waves * busy).max(writing)) / self.hertz
     }
 
     /// The time of this tiling under `division`, with `rows` in place of the M of `gemm`.
@@ -83,7 +85,7 @@ impl<'a> Run<'a> {
         };
         let tiles = items.max(1.0) * f64::from(plan.multicast[0] * plan.multicast[1] * plan.split);
         let sms = f64::from(resident_clusters(gemm.sms, &plan) * plan.cluster()) / f64::from(plan.blocks);
-        let steps = size[2].div_ceil((plan.tile[2] * plan.split).into()).max(1) as f64;
+        let steps = gemm.k_steps(&plan) as f64;
         let plan = if steps < plan.stages.into() { Plan { lead: 0, ..plan } } else { plan };
         let (c, rows, waves) = (&costs.constants, rows as f64, (tiles / sms).ceil());
         Self { costs, c, gemm, plan, size, rows, across, tiles, sms, waves, steps }
@@ -96,7 +98,7 @@ impl<'a> Run<'a> {
     }
 
     /// The blocks on the busiest SM at once.
-    fn together(&self) -> f64 {
+    pub(super) fn together(&self) -> f64 {
         self.waves.min(self.plan.blocks.into())
     }
 
@@ -110,7 +112,10 @@ impl<'a> Run<'a> {
         let (latency, penalty) = match plan.loader {
             Loading::Sync => (c.thread_latency, c.thread_latency_penalty),
             Loading::Async => (c.async_latency, c.thread_latency_penalty),
-            Loading::Tma => (c.tma_latency, c.latency_penalty),
+            Loading::Tma => {
+                let unshared = costs.loads[0].unshared.max(costs.loads[1].unshared);
+                (c.tma_latency + c.unshared_latency * unshared, c.latency_penalty)
+            }
         };
         // The wait for a block's first stages is part of its start.
         let (stages, tiles) = (f64::from(plan.stages), if plan.persistent { self.waves } else { 1.0 });
@@ -187,7 +192,8 @@ impl<'a> Run<'a> {
             bytes * (1.0 + when(costs.loads[side].is_transposed, c.repack_transposed))
         };
         let repacked = repacking(0) + repacking(1);
-        let start = c.repack_start + when(costs.k_loop == KLoop::Rounded, ROUNDING_START);
+        let start = if self.plan.atom == AtomKind::Fma { c.fma_repack_start } else { c.repack_start };
+        let start = start + when(costs.k_loop == KLoop::Rounded, ROUNDING_START);
         let before = if repacked > 0.0 { launch + start + repacked / bandwidth } else { 0.0 };
         let slices = f64::from(self.plan.split)
             * (c.workspace_slice + costs.workspace * self.rows / c.workspace_share / bandwidth);
@@ -213,12 +219,12 @@ impl<'a> Run<'a> {
         // The SMs of a TPC share one path, so those that both run get half as much as a lone one, and end last.
         let unfair =
             when(self.fills_a_tpc(last), c.tpc_start + memory * sms / 2.0 / tiles + c.tpc_steps * tail);
-        let ends = start + costs.around_loop + self.last_pause(step, memory);
+        let ends = start + self.fma_ends() + costs.around_loop + self.last_pause(step, memory);
         let main = overlap(full, memory * (1.0 - last / tiles), c.dram_penalty)
             + overlap(tail, memory * last / tiles, c.dram_penalty).max(unfair)
             + self.interference(full)
             + ends;
-        let main = main * self.packing();
+        let main = main * self.packing() + (full + tail) * self.fma_stalls();
         let others = self.other_kernels(serial) + self.in_panels(main);
         let total = main + c.energy_weight * (self.energy(memory) - main).max(0.0) + others;
         let is_greedy = gemm.sms < costs.sms && !plan.persistent && tiles > f64::from(gemm.sms);

@@ -11,7 +11,7 @@ use crate::math::gcd;
 use crate::mma::{atom_input, atoms_of, requirements};
 use crate::plan::{AtomKind, Loading, Order, Pair, Reduce, Schedule, Staging, Store, ThreadMap};
 use crate::plan::{PartialPlan, Plan};
-use crate::problem::{Operand, Requirements, same_bits};
+use crate::problem::{Operand, PLANES_LEAST_K, Requirements, same_bits};
 use crate::stage::can_come_ahead;
 
 /// A decision on one key. A fixed choice replaces the usual and the unusual values.
@@ -59,6 +59,7 @@ pub(super) const DECISIONS: &[Decision] = &[
     decide!(ALL, Operands, transpose, |search, plan| (search.transposes(plan), EITHER)),
     decide!(ALL, Mma, threads, |search, plan| (search.thread_maps(plan), [])),
     decide!(FIRST, Mma, order, |_, _| ([Order::Columns], [])),
+    decide!(ALL, Mma, serial, |search, _| (search.serial_slices(), [])),
     decide!(ALL, Mma, pingpong, |search, plan| (search.pingpongs(plan), [false])),
     decide!(ALL, Mma, tile, |search, plan| tilings::tiles(search, plan)),
     decide!(ALL, Mma, warps, |search, plan| tilings::warp_grids(search, plan)),
@@ -157,6 +158,14 @@ impl Search<'_> {
         kinds
     }
 
+    /// Whether the atom of `plan` is weighed only since it spares `wgmma` a repack or planes, which large tiles repay.
+    pub(super) fn is_outclassed(&self, plan: &Plan) -> bool {
+        let (gemm, wgmma) = (self.gemm, AtomKind::Matrix(Family::Wgmma));
+        let input = if gemm.check_planes().is_ok() { DType::F16 } else { gemm.compute };
+        let is_free = !self.thorough && !self.custom && !gemm.batch_invariant && !gemm.has_codes();
+        is_free && plan.atom != wgmma && atoms_of(self.target, wgmma, input).next().is_some()
+    }
+
     /// An atom's N can be smaller than its M, so few rows are better as columns, and it may come in finer steps.
     fn swaps(&self, plan: &Plan) -> Vec<bool> {
         let narrow = self.family_atoms(plan).any(|atom| atom.shape[1] < atom.shape[0]);
@@ -185,8 +194,33 @@ impl Search<'_> {
                 .chain(copies)
                 .chain(boxes.filter(|_| self.gemm.compute.bytes() >= 4 && self.gemm.size[2] >= 16))
                 .collect(),
-            AtomKind::Matrix(_) => boxes.into_iter().chain(copies).chain([Loading::Sync]).collect(),
+            AtomKind::Matrix(_) => {
+                let takes_copies =
+                    |it: &Operand| it.data().widest_whole_vector() * it.data().dtype.bytes() >= 4;
+                let is_idle = self.is_outclassed(plan) && self.gemm.operands.iter().all(takes_copies);
+                boxes.into_iter().chain(copies).chain((!is_idle).then_some(Loading::Sync)).collect()
+            }
         }
+    }
+
+    /// The contiguous axis of the operand that the kernel of `plan` loads on `side`, after any repack for FMAs.
+    fn loaded_axis(&self, plan: &Plan, side: usize) -> usize {
+        let is_turned = plan.repack[side] && self.may_repack_for_fmas(plan);
+        if is_turned { 0 } else { self.operand(plan, side).data().axis() }
+    }
+
+    /// Whether the FMAs of `plan` could repay a copy of their operands, which they would then load in whole vectors and
+    /// without transposing. Where planes are legal, those repay it better.
+    fn may_repack_for_fmas(&self, plan: &Plan) -> bool {
+        let (gemm, [m, n, k]) = (self.gemm, self.gemm.size);
+        let is_plain = gemm.operands.iter().all(|it| it.repack_reason().is_none() && it.codes().is_none());
+        plan.atom == AtomKind::Fma
+            && plan.loader == Loading::Async
+            && gemm.compute == DType::F32
+            && (is_plain && gemm.grouped_axis().is_none() && gemm.k_ends().is_none())
+            && (m.min(n) >= 128 && k >= 16)
+            && (k < PLANES_LEAST_K || gemm.batch_invariant)
+            && self.target.has(Capability::DependentLaunch)
     }
 
     /// No repack, or one of each operand that the loader would read slowly or not at all.
@@ -201,7 +235,17 @@ impl Search<'_> {
         };
         let least = [0, 1].map(|side| self.operand(plan, side).repack_reason().is_some());
         let gains = |side| self.operand(plan, side).codes().is_none() && suits(side) != Some(true);
-        let needed = [0, 1].map(|side| least[side] || plan.atom != AtomKind::Fma && gains(side));
+        let needed = [0, 1].map(|side| match plan.atom {
+            _ if least[side] => true,
+            AtomKind::Fma => {
+                self.may_repack_for_fmas(plan) && (gains(side) || self.operand(plan, side).data().axis() == 1)
+            }
+            AtomKind::Matrix(_) => gains(side),
+        });
+        let fastest = Plan { atom: AtomKind::Matrix(Family::Wgmma), loader: Loading::Tma, ..*plan };
+        if plan.atom != AtomKind::Fma && self.is_outclassed(plan) && self.repacks(&fastest)[0] == needed {
+            return vec![least];
+        }
         if needed == least { vec![least] } else { vec![needed, least] }
     }
 
@@ -210,7 +254,7 @@ impl Search<'_> {
     fn transposes(&self, plan: &Plan) -> Vec<bool> {
         let has_ldmatrix = self.target.has(Capability::LoadMatrices);
         let is_free = |atom: &Atom| atom.is_opaque() || has_ldmatrix && atom.input.bytes() > 1;
-        let any_along_k = self.gemm.operands.iter().any(|operand| operand.data().axis() == 1);
+        let any_along_k = (0..2).any(|side| self.loaded_axis(plan, side) == 1);
         match (plan.atom, plan.loader) {
             (AtomKind::Fma, Loading::Async) if any_along_k && self.gemm.compute.bytes() >= 4 => {
                 vec![true, false]
@@ -232,14 +276,24 @@ impl Search<'_> {
     pub(super) fn writes_misaligned_rows(&self, plan: &Plan) -> bool {
         let (output, has_room) = (&self.gemm.output, self.target.hardware.spill_free_registers.is_none());
         let is_misaligned = output.axis() == 1 && !plan.swap && output.row_alignment() < 32;
-        plan.atom == AtomKind::Fma && is_misaligned && self.gemm.is_shallow() && has_room
+        plan.atom == AtomKind::Fma && is_misaligned && self.writing_counts() && has_room
+    }
+
+    /// Whether K is so short that FMAs should take care over their stores. In a single wave nothing hides those, which
+    /// on Hopper was seen to matter well past the K at which they take most of the time.
+    fn writing_counts(&self) -> bool {
+        self.gemm.is_shallow() || self.is_pruned() && self.gemm.size[2] <= 384
     }
 
     fn pingpongs(&self, plan: &Plan) -> Vec<bool> {
         let [m, n, _] = self.gemm.size;
         let many_tiles =
             self.gemm.batch_count().saturating_mul(m.div_ceil(64) * n.div_ceil(64)) > self.gemm.sms.into();
-        if is_wgmma(plan) && many_tiles && !self.alternates(plan) { EITHER.into() } else { vec![false] }
+        if is_wgmma(plan) && many_tiles && !self.alternates(plan) && plan.serial == 1 {
+            EITHER.into()
+        } else {
+            vec![false]
+        }
     }
 
     fn stagings(&self, plan: &Plan) -> Vec<Staging> {
@@ -299,7 +353,7 @@ impl Search<'_> {
             () if self.has_tiny_matrices(plan) => vec![true],
             () if !is_limited && plan.loader != Loading::Tma => vec![false],
             // Only blocks that take one tile each are weighed with a split.
-            () if self.needs_panels(plan) || self.invariant_split() > 1 => EITHER.into(),
+            () if self.needs_panels(plan) || self.invariant_split() > plan.serial => EITHER.into(),
             () if fewest > sms => vec![true],
             // A kernel set also serves more rows than its product's.
             () if most > sms || self.fewest_rows < self.gemm.rows() => EITHER.into(),
@@ -343,6 +397,10 @@ impl Search<'_> {
                 vec![Store::Direct]
             }
             AtomKind::Fma if is_aligned || plan.threads == ThreadMap::Strided => vec![Store::Direct],
+            // Staging repays its passes only where writing counts, and every warp has outputs.
+            AtomKind::Fma if self.is_pruned() && (!self.writing_counts() || plan.warps[2] > 1) => {
+                vec![Store::Direct]
+            }
             AtomKind::Fma => vec![Store::Direct, Store::Staged],
             AtomKind::Matrix(Family::Wgmma | Family::Mma) if is_small && !is_boxed => vec![Store::Direct],
             _ if takes_boxes && shifts && is_slow => vec![Store::Tma, Store::Shifted],
@@ -354,7 +412,7 @@ impl Search<'_> {
 
     /// Whether `plan` has one consumer, whose MMAs can run during its own epilogue.
     fn overlaps_itself(&self, plan: &Plan) -> bool {
-        is_wgmma(plan) && !plan.pingpong && !self.alternates(plan)
+        is_wgmma(plan) && !plan.pingpong && !self.alternates(plan) && plan.serial == 1
     }
 
     fn deferrals(&self, plan: &Plan) -> Vec<bool> {

@@ -33,6 +33,9 @@ impl Run<'_> {
         let (Self { costs, gemm, plan, .. }, copies) = (self, [0, 1].map(|side| self.copy(side)));
         let workspace =
             if plan.has_workspace() { f64::from(plan.split) * costs.workspace * self.rows } else { 0.0 };
+        if copies[0] + copies[1] + workspace < Options::SCRATCH_LIMIT as f64 {
+            return [1.0; 3];
+        }
         let most = [self.across[0], self.across[1], gemm.batch_count().max(1)];
         let bytes = |counts: [u64; 3]| {
             let [tall, wide, deep] = [0, 1, 2].map(|axis| counts[axis].min(most[axis]) as f64);
@@ -47,6 +50,9 @@ impl Run<'_> {
     pub(super) fn in_panels(&self, main: f64) -> f64 {
         let (Self { costs, c, .. }, counts) = (self, self.panels());
         let panels: f64 = counts.iter().product();
+        if panels == 1.0 {
+            return 0.0;
+        }
         let waves = panels * (self.tiles / panels / self.sms).ceil();
         // Each row of panels copies the second operand again.
         let copying = (counts[0] - 1.0) * 2.0 * self.copy(1) * c.planes_traffic / costs.bandwidth;

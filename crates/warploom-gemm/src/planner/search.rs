@@ -69,6 +69,11 @@ impl<'a> Search<'a> {
         Self { gemm, callers: gemm, target, fixed, custom: false, fewest_rows, thorough, patience }
     }
 
+    /// Whether options that never won on this very card, to whose timings the model was fitted, are left out.
+    pub(super) fn is_pruned(&self) -> bool {
+        Constants::column(self.target) > 0 && !self.thorough
+    }
+
     /// Whether nothing is fixed and yet none of the options that are weighed first is legal.
     pub(super) fn is_last_resort(&self) -> bool {
         self.thorough && self.fixed == PartialPlan::default()
@@ -79,7 +84,8 @@ impl<'a> Search<'a> {
         let tilings = self.tilings()?;
         let best = [ATTEMPTS, LISTED].into_iter().find_map(|most| self.plans(&tilings, most).next());
         let (split, name) = (self.invariant_split(), &self.target.name);
-        best.or((split == 1).then_some(tilings[0].plan)).ok_or_else(|| {
+        let unsplit = || tilings.iter().map(|it| it.plan).find(|plan| plan.serial == split || split == 1);
+        best.or_else(unsplit).ok_or_else(|| {
             error!(
                 Unsupported,
                 "no plan on {name} cuts this batch-invariant product in {split} slices. Use split=1."
@@ -89,12 +95,18 @@ impl<'a> Search<'a> {
 
     /// The legal ones of the `most` best plans that divide one of the `tilings`, in order.
     pub(super) fn plans(&self, tilings: &[Costs], most: usize) -> impl Iterator<Item = Plan> {
-        let best = self.best(tilings, self.gemm.rows(), most).into_iter();
+        let best = self.best(tilings, most, |_| true).into_iter();
         best.filter_map(|(_, plan, division)| self.divided(&plan, division))
     }
 
-    /// The `count` best pairs of one of the `tilings` and a division for `rows` rows, in order and with their times.
-    pub(super) fn best(&self, tilings: &[Costs], rows: u64, count: usize) -> Vec<(f64, Plan, Division)> {
+    /// The `count` best pairs of one of the `tilings` and a division that `admits`, in order and with their times.
+    pub(super) fn best(
+        &self,
+        tilings: &[Costs],
+        count: usize,
+        admits: impl Fn(&Plan) -> bool,
+    ) -> Vec<(f64, Plan, Division)> {
+        let rows = self.gemm.rows();
         let mut promising: Vec<_> =
             tilings.iter().map(|tiling| (tiling.floor(self.gemm, rows), tiling)).collect();
         promising.sort_by(|a, b| a.0.total_cmp(&b.0));
@@ -103,13 +115,20 @@ impl<'a> Search<'a> {
             if best.len() == count && best[count - 1].0 <= floor {
                 break;
             }
-            for division in self.divisions(tiling, rows) {
+            for division in
+                self.divisions(tiling, rows).into_iter().filter(|it| admits(&it.applied(&tiling.plan)))
+            {
                 let time = tiling.estimate(self.gemm, division, rows).total;
                 best.insert(best.partition_point(|other| other.0 <= time), (time, tiling.plan, division));
                 best.truncate(count);
             }
         }
         best
+    }
+
+    /// The seconds that the product should take under `plan`, if that is legal.
+    pub(super) fn time(&self, plan: &Plan) -> Option<f64> {
+        Some(self.costs(plan).ok()?.estimate(self.gemm, Division::of(plan), self.gemm.rows()).total)
     }
 
     pub(super) fn costs(&self, plan: &Plan) -> Result<Costs, Refusal> {

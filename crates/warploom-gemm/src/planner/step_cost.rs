@@ -91,14 +91,18 @@ pub(super) fn busy(design: &Design, target: &Target, c: &Constants) -> [f64; 2] 
                 * (1.0 + waiting * wait / active);
             time.max(c.warp_interval * instructions / together) + c.step_barrier / together
         };
-        time * penalty * starvation(design, c, [a, b], active)
+        let of_fmas = mma.atom().map_or_else(|| fma_cost::slowness(design, c, active), |_| 1.0);
+        time * penalty * of_fmas * starvation(design, c, [a, b], active)
     })
 }
 
-/// An SM's time for one tile's instructions outside its K loop. Only those of FMAs count.
-pub(super) fn around_loop(design: &Design, c: &Constants) -> f64 {
+/// An SM's time for one tile's instructions outside its K loop. Only those of FMAs count, and the pauses between
+/// serial slices.
+pub(super) fn around_loop(design @ Design { plan, .. }: &Design, c: &Constants) -> f64 {
+    let pause = c.serial_pause + f64::from(plan.tile[0] * plan.tile[1]) / c.serial_rate;
     let loading = || (0..2).map(|side| ThreadLoads::new(design, c, side).issue).sum();
     design.mma.atom().map_or_else(|| fma_cost::around_loop(design, c, loading()), |_| 0.0)
+        + when(plan.serial > 1, f64::from(plan.serial) * pause)
 }
 
 /// What a thread does to load its share of one operand's tile. TMA leaves it nothing to do.
@@ -127,7 +131,9 @@ impl ThreadLoads {
         // A load takes its turn at L1 for each stored row that a warp's lanes touch.
         let side_by_side = specs[side].layout.threads.iter().filter(|digit| digit.step[1 - data.axis()] == 0);
         let piece = side_by_side.map(|digit| digit.size).product::<u32>().min(32) * bytes;
-        let rows = f64::from(32 * bytes) / f64::from(piece.min(128));
+        let straddles = data.row_alignment() < 32;
+        let rows =
+            f64::from(32 * bytes) / f64::from(piece.min(128)) * (1.0 + when(straddles, c.fma_row_misaligned));
         let [issue, access] = match mma.atom() {
             Some(_) => [c.load_issue, c.thread_access],
             None if is_sync => [c.fma_load_issue, c.fma_load_access + rows * c.fma_row_access],
@@ -157,9 +163,12 @@ fn starvation(design: &Design, c: &Constants, loads: [ThreadLoads; 2], active: f
     let lacks = |registers: u32| registers > 0 && warps.needed + 24 + registers > warps.allowed;
     // A narrow load takes a register, an address and a mask, and async copies keep their addresses.
     let narrow: u32 = loads.iter().filter(|load| load.is_narrow).map(|load| load.count).sum();
-    if lacks(4 * narrow) {
+    let has_many_copies = plan.loader == Loading::Async && mma.atom().is_some() && count > 32;
+    if lacks(4 * narrow) || has_many_copies && lacks(2 * count) {
         return c.spilling;
-    } else if plan.loader == Loading::Async && count > 12 && lacks(count / 2) {
+    } else if plan.loader == Loading::Async && count > 12 && lacks(count / 2)
+        || has_many_copies && lacks(3 * count)
+    {
         return c.async_spilling;
     }
     // Beside `mma`, whole vectors that wait in registers take about twice as many again on their way to the stage.

@@ -2,12 +2,15 @@
 
 use warploom_kernel::{Atom, Family};
 
+use super::constants::Constants;
 use super::search::Search;
 use crate::math::gcd;
 use crate::mma::vector_depth;
 use crate::plan::{AtomKind, Loading, Plan, ThreadMap};
 
 const POWERS: [u32; 6] = [256, 128, 64, 32, 16, 8];
+/// The extent of a tile of FMAs along a side that is no longer, such as that of a vector.
+pub(super) const THINNEST: u32 = 4;
 const SNUG: [u32; 3] = [96, 48, 24];
 
 pub(super) fn is_wgmma(plan: &Plan) -> bool {
@@ -22,6 +25,12 @@ pub(super) fn vector_unit(search: &Search<'_>, plan: &Plan) -> Option<[u32; 3]> 
     Some([atom.shape[0], atom.shape[1], vector_depth(atom, search.target)?])
 }
 
+/// Whether the FMAs of `plan` may have so little along `axis` that the loads of a wider tile's zeros would count.
+fn is_thin(search: &Search<'_>, plan: &Plan, axis: usize) -> bool {
+    let is_deep = plan.atom == AtomKind::Fma && plan.loader == Loading::Async && !search.gemm.is_shallow();
+    is_deep && search.is_pruned() && search.sizes(plan)[0][axis] <= THINNEST.into()
+}
+
 /// The smallest M, N and K that a tile is made of.
 fn unit(search: &Search<'_>, plan: &Plan) -> [u32; 3] {
     let lanes = search.target.hardware.warp_size;
@@ -32,6 +41,7 @@ fn unit(search: &Search<'_>, plan: &Plan) -> [u32; 3] {
     let along =
         |axis: usize| search.fixed.shape.map(|shape| shape[axis]).or(least(axis)).unwrap_or(of_threads[axis]);
     let [m, n, k] = vector_unit(search, plan).unwrap_or_else(|| [0, 1, 2].map(along));
+    let n = if is_thin(search, plan, 1) { THINNEST } else { n };
     let branches = |side| search.operand(plan, side).branches();
     [m * branches(0), n * branches(1), k.max(search.gemm.code_run())]
 }
@@ -51,8 +61,18 @@ pub(super) fn tiles(search: &Search<'_>, plan: &Plan) -> (Vec<[u32; 3]>, Vec<[u3
     let cells = search.gemm.batch_count().saturating_mul(fewest[0] * fewest[1]);
 
     let is_crowded = cells > 128 * 256 * u64::from(search.gemm.sms) && !search.is_last_resort();
+    // Narrow tiles put idle SMs to work. Only a model that was fitted to the card can tell whether that pays.
+    let is_sparse = cells <= 32 * 32 * u64::from(search.gemm.sms) && Constants::column(search.target) > 0;
     // FMAs on a short K need many blocks on an SM, so that some multiply while others store.
     let is_brief = plan.atom == AtomKind::Fma && search.gemm.is_shallow();
+    let is_pruned = search.is_pruned();
+    let most_cells = match () {
+        // A thread has too few registers for more accumulators.
+        () if is_wgmma(plan) => 256 * 208,
+        () if search.is_outclassed(plan) => 64 * 256,
+        () if is_brief && is_pruned => 128 * 128,
+        () => u32::MAX,
+    };
     let stays_small = plan.threads == ThreadMap::Single || is_brief || plan.planes && !is_wgmma(plan);
     let has_room = !stays_small && search.target.hardware.spill_free_registers.is_none();
     // No tile is wider than the narrowest that covers the problem, or needlessly narrow.
@@ -61,20 +81,34 @@ pub(super) fn tiles(search: &Search<'_>, plan: &Plan) -> (Vec<[u32; 3]>, Vec<[u3
         let is_across = plan.loader == Loading::Tma && search.operand(plan, axis).data().axis() == 0;
         let suits =
             |&extent: &u32| extent >= unit[axis] && (!is_across || extent == 16 || extent.is_multiple_of(32));
-        // FMAs are slow enough for padding to count, so a short side that never changes gets a tile that fits it better.
+        // FMAs are slow enough for padding to count, so a short side gets a tile that fits it better.
         let is_snug = |&extent: &u32| {
-            let fits = fewest[axis] > u64::from(extent / 3 * 2) && size[axis] <= extent.into();
+            // A kernel set is offered one for only some of its rows where that was timed, and found to pay: on a long K.
+            let [least, most] =
+                if is_brief || !is_pruned { [fewest[axis], size[axis]] } else { [size[axis], fewest[axis]] };
+            let fits = least > u64::from(extent / 3 * 2) && most <= extent.into();
             plan.atom == AtomKind::Fma
                 && plan.threads == ThreadMap::Interleaved
                 && plan.loader != Loading::Tma
                 && fits
         };
-        let sizes: Vec<_> =
-            sizes.iter().copied().chain(SNUG.into_iter().filter(is_snug)).filter(suits).collect();
+        let thinnest = is_thin(search, plan, axis).then_some(THINNEST);
+        let sizes: Vec<_> = sizes
+            .iter()
+            .copied()
+            .chain(SNUG.into_iter().filter(is_snug))
+            .chain(thinnest)
+            .filter(suits)
+            .collect();
         let cover = |size: u64| sizes.iter().copied().filter(|&it| size <= it.into()).min().unwrap_or(256);
-        let least = cover(fewest[axis]).min(if is_crowded && has_room { 128 } else { 32 });
+        let least = cover(fewest[axis]).min(match () {
+            () if is_crowded && has_room => 128 >> u32::from(plan.planes),
+            () if is_sparse && size[axis] <= 256 => 8,
+            () => 32,
+        });
         let cover = cover(size[axis]);
         let cover = if SNUG.contains(&cover) && plan.atom == AtomKind::Fma { cover / 3 * 4 } else { cover };
+        let cover = if cover == THINNEST { 2 * THINNEST } else { cover };
         let within: Vec<_> =
             sizes.iter().copied().filter(|extent| (least..=cover).contains(extent)).collect();
         if within.is_empty() { sizes } else { within }
@@ -86,15 +120,21 @@ pub(super) fn tiles(search: &Search<'_>, plan: &Plan) -> (Vec<[u32; 3]>, Vec<[u3
     let least_depth = if is_brief && plan.loader != Loading::Tma { 16 } else { 32 } / bytes;
     let mut usual = Vec::new();
     for m in worth(rows, 0) {
-        // A thread has too few registers for more accumulators.
-        for n in worth(columns, 1).into_iter().filter(|&n| !is_wgmma(plan) || m * n <= 256 * 208) {
+        for n in worth(columns, 1).into_iter().filter(|&n| m * n <= most_cells) {
             // In bytes: a row of 128 suits the widest swizzle, and thin tiles need more to be worth a barrier.
             let depths: &[u32] = match plan.atom {
                 _ if is_wgmma(plan) && m + n <= 192 && size[2] >= 256 => &[128, 256],
                 _ if plan.loader == Loading::Tma => &[128],
                 // Large tiles of FMAs run at full speed only on transposed stages.
                 AtomKind::Fma if lies_as_stored && m * n > 128 * 64 => &[],
+                AtomKind::Fma if lies_as_stored && is_pruned && is_brief && m * n > 64 * 32 => &[],
+                AtomKind::Fma
+                    if plan.loader == Loading::Sync && is_pruned && !is_brief && m * n < 64 * 64 =>
+                {
+                    &[]
+                }
                 AtomKind::Fma if lies_as_stored && m + n <= 96 => &[64, 128, 256],
+                AtomKind::Fma if is_pruned && is_brief && m * n > 32 * 32 => &[32, 64],
                 AtomKind::Fma if m * n >= 128 * 128 => &[32, 64],
                 AtomKind::Fma if is_brief => &[32, 64, 128],
                 AtomKind::Fma => &[64, 128],
@@ -153,17 +193,24 @@ pub(super) fn warp_grids(search: &Search<'_>, plan: &Plan) -> (Vec<[u32; 3]>, Ve
     if plan.threads == ThreadMap::Single {
         return (with(m * n / lanes).into_iter().collect(), all);
     }
+    // On a short K, many warps must hide each other's first loads and stores, and a large tile repays no slices.
+    let is_brief = plan.atom == AtomKind::Fma && search.gemm.is_shallow() && search.is_pruned();
+    let (most, may_slice) = if is_brief { (64, m * n <= 32 * 32) } else { (128, true) };
     let mut usual = Vec::new();
     for threads in [256, 128, 64, 32].into_iter().filter(|&threads| threads >= lanes) {
         let (grid, accumulators) = (with(threads / lanes), m * n * words / threads);
         let least = if threads <= 64 || m.min(n) <= 16 { 1 } else { 16 };
-        let Some([tall, wide, _]) = grid.filter(|_| (least..=128).contains(&accumulators)) else { continue };
+        let Some([tall, wide, _]) = grid.filter(|_| (least..=most).contains(&accumulators)) else { continue };
         if threads >= 128 || usual.is_empty() || search.has_tiny_matrices(plan) {
             usual.push([tall, wide, 1]);
         }
         // Sliced-K groups give a small tile enough warps without shrinking each one's share.
         let slices = (256 / threads).min(k / (2 * unit[2]));
-        if slices > 1 && !search.custom && search.tiles(plan)[0] <= 2 * u64::from(search.gemm.sms) {
+        if slices > 1
+            && may_slice
+            && !search.custom
+            && search.tiles(plan)[0] <= 2 * u64::from(search.gemm.sms)
+        {
             usual.push([tall, wide, slices]);
         }
     }

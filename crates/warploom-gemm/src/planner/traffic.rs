@@ -84,7 +84,9 @@ impl Run<'_> {
         let (fills_a_tpc, c) = (self.fills_a_tpc(running), self.c);
         let crowd = if fills_a_tpc { running + c.l2_crowding * (self.sms - running) } else { running };
 
-        let sharing = if self.plan.multicast.contains(&1) { 1.0 } else { c.square_multicast };
+        let [tall, wide] = self.plan.multicast;
+        let square = if tall.min(wide) == 1 { 1.0 } else { c.square_multicast };
+        let sharing = square + when(tall * wide >= 8, c.largest_multicast);
         overlap(demand.issue, demand.l2 * crowd, c.l2_penalty) * sharing
     }
 

@@ -18,10 +18,12 @@ pub(crate) use cache::Kept;
 pub(crate) use operand::{Codes, Format, Operand, Part, Rows};
 pub(crate) use panels::{BATCH_AXIS, panel_counts};
 pub(crate) use passes::{Repacked, Requirements};
-pub(crate) use planes::{LIFT, Marks, PLANE_RUN, RowRecord, Split};
+pub(crate) use planes::{LIFT, Marks, PLANE_RUN, PLANES_LEAST_K, RowRecord, Split};
 pub(crate) use results::{AddressMap, EpilogueOp, Extra, Placement};
 pub(crate) use tensor::{Scratch, Tensor};
 pub(crate) use terms::{Term, is_chained};
+
+use crate::plan::Plan;
 
 /// Sizes and counts of tiles are below this, so that kernels index with signed 32-bit numbers.
 pub(crate) const SIZE_LIMIT: u64 = (1 << 31) - (1 << 21);
@@ -31,6 +33,9 @@ pub(crate) const BLOCK: u32 = BlockScales::DEPTH as u32;
 
 /// A group of packed codes is a multiple of this many steps of K.
 pub(crate) const RUN: u32 = Code::RUN as u32;
+
+/// What divides a batch-invariant product's slices of K, as most tiles' K does. Some codes take twice that.
+const SLICE_UNIT: u64 = 128;
 
 /// `output = epilogue(operands[0] · operands[1]ᵀ)` for each index of the batch.
 #[derive(Clone, Debug)]
@@ -86,6 +91,30 @@ impl Gemm {
     /// The extent of one operand's share of `tile`, in stored elements.
     pub(crate) fn stored_extent(&self, tile: [u32; 3], side: usize) -> [u32; 2] {
         [tile[side], self.operands[side].format.stored(tile[2])]
+    }
+
+    /// The K of each of `slices` slices that must not depend on the tile. The last ones read zeros past the end.
+    pub(crate) fn invariant_slice(&self, slices: u32) -> u64 {
+        self.size[2].div_ceil(slices.into()).next_multiple_of(SLICE_UNIT << u32::from(self.has_codes()))
+    }
+
+    /// The stages in a slice of K under `plan`.
+    pub(crate) fn slice_steps(&self, plan: &Plan) -> u64 {
+        let (slices, k_tile) = (plan.slices(), u64::from(plan.tile[2]));
+        let steps = match self.batch_invariant && slices > 1 {
+            true => self.invariant_slice(slices).div_ceil(k_tile),
+            false => self.size[2].div_ceil(k_tile * u64::from(slices)),
+        };
+        steps.max(1)
+    }
+
+    /// The stages that a block takes for one tile under `plan`. The last of serial slices ends where K does.
+    pub(crate) fn k_steps(&self, plan: &Plan) -> u64 {
+        if plan.serial > 1 {
+            self.size[2].div_ceil(plan.tile[2].into()).max(1)
+        } else {
+            self.slice_steps(plan)
+        }
     }
 
     /// Whether K is so short that the time goes into writing the output.

@@ -93,7 +93,8 @@ impl Gemm {
             1
         } else if self.k_ends().is_some() {
             0
-        } else if needs.transposes && data.is_contiguous() && size[data.axis()] >= 16 {
+        } else if needs.transposes && needs.axis == 1 && data.is_contiguous() && size[data.axis()] >= 16 {
+            // Matrix atoms read such a tile as fast either way, and FMAs do not.
             data.axis()
         } else {
             needs.axis

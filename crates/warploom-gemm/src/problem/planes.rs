@@ -20,7 +20,7 @@ pub(crate) const PLANE_RUN: u32 = 32;
 pub(crate) const LIFT: f64 = 2048.0;
 
 /// The shortest K at which the contract's bound, which grows with K, covers the bits that the planes drop.
-const LEAST_K: u64 = 128;
+pub(crate) const PLANES_LEAST_K: u64 = 128;
 
 /// One part of an operand, and the planes and records that must be made of it before the main kernel runs.
 #[derive(Clone, Debug)]
@@ -98,8 +98,8 @@ impl Gemm {
             self.compute
         );
         require!(
-            k >= LEAST_K,
-            "planes keep the error bound only from a K of {LEAST_K} on, not {k}. {way_out}"
+            k >= PLANES_LEAST_K,
+            "planes keep the error bound only from a K of {PLANES_LEAST_K} on, not {k}. {way_out}"
         );
         require!(
             is_plain && self.grouped_axis().is_none() && self.k_ends().is_none() && !self.is_empty(),

@@ -5,6 +5,7 @@
 
 mod on_chip;
 mod partials;
+mod serial;
 mod workspace;
 
 use warploom_core::Result;
@@ -12,6 +13,7 @@ use warploom_kernel::Family;
 
 pub(crate) use on_chip::{ReduceSpec, Reducer, WarpReducer};
 pub(crate) use partials::{Partials, PartialsSpec};
+pub(crate) use serial::{SerialSlices, check_serial};
 pub(crate) use workspace::Workspace;
 
 use crate::plan::{AtomKind, Plan};
@@ -24,7 +26,7 @@ pub(crate) fn peers(plan: &Plan) -> u32 {
 
 /// Refuses a `plan` whose order of summation a batch-invariant `gemm` could not keep for every M.
 pub(crate) fn check_order(gemm: &Gemm, plan: &Plan) -> Result<()> {
-    let (k, k_tile, split) = (gemm.size[2], plan.tile[2], plan.split);
+    let k_tile = plan.tile[2];
     if !gemm.batch_invariant {
         return Ok(());
     }
@@ -32,10 +34,11 @@ pub(crate) fn check_order(gemm: &Gemm, plan: &Plan) -> Result<()> {
         plan.warps[2] == 1,
         "a batch-invariant product sums along K in one fixed order. Use one warp along K."
     );
+    let slice = gemm.invariant_slice(plan.slices());
     require!(
-        split == 1 || k.is_multiple_of((split * k_tile).into()),
-        "a batch-invariant product's slices must not depend on the tile, but a K of {k} is not {split} equal slices of \
-         whole stages of {k_tile}. Use split=1."
+        plan.slices() == 1 || slice.is_multiple_of(k_tile.into()),
+        "a batch-invariant product's slices must not depend on the tile, but stages of {k_tile} do not divide a slice of \
+         {slice}. Use a shallower tile, or split=1."
     );
     // Only `wgmma` is known to round alike whichever operand is its A. Reductions of rows and of columns differ.
     let reduces = gemm.epilogue.extras.iter().any(|extra| extra.reduction.is_some());

@@ -91,7 +91,7 @@ impl ScheduleSpec {
             item_extent,
             extent: gemm.output_extent(plan.tile),
             k_tile: plan.tile[2],
-            k_steps: gemm.size[2].div_ceil((plan.tile[2] * plan.split).into()).max(1) as u32,
+            k_steps: gemm.k_steps(plan) as u32,
             slices_in_batch: plan.has_workspace(),
             persistent: plan.persistent,
             shares: plan.streamk.then_some(shares),

@@ -1,6 +1,6 @@
 //! How an operand's tile lies in a stage, so that reading it causes no bank conflicts.
 
-use warploom_core::{DType, Result};
+use warploom_core::{DType, Result, error};
 use warploom_kernel::{Atom, SharedLayout, Swizzle};
 
 use crate::math::gcd;
@@ -42,6 +42,9 @@ fn operand_tile(
         "this atom reads only swizzled stages. Use stage=swizzled."
     );
     let layout = match plan.stage {
+        Staging::None => {
+            Err(error!(Unsupported, "stage=none is for one plain product alone. Use another stage."))?
+        }
         Staging::Plain => SharedLayout::padded(rows, row_bytes, 0),
         Staging::Padded => {
             require!(plan.loader != Loading::Tma, "TMA cannot pad a stage. Use stage=swizzled.");

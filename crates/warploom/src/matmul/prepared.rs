@@ -110,8 +110,8 @@ impl Packed {
 
 impl Matmul<'_> {
     /// Plans and compiles the product for a contiguous output. It also makes later calls of
-    /// [`run`](Self::run) warm, and gives their bits. With [`fixed_size`](Self::fixed_size), both take the best plan
-    /// for these very sizes.
+    /// [`run`](Self::run) warm, and gives their bits. From then on both take the best plan for these very sizes that
+    /// keeps those bits, which may need a kernel that [`warmup`](Self::warmup) did not compile.
     pub fn prepare(&self) -> Result<Prepared> {
         self.prepare_region(&self.fresh_output()?)
     }
@@ -130,6 +130,15 @@ impl Matmul<'_> {
         split(&outputs).and_then(|(output, extras)| self.prepare_regions(output, extras))
     }
 
+    /// The plan that [`run`](Self::run) takes now. The CPU has none.
+    #[doc(hidden)]
+    pub fn running_plan(&self) -> Result<Option<Plan>> {
+        let outputs = self.fresh_outputs()?;
+        let (output, extras) = split(&outputs)?;
+        let ready = self.lower_all(output, extras)?.ready_on(self.tensors(output, extras).device()?)?;
+        Ok(ready.map(|ready| Plan::whole(&ready.plan)))
+    }
+
     fn prepare_region(&self, output: &Region) -> Result<Prepared> {
         self.prepare_regions(output, &self.fresh_outputs()?[1..])
     }
@@ -137,7 +146,11 @@ impl Matmul<'_> {
     fn prepare_regions(&self, output: &Region, extras: &[Region]) -> Result<Prepared> {
         let (call, tensors) = (self.lower_all(output, extras)?, self.tensors(output, extras));
         let device = tensors.device()?.clone();
-        let on_gpu = call.ready_on(&device)?.map(|ready| Packed::new(&call, ready));
+        let ready = match device.gpu.filter(|_| call.step.is_none()) {
+            Some(gpu) => Some(gpu.prepared(&call.problem, &call.plan)?),
+            None => call.ready_on(&device)?,
+        };
+        let on_gpu = ready.map(|ready| Packed::new(&call, ready));
         Ok(Prepared {
             call,
             device,

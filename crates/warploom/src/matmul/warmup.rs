@@ -38,7 +38,7 @@ impl Matmul<'_> {
         };
         for most in gpu.target.kernel_set(&weight)?.rows_of_each_plan(&gpu.target.0, problem.m) {
             // A kernel that reads a vector with a number for each row depends on the powers of two in its length.
-            for rows in [0, 1, 2, 4, 7].map(|fewer| most - fewer) {
+            for rows in [0, 1, 2, 4, 7].map(|fewer| most.saturating_sub(fewer).max(1)) {
                 let problem = with_rows(&weight, rows);
                 gpu.build(&problem, gpu.target.plan(&problem, &self.settings.plan)?)?;
             }
