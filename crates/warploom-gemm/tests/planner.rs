@@ -28,6 +28,22 @@ fn a_few_rows_stream_their_weight_by_tma_as_it_lies() {
 }
 
 #[test]
+fn large_products_through_vulkan_take_the_tiles_that_measured_fastest() {
+    // An H100, as the driver describes it.
+    let mut target = Target::named("vulkan").unwrap();
+    let card = &mut target.hardware;
+    (card.sm_count, card.megahertz, card.bandwidth, card.l2_bytes) = (132, 1750, 3168, 132 * (384 << 10));
+    (card.threads_per_sm, card.shared_per_sm) = (2048, 164 << 10);
+    Arc::make_mut(&mut target.atoms).iter_mut().for_each(|atom| atom.rate *= 5);
+    for (size, tile) in [(4096, "tile=128x256x64,"), (1024, "tile=128x64x128,")] {
+        let mut problem = Problem::dense(DType::F16, &[], [size; 3]);
+        *problem.b.data_mut() = Matrix::dense(DType::F16, &[], [size; 2]);
+        let plan = plan(&problem, &target, &PartialPlan::default()).unwrap().to_string();
+        assert!(plan.contains(tile) && plan.contains("schedule=rotated"), "{plan}");
+    }
+}
+
+#[test]
 fn a_long_sum_for_one_tile_is_split_among_all_sms() {
     let plan = default_plan(F64, [8, 8, 1 << 20], false);
     let split = plan.split(',').find_map(|choice| choice.strip_prefix("split=")).unwrap();

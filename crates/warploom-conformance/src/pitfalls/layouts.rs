@@ -11,6 +11,7 @@ use crate::operand::{Operand, Values};
 
 super::rows![
     a_pipeline_reads_no_stage_past_k,
+    unmasked_loads_stay_inside_the_operands,
     an_empty_sum_writes_zeros,
     an_empty_output_is_returned,
     any_one_pointer_may_be_misaligned,
@@ -40,6 +41,25 @@ fn a_pipeline_reads_no_stage_past_k(suite: &Suite) -> Result<()> {
         let (step, depth) = (last_number("tile").unwrap_or(8), last_number("stages").unwrap_or(2));
         for k in (1..=2 * depth + 1).map(|steps: usize| steps * step).chain([104]) {
             Case { plan: plan.clone(), ..product(k) }.expect(suite, |_| k as f64)?;
+        }
+    }
+    Ok(())
+}
+
+fn unmasked_loads_stay_inside_the_operands(suite: &Suite) -> Result<()> {
+    let (m, n) = (24, 40);
+    // One step or several, whole or cut, with A along K, across it, and with its rows in reverse.
+    for (k, fills) in [(64, "2+1"), (192, "1+2"), (40, "1+2"), (168, "2+1")] {
+        for strides in [[200, 1], [1, 32], [-200, 1]] {
+            let mut case = Case::ones(F16, &[], [m, n, k]);
+            (case.a.values, case.b.values, case.output.dtype) =
+                (Values::Integers(1), Values::Integers(2), F32);
+            case.a.strides = strides.to_vec();
+            if !suite.device.is_cpu() {
+                case.plan =
+                    format!("schedule=rotated,tile=32x32x64,fills={fills},split=1,repack=no").parse()?;
+            }
+            case.verify(suite)?;
         }
     }
     Ok(())

@@ -67,6 +67,17 @@ fn hoppers_usual_plans_compute_random_epilogues() {
     }
 }
 
+/// Large products take this loop on Vulkan. Its rows past an edge are not zeros, which no epilogue may notice.
+#[test]
+fn the_rotated_loop_computes_random_products_epilogues_and_weights() {
+    for (plan, first) in [("schedule=rotated", 0), ("fills=2+1", 100), ("fills=1+2", 200)] {
+        let suite = under(&format!("atom=coopmat,{plan}"), "sim:vulkan");
+        passes(|report| suite.random(first..first + 25, report));
+        passes(|report| suite.epilogues(first..first + 25, report));
+        passes(|report| suite.quantized(first..first + 15, report));
+    }
+}
+
 /// The simulator adds as Hopper's tensor cores do, so on `sm_90a` this tests the accuracy that the card has.
 #[test]
 fn f32_in_planes_keeps_the_bound_on_hard_inputs() {

@@ -10,7 +10,7 @@ use crate::load::{self, LoadSpec};
 
 use crate::mma::{self, MmaSpec};
 use crate::pipeline::{KLoop, KLoopSpec};
-use crate::plan::{AtomKind, Loading, Plan};
+use crate::plan::{AtomKind, Loading, Plan, Schedule};
 use crate::problem::{Gemm, Scratch};
 use crate::reduce::{self, PartialsSpec, ReduceSpec};
 use crate::schedule::ScheduleSpec;
@@ -275,6 +275,10 @@ fn check_custom(plan: &Plan, custom: bool) -> Result<()> {
     require!(
         !custom || is_plain && plan.slices() == 1 && plan.warps[2] == 1 && !plan.swap && !plan.planes,
         "an accumulate step of one's own takes atom=fma and loader=sync, with no repack, swap, split or warps along K"
+    );
+    require!(
+        !custom || plan.schedule != Schedule::Rotated,
+        "schedule=rotated starts by accumulating zeros, which a step of one's own may not ignore. Use another schedule."
     );
     Ok(())
 }

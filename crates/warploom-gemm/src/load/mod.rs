@@ -1,5 +1,6 @@
 //! Producers: from an operand in global memory to its tile in a stage, by threads or by TMA.
 
+mod clamp;
 mod dequantize;
 mod prefetch;
 mod producer;
@@ -60,7 +61,9 @@ impl LoadSpec {
     pub(crate) fn registers(&self, gemm: &Gemm, plan: &Plan, stages: &StageLayout) -> u32 {
         let (Self::Threads(specs), Loading::Sync) = (self, plan.loader) else { return 0 };
         let dtype = |side: usize| gemm.operands[side].data().dtype;
-        let fetched = |side: usize| specs[side].layout.slot_count() * dtype(side).bytes() / 4;
+        // All fills but the first wait in registers while the next step's are fetched.
+        let held = |side: usize| specs[side].layout.slot_count() * (2 * specs[side].fills - 1);
+        let fetched = |side: usize| held(side) * dtype(side).bytes() / 4;
         let widens = |side: usize| is_fp8(dtype(side)) && stages.tiles[side].dtype.bytes() == 2;
         let converting = if gemm.has_codes() { 48 } else { 32 * u32::from(widens(0) || widens(1)) };
         converting + if plan.is_warp_specialized() { 0 } else { fetched(0) + fetched(1) }

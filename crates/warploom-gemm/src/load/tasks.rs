@@ -3,9 +3,10 @@
 use warploom_core::Result;
 use warploom_kernel::{Digit, Layout, Target};
 
+use super::clamp::Clamp;
 use super::widest_vector;
 use crate::math::gcd;
-use crate::plan::{Loading, Plan, Staging};
+use crate::plan::{Loading, Plan, Schedule, Staging};
 use crate::problem::Gemm;
 use crate::stage::StageLayout;
 use crate::tile::{SharedTile, deal};
@@ -14,9 +15,13 @@ use crate::tile::{SharedTile, deal};
 #[derive(Clone, Debug)]
 pub(crate) struct ThreadLoadSpec {
     pub(super) side: usize,
-    /// Which thread holds which stored element of the tile, whose extent that is.
+    /// Which thread holds which stored element of the tile in a stage, whose extent that is.
     pub layout: Layout,
     pub(super) extent: [u32; 2],
+    /// How many such tiles, one after the other along K, make a step.
+    pub fills: u32,
+    /// How its loads do without masks, if they do.
+    pub(super) clamp: Option<Clamp>,
     /// The elements in a vector, and the vectors in a task: more than one if a thread transposes them in registers.
     pub(super) vector: u32,
     pub(super) vectors: u32,
@@ -33,7 +38,8 @@ impl ThreadLoadSpec {
         side: usize,
     ) -> Result<Self> {
         let (operand, tile, vector) = (&gemm.operands[side], &stages.tiles[side], plan.vector.0[side]);
-        let (extent, axis) = (gemm.stored_extent(plan.tile, side), operand.data().axis());
+        let ([rows, depth], fills) = (gemm.stored_extent(plan.tile, side), plan.fills.0[side]);
+        let (extent, axis) = ([rows, depth / fills], operand.data().axis());
         let (name, widest) = (operand.name(), widest_vector(operand, plan, tile.axis));
         let (bytes, asynchronous) = (vector * operand.data().dtype.bytes(), plan.loader == Loading::Async);
         require!(
@@ -67,7 +73,14 @@ impl ThreadLoadSpec {
             deal_straight(extent, tile, vector, threads)
         };
         let vectors = if in_registers { layout.run(1) } else { 1 };
-        Ok(Self { side, layout, extent, vector, vectors, asynchronous })
+        // The other K loops load past the end of K.
+        let clamp = Clamp::new(gemm, plan, side).filter(|_| plan.schedule == Schedule::Rotated);
+        Ok(Self { side, layout, extent, fills, clamp, vector, vectors, asynchronous })
+    }
+
+    /// The stored elements along K in one step.
+    pub(super) fn depth(&self) -> u32 {
+        self.extent[1] * self.fills
     }
 }
 

@@ -33,15 +33,20 @@ pub(crate) struct ThreadLoader<'k> {
 /// The words of one vector, in registers.
 type Held<'k> = Vec<Variable<'k>>;
 
+/// A thread's vectors of one fill of the stage.
+type Fill<'k> = Vec<Held<'k>>;
+
 /// A loader on its way along the K range of one unit of work.
 pub(crate) struct Stream<'a, 'k> {
     loader: &'a ThreadLoader<'k>,
+    /// It starts at the thread's first vector, or under a clamp at the tile's corner.
     window: Window<'k>,
     address: Variable<'k>,
     /// The K that is left in the range.
     left: Variable<'k>,
-    /// Each vector's words, between fetch and commit.
-    held: Vec<Held<'k>>,
+    /// A step's fills from their fetch on, and all but the first from then until the stage has room for them.
+    fetched: Vec<Fill<'k>>,
+    waiting: Vec<Fill<'k>>,
     scales: Option<ScaleStream<'a, 'k>>,
 }
 
@@ -83,17 +88,19 @@ impl<'k> ThreadLoader<'k> {
         let mut window = self
             .view
             .window(&work.tile.batch, [work.tile.corner[spec.side], self.format.stored(work.k_start)]);
-        window.room[1] = window.room[1].min((work.k_steps * spec.extent[1]).to(Type::I32));
+        window.room[1] = window.room[1].min((work.k_steps * spec.depth()).to(Type::I32));
         work.k_end.inspect(|&end| window.room[1] = (end - work.k_start).to(Type::I32));
-        let window = window.moved(self.cells.origin());
+        let window = if spec.clamp.is_some() { window } else { window.moved(self.cells.origin()) };
         let words = if spec.asynchronous { 0 } else { self.vector_bytes().div_ceil(4) };
         let registers = |_| (0..words).map(|_| k.variable(Type::U32, 0)).collect();
+        let fill = |_| (0..self.tasks() * spec.vectors as usize).map(registers).collect();
         Stream {
             loader: self,
             window,
             address: k.variable(Type::I64, window.address([0, 0])),
             left: k.variable(Type::I32, window.room[1]),
-            held: (0..self.tasks() * spec.vectors as usize).map(registers).collect(),
+            fetched: (0..spec.fills).map(fill).collect(),
+            waiting: (1..spec.fills).map(fill).collect(),
             scales: self.dequantizer.as_ref().map(|dequantizer| dequantizer.start(work, self.tasks())),
         }
     }
@@ -141,9 +148,21 @@ impl<'k> Stream<'_, 'k> {
         window(self.address.get() + part.select(distances)).moved(by)
     }
 
+    /// Starts to load the vector at `offset` among a task's `cells`, and gives its words.
+    fn load(&self, cells: &Cells<'k>, offset: [u32; 2]) -> Vec<Value<'k>> {
+        let (ThreadLoader { spec, view, interleaving, distances, .. }, bytes) =
+            (self.loader, self.loader.vector_bytes());
+        let Some(clamp) = spec.clamp else { return self.window(cells).load_input(offset, bytes) };
+        let [row, column] = cells.origin();
+        let (part, row) = interleaving.source(row + offset[0]);
+        let address = self.address.get() + part.select(distances);
+        let corner = self.window.at(address, [self.window.room[0], self.left.get()]);
+        clamp.window(view, corner, [row, column], offset[1]).load_input([0, 0], bytes)
+    }
+
     /// Moves on to the next tile along K.
     fn advance(&self) {
-        let depth = self.loader.spec.extent[1];
+        let depth = self.loader.spec.depth();
         self.address.set(self.address.get() + self.loader.view.strides[1] * depth);
         self.left.set(self.left.get() - depth);
         self.scales.iter().for_each(ScaleStream::advance);
@@ -155,23 +174,30 @@ impl<'k> Stream<'_, 'k> {
             return;
         }
         self.loader.in_task(task, |cells| {
-            for (offset, registers) in self.vectors(task, cells) {
-                let words = self.window(cells).load_input(offset, self.loader.vector_bytes());
-                registers.iter().zip(words).for_each(|(register, word)| register.set(word));
+            for (fill, index) in self.fetched.iter().zip(0..) {
+                for ([row, column], registers) in self.vectors(task, cells, fill) {
+                    let words = self.load(cells, [row, column + index * self.loader.spec.extent[1]]);
+                    registers.iter().zip(words).for_each(|(register, word)| register.set(word));
+                }
             }
             self.scales.iter().for_each(|scales| scales.fetch(task, cells));
         });
     }
 
-    /// Where each vector of `task` starts among its `cells`, and the registers that hold it.
-    fn vectors(&self, task: usize, cells: &Cells<'k>) -> impl Iterator<Item = ([u32; 2], &Held<'k>)> {
+    /// Where each vector of `task` starts among its `cells`, and the registers of `fill` that hold it.
+    fn vectors<'f>(
+        &self,
+        task: usize,
+        cells: &Cells<'k>,
+        fill: &'f Fill<'k>,
+    ) -> impl Iterator<Item = ([u32; 2], &'f Held<'k>)> {
         let starts = cells.offsets.iter().copied().step_by(self.loader.spec.vector as usize);
-        starts.zip(&self.held[task * self.loader.spec.vectors as usize..])
+        starts.zip(&fill[task * self.loader.spec.vectors as usize..])
     }
 
-    /// Writes `task` to `stage`: what was fetched, or by an asynchronous copy the current tile's vector. `behind` is
+    /// Writes `task` to `stage`: what `fill` holds, or by an asynchronous copy the current tile's vector. `behind` is
     /// the number of tiles that the stream has advanced since the fetch.
-    fn commit(&self, task: usize, stage: Value<'k>, behind: u32) {
+    fn commit(&self, task: usize, fill: &Fill<'k>, stage: Value<'k>, behind: u32) {
         let ThreadLoader { k, spec, tile, .. } = self.loader;
         let address = self.loader.first + stage;
         self.loader.in_task(task, |cells| {
@@ -183,13 +209,13 @@ impl<'k> Stream<'_, 'k> {
                 return k.copy_async(to, window.address(offset), bytes, valid);
             }
             if let Some(scales) = &self.scales {
-                let (cells, weights) = scales.dequantize(task, cells, &self.held[task]);
+                let (cells, weights) = scales.dequantize(task, cells, &fill[task]);
                 return tile.write(address, &cells, &weights);
             }
             let staged = |(offset, registers): (_, &Vec<_>)| {
                 self.staged(self.window(cells), offset, registers, behind)
             };
-            tile.write(address, cells, &Vec::from_iter(self.vectors(task, cells).flat_map(staged)));
+            tile.write(address, cells, &Vec::from_iter(self.vectors(task, cells, fill).flat_map(staged)));
         });
     }
 
@@ -204,7 +230,7 @@ impl<'k> Stream<'_, 'k> {
         let ThreadLoader { k, spec, view, tile, padding, .. } = self.loader;
         let mut words: Vec<_> = registers.iter().map(|register| register.get()).collect();
         if !same_bits(view.dtype, tile.dtype) || padding.is_some() {
-            window.room[1] = window.room[1] + behind * spec.extent[1];
+            window.room[1] = window.room[1] + behind * spec.depth();
             let convert = |number: Value<'k>| {
                 let number = number.to(Type::holding(tile.dtype));
                 padding.map_or(number, |padding| window.contains(offset).select(number, padding))
@@ -221,10 +247,18 @@ impl<'k> Stream<'_, 'k> {
         self.flush(stage);
     }
 
-    /// Writes the current tile, which has been fetched, to `stage`, and moves on.
+    /// Writes the current tile, which has been fetched, to `stage`, and moves on. Any fills but its first are left
+    /// waiting.
     pub(crate) fn flush(&self, stage: Value<'k>) {
-        (0..self.tasks()).for_each(|task| self.commit(task, stage, 0));
+        (0..self.tasks()).for_each(|task| self.commit(task, &self.fetched[0], stage, 0));
+        let (waiting, fetched) = (self.waiting.iter().flatten(), self.fetched[1..].iter().flatten());
+        waiting.flatten().zip(fetched.flatten()).for_each(|(waiting, word)| waiting.set(word.get()));
         self.advance();
+    }
+
+    /// Writes number `fill` of the tile that was last flushed to `stage`.
+    pub(crate) fn flush_waiting(&self, fill: u32, stage: Value<'k>) {
+        (0..self.tasks()).for_each(|task| self.commit(task, &self.waiting[fill as usize - 1], stage, 1));
     }
 
     /// Fetches the current tile, for [`Self::flush`] or [`Self::refill`] to commit.
@@ -239,7 +273,7 @@ impl<'k> Stream<'_, 'k> {
         if !asynchronous && task == 0 {
             self.advance();
         }
-        self.commit(task, stage, 1);
+        self.commit(task, &self.fetched[0], stage, 1);
         self.fetch(task);
         if asynchronous && task + 1 == self.tasks() {
             self.advance();

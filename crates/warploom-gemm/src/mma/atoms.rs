@@ -116,8 +116,8 @@ pub(super) struct AtomMultiplier<'k> {
     /// This warp's corner in each operand's tile.
     corners: [[Value<'k>; 2]; 2],
     descriptors: Option<[Descriptor<'k>; 2]>,
-    /// Each operand's opaque fragments for a stage's first inner step. They are fixed, so that a loop can carry them.
-    leading: [Vec<Fragment<'k>>; 2],
+    /// Each operand's opaque fragments for the spec's carried step. They are fixed, so that a loop can carry them.
+    carried: [Vec<Fragment<'k>>; 2],
     accumulators: Vec<Vec<Fragment<'k>>>,
     /// This warp's buffer and its address, if opaque accumulators are exchanged.
     buffer: Option<(SharedTile, Value<'k>)>,
@@ -140,7 +140,7 @@ impl<'k> AtomMultiplier<'k> {
         let row = |_| {
             (0..atoms[1]).map(|_| shared.unwrap_or_else(|| k.fragment(atom, Role::Accumulator))).collect()
         };
-        let leading = [0, 1].map(|side| {
+        let carried = [0, 1].map(|side| {
             let count = if atom.is_opaque() { atoms[side] * spec.k_inner / atom.shape[2] } else { 0 };
             (0..count).map(|_| k.fragment(atom, ROLES[side])).collect()
         });
@@ -153,7 +153,7 @@ impl<'k> AtomMultiplier<'k> {
             atom,
             corners,
             descriptors,
-            leading,
+            carried,
             accumulators: (0..atoms[0]).map(row).collect(),
             buffer,
         }
@@ -195,7 +195,7 @@ impl<'k> Multiplier<'k> for AtomMultiplier<'k> {
         let Self { warp: Warp { k, spec, stages, .. }, atom, .. } = *self;
         let tile = &stages.layout.tiles[side];
         let ([rows, terms], [row, depth]) = (self.repeats(side), self.corners[side]);
-        let corner = [row + index * spec.tile.fragment_rows[side], depth + inner * spec.k_inner];
+        let corner = [row + index * spec.tile.fragment_rows[side], depth + spec.depth_of(side, inner)];
         let repeats = [Digit::columns(terms, atom.shape[2]), Digit::rows(rows, atom.shape[side])];
         let atoms = Layout::new([], repeats);
         let offsets = (0..atoms.slot_count()).map(|index| atoms.offset(index));
@@ -207,7 +207,7 @@ impl<'k> Multiplier<'k> for AtomMultiplier<'k> {
         let address = stages.tiles[side] + stage;
         let Some(layout) = atom.layout(ROLES[side]) else {
             let load = |(at, index): ([u32; 2], u32)| {
-                let fixed = (inner == 0).then(|| self.leading[side][index as usize]);
+                let fixed = (inner == spec.carried_step).then(|| self.carried[side][index as usize]);
                 let fragment = fixed.unwrap_or_else(|| k.fragment(atom, ROLES[side]));
                 let first = address + tile.offset(corner, at);
                 fragment.load(Space::Shared, first, tile.layout.pitch, tile.major());

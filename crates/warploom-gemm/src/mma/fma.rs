@@ -138,8 +138,10 @@ impl<'k> Multiplier<'k> for FmaMultiplier<'k> {
         let lanes = self.map.digits([0, 1].map(|axis| (axis == side).then_some(0)));
         let layout = Layout::new(lanes, [Digit::columns(spec.k_inner, 1), Digit::rows(rows, 1)]);
         let (first, run, [row, depth]) = (index * rows, self.map.run[side], self.warp.in_stage(side));
-        let corner =
-            [row + (first / run * spec.tile.blocks.step[side] + first % run), depth + inner * spec.k_inner];
+        let corner = [
+            row + (first / run * spec.tile.blocks.step[side] + first % run),
+            depth + spec.depth_of(side, inner),
+        ];
         let elements = tile.read(stages.tiles[side] + stage, &Cells::new(&layout, k.lane(), corner));
         OperandFragment::Registers(match terms(spec.dtype) {
             1 => elements.into_iter().map(|element| element.number(tile.dtype).to(self.ty)).collect(),

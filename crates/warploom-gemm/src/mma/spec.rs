@@ -20,6 +20,10 @@ pub(crate) struct MmaSpec {
     /// The K of an inner step, and a warp's inner steps in a stage.
     pub k_inner: u32,
     pub inner_steps: u32,
+    /// The inner steps for which the stage has each operand at once. They are fewer if a step fills it several times.
+    pub steps_in_a_fill: [u32; 2],
+    /// The inner step whose fragments a K loop may carry from one step to the next.
+    pub(super) carried_step: u32,
     /// How each operand's parts must lie in a stage, for their accumulators to meet in one thread.
     pub interleavings: [Interleaving; 2],
     /// Whether the warps dequantise the first operand into their fragments.
@@ -108,6 +112,7 @@ impl MmaSpec {
             Interleaving::new(gemm.operands[side].branches(), tile.span[side], tile.blocks.step[side])
         };
         let codes = gemm.operands[0].codes().filter(|_| plan.loader == Loading::Tma);
+        let inner_steps = k / (slices * k_inner);
         let mut spec = Self {
             interleavings: [interleave(0)?, interleave(1)?],
             unit,
@@ -115,7 +120,9 @@ impl MmaSpec {
             warps: plan.warps,
             tile,
             k_inner,
-            inner_steps: k / (slices * k_inner),
+            inner_steps,
+            steps_in_a_fill: plan.fills.0.map(|fills| inner_steps / fills),
+            carried_step: if plan.schedule == Schedule::Rotated { inner_steps - 1 } else { 0 },
             dequantizes: codes.is_some(),
             promotes: gemm.promotes(dtype),
             in_planes: gemm.is_in_planes(),
@@ -141,6 +148,12 @@ impl MmaSpec {
 
     pub(crate) fn atom(&self) -> Option<&Atom> {
         if let Unit::Atom(atom) = &self.unit { Some(atom) } else { None }
+    }
+
+    /// The K from a warp's first inner step to step `inner`, within the stage's tile on `side`.
+    pub(super) fn depth_of(&self, side: usize, inner: u32) -> u32 {
+        // Planes take two inner steps' room for each.
+        self.k_inner * if self.in_planes { inner } else { inner % self.steps_in_a_fill[side] }
     }
 
     /// Whether its multiplies run on after they are issued, as `wgmma` does.
@@ -169,7 +182,7 @@ impl MmaSpec {
     /// A thread's registers for accumulators and fragments, if it reads fragments by `schedule`.
     pub(crate) fn registers(&self, schedule: Schedule) -> u32 {
         // The driver reads an opaque fragment ahead only as registers come free.
-        let reads_ahead = schedule == Schedule::Prefetch && self.tile.blocks.layout.is_some();
+        let reads_ahead = schedule.reads_ahead() && self.tile.blocks.layout.is_some();
         self.tile.accumulator_registers + (1 + u32::from(reads_ahead)) * self.tile.fragment_registers
     }
 }

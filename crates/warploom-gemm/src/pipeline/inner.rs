@@ -8,7 +8,7 @@ use crate::mma::{Mma, OperandFragment};
 use crate::plan::Schedule;
 
 /// All of one inner step's fragments of A, and of B.
-type Step<'k> = [Vec<OperandFragment<'k>>; 2];
+pub(super) type Step<'k> = [Vec<OperandFragment<'k>>; 2];
 
 pub(super) struct InnerLoop<'a, 'k> {
     pub k: &'k Builder,
@@ -16,7 +16,7 @@ pub(super) struct InnerLoop<'a, 'k> {
     pub schedule: Schedule,
 }
 
-/// A stage's first fragments, which were read while the stage before it was still being multiplied.
+/// The fragments of one inner step, which one step of K reads and the next multiplies.
 pub(super) struct Carried<'k>([Vec<Held<'k>>; 2]);
 
 enum Held<'k> {
@@ -33,8 +33,15 @@ impl<'k> InnerLoop<'_, 'k> {
         [0, 1].map(|side| of(side).collect())
     }
 
-    fn multiply(&self, [a, b]: &Step<'k>) {
-        self.mma.multiply((0, a), (0, b), self.k.constant(Type::Bool, true));
+    pub(super) fn multiply(&self, step: &Step<'k>) {
+        self.multiply_rows(step, 0..step[0].len());
+    }
+
+    /// Multiplies only those of the fragments of A whose indices are in `rows`.
+    pub(super) fn multiply_rows(&self, [a, b]: &Step<'k>, rows: Range<usize>) {
+        if !rows.is_empty() {
+            self.mma.multiply((rows.start as u32, &a[rows]), (0, b), self.k.constant(Type::Bool, true));
+        }
     }
 
     /// Multiplies `stage`, calling `before` ahead of each inner step. Asynchronous multiplies are left in flight as
@@ -55,7 +62,9 @@ impl<'k> InnerLoop<'_, 'k> {
                 before(inner);
                 self.multiply(&self.load(stage, inner));
             }),
-            Schedule::Prefetch => self.multiply(&self.all_but_last(stage, self.load(stage, 0), before)),
+            Schedule::Prefetch | Schedule::Rotated => {
+                self.multiply(&self.all_but_last(stage, self.load(stage, 0), before))
+            }
             Schedule::Interleaved => steps.for_each(|inner| {
                 before(inner);
                 self.interleave(stage, inner);
@@ -97,14 +106,7 @@ impl<'k> InnerLoop<'_, 'k> {
     /// read in place, so another inner step must come between two reads of them.
     pub(super) fn carry(&self, stage: Value<'k>) -> Option<Carried<'k>> {
         let can_hold = self.mma.spec.tile.blocks.layout.is_some() || self.mma.spec.inner_steps > 1;
-        let hold = |fragment: OperandFragment<'k>| match fragment {
-            OperandFragment::Registers(all) => {
-                Held::Variables(all.into_iter().map(|it| self.k.variable(it.ty(), it)).collect())
-            }
-            opaque => Held::Fixed(opaque),
-        };
-        (can_hold && self.schedule == Schedule::Prefetch)
-            .then(|| Carried(self.load(stage, 0).map(|fragments| fragments.into_iter().map(hold).collect())))
+        (can_hold && self.schedule == Schedule::Prefetch).then(|| Carried::new(self.k, self.load(stage, 0)))
     }
 
     /// Like [`Self::run`], from `carried` fragments. Once `stage` has been read it calls `next_stage`, and carries
@@ -113,26 +115,40 @@ impl<'k> InnerLoop<'_, 'k> {
     pub(super) fn run_carried(
         &self,
         stage: Value<'k>,
-        Carried(carried): &Carried<'k>,
+        carried: &Carried<'k>,
         before: impl FnMut(u32),
         next_stage: impl FnOnce(&mut dyn FnMut()) -> Value<'k>,
     ) {
-        let first = carried.each_ref().map(|held| held.iter().map(Held::get).collect());
-        let [a, b] = self.all_but_last(stage, first, before);
-        let multiply = |rows: Range<usize>| {
-            if !rows.is_empty() {
-                self.mma.multiply((rows.start as u32, &a[rows]), (0, &b), self.k.constant(Type::Bool, true));
-            }
-        };
+        let last = self.all_but_last(stage, carried.get(), before);
         let mut done = 0;
         let next = next_stage(&mut || {
-            done = a.len() / 2;
-            multiply(0..done);
+            done = last[0].len() / 2;
+            self.multiply_rows(&last, 0..done);
         });
         let next = self.load(next, 0);
-        multiply(done..a.len());
+        self.multiply_rows(&last, done..last[0].len());
         self.end_stage(stage);
-        carried.iter().flatten().zip(next.iter().flatten()).for_each(|(held, fragment)| held.set(fragment));
+        carried.set(&next);
+    }
+}
+
+impl<'k> Carried<'k> {
+    pub(super) fn new(k: &'k Builder, step: Step<'k>) -> Self {
+        let hold = |fragment: OperandFragment<'k>| match fragment {
+            OperandFragment::Registers(all) => {
+                Held::Variables(all.into_iter().map(|it| k.variable(it.ty(), it)).collect())
+            }
+            opaque => Held::Fixed(opaque),
+        };
+        Self(step.map(|fragments| fragments.into_iter().map(hold).collect()))
+    }
+
+    pub(super) fn get(&self) -> Step<'k> {
+        self.0.each_ref().map(|held| held.iter().map(Held::get).collect())
+    }
+
+    pub(super) fn set(&self, step: &Step<'k>) {
+        self.0.iter().flatten().zip(step.iter().flatten()).for_each(|(held, fragment)| held.set(fragment));
     }
 }
 

@@ -3,6 +3,7 @@
 use warploom_kernel::{Builder, Type, Value};
 
 use super::inner::InnerLoop;
+use super::rotated::RotatedLoop;
 use super::{KLoop, KLoopSpec};
 use crate::load::{Stream, ThreadLoader};
 use crate::mma::Mma;
@@ -32,6 +33,7 @@ impl<'a, 'k> LockstepLoop<'a, 'k> {
         match spec.kind {
             KLoop::SingleStage => this.single_stage(),
             KLoop::RegisterStaged => this.register_staged(spec.has_spare_registers),
+            KLoop::Rotated => RotatedLoop::run(&this.inner, &this.streams, this.k_steps),
             KLoop::Multistage => this.multistage(mma.warp.stages.layout),
             kind => unreachable!("{kind:?} is warp-specialised"),
         }

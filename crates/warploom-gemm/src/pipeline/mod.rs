@@ -3,6 +3,7 @@
 mod alternating;
 mod inner;
 mod lockstep;
+mod rotated;
 mod specialized;
 mod stagger;
 
@@ -15,13 +16,15 @@ pub(crate) use stagger::lead_between_tiles;
 use crate::mma::MmaSpec;
 use crate::plan::{Loading, Plan, Schedule};
 
-/// Every K loop. In the first three, all warps both load and multiply. The others are warp-specialised.
+/// Every K loop. In the first four, all warps both load and multiply. The others are warp-specialised.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(crate) enum KLoop {
     /// Load, barrier, multiply, barrier.
     SingleStage,
     /// One stage, and the next tile waiting in registers.
     RegisterStaged,
+    /// The same with one batch of loads in each step, and multiplies that are carried over to the next.
+    Rotated,
     /// A ring, in which the stage just read is refilled while the next is multiplied.
     Multistage,
     /// Consumers wait for a stage, multiply it and release it. Asynchronous multiplies run on into the next step.
@@ -40,6 +43,7 @@ impl KLoop {
     /// The loop that `plan` takes with `mma`.
     pub(crate) fn of(plan: &Plan, mma: &MmaSpec) -> Result<Self> {
         let kind = match plan.stages {
+            _ if plan.schedule == Schedule::Rotated => rotated::check(plan, mma).map(|()| Self::Rotated)?,
             _ if mma.is_asynchronous() && mma.dequantizes && mma.promotes => Self::Rounded,
             _ if mma.is_asynchronous() && mma.dequantizes => Self::Dequantizing,
             _ if mma.is_asynchronous() && mma.in_planes => Self::Planes,

@@ -101,6 +101,8 @@ keys! {
     stage: Staging,
     /// The stages in the ring.
     stages: u32,
+    /// How often each step of K fills the stage with A, and with B. The stage holds that share of the tile's K.
+    fills: Pair = Pair([1; 2]),
     /// The steps of K that are prefetched to L2 while the previous kernel is still running.
     warm: u8 = 0,
     /// How the output is written.
@@ -203,6 +205,7 @@ impl Plan {
             "multicast" | "ahead" | "lead" => self.loader == Loading::Tma,
             "pingpong" | "defer" => self.is_warp_specialized(),
             "planes" => self.planes,
+            "fills" => self.schedule == Schedule::Rotated,
             "spread" => self.spread,
             "streamk" => self.streamk,
             "reduce" => self.split > 1,

@@ -70,6 +70,8 @@ choices! {
         Prefetch = "prefetch",
         /// Each fragment is multiplied as soon as it is read.
         Interleaved = "interleaved",
+        /// As `Prefetch`, but half of a step's last multiplies wait for the next step, whose loads they hide.
+        Rotated = "rotated",
     }
     Loading {
         /// Through registers.
@@ -101,6 +103,13 @@ choices! {
         Global = "global",
         /// In the shared memory of a cluster.
         Cluster = "cluster",
+    }
+}
+
+impl Schedule {
+    /// Whether fragments are read an inner step ahead of their multiplies.
+    pub(crate) fn reads_ahead(self) -> bool {
+        matches!(self, Self::Prefetch | Self::Rotated)
     }
 }
 

@@ -122,8 +122,8 @@ impl<'a> Run<'a> {
         let refills = self.steps * tiles >= stages.max(2.0);
 
         // Registers hold one tile in flight, however many stages there are.
-        let in_registers =
-            plan.loader == Loading::Sync && matches!(costs.k_loop, KLoop::RegisterStaged | KLoop::Multistage);
+        let in_registers = plan.loader == Loading::Sync
+            && matches!(costs.k_loop, KLoop::RegisterStaged | KLoop::Rotated | KLoop::Multistage);
         let in_flight = if in_registers { 1.0 } else { (stages - 1.0).max(0.6) };
         let waiting = when(refills, (latency + incoming) / (in_flight * together));
         overlap(overlap(busy, incoming, c.load_penalty), waiting, penalty)

@@ -39,13 +39,17 @@ macro_rules! decide {
 /// The bytes that DRAM delivers for each SM in the pause between two kernels, which are worth prefetching to L2.
 const PREFETCH_BYTES: u32 = 112 << 10;
 
+/// The least multiply-adds in a step, times the bytes of an element, that hide the latency of loads begun in that step.
+const ROTATED_STEP: u32 = 128 * 128 * 128;
+
 const ALL: bool = true;
 const FIRST: bool = false;
 const EITHER: [bool; 2] = [false, true];
 const REPACKS: [[bool; 2]; 4] = [[false, false], [true, false], [false, true], [true, true]];
 const LOADERS: [Loading; 3] = [Loading::Tma, Loading::Async, Loading::Sync];
 const STAGINGS: [Staging; 3] = [Staging::Swizzled, Staging::Padded, Staging::Plain];
-const SCHEDULES: [Schedule; 3] = [Schedule::Prefetch, Schedule::Simple, Schedule::Interleaved];
+const SCHEDULES: [Schedule; 4] =
+    [Schedule::Prefetch, Schedule::Simple, Schedule::Interleaved, Schedule::Rotated];
 const STORES: [Store; 4] = [Store::Tma, Store::Shifted, Store::Staged, Store::Direct];
 const MAPS: [ThreadMap; 4] =
     [ThreadMap::Interleaved, ThreadMap::Strided, ThreadMap::Block, ThreadMap::Single];
@@ -67,7 +71,8 @@ pub(super) const DECISIONS: &[Decision] = &[
     decide!(FIRST, Mma, lanes, |search, plan| (tilings::lanes(search, plan), [])),
     decide!(FIRST, Mma, kstep, |search, plan| ([tilings::kstep(search, plan)], [plan.shape[2], 4])),
     decide!(FIRST, Mma, stage, |search, plan| (search.stagings(plan), STAGINGS)),
-    decide!(FIRST, Mma, schedule, |_, plan| (schedules(plan), SCHEDULES)),
+    decide!(FIRST, Mma, schedule, |search, plan| (search.schedules(plan), SCHEDULES)),
+    decide!(FIRST, Mma, fills, |_, plan| (fills(plan), [])),
     decide!(FIRST, Load, loaders, |_, _| ([Pair([0; 2])], [Pair([2; 2])])),
     decide!(FIRST, Load, vector, |search, plan| ([search.vectors(plan)], [])),
     decide!(FIRST, Load, multicast, |_, _| ([[1; 2]], [])),
@@ -107,11 +112,33 @@ pub(super) fn alternatives(fixed: &PartialPlan) -> Vec<PartialPlan> {
     all
 }
 
-fn schedules(plan: &Plan) -> Vec<Schedule> {
-    SCHEDULES[usize::from(is_wgmma(plan))..2].into()
+/// One fill, or where that does not fit, two of the smaller operand, which has less to keep in registers.
+fn fills(plan: &Plan) -> Vec<Pair> {
+    let halved = if plan.tile[0] <= plan.tile[1] { [2, 1] } else { [1, 2] };
+    [Pair([1; 2]), Pair(halved)][..1 + usize::from(plan.schedule == Schedule::Rotated)].into()
 }
 
 impl Search<'_> {
+    /// Whether a block has so little shared memory that a second stage would cost it a large tile.
+    fn is_short_of_shared(&self) -> bool {
+        self.target.hardware.shared_per_block < 64 << 10
+    }
+
+    /// Whether large tiles of the atom of `plan` should take `schedule=rotated`, which needs many registers.
+    pub(super) fn rotates(&self, plan: &Plan) -> bool {
+        let has_registers = self.target.hardware.spill_free_registers.is_none();
+        let is_opaque = self.family_atoms(plan).any(Atom::is_opaque);
+        is_opaque && self.is_short_of_shared() && has_registers && !self.promotes(plan)
+    }
+
+    fn schedules(&self, plan: &Plan) -> Vec<Schedule> {
+        let is_long = plan.tile.iter().product::<u32>() >= ROTATED_STEP / self.staged_type(plan).bytes();
+        let rotates =
+            is_long && self.rotates(plan) || self.fixed.fills.is_some_and(|fills| fills.0 != [1; 2]);
+        let usual = SCHEDULES[usize::from(is_wgmma(plan))..2].iter().copied();
+        rotates.then_some(Schedule::Rotated).into_iter().chain(usual).collect()
+    }
+
     /// M, N and K of the kernel of `plan`, with the fewest rows and with the most.
     pub(super) fn sizes(&self, plan: &Plan) -> [[u64; 3]; 2] {
         [self.fewest_rows, self.gemm.rows()].map(|rows| self.gemm.size_with(rows, plan.swap))
@@ -465,11 +492,11 @@ impl Search<'_> {
         let first =
             if self.decodes_fragments(plan) { self.gemm.stored_extent(plan.tile, 1)[1].max(1) } else { row };
         let bytes = plan.tile[0] * first + plan.tile[1] * row;
-        // Overwriting one stage is as fast as having two, so it is worth a barrier where that allows a larger tile.
-        let is_scarce = self.target.hardware.shared_per_block < 64 << 10;
         let steps = self.gemm.size[2].div_ceil(plan.tile[2].into()).clamp(1, 16) as u32;
         let (least, useful) = match plan.loader {
-            Loading::Sync if is_scarce && plan.schedule == Schedule::Prefetch => (1, 1),
+            _ if plan.schedule == Schedule::Rotated => (1, 1),
+            // Overwriting one stage is as fast as having two, so it is worth a barrier where that allows a larger tile.
+            Loading::Sync if self.is_short_of_shared() && plan.schedule == Schedule::Prefetch => (1, 1),
             Loading::Tma => (2, 16),
             // A ring fills all of its stages but one at the start, if only with zeros.
             Loading::Async if steps == 1 && !plan.is_warp_specialized() => (1, 1),

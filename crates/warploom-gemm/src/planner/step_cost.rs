@@ -10,7 +10,7 @@ use super::quantized::decoding_factor;
 use crate::compose::Design;
 use crate::load::LoadSpec;
 use crate::math::gcd;
-use crate::plan::{AtomKind, Loading, Schedule, Staging};
+use crate::plan::{AtomKind, Loading, Staging};
 
 /// The multiply-adds by one SM in one cycle, with the atom or the FMAs of `design`.
 pub(super) fn rate(design: &Design, target: &Target) -> f64 {
@@ -29,8 +29,8 @@ pub(super) fn rate(design: &Design, target: &Target) -> f64 {
 pub(super) fn busy(design: &Design, target: &Target, c: &Constants) -> [f64; 2] {
     let Design { plan, mma, stages, .. } = design;
     let ([m, n, k], warps) = (plan.tile.map(f64::from), f64::from(plan.consumer_warps()));
-    let [along_k, staged] =
-        [stages.tiles.map(|tile| tile.axis as f64), stages.tiles.map(|tile| tile.layout.bytes().into())];
+    let along_k = stages.tiles.map(|tile| tile.axis as f64);
+    let staged = [0, 1].map(|side| f64::from(stages.tiles[side].layout.bytes() * plan.fills.0[side]));
     let slowness = 1.0 + when(mma.atom().is_none(), c.fma_along_k * (along_k[0] + along_k[1]));
     let math = m * n * k / rate(design, target) * slowness + dequantizing(design, c) + promoting(design, c);
     let fragments = f64::from(mma.tile.fragment_registers * mma.inner_steps);
@@ -84,8 +84,7 @@ pub(super) fn busy(design: &Design, target: &Target, c: &Constants) -> [f64; 2] 
             };
             let issue = instructions * warps / 4.0 * share;
             let shared = (reading + staged[0] * a.passes + staged[1] * b.passes) / SHARED_RATE + accessing;
-            let wait =
-                if plan.schedule == Schedule::Prefetch { c.prefetched_wait } else { c.unprefetched_wait };
+            let wait = if plan.schedule.reads_ahead() { c.prefetched_wait } else { c.unprefetched_wait };
             let time = overlap(math + issue, shared, beside)
                 * (4.0 / active).max(1.0)
                 * (1.0 + waiting * wait / active);
@@ -123,7 +122,8 @@ impl ThreadLoads {
     fn new(Design { plan, gemm, mma, stages, load, .. }: &Design, c: &Constants, side: usize) -> Self {
         let LoadSpec::Threads(specs) = load else { return Self { passes: 1.0, ..Self::default() } };
         let (data, tile, vector) = (gemm.operands[side].data(), stages.tiles[side], plan.vector.0[side]);
-        let (elements, bytes) = (specs[side].layout.slot_count(), vector * data.dtype.bytes());
+        let (elements, bytes) =
+            (specs[side].layout.slot_count() * specs[side].fills, vector * data.dtype.bytes());
         let (transposes, is_sync) = (tile.axis != data.axis(), plan.loader == Loading::Sync);
         let widens = tile.dtype.bytes() != data.dtype.bytes() && gemm.operands[side].codes().is_none();
         let each = |load: f64, element: f64| f64::from(elements) * (load / f64::from(vector) + element);

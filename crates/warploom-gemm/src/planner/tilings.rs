@@ -138,7 +138,9 @@ pub(super) fn tiles(search: &Search<'_>, plan: &Plan) -> (Vec<[u32; 3]>, Vec<[u3
                 AtomKind::Fma if m * n >= 128 * 128 => &[32, 64],
                 AtomKind::Fma if is_brief => &[32, 64, 128],
                 AtomKind::Fma => &[64, 128],
-                AtomKind::Matrix(_) if m + n <= 96 => &[64, 128, 256],
+                AtomKind::Matrix(_) if m + n <= 96 || m * n == 128 * 64 && search.rotates(plan) => {
+                    &[64, 128, 256]
+                }
                 AtomKind::Matrix(_) => &[64, 128],
             };
             let needed = size[2].next_power_of_two().clamp(least_depth.into(), 1024) as u32;

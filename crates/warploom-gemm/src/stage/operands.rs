@@ -4,7 +4,7 @@ use warploom_core::{DType, Result, error};
 use warploom_kernel::{Atom, SharedLayout, Swizzle};
 
 use crate::math::gcd;
-use crate::plan::{Loading, Plan, Staging};
+use crate::plan::{Loading, Plan, Schedule, Staging};
 use crate::problem::Gemm;
 use crate::tile::SharedTile;
 
@@ -21,11 +21,35 @@ pub(crate) fn operand_tiles(
         "codes come in runs of {run}, which do not divide the tile's K of {k_tile}"
     );
     let tile = |side: usize| {
+        let fills = fills(gemm, plan, side)?;
         let is_dequantized = plan.loader != Loading::Tma && gemm.operands[side].codes().is_some();
         let [rows, stored] = gemm.stored_extent(plan.tile, side);
-        operand_tile(plan, atom, side, [rows, if is_dequantized { k_tile } else { stored }], staged[side])
+        operand_tile(
+            plan,
+            atom,
+            side,
+            [rows, if is_dequantized { k_tile } else { stored / fills }],
+            staged[side],
+        )
     };
     Ok([tile(0)?, tile(1)?])
+}
+
+/// How often a step of `plan` fills the stage with the operand on `side`, or why it cannot.
+fn fills(gemm: &Gemm, plan: &Plan, side: usize) -> Result<u32> {
+    let (fills, k_tile, k_inner) = (plan.fills.0[side], plan.tile[2], plan.kstep);
+    if fills == 1 {
+        return Ok(1);
+    }
+    require!(
+        plan.schedule == Schedule::Rotated && plan.warps[2] == 1 && gemm.operands[side].codes().is_none(),
+        "several fills need schedule=rotated, one warp along K, and an operand that is not quantised. Use fills=1."
+    );
+    require!(
+        k_tile.is_multiple_of(fills * k_inner),
+        "a K of {k_tile} does not divide into {fills} fills of whole inner steps of {k_inner}"
+    );
+    Ok(fills)
 }
 
 fn operand_tile(

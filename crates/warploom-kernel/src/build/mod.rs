@@ -103,6 +103,7 @@ impl Builder {
             threads,
             warp_size: target.hardware.warp_size,
             blocks_per_sm: 1,
+            pins_loads: false,
             parameters: Vec::new(),
             parameter_names: Vec::new(),
             shared: Vec::new(),
@@ -147,6 +148,13 @@ impl Builder {
     /// Asks the target's compiler to leave registers for `blocks` blocks on an SM.
     pub fn set_blocks_per_core(&self, blocks: u32) {
         self.state.borrow_mut().kernel.blocks_per_sm = blocks.max(1);
+    }
+
+    /// Asks a Vulkan driver to leave loads of read-only memory about where they are, and not to start them as early as it
+    /// can. Other targets ignore it.
+    #[doc(hidden)]
+    pub fn pin_loads(&self) {
+        self.state.borrow_mut().kernel.pins_loads = true;
     }
 
     /// Drops dead code, verifies the kernel, and gives its launch on `blocks` blocks.

@@ -104,6 +104,8 @@ pub struct Kernel {
     pub(crate) warp_size: u32,
     /// The blocks that should fit on one SM, which bounds the registers that the compiler may use.
     pub(crate) blocks_per_sm: u32,
+    /// Whether a Vulkan driver is kept from knowing that read-only memory is so, and thus from moving its loads far.
+    pub(crate) pins_loads: bool,
     pub(crate) parameters: Vec<Parameter>,
     pub(crate) parameter_names: Vec<String>,
     pub(crate) shared: Vec<SharedBuffer>,
@@ -153,7 +155,8 @@ impl Kernel {
     pub fn fingerprint(&self) -> u128 {
         let half = |salt: u8| {
             let mut hasher = DefaultHasher::new();
-            (salt, &self.name, self.threads, self.warp_size, self.blocks_per_sm).hash(&mut hasher);
+            (salt, &self.name, self.threads, self.warp_size, self.blocks_per_sm, self.pins_loads)
+                .hash(&mut hasher);
             (&self.parameters, &self.shared, &self.values, &self.variables).hash(&mut hasher);
             (&self.fragments, &self.body).hash(&mut hasher);
             u128::from(hasher.finish())

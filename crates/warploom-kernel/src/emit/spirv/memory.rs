@@ -187,7 +187,7 @@ impl Emitter<'_> {
 
     /// The type of global memory as elements of one type.
     fn global_view(&mut self, space: Space, ty: Ty, bytes: u32) -> Word {
-        let m = &mut self.module;
+        let (m, is_movable) = (&mut self.module, space == Space::ReadOnly && !self.kernel.pins_loads);
         *self.views.entry((space, bytes)).or_insert_with(|| {
             match bytes {
                 1 => m.require(Capability::StorageBuffer8BitAccess),
@@ -195,7 +195,7 @@ impl Emitter<'_> {
                 _ => {}
             }
             let array = m.array(ty, None, Some(bytes));
-            m.block(&[(array, 0)], (space == Space::ReadOnly).then_some(Decoration::NonWritable))
+            m.block(&[(array, 0)], is_movable.then_some(Decoration::NonWritable))
         })
     }
 }
