@@ -7,6 +7,18 @@ use super::Value;
 use crate::ir::Unary;
 use crate::{Capability, Type};
 
+/// A polynomial for `-ln(erfc x) / x` from 0 to 6, from its highest power down. It is the minimax fit for the error in
+/// `erfc x` itself, which is 6e-17 before rounding.
+#[rustfmt::skip]
+const ERFC_EXPONENT: [f64; 21] = [
+    -1.4386552973644072e-13, 6.078841905015042e-12, -1.197825246932646e-10, 1.4614418772717784e-9,
+    -1.234650847442301e-8, 7.633211482659289e-8, -3.541656985582409e-7, 1.2311705422520173e-6,
+    -3.057944511298204e-6, 4.39441475368072e-6, 1.9291626485753604e-6, -2.8612841505784122e-5,
+    6.383764767430048e-5, 2.617515874609798e-5, -0.0005902267275085894, 0.0016962315777957076,
+    -0.00020919908187823474, -0.01912844650268216, 0.10277260326739851, 0.6366197723687751,
+    1.1283791670954981,
+];
+
 /// How accurate a function must be.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 #[non_exhaustive]
@@ -58,9 +70,7 @@ impl Value<'_> {
         let x = self.max(-800.0).min(800.0);
         let n = (x * LOG2_E).to(Type::I32);
         let r = n.to(Type::F64).mul_add(-LN_2_TAIL, n.to(Type::F64).mul_add(-LN_2, x));
-        let series = (1..=13).rev().fold(self.builder.constant(Type::F64, 1), |sum, term| {
-            sum.mul_add(r * f64::from(term).recip(), 1.0)
-        });
+        let series = r.polynomial((0..=13).rev().map(|power| factorial(power).recip()));
         let power =
             |n: Self| self.builder.constant(Type::U32, 0).join((n + 1023).to(Type::U32) << 20, Type::F64);
         self.eq(self).select(series * power(n >> 1) * power(n - (n >> 1)), self)
@@ -147,13 +157,11 @@ impl Value<'_> {
         let (k, ty) = (self.builder, self.ty());
         let x = self.abs().min(6.0);
         let magnitude = if ty == Type::F64 {
-            // erf x = 2/√π · exp(-x²) · Σ 2ⁿ x²ⁿ⁺¹ / (2n + 1)!!, whose terms are all positive.
-            let (term, sum) = (k.variable(ty, x), k.variable(ty, x));
-            k.for_step(3, 220, 2, |odd| {
-                term.set(term.get() * (x * x * 2.0) / odd.to(ty));
-                sum.set(sum.get() + term.get());
-            });
-            (sum.get() * (-(x * x)).exp() * FRAC_2_SQRT_PI).min(1.0)
+            // Near zero the difference from 1 cancels, and the Taylor series is short.
+            let term =
+                |n: u32| (-1.0_f64).powi(n as i32) * FRAC_2_SQRT_PI / (factorial(n) * f64::from(2 * n + 1));
+            let series = (x * x).polynomial((0..7).rev().map(term)) * x;
+            x.lt(0.125).select(series, -(-x * x.polynomial(ERFC_EXPONENT)).exp() + 1.0)
         } else {
             // Abramowitz and Stegun, formula 7.1.26; near zero, where that cancels, the Taylor series.
             let t = x.mul_add(0.327_591_1, 1.0).recip();
@@ -166,6 +174,13 @@ impl Value<'_> {
         self.lt(0.0).select(-magnitude, self.gt(0.0).select(magnitude, self))
     }
 
+    /// The polynomial in this float that has these `coefficients`, from that of the highest power down.
+    #[track_caller]
+    fn polynomial(self, coefficients: impl IntoIterator<Item = f64>) -> Self {
+        let constants = coefficients.into_iter().map(|it| self.builder.constant(self.ty(), it));
+        constants.reduce(|sum, next| sum.mul_add(self, next)).expect("a polynomial has a coefficient")
+    }
+
     fn is_coarse(self, precision: Precision) -> bool {
         precision == Precision::Coarse
             && self.ty() == Type::F32
@@ -173,11 +188,14 @@ impl Value<'_> {
     }
 }
 
+fn factorial(n: u32) -> f64 {
+    (1..=n).map(f64::from).product()
+}
+
 /// `ln(m) / s` for `s = (m - 1) / (m + 1)`, from the first `terms` of the series of `ln m = 2 atanh s`.
 #[track_caller]
 fn ln_series(s: Value<'_>, terms: u32) -> Value<'_> {
-    let zero = s.builder.constant(s.ty(), 0);
-    (0..terms).rev().fold(zero, |sum, term| sum.mul_add(s * s, 2.0 / f64::from(2 * term + 1)))
+    (s * s).polynomial((0..terms).rev().map(|term| 2.0 / f64::from(2 * term + 1)))
 }
 
 #[cfg(test)]
@@ -189,7 +207,8 @@ mod tests {
     #[test]
     fn functions_meet_their_stated_accuracy() {
         type Pair = (fn(Value<'_>) -> Value<'_>, fn(f64) -> f64);
-        let pairs: [Pair; 4] = [
+        let pairs: [Pair; 5] = [
+            (|x| x.erf(), libm::erf),
             (|x| x.exp(), f64::exp),
             (|x| x.ln(), f64::ln),
             (|x| x.tanh(Precision::Full), f64::tanh),
