@@ -1,6 +1,7 @@
 //! The small kernels that run before or after the main one.
 
 mod elementwise;
+mod peak;
 mod planes;
 mod quantize;
 mod reduction;

@@ -7,6 +7,7 @@ use warploom_core::{Code, DType, Matrix, Result, Scalar, element, ensure};
 use warploom_kernel::{Builder, Capability, Digit, Launch, Layout, Program, Space, Target, Type, Value};
 
 use super::elementwise::block_threads;
+use super::peak::{ClusterPeak, largest_of};
 use crate::decode::bytes;
 use crate::problem::{BLOCK, RUN, Repacked, SIZE_LIMIT, Tensor};
 use crate::schedule::{BatchIndex, Divisor, await_previous_kernel, let_next_kernel_start};
@@ -15,9 +16,14 @@ use crate::tile::{Cells, Element, View, Window};
 /// The codes that a thread writes at once, and the most such vectors that it holds.
 const VECTOR: u32 = 16;
 const MOST_HELD: u32 = 4;
-/// The most threads that share a span, and the most findings that one compares through shared memory at once.
+/// The most threads of a block that share a span which they can hold. An SM then has room for several blocks, and some
+/// load while the others round.
+const USUAL_SHARERS: u32 = 256;
+/// The most threads of a block that share any span.
 const MOST_SHARERS: u32 = 512;
-const FAN: u32 = 16;
+/// Where the target has clusters, the vectors of a long span for each block, and the most blocks that share one.
+const BLOCK_VECTORS: u32 = 512;
+const MOST_BLOCKS: u32 = 4;
 
 /// The program that quantises an `[m, k]` matrix to e4m3, e5m2 or i8, in spans of 128 or, if `span >= k`, of a row.
 ///
@@ -82,12 +88,10 @@ impl<'a> Quantize<'a> {
             self.spans().max(columns) < SIZE_LIMIT,
             "{rows}x{columns} is too large to quantise on a GPU"
         );
-        let most = 1 << target.hardware.max_threads.min(MOST_SHARERS).ilog2();
-        let sharers = self.length().div_ceil(VECTOR).next_power_of_two().clamp(BLOCK / VECTOR, most);
-        let threads = sharers.max(1 << block_threads(target).ilog2());
+        let sharing @ Sharing { sharers, threads, blocks } = Sharing::new(self.length(), target);
         let k = Builder::new("quantize", target, threads);
-        self.run(&k, sharers, threads);
-        k.finish((self.spans() as u32).div_ceil(threads / sharers))
+        self.run(&k, sharing);
+        k.finish((self.spans() as u32).div_ceil(threads / sharers).saturating_mul(blocks))
     }
 
     /// The spans in all rows of all matrices.
@@ -100,47 +104,53 @@ impl<'a> Quantize<'a> {
         if self.scales.size[1] == 1 { self.to.size[1] as u32 } else { BLOCK }
     }
 
-    /// The kernel, in blocks of `threads`, of which `sharers` take a span.
-    fn run<'k>(&self, k: &'k Builder, sharers: u32, threads: u32) {
+    fn run<'k>(&self, k: &'k Builder, Sharing { sharers, threads, blocks }: Sharing) {
         let [input, codes, scales] = [self.from, self.to, self.scales].map(|tensor| View::new(k, tensor));
-        let (index, sharer) = (k.block() * (threads / sharers) + k.thread() / sharers, k.thread() % sharers);
+        let cluster = (blocks > 1).then(|| ClusterPeak::new(k, blocks, threads));
+        let index = k.block() / blocks * (threads / sharers) + k.thread() / sharers;
+        let sharer = k.block() % blocks * sharers + k.thread() % sharers;
         let [rows, spans] = self.scales.size.map(|size| size as u32);
         let (batch, within) = BatchIndex::new(k, self.batch, rows * spans).split(index);
         let (row, span) = Divisor::new(k, "spans", spans).divide(within);
         // Threads past the last span take a row past the edge, so that all reach the barrier.
         let row = index.lt(k.argument(self.spans() as u32).named("all_spans")).select(row, SIZE_LIMIT as u32);
+        let (first, stride) = (sharer * VECTOR, blocks * sharers * VECTOR);
+        let held_columns = Some(self.length().div_ceil(stride))
+            .filter(|&count| count <= MOST_HELD)
+            .map(|count| Vec::from_iter((0..count).map(|index| first + index * stride)));
         let_next_kernel_start(k);
+        if let Some(columns) = held_columns.as_ref().filter(|_| self.gather.is_none() && input.axis == 1) {
+            prefetch(input.window(&batch, [row, span * BLOCK]), columns, threads);
+        }
         await_previous_kernel(k);
         let source = input.window(&batch, [self.source_row(&batch, row), span * BLOCK]);
         let vectors = Vectors { input: &input, source, order: self.order };
-        let (first, stride) = (sharer * VECTOR, sharers * VECTOR);
-        let held = Some(self.length().div_ceil(stride)).filter(|&count| count <= MOST_HELD).map(|count| {
-            Vec::from_iter((0..count).map(|index| first + index * stride).map(|at| (at, vectors.read(at))))
-        });
-        let each_vector = |body: &dyn Fn(Value<'k>, &[Value<'k>])| match &held {
-            Some(held) => held.iter().for_each(|(column, numbers)| body(*column, numbers)),
+        let held = held_columns.map(|all| Vec::from_iter(all.into_iter().map(|at| (at, vectors.read(at)))));
+        let each_vector = |body: &dyn Fn(Value<'k>, &[Element<'k>])| match &held {
+            Some(held) => held.iter().for_each(|(column, elements)| body(*column, elements)),
             None => k.for_step(first, k.argument(self.length()).named("span_length"), stride, |column| {
                 body(column, &vectors.read(column));
             }),
         };
 
-        // Magnitudes order as their bits do, with NaN above infinity, where a float's maximum would drop it.
+        // Magnitudes order as their bits do, with NaN above infinity, where a float's maximum would drop it. The elements
+        // stay packed meanwhile, so that they take few registers.
         let peak = k.variable(Type::U32, 0);
-        each_vector(&|_, numbers| {
-            peak.set(numbers.iter().fold(peak.get(), |peak, x| peak.max(x.bitcast(Type::U32) & 0x7FFF_FFFF)));
+        each_vector(&|_, elements| {
+            peak.set(elements.iter().fold(peak.get(), |peak, x| peak.max(x.at_top(input.dtype) << 1)));
         });
-        let scale = scale_for(largest_of(peak.get(), sharers, threads).bitcast(Type::F32), codes.dtype);
+        let peak =
+            cluster.map_or_else(|| largest_of(peak.get(), sharers, threads), |it| it.largest(peak.get()));
+        let peak = peak >> (33 - 8 * input.dtype.bytes());
+        let scale = scale_for(k.unpack(input.dtype, &[peak], 1)[0], codes.dtype);
         let at = scales.window(&batch, [row, span]);
         k.store(Space::Global, DType::F32, at.address([0, 0]), scale, at.contains([0, 0]) & sharer.eq(0));
 
         let divide = dividing_by(scale);
-        each_vector(&|column, numbers| {
-            let elements = Element::pack(codes.dtype, &Vec::from_iter(numbers.iter().copied().map(&divide)));
-            codes.store(
-                codes.window(&batch, [row, span * BLOCK + column]),
-                &neighbours(k, VECTOR),
-                &elements,
-            );
+        each_vector(&|column, elements| {
+            let quotients = Vec::from_iter(elements.iter().map(|x| divide(x.number(input.dtype))));
+            let at = codes.window(&batch, [row, span * BLOCK + column]);
+            codes.store(at, &neighbours(k, VECTOR), &Element::pack(codes.dtype, &quotients));
         });
     }
 
@@ -151,6 +161,43 @@ impl<'a> Quantize<'a> {
         let index = k.load(Space::Global, gather.dtype, at.address([0, 0]), at.contains([0, 0]));
         let index = index.to(Type::I64).to(Type::U64).min(SIZE_LIMIT).to(Type::U32);
         at.contains([0, 0]).select(index, SIZE_LIMIT as u32)
+    }
+}
+
+/// How threads share out the spans. It depends on their length alone, so one kernel serves any number of rows.
+#[derive(Clone, Copy)]
+struct Sharing {
+    /// The threads of a block that take one span, and all in the block.
+    sharers: u32,
+    threads: u32,
+    /// The blocks that take one span, so that a few long rows still occupy many SMs.
+    blocks: u32,
+}
+
+impl Sharing {
+    fn new(length: u32, target: &Target) -> Self {
+        let (hardware, vectors) = (&target.hardware, length.div_ceil(VECTOR));
+        let blocks = vectors.div_ceil(BLOCK_VECTORS).min(hardware.max_cluster.min(MOST_BLOCKS));
+        if blocks > 1 {
+            return Self { sharers: USUAL_SHARERS, threads: USUAL_SHARERS, blocks };
+        }
+        let most = 1 << hardware.max_threads.min(MOST_SHARERS).ilog2();
+        let sharers = vectors.min(USUAL_SHARERS).max(vectors.div_ceil(MOST_HELD));
+        let sharers = sharers.next_power_of_two().clamp(BLOCK / VECTOR, most);
+        Self { sharers, threads: sharers.max(1 << block_threads(target).ilog2()), blocks: 1 }
+    }
+}
+
+/// In the blocks of `threads` that start while the previous kernel still runs, brings the vectors at `columns` of `span`
+/// as far as L2.
+fn prefetch<'k>(span: Window<'k>, columns: &[Value<'k>], threads: u32) {
+    let k = columns[0].builder();
+    let hardware = &k.target().hardware;
+    if k.target().has(Capability::DependentLaunch) {
+        let is_early = k.block().lt(hardware.sm_count * (hardware.threads_per_sm / threads));
+        for at in columns.iter().map(|&column| span.moved([k.constant(Type::U32, 0), column])) {
+            k.when(is_early & at.contains([0, 0]), || k.prefetch(at.address([0, 0])));
+        }
     }
 }
 
@@ -169,10 +216,10 @@ struct Vectors<'a, 'k> {
 
 impl<'k> Vectors<'_, 'k> {
     /// The elements that become the vector of codes at `column` of the span.
-    fn read(&self, column: Value<'k>) -> Vec<Value<'k>> {
+    fn read(&self, column: Value<'k>) -> Vec<Element<'k>> {
         let k = column.builder();
         let read = |column, count| {
-            self.input.read(self.source.moved([k.constant(Type::U32, 0), column]), &neighbours(k, count))
+            self.input.load(self.source.moved([k.constant(Type::U32, 0), column]), &neighbours(k, count))
         };
         let Some(code) = self.order else { return read(column, VECTOR) };
         // The second vector of a run is made as the first is, from steps of K that are a fixed distance on.
@@ -206,24 +253,4 @@ fn dividing_by<'k>(scale: Value<'k>) -> impl Fn(Value<'k>) -> Value<'k> {
         let quotient = number * lift * inverse;
         (-quotient.mul_add(scale, -(number * lift))).mul_add(inverse, quotient)
     }
-}
-
-/// The largest `own` among each run of `sharers` of the block's `threads`, which may be more than a warp.
-fn largest_of(mut own: Value<'_>, sharers: u32, threads: u32) -> Value<'_> {
-    let (k, mut apart) = (own.builder(), 1);
-    while k.target().has(Capability::Shuffles) && apart < sharers.min(k.warp_size()) {
-        own = own.max(k.shuffle(own, k.lane() ^ apart));
-        apart *= 2;
-    }
-    while apart < sharers {
-        let (all, count) = (k.shared("peaks", 4 * threads / apart, 16), (sharers / apart).min(FAN));
-        k.store(Space::Shared, DType::U32, all + k.thread() / apart * 4, own, (k.thread() % apart).eq(0));
-        k.barrier();
-        let first = all + k.thread() / (apart * count) * (4 * count);
-        own = (0..count)
-            .map(|other| k.load(Space::Shared, DType::U32, first + 4 * other, true))
-            .fold(own, Value::max);
-        apart *= count;
-    }
-    own
 }

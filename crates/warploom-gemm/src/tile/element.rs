@@ -49,6 +49,11 @@ impl<'k> Element<'k> {
         elements.chunks(32 / bits as usize).map(word).collect()
     }
 
+    /// A word whose highest bits are this element's, for a `dtype` of up to 32. The lower bits are undefined.
+    pub(crate) fn at_top(self, dtype: DType) -> Value<'k> {
+        self.words[0] << (32 - 8 * dtype.bytes() * (self.index + 1))
+    }
+
     /// Its value, as a number of `dtype`.
     pub(crate) fn number(self, dtype: DType) -> Value<'k> {
         self.words[0].builder().unpack(dtype, &self.words, self.index + 1)[self.index as usize]
