@@ -71,7 +71,9 @@ impl<'k> ScaleLoader<'k> {
             }
             Boxes::OfBlocks(boxes) => {
                 for (&(side, layout, part), view) in boxes.iter().zip(&self.views) {
-                    load(view, layout.corner(tile.corner[side], depth).0, layout.offset(part));
+                    for (corner, index) in layout.corners(tile.corner[side], depth).0.into_iter().zip(0..) {
+                        load(view, corner, layout.offset(part, index));
+                    }
                 }
             }
         }

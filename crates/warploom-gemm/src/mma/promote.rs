@@ -173,7 +173,7 @@ impl<'k> Promotion<'k> {
         for (side, scales) in sides.iter_mut().enumerate() {
             let (first, staged) =
                 (self.warp.stages.scales(stage), self.warp.stages.layout.block_scales[side]);
-            let first = staged.map_or(first, |staged| first + staged.corner(corner[side], start).1);
+            let first = staged.map_or(first, |staged| first + staged.corners(corner[side], start).1);
             for scale in scales.values_mut() {
                 scale.now = match scale.origin {
                     Origin::Stage(place) => self.warp.k.load(Space::Shared, DType::F32, first + place, true),

@@ -116,15 +116,26 @@ impl<'k> ConsumerLoop<'_, 'k> {
         let ([rows, columns], is_staged) =
             (mma.spec.tile.fragments, self.stages.block_scales.map(|it| it.is_some()));
         let blocks = mma.spec.tile.blocks.count[1] / columns;
+        // A lone atom's last multiply is too short to hide both the reads of the scales and the wait for the next stage.
+        // Reading them first gains up to a quarter there, and would lose 1% where atoms take turns.
+        let reads_scales_first = [rows, columns] == [1; 2];
         for (row, column) in (0..rows).flat_map(|row| (0..columns).map(move |column| (row, column))) {
-            k.fence_multiplies();
-            for inner in 0..mma.spec.inner_steps {
-                let (a, b) =
-                    (mma.load(0, row, stage.offset, inner), mma.load(1, column, stage.offset, inner));
-                mma.multiply((row, &[a]), (column, &[b]), k.constant(Type::Bool, inner > 0));
+            let multiply = || {
+                k.fence_multiplies();
+                for inner in 0..mma.spec.inner_steps {
+                    let (a, b) =
+                        (mma.load(0, row, stage.offset, inner), mma.load(1, column, stage.offset, inner));
+                    mma.multiply((row, &[a]), (column, &[b]), k.constant(Type::Bool, inner > 0));
+                }
+                k.commit_multiplies();
+            };
+            if !reads_scales_first {
+                multiply();
             }
-            k.commit_multiplies();
             mma.end_stage(stage.offset, [row..row + 1, column * blocks..(column + 1) * blocks], || {
+                if reads_scales_first {
+                    multiply();
+                }
                 if (row, column) == (0, 0) {
                     // The branch keeps ptxas from moving any loads of scales in between the multiplies.
                     k.when(has_next, || mma.prefetch_scales());
