@@ -144,7 +144,7 @@ impl KernelSet {
     }
 
     /// The set's plans for `rows` rows, the best first.
-    fn ranked(&self, target: &Target, rows: u64) -> impl Iterator<Item = Plan> {
+    pub(crate) fn ranked(&self, target: &Target, rows: u64) -> impl Iterator<Item = Plan> {
         let search = Search::new(&self.gemm, target, &PartialPlan::default());
         let mut times: Vec<_> =
             self.kernels.iter().map(|costs| fastest(&search, costs, rounded(rows))).collect();

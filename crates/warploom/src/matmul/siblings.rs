@@ -202,7 +202,7 @@ impl WarmSiblings {
 /// The program of all `calls` on `target`.
 fn program(calls: &[Call], target: &Target) -> Result<Program> {
     let (products, fixed) = (calls.iter().map(|call| (&call.problem, call.scalars.len())), &calls[0].plan);
-    warploom_gemm::build_siblings(products, &target.0, &fixed.0, &|problem| target.plan(problem, fixed))
+    warploom_gemm::build_siblings(products, &target.0, &fixed.0, &|weight| target.kernel_set(weight))
 }
 
 /// Refuses what each of `calls` would of its own `tensors`, and an output that meets any tensor of another.
