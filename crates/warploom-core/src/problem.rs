@@ -89,6 +89,11 @@ impl Problem {
         self.m == 0 || self.n == 0 || self.batch.contains(&0)
     }
 
+    /// Whether A and B both hold fp8, of one kind or of two, and so may meet in a unit that adds in few bits.
+    pub fn is_fp8(&self) -> bool {
+        [&self.a, &self.b].iter().all(|it| matches!(it.data().dtype, DType::E4M3 | DType::E5M2))
+    }
+
     /// The type of the accumulators. Integer ones wrap.
     pub fn sum_type(&self) -> DType {
         if self.is_block_scaled() { DType::F32 } else { self.compute.sum_type() }

@@ -12,6 +12,8 @@ use crate::quantized::Quantized;
 super::rows![
     each_block_meets_its_own_scales,
     a_partial_block_has_scales_of_its_own,
+    block_scales_lie_at_any_pitch,
+    the_two_kinds_of_fp8_keep_their_own_values,
     activations_are_scaled_by_their_own_spans,
     zero_points_are_subtracted_as_stored,
     a_group_smaller_than_a_tile_keeps_its_own_weight,
@@ -63,6 +65,32 @@ fn a_partial_block_has_scales_of_its_own(suite: &Suite) -> Result<()> {
     block_scaled([6, 320, 576]).expect(suite, 6 * 320, want)
 }
 
+/// The gaps between the scales' rows hold NaN, and the last slice of a split K runs past its five blocks into them.
+fn block_scales_lie_at_any_pitch(suite: &Suite) -> Result<()> {
+    const M: usize = 261;
+    let mut case = block_scaled([M, 320, 640]);
+    (case.inputs[2].1.strides, case.inputs[3].1.strides) = (vec![1, M as isize + 2], vec![1, 7]);
+    case.verify(&Suite { plan: Plan::default(), ..suite.clone() })?;
+    ["tile=256x128x128,swap=no", "tile=128x224x128,swap=no,split=2", "tile=192x96x128,swap=yes,split=3"]
+        .into_iter()
+        .try_for_each(|plan| {
+            case.verify(&Suite { plan: format!("atom=wgmma,{plan}").parse()?, ..suite.clone() }).map(drop)
+        })
+}
+
+/// The bits of either number stand for another in the other type.
+fn the_two_kinds_of_fp8_keep_their_own_values(suite: &Suite) -> Result<()> {
+    [[E5M2, E4M3], [E4M3, E5M2]].into_iter().try_for_each(|[a, b]| {
+        let inputs = vec![
+            ("a", Operand::dense(a, &[24, 96], Values::All(3.0))),
+            ("b", Operand::dense(b, &[96, 72], Values::All(0.5))),
+            ("scale_a", Operand::dense(F32, &[1, 1], ONES)),
+            ("scale_b", Operand::dense(F32, &[1, 1], ONES)),
+        ];
+        Quantized::of(inputs).expect(suite, 24 * 72, |_| 144.0)
+    })
+}
+
 /// Each span holds 0, a half and the whole of the type's largest number, times a power of two of its own.
 fn activations_are_scaled_by_their_own_spans(suite: &Suite) -> Result<()> {
     const M: usize = 5;
@@ -71,6 +99,8 @@ fn activations_are_scaled_by_their_own_spans(suite: &Suite) -> Result<()> {
         (E4M3, 448.0, 512, 128),
         (E5M2, 57344.0, 300, 300),
         (I8, 127.0, 2056, 2056),
+        (E4M3, 448.0, 14336, 14336),
+        (E4M3, 448.0, 20008, 20008),
     ];
     cases.into_iter().try_for_each(|(dtype, largest, k, span): (_, f64, usize, usize)| {
         let code = |index: usize| [0.0, (largest / 2.0).floor(), -largest][index % k % 3];

@@ -45,17 +45,17 @@ pub(super) fn dot(problem: &Problem, a: &Row, b: &Row) -> Value {
             let sum = zip(a, b).fold(0_i64, |sum, (a, b)| sum.wrapping_add(a.wrapping_mul(*b)));
             Value::Exact(wrap(problem.sum_type(), sum))
         }
-        (Row::Floats(a), Row::Floats(b)) => Value::Within(float_dot(problem.compute, a, b)),
+        (Row::Floats(a), Row::Floats(b)) => Value::Within(float_dot(problem, a, b)),
         _ => unreachable!("both rows come from one problem"),
     }
 }
 
-fn float_dot(compute: DType, a: &Floats, b: &Floats) -> Interval {
+fn float_dot(problem: &Problem, a: &Floats, b: &Floats) -> Interval {
     let (terms, whole) = (|| zip(&a.values, &b.values), a.are_whole && b.are_whole);
     let (sum, magnitude) = terms().fold((0.0, 0.0), |(sum, all), (a, b)| (sum + a * b, all + (a * b).abs()));
     // No partial sum, in any order, exceeds the sum of the positive products or that of the negative ones.
     let peak = f64::midpoint(magnitude, f64::abs(sum));
-    let (step, limits) = match compute {
+    let (step, limits) = match problem.compute {
         // Twice the rounding error, because the reference's own sum is no better.
         DType::F64 => (power_of_two(-52), Limits::of(DType::F64)),
         DType::F32 => (power_of_two(-24), Limits::of(DType::F32)),
@@ -65,9 +65,9 @@ fn float_dot(compute: DType, a: &Floats, b: &Floats) -> Interval {
     let steps = a.values.len() as f64 + 2.0;
     let summing =
         if whole && peak * step <= 0.5 { 0.0 } else { steps * (step * peak + limits.smallest_normal) };
-    let narrowing = match compute {
+    let narrowing = match problem.compute {
         DType::TF32 => terms().map(|(&a, &b)| tf32_error(a, b)).sum(),
-        DType::E4M3 | DType::E5M2 => {
+        _ if problem.is_fp8() => {
             let runs = zip(a.values.chunks(FP8_RUN), b.values.chunks(FP8_RUN));
             runs.map(|(a, b)| fp8_error(a, b, whole)).sum()
         }

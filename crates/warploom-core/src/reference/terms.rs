@@ -5,9 +5,7 @@ use std::ops::Range;
 use super::Subnormals;
 use super::operands::OperandReader;
 use super::sum::{FP8_RUN, Row};
-use crate::{
-    Arrangement, DType, Format, Operand, OperandId, Part, Problem, Result, Rows, Scalar, Slot, Term,
-};
+use crate::{Arrangement, Format, Operand, OperandId, Part, Problem, Result, Rows, Scalar, Slot, Term};
 
 /// Each further term of `problem` as a product of its own.
 pub(super) fn products(problem: &Problem) -> Vec<Problem> {
@@ -49,7 +47,7 @@ impl<'a, R: Fn(u64, u64) -> Scalar> SumReader<'a, R> {
                 |slot| if let Slot::Data(id, part) = slot { open(Slot::Term(index, id, part)) } else { None };
             OperandReader::new(term, id, subnormals, in_term)
         });
-        let run = if matches!(problem.compute, DType::E4M3 | DType::E5M2) { FP8_RUN } else { 1 };
+        let run = if problem.is_fp8() { FP8_RUN } else { 1 };
         Self {
             further: further.collect(),
             first: OperandReader::new(problem, id, subnormals, open),

@@ -212,7 +212,7 @@ impl Design {
         let staged = [staged_as(0)?, staged_as(1)?];
 
         *phase = Phase::Mma;
-        let atom = mma::atom_of(plan, target, gemm.compute)?;
+        let atom = mma::atom_of(plan, target, gemm.compute, staged.map(|(dtype, _)| dtype))?;
         let tiles = stage::operand_tiles(&gemm, plan, atom, staged)?;
         let mma = MmaSpec::new(&gemm, plan, target, atom, requirements.dtype, tiles)?;
         let kind = KLoop::of(plan, &mma)?;

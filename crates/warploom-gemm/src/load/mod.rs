@@ -79,8 +79,8 @@ pub(crate) fn staged_as(
     requirements: Requirements,
     side: usize,
 ) -> Result<(DType, usize)> {
-    let (operand, wanted) = (&gemm.operands[side], requirements.dtype);
-    let (data, name) = (operand.data(), operand.name());
+    let operand = &gemm.operands[side];
+    let (data, name, wanted) = (operand.data(), operand.name(), requirements.dtype_for(operand.data().dtype));
     let axis = if plan.transpose { requirements.axis } else { data.axis() };
     require!(
         plan.loader == Loading::Tma || !gemm.is_sum(),

@@ -11,9 +11,12 @@ use super::{
     Accumulators, Blocks, Fragments, Multiplier, OperandFragment, Register, Warp, WarpTile, exchange,
 };
 use crate::math::gcd;
-use crate::plan::{Plan, Schedule};
+use crate::plan::{Plan, Schedule, Staging};
 
 use crate::tile::{Cells, Element, SharedTile};
+
+/// The steps of K among which lanes [scatter](scattered_doubles) their reads: a swizzled row of f64.
+const SCATTERED_RUN: u32 = 16;
 
 const ROLES: [Role; 2] = [Role::A, Role::B];
 
@@ -93,6 +96,34 @@ fn in_vectors(layout: &Layout, terms: u32, vector: u32) -> Layout {
         dealt *= digit.size;
     }
     Layout::new(threads, [Digit::columns(run, 1), Digit::columns(held / run, dealt)])
+}
+
+/// Whether the lanes of `atom` [scatter](scattered_doubles) their steps of K under `plan`.
+pub(super) fn may_scatter_k(atom: &Atom, plan: &Plan) -> bool {
+    (atom.family, atom.input, plan.stage) == (Family::Mma, DType::F64, Staging::Swizzled)
+        && (plan.tile[2] / plan.warps[2]).is_multiple_of(SCATTERED_RUN)
+}
+
+/// The words of a lane's `cells` of f64, from `depth` steps of K further on, in the swizzled `tile` at `address`.
+///
+/// Four lanes would read four neighbouring steps of K, which is a two-way bank conflict along K and across it. They read
+/// steps 0, 3, 12 and 15 of a run instead, and then the same with bits 0 and 2 flipped, which is none. The result does not
+/// depend on which step a slot holds, as long as A and B agree.
+fn scattered_doubles<'k>(
+    tile: &SharedTile,
+    address: Value<'k>,
+    cells: &Cells<'k>,
+    depth: u32,
+) -> Vec<Value<'k>> {
+    let (row, lane) = (cells.origin()[0], cells.lane[1]);
+    let first = lane % 2 * 3 + lane / 2 * 12;
+    let read = |&[down, along]: &[u32; 2]| {
+        let (run, quad) = ((depth + along) / SCATTERED_RUN, (depth + along) % SCATTERED_RUN / 4);
+        let step = cells.corner[1] + (first ^ [0_u32, 1, 4, 5][quad as usize]);
+        let offset = tile.offset([row, step], [down, run * SCATTERED_RUN]);
+        address.builder().load_words(Space::Shared, address + offset, 8, true)
+    };
+    cells.offsets.iter().flat_map(read).collect()
 }
 
 /// What the lanes of the first warp hold in `layout`.
@@ -215,6 +246,15 @@ impl<'k> Multiplier<'k> for AtomMultiplier<'k> {
             };
             return OperandFragment::Opaque(offsets.zip(index * rows * terms..).map(load).collect());
         };
+        if spec.scatters_k {
+            let cells = Cells::new(&layout.tiled([], repeats), k.lane(), [corner[0], depth]);
+            return OperandFragment::Registers(scattered_doubles(
+                tile,
+                address,
+                &cells,
+                inner * spec.k_inner,
+            ));
+        }
         let layout = match vector_depth(atom, k.target()) {
             Some(_) => in_vectors(layout, terms, 16 / atom.input.bytes()).tiled([], [repeats[1]]),
             None => layout.tiled([], repeats),

@@ -32,6 +32,8 @@ pub(crate) struct MmaSpec {
     pub promotes: bool,
     /// Whether the operands are planes of f32, so that each step of K takes three multiplies.
     pub in_planes: bool,
+    /// Whether lanes take their steps of K in the order that spares f64 its bank conflicts. That changes the rounding.
+    pub scatters_k: bool,
     /// The shared memory through which all warps exchange opaque accumulators, if they must.
     pub exchange_bytes: u32,
 }
@@ -126,6 +128,7 @@ impl MmaSpec {
             dequantizes: codes.is_some(),
             promotes: gemm.promotes(dtype),
             in_planes: gemm.is_in_planes(),
+            scatters_k: !gemm.batch_invariant && atom.is_some_and(|atom| atoms::may_scatter_k(atom, plan)),
             exchange_bytes: exchanged
                 .map_or(0, |atom| exchange::buffer(atom).layout.bytes() * plan.consumer_warps()),
         };
@@ -196,7 +199,14 @@ pub(crate) fn atom_input(kind: AtomKind, compute: DType) -> DType {
 /// The atoms of `kind` with which `target` can multiply `compute`.
 pub(crate) fn atoms_of(target: &Target, kind: AtomKind, compute: DType) -> impl Iterator<Item = &Atom> {
     let input = atom_input(kind, compute);
-    target.atoms.iter().filter(move |atom| AtomKind::Matrix(atom.family) == kind && atom.input == input)
+    atoms_for(target, kind, [input; 2])
+}
+
+/// The atoms of `kind` on `target` whose A and B have the types `inputs`.
+fn atoms_for(target: &Target, kind: AtomKind, inputs: [DType; 2]) -> impl Iterator<Item = &Atom> {
+    let suits =
+        move |atom: &&Atom| AtomKind::Matrix(atom.family) == kind && [atom.input, atom.b_input] == inputs;
+    target.atoms.iter().filter(suits)
 }
 
 /// What an atom of `kind` asks of operands of `compute`. `custom` is whether the caller gives the accumulate step.
@@ -220,14 +230,20 @@ pub(crate) fn requirements(
     Ok(along_k(atom.input, !atom.completes_later() || atom.input.bytes() == 2))
 }
 
-/// The matrix atom that `plan` names for `compute`, or `None` for FMAs.
-pub(crate) fn atom_of<'t>(plan: &Plan, target: &'t Target, compute: DType) -> Result<Option<&'t Atom>> {
+/// The matrix atom that `plan` names for `compute`, or `None` for FMAs. The operands are `staged` in these types.
+pub(crate) fn atom_of<'t>(
+    plan: &Plan,
+    target: &'t Target,
+    compute: DType,
+    staged: [DType; 2],
+) -> Result<Option<&'t Atom>> {
     if plan.atom == AtomKind::Fma {
         let way_out = "With atom=fma, set tile, warps and lanes.";
         require!(plan.shape == [1; 3], "shape is for matrix atoms. {way_out}");
         return Ok(None);
     }
-    let (atoms, name) = (|| atoms_of(target, plan.atom, compute), &target.name);
+    let inputs = if staged.into_iter().all(is_fp8) { staged } else { [atom_input(plan.atom, compute); 2] };
+    let (atoms, name) = (|| atoms_for(target, plan.atom, inputs), &target.name);
     atoms().find(|atom| atom.shape == plan.shape).map(Some).ok_or_else(|| {
         let ([m, n, k], some) = (plan.shape, Vec::from_iter(atoms().take(4).map(Atom::to_string)).join(", "));
         error!(Unsupported, "{name} has no such atom of shape {m}x{n}x{k}. Among its atoms: {some}.")

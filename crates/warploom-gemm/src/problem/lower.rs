@@ -12,7 +12,8 @@ impl Gemm {
         if is_chained(problem, target) {
             return Self::new(&problem.chain().pop().expect("a chain has links").problem, target);
         }
-        let &Problem { m, n, k, compute, .. } = problem;
+        let &Problem { m, n, k, .. } = problem;
+        let compute = if problem.is_fp8() { problem.b.data().dtype } else { problem.compute };
         check_types(problem, target)?;
         problem.expect_weight_in_b()?;
         let operands = OperandId::BOTH.map(|id| Operand::new(problem, id));

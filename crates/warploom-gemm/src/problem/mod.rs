@@ -45,6 +45,7 @@ pub(crate) struct Gemm {
     /// M, N and K. M and N count accumulators, so on a gated side they are twice the output's. Along a grouped
     /// axis, the size is that of a large group. K runs through all terms of a sum, and is the mean of any groups along it.
     pub size: [u64; 3],
+    /// The type that is multiplied. One kind of fp8 stands for both, since a unit that takes one takes any mix.
     pub compute: DType,
     pub operands: [Operand; 2],
     pub output: Tensor,

@@ -2,7 +2,7 @@
 
 use warploom_core::{Code, DType, Epilogue, Node, Reduction, Result, error};
 
-use super::{EpilogueOp, Extra, Format, Gemm, Operand, Part, Placement, RUN, Scratch, Tensor};
+use super::{EpilogueOp, Extra, Format, Gemm, Operand, Part, Placement, RUN, Scratch, Tensor, is_fp8};
 
 /// What the multiplying instructions ask of their operands.
 #[derive(Clone, Copy, Debug)]
@@ -13,6 +13,13 @@ pub(crate) struct Requirements {
     /// The contiguous axis that is read fastest, and whether a tile with the other can be read at all.
     pub axis: usize,
     pub transposes: bool,
+}
+
+impl Requirements {
+    /// The type in which an operand that holds `stored` is multiplied.
+    pub(crate) fn dtype_for(self, stored: DType) -> DType {
+        if is_fp8(self.dtype) && is_fp8(stored) { stored } else { self.dtype }
+    }
 }
 
 /// A copy that must be made before the main kernel runs.
@@ -99,7 +106,7 @@ impl Gemm {
         } else {
             needs.axis
         };
-        let dtype = if needs.widens || has_codes { data.dtype } else { needs.dtype };
+        let dtype = if needs.widens || has_codes { data.dtype } else { needs.dtype_for(data.dtype) };
         let mut batch = self.batch_of(data);
         for other in operand.parts[1..].iter().map(|part| &part.data).chain(&gather).chain(&k_order) {
             batch.iter_mut().zip(self.batch_of(other)).for_each(|(size, other)| *size = other.max(*size));

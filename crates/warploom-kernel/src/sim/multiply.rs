@@ -100,11 +100,11 @@ impl<'a> Cluster<'a> {
     ) -> Outcome<Vec<f64>> {
         let atom = &group[0].fragment_type(accumulator).atom;
         let mut elements = vec![0.0; atom.extent(role).iter().product::<u32>() as usize];
-        let set = |index: usize, bits| elements[index] = decode(atom.input, bits);
+        let set = |index: usize, bits| elements[index] = decode(atom.dtype(role), bits);
         match *source {
             OperandSource::Fragment(fragment) => {
                 let cells = elements.iter_mut().zip(group[0].fragment(fragment));
-                cells.for_each(|(element, cell)| *element = decode(atom.input, cell.get()));
+                cells.for_each(|(element, cell)| *element = decode(atom.dtype(role), cell.get()));
             }
             OperandSource::Words(ref words) => self.read_words(group, accumulator, role, words, set)?,
             OperandSource::Shared { descriptor, major } => {

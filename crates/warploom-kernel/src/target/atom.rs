@@ -48,6 +48,8 @@ pub struct Atom {
     pub shape: [u32; 3],
     /// The operands' type. TF32 operands are f32 whose low 13 bits are ignored.
     pub input: DType,
+    /// B's type. It differs from `input` only where the two kinds of fp8 meet.
+    pub b_input: DType,
     /// The threads that run it together.
     pub threads: u32,
     /// Who holds which element, by [`Role`]. `None` where that is opaque, or the operand is never in registers.
@@ -79,6 +81,7 @@ impl Atom {
             family,
             shape,
             input,
+            b_input: input,
             threads,
             layouts,
             rate,
@@ -102,7 +105,7 @@ impl Atom {
 
     /// The type of an operand's elements.
     pub fn dtype(&self, role: Role) -> DType {
-        if role == Role::Accumulator { self.input.sum_type() } else { self.input }
+        [self.input, self.b_input, self.input.sum_type()][role as usize]
     }
 
     /// Whether the threads run on while it works, and must commit it and wait for it.
@@ -119,6 +122,7 @@ impl Atom {
 impl fmt::Display for Atom {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         let [m, n, k] = self.shape;
-        write!(f, "{} {m}x{n}x{k} {}", self.family, self.input)
+        write!(f, "{} {m}x{n}x{k} {}", self.family, self.input)?;
+        if self.b_input == self.input { Ok(()) } else { write!(f, " by {}", self.b_input) }
     }
 }

@@ -68,10 +68,11 @@ pub(super) fn named(name: &str) -> Option<Target> {
     capabilities.extend(matches!(sm, 90 | 100).then_some(Capability::Multicast));
     if sm == 90 {
         capabilities.extend([Capability::RegisterBudgets, Capability::AsyncMultiplies]);
-        for input in [F16, BF16, TF32, E4M3, E5M2, I8, U8] {
+        let alike = [F16, BF16, TF32, E4M3, E5M2, I8, U8].map(|input| (input, input));
+        for (input, b_input) in alike.into_iter().chain([(E4M3, E5M2), (E5M2, E4M3)]) {
             // Integers skip every other width past 32.
             let widths = (8..=256).step_by(8).filter(|n| input.is_float() || *n <= 32 || n % 16 == 0);
-            atoms.extend(widths.map(|n| wgmma(input, n)));
+            atoms.extend(widths.map(|n| Atom { b_input, ..wgmma(input, n) }));
         }
     }
     let hardware = Hardware {

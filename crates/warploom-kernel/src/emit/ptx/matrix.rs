@@ -10,10 +10,10 @@ use crate::{Atom, Family, Kernel, Major};
 /// The types of an atom's accumulator and of its operands. Unsigned bytes are summed as signed, which wraps the same.
 fn types(atom: &Atom) -> (&'static str, String) {
     match atom.input {
-        DType::I8 => ("s32", "s8".into()),
-        DType::U8 => ("s32", "u8".into()),
-        DType::F64 => ("f64", "f64".into()),
-        input => ("f32", input.to_string()),
+        DType::I8 => ("s32", "s8.s8".into()),
+        DType::U8 => ("s32", "u8.u8".into()),
+        DType::F64 => ("f64", "f64.f64".into()),
+        input => ("f32", format!("{input}.{}", atom.b_input)),
     }
 }
 
@@ -64,7 +64,7 @@ impl Writer<'_> {
         keep: Option<ValueId>,
     ) -> Result<()> {
         let atom = &self.kernel.fragments[accumulator.index()].atom;
-        let ([m, n, k], (sum_type, input)) = (atom.shape, types(atom));
+        let ([m, n, k], (sum_type, inputs)) = (atom.shape, types(atom));
         let mut operands = vec![
             vector(&self.accumulators[accumulator.index()]),
             self.mma_operand(atom, a)?,
@@ -73,11 +73,11 @@ impl Writer<'_> {
         let opcode = match atom.family {
             Family::Mma => {
                 operands.push(vector(&self.accumulators[accumulator.index()]));
-                format!("mma.sync.aligned.m{m}n{n}k{k}.row.col.{sum_type}.{input}.{input}.{sum_type}")
+                format!("mma.sync.aligned.m{m}n{n}k{k}.row.col.{sum_type}.{inputs}.{sum_type}")
             }
             Family::Wgmma => {
                 operands.extend(self.wgmma_flags(atom, [a, b], keep));
-                format!("wgmma.mma_async.sync.aligned.m{m}n{n}k{k}.{sum_type}.{input}.{input}")
+                format!("wgmma.mma_async.sync.aligned.m{m}n{n}k{k}.{sum_type}.{inputs}")
             }
             _ => return Err(error!(Invalid, "PTX has no atom {atom}")),
         };
