@@ -3,8 +3,9 @@
 use super::costs::Costs;
 use super::model::Run;
 use super::search::Search;
-use super::tilings::is_wgmma;
+use super::tilings::{is_f64_by_tma, is_wgmma};
 use crate::plan::{PartialPlan, Plan, Reduce};
+use crate::problem::Gemm;
 use crate::reduce::check_order;
 use crate::schedule::{ScheduleSpec, resident_clusters};
 
@@ -39,9 +40,9 @@ impl Division {
     }
 }
 
-/// Whether stream-K is weighed for `plan`. It has been timed only with `wgmma`.
-pub(super) fn may_stream(plan: &Plan) -> bool {
-    is_wgmma(plan)
+/// Whether stream-K is weighed for `plan`. It has been timed only with `wgmma`, and with f64 that TMA loads.
+pub(super) fn may_stream(gemm: &Gemm, plan: &Plan) -> bool {
+    (is_wgmma(plan) || is_f64_by_tma(gemm, plan))
         && plan.persistent
         && !plan.pingpong
         && !plan.planes
@@ -117,7 +118,7 @@ impl Search<'_> {
             divisions
                 .extend(multicasts().filter(fits).map(in_workspace).chain(in_cluster).filter(is_allowed));
         }
-        if self.fixed.streamk.is_none() && !own.streamk && may_stream(plan) {
+        if self.fixed.streamk.is_none() && !own.streamk && may_stream(self.gemm, plan) {
             let gains = |division: &Division| {
                 Run::new(tiling, self.gemm, division.applied(plan), rows).shares().helpers > 0
                     && is_allowed(division)

@@ -42,7 +42,8 @@ impl Costs {
             return f64::INFINITY;
         }
 
-        let may_split = 2.0 * tiles <= sms * f64::from(plan.blocks) || plan.split > 1 || may_stream(plan);
+        let may_split =
+            2.0 * tiles <= sms * f64::from(plan.blocks) || plan.split > 1 || may_stream(gemm, plan);
         let waves = if may_split { tiles / sms } else { (tiles / sms).ceil() };
         let (c, busy) = (&self.constants, along(2) * self.busy[0].min(self.busy[1]) + self.around_loop);
         let writing = self.output * rows as f64 / c.dram_write_share / self.bandwidth;

@@ -461,7 +461,10 @@ impl Search<'_> {
         let has_room = 4 * self.stage_bytes(plan) + (8 << 10) <= shared_limit(self.target, 1);
         let leads = has_room && self.may_stagger(plan) && plan.cluster_split() == 1;
         let is_apart = is_small || plan.ahead || plan.persistent && plan.is_warp_specialized();
-        if is_apart { vec![false] } else { vec![!leads, leads] }
+        // A promoted tile that has the SM to itself measured up to a tenth slower with the further stage.
+        let is_promoted = is_wgmma(plan) && self.promotes(plan) && !plan.planes && !self.gemm.has_codes();
+        let keeps = leads || is_promoted && has_room && plan.cluster_split() == 1;
+        if is_apart { vec![false] } else { vec![!keeps, keeps] }
     }
 
     fn may_stagger(&self, plan: &Plan) -> bool {

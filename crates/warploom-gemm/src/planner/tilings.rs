@@ -1,5 +1,6 @@
 //! The tiles, warp grids and atom shapes worth trying.
 
+use warploom_core::DType;
 use warploom_kernel::{Atom, Family};
 
 use super::constants::Constants;
@@ -7,6 +8,7 @@ use super::search::Search;
 use crate::math::gcd;
 use crate::mma::vector_depth;
 use crate::plan::{AtomKind, Loading, Plan, ThreadMap};
+use crate::problem::Gemm;
 
 const POWERS: [u32; 6] = [256, 128, 64, 32, 16, 8];
 /// The extent of a tile of FMAs along a side that is no longer, such as that of a vector.
@@ -15,6 +17,11 @@ const SNUG: [u32; 3] = [96, 48, 24];
 
 pub(super) fn is_wgmma(plan: &Plan) -> bool {
     plan.atom == AtomKind::Matrix(Family::Wgmma)
+}
+
+/// Whether `plan` multiplies `gemm` in f64 on the matrix unit, from stages that TMA fills.
+pub(super) fn is_f64_by_tma(gemm: &Gemm, plan: &Plan) -> bool {
+    gemm.compute == DType::F64 && plan.atom != AtomKind::Fma && plan.loader == Loading::Tma
 }
 
 /// If lanes read the atom's operands by themselves: its M and N, and the K that they read in whole vectors. Small atoms
@@ -102,7 +109,7 @@ pub(super) fn tiles(search: &Search<'_>, plan: &Plan) -> (Vec<[u32; 3]>, Vec<[u3
             .collect();
         let cover = |size: u64| sizes.iter().copied().filter(|&it| size <= it.into()).min().unwrap_or(256);
         let least = cover(fewest[axis]).min(match () {
-            () if is_crowded && has_room => 128 >> u32::from(plan.planes),
+            () if is_crowded && has_room => 128 >> u32::from(plan.planes || is_f64_by_tma(search.gemm, plan)),
             () if is_sparse && size[axis] <= 256 => 8,
             () => 32,
         });
@@ -124,6 +131,8 @@ pub(super) fn tiles(search: &Search<'_>, plan: &Plan) -> (Vec<[u32; 3]>, Vec<[u3
             // In bytes: a row of 128 suits the widest swizzle, and thin tiles need more to be worth a barrier.
             let depths: &[u32] = match plan.atom {
                 _ if is_wgmma(plan) && m + n <= 192 && size[2] >= 256 => &[128, 256],
+                // Warps read no fragment ahead of its stage's barrier, and two inner steps lose a tenth to that pause.
+                _ if is_f64_by_tma(search.gemm, plan) && size[2] >= 256 => &[256],
                 _ if plan.loader == Loading::Tma => &[128],
                 // Large tiles of FMAs run at full speed only on transposed stages.
                 AtomKind::Fma if lies_as_stored && m * n > 128 * 64 => &[],
