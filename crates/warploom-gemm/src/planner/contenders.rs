@@ -9,6 +9,7 @@ use super::costs::Costs;
 use super::division::Division;
 use super::model::Estimate;
 use super::search::Search;
+use crate::pipeline::KLoop;
 
 /// The regret up to which a kernel contends for a number of rows.
 pub(super) const SLACK: f64 = 0.12;
@@ -95,6 +96,11 @@ pub(super) fn contenders<'a>(
         for (time, index, division) in times {
             if best.is_some_and(|best| time > best * (1.0 + SLACK)) {
                 break;
+            }
+            // Rounding the activations costs accuracy, so it never stands in for a faster plan that does not.
+            let rounds = |index: usize| tilings[index].k_loop == KLoop::Rounded;
+            if best.is_some() && rounds(index) && !rounds(leader) {
+                continue;
             }
             let known = found.entry(index).or_default();
             let place = known.iter().position(|it| it.division == division).unwrap_or_else(|| {

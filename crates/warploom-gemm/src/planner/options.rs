@@ -177,10 +177,15 @@ impl Search<'_> {
             |&kind: &AtomKind| !is_fma && atoms_of(self.target, kind, self.gemm.compute).next().is_some();
         let mut kinds: Vec<_> =
             FAMILIES.map(AtomKind::Matrix).into_iter().filter(has).chain([AtomKind::Fma]).collect();
-        // Only `mma` can rival `wgmma`, and only on codes, or where it spares a repack.
+        // Only `mma` can rival `wgmma`, and only on codes, where it spares a repack, or on a batch of matrices that
+        // would leave most of its rows empty.
         let fastest = Plan { atom: kinds[0], loader: Loading::Tma, ..*plan };
         if is_wgmma(&fastest) && !self.thorough && self.gemm.size[2] > 0 {
-            kinds.truncate(1 + usize::from(self.gemm.has_codes() || self.repacks(&fastest).len() > 1));
+            let (gemm, [m, n, _]) = (self.gemm, self.gemm.size);
+            let are_small =
+                gemm.batch_count() > gemm.sms.into() && gemm.grouped_axis().is_none() && m.max(n) <= 16;
+            kinds
+                .truncate(1 + usize::from(gemm.has_codes() || are_small || self.repacks(&fastest).len() > 1));
         }
         kinds
     }
