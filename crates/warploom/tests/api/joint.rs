@@ -49,11 +49,11 @@ fn siblings_share_the_kernels_around_the_main_one_too() -> Result<()> {
 
 #[test]
 fn batch_invariant_siblings_stay_apart_if_their_joint_width_would_change_their_slices() -> Result<()> {
-    let kernels = |k| {
-        let siblings = Siblings::new([2048, 1024].map(|n| linear(16, n, k).batch_invariant(true)))?;
+    let kernels = |widths: [usize; 2]| {
+        let siblings = Siblings::new(widths.map(|n| linear(16, n, 4096).batch_invariant(true)))?;
         siblings.emit(&"sm_90a".parse()?).map(|kernels| kernels.len())
     };
-    assert_eq!((kernels(4096)?, kernels(14336)? > 1), (1, true));
+    assert_eq!((kernels([6144, 4096])?, kernels([2048, 1024])? > 1), (1, true));
     Ok(())
 }
 
