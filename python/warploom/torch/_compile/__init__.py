@@ -14,6 +14,7 @@ from torch.fx import Graph, GraphModule
 
 from warploom import __version__
 from warploom.torch._compile import inductor
+from warploom.torch._compile.attention import share_heads
 from warploom.torch._compile.caches import mark_cache_writes
 from warploom.torch._compile.concatenations import split_concatenations
 from warploom.torch._compile.explain import explanation
@@ -48,7 +49,7 @@ class _Backend:
         options: Mapping[str, Any] | None = None,
     ) -> Any:
         settings, theirs = read_options(mode, options)
-        for line in fuse_losses(module) if settings.fuse else ():
+        for line in (*fuse_losses(module), *share_heads(module)) if settings.fuse else ():
             if settings.explain:
                 print(f"warploom: {line}", file=sys.stderr)
         # A graph from the cache would explain nothing.

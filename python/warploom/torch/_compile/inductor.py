@@ -20,7 +20,7 @@ try:
     from torch._inductor.virtualized import V
     from torch._subclasses.fake_tensor import FakeTensor, unset_fake_temporarily
     from torch.fx.experimental.symbolic_shapes import statically_known_true, sym_eq
-    from torch.utils._python_dispatch import _disable_current_modes
+    from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_modes
 except ImportError as missing:
     raise ImportError(
         f"Warploom's back end serves PyTorch 2.6 to 2.13, and {torch.__version__} lacks a part: {missing}"
@@ -151,6 +151,21 @@ def traced_tensor(node: Any) -> Tensor | None:
     """The fake value of a node of Dynamo's graph, if it stands for an ordinary tensor and no subclass or transform."""
     fake = node.meta.get("example_value") if isinstance(node, Node) else None
     return fake if type(fake) is FakeTensor else None
+
+
+def operators_of(composite: Any, **arguments: Any) -> list[str]:
+    """The names of the operators that the operator `composite` calls for `arguments`, among which are fake tensors."""
+    names = []
+
+    class Recorder(TorchDispatchMode):
+        def __torch_dispatch__(self, function: Any, _: Any, args: Any = (), kwargs: Any = None) -> Any:
+            names.append(function.name())
+            return function(*args, **kwargs or {})
+
+    mode = next(x.fake_mode for x in arguments.values() if isinstance(x, FakeTensor))
+    with mode, Recorder():
+        composite.decompose(**arguments)
+    return names
 
 
 def share_memory(x: Tensor, y: Tensor) -> bool:
