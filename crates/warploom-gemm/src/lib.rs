@@ -31,7 +31,7 @@ mod schedule;
 mod stage;
 mod tile;
 
-pub use auxiliary::{can_quantize, dequantize_weight, quantize_rows, quantize_weight};
+pub use auxiliary::{can_quantize, dequantize_weight, quantize_rows, quantize_weight, route};
 pub use joint::{build, build_siblings};
 pub use mma::{Accumulate, MinPlus};
 pub use plan::{PartialPlan, Plan};

@@ -10,6 +10,7 @@ mod prepared;
 mod product;
 mod quantized;
 mod request;
+mod route;
 mod signature;
 
 use pyo3::exceptions::{PyMemoryError, PyNotImplementedError, PyOSError, PyRuntimeError, PyValueError};
@@ -75,6 +76,8 @@ mod native {
         dequantize, describe, load_quantized, measure, quantize, quantize_activations, quantized_layers,
         settings_files, stack, take_rows,
     };
+    #[pymodule_export]
+    use crate::route::route;
     #[pymodule_export]
     use crate::signature::{Signature, signature};
     #[pymodule_export]

@@ -2,8 +2,10 @@
 //!
 //!     cargo run --release --example mixture_of_experts [DEVICE]
 
-use warploom::DType::{BF16, F32, F64};
-use warploom::{Activation, Device, Expr, Matmul, Quantization, QuantizedWeight, Result, Tensor, bf16};
+use warploom::DType::{BF16, F32, F64, I32};
+use warploom::{
+    Activation, Device, Expr, Matmul, Quantization, QuantizedWeight, Result, Routes, Tensor, bf16,
+};
 
 const TOKENS: usize = 24;
 const EXPERTS: usize = 8;
@@ -21,7 +23,7 @@ struct Route {
     weight: f32,
 }
 
-/// A router's softmax over each token's best experts, sorted by expert.
+/// A router's softmax over each token's best experts.
 fn routes() -> Result<Vec<Route>> {
     let logits = Tensor::random(&Device::cpu(), F32, [TOKENS, EXPERTS], 1)?;
     let mut routes = Vec::new();
@@ -33,19 +35,29 @@ fn routes() -> Result<Vec<Route>> {
             routes.push(Route { slot: routes.len(), expert, weight: logits[expert].exp() / total });
         }
     }
-    routes.sort_by_key(|route| route.expert);
     Ok(routes)
 }
 
 fn fused(x: &Tensor, gate_up: &QuantizedWeight, down: &QuantizedWeight, routes: &[Route]) -> Result<Tensor> {
     let (device, count) = (x.device(), routes.len());
-    let indices = |of: fn(&Route) -> usize| routes.iter().map(|route| of(route) as i32).collect::<Vec<_>>();
-    let end = |expert| routes.partition_point(|route| route.expert <= expert) as i32;
-    let ends = Tensor::from_slice(device, &(0..EXPERTS).map(end).collect::<Vec<_>>(), [EXPERTS])?;
-    let tokens = Tensor::from_slice(device, &indices(|route| route.slot / CHOICES), [count])?;
-    let slots = Tensor::from_slice(device, &indices(|route| route.slot), [count, 1])?;
-    let weights =
-        Tensor::from_slice(device, &routes.iter().map(|route| route.weight).collect::<Vec<_>>(), [count, 1])?;
+    let experts = Vec::from_iter(routes.iter().map(|route| route.expert as i32));
+    let shares = Vec::from_iter(routes.iter().map(|route| route.weight));
+    let experts = Tensor::from_slice(device, &experts, [TOKENS, CHOICES])?;
+    let shares = Tensor::from_slice(device, &shares, [TOKENS, CHOICES])?;
+
+    // The choices are sorted by expert, on the device.
+    let (mut ends, mut weights) =
+        (Tensor::zeros(device, I32, [EXPERTS])?, Tensor::zeros(device, F32, [count])?);
+    let (mut tokens, mut slots) =
+        (Tensor::zeros(device, I32, [count])?, Tensor::zeros(device, I32, [count])?);
+    let sorted = Routes {
+        ends: ends.view_mut(),
+        rows: tokens.view_mut(),
+        slots: slots.view_mut(),
+        shares: weights.view_mut(),
+    };
+    warploom::route(&experts, &shares, sorted)?;
+    let (weights, slots) = (weights.view().unsqueeze(1)?, slots.view().unsqueeze(1)?);
 
     // Each expert gathers its tokens, and gates them.
     let hidden = Matmul::quantized(x, gate_up)
@@ -57,7 +69,7 @@ fn fused(x: &Tensor, gate_up: &QuantizedWeight, down: &QuantizedWeight, routes: 
     let epilogue: Expr = "scatter(f32(acc * weight), slot * width + column)".parse()?;
     let product = Matmul::quantized(&hidden, down).groups(&ends).epilogue(epilogue);
     let parts =
-        product.operand("weight", &weights).operand("slot", &slots).integer("width", WIDTH as i64).run()?;
+        product.operand("weight", weights).operand("slot", slots).integer("width", WIDTH as i64).run()?;
     // A product with ones sums each token's slots, in the same order every time.
     let ones = Tensor::from_slice(device, &[bf16::ONE; CHOICES], [CHOICES])?;
     Matmul::new(&ones, parts.view().reshape([TOKENS, CHOICES, WIDTH])?).run()

@@ -51,6 +51,7 @@ mod kernel_sets;
 mod matmul;
 mod plan;
 mod quantized;
+mod route;
 mod store;
 #[expect(unsafe_code, reason = "views are addresses, some of them foreign")]
 mod tensor;
@@ -64,6 +65,7 @@ pub use device::{Device, DeviceInfo};
 pub use matmul::{Accuracy, Matmul, Prepared, Siblings, Simulation, Tuning, Weight};
 pub use plan::{Candidate, EmittedKernel, Plan, Target};
 pub use quantized::{Quantization, QuantizedView, QuantizedWeight, quantize_activations};
+pub use route::{Routes, route};
 pub use tensor::{Element, Tensor, TensorView, TensorViewMut};
 
 #[cfg(doctest)]

@@ -6,6 +6,7 @@ Importing this module registers the operators, which a saved graph needs before 
 from warploom import _torch_version as _torch_version
 from warploom.torch import _joint as _joint
 from warploom.torch import _operators as _operators
+from warploom.torch import _routing as _routing
 from warploom.torch._accelerate import accelerate
 from warploom.torch._loading import from_pretrained
 from warploom.torch._loss import linear_cross_entropy

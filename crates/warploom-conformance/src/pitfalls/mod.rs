@@ -22,6 +22,7 @@ mod layouts;
 mod numbers;
 mod quantized;
 mod ranges;
+mod routing;
 mod transformer;
 mod unstaged;
 mod waves;
@@ -51,6 +52,7 @@ pub(crate) fn applicable(suite: &Suite) -> impl Iterator<Item = Row> {
         numbers::ROWS,
         calls::ROWS,
         quantized::ROWS,
+        routing::ROWS,
         formats::ROWS,
         ranges::ROWS,
         functions::ROWS,

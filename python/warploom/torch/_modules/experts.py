@@ -26,6 +26,7 @@ from warploom.torch._modules.linear import SHORTEST_RECORDED
 from warploom.torch._modules.mlp import with_activation
 from warploom.torch._modules.weights import QuantizedWeights, expect_plain_entries, weight_property
 from warploom.torch._patterns import activation_of
+from warploom.torch._routing import Routes, route
 
 _INTERFACE = "transformers.integrations.moe"
 #: The implementations that compute the plain function. Any other was chosen for what it does besides.
@@ -71,25 +72,21 @@ class Experts(Multiplier):
         if first is None or second is None or self._warploom_trains_better_stock(first, second, shares):
             return None
 
-        # A slot is one choice of one token. An expert that is not here, as under expert parallelism, sorts last.
-        # A radix sort takes a pass for each few bits of its keys.
-        experts, slots = choices.flatten().to(torch.int16 if self.num_experts < 2**15 else torch.int32).sort()
-        places = slots.int()
-        numbers = torch.arange(self.num_experts, dtype=experts.dtype, device=x.device)
-        first["offs"] = second["offs"] = torch.searchsorted(experts, numbers, right=True, out_int32=True)
-        first["rows"] = places // choices.shape[1]
-        shares = shares.flatten().index_select(0, slots)[:, None]
+        # An expert that is not here, as under expert parallelism, gets no group.
+        routes = route(choices, shares, self.num_experts)
+        first["offs"] = second["offs"] = routes.offs
+        first["rows"] = routes.rows
 
         if is_recorded(x, shares, first["bias"], second["bias"]):
-            second["a"] = self._warploom_activate(_repeated.product(first))
-            weighted = _repeated.product(second) * shares
+            second["a"], slots = self._warploom_activate(_repeated.product(first)), routes.slots.long()
+            weighted = _repeated.product(second) * shares.flatten().index_select(0, slots)[:, None]
             parts = torch.empty_like(weighted).index_copy(0, slots, weighted)
         else:
             fused = self._warploom_with_activation(first)
             second["a"] = (
                 _repeated.product(fused) if fused else self._warploom_activate(_repeated.product(first))
             )
-            parts = _repeated.product(_scattered(second, shares, places, x.shape[1]))
+            parts = _repeated.product(_scattered(second, routes, x.shape[1]))
         # Unlike atomic additions, this gives the same bits every time.
         return parts.unflatten(0, choices.shape).sum(1).to(x.dtype)
 
@@ -183,9 +180,9 @@ class Experts(Multiplier):
         return ["gate_up_proj" if module.has_gate else "up_proj", "down_proj"]
 
 
-def _scattered(request: Request, shares: Tensor, slots: Tensor, width: int) -> Request:
-    """`request` with each row, of `width` columns, weighted by its one of `shares` and sent to its one of `slots`."""
-    operands = {"share": shares, "slot": slots[:, None], "width": width}
+def _scattered(request: Request, routes: Routes, width: int) -> Request:
+    """`request` with each row, of `width` columns, weighted by its share of `routes` and sent to its slot."""
+    operands = {"share": routes.shares[:, None], "slot": routes.slots[:, None], "width": width}
     if request["bias"] is not None:
         operands["bias"] = request["bias"]
     total = "acc" if request["bias"] is None else "(acc + bias)"
