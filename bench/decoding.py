@@ -2,7 +2,6 @@
 
 Several layers, whose weights together far exceed L2, follow each other in one CUDA graph. The first is checked against
 transformers' layer in f32, with the weights that it sees. A time is the median over the rounds, for one layer.
-Attention is PyTorch's FlashAttention, which here takes up to 2 µs less than its default.
 """
 
 import argparse
@@ -16,7 +15,6 @@ import torch
 from llama_layer import CONFIG
 from method import Graph, machine, race
 from torch import Tensor
-from torch.nn.attention import SDPBackend, sdpa_kernel
 from transformers.models.llama.modeling_llama import LlamaDecoderLayer, LlamaRotaryEmbedding
 
 sys.path.insert(0, str(Path(__file__).parents[1] / "python/examples"))
@@ -70,9 +68,7 @@ def measure(stock: list[Any], tokens: int, context: int, quantize: str | None) -
             result = layer(result, positions, context, layer.gain)
         return result
 
-    with sdpa_kernel(SDPBackend.FLASH_ATTENTION):
-        turn = Graph(passes)
-    return race({"layers": turn}).microseconds("layers") / (LAYERS * PASSES), error
+    return race({"layers": Graph(passes)}).microseconds("layers") / (LAYERS * PASSES), error
 
 
 @torch.no_grad()

@@ -72,9 +72,9 @@ class Layer:
             out=[None, self.keys, self.values],
             constant_weight=True,
         )
-        # The queries that share a key's head take the place of a sequence of them.
         keys, values = self.keys[:, :, :seen], self.values[:, :, :seen]
-        mixed = F.scaled_dot_product_attention(q.view(*keys.shape[:2], -1, keys.shape[3]), keys, values)
+        queries = q.view(len(q), -1, 1, keys.shape[3])
+        mixed = F.scaled_dot_product_attention(queries, keys, values, enable_gqa=True)
         stream = add_to(stream, mixed.reshape(q.shape), self.out, self.mlp_gain)
         hidden = warploom.linear(
             stream.gained,
