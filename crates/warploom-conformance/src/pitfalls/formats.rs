@@ -15,6 +15,7 @@ super::rows![
     every_format_is_multiplied_by_each_decoder,
     a_row_shorter_than_a_group_keeps_every_level_of_its_scales,
     every_format_takes_a_random_product_and_plan,
+    an_interleaved_gate_and_up_are_multiplied_by_each_decoder,
     a_nan_among_fp8_codes_spoils_only_its_own_column,
     activations_that_e4m3_holds_lose_nothing_by_being_rounded,
     rounded_activations_take_a_random_product_and_plan,
@@ -77,6 +78,17 @@ fn every_format_is_multiplied_by_each_decoder(suite: &Suite) -> Result<()> {
                 )
                 .map(drop)
         })
+    })
+}
+
+/// Each format's sidecars alternate between the two, and the last tile ends inside a box of them.
+fn an_interleaved_gate_and_up_are_multiplied_by_each_decoder(suite: &Suite) -> Result<()> {
+    suite.for_formats(|format, number| {
+        let weight =
+            QuantizedWeight::new(&Tensor::random(&suite.device, BF16, [150, 288], number as u64)?, format)?;
+        let x = Tensor::random(&suite.device, BF16, [3, 288], 1)?;
+        let product = Matmul::quantized(&x, &weight).epilogue("gate - 2 * up".parse()?).interleaved(true);
+        suite.results(&product.out_dtype(F32), &DECODERS[..2]).map(drop)
     })
 }
 
@@ -169,7 +181,7 @@ fn rounded_activations_take_a_random_product_and_plan(suite: &Suite) -> Result<(
         let plan = suite.rounding_plan([32, 128, 8, 64][number % 4])?;
         rounded += usize::from(case.verify_if_planned(&Suite { plan, ..suite.clone() })?.is_some());
     }
-    // TMA cannot load the scales of a gate and an up weight that are interleaved, or of halves that start anywhere.
+    // TMA cannot load the scales of halves that start anywhere.
     ensure!(2 * rounded >= count, Internal, "only {rounded} of {count} products had a plan that rounds");
     Ok(())
 }

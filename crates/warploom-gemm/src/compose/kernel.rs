@@ -176,6 +176,9 @@ impl<'k> Kernel<'k> {
                     k.cluster_wait();
                 };
                 k.if_else(sharers.gt(1), in_cluster, || k.barrier());
+                if design.gemm.grouped_axis().is_some() {
+                    in_one_thread(&|| producer.prefetch_likely_group());
+                }
                 branch(&|| in_one_thread(&|| producer.run()));
             }
             LoadSpec::Threads(loads) => branch(&|| {

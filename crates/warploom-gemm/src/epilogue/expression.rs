@@ -1,7 +1,7 @@
 //! The epilogue's expression at a thread's cells, and the one rounding that follows it.
 
 use warploom_core::{Activation, Binary, Node, NodeId, Position};
-use warploom_kernel::{Builder, Capability, Layout, Precision, Type, Value};
+use warploom_kernel::{Builder, Capability, Layout, Precision, Type, Value, Variable};
 
 use super::index::narrowed;
 use super::row_sum::row_sums;
@@ -43,6 +43,13 @@ pub(crate) struct Inputs<'a, 'k> {
     pub(super) elements: Vec<Vec<Element<'k>>>,
     /// By cell and then by node, the values that were found before the accumulators, if any were.
     early: Option<Vec<Vec<Option<Value<'k>>>>>,
+}
+
+impl Inputs<'_, '_> {
+    /// Whether they were loaded before the multiplies, and so are all at hand.
+    pub(super) fn are_early(&self) -> bool {
+        self.early.is_some()
+    }
 }
 
 /// For each [stored](Gemm::stored) result, its rounded elements at a thread's cells, packed in the cells' order.
@@ -137,14 +144,30 @@ impl<'k> Expression<'k> {
         Inputs { tile, elements: self.inputs.iter().enumerate().map(load).collect(), cells, early: None }
     }
 
-    /// `inputs`, with all that can be computed from them without the accumulators.
-    pub(super) fn evaluate_early<'a>(&self, inputs: Inputs<'a, 'k>) -> Inputs<'a, 'k> {
-        let (graph, mut evaluation) = (&self.gemm.epilogue.graph, self.evaluation(&inputs, &[]));
+    /// `inputs`, with what is looked up in tables and all that follows from it without the accumulators. Warps skip that
+    /// unless it `is_needed`. Nothing else is evaluated yet, since waiting for a plain input would delay the multiplies.
+    pub(super) fn evaluate_early<'a>(&self, inputs: Inputs<'a, 'k>, is_needed: Value<'k>) -> Inputs<'a, 'k> {
+        let graph = &self.gemm.epilogue.graph;
         let is_late = graph.depends_on(|node| matches!(node, Node::Sum | Node::Up | Node::Partner(_)));
-        for (id, _) in graph.steps().filter(|(id, _)| !is_late[id.index()]) {
-            (0..inputs.cells.offsets.len()).for_each(|cell| _ = evaluation.value(id, cell));
-        }
-        Inputs { early: Some(evaluation.known), ..inputs }
+        let looks_up = graph.depends_on(|node| matches!(node, Node::Element(..) | Node::RowSum(..)));
+        let hold = |(id, node): (NodeId, Node)| {
+            // Indices are quick to work out again, and only then is it known how those of neighbouring cells differ.
+            let is_kept = !graph.is_index(id) || matches!(node, Node::Element(..));
+            let is_held = is_kept && looks_up[id.index()] && !is_late[id.index()];
+            is_held.then(|| self.k.variable(type_of(self.gemm, id), 0))
+        };
+        let held =
+            Vec::from_iter(inputs.cells.offsets.iter().map(|_| Vec::from_iter(graph.steps().map(hold))));
+        self.k.when(is_needed, || {
+            let mut evaluation = self.evaluation(&inputs, &[]);
+            for (id, _) in graph.steps() {
+                for (cell, variables) in held.iter().enumerate() {
+                    variables[id.index()].inspect(|variable| variable.set(evaluation.value(id, cell)));
+                }
+            }
+        });
+        let known = held.iter().map(|variables| variables.iter().map(|it| it.map(Variable::get)).collect());
+        Inputs { early: Some(known.collect()), ..inputs }
     }
 
     fn evaluation<'a>(

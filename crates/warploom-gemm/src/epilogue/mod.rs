@@ -132,7 +132,8 @@ impl<'k> Epilogue<'k> {
     /// take few registers to hold.
     pub(crate) fn begin<'a>(&self, tile: &'a OutputTile<'k>, is_last: Value<'k>) -> Finishing<'a, 'k> {
         if self.spec.evaluates_early {
-            let early = Some(self.expression.evaluate_early(self.expression.load(tile, self.own_cells())));
+            let (cells, has_subtile) = self.own_cells();
+            let early = Some(self.expression.evaluate_early(self.expression.load(tile, cells), has_subtile));
             return Finishing { tile, rows: Vec::new(), first: None, early, is_last };
         }
         let (corner, columns) = (self.fixed_cells(0).corner, self.spec.subtiles_across * self.spec.extent[1]);
@@ -173,7 +174,7 @@ impl<'k> Epilogue<'k> {
                 let inputs =
                     tile.early.clone().unwrap_or_else(|| self.expression.load(place, self.cells(subtile)));
                 let words = self.expression.apply(&inputs, &accumulators, &self.reductions);
-                self.stores.all(number, place, &inputs.cells, &words);
+                self.stores.all_of(number, &inputs, &words);
             };
             reducer.reduce(|subtile| self.accumulators(mma, subtile), finish);
         } else if self.stores_each_subtile() {
@@ -187,7 +188,7 @@ impl<'k> Epilogue<'k> {
             for (subtile, inputs) in loads {
                 let words =
                     self.expression.apply(&inputs, &self.accumulators(mma, subtile), &self.reductions);
-                self.stores.all(subtile, place, &inputs.cells, &words);
+                self.stores.all_of(subtile, &inputs, &words);
             }
         } else {
             // All of the inputs' loads come before the first store, which they could not be moved past.
@@ -238,14 +239,15 @@ impl<'k> Epilogue<'k> {
         Some(strip.tile.read(tiles[0] + stage * layout.bytes + strip.offset, &cells))
     }
 
-    /// This lane's cells of the one subtile that its warp finishes. If it has none they lie past the edge, and read nothing.
-    fn own_cells(&self) -> Cells<'k> {
+    /// This lane's cells of the one subtile that its warp finishes, and whether it has one. If not, they lie past the edge.
+    fn own_cells(&self) -> (Cells<'k>, Value<'k>) {
         let Some(subtile) = self.reducer.as_ref().map(WarpReducer::first_subtile) else {
-            return self.fixed_cells(0);
+            return (self.fixed_cells(0), self.k.constant(Type::Bool, true));
         };
         let (mut cells, axis) = (self.cells(subtile), self.gemm.row_axis());
-        cells.corner[axis] = subtile.lt(self.spec.subtiles).select(cells.corner[axis], SIZE_LIMIT as u32);
-        cells
+        let has_subtile = subtile.lt(self.spec.subtiles);
+        cells.corner[axis] = has_subtile.select(cells.corner[axis], SIZE_LIMIT as u32);
+        (cells, has_subtile)
     }
 
     fn fixed_cells(&self, subtile: u32) -> Cells<'k> {

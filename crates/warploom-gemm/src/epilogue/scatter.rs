@@ -3,9 +3,9 @@
 use warploom_core::DType;
 use warploom_kernel::{Capability, Space, Type, Value};
 
-use super::Expression;
 use super::exchange::trade;
 use super::index::{is_within, rise_by};
+use super::{Expression, Inputs};
 use crate::problem::{AddressMap, Tensor};
 use crate::schedule::OutputTile;
 use crate::tile::{Cells, Element, View};
@@ -59,11 +59,20 @@ impl<'k> Scattered<'k> {
         }
     }
 
+    /// Stores `elements`, which are at the cells of `inputs`.
+    pub(super) fn store_at(&self, inputs: &Inputs<'_, 'k>, elements: &[Element<'k>]) {
+        self.write(inputs.tile, &self.places_of(inputs), elements);
+    }
+
     fn places(&self, tile: &OutputTile<'k>, cells: Cells<'k>) -> Places<'k> {
-        let (inputs, scatter) = (self.expression.load(tile, cells), self.map.scatter);
-        let mut values = self.expression.evaluate(&inputs, &[], &[scatter.offset, scatter.valid]).into_iter();
+        self.places_of(&self.expression.load(tile, cells))
+    }
+
+    fn places_of(&self, inputs: &Inputs<'_, 'k>) -> Places<'k> {
+        let scatter = self.map.scatter;
+        let mut values = self.expression.evaluate(inputs, &[], &[scatter.offset, scatter.valid]).into_iter();
         let [offsets, valid] = [(); 2].map(|()| values.next().expect("each node has its values"));
-        Places { cells: inputs.cells, offsets, valid }
+        Places { cells: inputs.cells.clone(), offsets, valid }
     }
 
     /// The cells that a lane has after [`gather_rows`], if its `cells` are pairs that would each fill half a sector.

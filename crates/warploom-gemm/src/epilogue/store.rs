@@ -8,7 +8,7 @@ use super::scatter::Scattered;
 use super::shifted::Shifted;
 use super::slots::Staging;
 use super::tma_store::TmaStore;
-use super::{EpilogueSpec, Expression, Words};
+use super::{EpilogueSpec, Expression, Inputs, Words};
 use crate::plan::Store;
 use crate::problem::{Placement, Tensor};
 use crate::schedule::OutputTile;
@@ -73,6 +73,21 @@ impl<'k> Stores<'k> {
     pub(crate) fn all(&self, number: u32, tile: &OutputTile<'k>, cells: &Cells<'k>, words: &Words<'k>) {
         for task @ (output, _) in self.tasks() {
             self.run(number, task, tile, cells, &words[output]);
+        }
+    }
+
+    /// Like [`Self::all`] at the cells of `inputs`. If those came early, an address map does not load them again.
+    pub(super) fn all_of(&self, number: u32, inputs: &Inputs<'_, 'k>, words: &Words<'k>) {
+        for task @ (output, _) in self.tasks() {
+            match &self.0[output] {
+                (dtype, Way::Scattered(scattered)) if inputs.are_early() => {
+                    scattered.store_at(
+                        inputs,
+                        &Element::split(*dtype, &words[output], inputs.cells.offsets.len()),
+                    );
+                }
+                _ => self.run(number, task, inputs.tile, &inputs.cells, &words[output]),
+            }
         }
     }
 

@@ -50,7 +50,7 @@ impl LoadSpec {
                 (plan.multicast == [1; 2] || target.has(Capability::Multicast), &target.name);
             require!(is_able, "{name} has no multicast in hardware. Use multicast=1x1.");
             windows::check(gemm, stages.k_tile)?;
-            return TmaProducerSpec::new(plan, stages).map(Self::Tma);
+            return TmaProducerSpec::new(gemm, plan, stages).map(Self::Tma);
         }
         require!(plan.multicast == [1; 2], "multicast needs loader=tma");
         let of = |side| ThreadLoadSpec::new(gemm, plan, target, stages, side);
@@ -137,7 +137,7 @@ fn check_codes(operand: &Operand, plan: &Plan, target: &Target, wanted: DType, s
         "with loader=tma the weight is dequantised as the A of a 16-bit atom, which takes swap=yes. {way_out}"
     );
     require!(!plan.transpose, "loader=tma takes no transpose. {way_out}");
-    for scales in operand.parts.iter().flat_map(|part| part.sidecars()) {
+    for scales in &operand.stored_sidecars() {
         require!(scales.axis() == 0, "TMA needs the scales of a group side by side. {way_out}");
         check_mappable("a group's scales", scales, target, way_out)?;
     }

@@ -23,11 +23,14 @@ pub(crate) struct TmaProducerSpec {
 }
 
 impl TmaProducerSpec {
-    pub(super) fn new(plan: &Plan, stages: &StageLayout) -> Result<Self> {
+    pub(super) fn new(gemm: &Gemm, plan: &Plan, stages: &StageLayout) -> Result<Self> {
         // TMA serves its copies in order. So where codes are not most of a stage, a full ring of them would delay
-        // the other operand, and the first multiply, by up to a microsecond.
+        // the other operand, and the first multiply, by up to a microsecond. Where they are two thirds, a K that is
+        // longer than the ring makes up for that.
         let [codes, other] = stages.tiles.map(|tile| tile.layout.bytes());
-        let delays = stages.code_scales.is_some() && plan.blocks == 1 && codes <= 2 * other;
+        let is_long = gemm.size[2] > u64::from(stages.count * plan.tile[2] * plan.split);
+        let are_most = codes > 2 * other || codes == 2 * other && is_long;
+        let delays = stages.code_scales.is_some() && plan.blocks == 1 && !are_most;
         Ok(Self {
             box_rows: [box_rows(stages, 0, plan.multicast[1])?, box_rows(stages, 1, plan.multicast[0])?],
             prefetch_steps: plan.warm.into(),
@@ -62,6 +65,13 @@ impl<'a, 'k> TmaProducer<'a, 'k> {
     /// Hints that the operands' tensor maps will be needed.
     pub(crate) fn prefetch_maps(&self) {
         self.loaders.iter().for_each(TmaLoader::prefetch_maps);
+    }
+
+    /// Brings the weight of the block's likely first tile in groups as far as L2, while the groups are not yet known.
+    pub(crate) fn prefetch_likely_group(&self) {
+        let Some((work, side)) = self.scheduler.likely_first() else { return };
+        let steps = work.k_steps.min(self.k.argument(self.spec.prefetch_steps).named("group_prefetch_steps"));
+        self.k.for_range(0, steps, |step| self.loaders[side].prefetch(&work, step));
     }
 
     /// Loads every stage of every unit of work of this block.
@@ -118,7 +128,7 @@ impl<'a, 'k> TmaProducer<'a, 'k> {
             (0..2).for_each(|side| prefetch(side, 0));
             return await_previous_kernel(k);
         };
-        let count = work.k_steps.min(self.spec.early_stages);
+        let count = work.k_steps.min(k.argument(self.spec.early_stages).named("early_stages"));
         k.for_range(0, count, |step| {
             ring.commit(ring.stage(step), layout.tma_bytes());
             self.load(constant, work, step, ring.stage(step));

@@ -3,7 +3,7 @@
 use warploom_core::{OperandId, Sidecar};
 use warploom_kernel::{Barrier, Value};
 
-use crate::problem::{Codes, Gemm, Part};
+use crate::problem::{Codes, Gemm};
 use crate::schedule::{Divisor, OutputTile};
 use crate::stage::{BlockScaleTile, CodeScales, Stages};
 use crate::tile::{BoxView, SharedTile};
@@ -15,7 +15,7 @@ pub(super) struct ScaleLoader<'k> {
 }
 
 enum Boxes<'k> {
-    /// The views are each part's sidecars. The divisor is the size of a group.
+    /// The views are the sidecars as they are stored. The divisor is the size of a group.
     OfCodes(&'k CodeScales, Codes, Divisor<'k>),
     /// For each view, its operand's side and layout, and its part.
     OfBlocks(Vec<(usize, BlockScaleTile, u32)>),
@@ -30,8 +30,10 @@ impl<'k> ScaleLoader<'k> {
             |tensor: &_, tile: &SharedTile| BoxView::new(k, tensor, &gemm.batch, tile, tile.layout.rows);
         let mut views = Vec::new();
         if let Some((codes, layout)) = operand.codes().zip(stages.layout.code_scales.as_ref()) {
-            let tensors = operand.parts.iter().flat_map(Part::sidecars);
-            views.extend(tensors.zip(layout.tiles.iter().cycle()).map(|(tensor, tile)| view(tensor, tile)));
+            let tensors = operand.stored_sidecars();
+            views.extend(
+                tensors.iter().zip(layout.tiles.iter().cycle()).map(|(tensor, tile)| view(tensor, tile)),
+            );
             let boxes = Boxes::OfCodes(layout, codes, Divisor::new(k, "group_size", codes.group_size));
             return Some(Self { stages, views, boxes });
         }
@@ -52,14 +54,33 @@ impl<'k> ScaleLoader<'k> {
 
     /// Starts to load the scales for `tile`, from element `depth` of K on, to `stage`. They complete on `full`.
     pub(super) fn load(&self, tile: &OutputTile<'k>, depth: Value<'k>, stage: Value<'k>, full: Barrier<'k>) {
-        let load = |view: &BoxView<'k>, at, offset: u32| {
+        self.each_box(tile, depth, |view, at, offset| {
             view.map.load(&view.coordinates(&tile.batch, at), self.stages.scales(stage) + offset, full, None);
-        };
+        });
+    }
+
+    /// Hints that the sidecars of codes for `tile`, from element `depth` of K on, should be brought into L2.
+    pub(super) fn prefetch(&self, tile: &OutputTile<'k>, depth: Value<'k>) {
+        if matches!(self.boxes, Boxes::OfCodes(..)) {
+            self.each_box(tile, depth, |view, at, _| {
+                view.map.prefetch_box(&view.coordinates(&tile.batch, at))
+            });
+        }
+    }
+
+    /// Runs `load` for each box of the stage of `tile` that starts at element `depth` of K: with its view, its corner
+    /// there, and its offset among the stage's scales.
+    fn each_box(
+        &self,
+        tile: &OutputTile<'k>,
+        depth: Value<'k>,
+        load: impl Fn(&BoxView<'k>, [Value<'k>; 2], u32),
+    ) {
         match &self.boxes {
             Boxes::OfCodes(layout, codes, group_size) => {
                 let (parts, group) = (self.views.chunks(layout.tiles.len()), group_size.divide(depth).0);
                 for (index, views) in (0..layout.boxes).zip(parts.clone().cycle()) {
-                    let row = tile.corner[0] + index / parts.len() as u32 * layout.run;
+                    let row = tile.corner[0] * layout.interleaved + index / parts.len() as u32 * layout.run;
                     for (kind, view) in views.iter().enumerate() {
                         let column = match layout.kinds[kind] {
                             Sidecar::Scales | Sidecar::Zeros => group,

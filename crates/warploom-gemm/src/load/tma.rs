@@ -45,7 +45,7 @@ pub(crate) fn most_sharers(stages: &StageLayout, side: usize) -> u32 {
 /// Stored rows that straddle L2 lines are read twice.
 pub(crate) fn is_streamed(gemm: &Gemm, side: usize, target: &Target) -> bool {
     let data = gemm.operands[side].data();
-    gemm.grouped_axis().is_none()
+    gemm.grouped_axis() != Some(side)
         && data.row_alignment() >= 128
         && gemm.batch_of(data) == gemm.batch
         && gemm.footprint(data) > f64::from(target.hardware.l2_bytes / 8)
@@ -144,7 +144,9 @@ impl<'k> TmaLoader<'k> {
 
     /// Hints that the tile for `step` of `work` should be brought into L2.
     pub(super) fn prefetch(&self, work: &Work<'k>, step: Value<'k>) {
-        self.each_box(work, step * self.stages.layout.k_tile, |map, at, _| map.prefetch_box(at));
+        let depth = step * self.stages.layout.k_tile;
+        self.scales.iter().for_each(|scales| scales.prefetch(&work.tile, work.k_start + depth));
+        self.each_box(work, depth, |map, at, _| map.prefetch_box(at));
     }
 
     /// Runs `body` for each box of the tile `depth` elements into the K range of `work`: with its tensor map, its

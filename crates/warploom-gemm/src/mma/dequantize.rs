@@ -80,8 +80,7 @@ impl<'k> Dequantizer<'k> {
     fn read(&self, stage: Value<'k>, sidecar: Sidecar, [row, depth]: [Value<'k>; 2]) -> Vec<Value<'k>> {
         let Self { warp: Warp { k, stages, .. }, codes, scales, .. } = *self;
         let Some(kind) = scales.kinds.iter().position(|&kind| kind == sidecar) else { return Vec::new() };
-        let (index, row) =
-            if scales.boxes == 1 { (None, row) } else { (Some(row / scales.run), row % scales.run) };
+        let (index, row) = scales.place(row);
         let (tile, first) = (&scales.tiles[kind], stages.scales(stage) + scales.offset(kind));
         let start = index.map_or(first, |index| first + index * scales.pitch(kind));
         let address = start + tile.offset([row, depth / codes.depth(sidecar)], [0, 0]);

@@ -16,6 +16,9 @@ pub(crate) use stagger::lead_between_tiles;
 use crate::mma::MmaSpec;
 use crate::plan::{Loading, Plan, Schedule};
 
+/// Up to this many columns, a tile's multiplies take less time than dequantising for them does.
+pub(crate) const NARROW_TILE: u32 = 64;
+
 /// Every K loop. In the first four, all warps both load and multiply. The others are warp-specialised.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(crate) enum KLoop {
@@ -61,8 +64,8 @@ impl KLoop {
         Ok(kind)
     }
 
-    /// Whether the warps have work of their own between asynchronous multiplies, which then never outlast a stage.
-    /// Such a loop has no room for a deferred store either.
+    /// Whether the warps have work of their own between asynchronous multiplies. Such a loop has no room for a deferred
+    /// store.
     pub(crate) fn alternates(self) -> bool {
         matches!(self, Self::Dequantizing | Self::Rounded | Self::Promoting | Self::Planes)
     }
@@ -93,6 +96,10 @@ pub(crate) struct KLoopSpec {
     lead: [u32; 2],
     /// Whether there are registers to hold a second fetched tile.
     has_spare_registers: bool,
+    /// Whether dequantised multiplies run on into the next stage. That takes two fragments in a stage: with any other
+    /// number, or in serial slices, ptxas would wait after every multiply. It holds each stage for longer, which only wide
+    /// multiplies repay.
+    pub lags: bool,
 }
 
 impl KLoopSpec {
@@ -122,6 +129,8 @@ impl KLoopSpec {
             "a marked tile has nothing to store. With planes, use defer=no."
         );
         let (threads, lead) = (plan.consumer_warps() * warp_size, [lead.into(), lead_between_tiles(plan)]);
-        Ok(Self { kind, schedule, consumers: plan.consumers(), threads, lead, has_spare_registers })
+        let has_two_fragments = kind == KLoop::Dequantizing && mma.inner_steps * mma.tile.fragments[0] == 2;
+        let lags = has_two_fragments && plan.tile[1] > NARROW_TILE && stages > 2 && plan.serial == 1;
+        Ok(Self { kind, schedule, consumers: plan.consumers(), threads, lead, has_spare_registers, lags })
     }
 }

@@ -45,7 +45,7 @@ impl<'k> ConsumerLoop<'_, 'k> {
     ) -> Option<Value<'k>> {
         match self.spec.kind {
             KLoop::Specialized => return self.overlapping(work, deferred, fetch),
-            KLoop::Dequantizing => self.dequantizing(work),
+            KLoop::Dequantizing => return self.dequantizing(work),
             KLoop::Rounded => self.with_rounded_activations(work),
             KLoop::Promoting => self.promoting(work),
             KLoop::Planes => self.in_planes(work),

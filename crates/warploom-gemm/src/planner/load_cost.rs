@@ -54,11 +54,16 @@ impl LoadCost {
             32.. => [1.0, c.l2_straddling, c.l2_unshared],
             _ => [c.tma_row_misaligned, c.l2_misaligned, 1.0],
         };
+        let has_codes = design.gemm.operands[side].codes().is_some();
         let slowness = if plan.loader == Loading::Tma { 1.0 } else { c.dram_thread_loads };
         let bytes = f64::from(extent[0] * extent[1] * operand.dtype.bytes());
         let terms = gemm.operands[side ^ usize::from(plan.swap)].terms.iter().map(|term| &term.parts[0]);
         let stored =
             terms.chain([source]).map(|it| gemm.footprint(it)).sum::<f64>() / source.size[0].max(1) as f64;
+        let sidecars = design.gemm.operands[side].parts[0].sidecars().filter(|_| has_codes);
+        let beside = sidecars.map(|it| design.gemm.footprint(it)).sum::<f64>() / source.size[0].max(1) as f64;
+        let is_expert = has_codes && gemm.grouped_axis().is_some();
+        let run_bytes = c.dram_run_bytes + when(is_expert, c.dram_expert_run_bytes);
         let widened = f64::from(operand.dtype.bytes()) / f64::from(source.dtype.bytes());
 
         Self {
@@ -71,7 +76,7 @@ impl LoadCost {
             issue: issue * (c.tma_row + c.tma_row_bytes * f64::from(width) / 128.0),
             l2,
             unshared,
-            read: slowness * stored * (1.0 + c.dram_run_bytes / f64::from(run.max(64))),
+            read: slowness * (stored * (1.0 + run_bytes / f64::from(run.max(64))) + beside),
             repacked: when(plan.repack[side], stored * (1.0 + widened)),
             is_transposed: operand.axis() != source.axis(),
             may_evict_first: plan.loader == Loading::Tma && is_streamed(&design.gemm, side, target),

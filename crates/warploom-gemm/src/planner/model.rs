@@ -199,8 +199,10 @@ impl<'a> Run<'a> {
         let slices = f64::from(self.plan.split)
             * (c.workspace_slice + costs.workspace * self.rows / c.workspace_share / bandwidth);
         let planes = if self.plan.planes { self.around_planes(launch, bandwidth) } else { 0.0 };
+        // The kernel that finds the partners has no multiplies under which to load an index, and then what that selects.
         before
             + planes
+            + when(costs.lacks_partners, 2.0 * c.input_latency)
             + when(self.plan.has_workspace() || costs.lacks_partners, launch + c.workspace_start + slices)
     }
 

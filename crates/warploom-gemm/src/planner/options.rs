@@ -505,6 +505,8 @@ impl Search<'_> {
             _ if plan.schedule == Schedule::Rotated => (1, 1),
             // Overwriting one stage is as fast as having two, so it is worth a barrier where that allows a larger tile.
             Loading::Sync if self.is_short_of_shared() && plan.schedule == Schedule::Prefetch => (1, 1),
+            // Nothing is loaded into a stage that is being decoded, which takes a very deep one long.
+            Loading::Tma if self.decodes_fragments(plan) && plan.tile[2] > 512 => (3, 16),
             Loading::Tma => (2, 16),
             // A ring fills all of its stages but one at the start, if only with zeros.
             Loading::Async if steps == 1 && !plan.is_warp_specialized() => (1, 1),
@@ -514,6 +516,8 @@ impl Search<'_> {
         // Loads for many tiles at once would keep the first stores waiting.
         let useful = if plan.persistent { useful.min(2 * steps + 1).max(least) } else { useful };
         let most = (shared_limit(self.target, plan.blocks) / bytes).clamp(least, useful);
-        (least.max(most.saturating_sub(3))..=most).rev().collect()
+        // Small stages of codes may have to make room for a reduction's buffer.
+        let fewer = if self.decodes_fragments(plan) { most } else { 3 };
+        (least.max(most.saturating_sub(fewer))..=most).rev().collect()
     }
 }

@@ -9,6 +9,7 @@ use super::costs::Costs;
 use super::search::Search;
 use super::tilings::is_wgmma;
 use crate::math::gcd;
+use crate::pipeline::NARROW_TILE;
 use crate::plan::{AtomKind, Loading, PartialPlan, Plan};
 use crate::problem::{BLOCK, PLANE_RUN};
 
@@ -23,7 +24,8 @@ pub(super) fn decoding_factor(code: Code, c: &Constants) -> f64 {
         (Values::Floats(_), 8) => c.fp8_decoding,
         (Values::Integers(_), 4) if code.is_rounded() => 1.0,
         (Values::Integers(_), 2 | 4 | 8) => c.int8_decoding,
-        _ => c.mxfp4_decoding,
+        _ if code == Code::E2M1 => c.mxfp4_decoding,
+        _ => c.slow_decoding,
     }
 }
 
@@ -82,11 +84,14 @@ impl Search<'_> {
             tiles = tiles.into_iter().map(|[m, n, _]| [m, n, BLOCK]).collect();
         } else if self.decodes_fragments(plan) {
             // A stage of codes is small, so it can be deep while there are few tokens.
-            let needed = self.gemm.size[2].next_power_of_two().clamp(64, 512) as u32;
+            // Groups are many short tiles in a row, which DRAM serves fastest in the longest pieces.
+            let deepest = if self.gemm.grouped_axis().is_some() { 1024 } else { 512 };
+            let needed = self.gemm.size[2].next_power_of_two().clamp(64, deepest) as u32;
             let deepen = |[m, n, _]: [u32; 3]| {
                 let shallow = (n > 128).then_some(64);
-                let depths =
-                    [128, 256, 512].into_iter().filter(move |&k| k == 128 || k * (m / 4 + n) <= 96 * 256);
+                let depths = [128, 256, 512, 1024]
+                    .into_iter()
+                    .filter(move |&k| k == 128 || k * (m / 4 + n) <= 96 * 256);
                 shallow.into_iter().chain(depths).map(move |k| [m, n, k.min(needed)])
             };
             tiles = tiles.into_iter().filter(|tile| tile[0] >= 64).flat_map(deepen).collect();
@@ -99,15 +104,20 @@ impl Search<'_> {
     /// Decoding needs many warps: one for each 16 rows of each weight, and sliced-K groups if those are few.
     pub(super) fn decoding_warps(&self, plan: &Plan) -> Vec<[u32; 3]> {
         let [m, n, k] = plan.tile;
-        let most = if n > 64 { 8 } else { 16 };
+        let most = if n > NARROW_TILE { 8 } else { 16 };
         let tall = (m / 16 / self.gemm.operands[1].branches()).clamp(1, most);
-        let suits = |&slices: &u32| slices == 1 || tall * slices <= most && k >= 128 * slices && tall == 4;
+        let may_slice = tall == 4 || tall == 8 && n <= 16;
+        let suits = |&slices: &u32| slices == 1 || may_slice && tall * slices <= most && k >= 128 * slices;
         [1, 2, 4].into_iter().filter(suits).map(|slices| [tall, 1, slices]).collect()
     }
 
-    /// A longer inner step reads each scale less often, and takes more registers.
-    pub(super) fn decoding_kstep(plan: &Plan) -> u32 {
-        let is_roomy = is_wgmma(plan) && plan.tile[0] == 16 * plan.warps[0];
-        gcd(plan.tile[2] / plan.warps[2], if is_roomy { 128 } else { 64 })
+    /// A longer inner step reads each scale less often, and takes more registers. Wide multiplies take two in a stage, so
+    /// that each is dequantised under the one before.
+    pub(super) fn decoding_kstep(&self, plan: &Plan) -> u32 {
+        let (is_roomy, slice) =
+            (is_wgmma(plan) && plan.tile[0] == 16 * plan.warps[0], plan.tile[2] / plan.warps[2]);
+        let is_wide = is_roomy && plan.tile[1] > NARROW_TILE && !self.promotes(plan);
+        let halves = is_wide && slice.is_multiple_of(2 * self.gemm.code_run());
+        gcd(if halves { slice / 2 } else { slice }, if is_roomy { 128 } else { 64 })
     }
 }

@@ -192,7 +192,7 @@ fn starvation(design: &Design, c: &Constants, loads: [ThreadLoads; 2], active: f
 }
 
 /// The cycles to dequantise one stage of `design`, beyond those of its MMAs.
-fn dequantizing(Design { plan, gemm, mma, .. }: &Design, c: &Constants) -> f64 {
+fn dequantizing(Design { plan, gemm, mma, k_loop, .. }: &Design, c: &Constants) -> f64 {
     let Some((side, codes)) = (0..2).find_map(|side| Some((side, gemm.operands[side].codes()?))) else {
         return 0.0;
     };
@@ -206,6 +206,7 @@ fn dequantizing(Design { plan, gemm, mma, .. }: &Design, c: &Constants) -> f64 {
     let hiding = if mma.promotes { n } else { c.hiding_columns };
     let (inner_steps, exposed) = (m * k / f64::from(64 * plan.kstep), (hiding / n).min(1.0));
     let pauses = inner_steps * c.decoding_pause / groups.powi(2) + c.decoded_stage_pause / groups;
+    let pauses = pauses * if k_loop.lags { c.lagging_pause } else { 1.0 };
     let decoding = format * if mma.is_asynchronous() { c.fragment_decoding } else { c.mma_decoding };
     m * k / 8192.0 * (4.0 * (c.decoded_columns - n).max(0.0) + decoding * exposed)
         + pauses * exposed * (1.0 + c.format_pause * (format - 1.0))

@@ -272,7 +272,7 @@ pub(super) fn kstep(search: &Search<'_>, plan: &Plan) -> u32 {
     let (bytes, compute) = (search.staged_type(plan).bytes(), search.gemm.compute);
     let slice = plan.tile[2] / plan.warps[2];
     match plan.atom {
-        _ if search.decodes_fragments(plan) => Search::decoding_kstep(plan),
+        _ if search.decodes_fragments(plan) => search.decoding_kstep(plan),
         AtomKind::Matrix(_) => {
             let atom = search.family_atoms(plan).find(|atom| atom.shape == plan.shape);
             let depth = atom.and_then(|atom| vector_depth(atom, search.target)).unwrap_or(1);

@@ -119,6 +119,26 @@ impl Operand {
         if let Format::Codes(codes) = self.format { Some(codes) } else { None }
     }
 
+    /// Whether its codes are an interleaved gate and up. Only then do a sidecar's rows lie two apart, with each of up's
+    /// just after the gate's.
+    pub(crate) fn has_interleaved_sidecars(&self) -> bool {
+        let is_gated = self.codes().is_some() && self.parts.len() == 2;
+        is_gated && self.parts.iter().flat_map(Part::sidecars).all(|sidecar| sidecar.strides[0] == 2)
+    }
+
+    /// The sidecars of its codes as they are stored: each part's in turn, or those that interleaved parts share.
+    pub(crate) fn stored_sidecars(&self) -> Vec<Tensor> {
+        if !self.has_interleaved_sidecars() {
+            return self.parts.iter().flat_map(Part::sidecars).cloned().collect();
+        }
+        let shared = |gate: &Tensor| Tensor {
+            size: [2 * gate.size[0], gate.size[1]],
+            strides: [1, gate.strides[1]],
+            ..gate.clone()
+        };
+        self.parts[0].sidecars().map(shared).collect()
+    }
+
     /// The rows that share a block scale, if it has block scales.
     pub(crate) fn scale_span(&self) -> Option<u32> {
         if let Format::BlockScaled { span } = self.format { Some(span) } else { None }

@@ -30,7 +30,7 @@ pub(super) fn check(gemm: &Gemm, plan: &Plan, axis: usize) -> Result<()> {
 /// One thread's way through the groups.
 pub(super) struct Grouped<'k> {
     k: &'k Builder,
-    axis: usize,
+    pub axis: usize,
     /// The batch's axes: one, or none if there is a single group.
     batch_axes: usize,
     ends: View<'k>,
@@ -45,6 +45,8 @@ pub(super) struct Grouped<'k> {
     range: [Variable<'k>; 2],
     items: [Variable<'k>; 2],
     index: Option<GroupIndex<'k>>,
+    /// The groups that are taken to have one row of items each until their ranges are known: all, or none.
+    guessed: u32,
 }
 
 impl<'k> Grouped<'k> {
@@ -57,6 +59,7 @@ impl<'k> Grouped<'k> {
     ) -> Option<Self> {
         let axis = gemm.grouped_axis()?;
         let (height, zero) = (spec.item_extent[axis], |_| k.variable(Type::U32, 0));
+        let are_most_chosen = 2.0 * gemm.likely_groups(gemm.rows()) >= gemm.batch_count() as f64;
         Some(Self {
             k,
             axis,
@@ -71,7 +74,16 @@ impl<'k> Grouped<'k> {
             range: [0, 1].map(zero),
             items: [0, 1].map(zero),
             index: index_memory.map(|memory| GroupIndex::new(memory, gemm.batch_count())),
+            guessed: if spec.tiles[axis] == 1 && are_most_chosen { gemm.batch_count() as u32 } else { 0 },
         })
+    }
+
+    /// Where `item` lies if each group has one row of items, with the corner counted in items, and whether that is likely.
+    pub(super) fn guess(&self, item: Value<'k>) -> (OutputTile<'k>, Value<'k>) {
+        let (k, group) = (self.k, item / self.columns);
+        let corner = oriented(self.axis, k.constant(Type::U32, 0), item - group * self.columns);
+        let is_likely = group.lt(k.argument(self.guessed).named("guessed_groups"));
+        (OutputTile { batch: vec![group; self.batch_axes], corner, end: None }, is_likely)
     }
 
     /// Fills the index, if there is one. All of the block's threads call it together.

@@ -207,6 +207,19 @@ impl<'k> Scheduler<'k> {
         starts_at_once & work.tile.corner[1 - side].eq(0)
     }
 
+    /// If there are groups: this block's first work if each has one row of tiles, and the side of their weights. It has no
+    /// steps unless that is a good guess.
+    pub(crate) fn likely_first(&self) -> Option<(Work<'k>, usize)> {
+        let Self { order: Order::Grouped(ref groups), spec, cluster, .. } = *self else { return None };
+        let (item, side) = (self.first(), 1 - groups.axis);
+        let (mut tile, is_likely) = groups.guess(item);
+        tile.corner[side] =
+            (tile.corner[side] * cluster.span(side) + cluster.place(side)) * spec.extent[side];
+        let k_start = cluster.rank % spec.cluster.split * self.k_steps * spec.k_tile;
+        let k_steps = (is_likely & item.lt(self.resident)).select(self.k_steps, 0);
+        Some((Work { item, tile, k_start, k_steps, k_end: None }, side))
+    }
+
     /// Whether no work follows `work` for this block. Of groups, that is only a guess.
     pub(crate) fn is_last(&self, work: &Work<'k>) -> Value<'k> {
         (work.item + self.cluster.count(self.k.blocks())).ge(self.items)

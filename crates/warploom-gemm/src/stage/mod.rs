@@ -66,8 +66,7 @@ impl StageLayout {
         let alignment = tiles.iter().map(|tile| tile.layout.alignment()).fold(least, u32::max);
         let [second, rest] = tiles.map(|tile| tile.layout.bytes().next_multiple_of(alignment));
         let codes = gemm.operands[0].codes().filter(|_| by_tma);
-        let code_scales =
-            codes.map(|it| CodeScales::new(&gemm.operands[0].parts[0], it, plan.tile, interleavings[0]));
+        let code_scales = codes.map(|it| CodeScales::new(&gemm.operands[0], it, plan.tile, interleavings[0]));
         let (mut block_scales, mut offset) = ([None; 2], 0);
         for side in (0..2).filter(|_| with_block_scales) {
             block_scales[side] = BlockScaleTile::new(&gemm.operands[side], plan.tile[side], target, offset);
