@@ -248,7 +248,7 @@ def run(race: Race, rounds: int, rust: Path | None) -> dict[str, float]:
     with ExitStack() as stack:
         ours: dict[str, Turn] = {"Python": RestedCalls(race.ours, TURN_SECONDS)}
         if rust and race.rust:
-            command, pipe = [rust.resolve(), *map(str, race.rust)], subprocess.PIPE
+            command, pipe = [*map(str, (rust.resolve(), *race.rust))], subprocess.PIPE
             child = stack.enter_context(subprocess.Popen(command, stdin=pipe, stdout=pipe, text=True))
             ours["Rust"] = RustCalls(child)
         peers = {name: RestedCalls(call, TURN_SECONDS) for name, call in race.peers.items()}
