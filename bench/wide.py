@@ -251,7 +251,7 @@ def parse_options() -> argparse.Namespace:
     add("--sustained", action="store_true", help="time each side at its own power draw, for 2.1 s a round")
     add("--plan", action="append", default=[], help="also time this partial plan; may be repeated")
     add("--candidates", type=int, default=0, metavar="N", help="also time the planner's best N other plans")
-    add("--command", type=Path, help="the warploom command, to time the Rust API against cuBLASLt too")
+    add("--command", help="the warploom command, to time the Rust API against cuBLASLt too")
     add("--stage", choices=["compile", "time"], help="only fill the caches on disk, or take them as filled")
     add(
         "--log",
