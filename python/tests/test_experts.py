@@ -177,3 +177,12 @@ def test_any_class_with_the_interface_is_taken(device):
     with Operators() as operators:
         assert_close(experts(x, shares=shares, choices=choices), want, atol=1e-4, rtol=1e-4)
     assert not operators.names & {"bmm", "relu"}
+
+
+def test_routing_refuses_choices_that_are_no_indices_and_shares_of_another_shape(device):
+    _, choices, shares = routed(device)
+    torch.library.opcheck(torch.ops.warploom.route, (choices.T, shares.T, 5))
+    with pytest.raises(ValueError, match="must be a matrix of i32 or i64"):
+        torch.ops.warploom.route(shares, shares, 5)
+    with pytest.raises(ValueError, match=r"shares is .* must be contiguous f32 \[6, 2\]"):
+        torch.ops.warploom.route(choices, shares[:3], 5)

@@ -41,7 +41,12 @@ def _may_share(attention: Node, given: dict[str, Any], repeated: dict[str, Node]
         return False
     fakes: Any = map_arg(given, traced_tensor)
     query, (key, value) = fakes["query"], map(_heads, repeated.values())
-    if key is None or value is None or given["key"] is given["value"] or not same(key.shape[1], value.shape[1]):
+    if (
+        key is None
+        or value is None
+        or given["key"] is given["value"]
+        or not same(key.shape[1], value.shape[1])
+    ):
         return False
     if query.dim() != 4 or not same(query.shape[1:3], (fakes["key"].shape[1], 1)):
         return False
