@@ -246,8 +246,8 @@ impl<'k> Kernel<'k> {
                 });
             });
         });
-        partials.zip(scheduler.given()).inspect(|(partials, given)| partials.announce(*given));
         deferred.inspect(Deferred::flush);
+        partials.zip(scheduler.given()).inspect(|(partials, given)| partials.announce(*given));
         epilogue.drain();
     }
 
