@@ -207,7 +207,10 @@ impl Suite {
 
     /// One of a product's legal plans, unless the suite's own excludes them all.
     fn draw_plan(&self, matmul: &Matmul, seed: u64) -> Result<Option<Plan>> {
-        let Some(target) = self.device.target() else { return Ok(Some(self.plan.clone())) };
+        let Some(target) = self.device.target() else {
+            // The CPU has no plans, so any that the suite asks for excludes the product.
+            return Ok((self.plan == Plan::default()).then(Plan::default));
+        };
         let best = Box::new(move |fixed| matmul.clone().plan(fixed).best_plan(&target));
         Planner { own: &self.plan, best }.random(seed)
     }

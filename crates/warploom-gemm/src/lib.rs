@@ -4,8 +4,8 @@
 //! emitting anything, and an emitter that is built from that spec. Only `compose` and the planner see all of them.
 //! Both operands are indexed as (M or N, K), and a `side` of 0 or 1 says which is meant.
 //!
-//! `docs/architecture.md` has the layers in order, and a glossary. This crate is internal: only what the `warploom`
-//! crate re-exports keeps working across releases.
+//! `docs/architecture.md` has the layers in order, and `docs/concepts.md` a glossary. This crate is internal: only what
+//! the `warploom` crate re-exports keeps working across releases.
 
 #![forbid(unsafe_code)]
 

@@ -511,7 +511,8 @@ impl Search<'_> {
             // A ring fills all of its stages but one at the start, if only with zeros.
             Loading::Async if steps == 1 && !plan.is_warp_specialized() => (1, 1),
             Loading::Async => (2, (steps + 1).min(4)),
-            Loading::Sync => (2, 2),
+            // A format with long runs of codes needs a deep stage, of which a small SM may hold only one.
+            Loading::Sync => (2 - u32::from(self.is_last_resort()), 2),
         };
         // Loads for many tiles at once would keep the first stores waiting.
         let useful = if plan.persistent { useful.min(2 * steps + 1).max(least) } else { useful };
