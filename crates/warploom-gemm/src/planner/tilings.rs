@@ -160,6 +160,12 @@ pub(super) fn tiles(search: &Search<'_>, plan: &Plan) -> (Vec<[u32; 3]>, Vec<[u3
     if search.promotes(plan) || search.decodes_fragments(plan) {
         usual = search.quantized_tiles(plan, usual);
     }
+    // A format's long runs of codes deepen every tile. Trying unusual options on those that cannot fit would use up the
+    // search's patience before it came to one that can.
+    let fits = |[m, n, k]: &[u32; 3]| (m + n) * k * bytes <= search.target.hardware.shared_per_block;
+    if search.gemm.has_codes() && !search.decodes_fragments(plan) && usual.iter().any(fits) {
+        usual.retain(fits);
+    }
     // Tiles that are built up from the fixed choices, for when those divide none of the usual ones.
     let warps = search.fixed.warps.unwrap_or([if is_wgmma(plan) { 4 } else { 2 }, 2, 1]);
     let groups = if is_wgmma(plan) { warps[0].div_ceil(4) } else { warps[0] };
