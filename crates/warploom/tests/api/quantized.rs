@@ -267,3 +267,13 @@ fn a_few_rows_meet_each_4_bit_code_whatever_the_group_and_the_depth() -> Result<
     }
     Ok(())
 }
+
+#[test]
+fn a_gated_weight_with_long_runs_of_codes_has_a_plan_where_shared_memory_is_small() -> Result<()> {
+    let weight = QuantizedWeight::new(&random(F32, &[1024, 512], 1), "q2_k".parse::<Quantization>()?)?;
+    for (target, dtype, rows) in [("sm_75", BF16, 3), ("vulkan", F32, 700)] {
+        let product = Matmul::quantized(TensorView::placeholder(dtype, [rows, 512])?, &weight);
+        product.activation(Activation::Swiglu).best_plan(&target.parse()?)?;
+    }
+    Ok(())
+}
