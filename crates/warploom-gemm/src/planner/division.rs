@@ -71,7 +71,9 @@ impl Search<'_> {
         let suits = |blocks: &[u32; 2]| {
             let most = |axis: usize| tiles[axis].min(tiling.loads[1 - axis].most_sharers.into());
             // Eight blocks start slowly and strand SMs, which only a small tile's long K on misaligned rows repays.
-            let largest = if !is_aligned && size[2] >= 2048 && cells <= 128 * 128 { 8 } else { 4 };
+            // Flat tiles of as many cells took up to a quarter longer there than the model says.
+            let is_small = plan.tile[0].max(plan.tile[1]) <= 128;
+            let largest = if !is_aligned && size[2] >= 2048 && is_small { 8 } else { 4 };
             let largest = if is_held_up { 2 } else { largest };
             let fits = blocks[0] * blocks[1] <= self.gemm.sms.min(largest);
             *blocks == own.multicast
