@@ -58,7 +58,12 @@ fn arithmetic(Design { plan, gemm, .. }: &Design) -> f64 {
         _ if graph.is_index(id) => 0.1,
         _ => instructions(node, *precision, coarse.contains(&id)),
     };
-    let reduction = |reduction: Reduction| if reduction.fold == Fold::LogSumExp { 5.0 } else { 1.3 };
+    let reduction = |reduction: Reduction| match (reduction.fold, reduction.span[0]) {
+        (Fold::LogSumExp, Some(1)) => 5.0,
+        // A thread has only a few cells of each column, so nearly all of the work is joining threads' logarithms.
+        (Fold::LogSumExp, _) => 100.0,
+        _ => 1.3,
+    };
     let scattered = gemm.placements().filter(|placement| matches!(placement, Placement::Scattered(_)));
     graph.steps().map(node).sum::<f64>()
         + extras.iter().filter_map(|extra| extra.reduction).map(reduction).sum::<f64>()

@@ -327,3 +327,12 @@ fn a_warp_loads_a_bias_of_any_type_and_stride_once_a_tile() {
         }
     }
 }
+
+#[test]
+fn a_row_s_logsumexp_is_planned_along_the_kernel_s_rows() -> warploom::Result<()> {
+    let [a, b] = [[3488, 2224], [2224, 5744]].map(|shape| TensorView::placeholder(DType::BF16, shape));
+    let product = Matmul::new(a?, b?).epilogue("acc, row_logsumexp(acc)".parse()?);
+    let plan = product.best_plan(&"sm_90a".parse()?)?.to_string();
+    assert!(plan.contains("swap=no"), "{plan}");
+    Ok(())
+}
