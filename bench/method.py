@@ -20,7 +20,7 @@ ROUNDS = 40
 TURN_SECONDS = 1.4e-3
 ROTATED_BYTES = 200e6
 MOST_SETS = 256
-#: Beside so many calls, the gap between two replays of a graph no longer counts.
+#: The calls in a graph beside which the gap between two replays no longer counts.
 ENOUGH_CALLS = 128
 
 #: Waits for a turn to end, and gives the seconds of one of its calls.

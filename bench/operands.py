@@ -32,7 +32,7 @@ BLOCK = 128
 RANK = 16
 #: The standard deviation of random i8.
 INTEGER_DEVIATION = 32
-#: The host quantises most formats, and slowly. So a weight's rows are drawn from so many.
+#: The distinct rows in a weight. They are few, since the host quantises most formats, and slowly.
 DISTINCT_ROWS = 16
 #: Every set starts on a multiple of this many elements, as an allocation would.
 ALIGNMENT = 256

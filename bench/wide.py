@@ -35,7 +35,7 @@ from warploom import _native
 #: An H100's operations in a second, and its bytes. In planes, f32 takes three multiplies of f16.
 RATES = {"bf16": 989e12, "f16": 989e12, "tf32": 494e12, "f32": 330e12, "f64": 67e12}
 BYTE_RATE, BANDWIDTH = 1979e12, 3.35e12
-#: A peer that takes so many times as long as another in its first turn leaves the race.
+#: A peer leaves the race if its first turn takes this multiple of another peer's.
 HOPELESS = 1.3
 #: A ratio within this share of its bar gets `CLOSE_ROUNDS` times as many rounds.
 CLOSE, CLOSE_ROUNDS = 0.06, 3

@@ -83,7 +83,7 @@ impl<'a> Output<'a> {
     }
 
     /// Cuts each matrix into tiles of at most `shape`, which span up to `span` matrices along the last batch axis, to be
-    /// dealt to so many `threads`.
+    /// dealt to `threads` threads.
     pub(crate) fn tiles(&mut self, shape: [usize; 2], span: usize, threads: usize) -> Tiles<'_> {
         let [down, across] = [0, 1].map(|axis| self.shape[axis].div_ceil(shape[axis]));
         let counts = [self.last_axis.div_ceil(span), down, across];

@@ -17,7 +17,7 @@ use crate::load::Stream;
 use crate::mma::{MmaSpec, Warp};
 use crate::plan::{Loading, Plan};
 
-/// From so many warps on, two share a scheduler, and loads had best lie between the multiplies. Fewer warps hide less of
+/// The warps from which two share a scheduler, and loads had best lie between the multiplies. Fewer warps hide less of
 /// a load's latency, so they gain if the compiler moves all loads ahead of those.
 const BUSY_WARPS: u32 = 8;
 

@@ -16,8 +16,8 @@ use crate::problem::Gemm;
 /// The most helpers for one item. Its owner reads their sums one after the other.
 const MOST_HELPERS: u32 = 8;
 
-/// What it costs to give a partial sum and to take one, as bytes that the K loop would load meanwhile: so many, and so
-/// many for each byte of the sum. On an H100, a sum of 128x256 takes 2.8 µs to give and 2 µs to take.
+/// What it costs to give a partial sum and to take one, as bytes that the K loop would load meanwhile: a fixed number,
+/// and a number for each byte of the sum. On an H100, a sum of 128x256 takes 2.8 µs to give and 2 µs to take.
 const HANDOVER: [[f32; 2]; 2] = [[48e3, 1.2], [48e3, 0.8]];
 /// What the wait for the first signal costs beside that, in such bytes.
 const SIGNALLING: f32 = 130e3;
