@@ -1,7 +1,8 @@
 //! Split-K reductions: adding up the accumulators of several slices of K, always in the same order.
 //!
 //! Slices that one block or one cluster holds are added on chip, by a [`Reducer`]. Others go through a [`Workspace`]
-//! in scratch memory. A plan may use both. Under stream-K, [`Partials`] pass from block to block. Every way, the epilogue runs once, on the full accumulators.
+//! in scratch memory. A plan may use both. Under stream-K, [`Partials`] pass from block to block.
+//! [`SerialSlices`] are those that one block takes in turn. Every way, the epilogue runs once, on the full accumulators.
 
 mod on_chip;
 mod partials;

@@ -210,12 +210,11 @@ impl<'k> Scheduler<'k> {
     /// If there are groups: this block's first work if each has one row of tiles, and the side of their weights. It has no
     /// steps unless that is a good guess.
     pub(crate) fn likely_first(&self) -> Option<(Work<'k>, usize)> {
-        let Self { order: Order::Grouped(ref groups), spec, cluster, .. } = *self else { return None };
+        let Order::Grouped(groups) = &self.order else { return None };
         let (item, side) = (self.first(), 1 - groups.axis);
         let (mut tile, is_likely) = groups.guess(item);
-        tile.corner[side] =
-            (tile.corner[side] * cluster.span(side) + cluster.place(side)) * spec.extent[side];
-        let k_start = cluster.rank % spec.cluster.split * self.k_steps * spec.k_tile;
+        tile.corner[side] = self.offset(tile.corner, side);
+        let k_start = self.slice_start();
         let k_steps = (is_likely & item.lt(self.resident)).select(self.k_steps, 0);
         Some((Work { item, tile, k_start, k_steps, k_end: None }, side))
     }
@@ -273,24 +272,32 @@ impl<'k> Scheduler<'k> {
     /// The same as far as the arguments tell, which is enough to prefetch it while the previous kernel runs.
     pub(crate) fn expected_work(&self, item: Value<'k>) -> Work<'k> {
         let Self { spec, cluster, k_steps, .. } = *self;
-        let offset = |place: [Value<'k>; 2], axis: usize| {
-            (place[axis] * cluster.span(axis) + cluster.place(axis)) * spec.extent[axis]
-        };
         match &self.order {
             Order::Raster(raster) => {
                 let streamed = self.stream_k.map(|stream| stream.work(item, k_steps));
                 let (batch, place) = raster.place(streamed.map_or(item, |[item, ..]| item));
                 let slice = if spec.slices_in_batch { batch[0] } else { cluster.rank % spec.cluster.split };
-                let tile = OutputTile { batch, corner: [0, 1].map(|axis| offset(place, axis)), end: None };
+                let tile =
+                    OutputTile { batch, corner: [0, 1].map(|axis| self.offset(place, axis)), end: None };
                 let [_, first, k_steps] = streamed.unwrap_or([item, slice * k_steps, k_steps]);
                 Work { item, tile, k_start: first * spec.k_tile, k_steps, k_end: None }
             }
             Order::Grouped(groups) => {
                 let (group, place) = groups.place(item);
-                let corner = [0, 1].map(|axis| group.corner[axis] + offset(place, axis));
-                let k_start = cluster.rank % spec.cluster.split * k_steps * spec.k_tile;
+                let corner = [0, 1].map(|axis| group.corner[axis] + self.offset(place, axis));
+                let k_start = self.slice_start();
                 Work { item, tile: OutputTile { corner, ..group }, k_start, k_steps, k_end: None }
             }
         }
+    }
+
+    /// Where this block's tile starts along `axis`, in the item at `place` among a matrix's items.
+    fn offset(&self, place: [Value<'k>; 2], axis: usize) -> Value<'k> {
+        (place[axis] * self.cluster.span(axis) + self.cluster.place(axis)) * self.spec.extent[axis]
+    }
+
+    /// Where this block's slice of K starts, among the slices of its cluster.
+    fn slice_start(&self) -> Value<'k> {
+        self.cluster.rank % self.spec.cluster.split * self.k_steps * self.spec.k_tile
     }
 }
