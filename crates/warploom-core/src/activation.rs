@@ -23,7 +23,7 @@ pub enum Activation {
     Tanh,
     /// `silu(gate) * up`, which halves the number of columns. Unless told otherwise, the first half is the gate.
     Swiglu,
-    /// `gelu(gate) * up`, likewise.
+    /// `gelu(gate) * up`, which halves the number of columns. Unless told otherwise, the first half is the gate.
     Geglu,
 }
 

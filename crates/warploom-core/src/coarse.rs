@@ -23,14 +23,14 @@ impl Problem {
         }
         for (id, _) in self.epilogue.steps().filter(|&(_, node)| has_coarse_form(node)) {
             coarse[id.index()] = true;
-            coarse[id.index()] = self.hides(&coarse);
+            coarse[id.index()] = self.rounding_hides(&coarse);
         }
         coarse
     }
 
     /// Whether the errors of the `coarse` nodes stay within one unit of every stored matrix. A reduction may only take
     /// on the error of values that are stored too.
-    fn hides(&self, coarse: &[bool]) -> bool {
+    fn rounding_hides(&self, coarse: &[bool]) -> bool {
         const TOO_MANY: u8 = 2;
         // How many coarse errors each node's value has taken on.
         let mut errors: Vec<u8> = Vec::with_capacity(coarse.len());

@@ -92,7 +92,7 @@ impl Limits {
                     largest: f64::MAX,
                 };
             }
-            DType::F32 => const { Format::ieee(8, 23) },
+            DType::F32 => const { FloatFormat::ieee(8, 23) },
             DType::TF32 => TF32,
             DType::F16 => F16,
             DType::BF16 => BF16,
@@ -151,8 +151,8 @@ fn round_to_odd(value: Scalar) -> f64 {
     }
 }
 
-/// A binary floating-point format. Its codes are given without the sign.
-struct Format {
+/// A binary floating-point format. `largest` and `infinity` are the bits of those numbers, without the sign.
+struct FloatFormat {
     exponent_bits: u32,
     fraction_bits: u32,
     largest: u32,
@@ -160,13 +160,14 @@ struct Format {
     saturates: bool,
 }
 
-const TF32: Format = Format::ieee(8, 10);
-const F16: Format = Format::ieee(5, 10);
-const BF16: Format = Format::ieee(8, 7);
-const E5M2: Format = Format { saturates: true, ..Format::ieee(5, 2) };
-const E4M3: Format = Format { largest: 0x7e, infinity: None, saturates: true, ..Format::ieee(4, 3) };
+const TF32: FloatFormat = FloatFormat::ieee(8, 10);
+const F16: FloatFormat = FloatFormat::ieee(5, 10);
+const BF16: FloatFormat = FloatFormat::ieee(8, 7);
+const E5M2: FloatFormat = FloatFormat { saturates: true, ..FloatFormat::ieee(5, 2) };
+const E4M3: FloatFormat =
+    FloatFormat { largest: 0x7e, infinity: None, saturates: true, ..FloatFormat::ieee(4, 3) };
 
-impl Format {
+impl FloatFormat {
     const fn ieee(exponent_bits: u32, fraction_bits: u32) -> Self {
         let infinity = ((1 << exponent_bits) - 1) << fraction_bits;
         Self {

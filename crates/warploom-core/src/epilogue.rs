@@ -2,186 +2,14 @@
 //!
 //! Users write an [`Expr`](crate::expression::Expr), which is compiled to this.
 
-use crate::{Activation, DType, Extra, Matrix, Reduction, Scatter};
-
-/// A node's place in its [`Epilogue`].
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
-pub struct NodeId(u32);
-
-impl NodeId {
-    /// The node's index in [`Epilogue::nodes`].
-    pub fn index(self) -> usize {
-        self.0 as usize
-    }
-}
-
-/// One of an element's coordinates in the output.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
-pub enum Position {
-    /// The index of the element's matrix in the flattened batch.
-    Batch,
-    /// The element's row.
-    Row,
-    /// The element's column.
-    Column,
-}
-
-/// A function of one number.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
-pub enum Unary {
-    /// `-x`. Integers wrap.
-    Negate,
-    /// The magnitude. Integers wrap.
-    Abs,
-    /// `eˣ`, of a float, as are the rest.
-    Exp,
-    /// The natural logarithm.
-    Log,
-    /// The square root.
-    Sqrt,
-    /// The error function.
-    Erf,
-    /// The sine of an angle in radians.
-    Sin,
-    /// The cosine of an angle in radians.
-    Cos,
-}
-
-/// A function of two numbers. Integers wrap.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
-pub enum Binary {
-    /// `x + y`.
-    Add,
-    /// `x - y`.
-    Subtract,
-    /// `x * y`.
-    Multiply,
-    /// `x / y`, of floats.
-    Divide,
-    /// `x` to the power of `y`, of floats, with the special cases of C's `pow`.
-    Power,
-    /// The quotient of integers, rounded down, or 0 if `y` is 0.
-    FloorDivide,
-    /// What that leaves, with the sign of `y`, or 0 if `y` is 0.
-    Remainder,
-    /// The smaller, or NaN if either is.
-    Min,
-    /// The larger, or NaN if either is.
-    Max,
-    /// 1 if `x < y`, else 0.
-    Less,
-    /// 1 if `x <= y`, else 0.
-    LessOrEqual,
-    /// 1 if `x == y`, else 0.
-    Equal,
-    /// 1 if `x != y`, as it is for a NaN, else 0.
-    NotEqual,
-}
-
-/// One step of an [`Epilogue`]. Its inputs have its own type, except that [`Node::FromIndex`],
-/// [`Node::Element`] and [`Node::RowSum`] take indices.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
-pub enum Node {
-    /// The full sum over K. In a gated product, that is the gate.
-    Sum,
-    /// The full sum with up's weight, the second part of a [gated](crate::Arrangement::Gated) operand.
-    Up,
-    /// This element of [`Problem::operands`](crate::Problem::operands)`[index]`.
-    Operand(usize),
-    /// The sum that [`Epilogue::partners`]`[index]` names, in another column of this row.
-    Partner(usize),
-    /// The element of [`Epilogue::tables`]`[index]` at a row and a column, or 0 if it has none there.
-    Element(usize, [NodeId; 2]),
-    /// The sum of a row of [`Epilogue::tables`]`[index]`, in an order that the plan fixes, or 0 if it has no such row.
-    RowSum(usize, NodeId),
-    /// A scalar that is bound at each launch.
-    Scalar {
-        /// The scalar's place among the launch's scalars.
-        index: usize,
-        /// Whether it is a [`Scalar::Float`](crate::Scalar::Float).
-        float: bool,
-    },
-    /// A whole constant.
-    Integer(i64),
-    /// The bits of an f64 constant.
-    Float(u64),
-    /// A coordinate. Always an index.
-    Position(Position),
-    /// An index as a number of the epilogue's type.
-    FromIndex(NodeId),
-    /// A function of one node.
-    Unary(Unary, NodeId),
-    /// A function of two nodes.
-    Binary(Binary, NodeId, NodeId),
-    /// The second node where the first is not zero, else the third.
-    Select(NodeId, NodeId, NodeId),
-    /// One of [`Activation::UNGATED`].
-    Activate(Activation, NodeId),
-    /// The derivative of either GELU, of SiLU or of the sigmoid.
-    Slope(Activation, NodeId),
-    /// The value that an output of this type would hold. The type is neither i64 nor TF32.
-    Round(DType, NodeId),
-}
-
-impl Node {
-    /// This node with each of its inputs replaced by what `replace` gives for it, in order.
-    #[must_use]
-    pub fn map_inputs(self, mut replace: impl FnMut(NodeId) -> NodeId) -> Self {
-        match self {
-            Self::Sum | Self::Up | Self::Operand(_) | Self::Partner(_) | Self::Scalar { .. } => self,
-            Self::Integer(_) | Self::Float(_) | Self::Position(_) => self,
-            Self::Element(table, place) => Self::Element(table, place.map(replace)),
-            Self::RowSum(table, row) => Self::RowSum(table, replace(row)),
-            Self::FromIndex(x) => Self::FromIndex(replace(x)),
-            Self::Unary(function, x) => Self::Unary(function, replace(x)),
-            Self::Binary(function, x, y) => Self::Binary(function, replace(x), replace(y)),
-            Self::Select(condition, x, y) => Self::Select(replace(condition), replace(x), replace(y)),
-            Self::Activate(activation, x) => Self::Activate(activation, replace(x)),
-            Self::Slope(activation, x) => Self::Slope(activation, replace(x)),
-            Self::Round(dtype, x) => Self::Round(dtype, replace(x)),
-        }
-    }
-
-    /// The nodes that it reads, in order.
-    pub fn inputs(self) -> impl Iterator<Item = NodeId> {
-        let (mut inputs, mut count) = ([NodeId(0); 3], 0);
-        _ = self.map_inputs(|input| {
-            (inputs[count], count) = (input, count + 1);
-            input
-        });
-        inputs.into_iter().take(count)
-    }
-
-    /// Whether it has no meaning in integers.
-    fn needs_floats(self) -> bool {
-        match self {
-            Self::Scalar { float, .. } => float,
-            Self::Float(_) | Self::Slope(..) | Self::Binary(Binary::Divide | Binary::Power, ..) => true,
-            Self::Unary(function, _) => !matches!(function, Unary::Negate | Unary::Abs),
-            Self::Activate(activation, _) => activation != Activation::Relu,
-            Self::Round(dtype, _) => dtype.is_float(),
-            _ => false,
-        }
-    }
-
-    /// Whether it can be negative where no sum and no operand is.
-    fn may_be_negative(self) -> bool {
-        matches!(
-            self,
-            Self::Scalar { .. }
-                | Self::Integer(..0)
-                | Self::Unary(Unary::Negate, _)
-                | Self::Binary(Binary::Subtract, ..)
-        )
-    }
-}
+use crate::{Binary, DType, Extra, Matrix, Node, NodeId, Position, Reduction, Scatter};
 
 /// One of the sums of another column of an element's row.
 #[derive(Clone, Debug, PartialEq, Eq, Hash)]
 pub struct Partner {
     /// Whether it is that column's [`Node::Up`], and not its [`Node::Sum`].
     pub is_up: bool,
-    /// The way there. Each step is a distance in columns, within a run of twice that length. Every such run divides N.
+    /// The `d` of each nested `partner(x, d)` that leads to the column, outermost first. Each `2 * d` divides N.
     pub distances: Vec<u32>,
 }
 
@@ -205,7 +33,7 @@ pub struct Table {
     pub shape: [u64; 2],
 }
 
-/// The fewest columns that all `runs` divide, or `u64::MAX` if that is more.
+/// The least common multiple of `runs`, saturating at `u64::MAX`.
 pub fn common_multiple(runs: impl Iterator<Item = u64>) -> u64 {
     runs.fold(1, |all, run| (all / num_integer::gcd(all, run)).saturating_mul(run))
 }
@@ -288,8 +116,8 @@ impl Epilogue {
         Self { nodes: graph.nodes, is_index: graph.is_index, result, extras, scatter, ..self.clone() }
     }
 
-    /// Adds the index of the column that a [`Partner`] with `distances` is in. Its digits stay apart, so a kernel can tell
-    /// that neighbours stay neighbours.
+    /// Adds the index of the column that a [`Partner`] with `distances` is in. It is written as a sum of mixed-radix
+    /// digits, so that a kernel can tell that adjacent columns stay adjacent.
     pub(crate) fn partner_column(&mut self, distances: &[u32]) -> NodeId {
         use Binary::{Add, FloorDivide, Multiply, Remainder};
         let mut column = self.intern(Node::Position(Position::Column), true);
@@ -314,12 +142,12 @@ impl Epilogue {
         &self.nodes
     }
 
-    /// Each node with its place, after its inputs.
+    /// Each node with its id, after its inputs.
     pub fn steps(&self) -> impl Iterator<Item = (NodeId, Node)> {
         (0..).map(NodeId).zip(self.nodes.iter().copied())
     }
 
-    /// Whether a node is evaluated in i64.
+    /// Whether the node `id` is an index, and so is evaluated in i64.
     pub fn is_index(&self, id: NodeId) -> bool {
         self.is_index[id.index()]
     }
@@ -338,7 +166,7 @@ impl Epilogue {
         self.result
     }
 
-    /// Whether the sum itself is stored in its own place, and nothing else is.
+    /// Whether the only output is the bare product, neither scattered nor reduced.
     pub fn is_identity(&self) -> bool {
         self.nodes.len() == 1 && self.extras.is_empty() && self.places_first()
     }
@@ -348,13 +176,15 @@ impl Epilogue {
         self.scatter.is_none() && self.reduction.is_none()
     }
 
-    /// The fewest columns in whose runs every [`Partner`] stays, and that are a multiple of `unit`.
+    /// The smallest multiple of `unit` such that a column and its [`Partner`]s always lie in one aligned run of that
+    /// many columns.
     pub fn partner_period(&self, unit: u64) -> u64 {
         let distances = self.partners.iter().flat_map(|partner| &partner.distances);
         common_multiple(distances.map(|&distance| 2 * u64::from(distance)).chain([unit]))
     }
 
-    /// Makes this the epilogue of a product whose rows are the matrices of this one's batch, of one row each.
+    /// Adapts the epilogue of a batch of one-row matrices to the single product that has those rows: what read the
+    /// batch index now reads the row.
     pub fn take_batch_as_rows(&mut self) {
         for node in &mut self.nodes {
             match node {

@@ -20,10 +20,10 @@ impl OperandId {
     pub const BOTH: [Self; 2] = [Self::A, Self::B];
 }
 
-/// One of the two things that are multiplied: a batch of matrices with K columns.
+/// A or B of a product: a batch of matrices with K columns.
 #[derive(Clone, Debug, PartialEq, Eq, Hash)]
 pub struct Operand {
-    /// As many as the arrangement says. They have the same shapes and types, but any strides.
+    /// One part, or two if the arrangement is gated. They have the same shapes and types, but any strides.
     pub parts: Vec<Part>,
     /// What the parts are to each other.
     pub arrangement: Arrangement,
@@ -111,7 +111,7 @@ pub enum Arrangement {
 /// Scales per tensor, row or column need no format: they are operands of the epilogue.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub enum Format {
-    /// They are the numbers.
+    /// The stored elements are the numbers.
     Plain,
     /// e4m3, e5m2 or i8, with a scale for each block. Both operands are block-scaled, or neither is.
     BlockScaled(BlockScales),
@@ -135,7 +135,7 @@ impl Format {
     }
 
     /// The stored elements in a row of `k` numbers.
-    pub fn stored_columns(self, k: u64) -> u64 {
+    pub(crate) fn stored_columns(self, k: u64) -> u64 {
         self.packing().map_or(k, |packing| packing.code.row_bytes(k))
     }
 }
@@ -147,8 +147,8 @@ pub struct Rows {
     pub gather: Option<Gather>,
     /// The rows that each matrix of the batch has, if not all.
     pub groups: Option<Groups>,
-    /// The steps of K that each matrix of the batch sums over, if not all. The batch then has one axis, along which both
-    /// operands are broadcast. They are plain, and their rows are all multiplied as stored.
+    /// The steps of K that each matrix of the batch sums over, if not all. The batch then has one axis, along which
+    /// both operands are broadcast. They are plain, and their rows are all multiplied as stored.
     pub k_groups: Option<Groups>,
     /// K x 1 of i32, to meet a weight that was quantised in another order (GPTQ's `desc_act`). Step `k` of a sum
     /// takes column `order[k]`, or zero if there is no such column.
@@ -164,7 +164,9 @@ pub struct Gather {
     pub rows: u64,
 }
 
-/// Groups that divide an axis among them. As [`Rows::groups`], they divide the M rows and are the batch's one axis. Matrix `g` is computed only for the rows
+/// Groups that divide an axis among them, as the experts of a mixture do.
+///
+/// As [`Rows::groups`], they divide the M rows and are the batch's one axis. Matrix `g` is computed only for the rows
 /// from the end of group `g - 1` to its own, so A, the outputs and the gathered indices have a batch stride of
 /// zero, while a weight or a bias may have any. Rows in no group are left alone, and nothing is reduced.
 #[derive(Clone, Debug, PartialEq, Eq, Hash)]

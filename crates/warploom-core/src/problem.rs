@@ -119,8 +119,9 @@ impl Problem {
         [first].into_iter().chain(further)
     }
 
-    /// Sets what may change with M beside M itself, and has no bearing on a plan, as if there were `rows` rows: the
-    /// sizes of scattered outputs, the lengths of tables, and the pitch of a result with one number for each row.
+    /// Normalises the sizes that grow with M but have no bearing on a plan, so that problems which differ only in M
+    /// compare equal. The sizes of scattered outputs, the lengths of tables and the pitch of a row reduction's result
+    /// all become `rows`.
     pub fn forget_lengths(&mut self, rows: u64) {
         let Epilogue { extras, scatter, reduction, tables, .. } = &mut self.epilogue;
         for Table { shape, .. } in tables.iter_mut().filter(|table| table.shape != [1, self.n]) {
@@ -137,7 +138,7 @@ impl Problem {
         }
     }
 
-    /// Whether no output could show the last bits of an f32 quotient.
+    /// Whether the epilogue runs in f32 and every output has 16 bits or fewer, so that none could show f32's last bits.
     pub fn has_narrow_outputs(&self) -> bool {
         self.epilogue_type() == DType::F32 && self.results().all(|result| result.matrix.dtype.bytes() <= 2)
     }
@@ -164,8 +165,8 @@ impl Problem {
         [&self.a, &self.b].iter().any(|operand| operand.rows.groups.is_some())
     }
 
-    /// The product of the one matrix of `group`, over the `k` steps that it has, if the groups divide K. Each tensor starts
-    /// where that group's share of it does.
+    /// For a product whose groups divide K, the ordinary product that computes the matrix of `group` from its `k`
+    /// steps. Each tensor starts where that group's share of it does.
     pub fn of_k_group(&self, group: u64, k: u64) -> Self {
         let index = |graph: &mut Epilogue| graph.intern(Node::Integer(group as i64), true);
         let epilogue = self.epilogue.replacing(Node::Position(Position::Batch), index);
@@ -204,8 +205,8 @@ impl Problem {
             .any(|node| matches!(node, Node::Position(Position::Row | Position::Batch)))
     }
 
-    /// Refuses a problem whose weight is A, which only [`transposed`](Self::transposed) makes. Back ends take a
-    /// second part and codes in B alone, and gathered, grouped or reordered rows in A alone.
+    /// Refuses a problem whose weight is A, which only [`transposed`](Self::transposed) makes. Back ends take a gated
+    /// or quantised operand only as B, and gathered, grouped or reordered rows only in A.
     pub fn expect_weight_in_b(&self) -> Result<()> {
         let is_a_activations = self.a.arrangement == Arrangement::Single && self.a.format.packing().is_none();
         ensure!(

@@ -108,12 +108,12 @@ pub struct Extra {
 /// What any one output receives, be it the first or an [`Extra`].
 #[derive(Clone, Copy, Debug)]
 pub struct Stored<'a> {
-    /// As [`Extra::node`].
+    /// What is stored, or reduced.
     pub node: NodeId,
-    /// As [`Extra::matrix`].
+    /// The output's layout. Under an address map, its strides are zero.
     pub matrix: &'a Matrix,
-    /// As [`Extra::reduction`].
+    /// How the node's values are reduced first, if they are.
     pub reduction: Option<Reduction>,
-    /// As [`Extra::scatter`].
+    /// The address map, if the elements do not go to their own row and column.
     pub scatter: Option<Scatter>,
 }

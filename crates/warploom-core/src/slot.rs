@@ -127,7 +127,7 @@ impl Problem {
             .filter(|&slot| self.matrix(slot).is_some())
     }
 
-    /// The place of `slot` among a launch's buffers, if the problem has that tensor.
+    /// The index of `slot` among a launch's buffers, if the problem has that tensor.
     pub fn binding(&self, slot: Slot) -> Option<usize> {
         self.slots().position(|bound| bound == slot)
     }

@@ -21,7 +21,7 @@ impl Term {
 /// One product of a [chain](Problem::chain).
 #[derive(Clone, Debug)]
 pub struct Link {
-    /// It has no further terms.
+    /// The product, which has no further terms.
     pub problem: Problem,
     /// The slots whose tensors are not those of the same slots in the whole sum.
     moved: Vec<(Slot, Place)>,
@@ -55,8 +55,8 @@ impl Problem {
         self.batch.iter().chain(&sizes).fold(1, |bytes, &size| bytes.saturating_mul(size))
     }
 
-    /// This sum as products that run in turn. All but the last add one term to partial sums of the accumulators' type.
-    /// The last adds those to its own, and runs the epilogue.
+    /// This sum as products that run one after another. All but the last add one term to a matrix of partial sums, in
+    /// the accumulators' type. The last adds that matrix to its own accumulators, and runs the epilogue.
     pub fn chain(&self) -> Vec<Link> {
         let partial = Matrix::dense(self.sum_type(), &self.batch, [self.m, self.n]);
         let mut last = Link { problem: Self { terms: Vec::new(), ..self.clone() }, moved: Vec::new() };

@@ -2,12 +2,14 @@
 
 use std::hash::Hash;
 use std::num::NonZeroUsize;
-use std::sync::{Mutex, MutexGuard, PoisonError};
+use std::sync::Mutex;
 
 use lru::LruCache;
 use warploom_core::Result;
 
-/// Keeps the values that were used last. They are cloned on the way out, so they are usually `Arc`s.
+use crate::lock;
+
+/// A least-recently-used cache that threads share. Its values are cloned on the way out, so they are usually `Arc`s.
 pub struct Cache<K, V>(Mutex<LruCache<K, V>>);
 
 impl<K: Clone + Eq + Hash, V: Clone> Cache<K, V> {
@@ -26,25 +28,21 @@ impl<K: Clone + Eq + Hash, V: Clone> Cache<K, V> {
     /// No lock is held meanwhile, so a compilation stalls nobody else. Of two threads that race to make a
     /// value, both get the first.
     pub fn get_or_make(&self, key: &K, make: impl FnOnce() -> Result<V>) -> Result<V> {
-        if let Some(value) = self.lock().get(key) {
+        if let Some(value) = lock(&self.0).get(key) {
             return Ok(value.clone());
         }
         let value = make()?;
-        Ok(self.lock().get_or_insert(key.clone(), || value).clone())
+        Ok(lock(&self.0).get_or_insert(key.clone(), || value).clone())
     }
 
-    /// Gives `key` this value, in place of any other.
+    /// Gives `key` the `value`, in place of any other.
     pub fn insert(&self, key: K, value: V) {
-        self.lock().put(key, value);
+        lock(&self.0).put(key, value);
     }
 
     /// Forgets every value.
     pub fn clear(&self) {
-        self.lock().clear();
-    }
-
-    fn lock(&self) -> MutexGuard<'_, LruCache<K, V>> {
-        self.0.lock().unwrap_or_else(PoisonError::into_inner)
+        lock(&self.0).clear();
     }
 }
 

@@ -18,6 +18,7 @@ mod simulator;
 mod vulkan;
 
 use std::fmt;
+use std::sync::{Mutex, MutexGuard, PoisonError};
 
 use warploom_core::{Error, Result};
 
@@ -26,6 +27,11 @@ pub use cache::Cache;
 pub use cuda::precompile_ptx;
 pub use loaded::Loaded;
 pub use simulator::simulate;
+
+/// Locks `mutex`, even if it is poisoned: nothing in this crate panics between two changes that belong together.
+fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
+    mutex.lock().unwrap_or_else(PoisonError::into_inner)
+}
 
 /// An interface through which GPUs are reached.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]

@@ -1,11 +1,13 @@
 //! C libraries that are opened at run time, so that building needs no toolkit and running needs no driver.
 
 use std::collections::HashSet;
+use std::ffi::CStr;
 use std::path::{Path, PathBuf};
 
 use libloading::Library;
 
-/// Declares a table of a library's functions, by their names after a prefix. Older releases may lack the `optional` ones.
+/// Declares a table of a library's functions, by their names after a prefix. Older releases may lack the `optional`
+/// ones.
 macro_rules! functions {
     (
         $(#[$doc:meta])* struct $table:ident, after $prefix:literal;
@@ -65,6 +67,11 @@ pub(crate) unsafe fn open(names: &[&str], folders: &[PathBuf]) -> Result<&'stati
     // SAFETY: passed on to the caller.
     let library = held.or_else(|| paths.find_map(|path| unsafe { Library::new(&path) }.ok()));
     Ok(Box::leak(Box::new(library.ok_or_else(|| format!("{} cannot be loaded", names.join(" or ")))?)))
+}
+
+/// The text that a library has left in the zeroed `buffer`.
+pub(crate) fn text(buffer: &[u8]) -> String {
+    CStr::from_bytes_until_nul(buffer).unwrap_or_default().to_string_lossy().into_owned()
 }
 
 /// How many different libraries of these `names` the process holds.

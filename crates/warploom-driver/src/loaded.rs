@@ -1,11 +1,11 @@
 //! A program on its device, ready for any thread and any stream.
 
-use std::sync::{Mutex, PoisonError};
+use std::sync::Mutex;
 
 use warploom_core::Result;
 use warploom_kernel::Program;
 
-use crate::{Allocation, Backend, Bindings, Executable, Stream};
+use crate::{Allocation, Backend, Bindings, Executable, Stream, lock};
 
 /// An [`Executable`] that finds its own scratch memory, and that threads may share.
 pub struct Loaded<'a> {
@@ -47,7 +47,7 @@ impl<'a> Loaded<'a> {
         let own =
             needs_own.then(|| Allocation::scratch(self.backend, self.scratch_bytes, stream)).transpose()?;
         let scratch = scratch.or(own.as_ref().map(Allocation::address)).unwrap_or(0);
-        let mut executable = self.executable.lock().unwrap_or_else(PoisonError::into_inner);
+        let mut executable = lock(&self.executable);
         // SAFETY: the scratch memory outlasts the launch in the stream's order; the rest is the caller's promise.
         unsafe { executable.launch(&Bindings { buffers, scalars, scratch }, stream) }
     }

@@ -1,12 +1,12 @@
 //! Device memory that is allocated and released in a stream's order, of which only so much is kept idle.
 
 use std::collections::HashMap;
-use std::sync::{Mutex, MutexGuard, PoisonError};
+use std::sync::Mutex;
 use std::thread::ThreadId;
 
 use warploom_core::{Result, ensure};
 
-use crate::Stream;
+use crate::{Stream, lock};
 
 /// The most released bytes that a device of `memory_bytes` keeps for later allocations once its work has ended.
 pub(crate) fn idle_limit(memory_bytes: u64) -> u64 {
@@ -66,7 +66,7 @@ impl<A: Allocator> Pool<A> {
     /// The pool of a device that has `memory_bytes`.
     pub(crate) fn new(allocator: A, memory_bytes: u64) -> Result<Self> {
         let pool = Self { allocator, idle_limit: idle_limit(memory_bytes), ledger: Mutex::default() };
-        pool.follow_use(&mut pool.ledger())?;
+        pool.update_threshold(&mut lock(&pool.ledger))?;
         Ok(pool)
     }
 
@@ -80,11 +80,11 @@ impl<A: Allocator> Pool<A> {
         );
         self.release_deferred(stream);
         let address = self.allocator.allocate(bytes, stream)?;
-        let mut ledger = self.ledger();
+        let mut ledger = lock(&self.ledger);
         ledger.tensors.insert(address, bytes);
         ledger.tensor_bytes += bytes;
         // The allocation is good whatever the threshold is.
-        _ = self.follow_use(&mut ledger);
+        _ = self.update_threshold(&mut ledger);
         Ok(address)
     }
 
@@ -94,10 +94,10 @@ impl<A: Allocator> Pool<A> {
     ///
     /// As for [`Allocator::free`].
     pub(crate) unsafe fn free(&self, address: u64, stream: Stream) {
-        let mut ledger = self.ledger();
+        let mut ledger = lock(&self.ledger);
         if let Some(bytes) = ledger.tensors.remove(&address) {
             ledger.tensor_bytes -= bytes;
-            _ = self.follow_use(&mut ledger);
+            _ = self.update_threshold(&mut ledger);
             // The question fails for the default stream while one that waits for it is captured.
             if self.allocator.is_captured(stream) != Ok(false) {
                 return ledger.deferred.push((Queue::of(stream), address));
@@ -110,25 +110,25 @@ impl<A: Allocator> Pool<A> {
 
     /// Releases the tensors that were dropped during a capture of `stream`, which must have ended.
     pub(crate) fn release_deferred(&self, stream: Stream) {
-        for (_, address) in self.ledger().deferred.extract_if(.., |(queue, _)| *queue == Queue::of(stream)) {
+        for (_, address) in
+            lock(&self.ledger).deferred.extract_if(.., |(queue, _)| *queue == Queue::of(stream))
+        {
             // SAFETY: its owner has given it up, on this stream.
             unsafe { self.allocator.free(address, stream) }
         }
     }
 
+    /// Sets the release threshold to the tensors' bytes plus the idle limit.
+    ///
     /// The threshold counts the memory in use too, so a fixed one would leave nothing idle beside a large model, and
     /// every launch after a synchronisation would map its scratch memory again. It moves in steps, to spare calls.
-    fn follow_use(&self, ledger: &mut Ledger) -> Result<()> {
+    fn update_threshold(&self, ledger: &mut Ledger) -> Result<()> {
         let step = (self.idle_limit / 8).max(1);
         let threshold = ledger.tensor_bytes / step * step + self.idle_limit;
         if std::mem::replace(&mut ledger.threshold, threshold) == threshold {
             return Ok(());
         }
         self.allocator.set_release_threshold(threshold)
-    }
-
-    fn ledger(&self) -> MutexGuard<'_, Ledger> {
-        self.ledger.lock().unwrap_or_else(PoisonError::into_inner)
     }
 }
 

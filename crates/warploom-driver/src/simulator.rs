@@ -1,13 +1,13 @@
 //! The simulator as a device. Each launch runs to its end at once, and fails at the checker's first finding.
 
-use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
+use std::sync::{Arc, Mutex};
 use std::time::{Duration, Instant};
 
 use warploom_core::Result;
 use warploom_kernel::sim::{self, Memory, Setup};
 use warploom_kernel::{Program, Target};
 
-use crate::{Backend, Bindings, Description, Executable, Stream};
+use crate::{Backend, Bindings, Description, Executable, Stream, lock};
 
 /// Opens a simulated device of the named target.
 pub fn simulate(target: &str) -> Result<Box<dyn Backend>> {
@@ -31,12 +31,6 @@ struct Machine {
     memory: Mutex<Memory>,
 }
 
-impl Machine {
-    fn memory(&self) -> MutexGuard<'_, Memory> {
-        self.memory.lock().unwrap_or_else(PoisonError::into_inner)
-    }
-}
-
 impl Backend for Simulator {
     fn description(&self) -> &Description {
         &self.0.description
@@ -51,27 +45,27 @@ impl Backend for Simulator {
     }
 
     fn allocate(&self, bytes: u64, _: Stream) -> Result<u64> {
-        self.0.memory().allocate(bytes)
+        lock(&self.0.memory).allocate(bytes)
     }
 
     unsafe fn free(&self, address: u64, _: Stream) {
-        self.0.memory().free(address);
+        lock(&self.0.memory).free(address);
     }
 
     fn allocated_bytes(&self) -> Result<Option<u64>> {
-        Ok(Some(self.0.memory().allocated_bytes()))
+        Ok(Some(lock(&self.0.memory).allocated_bytes()))
     }
 
     unsafe fn upload(&self, address: u64, bytes: &[u8], _: Stream) -> Result<()> {
-        self.0.memory().write(address, bytes)
+        lock(&self.0.memory).write(address, bytes)
     }
 
     unsafe fn download(&self, address: u64, bytes: &mut [u8], _: Stream) -> Result<()> {
-        self.0.memory().read(address, bytes)
+        lock(&self.0.memory).read(address, bytes)
     }
 
     unsafe fn clear(&self, address: u64, _: u64, _: Stream) -> Result<()> {
-        self.0.memory().clear(address);
+        lock(&self.0.memory).clear(address);
         Ok(())
     }
 
@@ -98,7 +92,7 @@ impl Executable for Simulation {
             flushes_subnormals: true,
             ..Setup::new(bindings.buffers, bindings.scalars)
         };
-        sim::run(&self.program, &self.machine.target, &mut self.machine.memory(), &setup)?
+        sim::run(&self.program, &self.machine.target, &mut lock(&self.machine.memory), &setup)?
             .into_result()
             .map(drop)
     }

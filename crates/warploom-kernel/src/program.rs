@@ -114,7 +114,7 @@ impl TensorMap {
     pub const STRIDE_LIMIT: u64 = 1 << 40;
 
     /// The bytes that one copy moves.
-    pub fn box_bytes(&self) -> u32 {
+    pub(crate) fn box_bytes(&self) -> u32 {
         self.box_sizes.iter().product::<u32>() * self.element_bytes
     }
 

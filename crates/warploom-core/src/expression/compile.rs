@@ -1,6 +1,5 @@
 //! From an expression and the meaning of its names to a graph.
-//!
-//! Two things are settled on the way. `gate`, `up` and `partner` are pushed down to the leaves, where they pick a sum
+//! Two things are resolved on the way. `gate`, `up` and `partner` are pushed down to the leaves, where they pick a sum
 //! or some of an operand's columns. And whatever is made of integers and coordinates alone becomes an index, so that it
 //! is exact whatever the epilogue's type.
 
@@ -30,7 +29,7 @@ pub enum Binding<'a> {
 /// A tensor that a graph reads.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct Read {
-    /// The place of its name.
+    /// The index of its name in the list that [`Expr::compile`] was given.
     pub name: usize,
     /// Which of its columns are meant, if it has both halves of a gated product.
     pub half: Option<Half>,
@@ -67,9 +66,12 @@ impl Expr {
         compiler.graph.set_result(nodes[0]);
         let mut results = Vec::with_capacity(outputs.len());
         for (output, node) in outputs.into_iter().zip(nodes) {
-            let mut address = |term| compiler.index(term, Place::default(), "scatter's offset and flag");
-            let map = output.scatter.map(|[offset, valid]| Ok([address(offset)?, address(valid)?]));
-            results.push((output, node, map.map_or(Ok(None), |map: Result<_>| map.map(Some))?));
+            let mut address = |term| compiler.index(term, Columns::default(), "scatter's offset and flag");
+            let map = match output.scatter {
+                Some([offset, valid]) => Some([address(offset)?, address(valid)?]),
+                None => None,
+            };
+            results.push((output, node, map));
         }
 
         let Compiler { graph, operands, tables, scalars, .. } = compiler;
@@ -129,7 +131,7 @@ fn check_numbers(graph: &Epilogue, scalars: &[Scalar], dtype: DType) -> Result<(
 /// What is known of a term.
 #[derive(Clone, Copy)]
 struct Facts {
-    /// The place of its name, if it has one.
+    /// The index of its name in [`Compiler::names`], if it has one.
     name: usize,
     /// Whether it can be evaluated as an index.
     is_whole: bool,
@@ -137,7 +139,7 @@ struct Facts {
 
 /// The columns in which a term is evaluated.
 #[derive(Clone, Copy, Default, PartialEq, Eq, Hash)]
-struct Place {
+struct Columns {
     half: Option<Half>,
     /// An index into [`Compiler::routes`]. The first stays in the element's own column.
     route: usize,
@@ -148,14 +150,14 @@ struct Compiler<'a> {
     names: &'a [(&'a str, Binding<'a>)],
     compute: DType,
     facts: Vec<Facts>,
-    /// The node of each term so far, by its place and by whether it is an index.
-    nodes: HashMap<(usize, Place, bool), NodeId>,
-    /// Each way to a column that the expression takes, as [`Partner::distances`].
+    /// The node of each term so far, by its columns and by whether it is an index.
+    nodes: HashMap<(usize, Columns, bool), NodeId>,
+    /// The [`Partner::distances`] of each column that the expression reads.
     routes: Vec<Vec<u32>>,
     graph: Epilogue,
     operands: Vec<Read>,
     tables: Vec<Read>,
-    /// Each one's name, whether it is an index, and its value.
+    /// For each scalar so far: the index of its name, whether it is read as an index, and its value.
     scalars: Vec<(usize, bool, Scalar)>,
 }
 
@@ -217,7 +219,7 @@ impl<'a> Compiler<'a> {
 
     /// The node that `output` stores or reduces.
     fn result(&mut self, output: &Output) -> Result<NodeId> {
-        let node = self.node(output.term, Place::default(), false)?;
+        let node = self.node(output.term, Columns::default(), false)?;
         if self.compute.is_float() || output.reduction.is_none_or(|it| it.fold != Fold::LogSumExp) {
             return Ok(node);
         }
@@ -227,48 +229,48 @@ impl<'a> Compiler<'a> {
     }
 
     /// The node of `term` as an index. `what` names the indices of its kind, should it be none.
-    fn index(&mut self, term: usize, place: Place, what: &str) -> Result<NodeId> {
+    fn index(&mut self, term: usize, columns: Columns, what: &str) -> Result<NodeId> {
         ensure!(
             self.facts[term].is_whole,
             Invalid,
             "{what} are made of row, column, batch, integers and integer operands; divide with //"
         );
-        self.node(term, place, true)
+        self.node(term, columns, true)
     }
 
-    fn node(&mut self, term: usize, place: Place, is_index: bool) -> Result<NodeId> {
-        if let Some(&id) = self.nodes.get(&(term, place, is_index)) {
+    fn node(&mut self, term: usize, columns: Columns, is_index: bool) -> Result<NodeId> {
+        if let Some(&id) = self.nodes.get(&(term, columns, is_index)) {
             return Ok(id);
         }
-        let id = self.new_node(term, place, is_index)?;
-        self.nodes.insert((term, place, is_index), id);
+        let id = self.new_node(term, columns, is_index)?;
+        self.nodes.insert((term, columns, is_index), id);
         Ok(id)
     }
 
-    fn new_node(&mut self, term: usize, place: Place, is_index: bool) -> Result<NodeId> {
+    fn new_node(&mut self, term: usize, columns: Columns, is_index: bool) -> Result<NodeId> {
         let (expr, Facts { name, is_whole }) = (self.expr, self.facts[term]);
-        let mut input = |index| self.node(expr.input(term, index), place, is_index);
+        let mut input = |index| self.node(expr.input(term, index), columns, is_index);
         let node = match expr.terms[term].operation {
-            Operation::Acc => self.sum(place)?,
-            Operation::Name(_) => self.named(name, place, is_index),
-            Operation::Element(_) => self.element(term, place)?,
-            Operation::RowSum(_) => self.row_sum(term, place)?,
+            Operation::Acc => self.sum(columns)?,
+            Operation::Name(_) => self.named(name, columns, is_index),
+            Operation::Element(_) => self.element(term, columns)?,
+            Operation::RowSum(_) => self.row_sum(term, columns)?,
             Operation::Integer(value) => Node::Integer(value),
             Operation::Float(bits) => Node::Float(bits),
             Operation::Half(half) => {
                 ensure!(
-                    place.half.is_none(),
+                    columns.half.is_none(),
                     Invalid,
                     "gate and up cannot stand inside each other or a gated activation"
                 );
-                return self.node(expr.input(term, 0), Place { half: Some(half), ..place }, is_index);
+                return self.node(expr.input(term, 0), Columns { half: Some(half), ..columns }, is_index);
             }
             Operation::Partner(distance) => {
-                let place = self.step(place, distance)?;
-                return self.node(expr.input(term, 0), place, is_index);
+                let columns = self.step(columns, distance)?;
+                return self.node(expr.input(term, 0), columns, is_index);
             }
-            _ if is_whole && !is_index => Node::FromIndex(self.node(term, place, true)?),
-            Operation::Position(Position::Column) => return Ok(self.column(place)),
+            _ if is_whole && !is_index => Node::FromIndex(self.node(term, columns, true)?),
+            Operation::Position(Position::Column) => return Ok(self.column(columns)),
             Operation::Position(position) => Node::Position(position),
             Operation::Unary(function) => Node::Unary(function, input(0)?),
             Operation::Binary(function) => Node::Binary(function, input(0)?, input(1)?),
@@ -295,14 +297,14 @@ impl<'a> Compiler<'a> {
         Ok(self.graph.intern(node, is_index))
     }
 
-    /// The place of the partner that is `distance` columns from `place`.
-    fn step(&mut self, place: Place, distance: u32) -> Result<Place> {
+    /// The columns that are the partners of `columns`, `distance` away.
+    fn step(&mut self, columns: Columns, distance: u32) -> Result<Columns> {
         ensure!(
-            place.half.is_none(),
+            columns.half.is_none(),
             Invalid,
             "partner counts the output's columns, so it stands outside gate, up and gated activations"
         );
-        let mut route = self.routes[place.route].clone();
+        let mut route = self.routes[columns.route].clone();
         // A column is its partner's partner.
         if route.pop_if(|last| *last == distance).is_none() {
             route.push(distance);
@@ -313,16 +315,16 @@ impl<'a> Compiler<'a> {
             Invalid,
             "the epilogue's partners reach more than {MAX_PARTNERS} other columns"
         );
-        Ok(Place { route, ..place })
+        Ok(Columns { route, ..columns })
     }
 
-    fn sum(&mut self, place: Place) -> Result<Node> {
+    fn sum(&mut self, columns: Columns) -> Result<Node> {
         ensure!(
-            place.half.is_some() || !self.expr.is_gated(),
+            columns.half.is_some() || !self.expr.is_gated(),
             Invalid,
             "in a gated epilogue, acc has twice the output's columns; write gate or up"
         );
-        let (is_up, distances) = (place.half == Some(Half::Up), self.routes[place.route].clone());
+        let (is_up, distances) = (columns.half == Some(Half::Up), self.routes[columns.route].clone());
         Ok(match (distances.is_empty(), is_up) {
             (true, false) => Node::Sum,
             (true, true) => Node::Up,
@@ -330,17 +332,17 @@ impl<'a> Compiler<'a> {
         })
     }
 
-    /// The index of the column of `place`.
-    fn column(&mut self, place: Place) -> NodeId {
-        self.graph.partner_column(&self.routes[place.route])
+    /// The node that computes the index of each of `columns`.
+    fn column(&mut self, columns: Columns) -> NodeId {
+        self.graph.partner_column(&self.routes[columns.route])
     }
 
-    fn named(&mut self, name: usize, place: Place, is_index: bool) -> Node {
-        let read = Read { name, half: place.half, broadcasts: true };
+    fn named(&mut self, name: usize, columns: Columns, is_index: bool) -> Node {
+        let read = Read { name, half: columns.half, broadcasts: true };
         let scalar = match self.names[name].1 {
             Binding::Scalar(scalar) => scalar,
             Binding::Tensor(_, [] | [.., 1]) => return Node::Operand(intern(&mut self.operands, read)),
-            Binding::Tensor(..) if place.route == 0 => {
+            Binding::Tensor(..) if columns.route == 0 => {
                 return Node::Operand(intern(&mut self.operands, read));
             }
             Binding::Tensor(_, shape) => {
@@ -349,7 +351,7 @@ impl<'a> Compiler<'a> {
                 } else {
                     Node::Position(Position::Row)
                 };
-                let indices = [self.graph.intern(row, true), self.column(place)];
+                let indices = [self.graph.intern(row, true), self.column(columns)];
                 return Node::Element(intern(&mut self.tables, read), indices);
             }
         };
@@ -361,8 +363,8 @@ impl<'a> Compiler<'a> {
     }
 
     /// The node of `term`, which adds up a row of a tensor.
-    fn row_sum(&mut self, term: usize, place: Place) -> Result<Node> {
-        let (name, row) = (self.facts[term].name, self.index(self.expr.input(term, 0), place, "indices")?);
+    fn row_sum(&mut self, term: usize, columns: Columns) -> Result<Node> {
+        let (name, row) = (self.facts[term].name, self.index(self.expr.input(term, 0), columns, "indices")?);
         let (text, binding) = self.names[name];
         ensure!(
             matches!(binding, Binding::Tensor(_, [_, _])),
@@ -373,7 +375,7 @@ impl<'a> Compiler<'a> {
     }
 
     /// The node of `term`, which indexes a tensor.
-    fn element(&mut self, term: usize, place: Place) -> Result<Node> {
+    fn element(&mut self, term: usize, columns: Columns) -> Result<Node> {
         let (name, inputs) = (self.facts[term].name, self.expr.terms[term].inputs);
         let (text, Binding::Tensor(_, shape)) = self.names[name] else {
             return Err(error!(Invalid, "{} is a number, and has no elements to index", self.names[name].0));
@@ -385,7 +387,7 @@ impl<'a> Compiler<'a> {
             "{text} has shape {shape:?}, but {count} {}; index a vector with one, and a matrix with two",
             if count == 1 { "index" } else { "indices" }
         );
-        let mut index = |number| self.index(self.expr.input(term, number), place, "indices");
+        let mut index = |number| self.index(self.expr.input(term, number), columns, "indices");
         let indices = match (index(0)?, count) {
             (row, 2) => [row, index(1)?],
             (column, _) => [self.graph.intern(Node::Integer(0), true), column],
@@ -394,7 +396,7 @@ impl<'a> Compiler<'a> {
     }
 }
 
-/// The place of `item` in `list`, to which it is added if it is new.
+/// The index of `item` in `list`, to which it is added if it is new.
 fn intern<T: PartialEq>(list: &mut Vec<T>, item: T) -> usize {
     list.iter().position(|known| *known == item).unwrap_or_else(|| append(list, item))
 }

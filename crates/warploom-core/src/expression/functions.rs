@@ -22,7 +22,7 @@ pub(super) fn value(name: &str) -> Option<Expr> {
     })
 }
 
-/// How to write what other languages have a function for.
+/// How an epilogue spells the function that NumPy or PyTorch calls `name`, if it has one.
 pub(super) fn equivalent(name: &str) -> Option<String> {
     let ours = match name {
         "maximum" | "fmax" => "max(x, y)",
@@ -39,7 +39,7 @@ pub(super) fn equivalent(name: &str) -> Option<String> {
 }
 
 /// Reduces an expression to one number per row, column, matrix or head.
-type Fold = fn(Expr, Per) -> Expr;
+type Reducer = fn(Expr, Per) -> Expr;
 
 #[derive(Clone, Copy)]
 pub(super) enum Function {
@@ -49,8 +49,8 @@ pub(super) enum Function {
     Activate(Activation),
     Slope(Activation),
     Cast(DType),
-    Reduce(Fold, Per),
-    ReduceHeads(Fold),
+    Reduce(Reducer, Per),
+    ReduceHeads(Reducer),
     Partner,
     SumOfRow,
     Scatter,
@@ -84,19 +84,19 @@ impl Function {
         let activations = Activation::with_gated().map(move |it| (spelled(it), Activate(it)));
         let slopes = Activation::UNGATED.iter().map(move |&it| (spelled(it) + "_slope", Slope(it)));
         let casts = DType::ALL.iter().map(|&dtype| (dtype.to_string(), Cast(dtype)));
-        let folds: [(_, Fold); 5] = [
+        let reducers: [(_, Reducer); 5] = [
             ("sum", Expr::sum),
             ("min", Expr::smallest),
             ("max", Expr::largest),
             ("absmax", Expr::absmax),
             ("logsumexp", Expr::logsumexp),
         ];
-        let reductions = folds.into_iter().flat_map(|(name, fold)| {
+        let reductions = reducers.into_iter().flat_map(|(name, reducer)| {
             [
-                ("row", Reduce(fold, Per::Row)),
-                ("column", Reduce(fold, Per::Column)),
-                ("total", Reduce(fold, Per::Matrix)),
-                ("head", ReduceHeads(fold)),
+                ("row", Reduce(reducer, Per::Row)),
+                ("column", Reduce(reducer, Per::Column)),
+                ("total", Reduce(reducer, Per::Matrix)),
+                ("head", ReduceHeads(reducer)),
             ]
             .map(|(per, function)| (format!("{per}_{name}"), function))
         });
@@ -119,7 +119,7 @@ impl Function {
     }
 
     /// What it asks of its arguments beside their number, as words that follow its name.
-    pub(super) fn demand(self) -> &'static str {
+    pub(super) fn requirement(self) -> &'static str {
         match self {
             Self::SumOfRow => {
                 " takes one row of an operand, as in sum(squares[row]); row_sum reduces the product's own"
@@ -129,7 +129,7 @@ impl Function {
     }
 
     /// Applies it to `arguments`, of which one that is left out is 1. Gives `None` if they do not meet its
-    /// [demand](Self::demand).
+    /// [requirement](Self::requirement).
     pub(super) fn call(self, arguments: Vec<Expr>) -> Option<Expr> {
         let mut arguments = arguments.into_iter();
         let mut next = || arguments.next().unwrap_or_else(|| 1.into());

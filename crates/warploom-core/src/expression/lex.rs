@@ -7,7 +7,7 @@ pub(super) enum Kind {
     Name,
     Number,
     Symbol,
-    /// One that is outside all parentheses and brackets.
+    /// A line break outside all parentheses and brackets.
     LineBreak,
     End,
 }
@@ -16,11 +16,11 @@ pub(super) enum Kind {
 pub(super) struct Token<'a> {
     pub kind: Kind,
     pub text: &'a str,
-    /// In bytes.
+    /// The offset of its first byte in the source.
     pub start: usize,
 }
 
-/// Longer ones come before those that they start with.
+/// The operators and punctuation, each before any that is a prefix of it.
 const SYMBOLS: [&str; 20] = [
     "**", "//", "<=", ">=", "==", "!=", "+", "-", "*", "/", "%", "<", ">", "=", "(", ")", "[", "]", ",", ";",
 ];
@@ -54,7 +54,8 @@ fn is_in_name(character: char) -> bool {
     character.is_alphanumeric() || character == '_'
 }
 
-/// Takes all that clings to a number, so that `2x` and `1.2.3` are each one bad number.
+/// The length of the number that starts `text`. It includes any letters and points that follow, so that `2x` and
+/// `1.2.3` are each one bad number.
 fn number_length(text: &str) -> usize {
     let ends = |&(at, character): &(usize, char)| match character {
         '+' | '-' => !text[..at].ends_with(['e', 'E']),
@@ -63,6 +64,7 @@ fn number_length(text: &str) -> usize {
     text.char_indices().find(ends).map_or(text.len(), |(at, _)| at)
 }
 
+/// The message for a `character` that starts no token.
 fn stray(character: char) -> String {
     let hint = match character {
         '&' => "; write and",
@@ -79,7 +81,7 @@ fn stray(character: char) -> String {
     format!("unexpected {character:?}{hint}")
 }
 
-/// An error that points at a byte of the text, by its line and column counted in characters from 1.
+/// The error `what`, which points at the byte `at` of `source` by its line and column counted in characters from 1.
 pub(super) fn mistake(source: &str, at: usize, what: &str) -> Error {
     let before = source[..at].trim_start_matches('\u{feff}').replace("\r\n", "\n");
     let lines: Vec<_> = before.split(['\n', '\r']).collect();

@@ -42,7 +42,7 @@ pub struct Expr {
 #[derive(Clone, Debug, PartialEq, Eq, Hash)]
 struct Term {
     operation: Operation,
-    /// The places of earlier terms, as many as the operation takes.
+    /// The indices of earlier terms, as many as the operation takes.
     inputs: [Option<u8>; 3],
 }
 
@@ -101,36 +101,36 @@ impl Expr {
         self
     }
 
-    /// Takes in the terms of `other`, and gives the place of its last.
+    /// Takes in the terms of `other`, and gives the index of its last.
     fn merge(&mut self, other: Expr) -> Option<u8> {
-        let mut places = Vec::with_capacity(other.terms.len());
+        let mut indices = Vec::with_capacity(other.terms.len());
         for Term { operation, inputs } in other.terms {
-            let inputs = inputs.map(|input| input.map(|input| places[usize::from(input)]));
-            places.push(self.intern(Term { operation, inputs })?);
+            let inputs = inputs.map(|input| input.map(|input| indices[usize::from(input)]));
+            indices.push(self.intern(Term { operation, inputs })?);
         }
-        places.pop()
+        indices.pop()
     }
 
     fn intern(&mut self, term: Term) -> Option<u8> {
-        let place = self.terms.iter().position(|known| *known == term).unwrap_or_else(|| {
+        let index = self.terms.iter().position(|known| *known == term).unwrap_or_else(|| {
             self.terms.push(term);
             self.terms.len() - 1
         });
-        (place < MAX_TERMS).then_some(place as u8)
+        (index < MAX_TERMS).then_some(index as u8)
     }
 
     /// This expression with `sum` in place of the bare product.
     #[doc(hidden)]
     pub fn of_sum(&self, sum: &Expr) -> Self {
-        let (mut result, mut places) = (Self { terms: Vec::new() }, Vec::new());
+        let (mut result, mut indices) = (Self { terms: Vec::new() }, Vec::new());
         for Term { operation, inputs } in &self.terms {
-            let inputs = inputs.map(|input| input.map(|input| places[usize::from(input)]));
-            let place = match operation {
+            let inputs = inputs.map(|input| input.map(|input| indices[usize::from(input)]));
+            let index = match operation {
                 Operation::Acc => result.merge(sum.clone()),
                 _ => result.intern(Term { operation: operation.clone(), inputs }),
             };
-            let Some(place) = place else { return Self { terms: Vec::new() } };
-            places.push(place);
+            let Some(index) = index else { return Self { terms: Vec::new() } };
+            indices.push(index);
         }
         result
     }
@@ -158,13 +158,13 @@ impl Expr {
     }
 
     /// The element at `index` of the vector that the product is given under `name`, or 0 outside it. The index is made
-    /// of places and integers. In text it is `name[index]`.
+    /// of coordinates and integers. In text it is `name[index]`.
     pub fn element(name: impl Into<Cow<'static, str>>, index: impl Into<Expr>) -> Self {
         index.into().apply(Operation::Element(name.into()), [])
     }
 
     /// The element at `row` and `column` of the matrix that the product is given under `name`, or 0 outside it. The
-    /// indices are made of places and integers. In text it is `name[row, column]`.
+    /// indices are made of coordinates and integers. In text it is `name[row, column]`.
     pub fn matrix_element(
         name: impl Into<Cow<'static, str>>,
         row: impl Into<Expr>,
@@ -174,7 +174,7 @@ impl Expr {
     }
 
     /// The sum of `row` of the matrix that the product is given under `name`, or 0 if it has no such row. The index is
-    /// made of places and integers. In text it is `sum(name[row])`.
+    /// made of coordinates and integers. In text it is `sum(name[row])`.
     pub fn sum_of_row(name: impl Into<Cow<'static, str>>, row: impl Into<Expr>) -> Self {
         row.into().apply(Operation::RowSum(name.into()), [])
     }
@@ -256,7 +256,7 @@ impl Expr {
         self.activate(Activation::Tanh)
     }
 
-    /// Any activation.
+    /// `activation` of this expression.
     pub fn activate(self, activation: Activation) -> Self {
         match activation {
             Activation::Swiglu => self.clone().gate().activate(Activation::Silu) * self.up(),
@@ -275,12 +275,12 @@ impl Expr {
         }
     }
 
-    /// The smaller, or NaN if either is.
+    /// The smaller of this and `other`, or NaN if either is.
     pub fn min(self, other: impl Into<Expr>) -> Self {
         self.binary(Binary::Min, other)
     }
 
-    /// The larger, or NaN if either is.
+    /// The larger of this and `other`, or NaN if either is.
     pub fn max(self, other: impl Into<Expr>) -> Self {
         self.binary(Binary::Max, other)
     }
@@ -340,7 +340,7 @@ impl Expr {
         self.apply(Operation::Select, [then.into(), otherwise.into()])
     }
 
-    /// Rounds to a type other than i64 and TF32. Around a whole result, it sets that output's type.
+    /// Rounds to `dtype`, which is neither i64 nor TF32. Around a whole result, it sets that output's type.
     pub fn cast(self, dtype: DType) -> Self {
         self.apply(Operation::Cast(dtype), [])
     }
@@ -355,32 +355,33 @@ impl Expr {
         self.apply(Operation::Half(Half::Up), [])
     }
 
-    /// These results, and then `other` as a further output.
+    /// An epilogue with this one's results, and then `other` as a further output.
     pub fn also(self, other: impl Into<Expr>) -> Self {
         self.apply(Operation::Also, [other.into()])
     }
 
-    /// The sums of this expression, as a whole result.
+    /// The sum of this expression `per` row, column, matrix or head. A reduction is a whole result.
     pub fn sum(self, per: Per) -> Self {
         self.reduce(Fold::Sum, per)
     }
 
-    /// The smallest values of this expression, as a whole result.
+    /// The minimum of this expression `per` row, column, matrix or head. A reduction is a whole result.
     pub fn smallest(self, per: Per) -> Self {
         self.reduce(Fold::Min, per)
     }
 
-    /// The largest values of this expression, as a whole result.
+    /// The maximum of this expression `per` row, column, matrix or head. A reduction is a whole result.
     pub fn largest(self, per: Per) -> Self {
         self.reduce(Fold::Max, per)
     }
 
-    /// The largest magnitudes of this expression, as a whole result.
+    /// The largest magnitude of this expression `per` row, column, matrix or head. A reduction is a whole result.
     pub fn absmax(self, per: Per) -> Self {
         self.abs().reduce(Fold::AbsMax, per)
     }
 
-    /// The logarithm of the sum of this expression's exponentials, as a whole result. No finite value makes it overflow.
+    /// `log(sum(exp(self)))`, `per` row, column, matrix or head. No finite value makes it overflow. A reduction is a
+    /// whole result.
     pub fn logsumexp(self, per: Per) -> Self {
         self.reduce(Fold::LogSumExp, per)
     }

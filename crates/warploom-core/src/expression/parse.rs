@@ -16,13 +16,14 @@ const MAX_TEXT: usize = 16 << 10;
 /// How deeply parentheses and operators may nest, which bounds the parser's stack.
 const MAX_DEPTH: usize = 64;
 
-/// How tightly `not`, the comparisons and a sign bind, among the infix operators.
+// The precedences of `not`, of the comparisons and of a sign, on the scale of `infix`.
 const NOT: u8 = 3;
 const COMPARISON: u8 = 4;
 const SIGN: u8 = 7;
 
 type Infix = fn(Expr, Expr) -> Expr;
 
+/// The precedence and the meaning of the infix operator `text`, if it is one.
 fn infix(text: &str) -> Option<(u8, Infix)> {
     Some(match text {
         "or" => (1, Expr::or),
@@ -110,7 +111,7 @@ impl<'a> Parser<'a> {
         }
     }
 
-    /// A line that starts with a sign is no part of the one before it. This catches those that were meant to be.
+    /// Refuses an unused definition. That catches a line which starts with a sign and was meant to continue the last.
     fn check_definitions(&self) -> Result<()> {
         let Some(unused) = self.definitions.iter().find(|definition| !definition.is_used) else {
             return Ok(());
@@ -119,23 +120,23 @@ impl<'a> Parser<'a> {
         Err(self.mistake(unused.name, &format!("{:?} is defined but never used; {hint}", unused.name.text)))
     }
 
-    /// An expression whose operators all bind at least so tightly.
-    fn expression(&mut self, tightness: u8) -> Result<Expr> {
+    /// Parses an expression whose operators all have `least_precedence` or more.
+    fn expression(&mut self, least_precedence: u8) -> Result<Expr> {
         if self.depth == MAX_DEPTH {
             return Err(self.mistake(self.peek(), &format!("this is nested more than {MAX_DEPTH} deep")));
         }
         self.depth += 1;
         let (first, value) = (self.peek(), self.prefixed()?);
         let (mut value, mut compared) = (self.within_limit(first, value)?, false);
-        while let Some((binding, apply)) =
-            infix(self.peek().text).filter(|&(binding, _)| binding >= tightness)
+        while let Some((precedence, apply)) =
+            infix(self.peek().text).filter(|&(precedence, _)| precedence >= least_precedence)
         {
             let operator = self.take();
-            if compared && binding == COMPARISON {
+            if compared && precedence == COMPARISON {
                 return Err(self.mistake(operator, "comparisons do not chain; join two with and"));
             }
-            compared = binding == COMPARISON;
-            let right = self.expression(binding + 1)?;
+            compared = precedence == COMPARISON;
+            let right = self.expression(precedence + 1)?;
             value = self.within_limit(operator, apply(value, right))?;
         }
         self.depth -= 1;
@@ -252,8 +253,8 @@ impl<'a> Parser<'a> {
         self.close("\",\" or \")\"")?;
         let wanted = match function.arity().into_inner() {
             (least, most) if (least..=most).contains(&arguments.len()) => {
-                let demand = format!("{name}{}", function.demand());
-                return function.call(arguments).ok_or_else(|| self.mistake(token, &demand));
+                let requirement = format!("{name}{}", function.requirement());
+                return function.call(arguments).ok_or_else(|| self.mistake(token, &requirement));
             }
             (1, 1) => "1 argument".into(),
             (least, most) if least == most => format!("{least} arguments"),
@@ -278,7 +279,7 @@ impl<'a> Parser<'a> {
         if self.eat(")") { Ok(()) } else { Err(self.expected(expected)) }
     }
 
-    /// Skips what parts statements, and says whether there was any.
+    /// Skips semicolons and line breaks, and says whether there were any.
     fn separators(&mut self) -> bool {
         let separates = |token: &mut Token| token.kind == Kind::LineBreak || token.text == ";";
         std::iter::from_fn(|| self.tokens.pop_if(separates)).count() > 0

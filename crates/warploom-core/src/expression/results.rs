@@ -99,7 +99,7 @@ impl Expr {
         common_multiple(self.runs().map(|(run, _)| run.max(1)))
     }
 
-    /// The columns in each run that a partner stays within or that makes a head, and whether it is a partner's.
+    /// The width of each run of columns that must divide N, and whether it is that of a `partner` or else of a head.
     fn runs(&self) -> impl Iterator<Item = (u64, bool)> {
         self.terms.iter().filter_map(|term| match term.operation {
             Operation::Partner(distance) => Some((2 * u64::from(distance), true)),
@@ -124,7 +124,7 @@ impl Expr {
         output
     }
 
-    /// The place of input number `index` of `term`.
+    /// The term that is input number `index` of `term`.
     pub(super) fn input(&self, term: usize, index: usize) -> usize {
         self.terms[term].inputs[index].expect("a term has as many inputs as its operation").into()
     }

@@ -23,8 +23,8 @@ impl BlockScales {
     pub const DEPTH: u64 = 128;
 }
 
-/// One of the tensors beside a weight's low plane. Each has a row for each of the weight's, and a column for every
-/// [`Packing::depth`] steps of K.
+/// A tensor of a quantised weight other than its codes' low bits. Each has a row for each of the weight's, and a column
+/// for every [`Packing::depth`] steps of K.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub enum Sidecar {
     /// A scale for each group.
@@ -177,7 +177,8 @@ impl Code {
 
     /// The lowest of the high bits of code `k`, in its vector's element of the high plane.
     ///
-    /// They lie in the same byte of a word as the low bits do in theirs. So one rotation and one mask complete four codes.
+    /// They lie in the same byte of a word as the low bits do in theirs. So one rotation and one mask complete four
+    /// codes.
     #[inline]
     pub const fn high_place(self, k: usize) -> u32 {
         let (byte, shift) = self.place(k % self.vector() as usize);
@@ -194,7 +195,7 @@ impl Code {
 
     /// The high bits of code `k`, in their place in the code, given its vector's `element` of the high plane.
     #[inline]
-    pub fn read_high(self, element: u64, k: usize) -> u8 {
+    pub(crate) fn read_high(self, element: u64, k: usize) -> u8 {
         (((element >> self.high_place(k)) & ((1 << self.high_bits()) - 1)) << self.low_bits()) as u8
     }
 
@@ -235,10 +236,10 @@ impl Code {
 
 /// How an operand's rows are packed as codes, each row's low plane in [`Code::row_bytes`] bytes.
 ///
-/// A weight is what its [`Record`] says, rounded to [`Code::weight_type`]. If the product's type does not hold that type,
-/// a back end may round the two [factors](Code::factors), the weight or all three to the product's instead. The product's
-/// type must then have the range for that: no weight overflows it, and each factor that is not zero, times 2 to the
-/// [`Code::top_exponent`], is normal in it or exact.
+/// A weight is what its [`Record`] says, rounded to [`Code::weight_type`]. If the product's type does not hold that
+/// type, a back end may round the two [factors](Code::factors), the weight or all three to the product's instead. The
+/// product's type must then have the range for that: no weight overflows it, and each factor that is not zero, times 2
+/// to the [`Code::top_exponent`], is normal in it or exact.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub struct Packing {
     /// What the bits mean.

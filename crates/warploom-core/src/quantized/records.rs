@@ -18,14 +18,14 @@ pub struct Record {
     pub scales: Scales,
     /// The second level, within a group.
     pub subscales: Option<Subscales>,
-    /// What moves a group's weights off centre.
+    /// Whether a group has a zero point, a minimum or neither.
     pub offset: Offset,
 }
 
 /// What the codes of a [`Record`] stand for.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Values {
-    /// Themselves, less this zero point unless the weight stores its own.
+    /// Unsigned integers, less this zero point unless the weight stores its own.
     Integers(u8),
     /// The entries of a table, which ascend.
     Table(&'static [i8; 16]),
@@ -68,12 +68,12 @@ pub struct Subscales {
     pub dtype: DType,
 }
 
-/// What moves the weights of a [`Record`]'s groups off centre.
+/// How a [`Record`]'s groups can be asymmetric about zero.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Offset {
-    /// Nothing.
+    /// They cannot.
     None,
-    /// A weight may store a u8 for each group, which is taken from its codes.
+    /// A weight may store a u8 for each group, which is subtracted from its codes.
     ZeroPoint,
     /// Each group has an f16, which is added to its weights.
     Minimum,

@@ -1,7 +1,7 @@
 //! The search for the scale under which a group of weights has the least squared error.
 //!
-//! It is written over [`Real`], so the host runs it on vectors and a kernel's builder records it. Both then make the same
-//! f32 operations in the same order, and give the same codes.
+//! It is written over [`Real`], so the host runs it on vectors and a kernel's builder records it. Both then make the
+//! same f32 operations in the same order, and give the same codes.
 
 use std::ops::{Add, Div, Mul, Sub};
 
@@ -49,7 +49,7 @@ pub trait Real:
     }
 }
 
-/// The scales that are tried, each as the steps by which it puts a group's extreme past the last code. The first is
+/// The scales that are tried, each as the steps by which it clips a group's largest magnitude. The first is
 /// llama.cpp's for Q4_0, and wins ties. Groups of 32 do best near it, and larger ones with some clipping.
 pub const STRETCHES: [f32; 16] =
     [0.0, -1.0, -0.8, -0.6, -0.4, -0.2, 0.2, 0.4, 0.6, 0.8, 1.0, 1.2, 1.4, 1.6, 1.8, 2.0];
@@ -59,15 +59,15 @@ pub const STRETCHES: [f32; 16] =
 pub struct Search {
     code: Code,
     has_zeros: bool,
-    /// Those of the type to which scales are rounded.
+    /// The limits of the type to which scales are rounded.
     scales: Limits,
     /// The largest weight that a code may stand for.
     largest: f64,
 }
 
-/// The weights that a group's codes can stand for.
+/// A group's quantisation levels: the weights that its codes stand for, under one scale and offset.
 #[derive(Clone, Copy)]
-pub struct Grid<R> {
+pub struct Levels<R> {
     /// The scale.
     pub scale: R,
     /// The minimum, if the format has minimums, and else the zero point.
@@ -92,10 +92,10 @@ impl Search {
         if self.code.record().scales == Scales::PowersOfTwo { &STRETCHES[..2] } else { &STRETCHES }
     }
 
-    /// The grid to try for `stretch`, on a group whose weights reach `below` under zero and `above` over it. Its scale
-    /// is NaN unless both are finite and within the format's range.
+    /// The levels to try for `stretch`, on a group whose weights reach `below` under zero and `above` over it. Their
+    /// scale is NaN unless both are finite and within the format's range.
     #[inline(always)]
-    pub fn trial<R: Real>(&self, [below, above]: [R; 2], stretch: R) -> Grid<R> {
+    pub fn trial<R: Real>(&self, [below, above]: [R; 2], stretch: R) -> Levels<R> {
         let number = |number: f64| stretch.constant(number);
         let (zero, one, record) = (number(0.0), number(1.0), self.code.record());
         let (peak, steps) =
@@ -128,10 +128,11 @@ impl Search {
         };
         let poison = below * zero + above * zero;
         let reach = size.if_less(offset.magnitude(), offset.magnitude(), size);
-        self.grid(number(self.scales.largest).if_less(reach, number(f64::NAN), scale + poison), offset)
+        self.levels(number(self.scales.largest).if_less(reach, number(f64::NAN), scale + poison), offset)
     }
 
-    /// The positive number `exact` in the scales' type. A subnormal one is rounded up, or most of a group could be clipped.
+    /// The positive number `exact` in the scales' type. A subnormal one is rounded up, or most of a group could be
+    /// clipped.
     #[inline(always)]
     fn rounded<R: Real>(&self, exact: R) -> R {
         let (Limits { smallest, smallest_normal, .. }, number) = (self.scales, |it: f64| exact.constant(it));
@@ -147,12 +148,12 @@ impl Search {
         rounded.if_less(number(smallest), number(smallest), rounded)
     }
 
-    /// The grid of a group that has this `scale`, and this minimum or zero point as its `offset`.
+    /// The levels of a group that has this `scale`, and this minimum or zero point as its `offset`.
     #[inline(always)]
-    pub fn grid<R: Real>(&self, scale: R, offset: R) -> Grid<R> {
+    pub fn levels<R: Real>(&self, scale: R, offset: R) -> Levels<R> {
         let number = |number: f64| scale.constant(number);
-        let mut grid =
-            Grid { scale, offset, code: self.code, inverse: number(1.0) / scale, ends: [scale; 2] };
+        let mut levels =
+            Levels { scale, offset, code: self.code, inverse: number(1.0) / scale, ends: [scale; 2] };
         let steps = number(f64::from((1 << self.code.bits()) - 1));
         let [first, last] = match self.code.record().values {
             Values::Integers(_) if self.code.has_minimums() => [number(0.0), steps],
@@ -163,14 +164,14 @@ impl Search {
             }
         };
         let limit = (number(self.largest) / scale.magnitude()).clamped(number(0.0), number(1024.0));
-        let (spacing, nearest) = (grid.spacing(limit), limit.to_multiple(grid.spacing(limit)));
+        let (spacing, nearest) = (levels.spacing(limit), limit.to_multiple(levels.spacing(limit)));
         let reach = limit.if_less(nearest, nearest - spacing, nearest);
-        grid.ends = [first.clamped(number(0.0) - reach, reach), last.clamped(number(0.0) - reach, reach)];
-        grid
+        levels.ends = [first.clamped(number(0.0) - reach, reach), last.clamped(number(0.0) - reach, reach)];
+        levels
     }
 }
 
-impl<R: Real> Grid<R> {
+impl<R: Real> Levels<R> {
     /// The distance between the values around `value`, unless they are a table's.
     #[inline(always)]
     fn spacing(&self, value: R) -> R {
@@ -214,7 +215,7 @@ impl<R: Real> Grid<R> {
         if self.code.has_minimums() { weight - self.offset } else { weight }
     }
 
-    /// The square of the distance from `weight` to the grid, in units of the scale.
+    /// The square of the distance from `weight` to the nearest level, in units of the scale.
     #[inline(always)]
     pub fn error(&self, weight: R) -> R {
         let wanted = self.above_minimum(weight) * self.inverse;
@@ -222,7 +223,9 @@ impl<R: Real> Grid<R> {
         distance * distance
     }
 
-    /// A sum of [`error`](Self::error)s in units that a group's trials share, given the `range` that they were made for.
+    /// Converts a sum of [`error`](Self::error)s to a unit that all trials of a group share: the square of its largest
+    /// magnitude, which is `below` or `above`.
+    ///
     /// It is NaN where the scale has no finite inverse, so a trial wins only if it is *less* than the best so far.
     #[inline(always)]
     pub fn cost(&self, errors: R, [below, above]: [R; 2]) -> R {
@@ -230,7 +233,7 @@ impl<R: Real> Grid<R> {
         errors * share * share
     }
 
-    /// The code of the weight on the grid that is nearest to `weight`, as a whole number.
+    /// The code of the level that is nearest to `weight`, as a whole number.
     #[inline(always)]
     pub fn encode(&self, weight: R) -> R {
         let zero = weight.constant(0.0);

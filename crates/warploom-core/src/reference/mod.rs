@@ -10,6 +10,7 @@ mod graph;
 mod interval;
 mod operands;
 mod reduction;
+mod report;
 mod sum;
 mod terms;
 #[cfg(test)]
@@ -26,14 +27,15 @@ use crate::{
 use graph::Leaves;
 use interval::Interval;
 use reduction::Folded;
+pub use report::Report;
 use terms::SumReader;
 
 /// Which elements [`check`] compares.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Coverage {
-    /// Every one.
+    /// Every element.
     All,
-    /// Every one of a small product. Of a large one, the four edges and where scattered rows and columns cross,
+    /// Every element of a small product. Of a large one, the four edges and where scattered rows and columns cross,
     /// in the first and last matrices of the batch and a few between. Reducing a whole matrix takes all of it.
     Sampled,
 }
@@ -41,31 +43,20 @@ pub enum Coverage {
 /// What a device's matrix instructions do with a subnormal f16 or bf16 operand.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Subnormals {
-    /// They multiply it as it is.
+    /// It is multiplied as it is.
     Kept,
-    /// They take it as zero, as gfx90a's do.
+    /// It is taken as zero, as on gfx90a.
     Flushed,
 }
 
-/// What a passed [`check`] saw.
-#[derive(Clone, Copy, Debug, Default, PartialEq)]
-pub struct Report {
-    /// How many elements were compared.
-    pub checked: u64,
-    /// The largest distance from the reference, the output's rounding included.
-    pub max_error: f64,
-    /// The largest fraction of its bound that an element used: at most 1.
-    pub max_fraction_of_bound: f64,
-}
-
 /// Up to this many multiplies, sampling takes everything.
-const SMALL: u64 = 1 << 25;
+const MOST_UNSAMPLED: u64 = 1 << 25;
 /// How many rows and columns cross in a sample, and how many rows of A are decoded at once.
 const SAMPLED: u64 = 64;
 /// Long rows are decoded fewer at a time, so that they have about this many elements together.
-const DECODED: u64 = 1 << 22;
+const ELEMENTS_AT_ONCE: u64 = 1 << 22;
 /// How many matrices are sampled between a batch's first and last.
-const MATRICES: u64 = 2;
+const SAMPLED_MATRICES: u64 = 2;
 
 /// Compares `output` with the reference.
 ///
@@ -86,7 +77,8 @@ pub fn check(
     check_all(problem, inputs, &[output], coverage, Subnormals::Kept)
 }
 
-/// As [`check`], for the first output and then each extra one, from a device that treats `subnormals` so.
+/// Compares all `outputs` of `problem`, in order, with the reference. `subnormals` says how the device that computed
+/// them treats those. It fails and panics as [`check`] does.
 pub fn check_all(
     problem: &Problem,
     inputs: &HostInputs,
@@ -111,7 +103,7 @@ pub fn check_all(
         return checker.groups(coverage).map(|()| checker.report);
     }
     let work = [m, n, k.max(16)].into_iter().fold(problem.batch_count(), u64::saturating_mul);
-    if coverage == Coverage::All || work <= SMALL {
+    if coverage == Coverage::All || work <= MOST_UNSAMPLED {
         for batch in 0..problem.batch_count() {
             checker.crossings(batch, 0..m, 0..n)?;
         }
@@ -120,7 +112,9 @@ pub fn check_all(
     let mut random = Random::new(work);
     let mut reductions = problem.results().filter_map(|result| result.reduction);
     let needs_all = reductions.any(|reduction| reduction.span == [None; 2]);
-    for batch in ends(problem.batch_count()).chain(between(problem.batch_count(), MATRICES, &mut random)) {
+    for batch in
+        ends(problem.batch_count()).chain(between(problem.batch_count(), SAMPLED_MATRICES, &mut random))
+    {
         if needs_all {
             checker.crossings(batch, 0..m, 0..n)?;
             continue;
@@ -191,7 +185,7 @@ impl<'a> Checker<'a> {
         let mut groups = (0..).zip(rows).filter(|(_, rows)| !rows.is_empty()).peekable();
         let work = [n, k.max(16)].into_iter().fold(m, u64::saturating_mul);
         while let Some((group, rows)) = groups.next() {
-            if coverage == Coverage::All || work <= SMALL {
+            if coverage == Coverage::All || work <= MOST_UNSAMPLED {
                 self.crossings(group, rows, 0..n)?;
             } else if rows.start == 0 || groups.peek().is_none() {
                 self.sample(group, rows, &mut Random::new(work))?;
@@ -229,7 +223,8 @@ impl<'a> Checker<'a> {
         };
 
         let mut values = Vec::new();
-        let (mut rows, at_once) = (rows.peekable(), DECODED.div_ceil(problem.whole_k().max(1)).min(SAMPLED));
+        let (mut rows, at_once) =
+            (rows.peekable(), ELEMENTS_AT_ONCE.div_ceil(problem.whole_k().max(1)).min(SAMPLED));
         while rows.peek().is_some() {
             let decode = |row| Ok((row, a.rows(row)?));
             let block: Vec<_> = rows.by_ref().take(at_once as usize).map(decode).collect::<Result<_>>()?;
@@ -344,36 +339,5 @@ fn reader<'a>(
         let offset = first + row as i64 * matrix.strides[0] + column as i64 * matrix.strides[1];
         let start = data.origin as i64 + offset * i64::from(matrix.dtype.bytes());
         element::read(matrix.dtype, &data.bytes[start as usize..])
-    }
-}
-
-impl Report {
-    /// Counts `got`, an element of `dtype`, if it is within the bound of `value`. Else returns what was wanted, and the bound.
-    fn count(&mut self, dtype: DType, got: Scalar, value: Value) -> Result<(), (Scalar, f64)> {
-        let stored = |value| element::round(dtype, value);
-        self.checked += 1;
-        let interval = match value {
-            Value::Exact(integer) => {
-                let want = stored(Scalar::Integer(integer));
-                return if got == want { Ok(()) } else { Err((want, 0.0)) };
-            }
-            Value::Within(interval) => interval,
-        };
-        let Interval { want, low, high } = interval;
-        let got = got.to_f64();
-        let [low, high] = [low, high].map(|end| stored(Scalar::Float(end)).to_f64());
-        if interval.is_unbounded() || (got.is_nan() && low.is_nan()) {
-            return Ok(());
-        }
-        let bound = (if got < want { low } else { high } - want).abs();
-        if !(low..=high).contains(&got) {
-            return Err((Scalar::Float(want), bound));
-        }
-        let error = (got - want).abs();
-        if error.is_finite() && error > 0.0 {
-            self.max_error = self.max_error.max(error);
-            self.max_fraction_of_bound = self.max_fraction_of_bound.max(error / bound);
-        }
-        Ok(())
     }
 }

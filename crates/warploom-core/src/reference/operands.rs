@@ -49,14 +49,14 @@ impl<'a, R: Fn(u64, u64) -> Scalar> OperandReader<'a, R> {
     /// The numbers that meet in one of the output's rows (for A) or columns (for B), in each part.
     pub(super) fn rows(&self, index: u64) -> Result<Vec<Row>> {
         let Self { problem, id, .. } = *self;
-        let row = follow(self.indices.as_ref(), index, problem.shape(Slot::Data(id, 0))[0]);
+        let row = look_up(self.indices.as_ref(), index, problem.shape(Slot::Data(id, 0))[0]);
         self.parts.iter().map(|part| self.row(part, row)).collect()
     }
 
     /// The numbers of a `part` in a stored `row`, or zeros if there is none.
     fn row(&self, part: &PartReader<R>, row: Option<u64>) -> Result<Row> {
         let (problem @ &Problem { k, .. }, operand) = (self.problem, &self.problem[self.id]);
-        let place = |step: usize| row.zip(follow(self.order.as_ref(), step as u64, k));
+        let place = |step: usize| row.zip(look_up(self.order.as_ref(), step as u64, k));
         let stored = |step| place(step).map_or(Scalar::Integer(0), |(row, column)| (part.data)(row, column));
         if !problem.sum_type().is_float() {
             return memory::from_fn(k as usize, |step| stored(step).bits(DType::I64) as i64)
@@ -111,7 +111,8 @@ impl<'a, R: Fn(u64, u64) -> Scalar> OperandReader<'a, R> {
                         f64::from(rounded == DType::I8) * power_of_two(-8) * floats.values[step].abs();
                     (unrounded + narrowed).max(floats.errors.get(step).copied().unwrap_or(0.0))
                 }
-                // Half a step between e4m3 numbers under the row's scale, and a quarter more for the bits that its sums lose.
+                // Half a step between e4m3 numbers under the row's scale, and a quarter more for the bits that its sums
+                // lose.
                 _ if rounded == DType::E4M3 => {
                     let least =
                         (row_peak / 448.0).max(f32::MIN_POSITIVE.into()) * Limits::of(rounded).smallest;
@@ -174,14 +175,15 @@ fn decoding_error(packing: Packing, compute: DType, [value, scale, minimum]: [f6
     (exact - weight).abs() + of_factors + rounding * (exact.abs() + of_factors).max(top)
 }
 
-/// How far from `weight` a back end may land if it applies `scale` and `minimum` to sums of codes, and so rounds no weight.
+/// How far from `weight` a back end may land if it applies `scale` and `minimum` to sums of codes, and so rounds no
+/// weight.
 fn unrounded_error(packing: Packing, [value, scale, minimum]: [f64; 3], weight: f64) -> f64 {
     let terms = scale.abs() * power_of_two(packing.code.top_exponent() + 1) + minimum.abs();
     // A rounded activation is at most twice the true one.
     2.0 * (value * scale + minimum - weight).abs() + power_of_two(-20) * terms
 }
 
-/// Where `index` leads through a `list` of places, if that is below `count`. With no list, it leads to itself.
-fn follow(list: Option<&impl Fn(u64, u64) -> Scalar>, index: u64, count: u64) -> Option<u64> {
+/// `list[index]`, if that is below `count`. With no list, it is `index` itself.
+fn look_up(list: Option<&impl Fn(u64, u64) -> Scalar>, index: u64, count: u64) -> Option<u64> {
     list.map_or(Some(index), |list| Some(list(index, 0).bits(DType::I64)).filter(|&place| place < count))
 }

@@ -56,7 +56,7 @@ impl<'a, R: Fn(u64, u64) -> Scalar> SumReader<'a, R> {
         }
     }
 
-    /// As [`OperandReader::rows`].
+    /// The numbers that are multiplied for the output's row (for A) or column (for B) `index`, in each part.
     pub(super) fn rows(&self, index: u64) -> Result<Vec<Row>> {
         let mut rows = self.first.rows(index)?;
         for term in &self.further {

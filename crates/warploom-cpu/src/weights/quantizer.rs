@@ -60,22 +60,22 @@ fn best_fit(search: &Search, weights: &[f32]) -> [f32; 2] {
         (below, above) = (below.max(bits ^ i32::MIN), above.max(bits));
     }
     let range = [Lanes([f32::from_bits(below as u32); LANES]), Lanes([f32::from_bits(above as u32); LANES])];
-    let (grid, mut errors) = (search.trial(range, Lanes(STRETCHES)), Lanes([0.0; LANES]));
+    let (levels, mut errors) = (search.trial(range, Lanes(STRETCHES)), Lanes([0.0; LANES]));
     for &weight in weights {
-        errors = errors + grid.error(Lanes([weight; LANES]));
+        errors = errors + levels.error(Lanes([weight; LANES]));
     }
-    let Lanes(costs) = grid.cost(errors, range);
+    let Lanes(costs) = levels.cost(errors, range);
     let best = (1..LANES).fold(0, |best, trial| if costs[trial] < costs[best] { trial } else { best });
-    [grid.scale.0[best], grid.offset.0[best]]
+    [levels.scale.0[best], levels.offset.0[best]]
 }
 
 /// Gives each of `weights` its nearest code under a scale and an offset.
 #[inline(always)]
 fn encode(search: &Search, [scale, offset]: [f32; 2], weights: &[f32], codes: &mut [u8]) {
-    let grid = search.grid(Lanes([scale; LANES]), Lanes([offset; LANES]));
+    let levels = search.levels(Lanes([scale; LANES]), Lanes([offset; LANES]));
     for (&weights, codes) in weights.as_chunks().0.iter().zip(codes.as_chunks_mut::<LANES>().0) {
         // The last place of this sum is worth 1.
-        let Lanes(raised) = grid.encode(Lanes(weights)) + Lanes([8_388_608.0; LANES]);
+        let Lanes(raised) = levels.encode(Lanes(weights)) + Lanes([8_388_608.0; LANES]);
         codes.iter_mut().zip(raised).for_each(|(code, raised)| *code = raised.to_bits() as u8);
     }
 }

@@ -65,7 +65,7 @@ impl Context {
         Ok(entered)
     }
 
-    /// [`Self::enter`] for anything but a launch.
+    /// [Enters](Self::enter) the context for `stream` in the relaxed capture mode, which all work but a launch needs.
     pub(super) fn enter_relaxed(self, stream: Stream) -> Result<Entered> {
         self.enter(stream)?.relaxed()
     }
@@ -118,6 +118,8 @@ impl Context {
 }
 
 impl Entered {
+    /// Sets this thread's capture mode to relaxed, until it leaves the context.
+    ///
     /// While any thread captures a graph, the driver by default refuses calls that might synchronise, and spoils that
     /// graph. Ours do not touch a captured stream unless they can be captured.
     fn relaxed(mut self) -> Result<Self> {

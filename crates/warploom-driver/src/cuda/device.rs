@@ -5,9 +5,9 @@ use std::ffi::c_int;
 use warploom_core::{Result, ensure};
 use warploom_kernel::{Capability, Target};
 
-use super::driver::{Attribute, Driver, text};
+use super::driver::{Attribute, Driver};
 use crate::Description;
-use crate::library::call;
+use crate::library::{call, text};
 
 /// The first release with `st.async`, by which the blocks of a cluster exchange their accumulators.
 const CUDA_12_1: c_int = 12_010;
@@ -39,13 +39,13 @@ impl Device {
         // SAFETY: it writes one integer.
         unsafe { call!(driver, cuDeviceGetCount(&mut count))? };
         let device = |ordinal| {
-            // SAFETY: likewise.
+            // SAFETY: it writes one integer.
             unsafe { call!(driver, cuDeviceGet(&mut handle, ordinal)) }.map(|()| Self { driver, handle })
         };
         (0..count).map(device).collect()
     }
 
-    /// Zero if the driver does not say.
+    /// The device's `attribute`, or zero if the driver does not say.
     fn attribute(self, attribute: Attribute) -> u32 {
         let mut value = 0;
         // SAFETY: it writes one integer, or nothing.

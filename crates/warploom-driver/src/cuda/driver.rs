@@ -217,8 +217,3 @@ impl Driver {
         Err(Error::new(kind, message))
     }
 }
-
-/// The text that the driver has left in a zeroed buffer.
-pub(super) fn text(buffer: &[u8]) -> String {
-    CStr::from_bytes_until_nul(buffer).unwrap_or_default().to_string_lossy().into_owned()
-}

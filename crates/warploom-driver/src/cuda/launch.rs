@@ -9,9 +9,9 @@ use warploom_kernel::{Argument, Builder, Kernel, Launch, Swizzle, Target, Tensor
 use super::context::Context;
 use super::driver::{
     ArgumentBytes, Driver, FUNCTION_MAX_DYNAMIC_SHARED_BYTES, Handle, JIT_ERROR_LOG, JIT_ERROR_LOG_BYTES,
-    LaunchAttribute, LaunchConfig, text,
+    LaunchAttribute, LaunchConfig,
 };
-use crate::library::call;
+use crate::library::{call, text};
 use crate::{Bindings, Executable, Stream};
 
 /// A compiled kernel. Its module is never unloaded: a captured graph may refer to it for as long as it likes.
@@ -84,14 +84,14 @@ pub(super) fn largest_cluster(context: Context, target: &Target) -> Result<u32> 
 }
 
 /// One argument, in the form that the driver copies at each launch.
-struct Slot {
+struct PackedArgument {
     argument: Argument,
     bytes: ArgumentBytes,
     /// The base that `bytes` has, if it is an encoded tensor map.
     encoded_for: Option<u64>,
 }
 
-impl Slot {
+impl PackedArgument {
     fn bind(&mut self, driver: &Driver, bindings: &Bindings) -> Result<()> {
         let bits = bindings.bits(&self.argument);
         match &self.argument {
@@ -155,12 +155,12 @@ pub(super) struct Step {
     blocks: u32,
     shared_bytes: u32,
     attributes: Vec<LaunchAttribute>,
-    slots: Vec<Slot>,
+    slots: Vec<PackedArgument>,
 }
 
 impl Step {
     pub(super) fn new(function: Function, launch: &Launch, target: &Target) -> Self {
-        let slot = |argument| Slot { argument, bytes: ArgumentBytes::default(), encoded_for: None };
+        let slot = |argument| PackedArgument { argument, bytes: ArgumentBytes::default(), encoded_for: None };
         let dependent = function.is_dependent.then_some(LaunchAttribute::DEPENDENT);
         let cluster = (launch.cluster > 1).then(|| LaunchAttribute::cluster(launch.cluster));
         Self {

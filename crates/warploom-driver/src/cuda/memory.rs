@@ -1,7 +1,8 @@
-//! Stream-ordered memory: from the driver's pool, or where it has none, as on vGPU and Windows TCC, from events.
+//! Stream-ordered memory. It comes from a pool of the driver's. Where the driver has none, as on vGPU and Windows TCC,
+//! blocks from `cuMemAlloc` are reused, and events order each block's uses.
 
 use std::collections::HashMap;
-use std::sync::{Mutex, MutexGuard, PoisonError};
+use std::sync::Mutex;
 
 use warploom_core::{ErrorKind, Result, ensure};
 
@@ -9,9 +10,9 @@ use super::context::Context;
 use super::device::Device;
 use super::driver::{Handle, POOL_RELEASE_THRESHOLD, POOL_USED_BYTES, PoolProperties};
 use super::event::Event;
-use crate::Stream;
 use crate::library::call;
 use crate::pool::{Allocator, Idle};
+use crate::{Stream, lock};
 
 pub(super) struct Memory {
     context: Context,
@@ -168,8 +169,4 @@ impl Allocator for Memory {
         }
         Ok(())
     }
-}
-
-fn lock(blocks: &Mutex<Blocks>) -> MutexGuard<'_, Blocks> {
-    blocks.lock().unwrap_or_else(PoisonError::into_inner)
 }

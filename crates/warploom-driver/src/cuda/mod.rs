@@ -42,10 +42,10 @@ pub(crate) fn open(index: usize) -> Result<Box<dyn Backend>> {
 /// Compiles PTX for a CUDA device into the driver's cache on disk, where other processes find it. The driver
 /// compiles one kernel at a time in each process, so this is the way to use many of the host's cores.
 pub fn precompile_ptx(index: usize, ptx: Vec<u8>) -> Result<()> {
-    launch::load_module(Context::of(numbered(Driver::get()?, index)?)?, ptx).map(drop)
+    launch::load_module(Context::of(device_at(Driver::get()?, index)?)?, ptx).map(drop)
 }
 
-fn numbered(driver: &'static Driver, index: usize) -> Result<Device> {
+fn device_at(driver: &'static Driver, index: usize) -> Result<Device> {
     let devices = Device::all(driver)?;
     let count = devices.len();
     devices
@@ -65,7 +65,7 @@ struct Cuda {
 
 impl Cuda {
     fn open(driver: &'static Driver, index: usize) -> Result<Self> {
-        let device = numbered(driver, index)?;
+        let device = device_at(driver, index)?;
         let (description, mut target, context) = (device.describe()?, device.target()?, Context::of(device)?);
         if target.hardware.max_cluster > 1 {
             // Plans without clusters run anywhere.

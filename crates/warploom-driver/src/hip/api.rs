@@ -7,7 +7,7 @@ use std::sync::LazyLock;
 use warploom_core::{Error, ErrorKind, Result, ensure};
 
 use super::rocm;
-use crate::library::{self, call, functions};
+use crate::library::{self, call, functions, text};
 
 /// A stream, an event, a pool, a module or a function.
 pub(super) type Handle = usize;
@@ -173,8 +173,4 @@ impl Properties {
     pub(super) fn architecture(&self) -> String {
         text(&self.architecture)
     }
-}
-
-fn text(bytes: &[u8]) -> String {
-    CStr::from_bytes_until_nul(bytes).unwrap_or_default().to_string_lossy().into()
 }

@@ -89,7 +89,8 @@ impl Context {
         switch(theirs).and(result)
     }
 
-    /// The same for calls that HIP otherwise refuses while any thread captures a graph, and spoils that graph.
+    /// Runs `work` with this device current, in the relaxed capture mode. While any thread captures a graph, HIP
+    /// otherwise refuses calls that might synchronise, and spoils that graph.
     fn enter_relaxed<T>(self, work: impl FnOnce(&Hip) -> Result<T>) -> Result<T> {
         self.enter(|hip| {
             let mut mode = api::CAPTURE_MODE_RELAXED;

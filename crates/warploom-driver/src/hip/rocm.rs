@@ -9,7 +9,8 @@ pub(super) fn folders() -> Vec<PathBuf> {
     folders_under(["ROCM_PATH", "HIP_PATH"].into_iter().filter_map(std::env::var_os))
 }
 
-/// An empty root would name the working directory, from which no library should be loaded unasked.
+/// The library folder under each of `roots`, and then under ROCm's default root. An empty root is skipped: it would
+/// name the working directory, from which no library should be loaded unasked.
 fn folders_under(roots: impl Iterator<Item = OsString>) -> Vec<PathBuf> {
     let roots = roots.filter(|root| !root.is_empty()).map(PathBuf::from);
     let roots = roots.chain(cfg!(unix).then(|| "/opt/rocm".into()));

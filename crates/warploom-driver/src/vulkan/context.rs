@@ -1,6 +1,6 @@
 //! A logical device, and its failures as typed errors.
 
-use std::sync::{Mutex, MutexGuard, PoisonError};
+use std::sync::Mutex;
 
 use ash::prelude::VkResult;
 use ash::vk;
@@ -62,11 +62,6 @@ impl Context {
             max_buffer: facts.v11.max_memory_allocation_size.min(facts.v13.max_buffer_size),
         })))
     }
-}
-
-/// Nothing here panics between two changes that belong together, so a poisoned lock still guards a sound value.
-pub(super) fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
-    mutex.lock().unwrap_or_else(PoisonError::into_inner)
 }
 
 /// The result of a Vulkan call.

@@ -81,7 +81,7 @@ impl Facts {
 
     /// Whether subgroups may have another size than `subgroupSize`, against Vulkan's promise. Metal chooses a size for
     /// each kernel, which MoltenVK cannot override, and which is always 32 only on Apple's own GPUs.
-    pub(super) fn has_unsteady_subgroups(&self) -> bool {
+    pub(super) fn has_varying_subgroups(&self) -> bool {
         self.v12.driver_id == vk::DriverId::MOLTENVK
             && self.properties.vendor_id != APPLE
             && !self.can_size_subgroups()

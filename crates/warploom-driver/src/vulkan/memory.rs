@@ -7,7 +7,8 @@ use gpu_allocator::vulkan::{Allocation, AllocationCreateDesc, AllocationScheme};
 use gpu_allocator::{AllocationError, MemoryLocation};
 use warploom_core::{Error, Result, ensure, error};
 
-use super::context::{Checked, Context, lock};
+use super::context::{Checked, Context};
+use crate::lock;
 use crate::pool::{Idle, idle_limit};
 
 /// What divides every buffer's address and size.

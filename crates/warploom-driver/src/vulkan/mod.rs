@@ -21,13 +21,13 @@ use warploom_core::{Error, ErrorKind, Result, ensure, error};
 use warploom_kernel::{Launch, Program, Target};
 
 use adapter::{Adapter, Loader};
-use context::{Context, lock};
+use context::Context;
 use memory::{Buffer, Pool};
 use pipeline::{Dispatches, MOST_ARGUMENT_BYTES, Pipeline, Step};
 use queue::{Queue, Stage};
 use timer::{Clock, Timer};
 
-use crate::{Backend, Cache, Description, Executable, Stream};
+use crate::{Backend, Cache, Description, Executable, Stream, lock};
 
 /// The most bytes that one copy moves between host and device.
 const STAGING_BYTES: usize = 16 << 20;
@@ -63,7 +63,7 @@ fn describe(adapter: &Adapter) -> Description {
         model: adapter.facts.model(),
         target: target::NAME.into(),
         memory_bytes: adapter.memory_bytes(),
-        is_software: kind == vk::PhysicalDeviceType::CPU,
+        is_software: adapter.facts.is_software(),
         is_integrated: kind == vk::PhysicalDeviceType::INTEGRATED_GPU,
         has_run_on_hardware: adapter.facts.has_run_on_hardware(),
     }
@@ -81,7 +81,7 @@ struct Vulkan {
 struct Shared {
     context: &'static Context,
     /// Where arguments go that do not fit the push constants.
-    spilled: Buffer,
+    indirect_arguments: Buffer,
     state: Mutex<State>,
 }
 
@@ -101,13 +101,13 @@ impl Vulkan {
             pool: Pool::new(adapter.memory_bytes()),
             staging: Buffer::on_host(context, STAGING_BYTES as u64)?,
         });
-        let spilled = Buffer::on_device(context, MOST_ARGUMENT_BYTES as u64)?;
+        let indirect_arguments = Buffer::on_device(context, MOST_ARGUMENT_BYTES as u64)?;
         Ok(Self {
             description: describe(adapter),
             target,
             clock: Clock::of(adapter),
             pipelines: Cache::new(CACHED_PIPELINES),
-            shared: Box::leak(Box::new(Shared { context, spilled, state })),
+            shared: Box::leak(Box::new(Shared { context, indirect_arguments, state })),
         })
     }
 

@@ -11,9 +11,9 @@ use warploom_kernel::emit::{self, ArgumentLayout};
 use warploom_kernel::{Hardware, Isa, Kernel, Launch, Target};
 
 use super::Shared;
-use super::context::{Checked, Context, lock};
+use super::context::{Checked, Context};
 use super::queue::{Queue, Stage};
-use crate::{Bindings, Executable, Stream};
+use crate::{Bindings, Executable, Stream, lock};
 
 /// The most bytes of arguments that a kernel may have: what one command can write to memory.
 pub(super) const MOST_ARGUMENT_BYTES: usize = 1 << 16;
@@ -139,17 +139,17 @@ fn push_constants(
         bytes[range.clone()].copy_from_slice(&bindings.bits(argument).to_le_bytes()[..range.len()]);
     }
     if layout.is_indirect {
-        let (Shared { context, spilled, .. }, commands) = (shared, queue.next(Stage::Transfer)?);
+        let (Shared { context, indirect_arguments, .. }, commands) = (shared, queue.next(Stage::Transfer)?);
         // SAFETY: the command buffer is recording, and the arguments are whole words that fit the buffer.
         unsafe {
             context.device.cmd_update_buffer(
                 commands,
-                spilled.handle,
-                spilled.offset(spilled.address()),
+                indirect_arguments.handle,
+                indirect_arguments.offset(indirect_arguments.address()),
                 &bytes,
             )
         };
-        bytes = spilled.address().to_le_bytes().into();
+        bytes = indirect_arguments.address().to_le_bytes().into();
     }
     Ok([&0_u32.to_le_bytes()[..], &launch.blocks.to_le_bytes(), &bytes].concat())
 }

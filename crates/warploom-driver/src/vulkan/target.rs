@@ -47,7 +47,7 @@ pub(super) fn describe(facts: &Facts) -> Result<Target> {
 fn warp_size(facts: &Facts) -> u32 {
     if facts.can_size_subgroups() {
         facts.v13.min_subgroup_size.max(8).min(facts.v13.max_subgroup_size)
-    } else if facts.has_unsteady_subgroups() {
+    } else if facts.has_varying_subgroups() {
         // Whatever size the driver takes then holds whole warps.
         facts.v13.min_subgroup_size
     } else {
@@ -68,7 +68,7 @@ pub(super) fn spirv_features(facts: &Facts) -> SpirvFeatures {
     .map(|kept| kept == vk::TRUE);
     SpirvFeatures {
         aliased_shared: aliased == vk::TRUE,
-        wider_subgroups: facts.has_unsteady_subgroups(),
+        wider_subgroups: facts.has_varying_subgroups(),
         subnormals: tied(subnormals, floats.denorm_behavior_independence),
         push_bytes: facts.properties.limits.max_push_constants_size.min(MOST_PUSH_BYTES),
     }
@@ -107,7 +107,7 @@ fn atoms(facts: &Facts, warp_size: u32, half_rate: u32) -> impl Iterator<Item = 
     ];
     types
         .into_iter()
-        .filter(|&(.., enabled)| enabled == vk::TRUE && !facts.has_unsteady_subgroups())
+        .filter(|&(.., enabled)| enabled == vk::TRUE && !facts.has_varying_subgroups())
         .filter_map(move |(input, components, _)| {
             let shapes = matrices.iter().filter(|row| row.1 == components).map(|row| row.0);
             let shape = shapes.max_by_key(|shape| shape.iter().product::<u32>())?;

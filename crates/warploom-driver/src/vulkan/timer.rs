@@ -55,7 +55,7 @@ impl Timer {
         }
     }
 
-    /// Records the end likewise.
+    /// Records the end, which is when all earlier commands have completed.
     ///
     /// # Safety
     ///

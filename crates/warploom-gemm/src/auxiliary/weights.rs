@@ -2,7 +2,7 @@
 
 use std::ops::{Add, Div, Mul, Sub};
 
-use warploom_core::quantized::search::{Grid, Real, Search};
+use warploom_core::quantized::search::{Levels, Real, Search};
 use warploom_core::quantized::{Storage, Values};
 use warploom_core::{Code, DType, Matrix, Result, Sidecar};
 use warploom_kernel::{Address, Buffer, Builder, Program, Space, Target, Type, Value};
@@ -134,9 +134,9 @@ pub fn quantize_weight(storage: &Storage, plain: &Matrix, target: &Target) -> Re
     groups.each(k.block(), 1, |tile, _| {
         let [row, group] = tile.corner;
         let source = Group { view: &input, first: input.window(&[], [row, group * length]), length };
-        let grid = source.best_grid(&search);
+        let levels = source.best_levels(&search);
         let (matrix, row) = weight.n.divide(row);
-        for ((_, view), number) in weight.sidecars.iter().zip([grid.scale, grid.offset]) {
+        for ((_, view), number) in weight.sidecars.iter().zip([levels.scale, levels.offset]) {
             let address = view.window(&[matrix], [row, group]).address([0, 0]);
             k.store(Space::Global, view.dtype, address, number.0, true);
         }
@@ -145,7 +145,7 @@ pub fn quantize_weight(storage: &Storage, plain: &Matrix, target: &Target) -> Re
             for (index, weight) in weights.into_iter().enumerate() {
                 let (byte, bit) = code.place(index);
                 words[byte / 4] =
-                    words[byte / 4] | grid.encode(weight).0.to(Type::U32) << (byte as u32 % 4 * 8 + bit);
+                    words[byte / 4] | levels.encode(weight).0.to(Type::U32) << (byte as u32 % 4 * 8 + bit);
             }
             let place =
                 weight.low_plane.window(&[matrix], [row, (group * length + step) / code.vector() * 16]);
@@ -174,8 +174,8 @@ impl<'k> Group<'_, 'k> {
         });
     }
 
-    /// The grid of the trial with the least error.
-    fn best_grid(&self, search: &Search) -> Grid<Single<'k>> {
+    /// The levels of the trial with the least error.
+    fn best_levels(&self, search: &Search) -> Levels<Single<'k>> {
         let k = self.length.builder();
         // Magnitudes order as their bits do, with NaN above infinity.
         let reaches = [i32::MIN, 0].map(|sign| (sign, k.variable(Type::I32, 0)));
@@ -192,18 +192,18 @@ impl<'k> Group<'_, 'k> {
         };
         let trials: Vec<_> = search.stretches().iter().map(trial).collect();
         self.for_each(8, |_, weights| {
-            for (grid, errors) in &trials {
-                errors.set(weights.iter().fold(errors.get(), |sum, &weight| sum + grid.error(weight).0));
+            for (levels, errors) in &trials {
+                errors.set(weights.iter().fold(errors.get(), |sum, &weight| sum + levels.error(weight).0));
             }
         });
         let outcomes = trials
             .iter()
-            .map(|(grid, errors)| [grid.cost(Single(errors.get()), range), grid.scale, grid.offset]);
+            .map(|(levels, errors)| [levels.cost(Single(errors.get()), range), levels.scale, levels.offset]);
         let better = |best: [Single<'k>; 3], next: [Single<'k>; 3]| {
             [0, 1, 2].map(|at| next[0].if_less(best[0], next[at], best[at]))
         };
         let [_, scale, offset] = outcomes.reduce(better).expect("there are trials");
-        search.grid(scale, offset)
+        search.levels(scale, offset)
     }
 }
 

@@ -36,7 +36,7 @@ pub(super) fn share(plan: &Plan, target: &Target, atom: &Atom, tiles: [SharedTil
          Change the tile, warps or kstep."
     );
     require!(
-        !atom.completes_later() || plan.schedule == Schedule::Simple,
+        !atom.is_asynchronous || plan.schedule == Schedule::Simple,
         "{atom} reads the stage by itself, so there are no fragments to schedule. Use schedule=simple."
     );
     for (tile, role) in tiles.iter().zip(ROLES).filter(|_| atom.is_opaque()) {
@@ -53,7 +53,7 @@ pub(super) fn share(plan: &Plan, target: &Target, atom: &Atom, tiles: [SharedTil
         "NVIDIA's compiler can drop terms if a warp has only one {atom}. Use a larger tile or fewer warps."
     );
     let words = ROLES.map(|role| match atom.layout(role) {
-        _ if atom.completes_later() => 0,
+        _ if atom.is_asynchronous => 0,
         Some(layout) => layout.slot_count() * atom.input.bytes() / 4,
         None => (atom.shape[role as usize] * k * atom.input.bytes()).div_ceil(4 * warp_size),
     });
@@ -176,7 +176,7 @@ impl<'k> AtomMultiplier<'k> {
             (0..count).map(|_| k.fragment(atom, ROLES[side])).collect()
         });
         let corners = [0, 1].map(|side| warp.in_stage(side));
-        let descriptors = atom.completes_later().then(|| [0, 1].map(describe));
+        let descriptors = atom.is_asynchronous.then(|| [0, 1].map(describe));
         let tile = exchange::buffer(atom);
         let buffer = exchange.map(|first| (tile, first + warp.index * tile.layout.bytes()));
         Self {
@@ -217,7 +217,7 @@ impl<'k> AtomMultiplier<'k> {
 
 impl<'k> Multiplier<'k> for AtomMultiplier<'k> {
     fn clear(&self) {
-        if !self.atom.completes_later() {
+        if !self.atom.is_asynchronous {
             self.accumulators.iter().flatten().for_each(|accumulator| accumulator.fill(0));
         }
     }
@@ -269,7 +269,7 @@ impl<'k> Multiplier<'k> for AtomMultiplier<'k> {
             for (row, a) in &a {
                 for (column, b) in &b {
                     let accumulator = self.accumulators[*row][*column];
-                    if term == 0 && self.atom.completes_later() {
+                    if term == 0 && self.atom.is_asynchronous {
                         accumulator.accumulate_if(keep, a[term], b[term]);
                     } else {
                         accumulator.accumulate(a[term], b[term]);

@@ -161,7 +161,7 @@ impl MmaSpec {
 
     /// Whether its multiplies run on after they are issued, as `wgmma` does.
     pub(crate) fn is_asynchronous(&self) -> bool {
-        self.atom().is_some_and(Atom::completes_later)
+        self.atom().is_some_and(|atom| atom.is_asynchronous)
     }
 
     /// Whether all atoms take turns with one set of accumulators, which is promoted as each completes.
@@ -172,7 +172,7 @@ impl MmaSpec {
     /// A thread's registers for the accumulators of one instruction, if that is asynchronous.
     pub(crate) fn in_flight_registers(&self) -> Option<u32> {
         self.atom()
-            .filter(|atom| atom.completes_later())
+            .filter(|atom| atom.is_asynchronous)
             .map(|atom| atom.shape[0] * atom.shape[1] / atom.threads)
     }
 
@@ -227,7 +227,7 @@ pub(crate) fn requirements(
     let lacking =
         || error!(Unsupported, "{name} has no {family} atom for {compute}. Leave the atom to the planner.");
     let atom = atoms_of(target, kind, compute).next().ok_or_else(lacking)?;
-    Ok(along_k(atom.input, !atom.completes_later() || atom.input.bytes() == 2))
+    Ok(along_k(atom.input, !atom.is_asynchronous || atom.input.bytes() == 2))
 }
 
 /// The matrix atom that `plan` names for `compute`, or `None` for FMAs. The operands are `staged` in these types.

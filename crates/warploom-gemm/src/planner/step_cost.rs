@@ -40,7 +40,7 @@ pub(super) fn busy(design: &Design, target: &Target, c: &Constants) -> [f64; 2] 
     // Three multiplies read two planes.
     let passes = if mma.in_planes { 1.5 } else { 1.0 };
     let read = |side: usize| match mma.atom() {
-        Some(atom) if atom.completes_later() => {
+        Some(atom) if atom.is_asynchronous => {
             passes * staged[side] * [n, m][side] / f64::from(atom.shape[1 - side])
         }
         Some(_) => staged[side] * f64::from(plan.warps[1 - side]),

@@ -60,7 +60,7 @@ fn operand_tile(
     (dtype, axis): (DType, usize),
 ) -> Result<SharedTile> {
     let (rows, row_bytes) = (extent[1 - axis], extent[axis] * dtype.bytes());
-    let by_descriptor = atom.filter(|atom| atom.completes_later());
+    let by_descriptor = atom.filter(|atom| atom.is_asynchronous);
     require!(
         by_descriptor.is_none() || plan.stage == Staging::Swizzled,
         "this atom reads only swizzled stages. Use stage=swizzled."

@@ -13,13 +13,13 @@ pub struct Variable<'k> {
 }
 
 impl<'k> Variable<'k> {
-    /// Its value now.
+    /// Reads the variable.
     #[track_caller]
     pub fn get(self) -> Value<'k> {
         self.builder.produce(Op::Get(self.id), self.ty, 1)[0]
     }
 
-    /// Gives it a new value.
+    /// Sets the variable to `value`.
     #[track_caller]
     pub fn set(self, value: impl Operand<'k>) {
         self.builder.effect(Op::Set(self.id, self.builder.typed(self.ty, value).id));
@@ -66,7 +66,7 @@ impl Builder {
         Variables { builder: self, first, count }
     }
 
-    /// A variable with its first value.
+    /// A variable of type `ty`, which starts as `initial`.
     #[track_caller]
     pub fn variable<'k>(&'k self, ty: Type, initial: impl Operand<'k>) -> Variable<'k> {
         let id = {
@@ -79,13 +79,13 @@ impl Builder {
         variable
     }
 
-    /// Runs the body in the threads where the condition holds.
+    /// Runs `body` in the threads where `condition` holds.
     #[track_caller]
     pub fn when<'k>(&'k self, condition: Value<'k>, body: impl FnOnce()) {
         self.if_else(condition, body, || {});
     }
 
-    /// Runs one body or the other.
+    /// Runs `then` in the threads where `condition` holds, and `otherwise` in the rest.
     #[track_caller]
     pub fn if_else<'k>(&'k self, condition: Value<'k>, then: impl FnOnce(), otherwise: impl FnOnce()) {
         let condition = self.typed(Type::Bool, condition);
@@ -107,7 +107,7 @@ impl Builder {
         }
     }
 
-    /// Runs the body for each `u32` from `start` up to `end`.
+    /// Runs `body` for each `u32` from `start` up to `end`.
     #[track_caller]
     pub fn for_range<'k>(
         &'k self,
@@ -118,7 +118,7 @@ impl Builder {
         self.for_step(start, end, 1, body);
     }
 
-    /// Runs the body for `start`, `start + step` and so on while that is below `end`. The sum must not wrap.
+    /// Runs `body` for `start`, `start + step` and so on while that is below `end`. The sum must not wrap.
     #[track_caller]
     pub fn for_step<'k>(
         &'k self,
@@ -135,7 +135,7 @@ impl Builder {
         self.effect(Op::For { index, start, end, step, body });
     }
 
-    /// Runs the body while the test gives true.
+    /// Runs `body` for as long as `test` gives true.
     #[track_caller]
     pub fn while_loop<'k>(&'k self, test: impl FnOnce() -> Value<'k>, body: impl FnOnce()) {
         let (test, condition) = self.nested(test);

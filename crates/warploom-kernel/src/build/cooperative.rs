@@ -8,7 +8,7 @@ use std::fmt;
 
 use warploom_core::DType;
 
-use super::lanes::{Parts, Storage};
+use super::lanes::{Registers, Storage};
 use super::{Builder, Operand, Value};
 use crate::ir::Op;
 use crate::{Atom, Role, Space, Target, Type};
@@ -57,7 +57,7 @@ pub enum Order {
 pub struct Matrix<'k> {
     pub(super) builder: &'k Builder,
     /// `None` after a mistake in making it. It then does nothing.
-    pub(super) parts: Option<Parts<'k>>,
+    pub(super) registers: Option<Registers<'k>>,
 }
 
 impl Target {
@@ -66,7 +66,8 @@ impl Target {
         self.warp_atoms(dtype).map(MatrixShape::of).collect()
     }
 
-    /// f64 is left out: ptxas 13.0 can drop terms from a chain of those instructions on one accumulator.
+    /// The atoms for `dtype` that one warp runs. f64 is left out: ptxas 13.0 can drop terms from a chain of those
+    /// instructions on one accumulator.
     fn warp_atoms(&self, dtype: DType) -> impl Iterator<Item = &Atom> {
         let is_sound = dtype != DType::F64;
         self.atoms
@@ -85,7 +86,7 @@ impl Builder {
             let shapes: Vec<_> = target.matrix_shapes(dtype).iter().map(ToString::to_string).collect();
             let has = if shapes.is_empty() { format!("none for {dtype}") } else { shapes.join(", ") };
             self.lack(format_args!("{} has no matrix instruction {shape}; it has {has}", target.name));
-            return Matrix { builder: self, parts: None };
+            return Matrix { builder: self, registers: None };
         };
         let storage = match atom.layout(role) {
             Some(layout) if role != Role::Accumulator => {
@@ -93,7 +94,7 @@ impl Builder {
             }
             _ => Storage::Fragment(self.fragment(atom, role)),
         };
-        Matrix { builder: self, parts: Some(Parts { atom, role, storage }) }
+        Matrix { builder: self, registers: Some(Registers { atom, role, storage }) }
     }
 }
 
@@ -101,12 +102,12 @@ impl<'k> Matrix<'k> {
     /// Sets every element to `value`, rounded to the elements' type.
     #[track_caller]
     pub fn fill(self, value: impl Operand<'k>) {
-        let (k, Some(parts)) = (self.builder, self.parts) else { return };
-        let value = k.typed(parts.ty(), value);
+        let (k, Some(registers)) = (self.builder, self.registers) else { return };
+        let value = k.typed(registers.ty(), value);
         k.expect_uniform(&[(value, "the value")], 1);
-        match parts.storage {
+        match registers.storage {
             Storage::Fragment(fragment) => fragment.fill(value),
-            Storage::Words(_) => parts.set_elements(k, &vec![value; parts.slot_count()]),
+            Storage::Words(_) => registers.set_elements(k, &vec![value; registers.slot_count()]),
         }
     }
 
@@ -116,30 +117,30 @@ impl<'k> Matrix<'k> {
     /// stride of 0 repeats one row or column.
     #[track_caller]
     pub fn load(self, space: Space, address: Value<'k>, stride: impl Operand<'k>, order: Order) {
-        let (k, Some(parts)) = (self.builder, self.parts) else { return };
-        let place = parts.place(k, space, address, stride, order);
-        match (parts.storage, parts.layout()) {
+        let (k, Some(registers)) = (self.builder, self.registers) else { return };
+        let place = registers.place(k, space, address, stride, order);
+        match (registers.storage, registers.layout()) {
             (Storage::Fragment(fragment), None) => {
                 fragment.load(space, place.address, place.stride, place.major)
             }
-            (Storage::Words(variables), _) if parts.suits_ldmatrix(k, &place) => {
-                variables.set(&parts.load_by_ldmatrix(k, &place));
+            (Storage::Words(variables), _) if registers.suits_ldmatrix(k, &place) => {
+                variables.set(&registers.load_by_ldmatrix(k, &place));
             }
-            _ => parts.load_by_lanes(k, &place),
+            _ => registers.load_by_lanes(k, &place),
         }
     }
 
     /// Writes the matrix to `address` in global or shared memory, under the rules of [`load`](Self::load).
     #[track_caller]
     pub fn store(self, space: Space, address: Value<'k>, stride: impl Operand<'k>, order: Order) {
-        let (k, Some(parts)) = (self.builder, self.parts) else { return };
-        let place = parts.place(k, space, address, stride, order);
+        let (k, Some(registers)) = (self.builder, self.registers) else { return };
+        let place = registers.place(k, space, address, stride, order);
         k.require(place.stride.as_constant() != Some(0), "a matrix cannot be stored with a stride of 0");
-        match (parts.storage, parts.layout()) {
+        match (registers.storage, registers.layout()) {
             (Storage::Fragment(fragment), None) => {
                 fragment.store(space, place.address, place.stride, place.major)
             }
-            _ => parts.store_by_lanes(k, &place),
+            _ => registers.store_by_lanes(k, &place),
         }
     }
 
@@ -147,7 +148,8 @@ impl<'k> Matrix<'k> {
     #[track_caller]
     pub fn accumulate(self, a: Self, b: Self) {
         let k = self.builder;
-        let (Some(ours), Some(a), Some(b)) = (self.parts, self.partner(a, Role::A), self.partner(b, Role::B))
+        let (Some(ours), Some(a), Some(b)) =
+            (self.registers, self.matching(a, Role::A), self.matching(b, Role::B))
         else {
             return;
         };
@@ -180,20 +182,20 @@ impl<'k> Matrix<'k> {
 
     /// Whether it is known which lane holds which element. It is, except through Vulkan.
     pub fn has_known_layout(self) -> bool {
-        self.parts.is_some_and(|parts| parts.layout().is_some())
+        self.registers.is_some_and(|registers| registers.layout().is_some())
     }
 
     /// Replaces each element `x` by `function(x, row, column)`. The layout must be [known](Self::has_known_layout).
     #[track_caller]
     pub fn map_with_coordinates(self, function: impl Fn(Value<'k>, Value<'k>, Value<'k>) -> Value<'k>) {
-        let (k, Some(parts)) = (self.builder, self.parts) else { return };
-        let Some(layout) = parts.layout() else {
+        let (k, Some(registers)) = (self.builder, self.registers) else { return };
+        let Some(layout) = registers.layout() else {
             return k
                 .lack(format_args!("only {}'s driver knows which lane holds which element", k.target.name));
         };
         self.rewrite(true, None, |own, _, slot| {
-            let [outer, inner] = parts.coordinates(k, layout, slot);
-            if parts.role == Role::B {
+            let [outer, inner] = registers.coordinates(k, layout, slot);
+            if registers.role == Role::B {
                 function(own[0], inner, outer)
             } else {
                 function(own[0], outer, inner)
@@ -210,25 +212,25 @@ impl<'k> Matrix<'k> {
         other: Option<Self>,
         function: impl Fn(&[Value<'k>], &[Value<'k>], u32) -> Value<'k>,
     ) {
-        let (k, Some(parts)) = (self.builder, self.parts) else { return };
+        let (k, Some(registers)) = (self.builder, self.registers) else { return };
         let sources = match other {
-            None => [Some(parts), None],
-            Some(other) => match self.partner(other, parts.role) {
+            None => [Some(registers), None],
+            Some(other) => match self.matching(other, registers.role) {
                 None => return,
-                other => [reads_own.then_some(parts), other],
+                other => [reads_own.then_some(registers), other],
             },
         };
         k.expect_uniform(&[], 1);
         let mut read = [Vec::new(), Vec::new()];
-        if let (Storage::Fragment(fragment), None) = (parts.storage, parts.layout()) {
+        if let (Storage::Fragment(fragment), None) = (registers.storage, registers.layout()) {
             let length = k.produce(Op::FragmentLength(fragment.id), Type::U32, 1)[0];
             let index = k.open_loop();
             for (elements, source) in read.iter_mut().zip(sources) {
-                if let Some(Parts { storage: Storage::Fragment(source), .. }) = source {
-                    *elements = k.produce(Op::GetElement(source.id, index.id), parts.ty(), 1);
+                if let Some(Registers { storage: Storage::Fragment(source), .. }) = source {
+                    *elements = k.produce(Op::GetElement(source.id, index.id), registers.ty(), 1);
                 }
             }
-            let element = k.typed(parts.ty(), function(&read[0], &read[1], 0));
+            let element = k.typed(registers.ty(), function(&read[0], &read[1], 0));
             k.effect(Op::SetElement(fragment.id, index.id, element.id));
             return k.close_loop(index, length);
         }
@@ -238,17 +240,17 @@ impl<'k> Matrix<'k> {
             }
         }
         let mut elements = Vec::new();
-        for slot in 0..parts.slot_count() {
+        for slot in 0..registers.slot_count() {
             let [own, theirs] = read.each_ref().map(|elements| elements.get(slot..=slot).unwrap_or_default());
-            elements.push(k.typed(parts.ty(), function(own, theirs, slot as u32)));
+            elements.push(k.typed(registers.ty(), function(own, theirs, slot as u32)));
         }
-        parts.set_elements(k, &elements);
+        registers.set_elements(k, &elements);
     }
 
-    /// The parts of `other`, which must have this one's shape, and the `role`.
+    /// The registers of `other`, which must have this one's shape, and the `role`.
     #[track_caller]
-    fn partner(self, other: Self, role: Role) -> Option<Parts<'k>> {
-        let (k, ours, theirs) = (self.builder, self.parts?, other.parts?);
+    fn matching(self, other: Self, role: Role) -> Option<Registers<'k>> {
+        let (k, ours, theirs) = (self.builder, self.registers?, other.registers?);
         let [wanted, found] = [ours.atom, theirs.atom].map(MatrixShape::of);
         let fits = k.require(std::ptr::eq(k, other.builder), "a matrix of another kernel is used")
             && k.require(

@@ -31,17 +31,17 @@ impl State {
         let simpler = match expr {
             Expr::Binary(op, a, b) if !ty.is_float() => self.integer(ty, op, a, b),
             Expr::Compare(Comparison::Less, a, b) => {
-                let below = self.is_natural(a) && self.is_natural(b);
+                let below = self.is_non_negative(a) && self.is_non_negative(b);
                 let always = self.kernel.constant(b).is_some_and(|limit| below && self.ones(a) < limit);
                 always.then(|| self.constant(ty, 1))
             }
             Expr::Select(_, a, b) if a == b => Some(a),
             Expr::Select(test, a, b) => self.kernel.constant(test).map(|test| if test != 0 { a } else { b }),
             Expr::Convert(a) | Expr::Bitcast(a) if self.kernel.type_of(a) == ty => Some(a),
-            Expr::Convert(a) if ty.is_integer() && self.is_natural(a) => match self.split_exactly(a) {
+            Expr::Convert(a) if ty.is_integer() && self.is_non_negative(a) => match self.split_exactly(a) {
                 Some((x, c)) => {
                     let x = self.fold(ty, Expr::Convert(x));
-                    Some(self.with(ty, Binary::Add, x, c))
+                    Some(self.with_constant(ty, Binary::Add, x, c))
                 }
                 None => None,
             },
@@ -76,17 +76,18 @@ impl State {
         id
     }
 
-    /// A value as `x + c`.
+    /// `value` as `x + c`, where the constant `c` may be zero.
     pub(super) fn split(&self, value: ValueId) -> (ValueId, u64) {
         self.by_constant(Binary::Add, value).unwrap_or((value, 0))
     }
 
-    /// A value as `x + c`, if `c` is not zero and the sum cannot wrap.
+    /// `value` as `x + c`, if `c` is not zero and the sum cannot wrap.
     fn split_exactly(&self, value: ValueId) -> Option<(ValueId, u64)> {
         let most = self.kernel.type_of(value).mask() / 2;
         self.by_constant(Binary::Add, value).filter(|&(x, c)| self.ones(x).saturating_add(c) <= most)
     }
 
+    /// `value` as `x` and the constant `c`, if it is defined as the operation `wanted` on those.
     fn by_constant(&self, wanted: Binary, value: ValueId) -> Option<(ValueId, u64)> {
         match self.facts[value.index()].definition {
             Some(Expr::Binary(op, x, c)) if op == wanted => Some((x, self.kernel.constant(c)?)),
@@ -94,18 +95,19 @@ impl State {
         }
     }
 
+    /// The bits that may be set in `value`.
     pub(super) fn ones(&self, value: ValueId) -> u64 {
         self.facts[value.index()].ones
     }
 
-    /// Whether it is an integer that cannot be negative.
-    fn is_natural(&self, value: ValueId) -> bool {
+    /// Whether `value` is an integer that cannot be negative.
+    fn is_non_negative(&self, value: ValueId) -> bool {
         let ty = self.kernel.type_of(value);
         ty.is_integer() && (!ty.is_signed() || self.ones(value) <= ty.mask() / 2)
     }
 
     #[track_caller]
-    fn with(&mut self, ty: Type, op: Binary, x: ValueId, c: u64) -> ValueId {
+    fn with_constant(&mut self, ty: Type, op: Binary, x: ValueId, c: u64) -> ValueId {
         let c = self.constant(ty, c);
         self.fold(ty, Expr::Binary(op, x, c))
     }
@@ -133,43 +135,43 @@ impl State {
             _ => return None,
         };
         let (x, y) = match op {
-            Xor => (self.with(ty, Subtract, a, c), self.with(ty, Subtract, b, d)),
+            Xor => (self.with_constant(ty, Subtract, a, c), self.with_constant(ty, Subtract, b, d)),
             _ => (x, y),
         };
         let inner = self.fold(ty, Expr::Binary(op, x, y));
-        Some(self.with(ty, Add, inner, outer))
+        Some(self.with_constant(ty, Add, inner, outer))
     }
 
     #[track_caller]
     fn integer_by_constant(&mut self, ty: Type, op: Binary, a: ValueId, c: u64) -> Option<ValueId> {
         use Binary::*;
-        let natural = self.is_natural(a) && (!ty.is_signed() || c <= ty.mask() / 2);
+        let non_negative = self.is_non_negative(a) && (!ty.is_signed() || c <= ty.mask() / 2);
         Some(match op {
             Add | Subtract | Or | Xor | ShiftLeft | ShiftRight if c == 0 => a,
             Multiply | Divide if c == 1 => a,
             And if self.ones(a) & !c == 0 => a,
-            Min if natural && self.ones(a) <= c => a,
+            Min if non_negative && self.ones(a) <= c => a,
             Or if c == ty.mask() => self.constant(ty, c),
-            Subtract => self.with(ty, Add, a, c.wrapping_neg()),
+            Subtract => self.with_constant(ty, Add, a, c.wrapping_neg()),
             Add => {
                 let (x, d) = self.by_constant(Add, a)?;
-                self.with(ty, Add, x, c.wrapping_add(d))
+                self.with_constant(ty, Add, x, c.wrapping_add(d))
             }
-            ShiftLeft if c < 64 => self.with(ty, Multiply, a, 1 << c),
+            ShiftLeft if c < 64 => self.with_constant(ty, Multiply, a, 1 << c),
             Multiply => {
                 if let Some((x, d)) = self.by_constant(Multiply, a) {
-                    return Some(self.with(ty, Multiply, x, c.wrapping_mul(d)));
+                    return Some(self.with_constant(ty, Multiply, x, c.wrapping_mul(d)));
                 }
                 let (x, d) = self.by_constant(Add, a)?;
-                let scaled = self.with(ty, Multiply, x, c);
-                self.with(ty, Add, scaled, c.wrapping_mul(d))
+                let scaled = self.with_constant(ty, Multiply, x, c);
+                self.with_constant(ty, Add, scaled, c.wrapping_mul(d))
             }
-            Divide | Remainder if natural && c != 0 => self.divide(ty, op, a, c),
+            Divide | Remainder if non_negative && c != 0 => self.divide(ty, op, a, c),
             _ => return None,
         })
     }
 
-    /// The quotient or remainder of a natural number. Left to itself, ptxas divides even by two.
+    /// The quotient or remainder of `a`, which is not negative, by `divisor`. ptxas would divide even by two.
     #[track_caller]
     fn divide(&mut self, ty: Type, op: Binary, a: ValueId, divisor: u64) -> ValueId {
         let quotient = op == Binary::Divide;
@@ -181,15 +183,15 @@ impl State {
             let most_left =
                 if divisor.is_power_of_two() { self.ones(x) & (divisor - 1) } else { divisor - 1 };
             if most_left + c % divisor < divisor {
-                let x = self.with(ty, op, x, divisor);
-                return self.with(ty, Binary::Add, x, part(c));
+                let x = self.with_constant(ty, op, x, divisor);
+                return self.with_constant(ty, Binary::Add, x, part(c));
             }
         }
         if let Some((x, c)) = self.by_constant(Binary::Multiply, a)
             && c % divisor == 0
             && self.ones(x).saturating_mul(c) <= ty.mask() / 2
         {
-            return self.with(ty, Binary::Multiply, x, part(c));
+            return self.with_constant(ty, Binary::Multiply, x, part(c));
         }
         let (op, operand) = match (divisor.is_power_of_two(), quotient) {
             (true, true) => (Binary::ShiftRight, self.constant(Type::U32, divisor.ilog2().into())),
@@ -206,11 +208,12 @@ impl State {
             Expr::Special(Special::Thread) => return below(self.kernel.threads),
             Expr::Special(Special::Warp) => return below(self.kernel.threads / self.kernel.warp_size),
             Expr::Select(_, a, b) => return self.ones(a) | self.ones(b),
-            Expr::Convert(a) if self.is_natural(a) => return self.ones(a),
+            Expr::Convert(a) if self.is_non_negative(a) => return self.ones(a),
             Expr::Binary(op, a, b) => (op, a, b),
             _ => return u64::MAX,
         };
-        let (x, y, natural) = (self.ones(a), self.ones(b), self.is_natural(a) && self.is_natural(b));
+        let (x, y, non_negative) =
+            (self.ones(a), self.ones(b), self.is_non_negative(a) && self.is_non_negative(b));
         let multiple_of = |zeros: u32| u64::MAX.checked_shl(zeros).unwrap_or(0);
         match (op, self.kernel.constant(b)) {
             (Binary::And, _) => x & y,
@@ -222,10 +225,10 @@ impl State {
             (Binary::Multiply, _) => {
                 up_to(x.saturating_mul(y)) & multiple_of(x.trailing_zeros() + y.trailing_zeros())
             }
-            (Binary::ShiftRight, Some(c)) if natural => x >> (c % 64),
-            (Binary::Divide, Some(c @ 1..)) if natural => up_to(x / c),
-            (Binary::Remainder, Some(c @ 1..)) if natural => up_to(c - 1),
-            (Binary::Min, _) if natural => up_to(x.min(y)),
+            (Binary::ShiftRight, Some(c)) if non_negative => x >> (c % 64),
+            (Binary::Divide, Some(c @ 1..)) if non_negative => up_to(x / c),
+            (Binary::Remainder, Some(c @ 1..)) if non_negative => up_to(c - 1),
+            (Binary::Min, _) if non_negative => up_to(x.min(y)),
             _ => u64::MAX,
         }
     }

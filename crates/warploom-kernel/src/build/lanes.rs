@@ -6,9 +6,9 @@ use super::control::Variables;
 use super::{Builder, Fragment, MmaOperand, Operand, Order, Value};
 use crate::{Atom, Capability, Layout, Major, Role, Space, Type};
 
-/// What a [`Matrix`](super::Matrix) is made of.
+/// The registers that hold a [`Matrix`](super::Matrix), and which operand of which atom they are.
 #[derive(Clone, Copy)]
-pub(super) struct Parts<'k> {
+pub(super) struct Registers<'k> {
     pub atom: &'k Atom,
     pub role: Role,
     pub storage: Storage<'k>,
@@ -43,8 +43,8 @@ impl<'k> Place<'k> {
     }
 }
 
-/// These take no closures where they build an access, since a finding would then name the closure's line.
-impl<'k> Parts<'k> {
+// No access is built in a closure here, since a finding would then name the closure's line and not the caller's.
+impl<'k> Registers<'k> {
     pub(super) fn layout(self) -> Option<&'k Layout> {
         self.atom.layout(self.role)
     }
@@ -154,10 +154,10 @@ impl<'k> Parts<'k> {
             loaded.extend(k.load_words(place.space, address, bytes, true));
         }
         let per_word = (4 / bytes).max(1) as usize;
-        let join = |parts: &[Value<'k>]| {
+        let join = |runs: &[Value<'k>]| {
             (1..)
-                .zip(&parts[1..])
-                .fold(parts[0], |word, (index, &part): (u32, _)| word | part << (8 * bytes * index))
+                .zip(&runs[1..])
+                .fold(runs[0], |word, (index, &run): (u32, _)| word | run << (8 * bytes * index))
         };
         let words: Vec<_> = loaded.chunks(per_word).map(join).collect();
         match self.storage {

@@ -52,7 +52,7 @@ impl<'k> Descriptor<'k> {
         }
     }
 
-    /// The same tile from `chunks` units of 16 bytes further on, counted before swizzling.
+    /// This descriptor, moved on by `chunks` units of 16 bytes, which are counted before swizzling.
     #[track_caller]
     pub fn advanced(self, chunks: impl Operand<'k>) -> Self {
         Self { low: self.low + chunks, ..self }
@@ -108,13 +108,13 @@ impl<'k> Fragment<'k> {
         self.builder.effect(Op::Fill(self.id, self.builder.typed(self.element_type(), value).id));
     }
 
-    /// One of this thread's slots of an accumulator whose layout is known.
+    /// Reads this thread's `slot` of an accumulator whose layout is known.
     #[track_caller]
     pub fn get(self, slot: u32) -> Value<'k> {
         self.builder.produce(Op::GetSlot(self.id, self.slot(slot)), self.element_type(), 1)[0]
     }
 
-    /// Sets such a slot.
+    /// Sets this thread's `slot` of an accumulator whose layout is known to `value`.
     #[track_caller]
     pub fn set(self, slot: u32, value: impl Operand<'k>) {
         let value = self.builder.typed(self.element_type(), value).id;
@@ -135,7 +135,7 @@ impl<'k> Fragment<'k> {
         self.builder.effect(Op::LoadFragment(self.access(space, address, pitch, major)));
     }
 
-    /// Writes an opaque fragment likewise.
+    /// Writes an opaque fragment to rows that lie `pitch` bytes apart.
     #[track_caller]
     pub fn store(self, space: Space, address: Value<'k>, pitch: impl Operand<'k>, major: Major) {
         self.builder.require(space != Space::ReadOnly, "read-only memory is written");
@@ -163,12 +163,12 @@ impl<'k> Fragment<'k> {
         self.multiply(a, b, None);
     }
 
-    /// `self = a * b`, plus what it held where the uniform `keep` holds. Only for atoms that complete later.
+    /// `self = a * b`, plus what it held where the uniform `keep` holds. Only for asynchronous atoms.
     #[track_caller]
     pub fn accumulate_if(self, keep: impl Operand<'k>, a: MmaOperand<'_, 'k>, b: MmaOperand<'_, 'k>) {
         let k = self.builder;
         k.require(
-            self.inspect(|atom, _| atom.completes_later()),
+            self.inspect(|atom, _| atom.is_asynchronous),
             "this atom cannot drop its accumulator; fill it",
         );
         let keep = k.typed(Type::Bool, keep);

@@ -32,7 +32,7 @@ impl Builder {
         self.special(Special::SharedBase) + offset
     }
 
-    /// The [`Space::Cluster`] address of a shared address in the cluster's block of that rank.
+    /// `mapa`: the [`Space::Cluster`] address of the shared `address` in the cluster's block number `rank`.
     #[track_caller]
     pub fn in_block<'k>(&'k self, address: Value<'k>, rank: impl Operand<'k>) -> Value<'k> {
         let address = self.word(address);
@@ -40,7 +40,8 @@ impl Builder {
         self.pure(Type::U32, Expr::InBlock(base, self.word(rank))) + offset
     }
 
-    /// Reads 1, 2, 4, 8 or 16 aligned bytes as words. Where the mask is false it reads nothing and gives zeros.
+    /// Reads 1, 2, 4, 8 or 16 aligned `bytes` at `address` as words. Where `mask` is false it reads nothing and gives
+    /// zeros.
     #[track_caller]
     pub fn load_words<'k>(
         &'k self,
@@ -52,7 +53,7 @@ impl Builder {
         self.produce(Op::Load(self.access(space, address, bytes, mask)), Type::U32, bytes.clamp(4, 16) / 4)
     }
 
-    /// Writes 1, 2, 4, 8 or 16 aligned bytes from words, where the mask holds.
+    /// Writes 1, 2, 4, 8 or 16 aligned `bytes` from `words` to `address`, where `mask` holds.
     #[track_caller]
     pub fn store_words<'k>(
         &'k self,
@@ -66,7 +67,8 @@ impl Builder {
         self.effect(Op::Store(self.access(space, address, bytes, mask), self.filling(bytes, words)));
     }
 
-    /// Reads one element, in the type that [holds](Type::holding) it. Where the mask is false it gives zero.
+    /// Reads the element of `dtype` at `address`, in the type that [holds](Type::holding) it. Where `mask` is false it
+    /// reads nothing and gives zero.
     #[track_caller]
     pub fn load<'k>(
         &'k self,
@@ -78,7 +80,7 @@ impl Builder {
         self.unpack(dtype, &self.load_words(space, address, dtype.bytes(), mask), 1)[0]
     }
 
-    /// Rounds a number to an element and writes it, where the mask holds.
+    /// Rounds `number` to `dtype` and writes it at `address`, where `mask` holds.
     #[track_caller]
     pub fn store<'k>(
         &'k self,
@@ -92,7 +94,8 @@ impl Builder {
         self.store_words(space, address, dtype.bytes(), &self.pack(dtype, &[number]), mask);
     }
 
-    /// Adds to a word of global or shared memory, and gives what it held. It orders nothing else.
+    /// Adds `addend` to the word at `address` in global or shared memory, and gives what it held. It is relaxed: it
+    /// orders no other access.
     #[track_caller]
     pub fn atomic_add<'k>(&'k self, space: Space, address: Value<'k>, addend: impl Operand<'k>) -> Value<'k> {
         self.require(
@@ -137,7 +140,8 @@ impl Builder {
         self.effect(Op::StoreMatrices { address, offset, transposed, words: self.vector(words) });
     }
 
-    /// Starts to copy 4, 8 or 16 bytes to shared memory, of which the first `valid` are read and the rest are zeros.
+    /// `cp.async`: starts to copy 4, 8 or 16 `bytes` from the address `global` to the address `shared`. Only the first
+    /// `valid` are read, and the rest are zeros.
     #[track_caller]
     pub fn copy_async<'k>(
         &'k self,
@@ -164,7 +168,8 @@ impl Builder {
         self.effect(Op::WaitCopies(pending));
     }
 
-    /// Starts to store 1, 2 or 4 words at a cluster address, counting them off a barrier of the same block.
+    /// `st.async`: starts to store 1, 2 or 4 `words` at the cluster `address`. They complete on `barrier`, which lies
+    /// in the same block.
     #[doc(hidden)]
     #[track_caller]
     pub fn store_async<'k>(&'k self, address: Value<'k>, words: &[Value<'k>], barrier: Barrier<'k>) {
@@ -252,7 +257,7 @@ impl<'k> TensorMapHandle<'k> {
         self
     }
 
-    /// The same map, whose copies carry the [`Builder::cache_policy`] `policy`.
+    /// A handle to this map whose copies carry `policy`, which is from [`Builder::cache_policy`].
     #[must_use]
     pub fn evicting(self, policy: Value<'k>) -> Self {
         Self { policy: Some(policy.id), ..self }
@@ -264,15 +269,15 @@ impl<'k> TensorMapHandle<'k> {
         self.builder.effect(Op::PrefetchTensorMap(self.parameter));
     }
 
-    /// A hint to bring the box at those coordinates into L2.
+    /// A hint to bring the box at `coordinates` into L2.
     #[track_caller]
     pub fn prefetch_box(self, coordinates: &[Value<'k>]) {
         let (map, coordinates) = (self.parameter, self.coordinates(coordinates));
         self.builder.effect(Op::PrefetchBox { map, coordinates, policy: self.policy });
     }
 
-    /// Starts to load the box at those coordinates, counting its bytes off the barrier. With a mask of ranks, it
-    /// does so in each of those blocks of the cluster.
+    /// Starts to load the box at `coordinates` to the address `shared`. Its bytes complete on `barrier`. With a mask of
+    /// `ranks`, it is multicast to each of those blocks of the cluster.
     #[track_caller]
     pub fn load(
         self,
@@ -290,7 +295,7 @@ impl<'k> TensorMapHandle<'k> {
         });
     }
 
-    /// Starts to store the box at those coordinates.
+    /// Starts to store the box at `coordinates` from the address `shared`.
     #[track_caller]
     pub fn store(self, coordinates: &[Value<'k>], shared: Value<'k>) {
         self.builder.effect(Op::TensorStore(self.copy(coordinates, shared)));

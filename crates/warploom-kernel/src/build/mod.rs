@@ -11,11 +11,11 @@ mod lanes;
 mod math;
 mod matrix;
 mod memory;
-mod names;
 mod narrow;
-mod periodic;
+mod parameters;
 mod sync;
 mod tile;
+mod trigonometry;
 mod uniform;
 mod value;
 
@@ -37,7 +37,7 @@ pub use tile::{Tile, TileMap};
 pub use value::{Operand, Value};
 
 use crate::ir::{self, Block, Expr, Instruction, Op, Special, ValueId, ValueInfo};
-use crate::{Address, Argument, Buffer, Kernel, Launch, Parameter, Target, Type};
+use crate::{Argument, Buffer, Kernel, Launch, Target, Type};
 
 /// Records what one thread of a kernel does.
 ///
@@ -57,8 +57,8 @@ struct State {
     open: Vec<Block>,
     /// The condition of each open branch, outermost first, and whether that is the side on which it holds.
     branches: Vec<(ValueId, bool)>,
-    /// The latest such list that has been searched for a warp that is only partly inside.
-    searched: Vec<(ValueId, bool)>,
+    /// The latest value of `branches` that has been checked for divergent warps.
+    checked_branches: Vec<(ValueId, bool)>,
     /// What folding knows of each value.
     facts: Vec<Facts>,
     constants: HashMap<(Type, u64), ValueId>,
@@ -120,7 +120,7 @@ impl Builder {
             constant_buffers: Vec::new(),
             open: vec![Block::default()],
             branches: Vec::new(),
-            searched: Vec::new(),
+            checked_branches: Vec::new(),
             facts: Vec::new(),
             constants: HashMap::new(),
             computed: HashMap::new(),
@@ -150,8 +150,8 @@ impl Builder {
         self.state.borrow_mut().kernel.blocks_per_sm = blocks.max(1);
     }
 
-    /// Asks a Vulkan driver to leave loads of read-only memory about where they are, and not to start them as early as it
-    /// can. Other targets ignore it.
+    /// Asks a Vulkan driver to leave loads of read-only memory about where they are, and not to start them as early as
+    /// it can. Other targets ignore it.
     #[doc(hidden)]
     pub fn pin_loads(&self) {
         self.state.borrow_mut().kernel.pins_loads = true;
@@ -190,90 +190,7 @@ impl Builder {
         })
     }
 
-    /// A parameter that this launch binds to a `u32`. Unlike a constant, it is no part of the kernel.
-    #[track_caller]
-    pub fn argument(&self, number: u32) -> Value<'_> {
-        self.number_parameter(Type::U32, number.into())
-    }
-
-    /// The same for an `i64`.
-    #[track_caller]
-    pub fn wide_argument(&self, number: i64) -> Value<'_> {
-        self.number_parameter(Type::I64, number as u64)
-    }
-
-    /// A parameter that is bound to the caller's scalar of that index at each run.
-    #[track_caller]
-    pub fn scalar(&self, index: usize, ty: Type) -> Value<'_> {
-        self.require(ty != Type::Bool, "a scalar must be a number");
-        self.shared_parameter(ty, Argument::Scalar(index)).named(format_args!("scalar{index}"))
-    }
-
-    /// The global address of the launch's tensor of that index, as an `i64`.
-    #[track_caller]
-    pub fn tensor(&self, index: usize) -> Value<'_> {
-        let address = Argument::Address(Buffer::Bound(index).into());
-        self.shared_parameter(Type::I64, address).named(format_args!("tensor{index}"))
-    }
-
-    /// Promises that no earlier kernel is still writing a buffer, which may so be read before waiting for them.
-    #[doc(hidden)]
-    pub fn promise_constant(&self, buffer: Buffer) {
-        self.state.borrow_mut().constant_buffers.push(buffer);
-    }
-
-    /// A parameter that is bound to a global address at each run.
-    #[doc(hidden)]
-    #[track_caller]
-    pub fn pointer(&self, address: impl Into<Address>) -> Value<'_> {
-        self.parameter(Type::I64, Argument::Address(address.into()))
-    }
-
-    #[track_caller]
-    fn parameter(&self, ty: Type, argument: Argument) -> Value<'_> {
-        let index = self.declare(Parameter::Value(ty), argument);
-        self.pure(ty, Expr::Parameter(index))
-    }
-
-    /// The parameter that is bound to `argument` already, or else a new one.
-    #[track_caller]
-    fn shared_parameter(&self, ty: Type, argument: Argument) -> Value<'_> {
-        let earlier = {
-            let State { kernel, arguments, .. } = &*self.state.borrow();
-            kernel
-                .parameters
-                .iter()
-                .zip(arguments)
-                .position(|bound| bound == (&Parameter::Value(ty), &argument))
-        };
-        match earlier {
-            Some(index) => self.pure(ty, Expr::Parameter(index)),
-            None => self.parameter(ty, argument),
-        }
-    }
-
-    /// Numbers that happen to be equal keep their own parameters while there is room, so that the kernel stays the
-    /// same for other numbers.
-    #[track_caller]
-    fn number_parameter(&self, ty: Type, bits: u64) -> Value<'_> {
-        const ROOMY: usize = 256;
-        if self.state.borrow().arguments.len() < ROOMY {
-            self.parameter(ty, Argument::Bits(bits))
-        } else {
-            self.shared_parameter(ty, Argument::Bits(bits))
-        }
-    }
-
-    fn declare(&self, parameter: Parameter, argument: Argument) -> usize {
-        let mut state = self.state.borrow_mut();
-        let index = state.arguments.len();
-        state.kernel.parameters.push(parameter);
-        state.kernel.parameter_names.push(format!("parameter{index}"));
-        state.arguments.push(argument);
-        index
-    }
-
-    /// The value of that type which `body` gives. It is a mistake if `body` does anything but compute.
+    /// The value that `body` gives, which must be of type `ty`. It is a mistake if `body` does anything but compute.
     #[doc(hidden)]
     pub fn computed_by<'k>(&'k self, ty: Type, body: impl FnOnce() -> Value<'k>) -> Value<'k> {
         fn only_computes(Instruction { op, .. }: &Instruction) -> bool {
@@ -334,13 +251,13 @@ impl Builder {
         self.pure(Type::U32, Expr::Special(special))
     }
 
-    /// A number or a `bool` as a value of that type.
+    /// A Rust `number` or `bool` as a value of type `ty`.
     #[track_caller]
     pub fn constant<'k>(&'k self, ty: Type, number: impl Operand<'k>) -> Value<'k> {
         self.typed(ty, number)
     }
 
-    /// The operand as a value, which must have that type.
+    /// `operand` as a value, which must be of type `ty`.
     #[track_caller]
     fn typed<'k>(&'k self, ty: Type, operand: impl Operand<'k>) -> Value<'k> {
         let value = operand.to_value(self, ty);

@@ -7,7 +7,7 @@ use crate::ir::Expr;
 use crate::{Capability, Type};
 
 impl Builder {
-    /// The first `count` elements of some words, each in the type that [holds](Type::holding) it.
+    /// The first `count` elements of `dtype` in `words`, each in the type that [holds](Type::holding) it.
     #[track_caller]
     pub fn unpack<'k>(&'k self, dtype: DType, words: &[Value<'k>], count: u32) -> Vec<Value<'k>> {
         let (ty, bytes) = (Type::holding(dtype), dtype.bytes());
@@ -42,7 +42,7 @@ impl Builder {
         (0..count).map(element).collect()
     }
 
-    /// Rounds each number once to an element, and packs those in words. Floats round to nearest even; fp8 and
+    /// Rounds each of `numbers` once to `dtype`, and packs those in words. Floats round to nearest even; fp8 and
     /// integers saturate, and NaN becomes integer 0.
     #[track_caller]
     pub fn pack<'k>(&'k self, dtype: DType, numbers: &[Value<'k>]) -> Vec<Value<'k>> {

@@ -16,10 +16,10 @@ pub struct Barrier<'k> {
 impl<'k> Barrier<'k> {
     /// The arrivals that a phase can count.
     pub(crate) const ARRIVALS: Range<u64> = 1..1 << 20;
-    /// Its size and alignment.
+    /// The size and alignment of an mbarrier.
     pub const BYTES: u32 = 8;
 
-    /// The barrier at a shared address.
+    /// The mbarrier at the shared `address`.
     pub fn at(address: Value<'k>) -> Self {
         Self { address, remote: false }
     }
@@ -30,8 +30,8 @@ impl<'k> Barrier<'k> {
         Self { address: self.address + self.address.builder.typed(Type::U32, index) * Self::BYTES, ..self }
     }
 
-    /// The same barrier in the cluster's block of that rank. Arriving there gives shared memory back, but does not
-    /// publish writes, which would take a fence as wide as the cluster.
+    /// The mbarrier at this one's address in the cluster's block number `rank`. Arriving there can release a buffer
+    /// that has been read, but does not publish writes, which would take a cluster-wide fence.
     #[doc(hidden)]
     #[track_caller]
     pub fn in_block(self, rank: impl Operand<'k>) -> Self {
@@ -52,7 +52,7 @@ impl<'k> Barrier<'k> {
         k.effect(Op::InitBarrier { barrier: k.word(self.address), arrivals: arrivals.id });
     }
 
-    /// Arrives.
+    /// Counts one arrival for each thread that calls it.
     #[track_caller]
     pub fn arrive(self) {
         let k = self.address.builder;
@@ -66,13 +66,14 @@ impl<'k> Barrier<'k> {
         k.effect(Op::Arrive { barrier: k.word(self.address), bytes: Some(k.word(bytes)), remote: false });
     }
 
-    /// Waits for the end of the phase of that parity. On a fresh barrier, parity 1 passes at once.
+    /// Waits for the end of the phase whose number has `parity`, 0 or 1. On a fresh barrier, parity 1 passes at once.
     #[track_caller]
     pub fn wait(self, parity: impl Operand<'k>) {
         self.acquire(parity, false);
     }
 
-    /// Like [`Self::wait`], for a phase that counts the bytes of other blocks' [`Builder::store_async`].
+    /// Waits for the end of the phase of `parity`, and acquires what other blocks' [`Builder::store_async`] wrote in
+    /// it.
     #[doc(hidden)]
     #[track_caller]
     pub fn wait_for_peers(self, parity: impl Operand<'k>) {
@@ -99,20 +100,20 @@ impl Builder {
         self.effect(Op::BlockBarrier);
     }
 
-    /// The same for the lanes of a warp.
+    /// Waits for every lane of the warp, and orders their accesses to memory.
     #[track_caller]
     pub fn warp_barrier(&self) {
         self.effect(Op::WarpBarrier);
     }
 
-    /// The same for the `threads` threads, in whole warps, that use barrier `id`, from 1 to 15. They may meet from
-    /// different branches.
+    /// Waits until `threads` threads, in whole warps, have reached the barrier `id`, from 1 to 15, and orders their
+    /// accesses to memory. They may come from different branches.
     #[track_caller]
     pub fn named_barrier<'k>(&'k self, id: impl Operand<'k>, threads: u32) {
         self.named(id, threads, true);
     }
 
-    /// Counts towards a [`Self::named_barrier`] without waiting.
+    /// Arrives at the [named barrier](Self::named_barrier) `id`, of `threads` threads, without waiting.
     #[track_caller]
     pub fn named_arrive<'k>(&'k self, id: impl Operand<'k>, threads: u32) {
         self.named(id, threads, false);
@@ -163,16 +164,17 @@ impl Builder {
         self.effect(Op::FenceProxy);
     }
 
-    /// Raises the signal that is the 8 aligned bytes at the global `address`, which need no clearing. One warp of a later
-    /// cluster must [await](Self::await_signal) it.
+    /// Raises the signal that is the 8 aligned bytes at the global `address`, which need no clearing. One warp of a
+    /// later cluster must [await](Self::await_signal) it.
     #[doc(hidden)]
     #[track_caller]
     pub fn signal<'k>(&'k self, address: Value<'k>) {
         self.effect(Op::Signal(self.typed(Type::I64, address).id));
     }
 
-    /// Waits for the signal at the uniform `address` and lowers it. The whole warp does so, and may then read what was written before it was raised.
-    /// It must come from an earlier cluster, since a later one may not start until this one ends.
+    /// Waits for the signal at the uniform `address` and lowers it. The whole warp does so, and may then read what was
+    /// written before the signal was raised. It must come from an earlier cluster, since a later one may not start
+    /// until this one ends.
     #[doc(hidden)]
     #[track_caller]
     pub fn await_signal<'k>(&'k self, address: Value<'k>) {
@@ -186,7 +188,8 @@ impl Builder {
         self.effect(Op::LaunchDependents);
     }
 
-    /// Hints that the sector at the global `address` should be brought into L2, which earlier kernels' writes still reach.
+    /// Hints that the sector at the global `address` should be brought into L2, which earlier kernels' writes still
+    /// reach.
     #[doc(hidden)]
     #[track_caller]
     pub fn prefetch<'k>(&'k self, address: Value<'k>) {
@@ -235,7 +238,7 @@ impl Builder {
         self.effect(Op::SleepUntil(self.word(due)));
     }
 
-    /// The value that another lane holds.
+    /// What `value` is in the warp's `lane`. All lanes must call it together.
     #[track_caller]
     pub fn shuffle<'k>(&'k self, value: Value<'k>, lane: impl Operand<'k>) -> Value<'k> {
         let (lane, mut words) = (self.word(lane), value.to_words());

@@ -2,7 +2,7 @@
 
 use warploom_core::DType;
 
-use super::lanes::{Parts, Storage};
+use super::lanes::{Registers, Storage};
 use super::{Barrier, Builder, Descriptor, Matrix, MmaOperand, Operand, TensorMapHandle, Value};
 use crate::{Buffer, Major, Role, SharedLayout, Swizzle, TensorMap, Type};
 
@@ -40,8 +40,8 @@ impl Builder {
         }
     }
 
-    /// Describes the launch's tensor of index `tensor` to TMA, as `[rows, columns]` whose rows lie `stride` bytes apart,
-    /// for copies of tiles `like` this one. The tensor's address and the stride are multiples of 16 bytes.
+    /// Describes the launch's tensor of index `tensor` to TMA, as `[rows, columns]` whose rows lie `stride` bytes
+    /// apart, for copies of tiles `like` this one. The tensor's address and the stride are multiples of 16 bytes.
     ///
     /// It needs [`Capability::Tma`](crate::Capability::Tma).
     #[track_caller]
@@ -76,14 +76,14 @@ impl Builder {
             self.lack(format_args!("{} has no wgmma of {dtype} with {n} columns", self.target.name));
         }
         let role = Role::Accumulator;
-        let parts =
-            atom.map(|atom| Parts { atom, role, storage: Storage::Fragment(self.fragment(atom, role)) });
-        Matrix { builder: self, parts }
+        let registers =
+            atom.map(|atom| Registers { atom, role, storage: Storage::Fragment(self.fragment(atom, role)) });
+        Matrix { builder: self, registers }
     }
 }
 
 impl<'k> Tile<'k> {
-    /// Its size, which is what a load of it counts off a barrier.
+    /// The tile's size, which is what an mbarrier must expect for a load of it.
     pub fn bytes(self) -> u32 {
         self.layout.bytes()
     }
@@ -105,7 +105,7 @@ impl<'k> Tile<'k> {
 }
 
 impl<'k> TileMap<'k> {
-    /// Starts to fill `tile` from `row` and `column` on, with zeros outside the matrix, and counts its bytes off
+    /// Starts to fill `tile` from `row` and `column` on, with zeros outside the matrix, and completes its bytes on
     /// `barrier`. Each thread that calls this makes a copy.
     #[track_caller]
     pub fn load(self, tile: Tile<'k>, row: impl Operand<'k>, column: impl Operand<'k>, barrier: Barrier<'k>) {
@@ -138,7 +138,7 @@ impl<'k> Matrix<'k> {
     /// [`Builder::wait_multiplies`] come before the accumulator is read or the tiles are written.
     #[track_caller]
     pub fn accumulate_tiles(self, a: Tile<'k>, b: Tile<'k>) {
-        let (k, Some(parts @ Parts { atom, .. })) = (self.builder, self.parts) else { return };
+        let (k, Some(registers @ Registers { atom, .. })) = (self.builder, self.registers) else { return };
         let ([m, n, depth], dtype) = (atom.shape, atom.input);
         let described = [a, b].map(|tile| (tile.dtype, tile.layout.rows, tile.layout.width));
         let fits = k.require(atom.reads_shared, "only a warpgroup's accumulator takes tiles")
@@ -146,7 +146,7 @@ impl<'k> Matrix<'k> {
                 described == [m, n].map(|rows| (dtype, rows, a.layout.width)),
                 format_args!("expected tiles of {dtype} with {m} and {n} equally long rows"),
             );
-        let Some(accumulator) = parts.accumulator(k).filter(|_| fits) else { return };
+        let Some(accumulator) = registers.accumulator(k).filter(|_| fits) else { return };
         let [of_a, of_b] = [a, b].map(|tile| Descriptor::new(tile.start, &tile.layout, Major::Inner));
         for byte in (0..a.layout.width).step_by((depth * dtype.bytes()) as usize) {
             let [a, b] = [of_a, of_b].map(|descriptor| MmaOperand::Shared(descriptor.advanced(byte / 16)));

@@ -14,7 +14,7 @@ impl Builder {
     /// a multiple of `alignment`.
     #[track_caller]
     pub(super) fn expect_uniform(&self, values: &[(Value<'_>, &'static str)], alignment: u32) {
-        let (lanes, size) = (self.state.borrow_mut().partial_warp(), self.warp_size());
+        let (lanes, size) = (self.state.borrow_mut().divergent_lanes(), self.warp_size());
         if let Some(lanes) = lanes {
             self.require(
                 false,
@@ -34,11 +34,11 @@ impl Builder {
 
 impl State {
     /// How many lanes of some warp are in the open branches, if that is known to be some but not all.
-    fn partial_warp(&mut self) -> Option<usize> {
-        if self.branches.is_empty() || self.searched == self.branches {
+    fn divergent_lanes(&mut self) -> Option<usize> {
+        if self.branches.is_empty() || self.checked_branches == self.branches {
             return None;
         }
-        self.searched.clone_from(&self.branches);
+        self.checked_branches.clone_from(&self.branches);
         let is_inside = |thread: &u32| {
             let memo = &mut HashMap::new();
             self.branches

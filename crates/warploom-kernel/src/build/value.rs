@@ -68,7 +68,7 @@ macro_rules! integer_operands {
 integer_operands!(i32, u32, i64, u64);
 
 impl<'k> Value<'k> {
-    /// Its type.
+    /// The value's type.
     pub fn ty(self) -> Type {
         self.builder.state.borrow().kernel.type_of(self.id)
     }
@@ -90,7 +90,7 @@ impl<'k> Value<'k> {
         self.builder.state.borrow().kernel.constant(self.id)
     }
 
-    /// The nearest number of another type. Integers wrap; a float becomes a 32-bit integer by saturating.
+    /// The nearest number of type `ty`. Integers wrap; a float becomes a 32-bit integer by saturating.
     #[track_caller]
     pub fn to(self, ty: Type) -> Self {
         let (k, from) = (self.builder, self.ty());
@@ -102,7 +102,7 @@ impl<'k> Value<'k> {
         k.pure(ty, Expr::Convert(self.id))
     }
 
-    /// The same bits as another type of that width.
+    /// This value's bits, read as `ty`, which has the same width.
     #[track_caller]
     pub fn bitcast(self, ty: Type) -> Self {
         self.builder
@@ -120,7 +120,7 @@ impl<'k> Value<'k> {
         vec![k.pure(Type::U32, Expr::Split(self.id, 0)), k.pure(Type::U32, Expr::Split(self.id, 1))]
     }
 
-    /// The 64-bit value that has this low word and that high one.
+    /// The 64-bit value of type `ty` whose low word is this one, and whose high word is `high`.
     #[track_caller]
     pub fn join(self, high: impl Operand<'k>, ty: Type) -> Self {
         let k = self.builder;
@@ -162,7 +162,7 @@ impl<'k> Value<'k> {
         k.pure(Type::U32, Expr::PairFma(dtype, k.word(self), k.word(factor), k.word(addend)))
     }
 
-    /// This sum plus the four products of the bytes of two words, which are signed if the sum is `i32`.
+    /// `dp4a`: this sum plus the dot product of the four bytes of `a` and of `b`, which are signed if the sum is `i32`.
     #[track_caller]
     pub fn add_dot4(self, a: Self, b: Self) -> Self {
         let (k, ty) = (self.builder, self.ty());
@@ -183,8 +183,8 @@ impl<'k> Value<'k> {
         k.pure(Type::U32, Expr::FunnelShift(k.word(self), k.word(high), k.word(shift)))
     }
 
-    /// Four bytes of this word, which has bytes 0 to 3, and of `high`. Each nibble in the low half of `picks` names one,
-    /// or with 8 added asks for eight copies of its top bit.
+    /// Four bytes of this word, which has bytes 0 to 3, and of `high`. Each nibble in the low half of `picks` names
+    /// one, or with 8 added asks for eight copies of its top bit.
     #[doc(hidden)]
     #[track_caller]
     pub fn permute(self, high: impl Operand<'k>, picks: impl Operand<'k>) -> Self {
@@ -192,26 +192,26 @@ impl<'k> Value<'k> {
         k.pure(Type::U32, Expr::Permute(k.word(self), k.word(high), k.word(picks)))
     }
 
-    /// The smaller. A NaN loses to a number.
+    /// The smaller of this and `other`. A NaN loses to a number.
     #[track_caller]
     pub fn min(self, other: impl Operand<'k>) -> Self {
         self.binary(Binary::Min, other)
     }
 
-    /// The larger. A NaN loses to a number.
+    /// The larger of this and `other`. A NaN loses to a number.
     #[track_caller]
     pub fn max(self, other: impl Operand<'k>) -> Self {
         self.binary(Binary::Max, other)
     }
 
-    /// The smaller, or NaN if either is.
+    /// The smaller of this and `other`, or NaN if either is.
     #[doc(hidden)]
     #[track_caller]
     pub fn min_or_nan(self, other: impl Operand<'k>) -> Self {
         self.extreme(Binary::Min, Binary::MinOrNan, other)
     }
 
-    /// The larger, or NaN if either is.
+    /// The larger of this and `other`, or NaN if either is.
     #[doc(hidden)]
     #[track_caller]
     pub fn max_or_nan(self, other: impl Operand<'k>) -> Self {
@@ -223,9 +223,7 @@ impl<'k> Value<'k> {
     fn extreme(self, plain: Binary, or_nan: Binary, other: impl Operand<'k>) -> Self {
         let other = other.to_value(self.builder, self.ty());
         match self.ty() {
-            Type::F32 if self.builder.target.has(crate::Capability::NanExtremes) => {
-                self.binary(or_nan, other)
-            }
+            Type::F32 if self.builder.target.has(Capability::NanExtremes) => self.binary(or_nan, other),
             Type::F32 | Type::F64 => {
                 let wins = if plain == Binary::Min { other.lt(self) } else { other.gt(self) };
                 (wins | other.ne(other)).select(other, self)

@@ -19,14 +19,14 @@ pub(crate) enum Expr {
     Select(ValueId, ValueId, ValueId),
     /// `a * b + c` in floating point, rounded once.
     Fma(ValueId, ValueId, ValueId),
-    /// The same on each half of three words, read as f16 or bf16. Subnormal numbers keep their values.
+    /// `a * b + c` on each half of three words, read as f16 or bf16. Subnormal numbers keep their values.
     PairFma(DType, ValueId, ValueId, ValueId),
     /// `c` plus the four products of the bytes of the words `a` and `b`, which are signed if `c` is `i32`.
     Dot4(ValueId, ValueId, ValueId),
     /// Any number to any other. Integers extend by their own sign or are cut. A float becomes the nearest
     /// integer, ties to even, saturating, with NaN as 0; that integer has 32 bits.
     Convert(ValueId),
-    /// The same bits as another type of that width.
+    /// The operand's bits as another type of the same width.
     Bitcast(ValueId),
     /// The 64-bit value whose low and high words these are.
     Join(ValueId, ValueId),
@@ -87,11 +87,13 @@ pub(crate) enum Binary {
     Divide,
     /// Of integers, with the dividend's sign.
     Remainder,
-    /// Of two floats of which one is NaN, the other; likewise `Max`.
+    /// The smaller. Of two floats of which one is NaN, it is the other.
     Min,
+    /// The larger. Of two floats of which one is NaN, it is the other.
     Max,
-    /// Of two `f32`, and NaN if either is; likewise `MaxOrNan`.
+    /// The smaller of two `f32`, or NaN if either is.
     MinOrNan,
+    /// The larger of two `f32`, or NaN if either is.
     MaxOrNan,
     /// Of integers or `bool`s, as are `Or` and `Xor`.
     And,
@@ -99,7 +101,7 @@ pub(crate) enum Binary {
     Xor,
     /// By a `u32` below the type's width.
     ShiftLeft,
-    /// Likewise. A signed integer keeps its sign.
+    /// By a `u32` below the type's width. A signed integer keeps its sign.
     ShiftRight,
 }
 

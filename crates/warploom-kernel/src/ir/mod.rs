@@ -11,7 +11,7 @@ mod cost;
 mod dead;
 pub(crate) mod eval;
 mod expr;
-mod flight;
+mod in_flight;
 mod join;
 mod kernel;
 mod op;

@@ -31,7 +31,7 @@ pub enum Major {
 /// How soon L2 should evict what a copy reads or writes.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash)]
 pub enum Eviction {
-    /// In its turn.
+    /// As it would with no hint.
     #[default]
     Normal,
     /// Before all else, since it will not be read again soon.
@@ -91,8 +91,8 @@ pub(crate) enum OperandSource {
 }
 
 /// The bits of a raised signal. Any others are a lowered one, so memory needs no clearing, which would take a kernel of
-/// its own. No signal outlasts its kernel, and no instruction on f32 or narrower floats yields these bits: each quarter is
-/// a signalling NaN in bf16 and a NaN with a payload in f16. Arbitrary bytes match them once in 2^64 times.
+/// its own. No signal outlasts its kernel, and no instruction on f32 or narrower floats yields these bits: each quarter
+/// is a signalling NaN in bf16 and a NaN with a payload in f16. Arbitrary bytes match them once in 2^64 times.
 pub(crate) const RAISED: u64 = 0xFF93_7FA5_FFB1_7F8D;
 
 /// An operation. One that is *collective* must be reached by all lanes of a warp together.
@@ -191,7 +191,7 @@ pub(crate) enum Op {
         coordinates: Vec<ValueId>,
         policy: Option<ValueId>,
     },
-    /// Starts a load that counts its bytes off the mbarrier. With a `u32` mask of ranks it writes to
+    /// Starts a TMA load whose bytes complete on the mbarrier. With a `u32` mask of ranks it writes to
     /// the same address, and signals the same barrier, in each of those blocks.
     TensorLoad {
         copy: TensorCopy,
@@ -246,7 +246,7 @@ pub(crate) enum Op {
         parity: ValueId,
         cluster_scope: bool,
     },
-    /// Starts to store 1, 2 or 4 words at a cluster address, counting their bytes off a barrier of that block.
+    /// Starts to store 1, 2 or 4 words at a cluster address, whose bytes complete on an mbarrier of that block.
     StoreAsync {
         address: ValueId,
         barrier: ValueId,
@@ -255,8 +255,9 @@ pub(crate) enum Op {
 
     /// Raises the signal that is the 8 bytes at this global address, by storing [`RAISED`] there.
     Signal(ValueId),
-    /// Collective. Waits until a block of an earlier cluster has raised the signal at this uniform address, and lowers it.
-    /// Writes that came before the raising then come before the warp's reads. One warp awaits each signal that is raised.
+    /// Collective. Waits until a block of an earlier cluster has raised the signal at this uniform address, and lowers
+    /// it. Writes that came before the raising then come before the warp's reads. One warp awaits each signal that is
+    /// raised.
     AwaitSignal(ValueId),
 
     /// Lets the stream's next kernel start once every block has got here or ended.
@@ -286,21 +287,21 @@ pub(crate) enum Op {
         values: Vec<(ValueId, &'static str)>,
         alignment: u32,
     },
-    /// Collective.
+    /// Collective. Reads a whole opaque fragment from memory.
     LoadFragment(FragmentAccess),
-    /// Collective.
+    /// Collective. Writes a whole opaque fragment to memory.
     StoreFragment(FragmentAccess),
     /// `accumulator += a * b` by the accumulator's atom, whose threads run this together.
     Multiply {
         accumulator: FragmentId,
         a: OperandSource,
         b: OperandSource,
-        /// A uniform `bool`. Where it is false, the accumulator starts afresh. Only for atoms that complete later.
+        /// A uniform `bool`. Where it is false, the accumulator starts afresh. Only for asynchronous atoms.
         keep: Option<ValueId>,
     },
-    /// Orders earlier accesses to registers before the multiplies that follow and complete later.
+    /// Orders earlier accesses to registers before the asynchronous multiplies that follow.
     FenceMultiplies,
-    /// Closes the group of such multiplies.
+    /// Closes the warpgroup's group of asynchronous multiplies.
     CommitMultiplies,
     /// Waits until at most this many of the latest groups are incomplete.
     WaitMultiplies(u32),
@@ -401,7 +402,7 @@ impl Op {
         blocks.into_iter().flatten()
     }
 
-    /// Like [`Self::blocks`].
+    /// The blocks that it holds, in the order in which they first run, to change.
     pub(crate) fn blocks_mut(&mut self) -> impl DoubleEndedIterator<Item = &mut Block> {
         let blocks = match self {
             Self::If { then: first, otherwise: second, .. }

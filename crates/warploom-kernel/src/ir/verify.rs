@@ -4,11 +4,11 @@
 //! - the target has every capability and atom that is used;
 //! - no value is used outside the block that defines it;
 //! - no register budget is one that the hardware lacks;
-//! - no accumulator is touched while a multiply into it is in flight (see [`super::flight`]).
+//! - no accumulator is touched while a multiply into it is in flight (see [`super::in_flight`]).
 
 use warploom_core::{Result, ensure};
 
-use super::{Block, Instruction, Kernel, Op, Type, ValueId, flight};
+use super::{Block, Instruction, Kernel, Op, Type, ValueId, in_flight};
 use crate::{Capability, Parameter, Target};
 
 /// What CUDA and HIP take, padding included.
@@ -18,7 +18,7 @@ pub(crate) fn verify(kernel: &Kernel, target: &Target) -> Result<()> {
     check_limits(kernel, target)?;
     let visible = kernel.values.iter().map(|value| value.constant.is_some()).collect();
     Scopes { kernel, target, visible }.block(&kernel.body, None)?;
-    flight::check(kernel)
+    in_flight::check(kernel)
 }
 
 fn check_limits(kernel: &Kernel, target: &Target) -> Result<()> {

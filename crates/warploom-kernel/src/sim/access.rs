@@ -1,4 +1,4 @@
-//! The one checked way to memory. Every access goes through [`Cluster::touch`], which checks that
+//! The one checked way to memory. Every access goes through [`Cluster::access`], which checks that
 //!
 //! - it lies within its allocation or its block's shared memory, and writes no input;
 //! - it is ordered after each earlier access to its bytes, unless both read or both are atomic;
@@ -8,17 +8,17 @@
 
 use super::cluster::Cluster;
 use super::describe::Witness;
-use super::history::{Conflict, Effect, Record};
+use super::history::{AccessKind, Conflict, Record};
 use super::memory::{Chunk, Region};
 use super::order::{self, Clock, Queue, Stamp};
-use super::place::{Home, Place};
+use super::place::{Place, RegionId};
 use super::report::{Fault, Outcome};
 use super::warp::{Site, Warp};
 use crate::Space;
 
 /// Who makes an access, and when it is complete.
 #[derive(Clone, Copy)]
-pub(super) struct Actor {
+pub(super) struct Accessor {
     /// The thread that issues it.
     pub site: Site,
     /// The rank of that thread's block.
@@ -30,61 +30,62 @@ pub(super) struct Actor {
     pub is_queued: bool,
 }
 
-impl Actor {
+impl Accessor {
     /// A lane whose access is complete at once.
     #[inline]
     pub(super) fn new(warp: &Warp, lane: usize, stamp: Stamp) -> Self {
         Self { site: warp.site(lane), rank: warp.rank, stamp, by_proxy: false, is_queued: false }
     }
 
-    /// Its access of `bytes` bytes within one chunk.
+    /// The record of its access of `bytes` bytes at `place`, within one chunk.
     #[inline]
-    pub(super) fn record(&self, place: Place, bytes: u32, effect: Effect) -> Record {
+    pub(super) fn record(&self, place: Place, bytes: u32, kind: AccessKind) -> Record {
         Record {
             site: self.site,
             stamp: self.stamp,
             bytes: Chunk::span(place.in_chunk(), bytes),
-            effect,
-            by_proxy: self.by_proxy && matches!(place.home, Home::Shared(_)),
+            kind,
+            by_proxy: self.by_proxy && matches!(place.region, RegionId::Shared(_)),
         }
     }
 }
 
 /// What an access does with its bytes.
 #[derive(Clone, Copy)]
-pub(super) enum Deed {
-    /// Reads them. There is a bit for each that the kernel goes on to use, and that must so be initialised.
+pub(super) enum MemoryOp {
+    /// Reads them. The mask has a bit for each byte that the kernel goes on to use, which must be initialised.
     Read(u16),
     Write(u128),
     Add(u32),
 }
 
-impl Deed {
+impl MemoryOp {
     pub(super) const READ: Self = Self::Read(u16::MAX);
 }
 
-/// For each agent that does not end with a block's threads, its latest access to that block's shared memory.
+/// The accesses to a block's shared memory that could outlive its threads: the latest of each asynchronous queue, and
+/// of each thread of another block.
 #[derive(Default)]
-pub(super) struct Guests(Vec<Option<(Stamp, Witness)>>);
+pub(super) struct OutlivingAccesses(Vec<Option<(Stamp, Witness)>>);
 
 impl Cluster<'_> {
     /// A lane making an access through one of its queues.
     #[inline]
-    pub(super) fn actor(&mut self, warp: &Warp, lane: usize, queue: Queue) -> Actor {
+    pub(super) fn accessor(&mut self, warp: &Warp, lane: usize, queue: Queue) -> Accessor {
         let stamp = self.threads[warp.thread(lane)].stamp(queue, || self.agents.fresh());
-        Actor {
+        Accessor {
             by_proxy: matches!(queue, Queue::Stores | Queue::Multiplies),
             is_queued: !matches!(queue, Queue::Own),
-            ..Actor::new(warp, lane, stamp)
+            ..Accessor::new(warp, lane, stamp)
         }
     }
 
     /// A lane reading that space. A read of read-only memory is ordered with nothing.
     #[inline]
-    pub(super) fn reader(&mut self, warp: &Warp, lane: usize, space: Space) -> Actor {
+    pub(super) fn reader(&mut self, warp: &Warp, lane: usize, space: Space) -> Accessor {
         match space {
-            Space::ReadOnly => Actor::new(warp, lane, Stamp::NEVER),
-            _ => self.actor(warp, lane, Queue::Own),
+            Space::ReadOnly => Accessor::new(warp, lane, Stamp::NEVER),
+            _ => self.accessor(warp, lane, Queue::Own),
         }
     }
 
@@ -100,59 +101,69 @@ impl Cluster<'_> {
 
     /// Makes an access that must be aligned to its size, and gives what the bytes held.
     #[inline]
-    pub(super) fn touch_aligned(
+    pub(super) fn access_aligned(
         &mut self,
-        actor: &Actor,
+        accessor: &Accessor,
         place: Place,
         bytes: u32,
-        deed: Deed,
+        op: MemoryOp,
     ) -> Outcome<u128> {
-        self.check_alignment(actor.site, place, bytes)?;
-        self.touch(actor, place, bytes, deed)
+        self.check_alignment(accessor.site, place, bytes)?;
+        self.access(accessor, place, bytes, op)
     }
 
     /// Makes an access within one chunk, and gives what the bytes held.
-    pub(super) fn touch(&mut self, actor: &Actor, place: Place, bytes: u32, deed: Deed) -> Outcome<u128> {
+    pub(super) fn access(
+        &mut self,
+        accessor: &Accessor,
+        place: Place,
+        bytes: u32,
+        op: MemoryOp,
+    ) -> Outcome<u128> {
         let (first, launch) = (place.in_chunk(), self.memory.launch);
-        let (effect, needed) = match deed {
-            Deed::Read(used) => (Effect::Read, used << first),
-            Deed::Write(_) => (Effect::Write, 0),
-            Deed::Add(_) => (Effect::Atomic, u16::MAX),
+        let (kind, needed) = match op {
+            MemoryOp::Read(used) => (AccessKind::Read, used << first),
+            MemoryOp::Write(_) => (AccessKind::Write, 0),
+            MemoryOp::Add(_) => (AccessKind::Atomic, u16::MAX),
         };
-        let (region, headroom) = match place.home {
-            Home::Global(window) => self.memory.region_and_headroom(window),
-            Home::Shared(rank) => {
+        let (region, headroom) = match place.region {
+            RegionId::Global(window) => self.memory.region_and_headroom(window),
+            RegionId::Shared(rank) => {
                 (self.blocks.get_mut(rank).map(|block| &mut *block.shared), &mut self.memory.headroom)
             }
         };
         let Some(region) = region.filter(|region: &&mut Region| region.holds(place.offset, bytes.into()))
         else {
-            return Err(self.out_of_bounds(actor.site, place, bytes));
+            return Err(self.out_of_bounds(accessor.site, place, bytes));
         };
-        if region.is_protected && effect != Effect::Read {
-            return Err(self.fail(Fault::OutOfBounds, actor.site.at(place), "an input is written"));
+        if region.is_protected && kind != AccessKind::Read {
+            return Err(self.fail(Fault::OutOfBounds, accessor.site.at(place), "an input is written"));
         }
         // A chunk's list of records starts with room for four, and then doubles.
         let growth = region.growth_at(place.offset as u64) + 4 * size_of::<Record>() as u64;
         headroom.take(growth).map_err(|why| self.log.give_up(why))?;
 
-        let (chunk, record) = (region.chunk(place.offset as u64), actor.record(place, bytes, effect));
+        let (chunk, record) = (region.chunk(place.offset as u64), accessor.record(place, bytes, kind));
         let (held, unset) = (chunk.get(first, bytes), record.bytes & needed & !chunk.initialised);
-        match deed {
-            Deed::Read(_) => {}
-            Deed::Write(value) => chunk.set(first, bytes, value),
-            Deed::Add(value) => chunk.set(first, bytes, held + u128::from(value)),
+        match op {
+            MemoryOp::Read(_) => {}
+            MemoryOp::Write(value) => chunk.set(first, bytes, value),
+            MemoryOp::Add(value) => chunk.set(first, bytes, held + u128::from(value)),
         }
-        let knowledge = &self.threads[actor.site.thread()];
-        if let Some(conflict) = chunk.history.add(launch, record, knowledge, &self.signals.acquired) {
+        let thread_clock = &self.threads[accessor.site.thread()];
+        if let Some(conflict) = chunk.history.add(launch, record, thread_clock, &self.signals.acquired) {
             self.report_conflict(&record, place, &conflict)?;
         } else if unset != 0 {
-            let reader = actor.site.at(place.first_of(unset));
+            let reader = accessor.site.at(place.first_of(unset));
             self.report(Fault::Uninitialised, &[reader], "nothing has written the bytes that are read")?;
         }
-        match place.home {
-            Home::Global(_) if self.grid.is_dependent => self.check_dependent(actor.site, place, effect)?,
-            Home::Shared(rank) if actor.is_queued || rank != actor.rank => self.visit(actor, place, rank)?,
+        match place.region {
+            RegionId::Global(_) if self.grid.is_dependent => {
+                self.check_dependent(accessor.site, place, kind)?
+            }
+            RegionId::Shared(rank) if accessor.is_queued || rank != accessor.rank => {
+                self.note_outliving(accessor, place, rank)?
+            }
             _ => {}
         }
         Ok(held)
@@ -161,7 +172,8 @@ impl Cluster<'_> {
     #[cold]
     fn report_conflict(&mut self, later: &Record, place: Place, conflict: &Conflict) -> Outcome {
         let earlier = &conflict.earlier;
-        let is_final_write = |record: &Record| record.effect == Effect::Write && record.stamp == Stamp::NEVER;
+        let is_final_write =
+            |record: &Record| record.kind == AccessKind::Write && record.stamp == Stamp::NEVER;
         let (fault, message) = if is_final_write(earlier) && is_final_write(later) {
             (Fault::Collision, "the address map sends two elements to this place")
         } else if conflict.lacks_only_fence {
@@ -180,9 +192,9 @@ impl Cluster<'_> {
     }
 
     /// A dependent kernel may have been started before the stream's earlier ones ended.
-    fn check_dependent(&mut self, site: Site, place: Place, effect: Effect) -> Outcome {
+    fn check_dependent(&mut self, site: Site, place: Place, kind: AccessKind) -> Outcome {
         if self.threads[site.thread()].knows(Stamp::EARLIER_KERNELS)
-            || (effect == Effect::Read && self.grid.constant_buffers.contains(&place.home))
+            || (kind == AccessKind::Read && self.grid.constant_buffers.contains(&place.region))
         {
             return Ok(());
         }
@@ -193,29 +205,31 @@ impl Cluster<'_> {
         )
     }
 
-    /// Notes an access to the shared memory of the block of that rank by one of its [`Guests`].
-    pub(super) fn visit(&mut self, actor: &Actor, place: Place, rank: usize) -> Outcome {
-        let (Guests(guests), agent) = (&mut self.blocks[rank].guests, actor.stamp.agent as usize);
-        if guests.len() <= agent {
-            guests.resize(agent + 1, None);
+    /// Adds an access at `place` to the [`OutlivingAccesses`] of block number `rank`, which must have started.
+    pub(super) fn note_outliving(&mut self, accessor: &Accessor, place: Place, rank: usize) -> Outcome {
+        let (OutlivingAccesses(outliving), agent) =
+            (&mut self.blocks[rank].outliving, accessor.stamp.agent as usize);
+        if outliving.len() <= agent {
+            outliving.resize(agent + 1, None);
         }
-        let guest = actor.site.at(place);
-        guests[agent] = Some((actor.stamp, guest));
-        if self.threads[actor.site.thread()].knows(Stamp::start_of(rank)) {
+        let witness = accessor.site.at(place);
+        outliving[agent] = Some((accessor.stamp, witness));
+        if self.threads[accessor.site.thread()].knows(Stamp::start_of(rank)) {
             return Ok(());
         }
-        self.report(Fault::Race, &[guest], "the block that owns this memory may not have started")
+        self.report(Fault::Race, &[witness], "the block that owns this memory may not have started")
     }
 
-    /// A block's shared memory goes to another block once its last thread has ended.
-    pub(super) fn check_guests_left(&mut self) -> Outcome {
+    /// Checks that each block's [`OutlivingAccesses`] end before its last thread, when its memory goes to another
+    /// block.
+    pub(super) fn check_outliving_ended(&mut self) -> Outcome {
         let threads = self.grid.code.kernel.threads as usize;
         for rank in 0..self.blocks.len() {
             let mut end = Clock::default();
             order::release(self.threads[rank * threads..][..threads].iter_mut(), &mut end);
-            let Guests(guests) = std::mem::take(&mut self.blocks[rank].guests);
-            for (_, guest) in guests.into_iter().flatten().filter(|&(stamp, _)| !end.knows(stamp)) {
-                self.report(Fault::InFlight, &[guest], "the block that owns this memory may end first")?;
+            let OutlivingAccesses(outliving) = std::mem::take(&mut self.blocks[rank].outliving);
+            for (_, witness) in outliving.into_iter().flatten().filter(|&(stamp, _)| !end.knows(stamp)) {
+                self.report(Fault::InFlight, &[witness], "the block that owns this memory may end first")?;
             }
         }
         Ok(())

@@ -2,21 +2,21 @@
 
 use std::rc::Rc;
 
-use super::access::Guests;
-use super::barrier::{ClusterGate, GATES, Gate};
+use super::access::OutlivingAccesses;
+use super::barrier::{BLOCK_BARRIERS, BlockBarrier, ClusterBarrier};
 use super::counters::Counters;
 use super::fragment::FragmentState;
 use super::grid::Grid;
 use super::mbarrier::Mbarrier;
 use super::memory::{Memory, Region};
-use super::order::{Agents, Clock, Knowledge, Stamp};
+use super::order::{Agents, Clock, Stamp, ThreadClock};
 use super::report::{Fault, Log, Outcome};
 use super::signal::Signals;
 use super::warp::{Lanes, Warp};
 use super::warpgroup;
 
 /// The steps after which a warp lets the others run, in case it is spinning on something that they write.
-const TURN: u64 = 1 << 16;
+const TIME_SLICE: u64 = 1 << 16;
 
 /// Whether a warp goes on to its next step.
 #[derive(Clone, Copy, PartialEq, Eq)]
@@ -47,10 +47,10 @@ pub(super) struct WarpState {
 pub(super) struct BlockState<'a> {
     pub shared: &'a mut Region,
     /// The block's barrier, then the named ones.
-    pub gates: [Gate; GATES],
+    pub barriers: [BlockBarrier; BLOCK_BARRIERS],
     /// The registers that its warpgroups have given up.
     pub spare_registers: u32,
-    pub guests: Guests,
+    pub outliving: OutlivingAccesses,
 }
 
 pub(super) struct Cluster<'a> {
@@ -63,9 +63,9 @@ pub(super) struct Cluster<'a> {
     pub counters: Option<&'a mut Counters>,
     pub blocks: Vec<BlockState<'a>>,
     pub warps: Vec<WarpState>,
-    pub threads: Vec<Knowledge>,
-    pub gate: ClusterGate,
-    pub barriers: Vec<Mbarrier>,
+    pub threads: Vec<ThreadClock>,
+    pub cluster_barrier: ClusterBarrier,
+    pub mbarriers: Vec<Mbarrier>,
     pub agents: Agents,
     steps_left: u64,
 }
@@ -84,7 +84,12 @@ impl<'a> Cluster<'a> {
         let (kernel, blocks) = (grid.code.kernel, shared.len());
         let block = |shared: &'a mut Region| {
             shared.forget();
-            BlockState { shared, gates: Default::default(), spare_registers: 0, guests: Guests::default() }
+            BlockState {
+                shared,
+                barriers: Default::default(),
+                spare_registers: 0,
+                outliving: OutlivingAccesses::default(),
+            }
         };
         let warp = |_| WarpState {
             step: 0,
@@ -99,7 +104,7 @@ impl<'a> Cluster<'a> {
         let threads = |rank| {
             let mut clock = Clock::default();
             clock.learn(Stamp::start_of(rank));
-            std::iter::repeat_n(Knowledge::new(Rc::new(clock)), kernel.threads as usize)
+            std::iter::repeat_n(ThreadClock::new(Rc::new(clock)), kernel.threads as usize)
         };
         Self {
             grid,
@@ -111,8 +116,8 @@ impl<'a> Cluster<'a> {
             blocks: shared.iter_mut().map(block).collect(),
             warps: grid.files.iter().map(warp).collect(),
             threads: (0..blocks).flat_map(threads).collect(),
-            gate: ClusterGate::new(grid.files.len()),
-            barriers: Vec::new(),
+            cluster_barrier: ClusterBarrier::new(grid.files.len()),
+            mbarriers: Vec::new(),
             agents: Agents::new(blocks),
             steps_left: grid.setup.step_limit,
         }
@@ -129,7 +134,7 @@ impl<'a> Cluster<'a> {
         }
         self.check_transactions_ended()?;
         self.end_signals()?;
-        self.check_guests_left()
+        self.check_outliving_ended()
     }
 
     pub(super) fn has_ended(&self, index: usize) -> bool {
@@ -165,7 +170,7 @@ impl<'a> Cluster<'a> {
         if self.warps[index].is_parked {
             return Ok(());
         }
-        let (mut warp, turn_ends) = (self.warp(index), self.steps_left.saturating_sub(TURN));
+        let (mut warp, turn_ends) = (self.warp(index), self.steps_left.saturating_sub(TIME_SLICE));
         while warp.step < warp.code.steps.len() {
             if self.steps_left == 0 {
                 let message = format!("a cluster ran past the limit of {} steps", self.grid.setup.step_limit);

@@ -1,6 +1,6 @@
 //! Asynchronous copies: by threads, by TMA, and between blocks.
 
-use super::access::{Actor, Deed};
+use super::access::{Accessor, MemoryOp};
 use super::cluster::Cluster;
 use super::memory::{CHUNK, Chunk};
 use super::order::{Queue, Stamp};
@@ -13,15 +13,15 @@ use crate::{Argument, Space, TensorMap};
 /// What divides the shared address of a box.
 const BOX_ALIGNMENT: u32 = 128;
 
-/// One chunk of a box.
-struct Piece {
+/// 16 bytes of a TMA box, with their addresses in shared and in global memory.
+struct BoxChunk {
     shared: u64,
     global: Place,
     /// How many of its bytes lie within the tensor.
     inside: u32,
 }
 
-impl Piece {
+impl BoxChunk {
     const BYTES: u32 = CHUNK as u32;
 }
 
@@ -36,17 +36,17 @@ impl Cluster<'_> {
         let (_, source) = self.request(&Warp { lanes: warp.holding(valid), ..*warp }, global);
         let (lanes, target) = self.request(warp, shared);
         for lane in lanes.iter() {
-            let (actor, valid) = (self.actor(warp, lane, Queue::Copies), warp.get(valid, lane) as u32);
+            let (accessor, valid) = (self.accessor(warp, lane, Queue::Copies), warp.get(valid, lane) as u32);
             if valid > shared.bytes {
                 let message = format!("a copy of {} bytes is told to read {valid}", shared.bytes);
-                return Err(self.fail(Fault::Undefined, actor.site.at(source(lane)), message));
+                return Err(self.fail(Fault::Undefined, accessor.site.at(source(lane)), message));
             }
             let mut bits = 0;
             if valid > 0 {
-                self.check_alignment(actor.site, source(lane), global.bytes)?;
-                bits = self.touch(&actor, source(lane), valid, Deed::READ)?;
+                self.check_alignment(accessor.site, source(lane), global.bytes)?;
+                bits = self.access(&accessor, source(lane), valid, MemoryOp::READ)?;
             }
-            self.touch_aligned(&actor, target(lane), shared.bytes, Deed::Write(bits))?;
+            self.access_aligned(&accessor, target(lane), shared.bytes, MemoryOp::Write(bits))?;
         }
         Ok(())
     }
@@ -59,7 +59,7 @@ impl Cluster<'_> {
         multicast: Option<ValueId>,
     ) -> Outcome {
         for lane in warp.lanes.iter() {
-            let pieces = self.pieces(warp, lane, copy, false)?;
+            let chunks = self.chunks(warp, lane, copy, false)?;
             let ranks = multicast.map_or(1 << warp.rank, |mask| warp.get(mask, lane));
             if ranks == 0 || ranks >> self.blocks.len() != 0 {
                 let message = format!("{ranks:#b} is no set of ranks in a cluster of {}", self.blocks.len());
@@ -67,36 +67,36 @@ impl Cluster<'_> {
             }
             for rank in Lanes(ranks.into()).iter() {
                 let barrier = Place::shared(warp.get(barrier, lane), rank);
-                self.transact(warp, lane, barrier, pieces.len() as u64 * CHUNK, |this, actor| {
-                    this.load_box(&Actor { by_proxy: true, ..actor }, &pieces, rank)
+                self.transact(warp, lane, barrier, chunks.len() as u64 * CHUNK, |this, accessor| {
+                    this.load_box(&Accessor { by_proxy: true, ..accessor }, &chunks, rank)
                 })?;
             }
-            self.count_box(warp, &pieces, ranks.count_ones());
+            self.count_box(warp, &chunks, ranks.count_ones());
         }
         Ok(())
     }
 
-    fn load_box(&mut self, actor: &Actor, pieces: &[Piece], rank: usize) -> Outcome {
-        for &Piece { shared, global, inside } in pieces {
-            let bits = if inside > 0 { self.touch(actor, global, inside, Deed::READ)? } else { 0 };
-            self.touch(actor, Place::shared(shared, rank), Piece::BYTES, Deed::Write(bits))?;
+    fn load_box(&mut self, accessor: &Accessor, chunks: &[BoxChunk], rank: usize) -> Outcome {
+        for &BoxChunk { shared, global, inside } in chunks {
+            let bits = if inside > 0 { self.access(accessor, global, inside, MemoryOp::READ)? } else { 0 };
+            self.access(accessor, Place::shared(shared, rank), BoxChunk::BYTES, MemoryOp::Write(bits))?;
         }
         Ok(())
     }
 
     pub(super) fn tensor_store(&mut self, warp: &Warp, copy: &TensorCopy) -> Outcome {
         for lane in warp.lanes.iter() {
-            let pieces = self.pieces(warp, lane, copy, true)?;
-            let reader = self.actor(warp, lane, Queue::Stores);
+            let chunks = self.chunks(warp, lane, copy, true)?;
+            let reader = self.accessor(warp, lane, Queue::Stores);
             // A kernel can wait for a store to have read its box, but not for it to have written it.
-            let writer = Actor { stamp: Stamp::NEVER, ..reader };
-            for &Piece { shared, global, inside } in pieces.iter().filter(|piece| piece.inside > 0) {
+            let writer = Accessor { stamp: Stamp::NEVER, ..reader };
+            for &BoxChunk { shared, global, inside } in chunks.iter().filter(|chunk| chunk.inside > 0) {
                 let (source, used) = (Place::shared(shared, warp.rank), Chunk::span(0, inside));
-                let bits = self.touch(&reader, source, Piece::BYTES, Deed::Read(used))?;
-                // The hardware clips a row only to whole pieces.
-                self.touch(&writer, global, Piece::BYTES, Deed::Write(bits))?;
+                let bits = self.access(&reader, source, BoxChunk::BYTES, MemoryOp::Read(used))?;
+                // The hardware clips a row only to whole chunks of 16 bytes.
+                self.access(&writer, global, BoxChunk::BYTES, MemoryOp::Write(bits))?;
             }
-            self.count_box(warp, &pieces, 1);
+            self.count_box(warp, &chunks, 1);
         }
         Ok(())
     }
@@ -114,19 +114,26 @@ impl Cluster<'_> {
         for lane in lanes.iter() {
             let (place, barrier) =
                 (place(lane), Place::new(Space::Cluster, warp.get(barrier, lane), warp.rank));
-            self.transact(warp, lane, barrier, bytes.into(), |this, actor| {
-                if barrier.home != place.home {
+            self.transact(warp, lane, barrier, bytes.into(), |this, accessor| {
+                if barrier.region != place.region {
                     let message = "the barrier lies in another block than the bytes";
-                    return Err(this.fail(Fault::Undefined, actor.site.at(place), message));
+                    return Err(this.fail(Fault::Undefined, accessor.site.at(place), message));
                 }
-                this.touch_aligned(&actor, place, bytes, Deed::Write(warp.words(words, lane))).map(drop)
+                this.access_aligned(&accessor, place, bytes, MemoryOp::Write(warp.words(words, lane)))
+                    .map(drop)
             })?;
         }
         Ok(())
     }
 
-    /// Cuts up the box that a lane asks for, and refuses what the hardware faults on.
-    fn pieces(&mut self, warp: &Warp, lane: usize, copy: &TensorCopy, is_store: bool) -> Outcome<Vec<Piece>> {
+    /// Cuts the box that `lane` asks for into chunks, and refuses what the hardware faults on.
+    fn chunks(
+        &mut self,
+        warp: &Warp,
+        lane: usize,
+        copy: &TensorCopy,
+        is_store: bool,
+    ) -> Outcome<Vec<BoxChunk>> {
         let Argument::TensorMap(map) = &self.grid.launch.arguments[copy.map] else {
             return Err(self.fail(Fault::Undefined, warp, "the parameter is not bound to a tensor map"));
         };
@@ -143,25 +150,25 @@ impl Cluster<'_> {
             let message = format!("a stored box cannot start at {origin:?}");
             return Err(self.fail(Fault::OutOfBounds, warp, message));
         }
-        let piece = |offset: u32| {
+        let chunk = |offset: u32| {
             let (distance, inside) = in_tensor(map, &origin, offset);
-            Piece {
+            BoxChunk {
                 shared: map.swizzle.apply((shared as u32).wrapping_add(offset)).into(),
                 global: Place::global(self.grid.bits[copy.map].wrapping_add(distance)),
                 inside,
             }
         };
-        Ok((0..map.box_bytes()).step_by(CHUNK as usize).map(piece).collect())
+        Ok((0..map.box_bytes()).step_by(CHUNK as usize).map(chunk).collect())
     }
 
-    fn count_box(&mut self, warp: &Warp, pieces: &[Piece], blocks: u32) {
-        self.count_shared(warp, pieces.len() as u64 * CHUNK * u64::from(blocks));
-        let inside = pieces.iter().filter(|piece| piece.inside > 0);
-        self.count_global(warp, inside.map(|piece| (piece.global, piece.inside)));
+    fn count_box(&mut self, warp: &Warp, chunks: &[BoxChunk], blocks: u32) {
+        self.count_shared(warp, chunks.len() as u64 * CHUNK * u64::from(blocks));
+        let inside = chunks.iter().filter(|chunk| chunk.inside > 0);
+        self.count_global(warp, inside.map(|chunk| (chunk.global, chunk.inside)));
     }
 }
 
-/// For the piece at an offset in the box at `origin`: its distance from the tensor's base, which wraps, and how many
+/// For the chunk at an offset in the box at `origin`: its distance from the tensor's base, which wraps, and how many
 /// of its bytes lie within the tensor.
 fn in_tensor(map: &TensorMap, origin: &[i64], offset: u32) -> (u64, u32) {
     let (element, row_bytes) = (i64::from(map.element_bytes), map.box_sizes[0] * map.element_bytes);

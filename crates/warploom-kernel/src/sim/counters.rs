@@ -6,7 +6,7 @@ use std::panic::Location;
 use super::cluster::Cluster;
 use super::code::{Code, Step};
 use super::describe::operation_name;
-use super::place::{Home, Place};
+use super::place::{Place, RegionId};
 use super::warp::{Lanes, Warp};
 use crate::Isa;
 use crate::ir::Op;
@@ -90,7 +90,7 @@ impl Cluster<'_> {
         place: impl Fn(usize) -> Place,
     ) {
         let Some(Counters(steps)) = self.counters.as_mut().filter(|_| !lanes.is_empty()) else { return };
-        if let Home::Global(_) = place(lanes.first()).home {
+        if let RegionId::Global(_) = place(lanes.first()).region {
             return self.count_global(warp, lanes.iter().map(|lane| (place(lane), bytes)));
         }
         let offsets: Vec<_> =
@@ -116,7 +116,7 @@ impl Cluster<'_> {
         let (traffic, mut sectors) = (&mut steps[warp.step], Vec::new());
         for (place, bytes) in pieces {
             traffic.global_bytes += u64::from(bytes);
-            sectors.push((place.home, place.offset.div_euclid(SECTOR)));
+            sectors.push((place.region, place.offset.div_euclid(SECTOR)));
         }
         sectors.sort_unstable();
         sectors.dedup();
@@ -138,8 +138,9 @@ fn bank_conflicts(mut offsets: Vec<Option<i64>>, bytes: u32, is_load: bool, isa:
                 (banks, group) = (2 * banks, 2 * group);
             }
             if words == 4 && generation.is_some_and(|generation| generation <= Generation::Cdna4) {
-                let lane = |turn: usize| turn / 32 * 32 + CDNA_QUADS[turn / 4 % 8] * 4 + turn % 4;
-                offsets = (0..offsets.len()).map(|turn| offsets[lane(turn)]).collect();
+                let lane =
+                    |position: usize| position / 32 * 32 + CDNA_QUADS[position / 4 % 8] * 4 + position % 4;
+                offsets = (0..offsets.len()).map(|position| offsets[lane(position)]).collect();
             }
         }
         _ if pairs_up(&offsets, 1) || pairs_up(&offsets, 2) => together = 2,

@@ -1,7 +1,7 @@
 //! Putting a cluster's state into the words of a finding.
 
 use super::cluster::Cluster;
-use super::place::{Home, Place};
+use super::place::{Place, RegionId};
 use super::report::{Event, Fault, Finding, Outcome, Stopped};
 use super::warp::{Site, Warp};
 use crate::ir::{FragmentId, FragmentType, Op};
@@ -111,9 +111,11 @@ impl Cluster<'_> {
 
     #[cold]
     pub(super) fn out_of_bounds(&mut self, site: Site, place: Place, bytes: u32) -> Stopped {
-        let extent = match place.home {
-            Home::Global(window) => self.memory.region(window).map(|region| (region.bytes, "allocation")),
-            Home::Shared(rank) => self.blocks.get(rank).map(|block| (block.shared.bytes, "shared memory")),
+        let extent = match place.region {
+            RegionId::Global(window) => self.memory.region(window).map(|region| (region.bytes, "allocation")),
+            RegionId::Shared(rank) => {
+                self.blocks.get(rank).map(|block| (block.shared.bytes, "shared memory"))
+            }
         };
         let message = match extent {
             Some((size, what)) => {
@@ -141,13 +143,13 @@ impl Cluster<'_> {
     fn wait_event(&mut self, warp: &Warp) -> Event {
         let (mut witness, lane) = (Witness::from(warp), warp.lanes.first());
         let block = &self.blocks[warp.rank];
-        let gate = |id: usize| {
-            let gate = &block.gates[id];
-            format!("{} of {} threads have come", gate.arrivals.len() * warp.size, gate.needed)
+        let barrier = |id: usize| {
+            let barrier = &block.barriers[id];
+            format!("{} of {} threads have come", barrier.arrivals.len() * warp.size, barrier.needed)
         };
         let reason = match warp.instruction().op {
-            Op::BlockBarrier => gate(0),
-            Op::NamedBarrier { id, .. } => gate(warp.get(id, lane) as usize),
+            Op::BlockBarrier => barrier(0),
+            Op::NamedBarrier { id, .. } => barrier(warp.get(id, lane) as usize),
             Op::ClusterWait => format!("{} warps have not arrived", self.stragglers(warp)),
             Op::RegisterBudget { registers, .. } => {
                 let (had, spare) = (self.warps[warp.index].budget, block.spare_registers);
@@ -157,7 +159,7 @@ impl Cluster<'_> {
             Op::WaitBarrier { barrier, .. } => {
                 let place = Place::shared(warp.get(barrier, lane), warp.rank);
                 witness.place = Some(place);
-                self.barrier_at(place).map_or_else(String::new, |index| self.barriers[index].shortfall())
+                self.barrier_at(place).map_or_else(String::new, |index| self.mbarriers[index].shortfall())
             }
             _ => return self.event(witness),
         };
@@ -204,20 +206,20 @@ impl Cluster<'_> {
 
     /// What that block of the grid calls the buffer at a place, and the offset at which the buffer starts.
     fn buffer(&self, place: Place, block: u32) -> (String, i64) {
-        let Home::Shared(rank) = place.home else { return self.global_buffer(place) };
+        let RegionId::Shared(rank) = place.region else { return self.global_buffer(place) };
         let ((name, start), owner) = (self.shared_buffer(place.offset), self.first_block + rank as u32);
         (if owner == block { name } else { format!("block {owner}'s {name}") }, start)
     }
 
     /// Several bound buffers may lie in one allocation. This takes the nearest that starts at or before the place.
-    fn global_buffer(&self, Place { home, offset }: Place) -> (String, i64) {
+    fn global_buffer(&self, Place { region, offset }: Place) -> (String, i64) {
         let setup = self.grid.setup;
         let starts = setup.buffers.iter().map(|&address| Place::global(address)).enumerate();
         let nearest = starts
-            .filter(|(_, start)| start.home == home)
+            .filter(|(_, start)| start.region == region)
             .min_by_key(|(_, start)| (start.offset > offset, start.offset.abs_diff(offset)));
         let Some((index, start)) = nearest else {
-            return (if home == self.grid.scratch { "scratch" } else { "global memory" }.into(), 0);
+            return (if region == self.grid.scratch { "scratch" } else { "global memory" }.into(), 0);
         };
         (setup.names.get(index).map_or_else(|| format!("buffer {index}"), ToString::to_string), start.offset)
     }

@@ -29,14 +29,16 @@ impl<'a> Cluster<'a> {
             Action::Flip { exit } => {
                 warp.lanes = narrow(entered[entered.len() - 1].without(warp.lanes), exit)
             }
-            Action::Start { index, start } => map(warp.row(index), [warp.row(start)], |[start]| start),
+            Action::Start { index, start } => {
+                map(warp.register_of(index), [warp.register_of(start)], |[start]| start)
+            }
             Action::KeepBelow { index, end, exit } => {
-                let (index, end) = (warp.row(index), warp.row(end));
+                let (index, end) = (warp.register_of(index), warp.register_of(end));
                 warp.lanes = narrow(warp.lanes.filter(|lane| index[lane] < end[lane]), exit);
             }
             Action::Advance { index, step } => {
-                let index = warp.row(index);
-                map(index, [index, warp.row(step)], |[index, step]| index.wrapping_add(step));
+                let index = warp.register_of(index);
+                map(index, [index, warp.register_of(step)], |[index, step]| index.wrapping_add(step));
                 if warp.lanes.iter().any(|lane| index[lane].get() > u32::MAX.into()) {
                     return Err(self.fail(Fault::Undefined, &*warp, "a loop's index passes 2^32"));
                 }
@@ -155,7 +157,7 @@ impl<'a> Cluster<'a> {
             Expr::Special(Special::Blocks) => uniform(self.grid.launch.blocks.into()),
             Expr::Special(Special::SharedBase) => uniform(SHARED_BASE.into()),
             Expr::InBlock(address, rank) => {
-                let rows = [warp.row(address), warp.row(rank)];
+                let rows = [warp.register_of(address), warp.register_of(rank)];
                 map(warp.result(0), rows, |[address, rank]| place::in_block(address, rank));
             }
             _ => warp.compute(expr),
@@ -179,7 +181,7 @@ impl<'a> Cluster<'a> {
 
     #[inline]
     fn set(&mut self, warp: &Warp, variable: VariableId, value: ValueId) {
-        warp.assign(warp.register(variable.index()), warp.row(value));
+        warp.assign(warp.register(variable.index()), warp.register_of(value));
         let assigned = &mut self.warps[warp.index].assigned[variable.index()];
         *assigned = assigned.union(warp.lanes);
     }
@@ -187,7 +189,7 @@ impl<'a> Cluster<'a> {
     fn shuffle(&mut self, warp: &Warp, value: ValueId, source: ValueId) -> Outcome {
         for lane in warp.lanes.iter() {
             let source = warp.get(source, lane);
-            let Some(cell) = warp.row(value).get(source as usize) else {
+            let Some(cell) = warp.register_of(value).get(source as usize) else {
                 let message = format!("lane {lane} reads lane {source} of a warp of {}", warp.size);
                 return Err(self.fail(Fault::Undefined, warp, message));
             };

@@ -2,13 +2,13 @@
 
 use warploom_core::{DType, Scalar, element};
 
-use super::access::Deed;
+use super::access::MemoryOp;
 use super::cluster::Cluster;
 use super::memory::CHUNK;
 use super::order::Queue;
 use super::place::Place;
 use super::report::{Fault, Outcome};
-use super::warp::{Row, Warp, map};
+use super::warp::{Register, Warp, map};
 use crate::ir::{FragmentAccess, FragmentId, FragmentType, ValueId, eval};
 use crate::{Atom, Major, Role, Space, Type};
 
@@ -62,7 +62,7 @@ impl Rows {
         }
     }
 
-    /// The reverse of [`Self::unpack`].
+    /// The bits of `run`, where `get` gives an element by its index in the operand.
     #[inline]
     fn pack(self, run: Run, get: impl Fn(usize) -> u64) -> u128 {
         self.indices(run)
@@ -99,12 +99,12 @@ fn to_element(dtype: DType, ty: Type, bits: u64) -> u64 {
 
 impl<'a> Warp<'a> {
     /// A fragment's slots, each for all lanes. They hold the bits of its elements as memory would.
-    pub(super) fn fragment(&self, fragment: FragmentId) -> &'a Row {
+    pub(super) fn fragment(&self, fragment: FragmentId) -> &'a Register {
         let registers = &self.code.fragments[fragment.index()];
         &self.file[registers.start * self.size..registers.end * self.size]
     }
 
-    pub(super) fn slot(&self, fragment: FragmentId, slot: u32) -> &'a Row {
+    pub(super) fn slot(&self, fragment: FragmentId, slot: u32) -> &'a Register {
         self.register(self.code.fragments[fragment.index()].start + slot as usize)
     }
 
@@ -156,20 +156,20 @@ impl Cluster<'_> {
     pub(super) fn set_element(&mut self, warp: &Warp, fragment: FragmentId, index: ValueId, value: ValueId) {
         let FragmentType { atom, role } = warp.fragment_type(fragment);
         let (dtype, slot) = (atom.dtype(*role), warp.slot(fragment, warp.get(index, 0) as u32));
-        map(slot, [warp.row(value)], |[bits]| to_element(dtype, Type::holding(dtype), bits));
+        map(slot, [warp.register_of(value)], |[bits]| to_element(dtype, Type::holding(dtype), bits));
         self.mark_set(warp, fragment);
     }
 
     pub(super) fn set_slot(&mut self, warp: &Warp, fragment: FragmentId, slot: u32, value: ValueId) {
-        warp.assign(warp.slot(fragment, slot), warp.row(value));
+        warp.assign(warp.slot(fragment, slot), warp.register_of(value));
         self.mark_set(warp, fragment);
     }
 
     pub(super) fn load_fragment(&mut self, warp: &Warp, access: &FragmentAccess) -> Outcome {
         let ((rows, place), cells) = (self.request_fragment(warp, access)?, warp.fragment(access.fragment));
         for (index, run) in rows.runs().enumerate() {
-            let actor = self.reader(warp, index % warp.size, access.space);
-            let bits = self.touch_aligned(&actor, place(run), rows.run_bytes, Deed::READ)?;
+            let accessor = self.reader(warp, index % warp.size, access.space);
+            let bits = self.access_aligned(&accessor, place(run), rows.run_bytes, MemoryOp::READ)?;
             rows.unpack(run, bits, &mut |index, element| cells[index].set(element));
         }
         self.mark_set(warp, access.fragment);
@@ -181,9 +181,9 @@ impl Cluster<'_> {
         let ((rows, place), cells) = (self.request_fragment(warp, access)?, warp.fragment(access.fragment));
         for (index, run) in rows.runs().enumerate() {
             // Nobody knows which lane moves which element, so a store is given other lanes than a load.
-            let actor = self.actor(warp, (index + 1) % warp.size, Queue::Own);
+            let accessor = self.accessor(warp, (index + 1) % warp.size, Queue::Own);
             let bits = rows.pack(run, |index| cells[index].get());
-            self.touch_aligned(&actor, place(run), rows.run_bytes, Deed::Write(bits))?;
+            self.access_aligned(&accessor, place(run), rows.run_bytes, MemoryOp::Write(bits))?;
         }
         Ok(())
     }

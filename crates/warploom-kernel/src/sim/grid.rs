@@ -8,7 +8,7 @@ use super::Setup;
 use super::code::Code;
 use super::headroom::Headroom;
 use super::memory::Memory;
-use super::place::{Home, Place};
+use super::place::{Place, RegionId};
 use crate::{Address, Argument, Buffer, Launch, Target, TensorMap};
 
 /// What all clusters of a launch have in common.
@@ -19,11 +19,11 @@ pub(super) struct Grid<'a> {
     pub setup: &'a Setup<'a>,
     /// The bits of each argument. Those of a tensor map are its base's address.
     pub bits: Vec<u64>,
-    pub scratch: Home,
+    pub scratch: RegionId,
     /// Where [`Launch::constant_buffers`] lie.
-    pub constant_buffers: Vec<Home>,
+    pub constant_buffers: Vec<RegionId>,
     /// Where [`Launch::written_once`] lie.
-    pub written_once: Vec<Home>,
+    pub written_once: Vec<RegionId>,
     pub is_dependent: bool,
     /// The registers of each warp of a cluster. Clusters take turns with them, so constants are set only once.
     pub files: Vec<Vec<Cell<u64>>>,
@@ -39,7 +39,8 @@ impl<'a> Grid<'a> {
     ) -> Result<Self> {
         let (kernel, code) = (&*launch.kernel, Code::new(&launch.kernel));
         let bits = launch.arguments.iter().map(|argument| bind(argument, setup, scratch));
-        let home = |&buffer: &Buffer| base(buffer, setup, scratch).ok().map(|base| Place::global(base).home);
+        let region =
+            |&buffer: &Buffer| base(buffer, setup, scratch).ok().map(|base| Place::global(base).region);
         let warps = launch.cluster * kernel.threads / kernel.warp_size;
         let file = code.register_file();
         headroom.take(u64::from(warps) * size_of_val(&*file) as u64)?;
@@ -48,9 +49,9 @@ impl<'a> Grid<'a> {
             target,
             setup,
             bits: bits.collect::<Result<_>>()?,
-            scratch: Place::global(scratch).home,
-            constant_buffers: launch.constant_buffers.iter().filter_map(home).collect(),
-            written_once: launch.written_once.iter().filter_map(home).collect(),
+            scratch: Place::global(scratch).region,
+            constant_buffers: launch.constant_buffers.iter().filter_map(region).collect(),
+            written_once: launch.written_once.iter().filter_map(region).collect(),
             is_dependent: kernel.is_dependent(),
             files: vec![file; warps as usize],
             code,

@@ -2,12 +2,12 @@
 
 use std::cmp::Reverse;
 
-use super::order::{Clock, Knowledge, Stamp};
+use super::order::{Clock, Stamp, ThreadClock};
 use super::warp::Site;
 
 /// What an access does.
 #[derive(Clone, Copy, PartialEq, Eq)]
-pub(super) enum Effect {
+pub(super) enum AccessKind {
     Read,
     Write,
     Atomic,
@@ -20,7 +20,7 @@ pub(super) struct Record {
     pub stamp: Stamp,
     /// A bit for each byte of the chunk.
     pub bytes: u16,
-    pub effect: Effect,
+    pub kind: AccessKind,
     /// Whether it reaches shared memory through the asynchronous proxy, as tensor copies and descriptors do.
     pub by_proxy: bool,
 }
@@ -60,13 +60,14 @@ impl History {
         self.records.clear();
     }
 
-    /// Adds an access by a thread that knows so much, in a cluster that has `acquired` those signals.
+    /// Adds the access `new`, by a thread at `thread_clock` in a cluster that has `acquired` those signals. It gives an
+    /// earlier access of this `launch` that conflicts with it, if there is one.
     #[inline]
     pub(super) fn add(
         &mut self,
         launch: u32,
         new: Record,
-        knowledge: &Knowledge,
+        thread_clock: &ThreadClock,
         acquired: &[Acquired],
     ) -> Option<Conflict> {
         if self.launch != launch {
@@ -74,21 +75,21 @@ impl History {
             self.clear();
         }
         let rivals =
-            if new.effect == Effect::Read { &self.records[..self.writes as usize] } else { &self.records };
+            if new.kind == AccessKind::Read { &self.records[..self.writes as usize] } else { &self.records };
         let is_handed_over = |old: &Record| {
             let orders = |it: &Acquired| {
                 it.first_block == old.site.first_block
                     && it.released.knows(old.stamp)
-                    && knowledge.knows(it.at)
+                    && thread_clock.knows(it.at)
             };
-            new.effect == Effect::Read && new.stamp != Stamp::NEVER && acquired.iter().any(orders)
+            new.kind == AccessKind::Read && new.stamp != Stamp::NEVER && acquired.iter().any(orders)
         };
         let conflict =
-            rivals.iter().find_map(|old| conflict(old, &new, knowledge).filter(|_| !is_handed_over(old)));
-        match new.effect {
-            Effect::Read => self.add_read(new),
-            Effect::Write => self.add_write(new),
-            Effect::Atomic => self.add_atomic(new),
+            rivals.iter().find_map(|old| conflict(old, &new, thread_clock).filter(|_| !is_handed_over(old)));
+        match new.kind {
+            AccessKind::Read => self.add_read(new),
+            AccessKind::Write => self.add_write(new),
+            AccessKind::Atomic => self.add_atomic(new),
         }
         conflict
     }
@@ -150,7 +151,7 @@ impl History {
 
     /// Atomics do not order each other, so one replaces only its own agent's.
     fn add_atomic(&mut self, new: Record) {
-        let is_alike = |old: &Record| (old.effect, old.bytes) == (new.effect, new.bytes);
+        let is_alike = |old: &Record| (old.kind, old.bytes) == (new.kind, new.bytes);
         if !self.records.iter().any(|old| is_alike(old) && is_out_of_reach(old, &new)) {
             self.records.retain(|old| !is_alike(old) || old.stamp.agent != new.stamp.agent);
             self.insert_write(new);
@@ -159,26 +160,27 @@ impl History {
 
     fn insert_write(&mut self, new: Record) {
         self.records.insert(0, new);
-        self.writes = self.records.partition_point(|record| record.effect != Effect::Read) as u32;
+        self.writes = self.records.partition_point(|record| record.kind != AccessKind::Read) as u32;
     }
 }
 
-/// Whether no write from the new access on can be ordered after the old one. Signals order only another cluster's reads.
+/// Whether no write from the new access on can be ordered after the old one. Signals order only another cluster's
+/// reads.
 #[inline]
 fn is_out_of_reach(old: &Record, new: &Record) -> bool {
     old.site.first_block != new.site.first_block || old.stamp == Stamp::NEVER
 }
 
 #[inline]
-fn conflict(old: &Record, new: &Record, knowledge: &Knowledge) -> Option<Conflict> {
-    if old.bytes & new.bytes == 0 || (old.effect == Effect::Atomic && new.effect == Effect::Atomic) {
+fn conflict(old: &Record, new: &Record, thread_clock: &ThreadClock) -> Option<Conflict> {
+    if old.bytes & new.bytes == 0 || (old.kind == AccessKind::Atomic && new.kind == AccessKind::Atomic) {
         return None;
     }
     // A read-only load may be served by a cache that no write reaches, or be hoisted above any barrier.
-    let is_read_only = new.effect == Effect::Read && new.stamp == Stamp::NEVER;
-    let is_ordered = !is_read_only && !is_out_of_reach(old, new) && knowledge.knows(old.stamp);
+    let is_read_only = new.kind == AccessKind::Read && new.stamp == Stamp::NEVER;
+    let is_ordered = !is_read_only && !is_out_of_reach(old, new) && thread_clock.knows(old.stamp);
     // Reads need the fence too: on an H100 an arrival can overtake them, and let a tensor load spoil their data.
     let crosses_proxies = new.by_proxy && !old.by_proxy;
-    let is_safe = is_ordered && (!crosses_proxies || knowledge.knows_fenced(old.stamp));
+    let is_safe = is_ordered && (!crosses_proxies || thread_clock.knows_fenced(old.stamp));
     (!is_safe).then_some(Conflict { earlier: *old, lacks_only_fence: is_ordered })
 }

@@ -1,10 +1,10 @@
 //! Mbarriers, which count arrivals and bytes, phase after phase.
 
-use super::access::{Actor, Deed};
+use super::access::{Accessor, MemoryOp};
 use super::cluster::{Cluster, Flow};
-use super::history::Effect;
+use super::history::AccessKind;
 use super::order::{self, Agent, Clock, Queue, Stamp};
-use super::place::{Home, Place};
+use super::place::{Place, RegionId};
 use super::report::{Fault, Outcome};
 use super::warp::{Lanes, Site, Warp};
 use crate::ir::{Op, ValueId};
@@ -17,22 +17,23 @@ const TAG: u128 = 0x7FF9_BA22;
 const MOST_BARRIERS: usize = 1 << 13;
 
 pub(super) struct Mbarrier {
-    /// Its epochs are: initialised, published by a fence, and then the end of each phase.
+    /// The barrier's index in vector clocks. Its epochs are: initialised, published by a fence, and then the end of
+    /// each phase.
     agent: Agent,
     place: Place,
-    /// Who initialised it.
-    maker: Site,
+    /// The thread that initialised it.
+    initialiser: Site,
     /// The arrivals that each phase needs.
     arrivals: u32,
-    /// Those that the current phase still needs.
+    /// The arrivals that the current phase still needs.
     pending: u32,
-    /// The bytes that it expects, less those that have come.
-    balance: i64,
+    /// The transaction count: the bytes that the current phase expects, less those that have come.
+    pending_bytes: i64,
     /// The number of the current phase.
     phase: u32,
     /// What all arrivals have released.
     gathered: Clock,
-    /// What those of the phases that have ended have.
+    /// What the arrivals of the phases that have ended have released.
     released: Clock,
     /// The latest phase that counts a store by a thread of another block, and that thread.
     remote_store: Option<(u32, Site)>,
@@ -67,7 +68,7 @@ impl Mbarrier {
 
     /// What keeps the current phase from ending, for people.
     pub(super) fn shortfall(&self) -> String {
-        format!("phase {} lacks {} arrivals and {} bytes", self.phase, self.pending, self.balance)
+        format!("phase {} lacks {} arrivals and {} bytes", self.phase, self.pending, self.pending_bytes)
     }
 
     /// Starts the next phase. Its parity is the one that the waits of the last were waiting to see change, so this
@@ -83,15 +84,16 @@ impl Mbarrier {
 
 impl Cluster<'_> {
     pub(super) fn init_barrier(&mut self, warp: &Warp, address: ValueId, arrivals: ValueId) -> Outcome {
-        if self.barriers.len() >= MOST_BARRIERS {
+        if self.mbarriers.len() >= MOST_BARRIERS {
             let message =
                 format!("a cluster ran past the limit of {MOST_BARRIERS} initialisations of barriers");
             return Err(self.fail(Fault::StepLimit, warp, message));
         }
         for lane in warp.lanes.iter() {
             let place = Place::shared(warp.get(address, lane), warp.rank);
-            let (actor, bits) = (self.actor(warp, lane, Queue::Own), TAG << 32 | self.barriers.len() as u128);
-            self.touch_aligned(&actor, place, Barrier::BYTES, Deed::Write(bits))?;
+            let (accessor, bits) =
+                (self.accessor(warp, lane, Queue::Own), TAG << 32 | self.mbarriers.len() as u128);
+            self.access_aligned(&accessor, place, Barrier::BYTES, MemoryOp::Write(bits))?;
             let arrivals = warp.get(arrivals, lane);
             if !Barrier::ARRIVALS.contains(&arrivals) {
                 let message = format!("a barrier cannot count {arrivals} arrivals");
@@ -100,10 +102,10 @@ impl Cluster<'_> {
             let barrier = Mbarrier {
                 agent: self.agents.fresh(),
                 place,
-                maker: actor.site,
+                initialiser: accessor.site,
                 arrivals: arrivals as u32,
                 pending: arrivals as u32,
-                balance: 0,
+                pending_bytes: 0,
                 phase: 0,
                 gathered: Clock::default(),
                 released: Clock::default(),
@@ -111,16 +113,16 @@ impl Cluster<'_> {
                 waits: Vec::new(),
             };
             self.threads[warp.thread(lane)].learn(barrier.initialised());
-            self.barriers.push(barrier);
+            self.mbarriers.push(barrier);
         }
         Ok(())
     }
 
     pub(super) fn fence_barrier_init(&mut self, warp: &Warp) {
-        for barrier in &self.barriers {
-            let maker = barrier.maker.thread();
-            if maker / warp.size == warp.index && warp.lanes.has(maker % warp.size) {
-                self.threads[maker].learn(barrier.published());
+        for barrier in &self.mbarriers {
+            let initialiser = barrier.initialiser.thread();
+            if initialiser / warp.size == warp.index && warp.lanes.has(initialiser % warp.size) {
+                self.threads[initialiser].learn(barrier.published());
             }
         }
     }
@@ -136,51 +138,55 @@ impl Cluster<'_> {
         for lane in warp.lanes.iter() {
             let place = Place::new(space, warp.get(address, lane), warp.rank);
             let index = self.find_barrier(warp.site(lane), place)?;
-            let actor = self.actor(warp, lane, Queue::Own);
-            self.note_use(&actor, place);
-            match place.home {
-                // Its phase is not checked: another block may have learnt it from a copy's bytes, which release nothing.
-                Home::Shared(rank) if rank != warp.rank => self.visit(&actor, place, rank)?,
-                _ => self.check_phase(index, actor.site)?,
+            let accessor = self.accessor(warp, lane, Queue::Own);
+            self.note_use(&accessor, place);
+            match place.region {
+                // Its phase is not checked: another block may have learnt it from a copy's bytes, which release
+                // nothing.
+                RegionId::Shared(rank) if rank != warp.rank => self.note_outliving(&accessor, place, rank)?,
+                _ => self.check_phase(index, accessor.site)?,
             }
-            let barrier = &mut self.barriers[index];
+            let barrier = &mut self.mbarriers[index];
             if barrier.pending == 0 {
                 let message =
-                    format!("a phase with all its arrivals still expects {} bytes", barrier.balance);
-                return Err(self.fail(Fault::TransactionCount, actor.site.at(place), message));
+                    format!("a phase with all its arrivals still expects {} bytes", barrier.pending_bytes);
+                return Err(self.fail(Fault::TransactionCount, accessor.site.at(place), message));
             }
             barrier.pending -= 1;
-            barrier.balance += bytes.map_or(0, |bytes| warp.get(bytes, lane) as i64);
+            barrier.pending_bytes += bytes.map_or(0, |bytes| warp.get(bytes, lane) as i64);
             order::release([&mut self.threads[warp.thread(lane)]].into_iter(), &mut barrier.gathered);
-            self.end_phase_if_complete(index, actor.site)?;
+            self.end_phase_if_complete(index, accessor.site)?;
         }
         Ok(())
     }
 
-    /// Runs an asynchronous write that counts `bytes` bytes off a barrier, and so is complete when that phase ends.
+    /// Runs an asynchronous `write` whose `bytes` complete on the barrier at `place`. It is done when that phase ends.
     pub(super) fn transact(
         &mut self,
         warp: &Warp,
         lane: usize,
         place: Place,
         bytes: u64,
-        write: impl FnOnce(&mut Self, Actor) -> Outcome,
+        write: impl FnOnce(&mut Self, Accessor) -> Outcome,
     ) -> Outcome {
         let site = warp.site(lane);
         let index = self.find_barrier(site, place)?;
-        let barrier = &self.barriers[index];
-        let actor = Actor { is_queued: true, ..Actor::new(warp, lane, barrier.end_of(barrier.phase)) };
+        let barrier = &self.mbarriers[index];
+        let accessor =
+            Accessor { is_queued: true, ..Accessor::new(warp, lane, barrier.end_of(barrier.phase)) };
         if !self.threads[site.thread()].knows(barrier.published()) {
             let message =
                 "no fence lies between a barrier's initialisation and an asynchronous write that signals it";
             self.report_barrier(Fault::MissingFence, index, site, message)?;
         }
         self.check_phase(index, site)?;
-        self.note_use(&actor, place);
-        write(self, actor)?;
-        let barrier = &mut self.barriers[index];
-        barrier.balance -= bytes as i64;
-        if matches!(warp.instruction().op, Op::StoreAsync { .. }) && place.home != Home::Shared(warp.rank) {
+        self.note_use(&accessor, place);
+        write(self, accessor)?;
+        let barrier = &mut self.mbarriers[index];
+        barrier.pending_bytes -= bytes as i64;
+        if matches!(warp.instruction().op, Op::StoreAsync { .. })
+            && place.region != RegionId::Shared(warp.rank)
+        {
             barrier.remote_store = Some((barrier.phase, site));
         }
         self.end_phase_if_complete(index, site)
@@ -201,7 +207,7 @@ impl Cluster<'_> {
             if parity > 1 {
                 return Err(self.fail(Fault::Undefined, warp, format!("{parity} is no parity")));
             }
-            if parity == u64::from(self.barriers[index].phase % 2) {
+            if parity == u64::from(self.mbarriers[index].phase % 2) {
                 return Ok(Flow::Retry);
             }
             match runs.last_mut() {
@@ -211,7 +217,7 @@ impl Cluster<'_> {
         }
         for (index, lanes) in runs {
             if let Mbarrier { remote_store: Some((counted_in, storer)), phase, place, .. } =
-                self.barriers[index]
+                self.mbarriers[index]
                 && counted_in + 1 == phase
                 && !cluster_scope
             {
@@ -226,7 +232,7 @@ impl Cluster<'_> {
 
     fn pass_wait(&mut self, warp: &Warp, index: usize) -> Outcome {
         // Parity cannot tell a phase from the one two before it, unless that is known to be over.
-        if let Some(earlier) = self.barriers[index].end_before(2)
+        if let Some(earlier) = self.mbarriers[index].end_before(2)
             && let Some(lane) =
                 warp.lanes.iter().find(|&lane| !self.threads[warp.thread(lane)].knows(earlier))
         {
@@ -235,12 +241,12 @@ impl Cluster<'_> {
         }
         let mut stamps = Vec::with_capacity(warp.size);
         for lane in warp.lanes.iter() {
-            let actor = self.actor(warp, lane, Queue::Own);
-            self.note_use(&actor, self.barriers[index].place);
-            stamps.push(actor.stamp);
+            let accessor = self.accessor(warp, lane, Queue::Own);
+            self.note_use(&accessor, self.mbarriers[index].place);
+            stamps.push(accessor.stamp);
         }
         let (site, Mbarrier { waits, released, .. }) =
-            (warp.site(warp.lanes.first()), &mut self.barriers[index]);
+            (warp.site(warp.lanes.first()), &mut self.mbarriers[index]);
         waits.retain(|earlier| earlier.site.thread() != site.thread());
         waits.push(Wait { site, stamps });
         order::update(warp.running(&mut self.threads), |clock| clock.join(released));
@@ -248,33 +254,35 @@ impl Cluster<'_> {
     }
 
     pub(super) fn check_transactions_ended(&mut self) -> Outcome {
-        let Some(barrier) = self.barriers.iter().find(|barrier| barrier.balance != 0) else { return Ok(()) };
-        let message = match barrier.balance {
+        let Some(barrier) = self.mbarriers.iter().find(|barrier| barrier.pending_bytes != 0) else {
+            return Ok(());
+        };
+        let message = match barrier.pending_bytes {
             missing @ 1.. => format!("the block ends while a barrier still expects {missing} bytes"),
             excess => format!("a barrier gets {} bytes that no arrival expects", -excess),
         };
-        self.report(Fault::TransactionCount, &[barrier.maker.at(barrier.place)], &message)
+        self.report(Fault::TransactionCount, &[barrier.initialiser.at(barrier.place)], &message)
     }
 
     /// The index of the barrier at a place, if one is there.
     pub(super) fn barrier_at(&mut self, place: Place) -> Option<usize> {
-        let Home::Shared(rank) = place.home else { return None };
+        let RegionId::Shared(rank) = place.region else { return None };
         let shared = &mut *self.blocks.get_mut(rank)?.shared;
         if place.offset % i64::from(Barrier::BYTES) != 0 || !shared.holds(place.offset, Barrier::BYTES.into())
         {
             return None;
         }
         let bits = shared.chunk(place.offset as u64).get(place.in_chunk(), Barrier::BYTES);
-        Some(bits as u32 as usize).filter(|&index| bits >> 32 == TAG && index < self.barriers.len())
+        Some(bits as u32 as usize).filter(|&index| bits >> 32 == TAG && index < self.mbarriers.len())
     }
 
-    /// The same for a thread that uses it, and so must know that it has been initialised.
+    /// The index of the barrier that `user` names at `place`. That use must be ordered after its initialisation.
     fn find_barrier(&mut self, user: Site, place: Place) -> Outcome<usize> {
         let Some(index) = self.barrier_at(place) else {
             let message = "no barrier has been initialised here, or it has been overwritten";
             return Err(self.fail(Fault::Uninitialised, user.at(place), message));
         };
-        if !self.threads[user.thread()].knows(self.barriers[index].initialised()) {
+        if !self.threads[user.thread()].knows(self.mbarriers[index].initialised()) {
             let message = "nothing orders a barrier's use after its initialisation";
             self.report_barrier(Fault::Race, index, user, message)?;
         }
@@ -282,17 +290,17 @@ impl Cluster<'_> {
     }
 
     /// Leaves a read of a barrier's bytes in their history, so that whatever overwrites them must come after it.
-    fn note_use(&mut self, actor: &Actor, place: Place) {
-        let Home::Shared(rank) = place.home else { return };
+    fn note_use(&mut self, accessor: &Accessor, place: Place) {
+        let RegionId::Shared(rank) = place.region else { return };
         let history = &mut self.blocks[rank].shared.chunk(place.offset as u64).history;
-        let record = actor.record(place, Barrier::BYTES, Effect::Read);
+        let record = accessor.record(place, Barrier::BYTES, AccessKind::Read);
         // A fence can publish a barrier without ordering the write of its bytes, so `find_barrier` judges that.
-        history.add(self.memory.launch, record, &self.threads[actor.site.thread()], &[]);
+        history.add(self.memory.launch, record, &self.threads[accessor.site.thread()], &[]);
     }
 
     /// What is meant for a phase must follow the end of the one before.
     fn check_phase(&mut self, index: usize, user: Site) -> Outcome {
-        if self.barriers[index].end_before(1).is_none_or(|end| self.threads[user.thread()].knows(end)) {
+        if self.mbarriers[index].end_before(1).is_none_or(|end| self.threads[user.thread()].knows(end)) {
             return Ok(());
         }
         self.report_barrier(Fault::Race, index, user, "this could be counted in the barrier's previous phase")
@@ -300,9 +308,9 @@ impl Cluster<'_> {
 
     /// Ends the phase if nothing is missing from it.
     fn end_phase_if_complete(&mut self, index: usize, user: Site) -> Outcome {
-        let barrier = &mut self.barriers[index];
+        let barrier = &mut self.mbarriers[index];
         let place = barrier.place;
-        match (barrier.pending, barrier.balance) {
+        match (barrier.pending, barrier.pending_bytes) {
             (0, 0) => barrier.end_phase().map_or(Ok(()), |late| {
                 let message = "a wait could miss its phase, since the next can end without it";
                 self.report(Fault::Race, &[late.at(place), user.at(place)], message)
@@ -316,7 +324,7 @@ impl Cluster<'_> {
     }
 
     fn report_barrier(&mut self, fault: Fault, index: usize, user: Site, message: &str) -> Outcome {
-        let Mbarrier { maker, place, .. } = self.barriers[index];
-        self.report(fault, &[maker.at(place), user.at(place)], message)
+        let Mbarrier { initialiser, place, .. } = self.mbarriers[index];
+        self.report(fault, &[initialiser.at(place), user.at(place)], message)
     }
 }

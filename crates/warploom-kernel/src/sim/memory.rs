@@ -130,27 +130,27 @@ impl Memory {
         Ok(((window as u64) << WINDOW_BITS) + START)
     }
 
-    /// The address of a new allocation that holds those bytes.
+    /// The address of a new allocation that holds `bytes`.
     pub fn allocate_from(&mut self, bytes: &[u8]) -> Result<u64> {
         let address = self.allocate(bytes.len() as u64)?;
         self.write(address, bytes).map(|()| address)
     }
 
-    /// Releases the allocation at that address.
+    /// Releases the allocation at `address`.
     pub fn free(&mut self, address: u64) {
         if let Some(window) = self.windows.get_mut(Self::split(address).0) {
             *window = None;
         }
     }
 
-    /// Makes it a finding for a kernel to write the allocation at that address.
+    /// Makes it a finding for a kernel to write the allocation at `address`.
     pub fn protect(&mut self, address: u64) {
         if let Some(region) = self.region(Self::split(address).0) {
             region.is_protected = true;
         }
     }
 
-    /// Zeroes the allocation at that address.
+    /// Zeroes the allocation at `address`.
     pub fn clear(&mut self, address: u64) {
         if let Some(region) = self.region(Self::split(address).0) {
             region.pages.iter_mut().filter(|page| page.is_some()).for_each(|page| *page = None);
@@ -165,23 +165,23 @@ impl Memory {
 
     /// Copies from the host.
     pub fn write(&mut self, address: u64, bytes: &[u8]) -> Result<()> {
-        self.pieces(address, bytes.len(), |chunk, first, piece| {
+        self.for_each_chunk(address, bytes.len(), |chunk, first, part| {
             let mut data = [0; CHUNK as usize];
-            data[..piece.len()].copy_from_slice(&bytes[piece.clone()]);
-            chunk.set(first, piece.len() as u32, u128::from_le_bytes(data));
+            data[..part.len()].copy_from_slice(&bytes[part.clone()]);
+            chunk.set(first, part.len() as u32, u128::from_le_bytes(data));
         })
     }
 
     /// Copies to the host.
     pub fn read(&mut self, address: u64, bytes: &mut [u8]) -> Result<()> {
-        self.pieces(address, bytes.len(), |chunk, first, piece| {
-            let data = chunk.get(first, piece.len() as u32).to_le_bytes();
-            bytes[piece.clone()].copy_from_slice(&data[..piece.len()]);
+        self.for_each_chunk(address, bytes.len(), |chunk, first, part| {
+            let data = chunk.get(first, part.len() as u32).to_le_bytes();
+            bytes[part.clone()].copy_from_slice(&data[..part.len()]);
         })
     }
 
     /// Visits each chunk of a range, with its first byte in the range and the part of the range that it holds.
-    fn pieces(
+    fn for_each_chunk(
         &mut self,
         address: u64,
         length: usize,

@@ -8,7 +8,7 @@
 //! |---|---|
 //! | `code`, `grid`, `cluster`, `warp`, `execute` | Running a kernel, one step of one warp at a time |
 //! | `transfer`, `copy`, `fragment`, `multiply` | The operations that move data |
-//! | `barrier`, `mbarrier`, `warpgroup`, `signal` | The operations at which threads meet |
+//! | `barrier`, `mbarrier`, `warpgroup`, `signal` | The operations that synchronise threads |
 //! | `access`, `place`, `memory`, `history`, `order` | Memory, and the check of every access to it |
 //! | `describe`, `report`, `counters` | Findings and traffic |
 //! | `headroom` | An error, not an abort, when the host's memory runs out |

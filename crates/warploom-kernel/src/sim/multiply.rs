@@ -2,7 +2,7 @@
 
 use warploom_core::{DType, element};
 
-use super::access::Deed;
+use super::access::MemoryOp;
 use super::cluster::{Cluster, Flow};
 use super::fragment::{Rows, Run, ones};
 use super::order::Queue;
@@ -27,11 +27,11 @@ impl<'a> Cluster<'a> {
         keep: Option<ValueId>,
     ) -> Outcome<Flow> {
         let atom = &warp.fragment_type(accumulator).atom;
-        let Some(group) = self.gather(warp, atom.threads)? else { return Ok(Flow::Park) };
+        let Some(group) = self.converged_warps(warp, atom.threads)? else { return Ok(Flow::Park) };
         let keeps =
             keep.map_or(Ok(1), |keep| self.uniform(&group, keep, "whether to keep the accumulator"))? != 0;
         for member in &group {
-            if atom.completes_later() {
+            if atom.is_asynchronous {
                 self.check_fenced(member, accumulator, a)?;
             }
             self.check_set(member, [a, b], keeps.then_some(accumulator))?;
@@ -61,7 +61,7 @@ impl<'a> Cluster<'a> {
         Ok(self.move_on(warp, group.iter().map(|member| member.index)))
     }
 
-    /// A multiply that completes later needs a fence after all else that has touched its registers.
+    /// An asynchronous multiply needs a fence after all else that has touched its registers.
     fn check_fenced(&mut self, warp: &Warp, accumulator: FragmentId, a: &OperandSource) -> Outcome {
         let state = &self.warps[warp.index];
         let since_fence = state.last_fence..warp.step;
@@ -134,7 +134,8 @@ impl<'a> Cluster<'a> {
         for (member, slot, elements) in slots(group, accumulator, role) {
             // An f64 takes two words. For narrower elements these are the same one.
             let byte = slot * width;
-            let [low, high] = [byte, byte + width - 1].map(|byte| member.row(words[byte as usize / 4]));
+            let [low, high] =
+                [byte, byte + width - 1].map(|byte| member.register_of(words[byte as usize / 4]));
             for (lane, &element) in elements.iter().enumerate() {
                 let bits = (low[lane].get() | high[lane].get() << 32) >> (byte % 4 * 8) & ones(width);
                 match seen[element as usize].replace(bits) {
@@ -151,7 +152,7 @@ impl<'a> Cluster<'a> {
         Ok(())
     }
 
-    /// The same for an operand in shared memory.
+    /// Gives `set` the index and the bits of each element of the operand that `descriptor` finds in shared memory.
     fn read_shared(
         &mut self,
         group: &[Warp],
@@ -160,18 +161,19 @@ impl<'a> Cluster<'a> {
         mut set: impl FnMut(usize, u64),
     ) -> Outcome {
         // The warps share one agent. Each one reads all of the tile, as each must know that it is ready.
-        let agent = self.actor(&group[0], 0, Queue::Multiplies).stamp.agent;
-        let mut actors = Vec::new();
+        let agent = self.accessor(&group[0], 0, Queue::Multiplies).stamp.agent;
+        let mut accessors = Vec::new();
         for member in group {
             member
                 .running(&mut self.threads)
                 .for_each(|thread| _ = thread.stamp(Queue::Multiplies, || agent));
-            actors.push(self.actor(member, 0, Queue::Multiplies));
+            accessors.push(self.accessor(member, 0, Queue::Multiplies));
         }
         for run in rows.runs() {
             let place = Place::shared(locate(descriptor, rows.major, run).into(), group[0].rank);
-            let bits =
-                actors.iter().try_fold(0, |_, actor| self.touch(actor, place, rows.run_bytes, Deed::READ))?;
+            let bits = accessors
+                .iter()
+                .try_fold(0, |_, accessor| self.access(accessor, place, rows.run_bytes, MemoryOp::READ))?;
             rows.unpack(run, bits, &mut set);
         }
         self.count_shared(&group[0], rows.bytes());
@@ -216,8 +218,8 @@ fn decode(dtype: DType, bits: u64) -> f64 {
     }
 }
 
-/// `old` plus the products of f16 factors, added as [`Atom::aligned_bits`](crate::Atom::aligned_bits) says. `None`
-/// if a term is not finite.
+/// `old` plus the products of the f16 `a` and `b`, added as [`Atom::aligned_bits`](crate::Atom::aligned_bits) says.
+/// `None` if a term is not finite.
 fn aligned_sum(old: f64, a: &[f64], b: &[f64], fraction_bits: u32) -> Option<f64> {
     /// The bits of an f64 that an f32 keeps.
     const F32: u64 = !0 << (f64::MANTISSA_DIGITS - f32::MANTISSA_DIGITS);

@@ -1,9 +1,9 @@
 //! Happens-before, by vector clocks.
 //!
 //! Every access is stamped with an *agent* and that agent's epoch. A thread is an agent, whose epoch advances when
-//! it signals others. So are the queues of its asynchronous operations, whose epochs are their groups, and so is a
+//! it signals others. So are the queues of its asynchronous operations, whose epochs are their groups, and so is an
 //! mbarrier, whose epochs are its phases. An access is ordered before whatever a thread does once that
-//! thread's [`Knowledge`] has reached the stamp.
+//! thread's [`ThreadClock`] has reached the stamp.
 
 use std::rc::Rc;
 
@@ -115,12 +115,12 @@ struct QueueState {
 /// All that is ordered before a thread's next operation. What it knows of its own agents is kept apart, so that
 /// the lanes of a warp can share one clock.
 #[derive(Clone)]
-pub(super) struct Knowledge {
+pub(super) struct ThreadClock {
     clock: Rc<Clock>,
     queues: [QueueState; 4],
 }
 
-impl Knowledge {
+impl ThreadClock {
     pub(super) fn new(clock: Rc<Clock>) -> Self {
         let mut queues = [QueueState::default(); 4];
         queues[Queue::Own as usize].progress.seen = 1;
@@ -177,7 +177,7 @@ impl Knowledge {
 }
 
 /// Adds all that the threads know to a clock.
-pub(super) fn release<'a>(threads: impl Iterator<Item = &'a mut Knowledge>, into: &mut Clock) {
+pub(super) fn release<'a>(threads: impl Iterator<Item = &'a mut ThreadClock>, into: &mut Clock) {
     // Neighbours often share a clock, which is then joined only once.
     let mut joined = std::ptr::null();
     for thread in threads {
@@ -195,7 +195,7 @@ pub(super) fn release<'a>(threads: impl Iterator<Item = &'a mut Knowledge>, into
 }
 
 /// Edits the threads' clocks, once for each run of neighbours that share one.
-pub(super) fn update<'a>(threads: impl Iterator<Item = &'a mut Knowledge>, edit: impl Fn(&mut Clock)) {
+pub(super) fn update<'a>(threads: impl Iterator<Item = &'a mut ThreadClock>, edit: impl Fn(&mut Clock)) {
     let mut last: Option<(Rc<Clock>, Rc<Clock>)> = None;
     for thread in threads {
         let (old, new) = last.take().filter(|(old, _)| Rc::ptr_eq(old, &thread.clock)).unwrap_or_else(|| {
@@ -209,12 +209,12 @@ pub(super) fn update<'a>(threads: impl Iterator<Item = &'a mut Knowledge>, edit:
 }
 
 /// Gives the threads a clock into which they have just been released.
-pub(super) fn adopt<'a>(threads: impl Iterator<Item = &'a mut Knowledge>, clock: &Rc<Clock>) {
+pub(super) fn adopt<'a>(threads: impl Iterator<Item = &'a mut ThreadClock>, clock: &Rc<Clock>) {
     threads.for_each(|thread| thread.clock = clock.clone());
 }
 
 /// Puts a proxy fence after all that the threads know.
-pub(super) fn fence<'a>(threads: impl Iterator<Item = &'a mut Knowledge>) {
+pub(super) fn fence<'a>(threads: impl Iterator<Item = &'a mut ThreadClock>) {
     let mut threads: Vec<_> = threads.collect();
     for thread in &mut threads {
         thread.queues.iter_mut().for_each(|queue| queue.progress.fenced = queue.progress.seen);

@@ -13,12 +13,12 @@ const LAST_RANK: u64 = 127;
 /// A byte of memory, or a place outside it.
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub(super) struct Place {
-    pub home: Home,
+    pub region: RegionId,
     pub offset: i64,
 }
 
 #[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
-pub(super) enum Home {
+pub(super) enum RegionId {
     /// The allocation in that window of global memory.
     Global(usize),
     /// The shared memory of the block of that rank.
@@ -41,13 +41,13 @@ impl Place {
     #[inline]
     pub(super) fn global(address: u64) -> Self {
         let (window, offset) = Memory::split(address);
-        Self { home: Home::Global(window), offset }
+        Self { region: RegionId::Global(window), offset }
     }
 
     /// Only the low word counts, since shared addresses wrap.
     #[inline]
     pub(super) fn shared(address: u64, rank: usize) -> Self {
-        Self { home: Home::Shared(rank), offset: i64::from(address as u32) - i64::from(SHARED_BASE) }
+        Self { region: RegionId::Shared(rank), offset: i64::from(address as u32) - i64::from(SHARED_BASE) }
     }
 
     /// Which byte of its chunk it is.

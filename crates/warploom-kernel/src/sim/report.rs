@@ -88,7 +88,7 @@ impl Display for Fault {
 #[derive(Clone, Debug, PartialEq, Eq)]
 #[non_exhaustive]
 pub struct Finding {
-    /// Its kind.
+    /// The kind of fault.
     pub fault: Fault,
     /// The kernel's name.
     pub kernel: String,
@@ -127,7 +127,7 @@ pub struct Event {
     pub buffer: Option<String>,
     /// The byte's distance from the start of the buffer, or of the first one named.
     pub byte: i64,
-    /// The same distance in the operation's own elements: what one thread loads, or one number of a matrix.
+    /// That byte's offset in the operation's own elements: what one thread loads, or one number of a matrix.
     pub element: i64,
     /// The line of Rust that built the operation.
     pub at: &'static Location<'static>,

@@ -1,9 +1,8 @@
 //! Signals, by which a cluster hands what it has written over to a later one.
-//!
-//! Clusters run in order here, as a device starts them. A signal that is not raised by the time of its wait might so never
-//! be, for its block may be waiting for this one's SM.
+//! Clusters run in order here, as a device starts them. A signal that is not yet raised when it is awaited is a
+//! deadlock, since the block that would raise it may be waiting for this one's SM.
 
-use super::access::{Actor, Deed};
+use super::access::{Accessor, MemoryOp};
 use super::cluster::Cluster;
 use super::history::Acquired;
 use super::order::{self, Clock, Queue};
@@ -28,18 +27,19 @@ struct Raised {
 impl Cluster<'_> {
     pub(super) fn signal(&mut self, warp: &Warp, address: ValueId) -> Outcome {
         for lane in warp.lanes.iter() {
-            let (actor, place) = (self.actor(warp, lane, Queue::Own), Place::global(warp.get(address, lane)));
-            self.touch_aligned(&actor, place, 8, Deed::Write(RAISED.into()))?;
+            let (accessor, place) =
+                (self.accessor(warp, lane, Queue::Own), Place::global(warp.get(address, lane)));
+            self.access_aligned(&accessor, place, 8, MemoryOp::Write(RAISED.into()))?;
             let mut released = Clock::default();
             order::release([&mut self.threads[warp.thread(lane)]].into_iter(), &mut released);
-            self.signals.raised.push(Raised { place, site: actor.site, released });
+            self.signals.raised.push(Raised { place, site: accessor.site, released });
         }
         Ok(())
     }
 
     pub(super) fn await_signal(&mut self, warp: &Warp, address: ValueId) -> Outcome {
         let place = Place::global(self.uniform(&[*warp], address, "the signal's address")?);
-        let actor @ Actor { site, stamp, .. } = self.actor(warp, 0, Queue::Own);
+        let accessor @ Accessor { site, stamp, .. } = self.accessor(warp, 0, Queue::Own);
         let is_it = |raised: &Raised| raised.place == place && raised.site.first_block != self.first_block;
         let Some(index) = self.signals.raised.iter().position(is_it) else {
             return Err(self.fail(
@@ -51,7 +51,7 @@ impl Cluster<'_> {
         let Raised { site, released, .. } = self.signals.raised.swap_remove(index);
         self.signals.acquired.push(Acquired { first_block: site.first_block, released, at: stamp });
         self.warp_barrier(warp);
-        self.touch_aligned(&actor, place, 8, Deed::READ).map(drop)
+        self.access_aligned(&accessor, place, 8, MemoryOp::READ).map(drop)
     }
 
     /// Ends this cluster's part. After the last, a signal that is still raised would release a later kernel's wait.

@@ -1,6 +1,6 @@
 //! Loads and stores between registers and memory, which are complete at once.
 
-use super::access::Deed;
+use super::access::MemoryOp;
 use super::cluster::Cluster;
 use super::order::{Queue, Stamp};
 use super::place::Place;
@@ -23,7 +23,7 @@ impl Cluster<'_> {
     ) -> (Lanes, impl Fn(usize) -> Place + use<'w>) {
         let Access { space, address, offset, bytes, mask } = *access;
         let lanes = mask.map_or(warp.lanes, |mask| warp.holding(mask));
-        let (row, rank) = (warp.row(address), warp.rank);
+        let (row, rank) = (warp.register_of(address), warp.rank);
         let place =
             move |lane: usize| Place::new(space, row[lane].get().wrapping_add_signed(offset.into()), rank);
         self.count_request(warp, lanes, bytes, place);
@@ -33,14 +33,14 @@ impl Cluster<'_> {
     pub(super) fn load(&mut self, warp: &Warp, access: &Access) -> Outcome {
         let results = &warp.instruction().results;
         let used_bytes = |word: &ValueId| if warp.code.is_used[word.index()] { 0b1111 } else { 0 };
-        let deed = Deed::Read(results.iter().rev().fold(0, |used, word| used << 4 | used_bytes(word)));
+        let op = MemoryOp::Read(results.iter().rev().fold(0, |used, word| used << 4 | used_bytes(word)));
         let (lanes, place) = self.request(warp, access);
-        let rows = [0, 1, 2, 3].map(|index| results.get(index).map(|&word| warp.row(word)));
+        let rows = [0, 1, 2, 3].map(|index| results.get(index).map(|&word| warp.register_of(word)));
         for lane in warp.lanes.iter() {
             let mut bits = 0;
             if lanes.has(lane) {
-                let actor = self.reader(warp, lane, access.space);
-                bits = self.touch_aligned(&actor, place(lane), access.bytes, deed)?;
+                let accessor = self.reader(warp, lane, access.space);
+                bits = self.access_aligned(&accessor, place(lane), access.bytes, op)?;
             }
             for row in rows.iter().flatten() {
                 row[lane].set((bits as u32).into());
@@ -78,19 +78,20 @@ impl Cluster<'_> {
         bytes: u32,
         words: &[ValueId],
     ) -> Outcome {
-        let mut actor = self.actor(warp, lane, Queue::Own);
-        if self.grid.written_once.contains(&place.home) {
+        let mut accessor = self.accessor(warp, lane, Queue::Own);
+        if self.grid.written_once.contains(&place.region) {
             // Nothing counts as coming after such a store, so any other to its bytes conflicts with it.
-            actor.stamp = Stamp::NEVER;
+            accessor.stamp = Stamp::NEVER;
         }
-        self.touch_aligned(&actor, place, bytes, Deed::Write(warp.words(words, lane))).map(drop)
+        self.access_aligned(&accessor, place, bytes, MemoryOp::Write(warp.words(words, lane))).map(drop)
     }
 
     pub(super) fn atomic_add(&mut self, warp: &Warp, access: &Access, value: ValueId) -> Outcome {
         let (lanes, place) = self.request(warp, access);
         for lane in lanes.iter() {
-            let (actor, deed) = (self.actor(warp, lane, Queue::Own), Deed::Add(warp.get(value, lane) as u32));
-            let held = self.touch_aligned(&actor, place(lane), access.bytes, deed)?;
+            let (accessor, op) =
+                (self.accessor(warp, lane, Queue::Own), MemoryOp::Add(warp.get(value, lane) as u32));
+            let held = self.access_aligned(&accessor, place(lane), access.bytes, op)?;
             warp.result(0)[lane].set(held as u64);
         }
         Ok(())
@@ -115,15 +116,18 @@ impl Cluster<'_> {
         }
         let mut rows = [[[0; 2]; SIDE]; MOST_ROWS];
         for lane in lanes.iter() {
-            let actor = self.actor(warp, lane, Queue::Own);
-            let deed =
-                if warp.code.is_used[results[lane / SIDE].index()] { Deed::READ } else { Deed::Read(0) };
-            let bits = self.touch_aligned(&actor, place(lane), ROW_BYTES, deed)?;
+            let accessor = self.accessor(warp, lane, Queue::Own);
+            let op = if warp.code.is_used[results[lane / SIDE].index()] {
+                MemoryOp::READ
+            } else {
+                MemoryOp::Read(0)
+            };
+            let bits = self.access_aligned(&accessor, place(lane), ROW_BYTES, op)?;
             rows[lane].as_flattened_mut().copy_from_slice(&bits.to_le_bytes());
         }
         for (matrix, &result) in rows.chunks(SIDE).zip(results) {
             let half = |(row, half): (usize, usize)| u64::from(u16::from_le_bytes(matrix[row][half]));
-            for (lane, cell) in warp.row(result).iter().enumerate() {
+            for (lane, cell) in warp.register_of(result).iter().enumerate() {
                 let [low, high] = halves(lane, transposed);
                 cell.set(half(low) | half(high) << 16);
             }
@@ -141,7 +145,7 @@ impl Cluster<'_> {
     ) -> Outcome {
         let mut rows = [0; MOST_ROWS];
         for (matrix, &word) in rows.chunks_mut(SIDE).zip(words) {
-            for (lane, cell) in warp.row(word).iter().enumerate() {
+            for (lane, cell) in warp.register_of(word).iter().enumerate() {
                 for ((row, half), shift) in halves(lane, transposed).into_iter().zip([0, 16]) {
                     matrix[row] |= u128::from((cell.get() >> shift) as u16) << (16 * half);
                 }
@@ -149,8 +153,8 @@ impl Cluster<'_> {
         }
         let (lanes, place) = self.request_rows(warp, address, offset, words.len());
         lanes.iter().try_for_each(|lane| {
-            let actor = self.actor(warp, lane, Queue::Own);
-            self.touch_aligned(&actor, place(lane), ROW_BYTES, Deed::Write(rows[lane])).map(drop)
+            let accessor = self.accessor(warp, lane, Queue::Own);
+            self.access_aligned(&accessor, place(lane), ROW_BYTES, MemoryOp::Write(rows[lane])).map(drop)
         })
     }
 

@@ -3,7 +3,7 @@
 use std::cell::Cell;
 
 use super::code::Code;
-use super::order::Knowledge;
+use super::order::ThreadClock;
 use crate::Type;
 use crate::ir::{Binary, Comparison, Expr, Instruction, ValueId, eval};
 
@@ -86,7 +86,7 @@ impl Site {
 }
 
 /// One register of every lane, as bits extended by zeros.
-pub(super) type Row = [Cell<u64>];
+pub(super) type Register = [Cell<u64>];
 
 /// A warp at one step.
 #[derive(Clone, Copy)]
@@ -97,7 +97,7 @@ pub(super) struct Warp<'a> {
     pub first_block: u32,
     /// The rank of its block in the cluster.
     pub rank: usize,
-    /// Its index in the cluster.
+    /// The warp's index in the cluster.
     pub index: usize,
     pub size: usize,
     pub step: usize,
@@ -111,23 +111,23 @@ impl<'a> Warp<'a> {
     }
 
     #[inline]
-    pub(super) fn register(&self, register: usize) -> &'a Row {
+    pub(super) fn register(&self, register: usize) -> &'a Register {
         &self.file[register * self.size..][..self.size]
     }
 
     #[inline]
-    pub(super) fn row(&self, value: ValueId) -> &'a Row {
+    pub(super) fn register_of(&self, value: ValueId) -> &'a Register {
         self.register(self.code.registers[value.index()] as usize)
     }
 
     #[inline]
     pub(super) fn get(&self, value: ValueId, lane: usize) -> u64 {
-        self.row(value)[lane].get()
+        self.register_of(value)[lane].get()
     }
 
     #[inline]
-    pub(super) fn result(&self, index: usize) -> &'a Row {
-        self.row(self.instruction().results[index])
+    pub(super) fn result(&self, index: usize) -> &'a Register {
+        self.register_of(self.instruction().results[index])
     }
 
     /// A lane's words as one number, the first lowest.
@@ -146,11 +146,11 @@ impl<'a> Warp<'a> {
         Site { first_block: self.first_block, step: self.step as u32, thread: self.thread(lane) as u16 }
     }
 
-    /// What each running lane knows, out of what all of the cluster's threads do.
+    /// The clock of each running lane, given those of all the cluster's `threads`.
     pub(super) fn running<'t>(
         &self,
-        threads: &'t mut [Knowledge],
-    ) -> impl Iterator<Item = &'t mut Knowledge> + use<'t> {
+        threads: &'t mut [ThreadClock],
+    ) -> impl Iterator<Item = &'t mut ThreadClock> + use<'t> {
         let (lanes, all) = (self.lanes, &mut threads[self.thread(0)..][..self.size]);
         all.iter_mut().enumerate().filter_map(move |(lane, thread)| lanes.has(lane).then_some(thread))
     }
@@ -161,12 +161,12 @@ impl<'a> Warp<'a> {
 
     /// The running lanes in which a `bool` holds.
     pub(super) fn holding(&self, condition: ValueId) -> Lanes {
-        let row = self.row(condition);
-        self.lanes.filter(|lane| row[lane].get() != 0)
+        let register = self.register_of(condition);
+        self.lanes.filter(|lane| register[lane].get() != 0)
     }
 
     /// Copies the running lanes of a register. The others may still need what they hold.
-    pub(super) fn assign(&self, to: &Row, from: &Row) {
+    pub(super) fn assign(&self, to: &Register, from: &Register) {
         if self.is_whole() {
             map(to, [from], |[bits]| bits);
         } else {
@@ -179,39 +179,39 @@ impl<'a> Warp<'a> {
     pub(super) fn compute(&self, expr: &Expr) {
         let kernel = self.code.kernel;
         let (out, ty) = (self.result(0), kernel.type_of(self.instruction().results[0]));
-        let (mask, row) = (ty.mask(), |value| self.row(value));
+        let (mask, of) = (ty.mask(), |value| self.register_of(value));
         let float = |bits: u64| f32::from_bits(bits as u32);
         match *expr {
             Expr::Fma(a, b, c) if ty == Type::F32 => {
-                map(out, [row(a), row(b), row(c)], |[a, b, c]| {
+                map(out, [of(a), of(b), of(c)], |[a, b, c]| {
                     float(a).mul_add(float(b), float(c)).to_bits().into()
                 });
             }
-            Expr::Select(a, b, c) => {
-                map(out, [row(a), row(b), row(c)], |[a, b, c]| if a != 0 { b } else { c })
-            }
-            Expr::Bitcast(a) => map(out, [row(a)], |[a]| a),
+            Expr::Select(a, b, c) => map(out, [of(a), of(b), of(c)], |[a, b, c]| if a != 0 { b } else { c }),
+            Expr::Bitcast(a) => map(out, [of(a)], |[a]| a),
             Expr::Convert(a) => {
                 let from = kernel.type_of(a);
-                map(out, [row(a)], |[a]| eval::convert(from, ty, a));
+                map(out, [of(a)], |[a]| eval::convert(from, ty, a));
             }
             Expr::Compare(Comparison::Less, a, b) if kernel.type_of(a) == Type::I32 => {
-                map(out, [row(a), row(b)], |[a, b]| ((a as i32) < b as i32).into());
+                map(out, [of(a), of(b)], |[a, b]| ((a as i32) < b as i32).into());
             }
             Expr::Compare(Comparison::Less, a, b) if kernel.type_of(a) == Type::U32 => {
-                map(out, [row(a), row(b)], |[a, b]| (a < b).into());
+                map(out, [of(a), of(b)], |[a, b]| (a < b).into());
             }
             Expr::Binary(op, a, b) => {
-                let rows = [row(a), row(b)];
+                let sources = [of(a), of(b)];
                 match op {
-                    Binary::Add if ty.is_integer() => map(out, rows, |[a, b]| a.wrapping_add(b) & mask),
-                    Binary::Multiply if ty.is_integer() => map(out, rows, |[a, b]| a.wrapping_mul(b) & mask),
-                    Binary::And => map(out, rows, |[a, b]| a & b),
-                    Binary::Or => map(out, rows, |[a, b]| a | b),
-                    Binary::Xor => map(out, rows, |[a, b]| a ^ b),
-                    Binary::ShiftLeft => map(out, rows, |[a, b]| a << (b % 64) & mask),
-                    Binary::ShiftRight if !ty.is_signed() => map(out, rows, |[a, b]| a >> (b % 64)),
-                    _ => map(out, rows, |[a, b]| eval::binary(op, ty, a, b)),
+                    Binary::Add if ty.is_integer() => map(out, sources, |[a, b]| a.wrapping_add(b) & mask),
+                    Binary::Multiply if ty.is_integer() => {
+                        map(out, sources, |[a, b]| a.wrapping_mul(b) & mask)
+                    }
+                    Binary::And => map(out, sources, |[a, b]| a & b),
+                    Binary::Or => map(out, sources, |[a, b]| a | b),
+                    Binary::Xor => map(out, sources, |[a, b]| a ^ b),
+                    Binary::ShiftLeft => map(out, sources, |[a, b]| a << (b % 64) & mask),
+                    Binary::ShiftRight if !ty.is_signed() => map(out, sources, |[a, b]| a >> (b % 64)),
+                    _ => map(out, sources, |[a, b]| eval::binary(op, ty, a, b)),
                 }
             }
             _ => self.lanes.iter().for_each(|lane| {
@@ -224,13 +224,17 @@ impl<'a> Warp<'a> {
 
 /// Sets every lane of a register from the same lane of others.
 #[inline(always)]
-pub(super) fn map<const N: usize>(out: &Row, rows: [&Row; N], function: impl Fn([u64; N]) -> u64) {
-    // Rows of one length need no check for each lane.
-    assert!(rows.iter().all(|row| row.len() == out.len()));
+pub(super) fn map<const N: usize>(
+    out: &Register,
+    sources: [&Register; N],
+    function: impl Fn([u64; N]) -> u64,
+) {
+    // Registers of one length need no check for each lane.
+    assert!(sources.iter().all(|register| register.len() == out.len()));
     for (lane, cell) in out.iter().enumerate() {
         let mut operands = [0; N];
         for index in 0..N {
-            operands[index] = rows[index][lane].get();
+            operands[index] = sources[index][lane].get();
         }
         cell.set(function(operands));
     }

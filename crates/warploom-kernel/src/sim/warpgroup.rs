@@ -16,7 +16,11 @@ pub(super) fn first_budget(kernel: &Kernel, target: &Target) -> u32 {
 
 impl<'a> Cluster<'a> {
     /// All warps of the running one's group of `threads` threads, once the others are parked at the same step.
-    pub(super) fn gather(&mut self, warp: &Warp<'a>, threads: u32) -> Outcome<Option<Vec<Warp<'a>>>> {
+    pub(super) fn converged_warps(
+        &mut self,
+        warp: &Warp<'a>,
+        threads: u32,
+    ) -> Outcome<Option<Vec<Warp<'a>>>> {
         let (per_block, count) =
             (warp.code.kernel.threads as usize / warp.size, threads as usize / warp.size);
         let first = warp.index - warp.index % per_block % count;
@@ -35,7 +39,7 @@ impl<'a> Cluster<'a> {
     }
 
     pub(super) fn set_budget(&mut self, warp: &Warp<'a>, registers: u32, increase: bool) -> Outcome<Flow> {
-        let Some(group) = self.gather(warp, WARPGROUP)? else { return Ok(Flow::Park) };
+        let Some(group) = self.converged_warps(warp, WARPGROUP)? else { return Ok(Flow::Park) };
         let had = self.warps[warp.index].budget;
         if registers != had && (registers > had) != increase {
             let verb = if increase { "raised" } else { "lowered" };

@@ -142,16 +142,16 @@ fn atoms(generation: Generation) -> Vec<Atom> {
 }
 
 /// Lanes go down the rows first, and then share out K. A lane holds runs of 4 of one row of the accumulator.
-fn mfma(input: DType, side: u32, k: u32, rate: u32) -> Atom {
-    let groups = 64 / side;
+fn mfma(input: DType, size: u32, k: u32, rate: u32) -> Atom {
+    let groups = 64 / size;
     let run = k / groups;
-    let operand = Layout::new([Digit::rows(side, 1), Digit::columns(groups, run)], [Digit::columns(run, 1)]);
+    let operand = Layout::new([Digit::rows(size, 1), Digit::columns(groups, run)], [Digit::columns(run, 1)]);
     let accumulator = Layout::new(
-        [Digit::rows(side, 1), Digit::columns(groups, 4)],
-        [Digit::columns(4, 1), Digit::columns(side / (4 * groups), 4 * groups)],
+        [Digit::rows(size, 1), Digit::columns(groups, 4)],
+        [Digit::columns(4, 1), Digit::columns(size / (4 * groups), 4 * groups)],
     );
     let layouts = [operand.clone(), operand, accumulator].map(Some);
-    Atom::new(Family::Mfma, [side, side, k], input, 64, layouts, rate)
+    Atom::new(Family::Mfma, [size, size, k], input, 64, layouts, rate)
 }
 
 /// Sixteen independent 4x4x4 products, of four lanes each, side by side along N. All are given the same A.

@@ -11,7 +11,7 @@ use super::Layout;
 pub enum Family {
     /// NVIDIA's `mma.sync`: a warp, from registers.
     Mma,
-    /// NVIDIA's `wgmma`: four warps, from shared memory, completing later.
+    /// NVIDIA's `wgmma`: four warps, from shared memory, asynchronously.
     Wgmma,
     /// A cooperative matrix: a subgroup, from fragments whose layout only the driver knows.
     Coopmat,
@@ -42,7 +42,7 @@ pub enum Role {
 /// A matrix instruction: `accumulator[m, n] += Σₖ a[m, k] · b[n, k]`, summed in `input.sum_type()`.
 #[derive(Clone, Debug, PartialEq, Eq, Hash)]
 pub struct Atom {
-    /// Its kind.
+    /// The kind of instruction.
     pub family: Family,
     /// M, N and K.
     pub shape: [u32; 3],
@@ -57,7 +57,7 @@ pub struct Atom {
     pub layouts: [Option<Layout>; 3],
     /// Multiply-adds by one SM in one cycle.
     pub rate: u32,
-    /// Whether it completes after the threads have passed it.
+    /// Whether the threads run on while it works, and must commit it and wait for it.
     pub is_asynchronous: bool,
     /// Whether it can read A and B from shared memory, through descriptors.
     pub reads_shared: bool,
@@ -92,25 +92,20 @@ impl Atom {
         }
     }
 
-    /// Who holds which element of an operand.
+    /// Which thread holds which element of the operand `role`, if that is known.
     pub fn layout(&self, role: Role) -> Option<&Layout> {
         self.layouts[role as usize].as_ref()
     }
 
-    /// An operand's sizes along its two coordinates.
+    /// The sizes of the operand `role`: [M, K], [N, K] or [M, N].
     pub fn extent(&self, role: Role) -> [u32; 2] {
         let [m, n, k] = self.shape;
         [[m, k], [n, k], [m, n]][role as usize]
     }
 
-    /// The type of an operand's elements.
+    /// The type of the elements of the operand `role`.
     pub fn dtype(&self, role: Role) -> DType {
         [self.input, self.b_input, self.input.sum_type()][role as usize]
-    }
-
-    /// Whether the threads run on while it works, and must commit it and wait for it.
-    pub fn completes_later(&self) -> bool {
-        self.is_asynchronous
     }
 
     /// Whether its operands are fragments of unknown layout.

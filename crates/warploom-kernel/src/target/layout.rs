@@ -62,11 +62,11 @@ impl Layout {
         }
     }
 
-    /// The same with the two coordinates exchanged.
+    /// This layout with the two coordinates exchanged.
     #[must_use]
     pub fn transposed(&self) -> Self {
-        let turn = |digit: &Digit| Digit { step: [digit.step[1], digit.step[0]], ..*digit };
-        Self::new(self.threads.iter().map(turn), self.slots.iter().map(turn))
+        let transpose = |digit: &Digit| Digit { step: [digit.step[1], digit.step[0]], ..*digit };
+        Self::new(self.threads.iter().map(transpose), self.slots.iter().map(transpose))
     }
 
     /// How many threads it has.

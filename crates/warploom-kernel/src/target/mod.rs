@@ -96,7 +96,7 @@ pub struct Hardware {
     pub l2_bytes: u32,
     /// f32 multiply-adds by one SM in one cycle, without its matrix unit.
     pub f32_rate: u32,
-    /// The same for f64.
+    /// f64 multiply-adds by one SM in one cycle, without its matrix unit.
     pub f64_rate: u32,
 }
 
@@ -163,7 +163,7 @@ pub enum Capability {
     /// Moving registers between the warpgroups of a block.
     #[doc(hidden)]
     RegisterBudgets,
-    /// `wgmma`: matrix instructions of a warpgroup, which read shared memory and complete later.
+    /// `wgmma`: matrix instructions of a warpgroup, which are asynchronous and read shared memory.
     AsyncMultiplies,
 }
 
@@ -173,7 +173,7 @@ impl Target {
         spellings().map(|[name, _]| name)
     }
 
-    /// A typical device of that name, or the card that it describes, as people write them: `sm_90a`, `SM90`, `H100`.
+    /// The target called `name`: an architecture or its typical card, as people write them (`sm_90a`, `SM90`, `H100`).
     pub fn named(name: &str) -> Result<Self> {
         let bare = |name: &str| {
             let name = name.to_ascii_lowercase().replace([' ', '_', '-'], "");
@@ -197,7 +197,7 @@ impl Target {
         }
     }
 
-    /// Whether it has that capability.
+    /// Whether it has `capability`.
     pub fn has(&self, capability: Capability) -> bool {
         self.capabilities.contains(&capability)
     }

@@ -18,7 +18,7 @@ fn without_its_pools_a_device_still_keeps_each_launch_s_scratch_memory_apart() {
     const WORDS: u32 = 1 << 20;
     let driver = Driver::get().unwrap();
     let mut cuda = Cuda::open(driver, 0).unwrap();
-    let memory = Memory::new(cuda.context, numbered(driver, 0).unwrap(), false).unwrap();
+    let memory = Memory::new(cuda.context, device_at(driver, 0).unwrap(), false).unwrap();
     cuda.pool = Pool::new(memory, cuda.description.memory_bytes).unwrap();
     // Each word goes to scratch memory, and comes back one larger.
     let copy = |to_scratch: bool| {

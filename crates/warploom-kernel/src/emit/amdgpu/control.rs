@@ -8,7 +8,7 @@ use super::Emitter;
 use super::text::{Label, Operand, Phi, scalar};
 use crate::ir::{Block, FragmentId, Op, ValueId, VariableId};
 
-/// Something mutable.
+/// A variable or a fragment of the IR, which are its only mutable state.
 #[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
 pub(super) enum Register {
     Variable(VariableId),
@@ -35,7 +35,7 @@ impl Emitter<'_> {
         let register = register.into();
         self.registers.get(&register).cloned().unwrap_or_else(|| match register {
             Register::Variable(id) => Operand::zero(scalar(self.kernel.variables[id.index()])),
-            Register::Fragment(id) => Operand::zero(self.sum_type(id)),
+            Register::Fragment(id) => Operand::zero(self.accumulator_type(id)),
         })
     }
 
@@ -45,7 +45,7 @@ impl Emitter<'_> {
 
     pub(super) fn branch(&mut self, condition: ValueId, then: &Block, otherwise: &Block) -> Result<()> {
         let [first, second, end] = self.function.labels();
-        self.function.fork(&self.value(condition), first, second);
+        self.function.branch_if(&self.value(condition), first, second);
         let before = self.registers.clone();
 
         self.function.enter(first);
@@ -61,14 +61,14 @@ impl Emitter<'_> {
         self.function.enter(end);
         for (register, value) in after_first {
             let phi = self.function.phi(&value, first);
-            let joined = self.function.close(phi, &self.get(register), second);
+            let joined = self.function.finish_phi(phi, &self.get(register), second);
             self.set(register, joined);
         }
         Ok(())
     }
 
-    /// A `for` loop.
-    pub(super) fn count(&mut self, index: ValueId, range: [ValueId; 3], body: &Block) -> Result<()> {
+    /// Runs `body` for each `index` of `range`, which is its start, end and step.
+    pub(super) fn for_loop(&mut self, index: ValueId, range: [ValueId; 3], body: &Block) -> Result<()> {
         let [start, end, step] = range.map(|id| self.value(id));
         let [head] = self.function.labels();
         let entry = self.function.jump(head);
@@ -80,12 +80,12 @@ impl Emitter<'_> {
         let more = self.function.compare("icmp ult", &counter.result, &end.name);
         let next = self.function.binary("add", &counter.result, &step.name);
         let last = self.iterate(head, carried, &more, body)?;
-        self.function.close(counter, &next, last);
+        self.function.finish_phi(counter, &next, last);
         Ok(())
     }
 
-    /// A `while` loop.
-    pub(super) fn repeat(&mut self, test: &Block, condition: ValueId, body: &Block) -> Result<()> {
+    /// Runs `body` for as long as `test` makes `condition` true.
+    pub(super) fn while_loop(&mut self, test: &Block, condition: ValueId, body: &Block) -> Result<()> {
         let [head] = self.function.labels();
         let entry = self.function.jump(head);
         self.function.enter(head);
@@ -114,14 +114,14 @@ impl Emitter<'_> {
         body: &Block,
     ) -> Result<Label> {
         let [inside, end] = self.function.labels();
-        self.function.fork(more, inside, end);
+        self.function.branch_if(more, inside, end);
         let at_test = self.registers.clone();
 
         self.function.enter(inside);
         self.block(body)?;
         let last = self.function.jump_back(head);
         for (register, phi) in carried {
-            self.function.close(phi, &self.get(register), last);
+            self.function.finish_phi(phi, &self.get(register), last);
         }
 
         self.registers = at_test;

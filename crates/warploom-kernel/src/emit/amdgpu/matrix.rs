@@ -15,14 +15,14 @@ impl Emitter<'_> {
         (slot_count(atom, Role::Accumulator), scalar(Type::holding(atom.input)))
     }
 
-    pub(super) fn sum_type(&self, accumulator: FragmentId) -> String {
+    pub(super) fn accumulator_type(&self, accumulator: FragmentId) -> String {
         let (count, ty) = self.slots(accumulator);
         vector(count, ty)
     }
 
     pub(super) fn fill(&mut self, accumulator: FragmentId, value: ValueId) {
         let filled = match self.kernel.constant(value) {
-            Some(0) => Operand::zero(self.sum_type(accumulator)),
+            Some(0) => Operand::zero(self.accumulator_type(accumulator)),
             _ => self.function.gather(&vec![self.value(value); self.slots(accumulator).0 as usize]),
         };
         self.set(accumulator, filled);
@@ -60,7 +60,7 @@ impl Emitter<'_> {
 
     fn mfma(&mut self, atom: &Atom, [first, second]: &[Operand; 2], addend: &Operand) -> Operand {
         // The batched instruction is named for one of its blocks, so every name is square.
-        let [side, _, k] = atom.shape;
+        let [size, _, k] = atom.shape;
         // Each generation's new instructions were named differently from the last one's.
         let (accumulator, input) = match (atom.input, slot_count(atom, Role::A)) {
             (DType::F16, 4) => ("f32", "f16"),
@@ -71,7 +71,7 @@ impl Emitter<'_> {
             (DType::I8, _) => ("i32", ".i8"),
             _ => ("f32", "f32"),
         };
-        let name = format!("amdgcn.mfma.{accumulator}.{side}x{side}x{k}{input}");
+        let name = format!("amdgcn.mfma.{accumulator}.{size}x{size}x{k}{input}");
         // No broadcast among blocks, and no permutation of lanes.
         let plain = &Operand::word(0);
         self.function.call(&addend.ty, &name, &[first, second, addend, plain, plain, plain])

@@ -8,7 +8,8 @@ use crate::target::Generation;
 
 /// The last word of a buffer resource on CDNA: a 32-bit data format.
 const CDNA_BUFFER_FLAGS: u32 = 0x0002_0000;
-/// The same on RDNA 3 and 4, where it also selects the range check that goes by byte offset.
+/// The last word of a buffer resource on RDNA 3 and 4: that data format, and a field that selects the range check that
+/// goes by byte offset.
 const RDNA_BUFFER_FLAGS: u32 = 0x3100_4000;
 
 impl Emitter<'_> {
@@ -80,7 +81,7 @@ impl Emitter<'_> {
         f.cast("bitcast", &word, &value.ty)
     }
 
-    /// A barrier orders no memory by itself.
+    /// Calls the barrier `intrinsic` between two fences of `scope`, since it orders no memory by itself.
     pub(super) fn barrier(&mut self, scope: &str, intrinsic: &str) {
         self.function.run(format_args!("fence syncscope(\"{scope}\") release"));
         self.function.call_void(intrinsic, &[]);
@@ -94,12 +95,12 @@ impl Emitter<'_> {
         if bytes < 4 { self.function.cast("trunc", &data, &format!("i{}", 8 * bytes)) } else { data }
     }
 
-    /// Like [`Self::masked`], for an instruction whose result is zero where it does not run.
+    /// Emits `read` on the pointer of `access`. Its result is zero in the lanes that are masked off.
     fn read(&mut self, access: &Access, read: impl FnOnce(&mut Function, &Operand) -> Operand) -> Operand {
         let (value, paths) = self.masked(access, read);
         let Some([skipped, taken]) = paths else { return value };
         let phi = self.function.phi(&Operand::zero(&value.ty), skipped);
-        self.function.close(phi, &value, taken)
+        self.function.finish_phi(phi, &value, taken)
     }
 
     /// Emits an instruction on the access's pointer. If there is a mask, also gives the basic blocks from which
@@ -113,7 +114,7 @@ impl Emitter<'_> {
         let (mask, f) = (access.mask.map(|mask| self.value(mask)), &mut self.function);
         let Some(mask) = mask else { return (instruction(f, &pointer), None) };
         let [inside, end] = f.labels();
-        let skipped = f.fork(&mask, inside, end);
+        let skipped = f.branch_if(&mask, inside, end);
         f.enter(inside);
         let result = instruction(f, &pointer);
         f.jump(end);

@@ -114,8 +114,10 @@ impl Emitter<'_> {
             Op::Set(variable, value) => self.set(*variable, self.value(*value)),
 
             Op::If { condition, then, otherwise } => self.branch(*condition, then, otherwise)?,
-            Op::For { index, start, end, step, body } => self.count(*index, [*start, *end, *step], body)?,
-            Op::While { test, condition, body } => self.repeat(test, *condition, body)?,
+            Op::For { index, start, end, step, body } => {
+                self.for_loop(*index, [*start, *end, *step], body)?
+            }
+            Op::While { test, condition, body } => self.while_loop(test, *condition, body)?,
 
             Op::Load(access) => return Ok(self.load(access)),
             Op::Store(access, words) => self.store(access, words),

@@ -193,8 +193,8 @@ impl Function {
         self.current
     }
 
-    /// Like [`Self::jump`].
-    pub(super) fn fork(&mut self, condition: &Operand, then: Label, otherwise: Label) -> Label {
+    /// Ends the current basic block with a jump to `then` or `otherwise`, as `condition` says, and gives it.
+    pub(super) fn branch_if(&mut self, condition: &Operand, then: Label, otherwise: Label) -> Label {
         self.run(format_args!("br {condition}, label {then}, label {otherwise}"));
         self.current
     }
@@ -218,7 +218,7 @@ impl Function {
     }
 
     /// Gives a phi node its other input.
-    pub(super) fn close(&mut self, phi: Phi, input: &Operand, from: Label) -> Operand {
+    pub(super) fn finish_phi(&mut self, phi: Phi, input: &Operand, from: Label) -> Operand {
         self.lines[phi.line] += &format!(", [{}, {from}]", input.name);
         phi.result
     }

@@ -82,7 +82,7 @@ impl Writer<'_> {
         self.registers.bind(result, register);
     }
 
-    /// [`Self::compute`] on values.
+    /// Writes `opcode` on `values`, with a new register of type `ty` as its result.
     fn apply(&mut self, ty: Type, opcode: &str, values: &[ValueId]) -> Register {
         let operands: Vec<_> = values.iter().map(|&value| self.operand(value)).collect();
         self.compute(ty.into(), opcode, &[&list(&operands)])
@@ -165,7 +165,8 @@ impl Writer<'_> {
         Some(self.apply(Type::U64, &opcode, &[a, b]))
     }
 
-    /// ptxas would spend some twenty instructions on this, as if it did not know the divisor.
+    /// The quotient or remainder of `dividend` by the constant `divisor`, by its reciprocal. ptxas would spend some
+    /// twenty instructions on it, as if it did not know the divisor.
     fn divide(&mut self, op: Binary, dividend: ValueId, divisor: u64) -> Register {
         let (dividend, Reciprocal { factor, addend, shift }) =
             (self.register(dividend), Reciprocal::of(divisor));
@@ -228,7 +229,8 @@ impl Writer<'_> {
         halves
     }
 
-    /// ptxas makes a half in both halves part of the instruction that reads it, but only if it is written as a move.
+    /// Writes `prmt`, or a `mov` if `picks` copies one half of `low` into both. ptxas folds such a broadcast into the
+    /// instruction that reads it, but only if it is written as a move.
     fn permute(&mut self, low: ValueId, high: ValueId, picks: ValueId) -> Register {
         let Some(half) =
             [0x1010, 0x3232].iter().position(|&twice| self.kernel.constant(picks) == Some(twice))

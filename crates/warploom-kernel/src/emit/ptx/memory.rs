@@ -57,7 +57,7 @@ impl Writer<'_> {
         ptx!(self, "{guard}ld.{}{path}.{width} {words}, {address}", space(access.space));
     }
 
-    /// A store with a mask has no other guard.
+    /// Stores `words`, under the mask of `access` if it has one, and else under `guard`. None has both.
     pub(super) fn store(&mut self, guard: Guard, access: &Access, words: &[ValueId]) {
         let address = self.address(access.address, access.offset);
         let guard = access.mask.map_or(guard, |mask| Guard(Some(self.register(mask))));

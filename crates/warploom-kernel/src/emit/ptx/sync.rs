@@ -10,8 +10,8 @@ impl Writer<'_> {
         ptx!(self, "shfl.sync.idx.b32 {}, {value}, {lane}, 31, -1", self.define(result));
     }
 
-    /// Not `bar`, which promises that all who wait do so at one instruction. Producers and consumers reach this
-    /// from their own code.
+    /// Writes `barrier` and not `bar`, which promises that all threads wait at one instruction. Producers and consumers
+    /// reach a named barrier from their own code.
     pub(super) fn named_barrier(&mut self, id: ValueId, threads: u32, wait: bool) {
         ptx!(self, "barrier.{} {}, {threads}", if wait { "sync" } else { "arrive" }, self.operand(id));
     }
@@ -37,7 +37,8 @@ impl Writer<'_> {
         ptx!(self, "st.release.gpu.global.b64 {}, {RAISED:#x}", self.address(address, 0));
     }
 
-    /// The vote shows ptxas that the lanes stay together. It would else keep nothing in uniform registers.
+    /// Spins on the signal at `address`, and then lowers it. The vote shows ptxas that the lanes stay together, without
+    /// which it would keep nothing in uniform registers.
     pub(super) fn await_signal(&mut self, address: ValueId) {
         let (signal, retry) = (self.address(address, 0), self.label());
         self.place(retry);

@@ -164,7 +164,7 @@ fn multiplies(k: &Builder, atom: &Atom) {
     };
     let [a, b]: [Vec<_>; 2] = [Role::A, Role::B].map(words);
     sum.fill(0);
-    if atom.completes_later() {
+    if atom.is_asynchronous {
         let shared = |major| MmaOperand::Shared(Descriptor::new(tile, &layout, major));
         let other = shared(if atom.input.bytes() == 2 { Major::Outer } else { Major::Inner });
         k.for_range(0, k.argument(4), |step| {

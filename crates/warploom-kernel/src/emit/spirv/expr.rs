@@ -79,7 +79,7 @@ impl Emitter<'_> {
         self.uncontracted(result)
     }
 
-    /// The same integer, in a way that the driver cannot see through.
+    /// A copy of `integer` that the driver's optimiser cannot see through.
     fn disguised(&mut self, ty: Type, integer: Word) -> Word {
         // No grid has 2^31 blocks. Their sign is spread over the word, or the driver would still know its upper half.
         let blocks = self.special(Special::Blocks);
@@ -226,7 +226,8 @@ impl Emitter<'_> {
         if ty != Type::F64 {
             return self.call(Glsl::RoundEven, ty, [a]);
         }
-        // Without AVX-512, lavapipe's `RoundEven` takes the f64 1.5 to 1. This number's last place is 1, so adding it rounds.
+        // Without AVX-512, lavapipe's `RoundEven` takes the f64 1.5 to 1. This number's last place is 1, so adding it
+        // rounds.
         let shifter = self.float(ty, 1.5 * 2_f64.powi(52));
         [Op::FAdd, Op::FSub].into_iter().fold(self.value(a), |number, op| {
             let result = self.module.op(op, ty, &[number, shifter]);

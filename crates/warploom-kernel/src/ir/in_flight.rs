@@ -1,4 +1,4 @@
-//! Proves that no accumulator is read or written while a multiply that completes later may still be writing it.
+//! Proves that no accumulator is read or written while an asynchronous multiply may still be writing it.
 //!
 //! Besides being a race, such an access makes ptxas wait after every multiply of the kernel.
 
@@ -24,7 +24,7 @@ fn follow(kernel: &Kernel, block: &Block, mut state: InFlight) -> Result<InFligh
     for instruction in &block.instructions {
         match &instruction.op {
             Op::Multiply { accumulator, .. }
-                if kernel.fragments[accumulator.index()].atom.completes_later() =>
+                if kernel.fragments[accumulator.index()].atom.is_asynchronous =>
             {
                 state.insert(*accumulator, (0, instruction.at));
             }
