@@ -185,13 +185,9 @@ impl Problem {
         let bytes =
             |shape: [usize; 3], dtype: DType| shape.iter().product::<usize>() * dtype.bytes() as usize;
         let mut inputs = self.shapes().map(|shape| bytes(shape, self.dtype));
-        let codes = self.batch * self.n * self.k;
-        inputs[1] = match self.weight {
-            None => inputs[1],
-            Some("int4") => codes / 2 + inputs[1] / BLOCK,
-            Some("mxfp4") => codes / 2 + codes / 16,
-            Some(_) => codes + inputs[1] / BLOCK,
-        };
+        if let Some(each) = self.quantization().and_then(|format| bytes_per_element(format, self.dtype)) {
+            inputs[1] = (each * (self.batch * self.n * self.k) as f64) as usize;
+        }
         inputs.iter().sum::<usize>() + bytes(self.output_shape(), self.dtype.output_type())
     }
 
@@ -229,6 +225,15 @@ impl Problem {
             gated: false,
         }
     }
+}
+
+/// The bytes that an element of a weight of `dtype` takes in `format`, with its share of the scales but no padding.
+/// `None` if such a weight cannot be quantised.
+fn bytes_per_element(format: Quantization, dtype: DType) -> Option<f64> {
+    // No format pads a weight of this shape.
+    let [n, k] = [128, 1 << 16];
+    let weight = QuantizedView::placeholder(format, dtype, [n, k]).ok()?;
+    Some(weight.data().shape()[0] as f64 / (n * k) as f64)
 }
 
 impl fmt::Display for Problem {

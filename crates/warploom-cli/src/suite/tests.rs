@@ -137,3 +137,15 @@ fn wide_problems_are_seeded_and_legal_and_have_every_type_layout_format_and_kind
     assert_eq!(distinct(|it| format!("{:?} {:?}", it.kind, it.weight)), 11);
     assert!(rows.iter().any(|row| row.problem.m == 1) && rows.iter().any(|row| row.problem.m > 8192));
 }
+
+#[test]
+fn a_quantised_weight_counts_as_the_bits_of_its_format() {
+    let bits = |format: &str| {
+        let problem =
+            parse(&format!("m,n,k,dtype,layout,weight\n1,4096,4096,bf16,nt,{format}")).unwrap()[0].problem;
+        let activations_and_output = 2 * 4096 * 2;
+        (problem.bytes() - activations_and_output) as f64 * 8.0 / (4096.0 * 4096.0)
+    };
+    assert_eq!(["int4", "int4-a8", "mxfp4", "fp8"].map(bits), [4.125, 4.125, 4.5, 8.125]);
+    assert_eq!(["q2_k", "q4_0", "q4_k", "q8_0"].map(bits), [2.625, 4.5, 4.625, 8.5]);
+}
