@@ -31,7 +31,7 @@ typedef struct WarploomPrepared WarploomPrepared;
 // Row-major elements in memory that Warploom allocates. Vulkan and simulated devices take no other memory.
 typedef struct WarploomTensor WarploomTensor;
 
-// A linear layer's [.., N, K] weight as 4-bit or 8-bit codes with scales, in memory of its own on one device.
+// A linear layer's [.., N, K] weight as codes of 2 to 8 bits with scales, in memory of its own on one device.
 typedef struct WarploomWeight WarploomWeight;
 
 // How a call ended: WARPLOOM_OK, or one of the codes that start with WARPLOOM_ERROR.
@@ -285,15 +285,15 @@ WarploomStatus warploom_tensor_view(const struct WarploomTensor *tensor, struct 
 // Releases the tensor's memory, once the work that is queued on its stream has ended.
 void warploom_tensor_free(struct WarploomTensor *tensor);
 
-// Quantises `weight` to the `format` "int4", "int8", "mxfp4" or "fp8". The result is on the same device. Each
-// `group_size` neighbours in a row share a scale, and 0 is the format's default. `zero_points` is true or false.
+// Quantises `weight` to a `format` such as "int4", "mxfp4", "fp8" or "q4_k". The result is on the same device. Each
+// `group_size` elements of a row share a scale, and 0 is the format's default. `zero_points` is true or false.
 WarploomStatus warploom_weight_quantize(const struct WarploomView *weight,
                                         const char *format,
                                         size_t group_size,
                                         int zero_points,
                                         struct WarploomWeight **result);
 
-// Reads the layer called `name` from the folder of a quantised `checkpoint`, and puts its weight on `device`.
+// Reads the layer called `name` from a quantised `checkpoint` (a folder or a GGUF file) onto `device`.
 WarploomStatus warploom_weight_load(const char *checkpoint,
                                     const char *name,
                                     const struct WarploomDevice *device,

@@ -10,11 +10,11 @@ use crate::status::{WarploomStatus, guard};
 use crate::view::{WarploomShape, WarploomView, input, output};
 use crate::{create, given, release, text};
 
-/// A linear layer's [.., N, K] weight as 4-bit or 8-bit codes with scales, in memory of its own on one device.
+/// A linear layer's [.., N, K] weight as codes of 2 to 8 bits with scales, in memory of its own on one device.
 pub struct WarploomWeight(pub(crate) QuantizedWeight);
 
-/// Quantises `weight` to the `format` "int4", "int8", "mxfp4" or "fp8". The result is on the same device. Each
-/// `group_size` neighbours in a row share a scale, and 0 is the format's default. `zero_points` is true or false.
+/// Quantises `weight` to a `format` such as "int4", "mxfp4", "fp8" or "q4_k". The result is on the same device. Each
+/// `group_size` elements of a row share a scale, and 0 is the format's default. `zero_points` is true or false.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn warploom_weight_quantize(
     weight: Option<&WarploomView>,
@@ -30,7 +30,7 @@ pub unsafe extern "C" fn warploom_weight_quantize(
     })
 }
 
-/// Reads the layer called `name` from the folder of a quantised `checkpoint`, and puts its weight on `device`.
+/// Reads the layer called `name` from a quantised `checkpoint` (a folder or a GGUF file) onto `device`.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn warploom_weight_load(
     checkpoint: *const c_char,

@@ -27,7 +27,8 @@ pub struct QMatMul {
 }
 
 impl QMatMul {
-    /// A copy of `tensor`, which is `[.., N, K]`, on its device and in Warploom's layout. The original can then be dropped.
+    /// A copy of `tensor`, which is `[.., N, K]`, on its device and in Warploom's layout. The original can then be
+    /// dropped.
     pub fn from_qtensor(tensor: &QTensor) -> Result<Self> {
         let plain = match tensor.dtype() {
             GgmlDType::F32 => DType::F32,
@@ -65,8 +66,8 @@ impl QMatMul {
         }
     }
 
-    /// `activation(x @ gateᵀ, x @ upᵀ)` for [`Activation::Swiglu`] or [`Activation::Geglu`], where this is the gate's weight
-    /// and `up` has its format.
+    /// `activation(x @ gateᵀ, x @ upᵀ)` for [`Activation::Swiglu`] or [`Activation::Geglu`], where this is the gate's
+    /// weight and `up` has its format.
     pub fn gated(&self, x: &Tensor, up: &Self, activation: Activation) -> Result<Tensor> {
         compute([x, &self.data, &up.data], Fill::Whole, |[x, gate, data]| {
             let product = self.layer(x, gate, Some(activation))?;

@@ -50,6 +50,7 @@ mod kernel_sets;
 #[expect(unsafe_code, reason = "products hand their tensors' addresses to the driver")]
 mod matmul;
 mod plan;
+mod program_cache;
 mod quantized;
 mod route;
 mod store;

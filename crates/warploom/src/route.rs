@@ -1,16 +1,13 @@
 //! From tokens' choices of experts to the rows of a grouped product.
 
-use std::sync::{Arc, LazyLock};
-
 use warploom_core::{Matrix, ensure, error, memory};
-use warploom_driver::{Cache, Loaded};
 
 use crate::matmul::{alignment, shared_device};
+use crate::program_cache::ProgramCache;
 use crate::{DType, Result, TensorView, TensorViewMut};
 
-/// The loaded kernels, by device, inputs, their shape, and the number of groups.
-type Programs = Cache<(&'static str, [Matrix; 2], [u64; 2], u64), Arc<Loaded<'static>>>;
-static PROGRAMS: LazyLock<Programs> = LazyLock::new(|| Cache::new(4096));
+/// The routing kernels, by their inputs, the inputs' shape, and the number of groups.
+static PROGRAMS: ProgramCache<([Matrix; 2], [u64; 2], u64)> = ProgramCache::new();
 
 /// Where [`route`] writes. Each is a contiguous vector, and all but `ends` have an element for each choice.
 #[derive(Debug)]
@@ -82,9 +79,8 @@ pub fn route<'a>(
         ..Matrix::dense(region.layout.dtype, &[], [1, count as u64])
     });
     let (shape, groups) = ([tokens as u64, picks as u64], groups as u64);
-    let program = PROGRAMS.get_or_make(&(&gpu.name, inputs.clone(), shape, groups), || {
-        let program = warploom_gemm::route(inputs.each_ref(), shape, groups, gpu.backend.target())?;
-        Loaded::new(&*gpu.backend, &program).map(Arc::new)
+    let program = PROGRAMS.get(gpu, (inputs, shape, groups), |(inputs, ..), target| {
+        warploom_gemm::route(inputs.each_ref(), shape, groups, target)
     })?;
     // SAFETY: the buffers have the layouts that the program was built for, and the last four came from mutable views.
     unsafe { program.launch(&tensors.map(|(_, region, ..)| region.address), &[], None, device.stream) }

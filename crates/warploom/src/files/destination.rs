@@ -6,7 +6,7 @@ use std::path::Path;
 
 use warploom_core::{DType, Result, ensure, error};
 
-use super::{Output, about, bytes, has_extension, io_error, npy, safetensors};
+use super::{Output, bytes, has_extension, io_error, npy, prefix_path, safetensors};
 use crate::TensorView;
 
 /// A `.npy` or `.safetensors` file that is yet to be written.
@@ -30,7 +30,10 @@ impl Destination {
         } else if has_extension(path, "safetensors") {
             safetensors::header
         } else {
-            return Err(about(path, &error!(Invalid, "the output's name must end in .npy or .safetensors")));
+            return Err(prefix_path(
+                path,
+                &error!(Invalid, "the output's name must end in .npy or .safetensors"),
+            ));
         };
         Ok(Self { output: Output::new(path, expect_result)?, header })
     }

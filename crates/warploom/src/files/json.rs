@@ -8,9 +8,9 @@ use serde::de::DeserializeOwned;
 use serde_json::Value;
 use warploom_core::{Result, ensure, error, memory};
 
-use super::{io_error, refuse_stand_ins};
+use super::{io_error, refuse_failed_download};
 
-/// A model's settings, which are all held in memory.
+/// The most bytes that a file of settings may have, since it is held in memory whole.
 const LONGEST_CONFIG: u64 = 16 << 20;
 
 /// Refuses JSON of this `length` unless there is memory to parse it, since the parser aborts when it runs out.
@@ -31,7 +31,7 @@ pub(super) fn read(path: &Path, longest: u64) -> Result<String> {
     ensure!(bytes <= longest, Unsupported, "the file has {bytes} bytes; the limit is {longest}");
     expect_room(bytes)?;
     let text = io::read_to_string(file.take(longest)).map_err(io_error)?;
-    refuse_stand_ins(text.as_bytes()).map(|()| text)
+    refuse_failed_download(text.as_bytes()).map(|()| text)
 }
 
 pub(super) fn parse<T: DeserializeOwned>(text: &str) -> Result<T> {

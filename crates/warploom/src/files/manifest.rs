@@ -8,7 +8,8 @@ use warploom_kernel::{Address, Argument, Buffer, Isa, Launch, Parameter, Program
 
 use crate::{EmittedKernel, Plan, Target};
 
-/// It rises when a reader of the last version would launch wrongly. A new field alone does not raise it.
+/// The format's version. It rises when a reader of the last version would launch wrongly. A new field alone does not
+/// raise it.
 const VERSION: u32 = 1;
 
 /// A product's kernels, with all that another program needs to launch them through the GPU's driver alone.

@@ -1,4 +1,5 @@
-//! Arrays in `.npy`, `.npz`, safetensors and GGUF files, and the [`Manifest`] of a product's kernels. Needs the `files` feature.
+//! Arrays in `.npy`, `.npz`, safetensors and GGUF files, and the [`Manifest`] of a product's kernels. Needs the `files`
+//! feature.
 //!
 //! ```
 //! use warploom::TensorView;
@@ -77,7 +78,7 @@ impl Contents {
             return Gguf::open(path).map(Self::Gguf);
         }
         let bytes = load(path)?;
-        refuse_stand_ins(&bytes)?;
+        refuse_failed_download(&bytes)?;
         if bytes.starts_with(npy::MAGIC) {
             Ok(Self::Npy(bytes))
         } else if bytes.starts_with(npz::MAGIC) && !safetensors::has_header(&bytes) {
@@ -115,7 +116,7 @@ impl ArrayFile {
         from_shard: fn(&Path, &str) -> Result<Array>,
     ) -> Result<Self> {
         let contents =
-            Contents::open(path, map.unwrap_or(Bytes::read)).map_err(|error| about(path, &error))?;
+            Contents::open(path, map.unwrap_or(Bytes::read)).map_err(|error| prefix_path(path, &error))?;
         Ok(Self { path: path.to_owned(), contents, from_shard, map, untyped_bytes: None })
     }
 
@@ -143,7 +144,7 @@ impl ArrayFile {
     /// If the file is damaged, if its elements are of no [`DType`], or if `name` does
     /// not pick one array. The message then lists the names.
     pub fn array(&self, name: Option<&str>) -> Result<Array> {
-        self.decode(name).map_err(|error| about(&self.path, &error))
+        self.decode(name).map_err(|error| prefix_path(&self.path, &error))
     }
 
     fn decode(&self, name: Option<&str>) -> Result<Array> {
@@ -240,7 +241,7 @@ fn choose<'a>(names: impl IntoIterator<Item = &'a str>, wanted: Option<&str>) ->
 }
 
 /// Refuses what a failed download leaves in a file's place.
-fn refuse_stand_ins(start: &[u8]) -> Result<()> {
+fn refuse_failed_download(start: &[u8]) -> Result<()> {
     ensure!(!start.is_empty(), Io, "the file is empty");
     let is_pointer = start.starts_with(b"version https://git-lfs");
     ensure!(!is_pointer, Io, "this is a Git LFS pointer, not the data; fetch that with `git lfs pull`");
@@ -254,15 +255,15 @@ fn has_extension(path: &Path, extension: &str) -> bool {
 }
 
 /// Puts the file's path in front of the message. Either may quote the file, so control characters are escaped.
-fn about(path: &Path, error: &Error) -> Error {
+fn prefix_path(path: &Path, error: &Error) -> Error {
     let shown =
         |letter: char| if letter.is_control() { letter.escape_debug().collect() } else { letter.to_string() };
     Error::new(error.kind(), format!("{}: {error}", path.display()).chars().map(shown).collect::<String>())
 }
 
-/// The same with the bare name, for one of a checkpoint's files.
-fn within(path: &Path, error: &Error) -> Error {
-    about(path.file_name().map_or(path, Path::new), error)
+/// Puts only the file's name in front of the message, for one of the files of a checkpoint that is named already.
+fn prefix_file_name(path: &Path, error: &Error) -> Error {
+    prefix_path(path.file_name().map_or(path, Path::new), error)
 }
 
 fn io_error(error: std::io::Error) -> Error {

@@ -11,7 +11,7 @@ use crate::tensor::Layout;
 
 pub(super) const MAGIC: &[u8] = b"\x93NUMPY";
 
-/// NumPy's own limits.
+// These two limits are NumPy's own.
 const MOST_AXES: usize = 64;
 const LONGEST_HEADER: usize = 10_000;
 /// The most bytes that precede the elements.

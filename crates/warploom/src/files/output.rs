@@ -7,7 +7,7 @@ use std::path::{Path, PathBuf};
 use atomic_write_file::AtomicWriteFile;
 use warploom_core::{Result, error};
 
-use super::{about, io_error};
+use super::{io_error, prefix_path};
 
 /// Linux's own limit on a chain of symbolic links.
 const MOST_LINKS: usize = 40;
@@ -29,7 +29,7 @@ pub struct Output {
 impl Output {
     /// Refuses a path that cannot be written, or whose file `recognise` does not accept. Nothing is changed yet.
     pub fn new(name: &Path, recognise: Recogniser) -> Result<Self> {
-        let path = follow_links(name).map_err(|error| about(name, &io_error(error)))?;
+        let path = follow_links(name).map_err(|error| prefix_path(name, &io_error(error)))?;
         let output = Self { name: name.to_owned(), path, recognise };
         output.write_with(|path, _| AtomicWriteFile::open(path).map(drop), || Ok(()))?;
         Ok(output)
@@ -82,13 +82,13 @@ impl Output {
             Ok(earlier) if earlier.len() == 0 => to_file(&self.path, None),
             Ok(_) => to_file(&self.path, Some(self.earlier_output()?)),
         };
-        written.map_err(|error| about(&self.name, &io_error(error)))
+        written.map_err(|error| prefix_path(&self.name, &io_error(error)))
     }
 
     fn earlier_output(&self) -> Result<File> {
         let file = File::open(&self.path).map_err(io_error);
         file.and_then(|file| (self.recognise)(&self.path, &file).map(|()| file)).map_err(|why| {
-            about(
+            prefix_path(
                 &self.name,
                 &error!(Invalid, "{why}, so it is left alone; remove it, or write to another file"),
             )
@@ -109,7 +109,7 @@ impl Lines {
         let length = self.file.metadata().map(|metadata| metadata.len());
         self.file.write_all(format!("{line}\n").as_bytes()).map_err(|error| {
             _ = length.and_then(|length| self.file.set_len(length));
-            about(&self.name, &io_error(error))
+            prefix_path(&self.name, &io_error(error))
         })
     }
 }

@@ -11,7 +11,7 @@ use safetensors::tensor::{Metadata, TensorInfo};
 use warploom_core::{DType, Result, ensure, error, memory};
 
 use super::memo::{Memo, Stamp};
-use super::{Array, Bytes, choose, io_error, json, refuse_stand_ins};
+use super::{Array, Bytes, choose, io_error, json, refuse_failed_download};
 use crate::tensor::Layout;
 
 /// The header's length comes first, in this many bytes.
@@ -52,7 +52,7 @@ struct Header {
 }
 
 impl Header {
-    /// Reads it from the start of a file of `size` bytes.
+    /// Reads the header from the start of a file of `size` bytes.
     fn read(mut file: impl Read, size: u64) -> Result<Self> {
         let cut = || error!(Io, "the file is cut short inside its header");
         let mut length = [0; LENGTH_BYTES];
@@ -80,11 +80,11 @@ impl Header {
         Ok(Self { metadata, data })
     }
 
-    /// Reads it from a file that stands at its start, and reads none of the arrays.
+    /// Reads the header of `file`, whose position is its start, and reads none of the arrays.
     fn of(file: &File) -> Result<Self> {
         let mut start = Vec::new();
         file.take(64).read_to_end(&mut start).map_err(io_error)?;
-        refuse_stand_ins(&start)?;
+        refuse_failed_download(&start)?;
         Self::read(start.chain(file), file.metadata().map_err(io_error)?.len())
     }
 
@@ -117,7 +117,7 @@ pub(super) struct Safetensors {
 
 impl Safetensors {
     pub(super) fn new(contents: Bytes) -> Result<Self> {
-        refuse_stand_ins(&contents)?;
+        refuse_failed_download(&contents)?;
         Ok(Self { header: Header::read(&*contents, contents.len() as u64)?, contents })
     }
 
@@ -126,8 +126,8 @@ impl Safetensors {
     }
 
     pub(super) fn array(&self, name: Option<&str>) -> Result<Array> {
-        let (name, info, place) = self.header.find(name)?;
-        array(&name, info.dtype, &info.shape, &self.contents.slice(place))
+        let (name, info, range) = self.header.find(name)?;
+        array(&name, info.dtype, &info.shape, &self.contents.slice(range))
     }
 }
 
@@ -135,7 +135,7 @@ pub(super) fn names_in(path: &Path) -> Result<Vec<String>> {
     Ok(Header::open(path)?.0.metadata.offset_keys())
 }
 
-/// The names in an open file that stands at its start.
+/// The names of the arrays in `file`, whose position is its start.
 pub(super) fn names_of(file: &File) -> Result<Vec<String>> {
     Ok(Header::of(file)?.metadata.offset_keys())
 }
@@ -143,16 +143,16 @@ pub(super) fn names_of(file: &File) -> Result<Vec<String>> {
 /// An array's type, unless it is of no [`DType`], and its size in bytes. Only the header is read.
 pub(super) fn measure(path: &Path, name: &str) -> Result<(Option<DType>, usize)> {
     let (header, _) = Header::open(path)?;
-    let (_, info, place) = header.find(Some(name))?;
-    Ok((CODES.iter().find(|(code, _)| *code == info.dtype).map(|&(_, dtype)| dtype), place.len()))
+    let (_, info, range) = header.find(Some(name))?;
+    Ok((CODES.iter().find(|(code, _)| *code == info.dtype).map(|&(_, dtype)| dtype), range.len()))
 }
 
 /// One array of the file at `path`, whose mapped `contents` it shares.
 pub(super) fn take(path: &Path, name: &str, contents: &Bytes) -> Result<Array> {
     let (header, _) = Header::open(path)?;
-    let (_, info, place) = header.find(Some(name))?;
-    ensure!(place.end <= contents.len(), Io, "the file changed while it was read");
-    array(name, info.dtype, &info.shape, &contents.slice(place))
+    let (_, info, range) = header.find(Some(name))?;
+    ensure!(range.end <= contents.len(), Io, "the file changed while it was read");
+    array(name, info.dtype, &info.shape, &contents.slice(range))
 }
 
 /// Reads one array of a file, and none of the others.
@@ -160,17 +160,17 @@ pub(super) fn read(path: &Path, name: &str) -> Result<Array> {
     read_as(path, name, |code| code)
 }
 
-/// The same for a part of a quantised layer, whose bare exponents (E8M0) are read as bytes.
+/// Reads one tensor of a quantised layer. Bare exponents (E8M0) are read as bytes.
 pub(super) fn read_part(path: &Path, name: &str) -> Result<Array> {
     read_as(path, name, |code| if code == Dtype::F8_E8M0 { Dtype::U8 } else { code })
 }
 
 fn read_as(path: &Path, name: &str, meaning: fn(Dtype) -> Dtype) -> Result<Array> {
     let (header, mut file) = Header::open(path)?;
-    let (_, info, place) = header.find(Some(name))?;
-    let mut data = memory::with_capacity(place.len())?;
-    file.seek(SeekFrom::Start(place.start as u64)).map_err(io_error)?;
-    file.take(place.len() as u64).read_to_end(&mut data).map_err(io_error)?;
+    let (_, info, range) = header.find(Some(name))?;
+    let mut data = memory::with_capacity(range.len())?;
+    file.seek(SeekFrom::Start(range.start as u64)).map_err(io_error)?;
+    file.take(range.len() as u64).read_to_end(&mut data).map_err(io_error)?;
     array(name, meaning(info.dtype), &info.shape, &Bytes::new(data))
 }
 

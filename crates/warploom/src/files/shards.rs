@@ -10,7 +10,7 @@ use serde::Deserialize;
 use warploom_core::{Result, ensure, error};
 
 use super::memo::{Memo, Stamp};
-use super::{choose, has_extension, io_error, json, safetensors, within};
+use super::{choose, has_extension, io_error, json, prefix_file_name, safetensors};
 
 /// The file of each array.
 #[derive(Debug)]
@@ -49,7 +49,7 @@ impl Shards {
     fn join(folder: &Path, paths: &[PathBuf]) -> Result<Self> {
         let mut files = BTreeMap::new();
         for path in paths {
-            for (name, file) in contents(path).map_err(|error| within(path, &error))? {
+            for (name, file) in contents(path).map_err(|error| prefix_file_name(path, &error))? {
                 let is_new = !files.contains_key(&name);
                 ensure!(is_new, Invalid, "two files hold {name:?}; give one of them in place of the folder");
                 files.insert(name, file);
@@ -80,7 +80,7 @@ impl Shards {
     pub(super) fn read<T>(&self, name: Option<&str>, read: impl Fn(&Path, &str) -> Result<T>) -> Result<T> {
         let name = name.filter(|name| self.has(name)).map_or_else(|| choose(self.names(), name), Ok)?;
         let path = self.folder.join(&self.files[name]);
-        read(&path, name).map_err(|error| within(&path, &error))
+        read(&path, name).map_err(|error| prefix_file_name(&path, &error))
     }
 }
 

@@ -2,15 +2,16 @@
 //!
 //! Only the rows in no group are cleared. Clearing a whole result would add its size to a product's traffic.
 
-use std::sync::{Arc, LazyLock};
+use std::sync::Arc;
 
 use warploom_core::ensure;
-use warploom_driver::{Cache, Loaded};
+use warploom_driver::Loaded;
 use warploom_kernel::{Builder, Capability, Program, Space, Target, Type};
 
 use super::outputs::split;
 use super::{Matmul, Role, shared_device};
 use crate::gpu::Gpu;
+use crate::program_cache::ProgramCache;
 use crate::tensor::Region;
 use crate::{DType, Expr, Result, TensorView, TensorViewMut};
 
@@ -145,13 +146,11 @@ fn vector_bytes(output: &Region) -> u32 {
 
 /// The kernel that clears `output`: after its last group if `is_grouped`, and else all of it.
 fn loaded(gpu: &'static Gpu, output: &Region, is_grouped: bool) -> Result<Arc<Loaded<'static>>> {
-    /// By device, width of store and number of blocks.
-    static PROGRAMS: LazyLock<Cache<(usize, u32, u32), Arc<Loaded>>> = LazyLock::new(|| Cache::new(256));
+    /// The clearing kernels, by their width of store and number of blocks.
+    static PROGRAMS: ProgramCache<(u32, u32)> = ProgramCache::new();
     let is_large = !is_grouped && output.layout.bytes() > LARGE_BYTES;
     let (vector_bytes, blocks) = (vector_bytes(output), BLOCKS[usize::from(is_large)]);
-    PROGRAMS.get_or_make(&(std::ptr::from_ref(gpu).addr(), vector_bytes, blocks), || {
-        Loaded::new(&*gpu.backend, &build(gpu.backend.target(), vector_bytes, blocks)?).map(Arc::new)
-    })
+    PROGRAMS.get(gpu, (vector_bytes, blocks), |_, target| build(target, vector_bytes, blocks))
 }
 
 /// The kernel of [`clear`]. Its tensors are the output and the groups' ends. Its scalars are the output's rows, the

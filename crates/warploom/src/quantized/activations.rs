@@ -1,24 +1,21 @@
 //! Activations as fp8 or i8 with scales, made where they lie.
 
-use std::sync::{Arc, LazyLock};
-
 use warploom_core::{BlockScales, Matrix, ensure, error, memory};
-use warploom_driver::{Cache, Loaded};
 
 use super::is_weight_type;
 use crate::matmul::{alignment, shared_device};
+use crate::program_cache::ProgramCache;
 use crate::{DType, Result, TensorView, TensorViewMut};
 
-/// The loaded quantisers, by device, input, shape, codes' type and span.
-type Programs = Cache<(&'static str, Matrix, [u64; 2], DType, u64), Arc<Loaded<'static>>>;
-static PROGRAMS: LazyLock<Programs> = LazyLock::new(|| Cache::new(4096));
+/// The quantising kernels, by their input, its shape, the codes' type and the number of elements under one scale.
+static PROGRAMS: ProgramCache<(Matrix, [u64; 2], DType, u64)> = ProgramCache::new();
 
 /// Rounds `x`, which is `[M, K]`, to the e4m3, e5m2 or i8 of `codes`, for [`Matmul::scales`](crate::Matmul::scales).
 /// On a GPU this is one kernel, queued on the stream.
 ///
 /// `codes` is contiguous. `scales` holds f32 and is column-major: `[M, ⌈K/128⌉]` for a scale for each 128 elements
-/// of a row, or `[M, 1]` for one for each row. A scale is the largest magnitude over the type's largest number. A
-/// NaN or an infinity among those elements makes it so too, and then no element of that row's product is finite.
+/// of a row, or `[M, 1]` for one for each row. A scale is the largest magnitude over the type's largest number. If
+/// one of its elements is a NaN or an infinity, so is the scale, and no element of that row's product is finite.
 ///
 /// ```
 /// use warploom::{DType, Device, Tensor};
@@ -83,9 +80,8 @@ pub fn quantize_activations<'a>(
         batch_strides: Vec::new(),
         alignment: alignment(buffers[0], x.dtype()),
     };
-    let program = PROGRAMS.get_or_make(&(&gpu.name, input.clone(), shape, to, span), || {
-        let program = warploom_gemm::quantize_rows(&input, shape, to, span, gpu.backend.target())?;
-        Loaded::new(&*gpu.backend, &program).map(Arc::new)
+    let program = PROGRAMS.get(gpu, (input, shape, to, span), |(input, ..), target| {
+        warploom_gemm::quantize_rows(input, shape, to, span, target)
     })?;
     // SAFETY: the buffers have the layouts that the program was built for, and the last two came from mutable views.
     unsafe { program.launch(&buffers, &[], None, device.stream) }

@@ -9,7 +9,7 @@ use super::{Encoding, Quantization, QuantizedWeight};
 use crate::{DType, Result};
 
 /// Bit fields of equal width, which fill `bytes` bytes of a block from `start` on. Each run of `stride` bytes holds
-/// `stride` neighbours in its lowest fields, the next ones in the fields above those, and so on.
+/// `stride` consecutive numbers in its lowest fields, the next ones in the fields above those, and so on.
 #[derive(Clone, Copy)]
 struct Fields {
     start: usize,
@@ -38,11 +38,11 @@ fn join(block: &[u8], planes: &[Fields], numbers: &mut [u8]) {
     }
 }
 
-/// Where a format keeps what in a block, which is one group.
+/// The layout of one format's block, which holds one group of codes.
 pub(crate) struct Block {
     code: Code,
     bytes: usize,
-    /// The byte at which its scale starts. Any minimum follows that.
+    /// The offset of the block's scale. Any minimum follows the scale.
     scale: usize,
     codes: &'static [Fields],
 }
@@ -73,7 +73,7 @@ impl Block {
         })
     }
 
-    /// The weight of `shape`, and the bytes in each of its rows of blocks.
+    /// The encoding of a weight of `shape`, and the bytes that the blocks of one row take.
     pub(crate) fn encoding(&self, shape: &[usize]) -> Result<(Encoding, usize)> {
         let encoding = Encoding::new(Quantization::of(self.code), DType::F32, shape)?;
         let (k, length) = (encoding.sizes().2, self.length());
@@ -96,7 +96,7 @@ impl Block {
             }
             let half = |at: usize| f16::from_le_bytes([block[at], block[at + 1]]).to_f32();
             row.scales[group] =
-                if code == Code::E2M1 { power_of_two(block[0], codes) } else { half(self.scale) };
+                if code == Code::E2M1 { mxfp4_scale(block[0], codes) } else { half(self.scale) };
             let has_subscales = code.record().subscales.is_some();
             if code.has_minimums() {
                 // The formats with subscales subtract theirs.
@@ -109,11 +109,15 @@ impl Block {
     }
 }
 
-/// The scale that an E8M0 `exponent` stands for. That of `codes` which are all zeros is usually the least, which would
-/// keep the whole weight from the faster kernels, so it becomes 0.
-fn power_of_two(exponent: u8, codes: &[u8]) -> f32 {
+/// The scale of a block of MXFP4, from its `exponent`. A block whose `codes` are all zeros usually has the least
+/// exponent, which would keep the whole weight from the faster kernels, so its scale becomes 0.
+fn mxfp4_scale(exponent: u8, codes: &[u8]) -> f32 {
+    if codes.iter().all(|code| code % 8 == 0) { 0.0 } else { from_e8m0(exponent) }
+}
+
+/// The power of two that a bare `exponent` (E8M0) stands for. A bf16 holds it exactly.
+pub(crate) fn from_e8m0(exponent: u8) -> f32 {
     match exponent {
-        _ if codes.iter().all(|code| code % 8 == 0) => 0.0,
         0 => f32::MIN_POSITIVE / 2.0,
         u8::MAX => f32::NAN,
         _ => f32::from_bits(u32::from(exponent) << 23),
@@ -145,8 +149,8 @@ fn subscales(code: Code, block: &[u8]) -> [u8; 16] {
 }
 
 impl QuantizedWeight {
-    /// The weight of `shape`, `[.., N, K]`, whose rows are these `blocks` of the GGML type called `kind`, such as `Q4_K`.
-    /// It lies on the CPU and stands for f32, and its values are exactly those of the blocks.
+    /// The weight of `shape`, `[.., N, K]`, whose rows are these `blocks` of the GGML type called `kind`, such as
+    /// `Q4_K`. It lies on the CPU and stands for f32, and its values are exactly those of the blocks.
     pub fn from_blocks(kind: &str, shape: impl AsRef<[usize]>, blocks: &[u8]) -> Result<Self> {
         let (block, shape) = (Block::named(kind)?, shape.as_ref());
         let (encoding, pitch) = block.encoding(shape)?;

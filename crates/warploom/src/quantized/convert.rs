@@ -1,15 +1,13 @@
 //! From a plain weight to a quantised one and back, on the device that holds it.
 
-use std::sync::{Arc, LazyLock};
-
 use warploom_core::quantized::Storage;
 use warploom_core::{Matrix, Sidecar, element, ensure, error};
-use warploom_driver::{Cache, Loaded};
 use warploom_kernel::{Program, Target};
 
 use super::{Encoding, Quantization, QuantizedView, QuantizedWeight, ScaleRange, is_weight_type};
 use crate::device::CPU;
 use crate::matmul::{alignment, shared_device};
+use crate::program_cache::ProgramCache;
 use crate::tensor::Region;
 use crate::{DType, Device, Result, Tensor, TensorView, TensorViewMut};
 
@@ -17,7 +15,7 @@ use crate::{DType, Device, Result, Tensor, TensorView, TensorViewMut};
 #[derive(Clone, PartialEq, Eq, Hash)]
 enum Conversion {
     Quantize(Storage, Matrix),
-    /// Also the type and the number of the indices, if rows are chosen.
+    /// The last field is the type and the number of the row indices, if only some rows are wanted.
     Dequantize(Storage, Matrix, Option<(DType, u64)>),
 }
 
@@ -31,19 +29,16 @@ impl Conversion {
         }
     }
 
-    /// Queues it on `device`, which is a GPU.
+    /// Queues the conversion on `device`, which is a GPU.
     ///
     /// # Safety
     ///
     /// `buffers` are the weight's data, the plain matrix and any indices. Nothing else uses the one that is written.
     #[expect(unsafe_code, reason = "it launches a kernel on the tensors' addresses")]
     unsafe fn launch(self, device: &Device, buffers: &[u64]) -> Result<()> {
-        type Programs = Cache<(&'static str, Conversion), Arc<Loaded<'static>>>;
-        static PROGRAMS: LazyLock<Programs> = LazyLock::new(|| Cache::new(1024));
+        static PROGRAMS: ProgramCache<Conversion> = ProgramCache::new();
         let gpu = device.gpu.expect("the host converts without kernels");
-        let program = PROGRAMS.get_or_make(&(&gpu.name, self.clone()), || {
-            Loaded::new(&*gpu.backend, &self.program(gpu.backend.target())?).map(Arc::new)
-        })?;
+        let program = PROGRAMS.get(gpu, self, Self::program)?;
         // SAFETY: the caller's promise.
         unsafe { program.launch(buffers, &[], None, device.stream) }
     }
@@ -61,8 +56,8 @@ fn rows_of(region: &Region, k: usize) -> Matrix {
 }
 
 impl QuantizedWeight {
-    /// Quantises `weight`, which is `[.., N, K]` and finite. Each group gets the scale, of up to 16 that are tried, under
-    /// which its nearest codes have the least squared error.
+    /// Quantises `weight`, which is `[.., N, K]` and finite. Each group gets the scale, of up to 16 that are tried,
+    /// under which its nearest codes have the least squared error.
     ///
     /// The result lies on the weight's device, and is the same on any. A GPU does the work itself, unless the weight is
     /// f64, or the format has minimums, subscales, a table or a high plane. This waits for it.
@@ -124,8 +119,8 @@ impl QuantizedView<'_> {
         Ok(weight)
     }
 
-    /// Writes the weight that products see to `output`, which is contiguous and may have any type. On a GPU, for f16, bf16
-    /// or f32, this is one kernel that is queued on the stream.
+    /// Writes the weight that products see to `output`, which is contiguous and may have any type. On a GPU, for f16,
+    /// bf16 or f32, this is one kernel that is queued on the stream.
     ///
     /// With `rows`, contiguous i32 or i64 on the same device, `output` has their shape and then K, and gets only those
     /// rows, as from an embedding. They count through all the weight's matrices, and one that it lacks is zeros.

@@ -46,7 +46,7 @@ impl Quantization {
         Code::ALL.iter().map(|code| code.record().name)
     }
 
-    /// Sets how many neighbours in a row share a scale: a multiple of 32. A row's last group may be shorter.
+    /// Sets how many consecutive elements of a row share a scale: a multiple of 32. A row's last group may be shorter.
     pub fn group_size(self, size: usize) -> Self {
         Self { group: Some(size), ..self }
     }
@@ -77,7 +77,7 @@ impl FromStr for Quantization {
     }
 }
 
-/// The low plane, the [`Sidecar`]s and the order, each with its first byte in a weight's data.
+/// The codes' low plane, the [`Sidecar`]s and the activation order, each with its first byte in a weight's data.
 type Parts = [Option<(usize, Layout)>; 6];
 
 /// Everything about a quantised weight but its data.
@@ -120,7 +120,7 @@ impl Encoding {
         Ok(Self { has_zeros, scale_type, ..plain })
     }
 
-    /// With scales of the weight's own type, and neither zero points nor an order.
+    /// An encoding with scales of the weight's own `dtype`, and neither zero points nor an activation order.
     pub(crate) fn plain(code: Code, group: Option<usize>, dtype: DType, shape: &[usize]) -> Result<Self> {
         let weight = Layout::dense(dtype, shape)?;
         let is_matrix = shape.len() >= 2 && weight.count() > 0;
@@ -162,8 +162,8 @@ impl Encoding {
         self.columns(Sidecar::Scales)
     }
 
-    /// The bytes from one row of the low plane to the next. Long rows start on whole cache lines of a GPU. GGUF's files have
-    /// no padding, so the formats that came with them take it only where it adds little.
+    /// The bytes from one row of the low plane to the next. Long rows start on whole cache lines of a GPU. GGUF's files
+    /// have no padding, so the formats that came with them take it only where it adds little.
     fn row_pitch(&self) -> usize {
         let bytes = self.code.row_bytes(self.sizes().2 as u64) as usize;
         let padded = bytes.next_multiple_of(128);
@@ -279,7 +279,7 @@ impl FromStr for Encoding {
                     _ => encoding.range = ScaleRange::WORDS.into_iter().find(|&(_, word)| word == flag)?.0,
                 }
             }
-            // What could not have been quantised has no meaning.
+            // Only what quantising or a checkpoint could have given is accepted.
             let usual =
                 Self::new(format.zero_points(encoding.has_zeros), encoding.weight.dtype, &shape).ok()?;
             let is_free = encoding.code.is_rounded() && is_weight_type(encoding.scale_type);
@@ -295,7 +295,7 @@ impl FromStr for Encoding {
     }
 }
 
-/// Whether a scale, or an activation that meets a quantised weight, may have this type.
+/// Whether a scale, or an activation that is multiplied by a quantised weight, may have this `dtype`.
 pub(crate) fn is_weight_type(dtype: DType) -> bool {
     matches!(dtype, DType::F16 | DType::BF16 | DType::F32)
 }

@@ -47,7 +47,7 @@ impl QuantizedWeight {
         })
     }
 
-    /// As [`from_rows`](Self::from_rows), with a `fill` that may fail.
+    /// The weight on the CPU whose rows `fill` gives, as for [`from_rows`](Self::from_rows), or its first failure.
     pub(crate) fn try_from_rows(
         encoding: Encoding,
         fill: impl Fn(usize, &mut Unpacked) -> Result<()> + Sync,
@@ -83,9 +83,9 @@ impl Encoding {
 }
 
 impl QuantizedView<'_> {
-    /// The same weight, with a description that says all that its scales allow. It reads them, so on a GPU it waits.
+    /// This weight, with the range of its scales noted in its description. It reads them, so on a GPU it waits.
     ///
-    /// A description that release 0.1.0 wrote says less, so some products with it take a slower kernel.
+    /// A description that release 0.1.0 wrote gives a wider range, with which some products take a slower kernel.
     pub fn measured(self) -> Result<Self> {
         let Encoding { code, scale_type, .. } = self.encoding;
         let [least, most] = match code.record().subscales {
@@ -96,14 +96,15 @@ impl QuantizedView<'_> {
             None => [1.0; 2],
         };
         let [smallest, largest] = self.magnitudes(Sidecar::Scales, scale_type)?;
-        let deepest = if code.has_minimums() { self.magnitudes(Sidecar::Zeros, DType::F16)?[1] } else { 0.0 };
+        let largest_minimum =
+            if code.has_minimums() { self.magnitudes(Sidecar::Zeros, DType::F16)?[1] } else { 0.0 };
         let ends = [smallest * least, largest * most].map(|scale| ScaleRange::of(code, scale_type, scale));
-        let range = ends.into_iter().fold(ScaleRange::of_minimum(deepest * most), Ord::min);
+        let range = ends.into_iter().fold(ScaleRange::of_minimum(largest_minimum * most), Ord::min);
         Ok(Self { encoding: Encoding { range, ..self.encoding }, ..self })
     }
 
-    /// The least magnitude above zero and the largest, with NaN above infinity, among the floats of `dtype` in `sidecar`.
-    /// Both are zero if all are.
+    /// The least magnitude above zero and the largest, with NaN above infinity, among the floats of `dtype` in
+    /// `sidecar`. Both are zero if all are.
     fn magnitudes(&self, sidecar: Sidecar, dtype: DType) -> Result<[f64; 2]> {
         /// Magnitudes order as their bits do, and zero less one is the largest.
         fn ends<const BYTES: usize>(bytes: &[u8], widen: impl Fn([u8; BYTES]) -> u32) -> [u32; 2] {

@@ -1,4 +1,4 @@
-//! Weights in 2 to 8 bits: owned and borrowed here, made and undone in [`convert`].
+//! Weights in 2 to 8 bits: the owned and the borrowed type. [`convert`] quantises and dequantises them.
 
 mod activations;
 mod blocks;
@@ -18,7 +18,7 @@ use crate::tensor::Region;
 use crate::{DType, Device, Result, Tensor, TensorView};
 pub use activations::quantize_activations;
 #[cfg(feature = "files")]
-pub(crate) use blocks::Block;
+pub(crate) use blocks::{Block, from_e8m0};
 pub use format::Quantization;
 pub(crate) use format::{Encoding, is_weight_type};
 pub(crate) use range::ScaleRange;
@@ -63,7 +63,7 @@ impl QuantizedWeight {
         self.encoding.weight.shape()
     }
 
-    /// The type of that weight.
+    /// The type of the plain weight that it stands for.
     pub fn dtype(&self) -> DType {
         self.encoding.weight.dtype
     }
@@ -126,7 +126,7 @@ impl<'a> QuantizedView<'a> {
         self.encoding.weight.shape()
     }
 
-    /// The type of that weight.
+    /// The type of the plain weight that it stands for.
     pub fn dtype(&self) -> DType {
         self.encoding.weight.dtype
     }
@@ -141,7 +141,7 @@ impl<'a> QuantizedView<'a> {
         self.parts()[1 + sidecar as usize]
     }
 
-    /// The low plane, the sidecars and the order.
+    /// The codes' low plane, each [`Sidecar`] and the activation order, where the weight has them.
     pub(crate) fn parts(&self) -> [Option<Region<'a>>; 6] {
         let region =
             |(start, layout)| Region { address: self.data.address + start as u64, layout, ..self.data };

@@ -13,9 +13,9 @@ pub(crate) enum ScaleRange {
     Any,
     /// From 2⁻⁹⁰ to 2²⁷, so bf16 has the range for the scales and the weights.
     Moderate,
-    /// Besides, every weight is below 2¹⁵: see [`Packing::is_bounded`].
+    /// Moderate, and every weight is below 2¹⁵: see [`Packing::is_bounded`].
     Bounded,
-    /// Besides, each group's largest binade is normal in f16, so f16 has the range too.
+    /// Bounded, and each group's largest binade is normal in f16, so f16 has the range too.
     Narrow,
 }
 
@@ -44,8 +44,8 @@ impl ScaleRange {
         if minimum.abs() <= power_of_two(14) { Self::Narrow } else { Self::Any }
     }
 
-    /// The type in which `activations` are multiplied by a `weight` with such scales: their own if it has the range for the
-    /// weight, and else f32.
+    /// The type in which `activations` are multiplied by a `weight` with such scales: their own if it has the range for
+    /// the weight, and else f32.
     pub(crate) fn compute_type(self, activations: DType, weight: &Encoding) -> DType {
         let needed = if activations == DType::F16 { Self::Narrow } else { Self::Moderate };
         let is_own = activations == weight.code.weight_type(weight.scale_type);

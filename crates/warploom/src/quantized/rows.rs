@@ -7,8 +7,8 @@ use crate::Result;
 use crate::tensor::Layout;
 
 impl QuantizedWeight {
-    /// A weight of this `shape` whose rows, through all its matrices, are `rows` of `weights`. Those are numbered in the
-    /// same way, and on through one weight after another. The weights are on the CPU, and of one format and shape.
+    /// A weight of this `shape` whose rows, through all its matrices, are `rows` of `weights`. Those are numbered in
+    /// the same way, and on through one weight after another. The weights are on the CPU, and of one format and shape.
     ///
     /// Checkpoints need this where they store a model's rows in another order, or each expert's gate and up apart.
     ///

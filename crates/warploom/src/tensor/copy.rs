@@ -1,18 +1,16 @@
 //! Copying between two views on one device, whatever their strides.
 
-use std::sync::{Arc, LazyLock};
-
 use warploom_core::ensure;
-use warploom_driver::{Cache, Loaded};
 use warploom_kernel::{Builder, Program, Space, Target, Type};
 
 use super::Region;
 use crate::Result;
 use crate::matmul::shared_device;
+use crate::program_cache::ProgramCache;
 
 /// The widest access of one thread, in bytes.
 const VECTOR: u64 = 16;
-/// The most that every Vulkan device allows.
+/// The largest block that every Vulkan device allows.
 const THREADS: u32 = 128;
 const MOST_BLOCKS: u32 = 65_535;
 /// A kernel counts its accesses in 32 bits.
@@ -22,11 +20,11 @@ const MOST_ACCESSES: u64 = 1 << 31;
 #[derive(Clone, Copy, PartialEq, Eq, Hash)]
 struct Axis {
     size: u64,
-    /// The target's and the source's, in bytes.
+    /// The target's stride and the source's, in bytes.
     strides: [i64; 2],
 }
 
-/// A copy as nested loops, innermost first, round a move of `width` adjacent bytes.
+/// A copy as nested loops, innermost first, around a move of `width` adjacent bytes.
 #[derive(Clone, PartialEq, Eq, Hash)]
 struct Loops {
     width: u64,
@@ -54,7 +52,7 @@ impl Loops {
         Self { width: axes.remove(0).size, axes }
     }
 
-    /// The same copy in the widest moves that a GPU's thread can make, each aligned to its width.
+    /// This copy in the widest moves that a GPU's thread can make, each aligned to its width.
     fn in_vectors(mut self, addresses: [u64; 2]) -> Self {
         let strides = self.axes.iter().flat_map(|axis| axis.strides.map(i64::unsigned_abs));
         let width =
@@ -94,7 +92,7 @@ impl Loops {
 ///
 /// `target` is writable.
 pub(super) unsafe fn copy(target: &Region, source: &Region) -> Result<()> {
-    static PROGRAMS: LazyLock<Cache<(&str, Loops), Arc<Loaded>>> = LazyLock::new(|| Cache::new(4096));
+    static PROGRAMS: ProgramCache<Loops> = ProgramCache::new();
 
     let device = shared_device([("the target", target), ("the source", source)])?;
     ensure!(
@@ -120,10 +118,9 @@ pub(super) unsafe fn copy(target: &Region, source: &Region) -> Result<()> {
             unsafe { copy(&target.narrowed(axis, half.clone())?, &source.narrowed(axis, half)?) }
         });
     }
-    let key = (&*gpu.name, loops);
-    let load = || Loaded::new(&*gpu.backend, &key.1.program(gpu.backend.target())?).map(Arc::new);
+    let program = PROGRAMS.get(gpu, loops, Loops::program)?;
     // SAFETY: the program reaches just the elements of the two regions, in moves that their addresses are aligned for.
-    unsafe { PROGRAMS.get_or_make(&key, load)?.launch(&addresses, &[], None, device.stream) }
+    unsafe { program.launch(&addresses, &[], None, device.stream) }
 }
 
 /// Works on pointers and not on slices, since the two regions' spans may interleave.

@@ -35,7 +35,7 @@ impl Layout {
         Ok(layout)
     }
 
-    /// Row-major, with no gaps.
+    /// The row-major layout with no gaps.
     pub(crate) fn dense(dtype: DType, shape: &[usize]) -> Result<Self> {
         let rank = shape.len();
         ensure!(
@@ -54,7 +54,7 @@ impl Layout {
         Ok(layout)
     }
 
-    /// The same type and shape, row-major.
+    /// The row-major layout that has this type and shape.
     pub(crate) fn packed(&self) -> Self {
         Self::dense(self.dtype, self.shape()).expect("every layout's size fits")
     }
@@ -127,7 +127,7 @@ impl Layout {
         })
     }
 
-    /// With the last two axes exchanged, if there are two.
+    /// This layout with the last two axes exchanged, if there are two.
     pub(crate) fn transposed(mut self) -> Self {
         if let Some(row) = self.rank.checked_sub(2) {
             self.sizes.swap(row, row + 1);
@@ -136,7 +136,7 @@ impl Layout {
         self
     }
 
-    /// A part of one axis, and how many elements its first lies from the old first.
+    /// The layout of a `range` of one `axis`, and the offset of that range in elements.
     pub(crate) fn narrowed(mut self, axis: usize, range: Range<usize>) -> Result<(Self, isize)> {
         let fits = self.shape().get(axis).is_some_and(|&size| range.start <= range.end && range.end <= size);
         ensure!(fits, Invalid, "shape {:?} has no range {range:?} along axis {axis}", self.shape());
@@ -154,14 +154,14 @@ impl Layout {
         layout
     }
 
-    /// With the old axis `order[i]` as axis `i`.
+    /// This layout with its axis `order[i]` as axis `i`.
     pub(crate) fn permuted(self, order: &[usize]) -> Result<Self> {
         let is_order = order.len() == self.rank && (0..self.rank).all(|axis| order.contains(&axis));
         ensure!(is_order, Invalid, "{order:?} does not name each axis of shape {:?} once", self.shape());
         Ok(self.with_axes(order.iter().map(|&axis| (self.sizes[axis], self.strides[axis]))))
     }
 
-    /// Without `axis`, and how many elements from the old first the one at `index` along it lies.
+    /// The layout of the slice at `index` along `axis`, and the offset of that slice in elements.
     pub(crate) fn selected(self, axis: usize, index: usize) -> Result<(Self, isize)> {
         let fits = self.shape().get(axis).is_some_and(|&size| index < size);
         ensure!(fits, Invalid, "shape {:?} has no index {index} along axis {axis}", self.shape());
@@ -169,7 +169,7 @@ impl Layout {
         Ok((self.with_axes(self.axes().take(axis).chain(self.axes().skip(axis + 1))), offset))
     }
 
-    /// With a new axis of one element in front of `axis`.
+    /// This layout with a new axis of one element in front of `axis`.
     pub(crate) fn unsqueezed(self, axis: usize) -> Result<Self> {
         let refusal =
             || error!(Invalid, "shape {:?} takes a new axis at 0 to {}, not {axis}", self.shape(), self.rank);

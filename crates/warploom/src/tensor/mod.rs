@@ -1,4 +1,4 @@
-//! Tensors: owned here, borrowed in [`view`].
+//! The owned tensor. [`view`] has the borrowed ones.
 
 mod copy;
 mod element;

@@ -32,7 +32,7 @@ impl<'a, T: Element, D: Dimension> TryFrom<ArrayView<'a, T, D>> for TensorView<'
     }
 }
 
-/// As for [`TensorView`].
+/// Borrows the elements without a copy, to write to. A view with gaps is refused.
 impl<'a, T: Element, D: Dimension> TryFrom<ArrayViewMut<'a, T, D>> for TensorViewMut<'a> {
     type Error = Error;
 

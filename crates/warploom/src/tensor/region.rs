@@ -13,7 +13,7 @@ use crate::{Device, Result};
 pub(crate) struct Region<'a> {
     /// `None` for a placeholder.
     pub(crate) device: Option<&'a Device>,
-    /// That of the first element. A host address has had its provenance exposed.
+    /// The address of the first element. A host address has had its provenance exposed.
     pub(crate) address: u64,
     pub(crate) layout: Layout,
 }

@@ -177,7 +177,7 @@ impl<'a> TensorView<'a> {
         Ok(elements)
     }
 
-    /// As [`to_vec`](Self::to_vec), for elements of any type.
+    /// Copies elements of any type to the host as row-major bytes, once the work queued on them has ended.
     pub fn to_bytes(&self) -> Result<Vec<u8>> {
         let mut bytes = zeroed(self.0.layout.bytes())?;
         self.0.read(&mut bytes)?;
@@ -310,7 +310,7 @@ impl<'a> TensorViewMut<'a> {
         self.copy_from_bytes(bytemuck::cast_slice(elements))
     }
 
-    /// As [`copy_from_slice`](Self::copy_from_slice), for elements of any type.
+    /// Overwrites elements of any type with these row-major `bytes`.
     pub fn copy_from_bytes(&mut self, bytes: &[u8]) -> Result<()> {
         // SAFETY: this view is the only way to its elements.
         unsafe { self.0.write(bytes) }

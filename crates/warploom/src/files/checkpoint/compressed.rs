@@ -14,7 +14,7 @@ use crate::quantized::Encoding;
 const CHECKPOINT: Vocabulary = Vocabulary {
     read: &[&["format"]],
     implied: &[],
-    passed: &[
+    ignored: &[
         "config_groups sparsity_config",
         "version ignore quantization_status global_compression_ratio kv_cache_scheme",
         "run_compressed dequantize use_optimized_inference",
@@ -25,13 +25,13 @@ const CHECKPOINT: Vocabulary = Vocabulary {
 const SPARSITY: Vocabulary = Vocabulary {
     read: &[&["format"]],
     implied: &[],
-    passed: &["targets ignore global_sparsity sparsity_structure registry_requires_subclass"],
+    ignored: &["targets ignore global_sparsity sparsity_structure registry_requires_subclass"],
 };
 
 const GROUP: Vocabulary = Vocabulary {
     read: &[&["format"]],
     implied: &[],
-    passed: &["weights targets input_activations output_activations"],
+    ignored: &["weights targets input_activations output_activations"],
 };
 
 /// Set in a scheme whose `input_activations` are fp8.
@@ -49,7 +49,7 @@ const WEIGHTS: Vocabulary = Vocabulary {
         &["dynamic"],
     ],
     implied: &[],
-    passed: &["observer observer_kwargs scale_dtype zp_dtype"],
+    ignored: &["observer observer_kwargs scale_dtype zp_dtype"],
 };
 
 pub(super) fn schemes(sources: &[Source]) -> Result<Vec<Settings>> {
@@ -95,7 +95,7 @@ pub(super) fn import(layer: &Layer, scheme: &Settings) -> Result<QuantizedWeight
         "mxfp8-quantized",
         "mixed-precision",
     ];
-    match scheme.one_of("format", &FORMATS)?.ok_or_else(|| error!(Io, "{}", scheme.said("format")))? {
+    match scheme.one_of("format", &FORMATS)?.ok_or_else(|| error!(Io, "{}", scheme.cite("format")))? {
         "pack-quantized" => packed(layer, scheme),
         "mxfp4-pack-quantized" => mxfp4(layer, scheme),
         "nvfp4-pack-quantized" => nvfp4(layer, scheme),
@@ -131,7 +131,7 @@ fn zero_points(layer: &Layer, scheme: &Settings, stored: DType) -> Result<Option
     match layer.optional(ENDING, &[I32, I8, E4M3])? {
         // Packed ones are stored with an offset, and only for a layer that is not symmetric.
         Some(zeros) if zeros.dtype() == I32 || zeros.bytes().iter().any(|&byte| byte != 0) => {
-            Err(zeros.at_odds(format_args!("holds zero points, but the layer's scheme is symmetric")))
+            Err(zeros.contradiction(format_args!("holds zero points, but the layer's scheme is symmetric")))
         }
         _ => Ok(None),
     }

@@ -7,7 +7,7 @@ use warploom_core::{DType, Result, ensure, error};
 
 use super::layer::Layer;
 use super::{Config, settings};
-use crate::files::{Shards, about, safetensors};
+use crate::files::{Shards, prefix_path, safetensors};
 
 /// The endings under which some format keeps codes.
 const CODES: [&str; 5] = [".weight", ".qweight", ".qzeros", ".weight_packed", "_blocks"];
@@ -30,7 +30,7 @@ pub struct QuantizedLayer {
     pub name: String,
     /// The tensors that stand for it. A bias is none of them.
     pub tensors: Vec<String>,
-    /// What those take in the files.
+    /// The size of those tensors in the files.
     pub bytes: usize,
 }
 
@@ -40,14 +40,16 @@ impl QuantizedLayers {
         settings::file_names()
     }
 
-    /// Lists them from the headers of `checkpoint`, which is as for [`load_quantized`](super::load_quantized).
+    /// Lists the quantised layers from the headers of `checkpoint`, which is a path as for
+    /// [`load_quantized`](super::load_quantized).
     ///
     /// # Errors
     ///
-    /// As for that function. Codes that belong to no layer are refused, since as a plain array they would lack their scales.
+    /// As for [`load_quantized`](super::load_quantized). Codes that belong to no layer are refused, since as a plain
+    /// array they would lack their scales.
     pub fn of(checkpoint: impl AsRef<Path>) -> Result<Self> {
         let path = checkpoint.as_ref();
-        Self::list(path).map_err(|error| about(path, &error))
+        Self::list(path).map_err(|error| prefix_path(path, &error))
     }
 
     fn list(path: &Path) -> Result<Self> {

@@ -7,13 +7,13 @@ use super::layer::{ACTIVATION_SCALES, Layer, Part};
 use super::settings::{Settings, Source, Vocabulary};
 use super::{assemble, encoding};
 use crate::QuantizedWeight;
-use crate::quantized::Encoding;
+use crate::quantized::{Encoding, from_e8m0};
 
-/// Bytes among them are bare exponents (E8M0).
+/// The types that the scales of fp8 may have. U8 stands for bare exponents (E8M0).
 pub(super) const FP8_SCALES: &[DType] = &[DType::F16, DType::BF16, DType::F32, DType::U8];
 
 const MXFP4: Vocabulary =
-    Vocabulary { read: &[], implied: &[], passed: &["modules_to_not_convert dequantize"] };
+    Vocabulary { read: &[], implied: &[], ignored: &["modules_to_not_convert dequantize"] };
 
 /// The keys of transformers, vLLM and FBGEMM, and then of gptqmodel.
 const FP8: Vocabulary = Vocabulary {
@@ -31,7 +31,7 @@ const FP8: Vocabulary = Vocabulary {
         &["desc_act"],
     ],
     implied: &[],
-    passed: &[
+    ignored: &[
         "activation_scale_ub act_per_tensor weight_per_tensor kv_cache_scheme",
         "ignored_layers modules_to_convert dequantize pack_dtype dynamic",
         CALIBRATION,
@@ -78,7 +78,7 @@ pub(super) fn mxfp4(codes: &Part, exponents: Part) -> Result<QuantizedWeight> {
 
 fn microscaled(shape: &[usize], codes: &Part, exponents: &Part) -> Result<QuantizedWeight> {
     let (encoding, exponents) = (encoding(Code::E2M1, Some(32), DType::BF16, shape)?, exponents.bytes());
-    let scale = |row, group| (power_of_two(exponents[row * encoding.groups() + group]), 0);
+    let scale = |row, group| (from_e8m0(exponents[row * encoding.groups() + group]), 0);
     assemble(encoding, |row, target| unpack_nibbles(codes, row, target), scale)
 }
 
@@ -105,15 +105,6 @@ fn unpack_nibbles(codes: &Part, row: usize, target: &mut [u8]) {
     }
 }
 
-/// What an E8M0 byte stands for, which a bf16 holds exactly.
-fn power_of_two(exponent: u8) -> f32 {
-    match exponent {
-        0 => f32::MIN_POSITIVE / 2.0,
-        u8::MAX => f32::NAN,
-        _ => f32::from_bits(u32::from(exponent) << 23),
-    }
-}
-
 /// How many rows and columns of a weight share one scale. `None` is all of them.
 #[derive(Clone, Copy)]
 pub(super) struct Coverage {
@@ -131,11 +122,12 @@ impl Coverage {
             Ok([rows, columns]) if rows > 0 && columns > 0 => {
                 Ok(Self { rows: Some(rows), columns: Some(columns) })
             }
-            _ => Err(error!(Io, "{}; it needs two sizes", settings.said(name))),
+            _ => Err(error!(Io, "{}; it needs two sizes", settings.cite(name))),
         }
     }
 
-    /// Checks that `part` has one element for each block of a weight, and gives that of a row and a group.
+    /// Checks that `part` has one element for each block of `weight`. The result gives the element for a row and a
+    /// group.
     pub(super) fn fit(self, part: Part, weight: &Encoding) -> Result<impl Fn(usize, usize) -> f64 + use<>> {
         let (n, groups) = (weight.rows(), weight.groups());
         let rows = self.rows.unwrap_or(n);
@@ -189,7 +181,7 @@ fn bytes(codes: &Part, scales: Part, coverage: Coverage, divides: bool) -> Resul
     let scales = coverage.fit(scales, &encoding)?;
     let scale = |row, group| {
         let scale =
-            if are_exponents { power_of_two(scales(row, group) as u8) } else { scales(row, group) as f32 };
+            if are_exponents { from_e8m0(scales(row, group) as u8) } else { scales(row, group) as f32 };
         (if divides { scale.recip() } else { scale }, 0)
     };
     assemble(encoding, rows_of_bytes(codes, code), scale)

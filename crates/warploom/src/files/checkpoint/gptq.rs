@@ -43,7 +43,7 @@ const GPTQ: Vocabulary = Vocabulary {
         &["is_marlin_format"],
     ],
     implied: &[("checkpoint_format", "gptq")],
-    passed: &[CALIBRATION, SELECTION, KERNELS, ACTIVATIONS, OVERRIDES, "backend"],
+    ignored: &[CALIBRATION, SELECTION, KERNELS, ACTIVATIONS, OVERRIDES, "backend"],
 };
 
 /// transformers writes its GPTQ default for `sym` here too. `zero_point` is what counts.
@@ -59,14 +59,14 @@ const AWQ: Vocabulary = Vocabulary {
         &["backend"],
     ],
     implied: &[],
-    passed: &[CALIBRATION, SELECTION, KERNELS, ACTIVATIONS, OVERRIDES, "sym"],
+    ignored: &[CALIBRATION, SELECTION, KERNELS, ACTIVATIONS, OVERRIDES, "sym"],
 };
 
 /// What particular layers may set: only what their tensors can confirm.
 const OVERRIDE: Vocabulary = Vocabulary {
     read: &[BITS, GROUP_SIZE, &["sym"], &["desc_act"], &["data_type"]],
     implied: &[],
-    passed: &[CALIBRATION, ACTIVATIONS],
+    ignored: &[CALIBRATION, ACTIVATIONS],
 };
 
 /// Set among the settings when gptqmodel says that it wrote the checkpoint.
@@ -99,7 +99,7 @@ pub(super) fn awq_schemes(sources: &[Source]) -> Result<Vec<Settings>> {
         settings.get("backend") != "llm-awq",
         Unsupported,
         "{}, whose packing is not read",
-        settings.said("backend")
+        settings.cite("backend")
     );
     with_overrides(settings, sources)
 }
@@ -157,8 +157,8 @@ pub(super) fn import(layer: &Layer, settings: &Settings) -> Result<QuantizedWeig
     let is_symmetric = settings.flag("sym")? == Some(true);
     if let Some(found) = is_symmetric.then(|| off_centre(&encoding, zero)).flatten() {
         let (sym, version, centre) =
-            (settings.said("sym"), settings.said("checkpoint_format"), code.default_zero());
-        return Err(zeros.at_odds(format_args!(
+            (settings.cite("sym"), settings.cite("checkpoint_format"), code.default_zero());
+        return Err(zeros.contradiction(format_args!(
             "holds a zero point of {found}, not {centre}, though {sym}; {version}, and one of the two is wrong"
         )));
     }
@@ -207,9 +207,10 @@ pub(super) fn import_awq(layer: &Layer, settings: &Settings) -> Result<Quantized
         }
     });
     if let (Some(false), Some(found)) = (settings.flag("zero_point")?, off_centre(&encoding, zero)) {
-        return Err(
-            zeros.at_odds(format_args!("holds a zero point of {found}, but {}", settings.said("zero_point")))
-        );
+        return Err(zeros.contradiction(format_args!(
+            "holds a zero point of {found}, but {}",
+            settings.cite("zero_point")
+        )));
     }
     in_order(Encoding { has_zeros: true, ..encoding }, None, false, codes, |row, group| {
         (scales.number(group * n + row) as f32, zero(row, group))

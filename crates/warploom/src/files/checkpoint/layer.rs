@@ -36,22 +36,26 @@ impl Layer<'_> {
         self.shards.has(&format!("{}{ending}", self.stem))
     }
 
-    /// What follows the stem in the name of each of the layer's tensors. A module's go on from a dot. Those of a bare
-    /// parameter, as the experts' weights are, go on from an underscore, unless they belong to a longer name's.
+    /// What follows the stem in the name of each of the layer's tensors. A module's endings start with a dot.
+    /// Those of a bare parameter, such as the experts' weights, start with an underscore. A tensor that belongs to
+    /// another parameter, whose name merely starts with this stem, is left out.
     fn endings(&self) -> impl Iterator<Item = &str> {
         let is_parameter = self.has("") || self.has("_blocks");
-        let is_another_s = |ending: &str| {
+        let is_longer_names = |ending: &str| {
             ending
                 .rsplit_once('_')
                 .is_some_and(|(more, _)| !more.is_empty() && self.has(&format!("{more}_blocks")))
         };
         self.shards.endings(self.stem).filter(move |ending| {
             ending.starts_with('.')
-                || is_parameter && ending.starts_with('_') && !ending.contains('.') && !is_another_s(ending)
+                || is_parameter
+                    && ending.starts_with('_')
+                    && !ending.contains('.')
+                    && !is_longer_names(ending)
         })
     }
 
-    /// The endings of all the layer's tensors but its bias, and a bare parameter's own.
+    /// The endings of all the layer's tensors except its bias and the bare parameter itself.
     fn weight_endings(&self) -> impl Iterator<Item = &str> {
         self.endings().filter(|ending| &ending[1..] != "bias")
     }
@@ -97,7 +101,7 @@ impl Layer<'_> {
         Err(self.missing(marks[if self.has(".weight") { marks.len() - 1 } else { 0 }]))
     }
 
-    /// The tensor whose name ends so, if there is one. It must hold one of `dtypes`.
+    /// The tensor whose name has this `ending`, if there is one. It must hold one of `dtypes`.
     pub(super) fn optional(&self, ending: &str, dtypes: &[DType]) -> Result<Option<Part>> {
         let name = format!("{}{ending}", self.stem);
         if !self.shards.has(&name) {
@@ -171,14 +175,14 @@ impl Part {
     }
 
     pub(super) fn misshapen(&self, wanted: &str) -> Error {
-        self.at_odds(format_args!(
+        self.contradiction(format_args!(
             "has shape {:?}, but the config and the other tensors call for {wanted}",
             self.shape()
         ))
     }
 
     /// The error that this tensor contradicts the rest of the checkpoint. `how` follows its name.
-    pub(super) fn at_odds(&self, how: fmt::Arguments) -> Error {
+    pub(super) fn contradiction(&self, how: fmt::Arguments) -> Error {
         error!(Io, "{:?} {how}", self.name)
     }
 
@@ -186,7 +190,7 @@ impl Part {
         element::read_f64(self.dtype(), &self.bytes()[index * self.dtype().bytes() as usize..])
     }
 
-    /// Reads the elements of a tensor of i32 by their numbers.
+    /// Reads the elements of a tensor of i32 by their row-major indices.
     pub(super) fn words(&self) -> impl Fn(usize) -> u32 + Copy {
         let (words, _) = self.bytes().as_chunks();
         move |index| u32::from_ne_bytes(words[index])

@@ -20,7 +20,7 @@ use warploom_core::{Code, DType, ErrorKind, Result, ensure, error};
 
 use super::gguf::{Gguf, is_gguf};
 use super::memo::{Memo, Stamp};
-use super::{ArrayFile, Contents, Shards, about, choose};
+use super::{ArrayFile, Contents, Shards, choose, prefix_path};
 use crate::QuantizedWeight;
 use crate::quantized::Encoding;
 pub use contents::{QuantizedLayer, QuantizedLayers};
@@ -40,7 +40,8 @@ struct Method {
 }
 
 impl Method {
-    /// If the tensor called `name` marks a layer: that one's stem, and whether it is a module's and not a bare parameter's.
+    /// If the tensor called `name` marks a quantised layer: the layer's stem, and whether the layer is a module rather
+    /// than a bare parameter.
     fn stem_of<'n>(&self, name: &'n str) -> Option<(&'n str, bool)> {
         self.marks.iter().find_map(|mark| Some((name.strip_suffix(mark)?, mark.starts_with('.'))))
     }
@@ -99,23 +100,23 @@ static METHODS: [Method; 9] = [
 ];
 
 /// Reads the weight of the layer called `name`, such as `model.layers.0.mlp.up_proj`, from a GPTQ, AWQ,
-/// compressed-tensors, Model Optimizer, MXFP4 or fp8 checkpoint, or one that Warploom saved. Only that layer's bytes are read, and the result is on the CPU. The
-/// layer's bias, if it has one, is a plain array of the checkpoint.
+/// compressed-tensors, Model Optimizer, MXFP4 or fp8 checkpoint, or one that Warploom saved. Only that layer's bytes
+/// are read, and the result is on the CPU. The layer's bias, if it has one, is a plain array of the checkpoint.
 ///
-/// `checkpoint` is a folder with `config.json` and safetensors files, or one such file or index in it. Its index, headers
-/// and settings are parsed again only after they change, so a model may be loaded one layer a call. It may also be a GGUF file,
-/// or any file of a split one, where a name is such as `blk.0.ffn_up.weight`.
+/// `checkpoint` is a folder with `config.json` and safetensors files, or one such file or index in it. Its index,
+/// headers and settings are parsed again only after they change, so a model may be loaded one layer a call. It may also
+/// be a GGUF file, or any file of a split one, where a name is such as `blk.0.ffn_up.weight`.
 ///
 /// # Errors
 ///
 /// [`ErrorKind::Unsupported`] names a format, a setting or a tensor of the layer that is not read.
-/// [`ErrorKind::Io`] is for files that are missing, damaged or at odds with each other, and [`ErrorKind::Invalid`] for a
-/// `name` that is no quantised layer's.
+/// [`ErrorKind::Io`] is for files that are missing, damaged or at odds with each other, and [`ErrorKind::Invalid`] for
+/// a `name` that is no quantised layer's.
 pub fn load_quantized(checkpoint: impl AsRef<Path>, name: &str) -> Result<QuantizedWeight> {
     let path = checkpoint.as_ref();
     let weight =
         if is_gguf(path) { Gguf::open(path).and_then(|model| model.weight(name)) } else { load(path, name) };
-    weight.map_err(|error| about(path, &error))
+    weight.map_err(|error| prefix_path(path, &error))
 }
 
 impl ArrayFile {
@@ -172,7 +173,7 @@ impl Config {
         })?;
         let mut schemes: Vec<Settings> = Vec::new();
         for scheme in (method.schemes)(sources)? {
-            if !schemes.iter().any(|earlier| earlier.is_like(&scheme)) {
+            if !schemes.iter().any(|earlier| earlier.has_same_values(&scheme)) {
                 ensure!(
                     schemes.len() < MOST_SCHEMES,
                     Unsupported,

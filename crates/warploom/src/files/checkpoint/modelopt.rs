@@ -8,12 +8,12 @@ use super::layer::{ACTIVATION_SCALES, Layer, SCALE_TYPES};
 use super::settings::{Settings, Source, Vocabulary};
 use crate::QuantizedWeight;
 
-/// `config_groups` restates the algorithm in the terms of compressed-tensors. `pre_quant_scale` announces a tensor, which
-/// is refused by its own name.
+/// `config_groups` restates the algorithm in the terms of compressed-tensors. `pre_quant_scale` announces a tensor,
+/// which is refused by its own name.
 const KEYS: Vocabulary = Vocabulary {
     read: &[&["quant_algo"], &["group_size"], &["has_zero_point"]],
     implied: &[],
-    passed: &[
+    ignored: &[
         "config_groups quantized_layers ignore exclude_modules producer quant_library pre_quant_scale",
         "kv_cache_scheme kv_cache_quant_algo kv_cache_quantized_layers kv_cache_schema_version",
         "kv_cache_deployment_supported",
@@ -71,7 +71,7 @@ fn algorithm(scheme: &Settings) -> Result<(Storage, bool)> {
     let found = ALGORITHMS.into_iter().find(|&(known, ..)| Some(known) == name);
     found
         .map(|(_, storage, rounds)| (storage, rounds))
-        .ok_or_else(|| error!(Io, "{}", scheme.said("quant_algo")))
+        .ok_or_else(|| error!(Io, "{}", scheme.cite("quant_algo")))
 }
 
 pub(super) fn import(layer: &Layer, scheme: &Settings) -> Result<QuantizedWeight> {

@@ -10,7 +10,7 @@ use super::layer::Layer;
 use super::settings::{Settings, Source, Vocabulary};
 use crate::{Device, QuantizedView, QuantizedWeight, TensorView};
 
-const KEYS: Vocabulary = Vocabulary { read: &[&["version"], &["activations"]], implied: &[], passed: &[] };
+const KEYS: Vocabulary = Vocabulary { read: &[&["version"], &["activations"]], implied: &[], ignored: &[] };
 
 pub(super) fn schemes(sources: &[Source]) -> Result<Vec<Settings>> {
     let settings = Settings::new(sources, &KEYS)?;

@@ -9,10 +9,10 @@ use std::path::{Path, PathBuf};
 use serde_json::Value;
 use warploom_core::{Result, ensure, error};
 
-use crate::files::{json, within};
+use crate::files::{json, prefix_file_name};
 
 /// Each file that may hold settings, where in it they are, and the method that the file's name implies.
-const PLACES: [(&str, &[&str], Option<&str>); 5] = [
+const FILES: [(&str, &[&str], Option<&str>); 5] = [
     (
         "config.json",
         &["/quantization_config", "/text_config/quantization_config", "/compression_config"],
@@ -25,7 +25,7 @@ const PLACES: [(&str, &[&str], Option<&str>); 5] = [
 ];
 
 pub(super) fn file_names() -> impl Iterator<Item = &'static str> {
-    PLACES.iter().map(|&(file, ..)| file)
+    FILES.iter().map(|&(file, ..)| file)
 }
 
 /// The names of the setting that gives the method. Every vocabulary knows them.
@@ -33,7 +33,7 @@ const METHOD: &[&str] = &["quant_method", "method"];
 
 /// One JSON object of settings.
 pub(super) struct Source {
-    /// How a message names it.
+    /// How a message names this object, such as `config.json's text_config`.
     pub(super) place: String,
     pub(super) values: Value,
     implied_method: Option<&'static str>,
@@ -45,12 +45,12 @@ impl Source {
         file_names().map(|file| folder.join(file)).filter(|path| path.exists()).collect()
     }
 
-    /// Reads those files.
+    /// Reads the objects of settings in `files`.
     pub(super) fn read(files: &[PathBuf]) -> Result<Vec<Self>> {
         let mut sources = Vec::new();
-        for (file, pointers, implied_method) in PLACES {
+        for (file, pointers, implied_method) in FILES {
             let Some(path) = files.iter().find(|path| path.ends_with(file)) else { continue };
-            let mut config = json::config(path).map_err(|error| within(path, &error))?;
+            let mut config = json::config(path).map_err(|error| prefix_file_name(path, &error))?;
             for pointer in pointers {
                 let values = config.pointer_mut(pointer).map(Value::take).unwrap_or_default();
                 let place =
@@ -87,7 +87,7 @@ pub(super) fn method(sources: &[Source]) -> Result<Option<String>> {
     }
     let implied = sources.iter().find_map(|source| source.implied_method);
     let method = stated.get(METHOD[0]);
-    ensure!(method.is_string() || method.is_null(), Io, "{}, which is no name", stated.said(METHOD[0]));
+    ensure!(method.is_string() || method.is_null(), Io, "{}, which is no name", stated.cite(METHOD[0]));
     Ok(method.as_str().or(implied).map(str::to_ascii_lowercase))
 }
 
@@ -95,30 +95,30 @@ pub(super) fn method(sources: &[Source]) -> Result<Option<String>> {
 pub(super) struct Vocabulary {
     /// The settings that its importer reads. Each goes by the first of its names.
     pub(super) read: &'static [&'static [&'static str]],
-    /// What a source means by leaving one of those out, where that must agree with the other sources.
+    /// The value that a source implies by leaving a setting out, where that must agree with the other sources.
     pub(super) implied: &'static [(&'static str, &'static str)],
     /// Lists of keys, with spaces between them, that have no bearing on a stored layer's values or that are read
     /// straight from a [`Source`].
-    pub(super) passed: &'static [&'static str],
+    pub(super) ignored: &'static [&'static str],
 }
 
 #[derive(Clone)]
 struct Setting {
     value: Value,
     /// Where and how it was given, as a clause of a message.
-    said: String,
+    citation: String,
 }
 
 impl Setting {
     fn of(source: &Source, key: &str) -> Option<Self> {
         let value = Some(&source.values[key]).filter(|value| is_set(value))?;
-        let said = format!("{} has {:.200} for {key:.200}", source.place, value.to_string());
+        let citation = format!("{} has {:.200} for {key:.200}", source.place, value.to_string());
         let value = match (value.as_str(), value.as_f64()) {
             (Some(text), _) => text.to_ascii_lowercase().into(),
             (_, Some(number)) if number.fract() == 0.0 => (number as i64).into(),
             _ => value.clone(),
         };
-        Some(Self { value, said })
+        Some(Self { value, citation })
     }
 }
 
@@ -136,22 +136,23 @@ impl Settings {
         for source in sources {
             let refusal = || error!(Unsupported, "{} is not a JSON object of settings", source.place);
             for key in source.values.as_object().ok_or_else(refusal)?.keys() {
-                let passed = vocabulary.passed.iter().flat_map(|keys| keys.split_whitespace());
-                if passed.chain(METHOD.iter().copied()).any(|known| known == key) {
+                let ignored = vocabulary.ignored.iter().flat_map(|keys| keys.split_whitespace());
+                if ignored.chain(METHOD.iter().copied()).any(|known| known == key) {
                     continue;
                 }
                 let Some(setting) = Setting::of(source, key) else { continue };
                 let names = vocabulary.read.iter().find(|names| names.contains(&key.as_str()));
-                let refusal =
-                    || error!(Unsupported, "{}, which is not read and may change the values", setting.said);
+                let refusal = || {
+                    error!(Unsupported, "{}, which is not read and may change the values", setting.citation)
+                };
                 settings.add(names.ok_or_else(refusal)?[0], Some(setting))?;
             }
             for &(name, value) in vocabulary.implied {
                 let mut spellings =
                     vocabulary.read.iter().filter(|names| names[0] == name).copied().flatten();
-                let said = format!("{} has no {name}, which means {value:?}", source.place);
+                let citation = format!("{} has no {name}, which means {value:?}", source.place);
                 let is_absent = spellings.all(|key| !is_set(&source.values[key]));
-                settings.add(name, is_absent.then(|| Setting { value: value.into(), said }))?;
+                settings.add(name, is_absent.then(|| Setting { value: value.into(), citation }))?;
             }
         }
         Ok(settings)
@@ -164,8 +165,8 @@ impl Settings {
             earlier.value == setting.value,
             Io,
             "{}, but {}; correct the wrong one",
-            earlier.said,
-            setting.said
+            earlier.citation,
+            setting.citation
         );
         Ok(())
     }
@@ -177,23 +178,25 @@ impl Settings {
 
     /// Adds a fact that no single key states.
     pub(super) fn set(&mut self, name: &'static str) {
-        self.0.insert(name, Setting { value: true.into(), said: String::new() });
+        self.0.insert(name, Setting { value: true.into(), citation: String::new() });
     }
 
-    /// Whether the two hold the same values, wherever those came from.
-    pub(super) fn is_like(&self, other: &Self) -> bool {
+    /// Whether `other` holds the same values, wherever those came from.
+    pub(super) fn has_same_values(&self, other: &Self) -> bool {
         self.0.len() == other.0.len()
             && self.0.iter().all(|(name, setting)| setting.value == *other.get(name))
     }
 
-    /// Null if it is not set.
+    /// The value of the setting `name`, which is null if it is not set.
     pub(super) fn get(&self, name: &str) -> &Value {
         self.0.get(name).map_or(&Value::Null, |setting| &setting.value)
     }
 
-    /// A clause such as `config.json has 3 for bits`.
-    pub(super) fn said(&self, name: &str) -> String {
-        self.0.get(name).map_or_else(|| format!("its config has no {name}"), |setting| setting.said.clone())
+    /// Where and how the setting `name` was given, as a clause such as `config.json has 3 for bits`.
+    pub(super) fn cite(&self, name: &str) -> String {
+        self.0
+            .get(name)
+            .map_or_else(|| format!("its config has no {name}"), |setting| setting.citation.clone())
     }
 
     /// The setting as one of `known`, which spells numbers and booleans as JSON does. `None` if it is not set.
@@ -206,7 +209,7 @@ impl Settings {
             found.is_some() || value.is_null(),
             Unsupported,
             "{}, but what is read is {list}",
-            self.said(name)
+            self.cite(name)
         );
         Ok(found)
     }
@@ -220,7 +223,7 @@ impl Settings {
         match self.get("group_size").as_i64() {
             Some(-1) => Ok(None),
             Some(size @ 1..) => Ok(Some(size as usize)),
-            _ => Err(error!(Io, "{}; it needs an integer above 0, or -1", self.said("group_size"))),
+            _ => Err(error!(Io, "{}; it needs an integer above 0, or -1", self.cite("group_size"))),
         }
     }
 }

@@ -30,7 +30,7 @@ pub(super) fn in_order(
         if let Some(stray) =
             order.iter().map(|&column| group(column)).find(|group| !(0..count as i64).contains(group))
         {
-            return Err(indices.at_odds(format_args!("names group {stray}, but there are {count}")));
+            return Err(indices.contradiction(format_args!("names group {stray}, but there are {count}")));
         }
         order.sort_unstable_by_key(|&column| (group(column), column));
         let is_even = order.iter().enumerate().all(|(step, &column)| group(column) == (step / size) as i64);
@@ -72,7 +72,7 @@ pub(super) fn code_of(settings: &Settings, name: &str) -> Result<Code> {
     match settings.get(name).as_u64() {
         Some(4) => Ok(Code::Int4),
         Some(8) => Ok(Code::Int8),
-        _ if settings.get(name).is_null() => Err(error!(Io, "{}", settings.said(name))),
-        _ => Err(error!(Unsupported, "{}, but 4 and 8 are read", settings.said(name))),
+        _ if settings.get(name).is_null() => Err(error!(Io, "{}", settings.cite(name))),
+        _ => Err(error!(Unsupported, "{}, but 4 and 8 are read", settings.cite(name))),
     }
 }

@@ -12,7 +12,7 @@ use gguf_rs_lib::format::{
 };
 use warploom_core::{Error, Result, ensure, error};
 
-use crate::files::{io_error, refuse_stand_ins};
+use crate::files::{io_error, refuse_failed_download};
 
 pub(super) const MAGIC: &[u8] = b"GGUF";
 
@@ -24,7 +24,7 @@ pub(super) struct Entry {
     /// Outermost first, which is the reverse of the file's order.
     pub shape: Vec<usize>,
     /// Its bytes in the file.
-    pub place: Range<u64>,
+    pub range: Range<u64>,
 }
 
 /// A header that has been checked against its file's size.
@@ -35,7 +35,7 @@ pub(super) struct Header {
 }
 
 impl Header {
-    /// Reads it from the start of a `file` of `size` bytes.
+    /// Reads the header from the start of a `file` of `size` bytes.
     pub(super) fn read(file: impl Read + Seek, size: u64) -> Result<Self> {
         let mut file = BufReader::new(file);
         let [tensors, settings] = counts(&mut file)?;
@@ -57,8 +57,8 @@ impl Header {
     }
 }
 
-/// Reads `count` settings from `file`, and keeps those that say where its tensors are. The others are skipped, since the
-/// library refuses some that real files have, such as the key `gpt-oss.block_count` or a token that is not UTF-8.
+/// Reads `count` settings from `file`, and keeps those that say where its tensors are. The others are skipped, since
+/// the library refuses some that real files have, such as the key `gpt-oss.block_count` or a token that is not UTF-8.
 fn layout_settings(file: impl Read, count: u64) -> Result<Metadata> {
     const KEPT: [&str; 3] = ["general.alignment", "split.no", "split.count"];
     let (mut file, mut kept) = (file.take(GGUF_MAX_METADATA_SIZE as u64), Metadata::new());
@@ -133,7 +133,7 @@ fn read_text(file: &mut impl Read, what: &str, longest: usize) -> Result<Vec<u8>
 fn counts(file: &mut impl Read) -> Result<[u64; 2]> {
     let mut start = Vec::new();
     file.take(24).read_to_end(&mut start).map_err(io_error)?;
-    refuse_stand_ins(&start)?;
+    refuse_failed_download(&start)?;
     let is_gguf = start.starts_with(MAGIC) || MAGIC.starts_with(&start);
     ensure!(
         is_gguf,
@@ -170,7 +170,7 @@ impl Entry {
         let end = start.saturating_add(bytes);
         ensure!(end <= size, Io, "the file is cut short: {name:?} ends at byte {end}, and {size} are there");
         let shape = info.dimensions.iter().rev().map(|&size| size.try_into().unwrap_or(usize::MAX)).collect();
-        Ok(Self { name, kind, shape, place: start..end })
+        Ok(Self { name, kind, shape, range: start..end })
     }
 }
 

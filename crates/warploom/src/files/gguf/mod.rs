@@ -1,5 +1,5 @@
-//! GGUF, llama.cpp's format: a header of settings and tensors, and then the tensors' bytes. A large model is split among
-//! files that are numbered in their names.
+//! GGUF, llama.cpp's format: a header of settings and tensors, and then the tensors' bytes. A large model is split
+//! among files that are numbered in their names.
 
 mod header;
 
@@ -13,7 +13,7 @@ use gguf_rs_lib::format::GGUFTensorType;
 use warploom_core::{DType, Error, Result, ensure, error, memory};
 
 use super::memo::{Memo, Stamp};
-use super::{Array, Bytes, about, choose, has_extension, io_error, within};
+use super::{Array, Bytes, choose, has_extension, io_error, prefix_file_name, prefix_path};
 use crate::QuantizedWeight;
 use crate::quantized::Block;
 use header::{Entry, Header, MAGIC};
@@ -28,7 +28,7 @@ pub struct GgufTensor {
     pub shape: Vec<usize>,
     /// Its type, such as `F32` or `Q4_K`.
     pub kind: &'static str,
-    /// What it takes in the file.
+    /// Its size in the file.
     pub bytes: u64,
     /// Whether it is for [`load_quantized`](super::load_quantized), and not for [`ArrayFile`](super::ArrayFile).
     pub is_quantized: bool,
@@ -36,14 +36,14 @@ pub struct GgufTensor {
 
 /// The tensors of the GGUF file at `path`, and of the other files of its model if that is split, in their order.
 pub fn gguf_tensors(path: impl AsRef<Path>) -> Result<Vec<GgufTensor>> {
-    let describe = |(_, Entry { name, kind, shape, place }): &(usize, Entry)| GgufTensor {
+    let describe = |(_, Entry { name, kind, shape, range }): &(usize, Entry)| GgufTensor {
         name: name.clone(),
         shape: shape.clone(),
         kind: kind.name(),
-        bytes: place.end - place.start,
+        bytes: range.end - range.start,
         is_quantized: kind.is_quantized(),
     };
-    let model = Gguf::open(path.as_ref()).map_err(|error| about(path.as_ref(), &error))?;
+    let model = Gguf::open(path.as_ref()).map_err(|error| prefix_path(path.as_ref(), &error))?;
     Ok(model.entries.iter().map(describe).collect())
 }
 
@@ -89,9 +89,9 @@ impl Gguf {
                 "it is file {number} of {count}, so the others are found only if its name ends in -{number:05}-of-{count:05}.gguf"
             );
             let part = |(path, index): (&PathBuf, u64)| {
-                let header = read(path).map_err(|error| within(path, &error))?;
+                let header = read(path).map_err(|error| prefix_file_name(path, &error))?;
                 let misplaced = || {
-                    within(
+                    prefix_file_name(
                         path,
                         &error!(Io, "its header does not say that it is file {} of {count}", index + 1),
                     )
@@ -137,7 +137,7 @@ impl Gguf {
 
     /// A plain tensor, which is mapped if `map` is given and else read.
     pub(super) fn array(&self, name: Option<&str>, map: Option<fn(&Path) -> Result<Bytes>>) -> Result<Array> {
-        let (path, Entry { name, kind, shape, place }) = self.find(name)?;
+        let (path, Entry { name, kind, shape, range }) = self.find(name)?;
         let dtype = match kind {
             GGUFTensorType::F64 => DType::F64,
             GGUFTensorType::F32 => DType::F32,
@@ -161,18 +161,19 @@ impl Gguf {
                 ));
             }
         };
-        let [start, end] = [place.start, place.end].map(|place| usize::try_from(place).unwrap_or(usize::MAX));
+        let [start, end] = [range.start, range.end].map(|range| usize::try_from(range).unwrap_or(usize::MAX));
         let bytes = match map.map(|map| map(path)).transpose()? {
             Some(whole) if end <= whole.len() => whole.slice(start..end),
             Some(_) => return Err(changed()),
-            None => Bytes::new(read_at(&File::open(path).map_err(io_error)?, place.start, end - start)?),
+            None => Bytes::new(read_at(&File::open(path).map_err(io_error)?, range.start, end - start)?),
         };
         Array::new(dtype, shape.clone(), &bytes, false)
     }
 
-    /// A quantised tensor. Each row is read as it is repacked, so the file's own bytes are never held beside the result.
+    /// A quantised tensor. Each row is read as it is repacked, so the file's own bytes are never held beside the
+    /// result.
     pub(super) fn weight(&self, name: &str) -> Result<QuantizedWeight> {
-        let (path, Entry { name, kind, shape, place }) = self.find(Some(name))?;
+        let (path, Entry { name, kind, shape, range }) = self.find(Some(name))?;
         ensure!(
             kind.is_quantized(),
             Invalid,
@@ -185,7 +186,7 @@ impl Gguf {
         let ((encoding, pitch), file) =
             (block.encoding(&shape).map_err(about_it)?, File::open(path).map_err(io_error)?);
         QuantizedWeight::try_from_rows(encoding, |row, unpacked| {
-            block.unpack(&read_at(&file, place.start + row as u64 * pitch as u64, pitch)?, unpacked);
+            block.unpack(&read_at(&file, range.start + row as u64 * pitch as u64, pitch)?, unpacked);
             Ok(())
         })
     }
