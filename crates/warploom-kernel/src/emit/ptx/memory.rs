@@ -47,6 +47,13 @@ impl Writer<'_> {
 
     pub(super) fn load(&mut self, access: &Access, results: &[ValueId]) {
         let (address, results) = (self.address(access.address, access.offset), self.define_all(results));
+        if self.multiplies_doubles
+            && access.space == Space::Shared
+            && access.mask.is_none()
+            && access.bytes >= 8
+        {
+            return self.load_doubles(&address, &results);
+        }
         let guard = Guard(access.mask.map(|mask| self.register(mask)));
         if access.mask.is_some() {
             results.iter().for_each(|word| ptx!(self, "mov.b32 {word}, 0"));
@@ -55,6 +62,19 @@ impl Writer<'_> {
         // ptxas moves a non-coherent load above `griddepcontrol.wait`, where it would race with the previous kernel.
         let path = if access.space == Space::ReadOnly && !self.is_dependent { ".nc" } else { "" };
         ptx!(self, "{guard}ld.{}{path}.{width} {words}, {address}", space(access.space));
+    }
+
+    /// Loads `words` from shared memory at `address` as 64-bit elements. Were they loaded as words, ptxas would move each
+    /// into its place in the operand of an f64 `mma.sync`, which takes more instructions than all the rest of a K loop.
+    fn load_doubles(&mut self, address: &str, words: &[Register]) {
+        let doubles: Vec<_> = words.chunks(2).map(|_| self.registers.fresh(Class::B64)).collect();
+        match &doubles[..] {
+            [double] => ptx!(self, "ld.shared.b64 {double}, {address}"),
+            doubles => ptx!(self, "ld.shared.v2.b64 {}, {address}", vector(doubles)),
+        }
+        for (pair, double) in words.chunks(2).zip(doubles) {
+            ptx!(self, "mov.b64 {}, {double}", vector(pair));
+        }
     }
 
     /// Stores `words`, under the mask of `access` if it has one, and else under `guard`. None has both.

@@ -21,7 +21,7 @@ mod sync;
 #[cfg(test)]
 mod tests;
 
-use warploom_core::{Result, error};
+use warploom_core::{DType, Result, error};
 
 use self::register::{Class, Register, Registers};
 use crate::ir::{Expr, Instruction, Op, Special};
@@ -45,6 +45,8 @@ struct Writer<'a> {
     kernel: &'a Kernel,
     sm: u32,
     is_dependent: bool,
+    /// Whether the kernel has an f64 atom.
+    multiplies_doubles: bool,
     version: Version,
     body: String,
     labels: u32,
@@ -72,6 +74,7 @@ impl<'a> Writer<'a> {
             kernel,
             sm,
             is_dependent: kernel.is_dependent(),
+            multiplies_doubles: kernel.fragments.iter().any(|fragment| fragment.atom.input == DType::F64),
             version: FIRST_VERSIONS.iter().rfind(|(first, _)| sm >= *first).map_or(0, |entry| entry.1),
             body: String::new(),
             labels: 0,
