@@ -9,7 +9,7 @@ use crate::load::{
     LoadSpec, ThreadLoadSpec, ThreadLoader, TmaProducer, prefetch_by_threads, produce_with_threads,
 };
 use crate::mma::{Accumulate, Mma, Warp};
-use crate::pipeline::{ConsumerLoop, LockstepLoop};
+use crate::pipeline::{ConsumerLoop, KLoop, LockstepLoop};
 use crate::problem::Part;
 use crate::reduce::{Partials, Reducer, SerialSlices};
 use crate::schedule::{OutputTile, Scheduler, TileMarks, Work, await_previous_kernel, let_next_kernel_start};
@@ -197,7 +197,9 @@ impl<'k> Kernel<'k> {
         let Self { k, design: design @ Design { k_loop: spec, warps, .. }, ref scheduler, .. } = *self;
         k.name_role("multiplier");
         warps.producer_budget.inspect(|_| k.raise_registers(warps.allowed));
-        let warp = Warp::new(&design.mma, self.stages, warp);
+        // Under this loop, ptxas would spill the place in the ring if the producer's had the same variables.
+        let own = (spec.kind == KLoop::Carrying).then(|| ring.anew());
+        let (ring, warp) = (own.as_ref().unwrap_or(ring), Warp::new(&design.mma, self.stages, warp));
         let index = warp.index / design.plan.consumer_warps() % spec.consumers;
         let (mma, epilogue) = self.consumer(warp);
         let deferred = Deferred::new(&epilogue, design.schedule.k_steps);

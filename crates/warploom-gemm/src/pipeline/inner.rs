@@ -80,7 +80,12 @@ impl<'k> InnerLoop<'_, 'k> {
 
     /// Multiplies `now`, the first inner step of `stage`, and all later ones but the last, whose fragments it returns.
     /// Each step's fragments are read before the multiplies of the step before.
-    fn all_but_last(&self, stage: Value<'k>, mut now: Step<'k>, mut before: impl FnMut(u32)) -> Step<'k> {
+    pub(super) fn all_but_last(
+        &self,
+        stage: Value<'k>,
+        mut now: Step<'k>,
+        mut before: impl FnMut(u32),
+    ) -> Step<'k> {
         for inner in 1..self.mma.spec.inner_steps {
             let next = self.load(stage, inner);
             before(inner - 1);

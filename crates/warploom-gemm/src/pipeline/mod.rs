@@ -1,6 +1,7 @@
 //! K loops: in which order a tile's stages are loaded, waited for and multiplied.
 
 mod alternating;
+mod carrying;
 mod inner;
 mod lockstep;
 mod rotated;
@@ -32,6 +33,8 @@ pub(crate) enum KLoop {
     Multistage,
     /// Consumers wait for a stage, multiply it and release it. Asynchronous multiplies run on into the next step.
     Specialized,
+    /// The same for a synchronous atom, whose fragments are read ahead from one stage to the next.
+    Carrying,
     /// Consumers dequantise each fragment while an asynchronous atom multiplies the one before.
     Dequantizing,
     /// Consumers decode a stage's codes to e4m3, and promote each asynchronous atom's accumulators by the codes' scales.
@@ -51,6 +54,7 @@ impl KLoop {
             _ if mma.is_asynchronous() && mma.dequantizes => Self::Dequantizing,
             _ if mma.is_asynchronous() && mma.in_planes => Self::Planes,
             _ if mma.is_asynchronous() && mma.promotes => Self::Promoting,
+            _ if carrying::suits(plan, mma) => Self::Carrying,
             _ if plan.is_warp_specialized() => Self::Specialized,
             1 if plan.loader == Loading::Sync && plan.schedule == Schedule::Prefetch => Self::RegisterStaged,
             1 => Self::SingleStage,

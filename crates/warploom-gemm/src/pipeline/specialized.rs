@@ -46,6 +46,7 @@ impl<'k> ConsumerLoop<'_, 'k> {
         match self.spec.kind {
             KLoop::Specialized => return self.overlapping(work, deferred, fetch),
             KLoop::Dequantizing => return self.dequantizing(work),
+            KLoop::Carrying => self.carrying(work),
             KLoop::Rounded => self.with_rounded_activations(work),
             KLoop::Promoting => self.promoting(work),
             KLoop::Planes => self.in_planes(work),

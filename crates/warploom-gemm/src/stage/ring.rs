@@ -54,6 +54,11 @@ impl<'k> Ring<'k> {
         Self { k, stages, stage_bytes: layout.bytes, barriers, index, round }
     }
 
+    /// Another way round the same ring, from its start.
+    pub(crate) fn anew(&self) -> Self {
+        Self { index: self.k.variable(Type::U32, 0), round: self.k.variable(Type::U32, 0), ..*self }
+    }
+
     /// Initialises the mbarriers, in one thread, for a consumer of `warps`. A barrier of the block must follow.
     pub(crate) fn init(&self, warps: u32) {
         if let Barriers::Mbarriers { full, empty, sharers } = self.barriers {
