@@ -113,14 +113,14 @@ impl Family<'_> {
         let first = self.plan(whole)?;
         let is_free = *self.fixed == PartialPlan::default() && !whole.options.batch_invariant;
         let Some(weight) = planner::weight_of(whole).filter(|_| is_free) else { return Ok(first) };
-        let Ok(stretch) = self.stretch(siblings, whole, &first) else { return Ok(first) };
-        if stretch < LEAST_STRETCH {
+        if !self.stretch(siblings, whole, &first).is_ok_and(|stretch| stretch >= LEAST_STRETCH) {
             return Ok(first);
         }
-        let time = |plan: &Plan| planner::estimate(whole, self.target, plan).map(|it| it.as_secs_f64());
-        let mut best = (time(&first)? * stretch, first);
-        for plan in (self.recall)(&weight)?.ranked(self.target, whole.m) {
-            let Some(joint) = time(&plan).ok().filter(|&joint| joint < best.0) else { continue };
+        let mut best = (f64::INFINITY, first);
+        for (joint, plan) in (self.recall)(&weight)?.every_plan(self.target, whole.m) {
+            if joint >= best.0 {
+                break;
+            }
             let apart = self.stretch(siblings, whole, &plan).map_or(f64::INFINITY, |stretch| joint * stretch);
             best = if apart < best.0 { (apart, plan) } else { best };
         }

@@ -144,12 +144,21 @@ impl KernelSet {
     }
 
     /// The set's plans for `rows` rows, the best first.
-    pub(crate) fn ranked(&self, target: &Target, rows: u64) -> impl Iterator<Item = Plan> {
+    fn ranked(&self, target: &Target, rows: u64) -> impl Iterator<Item = Plan> {
         let search = Search::new(&self.gemm, target, &PartialPlan::default());
-        let mut times: Vec<_> =
-            self.kernels.iter().map(|costs| fastest(&search, costs, rounded(rows))).collect();
+        let fastest = |costs| timed(&search, costs, rounded(rows)).min_by(|a, b| a.0.total_cmp(&b.0));
+        let mut times: Vec<_> = self.kernels.iter().filter_map(fastest).collect();
         times.sort_by(|a, b| a.0.total_cmp(&b.0));
         times.into_iter().take_while(|(time, _)| time.is_finite()).map(|(_, plan)| plan)
+    }
+
+    /// Every plan that the set's kernels can run on `rows` rows, with its seconds, the best first.
+    pub(crate) fn every_plan(&self, target: &Target, rows: u64) -> Vec<(f64, Plan)> {
+        let search = Search::new(&self.gemm, target, &PartialPlan::default());
+        let mut times: Vec<_> =
+            self.kernels.iter().flat_map(|costs| timed(&search, costs, rounded(rows))).collect();
+        times.sort_by(|a, b| a.0.total_cmp(&b.0));
+        times
     }
 
     /// The best of the set's plans that is legal for `gemm`, a product with the set's weight.
@@ -165,13 +174,12 @@ impl KernelSet {
     }
 }
 
-/// The time and the plan of the best division that `kernel` can run on `rows` rows.
-fn fastest(search: &Search<'_>, kernel: &Costs, rows: u64) -> (f64, Plan) {
+/// The time and the plan of each division that `kernel` can run on `rows` rows.
+fn timed(search: &Search<'_>, kernel: &Costs, rows: u64) -> impl Iterator<Item = (f64, Plan)> {
     let own = Division::of(&kernel.plan);
-    let others = search.divisions(kernel, rows).into_iter().filter(|division| division.kernel() == own);
-    let timed = others.map(|division| (kernel.estimate(search.gemm, division, rows).total, division));
-    let (time, division) = timed.min_by(|a, b| a.0.total_cmp(&b.0)).unwrap_or((f64::INFINITY, own));
-    (time, division.applied(&kernel.plan))
+    let divisions =
+        search.divisions(kernel, rows).into_iter().filter(move |division| division.kernel() == own);
+    divisions.map(move |it| (kernel.estimate(search.gemm, it, rows).total, it.applied(&kernel.plan)))
 }
 
 /// The few `contenders` that together lose the least over all `samples`.
