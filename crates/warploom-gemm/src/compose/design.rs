@@ -226,8 +226,8 @@ impl Design {
         kind.check_scheduling(plan)?;
         reduce::check_order(&gemm, plan)?;
         reduce::check_serial(&gemm, plan, &mma)?;
-        let any_multicast =
-            target.has(Capability::Multicast) && stages.by_tma && mma.is_asynchronous() && !kind.alternates();
+        let may_share = mma.is_asynchronous() && (!kind.alternates() || kind == KLoop::Promoting);
+        let any_multicast = target.has(Capability::Multicast) && stages.by_tma && may_share;
         let schedule = ScheduleSpec::new(&gemm, plan, target, any_multicast)?;
 
         *phase = Phase::Epilogue;
