@@ -16,6 +16,7 @@ super::rows![
     an_empty_output_is_returned,
     any_one_pointer_may_be_misaligned,
     a_broadcast_batch_gives_each_product,
+    an_operand_that_stays_in_the_ring_meets_each_matrix,
     a_transposed_view_follows_its_strides,
     no_legal_view_is_refused,
     an_axis_of_one_element_may_have_any_stride,
@@ -102,6 +103,33 @@ fn a_broadcast_batch_gives_each_product(suite: &Suite) -> Result<()> {
     let output = Operand::dense(F32, &[32, 32, 32], Values::Poison);
     Case::new(one.clone(), many.clone(), output.clone()).verify(suite)?;
     Case::new(Operand { strides: vec![1024, 1, 32], ..many }, one, output).verify(suite).map(drop)
+}
+
+fn an_operand_that_stays_in_the_ring_meets_each_matrix(suite: &Suite) -> Result<()> {
+    // It stays with one tile or several, and with an SM to spare. It cannot if the stages or the SMs do not divide.
+    let kinds = [
+        ("swap=no,stages=4,multicast=1x1", [40, 24, 104], 2, true),
+        ("swap=no,stages=2,multicast=1x1,pingpong=yes", [120, 16, 64], 9, true),
+        ("swap=yes,stages=3,multicast=2x1", [32, 72, 136], 4, true),
+        ("swap=no,stages=2,multicast=1x1,atom=mma", [120, 16, 128], 2, true),
+        ("swap=no,stages=3,multicast=1x1", [120, 16, 128], 2, false),
+        ("swap=no,stages=3,multicast=1x1", [120, 16, 64], 3, false),
+    ];
+    for (choices, [m, n, k], sms, stays) in kinds {
+        let mut case = Case::new(
+            Operand::dense(F16, &[1, m, k], Values::Integers(1)),
+            Operand::dense(F16, &[19, k, n], Values::Integers(2)),
+            Operand::dense(F32, &[19, m, n], Values::Poison),
+        );
+        case.core_limit = Some(sms);
+        if let Some(target) = suite.device.target().filter(|target| target.to_string() == "sm_90a") {
+            case.plan = format!("loader=tma,tile=64x32x64,persistent=yes,blocks=1,{choices}").parse()?;
+            let explanation = case.explanation(&target)?;
+            ensure!(explanation.contains("A stays in the ring") == stays, Internal, "{case}: {explanation}");
+        }
+        case.verify(suite)?;
+    }
+    Ok(())
 }
 
 fn a_transposed_view_follows_its_strides(suite: &Suite) -> Result<()> {

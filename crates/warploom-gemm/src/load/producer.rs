@@ -8,7 +8,7 @@ use super::tma::{TmaLoader, box_rows};
 use crate::math::oriented;
 use crate::plan::Plan;
 use crate::problem::Gemm;
-use crate::schedule::{OutputTile, Scheduler, Work, await_previous_kernel};
+use crate::schedule::{OutputTile, Scheduler, Stationary, Work, await_previous_kernel};
 use crate::stage::{Ring, Stage, StageLayout, Stages};
 use crate::tile::{BoxView, SharedTile};
 
@@ -20,6 +20,8 @@ pub(crate) struct TmaProducerSpec {
     prefetch_steps: u32,
     /// The stages of a constant operand that are loaded while the previous kernel runs.
     early_stages: u32,
+    /// The operand that stays in the ring, if the product's sizes allow that.
+    may_stay: Option<usize>,
 }
 
 impl TmaProducerSpec {
@@ -35,6 +37,7 @@ impl TmaProducerSpec {
             box_rows: [box_rows(stages, 0, plan.multicast[1])?, box_rows(stages, 1, plan.multicast[0])?],
             prefetch_steps: plan.warm.into(),
             early_stages: if delays { stages.count.min(2) } else { stages.count },
+            may_stay: Stationary::side(gemm, plan),
         })
     }
 }
@@ -85,7 +88,7 @@ impl<'a, 'k> TmaProducer<'a, 'k> {
         };
         let inputs: Vec<_> =
             layout.inputs.strips.iter().map(|strip| view(strip.input, &strip.tile)).collect();
-        let produce = |bytes: u32, load: &dyn Fn(Stage<'k>)| {
+        let produce = |bytes: Value<'k>, load: &dyn Fn(Stage<'k>)| {
             let stage = ring.current();
             ring.acquire(stage);
             ring.commit(stage, bytes);
@@ -94,19 +97,31 @@ impl<'a, 'k> TmaProducer<'a, 'k> {
         };
         scheduler.for_each(|item| {
             let work = scheduler.work(item);
+            let (loads, bytes) = self.loads_of(item);
             k.for_range(loaded.get(), work.k_steps, |step| {
-                produce(layout.tma_bytes(), &|stage| {
-                    (0..2).for_each(|side| self.load(side, &work, step, stage))
+                produce(bytes, &|stage| {
+                    (0..2).for_each(|side| k.when(loads[side], || self.load(side, &work, step, stage)))
                 });
             });
             for strip in 0..layout.inputs.count {
-                produce(layout.inputs.tma_bytes(), &|stage| {
+                produce(k.constant(Type::U32, layout.inputs.tma_bytes()), &|stage| {
                     self.load_strip(&inputs, &work.tile, strip, stage)
                 });
             }
             loaded.set(0);
         });
         ring.close();
+    }
+
+    /// Whether each operand is loaded for `item`, and the bytes that a stage then waits for.
+    fn loads_of(&self, item: Value<'k>) -> ([Value<'k>; 2], Value<'k>) {
+        let (k, layout) = (self.k, self.stages.layout);
+        let (mut loads, bytes) =
+            ([k.constant(Type::Bool, true); 2], k.constant(Type::U32, layout.tma_bytes()));
+        let Some(side) = self.spec.may_stay else { return (loads, bytes) };
+        let loading_items = self.scheduler.spec.stationary.map_or(u32::MAX, |it| it.loading_items);
+        loads[side] = item.lt(k.argument(loading_items).named("loading_items"));
+        (loads, loads[side].select(bytes, bytes - layout.tiles[side].layout.bytes()))
     }
 
     /// Does what it can of `work`, the block's first, before the previous kernel ends, and then waits for that.

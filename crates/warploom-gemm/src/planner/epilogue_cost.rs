@@ -12,6 +12,9 @@ use crate::plan::Store;
 use crate::problem::{EpilogueOp, Placement, Tensor};
 use crate::stage::can_come_ahead;
 
+/// The fewest registers that an epilogue takes beside its data.
+const SPARE_REGISTERS: u32 = 16;
+
 /// The time for the expression of a whole tile and for the outputs that lanes store beside the plan's own store, with
 /// its waits for inputs. A deferred store hides none of it.
 pub(super) fn expression(design: &Design, target: &Target, c: &Constants) -> f64 {
@@ -41,9 +44,32 @@ pub(super) fn expression(design: &Design, target: &Target, c: &Constants) -> f64
         () if !tables.is_empty() => epilogue.subtiles,
         () if loaded().next().is_none() => 0,
         () if plan.store == Store::Direct && !plan.defer => 1,
+        // Matrices come from DRAM, which takes longer than a subtile does.
+        () if loading > 0.0 => epilogue.subtiles,
         () => epilogue.subtiles.min(4),
     };
+    let waits = waits + spilled_inputs(design, loaded());
     cells * arithmetic(design) / rate + loading + storing + c.input_latency * f64::from(waits)
+}
+
+/// How many of a thread's loads of `inputs` find no register in a tile of `design`. A load that is spilled is waited for at
+/// once, so each takes its whole latency.
+fn spilled_inputs<'a>(
+    Design { epilogue, warps, .. }: &Design,
+    inputs: impl Iterator<Item = &'a Tensor>,
+) -> u32 {
+    let registers = |input: &Tensor| {
+        let (layout, axis) = (&epilogue.layout, input.axis());
+        let together = layout.run(axis).min(input.widest_whole_vector());
+        // Each stored row has an address of its own.
+        let rows: u32 =
+            layout.slots.iter().filter(|digit| digit.step[axis] == 0).map(|digit| digit.size).product();
+        layout.slot_count() / together * (together * input.dtype.bytes()).div_ceil(4) + 2 * rows
+    };
+    let subtile: u32 = inputs.filter(|input| !input.strides.contains(&0)).map(registers).sum();
+    // The next subtile's loads are in flight too.
+    let in_flight = subtile * epilogue.subtiles.min(2);
+    in_flight.saturating_sub(warps.allowed.saturating_sub(warps.needed - warps.held + SPARE_REGISTERS))
 }
 
 /// Roughly how many instructions the epilogue of `design` takes for one element.

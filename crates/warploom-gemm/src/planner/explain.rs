@@ -52,6 +52,8 @@ pub fn explain(problem: &Problem, target: &Target, fixed: &PartialPlan) -> Resul
     let helpers = schedule.shares.map_or(0, |shares| shares.helpers * plan.cluster());
     let helped =
         if helpers > 0 { format!("; {helpers} blocks help with the last wave") } else { String::new() };
+    let staying = schedule.stationary.map(|it| design.gemm.operands[it.side].name());
+    let staying = staying.map_or_else(String::new, |name| format!("; {name} stays in the ring"));
     let (used, most, stage) = (memory.total, hardware.shared_per_block, stages.bytes);
     let (waves, scratch, sm_count, needed, allowed) =
         (estimate.waves, design.scratch.bytes, gemm.sms, warps.needed, warps.allowed);
@@ -65,7 +67,7 @@ pub fn explain(problem: &Problem, target: &Target, fixed: &PartialPlan) -> Resul
          kernels    {before}the product{repair}{split}{reduce}; {scratch} bytes of scratch memory{panels}\n\
          grid       {blocks} blocks of {threads} threads on {sm_count} SMs of {name}\n\
          work       {tiles} tiles of {steps} steps; the busiest SM takes {waves}{helped}\n\
-         shared     {used} of {most} bytes, in stages of {stage}\n\
+         shared     {used} of {most} bytes, in stages of {stage}{staying}\n\
          registers  {needed} for data, of {allowed} a thread\n\
          bound      by {limit}: {math:.1?} at the peak rate, {bytes:.1?} at the nominal bandwidth\n\
          estimate   {total:.1?}: SMs {sms:.1?} beside memory {dram:.1?}, and {fixed:.1?} to start and end\n\

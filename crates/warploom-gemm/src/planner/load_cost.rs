@@ -32,6 +32,8 @@ pub(super) struct LoadCost {
     pub is_transposed: bool,
     /// Whether it is loaded evict-first, if only one cluster reads each tile.
     pub may_evict_first: bool,
+    /// Whether all matrices of a batch ask L2 for the same one, and not each SM's L1.
+    pub is_shared: bool,
     /// The most blocks to which the same kernel can multicast it.
     pub most_sharers: u32,
 }
@@ -80,6 +82,7 @@ impl LoadCost {
             repacked: when(plan.repack[side], stored * (1.0 + widened)),
             is_transposed: operand.axis() != source.axis(),
             may_evict_first: plan.loader == Loading::Tma && is_streamed(&design.gemm, side, target),
+            is_shared: plan.loader != Loading::Sync && gemm.is_shared_by_batch(source),
             most_sharers: if is_dynamic { most_sharers(&design.stages, side) } else { 1 },
         }
     }

@@ -10,7 +10,7 @@ use super::traffic::Demand;
 use crate::pipeline::{KLoop, lead_between_tiles};
 use crate::plan::{AtomKind, Loading, Plan, Store};
 use crate::problem::Gemm;
-use crate::schedule::{FEW_GROUPS, Shares, resident_clusters};
+use crate::schedule::{FEW_GROUPS, Shares, Stationary, resident_clusters};
 
 /// Seconds spent on each thing that may bound a program.
 #[derive(Clone, Copy, Debug)]
@@ -71,6 +71,8 @@ pub(super) struct Run<'a> {
     pub sms: f64,
     pub waves: f64,
     pub steps: f64,
+    /// The operand that stays in the ring, if any does.
+    pub stationary: Option<Stationary>,
 }
 
 impl<'a> Run<'a> {
@@ -85,11 +87,14 @@ impl<'a> Run<'a> {
             None => gemm.batch_count() as f64 * across[0] as f64 * across[1] as f64,
         };
         let tiles = items.max(1.0) * f64::from(plan.multicast[0] * plan.multicast[1] * plan.split);
-        let sms = f64::from(resident_clusters(gemm.sms, &plan) * plan.cluster()) / f64::from(plan.blocks);
+        let resident = resident_clusters(gemm.sms, &plan);
+        let stationary = Stationary::new(gemm, &plan, across, resident);
+        let clusters = stationary.map_or(resident, |it| it.clusters);
+        let sms = f64::from(clusters * plan.cluster()) / f64::from(plan.blocks);
         let steps = gemm.k_steps(&plan) as f64;
         let plan = if steps < plan.stages.into() { Plan { lead: 0, ..plan } } else { plan };
         let (c, rows, waves) = (&costs.constants, rows as f64, (tiles / sms).ceil());
-        Self { costs, c, gemm, plan, size, rows, across, tiles, sms, waves, steps }
+        Self { costs, c, gemm, plan, size, rows, across, tiles, sms, waves, steps, stationary }
     }
 
     /// How stream-K shares the last wave.

@@ -12,6 +12,7 @@ use crate::mma::{atom_input, atoms_of, requirements};
 use crate::plan::{AtomKind, Loading, Order, Pair, Reduce, Schedule, Staging, Store, ThreadMap};
 use crate::plan::{PartialPlan, Plan};
 use crate::problem::{Operand, PLANES_LEAST_K, Requirements, same_bits};
+use crate::schedule::Stationary;
 use crate::stage::can_come_ahead;
 
 /// A decision on one key. A fixed choice replaces the usual and the unusual values.
@@ -229,7 +230,8 @@ impl Search<'_> {
             AtomKind::Matrix(_) => {
                 let takes_copies =
                     |it: &Operand| it.data().widest_whole_vector() * it.data().dtype.bytes() >= 4;
-                let is_idle = self.is_outclassed(plan) && self.gemm.operands.iter().all(takes_copies);
+                let is_idle =
+                    is_readable && self.is_outclassed(plan) && self.gemm.operands.iter().all(takes_copies);
                 boxes.into_iter().chain(copies).chain((!is_idle).then_some(Loading::Sync)).collect()
             }
         }
@@ -519,6 +521,9 @@ impl Search<'_> {
         let most = (shared_limit(self.target, plan.blocks) / bytes).clamp(least, useful);
         // Small stages of codes may have to make room for a reduction's buffer.
         let fewer = if self.decodes_fragments(plan) { most } else { 3 };
-        (least.max(most.saturating_sub(fewer))..=most).rev().collect()
+        let may_stay =
+            Stationary::side(self.gemm, plan).is_some() && self.gemm.size[2] <= 16 * u64::from(plan.tile[2]);
+        let keeping = (3..=most).rev().filter(|stages| may_stay && stages.is_multiple_of(steps));
+        keeping.chain((least.max(most.saturating_sub(fewer))..=most).rev()).collect()
     }
 }

@@ -159,6 +159,7 @@ constants! {
     l2_askers               [   5.26,    7.53] "GPCs that each ask L2 for a row once, whichever of their SMs need it."
     l2_hot_rate             [ 5300.0,  6750.0] "Bytes a cycle that L2 gives from 16 KiB, which few of its slices hold."
     l2_hot_power            [   0.77,   0.657] "Power by which L2's rate grows with the bytes that are in demand."
+    l2_shared_tile          [    0.0,    12.0] "Cycles of L2 for each block that loads the only tile of an operand which a batch shares."
     l2_crowding             [  0.757,   0.636] "Share of idle SMs that count as running once some TPC runs both of its own."
     l2_penalty              [   0.56,   0.427] "Overlap penalty of TMA's issue beside L2."
     square_multicast        [   1.17,    1.09] "Factor on loads when both operands are multicast."

@@ -62,7 +62,10 @@ pub(super) fn tiles(search: &Search<'_>, plan: &Plan) -> (Vec<[u32; 3]>, Vec<[u3
         _ if is_wgmma(plan) => {
             (&[256, 192, 128, 64], &[256, 224, 208, 192, 176, 160, 144, 128, 112, 96, 80, 64, 48, 32, 16, 8])
         }
-
+        // f64 is slow enough for padding to count, and its atom is narrow.
+        _ if is_f64_by_tma(search.gemm, plan) && plan.swap => {
+            (&POWERS, &[256, 128, 96, 80, 64, 48, 32, 16, 8])
+        }
         _ => (&POWERS, &POWERS),
     };
     let cells = search.gemm.batch_count().saturating_mul(fewest[0] * fewest[1]);
@@ -86,8 +89,8 @@ pub(super) fn tiles(search: &Search<'_>, plan: &Plan) -> (Vec<[u32; 3]>, Vec<[u3
     let worth = |sizes: &[u32], axis: usize| {
         // Rows across K must fill a swizzle's 32 bytes, and are slow to load if they fill no more.
         let is_across = plan.loader == Loading::Tma && search.operand(plan, axis).data().axis() == 0;
-        let suits =
-            |&extent: &u32| extent >= unit[axis] && (!is_across || extent == 16 || extent.is_multiple_of(32));
+        let fills_rows = |extent: u32| extent == 16 || extent.is_multiple_of(32.min(128 / bytes));
+        let suits = |&extent: &u32| extent >= unit[axis] && (!is_across || fills_rows(extent));
         // FMAs are slow enough for padding to count, so a short side gets a tile that fits it better.
         let is_snug = |&extent: &u32| {
             // A kernel set is offered one for only some of its rows where that was timed, and found to pay: on a long K.
@@ -212,7 +215,9 @@ pub(super) fn warp_grids(search: &Search<'_>, plan: &Plan) -> (Vec<[u32; 3]>, Ve
     }
     // On a short K, many warps must hide each other's first loads and stores, and a large tile repays no slices.
     let is_brief = plan.atom == AtomKind::Fma && search.gemm.is_shallow() && search.is_pruned();
-    let (most, may_slice) = if is_brief { (64, m * n <= 32 * 32) } else { (128, true) };
+    let most = if is_brief { 64 } else { 128 };
+    // The slices of a large tile of f64 would be a few warps that each hold all of its accumulators.
+    let may_slice = m * n <= 32 * 32 || !(is_brief || is_f64_by_tma(search.gemm, plan));
     let mut usual = Vec::new();
     for threads in [256, 128, 64, 32].into_iter().filter(|&threads| threads >= lanes) {
         let (grid, accumulators) = (with(threads / lanes), m * n * words / threads);

@@ -65,7 +65,12 @@ impl Run<'_> {
         let in_flight = load.bytes * filled * depth * steps.min(plan.stages.into()) * distinct;
         let spot = c.l2_hot_rate * (in_flight.max(1.0) / 16384.0).powf(c.l2_hot_power);
         let l2 = bytes * asked * (load.l2 / (self.costs.bandwidth * c.l2_speedup) + spot.recip());
-        Demand { issue: issue / sharers, l2: l2 / sharers }
+        // All blocks queue for the same few lines if the matrices of a batch share the tile.
+        let queueing = when(load.is_shared, c.l2_shared_tile / (self.across[side] as f64 * steps));
+        let loading =
+            self.stationary.filter(|it| it.side == side).map(|it| it.loading_items * plan.cluster());
+        let share = loading.map_or(1.0, |tiles| f64::from(tiles) / self.tiles) / sharers;
+        Demand { issue: issue * share, l2: l2.max(queueing) * share }
     }
 
     pub(super) fn demand(&self) -> Demand {

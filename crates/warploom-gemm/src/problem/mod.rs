@@ -158,6 +158,12 @@ impl Gemm {
         self.batch.iter().zip(&tensor.batch_strides).map(size).collect()
     }
 
+    /// Whether all matrices of the batch have the whole of `tensor` in common.
+    pub(crate) fn is_shared_by_batch(&self, tensor: &Tensor) -> bool {
+        let is_whole = self.grouped_axis().is_none() && self.k_ends().is_none();
+        is_whole && !self.batch.is_empty() && tensor.batch_strides.iter().all(|&stride| stride == 0)
+    }
+
     /// The bytes of the distinct elements of `tensor`.
     pub(crate) fn footprint(&self, tensor: &Tensor) -> f64 {
         let sizes =

@@ -10,6 +10,7 @@ mod k_groups;
 mod marks;
 mod overlap;
 mod raster;
+mod stationary;
 mod stream_k;
 
 use warploom_core::Result;
@@ -25,6 +26,7 @@ use marks::Forecast;
 pub(crate) use marks::TileMarks;
 pub(crate) use overlap::{await_previous_kernel, let_next_kernel_start};
 use raster::Raster;
+pub(crate) use stationary::Stationary;
 pub(crate) use stream_k::Shares;
 use stream_k::{Handover, StreamK};
 
@@ -49,6 +51,8 @@ pub(crate) struct ScheduleSpec {
     persistent: bool,
     /// With stream-K, how the last wave is shared.
     pub shares: Option<Shares>,
+    /// The operand that stays in the ring, if any does.
+    pub stationary: Option<Stationary>,
     /// The clusters that fit the device at once, and those that are launched.
     resident: u32,
     pub clusters: u32,
@@ -78,6 +82,8 @@ impl ScheduleSpec {
         let resident = resident_clusters(gemm.sms, plan);
         // Under a watchdog each tile gets a block of its own, unless the caller keeps the kernel to some SMs.
         let is_cut = target.hardware.has_watchdog && gemm.sms == target.hardware.sm_count;
+        let stationary = Stationary::new(gemm, plan, tiles, resident).filter(|_| !is_cut);
+        let resident = stationary.map_or(resident, |it| it.clusters);
         let shares = Shares::new(gemm, plan, items as u32, resident);
         let busy = items + u64::from(shares.helpers);
         let clusters = if plan.persistent && !is_cut { busy.min(resident.into()) } else { items };
@@ -95,6 +101,7 @@ impl ScheduleSpec {
             slices_in_batch: plan.has_workspace(),
             persistent: plan.persistent,
             shares: plan.streamk.then_some(shares),
+            stationary,
             resident,
             clusters: clusters as u32,
             most_per_sm: fewest_per_sm(gemm.sms, plan, clusters).filter(|_| plan.spread),

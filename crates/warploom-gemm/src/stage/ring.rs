@@ -4,7 +4,7 @@
 //! barriers if threads do.
 
 use warploom_core::Result;
-use warploom_kernel::{Barrier, Builder, Type, Value, Variable};
+use warploom_kernel::{Barrier, Builder, Operand, Type, Value, Variable};
 
 use super::StageLayout;
 use super::barriers::{MOST_NAMED_STAGES, RING_BARRIERS};
@@ -111,7 +111,7 @@ impl<'k> Ring<'k> {
     }
 
     /// Says that `stage` is full, or will be once TMA has brought `bytes`.
-    pub(crate) fn commit(&self, stage: Stage<'k>, bytes: u32) {
+    pub(crate) fn commit(&self, stage: Stage<'k>, bytes: impl Operand<'k>) {
         match self.barriers {
             Barriers::Mbarriers { full, .. } => full.nth(stage.index).arrive_expecting(bytes),
             Barriers::Named { threads } => self.k.named_arrive(stage.index + RING_BARRIERS, threads),
