@@ -48,7 +48,8 @@ fn checkout() -> Folder {
     for name in ["bench/timings/sm_90a.txt", "times.jsonl"] {
         folder.write(name, timings.split_inclusive('\n').take(150).collect::<String>());
     }
-    for name in ["bench/suite.csv", "bench/climb.csv", "bench/f32.csv"] {
+    for suite in ["suite", "climb", "f32", "formats", "random", "serving"] {
+        let name = &format!("bench/{suite}.csv");
         let text = fs::read_to_string(root().join(name)).unwrap();
         let small = |cell| str::parse(cell).map_or(cell.into(), |size: u32| size.min(16).to_string());
         let mut rows: Vec<Vec<_>> = text.lines().map(|line| line.split(',').map(small).collect()).collect();
