@@ -104,6 +104,11 @@ pub trait Backend: Send + Sync {
         })
     }
 
+    /// Whether the work queued on `stream` is being captured into a graph, and not run.
+    fn is_captured(&self, _stream: Stream) -> Result<bool> {
+        Ok(false)
+    }
+
     /// Waits for the work queued so far, and reports its failure.
     fn synchronize(&self, stream: Stream) -> Result<()>;
 

@@ -111,6 +111,10 @@ impl Backend for Guarded<dyn Backend> {
         unsafe { self.checked()?.clear(address, bytes, stream) }
     }
 
+    fn is_captured(&self, stream: Stream) -> Result<bool> {
+        self.checked()?.is_captured(stream)
+    }
+
     fn synchronize(&self, stream: Stream) -> Result<()> {
         self.checked()?.synchronize(stream)
     }

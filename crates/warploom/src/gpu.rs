@@ -1,11 +1,11 @@
 //! An open GPU, real or simulated, and the programs that are loaded on it.
 
+use std::collections::HashSet;
 use std::fmt;
 use std::sync::{Arc, Mutex, PoisonError};
 
 use warploom_core::Problem;
 use warploom_driver::{Backend, Cache, Loaded};
-use warploom_gemm::{faster_alike, weight_of};
 use warploom_kernel::Program;
 
 use crate::matmul::{Signature, Warm, WarmSiblings};
@@ -23,7 +23,9 @@ pub(crate) struct Gpu {
     pub(crate) store: Store,
     /// By problem and fixed choices.
     programs: Cache<(Problem, Plan), Chosen>,
-    /// The same programs, by the products that were lowered to those problems.
+    /// The weights whose kernel sets were warmed up, after which no call but `prepare` may wait for the compiler.
+    warmed_up: Mutex<HashSet<Problem>>,
+    /// The `programs`, by the products that were lowered to their problems.
     pub(crate) calls: Cache<Signature, Arc<Warm>>,
     pub(crate) siblings: Cache<Vec<Signature>, Arc<WarmSiblings>>,
 }
@@ -36,9 +38,9 @@ pub(crate) struct Ready {
 
 /// The program that runs for a product, and whether that is only the best of its weight's kernel set.
 #[derive(Clone)]
-struct Chosen {
-    ready: Arc<Ready>,
-    is_shared: bool,
+pub(crate) struct Chosen {
+    pub(crate) ready: Arc<Ready>,
+    pub(crate) is_shared: bool,
 }
 
 impl fmt::Debug for Ready {
@@ -78,13 +80,30 @@ impl Gpu {
         let store = Store::new(cache, &*backend);
         let (target, programs) = (Target::new(backend.target().clone(), sets), Cache::new(KEPT_PROGRAMS));
         let (calls, siblings) = (Cache::new(KEPT_PROGRAMS), Cache::new(KEPT_PROGRAMS));
-        Box::leak(Box::new(Self { name, backend, target, store, programs, calls, siblings }))
+        let warmed_up = Mutex::default();
+        Box::leak(Box::new(Self { name, backend, target, store, programs, warmed_up, calls, siblings }))
     }
 
     /// The program for a problem under the `fixed` choices, which is planned and compiled if it is new.
     pub(crate) fn ready(&'static self, problem: &Problem, fixed: &Plan) -> Result<Arc<Ready>> {
-        let key = (problem.clone(), fixed.clone());
-        Ok(self.programs.get_or_make(&key, || self.choose(problem, fixed, false))?.ready)
+        Ok(self.chosen(problem, fixed)?.ready)
+    }
+
+    /// [`ready`](Self::ready)'s program, and whether a product of fixed size might get a faster one.
+    pub(crate) fn chosen(&'static self, problem: &Problem, fixed: &Plan) -> Result<Chosen> {
+        self.programs.get_or_make(&(problem.clone(), fixed.clone()), || self.choose(problem, fixed, false))
+    }
+
+    /// The program for a call that a graph captures, and so fixes the size of: the [`prepared`](Self::prepared) one, unless
+    /// the weight was [warmed up](Self::note_warm_up).
+    pub(crate) fn captured(&'static self, problem: &Problem, fixed: &Plan) -> Result<Arc<Ready>> {
+        let is_warmed_up = |weight| self.warmed_up.lock().unwrap_or_else(PoisonError::into_inner).contains(&weight);
+        if fixed.weight_of(problem).is_some_and(is_warmed_up) { self.ready(problem, fixed) } else { self.prepared(problem, fixed) }
+    }
+
+    /// Notes that the kernel set of `weight` is compiled, and that captured calls must make do with it.
+    pub(crate) fn note_warm_up(&self, weight: Problem) {
+        self.warmed_up.lock().unwrap_or_else(PoisonError::into_inner).insert(weight);
     }
 
     /// As [`ready`](Self::ready), which from now on gives the fastest program for these very sizes that has the same bits.
@@ -103,10 +122,8 @@ impl Gpu {
         if let Some(ready) = self.store.find(problem, fixed).and_then(|plan| self.build(problem, plan).ok()) {
             return Ok(Chosen { ready, is_shared: false });
         }
-        let plan = self.target.plan(problem, fixed)?;
-        let has_set = *fixed == Plan::default() && weight_of(problem).is_some();
-        let own = (has_set && is_prepared).then(|| faster_alike(problem, &self.target.0, &plan)).flatten();
-        Ok(Chosen { ready: self.build(problem, own.unwrap_or(plan))?, is_shared: has_set && !is_prepared })
+        let plan = if is_prepared { Target::prepared_plan } else { Target::plan }(&self.target, problem, fixed)?;
+        Ok(Chosen { ready: self.build(problem, plan)?, is_shared: !is_prepared && fixed.weight_of(problem).is_some() })
     }
 
     /// Refuses what the simulator would take hours over.

@@ -33,6 +33,11 @@ impl Plan {
     pub(crate) fn whole(plan: &warploom_gemm::Plan) -> Self {
         Self(plan.to_string().parse().expect("a plan's text parses"))
     }
+
+    /// The weight in whose kernel set `problem` finds its plan under these fixed choices, if it has such a set.
+    pub(crate) fn weight_of(&self, problem: &Problem) -> Option<Problem> {
+        warploom_gemm::weight_of(problem).filter(|_| *self == Self::default())
+    }
 }
 
 impl FromStr for Plan {
@@ -77,6 +82,12 @@ impl Target {
     }
 
     /// The kernels among which all products with `weight` choose.
+    /// As [`plan`](Self::plan), or the fastest plan for these very sizes that gives its bits.
+    pub(crate) fn prepared_plan(&self, problem: &Problem, fixed: &Plan) -> Result<warploom_gemm::Plan> {
+        let plan = self.plan(problem, fixed)?;
+        Ok(fixed.weight_of(problem).and_then(|_| warploom_gemm::faster_alike(problem, &self.0, &plan)).unwrap_or(plan))
+    }
+
     pub(crate) fn kernel_set(&self, weight: &Problem) -> Result<Arc<KernelSet>> {
         self.1.of(weight, &self.0)
     }

@@ -100,7 +100,7 @@ impl Case {
 
     fn enter(&mut self, device: &Device, fixed: Plan, requests: &Requests) {
         let origin = if fixed == Plan::default() { Origin::Default } else { Origin::Asked(fixed.clone()) };
-        let ranked = self.ranked(device, &fixed);
+        let ranked = self.ranked(device, &fixed, requests.candidates > 1);
         let planned = ranked.as_ref().map(|ranked| ranked.first().cloned()).map_err(Clone::clone);
         self.entrants.push(Entrant { origin, fixed, planned });
         let ranked = ranked.unwrap_or_default();
@@ -119,13 +119,16 @@ impl Case {
         }
     }
 
-    fn ranked(&self, device: &Device, fixed: &Plan) -> Result<Vec<(Plan, Duration)>> {
+    /// The plan that a captured call runs under the `fixed` choices, with its estimate, and then any `rivals`.
+    fn ranked(&self, device: &Device, fixed: &Plan, rivals: bool) -> Result<Vec<(Plan, Duration)>> {
         let product = self.configure(self.problem.planned()?, fixed);
         let Some(target) = device.target() else { return Ok(Vec::new()) };
         // This stores the weight's kernel set, which the worker would otherwise search for while the device idles.
-        product.best_plan(&target)?;
-        let candidates = product.plans(&target)?;
-        Ok(candidates.into_iter().map(|candidate| (candidate.plan, candidate.estimate)).collect())
+        let first = product.prepared_candidate(&target)?;
+        let mut others = if rivals { product.plans(&target)? } else { Vec::new() };
+        others.retain(|candidate| candidate.plan != first.plan);
+        others.sort_by_key(|candidate| candidate.estimate);
+        Ok([first].into_iter().chain(others).map(|candidate| (candidate.plan, candidate.estimate)).collect())
     }
 
     /// The code of each kernel that it will run.

@@ -89,7 +89,9 @@ impl Track<'_> {
         let mut turns = Vec::new();
         for (index, launch) in launches.iter().enumerate() {
             say(Message::Busy { plan: Some(index), seconds: 0.0 });
-            turns.push(self.qualify(launch, &sample, operands));
+            // A captured call runs the kernels of a prepared one, so those are the ones to check.
+            let prepared = self.product(&plans[index], operands, 0).and_then(|product| product.prepare());
+            turns.push(prepared.and_then(|_| self.qualify(launch, &sample, operands)));
             self.device.synchronize()?;
         }
 

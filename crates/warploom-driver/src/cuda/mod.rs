@@ -170,6 +170,10 @@ impl Backend for Cuda {
         unsafe { call!(self.context.driver, cuMemsetD8Async(address, 0, bytes as usize, Handle(stream.0))) }
     }
 
+    fn is_captured(&self, stream: Stream) -> Result<bool> {
+        self.context.is_captured(stream)
+    }
+
     fn synchronize(&self, stream: Stream) -> Result<()> {
         let _entered = self.enter_to_wait(stream, "wait")?;
         self.wait(stream)

@@ -31,6 +31,14 @@ impl Matmul<'_> {
         self.best_plan_for(target, TensorView(self.fresh_output()?))
     }
 
+    /// The planner's choice for a call that is prepared or captured, which may leave its weight's kernel set.
+    #[doc(hidden)]
+    pub fn prepared_candidate(&self, target: &Target) -> Result<Candidate> {
+        let problem = self.problem()?;
+        let plan = target.prepared_plan(&problem, &self.settings.plan)?;
+        Ok(Candidate { plan: Plan::whole(&plan), estimate: warploom_gemm::estimate(&problem, &target.0, &plan)? })
+    }
+
     /// As [`best_plan`](Self::best_plan), for an output with the type, strides and alignment of this one.
     #[doc(hidden)]
     pub fn best_plan_for<'o>(&self, target: &Target, output: impl Into<TensorView<'o>>) -> Result<Plan> {

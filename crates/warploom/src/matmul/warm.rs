@@ -9,7 +9,7 @@ use warploom_core::Matrix;
 use super::call::{Call, Tensors};
 use super::{Matmul, Role, Settings};
 use crate::Result;
-use crate::gpu::Ready;
+use crate::gpu::Chosen;
 use crate::tensor::{Layout, Region};
 
 /// All that lowering reads of a product and its outputs.
@@ -24,7 +24,7 @@ pub(crate) struct Signature {
 /// A lowered product and its program.
 pub(crate) struct Warm {
     call: Call,
-    ready: Arc<Ready>,
+    chosen: Chosen,
 }
 
 /// How many products each thread remembers for the CPU.
@@ -54,11 +54,14 @@ impl Matmul<'_> {
         let device = tensors.device()?;
         let warm = gpu.calls.get_or_make(&self.signature(&tensors), || {
             let call = self.lower_all(output, extras)?;
-            Ok(Arc::new(Warm { ready: gpu.ready(&call.problem, &call.plan)?, call }))
+            Ok(Arc::new(Warm { chosen: gpu.chosen(&call.problem, &call.plan)?, call }))
         })?;
-        warm.call.refuse_overlap(&tensors)?;
+        let Warm { call, chosen } = &*warm;
+        call.refuse_overlap(&tensors)?;
+        let is_captured = chosen.is_shared && gpu.backend.is_captured(device.stream)?;
+        let ready = if is_captured { &gpu.captured(&call.problem, &call.plan)? } else { &chosen.ready };
         // SAFETY: the call was lowered from tensors of the same signature on this GPU.
-        unsafe { warm.call.launch(&warm.ready, &tensors, device, self.allocator) }
+        unsafe { call.launch(ready, &tensors, device, self.allocator) }
     }
 
     /// The call for `tensors`, with its signature. Their addresses may differ from that in any way.

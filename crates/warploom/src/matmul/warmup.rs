@@ -1,9 +1,9 @@
 //! Compiling a weight's kernels ahead of the first request.
 
-use warploom_gemm::{weight_of, with_rows};
+use warploom_gemm::with_rows;
 
 use super::Matmul;
-use crate::{Device, Plan, Result};
+use crate::{Device, Result};
 
 impl Matmul<'_> {
     /// Compiles on `device` the kernels that this product needs with any number of rows up to A's, so that no later
@@ -33,7 +33,7 @@ impl Matmul<'_> {
             let problem = with_rows(&problem, rows);
             _ = gpu.store.find(&problem, &self.settings.plan).map(|plan| gpu.build(&problem, plan));
         }
-        let Some(weight) = weight_of(&problem).filter(|_| self.settings.plan == Plan::default()) else {
+        let Some(weight) = self.settings.plan.weight_of(&problem) else {
             return Ok(());
         };
         for most in gpu.target.kernel_set(&weight)?.rows_of_each_plan(&gpu.target.0, problem.m) {
@@ -43,6 +43,7 @@ impl Matmul<'_> {
                 gpu.build(&problem, gpu.target.plan(&problem, &self.settings.plan)?)?;
             }
         }
+        gpu.note_warm_up(weight);
         Ok(())
     }
 }
@@ -57,8 +58,8 @@ mod tests {
     use warploom_kernel::{Program, Target};
 
     use super::*;
-    use crate::gpu::Gpu;
-    use crate::{DType, Expr, TensorView};
+    use crate::gpu::{Gpu, Ready};
+    use crate::{DType, Expr, Plan, TensorView};
 
     /// A device that notes which kernels it is given, and has no memory.
     struct Recorder(Box<dyn Backend>, Arc<Mutex<HashSet<u128>>>);
@@ -118,10 +119,24 @@ mod tests {
         product(8192).warmup(&Device::of(gpu)).unwrap();
         let count = kernels.lock().unwrap().len();
         for m in (1..=40).chain((41..=8192).step_by(67)) {
-            let ready = gpu.ready(&product(m).problem().unwrap(), &Plan::default()).unwrap();
+            let ready = gpu.captured(&product(m).problem().unwrap(), &Plan::default()).unwrap();
             assert_eq!(kernels.lock().unwrap().len(), count, "{m} rows need a new kernel, of {ready:?}");
         }
         count
+    }
+
+    #[test]
+    fn without_a_warm_up_a_captured_call_may_leave_the_kernel_set_and_later_calls_follow_it() {
+        let cache = tempfile::tempdir().unwrap();
+        let gpu = Gpu::new("cold".into(), warploom_driver::simulate("sm_90a").unwrap(), Ok(cache.path().into()));
+        let leaves = |m| {
+            let problem = Matmul::new(matrix(m, 1024), matrix(4096, 1024).t()).problem().unwrap();
+            let plan = |ready: fn(_, &_, &_) -> Result<Arc<Ready>>| ready(gpu, &problem, &Plan::default()).unwrap().plan;
+            let [shared, captured, later] = [plan(Gpu::ready), plan(Gpu::captured), plan(Gpu::ready)];
+            assert_eq!(later, captured);
+            captured != shared
+        };
+        assert!((300..2000).step_by(100).any(leaves));
     }
 
     #[test]
