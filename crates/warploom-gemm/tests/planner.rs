@@ -97,6 +97,22 @@ fn blocks_that_are_spread_leave_an_sm_no_room_beyond_its_share() {
 }
 
 #[test]
+fn small_tiles_with_a_long_k_wait_for_the_previous_kernel_unless_they_multicast() {
+    let target = Target::named("sm_90a").unwrap();
+    let overlaps = |k, fixed: &str| {
+        let problem = Problem::dense(BF16, &[], [1024, 1024, k]);
+        let plan =
+            plan(&problem, &target, &format!("tile=128x64x64,split=1,{fixed}").parse().unwrap()).unwrap();
+        assert_eq!(plan.to_string().parse::<Plan>().unwrap(), plan);
+        build(&problem, &target, &plan).unwrap().launches[0].is_dependent
+    };
+    assert!(!overlaps(16384, "multicast=1x1") && !overlaps(512, "overlap=no"));
+    assert!(
+        overlaps(512, "multicast=1x1") && overlaps(16384, "multicast=2x1") && overlaps(16384, "overlap=yes")
+    );
+}
+
+#[test]
 fn a_warp_takes_several_of_a_batch_s_tiny_matrices() {
     let (problem, target) = (Problem::dense(F32, &[100_000], [3; 3]), Target::named("sm_90a").unwrap());
     let plan = plan(&problem, &target, &PartialPlan::default()).unwrap();

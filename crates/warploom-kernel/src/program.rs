@@ -33,6 +33,9 @@ pub struct Launch {
     /// A hint that an SM should hold no more than this many blocks at once. Under dependent launch, blocks otherwise
     /// pile onto whichever SMs have room first.
     pub most_per_sm: Option<u32>,
+    /// Whether its blocks may start before the stream's previous kernel ends. Only a kernel that
+    /// [waits for that one](Kernel::is_dependent) may, and none must.
+    pub is_dependent: bool,
 }
 
 impl Launch {

@@ -97,8 +97,13 @@ impl Gpu {
     /// The program for a call that a graph captures, and so fixes the size of: the [`prepared`](Self::prepared) one, unless
     /// the weight was [warmed up](Self::note_warm_up).
     pub(crate) fn captured(&'static self, problem: &Problem, fixed: &Plan) -> Result<Arc<Ready>> {
-        let is_warmed_up = |weight| self.warmed_up.lock().unwrap_or_else(PoisonError::into_inner).contains(&weight);
-        if fixed.weight_of(problem).is_some_and(is_warmed_up) { self.ready(problem, fixed) } else { self.prepared(problem, fixed) }
+        let is_warmed_up =
+            |weight| self.warmed_up.lock().unwrap_or_else(PoisonError::into_inner).contains(&weight);
+        if fixed.weight_of(problem).is_some_and(is_warmed_up) {
+            self.ready(problem, fixed)
+        } else {
+            self.prepared(problem, fixed)
+        }
     }
 
     /// Notes that the kernel set of `weight` is compiled, and that captured calls must make do with it.
@@ -122,8 +127,12 @@ impl Gpu {
         if let Some(ready) = self.store.find(problem, fixed).and_then(|plan| self.build(problem, plan).ok()) {
             return Ok(Chosen { ready, is_shared: false });
         }
-        let plan = if is_prepared { Target::prepared_plan } else { Target::plan }(&self.target, problem, fixed)?;
-        Ok(Chosen { ready: self.build(problem, plan)?, is_shared: !is_prepared && fixed.weight_of(problem).is_some() })
+        let plan =
+            if is_prepared { Target::prepared_plan } else { Target::plan }(&self.target, problem, fixed)?;
+        Ok(Chosen {
+            ready: self.build(problem, plan)?,
+            is_shared: !is_prepared && fixed.weight_of(problem).is_some(),
+        })
     }
 
     /// Refuses what the simulator would take hours over.

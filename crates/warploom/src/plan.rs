@@ -85,7 +85,10 @@ impl Target {
     /// As [`plan`](Self::plan), or the fastest plan for these very sizes that gives its bits.
     pub(crate) fn prepared_plan(&self, problem: &Problem, fixed: &Plan) -> Result<warploom_gemm::Plan> {
         let plan = self.plan(problem, fixed)?;
-        Ok(fixed.weight_of(problem).and_then(|_| warploom_gemm::faster_alike(problem, &self.0, &plan)).unwrap_or(plan))
+        Ok(fixed
+            .weight_of(problem)
+            .and_then(|_| warploom_gemm::faster_alike(problem, &self.0, &plan))
+            .unwrap_or(plan))
     }
 
     pub(crate) fn kernel_set(&self, weight: &Problem) -> Result<Arc<KernelSet>> {

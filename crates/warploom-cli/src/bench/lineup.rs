@@ -13,7 +13,7 @@ use crate::suite::{Problem, Row};
 const HOPELESS: u32 = 3;
 /// The keys in which varied candidates differ. Each of a value's sizes counts by itself.
 const VARIED: &str = "atom tile warps threads transpose loader store split reduce multicast swap repack blocks pingpong \
-                      persistent planes spread serial";
+                      persistent planes spread overlap serial";
 /// The differences that make up for an estimate which is e times as long.
 const DIFFERENCES_FOR_SLOWNESS: f64 = 8.0;
 

@@ -98,6 +98,24 @@ fn a_cold_launch_is_captured_from_the_callers_stream() {
 
 #[test]
 #[ignore = "needs a CUDA device"]
+fn a_captured_call_gives_the_bits_of_an_eager_one_even_with_a_kernel_of_its_own() {
+    let cuda = Cuda::open();
+    let side = cuda.side_stream();
+    let random = |shape| Tensor::random(&side.device, DType::BF16, shape, 1).unwrap();
+    let (weight, mut changed) = (random([4096, 1024]), 0);
+    for m in (300..2000).step_by(200) {
+        let (a, mut output) = (random([m, 1024]), random([m, 4096]));
+        let product = Matmul::new(&a, weight.t());
+        let (eager, shared) = (product.run().unwrap(), product.running_plan().unwrap());
+        side.capture(|| product.run_into(&mut output)).launch().unwrap();
+        assert!(output.view().to_bytes().unwrap() == eager.view().to_bytes().unwrap(), "{m} rows");
+        changed += usize::from(product.running_plan().unwrap() != shared);
+    }
+    assert!(changed > 0, "every size stayed in the kernel set");
+}
+
+#[test]
+#[ignore = "needs a CUDA device"]
 fn a_graph_keeps_its_scratch_memory() {
     let cuda = Cuda::open();
     let (warm, side) = (cuda.side_stream(), cuda.side_stream());

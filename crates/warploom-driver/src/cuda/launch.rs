@@ -19,7 +19,6 @@ use crate::{Bindings, Executable, Stream};
 pub(super) struct Function {
     handle: Handle,
     threads: u32,
-    is_dependent: bool,
 }
 
 fn c_string(text: impl Into<Vec<u8>>) -> Result<CString> {
@@ -59,7 +58,7 @@ impl Function {
                 cuFuncSetAttribute(handle, FUNCTION_MAX_DYNAMIC_SHARED_BYTES, most as i32)
             )?;
         }
-        Ok(Self { handle, threads: kernel.threads(), is_dependent: kernel.is_dependent() })
+        Ok(Self { handle, threads: kernel.threads() })
     }
 }
 
@@ -161,7 +160,7 @@ pub(super) struct Step {
 impl Step {
     pub(super) fn new(function: Function, launch: &Launch, target: &Target) -> Self {
         let slot = |argument| PackedArgument { argument, bytes: ArgumentBytes::default(), encoded_for: None };
-        let dependent = function.is_dependent.then_some(LaunchAttribute::DEPENDENT);
+        let dependent = launch.is_dependent.then_some(LaunchAttribute::DEPENDENT);
         let cluster = (launch.cluster > 1).then(|| LaunchAttribute::cluster(launch.cluster));
         Self {
             function,

@@ -40,7 +40,8 @@ pub(super) fn launch(
     }
     drop(kernel);
     let launch = k.finish(design.schedule.clusters * plan.cluster())?;
-    Ok(Launch { written_once: gemm.scattered_buffers(), most_per_sm: design.schedule.most_per_sm, ..launch })
+    let (most_per_sm, is_dependent) = (design.schedule.most_per_sm, launch.is_dependent && plan.overlap);
+    Ok(Launch { written_once: gemm.scattered_buffers(), most_per_sm, is_dependent, ..launch })
 }
 
 /// What all of a block's warps share.

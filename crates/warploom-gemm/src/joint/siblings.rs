@@ -159,7 +159,16 @@ impl Family<'_> {
         Design::new(&gemm, self.target, plan, false).or_else(|_| {
             let PartialPlan { atom, tile, warps, swap, planes, loader, loaders, serial, .. } = plan.into();
             let PartialPlan {
-                split, reduce, multicast, persistent, pingpong, blocks, spread, streamk, ..
+                split,
+                reduce,
+                multicast,
+                persistent,
+                pingpong,
+                blocks,
+                spread,
+                overlap,
+                streamk,
+                ..
             } = plan.into();
             let tiling =
                 PartialPlan { atom, tile, warps, swap, planes, loader, loaders, serial, ..*self.fixed };
@@ -171,6 +180,7 @@ impl Family<'_> {
                 pingpong,
                 blocks,
                 spread,
+                overlap,
                 streamk,
                 ..tiling
             };

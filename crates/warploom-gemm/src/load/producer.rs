@@ -35,7 +35,7 @@ impl TmaProducerSpec {
         let delays = stages.code_scales.is_some() && plan.blocks == 1 && !are_most;
         Ok(Self {
             box_rows: [box_rows(stages, 0, plan.multicast[1])?, box_rows(stages, 1, plan.multicast[0])?],
-            prefetch_steps: plan.warm.into(),
+            prefetch_steps: if plan.overlap { plan.warm.into() } else { 0 },
             early_stages: if delays { stages.count.min(2) } else { stages.count },
             may_stay: Stationary::side(gemm, plan),
         })

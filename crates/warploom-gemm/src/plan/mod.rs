@@ -133,6 +133,8 @@ keys! {
     blocks: u32 = 1,
     /// Whether an SM is left room for no more than its share of the blocks, if all run at once.
     spread: bool = false,
+    /// Whether blocks may start while the previous kernel runs. If not, neighbouring tiles go to the SMs of one GPC.
+    overlap: bool = true,
     /// Whether the kernel computes the transposed product.
     swap: bool = false,
     /// Whether the kernel's A, and its B, are first copied to an aligned layout.
@@ -207,6 +209,7 @@ impl Plan {
             "planes" => self.planes,
             "fills" => self.schedule == Schedule::Rotated,
             "spread" => self.spread,
+            "overlap" => !self.overlap,
             "streamk" => self.streamk,
             "reduce" => self.split > 1,
             "serial" => self.serial > 1,

@@ -11,6 +11,7 @@ use crate::compose::Design;
 use crate::pipeline::KLoop;
 use crate::plan::{Plan, Store};
 use crate::problem::Gemm;
+use crate::schedule::Patches;
 
 /// Bytes a cycle through an SM's shared memory.
 pub(super) const SHARED_RATE: f64 = 128.0;
@@ -38,6 +39,7 @@ pub(super) struct Costs {
     /// The SM's time to issue a tile's instructions outside its K loop.
     pub around_loop: f64,
     pub loads: [LoadCost; 2],
+    pub patches: Option<Patches>,
     /// The time to store a tile as results and to the workspace, and to evaluate its epilogue's expression.
     pub storing: f64,
     pub workspace_storing: f64,
@@ -113,6 +115,7 @@ impl Costs {
             math: m * n * k / step_cost::rate(design, target),
             around_loop: step_cost::around_loop(design, c),
             loads: [0, 1].map(|side| LoadCost::new(gemm, design, target, c, side)),
+            patches: design.schedule.patches,
             storing: epilogue_cost::storing(design, target, c) + fma_cost::scattered_storing(design, c),
             workspace_storing: m * n * bytes / c.tma_store_rate,
             expression: epilogue_cost::expression(design, target, c),

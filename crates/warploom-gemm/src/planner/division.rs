@@ -19,24 +19,25 @@ pub(super) struct Division {
     pub split: u32,
     pub reduce: Reduce,
     pub spread: bool,
+    pub overlap: bool,
     pub streamk: bool,
 }
 
 impl Division {
-    pub(super) fn of(&Plan { multicast, split, reduce, spread, streamk, .. }: &Plan) -> Self {
-        Self { multicast, split, reduce, spread, streamk }
+    pub(super) fn of(&Plan { multicast, split, reduce, spread, overlap, streamk, .. }: &Plan) -> Self {
+        Self { multicast, split, reduce, spread, overlap, streamk }
     }
 
     /// The division that stands for all that run on one kernel. The planner weighs multicast only where it is an
     /// argument, and the number of slices in a workspace always is one.
     pub(super) fn kernel(self) -> Self {
         let split = if self.reduce == Reduce::Global { self.split.min(2) } else { self.split };
-        Self { multicast: [1; 2], split, spread: false, ..self }
+        Self { multicast: [1; 2], split, spread: false, overlap: true, ..self }
     }
 
     pub(super) fn applied(self, plan: &Plan) -> Plan {
-        let Self { multicast, split, reduce, spread, streamk } = self;
-        Plan { multicast, split, reduce, spread, streamk, ..*plan }
+        let Self { multicast, split, reduce, spread, overlap, streamk } = self;
+        Plan { multicast, split, reduce, spread, overlap, streamk, ..*plan }
     }
 }
 
@@ -57,23 +58,26 @@ impl Search<'_> {
         let (plan, own) = (&tiling.plan, Division::of(&tiling.plan));
         let size = self.gemm.size_with(rows, plan.swap);
         let tiles = [0, 1].map(|axis| size[axis].div_ceil(plan.tile[axis].into()));
-        // L2 keeps up with aligned rows for a large tile, and a short K does not repay a cluster's start. Neither
-        // holds while an epilogue streams further matrices through L2.
         let rows_lie_on = |bytes| {
             (0..2).all(|side| plan.repack[side] || self.operand(plan, side).data().row_alignment() >= bytes)
         };
         let is_aligned = rows_lie_on(128);
         // A block whose epilogue waits for DRAM holds its whole cluster up, which only rows that straddle sectors repay.
         let is_held_up = plan.pingpong && tiling.further != [0.0; 2] && rows_lie_on(32);
-        let cells = plan.tile[0] * plan.tile[1];
-        let keeps_up = is_aligned && tiling.further == [0.0; 2] && (cells >= 128 * 192 || size[2] <= 1024);
+        // Over several waves, L2 keeps up with a large tile's whole cache lines, and a short K does not repay a cluster's
+        // start. Neither holds while an epilogue streams further matrices through L2.
+        let (cells, waves) = (
+            plan.tile[0] * plan.tile[1],
+            self.gemm.batch_count().saturating_mul(tiles[0] * tiles[1]).div_ceil(self.gemm.sms.into()),
+        );
+        let is_large =
+            cells >= 128 * 192 && waves > 1 && tiling.loads.iter().all(|load| load.unshared == 0.0);
+        let keeps_up = is_aligned && tiling.further == [0.0; 2] && (is_large || size[2] <= 1024);
         let shares = !keeps_up && self.fixed.multicast.is_none();
         let suits = |blocks: &[u32; 2]| {
             let most = |axis: usize| tiles[axis].min(tiling.loads[1 - axis].most_sharers.into());
-            // Eight blocks start slowly and strand SMs, which only a small tile's long K on misaligned rows repays.
-            // Flat tiles of as many cells took up to a quarter longer there than the model says.
-            let is_small = plan.tile[0].max(plan.tile[1]) <= 128;
-            let largest = if !is_aligned && size[2] >= 2048 && is_small { 8 } else { 4 };
+            // Eight blocks start slowly and strand SMs, which only misaligned rows repay.
+            let largest = if is_aligned { 4 } else { 8 };
             let largest = if is_held_up { 2 } else { largest };
             let fits = blocks[0] * blocks[1] <= self.gemm.sms.min(largest);
             *blocks == own.multicast
@@ -127,6 +131,13 @@ impl Search<'_> {
             };
             let streamed = divisions.iter().map(|&division| Division { streamk: true, ..division });
             divisions.extend(Vec::from_iter(streamed.filter(gains)));
+        }
+        if self.fixed.overlap.is_none() {
+            let may_wait =
+                |division: &&Division| Run::new(tiling, self.gemm, division.applied(plan), rows).may_wait();
+            let waiting =
+                divisions.iter().filter(may_wait).map(|&division| Division { overlap: false, ..division });
+            divisions.extend(Vec::from_iter(waiting));
         }
         if self.fixed.spread.is_none() && undivided.prefetches_by_threads() {
             let may_pile =

@@ -2,6 +2,7 @@
 
 use super::costs::when;
 use super::model::Run;
+use super::tilings::is_wgmma;
 use crate::plan::{Loading, Plan};
 use crate::schedule::resident_clusters;
 
@@ -15,6 +16,14 @@ impl Run<'_> {
     pub(super) fn may_pile(&self) -> bool {
         let is_one_wave = self.waves <= self.plan.blocks.into();
         self.prefetches_by_threads() && is_one_wave && self.costs.resident > self.waves
+    }
+
+    /// Whether waiting for the previous kernel's end may pay, because the SMs of a GPC then share most of their loads.
+    pub(super) fn may_wait(&self) -> bool {
+        let Self { plan, costs, steps, .. } = self;
+        let is_shared =
+            costs.loads.iter().all(|load| load.unshared < 1.0) && self.across.iter().all(|&it| it > 1);
+        is_wgmma(plan) && is_shared && *steps >= 16.0 && plan.split == 1 && self.band_height().is_some()
     }
 
     /// The share of the SMs' places that the blocks fill, if each SM has as many places as the busiest has blocks.
@@ -33,7 +42,14 @@ impl Run<'_> {
                 + c.lockstep_peer * f64::from(plan.cluster() - 1)
                 + when(is_late, c.late_launch);
         }
+        // Blocks take the SMs that come free first. Only a grid that needs nearly all must wait for the last ones.
+        let needed = self.tiles.min(self.sms) / f64::from(self.gemm.sms);
         c.launch
+            + if plan.overlap {
+                when(plan.is_warp_specialized(), c.full_launch * needed.powi(7))
+            } else {
+                c.waiting_launch
+            }
             + when(plan.multicast != [1; 2], c.multicast_launch)
             + when(plan.multicast[0] * plan.multicast[1] >= 4, c.wide_multicast_launch)
             + when(plan.streamk, c.stream_k_launch)

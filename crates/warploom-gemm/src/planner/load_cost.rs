@@ -20,8 +20,9 @@ pub(super) struct LoadCost {
     /// The elements in such a row, and the bytes that it counts as in L2.
     pub length: u64,
     pub width: f64,
-    /// TMA's time for a row.
+    /// TMA's time to request a row, and the SM's time to receive one, whichever block requested it.
     pub issue: f64,
+    pub receive: f64,
     /// The factor on L2's time for a row, and the share of rows for which each SM of a GPC asks L2 itself.
     pub l2: f64,
     pub unshared: f64,
@@ -51,10 +52,10 @@ impl LoadCost {
             _ if operand.is_contiguous() => gcd(run, 128),
             _ => operand.dtype.bytes(),
         };
-        let [issue, l2, unshared] = match operand.row_alignment() {
-            alignment if alignment >= width => [1.0, 1.0, 0.0],
-            32.. => [1.0, c.l2_straddling, c.l2_unshared],
-            _ => [c.tma_row_misaligned, c.l2_misaligned, 1.0],
+        let [issue, receive, l2, unshared] = match operand.row_alignment() {
+            alignment if alignment >= width => [1.0, 1.0, 1.0, when(width < 128, c.l2_short_unshared)],
+            32.. => [1.0, c.receive_straddling, c.l2_straddling, c.l2_unshared],
+            _ => [c.tma_row_misaligned, c.receive_misaligned, c.l2_misaligned, 1.0],
         };
         let has_codes = design.gemm.operands[side].codes().is_some();
         let slowness = if plan.loader == Loading::Tma { 1.0 } else { c.dram_thread_loads };
@@ -76,6 +77,7 @@ impl LoadCost {
             length: (width / operand.dtype.bytes()).max(1).into(),
             width: f64::from(width).max(c.l2_short_row),
             issue: issue * (c.tma_row + c.tma_row_bytes * f64::from(width) / 128.0),
+            receive: receive * (c.receive_row + c.receive_row_bytes * f64::from(width) / 128.0),
             l2,
             unshared,
             read: slowness * (stored * (1.0 + run_bytes / f64::from(run.max(64))) + beside),

@@ -108,6 +108,11 @@ impl<'a> Run<'a> {
         self.waves.min(self.plan.blocks.into())
     }
 
+    /// Whether a tile's accumulators fill the registers, which leaves none for a fast epilogue.
+    fn is_oversized(&self) -> bool {
+        self.plan.tile[0] * self.plan.tile[1] > 128 * 256
+    }
+
     /// An SM's time for one step of one block, while `running` SMs run.
     fn step(&self, demand: &Demand, running: f64) -> f64 {
         let (Self { plan, costs, c, .. }, together) = (self, self.together());
@@ -164,7 +169,7 @@ impl<'a> Run<'a> {
             let pause = self.staggered(expression + exposed * storing, lead, step);
             overlap(multiplying + pause, storing, c.store_penalty)
         } else {
-            let oversized = if plan.tile[0] * plan.tile[1] > 128 * 256 { c.oversized_tile } else { 1.0 };
+            let oversized = if self.is_oversized() { c.oversized_tile } else { 1.0 };
             let starting = if plan.persistent && plan.is_warp_specialized() { 0.0 } else { c.block_start };
             let alone =
                 (multiplying + self.staggered(expression + storing, lead, step)) * oversized + starting;
@@ -178,6 +183,7 @@ impl<'a> Run<'a> {
         let (busy, lead) = (self.costs.busy[0], self.plan.lead);
         let idle = (1.0 - busy / step.max(memory / (self.waves * self.steps))).max(0.0);
         busy * (1.0 + f64::from(lead.saturating_sub(1)) * idle)
+            + when(self.is_oversized(), self.c.oversized_ending)
             + self.staggered(self.ending().iter().sum(), lead.into(), step)
     }
 
@@ -229,7 +235,7 @@ impl<'a> Run<'a> {
             when(self.fills_a_tpc(last), c.tpc_start + memory * sms / 2.0 / tiles + c.tpc_steps * tail);
         let ends = start + self.fma_ends() + costs.around_loop + self.last_pause(step, memory);
         let main = overlap(full, memory * (1.0 - last / tiles), c.dram_penalty)
-            + overlap(tail, memory * last / tiles, c.dram_penalty).max(unfair)
+            + overlap(tail, memory * last / tiles + self.rereading(&shares), c.dram_penalty).max(unfair)
             + self.interference(full)
             + ends;
         let main = main * self.packing() + (full + tail) * self.fma_stalls();

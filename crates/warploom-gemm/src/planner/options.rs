@@ -79,6 +79,7 @@ pub(super) const DECISIONS: &[Decision] = &[
     decide!(FIRST, Load, multicast, |_, _| ([[1; 2]], [])),
     decide!(FIRST, Schedule, split, |it, _| ([1 + u32::from(it.fixed.reduce == Some(Reduce::Cluster))], [])),
     decide!(FIRST, Schedule, spread, |_, _| ([false], [])),
+    decide!(FIRST, Schedule, overlap, |_, _| ([true], [])),
     decide!(FIRST, Schedule, reduce, |_, _| ([Reduce::Global], [])),
     decide!(ALL, Schedule, persistent, |search, plan| (search.persistence(plan), EITHER)),
     decide!(FIRST, Schedule, streamk, |_, _| ([false], [])),

@@ -9,6 +9,7 @@ mod grouped;
 mod k_groups;
 mod marks;
 mod overlap;
+mod patches;
 mod raster;
 mod stationary;
 mod stream_k;
@@ -25,6 +26,7 @@ use k_groups::KGroups;
 use marks::Forecast;
 pub(crate) use marks::TileMarks;
 pub(crate) use overlap::{await_previous_kernel, let_next_kernel_start};
+pub(crate) use patches::{GPC_SMS, Patches};
 use raster::Raster;
 pub(crate) use stationary::Stationary;
 pub(crate) use stream_k::Shares;
@@ -53,6 +55,8 @@ pub(crate) struct ScheduleSpec {
     pub shares: Option<Shares>,
     /// The operand that stays in the ring, if any does.
     pub stationary: Option<Stationary>,
+    /// How bands make compact patches for the GPCs, if they should.
+    pub patches: Option<Patches>,
     /// The clusters that fit the device at once, and those that are launched.
     resident: u32,
     pub clusters: u32,
@@ -102,6 +106,7 @@ impl ScheduleSpec {
             persistent: plan.persistent,
             shares: plan.streamk.then_some(shares),
             stationary,
+            patches: Patches::new(gemm, plan, target),
             resident,
             clusters: clusters as u32,
             most_per_sm: fewest_per_sm(gemm.sms, plan, clusters).filter(|_| plan.spread),
@@ -114,7 +119,12 @@ impl ScheduleSpec {
 /// more than two blocks strands some: an H100's 132 SMs take 30 clusters of 4 and 15 of 8.
 pub(crate) fn resident_clusters(sms: u32, plan: &Plan) -> u32 {
     let (usable, within) = (sms * 10 / 11, |sms: u32| sms * plan.blocks / plan.cluster());
-    if plan.cluster() > 2 { usable / 16 * within(16) + within(usable % 16) } else { within(sms) }.max(1)
+    if plan.cluster() > 2 {
+        usable / GPC_SMS * within(GPC_SMS) + within(usable % GPC_SMS)
+    } else {
+        within(sms)
+    }
+    .max(1)
 }
 
 /// The fewest blocks on each of `sms` SMs with which `clusters` clusters of `plan` run at once, unless that is more than

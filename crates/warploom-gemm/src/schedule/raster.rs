@@ -2,6 +2,7 @@
 //!
 //! Each matrix is walked in bands of rows, down a band's column and then along the band, so that the tiles in flight
 //! form a square and share their operands in L2. Every other band runs backwards, to start where the last ended.
+//! Where L2 holds what the bands share, they are only as high as a GPC's [patch](super::patches).
 
 use warploom_kernel::{Builder, Value};
 
@@ -27,8 +28,12 @@ impl<'k> Raster<'k> {
         let resident = spec.resident * k.target().hardware.sm_count / gemm.sms;
         let square = (resident * wide / tall).isqrt().clamp(1, rows);
         let items = |band_rows: u64| (band_rows / u64::from(tall)).clamp(1, rows.into()) as u32;
+        let cluster = spec.cluster.split * spec.cluster.multicast[0] * spec.cluster.multicast[1];
+        let patched =
+            spec.patches.and_then(|patches| patches.band_height(spec.tiles.map(u64::from), cluster));
         let height = match gemm.kept(k.target()) {
             _ if follows_output => [rows, 1][axis],
+            _ if let Some(height) = patched => height as u32,
             // Each band reads all of B again, so none should be a mere remainder.
             Some(Kept { side: 0, band_rows }) => {
                 let height = items(band_rows).max(square);

@@ -180,6 +180,7 @@ impl Builder {
             "{at}: a grid has 1 to {most} blocks in whole clusters of {cluster}, not {blocks}"
         );
         Ok(Launch {
+            is_dependent: kernel.is_dependent(),
             kernel: Arc::new(kernel),
             blocks,
             cluster,

@@ -49,6 +49,7 @@ impl Launch {
             constant_buffers: parts.iter().flat_map(|part| part.constant_buffers.iter().copied()).collect(),
             written_once: parts.iter().flat_map(|part| part.written_once.iter().copied()).collect(),
             most_per_sm: parts.iter().try_fold(0, |most, part| Some(part.most_per_sm?.max(most))),
+            is_dependent: parts.iter().all(|part| part.is_dependent),
         })
     }
 }

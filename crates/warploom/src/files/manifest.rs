@@ -184,7 +184,7 @@ impl Manifest {
             threads: kernel.threads(),
             cluster: *cluster,
             shared_bytes: kernel.shared_bytes(),
-            dependent: kernel.is_dependent(),
+            dependent: launch.is_dependent,
             indirect: layout.as_ref().map(|layout| layout.is_indirect),
             arguments: (0..arguments.len()).map(entry).collect(),
         }

@@ -36,7 +36,10 @@ impl Matmul<'_> {
     pub fn prepared_candidate(&self, target: &Target) -> Result<Candidate> {
         let problem = self.problem()?;
         let plan = target.prepared_plan(&problem, &self.settings.plan)?;
-        Ok(Candidate { plan: Plan::whole(&plan), estimate: warploom_gemm::estimate(&problem, &target.0, &plan)? })
+        Ok(Candidate {
+            plan: Plan::whole(&plan),
+            estimate: warploom_gemm::estimate(&problem, &target.0, &plan)?,
+        })
     }
 
     /// As [`best_plan`](Self::best_plan), for an output with the type, strides and alignment of this one.

@@ -128,10 +128,13 @@ mod tests {
     #[test]
     fn without_a_warm_up_a_captured_call_may_leave_the_kernel_set_and_later_calls_follow_it() {
         let cache = tempfile::tempdir().unwrap();
-        let gpu = Gpu::new("cold".into(), warploom_driver::simulate("sm_90a").unwrap(), Ok(cache.path().into()));
+        let gpu =
+            Gpu::new("cold".into(), warploom_driver::simulate("sm_90a").unwrap(), Ok(cache.path().into()));
         let leaves = |m| {
             let problem = Matmul::new(matrix(m, 1024), matrix(4096, 1024).t()).problem().unwrap();
-            let plan = |ready: fn(_, &_, &_) -> Result<Arc<Ready>>| ready(gpu, &problem, &Plan::default()).unwrap().plan;
+            let plan = |ready: fn(_, &_, &_) -> Result<Arc<Ready>>| {
+                ready(gpu, &problem, &Plan::default()).unwrap().plan
+            };
             let [shared, captured, later] = [plan(Gpu::ready), plan(Gpu::captured), plan(Gpu::ready)];
             assert_eq!(later, captured);
             captured != shared

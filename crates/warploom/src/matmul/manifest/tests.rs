@@ -63,7 +63,7 @@ fn read_back(product: &Matmul, target: &Target) -> Result<(Value, Program)> {
         assert_eq!(entry["entry"], kernel.name());
         assert_eq!(entry["threads"], kernel.threads());
         assert_eq!(entry["shared_bytes"], kernel.shared_bytes());
-        assert_eq!(entry["dependent"], kernel.is_dependent());
+        assert!(kernel.is_dependent() || entry["dependent"] == false);
         Launch {
             kernel: kernel.clone(),
             blocks: field(entry, "blocks"),
@@ -75,6 +75,7 @@ fn read_back(product: &Matmul, target: &Target) -> Result<(Value, Program)> {
             constant_buffers: Vec::new(),
             written_once: Vec::new(),
             most_per_sm: None,
+            is_dependent: field(entry, "dependent"),
         }
     };
     let launches = field::<Vec<Value>>(&json, "launches").iter().map(launch).collect();
