@@ -113,9 +113,9 @@ def test_no_tensor_grows_as_tokens_times_classes(reduction, layer, monkeypatch):
 
     product = _loss_operators._product
 
-    def watched(a, b, *rest, **operands):
-        largest.append(max(a.numel(), len(a) * b.shape[-1]))
-        return product(a, b, *rest, **operands)
+    def watched(a, b, *rest, is_linear=False, **operands):
+        largest.append(max(a.numel(), len(a) * b.shape[-2 if is_linear else -1]))
+        return product(a, b, *rest, is_linear=is_linear, **operands)
 
     monkeypatch.setattr(_loss_operators, "_product", watched)
     arguments = layer(1000)

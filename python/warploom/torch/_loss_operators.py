@@ -4,6 +4,7 @@ They are opaque, so that no compiler reorders the chunks and keeps several in me
 gradient of a chunk's logits is called its slopes, and `needs` says which of x, the weight and the bias need a gradient.
 """
 
+import functools
 from collections.abc import Iterator
 from typing import Any, NamedTuple
 
@@ -29,42 +30,43 @@ class _Layer(NamedTuple):
     x: Tensor
     weight: Tensor
     bias: Tensor | None
-    #: Each row's class. It is a float, since a GPU compares those several times as fast as 64-bit integers.
+    #: Each row's class, as [rows, 1]. It is a float, since a GPU compares those several times as fast as 64-bit integers.
     classes: Tensor
+
+    @staticmethod
+    def of(x: Tensor, weight: Tensor, bias: Tensor | None, classes: Tensor) -> "_Layer":
+        return _Layer(x, weight, bias, classes[:, None])
 
     def chunks(self, size: int) -> Iterator[tuple[slice, "_Layer"]]:
         """The rows of each chunk of `size`, and the layer for those alone. Only the first may be short."""
-        for end in reversed(range(len(self.x), 0, -max(size, 1))):
+        for end in reversed(range(self.x.shape[0], 0, -max(size, 1))):
             rows = slice(max(end - size, 0), end)
-            yield rows, self._replace(x=self.x[rows], classes=self.classes[rows])
+            yield rows, _Layer(self.x[rows], self.weight, self.bias, self.classes[rows])
 
-    def parts(self) -> Iterator[tuple[slice, "_Layer"]]:
-        """The classes of each part, and the layer for those alone.
-
-        TMA stores only rows of whole vectors, and a reduction tests each cell of any other row for its edge. So the
-        last few of an odd number of classes are a part of their own.
-        """
-        count = len(self.weight)
-        whole = count - count % _PITCH if count % _VECTOR and count > _PITCH else count
-        for part in (slice(0, whole), slice(whole, count))[: 1 + (whole < count)]:
-            bias, classes = self.bias, self.classes - whole if part.start else self.classes
-            yield part, _Layer(self.x, self.weight[part], None if bias is None else bias[part], classes)
-
-    def logits(self, epilogue: str, out: Any, offs: Tensor | None = None, **operands: Any) -> None:
-        """Computes an `epilogue` of the logits `z` and of `is_target`. With `offs`, of only that many rows."""
-        operands |= {"classes": self.classes[:, None]} | ({} if self.bias is None else {"bias": self.bias})
+    def logits(self, epilogue: str, *out: Tensor, first: int = 0, **further: Tensor) -> None:
+        """Computes an `epilogue` of the logits `z` and of `is_target`, for a weight that starts at the class `first`."""
         z = "acc" if self.bias is None else "acc + bias"
-        epilogue = f"z = {z}; is_target = column * 1.0 == classes; {epilogue}"
-        _product(
-            self.x, self.weight.T if offs is None else self.weight.T[None], epilogue, out, offs, **operands
-        )
+        epilogue = f"z = {z}; is_target = column * 1.0 == classes{f' - {first}' if first else ''}; {epilogue}"
+        x, weight, bias, classes = self
+        _product(x, weight, epilogue, *out, is_linear=True, bias=bias, classes=classes, **further)
 
 
 def _product(
-    a: Tensor, b: Tensor, epilogue: str | None, out: Any, offs: Any = None, plan: Any = None, **operands: Any
-) -> Any:
-    request: Any = {"a": a, "b": b, "epilogue": epilogue, "offs": offs, "out": out, "plan": plan}
-    return _native.product(FRAMEWORK, request | {"operands": operands or None})
+    a: Tensor, b: Tensor, epilogue: str | None, *out: Tensor, is_linear: Any = False, plan: Any = None, **named: Any
+) -> None:
+    """Writes the results of `epilogue` into `out`. Each of `named` is an operand of that, or `offs`, or is `None`."""
+    given = {name: x for name, x in named.items() if x is not None}
+    _prepared(epilogue, is_linear, plan, len(out), *given)(a, b, *out, *given.values())
+
+
+@functools.cache
+def _prepared(epilogue: str | None, is_linear: bool, plan: Any, count: int, *names: str) -> _native.Prepared:
+    """The product that takes `a`, `b`, `count` outputs, and an array for each of `names`."""
+    a, b, *rest = map(_native.Argument, range(2 + count + len(names)))
+    operands = dict(zip(names, rest[count:], strict=True))
+    request: Any = {"a": a, "b": b, "is_linear": is_linear, "epilogue": epilogue, "plan": plan}
+    request |= {"offs": operands.pop("offs", None), "out": (*rest[:count],)}
+    return _native.Prepared(FRAMEWORK, request | {"operands": operands or None})
 
 
 def _chunk_rows(x: Tensor, sums_weight: bool) -> Any:
@@ -98,7 +100,7 @@ def _allocate_gradients(x: Tensor, weight: Tensor, bias: Any, *rest: Any) -> lis
 
 
 def _others(*arguments: Any) -> Tensor:
-    layer = _Layer(*arguments)
+    layer = _Layer.of(*arguments)
     others = _wide(layer.x, len(layer.x))
     # A chunk bounds the reduction's partial results too.
     for rows, chunk in layer.chunks(_chunk_rows(layer.x, sums_weight=True)):
@@ -109,7 +111,7 @@ def _others(*arguments: Any) -> Tensor:
 def _gradients(*arguments: Any) -> list[Tensor]:
     """`missed` is each row's upstream gradient, times the probability of all classes but its own."""
     *given, others, missed, needs = arguments
-    x, weight, *_ = layer = _Layer(*given)
+    x, weight, *_ = layer = _Layer.of(*given)
     grad_x, grad_weight, grad_bias = results = _allocate_gradients(*arguments)
     workspace, sums, total = (
         _workspace(x, weight, needs),
@@ -121,13 +123,13 @@ def _gradients(*arguments: Any) -> list[Tensor]:
     slope = "s = where(is_target, -1, where(missed == 0, 0, exp(min(z - others, 0)))) * missed; "
     for rows, chunk in layer.chunks(len(workspace)):
         slopes = workspace[: len(chunk.x)]
-        epilogue, out = (slope + "s, column_sum(s)", (slopes, sums)) if needs[2] else (slope + "s", slopes)
-        chunk.logits(epilogue, out, others=others[rows, None], missed=missed[rows, None])
+        epilogue, out = (slope + "s, column_sum(s)", [slopes, sums]) if needs[2] else (slope + "s", [slopes])
+        chunk.logits(epilogue, *out, others=others[rows, None], missed=missed[rows, None])
         if needs[0]:
             _product(slopes, weight, None, grad_x[rows])
         if needs[1]:
             into = grad_weight if rows.stop == len(x) else partial
-            _product(slopes.T, chunk.x, "acc + earlier", into, earlier=partial if rows.start else 0.0)
+            _share(slopes.T, chunk.x, partial if rows.start else None, None, into)
         if needs[2]:
             total += sums
     if needs[2]:
@@ -150,62 +152,106 @@ def _allocate_early(x: Tensor, weight: Tensor, *rest: Any) -> list[Tensor]:
 
 def _early(*arguments: Any) -> list[Tensor]:
     *given, picked, needs = arguments
-    layer = _Layer(*given)
+    layer = _Layer.of(*given)
     margins, workspace, scales, of_x, of_weight, of_bias = results = _allocate_early(*arguments)
-    for rows, chunk in layer.chunks(len(workspace)):
-        slopes, scale = workspace[: len(chunk.x)], scales[: len(chunk.x)]
-        _unscaled_slopes(chunk, picked[rows, None], slopes, scale, margins[rows, None])
-        if rows.stop == len(layer.x):
-            continue
+    by_row, kept = (picked[:, None], layer.classes.int(), margins[:, None]), None
+    for rows, chunk in layer.chunks(workspace.shape[0]):
+        count = rows.stop - rows.start
+        if kept is None or kept.count != count:
+            kept = _Exponentials(layer, workspace[:count], scales[:count])
+        kept.fill(chunk, *[each[rows] for each in by_row])
+        if rows.stop == layer.x.shape[0]:
+            break
+        slopes, scale = kept.slopes, kept.scale
         if needs[0]:
-            _share_of_input(layer.weight, slopes, scale, 1.0, of_x[rows])
+            _share_of_input(layer.weight, slopes, scale, None, of_x[rows])
         if needs[1]:
             scaled = torch.mul(chunk.x, scale, out=torch.empty_like(chunk.x))
-            _share(slopes.T, scaled, of_weight if rows.start else None, 1.0, of_weight)
+            _share(slopes.T, scaled, of_weight if rows.start else None, None, of_weight)
         if needs[2]:
-            _share(scale[:, 0].to(slopes.dtype), slopes, of_bias if rows.start else None, 1.0, of_bias)
+            _share(scale[:, 0].to(slopes.dtype), slopes, of_bias if rows.start else None, None, of_bias)
     return results
 
 
-def _unscaled_slopes(chunk: _Layer, picked: Tensor, slopes: Tensor, scale: Tensor, margins: Tensor) -> None:
-    """Fills `margins`, and `slopes` but for the factor in each row that goes into `scale`.
+class _Exponentials:
+    """The `slopes` of a chunk of the rows of `layer`, but for a factor in each row, which is in `scale`.
 
-    The exponentials are taken before their sum is known, relative to the target's. If any is then too large, two more
-    products replace and add them. Those have a group whose rows the device counts, so the host never waits to decide.
+    The host would bound a step if each of PyTorch's operators on the rows' numbers were a call. So epilogues do that
+    work, after products with ones, and the views that they need serve every chunk of one size.
     """
-    parts, others = [*chunk.parts()], "other = where(is_target, -inf, z); "
-    sums, largest = picked.new_empty([2, len(parts), len(picked)])
-    epilogue = others + "e = exp(other - picked); e, row_sum(e), row_max(other)"
-    for at, (classes, part) in enumerate(parts):
-        part.logits(epilogue, (slopes[:, classes], sums[at], largest[at]), picked=picked)
-    sums, largest = (sums.sum(0)[:, None], largest.amax(0)[:, None]) if parts[1:] else (sums.T, largest.T)
 
-    excess = largest - picked
-    is_large = excess > _LARGEST_EXPONENT
-    offs, shift = (is_large.any() * len(slopes)).int()[None], excess.where(is_large, 0)
-    epilogue = others + f"exp(min(other - base, {_LARGEST_EXPONENT}))"
-    chunk.logits(epilogue, slopes, offs, base=largest.where(is_large, picked))
-    ones = slopes.new_empty_strided([1, 1, slopes.shape[1]], [0, slopes.stride(0), 1]).fill_(1)
-    repeated = _product(slopes, ones.mT, None, sums.new_empty(sums.shape), offs)
-    sums = torch.where(is_large, repeated.clamp_(min=1), sums)
+    def __init__(self, layer: _Layer, slopes: Tensor, scale: Tensor) -> None:
+        (self.count, classes), self.pitch = slopes.shape, slopes.stride(0)
+        self.slopes, self.scale, self.weights = slopes, scale, layer.weight[None]
+        self.elements = slopes.as_strided([(self.count - 1) * self.pitch + classes], [1])
+        # TMA stores only rows of whole vectors, and a reduction tests each cell of any other row for its edge. So the
+        # last few of an odd number of classes are a part of their own.
+        whole = classes - classes % _PITCH if classes % _VECTOR and classes > _PITCH else classes
+        parts = [slice(0, whole), slice(whole, classes)][: 1 + (whole < classes)]
+        sums, largest = scale.new_empty([2, len(parts), self.count])
+        self.parts = [
+            (part.start, layer.weight[part], _part_of(layer.bias, part), slopes[:, part], sums[at], largest[at])
+            for at, part in enumerate(parts)
+        ]
+        self.part_sums, self.largest = sums.T, largest.T.split(1, 1)
+        self.sums, self.base = scale.new_empty([2, self.count, 1])
+        self.ones = scale.new_ones([len(parts), 1])
+        self.one, self.row_of_ones = self.ones[:1], slopes.new_ones([1, 1, self.pitch])[..., :classes]
+        self.offs = scale.new_empty(1, dtype=torch.int32)
+        self.end = self.offs[0]
 
-    slopes.scatter_(1, chunk.classes[:, None].long(), -sums.to(slopes.dtype))
-    torch.reciprocal(sums + (-shift).exp(), out=scale)
-    torch.add(sums.log(), shift, out=margins)
+    def fill(self, chunk: _Layer, picked: Tensor, classes: Tensor, margins: Tensor) -> None:
+        """Computes them for `chunk`, and its `margins`. Its `classes` are integers here.
+
+        The exponentials are taken before their sum is known, relative to the target's. If any is then too large, two more
+        products replace and add them. Those have a group whose rows the device counts, so the host never waits to decide.
+        """
+        for first, weight, bias, *out in self.parts:
+            _Layer(chunk.x, weight, bias, chunk.classes).logits(_FIRST_TRY, *out, first=first, picked=picked)
+        largest = {"first": self.largest[0], "last": self.largest[-1]}
+        _product(self.part_sums, self.ones, _BASE, self.sums, self.base, self.end, picked=picked, **largest)
+
+        chunk._replace(weight=self.weights).logits(_SECOND_TRY, self.slopes, offs=self.offs, base=self.base)
+        shift = {"base": self.base, "picked": picked}
+        _product(
+            self.slopes, self.row_of_ones, _SECOND_SUM, self.sums, is_linear=True, offs=self.offs, sums=self.sums, **shift
+        )
+        epilogue = _SCALE.format(pitch=self.pitch)
+        _product(self.sums, self.one, epilogue, self.scale, margins, self.elements, classes=classes, **shift)
 
 
-def _share(
-    left: Tensor, right: Tensor, earlier: Tensor | None, grad: Any, out: Tensor, plan: Any = None
-) -> Tensor:
-    """Writes one chunk's share of a parameter's gradient, `left @ right`, plus any `earlier` ones, times `grad`."""
-    added = 0.0 if earlier is None else earlier
-    return _product(left, right, "(acc + earlier) * grad", out, plan=plan, earlier=added, grad=grad)
+_OTHER = "other = where(is_target, -inf, z)"
+_FIRST_TRY = f"{_OTHER}; e = exp(other - picked); e, row_sum(e), row_max(other)"
+#: Each row's sum, the logit that its exponentials must be relative to, and the end of the rows that need a second try.
+_BASE = f"""
+    largest = max(first, last)
+    is_large = largest - picked > {_LARGEST_EXPONENT}
+    acc, where(is_large, largest, picked), total_max(where(is_large, row + 1, 0))
+"""
+_SECOND_TRY = f"{_OTHER}; exp(min(other - base, {_LARGEST_EXPONENT}))"
+_SECOND_SUM = "where(base > picked, max(acc, 1), sums)"
+#: Each row's scale and margin, and its target's slope.
+_SCALE = """
+    shift = where(base > picked, base - picked, 0)
+    1 / (acc + exp(-shift)), log(acc) + shift, scatter(-acc, row * {pitch} + classes)
+"""
+
+
+def _part_of(bias: Tensor | None, part: slice) -> Tensor | None:
+    return None if bias is None else bias[part]
+
+
+def _share(left: Tensor, right: Tensor, earlier: Any, grad: Any, out: Any, plan: Any = None) -> None:
+    """Writes one chunk's share of a parameter's gradient, `left @ right`, plus any `earlier` ones, times any `grad`."""
+    epilogue = ("acc" if earlier is None else "(acc + earlier)") + ("" if grad is None else " * grad")
+    _product(left, right, epilogue, out, plan=plan, earlier=earlier, grad=grad)
 
 
 def _share_of_input(
     weight: Tensor, slopes: Tensor, scale: Tensor, grad: Any, out: Tensor, plan: Any = None
 ) -> None:
-    _product(slopes, weight, "acc * (scale * grad)", out, plan=plan, scale=scale, grad=grad)
+    epilogue = "acc * scale" if grad is None else "acc * (scale * grad)"
+    _product(slopes, weight, epilogue, out, plan=plan, scale=scale, grad=grad)
 
 
 def _last_plan(earlier: Tensor) -> str | None:
@@ -224,7 +270,8 @@ def _last(*arguments: Any) -> Tensor:
     """A parameter's gradient, from what `_early` left and the upstream `grad` of the sum of the losses."""
     left, right, earlier, grad, _ = arguments
     result = _allocate_last(*arguments)
-    return _share(left, right, earlier if earlier.numel() else None, grad, result, _last_plan(earlier))
+    _share(left, right, earlier if earlier.numel() else None, grad, result, _last_plan(earlier))
+    return result
 
 
 def _allocate_last_of_input(
