@@ -13,7 +13,7 @@ use super::sizes::alignment;
 use crate::device::CPU;
 use crate::gpu::Ready;
 use crate::tensor::{Layout, Region};
-use crate::{Device, Plan, Result, Tensor, TensorView};
+use crate::{Device, Plan, Result, Tensor, TensorView, TensorViewMut};
 
 /// A product with everything settled but its addresses.
 #[derive(Clone, Debug)]
@@ -198,8 +198,11 @@ impl Call {
             );
         }
         for (index, extra) in (1..).zip(tensors.extras) {
-            let is_apart = !tensors.outputs().take(index).any(|earlier| earlier.spans_meet(extra));
-            ensure!(is_apart, Invalid, "output {index} lies amid an earlier one; give each its own memory");
+            // An address map may reach all of its output's span.
+            let is_scattered = self.problem.epilogue.extras[index - 1].scatter.is_some();
+            let meets = if is_scattered { Region::spans_meet } else { Region::overlaps };
+            let is_apart = !tensors.outputs().take(index).any(|earlier| meets(earlier, extra));
+            ensure!(is_apart, Invalid, "output {index} overlaps an earlier one; give each its own memory");
         }
         Ok(())
     }
@@ -237,10 +240,15 @@ impl Call {
                 region(index).filter(|it| tensors.outputs().any(|output| it.spans_meet(output)))
             {
                 let slot = self.problem.slots().filter(|&slot| slot != Slot::Output).nth(index);
-                copies.push((
-                    index,
-                    copy_elements(problem.to_mut(), slot.expect("each input has a slot"), amid)?,
-                ));
+                let (_, copy) = copy_elements(problem.to_mut(), slot.expect("each input has a slot"), amid)?;
+                copies.push((index, copy));
+            }
+        }
+        // Likewise a further output is computed in a copy, if its span meets an earlier one's.
+        let mut stand_ins = Vec::new();
+        for (index, extra) in tensors.extras.iter().enumerate() {
+            if tensors.outputs().take(1 + index).any(|earlier| earlier.spans_meet(extra)) {
+                stand_ins.push((1 + index, copy_elements(problem.to_mut(), Slot::Extra(index), *extra)?));
             }
         }
         let host = |index: usize| match copies.iter().find(|(copied, _)| *copied == index) {
@@ -249,15 +257,19 @@ impl Call {
         };
         let [a, b] = [0, 1].map(|index| host(index).expect("neither A nor B is the output"));
         let inputs = HostInputs { a, b, operands: (2..count).map(host).collect(), scalars: &self.scalars };
+        let mut outputs: Vec<Region> = tensors.outputs().copied().collect();
+        for (index, (_, copy)) in &mut stand_ins {
+            outputs[*index] = copy.view_mut().0;
+        }
         // SAFETY: the outputs are writable, and nothing else borrows any of their spans.
-        let outputs = tensors.outputs().map(|output| unsafe { output.host_mut() });
-        warploom_cpu::run(&problem, &inputs, outputs.collect())
+        warploom_cpu::run(&problem, &inputs, outputs.iter().map(|it| unsafe { it.host_mut() }).collect())?;
+        stand_ins.into_iter().try_for_each(|(_, (elements, copy))| TensorViewMut(elements).copy_from(&copy))
     }
 }
 
-/// A dense copy of the distinct elements of the matrix in `slot`, which starts where `region` does. `problem` is changed
-/// to describe the copy. Its axes keep their order in memory, so the same kernel reads it.
-fn copy_elements(problem: &mut Problem, slot: Slot, region: Region) -> Result<Tensor> {
+/// The distinct elements of the matrix in `slot`, which starts where `region` does, and a dense copy of them. `problem` is
+/// changed to describe the copy. Its axes keep their order in memory, so the same kernel reads it.
+fn copy_elements<'a>(problem: &mut Problem, slot: Slot, region: Region<'a>) -> Result<(Region<'a>, Tensor)> {
     let sizes = [&problem.batch[..], &problem.shape(slot)].concat();
     let Matrix { batch_strides, strides, .. } = problem.matrix_mut(slot).expect("the slot was listed");
     let mut axes: Vec<_> = sizes.into_iter().zip(batch_strides.iter_mut().chain(strides)).collect();
@@ -265,10 +277,10 @@ fn copy_elements(problem: &mut Problem, slot: Slot, region: Region) -> Result<Te
     axes.sort_by_key(|(_, stride)| std::cmp::Reverse(stride.unsigned_abs()));
     let (shape, strides): (Vec<_>, Vec<_>) =
         axes.iter().map(|(size, stride)| (*size as usize, **stride as isize)).unzip();
-    let copy =
-        TensorView(region.moved(Layout::new(region.layout.dtype, &shape, &strides)?, 0)).to_device(&CPU)?;
+    let elements = region.moved(Layout::new(region.layout.dtype, &shape, &strides)?, 0);
+    let copy = TensorView(elements).to_device(&CPU)?;
     for ((_, stride), &dense) in axes.into_iter().zip(copy.view().strides()) {
         *stride = dense as i64;
     }
-    Ok(copy)
+    Ok((elements, copy))
 }
