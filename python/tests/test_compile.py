@@ -71,6 +71,19 @@ def test_training_through_inductor_makes_direct_calls(options, device):
         assert "prepare(" in code and "extern_kernels." not in code and not re.search(r"buf\d+ = torch", code)
 
 
+def test_a_launch_writes_the_pieces_of_a_concatenation_in_place(device):
+    def gated(x, w, b, v):
+        gate, up = F.linear(x, w, b).chunk(2, -1)
+        return F.linear(F.silu(gate) * up, v[:, :16])
+
+    arguments = mlp_arguments(device, rows=300)
+    got, codes = run_and_get_code(with_gradients, torch.compile(gated, backend=backend), *arguments)
+    assert_as_accurate(
+        got, with_gradients(gated, *arguments), with_gradients(gated, *map(widened, arguments))
+    )
+    assert not any("fused_cat" in code or "_cat_" in code for code in codes)
+
+
 def test_a_cache_is_written_in_place_and_its_end_is_still_reported(device):
     def write(x, w, cache, at):
         cache[:, :, at] = F.linear(x, w).unflatten(-1, (2, 8)).transpose(1, 2)

@@ -22,6 +22,10 @@ def normalised(x):
     return x * torch.rsqrt(x.pow(2).mean(-1, keepdim=True) + 0.1)
 
 
+def side_by_side(x, w, v):
+    return torch.cat([F.linear(x, w).tanh(), F.linear(x, v)], -1) * 0.9
+
+
 def gated(x):
     gate, up = x.chunk(2, -1)
     return (F.silu(gate) * up.tanh()).repeat(1, 1, 2)
@@ -46,6 +50,7 @@ UNARY = [
     lambda x: x.softmax(-1),
     lambda x: x.flip(1),
     gated,
+    lambda x: x.unflatten(-1, (-1, 16)).transpose(1, 2).contiguous().view(x.shape),
     lambda x: (x.transpose(0, 1) * 2).transpose(0, 1),
     lambda x: x.to(torch.promote_types(x.dtype, torch.float32)).erf().to(x.dtype),
 ]
@@ -63,7 +68,7 @@ def random_graph(seed, device):
     """A function of tensors, and its arguments. Every value in it is [batch, length, width]."""
     choose, dtype = random.Random(seed), [torch.float32, torch.bfloat16, torch.float16][seed % 3]
     torch.manual_seed(seed)
-    leading, trains = choose.choice([(1, 1), (3, 1), (1, 7), (3, 5)]), choose.random() < 0.5
+    leading, trains = choose.choice([(1, 1), (3, 1), (1, 7), (3, 5), (2, 260)]), choose.random() < 0.5
     arguments, widths, steps = [], [32], []
 
     def argument(*shape, scale=1.0):
@@ -82,6 +87,7 @@ def random_graph(seed, device):
             [
                 lambda values, given: F.linear(torch.cat([values[x] * scale, values[y]], -1), given[wider]),
                 lambda values, given: F.linear(values[x], given[weight]),
+                lambda values, given: side_by_side(values[x], *given[weight].chunk(2)),
                 lambda values, given: F.linear(values[x], given[weight], given[bias]),
                 lambda values, given: (values[x] * scale) @ given[weight].T.contiguous(),
             ]

@@ -1,6 +1,7 @@
 """What the back end of `torch.compile` makes of small graphs, and that they still compute the same."""
 
 import math
+from functools import partial
 
 import pytest
 import torch
@@ -9,6 +10,7 @@ from rewriting import Rewritten, check
 from torch.utils.checkpoint import checkpoint
 
 from warploom.torch import accelerate
+from warploom.torch._compile.graph import sums_columns
 
 
 @pytest.fixture
@@ -89,6 +91,64 @@ def test_the_halves_of_one_weight_are_a_gate_and_an_up(normal):
 
     compiled = check(mlp, normal(2, 9, 32), normal(48, 32), normal(48))
     assert compiled.others() == set() and "up" in compiled.launches()[0][0]
+
+
+@pytest.mark.parametrize("dynamic", [False, True])
+def test_the_halves_of_one_weight_and_of_their_gradient_are_stored_side_by_side(dynamic, normal):
+    def mlp(x, w, b, v):
+        gate, up = F.linear(x, w, b).chunk(2, -1)
+        return F.linear(up * F.silu(gate), v)
+
+    x, *rest = (normal(*shape, grad=True) for shape in [(2, 9, 32), (48, 32), (48,), (40, 24)])
+    if dynamic:
+        torch._dynamo.mark_dynamic(x, 1)
+    compiled = check(mlp, x, *rest, dynamic=None)
+    assert compiled.others(0) == set() and compiled.others(1) <= {"sum"}
+    assert "up" in compiled.launches(0)[0][0]
+
+
+def test_a_piece_that_is_also_returned_keeps_its_own_memory(normal):
+    def pieces(x, w, v):
+        first = F.linear(x, w)
+        return first, torch.cat([first, F.linear(x, v)], -1)
+
+    arguments = normal(2, 9, 32), normal(16, 32), normal(24, 32)
+    first, whole = check(pieces, *arguments)(*arguments)
+    assert first.is_contiguous() and first.data_ptr() != whole.data_ptr()
+
+
+@pytest.mark.parametrize("norm", [rms_norm, lambda x, gain: F.layer_norm(x, [32], gain, gain.flip(0))])
+def test_the_gradients_of_a_norms_parameters_are_summed_in_an_epilogue(norm, normal):
+    arguments = [normal(*shape, grad=True) for shape in [(2, 9, 32), (32,), (24, 32)]]
+    compiled = check(lambda x, gain, w: F.linear(norm(x, gain), w), *arguments)
+    assert any("column_sum" in text and "row_sum" not in text for text in compiled.epilogues(1))
+    assert not any(map(sums_columns, compiled.graphs[1].nodes))
+
+
+def test_the_gradients_of_biases_over_many_rows_are_one_launch(normal):
+    def layer(x, w, b):
+        return F.linear(x, w, b).chunk(3, -1)
+
+    compiled = check(layer, *(normal(*shape, grad=True) for shape in [(2, 300, 16), (192, 16), (192,)]))
+    assert compiled.others(1) == {"full"} and sorted(map(len, compiled.launches(1))) == [1, 3, 3]
+
+
+def test_a_product_is_saved_with_its_residual_and_not_apart(normal):
+    def block(x, gain, w):
+        return rms_norm(x + F.linear(x, w), gain)
+
+    arguments = [normal(*shape, grad=True) for shape in [(2, 90, 32), (32,), (32, 32)]]
+    assert check(block, *arguments).epilogues(0) == ["bf16(x0 + acc)"]
+
+
+def test_heads_are_stored_in_the_order_that_a_batched_product_needs(normal):
+    def attend(x, w, weights):
+        mixed = weights @ heads(F.linear(x, w))
+        return mixed.transpose(1, 2).reshape(x.shape)
+
+    shapes = [(3, 5, 32), (32, 32), (3, 2, 5, 5)]
+    compiled = check(attend, *(normal(*shape, grad=True) for shape in shapes))
+    assert compiled.others(0) == set() and all("scatter" in text for text in compiled.epilogues(0))
 
 
 def test_siblings_of_any_widths_share_a_launch(normal):
@@ -304,6 +364,26 @@ def test_experts_train(normal, device):
     arguments = normal(24, 32, grad=True), normal(3, 48, 32, grad=True)
     compiled = check(lambda x, w: F.grouped_mm(x, w.mT, offs=offs).tanh(), *arguments, exact=one_by_one)
     assert len(compiled.launches(1)) == 2
+
+
+@pytest.mark.skipif(not hasattr(F, "grouped_mm"), reason="this PyTorch has no grouped product")
+def test_the_gradient_through_the_gate_of_masked_experts_is_an_epilogue(normal, device):
+    offs, is_spare = (
+        torch.tensor([8, 8, 16], device=device).int(),
+        torch.arange(24, device=device)[:, None] >= 16,
+    )
+
+    def experts(multiply, x, w, v):
+        gate, up = multiply(x.masked_fill(is_spare, 0), w).masked_fill(is_spare, 0).chunk(2, -1)
+        return multiply(F.silu(gate) * up, v).masked_fill(is_spare, 0)
+
+    def one_by_one(x, w):
+        return torch.cat([x[:8] @ w[0].T, x[8:] @ w[2].T])
+
+    arguments = [normal(*shape, grad=True) for shape in [(24, 32), (3, 48, 32), (3, 32, 24)]]
+    grouped = partial(experts, lambda x, w: F.grouped_mm(x, w.mT, offs=offs))
+    compiled = check(grouped, *arguments, exact=partial(experts, one_by_one))
+    assert any("silu_slope" in text for text in compiled.epilogues(1)) and "cat" not in compiled.others(1)
 
 
 def routed(x, w, repeats):

@@ -52,7 +52,13 @@ class _Layer(NamedTuple):
 
 
 def _product(
-    a: Tensor, b: Tensor, epilogue: str | None, *out: Tensor, is_linear: Any = False, plan: Any = None, **named: Any
+    a: Tensor,
+    b: Tensor,
+    epilogue: str | None,
+    *out: Tensor,
+    is_linear: Any = False,
+    plan: Any = None,
+    **named: Any,
 ) -> None:
     """Writes the results of `epilogue` into `out`. Each of `named` is an operand of that, or `offs`, or is `None`."""
     given = {name: x for name, x in named.items() if x is not None}
@@ -190,7 +196,14 @@ class _Exponentials:
         parts = [slice(0, whole), slice(whole, classes)][: 1 + (whole < classes)]
         sums, largest = scale.new_empty([2, len(parts), self.count])
         self.parts = [
-            (part.start, layer.weight[part], _part_of(layer.bias, part), slopes[:, part], sums[at], largest[at])
+            (
+                part.start,
+                layer.weight[part],
+                _part_of(layer.bias, part),
+                slopes[:, part],
+                sums[at],
+                largest[at],
+            )
             for at, part in enumerate(parts)
         ]
         self.part_sums, self.largest = sums.T, largest.T.split(1, 1)
@@ -214,7 +227,14 @@ class _Exponentials:
         chunk._replace(weight=self.weights).logits(_SECOND_TRY, self.slopes, offs=self.offs, base=self.base)
         shift = {"base": self.base, "picked": picked}
         _product(
-            self.slopes, self.row_of_ones, _SECOND_SUM, self.sums, is_linear=True, offs=self.offs, sums=self.sums, **shift
+            self.slopes,
+            self.row_of_ones,
+            _SECOND_SUM,
+            self.sums,
+            is_linear=True,
+            offs=self.offs,
+            sums=self.sums,
+            **shift,
         )
         epilogue = _SCALE.format(pitch=self.pitch)
         _product(self.sums, self.one, epilogue, self.scale, margins, self.elements, classes=classes, **shift)

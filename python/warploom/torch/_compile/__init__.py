@@ -16,7 +16,8 @@ from warploom import __version__
 from warploom.torch._compile import inductor
 from warploom.torch._compile.attention import share_heads
 from warploom.torch._compile.caches import mark_cache_writes
-from warploom.torch._compile.concatenations import split_concatenations
+from warploom.torch._compile.columns import multiply_column_sums
+from warploom.torch._compile.concatenations import sink_concatenations, split_concatenations
 from warploom.torch._compile.explain import explanation
 from warploom.torch._compile.fuse import fuse_epilogues
 from warploom.torch._compile.halves import split_halves
@@ -28,11 +29,19 @@ from warploom.torch._compile.product import products
 from warploom.torch._compile.scales import fold_norms, move_constants
 from warploom.torch._compile.siblings import gather_siblings
 from warploom.torch._compile.statistics import defer_row_sums
-from warploom.torch._compile.sums import join_sums
+from warploom.torch._compile.sums import join_sums, save_sums
 from warploom.torch._compile.take import take_products
 
 #: In order. They work on bare products, and leave ordinary operators for `fuse_epilogues` to take.
-_REWRITES = (split_halves, split_concatenations, move_constants, fold_norms, join_sums, mark_cache_writes)
+_REWRITES = (
+    split_halves,
+    sink_concatenations,
+    split_concatenations,
+    move_constants,
+    fold_norms,
+    join_sums,
+    mark_cache_writes,
+)
 
 
 class _Backend:
@@ -56,7 +65,7 @@ class _Backend:
         key = None if settings.explain else f"{_fingerprint()} {settings}"
         last = functools.partial(rewrite, settings=settings)
         return inductor.compile_with(
-            module, inputs, theirs, gather_gradients if settings.fuse else None, last, key
+            module, inputs, theirs, _rewrite_joint if settings.fuse else None, last, key
         )
 
     def reset(self) -> None:
@@ -67,6 +76,12 @@ class _Backend:
 backend = _Backend()
 
 
+def _rewrite_joint(graph: Graph) -> None:
+    """Changes the graph of both passes, before PyTorch chooses what the forward one saves."""
+    gather_gradients(graph)
+    save_sums(graph)
+
+
 def rewrite(graph: Graph, settings: Settings) -> None:
     """Gives the products of `graph`, a forward or a backward pass in ATen operators, to Warploom."""
     if settings.fuse:
@@ -75,7 +90,9 @@ def rewrite(graph: Graph, settings: Settings) -> None:
     if settings.fuse and products(graph):
         for each in _REWRITES:
             each(graph)
-    fuse_epilogues(graph, only_their_own=not settings.fuse)
+    fuse_epilogues(graph, products(graph), only_their_own=not settings.fuse)
+    if settings.fuse:
+        fuse_epilogues(graph, multiply_column_sums(graph))
     defer_row_sums(graph)
     launches = gather_siblings(graph) if settings.fuse else [[node] for node in products(graph)]
     if settings.explain:

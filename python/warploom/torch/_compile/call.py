@@ -44,13 +44,13 @@ def prepare(spec: str) -> _native.Prepared:
     return _native.Prepared(FRAMEWORK, *requests)
 
 
-def _targets(spec: str) -> list[int | None]:
-    """For each result, the position of the input that it overwrites, if any."""
-    return [result["target"] for each in _products(spec) for result in each["results"]]
+def _places(spec: str) -> list[inductor.Place]:
+    kinds = [kind for each in _products(spec) for kind in each["results"]]
+    return [inductor.Place(x["output"], x["target"], x["piece"] and x["piece"][:3]) for x in kinds]
 
 
 def _allocate(inputs: Sequence[Tensor], spec: str) -> list[Tensor]:
-    results = []
+    outputs: list[Tensor] = []
     for each in _products(spec):
         request = each["request"]
         a, b = inputs[request["a"].position], request["b"]
@@ -62,20 +62,29 @@ def _allocate(inputs: Sequence[Tensor], spec: str) -> list[Tensor]:
         for kind in each["results"]:
             target = None if kind["target"] is None else inputs[kind["target"]]
             result = Result(ACC, getattr(torch, kind["dtype"]), kind["kept"], kind["is_padded"], target)
-            results.append(result.allocate(a, shape))
-    return results
+            if kind["output"] == len(outputs):
+                outputs.append(
+                    result.allocate(a, shape if kind["piece"] is None else _whole(shape, kind["piece"]))
+                )
+    return outputs
+
+
+def _whole(shape: list[Any], piece: list[int]) -> list[Any]:
+    """The shape of the concatenation that has a result of `shape` as its `piece`: an axis, a start, an end and a length."""
+    axis, *_, length = piece
+    return [length if at == axis % len(shape) else size for at, size in enumerate(shape)]
 
 
 def _run(inputs: Sequence[Tensor], spec: str) -> list[Tensor]:
     """The operator itself changes no input. Only its lowering writes in place."""
-    arguments, results = [*inputs], _allocate(inputs, spec)
-    for result, target in zip(results, _targets(spec), strict=True):
+    arguments, outputs = [*inputs], _allocate(inputs, spec)
+    for output, target, piece in _places(spec):
         if target is None:
-            arguments.append(result)
+            arguments.append(inductor.aten.slice(outputs[output], *piece) if piece else outputs[output])
         else:
-            arguments[target] = result.copy_(inputs[target])
+            arguments[target] = outputs[output].copy_(inputs[target])
     prepare(spec)(*arguments)
-    return results
+    return outputs
 
 
 _LIBRARY = torch.library.Library("warploom", "FRAGMENT")
@@ -83,4 +92,4 @@ _LIBRARY.define("launch(Tensor[] inputs, str spec) -> Tensor[]", tags=[torch.Tag
 _LIBRARY.impl("launch", _run, "CompositeExplicitAutograd")
 torch.library.register_fake("warploom::launch", _allocate, lib=_LIBRARY)
 LAUNCH = torch.ops.warploom.launch.default
-inductor.lower_as_direct_call(LAUNCH, lambda spec: (__name__, f"prepare({spec!r})"), _targets)
+inductor.lower_as_direct_call(LAUNCH, lambda spec: (__name__, f"prepare({spec!r})"), _places)

@@ -5,10 +5,12 @@ If the pieces follow one another along K, the product is a sum. If along M or N,
 
 import functools
 import itertools
+import math
 
 from torch.fx import Graph, Node
 
 from warploom.torch._compile import machine
+from warploom.torch._compile.elementwise import follows_product, operation_of
 from warploom.torch._compile.graph import (
     Emitter,
     argument,
@@ -16,7 +18,10 @@ from warploom.torch._compile.graph import (
     calling,
     consumers,
     elements,
+    is_loop,
     replace,
+    sole_user,
+    sums_columns,
     value,
 )
 from warploom.torch._compile.inductor import aten, same
@@ -27,12 +32,17 @@ _MOST_PIECES = 4
 _WIDTH_UNIT = 64
 #: Results are concatenated in its place only if they have this many times fewer elements.
 _SMALLER = 4
+#: How many element-wise nodes may lie between a product and a piece that its epilogue is expected to compute.
+_REACH = 8
 
 
 def split_concatenations(graph: Graph) -> None:
     for cat in calling(graph, aten.cat.default):
         readers = [*dict.fromkeys(consumers(cat))]
         if not any(x.target is pending for x in readers) or not _has_wide_pieces(cat):
+            continue
+        # Pieces that are computed can be stored side by side as cheaply as apart.
+        if all(_is_computed_from_product(x) for x in argument(cat, 0)):
             continue
         if not all(_can_split(x, cat) if x.target is pending else _sums_rows(x, cat) for x in readers):
             continue
@@ -48,12 +58,33 @@ def split_concatenations(graph: Graph) -> None:
                 replace(node, emit(aten.reshape.default, sums, [*value(node).shape]))
 
 
+def sink_concatenations(graph: Graph) -> None:
+    """Moves an element-wise operator from a concatenation of columns onto its pieces, where an epilogue may reach it."""
+    for cat in calling(graph, aten.cat.default):
+        while (user := sole_user(cat)) and _may_sink(cat, user):
+            emit = Emitter(user)
+            cat = emit(aten.cat.default, [emit.again(user, {cat: x}) for x in argument(cat, 0)], -1)
+            replace(user, cat)
+
+
+def _may_sink(cat: Node, user: Node) -> bool:
+    whole, pieces = value(cat), argument(cat, 0)
+    if not operation_of(user) or argument(cat, 1, 0) not in (-1, whole.dim() - 1):
+        return False
+    others = [value(x).shape[-1:] for x in user.all_input_nodes if x is not cat]
+    is_alike = same((value(user).shape, value(user).stride()), (whole.shape, whole.stride()))
+    are_whole = all((value(x).dim(), value(x).dtype) == (whole.dim(), whole.dtype) for x in pieces)
+    is_by_row = all(same(math.prod(columns), 1) for columns in others)
+    return is_alike and are_whole and is_by_row and all(map(_is_computed_from_product, pieces))
+
+
+def _is_computed_from_product(node: Node) -> bool:
+    return is_loop(node) and follows_product(node, _REACH)
+
+
 def _sums_rows(node: Node, cat: Node) -> bool:
     """Whether `node` is the sum of each column of `cat`, as a bias's gradient is."""
-    if node.target is not aten.sum.dim_IntList or _is_transposed(argument(node, 0), cat) is not False:
-        return False
-    count = value(argument(node, 0)).dim()
-    return {axis % count for axis in argument(node, 1) or ()} == {*range(count - 1)} and count > 1
+    return sums_columns(node) and _is_transposed(argument(node, 0), cat) is False
 
 
 def _has_wide_pieces(cat: Node) -> bool:

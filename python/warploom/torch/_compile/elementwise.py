@@ -10,9 +10,9 @@ from torch import Tensor
 from torch._subclasses.fake_tensor import unset_fake_temporarily
 from torch.fx import Node
 
-from warploom.torch._compile.graph import argument, value
+from warploom.torch._compile.graph import RESHAPES, argument, is_view, value
 from warploom.torch._compile.inductor import aten, prims
-from warploom.torch._compile.product import TYPE_NAMES
+from warploom.torch._compile.product import TYPE_NAMES, producer
 from warploom.torch._compile.terms import Term, term
 from warploom.torch._gradients import wide
 
@@ -95,6 +95,19 @@ def operation_of(node: Node) -> Operation | None:
     if not all(_is_array(x, result) if isinstance(x, Node) else _is_constant(x) for x in arguments):
         return None
     return _comparison(build, arguments) if packet in _COMPARISONS else Operation(build, arguments)
+
+
+def follows_product(node: Node, reach: int) -> bool:
+    """Whether `node` follows from a product's result through reshapes and up to `reach` element-wise nodes."""
+    if is_view(node):
+        return node.target in RESHAPES and follows_product(argument(node, 0), reach)
+    if producer(node):
+        return True
+    return (
+        reach > 0
+        and bool(operation_of(node))
+        and any(follows_product(x, reach - 1) for x in node.all_input_nodes)
+    )
 
 
 def _comparison(build: Build, arguments: tuple[Any, ...]) -> Operation:

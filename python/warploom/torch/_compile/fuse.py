@@ -1,7 +1,7 @@
 """Gives each product the epilogue under which it and the work round it take the least time."""
 
 import itertools
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 
 import torch
 from torch.fx import Graph, Node
@@ -25,6 +25,7 @@ from warploom.torch._compile.graph import (
     value,
 )
 from warploom.torch._compile.inductor import aten, same
+from warploom.torch._compile.joins import join_of
 from warploom.torch._compile.product import (
     Product,
     Result,
@@ -32,12 +33,11 @@ from warploom.torch._compile.product import (
     add,
     pending,
     product_of,
-    products,
     result_of,
 )
 from warploom.torch._compile.region import Region
 from warploom.torch._compile.take import OWN
-from warploom.torch._compile.terms import ACC, GATE, PARTNER, UP, Term, vanishes, walk
+from warploom.torch._compile.terms import ACC, GATE, PARTNER, SCATTER, UP, Term, vanishes, walk
 
 #: Within an epilogue's limits, which count some functions as several terms, and each partner's operands again.
 _MOST_RESULTS, _MOST_OPERANDS, _MOST_TERMS = 8, 8, 80
@@ -46,11 +46,11 @@ _NARROWEST_PADDED = 256
 
 
 class Cut:
-    """The epilogue that takes the first `count` steps of `region`."""
+    """The epilogue that takes `steps` of `region`."""
 
-    def __init__(self, region: Region, count: int) -> None:
+    def __init__(self, region: Region, steps: Iterable[Node]) -> None:
         self.region = region
-        self.taken = dict.fromkeys([*region.seeds, *region.steps[:count]])
+        self.taken = dict.fromkeys([*region.seeds, *steps])
         stored = [node for node in self.taken if any(x not in self.taken for x in consumers(node))]
         #: The nodes that others read. A kernel stores its first result fastest, so sums come last.
         self.stored = sorted(stored, key=lambda node: (node in region.ends, node in region.seeds))
@@ -87,13 +87,15 @@ class Cut:
         region, costs = self.region, machine.costs(self.region.result.device)
         millions = elements(next(iter(region.seeds))) / 1e6
         writes = [write for node in self.stored if (write := cache_write(node))]
-        sums = sum(node in region.ends for node in self.stored) - len(writes)
+        sums = sum(region.ends[node].kept is not None for node in self.stored if node in region.ends)
         moved = sum(nbytes(node) for node in self.stored if not cache_write(node))
         moved += sum(nbytes(x.values) for x in writes) + sum(nbytes(x.node) for x in self.operands)
-        indexed = len(writes) + sum(x.is_table for x in self.operands)
+        indexed = sum(x.form == SCATTER for x in self.terms) + sum(x.is_table for x in self.operands)
         own = costs.fused_megabyte * moved / 1e6 + costs.join * (sums > 0) + costs.launch * self.needs_zeros
         own += millions * (costs.summing * sums + costs.indexing * indexed)
-        return own + region.around.cost(self.taken, (x.node for x in self.operands), costs)
+        members = [x for x in self.stored if x not in region.ends]
+        joined = [x for x in region.stops if join_of(x, members)]
+        return own + region.around.cost({*self.taken, *joined}, (x.node for x in self.operands), costs)
 
     def notes(self) -> Iterator[str]:
         """What stays in a kernel of Inductor's, and why."""
@@ -102,26 +104,45 @@ class Cut:
         if declined:
             yield f"left to Inductor, since fusing would not pay: {', '.join(dict.fromkeys(declined))}"
         for node, reason in region.stops.items():
-            yield f"left to Inductor, since {reason}: {_name(node)}"
+            # Whether a concatenation stays depends on the product's siblings too.
+            if node.target is not aten.cat.default:
+                yield f"left to Inductor, since {reason}: {_name(node)}"
 
 
 def _name(node: Node) -> str:
     return getattr(node.target, "__name__", "").partition(".")[0]
 
 
-def fuse_epilogues(graph: Graph, only_their_own: bool) -> None:
-    """If `only_their_own`, a product gets back no more than it had before `take`, such as its bias."""
+def _with_column_sums(region: Region, taken: list[Node]) -> list[Node]:
+    """The steps in `taken`, the sums of columns among the others, and those that only serve these.
+
+    A norm's backward pass needs a row's sums, and so stays Inductor's. But the gradients of its gain and bias do not.
+    """
+    chosen = {*taken, *(node for node, end in region.ends.items() if end.kept == "column")}
+    for node in reversed(region.steps):
+        if node not in region.ends and all(x in chosen for x in consumers(node)):
+            chosen.add(node)
+    return [node for node in region.steps if node in chosen]
+
+
+def fuse_epilogues(graph: Graph, nodes: list[Node], only_their_own: bool = False) -> None:
+    """Does that for the bare products at `nodes`.
+
+    If `only_their_own`, a product gets back no more than it had before `take`, such as its bias.
+    """
 
     def cheapest(anchor: Node, seeds: dict[Node, Term]) -> Cut:
         """Of equals, the one that takes least. The bare product is always possible."""
         region = Region(anchor, seeds)
         steps = [*itertools.takewhile(lambda x: OWN in x.meta or not only_their_own, region.steps)]
-        bare, *others = (Cut(region, count) for count in range(len(steps) + 1))
+        choices = [steps[:count] for count in range(len(steps) + 1)]
+        choices += [] if only_their_own else [_with_column_sums(region, each) for each in choices]
+        bare, *others = (Cut(region, each) for each in dict.fromkeys(map(tuple, choices)))
         return min([bare, *(cut for cut in others if cut.is_legal(keeps_strides))], key=Cut.cost)
 
     keeps_strides = reads_strides(graph)
     absorbed: set[Node] = set()
-    for node in products(graph):
+    for node in nodes:
         if node in absorbed or not node.users or product_of(node).divides_k:
             continue
         for up in _partners(node):

@@ -84,6 +84,14 @@ def consumers(node: Node) -> list[Node]:
     return [x for user in node.users for x in (consumers(user) if is_view(user) else [user])]
 
 
+def sums_columns(node: Node) -> bool:
+    """Whether `node` sums a tensor along every axis but its last, as the gradient of a bias or of a gain does."""
+    if node.target is not aten.sum.dim_IntList:
+        return False
+    count = value(argument(node, 0)).dim()
+    return count > 1 and {axis % count for axis in argument(node, 1) or ()} == {*range(count - 1)}
+
+
 def sole_user(node: Node) -> Node | None:
     return next(iter(node.users)) if len(node.users) == 1 else None
 

@@ -7,10 +7,14 @@ import itertools
 
 from torch.fx import Graph, Node
 
+from warploom.torch._compile import machine
 from warploom.torch._compile.elementwise import operation_of
-from warploom.torch._compile.graph import Emitter, argument, half_of, reads_strides, replace, sole_user, value
+from warploom.torch._compile.graph import Emitter, argument, half_of, reads_strides, replace, value
 from warploom.torch._compile.inductor import aten, same
-from warploom.torch._compile.product import Pair, Weight, add, product_of, products, result_of
+from warploom.torch._compile.product import Pair, Product, Weight, add, product_of, products, result_of
+
+#: Halves of a multiple of this many columns can be stored side by side.
+_SAVED_UNIT = 8
 
 
 def split_halves(graph: Graph) -> None:
@@ -22,25 +26,38 @@ def split_halves(graph: Graph) -> None:
         halves = _halves(chain[-1])
         if len(halves) != 2 or not _elementwise_after(halves[0]) & _elementwise_after(halves[1]):
             continue
-        for side, half in enumerate(halves):
-            emit, width = Emitter(half), value(half).shape[-1]
-            b = Weight(_columns(emit, product.b.array, side, width))
-            (new,) = add(emit, product._replace(pairs=(Pair(product.a, b),)))
-            for previous, step in itertools.pairwise(chain):
-                if step.target is aten.reshape.default:
-                    new = emit(step.target, new, [*argument(step, 1)[:-1], width])
-                else:
-                    others = {
-                        x: _columns(emit, x, side, width) for x in step.all_input_nodes if x is not previous
-                    }
-                    new = emit.again(step, others | {previous: new})
-            replace(half, new)
+        saved = [x for x in chain if any(user.op == "output" for user in x.users)]
+        can_join = product.is_plain and machine.joins_products(value(product.a))
+        if saved and not (can_join and len(saved) == 1 and value(halves[0]).shape[-1] % _SAVED_UNIT == 0):
+            continue
+        sides = [_half_of_chain(product, chain, half, side) for side, half in enumerate(halves)]
+        for half, side in zip(halves, sides, strict=True):
+            replace(half, side[chain[-1]])
+        # The backward pass reads the whole, into which the launch then stores its two halves.
+        output = Emitter(graph.find_nodes(op="output")[0])
+        for each in saved:
+            replace(each, output(aten.cat.default, [side[each] for side in sides], -1))
+
+
+def _half_of_chain(product: Product, chain: list[Node], half: Node, side: int) -> dict[Node, Node]:
+    """Adds, in front of `half`, each node of `chain` for one `side` of the columns of `product`."""
+    emit, width = Emitter(half), value(half).shape[-1]
+    b = Weight(_columns(emit, product.b.array, side, width))
+    new = {chain[0]: add(emit, product._replace(pairs=(Pair(product.a, b),)))[0]}
+    for previous, step in itertools.pairwise(chain):
+        if step.target is aten.reshape.default:
+            new[step] = emit(step.target, new[previous], [*argument(step, 1)[:-1], width])
+        else:
+            others = {x: _columns(emit, x, side, width) for x in step.all_input_nodes if x is not previous}
+            new[step] = emit.again(step, others | {previous: new[previous]})
+    return new
 
 
 def _chain(result: Node) -> list[Node]:
     """`result`, and the reshapes and element-wise nodes that follow it alone and keep its columns."""
     chain = [result]
-    while user := sole_user(chain[-1]):
+    while len(users := _readers(chain[-1])) == 1:
+        (user,) = users
         if user.target is aten.reshape.default:
             keeps_columns = same(value(user).shape[-1:], value(result).shape[-1:])
         else:
@@ -51,10 +68,16 @@ def _chain(result: Node) -> list[Node]:
     return chain
 
 
+def _readers(node: Node) -> list[Node]:
+    return [user for user in node.users if user.op != "output"]
+
+
 def _halves(whole: Node) -> list[Node]:
-    """The first half of the columns of `whole` and the second, if nothing else reads it."""
+    """The first half of the columns of `whole` and the second, if no other operator reads it."""
     readers = [
-        x for user in whole.users for x in (user.users if isinstance(value(user), (list, tuple)) else [user])
+        x
+        for user in _readers(whole)
+        for x in (user.users if isinstance(value(user), (list, tuple)) else [user])
     ]
     found = [half_of(x) for x in readers]
     last = value(whole).dim() - 1

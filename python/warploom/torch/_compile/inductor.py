@@ -3,15 +3,17 @@
 import contextlib
 import hashlib
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 from torch.fx import Graph, GraphModule, Node
+from torch.utils.checkpoint import CheckpointPolicy
 
 try:
     import sympy  # type: ignore[import-untyped]
     from torch._dispatch.python import enable_python_dispatcher
+    from torch._functorch import config as functorch_config
     from torch._guards import detect_fake_mode
     from torch._inductor import config, ir, list_mode_options, lowering
     from torch._inductor.compile_fx import compile_fx
@@ -180,6 +182,17 @@ def is_returned_to_user(node: Node, output: Node) -> bool:
     )
 
 
+def trades_time_for_memory(joint: Graph) -> bool:
+    """Whether the user has asked that the backward pass of `joint` compute some of the forward pass again."""
+    is_checkpointed = any("recompute" in node.meta for node in joint.nodes)
+    return is_checkpointed or functorch_config.activation_memory_budget < 1
+
+
+def forbid_recomputing(node: Node) -> None:
+    """If the backward pass needs `node`, which is of the graph of both passes, then it or something later is saved."""
+    node.meta["recompute"] = CheckpointPolicy.MUST_SAVE
+
+
 @contextlib.contextmanager
 def real_tensors() -> Iterator[None]:
     """Lets a pass, which runs among fake tensors, compute."""
@@ -243,35 +256,54 @@ def _realized(box: Any) -> Any:
     return x
 
 
+class Place(NamedTuple):
+    """Where a call stores one of its results."""
+
+    #: The position among the tensors that the operator returns.
+    output: int
+    #: The position of the input that it overwrites, or `None` if that tensor is new.
+    target: int | None
+    #: The axis, the start and the end of the slice that it fills, or `None` for all of that tensor.
+    piece: Sequence[int] | None
+
+
 def lower_as_direct_call(
-    operator: Any, function: Callable[[str], tuple[str, str]], targets: Callable[[str], Sequence[int | None]]
+    operator: Any, function: Callable[[str], tuple[str, str]], places: Callable[[str], Sequence[Place]]
 ) -> None:
     """Makes Inductor print `operator(inputs, spec)` as a call that takes the inputs and then the new results.
 
     `function(spec)` gives a module's name, and the expression in that module that makes the callee once.
-    `targets(spec)` gives for each result the position of the input that it overwrites, or `None` if it is new.
+    `places(spec)` gives the place of each result.
     """
 
     def lower(inputs: list[Any], spec: str) -> list[Any]:
         fakes: list[Tensor] = V.graph.current_node.meta["val"]
-        device, places = fakes[0].device, targets(spec)
-        first = places.index(None) if None in places else None
-        arguments, results, layout = [*map(_realized, inputs)], [], ir.NoneLayout(device=device)
-        written = [arguments[place] for place in places if place is not None]
-        for at, (fake, place) in enumerate(zip(fakes, places, strict=True)):
+        device, outputs = fakes[0].device, dict[int, Any]()
+        own = next((x for x in places(spec) if x.target is None and x.piece is None), None)
+        arguments, written, layout = [*map(_realized, inputs)], [], ir.NoneLayout(device=device)
+        for place in places(spec):
+            fake = fakes[place.output]
             sizes, strides = ([*map(sympy.sympify, each)] for each in (fake.shape, fake.stride()))
-            if place is not None:
-                results.append(inputs[place])
-            elif at == first:
+            if place.target is not None:
+                outputs[place.output] = inputs[place.target]
+                written.append(arguments[place.target])
+            elif place == own:
                 layout = ir.FixedLayout(device, fake.dtype, sizes, strides)  # type: ignore[assignment]
-                results.append(None)
                 arguments.append(None)
             else:
-                results.append(lowering.empty_strided(sizes, strides, dtype=fake.dtype, device=device))
-                arguments.append(ir.ExternKernel.realize_input(results[-1]))
-                written.append(arguments[-1])
+                if place.output not in outputs:
+                    outputs[place.output] = lowering.empty_strided(
+                        sizes, strides, dtype=fake.dtype, device=device
+                    )
+                    written.append(ir.ExternKernel.realize_input(outputs[place.output]))
+                box = (
+                    lowering.slice_(outputs[place.output], *place.piece)
+                    if place.piece
+                    else outputs[place.output]
+                )
+                arguments.append(ir.ExternKernel.realize_input(box))
         call = _DirectCall(layout, function(spec), arguments, written)
-        return [ir.TensorBox.create(call) if x is None else x for x in results]
+        return [outputs[at] if at in outputs else ir.TensorBox.create(call) for at in range(len(fakes))]
 
     lowering.register_lowering(operator, type_promotion_kind=None)(lower)
     lowering.add_needs_realized_inputs(operator)

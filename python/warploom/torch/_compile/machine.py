@@ -25,6 +25,8 @@ class Costs:
     fused_megabyte: float
     #: The kernel that joins an epilogue's partial sums.
     join: float
+    #: The further kernels in which Inductor ends a sum over the rows.
+    column_sum: float
     #: Summing a million elements in an epilogue.
     summing: float
     #: Looking up a million elements by their indices, or storing them so.
@@ -32,9 +34,13 @@ class Costs:
 
 
 #: An H100's, from products with K between 768 and 4096.
-_HOPPER = Costs(launch=2.5, megabyte=0.36, fused_megabyte=0.15, join=1.5, summing=0.12, indexing=0.3)
+_HOPPER = Costs(
+    launch=2.5, megabyte=0.36, fused_megabyte=0.15, join=1.5, column_sum=14, summing=0.12, indexing=0.3
+)
 #: Where nothing was measured, no part of an epilogue is taken to be hidden.
-_UNMEASURED = Costs(launch=2.5, megabyte=0.36, fused_megabyte=0.54, join=2.5, summing=1.0, indexing=2.0)
+_UNMEASURED = Costs(
+    launch=2.5, megabyte=0.36, fused_megabyte=0.54, join=2.5, column_sum=5, summing=1.0, indexing=2.0
+)
 
 
 @functools.cache

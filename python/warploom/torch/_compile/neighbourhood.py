@@ -16,6 +16,7 @@ from warploom.torch._compile.graph import (
     is_view,
     nbytes,
     sources,
+    sums_columns,
 )
 from warploom.torch._compile.machine import Costs
 
@@ -83,8 +84,11 @@ class Neighbourhood:
                 is_deferred = self._is_light(node) and all(x in later for x in consumers(node))
                 (later if is_deferred else now).add(node)
         early = {base(x) for x in operands if base(x) in self.feeders and not self._is_small(base(x))}
-        moved = sum(map(self._reads, (early, now, later))) + sum(map(self._writes, (early, now)))
-        return costs.megabyte * moved / 1e6 + costs.launch * (bool(early) + bool(now))
+        moved = (
+            sum(map(self._reads, (early, now, later))) + self._writes(early, ()) + self._writes(now, taken)
+        )
+        launches = costs.launch * (bool(early) + bool(now)) + costs.column_sum * sum(map(sums_columns, now))
+        return costs.megabyte * moved / 1e6 + launches
 
     def _is_small(self, node: Node) -> bool:
         return _SMALL * elements(node) <= self._size
@@ -106,6 +110,7 @@ class Neighbourhood:
                     read.add(x)
         return sum(map(nbytes, read))
 
-    def _writes(self, kernel: set[Node]) -> int:
-        stored = [node for node in kernel if any(x not in kernel for x in consumers(node))]
+    def _writes(self, kernel: set[Node], gone: Collection[Node]) -> int:
+        """The bytes that `kernel` stores for other nodes than those in `gone`, which compute them again."""
+        stored = [node for node in kernel if any(x not in kernel and x not in gone for x in consumers(node))]
         return sum(nbytes(write.values if (write := cache_write(node)) else node) for node in stored)

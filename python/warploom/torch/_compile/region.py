@@ -14,12 +14,14 @@ from warploom.torch._compile.inductor import aten, same
 from warploom.torch._compile.neighbourhood import Neighbourhood
 from warploom.torch._compile.operands import InexpressibleError, Operands
 from warploom.torch._compile.product import TYPE_NAMES, product_of
-from warploom.torch._compile.terms import PARTNER, Term, term
+from warploom.torch._compile.terms import PARTNER, SCATTER, Term, term
 from warploom.torch._gradients import wide
 
 #: Partners lie in one tile.
 _WIDEST_GAP = 128
 _MOST_STEPS = 64
+#: A store of fewer adjacent bytes takes as long as one of this many.
+_SECTOR_BYTES = 32
 #: The coordinate that a sum keeps, and the one that it runs along.
 _KEPT = {"row": "column", "column": "row"}
 
@@ -33,12 +35,14 @@ class Member(NamedTuple):
 
 
 class End(NamedTuple):
-    """A node that an epilogue can store, but from which it can compute nothing: a sum, or a write into a cache."""
+    """A node that an epilogue can store, but from which it can compute nothing: a sum, a write into a cache, or a
+    copy in another order.
+    """
 
     term: Term
     #: The coordinate that a sum keeps.
     kept: str | None = None
-    #: The sizes that give a sum its node's shape.
+    #: The sizes that give a sum or a copy its node's shape.
     sizes: tuple[Any, ...] = ()
 
 
@@ -63,7 +67,10 @@ class Region:
         for node in self.around.after:
             half = half_of(node)
             parents = [half.whole] if half else [x for x in node.all_input_nodes if x in reached]
-            if all(x in self.members for x in parents) and len(self.steps) < _MOST_STEPS:
+            if self._rounds_column_sum(node):
+                self.ends[node] = self.ends[argument(node, 0)]
+                self.steps.append(node)
+            elif all(x in self.members for x in parents) and len(self.steps) < _MOST_STEPS:
                 try:
                     self._admit(node, parents)
                 except InexpressibleError as reason:
@@ -81,6 +88,10 @@ class Region:
 
     # Admitting nodes
 
+    def _rounds_column_sum(self, node: Node) -> bool:
+        end = self.ends.get(argument(node, 0)) if node.target is CAST else None
+        return end is not None and end.kept == "column" and value(node).dtype in TYPE_NAMES
+
     def _admit(self, node: Node, parents: list[Node]) -> None:
         parent = self.members[parents[0]]
         if is_view(node):
@@ -91,6 +102,8 @@ class Region:
             raise InexpressibleError("it joins different elements of the product")
         if write := cache_write(node):
             self.ends[node] = self._scatter(write, parent.frame)
+        elif node.target is aten.clone.default and not parent.frame.is_in_order:
+            self.ends[node] = self._rearranged(node, parent.frame)
         elif not runs_in(node, wide(self.result.dtype)):
             raise InexpressibleError("it runs in another type")
         elif node.target in (aten.sum.dim_IntList, aten.mean.dim):
@@ -110,6 +123,9 @@ class Region:
             return None
         if node.target is aten.permute.default:
             return Member(parent.frame.permuted(argument(node, 1)), (*parent.views, node))
+        # `matmul` expands its operands even to the shapes that they have.
+        if node.target is aten.expand.default and same(value(node).shape, value(argument(node, 0)).shape):
+            return parent
         frame = parent.frame.reshaped(value(node).shape) if node.target in RESHAPES else None
         return Member(frame, (*parent.views, node)) if frame else None
 
@@ -120,8 +136,6 @@ class Region:
             same(value(node).shape, value(x).shape) for x in node.all_input_nodes if x in self.members
         ):
             raise InexpressibleError("it broadcasts the product")
-        if node.target is aten.clone.default and not parent.frame.is_in_order:
-            raise InexpressibleError("it changes the layout")
         return parent
 
     def _rejoined(self, node: Node, parent: Member) -> Member:
@@ -164,7 +178,18 @@ class Region:
         position = self.operands.read(write.positions, Frame((frame.axes[write.axis],)))
         others = {at: stride for at, stride in enumerate(cache.stride()) if at != write.axis}
         offset = position * cache.stride(write.axis) + self.operands.offset(frame, others)
-        return End(term("scatter({}, {})", self.term(write.values), offset))
+        return End(term(SCATTER, self.term(write.values), offset))
+
+    def _rearranged(self, node: Node, frame: Frame) -> End:
+        """The end for a contiguous copy of permuted elements, as of heads that a batched product will read."""
+        fake, last = value(node), frame.axes[-1]
+        keeps_vectors = last.coordinate == "column" and same(last.step, 1) and not frame.gap
+        is_fixed = all(isinstance(size, int) for size in fake.shape)
+        is_whole = fake.is_contiguous() and fake.dtype in TYPE_NAMES and "offs" not in self.product.entries
+        if not (keeps_vectors and is_fixed and is_whole and last.size * fake.itemsize % _SECTOR_BYTES == 0):
+            raise InexpressibleError("it changes the layout")
+        offset = self.operands.offset(frame, dict(enumerate(fake.stride())))
+        return End(term(SCATTER, self.term(argument(node, 0)), offset), sizes=(*fake.shape,))
 
     # Making terms
 

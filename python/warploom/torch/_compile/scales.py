@@ -6,15 +6,13 @@ import torch
 from torch.fx import Graph, Node
 
 from warploom.torch._compile import machine
-from warploom.torch._compile.elementwise import operation_of
+from warploom.torch._compile.elementwise import follows_product, operation_of
 from warploom.torch._compile.graph import (
     CAST,
     RESHAPES,
     Emitter,
     argument,
-    base,
     consumers,
-    is_view,
     sole_user,
     value,
 )
@@ -24,7 +22,6 @@ from warploom.torch._compile.product import (
     Product,
     Weight,
     pending,
-    producer,
     product_of,
     products,
     rescale,
@@ -97,7 +94,7 @@ def _norm_factors(normed: Node) -> tuple[Node, list[Node]] | None:
     factors, shape = _factors(normed), value(normed).shape
     roots = [x for x in factors if x.target is aten.rsqrt.default and same(value(x).shape, (*shape[:-1], 1))]
     others = [x for x in factors if x not in roots]
-    has_source = any(same(value(x).shape, shape) and _follows_product(x) for x in others)
+    has_source = any(same(value(x).shape, shape) and follows_product(x, _REACH) for x in others)
     return (roots[0], others) if len(roots) == 1 and has_source else None
 
 
@@ -125,15 +122,3 @@ def _factors(node: Node, is_first: bool = True) -> list[Node]:
     if not operation or not is_product or not (is_first or sole_user(node)):
         return [node]
     return [factor for x in operation.arguments for factor in _factors(x, False)]
-
-
-def _follows_product(node: Node, reach: int = _REACH) -> bool:
-    if is_view(node):
-        return node.target in RESHAPES and _follows_product(argument(node, 0), reach)
-    if producer(base(node)):
-        return True
-    return (
-        reach > 0
-        and bool(operation_of(node))
-        and any(_follows_product(x, reach - 1) for x in node.all_input_nodes)
-    )

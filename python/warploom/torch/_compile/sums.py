@@ -6,16 +6,19 @@ from torch.fx import Graph, Node
 from warploom.torch._compile import machine
 from warploom.torch._compile.graph import (
     CAST,
+    RESHAPES,
     Emitter,
     argument,
     calling,
+    nbytes,
     replace,
     sole_user,
     value,
 )
-from warploom.torch._compile.inductor import aten, hint, same
+from warploom.torch._compile.inductor import aten, forbid_recomputing, hint, same, trades_time_for_memory
 from warploom.torch._compile.product import Pair, Product, pending, producer, product_of, update
 from warploom.torch._compile.scales import constant_factor
+from warploom.torch._compile.take import is_product
 
 #: One kernel on Hopper takes no more.
 _MOST_TERMS = 7
@@ -33,6 +36,25 @@ def join_sums(graph: Graph) -> None:
         )
         if is_plain and not _join(node, left, right):
             _join(node, right, left)
+
+
+def save_sums(graph: Graph) -> None:
+    """Has the backward pass read a product's sum with a residual, and not add the two again. `graph` holds both passes.
+
+    PyTorch takes a product to be stored anyway. But an epilogue that adds would store it only for that.
+    """
+    for node in [] if trades_time_for_memory(graph) else calling(graph, aten.add.Tensor):
+        if any(_is_only_added(x) and nbytes(x) == nbytes(node) for x in node.all_input_nodes):
+            forbid_recomputing(node)
+
+
+def _is_only_added(node: Node) -> bool:
+    """Whether `node`, which has one reader, is a product or a sum with one."""
+    if not sole_user(node):
+        return False
+    if node.target in RESHAPES or node.target is aten.add.Tensor:
+        return any(map(_is_only_added, node.all_input_nodes))
+    return is_product(node)
 
 
 def _join(addition: Node, kept: Node, absorbed: Node) -> bool:

@@ -39,7 +39,7 @@ def term(form: str, *arguments: Term | float) -> Term:
     return _TERMS.setdefault(key, Term(*key))
 
 
-PARTNER = "partner({}, {})"
+PARTNER, SCATTER = "partner({}, {})", "scatter({}, {})"
 ACC, GATE, UP = term("acc"), term("gate"), term("up")
 
 
