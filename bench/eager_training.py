@@ -19,6 +19,8 @@ LLAMA_1B = transformers.LlamaConfig(
 #: Each case's config, its batch's shape, and whether it trains adapters.
 CASES = {"GPT-2": (GPT2, (16, 1024), False), "Llama-1B": (LLAMA_1B, (2, 2048), False)}
 CASES["Llama-1B with LoRA"] = LLAMA_1B, (2, 2048), True
+# The host bounds these.
+CASES |= {f"{name}, 1,024 tokens": (config, (1, 1024), lora) for name, (config, _, lora) in CASES.items()}
 
 Step = Callable[[], None]
 
@@ -32,7 +34,8 @@ def steps(config: Any, shape: tuple[int, int], has_adapters: bool) -> dict[str, 
         if has_adapters:
             adapters = peft.LoraConfig(r=16, target_modules="all-linear", init_lora_weights=False)
             stock = peft.get_peft_model(stock, adapters, autocast_adapter_dtype=False)
-    twin = copy.deepcopy(stock.train(), {id(weight): weight for weight in stock.parameters()})
+    # Python reads the attributes of a copy more slowly, so both sides are copies.
+    stock, twin = (copy.deepcopy(stock.train(), {id(x): x for x in stock.parameters()}) for _ in range(2))
     accelerate(twin)
 
     def step_of(model: Any) -> Step:

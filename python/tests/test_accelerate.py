@@ -94,6 +94,29 @@ def test_layers_that_the_host_would_bound_are_trained_by_pytorch(models, device,
     assert not operators.names & {"mm", "addmm"}
 
 
+def test_an_mlp_that_is_left_to_pytorch_records_no_more_nodes_and_still_calls_hooks(
+    models, device, monkeypatch
+):
+    def nodes(y):
+        seen, remaining = set(), [y.grad_fn]
+        while remaining:
+            if (node := remaining.pop()) and node not in seen:
+                seen.add(node)
+                remaining += [each for each, _ in node.next_functions]
+        return len(seen)
+
+    stock, model, report, *_ = models
+    monkeypatch.setitem(linear.SHORTEST_RECORDED, device, 2**36)
+    theirs, ours = (each.get_submodule(next(iter(report.fused))) for each in (stock, model))
+    x, shapes = torch.randn(2, 7, stock.config.hidden_size, device=device, requires_grad=True), []
+    assert_close(ours(x), theirs(x))
+    assert nodes(ours(x)) < nodes(theirs(x))
+    for child in ours.children():
+        with child.register_forward_hook(lambda _, inputs, y: shapes.append(y.shape[:2])):
+            assert_close(ours(x), theirs(x))
+    assert shapes == [(2, 7)] * len([*ours.children()])
+
+
 @pytest.mark.parametrize(("trains", "batch_invariant"), [(False, False), (True, False), (True, True)])
 def test_a_compiler_sees_the_stock_layer_in_plain_training(trains, batch_invariant):
     layer, graphs = nn.Linear(4, 4), []

@@ -9,7 +9,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 from torch._C import _is_any_autocast_enabled, _is_tracing
 from torch._C._functorch import is_functorch_wrapped_tensor
-from torch.compiler import is_compiling, is_dynamo_compiling
+from torch.compiler import is_dynamo_compiling
 
 from warploom import _native
 from warploom._pytorch import FRAMEWORK, PLAIN
@@ -51,16 +51,15 @@ class Linear(Multiplier):
     _warploom_is_conv1d: bool
 
     def _warploom_forward(self, x: Any) -> Tensor | None:
-        if type(x) is not Tensor or is_compiling():
+        if type(x) is not Tensor or is_dynamo_compiling():
             is_left = is_dynamo_compiling() and self._warploom_trains_plainly(x)
             return None if is_left else self._warploom_requested(x)
-        description, weight = self._warploom_stored()
-        bias: Any = self._parameters.get("bias", self)
+        parameters: Any = self._parameters
+        weight, bias = parameters.get("weight"), parameters.get("bias", self)
         is_kept = torch.is_grad_enabled() and (x.requires_grad or is_recorded(weight, bias))
         if is_kept and self._warploom_is_too_short_to_record(x):
-            # The stock `forward` is slow to find its parameters, which makes up for the time spent here.
-            is_linear = bias is not self and not self._warploom_is_conv1d
-            return F.linear(x, weight, bias) if is_linear and _stock.is_unpatched(nn.Linear) else None
+            return self._warploom_by_pytorch(x)
+        description, weight = self._warploom_stored()
         # Decoding is bound by the host, so the usual case builds no request.
         if not _repeated.is_observed() and self._warploom_is_usual(x, description, weight, bias):
             a, b = (narrowed(x), narrowed(weight)) if _is_any_autocast_enabled() else (x, weight)
@@ -71,6 +70,22 @@ class Linear(Multiplier):
                 # What follows tells a tensor that is the stock layer's to multiply from a mistake.
                 pass
         return self._warploom_requested(x)
+
+    def _warploom_by_pytorch(self, x: Tensor) -> Tensor:
+        """What the stock `forward` gives. That is slow to find its parameters, which makes up for the checks before."""
+        parameters: Any = self._parameters
+        if parameters.get("weight") is None or self._warploom_batch_invariant:
+            # Such a layer is never left to PyTorch.
+            return self.forward(x)
+        if "bias" not in parameters or not _stock.is_unpatched(self._warploom_base):
+            return self._warploom_stock(x)
+        weight, bias = parameters["weight"], parameters["bias"]
+        if not self._warploom_is_conv1d:
+            return F.linear(x, weight, bias)
+        if x.ndim == 2:
+            return torch.addmm(bias, x, weight)
+        *leading, depth = x.shape
+        return torch.addmm(bias, x.view(-1, depth), weight).view(*leading, weight.shape[1])
 
     def _warploom_trains_plainly(self, x: Any) -> bool:
         """Whether a gradient is recorded for `x` and a plain weight, with no option that only Warploom has.

@@ -6,12 +6,12 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch.compiler import is_compiling
+from torch.compiler import is_compiling, is_dynamo_compiling
 
 from warploom import _native
 from warploom._quantized import QuantizedWeight
 from warploom._request import Request
-from warploom.torch import _mlp_gradients, _stock
+from warploom.torch import _gradients, _mlp_gradients, _stock
 from warploom.torch._modules.base import (
     ORDINARY,
     Accelerated,
@@ -42,11 +42,9 @@ class Mlp(Accelerated):
 
     def _warploom_forward(self, x: Any) -> Tensor | None:
         children: Any = self._modules
+        if type(x) not in ORDINARY or needs_stock_operators() or not self._warploom_is_as_traced():
+            return None
         steps, is_done = type(self)._warploom_steps, False
-        if type(x) not in ORDINARY or (torch.is_grad_enabled() and _has_nothing_to_gain(children, steps, x)):
-            return None
-        if needs_stock_operators() or not self._warploom_is_as_traced():
-            return None
         for index, step in enumerate(steps):
             if is_done:
                 is_done = False
@@ -54,9 +52,9 @@ class Mlp(Accelerated):
                 x = children[step.child](x)
             else:
                 is_last = index + 1 == len(steps) or steps[index + 1].activation is not None
-                x, is_done = _activated(
-                    children, step, x, None if is_last else children[steps[index + 1].child]
-                )
+                following = None if is_last else children[steps[index + 1].child]
+                compute = _by_pytorch if _is_too_short(children, step, x) else _activated
+                x, is_done = compute(children, step, x, following)
         return x
 
     def _warploom_is_as_traced(self) -> bool:
@@ -70,22 +68,38 @@ class Mlp(Accelerated):
         return not _stock.has_global_hooks()
 
 
-def _has_nothing_to_gain(children: Any, steps: tuple[Step, ...], x: Tensor) -> bool:
-    """Whether only the first of `steps` has an activation, and is too short to record. That is soon told."""
-    layer = children.get(steps[0].child)
-    if is_compiling() or not isinstance(layer, Linear) or not _is_too_short(children, steps[0], x):
+def _is_too_short(children: Any, step: Step, x: Any) -> bool:
+    """Whether a gradient is recorded through `step`, which has an activation, and the host would bound that on `x`."""
+    if type(x) is not Tensor or not torch.is_grad_enabled() or is_dynamo_compiling():
         return False
-    for step in steps[1:]:
-        if step.activation is not None:
-            return False
-    return x.requires_grad or is_recorded(layer._parameters.get("weight"))
-
-
-def _is_too_short(children: Any, step: Step, x: Tensor) -> bool:
-    """Whether the host would bound the training of `step` on `x`."""
+    layer = children[step.child]
     # GPT-2's activation is eight of PyTorch's kernels.
-    slowness = 8 if type(children.get(step.activator)).__name__ == "NewGELUActivation" else 1
-    return bool(children[step.child]._warploom_is_too_short_to_record(x, slowness))
+    slowness = 8 if type(children[step.activator]).__name__ == "NewGELUActivation" else 1
+    is_kept = x.requires_grad or is_recorded(*layer._parameters.values())
+    return is_kept and layer._warploom_is_too_short_to_record(x, slowness)
+
+
+def _by_pytorch(children: Any, step: Step, x: Tensor, following: Any) -> tuple[Tensor, bool]:
+    """As `_activated`, in fewer of PyTorch's operators than the stock `forward` has the host record.
+
+    The activation is one, and the layers share one view of the rows as a matrix.
+    """
+    is_followed = _is_plain_layer(following)
+    rows = x.flatten(0, -2) if x.ndim > 2 and not x.is_nested else x
+    activate = _gradients.ACTIVATE.get(step.activation or "") or children[step.activator]
+    up = None if step.up is None else children[step.up]._warploom_by_pytorch
+    y = _apart(step, children[step.child]._warploom_by_pytorch, activate, up, rows)
+    y = following._warploom_by_pytorch(y) if is_followed else y
+    return (y if rows is x else y.view(*x.shape[:-1], y.shape[-1])), is_followed
+
+
+def _apart(step: Step, layer: Any, activate: Any, up: Any, x: Any) -> Any:
+    """What `step` gives for `x`, by a call of each of its parts: the `layer`, `activate`, and any `up`."""
+    z = layer(x)
+    if step.gate_half is not None:
+        halves = z.chunk(2, dim=-1)
+        return activate(halves[step.gate_half]) * halves[1 - step.gate_half]
+    return activate(z) if up is None else activate(z) * up(x)
 
 
 def _activated(children: Any, step: Step, x: Any, following: Any) -> tuple[Any, bool]:
@@ -100,17 +114,9 @@ def _activated(children: Any, step: Step, x: Any, following: Any) -> tuple[Any, 
                 y := product_or_none(with_activation(step.activation, step.gate_half, *requests))
             ) is not None:
                 return y, False
-        elif (
-            _trains_fused(step, layer, following)
-            and not _is_too_short(children, step, x)
-            and (y := _trained(step, requests, following)) is not None
-        ):
+        elif _trains_fused(step, layer, following) and (y := _trained(step, requests, following)) is not None:
             return y, True
-    z, activate = layer(x), children[step.activator]
-    if step.gate_half is not None:
-        halves = z.chunk(2, dim=-1)
-        return activate(halves[step.gate_half]) * halves[1 - step.gate_half], False
-    return activate(z) if up is None else activate(z) * up(x), False
+    return _apart(step, layer, children[step.activator], up, x), False
 
 
 def with_activation(
@@ -144,9 +150,15 @@ def _trains_fused(step: Step, layer: Linear, following: Any) -> bool:
     return (
         not is_compiling()
         and step.activation in _mlp_gradients.ACTIVATIONS
-        and not (isinstance(layer, QuantizedLinear) or isinstance(following, QuantizedLinear))
-        and _is_stock_layer(type(following))
-        and not _stock.is_watched(following)
+        and not isinstance(layer, QuantizedLinear)
+        and _is_plain_layer(following)
+    )
+
+
+def _is_plain_layer(module: Any) -> bool:
+    """Whether `module` is one of our linear layers, with a plain weight, whose call nobody would miss."""
+    return _is_stock_layer(type(module)) and not (
+        isinstance(module, QuantizedLinear) or _stock.is_watched(module)
     )
 
 
