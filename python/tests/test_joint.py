@@ -196,6 +196,12 @@ def test_a_result_beside_a_scattered_one_may_be_new(whole, call):
     assert all_equal([call(project, x, w, cache), cache], [-x @ w.T, wanted])
 
 
+def test_an_operands_name_does_not_make_a_result_scattered(whole):
+    x, w, out = whole(2, 16).requires_grad_(), whole(8, 16), whole(2, 8)
+    warploom.linear([x, x], [w, w], epilogue="acc + scatter_bias", operands={"scatter_bias": 1.0}, out=out)
+    assert torch.equal(out, 2 * x @ w.T + 1)
+
+
 def test_groups_may_divide_k(whole, call):
     x, grad = whole(9, 8), whole(9, 3)
     offs = torch.tensor([2, 2, 7], dtype=torch.int32, device=x.device)

@@ -43,10 +43,11 @@ fn type_name(dtype: &Bound<PyAny>, argument: &str) -> PyResult<&'static str> {
     array::name_of(array::type_of(dtype, argument)?)
 }
 
-/// How many results an epilogue has.
+/// Whether each of an epilogue's results has an address map.
 #[pyfunction]
-fn count_results(epilogue: &str) -> PyResult<usize> {
-    Ok(epilogue.parse::<Expr>().and_then(|epilogue| epilogue.outputs()).or_raise()?.len())
+fn scattered_results(epilogue: &str) -> PyResult<Vec<bool>> {
+    let results = epilogue.parse::<Expr>().and_then(|epilogue| epilogue.outputs()).or_raise()?;
+    Ok(results.iter().map(|result| result.is_scattered()).collect())
 }
 
 /// An activation's name as the documentation spells it.
@@ -81,7 +82,7 @@ mod native {
     #[pymodule_export]
     use crate::signature::{Signature, signature};
     #[pymodule_export]
-    use crate::{activation_name, count_results, type_name, use_openmp_of};
+    use crate::{activation_name, scattered_results, type_name, use_openmp_of};
 
     #[pymodule_export]
     #[expect(non_upper_case_globals, reason = "it is Python's name")]

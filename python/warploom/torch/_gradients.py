@@ -36,11 +36,11 @@ def _silu(grad: Tensor, z: Tensor) -> Tensor:
 
 def _gated(name: str, grad: Tensor, z: Tensor) -> Tensor:
     gate, up = z.chunk(2, dim=-1)
-    return torch.cat([THROUGH[name](grad * up, gate), grad * ACTIVATE[name](gate)], dim=-1)
+    return torch.cat([BACKWARD[name](grad * up, gate), grad * ACTIVATE[name](gate)], dim=-1)
 
 
 #: Carries the gradient of an activation's output back to its input `z`.
-THROUGH: dict[str, Callable[[Tensor, Tensor], Tensor]] = {
+BACKWARD: dict[str, Callable[[Tensor, Tensor], Tensor]] = {
     "relu": lambda grad, z: torch.ops.aten.threshold_backward(grad, z, 0),
     "gelu": lambda grad, z: torch.ops.aten.gelu_backward(grad, z),
     "gelu-tanh": lambda grad, z: torch.ops.aten.gelu_backward(grad, z, approximate="tanh"),
@@ -52,7 +52,7 @@ THROUGH: dict[str, Callable[[Tensor, Tensor], Tensor]] = {
 }
 
 
-def wide(dtype: torch.dtype) -> torch.dtype:
+def accumulator_type(dtype: torch.dtype) -> torch.dtype:
     """The type of the accumulators of a product of `dtype`."""
     return torch.float64 if dtype == torch.float64 else torch.float32
 
@@ -84,7 +84,7 @@ def multiply(
     """`alpha * left @ right + add` as `dtype`, for a backward pass."""
     if is_vectorised(left, right):
         # That needs rules which only PyTorch's own product has.
-        result = alpha * (left.to(wide(dtype)) @ right.to(wide(dtype)))
+        result = alpha * (left.to(accumulator_type(dtype)) @ right.to(accumulator_type(dtype)))
         return (result if add is None else result + add).to(dtype)
     request: Request = {**hints, "a": left, "b": right}
     if dtype != left.dtype or dtype != right.dtype:
@@ -136,14 +136,16 @@ def of_addend(grad: Tensor, addend: Kind, factor: float = 1) -> Tensor:
     if dtype == grad.dtype and factor == 1:
         return grad
     axes = [*range(grad.ndim - len(shape))]
-    total = grad.sum(axes, dtype=wide(grad.dtype)) if axes else grad.to(wide(grad.dtype))
+    total = (
+        grad.sum(axes, dtype=accumulator_type(grad.dtype)) if axes else grad.to(accumulator_type(grad.dtype))
+    )
     return total if factor == 1 else total * factor
 
 
 def through_activation(grad: Tensor, activation: str, request: Any) -> Tensor:
     """The gradient of the product `request`, where `grad` is that of its `activation`, whose input is computed again."""
-    z = FRAMEWORK.product(request | {"out_dtype": wide(grad.dtype)})
-    return THROUGH[_native.activation_name(activation)](grad.to(z.dtype), z)
+    z = FRAMEWORK.product(request | {"out_dtype": accumulator_type(grad.dtype)})
+    return BACKWARD[_native.activation_name(activation)](grad.to(z.dtype), z)
 
 
 def with_activation_input(request: Request) -> Request | None:
@@ -207,7 +209,7 @@ def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
     # A pass that is itself differentiated needs to know how the activation's input came about.
     if kept and not torch.is_grad_enabled():
         z = kept[0] if len(kept) == 1 else torch.cat(kept, dim=-1)
-        grad_z = THROUGH[_native.activation_name(activation)](grad.to(z.dtype), z)
+        grad_z = BACKWARD[_native.activation_name(activation)](grad.to(z.dtype), z)
     elif activation:
         again = {"a": a, "b": b, "bias": addends[0], "add": addends[1], "alpha": alpha, "beta": beta, **hints}
         grad_z = through_activation(grad, activation, again)

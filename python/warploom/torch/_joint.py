@@ -53,13 +53,13 @@ def compute(requests: list[Request]) -> tuple[Any, ...]:
         results = [next(new) if out is None else out for out in outs]
         torch.ops.warploom.products_into(results, *operands)
     else:
-        results = _operators._copy(torch.ops.warploom.products(*operands), outs)
+        results = _operators.copy_into(torch.ops.warploom.products(*operands), outs)
     flat = iter(results)
     return tuple(next(flat) if count == 1 else tuple([next(flat) for _ in range(count)]) for count in counts)
 
 
 def scatters_into_out(request: Request) -> bool:
-    return request.get("out") is not None and "scatter" in (request.get("epilogue") or "")
+    return request.get("out") is not None and _operators.scatters(request.get("epilogue"))
 
 
 def _outputs(request: Request, count: int) -> tuple[Any, ...]:
@@ -75,7 +75,7 @@ def _term_by_term(request: Request) -> Any:
     first: Any = {**request}
     kept = {name: first[name] for name in ("is_linear", "alpha", "tf32", "batch_invariant") if name in first}
     for a, b in first.pop("terms"):
-        dtype = _gradients.wide(a.dtype) if a.is_floating_point() else None
+        dtype = _gradients.accumulator_type(a.dtype) if a.is_floating_point() else None
         term: Any = {
             **kept,
             "a": a,
@@ -90,14 +90,14 @@ def _term_by_term(request: Request) -> Any:
 
 def _arguments(request: Request, index: int) -> list[Any]:
     """What the spec holds of `request`, which is at `index` among its siblings."""
-    arguments, terms = _operators._arguments(request), []
+    arguments, terms = _operators.arguments_of(request), []
     for number, (a, *weights) in enumerate(request.get("terms") or [], 1):
         name, is_linear = f"b[{number}]", request.get("is_linear", False)
-        described = [_operators._weight(weight, name, is_linear) for weight in weights]
+        described = [_operators.weight_of(weight, name, is_linear) for weight in weights]
         if any(description for _, description in described):
             raise TypeError(f"{name} is quantised, but in a sum only the first weight may be")
         terms.append([narrowed(as_tensor(a, f"a[{number}]")), *[weight for weight, _ in described]])
-    a, *others = [arguments.get(name) for name in _operators._PRODUCT]
+    a, *others = [arguments.get(name) for name in _operators.PRODUCT]
     return [None if index else a, *others, terms]
 
 
@@ -108,7 +108,7 @@ def _encode(value: Any, lists: dict[str, list[Any]]) -> Any:
     if isinstance(value, list):
         return [_encode(item, lists) for item in value]
     if isinstance(value, torch.dtype):
-        return {"dtype": _operators._type_name(value, "out_dtype")}
+        return {"dtype": _operators.type_name(value, "out_dtype")}
     if not isinstance(value, (Tensor, int, SymInt, float, SymFloat)):
         raise TypeError(f"an option is a {type(value).__name__}")
     name = (
@@ -137,7 +137,7 @@ def _dumps(entries: list[Any]) -> str:
 
 @torch.compiler.assume_constant_result
 def _count(epilogue: str | None) -> int:
-    return 1 if epilogue is None else _native.count_results(epilogue)
+    return 1 if epilogue is None else len(_native.scattered_results(epilogue))
 
 
 _loads = functools.lru_cache(1024)(json.loads)
@@ -149,7 +149,7 @@ def _requests(
     """What the arguments of `warploom::products` ask for."""
     lists = {"tensors": tensors, "integers": integers, "floats": floats}
     entries = _decode(_loads(spec), lists)
-    return [{**_operators._request([entries[0][0], *each[1:-1]]), "terms": each[-1]} for each in entries]
+    return [{**_operators.request_of([entries[0][0], *each[1:-1]]), "terms": each[-1]} for each in entries]
 
 
 def _run(requests: list[Request]) -> list[Tensor]:
@@ -192,7 +192,7 @@ _OPERATORS: dict[str, tuple[str, Callable[..., Any], Callable[..., Any]]] = {
     "products_into": (f"(Tensor(a!)[] results, {_LISTS}) -> ()", _run_into, lambda *_: None),
 }
 for _name, _definition in _OPERATORS.items():
-    _operators._define(_name, *_definition)
+    _operators.define(_name, *_definition)
 for _name in ("products", "products_into"):
     register_flop_formula(getattr(torch.ops.warploom, _name), get_raw=True)(_flops)
-_joint_gradients.register(_operators._LIBRARY, _requests)
+_joint_gradients.register(_operators.LIBRARY, _requests)

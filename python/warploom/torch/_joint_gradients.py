@@ -93,10 +93,12 @@ def _backward(ctx: Any, grads: list[Tensor], requests_of: Requests) -> list[Tens
 def _sum(terms: list[tuple[Tensor, Tensor]], dtype: torch.dtype, hints: Request) -> Tensor:
     """The sum of the products of `terms`, as `dtype`."""
     if _gradients.is_vectorised(*[grad for grad, _ in terms]):
-        first, *others = [_gradients.multiply(a, b, _gradients.wide(dtype), hints) for a, b in terms]
+        first, *others = [
+            _gradients.multiply(a, b, _gradients.accumulator_type(dtype), hints) for a, b in terms
+        ]
         return sum(others, first).to(dtype)
     ((a, b), *further), rest = terms[:_MOST_TERMS], terms[_MOST_TERMS:]
-    add = _sum(rest, _gradients.wide(dtype), hints) if rest else None
+    add = _sum(rest, _gradients.accumulator_type(dtype), hints) if rest else None
     if not further:
         return _gradients.multiply(a, b, dtype, hints, add=add)
     request: Request = {**hints, "a": a, "b": b, "terms": further, "add": add}

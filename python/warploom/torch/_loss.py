@@ -12,7 +12,7 @@ from torch import Tensor
 
 from warploom.torch import _loss_operators  # noqa: F401
 from warploom.torch._autocast import narrowed
-from warploom.torch._gradients import wide
+from warploom.torch._gradients import accumulator_type
 
 _REDUCTIONS = ("mean", "sum", "none")
 #: f32 holds the number of each.
@@ -96,7 +96,7 @@ def _composite(
     """`warploom::linear_cross_entropy`. A compiler sees through it, and fuses the work on single rows."""
     is_counted = target != ignore_index
     classes = target.where(is_counted, 0)
-    dtype = wide(x.dtype)
+    dtype = accumulator_type(x.dtype)
     picked = (x.detach().to(dtype) * F.embedding(classes, weight.detach()).to(dtype)).sum(1)
     picked = picked if bias is None else picked + bias.detach()[classes].to(dtype)
     # So sure a row has no gradient.

@@ -13,8 +13,8 @@ from torch import Tensor
 
 from warploom import _native
 from warploom._pytorch import FRAMEWORK
-from warploom.torch._gradients import wide
-from warploom.torch._operators import _define
+from warploom.torch._gradients import accumulator_type
+from warploom.torch._operators import define
 
 #: The fewest rows in a chunk, by kind of device. Each further chunk reads and writes the weight's gradient once more.
 _ROWS = {"cpu": 512, "cuda": 4096}
@@ -93,7 +93,7 @@ def _workspace(x: Tensor, weight: Tensor, needs: list[bool]) -> Tensor:
 
 
 def _wide(like: Tensor, *shape: int) -> Tensor:
-    return like.new_empty(shape, dtype=wide(like.dtype))
+    return like.new_empty(shape, dtype=accumulator_type(like.dtype))
 
 
 def _allocate_gradients(x: Tensor, weight: Tensor, bias: Any, *rest: Any) -> list[Tensor]:
@@ -310,26 +310,26 @@ def _last_of_input(*arguments: Any) -> Tensor:
 
 
 _LAYER = "Tensor x, Tensor weight, Tensor? bias"
-_define("loss_others", f"({_LAYER}, Tensor classes) -> Tensor", _others, lambda x, *_: _wide(x, x.shape[0]))
-_define(
+define("loss_others", f"({_LAYER}, Tensor classes) -> Tensor", _others, lambda x, *_: _wide(x, x.shape[0]))
+define(
     "loss_gradients",
     f"({_LAYER}, Tensor classes, Tensor others, Tensor missed, bool[] needs) -> Tensor[]",
     _gradients,
     _allocate_gradients,
 )
-_define(
+define(
     "loss_early",
     f"({_LAYER}, Tensor classes, Tensor picked, bool[] needs) -> Tensor[]",
     _early,
     _allocate_early,
 )
-_define(
+define(
     "loss_last",
     "(Tensor left, Tensor right, Tensor earlier, Tensor grad, ScalarType dtype) -> Tensor",
     _last,
     _allocate_last,
 )
-_define(
+define(
     "loss_last_of_input",
     "(Tensor weight, Tensor slopes, Tensor scale, Tensor earlier, Tensor grad) -> Tensor",
     _last_of_input,

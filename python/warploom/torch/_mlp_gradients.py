@@ -113,7 +113,10 @@ class _SecondLayer(torch.autograd.Function):
         (hidden, weight, gate, *up), needs = ctx.saved_tensors, ctx.needs_input_grad
         if torch.is_grad_enabled() or _gradients.is_vectorised(grad):
             # This pass is itself differentiated or mapped, so it is made of operators that have rules for that.
-            through, activated = _gradients.THROUGH[ctx.activation], _gradients.ACTIVATE[ctx.activation](gate)
+            through, activated = (
+                _gradients.BACKWARD[ctx.activation],
+                _gradients.ACTIVATE[ctx.activation](gate),
+            )
             inner = _gradients.multiply(grad, weight if ctx.is_linear else weight.t(), grad.dtype, ctx.hints)
             grads = [through(inner * up[0], gate), inner * activated] if up else [through(inner, gate)]
             hidden = activated * up[0] if up else activated

@@ -108,7 +108,9 @@ def _backward(ctx: Any, grads: list[Tensor]) -> tuple[Any, ...]:
             grad_a = FRAMEWORK.product(request | hints)
         if rows is not None:
             count = kind_a[0][0]
-            total = grad_a.new_zeros(count + 1, grad_a.shape[-1], dtype=_gradients.wide(grad_a.dtype))
+            total = grad_a.new_zeros(
+                count + 1, grad_a.shape[-1], dtype=_gradients.accumulator_type(grad_a.dtype)
+            )
             summed = grad_a.to(total.dtype).sum_to_size(rows.shape[0], total.shape[1])
             grad_a = total.index_add(0, _within(rows, count), summed)[:count]
     if kind_b:
@@ -138,7 +140,7 @@ def _spread(grad: Tensor, offs: Tensor, addend: _gradients.Kind) -> Tensor:
     group = torch.searchsorted(offs.cummax(0).values, row, right=True)
     # The rows in no group go to one more row, which is dropped.
     place = ((group % groups) * rows + row % rows).where(group < offs.shape[0], groups * rows)
-    total = grad.new_zeros(groups * rows + 1, grad.shape[1], dtype=_gradients.wide(grad.dtype))
+    total = grad.new_zeros(groups * rows + 1, grad.shape[1], dtype=_gradients.accumulator_type(grad.dtype))
     total = total.index_add(0, place, grad.to(total.dtype))[:-1]
     return total.sum_to_size(groups * rows, columns).reshape(shape)
 

@@ -38,7 +38,7 @@ _FURTHER = (
     "str? b_description, str? up_description, str? epilogue, str[] names, Tensor[] tensors, "
     "SymInt[] integers, float[] floats, str? activations=None"
 )
-_MATMUL, _PRODUCT = (
+_MATMUL, PRODUCT = (
     tuple(argument.split()[1].partition("=")[0] for argument in schema.split(", "))
     for schema in (_COMMON, f"{_COMMON}, {_FURTHER}")
 )
@@ -48,22 +48,28 @@ def product(request: Request) -> Tensor | tuple[Tensor, ...]:
     """Makes a call through the dispatcher."""
     if torch.autograd.forward_ad._current_level >= 0:
         raise NotImplementedError("Warploom's products have no forward-mode gradient")
-    given, arguments = outputs(request), _arguments(request)
+    given, arguments = outputs(request), arguments_of(request)
     if is_basic(request) and arguments["b_description"] is None:
         results = [torch.ops.warploom.matmul(*[arguments.get(name) for name in _MATMUL])]
-    elif given and (request.get("offs") is not None or "scatter" in (request.get("epilogue") or "")):
+    elif given and (request.get("offs") is not None or scatters(request.get("epilogue"))):
         # These need not write all of `out`, whose other elements must stay.
         if any(out is None for out in given):
             raise TypeError("with groups, gradients or a transform, out must have a tensor for each result")
-        results = torch.ops.warploom.product_onto([*given], *[arguments.get(name) for name in _PRODUCT])
+        results = torch.ops.warploom.product_onto([*given], *[arguments.get(name) for name in PRODUCT])
     else:
-        results = torch.ops.warploom.product(*[arguments.get(name) for name in _PRODUCT])
+        results = torch.ops.warploom.product(*[arguments.get(name) for name in PRODUCT])
     if request.get("out") is not None:
-        results = _copy(results, given)
+        results = copy_into(results, given)
     return results[0] if len(results) == 1 else tuple(results)
 
 
-def _arguments(request: Request) -> dict[str, Any]:
+@torch.compiler.assume_constant_result
+def scatters(epilogue: str | None) -> bool:
+    """Whether one of the results of `epilogue` has an address map."""
+    return epilogue is not None and any(_native.scattered_results(epilogue))
+
+
+def arguments_of(request: Request) -> dict[str, Any]:
     """`request` as the operators' arguments, by name. One that is missing is `None`."""
     given, operands, is_linear = (
         outputs(request),
@@ -75,18 +81,18 @@ def _arguments(request: Request) -> dict[str, Any]:
     if not all(out is None or isinstance(out, Tensor) for out in given):
         raise TypeError("under autograd, autocast or a compiler, out must be a tensor or a tuple of them")
     arguments: dict[str, Any] = {**SWITCHES, **request, "a": narrowed(request["a"])}
-    arguments["b"], arguments["b_description"] = _weight(
+    arguments["b"], arguments["b_description"] = weight_of(
         request["b"], "weight" if is_linear else "b", is_linear
     )
     if request.get("up") is not None:
-        arguments["up"], arguments["up_description"] = _weight(request["up"], "up", is_linear)
+        arguments["up"], arguments["up_description"] = weight_of(request["up"], "up", is_linear)
     for name in ("bias", "add", "rows", "scale_a", "scale_b", "offs"):
         if arguments.get(name) is not None:
             arguments[name] = as_tensor(arguments[name], name)
     for name in ("alpha", "beta"):
         arguments[name] = _number(arguments.get(name, 1), name)
     if request.get("out_dtype") is not None:
-        arguments["out_dtype"] = getattr(torch, _type_name(request["out_dtype"], "out_dtype"))
+        arguments["out_dtype"] = getattr(torch, type_name(request["out_dtype"], "out_dtype"))
     elif given and given[0] is not None:
         arguments["out_dtype"] = given[0].dtype
 
@@ -99,9 +105,9 @@ def _arguments(request: Request) -> dict[str, Any]:
     return arguments
 
 
-def _request(arguments: Sequence[Any]) -> Request:
+def request_of(arguments: Sequence[Any]) -> Request:
     """What the `arguments` of `warploom::matmul` or `warploom::product` ask for."""
-    request: Any = dict(zip(_PRODUCT, arguments, strict=False))
+    request: Any = dict(zip(PRODUCT, arguments, strict=False))
     if len(arguments) > len(_MATMUL):
         for name, key in [("b", "b_description"), ("up", "up_description")]:
             if (description := request.pop(key)) is not None:
@@ -112,10 +118,10 @@ def _request(arguments: Sequence[Any]) -> Request:
 
 
 def quantize_activations(x: Tensor, dtype: Any, spans: int) -> tuple[Tensor, Tensor]:
-    return torch.ops.warploom.quantize_activations(x, getattr(torch, _type_name(dtype, "dtype")), spans)
+    return torch.ops.warploom.quantize_activations(x, getattr(torch, type_name(dtype, "dtype")), spans)
 
 
-def _copy(results: Sequence[Tensor], given: Sequence[Tensor | None]) -> list[Tensor]:
+def copy_into(results: Sequence[Tensor], given: Sequence[Tensor | None]) -> list[Tensor]:
     if len(given) != len(results):
         raise ValueError(f"the product has {len(results)} results, but out has {len(given)}")
     for out, result in zip(given, results, strict=True):
@@ -132,7 +138,7 @@ def _describe(tensor: Tensor) -> str:
     return f"{tensor.dtype} {list(tensor.shape)} on {tensor.device}"
 
 
-def _weight(array: Any, name: str, is_linear: bool) -> tuple[Tensor, str | None]:
+def weight_of(array: Any, name: str, is_linear: bool) -> tuple[Tensor, str | None]:
     """A weight as [K, N], or a quantised one's data and description."""
     if isinstance(array, QuantizedTensor) and is_linear and array.is_whole and array.is_contiguous():
         array = array.quantized
@@ -152,23 +158,23 @@ def _number(coefficient: Any, name: str) -> Any:
 
 
 @torch.compiler.assume_constant_result
-def _type_name(dtype: Any, argument: str) -> str:
+def type_name(dtype: Any, argument: str) -> str:
     return _native.type_name(dtype, argument)
 
 
 def _matmul(*arguments: Any) -> Tensor:
-    return _native.product(FRAMEWORK, _request(arguments))
+    return _native.product(FRAMEWORK, request_of(arguments))
 
 
 def _product(*arguments: Any) -> list[Tensor]:
-    results = _native.product(FRAMEWORK, _request(arguments))
+    results = _native.product(FRAMEWORK, request_of(arguments))
     return list(results) if isinstance(results, tuple) else [results]
 
 
 def _product_onto(initial: list[Tensor], *arguments: Any) -> list[Tensor]:
     """`warploom::product`, whose results start as copies of `initial`."""
     results = _clones(initial)
-    _native.product(FRAMEWORK, {**_request(arguments), "out": tuple(results)})
+    _native.product(FRAMEWORK, {**request_of(arguments), "out": tuple(results)})
     return results
 
 
@@ -218,56 +224,56 @@ def eager_product(request: Request) -> Tensor | tuple[Tensor, ...]:
     return _record(a, b, bias, add, request, _gradients.with_activation_input(request) if is_kept else None)
 
 
-_LIBRARY = torch.library.Library("warploom", "DEF")
+LIBRARY = torch.library.Library("warploom", "DEF")
 
 
-def _define(name: str, signature: str, run: Any, fake: Any) -> None:
-    _LIBRARY.define(name + signature, tags=[torch.Tag.pt2_compliant_tag])
-    _LIBRARY.impl(name, run, "CompositeExplicitAutograd")
-    torch.library.register_fake(f"warploom::{name}", fake, lib=_LIBRARY)
+def define(name: str, signature: str, run: Any, fake: Any) -> None:
+    LIBRARY.define(name + signature, tags=[torch.Tag.pt2_compliant_tag])
+    LIBRARY.impl(name, run, "CompositeExplicitAutograd")
+    torch.library.register_fake(f"warploom::{name}", fake, lib=LIBRARY)
 
 
 def _flops(*arguments: Any, out_val: Any) -> int:
     # `warploom::product_onto` has one more argument in front.
-    return _fakes.flops(_request(arguments[1:] if isinstance(arguments[0], list) else arguments))
+    return _fakes.flops(request_of(arguments[1:] if isinstance(arguments[0], list) else arguments))
 
 
-_define("matmul", f"({_COMMON}) -> Tensor", _matmul, lambda *given: _fakes.results(_request(given))[0])
-_define(
+define("matmul", f"({_COMMON}) -> Tensor", _matmul, lambda *given: _fakes.results(request_of(given))[0])
+define(
     "product",
     f"({_COMMON}, {_FURTHER}) -> Tensor[]",
     _product,
-    lambda *given: _fakes.results(_request(given)),
+    lambda *given: _fakes.results(request_of(given)),
 )
-_define("product_onto", f"(Tensor[] initial, {_COMMON}, {_FURTHER}) -> Tensor[]", _product_onto, _clones)
-_define(
+define("product_onto", f"(Tensor[] initial, {_COMMON}, {_FURTHER}) -> Tensor[]", _product_onto, _clones)
+define(
     "dequantize", "(Tensor data, str description, ScalarType dtype) -> Tensor", dequantize, _fakes.dequantized
 )
-_define(
+define(
     "dequantize_rows",
     "(Tensor data, str description, ScalarType dtype, Tensor rows) -> Tensor",
     dequantize_rows,
     _fakes.dequantized_rows,
 )
-_define(
+define(
     "quantize_activations",
     "(Tensor x, ScalarType dtype, SymInt spans) -> (Tensor, Tensor)",
     partial(_native.quantize_activations, FRAMEWORK),
     _fakes.quantized_activations,
 )
-_define(
+define(
     "no_gradient",
     "(Tensor grad, SymInt[] shape, ScalarType dtype) -> Tensor",
     _operator_gradients.refuse,
     _fakes.gradient,
 )
-_define(
+define(
     "grouped_outer",
     "(Tensor left, Tensor right, Tensor offs, bool tf32) -> Tensor",
     _operator_gradients.grouped_outer,
     _operator_gradients.empty_grouped_outer,
 )
-_operator_gradients.register(_LIBRARY, _request)
+_operator_gradients.register(LIBRARY, request_of)
 _sharding.register()
 for _name in ("matmul", "product", "product_onto"):
     register_flop_formula(getattr(torch.ops.warploom, _name), get_raw=True)(_flops)

@@ -39,10 +39,8 @@ def mark_cache_writes(graph: Graph) -> None:
         cache, indices = value(argument(node, 0)), argument(node, 1)
         key = identity(indices[axis]), cache.shape[axis]
         if key not in checked:
-            emit, options = (
-                Emitter(node),
-                {"dtype": torch.int64, "device": cache.device, "requires_grad": False},
-            )
+            emit = Emitter(node)
+            options = {"dtype": torch.int64, "device": cache.device, "requires_grad": False}
             every = emit(prims.iota.default, cache.shape[axis], start=0, step=1, **options)
             checked[key] = emit(aten.index.Tensor, every, [indices[axis]])
         node.update_arg(1, [*indices[:axis], checked[key]])

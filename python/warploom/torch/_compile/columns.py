@@ -19,7 +19,7 @@ from warploom.torch._compile.graph import (
 )
 from warploom.torch._compile.inductor import aten
 from warploom.torch._compile.product import TYPE_NAMES, Weight, add, bare, pending
-from warploom.torch._gradients import wide
+from warploom.torch._gradients import accumulator_type
 
 #: Inductor sums fewer rows in one kernel.
 _FEWEST_ROWS = 512
@@ -47,7 +47,7 @@ def _is_worth_a_product(node: Node) -> bool:
         return False
     if not all(isinstance(size, int) and size for size in fake.shape):
         return False
-    is_suited = fake.dtype in TYPE_NAMES and dtype in (fake.dtype, wide(fake.dtype))
+    is_suited = fake.dtype in TYPE_NAMES and dtype in (fake.dtype, accumulator_type(fake.dtype))
     has_rows = (fake.dim() == 2 or fake.is_contiguous()) and machine.layout(fake.flatten(0, -2)) == 1
     return (
         is_suited

@@ -14,7 +14,7 @@ from warploom.torch._compile.graph import RESHAPES, argument, is_view, value
 from warploom.torch._compile.inductor import aten, prims
 from warploom.torch._compile.product import TYPE_NAMES, producer
 from warploom.torch._compile.terms import Term, term
-from warploom.torch._gradients import wide
+from warploom.torch._gradients import accumulator_type
 
 Build = Callable[..., Term]
 
@@ -65,7 +65,8 @@ class Operation(NamedTuple):
 
     build: Build
     arguments: tuple[Any, ...]
-    is_comparison: bool = False
+    #: Whether it must see its arguments as they are stored, as a comparison does.
+    reads_rounded: bool = False
 
 
 def operation_of(node: Node) -> Operation | None:
@@ -136,7 +137,7 @@ def _as(number: float, dtype: torch.dtype) -> float:
 def runs_in(node: Node, dtype: torch.dtype) -> bool:
     """Whether an epilogue in `dtype` computes `node` as precisely as Inductor would, and no more so."""
     types = [value(x).dtype for x in (node, *node.all_input_nodes) if isinstance(value(x), Tensor)]
-    return all(wide(each) == dtype for each in types if each != torch.bool)
+    return all(accumulator_type(each) == dtype for each in types if each != torch.bool)
 
 
 def _power(exponent: Any) -> Build | None:

@@ -45,7 +45,7 @@ _MOST_RESULTS, _MOST_OPERANDS, _MOST_TERMS = 8, 8, 80
 _NARROWEST_PADDED = 256
 
 
-class Cut:
+class Fusion:
     """The epilogue that takes `steps` of `region`."""
 
     def __init__(self, region: Region, steps: Iterable[Node]) -> None:
@@ -131,31 +131,31 @@ def fuse_epilogues(graph: Graph, nodes: list[Node], only_their_own: bool = False
     If `only_their_own`, a product gets back no more than it had before `take`, such as its bias.
     """
 
-    def cheapest(anchor: Node, seeds: dict[Node, Term]) -> Cut:
+    def cheapest(anchor: Node, seeds: dict[Node, Term]) -> Fusion:
         """Of equals, the one that takes least. The bare product is always possible."""
         region = Region(anchor, seeds)
         steps = [*itertools.takewhile(lambda x: OWN in x.meta or not only_their_own, region.steps)]
         choices = [steps[:count] for count in range(len(steps) + 1)]
         choices += [] if only_their_own else [_with_column_sums(region, each) for each in choices]
-        bare, *others = (Cut(region, each) for each in dict.fromkeys(map(tuple, choices)))
-        return min([bare, *(cut for cut in others if cut.is_legal(keeps_strides))], key=Cut.cost)
+        bare, *others = (Fusion(region, each) for each in dict.fromkeys(map(tuple, choices)))
+        return min([bare, *(fusion for fusion in others if fusion.is_legal(keeps_strides))], key=Fusion.cost)
 
     keeps_strides = reads_strides(graph)
     absorbed: set[Node] = set()
     for node in nodes:
         if node in absorbed or not node.users or product_of(node).divides_k:
             continue
-        for up in _partners(node):
-            cut = cheapest(node, {result_of(node): GATE, result_of(up): UP})
-            if any({GATE, UP} <= {*walk([each])} for each in cut.terms):
+        for up in _possible_ups(node):
+            fusion = cheapest(node, {result_of(node): GATE, result_of(up): UP})
+            if any({GATE, UP} <= {*walk([each])} for each in fusion.terms):
                 absorbed.add(up)
-                _apply(node, cut, product_of(up).b, keeps_strides)
+                _apply(node, fusion, product_of(up).b, keeps_strides)
                 break
         else:
             _apply(node, cheapest(node, {result_of(node): ACC}), None, keeps_strides)
 
 
-def _partners(node: Node) -> Iterator[Node]:
+def _possible_ups(node: Node) -> Iterator[Node]:
     """The later products that could be the up half of the one at `node`."""
     gate, hoister = product_of(node), Hoister(node)
     for other in sorted({x for x in consumers(base(gate.a)) if x.target is pending and node < x}):
@@ -180,19 +180,19 @@ def _can_pair(gate: Product, up: Weight) -> bool:
     return True
 
 
-def _apply(node: Node, cut: Cut, up: Weight | None, keeps_strides: bool) -> None:
-    """Replaces the bare product at `node`, and the nodes that `cut` takes, with one product."""
-    region, emit = cut.region, Emitter(node)
-    region.around.hoister.hoist([*(x.node for x in cut.operands), *([up.array] if up else [])])
+def _apply(node: Node, fusion: Fusion, up: Weight | None, keeps_strides: bool) -> None:
+    """Replaces the bare product at `node`, and the nodes that `fusion` takes, with one product."""
+    region, emit = fusion.region, Emitter(node)
+    region.around.hoister.hoist([*(x.node for x in fusion.operands), *([up.array] if up else [])])
     product = region.product._replace(
         up=up,
-        operands={x.name: x.array(emit) for x in cut.operands},
-        results=tuple(_result(region, x, keeps_strides) for x in cut.stored),
-        entries={**region.product.entries, **({"out_is_new": True} if cut.needs_zeros else {})},
+        operands={x.name: x.array(emit) for x in fusion.operands},
+        results=tuple(_result(region, x, keeps_strides) for x in fusion.stored),
+        entries={**region.product.entries, **({"out_is_new": True} if fusion.needs_zeros else {})},
     )
-    for old, new in zip(cut.stored, add(emit, product.noting(*cut.notes())), strict=True):
+    for old, new in zip(fusion.stored, add(emit, product.noting(*fusion.notes())), strict=True):
         old.replace_all_uses_with(_shaped_as(region, old, new))
-    erase_unused(cut.taken)
+    erase_unused(fusion.taken)
 
 
 def _result(region: Region, node: Node, keeps_strides: bool) -> Result:

@@ -13,7 +13,7 @@ from torch.fx import Graph, Node
 
 from warploom.torch._compile.graph import RESHAPES, Emitter, argument, calling, replace, sole_user, value
 from warploom.torch._compile.inductor import aten, prims, same
-from warploom.torch._gradients import wide
+from warploom.torch._gradients import accumulator_type
 
 _PUTS = (aten.index_put.default, aten._unsafe_index_put.default)
 _SORTS = (aten.sort.default, aten.sort.stable)
@@ -60,7 +60,8 @@ def unroll_gathered_sums(graph: Graph) -> None:
         indices = emit(aten.reshape.default, index, [-1, count])
         columns = [emit(aten.select.int, indices, 1, at) for at in range(count)]
         terms = [
-            emit.cast(emit(gathered.target, argument(gathered, 0), [x]), wide(fake.dtype)) for x in columns
+            emit.cast(emit(gathered.target, argument(gathered, 0), [x]), accumulator_type(fake.dtype))
+            for x in columns
         ]
         total = functools.reduce(functools.partial(emit, aten.add.Tensor), terms)
         replace(node, emit.cast(total, fake.dtype))

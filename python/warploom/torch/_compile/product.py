@@ -12,13 +12,13 @@ from warploom._quantized import QuantizedWeight
 from warploom.torch._compile.graph import PURE, Emitter, argument, calling, replace, sole_user, value
 from warploom.torch._compile.inductor import aten, hint
 from warploom.torch._compile.terms import ACC, Term
-from warploom.torch._gradients import wide
+from warploom.torch._gradients import accumulator_type
 
 TYPE_NAMES = {torch.float64: "f64", torch.float32: "f32", torch.float16: "f16", torch.bfloat16: "bf16"}
 #: A padded row starts on a multiple of this many bytes, as TMA likes best.
 _PITCH_BYTES = 128
 #: The columns in a partial sum of a row. Every warp holds as many, so no further kernel joins them.
-RUN = 16
+PARTIAL_SUM_COLUMNS = 16
 
 
 class Weight(NamedTuple):
@@ -55,7 +55,7 @@ class Result(NamedTuple):
         if self.target is not None:
             return torch.empty_like(self.target)
         if self.kept == "run":
-            return like.new_empty([shape[0], shape[1] // RUN], dtype=self.dtype)
+            return like.new_empty([shape[0], shape[1] // PARTIAL_SUM_COLUMNS], dtype=self.dtype)
         if self.kept:
             return like.new_empty([shape[-2 if self.kept == "row" else -1]], dtype=self.dtype)
         if not self.is_padded:
@@ -161,7 +161,7 @@ def producer(result: Node) -> Node | None:
 def rescale(node: Node, pair: Pair, factor: Node | float, note: str) -> None:
     """Replaces the bare, simple product at `node` with `factor` times that of `pair`, rounded only once."""
     emit, old = Emitter(node), result_of(node)
-    result = Result(ACC, wide(value(old).dtype))
+    result = Result(ACC, accumulator_type(value(old).dtype))
     (sums,) = add(emit, product_of(node)._replace(pairs=(pair,), results=(result,)).noting(note))
     replace(old, emit.cast(emit(aten.mul.Tensor, sums, factor), value(old).dtype))
 

@@ -15,7 +15,7 @@ from warploom.torch._compile.neighbourhood import Neighbourhood
 from warploom.torch._compile.operands import InexpressibleError, Operands
 from warploom.torch._compile.product import TYPE_NAMES, product_of
 from warploom.torch._compile.terms import PARTNER, SCATTER, Term, term
-from warploom.torch._gradients import wide
+from warploom.torch._gradients import accumulator_type
 
 #: Partners lie in one tile.
 _WIDEST_GAP = 128
@@ -104,7 +104,7 @@ class Region:
             self.ends[node] = self._scatter(write, parent.frame)
         elif node.target is aten.clone.default and not parent.frame.is_in_order:
             self.ends[node] = self._rearranged(node, parent.frame)
-        elif not runs_in(node, wide(self.result.dtype)):
+        elif not runs_in(node, accumulator_type(self.result.dtype)):
             raise InexpressibleError("it runs in another type")
         elif node.target in (aten.sum.dim_IntList, aten.mean.dim):
             self.ends[node] = self._sum(node, parent)
@@ -214,10 +214,10 @@ class Region:
             if not isinstance(x, Node):
                 return term(repr(float(x)))
             if x in self.members:
-                return self._rounded(x, side) if operation.is_comparison else self.term(x, side)
+                return self._rounded(x, side) if operation.reads_rounded else self.term(x, side)
             if (own := frame.broadcast_from(value(x).shape)) is None:
                 raise InexpressibleError("whether an operand broadcasts depends on a dynamic size")
-            return self._outside(x, own, is_exact=operation.is_comparison)
+            return self._outside(x, own, is_exact=operation.reads_rounded)
 
         return activations.named(operation.build(*map(read, operation.arguments)))
 
@@ -228,8 +228,8 @@ class Region:
             return term(TYPE_NAMES[dtype] + "({})", self.term(node, side))
         if node.target in (*RESHAPES, CAST):
             return self._rounded(argument(node, 0), side)
-        if operation and not operation.is_comparison and dtype != torch.bool:
-            return self._apply(operation._replace(is_comparison=True), self.members[node].frame, side)
+        if operation and not operation.reads_rounded and dtype != torch.bool:
+            return self._apply(operation._replace(reads_rounded=True), self.members[node].frame, side)
         return self.term(node, side)
 
     def _outside(self, node: Node, frame: Frame, is_exact: bool = False) -> Term:
@@ -271,4 +271,4 @@ class Region:
         return operation_of(node) if is_own or sum(map(nbytes, leaves)) <= nbytes(node) else None
 
     def _is_elementwise(self, node: Node) -> bool:
-        return operation_of(node) is not None and runs_in(node, wide(self.result.dtype))
+        return operation_of(node) is not None and runs_in(node, accumulator_type(self.result.dtype))

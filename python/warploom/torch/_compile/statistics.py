@@ -4,7 +4,15 @@ from torch.fx import Graph, Node
 
 from warploom.torch._compile.graph import Emitter, argument, base, consumers, erase_unused, value
 from warploom.torch._compile.inductor import same
-from warploom.torch._compile.product import RUN, Result, add, pending, product_of, products, update
+from warploom.torch._compile.product import (
+    PARTIAL_SUM_COLUMNS,
+    Result,
+    add,
+    pending,
+    product_of,
+    products,
+    update,
+)
 from warploom.torch._compile.terms import substitute, term, walk
 
 #: Each warp of a reader adds up its own rows, so with more a kernel that does it once is the cheaper.
@@ -15,7 +23,11 @@ def defer_row_sums(graph: Graph) -> None:
     for node in products(graph):
         product = product_of(node)
         shape = value(product.a).shape[0], product.b.columns
-        if not all(isinstance(size, int) for size in shape) or shape[0] > _MOST_ROWS or shape[1] % RUN:
+        if (
+            not all(isinstance(size, int) for size in shape)
+            or shape[0] > _MOST_ROWS
+            or shape[1] % PARTIAL_SUM_COLUMNS
+        ):
             continue
         olds = {argument(user, 1): user for user in node.users}
         deferred = [at for at, old in olds.items() if _can_defer(product.results[at], old)]
@@ -51,7 +63,9 @@ def _reads_by_row(reader: Node, sums: Node) -> bool:
 
 
 def _in_runs(result: Result) -> Result:
-    return result._replace(term=term("head_sum({}, {})", *result.term.arguments, RUN), kept="run")
+    return result._replace(
+        term=term("head_sum({}, {})", *result.term.arguments, PARTIAL_SUM_COLUMNS), kept="run"
+    )
 
 
 def _finish_in(reader: Node, sums: Node, partial_sums: Node) -> None:

@@ -64,21 +64,23 @@ def _join(addition: Node, kept: Node, absorbed: Node) -> bool:
         return False
     for route in _addends(kept, addition):
         node, other = route[0], path[0]
-        host, guest = product_of(node), product_of(other)
-        is_thin = len(guest.pairs) == 1 and _THIN * hint(value(guest.a).shape[1]) <= hint(guest.b.columns)
+        staying, joining = product_of(node), product_of(other)
+        is_thin = len(joining.pairs) == 1 and _THIN * hint(value(joining.a).shape[1]) <= hint(
+            joining.b.columns
+        )
         if not (_can_join(node, other) and _can_carry(route, path, addition)):
             continue
         if not _is_near(min(node, other), addition):
             continue
-        if factor != 1 and (not is_thin or value(guest.a).dtype == torch.float16):
+        if factor != 1 and (not is_thin or value(joining.a).dtype == torch.float16):
             continue
         emit = Emitter(addition)
-        added = guest.pairs if factor == 1 else (Pair(emit(aten.mul.Tensor, guest.a, factor), guest.b),)
+        added = joining.pairs if factor == 1 else (Pair(emit(aten.mul.Tensor, joining.a, factor), joining.b),)
         for each in route:
             addition.prepend(each)
         # Only the first weight may be quantised.
-        pairs = sorted([*host.pairs, *added], key=lambda pair: pair.b.description is None)
-        update(node, host._replace(pairs=tuple(pairs)).noting(*guest.notes))
+        pairs = sorted([*staying.pairs, *added], key=lambda pair: pair.b.description is None)
+        update(node, staying._replace(pairs=tuple(pairs)).noting(*joining.notes))
         replace(addition, emit.cast(kept, value(addition).dtype))
         return True
     return False
@@ -130,25 +132,27 @@ def _keeps_values(node: Node) -> bool:
 
 
 def _can_join(first: Node, second: Node) -> bool:
-    host, guest = product_of(first), product_of(second)
-    pairs = [*host.pairs, *guest.pairs]
-    if not (host.is_plain and guest.is_plain and same(value(first)[0].shape, value(second)[0].shape)):
+    staying, joining = product_of(first), product_of(second)
+    pairs = [*staying.pairs, *joining.pairs]
+    if not (staying.is_plain and joining.is_plain and same(value(first)[0].shape, value(second)[0].shape)):
         return False
     if len(pairs) > _MOST_TERMS or sum(pair.b.description is not None for pair in pairs) > 1:
         return False
-    is_alike = value(host.a).dtype == value(guest.a).dtype and host.entries.get("tf32") == guest.entries.get(
+    is_alike = value(staying.a).dtype == value(joining.a).dtype and staying.entries.get(
         "tf32"
-    )
-    return is_alike and machine.joins_products(value(host.a)) and _share_a_kernel(host, guest)
+    ) == joining.entries.get("tf32")
+    return is_alike and machine.joins_products(value(staying.a)) and _share_a_kernel(staying, joining)
 
 
-def _share_a_kernel(host: Product, guest: Product) -> bool:
+def _share_a_kernel(staying: Product, joining: Product) -> bool:
     """Whether one K loop can load all terms. If not, a GPU passes partial sums through memory, which gains nothing."""
-    if value(host.a).is_cpu:
+    if value(staying.a).is_cpu:
         return True
-    if host.b.description or guest.b.description:
+    if staying.b.description or joining.b.description:
         return False
-    layouts = [[machine.layout(value(x)) for x in (product.a, product.b.array)] for product in (host, guest)]
+    layouts = [
+        [machine.layout(value(x)) for x in (product.a, product.b.array)] for product in (staying, joining)
+    ]
     return layouts[0] == layouts[1] and None not in layouts[0]
 
 

@@ -18,7 +18,7 @@ from warploom.torch._compile import inductor, machine, race
 from warploom.torch._compile.graph import Emitter, value
 from warploom.torch._compile.inductor import aten, same
 from warploom.torch._compile.product import TYPE_NAMES, Weight, add, bare
-from warploom.torch._gradients import wide
+from warploom.torch._gradients import accumulator_type
 
 #: The key in `Node.meta` that marks what was part of a product.
 OWN = "warploom_own"
@@ -109,7 +109,7 @@ def _unsupported(node: Node, request: dict[str, Any]) -> str | None:
 
 def _take_ours(node: Node) -> str | None:
     """Takes apart a call that `accelerate` or the user made, so that more can be fused into it."""
-    request: Any = _operators._request(_arguments(node))
+    request: Any = _operators.request_of(_arguments(node))
     request = {key: x for key, x in request.items() if x is not None and x is not False}
     if own := request.keys() & _KEPT_AS_GIVEN:
         return f"it is Warploom's already, and its {min(own)} stays as it was given"
@@ -125,7 +125,11 @@ def _take_ours(node: Node) -> str | None:
 def _is_linear_layer(request: dict[str, Any], dtype: torch.dtype) -> bool:
     """Whether `request`, whose result is of `dtype`, multiplies rows of floats by one matrix, or by a gate and an up."""
     a = value(request["a"])
-    if a.dim() < 2 or not {a.dtype, dtype} <= TYPE_NAMES.keys() or wide(a.dtype) != wide(dtype):
+    if (
+        a.dim() < 2
+        or not {a.dtype, dtype} <= TYPE_NAMES.keys()
+        or accumulator_type(a.dtype) != accumulator_type(dtype)
+    ):
         return False
     for weight in (_weight(request[key]) for key in ("b", "up") if key in request):
         fake = value(weight.array)
@@ -157,11 +161,8 @@ def _replace(node: Node, request: dict[str, Any], dtype: torch.dtype) -> None:
 def _expand(emit: Emitter, request: dict[str, Any], dtype: torch.dtype) -> Node:
     """Adds the nodes for `activation(alpha * a @ b + beta * add + bias)` as `dtype`, and returns the last."""
     a, alpha, beta = request["a"], request["alpha"], request["beta"]
-    addend, bias, activation = (
-        request.get("add") if beta else None,
-        request.get("bias"),
-        request.get("activation"),
-    )
+    addend = request.get("add") if beta else None
+    bias, activation = request.get("bias"), request.get("activation")
     entries = {key: request[key] for key in ("tf32", "offs", "scale_a", "scale_b") if request.get(key)}
     is_bare = alpha == 1 and not (addend or bias or activation)
 
@@ -169,7 +170,10 @@ def _expand(emit: Emitter, request: dict[str, Any], dtype: torch.dtype) -> Node:
         weight, leading = _weight(given), range(value(a).dim() - 1)
         is_flattened = len(leading) > 1 and (weight.description or value(weight.array).dim() == 2)
         product = bare(
-            emit.matrix(a) if is_flattened else a, weight, dtype if is_bare else wide(dtype), entries
+            emit.matrix(a) if is_flattened else a,
+            weight,
+            dtype if is_bare else accumulator_type(dtype),
+            entries,
         )
         (result,) = add(emit, product)
         if is_flattened:
@@ -179,7 +183,7 @@ def _expand(emit: Emitter, request: dict[str, Any], dtype: torch.dtype) -> Node:
 
     def widened(node: Node) -> Node:
         # An addition widens 16 bits by itself.
-        return node if value(node).dtype.itemsize == 2 else emit.cast(node, wide(dtype))
+        return node if value(node).dtype.itemsize == 2 else emit.cast(node, accumulator_type(dtype))
 
     x = multiply(request["b"])
     up = multiply(request["up"]) if "up" in request else None
@@ -187,7 +191,9 @@ def _expand(emit: Emitter, request: dict[str, Any], dtype: torch.dtype) -> Node:
         x = emit(
             aten.add.Tensor,
             x,
-            widened(addend) if beta == 1 else emit(aten.mul.Tensor, emit.cast(addend, wide(dtype)), beta),
+            widened(addend)
+            if beta == 1
+            else emit(aten.mul.Tensor, emit.cast(addend, accumulator_type(dtype)), beta),
         )
     if bias:
         x = emit(aten.add.Tensor, x, widened(bias))
