@@ -113,6 +113,19 @@ fn small_tiles_with_a_long_k_wait_for_the_previous_kernel_unless_they_multicast(
 }
 
 #[test]
+fn a_plan_that_is_fixed_as_it_prints_is_the_one_that_runs() {
+    let target = Target::named("sm_90a").unwrap();
+    for (dtype, size) in [(BF16, [1024, 1024, 16384]), (BF16, [2176, 2048, 8192]), (F32, [300, 200, 90])] {
+        let problem = Problem::dense(dtype, &[], size);
+        for listed in
+            plans(&problem, &target, &PartialPlan::default()).unwrap().iter().map(|it| it.plan.to_string())
+        {
+            assert_eq!(plan(&problem, &target, &listed.parse().unwrap()).unwrap().to_string(), listed);
+        }
+    }
+}
+
+#[test]
 fn a_warp_takes_several_of_a_batch_s_tiny_matrices() {
     let (problem, target) = (Problem::dense(F32, &[100_000], [3; 3]), Target::named("sm_90a").unwrap());
     let plan = plan(&problem, &target, &PartialPlan::default()).unwrap();

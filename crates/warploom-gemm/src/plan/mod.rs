@@ -218,6 +218,17 @@ impl Plan {
     }
 }
 
+impl PartialPlan {
+    /// These choices, and if they are a whole plan as it prints, also the usual ones that its text leaves out.
+    pub(crate) fn with_implied(self) -> Self {
+        let says = |key| self.words().any(|(said, _)| said == key);
+        let is_whole = |plan: &Plan| KEYS.iter().all(|&key| !plan.reads(key) || says(key));
+        let whole = self.stages.and_then(|_| self.complete().ok()).filter(is_whole);
+        // An atom that has no f32 implies planes.
+        whole.map_or(self, |plan| Self { planes: self.planes, ..(&plan).into() })
+    }
+}
+
 fn write_words(f: &mut fmt::Formatter, words: impl Iterator<Item = (&'static str, String)>) -> fmt::Result {
     f.pad(&words.map(|(key, value)| format!("{key}={value}")).collect::<Vec<_>>().join(","))
 }

@@ -65,7 +65,7 @@ struct Progress {
 impl<'a> Search<'a> {
     pub(super) fn new(gemm: &'a Gemm, target: &'a Target, fixed: &PartialPlan) -> Self {
         let (fewest_rows, thorough) = (gemm.rows(), *fixed != PartialPlan::default());
-        let (fixed, patience) = (*fixed, UNUSUAL_DESIGNS);
+        let (fixed, patience) = (fixed.with_implied(), UNUSUAL_DESIGNS);
         Self { gemm, callers: gemm, target, fixed, custom: false, fewest_rows, thorough, patience }
     }
 
