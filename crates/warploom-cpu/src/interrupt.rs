@@ -66,7 +66,7 @@ impl Interrupt {
         self.is_stopped.load(Relaxed) || self.is_abandoned()
     }
 
-    /// Stops the product because a kernel met a subnormal that its instructions would take as zero.
+    /// Stops the product because a kernel met a number that is out of its range.
     pub(crate) fn abandon(&self) {
         self.is_abandoned.store(true, Relaxed);
     }

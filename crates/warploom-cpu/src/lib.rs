@@ -4,9 +4,9 @@
 //! the shape decides. So the number of threads cannot change a result. Operands are converted a cache block at a time,
 //! which gives every type and stride the same few inner loops.
 //!
-//! `job` binds a problem to its data, and `schedule` deals its tiles to `threads`. One of the `kernels` computes a tile's
-//! sums: it reads each `operand` through `pack` or `decode`, and multiplies by a record from `micro`. The `epilogue` then
-//! stores them. `simd` has the vector operations, and `view` the checked access to memory.
+//! `job` binds a problem to its data, `cut` chooses its tiles, and `schedule` deals them to `threads`. One of the `kernels`
+//! computes a tile's sums: it reads each `operand` through `pack`, `planes` or `decode`, and multiplies by a record from `micro`.
+//! The `epilogue` then stores them. `simd` has the vector operations, and `view` the checked access to memory.
 //!
 //! This crate is internal. Only what the `warploom` crate re-exports keeps working across releases.
 
@@ -14,6 +14,7 @@
 
 mod arithmetic;
 mod copy;
+mod cut;
 mod decode;
 mod epilogue;
 #[expect(unsafe_code, reason = "the mode is a register")]
@@ -24,11 +25,11 @@ mod interrupt;
 mod job;
 mod k_groups;
 mod kernels;
-
 mod micro;
 mod number;
 mod operand;
 mod pack;
+mod planes;
 mod quantize;
 mod reduction;
 mod schedule;

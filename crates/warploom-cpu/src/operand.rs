@@ -69,7 +69,14 @@ impl<'a> Operands<'a> {
     }
 
     pub(crate) fn matrix(&self, index: usize) -> Operand<'_> {
-        Operand { whole: self, index, stored: self.stored.matrix(index), corner: [0; 2], shape: self.shape }
+        Operand {
+            whole: self,
+            index,
+            stored: self.stored.matrix(index),
+            corner: [0; 2],
+            shape: self.shape,
+            reuse: Reuse::None,
+        }
     }
 }
 
@@ -95,6 +102,16 @@ pub(crate) fn index(list: View, place: usize) -> usize {
     }
 }
 
+/// Whether an operand is the one that the tiles of a [`Division`](crate::kernels::Division) share.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub(crate) enum Reuse {
+    None,
+    /// The kernel is to leave all of it packed, and its scratch has the room.
+    Keep,
+    /// The kernel's last product in the same scratch did that.
+    Packed,
+}
+
 /// Some rows and steps of K of one matrix of an operand. If that holds codes, the steps start at a whole run.
 #[derive(Clone, Copy)]
 pub(crate) struct Operand<'a> {
@@ -104,6 +121,7 @@ pub(crate) struct Operand<'a> {
     stored: View<'a>,
     corner: [usize; 2],
     shape: [usize; 2],
+    reuse: Reuse,
 }
 
 impl<'a> Operand<'a> {
@@ -118,7 +136,22 @@ impl<'a> Operand<'a> {
 
     pub(crate) fn part(self, rows: Range<usize>, steps: Range<usize>) -> Self {
         let corner = [self.corner[0] + rows.start, self.corner[1] + steps.start];
-        Self { corner, shape: [rows.len(), steps.len()], ..self }
+        Self { corner, shape: [rows.len(), steps.len()], reuse: Reuse::None, ..self }
+    }
+
+    /// The same steps of the next `rows` rows of the whole matrix, or of as many as are left.
+    pub(crate) fn following(self, rows: usize) -> Self {
+        let (first, left) = (self.shape[0], self.whole.shape[0] - self.range(0).end);
+        self.part(first..first + rows.min(left), 0..self.shape[1])
+    }
+
+    pub(crate) fn reuse(&self) -> Reuse {
+        self.reuse
+    }
+
+    /// The same, for a kernel to treat as `reuse` says. No part of it inherits that.
+    pub(crate) fn with_reuse(self, reuse: Reuse) -> Self {
+        Self { reuse, ..self }
     }
 
     fn range(&self, axis: usize) -> Range<usize> {

@@ -7,6 +7,7 @@ use warploom_core::{DType, Fold, Problem, Reduction, Result, common_multiple, er
 
 use crate::arithmetic::Arithmetic;
 use crate::copy;
+use crate::cut::Cut;
 use crate::simd::{MAX_LANES, Processor};
 use crate::view::output::{Output, Tile};
 
@@ -72,7 +73,7 @@ impl Shares {
         let Self { reduction: Reduction { fold, span }, tiles, shape, numbers } = self;
         let (numbers, length) =
             (numbers.into_inner().unwrap_or_else(PoisonError::into_inner), shape[0] * shape[1]);
-        output.tiles(shape, 1, 1).drain(0, |mut part| {
+        output.tiles(Cut::whole(shape), 1, 1).drain(0, |mut part| {
             let (corner, size) =
                 ([part.rows.start, part.columns.start], [part.rows.len(), part.columns.len()]);
             let [rows, columns] = [0, 1].map(|axis| match (span[axis], corner[axis] / shape[axis]) {

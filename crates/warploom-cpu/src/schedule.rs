@@ -1,15 +1,17 @@
-//! Cuts the output into tiles, and sets the threads to them.
+//! Sets the threads to the tiles of the output.
 
 use std::ops::ControlFlow;
 use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 
 use warploom_core::{Problem, Result, ensure};
 
+use crate::cut::{Cut, matrices, tile_scratch, waiting_bytes, work};
 use crate::epilogue::{Epilogue, Results, Slot, Sums};
 use crate::interrupt::Interrupt;
 use crate::job::{Job, Outputs};
 use crate::kernels::{Choice, Kernel, Partials, SplitK, small};
 use crate::micro::release_registers;
+use crate::operand::Reuse;
 use crate::pack::Packer;
 use crate::reduction::{self, Shares};
 use crate::scratch::Scratch;
@@ -24,8 +26,6 @@ const TOTAL_SCRATCH: usize = 48 << 20;
 const THREAD_SCRATCH: usize = 6 << 20;
 /// The multiply-adds that pay for waking a thread.
 const THREAD_WORK: usize = 1 << 21;
-/// Fetching and packing an element, or finishing one, takes about as long as this many multiply-adds.
-const ELEMENT_WORK: usize = 24;
 
 pub(crate) fn run(set: InstructionSet, job: &Job, Outputs { mut tiled, reduced }: Outputs) -> Result<()> {
     let problem = &*job.problem;
@@ -36,8 +36,9 @@ pub(crate) fn run(set: InstructionSet, job: &Job, Outputs { mut tiled, reduced }
     } else if small::suits_directly(problem) {
         run_small(set, job, &mut tiled)?;
     } else {
-        // The bf16 instructions take subnormals as zero. Those are rare, so the product is tried with them, and runs again
-        // without if it meets one. That must not read what the first try wrote, or make a row depend on the others.
+        // The bf16 instructions take subnormals as zero, and planes overflow early. Such numbers are rare, so the product is
+        // tried with those, and runs again without if it meets one. That must not read what the first try wrote, or make a
+        // row depend on the others.
         let can_retry = !problem.options.batch_invariant && job.operands.iter().all(Option::is_some);
         for can_retry in [can_retry, false] {
             let interrupt = Interrupt::new();
@@ -59,7 +60,7 @@ fn run_small(set: InstructionSet, job: &Job, output: &mut Output) -> Result<()> 
     let packer = Packer { set, element: job.problem.sum_type() };
     let workers = Workers::for_problem(&job.problem);
     workers.visit(
-        &output.tiles(shape, span, workers.count),
+        &output.tiles(Cut::whole(shape), span, workers.count),
         small::SCRATCH_BYTES,
         &Interrupt::new(),
         &|mut tile, scratch| {
@@ -85,13 +86,13 @@ fn run_tiles(
         None => (kernel, workers),
     };
     let epilogue = with_isa!(choice.set, |isa| Epilogue::new(isa, job));
-    let shape = match shares {
+    let cut @ Cut { tile: shape, .. } = match shares {
         [] => workers.cut(problem, kernel),
-        _ => [0, 1].map(|axis| reduction::tile(problem)[axis].min(output.shape()[axis])),
+        _ => Cut::whole([0, 1].map(|axis| reduction::tile(problem)[axis].min(output.shape()[axis]))),
     };
     // Each group has the kernel for its own rows.
     let tile_bytes = match &job.groups {
-        None => tile_scratch(problem, kernel, shape),
+        None => tile_scratch(problem, kernel, shape) + cut.shared_bytes,
         Some(groups) => {
             let sizes = groups.iter().map(|rows| rows.len()).filter(|&rows| rows > 0);
             let bytes =
@@ -102,21 +103,29 @@ fn run_tiles(
 
     let compute = |tile: Tile, kernel: &dyn Kernel, mut scratch: Scratch| {
         let (slots, size) = (scratch.take(epilogue.slots()), [tile.rows.len(), tile.columns.len()]);
-        let a = job.a.matrix(tile.batch).part(tile.rows.clone(), 0..k);
-        let b = job.b.matrix(tile.batch).part(tile.columns.clone(), 0..k);
+        let [of_a, of_b] = [0, 1].map(|axis| match (cut.shares()[axis], tile.repeats[axis]) {
+            (false, _) => Reuse::None,
+            (true, false) => Reuse::Keep,
+            (true, true) => Reuse::Packed,
+        });
+        let a = job.a.matrix(tile.batch).part(tile.rows.clone(), 0..k).with_reuse(of_a);
+        let b = job.b.matrix(tile.batch).part(tile.columns.clone(), 0..k).with_reuse(of_b);
         // All of the tile's sums with one weight, to wait for those with the other or for their partners.
-        let keep = |b, kept: &mut [u8], scratch: Scratch| {
+        let keep = |a, b, kept: &mut [u8], scratch: Scratch| {
             kernel.multiply(a, b, scratch, interrupt, &mut |corner, sums| {
                 sums.copy_into(kept, corner, size[1])
             });
         };
-        let (dtype, kept) = (problem.sum_type(), scratch.take::<u8>(kept_bytes(problem, size)));
+        // The kernel's scratch starts at the same place for every tile that may repeat an operand.
+        let room = waiting_bytes(problem, if job.groups.is_some() { size } else { shape });
+        let (dtype, kept) = (problem.sum_type(), scratch.take::<u8>(room));
         let (kept_up, kept) =
             kept.split_at_mut(usize::from(problem.is_gated()) * size[0] * size[1] * dtype.bytes() as usize);
         let up = job.up.as_ref().map(|up| {
-            keep(up.matrix(tile.batch).part(tile.columns.clone(), 0..k), kept_up, scratch.reborrow());
+            keep(a, up.matrix(tile.batch).part(tile.columns.clone(), 0..k), kept_up, scratch.reborrow());
             View::of_rows(dtype, kept_up, size, size[1])
         });
+        let a = if up.is_some() && of_a == Reuse::Keep { a.with_reuse(Reuse::Packed) } else { a };
         let mut results = Results { tile, partials: shares.iter().map(Shares::start).collect() };
         let mut finish = |[top, left]: [usize; 2], sums: View| {
             let place = [top..top + sums.shape()[0], left..left + sums.shape()[1]];
@@ -126,7 +135,7 @@ fn run_tiles(
         if problem.epilogue.partners.is_empty() {
             kernel.multiply(a, b, scratch, interrupt, &mut finish);
         } else {
-            keep(b, kept, scratch);
+            keep(a, b, kept, scratch);
             finish([0, 0], View::of_rows(dtype, kept, size, size[1]));
         }
         for (shares, partial) in shares.iter().zip(&results.partials) {
@@ -134,20 +143,15 @@ fn run_tiles(
         }
     };
     let scratch_bytes = Scratch::bytes::<Slot>(epilogue.slots()) + tile_bytes;
-    workers.visit(
-        &output.tiles(shape, 1, workers.count),
-        scratch_bytes,
-        interrupt,
-        &|mut tile, mut scratch| {
-            let Some(groups) = &job.groups else { return compute(tile, kernel, scratch) };
-            let first = groups.partition_point(|rows| rows.end <= tile.rows.start);
-            let last = groups.partition_point(|rows| rows.start < tile.rows.end);
-            for group in (first..last).filter(|&group| !groups[group].is_empty()) {
-                let kernel = choice.kernel(job, groups[group].len());
-                compute(tile.of_group(group, &groups[group]), &*kernel, scratch.reborrow());
-            }
-        },
-    )
+    workers.visit(&output.tiles(cut, 1, workers.count), scratch_bytes, interrupt, &|mut tile, mut scratch| {
+        let Some(groups) = &job.groups else { return compute(tile, kernel, scratch) };
+        let first = groups.partition_point(|rows| rows.end <= tile.rows.start);
+        let last = groups.partition_point(|rows| rows.start < tile.rows.end);
+        for group in (first..last).filter(|&group| !groups[group].is_empty()) {
+            let kernel = choice.kernel(job, groups[group].len());
+            compute(tile.of_group(group, &groups[group]), &*kernel, scratch.reborrow());
+        }
+    })
 }
 
 /// Computes the splits of K, if the product is one matrix by one weight, and its `kernel` prefers that.
@@ -180,26 +184,6 @@ fn split_k(
     Ok(Some(split.into_kernel()))
 }
 
-fn kept_bytes(problem: &Problem, [rows, columns]: [usize; 2]) -> usize {
-    let weights = usize::from(problem.is_gated()) + usize::from(!problem.epilogue.partners.is_empty());
-    weights * rows * columns * problem.sum_type().bytes() as usize
-}
-
-fn tile_scratch(problem: &Problem, kernel: &dyn Kernel, tile: [usize; 2]) -> usize {
-    Scratch::bytes::<u8>(kept_bytes(problem, tile)) + kernel.scratch_bytes(tile, problem.k as usize)
-}
-
-/// The work of one tile, in multiply-adds.
-fn work([rows, columns]: [usize; 2], k: usize) -> f64 {
-    let [rows, columns, k] = [rows, columns, k].map(|size| size as f64);
-    rows * columns * k + ELEMENT_WORK as f64 * ((rows + columns) * k + rows * columns)
-}
-
-/// How many matrices of M x N the output has.
-fn matrices(problem: &Problem) -> usize {
-    if problem.is_grouped() { 1 } else { problem.batch_count() as usize }
-}
-
 /// The threads that are worth waking for a product.
 #[derive(Clone, Copy)]
 struct Workers {
@@ -217,37 +201,9 @@ impl Workers {
         Self { threads, count: useful.clamp(1, threads.count()) }
     }
 
-    /// The shape of tile with which they finish first.
-    fn cut(self, problem: &Problem, kernel: &dyn Kernel) -> [usize; 2] {
-        let (size, k) = ([problem.m as usize, problem.n as usize], problem.k as usize);
-        let (count, batch) = (self.count, matrices(problem));
-        let budget = THREAD_SCRATCH.min(TOTAL_SCRATCH / self.threads.count());
-
-        let mut granule = kernel.granule();
-        granule[1] = problem.epilogue.partner_period(granule[1] as u64) as usize;
-        let side = |axis: usize, parts: usize| {
-            size[axis].div_ceil(parts).next_multiple_of(granule[axis]).min(size[axis])
-        };
-        let shape = |parts: [usize; 2]| [side(0, parts[0]), side(1, parts[1])];
-        // The fewest tiles that fit, found by cutting the longer side.
-        let mut parts = [1, ((count - 1) * (kernel.tiles_per_thread() - 1)).div_ceil(batch) + 1];
-        while tile_scratch(problem, kernel, shape(parts)) > budget {
-            let tile = shape(parts);
-            let Some(axis) = (0..2).filter(|&axis| tile[axis] > granule[axis]).max_by_key(|&axis| tile[axis])
-            else {
-                break;
-            };
-            parts[axis] += 1 + parts[axis] / 8;
-        }
-        // A few more may deal out more evenly.
-        let time = |tile: &[usize; 2]| {
-            let tiles = batch * size[0].div_ceil(tile[0]) * size[1].div_ceil(tile[1]);
-            tiles.div_ceil(count) as f64 * work(*tile, k)
-        };
-        let downs = 0..count.min(size[0].div_ceil(granule[0]));
-        let finer = downs.flat_map(|down| (0..count.div_ceil(down + 1)).map(move |across| [down, across]));
-        let shapes = finer.map(|[down, across]| shape([parts[0] + down, parts[1] + across]));
-        shapes.min_by(|x, y| time(x).total_cmp(&time(y))).unwrap_or(size)
+    /// The cut with which they finish first.
+    fn cut(self, problem: &Problem, kernel: &dyn Kernel) -> Cut {
+        Cut::quickest(problem, kernel, self.count, THREAD_SCRATCH.min(TOTAL_SCRATCH / self.threads.count()))
     }
 
     /// Has one of the threads visit each of the `tiles` with so much scratch, unless the product is interrupted.
@@ -278,7 +234,10 @@ impl Workers {
         let has_begun = AtomicBool::new(false);
         let work = || {
             Scratch::with(scratch_bytes, |scratch| {
-                has_begun.store(true, Relaxed);
+                // The threads all read this line, so it is written as seldom as can be.
+                if !has_begun.load(Relaxed) {
+                    has_begun.store(true, Relaxed);
+                }
                 drain(scratch);
                 release_registers();
             });

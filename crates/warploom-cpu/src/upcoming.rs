@@ -52,6 +52,9 @@ impl Upcoming {
     #[inline(always)]
     pub(crate) fn beat(&mut self) {
         let count = self.pace.min(self.lines);
+        if count == 0 {
+            return;
+        }
         let (mut next, mut end) = (self.next, self.end);
         for _ in 0..count {
             prefetch_far(std::ptr::without_provenance::<u8>(next));

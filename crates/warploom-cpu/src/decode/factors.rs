@@ -13,7 +13,7 @@ use crate::stored::{Bf16, E4m3, F16, Stored};
 use crate::view::View;
 
 /// How many rows ahead the sidecars are prefetched.
-const AHEAD: usize = 2 * MAX_LANES;
+const AHEAD: usize = 4 * MAX_LANES;
 const MOST_GROUPS: usize = RUN_STEPS / super::RUN + 1;
 
 /// Room for the scales of the groups in [`RUN_STEPS`], and for their offsets.
@@ -232,7 +232,7 @@ impl<'a> Sidecar<'a> {
 
     /// Fills `target` with the columns from `first` on.
     #[inline(always)]
-    fn floats(mut self, processor: impl Processor, first: usize, target: &mut [Lanes<f32>]) {
+    pub(super) fn floats(mut self, processor: impl Processor, first: usize, target: &mut [Lanes<f32>]) {
         macro_rules! convert {
             ($stored:ty, $bits:ty) => {
                 for (column, target) in (first..).zip(target) {

@@ -2,16 +2,12 @@
 
 use warploom_core::DType;
 
-use super::factors::{Groups, Loader};
+use super::factors::{Groups, Loader, Sidecar};
 use super::{Codes, Lanes, RUN, RUN_STEPS};
-use crate::copy;
 use crate::pack::Packer;
 use crate::scratch::Scratch;
-use crate::simd::{InstructionSet, MAX_LANES, lanes, prefetch_far, vectorized, with_isa};
+use crate::simd::{InstructionSet, vectorized};
 use crate::view::pieces;
-
-/// How many rows ahead the scales are prefetched. Each group's lie too far apart for the processor to foresee.
-const AHEAD: usize = 64;
 
 /// Room for the scales and the shifts of some [`Codes`].
 pub(crate) struct Scales<'a> {
@@ -54,19 +50,20 @@ impl<'a> Scales<'a> {
         };
         let [scales, shifts] = self.factors.each_mut().map(|all| &mut all[..count]);
         let zero = f32::from(code.default_zero());
-        let pairs = scales.iter().zip(&mut *shifts);
+        // Over whole arrays of lanes, the compiler would vectorise across the groups, with scatters.
+        let pairs = scales.as_flattened().iter().zip(shifts.as_flattened_mut());
         match (packer.element, codes.zeros.is_some()) {
             _ if code.has_minimums() => {}
             (DType::BF16, true) => vectorized!(
                 set,
-                for (scales, shifts) in pairs {
-                    *shifts = lanes!(|lane| -shifts[lane] * scales[lane]);
+                for (scale, shift) in pairs {
+                    *shift *= -scale;
                 }
             ),
             (DType::BF16, false) => vectorized!(
                 set,
-                for (scales, shifts) in pairs {
-                    *shifts = lanes!(|lane| -zero * scales[lane]);
+                for (scale, shift) in pairs {
+                    *shift = -zero * scale;
                 }
             ),
             (_, true) => {}
@@ -80,17 +77,13 @@ impl<'a> Scales<'a> {
     /// Loads the scale and any zero point of each group, and returns how many groups there are.
     fn load_groups(&mut self, set: InstructionSet, codes: &Codes) -> usize {
         let groups = codes.steps.start / codes.group..codes.steps.end.div_ceil(codes.group);
-        let rows = codes.bytes.shape()[0];
         for (source, target) in [Some(codes.scales), codes.zeros].into_iter().flatten().zip(&mut self.factors)
         {
-            let (source, target) =
-                (source.transposed().part(groups.clone(), 0..rows), &mut target[..groups.len()]);
-            if rows < MAX_LANES {
-                // What earlier rows left behind must not decide how these are summed.
-                target.fill([0.0; MAX_LANES]);
-            }
-            with_isa!(set, |isa| copy::load(isa, source, target.as_flattened_mut(), MAX_LANES));
-            (0..groups.len()).for_each(|group| prefetch_far(source.address(group, AHEAD)));
+            vectorized!(set, |isa| Sidecar::new(source).floats(
+                isa,
+                groups.start,
+                &mut target[..groups.len()]
+            ));
         }
         groups.len()
     }

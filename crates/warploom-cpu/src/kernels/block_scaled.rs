@@ -31,10 +31,6 @@ impl Kernel for BlockScaled {
         self.inner.granule()
     }
 
-    fn tiles_per_thread(&self) -> usize {
-        self.inner.tiles_per_thread()
-    }
-
     fn scratch_bytes(&self, tile @ [m, n]: [usize; 2], k: usize) -> usize {
         Scratch::bytes::<f32>(m * n)
             + Scratch::bytes::<f64>(m + n)

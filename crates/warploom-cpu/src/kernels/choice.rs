@@ -15,14 +15,19 @@ use crate::decode::{self, RUN};
 use crate::job::Job;
 use crate::micro::{self, MicroKernel, Types};
 use crate::pack::Packer;
+use crate::planes;
 use crate::scratch::CACHE_LINE;
 use crate::simd::InstructionSet;
+
+/// Planes pay if M N / (M + N), the multiplies for each element that is split, is at least this.
+const FEWEST_USES_OF_PLANES: f64 = 44.0;
 
 /// What decides the kernel, beside the job.
 #[derive(Clone, Copy)]
 pub(crate) struct Choice {
     pub set: InstructionSet,
-    /// Whether the product can be [abandoned](Interrupt::abandon) and run again, should an operand hold a subnormal bf16.
+    /// Whether the product can be [abandoned](Interrupt::abandon) and run again, should its numbers be out of range for bf16
+    /// or for planes.
     pub can_retry: bool,
 }
 
@@ -38,7 +43,7 @@ impl Choice {
     }
 
     fn unscaled(self, job: &Job, rows: usize, k: usize) -> Box<dyn Kernel> {
-        let (set, problem, types) = (self.set, &*job.problem, self.types(job, rows));
+        let (set, problem, types) = (self.set, &*job.problem, self.types(job, rows, k));
         let best = quickest(set, types);
         let packed = || Box::new(Packed::new(set, best, types.sums, rows)) as _;
         if let Some(kernel) = self.unpacking(job, rows, best).filter(|_| k > 0) {
@@ -78,7 +83,7 @@ impl Choice {
         Some(Unpacking::new(self.set, inner, unpacker, rows))
     }
 
-    fn types(self, job: &Job, rows: usize) -> Types {
+    fn types(self, job: &Job, rows: usize, k: usize) -> Types {
         let (problem, packing) = (&*job.problem, job.problem.b.format.packing());
         let operands @ [a, b] = [problem.a.data().dtype, problem.b.data().dtype];
         let is_held = |dtype: DType| dtype.bytes() == 1 || (dtype == DType::BF16 && self.can_retry);
@@ -91,8 +96,15 @@ impl Choice {
             };
             packing.bounded && is_bf16
         });
-        let narrowed =
-            Types { operands, sums: problem.compute.sum_type(), suit_bf16: true, is_swapped: false };
+        let uses = rows as f64 * problem.n as f64 / (rows as f64 + problem.n as f64);
+        let suit_planes = self.can_retry && k >= planes::DEPTH && uses >= FEWEST_USES_OF_PLANES;
+        let narrowed = Types {
+            operands,
+            sums: problem.compute.sum_type(),
+            suit_bf16: true,
+            suit_planes,
+            is_swapped: false,
+        };
         // AMX multiplies many rows of bf16 faster than anything does bytes whose scales change every few steps.
         let narrows = may_round(job)
             && rows > most_rounded_rows(job)

@@ -2,10 +2,10 @@
 
 use warploom_core::{Code, DType};
 
-use super::{Finish, Kernel};
+use super::{Division, Finish, Kernel};
 use crate::decode::{self, Scales};
 use crate::interrupt::Interrupt;
-use crate::operand::Operand;
+use crate::operand::{Operand, Reuse};
 use crate::pack::Packer;
 use crate::scratch::{CACHE_LINE, Scratch};
 use crate::simd::MAX_LANES;
@@ -42,8 +42,8 @@ impl Kernel for Decoding {
         [self.rows, MAX_LANES]
     }
 
-    fn tiles_per_thread(&self) -> usize {
-        1
+    fn division(&self, _: [usize; 2], k: usize) -> Option<Division> {
+        (self.depth(k) == k).then(|| Division::of_columns(2 * MAX_LANES))
     }
 
     fn scratch_bytes(&self, [m, _]: [usize; 2], k: usize) -> usize {
@@ -58,13 +58,16 @@ impl Kernel for Decoding {
         let mut scales = Scales::new(self.depth(k), &mut scratch);
         rows[m * pitch..].fill(0);
         for columns in pieces(n, COLUMNS) {
+            let is_packed = a.reuse() == Reuse::Packed || (self.depth(k) == k && columns.start > 0);
             sums.chunks_exact_mut(PITCH).for_each(|row| row[..columns.len()].fill(0.0));
             for slice in pieces(k, self.depth(k)) {
-                if a.part(0..m, slice.clone()).load_checked(packer, rows, pitch) {
-                    interrupt.abandon();
-                }
-                for row in rows.chunks_exact_mut(pitch).take(m) {
-                    decode::arrange(packer, self.code, &mut row[..packer.bytes(slice.len())]);
+                if !is_packed {
+                    if a.part(0..m, slice.clone()).load_checked(packer, rows, pitch) {
+                        interrupt.abandon();
+                    }
+                    for row in rows.chunks_exact_mut(pitch).take(m) {
+                        decode::arrange(packer, self.code, &mut row[..packer.bytes(slice.len())]);
+                    }
                 }
                 if interrupt.should_stop() {
                     return;

@@ -5,7 +5,7 @@
 
 use warploom_core::DType;
 
-use super::{Finish, Kernel};
+use super::{Division, Finish, Kernel};
 use crate::interrupt::Interrupt;
 use crate::micro::{DOTS_DEPTH, DOTS_PITCH, Dots, MicroKernel, STREAMS};
 use crate::operand::{Operand, Stage};
@@ -58,8 +58,9 @@ impl Kernel for FewRows {
         [self.rows, MAX_LANES]
     }
 
-    fn tiles_per_thread(&self) -> usize {
-        2
+    fn division(&self, [m, _]: [usize; 2], _: usize) -> Option<Division> {
+        // Each tile loads A again.
+        Some(Division::of_columns(2 * m * MAX_LANES))
     }
 
     fn scratch_bytes(&self, [m, _]: [usize; 2], k: usize) -> usize {

@@ -5,11 +5,11 @@
 
 use warploom_core::DType;
 
-use super::panels::Panels;
-use super::{Finish, Kernel};
+use super::panels::{Panels, kept_bytes};
+use super::{Division, Finish, Kernel};
 use crate::interrupt::Interrupt;
 use crate::micro::{A_PITCH, DEPTH, MicroKernel, Sweep};
-use crate::operand::Operand;
+use crate::operand::{Operand, Reuse};
 use crate::pack::Packer;
 use crate::scratch::{CACHE_LINE, Scratch};
 use crate::sign_flip::SignFlip;
@@ -30,6 +30,8 @@ pub(super) struct Packed {
     /// The steps in a slice of K.
     depth: usize,
     block_columns: usize,
+    /// Whether A is the smaller operand by far.
+    has_few_rows: bool,
 }
 
 /// How a tile's scratch is divided.
@@ -47,9 +49,28 @@ impl Packed {
         let packer = micro.packer(set);
         let word = packer.word_bytes();
         // With few rows, the next block arrives while this one is still in use, and L2 must hold both.
-        let bytes = l2_bytes() / if rows <= 256 { 4 } else { 2 };
-        let (depth, block_columns) = (DEPTH * packer.word_steps(), bytes / (DEPTH * word));
-        Self { micro, packer, panels: Panels::new(set, micro), sums, word, depth, block_columns }
+        let (has_few_rows, panels) = (rows <= 256, Panels::new(set, micro));
+        let words = l2_bytes() / word / if has_few_rows { 4 } else { 2 };
+        Self {
+            micro,
+            packer,
+            depth: panels.depth(),
+            panels,
+            sums,
+            word,
+            block_columns: words / DEPTH,
+            has_few_rows,
+        }
+    }
+
+    /// The bytes of `m` packed rows of A for every slice of `k`.
+    fn bytes_of_a(&self, m: usize, k: usize) -> usize {
+        m.next_multiple_of(self.micro.tile[0]) * A_PITCH * k.div_ceil(self.depth) * self.word
+    }
+
+    /// The bytes of `n` packed columns of B for the whole of `k`.
+    fn bytes_of_b(&self, n: usize, k: usize) -> usize {
+        n.next_multiple_of(self.micro.tile[1]) * self.panels.words(k) * self.word
     }
 
     fn sizes(&self, [m, n]: [usize; 2], k: usize) -> Sizes {
@@ -81,7 +102,7 @@ impl Packed {
         interrupt: &Interrupt,
     ) {
         let pitch = A_PITCH * self.word;
-        if a.load_checked(self.packer, target, pitch) {
+        if self.panels.pack_rows(a, target, |target| a.load_checked(self.packer, target, pitch)) {
             interrupt.abandon();
         }
         flip.inspect(|flip| flip.add_debts(target, pitch, a.shape()[1], debts));
@@ -93,8 +114,25 @@ impl Kernel for Packed {
         [self.micro.tile[0], MAX_LANES]
     }
 
-    fn tiles_per_thread(&self) -> usize {
-        1
+    fn division(&self, [m, n]: [usize; 2], k: usize) -> Option<Division> {
+        let division = match self.has_few_rows {
+            // Narrow tiles read B in short pieces, which only AMX's uneven pace makes up for. Nor does AMX leave A any debts.
+            true => self.micro.is_amx.then(|| Division {
+                axis: 1,
+                finest: 4 * MAX_LANES,
+                shared_bytes: self.bytes_of_a(m, k),
+            }),
+            false => (n <= self.block_columns).then(|| Division {
+                axis: 0,
+                finest: self.rows_at_once(),
+                shared_bytes: self.bytes_of_b(n, k),
+            }),
+        };
+        division.filter(|it| (1..=kept_bytes()).contains(&it.shared_bytes))
+    }
+
+    fn unevenness(&self) -> f64 {
+        self.micro.unevenness()
     }
 
     fn scratch_bytes(&self, tile: [usize; 2], k: usize) -> usize {
@@ -112,9 +150,14 @@ impl Kernel for Packed {
         let Sizes { a_rows, b_words, sum_rows, sum_pitch: pitch } = self.sizes([m, n], k);
         let (word, a_pitch, at_once) = (self.word, A_PITCH * self.word, self.rows_at_once());
         let mut stage = self.panels.stage(k, &mut scratch);
-        let debts = scratch.take::<i32>(m);
-        let [packed_a, panels, sums] =
-            [a_rows * A_PITCH, b_words, sum_rows * pitch].map(|words| scratch.take::<u8>(words * word));
+        let [keeps_a, keeps_b] = [a, b].map(|operand| operand.reuse() != Reuse::None);
+        let [has_a, has_b] = [a, b].map(|operand| operand.reuse() == Reuse::Packed);
+        // What is kept comes first, where no tile's size moves it.
+        let kept_a = keeps_a.then(|| scratch.take::<u8>(self.bytes_of_a(m, k)));
+        let all_of_b = scratch.take::<u8>(if keeps_b { self.bytes_of_b(n, k) } else { b_words * word });
+        let (a_rows, all_of_a) =
+            kept_a.map_or_else(|| (a_rows, scratch.take(a_rows * a_pitch)), |kept| (m, kept));
+        let (sums, debts) = (scratch.take::<u8>(sum_rows * pitch * word), scratch.take::<i32>(m));
         let flip = SignFlip::of(self.packer.set, self.micro.elements, b.dtype());
         debts.fill(0);
 
@@ -125,20 +168,32 @@ impl Kernel for Packed {
             .flat_map(|slice| pieces(n, block_columns).map(move |columns| (columns, slice.clone())))
             .peekable();
         while let Some((columns, slice)) = blocks.next() {
-            let panels = self.panels.pack(b.part(columns.clone(), slice.clone()), flip, &mut stage, panels);
-            if self.packer.would_flush(b.dtype(), panels) {
+            let packed_a = &mut all_of_a[usize::from(keeps_a) * self.bytes_of_a(m, slice.start)..];
+            let panels = &mut all_of_b[usize::from(keeps_b) * self.bytes_of_b(n, slice.start)..];
+            let block = b.part(columns.clone(), slice.clone());
+            if !has_b && self.packer.would_flush(b.dtype(), self.panels.pack(block, flip, &mut stage, panels))
+            {
                 interrupt.abandon();
             }
             if interrupt.should_stop() {
                 return;
             }
-            let next_b =
-                blocks.peek().map(|(columns, slice)| b.part(columns.clone(), slice.clone()).upcoming());
-            let (mut next_a, mut next_b) = (Upcoming::default(), next_b.unwrap_or_default());
-            let words = self.panels.words(slice.len());
+            let mut next_b = match blocks.peek() {
+                Some((columns, slice)) if !has_b => b.part(columns.clone(), slice.clone()).upcoming(),
+                None if keeps_a => b.part(0..n, 0..k.min(self.depth)).following(block_columns).upcoming(),
+                _ => Upcoming::default(),
+            };
+            // The rows of A that are packed first after this block's.
+            let later_a = match blocks.peek() {
+                Some((columns, slice)) => {
+                    (columns.start == 0).then(|| a.part(0..m.min(at_once), slice.clone()))
+                }
+                None => keeps_b.then(|| a.part(0..m, 0..k.min(self.depth)).following(at_once)),
+            };
+            let (mut next_a, words) = (Upcoming::default(), self.panels.words(slice.len()));
             let beats = |rows: usize| self.micro.beats([rows, columns.len(), words]);
             for rows in pieces(m, height) {
-                if rows.start % at_once == 0 && k > 0 {
+                if rows.start % at_once == 0 && k > 0 && !has_a {
                     let [these, next] = [0, 1].map(|index| {
                         m.min(rows.start + index * at_once)..m.min(rows.start + (index + 1) * at_once)
                     });
@@ -146,13 +201,13 @@ impl Kernel for Packed {
                         // Packed just before their first use, these rows are still in the cache for it.
                         let (target, debts) =
                             (&mut packed_a[rows.start % a_rows * a_pitch..], &mut debts[these.clone()]);
-                        self.pack_a(a.part(these, slice.clone()), flip, target, debts, interrupt);
-                        a.part(next, slice.clone()).upcoming()
+                        self.pack_a(a.part(these.clone(), slice.clone()), flip, target, debts, interrupt);
+                        later_a.filter(|_| next.is_empty()).unwrap_or(a.part(next, slice.clone())).upcoming()
                     } else {
                         let next = &packed_a[next.start * a_pitch..next.end * a_pitch];
                         Upcoming::of(View::of_rows(DType::U8, next, [1, next.len()], next.len()))
                     };
-                    next_a.spread(beats(at_once));
+                    next_a.spread(beats(these.len()));
                 }
                 next_b.spread_late(beats(m - rows.start));
                 let sums =
@@ -169,6 +224,9 @@ impl Kernel for Packed {
                 });
                 if slice.end == k {
                     flip.inspect(|flip| flip.pay(&debts[rows.clone()], sums, columns.len(), pitch));
+                    if !self.panels.restore([rows.len(), columns.len()], sums, pitch) {
+                        interrupt.abandon();
+                    }
                     let sums = View::of_rows(self.sums, sums, [rows.len(), columns.len()], pitch);
                     finish([rows.start, columns.start], sums);
                 }

@@ -1,15 +1,21 @@
-//! Packs the operand that a micro-kernel reads as vectors.
+//! Packs the operands of a micro-kernel: the one that it reads as vectors into panels, and the other into rows.
 
 use crate::decode::PanelWriter;
-use crate::micro::{DEPTH, MicroKernel};
+use crate::micro::{A_PITCH, DEPTH, MicroKernel};
 use crate::operand::{Operand, Stage};
 use crate::pack::{Layout, Packer};
+use crate::planes;
 use crate::scratch::{CACHE_LINE, Scratch};
 use crate::sign_flip::SignFlip;
-use crate::simd::{InstructionSet, MAX_LANES, Simd, with_isa};
+use crate::simd::{InstructionSet, MAX_LANES, Simd, l2_bytes, with_isa};
 use crate::view::{View, pieces};
 
-/// The layout of a micro-kernel's panels.
+/// Up to this size, a tile's part of an operand stays packed for the whole of K. The rest of L2 is for what streams by.
+pub(super) fn kept_bytes() -> usize {
+    l2_bytes() - (640 << 10)
+}
+
+/// The layout of a micro-kernel's operands.
 pub(super) struct Panels {
     micro: &'static MicroKernel,
     packer: Packer,
@@ -22,11 +28,16 @@ impl Panels {
 
     /// The steps in a slice of K.
     pub(super) fn depth(&self) -> usize {
-        DEPTH * self.packer.word_steps()
+        if self.micro.has_planes { planes::DEPTH } else { DEPTH * self.packer.word_steps() }
     }
 
     /// The words that hold `steps` steps of K, with their padding.
     pub(super) fn words(&self, steps: usize) -> usize {
+        if self.micro.has_planes { planes::words(steps) } else { self.unsplit_words(steps) }
+    }
+
+    /// As [`words`](Self::words), before any planes are split off.
+    fn unsplit_words(&self, steps: usize) -> usize {
         steps.div_ceil(self.packer.word_steps()).next_multiple_of(self.micro.word_granule)
     }
 
@@ -47,6 +58,38 @@ impl Panels {
         Stage::new(self.packer, self.micro.tile[1].min(MAX_LANES), k.min(self.depth()), scratch)
     }
 
+    /// Packs `rows`, which have at most a slice of K, [`A_PITCH`] words apart. `load` converts them to the packer's element,
+    /// and its answer, whether they [would flush](Packer::would_flush), is returned.
+    pub(super) fn pack_rows(
+        &self,
+        rows: Operand,
+        target: &mut [u8],
+        load: impl FnOnce(&mut [u8]) -> bool,
+    ) -> bool {
+        if !self.micro.has_planes {
+            return load(target);
+        }
+        let (set, pitch) = (self.packer.set, A_PITCH * self.packer.word_bytes());
+        if let Some(rows) = rows.plain().filter(|rows| self.is_ready(*rows)) {
+            planes::split_rows(set, rows, target, pitch);
+        } else {
+            load(target);
+            planes::split_rows_in_place(set, rows.shape(), target, pitch);
+        }
+        false
+    }
+
+    /// Whether `rows` are dense, and need no conversion.
+    fn is_ready(&self, rows: View) -> bool {
+        rows.has_dense_rows() && self.packer.keeps(rows.dtype())
+    }
+
+    /// Makes full `sums` of this `shape`, whose rows are `pitch` sums apart, those of the operands as they are stored. Returns
+    /// whether the micro-kernel had the range for them.
+    pub(super) fn restore(&self, shape: [usize; 2], sums: &mut [u8], pitch: usize) -> bool {
+        !self.micro.has_planes || planes::unscale(self.packer.set, shape, sums, pitch)
+    }
+
     /// Packs the rows of `b`, which has at most a slice of K, as the columns of `panels`, and gives the part that they fill.
     pub(super) fn pack<'p>(
         &self,
@@ -55,12 +98,38 @@ impl Panels {
         stage: &mut Stage,
         panels: &'p mut [u8],
     ) -> &'p [u8] {
+        let ([columns, depth], width, set) = (b.shape(), self.micro.tile[1], self.packer.set);
+        let panels = &mut panels[..self.bytes(columns, depth)];
+        if !self.micro.has_planes {
+            self.pack_unsplit(b, flip, stage, panels);
+            return panels;
+        }
+        let (is_whole, mut done) = (depth.is_multiple_of(planes::RUN), 0);
+        if let Some(steps) = b
+            .plain()
+            .map(View::transposed)
+            .filter(|steps| is_whole && columns >= width && self.is_ready(*steps))
+        {
+            done = columns / width * width;
+            planes::split_steps(set, steps.part(0..depth, 0..done), &mut panels[..self.bytes(done, depth)]);
+        }
+        // Each of the others is split while it is still in L1.
+        for these in pieces(columns, width).skip(done / width) {
+            let panel = &mut panels[self.bytes(these.start, depth)..self.bytes(these.end, depth)];
+            self.pack_unsplit(b.part(these, 0..depth), None, stage, panel);
+            planes::split_panel(set, depth, panel, panel.len() / self.words(depth));
+        }
+        panels
+    }
+
+    /// As [`pack`](Self::pack), but splits off no planes.
+    fn pack_unsplit(&self, b: Operand, flip: Option<SignFlip>, stage: &mut Stage, panels: &mut [u8]) {
         let ([columns, depth], width, packer) = (b.shape(), self.micro.tile[1], self.packer);
         let (words, word, padded) =
-            (self.words(depth), packer.word_bytes(), columns.next_multiple_of(self.micro.lanes));
+            (self.unsplit_words(depth), packer.word_bytes(), columns.next_multiple_of(self.micro.lanes));
         let panels = &mut panels[..padded * words * word];
         if depth == 0 {
-            return panels;
+            return;
         }
         // Where a column starts, and the bytes from one of its words to the next.
         let place = |column: usize| {
@@ -130,7 +199,6 @@ impl Panels {
                 with_isa!(packer.set, |isa| pair_words(isa, &mut panels[start..][..words * pitch], pitch));
             }
         }
-        panels
     }
 }
 

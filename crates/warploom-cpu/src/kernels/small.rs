@@ -283,10 +283,6 @@ impl Kernel for Small {
         [SIDE; 2]
     }
 
-    fn tiles_per_thread(&self) -> usize {
-        1
-    }
-
     fn scratch_bytes(&self, _: [usize; 2], _: usize) -> usize {
         Scratch::bytes::<u64>(SIDE * SIDE) + SCRATCH_BYTES
     }

@@ -23,7 +23,7 @@ const SHORTEST: usize = 96;
 /// A wider output gives each thread long pieces anyway.
 const WIDEST: usize = 8192;
 /// A smaller B is not worth the second pass.
-const FEWEST_ELEMENTS: usize = 1 << 18;
+const FEWEST_ELEMENTS: usize = 1 << 20;
 /// One thread adds up this much.
 const FEW_BYTES: usize = 24 << 10;
 
@@ -142,10 +142,6 @@ impl Partials {
 impl Kernel for Partials {
     fn granule(&self) -> [usize; 2] {
         [self.rows, MAX_LANES]
-    }
-
-    fn tiles_per_thread(&self) -> usize {
-        1
     }
 
     fn scratch_bytes(&self, [m, n]: [usize; 2], _: usize) -> usize {

@@ -3,7 +3,7 @@
 use bytemuck::cast_slice_mut;
 use warploom_core::DType;
 
-use super::{Finish, Kernel};
+use super::{Division, Finish, Kernel};
 use crate::interrupt::Interrupt;
 use crate::number::Number;
 use crate::operand::Operand;
@@ -40,9 +40,9 @@ impl Kernel for Thin {
         [self.rows, MAX_LANES]
     }
 
-    fn tiles_per_thread(&self) -> usize {
+    fn division(&self, _: [usize; 2], _: usize) -> Option<Division> {
         // Across B's rows, a narrow tile would read short stretches of memory.
-        if self.runs_along_k { 2 } else { 1 }
+        self.runs_along_k.then(|| Division::of_columns(4 * MAX_LANES))
     }
 
     fn prefers_split_k(&self) -> bool {

@@ -5,12 +5,12 @@
 
 use warploom_core::DType;
 
-use super::panels::Panels;
-use super::{Finish, Kernel};
+use super::panels::{Panels, kept_bytes};
+use super::{Division, Finish, Kernel};
 use crate::decode::Scales;
 use crate::interrupt::Interrupt;
-use crate::micro::{A_PITCH, DEPTH, MicroKernel, STREAMS, Sweep};
-use crate::operand::Operand;
+use crate::micro::{A_PITCH, MicroKernel, STREAMS, Sweep};
+use crate::operand::{Operand, Reuse};
 use crate::pack::Packer;
 use crate::scratch::{CACHE_LINE, Scratch};
 use crate::sign_flip::SignFlip;
@@ -20,7 +20,7 @@ use crate::view::{View, pieces};
 
 /// With more rows, transposing B costs little beside the multiplies.
 pub(super) const MAX_ROWS: usize = 256;
-/// How much of A is kept packed, in L2.
+/// How much of A is packed at a time, unless all of it is.
 const PACKED_BYTES: usize = 384 << 10;
 /// AMX reads B where it lies if a step of K takes no more than this in all the rows of A.
 const IN_PLACE_BYTES: usize = 128;
@@ -43,11 +43,12 @@ impl Transposed {
         Self { micro, packer: micro.packer(set), panels: Panels::new(set, micro), sums, strip }
     }
 
-    /// The bytes of a slice of `m` rows of A, and how many of the slices of `k` are packed at once.
-    fn slices(&self, m: usize, k: usize) -> (usize, usize) {
+    /// The bytes of a slice of `a`, and how many of its slices are packed at once.
+    fn slices(&self, a: Operand) -> (usize, usize) {
+        let [m, k] = a.shape();
         let (bytes, all) = (self.panels.bytes(m, k), k.div_ceil(self.panels.depth()));
-        let used = m.next_multiple_of(MAX_LANES) * DEPTH * self.packer.word_bytes();
-        (bytes, all.div_ceil(all.div_ceil((PACKED_BYTES / used).max(1))))
+        let most = if a.reuse() == Reuse::None { (PACKED_BYTES / bytes).max(1) } else { all };
+        (bytes, all.div_ceil(all.div_ceil(most)))
     }
 
     /// The words from one column's sums to the next's.
@@ -66,17 +67,24 @@ impl Kernel for Transposed {
         [self.micro.tile[1], MAX_LANES]
     }
 
-    fn tiles_per_thread(&self) -> usize {
-        1
+    fn division(&self, [m, _]: [usize; 2], k: usize) -> Option<Division> {
+        let shared_bytes = self.panels.bytes(m, k) * k.div_ceil(self.panels.depth());
+        (shared_bytes <= kept_bytes()).then_some(Division { axis: 1, finest: 2 * MAX_LANES, shared_bytes })
+    }
+
+    fn unevenness(&self) -> f64 {
+        self.micro.unevenness()
     }
 
     fn scratch_bytes(&self, tile @ [m, _]: [usize; 2], k: usize) -> usize {
-        let ((slice_bytes, slices), steps) = (self.slices(m, k), k.min(self.panels.depth()));
+        let (slice_bytes, steps) = (self.panels.bytes(m, k), k.min(self.panels.depth()));
+        // Fewer rows may have more slices packed at once.
+        let packed = (slice_bytes * k.div_ceil(steps)).min(PACKED_BYTES.max(slice_bytes));
         let bytes = |words| Scratch::bytes::<u8>(words * self.packer.word_bytes());
         self.panels.stage_bytes(k)
             + Scales::bytes(steps)
             + Scratch::bytes::<i32>(m)
-            + Scratch::bytes::<u8>(slices * slice_bytes)
+            + Scratch::bytes::<u8>(packed)
             + bytes(self.strip * A_PITCH)
             + self.sum_words(tile).map(bytes).iter().sum::<usize>()
     }
@@ -84,7 +92,7 @@ impl Kernel for Transposed {
     fn multiply(&self, a: Operand, b: Operand, mut scratch: Scratch, interrupt: &Interrupt, finish: Finish) {
         let ([m, k], [n, _], packer) = (a.shape(), b.shape(), self.packer);
         let (word, depth, pitch) = (packer.word_bytes(), self.panels.depth(), self.pitch(m));
-        let (slice_bytes, slices) = self.slices(m, k);
+        let (slice_bytes, slices) = self.slices(a);
         let mut stage = self.panels.stage(k, &mut scratch);
         let mut scales = Scales::new(k.min(depth), &mut scratch);
         let (debts, packed_a) = (scratch.take::<i32>(m), scratch.take::<u8>(slices * slice_bytes));
@@ -95,14 +103,19 @@ impl Kernel for Transposed {
         // AMX reads a strip's rows side by side, which the processor's own prefetcher follows faster than ours would ask. A
         // copy in L1 only pays if many panels meet it.
         let may_stay = self.micro.is_amx
+            && !self.micro.has_planes
             && packer.keeps(b.dtype())
             && b.in_place().is_some()
             && packer.bytes(m) <= IN_PLACE_BYTES;
-        debts.fill(0);
+        let is_packed = a.reuse() == Reuse::Packed;
+        if !is_packed {
+            debts.fill(0);
+        }
 
         for block in pieces(k, slices * depth) {
             let slices = || pieces(block.len(), depth).map(|it| block.start + it.start..block.start + it.end);
-            for (slice, panels) in slices().zip(packed_a.chunks_exact_mut(slice_bytes)) {
+            for (slice, panels) in slices().zip(packed_a.chunks_exact_mut(slice_bytes)).filter(|_| !is_packed)
+            {
                 let a = a.part(0..m, slice);
                 if packer.would_flush(a.dtype(), self.panels.pack(a, None, &mut stage, panels)) {
                     interrupt.abandon();
@@ -119,16 +132,18 @@ impl Kernel for Transposed {
                 if interrupt.should_stop() {
                     return;
                 }
-                let next = columns.end..n.min(columns.end + self.strip);
-                let mut upcoming =
-                    if may_stay { Upcoming::default() } else { b.part(next, block.clone()).upcoming() };
+                let next = b.part(columns.clone(), block.clone()).following(self.strip);
+                let mut upcoming = if may_stay { Upcoming::default() } else { next.upcoming() };
                 upcoming.spread(self.micro.beats([columns.len(), m, self.panels.words(block.len())]));
                 for (slice, panels) in slices().zip(packed_a.chunks_exact(slice_bytes)) {
                     let b = b.part(columns.clone(), slice.clone());
-                    let is_whole = columns.len() == self.strip && slice.len().is_multiple_of(CACHE_LINE);
+                    let is_whole =
+                        columns.len().is_multiple_of(MAX_LANES) && slice.len().is_multiple_of(CACHE_LINE);
                     let in_place = b.in_place().filter(|_| may_stay && is_whole);
                     let (rows, b_pitch) = in_place.unwrap_or_else(|| {
-                        if b.load_strip(packer, flip, &mut scales, strip, A_PITCH * word) {
+                        let load =
+                            |strip: &mut [u8]| b.load_strip(packer, flip, &mut scales, strip, A_PITCH * word);
+                        if self.panels.pack_rows(b, strip, load) {
                             interrupt.abandon();
                         }
                         (strip, A_PITCH * word)
@@ -152,6 +167,9 @@ impl Kernel for Transposed {
                     let sums = &sums[done * pitch * word..];
                     packer.transpose(sums, pitch * word, [count, m], finished, across * word);
                     flip.inspect(|flip| flip.pay(debts, finished, count, across));
+                    if !self.panels.restore([m, count], finished, across) {
+                        interrupt.abandon();
+                    }
                     finish([0, done], View::of_rows(self.sums, finished, [m, count], across));
                     done += count;
                 }

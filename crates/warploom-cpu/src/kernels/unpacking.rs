@@ -5,11 +5,11 @@
 use bytemuck::{cast_slice, cast_slice_mut};
 use warploom_core::DType;
 
-use super::{Finish, Kernel};
+use super::{Division, Finish, Kernel};
 use crate::decode::{BLOCK, BLOCKS, Block, Factors, Lanes, RUN_STEPS, Unpacker};
 use crate::interrupt::Interrupt;
 use crate::micro::{BlockKernel, Blocks};
-use crate::operand::Operand;
+use crate::operand::{Operand, Reuse};
 use crate::pack::Packer;
 use crate::scratch::Scratch;
 use crate::simd::{InstructionSet, MAX_LANES};
@@ -74,8 +74,8 @@ impl Kernel for Unpacking {
         [self.rows.min(8 * MAX_LANES), MAX_LANES]
     }
 
-    fn tiles_per_thread(&self) -> usize {
-        1
+    fn division(&self, [m, _]: [usize; 2], k: usize) -> Option<Division> {
+        (self.pass(m, k) == [m, k.div_ceil(BLOCK)]).then(|| Division::of_columns(2 * MAX_LANES))
     }
 
     fn scratch_bytes(&self, [m, n]: [usize; 2], k: usize) -> usize {
@@ -96,7 +96,9 @@ impl Kernel for Unpacking {
         for (rows, slice) in
             pieces(m, height).flat_map(|rows| pieces(k, depth * BLOCK).map(move |it| (rows.clone(), it)))
         {
-            self.prepare(a.part(rows.clone(), slice.clone()), stage, prepared);
+            if a.reuse() != Reuse::Packed {
+                self.prepare(a.part(rows.clone(), slice.clone()), stage, prepared);
+            }
             for (columns, sums) in pieces(n, MAX_LANES).zip(sums.chunks_mut(rows.len())) {
                 if columns.start.is_multiple_of(FINISHED) && interrupt.should_stop() {
                     return;
@@ -108,7 +110,7 @@ impl Kernel for Unpacking {
                 let (fused, mut upcoming) =
                     (self.inner.multiply_row.filter(|_| rows.len() == 1), Upcoming::default());
                 if fused.is_none() {
-                    upcoming = b.part(columns.end..n.min(columns.end + MAX_LANES), slice.clone()).upcoming();
+                    upcoming = b.part(columns.clone(), slice.clone()).following(MAX_LANES).upcoming();
                     upcoming.spread(2 * slice.len().div_ceil(BLOCK));
                 }
                 for some in pieces(slice.len().div_ceil(BLOCK), BLOCKS) {

@@ -59,6 +59,8 @@ pub(crate) struct MicroKernel {
     pub pairs_words: bool,
     /// Whether it multiplies tile registers. It then has a record for every pair of signs, and reads A at any pitch.
     pub is_amx: bool,
+    /// Whether it multiplies f32 as [planes](crate::planes).
+    pub has_planes: bool,
     /// Up to this many rows of A, dot products are faster than packing B for this: where B has to be converted for them,
     /// and where it is read as it lies.
     pub few_rows: [usize; 2],
@@ -111,6 +113,8 @@ pub(crate) struct Types {
     pub sums: DType,
     /// Whether both operands may be multiplied as bf16, by instructions that take subnormals as zero.
     pub suit_bf16: bool,
+    /// Whether f32 may be multiplied as planes.
+    pub suit_planes: bool,
     /// Whether A is to be the micro-kernel's second operand, and B its first.
     pub is_swapped: bool,
 }
@@ -126,6 +130,12 @@ impl MicroKernel {
         if self.is_amx { self.tile[0] } else { 2 * self.tile[0] }
     }
 
+    /// By what share of a tile the slowest thread is likely to finish after the others. While a core's other thread is busy,
+    /// AMX has a third of its rate, and planes leave it little else to wait for.
+    pub(crate) fn unevenness(&self) -> f64 {
+        if self.has_planes { 1.0 / 3.0 } else { 0.0 }
+    }
+
     /// About how many beats sweeps over this `shape` have.
     pub(crate) fn beats(&self, [rows, columns, words]: [usize; 3]) -> usize {
         let [height, width] = self.tile;
@@ -136,9 +146,10 @@ impl MicroKernel {
         (columns / width * rows.div_ceil(height) + last) * words.div_ceil(BEAT)
     }
 
-    fn takes(&self, Types { operands, sums, suit_bf16, is_swapped }: Types) -> bool {
+    fn takes(&self, Types { operands, sums, suit_bf16, suit_planes, is_swapped }: Types) -> bool {
         let are_bytes = operands.iter().all(|dtype| matches!(dtype, DType::I8 | DType::U8));
         self.sums == if sums == DType::U32 { DType::I32 } else { sums }
+            && (suit_planes || !self.has_planes)
             && match self.elements[usize::from(is_swapped)] {
                 DType::BF16 => suit_bf16,
                 element @ (DType::I8 | DType::U8) => {

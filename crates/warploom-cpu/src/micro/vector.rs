@@ -13,6 +13,8 @@ use crate::upcoming::Upcoming;
 
 /// How many bytes ahead a panel of B is prefetched.
 const PANEL_AHEAD: usize = 2048;
+/// How many words of K one trip of the inner loop takes.
+const UNROLLED: usize = 4;
 /// No tile has more rows.
 const MAX_ROWS: usize = 12;
 
@@ -97,9 +99,10 @@ pub(super) const fn record<X: Instruction, S: Sum<X::Word>>(elements: [DType; 2]
         sums: S::DTYPE,
         tile: [X::Isa::TILE_ROWS, width::<X>()],
         lanes: X::Isa::LANES,
-        word_granule: 1,
+        word_granule: UNROLLED,
         pairs_words: false,
         is_amx: false,
+        has_planes: false,
         few_rows: [24, 11],
         is_available: || X::detect().is_some(),
         is_quick: || true,
@@ -173,15 +176,18 @@ fn tile<X: Instruction, S: Sum<X::Word>, const VECTORS: usize>(
         }
     }
     let mut accumulators = [[Vector::<X>::zeroed(); VECTORS]; MAX_ROWS];
-    for (beat, steps) in (0..DEPTH / BEAT).zip(panel.as_chunks::<VECTORS>().0.chunks(BEAT)) {
-        upcoming[0].beat();
-        upcoming[1].beat();
-        for (step, b) in steps[..steps.len().min(BEAT)].iter().enumerate() {
+    let trips = panel.as_chunks::<VECTORS>().0.as_chunks::<UNROLLED>().0;
+    for (trip, steps) in (0..DEPTH / UNROLLED).zip(trips) {
+        if trip.is_multiple_of(BEAT / UNROLLED) {
+            upcoming[0].beat();
+            upcoming[1].beat();
+        }
+        for (step, b) in steps.iter().enumerate() {
             for line in (0..size_of_val(b)).step_by(CACHE_LINE) {
                 prefetch(b.as_ptr().wrapping_byte_add(PANEL_AHEAD + line));
             }
             for row in 0..rows {
-                let a = x.isa().splat(a[row].as_chunks::<BEAT>().0[beat][step]);
+                let a = x.isa().splat(a[row].as_chunks::<UNROLLED>().0[trip][step]);
                 for vector in 0..VECTORS {
                     accumulators[row][vector] = x.mul_add(a, b[vector], accumulators[row][vector]);
                 }

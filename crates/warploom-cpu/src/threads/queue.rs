@@ -9,13 +9,18 @@ use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
 pub(crate) struct Queue {
     count: usize,
     /// The next item of each stretch.
-    cursors: Vec<AtomicUsize>,
+    cursors: Vec<Cursor>,
 }
+
+/// Each has a pair of cache lines to itself, since processors fetch those together.
+#[repr(align(128))]
+struct Cursor(AtomicUsize);
 
 impl Queue {
     /// `count` items for `threads` threads.
     pub(crate) fn new(count: usize, threads: usize) -> Self {
-        let cursors = (0..threads).map(|stretch| AtomicUsize::new(start(stretch, count, threads))).collect();
+        let cursors =
+            (0..threads).map(|stretch| Cursor(AtomicUsize::new(start(stretch, count, threads)))).collect();
         Self { count, cursors }
     }
 
@@ -26,7 +31,7 @@ impl Queue {
             let stretch = stretch % threads;
             let end = start(stretch + 1, self.count, threads);
             let advance = move |item| (item < end).then_some(item + 1);
-            std::iter::from_fn(move || self.cursors[stretch].fetch_update(Relaxed, Relaxed, advance).ok())
+            std::iter::from_fn(move || self.cursors[stretch].0.fetch_update(Relaxed, Relaxed, advance).ok())
         })
     }
 }

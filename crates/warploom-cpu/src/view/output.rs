@@ -6,6 +6,7 @@ use std::sync::atomic::{AtomicU8, Ordering};
 use warploom_core::{DType, HostMatrixMut, Matrix, Result, ensure};
 
 use super::{Batch, SeriesMut, ViewMut};
+use crate::cut::Cut;
 use crate::threads::Queue;
 
 /// Batches of one shape to write, which hand out each of their tiles once.
@@ -26,6 +27,8 @@ pub(crate) struct Tile<'a> {
     pub span: usize,
     pub rows: Range<usize>,
     pub columns: Range<usize>,
+    /// Whether the last tile that this thread took had the same matrices and rows, and the same matrices and columns.
+    pub repeats: [bool; 2],
     outputs: &'a [Batch<'a>],
 }
 
@@ -33,7 +36,7 @@ impl Tile<'_> {
     /// Those of the tile's rows that belong to a group, whose index takes the batch's place.
     pub(crate) fn of_group(&mut self, group: usize, rows: &Range<usize>) -> Tile<'_> {
         let rows = self.rows.start.max(rows.start)..self.rows.end.min(rows.end);
-        Tile { batch: group, rows, columns: self.columns.clone(), ..*self }
+        Tile { batch: group, rows, columns: self.columns.clone(), repeats: [false; 2], ..*self }
     }
 
     /// Some of the tile's rows and columns in one of the batches.
@@ -82,18 +85,19 @@ impl<'a> Output<'a> {
         self.shape
     }
 
-    /// Cuts each matrix into tiles of at most `shape`, which span up to `span` matrices along the last batch axis, to be
-    /// dealt to `threads` threads.
-    pub(crate) fn tiles(&mut self, shape: [usize; 2], span: usize, threads: usize) -> Tiles<'_> {
-        let [down, across] = [0, 1].map(|axis| self.shape[axis].div_ceil(shape[axis]));
-        let counts = [self.last_axis.div_ceil(span), down, across];
+    /// Cuts each matrix into blocks of at most `block`, and those into tiles of at most `tile`. They span up to `span` matrices
+    /// along the last batch axis, and are to be dealt to `threads` threads.
+    pub(crate) fn tiles(&mut self, Cut { block, tile, .. }: Cut, span: usize, threads: usize) -> Tiles<'_> {
+        let blocks = [0, 1].map(|axis| self.shape[axis].div_ceil(block[axis]));
+        let within = [0, 1].map(|axis| block[axis].div_ceil(tile[axis]));
+        let counts = [self.last_axis.div_ceil(span), blocks[0], blocks[1], within[0], within[1]];
         let count = self.count / self.last_axis * counts.iter().product::<usize>();
         // Where the strides do not show that elements are distinct, one taker gets every tile.
         let takers = if count > 1 && self.batches.iter().all(Batch::is_nested) { MAX_TAKES } else { 1 };
-        let (shape, share) = ([span, shape[0], shape[1]], count.div_ceil(takers).max(1));
+        let (steps, share) = ([span, block[0], block[1], tile[0], tile[1]], count.div_ceil(takers).max(1));
         Tiles {
             output: self,
-            shape,
+            steps,
             counts,
             count,
             share,
@@ -122,9 +126,10 @@ const MAX_TAKES: usize = 1024;
 /// The tiles that no thread has taken yet.
 pub(crate) struct Tiles<'a> {
     output: &'a Output<'a>,
-    /// A tile's extent along the last batch axis, down and across, and how many tiles lie along each.
-    shape: [usize; 3],
-    counts: [usize; 3],
+    /// A block's extent along the last batch axis, down and across, and then a tile's down and across.
+    steps: [usize; 5],
+    /// How many of each there are: of blocks in the output, and of tiles in a block.
+    counts: [usize; 5],
     count: usize,
     share: usize,
     shares: Queue,
@@ -138,18 +143,28 @@ impl Tiles<'_> {
     /// Takes tiles and visits them until none is left, or `visit` breaks off. Any number of threads may call this at once,
     /// each with its number as `home`.
     pub(crate) fn drain(&self, home: usize, mut visit: impl FnMut(Tile) -> ControlFlow<()>) {
+        let (Output { batches, shape: [m, n], last_axis, .. }, mut last) = (self.output, None);
         for first in self.shares.take(home).map(|share| share * self.share) {
             for index in first..self.count.min(first + self.share) {
-                let Output { ref batches, shape: [m, n], last_axis, .. } = *self.output;
                 let mut outer = index;
-                let [columns, rows, matrices] = [(2, n), (1, m), (0, last_axis)].map(|(axis, size)| {
-                    let start = outer % self.counts[axis] * self.shape[axis];
-                    outer /= self.counts[axis];
-                    start..size.min(start + self.shape[axis])
+                let [left, top, block_left, block_top, matrix] = [4, 3, 2, 1, 0].map(|level| {
+                    let start = outer % self.counts[level] * self.steps[level];
+                    outer /= self.counts[level];
+                    start
                 });
-                let (batch, span) = (outer * last_axis + matrices.start, matrices.len());
+                let [span, height, width, tile_height, tile_width] = self.steps;
+                let rows = block_top + top..(block_top + height.min(top + tile_height)).min(*m);
+                let columns = block_left + left..(block_left + width.min(left + tile_width)).min(*n);
+                if rows.is_empty() || columns.is_empty() {
+                    continue;
+                }
+                let (batch, span) = (outer * last_axis + matrix, span.min(last_axis - matrix));
+                let starts = [[batch, rows.start], [batch, columns.start]];
+                let repeats = last
+                    .replace(starts)
+                    .map_or([false; 2], |last| [0, 1].map(|axis| last[axis] == starts[axis]));
                 // The queue gives each tile to one thread, and `visit` cannot keep it.
-                if visit(Tile { index, batch, span, rows, columns, outputs: batches }).is_break() {
+                if visit(Tile { index, batch, span, rows, columns, repeats, outputs: batches }).is_break() {
                     return;
                 }
             }

@@ -108,6 +108,13 @@ pub(crate) fn block_scaled(mut problem: Problem, spans: [u64; 2]) -> Problem {
     problem
 }
 
+/// Gives `problem` a second weight like its first, and subtracts the product with that.
+pub(crate) fn gated(mut problem: Problem) -> Problem {
+    problem.b = problem.b.clone().gated(problem.b.parts[0].clone());
+    push_binary(&mut problem, Node::Up, Binary::Subtract);
+    problem
+}
+
 /// Adds an output that sums the results.
 pub(crate) fn reduce(problem: &mut Problem, per: Per) {
     let reduction = Reduction::new(Fold::Sum, per);
@@ -176,8 +183,7 @@ pub(crate) fn layer(random: &mut Random, shape @ [m, n, k]: [u64; 3]) -> Problem
             Some(Gather { indices: Matrix::dense(I32, batch, [m, 1]), rows: m.div_ceil(2) });
     }
     if random.below(4) == 0 {
-        problem.b = problem.b.clone().gated(problem.b.parts[0].clone());
-        push_binary(&mut problem, Node::Up, Binary::Subtract);
+        problem = gated(problem);
     }
     if is_grouped {
         problem.a.rows.groups = Some(Groups { ends: Matrix::dense(I32, batch, [1, 1]) });

@@ -5,7 +5,7 @@ use warploom_core::random::{self, Random};
 use warploom_core::{Activation, Code, ErrorKind, Matrix, Node, Per, Problem, Slot, Unary};
 use warploom_cpu::InstructionSet;
 
-use crate::arbitrary::{add_operand, layer, quantized, reduce, strided_problem, with_layout};
+use crate::arbitrary::{add_operand, gated, layer, quantized, reduce, strided_problem, with_layout};
 use crate::case::{A, B, Case, on_threads};
 
 #[test]
@@ -28,6 +28,8 @@ fn products_that_cross_every_block_are_exact() {
         ([70, 530, 1100], I8),
         ([9, 530, 600], E4M3),
         ([27, 300, 4700], F32),
+        ([90, 200, 1500], F32),
+        ([70, 150, 300], F16),
         ([100, 290, 4300], BF16),
         ([2, 600, 777], F64),
         ([11, 700, 300], F32),
@@ -222,6 +224,35 @@ fn the_number_of_threads_does_not_change_a_bit() {
         for set in InstructionSet::available() {
             let [one, three, seven] = [1, 3, 7].map(|count| on_threads(count, || case.run(set).unwrap()));
             assert!(one == three && one == seven, "{set:?} {:?}", case.problem);
+        }
+    }
+}
+
+#[test]
+fn any_number_of_threads_has_the_scratch_for_its_tiles_and_reuses_only_what_it_packed() {
+    let layer = |dtype, shape, is_linear| with_layout(Problem::dense(dtype, &[], shape), [false, is_linear]);
+    let mut rounded = quantized(F32, Code::Q4K, 256, &[], [5, 2000, 512]);
+    rounded.options.activations = Some(I8);
+    // The first one's last rows have more slices of K packed at once than the others.
+    let problems = [
+        layer(BF16, [224, 448, 2048], true),
+        layer(I8, [40, 1100, 1100], true),
+        layer(F32, [530, 100, 300], false),
+        layer(I8, [700, 130, 1100], true),
+        layer(F32, [70, 500, 300], false),
+        quantized(BF16, Code::Int4, 128, &[], [3, 2000, 512]),
+        rounded,
+        gated(layer(F32, [60, 400, 300], true)),
+        gated(layer(F32, [300, 150, 300], false)),
+    ];
+    for problem in problems {
+        let case = Case::new(problem, random::fill);
+        let model = InstructionSet::available().last().filter(|_| case.problem.k < 1000);
+        for (set, counts) in [(Some(InstructionSet::best()), &[2, 5, 8][..]), (model, &[2])] {
+            let Some(set) = set else { continue };
+            let run = |count| on_threads(count, || case.run(set).unwrap());
+            let alone = run(1);
+            assert!(counts.iter().all(|&count| run(count) == alone), "{set:?} {:?}", case.problem);
         }
     }
 }

@@ -46,6 +46,77 @@ fn a_lone_subnormal_bf16_counts_wherever_it_lies() {
     }
 }
 
+/// A slice of planes, a run and one step more.
+const SIDE: u64 = 161;
+/// Just enough rows or columns for planes.
+const NARROW: u64 = 70;
+
+/// Layers of f32 that AMX multiplies in planes, by each kernel and from each layout.
+fn cases_with_planes() -> impl Iterator<Item = Case> {
+    let shapes = [[NARROW, SIDE, SIDE], [SIDE, NARROW, SIDE]];
+    let problems = shapes.into_iter().flat_map(|shape| {
+        [[false, false], [false, true], [true, true]]
+            .map(|layout| with_layout(Problem::dense(F32, &[], shape), layout))
+    });
+    problems.map(|problem| Case::new(problem, random::fill))
+}
+
+#[test]
+fn an_identity_keeps_every_bit_of_any_f32() {
+    let mut random = Random::new(6);
+    // The first exponents include the subnormals', and the second those that overflow in planes.
+    for (exponents, mut case) in
+        [200, 255].into_iter().flat_map(|most| cases_with_planes().map(move |case| (most, case)))
+    {
+        let mut any = || {
+            // Long runs of ones make a plane round up.
+            let fraction = random.bits() as u32 | random.pick(&[0, 0x7f_8000, 0x7f_ff00]);
+            f64::from(f32::from_bits(fraction & 0x807f_ffff | (random.below(exponents) as u32) << 23))
+        };
+        let (values, Problem { m, n, .. }) =
+            (Vec::from_iter((0..NARROW * SIDE).map(|_| any())), &case.problem);
+        let ([given, identity], m, n) = (if m < n { [A, B] } else { [B, A] }, *m as usize, *n as usize);
+        case.set(given, values.iter().copied());
+        case.set(identity, (0..).map(|place: u64| f64::from(place.is_multiple_of(SIDE + 1))));
+        expect(&case, |place| values[if m < n { place } else { place % n * m + place / n }]);
+    }
+}
+
+#[test]
+fn whole_numbers_of_f32_are_exact_whichever_operand_has_their_bits() {
+    let mut random = Random::new(7);
+    for ([a_bits, b_bits], mut case) in
+        [[20, 2], [11, 11], [2, 20]].into_iter().cycle().zip(cases_with_planes())
+    {
+        let columns = case.problem.n;
+        let [a, b] = [(A, a_bits), (B, b_bits)].map(|(slot, bits)| {
+            let values =
+                Vec::from_iter((0..SIDE).map(|_| random.below(2 << bits) as f64 - f64::from(1 << bits)));
+            case.set(
+                slot,
+                (0..SIDE * SIDE)
+                    .map(|place| if place % SIDE == 77 { values[(place / SIDE) as usize] } else { 0.0 }),
+            );
+            values
+        });
+        expect(&case, |place| a[place / columns as usize] * b[place % columns as usize]);
+    }
+}
+
+#[test]
+fn f32_at_the_ends_of_its_range_counts_in_full() {
+    let extremes = [[f64::INFINITY, 1.0], [3e38, 0.5], [2e13, 2e13], [1e-44, 1e25], [1e-20, 1e-22]];
+    for ([a, b], mut case) in
+        extremes.into_iter().flat_map(|pair| cases_with_planes().map(move |case| (pair, case)))
+    {
+        // Each result has one term, of a power of two.
+        let (a, b) = (f64::from(a as f32), f64::exp2(f64::log2(b).round()));
+        case.set(A, (0..).map(|place| if place % SIDE == SIDE - 1 { a } else { 0.0 }));
+        case.set(B, repeat(b));
+        expect(&case, |_| f64::from((a * b) as f32));
+    }
+}
+
 #[test]
 fn subnormal_activations_count_against_a_quantised_weight() {
     for m in [1, 5, 60] {

@@ -40,7 +40,7 @@ pub(super) trait Tiles: Sized {
     fn multiply<const C: usize, const A: usize, const B: usize>(&mut self, elements: [DType; 2]);
 }
 
-pub(super) const fn records<R: Tiles>() -> [MicroKernel; 5] {
+pub(super) const fn records<R: Tiles>() -> [MicroKernel; 6] {
     let bf16 = MicroKernel {
         elements: [DType::BF16; 2],
         sums: DType::F32,
@@ -49,11 +49,19 @@ pub(super) const fn records<R: Tiles>() -> [MicroKernel; 5] {
         word_granule: SIDE,
         pairs_words: false,
         is_amx: true,
+        has_planes: false,
         few_rows: [5, 6],
         is_available: R::is_available,
         is_quick: || true,
-        sweep: |work| sweep::<R>([DType::BF16; 2], work),
+        sweep: |work| sweep::<R, false>([DType::BF16; 2], work),
         dots: None,
+    };
+    let planes = MicroKernel {
+        elements: [DType::F32; 2],
+        has_planes: true,
+        few_rows: [24, 11],
+        sweep: |work| sweep::<R, true>([DType::BF16; 2], work),
+        ..bf16
     };
     macro_rules! bytes {
         ($a:ident, $b:ident) => {
@@ -61,15 +69,29 @@ pub(super) const fn records<R: Tiles>() -> [MicroKernel; 5] {
                 elements: [DType::$a, DType::$b],
                 sums: DType::I32,
                 few_rows: [8; 2],
-                sweep: |work| sweep::<R>([DType::$a, DType::$b], work),
+                sweep: |work| sweep::<R, false>([DType::$a, DType::$b], work),
                 ..bf16
             }
         };
     }
-    [bf16, bytes!(I8, I8), bytes!(I8, U8), bytes!(U8, I8), bytes!(U8, U8)]
+    [bf16, planes, bytes!(I8, I8), bytes!(I8, U8), bytes!(U8, I8), bytes!(U8, U8)]
 }
 
-fn sweep<R: Tiles>(elements: [DType; 2], work: Sweep) {
+/// Which words of A meet those of B in a `step` of [planes](crate::planes): the ones to load first, unless they are loaded,
+/// and the further ones.
+///
+/// B's low, middle and high plane are each loaded once, and A's come round as high, middle, low and high. So the largest
+/// product is added last, and the planes of one operand add up exactly where the other has only a high one.
+fn partners(step: usize) -> (Option<usize>, [Option<usize>; 2]) {
+    match step % 3 {
+        0 => (Some(step + 2), [None; 2]),
+        1 => (None, [Some(step), None]),
+        _ => (None, [Some(step - 2), Some(step)]),
+    }
+}
+
+#[inline(always)]
+fn sweep<R: Tiles, const HAS_PLANES: bool>(elements: [DType; 2], work: Sweep) {
     let Sweep {
         a,
         a_pitch,
@@ -102,14 +124,15 @@ fn sweep<R: Tiles>(elements: [DType; 2], work: Sweep) {
                 }
             }
             for step in 0..depth / SIDE {
-                let (a, b) = (&a[step * ROW_BYTES..], &panel[step * SIDE * b_pitch..]);
+                let (first, further) = if HAS_PLANES { partners(step) } else { (Some(step), [None; 2]) };
+                let (first, b) = (first.map(|step| &a[step * ROW_BYTES..]), &panel[step * SIDE * b_pitch..]);
                 // A register cannot be loaded while a multiply still reads it. In this order each of B's, which come
                 // from L2, has two multiplies' time for that.
                 tiles.stream::<6>(b, b_pitch);
-                tiles.load::<4>(a, a_pitch);
+                first.inspect(|a| tiles.load::<4>(a, a_pitch));
                 tiles.multiply::<0, 4, 6>(elements);
                 if has_lower_half {
-                    tiles.load::<5>(&a[SIDE * a_pitch..], a_pitch);
+                    first.inspect(|a| tiles.load::<5>(&a[SIDE * a_pitch..], a_pitch));
                     tiles.multiply::<2, 5, 6>(elements);
                 }
                 if has_right_half {
@@ -117,6 +140,20 @@ fn sweep<R: Tiles>(elements: [DType; 2], work: Sweep) {
                     tiles.multiply::<1, 4, 7>(elements);
                     if has_lower_half {
                         tiles.multiply::<3, 5, 7>(elements);
+                    }
+                }
+                for a in further.into_iter().flatten().map(|step| &a[step * ROW_BYTES..]) {
+                    tiles.load::<4>(a, a_pitch);
+                    tiles.multiply::<0, 4, 6>(elements);
+                    if has_right_half {
+                        tiles.multiply::<1, 4, 7>(elements);
+                    }
+                    if has_lower_half {
+                        tiles.load::<5>(&a[SIDE * a_pitch..], a_pitch);
+                        tiles.multiply::<2, 5, 6>(elements);
+                        if has_right_half {
+                            tiles.multiply::<3, 5, 7>(elements);
+                        }
                     }
                 }
 
