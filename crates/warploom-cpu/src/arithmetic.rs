@@ -15,7 +15,7 @@ pub(crate) trait Arithmetic: Number + PartialOrd {
 
     fn unary(function: Unary, x: &[Self], result: &mut [Self]);
     /// Subtracts, divides or takes powers. The other functions of two numbers are the same for every type.
-    fn inverse(function: Binary, x: &[Self], y: &[Self], result: &mut [Self]);
+    fn typed_binary(function: Binary, x: &[Self], y: &[Self], result: &mut [Self]);
     fn activate(activation: Activation, x: &[Self], result: &mut [Self]);
 
     fn slope(activation: Activation, _: &[Self], _: &mut [Self]) {
@@ -72,7 +72,7 @@ pub(crate) fn binary<T: Arithmetic>(function: Binary, x: &[T], y: &[T], result: 
         Binary::Equal => map!(result = |x, y| if x == y { yes } else { no }),
         Binary::NotEqual => map!(result = |x, y| if x != y { yes } else { no }),
         Binary::Subtract | Binary::Divide | Binary::Power | Binary::FloorDivide | Binary::Remainder => {
-            T::inverse(function, x, y, result)
+            T::typed_binary(function, x, y, result)
         }
     }
 }
@@ -129,7 +129,7 @@ macro_rules! floats {
             }
 
             #[inline(always)]
-            fn inverse(function: Binary, x: &[Self], y: &[Self], result: &mut [Self]) {
+            fn typed_binary(function: Binary, x: &[Self], y: &[Self], result: &mut [Self]) {
                 match function {
                     Binary::Subtract => map!(result = |x, y| x - y),
                     Binary::Divide => map!(result = |x, y| x / y),
@@ -194,7 +194,7 @@ macro_rules! integers {
             }
 
             #[inline(always)]
-            fn inverse(function: Binary, x: &[Self], y: &[Self], result: &mut [Self]) {
+            fn typed_binary(function: Binary, x: &[Self], y: &[Self], result: &mut [Self]) {
                 match function {
                     Binary::Subtract => map!(result = |x, y| x.wrapping_sub(y)),
                     Binary::FloorDivide => map!(result = |x, y| floor_divide(x.into(), y.into()).0 as Self),

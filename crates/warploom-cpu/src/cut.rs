@@ -1,7 +1,7 @@
 //! How the output is cut: into a block or a few for each thread, and each block into tiles.
 //!
-//! Cores seldom keep one pace, since some are smaller and some serve another thread too. So wherever that repeats no packing, a
-//! block has several tiles, and a thread that is ahead takes some of another's.
+//! Cores seldom keep one pace, since some are smaller and some serve another thread too. So wherever that repeats no
+//! packing, a block has several tiles, and a thread that is ahead takes some of another's.
 
 use warploom_core::Problem;
 

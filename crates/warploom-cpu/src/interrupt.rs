@@ -45,7 +45,7 @@ pub fn interruptible<R>(should_stop: impl Fn() -> bool, body: impl FnOnce() -> R
 pub(crate) struct Interrupt {
     caller: usize,
     is_stopped: AtomicBool,
-    is_abandoned: AtomicBool,
+    needs_retry: AtomicBool,
 }
 
 impl Interrupt {
@@ -54,7 +54,7 @@ impl Interrupt {
         Self {
             caller: this_thread(),
             is_stopped: AtomicBool::new(false),
-            is_abandoned: AtomicBool::new(false),
+            needs_retry: AtomicBool::new(false),
         }
     }
 
@@ -63,16 +63,17 @@ impl Interrupt {
         if !self.is_stopped.load(Relaxed) && self.caller == this_thread() && ask() {
             self.is_stopped.store(true, Relaxed);
         }
-        self.is_stopped.load(Relaxed) || self.is_abandoned()
+        self.is_stopped.load(Relaxed) || self.needs_retry()
     }
 
-    /// Stops the product because a kernel met a number that is out of its range.
-    pub(crate) fn abandon(&self) {
-        self.is_abandoned.store(true, Relaxed);
+    /// Stops the product, to be run again without bf16 and planes, because a kernel met a number that is out of its
+    /// range.
+    pub(crate) fn request_retry(&self) {
+        self.needs_retry.store(true, Relaxed);
     }
 
-    pub(crate) fn is_abandoned(&self) -> bool {
-        self.is_abandoned.load(Relaxed)
+    pub(crate) fn needs_retry(&self) -> bool {
+        self.needs_retry.load(Relaxed)
     }
 
     /// Fails if the caller stopped the product.

@@ -4,9 +4,10 @@
 //! the shape decides. So the number of threads cannot change a result. Operands are converted a cache block at a time,
 //! which gives every type and stride the same few inner loops.
 //!
-//! `job` binds a problem to its data, `cut` chooses its tiles, and `schedule` deals them to `threads`. One of the `kernels`
-//! computes a tile's sums: it reads each `operand` through `pack`, `planes` or `decode`, and multiplies by a record from `micro`.
-//! The `epilogue` then stores them. `simd` has the vector operations, and `view` the checked access to memory.
+//! `job` binds a problem to its data, `cut` chooses its tiles, and `schedule` deals them to `threads`. One of the
+//! `kernels` computes a tile's sums: it reads each `operand` through `pack`, `planes` or `decode`, and multiplies by a
+//! record from `micro`. The `epilogue` then stores them. `simd` has the vector operations, and `view` the checked
+//! access to memory.
 //!
 //! This crate is internal. Only what the `warploom` crate re-exports keeps working across releases.
 
@@ -30,6 +31,7 @@ mod number;
 mod operand;
 mod pack;
 mod planes;
+mod prefetcher;
 mod quantize;
 mod reduction;
 mod schedule;
@@ -41,7 +43,6 @@ mod stored;
 mod terms;
 #[expect(unsafe_code, reason = "helpers borrow the caller's work")]
 mod threads;
-mod upcoming;
 #[expect(unsafe_code, reason = "threads write interleaved parts of one buffer")]
 mod view;
 mod weights;

@@ -6,10 +6,10 @@ use warploom_core::{DType, HostInputs, OperandId, Problem, Result, Rows, Slot, e
 
 use crate::decode::{Codes, Format, Scales, Unpacker};
 use crate::pack::Packer;
+use crate::prefetcher::Prefetcher;
 use crate::scratch::{CACHE_LINE, Scratch};
 use crate::sign_flip::SignFlip;
 use crate::simd::MAX_LANES;
-use crate::upcoming::Upcoming;
 use crate::view::{Batch, View, pieces};
 
 /// One part of an operand, for the whole batch.
@@ -175,21 +175,22 @@ impl<'a> Operand<'a> {
             .then(|| self.stored.part(self.range(0), self.range(1)))
     }
 
-    /// The bytes from the first element on, and those from one row to the next, if the rows are plain, dense and ascending.
+    /// The bytes from the first element on, and those from one row to the next, if the rows are plain, dense and
+    /// ascending.
     pub(crate) fn in_place(&self) -> Option<(&'a [u8], usize)> {
         let (rows, buffer) = (self.plain().filter(View::has_dense_rows)?, self.whole.buffer);
         let [first, second] = [0, 1].map(|row| rows.address(row, 0).addr());
         Some((&buffer[first - buffer.as_ptr().addr()..], second.checked_sub(first)?))
     }
 
-    /// The stored elements or the low plane of codes, to prefetch. Rows that are gathered or reordered have none.
-    pub(crate) fn upcoming(&self) -> Upcoming {
+    /// What prefetches the stored elements, or the low plane of codes. Rows that are gathered or reordered have none.
+    pub(crate) fn prefetcher(&self) -> Prefetcher {
         let column = |k: usize| self.whole.format.map_or(k, |format| format.row_bytes(k));
         let stored = || self.stored.part(self.range(0), column(self.corner[1])..column(self.range(1).end));
         if self.whole.gather.is_some() || self.whole.order.is_some() {
-            Upcoming::default()
+            Prefetcher::default()
         } else {
-            Upcoming::of(stored())
+            Prefetcher::of(stored())
         }
     }
 
@@ -232,7 +233,8 @@ impl<'a> Operand<'a> {
         }
     }
 
-    /// Converts an operand that holds no codes into rows `pitch` bytes apart, each padded with zeros to whole cache lines.
+    /// Converts an operand that holds no codes into rows `pitch` bytes apart, each padded with zeros to whole cache
+    /// lines.
     pub(crate) fn load(&self, packer: Packer, target: &mut [u8], pitch: usize) {
         if self.shape[1] == 0 {
             return;
@@ -267,8 +269,8 @@ impl<'a> Operand<'a> {
         rows.any(|row| packer.would_flush(self.dtype(), &row[..packer.bytes(self.shape[1])]))
     }
 
-    /// Copies, converts or decodes dense rows, padded as by [`load`](Self::load), and applies the `flip`. `target` has room for
-    /// a multiple of four rows. Returns whether they [would flush](Packer::would_flush).
+    /// Copies, converts or decodes dense rows, padded as by [`load`](Self::load), and applies the `flip`. `target` has
+    /// room for a multiple of four rows. Returns whether they [would flush](Packer::would_flush).
     pub(crate) fn load_strip(
         &self,
         packer: Packer,
@@ -303,8 +305,8 @@ impl<'a> Operand<'a> {
         }
     }
 
-    /// Converts or decodes a few rows at a time into `stage`, padded as by [`load`](Self::load), and shows `visit` which
-    /// they are and where.
+    /// Converts or decodes a few rows at a time into `stage`, padded as by [`load`](Self::load), and shows `visit`
+    /// which they are and where.
     pub(crate) fn stage(
         &self,
         packer: Packer,

@@ -181,8 +181,8 @@ impl Packer {
             && vectorized!(self.set, has_subnormal(rows))
     }
 
-    /// Copies the dense rows of `source`, which need no conversion, `pitch` bytes apart and padded with zeros to whole cache
-    /// lines. In the same pass it applies the `flip`, and finds whether they [would flush](Self::would_flush).
+    /// Copies the dense rows of `source`, which need no conversion, `pitch` bytes apart and padded with zeros to whole
+    /// cache lines. In the same pass it applies the `flip`, and finds whether they [would flush](Self::would_flush).
     pub(crate) fn copy_rows(
         self,
         source: View,

@@ -1,14 +1,15 @@
 //! f32 on AMX, which only multiplies bf16. Each element is split into three bf16 *planes* that add up to it exactly.
 //!
-//! Six of the nine products of two elements' planes are taken. The others come to at most 2⁻²³ of the whole, and are zero
-//! whenever the whole fits f32.
+//! Six of the nine products of two elements' planes are taken. The others come to at most 2⁻²³ of the whole, and are
+//! zero whenever the whole fits f32.
 //!
-//! AMX flushes subnormals, so the planes hold their elements times [`SCALE`]. That makes the lowest bit of any f32 normal, and
-//! leaves what a sum can lose far below f32's least subnormal. The price is range at the top. But an overflow, like an
-//! infinity or a NaN among the operands, leaves a sum that is not finite, and the product then starts again with FMAs.
+//! AMX flushes subnormals, so the planes hold their elements times [`SCALE`]. That makes the lowest bit of any f32
+//! normal, and leaves what a sum can lose far below f32's least subnormal. The price is range at the top. But an
+//! overflow, like an infinity or a NaN among the operands, leaves a sum that is not finite, and the product then starts
+//! again with FMAs.
 //!
-//! A *run* is 32 steps of K. It becomes 16 words of the low plane, then 16 of the middle one and 16 of the high one. Word `i` of
-//! each has the steps `i` and `i + 16`, so that splitting moves nothing between lanes.
+//! A *run* is 32 steps of K. It becomes 16 words of the low plane, then 16 of the middle one and 16 of the high one.
+//! Word `i` of each has the steps `i` and `i + 16`, so that splitting moves nothing between lanes.
 
 use bytemuck::{bytes_of, cast, cast_slice_mut, pod_read_unaligned};
 
@@ -65,8 +66,8 @@ pub(crate) fn split_rows_in_place(
     });
 }
 
-/// Splits `source`, which has a dense row of f32 for each step of K, into `panels` of two vectors' width. It has whole runs and
-/// whole panels.
+/// Splits `source`, which has a dense row of f32 for each step of K, into `panels` of two vectors' width. It has whole
+/// runs and whole panels.
 pub(crate) fn split_steps(set: InstructionSet, source: View, panels: &mut [u8]) {
     type Row = [Lanes<u32>; 2];
     let ([depth, columns], panels) = (source.shape(), cast_slice_mut::<_, Row>(panels));
@@ -96,7 +97,8 @@ pub(crate) fn split_steps(set: InstructionSet, source: View, panels: &mut [u8]) 
 pub(crate) fn split_panel(set: InstructionSet, depth: usize, panel: &mut [u8], pitch: usize) {
     panel[depth * pitch..depth.next_multiple_of(RUN) * pitch].fill(0);
     let (vectors, half) = (cast_slice_mut::<_, Lanes<u32>>(panel), MAX_LANES * pitch / VECTOR_BYTES);
-    // The planes take more room, so the last run moves first. Within a run, each vector only overwrites those that it read.
+    // The planes take more room, so the last run moves first. Within a run, each vector only overwrites those that it
+    // read.
     vectorized!(set, |isa| for run in (0..depth.div_ceil(RUN)).rev() {
         for place in 0..half {
             let (from, to) = (2 * run * half + place, 3 * run * half + place);
@@ -106,8 +108,8 @@ pub(crate) fn split_panel(set: InstructionSet, depth: usize, panel: &mut [u8], p
     });
 }
 
-/// Takes both operands' [`SCALE`] out of `rows` rows of `columns` sums, which are `pitch` sums apart. Returns whether they are
-/// all finite.
+/// Takes both operands' [`SCALE`] out of `rows` rows of `columns` sums, which are `pitch` sums apart. Returns whether
+/// they are all finite.
 pub(crate) fn unscale(
     set: InstructionSet,
     [rows, columns]: [usize; 2],

@@ -11,8 +11,8 @@ use crate::cut::Cut;
 use crate::simd::{MAX_LANES, Processor};
 use crate::view::output::{Output, Tile};
 
-/// The tile of `problem`, which reduces. It depends on neither M nor the threads, so nor does the order. It cuts no head
-/// and parts no partners.
+/// The tile of `problem`, which reduces. It depends on neither M nor the threads, so nor does the order. It cuts no
+/// head and parts no partners.
 pub(crate) fn tile(problem: &Problem) -> [usize; 2] {
     const USUAL: [usize; 2] = [240, 512];
     let heads = problem.results().filter_map(|result| result.reduction?.span[1]);

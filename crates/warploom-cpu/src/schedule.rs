@@ -36,14 +36,14 @@ pub(crate) fn run(set: InstructionSet, job: &Job, Outputs { mut tiled, reduced }
     } else if small::suits_directly(problem) {
         run_small(set, job, &mut tiled)?;
     } else {
-        // The bf16 instructions take subnormals as zero, and planes overflow early. Such numbers are rare, so the product is
-        // tried with those, and runs again without if it meets one. That must not read what the first try wrote, or make a
-        // row depend on the others.
+        // The bf16 instructions take subnormals as zero, and planes overflow early. Such numbers are rare, so the
+        // product is tried with those, and runs again without if it meets one. That must not read what the first try
+        // wrote, or make a row depend on the others.
         let can_retry = !problem.options.batch_invariant && job.operands.iter().all(Option::is_some);
         for can_retry in [can_retry, false] {
             let interrupt = Interrupt::new();
             run_tiles(Choice { set, can_retry }, job, &mut tiled, &shares, &interrupt)?;
-            if !interrupt.is_abandoned() {
+            if !interrupt.needs_retry() {
                 break;
             }
         }
@@ -222,7 +222,8 @@ impl Workers {
         })
     }
 
-    /// Has up to `most` of the threads call `drain`, each with its own scratch. Each call goes on until no work is left.
+    /// Has up to `most` of the threads call `drain`, each with its own scratch. Each call goes on until no work is
+    /// left.
     fn run(
         self,
         most: usize,

@@ -6,8 +6,9 @@ use warploom_core::DType;
 use crate::scratch::CACHE_LINE;
 use crate::simd::{Bits, InstructionSet, Simd, Words, total, vectorized};
 
-/// A dot product of bytes is chosen for A's signedness, and fixes B's. Where B has the other, its top bits are flipped, which
-/// moves its values by 128, and each row of A then owes its sums 128 times its own total.
+/// A dot product of bytes is chosen for A's signedness, and fixes B's. Where B has the other, its top bits are flipped,
+/// which moves its values by 128, and each row's sums then need a *compensation* of 128 times the total of that row of
+/// A.
 #[derive(Clone, Copy)]
 pub(crate) struct SignFlip {
     set: InstructionSet,
@@ -32,26 +33,32 @@ impl SignFlip {
         );
     }
 
-    /// Adds to each of the `debts` what a slice of its row of A owes. The `rows` are `pitch` bytes apart, and their `length`
-    /// is padded with zeros to whole cache lines.
-    pub(crate) fn add_debts(self, rows: &[u8], pitch: usize, length: usize, debts: &mut [i32]) {
+    /// Adds to each of the `compensations` the share of a slice of its row of A. The `rows` are `pitch` bytes apart,
+    /// and their `length` is padded with zeros to whole cache lines.
+    pub(crate) fn add_compensations(
+        self,
+        rows: &[u8],
+        pitch: usize,
+        length: usize,
+        compensations: &mut [i32],
+    ) {
         let bias = if self.elements[0] == DType::I8 { Self::MASK } else { 0 };
         let (length, rate) =
             (length.next_multiple_of(CACHE_LINE), if self.elements[1] == DType::U8 { -128 } else { 128 });
-        vectorized!(self.set, |isa| for (row, debt) in rows.chunks(pitch).zip(debts) {
+        vectorized!(self.set, |isa| for (row, compensation) in rows.chunks(pitch).zip(compensations) {
             let total = sum_bytes(isa, &row[..length], bias) - i32::from(bias) * length as i32;
-            *debt = debt.wrapping_add(total * rate);
+            *compensation = compensation.wrapping_add(total * rate);
         });
     }
 
-    /// Adds each of the `debts` to the first `columns` of its row of `sums`, which are `pitch` sums apart.
-    pub(crate) fn pay(self, debts: &[i32], sums: &mut [u8], columns: usize, pitch: usize) {
-        let rows = cast_slice_mut::<_, i32>(sums).chunks_mut(pitch).zip(debts);
+    /// Adds each of the `compensations` to the first `columns` of its row of `sums`, which are `pitch` sums apart.
+    pub(crate) fn compensate(self, compensations: &[i32], sums: &mut [u8], columns: usize, pitch: usize) {
+        let rows = cast_slice_mut::<_, i32>(sums).chunks_mut(pitch).zip(compensations);
         vectorized!(
             self.set,
-            for (row, &debt) in rows {
+            for (row, &compensation) in rows {
                 for sum in &mut row[..columns] {
-                    *sum = sum.wrapping_add(debt);
+                    *sum = sum.wrapping_add(compensation);
                 }
             }
         );

@@ -1,7 +1,7 @@
 //! Unpacks any weight format from its [`Record`] into bytes, with one of the weight's rows in each lane of a vector.
 //!
-//! The sidecars are stored that way already, so a scale is one lane of a load. Only the low plane is transposed, while it is
-//! still packed.
+//! The sidecars are stored that way already, so a scale is one lane of a load. Only the low plane is transposed, while
+//! it is still packed.
 
 use std::marker::PhantomData;
 
@@ -11,8 +11,8 @@ use warploom_core::{BlockScales, Code, DType};
 
 use super::Codes;
 use super::factors::Sidecar;
+use crate::prefetcher::Prefetcher;
 use crate::simd::{Bits, Floats, InstructionSet, MAX_LANES, Simd, Words, unrolled, vectorized};
-use crate::upcoming::Upcoming;
 use crate::view::View;
 
 /// The steps of K in a block. Rounded activations have a scale for as many.
@@ -66,7 +66,8 @@ impl Block {
     }
 }
 
-/// What decides the instructions that unpack a block. As constants, these leave the loop with no branch and few registers.
+/// What decides the instructions that unpack a block. As constants, these leave the loop with no branch and few
+/// registers.
 pub(crate) trait Form {
     /// The bits in the two planes.
     const LOW: usize;
@@ -152,7 +153,7 @@ impl Unpacker {
         Some(Self { zero, largest: table.into_iter().max()?, table, unit: unit as f32, ..plain })
     }
 
-    /// The same for signed bytes, whose zero is 0.
+    /// The unpacker of the same codes into signed bytes, whose zero is 0.
     pub(crate) fn signed(self) -> Self {
         Self { is_signed: true, table: self.table.map(|byte| byte.wrapping_sub(self.zero)), ..self }
     }
@@ -163,8 +164,8 @@ impl Unpacker {
         if self.is_signed { 0 } else { self.zero.into() }
     }
 
-    /// Whether each part of a block holds its own steps, as [`step_of`] has it. Otherwise two parts hold the low and the high
-    /// halves of a run's bytes, which takes fewer instructions.
+    /// Whether each part of a block holds its own steps, as [`step_of`] has it. Otherwise two parts hold the low and
+    /// the high halves of a run's bytes, which takes fewer instructions.
     #[inline(always)]
     pub(crate) fn is_in_order(&self) -> bool {
         self.is_signed || self.span == PART || self.code.record().planes != [4, 0]
@@ -176,22 +177,24 @@ impl Unpacker {
         self.code.record().planes == [4, 0] && (self.is_in_order() || self.table != CODES)
     }
 
-    /// Fills `blocks` with the steps of `codes` from `first` on, which starts a block, and gives `upcoming` a beat for each.
+    /// Fills `blocks` with the steps of `codes` from `first` on, which starts a block, and gives `prefetcher` a beat
+    /// for each.
     pub(crate) fn unpack(
         &self,
         set: InstructionSet,
         codes: &Codes,
         first: usize,
         blocks: &mut [Block],
-        upcoming: &mut Upcoming,
+        prefetcher: &mut Prefetcher,
     ) {
         with_form!(self, |F| vectorized!(set, |isa| {
             let mut planes = self.planes::<_, F>(isa, codes);
             for (index, block) in (first / BLOCK..).zip(blocks) {
-                upcoming.beat();
+                prefetcher.beat();
                 for lanes in 0..MAX_LANES / planes.lanes() {
                     planes.read::<false>(
-                        [index, lanes],
+                        index,
+                        lanes,
                         self.is_signed,
                         #[inline(always)]
                         |part, words| {
@@ -231,12 +234,13 @@ impl<I: Bits, F: Form> Planes<'_, I, F> {
         I::WORDS
     }
 
-    /// Shows `visit` each part of a `block` and its words, for one vector of `lanes`. `is_signed` is the unpacker's, and best a
-    /// constant. If it `FETCHES_AHEAD`, it asks for the same block of the next rows.
+    /// Shows `visit` each part of a `block` and its words, for one vector of `lanes`. `is_signed` is the unpacker's,
+    /// and best a constant. If it `FETCHES_AHEAD`, it asks for the same block of the next rows.
     #[inline(always)]
     pub(crate) fn read<const FETCHES_AHEAD: bool>(
         &mut self,
-        [block, lanes]: [usize; 2],
+        block: usize,
+        lanes: usize,
         is_signed: bool,
         mut visit: impl FnMut(usize, [Words<I>; 4]),
     ) {
@@ -335,7 +339,8 @@ fn field<I: Bits, F: Form>(
     )
 }
 
-/// The square of words at byte `start` of the `rows` from `top` on, with a lane for each row. Past a row's end are zeros.
+/// The square of words at byte `start` of the `rows` from `top` on, with a lane for each row. Past a row's end are
+/// zeros.
 #[inline(always)]
 fn transposed<I: Bits>(
     isa: I,

@@ -50,29 +50,31 @@ pub(super) trait Task {
     fn run<D: Decoder>(self, decoder: D);
 }
 
-/// Runs `task` with the fastest decoder to the packer's element, for any scales or for [tame](Format::are_tame) ones.
-pub(super) fn with_decoder(packer: Packer, format: &Format, is_tame: bool, task: impl Task) {
-    fn general<I: Simd<f32>, const IS_TAME: bool>(isa: I, code: Code, task: impl Task) {
+/// Runs `task` with the fastest decoder to the packer's element, for any scales or for those [in
+/// range](Format::are_in_range).
+pub(super) fn with_decoder(packer: Packer, format: &Format, is_in_range: bool, task: impl Task) {
+    fn general<I: Simd<f32>, const IS_IN_RANGE: bool>(isa: I, code: Code, task: impl Task) {
         match code {
-            Code::Int4 | Code::E2M1 => task.run(Table::<I, IS_TAME>(isa)),
-            Code::Int8 => task.run(Bytes::<I, false, IS_TAME>(isa)),
-            Code::E4M3 => task.run(Bytes::<I, true, IS_TAME>(isa)),
+            Code::Int4 | Code::E2M1 => task.run(Table::<I, IS_IN_RANGE>(isa)),
+            Code::Int8 => task.run(Bytes::<I, false, IS_IN_RANGE>(isa)),
+            Code::E4M3 => task.run(Bytes::<I, true, IS_IN_RANGE>(isa)),
             _ => unreachable!("{code:?} is decoded from its record"),
         }
     }
     #[cfg(target_arch = "x86_64")]
     {
-        use super::planes::Planes;
+        use super::shuffles::Shuffles;
         use crate::simd::Vectors::Avx2;
         use warploom_core::DType::{BF16, F16};
-        match (packer.element, packer.set.vectors, format.scale_type, is_tame && format.code.bits() == 4) {
+        match (packer.element, packer.set.vectors, format.scale_type, is_in_range && format.code.bits() == 4)
+        {
             (BF16, ..) => return super::pairs::with_decoder(format.code, task),
-            (_, Avx2(isa), F16, true) => return task.run(Planes::<true>(isa)),
-            (_, Avx2(isa), BF16, true) => return task.run(Planes::<false>(isa)),
+            (_, Avx2(isa), F16, true) => return task.run(Shuffles::<true>(isa)),
+            (_, Avx2(isa), BF16, true) => return task.run(Shuffles::<false>(isa)),
             _ => {}
         }
     }
-    with_isa!(packer.set, |isa| match is_tame {
+    with_isa!(packer.set, |isa| match is_in_range {
         true => general::<_, true>(isa, format.code, task),
         false => general::<_, false>(isa, format.code, task),
     });
@@ -97,7 +99,8 @@ pub(crate) fn has_decoder(packer: Packer, code: Code) -> bool {
     }
 }
 
-/// Up to how many rows of A it is faster to decode in registers, once for every [few](Decoder::ROWS), than once into L1.
+/// Up to how many rows of A it is faster to decode in registers, once for every [few](Decoder::ROWS), than once into
+/// L1.
 pub(crate) fn most_rows(packer: Packer, code: Code) -> usize {
     fn lanes<I: Simd<f32>>(_: I) -> usize {
         I::LANES
@@ -113,14 +116,14 @@ pub(crate) fn most_rows(packer: Packer, code: Code) -> usize {
 
 /// A group of 4-bit codes has only 16 weights, which are rounded once and then looked up.
 #[derive(Clone, Copy)]
-struct Table<I, const IS_TAME: bool>(I);
+struct Table<I, const IS_IN_RANGE: bool>(I);
 
-impl<I: Simd<f32>, const IS_TAME: bool> Decoder for Table<I, IS_TAME> {
+impl<I: Simd<f32>, const IS_IN_RANGE: bool> Decoder for Table<I, IS_IN_RANGE> {
     type Codes = [u8; 16];
     type Group = [f32; 16];
     type Run = Floats;
     type Accumulator = I::Vector;
-    const IS_QUICK: bool = IS_TAME && I::LANES == 16;
+    const IS_QUICK: bool = IS_IN_RANGE && I::LANES == 16;
     const ROWS: usize = if Self::IS_QUICK { 4 } else { 1 };
 
     #[inline(always)]
@@ -132,7 +135,7 @@ impl<I: Simd<f32>, const IS_TAME: bool> Decoder for Table<I, IS_TAME> {
     fn group(self, format: &Format, scale: f32, zero: f32) -> [f32; 16] {
         let mut weights = format.weights(scale, zero);
         for weight in &mut weights {
-            *weight = format.rounded::<IS_TAME>(*weight);
+            *weight = format.rounded::<IS_IN_RANGE>(*weight);
         }
         weights
     }
@@ -155,9 +158,11 @@ impl<I: Simd<f32>, const IS_TAME: bool> Decoder for Table<I, IS_TAME> {
 
 /// 8-bit codes are scaled and rounded one by one.
 #[derive(Clone, Copy)]
-struct Bytes<I, const IS_FLOAT: bool, const IS_TAME: bool>(I);
+struct Bytes<I, const IS_FLOAT: bool, const IS_IN_RANGE: bool>(I);
 
-impl<I: Simd<f32>, const IS_FLOAT: bool, const IS_TAME: bool> Decoder for Bytes<I, IS_FLOAT, IS_TAME> {
+impl<I: Simd<f32>, const IS_FLOAT: bool, const IS_IN_RANGE: bool> Decoder
+    for Bytes<I, IS_FLOAT, IS_IN_RANGE>
+{
     type Codes = [[u8; 16]; 2];
     type Group = [f32; 2];
     type Run = Floats;
@@ -179,7 +184,7 @@ impl<I: Simd<f32>, const IS_FLOAT: bool, const IS_TAME: bool> Decoder for Bytes<
         for (weights, &codes) in run.iter_mut().zip(codes) {
             *weights = values::<IS_FLOAT>(self.0, codes);
             for weight in weights {
-                *weight = format.rounded::<IS_TAME>(match IS_FLOAT {
+                *weight = format.rounded::<IS_IN_RANGE>(match IS_FLOAT {
                     true => format.coarsened(scale * *weight),
                     false => scale * (*weight - zero),
                 });
@@ -265,7 +270,7 @@ mod tests {
                     let shift =
                         f32::from(zero) * if packer.element == DType::BF16 { -scale as f32 } else { 1.0 };
                     let task = Decode(&format, [scale as f32, shift], &codes, &mut weights);
-                    with_decoder(packer, &format, format.are_tame(&[scale as f32]), task);
+                    with_decoder(packer, &format, format.are_in_range(&[scale as f32]), task);
                     for k in 0..RUN {
                         let exact = Scalar::Float(scale * code.value(code.read(&codes, k), zero));
                         let got = element::read_f64(packer.element, &weights[packer.bytes(k)..]);

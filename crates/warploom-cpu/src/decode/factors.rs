@@ -19,7 +19,8 @@ const MOST_GROUPS: usize = RUN_STEPS / super::RUN + 1;
 /// Room for the scales of the groups in [`RUN_STEPS`], and for their offsets.
 pub(super) type Groups = [[Lanes<f32>; MOST_GROUPS]; 2];
 
-/// Those of up to [`BLOCKS`] blocks. A weight is its byte, less the [`Unpacker`]'s zero, times a scale, plus an offset.
+/// The scales and the offsets of up to [`BLOCKS`] blocks. A weight is its byte, less the [`Unpacker`]'s zero, times a
+/// scale, plus an offset.
 #[repr(C, align(64))]
 pub(crate) struct Factors {
     /// The scales of the spans, and their offsets.
@@ -42,7 +43,7 @@ pub(crate) struct Spans<'a> {
 impl Factors {
     pub(crate) const ZEROS: Self = Self { spans: [[[0.0; _]; _]; _], groups: [[[0.0; _]; _]; _], count: 0 };
 
-    /// Those of a `block` of the weight that `unpacker` is for.
+    /// The scales and the offsets of a `block` of the weight that `unpacker` is for.
     #[inline(always)]
     pub(crate) fn of_block(&self, unpacker: &Unpacker, block: usize) -> Spans<'_> {
         let shift = (unpacker.span / PART).trailing_zeros() % 4;
@@ -50,11 +51,20 @@ impl Factors {
         Spans { scales: &self.spans[0][spans.clone()], offsets: &self.spans[1][spans], shift }
     }
 
-    /// Loads those of `codes` from step `first` on, which starts a block.
+    /// Loads the scales and the offsets of `codes` from step `first` on, which starts a block.
     pub(crate) fn load(&mut self, set: InstructionSet, unpacker: &Unpacker, codes: &Codes, first: usize) {
         let spans = self.spans.each_mut().map(|all| &mut all[..]);
         self.count = Loader { spans, groups: &mut self.groups }.load(set, unpacker, codes, first);
     }
+}
+
+/// Some spans of a weight's rows.
+#[derive(Clone, Copy)]
+struct Stretch {
+    /// The step of K at which they start, and the group that holds it.
+    first: usize,
+    first_group: usize,
+    count: usize,
 }
 
 /// Where factors are worked out. Offsets are only written for a weight that has some.
@@ -65,7 +75,8 @@ pub(super) struct Loader<'a> {
 }
 
 impl Loader<'_> {
-    /// Loads up to [`RUN_STEPS`] of `codes` from step `first` on, which starts a block. Returns how many spans those are.
+    /// Loads up to [`RUN_STEPS`] of `codes` from step `first` on, which starts a block. Returns how many spans those
+    /// are.
     pub(super) fn load(
         mut self,
         set: InstructionSet,
@@ -89,19 +100,19 @@ impl Loader<'_> {
         if are_spans {
             return count;
         }
-        let place = [first, groups.0, count];
+        let stretch = Stretch { first, first_group: groups.0, count };
         match unpacker.code.record().subscales {
-            None => self.repeat(span, codes.group, place),
+            None => self.repeat(span, codes.group, stretch),
             Some(level) if span == PART => {
-                vectorized!(set, |isa| self.spread::<_, 4>(isa, level, codes, place))
+                vectorized!(set, |isa| self.spread::<_, 4>(isa, level, codes, stretch))
             }
-            Some(level) => vectorized!(set, |isa| self.spread::<_, 2>(isa, level, codes, place)),
+            Some(level) => vectorized!(set, |isa| self.spread::<_, 2>(isa, level, codes, stretch)),
         }
         count
     }
 
-    /// Gives each `span`, of `count` from step `first` on, the factors of its `group` of steps. Those start with `first_group`.
-    fn repeat(&mut self, span: usize, group: usize, [first, first_group, count]: [usize; 3]) {
+    /// Gives each span of a stretch, which has `span` steps, the scale and the offset of its `group` of steps.
+    fn repeat(&mut self, span: usize, group: usize, Stretch { first, first_group, count }: Stretch) {
         let (mut index, mut end) = (0, (first_group + 1) * group);
         for (step, span) in (first..).step_by(span).zip(0..count) {
             if step == end {
@@ -118,7 +129,7 @@ impl Loader<'_> {
         isa: I,
         level: Subscales,
         codes: &Codes,
-        [first, first_group, count]: [usize; 3],
+        Stretch { first, first_group, count }: Stretch,
     ) {
         const DEPTH: usize = Subscales::DEPTH as usize;
         let mut subscales = Sidecar::new(codes.subscales.expect("the format has subscales"));
@@ -141,10 +152,10 @@ impl Loader<'_> {
                     store(
                         &mut scales[span],
                         lanes,
-                        isa.times(scale, subscale_values(isa, level.dtype, words, [place, width])),
+                        isa.times(scale, subscale_values(isa, level.dtype, words, place, width)),
                     );
                     if has_minimums {
-                        let subminimums = subscale_values(isa, DType::U8, words, [place + width, width]);
+                        let subminimums = subscale_values(isa, DType::U8, words, place + width, width);
                         store(&mut offsets[span], lanes, isa.times(minimum, subminimums));
                     }
                 }
@@ -180,7 +191,7 @@ fn load_groups<I: Bits>(
 
 /// The numbers of `dtype` that `words` have in `width` bits from bit `place` on.
 #[inline(always)]
-fn subscale_values<I: Bits>(isa: I, dtype: DType, words: Words<I>, [place, width]: [u32; 2]) -> Floats<I> {
+fn subscale_values<I: Bits>(isa: I, dtype: DType, words: Words<I>, place: u32, width: u32) -> Floats<I> {
     let top = isa.left(words, 32 - width - place);
     match dtype {
         DType::U8 => isa.to_floats(isa.right(top, 32 - width)),

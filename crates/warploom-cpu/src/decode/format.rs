@@ -21,7 +21,7 @@ pub(crate) struct Format {
     tiny: f32,
     /// 2 to the power of `dropped`, or zero if nothing is.
     shifter: f32,
-    /// The largest scale that is [tame](Self::are_tame).
+    /// The largest scale that is [in range](Self::are_in_range).
     largest: f32,
 }
 
@@ -45,10 +45,10 @@ impl Format {
     /// Whether every weight under these scales is finite in their type, and too large for a product of two to be
     /// subnormal.
     #[inline(always)]
-    pub(super) fn are_tame(&self, scales: &[f32]) -> bool {
+    pub(super) fn are_in_range(&self, scales: &[f32]) -> bool {
         const SMALLEST: f32 = 1e-15;
-        let is_tame = |size: f32| (size == 0.0) | ((SMALLEST <= size) & (size <= self.largest));
-        scales.iter().fold(true, |all, scale| all & is_tame(scale.abs()))
+        let is_in_range = |size: f32| (size == 0.0) | ((SMALLEST <= size) & (size <= self.largest));
+        scales.iter().fold(true, |all, scale| all & is_in_range(scale.abs()))
     }
 
     /// What the first 16 codes of a group stand for, before they are rounded.
@@ -64,8 +64,8 @@ impl Format {
     /// Rounds a weight to the scales' type. With a 16-bit scale the weight is exact, so this is
     /// its only rounding. A NaN from such a scale has no low bits to carry.
     #[inline(always)]
-    pub(super) fn rounded<const IS_TAME: bool>(&self, weight: f32) -> f32 {
-        if IS_TAME {
+    pub(super) fn rounded<const IS_IN_RANGE: bool>(&self, weight: f32) -> f32 {
+        if IS_IN_RANGE {
             // The last place of this number is that of the rounded weight, and holds a zero, so ties go to even.
             let shifted = weight * self.shifter;
             return weight + shifted - shifted;
@@ -91,11 +91,11 @@ mod tests {
     use super::*;
 
     #[test]
-    fn both_ways_to_round_agree_on_every_tame_scale_and_whole_code() {
+    fn both_ways_to_round_agree_on_every_scale_in_range_and_whole_code() {
         for dtype in [DType::F16, DType::BF16] {
             let format = Format::new(Code::Int8, dtype);
             let scales = (0..=u16::MAX).map(|bits| element::read_f64(dtype, &bits.to_ne_bytes()) as f32);
-            for scale in scales.filter(|&scale| format.are_tame(&[scale])) {
+            for scale in scales.filter(|&scale| format.are_in_range(&[scale])) {
                 for weight in (0..=255_u8).map(|code| scale * f32::from(code)) {
                     assert_eq!(format.rounded::<true>(weight), format.rounded::<false>(weight), "{dtype}");
                 }

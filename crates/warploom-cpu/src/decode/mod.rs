@@ -1,7 +1,7 @@
 //! Streams through a quantised weight's codes, to multiply them by a few rows of A or to write their weights out.
 //!
-//! `blocks` unpacks any format from its record, with vectors across the weight's rows. The formats with one plane of 4 or 8
-//! bits also have `decoders`, whose vectors run along K and which round a group's weights once.
+//! `blocks` unpacks any format from its record, with vectors across the weight's rows. The formats with one plane of 4
+//! or 8 bits also have `decoders`, whose vectors run along K and which round a group's weights once.
 
 mod blocks;
 mod decoders;
@@ -11,10 +11,10 @@ mod format;
 #[expect(unsafe_code, reason = "intrinsics need their instruction set")]
 mod pairs;
 mod panel;
+mod scales;
 #[cfg(target_arch = "x86_64")]
 #[expect(unsafe_code, reason = "intrinsics need their instruction set")]
-mod planes;
-mod scales;
+mod shuffles;
 
 use std::ops::Range;
 
@@ -67,7 +67,8 @@ pub(crate) struct Codes<'a> {
 }
 
 impl Codes<'_> {
-    /// Writes whole runs of the weights of `rows`, `pitch` bytes apart. `target` has room for a multiple of [`STREAMS`] rows.
+    /// Writes whole runs of the weights of `rows`, `pitch` bytes apart. `target` has room for a multiple of [`STREAMS`]
+    /// rows.
     pub(crate) fn decode(
         &self,
         packer: Packer,
@@ -79,13 +80,13 @@ impl Codes<'_> {
         with_decoder(
             packer,
             self.format,
-            scales.are_tame,
+            scales.are_in_range,
             Decode { codes: self, scales, rows, target, pitch },
         );
     }
 
-    /// Adds the dot products with each row of `a`, which is whole [arranged](arrange) runs of the packer's element, to a row of `sums`. Both come
-    /// with their pitch.
+    /// Adds the dot products with each row of `a`, which is whole [arranged](arrange) runs of the packer's element, to
+    /// a row of `sums`. Both come with their pitch.
     pub(crate) fn multiply(
         &self,
         packer: Packer,
@@ -93,11 +94,11 @@ impl Codes<'_> {
         a: (&[u8], usize),
         sums: (&mut [f32], usize),
     ) {
-        with_decoder(packer, self.format, scales.are_tame, Multiply { codes: self, scales, a, sums });
+        with_decoder(packer, self.format, scales.are_in_range, Multiply { codes: self, scales, a, sums });
     }
 
-    /// Decodes [`STREAMS`] rows side by side, and shows `visit` each stream, run and its weights. A stream past the last row
-    /// repeats that. If a run `IS_ARRANGED`, it is in the order of [`arrange`].
+    /// Decodes [`STREAMS`] rows side by side, and shows `visit` each stream, run and its weights. A stream past the
+    /// last row repeats that. If a run `IS_ARRANGED`, it is in the order of [`arrange`].
     #[inline(always)]
     fn walk<D: Decoder, const IS_ARRANGED: bool>(
         &self,

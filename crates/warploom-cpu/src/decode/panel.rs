@@ -6,8 +6,8 @@ use warploom_core::DType;
 use super::blocks::{BLOCK, Block, PART, load, step_of};
 use super::{Codes, Factors, Spans};
 use crate::pack::Packer;
+use crate::prefetcher::Prefetcher;
 use crate::simd::{Bits, Floats, Simd, Words, vectorized};
-use crate::upcoming::Upcoming;
 
 /// Room for the blocks and the factors that become a panel.
 pub(crate) struct PanelWriter([Block; 1], Factors);
@@ -15,8 +15,8 @@ pub(crate) struct PanelWriter([Block; 1], Factors);
 impl PanelWriter {
     pub(crate) const ZEROS: Self = Self([Block::ZEROS], Factors::ZEROS);
 
-    /// Writes the weights of `codes`, of at most [`RUN_STEPS`](super::RUN_STEPS), as f32 or as pairs of bf16, in rows of
-    /// `words` that are `pitch` bytes apart. The `columns` are whole vectors. What lies beyond K is finite.
+    /// Writes the weights of `codes`, of at most [`RUN_STEPS`](super::RUN_STEPS), as f32 or as pairs of bf16, in rows
+    /// of `words` that are `pitch` bytes apart. The `columns` are whole vectors. What lies beyond K is finite.
     pub(crate) fn write(
         &mut self,
         packer: Packer,
@@ -30,7 +30,13 @@ impl PanelWriter {
         factors.load(packer.set, &unpacker, codes, steps.start);
         let mut row = 0;
         for index in 0..steps.len().div_ceil(BLOCK) {
-            unpacker.unpack(packer.set, codes, steps.start + index * BLOCK, blocks, &mut Upcoming::default());
+            unpacker.unpack(
+                packer.set,
+                codes,
+                steps.start + index * BLOCK,
+                blocks,
+                &mut Prefetcher::default(),
+            );
             let filled = BLOCK.min(steps.len() - index * BLOCK).next_multiple_of(PART) / packer.word_steps();
             let (spans, shape) = (factors.of_block(&unpacker, index), [filled.min(words - row), columns]);
             let target = (&mut target[row * pitch..], pitch);
@@ -88,7 +94,8 @@ fn write_block<I: Bits, const STEPS: usize>(
     }
 }
 
-/// The bits of bounded `weights` once they are rounded to bf16. Adding 2¹⁶ times a number pushes out all but 8 of its bits.
+/// The bits of bounded `weights` once they are rounded to bf16. Adding 2¹⁶ times a number pushes out all but 8 of its
+/// bits.
 #[inline(always)]
 fn to_bf16<I: Bits>(isa: I, weights: Floats<I>) -> Words<I> {
     let shifted = Simd::<f32>::mul_add(isa, weights, isa.splat(65536.0_f32), weights);

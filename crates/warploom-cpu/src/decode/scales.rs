@@ -15,14 +15,15 @@ pub(crate) struct Scales<'a> {
     groups: &'a mut Groups,
 }
 
-/// The same, filled.
+/// The scales and the shifts of some [`Codes`], as [`Scales::load`] leaves them.
 pub(crate) struct Loaded<'a> {
     pub(super) scales: &'a [Lanes<f32>],
-    /// For decoders to f32, the zero points. For those to bf16, what is added to a scaled code, which can also be a minimum.
+    /// For decoders to f32, the zero points. For those to bf16, what is added to a scaled code, which can also be a
+    /// minimum.
     pub(super) shifts: &'a [Lanes<f32>],
     /// The steps that share a scale.
     pub(super) group: usize,
-    pub(super) are_tame: bool,
+    pub(super) are_in_range: bool,
 }
 
 impl<'a> Scales<'a> {
@@ -41,7 +42,7 @@ impl<'a> Scales<'a> {
         steps.div_ceil(RUN).next_multiple_of(2)
     }
 
-    /// Loads those of `codes`, for the decoder to the element of `packer`.
+    /// Loads the scales and the shifts of `codes`, for the decoder to the element of `packer`.
     pub(crate) fn load(&mut self, packer: Packer, codes: &Codes) -> Loaded<'_> {
         let (set, code) = (packer.set, codes.format.code);
         let (group, count) = match code.is_rounded() {
@@ -69,9 +70,9 @@ impl<'a> Scales<'a> {
             (_, true) => {}
             (_, false) => vectorized!(set, shifts.as_flattened_mut().fill(zero)),
         }
-        let are_tame =
-            packer.element == DType::BF16 || vectorized!(set, codes.format.are_tame(scales.as_flattened()));
-        Loaded { scales, shifts, group, are_tame }
+        let are_in_range = packer.element == DType::BF16
+            || vectorized!(set, codes.format.are_in_range(scales.as_flattened()));
+        Loaded { scales, shifts, group, are_in_range }
     }
 
     /// Loads the scale and any zero point of each group, and returns how many groups there are.

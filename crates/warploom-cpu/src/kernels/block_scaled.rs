@@ -1,4 +1,5 @@
-//! The kernel for block-scaled operands. Another multiplies each block of K as it is stored, and this one scales those sums.
+//! The kernel for block-scaled operands. Another multiplies each block of K as it is stored, and this one scales those
+//! sums.
 
 use warploom_core::{BlockScales, DType};
 

@@ -1,4 +1,19 @@
 //! Which kernel takes a product. The limits were measured on a Zen 5 and on a Xeon with AMX.
+//!
+//! The types choose a micro-kernel, and then the first of these that fits takes the product:
+//!
+//! | Kernel | B | Rows of A |
+//! |---|---|---|
+//! | [`Unpacking`] | Codes, with A rounded to bytes | Any, or beside AMX [`most_rounded_rows`] |
+//! | [`Unpacking`] | Codes that have no decoder along K | Up to 18 |
+//! | [`Small`] | Floats, up to 32 x 64 | Up to 32 |
+//! | [`Decoding`] | Codes with a decoder | Up to [`decode::most_rows`] |
+//! | [`FewRows`] | Dense along K | From where [`Thin`] ends, up to the micro-kernel's `few_rows` |
+//! | [`Thin`] | Plain, and dense along either axis | Up to 4, or 20 of f32 or f64 if B is dense along N |
+//! | [`Transposed`] | Dense along K | Up to 256 |
+//! | [`Packed`] | Any | Any |
+//!
+//! With `batch_invariant`, only the first and the last are used.
 
 use warploom_core::{BlockScales, DType, Packing, Problem};
 
@@ -26,7 +41,7 @@ const FEWEST_USES_OF_PLANES: f64 = 44.0;
 #[derive(Clone, Copy)]
 pub(crate) struct Choice {
     pub set: InstructionSet,
-    /// Whether the product can be [abandoned](Interrupt::abandon) and run again, should its numbers be out of range for bf16
+    /// Whether the product can be [run again](Interrupt::request_retry), should its numbers be out of range for bf16
     /// or for planes.
     pub can_retry: bool,
 }
@@ -115,14 +130,16 @@ impl Choice {
     }
 }
 
-/// Whether the activations of `job` may be rounded. Under unbounded scales a sum could overflow before it met their scale.
+/// Whether the activations of `job` may be rounded. Under unbounded scales a sum could overflow before it met their
+/// scale.
 fn may_round(job: &Job) -> bool {
     job.problem.options.activations == Some(DType::I8)
         && job.problem.b.format.packing().is_some_and(|packing| packing.bounded)
         && job.b.unpacker.is_some()
 }
 
-/// Up to how many rows of `job` are multiplied as bytes beside AMX. A format with one plane is quicker to decode for it.
+/// Up to how many rows of `job` are multiplied as bytes beside AMX. A format with one plane is quicker to decode for
+/// it.
 fn most_rounded_rows(job: &Job) -> usize {
     match job.problem.b.format.packing().map(|packing| packing.code.record().planes) {
         _ if job.problem.options.batch_invariant => usize::MAX,
@@ -167,10 +184,13 @@ impl Product<'_> {
         let (packer, is_in_place) = (micro.packer(set), is_in_place(micro));
         // The transposed kernel would pad these rows by more than a third.
         let is_awkward = !self.best.is_amx && 4 * rows < 3 * rows.next_multiple_of(self.best.lanes);
+        let few = if is_in_place && !is_awkward {
+            self.best.few_rows_in_place
+        } else {
+            self.best.few_rows_converted
+        };
         // Summing each element's lanes costs about a third of packing a vector.
-        let most = self.best.few_rows[usize::from(is_in_place && !is_awkward)]
-            .min(3 * packer.bytes(k) / CACHE_LINE)
-            .max(thin::MAX_ROWS);
+        let most = few.min(3 * packer.bytes(k) / CACHE_LINE).max(thin::MAX_ROWS);
         if let Some(Packing { code, .. }) = self.problem.b.format.packing()
             && rows <= most.min(decode::most_rows(packer, code))
             && k.is_multiple_of(RUN)

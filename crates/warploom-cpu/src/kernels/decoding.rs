@@ -30,8 +30,8 @@ impl Decoding {
         k.min(if self.rows <= 5 { 16384 } else { 4096 })
     }
 
-    /// How many rows are multiplied for a tile of `m`. A lone row is summed in another order, so a tile that has one row of
-    /// several gets a second, of zeros.
+    /// How many rows are multiplied for a tile of `m`. A lone row is summed in another order, so a tile that has one
+    /// row of several gets a second, of zeros.
     fn padded_rows(&self, m: usize) -> usize {
         m.max(self.rows.min(2))
     }
@@ -63,7 +63,7 @@ impl Kernel for Decoding {
             for slice in pieces(k, self.depth(k)) {
                 if !is_packed {
                     if a.part(0..m, slice.clone()).load_checked(packer, rows, pitch) {
-                        interrupt.abandon();
+                        interrupt.request_retry();
                     }
                     for row in rows.chunks_exact_mut(pitch).take(m) {
                         decode::arrange(packer, self.code, &mut row[..packer.bytes(slice.len())]);

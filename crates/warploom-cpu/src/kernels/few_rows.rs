@@ -1,7 +1,7 @@
 //! The kernel for a few rows of A and a B whose rows run along K. It takes dot products, so B is never transposed.
 //!
-//! Four rows of B at a time are read where they lie, or else converted or decoded once into L1, and all of A passes by them.
-//! So each further row of A costs its own multiplies and no more.
+//! Four rows of B at a time are read where they lie, or else converted or decoded once into L1, and all of A passes by
+//! them. So each further row of A costs its own multiplies and no more.
 
 use warploom_core::DType;
 
@@ -72,11 +72,11 @@ impl Kernel for FewRows {
     fn multiply(&self, a: Operand, b: Operand, mut scratch: Scratch, interrupt: &Interrupt, finish: Finish) {
         let ([m, k], [n, _], packer, word) = (a.shape(), b.shape(), self.packer, self.packer.word_bytes());
         let mut stage = Stage::new(packer, STREAMS, k.min(self.depth), &mut scratch);
-        let debts = scratch.take::<i32>(m);
+        let compensations = scratch.take::<i32>(m);
         let [rows, sums] = [DOTS_PITCH, PITCH * word].map(|pitch| scratch.take::<u8>(m * pitch));
         let flip = SignFlip::of(packer.set, self.elements, b.dtype());
         for columns in pieces(n, COLUMNS) {
-            debts.fill(0);
+            compensations.fill(0);
             for row in sums.chunks_exact_mut(PITCH * word) {
                 row[..columns.len().next_multiple_of(STREAMS) * word].fill(0);
             }
@@ -86,9 +86,9 @@ impl Kernel for FewRows {
                 }
                 let length = packer.bytes(slice.len());
                 if a.part(0..m, slice.clone()).load_checked(packer, rows, DOTS_PITCH) {
-                    interrupt.abandon();
+                    interrupt.request_retry();
                 }
-                flip.inspect(|flip| flip.add_debts(rows, DOTS_PITCH, length, debts));
+                flip.inspect(|flip| flip.add_compensations(rows, DOTS_PITCH, length, compensations));
                 let mut multiply = |first: usize, stretch, streams: [&[u8]; STREAMS], upcoming| {
                     let (flip, sums) = (flip.map_or(0, |_| SignFlip::MASK), &mut sums[first * word..]);
                     (self.dots)(Dots {
@@ -100,7 +100,7 @@ impl Kernel for FewRows {
                         upcoming,
                     });
                     if streams.into_iter().any(|row| packer.would_flush(b.dtype(), row)) {
-                        interrupt.abandon();
+                        interrupt.request_retry();
                     }
                 };
                 // A stream that has run out repeats the last row.
@@ -127,7 +127,7 @@ impl Kernel for FewRows {
                     });
                 }
             }
-            flip.inspect(|flip| flip.pay(debts, sums, columns.len(), PITCH));
+            flip.inspect(|flip| flip.compensate(compensations, sums, columns.len(), PITCH));
             finish([0, columns.start], View::of_rows(self.sums, sums, [m, columns.len()], PITCH));
         }
     }

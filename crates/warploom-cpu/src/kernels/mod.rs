@@ -42,8 +42,8 @@ impl Division {
 
 /// A way to compute one tile's sums. An element's bits do not depend on how the output is cut into tiles.
 pub(crate) trait Kernel: Sync {
-    /// Tiles start at multiples of this shape. Its width is a multiple of 16, so only the last tile of a row has columns
-    /// that fill no vector.
+    /// Tiles start at multiples of this shape. Its width is a multiple of 16, so only the last tile of a row has
+    /// columns that fill no vector.
     fn granule(&self) -> [usize; 2];
 
     /// How a `block` of `k` steps can be cut into tiles that take about as long together as it does whole, if it can.

@@ -1,7 +1,7 @@
 //! The general kernel: operands are converted and packed for the caches, and a micro-kernel multiplies them.
 //!
-//! For each slice of K, a block of B is packed to stay in L2, and a few rows of A at a time sweep across it from L1. Each
-//! element is summed in the order of K, one slice after another.
+//! For each slice of K, a block of B is packed to stay in L2, and a few rows of A at a time sweep across it from L1.
+//! Each element is summed in the order of K, one slice after another.
 
 use warploom_core::DType;
 
@@ -11,10 +11,10 @@ use crate::interrupt::Interrupt;
 use crate::micro::{A_PITCH, DEPTH, MicroKernel, Sweep};
 use crate::operand::{Operand, Reuse};
 use crate::pack::Packer;
+use crate::prefetcher::Prefetcher;
 use crate::scratch::{CACHE_LINE, Scratch};
 use crate::sign_flip::SignFlip;
 use crate::simd::{InstructionSet, MAX_LANES, l2_bytes};
-use crate::upcoming::Upcoming;
 use crate::view::{View, pieces};
 
 /// At least this many rows of A are packed at a time.
@@ -92,20 +92,20 @@ impl Packed {
         ROWS_AT_ONCE.next_multiple_of(self.micro.tile[0])
     }
 
-    /// Packs a slice of some rows of A, and adds to their `debts` for the `flip`.
+    /// Packs a slice of some rows of A, and adds to their `compensations` for the `flip`.
     fn pack_a(
         &self,
         a: Operand,
         flip: Option<SignFlip>,
         target: &mut [u8],
-        debts: &mut [i32],
+        compensations: &mut [i32],
         interrupt: &Interrupt,
     ) {
         let pitch = A_PITCH * self.word;
         if self.panels.pack_rows(a, target, |target| a.load_checked(self.packer, target, pitch)) {
-            interrupt.abandon();
+            interrupt.request_retry();
         }
-        flip.inspect(|flip| flip.add_debts(target, pitch, a.shape()[1], debts));
+        flip.inspect(|flip| flip.add_compensations(target, pitch, a.shape()[1], compensations));
     }
 }
 
@@ -116,7 +116,8 @@ impl Kernel for Packed {
 
     fn division(&self, [m, n]: [usize; 2], k: usize) -> Option<Division> {
         let division = match self.has_few_rows {
-            // Narrow tiles read B in short pieces, which only AMX's uneven pace makes up for. Nor does AMX leave A any debts.
+            // Narrow tiles read B in short pieces, which only AMX's uneven pace makes up for. Nor does AMX need
+            // compensations.
             true => self.micro.is_amx.then(|| Division {
                 axis: 1,
                 finest: 4 * MAX_LANES,
@@ -157,9 +158,9 @@ impl Kernel for Packed {
         let all_of_b = scratch.take::<u8>(if keeps_b { self.bytes_of_b(n, k) } else { b_words * word });
         let (a_rows, all_of_a) =
             kept_a.map_or_else(|| (a_rows, scratch.take(a_rows * a_pitch)), |kept| (m, kept));
-        let (sums, debts) = (scratch.take::<u8>(sum_rows * pitch * word), scratch.take::<i32>(m));
+        let (sums, compensations) = (scratch.take::<u8>(sum_rows * pitch * word), scratch.take::<i32>(m));
         let flip = SignFlip::of(self.packer.set, self.micro.elements, b.dtype());
-        debts.fill(0);
+        compensations.fill(0);
 
         let block_columns = n.div_ceil(n.div_ceil(self.block_columns)).next_multiple_of(self.micro.tile[1]);
         // With K = 0 there is still one slice, whose sums are zero.
@@ -173,15 +174,15 @@ impl Kernel for Packed {
             let block = b.part(columns.clone(), slice.clone());
             if !has_b && self.packer.would_flush(b.dtype(), self.panels.pack(block, flip, &mut stage, panels))
             {
-                interrupt.abandon();
+                interrupt.request_retry();
             }
             if interrupt.should_stop() {
                 return;
             }
             let mut next_b = match blocks.peek() {
-                Some((columns, slice)) if !has_b => b.part(columns.clone(), slice.clone()).upcoming(),
-                None if keeps_a => b.part(0..n, 0..k.min(self.depth)).following(block_columns).upcoming(),
-                _ => Upcoming::default(),
+                Some((columns, slice)) if !has_b => b.part(columns.clone(), slice.clone()).prefetcher(),
+                None if keeps_a => b.part(0..n, 0..k.min(self.depth)).following(block_columns).prefetcher(),
+                _ => Prefetcher::default(),
             };
             // The rows of A that are packed first after this block's.
             let later_a = match blocks.peek() {
@@ -190,7 +191,7 @@ impl Kernel for Packed {
                 }
                 None => keeps_b.then(|| a.part(0..m, 0..k.min(self.depth)).following(at_once)),
             };
-            let (mut next_a, words) = (Upcoming::default(), self.panels.words(slice.len()));
+            let (mut next_a, words) = (Prefetcher::default(), self.panels.words(slice.len()));
             let beats = |rows: usize| self.micro.beats([rows, columns.len(), words]);
             for rows in pieces(m, height) {
                 if rows.start % at_once == 0 && k > 0 && !has_a {
@@ -199,13 +200,24 @@ impl Kernel for Packed {
                     });
                     next_a = if columns.start == 0 {
                         // Packed just before their first use, these rows are still in the cache for it.
-                        let (target, debts) =
-                            (&mut packed_a[rows.start % a_rows * a_pitch..], &mut debts[these.clone()]);
-                        self.pack_a(a.part(these.clone(), slice.clone()), flip, target, debts, interrupt);
-                        later_a.filter(|_| next.is_empty()).unwrap_or(a.part(next, slice.clone())).upcoming()
+                        let (target, compensations) = (
+                            &mut packed_a[rows.start % a_rows * a_pitch..],
+                            &mut compensations[these.clone()],
+                        );
+                        self.pack_a(
+                            a.part(these.clone(), slice.clone()),
+                            flip,
+                            target,
+                            compensations,
+                            interrupt,
+                        );
+                        later_a
+                            .filter(|_| next.is_empty())
+                            .unwrap_or(a.part(next, slice.clone()))
+                            .prefetcher()
                     } else {
                         let next = &packed_a[next.start * a_pitch..next.end * a_pitch];
-                        Upcoming::of(View::of_rows(DType::U8, next, [1, next.len()], next.len()))
+                        Prefetcher::of(View::of_rows(DType::U8, next, [1, next.len()], next.len()))
                     };
                     next_a.spread(beats(these.len()));
                 }
@@ -220,12 +232,14 @@ impl Kernel for Packed {
                     sums,
                     pitch,
                     is_fresh: slice.start == 0,
-                    upcoming: [&mut next_a, &mut next_b],
+                    prefetchers: [&mut next_a, &mut next_b],
                 });
                 if slice.end == k {
-                    flip.inspect(|flip| flip.pay(&debts[rows.clone()], sums, columns.len(), pitch));
+                    flip.inspect(|flip| {
+                        flip.compensate(&compensations[rows.clone()], sums, columns.len(), pitch)
+                    });
                     if !self.panels.restore([rows.len(), columns.len()], sums, pitch) {
-                        interrupt.abandon();
+                        interrupt.request_retry();
                     }
                     let sums = View::of_rows(self.sums, sums, [rows.len(), columns.len()], pitch);
                     finish([rows.start, columns.start], sums);

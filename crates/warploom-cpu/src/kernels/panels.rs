@@ -58,8 +58,8 @@ impl Panels {
         Stage::new(self.packer, self.micro.tile[1].min(MAX_LANES), k.min(self.depth()), scratch)
     }
 
-    /// Packs `rows`, which have at most a slice of K, [`A_PITCH`] words apart. `load` converts them to the packer's element,
-    /// and its answer, whether they [would flush](Packer::would_flush), is returned.
+    /// Packs `rows`, which have at most a slice of K, [`A_PITCH`] words apart. `load` converts them to the packer's
+    /// element, and its answer, whether they [would flush](Packer::would_flush), is returned.
     pub(super) fn pack_rows(
         &self,
         rows: Operand,
@@ -84,13 +84,14 @@ impl Panels {
         rows.has_dense_rows() && self.packer.keeps(rows.dtype())
     }
 
-    /// Makes full `sums` of this `shape`, whose rows are `pitch` sums apart, those of the operands as they are stored. Returns
-    /// whether the micro-kernel had the range for them.
+    /// Makes full `sums` of this `shape`, whose rows are `pitch` sums apart, those of the operands as they are stored.
+    /// Returns whether the micro-kernel had the range for them.
     pub(super) fn restore(&self, shape: [usize; 2], sums: &mut [u8], pitch: usize) -> bool {
         !self.micro.has_planes || planes::unscale(self.packer.set, shape, sums, pitch)
     }
 
-    /// Packs the rows of `b`, which has at most a slice of K, as the columns of `panels`, and gives the part that they fill.
+    /// Packs the rows of `b`, which has at most a slice of K, as the columns of `panels`, and gives the part that they
+    /// fill.
     pub(super) fn pack<'p>(
         &self,
         b: Operand,

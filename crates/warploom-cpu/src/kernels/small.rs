@@ -158,7 +158,8 @@ fn in_registers<I: Simd<T>, T: Number>(isa: I, a: Series, b: Series, mut sums: S
             isa.vectorize(
                 #[inline(always)]
                 move || {
-                    // The innermost loop is over matrices, so that it works out no addresses, but only as many as L1 holds.
+                    // The innermost loop is over matrices, so that it works out no addresses, but only as many as L1
+                    // holds.
                     for matrices in pieces(a.len(), 1 + 1024 / ((m + n) * k + m * n)) {
                         $function(isa, a.of::<T>(), b.of::<T>(), sums.of::<T>(), matrices);
                     }

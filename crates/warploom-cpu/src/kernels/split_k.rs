@@ -1,4 +1,5 @@
-//! Split-K, for a few rows and a B that is dense along N. Threads that divided N would each read short pieces of B's rows.
+//! Split-K, for a few rows and a B that is dense along N. Threads that divided N would each read short pieces of B's
+//! rows.
 //!
 //! The shape alone decides the splits, and their sums are added in order, so the number of threads changes no bit.
 
@@ -71,8 +72,8 @@ impl SplitK {
         Ok(Some(Self { set, sums, shape: [m, n], splits, width, partials, queue }))
     }
 
-    /// Takes splits of the whole matrices `a` and `b` until none is left, and multiplies them by `kernel`. Any number of
-    /// threads may call this at once, each with its number as `home`.
+    /// Takes splits of the whole matrices `a` and `b` until none is left, and multiplies them by `kernel`. Any number
+    /// of threads may call this at once, each with its number as `home`.
     pub(crate) fn compute(
         &self,
         kernel: &dyn Kernel,

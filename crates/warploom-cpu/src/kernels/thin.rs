@@ -1,4 +1,5 @@
-//! The kernel for very few rows of A that converts B in registers. Memory sets its pace, so B is read once, where it lies.
+//! The kernel for very few rows of A that converts B in registers. Memory sets its pace, so B is read once, where it
+//! lies.
 
 use bytemuck::cast_slice_mut;
 use warploom_core::DType;
@@ -119,8 +120,8 @@ const fn holds(sums: DType, stored: DType) -> bool {
     stored.bytes() <= sums.bytes() && (sums.is_float() || !stored.is_float())
 }
 
-/// Whether B, of `S`, is best read in two streams. A Zen 5 reads two half again as fast as four, but Intel's prefetcher needs
-/// more, and so do elements that take long to convert.
+/// Whether B, of `S`, is best read in two streams. A Zen 5 reads two half again as fast as four, but Intel's prefetcher
+/// needs more, and so do elements that take long to convert.
 #[inline(always)]
 fn prefers_two_streams<S: Stored>() -> bool {
     #[cfg(target_arch = "x86_64")]
@@ -216,18 +217,18 @@ fn by_rows<I: Simd<T>, S: Stored, T: Number, const STREAMS: usize>(isa: I, a: &[
         };
         let b = b.part(0..depth, done..width);
         for (a, sums) in a.chunks_exact(pitch).zip(sums.chunks_exact_mut(width)).filter(|_| done < width) {
-            add_rows::<I, S, T, STREAMS>(isa, a, b, [first, spacing, ahead], &mut sums[done..]);
+            add_rows::<I, S, T, STREAMS>(isa, a, b, first, spacing, ahead, &mut sums[done..]);
         }
     }
     for row in groups * STREAMS..depth {
         for (a, sums) in a.chunks_exact(pitch).zip(sums.chunks_exact_mut(width)) {
-            add_rows::<I, S, T, 1>(isa, a, b, [row, 0, ahead], sums);
+            add_rows::<I, S, T, 1>(isa, a, b, row, 0, ahead, sums);
         }
     }
 }
 
-/// Adds to each row of `sums` its multiples of the [`ROW_STREAMS`] rows of `b`, which it loads once. The rows of `a` come with
-/// their pitch. It returns how many columns it took, and gives them the bits that [`add_rows`] would.
+/// Adds to each row of `sums` its multiples of the [`ROW_STREAMS`] rows of `b`, which it loads once. The rows of `a`
+/// come with their pitch. It returns how many columns it took, and gives them the bits that [`add_rows`] would.
 #[inline(always)]
 fn add_to_all_rows<I: Simd<T>, T: Number>(
     isa: I,
@@ -275,7 +276,9 @@ fn add_rows<I: Simd<T>, S: Stored, T: Number, const ROWS: usize>(
     isa: I,
     a: &[T],
     b: View,
-    [first, spacing, ahead]: [usize; 3],
+    first: usize,
+    spacing: usize,
+    ahead: usize,
     sums: &mut [T],
 ) {
     let width = sums.len();

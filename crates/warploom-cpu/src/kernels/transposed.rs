@@ -1,7 +1,7 @@
 //! The kernel for a moderate number of rows of A and a B whose rows run along K, as a linear layer's do.
 //!
-//! It computes the tile's transpose. So A, which is small, is what gets transposed into panels, and stays in L2. B streams by
-//! once, a strip of rows at a time, and is at most copied or decoded into L1 on its way.
+//! It computes the tile's transpose. So A, which is small, is what gets transposed into panels, and stays in L2. B
+//! streams by once, a strip of rows at a time, and is at most copied or decoded into L1 on its way.
 
 use warploom_core::DType;
 
@@ -12,10 +12,10 @@ use crate::interrupt::Interrupt;
 use crate::micro::{A_PITCH, MicroKernel, STREAMS, Sweep};
 use crate::operand::{Operand, Reuse};
 use crate::pack::Packer;
+use crate::prefetcher::Prefetcher;
 use crate::scratch::{CACHE_LINE, Scratch};
 use crate::sign_flip::SignFlip;
 use crate::simd::{InstructionSet, MAX_LANES};
-use crate::upcoming::Upcoming;
 use crate::view::{View, pieces};
 
 /// With more rows, transposing B costs little beside the multiplies.
@@ -95,13 +95,13 @@ impl Kernel for Transposed {
         let (slice_bytes, slices) = self.slices(a);
         let mut stage = self.panels.stage(k, &mut scratch);
         let mut scales = Scales::new(k.min(depth), &mut scratch);
-        let (debts, packed_a) = (scratch.take::<i32>(m), scratch.take::<u8>(slices * slice_bytes));
+        let (compensations, packed_a) = (scratch.take::<i32>(m), scratch.take::<u8>(slices * slice_bytes));
         let strip = scratch.take::<u8>(self.strip * A_PITCH * word);
         let [sums, finished] = self.sum_words([m, n]).map(|words| scratch.take::<u8>(words * word));
         let [of_b, of_a] = self.micro.elements;
         let flip = SignFlip::of(packer.set, [of_a, of_b], b.dtype());
-        // AMX reads a strip's rows side by side, which the processor's own prefetcher follows faster than ours would ask. A
-        // copy in L1 only pays if many panels meet it.
+        // AMX reads a strip's rows side by side, which the processor's own prefetcher follows faster than ours would
+        // ask. A copy in L1 only pays if many panels meet it.
         let may_stay = self.micro.is_amx
             && !self.micro.has_planes
             && packer.keeps(b.dtype())
@@ -109,7 +109,7 @@ impl Kernel for Transposed {
             && packer.bytes(m) <= IN_PLACE_BYTES;
         let is_packed = a.reuse() == Reuse::Packed;
         if !is_packed {
-            debts.fill(0);
+            compensations.fill(0);
         }
 
         for block in pieces(k, slices * depth) {
@@ -118,12 +118,12 @@ impl Kernel for Transposed {
             {
                 let a = a.part(0..m, slice);
                 if packer.would_flush(a.dtype(), self.panels.pack(a, None, &mut stage, panels)) {
-                    interrupt.abandon();
+                    interrupt.request_retry();
                 }
                 if let Some(flip) = flip {
                     let (pitch, length) = (stage.pitch, a.shape()[1]);
                     a.stage(packer, &mut stage, &mut |rows, staged| {
-                        flip.add_debts(staged, pitch, length, &mut debts[rows]);
+                        flip.add_compensations(staged, pitch, length, &mut compensations[rows]);
                     });
                 }
             }
@@ -133,8 +133,8 @@ impl Kernel for Transposed {
                     return;
                 }
                 let next = b.part(columns.clone(), block.clone()).following(self.strip);
-                let mut upcoming = if may_stay { Upcoming::default() } else { next.upcoming() };
-                upcoming.spread(self.micro.beats([columns.len(), m, self.panels.words(block.len())]));
+                let mut prefetcher = if may_stay { Prefetcher::default() } else { next.prefetcher() };
+                prefetcher.spread(self.micro.beats([columns.len(), m, self.panels.words(block.len())]));
                 for (slice, panels) in slices().zip(packed_a.chunks_exact(slice_bytes)) {
                     let b = b.part(columns.clone(), slice.clone());
                     let is_whole =
@@ -144,7 +144,7 @@ impl Kernel for Transposed {
                         let load =
                             |strip: &mut [u8]| b.load_strip(packer, flip, &mut scales, strip, A_PITCH * word);
                         if self.panels.pack_rows(b, strip, load) {
-                            interrupt.abandon();
+                            interrupt.request_retry();
                         }
                         (strip, A_PITCH * word)
                     });
@@ -156,19 +156,19 @@ impl Kernel for Transposed {
                         sums: &mut sums[columns.start * pitch * word..],
                         pitch,
                         is_fresh: slice.start == 0,
-                        upcoming: [&mut Upcoming::default(), &mut upcoming],
+                        prefetchers: [&mut Prefetcher::default(), &mut prefetcher],
                     });
                     if in_place.and(b.plain()).is_some_and(|b| packer.rows_would_flush(b)) {
-                        interrupt.abandon();
+                        interrupt.request_retry();
                     }
                 }
                 while block.end == k && done < n && n.min(done + FINISHED) <= columns.end {
                     let (count, across) = (FINISHED.min(n - done), FINISHED + MAX_LANES);
                     let sums = &sums[done * pitch * word..];
                     packer.transpose(sums, pitch * word, [count, m], finished, across * word);
-                    flip.inspect(|flip| flip.pay(debts, finished, count, across));
+                    flip.inspect(|flip| flip.compensate(compensations, finished, count, across));
                     if !self.panels.restore([m, count], finished, across) {
-                        interrupt.abandon();
+                        interrupt.request_retry();
                     }
                     finish([0, done], View::of_rows(self.sums, finished, [m, count], across));
                     done += count;

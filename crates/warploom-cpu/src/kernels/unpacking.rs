@@ -1,4 +1,5 @@
-//! The kernel that unpacks a quantised weight into L1, 16 of its rows and a few blocks of K at a time, and passes all of A by.
+//! The kernel that unpacks a quantised weight into L1, 16 of its rows and a few blocks of K at a time, and passes all
+//! of A by.
 //!
 //! It takes activations that may be rounded to bytes, however many rows they have, and a few rows otherwise.
 
@@ -11,9 +12,9 @@ use crate::interrupt::Interrupt;
 use crate::micro::{BlockKernel, Blocks};
 use crate::operand::{Operand, Reuse};
 use crate::pack::Packer;
+use crate::prefetcher::Prefetcher;
 use crate::scratch::Scratch;
 use crate::simd::{InstructionSet, MAX_LANES};
-use crate::upcoming::Upcoming;
 use crate::view::{View, pieces};
 
 /// How much of A is kept prepared, in L2.
@@ -107,17 +108,17 @@ impl Kernel for Unpacking {
                     sums.fill([0.0; MAX_LANES]);
                 }
                 let codes = b.part(columns.clone(), slice.clone()).codes().expect("the weight is quantised");
-                let (fused, mut upcoming) =
-                    (self.inner.multiply_row.filter(|_| rows.len() == 1), Upcoming::default());
+                let (fused, mut prefetcher) =
+                    (self.inner.multiply_row.filter(|_| rows.len() == 1), Prefetcher::default());
                 if fused.is_none() {
-                    upcoming = b.part(columns.clone(), slice.clone()).following(MAX_LANES).upcoming();
-                    upcoming.spread(2 * slice.len().div_ceil(BLOCK));
+                    prefetcher = b.part(columns.clone(), slice.clone()).following(MAX_LANES).prefetcher();
+                    prefetcher.spread(2 * slice.len().div_ceil(BLOCK));
                 }
                 for some in pieces(slice.len().div_ceil(BLOCK), BLOCKS) {
                     let (first, blocks) = (slice.start + some.start * BLOCK, &mut blocks[..some.len()]);
                     factors.load(self.set, &self.unpacker, &codes, first);
                     if fused.is_none() {
-                        self.unpacker.unpack(self.set, &codes, first, blocks, &mut upcoming);
+                        self.unpacker.unpack(self.set, &codes, first, blocks, &mut prefetcher);
                     }
                     let a = &prepared[some.start * rows.len() * words..][..some.len() * rows.len() * words];
                     let work = Blocks {
@@ -125,7 +126,7 @@ impl Kernel for Unpacking {
                         factors: &factors,
                         a,
                         sums,
-                        upcoming: &mut upcoming,
+                        prefetcher: &mut prefetcher,
                     };
                     match fused {
                         Some(multiply_row) => multiply_row(work, &codes, first / BLOCK),

@@ -1,6 +1,7 @@
 //! The inner loops that multiply rows of A by a weight's [`Block`]s: in f32, or with A rounded to bytes.
 //!
-//! A block has a column of the output in each lane, so no loop adds lanes together, and a row's bits do not depend on the others.
+//! A block has a column of the output in each lane, so no loop adds lanes together, and a row's bits do not depend on
+//! the others.
 
 use bytemuck::{Zeroable, cast, cast_slice};
 
@@ -9,8 +10,8 @@ use crate::decode::{
     BLOCK, BLOCKS, Block, Codes, Factors, Form, Lanes, PART, PARTS, Spans, Unpacker, load, step_of, store,
     with_form,
 };
+use crate::prefetcher::Prefetcher;
 use crate::simd::{Bits, Floats, MAX_LANES, Processor, Simd, Words, lanes, unrolled, with_rows};
-use crate::upcoming::Upcoming;
 
 /// One way to multiply by blocks.
 #[derive(Clone, Copy)]
@@ -23,7 +24,8 @@ pub(crate) struct BlockKernel {
     /// Up to this many rows of A, it is faster than packing the weight.
     pub most_rows: usize,
     pub is_available: fn() -> bool,
-    /// Prepares each of up to [`BLOCKS`] blocks of a row of A, and puts them apart by the words that the last argument gives.
+    /// Prepares each of up to [`BLOCKS`] blocks of a row of A, and puts them apart by the words that the last argument
+    /// gives.
     pub prepare: fn(&Unpacker, &[[f32; BLOCK]], &mut [u32], usize),
     pub multiply: fn(Blocks, &[Block]),
     /// The same for one row, and the blocks of some codes from a given one on, which it unpacks in registers and
@@ -39,7 +41,7 @@ pub(crate) struct Blocks<'a> {
     pub a: &'a [u32],
     pub sums: &'a mut [Lanes<f32>],
     /// Gets a beat for each block.
-    pub upcoming: &'a mut Upcoming,
+    pub prefetcher: &'a mut Prefetcher,
 }
 
 /// The kernel that leaves A as it is, and works out each weight in f32.
@@ -60,7 +62,7 @@ pub(super) const fn exact<I: Bits>() -> BlockKernel {
     }
 }
 
-fn multiply_exact<I: Bits>(Blocks { unpacker, factors, a, sums, upcoming }: Blocks, blocks: &[Block]) {
+fn multiply_exact<I: Bits>(Blocks { unpacker, factors, a, sums, prefetcher }: Blocks, blocks: &[Block]) {
     let isa = I::detect().expect("the kernel is available");
     let (a, height) =
         (cast_slice(a).as_chunks::<BLOCK>().0, sums.len().div_ceil(sums.len().div_ceil(I::DOTS_ROWS)));
@@ -68,7 +70,7 @@ fn multiply_exact<I: Bits>(Blocks { unpacker, factors, a, sums, upcoming }: Bloc
         #[inline(always)]
         || {
             for (index, (block, a)) in blocks.iter().zip(a.chunks(sums.len())).enumerate() {
-                upcoming.beat();
+                prefetcher.beat();
                 for (a, sums) in a.chunks(height).zip(sums.chunks_mut(height)) {
                     with_rows!(a.len(), at most I::DOTS_ROWS, |ROWS| for vector in 0..MAX_LANES / I::WORDS {
                         exact_tile::<I, ROWS>(isa, (block, factors.of_block(unpacker, index)), a, vector, sums);
@@ -123,10 +125,12 @@ const IS_B_SIGNED: bool = cfg!(target_arch = "aarch64");
 const STARTS: usize = BLOCK / 4;
 const TOTALS: usize = STARTS + PARTS;
 const SCALE: usize = TOTALS + PARTS;
-/// For each span, a *start* is what its dot product owes for the weights' zero, and a *total* is the sum of its bytes as f32.
+/// For each span, a *start* is what its dot product owes for the weights' zero, and a *total* is the sum of its bytes
+/// as f32.
 type Rounded = [u32; SCALE + 1];
 
-/// The kernel that rounds A to signed bytes, and multiplies those through `X` by the weight's, which may be up to `largest`.
+/// The kernel that rounds A to signed bytes, and multiplies those through `X` by the weight's, which may be up to
+/// `largest`.
 #[cfg_attr(
     not(any(target_arch = "x86_64", target_arch = "aarch64")),
     expect(dead_code, reason = "plain code has no dot product")
@@ -257,13 +261,13 @@ fn multiply_rounded<X: Instruction<Word = i32, Isa: Bits>, const HAS_OFFSETS: bo
     work: Blocks,
     blocks: &[Block],
 ) {
-    let Blocks { unpacker, factors, a, sums, upcoming } = work;
+    let Blocks { unpacker, factors, a, sums, prefetcher } = work;
     let (x, a): (X, &[Rounded]) = (X::detect().expect("the kernel is available"), a.as_chunks().0);
     x.vectorize(
         #[inline(always)]
         || {
             for (index, (block, a)) in blocks.iter().zip(a.chunks(sums.len())).enumerate() {
-                upcoming.beat();
+                prefetcher.beat();
                 let (block, mut row) = ((block, factors.of_block(unpacker, index)), 0);
                 while row < a.len() {
                     let (a, sums) = (&a[row..], &mut sums[row..]);
@@ -282,7 +286,8 @@ fn multiply_rounded<X: Instruction<Word = i32, Isa: Bits>, const HAS_OFFSETS: bo
     );
 }
 
-/// Multiplies the first `ROWS` rows by a block, and returns `ROWS`. Each span's dot products are exact, and are then scaled.
+/// Multiplies the first `ROWS` rows by a block, and returns `ROWS`. Each span's dot products are exact, and are then
+/// scaled.
 #[inline(always)]
 fn rounded_tile<X: Instruction<Word = i32, Isa: Bits>, const ROWS: usize, const HAS_OFFSETS: bool>(
     x: X,
@@ -345,7 +350,8 @@ fn add_span<I: Bits>(
     fma(isa, isa.splat(f32::from_bits(row[TOTALS + span])), load(&spans.offsets[span], vector), sums)
 }
 
-/// One row would spend longer storing and loading the bytes than multiplying them. Its sums have the bits of [`rounded_tile`]'s.
+/// One row would spend longer storing and loading the bytes than multiplying them. Its sums have the bits of
+/// [`rounded_tile`]'s.
 fn multiply_row<X: Instruction<Word = i32, Isa: Bits>, F: Form>(work: Blocks, codes: &Codes, first: usize) {
     let Blocks { unpacker, factors, a, sums, .. } = work;
     let (x, a): (X, &[Rounded]) = (X::detect().expect("the kernel is available"), a.as_chunks().0);
@@ -358,7 +364,8 @@ fn multiply_row<X: Instruction<Word = i32, Isa: Bits>, F: Form>(work: Blocks, co
                 for vector in 0..MAX_LANES / X::Isa::WORDS {
                     let (mut scaled, mut dots) = (Floats::<X::Isa>::zeroed(), Words::<X::Isa>::zeroed());
                     planes.read::<true>(
-                        [first + index, vector],
+                        first + index,
+                        vector,
                         IS_B_SIGNED,
                         #[inline(always)]
                         |part, words| {

@@ -1,7 +1,8 @@
 //! Micro-kernels as records: the inner loops of the kernels, and the tables that they are chosen from.
 //!
-//! All but those of `blocks` read operands as *words*. A word is as wide as a sum, and holds one step of K, two of bf16 or four of
-//! bytes. Packed A is rows of words, and packed B is panels in which each word of K is a row of the tile's width.
+//! All but those of `blocks` read operands as *words*. A word is as wide as a sum, and holds one step of K, two of bf16
+//! or four of bytes. Packed A is rows of words, and packed B is panels in which each word of K is a row of the tile's
+//! width.
 
 mod amx;
 #[cfg(target_arch = "aarch64")]
@@ -17,8 +18,8 @@ use warploom_core::DType;
 
 use crate::decode::Unpacker;
 use crate::pack::Packer;
+use crate::prefetcher::Prefetcher;
 use crate::simd::{Extension, InstructionSet, Isa, MAX_LANES, with_isa};
-use crate::upcoming::Upcoming;
 use amx::model::Model;
 pub(crate) use blocks::{BlockKernel, Blocks};
 use vector::{Fma, record, with_dots};
@@ -54,19 +55,21 @@ pub(crate) struct MicroKernel {
     pub lanes: usize,
     /// A slice of K is padded with zeros to a multiple of this many words.
     pub word_granule: usize,
-    /// Whether a panel's rows come in pairs, in which a column's two words are adjacent: a register of the first row has the
-    /// first half of its columns, and that of the second row the rest.
+    /// Whether a panel's rows come in pairs, in which a column's two words are adjacent: a register of the first row
+    /// has the first half of its columns, and that of the second row the rest.
     pub pairs_words: bool,
     /// Whether it multiplies tile registers. It then has a record for every pair of signs, and reads A at any pitch.
     pub is_amx: bool,
     /// Whether it multiplies f32 as [planes](crate::planes).
     pub has_planes: bool,
-    /// Up to this many rows of A, dot products are faster than packing B for this: where B has to be converted for them,
-    /// and where it is read as it lies.
-    pub few_rows: [usize; 2],
+    /// Up to this many rows of A, dot products with a converted B are faster than packing B for this.
+    pub few_rows_converted: usize,
+    /// Up to this many rows of A, dot products with a B that is read as it lies are faster than packing B for this.
+    pub few_rows_in_place: usize,
     /// Whether this processor has the instructions. The other functions panic if not.
     pub is_available: fn() -> bool,
-    /// Whether it multiplies faster on this processor than those after it in the table. If not, it only saves converting B.
+    /// Whether it multiplies faster on this processor than those after it in the table. If not, it only saves
+    /// converting B.
     pub is_quick: fn() -> bool,
     pub sweep: fn(Sweep),
     pub dots: Option<fn(Dots)>,
@@ -87,7 +90,7 @@ pub(crate) struct Sweep<'a> {
     /// Whether the sums hold nothing yet.
     pub is_fresh: bool,
     /// What to prefetch meanwhile. Each gets a beat for every [`BEAT`] words of every tile.
-    pub upcoming: [&'a mut Upcoming; 2],
+    pub prefetchers: [&'a mut Prefetcher; 2],
 }
 
 /// The work of adding the dot products of some rows of A and [`STREAMS`] rows of B to their sums.
@@ -130,8 +133,8 @@ impl MicroKernel {
         if self.is_amx { self.tile[0] } else { 2 * self.tile[0] }
     }
 
-    /// By what share of a tile the slowest thread is likely to finish after the others. While a core's other thread is busy,
-    /// AMX has a third of its rate, and planes leave it little else to wait for.
+    /// By what share of a tile the slowest thread is likely to finish after the others. While a core's other thread is
+    /// busy, AMX has a third of its rate, and planes leave it little else to wait for.
     pub(crate) fn unevenness(&self) -> f64 {
         if self.has_planes { 1.0 / 3.0 } else { 0.0 }
     }
@@ -176,20 +179,20 @@ pub(crate) fn candidates(set: InstructionSet, types: Types) -> impl Iterator<Ite
     }
     let tiles: &[_] = match set.extension {
         #[cfg(target_arch = "x86_64")]
-        Extension::Amx => const { &amx::records::<amx::hardware::Hardware>() },
-        Extension::AmxModel => const { &amx::records::<Model>() },
+        Extension::Amx => const { &amx::micro_kernels::<amx::hardware::Hardware>() },
+        Extension::AmxModel => const { &amx::micro_kernels::<Model>() },
         _ => &[],
     };
     let all = tiles.iter();
     #[cfg(target_arch = "x86_64")]
-    let all = all.chain(x86::records(set));
+    let all = all.chain(x86::micro_kernels(set));
     #[cfg(target_arch = "aarch64")]
-    let all = all.chain(arm::records(set));
+    let all = all.chain(arm::micro_kernels(set));
     all.chain(with_isa!(set, |isa| plain(isa))).filter(move |it| it.takes(types) && (it.is_available)())
 }
 
-/// Gives back the registers that micro-kernels keep from one sweep to the next. A thread calls this before it runs any code
-/// that is not this crate's.
+/// Gives back the registers that micro-kernels keep from one sweep to the next. A thread calls this before it runs any
+/// code that is not this crate's.
 pub(crate) fn release_registers() {
     #[cfg(target_arch = "x86_64")]
     amx::hardware::release();

@@ -7,9 +7,9 @@ use warploom_core::DType;
 
 use super::{A_PITCH, BEAT, DEPTH, DOTS_DEPTH, DOTS_PITCH, Dots, MicroKernel, STREAMS, Sweep};
 use crate::number::Number;
+use crate::prefetcher::Prefetcher;
 use crate::scratch::CACHE_LINE;
 use crate::simd::{MAX_LANES, Processor, Simd, exact_i32, prefetch, prefetch_far, unrolled, with_rows};
-use crate::upcoming::Upcoming;
 
 /// How many bytes ahead a panel of B is prefetched.
 const PANEL_AHEAD: usize = 2048;
@@ -20,8 +20,8 @@ const MAX_ROWS: usize = 12;
 
 pub(super) type Vector<X> = <<X as Instruction>::Isa as Simd<<X as Instruction>::Word>>::Vector;
 
-/// An instruction that multiplies two vectors word by word, and adds each word's products to a third. A value proves that
-/// the processor has it.
+/// An instruction that multiplies two vectors word by word, and adds each word's products to a third. A value proves
+/// that the processor has it.
 pub(super) trait Instruction: Copy {
     /// The accumulators' type. Operands are moved as this, whatever their bits mean.
     type Word: Number;
@@ -103,7 +103,8 @@ pub(super) const fn record<X: Instruction, S: Sum<X::Word>>(elements: [DType; 2]
         pairs_words: false,
         is_amx: false,
         has_planes: false,
-        few_rows: [24, 11],
+        few_rows_converted: 24,
+        few_rows_in_place: 11,
         is_available: || X::detect().is_some(),
         is_quick: || true,
         sweep: sweep::<X, S>,
@@ -129,7 +130,7 @@ struct Sums<'a, S> {
 
 fn sweep<X: Instruction, S: Sum<X::Word>>(work: Sweep) {
     let x = X::detect().expect("the micro-kernel is available");
-    let Sweep { a, panels, shape: [rows, columns, depth], sums, pitch, is_fresh, mut upcoming, .. } = work;
+    let Sweep { a, panels, shape: [rows, columns, depth], sums, pitch, is_fresh, mut prefetchers, .. } = work;
     let a = &cast_slice::<_, X::Word>(a).as_chunks::<A_PITCH>().0[..rows.next_multiple_of(2)];
     let (panels, elements) = (cast_slice::<_, X::Word>(panels), cast_slice_mut::<_, S>(sums));
     x.vectorize(
@@ -141,17 +142,17 @@ fn sweep<X: Instruction, S: Sum<X::Word>>(work: Sweep) {
                 let mut row = 0;
                 while row < rows {
                     let sums = Sums { elements: &mut elements[row * pitch + column..], pitch, is_fresh };
-                    let (a, upcoming, height) = (&a[row..], &mut upcoming, X::Isa::TILE_ROWS);
+                    let (a, prefetchers, height) = (&a[row..], &mut prefetchers, X::Isa::TILE_ROWS);
                     // A narrow tile is tall, so that it has enough accumulators to hide the instruction's latency.
                     row += with_rows!(vectors, at most X::Isa::TILE_VECTORS, |VECTORS| match rows - row {
                         left if const { 2 * VECTORS <= X::Isa::TILE_VECTORS } && left >= 2 * height => {
-                            tile::<X, S, VECTORS>(x, 2 * height, a, panel, sums, upcoming)
+                            tile::<X, S, VECTORS>(x, 2 * height, a, panel, sums, prefetchers)
                         }
-                        left if left >= height => tile::<X, S, VECTORS>(x, height, a, panel, sums, upcoming),
+                        left if left >= height => tile::<X, S, VECTORS>(x, height, a, panel, sums, prefetchers),
                         1 if const { VECTORS == X::Isa::TILE_VECTORS } => {
-                            tile::<X, S, VECTORS>(x, 1, a, panel, sums, upcoming)
+                            tile::<X, S, VECTORS>(x, 1, a, panel, sums, prefetchers)
                         }
-                        _ => tile::<X, S, VECTORS>(x, 2, a, panel, sums, upcoming),
+                        _ => tile::<X, S, VECTORS>(x, 2, a, panel, sums, prefetchers),
                     });
                 }
             }
@@ -159,7 +160,8 @@ fn sweep<X: Instruction, S: Sum<X::Word>>(work: Sweep) {
     );
 }
 
-/// Multiplies `rows` of A by one panel, and returns `rows`. That is a constant once this is inlined, so the loops unroll.
+/// Multiplies `rows` of A by one panel, and returns `rows`. That is a constant once this is inlined, so the loops
+/// unroll.
 #[inline(always)]
 fn tile<X: Instruction, S: Sum<X::Word>, const VECTORS: usize>(
     x: X,
@@ -167,7 +169,7 @@ fn tile<X: Instruction, S: Sum<X::Word>, const VECTORS: usize>(
     a: &[[X::Word; A_PITCH]],
     panel: &[Vector<X>],
     mut sums: Sums<S>,
-    upcoming: &mut [&mut Upcoming; 2],
+    prefetchers: &mut [&mut Prefetcher; 2],
 ) -> usize {
     let a = &a[..rows];
     for row in 0..rows {
@@ -179,8 +181,8 @@ fn tile<X: Instruction, S: Sum<X::Word>, const VECTORS: usize>(
     let trips = panel.as_chunks::<VECTORS>().0.as_chunks::<UNROLLED>().0;
     for (trip, steps) in (0..DEPTH / UNROLLED).zip(trips) {
         if trip.is_multiple_of(BEAT / UNROLLED) {
-            upcoming[0].beat();
-            upcoming[1].beat();
+            prefetchers[0].beat();
+            prefetchers[1].beat();
         }
         for (step, b) in steps.iter().enumerate() {
             for line in (0..size_of_val(b)).step_by(CACHE_LINE) {

@@ -12,7 +12,7 @@ use crate::simd::x86::{Avx2, Avx512, Avx512Bf16, Avx512Vnni, AvxVnni};
 use crate::simd::{Extension, InstructionSet, Vectors};
 
 /// Those that belong to `set`.
-pub(super) fn records(set: InstructionSet) -> &'static [MicroKernel] {
+pub(super) fn micro_kernels(set: InstructionSet) -> &'static [MicroKernel] {
     match (set.vectors, set.extension) {
         (Vectors::Avx512(_), Extension::DotProducts | Extension::Amx) => {
             const {
@@ -136,7 +136,8 @@ macro_rules! vnni {
 vnni!(Avx512Vnni, Avx512, __m512i, _mm512_dpbusd_epi32, _mm512_xor_si512, _mm512_set1_epi8);
 vnni!(AvxVnni, Avx2, __m256i, _mm256_dpbusd_avx_epi32, _mm256_xor_si256, _mm256_set1_epi8);
 
-/// AVX2's three instructions for `vpdpbusd` with a signed A. Pairs of products saturate at 16 bits, so B must be below 128.
+/// AVX2's three instructions for `vpdpbusd` with a signed A. Pairs of products saturate at 16 bits, so B must be below
+/// 128.
 #[derive(Clone, Copy)]
 struct Pairs(Avx2);
 

@@ -1,4 +1,5 @@
-//! Operations on the bits of 32-bit words. Left to itself, the compiler vectorises a chain of them across the wrong axis.
+//! Operations on the bits of 32-bit words. Left to itself, the compiler vectorises a chain of them across the wrong
+//! axis.
 
 use bytemuck::cast;
 

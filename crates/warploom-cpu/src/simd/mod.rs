@@ -3,9 +3,10 @@
 //! A value of an [`Isa`] type proves that the processor has those instructions, so its methods are safe.
 //! Everything else is plain loops, which [`Processor::vectorize`] compiles for the same instructions.
 //!
-//! The `pulp` crate works the same way. Version 0.22.3 has no `vpdpbusd`, `vdpbf16ps`, conversion to bf16 or AMX, which are
-//! the instructions that set the speed, so this crate would keep its own proofs and `unsafe` for those beside pulp's for the
-//! rest. It would also add five crates and 6 s of CPU time to every user's build (`cargo build` of an empty crate, on a Zen 5).
+//! The `pulp` crate works the same way. Version 0.22.3 has no `vpdpbusd`, `vdpbf16ps`, conversion to bf16 or AMX, which
+//! are the instructions that set the speed, so this crate would keep its own proofs and `unsafe` for those beside
+//! pulp's for the rest. It would also add five crates and 6 s of CPU time to every user's build (`cargo build` of an
+//! empty crate, on a Zen 5).
 
 mod bits;
 #[cfg(target_arch = "aarch64")]
@@ -200,8 +201,8 @@ macro_rules! with_rows {
 }
 pub(crate) use with_rows;
 
-/// A loop over at most 6 rows, written out. The compiler leaves a long body rolled, and an index that is not constant then
-/// puts the accumulators in memory throughout.
+/// A loop over at most 6 rows, written out. The compiler leaves a long body rolled, and an index that is not constant
+/// then puts the accumulators in memory throughout.
 macro_rules! unrolled {
     ($row:ident in $rows:expr => $body:expr) => {
         unrolled!($row, $rows, $body, 0 1 2 3 4 5)

@@ -83,8 +83,8 @@ impl Threads {
         }
     }
 
-    /// Runs `work` on the calling thread, and on as many of `count - 1` helpers as arrive before it is over. Each call of
-    /// `work` must therefore go on until nothing is left to take.
+    /// Runs `work` on the calling thread, and on as many of `count - 1` helpers as arrive before it is over. Each call
+    /// of `work` must therefore go on until nothing is left to take.
     pub(crate) fn run(self, count: usize, work: &(dyn Fn() + Sync)) {
         self.run_and_wait(count, work, &|| ());
     }
@@ -179,8 +179,8 @@ impl Offer {
     }
 }
 
-/// Lets a moment pass in a wait that began at `start`. On a busy machine, yielding loses the core for milliseconds, so only a
-/// long wait does.
+/// Lets a moment pass in a wait that began at `start`. On a busy machine, yielding loses the core for milliseconds, so
+/// only a long wait does.
 fn pause(start: Instant) {
     if start.elapsed() < PATIENCE / 4 { std::hint::spin_loop() } else { std::thread::yield_now() }
 }

@@ -1,7 +1,7 @@
 //! Another library's OpenMP threads, such as PyTorch's.
 //!
-//! Those spin for milliseconds after each of that library's operators, and so would hold the very cores that threads of our
-//! own need. Work that is given to them has no such rival, and finds them awake.
+//! Those spin for milliseconds after each of that library's operators, and so would hold the very cores that threads of
+//! our own need. Work that is given to them has no such rival, and finds them awake.
 
 use std::ffi::{c_int, c_uint, c_void};
 use std::path::Path;
@@ -24,10 +24,11 @@ static LENT: AtomicPtr<OpenMp> = AtomicPtr::new(std::ptr::null_mut());
 
 /// Runs this process's later CPU products on the OpenMP threads of `library`, a shared library that is already loaded.
 ///
-/// Products and that library's own work then never compete for cores, and its number of threads applies to both. A product
-/// that is called from a rayon pool still uses that pool.
+/// Products and that library's own work then never compete for cores, and its number of threads applies to both. A
+/// product that is called from a rayon pool still uses that pool.
 ///
-/// Returns whether it did so. It does not if `library` has no OpenMP, in a forked child, or on another system than Linux.
+/// Returns whether it did so. It does not if `library` has no OpenMP, in a forked child, or on another system than
+/// Linux.
 pub fn use_openmp_of(library: &Path) -> bool {
     let found = OpenMp::find(library);
     found.map(|runtime| LENT.store(Box::into_raw(Box::new(runtime)), Ordering::Release)).is_some()
@@ -53,7 +54,8 @@ impl OpenMp {
             return None;
         }
         let path = CString::new(library.as_os_str().as_bytes()).ok()?;
-        // SAFETY: nothing is loaded, so no code runs, and the handle is never closed. OpenMP fixes the functions' types.
+        // SAFETY: nothing is loaded, so no code runs, and the handle is never closed. OpenMP fixes the functions'
+        // types.
         unsafe {
             let handle = libc::dlopen(path.as_ptr(), libc::RTLD_LAZY | libc::RTLD_NOLOAD);
             let handle = std::ptr::NonNull::new(handle)?.as_ptr();

@@ -4,8 +4,8 @@ use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
 
 /// Each thread has a stretch of the items, and takes from the others' only once its own is used up.
 ///
-/// So a thread reads on where it left off, and from one product to the next it finds its part of the operands and of the
-/// output in its own L2. Fetching a line from another core's takes about as long as from memory.
+/// So a thread reads on where it left off, and from one product to the next it finds its part of the operands and of
+/// the output in its own L2. Fetching a line from another core's takes about as long as from memory.
 pub(crate) struct Queue {
     count: usize,
     /// The next item of each stretch.

@@ -94,8 +94,8 @@ impl<'a> View<'a> {
         unsafe { std::slice::from_raw_parts(self.address(row, 0), length) }
     }
 
-    /// Fills `values` from successive dense rows of bytes, from `top` on, at byte `start` of each. It prefetches the same
-    /// bytes that are `ahead` rows further on, if any.
+    /// Fills `values` from successive dense rows of bytes, from `top` on, at byte `start` of each. It prefetches the
+    /// same bytes that are `ahead` rows further on, if any.
     #[inline(always)]
     pub(crate) fn read_down<V: bytemuck::Pod>(
         &self,

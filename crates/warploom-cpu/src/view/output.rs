@@ -85,8 +85,8 @@ impl<'a> Output<'a> {
         self.shape
     }
 
-    /// Cuts each matrix into blocks of at most `block`, and those into tiles of at most `tile`. They span up to `span` matrices
-    /// along the last batch axis, and are to be dealt to `threads` threads.
+    /// Cuts each matrix into blocks of at most `block`, and those into tiles of at most `tile`. They span up to `span`
+    /// matrices along the last batch axis, and are to be dealt to `threads` threads.
     pub(crate) fn tiles(&mut self, Cut { block, tile, .. }: Cut, span: usize, threads: usize) -> Tiles<'_> {
         let blocks = [0, 1].map(|axis| self.shape[axis].div_ceil(block[axis]));
         let within = [0, 1].map(|axis| block[axis].div_ceil(tile[axis]));
@@ -140,8 +140,8 @@ impl Tiles<'_> {
         self.count
     }
 
-    /// Takes tiles and visits them until none is left, or `visit` breaks off. Any number of threads may call this at once,
-    /// each with its number as `home`.
+    /// Takes tiles and visits them until none is left, or `visit` breaks off. Any number of threads may call this at
+    /// once, each with its number as `home`.
     pub(crate) fn drain(&self, home: usize, mut visit: impl FnMut(Tile) -> ControlFlow<()>) {
         let (Output { batches, shape: [m, n], last_axis, .. }, mut last) = (self.output, None);
         for first in self.shares.take(home).map(|share| share * self.share) {

@@ -1,5 +1,5 @@
-//! Quantises a weight by the [search](warploom_core::quantized::search) for its scales. A vector's lanes are the trials of
-//! one group, and then that group's weights.
+//! Quantises a weight by the [search](warploom_core::quantized::search) for its scales. A vector's lanes are the trials
+//! of one group, and then that group's weights.
 
 use std::ops::{Add, Div, Mul, Sub};
 

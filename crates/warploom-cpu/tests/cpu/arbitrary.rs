@@ -77,7 +77,8 @@ pub(crate) fn with_layout(mut problem: Problem, [transpose_a, transpose_b]: [boo
     problem
 }
 
-/// `x Wᵀ` for a weight of `code`, with scales of the activations' `dtype` for each `group`, unless the format has its own.
+/// `x Wᵀ` for a weight of `code`, with scales of the activations' `dtype` for each `group`, unless the format has its
+/// own.
 pub(crate) fn quantized(dtype: DType, code: Code, group: u64, batch: &[u64], [m, n, k]: [u64; 3]) -> Problem {
     let (scale_type, group) = match code.record().scales {
         Scales::F16(group) => (F16, group),

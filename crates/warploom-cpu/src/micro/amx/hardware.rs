@@ -18,8 +18,8 @@ pub(crate) fn is_present() -> bool {
     cfg!(target_os = "linux") && KNOWN.get_or(has_bits)
 }
 
-/// Asks Linux to let this process use the registers. Signal frames then grow by 8 KiB, so only a product that will use them
-/// asks.
+/// Asks Linux to let this process use the registers. Signal frames then grow by 8 KiB, so only a product that will use
+/// them asks.
 fn is_granted() -> bool {
     #[cfg(target_os = "linux")]
     {

@@ -40,7 +40,7 @@ pub(super) trait Tiles: Sized {
     fn multiply<const C: usize, const A: usize, const B: usize>(&mut self, elements: [DType; 2]);
 }
 
-pub(super) const fn records<R: Tiles>() -> [MicroKernel; 6] {
+pub(super) const fn micro_kernels<R: Tiles>() -> [MicroKernel; 6] {
     let bf16 = MicroKernel {
         elements: [DType::BF16; 2],
         sums: DType::F32,
@@ -50,7 +50,8 @@ pub(super) const fn records<R: Tiles>() -> [MicroKernel; 6] {
         pairs_words: false,
         is_amx: true,
         has_planes: false,
-        few_rows: [5, 6],
+        few_rows_converted: 5,
+        few_rows_in_place: 6,
         is_available: R::is_available,
         is_quick: || true,
         sweep: |work| sweep::<R, false>([DType::BF16; 2], work),
@@ -59,7 +60,8 @@ pub(super) const fn records<R: Tiles>() -> [MicroKernel; 6] {
     let planes = MicroKernel {
         elements: [DType::F32; 2],
         has_planes: true,
-        few_rows: [24, 11],
+        few_rows_converted: 24,
+        few_rows_in_place: 11,
         sweep: |work| sweep::<R, true>([DType::BF16; 2], work),
         ..bf16
     };
@@ -68,7 +70,8 @@ pub(super) const fn records<R: Tiles>() -> [MicroKernel; 6] {
             MicroKernel {
                 elements: [DType::$a, DType::$b],
                 sums: DType::I32,
-                few_rows: [8; 2],
+                few_rows_converted: 8,
+                few_rows_in_place: 8,
                 sweep: |work| sweep::<R, false>([DType::$a, DType::$b], work),
                 ..bf16
             }
@@ -77,11 +80,11 @@ pub(super) const fn records<R: Tiles>() -> [MicroKernel; 6] {
     [bf16, planes, bytes!(I8, I8), bytes!(I8, U8), bytes!(U8, I8), bytes!(U8, U8)]
 }
 
-/// Which words of A meet those of B in a `step` of [planes](crate::planes): the ones to load first, unless they are loaded,
-/// and the further ones.
+/// Which words of A meet those of B in a `step` of [planes](crate::planes): the ones to load first, unless they are
+/// loaded, and the further ones.
 ///
-/// B's low, middle and high plane are each loaded once, and A's come round as high, middle, low and high. So the largest
-/// product is added last, and the planes of one operand add up exactly where the other has only a high one.
+/// B's low, middle and high plane are each loaded once, and A's come round as high, middle, low and high. So the
+/// largest product is added last, and the planes of one operand add up exactly where the other has only a high one.
 fn partners(step: usize) -> (Option<usize>, [Option<usize>; 2]) {
     match step % 3 {
         0 => (Some(step + 2), [None; 2]),
@@ -100,7 +103,7 @@ fn sweep<R: Tiles, const HAS_PLANES: bool>(elements: [DType; 2], work: Sweep) {
         sums,
         pitch,
         is_fresh,
-        upcoming: [next_a, next_b],
+        prefetchers: [next_a, next_b],
     } = work;
     assert!(rows <= 2 * SIDE);
     let pitch = pitch * WORD;

@@ -7,9 +7,9 @@ use warploom_core::DType;
 
 use crate::micro::vector::{self, Instruction, with_dots};
 use crate::micro::{A_PITCH, BEAT, MicroKernel, Sweep};
+use crate::prefetcher::Prefetcher;
 use crate::simd::neon::Neon;
 use crate::simd::{Processor, Simd, with_rows};
-use crate::upcoming::Upcoming;
 
 const ROWS: usize = Neon::TILE_ROWS;
 const LANES: usize = 4;
@@ -29,7 +29,8 @@ pub(super) trait Matrices: Copy {
     /// As [`Processor::vectorize`].
     fn vectorize<R>(self, body: impl FnOnce() -> R) -> R;
 
-    /// Each half of `a` is two words of a row, and each half of `b` two words of a column. `c` is their sums, row by row.
+    /// Each half of `a` is two words of a row, and each half of `b` two words of a column. `c` is their sums, row by
+    /// row.
     fn multiply(self, a: Vector<Self>, b: Vector<Self>, c: Vector<Self>) -> Vector<Self>;
 }
 
@@ -46,7 +47,7 @@ pub(super) const fn record<X: Matrices>(elements: [DType; 2]) -> MicroKernel {
 
 fn sweep<X: Matrices>(work: Sweep) {
     let x = X::detect().expect("the micro-kernel is available");
-    let Sweep { a, panels, shape: [rows, columns, depth], sums, pitch, is_fresh, mut upcoming, .. } = work;
+    let Sweep { a, panels, shape: [rows, columns, depth], sums, pitch, is_fresh, mut prefetchers, .. } = work;
     let (a, sums) = (cast_slice(a).as_chunks::<{ A_PITCH / 2 }>().0, cast_slice_mut::<_, Word<X>>(sums));
     x.vectorize(
         #[inline(always)]
@@ -57,7 +58,7 @@ fn sweep<X: Matrices>(work: Sweep) {
                 for row in (0..rows).step_by(ROWS) {
                     let sums = (&mut sums[row * pitch + column..], pitch, is_fresh);
                     with_rows!(vectors, at most Neon::TILE_VECTORS, |VECTORS| tile::<X, VECTORS>(
-                        x, &a[row..], panel, sums, &mut upcoming
+                        x, &a[row..], panel, sums, &mut prefetchers
                     ));
                 }
             }
@@ -72,14 +73,14 @@ fn tile<X: Matrices, const VECTORS: usize>(
     a: &[[u64; A_PITCH / 2]],
     panel: &[Vector<X>],
     (sums, pitch, is_fresh): (&mut [Word<X>], usize, bool),
-    upcoming: &mut [&mut Upcoming; 2],
+    prefetchers: &mut [&mut Prefetcher; 2],
 ) {
     let (a, steps) = (&a[..ROWS], panel.as_chunks::<VECTORS>().0.as_chunks::<2>().0);
     let mut accumulators = [[[Vector::<X>::zeroed(); 2]; VECTORS]; ROWS / 2];
     for (step, b) in (0..A_PITCH / 2).zip(steps) {
         if step % (BEAT / 2) == 0 {
-            upcoming[0].beat();
-            upcoming[1].beat();
+            prefetchers[0].beat();
+            prefetchers[1].beat();
         }
         for pair in 0..ROWS / 2 {
             let a = cast([a[2 * pair][step], a[2 * pair + 1][step]]);

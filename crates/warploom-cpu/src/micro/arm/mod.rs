@@ -1,4 +1,5 @@
-//! Arm's dot products and small matrices, of bytes and of bf16. Their intrinsics are not stable, so they are inline assembly.
+//! Arm's dot products and small matrices, of bytes and of bf16. Their intrinsics are not stable, so they are inline
+//! assembly.
 
 mod matrix;
 
@@ -14,7 +15,7 @@ use crate::simd::{Extension, InstructionSet, Processor};
 use matrix::Matrices;
 
 /// Those that belong to `set`.
-pub(super) fn records(set: InstructionSet) -> &'static [MicroKernel] {
+pub(super) fn micro_kernels(set: InstructionSet) -> &'static [MicroKernel] {
     match set.extension {
         Extension::Matrices => {
             const {
@@ -44,7 +45,8 @@ pub(super) fn rounding(set: InstructionSet) -> &'static [BlockKernel] {
     }
 }
 
-/// Declares a function for each instruction that needs `$feature`, and adds to its first register a product of two more.
+/// Declares a function for each instruction that needs `$feature`, and adds to its first register a product of two
+/// more.
 macro_rules! instructions {
     ($feature:literal, $vector:ty, $($name:ident: $text:literal),+) => {$(
         #[inline]

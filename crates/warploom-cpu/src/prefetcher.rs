@@ -1,13 +1,13 @@
-//! The memory that is packed or swept next. The inner loop asks for it at an even pace and in the order in which it lies, so
-//! that it arrives while the multiplies run.
+//! The memory that is packed or swept next. The inner loop asks for it at an even pace and in the order in which it
+//! lies, so that it arrives while the multiplies run.
 
 use crate::scratch::CACHE_LINE;
 use crate::simd::prefetch_far;
 use crate::view::View;
 
-/// The cache lines of a matrix that have not been asked for yet.
+/// Asks for the cache lines of a matrix, a few at each *beat* of an inner loop.
 #[derive(Clone, Copy, Default)]
-pub(crate) struct Upcoming {
+pub(crate) struct Prefetcher {
     /// The next address, and the end of its row or column, whichever is dense.
     next: usize,
     end: usize,
@@ -19,7 +19,7 @@ pub(crate) struct Upcoming {
     pace: usize,
 }
 
-impl Upcoming {
+impl Prefetcher {
     /// A `matrix` that is dense along neither axis has none.
     pub(crate) fn of(matrix: View) -> Self {
         let Some(rows) = [matrix, matrix.transposed()].into_iter().find(View::has_dense_rows) else {
@@ -42,7 +42,8 @@ impl Upcoming {
         self.pace = self.lines.div_ceil(beats.max(1));
     }
 
-    /// As [`spread`](Self::spread), but waits while there are more `beats` than lines. What arrives late stays in the cache.
+    /// As [`spread`](Self::spread), but waits while there are more `beats` than lines. What arrives late stays in the
+    /// cache.
     pub(crate) fn spread_late(&mut self, beats: usize) {
         self.spread(beats);
         self.pace *= usize::from(self.lines >= beats);

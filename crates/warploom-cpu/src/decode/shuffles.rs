@@ -1,6 +1,6 @@
 //! AVX2's look-up of 4-bit codes in a table of 16-bit floats.
 //!
-//! AVX2 permutes only 8 floats at once, but shuffles 16 bytes. So the table is kept as two *planes*, of its low bytes
+//! AVX2 permutes only 8 floats at once, but shuffles 16 bytes. So the table is kept as two tables, of its low bytes
 //! and of its high ones, and two shuffles serve a whole run.
 
 use std::arch::x86_64::*;
@@ -14,9 +14,9 @@ use crate::simd::x86::Avx2;
 
 /// The entries are f16, or else bf16.
 #[derive(Clone, Copy)]
-pub(super) struct Planes<const IS_F16: bool>(pub Avx2);
+pub(super) struct Shuffles<const IS_F16: bool>(pub Avx2);
 
-impl<const IS_F16: bool> Planes<IS_F16> {
+impl<const IS_F16: bool> Shuffles<IS_F16> {
     /// Adding 2¹⁶ times a number pushes out all but 8 of its bits, and ties go to even.
     #[inline(always)]
     fn to_bf16(self, weights: __m256) -> __m256i {
@@ -28,7 +28,7 @@ impl<const IS_F16: bool> Planes<IS_F16> {
     }
 }
 
-impl<const IS_F16: bool> Decoder for Planes<IS_F16> {
+impl<const IS_F16: bool> Decoder for Shuffles<IS_F16> {
     type Codes = [u8; 16];
     type Group = [__m256i; 2];
     type Run = Floats;
@@ -44,8 +44,8 @@ impl<const IS_F16: bool> Decoder for Planes<IS_F16> {
         accumulate(self.0, accumulator, a, b)
     }
 
-    /// Rounds a group's weights under a [tame](Format::are_tame) scale, and splits them into planes.
-    /// Each half of a vector has a whole plane, since a shuffle stays within its half.
+    /// Rounds a group's weights under a scale [in range](Format::are_in_range), and splits them into two tables of
+    /// bytes. Each half of a vector has a whole table, since a shuffle stays within its half.
     #[inline(always)]
     fn group(self, format: &Format, scale: f32, zero: f32) -> [__m256i; 2] {
         let [first, second]: [__m256; 2] = cast(format.weights(scale, zero));
@@ -104,9 +104,10 @@ impl<const IS_F16: bool> Decoder for Planes<IS_F16> {
     }
 }
 
-/// Shuffles of bytes: of 8 pairs into two planes, and of 4 words into four.
+/// Shuffles of bytes: of 8 pairs into two tables, and of 4 words into four.
 const LOW_THEN_HIGH: [u8; 16] = [0, 2, 4, 6, 8, 10, 12, 14, 1, 3, 5, 7, 9, 11, 13, 15];
 const TRANSPOSED: [u8; 16] = [0, 4, 8, 12, 1, 5, 9, 13, 2, 6, 10, 14, 3, 7, 11, 15];
-/// Shuffles that give each half of a vector 8 of a run's bytes twice: the even or the odd ones, and the first or the last.
+/// Shuffles that give each half of a vector 8 of a run's bytes twice: the even or the odd ones, and the first or the
+/// last.
 const UNZIPPED: [[[u8; 8]; 2]; 2] = [[[0, 2, 4, 6, 8, 10, 12, 14]; 2], [[1, 3, 5, 7, 9, 11, 13, 15]; 2]];
 const DOUBLED: [[[u8; 8]; 2]; 2] = [[[0, 1, 2, 3, 4, 5, 6, 7]; 2], [[8, 9, 10, 11, 12, 13, 14, 15]; 2]];
