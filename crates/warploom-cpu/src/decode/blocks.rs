@@ -216,7 +216,7 @@ impl Unpacker {
     }
 }
 
-/// The planes of up to [`MAX_LANES`] rows of a weight. Lanes beyond the last row repeat it.
+/// The planes of up to [`MAX_LANES`] rows of a weight. Lanes beyond the last row mean nothing.
 pub(crate) struct Planes<'a, I, F> {
     isa: I,
     unpacker: Unpacker,

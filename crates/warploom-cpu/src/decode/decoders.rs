@@ -12,6 +12,9 @@ use crate::stored::{E4m3, Stored};
 /// A run of weights as f32.
 pub(super) type Floats = [[f32; 16]; 2];
 
+/// The vector in which `D` sums products.
+pub(super) type Accumulator<D> = <<D as Decoder>::Isa as Simd<f32>>::Vector;
+
 /// Turns runs of one kind of code into weights, in the order of K. A value proves that the processor can.
 pub(super) trait Decoder: Copy {
     /// A run of codes.
@@ -20,15 +23,20 @@ pub(super) trait Decoder: Copy {
     type Group: Copy;
     /// A run of weights, or of A.
     type Run: Pod;
-    /// Lanes of f32.
-    type Accumulator: Pod;
+    /// Has the vectors of f32 in which products are summed.
+    type Isa: Simd<f32>;
     /// Whether a run takes so few instructions that a loop should take four at a time.
     const IS_QUICK: bool = false;
     /// How many rows of A the registers let it multiply at once.
     const ROWS: usize = 1;
 
+    fn isa(self) -> Self::Isa;
+
     /// As [`Processor::vectorize`].
-    fn vectorize<R>(self, body: impl FnOnce() -> R) -> R;
+    #[inline(always)]
+    fn vectorize<R>(self, body: impl FnOnce() -> R) -> R {
+        self.isa().vectorize(body)
+    }
 
     /// `shift` is one of the [loaded](super::Loaded::shifts) ones.
     fn group(self, format: &Format, scale: f32, shift: f32) -> Self::Group;
@@ -42,7 +50,7 @@ pub(super) trait Decoder: Copy {
     }
 
     /// Adds the products of two runs to `accumulator`.
-    fn accumulate(self, accumulator: Self::Accumulator, a: &Self::Run, b: &Self::Run) -> Self::Accumulator;
+    fn accumulate(self, accumulator: Accumulator<Self>, a: &Self::Run, b: &Self::Run) -> Accumulator<Self>;
 }
 
 /// A loop that is compiled for each decoder.
@@ -107,6 +115,7 @@ pub(crate) fn most_rows(packer: Packer, code: Code) -> usize {
     }
     match (code.bits(), with_isa!(packer.set, |isa| lanes(isa)), packer.element) {
         // The look-ups take other ports than the multiplies.
+        (4, 16, DType::BF16) => 15,
         (4, 16, _) => 10,
         (_, _, DType::BF16) => 4,
         (4, ..) => 2,
@@ -122,13 +131,13 @@ impl<I: Simd<f32>, const IS_IN_RANGE: bool> Decoder for Table<I, IS_IN_RANGE> {
     type Codes = [u8; 16];
     type Group = [f32; 16];
     type Run = Floats;
-    type Accumulator = I::Vector;
+    type Isa = I;
     const IS_QUICK: bool = IS_IN_RANGE && I::LANES == 16;
     const ROWS: usize = if Self::IS_QUICK { 4 } else { 1 };
 
     #[inline(always)]
-    fn vectorize<R>(self, body: impl FnOnce() -> R) -> R {
-        self.0.vectorize(body)
+    fn isa(self) -> I {
+        self.0
     }
 
     #[inline(always)]
@@ -166,11 +175,11 @@ impl<I: Simd<f32>, const IS_FLOAT: bool, const IS_IN_RANGE: bool> Decoder
     type Codes = [[u8; 16]; 2];
     type Group = [f32; 2];
     type Run = Floats;
-    type Accumulator = I::Vector;
+    type Isa = I;
 
     #[inline(always)]
-    fn vectorize<R>(self, body: impl FnOnce() -> R) -> R {
-        self.0.vectorize(body)
+    fn isa(self) -> I {
+        self.0
     }
 
     #[inline(always)]

@@ -204,7 +204,7 @@ fn subscale_values<I: Bits>(isa: I, dtype: DType, words: Words<I>, place: u32, w
     }
 }
 
-/// Reads the columns of a sidecar of up to [`MAX_LANES`] rows. Lanes beyond the last row repeat it.
+/// Reads the columns of a sidecar of up to [`MAX_LANES`] rows. Lanes beyond the last row are zero.
 pub(super) struct Sidecar<'a> {
     /// Has a row for each of those columns.
     pub columns: View<'a>,
@@ -223,22 +223,25 @@ impl<'a> Sidecar<'a> {
     /// The bytes of a `column` of `T`.
     #[inline(always)]
     pub(super) fn read<T>(&mut self, column: usize) -> &[u8] {
-        #[cold]
+        #[inline(never)]
         fn gather(columns: View, column: usize, room: &mut [u8]) {
-            for (lane, element) in room.chunks_exact_mut(room.len() / MAX_LANES).enumerate() {
-                element.copy_from_slice(columns.run(column, lane.min(columns.shape()[1] - 1), 1));
+            let (rows, size) = (columns.shape()[1], room.len() / MAX_LANES);
+            if columns.has_dense_rows() {
+                return room[..rows * size].copy_from_slice(columns.run(column, 0, rows));
+            }
+            for (row, element) in (0..rows).zip(room.chunks_exact_mut(size)) {
+                element.copy_from_slice(columns.run(column, row, 1));
             }
         }
         let length = size_of::<Lanes<T>>();
-        if !self.is_whole {
-            gather(self.columns, column, &mut cast_slice_mut(&mut self.room)[..length]);
-            return &bytemuck::cast_slice(&self.room)[..length];
-        }
-        let bytes = self.columns.first_bytes(column, length);
         for line in (0..length).step_by(64) {
-            prefetch_far(bytes.as_ptr().wrapping_add(AHEAD * size_of::<T>() + line));
+            prefetch_far(self.columns.address(column, 0).wrapping_add(AHEAD * size_of::<T>() + line));
         }
-        bytes
+        if self.is_whole {
+            return self.columns.first_bytes(column, length);
+        }
+        gather(self.columns, column, &mut cast_slice_mut(&mut self.room)[..length]);
+        &bytemuck::cast_slice(&self.room)[..length]
     }
 
     /// Fills `target` with the columns from `first` on.

@@ -24,13 +24,13 @@ use warploom_core::Code;
 use crate::micro::STREAMS;
 use crate::pack::Packer;
 use crate::scratch::CACHE_LINE;
-use crate::simd::{prefetch_far, total, unrolled, with_rows};
+use crate::simd::{Simd, prefetch_far, totals, unrolled, with_rows};
 use crate::view::View;
 pub(crate) use blocks::{
     BLOCK, BLOCKS, Block, Form, FormOf, Lanes, PART, PARTS, RUN_STEPS, Unpacker, load, step_of, store,
     with_form,
 };
-use decoders::{Decoder, Task, with_decoder};
+use decoders::{Accumulator, Decoder, Task, with_decoder};
 pub(crate) use decoders::{arrange, has_decoder, most_rows};
 pub(crate) use factors::{Factors, Spans};
 pub(crate) use format::Format;
@@ -236,7 +236,7 @@ impl Multiply<'_> {
         // A lone row would wait for its accumulators, so two sets alternate.
         let alternates = ROWS == 1 && D::IS_QUICK;
         for first in (0..columns).step_by(STREAMS) {
-            let mut accumulators = [[D::Accumulator::zeroed(); STREAMS]; ROWS];
+            let mut accumulators = [[Accumulator::<D>::zeroed(); STREAMS]; ROWS];
             let mut resting = accumulators[0];
             codes.walk::<D, true>(
                 decoder,
@@ -254,16 +254,18 @@ impl Multiply<'_> {
                     }
                 },
             );
-            let mut totals = [[0.0; STREAMS]; ROWS];
-            unrolled!(row in ROWS => for stream in 0..STREAMS {
-                let mut both = [accumulators[row][stream], resting[stream]];
-                totals[row][stream] = total(cast_slice_mut(&mut both[..1 + usize::from(alternates)]));
-            });
-            for (row, totals) in (top..).zip(totals) {
-                for (sum, total) in sums[row * pitch..][first..columns].iter_mut().zip(totals) {
-                    *sum += total;
+            if alternates {
+                for (accumulator, resting) in accumulators[0].iter_mut().zip(resting) {
+                    *accumulator = decoder.isa().add(*accumulator, resting);
                 }
             }
+            unrolled!(row in ROWS => {
+                let totals: [f32; STREAMS] = totals(decoder.isa(), accumulators[row]);
+                // The sums have room for whole sets of streams.
+                for (sum, total) in sums[(top + row) * pitch + first..][..STREAMS].iter_mut().zip(totals) {
+                    *sum += total;
+                }
+            });
         }
     }
 }

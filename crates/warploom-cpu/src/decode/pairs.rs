@@ -11,7 +11,7 @@ use warploom_core::Code;
 use super::Format;
 use super::decoders::{Decoder, Task, values};
 use crate::simd::Simd;
-use crate::simd::x86::Avx512Bf16;
+use crate::simd::x86::{Avx512, Avx512Bf16};
 
 pub(super) fn with_decoder(code: Code, task: impl Task) {
     let features = Avx512Bf16::detect().expect("codes are decoded to bf16 only where that is quick");
@@ -33,9 +33,14 @@ impl Decoder for Table {
     type Codes = [u8; 16];
     type Group = Halves;
     type Run = Halves;
-    type Accumulator = __m512;
+    type Isa = Avx512;
     const ROWS: usize = 5;
     const IS_QUICK: bool = true;
+
+    #[inline(always)]
+    fn isa(self) -> Avx512 {
+        self.0.base()
+    }
 
     #[inline(always)]
     fn vectorize<R>(self, body: impl FnOnce() -> R) -> R {
@@ -73,8 +78,13 @@ impl<const IS_FLOAT: bool> Decoder for Bytes<IS_FLOAT> {
     type Codes = [[u8; 16]; 2];
     type Group = [__m512; 2];
     type Run = Halves;
-    type Accumulator = __m512;
+    type Isa = Avx512;
     const ROWS: usize = 4;
+
+    #[inline(always)]
+    fn isa(self) -> Avx512 {
+        self.0.base()
+    }
 
     #[inline(always)]
     fn vectorize<R>(self, body: impl FnOnce() -> R) -> R {

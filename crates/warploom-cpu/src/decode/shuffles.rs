@@ -9,7 +9,6 @@ use bytemuck::cast;
 
 use super::Format;
 use super::decoders::{Decoder, Floats, accumulate};
-use crate::simd::Processor;
 use crate::simd::x86::Avx2;
 
 /// The entries are f16, or else bf16.
@@ -32,11 +31,11 @@ impl<const IS_F16: bool> Decoder for Shuffles<IS_F16> {
     type Codes = [u8; 16];
     type Group = [__m256i; 2];
     type Run = Floats;
-    type Accumulator = __m256;
+    type Isa = Avx2;
 
     #[inline(always)]
-    fn vectorize<R>(self, body: impl FnOnce() -> R) -> R {
-        self.0.vectorize(body)
+    fn isa(self) -> Avx2 {
+        self.0
     }
 
     #[inline(always)]

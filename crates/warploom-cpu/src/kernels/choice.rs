@@ -37,6 +37,9 @@ use crate::simd::InstructionSet;
 /// Planes pay if M N / (M + N), the multiplies for each element that is split, is at least this.
 const FEWEST_USES_OF_PLANES: f64 = 44.0;
 
+/// Up to this many rows, a dot product of bf16 takes codes faster as they are decoded than once they are packed.
+const MOST_ROWS_FOR_CODES: usize = 28;
+
 /// What decides the kernel, beside the job.
 #[derive(Clone, Copy)]
 pub(crate) struct Choice {
@@ -184,10 +187,10 @@ impl Product<'_> {
         let (packer, is_in_place) = (micro.packer(set), is_in_place(micro));
         // The transposed kernel would pad these rows by more than a third.
         let is_awkward = !self.best.is_amx && 4 * rows < 3 * rows.next_multiple_of(self.best.lanes);
-        let few = if is_in_place && !is_awkward {
-            self.best.few_rows_in_place
-        } else {
-            self.best.few_rows_converted
+        let few = match self.best {
+            best if !is_plain && best.elements[0] == DType::BF16 && !best.is_amx => MOST_ROWS_FOR_CODES,
+            best if is_in_place && !is_awkward => best.few_rows_in_place,
+            best => best.few_rows_converted,
         };
         // Summing each element's lanes costs about a third of packing a vector.
         let most = few.min(3 * packer.bytes(k) / CACHE_LINE).max(thin::MAX_ROWS);

@@ -59,7 +59,8 @@ impl Kernel for Decoding {
         rows[m * pitch..].fill(0);
         for columns in pieces(n, COLUMNS) {
             let is_packed = a.reuse() == Reuse::Packed || (self.depth(k) == k && columns.start > 0);
-            sums.chunks_exact_mut(PITCH).for_each(|row| row[..columns.len()].fill(0.0));
+            sums.chunks_exact_mut(PITCH)
+                .for_each(|row| row[..columns.len().next_multiple_of(MAX_LANES)].fill(0.0));
             for slice in pieces(k, self.depth(k)) {
                 if !is_packed {
                     if a.part(0..m, slice.clone()).load_checked(packer, rows, pitch) {

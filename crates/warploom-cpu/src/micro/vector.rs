@@ -9,7 +9,9 @@ use super::{A_PITCH, BEAT, DEPTH, DOTS_DEPTH, DOTS_PITCH, Dots, MicroKernel, STR
 use crate::number::Number;
 use crate::prefetcher::Prefetcher;
 use crate::scratch::CACHE_LINE;
-use crate::simd::{MAX_LANES, Processor, Simd, exact_i32, prefetch, prefetch_far, unrolled, with_rows};
+use crate::simd::{
+    MAX_LANES, Processor, Simd, exact_i32, prefetch, prefetch_far, totals, unrolled, with_rows,
+};
 
 /// How many bytes ahead a panel of B is prefetched.
 const PANEL_AHEAD: usize = 2048;
@@ -292,28 +294,4 @@ fn dots_tile<X: Instruction, const ROWS: usize>(
             *sum = sum.plus(totals[stream]);
         }
     });
-}
-
-/// The sum of each vector's lanes.
-#[inline(always)]
-fn totals<I: Simd<T>, T: Number>(isa: I, [a, b, c, d]: [I::Vector; 4]) -> [T; 4] {
-    /// Halves two vectors, and leaves their partial sums in alternate lanes.
-    #[inline(always)]
-    fn fold<I: Simd<T>, T: Number>(isa: I, a: I::Vector, b: I::Vector) -> I::Vector {
-        let [low, high] = isa.interleave(a, b);
-        isa.add(low, high)
-    }
-    if I::LANES == 2 {
-        return pod_read_unaligned(cast_slice(&[fold(isa, a, b), fold(isa, c, d)]));
-    }
-    let mut folded = [fold(isa, fold(isa, a, c), fold(isa, b, d))];
-    let lanes = cast_slice_mut::<_, T>(&mut folded);
-    for half in [8, 4] {
-        if half < I::LANES {
-            for lane in 0..half {
-                lanes[lane] = lanes[lane].plus(lanes[lane + half]);
-            }
-        }
-    }
-    [lanes[0], lanes[1], lanes[2], lanes[3]]
 }

@@ -172,6 +172,30 @@ pub(crate) fn total<T: Number>(lanes: &mut [T]) -> T {
     lanes[0]
 }
 
+/// The sum of each vector's lanes.
+#[inline(always)]
+pub(crate) fn totals<I: Simd<T>, T: Number>(isa: I, [a, b, c, d]: [I::Vector; 4]) -> [T; 4] {
+    /// Halves two vectors, and leaves their partial sums in alternate lanes.
+    #[inline(always)]
+    fn fold<I: Simd<T>, T: Number>(isa: I, a: I::Vector, b: I::Vector) -> I::Vector {
+        let [low, high] = isa.interleave(a, b);
+        isa.add(low, high)
+    }
+    if I::LANES == 2 {
+        return bytemuck::pod_read_unaligned(bytemuck::cast_slice(&[fold(isa, a, b), fold(isa, c, d)]));
+    }
+    let mut folded = [fold(isa, fold(isa, a, c), fold(isa, b, d))];
+    let lanes = bytemuck::cast_slice_mut::<_, T>(&mut folded);
+    for half in [8, 4] {
+        if half < I::LANES {
+            for lane in 0..half {
+                lanes[lane] = lanes[lane].plus(lanes[lane + half]);
+            }
+        }
+    }
+    [lanes[0], lanes[1], lanes[2], lanes[3]]
+}
+
 /// The array of `$value` for each `$lane` of the widest vector. `array::from_fn` is not always inlined.
 macro_rules! lanes {
     (|$lane:ident| $value:expr) => {{
