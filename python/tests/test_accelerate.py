@@ -94,6 +94,16 @@ def test_layers_that_the_host_would_bound_are_trained_by_pytorch(models, device,
     assert not operators.names & {"mm", "addmm"}
 
 
+def test_a_layer_that_is_left_to_pytorch_follows_a_patch(device, monkeypatch):
+    layer, x = nn.Linear(4, 3, device=device), torch.ones(2, 4, device=device, requires_grad=True)
+    want = layer(x)
+    accelerate(layer)
+    monkeypatch.setitem(linear.SHORTEST_RECORDED, device, 2**36)
+    assert torch.equal(layer(x), want) and torch.equal(layer(input=x), want)
+    monkeypatch.setattr(nn.Linear, "forward", lambda self, input: input * 2)
+    assert torch.equal(layer(x), x * 2)
+
+
 def test_an_mlp_that_is_left_to_pytorch_records_no_more_nodes_and_still_calls_hooks(
     models, device, monkeypatch
 ):

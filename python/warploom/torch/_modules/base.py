@@ -38,6 +38,11 @@ class Accelerated(nn.Module):
         """The bases of the class that accelerates a `base`."""
         return cls, base
 
+    @classmethod
+    def _warploom_entry(cls, general: Any, base: Any, settings: dict[str, Any]) -> Any:
+        """The `forward` of the class that accelerates a `base` under `settings`, if the `general` one is too slow."""
+        return general
+
     def _warploom_forward(self, *arguments: Any) -> Any:
         """What the stock `forward` gives for `arguments`, or `None` if only that one can tell."""
         return None
@@ -80,7 +85,7 @@ class Multiplier(Accelerated):
         if is_quantized and self._warploom_activations is not None:
             options["activations"] = self._warploom_activations
         if x.dtype == torch.float32 and x.is_cuda:
-            options["tf32"] = _allows_tf32()
+            options["tf32"] = allows_tf32()
         return options
 
 
@@ -95,14 +100,14 @@ def subclass(mixin: type[Accelerated], base: Any, *settings: tuple[str, Any]) ->
     names = tuple(each.name for each in parameters)
     defaults = {each.name: each.default for each in parameters if each.default is not each.empty}
 
-    @functools.wraps(base.forward, updated=())
-    def forward(self: Accelerated, *arguments: Any, **keywords: Any) -> Any:
+    def general(self: Accelerated, *arguments: Any, **keywords: Any) -> Any:
         is_in_order = len(arguments) == count and not keywords
         given = arguments if is_in_order else _in_order(names, defaults, arguments, keywords)
         result = None if given is None else self._warploom_forward(*given)
         return self._warploom_stock(*arguments, **keywords) if result is None else result
 
-    attributes = {f"_warploom_{name}": value for name, value in [*settings, ("base", base)]}
+    forward = functools.wraps(base.forward, updated=())(mixin._warploom_entry(general, base, dict(settings)))
+    attributes = {f"_warploom_{name}": x for name, x in [*settings, ("base", base), ("made", forward)]}
     attributes |= {"_recipe": (mixin, base, *settings), "forward": forward, "__module__": base.__module__}
     return type(base.__name__, mixin._warploom_bases(base), attributes)
 
@@ -129,12 +134,7 @@ def original(module: nn.Module) -> Any:
 
 def is_unchanged(kind: type, mixin: type) -> bool:
     """Whether `subclass` made `kind` from `mixin`. A class derived from that one, or a patch, may do anything."""
-    forward = getattr(kind, "forward", None)
-    return (
-        issubclass(kind, mixin)
-        and "_recipe" in vars(kind)
-        and getattr(forward, "__globals__", 0) is globals()
-    )
+    return issubclass(kind, mixin) and vars(kind).get("_warploom_made", 0) is getattr(kind, "forward", None)
 
 
 def is_served(tensor: Any, classes: tuple[type, ...] = SERVED) -> bool:
@@ -183,7 +183,7 @@ def product_or_none(request: Request) -> Any:
 
 
 @torch.compiler.assume_constant_result
-def _allows_tf32() -> bool:
+def allows_tf32() -> bool:
     """PyTorch's own switch. Where `fp32_precision` exists, reading the older `allow_tf32` can raise."""
     matmul = torch.backends.cuda.matmul
     return bool(matmul.fp32_precision == "tf32" if hasattr(matmul, "fp32_precision") else matmul.allow_tf32)

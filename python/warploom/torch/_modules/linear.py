@@ -6,7 +6,7 @@ from typing import Any
 
 import torch
 import torch.nn.functional as F
-from torch import Tensor, nn
+from torch import Tensor, is_grad_enabled, nn
 from torch._C import _is_any_autocast_enabled, _is_tracing
 from torch._C._functorch import is_functorch_wrapped_tensor
 from torch.compiler import is_dynamo_compiling
@@ -22,6 +22,7 @@ from warploom.torch._modules.base import (
     ORDINARY,
     SERVED,
     Multiplier,
+    allows_tf32,
     have_one_type,
     is_activation,
     is_recorded,
@@ -39,6 +40,10 @@ SHORTEST_RECORDED = {"cuda": 2**36, "cpu": 0}
 _ROWS_OF_A_READ = 200
 #: How many times as long PyTorch takes for a multiply in f32 or f64, and for one in TF32.
 _WIDE_SLOWNESS, _TF32_SLOWNESS = 16, 2
+#: No layer of an MLP has more than this many times as many outputs as inputs.
+_WIDEST = 8
+#: The 16-bit numbers in a vector of 16 bytes.
+_VECTOR = 8
 
 
 def is_conv1d(module: nn.Module) -> bool:
@@ -47,8 +52,55 @@ def is_conv1d(module: nn.Module) -> bool:
     return (kind.__module__, kind.__name__) == ("transformers.pytorch_utils", "Conv1D")
 
 
+def _is_too_short(x: Tensor, weight: Tensor | None, is_conv1d: bool, slowness: int = 1) -> bool:
+    """Whether the host bounds the training of `weight` on `x`, if PyTorch's work is `slowness` times the product's.
+
+    PyTorch records its own operators without Python, so it is then the faster.
+    """
+    shape = () if weight is None or _is_tracing() else weight.shape
+    if len(shape) != 2:
+        return False
+    columns, depth = shape[is_conv1d], shape[not is_conv1d]
+    # A model's one head does not keep the GPU busy for its other layers, unless odd rows make cuBLAS slow.
+    if columns > _WIDEST * depth and columns % _VECTOR == 0:
+        columns = _WIDEST * depth
+    multiplies = (x.numel() + _ROWS_OF_A_READ * depth) * columns * slowness
+    shortest = SHORTEST_RECORDED["cuda" if x.is_cuda else "cpu"]
+    if multiplies * _WIDE_SLOWNESS < shortest or x.element_size() == 2 or _is_any_autocast_enabled():
+        return multiplies < shortest
+    return multiplies * _TF32_SLOWNESS < shortest and x.dtype == torch.float32 and allows_tf32()
+
+
 class Linear(Multiplier):
     _warploom_is_conv1d: bool
+
+    @classmethod
+    def _warploom_entry(cls, general: Any, base: Any, settings: dict[str, Any]) -> Any:
+        """Where the host bounds a training step, each call and attribute counts. This leaves a short layer soonest."""
+        own = base.forward
+        if (
+            own is not nn.Linear.forward
+            or not _stock.is_own(nn.Linear, "forward")
+            or settings.get("batch_invariant")
+        ):
+            return general
+
+        def forward(self: Linear, *arguments: Any, **keywords: Any) -> Any:
+            if keywords or len(arguments) != 1:
+                return general(self, *arguments, **keywords)
+            (x,) = arguments
+            if type(x) is Tensor and not is_dynamo_compiling() and x.requires_grad and base.forward is own:
+                parameters: Any = self._parameters
+                if (
+                    is_grad_enabled()
+                    and _is_too_short(x, parameters.get("weight"), False)
+                    and "bias" in parameters
+                ):
+                    return F.linear(x, parameters["weight"], parameters["bias"])
+            result = self._warploom_forward(x)
+            return self._warploom_stock(x) if result is None else result
+
+        return forward
 
     def _warploom_forward(self, x: Any) -> Tensor | None:
         if type(x) is not Tensor or is_dynamo_compiling():
@@ -56,7 +108,7 @@ class Linear(Multiplier):
             return None if is_left else self._warploom_requested(x)
         parameters: Any = self._parameters
         weight, bias = parameters.get("weight"), parameters.get("bias", self)
-        is_kept = torch.is_grad_enabled() and (x.requires_grad or is_recorded(weight, bias))
+        is_kept = is_grad_enabled() and (x.requires_grad or is_recorded(weight, bias))
         if is_kept and self._warploom_is_too_short_to_record(x):
             return self._warploom_by_pytorch(x)
         description, weight = self._warploom_stored()
@@ -72,7 +124,7 @@ class Linear(Multiplier):
         return self._warploom_requested(x)
 
     def _warploom_by_pytorch(self, x: Tensor) -> Tensor:
-        """What the stock `forward` gives. That is slow to find its parameters, which makes up for the checks before."""
+        """What the stock `forward` gives. It finds the parameters sooner than that does."""
         parameters: Any = self._parameters
         if parameters.get("weight") is None or self._warploom_batch_invariant:
             # Such a layer is never left to PyTorch.
@@ -125,20 +177,12 @@ class Linear(Multiplier):
         return _call_of(description, not self._warploom_is_conv1d, bias is None, *options.items())
 
     def _warploom_is_too_short_to_record(self, x: Tensor, slowness: int = 1) -> bool:
-        """Whether the host bounds the training of this layer on `x`, if PyTorch's work is `slowness` times the product's.
-
-        PyTorch records its own operators without Python, so it is then the faster.
-        """
+        """Whether the host bounds the training of this layer on `x`, and no option needs Warploom's product."""
         weight = self._parameters.get("weight")
-        shape = () if weight is None or _is_tracing() else weight.shape
-        if len(shape) != 2 or self._warploom_batch_invariant:
-            return False
-        columns, depth = shape[self._warploom_is_conv1d], shape[not self._warploom_is_conv1d]
-        multiplies = (x.numel() + _ROWS_OF_A_READ * depth) * columns
-        shortest = SHORTEST_RECORDED["cuda" if x.is_cuda else "cpu"] // slowness
-        if multiplies * _WIDE_SLOWNESS < shortest or x.element_size() == 2 or _is_any_autocast_enabled():
-            return multiplies < shortest
-        return multiplies * _TF32_SLOWNESS < shortest and self._warploom_options(x, False).get("tf32", False)
+        return (
+            _is_too_short(x, weight, self._warploom_is_conv1d, slowness)
+            and not self._warploom_batch_invariant
+        )
 
     def _warploom_request(self, x: Any, classes: tuple[type, ...] = ORDINARY) -> Request | None:
         """The product that the stock `forward` would compute, if Warploom can and its tensors are of `classes`."""
