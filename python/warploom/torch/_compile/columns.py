@@ -53,5 +53,5 @@ def _is_worth_a_product(node: Node) -> bool:
         is_suited
         and has_rows
         and fake.numel() >= _FEWEST_ROWS * fake.shape[-1]
-        and machine.joins_products(fake)
+        and machine.sums_by_product(fake)
     )

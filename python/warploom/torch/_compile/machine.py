@@ -1,7 +1,7 @@
 """What work costs on a device, and whether Warploom's products are known to be the faster there."""
 
 import functools
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import torch
 from torch import Tensor
@@ -10,6 +10,8 @@ from warploom.torch._compile.inductor import hint
 
 #: Below these sizes, some of Warploom's products lose even on an H100: batches of matrices, and those of f32.
 _SMALLEST_BATCHED, _SMALLEST_F32 = 64, 512
+#: Beyond this many elements, the CPU is noticeably slower at a product with ones than at a sum.
+_LARGEST_SUMMED_ON_CPU = 2**16
 _NARROW = (torch.bfloat16, torch.float16)
 
 
@@ -37,6 +39,9 @@ class Costs:
 _HOPPER = Costs(
     launch=2.5, megabyte=0.36, fused_megabyte=0.15, join=1.5, column_sum=14, summing=0.12, indexing=0.3
 )
+#: On the CPU, an epilogue sums and indexes far more slowly than Inductor's loops do. Small tensors still get the H100's
+#: graphs.
+_CPU = replace(_HOPPER, summing=35, indexing=100)
 #: Where nothing was measured, no part of an epilogue is taken to be hidden.
 _UNMEASURED = Costs(
     launch=2.5, megabyte=0.36, fused_megabyte=0.54, join=2.5, column_sum=5, summing=1.0, indexing=2.0
@@ -47,7 +52,7 @@ _UNMEASURED = Costs(
 def is_modelled(device: torch.device) -> bool:
     """Whether the H100's measurements are taken to hold on `device`.
 
-    The CPU gets the same graphs, so that every rewrite can be tested without a GPU.
+    The CPU gets the same rewrites, so that every rewrite can be tested without a GPU.
     """
     return device.type == "cpu" or any(
         name in torch.cuda.get_device_name(device) for name in ("H100", "H200")
@@ -55,12 +60,17 @@ def is_modelled(device: torch.device) -> bool:
 
 
 def costs(device: torch.device) -> Costs:
-    return _HOPPER if is_modelled(device) else _UNMEASURED
+    return _CPU if device.type == "cpu" else _HOPPER if is_modelled(device) else _UNMEASURED
 
 
 def joins_products(a: Tensor) -> bool:
     """Whether several products of an operand like `a` are faster in one call than apart."""
     return a.is_cpu or (is_modelled(a.device) and a.dtype in _NARROW)
+
+
+def sums_by_product(matrix: Tensor) -> bool:
+    """Whether the columns of `matrix` are summed no more slowly by a product than by Inductor."""
+    return joins_products(matrix) and not (matrix.is_cpu and matrix.numel() > _LARGEST_SUMMED_ON_CPU)
 
 
 def layout(matrix: Tensor) -> int | None:
