@@ -11,7 +11,7 @@ use crate::problem::{Gemm, SIZE_LIMIT, Scratch, Tensor};
 use crate::schedule::{BatchIndex, Divisor, await_previous_kernel, let_next_kernel_start};
 use crate::tile::View;
 
-/// The most neighbouring results that one block takes. Its loads then fill whole lines.
+/// The neighbouring results that one block takes if each has many terms. Its loads then fill whole lines.
 const RESULTS_A_BLOCK: u32 = 32;
 /// The loads that a thread has in flight.
 const UNROLL: u32 = 8;
@@ -29,9 +29,10 @@ pub(crate) struct FinalReduction {
     dense: usize,
     /// The partial results in each result, along each axis.
     terms: [u32; 2],
-    /// The results that a block takes, and the blocks for one matrix.
-    width: u32,
-    blocks: u32,
+    /// The results of one matrix, and of all.
+    results: [u32; 2],
+    /// Whether the order of the terms must not depend on the number of results.
+    keeps_order: bool,
 }
 
 impl FinalReduction {
@@ -70,22 +71,26 @@ impl FinalReduction {
                 reduction.span[axis].map_or(patches[axis], |span| (span / extra.patch[axis]).into())
             });
             let results: u64 = reduction.shape(size).iter().product();
-            // Where results are few, more threads share each.
-            let width = if keeps_order {
-                RESULTS_A_BLOCK
-            } else {
-                results.next_power_of_two().min(RESULTS_A_BLOCK.into()) as u32
-            };
-            let blocks = results.div_ceil(width.into());
-            let count = (terms[0] * terms[1]).max(results).max(blocks.saturating_mul(matrices));
+            let results = [results, results.saturating_mul(matrices)];
+            let count = (terms[0] * terms[1]).max(results[0]).max(results[1]);
             require!(count < SIZE_LIMIT, "{count} partial results are too many to count in 31 bits");
             let dense = usize::from(reduction.span[0] != Some(1));
             let partial = scratch.take("patch_results", gemm.epilogue.dtype, &gemm.batch, patches, dense)?;
             let output = std::mem::replace(&mut extra.tensor, partial.clone());
-            let (batch, blocks, terms) = (gemm.batch.clone(), blocks as u32, terms.map(|terms| terms as u32));
-            all.push(Self { how: reduction.fold, batch, partial, output, dense, terms, width, blocks });
+            let (batch, [terms, results]) =
+                (gemm.batch.clone(), [terms, results].map(|it| it.map(|count| count as u32)));
+            all.push(Self {
+                how: reduction.fold,
+                batch,
+                partial,
+                output,
+                dense,
+                terms,
+                results,
+                keeps_order,
+            });
         }
-        all.retain(|it| it.all_blocks() > 0);
+        all.retain(|it| it.results[1] > 0);
         Ok(all)
     }
 
@@ -95,24 +100,33 @@ impl FinalReduction {
         let shared = k.shared("totals", block_threads(target) * all[0].partial.dtype.bytes(), 16);
         let_next_kernel_start(&k);
         await_previous_kernel(&k);
-        let blocks = share_grid(&k, all, Self::all_blocks, |reduction, block| reduction.run(block, shared));
+        let count = |it: &Self| it.results[1].div_ceil(it.width(target));
+        let blocks = share_grid(&k, all, count, |reduction, block| reduction.run(block, shared));
         k.finish(blocks)
     }
 
-    fn all_blocks(&self) -> u32 {
-        self.blocks * self.batch.iter().product::<u64>() as u32
+    /// The results that a block takes on `target`. Where results are few, more threads share each. Where terms are few, a
+    /// block takes so many results that each thread has a term.
+    fn width(&self, target: &Target) -> u32 {
+        if self.keeps_order {
+            return RESULTS_A_BLOCK;
+        }
+        let filling = block_threads(target) / (self.terms[0] * self.terms[1]).next_power_of_two();
+        filling.max(RESULTS_A_BLOCK).min(self.results[1].next_power_of_two())
     }
 
     /// The work of number `block` of its blocks. Its threads stand in columns, one for each of its results.
     fn run<'k>(&self, block: Value<'k>, shared: Value<'k>) {
         let (k, how, dense) = (block.builder(), self.how, self.dense);
         let (partial, output) = (View::new(k, &self.partial), View::new(k, &self.output));
-        let (batch, block) = BatchIndex::new(k, &self.batch, self.blocks).split(block);
-        let shift = k.argument(self.width.ilog2()).named("results_shift");
+        let shift = k.argument(self.width(k.target()).ilog2()).named("results_shift");
         let (width, height) =
             (k.constant(Type::U32, 1) << shift, k.constant(Type::U32, block_threads(k.target())) >> shift);
         let results = Divisor::new(k, "results_in_line", self.output.size[dense].max(1) as u32);
-        let (line, in_line) = results.divide(block * width + (k.thread() & (width - 1)));
+        let index = block * width + (k.thread() & (width - 1));
+        let exists = index.lt(k.argument(self.results[1]).named("results"));
+        let (batch, within) = BatchIndex::new(k, &self.batch, self.results[0]).split(index);
+        let (line, in_line) = results.divide(within);
         let (result, across) =
             (oriented(dense, in_line, line), Divisor::new(k, "terms_across", self.terms[1].max(1)));
         let first = [result[0] * k.argument(self.terms[0]).named("terms_down"), result[1] * across.value];
@@ -120,24 +134,19 @@ impl FinalReduction {
 
         let (dtype, count) = (self.partial.dtype, k.argument(self.terms[0] * self.terms[1]).named("terms"));
         let total = k.variable(Type::holding(dtype), identity(k, how, Type::holding(dtype)));
-        k.for_step(
-            k.thread() >> shift,
-            destination.contains([0, 0]).select(count, 0),
-            height * UNROLL,
-            |start| {
-                let term = |index: u32| {
-                    let term = start + height * index;
-                    let address = source.moved(across.divide(term).into()).address([0, 0]);
-                    (term.lt(count), vec![(k.load(Space::Global, dtype, address, term.lt(count)), None)])
-                };
-                let mut some = Total::new(how);
-                some.add(&Vec::from_iter((0..UNROLL).map(term)));
-                total.set(fold(how, total.get(), some.result()));
-            },
-        );
+        k.for_step(k.thread() >> shift, exists.select(count, 0), height * UNROLL, |start| {
+            let term = |index: u32| {
+                let term = start + height * index;
+                let address = source.moved(across.divide(term).into()).address([0, 0]);
+                (term.lt(count), vec![(k.load(Space::Global, dtype, address, term.lt(count)), None)])
+            };
+            let mut some = Total::new(how);
+            some.add(&Vec::from_iter((0..UNROLL).map(term)));
+            total.set(fold(how, total.get(), some.result()));
+        });
 
         let total = fold_columns(how, dtype, total.get(), width, shared);
-        let is_first = k.thread().lt(width) & destination.contains([0, 0]);
+        let is_first = k.thread().lt(width) & exists;
         k.store(Space::Global, output.dtype, destination.address([0, 0]), total, is_first);
     }
 }
