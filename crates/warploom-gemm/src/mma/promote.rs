@@ -8,14 +8,14 @@ use std::collections::{BTreeMap, BTreeSet};
 use std::ops::Range;
 
 use warploom_core::{DType, Result, error};
-use warploom_kernel::{Layout, Space, Type, Value, Variable};
+use warploom_kernel::{Layout, Space, Target, Type, Value, Variable};
 
 use super::{Accumulators, MmaSpec, Multiplier, Warp};
 use crate::math::gcd;
 use crate::problem::{BLOCK, Gemm, Operand};
 use crate::schedule::{OutputTile, Work};
-
-use crate::tile::View;
+use crate::stage::BlockScaleTile;
+use crate::tile::{Element, View};
 
 /// The rows of `operand`, which is on `side`, that share a scale wherever a warp's tile lies.
 fn rows_sharing(spec: &MmaSpec, operand: &Operand, side: usize) -> Option<u32> {
@@ -32,8 +32,10 @@ pub(super) fn scale_offsets(spec: &MmaSpec, layout: &Layout, side: usize, shared
     offsets.map(|offset| offset - offset % shared).collect()
 }
 
-/// The registers that promoting after stages of `k_tile` takes beside the f32 accumulators, or why it is impossible.
-pub(super) fn registers(spec: &MmaSpec, gemm: &Gemm, k_tile: u32) -> Result<u32> {
+/// The registers that promoting after each stage of `tile` takes on `target` beside the f32 accumulators, or why it is
+/// impossible.
+pub(super) fn registers(spec: &MmaSpec, gemm: &Gemm, tile: [u32; 3], target: &Target) -> Result<u32> {
+    let k_tile = tile[2];
     let opaque = || error!(Unsupported, "opaque accumulators cannot be matched with scales. Use atom=fma.");
     let layout = spec.tile.blocks.layout.as_ref().ok_or_else(opaque)?;
     require!(
@@ -42,12 +44,17 @@ pub(super) fn registers(spec: &MmaSpec, gemm: &Gemm, k_tile: u32) -> Result<u32>
     );
     let scales = |side: usize| {
         let shared = rows_sharing(spec, &gemm.operands[side], side)?;
-        Some(scale_offsets(spec, layout, side, shared).len() as u32)
+        // A scale takes three: its value, its address, and its next value or a product. Those of single columns share an
+        // address if they come with the stage, and are multiplied as they are used.
+        let is_staged = || {
+            spec.shares_accumulators() && BlockScaleTile::new(&gemm.operands[1], tile[1], target, 0).is_some()
+        };
+        let each = if side == 1 && shared == 1 && is_staged() { 1 } else { 3 };
+        Some(each * scale_offsets(spec, layout, side, shared).len() as u32)
     };
-    // Each scale takes three: its value for this stage, its value for the next, and its address.
     let partial = spec.in_flight_registers().filter(|_| spec.shares_accumulators());
     let partial = partial.unwrap_or(spec.tile.accumulator_registers);
-    Ok(partial + 3 * (0..2).filter_map(scales).sum::<u32>())
+    Ok(partial + (0..2).filter_map(scales).sum::<u32>())
 }
 
 /// Where one operand's scales are read.
@@ -174,11 +181,21 @@ impl<'k> Promotion<'k> {
             let (first, staged) =
                 (self.warp.stages.scales(stage), self.warp.stages.layout.block_scales[side]);
             let first = staged.map_or(first, |staged| first + staged.corners(corner[side], start).1);
-            for scale in scales.values_mut() {
-                scale.now = match scale.origin {
-                    Origin::Stage(place) => self.warp.k.load(Space::Shared, DType::F32, first + place, true),
-                    Origin::Global { next, .. } => next.get(),
+            // A lane's columns lie side by side in twos, and each read takes a cycle of shared memory from the multiplies.
+            let together = 1 + usize::from(side == 1 && staged.is_some_and(|staged| staged.in_pairs));
+            for scales in Vec::from_iter(scales.values_mut()).chunks_mut(together) {
+                let values = match scales[0].origin {
+                    Origin::Stage(place) => {
+                        let words =
+                            self.warp.k.load_words(Space::Shared, first + place, 4 * together as u32, true);
+                        Element::split(DType::F32, &words, together)
+                            .into_iter()
+                            .map(|it| it.number(DType::F32))
+                            .collect()
+                    }
+                    Origin::Global { next, .. } => vec![next.get()],
                 };
+                scales.iter_mut().zip(values).for_each(|(scale, value)| scale.now = value);
             }
         }
         depth.set(start + self.warp.stages.layout.k_tile);

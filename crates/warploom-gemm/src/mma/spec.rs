@@ -134,7 +134,7 @@ impl MmaSpec {
         };
         let totals = spec.tile.accumulator_registers * u32::from(plan.serial > 1);
         if spec.promotes {
-            spec.tile.accumulator_registers += promote::registers(&spec, gemm, k)?;
+            spec.tile.accumulator_registers += promote::registers(&spec, gemm, plan.tile, target)?;
         }
         if spec.in_planes {
             planes::check(&spec, target, k)?;

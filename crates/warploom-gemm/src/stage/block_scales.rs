@@ -1,6 +1,7 @@
 //! Block scales that TMA brings with each stage. A load from global memory takes longer than a thin tile's stage,
 //! and costs a large tile a tenth of its speed.
 
+use warploom_core::OperandId;
 use warploom_kernel::{SharedLayout, Target, TensorMap, Type, Value};
 
 use super::BOX_ALIGNMENT;
@@ -24,6 +25,8 @@ pub(crate) struct BlockScaleTile {
     parts: u32,
     /// The boxes of one part.
     boxes: u32,
+    /// Whether the scales of each even row and the next can be read as one, wherever the tile lies.
+    pub in_pairs: bool,
     /// The bytes before the first box.
     offset: u32,
 }
@@ -41,7 +44,7 @@ enum Form {
 
 impl BlockScaleTile {
     /// The boxes, from `offset` on, for a tile of `tile_rows` of `operand`, if tensor maps can describe its scales.
-    pub(super) fn new(operand: &Operand, tile_rows: u32, target: &Target, offset: u32) -> Option<Self> {
+    pub(crate) fn new(operand: &Operand, tile_rows: u32, target: &Target, offset: u32) -> Option<Self> {
         let (span, parts, first) =
             (operand.scale_span()?, operand.branches(), operand.parts[0].scales.as_ref()?);
         let (axis, extent) = (first.axis(), tile_rows / parts);
@@ -60,7 +63,9 @@ impl BlockScaleTile {
             (Form::MisalignedAlongK { pitch, blocks: first.size[1] as u32 }, count, [1, 2 * VECTOR])
         };
         let tile = SharedTile { dtype: first.dtype, axis, layout: SharedLayout::padded(rows, 4 * length, 0) };
-        let staged = Self { tile, form, span, parts, boxes, offset };
+        // The pitch of A's scales is likely to be M, on which no kernel depends.
+        let in_pairs = operand.id == OperandId::B && span == 1 && axis == 0 && pitch.is_multiple_of(2);
+        let staged = Self { tile, form, span, parts, boxes, in_pairs, offset };
         let suits = |scales: &Tensor| {
             let mapped = staged.mapped(scales);
             scales.strides == first.strides && mapped.size[axis] < SIZE_LIMIT && is_mappable(&mapped, target)
