@@ -47,7 +47,7 @@ pub(super) fn may_stream(gemm: &Gemm, plan: &Plan) -> bool {
         && plan.persistent
         && !plan.pingpong
         && !plan.planes
-        && !plan.ahead
+        && (!plan.ahead || !is_wgmma(plan))
         && plan.serial == 1
         && plan.repack == [false; 2]
 }

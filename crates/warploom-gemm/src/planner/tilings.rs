@@ -216,14 +216,15 @@ pub(super) fn warp_grids(search: &Search<'_>, plan: &Plan) -> (Vec<[u32; 3]>, Ve
     // On a short K, many warps must hide each other's first loads and stores, and a large tile repays no slices.
     let is_brief = plan.atom == AtomKind::Fma && search.gemm.is_shallow() && search.is_pruned();
     let most = if is_brief { 64 } else { 128 };
-    // The slices of a large tile of f64 would be a few warps that each hold all of its accumulators.
-    let may_slice = m * n <= 32 * 32 || !(is_brief || is_f64_by_tma(search.gemm, plan));
+    // A large tile of f64 needs a warp for each scheduler, since its last blocks may have their SMs to themselves.
+    let needs_warps = m * n > 32 * 32 && is_f64_by_tma(search.gemm, plan) && search.is_pruned();
+    let may_slice = m * n <= 32 * 32 || !(is_brief || needs_warps);
     let mut usual = Vec::new();
     for threads in [256, 128, 64, 32].into_iter().filter(|&threads| threads >= lanes) {
         let (grid, accumulators) = (with(threads / lanes), m * n * words / threads);
         let least = if threads <= 64 || m.min(n) <= 16 { 1 } else { 16 };
         let Some([tall, wide, _]) = grid.filter(|_| (least..=most).contains(&accumulators)) else { continue };
-        if threads >= 128 || usual.is_empty() || search.has_tiny_matrices(plan) {
+        if threads >= 128 || usual.is_empty() && !needs_warps || search.has_tiny_matrices(plan) {
             usual.push([tall, wide, 1]);
         }
         // Sliced-K groups give a small tile enough warps without shrinking each one's share.
