@@ -21,6 +21,9 @@ pub struct Options {
     pub core_limit: Option<u32>,
     /// The bytes of scratch memory past which a GPU computes a product in panels, if not [`Self::SCRATCH_LIMIT`].
     pub scratch_limit: Option<u64>,
+    /// If the product only stands for siblings while they are planned: the columns of accumulators of its narrowest
+    /// ones, whose tiles each start at their own first column. Zeros stand for none.
+    pub sibling_columns: [u64; 3],
 }
 
 impl Options {

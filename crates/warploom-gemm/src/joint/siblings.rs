@@ -16,10 +16,8 @@ use crate::planner::{self, KernelSet};
 use crate::problem::Gemm;
 use crate::schedule::resident_clusters;
 
-/// Each sibling's tiles start at its own first column, so the planner counts its width in runs of this many.
+/// The planner counts a sibling's width in runs of this many columns, so that the joint product's rows stay aligned.
 const WIDTH_UNIT: u64 = 64;
-/// The least factor by which siblings must lengthen their joint product's plan for others to be weighed.
-const LEAST_STRETCH: f64 = 1.02;
 
 /// The program that computes all `products`, each a problem and the number of its scalars, none of which writes what
 /// another touches. It binds each one's [matrices](Problem::matrices) in turn, and their scalars likewise. Each plan makes
@@ -37,7 +35,7 @@ pub fn build_siblings<'a>(
         siblings.push(Sibling { problem, first_buffer, first_scalar });
         (first_buffer, first_scalar) = (first_buffer + problem.slots().count(), first_scalar + scalars);
     }
-    Family { target, fixed, recall }.program(&siblings)
+    Joiner { target, fixed, recall }.program(&siblings)
 }
 
 /// One of the problems, and where its buffers and scalars start among those of all.
@@ -60,13 +58,14 @@ impl Sibling<'_> {
     }
 }
 
-struct Family<'a> {
+/// What plans siblings and joins their programs.
+struct Joiner<'a> {
     target: &'a Target,
     fixed: &'a PartialPlan,
     recall: &'a dyn Fn(&Problem) -> Result<Arc<KernelSet>>,
 }
 
-impl Family<'_> {
+impl Joiner<'_> {
     fn plan(&self, problem: &Problem) -> Result<Plan> {
         planner::plan_recalling(problem, self.target, self.fixed, self.recall)
     }
@@ -107,42 +106,46 @@ impl Family<'_> {
         Ok(program)
     }
 
-    /// The plan of `whole`, the joint product of `siblings`. Its tiles may fit their own widths and shares of the SMs
-    /// poorly, and then another plan of its kernel set may be faster.
+    /// The plan of `whole`, the joint product of `siblings`. The best for that product may divide the SMs poorly among
+    /// them, and then another is faster.
     fn shared_plan(&self, siblings: &[Sibling], whole: &Problem) -> Result<Plan> {
-        let first = self.plan(whole)?;
         let is_free = *self.fixed == PartialPlan::default() && !whole.options.batch_invariant;
-        let Some(weight) = planner::weight_of(whole).filter(|_| is_free) else { return Ok(first) };
-        if !self.stretch(siblings, whole, &first).is_ok_and(|stretch| stretch >= LEAST_STRETCH) {
-            return Ok(first);
-        }
-        let mut best = (f64::INFINITY, first);
-        for (joint, plan) in (self.recall)(&weight)?.every_plan(self.target, whole.m) {
-            if joint >= best.0 {
+        let ranking = is_free.then(|| planner::ranking(whole, self.target, self.recall).ok()).flatten();
+        let (mut best, mut least) = (None, f64::INFINITY);
+        for (joint, plan) in ranking.unwrap_or_default() {
+            if joint >= least {
                 break;
             }
-            let apart = self.stretch(siblings, whole, &plan).map_or(f64::INFINITY, |stretch| joint * stretch);
-            best = if apart < best.0 { (apart, plan) } else { best };
+            let apart = self.slowdown(siblings, whole, &plan).map_or(f64::INFINITY, |factor| joint * factor);
+            if apart < least {
+                (best, least) = (Some(plan), apart);
+            }
         }
-        Ok(best.1)
+        best.map_or_else(|| self.plan(whole), Ok)
     }
 
-    /// How many times as many waves of tiles `siblings` take under `plan` as `whole`, their joint product, would.
-    fn stretch(&self, siblings: &[Sibling], whole: &Problem, plan: &Plan) -> Result<f64> {
-        let (designs, joint) = (self.designs(siblings, plan)?, self.design(whole, plan)?);
-        let (all, items) = (joint.gemm.sms, designs.iter().map(|design| design.schedule.items));
-        let waves = |items: u32, sms: u32| {
-            let waves = f64::from(items) / f64::from(resident_clusters(sms, plan));
+    /// How many times as many waves of tiles `siblings` take under `plan`, each on its own SMs, as the planner counts for
+    /// `whole`, their joint product.
+    fn slowdown(&self, siblings: &[Sibling], whole: &Problem, plan: &Plan) -> Result<f64> {
+        let gemm = Gemm::new(whole, self.target)?;
+        let (joint, designs) =
+            (Design::new(&gemm, self.target, plan, false)?.schedule, self.designs(siblings, plan)?);
+        let waves = |items: u64, sms: u32| {
+            let waves = items as f64 / f64::from(resident_clusters(sms, plan));
             if plan.streamk { waves } else { waves.ceil() }
         };
-        let apart = match plan.persistent {
-            true => {
-                let shares = items.zip(self.deal_sms(&designs, plan)?);
-                shares.map(|(items, sms)| waves(items, sms.unwrap_or(all))).fold(0.0, f64::max)
-            }
-            false => waves(items.fold(0, u32::saturating_add), all),
+        let items = designs.iter().map(|design| u64::from(design.schedule.items));
+        let apart = if plan.persistent {
+            let shares = items.zip(self.deal_sms(&designs, plan)?);
+            shares.map(|(items, sms)| waves(items, sms.unwrap_or(gemm.sms))).fold(0.0, f64::max)
+        } else {
+            waves(items.sum(), gemm.sms)
         };
-        Ok((apart / waves(joint.schedule.items, all)).max(1.0))
+        let (axis, extent) =
+            (usize::from(!plan.swap), [0, 1].map(|axis| plan.tile[axis] * plan.multicast[axis]));
+        let counted =
+            u64::from(joint.items / joint.tiles[axis]) * gemm.tiles_with(whole.m, plan.swap, extent)[axis];
+        Ok((apart / waves(counted, gemm.sms)).max(1.0))
     }
 
     /// The design of each of `siblings` under `plan`, if one kernel can hold them all.
@@ -228,8 +231,11 @@ fn joint_problem(siblings: &[Sibling]) -> Result<Problem> {
     let more = others.iter().map(|other| width(other).div_ceil(widest.b.parts.len() as u64));
     let heads = widest.results().filter_map(|result| result.reduction?.span[1].map(u64::from));
     let unit = widest.epilogue.partner_period(common_multiple(heads.chain([WIDTH_UNIT])));
-    let n = more.fold(widest.n, |n, more| n.saturating_add(more.div_ceil(unit).saturating_mul(unit)));
-    Ok(Problem { n, ..widest.clone() })
+    let more: Vec<_> = more.map(|more| more.div_ceil(unit).saturating_mul(unit)).collect();
+    let mut narrowest = more.iter().rev().map(|more| more.saturating_mul(widest.b.parts.len() as u64));
+    let sibling_columns = std::array::from_fn(|_| narrowest.next().unwrap_or(0));
+    let n = more.into_iter().fold(widest.n, u64::saturating_add);
+    Ok(Problem { n, options: Options { sibling_columns, ..widest.options }, ..widest.clone() })
 }
 
 #[cfg(test)]
@@ -242,13 +248,22 @@ mod tests {
     fn narrow_siblings_get_tiles_that_they_fill() {
         let target = &Target::named("sm_90a").unwrap();
         let recall = &|weight: &Problem| KernelSet::new(weight, target).map(Arc::new);
-        let family = Family { target, fixed: &PartialPlan::default(), recall };
-        let problems = [512, 128, 128].map(|n| Problem::dense(DType::BF16, &[], [8004, n, 896]));
-        let siblings =
-            problems.each_ref().map(|problem| Sibling { problem, first_buffer: 0, first_scalar: 0 });
-        let whole = joint_problem(&siblings).unwrap();
-        let plan = family.shared_plan(&siblings, &whole).unwrap();
-        let stretch = family.stretch(&siblings, &whole, &plan).unwrap();
-        assert!(stretch < 1.1, "{plan} takes {stretch} times the waves of the joint product");
+        let joiner = Joiner { target, fixed: &PartialPlan::default(), recall };
+        for (m, widths, k) in [(8004, [512, 128, 128], 896), (1745, [768, 128, 128], 12160)] {
+            for fixed_size in [false, true] {
+                let options = Options { fixed_size, ..Options::default() };
+                let problems =
+                    widths.map(|n| Problem { options, ..Problem::dense(DType::BF16, &[], [m, n, k]) });
+                let siblings =
+                    problems.each_ref().map(|problem| Sibling { problem, first_buffer: 0, first_scalar: 0 });
+                let whole = joint_problem(&siblings).unwrap();
+                let plan = joiner.shared_plan(&siblings, &whole).unwrap();
+                let columns = u64::from(plan.tile[usize::from(!plan.swap)]);
+                let covered: u64 = widths.iter().map(|n| n.next_multiple_of(columns)).sum();
+                assert!(covered <= whole.n * 9 / 8, "{plan} covers {covered} columns for {widths:?}");
+                let slowdown = joiner.slowdown(&siblings, &whole, &plan).unwrap();
+                assert!(slowdown < 1.1, "{plan} takes {slowdown} times the waves of the joint product");
+            }
+        }
     }
 }

@@ -153,7 +153,7 @@ impl KernelSet {
     }
 
     /// Every plan that the set's kernels can run on `rows` rows, with its seconds, the best first.
-    pub(crate) fn every_plan(&self, target: &Target, rows: u64) -> Vec<(f64, Plan)> {
+    pub(super) fn every_plan(&self, target: &Target, rows: u64) -> Vec<(f64, Plan)> {
         let search = Search::new(&self.gemm, target, &PartialPlan::default());
         let mut times: Vec<_> =
             self.kernels.iter().flat_map(|costs| timed(&search, costs, rounded(rows))).collect();

@@ -42,6 +42,9 @@ use crate::problem::Gemm;
 /// Many alternatives are impossible on a target, and to prove that of each would take seconds in all.
 const ALTERNATIVE_DESIGNS: u32 = 2000;
 
+/// The plans of a search that a [`ranking`] lists.
+const RANKED: usize = 16;
+
 /// The model's estimate of one plan in seconds, by any constants.
 pub type Estimator = Box<dyn Fn(&Arc<Constants>) -> f64 + Send + Sync>;
 
@@ -77,6 +80,22 @@ pub fn plan_recalling(
     let staged = shared.map_or_else(|| search.plan(), Ok)?;
     let wins = |&(time, _): &(f64, Plan)| search.time(&staged).is_none_or(|rival| time < rival);
     Ok(unstaged.filter(wins).map_or(staged, |(_, plan)| plan))
+}
+
+/// The plans among which [`plan_recalling`] chooses if nothing is fixed, or the best few of them, with their seconds and
+/// the best first. One from a [`KernelSet`] may be illegal for `problem`.
+pub(crate) fn ranking(
+    problem: &Problem,
+    target: &Target,
+    recall: impl FnOnce(&Problem) -> Result<Arc<KernelSet>>,
+) -> Result<Vec<(f64, Plan)>> {
+    if let Some(weight) = weight_of(problem) {
+        return Ok(recall(&weight)?.every_plan(target, problem.m));
+    }
+    let gemm = Gemm::new(problem, target)?;
+    let search = Search::new(&gemm, target, &PartialPlan::default());
+    let best = search.best(&search.tilings()?, RANKED, |_| true).into_iter();
+    Ok(best.filter_map(|(time, plan, division)| Some((time, search.divided(&plan, division)?))).collect())
 }
 
 /// The best plan for the very sizes of `problem` among those that give the bits of `shared`, a plan from its weight's

@@ -78,11 +78,12 @@ pub(super) struct Run<'a> {
 impl<'a> Run<'a> {
     pub(super) fn new(costs: &'a Costs, gemm: &'a Gemm, plan: Plan, rows: u64) -> Self {
         let size = gemm.size_with(rows, plan.swap);
-        let extent = [0, 1].map(|axis| u64::from(plan.tile[axis] * plan.multicast[axis]));
-        let across = [0, 1].map(|axis| size[axis].div_ceil(extent[axis]).max(1));
+        let extent = [0, 1].map(|axis| plan.tile[axis] * plan.multicast[axis]);
+        let across = gemm.tiles_with(rows, plan.swap, extent).map(|tiles| tiles.max(1));
         let items = match gemm.grouped_axis().map(|_| usize::from(plan.swap)) {
             Some(axis) => {
-                gemm.grouped_tiles(rows, extent[axis], plan.persistent) as f64 * across[1 - axis] as f64
+                gemm.grouped_tiles(rows, extent[axis].into(), plan.persistent) as f64
+                    * across[1 - axis] as f64
             }
             None => gemm.batch_count() as f64 * across[0] as f64 * across[1] as f64,
         };

@@ -39,6 +39,7 @@ impl Gemm {
             may_round: super::rounded::may_round(problem),
             sms: problem.options.core_limit.unwrap_or(sms).clamp(1, sms),
             scratch_limit: problem.options.scratch_limit.unwrap_or(Options::SCRATCH_LIMIT),
+            sibling_columns: problem.options.sibling_columns,
         };
         gemm.allow_for_groups();
         gemm.allow_for_k_groups();

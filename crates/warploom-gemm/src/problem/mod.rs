@@ -60,6 +60,8 @@ pub(crate) struct Gemm {
     pub sms: u32,
     /// The bytes of scratch memory past which it is computed in panels.
     pub scratch_limit: u64,
+    /// If it only stands for siblings, the columns of the narrowest, which [have tiles of their own](Self::tiles_with).
+    pub sibling_columns: [u64; 3],
 }
 
 impl Gemm {
@@ -82,6 +84,16 @@ impl Gemm {
     pub(crate) fn size_with(&self, rows: u64, swap: bool) -> [u64; 3] {
         let (m, [_, n, k]) = (self.rows_of_a_matrix(rows), self.size);
         if swap { [n, m, k] } else { [m, n, k] }
+    }
+
+    /// The tiles of `extent` along each axis of a matrix with the [size](Self::size_with) for `rows` and `swap`.
+    pub(crate) fn tiles_with(&self, rows: u64, swap: bool, extent: [u32; 2]) -> [u64; 2] {
+        let size = self.size_with(rows, swap);
+        [0, 1].map(|axis| {
+            let narrow = if axis == usize::from(swap) { [0; 3] } else { self.sibling_columns };
+            let rest = size[axis].saturating_sub(narrow.iter().sum());
+            narrow.into_iter().chain([rest]).map(|length| length.div_ceil(extent[axis].into())).sum()
+        })
     }
 
     /// The rows and columns of the output that a block's `tile` of accumulators makes.
