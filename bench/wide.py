@@ -105,7 +105,8 @@ def compile_ahead(options: argparse.Namespace, problem: Problem) -> None:
         [x] = operands.sets()
         for side in [sides.ours(problem), *own, *rivals(problem, x, options)]:
             with suppress(*FAILURES):
-                side.call(x)
+                # A captured call may take another kernel than the first.
+                Graph(side.call, [(x,)], seconds=0)
     # The processes share the card.
     torch.cuda.empty_cache()
 
