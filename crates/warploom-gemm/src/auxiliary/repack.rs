@@ -79,7 +79,7 @@ impl Repack {
             if !is_plain {
                 return store(&self.gather(source, cells));
             }
-            let by_vector = || store(&shifted_vector(source.address([0, 0])));
+            let by_vector = || store(&self.cut_at_edge(shifted_vector(source.address([0, 0])), source));
             k.if_else(self.is_interior(tile, source), by_vector, || store(&self.gather(source, cells)));
         });
     }
@@ -104,10 +104,31 @@ impl Repack {
         }
     }
 
-    /// Whether a whole vector of the row lies on either side of the one at `tile`, which comes from `source`.
+    /// Whether a whole vector of the matrix lies on either side of the one at `tile`, which comes from `source`. Where rows
+    /// follow each other without gaps, that may be in a neighbouring row: were each row's ends read element by element,
+    /// short rows would keep every warp on that slower path.
     fn is_interior<'k>(&self, tile: &OutputTile<'k>, source: Window<'k>) -> Value<'k> {
         let (axis, length) = (self.copy.to.axis(), 16 / self.copy.to.dtype.bytes());
-        tile.corner[axis].gt(0) & source.contains(oriented(axis, 2 * length - 1, 0))
+        let (k, Repacked { from, gather, .. }) = (tile.corner[0].builder(), &self.copy);
+        let has_neighbours = gather.is_none()
+            && from.strides[1 - axis] == from.size[axis] as i64
+            && from.size[axis] >= (2 * length).into();
+        let has_neighbours = k.argument(u32::from(has_neighbours)).named("rows_have_neighbours").ne(0);
+        let before = tile.corner[axis].gt(0) | has_neighbours & tile.corner[1 - axis].gt(0);
+        let after = source.contains(oriented(axis, 2 * length - 1, 0))
+            | has_neighbours & source.contains(oriented(axis, 0, 1));
+        before & after
+    }
+
+    /// The `words` of the vector at `source`, with zeros from the end of its row on.
+    fn cut_at_edge<'k>(&self, words: Vec<Value<'k>>, source: Window<'k>) -> Vec<Value<'k>> {
+        let (k, bytes) = (words[0].builder(), self.copy.to.dtype.bytes());
+        let bits = source.room[self.copy.to.axis()].to(Type::U32).min(16 / bytes) * (8 * bytes);
+        let cut = |(word, first): (Value<'k>, u32)| {
+            let kept = (k.constant(Type::U32, 1) << (bits % 32)) - 1;
+            bits.ge(first + 32).select(word, bits.gt(first).select(word & kept, 0))
+        };
+        words.into_iter().zip((0..).step_by(32)).map(cut).collect()
     }
 
     /// The vector at `source`, read element by element, with zeros past the edge.
