@@ -44,6 +44,23 @@ fn large_products_through_vulkan_take_the_tiles_that_measured_fastest() {
 }
 
 #[test]
+fn a_few_rows_of_f64_get_a_tile_that_they_fill() {
+    let plan = default_plan(F64, [72, 8320, 7552], true);
+    assert!(plan.contains("x80x") && plan.contains("swap=yes"), "{plan}");
+}
+
+#[test]
+fn a_batch_of_thin_misaligned_products_reads_its_larger_operand_once() {
+    let problem = Problem::dense(DType::F16, &[1573], [397, 63, 205]);
+    let plan =
+        plan(&problem, &Target::named("sm_90a").unwrap(), &PartialPlan::default()).unwrap().to_string();
+    assert!(
+        plan.contains("swap=no") && ["repack=no", "repack=b"].iter().any(|it| plan.ends_with(it)),
+        "{plan}"
+    );
+}
+
+#[test]
 fn a_long_sum_for_one_tile_is_split_among_all_sms() {
     let plan = default_plan(F64, [8, 8, 1 << 20], false);
     let split = plan.split(',').find_map(|choice| choice.strip_prefix("split=")).unwrap();

@@ -4,6 +4,7 @@ use super::costs::Costs;
 use super::model::Run;
 use super::search::Search;
 use super::tilings::{is_f64_by_tma, is_wgmma};
+use crate::pipeline::KLoop;
 use crate::plan::{PartialPlan, Plan, Reduce};
 use crate::problem::Gemm;
 use crate::reduce::check_order;
@@ -78,7 +79,8 @@ impl Search<'_> {
             let most = |axis: usize| tiles[axis].min(tiling.loads[1 - axis].most_sharers.into());
             // Eight blocks start slowly and strand SMs, which only misaligned rows repay.
             let largest = if is_aligned { 4 } else { 8 };
-            let largest = if is_held_up { 2 } else { largest };
+            // A warp that promotes holds a stage until the next is full, so a wider cluster's blocks wait for each other.
+            let largest = if is_held_up || tiling.k_loop == KLoop::Promoting { 2 } else { largest };
             let fits = blocks[0] * blocks[1] <= self.gemm.sms.min(largest);
             *blocks == own.multicast
                 || shares && fits && (0..2).all(|axis| u64::from(blocks[axis]) <= most(axis))

@@ -206,7 +206,14 @@ impl Search<'_> {
         let [m, n, _] = self.gemm.size_with(self.fewest_rows, false);
         let is_few = m < n && m <= 256;
         let helps = narrow && (is_few && !self.gemm.batch_invariant || is_wgmma(plan));
-        if helps || self.may_decode_fragments() { EITHER.into() } else { vec![false] }
+        // Across K, a loader's row must lie within the gate or up, which makes a tile of a narrow pair needlessly wide.
+        let weight = &self.gemm.operands[1];
+        let is_narrow_pair = weight.branches() > 1 && weight.data().axis() == 0 && n <= 64 && !self.custom;
+        if helps || is_narrow_pair && !self.gemm.batch_invariant || self.may_decode_fragments() {
+            EITHER.into()
+        } else {
+            vec![false]
+        }
     }
 
     pub(super) fn is_along_k(&self) -> bool {
@@ -258,6 +265,17 @@ impl Search<'_> {
             && self.target.has(Capability::DependentLaunch)
     }
 
+    /// The kernel's operand, if any, that the threads of `plan` had best load in the narrow vectors that it allows: the
+    /// much larger one of a batch, if only a tile or two read each of its rows. A repack would triple its traffic.
+    pub(super) fn streams_narrowly(&self, plan: &Plan) -> Option<usize> {
+        let size = self.sizes(plan)[1];
+        let side = usize::from(size[1] > size[0]);
+        let is_narrow = self.operand(plan, side).data().row_alignment() < 16;
+        let is_batch = self.gemm.batch_count() > 1 && self.gemm.grouped_axis().is_none();
+        let by_threads = plan.loader != Loading::Tma && plan.atom == AtomKind::Matrix(Family::Mma);
+        (by_threads && is_batch && is_narrow && size[1 - side] <= (size[side] / 2).min(128)).then_some(side)
+    }
+
     /// No repack, or one of each operand that the loader would read slowly or not at all.
     fn repacks(&self, plan: &Plan) -> Vec<[bool; 2]> {
         let plain = Plan { transpose: false, vector: Pair([1; 2]), ..*plan };
@@ -279,7 +297,13 @@ impl Search<'_> {
         });
         let fastest = Plan { atom: AtomKind::Matrix(Family::Wgmma), loader: Loading::Tma, ..*plan };
         if plan.atom != AtomKind::Fma && self.is_outclassed(plan) && self.repacks(&fastest)[0] == needed {
-            return vec![least];
+            let smaller =
+                self.streams_narrowly(plan).map(|side| [side == 1 || least[0], side == 0 || least[1]]);
+            return smaller
+                .filter(|it| needed == [true; 2] && *it != least)
+                .into_iter()
+                .chain([least])
+                .collect();
         }
         if needed == least { vec![least] } else { vec![needed, least] }
     }
@@ -522,9 +546,12 @@ impl Search<'_> {
         let most = (shared_limit(self.target, plan.blocks) / bytes).clamp(least, useful);
         // Small stages of codes may have to make room for a reduction's buffer.
         let fewer = if self.decodes_fragments(plan) { most } else { 3 };
+        // A shared operand stays in a ring of whole tiles, whose first round should be a small part of a block's work.
         let may_stay =
             Stationary::side(self.gemm, plan).is_some() && self.gemm.size[2] <= 16 * u64::from(plan.tile[2]);
-        let keeping = (3..=most).rev().filter(|stages| may_stay && stages.is_multiple_of(steps));
+        let turns = self.tiles(plan)[1] / u64::from(self.gemm.sms * plan.blocks);
+        let longest = (turns.min(64) as u32 / 4 * steps).max(3_u32.next_multiple_of(steps)).min(most);
+        let keeping = (3..=longest).rev().filter(|stages| may_stay && stages.is_multiple_of(steps));
         keeping.chain((least.max(most.saturating_sub(fewer))..=most).rev()).collect()
     }
 }

@@ -10,6 +10,7 @@ use super::quantized::decoding_factor;
 use crate::compose::Design;
 use crate::load::LoadSpec;
 use crate::math::gcd;
+use crate::pipeline::KLoop;
 use crate::plan::{AtomKind, Loading, Staging};
 
 /// The multiply-adds by one SM in one cycle, with the atom or the FMAs of `design`.
@@ -88,7 +89,8 @@ pub(super) fn busy(design: &Design, target: &Target, c: &Constants) -> [f64; 2] 
             let time = overlap(math + issue, shared, beside)
                 * (4.0 / active).max(1.0)
                 * (1.0 + waiting * wait / active);
-            time.max(c.warp_interval * instructions / together) + c.step_barrier / together
+            let barrier = when(design.k_loop.kind != KLoop::Carrying, c.step_barrier);
+            time.max(c.warp_interval * instructions / together) + barrier / together
         };
         let of_fmas = mma.atom().map_or_else(|| fma_cost::slowness(design, c, active), |_| 1.0);
         time * penalty * of_fmas * starvation(design, c, [a, b], active)

@@ -170,7 +170,7 @@ constants! {
     idle_gpc_neighbours     [   16.0,    14.4] "Consecutive blocks that land in one GPC of an idle device."
     l2_hot_rate             [ 5300.0,  9500.0] "Bytes a cycle that L2 gives from 16 KiB, which few of its slices hold."
     l2_hot_power            [   0.77,   0.716] "Power by which L2's rate grows with the bytes that are in demand."
-    l2_shared_tile          [    0.0,    12.0] "Cycles of L2 for each block that loads the only tile of an operand which a batch shares."
+    l2_shared_tile          [    0.0,     8.0] "Cycles of L2 for each stage that a block loads of the only tile of an operand which a batch shares."
     l2_crowding             [  0.757,   0.338] "Share of idle SMs that count as running once some TPC runs both of its own."
     l2_penalty              [   0.56,   0.434] "Overlap penalty of TMA's issue beside L2."
     square_multicast        [   1.17,   0.983] "Factor on loads when both operands are multicast."

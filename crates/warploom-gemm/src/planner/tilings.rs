@@ -63,9 +63,7 @@ pub(super) fn tiles(search: &Search<'_>, plan: &Plan) -> (Vec<[u32; 3]>, Vec<[u3
             (&[256, 192, 128, 64], &[256, 224, 208, 192, 176, 160, 144, 128, 112, 96, 80, 64, 48, 32, 16, 8])
         }
         // f64 is slow enough for padding to count, and its atom is narrow.
-        _ if is_f64_by_tma(search.gemm, plan) && plan.swap => {
-            (&POWERS, &[256, 128, 96, 80, 64, 48, 32, 16, 8])
-        }
+        _ if is_f64_by_tma(search.gemm, plan) => (&POWERS, &[256, 128, 96, 80, 64, 48, 32, 16, 8]),
         _ => (&POWERS, &POWERS),
     };
     let cells = search.gemm.batch_count().saturating_mul(fewest[0] * fewest[1]);
@@ -112,6 +110,8 @@ pub(super) fn tiles(search: &Search<'_>, plan: &Plan) -> (Vec<[u32; 3]>, Vec<[u3
             .collect();
         let cover = |size: u64| sizes.iter().copied().filter(|&it| size <= it.into()).min().unwrap_or(256);
         let least = cover(fewest[axis]).min(match () {
+            // A thread has too few registers for the narrow loads of a larger tile.
+            () if is_crowded && search.streams_narrowly(plan).is_some() => 64,
             () if is_crowded && has_room => 128 >> u32::from(plan.planes || is_f64_by_tma(search.gemm, plan)),
             () if is_sparse && size[axis] <= 256 => 8,
             () => 32,
@@ -134,8 +134,10 @@ pub(super) fn tiles(search: &Search<'_>, plan: &Plan) -> (Vec<[u32; 3]>, Vec<[u3
             // In bytes: a row of 128 suits the widest swizzle, and thin tiles need more to be worth a barrier.
             let depths: &[u32] = match plan.atom {
                 _ if is_wgmma(plan) && m + n <= 192 && size[2] >= 256 => &[128, 256],
-                // Warps read no fragment ahead of its stage's barrier, and two inner steps lose a tenth to that pause.
-                _ if is_f64_by_tma(search.gemm, plan) && size[2] >= 256 => &[256],
+                // Two inner steps of f64 leave too little time between a stage's barriers.
+                _ if is_f64_by_tma(search.gemm, plan) && (size[2] >= 256 || size[2].is_multiple_of(32)) => {
+                    &[256]
+                }
                 _ if plan.loader == Loading::Tma => &[128],
                 // Large tiles of FMAs run at full speed only on transposed stages.
                 AtomKind::Fma if lies_as_stored && m * n > 128 * 64 => &[],
@@ -222,7 +224,9 @@ pub(super) fn warp_grids(search: &Search<'_>, plan: &Plan) -> (Vec<[u32; 3]>, Ve
     let mut usual = Vec::new();
     for threads in [256, 128, 64, 32].into_iter().filter(|&threads| threads >= lanes) {
         let (grid, accumulators) = (with(threads / lanes), m * n * words / threads);
-        let least = if threads <= 64 || m.min(n) <= 16 { 1 } else { 16 };
+        // A warp must have two atoms of f64.
+        let has_pairs = words == 2 && plan.atom == AtomKind::Matrix(Family::Mma) && threads > 64;
+        let least = if threads <= 64 || m.min(n) <= 16 && !has_pairs { 1 } else { 16 };
         let Some([tall, wide, _]) = grid.filter(|_| (least..=most).contains(&accumulators)) else { continue };
         if threads >= 128 || usual.is_empty() && !needs_warps || search.has_tiny_matrices(plan) {
             usual.push([tall, wide, 1]);

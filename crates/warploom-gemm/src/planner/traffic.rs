@@ -90,10 +90,10 @@ impl Run<'_> {
         let spot = c.l2_hot_rate * (in_flight.max(1.0) / 16384.0).powf(c.l2_hot_power);
         let l2 = bytes * asked * (load.l2 / (self.costs.bandwidth * c.l2_speedup) + spot.recip());
         // All blocks queue for the same few lines if the matrices of a batch share the tile.
-        let queueing = when(load.is_shared, c.l2_shared_tile / (self.across[side] as f64 * steps));
+        let queueing = when(load.is_shared, c.l2_shared_tile / self.across[side] as f64);
         let loading =
             self.stationary.filter(|it| it.side == side).map(|it| it.loading_items * plan.cluster());
-        let share = loading.map_or(1.0, |tiles| f64::from(tiles) / self.tiles);
+        let share = loading.map_or(1.0, |tiles| (f64::from(tiles) / self.tiles).min(1.0));
         let l2 = l2.max(queueing) * if sharers > 1.0 { c.l2_multicast } else { 1.0 };
         Demand {
             issue: issue * share / sharers,

@@ -53,6 +53,8 @@ pub(crate) struct ScheduleSpec {
     persistent: bool,
     /// With stream-K, how the last wave is shared.
     pub shares: Option<Shares>,
+    /// Whether all matrices of the batch share each operand.
+    is_shared: [bool; 2],
     /// The operand that stays in the ring, if any does.
     pub stationary: Option<Stationary>,
     /// How bands make compact patches for the GPCs, if they should.
@@ -105,6 +107,7 @@ impl ScheduleSpec {
             slices_in_batch: plan.has_workspace(),
             persistent: plan.persistent,
             shares: plan.streamk.then_some(shares),
+            is_shared: gemm.operands.each_ref().map(|operand| gemm.is_shared_by_batch(operand.data())),
             stationary,
             patches: Patches::new(gemm, plan, target),
             resident,
@@ -221,7 +224,10 @@ impl<'k> Scheduler<'k> {
     /// must be in the first wave, and know its tile before the previous kernel has ended.
     pub(crate) fn prefetches(&self, work: &Work<'k>, side: usize) -> Value<'k> {
         let starts_at_once = self.first().lt(self.resident) & matches!(self.order, Order::Raster(_));
-        starts_at_once & work.tile.corner[1 - side].eq(0)
+        let matrix = &work.tile.batch[usize::from(self.spec.slices_in_batch)..];
+        let sharing = matrix.iter().filter(|_| self.spec.is_shared[side]);
+        sharing
+            .fold(starts_at_once & work.tile.corner[1 - side].eq(0), |is_first, index| is_first & index.eq(0))
     }
 
     /// If there are groups: this block's first work if each has one row of tiles, and the side of their weights. It has no

@@ -24,9 +24,7 @@ impl<'k> Raster<'k> {
         // Writing is fastest along the output's stored rows, if the operand that every band then reads stays in L2.
         let reread = gemm.size[axis].saturating_mul(gemm.size[2] * u64::from(gemm.compute.bytes()));
         let follows_output = gemm.is_shallow() && reread <= u64::from(k.target().hardware.l2_bytes / 4);
-        // Siblings each have a share of the SMs. With the bands of the whole device, they read the same rows of A at once.
-        let resident = spec.resident * k.target().hardware.sm_count / gemm.sms;
-        let square = (resident * wide / tall).isqrt().clamp(1, rows);
+        let square = (spec.resident * wide / tall).isqrt().clamp(1, rows);
         let items = |band_rows: u64| (band_rows / u64::from(tall)).clamp(1, rows.into()) as u32;
         let cluster = spec.cluster.split * spec.cluster.multicast[0] * spec.cluster.multicast[1];
         let patched =

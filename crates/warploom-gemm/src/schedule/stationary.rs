@@ -52,7 +52,8 @@ impl Stationary {
         let clusters = resident - idle as u32;
         let loading_items = clusters * (stages / steps) as u32;
         let repeats = gemm.batch_count().saturating_mul(items[0] * items[1]) > 2 * u64::from(loading_items);
-        let suits = stages.is_multiple_of(steps) && idle * IDLE_SHARE <= resident.into() && repeats;
+        let suits =
+            stages.is_multiple_of(steps) && (idle == 0 || idle * IDLE_SHARE <= resident.into() && repeats);
         suits.then_some(Self { side, clusters, loading_items })
     }
 }
