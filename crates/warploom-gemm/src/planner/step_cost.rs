@@ -222,9 +222,8 @@ fn promoting(Design { plan, gemm, mma, .. }: &Design, c: &Constants) -> f64 {
     let adding = if is_hidden { c.hidden_promotion + cells / c.hidden_rate } else { cells / c.exposed_rate };
     // A scale for each column costs about as much as one for each run of 16. Each 128 rows apply them anew.
     let runs = gemm.operands[1].scale_span().map_or(0, |span| n / gcd(if span > 1 { span } else { 16 }, n));
-    let has_third = plan.consumer_warps() == 3 * mma.tile.warpgroup && !mma.in_planes && !mma.dequantizes;
-    when(
-        mma.promotes,
-        adding + when(has_third, c.third_promoter) + c.promotion_block * f64::from(runs * (m / 128).max(1)),
-    )
+    let third = when(plan.consumer_warps() == 3 * mma.tile.warpgroup, c.third_promoter);
+    let lone = when(is_hidden && mma.tile.fragments == [1; 2], cells / c.lone_promotion_rate);
+    let pauses = when(!mma.in_planes && !mma.dequantizes, third + lone);
+    when(mma.promotes, adding + pauses + c.promotion_block * f64::from(runs * (m / 128).max(1)))
 }

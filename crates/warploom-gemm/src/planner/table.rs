@@ -199,6 +199,7 @@ constants! {
     hidden_promotion        [   30.0,    31.8] "Cycles to start promoting while another warpgroup multiplies."
     hidden_rate             [ 1024.0,   986.0] "Accumulators a cycle that are promoted while another warpgroup multiplies."
     exposed_rate            [   64.0,    50.9] "Accumulators a cycle that are promoted while nothing multiplies."
+    lone_promotion_rate     [  400.0,   400.0] "Accumulators a cycle by which a step grows if each warpgroup promotes only one atom in it."
     third_promoter          [    0.0,   160.0] "Cycles that a third warpgroup adds to a step whose accumulators are promoted."
     promotion_block         [    0.0,    25.1] "Cycles to apply the scale of each run of columns that never crosses a block's edge."
 }
