@@ -8,7 +8,7 @@ use crate::compose::Design;
 use crate::load::{is_streamed, most_sharers};
 use crate::math::gcd;
 use crate::plan::Loading;
-use crate::problem::{Gemm, Tensor};
+use crate::problem::Gemm;
 
 #[derive(Clone, Copy, Debug)]
 pub(super) struct LoadCost {
@@ -67,10 +67,10 @@ impl LoadCost {
         let beside = sidecars.map(|it| design.gemm.footprint(it)).sum::<f64>() / source.size[0].max(1) as f64;
         let is_expert = has_codes && gemm.grouped_axis().is_some();
         let run_bytes = c.dram_run_bytes + when(is_expert, c.dram_expert_run_bytes);
-        // A copy's rows end on whole sectors.
-        let row = |tensor: &Tensor, length: u64| length.max(1) * u64::from(tensor.dtype.bytes());
-        let length = source.size[operand.axis()];
-        let widened = row(operand, length).next_multiple_of(32) as f64 / row(source, length) as f64;
+        // A copy's rows end on whole sectors, which counts if they are a cache line or less.
+        let row = source.size[operand.axis()].max(1) * u64::from(operand.dtype.bytes());
+        let padding = if row < 128 { row.next_multiple_of(32) as f64 / row as f64 } else { 1.0 };
+        let widened = padding * f64::from(operand.dtype.bytes()) / f64::from(source.dtype.bytes());
 
         Self {
             rows: bytes / f64::from(width),
