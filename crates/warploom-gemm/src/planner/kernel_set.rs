@@ -23,7 +23,7 @@ use crate::plan::{KEYS, PartialPlan, Plan};
 use crate::problem::Gemm;
 
 /// Raise this when the options or the search change, so that no set which was stored before is taken.
-const REVISION: u32 = 4;
+const REVISION: u32 = 5;
 /// The most kernels that a set's plans have between them.
 const KERNELS: usize = 16;
 /// The rows of the product that stands for all with its weight.

@@ -77,6 +77,7 @@ pub(super) fn tiles(search: &Search<'_>, plan: &Plan) -> (Vec<[u32; 3]>, Vec<[u3
     let most_cells = match () {
         // A thread has too few registers for more accumulators.
         () if is_wgmma(plan) => 256 * 208,
+        () if is_pruned && is_f64_by_tma(search.gemm, plan) => 128 * 80,
         () if search.is_outclassed(plan) => 64 * 256,
         () if is_brief && is_pruned => 128 * 128,
         () => u32::MAX,
