@@ -20,7 +20,7 @@ pub(super) fn suits(plan: &Plan, mma: &MmaSpec) -> bool {
 }
 
 impl<'k> ConsumerLoop<'_, 'k> {
-    /// Multiplies the K range of `work`, and releases all of its stages.
+    /// Multiplies the K range of `work`, and releases each of its stages that may be filled again.
     pub(super) fn carrying(&self, work: &Work<'k>) {
         let Self { k, spec, ring, mma, .. } = *self;
         let inner = InnerLoop { k, mma, schedule: spec.schedule };
@@ -38,6 +38,8 @@ impl<'k> ConsumerLoop<'_, 'k> {
             inner.run_carried(ring.current().offset, &carried, |_| {}, next_stage);
         });
         inner.multiply(&inner.all_but_last(ring.current().offset, carried.get(), |_| {}));
-        leave_stage();
+        if spec.awaits_last_stage {
+            leave_stage();
+        }
     }
 }

@@ -98,6 +98,8 @@ pub(crate) struct KLoopSpec {
     threads: u32,
     /// The steps by which the first warpgroup leads in a block's last tile, and in the others.
     lead: [u32; 2],
+    /// Whether a producer may wait for the release of a tile's last stage.
+    awaits_last_stage: bool,
     /// Whether there are registers to hold a second fetched tile.
     has_spare_registers: bool,
     /// Whether dequantised multiplies run on into the next stage. That takes two fragments in a stage: with any other
@@ -135,6 +137,16 @@ impl KLoopSpec {
         let (threads, lead) = (plan.consumer_warps() * warp_size, [lead.into(), lead_between_tiles(plan)]);
         let has_two_fragments = kind == KLoop::Dequantizing && mma.inner_steps * mma.tile.fragments[0] == 2;
         let lags = has_two_fragments && plan.tile[1] > NARROW_TILE && stages > 2 && plan.serial == 1;
-        Ok(Self { kind, schedule, consumers: plan.consumers(), threads, lead, has_spare_registers, lags })
+        let awaits_last_stage = plan.persistent || plan.ahead || plan.serial > 1 || plan.multicast != [1; 2];
+        Ok(Self {
+            kind,
+            schedule,
+            consumers: plan.consumers(),
+            threads,
+            lead,
+            awaits_last_stage,
+            has_spare_registers,
+            lags,
+        })
     }
 }
