@@ -61,7 +61,8 @@ impl Matmul<'_> {
     /// for products of these sizes, types, strides and options with a contiguous output.
     ///
     /// Tuning writes to none of the tensors. Random ones stand in for A, B, the bias, the addend and every
-    /// placeholder, and even groups for a placeholder's offsets. A plan wins only if it passes [`check`](Self::check).
+    /// placeholder. A placeholder for offsets stands for groups of equal size, and one for gathered rows for indices
+    /// that are spread over A. A plan wins only if it passes [`check`](Self::check).
     ///
     /// Plans are kept in the user's cache folder, or in `WARPLOOM_CACHE_DIR`.
     ///

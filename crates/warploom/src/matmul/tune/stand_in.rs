@@ -2,7 +2,7 @@
 
 use std::time::Duration;
 
-use warploom_core::{Matrix, ensure, memory};
+use warploom_core::{Matrix, Problem, ensure, memory};
 
 use crate::device::CPU;
 use crate::gpu::Ready;
@@ -28,7 +28,7 @@ pub(super) struct StandIns<'a> {
 }
 
 /// The bytes that go before a region's lowest, so that its stand-in is aligned as it is.
-fn lead(region: &Region) -> u64 {
+fn padding(region: &Region) -> u64 {
     let element = region.layout.element_bytes() as u64;
     region.span().start % u64::from(Matrix::MAX_ALIGNMENT) / element * element
 }
@@ -36,7 +36,7 @@ fn lead(region: &Region) -> u64 {
 /// The memory that replaces an input, unless the caller's own serves. A and B have no role.
 fn stand_in(matmul: &Matmul, region: &Region, role: Option<&Role>, seed: u64) -> Result<Option<Tensor>> {
     let (dtype, bytes) = (region.layout.dtype, region.layout.element_bytes());
-    let count = (lead(region) as usize + region.layout.span().len()) / bytes;
+    let count = (padding(region) as usize + region.layout.span().len()) / bytes;
     match role {
         None | Some(Role::Up | Role::Bias | Role::Addend) => {}
         Some(_) if region.device.is_some() => return Ok(None),
@@ -44,10 +44,17 @@ fn stand_in(matmul: &Matmul, region: &Region, role: Option<&Role>, seed: u64) ->
             let why = "may hold indices, for which random numbers would not do";
             ensure!(dtype.is_float(), Invalid, "tuning needs the data of {name:?}, since it {why}");
         }
-        Some(Role::Ends) => {
-            let rows = matmul.a.layout.shape()[0];
-            let even = memory::from_fn(count, |group| (rows * (group + 1) / count) as i32)?;
+        Some(role @ (Role::Ends | Role::KEnds)) => {
+            let Problem { m, k, .. } = matmul.problem()?;
+            let size = if *role == Role::Ends { m } else { k } as usize;
+            let even = memory::from_fn(count, |group| (size * (group + 1) / count) as i32)?;
             return Tensor::from_slice(&CPU, &even, [count]).map(Some);
+        }
+        // Random integers are small, so they would name only a few rows, which would then stay in L2.
+        Some(Role::Rows) => {
+            let rows = matmul.a.layout.shape().iter().rev().nth(1).map_or(1, |&rows| rows.max(1));
+            let spread = memory::from_fn(count, |index| (index * DRAWN % rows) as i64)?;
+            return Tensor::from_slice(&CPU, &spread, [count])?.to_dtype(dtype).map(Some);
         }
         Some(_) => {}
     }
@@ -119,7 +126,7 @@ fn product_of<'a>(original: &Matmul<'a>, memory: &'a [Option<Tensor>]) -> Matmul
     let mut product = original.clone();
     for (region, tensor) in product.inputs_mut().zip(memory) {
         let first =
-            (lead(region) as isize - region.layout.span().start) / region.layout.element_bytes() as isize;
+            (padding(region) as isize - region.layout.span().start) / region.layout.element_bytes() as isize;
         *region = tensor.as_ref().map_or(*region, |tensor| tensor.view().0.moved(region.layout, first));
     }
     product
@@ -127,4 +134,34 @@ fn product_of<'a>(original: &Matmul<'a>, memory: &'a [Option<Tensor>]) -> Matmul
 
 fn zeroed_outputs(matmul: &Matmul, device: &Device) -> Result<Vec<Tensor>> {
     matmul.outputs()?.iter().map(|output| Tensor::zeros(device, output.dtype(), output.shape())).collect()
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::DType::{self, F16, I32};
+
+    fn placeholder(dtype: DType, shape: &[usize]) -> TensorView<'static> {
+        TensorView::placeholder(dtype, shape).unwrap()
+    }
+
+    fn indices_for(product: &Matmul, role: Role) -> Vec<i32> {
+        let (_, region) = product.given(&role).unwrap();
+        stand_in(product, region, Some(&role), 0).unwrap().unwrap().to_vec().unwrap()
+    }
+
+    #[test]
+    fn stand_ins_for_offsets_and_gathered_rows_cover_the_whole_product() {
+        let (tokens, ends) = (placeholder(F16, &[20, 64]), placeholder(I32, &[4]));
+        let experts = Matmul::new(tokens, placeholder(F16, &[4, 64, 8]));
+        let experts = experts.groups(ends).gather_rows(placeholder(I32, &[40]));
+        assert_eq!(indices_for(&experts, Role::Ends), [10, 20, 30, 40]);
+
+        let mut rows = indices_for(&experts, Role::Rows);
+        rows.sort_unstable();
+        assert_eq!(rows, (0..40).map(|index| index / 2).collect::<Vec<_>>());
+
+        let gradient = Matmul::new(tokens, placeholder(F16, &[64, 8])).groups_along_k(ends);
+        assert_eq!(indices_for(&gradient, Role::KEnds), [16, 32, 48, 64]);
+    }
 }
