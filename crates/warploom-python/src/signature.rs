@@ -106,7 +106,8 @@ impl<'a, 'py> Described<'a, 'py> {
         self.input.view(TensorView::placeholder(self.dtype, shape).or_raise()?)
     }
 
-    /// Names the axes. `is_linear` is whether a plain weight is `[N, K]`, `is_batched` whether any offsets make a batch, and `n` is N.
+    /// The name and the stand-in size of each of this input's axes. `is_linear` says that a plain weight is `[N, K]`,
+    /// `is_batched` that B has a matrix for each group, and `n` is the axis for N.
     fn axes(&self, is_linear: bool, is_batched: bool, n: Axis) -> Vec<Axis> {
         let role = match self.input.role {
             Role::Term(_, place) => [Role::A, Role::B, Role::Up][place],

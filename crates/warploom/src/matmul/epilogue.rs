@@ -84,7 +84,7 @@ impl<'a> Matmul<'a> {
         self.with_operand(Role::Rows, rows.into())
     }
 
-    /// All that is done to the sums.
+    /// The whole epilogue, including any scales for rows and columns.
     pub(super) fn expression(&self) -> Result<Cow<'_, Expr>> {
         let asked = self.asked_expression()?;
         Ok(if self.scales_in_epilogue() { Cow::Owned(Self::with_scaled_sums(&asked)) } else { asked })

@@ -58,7 +58,7 @@ impl<'a> Matmul<'a> {
             && (columns == 1 || columns == last_two(&self.b)[1] * self.weights())
     }
 
-    /// How many separate weights there are.
+    /// How many tensors hold B: two if up's weight is separate from the gate's, and else one.
     fn weights(&self) -> usize {
         1 + usize::from(self.given(&Role::Up).is_some())
     }
@@ -70,7 +70,7 @@ impl<'a> Matmul<'a> {
         expression.of_sum(&(Expr::acc() * (a * b)))
     }
 
-    /// Refuses scales that fit no recipe, and gives the rows of A and the columns of B that share one.
+    /// How many rows of A, and how many columns of B, share one scale. Refuses scales `a` and `b` that fit no recipe.
     fn spans(&self, [a, b]: [&Region; 2], sizes: &Sizes) -> Result<[usize; 2]> {
         let types = [&self.a, &self.b].map(|operand| operand.layout.dtype);
         let are_fp8 = types.iter().all(|dtype| matches!(dtype, DType::E4M3 | DType::E5M2));

@@ -167,7 +167,8 @@ pub(super) fn expect_broadcast(name: &str, operand: &Region, to: &str, shape: &[
     Ok(())
 }
 
-/// As [`Matrix::alignment`] has it. Only the CPU, which does not mind, ever sees less than an element's.
+/// The [`Matrix::alignment`] of elements of `dtype` at `address`. It is never less than an element's size: only the
+/// CPU meets such an address, and it needs no alignment.
 pub(crate) fn alignment(address: u64, dtype: DType) -> u32 {
     (1 << (address | u64::from(Matrix::MAX_ALIGNMENT)).trailing_zeros()).max(dtype.bytes())
 }

@@ -42,13 +42,13 @@ pub struct Tuning {
 }
 
 /// A plan that is being tried.
-struct Entrant {
+struct Contender {
     ready: Arc<Ready>,
     launches: u32,
     times: Vec<Duration>,
 }
 
-impl Entrant {
+impl Contender {
     fn median(&self) -> Duration {
         let mut times = self.times.clone();
         times.sort_unstable();
@@ -98,35 +98,35 @@ impl Matmul<'_> {
         let stand_ins = StandIns::new(self, device)?;
         let problem = &stand_ins.call.problem;
 
-        let (mut entrants, mut rejected) = (Vec::new(), Vec::new());
+        let (mut contenders, mut rejected) = (Vec::new(), Vec::new());
         let plans = warploom_gemm::plans(problem, gpu.backend.target(), &self.settings.plan.0)?;
         for candidate in plans.iter().take(candidates) {
             let launches = (TURN.as_nanos() / candidate.estimate.as_nanos().max(1)).clamp(1, MOST_LAUNCHES);
             match build(gpu, problem, candidate.plan)
                 .and_then(|ready| stand_ins.time(&ready, 1).map(|_| ready))
             {
-                Ok(ready) => entrants.push(Entrant { ready, launches: launches as u32, times: Vec::new() }),
+                Ok(ready) => contenders.push(Contender { ready, launches: launches as u32, times: Vec::new() }),
                 Err(failure) => rejected.push((Plan::whole(&candidate.plan), failure)),
             }
         }
         let is_software = gpu.backend.description().is_software;
         for _ in 0..if is_software { 1 } else { ROUNDS } {
-            for Entrant { ready, launches, times } in &mut entrants {
+            for Contender { ready, launches, times } in &mut contenders {
                 times.push(stand_ins.time(ready, if is_software { 1 } else { *launches })?);
             }
         }
 
-        let is_untuned = |entrant: &Entrant| entrant.ready.plan == plans[0].plan;
-        let untuned_time = entrants.iter().find(|entrant| is_untuned(entrant)).map(Entrant::median);
-        entrants.sort_by_key(|it| it.median().mul_f64(if is_untuned(it) { 1.0 } else { MARGIN }));
-        for entrant in entrants {
-            let (plan, time) = (Plan::whole(&entrant.ready.plan), entrant.median());
-            if let Err(failure) = stand_ins.verify(&entrant.ready) {
+        let is_untuned = |contender: &Contender| contender.ready.plan == plans[0].plan;
+        let untuned_time = contenders.iter().find(|contender| is_untuned(contender)).map(Contender::median);
+        contenders.sort_by_key(|it| it.median().mul_f64(if is_untuned(it) { 1.0 } else { MARGIN }));
+        for contender in contenders {
+            let (plan, time) = (Plan::whole(&contender.ready.plan), contender.median());
+            if let Err(failure) = stand_ins.verify(&contender.ready) {
                 rejected.push((plan, failure));
                 continue;
             }
-            let stored = gpu.store.keep(problem, &self.settings.plan, &entrant.ready.plan);
-            gpu.prefer(problem, &self.settings.plan, entrant.ready);
+            let stored = gpu.store.keep(problem, &self.settings.plan, &contender.ready.plan);
+            gpu.prefer(problem, &self.settings.plan, contender.ready);
             return Ok(Tuning { plan, time, untuned_time, rejected, stored });
         }
         let (plan, failure) = rejected.swap_remove(0);
