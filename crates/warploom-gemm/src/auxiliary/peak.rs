@@ -1,4 +1,4 @@
-//! The largest of one word from each of some threads: a part of a warp, some warps, or a cluster of blocks.
+//! The maximum of one `u32` from each thread, over part of a warp, over several warps, or over a cluster of blocks.
 
 use warploom_core::DType;
 use warploom_kernel::{Barrier, Builder, Capability, Space, Value};
@@ -6,27 +6,33 @@ use warploom_kernel::{Barrier, Builder, Capability, Space, Value};
 /// The most words that a thread compares through shared memory at once.
 const FAN: u32 = 16;
 
-/// The largest `own` among each run of `sharers` of the block's `threads`, which may be more than a warp.
+/// The maximum of `own` over each `sharers` consecutive threads of a block of `threads`. They may span several warps.
 pub(super) fn largest_of(mut own: Value<'_>, sharers: u32, threads: u32) -> Value<'_> {
-    let (k, mut apart) = (own.builder(), 1);
-    while k.target().has(Capability::Shuffles) && apart < sharers.min(k.warp_size()) {
-        own = own.max(k.shuffle(own, k.lane() ^ apart));
-        apart *= 2;
+    let (k, mut distance) = (own.builder(), 1);
+    while k.target().has(Capability::Shuffles) && distance < sharers.min(k.warp_size()) {
+        own = own.max(k.shuffle(own, k.lane() ^ distance));
+        distance *= 2;
     }
-    while apart < sharers {
-        let (all, count) = (k.shared("peaks", 4 * threads / apart, 16), (sharers / apart).min(FAN));
-        k.store(Space::Shared, DType::U32, all + k.thread() / apart * 4, own, (k.thread() % apart).eq(0));
+    while distance < sharers {
+        let (all, count) = (k.shared("peaks", 4 * threads / distance, 16), (sharers / distance).min(FAN));
+        k.store(
+            Space::Shared,
+            DType::U32,
+            all + k.thread() / distance * 4,
+            own,
+            (k.thread() % distance).eq(0),
+        );
         k.barrier();
-        let first = all + k.thread() / (apart * count) * (4 * count);
+        let first = all + k.thread() / (distance * count) * (4 * count);
         own = (0..count)
             .map(|other| k.load(Space::Shared, DType::U32, first + 4 * other, true))
             .fold(own, Value::max);
-        apart *= count;
+        distance *= count;
     }
     own
 }
 
-/// Finds the largest word in a cluster, once. Each warp sends its own largest to every block.
+/// Finds the maximum over a cluster, once in a kernel. Each warp sends its own maximum to every block.
 pub(super) struct ClusterPeak<'k> {
     blocks: u32,
     /// The warps in a block. The cluster has no more of them than a warp has lanes.
@@ -37,7 +43,7 @@ pub(super) struct ClusterPeak<'k> {
 }
 
 impl<'k> ClusterPeak<'k> {
-    /// Makes the kernel's clusters of `blocks` blocks of `threads`. Every thread runs this first.
+    /// Gives the kernel clusters of `blocks` blocks, each of `threads` threads. Every thread runs this first.
     pub(super) fn new(k: &'k Builder, blocks: u32, threads: u32) -> Self {
         k.set_cluster(blocks);
         let warps = threads / k.warp_size();

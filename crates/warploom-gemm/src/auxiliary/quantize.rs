@@ -1,7 +1,7 @@
 //! The kernel that quantises activations, with one scale for each *span* of a row.
 //!
-//! Some threads share each span. Each holds its vectors in registers while they find the largest magnitude, so memory is
-//! read once. Only a span that is too long for that is read again, from L2.
+//! Some threads share each span. Each holds its vectors in registers while they find the largest magnitude, so memory
+//! is read once. Only a span that is too long for that is read again, from L2.
 
 use warploom_core::{Code, DType, Matrix, Result, Scalar, element, ensure};
 use warploom_kernel::{Builder, Capability, Digit, Launch, Layout, Program, Space, Target, Type, Value};
@@ -75,7 +75,7 @@ pub(super) struct Quantize<'a> {
 }
 
 impl<'a> Quantize<'a> {
-    /// The work of `copy`, if that rounds activations.
+    /// The launch that makes `copy`, if that is a repack which rounds activations.
     pub(super) fn of(copy: &'a Repacked) -> Option<Self> {
         let Repacked { from, to, batch, gather, rounding, .. } = copy;
         let (scales, code) = rounding.as_ref()?;
@@ -133,8 +133,8 @@ impl<'a> Quantize<'a> {
             }),
         };
 
-        // Magnitudes order as their bits do, with NaN above infinity, where a float's maximum would drop it. The elements
-        // stay packed meanwhile, so that they take few registers.
+        // Magnitudes order as their bits do, with NaN above infinity, where a float's maximum would drop it. The
+        // elements stay packed meanwhile, so that they take few registers.
         let peak = k.variable(Type::U32, 0);
         each_vector(&|_, elements| {
             peak.set(elements.iter().fold(peak.get(), |peak, x| peak.max(x.at_top(input.dtype) << 1)));
@@ -154,7 +154,8 @@ impl<'a> Quantize<'a> {
         });
     }
 
-    /// The input's row for `row` of the codes in the matrix with the indices `batch`. One that is not there is past the edge.
+    /// The row of the input that becomes `row` of the codes, in the matrix with the indices `batch`. A gathered index
+    /// that is out of range gives a row past the edge.
     fn source_row<'k>(&self, batch: &[Value<'k>], row: Value<'k>) -> Value<'k> {
         let (k, Some(gather)) = (row.builder(), self.gather) else { return row };
         let at = View::new(k, gather).window(batch, [row, k.constant(Type::U32, 0)]);
@@ -188,8 +189,8 @@ impl Sharing {
     }
 }
 
-/// In the blocks of `threads` that start while the previous kernel still runs, brings the vectors at `columns` of `span`
-/// as far as L2.
+/// Prefetches the vectors at `columns` of `span` to L2, in those blocks that start while the previous kernel still
+/// runs. A block has `threads` threads.
 fn prefetch<'k>(span: Window<'k>, columns: &[Value<'k>], threads: u32) {
     let k = columns[0].builder();
     let hardware = &k.target().hardware;
@@ -201,7 +202,7 @@ fn prefetch<'k>(span: Window<'k>, columns: &[Value<'k>], threads: u32) {
     }
 }
 
-/// The cells of `count` neighbours in a row.
+/// The cells of `count` consecutive elements of a row.
 pub(super) fn neighbours(k: &Builder, count: u32) -> Cells<'_> {
     let zero = k.constant(Type::U32, 0);
     Cells::new(&Layout::new([], [Digit::columns(count, 1)]), zero, [zero; 2])
@@ -242,8 +243,8 @@ fn scale_for(peak: Value<'_>, dtype: DType) -> Value<'_> {
     scale.ne(0).select(scale, 1)
 }
 
-/// Divides numbers by `scale`, rounding as a division does, in a third of its instructions: a product with the inverse is
-/// corrected once by its remainder.
+/// Divides numbers by `scale`, rounding as a division does, in a third of its instructions: a product with the inverse
+/// is corrected once by its remainder.
 fn dividing_by<'k>(scale: Value<'k>) -> impl Fn(Value<'k>) -> Value<'k> {
     let k = scale.builder();
     // A tiny scale has no finite inverse, and its remainders would be subnormal.

@@ -15,10 +15,10 @@ use crate::tile::View;
 const RESULTS_A_BLOCK: u32 = 32;
 /// The loads that a thread has in flight.
 const UNROLL: u32 = 8;
-/// No kernel's patch is longer.
+/// The most cells that a patch has along either axis.
 const LONGEST_PATCH: u32 = 256;
 
-/// What is left of one reduction once the epilogue has run.
+/// The second pass of one reduction, which joins the partial results that the epilogue stored.
 #[derive(Clone, Debug)]
 pub(crate) struct FinalReduction {
     how: Fold,
@@ -36,8 +36,8 @@ pub(crate) struct FinalReduction {
 }
 
 impl FinalReduction {
-    /// Whether each value of `reduction` in `gemm` is a partial result by itself. M has a say in the tile, and so in any
-    /// larger patch, which a batch-invariant row's bits must not show.
+    /// Whether `reduction` in `gemm` must store every value as a partial result of its own. A larger patch would
+    /// depend on the tile, and so on M, which must not change the bits of a batch-invariant row.
     pub(crate) fn keeps_order(gemm: &Gemm, reduction: Reduction) -> bool {
         gemm.batch_invariant && reduction.span[gemm.row_axis()].is_some()
     }
@@ -96,8 +96,8 @@ impl FinalReduction {
 
     /// One launch for `all` of a program's reductions.
     pub(crate) fn launch(all: &[Self], target: &Target) -> Result<Launch> {
-        let k = Builder::new("reduce", target, block_threads(target));
-        let shared = k.shared("totals", block_threads(target) * all[0].partial.dtype.bytes(), 16);
+        let k = Builder::new("reduce", target, reducing_threads(target));
+        let shared = k.shared("totals", reducing_threads(target) * all[0].partial.dtype.bytes(), 16);
         let_next_kernel_start(&k);
         await_previous_kernel(&k);
         let count = |it: &Self| it.results[1].div_ceil(it.width(target));
@@ -105,30 +105,30 @@ impl FinalReduction {
         k.finish(blocks)
     }
 
-    /// The results that a block takes on `target`. Where results are few, more threads share each. Where terms are few, a
-    /// block takes so many results that each thread has a term.
+    /// The results that a block takes on `target`. Where results are few, more threads share each. Where terms are few,
+    /// a block takes so many results that each thread has a term.
     fn width(&self, target: &Target) -> u32 {
         if self.keeps_order {
             return RESULTS_A_BLOCK;
         }
-        let filling = block_threads(target) / (self.terms[0] * self.terms[1]).next_power_of_two();
+        let filling = reducing_threads(target) / (self.terms[0] * self.terms[1]).next_power_of_two();
         filling.max(RESULTS_A_BLOCK).min(self.results[1].next_power_of_two())
     }
 
-    /// The work of number `block` of its blocks. Its threads stand in columns, one for each of its results.
+    /// The work of the block with index `block` in this reduction. Threads a result's width apart share that result.
     fn run<'k>(&self, block: Value<'k>, shared: Value<'k>) {
         let (k, how, dense) = (block.builder(), self.how, self.dense);
         let (partial, output) = (View::new(k, &self.partial), View::new(k, &self.output));
         let shift = k.argument(self.width(k.target()).ilog2()).named("results_shift");
         let (width, height) =
-            (k.constant(Type::U32, 1) << shift, k.constant(Type::U32, block_threads(k.target())) >> shift);
+            (k.constant(Type::U32, 1) << shift, k.constant(Type::U32, reducing_threads(k.target())) >> shift);
         let results = Divisor::new(k, "results_in_line", self.output.size[dense].max(1) as u32);
         let index = block * width + (k.thread() & (width - 1));
         let exists = index.lt(k.argument(self.results[1]).named("results"));
         let (batch, within) = BatchIndex::new(k, &self.batch, self.results[0]).split(index);
-        let (line, in_line) = results.divide(within);
+        let (row, in_row) = results.divide(within);
         let (result, across) =
-            (oriented(dense, in_line, line), Divisor::new(k, "terms_across", self.terms[1].max(1)));
+            (oriented(dense, in_row, row), Divisor::new(k, "terms_across", self.terms[1].max(1)));
         let first = [result[0] * k.argument(self.terms[0]).named("terms_down"), result[1] * across.value];
         let (destination, source) = (output.window(&batch, result), partial.window(&batch, first));
 
@@ -151,8 +151,9 @@ impl FinalReduction {
     }
 }
 
-/// The threads in a block. With so many, a thread's loads for a usual reduction are all in flight at once.
-fn block_threads(target: &Target) -> u32 {
+/// The threads in a block of the reducing kernel. With so many, a thread's loads for a usual reduction are all in
+/// flight at once.
+fn reducing_threads(target: &Target) -> u32 {
     1 << target.hardware.max_threads.min(512).ilog2()
 }
 
@@ -166,7 +167,7 @@ fn fold_columns<'k>(
 ) -> Value<'k> {
     let k = value.builder();
     let (own, total) = (shared + k.thread() * dtype.bytes(), k.variable(value.ty(), value));
-    for half in (0..block_threads(k.target()).ilog2()).rev().map(|bits| 1_u32 << bits) {
+    for half in (0..reducing_threads(k.target()).ilog2()).rev().map(|bits| 1_u32 << bits) {
         k.when(width.le(half), || {
             k.store(Space::Shared, dtype, own, total.get(), k.thread().ge(half) & k.thread().lt(2 * half));
             k.barrier();

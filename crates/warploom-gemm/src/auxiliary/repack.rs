@@ -11,9 +11,9 @@ use crate::problem::{Repacked, same_bits};
 use crate::schedule::{OutputTile, await_previous_kernel, let_next_kernel_start};
 use crate::tile::{Cells, Element, View, Window, shift_down};
 
-/// In a transposing copy a thread takes a vector of this many of the copy's stored rows, which lie side by side in the
-/// original, and this many threads together write a whole L2 line of each.
+/// The stored rows of a transposed copy of which one thread writes a vector each. They are adjacent in the original.
 const BLOCK_ROWS: u32 = 4;
+/// The threads that together write a whole L2 line of each such row.
 const LINE_THREADS: u32 = 8;
 
 #[derive(Clone, Debug)]
@@ -32,7 +32,8 @@ impl Repack {
         Ok(Self { vectors: Vectors::new(copy.batch.clone(), size, axis, length)?, copy })
     }
 
-    /// One launch for `all` of a program's repacks. Those before `first_side` get no blocks. `None` if no others are left.
+    /// One launch for `all` of a program's repacks. Those before `first_side` get no blocks. `None` if no others are
+    /// left.
     pub(crate) fn launch(all: &[Self], first_side: usize, target: &Target) -> Option<Result<Launch>> {
         if all.iter().all(|it| it.copy.side < first_side) {
             return None;
@@ -84,8 +85,8 @@ impl Repack {
         });
     }
 
-    /// Copies one block of `from` to `to`, transposed in registers. Threads that are neighbours across the copy's stored
-    /// rows by their `place` take neighbouring vectors along them instead.
+    /// Copies one block of `from` to `to`, transposed in registers. Threads that are neighbours across the copy's
+    /// stored rows by their `place` take neighbouring vectors along them instead.
     fn transpose<'k>(&self, from: &View<'k>, to: &View<'k>, place: &OutputTile<'k>) {
         let (axis, length) = (to.axis, 16 / to.dtype.bytes());
         let (along, across) = (place.corner[axis], place.corner[1 - axis]);
@@ -104,9 +105,9 @@ impl Repack {
         }
     }
 
-    /// Whether a whole vector of the matrix lies on either side of the one at `tile`, which comes from `source`. Where rows
-    /// follow each other without gaps, that may be in a neighbouring row: were each row's ends read element by element,
-    /// short rows would keep every warp on that slower path.
+    /// Whether a whole vector of the matrix lies on either side of the one at `tile`, which comes from `source`. Where
+    /// rows follow each other without gaps, that may be in a neighbouring row: were each row's ends read element by
+    /// element, short rows would keep every warp on that slower path.
     fn is_interior<'k>(&self, tile: &OutputTile<'k>, source: Window<'k>) -> Value<'k> {
         let (axis, length) = (self.copy.to.axis(), 16 / self.copy.to.dtype.bytes());
         let (k, Repacked { from, gather, .. }) = (tile.corner[0].builder(), &self.copy);
@@ -168,7 +169,7 @@ impl Repack {
     }
 }
 
-/// Whether `copy` turns whole contiguous rows into columns, and takes them in their order.
+/// Whether `copy` is a plain transpose: of contiguous rows, with no gather and no order of K.
 fn is_transposing(Repacked { from, to, gather, k_order, .. }: &Repacked) -> bool {
     from.axis() != to.axis() && from.is_contiguous() && gather.is_none() && k_order.is_none()
 }

@@ -13,8 +13,9 @@ use crate::problem::{SIZE_LIMIT, Tensor};
 use crate::schedule::{Divisor, await_previous_kernel, let_next_kernel_start};
 use crate::tile::{Element, View};
 
-/// The neighbouring choices that a thread reads at once, and the most counts that it adds up through shared memory.
+/// The consecutive choices that a thread reads at once.
 const RUN: u32 = 8;
+/// The most counts that a thread adds up from shared memory at one level of the scan.
 const FAN: u32 = 16;
 
 /// The program that sorts the `picks` choices of each of `tokens` among `groups`.
@@ -105,7 +106,7 @@ struct Sums<'k> {
     all: Value<'k>,
 }
 
-/// Adds up a block's counts through shared memory, in runs of threads and then over those runs.
+/// A block-wide prefix sum through shared memory: first within runs of threads, and then over those runs.
 struct Scan<'k> {
     k: &'k Builder,
     /// For each level, its shared memory, the threads that one of its counts stands for, and the counts in a run.

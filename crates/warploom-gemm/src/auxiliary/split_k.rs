@@ -1,6 +1,6 @@
 //! The kernel that ends split-K through a workspace: it adds the slices up, and runs the epilogue on the result.
-//!
-//! It reads any column, so it also ends a product of one slice whose tiles do not hold its partners.
+//! It can read any column of the workspace. So it also runs the epilogue of an unsplit product whose expression reads
+//! a `partner` column in another tile.
 
 use warploom_core::Result;
 use warploom_kernel::{Builder, Launch, Target};

@@ -13,19 +13,20 @@ use crate::math::gcd;
 use crate::problem::{BATCH_AXIS, BLOCK, Gemm, Scratch, panel_counts};
 
 impl Design {
-    /// Whether it passes the limit of `gemm` on scratch memory. Stream-K's partial sums would be as many in any panel.
+    /// Whether this design exceeds the limit of `gemm` on scratch memory. Stream-K never counts, since its partial
+    /// sums would take as much in any panel.
     pub(crate) fn needs_panels(&self, gemm: &Gemm) -> bool {
         self.scratch.bytes > gemm.scratch_limit && !self.plan.streamk
     }
 
-    /// The designs that compute `gemm`, for which this is the design, one after the other and within its limit on
-    /// scratch memory. The limit is passed only where no smaller panel would need less.
+    /// Cuts this design of `gemm` into those of panels, which run one after the other within the limit on scratch
+    /// memory. The limit is exceeded only where no smaller panel would need less.
     pub(crate) fn in_panels(self, gemm: &Gemm, target: &Target) -> Result<Vec<Self>> {
         if !self.needs_panels(gemm) || gemm.is_empty() {
             return Ok(vec![self]);
         }
-        // Most partial results are small, and stay for the whole product. Those that are as many as the values are joined
-        // after each panel of rows.
+        // Most partial results are small, and stay for the whole product. Those that are as many as the values are
+        // joined after each panel of rows.
         let (mut whole, mut kept) =
             (if self.plan.swap { gemm.clone().transposed() } else { gemm.clone() }, Scratch::default());
         let (can_reduce, is_large) =

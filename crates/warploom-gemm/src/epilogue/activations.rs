@@ -1,7 +1,9 @@
-//! The activations and their slopes, each in a full form and, where that is dear, a coarse one.
+//! The activations and their slopes, each in a full-precision form and, where that is slow, a coarse one for narrow
+//! outputs.
 //!
-//! Below zero, GELU and its slope fall off as a Gaussian does, so their logarithms are nearly polynomials. A coarse form
-//! takes 2 to the power of such a polynomial in `a = |x|`, which keeps its error relative however small the result is.
+//! Below zero, GELU and its slope fall off as a Gaussian does, so their logarithms are nearly polynomials. A coarse
+//! form takes 2 to the power of such a polynomial in `a = |x|`, which keeps its error relative however small the result
+//! is.
 
 use std::f64::consts::{FRAC_1_SQRT_2, FRAC_2_PI, LOG2_E};
 
@@ -17,14 +19,14 @@ struct Tail {
     root: f64,
 }
 
-/// Within 1.2e-3 up to `a = 5`.
+/// The fits for the exact GELU. Their relative error is within 1.2e-3 up to `a = 5`.
 const ERF: Tail = Tail {
     value: [-1.001_660_8, -1.132_743_8, -0.491_810_35, -0.032_029_4, 0.001_970_841_6],
     slope: [-0.590_173_59, -0.361_335_55, -0.604_996_08, -0.020_409_608, 0.001_429_803_5],
     root: 0.751_791_52,
 };
 
-/// Within 1.1e-3 and 1.75e-3 up to `a = 4.5`.
+/// The fits for GELU's tanh approximation. Their relative errors are within 1.1e-3 and 1.75e-3 up to `a = 4.5`.
 const TANH: Tail = Tail {
     value: [-1.000_889_3, -1.130_252_7, -0.514_966_38, -0.002_803_397_7, -0.007_246_799_1],
     slope: [-0.592_207_01, -0.345_703_62, -0.659_986_5, 0.028_248_615, -0.009_818_943_9],

@@ -2,9 +2,9 @@
 
 use warploom_kernel::{Space, Type, Value};
 
-/// The words that a thread hands over at once for a reduction, which is all that a large tile has room for, and for a
-/// partner, whose exchange a small product waits for.
+/// The words that a thread exchanges at once for a reduction. A large tile leaves no shared memory for more.
 pub(super) const REDUCED_WORDS: u32 = 2;
+/// The words that a thread exchanges at once for a partner column. More rounds would show in a small product's time.
 pub(super) const PARTNER_WORDS: u32 = 8;
 
 /// Shared memory with the same room for each thread of the consumers.
@@ -52,8 +52,8 @@ impl<'k> Exchange<'k> {
     }
 }
 
-/// Of each pair of `values`, a lane keeps the second if `bit` is set in its index and else the first, and sends the other
-/// to the lane that differs in that bit. Gives what it kept and what it received, so a pair costs one shuffle.
+/// Of each pair of `values`, a lane keeps the second if `bit` is set in its index and else the first, and sends the
+/// other to the lane that differs in that bit. Gives what it kept and what it received, so a pair costs one shuffle.
 pub(super) fn trade<'k>(bit: u32, [first, second]: [Value<'k>; 2]) -> [Value<'k>; 2] {
     let k = first.builder();
     let is_upper = (k.lane() & bit).ne(0);

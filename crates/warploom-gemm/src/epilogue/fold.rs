@@ -32,9 +32,9 @@ pub(crate) fn fold<'k>(how: Fold, x: Value<'k>, y: Value<'k>) -> Value<'k> {
 #[derive(Clone, Copy)]
 pub(crate) struct Total<'k> {
     how: Fold,
-    /// Their result, if there are any. For logsumexp, the sum of the exponentials of how far they are above the shift.
+    /// The result of the numbers so far, if there are any. For logsumexp it is the sum of `exp(x - shift)`.
     value: Option<Value<'k>>,
-    /// The largest of them, within the finite numbers, so that no infinity meets itself.
+    /// For logsumexp, the largest number so far. It is kept finite, so that no infinity is subtracted from itself.
     shift: Option<Value<'k>>,
 }
 

@@ -45,7 +45,8 @@ pub(super) fn compare<'k>(function: Binary, x: Value<'k>, y: Value<'k>) -> Optio
     }
 }
 
-/// A correctly rounded quotient takes a branch and ten instructions, and a narrow output does not show its last bits.
+/// `x / y`, by a reciprocal if `precision` allows. A correctly rounded quotient takes a branch and ten instructions,
+/// and a narrow output does not show its last bits.
 pub(super) fn divide<'k>(x: Value<'k>, y: Value<'k>, precision: Precision) -> Value<'k> {
     if precision == Precision::Full {
         return x / y;

@@ -51,7 +51,7 @@ pub(super) fn floor_divide<'k>(x: Value<'k>, y: Value<'k>) -> (Value<'k>, Value<
     (quotient, rest + low)
 }
 
-/// As [`floor_divide`], knowing nothing of `x` and `y`.
+/// The quotient of any integers `x` and `y` rounded down, and the remainder, or zeros for a divisor of zero.
 fn divide_any<'k>(x: Value<'k>, y: Value<'k>) -> (Value<'k>, Value<'k>) {
     // Targets leave a division by zero undefined, and that of the least number by -1.
     let divides = y.ne(0);

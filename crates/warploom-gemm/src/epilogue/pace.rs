@@ -1,4 +1,4 @@
-//! Spreading a ping-pong consumer's epilogue over the other consumer's multiplies, which a hasty one slows.
+//! Spreading a ping-pong consumer's epilogue over the other consumer's multiplies, which a burst would slow.
 //!
 //! All SMs end their tiles at about the same time. If each then stores as fast as it can, the burst fills L2's queues,
 //! and the loads of the next tile wait behind it. Dense arithmetic delays `wgmma` too, by some 5% for a GELU.
@@ -10,8 +10,9 @@ use crate::plan::{Plan, Store};
 
 /// The share of the other consumer's multiplies, at their peak rate, over which the stores are spread.
 const SPREAD: f64 = 0.97;
-/// The activations that a throttled thread evaluates at a time, and the cycles that it then needs for each.
+/// The activations that a throttled thread evaluates at a time.
 pub(super) const IN_FLIGHT: usize = 3;
+/// The cycles that a throttled thread needs for each activation.
 const THROTTLED_CYCLES: f64 = 48.0;
 /// The cycles that a fetch from DRAM takes while all SMs stream their epilogues.
 const FETCH_CYCLES: u32 = 2500;
@@ -37,7 +38,8 @@ impl PaceSpec {
         })
     }
 
-    /// Whether a subtile's turn is over before a fetch from DRAM is. At a slower pace, prefetching only delays the operands.
+    /// Whether the interval between subtiles is shorter than a fetch from DRAM. At a slower pace, prefetching only
+    /// delays the operands.
     pub(super) fn outruns_dram(self) -> bool {
         self.interval < FETCH_CYCLES
     }

@@ -1,8 +1,8 @@
 //! The epilogue's reductions, of which a kernel leaves one partial result for each *patch* of its tile.
 //!
 //! A thread joins its own values of a patch as their subtiles are finished. Once a patch is complete the lanes that
-//! share it join theirs, each keeping half of the patches at every exchange. The warps of a warpgroup join theirs at the
-//! end of the tile, through shared memory.
+//! share it join theirs, each keeping half of the patches at every exchange. The warps of a warpgroup join theirs at
+//! the end of the tile, through shared memory.
 
 use std::cell::RefCell;
 use std::collections::BTreeMap;
@@ -25,7 +25,8 @@ const EDGE_RUN: u32 = 64;
 pub(crate) struct Reductions<'k>(Vec<Patches<'k>>);
 
 impl<'k> Reductions<'k> {
-    /// The reductions of `gemm`, in a warp that finishes subtiles by `spec`, and meets others at `exchange`.
+    /// The reductions of `gemm`, in a warp that finishes subtiles by `spec`, and passes values to other warps through
+    /// `exchange`.
     pub(super) fn new(gemm: &Gemm, spec: &'k EpilogueSpec, exchange: Exchange<'k>) -> Self {
         let patches = |extra| Patches::new(exchange.memory.builder(), gemm, extra, Some((spec, exchange)));
         Self(gemm.epilogue.extras.iter().filter_map(patches).collect())
@@ -64,7 +65,8 @@ struct Patches<'k> {
     patch: [u32; 2],
     /// Along each axis on which an edge may cut a patch: the product's size, and the cells that it never parts.
     edges: [Option<(Value<'k>, u32)>; 2],
-    /// The warp's subtiles, unless it takes them one by one, and where it meets the other warps of a patch.
+    /// The warp's subtiles, unless it takes them one by one, and the memory that it shares with the other warps of a
+    /// patch.
     subtiles: Option<(&'k EpilogueSpec, Exchange<'k>)>,
     /// The bits in which the indices of the lanes that share a patch differ.
     sharers: Vec<u32>,

@@ -20,7 +20,7 @@ pub(super) enum Pairing {
     Threads { weight: u32, size: u32, distance: u32, by_shuffle: bool },
 }
 
-/// The digits of a tile's coordinates, and what lets warps meet.
+/// The digits of a tile's coordinates, and the means by which its warps can exchange values.
 #[derive(Clone, Debug)]
 pub(super) struct Shares {
     /// Within a subtile.
@@ -28,14 +28,15 @@ pub(super) struct Shares {
     /// Along each axis: a warp's subtiles, and its blocks of accumulators.
     subtiles: [Digit; 2],
     blocks: [Digit; 2],
-    /// The digits of a warp's index within a slice of K: its place in its warpgroup, then the warpgroup's row and column.
+    /// The digits of a warp's index within a slice of K: its place in its warpgroup, then the warpgroup's row and
+    /// column.
     warps: [Digit; 3],
     has_shuffles: bool,
     /// Whether one warp finishes all of its subtiles, as it does unless K is split on chip.
     keeps_subtiles: bool,
     /// Whether a warpgroup has a barrier of its own, and whether all of a tile's warps reach the epilogue together.
-    warpgroup_meets: bool,
-    all_meet: bool,
+    has_warpgroup_barrier: bool,
+    has_consumer_barrier: bool,
 }
 
 impl Shares {
@@ -62,8 +63,8 @@ impl Shares {
             ],
             has_shuffles: target.has(Capability::Shuffles),
             keeps_subtiles: crate::reduce::peers(plan) == 1,
-            warpgroup_meets: plan.loader == Loading::Tma,
-            all_meet: !plan.pingpong && plan.lead == 0,
+            has_warpgroup_barrier: plan.loader == Loading::Tma,
+            has_consumer_barrier: !plan.pingpong && plan.lead == 0,
         }
     }
 
@@ -91,7 +92,7 @@ impl Shares {
 
     /// Whether the warps of a warpgroup can join their partial results.
     pub(super) fn joins_warps(&self) -> bool {
-        self.warps[0].size > 1 && self.keeps_subtiles && self.warpgroup_meets
+        self.warps[0].size > 1 && self.keeps_subtiles && self.has_warpgroup_barrier
     }
 
     /// The rows from one of a warp's subtiles to the one below, and the columns to the one beside it.
@@ -127,6 +128,11 @@ impl Shares {
         }
         let (weight, size, distance) = find(&mut self.layout.threads.iter().chain(&self.warps))?;
         let by_shuffle = self.has_shuffles && weight < self.layout.thread_count();
-        (by_shuffle || self.all_meet).then_some(Pairing::Threads { weight, size, distance, by_shuffle })
+        (by_shuffle || self.has_consumer_barrier).then_some(Pairing::Threads {
+            weight,
+            size,
+            distance,
+            by_shuffle,
+        })
     }
 }

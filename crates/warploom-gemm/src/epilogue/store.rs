@@ -15,9 +15,9 @@ use crate::schedule::OutputTile;
 use crate::tile::{Cells, Element, View};
 
 /// The store of each of a product's [stored](crate::problem::Gemm::stored) results.
-pub(crate) struct Stores<'k>(Vec<(DType, Way<'k>)>);
+pub(crate) struct Stores<'k>(Vec<(DType, Method<'k>)>);
 
-enum Way<'k> {
+enum Method<'k> {
     /// Each lane writes its own cells, masked by a predicate.
     Lanes(View<'k>),
     Ranged(Ranged<'k>),
@@ -34,37 +34,38 @@ impl<'k> Stores<'k> {
         Self::each(expression, |index, output| match (spec.store, spec.rounded[index]) {
             (Store::Tma, Some(tile)) => {
                 let before = spec.rounded[..index].iter().flatten().count() as u32;
-                Way::Tma(TmaStore::new(spec, gemm, (before, output), tile, staging))
+                Method::Tma(TmaStore::new(spec, gemm, (before, output), tile, staging))
             }
             (_, Some(tile)) => {
-                Way::Shifted(Shifted::new(View::new(k, output), tile, staging.address, spec.extent))
+                Method::Shifted(Shifted::new(View::new(k, output), tile, staging.address, spec.extent))
             }
             _ => Ranged::new(k, output, spec.tile)
-                .map_or_else(|| Way::Lanes(View::new(k, output)), Way::Ranged),
+                .map_or_else(|| Method::Lanes(View::new(k, output)), Method::Ranged),
         })
     }
 
     /// The stores for the results of `expression`, in a kernel whose threads each write their own cells.
     pub(crate) fn by_lanes(expression: &Expression<'k>) -> Self {
-        Self::each(expression, |_, output| Way::Lanes(View::new(expression.k, output)))
+        Self::each(expression, |_, output| Method::Lanes(View::new(expression.k, output)))
     }
 
-    /// Gives each output whose elements go to their own places the `way` for its index and its tensor.
-    fn each(expression: &Expression<'k>, way: impl Fn(usize, &Tensor) -> Way<'k>) -> Self {
+    /// Gives each output whose elements go to their own places the `method` for its index and its tensor.
+    fn each(expression: &Expression<'k>, method: impl Fn(usize, &Tensor) -> Method<'k>) -> Self {
         let store = |(index, ((_, output), placement)): (usize, ((_, &Tensor), _))| {
-            let way = match placement {
-                Placement::Own => way(index, output),
-                Placement::Scattered(map) => Way::Scattered(Scattered::new(expression, output, map)),
-                Placement::Nowhere => Way::Nowhere,
+            let method = match placement {
+                Placement::Own => method(index, output),
+                Placement::Scattered(map) => Method::Scattered(Scattered::new(expression, output, map)),
+                Placement::Nowhere => Method::Nowhere,
             };
-            (output.dtype, way)
+            (output.dtype, method)
         };
         Self(expression.gemm.stored().zip(expression.gemm.placements()).enumerate().map(store).collect())
     }
 
     /// The tasks that store one subtile, in order: each one's output, and its number among that output's.
     pub(super) fn tasks(&self) -> Vec<(usize, u32)> {
-        let count = |way: &Way<'k>| if let Way::Shifted(shifted) = way { shifted.tasks() } else { 1 };
+        let count =
+            |method: &Method<'k>| if let Method::Shifted(shifted) = method { shifted.tasks() } else { 1 };
         let of_output = |index: usize| (0..count(&self.0[index].1)).map(move |task| (index, task));
         (0..self.0.len()).flat_map(of_output).collect()
     }
@@ -80,7 +81,7 @@ impl<'k> Stores<'k> {
     pub(super) fn all_of(&self, number: u32, inputs: &Inputs<'_, 'k>, words: &Words<'k>) {
         for task @ (output, _) in self.tasks() {
             match &self.0[output] {
-                (dtype, Way::Scattered(scattered)) if inputs.are_early() => {
+                (dtype, Method::Scattered(scattered)) if inputs.are_early() => {
                     scattered.store_at(
                         inputs,
                         &Element::split(*dtype, &words[output], inputs.cells.offsets.len()),
@@ -96,7 +97,7 @@ impl<'k> Stores<'k> {
         self.boxed().next().inspect(|first| first.await_slots(number, self.boxed().count() as u32));
         for task @ (output, _) in self.tasks() {
             match &self.0[output] {
-                (dtype, Way::Tma(tma)) => tma.stage(
+                (dtype, Method::Tma(tma)) => tma.stage(
                     number,
                     tile,
                     cells,
@@ -113,7 +114,7 @@ impl<'k> Stores<'k> {
     }
 
     fn boxed(&self) -> impl Iterator<Item = &TmaStore<'k>> {
-        self.0.iter().filter_map(|(_, way)| if let Way::Tma(tma) = way { Some(tma) } else { None })
+        self.0.iter().filter_map(|(_, method)| if let Method::Tma(tma) = method { Some(tma) } else { None })
     }
 
     /// Runs one of the [tasks](Self::tasks) of [`Self::all`], on its output's `words`. They must all come in order.
@@ -125,15 +126,15 @@ impl<'k> Stores<'k> {
         cells: &Cells<'k>,
         words: &[Value<'k>],
     ) {
-        let (dtype, way) = &self.0[output];
+        let (dtype, method) = &self.0[output];
         let elements = Element::split(*dtype, words, cells.offsets.len());
-        match way {
-            Way::Lanes(view) => view.store(tile.window(view), cells, &elements),
-            Way::Ranged(ranged) => ranged.store(tile, cells, &elements),
-            Way::Tma(tma) => tma.store(number, tile, cells, &elements),
-            Way::Shifted(shifted) => shifted.run(task, tile, cells, &elements),
-            Way::Scattered(scattered) => scattered.store(tile, cells, &elements),
-            Way::Nowhere => {}
+        match method {
+            Method::Lanes(view) => view.store(tile.window(view), cells, &elements),
+            Method::Ranged(ranged) => ranged.store(tile, cells, &elements),
+            Method::Tma(tma) => tma.store(number, tile, cells, &elements),
+            Method::Shifted(shifted) => shifted.run(task, tile, cells, &elements),
+            Method::Scattered(scattered) => scattered.store(tile, cells, &elements),
+            Method::Nowhere => {}
         }
     }
 }

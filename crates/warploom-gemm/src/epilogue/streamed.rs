@@ -1,15 +1,16 @@
 //! The epilogue of a ping-pong consumer whose outputs go by TMA.
 //!
-//! It has the other consumer's multiplies for cover, but only one warp on each scheduler, so every wait shows. Hence all
-//! of a subtile's outputs share one proxy fence, and one lane then starts their stores and the next fetches together.
+//! It overlaps the other consumer's multiplies, but has only one warp on each scheduler, so nothing hides a wait. Hence
+//! all of a subtile's outputs share one proxy fence, and one lane then starts their stores and the next fetches
+//! together.
 
 use super::pace::PaceSpec;
 use super::{Epilogue, Finishing, Inputs};
 use crate::mma::Mma;
 
 impl<'k> Epilogue<'k> {
-    /// Finishes and stores `tile` from the accumulators of `mma`, at `pace`. `loads` gives each subtile's inputs in turn,
-    /// but for those that the warp fetches.
+    /// Finishes and stores `tile` from the accumulators of `mma`, at `pace`. `loads` gives each subtile's inputs in
+    /// turn, but for those that the warp fetches.
     pub(super) fn stream<'a>(
         &self,
         mma: &Mma<'k>,

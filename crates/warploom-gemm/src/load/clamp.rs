@@ -1,4 +1,4 @@
-//! Loads that need no masks.
+//! Loads that clamp their row to the matrix's last, and so need no predicates.
 //!
 //! A mask costs a comparison and the zeroing of its registers, in every step. But rows past an edge only reach
 //! accumulators that are never stored, so they may as well repeat the last row. Each vector then lies at a fixed 32-bit

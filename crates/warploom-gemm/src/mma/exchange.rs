@@ -1,4 +1,5 @@
-//! Bringing opaque accumulators to lanes that know their coordinates, as planes need to promote and to guard them.
+//! Moving opaque accumulators (cooperative matrices) to registers whose coordinates are known. Products in planes need
+//! that to promote the accumulators and to check their accuracy.
 //!
 //! Each block passes through a buffer of the warp's own in shared memory, after every stage.
 

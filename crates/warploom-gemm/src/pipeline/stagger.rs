@@ -11,7 +11,8 @@ use crate::plan::Plan;
 use crate::schedule::Work;
 use crate::stage::TURN_BARRIERS;
 
-/// The lead of `plan` in a tile that another follows, whose loads need some of the ring.
+/// The steps by which the first warpgroup of `plan` leads in any tile but a block's last. They are fewer than in the
+/// last, since the next tile's loads need some of the ring.
 pub(crate) fn lead_between_tiles(plan: &Plan) -> u32 {
     plan.lead.min(2).into()
 }

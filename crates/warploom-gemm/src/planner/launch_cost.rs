@@ -12,7 +12,8 @@ impl Run<'_> {
         !self.plan.is_warp_specialized() && self.plan.warm > 0 && self.costs.overlaps_launches
     }
 
-    /// Whether all blocks of such a kernel run at once, on SMs that have room for more. Spreading them may then pay.
+    /// Whether the kernel prefetches by threads and runs in one wave, on SMs that have room for more blocks. Some SMs
+    /// may then get more blocks than others, so that `spread` pays.
     pub(super) fn may_pile(&self) -> bool {
         let is_one_wave = self.waves <= self.plan.blocks.into();
         self.prefetches_by_threads() && is_one_wave && self.costs.resident > self.waves
@@ -57,8 +58,8 @@ impl Run<'_> {
             + when(plan.loader != Loading::Tma, c.thread_launch)
     }
 
-    /// The factor on the time of a kernel whose threads prefetch, if its clusters fit the GPCs only with several blocks on
-    /// an SM. Some of them then start late.
+    /// The factor on the time of a kernel whose threads prefetch, if its clusters fit the GPCs only with several blocks
+    /// on an SM. Some of them then start late.
     pub(super) fn packing(&self) -> f64 {
         let Self { plan, gemm, c, .. } = self;
         let apart = resident_clusters(gemm.sms, &Plan { blocks: 1, ..*plan }) * plan.cluster();

@@ -36,8 +36,8 @@ impl Gemm {
         }
     }
 
-    /// The hint for the outputs and for the epilogue's matrices on `target`. Rows that straddle L2's lines leave half of
-    /// a line to the neighbouring tile, which should still find it there.
+    /// The L2 eviction hint for the outputs and for the epilogue's matrices on `target`. Rows that straddle L2's lines
+    /// leave half of a line to the neighbouring tile, which should still find it there.
     pub(crate) fn epilogue_eviction(&self, target: &Target) -> Eviction {
         let is_large = self.is_shallow() && self.epilogue_bytes() > target.hardware.l2_bytes.into();
         let makes_room = self.kept(target).is_some() && self.output.row_alignment() >= 128;

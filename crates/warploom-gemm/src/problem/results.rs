@@ -1,7 +1,7 @@
 //! What an epilogue reads and writes, as kernels see it.
 //!
-//! A kernel is shaped round one matrix of results, [`Gemm::output`]. That is the caller's first result that has its own
-//! rows and columns, so the others, in whatever order they were written, are the extras.
+//! A kernel's tiles follow one matrix of results, [`Gemm::output`]. That is the first of the caller's results that is
+//! neither scattered nor reduced. All the others are *extras*.
 
 use warploom_core::{DType, Epilogue, NodeId, Problem, Reduction, Scatter, Slot, Stored};
 use warploom_kernel::{Address, Buffer, Precision};
@@ -58,7 +58,7 @@ pub(crate) struct AddressMap {
 }
 
 impl EpilogueOp {
-    /// The epilogue of `problem`, and the output that its kernels are shaped round.
+    /// The epilogue of `problem`, and the output that its kernels' tiles follow.
     pub(super) fn new(problem: &Problem) -> (Self, Tensor) {
         let tensor = |slot| bind(problem, slot).expect("the problem has the tensor");
         let by_rows = |tensor: Tensor| Tensor {

@@ -7,8 +7,8 @@ use warploom_core::{DType, Problem};
 
 use super::{BLOCK, Format, Gemm};
 
-/// Whether `problem` allows that, and its weight suits it: e4m3 holds every code's value, a promotion stays within one
-/// group, and no sum of unscaled activations can overflow.
+/// Whether `problem` allows its activations to be rounded, and its weight suits that: e4m3 holds every code's value, a
+/// promotion stays within one group, and no sum of unscaled activations can overflow.
 pub(super) fn may_round(problem: &Problem) -> bool {
     let suits = |packing: warploom_core::Packing| {
         let is_held = matches!(

@@ -28,8 +28,8 @@ pub(crate) fn is_chained(problem: &Problem, target: &Target) -> bool {
     if problem.terms.is_empty() {
         return false;
     }
-    let factors = |slot: &Slot| matches!(slot, Slot::Data(..) | Slot::Term(..));
-    let slots: Vec<_> = problem.slots().filter(factors).collect();
+    let is_operand = |slot: &Slot| matches!(slot, Slot::Data(..) | Slot::Term(..));
+    let slots: Vec<_> = problem.slots().filter(is_operand).collect();
     let suits = |&slot: &Slot| {
         let tensor = bind(problem, slot)?;
         let first = bind(problem, Slot::Data(slot.operand()?, 0))?;

@@ -19,7 +19,7 @@ pub(super) fn check(gemm: &Gemm, plan: &Plan) -> Result<()> {
     Ok(())
 }
 
-/// One thread's way through the groups.
+/// One thread's position among the groups along K, which it visits in order.
 pub(super) struct KGroups<'k> {
     k: &'k Builder,
     ends: View<'k>,

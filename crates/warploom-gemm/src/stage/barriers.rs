@@ -4,11 +4,13 @@ use warploom_kernel::{Builder, Target};
 
 use crate::plan::Plan;
 
-/// The first of two for each stage of a ring that threads fill, and how many stages that allows.
+/// The first barrier of a ring that threads fill. Each stage has two.
 pub(super) const RING_BARRIERS: u32 = 1;
+/// The most stages that such a ring can have.
 pub(super) const MOST_NAMED_STAGES: u32 = (CONSUMER_BARRIER - RING_BARRIERS) / 2;
+/// The barrier of all of a consumer's warps.
 const CONSUMER_BARRIER: u32 = 13;
-/// The first of two that order warpgroups at the matrix unit, for ping-pong or for a stagger.
+/// The first of the two barriers that order warpgroups at the matrix unit, for ping-pong or for a stagger.
 pub(crate) const TURN_BARRIERS: u32 = 14;
 
 /// Waits for the `warps` of this warp's warpgroup, in a kernel whose ring TMA fills and so has no named barriers.
@@ -30,7 +32,7 @@ impl Consumers {
         Self { threads: plan.is_warp_specialized().then_some(threads) }
     }
 
-    /// Waits for all of them.
+    /// Waits for all of the consumer's warps.
     #[track_caller]
     pub(crate) fn barrier(self, k: &Builder) {
         match self.threads {

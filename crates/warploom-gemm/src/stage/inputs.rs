@@ -1,4 +1,5 @@
-//! Epilogue inputs that come ahead: TMA brings their tiles through the ring, behind the last step of K.
+//! Epilogue inputs that are prefetched (`ahead=yes`): TMA brings their tiles through the ring, behind the last step of
+//! K.
 //!
 //! They arrive while the last multiplies run, and take neither registers nor shared memory of their own. A tile is
 //! cut into *strips* of rows, and each stage carries the same strip of every such input.
@@ -33,7 +34,8 @@ pub(crate) struct Strip {
 }
 
 impl InputStrips {
-    /// Cuts the inputs that can come ahead into the fewest strips, of whole `unit`s of rows, that fit stages of `bytes`.
+    /// Cuts the inputs that can come ahead into the fewest strips, of whole `unit`s of rows, that fit stages of
+    /// `bytes`.
     pub(crate) fn new(gemm: &Gemm, plan: &Plan, target: &Target, bytes: u32, unit: u32) -> Result<Self> {
         let (stages, inputs, extent) = (plan.stages, &gemm.epilogue.inputs, gemm.output_extent(plan.tile));
         let cut = |count: u32| {

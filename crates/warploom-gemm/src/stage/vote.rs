@@ -5,7 +5,7 @@ use warploom_kernel::{Builder, Space, Type, Value, Variable};
 use super::Consumers;
 use crate::plan::Plan;
 
-/// Votes go to two sets of words in turn. A warp can be one vote ahead of the others, but no more.
+/// A vote through shared memory. It is double-buffered, since a warp can be one vote ahead of the others.
 pub(crate) struct Vote<'k> {
     k: &'k Builder,
     consumers: Consumers,

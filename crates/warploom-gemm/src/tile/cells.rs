@@ -44,9 +44,9 @@ impl<'k> Cells<'k> {
     /// Only the cells at `indices`, which must form a box.
     pub(crate) fn only(&self, indices: impl IntoIterator<Item = usize>) -> Self {
         let offsets: Vec<_> = indices.into_iter().map(|index| self.offsets[index]).collect();
-        let side =
+        let length =
             |axis: usize| offsets.iter().map(|offset| offset[axis]).collect::<BTreeSet<_>>().len() as u32;
-        Self { run: [0, 1].map(|axis| gcd(self.run[axis], side(axis))), offsets, ..*self }
+        Self { run: [0, 1].map(|axis| gcd(self.run[axis], length(axis))), offsets, ..*self }
     }
 
     /// The cells' indices, grouped in the longest vectors along `axis` whose length divides `most`.

@@ -17,7 +17,7 @@ pub(crate) struct View<'k> {
     /// The most elements in an aligned access, and in one that also never crosses the end of a stored row.
     pub vector: u32,
     pub whole_vector: u32,
-    /// In bytes.
+    /// The strides in bytes.
     pub strides: [Value<'k>; 2],
     base: Value<'k>,
     batch_strides: Vec<Value<'k>>,
@@ -175,7 +175,8 @@ impl<'k> Window<'k> {
         self.address.builder().load_words(Space::Global, self.address(offset), bytes, self.contains(offset))
     }
 
-    /// Like [`Self::load`], for memory that this kernel never writes. Barriers then need not wait for the load.
+    /// The words of the `bytes` at `offset`, in memory that this kernel never writes. Barriers then need not wait for
+    /// the load.
     pub(crate) fn load_input(self, offset: [u32; 2], bytes: u32) -> Vec<Value<'k>> {
         let k = self.address.builder();
         // Under dependent launch, the previous kernel still writes while this one runs.

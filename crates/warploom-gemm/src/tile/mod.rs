@@ -1,4 +1,5 @@
-//! What every part moves data with: the cells that a thread holds, and tiles in shared and in global memory.
+//! The types through which all parts move data: the cells that a thread holds, and tiles in shared and in global
+//! memory.
 
 mod cells;
 mod element;

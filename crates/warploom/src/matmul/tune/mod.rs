@@ -105,7 +105,9 @@ impl Matmul<'_> {
             match build(gpu, problem, candidate.plan)
                 .and_then(|ready| stand_ins.time(&ready, 1).map(|_| ready))
             {
-                Ok(ready) => contenders.push(Contender { ready, launches: launches as u32, times: Vec::new() }),
+                Ok(ready) => {
+                    contenders.push(Contender { ready, launches: launches as u32, times: Vec::new() })
+                }
                 Err(failure) => rejected.push((Plan::whole(&candidate.plan), failure)),
             }
         }
