@@ -62,7 +62,7 @@ pub(crate) enum Role<'f> {
 }
 
 impl Role<'_> {
-    /// Gives the product that array. `weight` turns one that is stored as B is.
+    /// Gives the product that array. `weight` applies `--transpose-b` to an array that is laid out like B.
     pub(crate) fn bind<'a>(
         &self,
         matmul: Matmul<'a>,

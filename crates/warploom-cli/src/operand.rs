@@ -74,8 +74,8 @@ pub(crate) struct Operand {
 }
 
 impl Operand {
-    /// Reads a file's header. `random` is the type of a random operand, and `bytes` that of untyped bytes. The name of a
-    /// quantised layer, or of its codes, gives the whole layer.
+    /// Reads a file's header. `random` is the type of a random operand, and `bytes` that of untyped bytes. The name of
+    /// a quantised layer, or of its codes, gives the whole layer.
     pub(crate) fn open(source: &Source, random: DType, bytes: Option<DType>) -> Result<Self> {
         Self::open_as(source, random, bytes, false)
     }
@@ -133,15 +133,15 @@ impl Operand {
     }
 
     /// The weight that [`load`](Self::load) will quantise, if there is a format. Codes run along K, so one that is
-    /// stored as KxN is turned first.
-    pub(crate) fn quantizing(mut self, format: Option<Quantization>, is_turned: bool) -> Result<Self> {
+    /// stored as KxN is transposed first.
+    pub(crate) fn quantizing(mut self, format: Option<Quantization>, is_k_by_n: bool) -> Result<Self> {
         if format.is_some() && self.quantized.is_some() {
             return Err(Error::new(
                 ErrorKind::Invalid,
                 "the layer is quantised already; leave out --quantize",
             ));
         }
-        if let Some(row) = self.shape.len().checked_sub(2).filter(|_| format.is_some() && is_turned) {
+        if let Some(row) = self.shape.len().checked_sub(2).filter(|_| format.is_some() && is_k_by_n) {
             self.shape.swap(row, row + 1);
             self.strides.swap(row, row + 1);
         }

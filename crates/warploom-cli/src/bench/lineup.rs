@@ -51,7 +51,7 @@ impl CallOptions {
 pub(super) struct Case {
     pub group: String,
     pub problem: Problem,
-    pub entrants: Vec<Entrant>,
+    pub contenders: Vec<Contender>,
     pub options: CallOptions,
 }
 
@@ -66,7 +66,8 @@ pub(super) enum Origin {
     Candidate(usize),
 }
 
-pub(super) struct Entrant {
+/// One plan that is timed for a case.
+pub(super) struct Contender {
     pub origin: Origin,
     /// The choices that the call is given.
     pub fixed: Plan,
@@ -82,7 +83,7 @@ pub(super) struct Requests<'a> {
     pub options: CallOptions,
 }
 
-impl Entrant {
+impl Contender {
     /// Every choice if the planner has made them, and otherwise those that are fixed.
     pub(super) fn plan(&self) -> &Plan {
         if let Ok(Some((plan, _))) = &self.planned { plan } else { &self.fixed }
@@ -91,7 +92,7 @@ impl Entrant {
 
 impl Case {
     pub(super) fn can_run(&self) -> bool {
-        self.entrants.iter().any(|entrant| entrant.planned.is_ok())
+        self.contenders.iter().any(|contender| contender.planned.is_ok())
     }
 
     pub(super) fn configure<'a>(&self, product: Matmul<'a>, plan: &Plan) -> Matmul<'a> {
@@ -102,19 +103,23 @@ impl Case {
         let origin = if fixed == Plan::default() { Origin::Default } else { Origin::Asked(fixed.clone()) };
         let ranked = self.ranked(device, &fixed, requests.candidates > 1);
         let planned = ranked.as_ref().map(|ranked| ranked.first().cloned()).map_err(Clone::clone);
-        self.entrants.push(Entrant { origin, fixed, planned });
+        self.contenders.push(Contender { origin, fixed, planned });
         let ranked = ranked.unwrap_or_default();
         let count = requests.candidates.min(ranked.len());
         let places = if requests.varied { varied(&ranked, count) } else { (0..count).collect() };
         for place in places.into_iter().skip(1) {
             let (plan, estimate) = ranked[place].clone();
             if !self
-                .entrants
+                .contenders
                 .iter()
-                .any(|entrant| matches!(&entrant.planned, Ok(Some((known, _))) if *known == plan))
+                .any(|contender| matches!(&contender.planned, Ok(Some((known, _))) if *known == plan))
             {
                 let planned = Ok(Some((plan.clone(), estimate)));
-                self.entrants.push(Entrant { origin: Origin::Candidate(place + 1), fixed: plan, planned });
+                self.contenders.push(Contender {
+                    origin: Origin::Candidate(place + 1),
+                    fixed: plan,
+                    planned,
+                });
             }
         }
     }
@@ -133,7 +138,8 @@ impl Case {
 
     /// The code of each kernel that it will run.
     pub(super) fn kernels(&self, target: &warploom::Target) -> Vec<Vec<u8>> {
-        let plans = self.entrants.par_iter().filter_map(|entrant| entrant.planned.as_ref().ok()?.as_ref());
+        let plans =
+            self.contenders.par_iter().filter_map(|contender| contender.planned.as_ref().ok()?.as_ref());
         let emit = |(plan, _): &(Plan, _)| self.configure(self.problem.planned()?, plan).emit(target);
         plans.flat_map(emit).flatten_iter().map(|kernel| kernel.code).collect()
     }
@@ -177,7 +183,7 @@ pub(super) fn cases(rows: Vec<Row>, device: &Device, requests: &Requests) -> Vec
             Some((_, plans)) => plans.push(plan),
             None => {
                 let options = requests.options;
-                gathered.push((Case { group, problem, entrants: Vec::new(), options }, vec![plan]));
+                gathered.push((Case { group, problem, contenders: Vec::new(), options }, vec![plan]));
             }
         }
     }
@@ -188,7 +194,7 @@ pub(super) fn cases(rows: Vec<Row>, device: &Device, requests: &Requests) -> Vec
             _ => std::slice::from_ref(plan),
         });
         for plan in fixed {
-            if case.entrants.iter().all(|entrant| entrant.fixed != *plan) {
+            if case.contenders.iter().all(|contender| contender.fixed != *plan) {
                 case.enter(device, plan.clone(), requests);
             }
         }

@@ -8,10 +8,11 @@ use warploom_core::error;
 use warploom_kernel::{Atom, Target};
 
 use super::cuda::Stream;
-use super::data::{Operands, Pool, Sample};
 use super::peer::Peer;
+use super::pool::{Operands, Pool};
 use super::race::{self, Launch, Regime, Turn};
 use super::report::Figures;
+use super::sample::Sample;
 use super::worker::{Message, Settings};
 use crate::suite::Problem;
 
@@ -24,8 +25,8 @@ pub(super) struct Job {
     pub plans: Vec<Plan>,
 }
 
-/// Where products are timed, and for how long.
-pub(super) struct Track<'a> {
+/// The device on which products are timed, their peer, and the settings of the run.
+pub(super) struct Harness<'a> {
     pub device: &'a Device,
     /// The device's stream, if it is CUDA's.
     pub stream: Option<&'a Stream>,
@@ -37,8 +38,9 @@ pub(super) struct Track<'a> {
 #[derive(Default)]
 pub(super) struct Pools([Option<Pool>; 2]);
 
-/// Makes a pool that serves the first of the jobs, unless there is one, and if it can, the rest of that type too.
-fn serve<'a>(slot: &'a mut Option<Pool>, device: &Device, jobs: &[Job]) -> Result<Operands<'a>> {
+/// The operands of the first of `jobs`, from the pool in `slot`. If that pool cannot hold them, a new one replaces it,
+/// which if possible also holds the later jobs of that type.
+fn pooled_operands<'a>(slot: &'a mut Option<Pool>, device: &Device, jobs: &[Job]) -> Result<Operands<'a>> {
     let problem = jobs[0].problem;
     let dtype = problem.stored_type();
     let pool = match slot.take().filter(|pool| pool.serves(&problem)) {
@@ -65,7 +67,7 @@ fn bound(problem: &Problem, Target { hardware, atoms, .. }: &Target) -> f64 {
     (problem.operations() / peak).max(problem.bytes() as f64 / (1e9 * f64::from(hardware.bandwidth)))
 }
 
-impl Track<'_> {
+impl Harness<'_> {
     /// Measures each plan of the first job; the other jobs say how large a pool to make. It is an error only if the
     /// device is of no more use.
     pub(super) fn measure(
@@ -76,13 +78,18 @@ impl Track<'_> {
     ) -> Result<Vec<Result<Figures>>> {
         let Job { problem, plans } = &jobs[0];
         say(Message::Busy { plan: None, seconds: SETUP });
-        let (sample, operands) = match serve(ours, self.device, jobs).and_then(|it| Ok((it.sample()?, it))) {
-            Ok(served) => served,
-            Err(error) => return self.device.synchronize().map(|()| vec![Err(error); plans.len()]),
-        };
+        let (sample, operands) =
+            match pooled_operands(ours, self.device, jobs).and_then(|it| Ok((it.sample()?, it))) {
+                Ok(served) => served,
+                Err(error) => return self.device.synchronize().map(|()| vec![Err(error); plans.len()]),
+            };
         let operands = &operands;
         let peer = self.peer.as_ref().map(|peer| {
-            let own = self.stream.is_none().then(|| serve(theirs, &peer.stream.device, jobs)).transpose()?;
+            let own = self
+                .stream
+                .is_none()
+                .then(|| pooled_operands(theirs, &peer.stream.device, jobs))
+                .transpose()?;
             peer.enter(own.as_ref().unwrap_or(operands).dequantized())
         });
         let launches: Vec<_> = plans.iter().map(|plan| self.launch(plan, operands)).collect();
@@ -91,20 +98,20 @@ impl Track<'_> {
             say(Message::Busy { plan: Some(index), seconds: 0.0 });
             // A captured call runs the kernels of a prepared one, so those are the ones to check.
             let prepared = self.product(&plans[index], operands, 0).and_then(|product| product.prepare());
-            turns.push(prepared.and_then(|_| self.qualify(launch, &sample, operands)));
+            turns.push(prepared.and_then(|_| self.checked_turn(launch, &sample, operands)));
             self.device.synchronize()?;
         }
 
         let peer_turn = peer.iter().flatten().map(|entry| &entry.turn);
-        let field: Vec<_> = turns.iter().flatten().chain(peer_turn).collect();
+        let running: Vec<_> = turns.iter().flatten().chain(peer_turn).collect();
         let mut race = |rounds, regime: Regime| {
-            say(Message::Busy { plan: None, seconds: rounds as f64 * regime.round_seconds(&field) });
-            race::race(&field, rounds, regime)
+            say(Message::Busy { plan: None, seconds: rounds as f64 * regime.round_seconds(&running) });
+            race::race(&running, rounds, regime)
         };
         let interleaved = race(self.settings.rounds, Regime::INTERLEAVED)?;
         let sustained = race(self.settings.sustained_rounds, Regime::SUSTAINED)?;
         let bound = self.peer.as_ref().map(|peer| bound(problem, peer.target()));
-        let peer_place = peer.iter().flatten().map(|_| field.len() - 1).next();
+        let peer_place = peer.iter().flatten().map(|_| running.len() - 1).next();
         let peer = peer
             .as_ref()
             .map(|entry| entry.as_ref().map_or_else(Error::to_string, |entry| entry.description.clone()));
@@ -148,7 +155,7 @@ impl Track<'_> {
         })
     }
 
-    fn qualify<'a>(
+    fn checked_turn<'a>(
         &'a self,
         launch: &'a Launch<'a>,
         sample: &Sample,

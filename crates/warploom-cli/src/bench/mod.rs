@@ -2,19 +2,20 @@
 
 #![allow(unsafe_code, reason = "the peer is a C library, and Warploom is lent a stream and scratch memory")]
 
-mod aids;
 mod compile;
 mod cublaslt;
 mod cuda;
-mod data;
 mod elementwise;
+mod extras;
 mod latency;
 mod lineup;
 mod measure;
 mod peer;
 mod plot;
+mod pool;
 mod race;
 mod report;
+mod sample;
 mod worker;
 
 use std::ffi::OsStr;

@@ -9,13 +9,13 @@ use warploom_kernel::Target;
 
 use super::cublaslt::{Algorithm, Library, Product};
 use super::cuda::Stream;
-use super::data::Operands;
 use super::elementwise;
+use super::pool::Operands;
 use super::race::{self, Launch, Regime, Turn};
 use crate::suite::{Kind, Problem};
 
-/// The rounds in which the proposals are compared.
-const HEATS: usize = 4;
+/// In how many rounds the algorithms that cuBLASLt proposes are compared.
+const SELECTION_ROUNDS: usize = 4;
 
 pub(super) struct Peer<'s> {
     pub stream: &'s Stream,
@@ -42,7 +42,7 @@ struct Steps<'a> {
 /// Those of a set's A, B, bias and addend, and of its scales of A and B if it has them.
 fn addresses(operands: &Operands, set: usize) -> Result<[u64; 6]> {
     let [a, b, bias, add] = operands.inputs(set)?;
-    let [of_a, of_b] = operands.aid(set)?.scales.unwrap_or([a, b]);
+    let [of_a, of_b] = operands.extras(set)?.scales.unwrap_or([a, b]);
     Ok([a, b, bias, add, of_a, of_b].map(|view| view.as_ptr().addr() as u64))
 }
 
@@ -77,7 +77,7 @@ impl<'s> Peer<'s> {
             }
         }
         let turns: Vec<_> = entries.iter().map(|entry| &entry.turn).collect();
-        let times = race::race(&turns, HEATS, Regime::INTERLEAVED)?;
+        let times = race::race(&turns, SELECTION_ROUNDS, Regime::INTERLEAVED)?;
         let mut ranked: Vec<_> = times.iter().map(|times| race::median(times)).zip(entries).collect();
         ranked.sort_by(|(a, _), (b, _)| a.total_cmp(b));
         let (sample, mut refusal) =
@@ -119,7 +119,8 @@ impl<'s> Peer<'s> {
         let inputs @ [_, _, bias, add, ..] = addresses(operands, set)?;
         let output = operands.with_output(set, |output| Ok(output.view().as_ptr().addr() as u64))?;
         let stream = warploom_driver::Stream(self.stream.handle().addr());
-        // SAFETY: these are the problem's operands, on this stream, and the tensor between has the bare product's shape.
+        // SAFETY: these are the problem's operands, on this stream, and the tensor between has the bare product's
+        // shape.
         unsafe {
             let Some((kernel, between)) = &steps.epilogue else {
                 return steps.product.launch(algorithm, inputs, output);

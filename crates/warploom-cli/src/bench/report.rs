@@ -7,10 +7,10 @@ use serde::{Deserialize, Serialize};
 use serde_json::{Value, json};
 use warploom::{Error, ErrorKind, Plan, Result};
 
-use super::lineup::{Case, Entrant, Origin};
+use super::lineup::{Case, Contender, Origin};
 use crate::suite::Problem;
 
-/// One entrant's outcome.
+/// One contender's outcome.
 pub(super) struct Measurement {
     pub group: String,
     pub problem: Problem,
@@ -38,14 +38,14 @@ pub(super) struct Figures {
 }
 
 impl Measurement {
-    pub(super) fn new(case: &Case, entrant: &Entrant, figures: Result<Figures>) -> Self {
-        let chosen = entrant.plan().to_string();
+    pub(super) fn new(case: &Case, contender: &Contender, figures: Result<Figures>) -> Self {
+        let chosen = contender.plan().to_string();
         let tuned = figures.iter().find_map(|figures| figures.plan.clone()).filter(|plan| *plan != chosen);
-        let estimate = entrant.planned.iter().flatten().map(|(_, estimate)| *estimate).next();
+        let estimate = contender.planned.iter().flatten().map(|(_, estimate)| *estimate).next();
         Self {
             group: case.group.clone(),
             problem: case.problem,
-            origin: entrant.origin.clone(),
+            origin: contender.origin.clone(),
             is_tuned: tuned.is_some(),
             estimate: estimate.filter(|_| tuned.is_none()),
             plan: tuned.unwrap_or(chosen),

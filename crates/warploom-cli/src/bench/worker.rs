@@ -15,7 +15,7 @@ use warploom_core::error;
 
 use super::cuda::{self, Stream};
 use super::lineup::{CallOptions, Case};
-use super::measure::{Job, Pools, Track};
+use super::measure::{Harness, Job, Pools};
 use super::peer::Peer;
 use super::report::{Figures, Measurement};
 use crate::failure::{Failure, Outcome};
@@ -71,10 +71,10 @@ fn work(settings: &Settings, say: &mut dyn FnMut(Message)) -> Result<()> {
 
     let stream = stream.as_ref().filter(|_| own.is_some());
     let device = stream.map_or(&device, |stream| &stream.device);
-    let track = Track { device, stream, peer: peer.and_then(Result::ok), settings };
+    let harness = Harness { device, stream, peer: peer.and_then(Result::ok), settings };
     let (jobs, mut pools) = (read_jobs()?, Pools::default());
     for index in 0..jobs.len() {
-        let outcomes = track.measure(&mut pools, &jobs[index..], say)?;
+        let outcomes = harness.measure(&mut pools, &jobs[index..], say)?;
         let sent = |error: Error| (Measurement::is_at_fault(&error), error.to_string());
         say(Message::Done(outcomes.into_iter().map(|outcome| outcome.map_err(sent)).collect()));
     }
@@ -96,14 +96,14 @@ fn read_jobs() -> Result<Vec<Job>> {
 pub(super) struct Worker {
     settings: Settings,
     /// How much longer than expected anything may take.
-    patience: Option<Duration>,
+    timeout: Option<Duration>,
     child: Child,
     messages: Receiver<Message>,
 }
 
 impl Worker {
     /// Starts one, which opens the device while the command plans and compiles.
-    pub(super) fn start(settings: Settings, patience: Option<Duration>) -> Result<Self> {
+    pub(super) fn start(settings: Settings, timeout: Option<Duration>) -> Result<Self> {
         let child = super::child(&["--worker", &serde_json::json!(settings).to_string()])
             .and_then(|mut command| command.stdin(Stdio::piped()).stdout(Stdio::piped()).spawn());
         let mut child = child.map_err(|error| error!(Io, "cannot start a process: {error}"))?;
@@ -112,7 +112,7 @@ impl Worker {
             let lines = lines.into_iter().flat_map(BufRead::lines).map_while(Result::ok);
             lines.flat_map(|line| serde_json::from_str(&line)).try_for_each(|message| sender.send(message))
         });
-        Ok(Self { settings, patience, child, messages })
+        Ok(Self { settings, timeout, child, messages })
     }
 
     /// Waits until it has opened the device, and says what it found of the peer.
@@ -124,7 +124,7 @@ impl Worker {
         }
     }
 
-    /// Measures the first of the cases; later calls take the others in order. An entrant that fails is reported as
+    /// Measures the first of the cases; later calls take the others in order. A contender that fails is reported as
     /// such. It is an error only if the device no longer opens.
     pub(super) fn measure(&mut self, cases: &mut [Case]) -> Result<Vec<Measurement>> {
         let mut outcomes = Vec::new();
@@ -136,25 +136,26 @@ impl Worker {
                     break;
                 }
                 Err((culprit, error)) => {
-                    let running = cases[0].entrants.iter_mut().filter(|entrant| entrant.planned.is_ok());
-                    for (_, entrant) in
+                    let running =
+                        cases[0].contenders.iter_mut().filter(|contender| contender.planned.is_ok());
+                    for (_, contender) in
                         running.enumerate().filter(|(at, _)| culprit.is_none_or(|it| it == *at))
                     {
-                        (entrant.fixed, entrant.planned) = (entrant.plan().clone(), Err(error.clone()));
+                        (contender.fixed, contender.planned) = (contender.plan().clone(), Err(error.clone()));
                     }
                     self.stop();
-                    *self = Self::start(self.settings.clone(), self.patience)?;
+                    *self = Self::start(self.settings.clone(), self.timeout)?;
                     self.peer()?;
                 }
             }
         }
         let (case, mut outcomes) = (&cases[0], outcomes.into_iter());
-        let measurements = case.entrants.iter().filter_map(|entrant| {
-            let figures = match &entrant.planned {
+        let measurements = case.contenders.iter().filter_map(|contender| {
+            let figures = match &contender.planned {
                 Ok(_) => outcomes.next()?,
                 Err(error) => Err(error.clone()),
             };
-            Some(Measurement::new(case, entrant, figures))
+            Some(Measurement::new(case, contender, figures))
         });
         Ok(measurements.collect())
     }
@@ -163,8 +164,8 @@ impl Worker {
     fn send(&mut self, cases: &[Case]) {
         let Some(requests) = self.child.stdin.take() else { return };
         let job = |case: &Case| {
-            let running = case.entrants.iter().filter(|entrant| entrant.planned.is_ok());
-            (case.problem.to_line(), running.map(|entrant| entrant.fixed.to_string()).collect::<Vec<_>>())
+            let running = case.contenders.iter().filter(|contender| contender.planned.is_ok());
+            (case.problem.to_line(), running.map(|contender| contender.fixed.to_string()).collect::<Vec<_>>())
         };
         let jobs: Vec<_> = cases.iter().filter(|case| case.can_run()).map(job).collect();
         _ = serde_json::to_writer(io::BufWriter::new(requests), &jobs);
@@ -174,7 +175,7 @@ impl Worker {
     fn outcomes(&self) -> Result<Vec<Result<Figures>>, (Option<usize>, Error)> {
         let (mut culprit, mut expected) = (None, Duration::ZERO);
         loop {
-            let limit = self.patience.map_or(Duration::MAX, |patience| patience + 2 * expected);
+            let limit = self.timeout.map_or(Duration::MAX, |timeout| timeout + 2 * expected);
             let why = match self.messages.recv_timeout(limit) {
                 Ok(Message::Ready(_)) => continue,
                 Ok(Message::Busy { plan, seconds }) => {

@@ -15,7 +15,7 @@ use std::path::Path;
 use warploom::Device;
 
 use crate::failure::{Failure, Outcome};
-pub(crate) use problem::{Aid, BLOCK, Kind, Problem};
+pub(crate) use problem::{BLOCK, Extras, Kind, Problem};
 pub(crate) use random::{random, wide};
 pub(crate) use row::{Row, kind_of};
 

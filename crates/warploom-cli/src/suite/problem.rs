@@ -31,7 +31,7 @@ pub(crate) enum Kind {
 
 /// What a product takes beside a plain one's operands.
 #[derive(Default)]
-pub(crate) struct Aid<'a> {
+pub(crate) struct Extras<'a> {
     /// The quantised weight, which takes B's place.
     pub weight: Option<QuantizedView<'a>>,
     /// The block scales of A and of B.
@@ -83,7 +83,7 @@ impl Problem {
         })
     }
 
-    /// Whether the product needs no [`Aid`].
+    /// Whether the product needs no [`Extras`].
     pub(crate) fn is_plain(&self) -> bool {
         self.kind == Kind::Plain && self.weight.is_none()
     }
@@ -125,26 +125,26 @@ impl Problem {
     /// The plain product of `views`, which have the problem's [`shapes`](Self::shapes).
     pub(crate) fn product<'a>(&self, views: [TensorView<'a>; 4]) -> warploom::Result<Matmul<'a>> {
         ensure!(self.is_plain(), Unsupported, "only the benchmark makes the operands of {self}");
-        self.product_with(views, Aid::default())
+        self.product_with(views, Extras::default())
     }
 
-    /// The product of any kind, of `views` that have the problem's [`shapes`](Self::shapes) and of `aid`.
+    /// The product of any kind, of `views` that have the problem's [`shapes`](Self::shapes) and of `extras`.
     pub(crate) fn product_with<'a>(
         &self,
         views: [TensorView<'a>; 4],
-        aid: Aid<'a>,
+        extras: Extras<'a>,
     ) -> warploom::Result<Matmul<'a>> {
         let (a, b, operands) = self.arguments(views)?;
-        let a = if aid.ends.is_some() { a.reshape([self.m, self.k])? } else { a };
-        let product = aid.weight.map_or_else(|| Matmul::new(a, b), |weight| Matmul::quantized(a, weight));
+        let a = if extras.ends.is_some() { a.reshape([self.m, self.k])? } else { a };
+        let product = extras.weight.map_or_else(|| Matmul::new(a, b), |weight| Matmul::quantized(a, weight));
         let mut product = product.tf32(self.dtype == DType::TF32);
-        if aid.weight.is_some() && self.weight.is_some_and(|name| name.ends_with(ROUNDED)) {
+        if extras.weight.is_some() && self.weight.is_some_and(|name| name.ends_with(ROUNDED)) {
             product = product.activations(DType::E4M3);
         }
-        if let Some([of_a, of_b]) = aid.scales {
+        if let Some([of_a, of_b]) = extras.scales {
             product = product.scales(of_a, of_b);
         }
-        if let Some(ends) = aid.ends {
+        if let Some(ends) = extras.ends {
             product = product.groups(ends);
         }
         if self.bias {
@@ -166,13 +166,15 @@ impl Problem {
         let scales = |shape: [usize; 2]| TensorView::placeholder(DType::F32, shape).map(TensorView::t);
         let shape = &[batch, n, k][usize::from(self.kind != Kind::Grouped)..];
         let weight = self.quantization().map(|format| QuantizedView::placeholder(format, dtype, shape));
-        let mut aid = Aid { weight: weight.transpose()?, ..Aid::default() };
+        let mut extras = Extras { weight: weight.transpose()?, ..Extras::default() };
         match self.kind {
             Kind::Plain => {}
-            Kind::Scaled => aid.scales = Some([scales([blocks, m])?, scales([n.div_ceil(BLOCK), blocks])?]),
-            Kind::Grouped => aid.ends = Some(TensorView::placeholder(DType::I32, [batch])?),
+            Kind::Scaled => {
+                extras.scales = Some([scales([blocks, m])?, scales([n.div_ceil(BLOCK), blocks])?])
+            }
+            Kind::Grouped => extras.ends = Some(TensorView::placeholder(DType::I32, [batch])?),
         }
-        self.product_with([a?, b?, bias?, add?], aid)
+        self.product_with([a?, b?, bias?, add?], extras)
     }
 
     /// Multiplications and additions.

@@ -3,14 +3,14 @@
 use warploom::{Device, QuantizedWeight, Result, Tensor, TensorView};
 use warploom_core::random::Random;
 
-use crate::suite::{Aid, BLOCK, Kind, Problem};
+use crate::suite::{BLOCK, Extras, Kind, Problem};
 
 /// Quantising is slow, so experts take turns among this many weights.
 pub(super) const DISTINCT_EXPERTS: usize = 3;
 
-/// Several sets of a problem's [`Aid`], on one device.
+/// Several sets of a problem's [`Extras`], on one device.
 #[derive(Default)]
-pub(super) struct Aids {
+pub(super) struct ExtraSets {
     /// A copy of the quantised weight for each set.
     weights: Vec<QuantizedWeight>,
     /// Of A as `[sets, blocks of K, M]`, and of B as `[sets, columns or blocks of them, blocks of K]`.
@@ -29,7 +29,7 @@ fn scales(device: &Device, shape: [usize; 3], of: impl Fn(usize, usize) -> f32) 
     Tensor::from_slice(device, &one.repeat(shape[0]), shape)
 }
 
-impl Aids {
+impl ExtraSets {
     /// Makes `sets` sets for `problem`. `weight` gives the `[N, K]` weight of an expert, if that is to be quantised.
     pub(super) fn new(
         device: &Device,
@@ -37,7 +37,7 @@ impl Aids {
         sets: usize,
         weight: impl Fn(usize) -> Result<Tensor>,
     ) -> Result<Self> {
-        let mut aids = Self::default();
+        let mut extras = Self::default();
         if let Some(format) = problem.quantization() {
             let distinct =
                 (0..batch.min(DISTINCT_EXPERTS)).map(|it| QuantizedWeight::new(&weight(it)?, format));
@@ -46,11 +46,11 @@ impl Aids {
                 (kind == Kind::Grouped).then(|| QuantizedWeight::stack(distinct.iter().cycle().take(batch)));
             let stacked = stacked.transpose()?;
             let whole = stacked.as_ref().unwrap_or(&distinct[0]);
-            aids.weights = (0..sets).map(|_| whole.to_device(device)).collect::<Result<_>>()?;
+            extras.weights = (0..sets).map(|_| whole.to_device(device)).collect::<Result<_>>()?;
         }
         if kind == Kind::Scaled {
             let blocks = k.div_ceil(BLOCK);
-            aids.scales = Some([
+            extras.scales = Some([
                 scales(device, [sets, blocks, m], |block, row| scale(0, row, block))?,
                 scales(device, [sets, n.div_ceil(BLOCK), blocks], |row, block| scale(1, row, block))?,
             ]);
@@ -59,9 +59,9 @@ impl Aids {
             let (mut random, mut ends) = (Random::new(4), vec![0; batch]);
             (0..m).for_each(|_| ends[random.below(batch as u64) as usize] += 1);
             (1..batch).for_each(|group| ends[group] += ends[group - 1]);
-            aids.ends = Some((Tensor::from_slice(device, &ends, [batch])?, ends));
+            extras.ends = Some((Tensor::from_slice(device, &ends, [batch])?, ends));
         }
-        Ok(aids)
+        Ok(extras)
     }
 
     /// The group that `row` is in, if there are groups.
@@ -77,27 +77,29 @@ impl Aids {
         columns: &[usize],
         b: TensorView,
     ) -> Result<Self> {
-        let (cpu, blocks, mut aids) = (&Device::cpu(), sample.k.div_ceil(BLOCK), Self::default());
-        aids.weights.extend(sample.quantization().map(|format| QuantizedWeight::new(b, format)).transpose()?);
+        let (cpu, blocks, mut extras) = (&Device::cpu(), sample.k.div_ceil(BLOCK), Self::default());
+        extras
+            .weights
+            .extend(sample.quantization().map(|format| QuantizedWeight::new(b, format)).transpose()?);
         if sample.kind == Kind::Scaled {
-            aids.scales = Some([
+            extras.scales = Some([
                 scales(cpu, [1, blocks, rows.len()], |block, row| scale(0, rows[row], block))?,
                 scales(cpu, [1, columns.len(), blocks], |row, block| scale(1, columns[row] / BLOCK, block))?,
             ]);
         }
         if sample.kind == Kind::Grouped {
             let ends: Vec<_> = (1..=rows.len() as i32).collect();
-            aids.ends = Some((Tensor::from_slice(cpu, &ends, [ends.len()])?, ends));
+            extras.ends = Some((Tensor::from_slice(cpu, &ends, [ends.len()])?, ends));
         }
-        Ok(aids)
+        Ok(extras)
     }
 
-    pub(super) fn set(&self, set: usize) -> Result<Aid<'_>> {
+    pub(super) fn set(&self, set: usize) -> Result<Extras<'_>> {
         fn of_set(all: &Tensor, set: usize) -> Result<TensorView<'_>> {
             let set = set % all.shape()[0];
             all.view().narrow(0, set..set + 1).map(TensorView::t)
         }
-        Ok(Aid {
+        Ok(Extras {
             weight: set.checked_rem(self.weights.len()).map(|set| self.weights[set].view()),
             scales: match &self.scales {
                 Some([a, b]) => Some([of_set(a, set)?, of_set(b, set)?]),
