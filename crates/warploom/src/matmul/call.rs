@@ -198,7 +198,7 @@ impl Call {
             );
         }
         for (index, extra) in (1..).zip(tensors.extras) {
-            // An address map may reach all of its output's span.
+            // The CPU copies an output that lies amid another by its strides, which an address map lacks.
             let is_scattered = self.problem.epilogue.extras[index - 1].scatter.is_some();
             let meets = if is_scattered { Region::spans_meet } else { Region::overlaps };
             let is_apart = !tensors.outputs().take(index).any(|earlier| meets(earlier, extra));

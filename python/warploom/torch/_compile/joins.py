@@ -37,9 +37,8 @@ def join_of(cat: Node, stored: Collection[Node]) -> Join | None:
         return None
     pieces, whole = argument(cat, 0), value(cat)
     results = [_reshaped_from(x, stored) for x in pieces]
-    if not all(x in stored and value(x).dtype == whole.dtype for x in results) or len({*results}) < len(
-        pieces
-    ):
+    are_stored = all(x in stored and value(x).dtype == whole.dtype for x in results)
+    if not are_stored or len({*results}) < len(pieces):
         return None
     axis, first = argument(cat, 1, 0) % whole.dim(), value(results[0])
     if axis == whole.dim() - 1:

@@ -43,18 +43,14 @@ def save_sums(graph: Graph) -> None:
 
     PyTorch takes a product to be stored anyway. But an epilogue that adds would store it only for that.
     """
-    for node in [] if trades_time_for_memory(graph) else calling(graph, aten.add.Tensor):
-        if any(_is_only_added(x) and nbytes(x) == nbytes(node) for x in node.all_input_nodes):
+    # The products, and the reshapes of and sums with those, that have one reader.
+    only_added: set[Node] = set()
+    for node in [] if trades_time_for_memory(graph) else graph.nodes:
+        terms, is_sum = only_added.intersection(node.all_input_nodes), node.target is aten.add.Tensor
+        if is_sum and any(nbytes(x) == nbytes(node) for x in terms):
             forbid_recomputing(node)
-
-
-def _is_only_added(node: Node) -> bool:
-    """Whether `node`, which has one reader, is a product or a sum with one."""
-    if not sole_user(node):
-        return False
-    if node.target in RESHAPES or node.target is aten.add.Tensor:
-        return any(map(_is_only_added, node.all_input_nodes))
-    return is_product(node)
+        if sole_user(node) and (is_product(node) or (terms and (is_sum or node.target in RESHAPES))):
+            only_added.add(node)
 
 
 def _join(addition: Node, kept: Node, absorbed: Node) -> bool:
