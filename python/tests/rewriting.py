@@ -10,10 +10,11 @@ from functorch.compile import make_boxed_func
 from torch._guards import detect_fake_mode
 from torch._inductor.fx_passes import post_grad
 from torch._inductor.virtualized import V
+from torch.fx import Node
 
 from warploom.torch._compile import backend, inductor
 from warploom.torch._compile.call import LAUNCH
-from warploom.torch._compile.graph import is_view
+from warploom.torch._compile.graph import is_view, value
 
 
 class Rewritten:
@@ -38,10 +39,14 @@ class Rewritten:
 
     def interpret(self, module, inputs, is_inference=False, **_):
         post_grad.view_to_reshape(module)
+        traced = saved_strides(module.graph)
         # In PyTorch 2.6, this pattern leaves a node that only Inductor can run.
         runnable = inductor.config.patch(optimize_scatter_upon_const_tensor=False)
         with V.set_fake_mode(detect_fake_mode(inputs)), torch.no_grad(), runnable:
             post_grad.post_grad_passes(module, is_inference)
+        # Under Inductor, a saved tensor's new strides reach the backward pass as the numbers of the first call.
+        for old, new in zip(traced, saved_strides(module.graph), strict=True):
+            assert inductor.same(old, new) or all(isinstance(x, int) for x in new), (old, new)
         self.graphs.append(module.graph)
         return make_boxed_func(module.forward)
 
@@ -62,6 +67,17 @@ class Rewritten:
     def stock_products(self):
         names = {name for index in range(len(self.graphs)) for name in self.others(index)}
         return names & {"mm", "addmm", "bmm", "baddbmm"}
+
+
+def saved_strides(graph):
+    """For each tensor that `graph` saves for the backward pass, the strides of its axes of several elements."""
+    returned = inductor.returned_by(graph.find_nodes(op="output")[0])
+    saved = [value(x) for x, is_users in returned if isinstance(x, Node) and not is_users]
+    return [
+        [stride for size, stride in zip(x.shape, x.stride(), strict=True) if not inductor.same(size, 1)]
+        for x in saved
+        if isinstance(x, torch.Tensor)
+    ]
 
 
 def with_gradients(function, *arguments):

@@ -71,6 +71,18 @@ def test_training_through_inductor_makes_direct_calls(options, device):
         assert "prepare(" in code and "extern_kernels." not in code and not re.search(r"buf\d+ = torch", code)
 
 
+def test_one_backward_pass_serves_each_length_of_what_a_launch_saves(device):
+    def layer(x, w):
+        return F.linear(x, w).tanh().cumsum(-1)
+
+    compiled, w = torch.compile(layer, backend=backend), torch.randn(301, 8, device=device).requires_grad_()
+    for length in (9, 12):
+        x = torch.randn(2, length, 8, device=device) / 4
+        torch._dynamo.mark_dynamic(x, 1)
+        got, stock = (with_gradients(each, x, w) for each in (compiled, layer))
+        assert_as_accurate(got, stock, with_gradients(layer, *map(widened, (x, w))))
+
+
 def test_a_launch_writes_the_pieces_of_a_concatenation_in_place(device):
     def gated(x, w, b, v):
         gate, up = F.linear(x, w, b).chunk(2, -1)

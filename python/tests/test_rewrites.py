@@ -10,6 +10,7 @@ from rewriting import Rewritten, check
 from torch.utils.checkpoint import checkpoint
 
 from warploom.torch import accelerate
+from warploom.torch._compile import inductor
 from warploom.torch._compile.graph import sums_columns
 
 
@@ -115,6 +116,62 @@ def test_a_piece_that_is_also_returned_keeps_its_own_memory(normal):
     arguments = normal(2, 9, 32), normal(16, 32), normal(24, 32)
     first, whole = check(pieces, *arguments)(*arguments)
     assert first.is_contiguous() and first.data_ptr() != whole.data_ptr()
+
+
+def gate_and_up(x, w):
+    whole = F.linear(x, w)
+    return whole, whole[..., :24], whole[..., 24:]
+
+
+def turned_heads(x, w):
+    first, second = heads(F.linear(x, w)).chunk(2, -1)
+    return torch.cat([first - second, first + second], -1)
+
+
+def whole_and_half(x, w):
+    whole, gate, up = gate_and_up(x, w)
+    return whole, up, F.silu(gate) * up
+
+
+def views_of_heads(x, w):
+    turned = turned_heads(x, w)
+    return turned.view(-1)[5:], turned[:, :, x.shape[1] // 2 :]
+
+
+def views_of_an_outer_product(x, w):
+    outer = x.permute(2, 1, 0)[..., :1] @ w.T[:, None]
+    return outer.view(-1)[5:], outer[:, x.shape[1] // 2 :]
+
+
+@pytest.mark.parametrize("trains", [False, True])
+@pytest.mark.parametrize("function", [whole_and_half, views_of_heads, views_of_an_outer_product])
+def test_results_that_share_memory_lie_in_it_as_in_eager_mode(function, trains, normal):
+    x, w = normal(2, 9, 32, grad=trains), normal(48, 32, grad=trains)
+    torch._dynamo.mark_dynamic(x, 1)
+    got, want = check(function, x, w, dynamic=None)(x, w)[:2], function(x, w)[:2]
+    assert inductor.share_memory(*got)
+    assert [(y.stride(), y.storage_offset()) for y in got] == [(y.stride(), y.storage_offset()) for y in want]
+
+
+def saves_heads(x, w):
+    return F.scaled_dot_product_attention(turned_heads(x, w[:32]), heads(x), heads(x))
+
+
+def saves_odd_rows(x, w):
+    return F.linear(x, w).tanh().cumsum(-1)
+
+
+def saves_a_half(x, w):
+    _, gate, up = gate_and_up(x, w[:48] / 2)
+    return gate + up, up.cumprod(-1)
+
+
+@pytest.mark.parametrize("function", [saves_heads, saves_odd_rows, saves_a_half])
+def test_a_saved_tensor_of_dynamic_size_keeps_its_strides(function, normal):
+    """`Rewritten` holds each graph to that."""
+    x, w = normal(2, 9, 32, grad=True), normal(301, 32, grad=True)
+    torch._dynamo.mark_dynamic(x, 1)
+    check(function, x, w, dynamic=None)
 
 
 @pytest.mark.parametrize("norm", [rms_norm, lambda x, gain: F.layer_norm(x, [32], gain, gain.flip(0))])

@@ -1,6 +1,7 @@
 """Gives each product the epilogue under which it and the work round it take the least time."""
 
 import itertools
+import math
 from collections.abc import Iterable, Iterator
 
 import torch
@@ -8,7 +9,7 @@ from torch.fx import Graph, Node
 
 from warploom import _native
 from warploom._quantized import QuantizedWeight
-from warploom.torch._compile import inductor, machine
+from warploom.torch._compile import machine
 from warploom.torch._compile.caches import cache_write
 from warploom.torch._compile.graph import (
     CAST,
@@ -19,13 +20,13 @@ from warploom.torch._compile.graph import (
     elements,
     erase_unused,
     identity,
-    is_view,
     nbytes,
     reads_strides,
     value,
 )
 from warploom.torch._compile.inductor import aten, same
 from warploom.torch._compile.joins import join_of
+from warploom.torch._compile.outputs import is_returned, must_keep_layout
 from warploom.torch._compile.product import (
     Product,
     Result,
@@ -66,7 +67,7 @@ class Fusion:
         partnered = walk(each.arguments[0] for each in terms if each.form == PARTNER)
         if not self.stored or any(each.form == PARTNER for each in partnered):
             return False
-        if keeps_strides and not all(map(self._has_same_strides, members)):
+        if any(keeps_strides or must_keep_layout(x) for x in members if not self._has_same_strides(x)):
             return False
         return not self.needs_zeros or all(map(vanishes, self.terms))
 
@@ -79,8 +80,10 @@ class Fusion:
         return "offs" in self.region.product.entries and any(x.target is aten.where.self for x in self.taken)
 
     def _has_same_strides(self, node: Node) -> bool:
-        frame, fake = self.region.members[node].frame, value(node)
-        return fake.permute(*frame.order, *frame.along(None)).is_contiguous()
+        """Whether the member `node` would be stored as it was traced."""
+        order, fake = self.region.members[node].frame.order, value(node)
+        strides = [math.prod(fake.shape[at] for at in order[place + 1 :]) for place in range(len(order))]
+        return same([*map(fake.stride, order)], strides)
 
     def cost(self) -> float:
         """The microseconds that the epilogue adds to its product, and that Inductor's kernels round it take."""
@@ -201,15 +204,10 @@ def _result(region: Region, node: Node, keeps_strides: bool) -> Result:
         write = cache_write(node)
         return Result(region.term(node), dtype, region.ends[node].kept, target=write and write.cache)
     is_odd = isinstance(columns, int) and columns > _NARROWEST_PADDED and columns * dtype.itemsize % 16 != 0
-    may_pad = region.product.is_plain and dtype != torch.bool and not keeps_strides and not _is_returned(node)
+    may_pad = is_odd and region.product.is_plain and dtype != torch.bool and not keeps_strides
+    is_padded = may_pad and not is_returned(node) and not must_keep_layout(node)
     stored = torch.uint8 if dtype == torch.bool else dtype
-    return Result(region.term(node), stored, is_padded=is_odd and may_pad)
-
-
-def _is_returned(node: Node) -> bool:
-    """Whether the user gets `node` or a view of it, and so with the strides that it has without a compiler."""
-    is_output = any(x.op == "output" and inductor.is_returned_to_user(node, x) for x in node.users)
-    return is_output or any(is_view(x) and _is_returned(x) for x in node.users)
+    return Result(region.term(node), stored, is_padded=is_padded)
 
 
 def _shaped_as(region: Region, old: Node, result: Node) -> Node:

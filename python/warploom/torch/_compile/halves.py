@@ -11,6 +11,7 @@ from warploom.torch._compile import machine
 from warploom.torch._compile.elementwise import operation_of
 from warploom.torch._compile.graph import Emitter, argument, half_of, reads_strides, replace, value
 from warploom.torch._compile.inductor import aten, same
+from warploom.torch._compile.outputs import is_aliased, must_keep_layout
 from warploom.torch._compile.product import Pair, Product, Weight, add, product_of, products, result_of
 
 #: Halves of a multiple of this many columns can be stored side by side.
@@ -26,9 +27,10 @@ def split_halves(graph: Graph) -> None:
         halves = _halves(chain[-1])
         if len(halves) != 2 or not _elementwise_after(halves[0]) & _elementwise_after(halves[1]):
             continue
+        if any(map(is_aliased, chain)) or any(map(must_keep_layout, halves)):
+            continue
         saved = [x for x in chain if any(user.op == "output" for user in x.users)]
-        can_join = product.is_plain and machine.joins_products(value(product.a))
-        if saved and not (can_join and len(saved) == 1 and value(halves[0]).shape[-1] % _SAVED_UNIT == 0):
+        if saved and not _can_store_whole(product, saved):
             continue
         sides = [_half_of_chain(product, chain, half, side) for side, half in enumerate(halves)]
         for half, side in zip(halves, sides, strict=True):
@@ -37,6 +39,13 @@ def split_halves(graph: Graph) -> None:
         output = Emitter(graph.find_nodes(op="output")[0])
         for each in saved:
             replace(each, output(aten.cat.default, [side[each] for side in sides], -1))
+
+
+def _can_store_whole(product: Product, saved: list[Node]) -> bool:
+    """Whether the two halves of `product` can be stored side by side for the graph's outputs `saved`."""
+    whole = value(saved[0])
+    is_suited = len(saved) == 1 and whole.is_contiguous() and whole.shape[-1] // 2 % _SAVED_UNIT == 0
+    return is_suited and product.is_plain and machine.joins_products(value(product.a))
 
 
 def _half_of_chain(product: Product, chain: list[Node], half: Node, side: int) -> dict[Node, Node]:

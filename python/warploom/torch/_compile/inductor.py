@@ -174,12 +174,11 @@ def share_memory(x: Tensor, y: Tensor) -> bool:
     return torch._C._is_alias_of(x, y)  # type: ignore[attr-defined]
 
 
-def is_returned_to_user(node: Node, output: Node) -> bool:
-    """Whether the graph's `output` gives `node` to the user, and not only to the backward pass."""
+def returned_by(output: Node) -> Iterator[tuple[Any, bool]]:
+    """Each value that a graph's `output` returns, and whether the user gets it and not only the backward pass."""
     returned: Any = output.args[0]
-    return any(
-        returned[at] is node for at in output.meta.get("user_visible_output_idxs", range(len(returned)))
-    )
+    visible = {*output.meta.get("user_visible_output_idxs", range(len(returned)))}
+    return ((x, at in visible) for at, x in enumerate(returned))
 
 
 def trades_time_for_memory(joint: Graph) -> bool:

@@ -68,7 +68,11 @@ def _take_theirs(node: Node, always_race: bool) -> str | None:
         return reason
     if same(a.shape[-1], 1) and request.keys() == {"a", "b", "tf32", "out_dtype"} and a.dtype == dtype:
         # An outer product, such as a rotary embedding's angles, adds nothing up. Inductor fuses it with its readers.
-        node.replace_all_uses_with(Emitter(node)(aten.mul.Tensor, request["a"], request["b"]))
+        emit = Emitter(node)
+        outer = emit(aten.mul.Tensor, request["a"], request["b"])
+        if not value(outer).is_contiguous():
+            outer = emit(aten.clone.default, outer, memory_format=torch.contiguous_format)
+        node.replace_all_uses_with(outer)
         node.graph.erase_node(node)
         return None
     is_uncertain = always_race or not machine.has_known_lead(a, b, request["tf32"])
