@@ -1,4 +1,4 @@
-"""Prints the error of f32 products on hard inputs beside `torch.mm`'s, and the speed where FMAs take over.
+"""Prints the error of f32 products on hard inputs beside `torch.mm`'s, and the speed where every tile is repaired.
 
 An error is the largest over 2048 x 2048 outputs, against f64, in units of 2^-24 of the sum of |a||b|.
 """

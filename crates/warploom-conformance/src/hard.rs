@@ -77,7 +77,7 @@ pub(crate) struct Lines {
 }
 
 impl Lines {
-    /// Ordinary rows, with a few sparse ones that send their tiles to the FMAs.
+    /// Ordinary rows, with a few sparse ones whose tiles are repaired.
     pub(crate) fn with_sparse_rows(seed: u64) -> Self {
         Self {
             usual: Kind::Ordinary,
@@ -121,7 +121,7 @@ impl Lines {
 }
 
 /// The product that belongs to `seed`, under the plan of `suite`. Half have so few elements that no neighbour's
-/// failure sends one to the FMAs.
+/// failure has one repaired.
 pub(crate) fn case(suite: &Suite, seed: u64) -> Case {
     let random = &mut Random::new(seed);
     let (wide, long) = if suite.scale == Scale::Full { (400, 4000) } else { (70, 800) };

@@ -21,10 +21,10 @@ fn default_plan(dtype: DType, size @ [_, n, k]: [u64; 3], is_linear: bool) -> St
 }
 
 #[test]
-fn a_few_rows_stream_their_weight_by_tma_as_it_lies() {
-    for plan in [default_plan(F32, [1, 4096, 4096], true), default_plan(TF32, [32, 4096, 4096], false)] {
-        assert!(plan.contains("loader=tma") && plan.contains("repack=no"), "{plan}");
-    }
+fn a_few_rows_stream_their_weight_as_it_lies() {
+    assert!(default_plan(F32, [1, 4096, 4096], true).contains("stage=none"));
+    let plan = default_plan(TF32, [32, 4096, 4096], false);
+    assert!(plan.contains("loader=tma") && plan.contains("repack=no"), "{plan}");
 }
 
 #[test]
@@ -151,9 +151,14 @@ fn a_warp_takes_several_of_a_batch_s_tiny_matrices() {
 }
 
 #[test]
-fn fmas_on_a_short_k_repack_odd_operands_only_for_a_large_output() {
-    let repacks = |size| !default_plan(F32, size, true).contains("repack=no");
-    assert_eq!([[4001, 5003, 99], [401, 503, 99]].map(repacks), [true, false]);
+fn f32_is_widened_unasked_only_where_that_has_been_timed() {
+    let atom = |(target, fixed): (&str, &str)| {
+        let (problem, target) = (Problem::dense(F32, &[], [401, 503, 99]), Target::named(target).unwrap());
+        let plan = plan(&problem, &target, &fixed.parse().unwrap()).ok()?.to_string();
+        Some(plan.contains("atom=mma") && plan.contains("repack=no"))
+    };
+    let widened = [("sm_90a", ""), ("sm_80", ""), ("sm_80", "atom=mma"), ("sm_86", "atom=mma")].map(atom);
+    assert_eq!(widened, [Some(true), Some(false), Some(true), None]);
 }
 
 #[test]
@@ -254,9 +259,13 @@ fn panels_need_no_kernel_that_the_whole_product_lacks() {
 }
 
 #[test]
-fn only_the_operand_that_the_atom_cannot_read_is_repacked() {
-    let plan = default_plan(TF32, [4096; 3], false);
-    assert!(plan.starts_with("atom=wgmma") && !plan.contains("repack=both"), "{plan}");
+fn tf32_repacks_only_the_second_operand_that_lies_across_k() {
+    let (mut problem, target) = (Problem::dense(TF32, &[], [4096; 3]), Target::named("sm_90a").unwrap());
+    for (strides, repack) in [([4096, 1], "repack=no"), ([1, 4096], "repack=b")] {
+        problem.a.data_mut().strides = strides;
+        let plan = plan(&problem, &target, &PartialPlan::default()).unwrap().to_string();
+        assert!(plan.starts_with("atom=wgmma") && plan.ends_with(repack), "{plan}");
+    }
 }
 
 #[test]

@@ -92,6 +92,9 @@ fn problems(target: &Target) -> Vec<Problem> {
         // In planes: with an epilogue, and with odd pitches across K.
         all.push(with_bias_and_gelu(linear(F32, &[], [4096, 3072, 768])));
         all.push(Problem::dense(F32, &[], [1001; 3]));
+        // Widened, from narrow copies; a vector; and tf32 that lanes transpose.
+        all.extend([[1499, 2775, 91], [27, 5747, 9001]].map(|size| Problem::dense(F32, &[], size)));
+        all.extend([linear(F32, &[], [1, 901, 3615]), Problem::dense(TF32, &[], CUBE)]);
         // In serial slices.
         for mut problem in [half([8192, 640, 7168]), packed(half(CUBE), Code::Int4, 128, false)] {
             problem.options.batch_invariant = true;

@@ -91,6 +91,13 @@ fn f32_in_planes_keeps_the_bound_on_hard_inputs() {
 }
 
 #[test]
+fn widened_f32_keeps_the_bound_on_hard_inputs() {
+    for (device, seeds) in [("sim:sm_90a", 700..730), ("sim:sm_80", 730..736)] {
+        passes(|report| under("atom=mma,planes=no", device).hard_f32(seeds, report));
+    }
+}
+
+#[test]
 fn panels_give_the_bits_of_the_whole_product() {
     let limited = |plan| Suite { scratch_limit: Some(8 << 10), ..under(plan, "sim:sm_90a") };
     for plan in ["repack=both,swap=no", "repack=a,swap=yes", "split=2,reduce=global"] {

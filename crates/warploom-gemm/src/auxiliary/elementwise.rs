@@ -49,6 +49,11 @@ impl Vectors {
         Ok(Self { batch, axis, length, counts: counts.map(|count| count as u32), total: total as u32 })
     }
 
+    /// The vectors in all.
+    pub(crate) fn count(&self) -> u32 {
+        self.total
+    }
+
     pub(crate) fn blocks(&self, target: &Target) -> u32 {
         self.total.div_ceil(block_threads(target))
     }
@@ -64,14 +69,19 @@ impl Vectors {
         let k: &Builder = block.builder();
         let (index, zero) = (block * block_threads(k.target()) + k.thread(), k.constant(Type::U32, 0));
         k.when(index.lt(k.argument(self.total).named("vectors")), || {
-            let (batch, within) =
-                BatchIndex::new(k, &self.batch, self.counts[0] * self.counts[1]).split(index);
-            let (outer, inner) = Divisor::new(k, "row_vectors", self.counts[dense]).divide(within);
-            let mut corner = oriented(dense, inner, outer);
-            corner[self.axis] = corner[self.axis] * self.length;
-            let cells =
-                Cells::new(&Layout::new([], [Digit::along(self.axis, self.length, 1)]), zero, [zero; 2]);
-            body(&OutputTile { batch, corner, end: None }, &cells);
+            let (place, layout) =
+                (self.place(index, dense), Layout::new([], [Digit::along(self.axis, self.length, 1)]));
+            body(&place, &Cells::new(&layout, zero, [zero; 2]));
         });
+    }
+
+    /// Where vector number `index` starts, if they are counted along the axis `dense` first.
+    pub(crate) fn place<'k>(&self, index: Value<'k>, dense: usize) -> OutputTile<'k> {
+        let k = index.builder();
+        let (batch, within) = BatchIndex::new(k, &self.batch, self.counts[0] * self.counts[1]).split(index);
+        let (outer, inner) = Divisor::new(k, "row_vectors", self.counts[dense]).divide(within);
+        let mut corner = oriented(dense, inner, outer);
+        corner[self.axis] = corner[self.axis] * self.length;
+        OutputTile { batch, corner, end: None }
     }
 }

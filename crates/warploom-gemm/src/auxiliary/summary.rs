@@ -9,7 +9,7 @@ use crate::problem::RowRecord;
 const TINY: f64 = 1.0 / 8192.0;
 const FLOOR_OF_TINY: f64 = 4.0;
 
-/// A row with fewer non-zeros always goes to the FMAs, so that identities and permutations stay exact.
+/// A row with fewer non-zeros is always repaired, so that identities and permutations stay exact.
 const SPARSE: u32 = 32;
 
 /// The bits of an f32 that the high plane does not hold, and the one above them, which marks a number with a fraction.

@@ -208,7 +208,8 @@ impl Design {
     ) -> Result<Self> {
         *phase = Phase::Operands;
         let requirements = mma::requirements(plan.atom, target, gemm.compute, custom)?;
-        let staged_as = |side| load::staged_as(&gemm, plan, target, requirements, side);
+        let staged_as =
+            |side| load::staged_as(&gemm, plan, target, requirements, (side, &gemm.operands[side]));
         let staged = [staged_as(0)?, staged_as(1)?];
 
         *phase = Phase::Mma;
@@ -226,7 +227,8 @@ impl Design {
         kind.check_scheduling(plan)?;
         reduce::check_order(&gemm, plan)?;
         reduce::check_serial(&gemm, plan, &mma)?;
-        let may_share = mma.is_asynchronous() && (!kind.alternates() || kind == KLoop::Promoting);
+        let may_share =
+            mma.is_asynchronous() && (!kind.alternates() || kind == KLoop::Promoting || mma.transposes);
         let any_multicast = target.has(Capability::Multicast) && stages.by_tma && may_share;
         let schedule = ScheduleSpec::new(&gemm, plan, target, any_multicast)?;
 

@@ -28,7 +28,7 @@ pub(crate) fn program(
     step: Option<&dyn Accumulate>,
 ) -> Result<Program> {
     if plan.stage == Staging::None && step.is_none() {
-        let kernel = Unstaged::new(gemm, plan)?;
+        let kernel = Unstaged::new(gemm, plan, target)?;
         let launch = (!gemm.is_empty()).then(|| kernel.launch(target)).transpose()?;
         return Ok(Program { launches: launch.into_iter().collect(), scratch_bytes: 0 });
     }

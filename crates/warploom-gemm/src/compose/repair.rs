@@ -1,11 +1,11 @@
-//! The plan of the kernel that repairs a product in planes: the ordinary one on FMAs, for the marked tiles alone.
+//! The plan of the kernel that repairs a product in planes: an ordinary one for f32, for the marked tiles alone.
 
 use warploom_core::Result;
-use warploom_kernel::Target;
+use warploom_kernel::{Family, Target};
 
 use super::Design;
 use crate::math::gcd;
-use crate::plan::{Pair, Plan, Store};
+use crate::plan::{AtomKind, Loading, Pair, Plan, Staging, Store};
 use crate::problem::Gemm;
 
 /// The least M and N of a repaired tile, and so what must divide those of a tile in planes.
@@ -39,10 +39,28 @@ impl Design {
             store: Store::Direct,
             ..Plan::fma()
         };
+        let size = |plan| Self::of_kernel(gemm.clone(), target, &plan, false, &mut super::Phase::Operands);
         // A gated product needs two blocks of accumulators along its weight, which not every shape of warp has.
-        let with = |lanes: u32| {
-            Self::of_kernel(gemm.clone(), target, &Plan { lanes, ..plan }, false, &mut super::Phase::Operands)
-        };
-        with(lanes / 8).or_else(|_| with(lanes / 4)).or_else(|_| with(lanes / 16))
+        let with = |lanes: u32| size(Plan { lanes, ..plan });
+        let on_fmas = |_| with(lanes / 8).or_else(|_| with(lanes / 4)).or_else(|_| with(lanes / 16));
+        size(in_f64(&plan)).or_else(on_fmas)
+    }
+}
+
+/// `plan` on the f64 atom in place of FMAs. That is faster where a target has one for f32, and far quicker to compile.
+fn in_f64(plan: &Plan) -> Plan {
+    let [m, n, _] = plan.tile;
+    Plan {
+        atom: AtomKind::Matrix(Family::Mma),
+        tile: [m, n, 16],
+        warps: [(m / 32).min(2), n / 32, 1],
+        shape: [16, 8, 8],
+        kstep: 8,
+        loader: Loading::Async,
+        transpose: false,
+        stage: Staging::Padded,
+        stages: 3,
+        alias: false,
+        ..*plan
     }
 }

@@ -70,16 +70,15 @@ impl LoadSpec {
     }
 }
 
-/// The type and the contiguous axis in which the plan's loader puts the operand on `side` into a stage, or why it
-/// cannot meet `requirements`. None of this depends on the tile.
+/// The type and the contiguous axis in which the plan's loader puts `operand` of `gemm` into a stage, or why it
+/// cannot meet `requirements` on the kernel's `side`. None of this depends on the tile.
 pub(crate) fn staged_as(
     gemm: &Gemm,
     plan: &Plan,
     target: &Target,
     requirements: Requirements,
-    side: usize,
+    (side, operand): (usize, &Operand),
 ) -> Result<(DType, usize)> {
-    let operand = &gemm.operands[side];
     let (data, name, wanted) = (operand.data(), operand.name(), requirements.dtype_for(operand.data().dtype));
     let axis = if plan.transpose { requirements.axis } else { data.axis() };
     require!(
@@ -95,8 +94,10 @@ pub(crate) fn staged_as(
         requirements.widens || same_bits(dtype, wanted),
         "{name} is {dtype} and is multiplied as {wanted}; only loader=sync or a repack converts it"
     );
+    // Any atom takes its A from registers, into which lanes read whole words from anywhere in a stage.
+    let is_read_by_lanes = side == 0 && plan.loader == Loading::Tma && wanted.bytes() == 4;
     require!(
-        requirements.transposes || axis == requirements.axis,
+        requirements.transposes || is_read_by_lanes || axis == requirements.axis,
         "this atom reads {wanted} only along K, and {name} is not contiguous along K. Use transpose=yes or a repack."
     );
     match plan.loader {

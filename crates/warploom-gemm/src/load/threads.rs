@@ -42,6 +42,8 @@ pub(crate) struct Stream<'a, 'k> {
     /// It starts at the thread's first vector, or under a clamp at the tile's corner.
     window: Window<'k>,
     address: Variable<'k>,
+    /// If it walks from task to task, the address of the stored row that holds the last task's vector.
+    cursor: Option<Variable<'k>>,
     /// The K that is left in the range.
     left: Variable<'k>,
     /// A step's fills from their fetch on, and all but the first from then until the stage has room for them.
@@ -98,6 +100,7 @@ impl<'k> ThreadLoader<'k> {
             loader: self,
             window,
             address: k.variable(Type::I64, window.address([0, 0])),
+            cursor: self.walks().then(|| k.variable(Type::I64, 0)),
             left: k.variable(Type::I32, window.room[1]),
             fetched: (0..spec.fills).map(fill).collect(),
             waiting: (1..spec.fills).map(fill).collect(),
@@ -107,6 +110,12 @@ impl<'k> ThreadLoader<'k> {
 
     fn tasks(&self) -> usize {
         self.cells.offsets.len() / (self.spec.vector * self.spec.vectors) as usize
+    }
+
+    /// Whether each task's address and mask are worked out from the last one's. Narrow copies are many, and the compiler
+    /// would otherwise keep an offset and a mask for each in registers, or spill them.
+    fn walks(&self) -> bool {
+        self.spec.asynchronous && self.vector_bytes() < 16 && self.interleaving.parts == 1
     }
 
     fn vector_bytes(&self) -> u32 {
@@ -195,18 +204,32 @@ impl<'k> Stream<'_, 'k> {
         starts.zip(&fill[task * self.loader.spec.vectors as usize..])
     }
 
+    /// Moves the cursor, if there is one, on to `task`. Gives the address of its vector, and whether that is inside the edges.
+    fn walk(&self, task: usize) -> Option<(Value<'k>, Value<'k>)> {
+        let (ThreadLoader { spec, view, cells, .. }, cursor) = (self.loader, self.cursor?);
+        let (offset, across) = (|task: usize| cells.offsets[task * spec.vector as usize], 1 - view.axis);
+        let (from, before) = if task == 0 { (self.address, 0) } else { (cursor, offset(task - 1)[across]) };
+        let (at, room) = (offset(task), [self.window.room[0], self.left.get()]);
+        cursor.set(from.get() + view.strides[across] * (at[across] - before));
+        // The last comparison is the one that differs between stored rows, and it depends on the step.
+        let inside = room[view.axis].gt(at[view.axis]).select(room[across], 0).gt(at[across]);
+        Some((cursor.get() + view.strides[view.axis] * at[view.axis], inside))
+    }
+
     /// Writes `task` to `stage`: what `fill` holds, or by an asynchronous copy the current tile's vector. `behind` is
     /// the number of tiles that the stream has advanced since the fetch.
     fn commit(&self, task: usize, fill: &Fill<'k>, stage: Value<'k>, behind: u32) {
         let ThreadLoader { k, spec, tile, .. } = self.loader;
-        let address = self.loader.first + stage;
+        let (address, walked) = (self.loader.first + stage, self.walk(task));
         self.loader.in_task(task, |cells| {
             if spec.asynchronous {
                 let (window, offset, bytes) =
                     (self.window(cells), cells.offsets[0], self.loader.vector_bytes());
-                let valid = window.contains(offset).select(k.constant(Type::U32, bytes), 0);
+                let inside = walked.map_or_else(|| window.contains(offset), |(_, inside)| inside);
+                let valid = inside.select(k.constant(Type::U32, bytes), 0);
                 let to = address + tile.offset(cells.origin(), offset);
-                return k.copy_async(to, window.address(offset), bytes, valid);
+                let from = walked.map_or_else(|| window.address(offset), |(from, _)| from);
+                return k.copy_async(to, from, bytes, valid);
             }
             if let Some(scales) = &self.scales {
                 let (cells, weights) = scales.dequantize(task, cells, &fill[task]);

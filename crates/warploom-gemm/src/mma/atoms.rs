@@ -4,14 +4,15 @@ use std::ops::Range;
 
 use warploom_core::{DType, Result};
 use warploom_kernel::{
-    Atom, Capability, Descriptor, Digit, Family, Fragment, Layout, MmaOperand, Role, Space, Target, Value,
+    Atom, Capability, Descriptor, Digit, Family, Fragment, Layout, MmaOperand, Role, Space, Target, Type,
+    Value,
 };
 
 use super::{
     Accumulators, Blocks, Fragments, Multiplier, OperandFragment, Register, Warp, WarpTile, exchange,
 };
 use crate::math::gcd;
-use crate::plan::{Plan, Schedule, Staging};
+use crate::plan::{AtomKind, Plan, Schedule, Staging};
 
 use crate::tile::{Cells, Element, SharedTile};
 
@@ -98,9 +99,9 @@ fn in_vectors(layout: &Layout, terms: u32, vector: u32) -> Layout {
     Layout::new(threads, [Digit::columns(run, 1), Digit::columns(held / run, dealt)])
 }
 
-/// Whether the lanes of `atom` [scatter](scattered_doubles) their steps of K under `plan`.
-pub(super) fn may_scatter_k(atom: &Atom, plan: &Plan) -> bool {
-    (atom.family, atom.input, plan.stage) == (Family::Mma, DType::F64, Staging::Swizzled)
+/// Whether lanes that read f64 [scatter](scattered_doubles) their steps of K under `plan`.
+pub(super) fn may_scatter_k(plan: &Plan) -> bool {
+    (plan.atom, plan.stage) == (AtomKind::Matrix(Family::Mma), Staging::Swizzled)
         && (plan.tile[2] / plan.warps[2]).is_multiple_of(SCATTERED_RUN)
 }
 
@@ -124,6 +125,15 @@ fn scattered_doubles<'k>(
         address.builder().load_words(Space::Shared, address + offset, 8, true)
     };
     cells.offsets.iter().flat_map(read).collect()
+}
+
+/// The `fragments` of f32, as fragments of f64.
+fn widened<'k>(fragments: &[OperandFragment<'k>]) -> Vec<OperandFragment<'k>> {
+    let words = |word: &Value<'k>| word.bitcast(Type::F32).to(Type::F64).to_words();
+    fragments
+        .iter()
+        .map(|it| OperandFragment::Registers(it.registers().iter().flat_map(words).collect()))
+        .collect()
 }
 
 /// What the lanes of the first warp hold in `layout`.
@@ -190,6 +200,15 @@ impl<'k> AtomMultiplier<'k> {
         }
     }
 
+    /// Where a lane keeps its accumulator in `slot` of `fragment`.
+    fn register(&self, fragment: Fragment<'k>, slot: u32) -> Register<'k> {
+        if self.warp.spec.widens() {
+            Register::WideSlot(fragment, slot)
+        } else {
+            Register::Slot(fragment, slot)
+        }
+    }
+
     /// The atoms in a fragment of the operand on `side`, along its rows and along K.
     fn repeats(&self, side: usize) -> [u32; 2] {
         let (spec, shape) = (self.warp.spec, self.atom.shape);
@@ -230,7 +249,8 @@ impl<'k> Multiplier<'k> for AtomMultiplier<'k> {
         let repeats = [Digit::columns(terms, atom.shape[2]), Digit::rows(rows, atom.shape[side])];
         let atoms = Layout::new([], repeats);
         let offsets = (0..atoms.slot_count()).map(|index| atoms.offset(index));
-        if let Some(descriptors) = self.descriptors {
+        let is_transposed = spec.transposes && side == 0;
+        if let Some(descriptors) = self.descriptors.filter(|_| !is_transposed) {
             // Each atom starts on a multiple of 8 rows, where the swizzle moves nothing.
             let describe = |at| descriptors[side].advanced(stage / 16).advanced(tile.offset(corner, at) / 16);
             return OperandFragment::Descriptors(offsets.map(describe).collect());
@@ -259,11 +279,14 @@ impl<'k> Multiplier<'k> for AtomMultiplier<'k> {
             Some(_) => in_vectors(layout, terms, 16 / atom.input.bytes()).tiled([], [repeats[1]]),
             None => layout.tiled([], repeats),
         };
-        let cells = Cells::new(&layout, k.lane(), corner);
-        OperandFragment::Registers(Element::join(atom.input, &tile.read(address, &cells)))
+        let cells =
+            Cells::new(&layout, if is_transposed { k.thread() % atom.threads } else { k.lane() }, corner);
+        OperandFragment::Registers(Element::join(tile.dtype, &tile.read(address, &cells)))
     }
 
     fn multiply(&self, a: Fragments<'_, 'k>, b: Fragments<'_, 'k>, keep: Value<'k>) {
+        let widened = self.warp.spec.widens().then(|| [a.1, b.1].map(widened));
+        let [a, b] = widened.as_ref().map_or([a, b], |wide| [(a.0, &wide[0]), (b.0, &wide[1])]);
         let (a, mut b) = (self.operands(0, a), self.operands(1, b));
         for term in 0..a[0].1.len() {
             for (row, a) in &a {
@@ -283,7 +306,7 @@ impl<'k> Multiplier<'k> for AtomMultiplier<'k> {
 
     fn registers(&self) -> Vec<Register<'k>> {
         let slots = self.atom.layout(Role::Accumulator).expect("only known slots are reached").slot_count();
-        let of = |&fragment| (0..slots).map(move |slot| Register::Slot(fragment, slot));
+        let of = |&fragment| (0..slots).map(move |slot| self.register(fragment, slot));
         self.accumulators.iter().flatten().flat_map(of).collect()
     }
 
@@ -298,7 +321,9 @@ impl<'k> Multiplier<'k> for AtomMultiplier<'k> {
         }
         let (per_atom, slots) = (self.atom.shape[1] / blocks.step[1], layout.slot_count());
         let block = |at: u32| {
-            (0..slots).map(move |slot| row[(at / per_atom) as usize].get(at % per_atom * slots + slot))
+            (0..slots).map(move |slot| {
+                self.register(row[(at / per_atom) as usize], at % per_atom * slots + slot).get()
+            })
         };
         Accumulators::Registers(columns.flat_map(block).collect())
     }

@@ -76,6 +76,8 @@ impl Accumulators<'_> {
 enum Register<'k> {
     Variable(Variable<'k>),
     Slot(Fragment<'k>, u32),
+    /// A slot of f64 that stands for an f32.
+    WideSlot(Fragment<'k>, u32),
 }
 
 impl<'k> Register<'k> {
@@ -83,6 +85,7 @@ impl<'k> Register<'k> {
         match self {
             Self::Variable(variable) => variable.get(),
             Self::Slot(fragment, slot) => fragment.get(slot),
+            Self::WideSlot(fragment, slot) => fragment.get(slot).to(Type::F32),
         }
     }
 
@@ -90,6 +93,7 @@ impl<'k> Register<'k> {
         match self {
             Self::Variable(variable) => variable.set(value),
             Self::Slot(fragment, slot) => fragment.set(slot, value),
+            Self::WideSlot(fragment, slot) => fragment.set(slot, value.to(Type::F64)),
         }
     }
 }

@@ -12,7 +12,7 @@ use crate::tile::{Cells, SharedTile};
 #[derive(Clone, Debug)]
 pub(crate) struct MmaSpec {
     pub(super) unit: Unit,
-    /// The type that is multiplied.
+    /// The type that is multiplied. An atom of f64 may [widen](Self::widens) it further.
     pub dtype: DType,
     /// A consumer's warps along M, N and K.
     pub warps: [u32; 3],
@@ -28,6 +28,8 @@ pub(crate) struct MmaSpec {
     pub interleavings: [Interleaving; 2],
     /// Whether the warps dequantise the first operand into their fragments.
     pub dequantizes: bool,
+    /// Whether lanes read the first operand for an asynchronous atom, which cannot read it across K by itself.
+    pub transposes: bool,
     /// Whether the accumulators are added to f32 ones after every stage.
     pub promotes: bool,
     /// Whether the operands are planes of f32, so that each step of K takes three multiplies.
@@ -126,9 +128,10 @@ impl MmaSpec {
             steps_in_a_fill: plan.fills.0.map(|fills| inner_steps / fills),
             carried_step: if plan.schedule == Schedule::Rotated { inner_steps - 1 } else { 0 },
             dequantizes: codes.is_some(),
+            transposes: atom.is_some_and(|atom| !reads_across_k(atom)) && tiles[0].axis == 0,
             promotes: gemm.promotes(dtype),
             in_planes: gemm.is_in_planes(),
-            scatters_k: !gemm.batch_invariant && atom.is_some_and(|atom| atoms::may_scatter_k(atom, plan)),
+            scatters_k: !gemm.batch_invariant && dtype == DType::F64 && atoms::may_scatter_k(plan),
             exchange_bytes: exchanged
                 .map_or(0, |atom| exchange::buffer(atom).layout.bytes() * plan.consumer_warps()),
         };
@@ -141,6 +144,10 @@ impl MmaSpec {
             // The cross terms have a third set of accumulators.
             spec.tile.accumulator_registers += spec.tile.accumulator_registers / 2;
             spec.tile.fragment_registers *= 2;
+        }
+        if spec.transposes {
+            // One fragment is multiplied while the next is read, and a lane has half a word for each step of K.
+            spec.tile.fragment_registers = k_inner;
         }
         if let Some(codes) = codes {
             spec.tile.fragment_registers = dequantize::registers(&spec, codes, k)?;
@@ -157,6 +164,12 @@ impl MmaSpec {
     pub(super) fn depth_of(&self, side: usize, inner: u32) -> u32 {
         // Planes take two inner steps' room for each.
         self.k_inner * if self.in_planes { inner } else { inner % self.steps_in_a_fill[side] }
+    }
+
+    /// Whether an atom of f64 multiplies f32, which each lane widens after it has read a fragment. Products are then
+    /// exact, and each sum is rounded to f32 once, as it leaves the accumulators.
+    pub(crate) fn widens(&self) -> bool {
+        self.dtype == DType::F32 && self.atom().is_some_and(|atom| atom.input == DType::F64)
     }
 
     /// Whether its multiplies run on after they are issued, as `wgmma` does.
@@ -191,15 +204,20 @@ impl MmaSpec {
 }
 
 /// The type in which an atom of `kind` multiplies `compute`. An fp8 unit keeps few bits of an accumulator, so fp8 is
-/// widened unless the warps are free to promote while the unit works.
+/// widened unless the warps are free to promote while the unit works. `mma` has no atom for f32, but one for f64.
 pub(crate) fn atom_input(kind: AtomKind, compute: DType) -> DType {
-    if is_fp8(compute) && kind != AtomKind::Matrix(Family::Wgmma) { DType::F16 } else { compute }
+    match kind {
+        AtomKind::Matrix(Family::Mma) if compute == DType::F32 => DType::F64,
+        AtomKind::Matrix(Family::Wgmma) => compute,
+        _ if is_fp8(compute) => DType::F16,
+        _ => compute,
+    }
 }
 
-/// The atoms of `kind` with which `target` can multiply `compute`.
+/// The atoms of `kind` with which `target` can multiply `compute`. f32 takes none that is slower than its FMAs.
 pub(crate) fn atoms_of(target: &Target, kind: AtomKind, compute: DType) -> impl Iterator<Item = &Atom> {
-    let input = atom_input(kind, compute);
-    atoms_for(target, kind, [input; 2])
+    let keeps_up = move |atom: &&Atom| atom.input == compute || atom.rate >= target.hardware.f32_rate;
+    atoms_for(target, kind, [atom_input(kind, compute); 2]).filter(keeps_up)
 }
 
 /// The atoms of `kind` on `target` whose A and B have the types `inputs`.
@@ -227,7 +245,13 @@ pub(crate) fn requirements(
     let lacking =
         || error!(Unsupported, "{name} has no {family} atom for {compute}. Leave the atom to the planner.");
     let atom = atoms_of(target, kind, compute).next().ok_or_else(lacking)?;
-    Ok(along_k(atom.input, !atom.is_asynchronous || atom.input.bytes() == 2))
+    let staged = if compute == DType::F32 { compute } else { atom.input };
+    Ok(along_k(staged, reads_across_k(atom)))
+}
+
+/// Whether `atom` takes tiles that are not contiguous along K. `wgmma` does only if their elements have 16 bits.
+fn reads_across_k(atom: &Atom) -> bool {
+    !atom.is_asynchronous || atom.input.bytes() == 2
 }
 
 /// The matrix atom that `plan` names for `compute`, or `None` for FMAs. The operands are `staged` in these types.

@@ -35,7 +35,7 @@ pub(crate) enum KLoop {
     Specialized,
     /// The same for a synchronous atom, whose fragments are read ahead from one stage to the next.
     Carrying,
-    /// Consumers dequantise each fragment while an asynchronous atom multiplies the one before.
+    /// Consumers dequantise or transpose each fragment of A while an asynchronous atom multiplies the one before.
     Dequantizing,
     /// Consumers decode a stage's codes to e4m3, and promote each asynchronous atom's accumulators by the codes' scales.
     Rounded,
@@ -51,7 +51,7 @@ impl KLoop {
         let kind = match plan.stages {
             _ if plan.schedule == Schedule::Rotated => rotated::check(plan, mma).map(|()| Self::Rotated)?,
             _ if mma.is_asynchronous() && mma.dequantizes && mma.promotes => Self::Rounded,
-            _ if mma.is_asynchronous() && mma.dequantizes => Self::Dequantizing,
+            _ if mma.is_asynchronous() && (mma.dequantizes || mma.transposes) => Self::Dequantizing,
             _ if mma.is_asynchronous() && mma.in_planes => Self::Planes,
             _ if mma.is_asynchronous() && mma.promotes => Self::Promoting,
             _ if carrying::suits(plan, mma) => Self::Carrying,
@@ -62,7 +62,7 @@ impl KLoop {
         };
         require!(
             !kind.alternates() || plan.loader == Loading::Tma && !plan.pingpong,
-            "this atom takes turns with scaling or dequantising, which needs loader=tma and pingpong=no"
+            "this atom takes turns with scaling, dequantising or transposing, which needs loader=tma and pingpong=no"
         );
         require!(!mma.in_planes || !plan.pingpong, "planes take one consumer. Use pingpong=no.");
         Ok(kind)
@@ -128,7 +128,7 @@ impl KLoopSpec {
         );
         require!(
             !kind.alternates() || !plan.defer && stages > 1,
-            "this atom takes turns with scaling or dequantising, which needs defer=no and 2 stages or more"
+            "this atom takes turns with scaling, dequantising or transposing, which needs defer=no and 2 stages or more"
         );
         require!(
             !mma.in_planes || !plan.defer,

@@ -81,7 +81,7 @@ keys! {
     shape: [u32; 3] = [1; 3],
     /// With FMAs, which outputs each thread owns.
     threads: ThreadMap = ThreadMap::Interleaved,
-    /// With FMAs, a warp's lanes along M.
+    /// With FMAs, a warp's lanes along M, or with no stages along K.
     lanes: u32 = 1,
     /// With FMAs, the axis along which lanes are numbered first.
     order: Order = Order::Columns,
@@ -151,10 +151,10 @@ impl Plan {
         text.parse().expect("the text is a whole plan")
     }
 
-    /// The plan under which each thread computes a `tile` of its own, with no stages.
-    pub(crate) fn unstaged(tile: [u32; 3]) -> Self {
-        let (schedule, stage) = (Schedule::Simple, Staging::None);
-        Self { tile, schedule, transpose: false, stage, stages: 1, ..Self::fma() }
+    /// The plan with no stages under which `lanes` lanes in each of `warps` warps share the K of a `tile`.
+    pub(crate) fn unstaged(tile: [u32; 3], lanes: u32, warps: u32) -> Self {
+        let (schedule, stage, warps) = (Schedule::Simple, Staging::None, [1, 1, warps]);
+        Self { tile, lanes, warps, schedule, transpose: false, stage, stages: 1, ..Self::fma() }
     }
 
     /// The consumers in a block: sets of warps that each multiply a tile of their own.

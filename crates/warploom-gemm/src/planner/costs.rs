@@ -6,6 +6,7 @@ use warploom_kernel::{Capability, Digit, Target};
 
 use super::constants::Constants;
 use super::load_cost::LoadCost;
+use super::widened_cost::WidenedCosts;
 use super::{epilogue_cost, fma_cost, step_cost};
 use crate::compose::Design;
 use crate::pipeline::KLoop;
@@ -38,6 +39,8 @@ pub(super) struct Costs {
     pub math: f64,
     /// The SM's time to issue a tile's instructions outside its K loop.
     pub around_loop: f64,
+    /// The further costs of a kernel that widens f32 from async copies, which has a model of its own.
+    pub widened: Option<WidenedCosts>,
     pub loads: [LoadCost; 2],
     pub patches: Option<Patches>,
     /// The time to store a tile as results and to the workspace, and to evaluate its epilogue's expression.
@@ -91,7 +94,9 @@ impl Costs {
         let [m, n, k] = plan.tile.map(f64::from);
         let room = hardware.shared_per_sm / (design.memory.total + 1024);
         let registers = (design.warps.needed + 40) * design.warps.total * hardware.warp_size;
+        let widened = WidenedCosts::new(design, target, c);
         let writing = match plan.store {
+            _ if let Some(widened) = widened => widened.writing,
             _ if epilogue_cost::written_alignment(design) >= 32 => 1.0,
             Store::Shifted => {
                 c.write_shifted
@@ -111,9 +116,10 @@ impl Costs {
             overlaps_launches: target.has(Capability::DependentLaunch),
             resident: room.min((hardware.registers_per_sm / registers).max(plan.blocks)).into(),
             registers: design.warps.needed.into(),
-            busy: step_cost::busy(design, target, c),
+            busy: widened.map_or_else(|| step_cost::busy(design, target, c), |it| [it.step; 2]),
             math: m * n * k / step_cost::rate(design, target),
-            around_loop: step_cost::around_loop(design, c),
+            around_loop: step_cost::around_loop(design, c) + widened.map_or(0.0, |it| it.filling),
+            widened,
             loads: [0, 1].map(|side| LoadCost::new(gemm, design, target, c, side)),
             patches: design.schedule.patches,
             storing: epilogue_cost::storing(design, target, c) + fma_cost::scattered_storing(design, c),

@@ -121,8 +121,11 @@ impl Search<'_> {
                     || self.gemm.batch_count() * clusters / panels * u64::from(split) <= resident.into()
             };
             let in_workspace = |multicast| Division { multicast, split, reduce: Reduce::Global, ..own };
-            let in_cluster = ((2..=self.target.hardware.max_cluster).contains(&split) && !plan.planes)
-                .then_some(Division { split, reduce: Reduce::Cluster, ..own });
+            // Clusters of other sizes pack the GPCs too unevenly for the model of small blocks.
+            let packs = tiling.widened.is_none() || split.is_power_of_two() || split == given;
+            let in_cluster =
+                ((2..=self.target.hardware.max_cluster).contains(&split) && !plan.planes && packs)
+                    .then_some(Division { split, reduce: Reduce::Cluster, ..own });
             divisions
                 .extend(multicasts().filter(fits).map(in_workspace).chain(in_cluster).filter(is_allowed));
         }

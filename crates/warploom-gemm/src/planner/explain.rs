@@ -16,10 +16,10 @@ pub fn explain(problem: &Problem, target: &Target, fixed: &PartialPlan) -> Resul
     let rivals = candidates[1..].iter().take(RUNNERS_UP);
     let rivals: String = rivals.map(|rival| format!("\n  {:>8.1?} {}", rival.estimate, rival.plan)).collect();
     if let Candidate { plan: plan @ Plan { stage: Staging::None, .. }, estimate } = &candidates[0] {
-        let (blocks, name) = (Unstaged::new(&gemm, plan)?.blocks(target), &target.name);
+        let ([blocks, _], name) = (Unstaged::new(&gemm, plan, target)?.grid(target), &target.name);
         return Ok(format!(
             "plan       {plan}\n\
-             grid       {blocks} blocks on {name}, in which each thread computes a tile\n\
+             grid       {blocks} blocks on {name}, whose threads read straight from global memory\n\
              estimate   {estimate:.1?}\n\
              why        a stage would serve too few multiplies. The runners-up:{rivals}"
         ));

@@ -23,7 +23,7 @@ use crate::plan::{KEYS, PartialPlan, Plan};
 use crate::problem::Gemm;
 
 /// Raise this when the options or the search change, so that no set which was stored before is taken.
-const REVISION: u32 = 5;
+const REVISION: u32 = 6;
 /// The most kernels that a set's plans have between them.
 const KERNELS: usize = 16;
 /// The rows of the product that stands for all with its weight.
@@ -113,7 +113,14 @@ impl KernelSet {
         let search = Search { fewest_rows: 1, ..Search::new(&gemm, target, &PartialPlan::default()) };
         let (tilings, samples) = (search.tilings()?, samples(&gemm));
         let rows = Vec::from_iter(samples.iter().map(|&(rows, _)| rows));
-        let kernels = pick(&search, contenders(&search, &tilings, &rows), &samples);
+        // Products with a vector have kernels of their own: up to two for one column, and those of one plan for one row.
+        let vector = |rows| {
+            let gemm = Gemm::new(&with_rows(weight, rows), target).ok()?;
+            Search::new(&gemm, target, &PartialPlan::default()).vector_plan()
+        };
+        let taken = vector(REFERENCE_ROWS).map_or_else(|| kernel_count(&gemm, vector(1).iter()), |_| 2);
+        let room = KERNELS - taken;
+        let kernels = pick(&search, contenders(&search, &tilings, &rows), &samples, room);
         Ok(Self { gemm, kernels })
     }
 
@@ -182,8 +189,13 @@ fn timed(search: &Search<'_>, kernel: &Costs, rows: u64) -> impl Iterator<Item =
     divisions.map(move |it| (kernel.estimate(search.gemm, it, rows).total, it.applied(&kernel.plan)))
 }
 
-/// The few `contenders` that together lose the least over all `samples`.
-fn pick(search: &Search<'_>, mut contenders: Vec<Contender>, samples: &[(u64, f64)]) -> Vec<Costs> {
+/// The few `contenders` that together lose the least over all `samples`, and have at most `room` kernels.
+fn pick(
+    search: &Search<'_>,
+    mut contenders: Vec<Contender>,
+    samples: &[(u64, f64)],
+    room: usize,
+) -> Vec<Costs> {
     let loss = |sample: usize, regret: f64| regret * (samples[sample].1 + CLIFF * regret * regret);
     let losses: Vec<Vec<_>> = (contenders.iter())
         .map(|it| it.regrets.iter().map(|&(sample, regret)| (sample, loss(sample, regret))).collect())
@@ -209,10 +221,10 @@ fn pick(search: &Search<'_>, mut contenders: Vec<Contender>, samples: &[(u64, f6
             let contender = &mut contenders[index];
             let plan = contender.division.applied(&contender.tiling.plan);
             let plans = chosen.iter().map(|(_, kernel)| &kernel.plan);
-            if kernel_count(search.gemm, plans.clone()) == KERNELS {
+            if kernel_count(search.gemm, plans.clone()) == room {
                 break;
             }
-            let fits = kernel_count(search.gemm, plans.chain([&plan])) <= KERNELS;
+            let fits = kernel_count(search.gemm, plans.chain([&plan])) <= room;
             if let Some(kernel) = fits.then(|| contender.kernel(search)).flatten() {
                 chosen.push((index, kernel.clone()));
                 break;

@@ -66,7 +66,10 @@ impl LoadCost {
         let sidecars = design.gemm.operands[side].parts[0].sidecars().filter(|_| has_codes);
         let beside = sidecars.map(|it| design.gemm.footprint(it)).sum::<f64>() / source.size[0].max(1) as f64;
         let is_expert = has_codes && gemm.grouped_axis().is_some();
-        let run_bytes = c.dram_run_bytes + when(is_expert, c.dram_expert_run_bytes);
+        let is_cut_up = design.mma.widens() && operand.axis() == 0 && operand.row_alignment() < 32;
+        let run_bytes = c.dram_run_bytes
+            + when(is_cut_up, c.widened_run_bytes)
+            + when(is_expert, c.dram_expert_run_bytes);
         // A copy's rows end on whole sectors, which counts if they are a cache line or less.
         let row = source.size[operand.axis()].max(1) * u64::from(operand.dtype.bytes());
         let padding = if row < 128 { row.next_multiple_of(32) as f64 / row as f64 } else { 1.0 };

@@ -22,6 +22,9 @@ mod step_cost;
 mod tilings;
 mod traffic;
 mod unstaged;
+mod vector;
+mod widened;
+mod widened_cost;
 
 use std::sync::Arc;
 use std::time::Duration;
@@ -71,6 +74,9 @@ pub fn plan_recalling(
 ) -> Result<Plan> {
     let gemm = Gemm::new(problem, target)?;
     let search = Search::new(&gemm, target, fixed);
+    if let Some(plan) = search.vector_plan() {
+        return Ok(plan);
+    }
     let unstaged = search.unstaged_plans()?.first().copied();
     if let Some((_, plan)) = unstaged.filter(|_| fixed.stage.is_some() || search.is_outer_product()) {
         return Ok(plan);
@@ -113,7 +119,7 @@ pub fn estimate(problem: &Problem, target: &Target, plan: &Plan) -> Result<Durat
 pub fn estimator(problem: &Problem, target: &Target, plan: &Plan) -> Result<Estimator> {
     let (gemm, target) = (Gemm::new(problem, target)?, target.clone());
     if plan.stage == Staging::None {
-        let plan = Unstaged::new(&gemm, plan).map(|_| *plan)?;
+        let plan = Unstaged::new(&gemm, plan, &target).map(|_| *plan)?;
         return Ok(Box::new(move |c| unstaged::estimate(&gemm, &target, &plan, c)));
     }
     let (design, division) = (Design::new(&gemm, &target, plan, false)?, Division::of(plan));

@@ -26,6 +26,13 @@ pub(super) struct Estimate {
     pub waves: f64,
 }
 
+/// The cycles of a main kernel: those of its busiest SM's work, those to start and end, and all.
+pub(super) struct Times {
+    pub sms: f64,
+    pub ends: f64,
+    pub main: f64,
+}
+
 impl Costs {
     /// A time in seconds that no division beats on `rows` rows. It is quick to find, and
     /// infinite for a tiling that makes no sense for that many, which is then weighed only for want of others.
@@ -218,14 +225,10 @@ impl<'a> Run<'a> {
             + when(self.plan.has_workspace() || costs.lacks_partners, launch + c.workspace_start + slices)
     }
 
-    fn estimate(&self) -> Estimate {
-        let &Self { ref plan, costs, gemm, tiles, sms, waves, steps, c, .. } = self;
-        let serial = when(!costs.overlaps_launches, c.serial_launch * costs.hertz);
-        let walk =
-            when(gemm.grouped_axis().is_some(), c.group_walk * gemm.batch_count().min(FEW_GROUPS) as f64);
-        let start = self.launch() + serial + walk;
-
-        let (demand, memory, last) = (self.demand(), self.memory(), tiles - (waves - 1.0) * sms);
+    /// The times of the main kernel, which takes `start` to its first MMA and keeps DRAM busy for `memory`.
+    fn times(&self, start: f64, memory: f64) -> Times {
+        let &Self { ref plan, costs, tiles, sms, waves, steps, c, .. } = self;
+        let (demand, last) = (self.demand(), tiles - (waves - 1.0) * sms);
         let full = if waves > 1.0 { (waves - 1.0) * self.tile(self.step(&demand, sms)) } else { 0.0 };
         let shares = self.shares();
         let step =
@@ -240,11 +243,24 @@ impl<'a> Run<'a> {
             + self.interference(full)
             + ends;
         let main = main * self.packing() + (full + tail) * self.fma_stalls();
+        Times { sms: full + tail, ends, main }
+    }
+
+    fn estimate(&self) -> Estimate {
+        let &Self { ref plan, costs, gemm, tiles, waves, c, .. } = self;
+        let serial = when(!costs.overlaps_launches, c.serial_launch * costs.hertz);
+        let walk =
+            when(gemm.grouped_axis().is_some(), c.group_walk * gemm.batch_count().min(FEW_GROUPS) as f64);
+        let (start, memory) = (self.launch() + serial + walk, self.memory());
+        let Times { sms, ends, main } = match &costs.widened {
+            Some(widened) => self.widened_times(widened, start, memory),
+            None => self.times(start, memory),
+        };
         let others = self.other_kernels(serial) + self.in_panels(main);
         let total = main + c.energy_weight * (self.energy(memory) - main).max(0.0) + others;
         let is_greedy = gemm.sms < costs.sms && !plan.persistent && tiles > f64::from(gemm.sms);
         Estimate {
-            sms: (full + tail) / costs.hertz,
+            sms: sms / costs.hertz,
             memory: memory / costs.hertz,
             fixed: (ends + others) / costs.hertz,
             total: if is_greedy { f64::INFINITY } else { total / costs.hertz },

@@ -175,8 +175,12 @@ impl Search<'_> {
         let maps_threads =
             threads.is_some_and(|map| map != ThreadMap::Interleaved) || order == Some(Order::Rows);
         let is_fma = self.custom || maps_threads || lanes.is_some_and(|lanes| lanes > 1);
-        let has =
-            |&kind: &AtomKind| !is_fma && atoms_of(self.target, kind, self.gemm.compute).next().is_some();
+        let has = |&atom: &AtomKind| {
+            let plan = Plan { atom, ..*plan };
+            !is_fma
+                && self.family_atoms(&plan).next().is_some()
+                && (!self.widens(&plan) || self.may_widen() && self.thorough)
+        };
         let mut kinds: Vec<_> =
             FAMILIES.map(AtomKind::Matrix).into_iter().filter(has).chain([AtomKind::Fma]).collect();
         // Only `mma` can rival `wgmma`, and only on codes, where it spares a repack, or on a batch of matrices that
@@ -186,8 +190,8 @@ impl Search<'_> {
             let (gemm, [m, n, _]) = (self.gemm, self.gemm.size);
             let are_small =
                 gemm.batch_count() > gemm.sms.into() && gemm.grouped_axis().is_none() && m.max(n) <= 16;
-            kinds
-                .truncate(1 + usize::from(gemm.has_codes() || are_small || self.repacks(&fastest).len() > 1));
+            let repacks = EITHER.iter().all(|&swap| self.repacks(&Plan { swap, ..fastest }).len() > 1);
+            kinds.truncate(1 + usize::from(gemm.has_codes() || are_small || repacks));
         }
         kinds
     }
@@ -247,8 +251,8 @@ impl Search<'_> {
 
     /// The contiguous axis of the operand that the kernel of `plan` loads on `side`, after any repack for FMAs.
     fn loaded_axis(&self, plan: &Plan, side: usize) -> usize {
-        let is_turned = plan.repack[side] && self.may_repack_for_fmas(plan);
-        if is_turned { 0 } else { self.operand(plan, side).data().axis() }
+        let is_transposed = plan.repack[side] && self.may_repack_for_fmas(plan);
+        if is_transposed { 0 } else { self.operand(plan, side).data().axis() }
     }
 
     /// Whether the FMAs of `plan` could repay a copy of their operands, which they would then load in whole vectors and
@@ -280,8 +284,9 @@ impl Search<'_> {
     fn repacks(&self, plan: &Plan) -> Vec<[bool; 2]> {
         let plain = Plan { transpose: false, vector: Pair([1; 2]), ..*plan };
         let suits = |side: usize| {
-            let (data, own) = (self.operand(plan, side).data(), side ^ usize::from(plan.swap));
-            let (dtype, _) = staged_as(self.gemm, &plain, self.target, self.requirements(plan)?, own).ok()?;
+            let (operand, requirements) = (self.operand(plan, side), self.requirements(plan)?);
+            let (dtype, _) = staged_as(self.gemm, &plain, self.target, requirements, (side, operand)).ok()?;
+            let data = operand.data();
             let is_wide =
                 plan.loader == Loading::Tma || data.widest_whole_vector() * data.dtype.bytes() == 16;
             Some(is_wide && same_bits(dtype, data.dtype))
@@ -293,7 +298,8 @@ impl Search<'_> {
             AtomKind::Fma => {
                 self.may_repack_for_fmas(plan) && (gains(side) || self.operand(plan, side).data().axis() == 1)
             }
-            AtomKind::Matrix(_) => gains(side),
+            // Widened multiplies are slow enough to hide the narrowest copies.
+            AtomKind::Matrix(_) => gains(side) && !self.widens(plan),
         });
         let fastest = Plan { atom: AtomKind::Matrix(Family::Wgmma), loader: Loading::Tma, ..*plan };
         if plan.atom != AtomKind::Fma && self.is_outclassed(plan) && self.repacks(&fastest)[0] == needed {
@@ -305,7 +311,17 @@ impl Search<'_> {
                 .chain([least])
                 .collect();
         }
-        if needed == least { vec![least] } else { vec![needed, least] }
+        // Beside the other operand's copy, one of A costs no launch, and frees the warps for ping-pong or a deferred store.
+        let frees = needed[1] && self.transposes_a(&Plan { repack: needed, ..*plan });
+        let mut all = Vec::from_iter([needed].into_iter().chain(frees.then_some([true; 2])).chain([least]));
+        all.dedup();
+        all
+    }
+
+    /// Whether lanes must read the kernel's A for the `wgmma` of `plan`, since that lies across K.
+    pub(super) fn transposes_a(&self, plan: &Plan) -> bool {
+        let is_across = !plan.repack[0] && self.operand(plan, 0).data().axis() == 0;
+        is_wgmma(plan) && plan.loader == Loading::Tma && self.gemm.compute == DType::TF32 && is_across
     }
 
     /// `ldmatrix` and opaque fragments transpose a tile as they read it; other products read only one way fast.
@@ -385,6 +401,7 @@ impl Search<'_> {
             let row = axis.map_or(gcd(extent[0], extent[1]), |axis| extent[axis]);
             let each = (extent[0] * extent[1] / threads).max(4 / bytes).max(1).next_power_of_two();
             let widest = if transposes { 1 } else { gcd(gcd(widest, row), each) };
+            let widest = widest.min(self.widest_copy(plan, self.operand(plan, side)));
             if self.operand(plan, side).codes().is_some() { 16 } else { widest }
         }))
     }
@@ -455,6 +472,8 @@ impl Search<'_> {
             AtomKind::Matrix(Family::Wgmma | Family::Mma) if !is_plain && !plan.has_workspace() => {
                 vec![Store::Direct]
             }
+            // Pairs of accumulators would fill the sectors of misaligned rows only in part.
+            _ if self.widens(plan) && !is_boxed => vec![Store::Staged],
             AtomKind::Fma if is_aligned || plan.threads == ThreadMap::Strided => vec![Store::Direct],
             // Staging repays its passes only where writing counts, and every warp has outputs.
             AtomKind::Fma if self.is_pruned() && (!self.writing_counts() || plan.warps[2] > 1) => {

@@ -20,19 +20,20 @@ impl Search<'_> {
         let (fixed, is_legal) = (self.fixed, || !self.custom && self.gemm.check_planes().is_ok());
         let lacks_atom =
             |kind| kind != AtomKind::Fma && atoms_of(self.target, kind, self.gemm.compute).next().is_none();
+        let plain = || self.listed_tilings().map_or_else(|| self.tilings_as_it_is(), Ok);
         match (fixed.planes, fixed.atom) {
             (Some(true), _) => self.tilings_in_planes(),
             (None, Some(kind)) if lacks_atom(kind) && is_legal() => self.tilings_in_planes(),
             (None, None) if is_legal() => {
                 let measured =
                     Search { fixed: PartialPlan { atom: Some(MEASURED), ..fixed }, patience: 0, ..*self };
-                match (self.tilings_as_it_is(), measured.tilings_in_planes()) {
+                match (plain(), measured.tilings_in_planes()) {
                     (Ok(plain), Ok(in_planes)) => Ok([plain, in_planes].concat()),
                     (Err(_), Ok(in_planes)) => Ok(in_planes),
                     (plain, Err(_)) => plain,
                 }
             }
-            _ => self.and_with_rounded_activations(self.tilings_as_it_is()),
+            _ => self.and_with_rounded_activations(plain()),
         }
     }
 

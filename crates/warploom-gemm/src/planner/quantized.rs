@@ -61,7 +61,7 @@ impl Search<'_> {
 
     /// Whether the warps have work of their own between asynchronous MMAs.
     pub(super) fn alternates(&self, plan: &Plan) -> bool {
-        is_wgmma(plan) && (self.decodes_fragments(plan) || self.promotes(plan))
+        is_wgmma(plan) && (self.decodes_fragments(plan) || self.promotes(plan) || self.transposes_a(plan))
     }
 
     /// The one K of a stage that a batch-invariant product may take if it is promoted, which rounds after each stage.

@@ -18,7 +18,7 @@ use crate::reduce::check_order;
 const UNUSUAL_PLANS: usize = 24;
 const UNUSUAL_DESIGNS: u32 = 40_000;
 /// How many of the best divisions are tried at first, until one is legal, and how many at most are tried or listed.
-const ATTEMPTS: usize = 12;
+pub(super) const ATTEMPTS: usize = 12;
 pub(super) const LISTED: usize = 200;
 
 #[derive(Clone, Copy)]

@@ -6,7 +6,7 @@ use warploom_kernel::{Atom, Family};
 use super::constants::Constants;
 use super::search::Search;
 use crate::math::gcd;
-use crate::mma::vector_depth;
+use crate::mma::{atom_input, vector_depth};
 use crate::plan::{AtomKind, Loading, Plan, ThreadMap};
 use crate::problem::Gemm;
 
@@ -207,7 +207,7 @@ pub(super) fn warp_grids(search: &Search<'_>, plan: &Plan) -> (Vec<[u32; 3]>, Ve
     all.sort_by_key(|[tall, wide, _]| {
         (stages_pieces && n / wide != n.min(32), m / tall + n / wide / side_by_side)
     });
-    let words = search.gemm.compute.sum_type().bytes() / 4;
+    let words = atom_input(plan.atom, search.gemm.compute).sum_type().bytes() / 4;
     let with = |warps: u32| {
         all.iter().copied().find(|&[tall, wide, _]| {
             tall * wide == warps && (m / tall) % unit[0] == 0 && (n / wide) % unit[1] == 0
@@ -290,6 +290,10 @@ pub(super) fn kstep(search: &Search<'_>, plan: &Plan) -> u32 {
     let slice = plan.tile[2] / plan.warps[2];
     match plan.atom {
         _ if search.decodes_fragments(plan) => search.decoding_kstep(plan),
+        // Two fragments in a stage let the multiplies run on into the next.
+        _ if search.transposes_a(plan) => {
+            (slice * plan.tile[0] / (32 * plan.warps[0])).clamp(plan.shape[2], slice.max(plan.shape[2]))
+        }
         AtomKind::Matrix(_) => {
             let atom = search.family_atoms(plan).find(|atom| atom.shape == plan.shape);
             let depth = atom.and_then(|atom| vector_depth(atom, search.target)).unwrap_or(1);
@@ -312,7 +316,7 @@ pub(super) fn blocks(search: &Search<'_>, plan: &Plan) -> Vec<u32> {
     let hardware = &search.target.hardware;
     let warps = plan.consumer_warps() * plan.consumers() + u32::from(plan.is_warp_specialized());
     let (threads, cells) = (warps.saturating_mul(hardware.warp_size), plan.tile[0] * plan.tile[1]);
-    let words = search.gemm.compute.sum_type().bytes() / 4;
+    let words = atom_input(plan.atom, search.gemm.compute).sum_type().bytes() / 4;
     let accumulators = cells * plan.warps[2].min(16) * plan.consumers() * words;
     let registers = accumulators.saturating_add(threads.saturating_mul(if is_wgmma(plan) { 48 } else { 64 }));
     // Threads that load need many blocks to hide their waits, and get them by splitting K if there are few tiles.

@@ -44,9 +44,14 @@ impl Search<'_> {
             }
             _ => Vec::new(),
         };
-        let plans = Vec::from_iter(tiles.into_iter().map(Plan::unstaged).filter(|plan| fixed.allows(plan)));
-        require!(!is_asked || !plans.is_empty(), "with stage=none, the only other choice is a thread's tile");
-        if let Some(Err(refusal)) = plans.first().map(|plan| Unstaged::new(gemm, plan)) {
+        let plan =
+            |tile| Plan::unstaged(tile, fixed.lanes.unwrap_or(1), fixed.warps.map_or(1, |warps| warps[2]));
+        let plans = Vec::from_iter(tiles.into_iter().map(plan).filter(|plan| fixed.allows(plan)));
+        require!(
+            !is_asked || !plans.is_empty(),
+            "with stage=none, the only other choices are tile, lanes and warps"
+        );
+        if let Some(Err(refusal)) = plans.first().map(|plan| Unstaged::new(gemm, plan, target)) {
             return if is_asked { Err(refusal) } else { Ok(Vec::new()) };
         }
         let constants = Constants::of(target);
@@ -57,7 +62,7 @@ impl Search<'_> {
     }
 
     /// Whether a plan with no stages keeps what the caller was promised.
-    fn may_go_unstaged(&self) -> bool {
+    pub(super) fn may_go_unstaged(&self) -> bool {
         !self.gemm.batch_invariant && self.gemm.sms == self.target.hardware.sm_count
     }
 
@@ -72,15 +77,18 @@ pub(super) fn estimate(gemm: &Gemm, target: &Target, plan: &Plan, c: &Constants)
     let (hardware, tile) = (&target.hardware, plan.tile);
     let (hertz, lanes) = (f64::from(hardware.megahertz) * 1e6, f64::from(hardware.warp_size));
     let size = [gemm.output.size[0], gemm.output.size[1], gemm.size[2]];
-    let [down, across, steps] = [0, 1, 2].map(|axis| size[axis].div_ceil(tile[axis].into()).max(1) as f64);
-    let warps = gemm.batch_count() as f64 * down * across / lanes / f64::from(gemm.sms);
+    let sharers = plan.lanes * plan.warps[2];
+    let extent = [tile[0], tile[1], tile[2] * sharers];
+    let [down, across, steps] = [0, 1, 2].map(|axis| size[axis].div_ceil(extent[axis].into()).max(1) as f64);
+    let warps = gemm.batch_count() as f64 * down * across * f64::from(sharers) / lanes / f64::from(gemm.sms);
 
     // A thread's accesses to a tensor, and L1's cycles for them: one for each line that a warp's matrices span.
     let accesses = |tensor: &Tensor, extent: [u32; 2], readers: f64| {
         let vector = extent[tensor.axis()].min(tensor.widest_whole_vector());
         let count = f64::from(extent[0] * extent[1] / vector);
         let matrix = gemm.footprint(tensor) / gemm.batch_count().max(1) as f64;
-        let lines = (lanes / (down * across) * matrix / 128.0).min(lanes / readers).max(1.0);
+        let apart = (lanes / (down * across) * matrix / 128.0).min(lanes / readers).max(1.0);
+        let lines = if sharers > 1 { f64::from(vector) } else { apart };
         [count, count * lines]
     };
     let [a, b] = [(0, across), (1, down)].map(|(side, readers)| {
@@ -94,7 +102,8 @@ pub(super) fn estimate(gemm: &Gemm, target: &Target, plan: &Plan, c: &Constants)
     let lines = c.unstaged_load * (a[1] + b[1]) + c.unstaged_store * output[1];
 
     let read = |data: &Tensor| {
-        gemm.footprint(data) * (1.0 + when(data.axis() == 1, c.unstaged_revisit * (1.0 - steps.recip())))
+        gemm.footprint(data)
+            * (1.0 + when(data.axis() == 1 && sharers == 1, c.unstaged_revisit * (1.0 - steps.recip())))
     };
     let operands: f64 = gemm.operands.iter().flat_map(|it| &it.parts).map(|part| read(&part.data)).sum();
     let bytes = operands

@@ -6,7 +6,7 @@
 //!
 //! Each row has a [record](RowRecord), from which a guard tells whether an element of the product may be less accurate
 //! than the contract allows. A tile with such an element is *marked* and not stored, and a second kernel computes it
-//! with FMAs from the operands themselves. So the epilogue runs once on every element.
+//! from the operands themselves. So the epilogue runs once on every element.
 
 use warploom_core::{DType, Options, Result};
 use warploom_kernel::{Type, Value};
@@ -33,7 +33,7 @@ pub(crate) struct Split {
     pub side: usize,
 }
 
-/// One word for each tile of a product in planes, which is not zero if the tile must be computed with FMAs.
+/// One word for each tile of a product in planes, which is not zero if the tile must be repaired.
 #[derive(Clone, Debug)]
 pub(crate) struct Marks {
     pub tensor: Tensor,

@@ -34,7 +34,8 @@ impl PartialsSpec {
         lanes: u32,
         scratch: &mut Scratch,
     ) -> Result<Self> {
-        let (warps, words) = (plan.consumer_warps(), mma.tile.accumulator_registers);
+        let (warps, words) =
+            (plan.consumer_warps(), mma.tile.accumulator_registers >> u32::from(mma.widens()));
         let size = [shares.sums() * plan.cluster() * warps, words * lanes + 2].map(u64::from);
         Ok(Self {
             rows: scratch.take("partials", DType::U32, &[], size, 1)?,

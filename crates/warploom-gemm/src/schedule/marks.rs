@@ -45,7 +45,7 @@ impl<'k> TileMarks<'k> {
 }
 
 /// Tells from two records whether a tile in planes will be marked whatever its accumulators hold. Its K loop is then cut
-/// short, so that a sparse operand costs little more than the FMAs alone.
+/// short, so that a sparse operand costs little more than the repair alone.
 pub(super) struct Forecast<'k>([View<'k>; 2]);
 
 impl<'k> Forecast<'k> {

@@ -97,9 +97,9 @@ fn only_a_weight_beyond_the_range_of_the_activations_is_multiplied_in_f32() -> R
     Ok(())
 }
 
-/// A tile that goes to the FMAs gets other last bits in all of its rows.
+/// A tile that is repaired gets other last bits in all of its rows.
 #[test]
-fn a_tiny_element_sends_no_tile_at_an_edge_to_the_fmas() -> Result<()> {
+fn a_tiny_element_has_no_tile_at_an_edge_repaired() -> Result<()> {
     let (device, cpu) = (Device::open("sim:sm_90a")?, Device::cpu());
     let (mut values, b) = (
         Tensor::random(&cpu, F32, [60, 128], 1)?.to_vec::<f32>()?,
