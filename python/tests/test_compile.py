@@ -83,6 +83,20 @@ def test_one_backward_pass_serves_each_length_of_what_a_launch_saves(device):
         assert_as_accurate(got, stock, with_gradients(layer, *map(widened, (x, w))))
 
 
+def test_two_views_of_a_sum_with_a_transposed_addend_have_its_values(device):
+    def views(x, w, addend):
+        total = addend.T + F.linear(x, w)
+        return total[x.shape[0] // 2 :], total[:, 3:]
+
+    x, w, addend = (
+        torch.randn(shape, device=device).requires_grad_() for shape in [(6, 8), (16, 8), (16, 6)]
+    )
+    torch._dynamo.mark_dynamic(x, 0)
+    torch._dynamo.mark_dynamic(addend, 1)
+    got = torch.compile(views, backend=backend)(x, w, addend)
+    torch.testing.assert_close(got, views(x, w, addend), atol=1e-4, rtol=1e-4)
+
+
 def test_a_launch_writes_the_pieces_of_a_concatenation_in_place(device):
     def gated(x, w, b, v):
         gate, up = F.linear(x, w, b).chunk(2, -1)

@@ -24,6 +24,7 @@ from warploom.torch._compile.halves import split_halves
 from warploom.torch._compile.launches import emit_launches
 from warploom.torch._compile.losses import fuse_losses
 from warploom.torch._compile.options import Settings, read_options
+from warploom.torch._compile.outputs import restore_layouts
 from warploom.torch._compile.permutations import gather_gradients, unroll_gathered_sums
 from warploom.torch._compile.product import products
 from warploom.torch._compile.scales import fold_norms, move_constants
@@ -84,6 +85,7 @@ def _rewrite_joint(graph: Graph) -> None:
 
 def rewrite(graph: Graph, settings: Settings) -> None:
     """Gives the products of `graph`, a forward or a backward pass in ATen operators, to Warploom."""
+    restore_layouts(graph)
     if settings.fuse:
         unroll_gathered_sums(graph)
     left = take_products(graph, settings.race)

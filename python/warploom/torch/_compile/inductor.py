@@ -181,6 +181,12 @@ def returned_by(output: Node) -> Iterator[tuple[Any, bool]]:
     return ((x, at in visible) for at, x in enumerate(returned))
 
 
+def traced_strides(output: Node) -> Iterator[tuple[Any, Any]]:
+    """Each value that a graph's `output` returns, with the strides that it had before Inductor's own passes."""
+    returned: Any = output.args[0]
+    return zip(returned, output.meta.get("original_output_strides", ()), strict=False)
+
+
 def trades_time_for_memory(joint: Graph) -> bool:
     """Whether the user has asked that the backward pass of `joint` compute some of the forward pass again."""
     is_checkpointed = any("recompute" in node.meta for node in joint.nodes)

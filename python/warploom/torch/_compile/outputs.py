@@ -2,12 +2,27 @@
 
 from collections.abc import Iterator
 
+import torch
 from torch import Tensor
-from torch.fx import Node
+from torch.fx import Graph, Node
 
 from warploom.torch._compile import inductor
-from warploom.torch._compile.graph import is_view, value
-from warploom.torch._compile.inductor import same
+from warploom.torch._compile.graph import Emitter, is_view, value
+from warploom.torch._compile.inductor import aten, hint, same
+
+
+def restore_layouts(graph: Graph) -> None:
+    """Gives each aliased output its traced order again, which Inductor drops when it joins an addend to a product."""
+    for node, strides in dict(inductor.traced_strides(graph.find_nodes(op="output")[0])).items():
+        if getattr(node, "target", None) is not aten.addmm.default or not is_aliased(node):
+            continue
+        if hint(strides[0]) < hint(strides[1]):
+            readers, emit = [*node.users], Emitter(node.next)
+            columns = emit(aten.permute.default, node, [1, 0])
+            columns = emit(aten.clone.default, columns, memory_format=torch.contiguous_format)
+            restored = emit(aten.permute.default, columns, [1, 0])
+            for reader in readers:
+                reader.replace_input_with(node, restored)
 
 
 def is_returned(node: Node) -> bool:
