@@ -95,8 +95,9 @@ fn problems(target: &Target) -> Vec<Problem> {
         // Widened, from narrow copies; a vector; and tf32 that lanes transpose.
         all.extend([[1499, 2775, 91], [27, 5747, 9001]].map(|size| Problem::dense(F32, &[], size)));
         all.extend([linear(F32, &[], [1, 901, 3615]), Problem::dense(TF32, &[], CUBE)]);
-        // In serial slices.
-        for mut problem in [half([8192, 640, 7168]), packed(half(CUBE), Code::Int4, 128, false)] {
+        // In serial slices, and in a relay.
+        let relayed = packed(half([112, 17024, 7424]), Code::E2M1, 32, false);
+        for mut problem in [half([8192, 640, 7168]), packed(half(CUBE), Code::Int4, 128, false), relayed] {
             problem.options.batch_invariant = true;
             all.push(problem);
         }

@@ -1,7 +1,7 @@
 //! A last wave that leaves SMs idle, and stream-K, which shares it.
 
 use warploom::DType::{BF16, E4M3, F16, F32, F64, I8};
-use warploom::{ErrorKind, Plan, Quantization, Result};
+use warploom::{ErrorKind, Matmul, Plan, Quantization, QuantizedWeight, Result, Tensor};
 use warploom_core::{ensure, error};
 
 use crate::Suite;
@@ -9,7 +9,12 @@ use crate::case::Case;
 use crate::operand::{Operand, Values};
 use crate::quantized::Quantized;
 
-super::rows![a_shared_wave_adds_each_term_once, a_shared_wave_keeps_each_terms_scale];
+super::rows![
+    a_shared_wave_adds_each_term_once,
+    a_shared_wave_keeps_each_terms_scale,
+    groups_share_whatever_last_wave_they_make,
+    a_batch_invariant_product_shares_its_waves_and_keeps_its_bits,
+];
 
 /// Tiles and SMs: several helpers for a tile, several tiles for a helper, stretches that cross from tile to tile, and each
 /// of those after a whole wave.
@@ -29,7 +34,7 @@ fn streamed(suite: &Suite, choices: &str) -> Result<Plan> {
 fn a_shared_wave_adds_each_term_once(suite: &Suite) -> Result<()> {
     let kinds = [
         (BF16, "tile=64x32x64,defer=yes", [64, 32, 7000], 1),
-        (F16, "tile=128x16x64,warps=8x1x1,stages=3,lead=2", [128, 16, 4096], 1),
+        (F16, "tile=128x16x64,warps=8x1x1,stages=3,lead=2", [128, 16, 5120], 1),
         (BF16, "tile=64x16x64,defer=no", [128, 16, 8008], 2),
         (I8, "tile=64x16x128,atom=mma", [64, 16, 16000], 1),
         (F32, "tile=32x32x32,atom=fma", [32, 32, 5000], 1),
@@ -74,6 +79,57 @@ fn a_shared_wave_keeps_each_terms_scale(suite: &Suite) -> Result<()> {
         let suite =
             Suite { plan: streamed(suite, &format!("{choices},multicast=1x1,blocks=1"))?, ..suite.clone() };
         case.verify_if_planned(&suite)?.ok_or_else(|| error!(Internal, "no plan for {case}"))?;
+    }
+    Ok(())
+}
+
+fn groups_share_whatever_last_wave_they_make(suite: &Suite) -> Result<()> {
+    // With tiles of 16 rows these make 1, 3, 5 and 7 tiles, and none. The last has so many groups that a lane walks
+    // several.
+    let many = Vec::from_iter((0..130).map(|group| [0, 3, 20, 70][group / 40]));
+    let all_ends = [vec![0, 9, 9], vec![1, 18], vec![33, 33, 50], many, vec![0, 0]];
+    for (index, ends) in all_ends.into_iter().enumerate() {
+        let is_quantized = index % 2 == 0;
+        let (k, n) = (6144, if ends.len() > 3 { 8 } else { 64 });
+        let mut b = Operand::dense(BF16, &[ends.len(), n, k], Values::Normals(2));
+        if !is_quantized {
+            b.shape.swap(1, 2);
+            b.strides.swap(1, 2);
+        }
+        let mut case =
+            Quantized::of(vec![("a", Operand::dense(BF16, &[70, k], Values::Normals(1))), ("b", b)]);
+        (case.format, case.core_limit, case.ends) =
+            (is_quantized.then_some(Quantization::INT4), Some(4), Some(ends));
+        let choices = format!("tile=64x16x128,swap=yes,multicast=1x1,blocks=1,defer={}", index < 2);
+        let suite = Suite { plan: streamed(suite, &choices)?, ..suite.clone() };
+        case.verify_if_planned(&suite)?.ok_or_else(|| error!(Internal, "no plan for {case}"))?;
+    }
+    Ok(())
+}
+
+fn a_batch_invariant_product_shares_its_waves_and_keeps_its_bits(suite: &Suite) -> Result<()> {
+    const K: usize = 6144;
+    let plan = streamed(suite, "atom=wgmma,tile=64x16x128,swap=yes,blocks=1")?;
+    let Some(target) = suite.device.target().filter(|_| plan != Plan::default()) else { return Ok(()) };
+    // Tiles and SMs: each stretch has two parts of tiles, some have a whole tile between those, and a whole wave comes
+    // first.
+    for (tiles, sms) in [(5, 3), (4, 3), (7, 3)].into_iter().take(if suite.is_emulated { 1 } else { 3 }) {
+        let a = Tensor::random(&suite.device, BF16, [9, K], 1)?;
+        let weight = Tensor::random(&suite.device, BF16, [64 * tiles - 3, K], 2)?;
+        let codes = QuantizedWeight::new(&weight, Quantization::INT4)?;
+        let product = Matmul::quantized(&a, &codes).batch_invariant(true).out_dtype(F32).core_limit(sms);
+        let whole = product.clone().plan("atom=wgmma,swap=yes,streamk=no".parse()?);
+        let shared = product.plan(plan.clone());
+        ensure!(
+            shared.explain(&target)?.contains("help with the last wave"),
+            Internal,
+            "{tiles} tiles are not shared"
+        );
+        ensure!(
+            shared.run()?.to_bytes()? == whole.run()?.to_bytes()?,
+            Internal,
+            "sharing {tiles} tiles changed their bits"
+        );
     }
     Ok(())
 }

@@ -27,7 +27,7 @@ pub struct Record {
 pub enum Values {
     /// Unsigned integers, less this zero point unless the weight stores its own.
     Integers(u8),
-    /// The entries of a table, which ascend.
+    /// The entries of a table, which ascend from above -128. The first half of them are negative.
     Table(&'static [i8; 16]),
     /// Small floats with a sign, and no infinity.
     Floats(Minifloat),
@@ -156,7 +156,10 @@ mod tests {
 
             let is_sound = match values {
                 Values::Integers(zero) => code.bits() <= 8 && (zero == 0 || zero.is_power_of_two()),
-                Values::Table(table) => [low, high] == [4, 0] && table.is_sorted() && offset == Offset::None,
+                Values::Table(table) => {
+                    let is_halved = table.is_sorted() && table[0] > i8::MIN && table[7] < 0 && table[8] >= 0;
+                    [low, high] == [4, 0] && is_halved && offset == Offset::None
+                }
                 Values::Floats(_) => high == 0 && offset == Offset::None,
             };
             assert!(is_sound, "{name}");

@@ -130,8 +130,8 @@ impl Design {
             "stream-K takes no product that repacks an operand or ends in a second kernel. Use streamk=no."
         );
         let lanes = target.hardware.warp_size;
-        let room = |shares| PartialsSpec::new(&main.gemm, plan, &main.mma, &shares, lanes, &mut scratch);
-        let partials = main.schedule.shares.map(room).transpose()?;
+        let room = |sums| PartialsSpec::new(&main.gemm, plan, &main.mma, sums, lanes, &mut scratch);
+        let partials = main.schedule.partial_sums.map(room).transpose()?;
         Ok(Self { repacks, planes, repair, split_k, partials, scratch, ..main })
     }
 
@@ -246,8 +246,8 @@ impl Design {
         }
         let warps =
             Warps::new(plan, target, &mma, load.registers(&gemm, plan, &stages) + epilogue.held_registers)?;
-        let has_spare_registers = warps.needed + warps.held <= warps.allowed;
-        let k_loop = KLoopSpec::new(kind, plan, &mma, target.hardware.warp_size, has_spare_registers)?;
+        let registers = [warps.allowed - warps.needed, warps.held];
+        let k_loop = KLoopSpec::new(kind, (&gemm, plan), &mma, target.hardware.warp_size, registers)?;
         Ok(Self {
             plan: *plan,
             repacks: Vec::new(),

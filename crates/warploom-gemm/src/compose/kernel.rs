@@ -216,6 +216,12 @@ impl<'k> Kernel<'k> {
             mma.start(&work);
             let mut tile = epilogue.begin(&work.tile, self.scheduler.is_last(&work));
             let multiply = |part: &Work<'k>| k_loop.run(part, deferred.as_ref(), epilogue.fetch(&work.tile));
+            let handover = || partials.as_ref().zip(scheduler.handover(&work));
+            if let Some((partials, (resumes, sum))) =
+                handover().and_then(|(partials, it)| Some((partials, it.resumed?)))
+            {
+                k.when(resumes, || partials.resume(sum));
+            }
             let last_stage = if slices.are_several() {
                 slices.run(&mma, &work, |slice| {
                     mma.clear();
@@ -236,15 +242,18 @@ impl<'k> Kernel<'k> {
                     Some(deferred) => deferred.hold(&mma, &tile),
                     None => epilogue.run(&mma, tile),
                 };
-                let Some((partials, handover)) = partials.as_ref().zip(scheduler.handover(&work)) else {
+                let Some((partials, handover)) = handover() else {
                     return k.when(passes, finish);
                 };
                 let help = || {
                     partials.give(handover.given);
+                    if handover.resumed.is_some() {
+                        partials.announce([handover.given, handover.given + 1]);
+                    }
                     deferred.iter().for_each(Deferred::forget);
                 };
                 k.if_else(handover.gives, help, || {
-                    partials.take(handover.taken);
+                    handover.taken.inspect(|&sums| partials.take(sums));
                     finish();
                 });
             });

@@ -22,7 +22,7 @@ pub(crate) struct SharedMemory {
     pub(super) vote: u32,
     /// The buffers through which opaque accumulators reach known lanes.
     pub(super) exchange: u32,
-    /// The index of many groups. It is not worth a stage, so it gets only room that is left over.
+    /// The index of many groups. It is not worth a stage, so without stream-K it gets only room that is left over.
     pub(super) groups: Option<u32>,
     pub total: u32,
 }
@@ -54,7 +54,7 @@ impl SharedMemory {
         (schedule, mma): (&ScheduleSpec, &MmaSpec),
     ) -> Result<Self> {
         let (after, scale_bytes) = (epilogue.bytes() + reduce.bytes, stages.scale_bytes());
-        let own = reduce.mbarriers() + epilogue.mbarriers();
+        let (own, limit) = (reduce.mbarriers() + epilogue.mbarriers(), shared_limit(target, plan.blocks));
         let with = |count: u32| {
             let ring = stages.bytes.saturating_mul(count).min(1 << 30);
             let epilogue =
@@ -64,18 +64,20 @@ impl SharedMemory {
             let vote = mbarriers + (count * stages.mbarriers() + own) * Barrier::BYTES;
             let voted = vote + if plan.planes { Vote::bytes(plan) } else { 0 };
             let exchange = voted.next_multiple_of(mma.exchange_bytes.clamp(1, 16));
+            let (end, index) = (exchange + mma.exchange_bytes, schedule.index_bytes);
+            let groups = (index > 0 && (plan.streamk || end + index <= limit)).then_some(end);
             Self {
                 epilogue,
                 scales,
                 mbarriers,
                 vote,
                 exchange,
-                groups: None,
-                total: exchange + mma.exchange_bytes,
+                groups,
+                total: groups.map_or(end, |_| end + index),
             }
         };
         let (Plan { tile: [m, n, k], stages, blocks, .. }, name) = (*plan, &target.name);
-        let (memory @ Self { total, .. }, limit) = (with(stages), shared_limit(target, blocks));
+        let memory @ Self { total, .. } = with(stages);
         let way_out = || match (1..stages).rev().find(|&fewer| with(fewer).total <= limit) {
             Some(fewer) => format!("Use {fewer} stages or fewer."),
             None => "Use a smaller tile.".into(),
@@ -86,9 +88,7 @@ impl SharedMemory {
              of {blocks} blocks on an SM. {}",
             way_out()
         );
-        let indexed = total + schedule.index_bytes;
-        let has_index = total < indexed && indexed <= limit;
-        Ok(if has_index { Self { groups: Some(total), total: indexed, ..memory } } else { memory })
+        Ok(memory)
     }
 }
 

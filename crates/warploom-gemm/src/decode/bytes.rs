@@ -5,7 +5,7 @@
 use warploom_core::Code;
 use warploom_kernel::{Type, Value};
 
-const BYTES: u32 = 0x0101_0101;
+use super::BYTES;
 
 /// Where in its run of 32 a fragment of `code` has `step` of K.
 pub(crate) fn place(code: Code, step: u32) -> u32 {

@@ -11,6 +11,9 @@ use warploom_kernel::{Type, Value};
 use crate::tile::Window;
 pub(crate) use pairs::{Factors, Pairs};
 
+/// In all four bytes of a word.
+const BYTES: u32 = 0x0101_0101;
+
 /// Some neighbouring codes' share of each [`Sidecar`] that their weight has, as stored. Subscales start at bit 0.
 #[derive(Clone, Default)]
 pub(crate) struct Stored<'k>([Vec<Value<'k>>; 4]);

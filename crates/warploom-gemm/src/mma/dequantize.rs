@@ -48,14 +48,28 @@ pub(super) fn registers(spec: &MmaSpec, codes: Codes, k_tile: u32) -> Result<u32
     // An asynchronous atom multiplies one fragment while the next is dequantised.
     let in_flight = (spec.tile.fragments[0] * spec.inner_steps).min(2) * k_inner / 4;
     let weights = if spec.is_asynchronous() { in_flight } else { spec.tile.fragment_registers };
+    Ok(weights + encoded_registers(codes, k_inner))
+}
+
+/// About the registers of an [`Encoded`] fragment of `k_inner` steps of `codes`.
+pub(super) fn encoded_registers(codes: Codes, k_inner: u32) -> u32 {
     let sidecars = if codes.code.is_rounded() { 0 } else { k_inner / 16 * (1 + codes.code.high_bits()) };
-    Ok(weights + k_inner / (8 * codes.per_byte()) + sidecars)
+    k_inner / (8 * codes.per_byte()) + sidecars
+}
+
+/// A lane's share of a fragment as a stage holds it. Each pair is for the lane's row and for the one 8 below.
+pub(crate) struct Encoded<'k> {
+    /// The word of each vector of codes, and the element of any high plane that goes with it.
+    words: Vec<[Value<'k>; 2]>,
+    high: Vec<[Vec<Value<'k>>; 2]>,
+    /// The factors of each of some equal spans of K.
+    factors: Vec<[Factors<'k>; 2]>,
 }
 
 pub(super) struct Dequantizer<'k> {
     warp: Warp<'k>,
     codes: Codes,
-    pairs: Pairs,
+    pairs: Pairs<'k>,
     scales: &'k CodeScales,
     /// This warp's first row and K in the tile.
     corner: [Value<'k>; 2],
@@ -65,8 +79,7 @@ impl<'k> Dequantizer<'k> {
     /// The dequantiser for `operand`, the kernel's A, if the stages hold it as codes.
     pub(super) fn new(warp: Warp<'k>, operand: &Operand) -> Option<Self> {
         let (codes, scales) = operand.codes().zip(warp.stages.layout.code_scales.as_ref())?;
-        let has_zeros = operand.parts[0].zeros.is_some() && !codes.code.has_minimums();
-        let pairs = Pairs::new(codes, scales.tiles[0].dtype, has_zeros, warp.spec.dtype);
+        let pairs = Pairs::new(warp.k, codes, scales.tiles[0].dtype, warp.spec.dtype);
         Some(Self { warp, codes, pairs, scales, corner: [warp.corner[0], warp.in_stage(0)[1]] })
     }
 
@@ -75,8 +88,8 @@ impl<'k> Dequantizer<'k> {
         self.pairs.correction()
     }
 
-    /// The words of `sidecar`, if the weight has it, that cover `row` and element `depth` of K in `stage`. Of subscales, they
-    /// are those of one run.
+    /// The words of `sidecar`, if the weight has it, that cover `row` and element `depth` of K in `stage`. Of
+    /// subscales, they are those of one run.
     fn read(&self, stage: Value<'k>, sidecar: Sidecar, [row, depth]: [Value<'k>; 2]) -> Vec<Value<'k>> {
         let Self { warp: Warp { k, stages, .. }, codes, scales, .. } = *self;
         let Some(kind) = scales.kinds.iter().position(|&kind| kind == sidecar) else { return Vec::new() };
@@ -96,7 +109,8 @@ impl<'k> Dequantizer<'k> {
         Factors { scale, minimum: None, zero: self.read(stage, Sidecar::Zeros, at).pop() }
     }
 
-    /// For each `span` of the inner step from `depth` on in `stage`, the factors of this lane's `row` and of the one 8 below.
+    /// For each `span` of the inner step from `depth` on in `stage`, the factors of this lane's `row` and of the one 8
+    /// below.
     ///
     /// They are worked out in f32, which takes about as long as decoding a run. The four lanes of a quad need the same
     /// ones, so each works out those of one row and one run in two, and passes them round.
@@ -175,44 +189,80 @@ impl<'k> Dequantizer<'k> {
             .collect()
     }
 
+    /// The first row and the first step of K of fragment number `index` for step `inner`, within a stage.
+    fn corner_of(&self, index: u32, inner: u32) -> [Value<'k>; 2] {
+        let spec = self.warp.spec;
+        [self.corner[0] + index * spec.tile.fragment_rows[0], self.corner[1] + inner * spec.k_inner]
+    }
+
+    /// This lane's bytes of the fragment at `[row, depth]` of a stage.
+    fn cells(&self, [row, depth]: [Value<'k>; 2]) -> Cells<'k> {
+        let (Warp { k, spec, .. }, per_byte) = (self.warp, self.codes.per_byte());
+        Cells::new(&quads(4, spec.k_inner / per_byte / 16), k.lane(), [row, depth / per_byte])
+    }
+
+    /// Works out, ahead of a K loop, where this lane's codes lie in a stage.
+    pub(super) fn locate(&self) {
+        let Warp { spec, stages, .. } = self.warp;
+        (0..spec.inner_steps)
+            .for_each(|inner| stages.layout.tiles[0].locate(&self.cells(self.corner_of(0, inner))));
+    }
+
+    /// This lane's word of each vector of codes in the fragment at `corner` of `stage`, in its row and in the one 8 below.
+    fn words(&self, stage: Value<'k>, corner: [Value<'k>; 2]) -> Vec<[Value<'k>; 2]> {
+        let stages = self.warp.stages;
+        let bytes = stages.layout.tiles[0].read(stages.tiles[0] + stage, &self.cells(corner));
+        Element::join(DType::U8, &bytes).as_chunks().0.to_vec()
+    }
+
     /// Reads and dequantises fragment number `index` for step `inner` of `stage`.
     pub(super) fn load(&self, index: u32, stage: Value<'k>, inner: u32) -> OperandFragment<'k> {
-        let Self { warp: Warp { k, spec, stages, .. }, codes, corner, pairs, .. } = *self;
-        let (lane, code, per_byte) = (k.lane(), codes.code, codes.per_byte());
-        let [row, depth] = [corner[0] + index * spec.tile.fragment_rows[0], corner[1] + inner * spec.k_inner];
-        let cells = Cells::new(&quads(4, spec.k_inner / per_byte / 16), lane, [row, depth / per_byte]);
-        let words = Element::join(DType::U8, &stages.layout.tiles[0].read(stages.tiles[0] + stage, &cells));
-        // This lane's word of each vector, in its row and in the one 8 below.
-        let (words, _) = words.as_chunks::<2>();
-        let at = |half: usize, step: u32| [row + lane / 4 + 8 * half as u32, depth + step];
-        if spec.promotes {
-            return OperandFragment::Registers(self.as_bytes(words, stage, at(0, 0)));
+        let (Warp { k, spec, .. }, corner @ [row, depth]) = (self.warp, self.corner_of(index, inner));
+        if !spec.promotes {
+            return self.decode(&self.fetch(index, stage, inner));
         }
-        let high_plane = |step| [0, 1].map(|half| self.read(stage, Sidecar::HighBits, at(half, step)));
-        let steps = (0..spec.k_inner).step_by(code.vector() as usize).filter(|_| code.high_bits() > 0);
-        let high: Vec<_> = steps.map(high_plane).collect();
+        OperandFragment::Registers(self.as_bytes(
+            &self.words(stage, corner),
+            stage,
+            [row + k.lane() / 4, depth],
+        ))
+    }
 
-        let span = code.record().subscales.map_or(codes.group_size.min(spec.k_inner), |level| level.span);
-        let span = if code.is_rounded() { span } else { span.min(RUN) };
-        let shared = (!code.is_rounded()).then(|| self.shared_factors(stage, at(0, 0), span));
-        let (pairs_a_word, mut weights) = (2 * per_byte, Vec::new());
-        for start in (0..spec.k_inner).step_by(span as usize) {
+    /// Reads all that fragment number `index` for step `inner` takes from `stage`.
+    pub(super) fn fetch(&self, index: u32, stage: Value<'k>, inner: u32) -> Encoded<'k> {
+        let Self { warp: Warp { k, spec, .. }, codes: Codes { code, group_size, .. }, pairs, .. } = *self;
+        let corner @ [row, depth] = self.corner_of(index, inner);
+        let words = self.words(stage, corner);
+        let at = |half: usize, step: u32| [row + k.lane() / 4 + 8 * half as u32, depth + step];
+        let high_plane = |step| [0, 1].map(|half| self.read(stage, Sidecar::HighBits, at(half, step)));
+        let high = (0..spec.k_inner).step_by(code.vector() as usize).map(high_plane).collect();
+
+        let span = code.record().subscales.map_or(group_size.min(spec.k_inner), |level| level.span);
+        let own = |start: u32| {
             let vectors =
                 &words[(start / code.vector()) as usize..(start + span).div_ceil(code.vector()) as usize];
-            let factors = [0, 1].map(|half| {
-                let shared = shared.as_ref().map(|all| all[(start / span) as usize][half]);
-                let factors = shared.unwrap_or_else(|| self.own_factors(stage, at(half, start)));
-                pairs.minding_nans(factors, &Vec::from_iter(vectors.iter().map(|words| words[half])))
-            });
-            // Four lanes with a pair each make 8 steps of K.
-            for pair in start / 8..(start + span) / 8 {
-                let vector = (pair / pairs_a_word) as usize;
-                weights.extend([0, 1].map(|half| {
-                    let high = high.get(vector).map_or(&[][..], |planes| &planes[half]);
-                    pairs.weights(words[vector][half], high, pair % pairs_a_word, factors[half])
-                }));
-            }
-        }
-        OperandFragment::Registers(weights)
+            [0, 1].map(|half| {
+                let words = Vec::from_iter(vectors.iter().map(|words| words[half]));
+                pairs.propagating_nans(self.own_factors(stage, at(half, start)), &words)
+            })
+        };
+        let factors = match code.is_rounded() {
+            true => (0..spec.k_inner).step_by(span as usize).map(own).collect(),
+            false => self.shared_factors(stage, at(0, 0), span.min(RUN)),
+        };
+        Encoded { words, high, factors }
+    }
+
+    /// The weights of `encoded`.
+    pub(super) fn decode(&self, encoded: &Encoded<'k>) -> OperandFragment<'k> {
+        let (length, k_inner) = (self.codes.code.vector(), self.warp.spec.k_inner);
+        let span = k_inner / encoded.factors.len() as u32;
+        // Four lanes with a pair each make 8 steps of K.
+        let pair = |step: u32| {
+            let (vector, factors) = ((step / length) as usize, encoded.factors[(step / span) as usize]);
+            let (words, high) = (encoded.words[vector], &encoded.high[vector]);
+            [0, 1].map(|half| self.pairs.weights(words[half], &high[half], step % length / 8, factors[half]))
+        };
+        OperandFragment::Registers((0..k_inner).step_by(8).flat_map(pair).collect())
     }
 }

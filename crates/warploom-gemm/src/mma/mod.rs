@@ -21,7 +21,7 @@ pub(crate) use accumulate::Confined;
 pub use accumulate::{Accumulate, MinPlus};
 use atoms::AtomMultiplier;
 pub(crate) use atoms::vector_depth;
-use dequantize::Dequantizer;
+use dequantize::{Dequantizer, Encoded};
 use fma::FmaMultiplier;
 use planes::Planes;
 use promote::Promotion;
@@ -211,6 +211,26 @@ impl<'k> Mma<'k> {
             (_, Some(planes)) => planes.load(side, index, stage, inner),
             _ => self.multiplier.load(side, index, stage, inner),
         }
+    }
+
+    /// Reads fragment number `index` of a quantised A, for step `inner` of `stage`, and leaves it to be
+    /// [decoded](Self::decode).
+    pub(crate) fn fetch(&self, index: u32, stage: Value<'k>, inner: u32) -> Encoded<'k> {
+        self.dequantizer().fetch(index, stage, inner)
+    }
+
+    /// Takes the arithmetic of a quantised A's addresses out of the K loop that follows, at the price of a few registers.
+    pub(crate) fn locate_codes(&self) {
+        self.dequantizer().locate();
+    }
+
+    /// The fragment of A that `encoded` stands for.
+    pub(crate) fn decode(&self, encoded: &Encoded<'k>) -> OperandFragment<'k> {
+        self.dequantizer().decode(encoded)
+    }
+
+    fn dequantizer(&self) -> &Dequantizer<'k> {
+        self.dequantizer.as_ref().expect("the stages hold codes")
     }
 
     /// Accumulates the product of each of `a` with each of `b`. An asynchronous atom overwrites its accumulators

@@ -17,7 +17,7 @@ impl<'k> Mma<'k> {
     /// What the products of fragment number `row` of the weight in `stage` are multiplied by: in this lane's row, and in
     /// the one 8 below.
     pub(crate) fn code_scales(&self, row: u32, stage: Value<'k>) -> [Value<'k>; 2] {
-        self.dequantizer.as_ref().expect("rounded activations meet codes").scales_in_f32(row, stage)
+        self.dequantizer().scales_in_f32(row, stage)
     }
 
     /// Adds the completed accumulators of some `columns` of blocks in one `row` of them, times their rows' `scales`, to the

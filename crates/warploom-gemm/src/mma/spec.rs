@@ -28,6 +28,8 @@ pub(crate) struct MmaSpec {
     pub interleavings: [Interleaving; 2],
     /// Whether the warps dequantise the first operand into their fragments.
     pub dequantizes: bool,
+    /// If so, about the registers of a fragment that has been read and is still to be dequantised.
+    pub encoded_registers: u32,
     /// Whether lanes read the first operand for an asynchronous atom, which cannot read it across K by itself.
     pub transposes: bool,
     /// Whether the accumulators are added to f32 ones after every stage.
@@ -128,6 +130,7 @@ impl MmaSpec {
             steps_in_a_fill: plan.fills.0.map(|fills| inner_steps / fills),
             carried_step: if plan.schedule == Schedule::Rotated { inner_steps - 1 } else { 0 },
             dequantizes: codes.is_some(),
+            encoded_registers: codes.map_or(0, |codes| dequantize::encoded_registers(codes, k_inner)),
             transposes: atom.is_some_and(|atom| !reads_across_k(atom)) && tiles[0].axis == 0,
             promotes: gemm.promotes(dtype),
             in_planes: gemm.is_in_planes(),

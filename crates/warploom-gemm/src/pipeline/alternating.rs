@@ -10,41 +10,6 @@ use super::inner::InnerLoop;
 use crate::schedule::Work;
 
 impl<'k> ConsumerLoop<'_, 'k> {
-    /// Each fragment of A is dequantised while the one before it is multiplied. Gives the index of the stage that multiplies
-    /// are still reading, if they run on from stage to stage.
-    pub(super) fn dequantizing(&self, work: &Work<'k>) -> Option<Value<'k>> {
-        let (&Self { k, ring, mma, .. }, [rows, columns]) = (self, self.mma.spec.tile.fragments);
-        let (last, lags) = ((mma.spec.inner_steps - 1, rows - 1), self.spec.lags);
-        let previous = k.variable(Type::U32, 0);
-        k.for_range(0, work.k_steps, |step| {
-            let (keep, stage) = (step.gt(0), ring.wait());
-            for inner in 0..mma.spec.inner_steps {
-                let b: Vec<_> = (0..columns).map(|column| mma.load(1, column, stage.offset, inner)).collect();
-                for row in 0..rows {
-                    let a = [mma.load(0, row, stage.offset, inner)];
-                    k.fence_multiplies();
-                    mma.multiply((row, &a), (0, &b), keep | (inner > 0));
-                    k.commit_multiplies();
-                    if (inner, row) == last {
-                        self.finish_reading();
-                    }
-                    // This frees the registers of the fragment before.
-                    k.wait_multiplies(u32::from(lags || (inner, row) != last));
-                    if lags && (inner, row) == (0, 0) {
-                        k.when(keep, || ring.release(previous.get()));
-                    }
-                }
-            }
-            if lags {
-                previous.set(stage.index)
-            } else {
-                ring.release(stage.index)
-            }
-            ring.advance();
-        });
-        lags.then(|| previous.get())
-    }
-
     /// Each row of fragments of A is decoded once, and then meets each column of B in one set of accumulators.
     pub(super) fn with_rounded_activations(&self, work: &Work<'k>) {
         self.ring.wait();

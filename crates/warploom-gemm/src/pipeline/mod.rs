@@ -2,6 +2,7 @@
 
 mod alternating;
 mod carrying;
+mod dequantizing;
 mod inner;
 mod lockstep;
 mod rotated;
@@ -10,15 +11,15 @@ mod stagger;
 
 use warploom_core::Result;
 
+pub(crate) use dequantizing::NARROW_TILE;
+use dequantizing::Overlaps;
 pub(crate) use lockstep::LockstepLoop;
 pub(crate) use specialized::ConsumerLoop;
 pub(crate) use stagger::lead_between_tiles;
 
 use crate::mma::MmaSpec;
 use crate::plan::{Loading, Plan, Schedule};
-
-/// Up to this many columns, a tile's multiplies take less time than dequantising for them does.
-pub(crate) const NARROW_TILE: u32 = 64;
+use crate::problem::Gemm;
 
 /// Every K loop. In the first four, all warps both load and multiply. The others are warp-specialised.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -68,8 +69,7 @@ impl KLoop {
         Ok(kind)
     }
 
-    /// Whether the warps have work of their own between asynchronous multiplies. Such a loop has no room for a deferred
-    /// store.
+    /// Whether the warps have work of their own between asynchronous multiplies.
     pub(crate) fn alternates(self) -> bool {
         matches!(self, Self::Dequantizing | Self::Rounded | Self::Promoting | Self::Planes)
     }
@@ -102,19 +102,18 @@ pub(crate) struct KLoopSpec {
     awaits_last_stage: bool,
     /// Whether there are registers to hold a second fetched tile.
     has_spare_registers: bool,
-    /// Whether dequantised multiplies run on into the next stage. That takes two fragments in a stage: with any other
-    /// number, or in serial slices, ptxas would wait after every multiply. It holds each stage for longer, which only wide
-    /// multiplies repay.
-    pub lags: bool,
+    /// What a dequantising loop overlaps.
+    pub overlaps: Overlaps,
 }
 
 impl KLoopSpec {
+    /// A thread has `spare` registers beside those of its data, of which fetched or finished tiles have `held`.
     pub(crate) fn new(
         kind: KLoop,
-        plan: &Plan,
+        (gemm, plan): (&Gemm, &Plan),
         mma: &MmaSpec,
         warp_size: u32,
-        has_spare_registers: bool,
+        [spare, held]: [u32; 2],
     ) -> Result<Self> {
         let Plan { lead, stages, schedule, .. } = *plan;
         let has_warpgroups = mma.is_asynchronous() && plan.consumer_warps() > mma.tile.warpgroup;
@@ -127,17 +126,25 @@ impl KLoopSpec {
             "the waiting warps hold a stage, so {stages} stages allow no lead of {lead}"
         );
         require!(
-            !kind.alternates() || !plan.defer && stages > 1,
-            "this atom takes turns with scaling, dequantising or transposing, which needs defer=no and 2 stages or more"
+            !kind.alternates() || stages > 1,
+            "this atom takes turns with scaling, dequantising or transposing, which needs 2 stages or more"
+        );
+        require!(
+            !plan.defer || !kind.alternates() || kind == KLoop::Dequantizing,
+            "this atom takes turns with scaling or transposing, which leaves no room for a deferred store. Use defer=no."
         );
         require!(
             !mma.in_planes || !plan.defer,
             "a marked tile has nothing to store. With planes, use defer=no."
         );
         let (threads, lead) = (plan.consumer_warps() * warp_size, [lead.into(), lead_between_tiles(plan)]);
-        let has_two_fragments = kind == KLoop::Dequantizing && mma.inner_steps * mma.tile.fragments[0] == 2;
-        let lags = has_two_fragments && plan.tile[1] > NARROW_TILE && stages > 2 && plan.serial == 1;
         let awaits_last_stage = plan.persistent || plan.ahead || plan.serial > 1 || plan.multicast != [1; 2];
+        let overlaps = if kind == KLoop::Dequantizing {
+            Overlaps::new(gemm, plan, mma, spare)
+        } else {
+            Overlaps::default()
+        };
+        let has_spare_registers = spare >= held;
         Ok(Self {
             kind,
             schedule,
@@ -146,7 +153,7 @@ impl KLoopSpec {
             lead,
             awaits_last_stage,
             has_spare_registers,
-            lags,
+            overlaps,
         })
     }
 }

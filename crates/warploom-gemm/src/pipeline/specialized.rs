@@ -45,8 +45,8 @@ impl<'k> ConsumerLoop<'_, 'k> {
     ) -> Option<Value<'k>> {
         match self.spec.kind {
             KLoop::Specialized => return self.overlapping(work, deferred, fetch),
-            KLoop::Dequantizing => return self.dequantizing(work),
             KLoop::Carrying => self.carrying(work),
+            KLoop::Dequantizing => return self.dequantizing(work, deferred),
             KLoop::Rounded => self.with_rounded_activations(work),
             KLoop::Promoting => self.promoting(work),
             KLoop::Planes => self.in_planes(work),

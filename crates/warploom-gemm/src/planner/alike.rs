@@ -34,7 +34,10 @@ impl Search<'_> {
                 .then(|| (plan.split, plan.reduce, plan.serial, gemm.k_steps(plan) * k_tile));
             let promotions = (self.promotes(plan) || plan.has_8_bit_atom()).then_some(k_tile);
             let decoder = gemm.has_codes().then_some((plan.loader, plan.swap));
-            let is_in_order = is_wgmma(plan) && !plan.planes && !plan.streamk && plan.warps[2] == 1;
+            let is_in_order = is_wgmma(plan)
+                && !plan.planes
+                && (!plan.streamk || gemm.batch_invariant)
+                && plan.warps[2] == 1;
             is_in_order.then_some((plan.shape[2], slices, promotions, decoder))
         };
         order(a).is_some() && order(a) == order(b)

@@ -10,6 +10,7 @@ use super::division::Division;
 use super::model::Estimate;
 use super::search::Search;
 use crate::pipeline::KLoop;
+use crate::problem::Gemm;
 
 /// The regret up to which a kernel contends for a number of rows.
 pub(super) const SLACK: f64 = 0.12;
@@ -43,11 +44,14 @@ struct Bound {
 }
 
 impl Bound {
-    /// The bound after an `estimate` for `rows` rows, which a tile takes `tile_rows` of.
-    fn after(estimate: &Estimate, rows: u64, tile_rows: u32) -> Self {
-        // The last wave and the last row of tiles may have room for more.
+    /// The bound after an `estimate` for `rows` rows of `gemm`, which a tile takes `tile_rows` of.
+    fn after(gemm: &Gemm, estimate: &Estimate, rows: u64, tile_rows: u64) -> Self {
+        // The last wave may have room for more, and so may the last row of tiles, of which each group has one.
         let full = estimate.sms * (1.0 - estimate.waves.recip());
-        let per_row = full / rows.next_multiple_of(tile_rows.into()) as f64;
+        let tiles = gemm
+            .grouped_axis()
+            .map_or(rows.div_ceil(tile_rows), |_| gemm.grouped_tiles(rows, tile_rows, true));
+        let per_row = full / (tiles * tile_rows) as f64;
         Self { least: estimate.total, fixed: estimate.fixed, per_row }
     }
 }
@@ -86,7 +90,12 @@ pub(super) fn contenders<'a>(
                 .map(weigh)
                 .min_by(|a, b| a.total.total_cmp(&b.total));
             if let Some(best) = best.filter(|best| best.total.is_finite()) {
-                *bound = Bound::after(&best, rows, tiling.plan.tile[usize::from(tiling.plan.swap)]);
+                *bound = Bound::after(
+                    search.gemm,
+                    &best,
+                    rows,
+                    tiling.plan.tile[usize::from(tiling.plan.swap)].into(),
+                );
                 limit = limit.min(best.total * (1.0 + SLACK));
             }
         }

@@ -21,6 +21,8 @@ pub(super) const SHARED_RATE: f64 = 128.0;
 pub(super) struct Costs {
     pub plan: Plan,
     pub k_loop: KLoop,
+    /// Whether dequantised MMAs run on into the next stage.
+    pub lags: bool,
     /// Whether a tile lacks its partners, so that even with K in one slice the epilogue has a kernel of its own.
     pub lacks_partners: bool,
     pub constants: Arc<Constants>,
@@ -108,6 +110,7 @@ impl Costs {
         Self {
             plan,
             k_loop: design.k_loop.kind,
+            lags: design.k_loop.overlaps.lags,
             lacks_partners: design.split_k.is_some() && !plan.has_workspace(),
             constants: c.clone(),
             hertz,

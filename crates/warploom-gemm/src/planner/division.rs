@@ -131,8 +131,8 @@ impl Search<'_> {
         }
         if self.fixed.streamk.is_none() && !own.streamk && may_stream(self.gemm, plan) {
             let gains = |division: &Division| {
-                Run::new(tiling, self.gemm, division.applied(plan), rows).shares().helpers > 0
-                    && is_allowed(division)
+                let run = Run::new(tiling, self.gemm, division.applied(plan), rows);
+                (run.shares().helpers > 0 || run.further_waves() > 0.0) && is_allowed(division)
             };
             let streamed = divisions.iter().map(|&division| Division { streamk: true, ..division });
             divisions.extend(Vec::from_iter(streamed.filter(gains)));

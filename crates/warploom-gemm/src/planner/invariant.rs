@@ -39,7 +39,10 @@ impl Search<'_> {
             k >= u64::from(slices) * least && gemm.invariant_slice(slices) * u64::from(slices - 1) < k
         };
         let counts = SLICES.into_iter().filter(suits).map(|(slices, _)| slices);
-        if gemm.has_codes() && 2 * tiles > sms {
+        if gemm.has_codes() && tiles > 2 * sms {
+            // Even wide tiles fill a wave, so stream-K's relay can even them out.
+            return 1;
+        } else if gemm.has_codes() && 2 * tiles > sms {
             return evening_slices(counts, tiles, sms);
         }
         let counts = counts.filter(|&slices| u64::from(slices) * tiles <= sms);
@@ -57,7 +60,7 @@ impl Search<'_> {
 }
 
 /// The fewest slices, 1 or one of `counts`, with which `tiles` narrow tiles or half as many wide ones fill their last wave
-/// on `sms` SMs well. Dequantising is bound by the SMs, and stream-K cannot even a batch-invariant product's waves out.
+/// on `sms` SMs well. Dequantising is bound by the SMs, and a relay needs more than one wave.
 fn evening_slices(counts: impl Iterator<Item = u32>, tiles: u64, sms: u64) -> u32 {
     let fills = |slices: u32, percent: u64| {
         let blocks = [tiles, tiles.div_ceil(2)].map(|tiles| tiles * u64::from(slices));

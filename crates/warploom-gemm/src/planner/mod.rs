@@ -4,6 +4,7 @@ mod alike;
 mod constants;
 mod contenders;
 mod costs;
+mod decoding_cost;
 mod division;
 mod epilogue_cost;
 mod explain;

@@ -111,6 +111,25 @@ impl<'a> Run<'a> {
         Shares::new(gemm, plan, (tiles / f64::from(plan.cluster())) as u32, resident_clusters(gemm.sms, plan))
     }
 
+    /// How many more waves than [`Self::waves`] groups take on average, or fewer if it is negative. Where their sizes lie
+    /// near a multiple of the tile, the number of tiles is a matter of chance.
+    pub(super) fn further_waves(&self) -> f64 {
+        let Self { gemm, plan, rows, tiles, sms, waves, .. } = *self;
+        if gemm.grouped_axis().is_none() || !plan.persistent {
+            return 0.0;
+        }
+        let axis = usize::from(plan.swap);
+        let chance =
+            gemm.grouped_tiles_variation(rows as u64, (plan.tile[axis] * plan.multicast[axis]).into());
+        // The mean of the ceiling, over a uniform spread with that deviation.
+        let (mean, reach) = (tiles / sms, 3_f64.sqrt() * chance * tiles / sms);
+        let integral = |x: f64| (x.floor() + 1.0) * (x - x.floor() / 2.0);
+        when(
+            reach > 0.0,
+            (integral(mean + reach) - integral((mean - reach).max(0.0))) / (2.0 * reach) - waves,
+        )
+    }
+
     /// The blocks on the busiest SM at once.
     pub(super) fn together(&self) -> f64 {
         self.waves.min(self.plan.blocks.into())
@@ -143,7 +162,8 @@ impl<'a> Run<'a> {
         // Registers hold one tile in flight, however many stages there are.
         let in_registers = plan.loader == Loading::Sync
             && matches!(costs.k_loop, KLoop::RegisterStaged | KLoop::Rotated | KLoop::Multistage);
-        let in_flight = if in_registers { 1.0 } else { (stages - 1.0).max(0.6) };
+        let in_flight =
+            if in_registers { 1.0 } else { (stages - 1.0 - when(costs.lags, c.lagging_hold)).max(0.6) };
         let waiting = when(refills, (latency + incoming) / (in_flight * together));
         overlap(overlap(busy, incoming, c.load_penalty), waiting, penalty)
     }
@@ -174,6 +194,7 @@ impl<'a> Run<'a> {
             (multiplying + c.pingpong_store * storing).max((multiplying + expression + storing) / 2.0)
         } else if plan.defer {
             let exposed = if plan.store == Store::Shifted { c.deferred_shifted_store } else { 1.0 };
+            let exposed = exposed * if self.costs.lags { c.lagging_deferral } else { 1.0 };
             let pause = self.staggered(expression + exposed * storing, lead, step);
             overlap(multiplying + pause, storing, c.store_penalty)
         } else {
@@ -231,9 +252,11 @@ impl<'a> Run<'a> {
         let (demand, last) = (self.demand(), tiles - (waves - 1.0) * sms);
         let full = if waves > 1.0 { (waves - 1.0) * self.tile(self.step(&demand, sms)) } else { 0.0 };
         let shares = self.shares();
-        let step =
-            self.step(&demand, last + f64::from(shares.helpers * plan.cluster()) / f64::from(plan.blocks));
+        let helping = f64::from(shares.helpers * plan.cluster()) / f64::from(plan.blocks);
+        let step = self.step(&demand, (last + helping).min(sms));
         let tail = (steps - f64::from(shares.saved)) * step * (1.0 + self.piling());
+        // Stream-K makes little of a wave that chance adds, unless that is more than half full.
+        let chance = self.further_waves() * steps * step * if plan.streamk { c.streamed_chance } else { 1.0 };
         // The SMs of a TPC share one path, so those that both run get half as much as a lone one, and end last.
         let unfair =
             when(self.fills_a_tpc(last), c.tpc_start + memory * sms / 2.0 / tiles + c.tpc_steps * tail);
@@ -241,6 +264,7 @@ impl<'a> Run<'a> {
         let main = overlap(full, memory * (1.0 - last / tiles), c.dram_penalty)
             + overlap(tail, memory * last / tiles + self.rereading(&shares), c.dram_penalty).max(unfair)
             + self.interference(full)
+            + chance
             + ends;
         let main = main * self.packing() + (full + tail) * self.fma_stalls();
         Times { sms: full + tail, ends, main }
@@ -250,7 +274,8 @@ impl<'a> Run<'a> {
         let &Self { ref plan, costs, gemm, tiles, waves, c, .. } = self;
         let serial = when(!costs.overlaps_launches, c.serial_launch * costs.hertz);
         let walk =
-            when(gemm.grouped_axis().is_some(), c.group_walk * gemm.batch_count().min(FEW_GROUPS) as f64);
+            c.group_walk * gemm.batch_count().min(FEW_GROUPS) as f64 + when(plan.streamk, c.streamed_groups);
+        let walk = when(gemm.grouped_axis().is_some(), walk);
         let (start, memory) = (self.launch() + serial + walk, self.memory());
         let Times { sms, ends, main } = match &costs.widened {
             Some(widened) => self.widened_times(widened, start, memory),

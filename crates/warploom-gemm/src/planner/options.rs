@@ -494,7 +494,8 @@ impl Search<'_> {
     }
 
     fn deferrals(&self, plan: &Plan) -> Vec<bool> {
-        let hides = plan.persistent && self.overlaps_itself(plan) && plan.split == 1;
+        let overlaps = self.overlaps_itself(plan) || self.stores_while_decoding(plan);
+        let hides = plan.persistent && overlaps && plan.split == 1;
         if hides && self.gemm.output.dtype.bytes() <= 4 { vec![true, false] } else { vec![false] }
     }
 

@@ -1,10 +1,8 @@
 //! The options that are particular to quantised weights and promoted accumulators.
 
-use warploom_core::quantized::Values;
-use warploom_core::{Code, Result};
+use warploom_core::Result;
 use warploom_kernel::{Capability, Family};
 
-use super::constants::Constants;
 use super::costs::Costs;
 use super::search::Search;
 use super::tilings::is_wgmma;
@@ -16,18 +14,6 @@ use crate::problem::{BLOCK, PLANE_RUN};
 /// The cycles that rounding activations adds to a repack's start. On an H100, products of 64 to 512 rows took 1 to 4.4 µs
 /// longer than the model said without it. It is the upper end, since a tie should go to the more accurate plan.
 pub(super) const ROUNDING_START: f64 = 7500.0;
-
-/// How many times as long as int4 a format takes to dequantise. Those that were not timed count as the one that takes
-/// about as many instructions.
-pub(super) fn decoding_factor(code: Code, c: &Constants) -> f64 {
-    match (code.record().values, code.bits()) {
-        (Values::Floats(_), 8) => c.fp8_decoding,
-        (Values::Integers(_), 4) if code.is_rounded() => 1.0,
-        (Values::Integers(_), 2 | 4 | 8) => c.int8_decoding,
-        _ if code == Code::E2M1 => c.mxfp4_decoding,
-        _ => c.slow_decoding,
-    }
-}
 
 impl Search<'_> {
     /// The `plain` tilings, and those that round the activations if the product and the fixed choices allow any.
@@ -62,6 +48,12 @@ impl Search<'_> {
     /// Whether the warps have work of their own between asynchronous MMAs.
     pub(super) fn alternates(&self, plan: &Plan) -> bool {
         is_wgmma(plan) && (self.decodes_fragments(plan) || self.promotes(plan) || self.transposes_a(plan))
+    }
+
+    /// Whether `plan` dequantises under multiplies that are long enough to hide a deferred store too.
+    pub(super) fn stores_while_decoding(&self, plan: &Plan) -> bool {
+        let is_wide = plan.tile[1] > 128 && plan.warps[2] == 1 && plan.serial == 1;
+        is_wgmma(plan) && self.decodes_fragments(plan) && !self.promotes(plan) && is_wide
     }
 
     /// The one K of a stage that a batch-invariant product may take if it is promoted, which rounds after each stage.
@@ -104,7 +96,8 @@ impl Search<'_> {
     /// Decoding needs many warps: one for each 16 rows of each weight, and sliced-K groups if those are few.
     pub(super) fn decoding_warps(&self, plan: &Plan) -> Vec<[u32; 3]> {
         let [m, n, k] = plan.tile;
-        let most = if n > NARROW_TILE { 8 } else { 16 };
+        // A wide tile has two warpgroups, or the three of 192 rows. Four would each dequantise for too few columns.
+        let most = if n <= NARROW_TILE || m == 192 && is_wgmma(plan) { 16 } else { 8 };
         let tall = (m / 16 / self.gemm.operands[1].branches()).clamp(1, most);
         let may_slice = tall == 4 || tall == 8 && n <= 16;
         let suits = |&slices: &u32| slices == 1 || may_slice && tall * slices <= most && k >= 128 * slices;

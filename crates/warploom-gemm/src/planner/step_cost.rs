@@ -5,8 +5,8 @@ use warploom_kernel::{Capability, Family, Target};
 
 use super::constants::Constants;
 use super::costs::{SHARED_RATE, overlap, when};
+use super::decoding_cost;
 use super::fma_cost;
-use super::quantized::decoding_factor;
 use crate::compose::Design;
 use crate::load::LoadSpec;
 use crate::math::gcd;
@@ -33,7 +33,8 @@ pub(super) fn busy(design: &Design, target: &Target, c: &Constants) -> [f64; 2] 
     let along_k = stages.tiles.map(|tile| tile.axis as f64);
     let staged = [0, 1].map(|side| f64::from(stages.tiles[side].layout.bytes() * plan.fills.0[side]));
     let slowness = 1.0 + when(mma.atom().is_none(), c.fma_along_k * (along_k[0] + along_k[1]));
-    let math = m * n * k / rate(design, target) * slowness + dequantizing(design, c) + promoting(design, c);
+    let math =
+        m * n * k / rate(design, target) * slowness + decoding_cost::added(design, c) + promoting(design, c);
     let fragments = f64::from(mma.tile.fragment_registers * mma.inner_steps);
     let [a, b] = [0, 1].map(|side| ThreadLoads::new(design, c, side));
     let (loading, accessing) = (a.issue + b.issue, (a.accessing + b.accessing) * warps);
@@ -74,7 +75,9 @@ pub(super) fn busy(design: &Design, target: &Target, c: &Constants) -> [f64; 2] 
             let shared = (reading + c.wgmma_filling * (staged[0] + staged[1])) / SHARED_RATE + accessing;
             let least = c.wgmma_step + c.wgmma_atom * f64::from(mma.inner_steps * mma.tile.blocks.count[0]);
             let is_alone = active <= f64::from(mma.tile.warpgroup);
-            overlap(math, shared, c.wgmma_shared_penalty).max(least / together)
+            let multiplying = overlap(math, shared, c.wgmma_shared_penalty);
+            overlap(multiplying, decoding_cost::of_a_warp(design, c) / together, c.lagging_penalty)
+                .max(least / together)
                 + loading * c.wgmma_thread_loads / together
                 + when(mma.in_planes, if is_alone { c.planes_lone_pause } else { c.planes_stage_pause })
         } else {
@@ -191,27 +194,6 @@ fn starvation(design: &Design, c: &Constants, loads: [ThreadLoads; 2], active: f
         _ => 0.0,
     };
     spilling + if is_cramped { c.cramped } else { 1.0 }
-}
-
-/// The cycles to dequantise one stage of `design`, beyond those of its MMAs.
-fn dequantizing(Design { plan, gemm, mma, k_loop, .. }: &Design, c: &Constants) -> f64 {
-    let Some((side, codes)) = (0..2).find_map(|side| Some((side, gemm.operands[side].codes()?))) else {
-        return 0.0;
-    };
-    let ([m, n, k], groups) =
-        (plan.tile.map(f64::from), f64::from(plan.consumer_warps() / mma.tile.warpgroup));
-    let format = if mma.promotes { 1.0 } else { decoding_factor(codes.code, c) };
-    if !mma.dequantizes {
-        return [m, n][side] * k / c.loader_decoding_rate * format;
-    }
-    // Longer MMAs, and those of other warpgroups, hide the decoding and the pauses, unless promoting takes that time.
-    let hiding = if mma.promotes { n } else { c.hiding_columns };
-    let (inner_steps, exposed) = (m * k / f64::from(64 * plan.kstep), (hiding / n).min(1.0));
-    let pauses = inner_steps * c.decoding_pause / groups.powi(2) + c.decoded_stage_pause / groups;
-    let pauses = pauses * if k_loop.lags { c.lagging_pause } else { 1.0 };
-    let decoding = format * if mma.is_asynchronous() { c.fragment_decoding } else { c.mma_decoding };
-    m * k / 8192.0 * (4.0 * (c.decoded_columns - n).max(0.0) + decoding * exposed)
-        + pauses * exposed * (1.0 + c.format_pause * (format - 1.0))
 }
 
 /// The cycles to promote the accumulators of one stage of `design`, beyond those of its MMAs.

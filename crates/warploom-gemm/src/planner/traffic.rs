@@ -65,6 +65,15 @@ impl Run<'_> {
         average + (edge - average) / self.waves
     }
 
+    /// The share of the blocks that are at a place of their own in K. In stream-K's relay, some take a whole tile between
+    /// two parts of tiles.
+    fn out_of_step(&self) -> f64 {
+        when(
+            self.plan.streamk && self.gemm.batch_invariant,
+            2.0 * (self.tiles / self.sms).fract() / self.waves,
+        )
+    }
+
     /// The demand of operand `side`, if `readers` clusters of a wave load each of its tiles, `neighbours` at a time in one
     /// GPC.
     fn side_demand(&self, side: usize, readers: f64, neighbours: f64) -> Demand {
@@ -83,7 +92,7 @@ impl Run<'_> {
         // Readers that are not neighbours meet in a GPC by chance.
         let asking = c.l2_askers * (1.0 - (1.0 - c.l2_askers.recip()).powf((readers / neighbours).max(1.0)));
         // The answer to a multicast goes to its own cluster alone.
-        let unshared = if sharers > 1.0 { 1.0 } else { load.unshared };
+        let unshared = if sharers > 1.0 { 1.0 } else { load.unshared.max(self.out_of_step()) };
         let asked = unshared + (1.0 - unshared) * asking / readers;
         let distinct = (self.tiles.min(self.sms) / sharers / readers).max(1.0);
         let in_flight = load.bytes * filled * depth * steps.min(plan.stages.into()) * distinct;

@@ -29,6 +29,14 @@ impl Gemm {
         ((sampled as f64 * self.likely_groups(rows) / 4.0).ceil() as u64).max(1)
     }
 
+    /// The standard deviation of the number of those tiles, as a share of that number.
+    pub(crate) fn grouped_tiles_variation(&self, rows: u64, tile_rows: u64) -> f64 {
+        let tiles = self.likely_rows(rows).map(|rows| rows.div_ceil(tile_rows) as f64);
+        let mean = tiles.iter().sum::<f64>() / 4.0;
+        let variance = tiles.iter().map(|tiles| (tiles - mean).powi(2)).sum::<f64>() / 4.0;
+        (variance / self.likely_groups(rows).max(1.0)).sqrt() / mean.max(1.0)
+    }
+
     /// How many groups get any of `rows`, if those are dealt out at random.
     pub(crate) fn likely_groups(&self, rows: u64) -> f64 {
         let groups = self.batch_count().max(1) as f64;

@@ -10,7 +10,7 @@ use crate::math::gcd;
 use crate::mma::{Mma, MmaSpec};
 use crate::plan::Plan;
 use crate::problem::{Gemm, Scratch, Tensor};
-use crate::schedule::{Cluster, Shares};
+use crate::schedule::Cluster;
 use crate::tile::View;
 
 /// Room for the partial sums of a launch.
@@ -25,18 +25,19 @@ pub(crate) struct PartialsSpec {
 }
 
 impl PartialsSpec {
-    /// Takes the room from `scratch`, for the kernel of `plan` that multiplies `gemm` by `mma` with those `shares`.
+    /// Takes the room from `scratch`, for the kernel of `plan` that multiplies `gemm` by `mma` and hands that many
+    /// `sums` over.
     pub(crate) fn new(
         gemm: &Gemm,
         plan: &Plan,
         mma: &MmaSpec,
-        shares: &Shares,
+        sums: u32,
         lanes: u32,
         scratch: &mut Scratch,
     ) -> Result<Self> {
         let (warps, words) =
             (plan.consumer_warps(), mma.tile.accumulator_registers >> u32::from(mma.widens()));
-        let size = [shares.sums() * plan.cluster() * warps, words * lanes + 2].map(u64::from);
+        let size = [sums * plan.cluster() * warps, words * lanes + 2].map(u64::from);
         Ok(Self {
             rows: scratch.take("partials", DType::U32, &[], size, 1)?,
             warps,
@@ -78,14 +79,21 @@ impl<'a, 'k> Partials<'a, 'k> {
 
     /// Waits for each of the half-open range of `sums`, and adds it to the accumulators.
     pub(crate) fn take(&self, sums: [Value<'k>; 2]) {
-        let Self { k, spec: &PartialsSpec { dtype, words, .. }, .. } = *self;
-        k.for_range(sums[0], sums[1], |sum| {
-            let (vectors, signal) = self.addresses(sum);
-            k.await_signal(signal);
-            let load = |address| k.load_words(Space::Global, address, 4 * self.vector_words(), true);
-            let loaded = Vec::from_iter(vectors.flat_map(load));
-            self.mma.add_to_sums(&k.unpack(dtype, &loaded, 4 * words / dtype.bytes()));
-        });
+        self.k.for_range(sums[0], sums[1], |sum| self.mma.add_to_sums(&self.awaited(sum)));
+    }
+
+    /// Waits for number `sum`, and makes it the accumulators.
+    pub(crate) fn resume(&self, sum: Value<'k>) {
+        self.mma.set_sums(self.awaited(sum).into_iter());
+    }
+
+    /// This lane's share of number `sum`, once it has been announced.
+    fn awaited(&self, sum: Value<'k>) -> Vec<Value<'k>> {
+        let (&Self { k, spec: &PartialsSpec { dtype, words, .. }, .. }, (vectors, signal)) =
+            (self, self.addresses(sum));
+        k.await_signal(signal);
+        let load = |address| k.load_words(Space::Global, address, 4 * self.vector_words(), true);
+        k.unpack(dtype, &Vec::from_iter(vectors.flat_map(load)), 4 * words / dtype.bytes())
     }
 
     fn vector_words(&self) -> u32 {

@@ -2,36 +2,47 @@
 
 use warploom_kernel::{Builder, Type, Value};
 
-/// A divisor that is a kernel argument, applied as a multiplication and a shift. Dividends are below 2^31.
+/// A divisor that is not a constant. Dividends are below 2^31.
 #[derive(Clone, Copy)]
 pub(crate) struct Divisor<'k> {
     pub value: Value<'k>,
-    multiplier: Value<'k>,
-    shift: Value<'k>,
+    /// The multiplier and the shift by which it is applied, if the host knows it.
+    reciprocal: Option<[Value<'k>; 2]>,
 }
 
 impl<'k> Divisor<'k> {
+    /// The kernel argument `name`, which has that `value`.
     pub(crate) fn new(k: &'k Builder, name: &str, value: u32) -> Self {
         let shift = 31 + value.next_power_of_two().ilog2();
         let multiplier = (1_u64 << shift).div_ceil(value.into()) as u32;
         let value = k.argument(value).named(name);
         let part = |number, part| k.argument(number).named(format!("{}_{part}", value.name()));
-        Self { value, multiplier: part(multiplier, "multiplier"), shift: part(shift, "shift") }
+        Self { value, reciprocal: Some([part(multiplier, "multiplier"), part(shift, "shift")]) }
+    }
+
+    /// A `value` that only the device knows, and that takes some twenty instructions to divide by.
+    pub(super) fn of(value: Value<'k>) -> Self {
+        Self { value, reciprocal: None }
     }
 
     /// The quotient and the remainder of `dividend`.
     pub(crate) fn divide(self, dividend: Value<'k>) -> (Value<'k>, Value<'k>) {
-        let quotient = ((dividend.to(Type::U64) * self.multiplier.to(Type::U64)) >> self.shift).to(Type::U32);
+        let quotient = match self.reciprocal {
+            Some([multiplier, shift]) => {
+                ((dividend.to(Type::U64) * multiplier.to(Type::U64)) >> shift).to(Type::U32)
+            }
+            None => dividend / self.value,
+        };
         (quotient, dividend - quotient * self.value)
     }
 
     /// `other` where `condition` holds, and otherwise this divisor.
     pub(super) fn or_if(self, condition: Value<'k>, other: Self) -> Self {
-        Self {
-            value: condition.select(other.value, self.value),
-            multiplier: condition.select(other.multiplier, self.multiplier),
-            shift: condition.select(other.shift, self.shift),
-        }
+        let value = condition.select(other.value, self.value);
+        let either = |(own, other): ([Value<'k>; 2], [Value<'k>; 2])| {
+            [0, 1].map(|at| condition.select(other[at], own[at]))
+        };
+        Self { value, reciprocal: self.reciprocal.zip(other.reciprocal).map(either) }
     }
 }
 

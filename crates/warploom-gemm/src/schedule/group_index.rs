@@ -7,7 +7,6 @@
 use warploom_kernel::{Builder, Capability, Space, Target, Type, Value};
 
 use super::await_previous_kernel;
-use crate::problem::Gemm;
 
 /// Up to this many groups, walking them all is as quick as making an index.
 pub(crate) const FEW_GROUPS: u64 = 16;
@@ -25,14 +24,12 @@ pub(super) struct GroupIndex<'k> {
 }
 
 impl<'k> GroupIndex<'k> {
-    /// The shared memory that the index of the groups of `gemm` takes on `target`, or 0 if they get none.
-    pub(super) fn bytes(gemm: &Gemm, target: &Target) -> u32 {
-        let can_scan = target.has(Capability::Shuffles) && target.hardware.warp_size <= RUNS;
-        if can_scan && gemm.grouped_axis().is_some() && gemm.batch_count() > FEW_GROUPS {
-            RUNS * ENTRY
-        } else {
-            0
-        }
+    /// The shared memory that it takes.
+    pub(super) const BYTES: u32 = RUNS * ENTRY;
+
+    /// Whether a warp of `target` can make one.
+    pub(super) fn is_possible(target: &Target) -> bool {
+        target.has(Capability::Shuffles) && target.hardware.warp_size <= RUNS
     }
 
     /// The index of `groups` groups, in the shared memory at `entries`.
@@ -42,11 +39,13 @@ impl<'k> GroupIndex<'k> {
     }
 
     /// Fills the index. `end` gives a group's last row plus one from its number and its first row, and `items` gives the
-    /// items of a group from its number of rows. All of the block's threads call it together.
+    /// items of a group from its number of rows. One thread runs `counted` with the items of all groups, and what it writes
+    /// is seen with the index. All of the block's threads call it together.
     pub(super) fn make(
         &self,
         end: impl Fn(Value<'k>, Value<'k>) -> Value<'k>,
         items: impl Fn(Value<'k>) -> Value<'k>,
+        counted: Option<impl FnOnce(Value<'k>)>,
     ) {
         let (k, runs) = (self.k, RUNS / self.k.warp_size());
         k.when(k.warp().eq(0), || {
@@ -69,6 +68,9 @@ impl<'k> GroupIndex<'k> {
             for ([row, item], run) in entries.into_iter().zip(0_u32..) {
                 let address = self.entries + (k.lane() * runs + run) * ENTRY;
                 k.store_words(Space::Shared, address, ENTRY, &[row, item + earlier], true);
+            }
+            if let Some(counted) = counted {
+                k.when(k.lane().eq(k.warp_size() - 1), || counted(earlier + item.get()));
             }
         });
         k.barrier();

@@ -86,10 +86,13 @@ impl<'k> Grouped<'k> {
         (OutputTile { batch: vec![group; self.batch_axes], corner, end: None }, is_likely)
     }
 
-    /// Fills the index, if there is one. All of the block's threads call it together.
-    pub(super) fn make_index(&self) {
+    /// Fills the index, if there is one, and has one thread run `counted` with the number of items. All of the block's
+    /// threads call it together.
+    pub(super) fn make_index(&self, counted: Option<impl FnOnce(Value<'k>)>) {
         let items = |rows: Value<'k>| (rows + (self.height - 1)) / self.height * self.columns;
-        self.index.inspect(|index| index.make(|group, start| self.end(group, start), items));
+        if let Some(index) = &self.index {
+            index.make(|group, start| self.end(group, start), items, counted);
+        }
     }
 
     /// Runs `body` for `item`, if the groups have that many.
@@ -113,7 +116,7 @@ impl<'k> Grouped<'k> {
     }
 
     /// Moves on to the group that has `item`, or else to the last.
-    fn seek(&self, item: Value<'k>) {
+    pub(super) fn seek(&self, item: Value<'k>) {
         let k = self.k;
         if let Some(index) = &self.index {
             k.when(item.ge(self.items[1].get()), || {

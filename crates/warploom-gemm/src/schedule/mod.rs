@@ -30,7 +30,7 @@ pub(crate) use patches::{GPC_SMS, Patches};
 use raster::Raster;
 pub(crate) use stationary::Stationary;
 pub(crate) use stream_k::Shares;
-use stream_k::{Handover, StreamK};
+use stream_k::{Handover, HandoverCosts, StreamK};
 
 use crate::plan::Plan;
 use crate::problem::{Gemm, SIZE_LIMIT};
@@ -51,7 +51,7 @@ pub(crate) struct ScheduleSpec {
     /// Whether the slice of K is the batch's outermost index, as it is for split-K through a workspace.
     slices_in_batch: bool,
     persistent: bool,
-    /// With stream-K, how the last wave is shared.
+    /// With stream-K, how the last wave is shared, or with groups how it is likely to be.
     pub shares: Option<Shares>,
     /// Whether all matrices of the batch share each operand.
     is_shared: [bool; 2],
@@ -59,12 +59,15 @@ pub(crate) struct ScheduleSpec {
     pub stationary: Option<Stationary>,
     /// How bands make compact patches for the GPCs, if they should.
     pub patches: Option<Patches>,
+    handover_costs: HandoverCosts,
+    /// With stream-K, the partial sums that need room.
+    pub partial_sums: Option<u32>,
     /// The clusters that fit the device at once, and those that are launched.
     resident: u32,
     pub clusters: u32,
     /// The blocks that an SM is kept to, if the plan spreads them.
     pub most_per_sm: Option<u32>,
-    /// The shared memory that an index of the groups would take, or 0 if it would not help.
+    /// The shared memory that an index of the groups would take, or 0 if it would not help. Stream-K needs it.
     pub index_bytes: u32,
 }
 
@@ -91,8 +94,16 @@ impl ScheduleSpec {
         let stationary = Stationary::new(gemm, plan, tiles, resident).filter(|_| !is_cut);
         let resident = stationary.map_or(resident, |it| it.clusters);
         let shares = Shares::new(gemm, plan, items as u32, resident);
-        let busy = items + u64::from(shares.helpers);
-        let clusters = if plan.persistent && !is_cut { busy.min(resident.into()) } else { items };
+        let is_grouped = gemm.grouped_axis().is_some();
+        // Groups may give any cluster work, and any may then help.
+        let [busy, partial_sums] = match is_grouped && plan.streamk {
+            true => [resident; 2],
+            false => [items as u32, shares.items].map(|items| resident.min(items + shares.helpers)),
+        };
+        let has_index = is_grouped
+            && (plan.streamk || gemm.batch_count() > FEW_GROUPS)
+            && GroupIndex::is_possible(target);
+        let clusters = if plan.persistent && !is_cut { busy.into() } else { items };
         let (blocks, most, name) =
             (clusters * u64::from(plan.cluster()), target.hardware.max_blocks, &target.name);
         require!(blocks <= most.into(), "{blocks} blocks; {name} takes {most}. Use persistent=yes.");
@@ -110,10 +121,13 @@ impl ScheduleSpec {
             is_shared: gemm.operands.each_ref().map(|operand| gemm.is_shared_by_batch(operand.data())),
             stationary,
             patches: Patches::new(gemm, plan, target),
+            handover_costs: HandoverCosts::new(gemm, plan),
+            partial_sums: plan.streamk.then_some(partial_sums),
             resident,
             clusters: clusters as u32,
             most_per_sm: fewest_per_sm(gemm.sms, plan, clusters).filter(|_| plan.spread),
-            index_bytes: GroupIndex::bytes(gemm, target),
+            index_bytes: u32::from(has_index)
+                * (GroupIndex::BYTES + u32::from(plan.streamk) * StreamK::PART_BYTES),
         })
     }
 }
@@ -202,16 +216,15 @@ impl<'k> Scheduler<'k> {
         let raster = || Order::Raster(Raster::new(k, spec, gemm));
         let order = Grouped::new(k, spec, gemm, index_memory).map_or_else(raster, Order::Grouped);
         let (forecast, k_groups) = (Forecast::new(k, gemm), KGroups::new(k, gemm));
-        let stream = |shares| StreamK::new(k, &shares, spec.items, cluster.count(k.block()), spec.clusters);
-        let stream_k = spec.shares.map(stream);
-        let items = stream_k.as_ref().map_or(items, StreamK::end);
+        let part_memory = index_memory.map(|memory| memory + GroupIndex::BYTES);
+        let stream_k = StreamK::new(spec, gemm, cluster.count(k.block()), part_memory);
         Self { k, spec, cluster, k_steps, items, resident, order, forecast, k_groups, stream_k }
     }
 
     /// Indexes the groups, if there are many. All of the block's threads call it before any takes an item.
     pub(crate) fn index_groups(&self) {
         if let Order::Grouped(groups) = &self.order {
-            groups.make_index();
+            groups.make_index(self.stream_k.map(|stream| move |total| stream.share_counted(total)));
         }
     }
 
@@ -237,24 +250,34 @@ impl<'k> Scheduler<'k> {
         let (item, side) = (self.first(), 1 - groups.axis);
         let (mut tile, is_likely) = groups.guess(item);
         tile.corner[side] = self.offset(tile.corner, side);
-        let k_start = self.slice_start();
+        let k_start = self.cluster.rank % self.spec.cluster.split * self.k_steps * self.spec.k_tile;
         let k_steps = (is_likely & item.lt(self.resident)).select(self.k_steps, 0);
         Some((Work { item, tile, k_start, k_steps, k_end: None }, side))
     }
 
-    /// Whether no work follows `work` for this block. Of groups, that is only a guess.
-    pub(crate) fn is_last(&self, work: &Work<'k>) -> Value<'k> {
-        (work.item + self.cluster.count(self.k.blocks())).ge(self.items)
+    /// The number before which this block's items end. Of groups without stream-K, that is only a guess.
+    fn end(&self) -> Value<'k> {
+        self.stream_k.as_ref().map_or(self.items, StreamK::end)
     }
 
-    /// With stream-K, the partial sums that this block gives or takes after the K loop of `work`.
+    /// Whether no work follows `work` for this block, as far as is known.
+    pub(crate) fn is_last(&self, work: &Work<'k>) -> Value<'k> {
+        (work.item + self.cluster.count(self.k.blocks())).ge(self.end())
+    }
+
+    /// Whether the K loop of `work` goes on from accumulators that another block has handed over.
+    pub(crate) fn resumes(&self, work: &Work<'k>) -> Value<'k> {
+        work.k_start.gt(0) & self.stream_k.is_some_and(|stream| stream.is_relay)
+    }
+
+    /// With stream-K, the partial sums that this block gives or takes in `work`.
     pub(crate) fn handover(&self, work: &Work<'k>) -> Option<Handover<'k>> {
         self.stream_k.map(|stream| stream.handover(work.item))
     }
 
-    /// With stream-K, the half-open range of all partial sums that this block gives.
+    /// With stream-K, the half-open range of the partial sums that this block gives as a helper.
     pub(crate) fn given(&self) -> Option<[Value<'k>; 2]> {
-        self.stream_k.as_ref().map(StreamK::given)
+        self.stream_k?.given()
     }
 
     /// The stages that `count` units of work take, for a consumer that skips them. They must all be equally long.
@@ -276,9 +299,13 @@ impl<'k> Scheduler<'k> {
         }
         let clusters = self.cluster.count(self.k.blocks());
         let (first, step) = (self.first() + skip * clusters, clusters * every);
-        match &self.order {
-            Order::Raster(_) => self.k.for_step(first, self.items, step, body),
-            Order::Grouped(groups) => groups.for_each(first, step, body),
+        match (&self.order, self.stream_k) {
+            (Order::Raster(_), _) => self.k.for_step(first, self.end(), step, body),
+            (Order::Grouped(groups), None) => groups.for_each(first, step, body),
+            (Order::Grouped(groups), Some(stream)) => self.k.for_step(first, self.end(), step, |turn| {
+                groups.seek(stream.work(turn, self.k_steps)[0]);
+                body(turn);
+            }),
         }
     }
 
@@ -295,32 +322,26 @@ impl<'k> Scheduler<'k> {
     /// The same as far as the arguments tell, which is enough to prefetch it while the previous kernel runs.
     pub(crate) fn expected_work(&self, item: Value<'k>) -> Work<'k> {
         let Self { spec, cluster, k_steps, .. } = *self;
-        match &self.order {
+        let streamed = self.stream_k.map(|stream| stream.work(item, k_steps));
+        let placed = streamed.map_or(item, |[item, ..]| item);
+        let (tile, slice) = match &self.order {
             Order::Raster(raster) => {
-                let streamed = self.stream_k.map(|stream| stream.work(item, k_steps));
-                let (batch, place) = raster.place(streamed.map_or(item, |[item, ..]| item));
+                let (batch, place) = raster.place(placed);
                 let slice = if spec.slices_in_batch { batch[0] } else { cluster.rank % spec.cluster.split };
-                let tile =
-                    OutputTile { batch, corner: [0, 1].map(|axis| self.offset(place, axis)), end: None };
-                let [_, first, k_steps] = streamed.unwrap_or([item, slice * k_steps, k_steps]);
-                Work { item, tile, k_start: first * spec.k_tile, k_steps, k_end: None }
+                (OutputTile { batch, corner: [0, 1].map(|axis| self.offset(place, axis)), end: None }, slice)
             }
             Order::Grouped(groups) => {
-                let (group, place) = groups.place(item);
+                let (group, place) = groups.place(placed);
                 let corner = [0, 1].map(|axis| group.corner[axis] + self.offset(place, axis));
-                let k_start = self.slice_start();
-                Work { item, tile: OutputTile { corner, ..group }, k_start, k_steps, k_end: None }
+                (OutputTile { corner, ..group }, cluster.rank % spec.cluster.split)
             }
-        }
+        };
+        let [_, first, k_steps] = streamed.unwrap_or([item, slice * k_steps, k_steps]);
+        Work { item, tile, k_start: first * spec.k_tile, k_steps, k_end: None }
     }
 
     /// Where this block's tile starts along `axis`, in the item at `place` among a matrix's items.
     fn offset(&self, place: [Value<'k>; 2], axis: usize) -> Value<'k> {
         (place[axis] * self.cluster.span(axis) + self.cluster.place(axis)) * self.spec.extent[axis]
-    }
-
-    /// Where this block's slice of K starts, among the slices of its cluster.
-    fn slice_start(&self) -> Value<'k> {
-        self.cluster.rank % self.spec.cluster.split * self.k_steps * self.spec.k_tile
     }
 }

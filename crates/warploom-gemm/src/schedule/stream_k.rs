@@ -4,14 +4,19 @@
 //! end of its K to the *helpers*, which deal all lent steps out among themselves in equal stretches, and hand a partial
 //! sum over for each item that they touch. Owners so stay in step with each other, and share their operands in L2 as
 //! any wave does. Helpers are the grid's first clusters and wait for none, so no block waits for one that has no SM.
+//!
+//! That adds a tile's terms in an order which depends on M. So a batch-invariant product takes a *relay* instead. All
+//! clusters deal out all steps of the last two waves, and each goes through its stretch from the last item to the first.
+//! It so begins with the start of an item's K, whose accumulators it hands over, and ends by going on from those of the
+//! cluster before it. Every sum has the bits that one block would have given it.
 
 use warploom_core::Result;
-use warploom_kernel::{Builder, Capability, Target, Value};
+use warploom_kernel::{Capability, Family, Space, Target, Type, Value};
 
-use super::Divisor;
+use super::{Divisor, GroupIndex, ScheduleSpec, resident_clusters};
 use crate::math::gcd;
-use crate::plan::{Loading, Plan};
-use crate::problem::Gemm;
+use crate::plan::{AtomKind, Loading, Plan};
+use crate::problem::{Gemm, SIZE_LIMIT};
 
 /// The most helpers for one item. Its owner reads their sums one after the other.
 const MOST_HELPERS: u32 = 8;
@@ -21,6 +26,9 @@ const MOST_HELPERS: u32 = 8;
 const HANDOVER: [[f32; 2]; 2] = [[48e3, 1.2], [48e3, 0.8]];
 /// What the wait for the first signal costs beside that, in such bytes.
 const SIGNALLING: f32 = 130e3;
+
+/// The least share of a wave's steps that is worth saving. Idle SMs leave their power to the others, and helpers miss L2.
+const LEAST_SAVING: f32 = 0.06;
 
 /// Refuses a `plan` with stream-K that cannot have it for `gemm`.
 pub(super) fn check(gemm: &Gemm, plan: &Plan, target: &Target) -> Result<()> {
@@ -33,17 +41,45 @@ pub(super) fn check(gemm: &Gemm, plan: &Plan, target: &Target) -> Result<()> {
         "stream-K needs persistent=yes, loader=tma, pingpong=no, split=1 and planes=no"
     );
     require!(
-        gemm.grouped_axis().is_none() && gemm.k_ends().is_none(),
-        "only the device knows how groups fill their last wave. Use streamk=no."
+        gemm.k_ends().is_none(),
+        "groups along K give tiles unequal work, which stream-K cannot deal out. Use streamk=no."
     );
-    require!(!gemm.batch_invariant, "stream-K cuts K by a tile's place, which depends on M. Use streamk=no.");
+    let steps = gemm.k_steps(plan) * 2 * u64::from(resident_clusters(gemm.sms, plan));
+    require!(steps < SIZE_LIMIT, "the last waves have too many steps to count in 31 bits. Use streamk=no.");
+    let is_grouped = gemm.grouped_axis().is_some();
+    require!(
+        !is_grouped || GroupIndex::is_possible(target),
+        "{} cannot count the groups' tiles. Use streamk=no.",
+        target.name
+    );
+    require!(
+        !gemm.batch_invariant
+            || gemm.has_codes() && plan.atom == AtomKind::Matrix(Family::Wgmma) && !is_grouped,
+        "a batch-invariant product has stream-K only for one quantised weight, on wgmma. Use streamk=no."
+    );
     Ok(())
+}
+
+/// What handing a partial sum over costs, in steps of K.
+#[derive(Clone, Copy, Debug)]
+pub(super) struct HandoverCosts {
+    give: f32,
+    take: f32,
+    signal: f32,
+}
+
+impl HandoverCosts {
+    pub(super) fn new(gemm: &Gemm, &Plan { tile: [m, n, k], .. }: &Plan) -> Self {
+        let (sum, stage) = (m * n * gemm.compute.sum_type().bytes(), (m + n) * k * gemm.compute.bytes());
+        let [give, take] = HANDOVER.map(|[fixed, each]| (fixed + each * sum as f32) / stage as f32);
+        Self { give, take, signal: SIGNALLING / stage as f32 }
+    }
 }
 
 /// How a last wave is shared. By default it is not.
 #[derive(Clone, Copy, Debug, Default, PartialEq)]
 pub(crate) struct Shares {
-    /// The wave's items, and the clusters that help with them.
+    /// The shared items, and the clusters that help with them.
     pub items: u32,
     pub helpers: u32,
     /// The steps that each item lends, and those of a helper's stretch.
@@ -56,13 +92,24 @@ pub(crate) struct Shares {
 impl Shares {
     /// The shares that end the last wave of `items` items of `gemm` soonest under `plan`, on `clusters` clusters.
     pub(crate) fn new(gemm: &Gemm, plan: &Plan, items: u32, clusters: u32) -> Self {
-        let ([m, n, k], items) = (plan.tile, items % clusters);
-        if !plan.streamk || items == 0 {
+        let (has_whole_wave, items) = (items > clusters, items % clusters);
+        if !plan.streamk || items == 0 || gemm.batch_invariant && !has_whole_wave {
             return Self::default();
         }
-        let (sum, stage) = (m * n * gemm.compute.sum_type().bytes(), (m + n) * k * gemm.compute.bytes());
-        let [give, take] = HANDOVER.map(|[fixed, each]| (fixed + each * sum as f32) / stage as f32);
-        let steps = gemm.size[2].div_ceil(k.into()) as u32;
+        let (HandoverCosts { give, take, signal }, steps) =
+            (HandoverCosts::new(gemm, plan), gemm.k_steps(plan) as u32);
+        let best = |best: Self, next: Self| {
+            if next.saved > best.saved.max(LEAST_SAVING * steps as f32) { next } else { best }
+        };
+        if gemm.batch_invariant {
+            let (items, all) = (items + clusters, (items + clusters).saturating_mul(steps));
+            let stretch = all.div_ceil(clusters);
+            let saved = 2.0 * steps as f32 - stretch as f32 - give - take - signal;
+            return best(
+                Self::default(),
+                Self { items, helpers: all.div_ceil(stretch), lent: steps, stretch, saved },
+            );
+        }
         // A `team` of helpers serves as many items as it must, in whole units of steps.
         let with_team = |team: u32| {
             let served = (items * team).div_ceil(clusters - items);
@@ -70,118 +117,202 @@ impl Shares {
             let [given, taken] = [team, served].map(|by| ((team + served - 2) / by + 1) as f32);
             let unit = ((steps as f32 - give * given) / (team + served) as f32) as u32;
             let (lent, stretch, helpers) = (team * unit, served * unit, (items * team).div_ceil(served));
-            Self {
-                items,
-                helpers,
-                lent,
-                stretch,
-                saved: lent as f32 - take * taken - SIGNALLING / stage as f32,
-            }
+            Self { items, helpers, lent, stretch, saved: lent as f32 - take * taken - signal }
         };
-        let best = |best: Self, next: Self| if next.saved > best.saved { next } else { best };
         (1..=MOST_HELPERS).map(with_team).fold(Self::default(), best)
     }
-
-    /// The partial sums that there is room for. Helper `h` hands that of the wave's item `i` over as number `h + i`.
-    pub(crate) fn sums(&self) -> u32 {
-        self.items + self.helpers
-    }
 }
 
-/// The partial sums that a block hands over or takes, once the K loop of a unit of work has ended.
+/// The partial sums that a block hands over or takes in a unit of work. Helper `h` hands that of shared item `i` over as
+/// number `h + i`, or in a relay as number `h`. So there are no more numbers than clusters.
 #[derive(Clone, Copy)]
 pub(crate) struct Handover<'k> {
-    /// Whether it gives one, and then its number.
+    /// In a relay, whether its K loop goes on from a sum, and that sum's number.
+    pub resumed: Option<(Value<'k>, Value<'k>)>,
+    /// Whether it gives one after its K loop, and then its number.
     pub gives: Value<'k>,
     pub given: Value<'k>,
-    /// If not, the half-open range of those that it takes, which is mostly empty.
-    pub taken: [Value<'k>; 2],
+    /// If not, and outside a relay, the half-open range of those that it adds to its own, which is mostly empty.
+    pub taken: Option<[Value<'k>; 2]>,
 }
 
-/// A cluster's way through the items. It counts *turns* as it would count items, a wave apart, and each turn from the
-/// last wave on stands for an item that it owns or helps with.
+/// [`Shares`] in a kernel, with the number of `whole` items before the shared ones.
 #[derive(Clone, Copy)]
-pub(super) struct StreamK<'k> {
-    cluster: Value<'k>,
-    clusters: Divisor<'k>,
-    /// The items before the last wave and in it, and the clusters that help.
+struct Deal<'k> {
     whole: Value<'k>,
     items: Value<'k>,
-    helpers: Value<'k>,
     lent: Divisor<'k>,
     stretch: Divisor<'k>,
 }
 
+/// One cluster's part in a [`Deal`].
+struct Part<'k> {
+    whole: Value<'k>,
+    lent: Value<'k>,
+    /// The index among the shared items of the first that it works on, and the number of those that it does.
+    first: Value<'k>,
+    count: Value<'k>,
+    /// Its half-open range among the lent steps of all items, which is empty unless it helps.
+    stretch: [Value<'k>; 2],
+    /// If it owns an item, the half-open range of the partial sums that it takes.
+    taken: [Value<'k>; 2],
+}
+
+impl<'k> Part<'k> {
+    fn helps(&self) -> Value<'k> {
+        self.stretch[0].lt(self.stretch[1])
+    }
+}
+
+#[derive(Clone, Copy)]
+enum Source<'k> {
+    /// The host has counted the items.
+    Arguments(Deal<'k>),
+    /// Each block counts the items of groups, and keeps its [`Part`] at this address of shared memory.
+    Counted(Value<'k>),
+}
+
+/// A cluster's way through the items. It counts *turns* as it would count items, a wave apart, and each turn past the
+/// whole items stands for one that it owns or helps with.
+#[derive(Clone, Copy)]
+pub(super) struct StreamK<'k> {
+    cluster: Value<'k>,
+    clusters: Divisor<'k>,
+    source: Source<'k>,
+    pub is_relay: bool,
+    spec: &'k ScheduleSpec,
+}
+
 impl<'k> StreamK<'k> {
-    /// The way of number `cluster` of `clusters` clusters through `items` items, of which some have those `shares`.
+    /// The shared memory in which a block of a grouped product keeps its part.
+    pub(super) const PART_BYTES: u32 = 32;
+
+    /// The way of number `cluster` of the clusters in `spec`, if they have stream-K. Groups give the `memory` for its
+    /// part.
     pub(super) fn new(
-        k: &'k Builder,
-        shares: &Shares,
-        items: u32,
+        spec: &'k ScheduleSpec,
+        gemm: &Gemm,
         cluster: Value<'k>,
-        clusters: u32,
-    ) -> Self {
-        Self {
-            cluster,
-            clusters: Divisor::new(k, "clusters", clusters),
-            whole: k.argument(items - shares.items).named("whole_items"),
-            items: k.argument(shares.items).named("shared_items"),
-            helpers: k.argument(shares.helpers).named("helpers"),
-            lent: Divisor::new(k, "lent_steps", shares.lent.max(1)),
-            stretch: Divisor::new(k, "helper_steps", shares.stretch.max(1)),
+        memory: Option<Value<'k>>,
+    ) -> Option<Self> {
+        let (k, shares) = (cluster.builder(), spec.shares?);
+        let clusters = Divisor::new(k, "clusters", spec.clusters);
+        let arguments = || {
+            Source::Arguments(Deal {
+                whole: k.argument(spec.items - shares.items).named("whole_items"),
+                items: k.argument(shares.items).named("shared_items"),
+                lent: Divisor::new(k, "lent_steps", shares.lent.max(1)),
+                stretch: Divisor::new(k, "helper_steps", shares.stretch.max(1)),
+            })
+        };
+        let source = memory.map_or_else(arguments, Source::Counted);
+        Some(Self { cluster, clusters, source, is_relay: gemm.batch_invariant, spec })
+    }
+
+    /// Shares the last wave of the `total` items that one thread has counted in the groups. A barrier of the block must
+    /// follow.
+    ///
+    /// Every cluster that the wave leaves idle helps, up to the number for each item beyond which taking their sums costs
+    /// more than they save. A helper's stretch and its handovers take as long as what an owner keeps.
+    pub(super) fn share_counted(&self, total: Value<'k>) {
+        let (Source::Counted(memory), k) = (self.source, total.builder()) else { return };
+        let (HandoverCosts { give, take, signal }, steps) =
+            (self.spec.handover_costs, self.spec.k_steps as f32);
+        let team = ((steps / take).sqrt() as u32).saturating_sub(1).clamp(1, MOST_HELPERS);
+        let [steps, give, take, signal] =
+            [(steps, "steps"), (give, "give"), (take, "take"), (signal, "signal")].map(|(number, name)| {
+                k.argument(number.to_bits()).named(format!("{name}_cost")).bitcast(Type::F32)
+            });
+        let items = self.clusters.divide(total).1;
+        let helpers = (self.clusters.value - items).min(items * k.argument(team).named("most_helpers"));
+        let each = helpers.to(Type::F32) / items.max(1).to(Type::F32);
+        let stretch = (steps / (each + 1.0) - give / each - 0.5).max(1.0).to(Type::U32);
+        let lent = stretch * helpers / items.max(1);
+        let pays = lent.to(Type::F32).gt(take * (each + 1.0) + signal + steps * f64::from(LEAST_SAVING))
+            & lent.to(Type::F32).lt(steps);
+        let (items, [lent, stretch]) = (pays.select(items, 0), [lent.max(1), stretch].map(Divisor::of));
+        let Part { whole, lent, first, count, stretch, taken } =
+            self.part_in(Deal { whole: total - items, items, lent, stretch });
+        for (pair, offset) in [[whole, lent], [first, count], stretch, taken].iter().zip((0_u32..).step_by(8))
+        {
+            k.store_words(Space::Shared, memory + offset, 8, pair, true);
         }
+    }
+
+    fn part_in(&self, Deal { whole, items, lent, stretch }: Deal<'k>) -> Part<'k> {
+        let start = self.cluster * stretch.value;
+        let end = (start + stretch.value).min(items * lent.value);
+        let (helps, [lowest, highest]) = (start.lt(end), [start, end - 1].map(|step| lent.divide(step).0));
+        let owns = (self.cluster + items).ge(self.clusters.value) & !self.is_relay;
+        let owned = self.cluster + items - self.clusters.value;
+        let [from, to] =
+            [owned * lent.value, (owned + 1) * lent.value - 1].map(|step| owned + stretch.divide(step).0);
+        Part {
+            whole,
+            lent: lent.value,
+            first: if self.is_relay { highest } else { helps.select(lowest, owned) },
+            count: helps.select(highest + 1 - lowest, owns.to(Type::U32)),
+            stretch: [start, end],
+            taken: [from, to + 1],
+        }
+    }
+
+    /// This cluster's part. It is read afresh at each use, so that it takes no registers during a K loop.
+    fn part(&self) -> Part<'k> {
+        let memory = match self.source {
+            Source::Arguments(deal) => return self.part_in(deal),
+            Source::Counted(memory) => memory,
+        };
+        let [[whole, lent], [first, count], stretch, taken] = [0_u32, 8, 16, 24].map(|offset| {
+            let pair = memory.builder().load_words(Space::Shared, memory + offset, 8, true);
+            [pair[0], pair[1]]
+        });
+        Part { whole, lent, first, count, stretch, taken }
     }
 
     /// The turn before which this cluster's turns end.
     pub(super) fn end(&self) -> Value<'k> {
-        let ([first, end], owns) = (self.given(), (self.cluster + self.items).ge(self.clusters.value));
-        self.whole + (end - first + owns.to(first.ty())) * self.clusters.value
+        let Part { whole, count, .. } = self.part();
+        whole + count * self.clusters.value
     }
 
-    /// The half-open range of the partial sums that this cluster gives.
-    pub(super) fn given(&self) -> [Value<'k>; 2] {
-        let [start, end] = self.stretch();
-        let [first, last] = [start, end - 1].map(|step| self.lent.divide(step).0 + self.cluster);
-        [first, self.helps().select(last + 1, first)]
+    /// The half-open range of the partial sums that this cluster gives as a helper. A relay has none of those.
+    pub(super) fn given(&self) -> Option<[Value<'k>; 2]> {
+        let part = (!self.is_relay).then(|| self.part())?;
+        Some([part.first, part.first + part.count].map(|item| part.helps().select(item + self.cluster, 0)))
     }
 
     /// The item of `turn`, and the first and the number of the steps to multiply, of the item's `k_steps`.
     pub(super) fn work(&self, turn: Value<'k>, k_steps: Value<'k>) -> [Value<'k>; 3] {
-        let (item, lent, [start, end]) = (self.shared_item(turn), self.lent.value, self.stretch());
-        let [from, to] = [start.max(item * lent), end.min((item + 1) * lent)].map(|step| step - item * lent);
-        let (is_shared, kept) = (turn.ge(self.whole), k_steps - lent);
+        let part = self.part();
+        let (item, [from, to]) = self.shared_item(&part, turn);
+        let (is_shared, kept) = (turn.ge(part.whole), k_steps - part.lent);
         [
-            is_shared.select(self.whole + item, turn),
-            (is_shared & self.helps()).select(kept + from, 0),
-            is_shared.select(self.helps().select(to - from, kept), k_steps),
+            is_shared.select(part.whole + item, turn),
+            (is_shared & part.helps()).select(kept + from, 0),
+            is_shared.select(part.helps().select(to - from, kept), k_steps),
         ]
     }
 
-    /// What follows the K loop of `turn`.
+    /// What comes before and after the K loop of `turn`.
     pub(super) fn handover(&self, turn: Value<'k>) -> Handover<'k> {
-        let (item, lent, is_shared) = (self.shared_item(turn), self.lent.value, turn.ge(self.whole));
-        let [first, last] =
-            [item * lent, (item + 1) * lent - 1].map(|step| item + self.stretch.divide(step).0);
-        Handover {
-            gives: is_shared & self.helps(),
-            given: item + self.cluster,
-            taken: [first, is_shared.select(last + 1, 0)],
+        let (part, cluster) = (self.part(), self.cluster);
+        let (is_shared, (item, [from, to])) = (turn.ge(part.whole), self.shared_item(&part, turn));
+        if self.is_relay {
+            let (resumed, gives) =
+                (Some((is_shared & from.gt(0), cluster - 1)), is_shared & to.lt(part.lent));
+            return Handover { resumed, gives, given: cluster, taken: None };
         }
+        let taken = Some([part.taken[0], is_shared.select(part.taken[1], 0)]);
+        Handover { resumed: None, gives: is_shared & part.helps(), given: item + cluster, taken }
     }
 
-    fn helps(&self) -> Value<'k> {
-        self.cluster.lt(self.helpers)
-    }
-
-    /// A helper's half-open range among the lent steps of all items.
-    fn stretch(&self) -> [Value<'k>; 2] {
-        let start = self.cluster * self.stretch.value;
-        [start, (start + self.stretch.value).min(self.items * self.lent.value)]
-    }
-
-    /// The index in the last wave of the item of `turn`, if the turn is not before that wave.
-    fn shared_item(&self, turn: Value<'k>) -> Value<'k> {
-        let helped = self.lent.divide(self.stretch()[0]).0 + self.clusters.divide(turn - self.whole).0;
-        self.helps().select(helped, self.cluster + self.items - self.clusters.value)
+    /// For a `turn` past the whole items: the index of its item among the shared ones, and the half-open range of that
+    /// item's lent steps which lie in the stretch of `part`.
+    fn shared_item(&self, part: &Part<'k>, turn: Value<'k>) -> (Value<'k>, [Value<'k>; 2]) {
+        let (&Part { lent, stretch: [start, end], .. }, done) =
+            (part, self.clusters.divide(turn - part.whole).0);
+        let item = if self.is_relay { part.first - done } else { part.first + done };
+        (item, [start.max(item * lent), end.min((item + 1) * lent)].map(|step| step - item * lent))
     }
 }

@@ -35,10 +35,13 @@ pub(crate) struct Stage<'k> {
 }
 
 impl<'k> Ring<'k> {
+    /// The most stages in a ring with mbarriers.
+    pub(crate) const MOST_STAGES: u32 = 32;
+
     /// Refuses a `plan` with more stages than there are barriers for.
     pub(crate) fn check(plan: &Plan) -> Result<()> {
         let is_named = plan.is_warp_specialized() && plan.loader != Loading::Tma;
-        let (stages, most) = (plan.stages, if is_named { MOST_NAMED_STAGES } else { 32 });
+        let (stages, most) = (plan.stages, if is_named { MOST_NAMED_STAGES } else { Self::MOST_STAGES });
         require!(stages <= most, "this ring has barriers for {most} stages, not {stages}");
         Ok(())
     }

@@ -62,6 +62,12 @@ impl SharedTile {
         elements.into_iter().map(|(element, _)| element).collect()
     }
 
+    /// Works out where the matrices at `cells` lie, for later [reads](Self::read) of them to share. ptxas does not move that
+    /// arithmetic out of a loop by itself.
+    pub(crate) fn locate(&self, cells: &Cells<'_>) {
+        self.matrices(cells, Capability::LoadMatrices);
+    }
+
     /// Writes `elements` to a thread's `cells` of the tile at address `tile`. A whole warp calls it together.
     pub(crate) fn write<'k>(&self, tile: Value<'k>, cells: &Cells<'k>, elements: &[Element<'k>]) {
         let k = tile.builder();

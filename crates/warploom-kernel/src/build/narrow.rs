@@ -29,6 +29,9 @@ impl Builder {
                 DType::F16 => half(word, shift / 16),
                 DType::BF16 => if shift == 0 { word << 16 } else { word & 0xFFFF_0000_u32 }.bitcast(ty),
                 DType::E5M2 => half((word >> shift) << 8, 0),
+                DType::E4M3 if self.target.has(Capability::NarrowFp8) => {
+                    half(word.widen_e4m3(shift / 16), shift / 8 % 2)
+                }
                 DType::E4M3 => {
                     // As an f16 these bits stand for the number over 256, subnormal or not.
                     let (sign, magnitude) = ((word >> shift) & 0x80, (word >> shift) & 0x7F);

@@ -162,6 +162,15 @@ impl<'k> Value<'k> {
         k.pure(Type::U32, Expr::PairFma(dtype, k.word(self), k.word(factor), k.word(addend)))
     }
 
+    /// The two e4m3 in `half` 0 (low) or 1 (high) of this word, as a word of two f16.
+    #[doc(hidden)]
+    #[track_caller]
+    pub fn widen_e4m3(self, half: u32) -> Self {
+        let k = self.builder;
+        k.require(half < 2, format_args!("a word has no half {half}"));
+        k.pure(Type::U32, Expr::WidenE4m3(k.word(self), half % 2))
+    }
+
     /// `dp4a`: this sum plus the dot product of the four bytes of `a` and of `b`, which are signed if the sum is `i32`.
     #[track_caller]
     pub fn add_dot4(self, a: Self, b: Self) -> Self {

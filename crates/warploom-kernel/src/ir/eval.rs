@@ -26,6 +26,7 @@ pub(crate) fn evaluate(expr: &Expr, ty: Type, operand: impl Fn(ValueId) -> (Type
         }
         Expr::Permute(low, high, picks) => permute(bits(low) | bits(high) << 32, bits(picks)),
         Expr::Widen(word, half) => from_float(ty, f16::from_bits((bits(word) >> (16 * half)) as u16).into()),
+        Expr::WidenE4m3(word, half) => widen_e4m3(bits(word) >> (16 * half)),
         Expr::FunnelShift(low, high, shift) => {
             ((bits(low) | bits(high) << 32) >> (bits(shift) % 32)) & Type::U32.mask()
         }
@@ -156,6 +157,11 @@ pub(crate) fn convert(from: Type, to: Type, bits: u64) -> u64 {
 }
 
 #[inline]
+fn widen_e4m3(bytes: u64) -> u64 {
+    let widen = |byte: u64| u64::from(f16::from_f64(element::read_f64(DType::E4M3, &[byte as u8])).to_bits());
+    widen(bytes) | widen(bytes >> 8) << 16
+}
+
 fn narrow(dtype: DType, bits: u64) -> u64 {
     let value = f32::from_bits(bits as u32);
     match dtype {

@@ -37,6 +37,8 @@ pub(crate) enum Expr {
     Narrow(DType, ValueId, ValueId),
     /// Half 0 (low) or 1 (high) of a word, read as f16, as an `f32`.
     Widen(ValueId, u32),
+    /// Half 0 (low) or 1 (high) of a word, read as two e4m3, as a word of two f16.
+    WidenE4m3(ValueId, u32),
     /// The low word of `(high:low) >> (shift % 32)`, given as low, high, shift.
     FunnelShift(ValueId, ValueId, ValueId),
     /// Four of the eight bytes of two words, each picked by a nibble of the third operand's low half. A nibble of 8 or
@@ -122,7 +124,8 @@ impl Expr {
             | Self::Convert(a)
             | Self::Bitcast(a)
             | Self::Split(a, _)
-            | Self::Widen(a, _) => {
+            | Self::Widen(a, _)
+            | Self::WidenE4m3(a, _) => {
                 visit(a);
             }
             Self::Binary(_, a, b)

@@ -422,7 +422,9 @@ impl Op {
             Self::Pure(Expr::PairFma(..)) => Capability::PairArithmetic,
             Self::Pure(Expr::Dot4(..)) => Capability::Dot4,
             Self::Pure(Expr::Permute(..)) => Capability::Permute,
-            Self::Pure(Expr::Narrow(DType::E4M3 | DType::E5M2, ..)) => Capability::NarrowFp8,
+            Self::Pure(Expr::Narrow(DType::E4M3 | DType::E5M2, ..) | Expr::WidenE4m3(..)) => {
+                Capability::NarrowFp8
+            }
             Self::Pure(Expr::Narrow(DType::BF16, ..)) => Capability::NarrowBf16,
             Self::Pure(Expr::Narrow(..) | Expr::Widen(..)) => Capability::F16Conversions,
             Self::Pure(Expr::Unary(Unary::FastTanh, _)) => Capability::FastTanh,

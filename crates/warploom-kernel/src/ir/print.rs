@@ -208,6 +208,7 @@ fn mnemonic(expr: &Expr) -> String {
         Expr::Split(_, word) => format!("word {word} of"),
         Expr::Narrow(dtype, ..) => format!("narrow to {dtype}"),
         Expr::Widen(_, half) => format!("widen half {half} of"),
+        Expr::WidenE4m3(_, half) => format!("widen the e4m3 in half {half} of"),
         Expr::FunnelShift(..) => "funnel_shift".into(),
         Expr::Permute(..) => "permute".into(),
         Expr::InBlock(..) => "in_block".into(),

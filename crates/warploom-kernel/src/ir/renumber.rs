@@ -118,7 +118,7 @@ impl Renumbering<'_> {
             Expr::Parameter(index) => *index = (self.parameter)(*index),
             Expr::Special(_) => {}
             Expr::Unary(_, a) | Expr::Convert(a) | Expr::Bitcast(a) => self.values([a]),
-            Expr::Split(a, _) | Expr::Widen(a, _) => self.values([a]),
+            Expr::Split(a, _) | Expr::Widen(a, _) | Expr::WidenE4m3(a, _) => self.values([a]),
             Expr::Binary(_, a, b) | Expr::Compare(_, a, b) | Expr::Narrow(_, a, b) => self.values([a, b]),
             Expr::Join(a, b) | Expr::InBlock(a, b) => self.values([a, b]),
             Expr::Select(a, b, c) | Expr::Fma(a, b, c) | Expr::PairFma(_, a, b, c) => self.values([a, b, c]),

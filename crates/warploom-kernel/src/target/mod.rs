@@ -115,7 +115,7 @@ pub enum Capability {
     /// Rounding to bf16 in one instruction.
     #[doc(hidden)]
     NarrowBf16,
-    /// Rounding to fp8 in one instruction.
+    /// Rounding to fp8 in one instruction, and widening e4m3 in one.
     #[doc(hidden)]
     NarrowFp8,
     /// Picking any four bytes of two words.

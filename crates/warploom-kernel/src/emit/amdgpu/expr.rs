@@ -53,7 +53,9 @@ impl Emitter<'_> {
             Expr::FunnelShift(low, high, shift) => {
                 self.overloaded("fshr", &[high, low, shift].map(|id| self.value(id)))
             }
-            Expr::PairFma(..) | Expr::Permute(..) | Expr::InBlock(..) => return Err(unsupported(expr)),
+            Expr::WidenE4m3(..) | Expr::PairFma(..) | Expr::Permute(..) | Expr::InBlock(..) => {
+                return Err(unsupported(expr));
+            }
         })
     }
 

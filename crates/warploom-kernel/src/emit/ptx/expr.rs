@@ -72,6 +72,11 @@ impl Writer<'_> {
                 let half = self.halves(word, Class::B16)[half as usize];
                 self.compute(Class::B32, "cvt.f32.f16", &[&half])
             }
+            Expr::WidenE4m3(word, half) => {
+                self.require_fp8_conversions();
+                let half = self.halves(word, Class::B16)[half as usize];
+                self.compute(Class::B32, "cvt.rn.f16x2.e4m3x2", &[&half])
+            }
             Expr::FunnelShift(low, high, shift) => self.apply(ty, "shf.r.wrap.b32", &[low, high, shift]),
             Expr::Permute(low, high, picks) => self.permute(low, high, picks),
             Expr::InBlock(address, rank) => {
@@ -126,6 +131,14 @@ impl Writer<'_> {
             && let Some(product) = self.widening_product(a, b)
         {
             return product;
+        }
+        if let (Binary::Or, Type::U32, Some(Expr::Binary(Binary::And, word, mask))) =
+            (op, ty, self.registers.definition(a))
+            && self.kernel.constant(mask).and(self.kernel.constant(b)).is_some()
+        {
+            // An instruction has room for one constant, and ptxas would take two instructions to spare a register.
+            let operands = [word, mask, b].map(|value| self.operand(value));
+            return self.compute(Class::B32, "lop3.b32", &[&list(&operands), &"0xEA"]);
         }
         let (name, class) = (suffix(ty), Class::from(ty));
         // An explicit rounding keeps ptxas from contracting a product and a sum.
@@ -241,10 +254,14 @@ impl Writer<'_> {
         self.compute(Class::B32, "mov.b32", &[&vector(&[half; 2])])
     }
 
+    fn require_fp8_conversions(&mut self) {
+        self.require_version(if self.sm < 90 { 81 } else { 78 });
+    }
+
     fn narrow(&mut self, dtype: DType, low: ValueId, high: ValueId) -> Register {
         let [low, high] = [low, high].map(|number| self.register(number));
         if dtype.bytes() == 1 {
-            self.require_version(if self.sm < 90 { 81 } else { 78 });
+            self.require_fp8_conversions();
             let pair = self.compute(Class::B16, &format!("cvt.rn.satfinite.{dtype}x2.f32"), &[&high, &low]);
             return self.compute(Class::B32, "cvt.u32.u16", &[&pair]);
         }

@@ -54,7 +54,11 @@ impl Emitter<'_> {
                 self.resize(ty.into(), narrow)
             }
             Expr::FunnelShift(low, high, shift) => self.funnel_shift([low, high, shift]),
-            Expr::Narrow(..) | Expr::PairFma(..) | Expr::Permute(..) | Expr::InBlock(..) => return None,
+            Expr::Narrow(..)
+            | Expr::WidenE4m3(..)
+            | Expr::PairFma(..)
+            | Expr::Permute(..)
+            | Expr::InBlock(..) => return None,
         })
     }
 
