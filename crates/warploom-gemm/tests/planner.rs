@@ -28,6 +28,14 @@ fn a_few_rows_stream_their_weight_as_it_lies() {
 }
 
 #[test]
+fn a_large_misaligned_matrix_that_meets_a_vector_takes_one_block_to_an_sm() {
+    for size in [[1, 11403, 5960], [1, 20001, 3001], [1, 4097, 4097]] {
+        let plan = default_plan(F32, size, false);
+        assert!(plan.contains("atom=mma") && plan.contains("blocks=1"), "{plan}");
+    }
+}
+
+#[test]
 fn large_products_through_vulkan_take_the_tiles_that_measured_fastest() {
     // An H100, as the driver describes it.
     let mut target = Target::named("vulkan").unwrap();

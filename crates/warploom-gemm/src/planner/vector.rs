@@ -16,6 +16,8 @@ const BUSY_THREADS: u64 = 384;
 const MOST_STEPS: u64 = 4;
 /// From this many bytes on, a misaligned matrix across K is read faster in the longer runs of a staged tile.
 const STAGED_BYTES: f64 = 12e6;
+/// The most outputs in such a tile.
+const WIDEST_TILE: u64 = 256;
 
 /// A thread's rows of the matrix, and the lanes and the warps that share their K.
 type Sharing = [u32; 3];
@@ -52,7 +54,12 @@ impl Search<'_> {
             return Some(plan);
         }
         // The peer is at DRAM's limit here too, so the nearest plan of a kernel set would lose.
-        self.plans(&self.listed_tilings().filter(|_| !is_along_k)?, ATTEMPTS).next()
+        let mut tilings = self.listed_tilings().filter(|_| !is_along_k)?;
+        if is_cut_up && is_busy && outputs <= WIDEST_TILE * u64::from(gemm.sms) {
+            // The stages of several blocks would leave the loads in flight too little of L1, which the model does not see.
+            tilings.retain(|tiling| tiling.plan.blocks == 1);
+        }
+        self.plans(&tilings, ATTEMPTS).next()
     }
 
     /// How whole warps share each row of a matrix along K that has so many `outputs`. Each takes two or three steps.
