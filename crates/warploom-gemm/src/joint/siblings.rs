@@ -160,33 +160,13 @@ impl Joiner<'_> {
     fn design(&self, problem: &Problem, plan: &Plan) -> Result<Design> {
         let gemm = Gemm::new(problem, self.target)?;
         Design::new(&gemm, self.target, plan, false).or_else(|_| {
-            let PartialPlan { atom, tile, warps, swap, planes, loader, loaders, serial, .. } = plan.into();
-            let PartialPlan {
-                split,
-                reduce,
-                multicast,
-                persistent,
-                pingpong,
-                blocks,
-                spread,
-                overlap,
-                streamk,
-                ..
-            } = plan.into();
-            let tiling =
-                PartialPlan { atom, tile, warps, swap, planes, loader, loaders, serial, ..*self.fixed };
-            let fixed = PartialPlan {
-                split,
-                reduce,
-                multicast,
-                persistent,
-                pingpong,
-                blocks,
-                spread,
-                overlap,
-                streamk,
-                ..tiling
-            };
+            macro_rules! keeping {
+                ($($key:ident)*) => { PartialPlan { $($key: Some(plan.$key),)* ..*self.fixed } };
+            }
+            let fixed = keeping!(
+                atom tile warps swap planes loader loaders serial
+                split reduce multicast persistent pingpong blocks spread overlap streamk
+            );
             Ok(Design::new(&gemm, self.target, &planner::plan(problem, self.target, &fixed)?, false)?)
         })
     }
