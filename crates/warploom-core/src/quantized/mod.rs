@@ -124,6 +124,7 @@ impl Code {
     }
 
     /// Whether a weight is rounded to its scale's type, as these formats' packages have it. The others' are f32.
+    #[inline]
     pub const fn is_rounded(self) -> bool {
         matches!(self.record().scales, Scales::Chosen | Scales::PowersOfTwo)
     }

@@ -6,7 +6,7 @@ use warploom_core::{Code, DType};
 
 use super::{Format, RUN};
 use crate::pack::Packer;
-use crate::simd::{Processor, Simd, vectorized, with_isa};
+use crate::simd::{Processor, Simd, with_isa};
 use crate::stored::{E4m3, Stored};
 
 /// A run of weights as f32.
@@ -43,10 +43,16 @@ pub(super) trait Decoder: Copy {
 
     fn decode(self, format: &Format, group: &Self::Group, codes: &Self::Codes) -> Self::Run;
 
-    /// As [`decode`](Self::decode), in the order that [`arrange`] gives A.
+    /// The weights that meet one `run` of A in a trip through `codes`, once A is [arranged](super::Codes::arrange).
     #[inline(always)]
-    fn decode_arranged(self, format: &Format, group: &Self::Group, codes: &Self::Codes) -> Self::Run {
-        self.decode(format, group, codes)
+    fn decode_arranged(
+        self,
+        format: &Format,
+        group: &Self::Group,
+        codes: &[Self::Codes],
+        run: usize,
+    ) -> Self::Run {
+        self.decode(format, group, &codes[run])
     }
 
     /// Adds the products of two runs to `accumulator`.
@@ -86,15 +92,6 @@ pub(super) fn with_decoder(packer: Packer, format: &Format, is_in_range: bool, t
         true => general::<_, true>(isa, format.code, task),
         false => general::<_, false>(isa, format.code, task),
     });
-}
-
-/// Puts each run of the `rows` of A in the order in which the decoder of `code` is quickest to multiply them.
-pub(crate) fn arrange(packer: Packer, code: Code, rows: &mut [u8]) {
-    if packer.element == DType::F32 && code.bits() == 4 {
-        vectorized!(packer.set, |isa| for run in bytemuck::cast_slice_mut::<_, Floats>(rows) {
-            *run = isa.arrange(*run);
-        });
-    }
 }
 
 /// Whether `code` has a decoder to the element of `packer`.
@@ -155,8 +152,8 @@ impl<I: Simd<f32>, const IS_IN_RANGE: bool> Decoder for Table<I, IS_IN_RANGE> {
     }
 
     #[inline(always)]
-    fn decode_arranged(self, _: &Format, table: &[f32; 16], codes: &[u8; 16]) -> Floats {
-        self.0.look_up_arranged(*table, codes)
+    fn decode_arranged(self, _: &Format, table: &[f32; 16], codes: &[[u8; 16]], run: usize) -> Floats {
+        self.0.look_up_arranged(*table, &codes[run])
     }
 
     #[inline(always)]

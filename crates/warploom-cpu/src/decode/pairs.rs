@@ -2,24 +2,29 @@
 //!
 //! One instruction rounds 32 weights, but flushes subnormals. So the scales must be bounded.
 
+use std::arch::asm;
 use std::arch::x86_64::*;
 use std::mem::transmute;
 
-use bytemuck::cast;
-use warploom_core::Code;
+use bytemuck::{cast, cast_slice_mut, pod_read_unaligned};
+use warploom_core::{Code, DType};
 
-use super::Format;
 use super::decoders::{Decoder, Task, values};
+use super::{Codes, Format};
+use crate::pack::Packer;
 use crate::simd::Simd;
 use crate::simd::x86::{Avx512, Avx512Bf16};
 
 pub(super) fn with_decoder(code: Code, task: impl Task) {
-    let features = Avx512Bf16::detect().expect("codes are decoded to bf16 only where that is quick");
     match code {
-        Code::E4M3 => task.run(Bytes::<true>(features)),
-        _ if code.bits() == 8 => task.run(Bytes::<false>(features)),
-        _ => task.run(Table(features)),
+        Code::E4M3 => task.run(Bytes::<true>(features())),
+        _ if code.bits() == 8 => task.run(Bytes::<false>(features())),
+        _ => task.run(Table(features())),
     }
+}
+
+fn features() -> Avx512Bf16 {
+    Avx512Bf16::detect().expect("codes are decoded to bf16 only where that is quick")
 }
 
 /// A run of bf16.
@@ -68,6 +73,96 @@ impl Decoder for Table {
     fn accumulate(self, accumulator: __m512, a: &Halves, b: &Halves) -> __m512 {
         accumulate(self.0, accumulator, a, b)
     }
+}
+
+/// As [`Table`], but takes a cache line of codes at once, and looks up one field of each of its half-words at a time.
+///
+/// With so few rows, the ports that shift and look up are the busy ones. This leaves them only the look-ups.
+#[derive(Clone, Copy)]
+pub(super) struct Lines(Table);
+
+impl Lines {
+    /// Whether it multiplies `codes` by a product of so many `rows` of the element of `packer`.
+    pub(super) fn suits(packer: Packer, codes: &Codes, rows: usize) -> bool {
+        packer.element == DType::BF16
+            && rows <= Self::ROWS
+            && codes.format.code.bits() == 4
+            && codes.has_whole_fours()
+    }
+
+    /// Gathers the elements of a `row` of A that meet one field: a quarter of each of four runs.
+    pub(super) fn arrange(row: &mut [u8]) {
+        for runs in cast_slice_mut::<_, [[[u16; 8]; 4]; 4]>(row) {
+            *runs = std::array::from_fn(|field| std::array::from_fn(|run| runs[run][field]));
+        }
+    }
+
+    pub(super) fn run(task: impl Task) {
+        task.run(Self(Table(features())));
+    }
+}
+
+impl Decoder for Lines {
+    type Codes = [u8; 16];
+    type Group = Halves;
+    type Run = Halves;
+    type Isa = Avx512;
+    const ROWS: usize = 2;
+    const IS_QUICK: bool = true;
+
+    #[inline(always)]
+    fn isa(self) -> Avx512 {
+        self.0.isa()
+    }
+
+    #[inline(always)]
+    fn vectorize<R>(self, body: impl FnOnce() -> R) -> R {
+        self.0.vectorize(body)
+    }
+
+    #[inline(always)]
+    fn group(self, format: &Format, scale: f32, offset: f32) -> Halves {
+        self.0.group(format, scale, offset)
+    }
+
+    #[inline(always)]
+    fn decode(self, format: &Format, table: &Halves, codes: &[u8; 16]) -> Halves {
+        self.0.decode(format, table, codes)
+    }
+
+    #[inline(always)]
+    fn decode_arranged(self, _: &Format, table: &Halves, codes: &[[u8; 16]], field: usize) -> Halves {
+        let line: __m512i = pod_read_unaligned(codes.as_flattened());
+        // SAFETY: `self` exists only where the instructions do.
+        cast(unsafe {
+            let indices = if field == 0 { line } else { shifted_right(line, 4 * field) };
+            _mm512_permutexvar_epi16(indices, cast(*table))
+        })
+    }
+
+    #[inline(always)]
+    fn accumulate(self, accumulator: __m512, a: &Halves, b: &Halves) -> __m512 {
+        self.0.accumulate(accumulator, a, b)
+    }
+}
+
+/// Shifts `halves` right by 1 to 15 `bits`, on the ports that multiply. The compiler would make a shift of the intrinsic.
+#[inline]
+#[target_feature(enable = "avx512f,avx512bw")]
+fn shifted_right(halves: __m512i, bits: usize) -> __m512i {
+    let factors = _mm512_set1_epi16((1_u16 << (16 - bits)).cast_signed());
+    let shifted;
+    // SAFETY: the instruction touches only these registers.
+    unsafe {
+        asm!(
+            "vpmulhuw {}, {}, {}",
+            lateout(zmm_reg) shifted,
+            in(zmm_reg) halves,
+            in(zmm_reg) factors,
+            options(pure, nomem, nostack, preserves_flags),
+        );
+    }
+    shifted
 }
 
 /// Scales 8-bit codes in f32.

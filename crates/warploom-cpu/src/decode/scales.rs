@@ -21,8 +21,6 @@ pub(crate) struct Loaded<'a> {
     /// For decoders to f32, the zero points. For those to bf16, what is added to a scaled code, which can also be a
     /// minimum.
     pub(super) shifts: &'a [Lanes<f32>],
-    /// The steps that share a scale.
-    pub(super) group: usize,
     pub(super) are_in_range: bool,
 }
 
@@ -45,9 +43,9 @@ impl<'a> Scales<'a> {
     /// Loads the scales and the shifts of `codes`, for the decoder to the element of `packer`.
     pub(crate) fn load(&mut self, packer: Packer, codes: &Codes) -> Loaded<'_> {
         let (set, code) = (packer.set, codes.format.code);
-        let (group, count) = match code.is_rounded() {
-            true => (codes.group, self.load_groups(set, codes)),
-            false => (RUN, self.load_runs(set, codes)),
+        let count = match code.is_rounded() {
+            true => self.load_groups(set, codes),
+            false => self.load_runs(set, codes),
         };
         let [scales, shifts] = self.factors.each_mut().map(|all| &mut all[..count]);
         let zero = f32::from(code.default_zero());
@@ -72,7 +70,7 @@ impl<'a> Scales<'a> {
         }
         let are_in_range = packer.element == DType::BF16
             || vectorized!(set, codes.format.are_in_range(scales.as_flattened()));
-        Loaded { scales, shifts, group, are_in_range }
+        Loaded { scales, shifts, are_in_range }
     }
 
     /// Loads the scale and any zero point of each group, and returns how many groups there are.

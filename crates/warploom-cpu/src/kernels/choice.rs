@@ -198,7 +198,7 @@ impl Product<'_> {
             && rows <= most.min(decode::most_rows(packer, code))
             && k.is_multiple_of(RUN)
         {
-            return Some(Box::new(Decoding { packer, code, rows }));
+            return Some(Box::new(Decoding { packer, rows }));
         }
         // The thin kernel converts B in registers, once for each row.
         let is_thin =

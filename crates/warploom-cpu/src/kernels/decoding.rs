@@ -1,9 +1,9 @@
 //! The kernel for a few rows of A and a quantised weight, whose codes are decoded in registers as they stream by.
 
-use warploom_core::{Code, DType};
+use warploom_core::DType;
 
 use super::{Division, Finish, Kernel};
-use crate::decode::{self, Scales};
+use crate::decode::Scales;
 use crate::interrupt::Interrupt;
 use crate::operand::{Operand, Reuse};
 use crate::pack::Packer;
@@ -19,7 +19,6 @@ const PITCH: usize = COLUMNS + MAX_LANES;
 /// K is whole runs of codes.
 pub(super) struct Decoding {
     pub packer: Packer,
-    pub code: Code,
     /// The most rows that a tile has.
     pub rows: usize,
 }
@@ -62,23 +61,30 @@ impl Kernel for Decoding {
             sums.chunks_exact_mut(PITCH)
                 .for_each(|row| row[..columns.len().next_multiple_of(MAX_LANES)].fill(0.0));
             for slice in pieces(k, self.depth(k)) {
+                let b = b.part(columns.clone(), slice.clone());
                 if !is_packed {
                     if a.part(0..m, slice.clone()).load_checked(packer, rows, pitch) {
                         interrupt.request_retry();
                     }
+                    let codes = b.codes().expect("the weight is quantised");
                     for row in rows.chunks_exact_mut(pitch).take(m) {
-                        decode::arrange(packer, self.code, &mut row[..packer.bytes(slice.len())]);
+                        codes.arrange(packer, self.rows, &mut row[..packer.bytes(slice.len())]);
                     }
                 }
                 if interrupt.should_stop() {
                     return;
                 }
-                let b = b.part(columns.clone(), slice.clone());
                 for vector in pieces(columns.len(), MAX_LANES) {
                     let codes =
                         b.part(vector.clone(), 0..slice.len()).codes().expect("the weight is quantised");
                     let scales = scales.load(packer, &codes);
-                    codes.multiply(packer, &scales, (rows, pitch), (&mut sums[vector.start..], PITCH));
+                    codes.multiply(
+                        packer,
+                        self.rows,
+                        &scales,
+                        (rows, pitch),
+                        (&mut sums[vector.start..], PITCH),
+                    );
                 }
             }
             finish([0, columns.start], View::of_rows(DType::F32, sums, [m, columns.len()], PITCH));

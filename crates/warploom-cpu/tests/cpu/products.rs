@@ -127,6 +127,20 @@ fn a_quantised_row_crosses_slices_within_a_group() {
     }
 }
 
+/// Four runs under one scale are read at once, and for up to two rows A is put in their order. The last slice of the
+/// longest K does not come in fours.
+#[test]
+fn codes_that_come_in_fours_of_runs_meet_the_right_activations() {
+    let sizes = [(128, [70, 384]), (256, [1100, 640]), (128, [5, 16384 + 160])];
+    for (code, m) in [Code::Int4, Code::E2M1].into_iter().flat_map(|code| [1, 2, 3].map(|m| (code, m))) {
+        for (group, [n, k]) in sizes {
+            let mut problem = quantized(BF16, code, group, &[], [m, n, k]);
+            problem.output.dtype = F32;
+            Case::new(if n == 70 { gated(problem) } else { problem }, random::fill).check();
+        }
+    }
+}
+
 #[test]
 fn every_format_matches_the_reference_with_few_rows_and_with_many() {
     let mut random = Random::new(8);
