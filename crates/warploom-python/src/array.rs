@@ -117,16 +117,22 @@ impl fmt::Display for Place {
     }
 }
 
+/// The type of an array's elements, and where they lie around the first.
+#[derive(Clone, PartialEq, Eq)]
+pub(crate) struct Layout {
+    pub(crate) dtype: DType,
+    shape: Vec<usize>,
+    strides: Vec<isize>,
+}
+
 /// An array's description, which keeps the array alive.
 pub(crate) struct Array<'py> {
     pub(crate) place: Place,
-    pub(crate) dtype: DType,
+    pub(crate) layout: Layout,
     pub(crate) first: *mut c_void,
     pub(crate) is_read_only: bool,
     pub(crate) is_boolean: bool,
     pub(crate) object: Bound<'py, PyAny>,
-    shape: Vec<usize>,
-    strides: Vec<isize>,
     _export: Option<ImportedDlpack>,
 }
 
@@ -154,13 +160,15 @@ impl<'py> Array<'py> {
         if let Some(floats) = Floats::of(object) {
             return Ok(Self {
                 place: Place(None),
-                dtype: floats.dtype,
+                layout: Layout {
+                    dtype: floats.dtype,
+                    shape: floats.shape().to_vec(),
+                    strides: floats.strides().to_vec(),
+                },
                 first: floats.data,
                 is_read_only: !floats.is_writable,
                 is_boolean: false,
                 object: object.clone(),
-                shape: floats.shape().to_vec(),
-                strides: floats.strides().to_vec(),
                 _export: None,
             });
         }
@@ -190,33 +198,32 @@ impl<'py> Array<'py> {
         // CuPy divides a negative stride in bytes as if it were unsigned, which wrapping back to bytes undoes.
         let bytes = i64::from(dtype.bytes());
         let signed = |&stride: &i64| (stride.wrapping_mul(bytes) / bytes) as isize;
+        let shape = tensor.shape().iter().map(|&size| size as usize).collect();
         Ok(Self {
             place: Place::of(tensor, argument)?,
-            dtype,
+            layout: Layout { dtype, shape, strides: strides.iter().map(signed).collect() },
             first: tensor.data_ptr().cast_mut().wrapping_byte_add(tensor.byte_offset() as usize),
             is_read_only: false,
             is_boolean: code == Code::BOOL,
             object: object.clone(),
-            shape: tensor.shape().iter().map(|&size| size as usize).collect(),
-            strides: strides.iter().map(signed).collect(),
             _export: None,
         })
     }
 
     /// The elements. `device` must be the one that [`place`](Self::place) opens.
     pub(crate) fn view<'a>(&'a self, device: &'a Device) -> PyResult<TensorView<'a>> {
+        let Layout { dtype, shape, strides } = &self.layout;
         // SAFETY: DLPack's description is of live memory, and `self` holds the array. After the call its library
         // releases it in the stream's order, or the call has waited. As with the library's own functions, the
         // user does not write to it from another thread meanwhile.
-        unsafe { TensorView::from_raw_parts(device, self.first, self.dtype, &self.shape, &self.strides) }
-            .or_raise()
+        unsafe { TensorView::from_raw_parts(device, self.first, *dtype, shape, strides) }.or_raise()
     }
 
     /// As [`view`](Self::view), for an array that is not read-only.
     pub(crate) fn view_mut<'a>(&'a self, device: &'a Device) -> PyResult<TensorViewMut<'a>> {
+        let Layout { dtype, shape, strides } = &self.layout;
         // SAFETY: as in `view`. A product refuses an output that overlaps its inputs.
-        unsafe { TensorViewMut::from_raw_parts(device, self.first, self.dtype, &self.shape, &self.strides) }
-            .or_raise()
+        unsafe { TensorViewMut::from_raw_parts(device, self.first, *dtype, shape, strides) }.or_raise()
     }
 }
 

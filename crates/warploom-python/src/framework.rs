@@ -81,7 +81,7 @@ impl<'a> Caller<'a> {
             (&self.first, PyTuple::new(py, model.shape())?, PyTuple::new(py, model.strides())?, name);
         let array = self.framework.bind(py).call_method1(intern!(py, "empty"), arguments)?;
         let array = self.argument(&array, "the result")?;
-        if array.dtype != dtype {
+        if array.layout.dtype != dtype {
             let refusal = format!("the result is {name}, which {}'s library does not allow", self.first_name);
             return Err(PyTypeError::new_err(refusal));
         }

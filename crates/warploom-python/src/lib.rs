@@ -9,6 +9,7 @@ mod numpy;
 mod prepared;
 mod product;
 mod quantized;
+mod recent;
 mod request;
 mod route;
 mod signature;

@@ -12,6 +12,7 @@ use crate::OrRaise;
 use crate::array::{Array, type_of};
 use crate::framework::Caller;
 use crate::prepared::Arguments;
+use crate::recent;
 use crate::request::{Input, Request, View};
 
 /// Computes the product into the request's `out`, or into new arrays of `a`'s library.
@@ -31,9 +32,25 @@ pub(crate) fn compute<'py>(
 ) -> PyResult<Bound<'py, PyAny>> {
     let py = framework.py();
     let (caller, arrays) = take(framework, request, &request.inputs, arguments)?;
-    let device = caller.device()?;
+    let given = given_outputs(request, &caller, arguments)?;
+    // What is remembered has one result, which is the given array or a new one.
+    let lone_out = match given.as_deref() {
+        _ if !arrays[0].place.is_cpu() => None,
+        None => Some(None),
+        Some([Some(out)]) if !request.has_new_outputs() => Some(Some(out)),
+        Some(_) => None,
+    };
+    if let Some(out) = lone_out
+        && let Some(result) = recent::repeat(request, &caller, &arrays, out)?
+    {
+        return Ok(result);
+    }
+    let (may_recur, device) = (lone_out.is_some(), caller.device()?);
     let matmul = matmul_of(request, &arrays, &device)?;
-    let (outputs, are_new) = outputs_of(request, &matmul, &caller, arguments)?;
+    let (outputs, are_new) = outputs_of(py, request, &matmul, &caller, given)?;
+    if may_recur && let [output] = &outputs[..] {
+        recent::remember(request, &matmul, &arrays, output, &device)?;
+    }
     let views: Vec<_> = outputs.iter().map(|output| output.view_mut(&device)).collect::<PyResult<_>>()?;
 
     launch(py, &caller, &device, |allocate| {
@@ -93,7 +110,9 @@ pub(crate) fn compute_siblings<'py>(
     let products = requests.iter().zip(&arrays).map(|(request, arrays)| matmul_of(request, arrays, &device));
     let siblings = Siblings::new(products.collect::<PyResult<Vec<_>>>()?).or_raise()?;
     let outputs = requests.iter().zip(siblings.products());
-    let outputs = outputs.map(|(request, matmul)| outputs_of(request, matmul, &caller, arguments));
+    let outputs = outputs.map(|(request, matmul)| {
+        outputs_of(py, request, matmul, &caller, given_outputs(request, &caller, arguments)?)
+    });
     let (outputs, are_new): (Vec<_>, Vec<_>) = outputs.collect::<PyResult<_>>()?;
     let views: Vec<_> = outputs.iter().flatten().map(|it| it.view_mut(&device)).collect::<PyResult<_>>()?;
     let are_new = are_new.concat();
@@ -110,15 +129,14 @@ fn matmul_of<'a>(request: &Request, arrays: &'a [Array], device: &'a Device) -> 
     request.matmul(&views.collect::<PyResult<Vec<_>>>()?)
 }
 
-/// An array for each result of `matmul`: the one in the `out` of `request`, or else a new one. Also tells which are new.
+/// An array for each result of `matmul`: the one that `request` has `given`, or else a new one. Also tells which are new.
 fn outputs_of<'py>(
+    py: Python<'py>,
     request: &Request,
     matmul: &Matmul,
     caller: &Caller,
-    arguments: Arguments<'_, 'py>,
+    given: Option<Vec<Option<Array<'py>>>>,
 ) -> PyResult<(Vec<Array<'py>>, Vec<bool>)> {
-    let py = arguments.0.py();
-    let given = request.out.as_ref().map(|out| given_outputs(caller, out.bind(py), arguments)).transpose()?;
     let is_whole = given.as_ref().is_some_and(|given| given.iter().all(Option::is_some));
     let fresh = if is_whole { Vec::new() } else { matmul.outputs().or_raise()? };
     let given = given.unwrap_or_else(|| fresh.iter().map(|_| None).collect());
@@ -178,12 +196,13 @@ fn take<'a, 'py>(
     Ok((caller, arrays))
 }
 
-/// `out`, which is an array, or a tuple of an array or `None` for each result.
+/// Any `out` of `request`, which is an array, or a tuple of an array or `None` for each result.
 fn given_outputs<'py>(
+    request: &Request,
     caller: &Caller,
-    out: &Bound<'py, PyAny>,
     arguments: Arguments<'_, 'py>,
-) -> PyResult<Vec<Option<Array<'py>>>> {
+) -> PyResult<Option<Vec<Option<Array<'py>>>>> {
+    let Some(out) = request.out.as_ref().map(|out| out.bind(arguments.0.py())) else { return Ok(None) };
     let output = |object: &Bound<'py, PyAny>| match caller
         .argument(&arguments.resolve(object.as_unbound())?, "out")?
     {
@@ -197,6 +216,7 @@ fn given_outputs<'py>(
         }
         Err(_) => Ok(vec![Some(output(out)?)]),
     }
+    .map(Some)
 }
 
 /// Calls `run` without the interpreter's lock, but lets a signal's handler stop it and raise, as Ctrl-C's does.

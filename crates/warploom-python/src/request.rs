@@ -2,6 +2,7 @@
 
 use std::cell::RefCell;
 use std::str::FromStr;
+use std::sync::Arc;
 
 use pyo3::exceptions::{PyTypeError, PyValueError};
 use pyo3::intern;
@@ -32,8 +33,19 @@ pub(crate) struct Input {
     pub(crate) key: PyBackedStr,
     /// The array, or a quantised weight's data.
     pub(crate) object: Py<PyAny>,
-    /// A placeholder for the quantised weight that its description stands for.
-    pub(crate) quantized: Option<QuantizedView<'static>>,
+    pub(crate) quantized: Option<Arc<Described>>,
+}
+
+/// A quantised weight's description, and a placeholder for the weight that it stands for.
+pub(crate) struct Described {
+    description: String,
+    placeholder: QuantizedView<'static>,
+}
+
+impl PartialEq for Described {
+    fn eq(&self, other: &Self) -> bool {
+        self.description == other.description
+    }
 }
 
 /// What an array is to the product.
@@ -55,12 +67,12 @@ pub(crate) enum Role {
 }
 
 /// All of a request that is no array. It serves any arrays of the same roles.
-#[derive(Default)]
+#[derive(Clone, Default, PartialEq)]
 pub(crate) struct Options {
     /// Whether plain weights are `[N, K]`.
     pub(crate) is_linear: bool,
     pub(crate) epilogue: Option<Expr>,
-    numbers: Vec<(PyBackedStr, Number)>,
+    numbers: Vec<(String, Number)>,
     activation: Option<Activation>,
     alpha: Option<Number>,
     beta: Option<Number>,
@@ -78,6 +90,17 @@ pub(crate) struct Options {
 enum Number {
     Integer(i64),
     Float(f64),
+}
+
+/// Floats are compared by their bits, since the sign of a zero reaches the result.
+impl PartialEq for Number {
+    fn eq(&self, other: &Self) -> bool {
+        match (self, other) {
+            (Self::Integer(x), Self::Integer(y)) => x == y,
+            (Self::Float(x), Self::Float(y)) => x.to_bits() == y.to_bits(),
+            _ => false,
+        }
+    }
 }
 
 /// An [`Input`]'s elements, or a placeholder for them.
@@ -150,9 +173,9 @@ impl Request {
             if value.is_instance_of::<PyInt>() {
                 let too_large = |_| PyValueError::new_err(format!("{name} does not fit in 64 bits"));
                 let integer = value.extract().map_err(too_large)?;
-                self.options.numbers.push((name, Number::Integer(integer)));
+                self.options.numbers.push((name.to_string(), Number::Integer(integer)));
             } else if value.is_instance_of::<PyFloat>() {
-                self.options.numbers.push((name, Number::Float(value.extract()?)));
+                self.options.numbers.push((name.to_string(), Number::Float(value.extract()?)));
             } else {
                 self.inputs.push(Input::new(Role::Named, name, value)?);
             }
@@ -233,20 +256,20 @@ impl Request {
     }
 }
 
-/// A placeholder for the weight that has this `description`. Parsing one takes longer than a small product.
-fn described(description: &str) -> PyResult<QuantizedView<'static>> {
+/// The weight that has this `description`. Parsing one takes longer than a small product.
+fn described(description: &str) -> PyResult<Arc<Described>> {
     const KEPT: usize = 64;
     thread_local! {
-        static KNOWN: RefCell<Vec<(String, QuantizedView<'static>)>> = const { RefCell::new(Vec::new()) };
+        static KNOWN: RefCell<Vec<Arc<Described>>> = const { RefCell::new(Vec::new()) };
     }
     KNOWN.with_borrow_mut(|known| {
-        if let Some((_, weight)) = known.iter().find(|(text, _)| text == description) {
-            return Ok(*weight);
+        if let Some(weight) = known.iter().find(|weight| weight.description == description) {
+            return Ok(Arc::clone(weight));
         }
-        let weight = QuantizedView::described(description).or_raise()?;
+        let placeholder = QuantizedView::described(description).or_raise()?;
         known.truncate(KEPT - 1);
-        known.insert(0, (description.into(), weight));
-        Ok(weight)
+        known.insert(0, Arc::new(Described { description: description.into(), placeholder }));
+        Ok(Arc::clone(&known[0]))
     })
 }
 
@@ -275,9 +298,9 @@ impl Input {
 
     /// The input whose [`object`](Self::object) has these `elements`.
     pub(crate) fn view<'a>(&self, elements: TensorView<'a>) -> PyResult<View<'a>> {
-        match self.quantized {
+        match &self.quantized {
             None => Ok(View::Plain(elements)),
-            Some(weight) => weight.with_data(elements).map(View::Quantized).or_raise(),
+            Some(weight) => weight.placeholder.with_data(elements).map(View::Quantized).or_raise(),
         }
     }
 }

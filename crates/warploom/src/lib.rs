@@ -63,6 +63,8 @@ pub use warploom_core::{Activation, DType, Error, ErrorKind, Per, Result};
 pub use warploom_cpu::{interruptible, use_openmp_of};
 
 pub use device::{Device, DeviceInfo};
+#[doc(hidden)]
+pub use matmul::Replay;
 pub use matmul::{Accuracy, Matmul, Prepared, Siblings, Simulation, Tuning, Weight};
 pub use plan::{Candidate, EmittedKernel, Plan, Target};
 pub use quantized::{Quantization, QuantizedView, QuantizedWeight, quantize_activations};

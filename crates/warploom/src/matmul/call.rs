@@ -172,7 +172,7 @@ impl Call {
         unsafe { program.launch(&buffers, &self.scalar_bits(), scratch, device.stream) }
     }
 
-    fn refuse_gpu_options(&self) -> Result<()> {
+    pub(super) fn refuse_gpu_options(&self) -> Result<()> {
         let plan = &self.plan;
         ensure!(
             *plan == Plan::default(),

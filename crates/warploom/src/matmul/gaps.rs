@@ -103,7 +103,7 @@ impl Matmul<'_> {
     }
 
     /// The indices of the results that have address maps.
-    fn scattered(&self) -> Result<Vec<usize>> {
+    pub(super) fn scattered(&self) -> Result<Vec<usize>> {
         self.settings.epilogue.as_ref().map_or(Ok(Vec::new()), Expr::scattered)
     }
 }

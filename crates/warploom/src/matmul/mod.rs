@@ -13,6 +13,7 @@ mod offline;
 mod outputs;
 mod prepared;
 mod quantized;
+mod replay;
 mod scaled;
 mod siblings;
 mod simulate;
@@ -32,6 +33,7 @@ use crate::{Activation, DType, Expr, Plan, Result, Tensor, TensorView, TensorVie
 pub(crate) use call::shared_device;
 pub use check::Accuracy;
 pub use prepared::{Prepared, Weight};
+pub use replay::Replay;
 pub use siblings::Siblings;
 pub(crate) use siblings::WarmSiblings;
 pub use simulate::Simulation;

@@ -1,7 +1,6 @@
 //! Running a product that was met before. Lowering it again would cost the host as much as a launch or a small product.
 
 use std::cell::RefCell;
-use std::rc::Rc;
 use std::sync::Arc;
 
 use warploom_core::Matrix;
@@ -33,7 +32,7 @@ const KEPT_ON_CPU: usize = 32;
 thread_local! {
     /// The products that this thread ran last on the CPU, the latest first. They have no lock that a forked child could
     /// find held, and are told apart in less time than a [`Signature`] takes to make.
-    static RECENT: RefCell<Vec<Rc<(Signature, Call)>>> = const { RefCell::new(Vec::new()) };
+    static RECENT: RefCell<Vec<Arc<(Signature, Call)>>> = const { RefCell::new(Vec::new()) };
 }
 
 impl Matmul<'_> {
@@ -65,7 +64,7 @@ impl Matmul<'_> {
     }
 
     /// The call for `tensors`, with its signature. Their addresses may differ from that in any way.
-    fn lower_for_cpu(&self, tensors: &Tensors) -> Result<Rc<(Signature, Call)>> {
+    pub(super) fn lower_for_cpu(&self, tensors: &Tensors) -> Result<Arc<(Signature, Call)>> {
         let is_same = |known: &Signature| {
             known
                 .tensors
@@ -75,21 +74,21 @@ impl Matmul<'_> {
                 && known.roles.iter().eq(self.operands.iter().map(|(role, _)| role))
                 && known.settings == self.settings
         };
-        let look_up = |recent: &RefCell<Vec<Rc<(Signature, Call)>>>| {
+        let look_up = |recent: &RefCell<Vec<Arc<(Signature, Call)>>>| {
             let mut recent = recent.borrow_mut();
             let place = recent.iter().position(|known| is_same(&known.0))?;
             recent[..=place].rotate_right(1);
-            Some(Rc::clone(&recent[0]))
+            Some(Arc::clone(&recent[0]))
         };
         // A thread that is ending has lost its list.
         if let Ok(Some(known)) = RECENT.try_with(look_up) {
             return Ok(known);
         }
-        let lowered = Rc::new((self.signature(tensors), self.lower_all(tensors.output, tensors.extras)?));
+        let lowered = Arc::new((self.signature(tensors), self.lower_all(tensors.output, tensors.extras)?));
         _ = RECENT.try_with(|recent| {
             let mut recent = recent.borrow_mut();
             recent.truncate(KEPT_ON_CPU - 1);
-            recent.insert(0, Rc::clone(&lowered));
+            recent.insert(0, Arc::clone(&lowered));
         });
         Ok(lowered)
     }
