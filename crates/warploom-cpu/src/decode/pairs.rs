@@ -19,7 +19,7 @@ pub(super) fn with_decoder(code: Code, task: impl Task) {
     match code {
         Code::E4M3 => task.run(Bytes::<true>(features())),
         _ if code.bits() == 8 => task.run(Bytes::<false>(features())),
-        _ => task.run(Table(features())),
+        _ => task.run(Table::<false>(features())),
     }
 }
 
@@ -32,14 +32,14 @@ type Halves = [u16; 32];
 
 /// Looks 4-bit codes up among their group's 16 weights.
 #[derive(Clone, Copy)]
-struct Table(Avx512Bf16);
+pub(super) struct Table<const IS_BY_LINES: bool>(Avx512Bf16);
 
-impl Decoder for Table {
+impl<const IS_BY_LINES: bool> Decoder for Table<IS_BY_LINES> {
     type Codes = [u8; 16];
     type Group = Halves;
     type Run = Halves;
     type Isa = Avx512;
-    const ROWS: usize = 5;
+    const ROWS: usize = if IS_BY_LINES { 2 } else { 5 };
     const IS_QUICK: bool = true;
 
     #[inline(always)]
@@ -70,16 +70,28 @@ impl Decoder for Table {
     }
 
     #[inline(always)]
+    fn decode_arranged(self, format: &Format, table: &Halves, codes: &[[u8; 16]], run: usize) -> Halves {
+        if !IS_BY_LINES {
+            return self.decode(format, table, &codes[run]);
+        }
+        let line: __m512i = pod_read_unaligned(codes.as_flattened());
+        // SAFETY: `self` exists only where the instructions do.
+        cast(unsafe {
+            let indices = if run == 0 { line } else { shifted_right(line, 4 * run) };
+            _mm512_permutexvar_epi16(indices, cast(*table))
+        })
+    }
+
+    #[inline(always)]
     fn accumulate(self, accumulator: __m512, a: &Halves, b: &Halves) -> __m512 {
         accumulate(self.0, accumulator, a, b)
     }
 }
 
-/// As [`Table`], but takes a cache line of codes at once, and looks up one field of each of its half-words at a time.
+/// The [`Table`] that takes a cache line of codes at once, and looks up one field of each of its half-words at a time.
 ///
 /// With so few rows, the ports that shift and look up are the busy ones. This leaves them only the look-ups.
-#[derive(Clone, Copy)]
-pub(super) struct Lines(Table);
+pub(super) type Lines = Table<true>;
 
 impl Lines {
     /// Whether it multiplies `codes` by a product of so many `rows` of the element of `packer`.
@@ -98,51 +110,7 @@ impl Lines {
     }
 
     pub(super) fn run(task: impl Task) {
-        task.run(Self(Table(features())));
-    }
-}
-
-impl Decoder for Lines {
-    type Codes = [u8; 16];
-    type Group = Halves;
-    type Run = Halves;
-    type Isa = Avx512;
-    const ROWS: usize = 2;
-    const IS_QUICK: bool = true;
-
-    #[inline(always)]
-    fn isa(self) -> Avx512 {
-        self.0.isa()
-    }
-
-    #[inline(always)]
-    fn vectorize<R>(self, body: impl FnOnce() -> R) -> R {
-        self.0.vectorize(body)
-    }
-
-    #[inline(always)]
-    fn group(self, format: &Format, scale: f32, offset: f32) -> Halves {
-        self.0.group(format, scale, offset)
-    }
-
-    #[inline(always)]
-    fn decode(self, format: &Format, table: &Halves, codes: &[u8; 16]) -> Halves {
-        self.0.decode(format, table, codes)
-    }
-
-    #[inline(always)]
-    fn decode_arranged(self, _: &Format, table: &Halves, codes: &[[u8; 16]], field: usize) -> Halves {
-        let line: __m512i = pod_read_unaligned(codes.as_flattened());
-        // SAFETY: `self` exists only where the instructions do.
-        cast(unsafe {
-            let indices = if field == 0 { line } else { shifted_right(line, 4 * field) };
-            _mm512_permutexvar_epi16(indices, cast(*table))
-        })
-    }
-
-    #[inline(always)]
-    fn accumulate(self, accumulator: __m512, a: &Halves, b: &Halves) -> __m512 {
-        self.0.accumulate(accumulator, a, b)
+        task.run(Self(features()));
     }
 }
 
