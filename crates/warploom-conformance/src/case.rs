@@ -21,6 +21,7 @@ pub(crate) struct Case {
     pub(crate) activation: Option<Activation>,
     pub(crate) batch_invariant: bool,
     pub(crate) constant_weight: bool,
+    pub(crate) tf32: bool,
     pub(crate) core_limit: Option<u32>,
     pub(crate) plan: Plan,
 }
@@ -39,6 +40,7 @@ impl Case {
             activation: None,
             batch_invariant: false,
             constant_weight: false,
+            tf32: false,
             core_limit: None,
             plan: Plan::default(),
         }
@@ -70,7 +72,10 @@ impl Case {
     fn matmul<'a>(&self, views: Vec<TensorView<'a>>) -> Matmul<'a> {
         let mut matmul =
             Matmul::new(views[0], views[1]).alpha(self.alpha).beta(self.beta).out_dtype(self.output.dtype);
-        matmul = matmul.batch_invariant(self.batch_invariant).constant_weight(self.constant_weight);
+        matmul = matmul
+            .batch_invariant(self.batch_invariant)
+            .constant_weight(self.constant_weight)
+            .tf32(self.tf32);
         if self.bias.is_some() {
             matmul = matmul.bias(views[2]);
         }
@@ -197,6 +202,7 @@ impl fmt::Display for Case {
             self.activation.map(|activation| activation.to_string()),
             self.batch_invariant.then(|| "batch invariant".to_owned()),
             self.constant_weight.then(|| "constant weight".to_owned()),
+            self.tf32.then(|| "tf32".to_owned()),
             self.core_limit.map(|count| format!("at most {count} SMs")),
         ];
         options.iter().flatten().try_for_each(|option| write!(f, "; {option}"))

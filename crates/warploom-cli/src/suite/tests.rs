@@ -1,3 +1,4 @@
+use rayon::prelude::*;
 use warploom_core::fuzz;
 
 use super::*;
@@ -148,4 +149,13 @@ fn a_quantised_weight_counts_as_the_bits_of_its_format() {
     };
     assert_eq!(["int4", "int4-a8", "mxfp4", "fp8"].map(bits), [4.125, 4.125, 4.5, 8.125]);
     assert_eq!(["q2_k", "q4_0", "q4_k", "q8_0"].map(bits), [2.625, 4.5, 4.625, 8.5]);
+}
+
+#[test]
+fn the_default_plan_of_each_wide_problem_builds_for_hopper() {
+    let target = "sm_90a".parse().unwrap();
+    wide(200, 1).par_iter().for_each(|Row { problem, .. }| {
+        let built = problem.planned().and_then(|product| product.emit(&target));
+        assert!(built.is_ok(), "{}: {built:?}", problem.to_line());
+    });
 }

@@ -17,6 +17,7 @@ super::rows![
     any_one_pointer_may_be_misaligned,
     a_broadcast_batch_gives_each_product,
     an_operand_that_stays_in_the_ring_meets_each_matrix,
+    lanes_transpose_tf32_that_lies_across_k,
     a_transposed_view_follows_its_strides,
     no_legal_view_is_refused,
     an_axis_of_one_element_may_have_any_stride,
@@ -126,6 +127,26 @@ fn an_operand_that_stays_in_the_ring_meets_each_matrix(suite: &Suite) -> Result<
             case.plan = format!("loader=tma,tile=64x32x64,persistent=yes,blocks=1,{choices}").parse()?;
             let explanation = case.explanation(&target)?;
             ensure!(explanation.contains("A stays in the ring") == stays, Internal, "{case}: {explanation}");
+        }
+        case.verify(suite)?;
+    }
+    Ok(())
+}
+
+fn lanes_transpose_tf32_that_lies_across_k(suite: &Suite) -> Result<()> {
+    for choices in [
+        "tile=64x32x32,stages=2",
+        "tile=128x80x32,kstep=16,stages=3",
+        "tile=128x80x32,persistent=yes,defer=yes",
+    ] {
+        let mut case = Case::new(
+            Operand::dense(F32, &[88, 104], Values::Integers(1)),
+            Operand::dense(F32, &[104, 200], Values::Integers(2)),
+            Operand::dense(F32, &[88, 200], Values::Poison),
+        );
+        (case.tf32, case.core_limit) = (true, Some(2));
+        if suite.device.target().is_some_and(|target| target.to_string() == "sm_90a") {
+            case.plan = format!("atom=wgmma,loader=tma,swap=yes,repack=no,{choices}").parse()?;
         }
         case.verify(suite)?;
     }

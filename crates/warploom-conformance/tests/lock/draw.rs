@@ -9,7 +9,7 @@ use warploom_kernel::Target;
 use crate::case::{Case, simulated};
 
 /// Large products of the kinds that the benchmark suite lacks.
-const FURTHER_ROWS: [&str; 9] = [
+const FURTHER_ROWS: [&str; 12] = [
     "plain,1,4096,4096,4096,e4m3,nt,",
     "int4,1,16,28672,4096,bf16,nt,swiglu",
     "int4,1,512,28672,4096,f16,nt,bias",
@@ -18,6 +18,9 @@ const FURTHER_ROWS: [&str; 9] = [
     "grouped-mxfp4,32,256,2880,2880,bf16,nt,",
     "grouped-int4,128,32,1536,2048,bf16,nt,swiglu",
     "fp8,1,512,8192,4096,e4m3,nt,swiglu",
+    "plain,1,1088,160,304,tf32,nn,",
+    "plain,1,149,7621,108,f32,nt,",
+    "plain,1,1,900,3615,f32,nt,",
     "min-plus,1,1000,1000,1000,f32,nn,",
 ];
 

@@ -1,4 +1,5 @@
-//! The consumer's K loop for a quantised weight, which it dequantises into the registers of an asynchronous atom's A.
+//! The consumer's K loop for an asynchronous atom that takes A from registers, into which lanes dequantise a weight, or
+//! transpose tf32 that lies across K.
 
 use warploom_kernel::{Type, Value};
 
@@ -36,7 +37,8 @@ impl Overlaps {
         let has_two_fragments = mma.inner_steps * mma.tile.fragments[0] == 2;
         let lags = has_two_fragments && plan.tile[1] > NARROW_TILE && plan.stages > 2;
         let drains = lags && (plan.serial > 1 || plan.streamk && gemm.batch_invariant);
-        Self { lags, drains, reads_ahead: spare >= mma.encoded_registers + WORKING_REGISTERS }
+        let reads_ahead = mma.dequantizes && spare >= mma.encoded_registers + WORKING_REGISTERS;
+        Self { lags, drains, reads_ahead }
     }
 }
 
@@ -52,16 +54,18 @@ impl<'k> ConsumerLoop<'_, 'k> {
         let (Overlaps { lags, drains, reads_ahead }, fragments) =
             (self.spec.overlaps, mma.spec.inner_steps * rows);
         let (previous, resumes) = (k.variable(Type::U32, 0), self.scheduler.resumes(work));
-        lags.then(|| mma.locate_codes());
+        (lags && mma.spec.dequantizes).then(|| mma.locate_codes());
         let step = |step: Value<'k>| {
             // An index with a known bound spares the scales' address a division.
             let stage = ring.stage(ring.wait().index % Ring::MOST_STAGES);
             let (fetch, mut next) = (|at: u32| mma.fetch(at % rows, stage.offset, at / rows), None);
             for at in 0..fragments {
                 let (inner, is_last) = (at / rows, at + 1 == fragments);
-                let encoded = next.unwrap_or_else(|| fetch(at));
+                let encoded = next.or_else(|| reads_ahead.then(|| fetch(at)));
                 next = (reads_ahead && !is_last).then(|| fetch(at + 1));
-                let a = [mma.decode(&encoded)];
+                let a =
+                    [encoded
+                        .map_or_else(|| mma.load(0, at % rows, stage.offset, inner), |it| mma.decode(&it))];
                 let b: Vec<_> = (0..columns).map(|column| mma.load(1, column, stage.offset, inner)).collect();
                 k.fence_multiplies();
                 mma.multiply((at % rows, &a), (0, &b), step.gt(0) | resumes | (inner > 0));

@@ -131,7 +131,7 @@ impl KLoopSpec {
         );
         require!(
             !plan.defer || !kind.alternates() || kind == KLoop::Dequantizing,
-            "this atom takes turns with scaling or transposing, which leaves no room for a deferred store. Use defer=no."
+            "this atom takes turns with scaling, which leaves no room for a deferred store. Use defer=no."
         );
         require!(
             !mma.in_planes || !plan.defer,
