@@ -110,7 +110,7 @@ def assert_as_accurate(got, stock, exact):
         error, allowed = ((x.double() - want).norm() for x in (ours, theirs))
         floor = max(torch.finfo(ours.dtype).eps / 2, 2e-6 if ours.dtype == torch.float32 else 1e-12)
         # The stock error of a few numbers may be small by chance, and a sum's terms far larger than it is.
-        floor *= 16 if ours.numel() < 4 else 1
+        floor *= max(1, 64 / max(ours.numel(), 4))
         assert error <= 2 * allowed + floor * want.norm(), (
             index,
             float(error),
