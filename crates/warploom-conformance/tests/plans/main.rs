@@ -81,7 +81,8 @@ fn check(seed: u64) -> Result<bool> {
 fn every_legal_product_gets_a_plan_that_builds_on_every_target() {
     let seeds = std::env::var("WARPLOOM_SEEDS").map_or(500, |count| count.parse().unwrap());
     // The later ones have found faults.
-    let seeds: Vec<_> = (0..seeds).chain([547, 1138, 1912, 2331, 2609, 2621, 3241]).collect();
+    let seeds: Vec<_> =
+        (0..seeds).chain([547, 1138, 1912, 2331, 2609, 2621, 2941, 2997, 3241, 4900]).collect();
     let outcomes: Vec<_> = seeds.par_iter().copied().map(check).collect();
     let fault = |(outcome, seed): (&Result<bool>, u64)| {
         let (error, target) = (outcome.as_ref().err()?, target(seed));

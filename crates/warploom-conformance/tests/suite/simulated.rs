@@ -78,6 +78,20 @@ fn the_rotated_loop_computes_random_products_epilogues_and_weights() {
     }
 }
 
+#[test]
+fn f64_keeps_the_order_of_k_in_a_stage_that_is_filled_twice() {
+    let device = "sim:sm_90a".parse().unwrap();
+    let [a, b] = [[16, 72], [64, 72]]
+        .map(|shape| warploom::Tensor::random(&device, warploom::DType::F64, shape, 1).unwrap());
+    for (depth, fills) in [(16, "2+1"), (16, "1+2"), (32, "2+1"), (32, "1+2")] {
+        let choices =
+            "atom=mma,schedule=rotated,loader=sync,stage=swizzled,stages=1,warps=2x1x1,kstep=8,swap=yes";
+        let plan = format!("{choices},tile=64x16x{depth},fills={fills}").parse().unwrap();
+        let product = warploom::Matmul::new(&a, b.t()).plan(plan);
+        product.check(&product.run().unwrap()).unwrap();
+    }
+}
+
 /// The simulator adds as Hopper's tensor cores do, so on `sm_90a` this tests the accuracy that the card has.
 #[test]
 fn f32_in_planes_keeps_the_bound_on_hard_inputs() {

@@ -99,9 +99,10 @@ fn in_vectors(layout: &Layout, terms: u32, vector: u32) -> Layout {
     Layout::new(threads, [Digit::columns(run, 1), Digit::columns(held / run, dealt)])
 }
 
-/// Whether lanes that read f64 [scatter](scattered_doubles) their steps of K under `plan`.
+/// Whether lanes that read f64 [scatter](scattered_doubles) their steps of K under `plan`. A stage must hold all of a
+/// tile's K at once.
 pub(super) fn may_scatter_k(plan: &Plan) -> bool {
-    (plan.atom, plan.stage) == (AtomKind::Matrix(Family::Mma), Staging::Swizzled)
+    (plan.atom, plan.stage, plan.fills.0) == (AtomKind::Matrix(Family::Mma), Staging::Swizzled, [1; 2])
         && (plan.tile[2] / plan.warps[2]).is_multiple_of(SCATTERED_RUN)
 }
 

@@ -152,6 +152,9 @@ impl<'a> Search<'a> {
             };
             let may_start = |(_, plan): &(_, Plan)| check_order(self.gemm, plan).is_ok();
             starts = kinds.into_iter().flat_map(of_kind).filter(may_start).collect();
+        } else if self.fixed == PartialPlan::default() {
+            // A matrix unit that cannot compute the product may use up all patience before FMAs get their turn.
+            starts.push((&DECISIONS[1..], first));
         }
         for (decisions, start) in starts {
             for &(thorough, unusual) in &[(false, false), (true, false), (true, true)][self.thorough.into()..]
