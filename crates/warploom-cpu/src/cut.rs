@@ -74,7 +74,7 @@ impl Cutter<'_> {
         [self.problem.m as usize, self.problem.n as usize]
     }
 
-    /// The shape of a block, if each axis has about so many `parts`.
+    /// The shape of a block, if each axis is cut into about as many pieces as `parts` gives for it.
     fn block(&self, parts: [usize; 2]) -> [usize; 2] {
         let size = self.size();
         [0, 1]

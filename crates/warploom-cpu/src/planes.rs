@@ -29,7 +29,7 @@ const SCALE: f32 = (1 << f32::MANTISSA_DIGITS) as f32;
 /// How many words ahead a B that is dense along N is prefetched.
 const WORDS_AHEAD: usize = 4;
 
-/// The words that hold the planes of so many `steps` of K.
+/// The words that hold the planes of `steps` steps of K.
 pub(crate) fn words(steps: usize) -> usize {
     steps.div_ceil(RUN) * RUN_WORDS
 }

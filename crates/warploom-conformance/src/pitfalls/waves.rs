@@ -84,7 +84,7 @@ fn a_shared_wave_keeps_each_terms_scale(suite: &Suite) -> Result<()> {
 }
 
 fn groups_share_whatever_last_wave_they_make(suite: &Suite) -> Result<()> {
-    // With tiles of 16 rows these make 1, 3, 5 and 7 tiles, and none. The last has so many groups that a lane walks
+    // With tiles of 16 rows these make 1, 3, 5 and 7 tiles, and none. The last has enough groups for a lane to walk
     // several.
     let many = Vec::from_iter((0..130).map(|group| [0, 3, 20, 70][group / 40]));
     let all_ends = [vec![0, 9, 9], vec![1, 18], vec![33, 33, 50], many, vec![0, 0]];

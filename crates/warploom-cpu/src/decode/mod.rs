@@ -83,7 +83,7 @@ impl Codes<'_> {
     }
 
     /// Puts a `row` of A, which is whole runs of the packer's element, in the order in which these codes are quickest to
-    /// multiply by a product of so many `rows`.
+    /// multiply by a product of `rows` rows.
     #[cfg_attr(not(target_arch = "x86_64"), expect(unused_variables))]
     pub(crate) fn arrange(&self, packer: Packer, rows: usize, row: &mut [u8]) {
         #[cfg(target_arch = "x86_64")]

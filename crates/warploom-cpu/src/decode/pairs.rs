@@ -94,7 +94,7 @@ impl<const IS_BY_LINES: bool> Decoder for Table<IS_BY_LINES> {
 pub(super) type Lines = Table<true>;
 
 impl Lines {
-    /// Whether it multiplies `codes` by a product of so many `rows` of the element of `packer`.
+    /// Whether it multiplies `codes` by a product of `rows` rows of the element of `packer`.
     pub(super) fn suits(packer: Packer, codes: &Codes, rows: usize) -> bool {
         packer.element == DType::BF16
             && rows <= Self::ROWS

@@ -106,7 +106,7 @@ impl FinalReduction {
     }
 
     /// The results that a block takes on `target`. Where results are few, more threads share each. Where terms are few,
-    /// a block takes so many results that each thread has a term.
+    /// a block takes enough results for each thread to have a term.
     fn width(&self, target: &Target) -> u32 {
         if self.keeps_order {
             return RESULTS_A_BLOCK;
@@ -151,7 +151,7 @@ impl FinalReduction {
     }
 }
 
-/// The threads in a block of the reducing kernel. With so many, a thread's loads for a usual reduction are all in
+/// The threads in a block of the reducing kernel. At this size, a thread's loads for a usual reduction are all in
 /// flight at once.
 fn reducing_threads(target: &Target) -> u32 {
     1 << target.hardware.max_threads.min(512).ilog2()

@@ -62,7 +62,7 @@ impl Search<'_> {
         self.plans(&tilings, ATTEMPTS).next()
     }
 
-    /// How whole warps share each row of a matrix along K that has so many `outputs`. Each takes two or three steps.
+    /// How whole warps share each row of a matrix along K with `outputs` rows. Each takes two or three steps.
     fn sharing_along_k(&self, outputs: u64) -> Sharing {
         let (k, lanes) = (self.gemm.size[2], self.target.hardware.warp_size);
         let [rows, most_warps] = match () {
@@ -73,7 +73,7 @@ impl Search<'_> {
         [rows, lanes, power_within(2 * k / u64::from(3 * DEPTH * lanes), most_warps)]
     }
 
-    /// How threads share a matrix across K that has so many `outputs`, and is read a `vector` of them at a time. A block
+    /// How threads share a matrix across K that gives `outputs` results, and is read `vector` elements at a time. A block
     /// takes a cache line of each stored row, or as little as a sector if that leaves SMs idle.
     fn sharing_across_k(&self, outputs: u64, vector: u32) -> Sharing {
         let (steps, sms) = (self.gemm.size[2].div_ceil(DEPTH.into()), u64::from(self.gemm.sms));

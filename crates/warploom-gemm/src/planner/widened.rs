@@ -48,7 +48,7 @@ const FMA_TILINGS: [Tiling; 4] = [
     ([32, 4, 64], [1, 1, 8], 3),
 ];
 
-/// The tilings with so many `columns` for a K of `k`. Memory bounds them, and deep stages keep the most loads in flight.
+/// The tilings with `columns` columns for a K of `k`. Memory bounds them, and deep stages keep the most loads in flight.
 /// The largest have an SM to themselves, since the stages of a second block would leave those loads too little of L1.
 fn thin_tilings(columns: u32, k: u64) -> impl Iterator<Item = Tiling> {
     let all = [

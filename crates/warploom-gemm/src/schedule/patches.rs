@@ -38,7 +38,7 @@ impl Patches {
     }
 
     /// The height of a band in a matrix of `rows` by `columns` items, which clusters of `cluster` blocks take. `None` for
-    /// clusters, which are dealt to the GPCs in turn, and where so many bands would read B from DRAM again.
+    /// clusters, which are dealt to the GPCs in turn, and where each of these low bands would read B from DRAM again.
     pub(crate) fn band_height(self, [rows, columns]: [u64; 2], cluster: u32) -> Option<u64> {
         // Bands are equally high. One that is too high loses less than one that is too low, under dependent launch.
         let bands = ((rows as f32 / self.ideal_height + 0.2) as u64).max(1);
